@@ -1,0 +1,1 @@
+"""Roving against its peers. Run `make bench`, or `python -m benchmarks [SUITE...]`."""

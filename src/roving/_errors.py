@@ -1,5 +1,6 @@
 """Roving's errors. Each says what failed, shows the evidence and gives the next step."""
 
+import functools
 from collections.abc import Iterable
 
 
@@ -19,6 +20,14 @@ class WorkerLost(RovingError):
     __module__ = "roving"
 
 
+@functools.cache
+def notice(message: str) -> None:
+    """Tell the user something once, on standard error unless logging is set up otherwise."""
+    import logging
+
+    logging.getLogger("roving").warning(message)
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     from difflib import get_close_matches
@@ -30,3 +39,18 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     else:
         advice = f"Choose from: {', '.join(by_lower_case.values())}."
     return UsageError(f"Unknown {kind} {name!r}. {advice}")
+
+
+def describe_exit(exitcode: int) -> str:
+    """How a process ended, as the rest of a sentence that begins with its name."""
+    import signal
+
+    if exitcode >= 0:
+        return f"exited with status {exitcode}"
+    hints: dict[int, str] = {
+        signal.SIGKILL: " (as when memory runs out)",
+        signal.SIGSEGV: " (a segmentation fault in native code)",
+        signal.SIGILL: " (an illegal instruction: this CPU lacks a feature that a library needs)",
+    }
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}{hints.get(-exitcode, '')}"

@@ -1,0 +1,116 @@
+"""A pipe's end, used from another host.
+
+The real socket stays where it is, and two streams reach it: one carries writes, the other reads.
+Reads are on demand, and looking does not take. A process may be handed both ends of a pipe, or
+share one with others, and must never swallow a message that it does not itself receive.
+"""
+
+from __future__ import annotations
+
+import socket
+
+from roving._driver import loop, streams
+from roving._driver.loans import Hosted, grant, hold
+from roving._driver.node import Endpoint, here
+from roving._wire import sockets
+from roving._wire.frames import Reader
+from roving._wire.memory import Piece
+
+# What a new stream is for.
+_SOCKET, _WRITES, _READS = b"s", b"w", b"r"
+# Requests on the stream for reads, and the answers to a look. After _EMPTY, _READY comes unasked.
+_TAKE, _LOOK, _EMPTY, _READY = b"t", b"l", b"0", b"1"
+
+
+class Outlet(Hosted):
+    """Serves one end of a pipe: as the socket itself on this host, and as a bridge to others."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = loop.private(sock.dup())
+        super().__init__()
+
+    def close(self) -> None:
+        self._sock.close()
+
+    async def serve(self, stream: socket.socket, purpose: bytes) -> None:
+        grant(stream, [self._sock.fileno()] if purpose == _SOCKET else [])
+        if purpose != _SOCKET:
+            # A copy of its own, since the loop allows one waiter for each descriptor.
+            with loop.private(self._sock.dup()) as sock:
+                await (_serve_writes if purpose == _WRITES else _serve_reads)(sock, stream)
+
+
+async def _serve_writes(sock: socket.socket, stream: socket.socket) -> None:
+    reader = Reader(stream)
+    while True:
+        await streams.write(sock, await streams.read(reader), same_host=True)
+
+
+async def _serve_reads(sock: socket.socket, stream: socket.socket) -> None:
+    reader = Reader(sock)
+    while True:
+        request = await streams.read_byte(stream)
+        ready = sockets.is_readable(sock)
+        if request == _LOOK and not ready:
+            stream.send(_EMPTY)
+        # Anything on the stream now is its end, or a _TAKE that overtakes a _LOOK.
+        if not ready and await streams.readable(stream, sock) is stream and request == _TAKE:
+            return
+        if request == _LOOK:
+            stream.send(_READY)
+        else:
+            await streams.write(stream, await streams.read(reader))
+
+
+class Bridge:
+    """The far side of an outlet's two streams."""
+
+    def __init__(self, outlet: Endpoint) -> None:
+        self.outlet = outlet
+        self.writes = _open(outlet, _WRITES)[0]
+        self.reads = _open(outlet, _READS)[0]
+        self._reader = Reader(self.reads)
+        self._answer_due = self._taking = False
+
+    def look(self) -> None:
+        """Have `reads` be readable exactly when the pipe is."""
+        if self._answer_due or self._taking:
+            return
+        try:
+            self.reads.send(_LOOK)
+            self._answer_due = True
+            if self.reads.recv(1, socket.MSG_PEEK) == _EMPTY:
+                self.reads.recv(1)
+        except ConnectionError:
+            pass  # At its end, it is readable.
+
+    def read(self) -> list[Piece]:
+        """A read that was interrupted goes on where it stopped."""
+        try:
+            if not self._taking:
+                self.reads.send(_TAKE)
+                self._taking = True
+            while self._answer_due:
+                self._answer_due = self.reads.recv(1) == _EMPTY
+        except ConnectionError:
+            pass  # The reader will find the end.
+        parts = self._reader.read()
+        self._taking = False
+        return parts
+
+    def close(self) -> None:
+        self.reads.close()
+
+
+def reach(outlet: Endpoint) -> tuple[socket.socket, Bridge | None]:
+    """A socket to write to, and the bridge to read from if that is not the pipe's own socket."""
+    if not here.shares_host_with(outlet.address):
+        bridge = Bridge(outlet)
+        return bridge.writes, bridge
+    stream, fds = _open(outlet, _SOCKET)
+    stream.close()
+    return sockets.adopt(fds[0]), None
+
+
+def _open(outlet: Endpoint, purpose: bytes) -> tuple[socket.socket, list[int]]:
+    return hold(outlet, purpose, "A pipe's end")

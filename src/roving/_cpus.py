@@ -1,0 +1,77 @@
+"""How many CPUs this process may really use, and how libraries are told to stay within a share."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+def cpu_count() -> int:
+    """The CPUs that this process may use: the least of its affinity, quota and Slurm allocation."""
+    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([affinity or 1, *cgroup_quotas(), *slurm_allocations(os.environ)])
+
+
+def slurm_allocations(environment: Mapping[str, str]) -> Iterator[int]:
+    """A task's own CPUs if it asked for some, else the job's CPUs on this node."""
+    for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
+        value = environment.get(name, "")
+        if value.isdecimal() and int(value):
+            yield int(value)
+            return
+
+
+def cgroup_quotas(proc: str = "/proc/self") -> Iterator[int]:
+    """The quota, rounded up, of this process's cgroup and of each one above it."""
+    for folder in _cgroup_folders(proc):
+        version_2 = _read(f"{folder}/cpu.max").split()
+        version_1 = [_read(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+        for words in (version_2, version_1):
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def _cgroup_folders(proc: str) -> Iterator[str]:
+    groups = {}
+    for line in _read(f"{proc}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = path
+    for line in _read(f"{proc}/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, options = filesystem.split()[0], filesystem.split()[-1]
+        if kind not in groups or (kind == "cgroup" and "cpu" not in options.split(",")):
+            continue
+        # In a container, the mount shows only the part of the hierarchy below `root`.
+        root, folder = mount.split()[3:5]
+        yield folder
+        below = os.path.relpath(groups[kind], root)
+        if below != "." and not below.startswith(".."):
+            for name in below.split("/"):
+                folder = f"{folder}/{name}"
+                yield folder
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="surrogateescape") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def cap_threads(environment: Mapping[str, str], threads: int) -> dict[str, str]:
+    """`environment`, with BLAS and OpenMP held to `threads` where the user has not chosen."""
+    # Each library's own variable overrides OpenMP's, and so would undo that choice.
+    if environment.get("OMP_NUM_THREADS"):
+        return dict(environment)
+    caps = {name: str(threads) for name in _THREAD_VARIABLES if not environment.get(name)}
+    return {**environment, **caps}

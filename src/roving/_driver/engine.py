@@ -1,0 +1,73 @@
+"""The thread that talks to a backend, so that a slow engine never stalls the I/O thread."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from roving._backends.base import Backend, JobSpec, JobStatus
+from roving._driver import loop
+from roving._errors import notice
+
+_LOG_LINES = 20
+_SHUTDOWN_SECONDS = 30
+
+
+class Engine:
+    """Knows jobs by Roving's names. `on_status(name, status, log)` is called on the I/O thread."""
+
+    def __init__(self, backend: Backend, on_status: Callable[[str, JobStatus, str], None]) -> None:
+        self._backend, self._on_status = backend, on_status
+        self._ids: dict[str, str] = {}
+        self._statuses: dict[str, JobStatus] = {}
+        self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="roving-engine", daemon=True).start()
+
+    def submit(self, spec: JobSpec, names: list[str]) -> None:
+        self._requests.put(lambda: self._submit(spec, names))
+
+    def stop(self, name: str) -> None:
+        self._requests.put(lambda: self._stop([name]))
+
+    def stop_all_and_wait(self) -> None:
+        done = threading.Event()
+        self._requests.put(lambda: self._stop(list(self._ids)))
+        self._requests.put(done.set)
+        done.wait(_SHUTDOWN_SECONDS)
+
+    def _run(self) -> None:
+        loop.leave_signals_to_main_thread()
+        next_look = 0.0
+        while True:
+            try:
+                wait = max(0.0, next_look - time.monotonic()) if self._ids else None
+                request = self._requests.get(timeout=wait)
+            except queue.Empty:
+                request = self._look
+                next_look = time.monotonic() + self._backend.seconds_between_looks
+            try:
+                request()
+            except Exception as error:  # An engine that cannot answer says nothing of its jobs.
+                notice(f"The {self._backend.settings.backend} backend failed: {error}")
+
+    def _submit(self, spec: JobSpec, names: list[str]) -> None:
+        try:
+            self._ids.update(zip(names, self._backend.submit(spec, len(names)), strict=True))
+        except Exception as error:
+            for name in names:
+                loop.call(self._on_status, name, JobStatus("ended", f"was refused: {error}"), "")
+
+    def _stop(self, names: list[str]) -> None:
+        for name in names:
+            self._statuses.pop(name, None)
+        if ids := [self._ids.pop(name) for name in names if name in self._ids]:
+            self._backend.stop(ids)
+
+    def _look(self) -> None:
+        statuses = self._backend.watch(list(self._ids.values()))
+        for name, job_id in self._ids.items():
+            status = statuses.get(job_id)
+            if status and status != self._statuses.get(name):
+                self._statuses[name] = status
+                log = self._backend.logs(job_id) if status.state == "ended" else ""
+                loop.call(self._on_status, name, status, "\n".join(log.splitlines()[-_LOG_LINES:]))

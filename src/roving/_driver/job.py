@@ -1,0 +1,147 @@
+"""The driver's side of one job, from its submission to its end. Runs on the I/O thread."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from roving._backends.base import JobStatus
+from roving._driver import loop
+from roving._driver.children import Ending
+from roving._driver.link import Link, Message
+from roving._driver.node import here
+from roving._driver.worker import Worker
+from roving._errors import describe_exit
+from roving._settings import Settings
+
+_PINGS_BEFORE_LOST = 10
+# Long enough for a pool to put a new worker in a dead one's place.
+_SECONDS_EMPTY = 1.0
+_SECONDS_FOR_ENGINES_REASON = 2.0
+
+
+class Job:
+    def __init__(
+        self, name: str, team: object, settings: Settings, on_end: Callable[["Job"], None]
+    ) -> None:
+        self.name, self.team = name, team
+        self.workers: dict[str, Worker] = {}
+        self.link: Link | None = None
+        self._settings, self._on_end = settings, on_end
+        self._host = ""
+        self._status = JobStatus("pending")
+        self._silent_pings = 0
+        self._wanted = True
+        self._closed = self._ended = False
+        self._timer = loop.get().call_later(settings.start_timeout, self._give_up)
+        self._end_if_empty_later()
+
+    @property
+    def free_places(self) -> int:
+        return 0 if self._closed else self._settings.workers_per_job - len(self.workers)
+
+    def place(self, worker: Worker) -> None:
+        self.workers[worker.name] = worker
+        if self.link:
+            worker.host = self._host
+            self.link.send("start", worker=worker.name, launch=worker.launch)
+
+    def send_signal(self, worker: Worker, number: int) -> None:
+        if self.link:
+            self.link.send("signal", worker=worker.name, number=number)
+        else:
+            self._worker_ended(worker.name, Ending(-number, describe_exit(-number)))
+
+    def release(self) -> None:
+        self._wanted = False
+        self._end_if_empty()
+
+    def connect(self, link: Link, hello: Message) -> None:
+        if hello["python"] != list(sys.version_info[:2]):
+            theirs, ours = ("{}.{}".format(*v) for v in (hello["python"], sys.version_info))
+            link.abort()
+            self._lose(f"has Python {theirs}, but the driver has {ours}: make them the same")
+            return
+        link.owner, self.link, self._host = self, link, hello["host"]
+        here.edges[f"j{self.name}"] = link
+        self._timer.cancel()
+        self._ping()
+        for worker in list(self.workers.values()):
+            self.place(worker)
+
+    def on_message(self, link: Link, message: Message) -> None:
+        match message:
+            case {"kind": "started", "worker": name, "pid": pid} if name in self.workers:
+                self.workers[name].pid = pid
+            case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
+                self._worker_ended(name, Ending(*ending))
+            case {"kind": "output", "fd": fd, "text": text}:
+                _print(fd, text.encode("latin-1"))
+
+    def on_link_closed(self, link: Link) -> None:
+        self._closed = True
+        self._timer.cancel()
+        cause = "closed its connection"
+        self._timer = loop.get().call_later(_SECONDS_FOR_ENGINES_REASON, self._lose, cause)
+
+    def on_status(self, status: JobStatus, log: str) -> None:
+        self._status = status
+        if status.state == "ended":
+            self._lose(status.reason, log)
+
+    def _ping(self) -> None:
+        """Counts pings, not seconds, so that a pause of the driver's own is not held against it."""
+        assert self.link
+        self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
+        self.link.heard = False
+        if self._silent_pings >= _PINGS_BEFORE_LOST:
+            self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
+            return
+        self.link.send("ping")
+        seconds = self._settings.lost_after / _PINGS_BEFORE_LOST
+        self._timer = loop.get().call_later(seconds, self._ping)
+
+    def _give_up(self) -> None:
+        state = ": ".join(filter(None, self._status))
+        seconds = self._settings.start_timeout
+        self._lose(f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}")
+
+    def _worker_ended(self, name: str, ending: Ending) -> None:
+        worker = self.workers.pop(name)
+        if self._wanted:
+            self._end_if_empty_later()
+        else:
+            self._end_if_empty()
+        worker.end(ending)
+
+    def _end_if_empty_later(self) -> None:
+        loop.get().call_later(_SECONDS_EMPTY, self._end_if_empty)
+
+    def _end_if_empty(self) -> None:
+        if not self.workers:
+            self._end()
+
+    def _lose(self, reason: str, log: str = "") -> None:
+        self._end()
+        where = f" on {self._host}" if self._host else ""
+        cause = f"was lost: its job {self.name}{where} {reason}"
+        while self.workers:
+            _, worker = self.workers.popitem()
+            worker.end(Ending(-signal.SIGKILL, cause, log, host_lost=True))
+
+    def _end(self) -> None:
+        if self._ended:
+            return
+        self._closed = self._ended = True
+        self._timer.cancel()
+        if self.link:
+            del here.edges[f"j{self.name}"]
+            self.link.abort()
+        self._on_end(self)
+
+
+def _print(fd: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(fd, data) :]

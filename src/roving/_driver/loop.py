@@ -1,0 +1,82 @@
+"""The I/O thread. It owns all TLS, routing and reaping, and never runs or unpickles user code.
+
+It starts on first use, so a worker that only runs tasks has none and never imports asyncio.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_C = TypeVar("_C", bound=_Closable)
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+_tasks: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
+_private: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+def get() -> asyncio.AbstractEventLoop:
+    global _loop
+    if _loop is None:
+        with _starting:
+            if _loop is None:
+                import asyncio
+
+                loop = asyncio.SelectorEventLoop()
+                threading.Thread(target=_run, args=(loop,), name="roving-io", daemon=True).start()
+                _loop = loop
+    return _loop
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    leave_signals_to_main_thread()
+    loop.run_forever()
+
+
+def leave_signals_to_main_thread() -> None:
+    """A signal that another thread takes does not wake the main one from a wait."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})
+
+
+def call(function: Callable[..., object], *args: object) -> None:
+    """From any thread: run `function` on the I/O thread, after all that was asked before it."""
+    get().call_soon_threadsafe(function, *args)
+
+
+def spawn(coroutine: Coroutine[Any, Any, None]) -> None:
+    """On the I/O thread: run `coroutine` to its end."""
+    task = get().create_task(coroutine)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+
+
+def private(handle: _C) -> _C:
+    """Close `handle` in a forked child, where it would hide this process's death from its peer."""
+    _private.add(handle)
+    return handle
+
+
+def _start_afresh() -> None:
+    global _loop, _starting, _tasks
+    # Kept for ever: cleaning them up would change the parent's epoll, which the child shares.
+    _inherited.append((_loop, _tasks))
+    _loop, _starting, _tasks = None, threading.Lock(), set()
+    for handle in list(_private):
+        handle.close()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

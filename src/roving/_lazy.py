@@ -1,0 +1,25 @@
+"""Module attributes that are imported on first use."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def attributes(
+    package: str, sources: dict[str, str], submodules: Iterable[str] = ()
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A module's `__getattr__` and `__dir__`. `sources` maps a module to the names it gives."""
+    homes = {name: module for module, names in sources.items() for name in names.split()}
+    children = set(submodules)
+    namespace = vars(sys.modules[package])
+
+    def get(name: str) -> Any:
+        if name in children:
+            return importlib.import_module(f"{package}.{name}")
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        namespace[name] = getattr(importlib.import_module(homes[name]), name)
+        return namespace[name]
+
+    return get, lambda: sorted({*namespace, *homes, *children})

@@ -1,0 +1,64 @@
+"""What each worker needs, and `meta`, which says it on a function."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from roving._errors import UsageError
+
+ATTRIBUTE = "__roving_meta__"
+_MEGABYTES = {"k": 1 / 1024, "m": 1, "": 1, "g": 1024, "t": 1024**2}
+
+_F = TypeVar("_F", bound=Callable[..., object])
+
+
+class Resources(NamedTuple):
+    cpu: float | None = None
+    gpu: int | None = None
+    memory: int | None = None
+    """In MB."""
+
+    def __str__(self) -> str:
+        asked = [f"{key}={value}" for key, value in self._asdict().items() if value is not None]
+        return ", ".join(asked) or "no request"
+
+    def exceed(self, other: "Resources") -> bool:
+        given = other._replace(cpu=other.cpu or 1)
+        return any((own or 0) > (theirs or 0) for own, theirs in zip(self, given, strict=True))
+
+
+def parse(cpu: float | None, gpu: int | None, memory: float | str | None) -> Resources:
+    if cpu is not None and not (isinstance(cpu, int | float) and 0 < cpu < math.inf):
+        raise UsageError(f"cpu must be a number above 0, not {cpu!r}.")
+    if gpu is not None and not (isinstance(gpu, int) and gpu >= 0):
+        raise UsageError(f"gpu must be a whole number, 0 or more, not {gpu!r}.")
+    return Resources(cpu, gpu, None if memory is None else _megabytes(memory))
+
+
+def _megabytes(size: float | str) -> int:
+    match = re.fullmatch(r"(\d*\.?\d+) *(?:([kmgt])i?b?)?", str(size).strip().lower())
+    if not match or not float(match[1]):
+        raise UsageError(f'memory must be a number of MB, or a size such as "4G", not {size!r}.')
+    return math.ceil(float(match[1]) * _MEGABYTES[match[2] or ""])
+
+
+def meta(
+    *, cpu: float | None = None, gpu: int | None = None, memory: float | str | None = None
+) -> Callable[[_F], _F]:
+    """Say what each worker that runs the decorated function needs. `memory` is MB, or "4G"."""
+    resources = parse(cpu, gpu, memory)
+
+    def decorate(function: _F) -> _F:
+        setattr(function, ATTRIBUTE, resources)
+        return function
+
+    return decorate
+
+
+def of(function: object) -> Resources | None:
+    while type(function) is functools.partial and not hasattr(function, ATTRIBUTE):
+        function = function.func
+    found = getattr(function, ATTRIBUTE, None)
+    return found if type(found) is Resources else None

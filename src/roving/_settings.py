@@ -1,0 +1,121 @@
+"""Settings: arguments, then `ROVING_<KEY>`, then a file, then defaults."""
+
+import codecs
+import os
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from roving._errors import UsageError, unknown
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    backend: Annotated[str, Meta(description="a backend or a target's name")] = "local"
+    supervised: Annotated[bool, Meta(description="true or false")] = False
+    workers_per_job: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] = 1
+    lost_after: Annotated[float, Meta(gt=0, description="seconds, above 0")] = 15.0
+    start_timeout: Annotated[float, Meta(gt=0, description="seconds, above 0")] = 600.0
+
+
+_TYPES = Settings.__annotations__
+
+
+def load(arguments: dict[str, Any]) -> tuple[Settings, list[str]]:
+    """The settings in force, with a target resolved to its backend; and the targets' names."""
+    table, source = _find_file()
+    targets = table.pop("targets", {})
+    if not isinstance(targets, dict) or not all(isinstance(t, dict) for t in targets.values()):
+        raise UsageError(f"In {source}, each target must be a table, such as [targets.rack].")
+    targets = {name: _parse(keys, f"{source}, target {name}") for name, keys in targets.items()}
+    from_file = _parse(table, source)
+    overrides = _from_environment() | _parse(arguments, "roving.init()")
+    chosen = (from_file | overrides).get("backend")
+    if chosen in targets:
+        overrides["backend"] = targets[chosen].get("backend", chosen)
+    return Settings(**from_file | targets.get(chosen, {}) | overrides), list(targets)
+
+
+def _parse(values: dict[str, Any], source: str) -> dict[str, Any]:
+    parsed = {}
+    for key, value in values.items():
+        if key not in _TYPES:
+            raise UsageError(f"{unknown('setting', key, _TYPES)} (in {source})")
+        try:
+            parsed[key] = msgspec.convert(_plain(value, key), _TYPES[key], strict=False)
+        except msgspec.ValidationError:
+            wanted = _TYPES[key].__metadata__[0].description
+            raise UsageError(f"{key} is {value!r} in {source}, but must be {wanted}.") from None
+    return parsed
+
+
+def _plain(value: Any, key: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    if _TYPES[key].__origin__ is bool:
+        return {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+    return value.strip()
+
+
+def _from_environment() -> dict[str, Any]:
+    found = {}
+    for variable, value in os.environ.items():
+        if not variable.startswith("ROVING_") or not value:
+            continue
+        key = variable.removeprefix("ROVING_").lower()
+        if key in _TYPES:
+            found |= _parse({key: value}, variable)
+        elif _is_misspelling(key):
+            raise unknown("variable", variable, (f"ROVING_{name.upper()}" for name in _TYPES))
+    return found
+
+
+def _is_misspelling(key: str) -> bool:
+    """Other variables share the prefix: Kubernetes sets some for any Service named `roving`."""
+    from difflib import get_close_matches
+
+    return bool(get_close_matches(key, _TYPES, cutoff=0.8))
+
+
+def _find_file() -> tuple[dict[str, Any], str]:
+    """The table of the nearest `roving.toml` or `[tool.roving]`, here or in a folder above."""
+    folder = os.getcwd()
+    while True:
+        if os.path.isfile(path := os.path.join(folder, "roving.toml")):
+            return _parse_toml(_read_text(path), path), path
+        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+            text = _read_text(path)
+            # Most have no such table, and their mistakes are not ours to report.
+            if "tool.roving" in text and (table := _tool_table(text, path)):
+                return table, path
+        if folder == os.path.dirname(folder):
+            return {}, ""
+        folder = os.path.dirname(folder)
+
+
+def _read_text(path: str) -> str:
+    """The text of a file as editors really save it: with a byte order mark, or as UTF-16."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_toml(text: str, path: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _tool_table(text: str, path: str) -> Any:
+    return _parse_toml(text, path).get("tool", {}).get("roving")

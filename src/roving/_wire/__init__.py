@@ -1,0 +1,1 @@
+"""How bytes and objects travel: frames, pickling, memory files and TLS. Knows no backend."""

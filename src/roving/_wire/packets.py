@@ -1,0 +1,50 @@
+"""What a link between hosts carries inside TLS: packets of many streams, and control messages."""
+
+import enum
+import struct
+from collections.abc import Iterator
+
+HEADER = struct.Struct("<BII")  # kind, stream, length
+LARGEST = 4 << 20
+
+
+class Kind(enum.IntEnum):
+    MESSAGE = 1  # JSON for the other end of the link itself
+    OPEN = 2  # a new stream, and the JSON of its route
+    DATA = 3
+    CREDIT = 4  # the receiver has passed on another half of the stream's window
+    END = 5
+
+
+_KINDS = {kind.value: kind for kind in Kind}
+
+
+class PacketError(ValueError):
+    """The bytes on a link are not packets."""
+
+
+def encode(kind: Kind, stream: int, payload: bytes = b"") -> bytes:
+    if len(payload) > LARGEST:
+        raise PacketError(f"A packet of {len(payload):,} bytes is over the limit of {LARGEST:,}")
+    return HEADER.pack(kind, stream, len(payload)) + payload
+
+
+class Parser:
+    """Holds no more than it was given: a header alone reserves nothing."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[Kind, int, bytes]]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= HEADER.size:
+            kind, stream, length = HEADER.unpack_from(buffer)
+            if kind not in _KINDS or length > LARGEST:
+                raise PacketError(f"No packet has kind {kind} and {length:,} bytes")
+            end = HEADER.size + length
+            if len(buffer) < end:
+                return
+            payload = bytes(memoryview(buffer)[HEADER.size : end])
+            del buffer[:end]
+            yield _KINDS[kind], stream, payload

@@ -1,0 +1,211 @@
+"""Pipes. An end is a real socket, wherever it is sent."""
+
+from __future__ import annotations
+
+import pickle
+import socket
+from collections.abc import Iterable
+from multiprocessing import BufferTooShort
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from roving import _bridge
+from roving._driver import loans
+from roving._driver.node import Endpoint
+from roving._holders import PATIENCE_SECONDS, Holders
+from roving._wire import pickling, sockets
+from roving._wire.by_value import Handle
+from roving._wire.frames import Frame, Parts, Reader
+from roving._wire.memory import Piece
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Client, Listener
+
+__all__ = ["Client", "Connection", "Listener", "Pipe", "wait"]
+
+_W = TypeVar("_W")
+
+
+class Connection(Handle):
+    """One end of a `Pipe`."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        readable: bool = True,
+        writable: bool = True,
+        bridge: _bridge.Bridge | None = None,
+    ) -> None:
+        self._sock, self._readable, self._writable, self._bridge = sock, readable, writable, bridge
+        self._read = (bridge or Reader(sock)).read
+        self._watched = False
+        self._holders, self._peers = Holders(), Holders()
+
+    @property
+    def closed(self) -> bool:
+        return self._sock.fileno() < 0
+
+    @property
+    def readable(self) -> bool:
+        return self._readable
+
+    @property
+    def writable(self) -> bool:
+        return self._writable
+
+    def fileno(self) -> int:
+        """A descriptor to wait on. Use `send` and `recv` for the data."""
+        self._watched = True
+        return self._waitable().fileno()
+
+    def close(self) -> None:
+        self._sock.close()
+        if self._bridge:
+            self._bridge.close()
+
+    def send(self, obj: Any) -> None:
+        parts, lent = loans.pack(obj)
+        try:
+            self._send(parts)
+        except BaseException:
+            loans.end(lent)
+            raise
+
+    def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
+        view = memoryview(buf).cast("B")
+        end = len(view) if size is None else offset + size
+        if not 0 <= offset <= end <= len(view):
+            raise ValueError(f"offset {offset} and size {size} do not fit in {len(view)} bytes")
+        self._send([view[offset:end]])
+
+    def recv(self) -> Any:
+        return pickling.unpack(self._receive())
+
+    def recv_bytes(self, maxlength: int | None = None) -> bytes:
+        if maxlength is not None and maxlength < 0:
+            raise ValueError("negative maxlength")
+        data = self._receive_bytes()
+        if maxlength is not None and len(data) > maxlength:
+            self._readable = False
+            if not self._writable:
+                self.close()
+            raise OSError("bad message length")
+        return bytes(data)
+
+    def recv_bytes_into(self, buf: Any, offset: int = 0) -> int:
+        with memoryview(buf) as whole, whole.cast("B") as view:
+            if not 0 <= offset <= len(view):
+                raise ValueError(f"offset {offset} does not fit in {len(view)} bytes")
+            data = self._receive_bytes()
+            if offset + len(data) > len(view):
+                raise BufferTooShort(bytes(data))
+            view[offset : offset + len(data)] = data
+        return len(data)
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        self._check(self._readable, "write-only")
+        if timeout is None:
+            return bool(wait([self]))
+        return sockets.is_readable(self._waitable(), timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._check()
+        if self._bridge:
+            outlet, loan = self._bridge.outlet, loans.Loan(self._sock.dup().close)
+        else:
+            hosted = _bridge.Outlet(self._sock)
+            outlet, loan = hosted.endpoint, loans.Loan(hosted.release)
+        self._holders.add(loan)
+        return _rebuild, (outlet, loan.endpoint, self._readable, self._writable)
+
+    def _check(self, allowed: bool = True, otherwise: str = "") -> None:
+        if self._sock.fileno() < 0:
+            raise OSError("handle is closed")
+        if not allowed:
+            raise OSError(f"connection is {otherwise}")
+
+    def _waitable(self) -> socket.socket:
+        self._check()
+        if self._bridge and self._readable:
+            self._bridge.look()
+            return self._bridge.reads
+        return self._sock
+
+    def _send(self, parts: Parts) -> None:
+        self._check(self._writable, "read-only")
+        frame = Frame(parts, same_host=self._bridge is None)
+        while True:
+            try:
+                return frame.write(self._sock)
+            except BlockingIOError:
+                if self._peers.have_all_died():
+                    self._peers.explain(BrokenPipeError, "No one is left to read")
+            except ConnectionError:
+                self._peers.explain(BrokenPipeError, "The other end was closed")
+
+    def _receive(self) -> list[Piece]:
+        self._check(self._readable, "write-only")
+        while True:
+            try:
+                parts = self._read()
+            except BlockingIOError:
+                if self._peers.have_all_died() and not sockets.is_readable(self._sock):
+                    self._peers.explain(EOFError, "No one is left to write")
+            except EOFError as error:
+                self._peers.explain(EOFError, str(error))
+            else:
+                if self._watched and self._bridge:
+                    self._bridge.look()
+                return parts
+
+    def _receive_bytes(self) -> Piece:
+        parts = self._receive()
+        return parts[0] if len(parts) == 1 else pickle.dumps(pickling.unpack(parts))
+
+
+def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
+    """Two connected ends. Unless `duplex`, the first only receives and the second only sends."""
+    ends = sockets.pair()
+    first, second = Connection(ends[0], writable=duplex), Connection(ends[1], readable=duplex)
+    first._holders = second._peers = Holders(other_end=ends[1])
+    second._holders = first._peers = Holders(other_end=ends[0])
+    return first, second
+
+
+def wait(object_list: Iterable[_W], timeout: float | None = None) -> list[_W]:
+    """Those of the connections, sockets and sentinels that are ready, once any is."""
+    from multiprocessing.connection import wait as wait_for_descriptors
+
+    objects = list(object_list)
+    waitables: list[Any] = [o._waitable() if isinstance(o, Connection) else o for o in objects]
+    while True:
+        ready = set(
+            wait_for_descriptors(waitables, PATIENCE_SECONDS if timeout is None else timeout)
+        )
+        if ready or timeout is not None:
+            return [o for o, waitable in zip(objects, waitables, strict=True) if waitable in ready]
+        if dead := [o for o in objects if isinstance(o, Connection) and o._peers.have_all_died()]:
+            return list(dead)
+
+
+def _rebuild(outlet: Endpoint, loan: Endpoint, readable: bool, writable: bool) -> Connection:
+    sock, bridge = _bridge.reach(outlet)
+    loans.claim(loan)
+    return Connection(sock, readable, writable, bridge)
+
+
+def __getattr__(name: str) -> Any:
+    """`Listener` and `Client` speak to addresses of the user's choosing, as they always did."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import multiprocessing.connection
+
+    return getattr(multiprocessing.connection, name)

@@ -1,0 +1,42 @@
+"""A pool of workers, with the standard library's interface."""
+
+from typing import TYPE_CHECKING, Any
+
+from roving import _lazy
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import ThreadPool
+
+    from roving.pool._imap import IMapIterator, IMapUnorderedIterator
+    from roving.pool._outcomes import TaskTimeout
+    from roving.pool._pool import Pool
+    from roving.pool._results import AsyncResult, MapResult
+
+    ApplyResult = AsyncResult
+    MaybeEncodingError: Any
+    RemoteTraceback: Any
+
+__all__ = [
+    "ApplyResult",
+    "AsyncResult",
+    "IMapIterator",
+    "IMapUnorderedIterator",
+    "MapResult",
+    "MaybeEncodingError",
+    "Pool",
+    "RemoteTraceback",
+    "TaskTimeout",
+    "ThreadPool",
+]
+
+# Workers import this package, and need none of these.
+__getattr__, __dir__ = _lazy.attributes(
+    __name__,
+    {
+        "multiprocessing.pool": "MaybeEncodingError RemoteTraceback ThreadPool",
+        "roving.pool._imap": "IMapIterator IMapUnorderedIterator",
+        "roving.pool._outcomes": "TaskTimeout",
+        "roving.pool._pool": "Pool",
+        "roving.pool._results": "ApplyResult AsyncResult MapResult",
+    },
+)

@@ -1,0 +1,101 @@
+"""Tasks that wait for a worker, and how many of them go in a batch.
+
+A batch is sized to take about `_BATCH_SECONDS`: long enough to hide a round trip, and short enough
+to keep the workers level. It is never more than a worker's fair share of what is waiting.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from roving._driver import loans
+from roving._wire.frames import Parts, size_of
+from roving.pool._tasks import Chunk
+from roving.pool._worker import WireChunk
+
+LARGEST_BATCH = 4096
+_BATCH_SECONDS = 0.01
+_BATCH_BYTES = 1 << 20
+_GROWTH = 8
+_STATELESS = (types.FunctionType, types.BuiltinFunctionType)
+
+
+class Batch:
+    __slots__ = ("_indices", "chunks", "functions", "loans", "on_wire", "size")
+
+    def __init__(self) -> None:
+        self.chunks: deque[Chunk] = deque()
+        self.functions: list[Parts] = []
+        self.on_wire: list[WireChunk] = []
+        self.loans: list[loans.Loan] = []
+        self.size = 0
+        self._indices: dict[object, int] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        """Raises if the chunk or its function cannot be pickled."""
+        call = chunk.call
+        # An object that is called may change itself, so each `apply` gets a copy of its own.
+        shared = call._packed_function is None and type(call._function) in _STATELESS
+        key = call._function if shared else call
+        index = self._indices.get(key)
+        if index is None:
+            function = call._packed_function
+            if function is None:
+                function, lent = loans.pack(call._function, True)
+                self.loans += lent
+            index = self._indices[key] = len(self.functions)
+            self.functions.append(function)
+            self.size += size_of(function)
+        parts = chunk.packed or chunk.pack()
+        self.size += size_of(parts)
+        self.on_wire.append((index, call._style, call._stops_at_error, len(chunk.items), parts))
+        self.chunks.append(chunk)
+
+
+class Backlog:
+    """Any thread may append to `chunks`; the rest needs the scheduler's lock."""
+
+    def __init__(self, on_unpicklable: Callable[[Chunk, Exception], None]) -> None:
+        self.chunks: deque[Chunk] = deque()
+        self._on_unpicklable = on_unpicklable
+        self._limit = 1
+
+    def put_back(self, chunks: Iterable[Chunk]) -> None:
+        self.chunks.extendleft(reversed(list(chunks)))
+
+    def learn(self, tasks: int, seconds: float, size: int) -> None:
+        """Size the next batches by one whose `tasks` took `seconds` and `size` bytes."""
+        fitting = tasks * min(_BATCH_SECONDS / (seconds or 1e-9), _BATCH_BYTES / (size or 1))
+        self._limit = max(1, min(int(fitting), self._limit * _GROWTH, LARGEST_BATCH))
+
+    def next_batch(self, most_chunks: int) -> Batch:
+        """May be empty, if all that was waiting could not be pickled."""
+        batch, waiting, room = Batch(), self.chunks, self._limit
+        while waiting and room > 0 and most_chunks and batch.size < _BATCH_BYTES:
+            chunk = waiting[0]
+            alone = chunk.alone or chunk.call._timeout is not None
+            if batch.on_wire and (alone or len(chunk.items) > room):
+                break
+            if alone:
+                room = 1
+            if len(chunk.items) > room and (alone or chunk.call._may_split):
+                chunk = chunk.take(room)
+            else:
+                waiting.popleft()
+            if self.add_to(batch, chunk):
+                room -= len(chunk.items)
+                most_chunks -= 1
+        return batch
+
+    def add_to(self, batch: Batch, chunk: Chunk) -> bool:
+        try:
+            batch.add(chunk)
+        except Exception as error:
+            if len(chunk.items) > 1:
+                self.put_back(chunk.singles())
+            else:
+                self._on_unpicklable(chunk, error)
+            return False
+        return True

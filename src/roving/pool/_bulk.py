@@ -1,0 +1,68 @@
+"""What the many tasks of a map or imap have in common: one function, and a progress bar."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from roving._driver import loans
+from roving._driver.shares import Shared
+from roving._wire.frames import LARGE, Parts, size_of
+from roving._wire.pickling import pack
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from roving.pool._scheduler import Scheduler
+
+
+def share(parts: Parts, lent: list[loans.Loan], scheduler: Scheduler) -> Shared:
+    handle = Shared(parts, lent)
+    handle.when_dropped(scheduler.drop_share)
+    return handle
+
+
+class Bulk:
+    def __init__(
+        self, function: Callable[..., Any], total: int | None, progress: bool, scheduler: Scheduler
+    ) -> None:
+        self.function: Parts | None = None
+        self._loans: list[loans.Loan] = []
+        self._shared: Shared | None = None
+        try:
+            self.function, self._loans = loans.pack(function, True)
+        except Exception:
+            pass  # Its tasks will fail with this error, in the same way as for `apply`.
+        else:
+            if size_of(self.function) >= LARGE:
+                self._shared = share(self.function, [], scheduler)
+                self.function = pack(self._shared)
+        self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
+
+    def advance(self, count: int) -> None:
+        if bar := self._bar:
+            bar.advance(bar.task_ids[0], count)
+
+    def close(self) -> None:
+        loans.end(self._loans)
+        bar, self._bar, self._shared, self._loans = self._bar, None, None, []
+        if bar:
+            bar.stop()
+
+
+def _start_bar(name: str, total: int | None) -> Progress:
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    )
+    bar.add_task(name, total=total)
+    bar.start()
+    return bar

@@ -1,0 +1,189 @@
+"""What `imap` and `imap_unordered` return: results as they come, from input read as needed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from roving._driver import loop
+from roving._wire.frames import size_of, snapshot
+from roving.pool._bulk import Bulk
+from roving.pool._results import refuse_to_wait_in_callback
+from roving.pool._tasks import ONE, Call, Chunk
+
+if TYPE_CHECKING:
+    from roving.pool._scheduler import Scheduler
+
+MOST_TASKS_AHEAD = 4096
+MOST_BYTES_AHEAD = 256 << 20
+
+_T = TypeVar("_T")
+_MISSING = object()
+
+
+class _Failure:
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class IMapIterator(Call, Generic[_T]):
+    """Results in the order of the input. A task's error is raised in its place.
+
+    A thread reads the input, since that may block, and stays a bounded way ahead of the consumer.
+    """
+
+    _ordered = True
+
+    def __init__(
+        self,
+        pool: object,
+        scheduler: Scheduler,
+        function: Callable[[Any], _T],
+        timeout: float | None,
+        bulk: Bulk,
+        chunksize: int,
+    ) -> None:
+        self._pool, self._scheduler, self._bulk, self._chunksize = pool, scheduler, bulk, chunksize
+        self._function, self._style, self._timeout = function, ONE, timeout
+        self._packed_function, self._may_split = bulk.function, False
+        self._lock = threading.Lock()
+        self._arrived, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._results: dict[int, Any] = {}
+        self._fed = self._finished = self._consumed = 0
+        self._resume_at = 0
+        """The feeder sleeps until this many results are consumed."""
+        self._bytes_in = self._bytes_out = 0
+        self._input_ended = self._unbounded = False
+        self._abandoned: BaseException | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def next(self, timeout: float | None = None) -> _T:
+        with self._lock:
+            value = self._results.pop(self._consumed, _MISSING)
+            if value is _MISSING:
+                value = self._wait(timeout)
+            self._consumed += 1
+            if self._consumed == self._resume_at:
+                self._room.notify()
+        if type(value) is _Failure:
+            raise value.error
+        return value  # type: ignore[no-any-return]
+
+    __next__ = next
+
+    def _wait(self, timeout: float | None) -> Any:
+        def is_exhausted() -> bool:
+            return self._input_ended and self._consumed == self._fed
+
+        if timeout is None and not is_exhausted():
+            refuse_to_wait_in_callback(self._pool)
+        self._arrived.wait_for(
+            lambda: self._consumed in self._results or is_exhausted() or self._abandoned, timeout
+        )
+        if self._consumed in self._results:
+            return self._results.pop(self._consumed)
+        if is_exhausted():
+            raise StopIteration
+        raise self._abandoned or multiprocessing.TimeoutError(f"No result after {timeout:g} s")
+
+    def _start(self, iterable: Iterable[Any]) -> None:
+        self._scheduler.feeding.add(self)
+        if self._scheduler.error:
+            self._abandon(self._scheduler.error)
+        threading.Thread(
+            target=self._feed, args=(iterable,), name="roving-imap", daemon=True
+        ).start()
+
+    def _lift_bound(self) -> None:
+        with self._lock:
+            self._unbounded = True
+            self._room.notify()
+
+    def _feed(self, iterable: Iterable[Any]) -> None:
+        loop.leave_signals_to_main_thread()
+        # A generator may fill one buffer again and again.
+        must_copy = not isinstance(iterable, Sequence)
+        try:
+            for items in _in_chunks(iterable, self._chunksize):
+                chunk = Chunk(self, self._fed, items)
+                with contextlib.suppress(Exception):  # The scheduler tries again, and reports it.
+                    parts = chunk.pack()
+                    self._bytes_in = size_of(parts) // len(items)
+                    chunk.packed = snapshot(parts) if must_copy else parts
+                self._fed += len(items)
+                self._scheduler.submit(chunk)
+                if not self._wait_for_room():
+                    return
+        except BaseException as error:
+            self._fed += 1
+            self._fail(self._fed - 1, 1, error)
+        finally:
+            self._input_ended = not self._abandoned
+            self._store(0, [])
+            self._scheduler.stop_feeding(self)
+
+    def _wait_for_room(self) -> bool:
+        least = 2 * self._scheduler.crew.size * self._chunksize
+        while self._fed - self._consumed >= least and not (self._unbounded or self._abandoned):
+            # Until a result has come, nothing is known of their size.
+            affordable = self._bytes_out and MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
+            window = max(least, min(affordable, MOST_TASKS_AHEAD))
+            if self._fed - self._consumed < window:
+                break
+            with self._lock:
+                self._resume_at = self._fed - window * 3 // 4
+                if self._consumed < self._resume_at and not (self._unbounded or self._abandoned):
+                    self._room.wait()
+        return not self._abandoned
+
+    def _succeed(self, start: int, values: list[Any], size: int) -> None:
+        is_first = not self._bytes_out
+        self._bytes_out = size // len(values) + 1
+        self._store(start, values, wake_feeder=is_first)
+
+    def _fail(self, start: int, count: int, error: BaseException) -> None:
+        self._store(start, [_Failure(error)] * count)
+
+    def _abandon(self, error: BaseException) -> None:
+        self._abandoned = error
+        self._store(0, [], wake_feeder=True)
+
+    def _store(self, start: int, values: list[Any], wake_feeder: bool = False) -> None:
+        self._bulk.advance(len(values))
+        with self._lock:
+            self._results.update(enumerate(values, start if self._ordered else self._finished))
+            self._finished += len(values)
+            if self._abandoned or (self._input_ended and self._finished == self._fed):
+                self._bulk.close()
+                self._pool = None
+            self._arrived.notify_all()
+            if wake_feeder:
+                self._room.notify()
+
+
+class IMapUnorderedIterator(IMapIterator[_T]):
+    """Results in the order in which they finish."""
+
+    _ordered = False
+
+
+def _in_chunks(iterable: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """If the input raises, what it gave before that is still yielded."""
+    iterator = iter(iterable)
+    while True:
+        items: list[Any] = []
+        try:
+            items.extend(itertools.islice(iterator, size))
+        except BaseException:
+            if items:
+                yield items
+            raise
+        if not items:
+            return
+        yield items

@@ -1,0 +1,324 @@
+"""`Pool`: checks each call, and turns it into chunks for the scheduler."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, Self, TypeVar
+
+from roving import _resources, _stdlib
+from roving._cpus import cpu_count
+from roving._driver import loans
+from roving._errors import UsageError, notice
+from roving._wire.frames import size_of
+from roving.pool import _bulk
+from roving.pool._backlog import LARGEST_BATCH
+from roving.pool._imap import IMapIterator, IMapUnorderedIterator
+from roving.pool._results import AsyncResult, Callback, MapResult
+from roving.pool._scheduler import Scheduler
+from roving.pool._tasks import KEYWORDS, ONE, STAR, Chunk
+
+_T = TypeVar("_T")
+_NO_KEYWORDS: Mapping[str, Any] = {}
+_MOST_BYTES_WAITING = 64 << 20
+_BEFORE_CHILDREN_ARE_JOINED = 15
+
+
+class Pool:
+    """`multiprocessing.Pool`, whose lost workers are replaced and their tasks run again.
+
+    A task whose worker dies more than `retries` times ends in `WorkerLost`. One that runs for more
+    than `timeout` seconds has its worker killed, and ends in `TaskTimeout`; each call may set its
+    own. `cpu`, `gpu` and `memory` say what each worker needs, as `meta` does.
+    """
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+        *,
+        retries: int = 3,
+        timeout: float | None = None,
+        cpu: float | None = None,
+        gpu: int | None = None,
+        memory: float | str | None = None,
+    ) -> None:
+        from roving._driver.team import Team
+
+        resources = _resources.parse(cpu, gpu, memory)
+        if processes is None:
+            processes = max(1, int(cpu_count() / max(cpu or 1, 1)))
+        self._processes = _whole("processes", processes, least=1)
+        self._maxtasksperchild = maxtasksperchild
+        if maxtasksperchild is not None:
+            _whole("maxtasksperchild", maxtasksperchild, least=1)
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        _whole("retries", retries, least=0)
+        self._timeout = _seconds(timeout)
+        self._team = Team(resources)
+        self._scheduler = scheduler = Scheduler(
+            self._team, self._processes, initializer, tuple(initargs), maxtasksperchild, retries
+        )
+        self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
+        self._running = True
+        self._started = False
+        self._last_size = 0
+        if not self._team.is_remote or any(resources):
+            self._start_workers()
+
+    def apply(
+        self,
+        func: Callable[..., _T],
+        args: Iterable[Any] = (),
+        kwds: Mapping[str, Any] = _NO_KEYWORDS,
+        *,
+        timeout: float | None = None,
+    ) -> _T:
+        """`func(*args, **kwds)`, in a worker."""
+        return self.apply_async(func, args, kwds, timeout=timeout).get()
+
+    def apply_async(
+        self,
+        func: Callable[..., _T],
+        args: Iterable[Any] = (),
+        kwds: Mapping[str, Any] = _NO_KEYWORDS,
+        callback: Callback = None,
+        error_callback: Callback = None,
+        *,
+        timeout: float | None = None,
+    ) -> AsyncResult[_T]:
+        """`apply`, without waiting."""
+        timeout = self._admit(func, timeout)
+        result: AsyncResult[_T]
+        result = AsyncResult(
+            self, func, KEYWORDS if kwds else STAR, timeout, callback, error_callback
+        )
+        chunk = Chunk(result, 0, [(args, kwds) if kwds else args])
+        scheduler = self._scheduler
+        # Pickling now guards against later changes to the arguments, while memory allows.
+        if len(scheduler.waiting) * self._last_size < _MOST_BYTES_WAITING:
+            try:  # noqa: SIM105  (`suppress` would add a fifth to a small task)
+                self._last_size = size_of(chunk.pack())
+            except Exception:
+                pass  # The scheduler tries again, and reports it.
+        scheduler.submit_now(chunk)
+        return result
+
+    def map(
+        self,
+        func: Callable[[Any], _T],
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> list[_T]:
+        """`[func(item) for item in iterable]`, in parallel."""
+        return self.map_async(func, iterable, chunksize, timeout=timeout, progress=progress).get()
+
+    def map_async(
+        self,
+        func: Callable[[Any], _T],
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> MapResult[_T]:
+        """`map`, without waiting."""
+        result: MapResult[_T]
+        result = MapResult(self, func, ONE, self._admit(func, timeout), callback, error_callback)
+        return self._submit_map(result, iterable, chunksize, progress)
+
+    def starmap(
+        self,
+        func: Callable[..., _T],
+        iterable: Iterable[Iterable[Any]],
+        chunksize: int | None = None,
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> list[_T]:
+        """`[func(*item) for item in iterable]`, in parallel."""
+        result = self.starmap_async(func, iterable, chunksize, timeout=timeout, progress=progress)
+        return result.get()
+
+    def starmap_async(
+        self,
+        func: Callable[..., _T],
+        iterable: Iterable[Iterable[Any]],
+        chunksize: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> MapResult[_T]:
+        """`starmap`, without waiting."""
+        result: MapResult[_T]
+        result = MapResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)
+        return self._submit_map(result, iterable, chunksize, progress)
+
+    def imap(
+        self,
+        func: Callable[[Any], _T],
+        iterable: Iterable[Any],
+        chunksize: int = 1,
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> IMapIterator[_T]:
+        """A lazy `map`. It reads a bounded way ahead of its consumer, so the input may be endless."""
+        return self._submit_imap(IMapIterator, func, iterable, chunksize, timeout, progress)
+
+    def imap_unordered(
+        self,
+        func: Callable[[Any], _T],
+        iterable: Iterable[Any],
+        chunksize: int = 1,
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> IMapIterator[_T]:
+        """`imap`, with results in the order in which they finish."""
+        return self._submit_imap(
+            IMapUnorderedIterator, func, iterable, chunksize, timeout, progress
+        )
+
+    def share(self, value: _T) -> _T:
+        """A handle that is sent in place of `value`, and arrives in tasks as the value itself.
+
+        The value is copied now, sent once to each job and unpickled once by each worker, whose
+        tasks should not change it. It is freed when the handle is dropped.
+        """
+        return _bulk.share(*loans.pack(value, True), self._scheduler)  # type: ignore[return-value]
+
+    def resize(self, processes: int) -> None:
+        """Change the number of workers. One that is let go finishes what it is running first."""
+        self._check_running()
+        self._processes = _whole("processes", processes, least=1)
+        self._scheduler.resize(self._processes)
+
+    def wait_until_workers_up(self) -> None:
+        """Wait until every worker has run its initializer. Raises if they cannot start."""
+        self._check_running()
+        if not self._started:
+            self._start_workers()
+        self._scheduler.wait_for_workers(self._processes)
+
+    def close(self) -> None:
+        """Take no more tasks, and let the workers exit once all are done."""
+        self._running = False
+        self._scheduler.close()
+
+    def terminate(self) -> None:
+        """Stop the workers now. Waiting for an unfinished task then raises."""
+        self._running = False
+        self._terminate()
+        self.join()
+
+    def join(self) -> None:
+        """Wait for the workers to exit, after `close` or `terminate`."""
+        if self._running:
+            raise ValueError("Pool is still running")
+        for call in list(self._scheduler.feeding):
+            if isinstance(call, IMapIterator):
+                call._lift_bound()  # No one is going to consume its results until we return.
+        if self._scheduler.thread is not threading.current_thread():
+            self._scheduler.thread.join()
+
+    def __enter__(self) -> Self:
+        self._check_running()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.terminate()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("A pool cannot be pickled. A worker that needs one can make its own.")
+
+    def __repr__(self) -> str:
+        state = "RUN" if self._running else "TERMINATE" if self._scheduler.error else "CLOSE"
+        return f"<roving.pool.{type(self).__name__} state={state} pool_size={self._processes}>"
+
+    def _check_running(self) -> None:
+        if not self._running:
+            raise ValueError("Pool not running")
+
+    def _start_workers(self) -> None:
+        self._started = True
+        try:
+            self._scheduler.start_workers()
+        except BaseException:
+            self.terminate()
+            raise
+
+    def _admit(self, func: Callable[..., Any], timeout: float | None) -> float | None:
+        """Check that the pool can run `func`, and return the timeout that applies."""
+        if not self._running:
+            raise ValueError("Pool not running")
+        needs = _resources.of(func)
+        if not self._started:
+            self._team.resources = needs or self._team.resources
+            self._start_workers()
+        if needs and needs.exceed(self._team.resources):
+            name = getattr(func, "__qualname__", func)
+            problem = f"{name} needs {needs}, but the pool's workers have {self._team.resources}."
+            if self._team.is_remote:
+                raise UsageError(f"{problem} Give it a pool of its own, or use Pool({needs}).")
+            if needs.gpu:
+                notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
+        return self._timeout if timeout is None else _seconds(timeout)
+
+    def _submit_map(
+        self, result: MapResult[_T], iterable: Iterable[Any], chunksize: int | None, progress: bool
+    ) -> MapResult[_T]:
+        items = list(iterable)
+        if chunksize is None or not items:
+            chunksize = max(1, min(-(-len(items) // (4 * self._processes)), LARGEST_BATCH))
+            result._may_split = self._maxtasksperchild is None
+        else:
+            chunksize = _whole("chunksize", chunksize, least=1)
+            result._may_split = False
+        result._expect(
+            len(items), _bulk.Bulk(result._function, len(items), progress, self._scheduler)
+        )
+        for start in range(0, len(items), chunksize):
+            self._scheduler.submit(Chunk(result, start, items[start : start + chunksize]))
+        return result
+
+    def _submit_imap(
+        self,
+        kind: type[IMapIterator[_T]],
+        func: Callable[[Any], _T],
+        iterable: Iterable[Any],
+        chunksize: int,
+        timeout: float | None,
+        progress: bool,
+    ) -> IMapIterator[_T]:
+        timeout, chunksize = self._admit(func, timeout), _whole("chunksize", chunksize, least=1)
+        total = len(iterable) if progress and isinstance(iterable, Sized) else None
+        bulk = _bulk.Bulk(func, total, progress, self._scheduler)
+        iterator = kind(self, self._scheduler, func, timeout, bulk, chunksize)
+        iterator._start(iterable)
+        return iterator
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise UsageError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise UsageError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise UsageError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+    return timeout

@@ -1,0 +1,96 @@
+"""The pool's units of work.
+
+A *call* is one `apply`, `map` or `imap`. Its tasks are cut into *chunks*, whose items are pickled
+together; a *batch* is the chunks that go to a worker in one message.
+"""
+
+from __future__ import annotations
+
+import abc
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from roving._driver import loans
+from roving._wire.frames import Parts
+
+# How an item becomes arguments: f(item), f(*item), or f(*item[0], **item[1]).
+ONE, STAR, KEYWORDS = range(3)
+
+
+class Call(abc.ABC):
+    """Its methods are called by the pool's thread, once for each task."""
+
+    __slots__ = ("_function", "_pool", "_style", "_timeout")
+
+    _function: Callable[..., Any]
+    _style: int
+    _timeout: float | None
+    _pool: object
+    """Keeps the pool alive while there is something to wait for."""
+    _packed_function: Parts | None = None
+    _stops_at_error = False
+    _may_split = True
+
+    @abc.abstractmethod
+    def _succeed(self, start: int, values: list[Any], size: int) -> None:
+        """Tasks from `start` on returned `values`, which took `size` bytes."""
+
+    @abc.abstractmethod
+    def _fail(self, start: int, count: int, error: BaseException) -> None: ...
+
+    @abc.abstractmethod
+    def _abandon(self, error: BaseException) -> None:
+        """The pool was terminated: end every wait, and call no callback."""
+
+    def _describe(self, item: Any) -> str:
+        args, keywords = (item, {}) if self._style == STAR else ((item,), {})
+        if self._style == KEYWORDS:
+            args, keywords = item
+        args = args if isinstance(args, Sequence) else [args]
+        words = [*map(reprlib.repr, args), *(f"{k}={reprlib.repr(v)}" for k, v in keywords.items())]
+        name = getattr(self._function, "__qualname__", None) or reprlib.repr(self._function)
+        return f"{name}({', '.join(words)})"
+
+
+class Chunk:
+    __slots__ = ("alone", "call", "deaths", "hosts_lost", "items", "loans", "packed", "start")
+
+    def __init__(self, call: Call, start: int, items: list[Any]) -> None:
+        self.call = call
+        self.start = start
+        self.items = items
+        self.packed: Parts | None = None
+        self.loans: Sequence[loans.Loan] = ()
+        self.alone = False
+        self.deaths = self.hosts_lost = 0
+
+    def __str__(self) -> str:
+        return self.call._describe(self.items[0])
+
+    def pack(self) -> Parts:
+        self.packed, lent = loans.pack(self.items, True)  # reusable: the tasks may run again
+        if lent:
+            self.loans = [*self.loans, *lent]
+        return self.packed
+
+    def end_loans(self) -> None:
+        loans.end(self.loans)
+        self.loans = ()
+
+    def take(self, count: int) -> Chunk:
+        """Split off the first `count` tasks. The rest keep the loans, since they end last."""
+        head = Chunk(self.call, self.start, self.items[:count])
+        head.hosts_lost = self.hosts_lost
+        self.start += count
+        self.items = self.items[count:]
+        self.packed = None
+        return head
+
+    def singles(self) -> list[Chunk]:
+        if len(self.items) == 1:
+            return [self]
+        self.end_loans()
+        return [
+            Chunk(self.call, index, [item]) for index, item in enumerate(self.items, self.start)
+        ]

@@ -1,0 +1,181 @@
+"""A pool's worker: it runs one batch at a time, and gives back what a slow task is holding up."""
+
+from __future__ import annotations
+
+import faulthandler
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from operator import length_hint
+from typing import TYPE_CHECKING, Any
+
+from roving._driver import loans, loop, shares
+from roving._driver.channel import Channel
+from roving._driver.node import Endpoint, here
+from roving._wire.exceptions import pack_error
+from roving._wire.frames import Frame, Parts, Reader, snapshot
+from roving._wire.pickling import pack, unpack
+from roving.pool._tasks import ONE, STAR
+from roving.process import Process, _Popen
+
+if TYPE_CHECKING:
+    from roving._driver.team import Team
+
+OVERDUE_SECONDS = 0.025
+
+WireChunk = tuple[int, int, bool, int, Parts]  # function, style, stops at an error, count, items
+Outcome = tuple[int, bool, Any]  # how many tasks; whether they succeeded; values or the error
+
+
+class PoolWorker(Process):
+    def __init__(self, team: Team, *args: object) -> None:
+        super().__init__(target=_serve, args=args, daemon=True)
+        self._team = team
+
+    def _launch(self) -> _Popen:
+        return _Popen(self, vars(self).pop("_team"))
+
+    def _choose_signals(self) -> None:
+        # Ctrl-C is the driver's to act on. SIG_IGN would pass to the programs that tasks start.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+
+
+def _serve(pool: Endpoint, initializer: Callable[..., object] | None, initargs: Any) -> None:
+    faulthandler.enable(sys.__stderr__ or 2)
+    try:
+        if initializer is not None:
+            initializer(*initargs)
+    except Exception:
+        assert isinstance(here.uplink, Channel)
+        here.uplink.say_last_words(traceback.format_exc())
+        sys.exit(1)  # The pool reports it, once, for all its workers.
+    with pool.connect() as stream:
+        runner, reader = _Runner(stream, here.shares_host_with(pool.address)), Reader(stream)
+        while True:
+            try:
+                runner.run(*unpack(reader.read()))
+            except (EOFError, ConnectionError):
+                return
+
+
+class _Runner:
+    """The main thread holds the lock except while tasks run, which is when the watcher may act."""
+
+    def __init__(self, stream: socket.socket, same_host: bool) -> None:
+        self._stream, self._same_host = stream, same_host
+        self._lock = threading.Lock()
+        self._chunks: Iterator[WireChunk] = iter(())
+        self._items: Iterator[Any] = iter(())
+        self._values: list[Any] = []
+        self._outcomes: list[Outcome] = []
+        self._began = 0.0
+        self._watched = False
+        self._watching = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def run(self, functions: list[Parts], chunks: list[WireChunk], dropped: list[Any]) -> None:
+        for share in dropped:
+            shares.forget(share)
+        loaded: dict[int, Callable[..., Any]] = {}
+        with self._lock:
+            self._began = time.perf_counter()
+            self._chunks = iter(chunks)
+            if len(chunks) > 1 or chunks[0][3] > 1:
+                self._watch()
+            for index, style, stops_at_error, count, parts in self._chunks:
+                try:
+                    if index not in loaded:
+                        loaded[index] = unpack(functions[index])
+                    self._items = iter(unpack(parts))
+                except Exception as error:
+                    error.add_note(
+                        "The worker could not unpickle the task's function or arguments."
+                    )
+                    self._outcomes.append((count, False, pack_error(error)))
+                else:
+                    self._run_items(loaded[index], style, stops_at_error)
+            self._reply(0, finished=True)
+
+    def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
+        keep = self._values.append
+        while True:
+            self._lock.release()
+            try:
+                if style == STAR:
+                    for args in self._items:
+                        keep(function(*args))
+                elif style == ONE:
+                    for item in self._items:
+                        keep(function(item))
+                else:
+                    for args, keywords in self._items:
+                        keep(function(*args, **keywords))
+                failure = None
+            except SystemExit:
+                raise
+            except BaseException as error:
+                own_frame = error.__traceback__
+                failure = pack_error(error.with_traceback(own_frame and own_frame.tb_next))
+            finally:
+                self._lock.acquire()
+            self._pack_values()
+            if failure is None:
+                return
+            skipped = len(list(self._items)) if stops_at_error else 0
+            self._outcomes.append((1 + skipped, False, failure))
+
+    def _pack_values(self) -> None:
+        values = self._values[:]  # The main thread may still be adding to it.
+        if not values:
+            return
+        del self._values[: len(values)]
+        try:
+            parts = loans.pack(values)[0]
+        except Exception:
+            self._outcomes += map(_pack_singly, values)
+            return
+        # A later task may write to the buffer that this one returned.
+        more_to_run = len(parts) > 1 and length_hint(self._chunks)
+        self._outcomes.append((len(values), True, snapshot(parts) if more_to_run else parts))
+
+    def _reply(self, handed_back: int, finished: bool) -> None:
+        outcomes, self._outcomes = self._outcomes, []
+        self._watched = False
+        reply = pack((outcomes, handed_back, time.perf_counter() - self._began, finished))
+        Frame(reply, self._same_host).write(self._stream)
+
+    def _watch(self) -> None:
+        self._watched = True
+        if self._watcher is None:
+            self._watcher = threading.Thread(
+                target=self._hand_back, name="roving-batch", daemon=True
+            )
+            self._watcher.start()
+        if not self._watching.is_set():
+            self._watching.set()
+
+    def _hand_back(self) -> None:
+        loop.leave_signals_to_main_thread()
+        while self._watching.wait():
+            time.sleep(OVERDUE_SECONDS)
+            with self._lock:
+                if not self._watched:
+                    self._watching.clear()
+                elif time.perf_counter() - self._began > OVERDUE_SECONDS:
+                    # `list` drains an iterator in one step, so each task is run or handed back.
+                    unstarted = len(list(self._items)) + sum(chunk[3] for chunk in self._chunks)
+                    self._pack_values()
+                    self._reply(unstarted, finished=False)
+
+
+def _pack_singly(value: object) -> Outcome:
+    from multiprocessing.pool import MaybeEncodingError
+
+    try:
+        return 1, True, snapshot(loans.pack([value])[0])
+    except Exception as error:
+        return 1, False, pack_error(MaybeEncodingError(error, value))

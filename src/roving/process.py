@@ -1,0 +1,99 @@
+"""`Process`, which runs a function in a worker on the backend in force."""
+
+from __future__ import annotations
+
+import signal
+import socket
+from multiprocessing.process import BaseProcess, active_children, current_process, parent_process
+from typing import TYPE_CHECKING
+
+from roving import _init, _resources, _stdlib
+from roving._driver import loans, loop
+from roving._driver.node import here
+from roving._driver.shares import Stored
+from roving._wire import pickling, script
+
+if TYPE_CHECKING:
+    from roving._driver.team import Team
+
+__all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
+
+_SECONDS_TO_OBEY_AT_EXIT = 5.0
+
+
+class Process(_stdlib.Process):
+    """`multiprocessing.Process`, but `start` never waits, and a daemon may have children.
+
+    Until a remote job runs, the process is alive and its `pid` is None.
+    """
+
+    def _launch(self) -> _Popen:
+        from roving._driver.team import Team
+
+        team = Team(_resources.of(self._target or self.run) or _resources.Resources())
+        try:
+            return _Popen(self, team)
+        finally:
+            team.close()
+
+
+class _Popen:
+    """What `BaseProcess` asks of a started process."""
+
+    def __init__(self, process: BaseProcess, team: Team) -> None:
+        self._sentinel: socket.socket | None = None
+        with _stdlib.spawning(self):
+            body, lent = loans.pack(process)
+        preamble = _stdlib.preparation(process.name), script.current(), _init.arguments
+        orders = Stored(pickling.pack((*preamble, body)))
+
+        async def hand_over(stream: socket.socket, origin: str) -> None:
+            here.withdraw(endpoint)
+            await orders.serve(stream, origin)
+
+        def clean_up() -> None:
+            here.withdraw(endpoint)
+            loans.end(lent)
+
+        endpoint = here.serve(hand_over)
+        try:
+            self.worker = team.start(process.name, "roving._bootstrap", list(endpoint))
+        except BaseException:
+            clean_up()
+            raise
+        for loan in lent:
+            loan.borrower = self.worker
+        self.worker.when_ended(clean_up)
+
+    @property
+    def pid(self) -> int | None:
+        return self.worker.pid
+
+    @property
+    def sentinel(self) -> int:
+        if self._sentinel is None:
+            self._sentinel, other_end = socket.socketpair()
+            self.worker.when_ended(loop.private(other_end).close)
+        return self._sentinel.fileno()
+
+    def poll(self) -> int | None:
+        ending = self.worker.ending
+        return None if ending is None else ending.exitcode
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        self.worker.wait(timeout)
+        return self.poll()
+
+    def terminate(self) -> None:
+        self.worker.send_signal(signal.SIGTERM)
+        if _stdlib.is_exiting():  # The standard library would wait for it for ever.
+            loop.call(loop.get().call_later, _SECONDS_TO_OBEY_AT_EXIT, self.kill)
+
+    def kill(self) -> None:
+        self.worker.send_signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        if self._sentinel:
+            self._sentinel.close()
+
+    __del__ = close

@@ -1,0 +1,222 @@
+"""A run folder in the hands of its driver, and finding one to read."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from roving._errors import RovingError, UsageError, unknown
+from roving._runs import checkpoints
+from roving._runs.checkpoints import Checkpoint
+from roving._runs.files import PARTIAL, matching, notices, write_whole, writing
+from roving._runs.lease import Lease, attempts
+from roving._runs.metrics import MetricsWriter, read_metrics, trim_metrics
+from roving._runs.record import Record, differences, read_record
+from roving._runs.signals import Interrupted
+
+RUNS = Path("runs")
+BEST = "best.safetensors"
+
+_METRICS = "metrics.jsonl"
+_RUN_NAME = re.compile(r"\w[\w.-]{0,199}")
+# Everything that a driver writes and --fresh deletes, by subfolder.
+_OWN_FILES = {
+    "checkpoints": re.compile(rf"{checkpoints.NAME.pattern}(\.damaged)?"),
+    "logs": re.compile(r"driver-\d{6}\.log"),
+    ".": re.compile(r"run\.json|metrics\.jsonl|best\.safetensors"),
+}
+
+
+def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
+    if not _RUN_NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} cannot name a run: use letters, digits, '.', '_' and '-', "
+            f"as in {safe_name(name)!r}. To give a path, use --out."
+        )
+    return RUNS / name if out is None else Path(out).expanduser()
+
+
+def safe_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:200] or "run"
+
+
+def find(run: str | os.PathLike[str]) -> Path:
+    """The path that the user means by a run's name, a folder or a file."""
+    given = Path(run).expanduser()
+    for path in (given, RUNS / given):
+        if os.path.exists(path):
+            return path
+    nearby = [str(path) for path in matching(given.parent, _RUN_NAME) if _can_be_read(path)]
+    nearby += [path.name for path in matching(RUNS, _RUN_NAME) if _can_be_read(path)]
+    if nearby:
+        raise unknown("run or checkpoint", str(run), nearby)
+    raise UsageError(f"There is no run or checkpoint at {run}. Make one with `roving train`.")
+
+
+def read_best(folder: Path) -> Checkpoint | None:
+    """The file that holds a run's best policy, unless it is missing or damaged."""
+    if not os.path.exists(folder / BEST):
+        return None
+    try:
+        return checkpoints.read(folder / BEST)
+    except checkpoints.Damaged as damaged:
+        notices.warning("%s Falling back to the last good checkpoint.", damaged.evidence)
+        return None
+
+
+class RunFolder:
+    """One attempt at a run. Opening takes the lease and rewinds to the last good checkpoint."""
+
+    def __init__(self, path: Path, record: Record, *, fresh: bool = False) -> None:
+        # The driver's own code may change directory while the run goes on.
+        self.path = path.absolute()
+        self._record = record
+        # Refuse before taking the lease, so that a refusal changes nothing.
+        _refuse_other_files(self.path)
+        if not fresh and (earlier := read_record(self.path)):
+            self._refuse_other_run(earlier.identity())
+        self._lease = Lease(self.path)
+        try:
+            self._clear(everything=fresh)
+            self.resumed = self._rewind()
+            self._begin_attempt()
+            self._metrics = MetricsWriter(self.path / _METRICS)
+        except BaseException:
+            self._lease.release()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None:
+                self.update(state="finished")
+                return
+            # The first error is the one to report.
+            with suppress(RovingError):
+                if isinstance(error, Interrupted | KeyboardInterrupt):
+                    self.update(state="stopped")
+                else:
+                    self.update(state="failed", error=str(error) or repr(error))
+        finally:
+            self._metrics.close()
+            self._lease.release()
+
+    def update(self, **changes: Any) -> None:
+        self._lease.check()
+        self._record = replace(self._record, updated=_now(), **changes)
+        write_whole(self.path / "run.json", self._record.encode())
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        self._lease.check()
+        self._metrics.append(row)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_metrics(self.path / _METRICS)
+
+    def save_checkpoint(self, iteration: int, checkpoint: Checkpoint, *, keep: int) -> None:
+        self._lease.check()
+        # A checkpoint must never be ahead of the metrics that led to it.
+        self._metrics.sync()
+        facts = {**checkpoint.facts, "iteration": iteration, "run": self._record.identity()}
+        path = self.path / "checkpoints" / checkpoints.file_name(self._lease.attempt, iteration)
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, checkpoints.encode(Checkpoint(checkpoint.tensors, facts)))
+            for old in checkpoints.paths(self.path)[:-keep]:
+                old.unlink(missing_ok=True)
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        self._lease.check()
+        write_whole(self.path / BEST, checkpoints.encode(checkpoint))
+
+    def log(self, text: str) -> Path:
+        """Keep details that are too long for the terminal, and say where."""
+        path = self.path / "logs" / f"driver-{self._lease.attempt:06d}.log"
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"{_now()} {text}\n")
+        return path
+
+    def _clear(self, *, everything: bool) -> None:
+        doomed = [*matching(self.path, PARTIAL), *matching(self.path / "checkpoints", PARTIAL)]
+        if everything:
+            doomed += _own_files(self.path)
+        with writing(self.path):
+            for path in doomed:
+                path.unlink(missing_ok=True)
+
+    def _rewind(self) -> Checkpoint | None:
+        path, checkpoint = checkpoints.newest_good(self.path) or (None, None)
+        if path and checkpoint:
+            self._refuse_other_run(checkpoint.facts["run"])
+            # Set aside, damaged files cannot push good ones out when old ones are pruned.
+            with writing(path.parent):
+                for newer in checkpoints.paths(self.path):
+                    if newer > path:
+                        newer.replace(f"{newer}.damaged")
+        trim_metrics(self.path / _METRICS, checkpoint.facts["iteration"] if checkpoint else 0)
+        return checkpoint
+
+    def _begin_attempt(self) -> None:
+        earlier = read_record(self.path)
+        if earlier and self.resumed:
+            changes = differences(earlier.packages, self._record.packages)
+            if earlier.code_hash != self._record.code_hash:
+                changes.insert(0, "the source differs")
+            if changes:
+                notices.warning(
+                    "The code has changed since %s last ran (%s), so the result may differ "
+                    "from an unbroken run's. To start again, add --fresh.",
+                    self.path,
+                    "; ".join(changes),
+                )
+        elif self.resumed:
+            notices.warning("%s is damaged or missing. Writing it again.", self.path / "run.json")
+        self.update(attempt=self._lease.attempt, created=earlier.created if earlier else _now())
+
+    def _refuse_other_run(self, identity: Mapping[str, Any]) -> None:
+        if changes := differences(identity, self._record.identity()):
+            if identity.get("algorithm") != self._record.algorithm:
+                # Every setting differs then, and only the first difference matters.
+                del changes[1:]
+            raise UsageError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}. Use its "
+                "settings to resume it, another folder (--out or --name) to keep it, or --fresh "
+                "to replace it."
+            )
+
+
+def _refuse_other_files(folder: Path) -> None:
+    # A driver makes its attempt's file before any other, so they are listed in the other order.
+    taken = _own_files(folder)
+    if taken and not read_record(folder) and not attempts(folder):
+        raise UsageError(
+            f"{folder} is not a Roving run, and a run there would overwrite {taken[0].name}. "
+            "Choose another folder with --out."
+        )
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [path for sub, names in _OWN_FILES.items() for path in matching(folder / sub, names)]
+
+
+def _can_be_read(path: Path) -> bool:
+    return path.suffix == ".safetensors" or os.path.exists(path / "run.json")
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,154 @@
+"""One driver at a time in a run folder, on file systems that have no working locks.
+
+Attempt N holds the folder from creating `attempts/N.json`, which only one process can do, until
+somebody creates N+1. Nobody does that while N's lease is live. A driver that was cut off for
+longer than its lease finds N+1 at its next write, and stops. The files are never deleted, so
+no number is used twice.
+"""
+
+import os
+import re
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from roving._errors import RovingError, UsageError
+from roving._runs.files import matching, unreadable, write_whole, writing
+
+LEASE_SECONDS = 60.0
+# How long an attempt may take between creating its file and filling it.
+_FILLING_SECONDS = 5.0
+_ATTEMPT = re.compile(r"\d{6}\.json")
+
+
+class Holder(msgspec.Struct, frozen=True):
+    host: str
+    pid: int
+    pid_namespace: str
+    process_started: float
+    expires: float
+
+    def is_live(self) -> bool:
+        if self.expires <= time.time():
+            return False
+        if (self.host, self.pid_namespace) != (socket.gethostname(), _pid_namespace()):
+            return True
+        try:
+            process = psutil.Process(self.pid)
+            # Pids are reused. The slack allows for corrections of the clock.
+            same_process = abs(process.create_time() - self.process_started) < 2
+            return same_process and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            return True
+
+
+class Lease:
+    """Takes `folder`, or says who has it. A thread renews the lease until `release`."""
+
+    def __init__(self, folder: Path, seconds: float = LEASE_SECONDS) -> None:
+        self._folder = folder
+        self._seconds = seconds
+        self._released = threading.Event()
+        self.attempt = self._claim()
+        self._renewer = threading.Thread(target=self._renew, name="roving-lease", daemon=True)
+        self._renewer.start()
+
+    def is_held(self) -> bool:
+        return not self._file(self.attempt + 1).exists()
+
+    def check(self) -> None:
+        if not self.is_held():
+            raise RovingError(
+                f"Another driver took over {self._folder} as attempt {self.attempt + 1}, after "
+                "this one's lease ran out. This one has stopped; the run goes on in the other."
+            )
+
+    def release(self) -> None:
+        self._released.set()
+        self._renewer.join()
+        try:
+            write_whole(self._file(self.attempt), _this_process(expires=0))
+        except RovingError:
+            # A full disk still lets a file be emptied, and an old empty file holds nothing.
+            with suppress(OSError):
+                os.truncate(self._file(self.attempt), 0)
+                os.utime(self._file(self.attempt), (0, 0))
+
+    def _claim(self) -> int:
+        with writing(self._folder):
+            self._file(1).parent.mkdir(parents=True, exist_ok=True)
+            while True:
+                attempt = 1
+                if earlier := attempts(self._folder):
+                    self._refuse_if_live(earlier[-1])
+                    attempt += int(earlier[-1].stem)
+                try:
+                    with self._file(attempt).open("xb") as file:
+                        file.write(_this_process(expires=time.time() + self._seconds))
+                except FileExistsError:
+                    continue
+                except OSError:
+                    self._file(attempt).unlink(missing_ok=True)
+                    raise
+                return attempt
+
+    def _refuse_if_live(self, file: Path) -> None:
+        try:
+            content, age = file.read_bytes(), time.time() - file.stat().st_mtime
+        except OSError as error:
+            raise unreadable(file, error) from error
+        try:
+            holder = msgspec.json.decode(content, type=Holder)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            if abs(age) < _FILLING_SECONDS:
+                raise UsageError(
+                    f"{self._folder} is in use by a driver that is just starting. "
+                    "Choose another folder with --out or --name."
+                ) from None
+            return
+        if holder.is_live():
+            raise UsageError(
+                f"{self._folder} is in use by process {holder.pid} on {holder.host}. Stop that "
+                "driver, or choose another folder with --out or --name. If its host is gone, "
+                f"the lease runs out in {holder.expires - time.time():.0f} s."
+            )
+
+    def _renew(self) -> None:
+        while not self._released.wait(self._seconds / 6) and self.is_held():
+            # The driver's own next write reports a disk that stays broken.
+            with suppress(RovingError):
+                renewed = _this_process(expires=time.time() + self._seconds)
+                write_whole(self._file(self.attempt), renewed)
+
+    def _file(self, attempt: int) -> Path:
+        return self._folder / "attempts" / f"{attempt:06d}.json"
+
+
+def attempts(folder: Path) -> list[Path]:
+    return matching(folder / "attempts", _ATTEMPT)
+
+
+def _this_process(expires: float) -> bytes:
+    holder = Holder(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        pid_namespace=_pid_namespace(),
+        process_started=psutil.Process().create_time(),
+        expires=expires,
+    )
+    return msgspec.json.encode(holder) + b"\n"
+
+
+def _pid_namespace() -> str:
+    """Containers can share a host's name without seeing its processes."""
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""

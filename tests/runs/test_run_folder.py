@@ -1,0 +1,255 @@
+import json
+import os
+import resource
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from roving import RovingError
+from roving._errors import UsageError
+from roving._runs import checkpoints
+from roving._runs.checkpoints import Checkpoint
+from roving._runs.folder import RunFolder, find
+from roving._runs.metrics import MetricsWriter
+from roving._runs.record import Record
+from roving._runs.signals import DeferredSignals, Interrupted
+
+pytestmark = pytest.mark.no_workers
+
+
+def record(**changes):
+    usual = {"name": "walk", "command": ["walk"], "code_hash": "a", "packages": {"numpy": "2.0"}}
+    return Record(**usual | {"seed": 0, "settings": {"hidden": (8, 8)}} | changes)
+
+
+def advance(folder, iterations, size=4):
+    for iteration in iterations:
+        folder.append_metrics({"iteration": iteration})
+        folder.save_checkpoint(iteration, Checkpoint({"x": np.full(size, iteration)}, {}), keep=3)
+
+
+def contents(path):
+    return {str(p.relative_to(path)): p.read_bytes() for p in path.rglob("*") if p.is_file()}
+
+
+def names(path):
+    return sorted(os.listdir(path))
+
+
+@contextmanager
+def no_file_larger_than(size):
+    """The kernel refuses the write part-way, as on a full disk, and to root as well."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.fixture
+def run(tmp_path):
+    with RunFolder(tmp_path / "run", record()) as folder:
+        advance(folder, [1, 2, 3])
+    return folder.path
+
+
+def test_checkpoints_sort_by_age_and_old_ones_are_pruned(run):
+    with RunFolder(run, record()) as folder:
+        assert folder.resumed.facts["iteration"] == 3
+        advance(folder, [10])
+    expected = ["000001-000000002", "000001-000000003", "000002-000000010"]
+    assert names(run / "checkpoints") == [f"{name}.safetensors" for name in expected]
+    assert load_file(checkpoints.paths(run)[-1])["x"].tolist() == [10] * 4
+
+
+def test_any_changed_or_missing_byte_is_detected(tmp_path):
+    path = tmp_path / "one.safetensors"
+    good = checkpoints.encode(Checkpoint({"x": np.arange(6).reshape(2, 3).T}, {"steps": 5}))
+    for index in range(len(good)):
+        for bad in (good[:index], good[:index] + bytes([good[index] ^ 1]) + good[index + 1 :]):
+            path.write_bytes(bad)
+            with pytest.raises(checkpoints.Damaged):
+                checkpoints.read(path)
+    path.write_bytes(good)
+    assert checkpoints.read(path).tensors["x"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_resuming_falls_back_past_damage_and_trims_the_metrics(run, caplog):
+    for path in checkpoints.paths(run)[1:]:
+        path.write_bytes(b"")
+    with RunFolder(run, record()) as folder:
+        assert folder.metrics() == [{"iteration": 1}]
+        advance(folder, [2])
+    assert "Falling back to 000001-000000001.safetensors" in caplog.text
+    assert [path.stem for path in checkpoints.paths(run)] == [
+        "000001-000000001",
+        "000002-000000002",
+    ]
+
+
+def test_a_run_with_only_damaged_checkpoints_is_not_silently_restarted(run):
+    for path in checkpoints.paths(run):
+        path.write_bytes(b"junk")
+    metrics = (run / "metrics.jsonl").read_bytes()
+    with pytest.raises(UsageError, match=r"no good checkpoint.*--fresh"):
+        RunFolder(run, record())
+    assert (run / "metrics.jsonl").read_bytes() == metrics
+    with RunFolder(run, record(), fresh=True) as folder:
+        assert folder.resumed is None
+
+
+@pytest.mark.parametrize("tail", [b'{"iteration": 4}\n{"itera', b"\0\0\0\xff\n", b"7\n"])
+def test_metrics_after_the_checkpoint_are_dropped(run, tail):
+    with (run / "metrics.jsonl").open("ab") as file:
+        file.write(tail)
+    with RunFolder(run, record()) as folder:
+        folder.append_metrics({"iteration": 4})
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["iteration"] for line in lines] == [1, 2, 3, 4]
+
+
+def test_other_settings_are_refused_by_name_and_change_nothing(run):
+    before = contents(run)
+    with pytest.raises(UsageError, match="seed was 0 and is now 1; hidden was 8,8 and is now none"):
+        RunFolder(run, record(seed=1, settings={"hidden": ()}))
+    assert contents(run) == before
+
+
+def test_a_new_budget_or_a_setting_from_a_later_release_resumes_quietly(run, caplog):
+    later = record(budget={"steps": 9}, settings={"hidden": (8, 8), "new": 1})
+    with RunFolder(run, later) as folder:
+        assert folder.resumed
+    assert not caplog.text
+
+
+def test_changed_code_is_a_warning(run, caplog):
+    with RunFolder(run, record(code_hash="b", packages={"numpy": "2.1"})) as folder:
+        assert folder.resumed
+    assert "the source differs; numpy was 2.0 and is now 2.1" in caplog.text
+
+
+def test_checkpoints_stand_in_for_a_damaged_record(run, caplog):
+    (run / "run.json").write_text('{"form')
+    with pytest.raises(UsageError, match="seed was 0"):
+        RunFolder(run, record(seed=1))
+    with RunFolder(run, record()) as folder:
+        assert folder.resumed
+    assert "run.json is damaged" in caplog.text
+    assert json.loads((run / "run.json").read_text())["seed"] == 0
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_newer_format_is_left_alone(run, fresh):
+    (run / "run.json").write_text('{"format": 2}')
+    before = contents(run)
+    with pytest.raises(UsageError, match="has format 2"):
+        RunFolder(run, record(), fresh=fresh)
+    assert contents(run) == before
+
+
+def test_fresh_deletes_only_what_a_driver_wrote(run):
+    (run / "logs").mkdir()
+    theirs = {"notes.txt", "checkpoints/mine.safetensors", "logs/mine.log"}
+    for name in theirs:
+        (run / name).write_text("keep")
+    with RunFolder(run, record(seed=5), fresh=True) as folder:
+        assert (folder.resumed, folder.metrics()) == (None, [])
+    left = {name for name in contents(run) if not name.startswith("attempts/")}
+    assert left == theirs | {"run.json", "metrics.jsonl"}
+
+
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "best.safetensors"])
+def test_another_programs_files_are_never_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UsageError, match=f"is not a Roving run.*{name}"):
+        RunFolder(tmp_path, record(), fresh=True)
+    assert contents(tmp_path) == {name: b"{}"}
+
+
+def test_what_a_killed_driver_half_wrote_is_cleared(run):
+    leftover = run / "checkpoints/.000001-000000004.safetensors.0123abcd.roving-partial"
+    leftover.touch()
+    with RunFolder(run, record()):
+        assert not leftover.exists()
+
+
+def test_a_folder_that_cannot_be_made_is_a_usage_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match=r"Could not write .*file/run: Not a directory"):
+        RunFolder(tmp_path / "file/run", record())
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_no_fragment(run):
+    before = contents(run / "checkpoints")
+    with (
+        pytest.raises(RovingError, match=r"000002-000000004\.safetensors: File too large. Make"),
+        no_file_larger_than(4096),
+        RunFolder(run, record()) as folder,
+    ):
+        advance(folder, [4], size=10_000)
+    assert contents(run / "checkpoints") == before
+    assert json.loads((run / "run.json").read_text())["state"] == "failed"
+
+
+def test_a_disk_with_no_room_at_all_still_frees_the_folder(run):
+    folder = RunFolder(run, record())
+    with no_file_larger_than(0):
+        with pytest.raises(RovingError, match=r"metrics\.jsonl"), folder:
+            advance(folder, [4])
+        with pytest.raises(RovingError, match="Make room"):
+            RunFolder(run, record())
+    with RunFolder(run, record()) as folder:
+        assert folder.resumed.facts["iteration"] == 3
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_no_space_left_on_device():
+    writer = MetricsWriter(Path("/dev/full"))
+    with pytest.raises(RovingError, match=r"No space left on device\. Make room") as raised:
+        writer.append({"iteration": 1})
+    writer.close()
+    assert not isinstance(raised.value, UsageError)
+
+
+def test_a_run_is_found_by_name_and_a_near_miss_is_suggested(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="no run or checkpoint at walker"):
+        find("walker")
+    with RunFolder(Path("runs/walker"), record()):
+        assert find("walker") == find("runs/walker") == Path("runs/walker")
+    with pytest.raises(UsageError, match="Did you mean 'walker'"):
+        find("wlaker")
+
+
+def test_a_signal_waits_for_the_end_of_the_block_then_reaches_its_handler():
+    events = []
+    before = signal.signal(signal.SIGTERM, lambda *_: events.append("handled"))
+
+    def work():
+        with DeferredSignals() as signals:
+            signal.raise_signal(signal.SIGTERM)
+            events.append("saved")
+            signals.check()
+
+    try:
+        with pytest.raises(Interrupted, match="SIGTERM"):
+            work()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert events == ["saved", "handled"]
+
+
+def test_a_second_ctrl_c_does_not_wait():
+    before = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        with DeferredSignals():
+            signal.raise_signal(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)

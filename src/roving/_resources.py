@@ -1,9 +1,9 @@
 """What each worker needs, and `meta`, which says it on a function."""
 
-import functools
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from roving._errors import UsageError
@@ -58,7 +58,7 @@ def meta(
 
 
 def of(function: object) -> Resources | None:
-    while type(function) is functools.partial and not hasattr(function, ATTRIBUTE):
+    while type(function) is partial and not hasattr(function, ATTRIBUTE):
         function = function.func
     found = getattr(function, ATTRIBUTE, None)
     return found if type(found) is Resources else None

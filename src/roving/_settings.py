@@ -2,23 +2,28 @@
 
 import codecs
 import os
-from typing import Annotated, Any
-
-import msgspec
-from msgspec import Meta
+from typing import Annotated, Any, NamedTuple
 
 from roving._errors import UsageError, unknown
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    backend: Annotated[str, Meta(description="a backend or a target's name")] = "local"
-    supervised: Annotated[bool, Meta(description="true or false")] = False
-    workers_per_job: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] = 1
-    lost_after: Annotated[float, Meta(gt=0, description="seconds, above 0")] = 15.0
-    start_timeout: Annotated[float, Meta(gt=0, description="seconds, above 0")] = 600.0
+class Rule(NamedTuple):
+    """What a value must be, in words; and the number that it must be above."""
+
+    wanted: str
+    above: int | None = None
+
+
+class Settings(NamedTuple):
+    backend: Annotated[str, Rule("a backend's or a target's name")] = "local"
+    supervised: Annotated[bool, Rule("true or false")] = False
+    workers_per_job: Annotated[int, Rule("a whole number above 0", above=0)] = 1
+    lost_after: Annotated[float, Rule("a number of seconds above 0", above=0)] = 15.0
+    start_timeout: Annotated[float, Rule("a number of seconds above 0", above=0)] = 600.0
 
 
 _TYPES = Settings.__annotations__
+_LARGEST_NUMBER = 10**9
 
 
 def load(arguments: dict[str, Any]) -> tuple[Settings, list[str]]:
@@ -37,28 +42,28 @@ def load(arguments: dict[str, Any]) -> tuple[Settings, list[str]]:
 
 
 def _parse(values: dict[str, Any], source: str) -> dict[str, Any]:
-    parsed = {}
-    for key, value in values.items():
-        if key not in _TYPES:
-            raise UsageError(f"{unknown('setting', key, _TYPES)} (in {source})")
-        try:
-            parsed[key] = msgspec.convert(_plain(value, key), _TYPES[key], strict=False)
-        except msgspec.ValidationError:
-            wanted = _TYPES[key].__metadata__[0].description
-            raise UsageError(f"{key} is {value!r} in {source}, but must be {wanted}.") from None
-    return parsed
+    return {key: _parse_value(key, value, source) for key, value in values.items()}
 
 
-def _plain(value: Any, key: str) -> Any:
-    if not isinstance(value, str):
-        return value
-    if _TYPES[key].__origin__ is bool:
-        return {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
-    return value.strip()
+def _parse_value(key: str, value: Any, source: str) -> Any:
+    import msgspec  # Most programs set nothing, and so need not wait for it.
+
+    if key not in _TYPES:
+        raise UsageError(f"{unknown('setting', key, _TYPES)} (in {source})")
+    kind, rule = _TYPES[key].__origin__, _TYPES[key].__metadata__[0]
+    plain = value.strip() if isinstance(value, str) else value
+    if kind is bool and isinstance(plain, str):
+        plain = {"yes": True, "on": True, "no": False, "off": False}.get(plain.lower(), plain)
+    if rule.above is not None:
+        kind = Annotated[kind, msgspec.Meta(gt=rule.above, lt=_LARGEST_NUMBER)]
+    try:
+        return msgspec.convert(plain, kind, strict=False)
+    except msgspec.ValidationError:
+        raise UsageError(f"{key} is {value!r} in {source}, but must be {rule.wanted}.") from None
 
 
 def _from_environment() -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for variable, value in os.environ.items():
         if not variable.startswith("ROVING_") or not value:
             continue

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 __all__ = ["Client", "Connection", "Listener", "Pipe", "wait"]
 
+# At least as many small messages fit as in the standard library's pipes, despite larger headers.
+_BUFFER_BYTES = 208 << 10
+
 _W = TypeVar("_W")
 
 
@@ -174,6 +177,8 @@ class Connection(Handle):
 def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     """Two connected ends. Unless `duplex`, the first only receives and the second only sends."""
     ends = sockets.pair()
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     first, second = Connection(ends[0], writable=duplex), Connection(ends[1], readable=duplex)
     first._holders = second._peers = Holders(other_end=ends[1])
     second._holders = first._peers = Holders(other_end=ends[0])

@@ -1,7 +1,6 @@
 """This machine. Workers are the driver's children, unless `supervised` makes jobs of them."""
 
 import contextlib
-import glob
 import os
 import subprocess
 from collections.abc import Callable, Collection
@@ -42,7 +41,12 @@ class LocalBackend(Backend):
             notice(f"Workers ask for gpu={resources.gpu}, and this machine has {len(gpus)}.")
         self._gpus_in_use += gpus
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        return environment, lambda: [self._gpus_in_use.remove(gpu) for gpu in gpus]
+
+        def give_back() -> None:
+            for gpu in gpus:
+                self._gpus_in_use.remove(gpu)
+
+        return environment, give_back
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         return [self._start(spec, index) for index in range(count)]
@@ -94,4 +98,5 @@ def _memory_in_megabytes() -> int:
 def _visible_gpus() -> list[str]:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
-    return [str(index) for index in range(len(glob.glob("/dev/nvidia[0-9]*")))]
+    count = sum(name.startswith("nvidia") and name[6:].isdecimal() for name in os.listdir("/dev"))
+    return [str(index) for index in range(count)]

@@ -27,8 +27,13 @@ async def _ready(
     socks: tuple[socket.socket, ...], add: Callable[..., Any], remove: Callable[..., Any]
 ) -> socket.socket:
     ready = loop.get().create_future()
+
+    def on_ready(sock: socket.socket) -> None:
+        if not ready.done():
+            ready.set_result(sock)
+
     for sock in socks:
-        add(sock, lambda sock: ready.done() or ready.set_result(sock), sock)
+        add(sock, on_ready, sock)
     try:
         first: socket.socket = await ready
         return first

@@ -9,14 +9,13 @@ the worker made for itself, by running the script or an initializer, stays, as i
 """
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
 import types
 from pickle import PickleBuffer
 from typing import Any
-
-import cloudpickle
 
 from roving._wire import script
 
@@ -47,7 +46,7 @@ def rehome(function: types.FunctionType, reduced: tuple[Any, ...]) -> tuple[Any,
         return reduced
     if name in script.MAIN_NAMES:
         name, used = "__main__", state[1]["__globals__"]
-    elif _is_importable(name):
+    elif sys.modules[name].__spec__ and _can_import(name):
         used = {}
     else:
         return reduced
@@ -56,18 +55,36 @@ def rehome(function: types.FunctionType, reduced: tuple[Any, ...]) -> tuple[Any,
     return _make, (make, code, name, *arguments), (fill, state, brought), None, None, _fill
 
 
-def _is_importable(name: str) -> bool:
-    return sys.modules[name].__spec__ is not None and not any(
-        f"{name}.".startswith(f"{registered}.")
-        for registered in cloudpickle.list_registry_pickle_by_value()
+def is_needed(code: type | types.FunctionType) -> bool:
+    """Whether another process would fail to find this function or class by its name."""
+    name = code.__module__
+    found: Any = sys.modules.get(name)
+    for part in code.__qualname__.split("."):
+        found = getattr(found, part, None)
+    if found is not code:
+        return True
+    return not (
+        script.defines(code.__qualname__) if name in script.MAIN_NAMES else _can_import(name)
     )
 
 
-class _Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Handle):
-            return int, (id(value),)
-        return super().reducer_override(value)
+def _can_import(name: str) -> bool:
+    cloudpickle = sys.modules.get("cloudpickle")
+    registry = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
+    return not (registry and any(f"{name}.".startswith(f"{entry}.") for entry in registry))
+
+
+@functools.cache
+def _fingerprinter() -> Any:
+    import cloudpickle
+
+    class Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, Handle):
+                return int, (id(value),)
+            return super().reducer_override(value)
+
+    return Fingerprinter
 
 
 def _fingerprint(value: object) -> bytes:
@@ -79,7 +96,7 @@ def _fingerprint(value: object) -> bytes:
     sink = types.SimpleNamespace(write=lambda data: digest.update(PickleBuffer(data).raw()))
     # If the value cannot be pickled, the real pickler is about to say so.
     with contextlib.suppress(Exception):
-        _Fingerprinter(sink, protocol=5).dump(value)
+        _fingerprinter()(sink, protocol=5).dump(value)
     return digest.digest()
 
 

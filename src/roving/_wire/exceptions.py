@@ -29,7 +29,7 @@ def pack_error(error: BaseException) -> PackedError:
 
 
 def unpack_error(packed: PackedError, where: str) -> BaseException:
-    from multiprocessing.pool import RemoteTraceback
+    from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 
     parts, summary, trace = packed
     error: BaseException

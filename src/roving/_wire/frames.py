@@ -5,7 +5,8 @@ body. With one part the body is that part; with more it is a table of lengths an
 aligned so that NumPy can use it in place. On one host a large body is in a memory file, whose
 descriptor rides on the header.
 
-A reader never reads past the end of its frame, since several processes may share one socket.
+A reader never reads past the end of its frame, since several processes may share one socket. So
+that a small message still takes one system call, a header has a fixed size with room for it.
 """
 
 import contextlib
@@ -20,7 +21,9 @@ from roving._wire.memory import Piece
 
 Parts = Sequence[Piece | PickleBuffer]
 
-HEADER = struct.Struct("<QI?3x")  # the body's size, the number of parts, whether it is in a file
+_SMALL = 240
+# The body's size, the number of parts, whether it is in a file, and the body itself if it is small.
+HEADER = struct.Struct(f"<QI?3x{_SMALL}s")
 LARGE = 128 << 10
 _ALIGNMENT = 64
 _PIECES_PER_SEND = 512  # under every system's IOV_MAX
@@ -98,22 +101,24 @@ class Frame:
 
     def __init__(self, parts: Parts, same_host: bool) -> None:
         self._fds: list[int] = []
-        if len(parts) == 1 and type(only := parts[0]) is bytes and len(only) < LARGE:
-            self._pieces: list[Piece] = [HEADER.pack(len(only), 1, False) + only]
+        if len(parts) == 1 and type(only := parts[0]) is bytes and len(only) <= _SMALL:
+            self._pieces: list[Piece] = [HEADER.pack(len(only), 1, False, only)]
             return
         pieces, size = join(parts)
-        if same_host and size >= LARGE and memory.RECYCLES:
-            try:
+        small = b""
+        if size <= _SMALL:
+            small, pieces = b"".join(pieces), []
+        elif same_host and size >= LARGE and memory.RECYCLES:
+            # With no descriptor, no /proc or a limit on file size, the socket still works.
+            with contextlib.suppress(OSError):
                 self._fds, pieces = [memory.store(pieces, size)], []
-            except OSError:
-                pass  # No descriptor, no /proc or a limit on file size: the socket still works.
-        self._pieces = [HEADER.pack(size, len(parts), bool(self._fds)), *filter(len, pieces)]
+        self._pieces = [HEADER.pack(size, len(parts), bool(self._fds), small), *filter(len, pieces)]
 
     @classmethod
     def of_file(cls, fd: int, size: int, count: int) -> "Frame":
         """A frame whose body is in a file already. It takes over the descriptor."""
         frame = cls([], False)
-        frame._fds, frame._pieces = [fd], [HEADER.pack(size, count, True)]
+        frame._fds, frame._pieces = [fd], [HEADER.pack(size, count, True, b"")]
         return frame
 
     def __del__(self) -> None:
@@ -131,8 +136,11 @@ class Frame:
                 sent = sock.send(pieces[0], flags)
             else:
                 sent = sock.sendmsg(pieces[:_PIECES_PER_SEND], (), flags)
-            while pieces and sent >= len(pieces[0]):
-                sent -= len(pieces.pop(0))
+            while sent >= (size := len(pieces[0])):
+                sent -= size
+                del pieces[0]
+                if not pieces:
+                    return
             if sent:
                 pieces[0] = memoryview(pieces[0])[sent:]
 
@@ -158,21 +166,21 @@ class Reader:
                     raise self._end_of_file()
                 self._header += data
                 self._fds += fds
-            size, count, in_file = HEADER.unpack(self._header)
+            size, count, in_file, small = HEADER.unpack(self._header)
             if in_file:
                 self._header = b""
                 if not self._fds:
                     raise FrameError("A frame arrived without its memory file")
                 return read_file(self._fds.pop(), size, count)
-            body = self._read_body(size, count, flags)
+            body = small[:size] if size <= _SMALL else self._read_body(size, count, flags)
         except ConnectionResetError:
             raise self._end_of_file() from None
         self._header = b""
-        return split(body, count)
+        return [body] if count == 1 else split(body, count)
 
     def _read_body(self, size: int, count: int, flags: int) -> Piece:
         if self._body is None:
-            start = self.sock.recv(size, flags) if count == 1 and 0 < size < LARGE else b""
+            start = self.sock.recv(size, flags) if count == 1 and size < LARGE else b""
             if len(start) == size:
                 return start
             try:

@@ -2,12 +2,11 @@
 
 import io
 import pickle
+import sys
 import types
 from typing import Any
 
-import cloudpickle
-
-from roving._wire import by_value, script
+from roving._wire import by_value
 from roving._wire.frames import Parts
 
 _OUT_OF_BAND = 32 << 10
@@ -32,7 +31,7 @@ class _Output:
 
 
 class _Pickler(pickle.Pickler):
-    dispatch_table = cloudpickle.Pickler.dispatch_table
+    """Asks cloudpickle only about what needs it: to import it adds a sixth to a worker's start."""
 
     def __init__(self) -> None:
         self.output = _Output()
@@ -40,16 +39,25 @@ class _Pickler(pickle.Pickler):
         super().__init__(self.output, 5, buffer_callback=self.output.keep_in_band)
 
     def reducer_override(self, value: Any) -> Any:
-        if not issubclass(type(value), type | types.FunctionType):
-            return NotImplemented
-        if value.__module__ in script.MAIN_NAMES and script.defines(value):
-            return NotImplemented
+        kind = type(value)
+        if kind is types.FunctionType or issubclass(kind, type):
+            if not by_value.is_needed(value):
+                return NotImplemented
+            reduced = self._cloud().reducer_override(value)
+            is_function = kind is types.FunctionType and reduced is not NotImplemented
+            return by_value.rehome(value, reduced) if is_function else reduced
+        # Code objects, cells, modules, loggers and the like.
+        if kind.__module__ in sys.stdlib_module_names and kind is not types.BuiltinFunctionType:
+            reduce = self._cloud().dispatch_table.get(kind)
+            return reduce(value) if reduce else NotImplemented
+        return NotImplemented
+
+    def _cloud(self) -> Any:
         if self.cloud is None:
+            import cloudpickle
+
             self.cloud = cloudpickle.Pickler(io.BytesIO(), protocol=5)
-        reduced = self.cloud.reducer_override(value)
-        if reduced is NotImplemented or isinstance(value, type):
-            return reduced
-        return by_value.rehome(value, reduced)
+        return self.cloud
 
 
 # Making a pickler costs more than pickling a small task.
@@ -73,8 +81,7 @@ def pack(value: object) -> Parts:
         return [first, *output.buffers]
     output.stream.clear()
     pickler.clear_memo()
-    if pickler.cloud is not None:
-        pickler.cloud.globals_ref.clear()
+    pickler.cloud = None
     _spare.append(pickler)
     return [stream]
 

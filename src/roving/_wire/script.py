@@ -51,16 +51,10 @@ def install(script: Script | None) -> dict[str, Any]:
     return vars(main)
 
 
-def defines(value: Any) -> bool:
-    """Whether running the script gives a worker this function or class under the same name."""
+def defines(qualified_name: str) -> bool:
+    """Whether running the script gives a worker what `__main__` has under this name."""
     script = current()
-    path = value.__qualname__.split(".")
-    if script is None or path[0] in script.guarded_names:
-        return False
-    found: Any = sys.modules["__main__"]
-    for name in path:
-        found = getattr(found, name, None)
-    return found is value
+    return script is not None and qualified_name.partition(".")[0] not in script.guarded_names
 
 
 def _inspect(main: types.ModuleType) -> Script | None:

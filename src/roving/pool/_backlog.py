@@ -48,9 +48,14 @@ class Batch:
             index = self._indices[key] = len(self.functions)
             self.functions.append(function)
             self.size += size_of(function)
-        parts = chunk.packed or chunk.pack()
-        self.size += size_of(parts)
-        self.on_wire.append((index, call._style, call._stops_at_error, len(chunk.items), parts))
+        parts, items = chunk.packed, chunk.items
+        if parts is None:
+            parts = chunk.pack()
+        if parts:
+            self.size += size_of(parts)
+        self.on_wire.append(
+            (index, call._style, call._stops_at_error, len(items), parts, None if parts else items)
+        )
         self.chunks.append(chunk)
 
 
@@ -75,27 +80,27 @@ class Backlog:
         batch, waiting, room = Batch(), self.chunks, self._limit
         while waiting and room > 0 and most_chunks and batch.size < _BATCH_BYTES:
             chunk = waiting[0]
+            count = len(chunk.items)
             alone = chunk.alone or chunk.call._timeout is not None
-            if batch.on_wire and (alone or len(chunk.items) > room):
-                break
-            if alone:
-                room = 1
-            if len(chunk.items) > room and (alone or chunk.call._may_split):
-                chunk = chunk.take(room)
+            if alone or count > room:
+                if batch.on_wire:
+                    break
+                room = 1 if alone else room
+            if count > room and (alone or chunk.call._may_split):
+                chunk, count = chunk.take(room), room
             else:
                 waiting.popleft()
-            if self.add_to(batch, chunk):
-                room -= len(chunk.items)
+            try:
+                batch.add(chunk)
+            except Exception as error:
+                self.reject(chunk, error)
+            else:
+                room -= count
                 most_chunks -= 1
         return batch
 
-    def add_to(self, batch: Batch, chunk: Chunk) -> bool:
-        try:
-            batch.add(chunk)
-        except Exception as error:
-            if len(chunk.items) > 1:
-                self.put_back(chunk.singles())
-            else:
-                self._on_unpicklable(chunk, error)
-            return False
-        return True
+    def reject(self, chunk: Chunk, error: Exception) -> None:
+        if len(chunk.items) > 1:
+            self.put_back(chunk.singles())
+        else:
+            self._on_unpicklable(chunk, error)

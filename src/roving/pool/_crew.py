@@ -10,37 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from roving._driver.node import here
 from roving._errors import RovingError
-from roving._wire.frames import Frame, Reader
-from roving.pool._backlog import Batch
+from roving.pool._member import Member
 from roving.pool._worker import PoolWorker
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
-    from roving._driver.worker import Worker
 
 SECONDS_TO_OBEY = 2.0
 # Beyond one for each worker, since whatever killed one may have killed them all.
 _SPARE_FAILED_STARTS = 8
-
-
-class Member:
-    """One worker, as its pool sees it: starting, then idle or busy by turns, then leaving."""
-
-    worker: Worker
-    reader: Reader
-
-    def __init__(self) -> None:
-        self.stream: socket.socket | None = None
-        self.same_host = False
-        self.was_ready = False
-        self.leaving = False
-        self.batch: Batch | None = None
-        self.unsent: Frame | None = None
-        self.blameless = False
-        """If it dies, its tasks are not charged: they never reached it."""
-        self.timed_out = False
-        self.batches_run = 0
-        self.dropped_shares: list[tuple[str, ...]] = []
 
 
 class Crew:
@@ -72,6 +50,14 @@ class Crew:
             for _ in range(missing):
                 self._start()
 
+    def resize(self, size: int) -> list[Member]:
+        """Returns the workers to let go: first those that have not started, last the busy."""
+        self.size = size
+        surplus = sorted(self.staying, key=lambda m: (not m.was_ready, m.batch is None))[size:]
+        for member in surplus:
+            member.leaving = True
+        return surplus
+
     def remove(self, member: Member) -> None:
         """Forget a worker that has ended. Raises if it is plain that no worker can start."""
         del self.members[member]
@@ -92,7 +78,7 @@ class Crew:
         deadline = time.monotonic() + SECONDS_TO_OBEY
         for member in self.members:
             if not member.worker.wait(deadline - time.monotonic()):
-                member.worker.send_signal(signal.SIGKILL)
+                member.kill()
         for member in self.members:
             member.worker.wait()
         self.members.clear()

@@ -13,7 +13,7 @@ from roving._driver import loop
 from roving._wire.frames import size_of, snapshot
 from roving.pool._bulk import Bulk
 from roving.pool._results import refuse_to_wait_in_callback
-from roving.pool._tasks import ONE, Call, Chunk
+from roving.pool._tasks import ONE, PLAIN, Call, Chunk, are_plain
 
 if TYPE_CHECKING:
     from roving.pool._scheduler import Scheduler
@@ -112,10 +112,10 @@ class IMapIterator(Call, Generic[_T]):
         try:
             for items in _in_chunks(iterable, self._chunksize):
                 chunk = Chunk(self, self._fed, items)
-                with contextlib.suppress(Exception):  # The scheduler tries again, and reports it.
-                    parts = chunk.pack()
-                    self._bytes_in = size_of(parts) // len(items)
-                    chunk.packed = snapshot(parts) if must_copy else parts
+                if are_plain(map(type, items)):
+                    chunk.packed = PLAIN
+                else:
+                    self._pack(chunk, must_copy)
                 self._fed += len(items)
                 self._scheduler.submit(chunk)
                 if not self._wait_for_room():
@@ -127,6 +127,12 @@ class IMapIterator(Call, Generic[_T]):
             self._input_ended = not self._abandoned
             self._store(0, [])
             self._scheduler.stop_feeding(self)
+
+    def _pack(self, chunk: Chunk, must_copy: bool) -> None:
+        with contextlib.suppress(Exception):  # The scheduler tries again, and reports it.
+            parts = chunk.pack()
+            self._bytes_in = size_of(parts) // len(chunk.items)
+            chunk.packed = snapshot(parts) if must_copy else parts
 
     def _wait_for_room(self) -> bool:
         least = 2 * self._scheduler.crew.size * self._chunksize

@@ -6,14 +6,15 @@ backlog or one worker's batch, and it leaves the last of them only with its outc
 
 import multiprocessing
 from collections import deque
-from typing import Any
 
 from roving._driver.worker import Worker
 from roving._errors import RovingError, WorkerLost
 from roving._wire.exceptions import unpack_error
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
+from roving.pool._member import Member
 from roving.pool._tasks import Chunk
+from roving.pool._worker import Outcome
 
 MOST_HOSTS_LOST = 10
 
@@ -24,8 +25,12 @@ class TaskTimeout(RovingError, multiprocessing.TimeoutError):
     __module__ = "roving.pool"
 
 
-def take_first(chunks: deque[Chunk], count: int) -> Chunk:
-    return chunks.popleft() if count == len(chunks[0].items) else chunks[0].take(count)
+def take_first(chunks: deque[Chunk], outcomes: list[Outcome]) -> list[Chunk]:
+    """A chunk for each outcome."""
+    return [
+        chunks.popleft() if outcome[0] == len(chunks[0].items) else chunks[0].take(outcome[0])
+        for outcome in outcomes
+    ]
 
 
 def take_last(chunks: deque[Chunk], count: int) -> deque[Chunk]:
@@ -39,20 +44,23 @@ def take_last(chunks: deque[Chunk], count: int) -> deque[Chunk]:
     return taken
 
 
-def deliver(chunk: Chunk, succeeded: bool, payload: Any, worker: Worker) -> None:
+def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: Worker) -> None:
     """Runs user code: unpickling, and callbacks."""
-    if not succeeded:
-        fail(chunk, unpack_error(payload, str(worker)))
-        return
-    try:
-        values = unpack(payload)
-    except Exception as error:
-        error.add_note(f"The result of {chunk} could not be unpickled.")
-        fail(chunk, error)
-        return
-    if chunk.loans:
-        chunk.end_loans()
-    chunk.call._succeed(chunk.start, values, size_of(payload))
+    for chunk, (_, failure, parts, values) in zip(chunks, outcomes, strict=True):
+        if failure:
+            fail(chunk, unpack_error(failure, str(worker)))
+            continue
+        size = 0
+        if parts:
+            try:
+                values, size = unpack(parts), size_of(parts)
+            except Exception as error:
+                error.add_note(f"The result of {chunk} could not be unpickled.")
+                fail(chunk, error)
+                continue
+        if chunk.loans:
+            chunk.end_loans()
+        chunk.call._succeed(chunk.start, values, size)
 
 
 def fail(chunk: Chunk, error: BaseException) -> None:
@@ -60,14 +68,33 @@ def fail(chunk: Chunk, error: BaseException) -> None:
     chunk.call._fail(chunk.start, len(chunk.items), error)
 
 
-def time_out(chunk: Chunk, worker: Worker) -> TaskTimeout:
-    seconds = chunk.call._timeout
-    return TaskTimeout(
-        f"Task {chunk} ran past its timeout of {seconds:g} s, so {worker} was killed."
-    )
+def rescue(
+    chunks: deque[Chunk], member: Member, retries: int
+) -> tuple[list[Chunk], list[tuple[Chunk, RovingError]]]:
+    """Sort a dead worker's tasks into those to run again, and those that end here."""
+    if member.blameless:
+        return list(chunks), []
+    singles = [single for chunk in chunks for single in chunk.singles()]
+    again, failed = [], []
+    for chunk in singles:
+        error: RovingError | None
+        if member.timed_out:
+            error = _time_out(chunk, member.worker)
+        else:
+            error = _charge(chunk, member.worker, retries, only_suspect=len(singles) == 1)
+        if error:
+            failed.append((chunk, error))
+        else:
+            again.append(chunk)
+    return again, failed
 
 
-def charge(chunk: Chunk, worker: Worker, retries: int, only_suspect: bool) -> WorkerLost | None:
+def _time_out(chunk: Chunk, worker: Worker) -> TaskTimeout:
+    limit = f"{chunk.call._timeout:g} s"
+    return TaskTimeout(f"Task {chunk} ran past its timeout of {limit}, so {worker} was killed.")
+
+
+def _charge(chunk: Chunk, worker: Worker, retries: int, only_suspect: bool) -> WorkerLost | None:
     """Record that a task's worker died, and return its error if it may not run again."""
     assert worker.ending
     if worker.ending.host_lost:

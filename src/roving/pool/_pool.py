@@ -17,7 +17,7 @@ from roving.pool._backlog import LARGEST_BATCH
 from roving.pool._imap import IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
-from roving.pool._tasks import KEYWORDS, ONE, STAR, Chunk
+from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, Chunk, are_plain
 
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
@@ -79,7 +79,7 @@ class Pool:
         timeout: float | None = None,
     ) -> _T:
         """`func(*args, **kwds)`, in a worker."""
-        return self.apply_async(func, args, kwds, timeout=timeout).get()
+        return self._submit_one(func, args, kwds, None, None, timeout, True).get()
 
     def apply_async(
         self,
@@ -92,21 +92,7 @@ class Pool:
         timeout: float | None = None,
     ) -> AsyncResult[_T]:
         """`apply`, without waiting."""
-        timeout = self._admit(func, timeout)
-        result: AsyncResult[_T]
-        result = AsyncResult(
-            self, func, KEYWORDS if kwds else STAR, timeout, callback, error_callback
-        )
-        chunk = Chunk(result, 0, [(args, kwds) if kwds else args])
-        scheduler = self._scheduler
-        # Pickling now guards against later changes to the arguments, while memory allows.
-        if len(scheduler.waiting) * self._last_size < _MOST_BYTES_WAITING:
-            try:  # noqa: SIM105  (`suppress` would add a fifth to a small task)
-                self._last_size = size_of(chunk.pack())
-            except Exception:
-                pass  # The scheduler tries again, and reports it.
-        scheduler.submit_now(chunk)
-        return result
+        return self._submit_one(func, args, kwds, callback, error_callback, timeout, False)
 
     def map(
         self,
@@ -174,7 +160,7 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> IMapIterator[_T]:
-        """A lazy `map`. It reads a bounded way ahead of its consumer, so the input may be endless."""
+        """A lazy `map`. It reads only a bounded way ahead, so the input may be endless."""
         return self._submit_imap(IMapIterator, func, iterable, chunksize, timeout, progress)
 
     def imap_unordered(
@@ -275,6 +261,34 @@ class Pool:
             if needs.gpu:
                 notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
         return self._timeout if timeout is None else _seconds(timeout)
+
+    def _submit_one(
+        self,
+        func: Callable[..., _T],
+        args: Iterable[Any],
+        kwds: Mapping[str, Any],
+        callback: Callback,
+        error_callback: Callback,
+        timeout: float | None,
+        await_reply: bool,
+    ) -> AsyncResult[_T]:
+        timeout = self._admit(func, timeout)
+        result: AsyncResult[_T]
+        result = AsyncResult(
+            self, func, KEYWORDS if kwds else STAR, timeout, callback, error_callback
+        )
+        chunk = Chunk(result, 0, [(args, kwds) if kwds else args])
+        scheduler = self._scheduler
+        if not kwds and type(args) is tuple and (not args or are_plain(map(type, args))):
+            chunk.packed = PLAIN
+        # Pickling now guards against later changes to the arguments, while memory allows.
+        elif len(scheduler.waiting) * self._last_size < _MOST_BYTES_WAITING:
+            try:  # noqa: SIM105  (`suppress` would add a fifth to a small task)
+                self._last_size = size_of(chunk.pack())
+            except Exception:
+                pass  # The scheduler tries again, and reports it.
+        scheduler.submit_now(chunk, await_reply)
+        return result
 
     def _submit_map(
         self, result: MapResult[_T], iterable: Iterable[Any], chunksize: int | None, progress: bool

@@ -1,35 +1,41 @@
 """The pool's thread: it hands batches to idle workers, and waits on replies and deaths together.
 
 All state is under one lock, which is never held during a callback or a wait. A caller takes it to
-hand a lone task straight to an idle worker, which saves a switch of threads on each round trip.
+hand a lone task straight to an idle worker, and in `apply` to read a quick reply too. Each of those
+saves waking a thread, which is most of what a round trip costs.
 """
 
 from __future__ import annotations
 
+import contextlib
 import selectors
-import signal
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from roving._driver import loans, loop
-from roving._driver.node import here
 from roving._errors import RovingError
-from roving._wire.frames import Frame, Reader, size_of
-from roving._wire.pickling import pack, unpack
+from roving._wire import sockets
+from roving._wire.frames import size_of
+from roving._wire.pickling import unpack
 from roving.pool import _outcomes
 from roving.pool._backlog import Backlog, Batch
-from roving.pool._crew import SECONDS_TO_OBEY, Crew, Member
+from roving.pool._crew import SECONDS_TO_OBEY, Crew
 from roving.pool._mailbox import Mailbox
+from roving.pool._member import Member
 from roving.pool._tasks import Call, Chunk
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
 
-_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+_QUICK_SECONDS = 0.001
+
+# What runs user code is put off until the lock is released.
+Deliveries = deque[tuple[Callable[..., None], tuple[Any, ...]]]
 
 
 class Scheduler:
@@ -62,10 +68,10 @@ class Scheduler:
         """Once set, the pool runs nothing more."""
         self._idle: list[Member] = []
         self._deadlines: dict[Member, float] = {}
-        self._deliveries: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._deliveries: Deliveries = deque()
         self._closing = self._terminated = False
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._mailbox.bell, _READ)
+        self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
         self.thread = threading.Thread(target=self._run, name="roving-pool", daemon=True)
         self.thread.start()
 
@@ -92,14 +98,34 @@ class Scheduler:
         elif self._idle and not self._mailbox.rung:
             self._mailbox.ring()
 
-    def submit_now(self, chunk: Chunk) -> None:
-        """`submit`, but send the task from this thread if a worker is idle."""
-        if self._idle and not self.waiting and not self._lock.locked():
+    def submit_now(self, chunk: Chunk, await_reply: bool) -> None:
+        """`submit`, but from this thread if a worker is idle."""
+        if not self._idle or self.waiting or self._lock.locked():
+            return self.submit(chunk)
+        batch = Batch()
+        try:
+            batch.add(chunk)
+        except Exception:
+            return self.submit(chunk)  # The pool's thread tries again, and reports it.
+        member = None
+        try:
             with self._lock:
                 if self._idle and not self.error:
-                    self._send_from_caller(chunk)
-                    return
-        self.submit(chunk)
+                    member = self._idle.pop()
+                    self._send(member, batch)
+                    if member.watch(not await_reply) or self._deadlines:
+                        self._mailbox.ring()
+            if member and await_reply:
+                self._await_reply(member, batch)
+        except BaseException:
+            if member:  # Ctrl-C may have left half a frame.
+                member.blameless = member.leaving = True
+                member.kill()
+            raise
+        if not member:
+            loans.end(batch.loans)
+            self.submit(chunk)
+        return None
 
     def stop_feeding(self, call: Call) -> None:
         self.feeding.discard(call)
@@ -124,20 +150,18 @@ class Scheduler:
             )
         self._mailbox.ring()
 
-    def _send_from_caller(self, chunk: Chunk) -> None:
-        batch = Batch()
-        if not self._backlog.add_to(batch, chunk):
-            self._mailbox.ring()
-            return
-        member = self._idle.pop()
-        try:
-            self._send(member, batch)
-        except BaseException:  # Ctrl-C may have left half a frame.
-            member.blameless = True
-            member.worker.send_signal(signal.SIGKILL)
-            raise
-        if member in self._deadlines or member.unsent:
-            self._mailbox.ring()
+    def _await_reply(self, member: Member, batch: Batch) -> None:
+        deliveries: Deliveries = deque()
+        with contextlib.suppress(ValueError):  # The pool's thread has closed it.
+            if stream := member.stream:
+                sockets.is_readable(stream, _QUICK_SECONDS)
+        with self._lock:
+            if member.stream and member.batch is batch:
+                self._read(member, deliveries)
+            if member.batch or self.waiting or self._closing:
+                member.watch()
+                self._mailbox.ring()
+        _deliver(deliveries)
 
     def _turn_away(self) -> None:
         assert self.error
@@ -165,67 +189,43 @@ class Scheduler:
 
     def _step(self) -> bool:
         """Wait for something to happen and deal with it. Returns whether the pool is finished."""
-        deadline = min(list(self._deadlines.values()), default=None)
-        events = self._selector.select(deadline and deadline - time.monotonic())
+        deadlines = self._deadlines.copy()
+        events = self._selector.select(
+            min(deadlines.values()) - time.monotonic() if deadlines else None
+        )
         with self._lock:
             for key, mask in events:
                 member = key.data
                 if member is None:
                     self._mailbox.answer()
                     continue
-                if mask & _WRITE and member.stream:
-                    self._write(member)
-                if mask & _READ and member.stream:
-                    self._read(member)
+                if mask & selectors.EVENT_WRITE and member.stream:
+                    member.send_more()
+                    member.watch()
+                if mask & selectors.EVENT_READ and member.stream:
+                    self._read(member, self._deliveries)
             if self._deadlines:
                 self._enforce_deadlines()
             while self._idle and self.waiting:
                 self._dispatch()
-        self._deliver()
+        _deliver(self._deliveries)
         return self._closing and self._wind_down()
-
-    def _deliver(self) -> None:
-        deliveries = self._deliveries
-        while deliveries:
-            function, args = deliveries.popleft()
-            function(*args)
 
     def _dispatch(self) -> None:
         fair_share = -(-len(self.waiting) // max(len(self.crew.members), 1))
         batch = self._backlog.next_batch(1 if self._batches_per_worker else fair_share)
         if batch.chunks:
-            self._send(self._idle.pop(), batch)
+            member = self._idle.pop()
+            self._send(member, batch)
+            member.watch()
 
     def _send(self, member: Member, batch: Batch) -> None:
-        member.batch = batch
-        dropped, member.dropped_shares = member.dropped_shares, []
-        member.unsent = Frame(pack((batch.functions, batch.on_wire, dropped)), member.same_host)
-        batch.on_wire = []
+        member.send(batch)
         if (timeout := batch.chunks[0].call._timeout) is not None:
             self._deadlines[member] = time.monotonic() + timeout
-        assert member.stream
-        try:
-            member.unsent.write(member.stream)
-        except BlockingIOError:
-            self._selector.modify(member.stream, _READ | _WRITE, member)
-        except OSError:
-            member.blameless = True  # It died while idle, and reading will find that out.
-        else:
-            member.unsent = None
 
-    def _write(self, member: Member) -> None:
-        assert member.stream
-        assert member.unsent
-        try:
-            member.unsent.write(member.stream)
-        except BlockingIOError:
-            return
-        except OSError:
-            pass  # Reading will find the end.
-        member.unsent = None
-        self._selector.modify(member.stream, _READ, member)
-
-    def _read(self, member: Member) -> bool:
+    def _read(self, member: Member, deliveries: Deliveries) -> bool:
+        """Take in one reply, and return whether there was one."""
         try:
             parts = member.reader.read()
         except BlockingIOError:
@@ -234,37 +234,26 @@ class Scheduler:
             self._disconnect(member)
             self._deadlines[member] = time.monotonic() + SECONDS_TO_OBEY
             return False
-        self._on_reply(member, size_of(parts), *unpack(parts))
-        return True
-
-    def _on_reply(
-        self, member: Member, size: int, outcomes: Any, unrun: int, seconds: float, finished: bool
-    ) -> None:
-        batch, tasks = member.batch, 0
+        outcomes, unrun, seconds, finished = unpack(parts)
+        batch = member.batch
         assert batch
-        for count, succeeded, payload in outcomes:
-            chunk = _outcomes.take_first(batch.chunks, count)
-            self._deliveries.append((_outcomes.deliver, (chunk, succeeded, payload, member.worker)))
-            tasks += count
+        chunks = _outcomes.take_first(batch.chunks, outcomes)
+        deliveries.append((_outcomes.deliver, (chunks, outcomes, member.worker)))
         if unrun:
             self._backlog.put_back(_outcomes.take_last(batch.chunks, unrun))
-        self._backlog.learn(tasks, seconds, batch.size + size)
+        self._backlog.learn(sum(map(itemgetter(0), outcomes)), seconds, batch.size + size_of(parts))
         self.crew.failed_starts = 0
         if finished:
-            loans.end(batch.loans)
-            member.batch = None
+            member.end_batch()
             member.batches_run += 1
             if not member.timed_out:
                 self._deadlines.pop(member, None)
                 self._on_idle(member)
+        return True
 
     def _on_ready(self, member: Member, stream: socket.socket, origin: str) -> None:
-        stream.setblocking(False)
-        member.stream, member.reader = stream, Reader(stream)
-        member.same_host = here.shares_host_with(origin)
-        member.was_ready = True
+        member.connect(stream, origin, self._selector)
         self.crew.failed_starts = 0
-        self._selector.register(stream, _READ, member)
         self._on_idle(member)
         with self._changed:
             self._changed.notify_all()
@@ -278,22 +267,19 @@ class Scheduler:
             self._idle.append(member)
 
     def _disconnect(self, member: Member) -> None:
-        """An idle worker takes this as leave to exit."""
         if member in self._idle:
             self._idle.remove(member)
-        if member.stream:
-            self._selector.unregister(member.stream)
-            member.stream.close()
-            member.stream = member.unsent = None
+        member.disconnect()
 
     def _on_end(self, member: Member) -> None:
-        while member.stream and self._read(member):
+        while member.stream and not member.blameless and self._read(member, self._deliveries):
             pass
         self._disconnect(member)
         self._deadlines.pop(member, None)
-        if member.batch:
-            loans.end(member.batch.loans)
-            self._rescue(member, member.batch.chunks)
+        if batch := member.end_batch():
+            again, failed = _outcomes.rescue(batch.chunks, member, self._retries)
+            self._backlog.put_back(again)
+            self._deliveries.extend((_outcomes.fail, failure) for failure in failed)
         self.crew.remove(member)
         if not self._closing or self.waiting or self.feeding:
             self._replace()
@@ -301,24 +287,6 @@ class Scheduler:
     def _replace(self) -> None:
         if not self.error:
             self.crew.fill()
-
-    def _rescue(self, member: Member, chunks: deque[Chunk]) -> None:
-        if member.blameless:
-            self._backlog.put_back(chunks)
-            return
-        singles = [single for chunk in chunks for single in chunk.singles()]
-        survivors = []
-        for chunk in singles:
-            error: RovingError | None
-            if member.timed_out:
-                error = _outcomes.time_out(chunk, member.worker)
-            else:
-                error = _outcomes.charge(chunk, member.worker, self._retries, len(singles) == 1)
-            if error:
-                self._deliveries.append((_outcomes.fail, (chunk, error)))
-            else:
-                survivors.append(chunk)
-        self._backlog.put_back(survivors)
 
     def _on_unpicklable(self, chunk: Chunk, error: Exception) -> None:
         error.add_note(f"Task {chunk} could not be pickled.")
@@ -329,16 +297,12 @@ class Scheduler:
         for member in [member for member, deadline in self._deadlines.items() if deadline <= now]:
             del self._deadlines[member]
             member.timed_out = member.stream is not None
-            member.worker.send_signal(signal.SIGKILL)
+            member.kill()
 
     def _resize(self, size: int) -> None:
-        self.crew.size = size
-        # Let go first of those that have not started, and last of those that are busy.
-        staying = sorted(self.crew.staying, key=lambda m: (not m.was_ready, m.batch is None))
-        for member in staying[size:]:
-            member.leaving = True
+        for member in self.crew.resize(size):
             if not member.was_ready:
-                member.worker.send_signal(signal.SIGKILL)
+                member.kill()
             elif member.batch is None:
                 self._disconnect(member)
         if self.crew.started:
@@ -364,12 +328,11 @@ class Scheduler:
         with self._lock:
             for member in self.crew.members:
                 self._disconnect(member)
-                if member.batch:
-                    loans.end(member.batch.loans)
-                    self._backlog.put_back(member.batch.chunks)
+                if batch := member.end_batch():
+                    self._backlog.put_back(batch.chunks)
         try:
             self.crew.stop()
-            self._deliver()
+            _deliver(self._deliveries)
         finally:
             if self.error:
                 self._turn_away()
@@ -379,3 +342,9 @@ class Scheduler:
             self._mailbox.close()
             with self._changed:
                 self._changed.notify_all()
+
+
+def _deliver(deliveries: Deliveries) -> None:
+    while deliveries:
+        function, args = deliveries.popleft()
+        function(*args)

@@ -17,6 +17,10 @@ from roving._wire.frames import Parts
 # How an item becomes arguments: f(item), f(*item), or f(*item[0], **item[1]).
 ONE, STAR, KEYWORDS = range(3)
 
+# Values that cannot fail to pickle, change, or be large. They need no pickle of their own.
+are_plain = frozenset({type(None), bool, int, float}).issuperset
+PLAIN: Parts = ()
+
 
 class Call(abc.ABC):
     """Its methods are called by the pool's thread, once for each task."""

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from roving._driver import loans, loop, shares
 from roving._driver.channel import Channel
 from roving._driver.node import Endpoint, here
-from roving._wire.exceptions import pack_error
+from roving._wire.exceptions import PackedError, pack_error
 from roving._wire.frames import Frame, Parts, Reader, snapshot
 from roving._wire.pickling import pack, unpack
-from roving.pool._tasks import ONE, STAR
+from roving.pool._tasks import ONE, PLAIN, STAR, are_plain
 from roving.process import Process, _Popen
 
 if TYPE_CHECKING:
@@ -27,8 +27,10 @@ if TYPE_CHECKING:
 
 OVERDUE_SECONDS = 0.025
 
-WireChunk = tuple[int, int, bool, int, Parts]  # function, style, stops at an error, count, items
-Outcome = tuple[int, bool, Any]  # how many tasks; whether they succeeded; values or the error
+# Its function's index, style, whether it stops at an error, count, and items: packed, or else plain.
+WireChunk = tuple[int, int, bool, int, Parts, Any]
+# How many tasks, and the first that is there of: their error, packed values, plain values.
+Outcome = tuple[int, PackedError | None, Parts, Any]
 
 
 class PoolWorker(Process):
@@ -86,16 +88,16 @@ class _Runner:
             self._chunks = iter(chunks)
             if len(chunks) > 1 or chunks[0][3] > 1:
                 self._watch()
-            for index, style, stops_at_error, count, parts in self._chunks:
+            for index, style, stops_at_error, count, parts, items in self._chunks:
                 try:
                     if index not in loaded:
                         loaded[index] = unpack(functions[index])
-                    self._items = iter(unpack(parts))
+                    self._items = iter(unpack(parts) if parts else items)
                 except Exception as error:
                     error.add_note(
                         "The worker could not unpickle the task's function or arguments."
                     )
-                    self._outcomes.append((count, False, pack_error(error)))
+                    self._outcomes.append((count, pack_error(error), PLAIN, None))
                 else:
                     self._run_items(loaded[index], style, stops_at_error)
             self._reply(0, finished=True)
@@ -126,13 +128,16 @@ class _Runner:
             if failure is None:
                 return
             skipped = len(list(self._items)) if stops_at_error else 0
-            self._outcomes.append((1 + skipped, False, failure))
+            self._outcomes.append((1 + skipped, failure, PLAIN, None))
 
     def _pack_values(self) -> None:
         values = self._values[:]  # The main thread may still be adding to it.
         if not values:
             return
         del self._values[: len(values)]
+        if are_plain(map(type, values)):
+            self._outcomes.append((len(values), None, PLAIN, values))
+            return
         try:
             parts = loans.pack(values)[0]
         except Exception:
@@ -140,7 +145,7 @@ class _Runner:
             return
         # A later task may write to the buffer that this one returned.
         more_to_run = len(parts) > 1 and length_hint(self._chunks)
-        self._outcomes.append((len(values), True, snapshot(parts) if more_to_run else parts))
+        self._outcomes.append((len(values), None, snapshot(parts) if more_to_run else parts, None))
 
     def _reply(self, handed_back: int, finished: bool) -> None:
         outcomes, self._outcomes = self._outcomes, []
@@ -173,9 +178,9 @@ class _Runner:
 
 
 def _pack_singly(value: object) -> Outcome:
-    from multiprocessing.pool import MaybeEncodingError
+    from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 
     try:
-        return 1, True, snapshot(loans.pack([value])[0])
+        return 1, None, snapshot(loans.pack([value])[0]), None
     except Exception as error:
-        return 1, False, pack_error(MaybeEncodingError(error, value))
+        return 1, pack_error(MaybeEncodingError(error, value)), PLAIN, None

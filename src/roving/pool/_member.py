@@ -1,0 +1,95 @@
+"""One worker as its pool sees it: starting, then idle and busy by turns, then leaving."""
+
+from __future__ import annotations
+
+import selectors
+import signal
+import socket
+from typing import TYPE_CHECKING
+
+from roving._driver import loans
+from roving._driver.node import here
+from roving._wire.frames import Frame, Reader
+from roving._wire.pickling import pack
+from roving.pool._backlog import Batch
+
+if TYPE_CHECKING:
+    from roving._driver.worker import Worker
+
+
+class Member:
+    worker: Worker
+    reader: Reader
+    _selector: selectors.BaseSelector
+
+    def __init__(self) -> None:
+        self.stream: socket.socket | None = None
+        self.was_ready = False
+        self.leaving = False
+        self.batch: Batch | None = None
+        self.batches_run = 0
+        self.blameless = False
+        """If it dies, its tasks are not charged: they never reached it."""
+        self.timed_out = False
+        self.dropped_shares: list[tuple[str, ...]] = []
+        self._same_host = False
+        self._unsent: Frame | None = None
+        self._events = 0
+
+    def connect(self, stream: socket.socket, origin: str, selector: selectors.BaseSelector) -> None:
+        stream.setblocking(False)
+        self.stream, self.reader, self._selector = stream, Reader(stream), selector
+        self._same_host = here.shares_host_with(origin)
+        self.was_ready = True
+
+    def disconnect(self) -> None:
+        """An idle worker takes this as leave to exit."""
+        if self.stream:
+            self.watch(False)
+            self.stream.close()
+            self.stream = self._unsent = None
+
+    def send(self, batch: Batch) -> None:
+        """Begin to send `batch`, without waiting."""
+        self.batch = batch
+        dropped, self.dropped_shares = self.dropped_shares, []
+        self._unsent = Frame(pack((batch.functions, batch.on_wire, dropped)), self._same_host)
+        self.blameless = not self.send_more()  # It died while idle.
+
+    def send_more(self) -> bool:
+        """Returns False if the worker is gone, which reading will find too."""
+        assert self.stream
+        try:
+            if self._unsent:
+                self._unsent.write(self.stream)
+        except BlockingIOError:
+            return True
+        except OSError:
+            self._unsent = None
+            return False
+        self._unsent = None
+        return True
+
+    def watch(self, wanted: bool = True) -> bool:
+        """Have the pool's thread wait on this worker, or not. Returns whether that is a change."""
+        events = 0
+        if wanted and self.stream:
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
+        if events == self._events or not self.stream:
+            return False
+        if self._events:
+            self._selector.unregister(self.stream)
+        self._events = 0
+        if events:
+            self._selector.register(self.stream, events, self)
+        self._events = events
+        return True
+
+    def end_batch(self) -> Batch | None:
+        batch, self.batch = self.batch, None
+        if batch and batch.loans:
+            loans.end(batch.loans)
+        return batch
+
+    def kill(self) -> None:
+        self.worker.send_signal(signal.SIGKILL)

@@ -1,0 +1,203 @@
+"""From an id or a function to an environment that any worker can build."""
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from roving._errors import RovingError, UsageError, unknown
+from roving.rl._extra import MissingExtra, needs_rl_extra
+from roving.rl._network import BoxActions, BoxObservations, Discrete
+
+Env = gymnasium.Env[Any, Any]
+EnvSource = str | Callable[[], Env]
+
+_BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    make: Callable[[], Env]
+    from_function: bool
+    task: str | None
+    time_limit: int | None
+    observations: BoxObservations | Discrete
+    actions: BoxActions | Discrete
+    source_code: str
+
+
+def resolve(source: EnvSource) -> Environment:
+    """Builds the environment once, so that a wrong one is refused before any worker starts."""
+    if isinstance(source, str):
+        module, spec = _find_spec(source)
+        name = f"{module}:{spec.id}" if module else spec.id
+        # Workers get the whole spec, since the id may be registered in this process only.
+        make: Callable[[], Env] = partial(_make_from_spec, module, spec)
+    elif callable(source):
+        name, make = getattr(source, "__name__", type(source).__name__), source
+    else:
+        raise UsageError(
+            f"Each worker builds its own environment, so a {type(source).__name__} will not do. "
+            "Pass an id, or a function such as `lambda: gymnasium.make('CartPole-v1')`."
+        )
+    env = build(name, make)
+    try:
+        made = env.unwrapped.spec
+        if not isinstance(source, str):
+            name = made.id if made else type(env.unwrapped).__name__
+        return Environment(
+            name=name,
+            make=make,
+            from_function=not isinstance(source, str),
+            task=made.name if made and made.namespace is None else None,
+            time_limit=_time_limit(env),
+            observations=_observations(name, getattr(env, "observation_space", None)),
+            actions=_actions(name, getattr(env, "action_space", None)),
+            source_code=_source_code(type(env.unwrapped)) + _source_code(source),
+        )
+    finally:
+        env.close()
+
+
+def build(name: str, make: Callable[[], Env]) -> Env:
+    try:
+        with needs_rl_extra():
+            env = make()
+    except MissingExtra:
+        raise
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise RovingError(f"Environment {name} lacks a package: {error}") from error
+    except Exception as error:
+        raise RovingError(
+            f"Environment {name} could not be built: {summarise(error)}. "
+            "Check that it can be built outside Roving."
+        ) from error
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(
+            f"{name} gave a {type(env).__name__}. Return one gymnasium.Env, not a vector of them."
+        )
+    return env
+
+
+def without_bookkeeping(env: Env) -> Env:
+    """What lies under the outer wrappers that only check calls and count steps, as players do."""
+    while isinstance(env, gymnasium.Wrapper) and type(env) in _BOOKKEEPING:
+        env = env.env
+    return env
+
+
+def summarise(error: BaseException) -> str:
+    """An exception on one line, with the place that raised it."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {message} ({place.filename}, line {place.lineno})"
+
+
+def _find_spec(given: str) -> tuple[str, EnvSpec]:
+    module, _, env_id = given.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            cause = error if isinstance(error, ModuleNotFoundError) else summarise(error)
+            raise UsageError(
+                f"Could not import {module!r} for environment {given}: {cause}. "
+                "Check that Python can import it from this folder."
+            ) from error
+    with suppress(gymnasium.error.Error):
+        namespace, task, version = parse_env_id(env_id)
+        if version is None and env_id not in gymnasium.registry:
+            env_id = get_env_id(namespace, task, find_highest_version(namespace, task))
+    if env_id not in gymnasium.registry:
+        raise unknown("environment", env_id, _newest_ids())
+    return module, gymnasium.registry[env_id]
+
+
+def _newest_ids() -> list[str]:
+    """Older versions are often registered only to say that they no longer work."""
+    return [
+        spec.id
+        for spec in gymnasium.registry.values()
+        if spec.version == find_highest_version(spec.namespace, spec.name)
+    ]
+
+
+def _make_from_spec(module: str, spec: EnvSpec) -> Env:
+    if module:
+        importlib.import_module(module)
+    stock_model = str(spec.entry_point).startswith("gymnasium.envs.mujoco.")
+    with _quiet_mujoco() if stock_model and "xml_file" not in spec.kwargs else nullcontext():
+        return gymnasium.make(spec, disable_env_checker=True)
+
+
+@contextmanager
+def _quiet_mujoco() -> Iterator[None]:
+    """Hide remarks on Gymnasium's own model files, which a user can do nothing about.
+
+    Every worker would print them over the progress display, and into a MUJOCO_LOG.TXT.
+    """
+    mujoco = importlib.import_module("mujoco")
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda remark: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
+
+
+def _time_limit(env: Env) -> int | None:
+    """The limit that `without_bookkeeping` leaves to players, or else a wrapped one."""
+    limits = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, TimeLimit):
+            limits.append(int(env._max_episode_steps))
+        env = env.env
+    return min(limits, default=None)
+
+
+def _observations(name: str, space: object) -> BoxObservations | Discrete:
+    if isinstance(space, gymnasium.spaces.Box):
+        return BoxObservations(space.shape)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return Discrete(int(space.n), int(space.start))
+    raise UsageError(
+        f"Environment {name} has observations in {space}, and only Box and Discrete are "
+        "supported. Wrap it in gymnasium.wrappers.FlattenObservation to get a Box."
+    )
+
+
+def _actions(name: str, space: object) -> BoxActions | Discrete:
+    if isinstance(space, gymnasium.spaces.Box):
+        # JSON has no infinity, and no output exceeds the largest float32.
+        largest = float(np.finfo(np.float32).max)
+        low, high = (
+            tuple(bound.astype(np.float64).clip(-largest, largest).ravel().tolist())
+            for bound in (space.low, space.high)
+        )
+        return BoxActions(space.shape, str(space.dtype), low, high)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return Discrete(int(space.n), int(space.start))
+    raise UsageError(
+        f"Environment {name} has actions in {space}, and only Box and Discrete are supported. "
+        "Wrap it in a gymnasium.ActionWrapper that takes one of those."
+    )
+
+
+def _source_code(definition: Any) -> str:
+    """The module around a definition; in a script, which holds the budget too, only itself."""
+    module = getattr(definition, "__module__", "__main__")
+    try:
+        return inspect.getsource(definition if module == "__main__" else sys.modules[module])
+    except (KeyError, OSError, TypeError):
+        return ""

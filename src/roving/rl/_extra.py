@@ -1,0 +1,26 @@
+"""One line in place of an ImportError when the `rl` extra is missing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from roving._errors import RovingError
+
+_PACKAGES = {"gymnasium", "imageio", "mujoco", "numpy", "safetensors", "threadpoolctl"}
+
+
+class MissingExtra(RovingError, ImportError):
+    pass
+
+
+@contextmanager
+def needs_rl_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _PACKAGES:
+            raise
+        raise MissingExtra(
+            f"{package} is not installed. It comes with Roving's rl extra: "
+            "run `pip install '.[rl]'` in Roving's source folder."
+        ) from None

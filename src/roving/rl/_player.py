@@ -1,0 +1,118 @@
+"""Playing episodes so that each depends on its policy and seed, and on nothing played before."""
+
+import math
+import random
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from roving.rl._environment import Env, build, summarise, without_bookkeeping
+from roving.rl._moments import Moments
+from roving.rl._network import Architecture, Network
+from roving.rl._policy_files import Rules
+from roving.rl._randomness import Stream, generator
+
+# Observations are checked and summed up a block at a time, which is far cheaper than singly.
+_BLOCK_STEPS = 256
+
+
+class Failure(NamedTuple):
+    summary: str
+    traceback: str = ""
+
+
+class Episode(NamedTuple):
+    reward: float
+    steps: int
+    hit_limit: bool = False
+    observations: Moments | None = None
+    failure: Failure | None = None
+
+
+class _NotFinite(Exception):
+    pass
+
+
+class Player:
+    """An environment and a network. Load a policy into `network`, then `play`."""
+
+    def __init__(self, make: Callable[[], Env], architecture: Architecture, rules: Rules) -> None:
+        self.network = Network(architecture, slots=_BLOCK_STEPS)
+        self._make = make
+        self._rules = rules
+        self._env: Env | None = None
+        self._steps = 0
+        # NumPy would blame the network for an infinite observation, which is reported properly.
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module=Network.__module__)
+
+    def play(self, seed: int, *, observe: bool = False, stochastic: bool = False) -> Episode:
+        """One episode. The environment's exceptions and NaNs come back as its `failure`."""
+        if self._env is None:
+            _seed_globals(0)
+            self._env = build(self._rules.environment, self._make)
+        _seed_globals(seed)
+        rng = generator(seed, Stream.ACTIONS) if stochastic else None
+        try:
+            episode = self._play(self._env, seed, observe, rng)
+        except Exception as error:
+            where = f"at step {self._steps} of the episode with seed {seed}"
+            if isinstance(error, _NotFinite):
+                failure = Failure(f"gave {error} {where}")
+            else:
+                failure = Failure(f"raised {summarise(error)} {where}", traceback.format_exc())
+            episode = Episode(math.nan, self._steps, failure=failure)
+        # After a failure, nothing in the environment can be trusted.
+        if episode.failure or self._rules.rebuild_env:
+            self.close()
+        return episode
+
+    def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            with suppress(Exception):
+                env.close()
+
+    def _play(self, env: Env, seed: int, observe: bool, rng: np.random.Generator | None) -> Episode:
+        see, act, seen = self.network.see, self.network.act, self.network.seen
+        step, limit = without_bookkeeping(env).step, self._rules.episode_steps
+        moments = Moments.empty(seen.shape[1])
+        total, ended, self._steps = 0.0, False, 0
+        observation, _ = env.reset(seed=seed)
+        while not ended and self._steps < limit:
+            filled = 0
+            try:
+                for slot in range(min(_BLOCK_STEPS, limit - self._steps)):
+                    see(observation, slot)
+                    filled += 1
+                    observation, reward, terminated, truncated, _ = step(act(slot, rng))
+                    total += reward.item() if type(reward) is np.ndarray else float(reward)
+                    # Beyond this bound, the squares in a standard deviation would overflow.
+                    if not abs(total) < 1e100:
+                        raise _NotFinite(f"a reward of {'NaN' if math.isnan(total) else reward}")
+                    if ended := terminated or truncated:
+                        break
+            finally:
+                # A bad observation comes before, and explains, anything raised above.
+                self._check_seen(filled)
+                self._steps += filled
+            if observe:
+                moments = moments.merge(Moments.of(seen[:filled]))
+        see(observation, 0)
+        self._check_seen(1)
+        return Episode(total, self._steps, not ended, moments if observe else None)
+
+    def _check_seen(self, count: int) -> None:
+        finite = np.isfinite(self.network.seen[:count])
+        if not finite.all():
+            self._steps += int(finite.all(axis=1).argmin())
+            raise _NotFinite("an observation with NaN or infinity")
+
+
+def _seed_globals(seed: int) -> None:
+    # Many environments draw from these and ignore the seed that `reset` is given.
+    random.seed(seed)
+    np.random.seed(seed)

@@ -1,0 +1,103 @@
+"""Policies in checkpoints. docs/run-folder.md lists the tensors and facts."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import safetensors  # noqa: F401 (so that its absence is reported as the missing extra)
+from numpy.typing import NDArray
+
+from roving._errors import UsageError
+from roving._runs import checkpoints
+from roving._runs.checkpoints import Checkpoint
+from roving._runs.folder import find, read_best
+from roving.rl._network import Architecture
+from roving.rl._policy import Policy
+
+Tensors = Mapping[str, NDArray[Any]]
+
+
+class Rules(msgspec.Struct, frozen=True, kw_only=True):
+    """How a policy's episodes were played, so that they can be played that way again."""
+
+    environment: str
+    from_function: bool
+    episode_steps: int
+    rebuild_env: bool
+
+
+class SavedPolicy(NamedTuple):
+    policy: Policy
+    rules: Rules
+    iteration: int
+
+    def to_checkpoint(self) -> Checkpoint:
+        facts = {
+            "iteration": self.iteration,
+            "policy": self.policy._architecture,
+            "rules": self.rules,
+        }
+        return Checkpoint(policy_tensors(self.policy, "policy"), msgspec.to_builtins(facts))
+
+
+def load_policy(run: str | os.PathLike[str]) -> Policy:
+    """The best policy of a run, given by name or folder, or the policy in one checkpoint file."""
+    return load_saved(run).policy
+
+
+def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
+    path = find(run)
+    if not path.is_dir():
+        return latest_in(checkpoints.read(path))
+    if best := read_best(path):
+        return latest_in(best)
+    if newest := checkpoints.newest_good(path):
+        return best_in(newest[1]) or latest_in(newest[1])
+    raise UsageError(
+        f"{path} holds no policy. Name a folder that `roving train` wrote, or a checkpoint in one."
+    )
+
+
+def latest_in(checkpoint: Checkpoint) -> SavedPolicy:
+    return _saved(checkpoint, "policy", checkpoint.facts["iteration"])
+
+
+def best_in(checkpoint: Checkpoint) -> SavedPolicy | None:
+    best = checkpoint.facts.get("best")
+    return _saved(checkpoint, "best", best["iteration"]) if best else None
+
+
+def policy_tensors(policy: Policy, prefix: str) -> Tensors:
+    return {
+        f"{prefix}.observation_mean": policy._mean,
+        f"{prefix}.observation_scale": policy._scale,
+        **_layer_tensors(policy._architecture, policy._parameters, prefix),
+    }
+
+
+def _layer_tensors(architecture: Architecture, parameters: NDArray[Any], prefix: str) -> Tensors:
+    return {
+        f"{prefix}.layers.{index}.{part}": view
+        for index, layer in enumerate(architecture.layers(parameters))
+        for part, view in layer._asdict().items()
+        if view is not None
+    }
+
+
+def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
+    try:
+        architecture = msgspec.convert(checkpoint.facts["policy"], Architecture)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"This release of Roving does not know the checkpoint's kind of policy: {error}. "
+            "Open it with the newer release that wrote it."
+        ) from None
+    parameters = np.empty(architecture.parameter_count, np.float32)
+    for name, view in _layer_tensors(architecture, parameters, prefix).items():
+        view[...] = checkpoint.tensors[name]
+    mean = checkpoint.tensors[f"{prefix}.observation_mean"]
+    scale = checkpoint.tensors[f"{prefix}.observation_scale"]
+    rules = msgspec.convert(checkpoint.facts["rules"], Rules)
+    return SavedPolicy(Policy(architecture, parameters, mean, scale), rules, iteration)

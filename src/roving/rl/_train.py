@@ -1,0 +1,114 @@
+"""`rl.train`: takes a folder and a pool, trains, and gives both back."""
+
+import logging
+import os
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+from threadpoolctl import threadpool_limits
+
+from roving._errors import UsageError
+from roving._runs.folder import RunFolder
+from roving._runs.signals import DeferredSignals
+from roving.rl._environment import EnvSource
+from roving.rl._plan import Plan, make_plan
+from roving.rl._policy import Policy
+from roving.rl._training import Callback, Training
+from roving.rl._workers import Repeats, Setup, Workers
+
+notices = logging.getLogger("roving.rl")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    policy: Policy
+    """The best policy, which `load_policy(path)` gives too."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The lines of `metrics.jsonl`, those of earlier attempts included."""
+    path: Path
+    return_mean: float
+    """The policy's mean return on episodes that played no part in choosing it."""
+    return_std: float
+
+
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    workers: int | None = None,
+    seed: int = 0,
+    steps: float | None = None,
+    seconds: float | None = None,
+    until: float | None = None,
+    name: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> Result:
+    """Train a policy with "es" or "ars", or resume the run that is in the folder.
+
+    Args:
+        env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
+        workers: By default, one for each CPU. The result does not depend on it.
+        steps, seconds, until: End at the first iteration that reaches this many environment
+            steps, this much training time, or this evaluation return. By default, the
+            preset's steps.
+        name, out: The run folder is `out`, or else `runs/NAME`.
+        fresh: Replace the run in the folder.
+        callback: Gets each iteration's metrics. It may return True to end the run.
+        settings: Override the task's preset, as in `hidden=(256, 256)`.
+    """
+    if callback is not None and not callable(callback):
+        raise UsageError(f"callback cannot be {callback!r}. Give a function of the metrics.")
+    plan = make_plan(
+        algorithm,
+        env,
+        settings,
+        workers=workers,
+        seed=seed,
+        steps=steps,
+        seconds=seconds,
+        until=until,
+        name=name,
+        out=out,
+        fresh=fresh,
+    )
+    return carry_out(plan, callback)
+
+
+def carry_out(plan: Plan, callback: Callback | None) -> Result:
+    setup = Setup(plan.environment.make, plan.architecture, plan.seed)
+    with (
+        DeferredSignals() as signals,
+        RunFolder(plan.path, plan.record(), fresh=plan.fresh) as folder,
+        closing(Workers(plan.workers, setup, plan.rules, signals.check)) as workers,
+        threadpool_limits(1),
+    ):
+        training = Training(plan, folder, workers)
+        _keep_episodes_independent(workers)
+        training.run(callback, signals.check)
+        policy, returns = training.conclude()
+        return Result(policy, folder.metrics(), plan.path, returns.return_mean, returns.return_std)
+
+
+def _keep_episodes_independent(workers: Workers) -> None:
+    repeats = workers.probe()
+    if repeats is Repeats.WHEN_REBUILT:
+        workers.rules = replace(workers.rules, rebuild_env=True)
+        notices.warning(
+            "Environment %s carries state from one episode to the next, so it is built anew for "
+            "each. That keeps the run repeatable; clearing the state in reset() would be faster.",
+            workers.rules.environment,
+        )
+    elif repeats is Repeats.NEVER:
+        notices.warning(
+            "Environment %s gave different episodes for the same seed, so this run will not "
+            "repeat exactly. Draw its random numbers from self.np_random.",
+            workers.rules.environment,
+        )

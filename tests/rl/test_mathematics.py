@@ -1,0 +1,116 @@
+"""The algorithms on numbers small enough to check by hand."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from roving.rl._moments import Moments
+from roving.rl._randomness import NoiseTable, Stream, seeds
+from roving.rl._search import Search, adam, advance, ars_weights, centered_ranks, es_weights, sgd
+from roving.rl._settings import ArsSettings, EsSettings
+from roving.rl._workers import batches
+
+pytestmark = pytest.mark.no_workers
+
+
+def vector(*values):
+    return np.array(values, np.float32)
+
+
+def at(*parameters):
+    return Search(vector(*parameters), {}, 0)
+
+
+def test_ranks_ignore_the_size_of_returns():
+    ranks = centered_ranks(np.array([[10, -3], [1e9, 4]]))
+    assert_allclose(ranks, [[1 / 6, -1 / 2], [1 / 2, -1 / 6]])
+
+
+def test_ties_share_their_rank():
+    assert_allclose(centered_ranks(np.array([7.0, 7, 1, 7, 9])), [0, 0, -0.5, 0, 0.5])
+
+
+def test_es_weights_are_rank_differences_over_the_episodes():
+    assert_allclose(es_weights(np.array([[10, -3], [4, 1e9]])), [1 / 6, -1 / 6])
+
+
+def test_ars_keeps_the_directions_with_the_best_side_and_scales_by_their_spread():
+    fitness = np.array([[3.0, 2], [1, 7], [7, 1]])
+    # The kept returns 1, 7, 7, 1 have a standard deviation of 3.
+    assert_allclose(ars_weights(fitness, 2), [0, -6 / (2 * 3), 6 / (2 * 3)])
+
+
+def test_equal_returns_push_nowhere():
+    flat = np.full((3, 2), 500.0)
+    assert not es_weights(flat).any()
+    assert not ars_weights(flat, 2).any()
+
+
+def test_sgd_follows_the_running_mean_of_the_gradient():
+    first = sgd(at(1), vector(4), step_size=0.5, momentum=0.75)
+    second = sgd(first, vector(-8), step_size=0.5, momentum=0.75)
+    assert first.parameters == [1 + 0.5 * 1]
+    assert second.parameters == [1.5 + 0.5 * (0.75 - 2)]
+
+
+def test_adam_first_moves_by_the_step_size_whatever_the_gradient():
+    first = adam(at(0, 0), vector(100, -0.01), step_size=0.1, momentum=0.9)
+    assert_allclose(first.parameters, [0.1, -0.1], rtol=1e-4)
+
+
+def test_adam_corrects_the_bias_of_both_moments():
+    first = adam(at(0), vector(1), step_size=0.1, momentum=0.9)
+    second = adam(first, vector(3), step_size=0.1, momentum=0.9)
+    mean, square = 0.39 / 0.19, 0.009999 / 0.001999
+    assert_allclose(second.parameters, [0.1 + 0.1 * mean / square**0.5], rtol=1e-5)
+
+
+def test_an_ars_step():
+    settings = ArsSettings(directions=2, best_directions=1, step_size=0.1)
+    directions = [vector(9, 9), vector(1, -2)]
+    after = advance(at(1, 1), settings, directions, np.array([[0.0, 1], [5, 1]]))
+    assert_allclose(after.parameters, [1 + 0.1 * 2 * 1, 1 + 0.1 * 2 * -2], rtol=1e-6)
+
+
+def test_an_es_step_with_weight_decay():
+    settings = EsSettings(optimizer="sgd", momentum=0, step_size=0.1, weight_decay=0.25)
+    before = at(2, 0)
+    after = advance(before, settings, [vector(0, 4)], np.array([[1.0, 2]]))
+    assert_allclose(after.parameters, [2 - 0.1 * 0.25 * 2, 0.1 * -0.5 * 4], rtol=1e-6)
+    assert_array_equal(before.parameters, [2, 0])
+
+
+def test_merged_moments_equal_those_of_all_the_rows_even_far_from_zero():
+    rows = 1e8 + np.random.default_rng(0).normal(size=(50, 3))
+    merged = Moments.empty(3)
+    for part in np.split(rows, [1, 20]):
+        merged = merged.merge(Moments.of(part))
+    assert merged.samples == 50
+    assert_allclose(merged.mean, rows.mean(axis=0), rtol=1e-14)
+    assert_allclose(merged.squared_deviations / 50, rows.var(axis=0), rtol=1e-6)
+
+
+def test_the_normaliser_does_not_blow_up_a_constant_feature():
+    mean, scale = Moments.of(np.array([[1.0, 5], [5, 5]])).normaliser(min_std=0.1)
+    assert_allclose([mean, scale], [[3, 5], [0.5, 10]])
+    assert_array_equal(Moments.empty(1).normaliser(min_std=0.1), [[0], [1]])
+
+
+def test_seeds_depend_on_the_index_and_not_on_how_many_are_drawn():
+    assert seeds(1, Stream.TRAINING, 2, 9)[:3] == seeds(1, Stream.TRAINING, 2, 3)
+    others = [(1, Stream.TRAINING, 2), (2, Stream.TRAINING, 1), (1, Stream.EVALUATION, 2)]
+    assert len({seed for key in others for seed in seeds(*key, 5)}) == 15
+
+
+def test_a_direction_is_standard_normal_and_the_same_in_every_process():
+    direction = NoiseTable(3, 10_000)[2**31 - 1]
+    assert_array_equal(direction, NoiseTable(3, 10_000)[2**31 - 1])
+    assert direction.shape == (10_000,)
+    assert_allclose([direction.mean(), direction.std()], [0, 1], atol=0.05)
+
+
+@pytest.mark.parametrize(("trials", "workers"), [(1, 4), (64, 2), (10_000, 2048)])
+def test_batches_keep_the_order_and_end_in_single_episodes(trials, workers):
+    split = list(batches(range(trials), workers))
+    assert [trial for batch in split for trial in batch] == list(range(trials))
+    assert {len(batch) for batch in split[-workers:]} == {1}

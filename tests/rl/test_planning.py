@@ -1,0 +1,141 @@
+"""What is refused before any worker starts, and how settings are read."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from toy_envs import Follow, WithSpaces
+
+from roving import RovingError, rl
+from roving._errors import UsageError
+from roving.rl._plan import make_plan
+from roving.rl._presets import PRESETS
+from roving.rl._settings import ALGORITHMS, Budget, Saving
+
+pytestmark = pytest.mark.no_workers
+
+BOX = spaces.Box(-1, 1, (1,))
+
+
+def test_the_public_names():
+    assert rl.__all__ == ["Policy", "Result", "load_policy", "train"]
+    assert all(callable(getattr(rl, name)) for name in rl.__all__)
+    assert all(path.name.startswith("_") for path in Path(rl.__file__).parent.glob("*.py"))
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "expected"),
+    [
+        ("hidden", "256,256", (256, 256)),
+        ("hidden", "[8, 4]", (8, 4)),
+        ("hidden", "none", ()),
+        ("hidden", "", ()),
+        ("hidden", 16, (16,)),
+        ("hidden", np.array([3, 2]), (3, 2)),
+        ("directions", "1e3", 1000),
+        ("directions", 1e3, 1000),
+        ("directions", np.int64(7), 7),
+        ("step_size", "1", 1.0),
+        ("step_size", "3e-2", 0.03),
+        ("normalize", "False", False),
+        ("observation_clip", "none", None),
+        ("observation_clip", "2.5", 2.5),
+    ],
+)
+def test_values_are_read_as_people_write_them(key, given, expected):
+    value = getattr(make_plan("es", Follow, {key: given}).settings, key)
+    assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"algorithm": "arz"}, "Unknown algorithm 'arz'. Did you mean 'ars'?"),
+        ({"algorithm": "dqn"}, "Choose from: ars, es."),
+        ({"env": "HalfCheeta-v5"}, "Did you mean 'HalfCheetah-v5'?"),
+        ({"env": "cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
+        ({"env": "Hopper-v9"}, "Did you mean 'Hopper-v5'?"),
+        ({"env": "what is this?"}, "Unknown environment 'what is this?'"),
+        ({"env": "absent_module:Walk-v0"}, "No module named 'absent_module'"),
+        ({"env": "Blackjack-v1"}, "Blackjack-v1 has observations in Tuple("),
+        ({"env": lambda: WithSpaces(BOX, spaces.MultiBinary(2))}, "actions in MultiBinary(2)"),
+        ({"env": Follow()}, "Pass an id, or a function"),
+        ({"env": lambda: None}, "gave a NoneType"),
+        ({"stepsize": 1}, "Unknown ars setting 'stepsize'. Did you mean 'step_size'?"),
+        ({"worker": 1}, "Did you mean 'workers'?"),
+        ({"algorithm": "es", "best_directions": 1}, "Unknown es setting 'best_directions'"),
+        ({"optimizer": "adamw"}, "Unknown optimizer 'adamw'. Did you mean 'adam'?"),
+        ({"step_size": -1}, "step_size cannot be -1. Give a finite number above 0."),
+        ({"noise_std": "inf"}, "noise_std cannot be 'inf'"),
+        ({"until": float("nan")}, "until cannot be nan"),
+        ({"momentum": 1}, "of at least 0 and below 1."),
+        ({"directions": 2.5}, "Give a whole number of at least 1."),
+        ({"directions": True}, "directions cannot be True"),
+        ({"directions": 2, "best_directions": 3}, "there are only 2 directions"),
+        ({"hidden": "64,0"}, "Give sizes such as 64,64, or none."),
+        ({"hidden": "1e7,1e7"}, "Give smaller sizes for hidden."),
+        ({"bias": "maybe"}, "Give true or false."),
+        ({"workers": 0}, "workers cannot be 0"),
+        ({"seed": -1}, "seed cannot be -1"),
+        ({"steps": "many"}, "steps cannot be 'many'"),
+        ({"name": "../up"}, "as in 'up'"),
+        ({"callback": 3}, "callback cannot be 3"),
+    ],
+)
+def test_a_wrong_call_is_refused_and_writes_nothing(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=re.escape(message)):
+        rl.train(**{"algorithm": "ars", "env": Follow, **arguments})
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_environment_that_cannot_be_built_is_named():
+    def broken_robot():
+        raise OSError("no licence")
+
+    with pytest.raises(RovingError, match="broken_robot could not be built: OSError: no licence"):
+        rl.train("es", broken_robot)
+
+
+def test_the_default_folder_is_stable_and_does_not_depend_on_the_budget():
+    plans = [make_plan("es", "CartPole", {}, seed=3, steps=steps) for steps in (10, 20)]
+    assert {plan.path for plan in plans} == {Path("runs/es-CartPole-v1-seed3")}
+
+
+def test_the_presets_budget_applies_only_when_none_is_given():
+    assert make_plan("ars", "Swimmer-v5", {}).budget == Budget(steps=1_000_000)
+    assert make_plan("ars", "Swimmer-v5", {}, seconds=5).budget == Budget(seconds=5)
+
+
+def test_settings_override_a_preset_which_a_function_gets_too():
+    settings = make_plan("ars", lambda: gymnasium.make("Hopper-v5"), {"directions": 2}).settings
+    assert (settings.survival_bonus, settings.directions, settings.best_directions) == (1, 2, 2)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
+    families = ("gymnasium.envs.mujoco", "gymnasium.envs.classic_control")
+    specs = gymnasium.registry.values()
+    tasks = {spec.name for spec in specs if str(spec.entry_point).startswith(families)}
+    assert set(PRESETS[algorithm]) == tasks
+    for preset in PRESETS[algorithm].values():
+        settings = make_plan(algorithm, Follow, preset.settings).settings
+        assert {key: getattr(settings, key) for key in preset.settings} == preset.settings
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    keys = {key for struct in (*ALGORITHMS.values(), Saving) for key in struct.__struct_fields__}
+    assert {key for key in keys if f"| `{key}` |" not in manual} == set()
+
+
+def test_a_missing_extra_is_one_line_from_python():
+    script = "import sys; sys.modules['numpy'] = None; from roving import rl; rl.train"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "numpy is not installed" in done.stderr.splitlines()[-1]
+    assert "pip install '.[rl]'" in done.stderr.splitlines()[-1]

@@ -1,0 +1,101 @@
+"""Showing a run's metrics as they come: a live display on a terminal, and lines elsewhere."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from roving._cli.output import say, show_return
+
+if TYPE_CHECKING:
+    from roving.rl._settings import Budget
+
+Row = Mapping[str, Any]
+
+_SECONDS_BETWEEN_LINES = 2.0
+_WIDTH = 60
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+@contextmanager
+def progress(budget: "Budget") -> Iterator[Callable[[Row], None]]:
+    console = Console(stderr=True)
+    if not sys.stderr.isatty() or console.is_dumb_terminal:
+        yield _Lines().show
+        return
+    display = _Display(budget, draw_curve=console.encoding.startswith("utf"))
+    # Drawing takes CPU time from the workers, so it is done seldom.
+    with Live(display, console=console, refresh_per_second=2, redirect_stdout=False):
+        yield display.show
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._last_line = -math.inf
+        self._evaluation: float | None = None
+
+    def show(self, row: Row) -> None:
+        self._evaluation = row.get("eval_return_mean", self._evaluation)
+        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say("  ".join(f"{name} {value}" for name, value in _figures(row, self._evaluation)))
+
+
+class _Display:
+    def __init__(self, budget: "Budget", *, draw_curve: bool) -> None:
+        self._budget = budget
+        self._draw_curve = draw_curve
+        self._row: Row | None = None
+        self._returns: list[float] = []
+        self._evaluation: float | None = None
+
+    def show(self, row: Row) -> None:
+        self._evaluation = row.get("eval_return_mean", self._evaluation)
+        if row["return_mean"] is not None:
+            self._returns.append(row["return_mean"])
+        self._row = row
+
+    def __rich__(self) -> RenderableType:
+        if (row := self._row) is None:
+            return Text("")
+        names, values = zip(*_figures(row, self._evaluation), strict=True)
+        table = Table(*names, box=None, pad_edge=False, header_style="dim")
+        table.add_row(*values, style="bold")
+        charts = Table.grid(padding=(0, 2))
+        if self._draw_curve and self._returns:
+            charts.add_row("return", Text(sparkline(self._returns, _WIDTH), style="cyan"))
+        limits = {"steps": self._budget.steps, "seconds": self._budget.seconds}
+        if shares := [row[key] / limit for key, limit in limits.items() if limit]:
+            done = min(1.0, max(shares))
+            charts.add_row("budget", ProgressBar(1, done, width=_WIDTH), f"{done:.0%}")
+        return Group(table, charts)
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    count = min(width, len(values))
+    spans = [
+        values[len(values) * i // count : len(values) * (i + 1) // count] for i in range(count)
+    ]
+    means = [sum(span) / len(span) for span in spans]
+    low, high = min(means), max(means)
+    top = len(_BARS) - 1
+    return "".join(_BARS[round(top * (mean - low) / (high - low or 1))] for mean in means)
+
+
+def _figures(row: Row, evaluation: float | None) -> list[tuple[str, str]]:
+    return [
+        ("iteration", f"{row['iteration']:,}"),
+        ("steps", f"{row['steps']:,}"),
+        ("seconds", f"{row['seconds']:,.0f}"),
+        ("steps/s", f"{row['steps'] / row['seconds']:,.0f}"),
+        ("return", show_return(row["return_mean"])),
+        ("evaluation", show_return(evaluation)),
+    ]

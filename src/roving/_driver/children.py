@@ -43,6 +43,7 @@ class Ending(NamedTuple):
     """The rest of a sentence that begins with the worker's name."""
     last_words: str = ""
     host_lost: bool = False
+    never_scheduled: bool = False
 
 
 def python_command(python: str, flags: list[str], module: str) -> list[str]:

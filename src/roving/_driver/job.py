@@ -105,7 +105,8 @@ class Job:
     def _give_up(self) -> None:
         state = ": ".join(filter(None, self._status))
         seconds = self._settings.start_timeout
-        self._lose(f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}")
+        reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
+        self._lose(reason, never_scheduled=True)
 
     def _worker_ended(self, name: str, ending: Ending) -> None:
         worker = self.workers.pop(name)
@@ -122,13 +123,13 @@ class Job:
         if not self.workers:
             self._end()
 
-    def _lose(self, reason: str, log: str = "") -> None:
+    def _lose(self, reason: str, log: str = "", never_scheduled: bool = False) -> None:
         self._end()
         where = f" on {self._host}" if self._host else ""
         cause = f"was lost: its job {self.name}{where} {reason}"
         while self.workers:
             _, worker = self.workers.popitem()
-            worker.end(Ending(-signal.SIGKILL, cause, log, host_lost=True))
+            worker.end(Ending(-signal.SIGKILL, cause, log, True, never_scheduled))
 
     def _end(self) -> None:
         if self._ended:

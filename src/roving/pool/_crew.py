@@ -65,10 +65,14 @@ class Crew:
             return
         ending = member.worker.ending
         assert ending
-        self.failed_starts += 1
-        # Its own code failed, and would again. A signal or a lost host may be bad luck.
-        certain = ending.exitcode >= 0 and not ending.host_lost
-        if certain or self.failed_starts > self.size + _SPARE_FAILED_STARTS:
+        if ending.never_scheduled:  # A full cluster: go on with the workers that there are.
+            hopeless = not any(other.was_ready for other in self.members)
+        elif ending.exitcode >= 0 and not ending.host_lost:  # Its own code failed, and would again.
+            hopeless = True
+        else:  # A signal or a lost host may be bad luck.
+            self.failed_starts += 1
+            hopeless = self.failed_starts > self.size + _SPARE_FAILED_STARTS
+        if hopeless:
             raise RovingError(f"The pool's workers cannot start. {member.worker.obituary()}")
 
     def stop(self) -> None:

@@ -75,7 +75,8 @@ def rescue(
     if member.blameless:
         return list(chunks), []
     singles = [single for chunk in chunks for single in chunk.singles()]
-    again, failed = [], []
+    again: list[Chunk] = []
+    failed: list[tuple[Chunk, RovingError]] = []
     for chunk in singles:
         error: RovingError | None
         if member.timed_out:

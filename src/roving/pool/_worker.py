@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 OVERDUE_SECONDS = 0.025
 
-# Its function's index, style, whether it stops at an error, count, and items: packed, or else plain.
+# Its function's index, style, whether it stops at an error, count, and items (packed, or plain).
 WireChunk = tuple[int, int, bool, int, Parts, Any]
 # How many tasks, and the first that is there of: their error, packed values, plain values.
 Outcome = tuple[int, PackedError | None, Parts, Any]

@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import wait_until
+
+import roving
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running():
+    before = set(roving.active_children())
+    yield
+    roving.init()
+    wait_until(lambda: set(roving.active_children()) <= before, "the test's workers to end")
+
+
+@pytest.fixture
+def supervised(monkeypatch):
+    """Workers go through a supervisor and TLS, whichever pass this is."""
+    monkeypatch.setenv("ROVING_SUPERVISED", "1")
+
+
+@pytest.fixture
+def direct(monkeypatch):
+    monkeypatch.setenv("ROVING_SUPERVISED", "0")
+
+
+@pytest.fixture
+def pool():
+    with roving.Pool(2) as pool:
+        pool.wait_until_workers_up()
+        yield pool
+
+
+class Scripts:
+    """Runs programs as users write them, each in a process group of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+
+    def start(self, source, *, interactive=False):
+        source = textwrap.dedent(source)
+        (self.folder / "script.py").write_text(source)
+        tests = os.path.dirname(__file__)
+        process = subprocess.Popen(
+            [sys.executable, *(["-c", source] if interactive else ["script.py"])],
+            cwd=self.folder,
+            env={**os.environ, "PYTHONPATH": tests, "PYTHONUNBUFFERED": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self.started.append(process)
+        return process
+
+    def run(self, source, *, status=0, **options):
+        process = self.start(source, **options)
+        out, err = process.communicate(timeout=90)
+        assert process.returncode == status, err
+        return subprocess.CompletedProcess(process.args, status, out, err)
+
+    def output(self, source, **options):
+        done = self.run(source, **options)
+        assert done.stderr == ""
+        return done.stdout.strip()
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    scripts = Scripts(tmp_path)
+    yield scripts
+    for process in scripts.started:
+        with process:
+            process.kill()

@@ -1,0 +1,148 @@
+"""Jobs behind a supervisor: the path that every remote backend takes."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from support import announce_and_block, announced_pid, block, die, first_time, is_gone, wait_until
+
+import roving
+from roving._backends.base import JobStatus
+from roving._backends.local import LocalBackend
+from roving.pool._outcomes import MOST_HOSTS_LOST
+
+pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
+
+
+def supervisors():
+    return {psutil.Process(worker.pid).ppid() for worker in roving.active_children()}
+
+
+def test_workers_share_jobs_and_a_replacement_takes_the_free_place():
+    roving.init(workers_per_job=2)
+    with roving.Pool(3, retries=0) as pool:
+        pool.wait_until_workers_up()
+        before = supervisors()
+        assert len(before) == 2
+        assert os.getpid() not in before
+        pool.apply_async(die).wait()
+        pool.wait_until_workers_up()
+        assert supervisors() <= before
+    wait_until(lambda: all(map(is_gone, before)), "the jobs to end with their pool")
+
+
+def block_once(folder):
+    if first_time(folder / "once"):
+        announce_and_block(folder / "pid")
+    return "second try"
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "cut off"])
+def test_a_lost_job_is_not_blamed_on_its_tasks(how, tmp_path):
+    roving.init(lost_after=1)
+    with roving.Pool(1, retries=0) as pool:
+        result = pool.apply_async(block_once, (tmp_path,))
+        worker = announced_pid(tmp_path / "pid")
+        os.kill(psutil.Process(worker).ppid(), how)
+        assert result.get() == "second try"
+        wait_until(lambda: is_gone(worker))
+
+
+def test_a_task_that_takes_down_each_job_ends_too():
+    with roving.Pool(2) as pool, pytest.raises(roving.WorkerLost) as caught:
+        pool.apply(lambda: (os.kill(os.getppid(), signal.SIGKILL), block()))
+    assert f"was on {MOST_HOSTS_LOST + 1} jobs that were lost" in str(caught.value)
+    assert "was killed by SIGKILL" in str(caught.value)
+
+
+def test_a_process_on_a_silent_job_ends_with_that_cause(tmp_path):
+    roving.init(lost_after=1)
+    here, there = roving.Pipe()
+    process = roving.Process(target=lambda _: announce_and_block(tmp_path / "pid"), args=(there,))
+    process.start()
+    there.close()
+    os.kill(psutil.Process(announced_pid(tmp_path / "pid")).ppid(), signal.SIGSTOP)
+    with pytest.raises(EOFError, match=r"was lost: its job .* did not answer for 1 s"):
+        here.recv()
+
+
+def test_a_job_that_fails_before_it_calls_shows_its_log(monkeypatch, tmp_path):
+    broken = tmp_path / "python"
+    broken.write_text("#!/bin/sh\necho 'libpython: not found' >&2\nexit 127\n")
+    broken.chmod(0o700)
+    monkeypatch.setattr(LocalBackend, "python", str(broken))
+    message = r"(?s)cannot start.*exited with status 127.*libpython: not found"
+    with roving.Pool(1) as pool, pytest.raises(roving.RovingError, match=message):
+        pool.apply(abs, (1,))
+
+
+@pytest.fixture
+def queue_that_never_moves(monkeypatch):
+    """What the local backend cannot be made to show: jobs that stay pending."""
+    queued = set()
+
+    def submit(self, spec, count):
+        ids = [f"{spec.name}-{index}" for index in range(count)]
+        queued.update(ids)
+        return ids
+
+    pending = JobStatus("pending", "insufficient cpu")
+    monkeypatch.setattr(LocalBackend, "submit", submit)
+    monkeypatch.setattr(LocalBackend, "watch", lambda self, ids: dict.fromkeys(ids, pending))
+    monkeypatch.setattr(LocalBackend, "stop", lambda self, ids: queued.difference_update(ids))
+    yield queued
+    wait_until(lambda: not queued, "the pending jobs to be withdrawn")
+
+
+def test_start_does_not_wait_for_the_job(queue_that_never_moves):
+    processes = [roving.Process(target=block) for _ in range(100)]
+    for process in processes:
+        process.start()
+    wait_until(lambda: len(queue_that_never_moves) == 100)
+    assert {(process.is_alive(), process.pid) for process in processes} == {(True, None)}
+    for process in processes:
+        process.terminate()
+        process.join()
+        assert process.exitcode == -signal.SIGTERM
+
+
+def test_a_job_that_never_starts_ends_with_the_engines_reason(queue_that_never_moves):
+    roving.init(start_timeout=1)
+    with roving.Pool(1) as pool, pytest.raises(roving.RovingError) as caught:
+        pool.apply(abs, (1,))
+    assert "in 1 s (`start_timeout`), and was pending: insufficient cpu" in str(caught.value)
+
+
+def test_a_job_that_starts_after_its_driver_has_gone_ends_at_once(scripts, tmp_path):
+    scripts.run("""
+        import os, pickle, roving, support
+        from roving._backends.local import LocalBackend
+        def submit(self, spec, count):
+            open("spec", "wb").write(pickle.dumps((spec.command, spec.secret)))
+            os._exit(0)
+        LocalBackend.submit = submit
+        roving.Process(target=print).start()
+        support.block()
+    """)
+    late = """
+        import os, pickle, subprocess, sys
+        command, secret = pickle.load(open("spec", "rb"))
+        os.environ["ROVING_JOB_INDEX"] = "0"
+        sys.exit(subprocess.run(command, input=secret).returncode)
+    """
+    assert "Cannot reach the driver at 127.0.0.1" in scripts.run(late, status=1).stderr
+
+
+def test_a_pipe_that_no_one_reads_stalls_no_other_stream_of_its_job():
+    def flood(connection):
+        while True:
+            connection.send_bytes(bytes(100_000))
+
+    roving.init(workers_per_job=2)
+    _unread, there = roving.Pipe()
+    with roving.Pool(2) as pool:
+        pool.apply_async(flood, (there,))
+        assert pool.map(len, [bytes(1 << 20)] * 50, chunksize=1) == [1 << 20] * 50
+        (supervisor,) = supervisors()
+        assert psutil.Process(supervisor).memory_info().rss < 100e6

@@ -1,0 +1,88 @@
+import os
+
+import pytest
+
+import roving
+from roving import _settings
+
+pytestmark = pytest.mark.no_workers
+
+FILE = """\
+backend = "rehearsal"  # café
+lost_after = 30
+
+[targets.rehearsal]
+backend = "local"
+supervised = true
+workers_per_job = 4
+"""
+EXPECTED = _settings.Settings("local", supervised=True, workers_per_job=4, lost_after=30.0)
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("ROVING_")]:
+        monkeypatch.delenv(name)
+    yield
+    monkeypatch.undo()
+
+
+def load(**arguments):
+    return _settings.load(arguments)[0]
+
+
+def test_arguments_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    assert load() == _settings.Settings()
+    (tmp_path / "roving.toml").write_text(FILE)
+    assert load() == EXPECTED
+    monkeypatch.setenv("ROVING_WORKERS_PER_JOB", "8")
+    monkeypatch.setenv("ROVING_SUPERVISED", "off")
+    assert load() == EXPECTED._replace(workers_per_job=8, supervised=False)
+    assert load(workers_per_job=2).workers_per_job == 2
+
+
+def test_a_targets_keys_apply_only_when_it_is_chosen(tmp_path):
+    (tmp_path / "roving.toml").write_text(FILE)
+    assert load(backend="local") == _settings.Settings(lost_after=30.0)
+
+
+def test_pyproject_is_found_from_a_folder_below(tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text("[tool.roving]\nlost_after = 3\n")
+    (tmp_path / "below").mkdir()
+    (tmp_path / "below" / "pyproject.toml").write_text("not [ ours")
+    monkeypatch.chdir(tmp_path / "below")
+    assert load().lost_after == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_as_editors_save_it_reads_the_same(tmp_path, encoding, newline):
+    (tmp_path / "roving.toml").write_text(FILE, encoding=encoding, newline=newline)
+    assert load() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("backand = 'local'", r"Unknown setting 'backand'. Did you mean 'backend'\?.*roving.toml"),
+        ("backend = 'locl'", r"Unknown backend or target 'locl'. Did you mean 'local'\?"),
+        ("workers_per_job = 0", "workers_per_job is 0 in .*, but must be a whole number above 0"),
+        ("lost_after = nan", "must be a number of seconds above 0"),
+        ("[targets.a]\nsupervised = 'maybe'", "target a, but must be true or false"),
+        ("targets = 3", "each target must be a table"),
+        ("backend = local", "not valid TOML.*line 1"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
+    (tmp_path / "roving.toml").write_text(text + "\n")
+    with pytest.raises(roving.RovingError, match=message):
+        roving.init()
+
+
+def test_a_misspelt_variable_is_refused_and_a_strangers_is_not(monkeypatch):
+    monkeypatch.setenv("ROVING_SERVICE_HOST", "set by Kubernetes")
+    assert load() == _settings.Settings()
+    monkeypatch.setenv("ROVING_BAKEND", "local")
+    with pytest.raises(roving.RovingError, match="Did you mean 'ROVING_BACKEND'"):
+        load()

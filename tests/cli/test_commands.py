@@ -38,6 +38,7 @@ class Swing(PendulumEnv):
         return super().reset(seed=seed)
 
 gymnasium.register("Swing-v0", Swing, max_episode_steps=40)
+print("A banner, such as simulators print")
 """
 RUN = "runs/es-swing-Swing-v0-seed0"
 

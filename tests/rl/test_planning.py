@@ -74,7 +74,8 @@ def test_values_are_read_as_people_write_them(key, given, expected):
         ({"noise_std": "inf"}, "noise_std cannot be 'inf'"),
         ({"until": float("nan")}, "until cannot be nan"),
         ({"momentum": 1}, "of at least 0 and below 1."),
-        ({"directions": 2.5}, "Give a whole number of at least 1."),
+        ({"directions": 2.5}, "Give a whole number of at least 1 and at most 1,000,000."),
+        ({"directions": 1e12}, "at most 1,000,000"),
         ({"directions": True}, "directions cannot be True"),
         ({"directions": 2, "best_directions": 3}, "there are only 2 directions"),
         ({"hidden": "64,0"}, "Give sizes such as 64,64, or none."),
@@ -110,6 +111,13 @@ def test_the_default_folder_is_stable_and_does_not_depend_on_the_budget():
 def test_the_presets_budget_applies_only_when_none_is_given():
     assert make_plan("ars", "Swimmer-v5", {}).budget == Budget(steps=1_000_000)
     assert make_plan("ars", "Swimmer-v5", {}, seconds=5).budget == Budget(seconds=5)
+
+
+def test_workers_that_could_only_be_idle(monkeypatch, caplog):
+    monkeypatch.setattr("roving.cpu_count", lambda: 64)
+    assert make_plan("es", Follow, {"directions": 3}).workers == 6
+    assert make_plan("es", Follow, {"directions": 3}, workers=8).workers == 8
+    assert "2 of 8 workers will be idle" in caplog.text
 
 
 def test_settings_override_a_preset_which_a_function_gets_too():

@@ -8,7 +8,16 @@ import gymnasium
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from toy_envs import DrawsGlobally, Endless, Faulty, Follow, IgnoresSeeds, KillsItsWorker, Remembers
+from toy_envs import (
+    DrawsGlobally,
+    Endless,
+    Faulty,
+    Follow,
+    HoldsALicence,
+    IgnoresSeeds,
+    KillsItsWorker,
+    Remembers,
+)
 
 import roving
 from roving import RovingError, rl
@@ -148,6 +157,11 @@ def test_an_error_in_the_callback_loses_no_work(tmp_path):
     assert newest_checkpoint(tmp_path).name == "000001-000000003.safetensors"
     assert state(tmp_path) == "failed"
     assert not roving.active_children()
+
+
+def test_every_environment_is_closed_at_the_end(tmp_path):
+    train("ars", partial(HoldsALicence, tmp_path), tmp_path / "run")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 def test_a_budget_of_seconds(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import gymnasium
@@ -92,6 +93,15 @@ class KillsItsWorker(Follow):
                     continue
                 os.kill(os.getpid(), signal.SIGKILL)
         return super().step(action)
+
+
+class HoldsALicence(Follow):
+    def __init__(self, folder):
+        descriptor, self.licence = tempfile.mkstemp(dir=folder)
+        os.close(descriptor)
+
+    def close(self):
+        os.remove(self.licence)
 
 
 class Endless(gymnasium.Env):

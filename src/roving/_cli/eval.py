@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from roving._cli.output import JsonFlag, show_result, show_return
+from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
 
 
 def evaluate(
@@ -27,7 +27,8 @@ def evaluate(
     with needs_rl_extra():
         from roving.rl import _evaluation
 
-    saved, returns = _evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
+    with stray_output_to_stderr():
+        saved, returns = _evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
     environment = saved.rules.environment
     summary = (
         f"Evaluation return: {show_return(returns.return_mean)} "

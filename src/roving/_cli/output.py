@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -30,6 +31,19 @@ def show_notices() -> None:
 def say(line: str) -> None:
     # sys.stderr is looked up each time, since a live display replaces it to print above itself.
     print(line, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def stray_output_to_stderr() -> Iterator[None]:
+    """Keep what environments print, here or in workers started here, out of the result."""
+    result = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(result, 1)
+        os.close(result)
 
 
 def show_result(for_programs: Mapping[str, object], for_people: str, *, as_json: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from roving._cli.output import JsonFlag, say, show_result, show_return
+from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
 from roving._errors import UsageError
 
 
@@ -45,21 +45,22 @@ def train(
         from roving.rl._plan import make_plan
         from roving.rl._train import carry_out
 
-    plan = make_plan(
-        algorithm,
-        env,
-        dict(map(_key_and_value, assignments or [])),
-        workers=workers,
-        seed=seed,
-        steps=steps,
-        seconds=seconds,
-        until=until,
-        name=name,
-        out=out,
-        fresh=fresh,
-    )
-    with progress(plan.budget) as show:
-        result = carry_out(plan, show)
+    with stray_output_to_stderr():
+        plan = make_plan(
+            algorithm,
+            env,
+            dict(map(_key_and_value, assignments or [])),
+            workers=workers,
+            seed=seed,
+            steps=steps,
+            seconds=seconds,
+            until=until,
+            name=name,
+            out=out,
+            fresh=fresh,
+        )
+        with progress(plan.budget) as show:
+            result = carry_out(plan, show)
 
     last = result.metrics[-1] if result.metrics else {}
     totals = {key: last.get(key, 0) for key in ("iteration", "steps", "episodes", "seconds")}

@@ -67,7 +67,8 @@ def resolve(source: EnvSource) -> Environment:
             source_code=_source_code(type(env.unwrapped)) + _source_code(source),
         )
     finally:
-        env.close()
+        with suppress(Exception):
+            env.close()
 
 
 def build(name: str, make: Callable[[], Env]) -> Env:

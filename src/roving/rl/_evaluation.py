@@ -17,7 +17,7 @@ from roving.rl._player import Episode, Player
 from roving.rl._policy import load_into
 from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._randomness import Stream, seeds
-from roving.rl._settings import Count
+from roving.rl._settings import Batch
 
 notices = logging.getLogger("roving.rl")
 
@@ -71,7 +71,7 @@ def evaluate(
     run: str | os.PathLike[str], *, episodes: object, stochastic: bool = False
 ) -> tuple[SavedPolicy, Returns]:
     """Plays in this process, and reseeds its global random generators."""
-    count: int = parse("episodes", episodes, Count)
+    count: int = parse("episodes", episodes, Batch)
     saved = load_saved(run)
     rules, architecture = saved.rules, saved.policy._architecture
     if rules.from_function:

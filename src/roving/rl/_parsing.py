@@ -80,8 +80,9 @@ def _describe(expected: types.Type) -> str:
         case types.VarTupleType():
             return "sizes such as 64,64, or none"
         case types.IntType() | types.FloatType():
-            limits = {"above": expected.gt, "of at least": expected.ge, "below": expected.lt}
-            bounds = [f"{words} {limit:g}" for words, limit in limits.items() if limit is not None]
+            limits = {"above": expected.gt, "of at least": expected.ge}
+            limits |= {"below": expected.lt, "at most": expected.le}
+            bounds = [f"{words} {limit:,}" for words, limit in limits.items() if limit is not None]
             kind = "a whole number" if isinstance(expected, types.IntType) else "a finite number"
             return f"{kind} {' and '.join(bounds)}".strip()
     return "true or false"

@@ -1,6 +1,7 @@
 """Everything about a training run that can be settled, or refused, before it starts."""
 
 import hashlib
+import logging
 import os
 import platform
 import sys
@@ -31,6 +32,8 @@ from roving.rl._settings import (
     Saving,
     Seed,
 )
+
+notices = logging.getLogger("roving.rl")
 
 # A deterministic policy can go round in circles for ever where there is no time limit.
 FALLBACK_EPISODE_STEPS = 10_000
@@ -124,14 +127,15 @@ def make_plan(
     if name is None:
         usual = f"{algorithm}-{environment.name}-seed{run_seed}"
         name = safe_name(usual if out is None else Path(out).absolute().name)
+    parsed = _settings(algorithm, preset, settings)
     plan = Plan(
         algorithm=algorithm,
         environment=environment,
-        settings=_settings(algorithm, preset, settings),
+        settings=parsed,
         saving=parse_struct(Saving, settings),
         budget=Budget(steps=preset.steps) if budget == Budget() else budget,
         seed=run_seed,
-        workers=parse("workers", workers, Count | None) or roving.cpu_count(),
+        workers=_worker_count(parse("workers", workers, Count | None), 2 * parsed.directions),
         name=name,
         path=folder_for(name, out),
         fresh=fresh,
@@ -159,6 +163,15 @@ def _settings(algorithm: str, preset: Preset, given: Mapping[str, object]) -> Ev
             )
         return msgspec.structs.replace(settings, best_directions=settings.directions)
     return settings
+
+
+def _worker_count(given: int | None, episodes: int) -> int:
+    if given and given > episodes:
+        notices.warning(
+            f"An iteration has {episodes} episodes, so {given - episodes} of {given} workers will "
+            "be idle. Raise directions to use them."
+        )
+    return given or min(roving.cpu_count(), episodes)
 
 
 def _refuse_oversized(architecture: Architecture) -> None:

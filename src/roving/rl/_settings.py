@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from roving.rl._network import Activation
 
 Count = Annotated[int, Meta(ge=1)]
+# The driver holds a record of every episode in a batch.
+Batch = Annotated[int, Meta(ge=1, le=1_000_000)]
 Positive = Annotated[float, Meta(gt=0)]
 NotNegative = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
@@ -31,7 +33,7 @@ class Saving(Struct, frozen=True, kw_only=True):
 
 
 class EvolutionSettings(Struct, frozen=True, kw_only=True):
-    directions: Count = 32
+    directions: Batch = 32
     noise_std: Positive = 0.02
     step_size: Positive = 0.01
     optimizer: Optimizer = "adam"
@@ -45,14 +47,14 @@ class EvolutionSettings(Struct, frozen=True, kw_only=True):
     normalize: bool = True
     normalize_episodes: Count = 64
     observation_clip: Positive | None = 5.0
-    observation_min_std: Positive = 0.01
+    observation_min_std: Annotated[float, Meta(ge=1e-12)] = 0.01
 
     survival_bonus: float = 0.0
     episode_steps: Count | None = None
     rebuild_env: bool = False
 
     eval_every: Count = 5
-    eval_episodes: Count = 10
+    eval_episodes: Batch = 10
 
 
 class EsSettings(EvolutionSettings, frozen=True, kw_only=True):
@@ -60,7 +62,7 @@ class EsSettings(EvolutionSettings, frozen=True, kw_only=True):
 
 
 class ArsSettings(EvolutionSettings, frozen=True, kw_only=True):
-    directions: Count = 16
+    directions: Batch = 16
     best_directions: Count = 8
     noise_std: Positive = 0.03
     step_size: Positive = 0.02

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,7 +54,7 @@ def train(
 
     Args:
         env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
-        workers: By default, one for each CPU. The result does not depend on it.
+        workers: By default, one a CPU. The result does not depend on it.
         steps, seconds, until: End at the first iteration that reaches this many environment
             steps, this much training time, or this evaluation return. By default, the
             preset's steps.
@@ -87,7 +86,7 @@ def carry_out(plan: Plan, callback: Callback | None) -> Result:
     with (
         DeferredSignals() as signals,
         RunFolder(plan.path, plan.record(), fresh=plan.fresh) as folder,
-        closing(Workers(plan.workers, setup, plan.rules, signals.check)) as workers,
+        Workers(plan.workers, setup, plan.rules, signals.check) as workers,
         threadpool_limits(1),
     ):
         training = Training(plan, folder, workers)

@@ -1,8 +1,10 @@
 """A pool whose workers play episodes. Tasks carry seeds; answers carry scalars and statistics."""
 
+import atexit
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,6 +20,7 @@ from roving.rl._policy_files import Rules
 from roving.rl._randomness import NoiseTable, Stream, generator
 
 _POLL_SECONDS = 0.05
+_CLOSING_SECONDS = 10
 _PROBE_STEPS = 1000
 
 
@@ -55,9 +58,19 @@ class Workers:
         self._check_stop = check_stop
         self._pool = roving.Pool(count, _start_worker, (setup,))
 
-    def close(self) -> None:
-        self._pool.terminate()
-        self._pool.join()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None:
+                # Let workers close their environments, which may own a simulator or a licence.
+                self._pool.close()
+                leaving = threading.Thread(target=self._pool.join, daemon=True)
+                leaving.start()
+                leaving.join(_CLOSING_SECONDS)
+        finally:
+            self._pool.terminate()
 
     def probe(self) -> Repeats:
         repeats: Repeats = self._wait(self._pool.apply_async(_probe, (self.rules,)))
@@ -100,6 +113,7 @@ class _Worker:
     def player(self, rules: Rules) -> Player:
         if rules not in self._players:
             self._players[rules] = Player(self.setup.make, self.setup.architecture, rules)
+            atexit.register(self._players[rules].close)
         return self._players[rules]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import socket
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from roving._driver.node import Endpoint
 from roving._holders import PATIENCE_SECONDS, Holders
 from roving._wire import pickling, sockets
 from roving._wire.by_value import Handle
-from roving._wire.frames import Frame, Parts, Reader
+from roving._wire.frames import Frame, Parts, Reader, send_if_small
 from roving._wire.memory import Piece
 
 if TYPE_CHECKING:
@@ -144,15 +145,18 @@ class Connection(Handle):
 
     def _send(self, parts: Parts) -> None:
         self._check(self._writable, "read-only")
-        frame = Frame(parts, same_host=self._bridge is None)
-        while True:
-            try:
-                return frame.write(self._sock)
-            except BlockingIOError:
+        try:
+            if send_if_small(self._sock, parts):
+                return None
+            frame = Frame(parts, same_host=self._bridge is None)
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    return frame.write(self._sock)
                 if self._peers.have_all_died():
-                    self._peers.explain(BrokenPipeError, "No one is left to read")
-            except ConnectionError:
-                self._peers.explain(BrokenPipeError, "The other end was closed")
+                    break
+        except ConnectionError:
+            pass
+        self._peers.explain(BrokenPipeError, "No one is left to read")
 
     def _receive(self) -> list[Piece]:
         self._check(self._readable, "write-only")

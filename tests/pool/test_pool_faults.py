@@ -179,13 +179,14 @@ def test_a_worker_killed_while_idle_costs_no_task_a_retry():
 
 def die_halfway_through_sending(path):
     from roving._wire import frames
+    from roving.pool import _worker
 
-    def write_half(frame, sock, flags=0):
+    def write_half(sock, parts, same_host):
         sock.sendall(frames.HEADER.pack(10**6, 1, False, b"") + bytes(1000))
         die()
 
     if first_time(path):
-        frames.Frame.write = write_half
+        _worker.send = write_half
     return "whole"
 
 

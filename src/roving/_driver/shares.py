@@ -80,7 +80,7 @@ def _load(address: str, key: str) -> object:
         stream = (Endpoint(supervisor, _CACHE) if cached else endpoint).connect()
         try:
             if cached:
-                Frame([json.dumps(endpoint).encode()], False).write(stream)
+                frames.send(stream, [json.dumps(endpoint).encode()], False)
             parts = Reader(stream).read()
         except (EOFError, ConnectionError):
             stream.close()

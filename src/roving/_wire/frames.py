@@ -101,9 +101,6 @@ class Frame:
 
     def __init__(self, parts: Parts, same_host: bool) -> None:
         self._fds: list[int] = []
-        if len(parts) == 1 and type(only := parts[0]) is bytes and len(only) <= _SMALL:
-            self._pieces: list[Piece] = [HEADER.pack(len(only), 1, False, only)]
-            return
         pieces, size = join(parts)
         small = b""
         if size <= _SMALL:
@@ -112,7 +109,8 @@ class Frame:
             # With no descriptor, no /proc or a limit on file size, the socket still works.
             with contextlib.suppress(OSError):
                 self._fds, pieces = [memory.store(pieces, size)], []
-        self._pieces = [HEADER.pack(size, len(parts), bool(self._fds), small), *filter(len, pieces)]
+        header = HEADER.pack(size, len(parts), bool(self._fds), small)
+        self._pieces: list[Piece] = [header, *filter(len, pieces)]
 
     @classmethod
     def of_file(cls, fd: int, size: int, count: int) -> "Frame":
@@ -143,6 +141,23 @@ class Frame:
                     return
             if sent:
                 pieces[0] = memoryview(pieces[0])[sent:]
+
+
+def send_if_small(sock: socket.socket, parts: Parts) -> bool:
+    """The quick way, which returns False if the message needs a `Frame` after all."""
+    if len(parts) != 1 or type(only := parts[0]) is not bytes or len(only) > _SMALL:
+        return False
+    try:
+        sock.sendall(HEADER.pack(len(only), 1, False, only))  # A Unix socket takes it whole or not.
+    except BlockingIOError:
+        return False
+    return True
+
+
+def send(sock: socket.socket, parts: Parts, same_host: bool) -> None:
+    """For a socket that blocks."""
+    if not send_if_small(sock, parts):
+        Frame(parts, same_host).write(sock)
 
 
 class Reader:

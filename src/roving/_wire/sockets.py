@@ -8,8 +8,8 @@ import socket
 
 _FD = array.array("i").itemsize
 _ROOM_FOR_FDS = socket.CMSG_SPACE(2 * _FD)
-_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 # Plain ints: arithmetic on the enum members costs more than the system call.
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
 DONT_WAIT = int(socket.MSG_DONTWAIT)
 

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from roving._driver import loans
+from roving._wire import by_value
 from roving._wire.frames import Parts, size_of
 from roving.pool._tasks import Chunk
 from roving.pool._worker import WireChunk
@@ -20,6 +21,16 @@ _BATCH_SECONDS = 0.01
 _BATCH_BYTES = 1 << 20
 _GROWTH = 8
 _STATELESS = (types.FunctionType, types.BuiltinFunctionType)
+
+
+_by_name: dict[object, Parts] = {}
+
+
+def _pack_function(function: Callable[..., object]) -> tuple[Parts, list[loans.Loan]]:
+    parts, lent = loans.pack(function, True)
+    if type(function) is types.FunctionType and not by_value.is_needed(function):
+        _by_name[function] = parts  # It holds only the name, so it never changes.
+    return parts, lent
 
 
 class Batch:
@@ -41,9 +52,9 @@ class Batch:
         key = call._function if shared else call
         index = self._indices.get(key)
         if index is None:
-            function = call._packed_function
+            function = call._packed_function or _by_name.get(key)
             if function is None:
-                function, lent = loans.pack(call._function, True)
+                function, lent = _pack_function(call._function)
                 self.loans += lent
             index = self._indices[key] = len(self.functions)
             self.functions.append(function)

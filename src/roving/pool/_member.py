@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import selectors
 import signal
 import socket
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING
 
 from roving._driver import loans
 from roving._driver.node import here
-from roving._wire.frames import Frame, Reader
+from roving._wire.frames import Frame, Reader, send_if_small
 from roving._wire.pickling import pack
 from roving.pool._backlog import Batch
 
 if TYPE_CHECKING:
     from roving._driver.worker import Worker
+
+_BRIEF_MILLISECONDS = 1
 
 
 class Member:
@@ -40,6 +43,8 @@ class Member:
         stream.setblocking(False)
         self.stream, self.reader, self._selector = stream, Reader(stream), selector
         self._same_host = here.shares_host_with(origin)
+        self._poll = select.poll()
+        self._poll.register(stream, select.POLLIN)
         self.was_ready = True
 
     def disconnect(self) -> None:
@@ -53,8 +58,23 @@ class Member:
         """Begin to send `batch`, without waiting."""
         self.batch = batch
         dropped, self.dropped_shares = self.dropped_shares, []
-        self._unsent = Frame(pack((batch.functions, batch.on_wire, dropped)), self._same_host)
-        self.blameless = not self.send_more()  # It died while idle.
+        parts = pack((batch.functions, batch.on_wire, dropped))
+        assert self.stream
+        try:
+            if send_if_small(self.stream, parts):
+                return
+        except OSError:
+            pass
+        self._unsent = Frame(parts, self._same_host)
+        if not self.send_more():
+            self.blameless = True  # It died while idle.
+
+    def wait_briefly(self) -> None:
+        """Wait for a reply for as long as a quick task takes. Needs no lock."""
+        try:  # noqa: SIM105  (`suppress` is too slow here)
+            self._poll.poll(_BRIEF_MILLISECONDS)
+        except RuntimeError:
+            pass  # Another caller is still in it.
 
     def send_more(self) -> bool:
         """Returns False if the worker is gone, which reading will find too."""

@@ -7,7 +7,6 @@ saves waking a thread, which is most of what a round trip costs.
 
 from __future__ import annotations
 
-import contextlib
 import selectors
 import socket
 import threading
@@ -19,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 
 from roving._driver import loans, loop
 from roving._errors import RovingError
-from roving._wire import sockets
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
 from roving.pool import _outcomes
@@ -31,8 +29,6 @@ from roving.pool._tasks import Call, Chunk
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
-
-_QUICK_SECONDS = 0.001
 
 # What runs user code is put off until the lock is released.
 Deliveries = deque[tuple[Callable[..., None], tuple[Any, ...]]]
@@ -152,9 +148,7 @@ class Scheduler:
 
     def _await_reply(self, member: Member, batch: Batch) -> None:
         deliveries: Deliveries = deque()
-        with contextlib.suppress(ValueError):  # The pool's thread has closed it.
-            if stream := member.stream:
-                sockets.is_readable(stream, _QUICK_SECONDS)
+        member.wait_briefly()
         with self._lock:
             if member.stream and member.batch is batch:
                 self._read(member, deliveries)

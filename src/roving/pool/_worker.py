@@ -17,7 +17,7 @@ from roving._driver import loans, loop, shares
 from roving._driver.channel import Channel
 from roving._driver.node import Endpoint, here
 from roving._wire.exceptions import PackedError, pack_error
-from roving._wire.frames import Frame, Parts, Reader, snapshot
+from roving._wire.frames import Parts, Reader, send, snapshot
 from roving._wire.pickling import pack, unpack
 from roving.pool._tasks import ONE, PLAIN, STAR, are_plain
 from roving.process import Process, _Popen
@@ -151,7 +151,7 @@ class _Runner:
         outcomes, self._outcomes = self._outcomes, []
         self._watched = False
         reply = pack((outcomes, handed_back, time.perf_counter() - self._began, finished))
-        Frame(reply, self._same_host).write(self._stream)
+        send(self._stream, reply, self._same_host)
 
     def _watch(self) -> None:
         self._watched = True

@@ -1,46 +1,89 @@
 """Roving: `multiprocessing` whose processes can run anywhere."""
 
+from multiprocessing import (
+    AuthenticationError,
+    BufferTooShort,
+    ProcessError,
+    TimeoutError,
+    active_children,
+    allow_connection_pickling,
+    current_process,
+    freeze_support,
+    get_logger,
+    log_to_stderr,
+    parent_process,
+    reducer,
+    set_executable,
+)
 from typing import TYPE_CHECKING
 
 from roving import _lazy
 from roving._errors import RovingError, WorkerLost
+from roving.context import (
+    get_all_start_methods,
+    get_context,
+    get_start_method,
+    set_forkserver_preload,
+    set_start_method,
+)
 
 if TYPE_CHECKING:
-    from multiprocessing import TimeoutError
-
     from roving._cpus import cpu_count
+    from roving._fiber import config, reset
     from roving._init import init
     from roving._resources import meta
     from roving.connection import Pipe
+    from roving.futures import Executor
+    from roving.managers import Manager
     from roving.pool import Pool
-    from roving.process import Process, active_children, current_process, parent_process
+    from roving.process import Process
+    from roving.queues import JoinableQueue, Queue, SimpleQueue
+    from roving.sharedctypes import Array, RawArray, RawValue, Value
+    from roving.synchronize import (
+        Barrier,
+        BoundedSemaphore,
+        Condition,
+        Event,
+        Lock,
+        RLock,
+        Semaphore,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
-    "Pipe",
-    "Pool",
-    "Process",
-    "RovingError",
-    "TimeoutError",
-    "WorkerLost",
-    "active_children",
-    "cpu_count",
-    "current_process",
-    "init",
-    "meta",
-    "parent_process",
-]
+    "Array", "AuthenticationError", "Barrier", "BoundedSemaphore", "BufferTooShort", "Condition",
+    "Event", "Executor", "JoinableQueue", "Lock", "Manager", "Pipe", "Pool", "Process",
+    "ProcessError", "Queue", "RLock", "RawArray", "RawValue", "RovingError", "Semaphore",
+    "SimpleQueue", "TimeoutError", "Value", "WorkerLost", "active_children",
+    "allow_connection_pickling", "config", "cpu_count", "current_process", "freeze_support",
+    "get_all_start_methods", "get_context", "get_logger", "get_start_method", "init",
+    "log_to_stderr", "meta", "parent_process", "reducer", "reset", "set_executable",
+    "set_forkserver_preload", "set_start_method",
+]  # fmt: skip
+
+# The standard library's submodules: those that have a twin here, and those used as they are.
+_MIRRORED = (
+    "connection", "context", "dummy", "managers", "pool", "process", "queues", "shared_memory",
+    "sharedctypes", "synchronize",
+)  # fmt: skip
+_BORROWED = ("reduction", "resource_tracker", "spawn", "util")
 
 __getattr__, __dir__ = _lazy.attributes(
     __name__,
     {
-        "multiprocessing": "TimeoutError active_children current_process parent_process",
         "roving._cpus": "cpu_count",
+        "roving._fiber": "config reset",
         "roving._init": "init",
         "roving._resources": "meta",
         "roving.connection": "Pipe",
+        "roving.futures": "Executor",
+        "roving.managers": "Manager",
         "roving.pool": "Pool",
         "roving.process": "Process",
+        "roving.queues": "JoinableQueue Queue SimpleQueue",
+        "roving.sharedctypes": "Array RawArray RawValue Value",
+        "roving.synchronize": "Barrier BoundedSemaphore Condition Event Lock RLock Semaphore",
     },
-    submodules=("connection", "pool", "process", "rl"),
+    {name: f"roving.{name}" for name in (*_MIRRORED, "futures", "rl")}
+    | {name: f"multiprocessing.{name}" for name in _BORROWED},
 )

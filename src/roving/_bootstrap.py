@@ -5,20 +5,24 @@ import signal
 import sys
 import traceback
 from multiprocessing import spawn
+from multiprocessing.process import BaseProcess
 
-from roving import _init, _stdlib
+from roving import _handover, _init, _stdlib
 from roving._driver import children
-from roving._driver.node import Endpoint
-from roving._wire import by_value, pickling, script
+from roving._driver.node import Endpoint, here
+from roving._wire import by_value, pickling, script, sockets
 from roving._wire.frames import Reader
+from roving.process import _TRACKER
 
 
-def main(address: str, channel_fd: str, lifeline_fd: str, *orders: str) -> None:
+def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, orders: str) -> None:
     uplink = children.join_parent(address, channel_fd, lifeline_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A killed worker's last lines matter most.
+    if here.shares_host_with(parent):
+        _stdlib.borrow_resource_tracker(lambda: _fetch_fd(Endpoint(parent, _TRACKER)))
     try:
-        process = _load(Endpoint(*orders))
+        process = _load(Endpoint(parent, orders))
     except Exception:
         uplink.say_last_words(traceback.format_exc())
         raise
@@ -26,7 +30,9 @@ def main(address: str, channel_fd: str, lifeline_fd: str, *orders: str) -> None:
 
     def run_and_report() -> None:
         try:
-            process._choose_signals()
+            if getattr(process, "_ignores_ctrl_c", False):
+                # Not SIG_IGN, which would pass to the programs that it starts.
+                signal.signal(signal.SIGINT, lambda number, frame: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
             run()
         except Exception:
@@ -34,15 +40,26 @@ def main(address: str, channel_fd: str, lifeline_fd: str, *orders: str) -> None:
             raise
 
     vars(process)["run"] = run_and_report
-    sys.exit(process._run_as_child(int(lifeline_fd)))
+    exitcode = _stdlib.run_as_child(process, int(lifeline_fd))
+    _handover.finish()
+    if exitcode == 0 and (references := sys.modules.get("roving._hosted.reference")):
+        references.say_goodbye()
+    sys.exit(exitcode)
 
 
-def _load(orders: Endpoint) -> _stdlib.Process:
+def _load(orders: Endpoint) -> BaseProcess:
     with orders.connect() as stream:
         preparation, main_script, settings, body = pickling.unpack(Reader(stream).read())
     _init.arguments.update(settings)
     with _stdlib.bootstrapping():
         spawn.prepare(preparation)
-        by_value.start_worker(script.install(main_script))
-        process: _stdlib.Process = pickling.unpack(body)
-    return process
+        main_globals = script.install(main_script)
+        by_value.start_worker(main_globals)
+        process, inherited = pickling.unpack(body)
+    main_globals.update(inherited)
+    return process  # type: ignore[no-any-return]
+
+
+def _fetch_fd(service: Endpoint) -> int:
+    with service.connect() as stream:
+        return sockets.receive_with(stream, 1)[1][0]

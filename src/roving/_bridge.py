@@ -7,11 +7,12 @@ share one with others, and must never swallow a message that it does not itself 
 
 from __future__ import annotations
 
+import contextlib
 import socket
 
 from roving._driver import loop, streams
-from roving._driver.loans import Hosted, grant, hold
 from roving._driver.node import Endpoint, here
+from roving._errors import RovingError
 from roving._wire import sockets
 from roving._wire.frames import Reader
 from roving._wire.memory import Piece
@@ -22,22 +23,37 @@ _SOCKET, _WRITES, _READS = b"s", b"w", b"r"
 _TAKE, _LOOK, _EMPTY, _READY = b"t", b"l", b"0", b"1"
 
 
-class Outlet(Hosted):
-    """Serves one end of a pipe: as the socket itself on this host, and as a bridge to others."""
+class Outlet:
+    """Serves one end of a pipe: as the socket itself on this host, and as a bridge to others.
+
+    It holds the end open until it is released and no bridge is left.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = loop.private(sock.dup())
-        super().__init__()
+        self._holders = 1
+        self.endpoint = here.serve(self._on_stream)
 
-    def close(self) -> None:
-        self._sock.close()
+    def release(self) -> None:
+        """On the I/O thread."""
+        self._holders -= 1
+        if not self._holders:
+            here.withdraw(self.endpoint)
+            self._sock.close()
 
-    async def serve(self, stream: socket.socket, purpose: bytes) -> None:
-        grant(stream, [self._sock.fileno()] if purpose == _SOCKET else [])
-        if purpose != _SOCKET:
-            # A copy of its own, since the loop allows one waiter for each descriptor.
-            with loop.private(self._sock.dup()) as sock:
-                await (_serve_writes if purpose == _WRITES else _serve_reads)(sock, stream)
+    def _on_stream(self, stream: socket.socket, origin: str) -> None:
+        self._holders += 1
+        loop.spawn(self._serve(stream))
+
+    async def _serve(self, stream: socket.socket) -> None:
+        with stream, contextlib.suppress(EOFError, OSError):
+            purpose = await streams.read_byte(stream)
+            sockets.send_with(stream, b"+", [self._sock.fileno()] if purpose == _SOCKET else [])
+            if purpose != _SOCKET:
+                # A copy of its own, since the loop allows one waiter for each descriptor.
+                with loop.private(self._sock.dup()) as sock:
+                    await (_serve_writes if purpose == _WRITES else _serve_reads)(sock, stream)
+        self.release()
 
 
 async def _serve_writes(sock: socket.socket, stream: socket.socket) -> None:
@@ -113,4 +129,14 @@ def reach(outlet: Endpoint) -> tuple[socket.socket, Bridge | None]:
 
 
 def _open(outlet: Endpoint, purpose: bytes) -> tuple[socket.socket, list[int]]:
-    return hold(outlet, purpose, "A pipe's end")
+    stream = outlet.connect()
+    with contextlib.suppress(ConnectionError):
+        stream.send(purpose)
+        answer, fds = sockets.receive_with(stream, 1)
+        if answer:
+            return stream, fds
+    stream.close()
+    raise RovingError(
+        "A pipe's end cannot be received: the process that sent it has ended. Keep that process "
+        "alive, or make the pipe in one that outlives it."
+    )

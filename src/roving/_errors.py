@@ -15,9 +15,15 @@ class UsageError(RovingError, ValueError):
 
 
 class WorkerLost(RovingError):
-    """A task ran out of retries, because its worker died each time."""
+    """A worker died: a task ran out of retries, or something was left waiting for it."""
 
     __module__ = "roving"
+
+
+class LockAbandoned(RovingError):
+    """The process that holds a lock has ended, so waiting for it would never end."""
+
+    __module__ = "roving.synchronize"
 
 
 @functools.cache

@@ -1,14 +1,19 @@
 """Which workers were given one end of a pipe, so that the other end can say what became of them."""
 
+from __future__ import annotations
+
 import contextlib
 import socket
 import struct
 import threading
 import weakref
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
 from roving._driver.loans import Loan
 from roving._errors import WorkerLost
+
+if TYPE_CHECKING:
+    from roving._driver.worker import Worker
 
 PATIENCE_SECONDS = 0.25
 # A process's sockets close a moment before its parent learns how it ended.
@@ -43,10 +48,20 @@ class Holders:
         endings = [loan.borrower and loan.borrower.ending for loan in self._loans]
         return all(endings) and any(ending and ending.exitcode for ending in endings)
 
-    def explain(self, kind: type[Exception], problem: str) -> NoReturn:
-        """Raise `kind`, with the end of the last holder as its cause if that has ended."""
+    def explain(self, kind: type[Exception], problem: str) -> Exception:
         worker = self._loans[-1].borrower if self._loans else None
-        if worker and worker.wait(_SECONDS_FOR_CAUSE):
-            raise kind(f"{problem}: {worker.obituary()}") from WorkerLost(worker.obituary())
-        self._loans = []  # It closed its end and lives on: do not wait for it again.
-        raise kind(problem) from None
+        error = blame(worker, kind, problem)
+        if not error.__cause__:
+            self._loans = []  # It closed its end and lives on: do not wait for it again.
+        return error
+
+
+def blame(worker: Worker | None, kind: type[Exception], problem: str) -> Exception:
+    """An error of `kind`, whose cause is the worker's end if that has just come."""
+    if not worker or not worker.wait(_SECONDS_FOR_CAUSE):
+        error = kind(f"{problem}.")
+        error.__cause__ = None
+    else:
+        error = kind(f"{problem}: {worker.obituary()}")
+        error.__cause__ = WorkerLost(worker.obituary())
+    return error

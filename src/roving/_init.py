@@ -1,6 +1,11 @@
 """Settings given in the program itself. Workers inherit them."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from roving._settings import Settings
 
 arguments: dict[str, Any] = {}
 
@@ -10,10 +15,17 @@ def init(backend: str | None = None, **settings: Any) -> None:
 
     Each call replaces the last. What it leaves out comes from `ROVING_<KEY>`, then `roving.toml`.
     """
-    from roving import _backends, _settings
+    from roving import _backends
 
     if backend is not None:
         settings["backend"] = backend
-    _backends.create(*_settings.load(settings))
+    _backends.create(*load(settings))
     arguments.clear()
     arguments.update(settings)
+
+
+def load(given: dict[str, Any]) -> tuple[Settings, list[str]]:
+    """The settings in force with these arguments, and the names of the targets."""
+    from roving import _fiber, _settings
+
+    return _settings.load(_fiber.translate(given), *_fiber.fallbacks(given))

@@ -2,21 +2,24 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
 def attributes(
-    package: str, sources: dict[str, str], submodules: Iterable[str] = ()
+    package: str, sources: dict[str, str], modules: Mapping[str, str] | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A module's `__getattr__` and `__dir__`. `sources` maps a module to the names it gives."""
+    """A module's `__getattr__` and `__dir__`.
+
+    `sources` maps a module to the names that it gives, and `modules` a name to the module it is.
+    """
     homes = {name: module for module, names in sources.items() for name in names.split()}
-    children = set(submodules)
+    children = modules or {}
     namespace = vars(sys.modules[package])
 
     def get(name: str) -> Any:
         if name in children:
-            return importlib.import_module(f"{package}.{name}")
+            return importlib.import_module(children[name])
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         namespace[name] = getattr(importlib.import_module(homes[name]), name)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -24,6 +24,9 @@ class Resources(NamedTuple):
         asked = [f"{key}={value}" for key, value in self._asdict().items() if value is not None]
         return ", ".join(asked) or "no request"
 
+    def or_else(self, defaults: "Resources") -> "Resources":
+        return defaults._replace(**{k: v for k, v in self._asdict().items() if v is not None})
+
     def exceed(self, other: "Resources") -> bool:
         given = other._replace(cpu=other.cpu or 1)
         return any((own or 0) > (theirs or 0) for own, theirs in zip(self, given, strict=True))
@@ -34,10 +37,10 @@ def parse(cpu: float | None, gpu: int | None, memory: float | str | None) -> Res
         raise UsageError(f"cpu must be a number above 0, not {cpu!r}.")
     if gpu is not None and not (isinstance(gpu, int) and gpu >= 0):
         raise UsageError(f"gpu must be a whole number, 0 or more, not {gpu!r}.")
-    return Resources(cpu, gpu, None if memory is None else _megabytes(memory))
+    return Resources(cpu, gpu, None if memory is None else megabytes(memory))
 
 
-def _megabytes(size: float | str) -> int:
+def megabytes(size: float | str) -> int:
     match = re.fullmatch(r"(\d*\.?\d+) *(?:([kmgt])i?b?)?", str(size).strip().lower())
     if not match or not float(match[1]):
         raise UsageError(f'memory must be a number of MB, or a size such as "4G", not {size!r}.')
@@ -62,3 +65,13 @@ def of(function: object) -> Resources | None:
         function = function.func
     found = getattr(function, ATTRIBUTE, None)
     return found if type(found) is Resources else None
+
+
+def largest(requests: Iterable[Resources]) -> Resources | None:
+    """What satisfies all of `requests`, if there are any."""
+    columns = list(zip(*requests, strict=True))
+    return (
+        Resources(*(max(filter(None, column), default=None) for column in columns))
+        if columns
+        else None
+    )

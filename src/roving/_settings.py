@@ -5,6 +5,7 @@ import os
 from typing import Annotated, Any, NamedTuple
 
 from roving._errors import UsageError, unknown
+from roving._resources import Resources, megabytes
 
 
 class Rule(NamedTuple):
@@ -18,23 +19,40 @@ class Settings(NamedTuple):
     backend: Annotated[str, Rule("a backend's or a target's name")] = "local"
     supervised: Annotated[bool, Rule("true or false")] = False
     workers_per_job: Annotated[int, Rule("a whole number above 0", above=0)] = 1
+    worker_cpu: Annotated[float, Rule("a number above 0", above=0)] = 0
+    worker_gpu: Annotated[int, Rule("a whole number, 0 or more", above=-1)] = 0
+    worker_memory: Annotated[int, Rule('a number of MB, or a size such as "4G"', above=0)] = 0
     lost_after: Annotated[float, Rule("a number of seconds above 0", above=0)] = 15.0
     start_timeout: Annotated[float, Rule("a number of seconds above 0", above=0)] = 600.0
+
+    @property
+    def worker_resources(self) -> Resources:
+        return Resources(
+            self.worker_cpu or None, self.worker_gpu or None, self.worker_memory or None
+        )
 
 
 _TYPES = Settings.__annotations__
 _LARGEST_NUMBER = 10**9
 
 
-def load(arguments: dict[str, Any]) -> tuple[Settings, list[str]]:
-    """The settings in force, with a target resolved to its backend; and the targets' names."""
+def load(
+    arguments: dict[str, Any],
+    older_variables: dict[str, Any] | None = None,
+    older_file: dict[str, Any] | None = None,
+) -> tuple[Settings, list[str]]:
+    """The settings in force, with a target resolved to its backend; and the targets' names.
+
+    Variables and a file in an older spelling each rank just below Roving's own.
+    """
     table, source = _find_file()
     targets = table.pop("targets", {})
     if not isinstance(targets, dict) or not all(isinstance(t, dict) for t in targets.values()):
         raise UsageError(f"In {source}, each target must be a table, such as [targets.rack].")
     targets = {name: _parse(keys, f"{source}, target {name}") for name, keys in targets.items()}
-    from_file = _parse(table, source)
-    overrides = _from_environment() | _parse(arguments, "roving.init()")
+    from_file = _parse(older_file or {}, "the older settings file") | _parse(table, source)
+    overrides = _parse(older_variables or {}, "the environment") | _from_environment()
+    overrides |= _parse(arguments, "roving.init()")
     chosen = (from_file | overrides).get("backend")
     if chosen in targets:
         overrides["backend"] = targets[chosen].get("backend", chosen)
@@ -57,8 +75,10 @@ def _parse_value(key: str, value: Any, source: str) -> Any:
     if rule.above is not None:
         kind = Annotated[kind, msgspec.Meta(gt=rule.above, lt=_LARGEST_NUMBER)]
     try:
-        return msgspec.convert(plain, kind, strict=False)
-    except msgspec.ValidationError:
+        return msgspec.convert(
+            megabytes(plain) if key.endswith("memory") else plain, kind, strict=False
+        )
+    except (msgspec.ValidationError, UsageError):
         raise UsageError(f"{key} is {value!r} in {source}, but must be {rule.wanted}.") from None
 
 
@@ -87,9 +107,9 @@ def _find_file() -> tuple[dict[str, Any], str]:
     folder = os.getcwd()
     while True:
         if os.path.isfile(path := os.path.join(folder, "roving.toml")):
-            return _parse_toml(_read_text(path), path), path
+            return _parse_toml(read_text(path), path), path
         if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
-            text = _read_text(path)
+            text = read_text(path)
             # Most have no such table, and their mistakes are not ours to report.
             if "tool.roving" in text and (table := _tool_table(text, path)):
                 return table, path
@@ -98,7 +118,7 @@ def _find_file() -> tuple[dict[str, Any], str]:
         folder = os.path.dirname(folder)
 
 
-def _read_text(path: str) -> str:
+def read_text(path: str) -> str:
     """The text of a file as editors really save it: with a byte order mark, or as UTF-16."""
     try:
         with open(path, "rb") as file:

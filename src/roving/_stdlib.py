@@ -1,54 +1,120 @@
 """Every use of the standard library's private names, so that a new Python can break only this."""
 
-import abc
 import contextlib
+import functools
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from multiprocessing import context, process, spawn, util
+from multiprocessing import context, process
 from typing import Any
 
 _context: Any = context
 _process: Any = process
-_util: Any = util
+
+
+def _util() -> Any:
+    """Imported late: `import roving` comes through here, and must stay quick."""
+    from multiprocessing import util
+
+    return util
+
+
+def register_start_method(new: context.BaseContext) -> None:
+    _context._concrete_contexts[new.get_start_method()] = new
 
 
 def interpreter_flags() -> list[str]:
+    import subprocess
+
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
 
 
 def chosen_executable() -> str | None:
     """What `set_executable` was given, if it was called."""
+    from multiprocessing import spawn
+
     executable = os.fsdecode(spawn.get_executable())
     return None if executable == sys.executable else executable
 
 
 def preparation(name: str) -> dict[str, Any]:
     """What `spawn.prepare` needs to make a worker like this process, `__main__` apart."""
+    util = _util()
     data = {
         "name": name,
         "sys_path": [_process.ORIGINAL_DIR if entry == "" else entry for entry in sys.path],
         "sys_argv": sys.argv,
         "orig_dir": _process.ORIGINAL_DIR,
         "authkey": bytes(process.current_process().authkey),
-        "log_to_stderr": _util._log_to_stderr,
+        "log_to_stderr": util._log_to_stderr,
     }
-    if _util._logger is not None:
-        data["log_level"] = _util._logger.getEffectiveLevel()
+    if util._logger is not None:
+        data["log_level"] = util._logger.getEffectiveLevel()
     if method := _context._default_context.get_start_method(allow_none=True):
         data["start_method"] = method
     return data
 
 
+class _Spawner:
+    """How the standard library's own objects send a descriptor to a starting process."""
+
+    @staticmethod
+    def duplicate_for_child(fd: int) -> int:
+        return fd
+
+    @staticmethod
+    def DupFd(fd: int) -> object:
+        from multiprocessing import resource_sharer
+
+        return resource_sharer.DupFd(fd)
+
+
 @contextlib.contextmanager
-def spawning(popen: object) -> Iterator[None]:
-    """While this lasts, a process's `authkey` lets itself be pickled."""
-    _context.set_spawning_popen(popen)
+def spawning() -> Iterator[None]:
+    """While this lasts, objects that may only be inherited let themselves be pickled."""
+    _context.set_spawning_popen(_Spawner)
     try:
         yield
     finally:
         _context.set_spawning_popen(None)
+
+
+def is_starting_standard_process() -> bool:
+    """Whether what is being pickled is for a child of `multiprocessing` itself."""
+    return _context.get_spawning_popen() not in (None, _Spawner)
+
+
+def resource_tracker_fd() -> int:
+    from multiprocessing import resource_tracker
+
+    return resource_tracker.getfd()  # type: ignore[return-value]
+
+
+def borrow_resource_tracker(fetch_fd: Callable[[], int]) -> None:
+    """Use the parent's tracker, if one is ever needed.
+
+    A tracker of this process's own would destroy, at its exit, all shared memory that it had used.
+    """
+    from multiprocessing import resource_tracker
+
+    tracker: Any = resource_tracker._resource_tracker
+
+    class Borrowing(type(tracker)):  # type: ignore[misc]
+        @functools.cached_property
+        def _fd(self) -> int:
+            return fetch_fd()
+
+    if tracker._fd is None:
+        tracker.__class__ = Borrowing
+        del tracker._fd
+
+
+def target_of(child: process.BaseProcess) -> object:
+    return child._target or child.run  # type: ignore[attr-defined]
+
+
+def run_as_child(child: process.BaseProcess, parent_sentinel: int) -> int:
+    return int(child._bootstrap(parent_sentinel))  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -72,26 +138,55 @@ def finalize(owner: object, callback: Callable[[], object], priority: int) -> Ca
     At exit, priorities from 0 up run before children are joined and the others after, highest
     first. A forked child runs none.
     """
-    return util.Finalize(owner, callback, exitpriority=priority)
+    return _util().Finalize(owner, callback, exitpriority=priority)  # type: ignore[no-any-return]
 
 
 def is_exiting() -> bool:
-    return util.is_exiting()
+    return bool(_util().is_exiting())
+
+
+def register_manager_transport(serializer: str, listener: object, client: object) -> None:
+    from multiprocessing import managers
+
+    managers.listener_client[serializer] = listener, client  # type: ignore[attr-defined]
+
+
+def server_recipe(manager: Any) -> tuple[Callable[[], Any], list[object]]:
+    """What makes the manager's server, in any process; and the classes that it serves."""
+    from multiprocessing.managers import State  # type: ignore[attr-defined]
+
+    if manager._state.value != State.INITIAL:
+        started = manager._state.value == State.STARTED
+        raise context.ProcessError("Already started server" if started else "Manager has shut down")
+    arguments = manager._registry, manager._address, manager._authkey, manager._serializer
+    classes = [entry[0] for entry in manager._registry.values()]
+    return functools.partial(manager._Server, *arguments), classes
+
+
+def mark_manager_started(manager: Any, server: process.BaseProcess, address: object) -> None:
+    from multiprocessing.managers import State  # type: ignore[attr-defined]
+
+    manager._process, manager._address, manager._state.value = server, address, State.STARTED
+    details = manager._authkey, manager._state, manager._Client, manager._shutdown_timeout
+    stop = functools.partial(manager._finalize_manager, server, address, *details)
+    manager.shutdown = finalize(manager, stop, 0)
+
+
+def proxy_uses(proxy: Any, serializer: str) -> bool:
+    return bool(proxy._serializer == serializer)
+
+
+def hold_proxy(proxy: Any) -> None:
+    """Count a proxy that was unpickled while its process was starting, which the standard omits."""
+    if "_close" not in vars(proxy):
+        proxy._incref()
 
 
 class Process(process.BaseProcess):
-    """`BaseProcess`, started by `_launch`, and free to have children even as a daemon."""
+    """`BaseProcess`, free to have children even as a daemon, and with a sentinel made on demand."""
 
     _start_method = None
     _popen: Any
-    _target: Any
-
-    @abc.abstractmethod
-    def _launch(self) -> Any:
-        """Return what the standard library calls a Popen."""
-
-    def _choose_signals(self) -> None:
-        """Called in the worker, just before Ctrl-C can reach it."""
 
     def start(self) -> None:
         """Start the process, without waiting for it to be scheduled."""
@@ -102,7 +197,7 @@ class Process(process.BaseProcess):
         if this._parent_pid != os.getpid():
             raise AssertionError("can only start a process object created by current process")
         _process._cleanup()
-        self._popen = self._launch()
+        self._popen = this._Popen(self)
         this._sentinel = None
         del this._target, this._args, this._kwargs
         _process._children.add(self)
@@ -116,6 +211,3 @@ class Process(process.BaseProcess):
     @staticmethod
     def _after_fork() -> None:
         """Nothing was inherited, so there is nothing to reset."""
-
-    def _run_as_child(self, parent_sentinel: int) -> int:
-        return int(self._bootstrap(parent_sentinel))  # type: ignore[attr-defined]

@@ -38,9 +38,11 @@ class Connection(Handle):
         readable: bool = True,
         writable: bool = True,
         bridge: _bridge.Bridge | None = None,
+        same_host: bool = True,
     ) -> None:
         self._sock, self._readable, self._writable, self._bridge = sock, readable, writable, bridge
         self._read = (bridge or Reader(sock)).read
+        self._same_host = same_host and not bridge
         self._watched = False
         self._holders, self._peers = Holders(), Holders()
 
@@ -136,6 +138,10 @@ class Connection(Handle):
         if not allowed:
             raise OSError(f"connection is {otherwise}")
 
+    def _explain(self, kind: type[Exception], problem: str) -> Exception:
+        """The error comes with its own `__cause__`."""
+        return self._peers.explain(kind, problem)
+
     def _waitable(self) -> socket.socket:
         self._check()
         if self._bridge and self._readable:
@@ -148,7 +154,7 @@ class Connection(Handle):
         try:
             if send_if_small(self._sock, parts):
                 return None
-            frame = Frame(parts, same_host=self._bridge is None)
+            frame = Frame(parts, self._same_host)
             while True:
                 with contextlib.suppress(BlockingIOError):
                     return frame.write(self._sock)
@@ -156,7 +162,7 @@ class Connection(Handle):
                     break
         except ConnectionError:
             pass
-        self._peers.explain(BrokenPipeError, "No one is left to read")
+        raise self._explain(BrokenPipeError, "No one is left to read")
 
     def _receive(self) -> list[Piece]:
         self._check(self._readable, "write-only")
@@ -165,9 +171,9 @@ class Connection(Handle):
                 parts = self._read()
             except BlockingIOError:
                 if self._peers.have_all_died() and not sockets.is_readable(self._sock):
-                    self._peers.explain(EOFError, "No one is left to write")
+                    raise self._explain(EOFError, "No one is left to write")  # noqa: B904
             except EOFError as error:
-                self._peers.explain(EOFError, str(error))
+                raise self._explain(EOFError, str(error))  # noqa: B904
             else:
                 if self._watched and self._bridge:
                     self._bridge.look()

@@ -11,13 +11,14 @@ from roving import _init, _resources, _stdlib
 from roving._driver import loans, loop
 from roving._driver.node import here
 from roving._driver.shares import Stored
-from roving._wire import pickling, script
+from roving._wire import by_value, pickling, script, sockets
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
 
 __all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
 
+_TRACKER = "resource tracker"
 _SECONDS_TO_OBEY_AT_EXIT = 5.0
 
 
@@ -27,23 +28,31 @@ class Process(_stdlib.Process):
     Until a remote job runs, the process is alive and its `pid` is None.
     """
 
-    def _launch(self) -> _Popen:
+    @staticmethod
+    def _Popen(process: BaseProcess) -> _Started:
+        """The standard library calls this too, once its start method is set to `roving`."""
         from roving._driver.team import Team
 
-        team = Team(_resources.of(self._target or self.run) or _resources.Resources())
+        team = Team(_resources.of(_stdlib.target_of(process)) or _resources.Resources())
         try:
-            return _Popen(self, team)
+            return _Started(process, team)
         finally:
             team.close()
 
 
-class _Popen:
+def _lend_resource_tracker(stream: socket.socket, origin: str) -> None:
+    with stream:
+        sockets.send_with(stream, b"+", [_stdlib.resource_tracker_fd()])
+
+
+class _Started:
     """What `BaseProcess` asks of a started process."""
 
     def __init__(self, process: BaseProcess, team: Team) -> None:
         self._sentinel: socket.socket | None = None
-        with _stdlib.spawning(self):
-            body, lent = loans.pack(process)
+        with _stdlib.spawning():
+            body, lent = loans.pack((process, by_value.inherited_globals()))
+        here.serve(_lend_resource_tracker, _TRACKER)
         preamble = _stdlib.preparation(process.name), script.current(), _init.arguments
         orders = Stored(pickling.pack((*preamble, body)))
 

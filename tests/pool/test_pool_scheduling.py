@@ -87,14 +87,14 @@ def test_imap_copies_a_buffer_that_its_input_reuses(pool):
 
 def test_imap_raises_each_error_in_its_place(pool):
     def source():
-        yield from (1, "x", 3)
+        yield from (1, "x", 3, 4)
         raise KeyError("the input broke")
 
     results = pool.imap(square, source(), chunksize=2)
     assert next(results) == 1
     with pytest.raises(TypeError):
         next(results)
-    assert next(results) == 9
+    assert [next(results), next(results)] == [9, 16]
     with pytest.raises(KeyError, match="the input broke"):
         next(results)
     assert list(results) == []

@@ -26,17 +26,13 @@ class Route(NamedTuple):
 class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.last_words = ""
-        self._sock = loop.private(sock)
+        self.sock = sock
         self._on_stream: Callable[[Route, socket.socket], None] | None = None
         self._backlog: deque[tuple[Route, socket.socket]] = deque()
 
-    @property
-    def listening(self) -> bool:
-        return self._on_stream is not None
-
     def listen(self, on_stream: Callable[[Route, socket.socket], None]) -> None:
         self._on_stream = on_stream
-        loop.get().add_reader(self._sock, self._receive)
+        loop.get().add_reader(self.sock, self._receive)
 
     def open(self, route: Route, stream: socket.socket) -> None:
         self._backlog.append((route, stream))
@@ -51,13 +47,13 @@ class Channel:
     def say_last_words(self, text: str) -> None:
         """Tell the parent why this process is about to exit."""
         with contextlib.suppress(OSError):
-            self._sock.send(json.dumps(text[-_LAST_WORDS_CHARACTERS:]).encode())
+            self.sock.send(json.dumps(text[-_LAST_WORDS_CHARACTERS:]).encode())
 
     def close(self) -> None:
         """Take in what the other process sent before it ended, and let go of the rest."""
         self._receive()
-        loop.get().remove_reader(self._sock)
-        self._sock.close()
+        loop.get().remove_reader(self.sock)
+        self.sock.close()
 
     def _flush(self) -> None:
         while self._backlog and self._try_to_pass(*self._backlog[0], sockets.DONT_WAIT):
@@ -67,7 +63,7 @@ class Channel:
 
     def _try_to_pass(self, route: Route, stream: socket.socket, flags: int) -> bool:
         try:
-            sockets.send_with(self._sock, json.dumps(route).encode(), [stream.fileno()], flags)
+            sockets.send_with(self.sock, json.dumps(route).encode(), [stream.fileno()], flags)
         except OSError as error:
             if sockets.is_congested(error):
                 return False
@@ -78,7 +74,7 @@ class Channel:
         assert self._on_stream
         while True:
             try:
-                data, fds = sockets.receive_with(self._sock, _LARGEST_MESSAGE, sockets.DONT_WAIT)
+                data, fds = sockets.receive_with(self.sock, _LARGEST_MESSAGE, sockets.DONT_WAIT)
             except OSError:
                 return  # If a descriptor was lost, its stream's other end sees end-of-file.
             if not data:

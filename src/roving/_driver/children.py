@@ -55,7 +55,7 @@ def join_parent(address: str, channel_fd: str, lifeline_fd: str) -> channel.Chan
     """In a new worker: take its place in the tree, from the first arguments of its `main`."""
     lifeline.hold(int(lifeline_fd))
     uplink = channel.Channel(sockets.adopt(int(channel_fd)))
-    here.address, here.uplink = address, uplink
+    here.join(address, uplink)
     return uplink
 
 
@@ -74,7 +74,7 @@ class Child:
         self._looks_while_stopped = 0
         self._ended = False
         near, far = sockets.datagram_pair(channel.BUFFER_BYTES)
-        self._channel = channel.Channel(near)
+        self._channel = channel.Channel(loop.private(near))
         held, holder = os.pipe()
         self._lifeline = loop.private(open(holder, "wb", 0))  # noqa: SIM115
         try:

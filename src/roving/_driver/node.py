@@ -6,15 +6,20 @@ one end along the tree. On one host the descriptor itself travels, and the two p
 directly; a link between hosts carries the stream's bytes instead.
 
 So nothing on a host listens: there is no port or socket file to guard, or to leave behind.
+
+A child that `os.fork` or `multiprocessing` started is a *guest*. It is given a door to send streams
+through, and so can use its parent's locks and pipes, but no stream can be sent to it.
 """
 
 import itertools
 import os
 import socket
 from collections.abc import Callable, Coroutine
+from multiprocessing import reduction
 from typing import Any, NamedTuple, Protocol
 
-from roving._driver import loop
+from roving import _stdlib
+from roving._driver import channel, loop
 from roving._driver.channel import Channel, Route
 from roving._wire import sockets
 
@@ -43,19 +48,40 @@ class Endpoint(NamedTuple):
             loop.call(here.route, route, far)
         return loop.private(near)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        door = here if _stdlib.is_starting_standard_process() else None
+        return _rebuild_endpoint, (door, *self)
+
+
+def _rebuild_endpoint(door: None, address: str, key: str) -> Endpoint:
+    return Endpoint(address, key)
+
 
 class Node:
     """This process's place in the tree."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.address = os.urandom(4).hex()
         self.uplink: Edge | None = None
         self.edges: dict[str, Edge] = {}
         self._services: dict[str, Service] = {}
         self._numbers = itertools.count(1)
+        self._door: Channel | None = None
+        self._unheard: Channel | None = None
+
+    def join(self, address: str, parent: Channel) -> None:
+        self.address = address
+        self.uplink = self._door = self._unheard = parent
+
+    def become_guest(self, parent: str, door: Channel | None) -> None:
+        self.edges, self._services, self._unheard = {}, {}, None
+        self.uplink = self._door = door
+        self.address = f"{parent}/g{os.getpid()}" if door else os.urandom(4).hex()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a child that `multiprocessing` is starting: unpickling this makes it a guest."""
+        assert self._door
+        return _enter, (self.address, reduction.DupFd(self._door.sock.fileno()))
 
     def new_name(self, kind: str) -> str:
         return f"{kind}{next(self._numbers)}"
@@ -70,8 +96,13 @@ class Node:
         self._services.pop(endpoint.key, None)
 
     def start_routing(self) -> None:
-        if isinstance(self.uplink, Channel) and not self.uplink.listening:
-            loop.call(self.uplink.listen, self.route)
+        """A process needs the I/O thread only once there is something for a stream to reach."""
+        if self.uplink is None and self._door is None:
+            inside, outside = sockets.datagram_pair(channel.BUFFER_BYTES)
+            self._door, self._unheard = Channel(outside), Channel(loop.private(inside))
+        unheard, self._unheard = self._unheard, None
+        if unheard:
+            loop.call(unheard.listen, self.route)
 
     def is_above(self, address: str) -> bool:
         return f"{address}/".startswith(f"{self.address}/")
@@ -98,6 +129,10 @@ class Node:
             stream.close()
 
 
+def _enter(parent: str, door: Any) -> None:
+    here.become_guest(parent, Channel(sockets.adopt(door.detach())))
+
+
 def job_of(address: str) -> str:
     """The address of the supervisor that the process runs under, or "" on the driver's host."""
     above, marker, below = address.rpartition("/j")
@@ -105,4 +140,4 @@ def job_of(address: str) -> str:
 
 
 here = Node()
-os.register_at_fork(after_in_child=here.reset)
+os.register_at_fork(after_in_child=lambda: here.become_guest(here.address, here._door))

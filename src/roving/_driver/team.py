@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_connected.clear)
 
 def _connect() -> tuple[Backend, Jobs | None]:
     """The backend that the settings choose, and its jobs unless it starts workers directly."""
-    settings, targets = _settings.load(_init.arguments)
+    settings, targets = _init.load(_init.arguments)
     if settings not in _connected:
         backend, jobs = _backends.create(settings, targets), None
         if not backend.direct:
@@ -58,8 +58,8 @@ class Team:
                 "A worker that was importing the main script tried to start workers of its own. "
                 'Move the code that starts them under `if __name__ == "__main__":`.'
             )
-        self.resources = resources
         self._backend, self._jobs = _connect()
+        self.resources = resources.or_else(self._backend.settings.worker_resources)
         self._share_of_cpus: int | None = None
 
     @property

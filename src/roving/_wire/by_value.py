@@ -31,6 +31,19 @@ class Handle:
 
     __slots__ = ()
 
+    _is_inherited = False
+
+
+def inherited_globals() -> dict[str, object]:
+    """The script's global locks, queues and shared values, which a worker must not make anew."""
+    if script.current() is None:
+        return {}
+    return {
+        name: value
+        for name, value in list(vars(sys.modules["__main__"]).items())
+        if issubclass(type(value), Handle) and value._is_inherited
+    }
+
 
 def start_worker(main_globals: dict[str, Any]) -> None:
     global _is_worker

@@ -1,9 +1,12 @@
 """Objects to parts and back: protocol 5, large buffers uncopied, code by value where need be."""
 
+import functools
 import io
+import marshal
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from roving._wire import by_value
@@ -46,7 +49,13 @@ class _Pickler(pickle.Pickler):
             reduced = self._cloud().reducer_override(value)
             is_function = kind is types.FunctionType and reduced is not NotImplemented
             return by_value.rehome(value, reduced) if is_function else reduced
-        # Code objects, cells, modules, loggers and the like.
+        if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is types.MethodType and _is_found_by_name(value):
+            return NotImplemented
+        if special := _special_reducer(kind):  # type: ignore[arg-type]
+            return special(value)
+        # Cells, modules, loggers and the like.
         if kind.__module__ in sys.stdlib_module_names and kind is not types.BuiltinFunctionType:
             reduce = self._cloud().dispatch_table.get(kind)
             return reduce(value) if reduce else NotImplemented
@@ -58,6 +67,26 @@ class _Pickler(pickle.Pickler):
 
             self.cloud = cloudpickle.Pickler(io.BytesIO(), protocol=5)
         return self.cloud
+
+
+def _is_found_by_name(method: types.MethodType) -> bool:
+    name = getattr(method.__func__, "__name__", "")
+    return getattr(getattr(method.__self__, name, None), "__func__", None) is method.__func__
+
+
+_reducers: dict[str, Callable[[Any], Any]] = {}
+
+
+def reduce_with(class_name: str, reducer: Callable[[Any], Any]) -> None:
+    """Pickle a class and its subclasses with `reducer`. By name, so it need not be imported."""
+    _reducers[class_name] = reducer
+    _special_reducer.cache_clear()
+
+
+@functools.lru_cache(256)
+def _special_reducer(kind: type) -> Callable[[Any], Any] | None:
+    names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+    return next(filter(None, map(_reducers.get, names)), None)
 
 
 # Making a pickler costs more than pickling a small task.

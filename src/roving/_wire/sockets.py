@@ -7,7 +7,7 @@ import select
 import socket
 
 _FD = array.array("i").itemsize
-_ROOM_FOR_FDS = socket.CMSG_SPACE(2 * _FD)
+_ROOM_FOR_FDS = socket.CMSG_SPACE(4 * _FD)
 # Plain ints: arithmetic on the enum members costs more than the system call.
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
@@ -41,6 +41,10 @@ def adopt(fd: int) -> socket.socket:
 def is_readable(sock: socket.socket, timeout: float | None = 0) -> bool:
     """Whether data or end-of-file comes within `timeout` seconds."""
     return bool(events(sock, select.POLLIN, timeout))
+
+
+def is_writable(sock: socket.socket) -> bool:
+    return bool(events(sock, select.POLLOUT, 0))
 
 
 def events(sock: socket.socket, wanted: int, timeout: float | None) -> int:

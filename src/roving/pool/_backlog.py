@@ -45,8 +45,11 @@ class Batch:
         self._indices: dict[object, int] = {}
 
     def add(self, chunk: Chunk) -> None:
-        """Raises if the chunk or its function cannot be pickled."""
+        """Leaves out a cancelled chunk. Raises if it or its function cannot be pickled."""
         call = chunk.call
+        if call._can_be_cancelled and not call._begin():
+            chunk.end_loans()
+            return
         # An object that is called may change itself, so each `apply` gets a copy of its own.
         shared = call._packed_function is None and type(call._function) in _STATELESS
         key = call._function if shared else call
@@ -87,7 +90,7 @@ class Backlog:
         self._limit = max(1, min(int(fitting), self._limit * _GROWTH, LARGEST_BATCH))
 
     def next_batch(self, most_chunks: int) -> Batch:
-        """May be empty, if all that was waiting could not be pickled."""
+        """May be empty, if all that was waiting was cancelled or could not be pickled."""
         batch, waiting, room = Batch(), self.chunks, self._limit
         while waiting and room > 0 and most_chunks and batch.size < _BATCH_BYTES:
             chunk = waiting[0]

@@ -180,16 +180,6 @@ class IMapUnorderedIterator(IMapIterator[_T]):
 
 
 def _in_chunks(iterable: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """If the input raises, what it gave before that is still yielded."""
     iterator = iter(iterable)
-    while True:
-        items: list[Any] = []
-        try:
-            items.extend(itertools.islice(iterator, size))
-        except BaseException:
-            if items:
-                yield items
-            raise
-        if not items:
-            return
+    while items := list(itertools.islice(iterator, size)):
         yield items

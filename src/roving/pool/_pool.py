@@ -7,17 +7,18 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Self, TypeVar
 
-from roving import _resources, _stdlib
+from roving import _fiber, _resources, _stdlib
 from roving._cpus import cpu_count
 from roving._driver import loans
 from roving._errors import UsageError, notice
 from roving._wire.frames import size_of
+from roving.context import check_context
 from roving.pool import _bulk
 from roving.pool._backlog import LARGEST_BATCH
 from roving.pool._imap import IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
-from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, Chunk, are_plain
+from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, Call, Chunk, are_plain
 
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
@@ -39,15 +40,18 @@ class Pool:
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         maxtasksperchild: int | None = None,
+        context: object = None,
         *,
         retries: int = 3,
         timeout: float | None = None,
         cpu: float | None = None,
         gpu: int | None = None,
         memory: float | str | None = None,
+        **older_spellings: object,
     ) -> None:
         from roving._driver.team import Team
 
+        check_context(_fiber.accept_pool_options(context, older_spellings))
         resources = _resources.parse(cpu, gpu, memory)
         if processes is None:
             processes = max(1, int(cpu_count() / max(cpu or 1, 1)))
@@ -79,7 +83,11 @@ class Pool:
         timeout: float | None = None,
     ) -> _T:
         """`func(*args, **kwds)`, in a worker."""
-        return self._submit_one(func, args, kwds, None, None, timeout, True).get()
+        result: AsyncResult[_T] = AsyncResult(
+            self, func, STAR, self._admit(func, timeout), None, None
+        )
+        self._submit_one(result, args, kwds, await_reply=True)
+        return result.get()
 
     def apply_async(
         self,
@@ -92,7 +100,10 @@ class Pool:
         timeout: float | None = None,
     ) -> AsyncResult[_T]:
         """`apply`, without waiting."""
-        return self._submit_one(func, args, kwds, callback, error_callback, timeout, False)
+        result: AsyncResult[_T]
+        result = AsyncResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)
+        self._submit_one(result, args, kwds, await_reply=False)
+        return result
 
     def map(
         self,
@@ -251,7 +262,8 @@ class Pool:
             raise ValueError("Pool not running")
         needs = _resources.of(func)
         if not self._started:
-            self._team.resources = needs or self._team.resources
+            if needs:
+                self._team.resources = needs.or_else(self._team.resources)
             self._start_workers()
         if needs and needs.exceed(self._team.resources):
             name = getattr(func, "__qualname__", func)
@@ -263,21 +275,10 @@ class Pool:
         return self._timeout if timeout is None else _seconds(timeout)
 
     def _submit_one(
-        self,
-        func: Callable[..., _T],
-        args: Iterable[Any],
-        kwds: Mapping[str, Any],
-        callback: Callback,
-        error_callback: Callback,
-        timeout: float | None,
-        await_reply: bool,
-    ) -> AsyncResult[_T]:
-        timeout = self._admit(func, timeout)
-        result: AsyncResult[_T]
-        result = AsyncResult(
-            self, func, KEYWORDS if kwds else STAR, timeout, callback, error_callback
-        )
-        chunk = Chunk(result, 0, [(args, kwds) if kwds else args])
+        self, call: Call, args: Iterable[Any], kwds: Mapping[str, Any], await_reply: bool
+    ) -> None:
+        call._style = KEYWORDS if kwds else STAR
+        chunk = Chunk(call, 0, [(args, kwds) if kwds else args])
         scheduler = self._scheduler
         if not kwds and type(args) is tuple and (not args or are_plain(map(type, args))):
             chunk.packed = PLAIN
@@ -288,7 +289,6 @@ class Pool:
             except Exception:
                 pass  # The scheduler tries again, and reports it.
         scheduler.submit_now(chunk, await_reply)
-        return result
 
     def _submit_map(
         self, result: MapResult[_T], iterable: Iterable[Any], chunksize: int | None, progress: bool

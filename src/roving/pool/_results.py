@@ -34,8 +34,6 @@ class AsyncResult(Call, Generic[_T]):
 
     __slots__ = ("__weakref__", "_callback", "_error_callback", "_success", "_value", "_waiters")
 
-    _value: Any
-
     def __init__(
         self,
         pool: object,
@@ -52,6 +50,7 @@ class AsyncResult(Call, Generic[_T]):
         self._callback = callback
         self._error_callback = error_callback
         self._success: bool | None = None
+        self._value: Any = None
         self._waiters: tuple[threading.Lock, ...] = ()
 
     def ready(self) -> bool:

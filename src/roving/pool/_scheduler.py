@@ -103,6 +103,8 @@ class Scheduler:
             batch.add(chunk)
         except Exception:
             return self.submit(chunk)  # The pool's thread tries again, and reports it.
+        if not batch.chunks:
+            return None
         member = None
         try:
             with self._lock:

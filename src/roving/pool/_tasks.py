@@ -35,6 +35,11 @@ class Call(abc.ABC):
     _packed_function: Parts | None = None
     _stops_at_error = False
     _may_split = True
+    _can_be_cancelled = False
+
+    def _begin(self) -> bool:
+        """Asked, if it can be cancelled, as it goes to a worker: should it still go?"""
+        return True
 
     @abc.abstractmethod
     def _succeed(self, start: int, values: list[Any], size: int) -> None:

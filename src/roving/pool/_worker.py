@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import signal
 import socket
 import sys
 import threading
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
+from roving import _handover
 from roving._driver import loans, loop, shares
 from roving._driver.channel import Channel
 from roving._driver.node import Endpoint, here
@@ -20,9 +20,11 @@ from roving._wire.exceptions import PackedError, pack_error
 from roving._wire.frames import Parts, Reader, send, snapshot
 from roving._wire.pickling import pack, unpack
 from roving.pool._tasks import ONE, PLAIN, STAR, are_plain
-from roving.process import Process, _Popen
+from roving.process import Process, _Started
 
 if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
     from roving._driver.team import Team
 
 OVERDUE_SECONDS = 0.025
@@ -34,16 +36,14 @@ Outcome = tuple[int, PackedError | None, Parts, Any]
 
 
 class PoolWorker(Process):
+    _ignores_ctrl_c = True
+
     def __init__(self, team: Team, *args: object) -> None:
         super().__init__(target=_serve, args=args, daemon=True)
         self._team = team
 
-    def _launch(self) -> _Popen:
-        return _Popen(self, vars(self).pop("_team"))
-
-    def _choose_signals(self) -> None:
-        # Ctrl-C is the driver's to act on. SIG_IGN would pass to the programs that tasks start.
-        signal.signal(signal.SIGINT, lambda number, frame: None)
+    def _Popen(self, process: BaseProcess) -> _Started:  # type: ignore[override]
+        return _Started(self, vars(self).pop("_team"))
 
 
 def _serve(pool: Endpoint, initializer: Callable[..., object] | None, initargs: Any) -> None:
@@ -100,6 +100,8 @@ class _Runner:
                     self._outcomes.append((count, pack_error(error), PLAIN, None))
                 else:
                     self._run_items(loaded[index], style, stops_at_error)
+            if _handover.pending:  # The pool may be terminated as soon as it has this reply.
+                _handover.finish()
             self._reply(0, finished=True)
 
     def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:

@@ -1,0 +1,152 @@
+"""Fiber's spellings, so that its programs run with `import roving as fiber`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from roving._errors import UsageError, notice, unknown
+
+_FILE = ".fiberconfig"
+_ONE_LINK = "each job has one link to the driver, on a port that is chosen for it"
+_NO_BACKEND = "no backend of this version uses it"
+_WITHOUT_MEANING = {
+    "image": _NO_BACKEND,
+    "default_image": _NO_BACKEND,
+    "kubernetes_namespace": _NO_BACKEND,
+    "merge_output": "workers' output always reaches the driver's terminal",
+    "ipc_admin_master_port": _ONE_LINK,
+    "ipc_admin_worker_port": _ONE_LINK,
+    "ipc_active": _ONE_LINK,
+    "use_push_queue": "an item always goes to a reader that asks for it",
+    "use_bash": "workers are started without a shell",
+}
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(_WITHOUT_MEANING),
+    "backend": None,
+    "default_backend": "local",
+    "cpu_per_job": 1,
+    "mem_per_job": None,
+    "debug": False,
+    "log_level": None,
+    "log_file": None,
+}
+
+
+def translate(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with Fiber's keys put in Roving's words. Those for logging take effect now."""
+    theirs = {key: value for key, value in values.items() if key in _DEFAULTS and value is not None}
+    ours = {key: value for key, value in values.items() if key not in _DEFAULTS}
+    for key in theirs.keys() & _WITHOUT_MEANING:
+        notice(f"Fiber's setting {key} has no effect in Roving: {_WITHOUT_MEANING[key]}.")
+    if backend := theirs.get("backend"):
+        ours["backend"] = backend
+    if "cpu_per_job" in theirs:
+        ours.setdefault("workers_per_job", theirs["cpu_per_job"])
+    if "mem_per_job" in theirs:
+        per_job, workers = (
+            _number(key, theirs.get(key, 1)) for key in ("mem_per_job", "cpu_per_job")
+        )
+        ours.setdefault("worker_memory", max(1, round(per_job / workers)))
+    _set_up_logging(theirs)
+    return ours
+
+
+def fallbacks(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """In Roving's words: what `FIBER_<KEY>` sets, and what `.fiberconfig` sets."""
+    variables, file = _from_variables(), _from_file()
+    default = {**file, **variables, **arguments}.get("default_backend")
+    return translate(variables), translate({"backend": default, **file})
+
+
+def _from_variables() -> dict[str, Any]:
+    return {key: value for key in _DEFAULTS if (value := os.environ.get(f"FIBER_{key.upper()}"))}
+
+
+def _from_file() -> dict[str, Any]:
+    if not os.path.isfile(_FILE):
+        return {}
+    import configparser
+
+    from roving._settings import read_text
+
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
+    try:
+        parser.read_string(read_text(_FILE), _FILE)
+    except configparser.Error as error:
+        raise UsageError(f"{_FILE} is not a valid INI file: {error}") from None
+    if strays := [name for name in parser.sections() if name.lower() != "default"]:
+        raise UsageError(f"{_FILE} has a section [{strays[0]}], but its keys go under [default].")
+    values = {key: value for section in parser.values() for key, value in section.items()}
+    for key in values.keys() - _DEFAULTS:
+        raise UsageError(f"{unknown('setting', key, _DEFAULTS)} (in {_FILE})")
+    return {key: value.strip("\"'") for key, value in values.items() if value}
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        if 0 < float(value) < float("inf"):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"{key} is {value!r}, but must be a number above 0.")
+
+
+def _set_up_logging(values: Mapping[str, Any]) -> None:
+    debug = str(values.get("debug")).lower() in ("true", "1", "yes", "on")
+    level, path = "debug" if debug else values.get("log_level"), values.get("log_file")
+    if not level and not path:
+        return
+    import logging
+
+    logger = logging.getLogger("roving")
+    if level:
+        levels = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
+        if not isinstance(level, int) and level.lower() not in levels:
+            raise unknown("log_level", level, levels)
+        logger.setLevel(level if isinstance(level, int) else levels[level.lower()])
+    if path and all(handler.name != path for handler in logger.handlers):
+        import sys
+
+        try:
+            new = (
+                logging.StreamHandler(sys.stdout) if path == "stdout" else logging.FileHandler(path)
+            )
+        except OSError as error:
+            raise UsageError(f"Cannot open log_file {path}: {error.strerror}.") from None
+        new.name = path
+        logger.addHandler(new)
+
+
+def accept_pool_options(fifth: object, keywords: dict[str, object]) -> object:
+    """Take Fiber's `error_handling`, and return the fifth argument if it is something else."""
+    for name in keywords.keys() - {"error_handling"}:
+        raise TypeError(f"Pool() got an unexpected keyword argument {name!r}")
+    if not keywords.get("error_handling", fifth is not False):
+        notice("error_handling=False has no effect in Roving: lost tasks are always run again.")
+    return None if isinstance(fifth, bool) else fifth
+
+
+class _Config:
+    """`fiber.config`: assigning to a key sets it."""
+
+    def __getattr__(self, key: str) -> Any:
+        from roving import _init
+
+        if key not in _DEFAULTS:
+            raise AttributeError(str(unknown("setting", key, _DEFAULTS)))
+        return {**_DEFAULTS, **_from_file(), **_from_variables(), **_init.arguments}[key]
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        from roving import _init
+
+        _init.init(**{**_init.arguments, key: value})
+
+
+config = _Config()
+
+
+def reset() -> None:
+    """Forget the settings that `init` and `config` were given."""
+    from roving import _init
+
+    _init.init()

@@ -1,0 +1,186 @@
+"""The calling side: a process's hold on a hosted object."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import marshal
+import os
+import socket
+import threading
+import weakref
+from multiprocessing import current_process
+from typing import Any, ClassVar, TypeVar
+
+from roving._driver import loans, loop
+from roving._driver.node import Endpoint, here
+from roving._errors import LockAbandoned, RovingError, WorkerLost
+from roving._hosted import host
+from roving._wire import frames, sockets
+from roving._wire.by_value import Handle
+from roving._wire.frames import Parts, Reader
+
+_R = TypeVar("_R", bound="Reference")
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (ValueError, LockAbandoned, WorkerLost, threading.BrokenBarrierError)
+}
+
+
+def own_title() -> str:
+    return f"{current_process().name} (pid {os.getpid()} on {socket.gethostname()})"
+
+
+class _Client:
+    """This process's streams to one other."""
+
+    def __init__(self, address: str) -> None:
+        self._address, self._pid = address, os.getpid()
+        self._same_host = here.shares_host_with(address)
+        self._idle: list[Reader] = []
+        self._numbers = itertools.count()
+        self._anchor = Endpoint(address, host.ANCHOR).connect()
+        try:
+            frames.send(self._anchor, [marshal.dumps(own_title())], False)
+            Reader(self._anchor).read()
+        except BaseException:
+            self._anchor.close()
+            raise
+
+    def call(self, request: tuple[Any, ...], parts: Parts) -> tuple[Any, Any, Parts, list[int]]:
+        try:
+            line = self._idle.pop()
+        except IndexError:
+            line = Reader(Endpoint(self._address, host.LINE).connect())
+        number = next(self._numbers)
+        try:
+            frames.send(line.sock, [marshal.dumps((number, *request)), *parts], self._same_host)
+        except BaseException:
+            line.sock.close()
+            raise
+        try:
+            head, *reply_parts = line.read()
+            value, refusal, has_fds = marshal.loads(head)
+            fds = sockets.receive_with(line.sock, 1)[1] if has_fds else []
+        except BaseException:
+            # After Ctrl-C, a lock or an item may be on its way to a caller who will never see it.
+            with line.sock, contextlib.suppress(OSError):
+                frames.send(line.sock, [marshal.dumps((host.GIVE_UP, number))], False)
+            raise
+        self._idle.append(line)
+        return value, refusal, reply_parts, fds
+
+    def tell(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            frames.send(self._anchor, [marshal.dumps(message)], False)
+
+    def drop(self, key: str) -> None:
+        if self._pid != os.getpid():
+            return
+        if self._address == here.address:  # The I/O thread may be the one that collected it.
+            loop.call(host.drop, key, here.address)
+        else:
+            self.tell(key)
+
+
+_clients: dict[str, _Client] = {}
+_references: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()
+_connecting = threading.RLock()
+
+
+def _start_afresh() -> None:
+    """A forked child takes a hold of its own on each object, when it first uses it."""
+    global _connecting
+    _connecting = threading.RLock()
+    _clients.clear()
+    for reference in _references.values():
+        for name in ("_client", *reference._OWN):
+            vars(reference).pop(name, None)
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def say_goodbye() -> None:
+    """This process is ending as it meant to."""
+    for client in list(_clients.values()):
+        client.tell(host.GOODBYE)
+
+
+class Reference(Handle):
+    """A process has one reference to an object, however often it is sent there."""
+
+    _is_inherited = True
+    _OWN: ClassVar[tuple[str, ...]] = ()
+    """Attributes that belong to this process, and do not travel."""
+
+    def __init__(self, hosted: host.Hosted) -> None:
+        self._address, self._key, self._maker = here.address, hosted.key, own_title()
+        self._hold()
+
+    def _attach(self, welcome: Any, fds: list[int]) -> None:
+        """Set up the attributes in `_OWN`."""
+
+    def _hold(self) -> None:
+        try:
+            self._client = _connect(self._address)
+        except (EOFError, ConnectionError):
+            raise self._unreachable() from None
+        welcome, _, fds = self._exchange("hold")
+        weakref.finalize(self, self._client.drop, self._key).atexit = False
+        self._attach(welcome, fds)
+        _references[self._address, self._key] = self
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_client" and name not in self._OWN:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        with _connecting:
+            if name not in vars(self):
+                self._hold()
+        return vars(self)[name]
+
+    def _call(self, operation: str, *args: object, timeout: float | None = None) -> Any:
+        """The operation's answer, or None if there is none within `timeout`."""
+        return self._exchange(operation, *args, timeout=timeout)[0]
+
+    def _exchange(
+        self, operation: str, *args: object, timeout: float | None = None, parts: Parts = ()
+    ) -> tuple[Any, Parts, list[int]]:
+        timeout = None if timeout is None else min(max(0.0, float(timeout)), threading.TIMEOUT_MAX)
+        request = self._key, operation, timeout, args
+        try:
+            value, refusal, parts, fds = self._client.call(request, parts)
+        except (EOFError, ConnectionError):
+            raise self._unreachable() from None
+        if refusal:
+            raise _ERRORS[refusal[0]](refusal[1])
+        return value, parts, fds
+
+    def _unreachable(self) -> RovingError:
+        return RovingError(
+            f"This {type(self).__name__} lives in {self._maker}, which has ended or no longer has "
+            "it. Make it in a process that outlives its users, such as the driver."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own = ("_client", *self._OWN)
+        state = {name: value for name, value in vars(self).items() if name not in own}
+        return _rebuild, (loans.Loan(lambda: self).endpoint, type(self), state)
+
+
+def _connect(address: str) -> _Client:
+    with _connecting:
+        if address not in _clients:
+            _clients[address] = _Client(address)
+        return _clients[address]
+
+
+def _rebuild(loan: Endpoint, kind: type[_R], state: dict[str, Any]) -> _R:
+    with _connecting:
+        reference: _R | None = _references.get((state["_address"], state["_key"]))
+        if reference is None:
+            reference = kind.__new__(kind)
+            vars(reference).update(state)
+            reference._hold()
+    loans.claim(loan)
+    return reference

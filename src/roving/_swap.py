@@ -1,0 +1,66 @@
+"""`roving run --swap`: `import multiprocessing` gives Roving, in chosen modules alone.
+
+The choice is made by who imports, so that the standard library, PyTorch's loaders and other
+installed packages keep the real one.
+"""
+
+import builtins
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+VARIABLE = "ROVING_SWAP"
+_HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
+
+
+def environment(project: str, packages: Sequence[str]) -> dict[str, str]:
+    """The variables under which any Python that starts, workers included, calls `install`."""
+    search_path = filter(None, (_HOOK_FOLDER, os.environ.get("PYTHONPATH")))
+    return {VARIABLE: json.dumps([project, packages]), "PYTHONPATH": os.pathsep.join(search_path)}
+
+
+def install() -> None:
+    import roving
+
+    project, packages = json.loads(os.environ[VARIABLE])
+    real_import = builtins.__import__
+
+    def swapping_import(
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        top, dot, below = name.partition(".")
+        if top != "multiprocessing" or level or not _is_chosen(globals or {}, project, packages):
+            return real_import(name, globals, locals, fromlist, level)
+        if not below or below in roving._MIRRORED:
+            return real_import(f"roving{dot}{below}", globals, locals, fromlist)
+        # An internal module, such as `util`, stays the standard library's.
+        module = real_import(name, globals, locals, fromlist)
+        return module if fromlist else roving
+
+    builtins.__import__ = swapping_import
+
+
+def _is_chosen(importer: Mapping[str, Any], project: str, packages: list[str]) -> bool:
+    name, path = importer.get("__name__", ""), importer.get("__file__")
+    if any(f"{name}.".startswith(f"{package}.") for package in packages):
+        return True
+    if name.partition(".")[0] == "roving":
+        return False
+    if not path:
+        return name in ("__main__", "__mp_main__")
+    path = os.path.realpath(path)
+    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
+    if installed or _is_in(path, os.path.dirname(os.__file__)):
+        return False
+    return _is_in(path, project) or _is_in(path, sys.path[0])  # the script's own folder
+
+
+def _is_in(path: str, folder: str) -> bool:
+    return path.startswith(os.path.join(os.path.realpath(folder), ""))

@@ -1,0 +1,117 @@
+"""`Executor`: a pool behind the interface of `concurrent.futures`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
+
+from roving import _stdlib
+from roving._errors import UsageError
+from roving.pool._pool import Pool
+from roving.pool._tasks import Call
+
+__all__ = ["Executor"]
+
+_T = TypeVar("_T")
+_BEFORE_POOLS_ARE_TERMINATED = 20
+
+
+class Executor(concurrent.futures.Executor):
+    """Like `ProcessPoolExecutor`, but a lost worker is replaced and breaks nothing.
+
+    The other keywords are those of `Pool`: `retries`, `timeout`, `cpu`, `gpu` and `memory`.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        **pool_options: Any,
+    ) -> None:
+        self._pool = Pool(max_workers, initializer, initargs, max_tasks_per_child, **pool_options)
+        self._max_workers = self._pool._processes  # Libraries read it.
+        self._unfinished: set[Future[Any]] = set()
+        _pools.add(self._pool)
+
+    def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+        if not self._pool._running:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        future: Future[_T] = Future()
+        call = _FutureCall(future, self._pool, fn, self._pool._admit(fn, None))
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        self._pool._submit_one(call, args, kwargs, await_reply=False)
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[_T]:
+        if chunksize < 1:
+            raise UsageError(f"chunksize must be at least 1, not {chunksize}.")
+        if chunksize == 1:
+            return super().map(fn, *iterables, timeout=timeout)
+        self._pool._admit(fn, None)
+        items = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
+        results = super().map(functools.partial(_run_chunk, fn), chunks, timeout=timeout)
+        return itertools.chain.from_iterable(results)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._pool.close()
+        if cancel_futures:
+            for future in list(self._unfinished):
+                future.cancel()
+        if wait:
+            self._pool.join()
+
+
+def _run_chunk(function: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
+    return list(itertools.starmap(function, chunk))
+
+
+class _FutureCall(Call):
+    _can_be_cancelled = True
+
+    def __init__(
+        self, future: Future[Any], pool: Pool, function: Callable[..., Any], timeout: float | None
+    ) -> None:
+        self._future, self._pool, self._function, self._timeout = future, pool, function, timeout
+
+    def _begin(self) -> bool:
+        return self._future.running() or self._future.set_running_or_notify_cancel()
+
+    def _succeed(self, start: int, values: list[Any], size: int) -> None:
+        self._future.set_result(values[0])
+
+    def _fail(self, start: int, count: int, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):  # It was cancelled.
+            self._future.set_exception(error)
+
+    def _abandon(self, error: BaseException) -> None:
+        self._fail(0, 1, error)
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _finish_at_exit() -> None:
+    """As with the standard executors, a program does not end while futures are pending."""
+    for pool in list(_pools):
+        pool.close()
+        pool.join()
+
+
+_stdlib.finalize(None, _finish_at_exit, _BEFORE_POOLS_ARE_TERMINATED)

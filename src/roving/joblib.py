@@ -1,0 +1,74 @@
+"""A backend for joblib, and so for scikit-learn. Importing this module registers it.
+
+import roving.joblib
+with joblib.parallel_config(backend="roving", n_jobs=32):
+    search.fit(x, y)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from roving._cpus import cpu_count
+from roving._errors import RovingError, UsageError
+from roving.pool import AsyncResult, Pool
+
+try:
+    from joblib import register_parallel_backend
+    from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
+except ImportError as error:
+    raise RovingError("roving.joblib needs joblib: `pip install joblib`.") from error
+
+__all__ = ["RovingBackend"]
+
+
+class RovingBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """Keywords given to `parallel_config`, such as `retries` or `gpu`, are passed to the `Pool`."""
+
+    supports_retrieve_callback = True
+    supports_timeout = True
+    default_n_jobs = -1
+
+    def __init__(self, nesting_level: int | None = None, **pool_options: Any) -> None:
+        super().__init__(nesting_level=nesting_level)
+        self._pool_options = pool_options
+        self._pool: Pool | None = None
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise UsageError("n_jobs=0 has no meaning. Use -1 for all of this machine's CPUs.")
+        n_jobs = self.default_n_jobs if n_jobs is None else n_jobs
+        return n_jobs if n_jobs > 0 else max(1, cpu_count() + 1 + n_jobs)
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **hints: Any) -> int:
+        """`hints` are about memory maps and temporary folders, which only joblib's own pools use."""
+        self.parallel, self._size = parallel, self.effective_n_jobs(n_jobs)
+        return self._size
+
+    def submit(self, func: Callable[[], Any], callback: Any = None) -> AsyncResult[Any]:
+        self._pool = self._pool or Pool(self._size, **self._pool_options)
+        return self._pool.apply_async(
+            func,
+            callback=lambda value: callback((True, value)),
+            error_callback=lambda error: callback((False, error)),
+        )
+
+    def retrieve_result_callback(self, out: tuple[bool, Any]) -> Any:
+        succeeded, value = out
+        if not succeeded:
+            raise value
+        return value
+
+    def terminate(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.terminate()
+        self.reset_batch_stats()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        """The next task starts a new pool, so this is always ready."""
+        self.terminate()
+
+
+register_parallel_backend("roving", RovingBackend)

@@ -1,0 +1,238 @@
+"""Queues. An item goes to a reader that asks for it, on any host.
+
+On the host of a queue's maker, processes read and write it directly. Others call the maker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import socket
+import time
+import weakref
+from queue import Empty, Full
+from typing import Any, Generic, TypeVar
+
+from roving import _handover
+from roving._driver import loans
+from roving._errors import RovingError
+from roving._hosted import primitives, tube
+from roving._hosted.broker import Broker
+from roving._hosted.ledger import DONE, FORWARDED, GOT, HANDED_OVER, PUT, SENT, Ledger
+from roving._hosted.reference import Reference
+from roving._wire import sockets
+from roving._wire.frames import Parts
+from roving._wire.pickling import unpack
+from roving.context import check_context
+
+__all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
+
+_T = TypeVar("_T")
+_PATIENCE_SECONDS = 0.1
+
+
+class _Direct:
+    """This process's own access to a queue on its host."""
+
+    def __init__(self, index: int, fds: list[int]) -> None:
+        shared = primitives.map_granted(fds)
+        assert shared
+        self.ledger = Ledger(shared)
+        self.row = row = self.ledger.row(index)
+        self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
+        weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
+
+        def count(tag: int) -> None:
+            row[SENT] += 1
+
+        # What was handed over goes first.
+        self.sender = tube.Sender(self.inlet, count, lambda: row[HANDED_OVER] == row[FORWARDED])
+
+    def reserve(self, limit: int, timeout: float | None) -> bool:
+        deadline = _deadline(timeout)
+        while not self.ledger.reserve(self.row, limit):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            tube.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
+        return True
+
+    def take(self, timeout: float | None) -> Parts | None:
+        if timeout is None:
+            return tube.take(self.outlet, 0)
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return tube.take(self.outlet, sockets.DONT_WAIT)
+            except BlockingIOError:
+                left = deadline - time.monotonic()
+            if left <= 0 and self.ledger.on_their_way() > 0:
+                left += _PATIENCE_SECONDS  # A queue that has items is not empty.
+            if left <= 0:
+                return None
+            sockets.is_readable(self.outlet, left)
+
+
+def _close(*socks: socket.socket) -> None:
+    for sock in socks:
+        sock.close()
+
+
+def _deadline(timeout: float | None) -> float:
+    return float("inf") if timeout is None else time.monotonic() + timeout
+
+
+class _BaseQueue(Reference, Generic[_T]):
+    _OWN = ("_direct", "_closed")
+
+    def __init__(self, maxsize: int, ctx: object) -> None:
+        check_context(ctx)
+        self._maxsize = max(0, operator.index(maxsize))
+        super().__init__(Broker())
+
+    def _attach(self, welcome: Any, fds: list[int]) -> None:
+        self._direct = _Direct(welcome, fds) if fds else None
+        self._closed = False
+
+    def empty(self) -> bool:
+        return not self._size()
+
+    def close(self) -> None:
+        """This process will not use the queue again. What it has put still arrives."""
+        self._closed = True
+
+    def _size(self) -> int:
+        return self._direct.ledger.size() if self._direct else int(self._call("counts")[0])
+
+    def _put(self, item: _T, timeout: float | None) -> None:
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+        try:
+            parts, lent = loans.pack(item)
+        except Exception as error:
+            self._on_queue_feeder_error(error, item)
+            return
+        direct, limit = self._direct, self._maxsize
+        if direct is None:
+            accepted = self._exchange("put", limit, timeout=timeout, parts=parts)[0]
+        elif accepted := not limit or direct.reserve(limit, timeout):
+            direct.row[PUT] += not limit
+            try:
+                if not direct.sender.send(parts):
+                    _handover.add(self._hand_over)
+            except BaseException:
+                direct.row[PUT] -= 1
+                raise
+        if not accepted:
+            loans.end(lent)
+            raise Full
+
+    def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
+        """The standard library's hook for an item that cannot be pickled, where it is dropped."""
+        raise error
+
+    def _get(self, timeout: float | None) -> _T:
+        if self._closed:
+            raise ValueError(f"Queue {self!r} is closed")
+        if direct := self._direct:
+            if parts := direct.take(timeout):
+                direct.row[GOT] += 1
+                if self._maxsize:
+                    tube.ring(direct.outlet)
+        else:
+            parts = self._exchange("get", self._maxsize, timeout=timeout)[1]
+        if not parts:
+            raise Empty
+        return unpack(parts)  # type: ignore[no-any-return]
+
+    def _hand_over(self) -> None:
+        """Give the maker what has not fitted yet, so that this process is free to end."""
+        assert self._direct
+        with self._direct.sender.lock:
+            if items := self._direct.sender.take_backlog():
+                parts = [part for item in items for part in item]
+                with contextlib.suppress(RovingError):  # The queue has ended with its maker.
+                    self._exchange("hand_over", list(map(len, items)), parts=parts)
+
+    @property
+    def _reader(self) -> _Reader:
+        return _Reader(self)
+
+
+class _Reader:
+    """Libraries wait on `queue._reader`, though the standard library does not document it."""
+
+    def __init__(self, queue: _BaseQueue[Any]) -> None:
+        if queue._direct is None:
+            raise AttributeError("A queue has a `_reader` only on its maker's host. Use `get`.")
+        self._queue, self._outlet = queue, queue._direct.outlet
+
+    def fileno(self) -> int:
+        return self._outlet.fileno()
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        return sockets.is_readable(self._outlet, timeout)
+
+    def recv(self) -> Any:
+        return self._queue._get(None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Reader) and other._queue is self._queue
+
+    def __hash__(self) -> int:
+        return id(self._queue)
+
+
+class SimpleQueue(_BaseQueue[_T]):
+    def __init__(self, *, ctx: object = None) -> None:
+        super().__init__(0, ctx)
+
+    def put(self, obj: _T) -> None:
+        self._put(obj, None)
+
+    def get(self) -> _T:
+        return self._get(None)
+
+
+class Queue(_BaseQueue[_T]):
+    """An item is pickled by `put` itself, so a failure raises there and later changes are safe."""
+
+    def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
+        super().__init__(maxsize, ctx)
+
+    def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
+        self._put(obj, timeout if block else 0)
+
+    def put_nowait(self, obj: _T) -> None:
+        self.put(obj, False)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> _T:
+        return self._get(timeout if block else 0)
+
+    def get_nowait(self) -> _T:
+        return self.get(False)
+
+    def qsize(self) -> int:
+        return self._size()
+
+    def full(self) -> bool:
+        return 0 < self._maxsize <= self._size()
+
+    def join_thread(self) -> None:
+        """Return once all that this process has put would survive its end."""
+        if self._direct:
+            self._hand_over()
+
+    def cancel_join_thread(self) -> None:
+        """Has nothing to cancel: a process never waits for a reader before it exits."""
+
+
+class JoinableQueue(Queue[_T]):
+    def task_done(self) -> None:
+        if self._direct and self._direct.ledger.unfinished() > 0:
+            self._direct.row[DONE] += 1
+        else:
+            self._call("task_done")
+
+    def join(self) -> None:
+        """Raises `WorkerLost` if the items that are left were taken by processes that ended."""
+        self._call("join")

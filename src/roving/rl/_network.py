@@ -180,6 +180,22 @@ class Network:
                 x += rng.normal(scale=STOCHASTIC_ACTION_STD, size=x.size)
         return self._to_action(x)
 
+    def see_and_act(self, rng: np.random.Generator | None) -> Callable[[Any, int], Any]:
+        """Both as one function of an observation and a slot, good until the next `load`."""
+        slots, rows, to_action = self._slots, self._rows, self._to_action
+        weigh, _, activate, output = self._layers[0]
+
+        def linear(observation: Any, slot: int) -> Any:
+            slots[slot][...] = observation
+            return to_action(weigh(rows[slot], output))
+
+        def general(observation: Any, slot: int) -> Any:
+            self.see(observation, slot)
+            return self.act(slot, rng)
+
+        one_product = self._layers is self._folded and activate is None and rng is None
+        return linear if one_product and type(self._observations) is not Discrete else general
+
     def _normalise(self, slot: int) -> Vector:
         x: Vector = self._normalised
         np.subtract(self.seen[slot], self._mean, x)

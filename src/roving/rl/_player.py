@@ -77,7 +77,7 @@ class Player:
                 env.close()
 
     def _play(self, env: Env, seed: int, observe: bool, rng: np.random.Generator | None) -> Episode:
-        see, act, seen = self.network.see, self.network.act, self.network.seen
+        act, seen = self.network.see_and_act(rng), self.network.seen
         step, limit = without_bookkeeping(env).step, self._rules.episode_steps
         moments = Moments.empty(seen.shape[1])
         total, ended, self._steps = 0.0, False, 0
@@ -86,9 +86,8 @@ class Player:
             filled = 0
             try:
                 for slot in range(min(_BLOCK_STEPS, limit - self._steps)):
-                    see(observation, slot)
                     filled += 1
-                    observation, reward, terminated, truncated, _ = step(act(slot, rng))
+                    observation, reward, terminated, truncated, _ = step(act(observation, slot))
                     total += reward.item() if type(reward) is np.ndarray else float(reward)
                     # Beyond this bound, the squares in a standard deviation would overflow.
                     if not abs(total) < 1e100:
@@ -101,7 +100,7 @@ class Player:
                 self._steps += filled
             if observe:
                 moments = moments.merge(Moments.of(seen[:filled]))
-        see(observation, 0)
+        self.network.see(observation)
         self._check_seen(1)
         return Episode(total, self._steps, not ended, moments if observe else None)
 

@@ -31,7 +31,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
         "MountainCarContinuous": _ars(1e6, 0.2, 1.0, 16, 4, eval_every=5),
         "Pendulum": _ars(3e6, 0.5, 0.3, 16, 16, hidden=(16,), bias=True),
         "Ant": _ars(75e6, 0.015, 0.025, 60, 20, survival_bonus=1),
-        "HalfCheetah": _ars(6e6, 0.02, 0.03, 16, 4, eval_every=15),
+        "HalfCheetah": _ars(6e6, 0.02, 0.03, 16, 4, eval_every=20),
         "Hopper": _ars(5e6, 0.01, 0.025, 8, 4, survival_bonus=1),
         "Humanoid": _ars(250e6, 0.02, 0.0075, 230, 230, survival_bonus=5),
         "HumanoidStandup": _ars(20e6, 0.01, 0.0075, 16, 8),

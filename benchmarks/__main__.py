@@ -8,7 +8,7 @@ import platform
 import socket
 import sys
 
-SUITES = ("pool", "training", "learning")
+SUITES = ("pool", "messages", "training", "learning")
 PACKAGES = ("numpy", "gymnasium", "mujoco", "ray", "evotorch", "torch")
 ISOLATED = "BENCHMARKS_ISOLATED"
 

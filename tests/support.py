@@ -78,3 +78,17 @@ class Unloadable:
 
 def refuse_to_load():
     raise ImportError("this refuses to be unpickled")
+
+
+def start(target, *args):
+    import roving
+
+    process = roving.Process(target=target, args=args)
+    process.start()
+    return process
+
+
+def finish(*processes):
+    for process in processes:
+        process.join(PATIENCE)
+    assert [process.exitcode for process in processes] == [0] * len(processes)

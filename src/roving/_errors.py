@@ -1,6 +1,7 @@
 """Roving's errors. Each says what failed, shows the evidence and gives the next step."""
 
 import functools
+import sys
 from collections.abc import Iterable
 
 
@@ -32,6 +33,12 @@ def notice(message: str) -> None:
     import logging
 
     logging.getLogger("roving").warning(message)
+
+
+def trace(message: str) -> None:
+    """For the `roving` logger's debug level, which no one can have set without `logging`."""
+    if logging := sys.modules.get("logging"):
+        logging.getLogger("roving").debug(message)
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:

@@ -1,6 +1,7 @@
 """Fiber's spellings, so that its programs run with `import roving as fiber`."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -104,13 +105,11 @@ def _set_up_logging(values: Mapping[str, Any]) -> None:
         if not isinstance(level, int) and level.lower() not in levels:
             raise unknown("log_level", level, levels)
         logger.setLevel(level if isinstance(level, int) else levels[level.lower()])
-    if path and all(handler.name != path for handler in logger.handlers):
-        import sys
-
+    path = str(path or "stderr")
+    if all(handler.name != path for handler in logger.handlers):
+        stream = {"stdout": sys.stdout, "stderr": sys.stderr}.get(path)
         try:
-            new = (
-                logging.StreamHandler(sys.stdout) if path == "stdout" else logging.FileHandler(path)
-            )
+            new = logging.StreamHandler(stream) if stream else logging.FileHandler(path)
         except OSError as error:
             raise UsageError(f"Cannot open log_file {path}: {error.strerror}.") from None
         new.name = path

@@ -12,12 +12,18 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from roving._errors import UsageError
+
 VARIABLE = "ROVING_SWAP"
 _HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
 
 
 def environment(project: str, packages: Sequence[str]) -> dict[str, str]:
     """The variables under which any Python that starts, workers included, calls `install`."""
+    for package in packages:
+        if not all(part.isidentifier() for part in package.split(".")):
+            advice = package.replace("-", "_")
+            raise UsageError(f"--swap-in takes the name that is imported, such as {advice!r}.")
     search_path = filter(None, (_HOOK_FOLDER, os.environ.get("PYTHONPATH")))
     return {VARIABLE: json.dumps([project, packages]), "PYTHONPATH": os.pathsep.join(search_path)}
 

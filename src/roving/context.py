@@ -27,7 +27,6 @@ __all__ = [
     "BufferTooShort",
     "Process",
     "ProcessError",
-    "RovingContext",
     "TimeoutError",
 ]
 

@@ -20,10 +20,10 @@ try:
 except ImportError as error:
     raise RovingError("roving.joblib needs joblib: `pip install joblib`.") from error
 
-__all__ = ["RovingBackend"]
+__all__: list[str] = []
 
 
-class RovingBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     """Keywords given to `parallel_config`, such as `retries` or `gpu`, are passed to the `Pool`."""
 
     supports_retrieve_callback = True
@@ -42,7 +42,7 @@ class RovingBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         return n_jobs if n_jobs > 0 else max(1, cpu_count() + 1 + n_jobs)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **hints: Any) -> int:
-        """`hints` are about memory maps and temporary folders, which only joblib's own pools use."""
+        """`hints` are about memory maps and temporary folders, for joblib's own pools."""
         self.parallel, self._size = parallel, self.effective_n_jobs(n_jobs)
         return self._size
 
@@ -71,4 +71,4 @@ class RovingBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         self.terminate()
 
 
-register_parallel_backend("roving", RovingBackend)
+register_parallel_backend("roving", _Backend)

@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import operator
 import socket
+import threading
 import time
 import weakref
 from queue import Empty, Full
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from roving import _handover
 from roving._driver import loans
@@ -153,33 +154,44 @@ class _BaseQueue(Reference, Generic[_T]):
                 with contextlib.suppress(RovingError):  # The queue has ended with its maker.
                     self._exchange("hand_over", list(map(len, items)), parts=parts)
 
+    # Undocumented, but libraries use them: the standard library's own pool and executor do.
+
     @property
-    def _reader(self) -> _Reader:
-        return _Reader(self)
+    def _reader(self) -> _End:
+        return _End(self)
+
+    _writer = _reader
+
+    @property
+    def _rlock(self) -> threading.Lock:
+        """Its holder would keep readers from the middle of an item, and here there is none."""
+        return threading.Lock()
 
 
-class _Reader:
-    """Libraries wait on `queue._reader`, though the standard library does not document it."""
+class _End(NamedTuple):
+    """A queue in the shape of a pipe's end."""
 
-    def __init__(self, queue: _BaseQueue[Any]) -> None:
-        if queue._direct is None:
-            raise AttributeError("A queue has a `_reader` only on its maker's host. Use `get`.")
-        self._queue, self._outlet = queue, queue._direct.outlet
+    queue: _BaseQueue[Any]
 
     def fileno(self) -> int:
-        return self._outlet.fileno()
+        return self._outlet().fileno()
 
     def poll(self, timeout: float | None = 0.0) -> bool:
-        return sockets.is_readable(self._outlet, timeout)
+        return sockets.is_readable(self._outlet(), timeout)
 
     def recv(self) -> Any:
-        return self._queue._get(None)
+        return self.queue._get(None)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Reader) and other._queue is self._queue
+    def send(self, item: Any) -> None:
+        self.queue._put(item, None)
 
-    def __hash__(self) -> int:
-        return id(self._queue)
+    def close(self) -> None:
+        """Both directions share their sockets, which close when the queue is dropped."""
+
+    def _outlet(self) -> socket.socket:
+        if self.queue._direct is None:
+            raise RovingError("A queue can be waited on only on its maker's host. Use `get`.")
+        return self.queue._direct.outlet
 
 
 class SimpleQueue(_BaseQueue[_T]):

@@ -11,7 +11,7 @@ from multiprocessing.sharedctypes import typecode_to_type  # type: ignore[attr-d
 from typing import Any, Generic, TypeVar
 
 from roving._errors import RovingError
-from roving._hosted.views import NO_VIEW, Block, Remote, view
+from roving._hosted.views import NO_VIEW, Block, Remote, by_own_recipe, view
 from roving._wire.by_value import Handle
 from roving.context import check_context
 from roving.synchronize import RLock
@@ -125,7 +125,7 @@ class SynchronizedBase(Handle):
             setattr(self._obj, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._obj, self._lock)
+        return type(self), (by_own_recipe(self._obj), self._lock)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} wrapper for {self._obj!r}>"

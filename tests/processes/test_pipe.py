@@ -6,16 +6,10 @@ import threading
 
 import numpy as np
 import pytest
-from support import Unpicklable, die, wait_for_file
+from support import Unpicklable, die, start, wait_for_file
 
 import roving
 from roving.connection import wait
-
-
-def start(target, *args):
-    process = roving.Process(target=target, args=args)
-    process.start()
-    return process
 
 
 def echo(connection, unused=None):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from roving._driver.children import Ending, Launch
 from roving._driver.node import here
+from roving._errors import trace
 
 
 class Worker:
@@ -18,6 +19,7 @@ class Worker:
         self.send_signal: Callable[[int], None] = lambda number: None
         self._ended = threading.Event()
         self._callbacks: list[Callable[[], object]] = []
+        trace(f"{title} is starting.")
 
     def __str__(self) -> str:
         return self.title if self.pid is None else f"{self.title} (pid {self.pid} on {self.host})"
@@ -41,6 +43,7 @@ class Worker:
     def end(self, ending: Ending) -> None:
         if self.ending is None:
             self.ending = ending
+            trace(self.obituary())
             self._call_back()
             self._ended.set()
 

@@ -66,6 +66,7 @@ class Broker(Memory):
     def close(self) -> None:
         super().close()
         self._sender.take_backlog()
+        del self._sender  # It refers back to this, which would keep the ledger's file open.
         loop.get().remove_reader(self._outlet)
         loop.get().remove_writer(self._inlet)
         self._inlet.close()
@@ -99,6 +100,8 @@ class Broker(Memory):
             tube.ring(self._outlet)
 
         def put_back() -> None:
+            if self._outlet.fileno() < 0:
+                return
             row = self._ledger.row(index)
             row[GOT] -= 1
             row[FORWARDED] -= 1

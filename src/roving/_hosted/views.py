@@ -36,6 +36,17 @@ def view(block: Block, kind: Any, offset: int = 0) -> Any:
     return shared
 
 
+class _Recipe:
+    def __init__(self, reduce: Any) -> None:
+        self.__reduce_ex__ = reduce  # type: ignore[method-assign]
+
+
+def by_own_recipe(shared: Any) -> Any:
+    """`multiprocessing`'s pickler takes every instance of a type that it has shared for its own."""
+    reduce = getattr(shared, "__dict__", {}).get("__reduce_ex__")
+    return _Recipe(reduce) if reduce else shared
+
+
 def _describe(kind: Any) -> Any:
     """Array types have no name to be pickled by."""
     return (_describe(kind._type_), kind._length_) if issubclass(kind, ctypes.Array) else kind

@@ -1,0 +1,113 @@
+"""Libraries that were written for `multiprocessing`, unchanged, on Roving."""
+
+import os
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import roving
+
+pytestmark = pytest.mark.timeout(600)
+ACROSS_HOSTS = os.environ.get("ROVING_SUPERVISED") == "1"
+
+PPO = """
+import sys
+import roving, torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    options = {"start_method": sys.argv[1] or None}
+    envs = make_vec_env("CartPole-v1", 2, seed=0, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options)
+    assert [type(process) for process in envs.processes] == [roving.Process] * 2
+    model = PPO("MlpPolicy", envs, n_steps=512, seed=0, device="cpu").learn(12_000)
+    print(evaluate_policy(model, envs, n_eval_episodes=10)[0])
+    envs.close()
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "start_method"),
+    [
+        (["-m", "roving", "run", "--swap-in", "stable_baselines3", sys.executable], ""),
+        ([], "roving"),
+    ],
+    ids=["import swapped", "start method"],
+)
+def test_stable_baselines3_learns_cartpole(tmp_path, launcher, start_method):
+    (tmp_path / "ppo.py").write_text(PPO)
+    command = [sys.executable, *launcher, "ppo.py", start_method]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) >= 200  # An untrained policy scores about 20.
+
+
+MAKERS = [lambda: gym.make("CartPole-v1")] * 2
+
+
+def play(envs):
+    envs.action_space.seed(0)
+    seen = [envs.reset(seed=0)[0]]
+    seen += (envs.step(envs.action_space.sample())[0] for _ in range(200))
+    envs.close()
+    return np.array(seen)
+
+
+def test_gymnasiums_async_vector_env_gives_the_steps_of_the_sync_one():
+    envs = gym.vector.AsyncVectorEnv(MAKERS, context="roving", shared_memory=False)
+    assert {type(process) for process in envs.processes} == {roving.Process}
+    assert (play(envs) == play(gym.vector.SyncVectorEnv(MAKERS))).all()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_gymnasiums_shared_memory_works_on_one_host_and_is_refused_between_hosts():
+    envs = gym.vector.AsyncVectorEnv(MAKERS, context="roving")
+    if ACROSS_HOSTS:
+        with pytest.raises(roving.RovingError, match="pass shared_memory=False"):
+            envs.reset()
+        envs.close(terminate=True)
+    else:
+        assert (play(envs) == play(gym.vector.SyncVectorEnv(MAKERS))).all()
+
+
+def test_scikit_learn_searches_through_joblib():
+    import joblib
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.svm import SVC
+
+    import roving.joblib
+
+    def search():
+        scoring = {
+            "accuracy": "accuracy",
+            "in_worker": lambda *_: "PoolWorker" in roving.current_process().name,
+        }
+        grid = GridSearchCV(SVC(), {"C": [0.1, 1, 10]}, cv=3, scoring=scoring, refit=False)
+        return grid.fit(*load_digits(return_X_y=True)).cv_results_
+
+    with joblib.parallel_config(backend="roving", n_jobs=2):
+        results = search()
+    assert list(results["mean_test_in_worker"]) == [1, 1, 1]
+    assert list(results["mean_test_accuracy"]) == list(search()["mean_test_accuracy"])
+
+
+def test_a_shared_tensor_is_never_silently_copied():
+    import torch
+
+    plain, shared = torch.zeros(3), torch.zeros(3).share_memory_()
+    with roving.Pool(1) as pool:
+        assert pool.apply(plain.add_, (1,)).tolist() == [1, 1, 1]
+        assert not plain.is_shared()
+        if ACROSS_HOSTS:
+            with pytest.raises(roving.RovingError, match=r"torch.Tensor belongs to one host"):
+                pool.apply(lambda: shared.add_(1).sum().item())
+        else:
+            pool.apply(lambda: shared.add_(1).sum().item())
+            assert shared.tolist() == [1, 1, 1]

@@ -1,0 +1,246 @@
+import os
+import queue
+import signal
+import threading
+
+import numpy as np
+import pytest
+from support import (
+    Unpicklable,
+    announce_and_block,
+    announced_pid,
+    die,
+    finish,
+    start,
+    wait_until,
+)
+
+import roving
+from roving._hosted import reference, tube
+
+MANY = 5000  # more than a socket's buffer holds
+
+
+def put_all(items, source, count):
+    for index in range(count):
+        items.put((source, index))
+
+
+def move(source, sink):
+    for item in iter(source.get, None):
+        sink.put(item)
+
+
+@pytest.mark.parametrize("make", [roving.Queue, roving.SimpleQueue, lambda: roving.Queue(3)])
+def test_each_item_reaches_exactly_one_reader(make):
+    work, done = make(), roving.Queue()
+    writers = [start(put_all, work, source, 400) for source in "ab"]
+    readers = [start(move, work, done) for _ in range(2)]
+    received = [done.get() for _ in range(800)]
+    for _ in readers:
+        work.put(None)
+    finish(*writers, *readers)
+    assert sorted(received) == [(source, index) for source in "ab" for index in range(400)]
+    assert work.empty()
+
+
+def test_a_writer_can_be_joined_before_its_items_are_read():
+    items = roving.Queue()
+    finish(start(put_all, items, "a", MANY))
+    assert items.qsize() == MANY
+    assert [items.get_nowait()[1] for _ in range(MANY)] == list(range(MANY))
+    with pytest.raises(queue.Empty):
+        items.get_nowait()
+
+
+def test_what_tasks_put_keeps_its_order_and_outlives_their_pool():
+    items = roving.Queue()
+    with roving.Pool(1) as pool:
+        pool.starmap(put_all, [(items, source, MANY // 2) for source in range(3)], chunksize=1)
+    expected = [(source, index) for source in range(3) for index in range(MANY // 2)]
+    assert [items.get(timeout=60) for _ in expected] == expected
+
+
+def test_large_items_are_copied_by_put():
+    def put_arrays(items):
+        array = np.zeros(50_000)
+        for index in range(1000):
+            array[:] = index
+            items.put(array)
+
+    items = roving.Queue()
+    finish(start(put_arrays, items))
+    assert [items.get()[-1] for _ in range(1000)] == list(range(1000))
+
+
+def try_the_limits(items):
+    with pytest.raises(queue.Empty):
+        items.get(timeout=0.01)
+    items.put(1)
+    items.put_nowait(2)
+    assert (items.full(), items.empty(), items.qsize()) == (True, False, 2)
+    for put in (items.put_nowait, lambda item: items.put(item, timeout=0.01)):
+        with pytest.raises(queue.Full):
+            put(3)
+    assert items.get() == 1
+    with pytest.raises(TypeError, match="refuses to be pickled"):
+        items.put(Unpicklable())
+    items.put(4)
+    items.close()
+    with pytest.raises(ValueError, match="is closed"):
+        items.put(5)
+
+
+def test_bounds_timeouts_and_closing():
+    items = roving.Queue(2)
+    finish(start(try_the_limits, items))
+    assert [items.get(), items.get()] == [2, 4]
+
+
+def test_a_reader_that_is_not_asking_is_given_nothing(tmp_path):
+    def get_one_then_idle(items):
+        items.get()
+        announce_and_block(tmp_path / "pid")
+
+    items = roving.Queue()
+    put_all(items, "a", 3)
+    process = start(get_one_then_idle, items)
+    announced_pid(tmp_path / "pid")
+    assert [items.get_nowait(), items.get_nowait()] == [("a", 1), ("a", 2)]
+    process.kill()
+
+
+def test_killing_readers_and_writers_never_jams_a_bounded_queue():
+    items, running = roving.Queue(1), roving.Semaphore(0)
+
+    def write():
+        running.release()
+        while True:
+            items.put(bytes(100_000))
+
+    def read():
+        running.release()
+        while True:
+            assert items.get() == bytes(100_000)
+
+    for _ in range(4):
+        processes = start(write), start(read)
+        for _ in processes:
+            running.acquire()
+        for process in processes:
+            process.kill()
+            process.join()
+            assert process.exitcode == -signal.SIGKILL
+    writer = start(items.put, "last")
+    assert set(iter(lambda: items.get(timeout=60), "last")) <= {bytes(100_000)}
+    finish(writer)
+
+
+@pytest.mark.one_pass
+def test_a_reader_killed_between_taking_and_counting_frees_its_place(direct):
+    items = roving.Queue(1)
+    items.put("taken")
+    start(lambda: (tube.take(items._direct.outlet, 0), die())).join()
+    items.put("next", timeout=60)
+    assert items.get() == "next"
+
+
+@pytest.mark.one_pass
+def test_an_item_on_its_way_to_an_interrupted_reader_is_put_back(supervised):
+    def get_and_be_interrupted(items):
+        def interrupt(data):
+            raise KeyboardInterrupt
+
+        real = reference.marshal
+        reference.marshal = type("Interrupting", (), {"loads": interrupt, "dumps": real.dumps})
+        with pytest.raises(KeyboardInterrupt):
+            items.get()
+        reference.marshal = real
+
+    items = roving.Queue()
+    items.put("precious")
+    finish(start(get_and_be_interrupted, items))
+    assert items.get(timeout=60) == "precious"
+    assert items.qsize() == 0
+
+
+def consume(work, seen):
+    for item in iter(work.get, None):
+        seen.put(item)
+        work.task_done()
+
+
+def test_join_returns_when_every_item_is_done():
+    work, seen = roving.JoinableQueue(), roving.Queue()
+    put_all(work, "a", 50)
+    consumers = [start(consume, work, seen) for _ in range(2)]
+    work.join()
+    assert seen.qsize() == 50
+    with pytest.raises(ValueError, match="too many times"):
+        work.task_done()
+    for _ in consumers:
+        work.put(None)
+    finish(*consumers)
+
+
+def test_join_names_a_consumer_that_died_with_an_item():
+    work = roving.JoinableQueue()
+    work.put(1)
+    process = start(lambda: (work.get(), die()))
+    with pytest.raises(roving.WorkerLost, match=rf"{process.name} .* without calling `task_done"):
+        work.join()
+
+
+def test_objects_travel_through_each_other():
+    def unwrap(outer):
+        inner, lock, pipe = outer.get()
+        with lock:
+            inner.get().value = pipe.recv()
+
+    outer, inner, value = roving.Queue(), roving.SimpleQueue(), roving.Value("i")
+    here, there = roving.Pipe()
+    inner.put(value)
+    outer.put((inner, roving.Lock(), there))  # Nothing here holds the lock but its pickle.
+    del inner
+    here.send(7)
+    finish(start(unwrap, outer))
+    assert value.value == 7
+
+
+def test_an_object_that_outlives_its_maker_says_so():
+    def make(answers, done):
+        answers.put(roving.Lock())
+        done.wait()
+
+    answers, done = roving.Queue(), roving.Event()
+    maker = start(make, answers, done)
+    lock = answers.get()
+    assert lock.acquire()
+    done.set()
+    finish(maker)
+    with pytest.raises(roving.RovingError, match=rf"Lock lives in {maker.name} .* has ended"):
+        lock.release()
+
+
+def test_threads_share_a_queue_in_one_process():
+    items = roving.Queue(5)
+    threads = [threading.Thread(target=put_all, args=(items, s, 500)) for s in range(4)]
+    for thread in threads:
+        thread.start()
+    assert len({items.get() for _ in range(2000)}) == 2000
+    for thread in threads:
+        thread.join()
+    assert items.qsize() == 0
+
+
+@pytest.mark.no_workers
+def test_dropped_objects_give_their_descriptors_back():
+    def use():
+        roving.Queue().put(roving.Value("i").value)
+        roving.Event().set()
+
+    use()
+    before = len(os.listdir("/dev/fd"))
+    for _ in range(50):
+        use()
+    wait_until(lambda: len(os.listdir("/dev/fd")) <= before, "descriptors to be closed")

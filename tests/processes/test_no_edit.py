@@ -1,0 +1,110 @@
+"""Programs written for `multiprocessing`, run on Roving without a change."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import roving
+
+
+def test_every_start_method_gives_roving(scripts):
+    source = """
+        import multiprocessing, roving as mp
+        contexts = {mp.get_context(m) for m in [None, *mp.get_all_start_methods()]}
+        print(contexts == {multiprocessing.get_context("roving")}, mp.get_start_method(True))
+        mp.set_start_method("spawn")
+        print(mp.get_start_method(), contexts.pop().Process is mp.Process)
+        try:
+            mp.set_start_method("fork")
+        except RuntimeError as error:
+            print(error)
+    """
+    assert scripts.output(source) == "True None\nspawn True\ncontext has already been set"
+    with pytest.raises(ValueError, match="Did you mean 'spawn'"):
+        roving.get_context("spwan")
+
+
+@pytest.mark.one_pass
+def test_the_standard_library_itself_can_use_the_start_method(direct, scripts):
+    source = """
+        import multiprocessing as mp, roving
+        from concurrent.futures import ProcessPoolExecutor
+        def put(items, connection):
+            items.put("queue")
+            connection.send("pipe")
+        if __name__ == "__main__":
+            with ProcessPoolExecutor(2, mp.get_context("roving")) as executor:
+                print(list(executor.map(abs, [-1, -2])))
+            mp.set_start_method("roving")
+            with mp.Pool(1) as pool:
+                print(pool.apply(lambda: "lambda"))
+            items, (here, there) = mp.Queue(), mp.Pipe()
+            process = mp.Process(target=put, args=(items, there))
+            process.start()
+            print(items.get(), here.recv())
+            process.join()
+    """
+    assert scripts.output(source) == "[1, 2]\nlambda\nqueue pipe"
+
+
+FILES = {
+    "main.py": """
+        import sys
+        import multiprocessing as mp
+        import multiprocessing.pool, multiprocessing.util
+        from multiprocessing import Pool
+        from multiprocessing.managers import BaseManager
+        from multiprocessing.reduction import ForkingPickler
+        import concurrent.futures.process, helper, installed
+
+        def who():
+            modules = mp, multiprocessing, helper.multiprocessing, installed.multiprocessing
+            return [m.__name__ for m in (*modules, concurrent.futures.process.mp)]
+
+        if __name__ == "__main__":
+            with Pool(1) as pool:
+                assert pool.apply(lambda: who()) == who()
+            assert multiprocessing.util.Finalize and BaseManager.__module__.startswith("roving")
+            print(*who(), sys.site_was_customized, sys.argv[1:])
+            sys.exit(7)
+    """,
+    "helper.py": "import multiprocessing",
+    "site-packages/installed.py": "import multiprocessing",
+    "site-packages/sitecustomize.py": "import sys; sys.site_was_customized = True",
+}
+
+
+def run(folder, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(folder / "site-packages")}
+    command = [sys.executable, "-m", "roving", "run", *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "installed"),
+    [(["--swap", "--"], "multiprocessing"), (["--swap", "--swap-in", "installed"], "roving")],
+)
+def test_swap_reaches_the_projects_modules_and_named_packages_alone(tmp_path, options, installed):
+    (tmp_path / "site-packages").mkdir()
+    for name, source in FILES.items():
+        (tmp_path / name).write_text(textwrap.dedent(source))
+    done = run(tmp_path, *options, sys.executable, "main.py", "--swap", "a b")
+    expected = f"roving roving roving {installed} multiprocessing True ['--swap', 'a b']\n"
+    assert (done.stderr, done.stdout, done.returncode) == ("", expected, 7)
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train.py"], "Cannot run 'train.py': No such file or directory. Try `python train.py`."),
+        (["--swap-in", "stable-baselines3", "true"], "such as 'stable_baselines3'."),
+    ],
+)
+def test_a_wrong_call_is_one_line(tmp_path, arguments, message):
+    done = run(tmp_path, *arguments)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert message in done.stderr

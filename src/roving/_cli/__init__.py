@@ -17,6 +17,7 @@ def main() -> None:
 
     from roving._cli.eval import evaluate
     from roving._cli.output import show_notices
+    from roving._cli.run import run
     from roving._cli.train import train
 
     app = typer.Typer(
@@ -29,6 +30,10 @@ def main() -> None:
     )
     app.command("train", no_args_is_help=True)(train)
     app.command("eval", no_args_is_help=True)(evaluate)
+    # Options after the command's first word are the command's own.
+    app.command("run", no_args_is_help=True, context_settings={"allow_interspersed_args": False})(
+        run
+    )
 
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
     sys.path.append(os.getcwd())

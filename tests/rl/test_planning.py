@@ -60,6 +60,7 @@ def test_values_are_read_as_people_write_them(key, given, expected):
         ({"env": "HalfCheeta-v5"}, "Did you mean 'HalfCheetah-v5'?"),
         ({"env": "cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
         ({"env": "Hopper-v9"}, "Did you mean 'Hopper-v5'?"),
+        ({"env": "Hopper-v3"}, "Did you mean 'Hopper-v5'?"),
         ({"env": "what is this?"}, "Unknown environment 'what is this?'"),
         ({"env": "absent_module:Walk-v0"}, "No module named 'absent_module'"),
         ({"env": "Blackjack-v1"}, "Blackjack-v1 has observations in Tuple("),

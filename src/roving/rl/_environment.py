@@ -80,6 +80,12 @@ def build(name: str, make: Callable[[], Env]) -> Env:
     except gymnasium.error.DependencyNotInstalled as error:
         raise RovingError(f"Environment {name} lacks a package: {error}") from error
     except Exception as error:
+        spec = gymnasium.registry.get(name)
+        if spec and (newest := _newest_id(spec)) != name:
+            raise UsageError(
+                f"Environment {name} is an old version that could not be built: {error} "
+                f"Did you mean {newest!r}?"
+            ) from error
         raise RovingError(
             f"Environment {name} could not be built: {summarise(error)}. "
             "Check that it can be built outside Roving."
@@ -121,17 +127,13 @@ def _find_spec(given: str) -> tuple[str, EnvSpec]:
         if version is None and env_id not in gymnasium.registry:
             env_id = get_env_id(namespace, task, find_highest_version(namespace, task))
     if env_id not in gymnasium.registry:
-        raise unknown("environment", env_id, _newest_ids())
+        raise unknown("environment", env_id, map(_newest_id, gymnasium.registry.values()))
     return module, gymnasium.registry[env_id]
 
 
-def _newest_ids() -> list[str]:
+def _newest_id(spec: EnvSpec) -> str:
     """Older versions are often registered only to say that they no longer work."""
-    return [
-        spec.id
-        for spec in gymnasium.registry.values()
-        if spec.version == find_highest_version(spec.namespace, spec.name)
-    ]
+    return get_env_id(spec.namespace, spec.name, find_highest_version(spec.namespace, spec.name))
 
 
 def _make_from_spec(module: str, spec: EnvSpec) -> Env:

@@ -14,7 +14,7 @@ from roving._errors import RovingError
 from roving._hosted.views import NO_VIEW, Block, Remote, by_own_recipe, view
 from roving._wire.by_value import Handle
 from roving.context import check_context
-from roving.synchronize import RLock
+from roving.synchronize import Lock, RLock
 
 __all__ = [
     "Array",
@@ -114,14 +114,17 @@ class SynchronizedBase(Handle):
     def __exit__(self, *exc_info: object) -> None:
         self._lock.__exit__(*exc_info)
 
+    def _guard(self) -> Any:
+        return self._lock._for_one_access() if isinstance(self._lock, Lock) else self._lock
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        with self._lock:
+        with self._guard():
             return getattr(self._obj, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        with self._lock:
+        with self._guard():
             setattr(self._obj, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -140,11 +143,11 @@ class SynchronizedArray(SynchronizedBase, Generic[_T]):
         return len(self._obj)
 
     def __getitem__(self, index: Any) -> Any:
-        with self._lock:
+        with self._guard():
             return self._obj[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        with self._lock:
+        with self._guard():
             self._obj[index] = value
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import threading
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from roving._errors import LockAbandoned
@@ -62,8 +63,8 @@ class _Permits(Reference):
     def __repr__(self) -> str:
         return f"<roving.{type(self).__name__} of {self._maker}>"
 
-    def _acquire(self, timeout: float | None, will_return: bool) -> bool:
-        return bool(self._call("acquire", will_return, timeout=timeout))
+    def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
+        return bool(self._call("acquire", will_return, once, timeout=timeout))
 
     def _release(self, is_return: bool) -> None:
         self._call("release", is_return)
@@ -97,11 +98,20 @@ class Lock(_Permits):
         self._owner: int | None = None
         self._depth = 0
 
+    @contextlib.contextmanager
+    def _for_one_access(self) -> Iterator[None]:
+        """Held so, the lock is released if this process dies, and not abandoned."""
+        self._acquire(None, True, once=True)
+        try:
+            yield
+        finally:
+            self.release()
+
     def _is_mine(self) -> bool:
         return self._owner == threading.get_ident()
 
-    def _acquire(self, timeout: float | None, will_return: bool) -> bool:
-        if not super()._acquire(timeout, True):
+    def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
+        if not super()._acquire(timeout, True, once):
             return False
         self._owner, self._depth = threading.get_ident(), 1
         _held.add(self)
@@ -118,9 +128,9 @@ _held: set[Lock] = set()
 
 
 class RLock(Lock):
-    def _acquire(self, timeout: float | None, will_return: bool) -> bool:
+    def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
         if not self._is_mine():
-            return super()._acquire(timeout, will_return)
+            return super()._acquire(timeout, will_return, once)
         self._depth += 1
         return True
 

@@ -24,6 +24,23 @@ def test_a_counter_loses_no_update(pool):
     assert counter.value == 200
 
 
+def test_a_process_killed_while_it_polls_a_value_does_not_abandon_it():
+    def poll(flag, polling):
+        polling.set()
+        while not flag.value:
+            pass
+
+    flag = roving.Value("b", 0)
+    for _ in range(5):
+        polling = roving.Event()
+        process = start(poll, flag, polling)
+        polling.wait()
+        assert flag.value == 0
+        process.kill()
+        process.join()
+        assert flag.value == 0
+
+
 class Point(ctypes.Structure):
     _fields_ = (("x", ctypes.c_double), ("tags", ctypes.c_int * 2), ("name", ctypes.c_char * 4))
 

@@ -144,7 +144,8 @@ def test_a_task_that_keeps_killing_is_named_and_its_batch_mates_succeed(tmp_path
         with pytest.raises(roving.WorkerLost, match=r"<lambda>\(150\) lost its worker 2 times"):
             next(results)
         assert list(results) == list(range(151, 300))
-    assert (tmp_path / "log").read_text() == "xxx"  # once in its batch, uncharged; twice alone
+    # Twice alone; and once before that, uncharged, unless its batch-mates had been handed back.
+    assert (tmp_path / "log").read_text() in ("xxx", "xx")
 
 
 def segfault():

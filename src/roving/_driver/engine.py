@@ -36,7 +36,6 @@ class Engine:
         done.wait(_SHUTDOWN_SECONDS)
 
     def _run(self) -> None:
-        loop.leave_signals_to_main_thread()
         next_look = 0.0
         while True:
             try:

@@ -6,7 +6,6 @@ It starts on first use, so a worker that only runs tasks has none and never impo
 from __future__ import annotations
 
 import os
-import signal
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
@@ -37,19 +36,9 @@ def get() -> asyncio.AbstractEventLoop:
                 import asyncio
 
                 loop = asyncio.SelectorEventLoop()
-                threading.Thread(target=_run, args=(loop,), name="roving-io", daemon=True).start()
+                threading.Thread(target=loop.run_forever, name="roving-io", daemon=True).start()
                 _loop = loop
     return _loop
-
-
-def _run(loop: asyncio.AbstractEventLoop) -> None:
-    leave_signals_to_main_thread()
-    loop.run_forever()
-
-
-def leave_signals_to_main_thread() -> None:
-    """A signal that another thread takes does not wake the main one from a wait."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGALRM})
 
 
 def call(function: Callable[..., object], *args: object) -> None:

@@ -16,9 +16,11 @@ class Permits(Hosted):
     def __init__(self, kind: str, value: int, limit: int | None) -> None:
         self._kind, self._value, self._limit = kind, value, limit
         self._owed: Counter[Holder] = Counter()
+        self._forgiven: Holder | None = None
         super().__init__()
 
-    def do_acquire(self, call: Call, will_return: bool) -> Any:
+    def do_acquire(self, call: Call, will_return: bool, for_one_access: bool) -> Any:
+        """A lock that was taken for one access guards nothing that its holder could half change."""
         if not self._value:
             if self._owed and all(holder.gone for holder in self._owed):
                 raise Refusal(
@@ -28,6 +30,7 @@ class Permits(Hosted):
                 )
             return WAIT
         self._value -= 1
+        self._forgiven = call.holder if for_one_access else None
         if will_return:
             self._owed[call.holder] += 1
         call.undo = lambda: self.do_release(call, will_return)
@@ -37,6 +40,7 @@ class Permits(Hosted):
         if self._value == self._limit:
             raise Refusal("ValueError", "semaphore or lock released too many times")
         self._value += 1
+        self._forgiven = None
         # One process may release what another acquired, and so settle a dead holder's debt.
         debtors = sorted(
             self._owed, key=lambda holder: (holder is not call.holder, not holder.gone)
@@ -49,6 +53,10 @@ class Permits(Hosted):
         if abandoned:
             self.do_release(call, True)
         return abandoned
+
+    def part_with(self, holder: Holder) -> None:
+        if holder is self._forgiven:
+            self.do_release(Call(holder, ()), True)
 
     def do_value(self, call: Call) -> int:
         return self._value

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from roving._driver import loop
 from roving._wire.frames import size_of, snapshot
 from roving.pool._bulk import Bulk
 from roving.pool._results import refuse_to_wait_in_callback
@@ -59,6 +58,7 @@ class IMapIterator(Call, Generic[_T]):
         self._bytes_in = self._bytes_out = 0
         self._input_ended = self._unbounded = False
         self._abandoned: BaseException | None = None
+        self._resize_window()
 
     def __iter__(self) -> Self:
         return self
@@ -106,7 +106,6 @@ class IMapIterator(Call, Generic[_T]):
             self._room.notify()
 
     def _feed(self, iterable: Iterable[Any]) -> None:
-        loop.leave_signals_to_main_thread()
         # A generator may fill one buffer again and again.
         must_copy = not isinstance(iterable, Sequence)
         try:
@@ -132,25 +131,30 @@ class IMapIterator(Call, Generic[_T]):
         with contextlib.suppress(Exception):  # The scheduler tries again, and reports it.
             parts = chunk.pack()
             self._bytes_in = size_of(parts) // len(chunk.items)
+            if self._bytes_in * self._window > MOST_BYTES_AHEAD:
+                self._resize_window()
             chunk.packed = snapshot(parts) if must_copy else parts
 
     def _wait_for_room(self) -> bool:
-        least = 2 * self._scheduler.crew.size * self._chunksize
-        while self._fed - self._consumed >= least and not (self._unbounded or self._abandoned):
-            # Until a result has come, nothing is known of their size.
-            affordable = self._bytes_out and MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
-            window = max(least, min(affordable, MOST_TASKS_AHEAD))
-            if self._fed - self._consumed < window:
-                break
+        if self._fed - self._consumed >= self._window:
             with self._lock:
-                self._resume_at = self._fed - window * 3 // 4
-                if self._consumed < self._resume_at and not (self._unbounded or self._abandoned):
+                while not (self._unbounded or self._abandoned):
+                    self._resume_at = self._fed - self._window * 3 // 4
+                    if self._consumed >= self._resume_at:
+                        break
                     self._room.wait()
         return not self._abandoned
+
+    def _resize_window(self) -> None:
+        least = 2 * self._scheduler.crew.size * self._chunksize
+        # Until a result has come, nothing is known of their size.
+        affordable = self._bytes_out and MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
+        self._window = max(least, min(affordable, MOST_TASKS_AHEAD))
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
         is_first = not self._bytes_out
         self._bytes_out = size // len(values) + 1
+        self._resize_window()
         self._store(start, values, wake_feeder=is_first)
 
     def _fail(self, start: int, count: int, error: BaseException) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from roving._driver import loans, loop
+from roving._driver import loans
 from roving._errors import RovingError
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
@@ -175,7 +175,6 @@ class Scheduler:
     # For the pool's thread.
 
     def _run(self) -> None:
-        loop.leave_signals_to_main_thread()
         try:
             while not self.error and not self._step():
                 pass

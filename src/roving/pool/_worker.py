@@ -13,7 +13,7 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 from roving import _handover
-from roving._driver import loans, loop, shares
+from roving._driver import loans, shares
 from roving._driver.channel import Channel
 from roving._driver.node import Endpoint, here
 from roving._wire.exceptions import PackedError, pack_error
@@ -100,8 +100,6 @@ class _Runner:
                     self._outcomes.append((count, pack_error(error), PLAIN, None))
                 else:
                     self._run_items(loaded[index], style, stops_at_error)
-            if _handover.pending:  # The pool may be terminated as soon as it has this reply.
-                _handover.finish()
             self._reply(0, finished=True)
 
     def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
@@ -150,6 +148,8 @@ class _Runner:
         self._outcomes.append((len(values), None, snapshot(parts) if more_to_run else parts, None))
 
     def _reply(self, handed_back: int, finished: bool) -> None:
+        if _handover.pending:  # The pool may be terminated as soon as it has this reply.
+            _handover.finish()
         outcomes, self._outcomes = self._outcomes, []
         self._watched = False
         reply = pack((outcomes, handed_back, time.perf_counter() - self._began, finished))
@@ -166,7 +166,6 @@ class _Runner:
             self._watching.set()
 
     def _hand_back(self) -> None:
-        loop.leave_signals_to_main_thread()
         while self._watching.wait():
             time.sleep(OVERDUE_SECONDS)
             with self._lock:

@@ -13,8 +13,9 @@ os.register_at_fork(after_in_child=pending.clear)
 
 
 def add(work: Callable[[], None]) -> None:
+    if not pending:
+        _finish_at_exit(os.getpid())
     pending.add(work)
-    _finish_at_exit(os.getpid())
 
 
 @functools.cache

@@ -6,6 +6,7 @@ On the host of a queue's maker, processes read and write it directly. Others cal
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import socket
 import threading
@@ -19,7 +20,7 @@ from roving._driver import loans
 from roving._errors import RovingError
 from roving._hosted import primitives, tube
 from roving._hosted.broker import Broker
-from roving._hosted.ledger import DONE, FORWARDED, GOT, HANDED_OVER, PUT, SENT, Ledger
+from roving._hosted.ledger import DONE, GOT, PUT, SENT, WAITING, Ledger
 from roving._hosted.reference import Reference
 from roving._wire import sockets
 from roving._wire.frames import Parts
@@ -39,27 +40,26 @@ class _Direct:
         shared = primitives.map_granted(fds)
         assert shared
         self.ledger = Ledger(shared)
-        self.row = row = self.ledger.row(index)
+        self.row = self.ledger.row(index)
         self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
         weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
-
-        def count(tag: int) -> None:
-            row[SENT] += 1
-
-        # What was handed over goes first.
-        self.sender = tube.Sender(self.inlet, count, lambda: row[HANDED_OVER] == row[FORWARDED])
+        self.sender = tube.Sender(self.inlet, SENT)
 
     def reserve(self, limit: int, timeout: float | None) -> bool:
-        deadline = _deadline(timeout)
-        while not self.ledger.reserve(self.row, limit):
-            if (left := deadline - time.monotonic()) <= 0:
-                return False
-            tube.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
+        if self.ledger.reserve(self.row, limit):
+            return True
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.row[WAITING] += 1
+        try:
+            while self.ledger.size() >= limit or not self.ledger.reserve(self.row, limit):
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                tube.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
+        finally:
+            self.row[WAITING] -= 1
         return True
 
-    def take(self, timeout: float | None) -> Parts | None:
-        if timeout is None:
-            return tube.take(self.outlet, 0)
+    def take_within(self, timeout: float) -> Parts | None:
         deadline = time.monotonic() + timeout
         while True:
             try:
@@ -76,10 +76,6 @@ class _Direct:
 def _close(*socks: socket.socket) -> None:
     for sock in socks:
         sock.close()
-
-
-def _deadline(timeout: float | None) -> float:
-    return float("inf") if timeout is None else time.monotonic() + timeout
 
 
 class _BaseQueue(Reference, Generic[_T]):
@@ -102,7 +98,8 @@ class _BaseQueue(Reference, Generic[_T]):
         self._closed = True
 
     def _size(self) -> int:
-        return self._direct.ledger.size() if self._direct else int(self._call("counts")[0])
+        size: int = self._direct.ledger.size() if self._direct else self._call("size")
+        return max(0, min(size, self._maxsize or size))  # A claim may be about to be withdrawn.
 
     def _put(self, item: _T, timeout: float | None) -> None:
         if self._closed:
@@ -118,7 +115,7 @@ class _BaseQueue(Reference, Generic[_T]):
         elif accepted := not limit or direct.reserve(limit, timeout):
             direct.row[PUT] += not limit
             try:
-                if not direct.sender.send(parts):
+                if not direct.sender.send(parts, direct.row):
                     _handover.add(self._hand_over)
             except BaseException:
                 direct.row[PUT] -= 1
@@ -135,9 +132,10 @@ class _BaseQueue(Reference, Generic[_T]):
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
         if direct := self._direct:
-            if parts := direct.take(timeout):
+            parts = tube.take(direct.outlet, 0) if timeout is None else direct.take_within(timeout)
+            if parts:
                 direct.row[GOT] += 1
-                if self._maxsize:
+                if self._maxsize and direct.ledger.total(WAITING):
                     tube.ring(direct.outlet)
         else:
             parts = self._exchange("get", self._maxsize, timeout=timeout)[1]

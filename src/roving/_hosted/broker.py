@@ -10,7 +10,7 @@ from roving._driver import loop
 from roving._errors import notice
 from roving._hosted import ledger, tube
 from roving._hosted.host import WAIT, Call, Holder, Refusal
-from roving._hosted.ledger import DONE, FORWARDED, GOT, HANDED_OVER, PUT, SENT
+from roving._hosted.ledger import DONE, FORWARDED, GOT, HANDED_OVER, PUT, SENT, WAITING
 from roving._hosted.primitives import Memory
 from roving._wire import sockets
 from roving._wire.frames import Parts
@@ -28,7 +28,7 @@ class Broker(Memory):
         super().__init__(ledger.SIZE)
         self._ledger = ledger.Ledger(self._bytes)
         self._inlet, self._outlet = sockets.datagram_pair(tube.BUFFER_BYTES)
-        self._sender = tube.Sender(self._inlet, self._count_forwarded, lambda: True)
+        self._sender = tube.Sender(self._inlet, FORWARDED)
         self._rows: dict[Holder, int] = {}
         self._unfinished_before: dict[Holder, int] = {}
         self._free_rows: list[int] = []
@@ -50,6 +50,7 @@ class Broker(Memory):
 
     def part_with(self, holder: Holder) -> None:
         row = self._row(holder)
+        row[WAITING] = 0
         if lost := row[PUT] - row[SENT] - row[HANDED_OVER]:
             row[PUT] -= lost
             if lost > 1:  # One may just be the `put` that it was killed in.
@@ -66,7 +67,6 @@ class Broker(Memory):
     def close(self) -> None:
         super().close()
         self._sender.take_backlog()
-        del self._sender  # It refers back to this, which would keep the ledger's file open.
         loop.get().remove_reader(self._outlet)
         loop.get().remove_writer(self._inlet)
         self._inlet.close()
@@ -86,7 +86,7 @@ class Broker(Memory):
         self._row(call.holder)[HANDED_OVER] += len(lengths)
         parts = iter(call.parts)
         for length in lengths:
-            self._sender.send(_own(list(itertools.islice(parts, length))), self._rows[call.holder])
+            self._sender.send(_own(list(itertools.islice(parts, length))), self._row(call.holder))
 
     def do_get(self, call: Call, limit: int) -> Any:
         try:
@@ -94,24 +94,23 @@ class Broker(Memory):
         except BlockingIOError:
             loop.get().add_reader(self._outlet, self._on_item)
             return WAIT
-        index = self._rows[call.holder]
-        self._ledger.row(index)[GOT] += 1
-        if limit:
+        row = self._row(call.holder)
+        row[GOT] += 1
+        if limit and self._ledger.total(WAITING):
             tube.ring(self._outlet)
 
         def put_back() -> None:
             if self._outlet.fileno() < 0:
                 return
-            row = self._ledger.row(index)
             row[GOT] -= 1
             row[FORWARDED] -= 1
-            self._sender.send(item, index)
+            self._sender.send(item, row)
 
         call.reply_parts, call.undo = item, put_back
         return True
 
-    def do_counts(self, call: Call) -> tuple[int, int]:
-        return self._ledger.size(), self._ledger.unfinished()
+    def do_size(self, call: Call) -> int:
+        return self._ledger.size()
 
     def do_task_done(self, call: Call) -> None:
         if self._ledger.unfinished() <= 0:
@@ -143,10 +142,10 @@ class Broker(Memory):
         if not self._ledger.on_their_way():
             counts = self._ledger.size(), self._ledger.total(PUT)
             missing = None if sockets.is_readable(self._outlet) else counts
-        if missing and missing[0] and missing == missing_before:
+        if missing and missing[0] > 0 and missing == missing_before:
             self._ledger.row(index)[GOT] += 1
             self._owed[title] = self._owed.get(title, 0) + 1
-        elif not missing or missing[0]:
+        elif not missing or missing[0] > 0:
             loop.get().call_later(_SECONDS_BETWEEN_AUDITS, self._audit, index, title, missing)
             return
         self._free_rows.append(index)
@@ -159,9 +158,6 @@ class Broker(Memory):
 
     def _is_settled(self, index: int) -> bool:
         return self._ledger.row(index)[HANDED_OVER] == self._ledger.row(index)[FORWARDED]
-
-    def _count_forwarded(self, index: int) -> None:
-        self._ledger.row(index)[FORWARDED] += 1
 
     def _on_item(self) -> None:
         loop.get().remove_reader(self._outlet)

@@ -7,8 +7,11 @@ lock is needed, and there is none for a process to die or be stopped with.
 import mmap
 import threading
 
-PUT, SENT, HANDED_OVER, FORWARDED, GOT, DONE = range(6)
-"""An item that is put is then sent, or is handed over to the maker, who forwards it."""
+PUT, SENT, HANDED_OVER, FORWARDED, GOT, DONE, WAITING = range(7)
+"""An item that is put is then sent, or is handed over to the maker, who forwards it.
+
+WAITING counts a process's threads that wait for room.
+"""
 
 _COLUMNS = 8  # a cache line
 MOST_ROWS = 1 << 16
@@ -34,7 +37,10 @@ class Ledger:
     # What leaves is read before what enters, so a race can only make these too high.
 
     def size(self) -> int:
-        return max(0, -self.total(GOT) + self.total(PUT))
+        cells = self._cells
+        end = (cells[0] + 1) * _COLUMNS
+        got = sum(cells[_COLUMNS + GOT : end : _COLUMNS])
+        return sum(cells[_COLUMNS + PUT : end : _COLUMNS]) - got
 
     def unfinished(self) -> int:
         return -self.total(DONE) + self.total(PUT)
@@ -45,10 +51,11 @@ class Ledger:
 
     def reserve(self, row: memoryview, limit: int) -> bool:
         """Count one more item, unless that would make more than `limit`."""
-        while self.size() < limit:
+        while True:
             with _fence:  # Leaving it publishes the claim before the others' are read.
                 row[PUT] += 1
             if self.size() <= limit:
                 return True
             row[PUT] -= 1
-        return False
+            if self.size() >= limit:  # Otherwise two claims met, and both were withdrawn.
+                return False

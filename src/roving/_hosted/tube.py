@@ -10,9 +10,9 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
 
 from roving._driver import loop
+from roving._hosted.ledger import FORWARDED, HANDED_OVER, SENT
 from roving._wire import frames, memory, sockets
 from roving._wire.frames import Parts
 from roving._wire.sockets import DONT_WAIT
@@ -21,6 +21,7 @@ BUFFER_BYTES = 1 << 20
 LARGEST_DATAGRAM = 32 << 10
 _IN_FILE = struct.Struct("<QI")  # size, parts
 _RETRY_SECONDS = 0.005
+_PUTS_BETWEEN_FLUSHES = 16
 
 
 def take(outlet: socket.socket, flags: int) -> Parts:
@@ -44,25 +45,26 @@ def wait_for_bell(inlet: socket.socket, timeout: float) -> bool:
 class Sender:
     """Sends items in order without ever waiting. What does not fit yet is left to the I/O thread.
 
-    `count(tag)` is called as each item goes; `may_send()` can hold them all back.
+    Each item is counted, as it goes, in `column` of the row that came with it.
     """
 
-    def __init__(
-        self, inlet: socket.socket, count: Callable[[int], None], may_send: Callable[[], bool]
-    ) -> None:
-        self.inlet, self._count, self._may_send = inlet, count, may_send
-        self.backlog: deque[tuple[Parts, int]] = deque()
+    def __init__(self, inlet: socket.socket, column: int) -> None:
+        self.inlet, self._column = inlet, column
+        self.backlog: deque[tuple[Parts, memoryview]] = deque()
         self.lock = threading.RLock()
         self._file: tuple[bytes, int] | None = None
         self._waiting = False
 
-    def send(self, parts: Parts, tag: int = 0) -> bool:
-        """Returns whether everything has gone."""
+    def send(self, parts: Parts, row: memoryview) -> bool:
+        """Returns whether it has gone."""
         with self.lock:
-            if (not self.backlog or self._flush()) and self._may_send() and self._try(parts):
-                self._count(tag)
+            backlog = self.backlog
+            # The I/O thread seldom gets the GIL from a busy writer, so that lends a hand.
+            if backlog and not len(backlog) % _PUTS_BETWEEN_FLUSHES:
+                self._flush()
+            if not backlog and self._try(parts, row):
                 return True
-            self.backlog.append((frames.snapshot(parts), tag))
+            backlog.append((frames.snapshot(parts), row))
             if not self._waiting:
                 self._waiting = True
                 loop.call(self._flush_and_wait)
@@ -76,8 +78,8 @@ class Sender:
             return items
 
     def _flush(self) -> bool:
-        while self.backlog and self._may_send() and self._try(self.backlog[0][0]):
-            self._count(self.backlog.popleft()[1])
+        while self.backlog and self._try(*self.backlog[0]):
+            self.backlog.popleft()
         return not self.backlog
 
     def _flush_and_wait(self) -> None:
@@ -100,26 +102,29 @@ class Sender:
         finally:
             self.lock.release()
 
-    def _try(self, parts: Parts) -> bool:
+    def _try(self, parts: Parts, row: memoryview) -> bool:
+        if self._column == SENT and row[HANDED_OVER] != row[FORWARDED]:
+            return False  # What was handed over goes first.
         try:
-            if (
-                len(parts) == 1
-                and type(only := parts[0]) is bytes
-                and len(only) <= LARGEST_DATAGRAM
-            ):
+            only = parts[0]
+            if len(parts) == 1 and type(only) is bytes and len(only) <= LARGEST_DATAGRAM:
                 self.inlet.send(only, DONT_WAIT)
-                return True
-            if self._file is None:
-                pieces, size = frames.join(parts)
-                self._file = _IN_FILE.pack(size, len(parts)), memory.store(pieces, size)
-            sockets.send_with(self.inlet, self._file[0], [self._file[1]], DONT_WAIT)
+            else:
+                self._send_in_file(parts)
         except BaseException as error:
             if isinstance(error, OSError) and sockets.is_congested(error):
                 return False
             self._close_file()
             raise
-        self._close_file()
+        row[self._column] += 1
         return True
+
+    def _send_in_file(self, parts: Parts) -> None:
+        if self._file is None:  # It is kept if there is no room, so as not to copy it again.
+            pieces, size = frames.join(parts)
+            self._file = _IN_FILE.pack(size, len(parts)), memory.store(pieces, size)
+        sockets.send_with(self.inlet, self._file[0], [self._file[1]], DONT_WAIT)
+        self._close_file()
 
     def _close_file(self) -> None:
         file, self._file = self._file, None

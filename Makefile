@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
 
 ## Teach a simulated cheetah to run.
 demo: $(VENV)/.rl compiled
-	$(BIN)/roving train ars HalfCheetah-v5 --seconds 100 --out runs/demo
+	$(BIN)/roving train ars HalfCheetah-v5 --steps 3e6 --seconds 100 --out runs/demo
 
 ## The tests: once with workers as children, once through supervisors and TLS.
 test: $(VENV)/.dev compiled

@@ -103,6 +103,18 @@ def test_a_run_with_only_damaged_checkpoints_is_not_silently_restarted(run):
         assert folder.resumed is None
 
 
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_best_policy(run):
+    (run / "best.safetensors").write_bytes(b"weeks of work")
+    for path in checkpoints.paths(run):
+        path.unlink()
+    metrics = (run / "metrics.jsonl").read_bytes()
+    with pytest.raises(UsageError, match=r"no checkpoint to resume from.*--fresh"):
+        RunFolder(run, record())
+    assert (run / "metrics.jsonl").read_bytes() == metrics
+    with RunFolder(run, record(), fresh=True) as folder:
+        assert folder.resumed is None
+
+
 @pytest.mark.parametrize("tail", [b'{"iteration": 4}\n{"itera', b"\0\0\0\xff\n", b"7\n"])
 def test_metrics_after_the_checkpoint_are_dropped(run, tail):
     with (run / "metrics.jsonl").open("ab") as file:
@@ -224,6 +236,8 @@ def test_a_run_is_found_by_name_and_a_near_miss_is_suggested(tmp_path, monkeypat
         assert find("walker") == find("runs/walker") == Path("runs/walker")
     with pytest.raises(UsageError, match="Did you mean 'walker'"):
         find("wlaker")
+    Path("walker").mkdir()
+    assert find("walker") == Path("runs/walker")
 
 
 def test_a_signal_waits_for_the_end_of_the_block_then_reaches_its_handler():
@@ -253,3 +267,19 @@ def test_a_second_ctrl_c_does_not_wait():
                 signal.raise_signal(signal.SIGINT)
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_a_second_ctrl_c_still_reaches_the_programs_own_handler():
+    def press_twice():
+        with DeferredSignals():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    handled = []
+    before = signal.signal(signal.SIGINT, lambda number, _: handled.append(number))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            press_twice()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert handled == [signal.SIGINT]

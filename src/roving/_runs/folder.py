@@ -34,12 +34,19 @@ _OWN_FILES = {
 
 
 def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
-    if not _RUN_NAME.fullmatch(name):
+    if not isinstance(name, str) or not _RUN_NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot name a run: use letters, digits, '.', '_' and '-', "
-            f"as in {safe_name(name)!r}. To give a path, use --out."
+            f"as in {safe_name(str(name))!r}. To give a path, use --out."
         )
-    return RUNS / name if out is None else Path(out).expanduser()
+    return RUNS / name if out is None else as_path("out", out)
+
+
+def as_path(what: str, given: object) -> Path:
+    # An empty path is usually a shell variable that was never set.
+    if not isinstance(given, str | os.PathLike) or given == "":
+        raise UsageError(f"{what} cannot be {given!r}. Give a path.")
+    return Path(os.path.expanduser(given))
 
 
 def safe_name(text: str) -> str:
@@ -48,10 +55,10 @@ def safe_name(text: str) -> str:
 
 def find(run: str | os.PathLike[str]) -> Path:
     """The path that the user means by a run's name, a folder or a file."""
-    given = Path(run).expanduser()
-    for path in (given, RUNS / given):
-        if os.path.exists(path):
-            return path
+    given = as_path("run", run)
+    if found := [path for path in (given, RUNS / given) if os.path.exists(path)]:
+        # A run often shares its name with the package that holds its environment.
+        return next(filter(_can_be_read, found), found[0])
     nearby = [str(path) for path in matching(given.parent, _RUN_NAME) if _can_be_read(path)]
     nearby += [path.name for path in matching(RUNS, _RUN_NAME) if _can_be_read(path)]
     if nearby:
@@ -168,6 +175,13 @@ class RunFolder:
                 for newer in checkpoints.paths(self.path):
                     if newer > path:
                         newer.replace(f"{newer}.damaged")
+        elif os.path.exists(self.path / BEST):
+            # A checkpoint is written first, so somebody has deleted them.
+            raise UsageError(
+                f"{self.path} has no checkpoint to resume from, and starting again would overwrite "
+                f"{BEST}. Restore checkpoints/ from a copy, choose another folder with --out or "
+                "--name, or add --fresh."
+            )
         trim_metrics(self.path / _METRICS, checkpoint.facts["iteration"] if checkpoint else 0)
         return checkpoint
 

@@ -45,7 +45,11 @@ class DeferredSignals:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         # Any other error, such as a checkpoint that could not be written, matters more.
-        if self._received and (error is None or isinstance(error, Interrupted)):
+        stopped = error is None or isinstance(error, Interrupted)
+        if isinstance(error, KeyboardInterrupt):
+            # Python's own handler would only raise it again.
+            stopped = signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        if self._received and stopped:
             signal.raise_signal(self._received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:

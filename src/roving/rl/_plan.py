@@ -16,7 +16,7 @@ import psutil
 
 import roving
 from roving._errors import UsageError, unknown
-from roving._runs.folder import folder_for, safe_name
+from roving._runs.folder import as_path, folder_for, safe_name
 from roving._runs.record import Record
 from roving.rl._environment import Environment, EnvSource, resolve
 from roving.rl._network import Architecture
@@ -117,7 +117,7 @@ def make_plan(
     fresh: bool = False,
 ) -> Plan:
     """Values may be Python's, or text from a command line."""
-    if algorithm not in ALGORITHMS:
+    if str(algorithm) not in ALGORITHMS:
         raise unknown("algorithm", str(algorithm), ALGORITHMS)
     _refuse_unknown_settings(algorithm, settings)
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
@@ -126,7 +126,7 @@ def make_plan(
     preset = preset_for(algorithm, environment.task)
     if name is None:
         usual = f"{algorithm}-{environment.name}-seed{run_seed}"
-        name = safe_name(usual if out is None else Path(out).absolute().name)
+        name = safe_name(usual if out is None else as_path("out", out).absolute().name)
     parsed = _settings(algorithm, preset, settings)
     plan = Plan(
         algorithm=algorithm,
@@ -138,7 +138,7 @@ def make_plan(
         workers=_worker_count(parse("workers", workers, Count | None), 2 * parsed.directions),
         name=name,
         path=folder_for(name, out),
-        fresh=fresh,
+        fresh=parse("fresh", fresh, bool),
     )
     _refuse_oversized(plan.architecture)
     return plan

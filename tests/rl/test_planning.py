@@ -86,6 +86,13 @@ def test_values_are_read_as_people_write_them(key, given, expected):
         ({"seed": -1}, "seed cannot be -1"),
         ({"steps": "many"}, "steps cannot be 'many'"),
         ({"name": "../up"}, "as in 'up'"),
+        ({"name": 3}, "as in '3'"),
+        ({"out": 3}, "out cannot be 3. Give a path."),
+        ({"out": ""}, "out cannot be ''. Give a path."),
+        ({"fresh": "never"}, "fresh cannot be 'never'. Give true or false."),
+        ({"algorithm": ["ars"]}, "Did you mean 'ars'?"),
+        ({"env": lambda: WithSpaces(spaces.Box(0, 1, (0,)), BOX)}, "has no observations"),
+        ({"env": lambda: WithSpaces(BOX, spaces.Box(0, 1, (0,)))}, "has no actions"),
         ({"callback": 3}, "callback cannot be 3"),
     ],
 )
@@ -96,11 +103,13 @@ def test_a_wrong_call_is_refused_and_writes_nothing(arguments, message, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-def test_an_environment_that_cannot_be_built_is_named():
+@pytest.mark.parametrize("kind", [OSError, SystemExit])
+def test_an_environment_that_cannot_be_built_is_named(kind):
     def broken_robot():
-        raise OSError("no licence")
+        raise kind("no licence")
 
-    with pytest.raises(RovingError, match="broken_robot could not be built: OSError: no licence"):
+    message = f"broken_robot could not be built: {kind.__name__}: no licence"
+    with pytest.raises(RovingError, match=message):
         rl.train("es", broken_robot)
 
 

@@ -1,4 +1,5 @@
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
-from toy_envs import Endless, Faulty, WithSpaces
+from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving.rl._network import Architecture, BoxActions, BoxObservations, Discrete, Network
@@ -84,6 +85,12 @@ def test_a_wrong_observation_is_refused(observation):
         policy([1, 1]).act(observation)
 
 
+@pytest.mark.parametrize("observation", [2, np.inf, [0]])
+def test_a_wrong_discrete_observation_is_refused(observation):
+    with pytest.raises(RovingError, match="cannot act on this observation"):
+        policy([1, 1], observations=Discrete(2)).act(observation)
+
+
 def test_a_used_policy_can_be_pickled_and_shared_between_threads():
     adder = policy([1, 1])
     with ThreadPoolExecutor(4) as threads:
@@ -147,3 +154,24 @@ def test_a_failure_ends_the_episode_and_gives_no_statistics(fault, evidence):
     assert episode.failure.summary.startswith(evidence)
     assert episode.failure.summary.endswith("at step 3 of the episode with seed 7")
     assert episode.observations is None
+
+
+@pytest.mark.parametrize(
+    ("method", "answer", "evidence"),
+    [
+        ("reset", np.zeros(2), "gave a ndarray from reset() in place of (observation, info)"),
+        ("reset", (np.zeros(1), {}), "gave an observation of shape (1,) in place of (2,)"),
+        ("step", (0.0, 0, True, False, {}), "gave an observation of shape () in place of (2,)"),
+        ("step", (np.zeros(2), 0, False, {}), "broke Gymnasium's interface (not enough values"),
+        ("step", (np.zeros(2), None, False, False, {}), "broke Gymnasium's interface"),
+        ("step", (np.zeros(3), 0, False, False, {}), "broke Gymnasium's interface"),
+    ],
+)
+def test_an_answer_of_the_wrong_form_is_described(method, answer, evidence):
+    wrong = type("Wrong", (Follow,), {method: lambda *_, **__: answer})
+    assert player(wrong).play(7).failure.summary.startswith(evidence)
+
+
+def test_an_environment_that_exits_fails_only_its_episode():
+    quitter = type("Quitter", (Follow,), {"step": lambda *_: sys.exit(3)})
+    assert player(quitter).play(7).failure.summary.startswith("raised SystemExit: 3 (")

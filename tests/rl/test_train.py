@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from functools import partial
 
 import gymnasium
@@ -21,6 +22,7 @@ from toy_envs import (
 
 import roving
 from roving import RovingError, rl
+from roving.rl._randomness import Stream, seeds
 
 SMALL = {"directions": 8, "eval_every": 2, "eval_episodes": 3, "steps": 1500, "workers": 2}
 
@@ -159,6 +161,18 @@ def test_an_error_in_the_callback_loses_no_work(tmp_path):
     assert not roving.active_children()
 
 
+@pytest.mark.parametrize(("answer", "ends"), [(np.float64(2) > 1, True), (17, False)])
+def test_only_a_callback_that_says_true_ends_the_run(answer, ends, tmp_path):
+    result = train("ars", Follow, tmp_path, steps=400, callback=lambda row: answer)
+    assert (len(result.metrics) == 1) == ends
+
+
+def test_a_function_that_cannot_be_sent_to_workers_is_named(tmp_path):
+    lock = threading.Lock()
+    with pytest.raises(RovingError, match=r"makes Follow cannot be sent to workers.*lock"):
+        train("ars", lambda: lock and Follow(), tmp_path)
+
+
 def test_every_environment_is_closed_at_the_end(tmp_path):
     train("ars", partial(HoldsALicence, tmp_path), tmp_path / "run")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -201,6 +215,20 @@ def test_failed_episodes_are_named_and_leave_no_mark(tmp_path, caplog):
     assert "Environment Faulty raised RuntimeError: the simulator melted" in caplog.text
     assert "Environment Faulty gave a reward of NaN" in caplog.text
     assert "Traceback" in (tmp_path / "raise/logs/driver-000001.log").read_text()
+
+
+def test_a_failure_in_a_scheduled_evaluation_is_named(tmp_path, caplog):
+    (unlucky,) = seeds(0, Stream.EVALUATION, 2, 1)
+
+    class Shy(Follow):
+        def reset(self, *, seed=None, options=None):
+            if seed == unlucky:
+                raise RuntimeError("stage fright")
+            return super().reset(seed=seed)
+
+    train("ars", Shy, tmp_path)
+    assert "Environment Shy raised RuntimeError: stage fright" in caplog.text
+    assert "Evaluation of iteration 2" in (tmp_path / "logs/driver-000001.log").read_text()
 
 
 def test_an_environment_that_always_fails_ends_the_run(tmp_path):

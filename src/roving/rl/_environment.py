@@ -79,7 +79,7 @@ def build(name: str, make: Callable[[], Env]) -> Env:
         raise
     except gymnasium.error.DependencyNotInstalled as error:
         raise RovingError(f"Environment {name} lacks a package: {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         spec = gymnasium.registry.get(name)
         if spec and (newest := _newest_id(spec)) != name:
             raise UsageError(
@@ -116,7 +116,7 @@ def _find_spec(given: str) -> tuple[str, EnvSpec]:
     if module:
         try:
             importlib.import_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             cause = error if isinstance(error, ModuleNotFoundError) else summarise(error)
             raise UsageError(
                 f"Could not import {module!r} for environment {given}: {cause}. "
@@ -171,6 +171,7 @@ def _time_limit(env: Env) -> int | None:
 
 def _observations(name: str, space: object) -> BoxObservations | Discrete:
     if isinstance(space, gymnasium.spaces.Box):
+        _refuse_empty(name, "observations", space)
         return BoxObservations(space.shape)
     if isinstance(space, gymnasium.spaces.Discrete):
         return Discrete(int(space.n), int(space.start))
@@ -182,6 +183,7 @@ def _observations(name: str, space: object) -> BoxObservations | Discrete:
 
 def _actions(name: str, space: object) -> BoxActions | Discrete:
     if isinstance(space, gymnasium.spaces.Box):
+        _refuse_empty(name, "actions", space)
         # JSON has no infinity, and no output exceeds the largest float32.
         largest = float(np.finfo(np.float32).max)
         low, high = (
@@ -195,6 +197,14 @@ def _actions(name: str, space: object) -> BoxActions | Discrete:
         f"Environment {name} has actions in {space}, and only Box and Discrete are supported. "
         "Wrap it in a gymnasium.ActionWrapper that takes one of those."
     )
+
+
+def _refuse_empty(name: str, kind: str, space: gymnasium.spaces.Box) -> None:
+    if 0 in space.shape:
+        raise UsageError(
+            f"Environment {name} has no {kind}: their Box has shape {space.shape}. "
+            "Give it at least one number."
+        )
 
 
 def _source_code(definition: Any) -> str:

@@ -112,7 +112,8 @@ class Evolution:
             raise RovingError(
                 f"The update of iteration {iteration} overflowed and was discarded "
                 f"(step_size={self._settings.step_size}, "
-                f"weight_decay={self._settings.weight_decay}). Train again with smaller values."
+                f"weight_decay={self._settings.weight_decay}). "
+                "Train again with smaller values and --fresh."
             )
 
 

@@ -28,18 +28,24 @@ class FailureWatch:
             self._warn_of_cuts = False
             notices.warning(
                 "Environment %s has no time limit, so episodes are cut at %d steps. "
-                "Set episode_steps to choose another limit.",
+                "To choose another limit, set episode_steps and add --fresh.",
                 self._name,
                 FALLBACK_EPISODE_STEPS,
             )
         self._bad_iterations = self._bad_iterations + 1 if lost_share > 0.5 else 0
+        self._report(f"Iteration {iteration}", episodes, give_up=self._bad_iterations == _PATIENCE)
+
+    def review_evaluation(self, iteration: int, episodes: Sequence[Episode]) -> None:
+        self._report(f"Evaluation of iteration {iteration}", episodes, give_up=False)
+
+    def _report(self, when: str, episodes: Sequence[Episode], *, give_up: bool) -> None:
         failures = [episode.failure for episode in episodes if episode.failure]
         if not failures:
             return
         self._failed += len(failures)
         evidence = f"Environment {self._name} {failures[0].summary}."
-        log = self._folder.log(f"Iteration {iteration}: {evidence}\n{failures[0].traceback}")
-        if self._bad_iterations == _PATIENCE:
+        log = self._folder.log(f"{when}: {evidence}\n{failures[0].traceback}")
+        if give_up:
             raise RovingError(
                 f"{evidence} Such failures spoiled most of {_PATIENCE} iterations in a row; "
                 f"see {log}. Mend the environment, then run the same command to resume."
@@ -47,7 +53,7 @@ class FailureWatch:
         if self._failed >= self._next_notice:
             self._next_notice = 10 * self._failed
             notices.warning(
-                "%s Failed episodes are left out of training (%d so far); see %s.",
+                "%s Failed episodes are left out (%d so far); see %s.",
                 evidence,
                 self._failed,
                 log,

@@ -38,7 +38,7 @@ class Policy:
             network.see(observation)
             if not np.isfinite(network.seen).all():
                 raise ValueError("it holds NaN or infinity")
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"The policy cannot act on this observation: {error}. "
                 f"Pass one observation of shape {shape}, as the environment gives it."

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
@@ -125,7 +126,9 @@ class Training:
             if time.monotonic() - last_save >= self._plan.saving.checkpoint_seconds:
                 self._save()
                 last_save = time.monotonic()
-            if callback and callback(row) is True:
+            answer = callback(row) if callback else None
+            # Not any true value: a callback such as `file.write` returns one by accident.
+            if answer is True or answer is np.True_:
                 return
 
     def _iterate(self, origin: float) -> tuple[Snapshot, dict[str, Any]]:
@@ -161,7 +164,9 @@ class Training:
         policy = self._algorithm.policy(state)
         count = self._plan.settings.eval_episodes
         trials = [Trial(s) for s in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)]
-        returns = summarise_returns(self._workers.play(policy, trials))
+        episodes = self._workers.play(policy, trials)
+        self._failures.review_evaluation(iteration, episodes)
+        returns = summarise_returns(episodes)
         if returns is None:
             return best, None
         if best is None or returns.return_mean >= best.return_mean:

@@ -1,6 +1,7 @@
 """A pool whose workers play episodes. Tasks carry seeds; answers carry scalars and statistics."""
 
 import atexit
+import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 import roving
+from roving._errors import UsageError
 from roving.rl._environment import Env
 from roving.rl._moments import Moments
 from roving.rl._network import Architecture
@@ -56,7 +58,13 @@ class Workers:
         self.count = count
         self.rules = rules
         self._check_stop = check_stop
-        self._pool = roving.Pool(count, _start_worker, (setup,))
+        try:
+            self._pool = roving.Pool(count, _start_worker, (setup,))
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"The function that makes {rules.environment} cannot be sent to workers: {error}. "
+                "Create such objects inside the function, so that each worker has its own."
+            ) from error
 
     def __enter__(self) -> Self:
         return self

@@ -13,9 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 from safetensors.numpy import load_file
 
-from roving._cli.progress import sparkline
+from roving._cli.progress import _Display, sparkline
+from roving.rl._settings import Budget
 
 ROVING = [sys.executable, "-m", "roving"]
 SETTINGS = ["--set", "directions=4", "--set", "eval_every=2", "--set", "hidden=8,8"]
@@ -234,6 +236,7 @@ def test_the_demos_robot_leaves_only_its_run_folder(tmp_path):
         ("train es CartPole-v1 --steps 0", "Give a whole number of at least 1."),
         ("train es CartPole-v1 --out swing.py/run", "Choose a folder that you can write"),
         ("eval nowhere", "no run or checkpoint at nowhere"),
+        ("eval ~no-such-user/run", "no run or checkpoint at ~no-such-user/run"),
         ("eval .", "holds no policy"),
     ],
 )
@@ -259,3 +262,15 @@ def test_without_the_extra_help_works_and_each_verb_says_what_to_install(project
 def test_the_sparkline_averages_a_long_run_into_its_width():
     assert sparkline([0, 0, 2, 4, 7, 7], width=3) == "▁▄█"
     assert sparkline([5], width=3) == "▁"
+
+
+@pytest.mark.no_workers
+def test_a_narrow_terminal_shows_every_figure_in_full():
+    display = _Display(Budget(steps=10**9), draw_curve=True)
+    for iteration in range(100):
+        display.show({"iteration": iteration, "steps": 10**8, "seconds": 5, "return_mean": -1234})
+    console = Console(width=40, color_system=None)
+    with console.capture() as screen:
+        console.print(display)
+    assert all(part in screen.get() for part in ("100,000,000", "20,000,000", "-1,234.0", "10%"))
+    assert "…" not in screen.get()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, Group, RenderableType
+from rich.columns import Columns
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -22,6 +23,8 @@ Row = Mapping[str, Any]
 
 _SECONDS_BETWEEN_LINES = 2.0
 _WIDTH = 60
+# The labels, and room for the terminal's "^C": a line that wraps is left behind on the screen.
+_MARGIN = 18
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -63,20 +66,23 @@ class _Display:
             self._returns.append(row["return_mean"])
         self._row = row
 
-    def __rich__(self) -> RenderableType:
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         if (row := self._row) is None:
-            return Text("")
-        names, values = zip(*_figures(row, self._evaluation), strict=True)
-        table = Table(*names, box=None, pad_edge=False, header_style="dim")
-        table.add_row(*values, style="bold")
+            return
+        figures = [
+            Text.assemble((name, "dim"), "\n", (value, "bold"))
+            for name, value in _figures(row, self._evaluation)
+        ]
+        yield Columns(figures, padding=(0, 2))
+        width = max(1, min(_WIDTH, options.max_width - _MARGIN))
         charts = Table.grid(padding=(0, 2))
         if self._draw_curve and self._returns:
-            charts.add_row("return", Text(sparkline(self._returns, _WIDTH), style="cyan"))
+            charts.add_row("return", Text(sparkline(self._returns, width), style="cyan"))
         limits = {"steps": self._budget.steps, "seconds": self._budget.seconds}
         if shares := [row[key] / limit for key, limit in limits.items() if limit]:
             done = min(1.0, max(shares))
-            charts.add_row("budget", ProgressBar(1, done, width=_WIDTH), f"{done:.0%}")
-        return Group(table, charts)
+            charts.add_row("budget", ProgressBar(1, done, width=width), f"{done:.0%}")
+        yield charts
 
 
 def sparkline(values: Sequence[float], width: int) -> str:

@@ -1,4 +1,4 @@
-"""Which workers were given one end of a pipe, so that the other end can say what became of them."""
+"""Which workers were given a pipe's end or a queue, so that a wait can say what became of them."""
 
 from __future__ import annotations
 
@@ -21,39 +21,49 @@ _SECONDS_FOR_CAUSE = 0.5
 
 
 class Holders:
-    def __init__(self, other_end: socket.socket | None = None) -> None:
-        self._other_end = weakref.ref(other_end) if other_end else lambda: None
+    def __init__(self, waiter: socket.socket | None = None) -> None:
+        """Waits on `waiter` will wake now and then, once there is a holder to check on."""
+        self._waiter = weakref.ref(waiter) if waiter else lambda: None
         self._loans: list[Loan] = []
         self._untraceable = False
 
     def add(self, loan: Loan) -> None:
-        """Record a new holder. From now on, waits at the other end wake to check on it."""
         self._untraceable |= any(earlier.borrower is None for earlier in self._loans)
         alive = [old for old in self._loans if old.borrower and not old.borrower.ending]
-        self._loans = [*(old for old in alive if not old.reusable), loan]
-        if other_end := self._other_end():
+        self._loans = [*self._failed()[:1], *alive, loan]
+        if waiter := self._waiter():
+            # A blocked call then raises `BlockingIOError`, which costs a quick one nothing.
             patience = struct.pack("@ll", 0, int(PATIENCE_SECONDS * 1e6))
             with contextlib.suppress(OSError):  # It is closed.
                 for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                    other_end.setsockopt(socket.SOL_SOCKET, option, patience)
+                    waiter.setsockopt(socket.SOL_SOCKET, option, patience)
+
+    def may_be_lost(self) -> bool:
+        """Whether this is the main thread, and every holder is a `Process` that it started.
+
+        Another thread may be waiting for the child that the main one will start next.
+        """
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        return bool(self._loans) and not self._untraceable and in_main_thread
 
     def have_all_died(self) -> bool:
-        """Whether the main thread is waiting for processes that have failed.
-
-        A parent that keeps its copy of the child's end never gets end-of-file. Another thread may
-        be waiting for the child that the main one will start next, and so is left to wait.
-        """
-        if self._untraceable or threading.current_thread() is not threading.main_thread():
-            return False
-        endings = [loan.borrower and loan.borrower.ending for loan in self._loans]
-        return all(endings) and any(ending and ending.exitcode for ending in endings)
+        """Whether the holders have all ended, and at least one by failing."""
+        ended = all(loan.borrower and loan.borrower.ending for loan in self._loans)
+        return ended and self.may_be_lost() and bool(self._failed())
 
     def explain(self, kind: type[Exception], problem: str) -> Exception:
-        worker = self._loans[-1].borrower if self._loans else None
-        error = blame(worker, kind, problem)
+        suspects = self._failed() if self.have_all_died() else self._loans
+        error = blame(suspects[-1].borrower if suspects else None, kind, problem)
         if not error.__cause__:
             self._loans = []  # It closed its end and lives on: do not wait for it again.
         return error
+
+    def _failed(self) -> list[Loan]:
+        return [
+            loan
+            for loan in self._loans
+            if loan.borrower and loan.borrower.ending and loan.borrower.ending.exitcode
+        ]
 
 
 def blame(worker: Worker | None, kind: type[Exception], problem: str) -> Exception:

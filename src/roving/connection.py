@@ -190,8 +190,8 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     for end in ends:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     first, second = Connection(ends[0], writable=duplex), Connection(ends[1], readable=duplex)
-    first._holders = second._peers = Holders(other_end=ends[1])
-    second._holders = first._peers = Holders(other_end=ends[0])
+    first._holders = second._peers = Holders(waiter=ends[1])
+    second._holders = first._peers = Holders(waiter=ends[0])
     return first, second
 
 

@@ -15,6 +15,7 @@ from roving._wire import by_value, pickling, script, sockets
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
+    from roving._driver.worker import Worker
 
 __all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
 
@@ -39,6 +40,10 @@ class Process(_stdlib.Process):
         finally:
             team.close()
 
+    @property
+    def _worker(self) -> Worker:
+        return self._popen.worker  # type: ignore[no-any-return]
+
 
 def _lend_resource_tracker(stream: socket.socket, origin: str) -> None:
     with stream:
@@ -48,7 +53,8 @@ def _lend_resource_tracker(stream: socket.socket, origin: str) -> None:
 class _Started:
     """What `BaseProcess` asks of a started process."""
 
-    def __init__(self, process: BaseProcess, team: Team) -> None:
+    def __init__(self, process: BaseProcess, team: Team, is_replaced: bool = False) -> None:
+        """If it `is_replaced` when it dies, that is no reason to stop waiting for what it holds."""
         self._sentinel: socket.socket | None = None
         with _stdlib.spawning():
             body, lent = loans.pack((process, by_value.inherited_globals()))
@@ -70,7 +76,7 @@ class _Started:
         except BaseException:
             clean_up()
             raise
-        for loan in lent:
+        for loan in () if is_replaced else lent:
             loan.borrower = self.worker
         self.worker.when_ended(clean_up)
 

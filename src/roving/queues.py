@@ -6,6 +6,7 @@ On the host of a queue's maker, processes read and write it directly. Others cal
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
 import socket
@@ -45,9 +46,7 @@ class _Direct:
         weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
         self.sender = tube.Sender(self.inlet, SENT)
 
-    def reserve(self, limit: int, timeout: float | None) -> bool:
-        if self.ledger.reserve(self.row, limit):
-            return True
+    def wait_for_room(self, limit: int, timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.row[WAITING] += 1
         try:
@@ -59,7 +58,9 @@ class _Direct:
             self.row[WAITING] -= 1
         return True
 
-    def take_within(self, timeout: float) -> Parts | None:
+    def take_within(self, timeout: float | None) -> Parts | None:
+        if timeout is None:
+            return tube.take(self.outlet, 0)
         deadline = time.monotonic() + timeout
         while True:
             try:
@@ -112,7 +113,7 @@ class _BaseQueue(Reference, Generic[_T]):
         direct, limit = self._direct, self._maxsize
         if direct is None:
             accepted = self._exchange("put", limit, timeout=timeout, parts=parts)[0]
-        elif accepted := not limit or direct.reserve(limit, timeout):
+        elif accepted := not limit or self._reserve(direct, timeout):
             direct.row[PUT] += not limit
             try:
                 if not direct.sender.send(parts, direct.row):
@@ -132,7 +133,10 @@ class _BaseQueue(Reference, Generic[_T]):
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
         if direct := self._direct:
-            parts = tube.take(direct.outlet, 0) if timeout is None else direct.take_within(timeout)
+            try:
+                parts: Parts | None = tube.take(direct.outlet, sockets.DONT_WAIT)
+            except BlockingIOError:
+                parts = self._await_item(direct, timeout)
             if parts:
                 direct.row[GOT] += 1
                 if self._maxsize and direct.ledger.total(WAITING):
@@ -142,6 +146,21 @@ class _BaseQueue(Reference, Generic[_T]):
         if not parts:
             raise Empty
         return unpack(parts)  # type: ignore[no-any-return]
+
+    def _reserve(self, direct: _Direct, timeout: float | None) -> bool:
+        if direct.ledger.reserve(direct.row, self._maxsize):
+            return True
+        attempt = functools.partial(direct.wait_for_room, self._maxsize)
+        if timeout is not None:
+            return attempt(timeout)
+        return self._wait_for_others(attempt, "read this full queue", bool(direct.row[GOT]))
+
+    def _await_item(self, direct: _Direct, timeout: float | None) -> Parts | None:
+        if timeout is not None:
+            return direct.take_within(timeout)
+        return self._wait_for_others(
+            direct.take_within, "write to this queue", bool(direct.row[PUT])
+        )
 
     def _hand_over(self) -> None:
         """Give the maker what has not fitted yet, so that this process is free to end."""
@@ -245,4 +264,6 @@ class JoinableQueue(Queue[_T]):
 
     def join(self) -> None:
         """Raises `WorkerLost` if the items that are left were taken by processes that ended."""
-        self._call("join")
+        self._wait_for_others(
+            lambda seconds: self._call("join", timeout=seconds), "finish this queue's items"
+        )

@@ -64,7 +64,12 @@ class _Permits(Reference):
         return f"<roving.{type(self).__name__} of {self._maker}>"
 
     def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
-        return bool(self._call("acquire", will_return, once, timeout=timeout))
+        def attempt(seconds: float | None) -> bool:
+            return bool(self._call("acquire", will_return, once, timeout=seconds))
+
+        if timeout is None and not self._bounded:  # It may be waiting for a signal.
+            return self._wait_for_others(attempt, "release this semaphore")
+        return attempt(timeout)
 
     def _release(self, is_return: bool) -> None:
         self._call("release", is_return)
@@ -168,11 +173,15 @@ class Condition(Reference):
     def wait(self, timeout: float | None = None) -> bool:
         self._check_held("wait")
         ticket, depth = self._call("enlist"), self._lock._depth
+
+        def sleep(seconds: float | None) -> Any:
+            return self._call("sleep", ticket, timeout=seconds)
+
         notified = False
         self._lock._depth = 1
         self._lock.release()
         try:
-            notified = self._call("sleep", ticket, timeout=timeout)
+            notified = self._wait_for_others(sleep, "notify") if timeout is None else sleep(timeout)
         finally:
             notified = notified or self._call("leave", ticket)
             self._lock.acquire()
@@ -232,7 +241,14 @@ class Event(Reference):
         self._call("write", 0, b"\0")
 
     def wait(self, timeout: float | None = None) -> bool:
-        return bool((self._byte and self._byte[0]) or self._call("wait", timeout=timeout))
+        def attempt(seconds: float | None) -> bool:
+            return bool((self._byte and self._byte[0]) or self._call("wait", timeout=seconds))
+
+        return (
+            self._wait_for_others(attempt, "set this event")
+            if timeout is None
+            else attempt(timeout)
+        )
 
     def __repr__(self) -> str:
         return f"<Event at {id(self):#x} {'set' if self.is_set() else 'unset'}>"

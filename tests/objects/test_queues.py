@@ -2,6 +2,7 @@ import os
 import queue
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support import (
 )
 
 import roving
+from roving._holders import PATIENCE_SECONDS
 from roving._hosted import reference, tube
 
 MANY = 5000  # more than a socket's buffer holds
@@ -189,6 +191,42 @@ def test_join_names_a_consumer_that_died_with_an_item():
     process = start(lambda: (work.get(), die()))
     with pytest.raises(roving.WorkerLost, match=rf"{process.name} .* without calling `task_done"):
         work.join()
+
+
+WAITS = {
+    "get": ("mp.Queue()", "shared.get()", "write to this queue"),
+    "put": ("mp.Queue(1)", "shared.put(1); shared.put(2)", "read this full queue"),
+    "join": ("mp.JoinableQueue()", "shared.put(1); shared.join()", "finish this queue's items"),
+    "event": ("mp.Event()", "shared.wait()", "set this event"),
+    "semaphore": ("mp.Semaphore(0)", "shared.acquire()", "release this semaphore"),
+    "condition": ("mp.Condition()", "shared.acquire(); shared.wait()", "notify"),
+}
+
+
+@pytest.mark.parametrize("kind", WAITS)
+def test_waiting_for_processes_that_have_ended_names_the_one_that_failed(scripts, kind):
+    make, wait, what = WAITS[kind]
+    source = f"""
+        import roving as mp
+        shared = {make}
+        mp.Process(target=lambda _: 1 / 0, args=(shared,), name="Faulty").start()
+        mp.Process(target=id, args=(shared,)).start()
+        try:
+            {wait}
+        except mp.WorkerLost as error:
+            print(error)
+    """
+    said = scripts.run(source).stdout
+    assert said.startswith(f"No one is left to {what}: Faulty (pid")
+    assert "ZeroDivisionError" in said
+
+
+def test_a_wait_goes_on_while_any_writer_is_left():
+    items = roving.Queue()
+    start(lambda _: die(), items).join()
+    slow = start(lambda: (time.sleep(3 * PATIENCE_SECONDS), items.put("late")))
+    assert items.get() == "late"
+    finish(slow)
 
 
 def test_objects_travel_through_each_other():

@@ -80,6 +80,9 @@ class Hosted:
         call.holder.holds[self.key] += 1
         return self.welcome(call)
 
+    def do_count_holders(self, call: Call) -> int:
+        return self._holders
+
     def retry(self) -> None:
         for line, attempt in list(self.waiting.items()):
             if line in self.waiting:

@@ -9,18 +9,22 @@ import os
 import socket
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing import current_process
 from typing import Any, ClassVar, TypeVar
 
 from roving._driver import loans, loop
 from roving._driver.node import Endpoint, here
 from roving._errors import LockAbandoned, RovingError, WorkerLost
+from roving._holders import PATIENCE_SECONDS, Holders
 from roving._hosted import host
 from roving._wire import frames, sockets
 from roving._wire.by_value import Handle
 from roving._wire.frames import Parts, Reader
 
+_T = TypeVar("_T")
 _R = TypeVar("_R", bound="Reference")
+_OWN = ("_client", "_partners")
 _ERRORS = {
     kind.__name__: kind
     for kind in (ValueError, LockAbandoned, WorkerLost, threading.BrokenBarrierError)
@@ -94,7 +98,7 @@ def _start_afresh() -> None:
     _connecting = threading.RLock()
     _clients.clear()
     for reference in _references.values():
-        for name in ("_client", *reference._OWN):
+        for name in (*_OWN, *reference._OWN):
             vars(reference).pop(name, None)
 
 
@@ -126,13 +130,14 @@ class Reference(Handle):
             self._client = _connect(self._address)
         except (EOFError, ConnectionError):
             raise self._unreachable() from None
+        self._partners = Holders()
         welcome, _, fds = self._exchange("hold")
         weakref.finalize(self, self._client.drop, self._key).atexit = False
         self._attach(welcome, fds)
         _references[self._address, self._key] = self
 
     def __getattr__(self, name: str) -> Any:
-        if name != "_client" and name not in self._OWN:
+        if name not in (*_OWN, *self._OWN):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         with _connecting:
             if name not in vars(self):
@@ -156,6 +161,23 @@ class Reference(Handle):
             raise _ERRORS[refusal[0]](refusal[1])
         return value, parts, fds
 
+    def _wait_for_others(
+        self, attempt: Callable[[float | None], _T], what: str, own_threads_may: bool = True
+    ) -> _T:
+        """Repeat `attempt(timeout)` until it succeeds, or those who could help have all ended."""
+        if not self._partners.may_be_lost():
+            return attempt(None)
+        while not (result := attempt(PATIENCE_SECONDS)):
+            if (
+                self._partners.have_all_died()
+                and not (own_threads_may and _has_other_threads())
+                and self._call("count_holders") == 1
+            ):
+                if result := attempt(0):
+                    break
+                raise self._partners.explain(WorkerLost, f"No one is left to {what}")
+        return result
+
     def _unreachable(self) -> RovingError:
         return RovingError(
             f"This {type(self).__name__} lives in {self._maker}, which has ended or no longer has "
@@ -163,9 +185,16 @@ class Reference(Handle):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = ("_client", *self._OWN)
+        own = (*_OWN, *self._OWN)
         state = {name: value for name, value in vars(self).items() if name not in own}
-        return _rebuild, (loans.Loan(lambda: self).endpoint, type(self), state)
+        loan = loans.Loan(lambda: self)
+        self._partners.add(loan)
+        return _rebuild, (loan.endpoint, type(self), state)
+
+
+def _has_other_threads() -> bool:
+    threads = threading.enumerate()
+    return sum(not thread.name.startswith("roving-") for thread in threads) > 1
 
 
 def _connect(address: str) -> _Client:

@@ -57,10 +57,10 @@ class BaseManager(standard.BaseManager):
                 address = here.recv()
             except EOFError:
                 process.join()
-                obituary = process._popen.worker.obituary()
+                obituary = process._worker.obituary()
                 raise RovingError(f"The manager could not start. {obituary}") from None
         if self._is_in_run:
-            _transport.servers[address] = process._popen.worker
+            _transport.servers[address] = process._worker
         _stdlib.mark_manager_started(self, process, address)
 
 

@@ -102,6 +102,6 @@ class Crew:
         except BaseException:
             here.withdraw(endpoint)
             raise
-        member.worker = process._popen.worker
+        member.worker = process._worker
         self.members[member] = None
         member.worker.when_ended(on_end)

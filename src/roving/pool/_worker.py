@@ -43,7 +43,7 @@ class PoolWorker(Process):
         self._team = team
 
     def _Popen(self, process: BaseProcess) -> _Started:  # type: ignore[override]
-        return _Started(self, vars(self).pop("_team"))
+        return _Started(self, vars(self).pop("_team"), is_replaced=True)
 
 
 def _serve(pool: Endpoint, initializer: Callable[..., object] | None, initargs: Any) -> None:

@@ -8,9 +8,9 @@ from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
 
 from roving import _handover, _init, _stdlib
-from roving._driver import children
+from roving._driver import children, foreign
 from roving._driver.node import Endpoint, here
-from roving._wire import by_value, pickling, script, sockets
+from roving._wire import by_value, pickling, script
 from roving._wire.frames import Reader
 from roving.process import _TRACKER
 
@@ -20,7 +20,9 @@ def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, orders: s
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A killed worker's last lines matter most.
     if here.shares_host_with(parent):
-        _stdlib.borrow_resource_tracker(lambda: _fetch_fd(Endpoint(parent, _TRACKER)))
+        _stdlib.borrow_resource_tracker(
+            lambda: foreign.fetch_descriptor(Endpoint(parent, _TRACKER))
+        )
     try:
         process = _load(Endpoint(parent, orders))
     except Exception:
@@ -49,17 +51,12 @@ def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, orders: s
 
 def _load(orders: Endpoint) -> BaseProcess:
     with orders.connect() as stream:
-        preparation, main_script, settings, body = pickling.unpack(Reader(stream).read())
+        preparation, main_script, settings, depth, body = pickling.unpack(Reader(stream).read())
     _init.arguments.update(settings)
     with _stdlib.bootstrapping():
         spawn.prepare(preparation)
         main_globals = script.install(main_script)
-        by_value.start_worker(main_globals)
+        by_value.start_worker(depth, main_globals)
         process, inherited = pickling.unpack(body)
     main_globals.update(inherited)
     return process  # type: ignore[no-any-return]
-
-
-def _fetch_fd(service: Endpoint) -> int:
-    with service.connect() as stream:
-        return sockets.receive_with(stream, 1)[1][0]

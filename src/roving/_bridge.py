@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import threading
 
+from roving import _handover
 from roving._driver import loop, streams
 from roving._driver.node import Endpoint, here
 from roving._errors import RovingError
@@ -21,6 +23,9 @@ from roving._wire.memory import Piece
 _SOCKET, _WRITES, _READS = b"s", b"w", b"r"
 # Requests on the stream for reads, and the answers to a look. After _EMPTY, _READY comes unasked.
 _TAKE, _LOOK, _EMPTY, _READY = b"t", b"l", b"0", b"1"
+# The answer to each write. Writers collect these long before a socket's buffer is full of them.
+_WRITTEN = b"!"
+_MOST_UNANSWERED = 64
 
 
 class Outlet:
@@ -60,6 +65,8 @@ async def _serve_writes(sock: socket.socket, stream: socket.socket) -> None:
     reader = Reader(stream)
     while True:
         await streams.write(sock, await streams.read(reader), same_host=True)
+        with contextlib.suppress(OSError):  # A writer that has gone may have more on its way.
+            stream.send(_WRITTEN, sockets.DONT_WAIT)
 
 
 async def _serve_reads(sock: socket.socket, stream: socket.socket) -> None:
@@ -87,6 +94,20 @@ class Bridge:
         self.reads = _open(outlet, _READS)[0]
         self._reader = Reader(self.reads)
         self._answer_due = self._taking = False
+        self._unanswered = 0
+        self._settling = threading.Lock()
+
+    def wrote(self) -> None:
+        self._unanswered += 1
+        _handover.unsettled.pipes.add(self.settle)
+        if self._unanswered >= _MOST_UNANSWERED:
+            self.settle(_MOST_UNANSWERED // 2)
+
+    def settle(self, leaving: int = 0) -> None:
+        """Wait until what has been written is in the pipe itself."""
+        with self._settling, contextlib.suppress(OSError):
+            while self._unanswered > leaving and (answers := self.writes.recv(_MOST_UNANSWERED)):
+                self._unanswered -= len(answers)
 
     def look(self) -> None:
         """Have `reads` be readable exactly when the pipe is."""
@@ -137,6 +158,6 @@ def _open(outlet: Endpoint, purpose: bytes) -> tuple[socket.socket, list[int]]:
             return stream, fds
     stream.close()
     raise RovingError(
-        "A pipe's end cannot be received: the process that sent it has ended. Keep that process "
-        "alive, or make the pipe in one that outlives it."
+        "A pipe's end cannot be received: the process that sent it has ended, or was not started by "
+        "Roving. Make the pipe in a process that outlives its users, such as the driver."
     )

@@ -1,7 +1,14 @@
-"""Work that a process must pass on before it is safe to end: items not yet in their queue."""
+"""What a process has sent that has not yet arrived, and must before others hear from it.
 
+Items may wait in their writer for room in a queue; they are handed over before it ends. Messages
+may be on their way to a pipe on another host; they are *settled* before their thread so much as
+releases a lock, since its next holder may write to the same pipe.
+"""
+
+import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable
 
 from roving import _stdlib
@@ -10,6 +17,19 @@ _AFTER_CHILDREN_ARE_JOINED = -5
 
 pending: set[Callable[[], None]] = set()
 os.register_at_fork(after_in_child=pending.clear)
+
+
+class _Unsettled(threading.local):
+    def __init__(self) -> None:
+        self.pipes: set[Callable[[], None]] = set()
+
+
+unsettled = _Unsettled()
+
+
+def settle() -> None:
+    while unsettled.pipes:
+        unsettled.pipes.pop()()
 
 
 def add(work: Callable[[], None]) -> None:
@@ -26,5 +46,7 @@ def _finish_at_exit(pid: int) -> None:
 
 def finish() -> None:
     """Called when a process's function returns, and when a pool's task does."""
+    settle()
     while pending:
-        pending.pop()()
+        with contextlib.suppress(KeyError):  # Another thread took the last.
+            pending.pop()()

@@ -11,6 +11,10 @@ from typing import Any
 _context: Any = context
 _process: Any = process
 
+CONNECTION = "multiprocessing.connection._ConnectionBase"
+CTYPES_OBJECT = "_ctypes._CData"
+REGISTERED_REDUCERS: dict[type, Any] = _context.reduction.ForkingPickler._extra_reducers
+
 
 def _util() -> Any:
     """Imported late: `import roving` comes through here, and must stay quick."""
@@ -58,30 +62,31 @@ def preparation(name: str) -> dict[str, Any]:
 class _Spawner:
     """How the standard library's own objects send a descriptor to a starting process."""
 
-    @staticmethod
-    def duplicate_for_child(fd: int) -> int:
+    def __init__(self, wrap_descriptor: Callable[[int], object]) -> None:
+        self.DupFd = wrap_descriptor
+
+    def duplicate_for_child(self, fd: int) -> int:
         return fd
-
-    @staticmethod
-    def DupFd(fd: int) -> object:
-        from multiprocessing import resource_sharer
-
-        return resource_sharer.DupFd(fd)
 
 
 @contextlib.contextmanager
-def spawning() -> Iterator[None]:
+def spawning(wrap_descriptor: Callable[[int], object]) -> Iterator[None]:
     """While this lasts, objects that may only be inherited let themselves be pickled."""
-    _context.set_spawning_popen(_Spawner)
+    outer = _context.get_spawning_popen()
+    _context.set_spawning_popen(_Spawner(wrap_descriptor))
     try:
         yield
     finally:
-        _context.set_spawning_popen(None)
+        _context.set_spawning_popen(outer)
+
+
+def is_shared_ctypes(value: object) -> bool:
+    return hasattr(value, "_wrapper")
 
 
 def is_starting_standard_process() -> bool:
     """Whether what is being pickled is for a child of `multiprocessing` itself."""
-    return _context.get_spawning_popen() not in (None, _Spawner)
+    return not isinstance(_context.get_spawning_popen(), _Spawner | None)
 
 
 def resource_tracker_fd() -> int:

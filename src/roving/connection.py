@@ -14,8 +14,8 @@ from roving._driver import loans
 from roving._driver.node import Endpoint
 from roving._holders import PATIENCE_SECONDS, Holders
 from roving._wire import pickling, sockets
-from roving._wire.by_value import Handle
 from roving._wire.frames import Frame, Parts, Reader, send_if_small
+from roving._wire.handles import Handle
 from roving._wire.memory import Piece
 
 if TYPE_CHECKING:
@@ -39,12 +39,13 @@ class Connection(Handle):
         writable: bool = True,
         bridge: _bridge.Bridge | None = None,
         same_host: bool = True,
+        holders: tuple[Holders, Holders] | None = None,
     ) -> None:
         self._sock, self._readable, self._writable, self._bridge = sock, readable, writable, bridge
         self._read = (bridge or Reader(sock)).read
         self._same_host = same_host and not bridge
         self._watched = False
-        self._holders, self._peers = Holders(), Holders()
+        self._holders, self._peers = holders or (Holders(), Holders())
 
     @property
     def closed(self) -> bool:
@@ -64,6 +65,11 @@ class Connection(Handle):
         return self._waitable().fileno()
 
     def close(self) -> None:
+        if self._bridge:
+            self._bridge.settle()
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._sock.close()
         if self._bridge:
             self._bridge.close()
@@ -120,7 +126,7 @@ class Connection(Handle):
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        self._let_go()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check()
@@ -152,17 +158,22 @@ class Connection(Handle):
     def _send(self, parts: Parts) -> None:
         self._check(self._writable, "read-only")
         try:
-            if send_if_small(self._sock, parts):
-                return None
-            frame = Frame(parts, self._same_host)
-            while True:
-                with contextlib.suppress(BlockingIOError):
-                    return frame.write(self._sock)
-                if self._peers.have_all_died():
-                    break
+            sent = send_if_small(self._sock, parts) or self._send_frame(parts)
         except ConnectionError:
-            pass
-        raise self._explain(BrokenPipeError, "No one is left to read")
+            sent = False
+        if not sent:
+            raise self._explain(BrokenPipeError, "No one is left to read")
+        if self._bridge:
+            self._bridge.wrote()
+
+    def _send_frame(self, parts: Parts) -> bool:
+        frame = Frame(parts, self._same_host)
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                frame.write(self._sock)
+                return True
+            if self._peers.have_all_died():
+                return False
 
     def _receive(self) -> list[Piece]:
         self._check(self._readable, "write-only")
@@ -189,10 +200,11 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     ends = sockets.pair()
     for end in ends:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-    first, second = Connection(ends[0], writable=duplex), Connection(ends[1], readable=duplex)
-    first._holders = second._peers = Holders(waiter=ends[1])
-    second._holders = first._peers = Holders(waiter=ends[0])
-    return first, second
+    of_first, of_second = Holders(waiter=ends[1]), Holders(waiter=ends[0])
+    return (
+        Connection(ends[0], writable=duplex, holders=(of_first, of_second)),
+        Connection(ends[1], readable=duplex, holders=(of_second, of_first)),
+    )
 
 
 def wait(object_list: Iterable[_W], timeout: float | None = None) -> list[_W]:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
 from roving import _stdlib
@@ -31,15 +31,18 @@ class Executor(concurrent.futures.Executor):
     def __init__(
         self,
         max_workers: int | None = None,
-        *,
+        mp_context: object = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
+        *,
         max_tasks_per_child: int | None = None,
         **pool_options: Any,
     ) -> None:
-        self._pool = Pool(max_workers, initializer, initargs, max_tasks_per_child, **pool_options)
+        self._pool = Pool(
+            max_workers, initializer, initargs, max_tasks_per_child, mp_context, **pool_options
+        )
         self._max_workers = self._pool._processes  # Libraries read it.
-        self._unfinished: set[Future[Any]] = set()
+        self._unfinished: weakref.WeakSet[_FutureCall] = weakref.WeakSet()
         _pools.add(self._pool)
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
@@ -47,8 +50,7 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         future: Future[_T] = Future()
         call = _FutureCall(future, self._pool, fn, self._pool._admit(fn, None))
-        self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)
+        self._unfinished.add(call)
         self._pool._submit_one(call, args, kwargs, await_reply=False)
         return future
 
@@ -72,8 +74,8 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._pool.close()
         if cancel_futures:
-            for future in list(self._unfinished):
-                future.cancel()
+            for call in list(self._unfinished):
+                call.cancel()
         if wait:
             self._pool.join()
 
@@ -84,13 +86,21 @@ def _run_chunk(function: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> lis
 
 class _FutureCall(Call):
     _can_be_cancelled = True
+    _unwanted = False
 
     def __init__(
         self, future: Future[Any], pool: Pool, function: Callable[..., Any], timeout: float | None
     ) -> None:
         self._future, self._pool, self._function, self._timeout = future, pool, function, timeout
 
+    def cancel(self) -> None:
+        self._unwanted = True
+        self._future.cancel()
+
     def _begin(self) -> bool:
+        if self._unwanted and self._future.running():  # It went in a batch, and came back unrun.
+            self._future.set_exception(CancelledError())
+            return False
         return self._future.running() or self._future.set_running_or_notify_cancel()
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:

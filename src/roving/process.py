@@ -8,7 +8,7 @@ from multiprocessing.process import BaseProcess, active_children, current_proces
 from typing import TYPE_CHECKING
 
 from roving import _init, _resources, _stdlib
-from roving._driver import loans, loop
+from roving._driver import foreign, loans, loop
 from roving._driver.node import here
 from roving._driver.shares import Stored
 from roving._wire import by_value, pickling, script, sockets
@@ -21,6 +21,8 @@ __all__ = ["BaseProcess", "Process", "active_children", "current_process", "pare
 
 _TRACKER = "resource tracker"
 _SECONDS_TO_OBEY_AT_EXIT = 5.0
+
+foreign.register()
 
 
 class Process(_stdlib.Process):
@@ -56,11 +58,11 @@ class _Started:
     def __init__(self, process: BaseProcess, team: Team, is_replaced: bool = False) -> None:
         """If it `is_replaced` when it dies, that is no reason to stop waiting for what it holds."""
         self._sentinel: socket.socket | None = None
-        with _stdlib.spawning():
+        with _stdlib.spawning(foreign.LentDescriptor):
             body, lent = loans.pack((process, by_value.inherited_globals()))
         here.serve(_lend_resource_tracker, _TRACKER)
         preamble = _stdlib.preparation(process.name), script.current(), _init.arguments
-        orders = Stored(pickling.pack((*preamble, body)))
+        orders = Stored(pickling.pack((*preamble, by_value.depth + 1, body)))
 
         async def hand_over(stream: socket.socket, origin: str) -> None:
             here.withdraw(endpoint)

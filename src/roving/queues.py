@@ -117,7 +117,7 @@ class _BaseQueue(Reference, Generic[_T]):
             direct.row[PUT] += not limit
             try:
                 if not direct.sender.send(parts, direct.row):
-                    _handover.add(self._hand_over)
+                    self._guard_backlog(direct.sender)
             except BaseException:
                 direct.row[PUT] -= 1
                 raise
@@ -161,6 +161,12 @@ class _BaseQueue(Reference, Generic[_T]):
         return self._wait_for_others(
             direct.take_within, "write to this queue", bool(direct.row[PUT])
         )
+
+    def _guard_backlog(self, sender: tube.Sender) -> None:
+        with sender.lock:
+            if sender.backlog:
+                _handover.add(self._hand_over)
+                sender.on_drained = lambda: _handover.pending.discard(self._hand_over)
 
     def _hand_over(self) -> None:
         """Give the maker what has not fitted yet, so that this process is free to end."""

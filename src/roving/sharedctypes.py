@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from roving._errors import RovingError
 from roving._hosted.views import NO_VIEW, Block, Remote, by_own_recipe, view
-from roving._wire.by_value import Handle
+from roving._wire.handles import Handle
 from roving.context import check_context
 from roving.synchronize import Lock, RLock
 
@@ -85,7 +85,6 @@ def _new(kind: Any, *args: Any) -> Any:
 class SynchronizedBase(Handle):
     """Forwards `value`, `raw` and a structure's fields, under the lock."""
 
-    _is_inherited = True
     _obj: Any
     _lock: Any
 
@@ -113,6 +112,9 @@ class SynchronizedBase(Handle):
 
     def __exit__(self, *exc_info: object) -> None:
         self._lock.__exit__(*exc_info)
+
+    def _can_be_inherited(self) -> bool:
+        return isinstance(self._lock, Lock) and self._lock._can_be_inherited()
 
     def _guard(self) -> Any:
         return self._lock._for_one_access() if isinstance(self._lock, Lock) else self._lock

@@ -116,7 +116,7 @@ class Lock(_Permits):
         return self._owner == threading.get_ident()
 
     def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
-        if not super()._acquire(timeout, True, once):
+        if not super()._acquire(timeout, will_return, once):
             return False
         self._owner, self._depth = threading.get_ident(), 1
         _held.add(self)
@@ -125,7 +125,7 @@ class Lock(_Permits):
     def _release(self, is_return: bool) -> None:
         self._owner, self._depth = None, 0
         _held.discard(self)
-        super()._release(True)
+        super()._release(is_return)
 
 
 # A task may acquire a lock for a later one to release, and must find the same reference then.
@@ -304,3 +304,7 @@ class Barrier(Reference):
 
     def abort(self) -> None:
         self._call("break", "The barrier was aborted.", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._call("expect_newcomer")
+        return super().__reduce__()

@@ -161,6 +161,14 @@ def test_a_party_that_fails_before_arriving_breaks_the_barrier(failure):
     finish(process)
 
 
+def test_a_barrier_serves_one_pool_after_another():
+    barrier = roving.Barrier(2)
+    for _ in range(3):
+        with roving.Pool(2, barrier.wait) as pool:
+            pool.wait_until_workers_up()
+        wait_until(lambda: barrier._call("count_holders") == 1)
+
+
 def test_a_stopped_holder_is_killed_and_so_named(tmp_path):
     roving.init(lost_after=1)
     lock = roving.Lock()

@@ -276,9 +276,12 @@ def test_dropped_objects_give_their_descriptors_back():
     def use():
         roving.Queue().put(roving.Value("i").value)
         roving.Event().set()
+        items = roving.Queue()
+        put_all(items, "a", 1000)
+        assert [items.get()[1] for _ in range(1000)] == list(range(1000))
 
     use()
     before = len(os.listdir("/dev/fd"))
-    for _ in range(50):
+    for _ in range(20):
         use()
     wait_until(lambda: len(os.listdir("/dev/fd")) <= before, "descriptors to be closed")

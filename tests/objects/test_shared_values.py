@@ -44,6 +44,9 @@ def test_a_process_killed_while_it_polls_a_value_does_not_abandon_it():
 class Point(ctypes.Structure):
     _fields_ = (("x", ctypes.c_double), ("tags", ctypes.c_int * 2), ("name", ctypes.c_char * 4))
 
+    def move(self, distance):
+        self.x += distance
+
 
 def edit(numbers, text, points, flag):
     assert (len(numbers), numbers[-1], numbers[1:3], numbers[::-2]) == (5, 4, [1, 2], [4, 2, 0])
@@ -54,7 +57,8 @@ def edit(numbers, text, points, flag):
         numbers[5] = 0
     assert (text.value, text[:2], text[0]) == (b"hello", b"he", b"h")
     text.value = b"bye"
-    points[1].x = 2.5
+    points[1].x = 2
+    points[1].move(0.5)
     points[1].tags[1] = 9
     points[0].name = b"abc"
     flag.value = not flag.value
@@ -161,13 +165,15 @@ def test_the_standard_librarys_children_can_use_rovings_objects(method):
 def test_a_scripts_global_objects_are_shared_as_after_fork(scripts):
     source = """
         import roving as mp
-        results = mp.Queue()
+        results, counter = mp.Queue(), mp.Value("i")
         def work():
             with counter.get_lock():
                 counter.value += 1
             results.put("done")
         if __name__ == "__main__":
-            counter = mp.Value("i", 41)
+            with mp.Manager() as manager:
+                leftover = manager.Lock()  # It has ended, and must not be sent along.
+            counter.value = 41
             mp.Process(target=work).start()
             print(results.get(), counter.value)
     """

@@ -46,6 +46,25 @@ def test_only_what_has_not_begun_can_be_cancelled(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["go"]
 
 
+def test_shutdown_cancels_what_a_slow_task_has_handed_back(tmp_path):
+    executor = roving.Executor(1)
+    list(executor.map(square, range(5000)))  # Batches are now large.
+    gate = executor.submit(wait_for_file, tmp_path / "gate")
+    slow = executor.submit(wait_for_file, tmp_path / "go")
+    others = [executor.submit(square, x) for x in range(20)]
+    (tmp_path / "gate").touch()
+    gate.result()
+    wait_until(slow.running)
+    waiting = executor._pool._scheduler.waiting
+    wait_until(lambda: len(waiting) == len(others))
+    executor.shutdown(wait=False, cancel_futures=True)
+    (tmp_path / "go").touch()
+    for future in others:
+        with pytest.raises(concurrent.futures.CancelledError):
+            future.result()
+    executor.shutdown()
+
+
 def test_a_program_waits_for_its_futures_before_it_ends(scripts):
     assert scripts.output("import roving; roving.Executor(1).submit(print, 'ran')") == "ran"
 

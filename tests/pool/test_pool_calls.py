@@ -7,6 +7,7 @@ import multiprocessing
 import operator
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -75,6 +76,15 @@ def test_a_callback_may_submit_but_not_wait(pool, capfd, tmp_path):
     assert "A callback waited for a result of its own pool" in capfd.readouterr().err
 
 
+def test_tasks_go_on_while_a_callback_runs(tmp_path):
+    with roving.Pool(1) as pool:
+        first = pool.apply_async(square, (1,), callback=lambda _: wait_for_file(tmp_path / "last"))
+        for name in ("second", "last"):
+            pool.apply_async((tmp_path / name).touch)
+        assert first.get() == 1
+        assert (tmp_path / "last").exists()
+
+
 def test_a_callback_may_terminate_the_pool(pool):
     stuck = pool.apply_async(block)
     pool.apply_async(square, ("x",), error_callback=lambda _: pool.terminate())
@@ -133,6 +143,20 @@ def test_large_arrays_arrive_whole_writable_and_unshared(pool):
         assert result.flags.aligned
 
 
+@pytest.mark.parametrize("size", [8, 1 << 20])
+def test_a_read_only_array_arrives_writable(pool, size):
+    assert pool.apply(double_in_place, (np.frombuffer(b"\1" * size, np.uint8),))[-1] == 2
+
+
+class Registered:
+    pass
+
+
+def test_a_reducer_registered_with_multiprocessing_is_used(pool):
+    roving.reducer.register(Registered, lambda _: (str, ("reduced",)))
+    assert pool.apply(identity, (Registered(),)) == "reduced"
+
+
 def test_large_bytes_and_a_large_function_travel(pool):
     data = os.urandom(5 << 20)
     assert pool.apply(identity, (data,)) == data
@@ -171,6 +195,12 @@ def test_maxtasksperchild_replaces_workers():
         pids = [result.get() for result in [pool.apply_async(os.getpid) for _ in range(6)]]
     assert pids[::2] == pids[1::2]
     assert len(set(pids)) == 3
+
+
+def test_maxtasksperchild_counts_whole_chunks_however_slow():
+    with roving.Pool(1, maxtasksperchild=1) as pool:
+        pids = pool.map(lambda _: time.sleep(0.03) or os.getpid(), range(8), chunksize=4)
+    assert pids == [pids[0]] * 4 + [pids[4]] * 4
 
 
 def test_close_lets_tasks_finish_and_workers_exit_cleanly():

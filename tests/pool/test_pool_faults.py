@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 
@@ -220,6 +221,14 @@ def test_a_long_call_that_holds_the_gil_is_not_death():
     with roving.Pool(1, retries=0) as pool:
         pid = pool.apply(os.getpid)
         assert pool.apply(hold_the_gil, (3,)) == pid
+
+
+@pytest.mark.one_pass
+def test_a_socket_given_to_a_task_survives_a_retry(direct, pool, tmp_path):
+    here, there = socket.socketpair()
+    with here, there:
+        pool.apply(lambda: die() if first_time(tmp_path / "once") else there.send(b"again"))
+        assert here.recv(5) == b"again"
 
 
 def test_a_stopped_worker_with_a_large_task_stalls_no_other(pool):

@@ -57,6 +57,21 @@ def test_imap_reads_only_a_bounded_way_into_an_endless_input(pool):
     assert next(source) <= 10 + MOST_TASKS_AHEAD + 1
 
 
+def test_an_endless_imap_that_is_left_lets_its_pool_finish(pool):
+    for value in pool.imap(square, itertools.count()):
+        if value > 100:
+            break
+    pool.close()
+    pool.join()
+    assert roving.active_children() == []
+
+
+def test_an_imap_that_is_run_for_its_effects_runs_whole(pool):
+    done = roving.Queue()
+    pool.imap_unordered(done.put, iter(range(100)))
+    assert sorted(done.get(timeout=60) for _ in range(100)) == list(range(100))
+
+
 def test_imap_reads_less_far_ahead_of_large_items(pool):
     taken = itertools.count()
     results = pool.imap(np.sum, (np.zeros(4 << 20) for _ in taken))

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import Unpicklable, die, start, wait_for_file
+from support import Unpicklable, die, finish, start, wait_for_file
 
 import roving
 from roving.connection import wait
@@ -84,6 +84,19 @@ def test_all_that_a_child_sent_arrives_after_it_has_gone():
     assert [here.recv()[0] for _ in range(100)] == list(range(100))
     with pytest.raises(EOFError):
         here.recv()
+
+
+def test_writers_that_share_an_end_under_a_lock_keep_their_order():
+    def write():
+        for _ in range(30):
+            with turn.get_lock():
+                turn.value += 1
+                writer.send((turn.value, bytes(100_000)))
+
+    (reader, writer), turn = roving.Pipe(duplex=False), roving.Value("i", 0)
+    processes = [start(write) for _ in range(3)]
+    assert [reader.recv() for _ in range(90)] == [(n, bytes(100_000)) for n in range(1, 91)]
+    finish(*processes)
 
 
 def look_then_take_one(shared, answers):

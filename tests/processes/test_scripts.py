@@ -90,6 +90,68 @@ def test_what_is_defined_under_the_guard_travels_and_the_rest_is_not_pickled(scr
     assert scripts.output(source) == "True 6"
 
 
+def test_each_call_has_the_globals_of_its_own_moment(scripts):
+    source = """
+        import roving
+        large = bytes(200_000)
+        def label(_): return len(large) and name
+        with roving.Pool(2) as pool:
+            results = []
+            for name in range(200):
+                results.append(pool.apply_async(lambda: name))
+            print([result.get() for result in results] == list(range(200)))
+            calls = []
+            for name in "AB":
+                calls.append(pool.imap(label, range(200)))
+            print(set(zip(*calls)))
+            for generation in range(20):
+                weights = pool.share(generation)
+                assert pool.map(lambda _: weights, range(4)) == [generation] * 4
+    """
+    assert scripts.output(source) == "True\n{('A', 'B')}"
+
+
+def test_a_lambda_does_not_change_what_the_scripts_own_functions_see(scripts):
+    source = """
+        import roving
+        SCALE, OPTIONS = 1, {"rate": 1}
+        def named(): return SCALE, OPTIONS
+        if __name__ == "__main__":
+            SCALE, OPTIONS = 10, {"rate": 10}
+            with roving.Pool(1) as pool:
+                print(pool.apply(lambda: (SCALE, OPTIONS)), pool.apply(named))
+    """
+    assert scripts.output(source) == "(10, {'rate': 10}) (1, {'rate': 1})"
+
+
+def test_a_classs_attributes_follow_the_same_rule_as_globals(scripts):
+    source = """
+        import roving
+        class Model:
+            weights, rate, made = None, 1, 0
+        def load(): Model.weights, Model.made = "loaded", 99
+        with roving.Pool(1, load) as pool:
+            Model.rate = 2
+            print(pool.apply(lambda: (Model.weights, Model.rate)))
+            pool.apply(Model)
+        print(Model.weights, Model.made)
+    """
+    assert scripts.output(source) == "('loaded', 2)\nNone 0"
+
+
+def test_a_workers_own_pool_gets_its_changes_too(scripts):
+    source = """
+        import roving
+        def inner():
+            global step
+            with roving.Pool(1) as pool:
+                for step in (1, 2, 3):
+                    print(pool.apply(lambda: step))
+        roving.Process(target=inner).start()
+    """
+    assert scripts.output(source).split() == ["1", "2", "3"]
+
+
 def test_editing_the_script_does_not_change_a_running_program(scripts):
     source = """
         import roving

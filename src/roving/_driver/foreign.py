@@ -1,34 +1,69 @@
-"""Other libraries' handles on things of one host: descriptors, semaphores and shared memory.
+"""Other libraries' objects that plain pickle would get wrong.
 
-Plain pickle would copy their contents, or a descriptor's number, and say nothing. Here they travel
-as `multiprocessing` would send them, and refuse by name to arrive on another host.
+Some are handles on things of one host: descriptors, semaphores and shared memory. Pickle would copy
+their contents, or a descriptor's number, and say nothing. Here they travel as `multiprocessing`
+would send them, and refuse by name to arrive on another host.
 """
 
+import os
 import pickle
+import socket
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from roving._driver.node import here
+from roving import _stdlib
+from roving._driver import loans
+from roving._driver.node import Endpoint, here
 from roving._errors import RovingError
-from roving._wire import pickling
+from roving._wire import pickling, sockets
 
 _SEND_THE_DATA = "Send the data itself, or use `pool.share` or roving.Array."
 
 # The class, which of its instances are tied to their host, and what to use instead.
 _KINDS: dict[str, tuple[Callable[[Any], bool] | None, str]] = {
-    "multiprocessing.connection._ConnectionBase": (None, "Use roving.Pipe or roving.Queue."),
+    _stdlib.CONNECTION: (None, "Use roving.Pipe or roving.Queue."),
     "multiprocessing.synchronize.SemLock": (None, "Use roving.Lock and its kin."),
     "multiprocessing.shared_memory.SharedMemory": (None, _SEND_THE_DATA),
     "multiprocessing.shared_memory.ShareableList": (None, _SEND_THE_DATA),
     "multiprocessing.heap.Arena": (None, _SEND_THE_DATA),
     "socket.socket": (None, "Send its address, and connect from there."),
-    "_ctypes._CData": (lambda value: hasattr(value, "_wrapper"), "Use roving.Value or Array."),
+    _stdlib.CTYPES_OBJECT: (_stdlib.is_shared_ctypes, "Use roving.Value or Array."),
     "torch.Tensor": (
         lambda tensor: tensor.is_cpu and not tensor.is_sparse and tensor.is_shared(),
         "It is in shared memory: send `tensor.clone()` for a copy.",
     ),
 }
+
+
+class LentDescriptor:
+    """What `multiprocessing` pickles in a descriptor's place."""
+
+    def __init__(self, fd: int) -> None:
+        copy = os.dup(fd)
+
+        def serve(stream: socket.socket, origin: str) -> None:
+            with stream:
+                sockets.send_with(stream, b"+", [copy])
+
+        def on_end() -> None:
+            here.withdraw(self._source)
+            os.close(copy)
+
+        self._source, self._loan = here.serve(serve), loans.Loan(on_end).endpoint
+
+    def detach(self) -> int:
+        fd = fetch_descriptor(self._source)
+        loans.claim(self._loan)
+        return fd
+
+
+def fetch_descriptor(source: Endpoint) -> int:
+    with source.connect() as stream:
+        _, fds = sockets.receive_with(stream, 1)
+    if not fds:
+        raise RovingError("A descriptor cannot be received: the process that sent it has ended.")
+    return fds[0]
 
 
 def _reducer(is_tied: Callable[[Any], bool] | None, advice: str) -> Callable[[Any], Any]:
@@ -37,7 +72,8 @@ def _reducer(is_tied: Callable[[Any], bool] | None, advice: str) -> Callable[[An
             return NotImplemented
         name = f"{type(value).__module__}.{type(value).__name__}"
         problem = f"A {name} belongs to one host, and cannot be used on another. {advice}"
-        return _arrive, (here.address, problem, bytes(ForkingPickler.dumps(value)))
+        with _stdlib.spawning(LentDescriptor):
+            return _arrive, (here.address, problem, bytes(ForkingPickler.dumps(value)))
 
     return reduce
 
@@ -48,6 +84,12 @@ def _arrive(origin: str, problem: str, data: bytes) -> Any:
     return pickle.loads(data)
 
 
+def _reduce_array(array: Any) -> Any:
+    """An argument is the task's own to change, but protocol 5 would keep it read-only."""
+    return NotImplemented if array.flags.writeable else array.copy(order="K").__reduce_ex__(5)
+
+
 def register() -> None:
     for name, (is_tied, advice) in _KINDS.items():
         pickling.reduce_with(name, _reducer(is_tied, advice))
+    pickling.reduce_with("numpy.ndarray", _reduce_array)

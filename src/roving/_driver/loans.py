@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from roving._driver import foreign, loop
+from roving._driver import loop
 from roving._driver.node import Endpoint, here
 from roving._wire import pickling
 from roving._wire.frames import Parts
@@ -58,7 +58,6 @@ class _Packing(threading.local):
 
 
 _packing = _Packing()
-foreign.register()
 
 
 def pack(value: object, reusable: bool = False) -> tuple[Parts, list[Loan]]:

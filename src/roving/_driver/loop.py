@@ -5,6 +5,7 @@ It starts on first use, so a worker that only runs tasks has none and never impo
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import weakref
@@ -35,10 +36,22 @@ def get() -> asyncio.AbstractEventLoop:
             if _loop is None:
                 import asyncio
 
+                _raise_descriptor_limit()
                 loop = asyncio.SelectorEventLoop()
                 threading.Thread(target=loop.run_forever, name="roving-io", daemon=True).start()
                 _loop = loop
     return _loop
+
+
+def _raise_descriptor_limit() -> None:
+    """A worker or a hosted object costs a handful, and macOS starts with 256."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)  # macOS's own limit
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def call(function: Callable[..., object], *args: object) -> None:

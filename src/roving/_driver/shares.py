@@ -18,8 +18,8 @@ from roving._driver import loans, loop, streams
 from roving._driver.node import Endpoint, here, job_of
 from roving._errors import RovingError
 from roving._wire import frames, memory, pickling
-from roving._wire.by_value import Handle
 from roving._wire.frames import Frame, Parts, Reader
+from roving._wire.handles import Handle
 
 if TYPE_CHECKING:
     import asyncio

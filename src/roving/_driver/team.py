@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-import resource
 from typing import TYPE_CHECKING
 
 from roving import _backends, _init, _settings, _stdlib
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
     from roving._backends.base import Backend
     from roving._driver.jobs import Jobs
 
-_WANTED_DESCRIPTORS = 10_240  # macOS allows no more
-
 _connected: dict[_settings.Settings, tuple[Backend, Jobs | None]] = {}
 os.register_at_fork(after_in_child=_connected.clear)
 
@@ -35,18 +31,8 @@ def _connect() -> tuple[Backend, Jobs | None]:
             from roving._driver.jobs import Jobs
 
             jobs = Jobs(backend)
-        _raise_descriptor_limit()
         _connected.setdefault(settings, (backend, jobs))
     return _connected[settings]
-
-
-def _raise_descriptor_limit() -> None:
-    """A worker costs about five, and macOS starts with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Team:

@@ -150,9 +150,12 @@ class Meeting(Hosted):
         self._round = self._arrived = 0
         self._broken: str | None = None
         self._failed_rounds: dict[int, str] = {}
+        self._casualty: str | None = None
+        """A holder failed while no one was waiting."""
         super().__init__()
 
     def do_arrive(self, call: Call) -> Any:
+        self._broken, self._casualty = self._broken or self._casualty, None
         if self._broken:
             raise Refusal("BrokenBarrierError", self._broken)
         if self._arrived == self._parties:
@@ -178,7 +181,12 @@ class Meeting(Hosted):
 
     def do_reset(self, call: Call) -> None:
         self._fail_round("The barrier was reset.")
-        self._broken = None
+        self._broken = self._casualty = None
+
+    def do_expect_newcomer(self, call: Call) -> None:
+        """If all who held it before are gone, as with a pool that was ended, it starts afresh."""
+        if self._holders == 1:
+            self._casualty = None
 
     def do_state(self, call: Call) -> tuple[int, bool]:
         return self._arrived % self._parties, self._broken is not None
@@ -186,7 +194,10 @@ class Meeting(Hosted):
     def part_with(self, holder: Holder) -> None:
         if holder.gone and not holder.said_goodbye:
             reason = f"{holder.title} failed, and may never arrive. To go on, call `reset()`."
-            self.do_break(None, reason, None)
+            if self._arrived:
+                self.do_break(None, reason, None)
+            else:
+                self._casualty = reason
 
     def _fail_round(self, reason: str) -> None:
         if self._arrived:

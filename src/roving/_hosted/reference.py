@@ -13,14 +13,15 @@ from collections.abc import Callable
 from multiprocessing import current_process
 from typing import Any, ClassVar, TypeVar
 
+from roving import _handover
 from roving._driver import loans, loop
 from roving._driver.node import Endpoint, here
 from roving._errors import LockAbandoned, RovingError, WorkerLost
 from roving._holders import PATIENCE_SECONDS, Holders
 from roving._hosted import host
 from roving._wire import frames, sockets
-from roving._wire.by_value import Handle
 from roving._wire.frames import Parts, Reader
+from roving._wire.handles import Handle
 
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound="Reference")
@@ -114,7 +115,6 @@ def say_goodbye() -> None:
 class Reference(Handle):
     """A process has one reference to an object, however often it is sent there."""
 
-    _is_inherited = True
     _OWN: ClassVar[tuple[str, ...]] = ()
     """Attributes that belong to this process, and do not travel."""
 
@@ -124,6 +124,9 @@ class Reference(Handle):
 
     def _attach(self, welcome: Any, fds: list[int]) -> None:
         """Set up the attributes in `_OWN`."""
+
+    def _can_be_inherited(self) -> bool:
+        return f"{here.address}/".startswith(f"{self._address}/")  # Its maker is sure to be alive.
 
     def _hold(self) -> None:
         try:
@@ -152,6 +155,8 @@ class Reference(Handle):
         self, operation: str, *args: object, timeout: float | None = None, parts: Parts = ()
     ) -> tuple[Any, Parts, list[int]]:
         timeout = None if timeout is None else min(max(0.0, float(timeout)), threading.TIMEOUT_MAX)
+        if _handover.unsettled.pipes:
+            _handover.settle()
         request = self._key, operation, timeout, args
         try:
             value, refusal, parts, fds = self._client.call(request, parts)

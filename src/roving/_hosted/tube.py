@@ -10,6 +10,7 @@ import socket
 import struct
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from roving._driver import loop
 from roving._hosted.ledger import FORWARDED, HANDED_OVER, SENT
@@ -54,6 +55,8 @@ class Sender:
         self.lock = threading.RLock()
         self._file: tuple[bytes, int] | None = None
         self._waiting = False
+        self.on_drained: Callable[[], object] | None = None
+        """Called once, when the backlog is next empty."""
 
     def send(self, parts: Parts, row: memoryview) -> bool:
         """Returns whether it has gone."""
@@ -93,6 +96,9 @@ class Sender:
         try:
             before = len(self.backlog)
             self._waiting = not self._flush()
+            if not self._waiting and (on_drained := self.on_drained):
+                self.on_drained = None
+                on_drained()
             if self._waiting and (
                 len(self.backlog) < before or not sockets.is_writable(self.inlet)
             ):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import types
 from typing import Any, NoReturn
 
 from roving._errors import RovingError
 from roving._hosted import primitives
 from roving._hosted.reference import Reference
-from roving._wire.by_value import Handle
+from roving._wire.handles import Handle
 
 NO_VIEW = (
     "This Value or Array is shared memory on another host, so there is no raw view of it. Read and "
@@ -57,8 +58,7 @@ def _build(description: Any) -> Any:
 
 
 def _rebuild(block: Block, description: Any, offset: int) -> Any:
-    kind = _build(description)
-    return view(block, kind, offset)
+    return view(block, _build(description), offset)
 
 
 def _is_compound(kind: Any) -> bool:
@@ -82,6 +82,8 @@ class Remote(Handle):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._kind, name):
             raise AttributeError(f"{self._kind.__name__} has no attribute {name!r}")
+        if isinstance(code := getattr(self._kind, name), types.FunctionType | property):
+            return code.__get__(self)  # What it assigns must not go to a copy.
         kind, offset = self._locate(name)
         if name in self._fields() and _is_compound(kind) and not _is_text(kind):
             return Remote(self._block, kind, self._offset + offset)
@@ -90,6 +92,9 @@ class Remote(Handle):
     def __setattr__(self, name: str, value: Any) -> None:
         if not hasattr(self._kind, name):
             raise AttributeError(f"{self._kind.__name__} has no attribute {name!r}")
+        if isinstance(code := getattr(self._kind, name), property):
+            code.__set__(self, value)
+            return
         copy = self._read(self._kind, 0)
         setattr(copy, name, value)
         kind, offset = self._locate(name)

@@ -1,71 +1,53 @@
-"""Functions sent by value, which still live in their module.
+"""Functions and classes sent by value, which still have one home in each process.
 
-cloudpickle gives each function that it rebuilds a private copy of its globals, so a task would
-never see what an initializer set. Here a function's globals are its module's, wherever it runs.
+cloudpickle gives each function that it rebuilds a private copy of its globals, and resets a class's
+attributes each time that the class arrives. A task would never see what an initializer had set.
 
-A worker can import any module but `__main__`, so only functions of `__main__` bring the globals
-that they use. One is taken when the worker lacks it, and again whenever the driver changes it. What
-the worker made for itself, by running the script or an initializer, stays, as it does with `spawn`.
+Here a function's globals are its module's, and a class is set up once. One rule covers both a
+function's globals and a class's attributes: a value that they bring is taken if the process has
+none by that name, or if an ancestor has changed it since it was last taken. So what a worker has
+made for itself stays, and nothing that comes back from a worker overwrites the driver's.
 """
 
-import contextlib
-import functools
 import importlib
-import os
+import opcode
 import sys
 import types
-from pickle import PickleBuffer
+import weakref
 from typing import Any
 
 from roving._wire import script
+from roving._wire.fingerprints import fingerprint
+from roving._wire.handles import Handle
 
-_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_is_worker = False
-_taken: dict[str, bytes | None] = {}  # name: the fingerprint of the value that was taken
-_placeholders: dict[str, object] = {}  # scalars as the script left them, such as `model = None`
+Brought = dict[str, tuple[bytes, Any]]  # by name: a fingerprint, and the value
+
+depth = 0
+"""How many ancestors this process has."""
+_taken_globals: dict[str, bytes] = {}
+_taken_attributes: weakref.WeakKeyDictionary[type, dict[str, bytes]] = weakref.WeakKeyDictionary()
+_as_the_script_left_them: dict[str, object] = {}
 
 
-class Handle:
-    """Marks an object whose pickle is a promise to serve its receiver, and is not made idly."""
-
-    __slots__ = ()
-
-    _is_inherited = False
+def start_worker(own_depth: int, main_globals: dict[str, Any]) -> None:
+    global depth
+    depth = own_depth
+    _as_the_script_left_them.update(main_globals)
 
 
 def inherited_globals() -> dict[str, object]:
-    """The script's global locks, queues and shared values, which a worker must not make anew."""
-    if script.current() is None:
+    """The locks, queues and shared values that the script makes before its guard."""
+    if (main := script.current()) is None:
         return {}
     return {
         name: value
         for name, value in list(vars(sys.modules["__main__"]).items())
-        if issubclass(type(value), Handle) and value._is_inherited
+        if issubclass(type(value), Handle)
+        and name not in main.guarded_names
+        and value._can_be_inherited()
     }
-
-
-def start_worker(main_globals: dict[str, Any]) -> None:
-    global _is_worker
-    _is_worker = True
-    _placeholders.update((k, v) for k, v in main_globals.items() if type(v) in _SCALARS)
-
-
-def rehome(function: types.FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Change cloudpickle's recipe for `function`, so that it is rebuilt in its module."""
-    make, (code, _, *arguments), state, _, _, fill = reduced
-    name = function.__globals__.get("__name__", "")
-    if getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__:
-        return reduced
-    if name in script.MAIN_NAMES:
-        name, used = "__main__", state[1]["__globals__"]
-    elif sys.modules[name].__spec__ and _can_import(name):
-        used = {}
-    else:
-        return reduced
-    state[1]["__globals__"] = {}
-    brought = [(key, None if _is_worker else _fingerprint(v), v) for key, v in used.items()]
-    return _make, (make, code, name, *arguments), (fill, state, brought), None, None, _fill
 
 
 def is_needed(code: type | types.FunctionType) -> bool:
@@ -76,9 +58,9 @@ def is_needed(code: type | types.FunctionType) -> bool:
         found = getattr(found, part, None)
     if found is not code:
         return True
-    return not (
-        script.defines(code.__qualname__) if name in script.MAIN_NAMES else _can_import(name)
-    )
+    if name in script.MAIN_NAMES:
+        return not script.defines(code.__qualname__)
+    return not _can_import(name)
 
 
 def _can_import(name: str) -> bool:
@@ -87,49 +69,79 @@ def _can_import(name: str) -> bool:
     return not (registry and any(f"{name}.".startswith(f"{entry}.") for entry in registry))
 
 
-@functools.cache
-def _fingerprinter() -> Any:
-    import cloudpickle
-
-    class Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: object) -> Any:
-            if isinstance(value, Handle):
-                return int, (id(value),)
-            return super().reducer_override(value)
-
-    return Fingerprinter
+def _bring(values: dict[str, Any]) -> Brought:
+    return {name: (fingerprint(value), value) for name, value in values.items()}
 
 
-def _fingerprint(value: object) -> bytes:
-    from hashlib import sha1
-
-    if isinstance(value, types.FunctionType | types.ModuleType | type):
-        return os.urandom(8)  # Code is always taken anew.
-    digest = sha1(usedforsecurity=False)
-    sink = types.SimpleNamespace(write=lambda data: digest.update(PickleBuffer(data).raw()))
-    # If the value cannot be pickled, the real pickler is about to say so.
-    with contextlib.suppress(Exception):
-        _fingerprinter()(sink, protocol=5).dump(value)
-    return digest.digest()
+def _take(brought: Brought, own: Any, taken: dict[str, bytes], sender_depth: int) -> dict[str, Any]:
+    """Those of `brought` that the rule lets in, beside the names in `own`."""
+    new = {}
+    for name, (mark, value) in brought.items():
+        if name not in own or (sender_depth < depth and taken.get(name, mark) != mark):
+            new[name], taken[name] = value, mark
+    return new
 
 
-def _make(make: Any, code: types.CodeType, module: str, *arguments: Any) -> Any:
-    return make(code, vars(importlib.import_module(module)), *arguments)
+def rehome_function(function: types.FunctionType, recipe: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Change cloudpickle's recipe for `function`, so that it is rebuilt in its module."""
+    make, (code, _, *arguments), state, _, _, fill = recipe
+    module = function.__globals__.get("__name__", "")
+    if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
+        return recipe
+    if module in script.MAIN_NAMES:
+        module, used = "__main__", state[1]["__globals__"]
+    elif sys.modules[module].__spec__ and _can_import(module):
+        used = {}  # A worker imports those for itself.
+    else:
+        return recipe
+    state[1]["__globals__"] = {}
+    scalars = {name: value if type(value) in SCALARS else ... for name, value in used.items()}
+    making = make, code, module, depth, scalars, *arguments
+    return _make_function, making, (fill, state, _bring(used), depth), None, None, _fill_function
 
 
-def _fill(function: types.FunctionType, parcel: tuple[Any, Any, list[Any]]) -> None:
-    fill, state, brought = parcel
-    home = function.__globals__
-    for name, fingerprint, value in brought:
-        if name not in home or _is_outdated(name, home[name], fingerprint):
-            home[name] = value
-            _taken[name] = fingerprint
+def _make_function(
+    make: Any, code: Any, module: str, sender_depth: int, scalars: dict[str, Any], *arguments: Any
+) -> Any:
+    home = vars(importlib.import_module(module))
+    # With `SCALE = 1` before the guard and `SCALE = 10` under it, a lambda means the second. It
+    # gets a copy of the globals to have that in, since the script's own functions mean the first.
+    rebound = {name for name, value in scalars.items() if _is_rebound(name, value, home)}
+    if rebound and sender_depth < depth and opcode.opmap["STORE_GLOBAL"] not in code.co_code[::2]:
+        home = {name: value for name, value in home.items() if name not in rebound}
+    return make(code, home, *arguments)
+
+
+def _is_rebound(name: str, scalar: object, home: dict[str, Any]) -> bool:
+    """Whether the driver has replaced a value of the script's, which this worker has left alone."""
+    own, main = home.get(name, ...), script.current()
+    if main is None or _as_the_script_left_them.get(name, NotImplemented) is not own:
+        return False
+    return name in main.guarded_names or (type(own) in SCALARS and own != scalar)
+
+
+def _fill_function(function: types.FunctionType, parcel: tuple[Any, Any, Brought, int]) -> None:
+    fill, state, brought, sender_depth = parcel
+    home, main = function.__globals__, vars(sys.modules["__main__"])
+    rebound = {
+        name: brought.pop(name)[1] for name in list(brought) if name in main and name not in home
+    }
+    main.update(_take(brought, main, _taken_globals, sender_depth))
+    if home is not main:
+        home.update({name: main[name] for name in brought}, **rebound)
     fill(function, state)
 
 
-def _is_outdated(name: str, own: object, fingerprint: bytes | None) -> bool:
-    if fingerprint is None or not _is_worker:
-        return False
-    if name in _taken:
-        return _taken[name] != fingerprint
-    return name in _placeholders and _placeholders[name] is own
+def rehome_class(kind: type, recipe: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Change cloudpickle's recipe for a class, which finds it again wherever it has been."""
+    if len(recipe) < 6:
+        return recipe
+    make, arguments, (attributes, slots), _, _, fill = recipe
+    _taken_attributes.setdefault(kind, {})
+    return make, arguments, (fill, slots, _bring(attributes), depth), None, None, _fill_class
+
+
+def _fill_class(kind: type, parcel: tuple[Any, Any, Brought, int]) -> None:
+    fill, slots, brought, sender_depth = parcel
+    own = vars(kind) if kind in _taken_attributes else ()
+    fill(kind, (_take(brought, own, _taken_attributes.setdefault(kind, {}), sender_depth), slots))

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from roving import _stdlib
 from roving._wire import by_value
 from roving._wire.frames import Parts
 
@@ -47,19 +48,26 @@ class _Pickler(pickle.Pickler):
             if not by_value.is_needed(value):
                 return NotImplemented
             reduced = self._cloud().reducer_override(value)
-            is_function = kind is types.FunctionType and reduced is not NotImplemented
-            return by_value.rehome(value, reduced) if is_function else reduced
+            if reduced is NotImplemented:
+                return reduced
+            if kind is types.FunctionType:
+                return by_value.rehome_function(value, reduced)
+            return by_value.rehome_class(value, reduced)
         if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         if kind is types.MethodType and _is_found_by_name(value):
             return NotImplemented
         if special := _special_reducer(kind):  # type: ignore[arg-type]
             return special(value)
-        # Cells, modules, loggers and the like.
-        if kind.__module__ in sys.stdlib_module_names and kind is not types.BuiltinFunctionType:
+        if kind is types.BuiltinFunctionType:
+            return NotImplemented
+        if kind.__module__ in sys.stdlib_module_names:  # cells, modules, loggers and the like
             reduce = self._cloud().dispatch_table.get(kind)
-            return reduce(value) if reduce else NotImplemented
-        return NotImplemented
+        else:
+            reduce = _stdlib.REGISTERED_REDUCERS.get(kind)
+            # PyTorch's would move tensors to shared memory, which other hosts cannot see.
+            reduce = None if reduce and kind.__module__.startswith("torch") else reduce
+        return reduce(value) if reduce else NotImplemented
 
     def _cloud(self) -> Any:
         if self.cloud is None:

@@ -10,9 +10,8 @@ if TYPE_CHECKING:
     from roving.pool._imap import IMapIterator, IMapUnorderedIterator
     from roving.pool._outcomes import TaskTimeout
     from roving.pool._pool import Pool
-    from roving.pool._results import AsyncResult, MapResult
+    from roving.pool._results import ApplyResult, AsyncResult, MapResult
 
-    ApplyResult = AsyncResult
     MaybeEncodingError: Any
     RemoteTraceback: Any
 

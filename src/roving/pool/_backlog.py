@@ -6,13 +6,12 @@ to keep the workers level. It is never more than a worker's fair share of what i
 
 from __future__ import annotations
 
-import types
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from roving._driver import loans
-from roving._wire import by_value
 from roving._wire.frames import Parts, size_of
+from roving.pool._functions import PackedFunction
 from roving.pool._tasks import Chunk
 from roving.pool._worker import WireChunk
 
@@ -20,29 +19,17 @@ LARGEST_BATCH = 4096
 _BATCH_SECONDS = 0.01
 _BATCH_BYTES = 1 << 20
 _GROWTH = 8
-_STATELESS = (types.FunctionType, types.BuiltinFunctionType)
-
-
-_by_name: dict[object, Parts] = {}
-
-
-def _pack_function(function: Callable[..., object]) -> tuple[Parts, list[loans.Loan]]:
-    parts, lent = loans.pack(function, True)
-    if type(function) is types.FunctionType and not by_value.is_needed(function):
-        _by_name[function] = parts  # It holds only the name, so it never changes.
-    return parts, lent
 
 
 class Batch:
-    __slots__ = ("_indices", "chunks", "functions", "loans", "on_wire", "size")
+    __slots__ = ("_indices", "chunks", "functions", "on_wire", "size")
 
     def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
-        self.functions: list[Parts] = []
+        self.functions: list[tuple[int, Parts]] = []
         self.on_wire: list[WireChunk] = []
-        self.loans: list[loans.Loan] = []
         self.size = 0
-        self._indices: dict[object, int] = {}
+        self._indices: dict[PackedFunction, int] = {}
 
     def add(self, chunk: Chunk) -> None:
         """Leaves out a cancelled chunk. Raises if it or its function cannot be pickled."""
@@ -50,18 +37,15 @@ class Batch:
         if call._can_be_cancelled and not call._begin():
             chunk.end_loans()
             return
-        # An object that is called may change itself, so each `apply` gets a copy of its own.
-        shared = call._packed_function is None and type(call._function) in _STATELESS
-        key = call._function if shared else call
-        index = self._indices.get(key)
+        function = call._packed_function
+        if function is None:
+            function = PackedFunction(*loans.pack(call._function, True), keep=False)
+            chunk.loans = [*chunk.loans, *function.loans]
+        index = self._indices.get(function)
         if index is None:
-            function = call._packed_function or _by_name.get(key)
-            if function is None:
-                function, lent = _pack_function(call._function)
-                self.loans += lent
-            index = self._indices[key] = len(self.functions)
-            self.functions.append(function)
-            self.size += size_of(function)
+            index = self._indices[function] = len(self.functions)
+            self.functions.append(function.on_wire)
+            self.size += function.size
         parts, items = chunk.packed, chunk.items
         if parts is None:
             parts = chunk.pack()

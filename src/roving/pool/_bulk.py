@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from roving._driver import loans
 from roving._driver.shares import Shared
 from roving._wire.frames import LARGE, Parts, size_of
-from roving._wire.pickling import pack
+from roving._wire.pickling import pack, unpack
+from roving.pool._functions import PackedFunction
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -22,21 +23,32 @@ def share(parts: Parts, lent: list[loans.Loan], scheduler: Scheduler) -> Shared:
     return handle
 
 
+class _Unpacked:
+    """The function's pickle is shared, not the function: loading it is what sets its globals."""
+
+    def __init__(self, parts: Shared) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack, (self._parts,)
+
+
 class Bulk:
     def __init__(
         self, function: Callable[..., Any], total: int | None, progress: bool, scheduler: Scheduler
     ) -> None:
-        self.function: Parts | None = None
+        self.function: PackedFunction | None = None
         self._loans: list[loans.Loan] = []
         self._shared: Shared | None = None
         try:
-            self.function, self._loans = loans.pack(function, True)
+            parts, self._loans = loans.pack(function, True)
         except Exception:
             pass  # Its tasks will fail with this error, in the same way as for `apply`.
         else:
-            if size_of(self.function) >= LARGE:
-                self._shared = share(self.function, [], scheduler)
-                self.function = pack(self._shared)
+            if is_large := size_of(parts) >= LARGE:
+                self._shared = share(pack(parts), [], scheduler)
+                parts = pack(_Unpacked(self._shared))
+            self.function = PackedFunction(parts, self._loans, keep=is_large)
         self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
 
     def advance(self, count: int) -> None:

@@ -26,8 +26,7 @@ class Crew:
         self,
         team: Team,
         size: int,
-        initializer: Callable[..., object] | None,
-        initargs: Any,
+        setup: tuple[Any, ...],
         on_ready: Callable[[Member, socket.socket, str], None],
         on_end: Callable[[Member], None],
     ) -> None:
@@ -35,7 +34,7 @@ class Crew:
         self.members: dict[Member, None] = {}
         self.started = False
         self.failed_starts = 0
-        self._setup = initializer, initargs
+        self._setup = setup
         self._on_ready, self._on_end = on_ready, on_end
 
     @property

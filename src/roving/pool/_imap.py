@@ -6,7 +6,8 @@ import contextlib
 import itertools
 import multiprocessing
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from roving._wire.frames import size_of, snapshot
@@ -29,23 +30,40 @@ class _Failure:
         self.error = error
 
 
-class IMapIterator(Call, Generic[_T]):
-    """Results in the order of the input. A task's error is raised in its place.
+class IMapIterator(Generic[_T]):
+    """Results in the order of the input. A task's error is raised in its place."""
 
-    A thread reads the input, since that may block, and stays a bounded way ahead of the consumer.
-    """
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        weakref.finalize(self, feed.lose_consumer).atexit = False
 
-    _ordered = True
+    def __iter__(self) -> Self:
+        return self
+
+    def next(self, timeout: float | None = None) -> _T:
+        return self._feed.next(timeout)  # type: ignore[no-any-return]
+
+    __next__ = next
+
+
+class IMapUnorderedIterator(IMapIterator[_T]):
+    """Results in the order in which they finish."""
+
+
+class Feed(Call):
+    """A thread reads the input, since that may block, and stays a bounded way ahead."""
 
     def __init__(
         self,
         pool: object,
         scheduler: Scheduler,
-        function: Callable[[Any], _T],
+        function: Callable[[Any], Any],
         timeout: float | None,
         bulk: Bulk,
         chunksize: int,
+        ordered: bool,
     ) -> None:
+        self._ordered, self._has_consumer = ordered, True
         self._pool, self._scheduler, self._bulk, self._chunksize = pool, scheduler, bulk, chunksize
         self._function, self._style, self._timeout = function, ONE, timeout
         self._packed_function, self._may_split = bulk.function, False
@@ -60,10 +78,7 @@ class IMapIterator(Call, Generic[_T]):
         self._abandoned: BaseException | None = None
         self._resize_window()
 
-    def __iter__(self) -> Self:
-        return self
-
-    def next(self, timeout: float | None = None) -> _T:
+    def next(self, timeout: float | None) -> Any:
         with self._lock:
             value = self._results.pop(self._consumed, _MISSING)
             if value is _MISSING:
@@ -73,9 +88,7 @@ class IMapIterator(Call, Generic[_T]):
                 self._room.notify()
         if type(value) is _Failure:
             raise value.error
-        return value  # type: ignore[no-any-return]
-
-    __next__ = next
+        return value
 
     def _wait(self, timeout: float | None) -> Any:
         def is_exhausted() -> bool:
@@ -92,7 +105,8 @@ class IMapIterator(Call, Generic[_T]):
             raise StopIteration
         raise self._abandoned or multiprocessing.TimeoutError(f"No result after {timeout:g} s")
 
-    def _start(self, iterable: Iterable[Any]) -> None:
+    def start(self, iterable: Iterable[Any]) -> None:
+        self._may_be_endless = not isinstance(iterable, Sized)
         self._scheduler.feeding.add(self)
         if self._scheduler.error:
             self._abandon(self._scheduler.error)
@@ -100,10 +114,21 @@ class IMapIterator(Call, Generic[_T]):
             target=self._feed, args=(iterable,), name="roving-imap", daemon=True
         ).start()
 
-    def _lift_bound(self) -> None:
+    def lift_bound(self) -> None:
         with self._lock:
             self._unbounded = True
             self._room.notify()
+
+    def lose_consumer(self) -> None:
+        """Runs in a finalizer, and so must take no lock."""
+        self._scheduler.courier.carry(self._go_on_alone)
+
+    def _go_on_alone(self) -> None:
+        """The tasks still run, but not the rest of a generator that was left with `break`."""
+        self._has_consumer = False
+        if self._consumed and self._may_be_endless:
+            self._abandoned = StopIteration()
+        self._store(0, [], wake_feeder=True)
 
     def _feed(self, iterable: Iterable[Any]) -> None:
         # A generator may fill one buffer again and again.
@@ -169,18 +194,15 @@ class IMapIterator(Call, Generic[_T]):
         with self._lock:
             self._results.update(enumerate(values, start if self._ordered else self._finished))
             self._finished += len(values)
+            if not self._has_consumer:
+                self._results.clear()
+                self._consumed, wake_feeder = self._finished, True
             if self._abandoned or (self._input_ended and self._finished == self._fed):
                 self._bulk.close()
                 self._pool = None
             self._arrived.notify_all()
             if wake_feeder:
                 self._room.notify()
-
-
-class IMapUnorderedIterator(IMapIterator[_T]):
-    """Results in the order in which they finish."""
-
-    _ordered = False
 
 
 def _in_chunks(iterable: Iterable[Any], size: int) -> Iterator[list[Any]]:

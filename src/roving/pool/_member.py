@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import select
 import selectors
 import signal
 import socket
 from typing import TYPE_CHECKING
 
-from roving._driver import loans
 from roving._driver.node import here
 from roving._wire.frames import Frame, Reader, send_if_small
 from roving._wire.pickling import pack
@@ -97,19 +97,13 @@ class Member:
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
         if events == self._events or not self.stream:
             return False
-        if self._events:
+        self._events = -1  # unknown, should Ctrl-C come now
+        with contextlib.suppress(KeyError):
             self._selector.unregister(self.stream)
-        self._events = 0
         if events:
             self._selector.register(self.stream, events, self)
         self._events = events
         return True
-
-    def end_batch(self) -> Batch | None:
-        batch, self.batch = self.batch, None
-        if batch and batch.loans:
-            loans.end(batch.loans)
-        return batch
 
     def kill(self) -> None:
         self.worker.send_signal(signal.SIGKILL)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Self, TypeVar
 
@@ -15,14 +14,15 @@ from roving._wire.frames import size_of
 from roving.context import check_context
 from roving.pool import _bulk
 from roving.pool._backlog import LARGEST_BATCH
-from roving.pool._imap import IMapIterator, IMapUnorderedIterator
+from roving.pool._functions import Functions
+from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
 from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, Call, Chunk, are_plain
 
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
-_MOST_BYTES_WAITING = 64 << 20
+_MOST_BYTES_WAITING = 256 << 20
 _BEFORE_CHILDREN_ARE_JOINED = 15
 
 
@@ -70,6 +70,7 @@ class Pool:
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
         self._started = False
+        self._functions = Functions()
         self._last_size = 0
         if not self._team.is_remote or any(resources):
             self._start_workers()
@@ -225,10 +226,9 @@ class Pool:
         if self._running:
             raise ValueError("Pool is still running")
         for call in list(self._scheduler.feeding):
-            if isinstance(call, IMapIterator):
-                call._lift_bound()  # No one is going to consume its results until we return.
-        if self._scheduler.thread is not threading.current_thread():
-            self._scheduler.thread.join()
+            if isinstance(call, Feed):
+                call.lift_bound()  # No one is going to consume its results until we return.
+        self._scheduler.join()
 
     def __enter__(self) -> Self:
         self._check_running()
@@ -258,8 +258,7 @@ class Pool:
 
     def _admit(self, func: Callable[..., Any], timeout: float | None) -> float | None:
         """Check that the pool can run `func`, and return the timeout that applies."""
-        if not self._running:
-            raise ValueError("Pool not running")
+        self._check_running()
         needs = _resources.of(func)
         if not self._started:
             if needs:
@@ -279,16 +278,19 @@ class Pool:
     ) -> None:
         call._style = KEYWORDS if kwds else STAR
         chunk = Chunk(call, 0, [(args, kwds) if kwds else args])
-        scheduler = self._scheduler
-        if not kwds and type(args) is tuple and (not args or are_plain(map(type, args))):
-            chunk.packed = PLAIN
-        # Pickling now guards against later changes to the arguments, while memory allows.
-        elif len(scheduler.waiting) * self._last_size < _MOST_BYTES_WAITING:
-            try:  # noqa: SIM105  (`suppress` would add a fifth to a small task)
-                self._last_size = size_of(chunk.pack())
+        call._packed_function = None
+        # Pickling now guards against later changes, while memory allows.
+        if len(self._scheduler.waiting) * self._last_size < _MOST_BYTES_WAITING:
+            try:
+                function = call._packed_function = self._functions.pack(call._function)
+                chunk.loans, self._last_size = function.loans, function.size
+                if not kwds and type(args) is tuple and (not args or are_plain(map(type, args))):
+                    chunk.packed = PLAIN
+                else:
+                    self._last_size += size_of(chunk.pack())
             except Exception:
                 pass  # The scheduler tries again, and reports it.
-        scheduler.submit_now(chunk, await_reply)
+        self._scheduler.submit_now(chunk, await_reply)
 
     def _submit_map(
         self, result: MapResult[_T], iterable: Iterable[Any], chunksize: int | None, progress: bool
@@ -319,9 +321,9 @@ class Pool:
         timeout, chunksize = self._admit(func, timeout), _whole("chunksize", chunksize, least=1)
         total = len(iterable) if progress and isinstance(iterable, Sized) else None
         bulk = _bulk.Bulk(func, total, progress, self._scheduler)
-        iterator = kind(self, self._scheduler, func, timeout, bulk, chunksize)
-        iterator._start(iterable)
-        return iterator
+        feed = Feed(self, self._scheduler, func, timeout, bulk, chunksize, kind is IMapIterator)
+        feed.start(iterable)
+        return kind(feed)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

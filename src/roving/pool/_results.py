@@ -22,7 +22,7 @@ _adding_waiter = threading.RLock()
 
 
 def refuse_to_wait_in_callback(pool: Any) -> None:
-    if pool and pool._scheduler.thread is threading.current_thread():
+    if pool and pool._scheduler.courier.thread is threading.current_thread():
         raise RovingError(
             "A callback waited for a result of its own pool, which is delivered only once the "
             "callback returns. Give that task a callback of its own instead."

@@ -1,6 +1,6 @@
 """The pool's thread: it hands batches to idle workers, and waits on replies and deaths together.
 
-All state is under one lock, which is never held during a callback or a wait. A caller takes it to
+All state is under one lock, which is never held during a wait, and results go to a courier. A caller takes it to
 hand a lone task straight to an idle worker, and in `apply` to read a quick reply too. Each of those
 saves waking a thread, which is most of what a round trip costs.
 """
@@ -11,17 +11,16 @@ import selectors
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from roving._driver import loans
 from roving._errors import RovingError
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
 from roving.pool import _outcomes
 from roving.pool._backlog import Backlog, Batch
+from roving.pool._courier import Courier
 from roving.pool._crew import SECONDS_TO_OBEY, Crew
 from roving.pool._mailbox import Mailbox
 from roving.pool._member import Member
@@ -29,9 +28,9 @@ from roving.pool._tasks import Call, Chunk
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
+    from roving._driver.worker import Worker
 
-# What runs user code is put off until the lock is released.
-Deliveries = deque[tuple[Callable[..., None], tuple[Any, ...]]]
+    Reply = tuple[list[Chunk], Any, Worker, int]  # chunks, their outcomes, the sender, the size
 
 
 class Scheduler:
@@ -49,8 +48,8 @@ class Scheduler:
         self.crew = Crew(
             team,
             size,
-            initializer,
-            initargs,
+            # A chunk that was handed back in part would count as several.
+            setup=(batches_per_worker is None, initializer, initargs),
             on_ready=lambda *args: self._mailbox.ask(self._on_ready, *args),
             on_end=lambda member: self._mailbox.ask(self._on_end, member),
         )
@@ -64,7 +63,7 @@ class Scheduler:
         """Once set, the pool runs nothing more."""
         self._idle: list[Member] = []
         self._deadlines: dict[Member, float] = {}
-        self._deliveries: Deliveries = deque()
+        self.courier = Courier(self._mailbox.ring, self._fail)
         self._closing = self._terminated = False
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
@@ -96,7 +95,7 @@ class Scheduler:
 
     def submit_now(self, chunk: Chunk, await_reply: bool) -> None:
         """`submit`, but from this thread if a worker is idle."""
-        if not self._idle or self.waiting or self._lock.locked():
+        if not self._idle or self.waiting or self._lock.locked() or self.courier.is_full:
             return self.submit(chunk)
         batch = Batch()
         try:
@@ -105,25 +104,26 @@ class Scheduler:
             return self.submit(chunk)  # The pool's thread tries again, and reports it.
         if not batch.chunks:
             return None
-        member = None
+        member = reply = None
         try:
             with self._lock:
                 if self._idle and not self.error:
-                    member = self._idle.pop()
+                    member = self._idle[-1]
                     self._send(member, batch)
                     if member.watch(not await_reply) or self._deadlines:
                         self._mailbox.ring()
             if member and await_reply:
-                self._await_reply(member, batch)
+                reply = self._await_reply(member, batch)
         except BaseException:
             if member:  # Ctrl-C may have left half a frame.
-                member.blameless = member.leaving = True
-                member.kill()
+                with self._lock:
+                    member.blameless = member.leaving = True
+                    self._disconnect(member)
+                    member.kill()
             raise
-        if not member:
-            loans.end(batch.loans)
-            self.submit(chunk)
-        return None
+        if reply:
+            _outcomes.deliver(*reply[:-1])
+        return None if member else self.submit(chunk)
 
     def stop_feeding(self, call: Call) -> None:
         self.feeding.discard(call)
@@ -139,6 +139,11 @@ class Scheduler:
         self._closing = True
         self._mailbox.ring()
 
+    def join(self) -> None:
+        self.thread.join()
+        if self.courier.thread is not threading.current_thread():  # A callback may end its pool.
+            self.courier.thread.join()
+
     def terminate(self) -> None:
         if not self.error:
             self._terminated = True
@@ -148,16 +153,18 @@ class Scheduler:
             )
         self._mailbox.ring()
 
-    def _await_reply(self, member: Member, batch: Batch) -> None:
-        deliveries: Deliveries = deque()
+    def _await_reply(self, member: Member, batch: Batch) -> Reply | None:
         member.wait_briefly()
         with self._lock:
-            if member.stream and member.batch is batch:
-                self._read(member, deliveries)
+            reply = self._read(member) if member.stream and member.batch is batch else None
             if member.batch or self.waiting or self._closing:
                 member.watch()
                 self._mailbox.ring()
-        _deliver(deliveries)
+        return reply
+
+    def _fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self._mailbox.ring()
 
     def _turn_away(self) -> None:
         assert self.error
@@ -179,7 +186,7 @@ class Scheduler:
             while not self.error and not self._step():
                 pass
         except BaseException as error:
-            self.error = self.error or error
+            self._fail(error)
         self._shut_down()
 
     def _step(self) -> bool:
@@ -198,53 +205,59 @@ class Scheduler:
                     member.send_more()
                     member.watch()
                 if mask & selectors.EVENT_READ and member.stream:
-                    self._read(member, self._deliveries)
+                    self._forward(member)
             if self._deadlines:
                 self._enforce_deadlines()
-            while self._idle and self.waiting:
+            while self._idle and self.waiting and not self.courier.is_full:
                 self._dispatch()
-        _deliver(self._deliveries)
         return self._closing and self._wind_down()
 
     def _dispatch(self) -> None:
         fair_share = -(-len(self.waiting) // max(len(self.crew.members), 1))
         batch = self._backlog.next_batch(1 if self._batches_per_worker else fair_share)
         if batch.chunks:
-            member = self._idle.pop()
+            member = self._idle[-1]
             self._send(member, batch)
             member.watch()
 
     def _send(self, member: Member, batch: Batch) -> None:
+        """To the last of the idle workers, whose caches are the warmest."""
+        self._idle.pop()
         member.send(batch)
         if (timeout := batch.chunks[0].call._timeout) is not None:
             self._deadlines[member] = time.monotonic() + timeout
 
-    def _read(self, member: Member, deliveries: Deliveries) -> bool:
-        """Take in one reply, and return whether there was one."""
+    def _forward(self, member: Member) -> bool:
+        if reply := self._read(member):
+            self.courier.carry(_outcomes.deliver, *reply[:-1], size=reply[-1])
+        return reply is not None
+
+    def _read(self, member: Member) -> Reply | None:
+        """Take in a reply, if there is one."""
         try:
             parts = member.reader.read()
         except BlockingIOError:
-            return False
+            return None
         except (EOFError, OSError):
             self._disconnect(member)
             self._deadlines[member] = time.monotonic() + SECONDS_TO_OBEY
-            return False
+            return None
         outcomes, unrun, seconds, finished = unpack(parts)
         batch = member.batch
         assert batch
         chunks = _outcomes.take_first(batch.chunks, outcomes)
-        deliveries.append((_outcomes.deliver, (chunks, outcomes, member.worker)))
+        size = size_of(parts)
         if unrun:
             self._backlog.put_back(_outcomes.take_last(batch.chunks, unrun))
-        self._backlog.learn(sum(map(itemgetter(0), outcomes)), seconds, batch.size + size_of(parts))
+        self._backlog.learn(sum(map(itemgetter(0), outcomes)), seconds, batch.size + size)
         self.crew.failed_starts = 0
         if finished:
-            member.end_batch()
+            member.batch = None
             member.batches_run += 1
             if not member.timed_out:
                 self._deadlines.pop(member, None)
                 self._on_idle(member)
-        return True
+        return chunks, outcomes, member.worker, size
 
     def _on_ready(self, member: Member, stream: socket.socket, origin: str) -> None:
         member.connect(stream, origin, self._selector)
@@ -267,14 +280,16 @@ class Scheduler:
         member.disconnect()
 
     def _on_end(self, member: Member) -> None:
-        while member.stream and not member.blameless and self._read(member, self._deliveries):
+        while member.stream and not member.blameless and self._forward(member):
             pass
         self._disconnect(member)
         self._deadlines.pop(member, None)
-        if batch := member.end_batch():
+        batch, member.batch = member.batch, None
+        if batch:
             again, failed = _outcomes.rescue(batch.chunks, member, self._retries)
             self._backlog.put_back(again)
-            self._deliveries.extend((_outcomes.fail, failure) for failure in failed)
+            for chunk, error in failed:
+                self.courier.carry(_outcomes.fail, chunk, error)
         self.crew.remove(member)
         if not self._closing or self.waiting or self.feeding:
             self._replace()
@@ -285,7 +300,7 @@ class Scheduler:
 
     def _on_unpicklable(self, chunk: Chunk, error: Exception) -> None:
         error.add_note(f"Task {chunk} could not be pickled.")
-        self._deliveries.append((_outcomes.fail, (chunk, error)))
+        self.courier.carry(_outcomes.fail, chunk, error)
 
     def _enforce_deadlines(self) -> None:
         now = time.monotonic()
@@ -310,7 +325,7 @@ class Scheduler:
     def _wind_down(self) -> bool:
         with self._lock:
             busy = any(member.batch for member in self.crew.members)
-            if self.feeding or self.waiting or busy or self._deliveries:
+            if self.feeding or self.waiting or busy:
                 if self.waiting:
                     self._replace()
                 return False
@@ -320,26 +335,20 @@ class Scheduler:
             return not self.crew.members
 
     def _shut_down(self) -> None:
-        with self._lock:
-            for member in self.crew.members:
-                self._disconnect(member)
-                if batch := member.end_batch():
-                    self._backlog.put_back(batch.chunks)
         try:
+            with self._lock:
+                for member in self.crew.members:
+                    batch, member.batch = member.batch, None
+                    self._backlog.put_back(batch.chunks if batch else ())
+                    self._disconnect(member)
             self.crew.stop()
-            _deliver(self._deliveries)
         finally:
             if self.error:
-                self._turn_away()
+                self.courier.carry(self._turn_away)
                 for call in list(self.feeding):
-                    call._abandon(self.error)
+                    self.courier.carry(call._abandon, self.error)
+            self.courier.finish()
             self._selector.close()
             self._mailbox.close()
             with self._changed:
                 self._changed.notify_all()
-
-
-def _deliver(deliveries: Deliveries) -> None:
-    while deliveries:
-        function, args = deliveries.popleft()
-        function(*args)

@@ -9,10 +9,13 @@ from __future__ import annotations
 import abc
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roving._driver import loans
 from roving._wire.frames import Parts
+
+if TYPE_CHECKING:
+    from roving.pool._functions import PackedFunction
 
 # How an item becomes arguments: f(item), f(*item), or f(*item[0], **item[1]).
 ONE, STAR, KEYWORDS = range(3)
@@ -25,14 +28,14 @@ PLAIN: Parts = ()
 class Call(abc.ABC):
     """Its methods are called by the pool's thread, once for each task."""
 
-    __slots__ = ("_function", "_pool", "_style", "_timeout")
+    __slots__ = ("_function", "_packed_function", "_pool", "_style", "_timeout")
 
     _function: Callable[..., Any]
     _style: int
     _timeout: float | None
     _pool: object
     """Keeps the pool alive while there is something to wait for."""
-    _packed_function: Parts | None = None
+    _packed_function: PackedFunction | None
     _stops_at_error = False
     _may_split = True
     _can_be_cancelled = False

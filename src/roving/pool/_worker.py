@@ -46,7 +46,9 @@ class PoolWorker(Process):
         return _Started(self, vars(self).pop("_team"), is_replaced=True)
 
 
-def _serve(pool: Endpoint, initializer: Callable[..., object] | None, initargs: Any) -> None:
+def _serve(
+    pool: Endpoint, hands_back: bool, initializer: Callable[..., object] | None, initargs: Any
+) -> None:
     faulthandler.enable(sys.__stderr__ or 2)
     try:
         if initializer is not None:
@@ -56,7 +58,8 @@ def _serve(pool: Endpoint, initializer: Callable[..., object] | None, initargs: 
         here.uplink.say_last_words(traceback.format_exc())
         sys.exit(1)  # The pool reports it, once, for all its workers.
     with pool.connect() as stream:
-        runner, reader = _Runner(stream, here.shares_host_with(pool.address)), Reader(stream)
+        runner = _Runner(stream, here.shares_host_with(pool.address), hands_back)
+        reader = Reader(stream)
         while True:
             try:
                 runner.run(*unpack(reader.read()))
@@ -67,8 +70,10 @@ def _serve(pool: Endpoint, initializer: Callable[..., object] | None, initargs: 
 class _Runner:
     """The main thread holds the lock except while tasks run, which is when the watcher may act."""
 
-    def __init__(self, stream: socket.socket, same_host: bool) -> None:
-        self._stream, self._same_host = stream, same_host
+    def __init__(self, stream: socket.socket, same_host: bool, hands_back: bool) -> None:
+        self._stream, self._same_host, self._hands_back = stream, same_host, hands_back
+        self._function: Any = None
+        self._token = 0
         self._lock = threading.Lock()
         self._chunks: Iterator[WireChunk] = iter(())
         self._items: Iterator[Any] = iter(())
@@ -79,19 +84,23 @@ class _Runner:
         self._watching = threading.Event()
         self._watcher: threading.Thread | None = None
 
-    def run(self, functions: list[Parts], chunks: list[WireChunk], dropped: list[Any]) -> None:
+    def run(
+        self, functions: list[tuple[int, Parts]], chunks: list[WireChunk], dropped: list[Any]
+    ) -> None:
         for share in dropped:
             shares.forget(share)
-        loaded: dict[int, Callable[..., Any]] = {}
+            self._token = 0
+        loaded = None
         with self._lock:
             self._began = time.perf_counter()
             self._chunks = iter(chunks)
-            if len(chunks) > 1 or chunks[0][3] > 1:
+            if self._hands_back and (len(chunks) > 1 or chunks[0][3] > 1):
                 self._watch()
             for index, style, stops_at_error, count, parts, items in self._chunks:
                 try:
-                    if index not in loaded:
-                        loaded[index] = unpack(functions[index])
+                    if index != loaded:
+                        self._load(*functions[index])
+                        loaded = index
                     self._items = iter(unpack(parts) if parts else items)
                 except Exception as error:
                     error.add_note(
@@ -99,8 +108,14 @@ class _Runner:
                     )
                     self._outcomes.append((count, pack_error(error), PLAIN, None))
                 else:
-                    self._run_items(loaded[index], style, stops_at_error)
+                    self._run_items(self._function, style, stops_at_error)
+            if not self._token:
+                self._function = None  # It may hold a pipe open.
             self._reply(0, finished=True)
+
+    def _load(self, token: int, parts: Parts) -> None:
+        if not token or token != self._token:
+            self._function, self._token = unpack(parts), token
 
     def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
         keep = self._values.append
@@ -148,7 +163,8 @@ class _Runner:
         self._outcomes.append((len(values), None, snapshot(parts) if more_to_run else parts, None))
 
     def _reply(self, handed_back: int, finished: bool) -> None:
-        if _handover.pending:  # The pool may be terminated as soon as it has this reply.
+        # The pool may be terminated as soon as it has this reply.
+        if _handover.pending or _handover.unsettled.pipes:
             _handover.finish()
         outcomes, self._outcomes = self._outcomes, []
         self._watched = False

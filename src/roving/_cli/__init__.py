@@ -12,6 +12,19 @@ from roving._errors import RovingError, UsageError
 
 
 def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        _dispatch()
+    except RovingError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except _Stopped as stopped:
+        print(f"Stopped by {stopped}. Run the same command to resume.", file=sys.stderr)
+        sys.exit(1)
+
+
+def _dispatch() -> None:
     # Imported here, since every worker imports the `roving` script and so this module.
     import typer
 
@@ -38,16 +51,7 @@ def main() -> None:
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
     sys.path.append(os.getcwd())
     show_notices()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
-    try:
-        app(prog_name="roving")
-    except RovingError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    except _Stopped as stopped:
-        print(f"Stopped by {stopped}. Run the same command to carry on.", file=sys.stderr)
-        sys.exit(1)
+    app(prog_name="roving")
 
 
 class _Stopped(BaseException):

@@ -158,6 +158,6 @@ def _open(outlet: Endpoint, purpose: bytes) -> tuple[socket.socket, list[int]]:
             return stream, fds
     stream.close()
     raise RovingError(
-        "A pipe's end cannot be received: the process that sent it has ended, or was not started by "
-        "Roving. Make the pipe in a process that outlives its users, such as the driver."
+        "A pipe's end cannot be received: the process that sent it has ended, or was not started "
+        "by Roving. Make the pipe in a process that outlives its users, such as the driver."
     )

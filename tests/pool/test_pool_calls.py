@@ -199,7 +199,7 @@ def test_maxtasksperchild_replaces_workers():
 
 def test_maxtasksperchild_counts_whole_chunks_however_slow():
     with roving.Pool(1, maxtasksperchild=1) as pool:
-        pids = pool.map(lambda _: time.sleep(0.03) or os.getpid(), range(8), chunksize=4)
+        pids = pool.map(lambda _: time.sleep(0.05) or os.getpid(), range(8), chunksize=4)
     assert pids == [pids[0]] * 4 + [pids[4]] * 4
 
 

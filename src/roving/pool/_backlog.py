@@ -16,7 +16,7 @@ from roving.pool._tasks import Chunk
 from roving.pool._worker import WireChunk
 
 LARGEST_BATCH = 4096
-_BATCH_SECONDS = 0.01
+_BATCH_SECONDS = 0.02
 _BATCH_BYTES = 1 << 20
 _GROWTH = 8
 

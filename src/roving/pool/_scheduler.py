@@ -1,8 +1,8 @@
 """The pool's thread: it hands batches to idle workers, and waits on replies and deaths together.
 
-All state is under one lock, which is never held during a wait, and results go to a courier. A caller takes it to
-hand a lone task straight to an idle worker, and in `apply` to read a quick reply too. Each of those
-saves waking a thread, which is most of what a round trip costs.
+All state is under one lock, which is never held during a wait; results go to a courier. A caller
+takes the lock to hand a lone task straight to an idle worker, and in `apply` to read a quick reply
+too. Each of those saves waking a thread, which is most of what a round trip costs.
 """
 
 from __future__ import annotations

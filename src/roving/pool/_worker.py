@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from roving._driver.team import Team
 
-OVERDUE_SECONDS = 0.025
+OVERDUE_SECONDS = 0.05
 
 # Its function's index, style, whether it stops at an error, count, and items (packed, or plain).
 WireChunk = tuple[int, int, bool, int, Parts, Any]

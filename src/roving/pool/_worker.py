@@ -62,7 +62,7 @@ def _serve(
         reader = Reader(stream)
         while True:
             try:
-                runner.run(*unpack(reader.read()))
+                runner.run(reader)
             except (EOFError, ConnectionError):
                 return
 
@@ -84,34 +84,40 @@ class _Runner:
         self._watching = threading.Event()
         self._watcher: threading.Thread | None = None
 
-    def run(
+    def run(self, reader: Reader) -> None:
+        """Wait for a batch, run it and reply."""
+        batch = unpack(reader.read())
+        with self._lock:
+            self._run_batch(*batch)
+            # Let go of the arguments first, so that their memory file can carry the next ones.
+            del batch
+            self._chunks = self._items = iter(())
+            self._reply(0, finished=True)
+
+    def _run_batch(
         self, functions: list[tuple[int, Parts]], chunks: list[WireChunk], dropped: list[Any]
     ) -> None:
         for share in dropped:
             shares.forget(share)
             self._token = 0
         loaded = None
-        with self._lock:
-            self._began = time.perf_counter()
-            self._chunks = iter(chunks)
-            if self._hands_back and (len(chunks) > 1 or chunks[0][3] > 1):
-                self._watch()
-            for index, style, stops_at_error, count, parts, items in self._chunks:
-                try:
-                    if index != loaded:
-                        self._load(*functions[index])
-                        loaded = index
-                    self._items = iter(unpack(parts) if parts else items)
-                except Exception as error:
-                    error.add_note(
-                        "The worker could not unpickle the task's function or arguments."
-                    )
-                    self._outcomes.append((count, pack_error(error), PLAIN, None))
-                else:
-                    self._run_items(self._function, style, stops_at_error)
-            if not self._token:
-                self._function = None  # It may hold a pipe open.
-            self._reply(0, finished=True)
+        self._began = time.perf_counter()
+        self._chunks = iter(chunks)
+        if self._hands_back and (len(chunks) > 1 or chunks[0][3] > 1):
+            self._watch()
+        for index, style, stops_at_error, count, parts, items in self._chunks:
+            try:
+                if index != loaded:
+                    self._load(*functions[index])
+                    loaded = index
+                self._items = iter(unpack(parts) if parts else items)
+            except Exception as error:
+                error.add_note("The worker could not unpickle the task's function or arguments.")
+                self._outcomes.append((count, pack_error(error), PLAIN, None))
+            else:
+                self._run_items(self._function, style, stops_at_error)
+        if not self._token:
+            self._function = None  # It may hold a pipe open.
 
     def _load(self, token: int, parts: Parts) -> None:
         if not token or token != self._token:

@@ -29,7 +29,10 @@ MODULES = {
     "SynchronizedString Value copy synchronized",
     "synchronize": "Barrier BoundedSemaphore Condition Event Lock LockAbandoned RLock Semaphore",
 }
-BEYOND_THE_STANDARD = {"Executor", "RovingError", "WorkerLost", "config", "init", "meta", "reset"}
+BEYOND_THE_STANDARD = {
+    "Executor", "RovingError", "Run", "WorkerLost", "config", "init", "log", "meta", "reset",
+    "run_dir", "should_stop", "submit",
+}  # fmt: skip
 
 
 def test_the_package_has_all_of_multiprocessing_and_little_else():

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import roving
-from roving import _settings
+from roving import _init, _settings
 
 pytestmark = pytest.mark.no_workers
 
@@ -29,7 +29,7 @@ def clean_slate(tmp_path, monkeypatch):
 
 
 def load(**arguments):
-    return _settings.load(arguments)[0]
+    return _init.load(arguments)[0]._replace(target="local")
 
 
 def test_arguments_beat_variables_which_beat_the_file(tmp_path, monkeypatch):

@@ -29,9 +29,12 @@ from roving.context import (
 
 if TYPE_CHECKING:
     from roving._cpus import cpu_count
+    from roving._driver.reporting import log, run_dir, should_stop
     from roving._fiber import config, reset
     from roving._init import init
     from roving._resources import meta
+    from roving._runs.run import Run
+    from roving._runs.submission import submit
     from roving.connection import Pipe
     from roving.futures import Executor
     from roving.managers import Manager
@@ -53,12 +56,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Array", "AuthenticationError", "Barrier", "BoundedSemaphore", "BufferTooShort", "Condition",
     "Event", "Executor", "JoinableQueue", "Lock", "Manager", "Pipe", "Pool", "Process",
-    "ProcessError", "Queue", "RLock", "RawArray", "RawValue", "RovingError", "Semaphore",
+    "ProcessError", "Queue", "RLock", "RawArray", "RawValue", "RovingError", "Run", "Semaphore",
     "SimpleQueue", "TimeoutError", "Value", "WorkerLost", "active_children",
     "allow_connection_pickling", "config", "cpu_count", "current_process", "freeze_support",
-    "get_all_start_methods", "get_context", "get_logger", "get_start_method", "init",
-    "log_to_stderr", "meta", "parent_process", "reducer", "reset", "set_executable",
-    "set_forkserver_preload", "set_start_method",
+    "get_all_start_methods", "get_context", "get_logger", "get_start_method", "init", "log",
+    "log_to_stderr", "meta", "parent_process", "reducer", "reset", "run_dir", "set_executable",
+    "set_forkserver_preload", "set_start_method", "should_stop", "submit",
 ]  # fmt: skip
 
 # The standard library's submodules: those that have a twin here, and those used as they are.
@@ -72,9 +75,12 @@ __getattr__, __dir__ = _lazy.attributes(
     __name__,
     {
         "roving._cpus": "cpu_count",
+        "roving._driver.reporting": "log run_dir should_stop",
         "roving._fiber": "config reset",
         "roving._init": "init",
         "roving._resources": "meta",
+        "roving._runs.run": "Run",
+        "roving._runs.submission": "submit",
         "roving.connection": "Pipe",
         "roving.futures": "Executor",
         "roving.managers": "Manager",

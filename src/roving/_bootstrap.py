@@ -53,6 +53,10 @@ def _load(orders: Endpoint) -> BaseProcess:
     with orders.connect() as stream:
         preparation, main_script, settings, depth, body = pickling.unpack(Reader(stream).read())
     _init.arguments.update(settings)
+    if "parcel_path" in preparation:
+        from roving._driver import abroad
+
+        main_script = abroad.complete_start(preparation["parcel_path"], main_script)
     with _stdlib.bootstrapping():
         spawn.prepare(preparation)
         main_globals = script.install(main_script)

@@ -27,12 +27,36 @@ class LockAbandoned(RovingError):
     __module__ = "roving.synchronize"
 
 
+class Stopped(BaseException):
+    """A signal to the command line. Typer would make a silent exit of KeyboardInterrupt."""
+
+
+class MissingExtra(RovingError, ImportError):
+    def __init__(self, package: str, extra: str) -> None:
+        super().__init__(
+            f"{package} is not installed. It comes with Roving's {extra} extra: "
+            f"run `pip install '.[{extra}]'` in Roving's source folder."
+        )
+        self._names = package, extra
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return MissingExtra, self._names
+
+
 @functools.cache
 def notice(message: str) -> None:
     """Tell the user something once, on standard error unless logging is set up otherwise."""
     import logging
 
     logging.getLogger("roving").warning(message)
+
+
+def inform(message: str) -> None:
+    """Progress that a person is waiting on. The command line prints it with no "Warning"."""
+    import logging
+
+    logger = logging.getLogger("roving")
+    logger.log(logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING, message)
 
 
 def trace(message: str) -> None:
@@ -67,3 +91,10 @@ def describe_exit(exitcode: int) -> str:
     }
     names = {member.value: member.name for member in signal.Signals}
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}{hints.get(-exitcode, '')}"
+
+
+def describe_container_exit(status: int, out_of_memory: bool) -> str:
+    """Engines give a signal as 128 more than its number."""
+    if out_of_memory and status:
+        return "was OOMKilled: it went past its memory limit. Ask for more `memory`"
+    return describe_exit(128 - status if 128 < status < 160 else status)

@@ -9,11 +9,8 @@ from roving._errors import UsageError, notice, unknown
 
 _FILE = ".fiberconfig"
 _ONE_LINK = "each job has one link to the driver, on a port that is chosen for it"
-_NO_BACKEND = "no backend of this version uses it"
+_RENAMED = {"backend": "backend", "image": "image", "kubernetes_namespace": "namespace"}
 _WITHOUT_MEANING = {
-    "image": _NO_BACKEND,
-    "default_image": _NO_BACKEND,
-    "kubernetes_namespace": _NO_BACKEND,
     "merge_output": "workers' output always reaches the driver's terminal",
     "ipc_admin_master_port": _ONE_LINK,
     "ipc_admin_worker_port": _ONE_LINK,
@@ -23,8 +20,9 @@ _WITHOUT_MEANING = {
 }
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(_WITHOUT_MEANING),
-    "backend": None,
+    **dict.fromkeys(_RENAMED),
     "default_backend": "local",
+    "default_image": None,
     "cpu_per_job": 1,
     "mem_per_job": None,
     "debug": False,
@@ -39,8 +37,7 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
     ours = {key: value for key, value in values.items() if key not in _DEFAULTS}
     for key in theirs.keys() & _WITHOUT_MEANING:
         notice(f"Fiber's setting {key} has no effect in Roving: {_WITHOUT_MEANING[key]}.")
-    if backend := theirs.get("backend"):
-        ours["backend"] = backend
+    ours |= {name: theirs[key] for key, name in _RENAMED.items() if theirs.get(key)}
     if "cpu_per_job" in theirs:
         ours.setdefault("workers_per_job", theirs["cpu_per_job"])
     if "mem_per_job" in theirs:
@@ -55,8 +52,9 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
 def fallbacks(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """In Roving's words: what `FIBER_<KEY>` sets, and what `.fiberconfig` sets."""
     variables, file = _from_variables(), _from_file()
-    default = {**file, **variables, **arguments}.get("default_backend")
-    return translate(variables), translate({"backend": default, **file})
+    everywhere = {**file, **variables, **arguments}
+    defaults = {key: everywhere.get(f"default_{key}") for key in ("backend", "image")}
+    return translate(variables), translate({**defaults, **file})
 
 
 def _from_variables() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -24,8 +25,17 @@ def init(backend: str | None = None, **settings: Any) -> None:
     arguments.update(settings)
 
 
-def load(given: dict[str, Any]) -> tuple[Settings, list[str]]:
+def load(given: dict[str, Any], source: str = "roving.init()") -> tuple[Settings, list[str]]:
     """The settings in force with these arguments, and the names of the targets."""
-    from roving import _fiber, _settings
+    from roving import _backends, _fiber, _settings
 
-    return _settings.load(_fiber.translate(given), *_fiber.fallbacks(given))
+    ours, older = _fiber.translate(given), _fiber.fallbacks(given)
+    return _settings.load(ours, _backends.option_types, *older, source)
+
+
+def translate(given: Mapping[str, Any]) -> dict[str, Any]:
+    """These arguments under Roving's own keys."""
+    from roving import _fiber
+
+    plain = _fiber.translate(given)
+    return {**plain.pop("option", {}), **plain}

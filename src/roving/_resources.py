@@ -10,6 +10,8 @@ from roving._errors import UsageError
 
 ATTRIBUTE = "__roving_meta__"
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "": 1, "g": 1024, "t": 1024**2}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -26,6 +28,9 @@ class Resources(NamedTuple):
 
     def or_else(self, defaults: "Resources") -> "Resources":
         return defaults._replace(**{k: v for k, v in self._asdict().items() if v is not None})
+
+    def times(self, workers: int) -> "Resources":
+        return Resources(*(None if each is None else each * workers for each in self))  # type: ignore[arg-type]
 
     def exceed(self, other: "Resources") -> bool:
         given = other._replace(cpu=other.cpu or 1)
@@ -45,6 +50,13 @@ def megabytes(size: float | str) -> int:
     if not match or not float(match[1]):
         raise UsageError(f'memory must be a number of MB, or a size such as "4G", not {size!r}.')
     return math.ceil(float(match[1]) * _MEGABYTES[match[2] or ""])
+
+
+def seconds(span: float | str) -> float | str:
+    """A span such as "1h30m" in seconds. Anything else is left for the caller to judge."""
+    if not isinstance(span, str) or not re.fullmatch(f"(?:{_SPAN})+", span.lower()):
+        return span
+    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, span.lower()))
 
 
 def meta(

@@ -13,25 +13,26 @@ from types import ModuleType
 from typing import Any
 
 from roving._errors import UsageError
+from roving._variables import PARCEL, SWAP
 
-VARIABLE = "ROVING_SWAP"
-_HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
+HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
 
 
-def environment(project: str, packages: Sequence[str]) -> dict[str, str]:
-    """The variables under which any Python that starts, workers included, calls `install`."""
+def variables(packages: Sequence[str]) -> dict[str, str]:
+    """With these, and `HOOK_FOLDER` on its path, any Python that starts calls `install`."""
     for package in packages:
         if not all(part.isidentifier() for part in package.split(".")):
             advice = package.replace("-", "_")
             raise UsageError(f"--swap-in takes the name that is imported, such as {advice!r}.")
-    search_path = filter(None, (_HOOK_FOLDER, os.environ.get("PYTHONPATH")))
-    return {VARIABLE: json.dumps([project, packages]), "PYTHONPATH": os.pathsep.join(search_path)}
+    return {SWAP: json.dumps([os.getcwd(), packages])}
 
 
 def install() -> None:
     import roving
 
-    project, packages = json.loads(os.environ[VARIABLE])
+    project, packages = json.loads(os.environ[SWAP])
+    if PARCEL in os.environ:
+        project = os.path.join(os.environ[PARCEL], "code")
     real_import = builtins.__import__
 
     def swapping_import(

@@ -61,8 +61,12 @@ class _Started:
         with _stdlib.spawning(foreign.LentDescriptor):
             body, lent = loans.pack((process, by_value.inherited_globals()))
         here.serve(_lend_resource_tracker, _TRACKER)
-        preamble = _stdlib.preparation(process.name), script.current(), _init.arguments
-        orders = Stored(pickling.pack((*preamble, by_value.depth + 1, body)))
+        start, settings = (_stdlib.preparation(process.name), script.current()), _init.arguments
+        if team.parcel:
+            from roving._driver import abroad
+
+            start, settings = abroad.adapt_start(*start, team.parcel), {}
+        orders = Stored(pickling.pack((*start, settings, by_value.depth + 1, body)))
 
         async def hand_over(stream: socket.socket, origin: str) -> None:
             here.withdraw(endpoint)

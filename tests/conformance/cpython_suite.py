@@ -123,6 +123,7 @@ def run_here(name, report):
         raise AssertionError("no answer in time")
 
     signal.signal(signal.SIGALRM, expire)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with open(report, "w") as out:
         unittest.TestSuite(map(CASES[name], public_tests(CASES[name]))).run(Reporter(out))
 

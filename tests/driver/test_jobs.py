@@ -116,20 +116,19 @@ def test_a_job_that_never_starts_ends_with_the_engines_reason(queue_that_never_m
 
 def test_a_job_that_starts_after_its_driver_has_gone_ends_at_once(scripts, tmp_path):
     scripts.run("""
-        import os, pickle, roving, support
+        import os, roving, support
         from roving._backends.local import LocalBackend
         def submit(self, spec, count):
-            open("spec", "wb").write(pickle.dumps((spec.command, spec.secret)))
+            open("spec", "wb").write(spec.program)
             os._exit(0)
         LocalBackend.submit = submit
         roving.Process(target=print).start()
         support.block()
     """)
     late = """
-        import os, pickle, subprocess, sys
-        command, secret = pickle.load(open("spec", "rb"))
+        import os, subprocess, sys
         os.environ["ROVING_JOB_INDEX"] = "0"
-        sys.exit(subprocess.run(command, input=secret).returncode)
+        sys.exit(subprocess.run([sys.executable, "spec"]).returncode)
     """
     assert "Cannot reach the driver at 127.0.0.1" in scripts.run(late, status=1).stderr
 

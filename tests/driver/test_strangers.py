@@ -24,7 +24,7 @@ def jobs(supervised):
 
 
 def call(jobs):
-    return socket.create_connection(jobs._listener.address, timeout=60)
+    return socket.create_connection(jobs._listener.addresses[0], timeout=60)
 
 
 def is_dropped(sock):

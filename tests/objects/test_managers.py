@@ -151,3 +151,22 @@ def test_async_calls_return_at_once_and_keep_their_order(tmp_path):
             quick.add(None).get()
         finish(start(lambda: quick.add([1]).get()))
         assert quick.add([]).get() == 102
+
+
+def test_finalizers_that_the_collector_runs_on_the_io_thread_do_not_hang_it(scripts):
+    done = scripts.run("""
+        import gc, roving, support
+        from roving._driver import loop
+        class Careless:
+            def __del__(self):
+                self.event.set()
+        if __name__ == "__main__":
+            gc.disable()
+            with roving.Manager() as manager:
+                cycle = Careless()
+                cycle.own, cycle.proxy, cycle.event = cycle, manager.list(), roving.Event()
+                del cycle
+                loop.call(gc.collect)
+                support.wait_until(lambda: manager._number_of_objects() == 0)
+    """)
+    assert "not in `__del__`" in done.stderr

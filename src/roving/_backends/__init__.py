@@ -4,20 +4,41 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roving._backends.base import Backend
+from roving._backends.options import DockerOptions, KubernetesOptions, NoOptions
 from roving._errors import unknown
 
 if TYPE_CHECKING:
     from roving._settings import Settings
 
-_BACKENDS = {"local": "roving._backends.local:LocalBackend"}
+ENTRY_POINTS = "roving.backends"
+WITH_CLAIMS = "kubernetes"
+"""Where `roving cp` looks for a claim, if nothing else says."""
+
+_BUILT_IN = {"local": NoOptions, "docker": DockerOptions, "kubernetes": KubernetesOptions}
 
 
-def create(settings: Settings, targets: Iterable[str]) -> Backend:
-    if settings.backend not in _BACKENDS:
-        raise unknown("backend or target", settings.backend, {*_BACKENDS, *targets})
-    module, _, name = _BACKENDS[settings.backend].partition(":")
-    backend: Backend = getattr(importlib.import_module(module), name)(settings)
+def create(settings: Settings, targets: Iterable[str] = ()) -> Backend:
+    """Cheap: a backend reaches for its engine only when it is used."""
+    if settings.backend in _BUILT_IN:
+        make = importlib.import_module(f"{__name__}.{settings.backend}").create
+    elif not (make := _plug_in(settings.backend)):
+        from importlib.metadata import entry_points
+
+        others = entry_points(group=ENTRY_POINTS).names
+        raise unknown("backend or target", settings.backend, {*_BUILT_IN, *others, *targets})
+    backend: Backend = make(settings)
     return backend
+
+
+def option_types(backend: str) -> dict[str, Any]:
+    plug_in = backend not in _BUILT_IN and _plug_in(backend)
+    return {**_BUILT_IN, backend: plug_in.Options} if plug_in else _BUILT_IN
+
+
+def _plug_in(name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    return next((found.load() for found in entry_points(group=ENTRY_POINTS, name=name)), None)

@@ -1,51 +1,69 @@
-"""What the driver asks of an engine. A backend moves opaque jobs, and knows no pickle."""
+"""What a driver asks of an engine. A backend moves opaque jobs, and knows no pickle."""
 
 from __future__ import annotations
 
 import abc
-import sys
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from roving._backends.options import NoOptions
 
 if TYPE_CHECKING:
+    import socket
+
+    from roving._backends.launcher import Launcher
     from roving._resources import Resources
     from roving._settings import Settings
 
-INDEX_VARIABLE = "ROVING_JOB_INDEX"
-
 
 class JobSpec(NamedTuple):
-    """A set of like jobs. Each finds its own number, from 0, in `INDEX_VARIABLE`."""
+    """A set of like jobs. Each finds its own number, from 0, in `starter.INDEX_VARIABLE`."""
 
     name: str
-    command: list[str]
-    secret: bytes
-    """For the command's standard input. It must reach no command line, log or readable file."""
+    program: bytes
+    """Python source. It holds a key, so it must reach no command line, log or shared file."""
+    resources: Resources
 
 
 class JobStatus(NamedTuple):
     state: Literal["pending", "running", "ended"]
     reason: str = ""
-    """In the engine's own words."""
+    """In the engine's own words. For an end, the rest of a sentence that begins with the job."""
+    hopeless: bool = False
+    """Whether another job like it would end in the same way."""
+    exit_status: int | None = None
+    host: str = ""
 
 
 class Backend(abc.ABC):
     """The driver calls these methods from one thread of their own, so they may block."""
 
-    python = sys.executable
-    """The interpreter, as a job finds it."""
+    Options: Any = NoOptions
 
     direct = False
     """Whether workers are the driver's own children, with no job or supervisor between."""
+
+    isolated = False
+    """Whether jobs see neither the driver's files nor its environment, so that code is shipped."""
 
     seconds_between_looks = 1.0
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
+    def prepare(self, extras: Collection[str]) -> None:  # noqa: B027
+        """Check the settings, and settle what they leave open, such as the image.
+
+        Jobs need these extras of Roving's. Afterwards `settings` means the same on any machine.
+        """
+
+    def host_folders(self) -> list[str]:
+        """The folders of this machine that jobs mount, and so need no copy of."""
+        return []
+
     @abc.abstractmethod
-    def listen_address(self) -> str:
-        """Where jobs can call the driver."""
+    def listen_address(self) -> str | None:
+        """Where jobs can call the driver. If None they cannot, and it calls them with `relay`."""
 
     @abc.abstractmethod
     def submit(self, spec: JobSpec, count: int) -> list[str]:
@@ -57,11 +75,22 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def logs(self, job_id: str) -> str:
-        """What the job's own command has printed."""
+        """What the job's own program has printed."""
 
     @abc.abstractmethod
     def stop(self, ids: Collection[str]) -> None:
         """End these jobs and forget them. Some may have ended already."""
+
+    @abc.abstractmethod
+    def launcher(self) -> Launcher:
+        """What runs drivers on this engine."""
+
+    def relay(self, job_id: str, port: int, stream: socket.socket) -> None:
+        """Join `stream` to a port on a running job's loopback, until either end closes.
+
+        Each call has a thread of its own. After an `OSError` it is tried again.
+        """
+        raise NotImplementedError
 
     def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
         """The variables for a worker that starts now, and what to call when it has ended.

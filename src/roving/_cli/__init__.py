@@ -3,12 +3,16 @@
 A verb imports what it needs when it runs, so that `--help` is quick and needs no extra.
 """
 
+import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
-from roving._errors import RovingError, UsageError
+from roving._errors import RovingError, Stopped, UsageError
+
+_NAMES = "train eval run ls status logs exec scale stop fetch clean cp invite worker"
+_VERBS = {verb: verb for verb in _NAMES.split()} | {"eval": "evaluate", "exec": "execute"}
 
 
 def main() -> None:
@@ -19,8 +23,9 @@ def main() -> None:
     except RovingError as error:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
-    except _Stopped as stopped:
-        print(f"Stopped by {stopped}. Run the same command to resume.", file=sys.stderr)
+    except Stopped as stopped:
+        advice = " Run the same command to resume." if "train" in sys.argv[1:4] else ""
+        print(f"Stopped by {stopped}.{advice}", file=sys.stderr)
         sys.exit(1)
 
 
@@ -28,10 +33,8 @@ def _dispatch() -> None:
     # Imported here, since every worker imports the `roving` script and so this module.
     import typer
 
-    from roving._cli.eval import evaluate
+    from roving._cli import launch
     from roving._cli.output import show_notices
-    from roving._cli.run import run
-    from roving._cli.train import train
 
     app = typer.Typer(
         help="Write it for your laptop, run it on any cluster.",
@@ -41,12 +44,22 @@ def _dispatch() -> None:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.command("train", no_args_is_help=True)(train)
-    app.command("eval", no_args_is_help=True)(evaluate)
-    # Options after the command's first word are the command's own.
-    app.command("run", no_args_is_help=True, context_settings={"allow_interspersed_args": False})(
-        run
-    )
+    for verb, function in _VERBS.items():
+        app.command(
+            verb,
+            no_args_is_help=verb in ("train", "eval"),
+            # Options after a command's first word are that command's own.
+            context_settings={"allow_interspersed_args": verb != "run"},
+        )(getattr(importlib.import_module(f"{__name__}.{verb}"), function))
+
+    @app.callback()
+    def _(
+        registry: Annotated[
+            str | None,
+            typer.Option("--docker-registry", "-d", metavar="R", help="Where images are pushed."),
+        ] = None,
+    ) -> None:
+        launch.registry_for_all.update({"registry": registry} if registry else {})
 
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
     sys.path.append(os.getcwd())
@@ -54,9 +67,5 @@ def _dispatch() -> None:
     app(prog_name="roving")
 
 
-class _Stopped(BaseException):
-    """Typer would turn KeyboardInterrupt into a silent exit, with a status of its own."""
-
-
 def _stop(number: int, frame: object) -> NoReturn:
-    raise _Stopped(signal.Signals(number).name)
+    raise Stopped(signal.Signals(number).name)

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -12,7 +12,13 @@ import typer
 
 from roving._errors import RovingError
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's name or folder.", show_default=False)
+]
+JobOption = Annotated[
+    str | None, typer.Option(metavar="J", help="A workers' job, as `roving status` names it.")
+]
 
 
 class _Notices(logging.Handler):
@@ -46,7 +52,7 @@ def stray_output_to_stderr() -> Iterator[None]:
         os.close(result)
 
 
-def show_result(for_programs: Mapping[str, object], for_people: str, *, as_json: bool) -> None:
+def show_result(for_programs: object, for_people: str, *, as_json: bool) -> None:
     try:
         print(json.dumps(for_programs) if as_json else for_people, flush=True)
     except OSError as error:
@@ -61,3 +67,9 @@ def show_return(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [heads, *([cell or "-" for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

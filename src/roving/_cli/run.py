@@ -1,34 +1,53 @@
-"""`roving run`: run a command."""
+"""`roving run`"""
 
-import os
 import signal
+import sys
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
+from roving._cli.attach import attach
+from roving._cli.launch import Launch, with_launch_options
+from roving._cli.output import JsonFlag, show_result
 from roving._errors import UsageError
 
 
+@with_launch_options
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="[--] COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str] | None, Argument(metavar="[--] [COMMAND...]", show_default=False)
+    ] = None,
     swap: Annotated[
-        bool, typer.Option("--swap", help="Make `import multiprocessing` give Roving in your code.")
+        bool, Option("--swap", help="Make `import multiprocessing` give Roving in your code.")
     ] = False,
     swap_in: Annotated[
         list[str] | None,
-        typer.Option(metavar="PACKAGE", help="Swap in this installed package too. Repeatable."),
+        Option(metavar="PACKAGE", help="Swap in this installed package too. Repeatable."),
     ] = None,
+    as_json: JsonFlag = False,
+    *,
+    launch: Launch,
 ) -> None:
-    """Run a command, and end with its status."""
-    from roving import _swap, init
+    """Run a command, here or on a cluster, and end with its status."""
+    from roving import _swap
+    from roving._runs.submission import Submission, stem_of
 
-    init()  # A mistake in the settings shows now, not when the command first starts a worker.
-    environment = dict(os.environ)
+    command = command or []
+    submission = Submission(launch.pop("on", None), launch, stem_of(command))
+    settings = submission.settings
+    if as_json and not settings.detach:
+        raise UsageError("--json needs --detach: an attached run's output is its command's.")
     if swap or swap_in:
-        environment |= _swap.environment(os.getcwd(), swap_in or [])
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The command would inherit Python's SIG_IGN.
-    try:
-        os.execvpe(command[0], command, environment)
-    except OSError as error:
-        hint = f" Try `python {command[0]}`." if command[0].endswith(".py") else ""
-        raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.{hint}") from None
+        submission.variables |= _swap.variables(swap_in or [])
+        submission.search_path.append(_swap.HOOK_FOLDER)
+    if not (submission.backend.isolated or settings.detach or settings.dry_run):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sys.exit(submission.run_here(command))
+    started = submission.launch(command)
+    if settings.dry_run:
+        return
+    if not settings.detach:
+        sys.exit(attach(started))
+    show_result(
+        {"name": started.name, "folder": submission.entry.folder}, started.name, as_json=as_json
+    )

@@ -1,15 +1,30 @@
 """`roving train`"""
 
+import os
 import shlex
-from typing import Annotated
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from roving._cli.attach import attach
+from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
 from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
-from roving._errors import UsageError
+from roving._errors import MissingExtra
+from roving._variables import PARCEL
+
+if TYPE_CHECKING:
+    from roving._runs.submission import Submission
+    from roving.rl._plan import Plan
+
+_TOTALS = "iteration", "steps", "episodes", "seconds"
+# What a driver cannot do for itself.
+_NEED_A_KEEPER = {"cpu", "gpu", "memory", "time", "requeue", "mirror", "detach", "dry_run"}
 
 
 # Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
+@with_launch_options
 def train(
     algorithm: Annotated[str, Argument(metavar="ALGO", help="ars or es.")],
     env: Annotated[str, Argument(metavar="ENV", help="A Gymnasium id, or module:Id.")],
@@ -29,54 +44,88 @@ def train(
         Option("--set", metavar="KEY=VALUE", help="Change a setting, as in hidden=256,256."),
     ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Replace the run in the folder.")] = False,
-    name: Annotated[
-        str | None, Option(metavar="N", help="The run's name. By default, ALGO-ENV-seedS.")
-    ] = None,
-    out: Annotated[
-        str | None, Option(metavar="DIR", help="The run folder. By default, runs/NAME.")
-    ] = None,
     as_json: JsonFlag = False,
+    *,
+    launch: Launch,
 ) -> None:
-    """Train a policy. The same command resumes."""
+    """Train a policy. The same command resumes. Its name is ALGO-ENV-seedS, unless you give one."""
+    from roving._runs.submission import Submission
+
+    given = {"workers": workers, "seed": seed, "steps": steps, "seconds": seconds, "until": until}
+    settings = dict(key_and_value("--set", text) for text in assignments or [])
+
+    def plan(name: str | None, out: str | None) -> "Plan":
+        from roving.rl._extra import needs_rl_extra
+
+        with needs_rl_extra(), stray_output_to_stderr():
+            from roving.rl._plan import make_plan
+
+            return make_plan(algorithm, env, settings, **given, name=name, out=out, fresh=fresh)
+
+    if is_inside_a_run() and launch.keys() <= {"name", "out"}:
+        return _train_here(plan(launch.get("name"), launch.get("out")), as_json)
+    stem = f"{algorithm}-{env}-seed{seed}"
+    submission = Submission(launch.pop("on", None), launch, stem, resumes=True)
+    if not (submission.backend.isolated or _NEED_A_KEEPER & submission.settings.changed().keys()):
+        usual = submission.settings.volume and submission.entry.local
+        here = plan(submission.settings.name or None, usual or submission.settings.out or None)
+        return _train_here(here, as_json, lambda: submission.adopt(here.name, here.path))
+    try:
+        if ":" not in env:  # The user's own environment may need what only the image has.
+            plan(submission.name, submission.entry.folder)
+    except MissingExtra:
+        if not submission.backend.isolated:
+            raise
+    words = [f"--{key}={value}" for key, value in given.items() if value is not None]
+    words += [f"--set={text}" for text in assignments or []] + ["--fresh"] * fresh
+    words += [f"--name={submission.name}", f"--out={submission.entry.folder}"]
+    return _train_elsewhere(submission, [*words, "--", algorithm, env], as_json)
+
+
+def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object] = lambda: None) -> None:
     from roving._cli.progress import progress
-    from roving.rl._extra import needs_rl_extra
+    from roving.rl._train import carry_out
 
-    with needs_rl_extra():
-        from roving.rl._plan import make_plan
-        from roving.rl._train import carry_out
-
-    with stray_output_to_stderr():
-        plan = make_plan(
-            algorithm,
-            env,
-            dict(map(_key_and_value, assignments or [])),
-            workers=workers,
-            seed=seed,
-            steps=steps,
-            seconds=seconds,
-            until=until,
-            name=name,
-            out=out,
-            fresh=fresh,
-        )
-        with progress(plan.budget) as show:
-            result = carry_out(plan, show)
-
-    last = result.metrics[-1] if result.metrics else {}
-    totals = {key: last.get(key, 0) for key in ("iteration", "steps", "episodes", "seconds")}
-    say(f"Trained for {totals['steps']:,} steps in {totals['seconds']:,.1f} s.")
+    with stray_output_to_stderr(), progress(plan.budget) as show:
+        result = carry_out(plan, show, on_start=register)
+    summary = _summary(str(result.path), result.metrics, result.return_mean, result.return_std)
+    say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
     lines = [
         f"Evaluation return: {show_return(result.return_mean)} "
         f"(std {show_return(result.return_std)}, {plan.settings.eval_episodes} episodes)",
-        f"Files: {result.path}",
-        f"Evaluate again: roving eval {shlex.quote(str(result.path))}",
     ]
-    returns = {"return_mean": result.return_mean, "return_std": result.return_std}
-    show_result({"path": str(result.path), **totals, **returns}, "\n".join(lines), as_json=as_json)
+    if PARCEL not in os.environ:  # A job's paths mean nothing to the reader.
+        lines += (
+            f"Files: {result.path}",
+            f"Evaluate again: roving eval {shlex.quote(summary['path'])}",
+        )
+    show_result(summary, "\n".join(lines), as_json=as_json)
 
 
-def _key_and_value(assignment: str) -> tuple[str, str]:
-    key, equals, value = assignment.partition("=")
-    if not equals:
-        raise UsageError(f"--set {assignment} has no value. Write --set {assignment}=VALUE.")
-    return key.strip(), value
+def _train_elsewhere(submission: "Submission", arguments: list[str], as_json: bool) -> None:
+    from roving._runs import outputs
+    from roving._runs.record import read_record
+
+    submission.extras.add("rl")
+    run = submission.launch(submission.python("roving", "train", *arguments))
+    if submission.settings.dry_run:
+        return
+    if submission.settings.detach:
+        show_result(
+            {"name": run.name, "folder": submission.entry.folder}, run.name, as_json=as_json
+        )
+        return
+    if status := attach(run, results_to=2 if as_json else 1):
+        sys.exit(status if status == 2 else 1)
+    if not run._entry.is_local:
+        say(f"Get its files with `roving fetch {run.name}`.")
+    if as_json:
+        with outputs.reading(run._entry, run._launcher, "run.json") as path:
+            result = getattr(read_record(path.parent), "result", None) or {}
+        returns = result.get("return_mean"), result.get("return_std")
+        show_result(_summary(run._summary().folder, run.metrics(), *returns), "", as_json=True)
+
+
+def _summary(path: str, metrics: list[dict[str, Any]], mean: object, std: object) -> dict[str, Any]:
+    totals = {key: metrics[-1].get(key, 0) if metrics else 0 for key in _TOTALS}
+    return {"path": path, **totals, "return_mean": mean, "return_std": std}

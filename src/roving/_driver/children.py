@@ -5,24 +5,19 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from roving._cpus import cap_threads
 from roving._driver import channel, lifeline, loop
 from roving._driver.node import here
 from roving._errors import describe_exit
+from roving._interpreter import python_command
 from roving._wire import sockets
 
 HAS_PIDFD = hasattr(os, "pidfd_open")
 _POLL_SECONDS = 0.01
 _LOOKS_BEFORE_LOST = 10
-
-# Finds this very copy of Roving, without letting its folder shadow any other module.
-_ENTRY = """\
-import sys; sys.path.insert(0, sys.argv[1]); import roving; del sys.path[0]; \
-from {module} import main; main(*sys.argv[2:])"""
-_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class Launch(NamedTuple):
@@ -35,6 +30,9 @@ class Launch(NamedTuple):
     folder: str
     environment: dict[str, str]
     threads: int | None
+    search_path: Sequence[str] = ()
+    gpus: int = 0
+    """These two are for a worker that is `abroad`."""
 
 
 class Ending(NamedTuple):
@@ -44,11 +42,6 @@ class Ending(NamedTuple):
     last_words: str = ""
     host_lost: bool = False
     never_scheduled: bool = False
-
-
-def python_command(python: str, flags: list[str], module: str) -> list[str]:
-    """Calls `main` of one of Roving's modules with the arguments that follow."""
-    return [python, *flags, "-P", "-c", _ENTRY.format(module=module), _HOME]
 
 
 def join_parent(address: str, channel_fd: str, lifeline_fd: str) -> channel.Channel:
@@ -164,8 +157,13 @@ class Child:
 
 def _is_stopped(pid: int) -> bool:
     """The kernel's word: a heartbeat would also stop in a long call, or under a debugger."""
-    import psutil
-
+    if sys.platform == "linux":  # A job's image need not have psutil.
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2].startswith(b"T")
+    try:
+        import psutil
+    except ImportError:
+        return False
     try:
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     except psutil.Error:

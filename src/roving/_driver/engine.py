@@ -1,16 +1,19 @@
 """The thread that talks to a backend, so that a slow engine never stalls the I/O thread."""
 
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
 
 from roving._backends.base import Backend, JobSpec, JobStatus
 from roving._driver import loop
-from roving._errors import notice
+from roving._errors import RovingError, notice, trace
+from roving._wire import sockets
 
 _LOG_LINES = 20
 _SHUTDOWN_SECONDS = 30
+_LONGEST_BETWEEN_CALLS = 5.0
 
 
 class Engine:
@@ -20,6 +23,7 @@ class Engine:
         self._backend, self._on_status = backend, on_status
         self._ids: dict[str, str] = {}
         self._statuses: dict[str, JobStatus] = {}
+        self._unwanted: list[str] = []
         self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="roving-engine", daemon=True).start()
 
@@ -27,7 +31,34 @@ class Engine:
         self._requests.put(lambda: self._submit(spec, names))
 
     def stop(self, name: str) -> None:
-        self._requests.put(lambda: self._stop([name]))
+        self._requests.put(lambda: self._unwanted.append(name))
+
+    def call(
+        self,
+        name: str,
+        port: int,
+        adopt: Callable[[socket.socket], None],
+        wanted: Callable[[], bool],
+    ) -> None:
+        """Open streams to a job that cannot call the driver, for as long as it has no link."""
+
+        def keep_calling() -> None:
+            pause = 0.05
+            while wanted() and (job_id := self._ids.get(name)):
+                near, far = sockets.pair()
+                loop.call(adopt, near)
+                try:
+                    with loop.private(far):
+                        self._backend.relay(job_id, port, far)
+                except OSError as error:
+                    trace(f"No stream to the job {name}: {error}")
+                except RovingError as error:
+                    status = JobStatus("ended", f"cannot be called. {error}", hopeless=True)
+                    return loop.call(self._on_status, name, status, "")
+                time.sleep(pause := min(2 * pause, _LONGEST_BETWEEN_CALLS))
+            return None
+
+        threading.Thread(target=keep_calling, name="roving-relay", daemon=True).start()
 
     def stop_all_and_wait(self) -> None:
         done = threading.Event()
@@ -46,6 +77,9 @@ class Engine:
                 next_look = time.monotonic() + self._backend.seconds_between_looks
             try:
                 request()
+                if self._unwanted and self._requests.empty():  # Jobs often end together.
+                    names, self._unwanted = self._unwanted, []
+                    self._stop(names)
             except Exception as error:  # An engine that cannot answer says nothing of its jobs.
                 notice(f"The {self._backend.settings.backend} backend failed: {error}")
 
@@ -53,8 +87,9 @@ class Engine:
         try:
             self._ids.update(zip(names, self._backend.submit(spec, len(names)), strict=True))
         except Exception as error:
+            refusal = JobStatus("ended", f"was refused. {error}", hopeless=True)
             for name in names:
-                loop.call(self._on_status, name, JobStatus("ended", f"was refused: {error}"), "")
+                loop.call(self._on_status, name, refusal, "")
 
     def _stop(self, names: list[str]) -> None:
         for name in names:

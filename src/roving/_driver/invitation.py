@@ -1,26 +1,42 @@
-"""All that a job needs to call its driver. It holds a key, so it travels as a secret."""
+"""All that a job needs to reach its driver. It holds a key, so it travels as a secret."""
 
 import dataclasses
-import json
+import sys
+from collections.abc import Sequence
 
+from roving._backends.errands import source_of
+from roving._driver.node import here
+from roving._interpreter import HOME
+from roving._shipping.ignore import INVITATION
+from roving._shipping.parcel import Parcel
 from roving._wire.tls import Credentials
 
 
-@dataclasses.dataclass(frozen=True)
-class Invitation:
-    driver: str
-    """The driver's address in the tree of processes."""
-    jobs_name: str
-    host_and_port: tuple[str, int]
-    credentials: Credentials
-    lost_after: float
+def program(
+    credentials: Credentials,
+    lost_after: float,
+    parcel: Parcel | None,
+    addresses: Sequence[tuple[str, int]],
+    jobs_name: str = "",
+    first_port: int = 0,
+) -> bytes:
+    """The starter's source, with a call at its end.
 
-    def encode(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode()
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Invitation":
-        fields = json.loads(data)
-        fields["host_and_port"] = tuple(fields["host_and_port"])
-        fields["credentials"] = Credentials(**fields["credentials"])
-        return cls(**fields)
+    With no `addresses`, the job waits to be called. With no `jobs_name`, it joins as a volunteer.
+    """
+    fields = {
+        "driver": here.address,
+        "python": sys.version_info[:2],
+        "credentials": dataclasses.asdict(credentials),
+        "knock": credentials.knock.hex(),
+        "lost_after": lost_after,
+        "parcel": parcel and parcel.digest,
+        "home": None if parcel else HOME,
+        "then": "roving._driver.supervisor",
+        "addresses": list(addresses),
+        "jobs_name": jobs_name,
+        "first_port": first_port,
+    }
+    heading = f"{INVITATION} a run of Roving. Whoever holds it can run code in that run."
+    # On a line of its own, so that no traceback shows the key.
+    return f"{heading}\n{source_of('starter')}\nfields = {fields!a}\nmain(fields)\n".encode()

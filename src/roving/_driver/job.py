@@ -1,36 +1,39 @@
 """The driver's side of one job, from its submission to its end. Runs on the I/O thread."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from roving._backends.base import JobStatus
-from roving._driver import loop
+from roving._driver import loop, reporting
 from roving._driver.children import Ending
 from roving._driver.link import Link, Message
 from roving._driver.node import here
 from roving._driver.worker import Worker
 from roving._errors import describe_exit
-from roving._settings import Settings
+
+if TYPE_CHECKING:
+    from roving._driver.team import Team
 
 _PINGS_BEFORE_LOST = 10
 # Long enough for a pool to put a new worker in a dead one's place.
 _SECONDS_EMPTY = 1.0
-_SECONDS_FOR_ENGINES_REASON = 2.0
+_SECONDS_FOR_ENGINES_REASON = 5.0
 
 
 class Job:
-    def __init__(
-        self, name: str, team: object, settings: Settings, on_end: Callable[["Job"], None]
-    ) -> None:
-        self.name, self.team = name, team
+    def __init__(self, name: str, team: Team, places: int, on_end: Callable[[Job], None]) -> None:
+        settings = team.backend.settings
+        self.name, self.team, self._places = name, team, places
         self.workers: dict[str, Worker] = {}
         self.link: Link | None = None
         self._settings, self._on_end = settings, on_end
         self._host = ""
-        self._status = JobStatus("pending")
+        self.status = JobStatus("pending")
         self._silent_pings = 0
         self._wanted = True
         self._closed = self._ended = False
@@ -39,15 +42,23 @@ class Job:
 
     @property
     def free_places(self) -> int:
-        return 0 if self._closed else self._settings.workers_per_job - len(self.workers)
+        return 0 if self._closed else self._places - len(self.workers)
+
+    @property
+    def is_awaited(self) -> bool:
+        return not (self.link or self._ended)
 
     def place(self, worker: Worker) -> None:
-        self.workers[worker.name] = worker
-        if self.link:
+        self.workers[worker.name], worker.job = worker, self
+        if self._ended:
+            self._lose("had left")
+        elif self.link:
             worker.host = self._host
             self.link.send("start", worker=worker.name, launch=worker.launch)
 
     def send_signal(self, worker: Worker, number: int) -> None:
+        if worker.name not in self.workers:
+            return
         if self.link:
             self.link.send("signal", worker=worker.name, number=number)
         else:
@@ -57,13 +68,8 @@ class Job:
         self._wanted = False
         self._end_if_empty()
 
-    def connect(self, link: Link, hello: Message) -> None:
-        if hello["python"] != list(sys.version_info[:2]):
-            theirs, ours = ("{}.{}".format(*v) for v in (hello["python"], sys.version_info))
-            link.abort()
-            self._lose(f"has Python {theirs}, but the driver has {ours}: make them the same")
-            return
-        link.owner, self.link, self._host = self, link, hello["host"]
+    def connect(self, link: Link, host: str) -> None:
+        link.owner, self.link, self._host = self, link, host
         here.edges[f"j{self.name}"] = link
         self._timer.cancel()
         self._ping()
@@ -77,7 +83,8 @@ class Job:
             case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
                 self._worker_ended(name, Ending(*ending))
             case {"kind": "output", "fd": fd, "text": text}:
-                _print(fd, text.encode("latin-1"))
+                _print(fd, data := text.encode("latin-1"))
+                reporting.keep_output(self.name, data)
 
     def on_link_closed(self, link: Link) -> None:
         self._closed = True
@@ -86,9 +93,10 @@ class Job:
         self._timer = loop.get().call_later(_SECONDS_FOR_ENGINES_REASON, self._lose, cause)
 
     def on_status(self, status: JobStatus, log: str) -> None:
-        self._status = status
+        self.status = status
+        self._host = self._host or status.host
         if status.state == "ended":
-            self._lose(status.reason, log)
+            self._lose(status.reason, log, never_scheduled=status.hopeless and not self.link)
 
     def _ping(self) -> None:
         """Counts pings, not seconds, so that a pause of the driver's own is not held against it."""
@@ -103,7 +111,7 @@ class Job:
         self._timer = loop.get().call_later(seconds, self._ping)
 
     def _give_up(self) -> None:
-        state = ": ".join(filter(None, self._status))
+        state = ": ".join(filter(None, (self.status.state, self.status.reason)))
         seconds = self._settings.start_timeout
         reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
         self._lose(reason, never_scheduled=True)
@@ -126,7 +134,7 @@ class Job:
     def _lose(self, reason: str, log: str = "", never_scheduled: bool = False) -> None:
         self._end()
         where = f" on {self._host}" if self._host else ""
-        cause = f"was lost: its job {self.name}{where} {reason}"
+        cause = f"was lost: its job {self.name}{where} {reason.rstrip('.')}"
         while self.workers:
             _, worker = self.workers.popitem()
             worker.end(Ending(-signal.SIGKILL, cause, log, True, never_scheduled))

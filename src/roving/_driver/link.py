@@ -16,12 +16,12 @@ from typing import Any, Protocol, cast
 from roving._driver import loop
 from roving._driver.channel import Route
 from roving._driver.node import here
+from roving._standalone.starter import tune
 from roving._wire import packets, sockets
 from roving._wire.packets import Kind
 
 _WINDOW = 2 << 20
 _READ_BYTES = 256 << 10
-_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 
 Message = dict[str, Any]
 
@@ -43,12 +43,7 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        sock = transport.get_extra_info("socket")
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option in filter(vars(socket).__contains__, _KEEPALIVE):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+        tune(transport.get_extra_info("socket"))
 
     def data_received(self, data: bytes) -> None:
         self.heard = True

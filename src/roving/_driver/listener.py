@@ -1,12 +1,18 @@
-"""The driver's one port. A caller must knock, and then pass TLS, before it is heard at all."""
+"""The driver's one port. A caller must knock, and then pass TLS, before it is heard at all.
+
+A knock sent backwards asks for a parcel first. Streams that the driver itself has opened to its
+jobs come in by the same door.
+"""
 
 import asyncio
 import contextlib
 import hmac
 import socket
+import weakref
 
-from roving._driver import loop
+from roving._driver import delivery, loop, streams
 from roving._driver.link import Link, Owner
+from roving._shipping.parcel import Parcel
 from roving._wire import tls
 
 HANDSHAKE_SECONDS = 10.0
@@ -14,15 +20,21 @@ MOST_STRANGERS = 256
 
 
 class Listener:
-    def __init__(self, host: str, credentials: tls.Credentials, owner: Owner) -> None:
+    def __init__(self, host: str | None, credentials: tls.Credentials, owner: Owner) -> None:
         self._owner = owner
         self._knock = credentials.knock
         self._context = credentials.context(server=True)
         self._strangers: dict[socket.socket, bytes] = {}  # oldest first: what each has sent
-        self._sock = loop.private(socket.create_server((host, 0), backlog=socket.SOMAXCONN))
-        self._sock.setblocking(False)
-        self.address: tuple[str, int] = self._sock.getsockname()[:2]
-        loop.call(self._listen)
+        self.parcels: weakref.WeakValueDictionary[str, Parcel] = weakref.WeakValueDictionary()
+        self.addresses: list[tuple[str, int]] = []
+        if host:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            server = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+            self._sock = loop.private(server)
+            self._sock.setblocking(False)
+            hosts = _own_addresses() if host == "0.0.0.0" else [host]
+            self.addresses = [(each, server.getsockname()[1]) for each in hosts]
+            loop.call(self._listen)
 
     def _listen(self) -> None:
         loop.get().add_reader(self._sock, self._accept)
@@ -39,6 +51,9 @@ class Listener:
         # A job knocks at once, so a crowd of silent callers can only push out its own members.
         if len(self._strangers) >= MOST_STRANGERS:
             self._turn_away(next(iter(self._strangers)))
+        self.adopt(caller)
+
+    def adopt(self, caller: socket.socket) -> None:
         caller.setblocking(False)
         self._strangers[loop.private(caller)] = b""
         loop.get().add_reader(caller, self._hear, caller)
@@ -55,8 +70,17 @@ class Listener:
         if hmac.compare_digest(knock, self._knock):
             self._forget(caller)
             loop.spawn(self._admit(caller))
+        elif hmac.compare_digest(knock, self._knock[::-1]):
+            self._forget(caller)
+            loop.spawn(self._deliver(caller))
         elif not data or len(knock) == tls.KNOCK_BYTES:
             self._turn_away(caller)
+
+    async def _deliver(self, caller: socket.socket) -> None:
+        with contextlib.suppress(OSError), caller:
+            known = await delivery.deliver(caller, self._context, self.parcels, HANDSHAKE_SECONDS)
+            await streams.readable(known)  # Unpacking may take longer than a stranger is given.
+            self.adopt(known)
 
     async def _admit(self, caller: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -75,3 +99,12 @@ class Listener:
         if caller in self._strangers:
             self._forget(caller)
             caller.close()
+
+
+def _own_addresses() -> list[str]:
+    """Loopback last, since on another machine it means that machine."""
+    import psutil
+
+    interfaces = psutil.net_if_addrs().values()
+    found = {a.address for each in interfaces for a in each if a.family == socket.AF_INET}
+    return sorted(found, key=lambda address: (address.startswith("127."), address))

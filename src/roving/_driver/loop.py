@@ -10,7 +10,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+
+from roving._errors import RovingError
 
 if TYPE_CHECKING:
     import asyncio
@@ -23,6 +25,7 @@ class _Closable(Protocol):
 _C = TypeVar("_C", bound=_Closable)
 
 _loop: asyncio.AbstractEventLoop | None = None
+_thread: int | None = None
 _starting = threading.Lock()
 _tasks: set[asyncio.Task[None]] = set()  # asyncio itself holds tasks only weakly
 _private: weakref.WeakSet[_Closable] = weakref.WeakSet()
@@ -30,7 +33,7 @@ _inherited: list[object] = []
 
 
 def get() -> asyncio.AbstractEventLoop:
-    global _loop
+    global _loop, _thread
     if _loop is None:
         with _starting:
             if _loop is None:
@@ -38,8 +41,9 @@ def get() -> asyncio.AbstractEventLoop:
 
                 _raise_descriptor_limit()
                 loop = asyncio.SelectorEventLoop()
-                threading.Thread(target=loop.run_forever, name="roving-io", daemon=True).start()
-                _loop = loop
+                thread = threading.Thread(target=loop.run_forever, name="roving-io", daemon=True)
+                thread.start()
+                _loop, _thread = loop, thread.ident
     return _loop
 
 
@@ -52,6 +56,18 @@ def _raise_descriptor_limit() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def is_current() -> bool:
+    """The garbage collector runs finalizers on any thread, this one too."""
+    return threading.get_ident() == _thread
+
+
+def refuse_to_wait() -> NoReturn:
+    raise RovingError(
+        "A finalizer used one of Roving's objects on the thread that serves them, and would have "
+        "waited for ever. Clean up with `with` or a `close` method, not in `__del__`."
+    )
 
 
 def call(function: Callable[..., object], *args: object) -> None:
@@ -73,10 +89,10 @@ def private(handle: _C) -> _C:
 
 
 def _start_afresh() -> None:
-    global _loop, _starting, _tasks
+    global _loop, _thread, _starting, _tasks
     # Kept for ever: cleaning them up would change the parent's epoll, which the child shares.
     _inherited.append((_loop, _tasks))
-    _loop, _starting, _tasks = None, threading.Lock(), set()
+    _loop, _thread, _starting, _tasks = None, None, threading.Lock(), set()
     for handle in list(_private):
         handle.close()
 

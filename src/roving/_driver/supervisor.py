@@ -4,66 +4,59 @@ Since nothing here holds the GIL for long, its silence means that the job is rea
 not judge the driver that way: only the end of the connection ends the job, and the workers with it.
 """
 
-import asyncio
+import contextlib
+import itertools
 import os
+import re
+import signal
 import socket
 import sys
 import threading
 from subprocess import PIPE
-from typing import IO
+from typing import IO, Any
 
-from roving._backends.base import INDEX_VARIABLE
-from roving._driver import loop, shares
+from roving._driver import abroad, loop, shares
 from roving._driver.children import Child, Ending, Launch
-from roving._driver.invitation import Invitation
 from roving._driver.link import Link, Message
 from roving._driver.node import here
+from roving._errors import describe_container_exit
+from roving._standalone import starter
 
-_DIAL_ATTEMPTS = 3
-_DIAL_SECONDS = 10.0
-# The driver may be busy, or in a debugger.
-_HANDSHAKE_SECONDS = 3600.0
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 
 
 class Supervisor:
-    def __init__(self, invitation: Invitation, index: str) -> None:
+    def __init__(self, invitation: dict[str, Any]) -> None:
         self._invitation = invitation
-        self._job = f"{invitation.jobs_name}-{index}"
+        if invitation["jobs_name"]:
+            self._job = f"{invitation['jobs_name']}-{os.environ[starter.INDEX_VARIABLE]}"
+        else:
+            self._job = f"joined-{os.urandom(3).hex()}"
         self._children: dict[str, Child] = {}
         self._outputs: dict[str, list[_Output]] = {}
+        self._places: dict[str, int] = {}
+        self._oom_kills = _oom_kills()
         self.finished = threading.Event()
         self.failure: str | None = None
-        here.address = f"{invitation.driver}/j{self._job}"
+        here.address = f"{invitation['driver']}/j{self._job}"
 
-    async def dial(self) -> None:
-        for attempt in range(_DIAL_ATTEMPTS):
-            await asyncio.sleep(0.1 * attempt)
-            try:
-                link = await self._connect()
-            except OSError as error:
-                host, port = self._invitation.host_and_port
-                self.failure = f"Cannot reach the driver at {host}:{port}: {error!r}"
-                continue
-            self.failure, here.uplink = None, link
-            link.send(
-                "hello", job=self._job, host=socket.gethostname(), python=sys.version_info[:2]
+    async def link_up(self, sock: socket.socket, places: int) -> None:
+        try:
+            sock.sendall(bytes.fromhex(self._invitation["knock"]))
+            _, link = await loop.get().create_connection(
+                lambda: Link(self, dialled=True),
+                sock=sock,
+                ssl=starter.tls_context(**self._invitation["credentials"]),
+                server_hostname="",
+                ssl_handshake_timeout=starter.HANDSHAKE_SECONDS,
             )
+        except OSError as error:
+            self.failure = f"The driver did not accept this job: {error!r}"
+            self.finished.set()
             return
-        self.finished.set()
-
-    async def _connect(self) -> Link:
-        credentials = self._invitation.credentials
-        sock = socket.create_connection(self._invitation.host_and_port, _DIAL_SECONDS)
-        sock.sendall(credentials.knock)
-        _, link = await loop.get().create_connection(
-            lambda: Link(self, dialled=True),
-            sock=sock,
-            ssl=credentials.context(server=False),
-            server_hostname="",
-            ssl_handshake_timeout=_HANDSHAKE_SECONDS,
-        )
-        return link
+        here.uplink = link
+        host = os.environ.get(starter.HOST_VARIABLE) or socket.gethostname()
+        link.send("hello", job=self._job, host=host, places=places)
 
     def on_message(self, link: Link, message: Message) -> None:
         match message:
@@ -73,6 +66,9 @@ class Supervisor:
                 self._start(link, name, Launch(*launch))
             case {"kind": "signal", "worker": name, "number": number} if name in self._children:
                 self._children[name].send_signal(number)
+            case {"kind": "dismissed", "reason": reason}:
+                self.failure = reason
+                link.abort()
 
     def on_link_closed(self, link: Link) -> None:
         for child in self._children.values():
@@ -81,22 +77,39 @@ class Supervisor:
 
     def _start(self, link: Link, name: str, launch: Launch) -> None:
         def on_end(ending: Ending) -> None:
-            del self._children[name]
+            del self._children[name], self._places[name]
             # By the time the driver hears of the end, it has all that the worker sent and printed.
             for output in self._outputs.pop(name):
                 output.close()
             link.flush_closed_streams()
-            link.send("ended", worker=name, ending=ending)
+            link.send("ended", worker=name, ending=self._blame_memory(ending))
 
+        place = next(n for n in itertools.count() if n not in self._places.values())
         try:
-            child = Child(name, launch, self._invitation.lost_after, on_end, output=PIPE)
+            if self._invitation["parcel"]:
+                launch = abroad.complete_launch(launch, place)
+            child = Child(name, launch, self._invitation["lost_after"], on_end, output=PIPE)
         except OSError as error:
             link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
             return
-        self._children[name] = child
+        self._children[name], self._places[name] = child, place
         pipes = {1: child.process.stdout, 2: child.process.stderr}
         self._outputs[name] = [_Output(link, fd, pipe) for fd, pipe in pipes.items() if pipe]
         link.send("started", worker=name, pid=child.process.pid)
+
+    def _blame_memory(self, ending: Ending) -> Ending:
+        """The kernel may kill a container's largest process alone, which no engine reports."""
+        if ending.exitcode != -signal.SIGKILL or _oom_kills() <= self._oom_kills:
+            return ending
+        self._oom_kills += 1
+        return ending._replace(cause=describe_container_exit(1, out_of_memory=True))
+
+
+def _oom_kills() -> int:
+    for name in ("memory.events", "memory/memory.oom_control"):
+        with contextlib.suppress(OSError, IndexError), open(f"/sys/fs/cgroup/{name}") as file:
+            return int(re.findall(r"oom_kill (\d+)", file.read())[0])
+    return 0
 
 
 class _Output:
@@ -134,9 +147,16 @@ class _Output:
         self._pipe.close()
 
 
-def main() -> None:
-    supervisor = Supervisor(Invitation.decode(sys.stdin.buffer.read()), os.environ[INDEX_VARIABLE])
+def supervise(invitation: dict[str, Any], sock: socket.socket) -> str | None:
+    """Serve the driver at the other end of `sock`, and say what went wrong, if anything."""
+    places = sys.argv[1] if len(sys.argv) > 1 else "1"
+    if not places.isdecimal() or not int(places):
+        return f"The number of workers must be a whole number above 0, not {places!r}."
+    supervisor = Supervisor(invitation)
     shares.serve_cache()
-    loop.call(loop.spawn, supervisor.dial())
+    # A container's first process ignores the signals that it does not handle.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    loop.call(loop.spawn, supervisor.link_up(sock, int(places)))
     supervisor.finished.wait()
-    sys.exit(supervisor.failure)
+    return supervisor.failure

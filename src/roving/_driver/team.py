@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import sys
+import threading
 from typing import TYPE_CHECKING
 
-from roving import _backends, _init, _settings, _stdlib
+from roving import _backends, _init, _stdlib
 from roving._cpus import cpu_count
-from roving._driver import loop
+from roving._driver import control, loop
 from roving._driver.children import Child, Launch
 from roving._driver.worker import Worker
 from roving._errors import RovingError
@@ -17,36 +19,69 @@ from roving._resources import Resources
 if TYPE_CHECKING:
     from roving._backends.base import Backend
     from roving._driver.jobs import Jobs
+    from roving._shipping.parcel import Parcel
 
-_connected: dict[_settings.Settings, tuple[Backend, Jobs | None]] = {}
-os.register_at_fork(after_in_child=_connected.clear)
+_connected: dict[str, tuple[Backend, Jobs | None]] = {}
+_parcels: dict[Backend, Parcel] = {}
+_connecting = threading.RLock()
+
+
+def _start_afresh() -> None:
+    global _connecting
+    _connecting = threading.RLock()
+    _connected.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _connect() -> tuple[Backend, Jobs | None]:
     """The backend that the settings choose, and its jobs unless it starts workers directly."""
     settings, targets = _init.load(_init.arguments)
-    if settings not in _connected:
-        backend, jobs = _backends.create(settings, targets), None
-        if not backend.direct:
-            from roving._driver.jobs import Jobs
+    with _connecting:
+        if (key := repr(settings)) not in _connected:
+            backend, jobs = _backends.create(settings, targets), None
+            if not backend.direct:
+                from roving._driver import reporting
+                from roving._driver.jobs import Jobs
 
-            jobs = Jobs(backend)
-        _connected.setdefault(settings, (backend, jobs))
-    return _connected[settings]
+                if backend.isolated:
+                    parcel_for(backend)  # A refusal should not wait for an image to be built.
+                backend.prepare({"rl"} if "roving.rl._workers" in sys.modules else ())
+                jobs = Jobs(backend)
+                reporting.serve()
+            _connected[key] = backend, jobs
+        return _connected[key]
+
+
+def parcel_for(backend: Backend) -> Parcel:
+    """A script's code is fixed when it first ships. A notebook's follows its edits."""
+    from roving._shipping.parcel import Parcel
+
+    with _connecting:
+        parcel = _parcels.get(backend)
+        is_script = hasattr(sys.modules["__main__"], "__file__")
+        if not parcel or not (is_script or parcel.is_current()):
+            parcel = Parcel.received() or Parcel.make(backend.settings, backend.host_folders())
+            _parcels[backend] = parcel
+        return parcel
 
 
 class Team:
     """Workers that are alike: they may share a job, and one may take a dead one's place."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, most: int = 1) -> None:
         if _stdlib.is_bootstrapping():
             raise RovingError(
                 "A worker that was importing the main script tried to start workers of its own. "
                 'Move the code that starts them under `if __name__ == "__main__":`.'
             )
-        self._backend, self._jobs = _connect()
-        self.resources = resources.or_else(self._backend.settings.worker_resources)
+        self.backend, self._jobs = _connect()
+        self.resources = resources.or_else(self.backend.settings.worker_resources)
+        self.workers_per_job = min(most, self.backend.settings.workers_per_job)
+        self.parcel = parcel_for(self.backend) if self.backend.isolated else None
         self._share_of_cpus: int | None = None
+        control.open_socket()
 
     @property
     def is_remote(self) -> bool:
@@ -60,31 +95,48 @@ class Team:
 
     def start(self, title: str, module: str, arguments: list[str]) -> Worker:
         """Start a worker that calls `module.main`. Does not wait for its job."""
-        environment, give_back = self._backend.equip(self.resources)
+        settings = self.backend.settings
+        variables = settings.variables() | settings.secrets()
+        environment, give_back = ({}, None) if self.parcel else self.backend.equip(self.resources)
         launch = Launch(
             module,
             arguments,
             _stdlib.chosen_executable(),
             _stdlib.interpreter_flags(),
             os.getcwd(),
-            environment,
+            environment | variables,
             math.ceil(self.resources.cpu or 0) or self._share_of_cpus,
         )
+        if self.parcel:
+            from roving._driver import abroad
+
+            launch = abroad.adapt_launch(launch, self.parcel, settings, self.resources)
         worker = Worker(title, launch, self)
-        worker.when_ended(give_back)
-        if jobs := self._jobs:
-            worker.send_signal = lambda number: loop.call(jobs.send_signal, worker, number)
-            loop.call(jobs.place, worker)
-            return worker
+        if give_back:
+            worker.when_ended(give_back)
         try:
-            child = Child(worker.name, launch, self._backend.settings.lost_after, worker.end)
+            self._place(worker)
         except OSError as error:
-            give_back()
+            if give_back:
+                give_back()
             raise RovingError(f"{title} could not be started: {error}") from error
-        worker.pid, worker.send_signal = child.process.pid, child.send_signal
+        control.enlist(worker)
         return worker
 
-    def close(self) -> None:
+    def _place(self, worker: Worker) -> None:
+        if self._jobs:
+            worker.send_signal = lambda number: loop.call(_signal_through_job, worker, number)
+            loop.call(self._jobs.place, worker)
+        else:
+            child = Child(worker.name, worker.launch, self.backend.settings.lost_after, worker.end)
+            worker.pid, worker.send_signal = child.process.pid, child.send_signal
+
+    def close(self, reason: str = "") -> None:
         """No more workers will be started, so each job can go as soon as it is empty."""
         if self._jobs:
             loop.call(self._jobs.release, self)
+
+
+def _signal_through_job(worker: Worker, number: int) -> None:
+    assert worker.job
+    worker.job.send_signal(worker, number)

@@ -1,20 +1,33 @@
 """The driver's handle on one worker, wherever it runs."""
 
+from __future__ import annotations
+
+import re
 import socket
 import threading
+import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from roving._driver.children import Ending, Launch
 from roving._driver.node import here
 from roving._errors import trace
 
+if TYPE_CHECKING:
+    from roving._driver.job import Job
+    from roving._driver.team import Team
+
 
 class Worker:
-    def __init__(self, title: str, launch: Launch, team: object) -> None:
+    def __init__(self, title: str, launch: Launch, team: Team) -> None:
         self.title, self.launch, self.team = title, launch, team
         self.name = here.new_name("w")
         self.pid: int | None = None
         self.host = socket.gethostname()
+        self.job: Job | None = None
+        self.tasks_done = 0
+        self.ready_since = self.busy_since = self.busy_seconds = 0.0
+        """A pool keeps these, by `time.perf_counter`."""
         self.ending: Ending | None = None
         self.send_signal: Callable[[int], None] = lambda number: None
         self._ended = threading.Event()
@@ -26,9 +39,38 @@ class Worker:
 
     def obituary(self) -> str:
         assert self.ending
-        if self.ending.last_words:
-            return f"{self} {self.ending.cause} after this error:\n\n{self.ending.last_words}"
+        if words := self.ending.last_words:
+            return f"{self} {self.ending.cause} after this error:\n\n{words}{self.advice(words)}"
         return f"{self} {self.ending.cause}."
+
+    def advice(self, error: str) -> str:
+        """What the driver can add to the text of an error in this worker."""
+        if not self.team.parcel or not (
+            missing := re.findall(r"No module named '([\w.]+)'", error)
+        ):
+            return ""
+        from roving._shipping.missing import explain
+
+        image = self.team.backend.settings.image
+        return explain(missing[-1], "The driver", image, self.team.parcel.root)
+
+    def report(self) -> dict[str, object]:
+        now, busy_since = time.perf_counter(), self.busy_since
+        busy = self.busy_seconds + (now - busy_since if busy_since else 0)
+        if self.ready_since:
+            state = "busy" if busy_since else "idle"
+        else:
+            state = "running" if self.pid else "pending"
+        return {
+            "name": self.title,
+            "job": self.job.name if self.job else "",
+            "host": self.host if self.pid else "",
+            "pid": self.pid,
+            "state": state,
+            "reason": self.job.status.reason if self.job and not self.pid else "",
+            "tasks_done": self.tasks_done if self.ready_since else None,
+            "busy_share": round(busy / (now - self.ready_since), 3) if self.ready_since else None,
+        }
 
     def wait(self, timeout: float | None = None) -> Ending | None:
         self._ended.wait(timeout)

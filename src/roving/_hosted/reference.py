@@ -53,6 +53,8 @@ class _Client:
             raise
 
     def call(self, request: tuple[Any, ...], parts: Parts) -> tuple[Any, Any, Parts, list[int]]:
+        if loop.is_current():
+            loop.refuse_to_wait()
         try:
             line = self._idle.pop()
         except IndexError:

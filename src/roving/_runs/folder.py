@@ -19,6 +19,7 @@ from roving._runs.lease import Lease, attempts
 from roving._runs.metrics import MetricsWriter, read_metrics, trim_metrics
 from roving._runs.record import Record, differences, read_record
 from roving._runs.signals import Interrupted
+from roving._variables import PARCEL, RUN_DIR
 
 RUNS = Path("runs")
 BEST = "best.safetensors"
@@ -39,7 +40,11 @@ def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
             f"{name!r} cannot name a run: use letters, digits, '.', '_' and '-', "
             f"as in {safe_name(str(name))!r}. To give a path, use --out."
         )
-    return RUNS / name if out is None else as_path("out", out)
+    if out is not None:
+        return as_path("out", out)
+    # A job's copy of the working folder ends with the job.
+    is_shipped = PARCEL in os.environ and RUN_DIR in os.environ
+    return (Path(os.environ[RUN_DIR]) if is_shipped else RUNS) / name
 
 
 def as_path(what: str, given: object) -> Path:
@@ -86,11 +91,11 @@ class RunFolder:
         self._record = record
         # Refuse before taking the lease, so that a refusal changes nothing.
         _refuse_other_files(self.path)
-        if not fresh and (earlier := read_record(self.path)):
+        if not fresh and (earlier := read_record(self.path)) and earlier.algorithm:
             self._refuse_other_run(earlier.identity())
         self._lease = Lease(self.path)
         try:
-            self._clear(everything=fresh)
+            self._clear(everything=fresh and not self._lease.is_restart)
             self.resumed = self._rewind()
             self._begin_attempt()
             self._metrics = MetricsWriter(self.path / _METRICS)
@@ -187,7 +192,7 @@ class RunFolder:
 
     def _begin_attempt(self) -> None:
         earlier = read_record(self.path)
-        if earlier and self.resumed:
+        if earlier and earlier.algorithm and self.resumed:
             changes = differences(earlier.packages, self._record.packages)
             if earlier.code_hash != self._record.code_hash:
                 changes.insert(0, "the source differs")

@@ -19,6 +19,7 @@ import psutil
 
 from roving._errors import RovingError, UsageError
 from roving._runs.files import matching, unreadable, write_whole, writing
+from roving._variables import RUN_ID, START
 
 LEASE_SECONDS = 60.0
 # How long an attempt may take between creating its file and filling it.
@@ -32,6 +33,9 @@ class Holder(msgspec.Struct, frozen=True):
     pid_namespace: str
     process_started: float
     expires: float
+    submission: str = ""
+    start: str = ""
+    """Under a keeper: which submission this driver is, and which start of its command."""
 
     def is_live(self) -> bool:
         if self.expires <= time.time():
@@ -56,6 +60,8 @@ class Lease:
         self._folder = folder
         self._seconds = seconds
         self._released = threading.Event()
+        self.is_restart = False
+        """Whether the last holder was this same submission."""
         self.attempt = self._claim()
         self._renewer = threading.Thread(target=self._renew, name="roving-lease", daemon=True)
         self._renewer.start()
@@ -113,7 +119,10 @@ class Lease:
                     "Choose another folder with --out or --name."
                 ) from None
             return
-        if holder.is_live():
+        # The engine has given that one up. If it still lives, cut off, its next write stops it.
+        is_ours = holder.submission == os.environ.get(RUN_ID)
+        self.is_restart = is_ours and holder.start != os.environ.get(START, "")
+        if holder.is_live() and not self.is_restart:
             raise UsageError(
                 f"{self._folder} is in use by process {holder.pid} on {holder.host}. Stop that "
                 "driver, or choose another folder with --out or --name. If its host is gone, "
@@ -135,6 +144,13 @@ def attempts(folder: Path) -> list[Path]:
     return matching(folder / "attempts", _ATTEMPT)
 
 
+def is_taken(folder: Path) -> bool:
+    for file in attempts(folder)[-1:]:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(file.read_bytes(), type=Holder).is_live()
+    return False
+
+
 def _this_process(expires: float) -> bytes:
     holder = Holder(
         host=socket.gethostname(),
@@ -142,6 +158,8 @@ def _this_process(expires: float) -> bytes:
         pid_namespace=_pid_namespace(),
         process_started=psutil.Process().create_time(),
         expires=expires,
+        submission=os.environ.get(RUN_ID, ""),
+        start=os.environ.get(START, ""),
     )
     return msgspec.json.encode(holder) + b"\n"
 

@@ -29,6 +29,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     packages: dict[str, str]
     result: dict[str, Any] | None = None
     error: str | None = None
+    exit_status: int | None = None
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for an attempt to continue this run, as JSON would hold it."""

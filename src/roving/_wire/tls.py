@@ -1,11 +1,10 @@
 """Credentials for one attempt at a run: two certificates, each trusted by the other side alone."""
 
-import contextlib
 import hashlib
-import os
 import ssl
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from roving._standalone.starter import tls_context
 
 KNOCK_BYTES = 16
 
@@ -28,16 +27,7 @@ class Credentials:
         return hashlib.sha256(both.encode()).digest()[:KNOCK_BYTES]
 
     def context(self, *, server: bool) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.check_hostname = False  # The one trusted certificate is the identity.
-        context.verify_mode = ssl.CERT_REQUIRED
-        context.load_verify_locations(cadata=self.trusted)
-        with _as_path(self.certificate) as certificate, _as_path(self.key) as key:
-            context.load_cert_chain(certificate, key)
-        if server:
-            context.num_tickets = 0
-        return context
+        return tls_context(self.key, self.certificate, self.trusted, server)
 
 
 def issue() -> tuple[Credentials, Credentials]:
@@ -70,15 +60,3 @@ def _self_signed(name: str) -> tuple[str, str]:
     )
     private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     return private.decode(), certificate.public_bytes(Encoding.PEM).decode()
-
-
-@contextlib.contextmanager
-def _as_path(text: str) -> Iterator[str]:
-    """`ssl` reads keys from paths alone. A pipe has one, and never touches a disk."""
-    reader, writer = os.pipe()
-    try:
-        with open(writer, "w") as file:
-            file.write(text)
-        yield f"/dev/fd/{reader}"
-    finally:
-        os.close(reader)

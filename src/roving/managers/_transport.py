@@ -5,6 +5,7 @@ They look their listener and client up by the name of a serializer, which is the
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import socket
 import threading
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from roving import _stdlib
-from roving._driver import loans
+from roving._driver import loans, loop
 from roving._driver.node import Endpoint, here
 from roving._holders import blame
 from roving._wire import pickling
@@ -67,7 +68,29 @@ class _Listener:
         return _ServerEnd(stream, same_host=here.shares_host_with(origin))
 
 
-def _connect(address: Endpoint, authkey: bytes) -> Connection:
+class _Postponed:
+    """For a proxy that is collected on the I/O thread, which cannot wait for the manager."""
+
+    def __init__(self, address: Endpoint, authkey: bytes) -> None:
+        self._manager = address, authkey
+
+    def send(self, request: tuple[Any, ...]) -> None:
+        if request[1] != "decref":
+            loop.refuse_to_wait()
+        threading.Thread(target=self._tell, args=(request,), daemon=True).start()
+
+    def recv(self) -> tuple[str, None]:
+        return "#RETURN", None
+
+    def _tell(self, request: tuple[Any, ...]) -> None:
+        with contextlib.suppress(EOFError, OSError), _connect(*self._manager) as client:
+            client.send(request)
+            client.recv()
+
+
+def _connect(address: Endpoint, authkey: bytes) -> Any:
+    if loop.is_current():
+        return _Postponed(address, authkey)
     client = _ClientEnd(address.connect(), same_host=here.shares_host_with(address.address))
     client._server = address
     standard.answer_challenge(client, authkey)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import socket
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from roving._driver.node import here
-from roving._errors import RovingError
+from roving._errors import RovingError, notice
 from roving.pool._member import Member
 from roving.pool._worker import PoolWorker
 
@@ -32,6 +33,10 @@ class Crew:
     ) -> None:
         self.team, self.size = team, size
         self.members: dict[Member, None] = {}
+        self.volunteers: dict[Team, int] = {}
+        """Machines that have joined by invitation, and their workers, who are beyond `size`."""
+        self.shortfall = ""
+        """Why the last worker that the engine did not start is missing."""
         self.started = False
         self.failed_starts = 0
         self._setup = setup
@@ -39,7 +44,7 @@ class Crew:
 
     @property
     def staying(self) -> list[Member]:
-        return [member for member in self.members if not member.leaving]
+        return [member for member in self.members if not (member.leaving or member.volunteer)]
 
     def fill(self) -> None:
         """Start workers until there are `size`."""
@@ -47,7 +52,10 @@ class Crew:
         if (missing := self.size - len(self.staying)) > 0:
             self.team.expect(self.size)
             for _ in range(missing):
-                self._start()
+                self._start(None)
+        for team, count in self.volunteers.items():
+            for _ in range(count - sum(member.volunteer is team for member in self.members)):
+                self._start(team)
 
     def resize(self, size: int) -> list[Member]:
         """Returns the workers to let go: first those that have not started, last the busy."""
@@ -60,12 +68,17 @@ class Crew:
     def remove(self, member: Member) -> None:
         """Forget a worker that has ended. Raises if it is plain that no worker can start."""
         del self.members[member]
-        if member.was_ready or member.leaving:
-            return
         ending = member.worker.ending
         assert ending
+        if member.volunteer and (ending.host_lost or not member.was_ready):
+            return self._dismiss(member.volunteer, member.worker.obituary())
+        if member.was_ready or member.leaving:
+            return None
         if ending.never_scheduled:  # A full cluster: go on with the workers that there are.
             hopeless = not any(other.was_ready for other in self.members)
+            self.shortfall = member.worker.obituary()
+            if not hopeless:
+                notice(f"The pool goes on with fewer workers: {_without_names(ending.cause)}")
         elif ending.exitcode >= 0 and not ending.host_lost:  # Its own code failed, and would again.
             hopeless = True
         else:  # A signal or a lost host may be bad luck.
@@ -73,6 +86,12 @@ class Crew:
             hopeless = self.failed_starts > self.size + _SPARE_FAILED_STARTS
         if hopeless:
             raise RovingError(f"The pool's workers cannot start. {member.worker.obituary()}")
+        return None
+
+    def _dismiss(self, team: Team, reason: str) -> None:
+        if self.volunteers.pop(team, None):
+            notice(f"A machine that had joined has left the pool. {reason}")
+            team.close(reason)
 
     def stop(self) -> None:
         """End every worker now, and wait until they have."""
@@ -85,17 +104,18 @@ class Crew:
         for member in self.members:
             member.worker.wait()
         self.members.clear()
-        self.team.close()
+        for team in (self.team, *self.volunteers):
+            team.close()
 
-    def _start(self) -> None:
-        member = Member()
+    def _start(self, volunteer: Team | None) -> None:
+        member = Member(volunteer)
         endpoint = here.serve(lambda stream, origin: self._on_ready(member, stream, origin))
 
         def on_end() -> None:
             here.withdraw(endpoint)
             self._on_end(member)
 
-        process = PoolWorker(self.team, endpoint, *self._setup)
+        process = PoolWorker(volunteer or self.team, endpoint, *self._setup)
         try:
             process.start()
         except BaseException:
@@ -104,3 +124,8 @@ class Crew:
         member.worker = process._worker
         self.members[member] = None
         member.worker.when_ended(on_end)
+
+
+def _without_names(cause: str) -> str:
+    """So that a refusal that recurs is one notice."""
+    return re.sub(r'^was lost: its job \S+( on \S+)?|"roving-[^"]+"', "a job", cause) + "."

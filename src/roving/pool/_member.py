@@ -7,6 +7,7 @@ import select
 import selectors
 import signal
 import socket
+import time
 from typing import TYPE_CHECKING
 
 from roving._driver.node import here
@@ -15,6 +16,7 @@ from roving._wire.pickling import pack
 from roving.pool._backlog import Batch
 
 if TYPE_CHECKING:
+    from roving._driver.team import Team
     from roving._driver.worker import Worker
 
 _BRIEF_MILLISECONDS = 1
@@ -25,7 +27,8 @@ class Member:
     reader: Reader
     _selector: selectors.BaseSelector
 
-    def __init__(self) -> None:
+    def __init__(self, volunteer: Team | None) -> None:
+        self.volunteer = volunteer
         self.stream: socket.socket | None = None
         self.was_ready = False
         self.leaving = False
@@ -46,6 +49,7 @@ class Member:
         self._poll = select.poll()
         self._poll.register(stream, select.POLLIN)
         self.was_ready = True
+        self.worker.ready_since = time.perf_counter()
 
     def disconnect(self) -> None:
         """An idle worker takes this as leave to exit."""
@@ -57,6 +61,7 @@ class Member:
     def send(self, batch: Batch) -> None:
         """Begin to send `batch`, without waiting."""
         self.batch = batch
+        self.worker.busy_since = time.perf_counter()
         dropped, self.dropped_shares = self.dropped_shares, []
         parts = pack((batch.functions, batch.on_wire, dropped))
         assert self.stream
@@ -68,6 +73,13 @@ class Member:
         self._unsent = Frame(parts, self._same_host)
         if not self.send_more():
             self.blameless = True  # It died while idle.
+
+    def finish_batch(self) -> None:
+        self.batch = None
+        self.batches_run += 1
+        worker = self.worker
+        began, worker.busy_since = worker.busy_since, 0.0
+        worker.busy_seconds += time.perf_counter() - began
 
     def wait_briefly(self) -> None:
         """Wait for a reply for as long as a quick task takes. Needs no lock."""

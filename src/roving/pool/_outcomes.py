@@ -48,7 +48,10 @@ def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: Worker) -> Non
     """Runs user code: unpickling, and callbacks."""
     for chunk, (_, failure, parts, values) in zip(chunks, outcomes, strict=True):
         if failure:
-            fail(chunk, unpack_error(failure, str(worker)))
+            raised = unpack_error(failure, str(worker))
+            if isinstance(raised, ImportError) and (advice := worker.advice(str(raised))):
+                raised.add_note(advice)
+            fail(chunk, raised)
             continue
         size = 0
         if parts:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from roving import _fiber, _resources, _stdlib
 from roving._cpus import cpu_count
-from roving._driver import loans
+from roving._driver import control, loans
 from roving._errors import UsageError, notice
 from roving._wire.frames import size_of
 from roving.context import check_context
@@ -19,6 +19,9 @@ from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
 from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, Call, Chunk, are_plain
+
+if TYPE_CHECKING:
+    from roving._driver.team import Team
 
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
@@ -55,7 +58,7 @@ class Pool:
         resources = _resources.parse(cpu, gpu, memory)
         if processes is None:
             processes = max(1, int(cpu_count() / max(cpu or 1, 1)))
-        self._processes = _whole("processes", processes, least=1)
+        self._size = _whole("processes", processes, least=1)
         self._maxtasksperchild = maxtasksperchild
         if maxtasksperchild is not None:
             _whole("maxtasksperchild", maxtasksperchild, least=1)
@@ -63,9 +66,9 @@ class Pool:
             raise TypeError("initializer must be a callable")
         _whole("retries", retries, least=0)
         self._timeout = _seconds(timeout)
-        self._team = Team(resources)
+        self._team = Team(resources, self._size)
         self._scheduler = scheduler = Scheduler(
-            self._team, self._processes, initializer, tuple(initargs), maxtasksperchild, retries
+            self._team, self._size, initializer, tuple(initargs), maxtasksperchild, retries
         )
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
@@ -74,6 +77,7 @@ class Pool:
         self._last_size = 0
         if not self._team.is_remote or any(resources):
             self._start_workers()
+        control.pools.add(self)
 
     def apply(
         self,
@@ -200,15 +204,15 @@ class Pool:
     def resize(self, processes: int) -> None:
         """Change the number of workers. One that is let go finishes what it is running first."""
         self._check_running()
-        self._processes = _whole("processes", processes, least=1)
-        self._scheduler.resize(self._processes)
+        self._size = _whole("processes", processes, least=1)
+        self._scheduler.resize(self._size)
 
     def wait_until_workers_up(self) -> None:
         """Wait until every worker has run its initializer. Raises if they cannot start."""
         self._check_running()
         if not self._started:
             self._start_workers()
-        self._scheduler.wait_for_workers(self._processes)
+        self._scheduler.wait_for_workers(self._size)
 
     def close(self) -> None:
         """Take no more tasks, and let the workers exit once all are done."""
@@ -243,6 +247,14 @@ class Pool:
     def __repr__(self) -> str:
         state = "RUN" if self._running else "TERMINATE" if self._scheduler.error else "CLOSE"
         return f"<roving.pool.{type(self).__name__} state={state} pool_size={self._processes}>"
+
+    @property
+    def _processes(self) -> int:
+        """Libraries read this, as they do the standard library's."""
+        return self._size + sum(list(self._scheduler.crew.volunteers.values()))
+
+    def _welcome(self, team: Team, count: int) -> None:
+        self._scheduler.welcome(team, count)
 
     def _check_running(self) -> None:
         if not self._running:

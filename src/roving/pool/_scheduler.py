@@ -81,10 +81,13 @@ class Scheduler:
         def are_up() -> bool:
             return sum(member.stream is not None for member in list(self.crew.members)) >= count
 
+        self.crew.shortfall = ""
         with self._changed:
-            self._changed.wait_for(lambda: self.error or are_up())
+            self._changed.wait_for(lambda: self.error or self.crew.shortfall or are_up())
         if self.error:
             raise self.error
+        if not are_up() and self.crew.shortfall:
+            raise RovingError(f"Not all of the pool's workers can start. {self.crew.shortfall}")
 
     def submit(self, chunk: Chunk) -> None:
         self.waiting.append(chunk)
@@ -131,6 +134,9 @@ class Scheduler:
 
     def resize(self, size: int) -> None:
         self._mailbox.ask(self._resize, size)
+
+    def welcome(self, team: Team, count: int) -> None:
+        self._mailbox.ask(self._welcome, team, count)
 
     def drop_share(self, share: tuple[str, ...]) -> None:
         self._mailbox.ask(self._drop_share, share)
@@ -249,11 +255,11 @@ class Scheduler:
         size = size_of(parts)
         if unrun:
             self._backlog.put_back(_outcomes.take_last(batch.chunks, unrun))
-        self._backlog.learn(sum(map(itemgetter(0), outcomes)), seconds, batch.size + size)
+        member.worker.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
+        self._backlog.learn(done, seconds, batch.size + size)
         self.crew.failed_starts = 0
         if finished:
-            member.batch = None
-            member.batches_run += 1
+            member.finish_batch()
             if not member.timed_out:
                 self._deadlines.pop(member, None)
                 self._on_idle(member)
@@ -291,6 +297,8 @@ class Scheduler:
             for chunk, error in failed:
                 self.courier.carry(_outcomes.fail, chunk, error)
         self.crew.remove(member)
+        with self._changed:
+            self._changed.notify_all()
         if not self._closing or self.waiting or self.feeding:
             self._replace()
 
@@ -317,6 +325,10 @@ class Scheduler:
                 self._disconnect(member)
         if self.crew.started:
             self._replace()
+
+    def _welcome(self, team: Team, count: int) -> None:
+        self.crew.volunteers[team] = count
+        self._replace()
 
     def _drop_share(self, share: tuple[str, ...]) -> None:
         for member in self.crew.members:

@@ -15,8 +15,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from roving._errors import RovingError, UsageError, unknown
-from roving.rl._extra import MissingExtra, needs_rl_extra
+from roving._errors import MissingExtra, RovingError, UsageError, unknown
+from roving.rl._extra import needs_rl_extra
 from roving.rl._network import BoxActions, BoxObservations, Discrete
 
 Env = gymnasium.Env[Any, Any]

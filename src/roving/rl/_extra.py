@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from roving._errors import RovingError
+from roving._errors import MissingExtra
 
 _PACKAGES = {"gymnasium", "imageio", "mujoco", "numpy", "safetensors", "threadpoolctl"}
-
-
-class MissingExtra(RovingError, ImportError):
-    pass
 
 
 @contextmanager
@@ -20,7 +16,4 @@ def needs_rl_extra() -> Iterator[None]:
         package = (error.name or "").partition(".")[0]
         if package not in _PACKAGES:
             raise
-        raise MissingExtra(
-            f"{package} is not installed. It comes with Roving's rl extra: "
-            "run `pip install '.[rl]'` in Roving's source folder."
-        ) from None
+        raise MissingExtra(package, "rl") from None

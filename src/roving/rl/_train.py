@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,14 +83,17 @@ def train(
     return carry_out(plan, callback)
 
 
-def carry_out(plan: Plan, callback: Callback | None) -> Result:
+def carry_out(
+    plan: Plan, callback: Callback | None, on_start: Callable[[], object] = lambda: None
+) -> Result:
+    """`on_start` is called once the folder is this driver's, before there are workers."""
     setup = Setup(plan.environment.make, plan.architecture, plan.seed)
-    with (
-        DeferredSignals() as signals,
-        RunFolder(plan.path, plan.record(), fresh=plan.fresh) as folder,
-        Workers(plan.workers, setup, plan.rules, signals.check) as workers,
-        threadpool_limits(1),
-    ):
+    with ExitStack() as stack:
+        signals = stack.enter_context(DeferredSignals())
+        folder = stack.enter_context(RunFolder(plan.path, plan.record(), fresh=plan.fresh))
+        on_start()
+        workers = stack.enter_context(Workers(plan.workers, setup, plan.rules, signals.check))
+        stack.enter_context(threadpool_limits(1))
         training = Training(plan, folder, workers)
         _keep_episodes_independent(workers)
         training.run(callback, signals.check)

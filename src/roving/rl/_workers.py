@@ -55,7 +55,6 @@ class Workers:
     def __init__(
         self, count: int, setup: Setup, rules: Rules, check_stop: Callable[[], None]
     ) -> None:
-        self.count = count
         self.rules = rules
         self._check_stop = check_stop
         try:
@@ -65,6 +64,11 @@ class Workers:
                 f"The function that makes {rules.environment} cannot be sent to workers: {error}. "
                 "Create such objects inside the function, so that each worker has its own."
             ) from error
+
+    @property
+    def count(self) -> int:
+        """`roving scale` and machines that join change it."""
+        return self._pool._processes
 
     def __enter__(self) -> Self:
         return self

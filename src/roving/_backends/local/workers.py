@@ -1,15 +1,21 @@
-"""This machine. Workers are the driver's children, unless `supervised` makes jobs of them."""
+"""Workers are the driver's children, unless `supervised` makes jobs of them."""
+
+from __future__ import annotations
 
 import contextlib
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Collection
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
-from roving._backends.base import INDEX_VARIABLE, Backend, JobSpec, JobStatus
+from roving._backends.base import Backend, JobSpec, JobStatus
 from roving._errors import describe_exit, notice
 from roving._resources import Resources
 from roving._settings import Settings
+
+if TYPE_CHECKING:
+    from roving._backends.launcher import Launcher
 
 
 class _Job(NamedTuple):
@@ -18,6 +24,7 @@ class _Job(NamedTuple):
 
 
 class LocalBackend(Backend):
+    python = sys.executable
     seconds_between_looks = 0.1
 
     def __init__(self, settings: Settings) -> None:
@@ -28,6 +35,11 @@ class LocalBackend(Backend):
 
     def listen_address(self) -> str:
         return "127.0.0.1"
+
+    def launcher(self) -> Launcher:
+        from roving._backends.local.launcher import LocalLauncher
+
+        return LocalLauncher(self)
 
     def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
         """A worker gets the least used GPUs. Nothing is refused: a laptop rehearses a cluster."""
@@ -54,9 +66,11 @@ class LocalBackend(Backend):
     def _start(self, spec: JobSpec, index: int) -> str:
         import tempfile
 
+        from roving._standalone.starter import INDEX_VARIABLE
+
         log = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the job is known)
         process = subprocess.Popen(
-            spec.command,
+            [self.python, "-P", "-"],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -65,7 +79,7 @@ class LocalBackend(Backend):
         )
         assert process.stdin
         with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(spec.secret)
+            process.stdin.write(spec.program)
         job_id = f"{spec.name}-{index}"
         self._jobs[job_id] = _Job(process, log)
         return job_id

@@ -1,0 +1,76 @@
+"""The body of each request to create a container. Nothing here talks to the engine."""
+
+import os
+from typing import Any
+
+from roving._backends import containers
+from roving._backends.base import JobSpec
+from roving._backends.launcher import DriverSpec
+from roving._resources import Resources
+from roving._settings import Settings, Volume
+from roving._standalone.starter import INDEX_VARIABLE
+
+ROLE, OWNER, NOTE = "roving.role", "roving.owner", "roving.note"
+
+
+def container_of(job: str) -> str:
+    return f"roving-{job}"
+
+
+def host_path(volume: Volume) -> str:
+    return os.path.abspath(os.path.expanduser(volume.source))
+
+
+def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[str, Any]:
+    """Its program comes on standard input, which ends if the driver does."""
+    config = _container(settings, spec.resources, {INDEX_VARIABLE: str(index)})
+    read = f"import sys; exec(sys.stdin.buffer.read({len(spec.program)}))"
+    config["HostConfig"] |= {"AutoRemove": True, "Init": True, "LogConfig": {"Type": "none"}}
+    return config | {
+        "Entrypoint": ["python3", "-I", "-c", read],
+        "Labels": {ROLE: "workers", OWNER: owner},
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "AttachStdin": True,
+        "Healthcheck": {"Test": ["NONE"]},
+    }
+
+
+def driver(settings: Settings, spec: DriverSpec, variables: dict[str, str]) -> dict[str, Any]:
+    config = _container(settings, spec.resources, spec.variables | variables)
+    config["HostConfig"]["AutoRemove"] = settings.down and settings.detach
+    if spec.command:
+        config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
+    return config | {"Labels": {ROLE: "driver", NOTE: spec.note}}
+
+
+def _container(settings: Settings, needs: Resources, variables: dict[str, str]) -> dict[str, Any]:
+    user, group = containers.user_and_group(settings.options.user)
+    host: dict[str, Any] = {
+        "CapDrop": ["ALL"],
+        "SecurityOpt": ["no-new-privileges"],
+        "NetworkMode": settings.options.network,
+        # PyTorch's loaders need more than Docker's 64 MB. What is unused costs nothing.
+        "ShmSize": (needs.memory or 2048) << 20,
+        "Mounts": [
+            {
+                "Type": "bind",
+                "Source": host_path(v),
+                "Target": v.destination,
+                "ReadOnly": v.read_only,
+            }
+            for v in settings.volumes
+        ],
+    }
+    if needs.cpu:
+        host["NanoCpus"] = round(needs.cpu * 1e9)
+    if needs.memory:
+        host["Memory"] = host["MemorySwap"] = needs.memory << 20
+    if needs.gpu:
+        host["DeviceRequests"] = [{"Count": needs.gpu, "Capabilities": [["gpu"]]}]
+    return {
+        "Image": settings.image,
+        "User": f"{user}:{group}",
+        "Env": [f"{key}={value}" for key, value in (containers.identity(user) | variables).items()],
+        "HostConfig": host,
+    }

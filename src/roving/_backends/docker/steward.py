@@ -1,0 +1,122 @@
+"""How a driver in a container gets containers for its workers.
+
+Docker's socket is root on its host, so no container is given it. A *steward* outside does the
+driver's asking, and grants only containers with the run's own image, user and mounts. It lasts as
+long as the driver's container, and then removes them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Collection
+from typing import Any
+
+from roving._backends import errands, option_types
+from roving._backends.base import Backend, JobSpec, JobStatus
+from roving._backends.docker.workers import DockerBackend
+from roving._backends.launcher import Launcher, Streams
+from roving._errors import RovingError, UsageError
+from roving._interpreter import python_command
+from roving._resources import Resources
+from roving._settings import Settings
+from roving._settings.sources import restore
+from roving._standalone import agent
+
+VARIABLE = "ROVING_STEWARD"
+_SECONDS_TO_APPEAR = 60
+
+
+class StewardedBackend(Backend):
+    isolated = True
+    seconds_between_looks = 0.2
+
+    def listen_address(self) -> str:
+        return socket.gethostbyname(socket.gethostname())
+
+    def submit(self, spec: JobSpec, count: int) -> list[str]:
+        return list(_ask("submit", spec.name, spec.program.decode(), spec.resources, count))
+
+    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        return {job: JobStatus(*status) for job, status in _ask("watch", list(ids)).items()}
+
+    def logs(self, job_id: str) -> str:
+        return str(_ask("logs", job_id))
+
+    def stop(self, ids: Collection[str]) -> None:
+        _ask("stop", list(ids))
+
+    def launcher(self) -> Launcher:
+        raise UsageError("A run in a container cannot submit others to Docker.")
+
+
+def _ask(*request: object) -> Any:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while True:
+        try:
+            reply = json.loads(agent.call(os.environ[VARIABLE], json.dumps(request), None))
+            break
+        except (ConnectionError, ValueError):
+            if time.monotonic() > deadline:
+                raise RovingError(
+                    "The process that starts this run's containers, on the machine that "
+                    "submitted it, is gone. Submit the run again."
+                ) from None
+            time.sleep(0.05)
+    if "error" in reply:
+        raise RovingError(reply["error"])
+    return reply["value"]
+
+
+def start(container: str, settings: Settings) -> None:
+    wanted = {k: v for k, v in settings.changed().items() if k not in ("env", "secret")}
+    process = subprocess.Popen(
+        [*python_command(sys.executable, [], __name__), container, json.dumps(wanted)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+
+
+def main(container: str, settings: str) -> None:
+    backend = DockerBackend(restore(json.loads(settings), option_types))
+    answers, answer = os.pipe()
+
+    def switchboard(fd: int) -> None:
+        command = errands.command("python3", "switchboard", container)
+        backend.engine.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
+
+    try:
+        with errands.piped(switchboard) as requests:
+            for line in requests:
+                errands.write_all(answer, json.dumps(_serve(backend, line)).encode() + b"\n")
+    finally:
+        with contextlib.suppress(RovingError):
+            backend.stop_all()
+
+
+def _serve(backend: DockerBackend, line: bytes) -> dict[str, object]:
+    try:
+        match json.loads(line):
+            case ["submit", str(name), str(program), resources, int(count)]:
+                spec = JobSpec(name, program.encode(), Resources(*resources))
+                return {"value": backend.submit(spec, count)}
+            case ["watch", ids]:
+                return {"value": backend.watch(ids)}
+            case ["logs", job]:
+                return {"value": backend.logs(job)}
+            case ["stop", ids]:
+                backend.stop(backend.watch(ids))  # Only its own.
+                return {"value": None}
+        return {"error": "The steward does not know that request."}
+    except Exception as error:
+        return {"error": str(error)}

@@ -1,0 +1,93 @@
+"""Having `agent` do something inside a job."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from importlib import resources
+from typing import IO
+
+from roving._backends.launcher import Launcher, Streams
+from roving._errors import RovingError
+from roving._standalone import agent
+
+
+@functools.cache
+def source_of(program: str) -> str:
+    return resources.files("roving._standalone").joinpath(f"{program}.py").read_text()
+
+
+def command(python: str, *arguments: object) -> list[str]:
+    return [python, "-I", "-c", source_of("agent"), *map(str, arguments)]
+
+
+def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:
+    """Raises `FileNotFoundError` if what the errand is about is not there."""
+    with tempfile.TemporaryFile() as said:
+        streams = Streams(stdin, stdout, said.fileno())
+        status = launcher.execute(job, command(launcher.python, *errand), streams)
+        said.seek(0)
+        if status == agent.NOT_THERE:
+            raise FileNotFoundError(errand[1])
+        if status:
+            evidence = said.read().decode(errors="replace").strip() or f"status {status}"
+            raise RovingError(f"In the job {job}, `{errand[0]}` failed: {evidence}")
+
+
+def answer(launcher: Launcher, job: str, *errand: str, stdin: int | None = None) -> bytes:
+    with tempfile.TemporaryFile() as output:
+        run(launcher, job, *errand, stdin=stdin, stdout=output.fileno())
+        output.seek(0)
+        return output.read()
+
+
+def upload(launcher: Launcher, job: str, path: str, destination: str) -> list[str]:
+    """Copy as `cp -r` would, and say what was left out."""
+
+    def pack(fd: int) -> None:
+        with open(fd, "wb", closefd=False) as stream:
+            agent.pack(path, stream)
+
+    with piped(pack) as stream:
+        said = answer(launcher, job, "receive", destination, stdin=stream.fileno())
+    return said.decode(errors="replace").splitlines()
+
+
+@contextlib.contextmanager
+def piped(write: Callable[[int], object]) -> Iterator[IO[bytes]]:
+    """What `write` puts in a descriptor, on a thread. Its failure outranks the reader's."""
+    reader, writer = os.pipe()
+    failures: list[Exception] = []
+
+    def produce() -> None:
+        try:
+            write(writer)
+        except BrokenPipeError:
+            pass  # The reader has its own reason.
+        except Exception as error:
+            failures.append(error)
+        finally:
+            os.close(writer)
+
+    thread = threading.Thread(target=produce, name="roving-copy", daemon=True)
+    thread.start()
+    with open(reader, "rb") as stream:
+        try:
+            yield stream
+        except Exception:
+            if not failures:
+                raise
+        else:
+            while stream.read(1 << 16):
+                pass
+            thread.join()
+    if failures:
+        raise failures[0]
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]

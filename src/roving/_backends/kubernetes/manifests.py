@@ -1,0 +1,289 @@
+"""Every object that Roving creates. Nothing here talks to the cluster."""
+
+import base64
+import hashlib
+import math
+import os
+from collections.abc import Iterable, Mapping
+
+from roving._backends import containers, errands
+from roving._backends.base import JobSpec
+from roving._backends.kubernetes import overlay
+from roving._backends.kubernetes.api import Object
+from roving._backends.kubernetes.states import CONTAINER
+from roving._backends.launcher import DriverSpec
+from roving._resources import Resources
+from roving._settings import Settings, Volume
+from roving._standalone.keeper import GRACE_SECONDS
+from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
+
+ROLE, JOB, OWNER, RUN, NOTE = (f"roving/{key}" for key in ("role", "job", "owner", "run", "note"))
+INDEX = "batch.kubernetes.io/job-completion-index"
+POD_NAME, POD_UID, POD_IP = "ROVING_POD_NAME", "ROVING_POD_UID", "ROVING_POD_IP"
+
+# Without a request, the scheduler sees no reason to use a second node.
+_LEAST_CPU = 0.1
+# Long enough for the driver to read the log of a job that failed.
+_WORKERS_TTL = 20
+_SECRET_BYTES = 1000 << 10
+_HELPER_SECONDS = 12 * 3600
+
+_RULES_FOR_WORKERS = [
+    {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "patch", "delete"]},
+    {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch", "delete"]},
+    {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+    {"apiGroups": [""], "resources": ["events"], "verbs": ["list"]},
+    {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create"]},
+]
+
+
+def workers(
+    settings: Settings, name: str, spec: JobSpec, count: int, labels: Mapping[str, str]
+) -> Object:
+    labels = {**labels, ROLE: "workers", JOB: name}
+    container = {
+        "command": ["python3", "-I", f"{containers.INBOX}/start.py"],
+        "env": [_field(INDEX_VARIABLE, f"metadata.annotations['{INDEX}']")],
+    }
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": {OWNER: labels[OWNER]}},
+    }
+    pod = {"terminationGracePeriodSeconds": 0, "topologySpreadConstraints": [spread]}
+    return _job(
+        name,
+        _template(settings, labels, spec.resources, container, pod, inbox=[name]),
+        completionMode="Indexed",
+        completions=count,
+        parallelism=count,
+        backoffLimitPerIndex=0,  # The driver replaces what it still needs.
+        ttlSecondsAfterFinished=_WORKERS_TTL,
+        # Lifted once all have started. It ends those that a dead driver left in the queue.
+        activeDeadlineSeconds=math.ceil(settings.start_timeout) + 120,
+    )
+
+
+def driver(
+    settings: Settings, name: str, spec: DriverSpec, files: dict[str, bytes]
+) -> list[Object]:
+    """The Job, which is suspended, and then all that it is to own."""
+    restarts = max(settings.requeue, 0)
+    values = {f"{name}-secrets": {k: os.fsencode(v) for k, v in spec.secrets.items()}}
+    inbox = {f"{name}-{number}": part for number, part in enumerate(_in_secrets(files))}
+    env = _variables(spec.variables)
+    env += [_field(POD_NAME, "metadata.name"), _field(POD_UID, "metadata.uid")]
+    env += [_field(POD_IP, "status.podIP")]
+    for key in spec.secrets:
+        source = {"name": f"{name}-secrets", "key": key}
+        env.append({"name": key, "valueFrom": {"secretKeyRef": source}})
+    container: Object = {"env": env}
+    if spec.command:
+        container["command"] = list(map(_literal, containers.entry(spec)))
+    rules = _RULES_FOR_WORKERS if spec.workers else []
+    if restarts and spec.command and not rules:
+        rules = [{**_RULES_FOR_WORKERS[0], "verbs": ["patch"], "resourceNames": [name]}]
+    pod: Object = {"terminationGracePeriodSeconds": int(GRACE_SECONDS) + 15}
+    access = []
+    if rules:
+        pod["automountServiceAccountToken"] = True
+    if rules and not settings.options.service_account:
+        pod["serviceAccountName"], access = name, _access(name, rules)
+    labels = {ROLE: "driver", JOB: name, RUN: spec.id}
+    job = _job(
+        name,
+        _template(settings, labels, spec.resources, container, pod, inbox),
+        suspend=True,
+        backoffLimit=restarts,
+        ttlSecondsAfterFinished=0
+        if settings.down and settings.detach
+        else int(settings.options.ttl),
+    )
+    job["metadata"]["annotations"] = {NOTE: spec.note}
+    return [job, *access, *(secret(n, data) for n, data in (values | inbox).items() if data)]
+
+
+def helper(settings: Settings, name: str, volume: Volume) -> Object:
+    """It ends by itself soon after its last use."""
+    # A disk can be attached to one node only.
+    beside = {
+        "labelSelector": {"matchLabels": {_claim_label(volume): "mounted"}},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    preferred = [{"weight": 100, "podAffinityTerm": beside}]
+    pod = {
+        "terminationGracePeriodSeconds": 0,
+        "affinity": {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}},
+    }
+    container = {"command": list(map(_literal, errands.command("python3", "hold")))}
+    settings = settings._replace(volume=(str(volume),))
+    template = _template(settings, {ROLE: "helper", JOB: name}, Resources(0.001), container, pod)
+    return _job(
+        name,
+        template,
+        backoffLimit=0,
+        ttlSecondsAfterFinished=0,
+        activeDeadlineSeconds=_HELPER_SECONDS,
+    )
+
+
+def secret(name: str, files: Mapping[str, bytes]) -> Object:
+    data = {key: base64.b64encode(value).decode() for key, value in files.items()}
+    return {**_head("v1", "Secret", name), "immutable": True, "data": data}
+
+
+def owned_by(manifest: Object, owner: Object) -> Object:
+    reference = {key: owner[key] for key in ("apiVersion", "kind")}
+    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+    return {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [reference]}}
+
+
+def _head(version: str, kind: str, name: str) -> Object:
+    labels = {"app.kubernetes.io/managed-by": "roving"}
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
+
+
+def _job(name: str, template: Object, **spec: object) -> Object:
+    job = {**_head("batch/v1", "Job", name), "spec": {**spec, "template": template}}
+    job["metadata"]["labels"] |= template["metadata"]["labels"]
+    return job
+
+
+def _access(name: str, rules: list[Object]) -> list[Object]:
+    group = "rbac.authorization.k8s.io"
+    binding = {
+        "subjects": [{"kind": "ServiceAccount", "name": name}],
+        "roleRef": {"apiGroup": group, "kind": "Role", "name": name},
+    }
+    return [
+        _head("v1", "ServiceAccount", name),
+        {**_head(f"{group}/v1", "Role", name), "rules": rules},
+        {**_head(f"{group}/v1", "RoleBinding", name), **binding},
+    ]
+
+
+def _template(
+    settings: Settings,
+    labels: Mapping[str, str],
+    needs: Resources,
+    container: Object,
+    pod: Object,
+    inbox: Iterable[str] = (),
+) -> Object:
+    options = settings.options
+    user, group = containers.user_and_group(options.user)
+    volumes, mounts = _volumes(settings.volumes, list(inbox))
+    env = [*_variables(containers.identity(user)), _field(HOST_VARIABLE, "spec.nodeName")]
+    container = {
+        "name": CONTAINER,
+        "image": settings.image,
+        **container,
+        "env": list({each["name"]: each for each in env + container.get("env", [])}.values()),
+        "resources": _resources(needs),
+        "volumeMounts": mounts,
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    security = {
+        "runAsUser": user,
+        "runAsGroup": group,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    if user:
+        security |= {
+            "runAsNonRoot": True,
+            "fsGroup": group,
+            "fsGroupChangePolicy": "OnRootMismatch",
+        }
+    spec = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "serviceAccountName": options.service_account,
+        "imagePullSecrets": [{"name": name} for name in options.pull_secrets],
+        "nodeSelector": options.node_selector,
+        "tolerations": _tolerations(settings, needs),
+        "securityContext": security,
+        "containers": [container],
+        "volumes": volumes,
+        **pod,
+    }
+    labels = {**labels, **{_claim_label(volume): "mounted" for volume in settings.volumes}}
+    spec = {key: value for key, value in spec.items() if value not in ("", [], {})}
+    ours = {"metadata": {"labels": labels}, "spec": spec}
+    return dict(overlay.merge(ours, overlay.read(options.pod_template)))
+
+
+def _resources(needs: Resources) -> Object:
+    limits: Object = {}
+    if needs.memory:
+        limits["memory"] = f"{needs.memory}Mi"
+    if needs.gpu:
+        limits["nvidia.com/gpu"] = str(needs.gpu)
+    cpu = f"{math.ceil(round((needs.cpu or _LEAST_CPU) * 1000, 6))}m"
+    return {"requests": {"cpu": cpu, **limits}, "limits": limits}
+
+
+def _volumes(claims: list[Volume], secrets: list[str]) -> tuple[list[Object], list[Object]]:
+    # PyTorch's loaders need more than the runtime's 64 MB.
+    volumes: list[Object] = [{"name": "roving-shm", "emptyDir": {"medium": "Memory"}}]
+    mounts: list[Object] = [{"name": "roving-shm", "mountPath": "/dev/shm"}]
+    if secrets:
+        sources = [{"secret": {"name": name}} for name in secrets]
+        volumes.append({"name": "roving", "projected": {"sources": sources}})
+        mounts.append({"name": "roving", "mountPath": containers.INBOX, "readOnly": True})
+    # A claim that is listed twice hangs the pod.
+    names = {v.source: f"claim-{number}" for number, v in enumerate(claims)}
+    volumes += [{"name": n, "persistentVolumeClaim": {"claimName": c}} for c, n in names.items()]
+    mounts += [
+        {"name": names[v.source], "mountPath": v.destination, "readOnly": v.read_only}
+        for v in claims
+    ]
+    return volumes, mounts
+
+
+def _tolerations(settings: Settings, needs: Resources) -> list[Object]:
+    given = [*settings.options.tolerations, *["nvidia.com/gpu"] * bool(needs.gpu)]
+    # By default, a pod waits five minutes for a node that is gone.
+    brief = {"operator": "Exists", "effect": "NoExecute"}
+    return [
+        *(each if isinstance(each, dict) else _toleration(each) for each in given),
+        *(
+            {"key": f"node.kubernetes.io/{state}", **brief}
+            | {"tolerationSeconds": math.ceil(settings.lost_after)}
+            for state in ("not-ready", "unreachable")
+        ),
+    ]
+
+
+def _toleration(taint: str) -> Object:
+    pair, _, effect = taint.partition(":")
+    key, equals, value = pair.partition("=")
+    match = {"operator": "Equal", "value": value} if equals else {"operator": "Exists"}
+    return {"key": key, **match, **({"effect": effect} if effect else {})}
+
+
+def _in_secrets(files: Mapping[str, bytes]) -> list[dict[str, bytes]]:
+    groups: list[dict[str, bytes]] = []
+    for name, content in files.items():
+        if not groups or sum(map(len, groups[-1].values())) + len(content) > _SECRET_BYTES:
+            groups.append({})
+        groups[-1][name] = content
+    return groups
+
+
+def _claim_label(volume: Volume) -> str:
+    return f"roving/claim-{hashlib.sha256(volume.source.encode()).hexdigest()[:12]}"
+
+
+def _variables(variables: Mapping[str, str]) -> list[Object]:
+    return [{"name": key, "value": _literal(value)} for key, value in variables.items()]
+
+
+def _field(name: str, path: str) -> Object:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)`, and makes one `$` of two."""
+    return text.replace("$", "$$")

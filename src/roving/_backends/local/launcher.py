@@ -1,0 +1,134 @@
+"""Drivers on this machine. A job is a keeper's process, which runs in the working folder itself."""
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import psutil
+
+from roving._backends.base import Backend, JobStatus
+from roving._backends.containers import HIDDEN
+from roving._backends.launcher import DriverSpec, Launcher, Streams
+from roving._cpus import cap_threads
+from roving._errors import UsageError
+from roving._interpreter import python_command
+from roving._settings import Volume
+from roving._standalone import keeper
+
+_IN_PLACE = "a local run uses this machine's own Python and files"
+_SECONDS_TO_STOP = keeper.GRACE_SECONDS + 15
+
+
+class LocalLauncher(Launcher):
+    refuses: ClassVar[Mapping[str, str]] = {
+        **Launcher.refuses,
+        **dict.fromkeys(("up", "down"), "this machine needs no readying"),
+        **dict.fromkeys(("image", "include", "ship", "registry"), _IN_PLACE),
+    }
+    python = sys.executable
+    keeps_output = False
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def render(self, spec: DriverSpec) -> str:
+        variables = {**spec.variables, **dict.fromkeys(spec.secrets, HIDDEN)}
+        lines = [f"{key}={shlex.quote(value)}" for key, value in variables.items()]
+        return " \\\n".join([*lines, shlex.join(spec.command)])
+
+    def launch(self, spec: DriverSpec) -> str:
+        orders, environment = self._ready(spec)
+        with open(path := os.path.join(orders["work"], "orders.json"), "w") as file:
+            json.dump(orders, file)
+        process = subprocess.Popen(
+            [*python_command(sys.executable, [], keeper.__name__), path],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,
+        )
+        job = _job_of(process.pid)
+        threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+        return job
+
+    def this_process(self) -> str:
+        return _job_of(os.getpid())
+
+    def run_here(self, spec: DriverSpec) -> int:
+        orders, environment = self._ready(spec)
+        os.environ.update(environment)
+        return keeper.keep(orders)
+
+    def _ready(self, spec: DriverSpec) -> tuple[dict[str, Any], dict[str, str]]:
+        if problem := keeper.problem_with(spec.command[0], spec.variables.get("PATH")):
+            raise UsageError(problem)
+        work = tempfile.mkdtemp(prefix="roving-")
+        for name, content in spec.files.items():
+            with open(os.path.join(work, name), "wb") as file:
+                file.write(content)
+        environment = self._backend.equip(spec.resources)[0]
+        if spec.resources.cpu:
+            environment = cap_threads(environment, max(1, round(spec.resources.cpu)))
+        environment |= {**spec.variables, **spec.secrets}
+        return {**spec.orders, "work": work, "parcel": []}, environment
+
+    def look(self, job: str) -> JobStatus | None:
+        return JobStatus("running", host=os.uname().nodename) if _process(job) else None
+
+    def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
+        return iter(())  # All of it is in the run folder.
+
+    def execute(self, job: str, command: list[str], streams: Streams, worker_job: str = "") -> int:
+        """Workers' jobs have the same files as the driver's."""
+        process = _process(job)
+        try:
+            return subprocess.call(
+                command,
+                stdin=subprocess.DEVNULL if streams.stdin is None else streams.stdin,
+                stdout=streams.stdout,
+                stderr=streams.stderr,
+                cwd=process.cwd() if process else None,
+            )
+        except OSError as error:
+            raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
+
+    def stop(self, job: str) -> None:
+        if not (process := _process(job)):
+            return
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+            while _process(job):
+                time.sleep(0.02)
+                if time.monotonic() > deadline:
+                    process.kill()
+
+    def remove(self, job: str) -> None:
+        """A process leaves nothing."""
+
+    def host_path(self, volume: Volume) -> str:
+        return os.path.abspath(os.path.expanduser(volume.source))
+
+
+def _job_of(pid: int) -> str:
+    """Pids are reused, and a home folder may be shared between machines."""
+    return f"{os.uname().nodename} {pid} {psutil.Process(pid).create_time():.0f}"
+
+
+def _process(job: str) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error, ValueError):
+        host, pid, began = job.rsplit(" ", 2)
+        process = psutil.Process(int(pid))
+        is_same = host == os.uname().nodename and abs(process.create_time() - float(began)) < 2
+        if is_same and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None

@@ -1,0 +1,55 @@
+"""Staying with a run: its output as it comes, and then how it ended."""
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from roving._cli.output import say
+from roving._errors import RovingError, Stopped
+
+if TYPE_CHECKING:
+    from roving._runs.run import Run
+
+_TAIL_BYTES = 4096
+
+
+def attach(run: "Run", results_to: int = 1) -> int:
+    """Returns the program's exit status."""
+    try:
+        tail = show_output(run, True, None, results_to)
+        ending = run._conclude()
+    except Stopped:
+        raise RovingError(
+            f"{run.name} goes on. Follow it with `roving logs -f {run.name}`, "
+            f"or end it with `roving stop {run.name}`."
+        ) from None
+    if ending.state != "finished":
+        is_news = ending.reason and ending.reason.encode() not in tail
+        say(f"{run.name} {ending.state}. {ending.reason * bool(is_news)}".strip())
+        if missing := re.findall(rb"No module named '([\w.]+)'", tail):
+            say(_explain_missing(missing[-1].decode(), run))
+    if run._entry.is_local and not run._entry.volume:
+        say(f"Its run folder is in {run._entry.local}.")
+    return int(ending.state != "finished") if ending.exit_status is None else ending.exit_status
+
+
+def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) -> bytes:
+    """Returns the last of it."""
+    from roving._backends.errands import write_all
+
+    tail = b""
+    for fd, data in run._output(follow, job):
+        try:
+            write_all(results_to if fd == 1 else 2, data)
+        except BrokenPipeError:  # As in `roving logs RUN | head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            sys.exit(1)
+        tail = (tail + data)[-_TAIL_BYTES:]
+    return tail
+
+
+def _explain_missing(module: str, run: "Run") -> str:
+    from roving._shipping.missing import explain
+
+    return explain(module, "This machine", run._entry.settings.get("image", ""), os.getcwd())

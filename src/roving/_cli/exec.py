@@ -1,0 +1,50 @@
+"""`roving exec`"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument
+
+from roving._cli.launch import On
+from roving._cli.output import JobOption, RunArgument
+from roving._errors import RovingError, unknown
+
+
+def execute(
+    run: RunArgument,
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    job: JobOption = None,
+    on: On = None,
+) -> None:
+    """Run a command in a live run's job, and end with its status."""
+    from roving._backends.launcher import Streams
+    from roving._runs.run import Run
+
+    found = Run(run, on)
+    status = found.status() if job else found._summary()
+    if status.state != "running":
+        raise RovingError(f"{found.name} is {status.state}, so it has no job to enter.")
+    if job and job not in (jobs := {worker["job"] for worker in status.workers} - {""}):
+        raise unknown("job", job, jobs) if jobs else RovingError(f"{run} has no workers' jobs.")
+    launcher = found._launcher
+    terminal = os.isatty(0) and os.isatty(1) and launcher.keeps_output
+    with _raw_keys() if terminal else contextlib.nullcontext():
+        code = launcher.execute(found._entry.job, command, Streams(0, 1, 2, terminal), job or "")
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+@contextlib.contextmanager
+def _raw_keys() -> Iterator[None]:
+    """The job's own terminal does the echoing, and acts on Ctrl-C."""
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+    tty.setraw(0)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)

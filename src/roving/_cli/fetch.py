@@ -1,0 +1,21 @@
+"""`roving fetch`"""
+
+from typing import Annotated
+
+from typer import Argument
+
+from roving._cli.launch import On
+from roving._cli.output import JsonFlag, RunArgument, show_result
+
+
+def fetch(
+    run: RunArgument,
+    folder: Annotated[str | None, Argument(metavar="[DIR]", help="By default, runs/NAME.")] = None,
+    on: On = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Copy a run's folder to this machine."""
+    from roving._runs.run import Run
+
+    path = str(Run(run, on).fetch(folder))
+    show_result({"path": path}, path, as_json=as_json)

@@ -1,0 +1,30 @@
+"""`roving logs`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from roving._cli.attach import show_output
+from roving._cli.launch import On
+from roving._cli.output import JobOption, RunArgument, say
+from roving._errors import Stopped
+
+
+def logs(
+    run: RunArgument,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    job: JobOption = None,
+    on: On = None,
+) -> None:
+    """Print a run's output, or that of one job's workers."""
+    from roving._runs.run import Run
+
+    found = Run(run, on)
+    try:
+        if not show_output(found, follow, job):
+            whose = f"a job {job} of {found.name}" if job else found.name
+            say(f"There is no output of {whose}. {found._summary().reason}".strip())
+        if follow:
+            found._conclude()
+    except Stopped:
+        return

@@ -1,0 +1,50 @@
+"""`roving ls`"""
+
+import shlex
+import time
+
+from roving._cli.launch import On
+from roving._cli.output import JsonFlag, show_result, table
+from roving._errors import RovingError, notice
+
+_COMMAND_WIDTH = 48
+
+
+def ls(on: On = None, as_json: JsonFlag = False) -> None:
+    """List the runs that began here. With --on, all that the target knows."""
+    from roving._runs import index, lookup
+    from roving._runs.run import Run
+
+    entries = {entry.id: entry for entry in (lookup.on_engine(on) if on else ())}
+    entries |= {entry.id: entry for entry in index.entries() if on in (None, entry.target)}
+    unreachable: set[str] = set()
+    runs = []
+    for entry in sorted(entries.values(), key=lambda entry: entry.created):
+        state = entry.ending.state if entry.ending else "unknown"
+        try:
+            if entry.target not in unreachable:
+                state = Run._of(entry)._summary().state
+        except RovingError as error:
+            unreachable.add(entry.target)
+            notice(str(error))
+        facts = {key: getattr(entry, key) for key in ("name", "target", "created", "command")}
+        runs.append({**facts, "state": state})
+    rows = [
+        (run["name"], run["target"], run["state"], _age(run["created"]), _brief(run["command"]))
+        for run in runs
+    ]
+    text = table(("NAME", "TARGET", "STATE", "AGE", "COMMAND"), rows) if rows else "No runs."
+    show_result(runs, text, as_json=as_json)
+
+
+def _age(created: float) -> str:
+    seconds = max(0, time.time() - created)
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _brief(command: list[str]) -> str:
+    text = " ".join(shlex.join(command).split())
+    return text if len(text) <= _COMMAND_WIDTH else text[: _COMMAND_WIDTH - 3] + "..."

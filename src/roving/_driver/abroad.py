@@ -1,0 +1,68 @@
+"""A worker whose job has a copy of the code, and nothing else of its driver's machine.
+
+The driver gives paths within the parcel, and the job completes them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from roving._driver.children import Launch
+from roving._variables import PARCEL, RUN_DIR, SWAP
+from roving._wire.script import Script
+
+if TYPE_CHECKING:
+    from roving._resources import Resources
+    from roving._settings import Settings
+    from roving._shipping.parcel import Parcel
+
+
+def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Resources) -> Launch:
+    # Its own workers stay in its job, which has no right to start others.
+    passed = {"ROVING_BACKEND": "local", "ROVING_SUPERVISED": "false"}
+    if swap := os.environ.get(SWAP):
+        passed[SWAP] = swap
+    folder = os.environ.get(RUN_DIR, "")
+    if any(volume.holds(folder) for volume in settings.volumes):
+        passed[RUN_DIR] = folder
+    search_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return launch._replace(
+        executable=None,
+        folder=parcel.locate(launch.folder) or "",
+        environment=passed | launch.environment,
+        threads=launch.threads if needs.cpu else 1,
+        search_path=[*filter(None, map(parcel.locate, search_path)), "lib"],
+        gpus=needs.gpu or 0,
+    )
+
+
+def complete_launch(launch: Launch, place: int) -> Launch:
+    """In the supervisor. Workers that share a job divide its GPUs by their places in it."""
+    parcel, environment = os.environ[PARCEL], dict(launch.environment)
+    search_path = [os.path.join(parcel, entry) for entry in launch.search_path]
+    search_path += filter(None, [environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
+    environment["PYTHONPATH"] = os.pathsep.join(search_path)
+    if launch.gpus:
+        own = range(place * launch.gpus, (place + 1) * launch.gpus)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, own))
+    folder = os.path.join(parcel, launch.folder) if launch.folder else os.getcwd()
+    os.makedirs(folder, exist_ok=True)
+    return launch._replace(folder=folder, environment=environment)
+
+
+def adapt_start(
+    preparation: dict[str, Any], script: Script | None, parcel: Parcel
+) -> tuple[dict[str, Any], Script | None]:
+    found = [*filter(None, map(parcel.locate, preparation.pop("sys_path")))]
+    del preparation["orig_dir"]
+    moved = script and script._replace(path=parcel.locate(script.path) or script.path)
+    return preparation | {"parcel_path": found}, moved
+
+
+def complete_start(search_path: list[str], script: Script | None) -> Script | None:
+    """In the worker."""
+    parcel = os.environ[PARCEL]
+    sys.path[:0] = filter(os.path.exists, (os.path.join(parcel, entry) for entry in search_path))
+    return script and script._replace(path=os.path.join(parcel, script.path))

@@ -1,0 +1,112 @@
+"""For a user's own script, under `roving run` or not: its folder, its metrics, and when to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from roving._driver import streams
+from roving._driver.node import Endpoint, here, job_of
+from roving._errors import RovingError, UsageError, notice
+from roving._variables import PARCEL, RUN_DIR, WORK_DIR
+from roving._wire import frames
+
+_METRICS = "metrics"
+
+_default: Path | None = None
+
+
+def run_dir() -> Path:
+    """The run folder, where outputs survive. It exists once this has returned."""
+    global _default
+    if given := os.environ.get(RUN_DIR):
+        folder = Path(given)
+    else:
+        if job_of(here.address) and PARCEL in os.environ:
+            notice("run_dir() is on no volume in this worker, so its files end with its job.")
+        # Each of the run's processes comes to the same name by itself.
+        script = re.sub(r"\W+", "-", Path(sys.argv[0]).stem).strip("-") or "run"
+        folder = _default = _default or Path("runs", f"{script}-{_driver()}").absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RovingError(f"Cannot make the run folder {folder}: {error.strerror}.") from None
+    return folder
+
+
+def log(**metrics: object) -> None:
+    """Add a line to the run's `metrics.jsonl`, from the driver or any worker."""
+    line = json.dumps({key: _plain(key, value) for key, value in metrics.items()}).encode() + b"\n"
+    if not job_of(here.address):
+        return _append(line)
+    with Endpoint(_driver(), _METRICS).connect() as stream:
+        frames.send(stream, [line], False)
+        if failure := stream.recv(4096):
+            raise RovingError(failure.decode(errors="replace"))
+    return None
+
+
+def should_stop() -> bool:
+    """Whether a time limit, an eviction or `roving stop` has been announced.
+
+    A program that has asked once is left to end by itself, where another would get SIGTERM.
+    """
+    if not (work := os.environ.get(WORK_DIR)):
+        return False
+    with contextlib.suppress(OSError):
+        Path(work, "listening").touch(exist_ok=False)
+    return os.path.exists(os.path.join(work, "stop"))
+
+
+def serve() -> None:
+    """Take the lines of workers that cannot see the folder."""
+
+    async def take(stream: socket.socket, origin: str) -> None:
+        with stream, contextlib.suppress(EOFError, OSError):
+            (line,) = await streams.read(frames.Reader(stream))
+            try:
+                _append(bytes(line))
+            except RovingError as error:
+                stream.send(str(error).encode())
+
+    here.serve(take, _METRICS)
+
+
+def keep_output(job: str, data: bytes) -> None:
+    if folder := os.environ.get(RUN_DIR):
+        with contextlib.suppress(OSError), open(f"{folder}/logs/job-{job}.log", "ab") as file:
+            file.write(data)
+
+
+def _driver() -> str:
+    return here.address.partition("/")[0]
+
+
+def _append(line: bytes) -> None:
+    path = run_dir() / "metrics.jsonl"
+    try:
+        with path.open("ab", buffering=0) as file:  # One write, so that writers do not interleave.
+            file.write(line)
+    except OSError as error:
+        raise RovingError(f"Could not write {path}: {error.strerror}.") from None
+
+
+def _plain(key: str, value: Any) -> object:
+    if hasattr(value, "tolist"):  # NumPy, PyTorch or JAX
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [_plain(key, item) for item in value]
+    if isinstance(value, dict):
+        return {str(name): _plain(key, item) for name, item in value.items()}
+    if value is None or isinstance(value, int | str):
+        return value
+    raise UsageError(f"{key} is a {type(value).__name__}. Log numbers, text, or lists of them.")

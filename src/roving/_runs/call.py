@@ -1,0 +1,56 @@
+"""A function as a run's command: how it gets there, and how its value comes back."""
+
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from roving._driver.reporting import run_dir
+from roving._errors import RovingError, UsageError
+from roving._runs.files import write_whole
+from roving._variables import PARCEL, RUN_ID, WORK_DIR
+from roving._wire.exceptions import pack_error, unpack_error
+
+FILE = "call.pickle"
+RESULT = "result-{}.pickle"
+
+
+def pack(function: Callable[[], object]) -> bytes:
+    try:
+        return pickle.dumps((sys.version_info[:2], sys.path, cloudpickle.dumps(function)))
+    except Exception as error:
+        raise UsageError(
+            f"{function!r} cannot be pickled, and so not submitted: {error}"
+        ) from error
+
+
+def load_result(path: Path, name: str) -> Any:
+    failure, value = pickle.loads(path.read_bytes())
+    if failure:
+        raise unpack_error(failure, f"the run {name}")
+    return value
+
+
+def main() -> None:
+    version, search_path, packed = pickle.loads(Path(os.environ[WORK_DIR], FILE).read_bytes())
+    if PARCEL not in os.environ:
+        sys.path[:] = search_path
+    try:
+        if version != sys.version_info[:2]:
+            ours, theirs = ("{}.{}".format(*v) for v in (sys.version_info, version))
+            raise RovingError(f"This job has Python {ours}, but its submitter has {theirs}.")
+        outcome, status = cloudpickle.dumps((None, pickle.loads(packed)())), 0
+    except Exception as error:
+        traceback.print_exc()
+        outcome, status = pickle.dumps((pack_error(error), None), 5), 1
+    write_whole(run_dir() / RESULT.format(os.environ[RUN_ID]), outcome)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Removing what ended runs have left on their engines."""
+
+import contextlib
+from collections.abc import Iterator
+
+from roving import _backends
+from roving._errors import RovingError, notice
+from roving._runs import index, lookup
+from roving._runs.run import Run
+
+
+def clean(on: str | None, forget: bool) -> Iterator[str]:
+    """Say what was done. No run folder is deleted, and one that only a job has is fetched first."""
+    for entry in index.entries():
+        run = Run._of(entry)
+        try:
+            if on not in (None, entry.target) or run._summary().state in ("pending", "running"):
+                continue
+            if run._look():
+                run._conclude()
+                run._launcher.remove(entry.job)
+                yield f"Removed the job of {entry.name}."
+        except RovingError as error:
+            notice(f"{entry.name} was left as it is. {error}")
+            continue
+        if forget:
+            index.forget(entry)
+            yield f"Forgot {entry.name}."
+    settings, targets = lookup.settings_of(on)
+    with contextlib.suppress(*() if on else (RovingError,)):
+        for name in _backends.create(settings, targets).launcher().sweep():
+            yield f"Removed {name}."

@@ -1,0 +1,89 @@
+"""The runs that were started from this machine: a small file each, under `ROVING_HOME`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from roving._errors import RovingError, notice
+from roving._runs.files import write_whole
+
+
+class Ending(msgspec.Struct, frozen=True):
+    state: str
+    reason: str = ""
+    exit_status: int | None = None
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    """A reader ignores keys that it does not know, so a key added later needs a default."""
+
+    name: str
+    id: str
+    created: float
+    command: list[str]
+    target: str = "local"
+    settings: dict[str, Any] = {}
+    """Enough to reach its engine again."""
+    job: str = ""
+    folder: str = ""
+    """The run folder, as the driver sees it. The image's own command has none."""
+    volume: str = ""
+    """The one that holds that folder."""
+    local: str = ""
+    """Where the folder is on this machine, or is to be fetched to."""
+    is_local: bool = False
+    """Whether `local` has all that there is."""
+    ending: Ending | None = None
+
+    @property
+    def control(self) -> str:
+        return f"roving-{self.name[:40]}-{self.id}"
+
+
+def entries() -> list[Entry]:
+    """Oldest first."""
+    found = filter(None, (load(path.stem) for path in _folder().glob("*.json")))
+    return sorted(found, key=lambda entry: entry.created)
+
+
+def load(run_id: str) -> Entry | None:
+    try:
+        return msgspec.json.decode((_folder() / f"{run_id}.json").read_bytes(), type=Entry)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def save(entry: Entry) -> None:
+    try:
+        _folder().mkdir(0o700, parents=True, exist_ok=True)
+        write_whole(_path(entry), msgspec.json.format(msgspec.json.encode(entry)))
+    except (OSError, RovingError):
+        notice(f"Cannot write in {_folder()}, so `roving ls` will miss this run. Set ROVING_HOME.")
+
+
+def forget(entry: Entry) -> None:
+    _path(entry).unlink(missing_ok=True)
+
+
+def sharing_folder_with(new: Entry) -> list[Entry]:
+    def place(entry: Entry) -> object:
+        cluster = [entry.settings.get(key) for key in ("backend", "context", "namespace")]
+        return entry.local if entry.is_local and not entry.volume else (cluster, entry.volume)
+
+    return [
+        entry
+        for entry in entries()
+        if entry.id != new.id
+        and (entry.folder, place(entry)) == (new.folder, place(new))
+        and (new.volume or new.is_local)
+    ]
+
+
+def _folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("ROVING_HOME") or "~/.roving"), "runs")
+
+
+def _path(entry: Entry) -> Path:
+    return _folder() / f"{entry.id}.json"

@@ -1,0 +1,69 @@
+"""Finding the run that a user means: in the index, in a folder, or on an engine."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from roving import _backends, _init
+from roving._backends.launcher import Launcher
+from roving._errors import UsageError, unknown
+from roving._runs import index
+from roving._runs.folder import RUNS, as_path
+from roving._runs.index import Entry
+from roving._settings import Settings
+from roving._settings.sources import restore
+
+
+def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
+    given = as_path("run", run)
+    known = [entry for entry in index.entries() if on in (None, entry.target)]
+    folders = [os.path.abspath(path) for path in (given, RUNS / given)]
+    named = [entry for entry in known if entry.name == str(run)]
+    # A name is often used in several projects, and this one's is meant.
+    here = [entry for entry in named if Path(entry.local).parent == RUNS.absolute()]
+    if found := here or named or [entry for entry in known if entry.local in folders]:
+        return found[-1]
+    for folder in () if on else folders:
+        if any(os.path.exists(f"{folder}/{name}") for name in ("run.json", "metrics.jsonl")):
+            name = os.path.basename(folder)
+            return Entry(name=name, id="", created=0, command=[], local=folder, is_local=True)
+    elsewhere = on_engine(on)
+    if found := [entry for entry in elsewhere if entry.name == str(run)]:
+        index.save(found[-1])
+        return found[-1]
+    if names := {entry.name for entry in (*known, *elsewhere)}:
+        raise UsageError(f"{unknown('run', str(run), names)} If it began elsewhere, add --on.")
+    raise UsageError(f"There is no run {run}. If it began on another machine, add --on TARGET.")
+
+
+def on_engine(on: str | None) -> list[Entry]:
+    """The runs that a target's engine knows, whoever submitted them. Oldest first."""
+    found = []
+    settings, targets = settings_of(on)
+    reach = {k: v for k, v in settings.changed().items() if k in ("context", "namespace")}
+    for job, note in _backends.create(settings, targets).launcher().notes().items():
+        try:
+            entry = msgspec.json.decode(note, type=Entry)
+        except msgspec.DecodeError:
+            continue
+        # Its submitter's name for the cluster may mean nothing here.
+        theirs = {key: value for key, value in entry.settings.items() if key != "context"}
+        local = entry.local if entry.is_local else free_folder(RUNS / entry.name, entry.id)
+        changes = {"job": job, "local": local, "settings": theirs | reach}
+        found.append(msgspec.structs.replace(entry, **changes, target=on or entry.target))
+    return sorted(found, key=lambda entry: entry.created)
+
+
+def settings_of(on: str | None) -> tuple[Settings, list[str]]:
+    return _init.load({**_init.arguments, **({"backend": on} if on else {})}, "the options")
+
+
+def launcher_of(entry: Entry) -> Launcher:
+    return _backends.create(restore(entry.settings, _backends.option_types)).launcher()
+
+
+def free_folder(wanted: Path, run_id: str) -> str:
+    """A fetch must not mix one run's files with another's."""
+    is_taken = wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir()))
+    return os.path.abspath(f"{wanted}-{run_id}" if is_taken else wanted)

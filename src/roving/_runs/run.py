@@ -1,0 +1,305 @@
+"""`Run`: a handle on one run, from its submission until it is forgotten."""
+
+import contextlib
+import dataclasses
+import functools
+import glob
+import json
+import math
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from roving._backends import errands
+from roving._backends.base import JobStatus
+from roving._backends.launcher import Launcher
+from roving._errors import RovingError, UsageError, inform, notice
+from roving._runs import call, index, lookup, outputs
+from roving._runs.index import Ending, Entry
+from roving._runs.lease import is_taken
+from roving._runs.metrics import read_metrics
+from roving._runs.record import read_record
+
+_LONGEST_PAUSE = 5.0
+_LOG_LINES = 20
+_OUTPUT = "output-*.log"
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    name: str
+    target: str
+    state: str
+    """`pending`, `running`, `finished`, `failed` or `stopped`; `ended` if it left no word how."""
+    reason: str
+    exit_status: int | None
+    host: str
+    folder: str
+    workers: list[dict[str, Any]]
+    """Each has `name`, `job`, `host`, `pid`, `state`, `reason`, `tasks_done` and `busy_share`."""
+
+
+class Run:
+    """A run, by its name or its folder. One submitted elsewhere is found `on` a target."""
+
+    __module__ = "roving"
+
+    def __init__(self, name: str | os.PathLike[str], on: str | None = None) -> None:
+        self._take(lookup.find(name, on))
+
+    @classmethod
+    def _of(cls, entry: Entry, launcher: Launcher | None = None) -> Self:
+        run = cls.__new__(cls)
+        run._take(entry)
+        if launcher:
+            run._launcher = launcher
+        return run
+
+    def _take(self, entry: Entry) -> None:
+        self.name, self._entry = entry.name, entry
+        self._collector: threading.Thread | None = None
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r})"
+
+    def status(self) -> Status:
+        """How it stands, and what each of its workers is doing."""
+        status = self._summary(thorough=True)
+        if status.state == "running":
+            with contextlib.suppress(RovingError):
+                return dataclasses.replace(status, workers=self._ask("status")["workers"])
+        return status
+
+    def logs(self, job: str | None = None) -> str:
+        """All that it has printed so far, or all that one job's workers have."""
+        return b"".join(data for _, data in self._output(False, job)).decode(errors="replace")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        with outputs.reading(self._entry, self._launcher, "metrics.jsonl") as path:
+            return read_metrics(path)
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the end. Gives a function's value, or 0 for a command; a failure raises."""
+        for _ in self._watch(timeout):
+            pass
+        ending = self._conclude()
+        if self._entry.command[-1:] == [call.__name__]:
+            name = call.RESULT.format(self._entry.id)
+            with outputs.reading(self._entry, self._launcher, name) as path:
+                if path.exists():
+                    return call.load_result(path, self.name)
+        if ending.state == "finished":
+            return 0
+        log = ""
+        with contextlib.suppress(RovingError):
+            log = "\n".join(self.logs().splitlines()[-_LOG_LINES:])
+        raise RovingError(f"{self.name} {ending.state}. {ending.reason}\n\n{log}".strip())
+
+    def stop(self) -> None:
+        """Ask it to save its work and end, and wait until it has."""
+        if self._summary().state not in ("pending", "running"):
+            return
+        if not self._entry.job:
+            raise RovingError(f"{self.name} was not started by Roving here. End its process.")
+        if (status := self._look()) and status.state == "running":
+            self._collect_at_end()
+            if self._collector:
+                time.sleep(1)  # The keeper waits only for a collector that has come.
+        self._launcher.stop(self._entry.job)
+        self._update(ending=Ending("stopped"))
+        self._conclude()
+
+    def scale(self, workers: int) -> None:
+        """Resize its pool; the largest, if it has several."""
+        if not isinstance(workers, int) or workers < 1:
+            raise UsageError(f"A pool needs at least 1 worker, not {workers!r}.")
+        self._ask("scale", workers)
+
+    def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Copy its run folder to this machine, as it stands, and say where."""
+        entry = self._entry
+        destination = os.path.abspath(folder or entry.local)
+        if not entry.is_local:
+            try:
+                outputs.download(entry, self._launcher, "", destination)
+            except FileNotFoundError:
+                raise RovingError(f"{self.name} has written no run folder.") from None
+        elif not os.path.isdir(entry.local):
+            raise RovingError(f"The folder of {self.name}, {entry.local}, is gone.")
+        elif os.path.realpath(destination) != os.path.realpath(entry.local):
+            if Path(destination).resolve().is_relative_to(os.path.realpath(entry.local)):
+                raise UsageError(f"Cannot copy {entry.local} into itself.")
+            try:
+                shutil.copytree(entry.local, destination, symlinks=True, dirs_exist_ok=True)
+            except OSError as error:
+                raise RovingError(f"Cannot copy to {destination}: {error}") from None
+        return Path(destination)
+
+    @functools.cached_property
+    def _launcher(self) -> Launcher:
+        return lookup.launcher_of(self._entry)
+
+    def _update(self, **changes: Any) -> None:
+        with self._lock:
+            self._refresh()
+            self._entry = replace(self._entry, **changes)
+            if self._entry.job:
+                index.save(self._entry)
+
+    def _refresh(self) -> None:
+        """Another terminal may have stopped or fetched it."""
+        self._entry = index.load(self._entry.id) or self._entry
+
+    def _look(self) -> JobStatus | None:
+        return self._launcher.look(self._entry.job) if self._entry.job else None
+
+    def _summary(self, thorough: bool = False) -> Status:
+        """Only if `thorough` may it take a new job to find out."""
+        self._refresh()
+        entry, status = self._entry, None if self._entry.ending else self._look()
+        if status and status.state != "ended":
+            ending = Ending(status.state, status.reason)
+        elif not entry.job and is_taken(Path(entry.local)):
+            ending = Ending("running")
+        else:
+            ending = entry.ending or self._learn_ending(status, thorough)
+        folder = entry.local if entry.is_local else entry.folder
+        if entry.volume and not entry.is_local:
+            folder = f"{entry.volume.partition(':')[0]}:{folder}"
+        facts = ending.state, ending.reason, ending.exit_status, status.host if status else ""
+        return Status(self.name, entry.target, *facts, folder, [])
+
+    def _learn_ending(self, status: JobStatus | None, thorough: bool) -> Ending:
+        record = None
+        if self._entry.is_local or (thorough and self._entry.volume and not status):
+            with outputs.reading(self._entry, self._launcher, "run.json") as path:
+                record = read_record(path.parent)
+        said = f"Its job {status.reason.rstrip('.')}." if status else ""
+        if record and record.state != "running" and _agrees(status, record.exit_status):
+            code = record.exit_status
+            code = 0 if code is None and record.state == "finished" else code
+            reason = said if "OOMKilled" in said else record.error or ""
+            ending = Ending(
+                "failed" if code and record.state == "finished" else record.state, reason, code
+            )
+        elif status:
+            has_failed = status.exit_status != 0
+            ending = Ending(
+                "failed" if has_failed else "finished", said * has_failed, status.exit_status
+            )
+        elif record:
+            ending = Ending("failed", "Its driver was killed, or lost with its machine.")
+        else:
+            return Ending("ended", "Its job is gone.")
+        if status and status.hopeless and status.exit_status is None:
+            self._launcher.remove(self._entry.job)  # The engine would try for ever.
+        self._update(ending=ending)
+        return ending
+
+    def _watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
+        """Yield its job's status while it runs and as it ends, and explain each wait."""
+        began = waiting_since = time.monotonic()
+        said, patience = "", self._entry.settings.get("start_timeout", 600)
+        while status := self._look():
+            if status.state == "pending":
+                if status.reason not in ("", said):
+                    inform(f"{self.name} is pending: {(said := status.reason)}")
+                if time.monotonic() - waiting_since > patience and not said.startswith("its pod"):
+                    reason = f"It did not start in {patience:g} s (`start_timeout`): {said}"
+                    self._update(ending=Ending("failed", reason))
+                    return self._launcher.remove(self._entry.job)
+            else:
+                if status.state == "running":
+                    self._collect_at_end()
+                before = time.monotonic()
+                yield status
+                if status.state == "ended":
+                    return None
+                if time.monotonic() - before > 1 or said:
+                    waiting_since, said = time.monotonic(), ""
+            left = math.inf if timeout is None else began + timeout - time.monotonic()
+            if left <= 0:
+                raise TimeoutError(f"{self.name} is still {status.state} after {timeout:g} s.")
+            time.sleep(min(0.05 + (time.monotonic() - waiting_since) / 20, _LONGEST_PAUSE, left))
+        return None
+
+    def _output(self, follow: bool, job: str | None = None) -> Iterator[tuple[int, bytes]]:
+        """From the engine while it has the job, and else from the run folder."""
+        cursor: dict[str, Any] = {}
+        pattern = f"job-{glob.escape(job)}.log" if job else _OUTPUT
+        from_engine = self._launcher.keeps_output and not job
+        for status in self._watch() if follow else filter(None, [self._look()]):
+            if from_engine:
+                is_live = follow and status.state == "running"
+                yield from self._launcher.output(self._entry.job, is_live, cursor)
+            elif follow:
+                yield from self._saved_output(pattern, cursor)
+            if status.state == "pending" or (status.hopeless and status.exit_status is None):
+                return
+        if not (from_engine and cursor) and (job or self._entry.is_local or self._entry.volume):
+            yield from self._saved_output(pattern, cursor)
+
+    def _saved_output(self, pattern: str, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
+        with outputs.reading(self._entry, self._launcher, "logs") as logs:
+            yield from ((1, data) for data in outputs.tail(logs, pattern, cursor))
+
+    def _collect_at_end(self) -> None:
+        entry = self._entry
+        if entry.volume or entry.is_local or not entry.folder or self._launcher.keeps_files:
+            return
+
+        def collect() -> None:
+            with contextlib.suppress(RovingError, OSError):
+                outputs.collect(entry, self._launcher)
+                self._update(is_local=True)
+
+        with self._lock:
+            if not self._collector or not (self._collector.is_alive() or self._entry.is_local):
+                self._collector = threading.Thread(target=collect, daemon=True)
+                self._collector.start()
+
+    def _conclude(self) -> Ending:
+        """After the end: save what would be lost, and leave nothing on the engine."""
+        if self._collector:
+            self._collector.join()
+        self._refresh()
+        entry = self._entry
+        if entry.folder and not (entry.is_local or entry.volume) and self._launcher.keeps_files:
+            with contextlib.suppress(FileNotFoundError):
+                if self._look():
+                    outputs.download(entry, self._launcher, "", entry.local)
+                    self._update(is_local=True)
+        status = self._summary(thorough=True)
+        # Otherwise the engine's log is all that there is.
+        if entry.job and (self._entry.is_local or entry.volume):
+            self._launcher.remove(entry.job)
+        elif entry.folder and status.exit_status is not None:
+            notice(f"The run folder of {self.name} could not be fetched before its job ended.")
+        if entry.settings.get("down"):
+            self._launcher.remove(entry.job)
+            self._launcher.sweep()
+        return Ending(status.state, status.reason, status.exit_status)
+
+    def _ask(self, *request: object) -> dict[str, Any]:
+        if (state := self._summary().state) != "running" or not self._entry.job:
+            raise RovingError(f"{self.name} is {state}, and its driver cannot be asked.")
+        errand = "ask", self._entry.control, json.dumps(request)
+        try:
+            reply = json.loads(errands.answer(self._launcher, self._entry.job, *errand))
+        except (FileNotFoundError, ValueError):
+            raise RovingError(f"{self.name} has started no workers of Roving's yet.") from None
+        if "error" in reply:
+            raise RovingError(reply["error"])
+        return dict(reply)
+
+
+def _agrees(status: JobStatus | None, exit_status: int | None) -> bool:
+    """If not, the record is of an earlier start, and this one failed before it could write."""
+    return not status or status.exit_status == exit_status

@@ -1,0 +1,51 @@
+"""Finding and reading the files that users write."""
+
+import codecs
+import os
+from typing import Any
+
+from roving._errors import UsageError
+
+
+def find_table() -> tuple[dict[str, Any], str]:
+    """The table of the nearest `roving.toml` or `[tool.roving]`, here or in a folder above."""
+    folder = os.getcwd()
+    while True:
+        if os.path.isfile(path := os.path.join(folder, "roving.toml")):
+            return parse_toml(read_text(path), path), path
+        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+            text = read_text(path)
+            # Most have no such table, and their mistakes are not ours to report.
+            if "tool.roving" in text and (table := _tool_table(text, path)):
+                return table, path
+        if folder == os.path.dirname(folder):
+            return {}, ""
+        folder = os.path.dirname(folder)
+
+
+def read_text(path: str) -> str:
+    """The text of a file as editors really save it: with a byte order mark, or as UTF-16."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str, path: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _tool_table(text: str, path: str) -> Any:
+    return parse_toml(text, path).get("tool", {}).get("roving")

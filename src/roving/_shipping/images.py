@@ -1,0 +1,69 @@
+"""Building and pushing, with the `docker` command: it has the user's logins, and BuildKit."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from roving._errors import RovingError, inform
+from roving._settings import Settings
+from roving._shipping.recipe import Recipe, for_project
+
+_LOG_LINES = 25
+
+
+def provide(settings: Settings, extras: Collection[str], push: bool, platform: str = "") -> str:
+    """The name of the working folder's image, which exists unless this is a dry run."""
+    root = os.getcwd()
+    recipe = for_project(root, settings, extras, platform)
+    project = "-".join(re.findall("[a-z0-9]+", os.path.basename(root).lower()))[:60] or "project"
+    # The repository is left out of a local image's name, so that like projects share one.
+    local = f"roving-environment:{recipe.digest}"
+    image = f"{settings.registry.rstrip('/')}/{project}:{recipe.digest}" if push else local
+    if settings.dry_run or (push and _docker("manifest", "inspect", image).returncode == 0):
+        return image
+    if _docker("image", "inspect", local).returncode:
+        inform(f"Building {image} from {recipe.origin}. A code edit will not need this again.")
+        _build(recipe, local)
+    if push:
+        _check(_docker("tag", local, image), f"Could not name the image {image}", "")
+        advice = f"Log in with `docker login {settings.registry.partition('/')[0]}`."
+        _check(_docker("push", image), f"Could not push {image}", advice)
+    return image
+
+
+def _build(recipe: Recipe, image: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
+        dockerfile, context = Path(scratch, "Dockerfile"), Path(scratch, "context")
+        dockerfile.write_text(recipe.dockerfile)
+        context.mkdir()
+        for name, content in () if recipe.context else recipe.files.items():
+            (context / name).write_bytes(content)
+        options = ["--platform", recipe.platform] if recipe.platform else []
+        options += ["--force-rm", "--tag", image, "--file", str(dockerfile)]
+        done = _docker("build", *options, recipe.context or str(context))
+    _check(done, f"Could not build an image from {recipe.origin}", "Mend it, or give --image.")
+
+
+def _docker(*arguments: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            ["docker", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+    except FileNotFoundError:
+        raise RovingError(
+            "Building an image needs the `docker` command. Install Docker, or give --image."
+        ) from None
+
+
+def _check(done: subprocess.CompletedProcess[str], failure: str, advice: str) -> None:
+    if done.returncode:
+        log = "\n".join(done.stdout.strip().splitlines()[-_LOG_LINES:])
+        raise RovingError(f"{failure}:\n\n{log}\n\n{advice}".strip())

@@ -1,0 +1,108 @@
+"""What pip must install for a project. Roving itself is shipped, and never asked of an index."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from importlib import metadata
+
+from roving._errors import UsageError
+from roving._settings.files import parse_toml, read_text
+
+_NESTED = re.compile(r"(-r|--requirement|-c|--constraint)[ =]*(\S.*)")
+_ROVING = re.compile(r"(?:roving|.*[#&]egg=roving)(?![\w.-])\s*(?:\[([^]]*)\])?", re.IGNORECASE)
+_LOCAL = re.compile(r"(?:-e|--editable)?[ =]*(?:file:(?://)?)?([./~][^[;]*)(?:\[([^]]*)\])?")
+# A run repeats exactly only with the same versions of these.
+_DECIDE_RESULTS = ("numpy", "gymnasium", "mujoco")
+
+
+class Requirements:
+    def __init__(self, root: str) -> None:
+        self.lines: list[str] = []
+        self.constraints: list[str] = []
+        self.extras: set[str] = set()
+        """Those of Roving that the project asks for."""
+        self.archives: dict[str, str] = {}
+        self._root = root
+        self._seen: set[str] = set()
+        if os.path.isfile(path := os.path.join(root, "requirements.txt")):
+            self._read(path, self.lines)
+        else:
+            self._read_project(root, [])
+
+    def _read(self, path: str, into: list[str]) -> None:
+        if os.path.realpath(path) not in self._seen:
+            self._seen.add(os.path.realpath(path))
+            lines = read_text(path).replace("\\\n", " ").split("\n")
+            self._take((re.sub(r"(^|\s)#.*", "", line).strip() for line in lines), path, into)
+
+    def _take(self, lines: Iterable[str], source: str, into: list[str]) -> None:
+        for line in filter(None, lines):
+            if (nested := _NESTED.fullmatch(line)) and "://" not in line:
+                path = os.path.join(os.path.dirname(source), nested[2].strip("\"'"))
+                self._read(path, self.constraints if nested[1] in ("-c", "--constraint") else into)
+            elif own := _ROVING.match(line):
+                self.extras.update(_split(own[1]))
+            elif local := _LOCAL.match(line):
+                path = os.path.join(self._root, os.path.expanduser(local[1].strip()))
+                self._take_local(os.path.realpath(path), _split(local[2]), source)
+            else:
+                into.append(line)
+
+    def _take_local(self, path: str, extras: list[str], source: str) -> None:
+        if os.path.isfile(path):
+            self.archives[os.path.basename(path)] = path
+            self.lines.append(f"./{os.path.basename(path)}")
+        elif _project(path).get("name") == "roving":
+            self.extras.update(extras)
+        elif os.path.isdir(path) and path == os.path.realpath(self._root):
+            self._read_project(path, extras)  # Its own code is shipped.
+        else:
+            raise UsageError(
+                f"{source} names the folder {path}, which an image cannot be built from. "
+                "Name a wheel of it, or write a Dockerfile."
+            )
+
+    def _read_project(self, folder: str, extras: list[str]) -> None:
+        project = _project(folder)
+        optional = project.get("optional-dependencies", {})
+        wanted = [
+            *project.get("dependencies", []),
+            *(r for e in extras for r in optional.get(e, [])),
+        ]
+        self._take(wanted, os.path.join(folder, "pyproject.toml"), self.lines)
+
+
+def of_roving(extras: Collection[str], pinned: bool) -> list[str]:
+    """Roving's own dependencies. If `pinned`, results will match those of this machine."""
+    return sorted({*_dependencies(extras), *(_pins() if pinned and "rl" in extras else ())})
+
+
+def _dependencies(extras: Collection[str]) -> Iterator[str]:
+    for line in metadata.requires("roving") or ():
+        requirement, _, marker = line.partition(";")
+        if not marker or re.findall(r"""['"](.+)['"]""", marker)[0] in extras:
+            yield requirement.strip()
+
+
+def _pins() -> Iterator[str]:
+    for name in _DECIDE_RESULTS:
+        try:
+            yield f"{name}=={metadata.version(name)}"
+        except metadata.PackageNotFoundError:
+            continue
+
+
+def _project(folder: str) -> dict:  # type: ignore[type-arg]
+    if not os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+        return {}
+    table = parse_toml(read_text(path), path)
+    if "project" not in table and "poetry" in table.get("tool", {}):
+        raise UsageError(
+            f"{path} lists its dependencies for Poetry alone. Move them to [project], "
+            "or add a requirements.txt."
+        )
+    return dict(table.get("project", {}))
+
+
+def _split(extras: str | None) -> list[str]:
+    return re.findall(r"[\w-]+", extras or "")

@@ -1,0 +1,201 @@
+"""Errands that are run inside a job for someone outside it, over standard input and output."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import struct
+import sys
+import tarfile
+import tempfile
+import time
+from typing import IO, Any
+
+NOT_THERE = 3
+"""The exit status when there is no such file, or no driver listening."""
+
+_BUSY = "/tmp/roving-busy"
+_IDLE_SECONDS = 30
+
+
+def address_of(name: str) -> str:
+    """Linux has socket names that are not files, and so are not left behind."""
+    return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
+
+
+def is_trusted(peer: socket.socket) -> bool:
+    """Anyone can use such a name. Elsewhere, the temporary folder is the user's own."""
+    if sys.platform != "linux":
+        return True
+    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user in (0, os.geteuid())
+
+
+def call(name: str, request: str, timeout: float | None) -> bytes:
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(timeout)
+        sock.connect(address_of(name))
+        if not is_trusted(sock):
+            raise ConnectionRefusedError("another user holds the socket")
+        sock.sendall(request.encode() + b"\n")
+        with sock.makefile("rb") as file:
+            return file.readline()
+
+
+def ask(name: str, request: str) -> None:
+    try:
+        sys.stdout.buffer.write(call(name, request, timeout=30))
+    except (ConnectionError, FileNotFoundError):
+        sys.exit(NOT_THERE)
+
+
+def switchboard(name: str) -> None:
+    """Pass each caller's line out, and the answer back."""
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(address_of(name))
+        server.listen()
+        while True:
+            caller, _ = server.accept()
+            with caller, caller.makefile("rb") as file, contextlib.suppress(ConnectionError):
+                if is_trusted(caller) and (line := file.readline()).endswith(b"\n"):
+                    sys.stdout.buffer.write(line)
+                    sys.stdout.flush()
+                    caller.sendall(sys.stdin.buffer.readline() or sys.exit())
+
+
+def relay(port: str) -> None:
+    """Join standard input and output to a port on this job's loopback."""
+    import select
+
+    sock = socket.create_connection(("127.0.0.1", int(port)))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while True:
+        for source in select.select([0, sock.fileno()], [], [])[0]:
+            data = os.read(source, 1 << 18) or sys.exit()
+            while data:
+                data = data[os.write(1 if source else sock.fileno(), data) :]
+
+
+def hold() -> None:
+    """Keep a helper's job alive while errands use it, and no longer."""
+    with open(_BUSY, "w") as busy:
+        idle = 0
+        while idle < _IDLE_SECONDS:
+            time.sleep(1)
+            try:
+                fcntl.flock(busy, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(busy, fcntl.LOCK_UN)
+                idle += 1
+            except BlockingIOError:
+                idle = 0
+
+
+def collect(folder: str, work: str) -> None:
+    """Send the run folder once the command has ended. Its keeper waits for `release`."""
+    while not os.path.isdir(work):
+        time.sleep(0.02)
+    open(os.path.join(work, "collecting"), "w").close()
+    while not os.path.exists(os.path.join(work, "ended")):
+        time.sleep(0.02)
+    send(folder)
+
+
+def release(work: str) -> None:
+    open(os.path.join(work, "collected"), "w").close()
+
+
+def send(path: str) -> None:
+    if not os.path.exists(path):
+        sys.exit(NOT_THERE)
+    pack(path, sys.stdout.buffer)
+
+
+def receive(destination: str) -> None:
+    for skipped in unpack(sys.stdin.buffer, destination):
+        print(skipped)
+
+
+def pack(path: str, stream: IO[bytes]) -> None:
+    """Write a file or a folder as an archive, in which it has its own name."""
+    name = os.path.basename(os.path.abspath(path)) or "root"
+    with tarfile.open(fileobj=stream, mode="w|", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
+        _add(archive, os.path.realpath(path), name)
+    stream.flush()
+
+
+def _add(archive: tarfile.TarFile, path: str, name: str) -> None:
+    """A live run replaces and prunes its files, so each is measured only once it is open."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.isfile(path) and not os.path.islink(path):
+            with open(path, "rb") as file:
+                archive.inodes.clear()  # type: ignore[attr-defined]  # Hard links go as copies.
+                archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)
+        elif os.path.islink(path) or os.path.isdir(path):
+            archive.add(path, name, recursive=False)
+            for entry in () if os.path.islink(path) else sorted(os.listdir(path)):
+                _add(archive, os.path.join(path, entry), f"{name}/{entry}")
+
+
+def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[str]:
+    """Copy an archive's one file or folder as `cp -r` would, and say what was left out.
+
+    If `exactly`, a folder that exists is filled, where `cp` would make a new one inside it.
+    Nothing is written outside the destination, and no file has its name until it is whole.
+    """
+    skipped = []
+    root = ""
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 20) as archive:
+        for member in archive:
+            top, *below = member.name.split("/")
+            if {top, *below} & {"", ".", ".."}:
+                skipped.append(f"{member.name!r} was left out: it is not a plain path.")
+                continue
+            if not root:
+                inside = not exactly and (destination.endswith("/") or os.path.isdir(destination))
+                root = os.path.join(os.path.realpath(destination), *[top] * inside)
+                os.makedirs(os.path.dirname(root), exist_ok=True)
+            path = os.path.join(root, *below)
+            reached = [path if member.isdir() else os.path.dirname(path)] if below else []
+            if member.issym():
+                reached.append(os.path.join(os.path.dirname(path), member.linkname))
+            if not all(f"{os.path.realpath(p)}/".startswith(f"{root}/") for p in reached):
+                skipped.append(f"{member.name!r} was left out: it leads out of the destination.")
+            elif member.isdir():
+                os.makedirs(path, exist_ok=True)
+            elif member.isfile() or member.issym():
+                _write(archive, member, path)
+            else:
+                skipped.append(f"{member.name!r} was left out: it is not a file or a folder.")
+    return skipped
+
+
+def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+    partial = os.path.join(os.path.dirname(path), f".copy.{os.urandom(4).hex()}.roving-partial")
+    try:
+        if member.issym():
+            os.symlink(member.linkname, partial)
+        else:
+            source: Any = archive.extractfile(member)
+            mode = 0o600 | member.mode & 0o177
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                shutil.copyfileobj(source, file, 1 << 20)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def main(errand: str, *arguments: str) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(_BUSY, os.O_RDONLY), fcntl.LOCK_SH)
+    try:
+        globals()[errand](*arguments)
+    except (OSError, tarfile.TarError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

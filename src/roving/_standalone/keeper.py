@@ -1,0 +1,220 @@
+"""The first process of a driver's job: it runs the command, and sees to its log, limit and end.
+
+It keeps a private *work* folder, where a file's existence is a message: `listening` (the command
+calls `should_stop`), `stop` (the answer is yes), `ended`, `collecting` and `collected`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import time
+from typing import Any
+
+from roving._standalone.journal import Journal
+from roving._standalone.starter import PARCEL_VARIABLE
+from roving._standalone.tee import Tee
+
+WORK_VARIABLE = "ROVING_WORK_DIR"
+GRACE_SECONDS = 45.0
+TIMED_OUT = 124
+_COME_BACK = 75
+_MIRROR_SECONDS = 30.0
+_SECONDS_FOR_A_COLLECTOR, _SECONDS_TO_COLLECT = 20.0, 600.0
+_TICK = 0.02
+
+
+class Keeper:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._orders, self._work = orders, orders["work"]
+        self._signalled = False
+        self._mirroring: subprocess.Popen[bytes] | None = None
+        self._environment = {**os.environ, WORK_VARIABLE: self._work}
+        for key, first in orders["search_paths"].items():
+            rest = self._environment.get(key)
+            self._environment[key] = os.pathsep.join(filter(None, [*first, rest]))
+
+    def run(self) -> int:
+        status = self._run_command()
+        # An engine that restarts lost jobs must restart an interrupted one, and no other.
+        if self._orders["no_more_restarts"] and self._signalled:
+            return status or _COME_BACK
+        if self._orders["no_more_restarts"] and status:
+            subprocess.run([sys.executable, *self._orders["no_more_restarts"]])
+        return status
+
+    def _run_command(self) -> int:
+        if problem := problem_with(self._orders["command"][0], self._environment.get("PATH")):
+            return _refuse(problem)
+        signal.signal(signal.SIGTERM, self._on_signal)
+        # The terminal sends Ctrl-C to the command itself.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        for _ in range(1 + self._orders["requeue"]):
+            try:
+                journal = Journal(self._orders)
+            except OSError as error:
+                return _refuse(
+                    f"Cannot write the run folder {self._orders['folder']} as user {os.getuid()}: "
+                    f"{error.strerror}. Choose another with --out, or let that user write there."
+                )
+            status, timed_out = self._attempt(journal)
+            if self._signalled or not timed_out:
+                break
+        self._mirror(last=True)
+        self._wait_for_collector()
+        return status
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signalled = True
+
+    def _attempt(self, journal: Journal) -> tuple[int, bool]:
+        for message in ("listening", "stop"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(message))
+        with Tee(journal.log) as tee:
+            try:
+                child = subprocess.Popen(
+                    self._orders["command"],
+                    stdout=tee.inputs[0],
+                    stderr=tee.inputs[1],
+                    env={**self._environment, "ROVING_START": str(journal.start)},
+                    preexec_fn=_die_with_parent(),
+                )
+            except OSError as error:
+                tee.say(f"Cannot run {self._orders['command'][0]!r}: {error.strerror}.")
+                code, timed_out = 2, False
+            else:
+                code, timed_out = self._watch(child, tee)
+            reason = f"The time limit of {self._orders['time']:g} s was reached." * timed_out
+            if code < 0 and not (timed_out or self._signalled):
+                reason = f"The command {self._orders['signals'].get(str(-code), 'was killed')}."
+            if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
+                tee.say(reason)
+        status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
+        stopped = self._signalled or code == -signal.SIGINT
+        journal.end("stopped" if stopped else "failed" if status else "finished", status, reason)
+        return status, timed_out
+
+    def _watch(self, child: subprocess.Popen[bytes], tee: Tee) -> tuple[int, bool]:
+        limit = self._orders["time"] or float("inf")
+        kill_at = time.monotonic() + limit
+        warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
+        mirror_at = time.monotonic() + _MIRROR_SECONDS
+        asked = timed_out = False
+        while child.poll() is None:
+            tee.relay(_TICK)
+            now = time.monotonic()
+            if not asked and (self._signalled or now >= warn_at):
+                asked, timed_out = True, not self._signalled
+                kill_at = min(kill_at, now + GRACE_SECONDS)
+                open(self._path("stop"), "w").close()
+                if not os.path.exists(self._path("listening")):
+                    child.terminate()
+            if now >= kill_at:
+                child.kill()
+            if now >= mirror_at:
+                mirror_at = now + _MIRROR_SECONDS
+                self._mirror(last=False)
+            _reap_orphans(but=[child, self._mirroring])
+        return child.returncode, timed_out
+
+    def _mirror(self, last: bool) -> None:
+        if not self._orders["mirror"]:
+            return
+        if self._mirroring and last:
+            self._mirroring.wait()
+        if not self._mirroring or self._mirroring.poll() is not None:
+            self._mirroring = subprocess.Popen(self._orders["mirror"], env=self._environment)
+        if last:
+            self._mirroring.wait()
+
+    def _wait_for_collector(self) -> None:
+        """The job's files end with it, and someone is waiting for them."""
+        open(self._path("ended"), "w").close()
+        began = time.monotonic()
+        patience = _SECONDS_FOR_A_COLLECTOR if self._orders["is_awaited"] else 0
+        while not os.path.exists(self._path("collected")):
+            has_come = os.path.exists(self._path("collecting"))
+            if time.monotonic() - began >= (_SECONDS_TO_COLLECT if has_come else patience):
+                return
+            time.sleep(_TICK)
+
+    def _path(self, message: str) -> str:
+        return os.path.join(self._work, message)
+
+
+def problem_with(program: str, search_path: str | None) -> str:
+    if shutil.which(program, path=search_path):
+        return ""
+    is_there = "/" in program and os.path.exists(program)
+    hint = f" Try `python {program}`." if program.endswith(".py") else ""
+    cause = "Permission denied" if is_there else "No such file or directory"
+    return f"Cannot run {program!r}: {cause}.{hint}"
+
+
+def _refuse(message: str) -> int:
+    print(message, file=sys.stderr)
+    return 2
+
+
+def _die_with_parent() -> Any:
+    if sys.platform != "linux" or os.getpid() == 1:  # A container ends with its first process.
+        return None
+    import ctypes
+
+    prctl, set_death_signal = ctypes.CDLL(None).prctl, 1
+    return lambda: prctl(set_death_signal, signal.SIGKILL)
+
+
+def _reap_orphans(but: list[Any]) -> None:
+    """A container's first process inherits them."""
+    while os.getpid() == 1:
+        try:
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return
+        if not ended:
+            return
+        own = [child for child in but if child and child.pid == ended.si_pid]
+        if own:
+            own[0].poll()
+        else:
+            os.waitpid(ended.si_pid, 0)
+
+
+def _unpack(parts: list[str], work: str) -> None:
+    parcel = os.path.join(work, "parcel.tar.gz")
+    with open(parcel, "wb") as whole:
+        for path in parts:
+            with open(path, "rb") as part:
+                shutil.copyfileobj(part, whole)
+    with tarfile.open(parcel) as archive:
+        archive.extraction_filter = lambda member, path: member  # It is the user's own.
+        archive.extractall(work)
+    os.environ[PARCEL_VARIABLE] = work
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(os.path.join(work, "code"))
+
+
+def keep(orders: dict[str, Any]) -> int:
+    """Carry out `orders`, and return the job's exit status."""
+    os.makedirs(orders["work"], 0o700, exist_ok=True)
+    try:
+        if orders["parcel"]:
+            _unpack(orders["parcel"], orders["work"])
+        return Keeper(orders).run()
+    finally:
+        if os.getpid() != 1:
+            shutil.rmtree(orders["work"], ignore_errors=True)
+
+
+def main(path: str) -> None:
+    with open(path) as file:
+        orders = json.load(file)
+    sys.exit(keep(orders))

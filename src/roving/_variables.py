@@ -1,0 +1,14 @@
+"""The variables by which a run's processes find each other. They are not settings."""
+
+RUN_DIR = "ROVING_RUN_DIR"
+RUN_ID = "ROVING_RUN_ID"
+"""Names one submission, however often its driver is started again."""
+CONTROL = "ROVING_CONTROL"
+"""The name of the driver's control socket."""
+SWAP = "ROVING_SWAP"
+
+# The standalone programs set these, and cannot import this module.
+PARCEL = "ROVING_PARCEL"
+WORK_DIR = "ROVING_WORK_DIR"
+START = "ROVING_START"
+"""Counts the starts of a run's command."""

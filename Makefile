@@ -5,7 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Tests spend much of their time waiting for processes, so more of them run than there are cores.
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
 
-.PHONY: demo test test-conformance test-libraries lint bench compiled
+.PHONY: demo test test-conformance test-libraries test-clusters test-own-cluster
+.PHONY: lint bench bench-clusters compiled
 
 ## Teach a simulated cheetah to run.
 demo: $(VENV)/.rl compiled
@@ -26,6 +27,14 @@ test-libraries: $(VENV)/.libraries compiled
 	ROVING_SUPERVISED=0 $(PYTEST) tests/libraries/*.py
 	ROVING_SUPERVISED=1 $(PYTEST) tests/libraries/*.py
 
+## Docker and Kubernetes, in the lab. Needs root.
+test-clusters: $(VENV)/.libraries compiled
+	lab/run $(BIN)/python $(BIN)/python -m pytest --quiet tests/clusters/test_*.py
+
+## The same on your own engines: see docs/contributing.md.
+test-own-cluster: $(VENV)/.libraries compiled
+	$(BIN)/python -m pytest --quiet -m "not lab" tests/clusters/test_*.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -35,6 +44,10 @@ lint: $(VENV)/.dev
 ## Roving against its peers. Choose with SUITES="pool messages".
 bench: $(VENV)/.peers compiled
 	$(BIN)/python -m benchmarks $(SUITES)
+
+## Against bare kubectl, in the lab. Needs root.
+bench-clusters: $(VENV)/.dev compiled
+	lab/run $(BIN)/python $(BIN)/python -m benchmarks clusters
 
 # As an installed copy is: where Python may not write bytecode, each worker would compile anew.
 compiled: $(VENV)/.rl

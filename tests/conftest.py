@@ -14,7 +14,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_index_of_runs(tmp_path_factory):
+def own_index_and_python(tmp_path_factory):
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     os.environ["ROVING_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 

@@ -23,7 +23,9 @@ pytestmark = pytest.mark.no_workers
 
 def record(**changes):
     usual = {"name": "walk", "command": ["walk"], "code_hash": "a", "packages": {"numpy": "2.0"}}
-    return Record(**usual | {"algorithm": "es", "seed": 0, "settings": {"hidden": (8, 8)}} | changes)
+    return Record(
+        **usual | {"algorithm": "es", "seed": 0, "settings": {"hidden": (8, 8)}} | changes
+    )
 
 
 def advance(folder, iterations, size=4):

@@ -28,7 +28,15 @@ mkdir -p {WORK} && cat {INBOX}/parcel-* | tar -xzf - -C {WORK} || exit
 if [ -d {WORK}/code ]; then cd {WORK}/code; fi
 exec "$@"
 """
-_ENTER_PROJECT = f'cd {WORK}/code 2>/dev/null || cd {WORK}-*/code 2>/dev/null; exec "$@"'
+_ENTER_PROJECT = f"""\
+for parcel in {WORK} {WORK}-*; do
+  [ -d "$parcel/lib" ] || continue
+  export PYTHONPATH="$parcel/lib${{PYTHONPATH:+:$PYTHONPATH}}"
+  cd "$parcel/code" 2>/dev/null
+  break
+done
+exec "$@"
+"""
 
 
 def entry(spec: DriverSpec) -> list[str]:

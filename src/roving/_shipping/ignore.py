@@ -86,7 +86,7 @@ def _read(folder: str, name: str) -> list[tuple[str, str, Any]]:
 
     lines = read_text(path).split("\n")
     if name == ".dockerignore":
-        lines = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+        lines = [line.strip() for line in lines if line.strip("! \t") and line[0] != "#"]
         if {"*", "**"} & set(lines):  # It lists what an image needs, which the code is not.
             return []
         lines = [re.sub(r"^(!?)(\./|/)?", r"\1/", line) for line in lines]

@@ -50,7 +50,7 @@ class DockerLauncher(Launcher):
             raise UsageError(
                 "--secret needs a command on Docker, which would otherwise store the value."
             )
-        variables = {steward.VARIABLE: _name(spec)} if spec.workers else {}
+        variables = {steward.VARIABLE: steward.socket_of(_name(spec))} if spec.workers else {}
         return configs.driver(self._backend.settings, spec, variables)
 
     def launch(self, spec: DriverSpec) -> str:

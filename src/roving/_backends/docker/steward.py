@@ -74,6 +74,10 @@ def _ask(*request: object) -> Any:
     return reply["value"]
 
 
+def socket_of(container: str) -> str:
+    return f"roving-steward-{container[-8:]}"
+
+
 def start(container: str, settings: Settings) -> None:
     wanted = {k: v for k, v in settings.changed().items() if k not in ("env", "secret")}
     process = subprocess.Popen(
@@ -92,7 +96,7 @@ def main(container: str, settings: str) -> None:
     answers, answer = os.pipe()
 
     def switchboard(fd: int) -> None:
-        command = errands.command("python3", "switchboard", container)
+        command = errands.command("python3", "switchboard", socket_of(container))
         backend.engine.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
 
     try:

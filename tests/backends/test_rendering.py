@@ -1,0 +1,116 @@
+"""What `--dry-run` prints, which needs no engine."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+pytestmark = pytest.mark.no_workers
+
+
+@pytest.fixture
+def dry_run(tmp_path):
+    def run(*options, status=0, before=()):
+        command = [sys.executable, "-m", "roving", *before, "run", "--dry-run", *options, "true"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done.stderr if status else done.stdout
+
+    return run
+
+
+def test_fibers_flags_and_a_drivers_least_rights(dry_run):
+    flags = "-a", "--gpu", "2", "--cpu", "4", "--memory", "1000", "-v", "results"
+    text = dry_run("--on", "kubernetes", *flags, before=["-d", "example.org/team"])
+    job, _, role, *_ = yaml.safe_load_all(text)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["image"].startswith("example.org/team/")
+    assert container["resources"]["limits"] == {"memory": "1000Mi", "nvidia.com/gpu": "2"}
+    assert container["volumeMounts"][-1]["mountPath"] == "/persistent"
+    assert {rule["resources"][0]: rule["verbs"] for rule in role["rules"]}["secrets"] == ["create"]
+    alone = dry_run("--on", "kubernetes", "--image", "i", "--workers-on", "local")
+    assert {each["kind"] for each in yaml.safe_load_all(alone)} == {"Job", "Secret"}
+
+
+def test_docker_is_asked_for_what_the_options_say(dry_run, tmp_path):
+    options = "--gpu", "1", "--cpu", "1.5", "--memory", "1G", "-v", ".:/data:ro"
+    host = json.loads(dry_run("--on", "docker", *options))["create"]["HostConfig"]
+    assert (host["NanoCpus"], host["Memory"]) == (1_500_000_000, 1 << 30)
+    assert host["DeviceRequests"][0]["Count"] == 1
+    assert host["Mounts"] == [
+        {"Type": "bind", "Source": str(tmp_path), "Target": "/data", "ReadOnly": True}
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_pod_template_is_laid_over_rovings(dry_run, tmp_path, encoding):
+    template = """\
+apiVersion: v1
+kind: Pod
+metadata: {name: mine, labels: {team: café}}
+spec:
+  securityContext: null
+  tolerations: [{key: spot}]
+  containers:
+  - {name: main, env: [{name: PYTHONUNBUFFERED, value: ""}]}
+  - {name: sidecar, image: other}
+"""
+    (tmp_path / "pod.yaml").write_text(template, encoding, newline="\r\n")
+    text = dry_run("--on", "kubernetes", "--image", "i", "--option", "pod_template=pod.yaml")
+    pod = next(yaml.safe_load_all(text))["spec"]["template"]
+    ours, sidecar = pod["spec"]["containers"]
+    assert (pod["metadata"]["labels"]["team"], ours["image"], sidecar["image"]) == (
+        "café",
+        "i",
+        "other",
+    )
+    assert {"name": "PYTHONUNBUFFERED", "value": ""} in ours["env"]
+    assert ("securityContext" in pod["spec"], len(pod["spec"]["tolerations"])) == (False, 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--on kubernetes", "Set `registry`"),
+        ("--on kubernetes --name 1st_Try", "Try --name run-1st-try."),
+        ("--on kubernetes --image i -v a --out /elsewhere", "on no volume"),
+        ("--on kubernetes --workers-on docker", "cannot start workers on docker"),
+        ("--on kubernetes --option namespce=a", "Did you mean 'namespace'"),
+        ("--on docker --nodes 2", "on one machine"),
+        ("--on docker -v a:relative", "absolute DEST"),
+        ("--on dokcer", "Did you mean 'docker'"),
+        ("--image i", "this machine's own Python"),
+        ("--time soon", 'such as "90m"'),
+        ("-e NOT_SET_HERE", "it is not set here"),
+        ("--secret KEY=hunter2", "by its name alone"),
+        ("--mirror s4://bucket", "knows no s4://"),
+    ],
+)
+def test_a_wrong_option_is_one_line(dry_run, options, message):
+    said = dry_run(*options.split(), status=2).splitlines()
+    assert message in said[-1]
+    assert "hunter2" not in said[-1]
+
+
+def test_another_package_can_add_a_backend(tmp_path, scripts):
+    (info := tmp_path / "extra-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[roving.backends]\ngreeter = extra:Greeter\n")
+    (tmp_path / "extra.py").write_text("""
+from typing import NamedTuple
+from roving._backends.local import LocalBackend
+from roving._settings.keys import Text
+class Greeter(LocalBackend):
+    class Options(NamedTuple):
+        greeting: Text = ""
+    def equip(self, resources):
+        return {"GREETING": self.settings.options.greeting}, lambda: None
+""")
+    source = """
+        import os, roving
+        roving.init("greeter", greeting="hello")
+        print(roving.Pool(1).apply(os.getenv, ("GREETING",)))
+    """
+    assert scripts.output(source) == "hello"

@@ -1,0 +1,148 @@
+"""Real engines only. One that is missing fails these tests; nothing here is ever skipped."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import engines
+import pytest
+from engines import BASE_IMAGE, CLAIM, NAMESPACE, REGISTRY, apply, eventually, kubectl
+
+import roving
+
+PROJECT = Path(__file__).with_name("project")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = (
+            "failed",
+            f"Skipped, which is a failure: {report.longrepr}",
+        )
+    return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def namespace(tmp_path_factory):
+    kubectl("create", "namespace", NAMESPACE)
+    wanted = {
+        "accessModes": ["ReadWriteMany"],
+        "storageClassName": os.environ.get("TEST_STORAGE_CLASS", ""),
+    }
+    size = {"storage": "1Gi"}
+    if "LAB" in os.environ:
+        (disk := tmp_path_factory.mktemp("claim")).chmod(0o777)
+        place = {
+            "hostPath": {"path": str(disk)},
+            "claimRef": {"namespace": NAMESPACE, "name": CLAIM},
+        }
+        apply("v1", "PersistentVolume", NAMESPACE, spec={**wanted, **place, "capacity": size})
+    apply("v1", "PersistentVolumeClaim", CLAIM, spec={**wanted, "resources": {"requests": size}})
+    # Only the base image, which the tests' own images are built on, is ever named.
+    os.environ |= {
+        "ROVING_NAMESPACE": NAMESPACE,
+        "ROVING_BASE_IMAGE": BASE_IMAGE,
+        "ROVING_REGISTRY": REGISTRY,
+    }
+    yield
+    kubectl("delete", "namespace", NAMESPACE, "--wait=false")
+    if "LAB" in os.environ:
+        kubectl("delete", "persistentvolume", NAMESPACE, "--wait=false")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_on_the_engines(namespace):
+    before = engines.containers()
+    yield
+    try:
+        eventually(lambda: not engines.roving_objects(), "the cluster to be clear", 90)
+        eventually(lambda: engines.containers() <= before, "the containers to go", 30)
+    except AssertionError:
+        left = engines.roving_objects(), engines.containers() - before
+        kubectl("delete", "jobs", "--all")
+        pytest.fail(f"Left behind: {left}")
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Choose a backend for this process, which then drives workers in the bare image."""
+    monkeypatch.chdir(PROJECT)
+    monkeypatch.syspath_prepend(PROJECT)
+    return lambda backend, **settings: roving.init(backend, **{"image": BASE_IMAGE, **settings})
+
+
+@pytest.fixture
+def tasks(use):
+    import tasks
+
+    return tasks
+
+
+class User:
+    """Someone at a terminal, in a project's folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(textwrap.dedent(text))
+
+    def start(self, *words, python=("-m", "roving"), **variables):
+        process = subprocess.Popen(
+            [sys.executable, *python, *words],
+            cwd=self.folder,
+            env=os.environ | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.started.append(process)
+        return process
+
+    def __call__(self, *words, status=0, input="", **options):
+        process = self.start(*words, **options)
+        out, err = process.communicate(input, timeout=800)
+        assert process.returncode == status, out + err
+        return subprocess.CompletedProcess(words, status, out, err)
+
+    def status(self, run):
+        return json.loads(self("status", run, "--json").stdout)
+
+    def working(self, run, count):
+        """The run's workers, once there are `count` and each has done a task."""
+
+        def look():
+            status = self.status(run)
+            assert status["state"] in ("pending", "running"), self("logs", run).stdout
+            workers = status["workers"]
+            return len(workers) == count and all(w["tasks_done"] for w in workers) and workers
+
+        return eventually(look, f"{count} workers to work")
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
+    (tmp_path / "my project").mkdir()
+    user = User(tmp_path / "my project")
+    yield user
+    for process in user.started:
+        with process:
+            process.kill()
+    for run in json.loads(user("ls", "--json").stdout):
+        if run["state"] in ("pending", "running"):
+            user("stop", run["name"])
+    user("clean")

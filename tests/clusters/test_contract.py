@@ -1,0 +1,124 @@
+"""What every backend must do for a driver that is outside it."""
+
+import os
+
+import engines
+import pytest
+from engines import BACKENDS, BASE_IMAGE, CONTAINERS, eventually
+
+import roving
+
+AWKWARD = """a "b" 'c' $(HOME) $$ ${X} `id` \\ % ; 日本語\nsecond line"""
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, use):
+    use(request.param, env={"AWKWARD": AWKWARD})
+    return request.param
+
+
+def test_a_process_with_a_pipe(backend, tasks, capfd):
+    here, there = roving.Pipe()
+    process = roving.Process(target=tasks.echo, args=(there,))
+    process.start()
+    there.close()
+    for message in ("sent before it runs", os.urandom(20 << 20)):
+        here.send(message)
+        assert here.recv() == message
+    here.send(None)
+    with pytest.raises(EOFError):
+        here.recv()
+    process.join()
+    assert process.exitcode == 7
+    assert "said in a worker" in capfd.readouterr().out
+
+
+def test_a_pool(backend, tasks):
+    with roving.Pool(2) as pool:
+        assert pool.map(lambda x: x * x, range(1000)) == [x * x for x in range(1000)]
+        assert pool.apply(len, (pool.share(bytes(3 << 20)),)) == 3 << 20
+        assert pool.apply(tasks.read_data) == "hello\n"
+        assert pool.apply(tasks.variable, ("AWKWARD",)) == AWKWARD
+        assert pool.apply(tasks.nested, (2,)) == [2, 1]
+        assert pool.apply(tasks.die_first_time, (roving.Semaphore(1),)) == "second try"
+        with pytest.raises(KeyError, match="its own words") as caught:
+            pool.apply(tasks.fail, ("its own words",))
+        assert "in fail" in str(caught.value.__cause__)
+
+
+def test_queues_between_workers(backend, tasks):
+    first, middle, last = roving.Queue(), roving.SimpleQueue(), roving.Queue(4)
+    stages = [
+        roving.Process(target=tasks.double_each, args=a) for a in [(first, middle), (middle, last)]
+    ]
+    for stage in stages:
+        stage.start()
+    for item in [*range(50), None]:
+        first.put(item)
+    assert [last.get(timeout=120) for _ in range(50)] == list(range(0, 200, 4))
+    middle.put(None)
+    for stage in stages:
+        stage.join()
+        assert stage.exitcode == 0
+
+
+def test_a_lock_and_a_manager_across_jobs_and_nodes(backend, tasks):
+    with roving.Manager() as manager, roving.Pool(4) as pool:
+        places = pool.map(tasks.meet, [roving.Barrier(4)] * 4, chunksize=1)
+        shared = manager.dict(count=0)
+        pool.starmap(tasks.count_up, [(roving.Lock(), shared, 20)] * 4, chunksize=1)
+        assert shared["count"] == 80
+    nodes, hosts, _ = map(set, zip(*places, strict=True))
+    assert len(hosts) == (1 if backend == "local" else 4)
+    assert len(nodes) > 1 or backend != "kubernetes"
+
+
+@pytest.mark.parametrize("backend", CONTAINERS)
+def test_workers_share_unprivileged_jobs(backend, use, tasks):
+    use(backend, workers_per_job=2, user="1234:99")
+    with roving.Pool(4) as pool:
+        places = pool.map(tasks.meet, [roving.Barrier(4)] * 4, chunksize=1)
+        assert (len(set(places)), len({host for _, host, _ in places})) == (4, 2)
+        assert pool.apply(tasks.privileges) == (1234, 0, 1)
+
+
+def test_docker_works_where_containers_cannot_call_the_driver(use, tasks):
+    use("docker", connect="forward")
+    with roving.Pool(2) as pool:
+        assert pool.map(len, [bytes(5 << 20)] * 4) == [5 << 20] * 4
+
+
+@pytest.mark.parametrize("backend", CONTAINERS)
+def test_nothing_outlives_a_drivers_sigkill(backend, user):
+    program = "import roving; p = roving.Pool(2); p.wait_until_workers_up(); print(); input()"
+    before = engines.containers()
+    driver = user.start(python=("-c", program), ROVING_BACKEND=backend, ROVING_IMAGE=BASE_IMAGE)
+    assert driver.stdout.readline() == "\n"
+    assert len(engines.containers() - before or engines.objects("pods")) == 2
+    driver.kill()
+    eventually(lambda: not engines.roving_objects() and engines.containers() <= before)
+
+
+@pytest.mark.parametrize("backend", CONTAINERS)
+def test_stable_baselines_with_its_environments_in_jobs(backend, user):
+    user.write("requirements.txt", "stable-baselines3\ntorch==2.13.0\n")
+    user.write(
+        "learn.py",
+        """
+        import socket, gymnasium, roving
+        from stable_baselines3 import PPO
+        from stable_baselines3.common.vec_env import SubprocVecEnv
+
+        def make():
+            env = gymnasium.make("CartPole-v1")
+            env.host = socket.gethostname()
+            return env
+
+        if __name__ == "__main__":
+            envs = SubprocVecEnv([make, make], start_method="roving")
+            model = PPO("MlpPolicy", envs, n_steps=128, seed=0).learn(512)
+            print(model.num_timesteps, len({socket.gethostname(), *envs.get_attr("host")}))
+            envs.close()
+        """,
+    )
+    assert user(python=["learn.py"], ROVING_BACKEND=backend).stdout == "512 3\n"

@@ -1,0 +1,183 @@
+"""What only a cluster has: nodes to lose, claims, accounts and an API server."""
+
+import contextlib
+import filecmp
+import os
+import signal
+
+import engines
+import psutil
+import pytest
+from engines import BASE_IMAGE, CLAIM, eventually, kubectl, lab, objects
+from safetensors.numpy import load_file
+
+import roving
+
+# It slows down while the claim holds the file `slow`, so that the run lasts as long as the test.
+ENVIRONMENT = """
+    import os, time, gymnasium
+    class Patient(gymnasium.Wrapper):
+        def reset(self, **options):
+            time.sleep(0.5 * os.path.exists("/persistent/slow"))
+            return super().reset(**options)
+    gymnasium.register("Patient-v0", lambda: Patient(gymnasium.make("Pendulum-v1")))
+"""
+TRAIN = "train es patient:Patient-v0 --seed 3 --steps 600000 --set directions=8".split()  # noqa: SIM905
+OFTEN = "--set", "checkpoint_seconds=1"
+
+
+def last_parameters(folder):
+    tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
+    return {name: tensor.tobytes() for name, tensor in tensors.items()}
+
+
+def driver_pod():
+    pods = objects("pods", "roving/role=driver")
+    return next(pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
+
+
+@contextlib.contextmanager
+def cut(node):
+    lab("cut", node)
+    try:
+        yield
+    finally:
+        lab("mend", node)
+        kubectl("wait", f"node/{node}", "--for=condition=Ready", "--timeout=120s")
+        eventually(lambda: not kubectl("get", "nodes", "--output=jsonpath={..taints}"))
+
+
+@pytest.mark.lab
+def test_es_is_scaled_robbed_evicted_and_cut_and_ends_as_a_local_run_does(user):
+    user.write("patient.py", ENVIRONMENT)
+    user.write("slow", "")
+    user("cp", "slow", f"{CLAIM}:/persistent/", "--on", "kubernetes")
+    launch = "--on", "kubernetes", "-v", CLAIM, "--name", "es", "--workers", "2", "--fresh"
+    attached = user.start(*TRAIN, *OFTEN, *launch)
+    eventually(lambda: "es " in user("ls").stdout, "the image to be built", 600)
+    user.working("es", 2)
+    user("scale", "es", "8")
+    workers = user.working("es", 8)
+    assert {worker["host"] for worker in workers} == {"node1", "node2"}
+
+    def replaced(gone):
+        return lambda: not any(map(gone, user.working("es", 8)))
+
+    kubectl("delete", "pod", objects("pods", "roving/role=workers")[0]["metadata"]["name"])
+    eventually(lambda: {w["job"] for w in user.working("es", 8)} - {w["job"] for w in workers})
+    other = ({"node1", "node2"} - {driver_pod()["spec"]["nodeName"]}).pop()
+    with cut(other):
+        eventually(replaced(lambda worker: worker["host"] == other), "workers to move")
+
+    engines.evict(driver_pod())
+    user.working("es", 2)
+    with cut(node := driver_pod()["spec"]["nodeName"]):
+        eventually(lambda: kubectl("get", f"node/{node}", "--output=jsonpath={..taints}"))
+        assert {worker["host"] for worker in user.working("es", 2)} == {"node1", "node2"} - {node}
+    user("exec", "es", "--", "rm", "/persistent/slow")
+    output, errors = attached.communicate(timeout=600)
+    assert (attached.returncode, output.count("Resuming from iteration")) == (0, 2), output + errors
+
+    user("cp", f"{CLAIM}:/persistent/runs/es", "fetched")
+    user(*TRAIN, "--out", "local")
+    assert last_parameters(user.folder / "fetched") == last_parameters(user.folder / "local")
+    metrics = roving.Run(user.folder / "fetched").metrics()
+    assert [row["iteration"] for row in metrics] == list(range(1, len(metrics) + 1))
+    assert {2, 8} <= {row["workers"] for row in metrics}
+
+
+def test_a_program_that_fails_by_itself_is_not_started_again(user):
+    options = "--on", "kubernetes", "--image", BASE_IMAGE, "--requeue", "3", "--name", "once"
+    user("run", *options, "--workers-on", "local", "--detach", "sh", "-c", "exit 9")
+    kubectl("wait", "job", "--all", "--for=condition=Failed", "--timeout=100s")
+    assert (len(objects("pods")), user.status("once")["exit_status"]) == (1, 9)
+
+
+def test_cp_goes_both_ways_and_an_interrupted_one_leaves_no_half_file(user):
+    for name in ("tree/a b/$(X).txt", "tree/日本語", "tree/empty"):
+        user.write(name, name * (name != "tree/empty"))
+    (user.folder / "tree/large").write_bytes(os.urandom(1 << 20) * 100)
+    (user.folder / "tree/outside").symlink_to("/etc")
+    there = f"{CLAIM}:/persistent/deep/tree"
+    assert "leads out of the destination" in user("cp", "tree", there).stderr
+    user("cp", there, "back")
+    files = ["a b/$(X).txt", "日本語", "empty", "large"]
+    assert filecmp.cmpfiles(user.folder / "tree", user.folder / "back", files, False)[0] == files
+    assert "no such file" in user("cp", f"{there}/nothing", ".", status=2).stderr
+
+    (user.folder / "cut").mkdir()
+    copy = user.start("cp", f"{there}/large", "cut")
+    while not os.listdir(user.folder / "cut"):
+        assert copy.poll() is None
+    copy.send_signal(signal.SIGINT)
+    assert (copy.wait(60), os.listdir(user.folder / "cut")) == (1, [])
+
+
+def test_code_too_large_for_secrets_goes_by_the_volume(user):
+    (user.folder / "weights").write_bytes(os.urandom(20 << 20))
+    words = "run", "--on", "kubernetes", "--image", BASE_IMAGE
+    assert "Add -v CLAIM" in user(*words, "true", status=2).stderr
+    assert user(*words, "-v", CLAIM, "wc", "-c", "weights").stdout == f"{20 << 20} weights\n"
+
+
+def test_requests_placement_and_the_overlay_reach_the_pods(use, tasks, tmp_path):
+    node = objects("nodes", "kubernetes.io/hostname")[-1]["metadata"]["labels"]
+    (tmp_path / "pod.yaml").write_text(
+        "metadata: {labels: {team: a}}\nspec:\n  containers:\n  - env: [{name: FROM, value: overlay}]\n"
+    )
+    kubectl("create", "serviceaccount", "special")
+    use(
+        "kubernetes",
+        workers_per_job=2,
+        node_selector={"kubernetes.io/hostname": node["kubernetes.io/hostname"]},
+        tolerations=["spot=yes:NoSchedule"],
+        pull_secrets="login",
+        service_account="special",
+        pod_template=str(tmp_path / "pod.yaml"),
+    )
+    with roving.Pool(2) as pool:
+        sized = roving.meta(cpu=0.25, memory="100M")(lambda: os.environ["FROM"])
+        assert pool.apply(sized) == "overlay"
+        (pod,) = objects("pods", "team=a")
+    spec = pod["spec"]
+    assert spec["containers"][0]["resources"]["requests"] == {"cpu": "500m", "memory": "200Mi"}
+    assert spec["nodeSelector"]["kubernetes.io/hostname"] == node["kubernetes.io/hostname"]
+    assert (spec["serviceAccountName"], spec["imagePullSecrets"]) == (
+        "special",
+        [{"name": "login"}],
+    )
+    assert {"key": "spot", "operator": "Equal", "value": "yes", "effect": "NoSchedule"} in spec[
+        "tolerations"
+    ]
+
+
+def test_pods_meet_the_restricted_security_standard(user):
+    label = "pod-security.kubernetes.io/enforce"
+    kubectl("label", "namespace", engines.NAMESPACE, f"{label}=restricted")
+    try:
+        program = "python", "-c", "import roving; print(roving.Pool(1).apply(abs, (-1,)))"
+        words = "run", "--on", "kubernetes", "--option"
+        assert user(*words, "user=1000", *program).stdout == "1\n"
+        assert "violates PodSecurity" in user(*words, "user=0", *program, status=1).stderr
+    finally:
+        kubectl("label", "namespace", engines.NAMESPACE, f"{label}-")
+
+
+@pytest.mark.lab
+def test_a_pool_rides_out_an_api_server_that_is_away(use, tasks, caplog):
+    (server,) = [
+        process
+        for process in psutil.Process(engines.hub_pid()).children(recursive=True)
+        if process.name() == "kube-apiserver"
+    ]
+    use("kubernetes", lost_after=3)
+    with roving.Pool(2) as pool:
+        pool.wait_until_workers_up()
+        before = set(roving.active_children())
+        results = pool.map_async(tasks.slowly, range(40), chunksize=1)
+        server.suspend()
+        try:
+            eventually(lambda: not before & set(roving.active_children()), "the links to be lost")
+        finally:
+            server.resume()
+        assert results.get(300) == list(range(40))

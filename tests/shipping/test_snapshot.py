@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+import tarfile
+from io import BytesIO
+
+import pytest
+
+from roving._errors import UsageError
+from roving._settings import Settings
+from roving._shipping import snapshot
+from roving._shipping.parcel import Parcel
+from roving._shipping.snapshot import Snapshot
+
+pytestmark = pytest.mark.no_workers
+
+
+def make(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def shipped(root, include=()):
+    return {name for name in Snapshot(root, include, 1).paths if (root / name).is_file()}
+
+
+PROJECT = {
+    "train.py": "",
+    "lib/keep.log": "",
+    "lib/.gitignore": "!keep.log\nscratch/\n",
+    "lib/scratch/a": "",
+    "lib/runs/__init__.py": "",
+    "other.log": "",
+    "data/big": "",
+    ".gitignore": "*.log\n/data\n",
+    ".git/HEAD": "",
+    ".env": "KEY=1",
+    "lib/.env.production": "",
+    "any-name/pyvenv.cfg": "",
+    "runs/a/metrics.jsonl": "",
+    "out/run.json": "",
+    "out/attempts/000001.json": "",
+    "__pycache__/train.pyc": "",
+}
+KEPT = {"train.py", "lib/keep.log", "lib/.gitignore", "lib/runs/__init__.py", ".gitignore"}
+
+
+def test_what_is_left_out_is_said(tmp_path):
+    assert shipped(make(tmp_path, PROJECT)) == KEPT
+    said = str(Snapshot(tmp_path, (), 1))
+    for part in ("5 files", ".env (may hold secrets)", "any-name (an env", "data (.gitignore)"):
+        assert part in said
+
+
+def test_include_overrides_each_rule(tmp_path):
+    assert shipped(make(tmp_path, PROJECT), ["data/", "./.env"]) == KEPT | {"data/big", ".env"}
+    for path, problem in [("nothing", "no such file"), ("..", "outside")]:
+        with pytest.raises(UsageError, match=problem):
+            shipped(tmp_path, [path])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", [".gitignore", ".rovingignore", ".dockerignore"])
+def test_an_ignore_file_as_editors_save_it(tmp_path, name, encoding):
+    make(tmp_path, {name: "données\r\n!\r\n# x\r\n".encode(encoding), "données/a": "", "b": ""})
+    assert shipped(tmp_path) == {name, "b"}
+
+
+def test_a_repositorys_rules_reach_a_project_inside_it(tmp_path):
+    make(tmp_path, {".git/HEAD": "", ".gitignore": "*.npy\nscratch/\n"})
+    for folder, kept in [("project", {"a.py"}), ("scratch", {"a.py", "b.npy"})]:
+        assert shipped(make(tmp_path / folder, {"a.py": "", "b.npy": ""})) == kept
+
+
+def test_past_a_limit_the_largest_folders_are_listed(tmp_path, monkeypatch):
+    make(tmp_path, {"videos/a": bytes(2 << 20), "models/b": bytes(1 << 20), "a.py": ""})
+    with pytest.raises(UsageError, match=r"(?s)is 1 MB.*2\.0 MB  videos/\n.*1\.0 MB  models/"):
+        shipped(tmp_path)
+    monkeypatch.setattr(snapshot, "MOST_FILES", 2)
+    with pytest.raises(UsageError, match="more than 2 files"):
+        shipped(tmp_path)
+
+
+def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, monkeypatch):
+    project = make(tmp_path / "project", {"real.txt": "text", "go.sh": ""})
+    (project / "go.sh").chmod(0o700)
+    (project / "inside").symlink_to(project / "real.txt")
+    (project / "outside").symlink_to(tmp_path)
+    os.mkfifo(project / "fifo")
+    monkeypatch.chdir(project)
+    with tarfile.open(fileobj=BytesIO(Parcel.make(Settings()).data)) as archive:
+        archive.extractall(job := tmp_path / "job", filter="data")
+    assert sorted(os.listdir(job / "code")) == ["go.sh", "inside", "real.txt"]
+    assert os.readlink(job / "code/inside") == "real.txt"
+    assert os.access(job / "code/go.sh", os.X_OK)
+    program = "import roving._driver.supervisor, roving._bootstrap, cloudpickle"
+    subprocess.run([sys.executable, "-S", "-c", program], cwd=job / "lib", check=True)

@@ -12,6 +12,18 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+# They choose among kernels that round differently, so a run repeats only if its jobs have them too.
+_ARITHMETIC_VARIABLES = (
+    "OPENBLAS_CORETYPE",
+    "OPENBLAS_L2_SIZE",
+    "MKL_CBWR",
+    "NPY_DISABLE_CPU_FEATURES",
+    "NPY_ENABLE_CPU_FEATURES",
+)
+
+
+def arithmetic_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _ARITHMETIC_VARIABLES if name in os.environ}
 
 
 def cpu_count() -> int:

@@ -33,12 +33,14 @@ def test_a_process_with_a_pipe(backend, tasks, capfd):
     assert "said in a worker" in capfd.readouterr().out
 
 
-def test_a_pool(backend, tasks):
+def test_a_pool(backend, tasks, monkeypatch):
+    monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
     with roving.Pool(2) as pool:
-        assert pool.map(lambda x: x * x, range(1000)) == [x * x for x in range(1000)]
+        assert pool.map(tasks.closure(3), range(1000)) == list(range(0, 3000, 3))
         assert pool.apply(len, (pool.share(bytes(3 << 20)),)) == 3 << 20
         assert pool.apply(tasks.read_data) == "hello\n"
         assert pool.apply(tasks.variable, ("AWKWARD",)) == AWKWARD
+        assert pool.apply(tasks.variable, ("MKL_CBWR",)) == "COMPATIBLE"
         assert pool.apply(tasks.nested, (2,)) == [2, 1]
         assert pool.apply(tasks.die_first_time, (roving.Semaphore(1),)) == "second try"
         with pytest.raises(KeyError, match="its own words") as caught:

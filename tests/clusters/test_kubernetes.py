@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import os
 import signal
 
@@ -136,7 +137,7 @@ def test_requests_placement_and_the_overlay_reach_the_pods(use, tasks, tmp_path)
         pod_template=str(tmp_path / "pod.yaml"),
     )
     with roving.Pool(2) as pool:
-        sized = roving.meta(cpu=0.25, memory="100M")(lambda: os.environ["FROM"])
+        sized = roving.meta(cpu=0.25, memory="100M")(functools.partial(os.getenv, "FROM"))
         assert pool.apply(sized) == "overlay"
         (pod,) = objects("pods", "team=a")
     spec = pod["spec"]

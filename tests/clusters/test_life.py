@@ -117,7 +117,7 @@ def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user):
     for requirements, code, is_built in [
         (unique, "print(1)", True),
         (unique, "print(2)", False),
-        (unique + "six\n", "import six; print(3)", True),
+        (unique + "attrs\n", "import attrs; print(3)", True),
     ]:
         user.write("requirements.txt", requirements)
         user.write("main.py", code)

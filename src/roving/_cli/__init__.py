@@ -27,6 +27,9 @@ def main() -> None:
         advice = " Run the same command to resume." if "train" in sys.argv[1:4] else ""
         print(f"Stopped by {stopped}.{advice}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)  # There is no one left to catch it.
 
 
 def _dispatch() -> None:

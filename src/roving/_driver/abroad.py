@@ -9,6 +9,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from roving._cpus import arithmetic_variables
 from roving._driver.children import Launch
 from roving._variables import PARCEL, RUN_DIR, SWAP
 from roving._wire.script import Script
@@ -31,7 +32,7 @@ def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Reso
     return launch._replace(
         executable=None,
         folder=parcel.locate(launch.folder) or "",
-        environment=passed | launch.environment,
+        environment=arithmetic_variables() | passed | launch.environment,
         threads=launch.threads if needs.cpu else 1,
         search_path=[*filter(None, map(parcel.locate, search_path)), "lib"],
         gpus=needs.gpu or 0,

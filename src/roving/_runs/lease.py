@@ -72,8 +72,8 @@ class Lease:
     def check(self) -> None:
         if not self.is_held():
             raise RovingError(
-                f"Another driver took over {self._folder} as attempt {self.attempt + 1}, after "
-                "this one's lease ran out. This one has stopped; the run goes on in the other."
+                f"Another driver took over {self._folder} as attempt {self.attempt + 1}, while "
+                "this one was out of touch. This one has stopped; the run goes on in the other."
             )
 
     def release(self) -> None:

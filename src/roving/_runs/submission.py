@@ -18,6 +18,7 @@ import roving
 from roving import _backends, _init, _variables
 from roving._backends.containers import WORK
 from roving._backends.launcher import DriverSpec
+from roving._cpus import arithmetic_variables
 from roving._errors import RovingError, UsageError, describe_exit, inform
 from roving._runs import call, index, lookup, mirror
 from roving._runs.folder import RUNS, folder_for, safe_name
@@ -85,7 +86,8 @@ class Submission:
             self.backend.settings = settings._replace(requeue=self.launcher.restarts_of_training)
         self.name = self._choose_name(stem if resumes else f"{stem}-{self._id[:4]}")
         self.entry = self._place()
-        self.variables = settings.variables()
+        self.variables = arithmetic_variables() if self.backend.isolated else {}
+        self.variables |= settings.variables()
         self._secrets = settings.secrets()
         self.extras: set[str] = set()
         self.search_path: list[str] = []

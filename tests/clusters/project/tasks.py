@@ -12,6 +12,10 @@ def whereabouts(_=None):
     return os.environ.get("ROVING_NODE_NAME"), socket.gethostname(), os.getpid()
 
 
+def closure(factor):
+    return lambda x: factor * x
+
+
 def meet(barrier):
     barrier.wait(120)
     return whereabouts()

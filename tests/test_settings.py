@@ -86,3 +86,9 @@ def test_a_misspelt_variable_is_refused_and_a_strangers_is_not(monkeypatch):
     monkeypatch.setenv("ROVING_BAKEND", "local")
     with pytest.raises(roving.RovingError, match="Did you mean 'ROVING_BACKEND'"):
         load()
+
+
+def test_in_a_job_the_shipped_file_does_not_undo_what_the_submitter_chose(tmp_path, monkeypatch):
+    (tmp_path / "roving.toml").write_text("worker_gpu = 1")
+    monkeypatch.setenv("ROVING_PARCEL", str(tmp_path))
+    assert load().worker_gpu == 0

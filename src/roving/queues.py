@@ -92,6 +92,8 @@ class _BaseQueue(Reference, Generic[_T]):
         self._closed = False
 
     def empty(self) -> bool:
+        if self._closed and self._direct and self._direct.row[PUT]:  # As the standard one does.
+            raise OSError(f"Queue {self!r} is closed")
         return not self._size()
 
     def close(self) -> None:

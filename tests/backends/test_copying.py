@@ -77,3 +77,9 @@ def test_names_are_chosen_as_cp_chooses_them(tmp_path, source, destination, resu
     agent.pack(f"{tmp_path}/{source}", stream := io.BytesIO())
     agent.unpack(io.BytesIO(stream.getvalue()), f"{tmp_path}/{destination}")
     assert (tmp_path / result).read_text() == "content"
+
+
+def test_a_hard_link_arrives_as_a_copy(tmp_path):
+    members = ("top/last", tarfile.REGTYPE, b"weights"), ("top/best", tarfile.LNKTYPE, "top/last")
+    assert agent.unpack(archive(TOP, *members), str(tmp_path), exactly=True) == []
+    assert (tmp_path / "best").read_bytes() == b"weights"

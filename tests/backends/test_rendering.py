@@ -85,6 +85,11 @@ spec:
         ("--time soon", 'such as "90m"'),
         ("-e NOT_SET_HERE", "it is not set here"),
         ("--secret KEY=hunter2", "by its name alone"),
+        ("-e TOKEN=hunter2 -e 1=a", "cannot name a variable"),
+        ("--on docker --mirror backup", "would end with the job"),
+        ("--on docker --detach --down", "only a volume"),
+        ("--requeue 2", "needs --time"),
+        ("--on docker --no-ship --include a", "nothing is"),
         ("--mirror s4://bucket", "knows no s4://"),
     ],
 )

@@ -10,7 +10,7 @@ NO_IMAGE = f"{REGISTRY}/no-such-image:1"
 
 
 def failure_of(function, *args, **options):
-    with pytest.raises((roving.RovingError, ImportError)) as caught:  # noqa: SIM117, PT012
+    with pytest.raises((roving.RovingError, ImportError)) as caught:  # noqa: SIM117
         with roving.Pool(1, retries=0, **options) as pool:
             pool.apply(function, args)
     return " ".join([str(caught.value), *getattr(caught.value, "__notes__", ())])

@@ -86,7 +86,8 @@ def test_text_arrives_unchanged_and_a_secret_is_never_shown(backend, user):
         """
         import json, os, sys, roving
         def seen():
-            return [os.environ[f"V{n}"] for n in range(len(sys.argv) - 1)], os.environ["TOKEN"][::-1]
+            values = [os.environ[f"V{n}"] for n in range(len(sys.argv) - 1)]
+            return values, os.environ["TOKEN"][::-1]
         if __name__ == "__main__":
             with roving.Pool(1) as pool:
                 roving.log(arguments=sys.argv[1:], driver=seen(), worker=pool.apply(seen))
@@ -109,10 +110,8 @@ def test_text_arrives_unchanged_and_a_secret_is_never_shown(backend, user):
 
 @pytest.mark.parametrize("backend", CONTAINERS)
 def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user):
-    user.write(
-        "Dockerfile",
-        f"FROM {BASE_IMAGE}\nCOPY requirements.txt /\nRUN pip install -r /requirements.txt\nCOPY . /app\n",
-    )
+    steps = "COPY requirements.txt /", "RUN pip install -r /requirements.txt", "COPY . /app"
+    user.write("Dockerfile", "\n".join([f"FROM {BASE_IMAGE}", *steps]))
     unique = f"# {os.urandom(8).hex()}\n"
     for requirements, code, is_built in [
         (unique, "print(1)", True),
@@ -178,6 +177,15 @@ def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, 
     assert "lasting" in user("ls", "--on", backend, **elsewhere).stdout
     user("stop", "lasting", "--on", backend, **elsewhere)
     assert (user.folder / "runs/lasting/saved").read_text() == "in time"
+
+
+def test_two_runs_of_one_name_keep_their_own_results(user):
+    options = "--on", "docker", "--image", BASE_IMAGE, "--detach", "--name", "same"
+    for word in ("first", "second"):
+        user("run", *options, "sh", "-c", f"echo {word} > $ROVING_RUN_DIR/word")
+    eventually(lambda: "running" not in user("ls").stdout)
+    user("clean")
+    assert {p.read_text() for p in user.folder.glob("runs/same*/word")} == {"first\n", "second\n"}
 
 
 def test_docker_leaves_files_to_the_user_and_mounts_nothing_else(user):

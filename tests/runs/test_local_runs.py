@@ -92,6 +92,19 @@ def test_a_time_limit_is_announced_and_the_command_requeued():
     cli("run", "--time", "0.2", "sleep", "600", status=124)
 
 
+def test_stop_reaches_what_a_script_has_started():
+    program = "import support; support.announce_and_block('pid')"
+    tests = os.path.dirname(os.path.dirname(__file__))
+    run = roving.submit(["sh", "-c", 'python -c "$0"; true', program], env={"PYTHONPATH": tests})
+    pid = announced_pid("pid")
+    run.stop()
+    assert is_gone(pid)
+
+
+def test_a_folder_that_cannot_be_written_is_refused_at_submission():
+    assert "is not a folder" in cli("run", "--detach", "--out", "busy.py/x", "true", status=2)
+
+
 def test_a_command_dies_with_its_killed_keeper_and_the_run_says_so():
     command = "sh", "-c", "echo $$ > pid.new; mv pid.new pid; exec sleep 600"
     with subprocess.Popen([*ROVING, "run", "--name", "killed", *command]) as keeper:

@@ -1,9 +1,11 @@
+import tomllib
 from importlib import metadata
 
 import pytest
 
 from roving._errors import UsageError
 from roving._settings import Settings
+from roving._shipping import context
 from roving._shipping.recipe import for_project
 
 pytestmark = pytest.mark.no_workers
@@ -57,3 +59,45 @@ def test_a_dockerfile_depends_on_code_only_if_that_is_not_shipped(recipe):
     assert recipe({"a.py": "edited", "lib/b.yaml": "new"}).digest == first
     assert recipe({}, ship=False).digest != unshipped
     assert recipe({"setup.sh": "edited"}).digest != first
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"pyproject.toml": '[project]\ndynamic = ["dependencies"]'}, "to its build tool"),
+        ({"pyproject.toml": '[project]\ndependencies = "numpy"'}, "must be a list of text"),
+        ({"requirements.txt": "-f ./wheels"}, "an image cannot see"),
+        ({"requirements.txt": "roving[rll]"}, "Did you mean 'rl'"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(recipe, files, message):
+    with pytest.raises(UsageError, match=message):
+        recipe(files)
+
+
+def test_a_local_wheel_keeps_its_extras_and_marker(recipe):
+    made = recipe({"requirements.txt": "w/a.whl[x]; os_name == 'posix'", "w/a.whl": "wheel"})
+    assert made.files["requirements.txt"] == b"./a.whl[x] ; os_name == 'posix'"
+    assert made.files["a.whl"] == b"wheel"
+
+
+def test_white_space_in_a_dockerfile_neither_builds_nor_hides_an_input(recipe):
+    first = recipe({"Dockerfile": "FROM x\nCOPY a \\\n b /\n", "a": "", "b": ""}).digest
+    assert recipe({"Dockerfile": "FROM x\nCOPY a \\ \n b /"}).digest == first
+    assert recipe({"b": "edited"}).digest != first
+
+
+def test_a_dockerfile_sees_no_secret_and_is_not_asked_for_roving(
+    recipe, tmp_path_factory, tmp_path
+):
+    project = '[project]\nname = "p"\ndependencies = [\n  "roving[docker]",\n  "attrs",\n]\n'
+    files = {"requirements.txt": "attrs\nroving[rl]\nroving-tools\n", "pyproject.toml": project}
+    made = recipe({**files, "Dockerfile": "FROM x", ".env": "", ".gitignore": "*.whl", "a.whl": ""})
+    context.fill(copy := tmp_path_factory.mktemp("context"), str(tmp_path), made.context)
+    assert ((copy / ".env").exists(), (copy / "a.whl").exists()) == (False, True)
+    assert (copy / "requirements.txt").read_text().split() == ["attrs", "roving-tools"]
+    assert tomllib.loads((copy / "pyproject.toml").read_text())["project"]["dependencies"] == [
+        "attrs"
+    ]
+    assert all(package in made.dockerfile for package in ("gymnasium", "docker>="))
+    assert (tmp_path / "requirements.txt").read_text() == files["requirements.txt"]

@@ -33,6 +33,11 @@ class JobStatus(NamedTuple):
     """Whether another job like it would end in the same way."""
     exit_status: int | None = None
     host: str = ""
+    restarts: int = 0
+
+    @property
+    def never_ran(self) -> bool:
+        return self.hopeless and self.exit_status is None
 
 
 class Backend(abc.ABC):

@@ -43,7 +43,9 @@ def answer(launcher: Launcher, job: str, *errand: str, stdin: int | None = None)
         return output.read()
 
 
-def upload(launcher: Launcher, job: str, path: str, destination: str) -> list[str]:
+def upload(
+    launcher: Launcher, job: str, path: str, destination: str, exactly: bool = False
+) -> list[str]:
     """Copy as `cp -r` would, and say what was left out."""
 
     def pack(fd: int) -> None:
@@ -51,7 +53,9 @@ def upload(launcher: Launcher, job: str, path: str, destination: str) -> list[st
             agent.pack(path, stream)
 
     with piped(pack) as stream:
-        said = answer(launcher, job, "receive", destination, stdin=stream.fileno())
+        said = answer(
+            launcher, job, "receive", destination, "exactly" * exactly, stdin=stream.fileno()
+        )
     return said.decode(errors="replace").splitlines()
 
 

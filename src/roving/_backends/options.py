@@ -24,6 +24,7 @@ class DockerOptions(NamedTuple):
     user: _User = ""
     connect: _Connect = "auto"
     network: Text = "bridge"
+    docker_host: Text = ""
 
 
 class KubernetesOptions(NamedTuple):

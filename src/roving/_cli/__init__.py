@@ -65,7 +65,10 @@ def _dispatch() -> None:
         launch.registry_for_all.update({"registry": registry} if registry else {})
 
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
-    sys.path.append(os.getcwd())
+    try:
+        sys.path.append(os.getcwd())
+    except FileNotFoundError:
+        raise UsageError("The working folder has been deleted. Change to another.") from None
     show_notices()
     app(prog_name="roving")
 

@@ -20,6 +20,8 @@ def logs(
     from roving._runs.run import Run
 
     found = Run(run, on)
+    if job and follow and job not in {worker["job"] for worker in found.status().workers}:
+        follow = False  # It has ended, or never was.
     try:
         if not show_output(found, follow, job):
             whose = f"a job {job} of {found.name}" if job else found.name

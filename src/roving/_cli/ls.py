@@ -27,7 +27,7 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
         except RovingError as error:
             unreachable.add(entry.target)
             notice(str(error))
-        facts = {key: getattr(entry, key) for key in ("name", "target", "created", "command")}
+        facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
         runs.append({**facts, "state": state})
     rows = [
         (run["name"], run["target"], run["state"], _age(run["created"]), _brief(run["command"]))

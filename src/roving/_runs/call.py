@@ -22,7 +22,9 @@ RESULT = "result-{}.pickle"
 
 def pack(function: Callable[[], object]) -> bytes:
     try:
-        return pickle.dumps((sys.version_info[:2], sys.path, cloudpickle.dumps(function)))
+        return pickle.dumps(
+            (sys.version_info[:2], os.getcwd(), sys.path, cloudpickle.dumps(function))
+        )
     except Exception as error:
         raise UsageError(
             f"{function!r} cannot be pickled, and so not submitted: {error}"
@@ -37,9 +39,12 @@ def load_result(path: Path, name: str) -> Any:
 
 
 def main() -> None:
-    version, search_path, packed = pickle.loads(Path(os.environ[WORK_DIR], FILE).read_bytes())
+    version, root, search_path, packed = pickle.loads(Path(os.environ[WORK_DIR], FILE).read_bytes())
     if PARCEL not in os.environ:
         sys.path[:] = search_path
+    else:
+        shipped = (os.path.relpath(path, root) for path in search_path if path.startswith(root))
+        sys.path[:0] = map(os.path.abspath, filter(os.path.isdir, shipped))
     try:
         if version != sys.version_info[:2]:
             ours, theirs = ("{}.{}".format(*v) for v in (sys.version_info, version))

@@ -16,7 +16,7 @@ def clean(on: str | None, forget: bool) -> Iterator[str]:
         try:
             if on not in (None, entry.target) or run._summary().state in ("pending", "running"):
                 continue
-            if run._look():
+            if not entry.is_foreign and run._look():
                 run._conclude()
                 run._launcher.remove(entry.job)
                 yield f"Removed the job of {entry.name}."

@@ -30,15 +30,18 @@ def copy(source: str, destination: str, on: str | None, image: str | None) -> No
         raise UsageError(f"A claim is mounted at {PERSISTENT}, and {remote[2]} is not under that.")
     if remote is sides[1] and not os.path.exists(source):
         raise UsageError(f"Cannot copy {source}: there is no such file or folder.")
+    is_contents = source == "." or source.endswith("/.")
     launcher = _launcher(volume.source, on, image)
     with launcher.mounted(volume) as helper:
         if remote is sides[1]:
             into = path + "/" * remote[2].endswith("/")
-            for line in errands.upload(launcher, helper, source, into):
+            for line in errands.upload(launcher, helper, source, into, is_contents):
                 notice(line)
             return
         try:
-            outputs.receive(outputs.sender(launcher, helper, "send", path), destination, False)
+            outputs.receive(
+                outputs.sender(launcher, helper, "send", path), destination, is_contents
+            )
         except FileNotFoundError:
             raise UsageError(f"Cannot copy {source}: there is no such file or folder.") from None
 

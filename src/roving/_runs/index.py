@@ -35,6 +35,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """Where the folder is on this machine, or is to be fetched to."""
     is_local: bool = False
     """Whether `local` has all that there is."""
+    is_foreign: bool = False
+    """Whether it was found on an engine. Only `stop` may then remove its job."""
     ending: Ending | None = None
 
     @property
@@ -69,16 +71,12 @@ def forget(entry: Entry) -> None:
 
 def sharing_folder_with(new: Entry) -> list[Entry]:
     def place(entry: Entry) -> object:
+        if entry.is_local or not entry.volume:
+            return entry.local or entry.id
         cluster = [entry.settings.get(key) for key in ("backend", "context", "namespace")]
-        return entry.local if entry.is_local and not entry.volume else (cluster, entry.volume)
+        return cluster, entry.volume, entry.folder
 
-    return [
-        entry
-        for entry in entries()
-        if entry.id != new.id
-        and (entry.folder, place(entry)) == (new.folder, place(new))
-        and (new.volume or new.is_local)
-    ]
+    return [entry for entry in entries() if entry.id != new.id and place(entry) == place(new)]
 
 
 def _folder() -> Path:

@@ -14,12 +14,14 @@ from roving._runs.index import Entry
 from roving._settings import Settings
 from roving._settings.sources import restore
 
+_OF_THE_CLIENT = "context", "namespace", "docker_host"
+
 
 def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
     given = as_path("run", run)
     known = [entry for entry in index.entries() if on in (None, entry.target)]
     folders = [os.path.abspath(path) for path in (given, RUNS / given)]
-    named = [entry for entry in known if entry.name == str(run)]
+    named = [entry for entry in known if str(run) in (entry.name, entry.id)]
     # A name is often used in several projects, and this one's is meant.
     here = [entry for entry in named if Path(entry.local).parent == RUNS.absolute()]
     if found := here or named or [entry for entry in known if entry.local in folders]:
@@ -29,7 +31,7 @@ def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
             name = os.path.basename(folder)
             return Entry(name=name, id="", created=0, command=[], local=folder, is_local=True)
     elsewhere = on_engine(on)
-    if found := [entry for entry in elsewhere if entry.name == str(run)]:
+    if found := [entry for entry in elsewhere if str(run) in (entry.name, entry.id)]:
         index.save(found[-1])
         return found[-1]
     if names := {entry.name for entry in (*known, *elsewhere)}:
@@ -41,16 +43,20 @@ def on_engine(on: str | None) -> list[Entry]:
     """The runs that a target's engine knows, whoever submitted them. Oldest first."""
     found = []
     settings, targets = settings_of(on)
-    reach = {k: v for k, v in settings.changed().items() if k in ("context", "namespace")}
+    reach = {k: v for k, v in settings.changed().items() if k in _OF_THE_CLIENT}
     for job, note in _backends.create(settings, targets).launcher().notes().items():
         try:
             entry = msgspec.json.decode(note, type=Entry)
         except msgspec.DecodeError:
             continue
         # Its submitter's name for the cluster may mean nothing here.
-        theirs = {key: value for key, value in entry.settings.items() if key != "context"}
+        theirs = {
+            key: value
+            for key, value in entry.settings.items()
+            if key not in ("context", "docker_host")
+        }
         local = entry.local if entry.is_local else free_folder(RUNS / entry.name, entry.id)
-        changes = {"job": job, "local": local, "settings": theirs | reach}
+        changes = {"job": job, "is_foreign": True, "local": local, "settings": theirs | reach}
         found.append(msgspec.structs.replace(entry, **changes, target=on or entry.target))
     return sorted(found, key=lambda entry: entry.created)
 
@@ -66,4 +72,5 @@ def launcher_of(entry: Entry) -> Launcher:
 def free_folder(wanted: Path, run_id: str) -> str:
     """A fetch must not mix one run's files with another's."""
     is_taken = wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir()))
+    is_taken |= any(e.local == os.path.abspath(wanted) and e.id != run_id for e in index.entries())
     return os.path.abspath(f"{wanted}-{run_id}" if is_taken else wanted)

@@ -8,15 +8,17 @@ from pathlib import Path
 from roving._errors import UsageError
 from roving._variables import RUN_DIR, WORK_DIR
 
-_MIRRORED = ("checkpoints/*", "best.safetensors", "metrics.jsonl", "run.json")
+_MIRRORED = ("checkpoints/**/*", "best.safetensors", "metrics.jsonl", "run.json")
 
 
-def check(url: str) -> None:
+def check(url: str) -> str | None:
+    """Returns the path, if the store is just a folder."""
     import fsspec
 
     protocol = fsspec.core.split_protocol(url.rpartition("::")[2])[0]
     if protocol and protocol not in fsspec.available_protocols():
         raise UsageError(f"Cannot mirror to {url}: fsspec knows no {protocol}://.")
+    return url.removeprefix("file://") if protocol in (None, "file") else None
 
 
 def mirror(folder: Path, url: str, copied: dict[str, list[int]]) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import os
 import posixpath
 import tarfile
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from roving._errors import RovingError, notice
 from roving._runs.index import Entry
 from roving._settings import Volume
 from roving._standalone import agent
+
+_SECONDS_BETWEEN_BEATS = 5
 
 
 @contextlib.contextmanager
@@ -55,13 +59,26 @@ def download(entry: Entry, launcher: Launcher, name: str, destination: str) -> N
 
 def collect(entry: Entry, launcher: Launcher) -> None:
     """Wait for the command's end, and fetch the folder before its job goes."""
-    receive(sender(launcher, entry.job, "collect", entry.folder, WORK), entry.local)
+    done, errand = threading.Event(), ("collect", entry.folder, WORK)
+
+    def beat(fd: int) -> None:
+        """An engine does not tell a job that its caller has gone."""
+        while not done.wait(_SECONDS_BETWEEN_BEATS):
+            os.write(fd, b".")
+
+    with errands.piped(beat) as beats:
+        try:
+            receive(sender(launcher, entry.job, *errand, stdin=beats.fileno()), entry.local)
+        finally:
+            done.set()
     with contextlib.suppress(RovingError):  # The job ends at once, often before it can answer.
         errands.answer(launcher, entry.job, "release", WORK)
 
 
-def sender(launcher: Launcher, job: str, *errand: str) -> Callable[[int], None]:
-    return lambda stream: errands.run(launcher, job, *errand, stdout=stream)
+def sender(
+    launcher: Launcher, job: str, *errand: str, stdin: int | None = None
+) -> Callable[[int], None]:
+    return lambda stream: errands.run(launcher, job, *errand, stdin=stdin, stdout=stream)
 
 
 def receive(send: Callable[[int], object], destination: str, exactly: bool = True) -> None:

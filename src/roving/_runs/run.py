@@ -18,9 +18,10 @@ from msgspec.structs import replace
 
 from roving._backends import errands
 from roving._backends.base import JobStatus
+from roving._backends.containers import WORK
 from roving._backends.launcher import Launcher
 from roving._errors import RovingError, UsageError, inform, notice
-from roving._runs import call, index, lookup, outputs
+from roving._runs import call, endings, index, lookup, outputs
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import is_taken
 from roving._runs.metrics import read_metrics
@@ -64,7 +65,11 @@ class Run:
     def _take(self, entry: Entry) -> None:
         self.name, self._entry = entry.name, entry
         self._collector: threading.Thread | None = None
+        self._why_not_collected = ""
         self._lock = threading.RLock()
+        self._gives_up = False
+        """Whether a run that does not start is withdrawn. That is for its attached submitter."""
+        self._concluding = threading.Lock()
 
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
@@ -110,8 +115,9 @@ class Run:
             raise RovingError(f"{self.name} was not started by Roving here. End its process.")
         if (status := self._look()) and status.state == "running":
             self._collect_at_end()
-            if self._collector:
-                time.sleep(1)  # The keeper waits only for a collector that has come.
+            if self._collector:  # The keeper waits only for a collector that has come.
+                with contextlib.suppress(RovingError):
+                    errands.answer(self._launcher, self._entry.job, "expect", WORK)
         self._launcher.stop(self._entry.job)
         self._update(ending=Ending("stopped"))
         self._conclude()
@@ -140,6 +146,8 @@ class Run:
                 shutil.copytree(entry.local, destination, symlinks=True, dirs_exist_ok=True)
             except OSError as error:
                 raise RovingError(f"Cannot copy to {destination}: {error}") from None
+        if not (entry.is_local or entry.volume) and self._summary().exit_status is not None:
+            self._update(local=destination, is_local=True)
         return Path(destination)
 
     @functools.cached_property
@@ -150,7 +158,7 @@ class Run:
         with self._lock:
             self._refresh()
             self._entry = replace(self._entry, **changes)
-            if self._entry.job:
+            if index.load(self._entry.id):
                 index.save(self._entry)
 
     def _refresh(self) -> None:
@@ -177,73 +185,64 @@ class Run:
         return Status(self.name, entry.target, *facts, folder, [])
 
     def _learn_ending(self, status: JobStatus | None, thorough: bool) -> Ending:
-        record = None
-        if self._entry.is_local or (thorough and self._entry.volume and not status):
-            with outputs.reading(self._entry, self._launcher, "run.json") as path:
+        entry, record = self._entry, None
+        needs_record = not status or (status.exit_status is None and not status.never_ran)
+        if entry.is_local or (thorough and entry.volume and needs_record):
+            with outputs.reading(entry, self._launcher, "run.json") as path:
                 record = read_record(path.parent)
-        said = f"Its job {status.reason.rstrip('.')}." if status else ""
-        if record and record.state != "running" and _agrees(status, record.exit_status):
-            code = record.exit_status
-            code = 0 if code is None and record.state == "finished" else code
-            reason = said if "OOMKilled" in said else record.error or ""
-            ending = Ending(
-                "failed" if code and record.state == "finished" else record.state, reason, code
-            )
-        elif status:
-            has_failed = status.exit_status != 0
-            ending = Ending(
-                "failed" if has_failed else "finished", said * has_failed, status.exit_status
-            )
-        elif record:
-            ending = Ending("failed", "Its driver was killed, or lost with its machine.")
-        else:
-            return Ending("ended", "Its job is gone.")
-        if status and status.hopeless and status.exit_status is None:
-            self._launcher.remove(self._entry.job)  # The engine would try for ever.
-        self._update(ending=ending)
+        ending = endings.judge(status, record)
+        if status and status.never_ran:
+            self._remove()  # The engine would try for ever.
+        if ending != endings.UNKNOWN and (record or not (entry.volume and needs_record)):
+            self._update(ending=ending)
         return ending
+
+    def _remove(self) -> None:
+        if self._entry.job and not self._entry.is_foreign:
+            self._launcher.remove(self._entry.job)
 
     def _watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """Yield its job's status while it runs and as it ends, and explain each wait."""
-        began = waiting_since = time.monotonic()
+        began = last_news = time.monotonic()
         said, patience = "", self._entry.settings.get("start_timeout", 600)
         while status := self._look():
-            if status.state == "pending":
-                if status.reason not in ("", said):
-                    inform(f"{self.name} is pending: {(said := status.reason)}")
-                if time.monotonic() - waiting_since > patience and not said.startswith("its pod"):
-                    reason = f"It did not start in {patience:g} s (`start_timeout`): {said}"
-                    self._update(ending=Ending("failed", reason))
-                    return self._launcher.remove(self._entry.job)
-            else:
+            self._gives_up &= status.state == "pending" and not status.restarts
+            if status.state != "pending":
                 if status.state == "running":
                     self._collect_at_end()
                 before = time.monotonic()
                 yield status
                 if status.state == "ended":
-                    return None
+                    return
                 if time.monotonic() - before > 1 or said:
-                    waiting_since, said = time.monotonic(), ""
+                    last_news, said = time.monotonic(), ""
+            elif self._gives_up and time.monotonic() - began > patience:
+                reason = f"It did not start in {patience:g} s (`start_timeout`): {status.reason}"
+                self._update(ending=Ending("failed", reason))
+                self._remove()
+                return
+            elif status.reason not in ("", said):
+                inform(f"{self.name} is pending: {(said := status.reason)}")
             left = math.inf if timeout is None else began + timeout - time.monotonic()
             if left <= 0:
                 raise TimeoutError(f"{self.name} is still {status.state} after {timeout:g} s.")
-            time.sleep(min(0.05 + (time.monotonic() - waiting_since) / 20, _LONGEST_PAUSE, left))
-        return None
+            time.sleep(min(0.05 + (time.monotonic() - last_news) / 20, _LONGEST_PAUSE, left))
 
     def _output(self, follow: bool, job: str | None = None) -> Iterator[tuple[int, bytes]]:
-        """From the engine while it has the job, and else from the run folder."""
+        """From the engine while it has all of it, and else from the run folder."""
+        entry, status = self._entry, None
         cursor: dict[str, Any] = {}
         pattern = f"job-{glob.escape(job)}.log" if job else _OUTPUT
         from_engine = self._launcher.keeps_output and not job
         for status in self._watch() if follow else filter(None, [self._look()]):
-            if from_engine:
+            if from_engine and (follow or not (status.restarts and entry.volume)):
                 is_live = follow and status.state == "running"
-                yield from self._launcher.output(self._entry.job, is_live, cursor)
+                yield from self._launcher.output(entry.job, is_live, cursor)
             elif follow:
                 yield from self._saved_output(pattern, cursor)
-            if status.state == "pending" or (status.hopeless and status.exit_status is None):
-                return
-        if not (from_engine and cursor) and (job or self._entry.is_local or self._entry.volume):
+        if status and not status.restarts and (status.state == "pending" or status.never_ran):
+            return
+        if not (from_engine and cursor) and (job or self._entry.is_local or entry.volume):
             yield from self._saved_output(pattern, cursor)
 
     def _saved_output(self, pattern: str, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
@@ -256,9 +255,11 @@ class Run:
             return
 
         def collect() -> None:
-            with contextlib.suppress(RovingError, OSError):
+            try:
                 outputs.collect(entry, self._launcher)
                 self._update(is_local=True)
+            except (RovingError, OSError) as error:
+                self._why_not_collected = str(error)
 
         with self._lock:
             if not self._collector or not (self._collector.is_alive() or self._entry.is_local):
@@ -267,6 +268,10 @@ class Run:
 
     def _conclude(self) -> Ending:
         """After the end: save what would be lost, and leave nothing on the engine."""
+        with self._concluding:
+            return self._save_and_remove()
+
+    def _save_and_remove(self) -> Ending:
         if self._collector:
             self._collector.join()
         self._refresh()
@@ -278,12 +283,16 @@ class Run:
                     self._update(is_local=True)
         status = self._summary(thorough=True)
         # Otherwise the engine's log is all that there is.
-        if entry.job and (self._entry.is_local or entry.volume):
-            self._launcher.remove(entry.job)
-        elif entry.folder and status.exit_status is not None:
-            notice(f"The run folder of {self.name} could not be fetched before its job ended.")
+        if self._entry.is_local or entry.volume or entry.settings.get("down"):
+            self._remove()
+        if (
+            entry.folder
+            and not (self._entry.is_local or entry.volume)
+            and status.exit_status is not None
+        ):
+            why = self._why_not_collected or "No one was attached as it ended."
+            notice(f"The run folder of {self.name} was lost with its job. {why}")
         if entry.settings.get("down"):
-            self._launcher.remove(entry.job)
             self._launcher.sweep()
         return Ending(status.state, status.reason, status.exit_status)
 
@@ -298,8 +307,3 @@ class Run:
         if "error" in reply:
             raise RovingError(reply["error"])
         return dict(reply)
-
-
-def _agrees(status: JobStatus | None, exit_status: int | None) -> bool:
-    """If not, the record is of an earlier start, and this one failed before it could write."""
-    return not status or status.exit_status == exit_status

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import re
 import shlex
 import signal
 import sys
@@ -45,7 +46,10 @@ def submit(
         submission = Submission(on, options, getattr(what, "__name__", "function"))
         run = submission.launch(submission.python(call.__name__), {call.FILE: call.pack(what)})
     else:
-        command = shlex.split(what) if isinstance(what, str) else [*map(os.fspath, what)]
+        try:
+            command = shlex.split(what) if isinstance(what, str) else [*map(os.fspath, what)]
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{what!r} is neither a function nor a command: {error}.") from None
         run = Submission(on, options, stem_of(command)).launch(command)
     if run._entry.job and not (run._entry.is_local or run._entry.volume or options.get("detach")):
         threading.Thread(target=_attend, args=(run,), name="roving-run", daemon=True).start()
@@ -57,6 +61,7 @@ def _attend(run: Run) -> None:
     with contextlib.suppress(RovingError):
         for _ in run._watch():
             pass
+        run._conclude()
 
 
 def stem_of(command: Sequence[str]) -> str:
@@ -107,7 +112,9 @@ class Submission:
             return Run._of(msgspec.structs.replace(self.entry, is_local=True), self.launcher)
         self._register(self.launcher.launch(spec))
         inform(f"Submitted {self.name} to {self._target}. {self._what_survives()}")
-        return Run._of(self.entry, self.launcher)
+        run = Run._of(self.entry, self.launcher)
+        run._gives_up = not self.settings.detach
+        return run
 
     def run_here(self, command: list[str]) -> int:
         """For a backend that is not isolated: this process is the job."""
@@ -159,8 +166,23 @@ class Submission:
                     f"A driver on {self._target} cannot start workers on {settings.workers_on}. "
                     "Use --on local, or --workers-on local."
                 )
-        if settings.mirror:
-            mirror.check(settings.mirror)
+        self._refuse_what_would_do_nothing(options)
+
+    def _refuse_what_would_do_nothing(self, options: Mapping[str, Any]) -> None:
+        settings = self.settings
+        writable = [volume for volume in settings.volumes if not volume.read_only]
+        folder = mirror.check(settings.mirror) if settings.mirror else None
+        if folder and self.backend.isolated and not any(v.holds(folder) for v in writable):
+            raise UsageError(
+                f"mirror is {folder}, which would end with the job. Give a store's URL."
+            )
+        if settings.detach and settings.down and not (writable or settings.mirror):
+            raise UsageError("With --detach and --down, only a volume would keep outputs. Add -v.")
+        can_come_back = settings.time or self.launcher.restarts_of_training
+        if "requeue" in options and settings.requeue > 0 and not can_come_back:
+            raise UsageError(f"--requeue needs --time on {self._target}, where no job is evicted.")
+        if "include" in options and not settings.ship and not os.path.exists("Dockerfile"):
+            raise UsageError("--include adds to what is shipped, and with --no-ship nothing is.")
 
     def _choose_name(self, default: str) -> str:
         if not (name := self.settings.name):
@@ -204,8 +226,9 @@ class Submission:
         return msgspec.structs.replace(entry, **facts)
 
     def _spec(self, command: list[str], files: dict[str, bytes]) -> DriverSpec:
-        if any("\0" in word for word in command):
-            raise UsageError("A command cannot hold a null character.")
+        for word in (*command, *self.variables.values()):
+            if re.search("[\0\ud800-\udfff]", word):
+                raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")
         if not command:
             self._refuse_for_images_own()
         parcel = self._prepare(command, files) if self.backend.isolated else None
@@ -218,6 +241,8 @@ class Submission:
         )
         if not self.settings.dry_run:
             self._refuse_if_running()
+            if self.entry.is_local or not self.entry.volume:
+                _refuse_unwritable(Path(self.entry.local))
         starts_jobs = bool(command) and self.backend.isolated and self._workers.isolated
         return DriverSpec(
             self.name,
@@ -236,7 +261,7 @@ class Submission:
     def _refuse_for_images_own(self) -> None:
         if not self.backend.isolated:
             raise UsageError("Give a command, as in `roving run -- python train.py`.")
-        for key in self.settings.changed().keys() & {"mirror", "time", "include", "out"}:
+        for key in self.settings.changed().keys() & {"mirror", "time", "include", "out", "requeue"}:
             raise UsageError(f"{key} needs a command. With none, the image runs as it is.")
         if not self.settings.image and not os.path.exists("Dockerfile"):
             raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")
@@ -254,15 +279,22 @@ class Submission:
         return parcel
 
     def _refuse_if_running(self) -> None:
-        for earlier in index.sharing_folder_with(self.entry):
-            run = Run._of(earlier, self.launcher)
+        sharing = index.sharing_folder_with(self.entry)
+        place = self.name, self._target, Path(self.entry.local).parent
+        namesakes = [
+            e for e in index.entries() if (e.name, e.target, Path(e.local).parent) == place
+        ]
+        for earlier in (*sharing, *namesakes):
+            if earlier.ending:
+                continue
+            run = Run._of(earlier)
             if (status := run._look()) and status.state != "ended":
                 raise UsageError(
                     f"{earlier.name} is still {status.state} in {earlier.folder}. End it with "
                     f"`roving stop {earlier.name}`, or choose another --name or --out."
                 )
-            if status:
-                self.launcher.remove(earlier.job)
+            if status and earlier in sharing:
+                run._launcher.remove(earlier.job)
 
     def _orders(self, command: list[str], parcel: Parcel | None) -> dict[str, Any]:
         settings, paths = self.settings, {"PYTHONPATH": self.search_path}
@@ -309,6 +341,15 @@ class Submission:
         if self.settings.detach:
             return f"{lost}, nor will that folder, unless `roving logs -f` is attached at its end."
         return f"{lost}. That folder is copied to {entry.local} if you are attached when it ends."
+
+
+def _refuse_unwritable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
+            "Choose another with --out."
+        )
 
 
 def _cluster(settings: Settings) -> list[object]:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from typing import Any
 
 from roving._errors import UsageError
@@ -16,7 +17,9 @@ def find_table() -> tuple[dict[str, Any], str]:
         if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
             text = read_text(path)
             # Most have no such table, and their mistakes are not ours to report.
-            if "tool.roving" in text and (table := _tool_table(text, path)):
+            if re.search(r"tool\.roving|(?m:^\s*roving\s*=)", text) and (
+                table := _tool_table(text, path)
+            ):
                 return table, path
         if folder == os.path.dirname(folder):
             return {}, ""
@@ -48,4 +51,8 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
 
 
 def _tool_table(text: str, path: str) -> Any:
-    return parse_toml(text, path).get("tool", {}).get("roving")
+    tools = parse_toml(text, path).get("tool")
+    table = tools.get("roving", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise UsageError(f"In {path}, tool.roving must be a table.")
+    return table

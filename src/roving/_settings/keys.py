@@ -49,24 +49,27 @@ def _volumes(given: Iterable[str]) -> list[str]:
 
 
 def _assignments(given: Any) -> list[str]:
-    items = [f"{k}={v}" for k, v in given.items()] if isinstance(given, dict) else given
-    if not all(re.match(r"[A-Za-z_][A-Za-z0-9_]*(=[^\0]*)?\Z", str(item)) for item in items):
-        raise UsageError(given)
-    return list(items)
+    if isinstance(given, dict):
+        words = {k: str(v).lower() if isinstance(v, bool) else v for k, v in given.items()}
+        given = [key if value is None else f"{key}={value}" for key, value in words.items()]
+    for item in map(str, given):
+        if not re.match(r"[A-Za-z_][A-Za-z0-9_]*(=[^\0]*)?\Z", item):
+            key = item.partition("=")[0]
+            raise Confidential(f"env has {key!r}, which cannot name a variable. Write KEY=VALUE.")
+    return list(given)
 
 
 def _names(given: Any) -> list[str]:
-    # Raised past the usual message, which would show the value.
     if isinstance(given, dict) or not all(str(name).isidentifier() for name in given):
-        raise SecretInTheOpen(
+        raise Confidential(
             "A secret is given by its name alone, and read from the environment: "
             "export KEY=..., then --secret KEY."
         )
     return list(given)
 
 
-class SecretInTheOpen(UsageError):
-    pass
+class Confidential(UsageError):
+    """In place of the usual message, which would show the value."""
 
 
 Text = Annotated[str, Rule("text")]

@@ -6,7 +6,8 @@ from typing import Annotated, Any, get_origin
 
 from roving._errors import UsageError, unknown
 from roving._settings.files import find_table
-from roving._settings.keys import SecretInTheOpen, Settings
+from roving._settings.keys import Confidential, Settings
+from roving._variables import PARCEL
 
 OptionTypes = Callable[[str], Mapping[str, Any]]
 """Given a backend's name: the type of each backend's own settings, its among them if it exists."""
@@ -34,6 +35,8 @@ def load(
     if not isinstance(targets, dict) or not all(isinstance(t, dict) for t in targets.values()):
         raise UsageError(f"In {path}, each target must be a table, such as [targets.rack].")
     older_variables, older_file = older_variables or {}, older_file or {}
+    if PARCEL in os.environ:  # A job's variables hold all that its submitter had settled.
+        table, older_file = {}, {}
     variable = {"backend": os.environ.get("ROVING_BACKEND")}
     layers = arguments, variable, older_variables, table, older_file, {"backend": "local"}
     chosen = str(next(filter(None, (layer.get("backend") for layer in layers)))).strip()
@@ -100,7 +103,7 @@ def _parse_value(key: str, value: Any, annotated: Any, source: str) -> Any:
         if rule.above is not None:
             kind = Annotated[kind, msgspec.Meta(gt=rule.above, lt=_LARGEST_NUMBER)]
         return msgspec.convert(rule.read(plain) if rule.read else plain, kind, strict=False)
-    except SecretInTheOpen:
+    except Confidential:
         raise
     except (msgspec.ValidationError, TypeError, ValueError):
         raise UsageError(f"{key} is {value!r} in {source}, but must be {rule.wanted}.") from None

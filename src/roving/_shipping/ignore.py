@@ -32,6 +32,13 @@ class Rules:
         specs = [spec for spec in specs if not cls([spec])._verdict(root, True)]
         return cls(specs + _read(root, ".dockerignore"))
 
+    @classmethod
+    def of_image(cls, root: str) -> "Rules":
+        """Docker applies its own file again, so this need only save the copying."""
+        specs = _read(root, ".dockerignore")
+        has_exceptions = any(p.include is False for _, _, spec in specs for p in spec.patterns)
+        return cls(() if has_exceptions else specs)
+
     def within(self, folder: str) -> "Rules":
         own = _read(folder, ".gitignore") + _read(folder, ".rovingignore")
         return Rules(self._specs + own) if own else self

@@ -7,26 +7,38 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from roving._errors import RovingError, inform
+from roving._errors import RovingError, UsageError, inform
 from roving._settings import Settings
+from roving._shipping.context import fill
 from roving._shipping.recipe import Recipe, for_project
 
 _LOG_LINES = 25
 
 
-def provide(settings: Settings, extras: Collection[str], push: bool, platform: str = "") -> str:
+def provide(
+    settings: Settings,
+    extras: Collection[str],
+    *,
+    push: bool = False,
+    platform: str = "",
+    volumes: Collection[str] = (),
+    host: str = "",
+) -> str:
     """The name of the working folder's image, which exists unless this is a dry run."""
-    root = os.getcwd()
-    recipe = for_project(root, settings, extras, platform)
+    root, engine = os.getcwd(), ["--host", host] if host else []
+    try:
+        recipe = for_project(root, settings, extras, platform, volumes)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     project = "-".join(re.findall("[a-z0-9]+", os.path.basename(root).lower()))[:60] or "project"
     # The repository is left out of a local image's name, so that like projects share one.
     local = f"roving-environment:{recipe.digest}"
     image = f"{settings.registry.rstrip('/')}/{project}:{recipe.digest}" if push else local
     if settings.dry_run or (push and _docker("manifest", "inspect", image).returncode == 0):
         return image
-    if _docker("image", "inspect", local).returncode:
+    if _docker(*engine, "image", "inspect", local).returncode:
         inform(f"Building {image} from {recipe.origin}. A code edit will not need this again.")
-        _build(recipe, local)
+        _build(recipe, local, engine)
     if push:
         _check(_docker("tag", local, image), f"Could not name the image {image}", "")
         advice = f"Log in with `docker login {settings.registry.partition('/')[0]}`."
@@ -34,16 +46,17 @@ def provide(settings: Settings, extras: Collection[str], push: bool, platform: s
     return image
 
 
-def _build(recipe: Recipe, image: str) -> None:
+def _build(recipe: Recipe, image: str, engine: list[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         dockerfile, context = Path(scratch, "Dockerfile"), Path(scratch, "context")
         dockerfile.write_text(recipe.dockerfile)
         context.mkdir()
-        for name, content in () if recipe.context else recipe.files.items():
+        fill(context, os.getcwd(), recipe.context or ())
+        for name, content in () if recipe.context is not None else recipe.files.items():
             (context / name).write_bytes(content)
         options = ["--platform", recipe.platform] if recipe.platform else []
         options += ["--force-rm", "--tag", image, "--file", str(dockerfile)]
-        done = _docker("build", *options, recipe.context or str(context))
+        done = _docker(*engine, "build", *options, str(context))
     _check(done, f"Could not build an image from {recipe.origin}", "Mend it, or give --image.")
 
 

@@ -15,8 +15,8 @@ def explain(module: str, this_side: str, image: str, shipped: str | None) -> str
         facts = f"{this_side} has {package} {metadata.version(package)}; {place} has none."
         if image and package.lower() in _needed_by_drivers():
             return (
-                f"{facts} A driver needs Roving's own dependencies. Give that image as "
-                "`base_image`, not as `image`, and Roving adds them."
+                f"{facts} A driver needs Roving's own dependencies. Roving adds them if "
+                "that image is not `image`, but `base_image` or a Dockerfile's FROM."
             )
         return f"{facts} Add it to requirements.txt or pyproject.toml, or to the image."
     origin = getattr(sys.modules.get(top), "__file__", None)

@@ -7,11 +7,12 @@ import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from roving._settings import Settings, read_text
+from roving._shipping import context
 from roving._shipping.requirements import Requirements, of_roving
-from roving._shipping.snapshot import Snapshot
 
 _DEPENDENCY_FILES = (
     "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "setup.py",
@@ -24,8 +25,8 @@ _CAN_RUN_ROVING = "python3 -c 'import sys, pip; sys.exit(sys.version_info < (3, 
 class Recipe(NamedTuple):
     origin: str
     dockerfile: str
-    context: str | None
-    """The folder to build in, or None for one that holds just `files`."""
+    context: list[str] | None
+    """The project's files to build with, or None for just `files`."""
     files: dict[str, bytes]
     """What the image depends on."""
     platform: str
@@ -36,18 +37,28 @@ class Recipe(NamedTuple):
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def for_project(root: str, settings: Settings, extras: Collection[str], platform: str) -> Recipe:
+def for_project(
+    root: str,
+    settings: Settings,
+    extras: Collection[str],
+    platform: str,
+    volumes: Collection[str] = (),
+) -> Recipe:
     if os.path.isfile(path := os.path.join(root, "Dockerfile")):
-        text = read_text(path)
-        install = f"{_PIP} {shlex.join(of_roving(extras, pinned=False))}"
+        text = re.sub(r"[ \t]+\n", "\n", read_text(path)).rstrip()
+        names = context.files(root, settings.include, volumes)
+        own = of_roving({*extras, *context.extras(root, names)}, pinned=False)
+        install = f"{_PIP} {shlex.join(own)}"
         dockerfile = f"{text}\nUSER 0\nRUN if {_CAN_RUN_ROVING}; then {install}; fi\n"
-        files = {name: _content(root, name) for name in _inputs(root, text, settings)}
-        return Recipe("the Dockerfile", dockerfile, root, files, platform)
+        inputs = {*names} & {*_inputs(root, text)} if settings.ship else {*names} - {"Dockerfile"}
+        paths = {name: os.path.join(root, name) for name in inputs}
+        files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
+        return Recipe("the Dockerfile", dockerfile, names, files, platform)
     wanted = Requirements(root)
     base = settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
     steps, files = [f"FROM {base}"], {}
     if wanted.lines:
-        files = {name: _content(root, path) for name, path in wanted.archives.items()}
+        files = {name: Path(path).read_bytes() for name, path in wanted.archives.items()}
         files["requirements.txt"] = "\n".join(wanted.lines).encode()
         files["constraints.txt"] = "\n".join(wanted.constraints).encode()
         steps += [
@@ -60,23 +71,16 @@ def for_project(root: str, settings: Settings, extras: Collection[str], platform
     return Recipe(origin, "\n".join(steps) + "\n", None, files, platform)
 
 
-def _inputs(root: str, dockerfile: str, settings: Settings) -> Iterator[str]:
-    """The files whose change calls for a new image. Code is not among them, if it is shipped."""
-    if not settings.ship:
-        names = list(Snapshot(root, settings.include, settings.ship_limit).paths)
-    else:
-        copied = re.findall(r"(?im)^\s*(?:COPY|ADD)\s(.*)", dockerfile.replace("\\\n", " "))
-        sources = [word for line in copied for word in re.findall(r'[^\s,"[\]]+', line)[:-1]]
-        names = [name for pattern in sources for name in _matches(root, pattern.lstrip("/"))]
-        names = [name for name in names if not name.endswith((".py", ".ipynb"))]
-        names += [name for pattern in _DEPENDENCY_FILES for name in _matches(root, pattern)]
-    return (name for name in names if os.path.isfile(os.path.join(root, name)))
+def _inputs(root: str, dockerfile: str) -> Iterator[str]:
+    """The files whose change calls for a new image, where code is shipped."""
+    copied = re.findall(r"(?im)^\s*(?:COPY|ADD)\s(.*)", dockerfile.replace("\\\n", " "))
+    for source in (word for line in copied for word in re.findall(r'[^\s,"[\]]+', line)[:-1]):
+        names = map(os.path.normpath, glob.glob(source.lstrip("/"), root_dir=root))
+        yield from (name for name in names if not name.endswith((".py", ".ipynb", "Dockerfile")))
+    for pattern in _DEPENDENCY_FILES:
+        yield from glob.glob(pattern, root_dir=root)
 
 
-def _matches(root: str, pattern: str) -> list[str]:
-    return glob.glob(pattern, root_dir=root)
-
-
-def _content(root: str, name: str) -> bytes:
-    with open(os.path.join(root, name), "rb") as file:
-        return file.read()
+def _fingerprint(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

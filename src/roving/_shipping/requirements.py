@@ -4,13 +4,17 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from importlib import metadata
+from typing import Any
 
-from roving._errors import UsageError
+from roving._errors import UsageError, unknown
 from roving._settings.files import parse_toml, read_text
 
 _NESTED = re.compile(r"(-r|--requirement|-c|--constraint)[ =]*(\S.*)")
 _ROVING = re.compile(r"(?:roving|.*[#&]egg=roving)(?![\w.-])\s*(?:\[([^]]*)\])?", re.IGNORECASE)
-_LOCAL = re.compile(r"(?:-e|--editable)?[ =]*(?:file:(?://)?)?([./~][^[;]*)(?:\[([^]]*)\])?")
+_LOCAL = re.compile(
+    r"(?:-e|--editable)?[ =]*(?:file:(?://)?)?([./~][^[;]*|[^:@[;\s]+\.(?:whl|zip|tar\.gz))(\[[^]]*\])?(.*)"
+)
+_LOCAL_LINKS = re.compile(r"(-f|--find-links)[ =]*(?!https?://)\S")
 # A run repeats exactly only with the same versions of these.
 _DECIDE_RESULTS = ("numpy", "gymnasium", "mujoco")
 
@@ -41,35 +45,75 @@ class Requirements:
                 path = os.path.join(os.path.dirname(source), nested[2].strip("\"'"))
                 self._read(path, self.constraints if nested[1] in ("-c", "--constraint") else into)
             elif own := _ROVING.match(line):
-                self.extras.update(_split(own[1]))
+                self.extras.update(_extras_of_roving(own[1], source))
+            elif _LOCAL_LINKS.match(line):
+                raise UsageError(
+                    f"{source} has `{line}`, a folder that an image cannot see. "
+                    "Name each wheel by its path, or write a Dockerfile."
+                )
             elif local := _LOCAL.match(line):
                 path = os.path.join(self._root, os.path.expanduser(local[1].strip()))
-                self._take_local(os.path.realpath(path), _split(local[2]), source)
+                self._take_local(os.path.realpath(path), local[2] or "", local[3], source)
             else:
                 into.append(line)
 
-    def _take_local(self, path: str, extras: list[str], source: str) -> None:
-        if os.path.isfile(path):
+    def _take_local(self, path: str, brackets: str, rest: str, source: str) -> None:
+        extras = _split(brackets)
+        if os.path.isfile(path) and os.path.basename(path).startswith("roving-"):
+            self.extras.update(extras)
+        elif os.path.isfile(path):
             self.archives[os.path.basename(path)] = path
-            self.lines.append(f"./{os.path.basename(path)}")
+            self.lines.append(f"./{os.path.basename(path)}{brackets} {rest}".strip())
         elif _project(path).get("name") == "roving":
             self.extras.update(extras)
         elif os.path.isdir(path) and path == os.path.realpath(self._root):
             self._read_project(path, extras)  # Its own code is shipped.
         else:
             raise UsageError(
-                f"{source} names the folder {path}, which an image cannot be built from. "
+                f"{source} names {path}, which an image cannot be built from. "
                 "Name a wheel of it, or write a Dockerfile."
             )
 
     def _read_project(self, folder: str, extras: list[str]) -> None:
-        project = _project(folder)
+        project, source = _project(folder), os.path.join(folder, "pyproject.toml")
+        if "dependencies" in project.get("dynamic", ()):
+            raise UsageError(
+                f"{source} leaves its dependencies to its build tool. List them there or in a "
+                "requirements.txt, or write a Dockerfile."
+            )
         optional = project.get("optional-dependencies", {})
-        wanted = [
-            *project.get("dependencies", []),
-            *(r for e in extras for r in optional.get(e, [])),
-        ]
-        self._take(wanted, os.path.join(folder, "pyproject.toml"), self.lines)
+        for listed in (project.get("dependencies", []), *(optional.get(e, []) for e in extras)):
+            if not isinstance(listed, list) or not all(isinstance(line, str) for line in listed):
+                raise UsageError(f"In {source}, dependencies must be a list of text: {listed!r}.")
+            self._take(listed, source, self.lines)
+
+
+def without_roving(text: str, name: str) -> tuple[str, set[str]]:
+    """A requirements file or a pyproject.toml less Roving, and the extras that it asked of it."""
+    if name.endswith(".toml"):
+        pattern = r"""(?<=[\[,\s])(?<!= )(["'])(?P<line>roving(?![\w.-])[^\n]*?)\1\s*(,|(?=\]))"""
+        start = text.find("dependencies")
+    else:
+        pattern, start = (
+            r"(?m)^[ \t]*(?P<line>(?:roving|.*[#&]egg=roving)(?![\w.-])(?:.*\\\n)*.*)",
+            0,
+        )
+    extras: set[str] = set()
+
+    def drop(found: re.Match[str]) -> str:
+        if found.start() < start or start < 0 or not (own := _ROVING.match(found["line"])):
+            return found[0]
+        extras.update(_extras_of_roving(own[1], name))
+        return ""
+
+    return re.sub(pattern, drop, text, flags=re.IGNORECASE), extras
+
+
+def _extras_of_roving(text: str | None, source: str) -> list[str]:
+    known = metadata.metadata("roving").get_all("Provides-Extra") or []
+    for extra in set(_split(text)) - set(known):
+        raise UsageError(f"{unknown('extra of Roving', extra, known)} (in {source})")
+    return _split(text)
 
 
 def of_roving(extras: Collection[str], pinned: bool) -> list[str]:
@@ -92,7 +136,7 @@ def _pins() -> Iterator[str]:
             continue
 
 
-def _project(folder: str) -> dict:  # type: ignore[type-arg]
+def _project(folder: str) -> dict[str, Any]:
     if not os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
         return {}
     table = parse_toml(read_text(path), path)

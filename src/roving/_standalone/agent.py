@@ -95,12 +95,26 @@ def hold() -> None:
 
 def collect(folder: str, work: str) -> None:
     """Send the run folder once the command has ended. Its keeper waits for `release`."""
-    while not os.path.isdir(work):
-        time.sleep(0.02)
-    open(os.path.join(work, "collecting"), "w").close()
+    import select
+    import threading
+
+    def pass_on_heartbeats() -> None:
+        while select.select([0], [], [], _IDLE_SECONDS)[0] and os.read(0, 64):
+            expect(work)
+        os._exit(1)
+
+    expect(work)
+    threading.Thread(target=pass_on_heartbeats, daemon=True).start()
     while not os.path.exists(os.path.join(work, "ended")):
         time.sleep(0.02)
     send(folder)
+
+
+def expect(work: str) -> None:
+    """Tell the keeper that a collector was alive just now."""
+    os.makedirs(work, 0o700, exist_ok=True)
+    with open(os.path.join(work, "collecting"), "w") as file:
+        file.write(".")
 
 
 def release(work: str) -> None:
@@ -113,8 +127,8 @@ def send(path: str) -> None:
     pack(path, sys.stdout.buffer)
 
 
-def receive(destination: str) -> None:
-    for skipped in unpack(sys.stdin.buffer, destination):
+def receive(destination: str, exactly: str) -> None:
+    for skipped in unpack(sys.stdin.buffer, destination, bool(exactly)):
         print(skipped)
 
 
@@ -147,6 +161,7 @@ def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[s
     """
     skipped = []
     root = ""
+    written: dict[str, str] = {}
     with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 20) as archive:
         for member in archive:
             top, *below = member.name.split("/")
@@ -166,19 +181,22 @@ def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[s
             elif member.isdir():
                 os.makedirs(path, exist_ok=True)
             elif member.isfile() or member.issym():
-                _write(archive, member, path)
+                _write(archive.extractfile(member) if member.isfile() else None, member, path)
+                written[member.name] = path
+            elif member.islnk() and os.path.isfile(written.get(member.linkname, "")):
+                with open(written[member.linkname], "rb") as original:
+                    _write(original, member, path)
             else:
                 skipped.append(f"{member.name!r} was left out: it is not a file or a folder.")
     return skipped
 
 
-def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+def _write(source: Any, member: tarfile.TarInfo, path: str) -> None:
     partial = os.path.join(os.path.dirname(path), f".copy.{os.urandom(4).hex()}.roving-partial")
     try:
         if member.issym():
             os.symlink(member.linkname, partial)
         else:
-            source: Any = archive.extractfile(member)
             mode = 0o600 | member.mode & 0o177
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 shutil.copyfileobj(source, file, 1 << 20)

@@ -17,6 +17,7 @@ import tarfile
 import time
 from typing import Any
 
+from roving._standalone.family import Family, reap_orphans
 from roving._standalone.journal import Journal
 from roving._standalone.starter import PARCEL_VARIABLE
 from roving._standalone.tee import Tee
@@ -26,7 +27,8 @@ GRACE_SECONDS = 45.0
 TIMED_OUT = 124
 _COME_BACK = 75
 _MIRROR_SECONDS = 30.0
-_SECONDS_FOR_A_COLLECTOR, _SECONDS_TO_COLLECT = 20.0, 600.0
+_SECONDS_FOR_LAST_MIRROR = 600.0
+_SECONDS_FOR_A_COLLECTOR = 20.0
 _TICK = 0.02
 
 
@@ -107,46 +109,57 @@ class Keeper:
         warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
         mirror_at = time.monotonic() + _MIRROR_SECONDS
         asked = timed_out = False
-        while child.poll() is None:
-            tee.relay(_TICK)
+        family = Family(child.pid)
+        while child.poll() is None or (asked and family.living()):
+            tee.relay(5 * _TICK if asked else _TICK)
             now = time.monotonic()
             if not asked and (self._signalled or now >= warn_at):
                 asked, timed_out = True, not self._signalled
                 kill_at = min(kill_at, now + GRACE_SECONDS)
                 open(self._path("stop"), "w").close()
+                family.living()
                 if not os.path.exists(self._path("listening")):
-                    child.terminate()
+                    family.send_signal(signal.SIGTERM)
             if now >= kill_at:
-                child.kill()
+                family.send_signal(signal.SIGKILL)
             if now >= mirror_at:
                 mirror_at = now + _MIRROR_SECONDS
                 self._mirror(last=False)
-            _reap_orphans(but=[child, self._mirroring])
+            reap_orphans([*filter(None, (child, self._mirroring))])
         return child.returncode, timed_out
 
     def _mirror(self, last: bool) -> None:
         if not self._orders["mirror"]:
             return
         if self._mirroring and last:
-            self._mirroring.wait()
+            _finish(self._mirroring)
         if not self._mirroring or self._mirroring.poll() is not None:
             self._mirroring = subprocess.Popen(self._orders["mirror"], env=self._environment)
         if last:
-            self._mirroring.wait()
+            _finish(self._mirroring)
 
     def _wait_for_collector(self) -> None:
         """The job's files end with it, and someone is waiting for them."""
         open(self._path("ended"), "w").close()
-        began = time.monotonic()
-        patience = _SECONDS_FOR_A_COLLECTOR if self._orders["is_awaited"] else 0
+        last_heard = time.time() if self._orders["is_awaited"] else 0.0
         while not os.path.exists(self._path("collected")):
-            has_come = os.path.exists(self._path("collecting"))
-            if time.monotonic() - began >= (_SECONDS_TO_COLLECT if has_come else patience):
+            with contextlib.suppress(FileNotFoundError):
+                last_heard = max(last_heard, os.path.getmtime(self._path("collecting")))
+            if time.time() - last_heard > _SECONDS_FOR_A_COLLECTOR:
                 return
             time.sleep(_TICK)
 
     def _path(self, message: str) -> str:
         return os.path.join(self._work, message)
+
+
+def _finish(mirroring: subprocess.Popen[bytes]) -> None:
+    try:
+        mirroring.wait(_SECONDS_FOR_LAST_MIRROR)
+    except subprocess.TimeoutExpired:
+        mirroring.kill()
+        mirroring.wait()
+        print("The mirror's store did not answer, so it is not up to date.", file=sys.stderr)
 
 
 def problem_with(program: str, search_path: str | None) -> str:
@@ -170,22 +183,6 @@ def _die_with_parent() -> Any:
 
     prctl, set_death_signal = ctypes.CDLL(None).prctl, 1
     return lambda: prctl(set_death_signal, signal.SIGKILL)
-
-
-def _reap_orphans(but: list[Any]) -> None:
-    """A container's first process inherits them."""
-    while os.getpid() == 1:
-        try:
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return
-        if not ended:
-            return
-        own = [child for child in but if child and child.pid == ended.si_pid]
-        if own:
-            own[0].poll()
-        else:
-            os.waitpid(ended.si_pid, 0)
 
 
 def _unpack(parts: list[str], work: str) -> None:

@@ -24,14 +24,16 @@ class Refusal(RovingError):
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, host: str) -> None:
+        environment = {**os.environ, **({"DOCKER_HOST": host} if host else {})}
+        self.host = environment.get("DOCKER_HOST", "")
         try:
             import docker
         except ModuleNotFoundError:
             raise MissingExtra("docker", "docker") from None
         self._errors = docker.errors
         with self.asking("answer"):
-            self.api = docker.from_env(max_pool_size=16).api
+            self.api = docker.from_env(max_pool_size=16, environment=environment).api
 
     @contextlib.contextmanager
     def asking(self, what: str) -> Iterator[None]:
@@ -43,7 +45,7 @@ class Engine:
             reason = str(error.explanation or error).rstrip(".")
             raise Refusal(f"Docker could not {what}: {reason}.", error.status_code) from None
         except (self._errors.DockerException, requests.RequestException) as error:
-            where = os.environ.get("DOCKER_HOST", "its usual socket")
+            where = self.host or "its usual socket"
             raise Refusal(
                 f"Docker does not answer at {where}: {error}. Start it, or set DOCKER_HOST."
             ) from None

@@ -40,7 +40,7 @@ class DockerBackend(Backend):
 
     @functools.cached_property
     def engine(self) -> Engine:
-        return Engine()
+        return Engine(self.settings.options.docker_host)
 
     def prepare(self, extras: Collection[str]) -> None:
         from roving._shipping import images
@@ -49,10 +49,14 @@ class DockerBackend(Backend):
         for volume in volumes:
             if volume.read_only and not os.path.exists(volume.source):
                 raise UsageError(f"Cannot mount {volume.source}: there is no such folder.")
-        if not self.settings.dry_run:
-            _ = self.engine  # A missing engine is plainer news than a failed build.
-        image = self.settings.image or images.provide(self.settings, extras, push=False)
-        self.settings = self.settings._replace(image=image, volume=tuple(map(str, volumes)))
+        options = self.settings.options
+        if not self.settings.dry_run:  # A missing engine is plainer news than a failed build.
+            options = options._replace(docker_host=self.engine.host)
+        image = self.settings.image or images.provide(
+            self.settings, extras, volumes=self.host_folders(), host=options.docker_host
+        )
+        mounts = tuple(map(str, volumes))
+        self.settings = self.settings._replace(image=image, volume=mounts, options=options)
         if self.settings.dry_run:
             return
         self.engine.ensure_image(image)

@@ -114,12 +114,14 @@ class Api:
                 self._has_answered = True
                 if response.status < 300:
                     return dict(json.loads(response.data))
-                if response.status == 409 and is_repeat and body and "kind" in body:
+                # The other kind of 409 is a race for a quota, which is worth another try.
+                exists = response.status == 409 and b'"AlreadyExists"' in response.data
+                if exists and is_repeat and body:
                     # The first try got through. A driver may make Secrets, but not read them.
                     name = body["metadata"]["name"]
                     return body if path == "secrets" else self.call("GET", f"{path}/{name}")
                 failure = _refusal(response.status, response.data)
-                if response.status != 429 and response.status < 500:
+                if exists or (response.status not in (409, 429) and response.status < 500):
                     raise failure
                 asked = response.headers.get("Retry-After", "")
                 pause = max(pause, float(asked)) if asked.isdecimal() else pause
@@ -202,6 +204,8 @@ def _refusal(status: int, body: bytes) -> Refusal:
     except (ValueError, KeyError, TypeError):
         message = body.decode(errors="replace").strip()[:500] or f"HTTP {status}"
     advice = _ADVICE.get(status, "") if "quota" not in message else ""
+    if message.startswith("namespaces ") and status == 404:
+        advice = " Check its name, or create it with --up."
     return Refusal(f"Kubernetes says: {message.rstrip('.')}.{advice}", status)
 
 

@@ -109,41 +109,57 @@ class KubernetesLauncher(Launcher):
         job = api.create(manifest)
         name: str = job["metadata"]["name"]
         try:
-            for each in belongings:
-                self._create_belonging(manifests.owned_by(each, job))
-            api.patch(f"jobs/{name}", {"spec": {"suspend": False}})
+            granted = [self._create_belonging(manifests.owned_by(each, job)) for each in belongings]
+            # Without its role, a driver could not say that a failure is its own, and final.
+            once = {} if all(granted) else {"backoffLimit": 0}
+            api.patch(f"jobs/{name}", {"spec": {"suspend": False, **once}})
         except BaseException:
             with contextlib.suppress(Refusal):
                 self.remove(name)
             raise
         return name
 
-    def _create_belonging(self, manifest: Object) -> None:
+    def _create_belonging(self, manifest: Object) -> bool:
+        """A program that starts no pods can do without a role."""
         try:
             self._backend.api.create(manifest)
         except Refusal as refusal:
             if not manifest["kind"].startswith("Role") or refusal.status not in (403, 404):
                 raise
-            if manifest["kind"] == "Role":  # A program that starts no pods can do without.
-                notice(f"The driver will not be allowed to start pods. {refusal}")
+            notice(
+                "You may not give the driver a role, so it can start no pods, and will not be "
+                "requeued. Set `service_account` to one that has the rights in "
+                "docs/kubernetes.md, or use --workers-on local."
+            )
+            return False
+        return True
 
     def look(self, job: str) -> JobStatus | None:
         if not (found := self._backend.api.get(f"jobs/{job}")):
             return None
-        conditions = found["status"].get("conditions", ())
-        failure = next((each for each in conditions if each["type"].startswith("Fail")), None)
         pods = self._pods(job)
-        status = states.of_pod(pods[-1]) if pods else JobStatus("pending")
-        if pods and _is_live(pods[-1]):
+        status = self._judge(found, pods[-1] if pods else None)
+        # The pod whose failure ended the Job is no restart.
+        is_last = status.state == "ended" and status.exit_status != 0
+        failed = found["status"].get("failed", 0) - is_last
+        return status._replace(restarts=max(0, failed, len(pods) - 1))
+
+    def _judge(self, job: Object, pod: Object | None) -> JobStatus:
+        """A pod that has ended is often deleted with its node, so the Job has the last word."""
+        conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
+        failure = conditions.get("Failed") or conditions.get("FailureTarget")
+        status = states.of_pod(pod) if pod else JobStatus("pending")
+        if conditions.keys() & {"Complete", "SuccessCriteriaMet"}:
+            return JobStatus("ended", "exited with status 0", exit_status=0, host=status.host)
+        if pod and _is_live(pod):
             return JobStatus("running", host=status.host)  # It may be saving its work.
         if failure and status.state != "ended":
-            return JobStatus("ended", f"lost its pod: {failure['message']}")
-        if status[:2] == ("pending", ""):
-            subject = pods[-1]["metadata"]["name"] if pods else job
-            return self._backend.warnings().get(subject, status) if _is_old(found) else status
-        may_restart = found["spec"]["backoffLimit"] and not (failure or found["spec"]["suspend"])
-        never_ran = status.hopeless and status.exit_status is None
-        if status.state == "ended" and status.exit_status != 0 and may_restart and not never_ran:
+            return JobStatus("ended", f"failed, and its pod is gone: {failure['message']}")
+        if status[:2] == ("pending", "") and _is_old(job):
+            return self._backend.warnings().get((pod or job)["metadata"]["name"], status)
+        may_restart = job["spec"]["backoffLimit"] and not (failure or job["spec"]["suspend"])
+        has_failed = status.state == "ended" and status.exit_status != 0 and not status.never_ran
+        if has_failed and may_restart:
             return JobStatus("pending", f"its pod {status.reason}, and another will take over")
         return status
 
@@ -157,8 +173,13 @@ class KubernetesLauncher(Launcher):
         for pod in self._pods(job):
             name, state = pod["metadata"]["name"], states.container_state(pod)
             if "terminated" in state or _is_live(pod):
-                with contextlib.suppress(ConnectionError, Refusal):
+                try:
                     yield from self._log(name, follow, cursor)
+                except ConnectionError:
+                    continue
+                except Refusal as refusal:
+                    if refusal.status in (401, 403):
+                        notice(f"The run's output cannot be shown. {refusal}")
 
     def _log(self, pod: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         seen = cursor.get(pod, b"")
@@ -234,8 +255,9 @@ class KubernetesLauncher(Launcher):
             if status.state == "ended" or waited > self._backend.settings.start_timeout:
                 raise RovingError(
                     f"Cannot reach the claim {volume.source}: the pod that was to mount it "
-                    f"{'' if status.state == 'ended' else 'is still pending: '}{status.reason}. "
-                    "It needs an image with Python (--image)."
+                    f"{'' if status.state == 'ended' else 'is still pending: '}{status.reason}."
+                    + " It needs an image with Python (--image)."
+                    * ("image" in status.reason)
                 )
             if status.reason not in ("", said):
                 inform(f"Waiting for a pod to mount {volume.source}: {(said := status.reason)}")

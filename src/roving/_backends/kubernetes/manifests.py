@@ -26,6 +26,7 @@ _LEAST_CPU = 0.1
 # Long enough for the driver to read the log of a job that failed.
 _WORKERS_TTL = 20
 _SECRET_BYTES = 1000 << 10
+_HELPER_NEEDS = Resources(memory=256)
 _HELPER_SECONDS = 12 * 3600
 
 _RULES_FOR_WORKERS = [
@@ -118,7 +119,7 @@ def helper(settings: Settings, name: str, volume: Volume) -> Object:
     }
     container = {"command": list(map(_literal, errands.command("python3", "hold")))}
     settings = settings._replace(volume=(str(volume),))
-    template = _template(settings, {ROLE: "helper", JOB: name}, Resources(0.001), container, pod)
+    template = _template(settings, {ROLE: "helper", JOB: name}, _HELPER_NEEDS, container, pod)
     return _job(
         name,
         template,
@@ -211,7 +212,8 @@ def _template(
     labels = {**labels, **{_claim_label(volume): "mounted" for volume in settings.volumes}}
     spec = {key: value for key, value in spec.items() if value not in ("", [], {})}
     ours = {"metadata": {"labels": labels}, "spec": spec}
-    return dict(overlay.merge(ours, overlay.read(options.pod_template)))
+    merged = overlay.merge(ours, overlay.read(options.pod_template))
+    return dict(overlay.merge(merged, {"metadata": {"labels": labels}}))
 
 
 def _resources(needs: Resources) -> Object:

@@ -18,7 +18,7 @@ from roving._backends.kubernetes.api import Api, Object, Refusal
 from roving._backends.kubernetes.watcher import Watcher
 from roving._backends.launcher import Launcher
 from roving._backends.options import KubernetesOptions
-from roving._errors import UsageError, unknown
+from roving._errors import UsageError, notice, unknown
 from roving._settings import Settings, Volume
 from roving._variables import RUN_ID
 
@@ -96,7 +96,9 @@ class KubernetesBackend(Backend):
                 "Pods need an image. Set `registry` to one that the cluster can pull from, and "
                 "Roving builds it; or name one with --image or ROVING_IMAGE."
             )
-        return images.provide(self.settings, {*extras, "kubernetes"}, True, self._platform())
+        return images.provide(
+            self.settings, {*extras, "kubernetes"}, push=True, platform=self._platform()
+        )
 
     def _platform(self) -> str:
         """A laptop is often ARM where its cluster is not."""
@@ -160,9 +162,17 @@ class KubernetesBackend(Backend):
             known[job] = self._warned.get(subject, known[job])
         for name in list(self._on_trial):
             if all(job in known and known[job].state != "pending" for job in self._wanted[name]):
-                self.api.patch(f"jobs/{name}", {"spec": {"activeDeadlineSeconds": None}})
-                self._on_trial.remove(name)
+                self._lift_deadline(name)
         return known
+
+    def _lift_deadline(self, name: str) -> None:
+        try:
+            self.api.patch(f"jobs/{name}", {"spec": {"activeDeadlineSeconds": None}})
+        except Refusal as refusal:
+            if refusal.status != 403:
+                raise
+            notice(f"Workers will be ended two minutes after `start_timeout`. {refusal}")
+        self._on_trial.remove(name)
 
     def warnings(self) -> dict[str, JobStatus]:
         """By the name of a pod or a Job. One request covers them all."""

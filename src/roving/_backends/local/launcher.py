@@ -31,7 +31,7 @@ class LocalLauncher(Launcher):
     refuses: ClassVar[Mapping[str, str]] = {
         **Launcher.refuses,
         **dict.fromkeys(("up", "down"), "this machine needs no readying"),
-        **dict.fromkeys(("image", "include", "ship", "registry"), _IN_PLACE),
+        **dict.fromkeys(("image", "include", "ship", "registry", "base_image"), _IN_PLACE),
     }
     python = sys.executable
     keeps_output = False
@@ -97,6 +97,7 @@ class LocalLauncher(Launcher):
                 stdout=streams.stdout,
                 stderr=streams.stderr,
                 cwd=process.cwd() if process else None,
+                env=_environment_of(process),
             )
         except OSError as error:
             raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
@@ -117,6 +118,13 @@ class LocalLauncher(Launcher):
 
     def host_path(self, volume: Volume) -> str:
         return os.path.abspath(os.path.expanduser(volume.source))
+
+
+def _environment_of(keeper: psutil.Process | None) -> dict[str, str] | None:
+    """Its command's, since a keeper that `roving run` became was not started with the run's."""
+    with contextlib.suppress(psutil.Error, IndexError):
+        return keeper.children()[0].environ() if keeper else None
+    return None
 
 
 def _job_of(pid: int) -> str:

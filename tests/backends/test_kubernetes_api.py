@@ -68,7 +68,14 @@ def test_load_and_outages_are_ridden_out_and_a_refusal_is_not(server):
 
 def test_a_creation_whose_answer_was_lost_is_not_a_conflict(server):
     job = {"kind": "Job", "metadata": {"name": "j"}}
-    server.answers += HANG_UP, (409, {}), (200, pod("made", "1")), (409, {"message": "exists"})
+    exists = 409, {"reason": "AlreadyExists", "message": "exists"}
+    server.answers += (
+        (409, {"reason": "Conflict"}),
+        HANG_UP,
+        exists,
+        (200, pod("made", "1")),
+        exists,
+    )
     assert server.api.create(job) == pod("made", "1")
     with pytest.raises(api.Refusal, match="exists"):
         server.api.create(job)

@@ -78,6 +78,8 @@ spec:
         ("--on kubernetes --image i -v a --out /elsewhere", "on no volume"),
         ("--on kubernetes --workers-on docker", "cannot start workers on docker"),
         ("--on kubernetes --option namespce=a", "Did you mean 'namespace'"),
+        ("--on kubernetes --option namespace=a/b", "must be lower-case"),
+        ("--on docker -v a:/roving", "DEST of its own"),
         ("--on docker --nodes 2", "on one machine"),
         ("--on docker -v a:relative", "absolute DEST"),
         ("--on dokcer", "Did you mean 'docker'"),

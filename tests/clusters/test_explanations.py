@@ -1,5 +1,7 @@
 """Every wait and failure comes with the engine's own reason."""
 
+import json
+
 import engines
 import pytest
 from engines import BASE_IMAGE, CONTAINERS, REGISTRY, apply, eventually, kubectl
@@ -109,6 +111,22 @@ def test_a_forbidden_verb(user):
         "run", *options, "python", "-c", "import roving; roving.Pool(1).apply(id)", status=1
     )
     assert 'powerless" cannot list resource "pods"' in done.stdout
+
+
+def test_a_user_who_may_not_make_roles_or_read_logs_is_told(user, tmp_path):
+    kubectl("create", "serviceaccount", "limited")
+    rights = "--verb=*", "--resource=jobs,pods,secrets,serviceaccounts"
+    kubectl("create", "role", "limited", *rights)
+    account = f"--serviceaccount={engines.NAMESPACE}:limited"
+    kubectl("create", "rolebinding", "limited", "--role=limited", account)
+    config = json.loads(kubectl("config", "view", "--minify", "--flatten", "--output=json"))
+    config["users"][0]["user"] = {"token": kubectl("create", "token", "limited").strip()}
+    (tmp_path / "config").write_text(json.dumps(config))
+    words = "run", "--on", "kubernetes", "--image", BASE_IMAGE, "--requeue", "2", "false"
+    said = user(*words, status=1, KUBECONFIG=str(tmp_path / "config")).stderr
+    for part in ("will not be requeued", 'resource "pods/log"', 'resource "pods/exec"'):
+        assert part in said
+    assert len(engines.objects("pods")) == 1
 
 
 def test_an_eviction(use, tasks):

@@ -94,6 +94,40 @@ def test_a_program_that_fails_by_itself_is_not_started_again(user):
     assert (len(objects("pods")), user.status("once")["exit_status"]) == (1, 9)
 
 
+def test_a_run_whose_pod_went_with_its_node_is_still_known(user, tmp_path):
+    options = "--on", "kubernetes", "--image", BASE_IMAGE, "-v", CLAIM, "--detach"
+    for name, code in (("good", 0), ("bad", 3)):
+        user("run", *options, "--name", name, "sh", "-c", f"echo {name}; exit {code}")
+    eventually(lambda: all({"succeeded", "failed"} & {*j["status"]} for j in objects("jobs")))
+    colleague = {"ROVING_HOME": str(tmp_path / "colleague")}
+    for words in (["ls"], ["status", "good"], ["clean"]):
+        user(*words, "--on", "kubernetes", **colleague)
+    assert len(objects("jobs", "roving/role=driver")) == 2
+    kubectl("delete", "pods", "--all")
+    assert [user.status(name)["exit_status"] for name in ("good", "bad")] == [0, 3]
+    assert user("logs", "-f", "good").stdout == "good\n"
+
+
+def test_watching_a_queued_run_does_not_withdraw_it(user):
+    options = "--image", BASE_IMAGE, "--cpu", "9999", "--option", "start_timeout=1", "--detach"
+    user("run", "--on", "kubernetes", "--name", "queued", *options, "true")
+    with pytest.raises(TimeoutError, match="still pending"):
+        roving.Run("queued").result(timeout=5)
+    assert "insufficient cpu" in user.status("queued")["reason"]
+
+
+def test_a_pod_does_not_wait_for_a_terminal_that_has_gone(user):
+    script = "echo begun; until [ -e /tmp/go ]; do sleep 1; done"
+    options = "--on", "kubernetes", "--image", BASE_IMAGE, "--name", "left"
+    terminal = user.start("run", *options, "sh", "-c", script)
+    assert terminal.stdout.readline() == "begun\n"
+    user("exec", "left", "--", "sh", "-c", "until [ -e ../collecting ]; do sleep 1; done")
+    terminal.send_signal(signal.SIGINT)
+    assert "left goes on" in terminal.communicate()[1]
+    user("exec", "left", "--", "touch", "/tmp/go")
+    eventually(lambda: user.status("left")["state"] == "finished")
+
+
 def test_cp_goes_both_ways_and_an_interrupted_one_leaves_no_half_file(user):
     for name in ("tree/a b/$(X).txt", "tree/日本語", "tree/empty"):
         user.write(name, name * (name != "tree/empty"))
@@ -124,7 +158,7 @@ def test_code_too_large_for_secrets_goes_by_the_volume(user):
 def test_requests_placement_and_the_overlay_reach_the_pods(use, tasks, tmp_path):
     node = objects("nodes", "kubernetes.io/hostname")[-1]["metadata"]["labels"]
     (tmp_path / "pod.yaml").write_text(
-        "metadata: {labels: {team: a}}\nspec:\n  containers:\n  - env: [{name: FROM, value: overlay}]\n"
+        "metadata: {labels: {team: a}}\nspec: {containers: [env: [{name: FROM, value: overlay}]]}"
     )
     kubectl("create", "serviceaccount", "special")
     use(

@@ -175,6 +175,10 @@ def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, 
     user.working("lasting", 2)
     elsewhere = {"ROVING_HOME": str(tmp_path / "other")}
     assert "lasting" in user("ls", "--on", backend, **elsewhere).stdout
+    assert (
+        "is still running"
+        in user("run", "--on", backend, "--name", "lasting", "true", status=2).stderr
+    )
     user("stop", "lasting", "--on", backend, **elsewhere)
     assert (user.folder / "runs/lasting/saved").read_text() == "in time"
 
@@ -183,7 +187,7 @@ def test_two_runs_of_one_name_keep_their_own_results(user):
     options = "--on", "docker", "--image", BASE_IMAGE, "--detach", "--name", "same"
     for word in ("first", "second"):
         user("run", *options, "sh", "-c", f"echo {word} > $ROVING_RUN_DIR/word")
-    eventually(lambda: "running" not in user("ls").stdout)
+        eventually(lambda: "running" not in user("ls").stdout)
     user("clean")
     assert {p.read_text() for p in user.folder.glob("runs/same*/word")} == {"first\n", "second\n"}
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 
 def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Resources) -> Launch:
-    # Its own workers stay in its job, which has no right to start others.
-    passed = {"ROVING_BACKEND": "local", "ROVING_SUPERVISED": "false"}
+    """It is given no settings, so its own workers stay in its job."""
+    passed = arithmetic_variables()
     if swap := os.environ.get(SWAP):
         passed[SWAP] = swap
     folder = os.environ.get(RUN_DIR, "")
@@ -32,7 +32,7 @@ def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Reso
     return launch._replace(
         executable=None,
         folder=parcel.locate(launch.folder) or "",
-        environment=arithmetic_variables() | passed | launch.environment,
+        environment=passed | launch.environment,
         threads=launch.threads if needs.cpu else 1,
         search_path=[*filter(None, map(parcel.locate, search_path)), "lib"],
         gpus=needs.gpu or 0,

@@ -1,4 +1,4 @@
-"""How a run ended, from what its engine and its folder say. Either may be silent, or out of date."""
+"""How a run ended, from what its engine and its folder say. Either may be silent or stale."""
 
 from roving._backends.base import JobStatus
 from roving._runs.index import Ending

@@ -43,7 +43,9 @@ class Volume(NamedTuple):
 
 def _volumes(given: Iterable[str]) -> list[str]:
     volumes = [Volume.parse(str(text)) for text in given]
-    if len({volume.destination for volume in volumes}) < len(volumes):
+    # Roving's own files are at the last two.
+    destinations = [*(volume.destination for volume in volumes), "/roving", "/tmp/roving"]
+    if len(set(destinations)) < len(destinations):
         raise UsageError(given)
     return list(map(str, volumes))
 

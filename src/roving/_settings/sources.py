@@ -45,6 +45,8 @@ def load(
     types = _types(*option_types(backend).values(), option_types(backend).get(backend))
     values = _parse(older_file, types, "the older settings file") | _parse(table, types, path)
     for name, keys in targets.items():
+        if PARCEL in os.environ and name != chosen:
+            continue  # Its submitter has checked them.
         own = option_types(theirs := str(keys.get("backend", name))).get(theirs)
         if own or "backend" not in keys:
             parsed = _parse(keys, _types(own), f"{path}, target {name}")

@@ -128,6 +128,18 @@ def test_a_pod_does_not_wait_for_a_terminal_that_has_gone(user):
     eventually(lambda: user.status("left")["state"] == "finished")
 
 
+def test_a_driver_can_still_log_in_as_it_exits(user):
+    program = """if 1:
+        import roving
+        pool = roving.Pool(1)
+        pool.wait_until_workers_up()
+        pool._team.backend.api._pool.clear()  # Its connections have timed out.
+    """
+    chosen = {"ROVING_BACKEND": "kubernetes", "ROVING_IMAGE": BASE_IMAGE}
+    assert "Waiting" not in user(python=("-c", program), **chosen).stderr
+    assert objects("jobs") == []
+
+
 def test_cp_goes_both_ways_and_an_interrupted_one_leaves_no_half_file(user):
     for name in ("tree/a b/$(X).txt", "tree/日本語", "tree/empty"):
         user.write(name, name * (name != "tree/empty"))

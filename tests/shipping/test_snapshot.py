@@ -96,4 +96,6 @@ def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, mo
     assert os.readlink(job / "code/inside") == "real.txt"
     assert os.access(job / "code/go.sh", os.X_OK)
     program = "import roving._driver.supervisor, roving._bootstrap, cloudpickle"
-    subprocess.run([sys.executable, "-S", "-c", program], cwd=job / "lib", check=True)
+    subprocess.run(
+        [sys.executable, "-S", "-c", program], env={"PYTHONPATH": str(job / "lib")}, check=True
+    )

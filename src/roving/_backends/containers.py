@@ -30,7 +30,7 @@ exec "$@"
 """
 _ENTER_PROJECT = f"""\
 for parcel in {WORK} {WORK}-*; do
-  [ -d "$parcel/lib" ] || continue
+  [ -f "$parcel/lib" ] || continue
   export PYTHONPATH="$parcel/lib${{PYTHONPATH:+:$PYTHONPATH}}"
   export PATH="$parcel/bin:$PATH"
   cd "$parcel/code" 2>/dev/null

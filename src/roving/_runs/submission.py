@@ -28,7 +28,8 @@ from roving._runs.record import Record
 from roving._runs.run import Run
 from roving._settings import Settings
 from roving._settings.sources import as_variables
-from roving._shipping.parcel import ROVING, Parcel
+from roving._shipping.library import ROVING
+from roving._shipping.parcel import Parcel
 
 _OF_THE_DRIVER = Settings._fields[Settings._fields.index("workers_on") :]
 _SOURCE = "the launch options"
@@ -299,7 +300,10 @@ class Submission:
     def _orders(self, command: list[str], parcel: Parcel | None) -> dict[str, Any]:
         settings, paths = self.settings, {"PYTHONPATH": self.search_path}
         if parcel:
-            inside = [f"{WORK}/lib/roving{path.removeprefix(ROVING)}" for path in self.search_path]
+            inside = [
+                f"{WORK}/lib/roving{os.path.realpath(path)[len(ROVING) :]}"
+                for path in self.search_path
+            ]
             # A project that keeps its packages in src/ is installed here, but not in its image.
             sources = [f"{WORK}/code/src"] if parcel.root and os.path.isdir("src") else []
             is_package = os.path.exists("pyproject.toml") or os.path.exists("setup.py")

@@ -1,25 +1,23 @@
 """One archive of all the code that a job needs beyond its image.
 
-`lib/` is the running copy of Roving with its cloudpickle, since both ends of a pickle must agree;
-`bin/` is its command; and `code/` is the snapshot of the working folder.
+`lib` is the running copy of Roving, `bin/` holds its command, and `code/` is the snapshot of the
+working folder.
 """
 
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import io
 import os
-import sys
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from roving._errors import UsageError, inform
 from roving._settings import Settings
+from roving._shipping.library import ROVING, as_zip
 from roving._shipping.snapshot import Snapshot
 from roving._variables import PARCEL
 
-ROVING = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 _COMMAND = b'#!/bin/sh\nexec python3 -m roving "$@"\n'
 
 
@@ -65,8 +63,7 @@ def _archive(snapshot: Snapshot | None, files: Mapping[str, bytes]) -> bytes:
     with tarfile.open(
         fileobj=data, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT
     ) as archive:
-        for name, path in _library():
-            _add(archive, f"lib/{name}", path)
+        _add_bytes(archive, "lib", as_zip())
         _add_bytes(archive, "bin/roving", _COMMAND, 0o755)
         for name, content in files.items():
             _add_bytes(archive, name, content)
@@ -79,19 +76,6 @@ def _archive(snapshot: Snapshot | None, files: Mapping[str, bytes]) -> bytes:
                 link.type, link.linkname = tarfile.SYMTYPE, target
                 archive.addfile(link)
     return data.getvalue()
-
-
-def _library() -> Iterator[tuple[str, str]]:
-    """With its bytecode, which saves each job a second of compiling."""
-    cloudpickle = importlib.util.find_spec("cloudpickle")
-    assert cloudpickle
-    assert cloudpickle.origin
-    for package in (ROVING, os.path.dirname(cloudpickle.origin)):
-        for folder, _, names in os.walk(package):
-            for name in names:
-                if not name.endswith(".pyc") or f".{sys.implementation.cache_tag}.pyc" in name:
-                    path = os.path.join(folder, name)
-                    yield os.path.relpath(path, os.path.dirname(package)), path
 
 
 def _add(archive: tarfile.TarFile, name: str, path: str) -> None:

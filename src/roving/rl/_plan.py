@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
 
 import msgspec
@@ -83,8 +83,8 @@ class Plan:
 
     def record(self) -> Record:
         code = hashlib.sha256(self.environment.source_code.encode())
-        for path in sorted(Path(__file__).parent.glob("*.py")):
-            code.update(path.read_bytes())
+        for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
+            code.update(file.read_bytes() if file.name.endswith(".py") else b"")
         packages = {"python": platform.python_version(), "roving": roving.__version__}
         for package in ("gymnasium", "mujoco", "numpy"):
             with suppress(metadata.PackageNotFoundError):

@@ -27,7 +27,7 @@ def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[st
     read = f"import sys; exec(sys.stdin.buffer.read({len(spec.program)}))"
     config["HostConfig"] |= {"AutoRemove": True, "Init": True, "LogConfig": {"Type": "none"}}
     return config | {
-        "Entrypoint": ["python3", "-I", "-c", read],
+        "Entrypoint": ["python3", "-IS", "-c", read],
         "Labels": {ROLE: "workers", OWNER: owner},
         "OpenStdin": True,
         "StdinOnce": True,

@@ -4,6 +4,7 @@ The official client brings the kubeconfig, the logins and the connections. Objec
 dictionaries: its generated classes take seconds to import, and change with each release.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlencode
 
+from roving import _stdlib
 from roving._backends.options import KubernetesOptions
 from roving._errors import MissingExtra, RovingError, UsageError, inform, unknown
 
@@ -21,6 +23,7 @@ Object = dict[str, Any]
 SECONDS_OF_OUTAGE = 300.0
 # A server that has never answered is more likely a wrong address than an outage.
 SECONDS_OF_FIRST_CONTACT = 10.0
+_AFTER_JOBS_ARE_STOPPED = -20
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 _GROUPS = {
     "jobs": "apis/batch/v1",
@@ -78,6 +81,9 @@ class Api:
         if self.context not in contexts:
             raise unknown("context", context, contexts)
         config.load_kube_config(path, self.context, self._configuration)
+        # The client would delete its copies of the keys at exit, before our jobs have been stopped.
+        atexit.unregister(tidy_up := config.kube_config._cleanup_temp_files)
+        _stdlib.finalize(None, tidy_up, _AFTER_JOBS_ARE_STOPPED)
         return str(contexts[self.context].get("namespace") or "default")
 
     def get(self, path: str, **query: Any) -> Object | None:

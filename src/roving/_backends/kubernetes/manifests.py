@@ -43,7 +43,7 @@ def workers(
 ) -> Object:
     labels = {**labels, ROLE: "workers", JOB: name}
     container = {
-        "command": ["python3", "-I", f"{containers.INBOX}/start.py"],
+        "command": ["python3", "-IS", f"{containers.INBOX}/start.py"],
         "env": [_field(INDEX_VARIABLE, f"metadata.annotations['{INDEX}']")],
     }
     spread = {

@@ -1,0 +1,41 @@
+"""The running copy of Roving as one zip, with its cloudpickle: both ends of a pickle must agree.
+
+A job imports from it in place. Unpacking and compiling it would double the job's start-up.
+"""
+
+import functools
+import importlib.util
+import io
+import marshal
+import os
+import zipfile
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+from roving._interpreter import HOME
+
+ROVING = os.path.realpath(os.path.join(HOME, "roving"))
+# Flags for "do not compare with the source", and a hash that is therefore never read.
+_BYTECODE_HEADER = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+
+
+@functools.cache
+def as_zip() -> bytes:
+    if os.path.isfile(HOME):  # This copy was itself shipped.
+        return Path(HOME).read_bytes()
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, path in _sources():
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
+            code = SourceFileLoader(name, str(path)).get_code(name)
+            archive.writestr(zipfile.ZipInfo(f"{name}c"), _BYTECODE_HEADER + marshal.dumps(code))
+    return data.getvalue()
+
+
+def _sources() -> Iterator[tuple[str, Path]]:
+    import cloudpickle
+
+    for package in (Path(ROVING), Path(cloudpickle.__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            yield path.relative_to(package.parent).as_posix(), path

@@ -1,6 +1,7 @@
 """What the standard library's pool does not have."""
 
 import gc
+import importlib
 import os
 import time
 
@@ -63,7 +64,8 @@ def test_a_dropped_share_is_freed_in_the_workers():
 
 
 def test_a_task_past_its_timeout_ends_and_the_others_go_on():
-    with roving.Pool(2, timeout=1) as pool:
+    # Importing this module would count against a worker's first task.
+    with roving.Pool(2, importlib.import_module, (__name__,), timeout=1) as pool:
         results = pool.imap(lambda x: block() if x == 3 else x, range(6))
         assert [next(results) for _ in range(3)] == [0, 1, 2]
         with pytest.raises(TaskTimeout, match=r"<lambda>\(3\) ran past its timeout of 1 s"):

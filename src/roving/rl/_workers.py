@@ -4,6 +4,7 @@ import atexit
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple, Self
 
@@ -57,12 +58,18 @@ class Workers:
     ) -> None:
         self.rules = rules
         self._check_stop = check_stop
-        try:
+        with self._sending_setup():
             self._pool = roving.Pool(count, _start_worker, (setup,))
+
+    @contextmanager
+    def _sending_setup(self) -> Iterator[None]:
+        try:
+            yield
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
-                f"The function that makes {rules.environment} cannot be sent to workers: {error}. "
-                "Create such objects inside the function, so that each worker has its own."
+                f"The function that makes {self.rules.environment} cannot be sent to workers: "
+                f"{error}. Create such objects inside the function, so that each worker has its "
+                "own."
             ) from error
 
     @property
@@ -85,7 +92,9 @@ class Workers:
             self._pool.terminate()
 
     def probe(self) -> Repeats:
-        repeats: Repeats = self._wait(self._pool.apply_async(_probe, (self.rules,)))
+        with self._sending_setup():  # A remote pool starts its workers at its first task.
+            pending = self._pool.apply_async(_probe, (self.rules,))
+        repeats: Repeats = self._wait(pending)
         return repeats
 
     def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:

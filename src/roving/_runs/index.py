@@ -37,6 +37,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """Whether `local` has all that there is."""
     is_foreign: bool = False
     """Whether it was found on an engine. Only `stop` may then remove its job."""
+    was_asked_to_stop: bool = False
+    """To whoever else is watching, its end would look like a failure."""
     ending: Ending | None = None
 
     @property

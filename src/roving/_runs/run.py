@@ -118,6 +118,7 @@ class Run:
             if self._collector:  # The keeper waits only for a collector that has come.
                 with contextlib.suppress(RovingError):
                     errands.answer(self._launcher, self._entry.job, "expect", WORK)
+        self._update(was_asked_to_stop=True)
         self._launcher.stop(self._entry.job)
         self._update(ending=Ending("stopped"))
         self._conclude()
@@ -185,7 +186,10 @@ class Run:
         return Status(self.name, entry.target, *facts, folder, [])
 
     def _learn_ending(self, status: JobStatus | None, thorough: bool) -> Ending:
+        self._refresh()
         entry, record = self._entry, None
+        if entry.was_asked_to_stop:
+            return Ending("stopped")
         needs_record = not status or (status.exit_status is None and not status.never_ran)
         if entry.is_local or (thorough and entry.volume and needs_record):
             with outputs.reading(entry, self._launcher, "run.json") as path:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from roving._backends.base import JobStatus
+from roving._backends.errands import write_all
 from roving._driver import loop, reporting
 from roving._driver.children import Ending
 from roving._driver.link import Link, Message
@@ -152,5 +152,4 @@ class Job:
 
 def _print(fd: int, data: bytes) -> None:
     with contextlib.suppress(OSError):
-        while data:
-            data = data[os.write(fd, data) :]
+        write_all(fd, data)

@@ -78,10 +78,10 @@ class Submission:
     ) -> None:
         """A run that `resumes` has the same name each time, and is started again if it is lost."""
         self._given = {**_init.arguments, **options, **({"backend": on} if on else {})}
-        settings, self._targets = _init.load(self._given, _SOURCE)
+        settings, targets = _init.load(self._given, _SOURCE)
         self._target = settings.target
         self._id = os.urandom(4).hex()
-        self.backend = _backends.create(settings, self._targets)
+        self.backend = _backends.create(settings, targets)
         self.launcher = self.backend.launcher()
         self._workers = self.backend
         if settings.workers_on:
@@ -158,7 +158,7 @@ class Submission:
                 reason = self.launcher.refuses[key]
                 raise UsageError(f"{key} cannot be set on {self._target}: {reason}.")
         own = [*Settings._fields, *self.backend.Options._fields, *workers.Options._fields]
-        for key in _init.translate(options).keys() - {*own, "option"}:
+        for key in _init.translate(options).keys() - set(own):
             raise UsageError(f"{key} is another backend's setting, and not one of {self._target}.")
         if self.backend.isolated and workers.isolated:
             places = {(b.settings.backend, *_cluster(b.settings)) for b in (self.backend, workers)}

@@ -59,6 +59,10 @@ def _load(orders: Endpoint) -> BaseProcess:
         main_script = abroad.complete_start(preparation["parcel_path"], main_script)
     with _stdlib.bootstrapping():
         spawn.prepare(preparation)
+        if not here.shares_host_with(orders.address):
+            from roving._driver import versions
+
+            versions.tell(orders.address)
         main_globals = script.install(main_script)
         by_value.start_worker(depth, main_globals)
         process, inherited = pickling.unpack(body)

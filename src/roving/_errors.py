@@ -15,6 +15,10 @@ class UsageError(RovingError, ValueError):
     """A wrong call, setting or file. The command line ends with status 2."""
 
 
+class Unreachable(RovingError):
+    """An engine or a host does not answer just now. Its jobs may well be going on."""
+
+
 class WorkerLost(RovingError):
     """A worker died: a task ran out of retries, or something was left waiting for it."""
 

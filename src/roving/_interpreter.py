@@ -10,6 +10,6 @@ import sys; sys.path.insert(0, sys.argv[1]); import roving; del sys.path[0]; \
 from {module} import main; main(*sys.argv[2:])"""
 
 
-def python_command(python: str, flags: list[str], module: str) -> list[str]:
+def python_command(python: str, flags: list[str], module: str, home: str = HOME) -> list[str]:
     """Calls `main` of one of Roving's modules with the arguments that follow."""
-    return [python, *flags, "-P", "-c", _ENTRY.format(module=module), HOME]
+    return [python, *flags, "-P", "-c", _ENTRY.format(module=module), home]

@@ -36,6 +36,11 @@ class Resources(NamedTuple):
         given = other._replace(cpu=other.cpu or 1)
         return any((own or 0) > (theirs or 0) for own, theirs in zip(self, given, strict=True))
 
+    def fits_in(self, machine: "Resources") -> int:
+        """How many times. What the machine does not state is no limit, but for its CPUs."""
+        pairs = zip(self._replace(cpu=self.cpu or 1), machine, strict=True)
+        return min(int(has / own) for own, has in pairs if own and has is not None)
+
 
 def parse(cpu: float | None, gpu: int | None, memory: float | str | None) -> Resources:
     if cpu is not None and not (isinstance(cpu, int | float) and 0 < cpu < math.inf):

@@ -31,8 +31,8 @@ def install() -> None:
     import roving
 
     project, packages = json.loads(os.environ[SWAP])
-    if PARCEL in os.environ:
-        project = os.path.join(os.environ[PARCEL], "code")
+    if PARCEL in os.environ and os.path.isdir(code := os.path.join(os.environ[PARCEL], "code")):
+        project = code
     real_import = builtins.__import__
 
     def swapping_import(

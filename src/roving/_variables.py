@@ -1,14 +1,23 @@
 """The variables by which a run's processes find each other. They are not settings."""
 
+import os
+
 RUN_DIR = "ROVING_RUN_DIR"
 RUN_ID = "ROVING_RUN_ID"
 """Names one submission, however often its driver is started again."""
 CONTROL = "ROVING_CONTROL"
 """The name of the driver's control socket."""
 SWAP = "ROVING_SWAP"
+POINT = "ROVING_POINT"
+"""In a sweep: this run's parameters, as JSON."""
 
 # The standalone programs set these, and cannot import this module.
 PARCEL = "ROVING_PARCEL"
 WORK_DIR = "ROVING_WORK_DIR"
 START = "ROVING_START"
 """Counts the starts of a run's command."""
+
+
+def home() -> str:
+    """Where Roving keeps what belongs to no one project."""
+    return os.path.expanduser(os.environ.get("ROVING_HOME") or "~/.roving")

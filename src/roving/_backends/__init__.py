@@ -6,18 +6,25 @@ import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from roving._backends import options
 from roving._backends.base import Backend
-from roving._backends.options import DockerOptions, KubernetesOptions, NoOptions
 from roving._errors import unknown
 
 if TYPE_CHECKING:
     from roving._settings import Settings
 
 ENTRY_POINTS = "roving.backends"
-WITH_CLAIMS = "kubernetes"
-"""Where `roving cp` looks for a claim, if nothing else says."""
+WITH_FILES = "kubernetes", "ssh", "ray"
+"""Where `roving cp` has work to do. It takes the first, if nothing else says."""
 
-_BUILT_IN = {"local": NoOptions, "docker": DockerOptions, "kubernetes": KubernetesOptions}
+_BUILT_IN = {
+    "local": options.NoOptions,
+    "docker": options.DockerOptions,
+    "kubernetes": options.KubernetesOptions,
+    "slurm": options.SlurmOptions,
+    "ssh": options.SshOptions,
+    "ray": options.RayOptions,
+}
 
 
 def create(settings: Settings, targets: Iterable[str] = ()) -> Backend:

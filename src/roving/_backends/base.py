@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from roving._resources import Resources
     from roving._settings import Settings
 
+EVERY_ADDRESS = "0.0.0.0"
+_SECONDS_AVOIDED = 300.0
+
 
 class JobSpec(NamedTuple):
     """A set of like jobs. Each finds its own number, from 0, in `starter.INDEX_VARIABLE`."""
@@ -23,6 +27,8 @@ class JobSpec(NamedTuple):
     program: bytes
     """Python source. It holds a key, so it must reach no command line, log or shared file."""
     resources: Resources
+    workers: int = 1
+    """In each job. Where an engine needs a number of CPUs and none is asked for, it is this."""
 
 
 class JobStatus(NamedTuple):
@@ -51,10 +57,20 @@ class Backend(abc.ABC):
     isolated = False
     """Whether jobs see neither the driver's files nor its environment, so that code is shipped."""
 
+    is_here = False
+    """Whether jobs are plain processes of this machine."""
+
+    start_timeout = 600.0
+    """Unless the setting is given."""
+
     seconds_between_looks = 1.0
+    most_seconds_between_looks = 0.0
+    """Where a look costs the engine something, the pause grows to this while nothing happens."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        patience = settings.start_timeout or self.start_timeout
+        self.settings = settings._replace(start_timeout=patience)
+        self._silent_since: dict[str, float] = {}
 
     def prepare(self, extras: Collection[str]) -> None:  # noqa: B027
         """Check the settings, and settle what they leave open, such as the image.
@@ -68,7 +84,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def listen_address(self) -> str | None:
-        """Where jobs can call the driver. If None they cannot, and it calls them with `relay`."""
+        """Where jobs can call the driver. If None they cannot, and need `stream` or `relay`."""
 
     @abc.abstractmethod
     def submit(self, spec: JobSpec, count: int) -> list[str]:
@@ -90,6 +106,10 @@ class Backend(abc.ABC):
     def launcher(self) -> Launcher:
         """What runs drivers on this engine."""
 
+    def stream(self, job_id: str) -> socket.socket | None:
+        """Hand over the stream that a running job was started with, if it has one."""
+        return None
+
     def relay(self, job_id: str, port: int, stream: socket.socket) -> None:
         """Join `stream` to a port on a running job's loopback, until either end closes.
 
@@ -103,3 +123,19 @@ class Backend(abc.ABC):
         Called from any thread, and must not block.
         """
         return {}, lambda: None
+
+    def suspect(self, host: str) -> None:
+        """It has fallen silent, which an engine can take minutes to notice."""
+        self._silent_since[host] = time.monotonic()
+
+    def hosts_to_avoid(self) -> set[str]:
+        recently = time.monotonic() - _SECONDS_AVOIDED
+        return {host for host, since in self._silent_since.items() if since > recently}
+
+    def remedy_for_packages(self) -> str:
+        """How a user changes the packages that jobs have."""
+        return "Name it in requirements.txt or pyproject.toml, or add it to the image."
+
+    def unlike_hosts(self) -> int:
+        """How many jobs it takes to see each kind of place where one can run."""
+        return 1

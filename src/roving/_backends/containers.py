@@ -1,20 +1,15 @@
 """What Docker and Kubernetes have in common: the inside of a container."""
 
-import io
 import json
 import os
 import shlex
-import zipfile
-from importlib import resources
 from typing import Any
 
-from roving._backends.launcher import DriverSpec
+from roving._backends import errands
+from roving._backends.launcher import WORK, DriverSpec
 
 INBOX = "/roving"
 """What a driver's job is sent."""
-WORK = "/tmp/roving"
-"""Where that is unpacked."""
-HIDDEN = "(hidden)"
 
 # Kubernetes holds a megabyte in a Secret.
 _PART_BYTES = 960 << 10
@@ -56,7 +51,7 @@ def inbox(spec: DriverSpec, parcel_path: str = "", **orders: Any) -> dict[str, b
     parts = {f"parcel-{n:04d}": spec.parcel[at : at + _PART_BYTES] for n, at in enumerate(starts)}
     paths = [parcel_path] if parcel_path else [f"{INBOX}/{name}" for name in parts]
     text = json.dumps({**spec.orders, "work": WORK, "parcel": paths, **orders})
-    return {"keeper.zip": _keeper(), "orders.json": text.encode(), **parts}
+    return {"keeper.zip": errands.keeper(), "orders.json": text.encode(), **parts}
 
 
 def as_exports(variables: dict[str, str]) -> bytes:
@@ -74,15 +69,3 @@ def user_and_group(setting: str) -> tuple[int, int]:
 def identity(user: int) -> dict[str, str]:
     """An image has no account for the user, and libraries look for a name and a home."""
     return {"HOME": "/tmp", "USER": "roving"} if user else {}
-
-
-def _keeper() -> bytes:
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        archive.writestr("roving/__init__.py", "")
-        for file in resources.files("roving._standalone").iterdir():
-            if file.name.endswith(".py"):
-                archive.writestr(f"roving/_standalone/{file.name}", file.read_bytes())
-        main = "import sys\nfrom roving._standalone.keeper import main\nmain(sys.argv[1])\n"
-        archive.writestr("__main__.py", main)
-    return data.getvalue()

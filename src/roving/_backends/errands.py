@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import io
 import os
 import tempfile
 import threading
+import zipfile
 from collections.abc import Callable, Iterator
 from importlib import resources
 from typing import IO
@@ -17,6 +19,19 @@ from roving._standalone import agent
 @functools.cache
 def source_of(program: str) -> str:
     return resources.files("roving._standalone").joinpath(f"{program}.py").read_text()
+
+
+@functools.cache
+def keeper() -> bytes:
+    """An archive that Python runs, given the path of its orders."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr("roving/__init__.py", "")
+        for part in ("__init__", "family", "inventory", "journal", "keeper", "starter", "tee"):
+            archive.writestr(f"roving/_standalone/{part}.py", source_of(part))
+        main = "import sys\nfrom roving._standalone.keeper import main\nmain(*sys.argv[1:])\n"
+        archive.writestr("__main__.py", main)
+    return data.getvalue()
 
 
 def command(python: str, *arguments: object) -> list[str]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from roving._backends.base import JobStatus
 from roving._errors import UsageError
 from roving._resources import Resources
 from roving._settings import Settings, Volume
+
+WORK = "/tmp/roving"
+"""In a container, the keeper's folder."""
+HIDDEN = "(hidden)"
 
 
 class DriverSpec(NamedTuple):
@@ -20,7 +24,7 @@ class DriverSpec(NamedTuple):
     command: list[str]
     """Empty for the image's own, which runs with no keeper."""
     orders: dict[str, Any]
-    """For the keeper. The launcher adds where things are: `work` and `parcel`."""
+    """For the keeper. The launcher adds where things are, and what its engine needs."""
     parcel: bytes
     files: dict[str, bytes]
     """For the keeper's work folder, where there is no parcel to hold them."""
@@ -31,6 +35,15 @@ class DriverSpec(NamedTuple):
     """Those of its workers, if they are jobs on the same engine."""
     note: str
     """Kept with the job, so that the run can be found from another machine."""
+    slot: int | None = None
+    """In a sweep, a number that no other live run has. It stands for a share of the machines."""
+
+
+class WorkersJob(NamedTuple):
+    name: str
+    host: str
+    id: str
+    """The engine's."""
 
 
 class Streams(NamedTuple):
@@ -50,6 +63,20 @@ class Launcher(abc.ABC):
 
     python = "python3"
 
+    shares_files = False
+    """Whether a driver's job sees this machine's files, and so writes its run folder in place."""
+
+    mounts = True
+    """Whether volumes are mounted. If not, a volume is a folder that the hosts have anyway."""
+
+    queues = False
+    """Whether `launch_all` has the engine hold runs back, so that no one need stay to do it."""
+
+    has_terminals = True
+
+    leaves_things = False
+    """Whether `up` leaves things that only `down` removes."""
+
     keeps_files = True
     """Whether a job's own files can still be read after it has ended."""
 
@@ -65,8 +92,28 @@ class Launcher(abc.ABC):
         """The nearest name for a run that the engine takes."""
         return name
 
+    def own_folder(self, name: str, run_id: str) -> str:
+        """Unless it `shares_files`: the run folder of a job that has no volume."""
+        return f"{WORK}/runs/{name}"
+
+    def for_drivers(self, workers: Settings) -> Settings:
+        """The settings of workers on this engine, as a driver that it runs needs them."""
+        return workers
+
+    def places(self, needs: Resources) -> int:
+        """How many drivers that each need this much should run at once."""
+        return 32
+
+    def check(self) -> None:
+        """Raise with the reason if it is plain that no driver could be launched."""
+        self.notes()
+
     def up(self) -> None:  # noqa: B027
         """Ready the target."""
+
+    def down(self) -> list[str]:
+        """Undo that, and name what was removed."""
+        return self.sweep()
 
     @abc.abstractmethod
     def render(self, spec: DriverSpec) -> str:
@@ -74,6 +121,13 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, spec: DriverSpec) -> str: ...
+
+    def launch_all(self, specs: Sequence[DriverSpec], at_once: int) -> list[str]:
+        """If it `queues`. They differ only in names, commands and variables. All go, or none."""
+        raise NotImplementedError
+
+    def render_all(self, specs: Sequence[DriverSpec], at_once: int) -> str:
+        return "\n\n".join(map(self.render, specs))
 
     @abc.abstractmethod
     def look(self, job: str) -> JobStatus | None:
@@ -87,7 +141,9 @@ class Launcher(abc.ABC):
         """
 
     @abc.abstractmethod
-    def execute(self, job: str, command: list[str], streams: Streams, worker_job: str = "") -> int:
+    def execute(
+        self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
+    ) -> int:
         """Run a command in the driver's job, or in one of its workers', and return its status."""
 
     @abc.abstractmethod
@@ -96,14 +152,18 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def remove(self, job: str) -> None:
-        """Make the engine forget a job that has ended, or will never start."""
+        """Free all that is held for a job that has ended, or will never start."""
+
+    def erase(self, job: str) -> None:
+        """The same, and take it out of the engine's history too."""
+        self.remove(job)
 
     def this_process(self) -> str:
-        """If its backend is not isolated: the caller, as a job."""
+        """If its backend `is_here`: the caller, as a job."""
         raise NotImplementedError
 
     def run_here(self, spec: DriverSpec) -> int:
-        """If its backend is not isolated: be the keeper, so that the command has this terminal."""
+        """If its backend `is_here`: be the keeper, so that the command has this terminal."""
         raise NotImplementedError
 
     def notes(self) -> dict[str, str]:

@@ -11,7 +11,8 @@ from typing import Annotated, NoReturn
 
 from roving._errors import RovingError, Stopped, UsageError
 
-_NAMES = "train eval run ls status logs exec scale stop fetch clean cp invite worker"
+_NAMES = """train eval run sweep ls status logs exec scale stop fetch clean cp invite worker
+up down doctor"""
 _VERBS = {verb: verb for verb in _NAMES.split()} | {"eval": "evaluate", "exec": "execute"}
 
 
@@ -52,7 +53,7 @@ def _dispatch() -> None:
             verb,
             no_args_is_help=verb in ("train", "eval"),
             # Options after a command's first word are that command's own.
-            context_settings={"allow_interspersed_args": verb != "run"},
+            context_settings={"allow_interspersed_args": verb not in ("run", "sweep")},
         )(getattr(importlib.import_module(f"{__name__}.{verb}"), function))
 
     @app.callback()

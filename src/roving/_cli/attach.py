@@ -50,6 +50,9 @@ def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) 
 
 
 def _explain_missing(module: str, run: "Run") -> str:
+    from roving._runs.lookup import backend_of
     from roving._shipping.missing import explain
 
-    return explain(module, "This machine", run._entry.settings.get("image", ""), os.getcwd())
+    backend = backend_of(run._entry)
+    remedy = backend.remedy_for_packages()
+    return explain(module, "This machine", backend.settings.image, os.getcwd(), remedy)

@@ -15,7 +15,7 @@ def cp(
         str | None, Option(metavar="I", help="For the pod that mounts the claim. It needs Python.")
     ] = None,
 ) -> None:
-    """Copy a file or a folder. One side is CLAIM:/persistent/path."""
+    """Copy a file or a folder. One side is CLAIM:/persistent/path, or HOST:PATH."""
     from roving._runs.copying import copy
 
     copy(source, destination, on, image)

@@ -20,19 +20,21 @@ def execute(
     on: On = None,
 ) -> None:
     """Run a command in a live run's job, and end with its status."""
-    from roving._backends.launcher import Streams
+    from roving._backends.launcher import Streams, WorkersJob
     from roving._runs.run import Run
 
     found = Run(run, on)
     status = found.status() if job else found._summary()
     if status.state != "running":
         raise RovingError(f"{found.name} is {status.state}, so it has no job to enter.")
-    if job and job not in (jobs := {worker["job"] for worker in status.workers} - {""}):
+    jobs = {w["job"]: WorkersJob(w["job"], w["host"], w["job_id"]) for w in status.workers}
+    jobs = {name: each for name, each in jobs.items() if name and each.host}
+    if job and job not in jobs:
         raise unknown("job", job, jobs) if jobs else RovingError(f"{run} has no workers' jobs.")
-    launcher = found._launcher
-    terminal = os.isatty(0) and os.isatty(1) and launcher.keeps_output
+    launcher, worker = found._launcher, jobs.get(job or "")
+    terminal = os.isatty(0) and os.isatty(1) and launcher.has_terminals
     with _raw_keys() if terminal else contextlib.nullcontext():
-        code = launcher.execute(found._entry.job, command, Streams(0, 1, 2, terminal), job or "")
+        code = launcher.execute(found._entry.job, command, Streams(0, 1, 2, terminal), worker)
     sys.exit(code if code >= 0 else 128 - code)
 
 

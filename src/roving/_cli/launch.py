@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from roving._errors import UsageError
 
@@ -14,6 +14,11 @@ Launch = dict[str, Any]
 """The options that were given, by their settings' keys. They stay text, for settings to judge."""
 
 On = Annotated[str | None, Option(metavar="TARGET", help="A backend, or a target of roving.toml.")]
+Target = Annotated[str, Argument(metavar="TARGET", show_default=False)]
+Options = Annotated[
+    list[str] | None,
+    Option("--option", metavar="KEY=VALUE", help="A setting, such as hosts=a,b. Repeatable."),
+]
 registry_for_all: dict[str, str] = {}
 
 
@@ -47,7 +52,7 @@ _OPTIONS = {
     "include": _texts("PATH", "Ship this path, though it is ignored. Repeatable."),
     "ship": _switch("Ship the working folder, or run the image's own code.", "--ship/--no-ship"),
     "volume": _texts(
-        "SRC[:DEST][:ro]", "Mount a claim or a folder, at /persistent.", "--volume", "-v"
+        "SRC[:DEST][:ro]", "A claim or a folder, which keeps the run folder.", "--volume", "-v"
     ),
     "env": _texts("KEY[=VALUE]", "Set a variable, or pass one on. Repeatable.", "--env", "-e"),
     "secret": _texts("KEY", "Pass a variable on, and never print or store it. Repeatable."),
@@ -56,7 +61,7 @@ _OPTIONS = {
     "detach": _switch("Return at once, or stay and show the output.", "--detach/--attach", " /-a"),
     "dry_run": _switch("Print what would be sent, and send nothing.", "--dry-run"),
     "up": _switch("Ready the target first.", "--up"),
-    "down": _switch("Leave nothing on the target afterwards, not even a log.", "--down"),
+    "down": _switch("Release the target afterwards.", "--down"),
 }
 
 
@@ -70,7 +75,7 @@ def with_launch_options(verb: Callable[..., None]) -> Callable[..., None]:
         for key in [key for key, value in launch.items() if value == ""]:
             # Usually a shell variable that was never set.
             raise UsageError(f"{key} cannot be ''. Give a value, or leave the option out.")
-        others = dict(key_and_value("--option", text) for text in launch.pop("option", ()))
+        others = settings_in(launch.pop("option", None))
         verb(**arguments, launch=registry_for_all | others | launch)
 
     own = [p for p in inspect.signature(verb).parameters.values() if p.name != "launch"]
@@ -91,6 +96,10 @@ def _flagged(key: str) -> Any:
     if option.default is ...:
         option.default = f"--{key.replace('_', '-')}"
     return _OPTIONS[key]
+
+
+def settings_in(options: list[str] | None) -> dict[str, str]:
+    return dict(key_and_value("--option", text) for text in options or ())
 
 
 def key_and_value(flag: str, assignment: str) -> tuple[str, str]:

@@ -40,7 +40,7 @@ def run(
     if swap or swap_in:
         submission.variables |= _swap.variables(swap_in or [])
         submission.search_path.append(_swap.HOOK_FOLDER)
-    if not (submission.backend.isolated or settings.detach or settings.dry_run):
+    if submission.backend.is_here and not (settings.detach or settings.dry_run):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(submission.run_here(command))
     started = submission.launch(command)

@@ -12,7 +12,7 @@ from roving._cli.attach import attach
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
 from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
 from roving._errors import MissingExtra
-from roving._variables import PARCEL
+from roving._variables import PARCEL, POINT, RUN_DIR
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
@@ -20,7 +20,18 @@ if TYPE_CHECKING:
 
 _TOTALS = "iteration", "steps", "episodes", "seconds"
 # What a driver cannot do for itself.
-_NEED_A_KEEPER = {"cpu", "gpu", "memory", "time", "requeue", "mirror", "detach", "dry_run"}
+_NEED_A_KEEPER = {
+    "cpu",
+    "gpu",
+    "memory",
+    "time",
+    "requeue",
+    "mirror",
+    "detach",
+    "dry_run",
+    "up",
+    "down",
+}
 
 
 # Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
@@ -63,10 +74,11 @@ def train(
             return make_plan(algorithm, env, settings, **given, name=name, out=out, fresh=fresh)
 
     if is_inside_a_run() and launch.keys() <= {"name", "out"}:
-        return _train_here(plan(launch.get("name"), launch.get("out")), as_json)
+        own_folder = os.environ[RUN_DIR] if POINT in os.environ and not launch else None
+        return _train_here(plan(launch.get("name"), launch.get("out", own_folder)), as_json)
     stem = f"{algorithm}-{env}-seed{seed}"
     submission = Submission(launch.pop("on", None), launch, stem, resumes=True)
-    if not (submission.backend.isolated or _NEED_A_KEEPER & submission.settings.changed().keys()):
+    if submission.backend.is_here and not _NEED_A_KEEPER & submission.settings.changed().keys():
         usual = submission.settings.volume and submission.entry.local
         here = plan(submission.settings.name or None, usual or submission.settings.out or None)
         return _train_here(here, as_json, lambda: submission.adopt(here.name, here.path))

@@ -35,19 +35,15 @@ def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Reso
         environment=passed | launch.environment,
         threads=launch.threads if needs.cpu else 1,
         search_path=[*filter(None, map(parcel.locate, search_path)), "lib"],
-        gpus=needs.gpu or 0,
     )
 
 
-def complete_launch(launch: Launch, place: int) -> Launch:
-    """In the supervisor. Workers that share a job divide its GPUs by their places in it."""
+def complete_launch(launch: Launch) -> Launch:
+    """In the supervisor."""
     parcel, environment = os.environ[PARCEL], dict(launch.environment)
     search_path = [os.path.join(parcel, entry) for entry in launch.search_path]
     search_path += filter(None, [environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
     environment["PYTHONPATH"] = os.pathsep.join(search_path)
-    if launch.gpus:
-        own = range(place * launch.gpus, (place + 1) * launch.gpus)
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, own))
     folder = os.path.join(parcel, launch.folder) if launch.folder else os.getcwd()
     os.makedirs(folder, exist_ok=True)
     return launch._replace(folder=folder, environment=environment)

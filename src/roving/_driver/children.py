@@ -31,8 +31,9 @@ class Launch(NamedTuple):
     environment: dict[str, str]
     threads: int | None
     search_path: Sequence[str] = ()
+    """For a worker that is `abroad`."""
     gpus: int = 0
-    """These two are for a worker that is `abroad`."""
+    """How many of its job's are its own."""
 
 
 class Ending(NamedTuple):

@@ -24,6 +24,7 @@ class Engine:
         self._ids: dict[str, str] = {}
         self._statuses: dict[str, JobStatus] = {}
         self._unwanted: list[str] = []
+        self._last_look = self._last_news = 0.0
         self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="roving-engine", daemon=True).start()
 
@@ -32,6 +33,16 @@ class Engine:
 
     def stop(self, name: str) -> None:
         self._requests.put(lambda: self._unwanted.append(name))
+
+    def id_of(self, name: str) -> str:
+        return self._ids.get(name, "")
+
+    def hurry(self) -> None:
+        """Something has happened that the engine can explain."""
+        self._requests.put(self._note_news)
+
+    def suspect(self, host: str) -> None:
+        self._requests.put(lambda: self._backend.suspect(host))
 
     def call(
         self,
@@ -43,6 +54,8 @@ class Engine:
         """Open streams to a job that cannot call the driver, for as long as it has no link."""
 
         def keep_calling() -> None:
+            if stream := self._backend.stream(self.id_of(name)):
+                return loop.call(adopt, stream)
             pause = 0.05
             while wanted() and (job_id := self._ids.get(name)):
                 near, far = sockets.pair()
@@ -67,14 +80,13 @@ class Engine:
         done.wait(_SHUTDOWN_SECONDS)
 
     def _run(self) -> None:
-        next_look = 0.0
         while True:
             try:
-                wait = max(0.0, next_look - time.monotonic()) if self._ids else None
+                wait = max(0.0, self._next_look() - time.monotonic()) if self._ids else None
                 request = self._requests.get(timeout=wait)
             except queue.Empty:
                 request = self._look
-                next_look = time.monotonic() + self._backend.seconds_between_looks
+                self._last_look = time.monotonic()
             try:
                 request()
                 if self._unwanted and self._requests.empty():  # Jobs often end together.
@@ -83,7 +95,17 @@ class Engine:
             except Exception as error:  # An engine that cannot answer says nothing of its jobs.
                 notice(f"The {self._backend.settings.backend} backend failed: {error}")
 
+    def _next_look(self) -> float:
+        pause = min(
+            (self._last_look - self._last_news) / 2, self._backend.most_seconds_between_looks
+        )
+        return self._last_look + max(pause, self._backend.seconds_between_looks)
+
+    def _note_news(self) -> None:
+        self._last_news = time.monotonic()
+
     def _submit(self, spec: JobSpec, names: list[str]) -> None:
+        self._note_news()
         try:
             self._ids.update(zip(names, self._backend.submit(spec, len(names)), strict=True))
         except Exception as error:

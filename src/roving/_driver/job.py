@@ -17,6 +17,7 @@ from roving._driver.worker import Worker
 from roving._errors import describe_exit
 
 if TYPE_CHECKING:
+    from roving._driver.engine import Engine
     from roving._driver.team import Team
 
 _PINGS_BEFORE_LOST = 10
@@ -26,12 +27,18 @@ _SECONDS_FOR_ENGINES_REASON = 5.0
 
 
 class Job:
-    def __init__(self, name: str, team: Team, places: int, on_end: Callable[[Job], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        team: Team,
+        on_end: Callable[[Job], None] = lambda job: None,
+        engine: Engine | None = None,
+    ) -> None:
         settings = team.backend.settings
-        self.name, self.team, self._places = name, team, places
+        self.name, self.team, self._places = name, team, team.workers_per_job
         self.workers: dict[str, Worker] = {}
         self.link: Link | None = None
-        self._settings, self._on_end = settings, on_end
+        self._settings, self._on_end, self._engine = settings, on_end, engine
         self._host = ""
         self.status = JobStatus("pending")
         self._silent_pings = 0
@@ -43,6 +50,10 @@ class Job:
     @property
     def free_places(self) -> int:
         return 0 if self._closed else self._places - len(self.workers)
+
+    @property
+    def id(self) -> str:
+        return self._engine.id_of(self.name) if self._engine else ""
 
     @property
     def is_awaited(self) -> bool:
@@ -85,10 +96,17 @@ class Job:
             case {"kind": "output", "fd": fd, "text": text}:
                 _print(fd, data := text.encode("latin-1"))
                 reporting.keep_output(self.name, data)
+            case {"kind": "draining"}:
+                self._closed = True
+                for worker in list(self.workers.values()):
+                    worker.drain()
+                self.release()
 
     def on_link_closed(self, link: Link) -> None:
         self._closed = True
         self._timer.cancel()
+        if self._engine:
+            self._engine.hurry()
         cause = "closed its connection"
         self._timer = loop.get().call_later(_SECONDS_FOR_ENGINES_REASON, self._lose, cause)
 
@@ -104,6 +122,8 @@ class Job:
         self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
         self.link.heard = False
         if self._silent_pings >= _PINGS_BEFORE_LOST:
+            if self._engine:
+                self._engine.suspect(self._host)
             self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
             return
         self.link.send("ping")

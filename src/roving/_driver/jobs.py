@@ -40,7 +40,7 @@ class Jobs:
         self._refused: weakref.WeakSet[Team] = weakref.WeakSet()
         self._explained: weakref.WeakKeyDictionary[Team, str] = weakref.WeakKeyDictionary()
         own, self._job_credentials = tls.issue()
-        self._listener = Listener(backend.listen_address(), own, self)
+        self._listener = Listener(backend.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
         self._engine = Engine(backend, self._on_status)
         _stdlib.finalize(None, self._engine.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
@@ -74,7 +74,7 @@ class Jobs:
 
     def _submit(self, team: Team, count: int) -> list[Job]:
         name = here.new_name(f"{here.address.replace('/', '-')}-")
-        jobs = [Job(f"{name}-{n}", team, team.workers_per_job, self._on_end) for n in range(count)]
+        jobs = [Job(f"{name}-{n}", team, self._on_end, self._engine) for n in range(count)]
         self._by_name.update((job.name, job) for job in jobs)
         self._by_team[team] += jobs
         if team.parcel:
@@ -87,7 +87,9 @@ class Jobs:
             name,
             self._first_port,
         )
-        spec = JobSpec(name, program, team.resources.times(team.workers_per_job))
+        spec = JobSpec(
+            name, program, team.resources.times(team.workers_per_job), team.workers_per_job
+        )
         if team in self._refused:  # A pool replaces its workers at once, and would hammer away.
             loop.get().call_later(_SECONDS_AFTER_REFUSAL, self._hand_over, spec, jobs)
         else:

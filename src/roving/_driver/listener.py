@@ -10,8 +10,9 @@ import hmac
 import socket
 import weakref
 
-from roving._driver import delivery, loop, streams
+from roving._driver import delivery, loop, ports, streams
 from roving._driver.link import Link, Owner
+from roving._settings import Settings
 from roving._shipping.parcel import Parcel
 from roving._wire import tls
 
@@ -20,7 +21,9 @@ MOST_STRANGERS = 256
 
 
 class Listener:
-    def __init__(self, host: str | None, credentials: tls.Credentials, owner: Owner) -> None:
+    def __init__(
+        self, host: str | None, credentials: tls.Credentials, owner: Owner, settings: Settings
+    ) -> None:
         self._owner = owner
         self._knock = credentials.knock
         self._context = credentials.context(server=True)
@@ -28,12 +31,9 @@ class Listener:
         self.parcels: weakref.WeakValueDictionary[str, Parcel] = weakref.WeakValueDictionary()
         self.addresses: list[tuple[str, int]] = []
         if host:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            server = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+            server, self.addresses = ports.listen(host, settings.interface, settings.ports)
             self._sock = loop.private(server)
             self._sock.setblocking(False)
-            hosts = _own_addresses() if host == "0.0.0.0" else [host]
-            self.addresses = [(each, server.getsockname()[1]) for each in hosts]
             loop.call(self._listen)
 
     def _listen(self) -> None:
@@ -99,12 +99,3 @@ class Listener:
         if caller in self._strangers:
             self._forget(caller)
             caller.close()
-
-
-def _own_addresses() -> list[str]:
-    """Loopback last, since on another machine it means that machine."""
-    import psutil
-
-    interfaces = psutil.net_if_addrs().values()
-    found = {a.address for each in interfaces for a in each if a.family == socket.AF_INET}
-    return sorted(found, key=lambda address: (address.startswith("127."), address))

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from roving._wire import frames
 _METRICS = "metrics"
 
 _default: Path | None = None
+_was_signalled = False
 
 
 def run_dir() -> Path:
@@ -62,7 +64,24 @@ def should_stop() -> bool:
         return False
     with contextlib.suppress(OSError):
         Path(work, "listening").touch(exist_ok=False)
-    return os.path.exists(os.path.join(work, "stop"))
+    if not here.uplink and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        _take_sigterm_as_a_request()
+    return _was_signalled or os.path.exists(os.path.join(work, "stop"))
+
+
+def _take_sigterm_as_a_request() -> None:
+    """Slurm signals every process of a job, and not only the keeper."""
+    own = os.getpid()
+
+    def note(number: int, frame: object) -> None:
+        global _was_signalled
+        _was_signalled = True
+        if os.getpid() != own:  # A forked child has made no promise to ask.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    with contextlib.suppress(ValueError):  # It is not the main thread.
+        signal.signal(signal.SIGTERM, note)
 
 
 def serve() -> None:

@@ -20,7 +20,7 @@ from roving._driver.children import Child, Ending, Launch
 from roving._driver.link import Link, Message
 from roving._driver.node import here
 from roving._errors import describe_container_exit
-from roving._standalone import starter
+from roving._standalone import inventory, starter
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 
@@ -58,6 +58,10 @@ class Supervisor:
         host = os.environ.get(starter.HOST_VARIABLE) or socket.gethostname()
         link.send("hello", job=self._job, host=host, places=places)
 
+    def drain(self) -> None:
+        if isinstance(here.uplink, Link):
+            here.uplink.send("draining")
+
     def on_message(self, link: Link, message: Message) -> None:
         match message:
             case {"kind": "ping"}:
@@ -87,7 +91,9 @@ class Supervisor:
         place = next(n for n in itertools.count() if n not in self._places.values())
         try:
             if self._invitation["parcel"]:
-                launch = abroad.complete_launch(launch, place)
+                launch = abroad.complete_launch(launch)
+            if launch.gpus:
+                launch.environment["CUDA_VISIBLE_DEVICES"] = _gpus_of(place, launch.gpus)
             child = Child(name, launch, self._invitation["lost_after"], on_end, output=PIPE)
         except OSError as error:
             link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
@@ -103,6 +109,13 @@ class Supervisor:
             return ending
         self._oom_kills += 1
         return ending._replace(cause=describe_container_exit(1, out_of_memory=True))
+
+
+def _gpus_of(place: int, count: int) -> str:
+    """Workers that share a job divide its GPUs. In a container those are numbered from 0."""
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = given.split(",") if given else [str(n) for n in range((place + 1) * count)]
+    return ",".join(inventory.share(gpus, count, place))
 
 
 def _oom_kills() -> int:
@@ -157,6 +170,7 @@ def supervise(invitation: dict[str, Any], sock: socket.socket) -> str | None:
     # A container's first process ignores the signals that it does not handle.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGUSR1, lambda number, frame: loop.call(supervisor.drain))
     loop.call(loop.spawn, supervisor.link_up(sock, int(places)))
     supervisor.finished.wait()
     return supervisor.failure

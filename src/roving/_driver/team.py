@@ -42,7 +42,7 @@ def _connect() -> tuple[Backend, Jobs | None]:
         if (key := repr(settings)) not in _connected:
             backend, jobs = _backends.create(settings, targets), None
             if not backend.direct:
-                from roving._driver import reporting
+                from roving._driver import reporting, versions
                 from roving._driver.jobs import Jobs
 
                 if backend.isolated:
@@ -50,6 +50,7 @@ def _connect() -> tuple[Backend, Jobs | None]:
                 backend.prepare({"rl"} if "roving.rl._workers" in sys.modules else ())
                 jobs = Jobs(backend)
                 reporting.serve()
+                versions.serve()
             _connected[key] = backend, jobs
         return _connected[key]
 
@@ -89,7 +90,7 @@ class Team:
 
     def expect(self, size: int) -> None:
         """Ask for room for `size` workers in one request, and give each its share of the CPUs."""
-        self._share_of_cpus = max(1, cpu_count() // size)
+        self._share_of_cpus = max(1, cpu_count() // size) if self.backend.is_here else 1
         if self._jobs:
             loop.call(self._jobs.reserve, self, size)
 
@@ -106,6 +107,7 @@ class Team:
             os.getcwd(),
             environment | variables,
             math.ceil(self.resources.cpu or 0) or self._share_of_cpus,
+            gpus=0 if self.backend.is_here else self.resources.gpu or 0,
         )
         if self.parcel:
             from roving._driver import abroad

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from roving._driver import invitation, loop, reporting
+from roving._backends.base import EVERY_ADDRESS
+from roving._driver import invitation, loop, reporting, versions
 from roving._driver.job import Job
 from roving._driver.link import Link, Message
 from roving._driver.listener import Listener
@@ -25,11 +26,12 @@ class Volunteers:
         self._find_pool = find_pool
         self._parcel = parcel_for(model.backend)
         own, theirs = tls.issue()
-        listener = Listener("0.0.0.0", own, self)
+        listener = Listener(EVERY_ADDRESS, own, self, model.backend.settings)
         listener.parcels[self._parcel.digest] = self._parcel
         lost_after = model.backend.settings.lost_after
         self.invitation = invitation.program(theirs, lost_after, self._parcel, listener.addresses)
         reporting.serve()
+        versions.serve()
 
     def on_message(self, link: Link, hello: Message) -> None:
         if not (pool := self._find_pool()):
@@ -49,7 +51,7 @@ class _Volunteer(Team):
         self.backend, self.resources = model.backend, model.resources._replace(gpu=None)
         self.parcel, self.workers_per_job = volunteers._parcel, hello["places"]
         self._share_of_cpus = None
-        self._job = Job(hello["job"], self, self.workers_per_job, lambda job: None)
+        self._job = Job(hello["job"], self)
         self._job.connect(link, hello["host"])
 
     def _place(self, worker: Worker) -> None:

@@ -30,6 +30,8 @@ class Worker:
         """A pool keeps these, by `time.perf_counter`."""
         self.ending: Ending | None = None
         self.send_signal: Callable[[int], None] = lambda number: None
+        self.is_draining = False
+        self.on_drain: Callable[[], object] = lambda: None
         self._ended = threading.Event()
         self._callbacks: list[Callable[[], object]] = []
         trace(f"{title} is starting.")
@@ -51,8 +53,16 @@ class Worker:
             return ""
         from roving._shipping.missing import explain
 
-        image = self.team.backend.settings.image
-        return explain(missing[-1], "The driver", image, self.team.parcel.root)
+        backend = self.team.backend
+        remedy = backend.remedy_for_packages()
+        return explain(
+            missing[-1], "The driver", backend.settings.image, self.team.parcel.root, remedy
+        )
+
+    def drain(self) -> None:
+        """Its job is near its time limit, so it should be given no more work."""
+        self.is_draining = True
+        self.on_drain()
 
     def report(self) -> dict[str, object]:
         now, busy_since = time.perf_counter(), self.busy_since
@@ -64,6 +74,7 @@ class Worker:
         return {
             "name": self.title,
             "job": self.job.name if self.job else "",
+            "job_id": self.job.id if self.job else "",
             "host": self.host if self.pid else "",
             "pid": self.pid,
             "state": state,

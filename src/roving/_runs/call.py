@@ -39,11 +39,14 @@ def load_result(path: Path, name: str) -> Any:
 
 
 def main() -> None:
-    version, root, search_path, packed = pickle.loads(Path(os.environ[WORK_DIR], FILE).read_bytes())
+    (path, *_) = filter(
+        Path.exists, (Path(os.environ.get(k, ""), FILE) for k in (WORK_DIR, PARCEL))
+    )
+    version, root, search_path, packed = pickle.loads(path.read_bytes())
     if PARCEL not in os.environ:
         sys.path[:] = search_path
     else:
-        shipped = (os.path.relpath(path, root) for path in search_path if path.startswith(root))
+        shipped = (os.path.relpath(each, root) for each in search_path if each.startswith(root))
         sys.path[:0] = map(os.path.abspath, filter(os.path.isdir, shipped))
     try:
         if version != sys.version_info[:2]:

@@ -18,7 +18,7 @@ def clean(on: str | None, forget: bool) -> Iterator[str]:
                 continue
             if not entry.is_foreign and run._look():
                 run._conclude()
-                run._launcher.remove(entry.job)
+                run._launcher.erase(entry.job)
                 yield f"Removed the job of {entry.name}."
         except RovingError as error:
             notice(f"{entry.name} was left as it is. {error}")

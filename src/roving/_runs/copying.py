@@ -1,4 +1,4 @@
-"""Copying between this machine and a volume claim."""
+"""Copying between this machine and a volume claim, or a host."""
 
 import os
 import posixpath
@@ -17,21 +17,21 @@ _ON_CLAIM = re.compile(r"([^/:.~][^/:]*):(.*)", re.DOTALL)
 
 
 def copy(source: str, destination: str, on: str | None, image: str | None) -> None:
-    """As `cp -r` does. One side is CLAIM:/persistent/path."""
+    """As `cp -r` does. One side is CLAIM:/persistent/path, or HOST:PATH."""
     sides = [_ON_CLAIM.fullmatch(side) for side in (source, destination)]
     if not (remote := sides[0] or sides[1]) or all(sides) or not (source and destination):
         raise UsageError(
             "Exactly one side must be on a claim, as in `roving cp results:/persistent/runs .`. "
             "Begin a local path that holds ':' with './'."
         )
-    path = posixpath.normpath(posixpath.join(PERSISTENT, remote[2]))
     volume = Volume(remote[1], read_only=remote is sides[0])
-    if not volume.holds(path):
+    launcher = _launcher(volume.source, on, image)
+    path = posixpath.normpath(posixpath.join(PERSISTENT if launcher.mounts else "", remote[2]))
+    if launcher.mounts and not volume.holds(path):
         raise UsageError(f"A claim is mounted at {PERSISTENT}, and {remote[2]} is not under that.")
     if remote is sides[1] and not os.path.exists(source):
         raise UsageError(f"Cannot copy {source}: there is no such file or folder.")
     is_contents = source == "." or source.endswith("/.")
-    launcher = _launcher(volume.source, on, image)
     with launcher.mounted(volume) as helper:
         if remote is sides[1]:
             into = path + "/" * remote[2].endswith("/")
@@ -55,7 +55,7 @@ def _launcher(claim: str, on: str | None, image: str | None) -> Launcher:
         if entry.volume.partition(":")[0] == claim and on in (None, entry.target)
     ]
     last = restore(users[-1].settings, _backends.option_types) if users else None
-    if not on and settings.backend != _backends.WITH_CLAIMS:
-        settings = last or lookup.settings_of(_backends.WITH_CLAIMS)[0]
+    if not on and settings.backend not in _backends.WITH_FILES:
+        settings = last or lookup.settings_of(_backends.WITH_FILES[0])[0]
     settings = settings._replace(image=image or settings.image or (last.image if last else ""))
     return _backends.create(settings, targets).launcher()

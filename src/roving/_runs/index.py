@@ -1,6 +1,6 @@
 """The runs that were started from this machine: a small file each, under `ROVING_HOME`."""
 
-import os
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,9 @@ import msgspec
 
 from roving._errors import RovingError, notice
 from roving._runs.files import write_whole
+from roving._variables import home
+
+_NAME_A_CLUSTER = "backend", "context", "namespace", "hosts", "address"
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -40,6 +43,17 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     was_asked_to_stop: bool = False
     """To whoever else is watching, its end would look like a failure."""
     ending: Ending | None = None
+    earlier_logs: int = 0
+    """How many starts its folder had seen before it was submitted."""
+    sweep: str = ""
+    slot: int | None = None
+
+    @property
+    def shown_folder(self) -> str:
+        claim = self.volume.partition(":")[0]
+        if self.is_local or not claim or claim.startswith("/"):
+            return self.local if self.is_local else self.folder
+        return f"{claim}:{self.folder}"
 
     @property
     def control(self) -> str:
@@ -75,14 +89,14 @@ def sharing_folder_with(new: Entry) -> list[Entry]:
     def place(entry: Entry) -> object:
         if entry.is_local or not entry.volume:
             return entry.local or entry.id
-        cluster = [entry.settings.get(key) for key in ("backend", "context", "namespace")]
+        cluster = [json.dumps(entry.settings.get(key)) for key in _NAME_A_CLUSTER]
         return cluster, entry.volume, entry.folder
 
     return [entry for entry in entries() if entry.id != new.id and place(entry) == place(new)]
 
 
 def _folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("ROVING_HOME") or "~/.roving"), "runs")
+    return Path(home(), "runs")
 
 
 def _path(entry: Entry) -> Path:

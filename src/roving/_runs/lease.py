@@ -37,10 +37,13 @@ class Holder(msgspec.Struct, frozen=True):
     start: str = ""
     """Under a keeper: which submission this driver is, and which start of its command."""
 
+    def is_here(self) -> bool:
+        return (self.host, self.pid_namespace) == (socket.gethostname(), _pid_namespace())
+
     def is_live(self) -> bool:
         if self.expires <= time.time():
             return False
-        if (self.host, self.pid_namespace) != (socket.gethostname(), _pid_namespace()):
+        if not self.is_here():
             return True
         try:
             process = psutil.Process(self.pid)
@@ -144,11 +147,12 @@ def attempts(folder: Path) -> list[Path]:
     return matching(folder / "attempts", _ATTEMPT)
 
 
-def is_taken(folder: Path) -> bool:
+def live_holder(folder: Path) -> Holder | None:
     for file in attempts(folder)[-1:]:
         with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(file.read_bytes(), type=Holder).is_live()
-    return False
+            holder = msgspec.json.decode(file.read_bytes(), type=Holder)
+            return holder if holder.is_live() else None
+    return None
 
 
 def _this_process(expires: float) -> bytes:

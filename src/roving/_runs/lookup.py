@@ -1,12 +1,14 @@
 """Finding the run that a user means: in the index, in a folder, or on an engine."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from roving import _backends, _init
-from roving._backends.launcher import Launcher
+from roving._backends.base import Backend
 from roving._errors import UsageError, unknown
 from roving._runs import index
 from roving._runs.folder import RUNS, as_path
@@ -14,7 +16,8 @@ from roving._runs.index import Entry
 from roving._settings import Settings
 from roving._settings.sources import restore
 
-_OF_THE_CLIENT = "context", "namespace", "docker_host"
+# Its submitter's way to the cluster may mean nothing on another machine.
+_OF_THE_CLIENT = "context", "docker_host", "ssh_options", "address", "dashboard", "token_file"
 
 
 def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
@@ -43,30 +46,26 @@ def on_engine(on: str | None) -> list[Entry]:
     """The runs that a target's engine knows, whoever submitted them. Oldest first."""
     found = []
     settings, targets = settings_of(on)
-    reach = {k: v for k, v in settings.changed().items() if k in _OF_THE_CLIENT}
+    reach = {k: v for k, v in settings.changed().items() if k in (*_OF_THE_CLIENT, "namespace")}
     for job, note in _backends.create(settings, targets).launcher().notes().items():
         try:
             entry = msgspec.json.decode(note, type=Entry)
         except msgspec.DecodeError:
             continue
-        # Its submitter's name for the cluster may mean nothing here.
-        theirs = {
-            key: value
-            for key, value in entry.settings.items()
-            if key not in ("context", "docker_host")
-        }
+        theirs = {key: value for key, value in entry.settings.items() if key not in _OF_THE_CLIENT}
         local = entry.local if entry.is_local else free_folder(RUNS / entry.name, entry.id)
         changes = {"job": job, "is_foreign": True, "local": local, "settings": theirs | reach}
         found.append(msgspec.structs.replace(entry, **changes, target=on or entry.target))
     return sorted(found, key=lambda entry: entry.created)
 
 
-def settings_of(on: str | None) -> tuple[Settings, list[str]]:
-    return _init.load({**_init.arguments, **({"backend": on} if on else {})}, "the options")
+def settings_of(on: str | None, options: Mapping[str, Any] = {}) -> tuple[Settings, list[str]]:
+    given = {**_init.arguments, **options, **({"backend": on} if on else {})}
+    return _init.load(given, "the options")
 
 
-def launcher_of(entry: Entry) -> Launcher:
-    return _backends.create(restore(entry.settings, _backends.option_types)).launcher()
+def backend_of(entry: Entry) -> Backend:
+    return _backends.create(restore(entry.settings, _backends.option_types))
 
 
 def free_folder(wanted: Path, run_id: str) -> str:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from roving._backends import errands
-from roving._backends.containers import WORK
-from roving._backends.launcher import Launcher
+from roving._backends.launcher import WORK, Launcher
 from roving._errors import RovingError, notice
 from roving._runs.index import Entry
 from roving._settings import Volume
 from roving._standalone import agent
 
+OUTPUT = "output-*.log"
 _SECONDS_BETWEEN_BEATS = 5
 
 
@@ -38,7 +38,7 @@ def download(entry: Entry, launcher: Launcher, name: str, destination: str) -> N
         raise RovingError(f"{entry.name} ran its image's own command, and has no run folder.")
     path = posixpath.join(entry.folder, name).rstrip("/")
     status = launcher.look(entry.job)
-    if status and launcher.keeps_files:
+    if launcher.keeps_files and (status or (entry.volume and not launcher.mounts)):
         return receive(functools.partial(launcher.download, entry.job, path), destination)
     if status and status.state == "running":
         try:
@@ -93,9 +93,13 @@ def receive(send: Callable[[int], object], destination: str, exactly: bool = Tru
         notice(line)
 
 
-def tail(logs: Path, pattern: str, cursor: dict[str, int]) -> Iterator[bytes]:
-    """What these logs have gained since the last call with this cursor."""
-    for path in sorted(logs.glob(pattern)):
+def count_logs(folder: str) -> int:
+    return len(list(Path(folder, "logs").glob(OUTPUT)))
+
+
+def tail(logs: Path, pattern: str, cursor: dict[str, int], earlier: int) -> Iterator[bytes]:
+    """What these logs, but the `earlier` ones, have gained since the cursor's last use."""
+    for path in sorted(logs.glob(pattern))[earlier:]:
         with path.open("rb") as file:
             file.seek(cursor.get(path.name, 0))
             while data := file.read(1 << 16):

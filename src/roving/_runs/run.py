@@ -18,18 +18,17 @@ from msgspec.structs import replace
 
 from roving._backends import errands
 from roving._backends.base import JobStatus
-from roving._backends.containers import WORK
-from roving._backends.launcher import Launcher
-from roving._errors import RovingError, UsageError, inform, notice
+from roving._backends.launcher import WORK, Launcher
+from roving._errors import RovingError, Unreachable, UsageError, inform, notice
 from roving._runs import call, endings, index, lookup, outputs
 from roving._runs.index import Ending, Entry
-from roving._runs.lease import is_taken
+from roving._runs.lease import live_holder
 from roving._runs.metrics import read_metrics
 from roving._runs.record import read_record
 
 _LONGEST_PAUSE = 5.0
 _LOG_LINES = 20
-_OUTPUT = "output-*.log"
+_SECONDS_OF_OUTAGE = 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +42,8 @@ class Status:
     host: str
     folder: str
     workers: list[dict[str, Any]]
-    """Each has `name`, `job`, `host`, `pid`, `state`, `reason`, `tasks_done` and `busy_share`."""
+    """Each has `name`, `job`, `job_id` (the engine's), `host`, `pid`, `state`, `reason`,
+    `tasks_done` and `busy_share`."""
 
 
 class Run:
@@ -153,7 +153,7 @@ class Run:
 
     @functools.cached_property
     def _launcher(self) -> Launcher:
-        return lookup.launcher_of(self._entry)
+        return lookup.backend_of(self._entry).launcher()
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
@@ -175,15 +175,12 @@ class Run:
         entry, status = self._entry, None if self._entry.ending else self._look()
         if status and status.state != "ended":
             ending = Ending(status.state, status.reason)
-        elif not entry.job and is_taken(Path(entry.local)):
+        elif not entry.job and live_holder(Path(entry.local)):
             ending = Ending("running")
         else:
             ending = entry.ending or self._learn_ending(status, thorough)
-        folder = entry.local if entry.is_local else entry.folder
-        if entry.volume and not entry.is_local:
-            folder = f"{entry.volume.partition(':')[0]}:{folder}"
         facts = ending.state, ending.reason, ending.exit_status, status.host if status else ""
-        return Status(self.name, entry.target, *facts, folder, [])
+        return Status(self.name, entry.target, *facts, entry.shown_folder, [])
 
     def _learn_ending(self, status: JobStatus | None, thorough: bool) -> Ending:
         self._refresh()
@@ -194,6 +191,8 @@ class Run:
         if entry.is_local or (thorough and entry.volume and needs_record):
             with outputs.reading(entry, self._launcher, "run.json") as path:
                 record = read_record(path.parent)
+        if entry.earlier_logs and outputs.count_logs(entry.local) == entry.earlier_logs:
+            record = None  # It is a predecessor's.
         ending = endings.judge(status, record)
         if status and status.never_ran:
             self._remove()  # The engine would try for ever.
@@ -202,14 +201,29 @@ class Run:
         return ending
 
     def _remove(self) -> None:
-        if self._entry.job and not self._entry.is_foreign:
-            self._launcher.remove(self._entry.job)
+        entry = self._entry
+        if entry.job and not entry.is_foreign:
+            (self._launcher.erase if entry.settings.get("down") else self._launcher.remove)(
+                entry.job
+            )
+
+    def _look_through_outages(self) -> JobStatus | None:
+        deadline = time.monotonic() + _SECONDS_OF_OUTAGE
+        while True:
+            try:
+                return self._look()
+            except Unreachable as error:
+                if time.monotonic() > deadline:
+                    advice = f"It may be going on: try `roving logs -f {self.name}` later."
+                    raise Unreachable(f"{error} {advice}") from None
+                notice(f"{error} Waiting for it.")
+                time.sleep(_LONGEST_PAUSE)
 
     def _watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """Yield its job's status while it runs and as it ends, and explain each wait."""
         began = last_news = time.monotonic()
         said, patience = "", self._entry.settings.get("start_timeout", 600)
-        while status := self._look():
+        while status := self._look_through_outages():
             self._gives_up &= status.state == "pending" and not status.restarts
             if status.state != "pending":
                 if status.state == "running":
@@ -236,7 +250,7 @@ class Run:
         """From the engine while it has all of it, and else from the run folder."""
         entry, status = self._entry, None
         cursor: dict[str, Any] = {}
-        pattern = f"job-{glob.escape(job)}.log" if job else _OUTPUT
+        pattern = f"job-{glob.escape(job)}.log" if job else outputs.OUTPUT
         from_engine = self._launcher.keeps_output and not job
         for status in self._watch() if follow else filter(None, [self._look()]):
             if from_engine and (follow or not (status.restarts and entry.volume)):
@@ -251,7 +265,8 @@ class Run:
 
     def _saved_output(self, pattern: str, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         with outputs.reading(self._entry, self._launcher, "logs") as logs:
-            yield from ((1, data) for data in outputs.tail(logs, pattern, cursor))
+            earlier = self._entry.earlier_logs if pattern == outputs.OUTPUT else 0
+            yield from ((1, data) for data in outputs.tail(logs, pattern, cursor, earlier))
 
     def _collect_at_end(self) -> None:
         entry = self._entry

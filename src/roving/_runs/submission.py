@@ -1,8 +1,9 @@
 """From launch options to a driver's job."""
 
 import contextlib
+import copy
+import json
 import os
-import posixpath
 import re
 import shlex
 import signal
@@ -11,17 +12,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 import roving
 from roving import _backends, _init, _variables
-from roving._backends.containers import WORK
-from roving._backends.launcher import DriverSpec
+from roving._backends.launcher import DriverSpec, Launcher
 from roving._cpus import arithmetic_variables
 from roving._errors import RovingError, UsageError, describe_exit, inform
-from roving._runs import call, index, lookup, mirror
+from roving._runs import call, index, lookup, mirror, outputs, placement, readying, refusals
 from roving._runs.folder import RUNS, folder_for, safe_name
 from roving._runs.index import Entry
 from roving._runs.record import Record
@@ -31,7 +32,6 @@ from roving._settings.sources import as_variables
 from roving._shipping.library import ROVING
 from roving._shipping.parcel import Parcel
 
-_OF_THE_DRIVER = Settings._fields[Settings._fields.index("workers_on") :]
 _SOURCE = "the launch options"
 
 
@@ -74,27 +74,48 @@ class Submission:
     """All that can be refused is refused before anything is built or sent."""
 
     def __init__(
-        self, on: str | None, options: Mapping[str, Any], stem: str, resumes: bool = False
+        self,
+        on: str | None,
+        options: Mapping[str, Any],
+        stem: str,
+        resumes: bool = False,
+        is_sweep: bool = False,
     ) -> None:
-        """A run that `resumes` has the same name each time, and is started again if it is lost."""
+        """A run that `resumes` has the same name each time, and is started again if it is lost.
+
+        A sweep has the same name too, and its runs keep to one CPU each unless told otherwise.
+        """
         self._given = {**_init.arguments, **options, **({"backend": on} if on else {})}
         settings, targets = _init.load(self._given, _SOURCE)
+        if is_sweep:
+            own: dict[str, Any] = {
+                "cpu": settings.cpu or 1,
+                "workers_on": settings.workers_on or "local",
+            }
+            self._given |= own
+            settings = settings._replace(**own)
         self._target = settings.target
-        self._id = os.urandom(4).hex()
         self.backend = _backends.create(settings, targets)
         self.launcher = self.backend.launcher()
         self._workers = self.backend
         if settings.workers_on:
             theirs = _init.load({**self._given, "backend": settings.workers_on}, _SOURCE)
             self._workers = _backends.create(*theirs)
-        self._refuse_what_cannot_be(options)
-        if resumes and settings.requeue < 0 and self.backend.isolated and settings.volume:
-            self.backend.settings = settings._replace(requeue=self.launcher.restarts_of_training)
-        self.name = self._choose_name(stem if resumes else f"{stem}-{self._id[:4]}")
-        self.entry = self._place()
-        self.variables = arithmetic_variables() if self.backend.isolated else {}
+        refusals.refuse_what_cannot_be(options, self.backend, self.launcher, self._workers)
+        refusals.refuse_what_would_do_nothing(options, self.settings, self.launcher)
+        if resumes and settings.requeue < 0 and (settings.volume or self.launcher.shares_files):
+            self.backend.settings = self.settings._replace(
+                requeue=self.launcher.restarts_of_training or -1
+            )
+        run_id = os.urandom(4).hex()
+        name = self._choose_name(stem if resumes or is_sweep else f"{stem}-{run_id[:4]}")
+        self._wanted = Path(os.path.expanduser(settings.out or RUNS / name))
+        self.entry = self._place(name, run_id, self._wanted)
+        self.variables = {} if self.backend.is_here else arithmetic_variables()
         self.variables |= settings.variables()
         self._secrets = settings.secrets()
+        self._parcel: Parcel | None = None
+        self._files: dict[str, bytes] = {}
         self.extras: set[str] = set()
         self.search_path: list[str] = []
         """Folders of Roving's own, for the front of `PYTHONPATH`."""
@@ -103,87 +124,137 @@ class Submission:
     def settings(self) -> Settings:
         return self.backend.settings
 
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
     def python(self, module: str, *arguments: str) -> list[str]:
         return [self.launcher.python, "-m", module, *arguments]
 
     def launch(self, command: list[str], files: Mapping[str, bytes] = {}) -> Run:
-        spec = self._spec(command, dict(files))
+        spec = self._lone_spec(command, files)
         if self.settings.dry_run:
             print(self.launcher.render(spec))
-            return Run._of(msgspec.structs.replace(self.entry, is_local=True), self.launcher)
-        self._register(self.launcher.launch(spec))
-        inform(f"Submitted {self.name} to {self._target}. {self._what_survives()}")
-        run = Run._of(self.entry, self.launcher)
+            return Run._of(replace(self.entry, is_local=True), self.launcher)
+        run = self.register(self.launcher.launch(spec), index.sharing_folder_with(self.entry))
+        survives = placement.what_survives(self.entry, self.launcher, self.settings.detach)
+        inform(f"Submitted {self.name} to {self._target}. {survives}")
         run._gives_up = not self.settings.detach
         return run
 
     def run_here(self, command: list[str]) -> int:
-        """For a backend that is not isolated: this process is the job."""
-        spec = self._spec(command, {})
-        self._register(self.launcher.this_process())
+        """For a backend that `is_here`: this process is the job."""
+        spec = self._lone_spec(command, {})
+        self.register(self.launcher.this_process(), index.sharing_folder_with(self.entry))
         return self.launcher.run_here(spec)
 
     def adopt(self, name: str, folder: Path) -> None:
         """Make this very process the run's driver, with no keeper."""
         place = os.path.abspath(folder)
-        facts = {"name": name, "folder": place, "local": place, "command": sys.argv}
-        self.entry = msgspec.structs.replace(self.entry, **facts)
+        self.entry = replace(self.entry, name=name, folder=place, local=place, command=sys.argv)
         os.environ.update(self._for_driver() | self.variables)
-        self._register(self.launcher.this_process())
+        self.register(self.launcher.this_process(), index.sharing_folder_with(self.entry))
 
-    def _register(self, job: str) -> None:
-        self.entry = msgspec.structs.replace(self.entry, job=job)
-        for earlier in index.sharing_folder_with(self.entry):
+    def member(self, number: int, folder: str) -> Self:
+        """One run of the sweep that this is. All of them share what `prepare` has made."""
+        member, name = copy.copy(self), self.launcher.valid_name(f"{self.name}-{number}")
+        entry = self._place(name, os.urandom(4).hex(), self._wanted / folder)
+        member.entry = replace(entry, local=os.path.join(self.entry.local, folder), sweep=self.name)
+        return member
+
+    def release(self) -> None:
+        """For a sweep, whose runs leave `down` to its end."""
+        for launcher in self._launchers() if self.settings.down else ():
+            launcher.down()
+
+    def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
+        """Pack the code, and ready the targets."""
+        if not command:
+            refusals.refuse_without_a_command(self.settings, self.launcher)
+            self.backend.settings = self.settings._replace(ship=False)
+        if self.backend.is_here:
+            self._files = dict(files)
+        elif command:
+            self._parcel = Parcel.make(self.settings, self.backend.host_folders(), files)
+        for launcher in self._launchers() if self.settings.up and not self.settings.dry_run else ():
+            launcher.up()
+        self.backend.prepare(self.extras)
+        if self._workers.is_here or self._workers is self.backend:
+            return
+        if self._workers.settings.backend == self.settings.backend:
+            image = self._workers.settings.image or self.settings.image
+            self._workers.settings = self._workers.settings._replace(image=image)
+        if not self.backend.is_here or self.settings.down:  # Otherwise the driver sees to it.
+            self._workers.prepare(self.extras)
+
+    def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
+        _refuse_odd_text(*command, *self.variables.values())
+        unneeded = {"env", "secret", "include", "mirror", *(() if self._parcel else ("volume",))}
+        self.entry = replace(
+            self.entry,
+            command=command,
+            settings={k: v for k, v in self.settings.changed().items() if k not in unneeded},
+            slot=slot,
+            earlier_logs=outputs.count_logs(self.entry.local) if self.entry.is_local else 0,
+            **({} if command else {"folder": "", "volume": "", "is_local": False}),
+        )
+        starts_jobs = bool(command) and not (self.backend.is_here or self._workers.is_here)
+        return DriverSpec(
+            self.name,
+            self.entry.id,
+            command,
+            self._orders(command),
+            self._parcel.data if self._parcel else b"",
+            self._files,
+            {**(self._for_driver() if command else {}), "PYTHONUNBUFFERED": "1", **self.variables},
+            self._secrets,
+            self.settings.driver_resources,
+            self._workers.settings if starts_jobs else None,
+            msgspec.json.encode(self.entry).decode(),
+            slot,
+        )
+
+    def register(self, job: str, predecessors: Sequence[Entry]) -> Run:
+        self.entry = replace(self.entry, job=job)
+        for earlier in predecessors:
             index.forget(earlier)
         index.save(self.entry)
+        return Run._of(self.entry, self.launcher)
+
+    def _lone_spec(self, command: list[str], files: Mapping[str, bytes]) -> DriverSpec:
+        _refuse_odd_text(*command, *self.variables.values())
+        if not self.entry.is_local:
+            free = lookup.free_folder(Path(self.entry.local), self.entry.id)
+            self.entry = replace(self.entry, local=free)
+        self.prepare(command, files)
+        spec = self.spec(command)
+        if not self.settings.dry_run:
+            self._refuse_if_running()
+            if self.entry.is_local or not self.entry.volume:
+                placement.refuse_unwritable(Path(self.entry.local))
+        return spec
+
+    def _launchers(self) -> list[Launcher]:
+        others = [] if self._workers is self.backend else [self._workers.launcher()]
+        return [self.launcher, *others]
 
     def _for_driver(self) -> dict[str, str]:
         """The variables that tell a driver what it is, and where its workers go."""
-        if self.backend.isolated:  # It may not have the settings file.
-            workers = self._workers.settings.changed() | {"backend": self._workers.settings.backend}
-        else:
+        if self.backend.is_here:
             workers = {**self._given, "backend": self.settings.workers_on or self._target}
             workers = _init.translate(workers)
-        workers = {key: value for key, value in workers.items() if key not in _OF_THE_DRIVER}
+        else:  # It may not have the settings file.
+            workers = self._as_seen_by_driver(self._workers.settings)
+        workers = {k: v for k, v in workers.items() if k not in refusals.OF_THE_DRIVER}
         if "env" in workers:  # The driver has the values, and passes them on.
             workers["env"] = list(self.settings.variables())
-        own = {_variables.RUN_ID: self._id, _variables.CONTROL: self.entry.control}
+        own = {_variables.RUN_ID: self.entry.id, _variables.CONTROL: self.entry.control}
         return {**as_variables(workers), **own, _variables.RUN_DIR: self.entry.folder}
 
-    def _refuse_what_cannot_be(self, options: Mapping[str, Any]) -> None:
-        settings, workers = self.settings, self._workers
-        changed = settings.changed()
-        for key in options.keys() & changed.keys() & self.launcher.refuses.keys():
-            if key in _OF_THE_DRIVER or not workers.isolated:
-                reason = self.launcher.refuses[key]
-                raise UsageError(f"{key} cannot be set on {self._target}: {reason}.")
-        own = [*Settings._fields, *self.backend.Options._fields, *workers.Options._fields]
-        for key in _init.translate(options).keys() - set(own):
-            raise UsageError(f"{key} is another backend's setting, and not one of {self._target}.")
-        if self.backend.isolated and workers.isolated:
-            places = {(b.settings.backend, *_cluster(b.settings)) for b in (self.backend, workers)}
-            if len(places) > 1:
-                raise UsageError(
-                    f"A driver on {self._target} cannot start workers on {settings.workers_on}. "
-                    "Use --on local, or --workers-on local."
-                )
-        self._refuse_what_would_do_nothing(options)
-
-    def _refuse_what_would_do_nothing(self, options: Mapping[str, Any]) -> None:
-        settings = self.settings
-        writable = [volume for volume in settings.volumes if not volume.read_only]
-        folder = mirror.check(settings.mirror) if settings.mirror else None
-        if folder and self.backend.isolated and not any(v.holds(folder) for v in writable):
-            raise UsageError(
-                f"mirror is {folder}, which would end with the job. Give a store's URL."
-            )
-        if settings.detach and settings.down and not (writable or settings.mirror):
-            raise UsageError("With --detach and --down, only a volume would keep outputs. Add -v.")
-        can_come_back = settings.time or self.launcher.restarts_of_training
-        if "requeue" in options and settings.requeue > 0 and not can_come_back:
-            raise UsageError(f"--requeue needs --time on {self._target}, where no job is evicted.")
-        if "include" in options and not settings.ship and not os.path.exists("Dockerfile"):
-            raise UsageError("--include adds to what is shipped, and with --no-ship nothing is.")
+    def _as_seen_by_driver(self, settings: Settings) -> dict[str, Any]:
+        if settings.backend == self.settings.backend:
+            settings = self.launcher.for_drivers(settings)
+        return settings.changed() | {"backend": settings.backend}
 
     def _choose_name(self, default: str) -> str:
         if not (name := self.settings.name):
@@ -197,87 +268,11 @@ class Submission:
         folder_for(name, None)
         return name
 
-    def _place(self) -> Entry:
-        """Where the run folder is for the driver, and for this machine."""
-        wanted = Path(os.path.expanduser(self.settings.out or RUNS / self.name))
-        entry = Entry(name=self.name, id=self._id, created=time.time(), command=[])
-        # Where only the workers are in containers, the volumes are theirs.
+    def _place(self, name: str, run_id: str, wanted: Path) -> Entry:
+        entry = Entry(name=name, id=run_id, created=time.time(), command=[], target=self._target)
+        # Where only the workers are elsewhere, the volumes are theirs.
         are_ours = self.backend.isolated or not self._workers.isolated
-        writable = [v for v in self.settings.volumes if not v.read_only and are_ours]
-        facts: dict[str, Any] = {"target": self._target}
-        if not self.backend.isolated:
-            base = self.launcher.host_path(writable[0]) if writable else ""
-            folder = os.path.abspath(os.path.join(base or "", wanted))
-            facts |= {"folder": folder, "local": folder, "is_local": True}
-        elif not writable:
-            local = lookup.free_folder(wanted, self._id)
-            facts |= {"folder": f"{WORK}/runs/{self.name}", "local": local}
-        else:
-            folder = posixpath.normpath(posixpath.join(writable[0].destination, wanted))
-            if not (volume := next((v for v in writable if v.holds(folder)), None)):
-                raise UsageError(
-                    f"out is {folder}, which is on no volume, so it would not survive. "
-                    f"Give a path under {writable[0].destination}, or a relative one."
-                )
-            if base := self.launcher.host_path(volume):
-                facts |= {"local": base + folder[len(volume.destination) :], "is_local": True}
-            else:
-                facts["local"] = lookup.free_folder(RUNS / self.name, self._id)
-            facts |= {"folder": folder, "volume": str(volume)}
-        return msgspec.structs.replace(entry, **facts)
-
-    def _spec(self, command: list[str], files: dict[str, bytes]) -> DriverSpec:
-        for word in (*command, *self.variables.values()):
-            if re.search("[\0\ud800-\udfff]", word):
-                raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")
-        if not command:
-            self._refuse_for_images_own()
-        parcel = self._prepare(command, files) if self.backend.isolated else None
-        unneeded = {"env", "secret", "include", "mirror", *(() if parcel else ("volume",))}
-        self.entry = msgspec.structs.replace(
-            self.entry,
-            command=command,
-            settings={k: v for k, v in self.settings.changed().items() if k not in unneeded},
-            **({} if command else {"folder": "", "volume": "", "is_local": False}),
-        )
-        if not self.settings.dry_run:
-            self._refuse_if_running()
-            if self.entry.is_local or not self.entry.volume:
-                _refuse_unwritable(Path(self.entry.local))
-        starts_jobs = bool(command) and self.backend.isolated and self._workers.isolated
-        return DriverSpec(
-            self.name,
-            self._id,
-            command,
-            self._orders(command, parcel),
-            parcel.data if parcel else b"",
-            {} if parcel else files,
-            {**(self._for_driver() if command else {}), "PYTHONUNBUFFERED": "1", **self.variables},
-            self._secrets,
-            self.settings.driver_resources,
-            self._workers.settings if starts_jobs else None,
-            msgspec.json.encode(self.entry).decode(),
-        )
-
-    def _refuse_for_images_own(self) -> None:
-        if not self.backend.isolated:
-            raise UsageError("Give a command, as in `roving run -- python train.py`.")
-        for key in self.settings.changed().keys() & {"mirror", "time", "include", "out", "requeue"}:
-            raise UsageError(f"{key} needs a command. With none, the image runs as it is.")
-        if not self.settings.image and not os.path.exists("Dockerfile"):
-            raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")
-        self.backend.settings = self.settings._replace(ship=False)
-
-    def _prepare(self, command: list[str], files: dict[str, bytes]) -> Parcel | None:
-        parcel = Parcel.make(self.settings, self.backend.host_folders(), files) if command else None
-        if self.settings.up and not self.settings.dry_run:
-            self.launcher.up()
-        self.backend.prepare(self.extras)
-        if self._workers is not self.backend and self._workers.isolated:
-            image = self._workers.settings.image or self.settings.image
-            self._workers.settings = self._workers.settings._replace(image=image)
-            self._workers.prepare(self.extras)
-        return parcel
+        return placement.place(entry, self.launcher, wanted, self.settings.volumes * are_ours)
 
     def _refuse_if_running(self) -> None:
         sharing = index.sharing_folder_with(self.entry)
@@ -297,26 +292,24 @@ class Submission:
             if status and earlier in sharing:
                 run._launcher.remove(earlier.job)
 
-    def _orders(self, command: list[str], parcel: Parcel | None) -> dict[str, Any]:
-        settings, paths = self.settings, {"PYTHONPATH": self.search_path}
-        if parcel:
-            inside = [
-                f"{WORK}/lib/roving{os.path.realpath(path)[len(ROVING) :]}"
-                for path in self.search_path
-            ]
+    def _orders(self, command: list[str]) -> dict[str, Any]:
+        settings, parcel, paths = self.settings, self._parcel, {"PYTHONPATH": self.search_path}
+        if parcel:  # The keeper knows where these are.
+            inside = [f"lib/roving{os.path.realpath(p)[len(ROVING) :]}" for p in self.search_path]
             # A project that keeps its packages in src/ is installed here, but not in its image.
-            sources = [f"{WORK}/code/src"] if parcel.root and os.path.isdir("src") else []
+            sources = ["code/src"] if parcel.root and os.path.isdir("src") else []
             is_package = os.path.exists("pyproject.toml") or os.path.exists("setup.py")
-            paths = {"PYTHONPATH": [*inside, f"{WORK}/lib", *sources * is_package]}
-            paths["PATH"] = [f"{WORK}/bin"]
+            paths = {"PYTHONPATH": [*inside, "lib", *sources * is_package], "PATH": ["bin"]}
         record = Record(
             name=self.name,
             command=command,
             code_hash=parcel.digest if parcel else "",
             packages={"roving": roving.__version__},
         )
+        python = [sys.executable if self.launcher.shares_files else self.launcher.python, "-m"]
         store = f"{settings.mirror.rstrip('/')}/{self.name}"
         is_fetched_at_end = not (self.entry.volume or self.launcher.keeps_files or settings.detach)
+        readied = self._left_to_keeper()
         return {
             "command": command,
             "folder": self.entry.folder,
@@ -324,37 +317,23 @@ class Submission:
             "search_paths": {key: value for key, value in paths.items() if value},
             "time": settings.time,
             "requeue": max(settings.requeue, 0) if settings.time else 0,
-            "mirror": settings.mirror and self.python(mirror.__name__, store),
+            "mirror": settings.mirror and [*python, mirror.__name__, store],
+            "afterwards": readied and [*python, readying.__name__, json.dumps(readied)],
             "is_awaited": is_fetched_at_end,
-            "no_more_restarts": None,
             "signals": {str(n.value): describe_exit(-n.value) for n in signal.Signals},
         }
 
-    def _what_survives(self) -> str:
-        entry = self.entry
-        if not entry.folder:
-            return "It runs its image's own command, and has no run folder."
-        if entry.is_local:
-            return f"Its outputs survive in {entry.local}."
-        if entry.volume:
-            return f"Its outputs survive in {entry.volume.partition(':')[0]}:{entry.folder}."
-        lost = "It has no volume (-v), so files outside its run folder will not survive"
-        if self.launcher.keeps_files:
-            when = "by `roving fetch`" if self.settings.detach else "when it ends"
-            return f"{lost}. That folder is copied to {entry.local} {when}."
-        if self.settings.detach:
-            return f"{lost}, nor will that folder, unless `roving logs -f` is attached at its end."
-        return f"{lost}. That folder is copied to {entry.local} if you are attached when it ends."
+    def _left_to_keeper(self) -> dict[str, Any]:
+        """The settings of a target that is to be released as the run ends, terminal or not."""
+        for backend in (self.backend, self._workers) if self.settings.down else ():
+            if backend.launcher().leaves_things and not self.entry.sweep:
+                reach = self._as_seen_by_driver(backend.settings)
+                return {
+                    k: v for k, v in reach.items() if k == "backend" or k in backend.Options._fields
+                }
+        return {}
 
 
-def _refuse_unwritable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(
-            f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
-            "Choose another with --out."
-        )
-
-
-def _cluster(settings: Settings) -> list[object]:
-    return [getattr(settings.options, key, None) for key in ("context", "namespace")]
+def _refuse_odd_text(*words: str) -> None:
+    if any(re.search("[\0\ud800-\udfff]", word) for word in words):
+        raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")

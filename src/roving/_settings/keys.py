@@ -70,6 +70,13 @@ def _names(given: Any) -> list[str]:
     return list(given)
 
 
+def _ports(given: object) -> str:
+    first, dash, last = str(given).partition("-")
+    if not 0 < int(first) <= int(last if dash else first) < 1 << 16:
+        raise ValueError(given)
+    return f"{int(first)}-{int(last or first)}"
+
+
 class Confidential(UsageError):
     """In place of the usual message, which would show the value."""
 
@@ -94,7 +101,9 @@ class Settings(NamedTuple):
     worker_gpu: _Some = 0
     worker_memory: _Size = 0
     lost_after: Seconds = 15.0
-    start_timeout: Seconds = 600.0
+    start_timeout: Seconds = 0
+    interface: Text = ""
+    ports: Annotated[str, Rule('a port or a range, as "50000-50100"', read=_ports)] = ""
 
     # What a job is given.
     image: Text = ""

@@ -52,7 +52,7 @@ class Rules:
             return "may hold secrets"
         if is_folder and _has(entry.path, "pyvenv.cfg", "conda-meta"):
             return "an environment"
-        if is_folder and _has(entry.path, "run.json") and _has(entry.path, "logs", "attempts"):
+        if is_folder and _is_run_folder(entry.path):
             return "a run folder"
         if is_folder and entry.name == "runs" and not glob.glob("*.py", root_dir=entry.path):
             return "run folders"
@@ -68,6 +68,10 @@ class Rules:
 
 def _has(folder: str, *names: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in names)
+
+
+def _is_run_folder(folder: str) -> bool:
+    return _has(folder, "run.json", "sweep.json") and _has(folder, "logs", "attempts")
 
 
 def _is_invitation(entry: os.DirEntry[str]) -> bool:

@@ -1,7 +1,6 @@
 """Building and pushing, with the `docker` command: it has the user's logins, and BuildKit."""
 
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Collection
@@ -10,6 +9,7 @@ from pathlib import Path
 from roving._errors import RovingError, UsageError, inform
 from roving._settings import Settings
 from roving._shipping.context import fill
+from roving._shipping.environment import slug_of
 from roving._shipping.recipe import Recipe, for_project
 
 _LOG_LINES = 25
@@ -30,10 +30,9 @@ def provide(
         recipe = for_project(root, settings, extras, platform, volumes)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    project = "-".join(re.findall("[a-z0-9]+", os.path.basename(root).lower()))[:60] or "project"
     # The repository is left out of a local image's name, so that like projects share one.
     local = f"roving-environment:{recipe.digest}"
-    image = f"{settings.registry.rstrip('/')}/{project}:{recipe.digest}" if push else local
+    image = f"{settings.registry.rstrip('/')}/{slug_of(root)}:{recipe.digest}" if push else local
     if settings.dry_run or (push and _docker("manifest", "inspect", image).returncode == 0):
         return image
     if _docker(*engine, "image", "inspect", local).returncode:

@@ -8,17 +8,17 @@ from importlib import metadata, util
 from roving._shipping.requirements import of_roving
 
 
-def explain(module: str, this_side: str, image: str, shipped: str | None) -> str:
+def explain(module: str, this_side: str, image: str, shipped: str | None, remedy: str) -> str:
     top = module.partition(".")[0]
     for package in metadata.packages_distributions().get(top, ()):
-        place = f"the image {image}" if image else "the worker's machine"
+        place = f"the image {image}" if image else "the job's machine"
         facts = f"{this_side} has {package} {metadata.version(package)}; {place} has none."
         if image and package.lower() in _needed_by_drivers():
             return (
                 f"{facts} A driver needs Roving's own dependencies. Roving adds them if "
                 "that image is not `image`, but `base_image` or a Dockerfile's FROM."
             )
-        return f"{facts} Add it to requirements.txt or pyproject.toml, or to the image."
+        return f"{facts} {remedy}"
     origin = getattr(sys.modules.get(top), "__file__", None)
     if not (origin := origin or getattr(util.find_spec(top), "origin", None)):
         return f"{this_side} has no {top} either. Add it to requirements.txt or pyproject.toml."

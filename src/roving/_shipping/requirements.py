@@ -88,6 +88,13 @@ class Requirements:
             self._take(listed, source, self.lines)
 
 
+def names_needed(root: str) -> set[str]:
+    """The packages that the project asks for by name, whatever the platform."""
+    lines = (line for line in Requirements(root).lines if ";" not in line)
+    names = filter(None, (re.match(r"(\w[\w.-]*)\s*(?:[\[<>=!~@(]|$)", line) for line in lines))
+    return {re.sub(r"[_.]", "-", name[1].lower()) for name in names}
+
+
 def without_roving(text: str, name: str) -> tuple[str, set[str]]:
     """A requirements file or a pyproject.toml less Roving, and the extras that it asked of it."""
     if name.endswith(".toml"):

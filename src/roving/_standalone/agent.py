@@ -122,13 +122,13 @@ def release(work: str) -> None:
 
 
 def send(path: str) -> None:
-    if not os.path.exists(path):
+    if not os.path.exists(path := os.path.expanduser(path)):
         sys.exit(NOT_THERE)
     pack(path, sys.stdout.buffer)
 
 
 def receive(destination: str, exactly: str) -> None:
-    for skipped in unpack(sys.stdin.buffer, destination, bool(exactly)):
+    for skipped in unpack(sys.stdin.buffer, os.path.expanduser(destination), bool(exactly)):
         print(skipped)
 
 

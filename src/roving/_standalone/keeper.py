@@ -2,6 +2,8 @@
 
 It keeps a private *work* folder, where a file's existence is a message: `listening` (the command
 calls `should_stop`), `stop` (the answer is yes), `ended`, `collecting` and `collected`.
+
+SIGTERM asks it to stop. SIGUSR1 says that the job's time is nearly up.
 """
 
 from __future__ import annotations
@@ -14,15 +16,18 @@ import signal
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 from typing import Any
 
+from roving._standalone import inventory
 from roving._standalone.family import Family, reap_orphans
 from roving._standalone.journal import Journal
 from roving._standalone.starter import PARCEL_VARIABLE
 from roving._standalone.tee import Tee
 
 WORK_VARIABLE = "ROVING_WORK_DIR"
+_TENANCY_VARIABLE = "ROVING_TENANCY_FD"
 GRACE_SECONDS = 45.0
 TIMED_OUT = 124
 _COME_BACK = 75
@@ -35,26 +40,36 @@ _TICK = 0.02
 class Keeper:
     def __init__(self, orders: dict[str, Any]) -> None:
         self._orders, self._work = orders, orders["work"]
-        self._signalled = False
+        self._signalled = self._time_is_up = False
         self._mirroring: subprocess.Popen[bytes] | None = None
-        self._environment = {**os.environ, WORK_VARIABLE: self._work}
+        self._environment = {**os.environ, **orders.get("variables", {}), WORK_VARIABLE: self._work}
+        self._environment["ROVING_RUN_DIR"] = orders["folder"]
+        parcel = self._environment.get(PARCEL_VARIABLE, "")
         for key, first in orders["search_paths"].items():
-            rest = self._environment.get(key)
-            self._environment[key] = os.pathsep.join(filter(None, [*first, rest]))
+            paths = [*(os.path.join(parcel, path) for path in first), self._environment.get(key)]
+            self._environment[key] = os.pathsep.join(filter(None, paths))
 
     def run(self) -> int:
         status = self._run_command()
         # An engine that restarts lost jobs must restart an interrupted one, and no other.
-        if self._orders["no_more_restarts"] and self._signalled:
+        if self._orders.get("no_more_restarts") and self._signalled:
             return status or _COME_BACK
-        if self._orders["no_more_restarts"] and status:
+        if self._orders.get("no_more_restarts") and status:
             subprocess.run([sys.executable, *self._orders["no_more_restarts"]])
+        start_again = self._time_is_up and not self._signalled and self._orders.get("start_again")
+        if start_again and subprocess.run(start_again).returncode == 0:
+            return status
+        if self._orders["afterwards"]:
+            if _TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
+                os.close(int(os.environ[_TENANCY_VARIABLE]))
+            subprocess.run(self._orders["afterwards"], env=self._environment)
         return status
 
     def _run_command(self) -> int:
         if problem := problem_with(self._orders["command"][0], self._environment.get("PATH")):
             return _refuse(problem)
-        signal.signal(signal.SIGTERM, self._on_signal)
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, self._on_signal)
         # The terminal sends Ctrl-C to the command itself.
         signal.signal(signal.SIGINT, lambda number, frame: None)
         for _ in range(1 + self._orders["requeue"]):
@@ -65,17 +80,21 @@ class Keeper:
                     f"Cannot write the run folder {self._orders['folder']} as user {os.getuid()}: "
                     f"{error.strerror}. Choose another with --out, or let that user write there."
                 )
-            status, timed_out = self._attempt(journal)
-            if self._signalled or not timed_out:
+            status = self._attempt(journal)
+            if self._signalled or not self._time_is_up:
                 break
         self._mirror(last=True)
         self._wait_for_collector()
         return status
 
     def _on_signal(self, number: int, frame: object) -> None:
-        self._signalled = True
+        if number == signal.SIGTERM:
+            self._signalled = True
+        else:
+            self._time_is_up = True
 
-    def _attempt(self, journal: Journal) -> tuple[int, bool]:
+    def _attempt(self, journal: Journal) -> int:
+        self._time_is_up = False
         for message in ("listening", "stop"):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(message))
@@ -87,13 +106,15 @@ class Keeper:
                     stderr=tee.inputs[1],
                     env={**self._environment, "ROVING_START": str(journal.start)},
                     preexec_fn=_die_with_parent(),
+                    start_new_session=self._orders.get("own_session", False),
                 )
             except OSError as error:
                 tee.say(f"Cannot run {self._orders['command'][0]!r}: {error.strerror}.")
                 code, timed_out = 2, False
             else:
                 code, timed_out = self._watch(child, tee)
-            reason = f"The time limit of {self._orders['time']:g} s was reached." * timed_out
+            span = f" of {self._orders['time']:g} s" * bool(self._orders["time"])
+            reason = f"The time limit{span} was reached." * timed_out
             if code < 0 and not (timed_out or self._signalled):
                 reason = f"The command {self._orders['signals'].get(str(-code), 'was killed')}."
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
@@ -101,11 +122,12 @@ class Keeper:
         status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
         stopped = self._signalled or code == -signal.SIGINT
         journal.end("stopped" if stopped else "failed" if status else "finished", status, reason)
-        return status, timed_out
+        self._time_is_up = timed_out
+        return status
 
     def _watch(self, child: subprocess.Popen[bytes], tee: Tee) -> tuple[int, bool]:
         limit = self._orders["time"] or float("inf")
-        kill_at = time.monotonic() + limit
+        kill_at = time.monotonic() + limit - self._orders.get("seconds_used", 0)
         warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
         mirror_at = time.monotonic() + _MIRROR_SECONDS
         asked = timed_out = False
@@ -113,7 +135,7 @@ class Keeper:
         while child.poll() is None or (asked and family.living()):
             tee.relay(5 * _TICK if asked else _TICK)
             now = time.monotonic()
-            if not asked and (self._signalled or now >= warn_at):
+            if not asked and (self._signalled or self._time_is_up or now >= warn_at):
                 asked, timed_out = True, not self._signalled
                 kill_at = min(kill_at, now + GRACE_SECONDS)
                 open(self._path("stop"), "w").close()
@@ -201,9 +223,13 @@ def _unpack(parts: list[str], work: str) -> None:
 
 def keep(orders: dict[str, Any]) -> int:
     """Carry out `orders`, and return the job's exit status."""
+    orders["work"] = orders.get("work") or tempfile.mkdtemp(prefix="roving-")
+    orders["folder"] = os.path.expanduser(orders["folder"])
     os.makedirs(orders["work"], 0o700, exist_ok=True)
+    if orders.get("share_of_cpus") and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, inventory.share(inventory.cpus(), *orders["share_of_cpus"]))
     try:
-        if orders["parcel"]:
+        if orders.get("parcel"):
             _unpack(orders["parcel"], orders["work"])
         return Keeper(orders).run()
     finally:
@@ -211,7 +237,15 @@ def keep(orders: dict[str, Any]) -> int:
             shutil.rmtree(orders["work"], ignore_errors=True)
 
 
-def main(path: str) -> None:
+def main(path: str, seconds_used: str = "0") -> None:
+    """Paths in the orders may be relative to them. A job's time limit covers its set-up too."""
     with open(path) as file:
-        orders = json.load(file)
-    sys.exit(keep(orders))
+        orders = {**json.load(file), "seconds_used": int(seconds_used)}
+    folder = os.path.dirname(os.path.abspath(path))
+    orders["work"] = orders.get("work") and os.path.join(folder, orders["work"])
+    orders["parcel"] = [os.path.join(folder, part) for part in orders.get("parcel", ())]
+    status = keep(orders)
+    if orders.get("leaves_status"):
+        with contextlib.suppress(OSError), open(os.path.join(folder, "status"), "w") as file:
+            file.write(str(status))
+    sys.exit(status)

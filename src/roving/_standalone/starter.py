@@ -6,21 +6,24 @@ import contextlib
 import importlib
 import io
 import os
+import queue
 import shutil
 import socket
 import ssl
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 INDEX_VARIABLE = "ROVING_JOB_INDEX"
 HOST_VARIABLE = "ROVING_NODE_NAME"
 PARCEL_VARIABLE = "ROVING_PARCEL"
+STREAM_VARIABLE = "ROVING_STREAM_FD"
 SIZE_BYTES = 8
 
-_DIAL_SECONDS = 10.0
-_DIAL_ROUNDS = 2
+_DIAL_SECONDS = 20.0
+_SECONDS_OF_HEAD_START = 0.3
 _SECONDS_TO_BE_CALLED = 90.0
 # The driver may be busy, or in a debugger.
 HANDSHAKE_SECONDS = 3600.0
@@ -39,7 +42,8 @@ def main(invitation: dict[str, Any]) -> None:
             home = invitation["home"]
             if invitation["parcel"]:
                 sock, parcel = _fetch(sock, invitation)
-                folder = tempfile.mkdtemp(prefix="roving-")
+                name = f"{invitation['jobs_name']}-{os.environ.get(INDEX_VARIABLE, '')}"
+                folder = tempfile.mkdtemp(prefix=f"roving-{name}-")
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
                 home = _unpack(parcel, folder)
         except OSError as error:
@@ -82,17 +86,35 @@ def _as_path(text: str) -> Iterator[str]:
 
 
 def _dial(addresses: list[tuple[str, int]]) -> socket.socket:
-    failures = {}
-    for host, port in addresses * _DIAL_ROUNDS:
+    """Each has a head start on the next, so that one that is silent holds nothing up."""
+    outcomes: queue.SimpleQueue[socket.socket | str] = queue.SimpleQueue()
+
+    def attempt(host: str, port: int) -> None:
         try:
-            return socket.create_connection((host, port), _DIAL_SECONDS)
+            outcomes.put(socket.create_connection((host, port), _DIAL_SECONDS))
         except OSError as error:
-            failures[host] = f"Cannot reach the driver at {host}:{port}: {error}."
-    sys.exit("\n".join([*failures.values(), "Its run has ended, or a firewall is in the way."]))
+            outcomes.put(f"Cannot reach the driver at {host}:{port}: {error}.")
+
+    untried = list(addresses)
+    failures: list[str] = []
+    while len(failures) < len(addresses):
+        if untried:
+            threading.Thread(target=attempt, args=untried.pop(0), daemon=True).start()
+        with contextlib.suppress(queue.Empty):
+            outcome = outcomes.get(timeout=_SECONDS_OF_HEAD_START)
+            if not isinstance(outcome, str):
+                return outcome
+            failures.append(outcome)
+    advice = (
+        "Its run has ended, or a firewall is in the way: see the settings `interface` and `ports`."
+    )
+    sys.exit("\n".join([*failures, advice]))
 
 
 def _wait(invitation: dict[str, Any]) -> socket.socket:
-    """For the driver's call, which the engine brings to this job's loopback."""
+    """For the driver's call, which the engine brings to this job's loopback, or as a descriptor."""
+    if STREAM_VARIABLE in os.environ:
+        return socket.socket(fileno=int(os.environ.pop(STREAM_VARIABLE)))
     port = invitation["first_port"] + int(os.environ[INDEX_VARIABLE])
     with socket.create_server(("127.0.0.1", port)) as server:
         server.settimeout(_SECONDS_TO_BE_CALLED)

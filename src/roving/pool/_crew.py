@@ -29,6 +29,7 @@ class Crew:
         size: int,
         setup: tuple[Any, ...],
         on_ready: Callable[[Member, socket.socket, str], None],
+        on_drain: Callable[[Member], None],
         on_end: Callable[[Member], None],
     ) -> None:
         self.team, self.size = team, size
@@ -40,7 +41,7 @@ class Crew:
         self.started = False
         self.failed_starts = 0
         self._setup = setup
-        self._on_ready, self._on_end = on_ready, on_end
+        self._on_ready, self._on_drain, self._on_end = on_ready, on_drain, on_end
 
     @property
     def staying(self) -> list[Member]:
@@ -113,6 +114,7 @@ class Crew:
 
         def on_end() -> None:
             here.withdraw(endpoint)
+            member.worker.on_drain = lambda: None  # Or the two would keep each other.
             self._on_end(member)
 
         process = PoolWorker(volunteer or self.team, endpoint, *self._setup)
@@ -123,6 +125,9 @@ class Crew:
             raise
         member.worker = process._worker
         self.members[member] = None
+        member.worker.on_drain = lambda: self._on_drain(member)
+        if member.worker.is_draining:
+            self._on_drain(member)
         member.worker.when_ended(on_end)
 
 

@@ -51,6 +51,7 @@ class Scheduler:
             # A chunk that was handed back in part would count as several.
             setup=(batches_per_worker is None, initializer, initargs),
             on_ready=lambda *args: self._mailbox.ask(self._on_ready, *args),
+            on_drain=lambda member: self._mailbox.ask(self._on_drain, member),
             on_end=lambda member: self._mailbox.ask(self._on_end, member),
         )
         self._changed = threading.Condition(threading.Lock())
@@ -284,6 +285,14 @@ class Scheduler:
         if member in self._idle:
             self._idle.remove(member)
         member.disconnect()
+
+    def _on_drain(self, member: Member) -> None:
+        """Its successor joins the engine's queue while it finishes what it has."""
+        member.leaving = True
+        if member.batch is None:
+            self._disconnect(member)
+        if not self._closing or self.waiting or self.feeding:
+            self._replace()
 
     def _on_end(self, member: Member) -> None:
         while member.stream and not member.blameless and self._forward(member):

@@ -8,6 +8,7 @@ from roving._backends.base import JobSpec
 from roving._backends.launcher import DriverSpec
 from roving._resources import Resources
 from roving._settings import Settings, Volume
+from roving._standalone.inventory import share, visible_gpus
 from roving._standalone.starter import INDEX_VARIABLE
 
 ROLE, OWNER, NOTE = "roving.role", "roving.owner", "roving.note"
@@ -39,6 +40,10 @@ def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[st
 def driver(settings: Settings, spec: DriverSpec, variables: dict[str, str]) -> dict[str, Any]:
     config = _container(settings, spec.resources, spec.variables | variables)
     config["HostConfig"]["AutoRemove"] = settings.down and settings.detach
+    if spec.slot is not None and (count := spec.resources.gpu) and (gpus := visible_gpus()):
+        # Asked only for a count, Docker gives every container the same ones.
+        chosen = {"DeviceIDs": share(gpus, count, spec.slot), "Capabilities": [["gpu"]]}
+        config["HostConfig"]["DeviceRequests"] = [chosen]
     if spec.command:
         config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
     return config | {"Labels": {ROLE: "driver", NOTE: spec.note}}

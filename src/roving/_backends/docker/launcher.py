@@ -14,9 +14,11 @@ from roving._backends.docker import configs, steward
 from roving._backends.docker.engine import Refusal
 from roving._backends.docker.workers import DockerBackend
 from roving._backends.errands import write_all
-from roving._backends.launcher import DriverSpec, Launcher, Streams
+from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
 from roving._errors import UsageError, describe_container_exit
+from roving._resources import Resources
 from roving._settings import Volume
+from roving._standalone.inventory import visible_gpus
 from roving._standalone.keeper import GRACE_SECONDS
 
 _SECONDS_TO_START = 60
@@ -35,6 +37,12 @@ class DockerLauncher(Launcher):
     def valid_name(self, name: str) -> str:
         return name.encode("ascii", "ignore").decode().lstrip("-.") or "run"
 
+    def places(self, needs: Resources) -> int:
+        with self._backend.engine.asking("describe itself"):
+            facts = self._api.info()
+        gpus = len(visible_gpus()) or None  # Docker does not say, so this machine's must do.
+        return max(1, needs.fits_in(Resources(facts["NCPU"], gpus, facts["MemTotal"] >> 20)))
+
     def up(self) -> None:
         if image := self._backend.settings.image:
             self._backend.engine.ensure_image(image, afresh=True)
@@ -42,7 +50,7 @@ class DockerLauncher(Launcher):
     def render(self, spec: DriverSpec) -> str:
         files = {name: f"{len(data):,} bytes" for name, data in containers.inbox(spec).items()}
         sent = {"create": self._config(spec), "name": _name(spec), containers.INBOX: files}
-        secrets = dict.fromkeys(spec.secrets, containers.HIDDEN)
+        secrets = dict.fromkeys(spec.secrets, HIDDEN)
         return json.dumps({**sent, "secrets": secrets}, indent=2, ensure_ascii=False)
 
     def _config(self, spec: DriverSpec) -> dict[str, Any]:
@@ -105,8 +113,10 @@ class DockerLauncher(Launcher):
                 cursor["frames"] = count
                 yield frame
 
-    def execute(self, job: str, command: list[str], streams: Streams, worker_job: str = "") -> int:
-        name = configs.container_of(worker_job) if worker_job else job
+    def execute(
+        self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
+    ) -> int:
+        name = configs.container_of(worker.name) if worker else job
         return self._backend.engine.execute(name, containers.in_project(command), streams)
 
     def stop(self, job: str) -> None:

@@ -169,6 +169,8 @@ class Api:
             raise ConnectionError(f"Kubernetes does not answer: {error}.") from None
 
     def _url(self, path: str, query: dict[str, object]) -> str:
+        if path.startswith("/"):
+            return f"{self._configuration.host}{path}"
         group = _GROUPS.get(path.partition("/")[0], "api/v1")
         scope = "" if path in ("nodes", "namespaces") else f"namespaces/{self.namespace}/"
         return f"{self._configuration.host}/{group}/{scope}{path}?{urlencode(query, doseq=True)}"

@@ -16,7 +16,7 @@ from roving._backends.kubernetes import manifests, states
 from roving._backends.kubernetes.api import Object, Refusal
 from roving._backends.kubernetes.streams import execute
 from roving._backends.kubernetes.workers import KubernetesBackend, job_name
-from roving._backends.launcher import DriverSpec, Launcher, Streams
+from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
 from roving._errors import RovingError, UsageError, inform, notice
 from roving._settings import Volume
 from roving._standalone.keeper import GRACE_SECONDS
@@ -25,6 +25,16 @@ LONGEST_NAME = 48
 # Secrets lie in the cluster's own database, so more than this goes by the volume.
 MOST_BYTES_IN_SECRETS = 12 << 20
 _SECONDS_OF_SILENCE = 30
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_NEEDED_TO_LAUNCH = (
+    ("create", "batch", "jobs"),
+    ("create", "", "secrets"),
+    ("create", "", "serviceaccounts"),
+    ("create", "rbac.authorization.k8s.io", "roles"),
+    ("create", "rbac.authorization.k8s.io", "rolebindings"),
+    ("get", "", "pods/log"),
+    ("create", "", "pods/exec"),
+)
 
 # Run by the keeper when the command has failed by itself. A failure policy would do the same, but
 # a Job that has one waits for ever for a pod whose node is cut off.
@@ -61,6 +71,20 @@ class KubernetesLauncher(Launcher):
         # The end often holds what tells runs apart, such as a seed.
         return words if len(words) <= LONGEST_NAME else words[: LONGEST_NAME - 16] + words[-16:]
 
+    def check(self) -> None:
+        api, denied = self._backend.api, []
+        for verb, group, resource in _NEEDED_TO_LAUNCH:
+            kind, _, part = resource.partition("/")
+            asked = {"verb": verb, "group": group, "resource": kind, "subresource": part}
+            review = {"spec": {"resourceAttributes": {**asked, "namespace": api.namespace}}}
+            if not api.call("POST", _REVIEWS, review)["status"]["allowed"]:
+                denied.append(f"{verb} {resource}")
+        if denied:
+            raise RovingError(
+                f"In {api.namespace} you may not {', '.join(denied)}. "
+                "Ask for the role that docs/kubernetes.md lists."
+            )
+
     def up(self) -> None:
         api = self._backend.api
         try:
@@ -76,7 +100,7 @@ class KubernetesLauncher(Launcher):
 
         objects = self._manifests(spec)
         for secret in (each for each in objects if each["kind"] == "Secret"):
-            secret["data"] = dict.fromkeys(secret["data"], containers.HIDDEN)
+            secret["data"] = dict.fromkeys(secret["data"], HIDDEN)
         return str(yaml.safe_dump_all(objects, sort_keys=False, allow_unicode=True))
 
     def _manifests(self, spec: DriverSpec) -> list[Object]:
@@ -192,11 +216,13 @@ class KubernetesLauncher(Launcher):
                 cursor[pod] = max(stamp, cursor.get(pod, b""))
                 yield 1, text
 
-    def execute(self, job: str, command: list[str], streams: Streams, worker_job: str = "") -> int:
-        name, _, index = job_name(worker_job).rpartition("-") if worker_job else (job, "", "")
+    def execute(
+        self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
+    ) -> int:
+        name, _, index = job_name(worker.name).rpartition("-") if worker else (job, "", "")
         pods = list(filter(_is_live, self._pods(name, index)))
         if not pods:
-            raise RovingError(f"The job {worker_job or job} has no running pod.")
+            raise RovingError(f"The job {worker.name if worker else job} has no running pod.")
         pod, command = pods[-1]["metadata"]["name"], containers.in_project(command)
         try:
             return execute(self._backend.api, pod, states.CONTAINER, command, streams)

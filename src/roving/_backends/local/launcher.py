@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shlex
 import subprocess
@@ -15,13 +16,13 @@ from typing import Any, ClassVar
 import psutil
 
 from roving._backends.base import Backend, JobStatus
-from roving._backends.containers import HIDDEN
-from roving._backends.launcher import DriverSpec, Launcher, Streams
-from roving._cpus import cap_threads
-from roving._errors import UsageError
+from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
+from roving._cpus import cap_threads, cpu_count
+from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
+from roving._resources import Resources
 from roving._settings import Volume
-from roving._standalone import keeper
+from roving._standalone import inventory, keeper
 
 _IN_PLACE = "a local run uses this machine's own Python and files"
 _SECONDS_TO_STOP = keeper.GRACE_SECONDS + 15
@@ -34,10 +35,15 @@ class LocalLauncher(Launcher):
         **dict.fromkeys(("image", "include", "ship", "registry", "base_image"), _IN_PLACE),
     }
     python = sys.executable
-    keeps_output = False
+    shares_files = True
+    mounts = has_terminals = keeps_output = False
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+
+    def places(self, needs: Resources) -> int:
+        machine = Resources(cpu_count(), len(inventory.visible_gpus()) or None, inventory.memory())
+        return max(1, needs.fits_in(machine))
 
     def render(self, spec: DriverSpec) -> str:
         variables = {**spec.variables, **dict.fromkeys(spec.secrets, HIDDEN)}
@@ -79,7 +85,13 @@ class LocalLauncher(Launcher):
         if spec.resources.cpu:
             environment = cap_threads(environment, max(1, round(spec.resources.cpu)))
         environment |= {**spec.variables, **spec.secrets}
-        return {**spec.orders, "work": work, "parcel": []}, environment
+        orders = {**spec.orders, "work": work}
+        if spec.slot is not None:
+            orders["share_of_cpus"] = math.ceil(spec.resources.cpu or 1), spec.slot
+            if spec.resources.gpu:
+                gpus = inventory.share(inventory.visible_gpus(), spec.resources.gpu, spec.slot)
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        return orders, environment
 
     def look(self, job: str) -> JobStatus | None:
         return JobStatus("running", host=os.uname().nodename) if _process(job) else None
@@ -87,8 +99,11 @@ class LocalLauncher(Launcher):
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         return iter(())  # All of it is in the run folder.
 
-    def execute(self, job: str, command: list[str], streams: Streams, worker_job: str = "") -> int:
-        """Workers' jobs have the same files as the driver's."""
+    def execute(
+        self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
+    ) -> int:
+        if worker and self._backend.settings.workers_on not in ("", "local"):
+            raise RovingError(f"{worker.name} is on {worker.host}, as {worker.id}. Enter it there.")
         process = _process(job)
         try:
             return subprocess.call(

@@ -13,6 +13,7 @@ from roving._backends.base import Backend, JobSpec, JobStatus
 from roving._errors import describe_exit, notice
 from roving._resources import Resources
 from roving._settings import Settings
+from roving._standalone import inventory
 
 if TYPE_CHECKING:
     from roving._backends.launcher import Launcher
@@ -25,6 +26,7 @@ class _Job(NamedTuple):
 
 class LocalBackend(Backend):
     python = sys.executable
+    is_here = True
     seconds_between_looks = 0.1
 
     def __init__(self, settings: Settings) -> None:
@@ -44,11 +46,11 @@ class LocalBackend(Backend):
     def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
         """A worker gets the least used GPUs. Nothing is refused: a laptop rehearses a cluster."""
         environment = dict(os.environ)
-        if resources.memory and resources.memory > _memory_in_megabytes():
+        if resources.memory and resources.memory > inventory.memory():
             notice(f"Workers ask for {resources.memory} MB, more than this machine has.")
         if not resources.gpu:
             return environment, lambda: None
-        gpus = sorted(_visible_gpus(), key=self._gpus_in_use.count)[: resources.gpu]
+        gpus = sorted(inventory.visible_gpus(), key=self._gpus_in_use.count)[: resources.gpu]
         if len(gpus) < resources.gpu:
             notice(f"Workers ask for gpu={resources.gpu}, and this machine has {len(gpus)}.")
         self._gpus_in_use += gpus
@@ -103,14 +105,3 @@ class LocalBackend(Backend):
                 job.process.kill()
                 job.process.wait()
                 job.log.close()
-
-
-def _memory_in_megabytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-
-
-def _visible_gpus() -> list[str]:
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
-    count = sum(name.startswith("nvidia") and name[6:].isdecimal() for name in os.listdir("/dev"))
-    return [str(index) for index in range(count)]

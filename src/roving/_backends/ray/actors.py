@@ -1,0 +1,80 @@
+"""What runs in Ray's own workers. It is sent by value, so it imports nothing of Roving's."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+
+_SECONDS_TO_END = 3
+_READ_BYTES = 1 << 20
+
+
+class RovingJob:
+    """Holds a job's resources, and runs its program."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, program: bytes, variables: dict[str, str]) -> str:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-"],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env={**os.environ, **variables},
+        )
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin:
+            self._process.stdin.write(program)
+        return socket.gethostname()
+
+    def wait(self) -> tuple[int, str]:
+        assert self._process
+        code = self._process.wait()
+        self._log.seek(0)
+        return code, self._log.read().decode(errors="replace")
+
+    def stop(self) -> None:
+        """Gently, so that the job removes its copy of the code."""
+        if self._process:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_END)
+
+
+class RovingErrand:
+    """Runs a program on its node, for a caller that brings its input and takes its output."""
+
+    def __init__(self, source: str) -> None:
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._process = subprocess.Popen([sys.executable, "-Ic", source], **pipes)  # type: ignore[call-overload]
+        self._outputs = {self._process.stdout: 1, self._process.stderr: 2}
+
+    def write(self, data: bytes) -> None:
+        """Empty for the end."""
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(data)
+            self._process.stdin.flush() if data else self._process.stdin.close()
+
+    def read(self) -> tuple[int, bytes] | int:
+        """A descriptor and what came on it, or at last the exit status."""
+        while self._outputs:
+            pipe = select.select(list(self._outputs), [], [])[0][0]
+            if data := os.read(pipe.fileno(), _READ_BYTES):
+                return self._outputs[pipe], data
+            del self._outputs[pipe]
+        return int(self._process.wait())
+
+
+class RovingSecrets:
+    """Keeps a run's secrets until its job starts. A runtime environment would show them."""
+
+    def __init__(self, secrets: dict[str, str]) -> None:
+        self._secrets = secrets
+
+    def take(self) -> dict[str, str]:
+        return self._secrets

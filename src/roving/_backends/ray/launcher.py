@@ -1,0 +1,275 @@
+"""Drivers by Ray's Jobs API. A job's files reach it as its runtime environment's working folder."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from roving._backends import hosts
+from roving._backends.base import JobStatus
+from roving._backends.hosts import HostLauncher, name_of
+from roving._backends.launcher import HIDDEN, DriverSpec, Streams
+from roving._backends.ray import cluster
+from roving._backends.ray.workers import RayBackend
+from roving._errors import RovingError, Unreachable, describe_container_exit
+from roving._resources import Resources
+from roving._settings import Settings
+from roving._standalone.keeper import GRACE_SECONDS
+
+_NOTE, _HAS_SECRETS = "roving.note", "roving.secrets"
+_CHATTY_LOGGERS = (
+    "dashboard.modules.dashboard_sdk",
+    "dashboard.modules.job.sdk",
+    "_private.runtime_env.packaging",
+)
+_FIRST_LINE = "Roving's keeper starts here.\n"
+_SECONDS_TO_START = 10
+_SECONDS_TO_STOP = GRACE_SECONDS + 15
+# In a process of its own, since the keeper must not be connected to Ray.
+_TAKE_SECRETS = """\
+import json, os, subprocess, sys
+take = '''
+import json, os, sys, ray
+answer = open(os.dup(1), "w"); os.dup2(2, 1)
+ray.init(log_to_driver=False); holder = ray.get_actor(sys.argv[1], "roving")
+json.dump(ray.get(holder.take.remote()), answer); answer.close(); ray.kill(holder)
+'''
+os.environ.update(json.loads(subprocess.check_output([sys.executable, "-c", take, {name!r}])))
+"""
+
+
+class RayLauncher(HostLauncher):
+    refuses: ClassVar[Mapping[str, str]] = {
+        **HostLauncher.refuses,
+        "up": "Roving uses a Ray cluster as it is. For the project's requirements, set `pip`",
+    }
+    has_terminals = False
+
+    def __init__(self, backend: RayBackend) -> None:
+        super().__init__(backend)
+        self._backend = backend
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        cluster.require_ray()
+        os.environ.update(cluster.credentials(self._options))
+        from ray.job_submission import JobSubmissionClient
+
+        for name in _CHATTY_LOGGERS:
+            logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+        # Ray would put its variables before the address that it is given.
+        kept = {
+            k: os.environ.pop(k)
+            for k in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+            if k in os.environ
+        }
+        try:
+            return JobSubmissionClient(self._dashboard)
+        finally:
+            os.environ.update(kept)
+
+    @functools.cached_property
+    def _dashboard(self) -> str:
+        return cluster.dashboard_of(self._options)
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[Any]:
+        place = f"Ray's Jobs API at {self._dashboard}"
+        try:
+            yield self._client
+        except RovingError:
+            raise
+        except Exception as error:
+            said = str(error).strip().split("\n\n")[0].rstrip(".")
+            if "token" in said.lower():
+                raise RovingError(f"{place}: {said}. {cluster.TOKEN_ADVICE}") from None
+            if isinstance(error, OSError):
+                advice = "Check the setting `dashboard`."
+                raise Unreachable(f"Cannot reach {place}: {said}. {advice}") from None
+            raise RovingError(f"{place}: {said}.") from None
+
+    def for_drivers(self, workers: Settings) -> Settings:
+        """Ray gives a job its address and its token, and its actors its runtime environment."""
+        unneeded = {"address": "", "dashboard": "", "token_file": "", "runtime_env": {}}
+        return workers._replace(options=workers.options._replace(**unneeded))
+
+    def places(self, needs: Resources) -> int:
+        """Ray fails a job that has waited for a quarter of an hour."""
+        room = sum(self._room_for(needs).values())
+        return max(room, super().places(needs)) if self._options.autoscale else room
+
+    def _room_for(self, needs: Resources) -> dict[str, int]:
+        return cluster.room_for(needs, self._nodes, self._options.autoscale)
+
+    @functools.cached_property
+    def _nodes(self) -> dict[str, dict[str, float]]:
+        with self._asking():
+            from ray.util.state import list_nodes
+
+            alive = [("state", "=", "ALIVE")]
+            nodes = list_nodes(self._dashboard, filters=alive, limit=10_000)
+        return {node.node_name: node.resources_total for node in nodes}
+
+    def _request(self, spec: DriverSpec, folder: str) -> dict[str, Any]:
+        given = self._backend.settings.options.runtime_env
+        grace = {"RAY_JOB_STOP_WAIT_TIME_S": f"{_SECONDS_TO_STOP:.0f}"}
+        own = {"working_dir": folder, "env_vars": {**given.get("env_vars", {}), **grace}}
+        needs = cluster.in_rays_terms(spec.resources)
+        return {
+            "submission_id": f"{spec.name}-{spec.id}",
+            "entrypoint": "exec python start.py",
+            "runtime_env": {**given, **own},
+            "metadata": {_NOTE: spec.note, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
+            # With no request at all, Ray would put it on the head node.
+            "entrypoint_num_cpus": needs["CPU"],
+            "entrypoint_num_gpus": needs.get("GPU"),
+            "entrypoint_memory": needs.get("memory"),
+        }
+
+    def render(self, spec: DriverSpec) -> str:
+        sent = self._request(spec, f"({len(spec.parcel):,} bytes of code)")
+        del sent["metadata"]
+        orders = {"command": spec.command, "variables": spec.variables}
+        secrets = dict.fromkeys(spec.secrets, HIDDEN)
+        return json.dumps({**sent, **orders, "secrets": secrets}, indent=2, ensure_ascii=False)
+
+    def launch(self, spec: DriverSpec) -> str:
+        self._room_for(spec.resources)
+        name = f"{spec.name}-{spec.id}"
+        start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
+        start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
+        # Ray signals the whole process group, and only the keeper is to hear it.
+        files = {**hosts.inbox(spec, own_session=True), "start.py": start.encode()}
+        if spec.secrets:
+            self._tell("deposit", f"secrets-{name}", spec.secrets)
+        try:
+            with tempfile.TemporaryDirectory(prefix="roving-") as folder, self._asking() as client:
+                for file, content in files.items():
+                    Path(folder, file).write_bytes(content)
+                return str(client.submit_job(**self._request(spec, folder)))
+        except RovingError:
+            if spec.secrets:
+                self._tell("discard", f"secrets-{name}")
+            raise
+
+    def _program(self, errand: str, *arguments: object) -> str:
+        return hosts.program([self._options.job_folder, "", []], errand, *arguments)
+
+    def _tell(self, *request: object, descriptors: list[int] | None = None) -> Any:
+        with contextlib.closing(cluster.connect(self._options, None, descriptors or ())) as line:
+            return line.ask(*request)
+
+    def _info(self, job: str) -> Any:
+        with self._asking() as client:
+            try:
+                return client.get_job_info(job)
+            except RuntimeError as error:
+                if "status code 404" not in str(error):
+                    raise
+        return None
+
+    def _host_of(self, job: str) -> str:
+        """Any node will do for a job that Ray has forgotten, whose files are on a volume."""
+        return super()._host_of(job) or getattr(self._info(job), "driver_node_id", None) or ""
+
+    def look(self, job: str) -> JobStatus | None:
+        if not (info := self._info(job)):
+            return None
+        message, code = (info.message or "").strip(), info.driver_exit_code
+        if info.status == "PENDING":
+            is_late = time.time() - (info.start_time or 0) / 1000 > _SECONDS_TO_START
+            return JobStatus("pending", message.removeprefix("Job has not started yet. ") * is_late)
+        host = (info.driver_agent_http_address or "").removeprefix("http://").rpartition(":")[0]
+        if info.status == "RUNNING":
+            return JobStatus("running", host=host)
+        if code is None or info.status == "STOPPED":
+            return JobStatus(
+                "ended", f"has {str(info.status).lower()} on Ray: {message}", host=host
+            )
+        code = code if code >= 0 else 128 - code
+        return JobStatus("ended", describe_container_exit(code, False), exit_status=code, host=host)
+
+    def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
+        """Ray's own lines come first."""
+        head, seen = "", -1
+        for text in self._follow(job) if follow else self._logs(job):
+            if seen < 0:
+                head += text
+                if _FIRST_LINE not in head:
+                    continue
+                text, seen = head.partition(_FIRST_LINE)[2], 0
+            news = text[max(0, cursor.get("characters", 0) - seen) :]
+            seen += len(text)
+            if news:
+                cursor["characters"] = seen
+                yield 1, news.encode(errors="replace")
+        if seen < 0 and not follow and (info := self._info(job)) and info.status == "FAILED":
+            yield 2, head.encode(errors="replace")
+
+    def _logs(self, job: str) -> list[str]:
+        with contextlib.suppress(RovingError), self._asking() as client:  # Its node may be gone.
+            return [client.get_job_logs(job)]
+        return []
+
+    def _follow(self, job: str) -> Iterator[str]:
+        with asyncio.Runner() as runner, contextlib.suppress(RovingError), self._asking() as client:
+            lines = client.tail_job_logs(job)
+
+            async def more() -> Any:
+                return await anext(lines, None)
+
+            while (text := runner.run(more())) is not None:
+                yield text
+
+    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
+        with open(os.devnull) as nothing, contextlib.ExitStack() as stack:
+            stdin = nothing.fileno() if streams.stdin is None else streams.stdin
+            copies = [os.dup(fd) for fd in (stdin, streams.stdout, streams.stderr)]
+            for fd in copies:
+                stack.callback(os.close, fd)
+            return int(
+                self._tell("execute", host, self._program(errand, *arguments), descriptors=copies)
+            )
+
+    def stop(self, job: str) -> None:
+        with self._asking() as client:
+            client.stop_job(job)
+        deadline = time.monotonic() + _SECONDS_TO_STOP + 15
+        while (
+            (status := self.look(job)) and status.state != "ended" and time.monotonic() < deadline
+        ):
+            time.sleep(0.2)
+
+    def remove(self, job: str) -> None:
+        """Its record and its log stay, for Ray's own tools."""
+        if not (info := self._info(job)):
+            return
+        if info.status == "PENDING":
+            self.stop(job)
+        if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
+            self._tell("discard", f"secrets-{job}")
+        if info.driver_node_id:
+            with (
+                open(os.devnull, "w") as nowhere,
+                contextlib.suppress(RovingError),
+            ):  # Its node is gone.
+                streams = Streams(None, nowhere.fileno(), nowhere.fileno())
+                self._do(info.driver_node_id, streams, "remove", name_of(job))
+
+    def erase(self, job: str) -> None:
+        self.remove(job)
+        if self._info(job):
+            with self._asking() as client:
+                client.delete_job(job)
+
+    def notes(self) -> dict[str, str]:
+        with self._asking() as client:
+            jobs = client.list_jobs()
+        return {j.submission_id: j.metadata[_NOTE] for j in jobs if _NOTE in (j.metadata or {})}

@@ -1,0 +1,159 @@
+"""The process that is connected to Ray, for one that should not be.
+
+Ray starts threads, takes signals, and ends its process on some errors. And when this one's input
+ends, by its parent's SIGKILL too, it leaves, and Ray removes the actors that it owns.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from roving._backends.base import JobStatus
+from roving._backends.errands import write_all
+from roving._backends.ray import actors
+from roving._errors import describe_exit
+from roving._standalone.starter import INDEX_VARIABLE
+
+NAMESPACE = "roving"
+_SECONDS_TO_START = 10.0
+_SECONDS_TO_END = 4.0
+
+
+class _Job:
+    def __init__(self, options: dict[str, Any], program: str, index: int) -> None:
+        self.actor = ray.remote(actors.RovingJob).options(**options, max_concurrency=3).remote()
+        self.awaited = self.actor.start.remote(program.encode(), {INDEX_VARIABLE: str(index)})
+        self.status, self.log, self.began = JobStatus("pending"), "", time.monotonic()
+
+    def advance(self) -> None:
+        host, is_new = self.status.host, self.status.state == "pending"
+        try:
+            answer = ray.get(self.awaited)
+        except ray.exceptions.RayError as error:
+            is_hopeless = is_new and "node" not in str(error).lower()
+            self.status, self.log = (
+                JobStatus("ended", "was lost by Ray", is_hopeless, host=host),
+                str(error),
+            )
+            return
+        if is_new:
+            self.status, self.awaited = JobStatus("running", host=answer), self.actor.wait.remote()
+        else:
+            code, self.log = answer
+            self.status = JobStatus("ended", describe_exit(code), 0 < code < 128, code, host)
+
+
+class Liaison:
+    def __init__(self, descriptors: list[int]) -> None:
+        self._descriptors = descriptors
+        self._jobs: dict[str, _Job] = {}
+        self._needs: dict[str, dict[str, float]] = {}
+
+    def nodes(self) -> list[dict[str, Any]]:
+        return [node for node in ray.nodes() if node["Alive"]]
+
+    def sizes(self) -> dict[str, dict[str, float]]:
+        return {node["NodeManagerHostname"]: node["Resources"] for node in self.nodes()}
+
+    def submit(
+        self, name: str, program: str, needs: dict[str, float], count: int, avoid: list[str]
+    ) -> list[str]:
+        options: dict[str, Any] = {"scheduling_strategy": "SPREAD", "num_cpus": needs["CPU"]}
+        options |= {"num_gpus": needs.get("GPU"), "memory": needs.get("memory")}
+        if ids := [n["NodeID"] for n in self.nodes() if n["NodeManagerHostname"] in avoid]:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(ids)})"}
+        names = [f"{name}-{index}" for index in range(count)]
+        for index, job in enumerate(names):
+            self._jobs[job] = _Job({**options, "name": f"roving-{job}"}, program, index)
+            self._needs[job] = needs
+        return names
+
+    def watch(self, ids: list[str]) -> dict[str, JobStatus]:
+        live = {job.awaited: job for job in self._jobs.values() if job.status.state != "ended"}
+        for ready in ray.wait(list(live), num_returns=len(live), timeout=0)[0] if live else ():
+            live[ready].advance()
+        statuses = {name: self._jobs[name].status for name in ids}
+        long_ago = time.monotonic() - _SECONDS_TO_START
+        late = [n for n in ids if statuses[n].state == "pending" and self._jobs[n].began < long_ago]
+        free = ray.available_resources() if late else {}
+        for name in late:
+            lacking = [
+                key for key, amount in self._needs[name].items() if free.get(key, 0) < amount
+            ]
+            reason = f"Ray has too little {' and '.join(lacking)} free" if lacking else ""
+            statuses[name] = JobStatus("pending", reason)
+        return statuses
+
+    def logs(self, job: str) -> str:
+        return self._jobs[job].log
+
+    def stop(self, ids: list[str] | None = None) -> None:
+        names = list(self._jobs) if ids is None else self._jobs.keys() & ids
+        jobs = [self._jobs.pop(name) for name in names if self._needs.pop(name)]
+        if asked := [job.actor.stop.remote() for job in jobs if job.status.state == "running"]:
+            ray.wait(asked, num_returns=len(asked), timeout=_SECONDS_TO_END)
+        for job in jobs:
+            ray.kill(job.actor)
+
+    def execute(self, host: str, source: str) -> int:
+        """With the descriptors that this process was given as standard input, output and error."""
+        keys = "NodeID", "NodeManagerHostname", "NodeManagerAddress", "NodeName"
+        if not (found := [n for n in self.nodes() if not host or host in map(n.get, keys)]):
+            raise LookupError(f"Ray has no live node {host}.")
+        options = {"label_selector": {"ray.io/node-id": found[0]["NodeID"]}, "max_concurrency": 2}
+        errand = ray.remote(actors.RovingErrand).options(**options, num_cpus=0).remote(source)
+
+        def feed() -> None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                while data := os.read(self._descriptors[0], 1 << 20):
+                    ray.get(errand.write.remote(data))
+                errand.write.remote(b"")
+
+        threading.Thread(target=feed, daemon=True).start()
+        while not isinstance(answer := ray.get(errand.read.remote()), int):
+            write_all(self._descriptors[answer[0]], answer[1])
+        return answer
+
+    def deposit(self, name: str, secrets: dict[str, str]) -> None:
+        options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "num_cpus": 0}
+        ray.get(ray.remote(actors.RovingSecrets).options(**options).remote(secrets).take.remote())
+
+    def discard(self, name: str) -> None:
+        with contextlib.suppress(ValueError):
+            ray.kill(ray.get_actor(name, NAMESPACE))
+
+
+def main(address: str, runtime_env: str, *descriptors: str) -> None:
+    answers = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
+    os.dup2(2, 1)
+
+    def answer(do: Callable[..., object], *arguments: object) -> None:
+        try:
+            reply = {"value": do(*arguments)}
+        except Exception as error:
+            reply = {"error": str(error) or repr(error)}
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(reply), file=answers)
+
+    def connect() -> None:
+        ray.cloudpickle.register_pickle_by_value(actors)
+        quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+        ray.init(address, runtime_env=json.loads(runtime_env) or None, **quiet)
+
+    liaison = Liaison(list(map(int, descriptors)))
+    answer(connect)
+    for line in sys.stdin:
+        verb, *arguments = json.loads(line)
+        answer(getattr(liaison, verb), *arguments)
+    if ray.is_initialized():
+        liaison.stop()
+        ray.shutdown()
+    os._exit(0)

@@ -1,0 +1,5 @@
+"""Hosts that the user's own OpenSSH can reach."""
+
+from roving._backends.ssh.workers import SshBackend as create
+
+__all__ = ["create"]

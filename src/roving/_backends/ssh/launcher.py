@@ -1,0 +1,180 @@
+"""Drivers on a host, each in a session of its own, which outlives the connection."""
+
+import json
+import math
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from roving._backends import hosts
+from roving._backends.base import JobStatus
+from roving._backends.hosts import HostLauncher, name_of
+from roving._backends.launcher import HIDDEN, DriverSpec, Streams
+from roving._backends.ssh import rack
+from roving._backends.ssh.workers import SshBackend
+from roving._cpus import cap_threads
+from roving._errors import RovingError, describe_container_exit, inform, notice
+from roving._resources import Resources
+from roving._settings import Settings
+from roving._shipping import environment
+from roving._standalone.inventory import share
+from roving._standalone.keeper import GRACE_SECONDS
+from roving._standalone.starter import HOST_VARIABLE
+
+_SECONDS_FRESH = 0.5
+
+
+class SshLauncher(HostLauncher):
+    leaves_things = True
+
+    def __init__(self, backend: SshBackend) -> None:
+        super().__init__(backend)
+        self._backend = backend
+        self._surveys: dict[str, tuple[float, dict[str, Any]]] = {}
+
+    @property
+    def _rack(self) -> rack.Rack:
+        return self._backend.rack
+
+    def for_drivers(self, workers: Settings) -> Settings:
+        """Those options are for this machine's `ssh`, and name its files."""
+        return workers._replace(options=workers.options._replace(ssh_options=()))
+
+    def places(self, needs: Resources) -> int:
+        return len(self._slots(needs))
+
+    def _slots(self, needs: Resources) -> list[tuple[str, int]]:
+        """Each host's first, then each host's second, and so on."""
+        found = self._rack.large_enough(needs)
+        slots = [(name, n) for name, host in found.items() for n in range(needs.fits_in(host.size))]
+        return sorted(slots, key=lambda slot: slot[1])
+
+    def check(self) -> None:
+        first, *others = self._options.hosts
+        if failed := self._rack.on_each(self._options.hosts, self._rack.describe)[1]:
+            raise rack.together(failed.values())
+        from_there = rack.Rack(self.for_drivers(self._backend.settings).options)
+
+        def hop(host: str) -> None:
+            try:
+                self._rack.ask(first, "enter", "", "", [*from_there.ssh(host), "true"])
+            except RovingError as error:
+                raise RovingError(
+                    f"A driver on {first} could not start workers on {host}. {error} Give {first} "
+                    f"a key to it, or use --on local --workers-on {self._backend.settings.target}."
+                ) from None
+
+        if failed := self._rack.on_each(others, hop)[1]:
+            raise rack.together(failed.values())
+
+    def up(self) -> None:
+        wanted = environment.for_project(os.getcwd())
+        archive = hosts.archive_of(wanted.files)
+
+        def ready(host: str) -> None:
+            if not self._rack.describe(host).is_ready:
+                inform(f"Installing the project's requirements on {host}.")
+                self._rack.ask(host, "up", given=archive)
+
+        if failed := self._rack.on_each(self._options.hosts, ready)[1]:
+            raise rack.together(failed.values())
+
+    def down(self) -> list[str]:
+        own = os.environ.get(HOST_VARIABLE)  # Its environment is the one that this runs in.
+        everyone = self._options.hosts
+        removed: list[str] = []
+        failed: list[RovingError] = []
+        for names in ([h for h in everyone if h != own], [h for h in everyone if h == own]):
+            done, errors = self._rack.on_each(names, lambda host: self._rack.ask(host, "down"))
+            failed += errors.values()
+            for host, folders in done.items():
+                for folder, is_gone in folders.items():
+                    if is_gone:
+                        removed.append(f"{host}:{folder}")
+                    else:
+                        notice(f"{host}:{folder} stays, since a job is using it.")
+        if failed:
+            raise rack.together(failed)
+        return removed
+
+    def render(self, spec: DriverSpec) -> str:
+        orders = json.loads(hosts.inbox(spec)["orders.json"])
+        sent = {
+            "through": shlex.join(self._rack.ssh(self._options.hosts[0])),
+            "into": f"{self._options.job_folder}/jobs/{spec.name}-{spec.id}",
+            "code": f"{len(spec.parcel):,} bytes",
+            **{key: orders[key] for key in ("command", "variables", "folder", "time", "requeue")},
+            "secrets": dict.fromkeys(spec.secrets, HIDDEN),
+        }
+        return json.dumps(sent, indent=2, ensure_ascii=False)
+
+    def launch(self, spec: DriverSpec) -> str:
+        slots = self._slots(spec.resources)
+        host, slot = slots[(spec.slot or 0) % len(slots)]
+        size, cpus = self._rack.reachable[host].size, math.ceil(spec.resources.cpu or 0)
+        variables = {HOST_VARIABLE: host}
+        if gpus := share(range(size.gpu or 0), spec.resources.gpu or 0, slot):
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
+        variables = (cap_threads(variables, cpus) if cpus else variables) | spec.variables
+        share_of_cpus = None if spec.slot is None else (cpus, slot)
+        files = hosts.inbox(spec._replace(variables=variables), share_of_cpus=share_of_cpus)
+        name, secrets = f"{spec.name}-{spec.id}", json.dumps(spec.secrets).encode()
+        self._rack.ask(host, "start", name, given=secrets + b"\n" + hosts.archive_of(files))
+        self._surveys.pop(host, None)
+        return f"{name}@{host}"
+
+    def _survey(self, host: str) -> dict[str, Any]:
+        """One connection covers all of a host's jobs."""
+        when, jobs = self._surveys.get(host, (-math.inf, {}))
+        if time.monotonic() - when > _SECONDS_FRESH:
+            jobs = self._rack.ask(host, "survey")
+            self._surveys[host] = time.monotonic(), jobs
+        return jobs
+
+    def look(self, job: str) -> JobStatus | None:
+        if not (facts := self._survey(host := self._host_of(job)).get(name_of(job))):
+            return None
+        if facts["is_alive"]:
+            return JobStatus("running", host=host)
+        if not facts["status"]:
+            return JobStatus("ended", f"was killed, or {host} was restarted", host=host)
+        code = int(facts["status"])
+        return JobStatus("ended", describe_container_exit(code, False), exit_status=code, host=host)
+
+    def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
+        host, offset = self._host_of(job), cursor.setdefault("bytes", 0)
+        command = self._rack.command(host, "tail", name_of(job), offset, follow)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with rack.start(command, **pipes) as ssh:
+            assert ssh.stdout
+            try:
+                while data := os.read(ssh.stdout.fileno(), 1 << 16):
+                    cursor["bytes"] += len(data)
+                    yield 1, data
+            finally:
+                ssh.terminate()
+                self._surveys.pop(host, None)
+
+    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
+        command = self._rack.command(host, errand, *arguments, terminal=streams.terminal)
+        stdin = subprocess.DEVNULL if streams.stdin is None else streams.stdin
+        return rack.start(command, stdin=stdin, stdout=streams.stdout, stderr=streams.stderr).wait()
+
+    def stop(self, job: str) -> None:
+        self._rack.ask(host := self._host_of(job), "stop", name_of(job), GRACE_SECONDS + 15)
+        self._surveys.pop(host, None)
+
+    def remove(self, job: str) -> None:
+        self._rack.ask(host := self._host_of(job), "remove", name_of(job))
+        self._surveys.pop(host, None)
+
+    def notes(self) -> dict[str, str]:
+        found, failed = self._rack.on_each(self._options.hosts, self._survey)
+        if not found:
+            raise rack.together(failed.values())
+        return {
+            f"{n}@{host}": job["note"] for host, jobs in found.items() for n, job in jobs.items()
+        }

@@ -1,0 +1,34 @@
+"""`roving doctor`"""
+
+import sys
+import textwrap
+from typing import Annotated
+
+from typer import Option
+
+from roving._cli.launch import On, Options, registry_for_all, settings_in
+from roving._cli.output import JsonFlag, show_result
+
+
+def doctor(
+    on: On = None,
+    volume: Annotated[
+        list[str] | None, Option("--volume", "-v", metavar="SRC[:DEST][:ro]", help="Try it too.")
+    ] = None,
+    gpu: Annotated[str | None, Option(metavar="N", help="Ask for GPUs, to see them.")] = None,
+    image: Annotated[str | None, Option(metavar="I", help="Try this image.")] = None,
+    options: Options = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Try a target with a small job, and say what would go wrong there."""
+    from roving._runs.doctor import examine
+
+    given = {"volume": volume, "worker_gpu": gpu, "image": image}
+    given = {key: value for key, value in given.items() if value}
+    findings = examine(on, {**registry_for_all, **settings_in(options), **given})
+    lines = []
+    for finding in findings:
+        text = f"{finding.topic}: {finding.text}" + f"\nFix: {finding.fix}" * bool(finding.fix)
+        lines.append(f"{finding.level:<8}" + textwrap.indent(text, " " * 10).lstrip())
+    show_result([finding._asdict() for finding in findings], "\n".join(lines), as_json=as_json)
+    sys.exit(int(any(finding.level == "problem" for finding in findings)))

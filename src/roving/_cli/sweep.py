@@ -1,0 +1,116 @@
+"""`roving sweep`"""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from roving._cli.launch import Launch, with_launch_options
+from roving._cli.output import JsonFlag, say, show_result, table
+from roving._errors import RovingError, Stopped, UsageError
+
+if TYPE_CHECKING:
+    from roving._runs.sweeps.results import Row
+    from roving._runs.sweeps.sweep import Sweep
+
+_METRICS_SHOWN = 6
+_DETACHED = "_ROVING_IS_THE_DETACHED_SWEEP"
+
+
+@with_launch_options
+def sweep(
+    command: Annotated[
+        list[str] | None, Argument(metavar="[--] COMMAND...", show_default=False)
+    ] = None,
+    grid: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B,C", help="Also 0..9, or loguniform(1e-5,1e-2). Repeatable."),
+    ] = None,
+    file: Annotated[
+        str | None,
+        Option("--from", metavar="FILE", help="Runs or a grid: CSV, JSON, TOML or YAML."),
+    ] = None,
+    samples: Annotated[
+        int | None, Option(metavar="N", min=1, help="Draw this many at random.")
+    ] = None,
+    parallel: Annotated[
+        int | None, Option(metavar="N", min=1, help="The most runs at once.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="KEY", help="Rank by it, the highest first.")
+    ] = None,
+    lowest: Annotated[bool, Option("--lowest", help="Rank the lowest first.")] = False,
+    as_json: JsonFlag = False,
+    *,
+    launch: Launch,
+) -> None:
+    """Run a command once for each set of parameters, as {KEY}. The same command resumes."""
+    from roving._runs.sweeps import points, results
+    from roving._runs.sweeps.sweep import Sweep
+
+    if lowest and not metric:
+        raise UsageError("--lowest needs a --metric to rank by.")
+    chosen = points.gather(grid or [], file, samples)
+    if is_detached_one := os.environ.pop(_DETACHED, ""):
+        launch["detach"] = False
+    found = Sweep(command or [], chosen, launch.pop("on", None), launch)
+    settings = found.submission.settings
+    if settings.dry_run:
+        return print(found.render(parallel))
+    if settings.detach and not is_detached_one:
+        return _detach(found, parallel, as_json)
+    with found.taken():
+        _see_through(found, parallel)
+        rows = found.tabulate(metric, lowest)
+    found.submission.release()
+    summary = {"name": found.name, "csv": str(found.folder / results.FILE)}
+    text = _table(rows, metric, results.metric_names(rows))
+    show_result({**summary, "runs": [row._asdict() for row in rows]}, text, as_json=as_json)
+    say(f"All of its metrics are in {summary['csv']}.")
+    if unfinished := [row.run for row in rows if row.state != "finished"]:
+        raise RovingError(
+            f"{len(unfinished)} of {len(rows)} runs did not finish, and the same command redoes "
+            f"only those. See `roving logs {unfinished[0]}`."
+        )
+    return None
+
+
+def _see_through(found: "Sweep", parallel: int | None) -> None:
+    try:
+        found.start(parallel)
+        found.see_through()
+    except Stopped:
+        advice = "The same command takes the sweep up again."
+        if found.submission.backend.is_here:
+            found.stop()
+            raise RovingError(f"The runs of {found.name} have stopped. {advice}") from None
+        raise RovingError(
+            f"The runs that were submitted go on, until `roving stop {found.name}`. {advice}"
+        ) from None
+
+
+def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
+    """Where the engine does not hold runs back, a second copy of this command does."""
+    if found.submission.launcher.queues:
+        with found.taken():
+            found.start(parallel)
+        say("The same command without --detach waits for them, and makes the table.")
+    else:
+        log = found.leave_to([sys.executable, "-m", "roving", *sys.argv[1:]], {_DETACHED: "1"})
+        say(f"Its progress goes to {log}.")
+    show_result({"name": found.name, "folder": str(found.folder)}, found.name, as_json=as_json)
+
+
+def _table(rows: "list[Row]", metric: str | None, names: list[str]) -> str:
+    names = sorted(names, key=lambda name: name != metric)[:_METRICS_SHOWN]
+    lines = [
+        [row.run, row.state, *map(_brief, [*row.parameters.values(), *map(row.metrics.get, names)])]
+        for row in rows
+    ]
+    return table(["RUN", "STATE", *rows[0].parameters, *map(_brief, names)], lines)
+
+
+def _brief(value: object) -> str:
+    text = f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
+    return "".join(c if c.isprintable() else " " for c in text)[:40]

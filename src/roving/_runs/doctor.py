@@ -1,0 +1,181 @@
+"""Trying a target by the path that a real run takes, and judging what comes back."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from roving import _backends, _init
+from roving._backends.base import Backend
+from roving._driver import versions
+from roving._errors import RovingError, UsageError
+from roving._runs import lookup
+from roving._shipping.requirements import names_needed
+from roving._standalone import examination
+from roving.connection import Pipe
+from roving.process import Process
+
+_SECONDS_TO_WAIT = 300.0
+# Wheels are built for these, and end with an illegal instruction where one is lacking.
+_VECTOR_FEATURES = "sse4_2", "avx", "avx2", "fma", "avx512f", "asimd", "sve"
+
+Facts = Mapping[str, Any]
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    topic: str
+    text: str
+    fix: str = ""
+
+
+def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
+    settings, targets = lookup.settings_of(on, options)
+    backend = _backends.create(settings, targets)
+    findings = [_can_launch(backend)]
+    patience = min(backend.settings.start_timeout, _SECONDS_TO_WAIT)
+    given = {**_init.arguments, **options, "backend": settings.target}
+    _init.init(**{"start_timeout": settings.start_timeout or patience, **given})
+    versions.is_wanted = False
+    try:
+        answers = _visit(backend)
+    except RovingError as error:
+        answers = [str(error)]
+    failures = dict.fromkeys(answer for answer in answers if isinstance(answer, str))
+    findings += (Finding("problem", "Workers", failure) for failure in failures)
+    ours = examination.facts([])
+    alike: dict[tuple[Finding, ...], list[str]] = {}
+    for theirs in (answer for answer in answers if not isinstance(answer, str)):
+        alike.setdefault(tuple(_judge(ours, theirs, backend)), []).append(theirs["host"])
+    for verdict, hosts in alike.items():
+        where = ", ".join(sorted(set(hosts)))
+        findings += (
+            Finding("ok", "Workers", f"one ran on {where}, and reached this machine."),
+            *verdict,
+        )
+    if not backend.is_here:
+        findings += _shadowing(ours, "On this machine, ")
+    return findings
+
+
+def _can_launch(backend: Backend) -> Finding:
+    try:
+        backend.launcher().check()
+    except RovingError as error:
+        return Finding("problem", "Access", str(error))
+    return Finding("ok", "Access", f"{backend.settings.target} answers, and lets you start runs.")
+
+
+def _visit(backend: Backend) -> list[Facts | str]:
+    launcher = backend.launcher()
+    folders = [""] + [
+        volume.destination if launcher.mounts else launcher.host_path(volume) or volume.source
+        for volume in backend.settings.volumes
+        if not volume.read_only
+    ]
+    folders += [os.getcwd()] * launcher.shares_files * (not backend.isolated)
+    visits = []
+    for _ in range(backend.unlike_hosts()):
+        here, there = Pipe()
+        visits.append(
+            (Process(target=examination.answer, args=(there, folders), name="The worker"), here)
+        )
+        visits[-1][0].start()
+        there.close()
+    answers: list[Facts | str] = []
+    for process, here in visits:
+        try:
+            answers.append(here.recv())
+        except EOFError:
+            process.join()
+            answers.append(process._worker.obituary())
+    for process, here in visits:
+        here.close()
+        process.join()
+    return answers
+
+
+def _judge(ours: Facts, theirs: Facts, backend: Backend) -> Iterator[Finding]:
+    own, other = ours["versions"], theirs["versions"]
+    if own["python"] == other["python"]:
+        yield Finding("ok", "Python", f"{own['python']}, as here.")
+    else:
+        text = f"{other['python']} at {theirs['executable']}, and {own['python']} here."
+        yield Finding(
+            "warning", "Python", text, "None is needed, unless results must repeat exactly."
+        )
+    yield from _packages(own, other, backend.remedy_for_packages())
+    yield from _shadowing(theirs, "") or [Finding("ok", "Shadowing", "no package hides another.")]
+    yield _cpu(ours, theirs)
+    yield _gpus(theirs, backend.settings.worker_gpu)
+    for folder, why in theirs["unwritable"].items():
+        name = folder or "the temporary folder"
+        fix = "Make it on each host, and let that user write there."
+        if why:
+            yield Finding("problem", "Files", f"{name} cannot be written: {why}.", fix)
+        else:
+            yield Finding("ok", "Files", f"{name} can be written.")
+
+
+def _packages(own: Mapping[str, str], other: Mapping[str, str], remedy: str) -> Iterator[Finding]:
+    changed = [name for name in versions.differences(own, other) if name != "python"]
+    missing = own.keys() - other.keys() - versions.UNIMPORTANT
+    for name in changed:
+        text = f"{name} is {other[name]}, and {own[name]} here."
+        yield Finding("warning", "Packages", text, f"Pin {name}=={own[name]}. {remedy}")
+    try:
+        needed = names_needed(os.getcwd())
+    except UsageError:  # Its Dockerfile knows, or the error comes when it matters.
+        needed = set()
+    for name in sorted(needed - other.keys() - versions.UNIMPORTANT):
+        yield Finding(
+            "problem", "Packages", f"{name} is missing, and the project needs it.", remedy
+        )
+    if unnamed := sorted(missing - needed):
+        text = f"only this machine has {', '.join(unnamed)}."
+        yield Finding("warning", "Packages", text, f"For any that your code imports: {remedy}")
+    if not (changed or missing):
+        yield Finding("ok", "Packages", "all that are here are there, in the same versions.")
+
+
+def _shadowing(facts: Facts, where: str) -> list[Finding]:
+    fixes = {
+        "PYTHONPATH": "Take that folder out of PYTHONPATH, or unload the module that adds it.",
+        "the user's site": "Uninstall it there, or pass -e PYTHONNOUSERSITE=1.",
+    }
+    return [
+        Finding(
+            "warning",
+            "Shadowing",
+            f"{where}{name} {used} in {folder} ({origin}) hides {name} {hidden}.",
+            fixes[origin],
+        )
+        for name, used, folder, origin, hidden in facts["shadowed"]
+    ]
+
+
+def _cpu(ours: Facts, theirs: Facts) -> Finding:
+    if ours["machine"] != theirs["machine"]:
+        text = f"{theirs['machine']}, and {ours['machine']} here."
+        return Finding(
+            "warning", "CPU", text, "Build compiled code there, and ship none from here."
+        )
+    lacking = [
+        f for f in _VECTOR_FEATURES if f in ours["cpu_flags"] and f not in theirs["cpu_flags"]
+    ]
+    if lacking:
+        fix = "If a job ends with an illegal instruction, choose newer nodes, or build for these."
+        return Finding(
+            "warning", "CPU", f"it lacks {', '.join(lacking)}, which this machine has.", fix
+        )
+    features = [feature for feature in _VECTOR_FEATURES if feature in theirs["cpu_flags"]]
+    return Finding("ok", "CPU", f"{', '.join([theirs['machine'], *features])}.")
+
+
+def _gpus(theirs: Facts, wanted: int) -> Finding:
+    gpus, given = theirs["gpus"], ",".join(theirs["gpus_given"])
+    if not isinstance(gpus, str):
+        return Finding("ok", "GPUs", f"{'; '.join(gpus)}. The job is given {given or 'none'}.")
+    if not wanted:
+        return Finding("ok", "GPUs", "none were asked for. To try one, add --gpu 1.")
+    text = f"the job is given {given or 'none'}, but {gpus}."
+    return Finding("problem", "GPUs", text, "Ask for nodes that have NVIDIA's driver.")

@@ -1,0 +1,58 @@
+"""Where a run's folder is, for its driver and for this machine."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from roving._backends.launcher import Launcher
+from roving._errors import UsageError
+from roving._runs.index import Entry
+from roving._settings import Volume
+
+
+def place(entry: Entry, launcher: Launcher, wanted: Path, volumes: Sequence[Volume]) -> Entry:
+    """Unless it `is_local`, `local` is only where a fetch would like to go."""
+    writable = [volume for volume in volumes if not volume.read_only]
+    if launcher.shares_files:
+        base = launcher.host_path(writable[0]) if writable else ""
+        folder = os.path.abspath(os.path.join(base or "", wanted))
+        return replace(entry, folder=folder, local=folder, is_local=True)
+    if not writable:
+        folder = launcher.own_folder(entry.name, entry.id)
+        return replace(entry, folder=folder, local=os.path.abspath(wanted))
+    folder = posixpath.normpath(posixpath.join(writable[0].destination, wanted))
+    if not (volume := next((v for v in writable if v.holds(folder)), None)):
+        raise UsageError(
+            f"out is {folder}, which is on no volume, so it would not survive. "
+            f"Give a path under {writable[0].destination}, or a relative one."
+        )
+    entry = replace(entry, folder=folder, volume=str(volume))
+    if base := launcher.host_path(volume):
+        return replace(entry, local=base + folder[len(volume.destination) :], is_local=True)
+    return replace(entry, local=os.path.abspath(Path("runs", entry.name)))
+
+
+def what_survives(entry: Entry, launcher: Launcher, is_detached: bool) -> str:
+    if not entry.folder:
+        return "It runs its image's own command, and has no run folder."
+    if entry.is_local or entry.volume:
+        return f"Its outputs survive in {entry.shown_folder}."
+    lost = "It has no volume (-v), so files outside its run folder will not survive"
+    if launcher.keeps_files:
+        when = "by `roving fetch`" if is_detached else "when it ends"
+        return f"{lost}. That folder is copied to {entry.local} {when}."
+    if is_detached:
+        return f"{lost}, nor will that folder, unless `roving logs -f` is attached at its end."
+    return f"{lost}. That folder is copied to {entry.local} if you are attached when it ends."
+
+
+def refuse_unwritable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
+            "Choose another with --out."
+        )

@@ -1,0 +1,71 @@
+"""The table that a sweep ends in. All of it is read from the runs' folders."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from roving._errors import notice, unknown
+from roving._runs.files import write_whole
+from roving._runs.metrics import read_metrics
+
+FILE = "results.csv"
+_OWN_COLUMNS = "run", "state", "folder"
+
+
+class Row(NamedTuple):
+    run: str
+    state: str
+    reason: str
+    folder: str
+    parameters: dict[str, str]
+    metrics: dict[str, Any]
+
+
+def last_metrics(folder: str) -> dict[str, Any]:
+    """The last value that was logged for each key."""
+    lines = read_metrics(Path(folder, "metrics.jsonl"))
+    return {key: value for line in lines for key, value in line.items()}
+
+
+def metric_names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row.metrics))
+
+
+def ranked(rows: Sequence[Row], metric: str | None, lowest_first: bool) -> list[Row]:
+    if not metric:
+        return list(rows)
+    if metric not in (names := metric_names(rows)):
+        notice(str(unknown("metric", metric, names)) if names else f"No run logged {metric}.")
+
+    def rank(row: Row) -> tuple[bool, float]:
+        if not isinstance(value := row.metrics.get(metric), int | float):
+            return True, 0
+        return False, value if lowest_first else -value
+
+    return sorted(rows, key=rank)
+
+
+def write_csv(rows: Sequence[Row], path: Path) -> None:
+    keys, names = list(rows[0].parameters), metric_names(rows)
+    heads = [f"parameter.{key}" if key in _OWN_COLUMNS else key for key in keys]
+    heads += [f"metric.{name}" if name in (*keys, *_OWN_COLUMNS) else name for name in names]
+    table: list[list[object]] = [["run", "state", *heads, "folder"]]
+    for row in rows:
+        values = [*row.parameters.values(), *map(row.metrics.get, names)]
+        table.append([row.run, row.state, *values, row.folder])
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, line) for line in table)
+    write_whole(path, text.getvalue().encode(errors="replace"))
+
+
+def _cell(value: object) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
+    is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
+    return (
+        f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else text
+    )

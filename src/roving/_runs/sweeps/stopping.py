@@ -1,0 +1,57 @@
+"""Stopping all of a sweep's runs."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from roving._errors import RovingError
+from roving._runs import index
+from roving._runs.folder import RUNS
+from roving._runs.lease import live_holder
+from roving._runs.run import Run
+
+FILE = "sweep.json"
+_AT_ONCE = 16
+
+
+def stop_by_name(name: str, on: str | None) -> int | None:
+    """How many runs had not ended, or None if there is no such sweep."""
+
+    def members() -> list[index.Entry]:
+        found = [e for e in index.entries() if e.sweep == name and on in (None, e.target)]
+        # A name is often used in several projects, and this one's is meant.
+        return [e for e in found if Path(e.local).parents[1] == RUNS.absolute()] or found
+
+    folders = {Path(entry.local).parent for entry in members()}
+    if (RUNS / name / FILE).exists():
+        folders.add(RUNS / name)
+    if not folders:
+        return None
+    for folder in folders:
+        _stop_starting(folder)
+    return stop_all([Run._of(entry) for entry in members() if not entry.ending])
+
+
+def _stop_starting(folder: Path) -> None:
+    if holder := live_holder(folder):
+        if not holder.is_here():
+            raise RovingError(
+                f"Process {holder.pid} on {holder.host} has the sweep. Stop it there."
+            )
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(holder.pid, signal.SIGTERM)
+        while live_holder(folder):
+            time.sleep(0.05)
+
+
+def stop_all(runs: Sequence[Run]) -> int:
+    """Those that wait go first, or each would start as another ended."""
+    states = {run: run._summary().state for run in runs}
+    for state in ("pending", "running"):
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            list(threads.map(Run.stop, [run for run in runs if states[run] == state]))
+    return sum(state in ("pending", "running") for state in states.values())

@@ -1,0 +1,267 @@
+"""Starting a sweep's runs, and seeing them to their end.
+
+It keeps no state of its own. A run is finished if its folder says so, and live if the index of runs
+and its engine do, so the same command can always take over from one that was cut off.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from roving._backends.launcher import DriverSpec
+from roving._errors import RovingError, Unreachable, UsageError, inform, notice
+from roving._runs import index, outputs, placement
+from roving._runs.files import write_whole, writing
+from roving._runs.index import Ending
+from roving._runs.lease import Lease, attempts
+from roving._runs.record import read_record
+from roving._runs.run import Run
+from roving._runs.submission import Submission, stem_of
+from roving._runs.sweeps import points, results, stopping
+from roving._runs.sweeps.points import Point
+from roving._variables import POINT
+
+_LONGEST_PAUSE = 3.0
+_SECONDS_OF_OUTAGE = 120
+_CONCLUDING_AT_ONCE = 4
+
+
+@dataclasses.dataclass(eq=False)
+class _Member:
+    number: int
+    point: Point
+    submission: Submission
+    earlier: list[index.Entry]
+    run: Run | None = None
+    ending: Ending | None = None
+    last_seen: float = 0.0
+
+    @property
+    def folder(self) -> str:
+        return self.submission.entry.local
+
+
+class Sweep:
+    def __init__(
+        self,
+        command: list[str],
+        chosen: Sequence[Point],
+        on: str | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        if not command:
+            raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
+        digest = hashlib.sha256(json.dumps([command, options.get("env")]).encode()).hexdigest()[:4]
+        stem = f"sweep-{stem_of(command)}-{digest}"
+        self._command = command
+        self.submission = Submission(on, options, stem, is_sweep=True)
+        self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
+        self._launcher = self.submission.launcher
+        points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
+        self._points = chosen
+        self._members: list[_Member] = []
+        self._at_once = 0
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """Hold the folder, and learn what is left to do."""
+        path, wanted = self.folder / stopping.FILE, {"command": self._command}
+        placement.refuse_unwritable(self.folder)
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            if json.loads(path.read_bytes()) != wanted:
+                raise UsageError(
+                    f"{self.folder} holds a sweep of another command, whose results would be taken "
+                    f"for this one's. Choose another --name, or delete {path} to keep them."
+                )
+        lease = Lease(self.folder)
+        try:
+            write_whole(path, json.dumps(wanted, indent=2).encode() + b"\n")
+            self._survey()
+            yield
+        finally:
+            lease.release()
+
+    def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
+        """Have a process that outlives the terminal see it through, and say where it prints."""
+        with self.taken():  # What can be refused now, is.
+            self._launcher.places(self.submission.settings.driver_resources)
+        taken_before = len(attempts(self.folder))
+        with (path := self.folder / "sweep.log").open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **variables},
+                start_new_session=True,
+            )
+        while len(attempts(self.folder)) == taken_before:
+            if process.poll():
+                raise RovingError(path.read_text(errors="replace").strip())
+            time.sleep(0.02)
+        return path
+
+    def render(self, parallel: int | None) -> str:
+        self._survey()
+        if not (waiting := self._waiting()):
+            return "Every run has finished, or is going."
+        self.submission.prepare(self._command)
+        specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
+        return self._launcher.render_all(specs, parallel or len(specs))
+
+    def start(self, parallel: int | None) -> None:
+        """Where the engine `queues`, that is all of the runs."""
+        waiting, going = self._waiting(), self._going()
+        done = len(self._members) - len(waiting) - len(going)
+        inform(f"{self.name}: {len(waiting)} runs to start, {len(going)} going, {done} finished.")
+        if not waiting:
+            return
+        self.submission.prepare(self._command)
+        self._at_once = parallel or self._launcher.places(self.submission.settings.driver_resources)
+        if self._launcher.queues:
+            specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
+            for member, job in zip(
+                waiting, self._launcher.launch_all(specs, self._at_once), strict=True
+            ):
+                self._register(member, job)
+
+    def see_through(self) -> None:
+        waiting, news, said = deque(self._waiting()), time.monotonic(), ""
+        concluding: dict[_Member, Future[Ending]] = {}
+        with ThreadPoolExecutor(_CONCLUDING_AT_ONCE) as threads:
+            while (going := self._going()) or waiting:
+                reasons: Counter[str] = Counter()
+                for member in going:
+                    if member in concluding:
+                        if concluding[member].done():
+                            self._end(member, concluding.pop(member).result())
+                    elif (why := self._look(member)) is None:
+                        concluding[member] = threads.submit(self._conclude, member)
+                        news = time.monotonic()
+                    elif why:
+                        reasons[why] += 1
+                self._fill_slots(waiting, [m for m in self._going() if m not in concluding])
+                if reasons and (reason := reasons.most_common(1)[0][0]) != said:
+                    inform(f"{reasons.total()} runs are pending: {(said := reason)}")
+                time.sleep(min(0.02 + (time.monotonic() - news) / 20, _LONGEST_PAUSE))
+
+    def stop(self) -> None:
+        stopping.stop_all([member.run for member in self._going() if member.run])
+
+    def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.Row]:
+        rows = []
+        for member in self._members:
+            state, reason = (
+                (member.ending.state, member.ending.reason) if member.ending else ("", "")
+            )
+            name = member.run.name if member.run else member.submission.name
+            metrics = results.last_metrics(member.folder)
+            rows.append(results.Row(name, state, reason, member.folder, member.point, metrics))
+        rows = results.ranked(rows, metric, lowest_first)
+        results.write_csv(rows, self.folder / results.FILE)
+        return rows
+
+    def _survey(self) -> None:
+        known: dict[str, list[index.Entry]] = {}
+        for entry in index.entries():
+            known.setdefault(entry.local, []).append(entry)
+        for number, point in enumerate(self._points):
+            member = _Member(
+                number, point, self.submission.member(number, points.folder_of(point)), []
+            )
+            member.earlier, member.last_seen = known.get(member.folder, []), time.monotonic()
+            self._members.append(member)
+            run = Run._of(member.earlier[-1]) if member.earlier else None
+            if (
+                run
+                and not run._entry.ending
+                and (status := run._look())
+                and status.state != "ended"
+            ):
+                member.run = run
+                continue
+            if (
+                run
+                and not self.submission.settings.dry_run
+                and (not run._entry.is_local or run._look())
+            ):
+                self._conclude(dataclasses.replace(member, run=run))  # No one may have been there.
+            record = read_record(Path(member.folder))
+            if record and record.state == "finished" and not record.exit_status:
+                member.run, member.ending = run, Ending("finished", "", 0)
+
+    def _waiting(self) -> list[_Member]:
+        return [member for member in self._members if not (member.run or member.ending)]
+
+    def _going(self) -> list[_Member]:
+        return [member for member in self._members if member.run and not member.ending]
+
+    def _spec(self, member: _Member, slot: int) -> DriverSpec:
+        # Only now, since the sweep's code and image were not ready when its members were listed.
+        run = member.submission = self.submission.member(
+            member.number, points.folder_of(member.point)
+        )
+        run.variables = {
+            key: points.fill(text, member.point) for key, text in run.variables.items()
+        }
+        run.variables[POINT] = json.dumps(member.point)
+        return run.spec([points.fill(word, member.point) for word in self._command], slot)
+
+    def _register(self, member: _Member, job: str) -> None:
+        member.run = member.submission.register(job, member.earlier)
+        member.last_seen = time.monotonic()
+
+    def _fill_slots(self, waiting: deque[_Member], going: list[_Member]) -> None:
+        taken = {member.run._entry.slot for member in going if member.run}
+        free = (slot for slot in range(len(going) + len(waiting)) if slot not in taken)
+        for _ in range(min(len(waiting), self._at_once - len(going)) if waiting else 0):
+            member = waiting.popleft()
+            try:
+                self._register(member, self._launcher.launch(self._spec(member, next(free))))
+            except Unreachable as error:
+                self._end(member, Ending("failed", str(error)))
+
+    def _look(self, member: _Member) -> str | None:
+        """Why it is pending, nothing if it is running, and None once it has ended."""
+        assert member.run
+        try:
+            status = member.run._look()
+        except Unreachable as error:
+            notice(str(error))
+            return "" if time.monotonic() - member.last_seen < _SECONDS_OF_OUTAGE else None
+        member.last_seen = time.monotonic()
+        if status and status.state == "running":
+            member.run._collect_at_end()
+        return None if not status or status.state == "ended" else status.reason
+
+    def _conclude(self, member: _Member) -> Ending:
+        run = member.run
+        assert run
+        try:
+            ending = run._conclude()
+            for name in ("metrics.jsonl", "run.json") if run._entry.volume else ():
+                with outputs.reading(run._entry, run._launcher, name) as path, writing(path):
+                    if path.exists() and not run._entry.is_local:
+                        Path(member.folder).mkdir(parents=True, exist_ok=True)
+                        shutil.copyfile(path, Path(member.folder, name))
+        except RovingError as error:
+            return Ending("failed", str(error))
+        return ending
+
+    def _end(self, member: _Member, ending: Ending) -> None:
+        member.ending = ending
+        count = f"[{sum(bool(m.ending) for m in self._members)}/{len(self._members)}]"
+        status = f" with status {ending.exit_status}" if ending.exit_status else ""
+        name = member.run.name if member.run else member.submission.name
+        which = f"{count} {name} ({points.describe(member.point)})"
+        inform(f"{which} {ending.state}{status}. {ending.reason}".strip())

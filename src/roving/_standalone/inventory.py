@@ -1,0 +1,55 @@
+"""What a machine and its Python have. It is cheap enough to ask at every start."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def installed() -> Iterator[tuple[str, str, str]]:
+    """Each package's name, version and folder, in the order in which imports would find them.
+
+    They are read from the names of folders: `importlib.metadata` would take a second.
+    """
+    for folder in dict.fromkeys(sys.path):
+        with contextlib.suppress(OSError):
+            for entry in sorted(os.listdir(folder or ".")):
+                stem, extension = os.path.splitext(entry)
+                if extension in (".dist-info", ".egg-info") and "-" in stem:
+                    name, version = stem.split("-")[:2]
+                    yield name.lower().replace("_", "-").replace(".", "-"), version, folder
+
+
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    for name, version, _ in installed():
+        found.setdefault(name, version)
+    return found
+
+
+def cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def memory() -> int:
+    """In MB."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def visible_gpus() -> list[str]:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
+    count = sum(name.startswith("nvidia") and name[6:].isdecimal() for name in os.listdir("/dev"))
+    return [str(index) for index in range(count)]
+
+
+def share(things: Sequence[_T], count: int, slot: int) -> list[_T]:
+    """The `count` that go with a slot. Slots have none in common until there are too many."""
+    return [things[(slot * count + n) % len(things)] for n in range(min(count, len(things)))]

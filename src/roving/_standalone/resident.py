@@ -1,0 +1,265 @@
+"""Errands on a plain host, which has no engine to start jobs, keep their output or enter them.
+
+Under the setting `job_folder` are `environments/NAME`, each a venv, and `jobs/NAME`, each a
+driver's job. Locks say what is alive, since the kernel frees them however a process ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import io
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+from typing import Any
+
+from roving._standalone import inventory
+
+# The starter and the keeper read these.
+STREAM_VARIABLE = "ROVING_STREAM_FD"
+TENANCY_VARIABLE = "ROVING_TENANCY_FD"
+
+_READ_BYTES = 1 << 18
+_SECONDS_BETWEEN_PROBES = 20.0
+_SECONDS_TO_END = 5.0
+_RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
+
+
+class Resident:
+    def __init__(self, folder: str, environment: str, pythons: list[str]) -> None:
+        """`pythons` are tried in order, where the environment has not been made."""
+        self._folder, self._pythons = os.path.expanduser(folder), pythons
+        self._environment = environment and f"{self._folder}/environments/{environment}"
+
+    def describe(self) -> None:
+        size = len(inventory.cpus()), len(inventory.visible_gpus()), inventory.memory()
+        print(json.dumps({"size": size, "python": self._python(), "is_ready": self._is_ready()}))
+
+    def up(self) -> None:
+        """Make the environment, from an archive of what pip needs."""
+        archive = sys.stdin.buffer.read()
+        os.makedirs(os.path.dirname(self._environment), 0o700, exist_ok=True)
+        _lock(f"{self._environment}.making", fcntl.LOCK_EX)  # Hosts may share a home folder.
+        if self._is_ready():
+            return
+        with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
+            _unpack(archive, scratch)
+            install = (
+                "-m pip install --disable-pip-version-check -r requirements.txt -c constraints.txt"
+            )
+            for command in (
+                [self._python(), "-m", "venv", "--clear", self._environment],
+                [f"{self._environment}/bin/python", *install.split()],
+            ):
+                if subprocess.run(command, cwd=scratch, stdout=sys.stderr).returncode:
+                    shutil.rmtree(self._environment, ignore_errors=True)
+                    sys.exit(1)
+        open(f"{self._environment}/ready", "w").close()
+
+    def down(self) -> None:
+        """Remove all of the project's environments, but for those that a job is using."""
+        pattern = glob.escape(self._environment.rpartition("-")[0]) + "-" + "[0-9a-f]" * 16
+        removed = {}
+        for folder in glob.glob(pattern):
+            making = _lock(f"{folder}.making", fcntl.LOCK_EX)
+            removed[folder] = _wait_until_free(f"{folder}/ready", _SECONDS_TO_END, fcntl.LOCK_EX)
+            if removed[folder]:
+                for mark in (f"{folder}/ready", f"{folder}.making"):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(mark)
+                shutil.rmtree(folder, ignore_errors=True)
+            os.close(making)
+        print(json.dumps(removed))
+
+    def host(self, size: int, variables: dict[str, str]) -> None:
+        """Be a workers' job. Its program comes first on standard input, and then its link."""
+        program = b""
+        while len(program) < size:
+            program += os.read(0, size - len(program)) or sys.exit(1)
+        self._move_in()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            starter = subprocess.Popen(
+                [self._python(), "-c", _RUN_STDIN],
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **variables, STREAM_VARIABLE: str(theirs.fileno())},
+            )
+        for ends in ((0, ours.fileno()), (ours.fileno(), 1)):
+            threading.Thread(target=_pump, args=(*ends, ours), daemon=True).start()
+        given: bytes | None = program
+        while starter.returncode is None:
+            try:
+                starter.communicate(given, _SECONDS_BETWEEN_PROBES)
+            except subprocess.TimeoutExpired:
+                given = None
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\0")  # Only by sending does sshd learn that its client is gone.
+        code = starter.returncode
+        sys.exit(code if code >= 0 else 128 - code)
+
+    def start(self, job: str) -> None:
+        """Start a driver's job that outlives the connection. Its secrets come first, on a line."""
+        secrets = json.loads(sys.stdin.buffer.readline())
+        _unpack(sys.stdin.buffer.read(), folder := self._make(job))
+        alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
+        command, variables = self._keeper(job)
+        with open(f"{folder}/output", "ab") as output:
+            keeper = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[
+                    alive,
+                    *([int(variables[TENANCY_VARIABLE])] if TENANCY_VARIABLE in variables else []),
+                ],
+                env={**variables, **secrets},
+                start_new_session=True,
+            )
+        os.write(alive, str(keeper.pid).encode())
+
+    def become(self, job: str) -> None:
+        """Be a driver's job, whose files an engine has brought to the working folder."""
+        shutil.copytree(".", self._make(job), dirs_exist_ok=True)
+        command, variables = self._keeper(job)
+        os.execve(command[0], command, variables)
+
+    def survey(self) -> None:
+        jobs = {}
+        for path in glob.glob(f"{glob.escape(self._folder)}/jobs/*/alive"):
+            folder = os.path.dirname(path)
+            facts: dict[str, Any] = {"is_alive": not _wait_until_free(path, 0)}
+            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note"))
+            jobs[os.path.basename(folder)] = facts
+        print(json.dumps(jobs))
+
+    def tail(self, job: str, offset: int, follow: bool) -> None:
+        import select
+
+        folder = self._job(job)
+        with contextlib.suppress(FileNotFoundError), open(f"{folder}/output", "rb") as output:
+            output.seek(offset)
+            while True:
+                is_last = not follow or _wait_until_free(f"{folder}/alive", 0)
+                shutil.copyfileobj(output, sys.stdout.buffer)
+                sys.stdout.flush()
+                if is_last or select.select([0], [], [], 0.05)[0]:  # Its reader has gone.
+                    return
+
+    def stop(self, job: str, seconds: float) -> None:
+        alive = f"{self._job(job)}/alive"
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not _wait_until_free(alive, 0):
+                os.kill(int(_read(alive)), number)
+                _wait_until_free(alive, seconds)
+
+    def remove(self, job: str) -> None:
+        shutil.rmtree(self._job(job), ignore_errors=True)
+
+    def enter(self, job: str, workers_job: str, command: list[str]) -> None:
+        """Run a command where a job's code is, with the Python that it has."""
+        pattern = f"{glob.escape(tempfile.gettempdir())}/roving-{workers_job}-*"
+        parcels = glob.glob(pattern) if workers_job else [f"{self._job(job)}/work"]
+        variables = self._variables(job)
+        for parcel in [p for p in parcels if job and os.access(f"{p}/lib", os.R_OK)][:1]:
+            variables.update(PYTHONPATH=f"{parcel}/lib", PATH=f"{parcel}/bin:{variables['PATH']}")
+            with contextlib.suppress(FileNotFoundError):
+                os.chdir(f"{parcel}/code")
+        try:
+            os.execvpe(command[0], command, variables)
+        except OSError as error:
+            sys.exit(f"Cannot run {command[0]!r}: {error.strerror}.")
+
+    def _job(self, job: str) -> str:
+        return f"{self._folder}/jobs/{job}"
+
+    def _make(self, job: str) -> str:
+        """With `python` and `python3`, which are to mean the chosen one."""
+        os.makedirs(self._job(job), 0o700)
+        os.mkdir(shims := f"{self._job(job)}/bin")
+        for name in ("python", "python3"):
+            with open(os.open(f"{shims}/{name}", os.O_WRONLY | os.O_CREAT, 0o755), "w") as file:
+                file.write(f'#!/bin/sh\nexec {shlex.quote(self._python())} "$@"\n')
+        return self._job(job)
+
+    def _keeper(self, job: str) -> tuple[list[str], dict[str, str]]:
+        folder, variables = self._job(job), self._variables(job)
+        if (tenancy := self._move_in()) is not None:
+            variables[TENANCY_VARIABLE] = str(tenancy)
+        return [sys.executable, "-I", f"{folder}/keeper.zip", f"{folder}/orders.json"], variables
+
+    def _variables(self, job: str) -> dict[str, str]:
+        folders = f"{self._job(job)}/bin", os.path.dirname(self._python()), os.environ["PATH"]
+        return {**os.environ, "PATH": os.pathsep.join(filter(None, folders))}
+
+    def _is_ready(self) -> bool:
+        return bool(self._environment) and os.path.exists(f"{self._environment}/ready")
+
+    def _move_in(self) -> int | None:
+        return _lock(f"{self._environment}/ready", fcntl.LOCK_SH) if self._is_ready() else None
+
+    def _python(self) -> str:
+        if self._is_ready():
+            return f"{self._environment}/bin/python"
+        found = (shutil.which(os.path.expanduser(python)) for python in self._pythons)
+        return next(filter(None, found), "") if self._pythons else sys.executable
+
+
+def _lock(path: str, kind: int) -> int:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    fcntl.flock(fd, kind)
+    return fd
+
+
+def _wait_until_free(path: str, seconds: float, kind: int = fcntl.LOCK_SH) -> bool:
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(FileNotFoundError), open(path, "r+") as file:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8") as file:
+        return file.read()
+    return ""
+
+
+def _unpack(data: bytes, folder: str) -> None:
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        archive.extraction_filter = lambda member, path: member  # It is the user's own.
+        archive.extractall(folder)
+
+
+def _pump(source: int, sink: int, link: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while data := memoryview(os.read(source, _READ_BYTES)):
+            while data:
+                data = data[os.write(sink, data) :]
+    with contextlib.suppress(OSError):
+        link.shutdown(socket.SHUT_RDWR)
+
+
+def main(place: list[Any], errand: str, arguments: list[Any]) -> None:
+    try:
+        getattr(Resident(*place), errand)(*arguments)
+    except OSError as error:
+        sys.exit(str(error))

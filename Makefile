@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Tests spend much of their time waiting for processes, so more of them run than there are cores.
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
+OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 
 .PHONY: demo test test-conformance test-libraries test-clusters test-own-cluster
-.PHONY: lint bench bench-clusters compiled
+.PHONY: test-hosts test-containers lint bench bench-clusters bench-hosts compiled
 
 ## Teach a simulated cheetah to run.
 demo: $(VENV)/.rl compiled
@@ -27,13 +28,21 @@ test-libraries: $(VENV)/.libraries compiled
 	ROVING_SUPERVISED=0 $(PYTEST) tests/libraries/*.py
 	ROVING_SUPERVISED=1 $(PYTEST) tests/libraries/*.py
 
-## Docker and Kubernetes, in the lab. Needs root.
-test-clusters: $(VENV)/.libraries compiled
-	lab/run $(BIN)/python $(BIN)/python -m pytest --quiet tests/clusters/test_*.py
+## Real engines, in the labs. Needs root.
+test-clusters: test-hosts test-containers
+
+## Slurm, SSH and Ray.
+test-hosts: $(VENV)/.libraries compiled
+	lab/run-hosts $(BIN)/python python -m pytest --quiet -p no:cacheprovider \
+		tests/clusters/test_*.py tests/clusters/hosts/test_*.py
+
+## Docker and Kubernetes.
+test-containers: $(VENV)/.libraries compiled
+	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet $(OF_CONTAINERS)
 
 ## The same on your own engines: see docs/contributing.md.
 test-own-cluster: $(VENV)/.libraries compiled
-	$(BIN)/python -m pytest --quiet -m "not lab" tests/clusters/test_*.py
+	$(BIN)/python -m pytest --quiet -m "not lab" $(OF_CONTAINERS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -47,7 +56,11 @@ bench: $(VENV)/.peers compiled
 
 ## Against bare kubectl, in the lab. Needs root.
 bench-clusters: $(VENV)/.dev compiled
-	lab/run $(BIN)/python $(BIN)/python -m benchmarks clusters
+	lab/run-containers $(BIN)/python $(BIN)/python -m benchmarks clusters
+
+## Against Ray's own pool and bare srun, in the lab. Needs root.
+bench-hosts: $(VENV)/.libraries compiled
+	lab/run-hosts $(BIN)/python python -m benchmarks hosts
 
 # As an installed copy is: where Python may not write bytecode, each worker would compile anew.
 compiled: $(VENV)/.rl

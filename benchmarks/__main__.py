@@ -9,7 +9,7 @@ import socket
 import sys
 
 SUITES = ("pool", "messages", "training", "learning")
-IN_THE_LAB = "clusters"
+IN_A_LAB = {"clusters", "hosts"}
 PACKAGES = ("numpy", "gymnasium", "mujoco", "ray", "evotorch", "torch")
 ISOLATED = "BENCHMARKS_ISOLATED"
 
@@ -43,9 +43,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - {*SUITES, IN_THE_LAB}:
+    if unknown := set(suites) - {*SUITES, *IN_A_LAB}:
         parser.error(f"no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
-    if IN_THE_LAB not in suites:  # The lab is sealed already.
+    if IN_A_LAB.isdisjoint(suites):  # A lab is sealed already.
         leave_the_network()
     if os.environ.get(ISOLATED):
         raise_loopback()

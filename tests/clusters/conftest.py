@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,7 +10,17 @@ from pathlib import Path
 
 import engines
 import pytest
-from engines import BASE_IMAGE, CLAIM, NAMESPACE, REGISTRY, apply, eventually, kubectl
+from engines import (
+    BASE_IMAGE,
+    CLAIM,
+    CONTAINERS,
+    IS_HOSTS_LAB,
+    NAMESPACE,
+    REGISTRY,
+    apply,
+    eventually,
+    kubectl,
+)
 
 import roving
 
@@ -34,6 +45,9 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(autouse=True, scope="session")
 def namespace(tmp_path_factory):
+    if IS_HOSTS_LAB:
+        yield
+        return
     kubectl("create", "namespace", NAMESPACE)
     wanted = {
         "accessModes": ["ReadWriteMany"],
@@ -62,14 +76,13 @@ def namespace(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_on_the_engines(namespace):
-    before = engines.containers()
+    before = engines.jobs()
     yield
     try:
-        eventually(lambda: not engines.roving_objects(), "the cluster to be clear", 90)
-        eventually(lambda: engines.containers() <= before, "the containers to go", 30)
+        eventually(lambda: engines.jobs() <= before, "the engines to be clear", 90)
     except AssertionError:
-        left = engines.roving_objects(), engines.containers() - before
-        kubectl("delete", "jobs", "--all")
+        left = engines.jobs() - before
+        engines.command("scancel", "--me") if IS_HOSTS_LAB else kubectl("delete", "jobs", "--all")
         pytest.fail(f"Left behind: {left}")
 
 
@@ -78,7 +91,12 @@ def use(monkeypatch):
     """Choose a backend for this process, which then drives workers in the bare image."""
     monkeypatch.chdir(PROJECT)
     monkeypatch.syspath_prepend(PROJECT)
-    return lambda backend, **settings: roving.init(backend, **{"image": BASE_IMAGE, **settings})
+
+    def choose(backend, **settings):
+        image = {"image": BASE_IMAGE} if backend in CONTAINERS else {}
+        roving.init(backend, **image | settings)
+
+    return choose
 
 
 @pytest.fixture
@@ -94,6 +112,10 @@ class User:
     def __init__(self, folder):
         self.folder = folder
         self.started = []
+        self.volume = CLAIM
+        if IS_HOSTS_LAB:
+            self.volume = str(folder.parent / "shared disk")
+            os.mkdir(self.volume)
 
     def write(self, name, text):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -136,8 +158,10 @@ class User:
 @pytest.fixture
 def user(tmp_path, monkeypatch):
     monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
-    (tmp_path / "my project").mkdir()
-    user = User(tmp_path / "my project")
+    name = """my "project's" 100%j"""
+    (tmp_path / name).mkdir()
+    shutil.copy(PROJECT / "roving.toml", tmp_path)
+    user = User(tmp_path / name)
     yield user
     for process in user.started:
         with process:

@@ -4,13 +4,39 @@ import json
 import os
 import subprocess
 import time
+import urllib.request
+from pathlib import Path
 
-BASE_IMAGE = os.environ.get("TEST_BASE_IMAGE") or os.environ["LAB_IMAGE"]
-REGISTRY = os.environ.get("TEST_REGISTRY") or os.environ["LAB_REGISTRY"]
+import psutil
+
+IS_HOSTS_LAB = "LAB_SSH_CONFIG" in os.environ
+"""There are two labs, and the tests that they share run on the backends of the one they are in."""
+
+BASE_IMAGE = os.environ.get("TEST_BASE_IMAGE") or os.environ.get("LAB_IMAGE")
+REGISTRY = os.environ.get("TEST_REGISTRY") or os.environ.get("LAB_REGISTRY")
 NAMESPACE = f"roving-test-{os.urandom(3).hex()}"
 CLAIM = "results"
 CONTAINERS = ["docker", "kubernetes"]
-BACKENDS = ["local", *CONTAINERS]
+HOSTS = ["slurm", "ssh", "ray"]
+WITH_NODES = ["kubernetes", *HOSTS]
+REMOTE = HOSTS if IS_HOSTS_LAB else CONTAINERS
+BACKENDS = ["local", *REMOTE]
+
+BUSY = """
+    import time, roving
+    def work(x):
+        if x == 0:
+            print("from a worker")
+            roving.log(by="worker")
+        time.sleep(0.02)
+    if __name__ == "__main__":
+        print("begun")
+        with roving.Pool(2) as pool:
+            pool.apply(work, (0,))
+            while not roving.should_stop():
+                pool.map(work, range(1, 17), chunksize=1)
+        (roving.run_dir() / "saved").write_text("in time")
+"""
 
 
 def command(*words, **options):
@@ -41,6 +67,56 @@ def roving_objects():
     kinds = "jobs,secrets,serviceaccounts,roles,rolebindings"
     owned = objects(kinds, "app.kubernetes.io/managed-by=roving") + objects("pods")
     return [f"{each['kind']}/{each['metadata']['name']}" for each in owned]
+
+
+def to_spread(backend):
+    """Slurm fills one node before it begins on the next."""
+    return {"worker_memory": 2500} if backend == "slurm" else {}
+
+
+def squeue(*words):
+    return command("squeue", "--noheader", "--array", *words).splitlines()
+
+
+def ray_api(path):
+    token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text()
+    url = f"{os.environ['RAY_API_SERVER_ADDRESS']}/api/{path}"
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
+    with urllib.request.urlopen(request, timeout=60) as answer:
+        return json.load(answer)
+
+
+def ray_actors():
+    query = "detail=1&limit=1000&filter_keys=state&filter_predicates=!%3D&filter_values=DEAD"
+    actors = ray_api(f"v0/actors?{query}")["data"]["result"]["result"]
+    return [actor for actor in actors if actor["class_name"].startswith("Roving")]
+
+
+def processes_of_jobs():
+    """The lab's hosts share one table of processes."""
+    marks = {"ROVING_JOB_INDEX", "ROVING_RUN_ID"}
+    everyone = (process.info for process in psutil.process_iter(["pid", "environ"]))
+    return [process["pid"] for process in everyone if marks & {*(process["environ"] or ())}]
+
+
+def jobs():
+    """All that this lab's engines hold for Roving."""
+    if not IS_HOSTS_LAB:
+        return {*roving_objects(), *containers()}
+    actors = (f"actor {actor['class_name']} {actor['actor_id']}" for actor in ray_actors())
+    return {*squeue("--format=job %i %j"), *actors, *(f"pid {n}" for n in processes_of_jobs())}
+
+
+def records():
+    """What the engines show to anyone who asks."""
+    return [command("scontrol", "show", "jobs"), ray_api("jobs/")] if IS_HOSTS_LAB else []
+
+
+def last_parameters(folder):
+    from safetensors.numpy import load_file
+
+    tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
+    return {name: tensor.tobytes() for name, tensor in tensors.items()}
 
 
 def lab(*words):

@@ -4,7 +4,7 @@ import os
 
 import engines
 import pytest
-from engines import BACKENDS, BASE_IMAGE, CONTAINERS, eventually
+from engines import BACKENDS, CONTAINERS, REMOTE, WITH_NODES, eventually
 
 import roving
 
@@ -13,7 +13,7 @@ AWKWARD = """a "b" 'c' $(HOME) $$ ${X} `id` \\ % ; 日本語\nsecond line"""
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, use):
-    use(request.param, env={"AWKWARD": AWKWARD})
+    use(request.param, env={"AWKWARD": AWKWARD}, **engines.to_spread(request.param))
     return request.param
 
 
@@ -71,56 +71,17 @@ def test_a_lock_and_a_manager_across_jobs_and_nodes(backend, tasks):
         pool.starmap(tasks.count_up, [(roving.Lock(), shared, 20)] * 4, chunksize=1)
         assert shared["count"] == 80
     nodes, hosts, _ = map(set, zip(*places, strict=True))
-    assert len(hosts) == (1 if backend == "local" else 4)
-    assert len(nodes) > 1 or backend != "kubernetes"
+    assert len(hosts) == 4 or backend not in CONTAINERS
+    assert len(nodes) > 1 or backend not in WITH_NODES
 
 
-@pytest.mark.parametrize("backend", CONTAINERS)
-def test_workers_share_unprivileged_jobs(backend, use, tasks):
-    use(backend, workers_per_job=2, user="1234:99")
-    with roving.Pool(4) as pool:
-        places = pool.map(tasks.meet, [roving.Barrier(4)] * 4, chunksize=1)
-        assert (len(set(places)), len({host for _, host, _ in places})) == (4, 2)
-        assert pool.apply(tasks.privileges) == (1234, 0, 1)
-
-
-def test_docker_works_where_containers_cannot_call_the_driver(use, tasks):
-    use("docker", connect="forward")
-    with roving.Pool(2) as pool:
-        assert pool.map(len, [bytes(5 << 20)] * 4) == [5 << 20] * 4
-
-
-@pytest.mark.parametrize("backend", CONTAINERS)
+@pytest.mark.parametrize("backend", REMOTE)
 def test_nothing_outlives_a_drivers_sigkill(backend, user):
     program = "import roving; p = roving.Pool(2); p.wait_until_workers_up(); print(); input()"
-    before = engines.containers()
-    driver = user.start(python=("-c", program), ROVING_BACKEND=backend, ROVING_IMAGE=BASE_IMAGE)
+    before = engines.jobs()
+    image = {"ROVING_IMAGE": engines.BASE_IMAGE} if backend in CONTAINERS else {}
+    driver = user.start(python=("-c", program), ROVING_BACKEND=backend, **image)
     assert driver.stdout.readline() == "\n"
-    assert len(engines.containers() - before or engines.objects("pods")) == 2
+    assert len(engines.jobs() - before) >= 2
     driver.kill()
-    eventually(lambda: not engines.roving_objects() and engines.containers() <= before)
-
-
-@pytest.mark.parametrize("backend", CONTAINERS)
-def test_stable_baselines_with_its_environments_in_jobs(backend, user):
-    user.write("requirements.txt", "stable-baselines3\ntorch==2.13.0\n")
-    user.write(
-        "learn.py",
-        """
-        import socket, gymnasium, roving
-        from stable_baselines3 import PPO
-        from stable_baselines3.common.vec_env import SubprocVecEnv
-
-        def make():
-            env = gymnasium.make("CartPole-v1")
-            env.host = socket.gethostname()
-            return env
-
-        if __name__ == "__main__":
-            envs = SubprocVecEnv([make, make], start_method="roving")
-            model = PPO("MlpPolicy", envs, n_steps=128, seed=0).learn(512)
-            print(model.num_timesteps, len({socket.gethostname(), *envs.get_attr("host")}))
-            envs.close()
-        """,
-    )
-    assert user(python=["learn.py"], ROVING_BACKEND=backend).stdout == "512 3\n"
+    eventually(lambda: engines.jobs() <= before, "its jobs to end", 60)

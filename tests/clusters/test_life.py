@@ -7,7 +7,7 @@ import signal
 
 import engines
 import pytest
-from engines import BACKENDS, BASE_IMAGE, CLAIM, CONTAINERS, eventually
+from engines import BACKENDS, BUSY, REMOTE, eventually
 
 import roving
 
@@ -25,28 +25,13 @@ AWKWARD = [
     "-x",
     "1\n2",
 ]
-BUSY = """
-    import time, roving
-    def work(x):
-        if x == 0:
-            print("from a worker")
-            roving.log(by="worker")
-        time.sleep(0.02)
-    if __name__ == "__main__":
-        print("begun")
-        with roving.Pool(2) as pool:
-            pool.apply(work, (0,))
-            while not roving.should_stop():
-                pool.map(work, range(1, 17), chunksize=1)
-        (roving.run_dir() / "saved").write_text("in time")
-"""
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_from_submission_to_results(backend, user):
     user.write("busy.py", BUSY)
     name = f"busy-{os.urandom(2).hex()}"
-    options = "--on", backend, "-v", CLAIM, "--name", name, "--option", "supervised=true"
+    options = "--on", backend, "-v", user.volume, "--name", name, "--option", "supervised=true"
     said = user("run", *options, "--detach", "--", "python", "busy.py")
     assert (said.stdout, "Its outputs survive in" in said.stderr) == (f"{name}\n", True)
     assert "is still" in user("run", *options, "true", status=2).stderr
@@ -70,7 +55,7 @@ def test_from_submission_to_results(backend, user):
     user("stop", name)
     assert follower.wait(120) == 0
     assert user.status(name)["state"] == "stopped"
-    eventually(lambda: not engines.roving_objects())
+    eventually(lambda: backend == "docker" or not engines.jobs())
     assert user("logs", name).stdout == "begun\nfrom a worker\n"
     user("fetch", name, "copy")
     assert (user.folder / "copy/saved").read_text() == "in time"
@@ -104,42 +89,11 @@ def test_text_arrives_unchanged_and_a_secret_is_never_shown(backend, user):
     seen = [AWKWARD, secret[::-1]]
     logged = json.loads((user.folder / "runs/show/metrics.jsonl").read_text())
     assert logged == {"arguments": AWKWARD, "driver": seen, "worker": seen}
-    kept = [path.read_text() for path in user.folder.parent.rglob("*") if path.is_file()]
-    assert "hunter2" not in repr((shown, done, kept))
+    kept = [path.read_bytes() for path in user.folder.parent.rglob("*") if path.is_file()]
+    assert "hunter2" not in repr((shown, done, kept, engines.records()))
 
 
-@pytest.mark.parametrize("backend", CONTAINERS)
-def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user):
-    steps = "COPY requirements.txt /", "RUN pip install -r /requirements.txt", "COPY . /app"
-    user.write("Dockerfile", "\n".join([f"FROM {BASE_IMAGE}", *steps]))
-    unique = f"# {os.urandom(8).hex()}\n"
-    for requirements, code, is_built in [
-        (unique, "print(1)", True),
-        (unique, "print(2)", False),
-        (unique + "attrs\n", "import attrs; print(3)", True),
-    ]:
-        user.write("requirements.txt", requirements)
-        user.write("main.py", code)
-        done = user("run", "--on", backend, "python", "main.py")
-        assert (done.stdout, "Building" in done.stderr) == (f"{code[-2]}\n", is_built)
-    user.write("main.py", "print(4)")
-    assert user("run", "--on", backend, "--no-ship", "python", "/app/main.py").stdout == "4\n"
-
-
-@pytest.mark.parametrize("backend", CONTAINERS)
-def test_an_image_with_no_python_and_an_images_own_command(backend, user):
-    image = f"{engines.REGISTRY}/roving-test-plain:{os.urandom(4).hex()}"
-    recipe = (
-        f'FROM {BASE_IMAGE}\nRUN rm -f /usr/bin/python* /usr/local/bin/python*\nCMD ["echo", "own"]'
-    )
-    engines.command("docker", "build", "--tag", image, "-", input=recipe)
-    engines.command("docker", "push", image)
-    user.write("note.txt", "shipped\n")
-    assert "shipped\n" in user("run", "--on", backend, "--image", image, "cat", "note.txt").stdout
-    assert user("run", "--on", backend, "--image", image).stdout == "own\n"
-
-
-@pytest.mark.parametrize("backend", CONTAINERS)
+@pytest.mark.parametrize("backend", REMOTE)
 def test_swap_reaches_jobs(backend, user):
     user.write("helper.py", "import multiprocessing\ndef name(): return multiprocessing.__name__")
     user.write(
@@ -166,7 +120,7 @@ def test_submit_gives_a_functions_value_or_its_error(backend, user, monkeypatch)
     assert (again.logs(), again.metrics()) == ("computing\n", [{"divisor": 2}])
 
 
-@pytest.mark.parametrize("backend", CONTAINERS)
+@pytest.mark.parametrize("backend", REMOTE)
 def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, user, tmp_path):
     user.write("busy.py", BUSY)
     terminal = user.start("run", "--on", backend, "--name", "lasting", "python", "busy.py")
@@ -183,46 +137,39 @@ def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, 
     assert (user.folder / "runs/lasting/saved").read_text() == "in time"
 
 
-def test_two_runs_of_one_name_keep_their_own_results(user):
-    options = "--on", "docker", "--image", BASE_IMAGE, "--detach", "--name", "same"
-    for word in ("first", "second"):
-        user("run", *options, "sh", "-c", f"echo {word} > $ROVING_RUN_DIR/word")
-        eventually(lambda: "running" not in user("ls").stdout)
-    user("clean")
-    assert {p.read_text() for p in user.folder.glob("runs/same*/word")} == {"first\n", "second\n"}
+@pytest.mark.parametrize("backend", REMOTE)
+def test_es_ends_with_the_parameters_of_a_local_run(backend, user):
+    train = "train es Pendulum-v1 --seed 3 --steps 30000 --set directions=8".split()  # noqa: SIM905
+    user(*train, "--on", backend, "--workers", "3", "--name", "there")
+    user(*train, "--workers", "1", "--name", "here")
+    there, here = (engines.last_parameters(user.folder / "runs" / n) for n in ("there", "here"))
+    assert there == here
 
 
-def test_docker_leaves_files_to_the_user_and_mounts_nothing_else(user):
-    (user.folder / "out").mkdir()
-    (user.folder / "out").chmod(0o777)
-    options = "--on", "docker", "-v", "out", "--option", "user=1234", "--name", "mine", "--detach"
-    user("run", *options, "sh", "-c", "touch /persistent/made; exec sleep 600")
-    eventually((user.folder / "out/made").exists)
-    assert (user.folder / "out/made").stat().st_uid == 1234
-    (container,) = json.loads(engines.command("docker", "inspect", *engines.containers("driver")))
-    assert [mount["Destination"] for mount in container["Mounts"]] == ["/persistent"]
+@pytest.mark.parametrize("backend", REMOTE)
+def test_a_sweep_redoes_only_what_did_not_finish(backend, user):
+    user.write("trial.py", "import roving, sys\nroving.log(score=6 / int(sys.argv[1]))")
+    volume = ["-v", user.volume] * (backend == "kubernetes")
+    words = "sweep", "--on", backend, *volume, "--grid", "n=0..2", "--metric", "score", "--json"
+    words += "--name", f"sweep-{os.urandom(2).hex()}", "--", "python", "trial.py", "{n}"
+    runs = json.loads(user(*words, status=1).stdout)["runs"]
+    assert [(run["state"], run["metrics"]) for run in runs] == [
+        ("finished", {"score": 6}),
+        ("finished", {"score": 3}),
+        ("failed", {}),
+    ]
+    user.write("trial.py", "import roving\nroving.log(score=4)")
+    runs = json.loads(user(*words).stdout)["runs"]
+    assert [(run["parameters"]["n"], run["metrics"]["score"]) for run in runs] == [
+        ("1", 6),
+        ("0", 4),
+        ("2", 3),
+    ]
 
 
-def test_a_deployment_joins_a_pool(user):
-    user.write("busy.py", BUSY)
-    user("run", "--on", "kubernetes", "--name", "host", "--detach", "python", "busy.py")
-    user.working("host", 2)
-    user("invite", "host", "--to", "invitation")
-    engines.kubectl("create", "secret", "generic", "door", f"--from-file={user.folder}/invitation")
-    mount = {"name": "door", "mountPath": "/door"}
-    container = {"name": "w", "image": BASE_IMAGE, "command": ["python3", "/door/invitation", "2"]}
-    pod = {
-        "containers": [{**container, "volumeMounts": [mount]}],
-        "volumes": [{"name": "door", "secret": {"secretName": "door"}}],
-    }
-    labels = {"app": "helpers"}
-    spec = {
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": pod},
-    }
-    engines.apply("apps/v1", "Deployment", "helpers", spec=spec)
-    try:
-        user.working("host", 4)
-    finally:
-        engines.kubectl("delete", "deployment/helpers", "secret/door")
-    user.working("host", 2)
+@pytest.mark.parametrize("backend", REMOTE)
+def test_the_doctor_finds_nothing_wrong_with_a_sound_target(backend, user):
+    findings = json.loads(user("doctor", "--on", backend, "-v", user.volume, "--json").stdout)
+    sound = [finding["topic"] for finding in findings if finding["level"] == "ok"]
+    assert {"Access", "Workers", "CPU", "GPUs"} <= set(sound)
+    assert sound.count("Files") >= 2

@@ -70,7 +70,7 @@ def should_stop() -> bool:
 
 
 def _take_sigterm_as_a_request() -> None:
-    """Slurm signals every process of a job, and not only the keeper."""
+    """Slurm and Ray signal every process of a job, and not only the keeper."""
     own = os.getpid()
 
     def note(number: int, frame: object) -> None:

@@ -31,6 +31,7 @@ class Finding(NamedTuple):
 def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
     settings, targets = lookup.settings_of(on, options)
     backend = _backends.create(settings, targets)
+    ours = examination.facts([])  # Before an engine's client can add to the path.
     findings = [_can_launch(backend)]
     patience = min(backend.settings.start_timeout, _SECONDS_TO_WAIT)
     given = {**_init.arguments, **options, "backend": settings.target}
@@ -42,7 +43,6 @@ def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
         answers = [str(error)]
     failures = dict.fromkeys(answer for answer in answers if isinstance(answer, str))
     findings += (Finding("problem", "Workers", failure) for failure in failures)
-    ours = examination.facts([])
     alike: dict[tuple[Finding, ...], list[str]] = {}
     for theirs in (answer for answer in answers if not isinstance(answer, str)):
         alike.setdefault(tuple(_judge(ours, theirs, backend)), []).append(theirs["host"])

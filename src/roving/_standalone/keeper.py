@@ -106,7 +106,6 @@ class Keeper:
                     stderr=tee.inputs[1],
                     env={**self._environment, "ROVING_START": str(journal.start)},
                     preexec_fn=_die_with_parent(),
-                    start_new_session=self._orders.get("own_session", False),
                 )
             except OSError as error:
                 tee.say(f"Cannot run {self._orders['command'][0]!r}: {error.strerror}.")

@@ -84,3 +84,8 @@ def illegal_instruction():
 
 def load(module):
     __import__(module)
+
+
+def gpus_after(barrier):
+    barrier.wait(120)
+    return variable("CUDA_VISIBLE_DEVICES")

@@ -25,7 +25,7 @@ class RovingJob:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env={**os.environ, **variables},
+            env={**os.environ, **variables, "ROVING_NODE_NAME": socket.gethostname()},
         )
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin:

@@ -145,8 +145,7 @@ class RayLauncher(HostLauncher):
         name = f"{spec.name}-{spec.id}"
         start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
         start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
-        # Ray signals the whole process group, and only the keeper is to hear it.
-        files = {**hosts.inbox(spec, own_session=True), "start.py": start.encode()}
+        files = {**hosts.inbox(spec), "start.py": start.encode()}
         if spec.secrets:
             self._tell("deposit", f"secrets-{name}", spec.secrets)
         try:

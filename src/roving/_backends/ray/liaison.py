@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -150,6 +151,7 @@ def main(address: str, runtime_env: str, *descriptors: str) -> None:
 
     liaison = Liaison(list(map(int, descriptors)))
     answer(connect)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A driver that is stopping still needs it.
     for line in sys.stdin:
         verb, *arguments = json.loads(line)
         answer(getattr(liaison, verb), *arguments)

@@ -9,8 +9,7 @@ import signal
 import engines
 import psutil
 import pytest
-from engines import BASE_IMAGE, CLAIM, eventually, kubectl, lab, objects
-from safetensors.numpy import load_file
+from engines import BASE_IMAGE, CLAIM, eventually, kubectl, lab, last_parameters, objects
 
 import roving
 
@@ -25,11 +24,6 @@ ENVIRONMENT = """
 """
 TRAIN = "train es patient:Patient-v0 --seed 3 --steps 600000 --set directions=8".split()  # noqa: SIM905
 OFTEN = "--set", "checkpoint_seconds=1"
-
-
-def last_parameters(folder):
-    tensors = load_file(max((folder / "checkpoints").glob("*.safetensors")))
-    return {name: tensor.tobytes() for name, tensor in tensors.items()}
 
 
 def driver_pod():

@@ -1,0 +1,111 @@
+"""A node that falls silent, and requests that cannot be met, on each backend."""
+
+import contextlib
+import os
+
+import engines
+import pytest
+from engines import HOSTS, eventually, lab
+
+import roving
+
+THROUGH_A_CUT = """
+    import os, socket, sys, time, roving
+    def work(number):
+        time.sleep(0.2)
+        return number, socket.gethostname()
+    if __name__ == "__main__":
+        with roving.Pool(4) as pool:
+            pool.wait_until_workers_up()
+            results = pool.imap(work, range(80))
+            first = [next(results) for _ in range(8)]
+            print(*sorted({host for _, host in first}), flush=True)
+            print([number for number, _ in (*first, *results)] == list(range(80)), flush=True)
+            sys.stdin.readline()
+            pool.resize(2)
+            print(*{host for _, host in pool.map(work, range(8), chunksize=1)})
+"""
+
+
+@contextlib.contextmanager
+def cut(node):
+    lab("cut", node)
+    try:
+        yield
+    finally:
+        lab("mend", node)
+        for engine in ("slurm", "ray"):
+            lab("up", engine)
+
+
+@pytest.mark.parametrize("way", [*HOSTS, "steps"])
+def test_cutting_a_node_loses_no_result(way, user):
+    user.write("main.py", THROUGH_A_CUT)
+    settings = {"ROVING_BACKEND": "slurm" if way == "steps" else way, "ROVING_LOST_AFTER": "4"}
+    settings |= {"ROVING_WORKER_CPU": "2"} if way == "slurm" else {}
+    words = ["main.py"]
+    if way == "steps":
+        allocate = (
+            "import os, sys; os.execvp('salloc', ['salloc', '-kN2', sys.executable, 'main.py'])"
+        )
+        words = ["-c", allocate]
+    driver = user.start(python=words, **settings)
+    assert driver.stdout.readline() == "node1 node2\n"
+    with cut("node2"):
+        assert driver.stdout.readline() == "True\n"
+        driver.stdin.write("\n")
+        driver.stdin.flush()
+        assert driver.stdout.readline() == "node1\n"
+    assert driver.wait(120) == 0, driver.stderr.read()
+
+
+BAD_REQUESTS = [
+    ("slurm", {"partition": "nowhere"}, "invalid partition specified: nowhere"),
+    ("slurm", {"partition": "short", "time": "3h"}, "PartitionTimeLimit"),
+    ("slurm", {"constraint": "quantum"}, "Invalid feature specification"),
+    ("slurm", {"gpu": 9}, "Requested node configuration is not available"),
+    ("slurm", {"sbatch": "--no-such-flag"}, "unrecognized option '--no-such-flag'"),
+    ("slurm", {"sbatch": "--array=1-3"}, "cannot have --array"),
+    ("slurm", {"setup": "module load nothing"}, "module: command not found"),
+    ("slurm", {"job_folder": "/run/scratch/login"}, "that all nodes share"),
+    ("slurm", {"image": "missing.sif"}, "There is no image at"),
+    ("ssh", {"hosts": "node1,node9"}, "Could not resolve hostname node9"),
+    ("ssh", {"ssh_options": "-o UserKnownHostsFile=/dev/null"}, "Host key verification failed"),
+    ("ssh", {"ssh_options": "-l daemon"}, "Permission denied"),
+    ("ssh", {"cpu": 999}, "No host is large enough for cpu=999"),
+    ("ssh", {"python": "/no/python"}, "has no /no/python"),
+    ("ray", {"token_file": "/etc/hostname"}, "token is"),
+    ("ray", {"address": "login:1", "dashboard": "login:1"}, "Cannot reach Ray"),
+    ("ray", {"gpu": 1}, "No node of Ray's is large enough for gpu=1"),
+]
+
+
+@pytest.mark.parametrize(("backend", "settings", "reason"), BAD_REQUESTS, ids=str)
+def test_a_bad_request_gets_the_engines_reason(backend, settings, reason, use, user):
+    options = [f"--option={key}={value}" for key, value in settings.items()]
+    terminal = user.start("run", "--on", backend, *options, "true")
+    said = terminal.communicate(timeout=120)[1]
+    assert terminal.returncode
+    assert reason in said
+    assert "Traceback" not in said
+    use(backend, **{f"worker_{k}" if k in ("cpu", "gpu") else k: v for k, v in settings.items()})
+    with pytest.raises(roving.RovingError) as caught, roving.Pool(2) as pool:
+        pool.apply(abs, (1,))
+    assert reason in str(caught.value)
+
+
+@pytest.mark.parametrize("backend", HOSTS)
+def test_a_command_that_is_not_there_is_named(backend, user):
+    done = user("run", "--on", backend, "no-such-program", status=2)
+    assert "Cannot run 'no-such-program'" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("backend", HOSTS)
+def test_the_sigkill_of_a_submitted_driver_leaves_no_job(backend, user):
+    user.write("busy.py", engines.BUSY.replace('"begun"', '__import__("os").getpid()'))
+    terminal = user.start("run", "--on", backend, "python", "busy.py")
+    driver = int(terminal.stdout.readline())
+    assert terminal.stdout.readline() == "from a worker\n"
+    os.kill(driver, 9)
+    assert terminal.wait(120) == 137
+    eventually(lambda: not engines.jobs(), "its workers to end", 60)

@@ -1,0 +1,50 @@
+"""Jobs that are Ray's own."""
+
+import os
+
+from engines import eventually, ray_actors, ray_api
+
+import roving
+
+
+def test_workers_are_actors_that_hold_their_resources_and_a_wait_is_explained(use, tasks, caplog):
+    use("ray")
+    with roving.Pool(3, cpu=3, memory=100) as pool:
+        expected = "2 of 3 workers running, 1 pending: Ray has too little CPU free"
+        eventually(lambda: expected in caplog.text, expected)
+        assert pool.apply(abs, (-1,)) == 1
+        alive = [actor for actor in ray_actors() if actor["state"] == "ALIVE"]
+    assert [a["required_resources"] for a in alive] == [{"CPU": 3, "memory": 100 << 20}] * 2
+    assert len({actor["node_id"] for actor in alive}) == 2
+    assert all(actor["name"].startswith("roving-") for actor in alive)
+
+
+def test_ray_client_with_a_token_from_a_file(use, tasks, monkeypatch):
+    token = os.environ["RAY_AUTH_TOKEN_PATH"]
+    for name in [name for name in os.environ if name.startswith("RAY_AUTH")]:
+        monkeypatch.delenv(name)
+    use("ray", address="ray://login:10001", token_file=token)
+    with roving.Pool(1) as pool:
+        assert pool.apply(tasks.read_data) == "hello\n"
+    monkeypatch.undo()
+
+
+def test_a_driver_is_a_job_off_the_head_node_with_its_runtime_environment(user):
+    user.write("requirements.txt", "attrs\n")
+    user.write(
+        "main.py",
+        """
+        import os, socket, sys, roving
+        def facts():
+            return os.environ["FROM_RAY"], "runtime_resources/pip" in sys.prefix
+        if __name__ == "__main__":
+            with roving.Pool(1) as pool:
+                print(socket.gethostname()[:4], *facts(), *pool.apply(facts))
+        """,
+    )
+    options = "--option=pip=true", '--option=runtime_env={"env_vars": {"FROM_RAY": "yes"}}'
+    done = user("run", "--on", "ray", "--name", "own", "--cpu", "2", *options, "python", "main.py")
+    assert done.stdout == "node yes True yes True\n"
+    (job,) = [job for job in ray_api("jobs/") if (job["submission_id"] or "").startswith("own-")]
+    assert job["status"] == "SUCCEEDED"
+    assert job["runtime_env"]["working_dir"].startswith("gcs://")

@@ -1,0 +1,108 @@
+"""Hosts that share no disk with the user, and have nothing but Python until they are readied."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import psutil
+from engines import command, eventually
+
+import roving
+
+FOLDER = "/run/scratch/jobs of ssh, 100%"
+WHERE = """
+    import attrs, os, socket, sys, time, roving
+    def where(barrier):
+        barrier.wait(60)
+        return socket.gethostname(), sys.prefix
+    if __name__ == "__main__":
+        with roving.Pool(2) as pool:
+            roving.log(seen=sorted(pool.map(where, [roving.Barrier(2)] * 2, chunksize=1)))
+        while not os.path.exists(os.environ["GO"]):
+            time.sleep(0.1)
+"""
+
+
+def on(host, *words):
+    return command("ssh", host, shlex.join(words))
+
+
+def environments():
+    find = "find", FOLDER, "-maxdepth", "3", "-name", "ready"
+    return [
+        on(host, "mkdir", "-p", FOLDER) + on(host, *find).strip() for host in ("node1", "node2")
+    ]
+
+
+def test_up_and_down_around_a_run_that_outlives_its_terminal(user, tmp_path):
+    user.write("requirements.txt", "attrs\n")
+    user.write("main.py", WHERE)
+    options = "--on", "ssh", "--option", "python=/usr/bin/python3", "-e", f"GO={tmp_path}/go"
+    bare = user("run", *options, "python", "main.py", status=1)
+    assert "run `roving up ssh`" in bare.stderr
+
+    said = user("run", *options, "--name", "far", "--up", "--down", "--detach", "python", "main.py")
+    assert said.stderr.count("Installing") == 2
+    assert "Installing" not in user("up", "ssh").stderr
+    made = [os.path.dirname(ready) for ready in environments()]
+    seen = eventually(roving.Run("far").metrics)[0]["seen"]
+    assert seen == [["node1", made[0]], ["node2", made[1]]]
+    assert "since a job is using it" in user("down", "ssh", "--option", "hosts=node1").stderr
+    (tmp_path / "go").touch()
+    eventually(lambda: environments() == ["", ""], "the run to release its hosts")
+    eventually(lambda: user.status("far")["state"] == "finished")
+    user("fetch", "far")
+    assert (user.folder / "runs/far/metrics.jsonl").exists()
+
+
+def test_a_requirement_that_cannot_be_met_is_shown_and_leaves_nothing(user):
+    user.write("requirements.txt", "no-such-package\n")
+    said = user("up", "ssh", "--option", "hosts=node2", status=1).stderr
+    assert "No matching distribution found for no-such-package" in said
+    assert on("node2", "find", FOLDER, "-name", "pyvenv.cfg") == ""
+
+
+def test_the_link_is_the_ssh_connection_and_the_code_is_on_no_shared_disk(use, monkeypatch):
+    os.makedirs(private := f"/run/scratch/{os.urandom(4).hex()}")
+    monkeypatch.chdir(private)
+    Path("note").write_text("shipped")
+    use("ssh", hosts="node1 node2", job_folder=FOLDER)
+    before = psutil.Process().net_connections("inet")
+    with roving.Pool(16) as pool:  # More at once than sshd lets log in.
+        pool.wait_until_workers_up()
+        assert pool.apply(Path("note").read_text) == "shipped"
+        assert not pool.apply(os.path.exists, (private,))
+        assert set(psutil.Process().net_connections("inet")) <= set(before)
+
+
+def test_cp_to_and_from_a_host(user):
+    user.write("data/a b", "there and back")
+    place = f"node2:/run/scratch/{os.urandom(4).hex()} it's"
+    user("cp", "data", place, "--on", "ssh")
+    user("cp", place, "back", "--on", "ssh")
+    assert (user.folder / "back/a b").read_text() == "there and back"
+
+
+def test_the_doctor_and_the_handshake_name_what_differs(user, tmp_path):
+    for name in ("numpy-1.0", "protobuf-3.0"):
+        (tmp_path / f"site/{name}.dist-info").mkdir(parents=True)
+    user.write("requirements.txt", "no-such-package>=2\n")
+    shadow = f"--option=env=PYTHONPATH={tmp_path}/site"
+    said = user("doctor", "--on", "ssh", shadow, "-v", "/usr/lib", "--json", status=1).stdout
+    found = {f"{each['level']} {each['text']}": each["fix"] for each in json.loads(said)}
+    for start, fix in [
+        ("warning numpy is 1.0, and 2.", "Pin numpy==2."),
+        (
+            f"warning protobuf 3.0 in {tmp_path}/site (PYTHONPATH) hides protobuf",
+            "out of PYTHONPATH",
+        ),
+        ("problem no-such-package is missing", "roving up ssh"),
+        ("problem /usr/lib cannot be written: Permission denied", "let that user write"),
+    ]:
+        assert any(text.startswith(start) and fix in found[text] for text in found), start
+
+    program = "import numpy, roving\nwith roving.Pool(2) as pool: pool.wait_until_workers_up()"
+    settings = {"ROVING_BACKEND": "ssh", "ROVING_ENV": f"PYTHONPATH={tmp_path}/site"}
+    said = user(python=("-c", program), **settings).stderr
+    assert (said.count("have numpy 1.0 (the driver has 2."), "protobuf" in said) == (1, False)

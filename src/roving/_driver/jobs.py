@@ -107,7 +107,7 @@ class Jobs:
     def _on_status(self, name: str, status: JobStatus, log: str) -> None:
         if not (job := self._by_name.get(name)):
             return
-        if status.hopeless and not job.link:
+        if status.hopeless and job.workers and not job.link:
             self._refused.add(job.team)
         if status.state == "pending" and status.reason:
             self._explain_soon(job.team)

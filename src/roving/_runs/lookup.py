@@ -65,7 +65,8 @@ def settings_of(on: str | None, options: Mapping[str, Any] = {}) -> tuple[Settin
 
 
 def backend_of(entry: Entry) -> Backend:
-    return _backends.create(restore(entry.settings, _backends.option_types))
+    settings = restore(entry.settings, _backends.option_types)
+    return _backends.create(settings._replace(target=entry.target))
 
 
 def free_folder(wanted: Path, run_id: str) -> str:

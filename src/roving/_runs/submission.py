@@ -252,9 +252,13 @@ class Submission:
         return {**as_variables(workers), **own, _variables.RUN_DIR: self.entry.folder}
 
     def _as_seen_by_driver(self, settings: Settings) -> dict[str, Any]:
-        if settings.backend == self.settings.backend:
-            settings = self.launcher.for_drivers(settings)
-        return settings.changed() | {"backend": settings.backend}
+        values = settings.changed() | {"backend": settings.backend}
+        if settings.backend != self.settings.backend or not settings.options:
+            return values
+        # One that is cleared is named too, or a settings file that was shipped would bring it back.
+        adapted = self.launcher.for_drivers(settings)
+        cleared = {k: v for k, v in adapted.options._asdict().items() if k in values}
+        return values | cleared | adapted.changed()
 
     def _choose_name(self, default: str) -> str:
         if not (name := self.settings.name):

@@ -69,7 +69,7 @@ def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
     import json
 
     return {
-        f"ROVING_{key.upper()}": value
+        f"ROVING_{key.upper()}": (value or " ")  # An empty variable counts as not set.
         if isinstance(value, str)
         else json.dumps(value, default=os.fspath)
         for key, value in values.items()

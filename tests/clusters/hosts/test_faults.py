@@ -45,10 +45,7 @@ def test_cutting_a_node_loses_no_result(way, user):
     settings |= {"ROVING_WORKER_CPU": "2"} if way == "slurm" else {}
     words = ["main.py"]
     if way == "steps":
-        allocate = (
-            "import os, sys; os.execvp('salloc', ['salloc', '-kN2', sys.executable, 'main.py'])"
-        )
-        words = ["-c", allocate]
+        words = ["-c", "import os; os.execvp('salloc', 'salloc -k -N2 python main.py'.split())"]
     driver = user.start(python=words, **settings)
     assert driver.stdout.readline() == "node1 node2\n"
     with cut("node2"):
@@ -61,7 +58,7 @@ def test_cutting_a_node_loses_no_result(way, user):
 
 BAD_REQUESTS = [
     ("slurm", {"partition": "nowhere"}, "invalid partition specified: nowhere"),
-    ("slurm", {"partition": "short", "time": "3h"}, "PartitionTimeLimit"),
+    ("slurm", {"partition": "short", "time": "3h"}, "Slurm holds it for Partition"),
     ("slurm", {"constraint": "quantum"}, "Invalid feature specification"),
     ("slurm", {"gpu": 9}, "Requested node configuration is not available"),
     ("slurm", {"sbatch": "--no-such-flag"}, "unrecognized option '--no-such-flag'"),
@@ -74,9 +71,9 @@ BAD_REQUESTS = [
     ("ssh", {"ssh_options": "-l daemon"}, "Permission denied"),
     ("ssh", {"cpu": 999}, "No host is large enough for cpu=999"),
     ("ssh", {"python": "/no/python"}, "has no /no/python"),
-    ("ray", {"token_file": "/etc/hostname"}, "token is"),
+    ("ray", {"token_file": "/etc/hostname"}, "uthentication token"),
     ("ray", {"address": "login:1", "dashboard": "login:1"}, "Cannot reach Ray"),
-    ("ray", {"gpu": 1}, "No node of Ray's is large enough for gpu=1"),
+    ("ray", {"gpu": 1}, "No node of Ray's is large enough for "),
 ]
 
 

@@ -217,7 +217,7 @@ def test_twelve_runs_of_a_sweep_that_began_in_an_array_do_not_touch_each_other(u
         "--cpus-per-task=2",
         "--gres=gpu:2",
         "--mem-per-cpu=100",
-        "--output=outer.log",
+        "--output=/dev/null",
     )
     command("sbatch", "--wait", *outer, f"--wrap={inside}", cwd=user.folder)
     assert len(set(squeue("--states=all", "--name=twelve", "--format=%F"))) == 3

@@ -106,3 +106,12 @@ def test_the_doctor_and_the_handshake_name_what_differs(user, tmp_path):
     settings = {"ROVING_BACKEND": "ssh", "ROVING_ENV": f"PYTHONPATH={tmp_path}/site"}
     said = user(python=("-c", program), **settings).stderr
     assert (said.count("have numpy 1.0 (the driver has 2."), "protobuf" in said) == (1, False)
+
+
+def test_a_driver_on_a_host_is_not_given_the_laptops_own_options(user):
+    with open(config := f"/run/scratch/{os.urandom(4).hex()}", "w") as file:
+        file.write(Path(os.environ["LAB_SSH_CONFIG"]).read_text())
+    user.write("roving.toml", f'[targets.ssh]\nhosts = "node1,node2"\nssh_options = "-F {config}"')
+    program = "import roving; roving.Pool(2).wait_until_workers_up(); print('up')"
+    options = "--on", "ssh", "--option", f"job_folder={FOLDER}"
+    assert user("run", *options, "python", "-c", program).stdout == "up\n"

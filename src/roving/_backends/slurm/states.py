@@ -21,7 +21,8 @@ _ENDINGS = {
     "BOOT_FAIL": "had a node that did not boot",
     "OUT_OF_MEMORY": "went past its memory limit. Ask for more `memory`",
 }
-_WAITS = {
+_MEANINGS = {
+    "PartitionConfig": "it asks for more time or nodes than its partition allows",
     "Resources": "no node has room",
     "Priority": "other jobs are ahead of it",
     "BeginTime": "it may not begin yet",
@@ -71,11 +72,11 @@ def from_accounts(job: str) -> JobStatus | None:
 
 
 def _status(state: str, reason: str, wait_status: int) -> JobStatus:
-    if state in _PENDING and _NEVER.fullmatch(reason):
-        return JobStatus("ended", f"can never start: Slurm holds it for {reason}", hopeless=True)
     if state in _PENDING:
-        gloss = f" ({_WAITS[reason]})" if reason in _WAITS else ""
-        return JobStatus("pending", "" if reason == "None" else reason + gloss)
+        said = f"{reason} ({_MEANINGS[reason]})" if reason in _MEANINGS else reason
+        if _NEVER.fullmatch(reason):
+            return JobStatus("ended", f"can never start: Slurm holds it for {said}", hopeless=True)
+        return JobStatus("pending", "" if reason == "None" else said)
     if state not in _ENDINGS:
         return JobStatus("running")
     if _ENDINGS[state]:

@@ -1,0 +1,119 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import is_gone, wait_until
+
+pytestmark = pytest.mark.one_pass
+
+TRIAL = """
+import os, sys, time, roving
+word = sys.argv[1]
+with open("starts", "a") as file:
+    print(word, os.getpid(), file=file)
+while os.path.exists("hold"):
+    time.sleep(0.02)
+roving.log(length=0, said=word)
+roving.log(length=len(word), cpus=sorted(os.sched_getaffinity(0)))
+roving.log(gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
+sys.exit(word == "bad" and os.path.exists("broken"))
+"""
+COMMAND = "--", "python", "trial.py", "{word}"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
+    (tmp_path / "trial.py").write_text(TRIAL)
+    (tmp_path / "starts").touch()
+
+
+def start(*words):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-m", "roving", *words], text=True, **pipes)
+
+
+def roving(*words, status=0):
+    process = start(*words)
+    out, err = process.communicate(timeout=90)
+    assert process.returncode == status, out + err
+    return out if status == 0 else out + err
+
+
+def starts():
+    with open("starts") as file:
+        return [line.split() for line in file]
+
+
+def test_it_redoes_what_failed_and_what_is_new_and_ends_in_a_table(tmp_path):
+    (tmp_path / "broken").touch()
+    options = "sweep", "--name", "s", "--metric", "length", "--lowest", "--grid"
+    said = roving(*options, "word=longest,bad", *COMMAND, status=1)
+    assert "1 of 2 runs did not finish" in said
+    (tmp_path / "broken").unlink()
+    table = roving(*options, "word=longest,bad,=1+1", *COMMAND).splitlines()
+    assert sorted(word for word, _ in starts()) == ["=1+1", "bad", "bad", "longest"]
+    assert [line.split()[:4] for line in table] == [
+        ["RUN", "STATE", "word", "length"],
+        ["s-1", "finished", "bad", "3"],
+        ["s-2", "finished", "=1+1", "4"],
+        ["s-0", "finished", "longest", "7"],
+    ]
+    with open("runs/s/results.csv", newline="") as file:
+        rows = [(row["word"], row["said"], row["length"]) for row in csv.DictReader(file)]
+    assert rows == [("bad", "bad", "3"), ("'=1+1", "'=1+1", "4"), ("longest", "longest", "7")]
+    assert "another command" in roving(*options, "word=a", "echo", "{word}", status=2)
+
+
+def test_runs_that_go_together_have_cpus_and_gpus_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    (tmp_path / "hold").touch()
+    sweep = start(
+        "sweep", "--grid", "word=a,b", "--gpu", "1", "--parallel", "2", "--json", *COMMAND
+    )
+    wait_until(lambda: len(starts()) == 2)
+    (tmp_path / "hold").unlink()
+    first, second = (run["metrics"] for run in json.loads(sweep.communicate()[0])["runs"])
+    assert (first["gpus"], second["gpus"]) == ("4", "7")
+    assert first["cpus"] + second["cpus"] == (sorted(os.sched_getaffinity(0)) * 2)[:2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_same_command_takes_over_from_one_that_was_cut_off(number, tmp_path):
+    (tmp_path / "hold").touch()
+    words = "sweep", "--grid", "word=a,b", "--parallel", "1", *COMMAND
+    sweep = start(*words)
+    ((_, pid),) = wait_until(starts)
+    assert "is in use by process" in roving(*words, status=2)
+    sweep.send_signal(number)
+    sweep.communicate()
+    assert is_gone(int(pid)) == (number == signal.SIGINT)
+    (tmp_path / "hold").unlink()
+    roving(*words)
+    assert [word for word, _ in starts()] == ["a"] * (1 + (number == signal.SIGINT)) + ["b"]
+
+
+def test_a_detached_sweep_is_stopped_by_its_name_or_goes_on_to_its_table(tmp_path):
+    (tmp_path / "hold").touch()
+    words = "sweep", "--grid", "word=a,b", "--parallel", "1", "--name", "far", "--detach", *COMMAND
+    assert roving(*words) == "far\n"
+    ((_, pid),) = wait_until(starts)
+    roving("stop", "far")
+    assert (is_gone(int(pid)), len(starts())) == (True, 1)
+    (tmp_path / "hold").unlink()
+    roving(*words)
+    wait_until(lambda: "results.csv" in (tmp_path / "runs/far/sweep.log").read_text())
+    assert len(starts()) == 3
+
+
+def test_a_dry_run_starts_and_writes_nothing(tmp_path):
+    shown = roving(
+        "sweep", "--on", "slurm", "--grid", "word=a,b,c", "--parallel", "2", "--dry-run", *COMMAND
+    )
+    assert "sbatch --array=0-2%2" in shown
+    assert not (tmp_path / "runs").exists()

@@ -202,7 +202,9 @@ class Resident:
         return [sys.executable, "-I", f"{folder}/keeper.zip", f"{folder}/orders.json"], variables
 
     def _variables(self, job: str) -> dict[str, str]:
-        folders = f"{self._job(job)}/bin", os.path.dirname(self._python()), os.environ["PATH"]
+        # Its own Python may have been removed since it ended.
+        shims = f"{self._job(job)}/bin" * (not os.path.exists(f"{self._job(job)}/status"))
+        folders = shims, os.path.dirname(self._python()), os.environ["PATH"]
         return {**os.environ, "PATH": os.pathsep.join(filter(None, folders))}
 
     def _is_ready(self) -> bool:

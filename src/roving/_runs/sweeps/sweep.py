@@ -77,12 +77,16 @@ class Sweep:
         """Hold the folder, and learn what is left to do."""
         path, wanted = self.folder / stopping.FILE, {"command": self._command}
         placement.refuse_unwritable(self.folder)
+        earlier = wanted
         with contextlib.suppress(FileNotFoundError, ValueError):
-            if json.loads(path.read_bytes()) != wanted:
-                raise UsageError(
-                    f"{self.folder} holds a sweep of another command, whose results would be taken "
-                    f"for this one's. Choose another --name, or delete {path} to keep them."
-                )
+            earlier = json.loads(path.read_bytes())
+        if read_record(self.folder):
+            raise UsageError(f"{self.folder} holds a run, not a sweep. Choose another --name.")
+        if earlier != wanted:
+            raise UsageError(
+                f"{self.folder} holds a sweep of another command, whose results would be taken "
+                f"for this one's. Choose another --name, or delete {path} to keep them."
+            )
         lease = Lease(self.folder)
         try:
             write_whole(path, json.dumps(wanted, indent=2).encode() + b"\n")

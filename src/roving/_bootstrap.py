@@ -57,6 +57,7 @@ def _load(orders: Endpoint) -> BaseProcess:
         from roving._driver import abroad
 
         main_script = abroad.complete_start(preparation["parcel_path"], main_script)
+    sys.path[:0] = (entry for entry in preparation.get("added_path", ()) if entry not in sys.path)
     with _stdlib.bootstrapping():
         spawn.prepare(preparation)
         if not here.shares_host_with(orders.address):

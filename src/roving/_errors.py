@@ -19,6 +19,10 @@ class Unreachable(RovingError):
     """An engine or a host does not answer just now. Its jobs may well be going on."""
 
 
+class QueueFull(RovingError):
+    """An engine takes no more of this user's jobs until some have ended."""
+
+
 class WorkerLost(RovingError):
     """A worker died: a task ran out of retries, or something was left waiting for it."""
 

@@ -66,6 +66,10 @@ class _Started:
             from roving._driver import abroad
 
             start, settings = abroad.adapt_start(*start, team.parcel), {}
+        elif not team.backend.is_here:
+            from roving._driver import abroad
+
+            start = abroad.keep_own_packages(start[0]), start[1]
         orders = Stored(pickling.pack((*start, settings, by_value.depth + 1, body)))
 
         async def hand_over(stream: socket.socket, origin: str) -> None:

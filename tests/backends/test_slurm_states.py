@@ -19,7 +19,7 @@ def program(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("state", "reason", "wait_status", "expected"),
+    ("state", "reason", "exit_code", "expected"),
     [
         ("PENDING", "QOSMaxCpuPerUserLimit", 0, ("pending", False, None)),
         ("PENDING", "ReqNodeNotAvail, Reserved for maintenance", 0, ("pending", False, None)),
@@ -27,13 +27,18 @@ def program(tmp_path, monkeypatch):
         ("SUSPENDED", "None", 0, ("running", False, None)),
         ("OUT_OF_MEMORY", "OutOfMemory", 253, ("ended", False, None)),
         ("FAILED", "NonZeroExitCode", 768, ("ended", True, 3)),
+        ("FAILED", "NonZeroExitCode", "3:0", ("ended", True, 3)),
+        ("FAILED", "RaisedSignal", "0:4", ("ended", False, 132)),
+        ("FAILED", "JobLaunchFailure", "?", ("ended", False, None)),
+        ("COMPLETED", "None", "0:0", ("ended", False, 0)),
+        ("PENDING", "PartitionNodeLimit", 0, ("pending", False, None)),
         ("FAILED", "RaisedSignal", 4, ("ended", False, 132)),
     ],
 )
-def test_a_row_of_the_queue(state, reason, wait_status, expected):
-    row = states.parse(f"A banner\n7_1|9|{state}|{reason}|n/a|{wait_status}|2|a|b|\n")["7_1"]
+def test_a_row_of_the_queue(state, reason, exit_code, expected):
+    row = states.parse(f"A banner\n7_1|9|{state}|{reason}|n/a|{exit_code}|0|a|b|\n")["7_1"]
     assert (row.status.state, row.status.hopeless, row.status.exit_status) == expected
-    assert (row.number, row.comment, row.status.restarts, row.status.host) == ("9", "a|b", 2, "")
+    assert (row.number, row.comment, row.status.restarts, row.status.host) == ("9", "a|b", 0, "")
 
 
 def test_accounts_are_used_where_there_are_any(program):

@@ -56,7 +56,7 @@ def test_it_redoes_what_failed_and_what_is_new_and_ends_in_a_table(tmp_path):
     said = roving(*options, "word=longest,bad", *COMMAND, status=1)
     assert "1 of 2 runs did not finish" in said
     (tmp_path / "broken").unlink()
-    table = roving(*options, "word=longest,bad,=1+1", *COMMAND).splitlines()
+    table = roving(*options, "word==1+1,longest,bad", *COMMAND).splitlines()
     assert sorted(word for word, _ in starts()) == ["=1+1", "bad", "bad", "longest"]
     assert [line.split()[:4] for line in table] == [
         ["RUN", "STATE", "word", "length"],
@@ -68,6 +68,8 @@ def test_it_redoes_what_failed_and_what_is_new_and_ends_in_a_table(tmp_path):
         rows = [(row["word"], row["said"], row["length"]) for row in csv.DictReader(file)]
     assert rows == [("bad", "bad", "3"), ("'=1+1", "'=1+1", "4"), ("longest", "longest", "7")]
     assert "another command" in roving(*options, "word=a", "echo", "{word}", status=2)
+    assert "other -e" in roving(*options, "word=a", "-e", "DATA=new", *COMMAND, status=2)
+    assert "s is a sweep" in roving("status", "s", status=2)
 
 
 def test_runs_that_go_together_have_cpus_and_gpus_of_their_own(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ RUNS = [{"lr": "1e-3", "name": "café"}, {"lr": "0.10", "name": "no"}]
 FILES = {
     "runs.csv": "lr,name\n1e-3,café\n0.10,no\n",
     "excel.CSV": 'sep=;\nlr;name;;\n1e-3;"café";;\n;;;\n0.10; no;;',
+    "pandas.csv": ",lr,name\n0,1e-3,café\n1,0.10,no\n",
     "runs.tsv": "\nlr\tname\n1e-3\tcafé\n\n0.10\tno\n\n",
     "runs.json": '[{"lr": 1e-3, "name": "café"}, {"name": "no", "lr": 0.10}]',
     "runs.jsonl": '{"lr": 1e-3, "name": "café"}\n\n{"name": "no", "lr": 0.10}',
@@ -35,7 +36,7 @@ def test_a_file_gives_the_text_that_was_written(name, how, tmp_path):
 def test_a_grid_is_every_combination(tmp_path):
     expected = [{"h": h, "seed": seed} for h in ("64,64", "32") for seed in ("-1", "0", "007")]
     assert points.gather(['h="64,64", 32', "seed=-1..0,007"], None, None) == expected
-    (tmp_path / "grid.yaml").write_text("h: [[64, 64], 32]\nseed: [-1, 0, 007]")
+    (tmp_path / "grid.yaml").write_text("h: [[64, 64], 32]\nseed: [-1..0, 007..007]")
     assert points.gather([], str(tmp_path / "grid.yaml"), None) == expected
 
 
@@ -57,6 +58,7 @@ def test_draws_repeat_and_more_of_them_begin_with_the_same():
         (["seed=1", "seed=2"], None, "names seed twice"),
         (["seed=1,1"], None, "seed=1 is given twice"),
         (["seed=3..1"], None, "has no values"),
+        (["p=0.1..0.5"], None, "a range is of whole numbers"),
         (["a b=1"], None, "cannot name a parameter"),
         (["a=0..999", "b=0..999"], None, "can have 10,000 runs"),
         (["a=0..99999999999"], None, "can have 10,000 runs"),
@@ -80,6 +82,8 @@ def test_a_wrong_grid_is_refused(grid, samples, message):
         ("a.json", '[{"a": 1}, {"b": 1}]', "runs 1 and 2 do not both have a"),
         ("a.json", "[{", "not valid JSON"),
         ("a.yaml", "a: []", "a has no values"),
+        ("a.yaml", "a: [1]\na: [2]", "has a twice"),
+        ("a.json", '[{"a": {"x": 0.5}}]', "cannot be a table"),
         ("a.xlsx", "", "End its name in"),
     ],
 )

@@ -27,7 +27,7 @@ def keeper() -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         archive.writestr("roving/__init__.py", "")
-        for part in ("__init__", "family", "inventory", "journal", "keeper", "starter", "tee"):
+        for part in ("__init__", "family", "journal", "keeper", "starter", "tee"):
             archive.writestr(f"roving/_standalone/{part}.py", source_of(part))
         main = "import sys\nfrom roving._standalone.keeper import main\nmain(*sys.argv[1:])\n"
         archive.writestr("__main__.py", main)
@@ -48,7 +48,8 @@ def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, st
             raise FileNotFoundError(errand[1])
         if status:
             evidence = said.read().decode(errors="replace").strip() or f"status {status}"
-            raise RovingError(f"In the job {job}, `{errand[0]}` failed: {evidence}")
+            place = f"On {job[1:]}" if job.startswith("@") else f"In the job {job}"
+            raise RovingError(f"{place}, `{errand[0]}` failed: {evidence}")
 
 
 def answer(launcher: Launcher, job: str, *errand: str, stdin: int | None = None) -> bytes:

@@ -110,10 +110,12 @@ def name_of(job: str) -> str:
 
 def inbox(spec: DriverSpec, **more: object) -> dict[str, bytes]:
     """The files of a driver's job. Its variables go by its orders, where nothing expands them."""
-    own = {"work": "work", "parcel": ["parcel"], "leaves_status": True, "variables": spec.variables}
+    own = {"work": "work", "parcel": ["parcel"], "leaves_status": True, "owns_group": True}
     return {
         "keeper.zip": errands.keeper(),
-        "orders.json": json.dumps({**spec.orders, **own, **more}).encode(),
+        "orders.json": json.dumps(
+            {**spec.orders, **own, "variables": spec.variables, **more}
+        ).encode(),
         "parcel": spec.parcel,
         "note": spec.note.encode(),
     }

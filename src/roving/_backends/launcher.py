@@ -122,8 +122,13 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def launch(self, spec: DriverSpec) -> str: ...
 
-    def launch_all(self, specs: Sequence[DriverSpec], at_once: int) -> list[str]:
-        """If it `queues`. They differ only in names, commands and variables. All go, or none."""
+    def launch_all(
+        self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
+    ) -> list[str]:
+        """If it `queues`. They differ only in names, commands and variables. All go, or none.
+
+        The jobs that are `going` count towards `at_once`.
+        """
         raise NotImplementedError
 
     def render_all(self, specs: Sequence[DriverSpec], at_once: int) -> str:
@@ -153,6 +158,11 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def remove(self, job: str) -> None:
         """Free all that is held for a job that has ended, or will never start."""
+
+    def withdraw(self, jobs: Sequence[str]) -> None:
+        """Stop these, which are all pending."""
+        for job in jobs:
+            self.stop(job)
 
     def erase(self, job: str) -> None:
         """The same, and take it out of the engine's history too."""

@@ -44,6 +44,12 @@ def _word(given: object) -> str:
     return str(given) if type(given) is int else given  # type: ignore[return-value]
 
 
+def _from_home(given: Any) -> str:
+    path: str = os.fspath(given)
+    return path if path.startswith(("/", "~")) else f"~/{path}"
+
+
+_OnHosts = Annotated[str, Rule("a path", read=_from_home)]
 _Word = Annotated[str, Rule("text", read=_word)]
 _Path = Annotated[str, Rule("a path", read=os.fspath)]
 _Flags = Annotated[tuple[str, ...], Rule('a list of options, as ["--exclusive"]', read=_flags)]
@@ -103,7 +109,7 @@ class SshOptions(NamedTuple):
     ssh_options: _Flags = ()
     python: _Path = ""
     environment: _Name = ""
-    job_folder: _Path = "~/.roving"
+    job_folder: _OnHosts = "~/.roving"
 
 
 class RayOptions(NamedTuple):
@@ -113,4 +119,4 @@ class RayOptions(NamedTuple):
     autoscale: Switch = False
     pip: Switch = False
     runtime_env: Annotated[dict[str, Any], Rule("a table")] = {}  # noqa: RUF012
-    job_folder: _Path = ""
+    job_folder: _OnHosts = "~/.roving"

@@ -17,13 +17,16 @@ def doctor(
     ] = None,
     gpu: Annotated[str | None, Option(metavar="N", help="Ask for GPUs, to see them.")] = None,
     image: Annotated[str | None, Option(metavar="I", help="Try this image.")] = None,
+    env: Annotated[
+        list[str] | None, Option("--env", "-e", metavar="KEY[=VALUE]", help="Set it in the job.")
+    ] = None,
     options: Options = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Try a target with a small job, and say what would go wrong there."""
     from roving._runs.doctor import examine
 
-    given = {"volume": volume, "worker_gpu": gpu, "image": image}
+    given = {"volume": volume, "worker_gpu": gpu, "image": image, "env": env}
     given = {key: value for key, value in given.items() if value}
     findings = examine(on, {**registry_for_all, **settings_in(options), **given})
     lines = []

@@ -58,6 +58,21 @@ def adapt_start(
     return preparation | {"parcel_path": found}, moved
 
 
+def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
+    """For a job that shares the driver's files, but has a Python and modules of its own."""
+    import site
+
+    given = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), site.getusersitepackages()]
+    of_python = {*map(os.path.abspath, filter(None, given)), *site.getsitepackages()}
+    standard_library = os.path.join(os.path.dirname(os.path.dirname(os.__file__)), "python3")
+    added = [
+        entry
+        for entry in preparation.pop("sys_path")
+        if entry not in of_python and not entry.startswith(standard_library)
+    ]
+    return preparation | {"added_path": added}
+
+
 def complete_start(search_path: list[str], script: Script | None) -> Script | None:
     """In the worker."""
     parcel = os.environ[PARCEL]

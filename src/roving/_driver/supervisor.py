@@ -21,6 +21,7 @@ from roving._driver.link import Link, Message
 from roving._driver.node import here
 from roving._errors import describe_container_exit
 from roving._standalone import inventory, starter
+from roving._variables import FIRST_PLACE
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 
@@ -113,6 +114,7 @@ class Supervisor:
 
 def _gpus_of(place: int, count: int) -> str:
     """Workers that share a job divide its GPUs. In a container those are numbered from 0."""
+    place += int(os.environ.get(FIRST_PLACE, 0))
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = given.split(",") if given else [str(n) for n in range((place + 1) * count)]
     return ",".join(inventory.share(gpus, count, place))

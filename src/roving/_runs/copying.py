@@ -28,7 +28,10 @@ def copy(source: str, destination: str, on: str | None, image: str | None) -> No
     launcher = _launcher(volume.source, on, image)
     path = posixpath.normpath(posixpath.join(PERSISTENT if launcher.mounts else "", remote[2]))
     if launcher.mounts and not volume.holds(path):
-        raise UsageError(f"A claim is mounted at {PERSISTENT}, and {remote[2]} is not under that.")
+        raise UsageError(
+            f"A claim is mounted at {PERSISTENT}, and {remote[2]} is not under that. "
+            f"If {remote[1]} is a host, add --on TARGET."
+        )
     if remote is sides[1] and not os.path.exists(source):
         raise UsageError(f"Cannot copy {source}: there is no such file or folder.")
     is_contents = source == "." or source.endswith("/.")

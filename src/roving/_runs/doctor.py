@@ -1,6 +1,7 @@
 """Trying a target by the path that a real run takes, and judging what comes back."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from roving.connection import Pipe
 from roving.process import Process
 
 _SECONDS_TO_WAIT = 300.0
+_TRY_AGAIN = "Mend that in the target's settings or on its machines, and run this again."
 # Wheels are built for these, and end with an illegal instruction where one is lacking.
 _VECTOR_FEATURES = "sse4_2", "avx", "avx2", "fma", "avx512f", "asimd", "sve"
 
@@ -42,7 +44,7 @@ def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
     except RovingError as error:
         answers = [str(error)]
     failures = dict.fromkeys(answer for answer in answers if isinstance(answer, str))
-    findings += (Finding("problem", "Workers", failure) for failure in failures)
+    findings += (Finding("problem", "Workers", failure, _TRY_AGAIN) for failure in failures)
     alike: dict[tuple[Finding, ...], list[str]] = {}
     for theirs in (answer for answer in answers if not isinstance(answer, str)):
         alike.setdefault(tuple(_judge(ours, theirs, backend)), []).append(theirs["host"])
@@ -61,7 +63,7 @@ def _can_launch(backend: Backend) -> Finding:
     try:
         backend.launcher().check()
     except RovingError as error:
-        return Finding("problem", "Access", str(error))
+        return Finding("problem", "Access", str(error), _TRY_AGAIN)
     return Finding("ok", "Access", f"{backend.settings.target} answers, and lets you start runs.")
 
 
@@ -125,16 +127,24 @@ def _packages(own: Mapping[str, str], other: Mapping[str, str], remedy: str) -> 
     try:
         needed = names_needed(os.getcwd())
     except UsageError:  # Its Dockerfile knows, or the error comes when it matters.
-        needed = set()
-    for name in sorted(needed - other.keys() - versions.UNIMPORTANT):
+        needed = {}
+    for name in (absent := sorted(needed.keys() - other.keys() - versions.UNIMPORTANT)):
         yield Finding(
             "problem", "Packages", f"{name} is missing, and the project needs it.", remedy
         )
-    if unnamed := sorted(missing - needed):
+    unmet = [n for n, pin in needed.items() if pin and _release(other.get(n, pin)) != _release(pin)]
+    for name in unmet:
+        text = f"{name} is {other[name]}, and the project pins {needed[name]}."
+        yield Finding("warning", "Packages", text, remedy)
+    if unnamed := sorted(missing - needed.keys()):
         text = f"only this machine has {', '.join(unnamed)}."
         yield Finding("warning", "Packages", text, f"For any that your code imports: {remedy}")
-    if not (changed or missing):
+    if not (changed or missing or absent or unmet):
         yield Finding("ok", "Packages", "all that are here are there, in the same versions.")
+
+
+def _release(version: str) -> str:
+    return re.sub(r"(\.0)*(\+.*)?$", "", version)
 
 
 def _shadowing(facts: Facts, where: str) -> list[Finding]:

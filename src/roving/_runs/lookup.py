@@ -29,6 +29,10 @@ def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
     here = [entry for entry in named if Path(entry.local).parent == RUNS.absolute()]
     if found := here or named or [entry for entry in known if entry.local in folders]:
         return found[-1]
+    if members := [entry.name for entry in known if entry.sweep == str(run)]:
+        raise UsageError(
+            f"{run} is a sweep. Name one of its runs, such as {members[0]}: see `roving ls`."
+        )
     for folder in () if on else folders:
         if any(os.path.exists(f"{folder}/{name}") for name in ("run.json", "metrics.jsonl")):
             name = os.path.basename(folder)

@@ -295,20 +295,22 @@ class Run:
             self._collector.join()
         self._refresh()
         entry = self._entry
-        if entry.folder and not (entry.is_local or entry.volume) and self._launcher.keeps_files:
-            with contextlib.suppress(FileNotFoundError):
-                if self._look():
-                    outputs.download(entry, self._launcher, "", entry.local)
-                    self._update(is_local=True)
+        is_only_in_job = bool(entry.folder) and not (entry.is_local or entry.volume)
+        try:
+            if is_only_in_job and self._launcher.keeps_files and self._look():
+                outputs.download(entry, self._launcher, "", entry.local)
+                self._update(is_local=True)
+        except FileNotFoundError:
+            pass  # It ended before it had one.
+        except Unreachable as error:
+            notice(f"{error} The run folder is still there, for `roving fetch {self.name}`.")
+            status = self._summary()
+            return Ending(status.state, status.reason, status.exit_status)
         status = self._summary(thorough=True)
         # Otherwise the engine's log is all that there is.
         if self._entry.is_local or entry.volume or entry.settings.get("down"):
             self._remove()
-        if (
-            entry.folder
-            and not (self._entry.is_local or entry.volume)
-            and status.exit_status is not None
-        ):
+        if is_only_in_job and not self._launcher.keeps_files and status.exit_status is not None:
             why = self._why_not_collected or "No one was attached as it ended."
             notice(f"The run folder of {self.name} was lost with its job. {why}")
         if entry.settings.get("down"):

@@ -27,6 +27,7 @@ from roving._runs.folder import RUNS, folder_for, safe_name
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.run import Run
+from roving._runs.signals import DeferredSignals
 from roving._settings import Settings
 from roving._settings.sources import as_variables
 from roving._shipping.library import ROVING
@@ -136,9 +137,10 @@ class Submission:
         if self.settings.dry_run:
             print(self.launcher.render(spec))
             return Run._of(replace(self.entry, is_local=True), self.launcher)
-        run = self.register(self.launcher.launch(spec), index.sharing_folder_with(self.entry))
-        survives = placement.what_survives(self.entry, self.launcher, self.settings.detach)
-        inform(f"Submitted {self.name} to {self._target}. {survives}")
+        with DeferredSignals():  # A job that the engine has taken must get into the index.
+            run = self.register(self.launcher.launch(spec), index.sharing_folder_with(self.entry))
+            survives = placement.what_survives(self.entry, self.launcher, self.settings.detach)
+            inform(f"Submitted {self.name} to {self._target}. {survives}")
         run._gives_up = not self.settings.detach
         return run
 
@@ -176,8 +178,10 @@ class Submission:
             self._files = dict(files)
         elif command:
             self._parcel = Parcel.make(self.settings, self.backend.host_folders(), files)
-        for launcher in self._launchers() if self.settings.up and not self.settings.dry_run else ():
-            launcher.up()
+        if self.settings.up and not self.settings.dry_run:
+            self.launcher.places(self.settings.driver_resources)  # A refusal should come first.
+            for launcher in self._launchers():
+                launcher.up()
         self.backend.prepare(self.extras)
         if self._workers.is_here or self._workers is self.backend:
             return

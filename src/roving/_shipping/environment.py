@@ -18,7 +18,7 @@ class Environment(NamedTuple):
     """`requirements.txt`, `constraints.txt`, and the archives that they name."""
 
 
-def for_project(root: str) -> Environment:
+def for_project(root: str, python: str) -> Environment:
     """It is made before any command is known, so it can train if this machine can."""
     wanted = Requirements(root)
     extras = wanted.extras | (
@@ -31,8 +31,9 @@ def for_project(root: str) -> Environment:
     lines = [*wanted.lines, *of_roving(extras, pinned=not wanted.lines)]
     files["requirements.txt"] = "\n".join(lines).encode()
     files["constraints.txt"] = "\n".join(wanted.constraints).encode()
-    digest = hashlib.sha256(repr((sys.version_info[:2], sorted(files.items()))).encode())
-    return Environment(f"{slug_of(root)}-{digest.hexdigest()[:16]}", files)
+    digest = hashlib.sha256(repr((python, sys.version_info[:2], sorted(files.items()))).encode())
+    project = hashlib.sha256(os.fsencode(root)).hexdigest()[:6]
+    return Environment(f"{slug_of(root)}-{project}-{digest.hexdigest()[:16]}", files)
 
 
 def slug_of(root: str) -> str:

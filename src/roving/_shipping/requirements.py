@@ -15,6 +15,7 @@ _LOCAL = re.compile(
     r"(?:-e|--editable)?[ =]*(?:file:(?://)?)?([./~][^[;]*|[^:@[;\s]+\.(?:whl|zip|tar\.gz))(\[[^]]*\])?(.*)"
 )
 _LOCAL_LINKS = re.compile(r"(-f|--find-links)[ =]*(?!https?://)\S")
+_NAMED = re.compile(r"(\w[\w.-]*)\s*(?:\[.*\])?\s*(?:==\s*([\d.]+)(?!\S)|[<>=!~@(]|$)")
 # A run repeats exactly only with the same versions of these.
 _DECIDE_RESULTS = ("numpy", "gymnasium", "mujoco")
 
@@ -88,11 +89,11 @@ class Requirements:
             self._take(listed, source, self.lines)
 
 
-def names_needed(root: str) -> set[str]:
-    """The packages that the project asks for by name, whatever the platform."""
+def names_needed(root: str) -> dict[str, str]:
+    """The packages that the project asks for whatever the platform, and the versions it pins."""
     lines = (line for line in Requirements(root).lines if ";" not in line)
-    names = filter(None, (re.match(r"(\w[\w.-]*)\s*(?:[\[<>=!~@(]|$)", line) for line in lines))
-    return {re.sub(r"[_.]", "-", name[1].lower()) for name in names}
+    found = filter(None, map(_NAMED.match, lines))
+    return {re.sub(r"[_.]", "-", each[1].lower()): each[2] or "" for each in found}
 
 
 def without_roving(text: str, name: str) -> tuple[str, set[str]]:

@@ -20,7 +20,6 @@ import tempfile
 import time
 from typing import Any
 
-from roving._standalone import inventory
 from roving._standalone.family import Family, reap_orphans
 from roving._standalone.journal import Journal
 from roving._standalone.starter import PARCEL_VARIABLE
@@ -56,8 +55,9 @@ class Keeper:
             return status or _COME_BACK
         if self._orders.get("no_more_restarts") and status:
             subprocess.run([sys.executable, *self._orders["no_more_restarts"]])
-        start_again = self._time_is_up and not self._signalled and self._orders.get("start_again")
-        if start_again and subprocess.run(start_again).returncode == 0:
+        why = "signal" if self._signalled else "time" if self._time_is_up else ""
+        start_again = why and self._orders.get("start_again")
+        if start_again and subprocess.run([*start_again, why]).returncode == 0:
             return status
         if self._orders["afterwards"]:
             if _TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
@@ -206,6 +206,14 @@ def _die_with_parent() -> Any:
     return lambda: prctl(set_death_signal, signal.SIGKILL)
 
 
+def _end_group_with_this_process() -> None:
+    """On a plain host, nothing else ends what a command leaves behind. SIGKILL sets it off too."""
+    reader, _ = os.pipe()
+    script = "exec >/dev/null 2>&1; trap '' TERM; read _; kill -KILL 0"
+    subprocess.Popen(["sh", "-c", script], stdin=reader)
+    os.close(reader)
+
+
 def _unpack(parts: list[str], work: str) -> None:
     parcel = os.path.join(work, "parcel.tar.gz")
     with open(parcel, "wb") as whole:
@@ -225,8 +233,8 @@ def keep(orders: dict[str, Any]) -> int:
     orders["work"] = orders.get("work") or tempfile.mkdtemp(prefix="roving-")
     orders["folder"] = os.path.expanduser(orders["folder"])
     os.makedirs(orders["work"], 0o700, exist_ok=True)
-    if orders.get("share_of_cpus") and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, inventory.share(inventory.cpus(), *orders["share_of_cpus"]))
+    if orders.get("cpus") and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, orders["cpus"])
     try:
         if orders.get("parcel"):
             _unpack(orders["parcel"], orders["work"])
@@ -243,6 +251,8 @@ def main(path: str, seconds_used: str = "0") -> None:
     folder = os.path.dirname(os.path.abspath(path))
     orders["work"] = orders.get("work") and os.path.join(folder, orders["work"])
     orders["parcel"] = [os.path.join(folder, part) for part in orders.get("parcel", ())]
+    if orders.get("owns_group") and os.getpgrp() == os.getpid():
+        _end_group_with_this_process()
     status = keep(orders)
     if orders.get("leaves_status"):
         with contextlib.suppress(OSError), open(os.path.join(folder, "status"), "w") as file:

@@ -12,6 +12,7 @@ import glob
 import io
 import json
 import os
+import select
 import shlex
 import shutil
 import signal
@@ -41,18 +42,35 @@ class Resident:
         """`pythons` are tried in order, where the environment has not been made."""
         self._folder, self._pythons = os.path.expanduser(folder), pythons
         self._environment = environment and f"{self._folder}/environments/{environment}"
+        self._project = self._environment.rpartition("-")[0]
 
-    def describe(self) -> None:
-        size = len(inventory.cpus()), len(inventory.visible_gpus()), inventory.memory()
-        print(json.dumps({"size": size, "python": self._python(), "is_ready": self._is_ready()}))
+    def describe(self, run_folder: str) -> None:
+        live = (job["claim"] for job in self._jobs().values() if job["is_alive"] and job["claim"])
+        facts = {
+            "cpus": inventory.cpus(),
+            "gpus": inventory.visible_gpus(),
+            "memory": inventory.memory(),
+            "claims": list(map(json.loads, live)),
+            "python": self._python(),
+            "is_ready": self._is_ready(),
+            "has_folder": os.path.isdir(run_folder),
+        }
+        print(json.dumps(facts))
 
-    def up(self) -> None:
+    def check(self) -> None:
+        shutil.rmtree(self._make(f"check-{os.urandom(4).hex()}"))
+
+    def up(self, version: list[int]) -> None:
         """Make the environment, from an archive of what pip needs."""
         archive = sys.stdin.buffer.read()
-        os.makedirs(os.path.dirname(self._environment), 0o700, exist_ok=True)
-        _lock(f"{self._environment}.making", fcntl.LOCK_EX)  # Hosts may share a home folder.
+        self._make_folder(os.path.dirname(self._environment))
+        _lock(f"{self._project}.lock", fcntl.LOCK_EX)  # Hosts may share a home folder.
         if self._is_ready():
             return
+        is_other = f"import sys; sys.exit(list(sys.version_info[:2]) != {version})"
+        if subprocess.run([self._python(), "-c", is_other]).returncode:
+            wanted = "Python {}.{}".format(*version)
+            sys.exit(f"{self._python()} is not {wanted}, as yours is. Install it, or set `python`.")
         with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
             _unpack(archive, scratch)
             install = (
@@ -69,17 +87,15 @@ class Resident:
 
     def down(self) -> None:
         """Remove all of the project's environments, but for those that a job is using."""
-        pattern = glob.escape(self._environment.rpartition("-")[0]) + "-" + "[0-9a-f]" * 16
         removed = {}
-        for folder in glob.glob(pattern):
-            making = _lock(f"{folder}.making", fcntl.LOCK_EX)
+        if folders := glob.glob(f"{glob.escape(self._project)}-{'[0-9a-f]' * 16}"):
+            _lock(f"{self._project}.lock", fcntl.LOCK_EX)
+        for folder in folders:
             removed[folder] = _wait_until_free(f"{folder}/ready", _SECONDS_TO_END, fcntl.LOCK_EX)
             if removed[folder]:
-                for mark in (f"{folder}/ready", f"{folder}.making"):
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(mark)
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{folder}/ready")
                 shutil.rmtree(folder, ignore_errors=True)
-            os.close(making)
         print(json.dumps(removed))
 
     def host(self, size: int, variables: dict[str, str]) -> None:
@@ -107,8 +123,7 @@ class Resident:
                 given = None
                 with contextlib.suppress(OSError):
                     os.write(2, b"\0")  # Only by sending does sshd learn that its client is gone.
-        code = starter.returncode
-        sys.exit(code if code >= 0 else 128 - code)
+        _exit_as(starter)
 
     def start(self, job: str) -> None:
         """Start a driver's job that outlives the connection. Its secrets come first, on a line."""
@@ -138,17 +153,18 @@ class Resident:
         os.execve(command[0], command, variables)
 
     def survey(self) -> None:
+        print(json.dumps(self._jobs()))
+
+    def _jobs(self) -> dict[str, dict[str, Any]]:
         jobs = {}
         for path in glob.glob(f"{glob.escape(self._folder)}/jobs/*/alive"):
             folder = os.path.dirname(path)
             facts: dict[str, Any] = {"is_alive": not _wait_until_free(path, 0)}
-            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note"))
+            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note", "claim"))
             jobs[os.path.basename(folder)] = facts
-        print(json.dumps(jobs))
+        return jobs
 
     def tail(self, job: str, offset: int, follow: bool) -> None:
-        import select
-
         folder = self._job(job)
         with contextlib.suppress(FileNotFoundError), open(f"{folder}/output", "rb") as output:
             output.seek(offset)
@@ -179,16 +195,25 @@ class Resident:
             with contextlib.suppress(FileNotFoundError):
                 os.chdir(f"{parcel}/code")
         try:
-            os.execvpe(command[0], command, variables)
+            if os.isatty(1):
+                os.execvpe(command[0], command, variables)
+            child = subprocess.Popen(command, env=variables, start_new_session=True)
         except OSError as error:
             sys.exit(f"Cannot run {command[0]!r}: {error.strerror}.")
+        _outlive_no_reader(child)
 
     def _job(self, job: str) -> str:
         return f"{self._folder}/jobs/{job}"
 
+    def _make_folder(self, path: str) -> None:
+        try:
+            os.makedirs(path, 0o700, exist_ok=True)
+        except OSError as error:
+            sys.exit(f"Cannot write in {self._folder}: {error.strerror}. Set `job_folder`.")
+
     def _make(self, job: str) -> str:
         """With `python` and `python3`, which are to mean the chosen one."""
-        os.makedirs(self._job(job), 0o700)
+        self._make_folder(self._job(job))
         os.mkdir(shims := f"{self._job(job)}/bin")
         for name in ("python", "python3"):
             with open(os.open(f"{shims}/{name}", os.O_WRONLY | os.O_CREAT, 0o755), "w") as file:
@@ -218,6 +243,25 @@ class Resident:
             return f"{self._environment}/bin/python"
         found = (shutil.which(os.path.expanduser(python)) for python in self._pythons)
         return next(filter(None, found), "") if self._pythons else sys.executable
+
+
+def _outlive_no_reader(child: subprocess.Popen[bytes]) -> None:
+    """With no terminal to hang up, a command would go on after its caller had gone."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    output = select.poll()
+    output.register(1, 0)
+    try:
+        while child.poll() is None and not output.poll(10):
+            pass
+    finally:
+        if child.poll() is None:
+            os.killpg(child.pid, signal.SIGHUP)
+    _exit_as(child)
+
+
+def _exit_as(child: subprocess.Popen[bytes]) -> None:
+    code = child.wait()
+    sys.exit(code if code >= 0 else 128 - code)
 
 
 def _lock(path: str, kind: int) -> int:

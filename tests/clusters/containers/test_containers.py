@@ -106,7 +106,9 @@ def test_a_deployment_joins_a_pool(user):
     user("run", "--on", "kubernetes", "--name", "host", "--detach", "python", "busy.py")
     user.working("host", 2)
     user("invite", "host", "--to", "invitation")
-    engines.kubectl("create", "secret", "generic", "door", f"--from-file={user.folder}/invitation")
+    engines.kubectl(
+        "create", "secret", "generic", "door", "--from-file=invitation", cwd=user.folder
+    )
     mount = {"name": "door", "mountPath": "/door"}
     container = {"name": "w", "image": BASE_IMAGE, "command": ["python3", "/door/invitation", "2"]}
     pod = {

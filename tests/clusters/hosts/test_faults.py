@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import signal
 
 import engines
+import psutil
 import pytest
 from engines import HOSTS, eventually, lab
 
@@ -63,6 +65,7 @@ BAD_REQUESTS = [
     ("slurm", {"gpu": 9}, "Requested node configuration is not available"),
     ("slurm", {"sbatch": "--no-such-flag"}, "unrecognized option '--no-such-flag'"),
     ("slurm", {"sbatch": "--array=1-3"}, "cannot have --array"),
+    ("slurm", {"sbatch": "--outp=mine"}, "cannot have --outp"),
     ("slurm", {"setup": "module load nothing"}, "module: command not found"),
     ("slurm", {"job_folder": "/run/scratch/login"}, "that all nodes share"),
     ("slurm", {"image": "missing.sif"}, "There is no image at"),
@@ -103,6 +106,23 @@ def test_the_sigkill_of_a_submitted_driver_leaves_no_job(backend, user):
     terminal = user.start("run", "--on", backend, "python", "busy.py")
     driver = int(terminal.stdout.readline())
     assert terminal.stdout.readline() == "from a worker\n"
-    os.kill(driver, 9)
+    os.kill(driver, signal.SIGKILL)
     assert terminal.wait(120) == 137
     eventually(lambda: not engines.jobs(), "its workers to end", 60)
+
+
+@pytest.mark.parametrize("backend", ["ssh", "ray"])
+def test_the_default_folder_works_and_nothing_that_was_started_stays(backend, user, tmp_path):
+    """The fixture looks for the `sleep` that the command leaves."""
+    (tmp_path / "roving.toml").write_text('[targets.ssh]\nhosts = "node1"')
+    script = f"sleep 600 & until [ -e {tmp_path}/go ]; do sleep 0.1; done; "
+    script += 'echo kept >"$ROVING_RUN_DIR/file"'
+    terminal = user.start("run", "--on", backend, "--name", "plain", "sh", "-c", f"echo; {script}")
+    terminal.stdout.readline()
+    entered = user.start("exec", "plain", "--", "sh", "-c", "echo $$; exec sleep 600")
+    pid = int(entered.stdout.readline())
+    entered.send_signal(signal.SIGINT)
+    eventually(lambda: not psutil.pid_exists(pid), "the command of `exec` to end", 30)
+    (tmp_path / "go").touch()
+    assert terminal.wait(120) == 0
+    assert (user.folder / "runs/plain/file").read_text() == "kept\n"

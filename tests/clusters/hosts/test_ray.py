@@ -48,3 +48,10 @@ def test_a_driver_is_a_job_off_the_head_node_with_its_runtime_environment(user):
     (job,) = [job for job in ray_api("jobs/") if (job["submission_id"] or "").startswith("own-")]
     assert job["status"] == "SUCCEEDED"
     assert job["runtime_env"]["working_dir"].startswith("gcs://")
+
+
+def test_a_pending_job_is_withdrawn_with_its_secrets(user):
+    options = "--on", "ray", "--option", "autoscale=true", "--cpu", "50", "--secret", "KEY"
+    user("run", *options, "--name", "waiting", "--detach", "true", KEY="hunter2")
+    assert user("stop", "waiting").stdout == "waiting has stopped.\n"
+    assert "PENDING" not in {job["status"] for job in ray_api("jobs/")}

@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from engines import command, eventually, last_parameters, squeue
 
@@ -91,17 +92,22 @@ def test_workers_in_one_job_divide_its_gpus(use, tasks):
         assert (sorted(gpus), squeue("--format=%C %b")) == (["0", "1"], ["2 gres:gpu:2"])
 
 
+def wrapped(program, lines, folder):
+    """A PATH on which these lines run before the program does."""
+    (wrapper := folder / "bin" / program).parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\n{lines}\nexec {shutil.which(program)} "$@"\n')
+    wrapper.chmod(0o755)
+    return f"{wrapper.parent}:{os.environ['PATH']}"
+
+
 def test_a_full_cluster_is_said_and_the_controller_is_left_in_peace(user, tmp_path):
-    (counter := tmp_path / "bin/squeue").parent.mkdir()
-    counter.write_text(f'#!/bin/sh\ndate +%s.%N >>"$0.calls"\nexec {shutil.which("squeue")} "$@"\n')
-    counter.chmod(0o755)
+    calls = tmp_path / "calls"
+    path = wrapped("squeue", f"date +%s.%N >>{calls}", tmp_path)
     program = "import roving; p = roving.Pool(4, cpu=3); print(p.apply(abs, (-1,))); input()"
-    path = f"{counter.parent}:{os.environ['PATH']}"
     driver = user.start(python=("-uc", program), ROVING_BACKEND="slurm", PATH=path)
     assert driver.stdout.readline() == "1\n"
     expected = "2 of 4 workers running, 2 pending: Resources (no node has room)"
     assert any(expected in line for line in driver.stderr)
-    calls = Path(f"{counter}.calls")
     eventually(lambda: len(calls.read_text().split()) >= 7)
     times = list(map(float, calls.read_text().split()))
     assert times[6] - times[5] > 2
@@ -164,7 +170,8 @@ def test_runs_and_workers_outlive_their_limits_a_requeue_and_a_preemption(user):
     train = "train es patient:Patient-v0 --seed 3 --steps 500000 --set directions=8".split()  # noqa: SIM905
     launch = "--on", "slurm", "-e", f"SLOW={user.folder}/slow"
     training = user.start(*train, *launch, "--time", "1m", "--workers", "2", "--name", "es")
-    user("run", *launch, "--requeue", "3", "--name", "count", "--detach", "python", "count.py")
+    spare = "--option", "partition=spare", "--requeue", "3"  # Preemption cancels its jobs.
+    user("run", *launch, *spare, "--name", "count", "--detach", "python", "count.py")
     draining = user.start(python=["drained.py"], ROVING_BACKEND="slurm", ROVING_WORKER_TIME="1m")
 
     counts = roving.Run("count").metrics
@@ -237,8 +244,11 @@ def test_a_sweep_is_stopped_by_its_name(user):
     words = "--on", "slurm", "--grid", "n=1..7", "--parallel", "2", "--name", "long", "--detach"
     user("sweep", *words, "sleep", "60{n}")
     eventually(lambda: len(squeue("--states=running")) == 2)
-    assert "7 of its runs had not ended" in user("stop", "long").stdout
+    user("sweep", *words[:3], "n=1..8", *words[4:], "sleep", "60{n}")
+    assert squeue("--format=%r").count("Dependency") == 3
+    assert "8 of its runs had not ended" in user("stop", "long").stdout
     assert squeue("--states=pending,running") == []
+    assert {run["state"] for run in json.loads(user("ls", "--json").stdout)} == {"stopped"}
 
 
 def test_the_example_resumes_each_seed_on_a_gpu_of_its_own(user):
@@ -275,11 +285,11 @@ def test_an_apptainer_image_for_workers_and_for_a_driver(use, tasks, user):
         "run", "--on", "slurm", "--image", image, "--name", "boxed", "python3", "main.py", "$(id) '"
     )
     assert roving.Run("boxed").metrics() == [{"sees": False, "got": "$(id) '"}]
+    grid = "--grid", "a=1", "--grid", "b=2"
+    user("sweep", "--on", "slurm", "--image", image, *grid, "python3", "main.py", "{a}{b}")
 
 
 def test_the_port_and_interface_can_be_set_and_each_failure_is_reported(use):
-    import psutil
-
     use("slurm", interface="eth0", ports="45000-45009")
     with roving.Pool(1) as pool:
         assert pool.apply(abs, (-1,)) == 1
@@ -288,3 +298,41 @@ def test_the_port_and_interface_can_be_set_and_each_failure_is_reported(use):
     use("slurm", interface="lo", ports=45010)
     with pytest.raises(roving.RovingError, match=r"at 127\.0\.0\.1:45010: .*refused"):
         roving.Pool(1).apply(abs, (-1,))
+
+
+def test_workers_have_the_packages_that_their_set_up_gives_them(use, tasks, user, tmp_path):
+    (tmp_path / "site/protobuf-3.0.dist-info").mkdir(parents=True)
+    (tmp_path / "site/of_the_site.py").touch()
+    setup = f"export PYTHONPATH={tmp_path}/site"
+    use("slurm", setup=setup)
+    with roving.Pool(1) as pool:
+        pool.apply(tasks.load, ("of_the_site",))
+    user.write("requirements.txt", "numpy==1.0\n")
+    said = user("doctor", "--on", "slurm", "--option", f"setup={setup}").stdout
+    assert f"protobuf 3.0 in {tmp_path}/site (PYTHONPATH) hides protobuf" in said
+    assert "and the project pins 1.0" in said
+
+
+def test_a_driver_that_srun_started_can_have_steps(user):
+    user.write("places.py", PLACES)
+    words = "srun", "-c2", "--gres=gpu:2", "env", "ROVING_BACKEND=slurm", "GPUS=1", sys.executable
+    places = json.loads(command(*words, "places.py", cwd=user.folder, timeout=120))["places"]
+    assert sorted(place[3] for place in places) == ["0", "1"]
+
+
+def test_too_many_nodes_are_refused(user):
+    said = user("run", "--on", "slurm", "--nodes", "3", "true", status=1).stderr
+    assert "Partition" in said
+
+
+def test_ctrl_c_during_a_slow_sbatch_loses_no_job(user, tmp_path):
+    path = wrapped("sbatch", "kill -INT $PPID", tmp_path)
+    user("run", "--on", "slurm", "--name", "kept", "sleep", "600", PATH=path, status=1)
+    assert user.status("kept")["state"] in ("pending", "running")
+
+
+def test_a_sweep_goes_in_parts_where_the_queue_is_limited(user, tmp_path):
+    refuse = 'case "$*" in *--array=0-[2-9]*) echo AssocMaxSubmitJobLimit >&2; exit 1; esac'
+    path = wrapped("sbatch", refuse, tmp_path)
+    said = user("sweep", "--on", "slurm", "--grid", "n=1..4", "echo", "{n}", PATH=path)
+    assert (said.stdout.count("finished"), "go in parts" in said.stderr) == (4, True)

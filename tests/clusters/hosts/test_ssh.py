@@ -44,7 +44,7 @@ def test_up_and_down_around_a_run_that_outlives_its_terminal(user, tmp_path):
 
     said = user("run", *options, "--name", "far", "--up", "--down", "--detach", "python", "main.py")
     assert said.stderr.count("Installing") == 2
-    assert "Installing" not in user("up", "ssh").stderr
+    assert "Installing" not in user("up", "ssh", *options[2:4]).stderr
     made = [os.path.dirname(ready) for ready in environments()]
     seen = eventually(roving.Run("far").metrics)[0]["seen"]
     assert seen == [["node1", made[0]], ["node2", made[1]]]
@@ -115,3 +115,27 @@ def test_a_driver_on_a_host_is_not_given_the_laptops_own_options(user):
     program = "import roving; roving.Pool(2).wait_until_workers_up(); print('up')"
     options = "--on", "ssh", "--option", f"job_folder={FOLDER}"
     assert user("run", *options, "python", "-c", program).stdout == "up\n"
+
+
+def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folder(user, tmp_path):
+    (hook := tmp_path / "bin/ssh").parent.mkdir()
+    give_gpus = 'exec /usr/bin/ssh "${@:1:$#-1}" "export CUDA_VISIBLE_DEVICES=5; ${@: -1}"'
+    hook.write_text(f"#!/bin/bash\n{give_gpus}\n")
+    hook.chmod(0o755)
+    path = {"PATH": f"{hook.parent}:{os.environ['PATH']}"}
+    options = "run", "--on", "ssh", "-v", f"/run/scratch/{os.urandom(4).hex()}", "--gpu", "1"
+    say = "echo $(hostname) $CUDA_VISIBLE_DEVICES"
+    first = user.start(*options, "--name", "first", "sh", "-c", f"{say}; sleep 600", **path)
+    assert first.stdout.readline() == "node1 5\n"
+    assert user(*options, "--name", "second", "sh", "-c", say, **path).stdout == "node2 5\n"
+    user("stop", "first")
+    assert user(*options, "--name", "second", "sh", "-c", say, **path).stdout == "node2 5\n"
+
+
+def test_a_relative_job_folder_is_in_the_hosts_home(user):
+    folder = os.path.relpath(FOLDER, os.path.expanduser("~"))
+    options = "--on", "ssh", "--option", f"job_folder={folder}", "--name", "near"
+    user("run", *options, "sh", "-c", 'touch "$ROVING_RUN_DIR/file"')
+    assert (user.folder / "runs/near/file").exists()
+    said = user("doctor", "--on", "ssh", "--option", "job_folder=/usr/lib", status=1).stdout
+    assert "Permission denied. Set `job_folder`" in said

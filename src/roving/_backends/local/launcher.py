@@ -87,7 +87,8 @@ class LocalLauncher(Launcher):
         environment |= {**spec.variables, **spec.secrets}
         orders = {**spec.orders, "work": work}
         if spec.slot is not None:
-            orders["share_of_cpus"] = math.ceil(spec.resources.cpu or 1), spec.slot
+            cpus = math.ceil(spec.resources.cpu or 1)
+            orders["cpus"] = inventory.share(inventory.cpus(), cpus, spec.slot)
             if spec.resources.gpu:
                 gpus = inventory.share(inventory.visible_gpus(), spec.resources.gpu, spec.slot)
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

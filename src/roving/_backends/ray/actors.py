@@ -60,6 +60,10 @@ class RovingErrand:
             self._process.stdin.write(data)
             self._process.stdin.flush() if data else self._process.stdin.close()
 
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
     def read(self) -> tuple[int, bytes] | int:
         """A descriptor and what came on it, or at last the exit status."""
         while self._outputs:

@@ -39,6 +39,16 @@ def _ray_client_beside(address: str) -> str:
     return f"ray://{_host_and_port(address)[0]}:10001"
 
 
+def knock(address: str) -> None:
+    """Ray takes minutes to give up on an address."""
+    if address != "auto":
+        try:
+            socket.create_connection(_host_and_port(address), 10).close()
+        except OSError as error:
+            advice = "Check the setting `address`."
+            raise Unreachable(f"Cannot reach Ray at {address}: {error}. {advice}") from None
+
+
 def connect(
     options: RayOptions, runtime_env: object = None, descriptors: Sequence[int] = ()
 ) -> "Line":
@@ -116,7 +126,7 @@ class Line:
         descriptors: Sequence[int],
     ) -> None:
         self._address, self._lock = address, threading.Lock()
-        self._knock()
+        knock(address)
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
         command = python_command(sys.executable, [], f"{__package__}.liaison")
         self._process = subprocess.Popen(
@@ -137,16 +147,6 @@ class Line:
             self._process.kill()
             self.close()
             raise
-
-    def _knock(self) -> None:
-        """Ray takes minutes to give up on an address."""
-        if self._address != "auto":
-            try:
-                socket.create_connection(_host_and_port(self._address), 10).close()
-            except OSError as error:
-                raise Unreachable(
-                    f"Cannot reach Ray at {self._address}: {error}. Check the setting `address`."
-                ) from None
 
     def ask(self, *request: object) -> Any:
         assert self._process.stdin

@@ -8,7 +8,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from roving._backends.hosts import HostLauncher, name_of
 from roving._backends.launcher import HIDDEN, DriverSpec, Streams
 from roving._backends.ray import cluster
 from roving._backends.ray.workers import RayBackend
-from roving._errors import RovingError, Unreachable, describe_container_exit
+from roving._errors import RovingError, Unreachable, UsageError, describe_container_exit, notice
 from roving._resources import Resources
 from roving._settings import Settings
 from roving._standalone.keeper import GRACE_SECONDS
@@ -119,6 +119,12 @@ class RayLauncher(HostLauncher):
 
     def _request(self, spec: DriverSpec, folder: str) -> dict[str, Any]:
         given = self._backend.settings.options.runtime_env
+        if "working_dir" in given:
+            raise UsageError(
+                "runtime_env cannot have a working_dir: the working folder is shipped."
+            )
+        if self._backend.settings.down and self._backend.settings.detach:
+            raise UsageError("Only an attached run can be taken out of Ray's list as it ends.")
         grace = {"RAY_JOB_STOP_WAIT_TIME_S": f"{_SECONDS_TO_STOP:.0f}"}
         own = {"working_dir": folder, "env_vars": {**given.get("env_vars", {}), **grace}}
         needs = cluster.in_rays_terms(spec.resources)
@@ -142,6 +148,10 @@ class RayLauncher(HostLauncher):
 
     def launch(self, spec: DriverSpec) -> str:
         self._room_for(spec.resources)
+        try:
+            cluster.knock(cluster.address_of(self._options))
+        except Unreachable as error:
+            notice(f"{error} Until it can be reached, a run's files cannot be fetched.")
         name = f"{spec.name}-{spec.id}"
         start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
         start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
@@ -241,10 +251,30 @@ class RayLauncher(HostLauncher):
         with self._asking() as client:
             client.stop_job(job)
         deadline = time.monotonic() + _SECONDS_TO_STOP + 15
-        while (
-            (status := self.look(job)) and status.state != "ended" and time.monotonic() < deadline
-        ):
+        while (status := self.look(job)) and status.state != "ended":
+            if time.monotonic() > deadline:
+                raise RovingError(f"Ray was asked to stop {job}, but it is still {status.state}.")
+            if status.state == "pending":
+                self.withdraw([job])
             time.sleep(0.2)
+
+    def withdraw(self, jobs: Sequence[str]) -> None:
+        self._tell("withdraw", list(jobs))
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while time.monotonic() < deadline and any(map(self._is_pending, jobs)):
+            time.sleep(0.2)
+
+    def _is_pending(self, job: str) -> bool:
+        return getattr(self._info(job), "status", None) == "PENDING"
+
+    def check(self) -> None:
+        super().check()
+        with tempfile.TemporaryFile() as said:
+            if self._do("", Streams(None, said.fileno(), said.fileno()), "check"):
+                said.seek(0)
+                raise RovingError(
+                    f"On a node of Ray's: {said.read().decode(errors='replace').strip()}"
+                )
 
     def remove(self, job: str) -> None:
         """Its record and its log stay, for Ray's own tools."""

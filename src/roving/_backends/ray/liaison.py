@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import select
 import signal
 import sys
 import threading
@@ -109,7 +110,7 @@ class Liaison:
         keys = "NodeID", "NodeManagerHostname", "NodeManagerAddress", "NodeName"
         if not (found := [n for n in self.nodes() if not host or host in map(n.get, keys)]):
             raise LookupError(f"Ray has no live node {host}.")
-        options = {"label_selector": {"ray.io/node-id": found[0]["NodeID"]}, "max_concurrency": 2}
+        options = {"label_selector": {"ray.io/node-id": found[0]["NodeID"]}, "max_concurrency": 3}
         errand = ray.remote(actors.RovingErrand).options(**options, num_cpus=0).remote(source)
 
         def feed() -> None:
@@ -118,7 +119,15 @@ class Liaison:
                     ray.get(errand.write.remote(data))
                 errand.write.remote(b"")
 
-        threading.Thread(target=feed, daemon=True).start()
+        def end_with_caller() -> None:
+            requests = select.poll()
+            requests.register(0, 0)
+            requests.poll()
+            with contextlib.suppress(Exception):  # It has ended, and Ray may be shutting down.
+                errand.stop.remote()
+
+        for helper in (feed, end_with_caller):
+            threading.Thread(target=helper, daemon=True).start()
         while not isinstance(answer := ray.get(errand.read.remote()), int):
             write_all(self._descriptors[answer[0]], answer[1])
         return answer
@@ -127,9 +136,18 @@ class Liaison:
         options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "num_cpus": 0}
         ray.get(ray.remote(actors.RovingSecrets).options(**options).remote(secrets).take.remote())
 
-    def discard(self, name: str) -> None:
+    def discard(self, name: str, namespace: str = NAMESPACE) -> None:
         with contextlib.suppress(ValueError):
-            ray.kill(ray.get_actor(name, NAMESPACE))
+            ray.kill(ray.get_actor(name, namespace))
+
+    def withdraw(self, jobs: list[str]) -> None:
+        """Ray's own stop waits for a job's supervisor, which a pending job does not have yet."""
+        from ray.dashboard.modules.job import common
+
+        for job in jobs:
+            supervisor = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=job)
+            self.discard(supervisor, common.SUPERVISOR_ACTOR_RAY_NAMESPACE)
+            self.discard(f"secrets-{job}")
 
 
 def main(address: str, runtime_env: str, *descriptors: str) -> None:

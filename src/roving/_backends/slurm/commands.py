@@ -7,13 +7,16 @@ import re
 import subprocess
 from collections.abc import Iterable
 
-from roving._errors import RovingError, Unreachable, UsageError
+from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 
 _SECONDS_TO_ANSWER = 120
 _KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 _OF_ANOTHER_CALL = ("SLURM_", "SQUEUE_", "SCANCEL_", "SRUN_", "SBATCH_ARRAY", "SBATCH_WAIT")
 _OF_AN_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
-_SIGNS_OF_OUTAGE = "Unable to contact", "Socket timed out", "Zero Bytes", "backup controller"
+_SIGNS = (
+    (Unreachable, "Unable to contact|Socket timed out|Zero Bytes|backup controller"),
+    (QueueFull, "(Max|Grp)Submit"),
+)
 
 
 def environment() -> dict[str, str]:
@@ -30,7 +33,7 @@ def run(*command: str, script: str = "", secrets: dict[str, str] | None = None) 
             capture_output=True,
             env=environment() | (secrets or {}),
             timeout=_SECONDS_TO_ANSWER,
-            start_new_session=True,  # Ctrl-C must not lose the id of a job that was taken.
+            start_new_session=True,  # Whether Ctrl-C ends it is for its caller to say.
         )
     except FileNotFoundError:
         raise missing(command[0]) from None
@@ -40,8 +43,8 @@ def run(*command: str, script: str = "", secrets: dict[str, str] | None = None) 
         ) from None
     if done.returncode:
         said = reason_in(done.stderr.decode(errors="replace")) or f"status {done.returncode}"
-        is_outage = any(sign in said for sign in _SIGNS_OF_OUTAGE)
-        raise (Unreachable if is_outage else RovingError)(f"{command[0]}: {said}.")
+        kind = next((kind for kind, signs in _SIGNS if re.search(signs, said)), RovingError)
+        raise kind(f"{command[0]}: {said}.")
     return os.fsdecode(done.stdout)
 
 

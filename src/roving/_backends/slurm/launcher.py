@@ -2,10 +2,7 @@
 
 import contextlib
 import glob
-import json
-import math
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,47 +12,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from roving._backends.base import JobStatus
-from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
-from roving._backends.slurm import commands, scripts, snapshots, states
+from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
+from roving._backends.slurm import commands, scripts, states
+from roving._backends.slurm.batch import Batch
 from roving._backends.slurm.workers import SlurmBackend
-from roving._cpus import cap_threads
-from roving._errors import RovingError, UsageError, describe_container_exit
-from roving._interpreter import python_command
+from roving._errors import RovingError, describe_container_exit
 from roving._resources import Resources
 from roving._settings import Settings, Volume
 from roving._standalone import keeper
-from roving._variables import PARCEL
 
-_FEWEST_SECONDS_BETWEEN_LOOKS = 1.0
-_MOST_SECONDS_BETWEEN_LOOKS = 30.0
 _LOG_LINES = 10
 
-
-class _Queue:
-    """One answer serves every run, and is kept the longer, the longer nothing has happened."""
-
-    def __init__(self) -> None:
-        self._rows: dict[str, states.Row] = {}
-        self._asked = -math.inf
-        self._news = time.monotonic()
-        self._signs: dict[str, object] = {}
-
-    def rows(self) -> dict[str, states.Row]:
-        pause = min((self._asked - self._news) / 2, _MOST_SECONDS_BETWEEN_LOOKS)
-        if time.monotonic() - self._asked >= max(pause, _FEWEST_SECONDS_BETWEEN_LOOKS):
-            self._rows, self._asked = states.queue(), time.monotonic()
-        return self._rows
-
-    def heed(self, job: str, sign: object) -> None:
-        """A job's own files show its start and end, at no cost to the controller."""
-        if self._signs.get(job) != sign:
-            self._signs[job], self._news = sign, time.monotonic()
-
-    def expire(self) -> None:
-        self._asked, self._news = -math.inf, time.monotonic()
-
-
-_queue = _Queue()
+_queue = states.Queue()
 
 
 class SlurmLauncher(Launcher):
@@ -98,101 +66,44 @@ class SlurmLauncher(Launcher):
         return self.render_all([spec], 1)
 
     def render_all(self, specs: Sequence[DriverSpec], at_once: int) -> str:
-        options, script = self._request(specs, specs[0], at_once)
-        parts = [f"{shlex.join(['sbatch', *options])} <<'END'\n{script}END"]
-        for spec in specs:
-            orders = self._orders(spec, specs[0])
-            shown = {key: orders[key] for key in ("command", "variables", "folder")}
-            shown["secrets"] = dict.fromkeys(spec.secrets, HIDDEN)
-            text = json.dumps(shown, indent=2, ensure_ascii=False)
-            parts.append(f"{self._folder_of(spec)}/orders.json: {text}")
-        return "\n\n".join(parts)
+        return Batch(self._settings, self.python, specs[0]).render(specs, at_once)
 
     def launch(self, spec: DriverSpec) -> str:
         return self.launch_all([spec], 1)[0]
 
-    def launch_all(self, specs: Sequence[DriverSpec], at_once: int) -> list[str]:
-        """To keep the cap across arrays, each waits for the one before."""
-        ids: list[str] = []
-        after: list[str] = []
+    def launch_all(
+        self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
+    ) -> list[str]:
+        """To keep the cap across arrays, each waits for those before it."""
+        batch, ids = Batch(self._settings, self.python, specs[0]), list[str]()
+        before = {job.partition(" ")[0].partition("_")[0] for job in going}
+        is_capped = at_once < len(specs) + len(going)
         try:
-            self._lay_out(specs)
+            batch.lay_out(specs)
             for part in commands.in_arrays(len(specs)):
-                options, script = self._request(specs[part.start : part.stop], specs[0], at_once)
-                job = commands.submit([*after, *options], script, specs[0].secrets)
-                ids += [f"{job}_{n}" for n in range(len(part))] if len(part) > 1 else [job]
-                after = [f"--dependency=afterany:{job}"] * (at_once < len(specs))
-            _queue.expire()
-            if (row := _queue.rows().get(ids[0])) and row.status.never_ran:
-                raise RovingError(
-                    f"Its job {row.status.reason}. Ask for less, or for another partition."
+                options, script = batch.request(specs[part.start : part.stop], at_once)
+                options += [f"--dependency=afterany:{':'.join(before)}"] * (
+                    is_capped and bool(before)
                 )
+                job = commands.submit(options, script, specs[0].secrets)
+                ids += [f"{job}_{n}" for n in range(len(part))] if len(part) > 1 else [job]
+                before = {job}
+            self._refuse_if_it_never_starts(ids[0])
             for spec, job in zip(specs, ids, strict=True):
-                Path(self._folder_of(spec), "id").write_text(job)
+                Path(batch.folder_of(spec), "id").write_text(job)
         except BaseException:
             commands.cancel(ids)
-            for folder in (_snapshot_of(specs[0]), *map(self._folder_of, specs)):
-                shutil.rmtree(folder, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                os.rmdir(os.path.dirname(_snapshot_of(specs[0])))
+            batch.clear_away(specs)
             raise
-        return [f"{job} {self._folder_of(spec)}" for spec, job in zip(specs, ids, strict=True)]
+        return [f"{job} {batch.folder_of(spec)}" for spec, job in zip(specs, ids, strict=True)]
 
-    def _folder_of(self, spec: DriverSpec) -> str:
-        return os.path.join(self._backend.folder, f"{spec.name}-{spec.id}")
-
-    def _code_of(self, first: DriverSpec) -> str:
-        return os.path.join(_snapshot_of(first), "code") if self._settings.ship else os.getcwd()
-
-    def _wrapper(self, spec: DriverSpec, first: DriverSpec) -> list[str]:
-        folders = os.getcwd(), _snapshot_of(first), spec.orders["folder"]
-        return scripts.in_image(self._settings._replace(worker_gpu=0), folders)
-
-    def _request(
-        self, specs: Sequence[DriverSpec], first: DriverSpec, at_once: int
-    ) -> tuple[list[str], str]:
-        name = first.name if first.slot is None else first.name.rpartition("-")[0]
-        options = scripts.options_of_drivers(self._settings, name, self._backend.folder)
-        if len(specs) > 1:
-            options.insert(
-                0, f"--array=0-{len(specs) - 1}" + f"%{at_once}" * (at_once < len(specs))
-            )
-        python = sys.executable if self.mounts else os.path.expanduser(self.python)
-        library = os.path.join(_snapshot_of(first), "lib")
-        command = python_command(python, [], keeper.__name__, library)
-        folders = list(map(self._folder_of, specs))
-        return options, scripts.of_drivers(self._settings, folders, command, self._code_of(first))
-
-    def _orders(self, spec: DriverSpec, first: DriverSpec) -> dict[str, Any]:
-        requeue = max(self._settings.requeue, 0)
-        threads = (
-            cap_threads(os.environ, math.ceil(spec.resources.cpu or 1)).items() - os.environ.items()
-        )
-        return {
-            **spec.orders,
-            "command": [*self._wrapper(spec, first), *spec.command],
-            "variables": {**dict(sorted(threads)), **spec.variables, PARCEL: _snapshot_of(first)},
-            "requeue": 0,
-            "start_again": requeue and scripts.to_requeue(requeue),
-            "leaves_status": True,
-            "work": "work" if self.mounts else None,
-        }
-
-    def _lay_out(self, specs: Sequence[DriverSpec]) -> None:
-        first = specs[0]
-        try:
-            snapshots.lay_out(first.parcel, _snapshot_of(first), os.getcwd())
-            for spec in specs:
-                os.makedirs(folder := self._folder_of(spec), 0o700)
-                wrapper = self._wrapper(spec, first)
-                enter = scripts.to_enter(
-                    self._settings, _snapshot_of(first), self._code_of(first), wrapper
-                )
-                orders = json.dumps(self._orders(spec, first))
-                for name, text in (("orders.json", orders), ("note", spec.note), ("enter", enter)):
-                    Path(folder, name).write_bytes(os.fsencode(text))
-        except OSError as error:
-            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    def _refuse_if_it_never_starts(self, job_id: str) -> None:
+        """Later on, too few nodes would more likely mean that some are down."""
+        _queue.expire()
+        status = row.status if (row := _queue.rows().get(job_id)) else JobStatus("pending")
+        if status.never_ran or (self._settings.nodes > 1 and states.TOO_FEW_NODES in status.reason):
+            said = status.reason if status.never_ran else f"is held for {status.reason}"
+            raise RovingError(f"Its job {said}. Ask for less, or for another partition.")
 
     def look(self, job: str) -> JobStatus | None:
         job_id, _, folder = job.partition(" ")
@@ -225,20 +136,10 @@ class SlurmLauncher(Launcher):
         if not (row := rows.get(worker.id if worker and worker.id in rows else job_id)):
             raise RovingError(f"Slurm no longer has the job {job_id}.")
         srun = ["srun", f"--jobid={row.number}", "--overlap", "--whole", "--mem=0", "--quiet"]
-        srun += (
-            "--nodes=1",
-            "--ntasks=1",
-            f"--nodelist={worker.host if worker else row.status.host}",
-        )
+        srun += "--nodes=1", "--ntasks=1", "--mpi=none", *["--pty"] * streams.terminal
+        srun.append(f"--nodelist={worker.host if worker else row.status.host}")
         return subprocess.call(
-            [
-                *srun,
-                "--mpi=none",
-                *["--pty"] * streams.terminal,
-                "bash",
-                f"{folder}/enter",
-                *command,
-            ],
+            [*srun, "bash", f"{folder}/enter", *command],
             stdin=subprocess.DEVNULL if streams.stdin is None else streams.stdin,
             stdout=streams.stdout,
             stderr=streams.stderr,
@@ -256,7 +157,11 @@ class SlurmLauncher(Launcher):
                 if not (status := self.look(job)) or status.state != "running":
                     break
                 time.sleep(0.1)
-        commands.cancel([job_id])
+        self.withdraw([job])
+
+    def withdraw(self, jobs: Sequence[str]) -> None:
+        commands.cancel(job.partition(" ")[0] for job in jobs)
+        _queue.expire()
 
     def remove(self, job: str) -> None:
         job_id, _, folder = job.partition(" ")
@@ -283,14 +188,6 @@ class SlurmLauncher(Launcher):
                     shutil.rmtree(folder)
                     removed.append(folder)
         return removed
-
-
-def _snapshot_of(first: DriverSpec) -> str:
-    """In the run folder, and so kept with all that the command wrote beside its code."""
-    folder = first.orders["folder"]
-    return os.path.join(
-        folder if first.slot is None else os.path.dirname(folder), f"code-{first.id}"
-    )
 
 
 def _read(path: str) -> str:

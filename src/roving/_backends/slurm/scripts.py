@@ -19,7 +19,7 @@ RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
 
 _ROVINGS_OWN = (
     "-a", "--array", "--wrap", "-W", "--wait", "--test-only", "--export", "-M", "--clusters",
-    "--signal", "--requeue", "--no-requeue",
+    "--signal", "--requeue", "--no-requeue", "-o", "--output", "-e", "--error",
 )  # fmt: skip
 _SECONDS_OF_WARNING = 120
 # Slurm's signal may come a minute early, which is too much of a short limit.
@@ -32,7 +32,9 @@ def words_of(flags: Sequence[str]) -> list[str]:
 
 def refuse_rovings_own(settings: Settings) -> None:
     for word in words_of(settings.options.sbatch):
-        if (flag := word.partition("=")[0] if word.startswith("--") else word[:2]) in _ROVINGS_OWN:
+        flag = word.partition("=")[0] if word.startswith("--") else word[:2]
+        # Slurm takes the beginning of a long option for the whole.
+        if flag.startswith("-") and any(own.startswith(flag) for own in _ROVINGS_OWN):
             raise UsageError(f"The setting `sbatch` cannot have {flag}, which Roving decides.")
 
 
@@ -120,12 +122,17 @@ def to_enter(settings: Settings, parcel: str, code: str, wrapper: Sequence[str])
 
 
 def to_requeue(limit: int) -> list[str]:
-    """An array's last task has the array's own id, by which all of its tasks would be requeued."""
-    script = (
-        f'[ "${{SLURM_RESTART_COUNT:-0}}" -lt {limit} ] && exec scontrol requeue '
-        '"${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"'
-    )
-    return ["sh", "-c", script]
+    """It is given why the command was stopped. A signal counts only if it was a preemption's.
+
+    An array's last task has the array's own id, by which all of its tasks would be requeued.
+    """
+    script = f"""\
+job=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
+[ "${{SLURM_RESTART_COUNT:-0}}" -lt {limit} ] || exit 1
+[ "$1" = time ] || scontrol -o show job "$job" | grep -qE ' PreemptTime=[0-9]' || exit 1
+exec scontrol requeue "$job"
+"""
+    return ["sh", "-c", script, "roving"]
 
 
 def in_image(settings: Settings, folders: Sequence[str] = ()) -> list[str]:

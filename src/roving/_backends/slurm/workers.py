@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Collection
 from typing import IO, NamedTuple
@@ -20,8 +22,9 @@ from roving._backends.options import SlurmOptions
 from roving._backends.slurm import commands, scripts, states
 from roving._errors import RovingError, Unreachable, UsageError, describe_container_exit
 from roving._settings import Settings
-from roving._variables import home
+from roving._variables import FIRST_PLACE, home
 
+_SECONDS_TO_START = 3.0
 # It waits for the driver's end, by SIGKILL too. Jobs that are running end by themselves.
 _UNDERTAKER = 'trap "" TERM; ids=$(cat); [ -z "$ids" ] || scancel $ids; rm -rf "$1"'
 
@@ -177,6 +180,8 @@ class _Step(NamedTuple):
     said: IO[bytes]
     node: str
     cpus: float
+    places: range
+    began: float
 
 
 class Steps(SlurmBackend):
@@ -207,14 +212,18 @@ class Steps(SlurmBackend):
     def _start(self, spec: JobSpec, folder: str, index: int) -> str:
         job, node, options = f"{spec.name}-{index}", self._least_loaded(), self.settings.options
         needs = spec.resources._replace(cpu=spec.resources.cpu or spec.workers)
-        if any(spec.resources):
+        # A driver that `srun` started has a step of its own, which would keep theirs waiting.
+        is_exact = any(spec.resources) and "SLURM_STEP_ID" not in os.environ
+        if is_exact:
             size = ["--exact", "--mem=0", "--gres=none", *scripts.size(needs, options.gpu_type)]
         else:  # Like local workers, they share what there is, and never wait for each other.
             size = ["--overlap", "--whole", "--mem=0"]
         srun = ["srun", f"--job-name=roving-{job}", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
         srun += "--export=ALL", "--mpi=none", *size, *scripts.words_of(options.srun)
         said = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the step is known)
-        script = "unset SLURM_ARRAY_TASK_ID\n" + self._script(spec, folder, index)
+        places = self._free_places(node, spec.workers) if needs.gpu and not is_exact else range(0)
+        script = f"unset SLURM_ARRAY_TASK_ID; export {FIRST_PLACE}={places.start}\n"
+        script += self._script(spec, folder, index)
         try:
             process = subprocess.Popen(
                 [*srun, "bash", "-c", script],
@@ -226,9 +235,15 @@ class Steps(SlurmBackend):
             )
         except FileNotFoundError:
             raise commands.missing("srun") from None
-        self._steps[job] = _Step(process, said, node, needs.cpu or 1)
+        self._steps[job] = _Step(process, said, node, needs.cpu or 1, places, time.monotonic())
         self._logs[job] = f"{folder}/{index}.log"
         return job
+
+    def _free_places(self, node: str, count: int) -> range:
+        """Steps that overlap see all of their node's GPUs, and divide them by these numbers."""
+        taken = {n for step in self._steps.values() if step.node == node for n in step.places}
+        runs = (range(first, first + count) for first in itertools.count())
+        return next(places for places in runs if taken.isdisjoint(places))
 
     def _least_loaded(self) -> str:
         """Slurm would fill one node before it began on the next."""
@@ -240,15 +255,16 @@ class Steps(SlurmBackend):
 
     def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
         self._ending = [srun for srun in self._ending if srun.poll() is None]
-        return {job: self._status(self._steps[job]) for job in ids}
+        return {job: self._status(self._steps[job], self._logs[job]) for job in ids}
 
-    def _status(self, step: _Step) -> JobStatus:
+    def _status(self, step: _Step, log: str) -> JobStatus:
         code = step.srun.poll()
         said = os.pread(step.said.fileno(), 4096, 0).decode(errors="replace")
         if code is None:
-            is_held = "step creation" in said and "Step created" not in said
-            reason = f"the allocation has no room on {step.node}"
-            return JobStatus("pending", reason) if is_held else JobStatus("running", host=step.node)
+            if os.path.exists(log):
+                return JobStatus("running", host=step.node)
+            is_late = time.monotonic() - step.began > _SECONDS_TO_START
+            return JobStatus("pending", f"the allocation has no room on {step.node}" * is_late)
         reason = describe_container_exit(code, "oom" in said.lower())
         if "Unable to create step" in said:
             reason = f"was refused. srun: {commands.reason_in(said)}"

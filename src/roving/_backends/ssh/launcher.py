@@ -1,10 +1,12 @@
 """Drivers on a host, each in a session of its own, which outlives the connection."""
 
+import functools
 import json
 import math
 import os
 import shlex
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +22,6 @@ from roving._errors import RovingError, describe_container_exit, inform, notice
 from roving._resources import Resources
 from roving._settings import Settings
 from roving._shipping import environment
-from roving._standalone.inventory import share
 from roving._standalone.keeper import GRACE_SECONDS
 from roving._standalone.starter import HOST_VARIABLE
 
@@ -44,43 +45,37 @@ class SshLauncher(HostLauncher):
         return workers._replace(options=workers.options._replace(ssh_options=()))
 
     def places(self, needs: Resources) -> int:
-        return len(self._slots(needs))
-
-    def _slots(self, needs: Resources) -> list[tuple[str, int]]:
-        """Each host's first, then each host's second, and so on."""
-        found = self._rack.large_enough(needs)
-        slots = [(name, n) for name, host in found.items() for n in range(needs.fits_in(host.size))]
-        return sorted(slots, key=lambda slot: slot[1])
+        return sum(needs.fits_in(host.size) for host in self._rack.large_enough(needs).values())
 
     def check(self) -> None:
         first, *others = self._options.hosts
-        if failed := self._rack.on_each(self._options.hosts, self._rack.describe)[1]:
-            raise rack.together(failed.values())
+        self._rack.on_all(self._options.hosts, lambda host: self._rack.ask(host, "check"))
         from_there = rack.Rack(self.for_drivers(self._backend.settings).options)
 
         def hop(host: str) -> None:
             try:
-                self._rack.ask(first, "enter", "", "", [*from_there.ssh(host), "true"])
+                # An agent that is forwarded ends with the connection, which a driver outlives.
+                command = ["env", "-uSSH_AUTH_SOCK", *from_there.ssh(host), "true"]
+                self._rack.ask(first, "enter", "", "", command)
             except RovingError as error:
                 raise RovingError(
                     f"A driver on {first} could not start workers on {host}. {error} Give {first} "
                     f"a key to it, or use --on local --workers-on {self._backend.settings.target}."
                 ) from None
 
-        if failed := self._rack.on_each(others, hop)[1]:
-            raise rack.together(failed.values())
+        self._rack.on_all(others, hop)
 
     def up(self) -> None:
-        wanted = environment.for_project(os.getcwd())
+        wanted = environment.for_project(os.getcwd(), self._options.python)
         archive = hosts.archive_of(wanted.files)
 
         def ready(host: str) -> None:
             if not self._rack.describe(host).is_ready:
                 inform(f"Installing the project's requirements on {host}.")
-                self._rack.ask(host, "up", given=archive)
+                self._rack.ask(host, "up", sys.version_info[:2], given=archive)
 
-        if failed := self._rack.on_each(self._options.hosts, ready)[1]:
-            raise rack.together(failed.values())
+        self._rack.on_all(self._options.hosts, ready)
+        vars(self._rack).pop("reachable", None)
 
     def down(self) -> list[str]:
         own = os.environ.get(HOST_VARIABLE)  # Its environment is the one that this runs in.
@@ -112,19 +107,43 @@ class SshLauncher(HostLauncher):
         return json.dumps(sent, indent=2, ensure_ascii=False)
 
     def launch(self, spec: DriverSpec) -> str:
-        slots = self._slots(spec.resources)
-        host, slot = slots[(spec.slot or 0) % len(slots)]
-        size, cpus = self._rack.reachable[host].size, math.ceil(spec.resources.cpu or 0)
+        host, claim = self._claim(spec)
         variables = {HOST_VARIABLE: host}
-        if gpus := share(range(size.gpu or 0), spec.resources.gpu or 0, slot):
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
-        variables = (cap_threads(variables, cpus) if cpus else variables) | spec.variables
-        share_of_cpus = None if spec.slot is None else (cpus, slot)
-        files = hosts.inbox(spec._replace(variables=variables), share_of_cpus=share_of_cpus)
+        if claim["gpus"]:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(claim["gpus"])
+        if spec.resources.cpu:
+            variables = cap_threads(variables, len(claim["cpus"]))
+        cpus = None if spec.slot is None else claim["cpus"]
+        files = hosts.inbox(spec._replace(variables=variables | spec.variables), cpus=cpus)
+        files["claim"] = json.dumps(claim).encode()
         name, secrets = f"{spec.name}-{spec.id}", json.dumps(spec.secrets).encode()
         self._rack.ask(host, "start", name, given=secrets + b"\n" + hosts.archive_of(files))
         self._surveys.pop(host, None)
         return f"{name}@{host}"
+
+    def _claim(self, spec: DriverSpec) -> tuple[str, dict[str, list[Any]]]:
+        """The host that has its folder already, or else the most room; and its share there."""
+        describe = functools.partial(self._rack.describe, run_folder=spec.orders["folder"])
+        found, failed = self._rack.on_each(self._rack.large_enough(spec.resources), describe)
+        if not found:
+            raise rack.together(failed.values())
+        counts = {"gpus": spec.resources.gpu or 0, "cpus": math.ceil(spec.resources.cpu or 1)}
+
+        def lack_of_gpus(host: rack.Host) -> int:
+            return max(0, counts["gpus"] - len({*host.gpus} - {*host.claimed("gpus")}))
+
+        def rank(host: rack.Host) -> tuple[bool, int, float]:
+            return (
+                not host.has_folder,
+                lack_of_gpus(host),
+                len(host.claimed("cpus")) / len(host.cpus),
+            )
+
+        name, host = min(found.items(), key=lambda item: rank(item[1]))
+        if lack_of_gpus(host):
+            notice(f"{name} has too few GPUs free, so {spec.name} shares with another run.")
+        least_used = {k: sorted(getattr(host, k), key=host.claimed(k).count) for k in counts}
+        return name, {kind: least_used[kind][:count] for kind, count in counts.items()}
 
     def _survey(self, host: str) -> dict[str, Any]:
         """One connection covers all of a host's jobs."""
@@ -161,7 +180,11 @@ class SshLauncher(HostLauncher):
     def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
         command = self._rack.command(host, errand, *arguments, terminal=streams.terminal)
         stdin = subprocess.DEVNULL if streams.stdin is None else streams.stdin
-        return rack.start(command, stdin=stdin, stdout=streams.stdout, stderr=streams.stderr).wait()
+        with rack.start(command, stdin=stdin, stdout=streams.stdout, stderr=streams.stderr) as ssh:
+            try:
+                return ssh.wait()
+            finally:
+                ssh.terminate()
 
     def stop(self, job: str) -> None:
         self._rack.ask(host := self._host_of(job), "stop", name_of(job), GRACE_SECONDS + 15)

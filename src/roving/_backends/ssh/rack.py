@@ -36,9 +36,21 @@ _T = TypeVar("_T")
 
 
 class Host(NamedTuple):
-    size: Resources
+    cpus: list[int]
+    gpus: list[str]
+    memory: int
+    claims: list[dict[str, list[Any]]]
+    """The `cpus` and `gpus` of each driver that is running there."""
     python: str
     is_ready: bool
+    has_folder: bool
+
+    @property
+    def size(self) -> Resources:
+        return Resources(len(self.cpus), len(self.gpus), self.memory)
+
+    def claimed(self, kind: str) -> list[Any]:
+        return [each for claim in self.claims for each in claim[kind]]
 
 
 class Rack:
@@ -98,11 +110,15 @@ class Rack:
                     failed[name] = error
         return done, failed
 
-    def describe(self, name: str) -> Host:
-        facts = self.ask(name, "describe")
+    def on_all(self, names: Iterable[str], do: Callable[[str], object]) -> None:
+        if failed := self.on_each(names, do)[1]:
+            raise together(failed.values())
+
+    def describe(self, name: str, run_folder: str = "") -> Host:
+        facts = self.ask(name, "describe", run_folder)
         if not facts["python"]:
             raise UsageError(f"{name} has no {self.options.python}. Check the setting `python`.")
-        return Host(Resources(*facts["size"]), facts["python"], facts["is_ready"])
+        return Host(**facts)
 
     @functools.cached_property
     def reachable(self) -> dict[str, Host]:

@@ -19,7 +19,7 @@ from roving._backends.hosts import with_plain_volumes
 from roving._backends.launcher import Launcher
 from roving._backends.options import SshOptions
 from roving._backends.ssh import rack
-from roving._errors import describe_container_exit, inform
+from roving._errors import UsageError, describe_container_exit, inform
 from roving._settings import Settings
 from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
 
@@ -33,7 +33,7 @@ class _Job:
     spec: JobSpec
     index: int
     status: JobStatus = JobStatus("pending")  # noqa: RUF009
-    gpus: list[int] = dataclasses.field(default_factory=list)
+    gpus: list[str] = dataclasses.field(default_factory=list)
     tried: set[str] = dataclasses.field(default_factory=set)
     process: subprocess.Popen[bytes] | None = None
     link: socket.socket | None = None
@@ -55,21 +55,25 @@ class SshBackend(Backend):
         if not (options := self.settings.options).environment:
             from roving._shipping import environment
 
-            options = options._replace(environment=environment.for_project(os.getcwd()).name)
+            options = options._replace(
+                environment=environment.for_project(os.getcwd(), options.python).name
+            )
         return rack.Rack(options)
 
     def prepare(self, extras: Collection[str]) -> None:
+        named = self.settings.options.environment
         self.settings = self.settings._replace(options=self.rack.options)
-        if self.settings.dry_run or self.settings.options.python:
+        if self.settings.dry_run or HOST_VARIABLE in os.environ:  # Its submitter has looked.
             return
-        as_they_are = {
-            name: host for name, host in self.rack.reachable.items() if not host.is_ready
+        bare = {
+            name: host.python for name, host in self.rack.reachable.items() if not host.is_ready
         }
-        if as_they_are and HOST_VARIABLE not in os.environ:
-            pythons = " or ".join({host.python for host in as_they_are.values()})
+        if bare and named:
+            raise UsageError(f"There is no environment {named} on {', '.join(bare)}.")
+        if bare and not self.settings.options.python:
             inform(
-                f"On {', '.join(as_they_are)}, {pythons} is used as it is. To install the "
-                f"project's requirements, run `roving up {self.settings.target}`."
+                f"On {', '.join(bare)}, {' or '.join(set(bare.values()))} is used as it is. To "
+                f"install the project's requirements, run `roving up {self.settings.target}`."
             )
 
     def launcher(self) -> Launcher:
@@ -143,14 +147,15 @@ class SshBackend(Backend):
         roomy = (host for host in wanted if len(self._free_gpus(host, placed)) >= gpus)
         return min(roomy, key=lambda host: load[host] / (hosts[host].size.cpu or 1), default=None)
 
-    def _free_gpus(self, host: str, placed: list[_Job]) -> list[int]:
+    def _free_gpus(self, host: str, placed: list[_Job]) -> list[str]:
         taken = {gpu for job in placed if job.status.host == host for gpu in job.gpus}
-        return [gpu for gpu in range(self.rack.reachable[host].size.gpu or 0) if gpu not in taken]
+        facts = self.rack.reachable[host]
+        return [gpu for gpu in facts.gpus if gpu not in {*taken, *facts.claimed("gpus")}]
 
     def _start(self, job: _Job, host: str) -> None:
         variables = {INDEX_VARIABLE: str(job.index), HOST_VARIABLE: host}
         if job.gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, job.gpus))
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
         command = self.rack.command(host, "host", len(job.spec.program), variables)
         job.link, far = socket.socketpair()
         job.link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)

@@ -4,13 +4,15 @@ Values stay text, as they were written: `1e-3`, `007` and `no` reach the command
 """
 
 import csv
+import functools
 import hashlib
 import io
 import json
 import math
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ Space = dict[str, Sequence[object] | Draw]
 
 _KEY = r"[^\W\d][\w.-]*"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_KEY})\}}")
-_RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)")
+_RANGE = re.compile(r"(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?)")
 _DISTRIBUTION = re.compile(r"(uniform|loguniform|randint) *\((.*)\)")
 _LONGEST_FOLDER = 100
 
@@ -98,25 +100,30 @@ def _grid(assignments: Sequence[str]) -> Space:
         if key in space:
             raise UsageError(f"--grid names {key} twice. Give all its values at once, as A,B,C.")
         listed = [value.strip() for value in next(csv.reader([values], skipinitialspace=True))]
-        space[key] = _special(key, values) or [
-            each for value in listed for each in _range(key, value) or [value]
-        ]
+        space[key] = _special(key, values) or _expand(key, listed)
         if "" in listed and '""' not in values:
             raise UsageError(f'--grid {text} has an empty value. If that is meant, write it as "".')
     return space
 
 
-def _range(key: str, text: str) -> range | None:
+def _range(key: str, text: str) -> list[str] | None:
     if not (found := _RANGE.fullmatch(text)):
         return None
+    if "." in found[1] + found[2]:
+        raise UsageError(f"{key} is {text}, but a range is of whole numbers. Try uniform(A,B).")
     first, last = int(found[1]), int(found[2])
     if last < first:
         raise UsageError(f"{key} is {text}, which has no values.")
     _refuse_too_many(last - first + 1)
-    return range(first, last + 1)
+    width = len(found[1]) if found[1].startswith("0") else 0
+    return [f"{number:0{width}}" for number in range(first, last + 1)]
 
 
-def _special(key: str, text: str) -> range | Draw | None:
+def _expand(key: str, values: Iterable[str]) -> list[str]:
+    return [each for value in values for each in _range(key, value) or [value]]
+
+
+def _special(key: str, text: str) -> list[str] | Draw | None:
     if not (found := _DISTRIBUTION.fullmatch(text)):
         return _range(key, text)
     kind = found[1]
@@ -191,10 +198,12 @@ def _values(path: str, key: str, given: object) -> Sequence[object] | Draw:
         return _special(key, _text(given)) or [_text(given)]
     if not given:
         raise UsageError(f"In {path}, {key} has no values.")
-    return list(map(_text, given))
+    return _expand(key, map(_text, given))
 
 
 def _text(value: object) -> str:
+    if isinstance(value, dict):
+        raise UsageError(f"A parameter's value cannot be a table. Write {value} as text.")
     if isinstance(value, list):
         return ",".join(map(_text, value))
     return value if isinstance(value, str) else json.dumps(value, default=str)
@@ -205,18 +214,29 @@ def _parse(path: str, text: str) -> Any:
 
     import yaml
 
+    def table_of(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+        for key, count in Counter(str(key) for key, _ in pairs).most_common(1):
+            if count > 1:
+                raise UsageError(f"In {path}, one table has {key} twice.")
+        return {str(key): value for key, value in pairs}
+
+    class TextLoader(yaml.BaseLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+            return table_of(self.construct_pairs(node, deep))
+
+    load_json = functools.partial(json.loads, parse_float=str, object_pairs_hook=table_of)
     kind = Path(path).suffix.lower()
     try:
         if kind in (".csv", ".tsv"):
             return _table(path, text)
         if kind == ".json":
-            return json.loads(text, parse_float=str)
+            return load_json(text)
         if kind == ".jsonl":
-            return [json.loads(line, parse_float=str) for line in text.split("\n") if line.strip()]
+            return [load_json(line) for line in text.split("\n") if line.strip()]
         if kind == ".toml":
             return tomllib.loads(text, parse_float=str)
         if kind in (".yaml", ".yml"):
-            return yaml.load(text, yaml.BaseLoader)
+            return yaml.load(text, TextLoader)
     except (json.JSONDecodeError, tomllib.TOMLDecodeError, yaml.YAMLError, csv.Error) as error:
         raise UsageError(f"{path} is not valid {kind[1:].upper()}: {error}") from None
     raise UsageError(
@@ -240,4 +260,5 @@ def _table(path: str, text: str) -> list[Mapping[str, str]]:
             raise UsageError(
                 f"In {path}, line {line} has {len(cells)} values for {len(heads)} columns."
             )
-    return [dict(zip(heads, cells, strict=False)) for cells in rows.values()]
+    start = int(heads[:1] == [""])  # pandas writes its index in a column with no name.
+    return [dict(zip(heads[start:], cells[start:], strict=False)) for cells in rows.values()]

@@ -51,7 +51,13 @@ def _stop_starting(folder: Path) -> None:
 def stop_all(runs: Sequence[Run]) -> int:
     """Those that wait go first, or each would start as another ended."""
     states = {run: run._summary().state for run in runs}
-    for state in ("pending", "running"):
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            list(threads.map(Run.stop, [run for run in runs if states[run] == state]))
+    pending = [run for run in runs if states[run] == "pending"]
+    for run in pending:
+        run._update(was_asked_to_stop=True)
+    for target in {run._entry.target for run in pending}:
+        alike = [run for run in pending if run._entry.target == target]
+        alike[0]._launcher.withdraw([run._entry.job for run in alike])
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        list(threads.map(Run.stop, [run for run in runs if states[run] == "running"]))
+        list(threads.map(Run._conclude, pending))
     return sum(state in ("pending", "running") for state in states.values())

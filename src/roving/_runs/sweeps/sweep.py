@@ -1,31 +1,33 @@
 """Starting a sweep's runs, and seeing them to their end.
 
-It keeps no state of its own. A run is finished if its folder says so, and live if the index of runs
-and its engine do, so the same command can always take over from one that was cut off.
+It keeps only its command and its runs' numbers. A run is finished if its folder says so, and live
+if the index of runs and its engine do, so the same command can take over from one that was cut off.
 """
 
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from roving._backends.launcher import DriverSpec
-from roving._errors import RovingError, Unreachable, UsageError, inform, notice
+from roving._errors import QueueFull, RovingError, Unreachable, UsageError, inform, notice
 from roving._runs import index, outputs, placement
 from roving._runs.files import write_whole, writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts
 from roving._runs.record import read_record
 from roving._runs.run import Run
+from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission, stem_of
 from roving._runs.sweeps import points, results, stopping
 from roving._runs.sweeps.points import Point
@@ -44,7 +46,7 @@ class _Member:
     earlier: list[index.Entry]
     run: Run | None = None
     ending: Ending | None = None
-    last_seen: float = 0.0
+    last_seen: float = dataclasses.field(default_factory=time.monotonic)
 
     @property
     def folder(self) -> str:
@@ -61,8 +63,7 @@ class Sweep:
     ) -> None:
         if not command:
             raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
-        digest = hashlib.sha256(json.dumps([command, options.get("env")]).encode()).hexdigest()[:4]
-        stem = f"sweep-{stem_of(command)}-{digest}"
+        stem = f"sweep-{stem_of(command)}-{_digest([command, options.get('env')])[:4]}"
         self._command = command
         self.submission = Submission(on, options, stem, is_sweep=True)
         self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
@@ -75,25 +76,32 @@ class Sweep:
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         """Hold the folder, and learn what is left to do."""
-        path, wanted = self.folder / stopping.FILE, {"command": self._command}
         placement.refuse_unwritable(self.folder)
-        earlier = wanted
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            earlier = json.loads(path.read_bytes())
         if read_record(self.folder):
             raise UsageError(f"{self.folder} holds a run, not a sweep. Choose another --name.")
-        if earlier != wanted:
-            raise UsageError(
-                f"{self.folder} holds a sweep of another command, whose results would be taken "
-                f"for this one's. Choose another --name, or delete {path} to keep them."
-            )
+        self._record()
         lease = Lease(self.folder)
         try:
-            write_whole(path, json.dumps(wanted, indent=2).encode() + b"\n")
-            self._survey()
+            record = self._record()
+            write_whole(self.folder / stopping.FILE, json.dumps(record, indent=2).encode() + b"\n")
+            self._survey(record["runs"])
             yield
         finally:
             lease.release()
+
+    def _record(self) -> dict[str, Any]:
+        """A run's number is its place in `runs`, which only ever grows."""
+        path, earlier = self.folder / stopping.FILE, {}
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            earlier = dict(json.loads(path.read_bytes()))
+        identity = {"command": self._command, "env": _digest(self.submission.settings.env)}
+        if any(earlier.get(key, value) != value for key, value in identity.items()):
+            raise UsageError(
+                f"{self.folder} holds a sweep of another command or other -e, whose results would "
+                f"be taken for this one's. Choose another --name, or delete {path} to keep them."
+            )
+        folders = [*earlier.get("runs", ()), *map(points.folder_of, self._points)]
+        return {**identity, "runs": list(dict.fromkeys(folders))}
 
     def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
         """Have a process that outlives the terminal see it through, and say where it prints."""
@@ -116,7 +124,7 @@ class Sweep:
         return path
 
     def render(self, parallel: int | None) -> str:
-        self._survey()
+        self._survey(self._record()["runs"])
         if not (waiting := self._waiting()):
             return "Every run has finished, or is going."
         self.submission.prepare(self._command)
@@ -133,17 +141,30 @@ class Sweep:
         self.submission.prepare(self._command)
         self._at_once = parallel or self._launcher.places(self.submission.settings.driver_resources)
         if self._launcher.queues:
+            self._queue(waiting)
+
+    def _queue(self, waiting: list[_Member]) -> None:
+        """As many as the site takes. The rest are tried again when those have ended."""
+        going = [member.run._entry.job for member in self._going() if member.run]
+        while waiting:
             specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
-            for member, job in zip(
-                waiting, self._launcher.launch_all(specs, self._at_once), strict=True
-            ):
-                self._register(member, job)
+            try:
+                with DeferredSignals():
+                    jobs = self._launcher.launch_all(specs, self._at_once, going)
+                    for member, job in zip(waiting, jobs, strict=True):
+                        self._register(member, job)
+                return
+            except QueueFull as error:
+                if len(waiting) == 1 and not going:
+                    raise
+                notice(f"{error} The runs go in parts, so the sweep must stay attached to end.")
+                waiting = waiting[: len(waiting) // 2]
 
     def see_through(self) -> None:
-        waiting, news, said = deque(self._waiting()), time.monotonic(), ""
+        news, said = time.monotonic(), ""
         concluding: dict[_Member, Future[Ending]] = {}
         with ThreadPoolExecutor(_CONCLUDING_AT_ONCE) as threads:
-            while (going := self._going()) or waiting:
+            while (going := self._going()) or self._waiting():
                 reasons: Counter[str] = Counter()
                 for member in going:
                     if member in concluding:
@@ -154,7 +175,7 @@ class Sweep:
                         news = time.monotonic()
                     elif why:
                         reasons[why] += 1
-                self._fill_slots(waiting, [m for m in self._going() if m not in concluding])
+                self._start_more([m for m in self._going() if m not in concluding])
                 if reasons and (reason := reasons.most_common(1)[0][0]) != said:
                     inform(f"{reasons.total()} runs are pending: {(said := reason)}")
                 time.sleep(min(0.02 + (time.monotonic() - news) / 20, _LONGEST_PAUSE))
@@ -175,31 +196,24 @@ class Sweep:
         results.write_csv(rows, self.folder / results.FILE)
         return rows
 
-    def _survey(self) -> None:
+    def _survey(self, folders: list[str]) -> None:
+        numbers = {folder: number for number, folder in enumerate(folders)}
         known: dict[str, list[index.Entry]] = {}
         for entry in index.entries():
             known.setdefault(entry.local, []).append(entry)
-        for number, point in enumerate(self._points):
-            member = _Member(
-                number, point, self.submission.member(number, points.folder_of(point)), []
-            )
-            member.earlier, member.last_seen = known.get(member.folder, []), time.monotonic()
-            self._members.append(member)
-            run = Run._of(member.earlier[-1]) if member.earlier else None
-            if (
-                run
-                and not run._entry.ending
-                and (status := run._look())
-                and status.state != "ended"
-            ):
-                member.run = run
-                continue
-            if (
-                run
-                and not self.submission.settings.dry_run
-                and (not run._entry.is_local or run._look())
-            ):
-                self._conclude(dataclasses.replace(member, run=run))  # No one may have been there.
+        for point in self._points:
+            folder = points.folder_of(point)
+            submission = self.submission.member(numbers[folder], folder)
+            earlier = known.get(submission.entry.local, [])
+            self._members.append(member := _Member(numbers[folder], point, submission, earlier))
+            run = Run._of(earlier[-1]) if earlier else None
+            if run and (not run._entry.ending or not run._entry.is_local):
+                status = run._look()
+                if status and status.state != "ended" and not run._entry.ending:
+                    member.run = run
+                    continue
+                if (status or not run._entry.is_local) and not self.submission.settings.dry_run:
+                    self._conclude(dataclasses.replace(member, run=run))  # No one was there.
             record = read_record(Path(member.folder))
             if record and record.state == "finished" and not record.exit_status:
                 member.run, member.ending = run, Ending("finished", "", 0)
@@ -225,15 +239,18 @@ class Sweep:
         member.run = member.submission.register(job, member.earlier)
         member.last_seen = time.monotonic()
 
-    def _fill_slots(self, waiting: deque[_Member], going: list[_Member]) -> None:
+    def _start_more(self, going: list[_Member]) -> None:
+        if self._launcher.queues:
+            return self._queue([] if going else self._waiting())
         taken = {member.run._entry.slot for member in going if member.run}
-        free = (slot for slot in range(len(going) + len(waiting)) if slot not in taken)
-        for _ in range(min(len(waiting), self._at_once - len(going)) if waiting else 0):
-            member = waiting.popleft()
+        free = (slot for slot in itertools.count() if slot not in taken)
+        for member in self._waiting()[: max(0, self._at_once - len(going))]:
             try:
-                self._register(member, self._launcher.launch(self._spec(member, next(free))))
+                with DeferredSignals():
+                    self._register(member, self._launcher.launch(self._spec(member, next(free))))
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
+        return None
 
     def _look(self, member: _Member) -> str | None:
         """Why it is pending, nothing if it is running, and None once it has ended."""
@@ -269,3 +286,7 @@ class Sweep:
         name = member.run.name if member.run else member.submission.name
         which = f"{count} {name} ({points.describe(member.point)})"
         inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

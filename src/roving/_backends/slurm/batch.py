@@ -1,0 +1,113 @@
+"""What a submission of drivers puts on the shared disk, and asks of `sbatch`.
+
+Its runs share one snapshot: the copy of the code that they will run, whatever is edited while they
+wait. It is in the run folder, or the sweep's, and so is kept with all that was written beside it.
+"""
+
+import contextlib
+import io
+import json
+import math
+import os
+import shlex
+import shutil
+import sys
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from roving._backends.launcher import HIDDEN, DriverSpec
+from roving._backends.slurm import scripts
+from roving._cpus import cap_threads
+from roving._errors import UsageError
+from roving._interpreter import python_command
+from roving._settings import Settings
+from roving._standalone import keeper
+from roving._variables import PARCEL
+
+
+class Batch:
+    def __init__(self, settings: Settings, python: str, first: DriverSpec) -> None:
+        self._settings, self._parcel = settings, first.parcel
+        # The keeper stays outside an image, where Slurm's commands are.
+        self._python = sys.executable if settings.image else os.path.expanduser(python)
+        self._name, self._outputs = first.name, first.orders["folder"]
+        if first.slot is not None:
+            self._name, self._outputs = (
+                self._name.rpartition("-")[0],
+                os.path.dirname(self._outputs),
+            )
+        self._snapshot = os.path.join(self._outputs, f"code-{first.id}")
+        self._code = os.path.join(self._snapshot, "code") if settings.ship else os.getcwd()
+        seen = os.getcwd(), self._outputs
+        self._in_image = scripts.in_image(settings._replace(worker_gpu=0), seen)
+
+    def folder_of(self, spec: DriverSpec) -> str:
+        return os.path.join(self._settings.options.job_folder, f"{spec.name}-{spec.id}")
+
+    def request(self, specs: Sequence[DriverSpec], at_once: int) -> tuple[list[str], str]:
+        settings, library = self._settings, os.path.join(self._snapshot, "lib")
+        tasks = f"--array=0-{len(specs) - 1}" + f"%{at_once}" * (at_once < len(specs))
+        options = scripts.options_of_drivers(settings, self._name, settings.options.job_folder)
+        command = python_command(self._python, [], keeper.__name__, library)
+        script = scripts.of_drivers(settings, list(map(self.folder_of, specs)), command, self._code)
+        return [*[tasks] * (len(specs) > 1), *options], script
+
+    def render(self, specs: Sequence[DriverSpec], at_once: int) -> str:
+        options, script = self.request(specs, at_once)
+        parts = [f"{shlex.join(['sbatch', *options])} <<'END'\n{script}END"]
+        for spec in specs:
+            orders = self._orders(spec)
+            shown = {key: orders[key] for key in ("command", "variables", "folder")}
+            shown["secrets"] = dict.fromkeys(spec.secrets, HIDDEN)
+            text = json.dumps(shown, indent=2, ensure_ascii=False)
+            parts.append(f"{self.folder_of(spec)}/orders.json: {text}")
+        return "\n\n".join(parts)
+
+    def lay_out(self, specs: Sequence[DriverSpec]) -> None:
+        enter = scripts.to_enter(self._settings, self._snapshot, self._code, self._in_image)
+        try:
+            self._unpack()
+            for spec in specs:
+                os.makedirs(folder := self.folder_of(spec), 0o700)
+                orders = json.dumps(self._orders(spec))
+                for name, text in (("orders.json", orders), ("note", spec.note), ("enter", enter)):
+                    Path(folder, name).write_bytes(os.fsencode(text))
+        except OSError as error:
+            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+    def clear_away(self, specs: Sequence[DriverSpec]) -> None:
+        for folder in (self._snapshot, *map(self.folder_of, specs)):
+            shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(self._outputs)
+
+    def _orders(self, spec: DriverSpec) -> dict[str, Any]:
+        requeue = max(self._settings.requeue, 0)
+        capped = cap_threads(os.environ, math.ceil(spec.resources.cpu or 1))
+        threads = {key: value for key, value in capped.items() if os.environ.get(key) != value}
+        return {
+            **spec.orders,
+            "command": [*self._in_image, *spec.command],
+            "variables": {**threads, **spec.variables, PARCEL: self._snapshot},
+            "requeue": 0,
+            "start_again": requeue and scripts.to_requeue(requeue),
+            "leaves_status": True,
+            # An image may not see the node's temporary folder.
+            "work": os.path.join(self._snapshot, f"work-{spec.id}") if self._in_image else None,
+        }
+
+    def _unpack(self) -> None:
+        """What was not shipped, such as data, is linked, so that relative paths go on working."""
+        os.makedirs(self._snapshot)
+        with tarfile.open(fileobj=io.BytesIO(self._parcel)) as archive:
+            archive.extraction_filter = lambda member, path: member  # It is the user's own.
+            archive.extractall(self._snapshot)
+        Path(self._snapshot, "parcel.tar.gz").write_bytes(self._parcel)
+        Path(self._snapshot, ".rovingignore").write_text("*\n")
+        code = os.path.join(self._snapshot, "code")
+        for copy, _, _ in os.walk(code):
+            original = os.path.abspath(os.path.relpath(copy, code))
+            for name in {*os.listdir(original)} - {*os.listdir(copy), "__pycache__"}:
+                os.symlink(os.path.join(original, name), os.path.join(copy, name))

@@ -113,9 +113,9 @@ class RayLauncher(HostLauncher):
         with self._asking():
             from ray.util.state import list_nodes
 
-            alive = [("state", "=", "ALIVE")]
-            nodes = list_nodes(self._dashboard, filters=alive, limit=10_000)
-        return {node.node_name: node.resources_total for node in nodes}
+            # With a filter, Ray would take the dead nodes for ones that it had failed to list.
+            nodes = list_nodes(self._dashboard, limit=10_000, raise_on_missing_output=False)
+        return {node.node_name: node.resources_total for node in nodes if node.state == "ALIVE"}
 
     def _request(self, spec: DriverSpec, folder: str) -> dict[str, Any]:
         given = self._backend.settings.options.runtime_env

@@ -72,7 +72,7 @@ class SshLauncher(HostLauncher):
         def ready(host: str) -> None:
             if not self._rack.describe(host).is_ready:
                 inform(f"Installing the project's requirements on {host}.")
-                self._rack.ask(host, "up", sys.version_info[:2], given=archive)
+                self._rack.ask(host, "up", [*sys.version_info[:2]], given=archive)
 
         self._rack.on_all(self._options.hosts, ready)
         vars(self._rack).pop("reachable", None)

@@ -3,10 +3,8 @@
 Run it with `make bench-hosts`. Each measurement is a fresh interpreter, which runs this module.
 """
 
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 
@@ -82,6 +80,4 @@ def measure(what: str, name: str) -> float:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty:
-        os.chdir(empty)
-        print(measure(*sys.argv[1:]))
+    print(measure(*sys.argv[1:]))

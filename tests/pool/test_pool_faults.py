@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import socket
+import socket
 import sys
 import threading
 
@@ -305,3 +306,13 @@ def test_descriptors_and_threads_are_given_back():
     for _ in range(3):
         use_a_pool()
     wait_until(lambda: usage()[0] <= fds and usage()[1] <= threads, "resources to be freed")
+
+
+def test_a_worker_that_is_ready_after_its_pool_has_ended_leaves_no_socket():
+    from roving.pool._mailbox import Mailbox
+
+    mailbox, (before, after) = Mailbox(), socket.socketpair()
+    mailbox.ask(print, before)
+    mailbox.close()
+    mailbox.ask(print, after)
+    assert (before.fileno(), after.fileno()) == (-1, -1)

@@ -18,6 +18,8 @@ def clean(on: str | None, forget: bool) -> Iterator[str]:
                 continue
             if not entry.is_foreign and run._look():
                 run._conclude()
+                if run._is_stranded:
+                    continue
                 run._launcher.erase(entry.job)
                 yield f"Removed the job of {entry.name}."
         except RovingError as error:

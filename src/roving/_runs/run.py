@@ -66,6 +66,8 @@ class Run:
         self.name, self._entry = entry.name, entry
         self._collector: threading.Thread | None = None
         self._why_not_collected = ""
+        self._is_stranded = False
+        """Whether its job has the only copy of its folder, and could not be reached for it."""
         self._lock = threading.RLock()
         self._gives_up = False
         """Whether a run that does not start is withdrawn. That is for its attached submitter."""
@@ -203,9 +205,8 @@ class Run:
     def _remove(self) -> None:
         entry = self._entry
         if entry.job and not entry.is_foreign:
-            (self._launcher.erase if entry.settings.get("down") else self._launcher.remove)(
-                entry.job
-            )
+            remove = self._launcher.erase if entry.settings.get("down") else self._launcher.remove
+            remove(entry.job)
 
     def _look_through_outages(self) -> JobStatus | None:
         deadline = time.monotonic() + _SECONDS_OF_OUTAGE
@@ -303,6 +304,7 @@ class Run:
         except FileNotFoundError:
             pass  # It ended before it had one.
         except Unreachable as error:
+            self._is_stranded = True
             notice(f"{error} The run folder is still there, for `roving fetch {self.name}`.")
             status = self._summary()
             return Ending(status.state, status.reason, status.exit_status)

@@ -14,10 +14,12 @@ class Mailbox:
         self.bell, self._button = socket.socketpair()
         self._button.setblocking(False)
         self.requests: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self.rung = False
+        self.rung = self._is_closed = False
 
     def ask(self, function: Callable[..., object], *args: object) -> None:
         self.requests.append((function, args))
+        if self._is_closed:
+            self._discard()
         self.ring()
 
     def ring(self) -> None:
@@ -33,5 +35,15 @@ class Mailbox:
             function(*args)
 
     def close(self) -> None:
+        self._is_closed = True
+        self._discard()
         self.bell.close()
         self._button.close()
+
+    def _discard(self) -> None:
+        """A worker that became ready too late would leave its socket to the garbage collector."""
+        with contextlib.suppress(IndexError):
+            while True:
+                for argument in self.requests.popleft()[1]:
+                    if isinstance(argument, socket.socket):
+                        argument.close()

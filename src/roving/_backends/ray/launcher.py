@@ -64,16 +64,8 @@ class RayLauncher(HostLauncher):
 
         for name in _CHATTY_LOGGERS:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
-        # Ray would put its variables before the address that it is given.
-        kept = {
-            k: os.environ.pop(k)
-            for k in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
-            if k in os.environ
-        }
-        try:
+        with _without_rays_addresses():
             return JobSubmissionClient(self._dashboard)
-        finally:
-            os.environ.update(kept)
 
     @functools.cached_property
     def _dashboard(self) -> str:
@@ -110,7 +102,7 @@ class RayLauncher(HostLauncher):
 
     @functools.cached_property
     def _nodes(self) -> dict[str, dict[str, float]]:
-        with self._asking():
+        with self._asking(), _without_rays_addresses():
             from ray.util.state import list_nodes
 
             # With a filter, Ray would take the dead nodes for ones that it had failed to list.
@@ -285,10 +277,8 @@ class RayLauncher(HostLauncher):
         if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
             self._tell("discard", f"secrets-{job}")
         if info.driver_node_id:
-            with (
-                open(os.devnull, "w") as nowhere,
-                contextlib.suppress(RovingError),
-            ):  # Its node is gone.
+            # Its node may be gone.
+            with open(os.devnull, "w") as nowhere, contextlib.suppress(RovingError):
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
                 self._do(info.driver_node_id, streams, "remove", name_of(job))
 
@@ -302,3 +292,14 @@ class RayLauncher(HostLauncher):
         with self._asking() as client:
             jobs = client.list_jobs()
         return {j.submission_id: j.metadata[_NOTE] for j in jobs if _NOTE in (j.metadata or {})}
+
+
+@contextlib.contextmanager
+def _without_rays_addresses() -> Iterator[None]:
+    """Ray would put these before the address that it is given."""
+    names = os.environ.keys() & {"RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"}
+    kept = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(kept)

@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import socket
-import socket
 import sys
 import threading
 

@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Tests spend much of their time waiting for processes, so more of them run than there are cores.
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
+CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 
 .PHONY: demo test test-conformance test-libraries test-clusters test-own-cluster
@@ -18,10 +19,10 @@ test: $(VENV)/.dev compiled
 	ROVING_SUPERVISED=0 $(PYTEST)
 	ROVING_SUPERVISED=1 $(PYTEST) -m "not no_workers and not one_pass"
 
-## The interpreter's own multiprocessing tests, both ways.
+## The interpreter's own multiprocessing tests, both ways at once, since they mostly sleep.
 test-conformance: $(VENV)/.dev compiled
-	ROVING_SUPERVISED=0 $(BIN)/python tests/conformance/cpython_suite.py
-	ROVING_SUPERVISED=1 $(BIN)/python tests/conformance/cpython_suite.py
+	ROVING_SUPERVISED=0 $(CONFORMANCE) & direct=$$!; \
+	ROVING_SUPERVISED=1 $(CONFORMANCE); supervised=$$?; wait $$direct && exit $$supervised
 
 ## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, both ways.
 test-libraries: $(VENV)/.libraries compiled

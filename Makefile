@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
 CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 
-.PHONY: demo test test-conformance test-libraries test-clusters test-own-cluster
+.PHONY: demo test test-direct test-conformance test-libraries test-clusters test-own-cluster
 .PHONY: test-hosts test-containers lint bench bench-clusters bench-hosts compiled
 
 ## Teach a simulated cheetah to run.
@@ -15,9 +15,11 @@ demo: $(VENV)/.rl compiled
 	$(BIN)/roving train ars HalfCheetah-v5 --steps 3e6 --seconds 100 --out runs/demo
 
 ## The tests: once with workers as children, once through supervisors and TLS.
-test: $(VENV)/.dev compiled
-	ROVING_SUPERVISED=0 $(PYTEST)
+test: test-direct
 	ROVING_SUPERVISED=1 $(PYTEST) -m "not no_workers and not one_pass"
+
+test-direct: $(VENV)/.dev compiled
+	ROVING_SUPERVISED=0 $(PYTEST)
 
 ## The interpreter's own multiprocessing tests, both ways at once, since they mostly sleep.
 test-conformance: $(VENV)/.dev compiled

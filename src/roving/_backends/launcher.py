@@ -165,7 +165,7 @@ class Launcher(abc.ABC):
             self.stop(job)
 
     def erase(self, job: str) -> None:
-        """The same, and take it out of the engine's history too."""
+        """`remove` it, and take it out of the engine's history too."""
         self.remove(job)
 
     def this_process(self) -> str:

@@ -1,11 +1,20 @@
-"""One line in place of an ImportError when the `rl` extra is missing."""
+"""One line in place of an ImportError when an extra is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from roving._errors import MissingExtra
 
-_PACKAGES = {"gymnasium", "imageio", "mujoco", "numpy", "safetensors", "threadpoolctl"}
+_PACKAGES = {
+    "gymnasium",
+    "imageio",
+    "matplotlib",
+    "mujoco",
+    "numpy",
+    "safetensors",
+    "threadpoolctl",
+}
 
 
 @contextmanager
@@ -17,3 +26,10 @@ def needs_rl_extra() -> Iterator[None]:
         if package not in _PACKAGES:
             raise
         raise MissingExtra(package, "rl") from None
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    """Refuses before any work is done, and without the wait for an import."""
+    for package in packages:
+        if find_spec(package) is None:
+            raise MissingExtra(package, extra)

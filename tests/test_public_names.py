@@ -19,7 +19,7 @@ MODULES = {
     "joblib": "",
     "managers": "AsyncManager BaseManager BaseProxy Manager RemoteError SharedMemoryManager "
     "SyncManager Token",
-    "pool": "ApplyResult AsyncResult IMapIterator IMapUnorderedIterator MapResult "
+    "pool": "ApplyResult AsyncResult BatchResult IMapIterator IMapUnorderedIterator MapResult "
     "MaybeEncodingError Pool RemoteTraceback TaskTimeout ThreadPool",
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",

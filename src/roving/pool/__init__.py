@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from roving.pool._imap import IMapIterator, IMapUnorderedIterator
     from roving.pool._outcomes import TaskTimeout
     from roving.pool._pool import Pool
-    from roving.pool._results import ApplyResult, AsyncResult, MapResult
+    from roving.pool._results import ApplyResult, AsyncResult, BatchResult, MapResult
 
     MaybeEncodingError: Any
     RemoteTraceback: Any
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ApplyResult",
     "AsyncResult",
+    "BatchResult",
     "IMapIterator",
     "IMapUnorderedIterator",
     "MapResult",
@@ -36,6 +37,6 @@ __getattr__, __dir__ = _lazy.attributes(
         "roving.pool._imap": "IMapIterator IMapUnorderedIterator",
         "roving.pool._outcomes": "TaskTimeout",
         "roving.pool._pool": "Pool",
-        "roving.pool._results": "ApplyResult AsyncResult MapResult",
+        "roving.pool._results": "ApplyResult AsyncResult BatchResult MapResult",
     },
 )

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from roving._driver import loans
 from roving._wire.frames import Parts, size_of
 from roving.pool._functions import PackedFunction
 from roving.pool._tasks import Chunk
 from roving.pool._worker import WireChunk
+
+if TYPE_CHECKING:
+    from roving.pool._race import Attempt
 
 LARGEST_BATCH = 4096
 _BATCH_SECONDS = 0.02
@@ -22,13 +26,15 @@ _GROWTH = 8
 
 
 class Batch:
-    __slots__ = ("_indices", "chunks", "functions", "on_wire", "size")
+    __slots__ = ("_indices", "attempt", "chunks", "functions", "on_wire", "size")
 
     def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
         self.functions: list[tuple[int, Parts]] = []
         self.on_wire: list[WireChunk] = []
         self.size = 0
+        self.attempt: Attempt | None = None
+        """If it is of a `map_batches` call."""
         self._indices: dict[PackedFunction, int] = {}
 
     def add(self, chunk: Chunk) -> None:

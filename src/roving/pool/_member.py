@@ -37,10 +37,18 @@ class Member:
         self.blameless = False
         """If it dies, its tasks are not charged: they never reached it."""
         self.timed_out = False
+        self.slowness = 1.0
+        """How many times longer than others it takes over `map_batches`, once that is plain."""
+        self.times_overtaken = 0
         self.dropped_shares: list[tuple[str, ...]] = []
         self._same_host = False
         self._unsent: Frame | None = None
         self._events = 0
+
+    @property
+    def is_stale(self) -> bool:
+        """It is busy with a batch whose answer is no longer wanted."""
+        return bool(self.batch and self.batch.attempt and self.batch.attempt.is_stale)
 
     def connect(self, stream: socket.socket, origin: str, selector: selectors.BaseSelector) -> None:
         stream.setblocking(False)

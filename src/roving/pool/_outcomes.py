@@ -1,7 +1,8 @@
 """What a reply, or a worker's death, means for each task of its batch.
 
 A task runs at least once and is delivered once: at any time its chunk is in exactly one place, the
-backlog or one worker's batch, and it leaves the last of them only with its outcome.
+backlog or one worker's batch, and it leaves the last of them only with its outcome. The
+items of `map_batches` are the exception: see `_race`.
 """
 
 import multiprocessing
@@ -83,7 +84,8 @@ def rescue(
     for chunk in singles:
         error: RovingError | None
         if member.timed_out:
-            error = _time_out(chunk, member.worker)
+            chunk.alone = True  # Of several, each has another turn, to show which is to blame.
+            error = _time_out(chunk, member.worker) if len(singles) == 1 else None
         else:
             error = _charge(chunk, member.worker, retries, only_suspect=len(singles) == 1)
         if error:

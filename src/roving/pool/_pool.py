@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from roving import _fiber, _resources, _stdlib
@@ -16,9 +16,9 @@ from roving.pool import _bulk
 from roving.pool._backlog import LARGEST_BATCH
 from roving.pool._functions import Functions
 from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
-from roving.pool._results import AsyncResult, Callback, MapResult
+from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
-from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, Call, Chunk, are_plain
+from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, Call, Chunk, are_plain
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
@@ -192,6 +192,46 @@ class Pool:
         return self._submit_imap(
             IMapUnorderedIterator, func, iterable, chunksize, timeout, progress
         )
+
+    def map_batches(
+        self,
+        func: Callable[[list[Any]], Sequence[_T]],
+        iterable: Iterable[Any],
+        *,
+        batch_size: int | None = None,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> list[_T]:
+        """`func(list(iterable))`, in parallel, and without waiting for a slow worker.
+
+        `func` takes a list of at most `batch_size` items and returns a result for each. An item
+        that is overdue is given to another worker too, and the first answer counts, so `func` must
+        be safe to run twice. `timeout` is in seconds for each item of a batch.
+        """
+        return self.map_batches_async(
+            func, iterable, batch_size=batch_size, timeout=timeout, progress=progress
+        ).get()
+
+    def map_batches_async(
+        self,
+        func: Callable[[list[Any]], Sequence[_T]],
+        iterable: Iterable[Any],
+        *,
+        batch_size: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> BatchResult[_T]:
+        """`map_batches`, without waiting."""
+        timeout, items = self._admit(func, timeout), list(iterable)
+        most = len(items) if batch_size is None else _whole("batch_size", batch_size, least=1)
+        result: BatchResult[_T]
+        result = BatchResult(self, func, TOGETHER, timeout, callback, error_callback)
+        result._expect(len(items), _bulk.Bulk(func, len(items), progress, self._scheduler))
+        if items:
+            self._scheduler.start_race(result, items, most)
+        return result
 
     def share(self, value: _T) -> _T:
         """A handle that is sent in place of `value`, and arrives in tasks as the value itself.

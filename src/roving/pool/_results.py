@@ -1,4 +1,4 @@
-"""What `apply_async` and `map_async` return."""
+"""What `apply_async`, `map_async` and `map_batches_async` return."""
 
 from __future__ import annotations
 
@@ -143,6 +143,37 @@ class MapResult(AsyncResult[list[_T]]):
             self._finish(True, self._values, self._callback)
         else:
             self._finish(False, self._error, self._error_callback)
+
+
+class BatchResult(MapResult[_T]):
+    """The results of `map_batches` in order, or its first error as soon as there is one."""
+
+    reissued = 0
+    """How many items were given out again, because their worker was slow or was lost."""
+
+    def _expect(self, count: int, bulk: Bulk) -> None:
+        self._answered = bytearray(count)
+        super()._expect(count, bulk)
+
+    def _succeed(self, start: int, values: list[Any], size: int) -> None:
+        if self.ready():
+            return
+        firsts = 0
+        for index, value in enumerate(values, start):
+            if not self._answered[index]:
+                self._answered[index], self._values[index] = True, value
+                firsts += 1
+        self._count_off(firsts)
+
+    def _fail(self, start: int, count: int, error: BaseException) -> None:
+        if not self.ready() and 0 in self._answered[start : start + count]:
+            super()._fail(start, self._unfinished, error)
+
+    def _finish(self, success: bool, value: Any, callback: Callback) -> None:
+        pool: Any = self._pool
+        if pool:
+            pool._scheduler.end_race(self)
+        super()._finish(success, value, callback)
 
 
 ApplyResult = AsyncResult

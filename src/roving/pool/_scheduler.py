@@ -7,6 +7,7 @@ too. Each of those saves waking a thread, which is most of what a round trip cos
 
 from __future__ import annotations
 
+import math
 import selectors
 import socket
 import threading
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from roving._errors import RovingError
+from roving._errors import RovingError, notice
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
 from roving.pool import _outcomes
@@ -24,6 +25,8 @@ from roving.pool._courier import Courier
 from roving.pool._crew import SECONDS_TO_OBEY, Crew
 from roving.pool._mailbox import Mailbox
 from roving.pool._member import Member
+from roving.pool._referee import Referee
+from roving.pool._results import BatchResult
 from roving.pool._tasks import Call, Chunk
 
 if TYPE_CHECKING:
@@ -58,12 +61,15 @@ class Scheduler:
         self._lock = threading.Lock()
         self._backlog = Backlog(self._on_unpicklable)
         self.waiting = self._backlog.chunks
+        self._referee = Referee(self._on_unpicklable)
+        self._races = self._referee.races
         self.feeding: set[Call] = set()
         """Calls that may submit more chunks."""
         self.error: BaseException | None = None
         """Once set, the pool runs nothing more."""
         self._idle: list[Member] = []
         self._deadlines: dict[Member, float] = {}
+        self._earliest = math.inf  # No deadline is before this, so most steps need look at none.
         self.courier = Courier(self._mailbox.ring, self._fail)
         self._closing = self._terminated = False
         self._selector = selectors.DefaultSelector()
@@ -133,6 +139,15 @@ class Scheduler:
         self.feeding.discard(call)
         self._mailbox.ring()
 
+    def start_race(self, call: BatchResult[Any], items: list[Any], batch_size: int) -> None:
+        self.feeding.add(call)
+        self._mailbox.ask(self._referee.start, call, items, batch_size)
+        if self.error:
+            self._turn_away_call(call)
+
+    def end_race(self, call: Call) -> None:
+        self._mailbox.ask(self._end_race, call)
+
     def resize(self, size: int) -> None:
         self._mailbox.ask(self._resize, size)
 
@@ -164,7 +179,7 @@ class Scheduler:
         member.wait_briefly()
         with self._lock:
             reply = self._read(member) if member.stream and member.batch is batch else None
-            if member.batch or self.waiting or self._closing:
+            if member.batch or self.waiting or self._races or self._closing:
                 member.watch()
                 self._mailbox.ring()
         return reply
@@ -186,6 +201,13 @@ class Scheduler:
             else:
                 _outcomes.fail(chunk, self.error)
 
+    def _turn_away_call(self, call: Call) -> None:
+        assert self.error
+        if isinstance(call, BatchResult) and not self._terminated:
+            call._fail(0, len(call._answered), self.error)
+        else:
+            call._abandon(self.error)
+
     # For the pool's thread.
 
     def _run(self) -> None:
@@ -198,10 +220,10 @@ class Scheduler:
 
     def _step(self) -> bool:
         """Wait for something to happen and deal with it. Returns whether the pool is finished."""
-        deadlines = self._deadlines.copy()
-        events = self._selector.select(
-            min(deadlines.values()) - time.monotonic() if deadlines else None
-        )
+        wake = self._earliest
+        if self._races and self._idle and not self.courier.is_full:
+            wake = min(wake, self._referee.next_look)
+        events = self._selector.select(None if wake == math.inf else wake - time.monotonic())
         with self._lock:
             for key, mask in events:
                 member = key.data
@@ -213,10 +235,12 @@ class Scheduler:
                     member.watch()
                 if mask & selectors.EVENT_READ and member.stream:
                     self._forward(member)
-            if self._deadlines:
+            if self._earliest != math.inf:
                 self._enforce_deadlines()
             while self._idle and self.waiting and not self.courier.is_full:
                 self._dispatch()
+            if self._races:
+                self._dispatch_races()
         return self._closing and self._wind_down()
 
     def _dispatch(self) -> None:
@@ -227,12 +251,31 @@ class Scheduler:
             self._send(member, batch)
             member.watch()
 
+    def _dispatch_races(self) -> None:
+        while self._idle and not self.courier.is_full:
+            member = self._idle[-1]
+            if not (batch := self._referee.next_batch(member, len(self.crew.members))):
+                return
+            self._send(member, batch)
+            member.watch()
+
+    def _end_race(self, call: Call) -> None:
+        self.feeding.discard(call)
+        for member, seconds in self._referee.end(call, self.crew.team.backend.settings.lost_after):
+            self._set_deadline(member, seconds)
+
     def _send(self, member: Member, batch: Batch) -> None:
         """To the last of the idle workers, whose caches are the warmest."""
         self._idle.pop()
         member.send(batch)
         if (timeout := batch.chunks[0].call._timeout) is not None:
-            self._deadlines[member] = time.monotonic() + timeout
+            self._set_deadline(member, timeout * len(batch.chunks[0].items))
+
+    def _set_deadline(self, member: Member, seconds: float) -> None:
+        """It is killed in `seconds`, or sooner if that was settled already."""
+        deadline = min(time.monotonic() + seconds, self._deadlines.get(member, math.inf))
+        self._deadlines[member] = deadline
+        self._earliest = min(self._earliest, deadline)
 
     def _forward(self, member: Member) -> bool:
         if reply := self._read(member):
@@ -247,7 +290,8 @@ class Scheduler:
             return None
         except (EOFError, OSError):
             self._disconnect(member)
-            self._deadlines[member] = time.monotonic() + SECONDS_TO_OBEY
+            self._deadlines.pop(member, None)
+            self._set_deadline(member, SECONDS_TO_OBEY)
             return None
         outcomes, unrun, seconds, finished = unpack(parts)
         batch = member.batch
@@ -257,7 +301,10 @@ class Scheduler:
         if unrun:
             self._backlog.put_back(_outcomes.take_last(batch.chunks, unrun))
         member.worker.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
-        self._backlog.learn(done, seconds, batch.size + size)
+        if batch.attempt:
+            self._referee.on_reply(batch.attempt, len(self.crew.members))
+        else:
+            self._backlog.learn(done, seconds, batch.size + size)
         self.crew.failed_starts = 0
         if finished:
             member.finish_batch()
@@ -278,6 +325,8 @@ class Scheduler:
             member.leaving = True  # It is replaced when it has gone, and its memory with it.
         if member.leaving:
             self._disconnect(member)
+        elif member.slowness > 1:
+            self._idle.insert(0, member)  # the last to be chosen
         else:
             self._idle.append(member)
 
@@ -299,10 +348,14 @@ class Scheduler:
             pass
         self._disconnect(member)
         self._deadlines.pop(member, None)
+        member.blameless |= member.is_stale
         batch, member.batch = member.batch, None
         if batch:
             again, failed = _outcomes.rescue(batch.chunks, member, self._retries)
-            self._backlog.put_back(again)
+            if batch.attempt:
+                self._referee.on_death(batch.attempt, again)
+            else:
+                self._backlog.put_back(again)
             for chunk, error in failed:
                 self.courier.carry(_outcomes.fail, chunk, error)
         self.crew.remove(member)
@@ -321,10 +374,19 @@ class Scheduler:
 
     def _enforce_deadlines(self) -> None:
         now = time.monotonic()
+        if now < self._earliest:
+            return
         for member in [member for member, deadline in self._deadlines.items() if deadline <= now]:
             del self._deadlines[member]
             member.timed_out = member.stream is not None
+            if member.timed_out and member.is_stale:
+                notice(
+                    f"{member.worker} is being replaced: it has spent "
+                    f"{time.perf_counter() - member.worker.busy_since:.0f} s on a batch that is no "
+                    "longer needed. If this recurs, look for a call that hangs in your function."
+                )
             member.kill()
+        self._earliest = min(self._deadlines.values(), default=math.inf)
 
     def _resize(self, size: int) -> None:
         for member in self.crew.resize(size):
@@ -345,14 +407,18 @@ class Scheduler:
 
     def _wind_down(self) -> bool:
         with self._lock:
-            busy = any(member.batch for member in self.crew.members)
-            if self.feeding or self.waiting or busy:
+            if self.feeding or self.waiting:
                 if self.waiting:
                     self._replace()
                 return False
+            if any(member.batch and not member.is_stale for member in self.crew.members):
+                return False
+            self._idle.clear()
             for member in self.crew.members:
+                if member.batch and member.stream:
+                    self._set_deadline(member, SECONDS_TO_OBEY)
                 member.leaving = True
-                self._disconnect(member)
+                member.disconnect()
             return not self.crew.members
 
     def _shut_down(self) -> None:
@@ -367,7 +433,7 @@ class Scheduler:
             if self.error:
                 self.courier.carry(self._turn_away)
                 for call in list(self.feeding):
-                    self.courier.carry(call._abandon, self.error)
+                    self.courier.carry(self._turn_away_call, call)
             self.courier.finish()
             self._selector.close()
             self._mailbox.close()

@@ -1,7 +1,7 @@
 """The pool's units of work.
 
-A *call* is one `apply`, `map` or `imap`. Its tasks are cut into *chunks*, whose items are pickled
-together; a *batch* is the chunks that go to a worker in one message.
+A *call* is one `apply`, `map`, `imap` or `map_batches`. Its tasks are cut into *chunks*, whose
+items are pickled together; a *batch* is the chunks that go to a worker in one message.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from roving._wire.frames import Parts
 if TYPE_CHECKING:
     from roving.pool._functions import PackedFunction
 
-# How an item becomes arguments: f(item), f(*item), or f(*item[0], **item[1]).
-ONE, STAR, KEYWORDS = range(3)
+# How an item becomes arguments: f(item), f(*item), f(*item[0], **item[1]), or f([item, ...]).
+ONE, STAR, KEYWORDS, TOGETHER = range(4)
 
 # Values that cannot fail to pickle, change, or be large. They need no pickle of their own.
 are_plain = frozenset({type(None), bool, int, float}).issuperset
@@ -78,7 +78,7 @@ class Chunk:
         self.deaths = self.hosts_lost = 0
 
     def __str__(self) -> str:
-        return self.call._describe(self.items[0])
+        return self.call._describe(self.items if self.call._style == TOGETHER else self.items[0])
 
     def pack(self) -> Parts:
         self.packed, lent = loans.pack(self.items, True)  # reusable: the tasks may run again

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import faulthandler
+import reprlib
 import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set, Sized
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,11 @@ from roving import _handover
 from roving._driver import loans, shares
 from roving._driver.channel import Channel
 from roving._driver.node import Endpoint, here
+from roving._errors import UsageError
 from roving._wire.exceptions import PackedError, pack_error
 from roving._wire.frames import Parts, Reader, send, snapshot
 from roving._wire.pickling import pack, unpack
-from roving.pool._tasks import ONE, PLAIN, STAR, are_plain
+from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, are_plain
 from roving.process import Process, _Started
 
 if TYPE_CHECKING:
@@ -103,7 +105,7 @@ class _Runner:
         loaded = None
         self._began = time.perf_counter()
         self._chunks = iter(chunks)
-        if self._hands_back and (len(chunks) > 1 or chunks[0][3] > 1):
+        if self._hands_back and (len(chunks) > 1 or chunks[0][3] > 1) and chunks[0][1] != TOGETHER:
             self._watch()
         for index, style, stops_at_error, count, parts, items in self._chunks:
             try:
@@ -124,7 +126,7 @@ class _Runner:
             self._function, self._token = unpack(parts), token
 
     def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
-        keep = self._values.append
+        keep, failing = self._values.append, 1
         while True:
             self._lock.release()
             try:
@@ -134,9 +136,12 @@ class _Runner:
                 elif style == ONE:
                     for item in self._items:
                         keep(function(item))
-                else:
+                elif style == KEYWORDS:
                     for args, keywords in self._items:
                         keep(function(*args, **keywords))
+                elif items := list(self._items):
+                    failing = len(items)
+                    self._values += _one_each(function(items), failing)
                 failure = None
             except SystemExit:
                 raise
@@ -149,7 +154,7 @@ class _Runner:
             if failure is None:
                 return
             skipped = len(list(self._items)) if stops_at_error else 0
-            self._outcomes.append((1 + skipped, failure, PLAIN, None))
+            self._outcomes.append((failing + skipped, failure, PLAIN, None))
 
     def _pack_values(self) -> None:
         values = self._values[:]  # The main thread may still be adding to it.
@@ -198,6 +203,17 @@ class _Runner:
                     unstarted = len(list(self._items)) + sum(chunk[3] for chunk in self._chunks)
                     self._pack_values()
                     self._reply(unstarted, finished=False)
+
+
+def _one_each(values: Any, count: int) -> list[Any]:
+    is_sequence = isinstance(values, Sized) and not isinstance(values, str | Mapping | Set)
+    if is_sequence and len(values) == count:
+        return list(values)
+    returned = f"a list of {len(values)}" if is_sequence else reprlib.repr(values)
+    raise UsageError(
+        f"The function given to `map_batches` was called with a list of {count} and returned "
+        f"{returned}. Return a list with one result for each item, in their order."
+    )
 
 
 def _pack_singly(value: object) -> Outcome:

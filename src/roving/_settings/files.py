@@ -1,6 +1,5 @@
 """Finding and reading the files that users write."""
 
-import codecs
 import os
 import re
 from typing import Any
@@ -26,16 +25,21 @@ def find_table() -> tuple[dict[str, Any], str]:
         folder = os.path.dirname(folder)
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, megabytes: int | None = None) -> str:
     """The text of a file as editors really save it: with a byte order mark, or as UTF-16."""
+    from json import detect_encoding
+
     try:
         with open(path, "rb") as file:
-            data = file.read()
+            data = file.read(megabytes and (megabytes << 20) + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if megabytes and len(data) > megabytes << 20:
+        raise UsageError(
+            f"{path} is over {megabytes} MB, far too much for settings. Check its name."
+        )
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(detect_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -4,14 +4,12 @@ Values stay text, as they were written: `1e-3`, `007` and `no` reach the command
 """
 
 import csv
-import functools
 import hashlib
 import io
 import json
 import math
 import random
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -210,38 +208,19 @@ def _text(value: object) -> str:
 
 
 def _parse(path: str, text: str) -> Any:
-    import tomllib
+    from roving._settings.documents import SUFFIXES, Document
 
-    import yaml
-
-    def table_of(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-        for key, count in Counter(str(key) for key, _ in pairs).most_common(1):
-            if count > 1:
-                raise UsageError(f"In {path}, one table has {key} twice.")
-        return {str(key): value for key, value in pairs}
-
-    class TextLoader(yaml.BaseLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-            return table_of(self.construct_pairs(node, deep))
-
-    load_json = functools.partial(json.loads, parse_float=str, object_pairs_hook=table_of)
-    kind = Path(path).suffix.lower()
+    suffix = Path(path).suffix.lower()
+    if kind := (SUFFIXES | {".jsonl": "JSONL"}).get(suffix):
+        return Document(path, text, kind, keeps_spelling=True).parse()
+    if suffix not in (".csv", ".tsv"):
+        raise UsageError(
+            f"Cannot tell what {path} is. End its name in .csv, .json, .jsonl, .toml or .yaml."
+        )
     try:
-        if kind in (".csv", ".tsv"):
-            return _table(path, text)
-        if kind == ".json":
-            return load_json(text)
-        if kind == ".jsonl":
-            return [load_json(line) for line in text.split("\n") if line.strip()]
-        if kind == ".toml":
-            return tomllib.loads(text, parse_float=str)
-        if kind in (".yaml", ".yml"):
-            return yaml.load(text, TextLoader)
-    except (json.JSONDecodeError, tomllib.TOMLDecodeError, yaml.YAMLError, csv.Error) as error:
-        raise UsageError(f"{path} is not valid {kind[1:].upper()}: {error}") from None
-    raise UsageError(
-        f"Cannot tell what {path} is. End its name in .csv, .json, .jsonl, .toml or .yaml."
-    )
+        return _table(path, text)
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid {suffix[1:].upper()}: {error}") from None
 
 
 def _table(path: str, text: str) -> list[Mapping[str, str]]:

@@ -1,9 +1,11 @@
 """`roving train`"""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -11,11 +13,12 @@ from typer import Argument, Option
 from roving._cli.attach import attach
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
 from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
-from roving._errors import MissingExtra
+from roving._errors import MissingExtra, UsageError
 from roving._variables import PARCEL, POINT, RUN_DIR
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
+    from roving.rl._experiments import Experiment
     from roving.rl._plan import Plan
 
 _TOTALS = "iteration", "steps", "episodes", "seconds"
@@ -37,10 +40,22 @@ _NEED_A_KEEPER = {
 # Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
 @with_launch_options
 def train(
-    algorithm: Annotated[str, Argument(metavar="ALGO", help="ars or es.")],
-    env: Annotated[str, Argument(metavar="ENV", help="A Gymnasium id, or module:Id.")],
+    algorithm_or_file: Annotated[
+        str,
+        Argument(
+            metavar="ALGO|FILE", help="ars, es or pgpe; or an experiment in TOML, YAML or JSON."
+        ),
+    ],
+    env: Annotated[
+        str | None,
+        Argument(
+            metavar="[ENV]", help="After ALGO: a Gymnasium id, or module:Id.", show_default=False
+        ),
+    ] = None,
     workers: Annotated[str | None, Option(metavar="N", help="By default, one a CPU.")] = None,
-    seed: Annotated[str, Option(metavar="S", help="Decides the whole run.")] = "0",
+    seed: Annotated[
+        str | None, Option(metavar="S", help="Decides the whole run. By default, 0.")
+    ] = None,
     steps: Annotated[
         str | None, Option(metavar="N", help="End after this many environment steps.")
     ] = None,
@@ -54,44 +69,99 @@ def train(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Change a setting, as in hidden=256,256."),
     ] = None,
+    log_to: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Send metrics to tensorboard or wandb too. Repeatable."),
+    ] = None,
     fresh: Annotated[bool, Option("--fresh", help="Replace the run in the folder.")] = False,
     as_json: JsonFlag = False,
     *,
     launch: Launch,
 ) -> None:
-    """Train a policy. The same command resumes. Its name is ALGO-ENV-seedS, unless you give one."""
+    """Train a policy. The same command resumes.
+
+    Unless you give a name, it is ALGO-ENV-seedS, or the file's name and -seedS.
+    """
     from roving._runs.submission import Submission
+    from roving.rl._experiments import from_file, from_words
 
     given = {"workers": workers, "seed": seed, "steps": steps, "seconds": seconds, "until": until}
-    settings = dict(key_and_value("--set", text) for text in assignments or [])
-
-    def plan(name: str | None, out: str | None) -> "Plan":
-        from roving.rl._extra import needs_rl_extra
-
-        with needs_rl_extra(), stray_output_to_stderr():
-            from roving.rl._plan import make_plan
-
-            return make_plan(algorithm, env, settings, **given, name=name, out=out, fresh=fresh)
+    options = {key: value for key, value in given.items() if value is not None}
+    changes = dict(key_and_value("--set", text) for text in assignments or [])
+    if log_to:
+        changes["log_to"] = ",".join(log_to)
+    if env is None:
+        experiment = from_file(algorithm_or_file, options, changes)
+    else:
+        experiment = from_words(algorithm_or_file, env, options, changes)
+    plan = partial(_plan, experiment, fresh)
 
     if is_inside_a_run() and launch.keys() <= {"name", "out"}:
         own_folder = os.environ[RUN_DIR] if POINT in os.environ and not launch else None
         return _train_here(plan(launch.get("name"), launch.get("out", own_folder)), as_json)
-    stem = f"{algorithm}-{env}-seed{seed}"
+    stem = experiment.name or f"{experiment.algorithm}-{env}-seed{seed or 0}"
     submission = Submission(launch.pop("on", None), launch, stem, resumes=True)
     if submission.backend.is_here and not _NEED_A_KEEPER & submission.settings.changed().keys():
         usual = submission.settings.volume and submission.entry.local
         here = plan(submission.settings.name or None, usual or submission.settings.out or None)
         return _train_here(here, as_json, lambda: submission.adopt(here.name, here.path))
     try:
-        if ":" not in env:  # The user's own environment may need what only the image has.
+        if not _names_a_module(experiment):  # It may need what only the image has.
             plan(submission.name, submission.entry.folder)
     except MissingExtra:
         if not submission.backend.isolated:
             raise
-    words = [f"--{key}={value}" for key, value in given.items() if value is not None]
-    words += [f"--set={text}" for text in assignments or []] + ["--fresh"] * fresh
-    words += [f"--name={submission.name}", f"--out={submission.entry.folder}"]
-    return _train_elsewhere(submission, [*words, "--", algorithm, env], as_json)
+    _provide_for(experiment, submission)
+    words = [f"--name={submission.name}", f"--out={submission.entry.folder}"] + ["--fresh"] * fresh
+    return _train_elsewhere(submission, [*words, *experiment.words()], as_json)
+
+
+def _plan(experiment: "Experiment", fresh: bool, name: str | None, out: str | None) -> "Plan":
+    from roving.rl._extra import needs_rl_extra
+
+    with needs_rl_extra(), stray_output_to_stderr():
+        from roving.rl._plan import make_plan
+
+        name = name or (None if out else experiment.name)
+        what = experiment.algorithm, experiment.env, experiment.settings
+        try:
+            return make_plan(*what, **experiment.options, name=name, out=out, fresh=fresh)
+        except UsageError as error:
+            if (key := getattr(error, "key", None)) and experiment.origins:
+                raise experiment.origins.blame(key, error) from None
+            raise
+
+
+def _names_a_module(experiment: "Experiment") -> bool:
+    wrappers = str(experiment.settings.get("wrappers"))
+    return ":" in experiment.env or bool(re.search(r"\w:\w", wrappers))
+
+
+def _provide_for(experiment: "Experiment", submission: "Submission") -> None:
+    """See that the job has the packages and the file that the settings call for."""
+    from roving._runs.folder import RUNS
+
+    sinks = str(experiment.settings.get("log_to")).lower()
+    submission.extras |= {"rl", *(name for name in ("tensorboard", "wandb") if name in sinks)}
+    start = str(experiment.settings.get("init_from") or "")
+    if start.lower().endswith((".h5", ".hdf5")):
+        submission.extras.add("hdf5")
+    settings = submission.settings
+    if not start or submission.backend.is_here or not settings.ship:
+        return
+    # A path that is not here may well be on the job's volume.
+    for path in filter(os.path.exists, (start, os.path.join(RUNS, start))):
+        if not (os.path.isabs(path) or os.path.relpath(path).startswith("..")):
+            # Snapshots and runs are often ignored.
+            submission.backend.settings = settings._replace(include=(*settings.include, path))
+        elif not submission.backend.isolated:
+            experiment.settings["init_from"] = os.path.abspath(path)  # The job starts elsewhere.
+        elif not settings.volume:
+            raise UsageError(
+                f"The job will not have {path}, which init_from names. Copy it into the working "
+                "folder and give its relative path, or put it on a volume."
+            )
+        break
 
 
 def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object] = lambda: None) -> None:
@@ -118,7 +188,6 @@ def _train_elsewhere(submission: "Submission", arguments: list[str], as_json: bo
     from roving._runs import outputs
     from roving._runs.record import read_record
 
-    submission.extras.add("rl")
     run = submission.launch(submission.python("roving", "train", *arguments))
     if submission.settings.dry_run:
         return

@@ -65,7 +65,7 @@ def _from_run(path: str, architecture: Architecture) -> _Saved:
             f"The policy in {path} was trained with {theirs.activation}, and this run has "
             f"{architecture.activation}. Set activation={theirs.activation}."
         )
-    return _Saved(theirs.layers(policy._parameters), policy._mean, 1 / policy._scale)
+    return _Saved(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
 
 
 def _from_snapshot(path: str) -> _Saved:

@@ -1,0 +1,122 @@
+"""From a file or from ALGO and ENV, with the command line on top, to the arguments of a plan."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from roving._errors import UsageError
+from roving._runs.folder import safe_name
+from roving._settings import read_text
+from roving._settings.documents import Document, kind_of
+from roving.rl._experiments import starter
+from roving.rl._experiments.origins import Origins
+from roving.rl._experiments.retired import todays_id
+from roving.rl._experiments.tables import Table, assign, in_full, leaves
+
+_OPTIONS = "workers", "seed", "steps", "seconds", "until"
+_MOST_MEGABYTES = 1
+_ADVICE = "An experiment needs an algorithm, such as ars, and an env, such as Hopper-v5."
+
+
+@dataclass(frozen=True)
+class Experiment:
+    algorithm: str
+    env: str
+    options: Table
+    settings: Table
+    name: str | None = None
+    origins: Origins | None = None
+
+    def words(self) -> list[str]:
+        """Arguments that make `roving train` do the same where there is no file."""
+        options = [f"--{key}={_as_text(value)}" for key, value in self.options.items()]
+        settings = [f"--set={key}={_as_text(value)}" for key, value in self.settings.items()]
+        return [*options, *settings, "--", self.algorithm, self.env]
+
+
+def from_words(
+    algorithm: str, env: str, options: Table, assignments: Mapping[str, str]
+) -> Experiment:
+    settings: Table = {}
+    for key, text in assignments.items():
+        assign(settings, key, text)
+    return Experiment(algorithm, env, options, settings)
+
+
+def from_file(path: str, options: Table, assignments: Mapping[str, str]) -> Experiment:
+    """`options` are the flags that were given, and `assignments` are those of `--set`."""
+    document, table = _read(path)
+    is_starters = starter.is_starters(table)
+    origins = Origins(document, starter.KEYS if is_starters else list(leaves(table)), {*options})
+    _find_init_from(table.get("policy") if is_starters else table, os.path.dirname(path))
+
+    # Roving's own names go on top of what the starter's keys come to.
+    ours = {} if is_starters else table
+    for typed, text in assignments.items():
+        is_ours = typed in (*_OPTIONS, "name", "momentum")
+        key = typed if is_ours else in_full(typed, origins.file_keys)
+        is_theirs = key in starter.KEYS or key.startswith(("config.", "optimizer.", "policy."))
+        assign(table if is_theirs else ours, key, text)
+        origins.typed[key] = typed
+    if is_starters:
+        table = starter.translate(table, origins) | ours
+    table |= options
+
+    algorithm, env = (_take_text(table, key, origins) for key in ("algorithm", "env"))
+    stem = _take_text(table, "name", origins) if "name" in table else Path(path).stem
+    options = {key: table.pop(key) for key in _OPTIONS if key in table}
+    name = f"{safe_name(stem)[:100]}-seed{_as_count(options.get('seed', 0))}"
+    return Experiment(algorithm, todays_id(env), options, table, safe_name(name), origins)
+
+
+def _read(path: str) -> tuple[Document, Table]:
+    if not os.path.lexists(path):
+        raise UsageError(
+            f"There is no file {path}. Give an experiment file, or an algorithm and an "
+            "environment, as in `roving train ars Hopper-v5`."
+        )
+    text = read_text(path, _MOST_MEGABYTES)
+    kind = None if "\0" in text else kind_of(path, text)
+    document = Document(path, text, kind or "")
+    table = document.parse() if kind and text.strip() else None
+    if not (isinstance(table, dict) and table):
+        found = "holds no table of TOML, YAML or JSON" if text.strip() else "is empty"
+        raise UsageError(f"{path} {found}. {_ADVICE}")
+    return document, table
+
+
+def _find_init_from(table: object, folder: str) -> None:
+    """The path is part of the run's identity, so it must not depend on how the file was named."""
+    if isinstance(table, dict) and isinstance(given := table.get("init_from"), str) and given:
+        beside = os.path.abspath(os.path.join(folder, given))
+        if not os.path.isabs(given) and os.path.exists(beside):
+            nearby = os.path.relpath(beside)
+            table["init_from"] = beside if nearby.startswith("..") else nearby
+
+
+def _take_text(table: Table, key: str, origins: Origins) -> str:
+    if key not in table:
+        for other in table:
+            if other.lower().startswith(key[:3]) and other != "env_args":
+                raise origins.blame(
+                    other, UsageError(f"Unknown key {other!r}. Did you mean {key!r}?")
+                )
+        raise UsageError(f"{origins.document.path} has no {key} at its top level. {_ADVICE}")
+    value = table.pop(key)
+    if type(value) not in (str, int) or not str(value).strip():
+        raise origins.blame(key, UsageError(f"{key} cannot be {value!r}. Give text, in quotes."))
+    return str(value).strip()
+
+
+def _as_count(value: object) -> object:
+    """1e3 is the seed 1000. What is no number is left for the plan to refuse."""
+    with suppress(ValueError, OverflowError):
+        return int(text) if (text := str(value)).isdigit() else int(float(text))
+    return value
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

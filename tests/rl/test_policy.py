@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
-from roving.rl._network import Architecture, BoxActions, BoxObservations, Discrete, Network
+from roving.rl._network import Architecture, Network
 from roving.rl._plan import make_plan
 from roving.rl._player import Player
+from roving.rl._spaces import BoxActions, BoxObservations, Discrete
 
 pytestmark = pytest.mark.no_workers
 

@@ -25,11 +25,14 @@ RUNS = Path("runs")
 BEST = "best.safetensors"
 
 _METRICS = "metrics.jsonl"
+_TABLE = "logs/table.log"
+_SNAPSHOT = re.compile(r"(\d{9,})\.safetensors")
 _RUN_NAME = re.compile(r"\w[\w.-]{0,199}")
 # Everything that a driver writes and --fresh deletes, by subfolder.
 _OWN_FILES = {
     "checkpoints": re.compile(rf"{checkpoints.NAME.pattern}(\.damaged)?"),
-    "logs": re.compile(r"driver-\d{6}\.log"),
+    "logs": re.compile(r"driver-\d{6}\.log|table\.log"),
+    "snapshots": _SNAPSHOT,
     ".": re.compile(r"run\.json|metrics\.jsonl|best\.safetensors"),
 }
 
@@ -154,17 +157,39 @@ class RunFolder:
         self._lease.check()
         write_whole(self.path / BEST, checkpoints.encode(checkpoint))
 
+    def save_snapshot(self, iteration: int, checkpoint: Checkpoint) -> None:
+        """Unlike checkpoints, these are all kept."""
+        self._lease.check()
+        path = self.path / "snapshots" / f"{iteration:09d}.safetensors"
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, checkpoints.encode(checkpoint))
+
+    def rewrite_table(self, text: str) -> None:
+        """The plain log follows the metrics, which may have been rewound."""
+        self._lease.check()
+        with writing(self.path / _TABLE):
+            (self.path / _TABLE).unlink(missing_ok=True)
+        if text:
+            self.append_table(text)
+
+    def append_table(self, text: str) -> None:
+        self._append(self.path / _TABLE, text)
+
     def log(self, text: str) -> Path:
         """Keep details that are too long for the terminal, and say where."""
         path = self.path / "logs" / f"driver-{self._lease.attempt:06d}.log"
+        self._append(path, f"{_now()} {text}\n")
+        return path
+
+    def _append(self, path: Path, text: str) -> None:
         with writing(path):
             path.parent.mkdir(exist_ok=True)
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(f"{_now()} {text}\n")
-        return path
+                file.write(text)
 
     def _clear(self, *, everything: bool) -> None:
-        doomed = [*matching(self.path, PARTIAL), *matching(self.path / "checkpoints", PARTIAL)]
+        doomed = [path for sub in _OWN_FILES for path in matching(self.path / sub, PARTIAL)]
         if everything:
             doomed += _own_files(self.path)
         with writing(self.path):

@@ -4,23 +4,24 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving._errors import MissingExtra, RovingError, UsageError, unknown
 from roving.rl._extra import needs_rl_extra
-from roving.rl._network import BoxActions, BoxObservations, Discrete
+from roving.rl._gymnasium_spaces import actions_of, observations_of
+from roving.rl._spaces import Actions, Observations
+from roving.rl._wrappers import wrapping
 
 Env = gymnasium.Env[Any, Any]
-EnvSource = str | Callable[[], Env]
+EnvSource = str | Callable[..., Env]
 
 _BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 
@@ -32,25 +33,31 @@ class Environment:
     from_function: bool
     task: str | None
     time_limit: int | None
-    observations: BoxObservations | Discrete
-    actions: BoxActions | Discrete
+    observations: Observations
+    actions: Actions
     source_code: str
 
 
-def resolve(source: EnvSource) -> Environment:
+def resolve(
+    source: EnvSource,
+    args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | Mapping[str, Any]] = (),
+) -> Environment:
     """Builds the environment once, so that a wrong one is refused before any worker starts."""
     if isinstance(source, str):
         module, spec = _find_spec(source)
         name = f"{module}:{spec.id}" if module else spec.id
         # Workers get the whole spec, since the id may be registered in this process only.
-        make: Callable[[], Env] = partial(_make_from_spec, module, spec)
+        make: Callable[[], Env] = partial(_make_from_spec, module, spec, args or {})
     elif callable(source):
-        name, make = getattr(source, "__name__", type(source).__name__), source
+        name = getattr(source, "__name__", type(source).__name__)
+        make = partial(source, **args) if args else source
     else:
         raise UsageError(
             f"Each worker builds its own environment, so a {type(source).__name__} will not do. "
             "Pass an id, or a function such as `lambda: gymnasium.make('CartPole-v1')`."
         )
+    make = wrapping(make, wrappers)
     env = build(name, make)
     try:
         made = env.unwrapped.spec
@@ -62,8 +69,8 @@ def resolve(source: EnvSource) -> Environment:
             from_function=not isinstance(source, str),
             task=made.name if made and made.namespace is None else None,
             time_limit=_time_limit(env),
-            observations=_observations(name, getattr(env, "observation_space", None)),
-            actions=_actions(name, getattr(env, "action_space", None)),
+            observations=observations_of(name, getattr(env, "observation_space", None)),
+            actions=actions_of(name, getattr(env, "action_space", None)),
             source_code=_source_code(type(env.unwrapped)) + _source_code(source),
         )
     finally:
@@ -136,12 +143,13 @@ def _newest_id(spec: EnvSpec) -> str:
     return get_env_id(spec.namespace, spec.name, find_highest_version(spec.namespace, spec.name))
 
 
-def _make_from_spec(module: str, spec: EnvSpec) -> Env:
+def _make_from_spec(module: str, spec: EnvSpec, args: Mapping[str, Any]) -> Env:
     if module:
         importlib.import_module(module)
     stock_model = str(spec.entry_point).startswith("gymnasium.envs.mujoco.")
-    with _quiet_mujoco() if stock_model and "xml_file" not in spec.kwargs else nullcontext():
-        return gymnasium.make(spec, disable_env_checker=True)
+    own_model = "xml_file" in {*spec.kwargs, *args}
+    with _quiet_mujoco() if stock_model and not own_model else nullcontext():
+        return gymnasium.make(spec, **{"disable_env_checker": True, **args})
 
 
 @contextmanager
@@ -167,44 +175,6 @@ def _time_limit(env: Env) -> int | None:
             limits.append(int(env._max_episode_steps))
         env = env.env
     return min(limits, default=None)
-
-
-def _observations(name: str, space: object) -> BoxObservations | Discrete:
-    if isinstance(space, gymnasium.spaces.Box):
-        _refuse_empty(name, "observations", space)
-        return BoxObservations(space.shape)
-    if isinstance(space, gymnasium.spaces.Discrete):
-        return Discrete(int(space.n), int(space.start))
-    raise UsageError(
-        f"Environment {name} has observations in {space}, and only Box and Discrete are "
-        "supported. Wrap it in gymnasium.wrappers.FlattenObservation to get a Box."
-    )
-
-
-def _actions(name: str, space: object) -> BoxActions | Discrete:
-    if isinstance(space, gymnasium.spaces.Box):
-        _refuse_empty(name, "actions", space)
-        # JSON has no infinity, and no output exceeds the largest float32.
-        largest = float(np.finfo(np.float32).max)
-        low, high = (
-            tuple(bound.astype(np.float64).clip(-largest, largest).ravel().tolist())
-            for bound in (space.low, space.high)
-        )
-        return BoxActions(space.shape, str(space.dtype), low, high)
-    if isinstance(space, gymnasium.spaces.Discrete):
-        return Discrete(int(space.n), int(space.start))
-    raise UsageError(
-        f"Environment {name} has actions in {space}, and only Box and Discrete are supported. "
-        "Wrap it in a gymnasium.ActionWrapper that takes one of those."
-    )
-
-
-def _refuse_empty(name: str, kind: str, space: gymnasium.spaces.Box) -> None:
-    if 0 in space.shape:
-        raise UsageError(
-            f"Environment {name} has no {kind}: their Box has shape {space.shape}. "
-            "Give it at least one number."
-        )
 
 
 def _source_code(definition: Any) -> str:

@@ -79,7 +79,7 @@ def evaluate(
             f"{run} was trained on {rules.environment} from a Python function, which a checkpoint "
             "cannot hold. Play it from Python, with rl.load_policy(...).act(observation)."
         )
-    environment = resolve(rules.environment)
+    environment = resolve(rules.environment, rules.env_args, rules.wrappers)
     refuse_other_spaces(environment, architecture)
     with threadpool_limits(1), closing(Player(environment.make, architecture, rules)) as player:
         load_into(player.network, saved.policy)
@@ -90,7 +90,7 @@ def evaluate(
 def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:
     for kind, before, now in (
         ("observations", trained.observations, environment.observations),
-        ("actions", trained.actions, environment.actions),
+        ("actions", getattr(trained.actions, "box", trained.actions), environment.actions),
     ):
         if before != now:
             raise UsageError(

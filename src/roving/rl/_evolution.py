@@ -1,20 +1,22 @@
-"""One iteration of `es` or `ars`: perturb, play, and move towards what did better."""
+"""One iteration of `es`, `ars` or `pgpe`: perturb, play, and move towards what did better."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving.rl._moments import Moments
-from roving.rl._network import Architecture
+from roving.rl._plan import Plan
 from roving.rl._player import Episode
 from roving.rl._policy import Policy
-from roving.rl._policy_files import Tensors, latest_in
+from roving.rl._policy_files import latest_in
 from roving.rl._randomness import NoiseTable, Stream, generator, seeds
-from roving.rl._search import Search, advance
-from roving.rl._settings import EvolutionSettings
-from roving.rl._workers import Trial, Workers
+from roving.rl._rollouts import Rollouts
+from roving.rl._search import Search, advance, norm
+from roving.rl._settings import LARGEST_BATCH, EsSettings
+from roving.rl._trials import Trial
 
 
 class State(NamedTuple):
@@ -22,100 +24,136 @@ class State(NamedTuple):
 
     search: Search
     observations: Moments
+    cutoff: int | None
 
 
 class Iteration(NamedTuple):
     state: State
     episodes: list[Episode]
+    alongside: list[Episode]
     lost_share: float
     metrics: dict[str, Any]
+    gradient_norm: float
+    earlier_norm: float
+    observed: int
 
 
 class Evolution:
-    def __init__(self, settings: EvolutionSettings, architecture: Architecture, seed: int) -> None:
-        self._settings = settings
-        self._architecture = architecture
-        self._seed = seed
-        self._noise = NoiseTable(seed, architecture.parameter_count)
+    def __init__(self, plan: Plan, noise: NoiseTable) -> None:
+        self._plan = plan
+        self._settings = plan.settings
+        self._architecture = plan.architecture
+        self._noise = noise
 
     def start(self) -> State:
-        rng = generator(self._seed, Stream.INITIAL_PARAMETERS)
-        search = Search(self._architecture.initial_parameters(rng), optimizer={}, updates=0)
-        return State(search, Moments.empty(self._architecture.observations.size))
+        rng = generator(self._plan.seed, Stream.INITIAL_PARAMETERS)
+        parameters = self._architecture.initial_parameters(rng)
+        observations = Moments.empty(self._architecture.observations.size)
+        if self._plan.warm_start:
+            parameters, observations = self._plan.warm_start
+        search = Search.start(parameters, self._settings)
+        return State(search, observations, self._settings.cutoff_steps)
 
     def policy(self, state: State) -> Policy:
         mean, scale = state.observations.normaliser(self._settings.observation_min_std)
         return Policy(self._architecture, state.search.parameters, mean, scale)
 
-    def iterate(self, state: State, iteration: int, workers: Workers) -> Iteration:
-        settings = self._settings
-        directions = seeds(self._seed, Stream.DIRECTIONS, iteration, settings.directions)
-        starts = seeds(self._seed, Stream.TRAINING, iteration, settings.directions)
-        observed = settings.normalize_episodes if settings.normalize else 0
-        # Both of a pair start alike, so that their difference is the direction's doing.
-        trials = [
-            Trial(start, direction, sign * settings.noise_std, observe=2 * index + side < observed)
-            for index, (start, direction) in enumerate(zip(starts, directions, strict=True))
-            for side, sign in enumerate((1, -1))
-        ]
-        episodes = workers.play(self.policy(state), trials)
+    def iterate(
+        self, state: State, iteration: int, rollouts: Rollouts, alongside: Sequence[Trial]
+    ) -> Iteration:
+        """`alongside` are further trials of the present policy, played with the first batch."""
+        policy, spread = self.policy(state), state.search.spread
+        trials = self._pairs(state, iteration, 0, self._settings.directions)
+        answers = rollouts.play(policy, [*alongside, *trials], spread)
+        beside, episodes = answers[: len(alongside)], answers[len(alongside) :]
+        while more := self._pairs_lacking(episodes):
+            further = self._pairs(state, iteration, len(trials) // 2, more)
+            trials += further
+            episodes += rollouts.play(policy, further, spread)
 
         # A failed episode takes its mirror image with it: half a pair says nothing of the slope.
-        pairs = zip(directions, episodes[::2], episodes[1::2], strict=True)
-        whole = [(seed, pair) for seed, *pair in pairs if not (pair[0].failure or pair[1].failure)]
-        search, observations = state
+        pairs = zip(trials[::2], episodes[::2], episodes[1::2], strict=True)
+        whole = [(t, pair) for t, *pair in pairs if not (pair[0].failure or pair[1].failure)]
+        search, observations, gradient_norm = state.search, state.observations, 0.0
         if whole:
-            fitness = np.array([[self._fitness(each) for each in pair] for _, pair in whole])
-            with np.errstate(over="ignore", invalid="ignore"):
-                search = advance(search, settings, [self._noise[s] for s, _ in whole], fitness)
-            self._refuse_overflow(search, iteration)
+            fitness = np.array([[self._fitness(each) for each in pair] for _, pair in whole], float)
+            directions = [self._noise[trial.direction] for trial, _ in whole]
+            search, slope = advance(search, self._settings, directions, fitness)
+            gradient_norm = norm(slope.parameters)
         for _, pair in whole:
             for episode in pair:
                 if episode.observations:
                     observations = observations.merge(episode.observations)
 
-        parameters = search.parameters.astype(np.float64)
-        metrics = {
-            "parameter_norm": _norm(parameters),
-            "update_norm": _norm(parameters - state.search.parameters),
-        }
-        lost_share = 1 - len(whole) / len(directions)
-        return Iteration(State(search, observations), episodes, lost_share, metrics)
+        return Iteration(
+            State(search, observations, self._next_cutoff(state.cutoff, episodes)),
+            episodes,
+            beside,
+            lost_share=1 - 2 * len(whole) / len(episodes),
+            metrics=search.metrics(state.search)
+            | ({"cutoff": state.cutoff} if state.cutoff else {}),
+            gradient_norm=gradient_norm,
+            earlier_norm=norm(state.search.parameters),
+            observed=observations.samples - state.observations.samples,
+        )
 
     def to_checkpoint(self, state: State) -> Checkpoint:
         """What resuming needs besides the policy."""
-        search, observations = state
-        tensors: Tensors = {
+        search, observations = state.search.to_checkpoint(), state.observations
+        tensors = {
             "observations.mean": observations.mean,
             "observations.squared_deviations": observations.squared_deviations,
-            **{f"optimizer.{name}": vector for name, vector in search.optimizer.items()},
+            **search.tensors,
         }
-        return Checkpoint(tensors, {"updates": search.updates, "observed": observations.samples})
+        facts = {**search.facts, "observed": observations.samples, "cutoff": state.cutoff}
+        return Checkpoint(tensors, facts)
 
     def from_checkpoint(self, checkpoint: Checkpoint) -> State:
         tensors, facts = checkpoint.tensors, checkpoint.facts
-        optimizer = {
-            name.removeprefix("optimizer."): vector
-            for name, vector in tensors.items()
-            if name.startswith("optimizer.")
-        }
-        search = Search(latest_in(checkpoint).policy.parameters, optimizer, facts["updates"])
+        search = Search.from_checkpoint(checkpoint, latest_in(checkpoint).policy.parameters)
         sums = tensors["observations.mean"], tensors["observations.squared_deviations"]
-        return State(search, Moments(facts["observed"], *sums))
+        cutoff = facts.get("cutoff", self._settings.cutoff_steps)
+        return State(search, Moments(facts["observed"], *sums), cutoff)
+
+    def _pairs(self, state: State, iteration: int, first: int, count: int) -> list[Trial]:
+        settings, seed, end = self._settings, self._plan.seed, first + count
+        directions = seeds(seed, Stream.DIRECTIONS, iteration, end)
+        starts = seeds(seed, Stream.TRAINING, iteration, end)
+        observed = settings.normalize_episodes if settings.normalize else 0
+        distance = state.search.distance(settings)
+        # Both of a pair start alike, so that their difference is the direction's doing.
+        return [
+            Trial(
+                starts[index],
+                directions[index],
+                sign * distance,
+                observe=2 * index + side < observed,
+                cutoff=state.cutoff,
+                action_std=settings.action_noise_std,
+            )
+            for index in range(first, end)
+            for side, sign in enumerate((1, -1))
+        ]
+
+    def _pairs_lacking(self, episodes: Sequence[Episode]) -> int:
+        """To reach `min_steps`, at the length of the episodes so far."""
+        pairs = len(episodes) // 2
+        steps = sum(episode.steps for episode in episodes if not episode.failure)
+        lacking = (self._settings.min_steps or 0) - steps
+        if lacking <= 0 or not steps:
+            return 0
+        room = (self._settings.max_directions or LARGEST_BATCH) - pairs
+        return min(math.ceil(lacking * pairs / steps), room)
+
+    def _next_cutoff(self, cutoff: int | None, episodes: Sequence[Episode]) -> int | None:
+        if cutoff is None:
+            return None
+        reached = sum(episode.steps == cutoff for episode in episodes) / len(episodes)
+        growth = self._settings.cutoff_growth if reached >= self._settings.cutoff_share else 1
+        return int(min(growth * cutoff, self._plan.rules.episode_steps))
 
     def _fitness(self, episode: Episode) -> float:
+        if isinstance(self._settings, EsSettings) and self._settings.shaping != "centered_rank":
+            return episode.signs
         # With its bonus left in, standing still is a local optimum that is hard to leave.
         return episode.reward - self._settings.survival_bonus * episode.steps
-
-    def _refuse_overflow(self, search: Search, iteration: int) -> None:
-        if not np.isfinite(search.parameters).all():
-            raise RovingError(
-                f"The update of iteration {iteration} overflowed and was discarded "
-                f"(step_size={self._settings.step_size}, "
-                f"weight_decay={self._settings.weight_decay}). "
-                "Train again with smaller values and --fresh."
-            )
-
-
-def _norm(vector: Any) -> float:
-    return float(np.sqrt(np.square(vector).sum()))

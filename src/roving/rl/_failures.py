@@ -24,7 +24,9 @@ class FailureWatch:
         self._bad_iterations = 0
 
     def review(self, iteration: int, episodes: Sequence[Episode], lost_share: float) -> None:
-        if self._warn_of_cuts and any(episode.hit_limit for episode in episodes):
+        if self._warn_of_cuts and any(
+            episode.hit_limit and episode.steps == FALLBACK_EPISODE_STEPS for episode in episodes
+        ):
             self._warn_of_cuts = False
             notices.warning(
                 "Environment %s has no time limit, so episodes are cut at %d steps. "

@@ -1,44 +1,29 @@
 """A linear or MLP policy as a flat vector of parameters, and its forward pass in NumPy."""
 
-import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-Vector = NDArray[np.float32]
-Activation = Literal["tanh", "relu"]
+from roving.rl._spaces import (
+    Actions,
+    BoxObservations,
+    Decoder,
+    Observations,
+    Vector,
+    decoder,
+    encode,
+    sampler,
+)
 
+Activation = Literal["tanh", "relu", "lrelu", "elu"]
+
+LRELU_SLOPE = 0.2
 STOCHASTIC_ACTION_STD = 0.01
 # With a mean this many deviations from zero, subtracting it late would lose float32's digits.
 _FOLDING_LIMIT = 1000
-
-
-class Discrete(msgspec.Struct, frozen=True, tag="discrete"):
-    size: int
-    start: int = 0
-
-
-class BoxObservations(msgspec.Struct, frozen=True, tag="box"):
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-class BoxActions(msgspec.Struct, frozen=True, tag="box"):
-    shape: tuple[int, ...]
-    dtype: str
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 class Layer(NamedTuple):
@@ -46,11 +31,20 @@ class Layer(NamedTuple):
     bias: Vector | None
 
 
+class Stage(NamedTuple):
+    """A layer as a `Network` runs it."""
+
+    weight: Vector
+    bias: Vector | None
+    activate: Callable[[Vector, Vector], object] | None
+    output: Vector
+
+
 class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
     """All that a policy is, apart from its numbers. It is stored in every checkpoint."""
 
-    observations: BoxObservations | Discrete
-    actions: BoxActions | Discrete
+    observations: Observations
+    actions: Actions
     hidden: tuple[int, ...]
     activation: Activation
     bias: bool
@@ -99,33 +93,41 @@ class Network:
         observations, size = architecture.observations, architecture.observations.size
         self._observations = observations
         self._actions = architecture.actions
-        self._to_action = _decoder(architecture.actions)
+        self._to_action = decoder(architecture.actions)
 
         # Each row is an observation and then a 1, which a folded first layer has its bias for.
-        rows = _aligned(slots, size + 1)
+        rows = aligned(slots, size + 1)
         rows[:, size] = 1
         self.seen = rows[:, :size]
         self._rows = list(rows)
-        self._slots = [row.reshape(getattr(observations, "shape", size)) for row in self.seen]
+        self._boxes = None
+        if isinstance(observations, BoxObservations):
+            self._boxes = [row.reshape(observations.shape) for row in self.seen]
 
-        self._mean, self._scale, self._normalised = _aligned(3, size)
+        self._mean, self._scale, self._normalised = aligned(3, size)
         self._clip = None
         if (clip := architecture.observation_clip) is not None:
             self._clip = np.full(size, -clip, np.float32), np.full(size, clip, np.float32)
 
-        (self._parameters,) = _aligned(1, architecture.parameter_count)
+        (self._parameters,) = aligned(1, architecture.parameter_count)
         layers = architecture.layers(self._parameters)
-        activation = {"tanh": np.tanh, "relu": _relu}[architecture.activation]
+        activation = _ACTIVATIONS[architecture.activation]
         activations: list[Any] = [activation] * len(architecture.hidden) + [None]
         self._plain = [
-            (weight.dot, bias, activate, _aligned(1, len(weight))[0])
+            Stage(weight, bias, activate, aligned(1, len(weight))[0])
             for (weight, bias), activate in zip(layers, activations, strict=True)
         ]
         self._first = layers[0]
         outputs = len(self._first.weight)
-        self._folded_weight = _aligned(1, outputs * (size + 1)).reshape(outputs, size + 1)
-        self._folded = [(self._folded_weight.dot, None, *self._plain[0][2:]), *self._plain[1:]]
-        self._layers: list[Any] = self._plain
+        self._folded_weight = aligned(1, outputs * (size + 1)).reshape(outputs, size + 1)
+        self._folded = [self._plain[0]._replace(weight=self._folded_weight, bias=None)]
+        self._folded += self._plain[1:]
+        self.stages = self._plain
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether the first stage normalises, and so takes a raw observation and then a 1."""
+        return self.stages is self._folded
 
     def load(
         self,
@@ -142,93 +144,75 @@ class Network:
             np.multiply(direction, np.float32(distance), self._parameters)
             self._parameters += parameters
         self._mean[:], self._scale[:] = mean, scale
-        self._layers = self._plain
+        self.stages = self._plain
         if self._clip is None and np.abs(mean * scale).max() < _FOLDING_LIMIT:
             # Normalising is affine, so the first layer can do it at no cost.
             weight, bias = self._first
             scaled = np.multiply(weight, scale, self._folded_weight[:, :-1])
             shift = (scaled * mean).sum(axis=1)
             self._folded_weight[:, -1] = -shift if bias is None else bias - shift
-            self._layers = self._folded
+            self.stages = self._folded
 
     def see(self, observation: Any, slot: int = 0) -> None:
         """Put `observation`, flat or one-hot, into `seen[slot]`."""
-        if type(self._observations) is not Discrete:
-            self._slots[slot][...] = observation
-            return
-        index = int(observation) - self._observations.start
-        if not 0 <= index < self._observations.size:
-            raise ValueError(f"observation {observation} is outside {self._observations}")
-        self._slots[slot].fill(0)
-        self._slots[slot][index] = 1
+        if self._boxes:
+            self._boxes[slot][...] = observation
+        else:
+            encode(self._observations, observation, self.seen[slot])
 
     def act(self, slot: int = 0, rng: np.random.Generator | None = None) -> Any:
         """The action for `seen[slot]`: the best one, or with `rng` a sample."""
-        x = self._rows[slot] if self._layers is self._folded else self._normalise(slot)
-        for weigh, bias, activate, output in self._layers:
-            weigh(x, output)
-            x = output
-            if bias is not None:
-                np.add(x, bias, x)
-            if activate is not None:
-                activate(x, x)
-        if rng is not None:
-            if isinstance(self._actions, Discrete):
-                # The largest of outputs plus Gumbel noise is a sample from their softmax.
-                x += rng.gumbel(size=x.size)
-            else:
-                x += rng.normal(scale=STOCHASTIC_ACTION_STD, size=x.size)
-        return self._to_action(x)
+        return self._decoder(rng, STOCHASTIC_ACTION_STD)(self._forward(slot))
 
-    def see_and_act(self, rng: np.random.Generator | None) -> Callable[[Any, int], Any]:
+    def see_and_act(self, rng: np.random.Generator | None, std: float) -> Callable[[Any, int], Any]:
         """Both as one function of an observation and a slot, good until the next `load`."""
-        slots, rows, to_action = self._slots, self._rows, self._to_action
-        weigh, _, activate, output = self._layers[0]
+        boxes, rows, to_action = self._boxes or [], self._rows, self._decoder(rng, std)
+        weigh, output = self.stages[0].weight.dot, self.stages[0].output
 
         def linear(observation: Any, slot: int) -> Any:
-            slots[slot][...] = observation
+            boxes[slot][...] = observation
             return to_action(weigh(rows[slot], output))
 
         def general(observation: Any, slot: int) -> Any:
             self.see(observation, slot)
-            return self.act(slot, rng)
+            return to_action(self._forward(slot))
 
-        one_product = self._layers is self._folded and activate is None and rng is None
-        return linear if one_product and type(self._observations) is not Discrete else general
+        return linear if boxes and self.is_folded and len(self.stages) == 1 else general
 
-    def _normalise(self, slot: int) -> Vector:
-        x: Vector = self._normalised
-        np.subtract(self.seen[slot], self._mean, x)
-        np.multiply(x, self._scale, x)
+    def normalise(self, seen: Vector, out: Vector) -> Vector:
+        np.subtract(seen, self._mean, out)
+        np.multiply(out, self._scale, out)
         if self._clip is not None:
-            np.maximum(x, self._clip[0], out=x)
-            np.minimum(x, self._clip[1], out=x)
+            np.maximum(out, self._clip[0], out=out)
+            np.minimum(out, self._clip[1], out=out)
+        return out
+
+    def _forward(self, slot: int) -> Vector:
+        folded = self.stages is self._folded
+        x: Vector = (
+            self._rows[slot] if folded else self.normalise(self.seen[slot], self._normalised)
+        )
+        for weight, bias, activate, output in self.stages:
+            x = weight.dot(x, output)
+            if bias is not None:
+                np.add(x, bias, x)
+            if activate is not None:
+                activate(x, x)
         return x
 
-
-def _decoder(actions: BoxActions | Discrete) -> Callable[[Vector], Any]:
-    """From outputs to a new member of the action space; fmax makes one even of NaN."""
-    if isinstance(actions, Discrete):
-        start = actions.start
-        return lambda outputs: start + int(outputs.argmax())
-    shape, dtype, fmin, fmax = actions.shape, np.dtype(actions.dtype), np.fmin, np.fmax
-    if dtype == np.float32 and len(shape) == 1:
-        low, high = np.array(actions.low, dtype), np.array(actions.high, dtype)
-        return lambda outputs: fmin(fmax(outputs, low), high)
-    low, high = np.array(actions.low), np.array(actions.high)
-
-    def to_any_box(outputs: Vector) -> Any:
-        values = outputs if dtype.kind == "f" else np.rint(outputs)
-        return fmin(fmax(values, low), high).astype(dtype).reshape(shape)
-
-    return to_any_box
+    def _decoder(self, rng: np.random.Generator | None, std: float) -> Decoder:
+        return self._to_action if rng is None else sampler(self._actions, rng, std)
 
 
-def _relu(x: Vector, out: Vector) -> None:
-    np.maximum(x, 0, out=out)
+_ACTIVATIONS: dict[Activation, Callable[[Vector, Vector], object]] = {
+    "tanh": np.tanh,
+    "relu": lambda x, out: np.maximum(x, 0, out=out),
+    "lrelu": lambda x, out: np.maximum(x, LRELU_SLOPE * x, out=out),
+    "elu": lambda x, out: np.add(np.expm1(np.minimum(x, 0)), np.maximum(x, 0), out),
+}
 
 
-def _aligned(rows: int, size: int) -> Vector:
+def aligned(rows: int, size: int) -> Vector:
     """Zeros, with each row starting on a cache line of 16 floats."""
     stride = size + -size % 16
     memory = np.zeros(rows * stride + 16, np.float32)

@@ -1,7 +1,10 @@
 """Reading a value, from Python or as typed on a command line, into a declared type."""
 
+import json
 import math
 import numbers
+import os
+import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -14,7 +17,19 @@ from roving._errors import UsageError, unknown
 
 S = TypeVar("S", bound=msgspec.Struct)
 
+_PLAIN = "finite numbers, text and lists; for other values, pass a function as the environment"
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class SettingError(UsageError):
+    """It keeps the setting's name, so that an experiment file can point to the line."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return SettingError, (self.key, str(self))
 
 
 def parse_struct(struct: type[S], given: Mapping[str, object]) -> S:
@@ -30,12 +45,17 @@ def parse_struct(struct: type[S], given: Mapping[str, object]) -> S:
 
 def parse(name: str, value: object, declared: Any) -> Any:
     expected = types.type_info(declared)
-    if isinstance(expected, types.LiteralType) and value not in expected.values:
-        raise unknown(name, str(value), map(str, expected.values))
     try:
         return msgspec.convert(_coerce(value, expected), declared)
-    except (msgspec.ValidationError, ValueError, OverflowError):
-        raise UsageError(f"{name} cannot be {value!r}. Give {_describe(expected)}.") from None
+    except _NotAChoice as error:
+        raise SettingError(name, str(unknown(name, *error.args))) from None
+    except (msgspec.ValidationError, ValueError, OverflowError, TypeError, RecursionError):
+        message = f"{name} cannot be {reprlib.repr(value)}. Give {_describe(expected)}."
+        raise SettingError(name, message) from None
+
+
+class _NotAChoice(Exception):
+    pass
 
 
 def _coerce(value: object, expected: types.Type) -> object:
@@ -47,16 +67,48 @@ def _coerce(value: object, expected: types.Type) -> object:
     match expected:
         case types.UnionType(types=(inner, types.NoneType())):
             return None if nothing else _coerce(value, inner)
+        case types.LiteralType(values=choices) if value not in choices:
+            raise _NotAChoice(str(value), map(str, choices))
         case types.VarTupleType(item_type=item):
-            if word is not None:
-                value = [part for part in word.strip("[]()").split(",") if part.strip()]
+            if isinstance(value, str):
+                value = _items(value)
             items = value if isinstance(value, list | tuple) else [value]
             return () if nothing else tuple(_coerce(each, item) for each in items)
+        case types.DictType():
+            return {} if nothing else _plain(json.loads(value) if isinstance(value, str) else value)
+        case types.UnionType():  # A wrapper.
+            return _name_of(value) if isinstance(value, type) else _plain(value)
+        case types.StrType() if isinstance(value, os.PathLike):
+            return os.fspath(value)
         case types.BoolType() if word is not None:
             return _TRUTHS.get(word, value)
         case types.IntType() | types.FloatType():
             return _number(value)
     return value
+
+
+def _items(text: str) -> object:
+    """A JSON list, or items between commas."""
+    if any(mark in text for mark in '"{'):
+        return json.loads(text)
+    return [part.strip() for part in text.strip().strip("[]()").split(",") if part.strip()]
+
+
+def _plain(value: object) -> object:
+    """As a checkpoint will give it back, so that training and evaluation see the same."""
+
+    def simplify(other: object) -> object:
+        if isinstance(other, np.ndarray | np.generic):
+            return other.tolist()
+        return os.fspath(other)  # type: ignore[call-overload]
+
+    if isinstance(value, Mapping):
+        value = {_name_of(key) if isinstance(key, type) else key: value[key] for key in value}
+    return json.loads(json.dumps(value, allow_nan=False, default=simplify))
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _number(value: object) -> object:
@@ -77,8 +129,16 @@ def _describe(expected: types.Type) -> str:
     match expected:
         case types.UnionType(types=(inner, types.NoneType())):
             return _describe(inner)
-        case types.VarTupleType():
+        case types.VarTupleType(item_type=types.IntType()):
             return "sizes such as 64,64, or none"
+        case types.VarTupleType(item_type=types.UnionType()):
+            return f'names, or tables such as {{"ClipReward": {{"max_reward": 1}}}} of {_PLAIN}'
+        case types.VarTupleType(item_type=item):
+            return f"a list, each item {_describe(item)}"
+        case types.DictType():
+            return f'a table such as {{"g": 9.8}} of {_PLAIN}'
+        case types.StrType():
+            return "text"
         case types.IntType() | types.FloatType():
             limits = {"above": expected.gt, "of at least": expected.ge}
             limits |= {"below": expected.lt, "at most": expected.le}

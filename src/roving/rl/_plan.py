@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from pathlib import Path
 
@@ -16,22 +16,27 @@ import psutil
 
 import roving
 from roving._errors import UsageError, unknown
+from roving._runs import checkpoints
 from roving._runs.folder import as_path, folder_for, safe_name
 from roving._runs.record import Record
+from roving.rl import _sinks
 from roving.rl._environment import Environment, EnvSource, resolve
+from roving.rl._moments import Moments
 from roving.rl._network import Architecture
-from roving.rl._parsing import parse, parse_struct
+from roving.rl._parsing import SettingError, parse, parse_struct
 from roving.rl._policy_files import Rules
-from roving.rl._presets import Preset, preset_for
+from roving.rl._presets import preset_for
+from roving.rl._randomness import Stream, generator
 from roving.rl._settings import (
     ALGORITHMS,
-    ArsSettings,
     Budget,
     Count,
     EvolutionSettings,
-    Saving,
+    Housekeeping,
     Seed,
+    settle,
 )
+from roving.rl._spaces import BinnedActions, BoxActions, Vector
 
 notices = logging.getLogger("roving.rl")
 
@@ -48,19 +53,23 @@ class Plan:
     algorithm: str
     environment: Environment
     settings: EvolutionSettings
-    saving: Saving
+    housekeeping: Housekeeping
     budget: Budget
     seed: int
     workers: int
     name: str
     path: Path
     fresh: bool
+    warm_start: tuple[Vector, Moments] | None = None
 
     @property
     def architecture(self) -> Architecture:
+        actions, bins = self.environment.actions, self.settings.action_bins
+        if bins and isinstance(actions, BoxActions):
+            actions = BinnedActions(actions, bins)
         return Architecture(
             observations=self.environment.observations,
-            actions=self.environment.actions,
+            actions=actions,
             hidden=self.settings.hidden,
             activation=self.settings.activation,
             bias=self.settings.bias,
@@ -79,6 +88,8 @@ class Plan:
             from_function=self.environment.from_function,
             episode_steps=self.episode_limit or FALLBACK_EPISODE_STEPS,
             rebuild_env=self.settings.rebuild_env,
+            env_args=self.settings.env_args,
+            wrappers=self.settings.wrappers,
         )
 
     def record(self) -> Record:
@@ -115,6 +126,7 @@ def make_plan(
     name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
+    use_preset: bool = True,
 ) -> Plan:
     """Values may be Python's, or text from a command line."""
     if str(algorithm) not in ALGORITHMS:
@@ -122,56 +134,80 @@ def make_plan(
     _refuse_unknown_settings(algorithm, settings)
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
     run_seed: int = parse("seed", seed, Seed)
-    environment = resolve(env)
+    asked = parse_struct(ALGORITHMS[algorithm], settings)
+    housekeeping = parse_struct(Housekeeping, settings)
+    _sinks.require(housekeeping.log_to)
+    environment = resolve(env, asked.env_args, asked.wrappers)
     preset = preset_for(algorithm, environment.task)
+    defaults = preset.settings if parse("preset", settings.get("preset", use_preset), bool) else {}
     if name is None:
         usual = f"{algorithm}-{environment.name}-seed{run_seed}"
         name = safe_name(usual if out is None else as_path("out", out).absolute().name)
-    parsed = _settings(algorithm, preset, settings)
+    parsed = parse_struct(ALGORITHMS[algorithm], {**defaults, **settings})
     plan = Plan(
         algorithm=algorithm,
         environment=environment,
         settings=parsed,
-        saving=parse_struct(Saving, settings),
+        housekeeping=housekeeping,
         budget=Budget(steps=preset.steps) if budget == Budget() else budget,
         seed=run_seed,
-        workers=_worker_count(parse("workers", workers, Count | None), 2 * parsed.directions),
+        workers=worker_count(workers, 2 * parsed.directions, "episodes"),
         name=name,
         path=folder_for(name, out),
         fresh=parse("fresh", fresh, bool),
     )
     _refuse_oversized(plan.architecture)
-    return plan
+    _refuse_conflicts(plan, settings)
+    settled = settle(parsed, plan.architecture.parameter_count, settings, defaults)
+    return replace(plan, settings=settled, warm_start=_warm_start(plan))
 
 
 def _refuse_unknown_settings(algorithm: str, settings: Mapping[str, object]) -> None:
-    known = ALGORITHMS[algorithm].__struct_fields__ + Saving.__struct_fields__
+    known = (*ALGORITHMS[algorithm].__struct_fields__, *Housekeeping.__struct_fields__, "preset")
     for key in settings:
         if key in _OPTIONS:
-            raise UsageError(f"{key} is an option, not a setting. Use --{key}.")
+            raise SettingError(key, f"{key} is an option, not a setting. Use --{key}.")
         if key not in known:
-            raise unknown(f"{algorithm} setting", key, known + _OPTIONS)
+            raise SettingError(key, str(unknown(f"{algorithm} setting", key, known + _OPTIONS)))
 
 
-def _settings(algorithm: str, preset: Preset, given: Mapping[str, object]) -> EvolutionSettings:
-    settings = parse_struct(ALGORITHMS[algorithm], {**preset.settings, **given})
-    if isinstance(settings, ArsSettings) and settings.best_directions > settings.directions:
-        if "best_directions" in given:
-            raise UsageError(
-                f"best_directions cannot be {settings.best_directions}, since there are only "
-                f"{settings.directions} directions. Lower it, or raise directions."
-            )
-        return msgspec.structs.replace(settings, best_directions=settings.directions)
-    return settings
+def _refuse_conflicts(plan: Plan, given: Mapping[str, object]) -> None:
+    settings, name, actions = plan.settings, plan.environment.name, plan.environment.actions
+    for key in ("action_bins", "action_noise_std"):
+        if getattr(settings, key) and not isinstance(actions, BoxActions):
+            raise SettingError(key, f"{key} needs actions in a Box, which {name} does not have.")
+    if settings.action_bins and isinstance(actions, BoxActions):
+        if len(settings.action_bins) < 2:
+            raise SettingError("action_bins", "action_bins needs two or more values, as in -1,0,1.")
+        if max(map(abs, actions.low + actions.high)) > 1e38:
+            raise SettingError("action_bins", f"action_bins needs bounds, which {name} lacks.")
+    if plan.budget.until is not None and settings.eval_every is None:
+        raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
+    by_signs = getattr(settings, "shaping", "centered_rank") != "centered_rank"
+    if by_signs and settings.survival_bonus and "survival_bonus" in given:
+        raise SettingError(
+            "survival_bonus", "survival_bonus has no effect when shaping counts signs. Drop it."
+        )
 
 
-def _worker_count(given: int | None, episodes: int) -> int:
-    if given and given > episodes:
+def _warm_start(plan: Plan) -> tuple[Vector, Moments] | None:
+    """A run that resumes has no more need of the file, which may be gone."""
+    if plan.settings.init_from is None or (checkpoints.paths(plan.path) and not plan.fresh):
+        return None
+    from roving.rl._warm_start import starting_point
+
+    initial = plan.architecture.initial_parameters(generator(plan.seed, Stream.INITIAL_PARAMETERS))
+    return starting_point(plan.settings.init_from, plan.architecture, initial)
+
+
+def worker_count(asked: object, tasks: int, unit: str) -> int:
+    given: int | None = parse("workers", asked, Count | None)
+    if given and given > tasks:
         notices.warning(
-            f"An iteration has {episodes} episodes, so {given - episodes} of {given} workers will "
+            f"An iteration has {tasks} {unit}, so {given - tasks} of {given} workers will "
             "be idle. Raise directions to use them."
         )
-    return given or min(roving.cpu_count(), episodes)
+    return given or min(roving.cpu_count(), tasks)
 
 
 def _refuse_oversized(architecture: Architecture) -> None:

@@ -1,10 +1,9 @@
 """Playing episodes so that each depends on its policy and seed, and on nothing played before."""
 
 import math
-import random
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,12 +11,16 @@ import numpy as np
 
 from roving.rl._environment import Env, build, summarise, without_bookkeeping
 from roving.rl._moments import Moments
-from roving.rl._network import Architecture, Network
+from roving.rl._network import STOCHASTIC_ACTION_STD, Architecture, Network
 from roving.rl._policy_files import Rules
-from roving.rl._randomness import Stream, generator
+from roving.rl._randomness import Stream, generator, seed_globals
+from roving.rl._spaces import Composite
+from roving.rl._trials import Population, Trial
 
 # Observations are checked and summed up a block at a time, which is far cheaper than singly.
-_BLOCK_STEPS = 256
+BLOCK_STEPS = 256
+# Beyond this, the squares in a standard deviation would overflow.
+LARGEST_RETURN = 1e100
 
 
 class Failure(NamedTuple):
@@ -31,6 +34,9 @@ class Episode(NamedTuple):
     hit_limit: bool = False
     observations: Moments | None = None
     failure: Failure | None = None
+    signs: int = 0
+    """How many more of its rewards were above zero than below."""
+    worker: int = 0
 
 
 class _BadAnswer(Exception):
@@ -41,8 +47,8 @@ class Player:
     """An environment and a network. Load a policy into `network`, then `play`."""
 
     def __init__(self, make: Callable[[], Env], architecture: Architecture, rules: Rules) -> None:
-        self.network = Network(architecture, slots=_BLOCK_STEPS)
-        self._shape: tuple[int, ...] = getattr(architecture.observations, "shape", ())
+        self.network = Network(architecture, slots=BLOCK_STEPS)
+        self.architecture = architecture
         self._make = make
         self._rules = rules
         self._env: Env | None = None
@@ -50,15 +56,40 @@ class Player:
         # NumPy would blame the network for an infinite observation, which is reported properly.
         warnings.filterwarnings("ignore", category=RuntimeWarning, module=Network.__module__)
 
-    def play(self, seed: int, *, observe: bool = False, stochastic: bool = False) -> Episode:
-        """One episode. The environment's exceptions and NaNs come back as its `failure`."""
+    @property
+    def env(self) -> Env:
         if self._env is None:
-            _seed_globals(0)
+            seed_globals(0)
             self._env = build(self._rules.environment, self._make)
-        _seed_globals(seed)
-        rng = generator(seed, Stream.ACTIONS) if stochastic else None
+        return self._env
+
+    def limit(self, cutoff: int | None) -> int:
+        return min(self._rules.episode_steps, cutoff or self._rules.episode_steps)
+
+    def play_all(self, population: Population, trials: Sequence[Trial]) -> list[Episode]:
+        episodes = []
+        for trial in trials:
+            population.load(self.network, trial)
+            episodes.append(self._attempt(trial))
+        return episodes
+
+    def play(
+        self,
+        seed: int,
+        *,
+        observe: bool = False,
+        stochastic: bool = False,
+        cutoff: int | None = None,
+    ) -> Episode:
+        """One episode. The environment's exceptions and NaNs come back as its `failure`."""
+        std = STOCHASTIC_ACTION_STD if stochastic else 0
+        return self._attempt(Trial(seed, observe=observe, cutoff=cutoff, action_std=std))
+
+    def _attempt(self, trial: Trial) -> Episode:
+        env, seed = self.env, trial.seed
+        seed_globals(seed)
         try:
-            episode = self._play(self._env, seed, observe, rng)
+            episode = self._play(env, trial)
         except (Exception, SystemExit) as error:
             where = f"at step {self._steps} of the episode with seed {seed}"
             if isinstance(error, _BadAnswer):
@@ -84,22 +115,25 @@ class Player:
             with suppress(Exception):
                 env.close()
 
-    def _play(self, env: Env, seed: int, observe: bool, rng: np.random.Generator | None) -> Episode:
-        act, seen = self.network.see_and_act(rng), self.network.seen
-        step, limit = without_bookkeeping(env).step, self._rules.episode_steps
-        moments = Moments.empty(seen.shape[1])
-        total, ended, self._steps = 0.0, False, 0
-        observation = _first_observation(env.reset(seed=seed))
+    def _play(self, env: Env, trial: Trial) -> Episode:
+        rng = generator(trial.seed, Stream.ACTIONS) if trial.action_std else None
+        act, seen = self.network.see_and_act(rng, trial.action_std), self.network.seen
+        step, limit = without_bookkeeping(env).step, self.limit(trial.cutoff)
+        moments = Moments.empty(seen.shape[1]) if trial.observe else None
+        total, signs, ended, self._steps = 0.0, 0, False, 0
+        observation = _first_observation(env.reset(seed=trial.seed))
         self._check_size(observation)
         while not ended and self._steps < limit:
             filled = 0
             try:
-                for slot in range(min(_BLOCK_STEPS, limit - self._steps)):
+                for slot in range(min(BLOCK_STEPS, limit - self._steps)):
                     filled += 1
                     observation, reward, terminated, truncated, _ = step(act(observation, slot))
-                    total += reward.item() if type(reward) is np.ndarray else float(reward)
-                    # Beyond this bound, the squares in a standard deviation would overflow.
-                    if not abs(total) < 1e100:
+                    total += (
+                        gain := reward.item() if type(reward) is np.ndarray else float(reward)
+                    )
+                    signs += (gain > 0) - (gain < 0)
+                    if not abs(total) < LARGEST_RETURN:
                         raise _BadAnswer(f"a reward of {'NaN' if math.isnan(total) else reward}")
                     if ended := terminated or truncated:
                         break
@@ -107,19 +141,19 @@ class Player:
                 # A bad observation comes before, and explains, anything raised above.
                 self._check_seen(filled)
                 self._steps += filled
-            if observe:
+            if moments is not None:
                 moments = moments.merge(Moments.of(seen[:filled]))
         self._check_size(observation)
         self.network.see(observation)
         self._check_seen(1)
-        return Episode(total, self._steps, not ended, moments if observe else None)
+        return Episode(total, self._steps, not ended, moments, signs=signs)
 
     def _check_size(self, observation: Any) -> None:
         # NumPy would spread one number over a whole row. Checking every step would cost too much.
-        if np.size(observation) != math.prod(self._shape):
-            raise _BadAnswer(
-                f"an observation of shape {np.shape(observation)} in place of {self._shape}"
-            )
+        space = self.architecture.observations
+        shape = getattr(space, "shape", ())
+        if not isinstance(space, Composite) and np.size(observation) != math.prod(shape):
+            raise _BadAnswer(f"an observation of shape {np.shape(observation)} in place of {shape}")
 
     def _check_seen(self, count: int) -> None:
         finite = np.isfinite(self.network.seen[:count])
@@ -138,10 +172,4 @@ def _first_observation(answer: Any) -> Any:
 def _raised_here(error: BaseException) -> bool:
     """Whether calling the environment or reading its answer failed, and not a line of its own."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return frame.f_globals.get("__name__") in (__name__, Network.__module__)
-
-
-def _seed_globals(seed: int) -> None:
-    # Many environments draw from these and ignore the seed that `reset` is given.
-    random.seed(seed)
-    np.random.seed(seed)
+    return frame.f_globals.get("__name__") in (__name__, Network.__module__, Composite.__module__)

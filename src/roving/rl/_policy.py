@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from roving._errors import UsageError
-from roving.rl._network import Architecture, Network, Vector
+from roving.rl._network import Architecture, Network
+from roving.rl._spaces import Composite, Vector
 
 
 class Policy:
@@ -30,9 +31,11 @@ class Policy:
 
     def act(self, observation: Any) -> Any:
         """The action for one raw observation. It is deterministic, and within the action space."""
-        shape = getattr(self._architecture.observations, "shape", ())
+        space = self._architecture.observations
+        shape = getattr(space, "shape", ())
+        form = f"parts {space.keys}" if isinstance(space, Composite) else f"shape {shape}"
         try:
-            if np.shape(observation) != shape:
+            if not isinstance(space, Composite) and np.shape(observation) != shape:
                 raise ValueError(f"it has shape {np.shape(observation)}")
             network = self._network()
             network.see(observation)
@@ -41,7 +44,7 @@ class Policy:
         except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"The policy cannot act on this observation: {error}. "
-                f"Pass one observation of shape {shape}, as the environment gives it."
+                f"Pass one observation of {form}, as the environment gives it."
             ) from None
         return network.act()
 

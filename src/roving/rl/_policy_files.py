@@ -26,6 +26,8 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
     from_function: bool
     episode_steps: int
     rebuild_env: bool
+    env_args: dict[str, Any] = {}
+    wrappers: tuple[str | dict[str, dict[str, Any]], ...] = ()
 
 
 class SavedPolicy(NamedTuple):

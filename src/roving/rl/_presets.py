@@ -20,6 +20,10 @@ def _es(steps: float, step_size: float, noise_std: float, directions: int, **mor
     return Preset(int(steps), {**core, **more})
 
 
+def _pgpe(steps: float, step_size: float, directions: int, **more: Any) -> Preset:
+    return Preset(int(steps), {"step_size": step_size, "directions": directions, **more})
+
+
 DEFAULT = Preset(1_000_000, {})
 
 # Task names have no version: a preset is a fair start for a neighbouring one.
@@ -61,6 +65,35 @@ PRESETS: dict[str, dict[str, Preset]] = {
         "Reacher": _es(5e6, 0.005, 0.02, 64, hidden=(32,)),
         "Swimmer": _es(2e6, 0.1, 0.2, 8, hidden=(), bias=False, normalize=False),
         "Walker2d": _es(50e6, 0.02, 0.05, 32, hidden=(32,), survival_bonus=1),
+    },
+    "pgpe": {
+        "Acrobot": _pgpe(5e5, 0.075, 16),
+        "CartPole": _pgpe(3e5, 0.075, 16),
+        "MountainCar": _pgpe(1e6, 0.15, 16),
+        "MountainCarContinuous": _pgpe(1e6, 0.15, 16),
+        "Pendulum": _pgpe(3e6, 0.15, 16, hidden=(16,)),
+        "Ant": _pgpe(75e6, 0.0075, 50, survival_bonus=1, observation_min_std=0.1),
+        "HalfCheetah": _pgpe(6e6, 0.03, 8, noise_std=0.05, eval_every=20),
+        "Hopper": _pgpe(10e6, 0.0075, 16, survival_bonus=1, eval_every=10),
+        "Humanoid": _pgpe(
+            60e6,
+            0.01125,
+            100,
+            max_speed=0.015,
+            noise_std=0.0035,
+            min_steps=150_000,
+            max_directions=1600,
+            normalize_episodes=200,
+            observation_min_std=0.1,
+            survival_bonus=5,
+        ),
+        "HumanoidStandup": _pgpe(20e6, 0.0075, 16, observation_min_std=0.1),
+        "InvertedDoublePendulum": _pgpe(3e6, 0.0075, 32),
+        "InvertedPendulum": _pgpe(5e5, 0.15, 16, normalize=False),
+        "Pusher": _pgpe(5e6, 0.015, 32),
+        "Reacher": _pgpe(3e6, 0.003, 32),
+        "Swimmer": _pgpe(2e6, 0.15, 8, bias=False, normalize=False),
+        "Walker2d": _pgpe(50e6, 0.0075, 50, survival_bonus=1),
     },
 }
 

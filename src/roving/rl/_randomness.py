@@ -4,11 +4,12 @@ No generator lives longer than a call, so a checkpoint has no random state to ke
 not matter which worker plays an episode, or how many times.
 """
 
+import random
 from enum import IntEnum
 
 import numpy as np
 
-from roving.rl._network import Vector
+from roving.rl._spaces import Vector
 
 
 class Stream(IntEnum):
@@ -32,8 +33,14 @@ def seeds(seed: int, stream: Stream, iteration: int, count: int) -> list[int]:
     return drawn
 
 
+def seed_globals(seed: int) -> None:
+    """Many environments draw from these, and ignore the seed that they are given."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 class NoiseTable:
-    """Standard normals that each process makes for itself, so that a seed stands for a vector.
+    """Standard normals that the driver and its workers share, so that a seed stands for a vector.
 
     Slicing a table is far cheaper than drawing (Salimans et al., 2017, section 2.1). Slices that
     overlap are shifted against each other, and so are still uncorrelated.
@@ -49,3 +56,6 @@ class NoiseTable:
     def __getitem__(self, direction: int) -> Vector:
         start = direction % self._starts
         return self._table[start : start + self._length]
+
+    def scaled(self, direction: int, spread: Vector | None) -> Vector:
+        return self[direction] if spread is None else self[direction] * spread

@@ -1,19 +1,31 @@
 """What can be set for each algorithm. docs/training.md explains each setting."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from roving.rl._network import Activation
+from roving.rl._parsing import SettingError
+from roving.rl._sinks import SinkName
+
+# The driver holds a record of every episode in a batch.
+LARGEST_BATCH = 1_000_000
 
 Count = Annotated[int, Meta(ge=1)]
-# The driver holds a record of every episode in a batch.
-Batch = Annotated[int, Meta(ge=1, le=1_000_000)]
+Batch = Annotated[int, Meta(ge=1, le=LARGEST_BATCH)]
 Positive = Annotated[float, Meta(gt=0)]
 NotNegative = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Seed = Annotated[int, Meta(ge=0)]
-Optimizer = Literal["adam", "sgd"]
+Optimizer = Literal["adam", "sgd", "clipup"]
+Shaping = Literal["centered_rank", "sign", "centered_sign_rank"]
+Wrapper = str | dict[str, dict[str, Any]]
+"""A name, or {name: arguments}."""
+
+# The search radius in longest steps, from Toklu et al., 2020 (arXiv:2008.02387, section 3.2).
+_PGPE_RADIUS = 15
 
 
 class Budget(Struct, frozen=True, kw_only=True):
@@ -25,40 +37,70 @@ class Budget(Struct, frozen=True, kw_only=True):
 
 
 class Saving(Struct, frozen=True, kw_only=True):
-    """These have no effect on what is learnt, so they may change when a run resumes."""
-
     checkpoint_seconds: NotNegative = 30.0
     # Two, so that a damaged checkpoint always has one to fall back to.
     keep_checkpoints: Annotated[int, Meta(ge=2)] = 3
 
 
-class EvolutionSettings(Struct, frozen=True, kw_only=True):
+class Housekeeping(Saving, frozen=True, kw_only=True):
+    """These have no effect on what is learnt, so they may change when a run resumes."""
+
+    snapshot_every: Count | None = None
+    log_to: tuple[SinkName, ...] = ()
+    starter_table: bool = False
+    tuned: bool = True
+
+
+class SearchSettings(Struct, frozen=True, kw_only=True):
+    """What applies to any function of a vector."""
+
     directions: Batch = 32
     noise_std: Positive = 0.02
     step_size: Positive = 0.01
     optimizer: Optimizer = "adam"
     momentum: Fraction = 0.9
     weight_decay: NotNegative = 0.005
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: Positive = 1e-8
+    max_speed: Positive | None = None
+
+    @property
+    def longest_step(self) -> float:
+        return self.max_speed or 2 * self.step_size
+
+
+class EvolutionSettings(SearchSettings, frozen=True, kw_only=True):
+    min_steps: Count | None = None
+    max_directions: Batch | None = None
 
     hidden: tuple[Count, ...] = (64, 64)
     activation: Activation = "tanh"
     bias: bool = True
+    action_bins: tuple[Annotated[float, Meta(ge=-1, le=1)], ...] = ()
+    action_noise_std: NotNegative = 0.0
+    init_from: str | None = None
 
     normalize: bool = True
     normalize_episodes: Count = 64
     observation_clip: Positive | None = 5.0
     observation_min_std: Annotated[float, Meta(ge=1e-12)] = 0.01
 
+    env_args: dict[str, Any] = {}
+    wrappers: tuple[Wrapper, ...] = ()
     survival_bonus: float = 0.0
     episode_steps: Count | None = None
+    cutoff_steps: Count | None = None
+    cutoff_share: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    cutoff_growth: Annotated[float, Meta(ge=1)] = 2.0
     rebuild_env: bool = False
 
-    eval_every: Count = 5
+    eval_every: Count | None = 5
     eval_episodes: Batch = 10
+    eval_alongside: bool = False
 
 
 class EsSettings(EvolutionSettings, frozen=True, kw_only=True):
-    pass
+    shaping: Shaping = "centered_rank"
 
 
 class ArsSettings(EvolutionSettings, frozen=True, kw_only=True):
@@ -72,7 +114,66 @@ class ArsSettings(EvolutionSettings, frozen=True, kw_only=True):
     hidden: tuple[Count, ...] = ()
     bias: bool = False
     observation_clip: Positive | None = None
-    eval_every: Count = 10
+    eval_every: Count | None = 10
 
 
-ALGORITHMS: dict[str, type[EvolutionSettings]] = {"ars": ArsSettings, "es": EsSettings}
+class PgpeSettings(EvolutionSettings, frozen=True, kw_only=True):
+    """`noise_std` is where each parameter's noise starts; `settle` gives it its default."""
+
+    step_size: Positive = 0.075
+    optimizer: Optimizer = "clipup"
+    weight_decay: NotNegative = 0.0
+    noise_std_step: NotNegative = 0.1
+    noise_std_max_change: Fraction = 0.2
+    hidden: tuple[Count, ...] = ()
+    observation_clip: Positive | None = None
+
+
+ALGORITHMS: dict[str, type[EvolutionSettings]] = {
+    "ars": ArsSettings,
+    "es": EsSettings,
+    "pgpe": PgpeSettings,
+}
+
+
+def settle(
+    settings: EvolutionSettings,
+    parameter_count: int,
+    given: Mapping[str, object],
+    preset: Mapping[str, object],
+) -> EvolutionSettings:
+    """Fill in the defaults that follow from other settings, and refuse what cannot take effect."""
+    _refuse_idle(settings, given)
+    for key in ("best_directions", "max_directions"):
+        limit, directions = getattr(settings, key, None), settings.directions
+        if limit and (limit > directions if key == "best_directions" else limit < directions):
+            if key in given:
+                raise SettingError(
+                    key,
+                    f"{key} cannot be {limit}, since there are "
+                    + (
+                        f"only {directions} directions. Lower it, or raise directions."
+                        if limit > directions
+                        else f"{directions} directions to begin with. Raise it, or lower them."
+                    ),
+                )
+            settings = replace(settings, **{key: directions})
+    if isinstance(settings, PgpeSettings) and "noise_std" not in {*given, *preset}:
+        radius = _PGPE_RADIUS * settings.longest_step
+        settings = replace(settings, noise_std=float(f"{radius / parameter_count**0.5:.3g}"))
+    return settings
+
+
+def _refuse_idle(settings: EvolutionSettings, given: Mapping[str, object]) -> None:
+    needs = {
+        "adam_beta2": ("optimizer=adam", settings.optimizer == "adam"),
+        "adam_epsilon": ("optimizer=adam", settings.optimizer == "adam"),
+        "max_speed": ("optimizer=clipup", settings.optimizer == "clipup"),
+        "max_directions": ("min_steps", settings.min_steps),
+        "cutoff_share": ("cutoff_steps", settings.cutoff_steps),
+        "cutoff_growth": ("cutoff_steps", settings.cutoff_steps),
+    }
+    default = type(settings)()
+    for key, (need, is_met) in needs.items():
+        if key in given and not is_met and getattr(settings, key) != getattr(default, key):
+            raise SettingError(key, f"{key} has no effect without {need}. Set that, or drop it.")

@@ -1,6 +1,5 @@
 """`rl.train`: takes a folder and a pool, trains, and gives both back."""
 
-import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from roving._errors import UsageError
@@ -17,10 +15,8 @@ from roving._runs.signals import DeferredSignals
 from roving.rl._environment import EnvSource
 from roving.rl._plan import Plan, make_plan
 from roving.rl._policy import Policy
+from roving.rl._rollouts import Setup, start_workers
 from roving.rl._training import Callback, Training
-from roving.rl._workers import Repeats, Setup, Workers
-
-notices = logging.getLogger("roving.rl")
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ def train(
     callback: Callback | None = None,
     **settings: Any,
 ) -> Result:
-    """Train a policy with "es" or "ars", or resume the run that is in the folder.
+    """Train a policy with "es", "ars" or "pgpe", or resume the run that is in the folder.
 
     Args:
         env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
@@ -87,32 +83,16 @@ def carry_out(
     plan: Plan, callback: Callback | None, on_start: Callable[[], object] = lambda: None
 ) -> Result:
     """`on_start` is called once the folder is this driver's, before there are workers."""
-    setup = Setup(plan.environment.make, plan.architecture, plan.seed)
+    setup = Setup(plan.environment.make, plan.architecture)
     with ExitStack() as stack:
         signals = stack.enter_context(DeferredSignals())
         folder = stack.enter_context(RunFolder(plan.path, plan.record(), fresh=plan.fresh))
         on_start()
-        workers = stack.enter_context(Workers(plan.workers, setup, plan.rules, signals.check))
+        workers = stack.enter_context(
+            start_workers(plan.workers, setup, plan.environment.name, signals.check)
+        )
         stack.enter_context(threadpool_limits(1))
         training = Training(plan, folder, workers)
-        _keep_episodes_independent(workers)
         training.run(callback, signals.check)
         policy, returns = training.conclude()
         return Result(policy, folder.metrics(), plan.path, returns.return_mean, returns.return_std)
-
-
-def _keep_episodes_independent(workers: Workers) -> None:
-    repeats = workers.probe()
-    if repeats is Repeats.WHEN_REBUILT:
-        workers.rules = replace(workers.rules, rebuild_env=True)
-        notices.warning(
-            "Environment %s carries state from one episode to the next, so it is built anew for "
-            "each. That keeps the run repeatable; clearing the state in reset() would be faster.",
-            workers.rules.environment,
-        )
-    elif repeats is Repeats.NEVER:
-        notices.warning(
-            "Environment %s gave different episodes for the same seed, so this run will not "
-            "repeat exactly. Draw its random numbers from self.np_random.",
-            workers.rules.environment,
-        )

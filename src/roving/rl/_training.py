@@ -6,17 +6,18 @@ iteration, the last snapshot is saved and is exactly where an unbroken run once 
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from roving._errors import RovingError
+from roving._errors import RovingError, UsageError
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
+from roving.rl import _starter_table
 from roving.rl._evaluation import (
     Returns,
     refuse_other_spaces,
@@ -27,10 +28,14 @@ from roving.rl._evaluation import (
 from roving.rl._evolution import Evolution, State
 from roving.rl._failures import FailureWatch
 from roving.rl._plan import Plan
+from roving.rl._player import Episode
 from roving.rl._policy import Policy
 from roving.rl._policy_files import SavedPolicy, best_in, latest_in, policy_tensors
-from roving.rl._randomness import Stream, seeds
-from roving.rl._workers import Trial, Workers
+from roving.rl._randomness import NoiseTable, Stream, seeds
+from roving.rl._rollouts import Rollouts
+from roving.rl._sinks import open_sinks
+from roving.rl._trials import Trial
+from roving.rl._workers import Workers
 
 notices = logging.getLogger("roving.rl")
 
@@ -63,7 +68,9 @@ class Training:
         self._plan = plan
         self._folder = folder
         self._workers = workers
-        self._algorithm = Evolution(plan.settings, plan.architecture, plan.seed)
+        noise = NoiseTable(plan.seed, plan.architecture.parameter_count)
+        self._rollouts = Rollouts(workers, plan.rules, noise, tuned=plan.housekeeping.tuned)
+        self._algorithm = Evolution(plan, noise)
         self._failures = FailureWatch(plan, folder)
         self._saved: Snapshot | None = None
         if folder.resumed:
@@ -72,9 +79,13 @@ class Training:
             self._now = Snapshot(Totals(), self._algorithm.start(), best=None)
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
+        self._rollouts.probe()
         self._announce()
+        names, history = self._plan.housekeeping.log_to, self._folder.metrics()
+        self._folder.rewrite_table(_starter_table.as_text(history))
         try:
-            self._iterate_to_budget(callback, check_stop)
+            with open_sinks(names, self._folder.path, self._plan.record(), history) as log:
+                self._iterate_to_budget(log, callback, check_stop)
         except Interrupted:
             self._save()
             notices.info(f"Saved iteration {self._now.totals.iteration:,} in {self._plan.path}.")
@@ -93,12 +104,14 @@ class Training:
         the checkpoint, where it would make a longer run depend on where it had paused.
         """
         totals, state, best = self._now
-        if totals.iteration % self._plan.settings.eval_every:
-            best, _ = self._challenge(best, state, totals.iteration)
+        if self._plan.settings.eval_alongside or not self._is_evaluated(totals.iteration):
+            policy = self._algorithm.policy(state)
+            episodes = self._rollouts.play(policy, self._evaluation(totals.iteration))
+            best, _ = self._challenge(best, policy, totals.iteration, episodes)
         saved = self._best_or_latest(best)
         self._folder.save_best(saved.to_checkpoint())
         trials = [Trial(seed) for seed in report_seeds(self._plan.settings.eval_episodes)]
-        returns = report(self._plan.environment.name, self._workers.play(saved.policy, trials))
+        returns = report(self._plan.environment.name, self._rollouts.play(saved.policy, trials))
         self._folder.update(result={"iteration": saved.iteration, **returns._asdict()})
         return saved.policy, returns
 
@@ -114,7 +127,9 @@ class Training:
         elif self._saved:
             notices.info(f"Resuming from {reached}.")
 
-    def _iterate_to_budget(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
+    def _iterate_to_budget(
+        self, log: Callback, callback: Callback | None, check_stop: Callable[[], None]
+    ) -> None:
         self._save()
         last_save = time.monotonic()
         origin = last_save - self._now.totals.seconds
@@ -123,7 +138,9 @@ class Training:
             snapshot, row = self._iterate(origin)
             self._folder.append_metrics(row)
             self._now = snapshot
-            if time.monotonic() - last_save >= self._plan.saving.checkpoint_seconds:
+            self._publish(row)
+            log(row)
+            if time.monotonic() - last_save >= self._plan.housekeeping.checkpoint_seconds:
                 self._save()
                 last_save = time.monotonic()
             answer = callback(row) if callback else None
@@ -134,13 +151,18 @@ class Training:
     def _iterate(self, origin: float) -> tuple[Snapshot, dict[str, Any]]:
         before, state, best = self._now
         iteration = before.iteration + 1
-        state, episodes, lost_share, metrics = self._algorithm.iterate(
-            state, iteration, self._workers
-        )
-        self._failures.review(iteration, episodes, lost_share)
-        if iteration % self._plan.settings.eval_every == 0:
-            best, metrics["eval_return_mean"] = self._challenge(best, state, iteration)
-        played = [episode for episode in episodes if not episode.failure]
+        reissued = self._workers.reissued
+        trials = self._evaluation(iteration) if self._is_evaluated(iteration) else []
+        alongside = trials if self._plan.settings.eval_alongside else []
+        done = self._algorithm.iterate(state, iteration, self._rollouts, alongside)
+        self._failures.review(iteration, done.episodes, done.lost_share)
+        metrics, evaluated = done.metrics, done.alongside
+        if trials:
+            policy = self._algorithm.policy(state if alongside else done.state)
+            evaluated = evaluated or self._rollouts.play(policy, trials)
+            made_in = before.iteration if alongside else iteration
+            best, metrics["eval_return_mean"] = self._challenge(best, policy, made_in, evaluated)
+        played = [episode for episode in done.episodes if not episode.failure]
         totals = Totals(
             iteration=iteration,
             steps=before.steps + sum(episode.steps for episode in played),
@@ -152,19 +174,32 @@ class Training:
             **msgspec.structs.asdict(totals),
             **{key: getattr(returns, key, None) for key in _RETURN_METRICS},
             "workers": self._workers.count,
-            "failed_episodes": len(episodes) - len(played),
+            "failed_episodes": len(done.episodes) - len(played),
             **metrics,
         }
-        return Snapshot(totals, state, best), row
+        if self._plan.housekeeping.starter_table:
+            seconds, reissued = totals.seconds - before.seconds, self._workers.reissued - reissued
+            row |= _starter_table.columns(done, evaluated, row, seconds, reissued)
+        return Snapshot(totals, done.state, best), row
+
+    def _publish(self, row: dict[str, Any]) -> None:
+        if self._plan.housekeeping.starter_table:
+            self._folder.append_table(_starter_table.as_text([row]))
+        if (every := self._plan.housekeeping.snapshot_every) and row["iteration"] % every == 0:
+            self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())
+
+    def _is_evaluated(self, iteration: int) -> bool:
+        every = self._plan.settings.eval_every
+        return every is not None and iteration % every == 0
+
+    def _evaluation(self, iteration: int) -> list[Trial]:
+        count = self._plan.settings.eval_episodes
+        return [Trial(seed) for seed in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)]
 
     def _challenge(
-        self, best: Best | None, state: State, iteration: int
+        self, best: Best | None, policy: Policy, iteration: int, episodes: Sequence[Episode]
     ) -> tuple[Best | None, float | None]:
-        """Evaluate the unperturbed policy: the better of it and `best`, and its mean return."""
-        policy = self._algorithm.policy(state)
-        count = self._plan.settings.eval_episodes
-        trials = [Trial(s) for s in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)]
-        episodes = self._workers.play(policy, trials)
+        """The better of `best` and the policy that played `episodes`, and their mean return."""
         self._failures.review_evaluation(iteration, episodes)
         returns = summarise_returns(episodes)
         if returns is None:
@@ -183,12 +218,12 @@ class Training:
 
     def _latest(self) -> SavedPolicy:
         policy = self._algorithm.policy(self._now.state)
-        return SavedPolicy(policy, self._workers.rules, self._now.totals.iteration)
+        return SavedPolicy(policy, self._rollouts.rules, self._now.totals.iteration)
 
     def _best_or_latest(self, best: Best | None) -> SavedPolicy:
         if best is None:
             return self._latest()
-        return SavedPolicy(best.policy, self._workers.rules, best.iteration)
+        return SavedPolicy(best.policy, self._rollouts.rules, best.iteration)
 
     def _save(self) -> None:
         if self._saved is self._now:
@@ -200,13 +235,19 @@ class Training:
         if best:
             tensors.update(policy_tensors(best.policy, "best"))
             facts["best"] = {"iteration": best.iteration, "return_mean": best.return_mean}
-        keep = self._plan.saving.keep_checkpoints
+        keep = self._plan.housekeeping.keep_checkpoints
         self._folder.save_checkpoint(totals.iteration, Checkpoint(tensors, facts), keep=keep)
         self._folder.save_best(self._best_or_latest(best).to_checkpoint())
         self._saved = self._now
 
     def _restore(self, checkpoint: Checkpoint) -> Snapshot:
-        refuse_other_spaces(self._plan.environment, latest_in(checkpoint).policy._architecture)
+        trained = latest_in(checkpoint).policy._architecture
+        refuse_other_spaces(self._plan.environment, trained)
+        if trained != self._plan.architecture:
+            raise UsageError(
+                f"{self._plan.path} holds a policy that was trained without action_bins. Drop "
+                "them to resume it, or add --fresh to replace it."
+            )
         best = None
         if saved := best_in(checkpoint):
             best = Best(saved.policy, saved.iteration, checkpoint.facts["best"]["return_mean"])

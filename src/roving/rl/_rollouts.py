@@ -1,0 +1,149 @@
+"""Episodes on many workers. Tasks carry seeds; answers carry scalars and statistics.
+
+The policy and the noise table are shared values: each crosses to a job once, and lies once in its
+memory. An episode depends on nothing but its trial, so any worker may play it, and more than once.
+"""
+
+import atexit
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from roving.rl._environment import Env
+from roving.rl._network import Architecture
+from roving.rl._player import Episode, Player
+from roving.rl._policy import Policy
+from roving.rl._policy_files import Rules
+from roving.rl._probe import Repeats, repeats
+from roving.rl._randomness import NoiseTable
+from roving.rl._spaces import Vector
+from roving.rl._trials import Population, Trial
+from roving.rl._tuned import Mismatch, TunedPlayer, tune
+from roving.rl._workers import Workers
+
+notices = logging.getLogger("roving.rl")
+
+# The most episodes that a straggler or a lost worker can take with it.
+_LARGEST_BATCH = 64
+
+Centre = tuple[Policy, Vector | None]
+
+
+class Setup(NamedTuple):
+    make: Callable[[], Env]
+    architecture: Architecture
+
+
+class Findings(NamedTuple):
+    repeats: Repeats
+    mismatch: str | None
+
+
+def start_workers(count: int, setup: Setup, name: str, check_stop: Callable[[], None]) -> Workers:
+    subject, sent = f"Environment {name}", f"The function that makes {name}"
+    return Workers(count, partial(_prepare, setup), check_stop, subject=subject, sent=sent)
+
+
+class Rollouts:
+    """The driver's side."""
+
+    def __init__(self, workers: Workers, rules: Rules, noise: NoiseTable, *, tuned: bool) -> None:
+        self.workers = workers
+        self.rules = rules
+        self._tuned = tuned
+        self._noise = workers.share(noise)
+        self._centre: Centre | None = None
+        self._shared: Centre
+
+    def probe(self) -> None:
+        """Try the environment in a worker, and settle how its episodes are to be played."""
+        (found,) = self.workers.map(_probe, [(self.rules, self._tuned)], 1)
+        name = self.rules.environment
+        if found.mismatch:
+            self._tuned = False
+            notices.warning(
+                "The tuned path for %s %s, so Gymnasium steps it. Only speed is lost.",
+                name,
+                found.mismatch,
+            )
+        if found.repeats is Repeats.WHEN_REBUILT:
+            self.rules = replace(self.rules, rebuild_env=True)
+            notices.warning(
+                "Environment %s carries state from one episode to the next, so it is built anew "
+                "for each. That keeps the run repeatable; clearing the state in reset() would be "
+                "faster.",
+                name,
+            )
+        elif found.repeats is Repeats.NEVER:
+            notices.warning(
+                "Environment %s gave different episodes for the same seed, so this run will not "
+                "repeat exactly. Draw its random numbers from self.np_random.",
+                name,
+            )
+
+    def play(
+        self, policy: Policy, trials: Sequence[Trial], spread: Vector | None = None
+    ) -> list[Episode]:
+        """An episode for each trial, in the same order."""
+        if not (self._centre and self._centre[0] is policy and self._centre[1] is spread):
+            self._centre = policy, spread
+            self._shared = self.workers.share(self._centre)
+        play = partial(_play, self._shared, self._noise, self.rules, self._tuned)
+        return self.workers.map(play, trials, _LARGEST_BATCH)
+
+
+class _Worker:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.token = secrets.randbits(62)
+        self.mismatch: str | None = None
+        self._player: Player | TunedPlayer | None = None
+        self._terms: tuple[Rules, bool] | None = None
+        atexit.register(self._close)
+
+    def player(self, rules: Rules, tuned: bool) -> Player | TunedPlayer:
+        """Each worker checks the tuned path for itself, since hosts may differ."""
+        if self._player is None or self._terms != (rules, tuned):
+            self._close()
+            self._player = general = Player(self.setup.make, self.setup.architecture, rules)
+            try:
+                if tuned and not rules.rebuild_env:
+                    self._player = tune(general) or general
+            except Mismatch as mismatch:
+                self.mismatch = str(mismatch)
+            self._terms = rules, tuned
+        return self._player
+
+    def _close(self) -> None:
+        if self._player:
+            self._player.close()
+
+
+_worker: _Worker
+
+
+def _prepare(setup: Setup) -> None:
+    global _worker
+    _worker = _Worker(setup)
+
+
+def _play(
+    centre: Centre,
+    noise: NoiseTable,
+    rules: Rules,
+    tuned: bool,
+    trials: list[Trial],
+) -> list[Episode]:
+    episodes = _worker.player(rules, tuned).play_all(Population(*centre, noise), trials)
+    return [episode._replace(worker=_worker.token) for episode in episodes]
+
+
+def _probe(batch: list[tuple[Rules, bool]]) -> list[Findings]:
+    ((rules, tuned),) = batch
+    found = repeats(*_worker.setup, rules)
+    _worker.player(rules, tuned and found is Repeats.ALWAYS)
+    return [Findings(found, _worker.mismatch)]

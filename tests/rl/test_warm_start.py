@@ -7,12 +7,14 @@ import gymnasium
 import h5py
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
-from roving.rl._network import Architecture, BoxActions, BoxObservations
+from roving.rl._network import Architecture
 from roving.rl._policy import Policy
 from roving.rl._policy_files import Rules, SavedPolicy
+from roving.rl._spaces import BinnedActions, BoxActions, BoxObservations
 from roving.rl._warm_start import starting_point
 
 pytestmark = pytest.mark.no_workers
@@ -138,3 +140,6 @@ def test_a_checkpoint_acts_as_it_did(tmp_path):
     )
     with pytest.raises(UsageError, match="Set activation=tanh"):
         started(str(path), shaped(3, 4, activation="relu"))
+    binned = replace(shaped(3, 4), actions=BinnedActions(shaped(3).actions, (-1, 1)))
+    with pytest.raises(UsageError, match="Set action_bins=none"):
+        started(str(path), binned)

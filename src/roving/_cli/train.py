@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -86,14 +87,13 @@ def train(
     from roving.rl._experiments import from_file, from_words
 
     given = {"workers": workers, "seed": seed, "steps": steps, "seconds": seconds, "until": until}
-    options = {key: value for key, value in given.items() if value is not None}
+    given["log_to"] = ",".join(log_to) if log_to else None
+    flags = {key: value for key, value in given.items() if value is not None}
     changes = dict(key_and_value("--set", text) for text in assignments or [])
-    if log_to:
-        changes["log_to"] = ",".join(log_to)
     if env is None:
-        experiment = from_file(algorithm_or_file, options, changes)
+        experiment = from_file(algorithm_or_file, flags, changes)
     else:
-        experiment = from_words(algorithm_or_file, env, options, changes)
+        experiment = from_words(algorithm_or_file, env, flags, changes)
     plan = partial(_plan, experiment, fresh)
 
     if is_inside_a_run() and launch.keys() <= {"name", "out"}:
@@ -105,12 +105,7 @@ def train(
         usual = submission.settings.volume and submission.entry.local
         here = plan(submission.settings.name or None, usual or submission.settings.out or None)
         return _train_here(here, as_json, lambda: submission.adopt(here.name, here.path))
-    try:
-        if not _names_a_module(experiment):  # It may need what only the image has.
-            plan(submission.name, submission.entry.folder)
-    except MissingExtra:
-        if not submission.backend.isolated:
-            raise
+    _refuse_before_sending(experiment, fresh, submission)
     _provide_for(experiment, submission)
     words = [f"--name={submission.name}", f"--out={submission.entry.folder}"] + ["--fresh"] * fresh
     return _train_elsewhere(submission, [*words, *experiment.words()], as_json)
@@ -120,21 +115,33 @@ def _plan(experiment: "Experiment", fresh: bool, name: str | None, out: str | No
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(), stray_output_to_stderr():
+        from roving.rl._parsing import SettingError
         from roving.rl._plan import make_plan
 
         name = name or (None if out else experiment.name)
         what = experiment.algorithm, experiment.env, experiment.settings
         try:
             return make_plan(*what, **experiment.options, name=name, out=out, fresh=fresh)
-        except UsageError as error:
-            if (key := getattr(error, "key", None)) and experiment.origins:
-                raise experiment.origins.blame(key, error) from None
+        except SettingError as error:
+            if experiment.origins:
+                raise experiment.origins.blame(error.key, error) from None
             raise
 
 
-def _names_a_module(experiment: "Experiment") -> bool:
-    wrappers = str(experiment.settings.get("wrappers"))
-    return ":" in experiment.env or bool(re.search(r"\w:\w", wrappers))
+def _refuse_before_sending(experiment: "Experiment", fresh: bool, submission: "Submission") -> None:
+    """Whatever can be judged here. The user's own code may need what only the image has."""
+    settings, is_isolated = dict(experiment.settings), submission.backend.isolated
+    if ":" in experiment.env or re.search(r"\w:\w", str(settings.get("wrappers"))):
+        return
+    if is_isolated and (submission.settings.volume or not submission.settings.ship):
+        settings.pop("init_from", None)  # It may be on the volume, or in the image.
+    try:
+        _plan(
+            replace(experiment, settings=settings), fresh, submission.name, submission.entry.folder
+        )
+    except MissingExtra:
+        if not is_isolated:
+            raise
 
 
 def _provide_for(experiment: "Experiment", submission: "Submission") -> None:

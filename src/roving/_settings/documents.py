@@ -22,6 +22,7 @@ _BEGINNINGS = {"JSON": r"\{|/[/*]", "TOML": r"""[\w."'-]+[ \t]*=""", "YAML": r"-
 _CAUSES = {
     f"[{_CURLY_QUOTES}]": "Replace its curly quotes with straight ones.",
     "[\xa0\u200b\ufeff]": "It has an invisible character, such as a no-break space: type it again.",
+    "^```": "Take out the Markdown fence.",
     "^(<<<<<<<|=======|>>>>>>>)": "Finish the merge that left it there.",
     r"\b(True|False|None)\b": 'Write true and false in small letters, and None as "none".',
 }
@@ -107,7 +108,10 @@ class Document:
             case _:
                 return f"{error}."
         lines = self.text.rstrip().split("\n")
-        written = lines[(line := min(line, len(lines))) - 1]
+        line = min(line, len(lines))
+        if line > 1 and ":\xa0" in lines[line - 2]:  # YAML stumbles over this one a line late.
+            line -= 1
+        written = lines[line - 1]
         causes = _CAUSES | ({"\t": "Indent with spaces, not tabs."} if self.kind == "YAML" else {})
         advice = [advice for sign, advice in causes.items() if re.search(sign, written)]
         evidence = f"{cause.removesuffix(' at')}, at line {line}: {written.strip()[:80]!r}."

@@ -9,8 +9,9 @@ import numpy as np
 
 from roving._errors import MissingExtra, UsageError, notice
 from roving.rl._moments import Moments
-from roving.rl._network import Architecture, Layer, Vector
+from roving.rl._network import Architecture, Layer
 from roving.rl._policy_files import load_policy
+from roving.rl._spaces import Vector
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.
 _SAMPLES = 100_000
@@ -64,6 +65,12 @@ def _from_run(path: str, architecture: Architecture) -> _Saved:
         raise UsageError(
             f"The policy in {path} was trained with {theirs.activation}, and this run has "
             f"{architecture.activation}. Set activation={theirs.activation}."
+        )
+    bins = getattr(theirs.actions, "bins", ())
+    if bins != getattr(architecture.actions, "bins", ()):
+        raise UsageError(
+            f"The policy in {path} was trained with other action_bins than this run has. "
+            f"Set action_bins={','.join(map(str, bins)) or 'none'}."
         )
     return _Saved(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
 

@@ -38,19 +38,21 @@ class Experiment:
 
 
 def from_words(
-    algorithm: str, env: str, options: Table, assignments: Mapping[str, str]
+    algorithm: str, env: str, flags: Table, assignments: Mapping[str, str]
 ) -> Experiment:
     settings: Table = {}
     for key, text in assignments.items():
         assign(settings, key, text)
-    return Experiment(algorithm, env, options, settings)
+    others = dict(flags)
+    options = _take_options(others)
+    return Experiment(algorithm, env, options, settings | others)
 
 
-def from_file(path: str, options: Table, assignments: Mapping[str, str]) -> Experiment:
-    """`options` are the flags that were given, and `assignments` are those of `--set`."""
+def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experiment:
+    """`flags`, such as `--seed`, beat the `assignments` of `--set`, which beat the file."""
     document, table = _read(path)
     is_starters = starter.is_starters(table)
-    origins = Origins(document, starter.KEYS if is_starters else list(leaves(table)), {*options})
+    origins = Origins(document, starter.KEYS if is_starters else list(leaves(table)), {*flags})
     _find_init_from(table.get("policy") if is_starters else table, os.path.dirname(path))
 
     # Roving's own names go on top of what the starter's keys come to.
@@ -63,11 +65,11 @@ def from_file(path: str, options: Table, assignments: Mapping[str, str]) -> Expe
         origins.typed[key] = typed
     if is_starters:
         table = starter.translate(table, origins) | ours
-    table |= options
+    table |= flags
 
     algorithm, env = (_take_text(table, key, origins) for key in ("algorithm", "env"))
     stem = _take_text(table, "name", origins) if "name" in table else Path(path).stem
-    options = {key: table.pop(key) for key in _OPTIONS if key in table}
+    options = _take_options(table)
     name = f"{safe_name(stem)[:100]}-seed{_as_count(options.get('seed', 0))}"
     return Experiment(algorithm, todays_id(env), options, table, safe_name(name), origins)
 
@@ -95,6 +97,10 @@ def _find_init_from(table: object, folder: str) -> None:
         if not os.path.isabs(given) and os.path.exists(beside):
             nearby = os.path.relpath(beside)
             table["init_from"] = beside if nearby.startswith("..") else nearby
+
+
+def _take_options(table: Table) -> Table:
+    return {key: table.pop(key) for key in _OPTIONS if key in table}
 
 
 def _take_text(table: Table, key: str, origins: Origins) -> str:

@@ -1,57 +1,236 @@
-"""Copies a run's checkpoints and metrics to an fsspec store. Its keeper runs this now and then."""
+"""Copies what a run needs to be resumed to an fsspec store. Its keeper runs this now and then.
+
+The copy may be all that is left of a run, so it can be resumed from at every moment, and
+another run of the same name never overwrites it.
+"""
 
 import json
 import os
+import re
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from roving._errors import UsageError
+import msgspec
+
+from roving._errors import MissingExtra, UsageError
+from roving._runs import checkpoints
+from roving._runs.files import write_whole
+from roving._runs.lease import attempts
+from roving._runs.record import Record, read_record
 from roving._variables import RUN_DIR, WORK_DIR
 
-_MIRRORED = ("checkpoints/**/*", "best.safetensors", "metrics.jsonl", "run.json")
+# In this order, so that the metrics are never behind a checkpoint for long.
+_MIRRORED = (
+    "checkpoints/**/*",
+    "best.safetensors",
+    "metrics.jsonl",
+    "run.json",
+    "logs/table.log",
+    "snapshots/*",
+)
+_EXTRAS = {"s3": "s3", "s3a": "s3"}
+
+
+class Memory(msgspec.Struct):
+    """What one pass tells the next."""
+
+    copied: dict[str, list[int]] | None = None
+    """The size and time of each file that is in the store. None until the store has been seen."""
+    failure: str = ""
+    set_aside: str = ""
+    """Where the run that was in the store has gone."""
 
 
 def check(url: str) -> str | None:
     """Returns the path, if the store is just a folder."""
     import fsspec
 
-    protocol = fsspec.core.split_protocol(url.rpartition("::")[2])[0]
+    protocol = _protocol(url)
     if protocol and protocol not in fsspec.available_protocols():
         raise UsageError(f"Cannot mirror to {url}: fsspec knows no {protocol}://.")
     return url.removeprefix("file://") if protocol in (None, "file") else None
 
 
-def mirror(folder: Path, url: str, copied: dict[str, list[int]]) -> None:
-    """`copied` has the size and time of each file that is there, and is kept up to date."""
+def extras(url: str) -> set[str]:
+    """Those of Roving's extras that an image needs to reach the store."""
+    return {extra} if (extra := _EXTRAS.get(_protocol(url) or "")) else set()
+
+
+def refuse_missing_package(url: str) -> None:
     import fsspec
 
-    store, root = fsspec.core.url_to_fs(url)
-    for path in (path for pattern in _MIRRORED for path in sorted(folder.glob(pattern))):
-        name = path.relative_to(folder).as_posix()
-        try:
-            version = [path.stat().st_size, path.stat().st_mtime_ns]
-            if path.is_file() and not path.name.startswith(".") and copied.get(name) != version:
-                store.makedirs(f"{root}/{name}".rpartition("/")[0], exist_ok=True)
-                store.put_file(str(path), f"{root}/{name}")
+    protocol = _protocol(url) or "file"
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        if protocol in _EXTRAS:
+            raise MissingExtra("s3fs", _EXTRAS[protocol]) from None
+        raise UsageError(f"Cannot mirror to {protocol}://. {str(error).rstrip('.')}.") from None
+
+
+def _protocol(url: str) -> str | None:
+    import fsspec
+
+    protocol: str | None = fsspec.core.split_protocol(url.rpartition("::")[2])[0]
+    return protocol
+
+
+class Mirror:
+    def __init__(self, folder: Path, url: str) -> None:
+        import fsspec
+        from fsspec.implementations.local import LocalFileSystem
+
+        self._folder = folder
+        self._store, self._root = fsspec.core.url_to_fs(url)
+        self._is_folder = isinstance(self._store, LocalFileSystem)
+        if self._is_folder and os.path.realpath(self._root) == os.path.realpath(folder):
+            raise UsageError(f"{self._root} is the run's own folder")
+
+    def update(self, memory: Memory) -> None:
+        if memory.copied is None:
+            memory.copied = {name: [] for name in self._take_over(memory)}
+        copied = memory.copied
+        self._copy_attempt(copied)
+        for name, version in self._files():
+            if copied.get(name) != version and self._put(name):
                 copied[name] = version
+        # Only now, and only for a newer one, so that the store is never without a checkpoint.
+        kept = [name for name in copied if name.startswith("checkpoints/")]
+        gone = [name for name in kept if not (self._folder / name).exists()]
+        for name in gone if len(gone) < len(kept) else ():
+            with suppress(FileNotFoundError):
+                self._store.rm_file(f"{self._root}/{name}")
+            del copied[name]
+
+    def _take_over(self, memory: Memory) -> list[str]:
+        """The checkpoints that earlier starts of this run left in the store."""
+        try:
+            theirs = msgspec.json.decode(
+                self._store.cat_file(f"{self._root}/run.json"), type=Record
+            )
+        except (FileNotFoundError, msgspec.DecodeError):
+            return []
+        names = [path[len(self._root) + 1 :] for path in self._store.find(self._root)]
+        ours = read_record(self._folder)
+        if ours is None:
+            raise UsageError(f"{self._folder} has no run.json to compare with the store's")
+        is_ahead = _last_iteration(names) > _last_iteration([name for name, _ in self._files()])
+        if (theirs.created, theirs.identity()) == (ours.created, ours.identity()) and not is_ahead:
+            return [name for name in names if name.startswith("checkpoints/")]
+        memory.set_aside = self._set_aside(names, theirs)
+        return []
+
+    def _set_aside(self, names: list[str], theirs: Record) -> str:
+        aside = f"{self._root}.{re.sub('[^0-9T]', '', theirs.updated[:19])}"
+        for name in names:
+            if self._is_folder:
+                self._make_room_for(f"{aside}/{name}")
+            self._store.cp_file(f"{self._root}/{name}", f"{aside}/{name}")
+        # run.json goes last, so that a pass which is cut off is taken up by the next.
+        for name in sorted(names, key=lambda name: name == "run.json"):
+            self._store.rm_file(f"{self._root}/{name}")
+        return aside
+
+    def _copy_attempt(self, copied: dict[str, list[int]]) -> None:
+        """A restored run must count its attempts on, or its new checkpoints would seem oldest."""
+        for path in attempts(self._folder)[-1:]:
+            if (name := f"attempts/{path.name}") not in copied:
+                # As a lease that has run out, so that the copy can be resumed at once.
+                nobody = {"host": "", "pid": 0, "pid_namespace": "", "process_started": 0}
+                self._write(name, json.dumps({**nobody, "expires": 0}).encode())
+                copied[name] = []
+
+    def _files(self) -> Iterator[tuple[str, list[int]]]:
+        for path in (path for pattern in _MIRRORED for path in sorted(self._folder.glob(pattern))):
+            try:
+                found = path.stat()
+            except FileNotFoundError:
+                continue
+            if path.is_file() and not path.name.startswith("."):
+                yield path.relative_to(self._folder).as_posix(), [found.st_size, found.st_mtime_ns]
+
+    def _put(self, name: str) -> bool:
+        """False if the run has deleted the file meanwhile."""
+        try:
+            self._write(name, self._folder / name)
         except FileNotFoundError:
-            if path.exists():
+            if (self._folder / name).exists():
                 raise
-    # Only now, so that the store is never without a checkpoint.
-    for name in [name for name in copied if not (folder / name).exists()]:
-        store.rm_file(f"{root}/{name}")
-        del copied[name]
+            return False
+        return True
+
+    def _write(self, name: str, source: Path | bytes) -> None:
+        target = f"{self._root}/{name}"
+        # An object store shows a file only once it is whole. A folder does not.
+        partial = f"{self._root}/.roving-partial" if self._is_folder else target
+        send: Any = (
+            (lambda: self._store.put_file(str(source), partial))
+            if isinstance(source, Path)
+            else (lambda: self._store.pipe_file(partial, source))
+        )
+        # Asking S3 for a folder asks about the bucket, which a key for one prefix may not do.
+        if not self._store.async_impl:
+            self._make_room_for(target)
+        try:
+            send()
+        except FileNotFoundError:
+            self._make_room_for(target)
+            send()
+        if self._is_folder:
+            os.replace(partial, target)
+
+    def _make_room_for(self, target: str) -> None:
+        self._store.makedirs(target.rpartition("/")[0], exist_ok=True)
+
+
+def _last_iteration(names: list[str]) -> int:
+    found = (checkpoints.NAME.fullmatch(name.removeprefix("checkpoints/")) for name in names)
+    return max((int(re.split("[-.]", each[0])[1]) for each in found if each), default=0)
+
+
+def _news(before: Memory, now: Memory, folder: Path, has_ended: bool) -> Iterator[str]:
+    if now.set_aside and (has_ended or not before.set_aside):
+        yield f"The mirror held another run of this name, or a longer one: see {now.set_aside}."
+    if now.failure and has_ended:
+        yield (
+            f"The run has ended, and its mirror is not up to date: {now.failure}. Copy {folder} "
+            "by hand; for training, the same command brings the mirror up to date."
+        )
+    elif now.failure and not before.failure:
+        yield f"Could not mirror the run, which goes on: {now.failure}. It will be tried again."
+    elif before.failure and not now.failure:
+        yield "The mirror is up to date again."
+
+
+def _say(line: str, logs: Path, has_ended: bool) -> None:
+    """On some backends, a keeper's own output goes nowhere."""
+    print(line, file=sys.stderr)
+    # Until the command has ended, its keeper would write over an addition to its log.
+    outputs = sorted(logs.glob("output-*.log"))[-1:] if has_ended else []
+    for path in (logs / "mirror.log", *outputs):
+        with suppress(OSError), path.open("a", errors="backslashreplace") as log:
+            print(line, file=log)
 
 
 def main(url: str) -> None:
-    memory = Path(os.environ[WORK_DIR], "mirrored.json")
-    copied = json.loads(memory.read_text()) if memory.exists() else {}
+    # Ctrl-C is for the run. Its keeper makes a last pass afterwards.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    folder, notes = Path(os.environ[RUN_DIR]), Path(os.environ[WORK_DIR], "mirrored.json")
+    before = msgspec.json.decode(notes.read_bytes(), type=Memory) if notes.exists() else Memory()
+    has_ended = getattr(read_record(folder), "exit_status", None) is not None
+    now = msgspec.structs.replace(before, failure="")
     try:
-        mirror(Path(os.environ[RUN_DIR]), url, copied)
+        Mirror(folder, url).update(now)
     except Exception as error:
-        sys.exit(f"Could not mirror the run, which goes on: {error}")
-    finally:
-        memory.write_text(json.dumps(copied))
+        now.failure = str(error).rstrip(".") or repr(error)
+    write_whole(notes, msgspec.json.encode(now))
+    for line in _news(before, now, folder, has_ended):
+        _say(line, folder / "logs", has_ended)
+    sys.exit(bool(now.failure))
 
 
 if __name__ == "__main__":

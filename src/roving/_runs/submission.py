@@ -117,7 +117,9 @@ class Submission:
         self._secrets = settings.secrets()
         self._parcel: Parcel | None = None
         self._files: dict[str, bytes] = {}
-        self.extras: set[str] = set()
+        self.extras = mirror.extras(settings.mirror) if settings.mirror else set()
+        if settings.mirror and self.backend.is_here:
+            mirror.refuse_missing_package(settings.mirror)
         self.search_path: list[str] = []
         """Folders of Roving's own, for the front of `PYTHONPATH`."""
 

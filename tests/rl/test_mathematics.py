@@ -6,9 +6,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from roving.rl._moments import Moments
 from roving.rl._randomness import NoiseTable, Stream, seeds
-from roving.rl._search import Search, adam, advance, ars_weights, centered_ranks, es_weights, sgd
-from roving.rl._settings import ArsSettings, EsSettings
-from roving.rl._workers import batches
+from roving.rl._search import (
+    Search,
+    adam,
+    advance,
+    ars_weights,
+    centered_ranks,
+    clipup,
+    es_weights,
+    pgpe_slope,
+    sgd,
+)
+from roving.rl._settings import ArsSettings, EsSettings, PgpeSettings
 
 pytestmark = pytest.mark.no_workers
 
@@ -68,16 +77,55 @@ def test_adam_corrects_the_bias_of_both_moments():
 def test_an_ars_step():
     settings = ArsSettings(directions=2, best_directions=1, step_size=0.1)
     directions = [vector(9, 9), vector(1, -2)]
-    after = advance(at(1, 1), settings, directions, np.array([[0.0, 1], [5, 1]]))
+    after, _ = advance(at(1, 1), settings, directions, np.array([[0.0, 1], [5, 1]]))
     assert_allclose(after.parameters, [1 + 0.1 * 2 * 1, 1 + 0.1 * 2 * -2], rtol=1e-6)
 
 
 def test_an_es_step_with_weight_decay():
     settings = EsSettings(optimizer="sgd", momentum=0, step_size=0.1, weight_decay=0.25)
     before = at(2, 0)
-    after = advance(before, settings, [vector(0, 4)], np.array([[1.0, 2]]))
+    after, _ = advance(before, settings, [vector(0, 4)], np.array([[1.0, 2]]))
     assert_allclose(after.parameters, [2 - 0.1 * 0.25 * 2, 0.1 * -0.5 * 4], rtol=1e-6)
     assert_array_equal(before.parameters, [2, 0])
+
+
+def test_adam_takes_its_second_decay_and_epsilon_from_the_settings():
+    settings = EsSettings(step_size=1, momentum=0, weight_decay=0, adam_beta2=0.75, adam_epsilon=1)
+    after, slope = advance(at(0), settings, [vector(8)], np.array([[2.0, 1]]))
+    assert_array_equal(slope.parameters, [4])
+    assert_allclose(after.parameters, [0.5 * 4 / (2 + 1)], rtol=1e-6)
+
+
+def test_shaping_by_sign_takes_the_values_as_they_are():
+    _, slope = advance(at(0), EsSettings(shaping="sign"), [vector(1)], np.array([[10.0, 2]]))
+    assert_array_equal(slope.parameters, [4])
+
+
+def test_clipup_ignores_the_gradients_size_and_limits_the_speed():
+    step = {"step_size": 1, "momentum": 0.9, "max_speed": 1.5}
+    first = clipup(at(0, 0), vector(3e-30, 4e-30), **step)
+    second = clipup(first, vector(300, 400), **step)
+    coasting = clipup(first, vector(0, 0), **step)
+    assert_allclose(first.parameters, [0.6, 0.8], rtol=1e-6)
+    assert_allclose(second.parameters, [0.6 * 2.5, 0.8 * 2.5], rtol=1e-6)
+    assert_allclose(coasting.parameters, [0.6 * 1.9, 0.8 * 1.9], rtol=1e-6)
+
+
+# Their ranks are [[1/2, 1/6], [-1/2, -1/6]].
+PGPE_FITNESS = np.array([[9.0, 5], [0, 1]])
+
+
+def test_the_pgpe_slope():
+    slope = pgpe_slope(PGPE_FITNESS, [vector(2, 0), vector(1, 3)], spread=vector(0.5, 2))
+    assert_allclose(slope.parameters, [0.5 * (2 - 1) / 12, 2 * (0 - 3) / 12], rtol=1e-6)
+    assert_allclose(slope.spread, [0.5 * (3 - 0) / 6, 2 * (-1 - 8) / 6], rtol=1e-6)
+
+
+def test_pgpe_changes_the_noise_by_at_most_a_share():
+    settings = PgpeSettings(noise_std=1, noise_std_step=0.2, noise_std_max_change=0.2)
+    before = Search.start(vector(0, 0), settings)
+    after, _ = advance(before, settings, [vector(2, 0), vector(1, 3)], PGPE_FITNESS)
+    assert_allclose(after.spread, [1 + 0.2 * 3 / 6, 1 - 0.2], rtol=1e-6)
 
 
 def test_merged_moments_equal_those_of_all_the_rows_even_far_from_zero():
@@ -107,10 +155,3 @@ def test_a_direction_is_standard_normal_and_the_same_in_every_process():
     assert_array_equal(direction, NoiseTable(3, 10_000)[2**31 - 1])
     assert direction.shape == (10_000,)
     assert_allclose([direction.mean(), direction.std()], [0, 1], atol=0.05)
-
-
-@pytest.mark.parametrize(("trials", "workers"), [(1, 4), (64, 2), (10_000, 2048)])
-def test_batches_keep_the_order_and_end_in_single_episodes(trials, workers):
-    split = list(batches(range(trials), workers))
-    assert [trial for batch in split for trial in batch] == list(range(trials))
-    assert {len(batch) for batch in split[-workers:]} == {1}

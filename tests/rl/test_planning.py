@@ -9,13 +9,14 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import ClipAction
 from toy_envs import Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving._errors import UsageError
 from roving.rl._plan import make_plan
 from roving.rl._presets import PRESETS
-from roving.rl._settings import ALGORITHMS, Budget, Saving
+from roving.rl._settings import ALGORITHMS, Budget, Housekeeping
 
 pytestmark = pytest.mark.no_workers
 
@@ -23,7 +24,7 @@ BOX = spaces.Box(-1, 1, (1,))
 
 
 def test_the_public_names():
-    assert rl.__all__ == ["Policy", "Result", "load_policy", "train"]
+    assert rl.__all__ == ["Maximum", "Policy", "Result", "load_policy", "maximize", "train"]
     assert all(callable(getattr(rl, name)) for name in rl.__all__)
     assert all(path.name.startswith("_") for path in Path(rl.__file__).parent.glob("*.py"))
 
@@ -45,6 +46,10 @@ def test_the_public_names():
         ("normalize", "False", False),
         ("observation_clip", "none", None),
         ("observation_clip", "2.5", 2.5),
+        ("action_bins", "-1, 0.5,1", (-1.0, 0.5, 1.0)),
+        ("wrappers", "ClipAction", ("ClipAction",)),
+        ("wrappers", '[{"ClipReward": {"max_reward": 1}}]', ({"ClipReward": {"max_reward": 1}},)),
+        ("wrappers", [ClipAction], ("gymnasium.wrappers.transform_action:ClipAction",)),
     ],
 )
 def test_values_are_read_as_people_write_them(key, given, expected):
@@ -56,15 +61,16 @@ def test_values_are_read_as_people_write_them(key, given, expected):
     ("arguments", "message"),
     [
         ({"algorithm": "arz"}, "Unknown algorithm 'arz'. Did you mean 'ars'?"),
-        ({"algorithm": "dqn"}, "Choose from: ars, es."),
+        ({"algorithm": "dqn"}, "Choose from: ars, es, pgpe."),
         ({"env": "HalfCheeta-v5"}, "Did you mean 'HalfCheetah-v5'?"),
         ({"env": "cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
         ({"env": "Hopper-v9"}, "Did you mean 'Hopper-v5'?"),
         ({"env": "Hopper-v3"}, "Did you mean 'Hopper-v5'?"),
         ({"env": "what is this?"}, "Unknown environment 'what is this?'"),
         ({"env": "absent_module:Walk-v0"}, "No module named 'absent_module'"),
-        ({"env": "Blackjack-v1"}, "Blackjack-v1 has observations in Tuple("),
-        ({"env": lambda: WithSpaces(BOX, spaces.MultiBinary(2))}, "actions in MultiBinary(2)"),
+        ({"env": lambda: WithSpaces(spaces.Tuple([spaces.Text(3)]), BOX)}, "observations in Text("),
+        ({"env": lambda: WithSpaces(BOX, spaces.Dict(a=BOX))}, "has actions in Dict("),
+        ({"env": lambda: WithSpaces(spaces.Dict(), BOX)}, "has no observations"),
         ({"env": Follow()}, "Pass an id, or a function"),
         ({"env": lambda: None}, "gave a NoneType"),
         ({"stepsize": 1}, "Unknown ars setting 'stepsize'. Did you mean 'step_size'?"),
@@ -93,6 +99,26 @@ def test_values_are_read_as_people_write_them(key, given, expected):
         ({"algorithm": ["ars"]}, "Did you mean 'ars'?"),
         ({"env": lambda: WithSpaces(spaces.Box(0, 1, (0,)), BOX)}, "has no observations"),
         ({"env": lambda: WithSpaces(BOX, spaces.Box(0, 1, (0,)))}, "has no actions"),
+        ({"env": "Pendulum-v1", "env_args": {"gee": 1}}, "with these env_args: TypeError"),
+        ({"env_args": {"f": print}}, "pass a function as the environment"),
+        ({"env_args": "g=1"}, 'Give a table such as {"g": 9.8}'),
+        ({"wrappers": "ClipActions"}, "Unknown wrapper 'ClipActions'. Did you mean 'ClipAction'?"),
+        ({"wrappers": "os:system"}, "os has no gymnasium.Wrapper system"),
+        ({"wrappers": [{"ClipReward": {}, "ClipAction": {}}]}, "names one class"),
+        (
+            {"env": "Pendulum-v1", "env_args": {"g": 1}, "wrappers": [{"ClipReward": {"top": 1}}]},
+            "with these wrappers: TypeError",
+        ),
+        ({"env": "CartPole-v1", "action_bins": "-1,1"}, "action_bins needs actions in a Box"),
+        ({"env": "CartPole-v1", "action_noise_std": 1}, "action_noise_std needs actions in a Box"),
+        ({"action_bins": "-2,2"}, "each item a finite number of at least -1 and at most 1"),
+        ({"action_bins": "0"}, "two or more values"),
+        ({"max_speed": 1}, "max_speed has no effect without optimizer=clipup"),
+        ({"cutoff_growth": 3}, "cutoff_growth has no effect without cutoff_steps"),
+        ({"min_steps": 9, "max_directions": 2}, "an iteration begins with 16 directions"),
+        ({"until": 1, "eval_every": None}, "eval_every cannot be none"),
+        ({"log_to": "tensorbord"}, "Did you mean 'tensorboard'?"),
+        ({"init_from": "nowhere"}, "nowhere"),
         ({"callback": 3}, "callback cannot be 3"),
     ],
 )
@@ -135,6 +161,16 @@ def test_settings_override_a_preset_which_a_function_gets_too():
     assert (settings.survival_bonus, settings.directions, settings.best_directions) == (1, 2, 2)
 
 
+def test_a_preset_can_be_turned_off_but_for_its_budget():
+    plan = make_plan("ars", "Hopper-v5", {"preset": "off"})
+    assert (plan.settings, plan.budget.steps) == (ALGORITHMS["ars"](), 5_000_000)
+
+
+def test_pgpe_starts_at_a_radius_of_15_longest_steps():
+    plan = make_plan("pgpe", Follow, {"max_speed": 0.1, "bias": False})
+    assert plan.settings.noise_std == 15 * 0.1 / 4**0.5
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
     families = ("gymnasium.envs.mujoco", "gymnasium.envs.classic_control")
@@ -148,7 +184,9 @@ def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    keys = {key for struct in (*ALGORITHMS.values(), Saving) for key in struct.__struct_fields__}
+    keys = {
+        key for struct in (*ALGORITHMS.values(), Housekeeping) for key in struct.__struct_fields__
+    }
     assert {key for key in keys if f"| `{key}` |" not in manual} == set()
 
 

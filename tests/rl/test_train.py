@@ -8,7 +8,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from small_runs import bits, newest_checkpoint, train
 from toy_envs import (
     DrawsGlobally,
     Endless,
@@ -24,27 +24,6 @@ import roving
 from roving import RovingError, rl
 from roving.rl._randomness import Stream, seeds
 
-SMALL = {"directions": 8, "eval_every": 2, "eval_episodes": 3, "steps": 1500, "workers": 2}
-
-
-def train(algorithm, env, out, **changes):
-    return rl.train(algorithm, env, out=out, **SMALL | changes)
-
-
-def newest_checkpoint(folder):
-    return max((folder / "checkpoints").glob("*.safetensors"))
-
-
-def bits(result):
-    """Everything that a run leaves, but for timings."""
-    tensors = load_file(newest_checkpoint(result.path))
-    return (
-        {name: tensor.tobytes() for name, tensor in tensors.items()},
-        [{**row, "seconds": None, "workers": None} for row in result.metrics],
-        result.policy.parameters.tobytes(),
-        result.return_mean,
-    )
-
 
 def state(folder):
     return json.loads((folder / "run.json").read_text())["state"]
@@ -55,7 +34,7 @@ def unbroken(tmp_path_factory):
     return train("es", Follow, tmp_path_factory.mktemp("unbroken"), workers=1)
 
 
-@pytest.mark.parametrize("algorithm", ["es", "ars"])
+@pytest.mark.parametrize("algorithm", ["es", "ars", "pgpe"])
 def test_it_learns_to_balance_a_pole(algorithm, tmp_path):
     result = rl.train(algorithm, "CartPole-v1", workers=2, until=475, steps=300_000, out=tmp_path)
     *earlier, last = [

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import gymnasium
@@ -92,6 +93,22 @@ class KillsItsWorker(Follow):
                 except FileNotFoundError:
                     continue
                 os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+class Stalls(Follow):
+    """In mid-episode, the process that manages to delete a file from `orders` hangs for good."""
+
+    def __init__(self, orders):
+        self.orders = Path(orders)
+
+    def step(self, action):
+        for order in self.orders.iterdir():
+            try:
+                order.unlink()
+            except FileNotFoundError:
+                continue
+            time.sleep(3600)
         return super().step(action)
 
 

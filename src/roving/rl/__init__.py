@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING, Any
 from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
+    from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy import Policy
     from roving.rl._policy_files import load_policy
     from roving.rl._train import Result, train
 
-__all__ = ["Policy", "Result", "load_policy", "train"]
+__all__ = ["Maximum", "Policy", "Result", "load_policy", "maximize", "train"]
 
 # Imported on first use, so that a machine which only runs a policy needs no Gymnasium.
 _MODULES = {
+    "Maximum": "_maximize",
     "Policy": "_policy",
     "Result": "_train",
     "load_policy": "_policy_files",
+    "maximize": "_maximize",
     "train": "_train",
 }
 

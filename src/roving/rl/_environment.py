@@ -1,8 +1,6 @@
 """From an id or a function to an environment that any worker can build."""
 
 import importlib
-import inspect
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,13 +15,17 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from roving._errors import MissingExtra, RovingError, UsageError, unknown
 from roving.rl._extra import needs_rl_extra
 from roving.rl._gymnasium_spaces import actions_of, observations_of
+from roving.rl._parsing import SettingError
+from roving.rl._provenance import source_code
 from roving.rl._spaces import Actions, Observations
-from roving.rl._wrappers import wrapping
+from roving.rl._wrappers import raised_in_wrapper, wrapping
 
 Env = gymnasium.Env[Any, Any]
 EnvSource = str | Callable[..., Env]
 
 _BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
+# How environments and wrappers turn down an argument.
+_REFUSALS = (TypeError, ValueError, KeyError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,15 @@ def resolve(
             "Pass an id, or a function such as `lambda: gymnasium.make('CartPole-v1')`."
         )
     make = wrapping(make, wrappers)
-    env = build(name, make)
+    try:
+        env = build(name, make)
+    except RovingError as error:
+        if (args or wrappers) and isinstance(cause := error.__cause__, _REFUSALS):
+            key = "wrappers" if raised_in_wrapper(cause) or not args else "env_args"
+            raise SettingError(
+                key, f"Environment {name} could not be built with these {key}: {summarise(cause)}."
+            ) from cause
+        raise
     try:
         made = env.unwrapped.spec
         if not isinstance(source, str):
@@ -71,7 +81,7 @@ def resolve(
             time_limit=_time_limit(env),
             observations=observations_of(name, getattr(env, "observation_space", None)),
             actions=actions_of(name, getattr(env, "action_space", None)),
-            source_code=_source_code(type(env.unwrapped)) + _source_code(source),
+            source_code=source_code(type(env.unwrapped)) + source_code(source),
         )
     finally:
         with suppress(Exception):
@@ -125,16 +135,18 @@ def _find_spec(given: str) -> tuple[str, EnvSpec]:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
             cause = error if isinstance(error, ModuleNotFoundError) else summarise(error)
-            raise UsageError(
+            raise SettingError(
+                "env",
                 f"Could not import {module!r} for environment {given}: {cause}. "
-                "Check that Python can import it from this folder."
+                "Check that Python can import it from this folder.",
             ) from error
     with suppress(gymnasium.error.Error):
         namespace, task, version = parse_env_id(env_id)
         if version is None and env_id not in gymnasium.registry:
             env_id = get_env_id(namespace, task, find_highest_version(namespace, task))
     if env_id not in gymnasium.registry:
-        raise unknown("environment", env_id, map(_newest_id, gymnasium.registry.values()))
+        choices = map(_newest_id, gymnasium.registry.values())
+        raise SettingError("env", str(unknown("environment", env_id, choices)))
     return module, gymnasium.registry[env_id]
 
 
@@ -175,12 +187,3 @@ def _time_limit(env: Env) -> int | None:
             limits.append(int(env._max_episode_steps))
         env = env.env
     return min(limits, default=None)
-
-
-def _source_code(definition: Any) -> str:
-    """The module around a definition; in a script, which holds the budget too, only itself."""
-    module = getattr(definition, "__module__", "__main__")
-    try:
-        return inspect.getsource(definition if module == "__main__" else sys.modules[module])
-    except (KeyError, OSError, TypeError):
-        return ""

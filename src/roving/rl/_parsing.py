@@ -18,7 +18,8 @@ from roving._errors import UsageError, unknown
 S = TypeVar("S", bound=msgspec.Struct)
 
 _PLAIN = "finite numbers, text and lists; for other values, pass a function as the environment"
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 class SettingError(UsageError):

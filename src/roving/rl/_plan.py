@@ -1,20 +1,13 @@
 """Everything about a training run that can be settled, or refused, before it starts."""
 
-import hashlib
-import logging
 import os
-import platform
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib import metadata, resources
 from pathlib import Path
 
 import msgspec
 import psutil
 
-import roving
 from roving._errors import UsageError, unknown
 from roving._runs import checkpoints
 from roving._runs.folder import as_path, folder_for, safe_name
@@ -26,19 +19,18 @@ from roving.rl._network import Architecture
 from roving.rl._parsing import SettingError, parse, parse_struct
 from roving.rl._policy_files import Rules
 from roving.rl._presets import preset_for
+from roving.rl._provenance import record_of
 from roving.rl._randomness import Stream, generator
 from roving.rl._settings import (
     ALGORITHMS,
     Budget,
-    Count,
     EvolutionSettings,
     Housekeeping,
     Seed,
     settle,
 )
 from roving.rl._spaces import BinnedActions, BoxActions, Vector
-
-notices = logging.getLogger("roving.rl")
+from roving.rl._workers import worker_count
 
 # A deterministic policy can go round in circles for ever where there is no time limit.
 FALLBACK_EPISODE_STEPS = 10_000
@@ -93,23 +85,14 @@ class Plan:
         )
 
     def record(self) -> Record:
-        code = hashlib.sha256(self.environment.source_code.encode())
-        for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
-            code.update(file.read_bytes() if file.name.endswith(".py") else b"")
-        packages = {"python": platform.python_version(), "roving": roving.__version__}
-        for package in ("gymnasium", "mujoco", "numpy"):
-            with suppress(metadata.PackageNotFoundError):
-                packages[package] = metadata.version(package)
-        return Record(
+        return record_of(
+            self.environment.source_code,
             name=self.name,
-            command=sys.orig_argv,
             algorithm=self.algorithm,
             environment=self.environment.name,
             seed=self.seed,
             settings=msgspec.to_builtins(self.settings),
             budget=msgspec.to_builtins(self.budget),
-            code_hash=code.hexdigest(),
-            packages=packages,
         )
 
 
@@ -126,11 +109,10 @@ def make_plan(
     name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
-    use_preset: bool = True,
 ) -> Plan:
     """Values may be Python's, or text from a command line."""
     if str(algorithm) not in ALGORITHMS:
-        raise unknown("algorithm", str(algorithm), ALGORITHMS)
+        raise SettingError("algorithm", str(unknown("algorithm", str(algorithm), ALGORITHMS)))
     _refuse_unknown_settings(algorithm, settings)
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
     run_seed: int = parse("seed", seed, Seed)
@@ -139,7 +121,7 @@ def make_plan(
     _sinks.require(housekeeping.log_to)
     environment = resolve(env, asked.env_args, asked.wrappers)
     preset = preset_for(algorithm, environment.task)
-    defaults = preset.settings if parse("preset", settings.get("preset", use_preset), bool) else {}
+    defaults = preset.settings if parse("preset", settings.get("preset", True), bool) else {}
     if name is None:
         usual = f"{algorithm}-{environment.name}-seed{run_seed}"
         name = safe_name(usual if out is None else as_path("out", out).absolute().name)
@@ -198,16 +180,6 @@ def _warm_start(plan: Plan) -> tuple[Vector, Moments] | None:
 
     initial = plan.architecture.initial_parameters(generator(plan.seed, Stream.INITIAL_PARAMETERS))
     return starting_point(plan.settings.init_from, plan.architecture, initial)
-
-
-def worker_count(asked: object, tasks: int, unit: str) -> int:
-    given: int | None = parse("workers", asked, Count | None)
-    if given and given > tasks:
-        notices.warning(
-            f"An iteration has {tasks} {unit}, so {given - tasks} of {given} workers will "
-            "be idle. Raise directions to use them."
-        )
-    return given or min(roving.cpu_count(), tasks)
 
 
 def _refuse_oversized(architecture: Architecture) -> None:

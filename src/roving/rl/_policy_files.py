@@ -89,6 +89,11 @@ def _layer_tensors(architecture: Architecture, parameters: NDArray[Any], prefix:
 
 
 def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
+    if "policy" not in checkpoint.facts:
+        raise UsageError(
+            "This run was made by rl.maximize, and holds a vector in place of a policy. "
+            "Make the same call again to get its result."
+        )
     try:
         architecture = msgspec.convert(checkpoint.facts["policy"], Architecture)
     except msgspec.ValidationError as error:

@@ -144,20 +144,23 @@ def settle(
 ) -> EvolutionSettings:
     """Fill in the defaults that follow from other settings, and refuse what cannot take effect."""
     _refuse_idle(settings, given)
-    for key in ("best_directions", "max_directions"):
-        limit, directions = getattr(settings, key, None), settings.directions
-        if limit and (limit > directions if key == "best_directions" else limit < directions):
-            if key in given:
-                raise SettingError(
-                    key,
-                    f"{key} cannot be {limit}, since there are "
-                    + (
-                        f"only {directions} directions. Lower it, or raise directions."
-                        if limit > directions
-                        else f"{directions} directions to begin with. Raise it, or lower them."
-                    ),
-                )
-            settings = replace(settings, **{key: directions})
+    directions = settings.directions
+    if isinstance(settings, ArsSettings) and settings.best_directions > directions:
+        if "best_directions" in given:
+            raise SettingError(
+                "best_directions",
+                f"best_directions cannot be {settings.best_directions}, since there are only "
+                f"{directions} directions. Lower it, or raise directions.",
+            )
+        settings = replace(settings, best_directions=directions)
+    if settings.max_directions and settings.max_directions < directions:
+        if "max_directions" in given:
+            raise SettingError(
+                "max_directions",
+                f"max_directions cannot be {settings.max_directions}, since an iteration begins "
+                f"with {directions} directions. Raise it, or lower directions.",
+            )
+        settings = replace(settings, max_directions=directions)
     if isinstance(settings, PgpeSettings) and "noise_std" not in {*given, *preset}:
         radius = _PGPE_RADIUS * settings.longest_step
         settings = replace(settings, noise_std=float(f"{radius / parameter_count**0.5:.3g}"))

@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from roving._errors import RovingError, UsageError
 from roving._runs.checkpoints import Checkpoint
@@ -35,7 +34,7 @@ from roving.rl._randomness import NoiseTable, Stream, seeds
 from roving.rl._rollouts import Rollouts
 from roving.rl._sinks import open_sinks
 from roving.rl._trials import Trial
-from roving.rl._workers import Workers
+from roving.rl._workers import Workers, says_stop
 
 notices = logging.getLogger("roving.rl")
 
@@ -143,9 +142,7 @@ class Training:
             if time.monotonic() - last_save >= self._plan.housekeeping.checkpoint_seconds:
                 self._save()
                 last_save = time.monotonic()
-            answer = callback(row) if callback else None
-            # Not any true value: a callback such as `file.write` returns one by accident.
-            if answer is True or answer is np.True_:
+            if callback and says_stop(callback(row)):
                 return
 
     def _iterate(self, origin: float) -> tuple[Snapshot, dict[str, Any]]:

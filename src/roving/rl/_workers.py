@@ -1,17 +1,23 @@
 """A pool for a training loop: it can be stopped while it waits, and it closes politely."""
 
+import logging
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 import roving
 from roving._errors import UsageError
+from roving.rl._parsing import parse
+from roving.rl._settings import Count
 
 T = TypeVar("T")
+
+notices = logging.getLogger("roving.rl")
 
 _POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
@@ -62,7 +68,10 @@ class Workers:
         return self._pool.share(value)
 
     def map(
-        self, function: Callable[[list[Any]], list[T]], items: Sequence[Any], batch_size: int
+        self,
+        function: Callable[[list[Any]], list[T]],
+        items: Sequence[Any],
+        batch_size: int | None = None,
     ) -> list[T]:
         with self._sending():  # A remote pool starts its workers at its first task.
             pending = self._pool.map_batches_async(function, items, batch_size=batch_size)
@@ -84,6 +93,21 @@ class Workers:
                 f"{self._sent} cannot be sent to workers: {error}. Create such objects inside the "
                 "function, so that each worker has its own."
             ) from error
+
+
+def worker_count(asked: object, tasks: int, unit: str) -> int:
+    given: int | None = parse("workers", asked, Count | None)
+    if given and given > tasks:
+        notices.warning(
+            f"An iteration has {tasks} {unit}, so {given - tasks} of {given} workers will "
+            "be idle. Raise directions to use them."
+        )
+    return given or min(roving.cpu_count(), tasks)
+
+
+def says_stop(answer: object) -> bool:
+    """Not any true value: a callback such as `file.write` returns one by accident."""
+    return answer is True or answer is np.True_
 
 
 def _start(prepare: Callable[[], None]) -> None:

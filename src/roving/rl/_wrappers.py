@@ -1,6 +1,7 @@
 """Wrappers by name, so that a file or a checkpoint can hold them."""
 
 import importlib
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -28,8 +29,22 @@ def wrapping(
     return make
 
 
+def raised_in_wrapper(error: BaseException) -> bool:
+    return any(
+        frame.f_code is _put_on.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+
+
 def _wrap(make: Callable[[], Env], wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
-    return wrapper(make(), **arguments)
+    return _put_on(make(), wrapper, arguments)
+
+
+def _put_on(env: Env, wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
+    try:
+        return wrapper(env, **arguments)
+    except BaseException:
+        env.close()
+        raise
 
 
 def _find(name: str) -> Any:

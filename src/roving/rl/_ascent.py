@@ -1,0 +1,186 @@
+"""The loop of `rl.maximize`. As in training, each iteration ends in one immutable snapshot."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from roving._errors import RovingError, notice
+from roving._runs.checkpoints import Checkpoint
+from roving._runs.folder import RunFolder
+from roving.rl._objective import Point, measure
+from roving.rl._randomness import NoiseTable, Stream, seeds
+from roving.rl._search import Scalars, Search, advance
+from roving.rl._settings import ArsSettings, Count, Positive, Saving, SearchSettings
+from roving.rl._spaces import Vector
+from roving.rl._workers import Workers, says_stop
+
+Row = dict[str, Any]
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    iterations: Count | None = None
+    seconds: Positive | None = None
+    until: float | None = None
+
+
+class Best(NamedTuple):
+    x: Vector
+    fitness: float
+
+    def or_better(self, x: Vector, fitness: float) -> "Best":
+        return Best(x, fitness) if fitness >= self.fitness else self
+
+
+class Snapshot(NamedTuple):
+    iteration: int
+    seconds: float
+    search: Search
+    best: Best
+
+
+class Ascent:
+    def __init__(
+        self,
+        start: Vector,
+        settings: SearchSettings,
+        seed: int,
+        workers: Workers,
+        folder: RunFolder | None,
+        saving: Saving,
+    ) -> None:
+        self._settings, self._seed, self._workers = settings, seed, workers
+        self._folder, self._saving = folder, saving
+        self._noise = NoiseTable(seed, start.size)
+        self._shared_noise = workers.share(self._noise)
+        self.metrics: list[Row] = folder.metrics() if folder else []
+        self._now = Snapshot(0, 0.0, Search.start(start, settings), Best(start, -math.inf))
+        self._saved: Snapshot | None = None
+        if folder and folder.resumed:
+            self._now = self._saved = _restore(folder.resumed)
+
+    def run(
+        self,
+        limits: Limits,
+        callback: Callable[[Row], object] | None,
+        check_stop: Callable[[], None],
+    ) -> Best:
+        last_save = time.monotonic()
+        origin = last_save - self._now.seconds
+        try:
+            while not self._has_reached(limits):
+                check_stop()
+                snapshot, row = self._iterate(origin)
+                if self._folder:
+                    self._folder.append_metrics(row)
+                self._now = snapshot
+                self.metrics.append(row)
+                if time.monotonic() - last_save >= self._saving.checkpoint_seconds:
+                    self._save()
+                    last_save = time.monotonic()
+                if callback and says_stop(callback(dict(row))):
+                    break
+        except BaseException:
+            with suppress(RovingError):  # The first error is the one to report.
+                self._save()
+            raise
+        self._save()
+        # The last point gets its chance now, as the next iteration would have given it.
+        iteration, _, search, best = self._now
+        (fitness,) = self._measure(search, [self._centre(iteration + 1)])
+        best = best.or_better(search.parameters, float(fitness))
+        if self._folder:
+            self._folder.update(result={"iteration": iteration, "fitness": _finite(best.fitness)})
+        return best
+
+    def _iterate(self, origin: float) -> tuple[Snapshot, Row]:
+        _, _, search, best = self._now
+        iteration, count = self._now.iteration + 1, self._settings.directions
+        directions = seeds(self._seed, Stream.DIRECTIONS, iteration, count)
+        starts = seeds(self._seed, Stream.TRAINING, iteration, count)
+        distance = search.distance(self._settings)
+        points = [
+            Point(start, direction, sign * distance)
+            for start, direction in zip(starts, directions, strict=True)
+            for sign in (1, -1)
+        ]
+        values = self._measure(search, [self._centre(iteration), *points])
+        centre, pairs = float(values[0]), values[1:].reshape(count, 2)
+        whole = self._usable(pairs, iteration)
+        vectors = [self._noise[directions[index]] for index in np.flatnonzero(whole)]
+        moved, _ = advance(search, self._settings, vectors, pairs[whole])
+        best = best.or_better(search.parameters, centre)
+        finite = pairs[np.isfinite(pairs)]
+        row = {
+            "iteration": iteration,
+            "steps": iteration * len(values),
+            "seconds": (seconds := round(time.monotonic() - origin, 6)),
+            "fitness": _finite(centre),
+            "fitness_mean": _finite(finite.mean()) if finite.size else None,
+            "fitness_max": float(finite.max()) if finite.size else None,
+            "workers": self._workers.count,
+            **moved.metrics(search),
+        }
+        return Snapshot(iteration, seconds, moved, best), row
+
+    def _usable(self, pairs: Scalars, iteration: int) -> Any:
+        """Ranks can take an infinity, so it may mark a point as out of bounds. `ars` cannot."""
+        ranked = not isinstance(self._settings, ArsSettings)
+        whole = (~np.isnan(pairs) if ranked else np.isfinite(pairs)).all(axis=1)
+        fault = "NaN" if ranked else "NaN or infinity"
+        if not whole.any():
+            raise RovingError(
+                f"The function gave {fault} in every pair of points in iteration {iteration}. "
+                "Check it near `start`, or lower noise_std."
+            )
+        if not whole.all():
+            notice(
+                f"The function gave {fault}. Such points are left out, with their mirror images."
+            )
+        return whole
+
+    def _centre(self, iteration: int) -> Point:
+        return Point(*seeds(self._seed, Stream.EVALUATION, iteration, 1))
+
+    def _measure(self, search: Search, points: list[Point]) -> Scalars:
+        centre = self._workers.share((search.parameters, search.spread))
+        return np.array(self._workers.map(partial(measure, centre, self._shared_noise), points))
+
+    def _has_reached(self, limits: Limits) -> bool:
+        iteration, seconds, _, best = self._now
+        return (
+            (limits.iterations is not None and iteration >= limits.iterations)
+            or (limits.seconds is not None and seconds >= limits.seconds)
+            or (limits.until is not None and best.fitness >= limits.until)
+        )
+
+    def _save(self) -> None:
+        if self._folder is None or self._saved is self._now:
+            return
+        iteration, seconds, search, best = self._now
+        learnt = search.to_checkpoint()
+        tensors = {
+            "x": search.parameters,
+            "best.x": best.x,
+            "best.fitness": np.array([best.fitness]),
+        }
+        checkpoint = Checkpoint({**tensors, **learnt.tensors}, {**learnt.facts, "seconds": seconds})
+        self._folder.save_checkpoint(iteration, checkpoint, keep=self._saving.keep_checkpoints)
+        self._saved = self._now
+
+
+def _restore(checkpoint: Checkpoint) -> Snapshot:
+    tensors, facts = checkpoint.tensors, checkpoint.facts
+    best = Best(tensors["best.x"], tensors["best.fitness"].item())
+    search = Search.from_checkpoint(checkpoint, tensors["x"])
+    return Snapshot(facts["iteration"], facts["seconds"], search, best)
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no infinity."""
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,56 @@
+"""A user's function of a vector, called in workers at points that are named by seeds."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roving._errors import UsageError
+from roving.rl._randomness import NoiseTable, seed_globals
+from roving.rl._spaces import Vector
+
+Objective = Callable[[Vector], Any]
+
+
+class Point(NamedTuple):
+    """The centre, moved by `distance * noise[direction]`."""
+
+    seed: int
+    direction: int = 0
+    distance: float = 0.0
+
+
+_objective: Objective
+_shape: tuple[int, ...]
+
+
+def prepare(objective: Objective, shape: tuple[int, ...]) -> None:
+    global _objective, _shape
+    _objective, _shape = objective, shape
+
+
+def measure(
+    centre: tuple[Vector, Vector | None], noise: NoiseTable, points: list[Point]
+) -> list[float]:
+    parameters, spread = centre
+    values = []
+    for seed, direction, distance in points:
+        x = parameters + np.float32(distance) * noise.scaled(direction, spread)
+        seed_globals(seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
+        values.append(_as_number(_objective(x.reshape(_shape))))
+    return values
+
+
+def _as_number(value: Any) -> float:
+    try:
+        if isinstance(value, str | bytes):
+            raise TypeError
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        kind = type(value).__name__ + (
+            f" of shape {value.shape}" if hasattr(value, "shape") else ""
+        )
+        raise UsageError(f"The function to maximize must return one number, not {kind}.") from None

@@ -1,0 +1,32 @@
+"""What a run was made with, so that a resumed one can say what has changed."""
+
+import hashlib
+import inspect
+import platform
+import sys
+from contextlib import suppress
+from importlib import metadata, resources
+from typing import Any
+
+import roving
+from roving._runs.record import Record
+
+
+def record_of(users_code: str, **facts: Any) -> Record:
+    code = hashlib.sha256(users_code.encode())
+    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
+        code.update(file.read_bytes() if file.name.endswith(".py") else b"")
+    packages = {"python": platform.python_version(), "roving": roving.__version__}
+    for package in ("gymnasium", "mujoco", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            packages[package] = metadata.version(package)
+    return Record(command=sys.orig_argv, code_hash=code.hexdigest(), packages=packages, **facts)
+
+
+def source_code(definition: Any) -> str:
+    """The module around a definition; in a script, which holds the budget too, only itself."""
+    module = getattr(definition, "__module__", "__main__")
+    try:
+        return inspect.getsource(definition if module == "__main__" else sys.modules[module])
+    except (KeyError, OSError, TypeError):
+        return ""

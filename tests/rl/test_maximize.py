@@ -1,0 +1,94 @@
+"""`rl.maximize`, on real workers."""
+
+import re
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from roving import RovingError, rl
+from roving._errors import UsageError
+
+PEAK = np.array([[1.0, -2], [0.5, 3]])
+START = np.zeros((2, 2))
+
+
+def hill(x):
+    return -np.square(x - PEAK).sum()
+
+
+def noisy_hill(x):
+    return hill(x) + np.random.normal()
+
+
+def timeless(result):
+    rows = [{**row, "seconds": None, "workers": None} for row in result.metrics]
+    return result.x.tobytes(), result.fitness, rows
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("pgpe", {}), ("es", {"step_size": 0.1}), ("ars", {"step_size": 0.1})],
+)
+def test_it_finds_a_peak_and_writes_nothing(algorithm, settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = rl.maximize(hill, START, algorithm=algorithm, workers=1, **settings)
+    assert_allclose(result.x, PEAK, atol=0.1)
+    assert result.fitness == hill(result.x) >= max(row["fitness"] for row in result.metrics)
+    assert (len(result.metrics), result.path, list(tmp_path.iterdir())) == (100, None, [])
+
+
+def test_a_resumed_search_on_other_workers_equals_an_unbroken_one(tmp_path):
+    unbroken = rl.maximize(noisy_hill, START, iterations=9, workers=1)
+    stopped = rl.maximize(noisy_hill, START, out=tmp_path, callback=lambda r: r["iteration"] == 4)
+    assert len(stopped.metrics) == 4
+    resumed = rl.maximize(noisy_hill, START, iterations=9, workers=2, out=tmp_path)
+    assert timeless(resumed) == timeless(unbroken)
+    with pytest.raises(UsageError, match="start was"):
+        rl.maximize(noisy_hill, START + 1, out=tmp_path)
+    with pytest.raises(UsageError, match="holds a vector in place of a policy"):
+        rl.load_policy(tmp_path)
+
+
+def test_minus_infinity_is_a_wall_and_nan_is_left_out(caplog):
+    def walled(x):
+        return np.nan if x[0] < -1 else -np.inf if x[0] > 1 else x[0]
+
+    result = rl.maximize(walled, [0], until=0.9, iterations=200, workers=1)
+    assert 0.9 <= result.fitness == result.x[0] <= 1
+    assert len(result.metrics) < 200
+    assert "The function gave NaN" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "message"),
+    [
+        (lambda x: 1 / 0, ZeroDivisionError, "division by zero"),
+        (lambda x: x, UsageError, "must return one number, not ndarray of shape (2, 2)"),
+        (lambda x: np.nan, RovingError, "NaN in every pair of points in iteration 1"),
+        (lambda x, lock=threading.Lock(): 0, UsageError, "cannot be sent to workers"),  # noqa: B008
+    ],
+)
+def test_a_function_that_goes_wrong(function, kind, message):
+    with pytest.raises(kind, match=re.escape(message)):
+        rl.maximize(function, START, workers=1)
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"function": 3}, "function cannot be 3"),
+        ({"start": 10}, "such as numpy.zeros(10)"),
+        ({"start": [1e99]}, "finite numbers"),
+        ({"start": [[1], [1, 2]]}, "start must be an array of numbers"),
+        ({"hidden": 4}, "Unknown pgpe setting 'hidden'"),
+        ({"algorithm": "cma"}, "Choose from: ars, es, pgpe."),
+        ({"iterations": 0}, "iterations cannot be 0"),
+        ({"fresh": True}, "need a run folder"),
+    ],
+)
+def test_a_wrong_call_is_refused(arguments, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        rl.maximize(**{"function": hill, "start": START, **arguments})

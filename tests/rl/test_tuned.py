@@ -1,0 +1,151 @@
+"""The tuned path against Gymnasium itself, bit for bit."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+from numpy.testing import assert_array_equal
+from small_runs import bits, train
+
+from roving.rl._environment import without_bookkeeping
+from roving.rl._mujoco_tasks import task_of
+from roving.rl._plan import make_plan
+from roving.rl._player import Player
+from roving.rl._policy import Policy
+from roving.rl._probe import fingerprint, random_policy
+from roving.rl._randomness import NoiseTable
+from roving.rl._simulations import Simulations
+from roving.rl._trials import Population, Trial
+from roving.rl._tuned import Mismatch, tune
+
+TASKS = ["Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "Swimmer-v5", "Walker2d-v5"]
+ARGUMENTS = [
+    ("Ant-v5", {"main_body": "aux_1", "contact_force_range": (-0.3, 2), "healthy_reward": 0.3}),
+    ("Ant-v5", {"include_cfrc_ext_in_observation": False, "healthy_z_range": (0.5, 0.8)}),
+    ("HalfCheetah-v5", {"exclude_current_positions_from_observation": False, "frame_skip": 2}),
+    ("Hopper-v5", {"healthy_state_range": (-1.5, 2), "forward_reward_weight": 0.7}),
+    ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": (0.01, 0.1)}),
+    ("Humanoid-v5", {"terminate_when_unhealthy": False, "max_episode_steps": 120}),
+    ("Walker2d-v5", {"terminate_when_unhealthy": False, "ctrl_cost_weight": 0.3}),
+]
+
+
+def general_player(env, algorithm="ars", **settings):
+    plan = make_plan(algorithm, env, settings)
+    return Player(plan.environment.make, plan.architecture, plan.rules)
+
+
+def population_of(player):
+    architecture = player.architecture
+    parameters = random_policy(architecture).parameters
+    mean = np.linspace(-1, 1, architecture.observations.size, dtype=np.float32)
+    spread = np.linspace(0.5, 2, len(parameters), dtype=np.float32)
+    policy = Policy(architecture, parameters, mean, 2 + mean)
+    return Population(policy, spread, NoiseTable(0, len(parameters)))
+
+
+def outcomes(episodes):
+    assert not any(episode.failure for episode in episodes)
+    return [
+        (fingerprint(e), e.signs, e.observations.squared_deviations.tobytes()) for e in episodes
+    ]
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(("env_id", "arguments"), [(task, {}) for task in TASKS] + ARGUMENTS)
+def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
+    make = make_plan("ars", env_id, {"env_args": arguments}).environment.make
+    reference, bare = make(), without_bookkeeping(make())
+    simulations = Simulations(bare, task_of(bare)(bare), lanes=2, block=1000)
+    reference.action_space.seed(0)
+    for seed in range(2):  # The second finds a used lane.
+        observations, rewards = [reference.reset(seed=seed)[0]], []
+        simulations.reset(1, seed)
+        simulations.rewind()
+        terminated = truncated = False
+        while not (terminated or truncated):
+            simulations.actions[1] = action = reference.action_space.sample()
+            observation, reward, terminated, truncated, _ = reference.step(action)
+            assert simulations.step([1]) == [1] * int(terminated)
+            observations.append(observation)
+            rewards.append(reward)
+        seen, earned = simulations.trajectory(1)
+        assert_array_equal(seen, np.array(observations, np.float32))
+        assert_array_equal(earned, rewards)
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(
+    ("env_id", "algorithm", "settings"),
+    [
+        ("Hopper-v5", "ars", {}),
+        ("HalfCheetah-v5", "pgpe", {"episode_steps": 270}),
+        ("Humanoid-v5", "es", {"hidden": (256, 256)}),
+        ("Walker2d-v5", "es", {"action_bins": (-1, 0, 0.5), "activation": "elu"}),
+    ],
+)
+def test_episodes_are_the_general_paths_however_they_are_batched(env_id, algorithm, settings):
+    general = general_player(env_id, algorithm, **settings)
+    tuned, population = tune(general), population_of(general)
+    cutoffs = [None, 9, 256, 1, 257, *[20] * 14]
+    trials = [
+        Trial(i, 7 * i, 0.05 * (i % 3 - 1), True, c, 0.1 * (i % 2)) for i, c in enumerate(cutoffs)
+    ]
+    expected = outcomes(general.play_all(population, trials))
+    assert len({each[0] for each in expected}) == len(trials) > tuned.lanes
+    general.play_all = None  # Nothing may fall back to it.
+    assert outcomes(tuned.play_all(population, trials)) == expected
+    assert outcomes(tuned.play_all(population, trials[::-1]))[::-1] == expected
+    assert outcomes([tuned.play_all(population, [trial])[0] for trial in trials]) == expected
+
+
+class OwnHopper(HopperEnv):
+    pass
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [("Hopper-v5", {"wrappers": "ClipAction"}), (OwnHopper, {}), ("Reacher-v5", {})],
+)
+def test_what_may_differ_from_gymnasiums_task_is_left_alone(env, settings):
+    assert tune(general_player(env, **settings)) is None
+
+
+@pytest.mark.no_workers
+def test_a_gymnasium_that_has_renamed_something_is_found_out(monkeypatch):
+    general = general_player("Swimmer-v5")
+    monkeypatch.setattr(type(general.env.unwrapped), "control_cost", lambda self, action: 0)
+    del general.env.unwrapped._ctrl_cost_weight
+    with pytest.raises(
+        Mismatch, match=r"raised AttributeError: .*_ctrl_cost_weight.* gymnasium \d"
+    ):
+        tune(general)
+
+
+@pytest.mark.no_workers
+def test_an_episode_that_goes_wrong_is_explained_as_on_the_general_path():
+    general = general_player("Hopper-v5")
+    tuned = tune(general)
+    general.env.unwrapped._healthy_reward = float("nan")
+    (episode,) = tuned.play_all(population_of(general), [Trial(5)])
+    assert episode.failure.summary == "gave a reward of NaN at step 1 of the episode with seed 5"
+
+
+def changed_hopper():
+    env = gymnasium.make("Hopper-v5")
+    env.unwrapped.control_cost = lambda action: 0.5
+    return env
+
+
+def test_a_run_is_the_same_on_either_path_and_may_change_on_resume(tmp_path, caplog):
+    general = train("pgpe", "Hopper-v5", tmp_path / "a", tuned=False)
+    train("pgpe", "Hopper-v5", tmp_path / "b", tuned=False, steps=1)
+    assert bits(train("pgpe", "Hopper-v5", tmp_path / "b", workers=1)) == bits(general)
+    assert not caplog.text
+
+
+def test_other_numbers_than_gymnasiums_mean_a_notice_and_the_general_path(tmp_path, caplog):
+    result = train("ars", changed_hopper, tmp_path, steps=1)
+    assert "The tuned path for Hopper-v5 does not give the same numbers as gymnasium" in caplog.text
+    assert result.metrics[0]["return_mean"] < 0.7 * result.metrics[0]["length_mean"]

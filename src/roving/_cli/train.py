@@ -50,7 +50,7 @@ def train(
     env: Annotated[
         str | None,
         Argument(
-            metavar="[ENV]", help="After ALGO: a Gymnasium id, or module:Id.", show_default=False
+            metavar="ENV", help="After ALGO: a Gymnasium id, or module:Id.", show_default=False
         ),
     ] = None,
     workers: Annotated[str | None, Option(metavar="N", help="By default, one a CPU.")] = None,

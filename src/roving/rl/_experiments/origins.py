@@ -38,4 +38,6 @@ class Origins:
         if own in self.typed:
             return UsageError(f"--set {self.typed[own]}: {error}")
         place = self.document.place_of(own.split("."))
+        if within := [typed for full, typed in self.typed.items() if full.startswith(f"{own}.")]:
+            place += f", with --set {', '.join(within)}"
         return UsageError(f"{place}{f' ({own})' * (own not in str(error))}: {error}")

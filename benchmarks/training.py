@@ -1,11 +1,11 @@
-"""Environment steps a second while training, on two workers.
+"""Environment steps a second while training, on two workers, against two processes that only step.
 
-The targets are held against two processes that only step the environment, on random actions drawn
-beforehand. What a MuJoCo step costs depends on the contacts and joint limits in play, so there is
-a second ceiling: the same two processes replaying episodes of the run that is being timed.
+What a MuJoCo step costs depends on the contacts and joint limits in play, so those processes replay
+episodes of the run that is being timed: through Gymnasium, or by calling `mj_step` and nothing
+else, with their resets left out of the time. For `es` they also play random actions.
 
-Roving is timed with a task's preset over one whole evaluation period, after an iteration to warm
-up. The time of the evaluation counts against it, and its steps do not count for it.
+Roving is timed with a task's preset over whole evaluation periods, after an iteration to warm up.
+The time of the evaluations counts against it, and their steps do not count for it.
 """
 
 import importlib.util
@@ -22,63 +22,100 @@ from pathlib import Path
 import gymnasium
 import mujoco
 import numpy as np
+import psutil
 
+import roving
 from benchmarks.harness import OURS, Figure, apart, compare
 from roving import rl
 
 WORKERS = 2
-RANDOM = "bare stepping on random actions"
-REPLAY = "bare stepping on the same actions"
-BARE_SECONDS = 6.0
+RANDOM = "bare Gymnasium on random actions"
+REPLAY = "bare Gymnasium on the same actions"
+PHYSICS = "mj_step alone on the same actions"
+BARE_SECONDS = 5.0
 HUMANOID_HIDDEN = (256, 256)
+LEAST_STEPS = {"Humanoid-v5": 50_000, "HalfCheetah-v5": 500_000, "Hopper-v5": 300_000}
 
 
 def figures() -> Iterator[Figure]:
+    for env_id in LEAST_STEPS:
+        with tempfile.TemporaryDirectory() as scratch:
+            tapes = record("ars", env_id, Path(scratch, "tapes"))
+            contenders = {
+                PHYSICS: apart("benchmarks.training", "physics", env_id, tapes),
+                OURS: apart("benchmarks.training", "ars", env_id),
+                REPLAY: apart("benchmarks.training", "gymnasium", env_id, tapes),
+            }
+            name = f"ars steps a second, {env_id}"
+            yield from compare(name, "steps/s", contenders, at_least={PHYSICS: 0.8}, rounds=3)
+    yield from es_figures("Humanoid-v5")
+
+
+def es_figures(env_id: str) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
-        yield from compare(
-            "ars steps a second, HalfCheetah-v5",
-            "steps/s",
-            contenders("ars", "HalfCheetah-v5", Path(scratch, "ars")),
-            at_least={RANDOM: 0.85},
-        )
-        humanoid = contenders("es", "Humanoid-v5", Path(scratch, "es"))
+        tapes = record("es", env_id, Path(scratch, "tapes"))
+        contenders = {
+            RANDOM: apart("benchmarks.training", "gymnasium", env_id),
+            REPLAY: apart("benchmarks.training", "gymnasium", env_id, tapes),
+            OURS: apart("benchmarks.training", "es", env_id),
+        }
         if importlib.util.find_spec("evotorch"):
-            humanoid["EvoTorch"] = apart("benchmarks.evotorch_peer")
+            contenders["EvoTorch"] = apart("benchmarks.evotorch_peer")
         else:
             print("EvoTorch is not installed, so its figure is left out.", file=sys.stderr)
-        yield from compare(
-            "es steps a second, Humanoid-v5, 256x256",
-            "steps/s",
-            humanoid,
-            at_least={RANDOM: 0.75, "EvoTorch": 2.3},
-            rounds=3,
+        name, targets = (
+            f"es steps a second, {env_id}, 256x256",
+            {RANDOM: 1, REPLAY: 1, "EvoTorch": 3},
         )
-
-
-def contenders(algorithm: str, env_id: str, tapes: Path) -> dict[str, Callable[[], float]]:
-    # Runs repeat exactly, so one that is not timed can record the episodes of those that are.
-    training_rate(
-        algorithm, lambda: Recorder(make(env_id), tapes), lambda: tapes.mkdir(exist_ok=True)
+        yield from compare(name, "steps/s", contenders, at_least=targets, rounds=3)
+    yield Figure(
+        f"es memory of a worker, {env_id}, 256x256", worker_sizes(env_id), "MB", at_most=250
     )
-    return {
-        RANDOM: apart("benchmarks.training", "bare", env_id),
-        OURS: apart("benchmarks.training", algorithm, env_id),
-        REPLAY: apart("benchmarks.training", "bare", env_id, tapes),
-    }
 
 
-def training_rate(algorithm: str, env, on_iteration: Callable[[], None] = lambda: None) -> float:
-    def a_period_has_passed(row: dict) -> bool:
+def record(algorithm: str, env_id: str, tapes: Path) -> Path:
+    """Runs repeat exactly, so one that is not timed can record the episodes of those that are."""
+    training_rate(
+        algorithm,
+        env_id,
+        lambda: Recorder(make(env_id), tapes),
+        lambda: tapes.mkdir(exist_ok=True),
+    )
+    return tapes
+
+
+def training_rate(
+    algorithm: str, env_id: str, env=None, on_iteration: Callable[[], None] = lambda: None
+) -> float:
+    def enough_periods_have_passed(row: dict) -> bool:
         on_iteration()
         rows.append(row)
-        return len(rows) > 1 and "eval_return_mean" in rows[-2]
+        is_whole = len(rows) > 1 and "eval_return_mean" in rows[-2]
+        return is_whole and row["steps"] - rows[0]["steps"] >= LEAST_STEPS[env_id]
 
     rows: list[dict] = []
-    settings = {"hidden": HUMANOID_HIDDEN} if algorithm == "es" else {}
-    with tempfile.TemporaryDirectory() as out:
-        rl.train(algorithm, env, workers=WORKERS, out=out, callback=a_period_has_passed, **settings)
+    train(algorithm, env or env_id, enough_periods_have_passed)
     first, last = rows[0], rows[-1]
     return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+
+
+def train(algorithm: str, env, callback: Callable[[dict], bool]) -> None:
+    settings = {"hidden": HUMANOID_HIDDEN} if algorithm == "es" else {}
+    with tempfile.TemporaryDirectory() as out:
+        rl.train(algorithm, env, workers=WORKERS, out=out, callback=callback, **settings)
+
+
+def worker_sizes(env_id: str) -> list[float]:
+    """All that is resident after each of a few iterations, shared libraries and noise included."""
+
+    def measure(row: dict) -> bool:
+        workers = [psutil.Process(child.pid) for child in roving.active_children()]
+        sizes.append(max(worker.memory_info().rss for worker in workers) / 1e6)
+        return len(sizes) == 3
+
+    sizes: list[float] = []
+    train("es", env_id, measure)
+    return sizes
 
 
 def make(env_id: str) -> gymnasium.Env:
@@ -105,10 +142,10 @@ class Recorder(gymnasium.Wrapper):
         return outcome
 
 
-def bare_rate(env_id: str, tapes: str | None = None) -> float:
+def bare_rate(kind: str, env_id: str, tapes: str | None = None) -> float:
     context = multiprocessing.get_context("spawn")
     ready, rates = context.Barrier(WORKERS), context.Queue()
-    arguments = (env_id, tapes, ready, rates)
+    arguments = (kind, env_id, tapes, ready, rates)
     processes = [context.Process(target=only_step, args=arguments) for _ in range(WORKERS)]
     for process in processes:
         process.start()
@@ -118,25 +155,45 @@ def bare_rate(env_id: str, tapes: str | None = None) -> float:
     return total
 
 
-def only_step(env_id: str, tapes: str | None, ready, rates) -> None:
+def only_step(kind: str, env_id: str, tapes: str | None, ready, rates) -> None:
     env = make(env_id)
     if tapes:
         episodes = [read_tape(path) for path in Path(tapes).iterdir()]
         random.shuffle(episodes)
     else:
         episodes = [(None, [env.action_space.sample() for _ in range(1000)]) for _ in range(20)]
+    play = through_mujoco if kind == "physics" else through_gymnasium
     ready.wait()
-    steps, start = 0, time.perf_counter()
+    steps = seconds = 0
     for seed, actions in itertools.cycle(episodes):
-        env.reset(seed=seed)
-        for action in actions:
-            steps += 1
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                break
-        if (seconds := time.perf_counter() - start) >= BARE_SECONDS:
+        played, took = play(env, seed, actions)
+        steps, seconds = steps + played, seconds + took
+        if seconds >= BARE_SECONDS:
             rates.put(steps / seconds)
             return
+
+
+def through_gymnasium(env: gymnasium.Env, seed: int | None, actions: list) -> tuple[int, float]:
+    steps, start = 0, time.perf_counter()
+    env.reset(seed=seed)
+    for action in actions:
+        steps += 1
+        _, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            break
+    return steps, time.perf_counter() - start
+
+
+def through_mujoco(env: gymnasium.Env, seed: int, actions: list) -> tuple[int, float]:
+    env.reset(seed=seed)
+    model, data, frames = env.unwrapped.model, env.unwrapped.data, env.unwrapped.frame_skip
+    ctrl, step = data.ctrl.data, mujoco.mj_step
+    rows = [row.data for row in np.array(actions, np.float64)]
+    start = time.perf_counter()
+    for row in rows:
+        ctrl[:] = row
+        step(model, data, frames)
+    return len(rows), time.perf_counter() - start
 
 
 def read_tape(path: Path) -> tuple[int, list]:
@@ -145,5 +202,4 @@ def read_tape(path: Path) -> tuple[int, list]:
 
 
 if __name__ == "__main__":
-    contender, *arguments = sys.argv[1:]
-    print(bare_rate(*arguments) if contender == "bare" else training_rate(contender, *arguments))
+    print((bare_rate if sys.argv[1] in ("physics", "gymnasium") else training_rate)(*sys.argv[1:]))

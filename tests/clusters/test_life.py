@@ -25,6 +25,28 @@ AWKWARD = [
     "-x",
     "1\n2",
 ]
+OWN_ENVIRONMENT = """
+    import gymnasium
+    class Named(gymnasium.ObservationWrapper):
+        def __init__(self, env, key):
+            super().__init__(env)
+            self.key = key
+            self.observation_space = gymnasium.spaces.Dict({key: env.observation_space})
+        def observation(self, observation):
+            return {self.key: observation}
+    def make(g):
+        return gymnasium.make("Pendulum-v1", g=g)
+    gymnasium.register("Swing-v0", "swing:make")
+"""
+EXPERIMENT = """
+    algorithm: es
+    env: swing:Swing-v0
+    env_args: {g: 9}
+    wrappers: [{"swing:Named": {key: pole}}]
+    seed: 3
+    steps: 3e4
+    directions: 8
+"""
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -138,8 +160,10 @@ def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, 
 
 
 @pytest.mark.parametrize("backend", REMOTE)
-def test_es_ends_with_the_parameters_of_a_local_run(backend, user):
-    train = "train es Pendulum-v1 --seed 3 --steps 30000 --set directions=8".split()  # noqa: SIM905
+def test_es_on_the_users_own_environment_ends_with_the_parameters_of_a_local_run(backend, user):
+    user.write("swing.py", OWN_ENVIRONMENT)
+    user.write("swing.yaml", EXPERIMENT)
+    train = "train", "swing.yaml", "--set", "env_args.g=8"
     user(*train, "--on", backend, "--workers", "3", "--name", "there")
     user(*train, "--workers", "1", "--name", "here")
     there, here = (engines.last_parameters(user.folder / "runs" / n) for n in ("there", "here"))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -111,3 +112,10 @@ def test_a_shared_tensor_is_never_silently_copied():
         else:
             pool.apply(lambda: shared.add_(1).sum().item())
             assert shared.tolist() == [1, 1, 1]
+
+
+def test_the_example_evolves_a_pytorch_module():
+    example = Path(__file__).parents[2] / "examples/evolve_torch.py"
+    output = subprocess.check_output([sys.executable, example], text=True)
+    before, after = (int(line.split()[-1].rstrip("%")) for line in output.splitlines())
+    assert before < 70 < 90 < after

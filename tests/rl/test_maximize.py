@@ -53,11 +53,11 @@ def test_a_resumed_search_on_other_workers_equals_an_unbroken_one(tmp_path):
 
 def test_minus_infinity_is_a_wall_and_nan_is_left_out(caplog):
     def walled(x):
-        return np.nan if x[0] < -1 else -np.inf if x[0] > 1 else x[0]
+        return np.nan if x[0] < -0.05 else -np.inf if x[0] > 1 else x[0]
 
-    result = rl.maximize(walled, [0], until=0.9, iterations=200, workers=1)
+    result = rl.maximize(walled, [0], until=0.9, step_size=0.02, noise_std=0.05, workers=1)
     assert 0.9 <= result.fitness == result.x[0] <= 1
-    assert len(result.metrics) < 200
+    assert len(result.metrics) < 100
     assert "The function gave NaN" in caplog.text
 
 

@@ -8,6 +8,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from small_runs import bits, newest_checkpoint, train
 from toy_envs import (
     DrawsGlobally,

@@ -5,14 +5,14 @@ Gymnasium's order and precision, since the results must agree to the last bit.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Numbers = Sequence[float]
+Numbers = Any  # A memory view of floats.
 
 _UNBOUNDED = (-math.inf, math.inf)
 _PLANAR_SPEED_RANGE = (-10.0, 10.0)
@@ -85,7 +85,7 @@ def _hopper(env: Any) -> Task:
     assert is_upright
 
     def is_healthy(qpos: Numbers, qvel: Numbers) -> bool:
-        state = (*qpos[2:], *qvel)
+        state = qpos.tolist()[2:] + qvel.tolist()
         return bool(is_upright(qpos, qvel) and low < min(state) and max(state) < high)
 
     return walker._replace(is_healthy=is_healthy)

@@ -5,6 +5,7 @@ actions do not depend on which others are beside it.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Networks:
             if stage.bias is not None:
                 biases[lane] = stage.bias
 
-    def forward(self, lanes: slice) -> Callable[[], Vector]:
+    def forward(self, lanes: int | slice) -> Callable[[], Vector]:
         """A function that gives the outputs for `seen[lanes]`."""
         seen, normalised = self.seen[lanes], self._normalised[lanes]
         normalise = None if self.is_folded else self._like.normalise
@@ -47,7 +48,10 @@ class Networks:
         stages = []
         for index, (_, bias, activate, _) in enumerate(self._like.stages):
             output = self._outputs[index][lanes]
-            product = self._weights[index][lanes], x[..., None], output[..., None]
+            weights = self._weights[index][lanes]
+            product = partial(np.matmul, weights, x[..., None], output[..., None])
+            if isinstance(lanes, int):
+                product = partial(weights.dot, x, output)
             biases = None if bias is None else self._biases[index][lanes]
             stages.append((product, biases, activate, x := output))
 
@@ -55,7 +59,7 @@ class Networks:
             if normalise:
                 normalise(seen, normalised)
             for product, biases, activate, output in stages:
-                np.matmul(*product)
+                product()
                 if biases is not None:
                     np.add(output, biases, output)
                 if activate is not None:

@@ -47,7 +47,7 @@ class Simulations:
         self._clip = None
         if any(np.isfinite(field.clip).any() for field in task.observed):
             bounds = np.array([field.clip for field in task.observed], np.float32)
-            self._clip = np.repeat(bounds, sizes[:observed], axis=0).T.copy()
+            self._clip = tuple(np.repeat(bounds, sizes[:observed], axis=0).T.copy())
 
         self._rows = np.zeros((lanes, self._action.stop + 1))
         self._log = np.zeros((block + 1, *self._rows.shape))
@@ -83,8 +83,7 @@ class Simulations:
         """From rows of `raw_observations` to what a policy is given."""
         out[...] = raw
         if self._clip is not None:
-            np.maximum(out, self._clip[0], out=out)
-            np.minimum(out, self._clip[1], out=out)
+            out.clip(self._clip[0], self._clip[1], out)
 
     def step(self, lanes: list[int]) -> list[int]:
         """Returns those that fell."""

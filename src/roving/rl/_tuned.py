@@ -128,7 +128,7 @@ class TunedPlayer:
         step, done = self._simulations.step, 0
         self._simulations.rewind()
         while running and done < BLOCK_STEPS:
-            act = self._actor(slice(running[0], running[-1] + 1), noisy)
+            act = self._actor(running, noisy)
             pause = min(BLOCK_STEPS, *(tallies[i].limit - tallies[i].steps for i in running))
             fallen: list[int] = []
             while done < pause and not fallen:
@@ -154,8 +154,10 @@ class TunedPlayer:
                 self._noise[:, lane] = rng.normal(0, std, self._noise[:, lane].shape) if rng else 0
         return noisy
 
-    def _actor(self, lanes: slice, noisy: bool) -> Callable[[int], None]:
-        """Finished lanes between running ones act too, which is cheaper than closing the gaps."""
+    def _actor(self, running: list[int], noisy: bool) -> Callable[[int], None]:
+        # Finished lanes between running ones act too, which is cheaper than closing the gaps.
+        # A lone lane gets flat arrays, on which NumPy's calls cost half as much.
+        lanes = slice(running[0], running[-1] + 1) if len(running) > 1 else running[0]
         observe, raw = self._simulations.observe, self._simulations.raw_observations[lanes]
         seen, forward = self._networks.seen[lanes], self._networks.forward(lanes)
         actions, noise = self._simulations.actions[lanes], self._noise[:, lanes]

@@ -35,8 +35,14 @@ class _Unpacked:
 
 class Bulk:
     def __init__(
-        self, function: Callable[..., Any], total: int | None, progress: bool, scheduler: Scheduler
+        self,
+        function: Callable[..., Any],
+        total: int | None,
+        progress: bool,
+        scheduler: Scheduler,
+        keep: bool = False,
     ) -> None:
+        """With `keep`, a worker unpickles even a small function once, not for each batch."""
         self.function: PackedFunction | None = None
         self._loans: list[loans.Loan] = []
         self._shared: Shared | None = None
@@ -48,7 +54,7 @@ class Bulk:
             if is_large := size_of(parts) >= LARGE:
                 self._shared = share(pack(parts), [], scheduler)
                 parts = pack(_Unpacked(self._shared))
-            self.function = PackedFunction(parts, self._loans, keep=is_large)
+            self.function = PackedFunction(parts, self._loans, keep=keep or is_large)
         self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
 
     def advance(self, count: int) -> None:

@@ -228,7 +228,9 @@ class Pool:
         most = len(items) if batch_size is None else _whole("batch_size", batch_size, least=1)
         result: BatchResult[_T]
         result = BatchResult(self, func, TOGETHER, timeout, callback, error_callback)
-        result._expect(len(items), _bulk.Bulk(func, len(items), progress, self._scheduler))
+        result._expect(
+            len(items), _bulk.Bulk(func, len(items), progress, self._scheduler, keep=True)
+        )
         if items:
             self._scheduler.start_race(result, items, most)
         return result

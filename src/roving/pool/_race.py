@@ -60,7 +60,7 @@ class Race:
         while self._again and self.answered[self._again[0].start]:
             self._again.popleft().end_loans()
         fresh = len(self._items) - self._next
-        share = min((fresh + len(self._again)) // (2 * workers), self._most)
+        share = min(-(-(fresh + len(self._again)) // (2 * workers)), self._most)
         size = max(1, int(share / slowness))
         if self._again:
             chunk = self._join_again(size)

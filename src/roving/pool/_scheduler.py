@@ -68,10 +68,11 @@ class Scheduler:
         self.error: BaseException | None = None
         """Once set, the pool runs nothing more."""
         self._idle: list[Member] = []
+        self._connected = 0
         self._deadlines: dict[Member, float] = {}
         self._earliest = math.inf  # No deadline is before this, so most steps need look at none.
         self.courier = Courier(self._mailbox.ring, self._fail)
-        self._closing = self._terminated = False
+        self._closing = self._dismissed = self._terminated = False
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
         self.thread = threading.Thread(target=self._run, name="roving-pool", daemon=True)
@@ -86,7 +87,7 @@ class Scheduler:
 
     def wait_for_workers(self, count: int) -> None:
         def are_up() -> bool:
-            return sum(member.stream is not None for member in list(self.crew.members)) >= count
+            return self._connected >= count
 
         self.crew.shortfall = ""
         with self._changed:
@@ -315,6 +316,7 @@ class Scheduler:
 
     def _on_ready(self, member: Member, stream: socket.socket, origin: str) -> None:
         member.connect(stream, origin, self._selector)
+        self._connected += 1
         self.crew.failed_starts = 0
         self._on_idle(member)
         with self._changed:
@@ -333,6 +335,7 @@ class Scheduler:
     def _disconnect(self, member: Member) -> None:
         if member in self._idle:
             self._idle.remove(member)
+        self._connected -= member.stream is not None
         member.disconnect()
 
     def _on_drain(self, member: Member) -> None:
@@ -411,15 +414,20 @@ class Scheduler:
                 if self.waiting:
                     self._replace()
                 return False
-            if any(member.batch and not member.is_stale for member in self.crew.members):
-                return False
-            self._idle.clear()
-            for member in self.crew.members:
-                if member.batch and member.stream:
-                    self._set_deadline(member, SECONDS_TO_OBEY)
-                member.leaving = True
-                member.disconnect()
+            if self._connected or not self._dismissed:  # Not again as each of thousands ends.
+                if any(member.batch and not member.is_stale for member in self.crew.members):
+                    return False
+                self._dismiss_all()
             return not self.crew.members
+
+    def _dismiss_all(self) -> None:
+        self._dismissed = True
+        self._idle.clear()
+        for member in self.crew.members:
+            if member.batch and member.stream:  # It is stale.
+                self._set_deadline(member, SECONDS_TO_OBEY)
+            member.leaving = True
+            self._disconnect(member)
 
     def _shut_down(self) -> None:
         try:

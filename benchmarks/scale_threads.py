@@ -1,0 +1,46 @@
+"""All of a job's workers as threads of one process, which takes the least from the driver's cores.
+
+Each thread has its own stream through the supervisor and runs the pool's own worker, so the driver
+and the links carry all that they would. Only a shared value is loaded once, not by each worker.
+"""
+
+import functools
+import json
+import os
+import socket
+import threading
+
+from roving import _bootstrap
+from roving._driver import children, shares
+from roving._driver.node import Endpoint
+
+
+def host(inbox: socket.socket) -> None:
+    """Start a thread for each request that the nursery passes on. Ends when they all have."""
+    starting, loading, load = threading.Lock(), threading.Lock(), shares._load
+    running: set[str] = set()
+
+    @functools.wraps(load)
+    def load_in_turn(*endpoint: str) -> object:
+        with loading:
+            return load(*endpoint)
+
+    def work(address: str, orders: list[str]) -> None:
+        try:
+            with starting:
+                process = _bootstrap._load(Endpoint(*orders))
+            process.run()
+        finally:
+            running.remove(address)
+        if not running:
+            os._exit(0)
+
+    shares._load = load_in_turn
+    while True:
+        request, (channel, lifeline, output), _, _ = socket.recv_fds(inbox, 1 << 16, 3)
+        _, address, orders = json.loads(request)
+        if not running:
+            children.join_parent(address, str(channel), str(lifeline))
+            os.dup2(output, 2)
+        running.add(address)
+        threading.Thread(target=work, args=(address, orders)).start()

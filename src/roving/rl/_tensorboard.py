@@ -15,7 +15,8 @@ class TensorBoardSink:
 
     def erase(self) -> None:
         for path in self._folder.glob("events.out.tfevents.*.roving"):
-            path.unlink(missing_ok=True)
+            # A running TensorBoard may never get past a file that has been deleted.
+            path.write_bytes(b"")
 
     def open(self, record: Record, seconds: float) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog

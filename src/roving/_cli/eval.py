@@ -5,30 +5,55 @@ from typing import Annotated
 from typer import Argument, Option
 
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
+from roving._errors import UsageError
+
+PolicyArgument = Annotated[
+    str,
+    Argument(
+        metavar="RUN_OR_CHECKPOINT",
+        help="A run's name or folder, for its best policy; or one checkpoint file.",
+    ),
+]
 
 
 def evaluate(
-    run: Annotated[
-        str,
-        Argument(
-            metavar="RUN_OR_CHECKPOINT",
-            help="A run's name or folder, for its best policy; or one checkpoint file.",
-        ),
-    ],
+    run: PolicyArgument,
     episodes: Annotated[str, Option(metavar="N", help="How many episodes to play.")] = "10",
     stochastic: Annotated[
         bool, Option("--stochastic", help="Sample actions instead of taking the best.")
     ] = False,
+    watch: Annotated[bool, Option("--watch", help="Show the episodes in a window.")] = False,
+    video: Annotated[
+        str | None, Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")
+    ] = None,
+    video_seconds: Annotated[
+        str | None, Option(metavar="S", help="Film this long, over as many episodes as it takes.")
+    ] = None,
+    video_width: Annotated[
+        str | None, Option(metavar="PIXELS", help="By default, the environment's own.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure the return of a trained policy."""
+    """Measure the return of a trained policy, and watch or film it."""
     from roving.rl._extra import needs_rl_extra
 
+    for option, value in (("--video-seconds", video_seconds), ("--video-width", video_width)):
+        if value is not None and video is None:
+            raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
     with needs_rl_extra():
         from roving.rl import _evaluation
 
     with stray_output_to_stderr():
-        saved, returns = _evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
+        if watch or video is not None:
+            with needs_rl_extra():
+                from roving.rl._showing import Video, evaluate_and_show
+
+            film = None if video is None else Video.parse(video, video_width, video_seconds)
+            saved, returns = evaluate_and_show(
+                run, episodes=episodes, stochastic=stochastic, video=film, watch=watch
+            )
+        else:
+            saved, returns = _evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
     environment = saved.rules.environment
     summary = (
         f"Evaluation return: {show_return(returns.return_mean)} "
@@ -38,4 +63,6 @@ def evaluate(
         f"Policy: iteration {saved.iteration:,} on {environment}"
     )
     facts = {"environment": environment, "iteration": saved.iteration, **returns._asdict()}
+    if video is not None:
+        summary, facts["video"] = f"{summary}\nVideo: {video}", video
     show_result(facts, summary, as_json=as_json)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from roving._errors import MissingExtra
 
 _PACKAGES = {
+    "PIL",
     "gymnasium",
     "imageio",
     "matplotlib",

@@ -11,8 +11,8 @@ from typing import Annotated, NoReturn
 
 from roving._errors import RovingError, Stopped, UsageError
 
-_NAMES = """train eval plot run sweep ls status logs exec scale stop fetch clean cp invite
-worker up down doctor"""
+_NAMES = """train eval plot export run sweep ls status logs exec scale stop fetch clean cp
+invite worker up down doctor"""
 _VERBS = {verb: verb for verb in _NAMES.split()} | {"eval": "evaluate", "exec": "execute"}
 
 
@@ -51,7 +51,7 @@ def _dispatch() -> None:
     for verb, function in _VERBS.items():
         app.command(
             verb,
-            no_args_is_help=verb in ("train", "eval", "plot"),
+            no_args_is_help=verb in ("train", "eval", "plot", "export"),
             # Options after a command's first word are that command's own.
             context_settings={"allow_interspersed_args": verb not in ("run", "sweep")},
         )(getattr(importlib.import_module(f"{__name__}.{verb}"), function))

@@ -1,0 +1,99 @@
+"""`roving export`, judged by onnxruntime against `Policy.act`."""
+
+import os
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+from commands import result, roving
+from gymnasium import spaces
+
+from roving import RovingError, rl
+from roving.rl import _export
+from roving.rl._gymnasium_spaces import actions_of, observations_of
+from roving.rl._network import Architecture
+from roving.rl._onnx import to_onnx
+from roving.rl._spaces import BinnedActions
+
+BOX = spaces.Box(-9, 9, (2, 3))
+CHOICES = spaces.MultiDiscrete([[2, 3], [4, 2]], np.int32, start=[[0, -1], [5, 0]])
+NESTED = spaces.Dict(
+    {"arm": spaces.Tuple([BOX, spaces.Discrete(3)]), "arm.0": CHOICES, "on": spaces.MultiBinary(2)}
+)
+
+
+def random_policy(observations, actions, bins=None, **settings):
+    actions = actions_of("test", actions)
+    usual = {"hidden": (8, 8), "activation": "tanh", "bias": True, "observation_clip": 1.5}
+    architecture = Architecture(
+        observations=observations_of("test", observations),
+        actions=BinnedActions(actions, bins) if bins else actions,
+        **usual | settings,
+    )
+    rng, size = np.random.default_rng(0), architecture.observations.size
+    numbers = rng.normal(0, 0.6, architecture.parameter_count), *rng.uniform(0.2, 1, (2, size))
+    return rl.Policy(architecture, *(part.astype(np.float32) for part in numbers))
+
+
+def inputs(observation):
+    if not isinstance(observation, dict):
+        return {"observation": observation}
+    (box, choice), choices, on = observation.values()
+    names = "observation.arm.0", "observation.arm.1", "observation.arm.0_", "observation.on"
+    return dict(zip(names, (box, choice, choices, on), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "settings"),
+    [
+        *((BOX, BOX, {"activation": name}) for name in ("tanh", "relu", "lrelu", "elu")),
+        (BOX, spaces.Box(-np.inf, 0.5, (2,), np.float64), {"hidden": (), "bias": False}),
+        (BOX, spaces.Box(-1, 2, (3,), np.int16), {"observation_clip": None}),
+        (spaces.Box(-9, 9, ()), spaces.Box(-9, 9, ()), {}),
+        (BOX, spaces.Box(-1, 3, (2, 2)), {"bins": (-1.0, 0.3, 1.0)}),
+        (spaces.Discrete(9, start=-2), spaces.Discrete(4, start=7), {"hidden": ()}),
+        (CHOICES, spaces.MultiBinary([2, 3]), {}),
+        (NESTED, CHOICES, {}),
+    ],
+)
+def test_the_model_acts_as_the_policy_does(observations, actions, settings):
+    policy = random_policy(observations, actions, **settings)
+    _export.check(model := to_onnx(policy, {}), policy)
+
+    session = onnxruntime.InferenceSession(model)
+    observations.seed(0)
+    batch = [observations.sample() for _ in range(50)]
+    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    feed = {
+        port.name: np.array([inputs(each)[port.name] for each in batch], types[port.type])
+        for port in session.get_inputs()
+    }
+    (actual,) = session.run(["action"], feed)
+    expected = np.array([policy.act(each) for each in batch])
+    assert len(np.unique(expected, axis=0)) > 1
+    np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("actions", [BOX, spaces.Discrete(4)])
+def test_the_check_notices_a_model_without_the_clipping(actions):
+    wrong = to_onnx(random_policy(BOX, actions, observation_clip=None), {})
+    with pytest.raises(RovingError, match="acts unlike the policy"):
+        _export.check(wrong, random_policy(BOX, actions))
+
+
+def test_an_exported_policy_balances_the_pole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rl.train("ars", "CartPole-v1", workers=1, until=500, name="pole", eval_episodes=3)
+    assert "onnx extra" in roving("export", "pole", without="onnxruntime", status=1).stderr
+    assert "ends in .onnx" in roving("export", "pole", "--out=pole.txt", status=2).stderr
+    said = result("export", "pole")
+    assert said["inputs"] == [{"name": "observation", "dtype": "float32", "shape": [4]}]
+    assert sorted(os.listdir()) == [said["path"], "runs"]
+
+    session, env = onnxruntime.InferenceSession(said["path"]), gymnasium.make("CartPole-v1")
+    observation, _ = env.reset(seed=0)
+    for _ in range(300):
+        (actions,) = session.run(None, {"observation": observation[None]})
+        observation, _, fell, _, _ = env.step(actions[0])
+        assert not fell

@@ -8,7 +8,7 @@ CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 
 .PHONY: demo test test-direct test-conformance test-libraries test-clusters test-own-cluster
-.PHONY: test-hosts test-containers lint bench bench-clusters bench-hosts compiled
+.PHONY: test-extras test-hosts test-containers lint bench bench-clusters bench-hosts compiled
 
 ## Teach a simulated cheetah to run.
 demo: $(VENV)/.rl compiled
@@ -30,6 +30,10 @@ test-conformance: $(VENV)/.dev compiled
 test-libraries: $(VENV)/.libraries compiled
 	ROVING_SUPERVISED=0 $(PYTEST) tests/libraries/*.py
 	ROVING_SUPERVISED=1 $(PYTEST) tests/libraries/*.py
+
+## Videos, windows, ONNX, dashboards and S3. .ci/install-programs gets the programs that it needs.
+test-extras: $(VENV)/.extras compiled
+	PATH="$$PATH:$(abspath $(VENV))/seaweedfs/bin" $(PYTEST) tests/extras/test_*.py
 
 ## Real engines, in the labs. Needs root.
 test-clusters: test-hosts test-containers
@@ -80,6 +84,10 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.rl
 	touch $@
 
 $(VENV)/.libraries: requirements/libraries.txt $(VENV)/.dev
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/.extras: requirements/extras.txt $(VENV)/.dev
 	$(INSTALL) --requirement $<
 	touch $@
 

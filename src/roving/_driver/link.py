@@ -22,7 +22,6 @@ from roving._wire.packets import Kind
 
 _WINDOW = 2 << 20
 _READ_BYTES = 256 << 10
-_LARGEST_HELD = 4 << 10
 
 Message = dict[str, Any]
 
@@ -40,8 +39,6 @@ class Link(asyncio.Protocol):
         self.writable.set()
         self._parser = packets.Parser()
         self._streams: dict[int, _Stream] = {}
-        self._held: list[bytes] = []
-        self._is_holding = False
         self._numbers = itertools.count(1 if dialled else 2, 2)  # Each end has its own.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -84,33 +81,14 @@ class Link(asyncio.Protocol):
             stream.flush_if_closed()
 
     def abort(self) -> None:
-        self._flush()
         self._transport.abort()
 
     def write(self, kind: Kind, number: int, payload: bytes = b"") -> None:
-        # A TLS record costs both ends far more than a small packet in it does. So only the first
-        # packet of a turn of the loop goes at once, and the small ones after it go together.
-        self._held.append(packets.encode(kind, number, payload))
-        if not self._is_holding:
-            self._flush()
-            self._is_holding = True
-            loop.get().call_soon(self._stop_holding)
-        elif len(payload) > _LARGEST_HELD:
-            self._flush()
+        if not self._transport.is_closing():
+            self._transport.write(packets.encode(kind, number, payload))
 
     def forget(self, number: int) -> None:
         self._streams.pop(number, None)
-
-    def _stop_holding(self) -> None:
-        self._is_holding = False
-        self._flush()
-
-    def _flush(self) -> None:
-        if self._held:
-            data = b"".join(self._held)
-            self._held.clear()
-            if not self._transport.is_closing():
-                self._transport.write(data)
 
     def _accept(self, number: int, route: Route) -> None:
         try:

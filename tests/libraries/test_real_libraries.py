@@ -119,3 +119,19 @@ def test_the_example_evolves_a_pytorch_module():
     output = subprocess.check_output([sys.executable, example], text=True)
     before, after = (int(line.split()[-1].rstrip("%")) for line in output.splitlines())
     assert before < 70 < 90 < after
+
+
+def test_maximize_seeds_pytorch_though_the_function_itself_imports_it():
+    import torch
+
+    from roving import rl
+    from roving.rl._randomness import Stream, seeds
+
+    def draw(x):
+        import torch
+
+        return torch.rand(1)
+
+    (row,) = rl.maximize(draw, [0], iterations=1, workers=1).metrics
+    torch.manual_seed(*seeds(0, Stream.EVALUATION, 1, 1))
+    assert row["fitness"] == torch.rand(1).item()

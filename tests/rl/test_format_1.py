@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from roving import rl
+from roving._errors import UsageError
 
 RUN = Path(__file__).parent / "format-1"
 
@@ -44,3 +45,11 @@ def test_it_resumes(tmp_path):
     result = rl.train("es", "Pendulum-v1", workers=1, steps=steps, out=tmp_path, **settings)
     assert result.metrics[:-1] == before
     assert result.metrics[-1]["iteration"] == len(before) + 1
+
+
+@pytest.mark.no_workers
+def test_a_setting_that_is_newer_than_it_cannot_be_changed_unnoticed(tmp_path):
+    shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
+    settings = json.loads((RUN / "run.json").read_text())["settings"]
+    with pytest.raises(UsageError, match="min_steps was none and is now 9"):
+        rl.train("es", "Pendulum-v1", out=tmp_path, min_steps=9, **settings)

@@ -29,7 +29,7 @@ def test_an_iteration_goes_on_to_min_steps_whatever_the_workers(tmp_path):
 
 def test_the_cutoff_grows_survives_a_resume_and_spares_evaluations(tmp_path):
     settings = {
-        "cutoff_steps": 4,
+        "cutoff_steps": 1,
         "cutoff_growth": 1.5,
         "episode_steps": 15,
         "directions": 1,
@@ -37,7 +37,7 @@ def test_the_cutoff_grows_survives_a_resume_and_spares_evaluations(tmp_path):
     }
     train("es", Endless, tmp_path, steps=20, **settings)
     result = train("es", Endless, tmp_path, steps=100, **settings)
-    assert [row["length_mean"] for row in result.metrics] == [4, 6, 9, 13, 15, 15]
+    assert [row["length_mean"] for row in result.metrics] == [1, 2, 3, 4, 6, 9, 13, 15]
     assert result.metrics[1]["eval_return_mean"] == 15
 
 

@@ -51,6 +51,18 @@ def test_a_resumed_search_on_other_workers_equals_an_unbroken_one(tmp_path):
         rl.load_policy(tmp_path)
 
 
+def test_a_resumed_search_does_not_keep_the_value_of_another_function(tmp_path):
+    rl.maximize(lambda x: 100.0, START, iterations=1, workers=1, out=tmp_path)
+    with pytest.raises(UsageError, match="function was <lambda> and is now hill"):
+        rl.maximize(hill, START, out=tmp_path)
+    assert rl.maximize(lambda x: 1.0, START, iterations=2, workers=1, out=tmp_path).fitness == 1
+
+
+def test_a_search_that_is_wholly_out_of_bounds_says_so(caplog):
+    rl.maximize(lambda x: -np.inf, START, iterations=1, workers=1)
+    assert "no finite value in a whole iteration" in caplog.text
+
+
 def test_minus_infinity_is_a_wall_and_nan_is_left_out(caplog):
     def walled(x):
         return np.nan if x[0] < -0.05 else -np.inf if x[0] > 1 else x[0]

@@ -101,6 +101,8 @@ def test_values_are_read_as_people_write_them(key, given, expected):
         ({"env": lambda: WithSpaces(BOX, spaces.Box(0, 1, (0,)))}, "has no actions"),
         ({"env": "Pendulum-v1", "env_args": {"gee": 1}}, "with these env_args: TypeError"),
         ({"env_args": {"f": print}}, "pass a function as the environment"),
+        ({"env_args": {"table": {0: 1}}}, "tables keyed by text"),
+        ({"eval_alongside": True, "eval_every": None}, "no effect without eval_every"),
         ({"env_args": "g=1"}, 'Give a table such as {"g": 9.8}'),
         ({"wrappers": "ClipActions"}, "Unknown wrapper 'ClipActions'. Did you mean 'ClipAction'?"),
         ({"wrappers": "os:system"}, "os has no gymnasium.Wrapper system"),
@@ -164,6 +166,22 @@ def test_settings_override_a_preset_which_a_function_gets_too():
 def test_a_preset_can_be_turned_off_but_for_its_budget():
     plan = make_plan("ars", "Hopper-v5", {"preset": "off"})
     assert (plan.settings, plan.budget.steps) == (ALGORITHMS["ars"](), 5_000_000)
+
+
+def test_a_presets_survival_bonus_follows_the_environments(caplog):
+    assert (
+        make_plan("ars", "Hopper-v5", {"env_args": {"healthy_reward": 0}}).settings.survival_bonus
+        == 0
+    )
+    make_plan("ars", "Hopper-v5", {"wrappers": {"ClipReward": {"max_reward": 0.1}}})
+    assert "The preset takes 1 off each step's reward" in caplog.text
+
+
+def test_lists_reach_gymnasiums_wrappers_as_the_shapes_and_bounds_that_they_insist_on():
+    bounds = {"min_action": [0, 0], "max_action": [1, 2]}
+    wrappers = [{"RescaleAction": bounds}, {"ReshapeObservation": {"shape": [2, 1]}}]
+    environment = make_plan("es", Follow, {"wrappers": wrappers}).environment
+    assert (environment.observations.shape, environment.actions.high) == ((2, 1), (1, 2))
 
 
 def test_pgpe_starts_at_a_radius_of_15_longest_steps():

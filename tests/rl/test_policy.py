@@ -1,6 +1,7 @@
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -176,3 +177,8 @@ def test_an_answer_of_the_wrong_form_is_described(method, answer, evidence):
 def test_an_environment_that_exits_fails_only_its_episode():
     quitter = type("Quitter", (Follow,), {"step": lambda *_: sys.exit(3)})
     assert player(quitter).play(7).failure.summary.startswith("raised SystemExit: 3 (")
+
+
+def test_a_policy_that_the_first_release_pickled_still_acts():
+    policy = pickle.loads(Path(__file__).with_name("first-release-policy.pickle").read_bytes())
+    assert [policy.act(0), policy.act(1)] == [0.25, 0.5]

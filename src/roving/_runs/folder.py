@@ -86,9 +86,20 @@ def read_best(folder: Path) -> Checkpoint | None:
 
 
 class RunFolder:
-    """One attempt at a run. Opening takes the lease and rewinds to the last good checkpoint."""
+    """One attempt at a run. Opening takes the lease and rewinds to the last good checkpoint.
 
-    def __init__(self, path: Path, record: Record, *, fresh: bool = False) -> None:
+    A run that is older than a setting was made with what `defaults` has for it.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        record: Record,
+        *,
+        fresh: bool = False,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._defaults = replace(record, settings=dict(defaults or {})).identity()
         # The driver's own code may change directory while the run goes on.
         self.path = path.absolute()
         self._record = record
@@ -233,7 +244,7 @@ class RunFolder:
         self.update(attempt=self._lease.attempt, created=earlier.created if earlier else _now())
 
     def _refuse_other_run(self, identity: Mapping[str, Any]) -> None:
-        if changes := differences(identity, self._record.identity()):
+        if changes := differences({**self._defaults, **identity}, self._record.identity()):
             if identity.get("algorithm") != self._record.algorithm:
                 # Every setting differs then, and only the first difference matters.
                 del changes[1:]

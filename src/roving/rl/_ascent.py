@@ -32,9 +32,10 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 class Best(NamedTuple):
     x: Vector
     fitness: float
+    seed: int
 
-    def or_better(self, x: Vector, fitness: float) -> "Best":
-        return Best(x, fitness) if fitness >= self.fitness else self
+    def or_better(self, x: Vector, fitness: float, point: Point) -> "Best":
+        return Best(x, fitness, point.seed) if fitness >= self.fitness else self
 
 
 class Snapshot(NamedTuple):
@@ -59,10 +60,10 @@ class Ascent:
         self._noise = NoiseTable(seed, start.size)
         self._shared_noise = workers.share(self._noise)
         self.metrics: list[Row] = folder.metrics() if folder else []
-        self._now = Snapshot(0, 0.0, Search.start(start, settings), Best(start, -math.inf))
+        self._now = Snapshot(0, 0.0, Search.start(start, settings), Best(start, -math.inf, 0))
         self._saved: Snapshot | None = None
         if folder and folder.resumed:
-            self._now = self._saved = _restore(folder.resumed)
+            self._now = self._saved = self._restore(folder.resumed)
 
     def run(
         self,
@@ -92,8 +93,8 @@ class Ascent:
         self._save()
         # The last point gets its chance now, as the next iteration would have given it.
         iteration, _, search, best = self._now
-        (fitness,) = self._measure(search, [self._centre(iteration + 1)])
-        best = best.or_better(search.parameters, float(fitness))
+        (fitness,) = self._measure(search, [last := self._centre(iteration + 1)])
+        best = best.or_better(search.parameters, float(fitness), last)
         if self._folder:
             self._folder.update(result={"iteration": iteration, "fitness": _finite(best.fitness)})
         return best
@@ -109,12 +110,12 @@ class Ascent:
             for start, direction in zip(starts, directions, strict=True)
             for sign in (1, -1)
         ]
-        values = self._measure(search, [self._centre(iteration), *points])
+        values = self._measure(search, [here := self._centre(iteration), *points])
         centre, pairs = float(values[0]), values[1:].reshape(count, 2)
         whole = self._usable(pairs, iteration)
         vectors = [self._noise[directions[index]] for index in np.flatnonzero(whole)]
         moved, _ = advance(search, self._settings, vectors, pairs[whole])
-        best = best.or_better(search.parameters, centre)
+        best = best.or_better(search.parameters, centre, here)
         finite = pairs[np.isfinite(pairs)]
         row = {
             "iteration": iteration,
@@ -136,8 +137,10 @@ class Ascent:
         if not whole.any():
             raise RovingError(
                 f"The function gave {fault} in every pair of points in iteration {iteration}. "
-                "Check it near `start`, or lower noise_std."
+                "To mark a point as out of bounds, return -inf, with es or pgpe."
             )
+        if not np.isfinite(pairs).any():
+            notice("The function gave no finite value in a whole iteration. Try a lower noise_std.")
         if not whole.all():
             notice(
                 f"The function gave {fault}. Such points are left out, with their mirror images."
@@ -164,21 +167,21 @@ class Ascent:
             return
         iteration, seconds, search, best = self._now
         learnt = search.to_checkpoint()
-        tensors = {
-            "x": search.parameters,
-            "best.x": best.x,
-            "best.fitness": np.array([best.fitness]),
-        }
-        checkpoint = Checkpoint({**tensors, **learnt.tensors}, {**learnt.facts, "seconds": seconds})
+        tensors = {"x": search.parameters, "best.x": best.x, **learnt.tensors}
+        checkpoint = Checkpoint(
+            tensors, {**learnt.facts, "seconds": seconds, "best_seed": best.seed}
+        )
         self._folder.save_checkpoint(iteration, checkpoint, keep=self._saving.keep_checkpoints)
         self._saved = self._now
 
-
-def _restore(checkpoint: Checkpoint) -> Snapshot:
-    tensors, facts = checkpoint.tensors, checkpoint.facts
-    best = Best(tensors["best.x"], tensors["best.fitness"].item())
-    search = Search.from_checkpoint(checkpoint, tensors["x"])
-    return Snapshot(facts["iteration"], facts["seconds"], search, best)
+    def _restore(self, checkpoint: Checkpoint) -> Snapshot:
+        tensors, facts = checkpoint.tensors, checkpoint.facts
+        search = Search.from_checkpoint(checkpoint, tensors["x"])
+        # The best point is measured again, in case the function has been edited.
+        x, point = tensors["best.x"], Point(facts["best_seed"])
+        (fitness,) = self._measure(search._replace(parameters=x), [point])
+        best = Best(x, -math.inf, point.seed).or_better(x, float(fitness), point)
+        return Snapshot(facts["iteration"], facts["seconds"], search, best)
 
 
 def _finite(value: float) -> float | None:

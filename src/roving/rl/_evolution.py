@@ -148,9 +148,11 @@ class Evolution:
     def _next_cutoff(self, cutoff: int | None, episodes: Sequence[Episode]) -> int | None:
         if cutoff is None:
             return None
+        longest = self._plan.rules.episode_steps
         reached = sum(episode.steps == cutoff for episode in episodes) / len(episodes)
-        growth = self._settings.cutoff_growth if reached >= self._settings.cutoff_share else 1
-        return int(min(growth * cutoff, self._plan.rules.episode_steps))
+        if reached >= self._settings.cutoff_share and self._settings.cutoff_growth > 1:
+            return int(min(max(self._settings.cutoff_growth * cutoff, cutoff + 1), longest))
+        return min(cutoff, longest)
 
     def _fitness(self, episode: Episode) -> float:
         if isinstance(self._settings, EsSettings) and self._settings.shaping != "centered_rank":

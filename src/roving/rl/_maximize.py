@@ -94,12 +94,13 @@ def maximize(
         folder = None
         if path:
             fixed = {k: v for k, v in msgspec.to_builtins(search).items() if k not in _OF_EPISODES}
+            digest = hashlib.sha256(x.tobytes()).hexdigest()[:16]
             record = record_of(
                 source_code(function),
                 name=safe_name(path.absolute().name),
                 algorithm=f"maximize {algorithm}",
                 seed=seed,
-                settings={**fixed, "start": hashlib.sha256(x.tobytes()).hexdigest()[:16]},
+                settings={**fixed, "function": name, "start": digest},
                 budget=msgspec.to_builtins(limits),
             )
             folder = stack.enter_context(RunFolder(path, record, fresh=fresh))
@@ -108,7 +109,7 @@ def maximize(
         stack.enter_context(pool)
         stack.enter_context(threadpool_limits(1))
         ascent = Ascent(x.ravel(), search, seed, pool, folder, saving)
-        best, fitness = ascent.run(limits, callback, signals.check)
+        best, fitness, _ = ascent.run(limits, callback, signals.check)
         return Maximum(best.reshape(x.shape).copy(), fitness, ascent.metrics, path)
 
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from roving.rl._spaces import (
     Actions,
+    BoxActions,  # noqa: F401 (older pickles of a Policy look for it here)
     BoxObservations,
     Decoder,
+    Discrete,  # noqa: F401 (likewise)
     Observations,
     Vector,
     decoder,

@@ -34,14 +34,19 @@ def measure(
     centre: tuple[Vector, Vector | None], noise: NoiseTable, points: list[Point]
 ) -> list[float]:
     parameters, spread = centre
-    values = []
-    for seed, direction, distance in points:
-        x = parameters + np.float32(distance) * noise.scaled(direction, spread)
-        seed_globals(seed)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
-        values.append(_as_number(_objective(x.reshape(_shape))))
-    return values
+    return [
+        _call(parameters + np.float32(distance) * noise.scaled(direction, spread), seed)
+        for seed, direction, distance in points
+    ]
+
+
+def _call(x: Vector, seed: int) -> float:
+    seed_globals(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+    value = _as_number(_objective(x.reshape(_shape).copy()))
+    # The function may have imported PyTorch just now, too late for the seed.
+    return _call(x, seed) if not torch and sys.modules.get("torch") else value
 
 
 def _as_number(value: Any) -> float:

@@ -17,7 +17,10 @@ from roving._errors import UsageError, unknown
 
 S = TypeVar("S", bound=msgspec.Struct)
 
-_PLAIN = "finite numbers, text and lists; for other values, pass a function as the environment"
+_PLAIN = (
+    "finite numbers, text, lists, and tables keyed by text; "
+    "for other values, pass a function as the environment"
+)
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -97,15 +100,22 @@ def _items(text: str) -> object:
 
 def _plain(value: object) -> object:
     """As a checkpoint will give it back, so that training and evaluation see the same."""
-
-    def simplify(other: object) -> object:
-        if isinstance(other, np.ndarray | np.generic):
-            return other.tolist()
-        return os.fspath(other)  # type: ignore[call-overload]
-
-    if isinstance(value, Mapping):
-        value = {_name_of(key) if isinstance(key, type) else key: value[key] for key in value}
-    return json.loads(json.dumps(value, allow_nan=False, default=simplify))
+    match value:
+        case np.ndarray() | np.generic():
+            return _plain(value.tolist())
+        case Mapping():
+            table = {_name_of(k) if isinstance(k, type) else k: _plain(v) for k, v in value.items()}
+            if all(isinstance(key, str) for key in table):
+                return table
+        case list() | tuple():
+            return list(map(_plain, value))
+        case os.PathLike():
+            return os.fspath(value)
+        case None | str() | int():
+            return value
+        case float() if math.isfinite(value):
+            return value
+    raise ValueError(value)
 
 
 def _name_of(cls: type) -> str:

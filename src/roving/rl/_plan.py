@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from roving._errors import UsageError, unknown
+from roving._errors import UsageError, notice, unknown
 from roving._runs import checkpoints
 from roving._runs.folder import as_path, folder_for, safe_name
 from roving._runs.record import Record
@@ -18,7 +18,7 @@ from roving.rl._moments import Moments
 from roving.rl._network import Architecture
 from roving.rl._parsing import SettingError, parse, parse_struct
 from roving.rl._policy_files import Rules
-from roving.rl._presets import preset_for
+from roving.rl._presets import Preset, preset_for
 from roving.rl._provenance import record_of
 from roving.rl._randomness import Stream, generator
 from roving.rl._settings import (
@@ -121,7 +121,7 @@ def make_plan(
     _sinks.require(housekeeping.log_to)
     environment = resolve(env, asked.env_args, asked.wrappers)
     preset = preset_for(algorithm, environment.task)
-    defaults = preset.settings if parse("preset", settings.get("preset", True), bool) else {}
+    defaults = _preset_settings(preset, asked, settings)
     if name is None:
         usual = f"{algorithm}-{environment.name}-seed{run_seed}"
         name = safe_name(usual if out is None else as_path("out", out).absolute().name)
@@ -142,6 +142,23 @@ def make_plan(
     _refuse_conflicts(plan, settings)
     settled = settle(parsed, plan.architecture.parameter_count, settings, defaults)
     return replace(plan, settings=settled, warm_start=_warm_start(plan))
+
+
+def _preset_settings(
+    preset: Preset, asked: EvolutionSettings, given: Mapping[str, object]
+) -> Mapping[str, object]:
+    if not parse("preset", given.get("preset", True), bool):
+        return {}
+    if "survival_bonus" in given or not (bonus := preset.settings.get("survival_bonus")):
+        return preset.settings
+    # Taking off more than the environment pays would teach the policy to end its episodes.
+    bonus = asked.env_args.get("healthy_reward", bonus)
+    if asked.wrappers and bonus:
+        notice(
+            f"The preset takes {bonus} off each step's reward when it compares directions. If your "
+            "wrappers change the reward, set survival_bonus to what a step now earns for surviving."
+        )
+    return {**preset.settings, "survival_bonus": bonus}
 
 
 def _refuse_unknown_settings(algorithm: str, settings: Mapping[str, object]) -> None:

@@ -175,6 +175,7 @@ def _refuse_idle(settings: EvolutionSettings, given: Mapping[str, object]) -> No
         "max_directions": ("min_steps", settings.min_steps),
         "cutoff_share": ("cutoff_steps", settings.cutoff_steps),
         "cutoff_growth": ("cutoff_steps", settings.cutoff_steps),
+        "eval_alongside": ("eval_every", settings.eval_every),
     }
     default = type(settings)()
     for key, (need, is_met) in needs.items():

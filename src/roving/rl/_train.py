@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from threadpoolctl import threadpool_limits
 
 from roving._errors import UsageError
@@ -86,7 +87,9 @@ def carry_out(
     setup = Setup(plan.environment.make, plan.architecture)
     with ExitStack() as stack:
         signals = stack.enter_context(DeferredSignals())
-        folder = stack.enter_context(RunFolder(plan.path, plan.record(), fresh=plan.fresh))
+        defaults = msgspec.to_builtins(type(plan.settings)())
+        folder = RunFolder(plan.path, plan.record(), fresh=plan.fresh, defaults=defaults)
+        stack.enter_context(folder)
         on_start()
         workers = stack.enter_context(
             start_workers(plan.workers, setup, plan.environment.name, signals.check)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from roving._errors import RovingError, UsageError
+from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
@@ -238,13 +238,7 @@ class Training:
         self._saved = self._now
 
     def _restore(self, checkpoint: Checkpoint) -> Snapshot:
-        trained = latest_in(checkpoint).policy._architecture
-        refuse_other_spaces(self._plan.environment, trained)
-        if trained != self._plan.architecture:
-            raise UsageError(
-                f"{self._plan.path} holds a policy that was trained without action_bins. Drop "
-                "them to resume it, or add --fresh to replace it."
-            )
+        refuse_other_spaces(self._plan.environment, latest_in(checkpoint).policy._architecture)
         best = None
         if saved := best_in(checkpoint):
             best = Best(saved.policy, saved.iteration, checkpoint.facts["best"]["return_mean"])

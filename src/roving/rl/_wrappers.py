@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from roving._errors import unknown
 from roving.rl._parsing import SettingError
@@ -23,9 +24,10 @@ def wrapping(
         if len(table) != 1:
             raise _refusal(f"Each of wrappers names one class, and {wrapper} has {len(table)}.")
         ((name, arguments),) = table.items()
-        # Gymnasium's wrappers insist on tuples for shapes, and files have only lists.
-        arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
-        make = partial(_wrap, make, _find(name), arguments)
+        found = _find(name)
+        if found.__module__.startswith("gymnasium."):
+            arguments = {key: _for_gymnasium(key, value) for key, value in arguments.items()}
+        make = partial(_wrap, make, found, arguments)
     return make
 
 
@@ -33,6 +35,13 @@ def raised_in_wrapper(error: BaseException) -> bool:
     return any(
         frame.f_code is _put_on.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
     )
+
+
+def _for_gymnasium(key: str, value: Any) -> Any:
+    """Its wrappers insist on tuples for shapes and arrays for bounds, and files have only lists."""
+    if isinstance(value, list) and key.startswith(("min_", "max_")):
+        return np.array(value, np.float32)
+    return tuple(value) if isinstance(value, list) and key == "shape" else value
 
 
 def _wrap(make: Callable[[], Env], wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:

@@ -218,6 +218,23 @@ def test_workers_join_and_leave_in_mid_call(tmp_path):
     assert len(set(workers[6:])) == 1
 
 
+@pytest.mark.one_pass
+def test_a_draining_worker_finishes_its_batch_and_its_successor_does_the_rest(supervised, tmp_path):
+    def pids(items):
+        (tmp_path / f"job-{os.getppid()}").touch()
+        wait_for_file(tmp_path / "go")
+        return [os.getpid()] * len(items)
+
+    with roving.Pool(1) as pool:
+        result = pool.map_batches_async(pids, range(20), batch_size=2)
+        (first,) = wait_until(lambda: list(tmp_path.glob("job-*")))
+        os.kill(int(first.name.removeprefix("job-")), signal.SIGUSR1)
+        wait_until(lambda: len(list(tmp_path.glob("job-*"))) == 2)
+        (tmp_path / "go").touch()
+        workers = result.get(PATIENCE)
+    assert workers[0] not in workers[2:]
+
+
 def test_a_death_is_charged_only_to_the_item_that_caused_it(tmp_path):
     with roving.Pool(1, retries=0) as pool:
         result = start_with_mishap(pool, tmp_path, die)

@@ -138,7 +138,14 @@ def test_what_is_no_file_is_refused(path, message):
 def test_the_command_line_beats_the_file_and_the_seed_is_in_the_name():
     text = OWN["yaml"] + "name: My swing\nseed: 010\nwrappers: [{ClipReward: {max_reward: 1}}]"
     assert plan(load("a.yaml", text)).name == "My-swing-seed10"
-    changes = "g=2", "env_args.a.b=[1e-2, no]", "max_reward=0", "bias=yes", "seed=3", "until=5"
+    changes = (
+        "env_args.g=2",
+        "env_args.a.b=[1e-2, no]",
+        "wrappers.ClipReward.max_reward=0",
+        "bias=yes",
+        "seed=3",
+        "until=5",
+    )
     experiment = load("a.yaml", text, *changes, steps="7")
     assert experiment.name == "My-swing-seed3"
     assert experiment.options == {"seed": "3", "steps": "7", "until": "5"}
@@ -339,3 +346,22 @@ def test_a_starter_file_trains_resumes_and_starts_a_sweep():
     roving("sweep", "--name=s", "--grid=lr=1e-9", "--", "roving", *train, *start)
     before, after = (rl.load_policy(f"runs/{run}") for run in ("swimmer-seed0", "s/lr=1e-9"))
     assert after.parameters == pytest.approx(before.parameters, abs=1e-6)
+
+
+@no_workers
+def test_a_short_name_is_rovings_setting_and_never_an_argument_of_the_environment():
+    text = "algorithm: es\nenv: Pendulum-v1\nenv_args: {%s: 5}"
+    settings = load("a.yaml", text % "noise_std", "noise_std=3").settings
+    assert settings == {"env_args": {"noise_std": 5}, "noise_std": "3"}
+    with pytest.raises(UsageError, match=r"Did you mean 'env_args\.g'"):
+        plan(load("a.yaml", text % "g", "g=3"))
+
+
+@no_workers
+def test_the_two_kinds_of_file_are_not_mistaken_for_each_other():
+    with pytest.raises(UsageError, match="line 3: Unknown es setting 'policy'"):
+        plan(load("a.yaml", "algorithm: es\nenv: Pendulum-v1\npolicy: {hidden: [8]}"))
+    with pytest.raises(UsageError, match=r"line 1: .* Give it as --steps"):
+        load("a.json", STARTER.replace("{", '{"steps": 5,', 1))
+    with pytest.raises(UsageError, match="use --set env=Hopper-v5"):
+        from_words("a.json", "Hopper-v5", {}, {})

@@ -56,10 +56,17 @@ def test_seeds_make_one_curve_and_labels_say_only_what_differs():
     assert labels("runs") == labels("a0", "runs/a0", "a1", "b", "c") == expected
 
 
-def test_one_seed_twice_is_not_a_band():
+def test_a_run_from_before_a_setting_existed_joins_the_band():
+    trained("old", {1: 1})
+    trained("new", {1: 1}, seed=1, min_steps=None)
+    assert labels("runs") == {"ars": 2}
+
+
+def test_one_seed_twice_is_not_a_band(caplog):
     trained("laptop", {1: 1})
     trained("cluster", {1: 1})
     assert labels("laptop", "cluster", x="seconds") == {"laptop": 1, "cluster": 1}
+    assert "no band: runs/laptop, runs/cluster" in caplog.text
 
 
 def test_a_sweep_of_any_command_is_grouped_by_its_parameters():

@@ -2,6 +2,7 @@
 
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import gymnasium
 import h5py
@@ -11,9 +12,11 @@ from msgspec.structs import replace
 
 from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
+from roving._runs.record import Record
 from roving.rl._network import Architecture
+from roving.rl._plan import make_plan
 from roving.rl._policy import Policy
-from roving.rl._policy_files import Rules, SavedPolicy
+from roving.rl._policy_files import Rules, SavedPolicy, load_policy
 from roving.rl._spaces import BinnedActions, BoxActions, BoxObservations
 from roving.rl._warm_start import starting_point
 
@@ -143,3 +146,23 @@ def test_a_checkpoint_acts_as_it_did(tmp_path):
     binned = replace(shaped(3, 4), actions=BinnedActions(shaped(3).actions, (-1, 1)))
     with pytest.raises(UsageError, match="Set action_bins=none"):
         started(str(path), binned)
+
+
+def test_another_way_of_normalising_is_pointed_out(tmp_path, caplog):
+    start = str(Path(__file__).with_name("format-1"))
+    saved = load_policy(start)._architecture
+    settings = {"init_from": start, "hidden": saved.hidden}
+    make_plan("es", "Pendulum-v1", settings, out=tmp_path)
+    assert not caplog.text
+    changes = {"observation_min_std": 9, "observation_clip": None}
+    make_plan("es", "Pendulum-v1", settings | changes, out=tmp_path)
+    assert "set observation_clip=5.0" in caplog.text
+    assert "set observation_min_std=0." in caplog.text
+
+
+def test_a_run_resumes_from_wherever_its_first_policy_is_now():
+    here, there = (
+        Record(name="a", command=[], code_hash="", packages={}, settings={"init_from": path})
+        for path in ("start.h5", "experiments/start.h5")
+    )
+    assert here.identity() == there.identity()

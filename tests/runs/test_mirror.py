@@ -13,12 +13,18 @@ from roving._runs.submission import Submission
 pytestmark = pytest.mark.no_workers
 
 
-def run_at(folder, iteration, created="2026-01-01T00:00:00+00:00"):
+def run_at(folder, iteration, created="2026-01-01T00:00:00+00:00", **settings):
     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     (folder / "checkpoints").mkdir(parents=True)
     (folder / f"checkpoints/000001-{iteration:09d}.safetensors").write_text(str(iteration))
     record = Record(
-        name="a", command=[], code_hash="", packages={}, created=created, updated=created
+        name="a",
+        command=[],
+        code_hash="",
+        packages={},
+        created=created,
+        updated=created,
+        settings=settings,
     )
     (folder / "run.json").write_bytes(record.encode())
 
@@ -38,7 +44,7 @@ def places(tmp_path):
 
 def test_a_later_start_prunes_what_an_earlier_one_copied(places):
     folder, store, mirror, _ = places
-    run_at(folder, 9)
+    run_at(folder, 9, a_later_releases_setting=1)
     mirror.update(Memory())
     assert [path.read_text() for path in store.glob("*/checkpoints/*")] == ["9"]
 

@@ -20,7 +20,7 @@ from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
 from roving._runs.files import write_whole
 from roving._runs.lease import attempts
-from roving._runs.record import Record, read_record
+from roving._runs.record import Record, differences, read_record
 from roving._variables import RUN_DIR, WORK_DIR
 
 # In this order, so that the metrics are never behind a checkpoint for long.
@@ -119,7 +119,10 @@ class Mirror:
         if ours is None:
             raise UsageError(f"{self._folder} has no run.json to compare with the store's")
         is_ahead = _last_iteration(names) > _last_iteration([name for name, _ in self._files()])
-        if (theirs.created, theirs.identity()) == (ours.created, ours.identity()) and not is_ahead:
+        is_another = theirs.created != ours.created or differences(
+            theirs.identity(), ours.identity()
+        )
+        if not (is_another or is_ahead):
             return [name for name in names if name.startswith("checkpoints/")]
         memory.set_aside = self._set_aside(names, theirs)
         return []

@@ -34,7 +34,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     def identity(self) -> dict[str, Any]:
         """What must stay the same for an attempt to continue this run, as JSON would hold it."""
         fixed = {"algorithm": self.algorithm, "environment": self.environment, "seed": self.seed}
-        return dict(json.loads(json.dumps(fixed | self.settings)))
+        identity = dict(json.loads(json.dumps(fixed | self.settings)))
+        if start := identity.get("init_from"):
+            # The rest of the path depends on where a run is resumed from.
+            identity["init_from"] = Path(start).name
+        return identity
 
     def encode(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self), indent=2).encode() + b"\n"

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from roving._errors import UsageError, unknown
@@ -18,6 +20,7 @@ from roving._runs.files import matching
 from roving._runs.folder import RUNS, as_path
 from roving._runs.metrics import read_metrics
 from roving._runs.record import read_record
+from roving.rl._settings import ALGORITHMS
 
 notices = logging.getLogger("roving.rl")
 
@@ -26,7 +29,7 @@ LINE = "line"
 
 _METRICS = "metrics.jsonl"
 _USUAL_X = "steps", "step", "iteration", "epoch", LINE
-_USUAL_METRICS = "eval_return_mean", "return_mean"
+_USUAL_METRICS = "eval_return_mean", "return_mean", "fitness"
 _LONGEST_LABEL = 60
 _VISIBLE = re.compile(r"[^.].*")
 
@@ -137,6 +140,8 @@ def _read(folder: Path) -> _Run:
     record = read_record(folder)
     if not record or not record.algorithm:
         return _Run(folder, rows, "", None, {})
+    if kind := ALGORITHMS.get(record.algorithm):  # The run may be older than some settings.
+        record = replace(record, settings=msgspec.to_builtins(kind()) | record.settings)
     experiment = {key: value for key, value in record.identity().items() if key != "seed"}
     return _Run(folder, rows, record.environment or "", record.seed, experiment)
 
@@ -184,6 +189,10 @@ def _grouped(runs: list[_Run]) -> list[list[_Run]]:
     seeds = Counter((experiment(run), run.seed) for run in runs)
     # With one seed twice, something else tells them apart, such as the number of workers.
     repeated = {key for (key, _), count in seeds.items() if count > 1}
+    if twins := [str(r.folder) for r in runs if r.experiment and seeds[experiment(r), r.seed] > 1]:
+        notices.warning(
+            "These share settings and a seed, so there is no band: %s.", ", ".join(twins)
+        )
     groups: dict[tuple[str, ...], list[_Run]] = {}
     for run in runs:
         key: tuple[str, ...] = (experiment(run),)

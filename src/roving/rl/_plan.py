@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import psutil
 
 from roving._errors import UsageError, notice, unknown
@@ -196,7 +197,17 @@ def _warm_start(plan: Plan) -> tuple[Vector, Moments] | None:
     from roving.rl._warm_start import starting_point
 
     initial = plan.architecture.initial_parameters(generator(plan.seed, Stream.INITIAL_PARAMETERS))
-    return starting_point(plan.settings.init_from, plan.architecture, initial)
+    try:
+        parameters, moments = starting_point(plan.settings.init_from, plan.architecture, initial)
+    except UsageError as error:
+        raise SettingError("init_from", str(error)) from None
+    std = np.sqrt(moments.squared_deviations / moments.samples)
+    if (least := std[std > 0].min(initial=np.inf)) < 0.999 * plan.settings.observation_min_std:
+        notice(
+            f"The policy in {plan.settings.init_from} will act differently here. To keep it as it "
+            f"was trained, set observation_min_std={least:.3g}."
+        )
+    return parameters, moments
 
 
 def _refuse_oversized(architecture: Architecture) -> None:

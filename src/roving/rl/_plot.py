@@ -92,6 +92,7 @@ def draw(found: Chart, title: str | None) -> Figure:
         axes.set_title(_printable(heading))
         axes.set_xlabel(_printable(_AXIS_NAMES.get(found.x, found.x)))
         axes.set_ylabel(_printable(_AXIS_NAMES.get(found.metric, found.metric)))
+        axes.locator_params(axis="x", nbins=5)
         axes.xaxis.set_major_formatter(_short_numbers(max(map(abs, axes.get_xlim())), 1e4))
         axes.yaxis.set_major_formatter(_short_numbers(max(map(abs, axes.get_ylim())), 1e5))
     if title and len(panels) > 1:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import gymnasium
 from msgspec import Meta
 
-from roving._errors import RovingError
+from roving._errors import RovingError, notice
 from roving.rl._camera import Camera, Draw
 from roving.rl._evaluation import Returns, evaluate, report_seeds
 from roving.rl._extra import require_extra
@@ -51,7 +51,8 @@ def evaluate_and_show(
     window = _ready_pygame(rules.environment, watch)
     may_be_mujoco = not rules.from_function and _may_be_mujoco(rules.environment)
     no_gl = choose_gl() if may_be_mujoco else None
-    if no_gl and os.environ.get("MUJOCO_GL"):  # With that, MuJoCo may not even be imported.
+    # With any other wrong value, MuJoCo cannot even be imported.
+    if no_gl and os.environ.get("MUJOCO_GL", "") not in ("", "disable", "disabled", "off", "0"):
         raise RovingError(no_gl)
     saved, returns = evaluate(run, episodes=episodes, stochastic=stochastic)
     camera = Camera(saved)
@@ -86,14 +87,19 @@ def _may_be_mujoco(environment: str) -> bool:
 
 def _film(camera: Camera, seeds: list[int], stochastic: bool, video: Video) -> None:
     stride = math.ceil(camera.fps / MOST_FPS[video.path.suffix.lower()])
+    filmed = 0.0
     with open_video(video.path, camera.fps / stride, video.width) as write:
 
         def viewer(moment: int, draw: Draw) -> bool:
+            nonlocal filmed
+            filmed = (moment + 1) / camera.fps
             if moment % stride == 0:
                 write(draw())
-            return (moment + 1) / camera.fps < (video.seconds or math.inf)
+            return filmed < (video.seconds or math.inf)
 
         camera.roll(seeds, stochastic, viewer)
+    if video.seconds and filmed < video.seconds:
+        notice(f"The episodes ended after {filmed:.1f} s of video. For more, raise --episodes.")
 
 
 def _watch(camera: Camera, seeds: list[int], stochastic: bool, window: "Window") -> None:

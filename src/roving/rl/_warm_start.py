@@ -72,6 +72,11 @@ def _from_run(path: str, architecture: Architecture) -> _Saved:
             f"The policy in {path} was trained with other action_bins than this run has. "
             f"Set action_bins={','.join(map(str, bins)) or 'none'}."
         )
+    if theirs.observation_clip != architecture.observation_clip:
+        notice(
+            f"The policy in {path} will act differently here. To keep it as it was trained, set "
+            f"observation_clip={str(theirs.observation_clip).lower()}."
+        )
     return _Saved(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
 
 

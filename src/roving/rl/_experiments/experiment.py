@@ -40,6 +40,10 @@ class Experiment:
 def from_words(
     algorithm: str, env: str, flags: Table, assignments: Mapping[str, str]
 ) -> Experiment:
+    if "." in algorithm and os.path.isfile(algorithm):
+        raise UsageError(
+            f"{algorithm} names its own environment. For another, use --set env={env}."
+        )
     settings: Table = {}
     for key, text in assignments.items():
         assign(settings, key, text)
@@ -53,12 +57,16 @@ def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experi
     document, table = _read(path)
     is_starters = starter.is_starters(table)
     origins = Origins(document, starter.KEYS if is_starters else list(leaves(table)), {*flags})
+    if is_starters and (strays := [key for key in _OPTIONS if key in table]):
+        advice = f"The starter's files have no {strays[0]}. Give it as --{strays[0]}."
+        raise origins.blame(strays[0], UsageError(advice))
     _find_init_from(table.get("policy") if is_starters else table, os.path.dirname(path))
 
     # Roving's own names go on top of what the starter's keys come to.
     ours = {} if is_starters else table
     for typed, text in assignments.items():
-        is_ours = typed in (*_OPTIONS, "name", "momentum")
+        # Within env_args, a short name might as well be one of Roving's settings.
+        is_ours = not is_starters or typed in (*_OPTIONS, "name", "momentum")
         key = typed if is_ours else in_full(typed, origins.file_keys)
         is_theirs = key in starter.KEYS or key.startswith(("config.", "optimizer.", "policy."))
         assign(table if is_theirs else ours, key, text)
@@ -91,7 +99,7 @@ def _read(path: str) -> tuple[Document, Table]:
 
 
 def _find_init_from(table: object, folder: str) -> None:
-    """The path is part of the run's identity, so it must not depend on how the file was named."""
+    """A relative path is first looked for beside the file."""
     if isinstance(table, dict) and isinstance(given := table.get("init_from"), str) and given:
         beside = os.path.abspath(os.path.join(folder, given))
         if not os.path.isabs(given) and os.path.exists(beside):

@@ -32,6 +32,8 @@ class Origins:
         if key in self.typed and f"setting {key!r}" in str(error):
             # Roving's settings were searched for a near one, and the file's keys were not.
             names = [each.rpartition(".")[2] for each in self.file_keys]
+            if key in names and (in_full := self.file_keys[names.index(key)]) != key:
+                return UsageError(f"Unknown key {key!r}. Did you mean {in_full!r}?")
             if get_close_matches(key, names, cutoff=0.8):
                 return unknown("key", key, names)
         own = key if key in self.typed else self.translated.get(key, key)

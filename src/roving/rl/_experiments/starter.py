@@ -43,7 +43,8 @@ _Conversion = Callable[[Any, Table], Table]
 
 
 def is_starters(table: Table) -> bool:
-    return any(isinstance(table.get(key), dict) for key in ("config", "policy"))
+    has_tables = any(isinstance(table.get(key), dict) for key in ("config", "policy"))
+    return has_tables and "algorithm" not in table
 
 
 def translate(table: Table, origins: Origins) -> Table:

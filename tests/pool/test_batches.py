@@ -7,6 +7,7 @@ import random
 import signal
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,6 +28,8 @@ import roving
 from roving._driver import shares
 from roving.pool import TaskTimeout
 from roving.pool._pace import Pace
+from roving.pool._race import Attempt
+from roving.pool._referee import Referee
 
 
 def squares(items):
@@ -69,6 +72,27 @@ def test_results_are_flat_and_in_order_and_batches_are_bounded(pool):
         result = alone.map_batches_async(sizes, range(16), callback=called.append)
         assert result.get() == [8] * 8 + [4] * 4 + [2] * 2 + [1] * 2
         assert (called, result.reissued) == ([result.get()], 0)
+
+
+def test_evenly_gives_each_worker_its_whole_share(tmp_path):
+    with roving.Pool(2) as pool:
+        assert pool.map_batches(sizes, range(9), evenly=True) == [5] * 5 + [4] * 4
+        stalling = functools.partial(mishap_once, tmp_path, block)
+        assert pool.map_batches(stalling, range(40), evenly=True) == SQUARES
+
+
+def test_a_worker_that_loses_a_rerun_is_not_taken_for_slow():
+    referee, call = Referee(print), mock.MagicMock(_function=squares, reissued=0)
+    referee.start(call, [0], batch_size=1, evenly=False)
+    race = referee.races[call]
+    race.pace.learn(1, 0.001, call, workers=2)
+    first, second = (mock.Mock(slowness=1.0, times_overtaken=0) for _ in range(2))
+    race.reissue(original := Attempt(race, race.cut(2, 1), first))
+    race.reissue(rerun := Attempt(race, race.cut(2, 1), second))
+    rerun.began -= 1
+    referee.on_reply(original, workers=2)
+    referee.on_reply(rerun, workers=2)
+    assert second.slowness == 1
 
 
 def test_what_goes_wrong_is_raised_and_the_pool_goes_on(pool):

@@ -199,6 +199,7 @@ class Pool:
         iterable: Iterable[Any],
         *,
         batch_size: int | None = None,
+        evenly: bool = False,
         timeout: float | None = None,
         progress: bool = False,
     ) -> list[_T]:
@@ -206,10 +207,11 @@ class Pool:
 
         `func` takes a list of at most `batch_size` items and returns a result for each. An item
         that is overdue is given to another worker too, and the first answer counts, so `func` must
-        be safe to run twice. `timeout` is in seconds for each item of a batch.
+        be safe to run twice. `timeout` is in seconds for each item of a batch. Batches shrink
+        towards the end; with `evenly`, each worker begins with its whole share.
         """
         return self.map_batches_async(
-            func, iterable, batch_size=batch_size, timeout=timeout, progress=progress
+            func, iterable, batch_size=batch_size, evenly=evenly, timeout=timeout, progress=progress
         ).get()
 
     def map_batches_async(
@@ -218,6 +220,7 @@ class Pool:
         iterable: Iterable[Any],
         *,
         batch_size: int | None = None,
+        evenly: bool = False,
         callback: Callback = None,
         error_callback: Callback = None,
         timeout: float | None = None,
@@ -232,7 +235,7 @@ class Pool:
             len(items), _bulk.Bulk(func, len(items), progress, self._scheduler, keep=True)
         )
         if items:
-            self._scheduler.start_race(result, items, most)
+            self._scheduler.start_race(result, items, most, evenly)
         return result
 
     def share(self, value: _T) -> _T:

@@ -25,13 +25,14 @@ _MOST_REISSUES = 2
 class Attempt:
     """One worker's run of the items from `start` up to `stop`."""
 
-    __slots__ = ("began", "member", "race", "start", "stop", "was_overdue")
+    __slots__ = ("began", "is_rerun", "member", "race", "start", "stop", "was_overdue")
 
     def __init__(self, race: Race, chunk: Chunk, member: Member) -> None:
         self.race, self.member = race, member
         self.start, self.stop = chunk.start, chunk.start + len(chunk.items)
         self.began = time.monotonic()
         self.was_overdue = False
+        self.is_rerun = race.reissues[self.start] > 0
 
     @property
     def count(self) -> int:
@@ -44,31 +45,37 @@ class Attempt:
 
 
 class Race:
-    def __init__(self, call: BatchResult[Any], items: list[Any], most: int, pace: Pace) -> None:
+    def __init__(
+        self, call: BatchResult[Any], items: list[Any], most: int, evenly: bool, pace: Pace
+    ) -> None:
         self.call, self.pace = call, pace
         self.attempts: dict[Attempt, None] = {}
         self.answered = bytearray(len(items))
         self.began = time.monotonic()
         self.is_over = False
         self._items, self._most = items, most
-        self._next = 0
+        self._evenly = evenly
+        self._next = self._cuts = 0
         self._again: deque[Chunk] = deque()  # one item each
-        self._reissues = bytearray(len(items))
+        self.reissues = bytearray(len(items))
 
     def cut(self, workers: int, slowness: float) -> Chunk | None:
         """Half a fair share of what is left, so that batches shrink and workers end together."""
         while self._again and self.answered[self._again[0].start]:
             self._again.popleft().end_loans()
         fresh = len(self._items) - self._next
-        share = min(-(-(fresh + len(self._again)) // (2 * workers)), self._most)
-        size = max(1, int(share / slowness))
+        share = -(-(fresh + len(self._again)) // (2 * workers))
+        if self._evenly and self._cuts < workers and not self._again:
+            share = -(-len(self._items) // workers)
+        size = max(1, int(min(share, self._most) / slowness))
         if self._again:
             chunk = self._join_again(size)
             self.call.reissued += len(chunk.items)
             return chunk
         if not fresh:
             return None
-        start, self._next = self._next, self._next + size
+        self._cuts += 1
+        start, self._next = self._next, self._next + min(size, fresh)
         return Chunk(self.call, start, self._items[start : self._next])
 
     def put_back(self, chunks: Iterable[Chunk]) -> None:
@@ -80,8 +87,8 @@ class Race:
     def reissue(self, attempt: Attempt) -> None:
         attempt.was_overdue = True
         for index in range(attempt.start, attempt.stop):
-            if not self.answered[index] and self._reissues[index] < _MOST_REISSUES:
-                self._reissues[index] += 1
+            if not self.answered[index] and self.reissues[index] < _MOST_REISSUES:
+                self.reissues[index] += 1
                 self._again.append(Chunk(self.call, index, [self._items[index]]))
 
     def end(self) -> list[Attempt]:

@@ -36,8 +36,11 @@ class Referee:
         self._on_unpicklable = on_unpicklable
         self._paces: defaultdict[object, Pace] = defaultdict(Pace)
 
-    def start(self, call: BatchResult[Any], items: list[Any], batch_size: int) -> None:
-        self.races[call] = Race(call, items, batch_size, self._paces[kind_of(call._function)])
+    def start(
+        self, call: BatchResult[Any], items: list[Any], batch_size: int, evenly: bool
+    ) -> None:
+        pace = self._paces[kind_of(call._function)]
+        self.races[call] = Race(call, items, batch_size, evenly, pace)
         self.next_look = 0.0
 
     def end(self, call: Call, least_patience: float) -> list[tuple[Member, float]]:
@@ -61,7 +64,8 @@ class Referee:
     def on_reply(self, attempt: Attempt, workers: int) -> None:
         race, member = attempt.race, attempt.member
         seconds = time.monotonic() - attempt.began
-        overtaken = attempt.was_overdue and attempt.is_stale
+        # A rerun began late, so losing says nothing of its worker.
+        overtaken = attempt.was_overdue and attempt.is_stale and not attempt.is_rerun
         race.attempts.pop(attempt, None)
         race.record(attempt.start, attempt.stop)
         usual = attempt.count * race.pace.seconds_an_item

@@ -140,9 +140,11 @@ class Scheduler:
         self.feeding.discard(call)
         self._mailbox.ring()
 
-    def start_race(self, call: BatchResult[Any], items: list[Any], batch_size: int) -> None:
+    def start_race(
+        self, call: BatchResult[Any], items: list[Any], batch_size: int, evenly: bool
+    ) -> None:
         self.feeding.add(call)
-        self._mailbox.ask(self._referee.start, call, items, batch_size)
+        self._mailbox.ask(self._referee.start, call, items, batch_size, evenly)
         if self.error:
             self._turn_away_call(call)
 

@@ -68,13 +68,10 @@ class Workers:
         return self._pool.share(value)
 
     def map(
-        self,
-        function: Callable[[list[Any]], list[T]],
-        items: Sequence[Any],
-        batch_size: int | None = None,
+        self, function: Callable[[list[Any]], list[T]], items: Sequence[Any], **batching: Any
     ) -> list[T]:
         with self._sending():  # A remote pool starts its workers at its first task.
-            pending = self._pool.map_batches_async(function, items, batch_size=batch_size)
+            pending = self._pool.map_batches_async(function, items, **batching)
         while not pending.ready():
             self._check_stop()
             pending.wait(_POLL_SECONDS)

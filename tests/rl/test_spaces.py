@@ -107,7 +107,7 @@ def test_a_wrong_part_is_named_by_a_policy_and_by_a_player(change, message):
 )
 def test_it_learns_with_nested_observations(actions, best, tmp_path):
     env = partial(WithSpaces, NESTED, actions)
-    result = train("pgpe", env, tmp_path, episode_steps=2, steps=500, normalize=False, workers=1)
+    result = train("pgpe", env, tmp_path, episode_steps=2, steps=1200, workers=1)
     policy = pickle.loads(pickle.dumps(rl.load_policy(tmp_path)))
     assert policy.act(OBSERVATION).tolist() == best
     stored = json.loads(json.dumps(msgspec.to_builtins(result.policy._architecture)))

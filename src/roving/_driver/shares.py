@@ -35,15 +35,21 @@ class Stored:
     def __init__(self, parts: Parts) -> None:
         pieces, self._size = frames.join(parts)
         self._count = len(parts)
-        self._fd = memory.new_file(pieces)
-        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._parts: Parts = ()
+        try:
+            self._fd = memory.new_file(pieces)
+        except OSError:  # A limit on file size holds for these files too. The socket still works.
+            self._parts = frames.split(b"".join(pieces), self._count)
+        else:
+            weakref.finalize(self, os.close, self._fd).atexit = False
 
     async def send(self, stream: socket.socket, origin: str) -> None:
+        if self._parts:
+            return await streams.write(stream, self._parts)
         fd = os.dup(self._fd)
         if here.shares_host_with(origin):
-            await streams.send(stream, Frame.of_file(fd, self._size, self._count))
-        else:
-            await streams.write(stream, frames.read_file(fd, self._size, self._count))
+            return await streams.send(stream, Frame.of_file(fd, self._size, self._count))
+        return await streams.write(stream, frames.read_file(fd, self._size, self._count))
 
     async def serve(self, stream: socket.socket, origin: str) -> None:
         with stream, contextlib.suppress(OSError):

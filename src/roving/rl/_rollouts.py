@@ -41,7 +41,7 @@ class Setup(NamedTuple):
 class Findings(NamedTuple):
     repeats: Repeats
     mismatch: str | None
-    lanes: int
+    even_wave: int
 
 
 def start_workers(count: int, setup: Setup, name: str, check_stop: Callable[[], None]) -> Workers:
@@ -56,7 +56,7 @@ class Rollouts:
         self.workers = workers
         self.rules = rules
         self._tuned = tuned
-        self._lanes = 1
+        self._even_wave = 0
         self._noise = workers.share(noise)
         self._centre: Centre | None = None
         self._shared: Centre
@@ -64,7 +64,7 @@ class Rollouts:
     def probe(self) -> None:
         """Try the environment in a worker, and settle how its episodes are to be played."""
         (found,) = self.workers.map(_probe, [(self.rules, self._tuned)])
-        name, self._lanes = self.rules.environment, found.lanes
+        name, self._even_wave = self.rules.environment, found.even_wave
         if found.mismatch:
             self._tuned = False
             notices.warning(
@@ -95,13 +95,8 @@ class Rollouts:
             self._centre = policy, spread
             self._shared = self.workers.share(self._centre)
         play = partial(_play, self._shared, self._noise, self.rules, self._tuned)
-        count = self.workers.count
-        if not count < len(trials) <= count * self._lanes:
-            return self.workers.map(play, trials, batch_size=_LARGEST_BATCH)
-        # One wave for each worker. Mirrored episodes are about equally long, so they are parted.
-        order = sorted(range(len(trials)), key=lambda index: index % count)
-        episodes = self.workers.map(play, [trials[index] for index in order], evenly=True)
-        return [episode for _, episode in sorted(zip(order, episodes, strict=True))]
+        evenly = len(trials) <= self.workers.count * self._even_wave
+        return self.workers.map(play, trials, batch_size=_LARGEST_BATCH, evenly=evenly)
 
 
 class _Worker:
@@ -154,4 +149,5 @@ def _probe(batch: list[tuple[Rules, bool]]) -> list[Findings]:
     ((rules, tuned),) = batch
     found = repeats(*_worker.setup, rules)
     player = _worker.player(rules, tuned and found is Repeats.ALWAYS)
-    return [Findings(found, _worker.mismatch, getattr(player, "lanes", 1))]
+    even_wave = player.even_wave if isinstance(player, TunedPlayer) else 0
+    return [Findings(found, _worker.mismatch, even_wave)]

@@ -33,7 +33,7 @@ class Simulations:
         self._mujoco = importlib.import_module("mujoco")
         self.FatalError: type[Exception] = self._mujoco.FatalError
         self._env, self._task = env, task
-        self._may_fall = task.is_healthy is not None and env._terminate_when_unhealthy
+        self.may_fall = task.is_healthy is not None and env._terminate_when_unhealthy
 
         # A row is the observation, what rewards need, the action, and whether it is healthy.
         fields = [*task.observed, *map(Field, task.rewarded)]
@@ -100,7 +100,7 @@ class Simulations:
                 target[:] = source
             if is_healthy:
                 row[-1] = healthy = is_healthy(qpos, qvel)
-                if not healthy and self._may_fall:
+                if not healthy and self.may_fall:
                     fallen.append(lane)
         self._logged += 1
         self._log[self._logged] = self._rows

@@ -87,6 +87,12 @@ class TunedPlayer:
         self._to_actions = decoder(actions)
         self._noise = np.zeros((BLOCK_STEPS, self.lanes, actions.size))
 
+    @property
+    def even_wave(self) -> int:
+        """How many episodes are best given at once. Those that vary in length need small batches,
+        or one worker would be left with the long ones."""
+        return 0 if self._simulations.may_fall else self.lanes
+
     def play_all(self, population: Population, trials: Sequence[Trial]) -> list[Episode]:
         episodes = []
         for start in range(0, len(trials), self.lanes):

@@ -26,10 +26,8 @@ def make_env():
 def initial_parameters():
     """What a step costs depends on the actions, so both sides start from the same policy."""
     from roving.rl._plan import make_plan
-    from roving.rl._randomness import Stream, generator
 
-    architecture = make_plan("es", "Humanoid-v5", {"hidden": HUMANOID_HIDDEN}).architecture
-    return architecture.initial_parameters(generator(0, Stream.INITIAL_PARAMETERS))
+    return make_plan("es", "Humanoid-v5", {"hidden": HUMANOID_HIDDEN}).initial_parameters()
 
 
 def rate() -> float:

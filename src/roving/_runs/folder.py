@@ -117,6 +117,10 @@ class RunFolder:
             self._lease.release()
             raise
 
+    @property
+    def record(self) -> Record:
+        return self._record
+
     def __enter__(self) -> Self:
         return self
 

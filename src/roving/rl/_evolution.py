@@ -12,7 +12,7 @@ from roving.rl._plan import Plan
 from roving.rl._player import Episode
 from roving.rl._policy import Policy
 from roving.rl._policy_files import latest_in
-from roving.rl._randomness import NoiseTable, Stream, generator, seeds
+from roving.rl._randomness import NoiseTable, Stream, seeds
 from roving.rl._rollouts import Rollouts
 from roving.rl._search import Search, advance, norm
 from roving.rl._settings import LARGEST_BATCH, EsSettings
@@ -34,8 +34,6 @@ class Iteration(NamedTuple):
     lost_share: float
     metrics: dict[str, Any]
     gradient_norm: float
-    earlier_norm: float
-    observed: int
 
 
 class Evolution:
@@ -46,11 +44,10 @@ class Evolution:
         self._noise = noise
 
     def start(self) -> State:
-        rng = generator(self._plan.seed, Stream.INITIAL_PARAMETERS)
-        parameters = self._architecture.initial_parameters(rng)
-        observations = Moments.empty(self._architecture.observations.size)
-        if self._plan.warm_start:
-            parameters, observations = self._plan.warm_start
+        parameters, observations = self._plan.warm_start or (
+            self._plan.initial_parameters(),
+            Moments.empty(self._architecture.observations.size),
+        )
         search = Search.start(parameters, self._settings)
         return State(search, observations, self._settings.cutoff_steps)
 
@@ -93,8 +90,6 @@ class Evolution:
             metrics=search.metrics(state.search)
             | ({"cutoff": state.cutoff} if state.cutoff else {}),
             gradient_norm=gradient_norm,
-            earlier_norm=norm(state.search.parameters),
-            observed=observations.samples - state.observations.samples,
         )
 
     def to_checkpoint(self, state: State) -> Checkpoint:

@@ -85,6 +85,9 @@ class Plan:
             wrappers=self.settings.wrappers,
         )
 
+    def initial_parameters(self) -> Vector:
+        return self.architecture.initial_parameters(generator(self.seed, Stream.INITIAL_PARAMETERS))
+
     def record(self) -> Record:
         return record_of(
             self.environment.source_code,
@@ -196,7 +199,7 @@ def _warm_start(plan: Plan) -> tuple[Vector, Moments] | None:
         return None
     from roving.rl._warm_start import starting_point
 
-    initial = plan.architecture.initial_parameters(generator(plan.seed, Stream.INITIAL_PARAMETERS))
+    initial = plan.initial_parameters()
     try:
         parameters, moments = starting_point(plan.settings.init_from, plan.architecture, initial)
     except UsageError as error:

@@ -129,9 +129,8 @@ class Player:
                 for slot in range(min(BLOCK_STEPS, limit - self._steps)):
                     filled += 1
                     observation, reward, terminated, truncated, _ = step(act(observation, slot))
-                    total += (
-                        gain := reward.item() if type(reward) is np.ndarray else float(reward)
-                    )
+                    gain = reward.item() if type(reward) is np.ndarray else float(reward)
+                    total += gain
                     signs += (gain > 0) - (gain < 0)
                     if not abs(total) < LARGEST_RETURN:
                         raise _BadAnswer(f"a reward of {'NaN' if math.isnan(total) else reward}")

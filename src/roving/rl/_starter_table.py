@@ -6,14 +6,20 @@ from typing import Any
 import numpy as np
 
 from roving.rl._evaluation import summarise_returns
-from roving.rl._evolution import Iteration
+from roving.rl._evolution import Iteration, State
 from roving.rl._player import Episode
+from roving.rl._search import norm
 
 Row = Mapping[str, Any]
 
 
 def columns(
-    done: Iteration, evaluated: Sequence[Episode], row: Row, seconds: float, reissued: int
+    before: State,
+    done: Iteration,
+    evaluated: Sequence[Episode],
+    row: Row,
+    seconds: float,
+    reissued: int,
 ) -> dict[str, Any]:
     """For an iteration that took `seconds`, and whose other metrics are `row`."""
     played = [episode for episode in done.episodes if not episode.failure]
@@ -24,6 +30,7 @@ def columns(
     )
     answers = len(done.episodes) + len(evaluated)
     workers = len({episode.worker for episode in (*done.episodes, *evaluated)})
+    earlier_norm = norm(before.search.parameters)
     return {
         "EpRewMean": row["return_mean"],
         "EpRewStd": row["return_std"],
@@ -36,7 +43,7 @@ def columns(
         # The starter's two norms are sums of squares.
         "Norm": row["parameter_norm"] ** 2,
         "GradNorm": done.gradient_norm**2,
-        "UpdateRatio": row["update_norm"] / done.earlier_norm if done.earlier_norm else None,
+        "UpdateRatio": row["update_norm"] / earlier_norm if earlier_norm else None,
         "EpisodesThisIter": len(played),
         "EpisodesSoFar": row["episodes"],
         "TimestepsThisIter": sum(episode.steps for episode in played),
@@ -44,7 +51,7 @@ def columns(
         "UniqueWorkers": workers,
         "UniqueWorkersFrac": workers / answers,
         "ResultsSkippedFrac": reissued / (answers + reissued),
-        "ObCount": done.observed,
+        "ObCount": done.state.observations.samples - before.observations.samples,
         "TimeElapsedThisIter": round(seconds, 6),
         "TimeElapsed": row["seconds"],
     }

@@ -83,7 +83,7 @@ class Training:
         names, history = self._plan.housekeeping.log_to, self._folder.metrics()
         self._folder.rewrite_table(_starter_table.as_text(history))
         try:
-            with open_sinks(names, self._folder.path, self._plan.record(), history) as log:
+            with open_sinks(names, self._folder.path, self._folder.record, history) as log:
                 self._iterate_to_budget(log, callback, check_stop)
         except Interrupted:
             self._save()
@@ -176,7 +176,7 @@ class Training:
         }
         if self._plan.housekeeping.starter_table:
             seconds, reissued = totals.seconds - before.seconds, self._workers.reissued - reissued
-            row |= _starter_table.columns(done, evaluated, row, seconds, reissued)
+            row |= _starter_table.columns(state, done, evaluated, row, seconds, reissued)
         return Snapshot(totals, done.state, best), row
 
     def _publish(self, row: dict[str, Any]) -> None:

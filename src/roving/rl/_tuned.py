@@ -61,15 +61,18 @@ def tune(general: Player) -> "TunedPlayer | None":
     expected = general.play_all(population, _CHECK)
     if any(episode.failure for episode in expected):
         return None
-    versions = " and ".join(f"{name} {metadata.version(name)}" for name in ("gymnasium", "mujoco"))
     try:
         tuned = TunedPlayer(general, describe(env))
         found = tuned.play_wave(population, _CHECK)
     except Exception as error:
-        raise Mismatch(f"raised {summarise(error)} with {versions}") from error
+        raise Mismatch(f"raised {summarise(error)} with {_versions()}") from error
     if [each and fingerprint(each) for each in found] != [fingerprint(each) for each in expected]:
-        raise Mismatch(f"does not give the same numbers as {versions}")
+        raise Mismatch(f"does not give the same numbers as {_versions()}")
     return tuned
+
+
+def _versions() -> str:
+    return " and ".join(f"{name} {metadata.version(name)}" for name in ("gymnasium", "mujoco"))
 
 
 class TunedPlayer:

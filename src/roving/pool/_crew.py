@@ -44,6 +44,10 @@ class Crew:
         self._on_ready, self._on_drain, self._on_end = on_ready, on_drain, on_end
 
     @property
+    def full_size(self) -> int:
+        return self.size + sum(self.volunteers.values())
+
+    @property
     def staying(self) -> list[Member]:
         return [member for member in self.members if not (member.leaving or member.volunteer)]
 

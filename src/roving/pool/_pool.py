@@ -91,7 +91,7 @@ class Pool:
         result: AsyncResult[_T] = AsyncResult(
             self, func, STAR, self._admit(func, timeout), None, None
         )
-        self._submit_one(result, args, kwds, await_reply=True)
+        self._scheduler.submit_now(self._lone_chunk(result, args, kwds), await_reply=True)
         return result.get()
 
     def apply_async(
@@ -103,11 +103,21 @@ class Pool:
         error_callback: Callback = None,
         *,
         timeout: float | None = None,
+        affinity: int | None = None,
     ) -> AsyncResult[_T]:
-        """`apply`, without waiting."""
+        """`apply`, without waiting.
+
+        Tasks with the same `affinity` run in order on one worker, for as long as the pool keeps
+        that worker and its size. Those from 0 to below the size each get a worker of their own.
+        """
         result: AsyncResult[_T]
         result = AsyncResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)
-        self._submit_one(result, args, kwds, await_reply=False)
+        chunk = self._lone_chunk(result, args, kwds)
+        if affinity is None:
+            self._scheduler.submit_now(chunk, await_reply=False)
+        else:
+            chunk.affinity = _whole("affinity", affinity, least=0)
+            self._scheduler.submit_to_seat(chunk)
         return result
 
     def map(
@@ -330,9 +340,7 @@ class Pool:
                 notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
         return self._timeout if timeout is None else _seconds(timeout)
 
-    def _submit_one(
-        self, call: Call, args: Iterable[Any], kwds: Mapping[str, Any], await_reply: bool
-    ) -> None:
+    def _lone_chunk(self, call: Call, args: Iterable[Any], kwds: Mapping[str, Any]) -> Chunk:
         call._style = KEYWORDS if kwds else STAR
         chunk = Chunk(call, 0, [(args, kwds) if kwds else args])
         call._packed_function = None
@@ -347,7 +355,7 @@ class Pool:
                     self._last_size += size_of(chunk.pack())
             except Exception:
                 pass  # The scheduler tries again, and reports it.
-        self._scheduler.submit_now(chunk, await_reply)
+        return chunk
 
     def _submit_map(
         self, result: MapResult[_T], iterable: Iterable[Any], chunksize: int | None, progress: bool

@@ -27,6 +27,7 @@ from roving.pool._mailbox import Mailbox
 from roving.pool._member import Member
 from roving.pool._referee import Referee
 from roving.pool._results import BatchResult
+from roving.pool._seats import Seats
 from roving.pool._tasks import Call, Chunk
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._backlog = Backlog(self._on_unpicklable)
         self.waiting = self._backlog.chunks
+        self._seats = Seats()
         self._referee = Referee(self._on_unpicklable)
         self._races = self._referee.races
         self.feeding: set[Call] = set()
@@ -102,6 +104,13 @@ class Scheduler:
         if self.error:
             self._turn_away()
         elif self._idle and not self._mailbox.rung:
+            self._mailbox.ring()
+
+    def submit_to_seat(self, chunk: Chunk) -> None:
+        self._seats.waiting.append(chunk)
+        if self.error:
+            self._turn_away()
+        else:
             self._mailbox.ring()
 
     def submit_now(self, chunk: Chunk, await_reply: bool) -> None:
@@ -178,11 +187,15 @@ class Scheduler:
             )
         self._mailbox.ring()
 
+    @property
+    def _has_backlog(self) -> bool:
+        return bool(self.waiting or self._seats.waiting)
+
     def _await_reply(self, member: Member, batch: Batch) -> Reply | None:
         member.wait_briefly()
         with self._lock:
             reply = self._read(member) if member.stream and member.batch is batch else None
-            if member.batch or self.waiting or self._races or self._closing:
+            if member.batch or self._has_backlog or self._races or self._closing:
                 member.watch()
                 self._mailbox.ring()
         return reply
@@ -195,8 +208,10 @@ class Scheduler:
         assert self.error
         while True:
             try:
-                chunk = self.waiting.popleft()
+                chunk = (self.waiting or self._seats.waiting).popleft()
             except IndexError:
+                if self._has_backlog:  # Another thread took that one.
+                    continue
                 return
             if self._terminated:
                 chunk.end_loans()
@@ -240,6 +255,8 @@ class Scheduler:
                     self._forward(member)
             if self._earliest != math.inf:
                 self._enforce_deadlines()
+            if self._seats.waiting and not self.courier.is_full:
+                self._dispatch_to_seats()
             while self._idle and self.waiting and not self.courier.is_full:
                 self._dispatch()
             if self._races:
@@ -251,6 +268,19 @@ class Scheduler:
         batch = self._backlog.next_batch(1 if self._batches_per_worker else fair_share)
         if batch.chunks:
             member = self._idle[-1]
+            self._send(member, batch)
+            member.watch()
+
+    def _dispatch_to_seats(self) -> None:
+        for member, chunk in self._seats.assign(self._idle, self.crew.full_size):
+            batch = Batch()
+            try:
+                batch.add(chunk)
+            except Exception as error:
+                self._on_unpicklable(chunk, error)
+                continue
+            self._idle.remove(member)
+            self._idle.append(member)
             self._send(member, batch)
             member.watch()
 
@@ -345,7 +375,7 @@ class Scheduler:
         member.leaving = True
         if member.batch is None:
             self._disconnect(member)
-        if not self._closing or self.waiting or self.feeding:
+        if not self._closing or self._has_backlog or self.feeding:
             self._replace()
 
     def _on_end(self, member: Member) -> None:
@@ -359,6 +389,8 @@ class Scheduler:
             again, failed = _outcomes.rescue(batch.chunks, member, self._retries)
             if batch.attempt:
                 self._referee.on_death(batch.attempt, again)
+            elif again and again[0].affinity is not None:
+                self._seats.waiting.extendleft(again)
             else:
                 self._backlog.put_back(again)
             for chunk, error in failed:
@@ -366,7 +398,7 @@ class Scheduler:
         self.crew.remove(member)
         with self._changed:
             self._changed.notify_all()
-        if not self._closing or self.waiting or self.feeding:
+        if not self._closing or self._has_backlog or self.feeding:
             self._replace()
 
     def _replace(self) -> None:
@@ -412,8 +444,8 @@ class Scheduler:
 
     def _wind_down(self) -> bool:
         with self._lock:
-            if self.feeding or self.waiting:
-                if self.waiting:
+            if self.feeding or self._has_backlog:
+                if self._has_backlog:
                     self._replace()
                 return False
             if self._connected or not self._dismissed:  # Not again as each of thousands ends.

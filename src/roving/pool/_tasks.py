@@ -66,7 +66,9 @@ class Call(abc.ABC):
 
 
 class Chunk:
-    __slots__ = ("alone", "call", "deaths", "hosts_lost", "items", "loans", "packed", "start")
+    __slots__ = (
+        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "loans", "packed", "start",
+    )  # fmt: skip
 
     def __init__(self, call: Call, start: int, items: list[Any]) -> None:
         self.call = call
@@ -74,6 +76,7 @@ class Chunk:
         self.items = items
         self.packed: Parts | None = None
         self.loans: Sequence[loans.Loan] = ()
+        self.affinity: int | None = None
         self.alone = False
         self.deaths = self.hosts_lost = 0
 

@@ -1,0 +1,96 @@
+"""Checking what a `VectorEnv` is given."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+import roving
+from roving._errors import UsageError, unknown
+from roving.rl._parsing import parse
+from roving.rl._settings import Count
+from roving.rl._vector.slot import Description, Env
+from roving.rl._workers import notices
+
+_EXAMPLE = "`[lambda: gymnasium.make('CartPole-v1')] * 8`"
+
+
+def makers(env_fns: object) -> list[Callable[[], Env]]:
+    is_collection = isinstance(env_fns, Iterable) and not isinstance(env_fns, str)
+    found = list(env_fns) if is_collection else []  # type: ignore[call-overload]
+    if not found:
+        raise UsageError(
+            f"env_fns cannot be {reprlib.repr(env_fns)}. "
+            f"Give a function for each environment, such as {_EXAMPLE}."
+        )
+    for index, make in enumerate(found):
+        if not callable(make):
+            raise UsageError(
+                f"env_fns[{index}] is a {type(make).__name__}, but workers build their own "
+                f"environments. Give functions, such as {_EXAMPLE}."
+            )
+    return found
+
+
+def worker_count(workers: object, environments: int) -> int:
+    asked: int | None = parse("workers", workers, Count | None)
+    if asked and asked > environments:
+        notices.warning(
+            "Each worker needs an environment, so %d of %d are started.", environments, asked
+        )
+    return min(asked or roving.cpu_count(), environments)
+
+
+def autoreset_mode(mode: object) -> AutoresetMode:
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        choices = (known.value for known in AutoresetMode)
+        raise unknown("autoreset_mode", str(mode), choices) from None
+
+
+def seeds(seed: Any, count: int) -> list[int | None]:
+    if seed is None:
+        return [None] * count
+    each = range(int(seed), int(seed) + count) if isinstance(seed, Integral) else seed
+    if not (
+        isinstance(each, Sequence | np.ndarray)
+        and len(each) == count
+        and all(own is None or (isinstance(own, Integral) and int(own) >= 0) for own in each)
+    ):
+        raise UsageError(
+            f"seed cannot be {reprlib.repr(seed)}. Give a whole number, 0 or more, "
+            f"or a list of {count} of them."
+        )
+    return [None if own is None else int(own) for own in each]
+
+
+def masked(mask: object, count: int) -> list[int]:
+    """The indices that a `reset_mask` chooses."""
+    if not (isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == (count,)):
+        raise UsageError(
+            f"reset_mask cannot be {reprlib.repr(mask)}. Give a NumPy array of {count} booleans."
+        )
+    if not mask.any():
+        raise UsageError("reset_mask chooses no environment. Reset only if `mask.any()`.")
+    return [int(index) for index in np.flatnonzero(mask)]
+
+
+def check_spaces_match(descriptions: Sequence[Description]) -> None:
+    for field in ("observation_space", "action_space"):
+        spaces: list[gymnasium.Space[Any]] = [getattr(each, field) for each in descriptions]
+        for index, space in enumerate(spaces):
+            if type(space) is not type(spaces[0]) or (_has_equality(space) and space != spaces[0]):
+                raise UsageError(
+                    f"Environment {index} has the {field} {space}, but environment 0 has "
+                    f"{spaces[0]}. Wrap them so that all have the same."
+                )
+
+
+def _has_equality(space: object) -> bool:
+    """Without it, copies of one custom space that come from two workers would differ."""
+    return type(space).__eq__ is not object.__eq__

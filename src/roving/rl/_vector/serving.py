@@ -1,0 +1,107 @@
+"""A worker's life: it says where it is, then gives one answer to each request."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, Self
+
+import roving
+from roving.connection import Connection
+from roving.rl._vector import columns
+from roving.rl._vector.slot import Env, Slot
+
+NO_ENVIRONMENT = -1
+
+
+class Raised(NamedTuple):
+    """An exception, in a form that can always be sent and received."""
+
+    what: str
+    traceback: str
+    pickled: bytes | None
+
+    @classmethod
+    def of(cls, error: BaseException, what: str) -> Self:
+        pickled = None
+        with suppress(Exception):
+            pickled = pickle.dumps(error)
+        return cls(what, "".join(traceback.format_exception(error)).rstrip(), pickled)
+
+
+def serve(
+    makers: Mapping[int, Callable[[], Env]], driver: Connection, witness: Connection, running: Any
+) -> None:
+    # The driver decides what Ctrl-C means. SIG_IGN would pass to programs that environments start.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    faulthandler.enable()  # The only traceback that a crash in native code leaves.
+    witness.close()
+    try:
+        running = running.get_obj()
+    except roving.RovingError:
+        running = ctypes.c_int()  # From another host, each write would be a round trip.
+    slots = {index: Slot(make) for index, make in makers.items()}
+    with ExitStack() as closing, suppress(EOFError, ConnectionError):
+        for slot in slots.values():
+            closing.callback(slot.close)
+        driver.send(f"pid {os.getpid()} on {socket.gethostname()}")
+        while _answer(driver, slots, running):
+            pass
+
+
+def _answer(driver: Connection, slots: Mapping[int, Slot], running: ctypes.c_int) -> bool:
+    """False when it is time to leave. Errors are keyed by index, or are about the whole request."""
+    try:
+        request = driver.recv()
+    except (EOFError, ConnectionError):
+        raise
+    except Exception as error:
+        _refuse(driver, Raised.of(error, "could not unpickle what was sent"))
+        return True
+    if request is None:
+        return False
+    operation, indices, arguments = request
+    perform = getattr(Slot, operation)
+    results, errors = {}, {}
+    for index, own in zip(indices, columns.unpack(arguments), strict=True):
+        running.value = index
+        try:
+            results[index] = perform(slots[index], *own)
+        except BaseException as error:  # With `sys.exit` too, which should not take the others.
+            errors[index] = Raised.of(error, "raised an exception")
+    running.value = NO_ENVIRONMENT
+    try:
+        _send(driver, results, errors)
+    except ConnectionError:
+        raise
+    except Exception as error:
+        raised = Raised.of(error, "gave something that cannot be pickled")
+        if culprits := [index for index, result in results.items() if not _can_pickle(result)]:
+            errors |= dict.fromkeys(culprits, raised)
+            _send(driver, {i: result for i, result in results.items() if i not in errors}, errors)
+        else:
+            _refuse(driver, raised)
+    return True
+
+
+def _send(driver: Connection, results: dict[int, Any], errors: dict[int, Raised]) -> None:
+    driver.send((list(results), columns.pack(list(results.values())), errors))
+
+
+def _refuse(driver: Connection, raised: Raised) -> None:
+    _send(driver, {}, {NO_ENVIRONMENT: raised})
+
+
+def _can_pickle(value: object) -> bool:
+    import cloudpickle
+
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True

@@ -14,9 +14,9 @@ from roving._errors import UsageError
 from roving.rl._parsing import parse
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
-from roving.rl._vector.batching import batch
+from roving.rl._vector.batching import batch, plain_infos
 from roving.rl._vector.episodes import Episodes
-from roving.rl._vector.slot import Env, Info
+from roving.rl._vector.slot import Env, Info, Seen
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -95,11 +95,7 @@ class VectorEnv(_Base):
             raise UsageError(f"The actions do not fit {self.action_space}: {error}") from error
         steps = self._episodes.step(each, self.autoreset_mode)
         _, rewards, terminated, truncated, own_infos, ends = zip(*steps, strict=True)
-        infos: Info = {}
-        for index, end in enumerate(ends):
-            if end:
-                infos = self._add_info(infos, {"final_obs": end[0], "final_info": end[1]}, index)
-            infos = self._add_info(infos, own_infos[index], index)
+        infos = self._infos(own_infos, ends)
         observations = self._observations()
         return observations, np.array(rewards), np.array(terminated), np.array(truncated), infos
 
@@ -153,3 +149,13 @@ class VectorEnv(_Base):
         space = self.single_observation_space
         self._buffer = batch(space, self._episodes.observations, self._buffer)
         return deepcopy(self._buffer) if self.copy else self._buffer
+
+    def _infos(self, own: Sequence[Info], ends: Sequence[Seen | None]) -> Info:
+        if not any(ends) and (plain := plain_infos(own)) is not None:
+            return plain
+        infos: Info = {}
+        for index, end in enumerate(ends):
+            if end:
+                infos = self._add_info(infos, {"final_obs": end[0], "final_info": end[1]}, index)
+            infos = self._add_info(infos, own[index], index)
+        return infos

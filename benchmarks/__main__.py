@@ -8,7 +8,7 @@ import platform
 import socket
 import sys
 
-SUITES = ("pool", "messages", "training", "scale", "learning", "paper")
+SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector")
 IN_A_LAB = {"clusters", "hosts"}
 PACKAGES = ("numpy", "gymnasium", "mujoco", "ray", "evotorch", "torch")
 ISOLATED = "BENCHMARKS_ISOLATED"

@@ -25,7 +25,7 @@ def make_env():
 
 def initial_parameters():
     """What a step costs depends on the actions, so both sides start from the same policy."""
-    from roving.rl._plan import make_plan
+    from roving.rl._planning import make_plan
 
     return make_plan("es", "Humanoid-v5", {"hidden": HUMANOID_HIDDEN}).initial_parameters()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from roving.rl import _rollouts
 from roving.rl._moments import Moments
-from roving.rl._player import Episode
+from roving.rl._episodes import Episode
 
 OBSERVATIONS, ACTIONS = 348, 17
 SLOWNESS = 20

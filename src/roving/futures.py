@@ -51,7 +51,9 @@ class Executor(concurrent.futures.Executor):
         future: Future[_T] = Future()
         call = _FutureCall(future, self._pool, fn, self._pool._admit(fn, None))
         self._unfinished.add(call)
-        self._pool._submit_one(call, args, kwargs, await_reply=False)
+        self._pool._scheduler.submit_now(
+            self._pool._lone_chunk(call, args, kwargs), await_reply=False
+        )
         return future
 
     def map(

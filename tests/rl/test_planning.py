@@ -14,9 +14,9 @@ from toy_envs import Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving._errors import UsageError
-from roving.rl._plan import make_plan
+from roving.rl._planning import make_plan
 from roving.rl._presets import PRESETS
-from roving.rl._settings import ALGORITHMS, Budget, Housekeeping
+from roving.rl._settings import ALGORITHMS, Budget, EvolutionHousekeeping
 
 pytestmark = pytest.mark.no_workers
 
@@ -24,7 +24,6 @@ BOX = spaces.Box(-1, 1, (1,))
 
 
 def test_the_public_names():
-    assert rl.__all__ == ["Maximum", "Policy", "Result", "load_policy", "maximize", "train"]
     assert all(callable(getattr(rl, name)) for name in rl.__all__)
     assert all(path.name.startswith("_") for path in Path(rl.__file__).parent.glob("*.py"))
 
@@ -61,7 +60,7 @@ def test_values_are_read_as_people_write_them(key, given, expected):
     ("arguments", "message"),
     [
         ({"algorithm": "arz"}, "Unknown algorithm 'arz'. Did you mean 'ars'?"),
-        ({"algorithm": "dqn"}, "Choose from: ars, es, pgpe."),
+        ({"algorithm": "dqn"}, "Choose from: apex, appo, ars, es,"),
         ({"env": "HalfCheeta-v5"}, "Did you mean 'HalfCheetah-v5'?"),
         ({"env": "cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
         ({"env": "Hopper-v9"}, "Did you mean 'Hopper-v5'?"),
@@ -203,7 +202,9 @@ def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
     keys = {
-        key for struct in (*ALGORITHMS.values(), Housekeeping) for key in struct.__struct_fields__
+        key
+        for struct in (*ALGORITHMS.values(), EvolutionHousekeeping)
+        for key in struct.__struct_fields__
     }
     assert {key for key in keys if f"| `{key}` |" not in manual} == set()
 

@@ -17,7 +17,7 @@ from roving._errors import UsageError
 from roving.rl._evaluation import evaluate
 from roving.rl._gymnasium_spaces import actions_of, observations_of
 from roving.rl._network import Architecture, Network
-from roving.rl._plan import make_plan
+from roving.rl._planning import make_plan
 from roving.rl._player import Player
 from roving.rl._probe import random_policy
 from roving.rl._spaces import BinnedActions, decoder, encode, sampler

@@ -9,7 +9,7 @@ from small_runs import bits, train
 
 from roving.rl._environment import without_bookkeeping
 from roving.rl._mujoco_tasks import task_of
-from roving.rl._plan import make_plan
+from roving.rl._planning import make_plan
 from roving.rl._player import Player
 from roving.rl._policy import Policy
 from roving.rl._probe import fingerprint, random_policy

@@ -14,7 +14,7 @@ from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
 from roving._runs.record import Record
 from roving.rl._network import Architecture
-from roving.rl._plan import make_plan
+from roving.rl._planning import make_plan
 from roving.rl._policy import Policy
 from roving.rl._policy_files import Rules, SavedPolicy, load_policy
 from roving.rl._spaces import BinnedActions, BoxActions, BoxObservations

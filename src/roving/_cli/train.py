@@ -44,7 +44,8 @@ def train(
     algorithm_or_file: Annotated[
         str,
         Argument(
-            metavar="ALGO|FILE", help="ars, es or pgpe; or an experiment in TOML, YAML or JSON."
+            metavar="ALGO|FILE",
+            help="ars, es, pgpe, ppo, impala, appo or apex; or an experiment file.",
         ),
     ],
     env: Annotated[
@@ -116,7 +117,7 @@ def _plan(experiment: "Experiment", fresh: bool, name: str | None, out: str | No
 
     with needs_rl_extra(), stray_output_to_stderr():
         from roving.rl._parsing import SettingError
-        from roving.rl._plan import make_plan
+        from roving.rl._planning import make_plan
 
         name = name or (None if out else experiment.name)
         what = experiment.algorithm, experiment.env, experiment.settings
@@ -150,6 +151,10 @@ def _provide_for(experiment: "Experiment", submission: "Submission") -> None:
 
     sinks = str(experiment.settings.get("log_to")).lower()
     submission.extras |= {"rl", *(name for name in ("tensorboard", "wandb") if name in sinks)}
+    if experiment.algorithm in ("ppo", "impala", "appo", "apex"):
+        submission.extras.add("learn")
+    if experiment.env.rpartition(":")[2].startswith("ALE/"):
+        submission.extras.add("atari")
     start = str(experiment.settings.get("init_from") or "")
     if start.lower().endswith((".h5", ".hdf5")):
         submission.extras.add("hdf5")

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from roving._driver.jobs import Jobs
     from roving._shipping.parcel import Parcel
 
+# The extra that workers need if the driver has imported each of these.
+_EXTRAS = {"roving.rl._workers": "rl", "roving.rl._own_layers": "learn", "ale_py": "atari"}
 _connected: dict[str, tuple[Backend, Jobs | None]] = {}
 _parcels: dict[Backend, Parcel] = {}
 _connecting = threading.RLock()
@@ -47,7 +49,7 @@ def _connect() -> tuple[Backend, Jobs | None]:
 
                 if backend.isolated:
                     parcel_for(backend)  # A refusal should not wait for an image to be built.
-                backend.prepare({"rl"} if "roving.rl._workers" in sys.modules else ())
+                backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
                 jobs = Jobs(backend)
                 reporting.serve()
                 versions.serve()

@@ -1,9 +1,7 @@
-"""The loop of `rl.maximize`. As in training, each iteration ends in one immutable snapshot."""
+"""The iterations of `rl.maximize`."""
 
 import math
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +11,13 @@ import numpy as np
 from roving._errors import RovingError, notice
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
+from roving.rl._loop import Callback, Loop, Row
 from roving.rl._objective import Point, measure
 from roving.rl._randomness import NoiseTable, Stream, seeds
 from roving.rl._search import Scalars, Search, advance
 from roving.rl._settings import ArsSettings, Count, Positive, Saving, SearchSettings
 from roving.rl._spaces import Vector
-from roving.rl._workers import Workers, says_stop
-
-Row = dict[str, Any]
+from roving.rl._workers import Workers
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,7 +42,7 @@ class Snapshot(NamedTuple):
     best: Best
 
 
-class Ascent:
+class Ascent(Loop):
     def __init__(
         self,
         start: Vector,
@@ -54,9 +51,10 @@ class Ascent:
         workers: Workers,
         folder: RunFolder | None,
         saving: Saving,
+        limits: Limits,
     ) -> None:
         self._settings, self._seed, self._workers = settings, seed, workers
-        self._folder, self._saving = folder, saving
+        self._folder, self._saving, self._limits = folder, saving, limits
         self._noise = NoiseTable(seed, start.size)
         self._shared_noise = workers.share(self._noise)
         self.metrics: list[Row] = folder.metrics() if folder else []
@@ -65,32 +63,8 @@ class Ascent:
         if folder and folder.resumed:
             self._now = self._saved = self._restore(folder.resumed)
 
-    def run(
-        self,
-        limits: Limits,
-        callback: Callable[[Row], object] | None,
-        check_stop: Callable[[], None],
-    ) -> Best:
-        last_save = time.monotonic()
-        origin = last_save - self._now.seconds
-        try:
-            while not self._has_reached(limits):
-                check_stop()
-                snapshot, row = self._iterate(origin)
-                if self._folder:
-                    self._folder.append_metrics(row)
-                self._now = snapshot
-                self.metrics.append(row)
-                if time.monotonic() - last_save >= self._saving.checkpoint_seconds:
-                    self._save()
-                    last_save = time.monotonic()
-                if callback and says_stop(callback(dict(row))):
-                    break
-        except BaseException:
-            with suppress(RovingError):  # The first error is the one to report.
-                self._save()
-            raise
-        self._save()
+    def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> Best:
+        self._go_round(self._now.seconds, self._saving.checkpoint_seconds, callback, check_stop)
         # The last point gets its chance now, as the next iteration would have given it.
         iteration, _, search, best = self._now
         (fitness,) = self._measure(search, [last := self._centre(iteration + 1)])
@@ -99,7 +73,7 @@ class Ascent:
             self._folder.update(result={"iteration": iteration, "fitness": _finite(best.fitness)})
         return best
 
-    def _iterate(self, origin: float) -> tuple[Snapshot, Row]:
+    def _advance(self, clock: Callable[[], float]) -> Row:
         _, _, search, best = self._now
         iteration, count = self._now.iteration + 1, self._settings.directions
         directions = seeds(self._seed, Stream.DIRECTIONS, iteration, count)
@@ -120,14 +94,18 @@ class Ascent:
         row = {
             "iteration": iteration,
             "steps": iteration * len(values),
-            "seconds": (seconds := round(time.monotonic() - origin, 6)),
+            "seconds": (seconds := clock()),
             "fitness": _finite(centre),
             "fitness_mean": _finite(finite.mean()) if finite.size else None,
             "fitness_max": float(finite.max()) if finite.size else None,
             "workers": self._workers.count,
             **moved.metrics(search),
         }
-        return Snapshot(iteration, seconds, moved, best), row
+        if self._folder:
+            self._folder.append_metrics(row)
+        self._now = Snapshot(iteration, seconds, moved, best)
+        self.metrics.append(row)
+        return row
 
     def _usable(self, pairs: Scalars, iteration: int) -> Any:
         """Ranks can take an infinity, so it may mark a point as out of bounds. `ars` cannot."""
@@ -154,8 +132,8 @@ class Ascent:
         centre = self._workers.share((search.parameters, search.spread))
         return np.array(self._workers.map(partial(measure, centre, self._shared_noise), points))
 
-    def _has_reached(self, limits: Limits) -> bool:
-        iteration, seconds, _, best = self._now
+    def _is_done(self) -> bool:
+        limits, (iteration, seconds, _, best) = self._limits, self._now
         return (
             (limits.iterations is not None and iteration >= limits.iterations)
             or (limits.seconds is not None and seconds >= limits.seconds)

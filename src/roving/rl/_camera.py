@@ -17,7 +17,6 @@ from threadpoolctl import threadpool_limits
 from roving._errors import MissingExtra, RovingError, UsageError
 from roving.rl._environment import Env, build, resolve, summarise
 from roving.rl._player import Player
-from roving.rl._policy import load_into
 from roving.rl._policy_files import Rules, SavedPolicy
 
 _USUAL_FPS = 30
@@ -65,7 +64,7 @@ class Camera:
 
         player = Player(lambda: _Watched(drawable.make(), look), policy._architecture, rules)
         with threadpool_limits(1), closing(player):
-            load_into(player.network, policy)
+            player.load(policy)
             try:
                 for seed in seeds:
                     if failure := player.play(seed, stochastic=stochastic).failure:

@@ -20,6 +20,7 @@ from roving._runs.files import matching
 from roving._runs.folder import RUNS, as_path
 from roving._runs.metrics import read_metrics
 from roving._runs.record import read_record
+from roving.rl._learning.settings import LEARNERS
 from roving.rl._settings import ALGORITHMS
 
 notices = logging.getLogger("roving.rl")
@@ -140,7 +141,8 @@ def _read(folder: Path) -> _Run:
     record = read_record(folder)
     if not record or not record.algorithm:
         return _Run(folder, rows, "", None, {})
-    if kind := ALGORITHMS.get(record.algorithm):  # The run may be older than some settings.
+    # The run may be older than some settings.
+    if kind := {**ALGORITHMS, **LEARNERS}.get(record.algorithm):
         record = replace(record, settings=msgspec.to_builtins(kind()) | record.settings)
     experiment = {key: value for key, value in record.identity().items() if key != "seed"}
     return _Run(folder, rows, record.environment or "", record.seed, experiment)

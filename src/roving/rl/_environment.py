@@ -13,8 +13,8 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving._errors import MissingExtra, RovingError, UsageError, unknown
-from roving.rl._extra import needs_rl_extra
-from roving.rl._gymnasium_spaces import actions_of, observations_of
+from roving.rl._extra import needs_rl_extra, require_extra
+from roving.rl._gymnasium_spaces import actions_of, has_pixels, observations_of
 from roving.rl._parsing import SettingError
 from roving.rl._provenance import source_code
 from roving.rl._spaces import Actions, Observations
@@ -38,6 +38,8 @@ class Environment:
     observations: Observations
     actions: Actions
     source_code: str
+    pixels: bool = False
+    """Whether observations are a Box of uint8."""
 
 
 def resolve(
@@ -48,7 +50,7 @@ def resolve(
     """Builds the environment once, so that a wrong one is refused before any worker starts."""
     if isinstance(source, str):
         module, spec = _find_spec(source)
-        name = f"{module}:{spec.id}" if module else spec.id
+        name = f"{module}:{spec.id}" if ":" in source else spec.id
         # Workers get the whole spec, since the id may be registered in this process only.
         make: Callable[[], Env] = partial(_make_from_spec, module, spec, args or {})
     elif callable(source):
@@ -82,6 +84,7 @@ def resolve(
             observations=observations_of(name, getattr(env, "observation_space", None)),
             actions=actions_of(name, getattr(env, "action_space", None)),
             source_code=source_code(type(env.unwrapped)) + source_code(source),
+            pixels=has_pixels(env.observation_space),
         )
     finally:
         with suppress(Exception):
@@ -128,8 +131,14 @@ def summarise(error: BaseException) -> str:
     return f"{type(error).__name__}: {message} ({place.filename}, line {place.lineno})"
 
 
+def is_atari(source: object) -> bool:
+    return isinstance(source, str) and source.rpartition(":")[2].startswith("ALE/")
+
+
 def _find_spec(given: str) -> tuple[str, EnvSpec]:
     module, _, env_id = given.rpartition(":")
+    if not module and is_atari(env_id):
+        require_extra("atari", module := "ale_py")
     if module:
         try:
             importlib.import_module(module)

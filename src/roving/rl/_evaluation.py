@@ -11,10 +11,10 @@ from threadpoolctl import threadpool_limits
 
 from roving._errors import RovingError, UsageError
 from roving.rl._environment import Environment, resolve
-from roving.rl._network import Architecture
+from roving.rl._episodes import Episode
 from roving.rl._parsing import parse
-from roving.rl._player import Episode, Player
-from roving.rl._policy import load_into
+from roving.rl._player import Player
+from roving.rl._policy import AnyArchitecture
 from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._randomness import Stream, seeds
 from roving.rl._settings import Batch
@@ -79,15 +79,17 @@ def evaluate(
             f"{run} was trained on {rules.environment} from a Python function, which a checkpoint "
             "cannot hold. Play it from Python, with rl.load_policy(...).act(observation)."
         )
+    if own := getattr(architecture, "network", None):
+        own.check()
     environment = resolve(rules.environment, rules.env_args, rules.wrappers)
     refuse_other_spaces(environment, architecture)
     with threadpool_limits(1), closing(Player(environment.make, architecture, rules)) as player:
-        load_into(player.network, saved.policy)
+        player.load(saved.policy)
         played = [player.play(seed, stochastic=stochastic) for seed in report_seeds(count)]
     return saved, report(environment.name, played)
 
 
-def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:
+def refuse_other_spaces(environment: Environment, trained: AnyArchitecture) -> None:
     for kind, before, now in (
         ("observations", trained.observations, environment.observations),
         ("actions", getattr(trained.actions, "box", trained.actions), environment.actions),

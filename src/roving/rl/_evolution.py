@@ -2,46 +2,52 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from roving._runs.checkpoints import Checkpoint
+from roving.rl import _starter_table
+from roving.rl._algorithm import Evaluation, Iteration
+from roving.rl._episodes import Episode
 from roving.rl._moments import Moments
-from roving.rl._plan import Plan
-from roving.rl._player import Episode
 from roving.rl._policy import Policy
-from roving.rl._policy_files import latest_in
+from roving.rl._policy_files import Rules, latest_in
 from roving.rl._randomness import NoiseTable, Stream, seeds
 from roving.rl._rollouts import Rollouts
 from roving.rl._search import Search, advance, norm
 from roving.rl._settings import LARGEST_BATCH, EsSettings
 from roving.rl._trials import Trial
+from roving.rl._workers import Workers
+
+if TYPE_CHECKING:
+    from roving.rl._evolution_plan import EvolutionPlan
 
 
 class State(NamedTuple):
-    """All that is learnt. It is never changed in place, so a partial iteration leaves no trace."""
-
     search: Search
     observations: Moments
     cutoff: int | None
 
 
-class Iteration(NamedTuple):
-    state: State
-    episodes: list[Episode]
-    alongside: list[Episode]
-    lost_share: float
-    metrics: dict[str, Any]
-    gradient_norm: float
-
-
 class Evolution:
-    def __init__(self, plan: Plan, noise: NoiseTable) -> None:
+    def __init__(self, plan: "EvolutionPlan", workers: Workers) -> None:
         self._plan = plan
         self._settings = plan.settings
         self._architecture = plan.architecture
-        self._noise = noise
+        self._workers = workers
+        self._noise = NoiseTable(plan.seed, plan.architecture.parameter_count)
+        self._rollouts = Rollouts(workers, plan.rules, self._noise, tuned=plan.housekeeping.tuned)
+        self._rollouts.probe()
+
+    @property
+    def rules(self) -> Rules:
+        return self._rollouts.rules
+
+    @property
+    def workers(self) -> int:
+        return self._workers.count
 
     def start(self) -> State:
         parameters, observations = self._plan.warm_start or (
@@ -55,19 +61,56 @@ class Evolution:
         mean, scale = state.observations.normaliser(self._settings.observation_min_std)
         return Policy(self._architecture, state.search.parameters, mean, scale)
 
-    def iterate(
-        self, state: State, iteration: int, rollouts: Rollouts, alongside: Sequence[Trial]
-    ) -> Iteration:
-        """`alongside` are further trials of the present policy, played with the first batch."""
+    def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:
+        return self._rollouts.play(policy, trials)
+
+    def iterate(self, state: State, iteration: int, trials: Sequence[Trial]) -> Iteration[State]:
+        reissued = self._workers.reissued
+        alongside = trials if self._settings.eval_alongside else []
+        pairs, episodes, beside = self._explore(state, iteration, alongside)
+        moved, gradient_norm, lost_share = self._move(state, pairs, episodes)
+
+        evaluation = None
+        if alongside:
+            evaluation = Evaluation(self.policy(state), iteration - 1, beside)
+        elif trials:
+            policy = self.policy(moved)
+            evaluation = Evaluation(policy, iteration, self.play(policy, trials))
+
+        columns = None
+        if self._plan.housekeeping.starter_table:
+            details = _starter_table.Details(
+                episodes,
+                evaluation.episodes if evaluation else [],
+                norm(state.search.parameters),
+                gradient_norm,
+                observed=moved.observations.samples - state.observations.samples,
+                reissued=self._workers.reissued - reissued,
+            )
+            columns = partial(_starter_table.columns, details)
+        steps = sum(episode.steps for episode in episodes if not episode.failure)
+        metrics = moved.search.metrics(state.search)
+        metrics |= {"cutoff": state.cutoff} if state.cutoff else {}
+        return Iteration(moved, steps, episodes, episodes, lost_share, metrics, evaluation, columns)
+
+    def _explore(
+        self, state: State, iteration: int, alongside: Sequence[Trial]
+    ) -> tuple[list[Trial], list[Episode], list[Episode]]:
+        """Pairs of trials, their episodes, and those of `alongside`, played with the first."""
         policy, spread = self.policy(state), state.search.spread
         trials = self._pairs(state, iteration, 0, self._settings.directions)
-        answers = rollouts.play(policy, [*alongside, *trials], spread)
+        answers = self._rollouts.play(policy, [*alongside, *trials], spread)
         beside, episodes = answers[: len(alongside)], answers[len(alongside) :]
         while more := self._pairs_lacking(episodes):
             further = self._pairs(state, iteration, len(trials) // 2, more)
             trials += further
-            episodes += rollouts.play(policy, further, spread)
+            episodes += self._rollouts.play(policy, further, spread)
+        return trials, episodes, beside
 
+    def _move(
+        self, state: State, trials: list[Trial], episodes: list[Episode]
+    ) -> tuple[State, float, float]:
+        """The next state, the length of the gradient, and the share of the episodes left out."""
         # A failed episode takes its mirror image with it: half a pair says nothing of the slope.
         pairs = zip(trials[::2], episodes[::2], episodes[1::2], strict=True)
         whole = [(t, pair) for t, *pair in pairs if not (pair[0].failure or pair[1].failure)]
@@ -81,34 +124,21 @@ class Evolution:
             for episode in pair:
                 if episode.observations:
                     observations = observations.merge(episode.observations)
-
-        return Iteration(
-            State(search, observations, self._next_cutoff(state.cutoff, episodes)),
-            episodes,
-            beside,
-            lost_share=1 - 2 * len(whole) / len(episodes),
-            metrics=search.metrics(state.search)
-            | ({"cutoff": state.cutoff} if state.cutoff else {}),
-            gradient_norm=gradient_norm,
-        )
+        moved = State(search, observations, self._next_cutoff(state.cutoff, episodes))
+        return moved, gradient_norm, 1 - 2 * len(whole) / len(episodes)
 
     def to_checkpoint(self, state: State) -> Checkpoint:
-        """What resuming needs besides the policy."""
         search, observations = state.search.to_checkpoint(), state.observations
-        tensors = {
-            "observations.mean": observations.mean,
-            "observations.squared_deviations": observations.squared_deviations,
-            **search.tensors,
-        }
+        tensors = {**observations.tensors("observations"), **search.tensors}
         facts = {**search.facts, "observed": observations.samples, "cutoff": state.cutoff}
         return Checkpoint(tensors, facts)
 
     def from_checkpoint(self, checkpoint: Checkpoint) -> State:
         tensors, facts = checkpoint.tensors, checkpoint.facts
         search = Search.from_checkpoint(checkpoint, latest_in(checkpoint).policy.parameters)
-        sums = tensors["observations.mean"], tensors["observations.squared_deviations"]
+        observations = Moments.from_tensors(facts["observed"], tensors, "observations")
         cutoff = facts.get("cutoff", self._settings.cutoff_steps)
-        return State(search, Moments(facts["observed"], *sums), cutoff)
+        return State(search, observations, cutoff)
 
     def _pairs(self, state: State, iteration: int, first: int, count: int) -> list[Trial]:
         settings, seed, end = self._settings, self._plan.seed, first + count

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from roving._errors import RovingError
 from roving._runs.folder import RunFolder
+from roving.rl._episodes import Episode
 from roving.rl._plan import FALLBACK_EPISODE_STEPS, Plan
-from roving.rl._player import Episode
 
 notices = logging.getLogger("roving.rl")
 

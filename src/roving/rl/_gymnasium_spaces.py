@@ -28,6 +28,10 @@ def actions_of(name: str, space: object) -> Actions:
     return _refuse_empty(name, "actions", space, _actions(name, space))
 
 
+def has_pixels(space: object) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8
+
+
 def _observations(name: str, space: object) -> Observations:
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return BoxObservations(tuple(map(int, space.shape)))

@@ -86,7 +86,7 @@ def maximize(
     if out is None and (fresh or saving != Saving()):
         raise UsageError("fresh and the checkpoint settings need a run folder. Give one as out.")
     path = None if out is None else as_path("out", out)
-    count = worker_count(workers, 2 * search.directions + 1, "calls")
+    count = worker_count(workers, 2 * search.directions + 1, "calls", "directions")
     name = getattr(function, "__name__", type(function).__name__)
 
     with ExitStack() as stack:
@@ -108,8 +108,8 @@ def maximize(
         pool = Workers(count, setup, signals.check, subject=subject, sent=subject)
         stack.enter_context(pool)
         stack.enter_context(threadpool_limits(1))
-        ascent = Ascent(x.ravel(), search, seed, pool, folder, saving)
-        best, fitness, _ = ascent.run(limits, callback, signals.check)
+        ascent = Ascent(x.ravel(), search, seed, pool, folder, saving, limits)
+        best, fitness, _ = ascent.run(callback, signals.check)
         return Maximum(best.reshape(x.shape).copy(), fitness, ascent.metrics, path)
 
 

@@ -1,5 +1,6 @@
 """Running statistics of observations, for normalising them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +23,16 @@ class Moments(NamedTuple):
         mean = deviations.sum(axis=0) / len(rows)
         deviations -= mean
         return cls(len(rows), mean, np.square(deviations, out=deviations).sum(axis=0))
+
+    @classmethod
+    def from_tensors(cls, samples: int, tensors: Mapping[str, NDArray[Any]], prefix: str) -> Self:
+        return cls(samples, tensors[f"{prefix}.mean"], tensors[f"{prefix}.squared_deviations"])
+
+    def tensors(self, prefix: str) -> dict[str, NDArray[Any]]:
+        return {
+            f"{prefix}.mean": self.mean,
+            f"{prefix}.squared_deviations": self.squared_deviations,
+        }
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both samples (Chan, Golub and LeVeque, 1979).

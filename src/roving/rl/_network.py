@@ -71,6 +71,15 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
             layers.append(Layer(weight.reshape(outputs, inputs), bias))
         return layers
 
+    def tensors(self, parameters: Vector) -> dict[str, Vector]:
+        """Views into `parameters`, by their names in a checkpoint."""
+        return {
+            f"layers.{index}.{part}": view
+            for index, layer in enumerate(self.layers(parameters))
+            for part, view in layer._asdict().items()
+            if view is not None
+        }
+
     def initial_parameters(self, rng: np.random.Generator) -> Vector:
         """Zero for a linear policy. An MLP gets rows of unit length, and actions near zero."""
         parameters = np.zeros(self.parameter_count, np.float32)
@@ -166,7 +175,7 @@ class Network:
         """The action for `seen[slot]`: the best one, or with `rng` a sample."""
         return self._decoder(rng, STOCHASTIC_ACTION_STD)(self._forward(slot))
 
-    def see_and_act(self, rng: np.random.Generator | None, std: float) -> Callable[[Any, int], Any]:
+    def see_and_act(self, rng: np.random.Generator | None, std: Any) -> Callable[[Any, int], Any]:
         """Both as one function of an observation and a slot, good until the next `load`."""
         boxes, rows, to_action = self._boxes or [], self._rows, self._decoder(rng, std)
         weigh, output = self.stages[0].weight.dot, self.stages[0].output
@@ -202,7 +211,7 @@ class Network:
                 activate(x, x)
         return x
 
-    def _decoder(self, rng: np.random.Generator | None, std: float) -> Decoder:
+    def _decoder(self, rng: np.random.Generator | None, std: Any) -> Decoder:
         return self._to_action if rng is None else sampler(self._actions, rng, std)
 
 

@@ -8,7 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 import roving
-from roving.rl._network import LRELU_SLOPE
+from roving._errors import UsageError
+from roving.rl._network import LRELU_SLOPE, Architecture
 from roving.rl._policy import Policy
 from roving.rl._spaces import (
     Actions,
@@ -69,6 +70,8 @@ def output_of(space: Actions) -> Port:
 
 def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
     architecture, graph = policy._architecture, _Graph()
+    if not isinstance(architecture, Architecture):
+        raise UsageError(f"Only an MLP can be exported, and this is {policy}. Use rl.load_policy.")
     inputs, output = inputs_of(architecture.observations), output_of(architecture.actions)
 
     x = graph.add("Concat", *(_encode(graph, port.name, leaf) for port, leaf in inputs), axis=1)

@@ -6,20 +6,34 @@ from typing import Any
 import numpy as np
 
 from roving._errors import UsageError
+from roving.rl._deep import DeepArchitecture
+from roving.rl._deep_network import DeepNetwork
 from roving.rl._network import Architecture, Network
 from roving.rl._spaces import Composite, Vector
 
+AnyArchitecture = Architecture | DeepArchitecture
+AnyNetwork = Network | DeepNetwork
+
 
 class Policy:
-    """Maps observations to actions. It can be pickled, and shared between threads."""
+    """Maps observations to actions. It can be pickled, and shared between threads.
+
+    One with an LSTM remembers what it has seen, for each thread apart, until `reset`.
+    """
 
     def __init__(
-        self, architecture: Architecture, parameters: Vector, mean: Vector, scale: Vector
+        self,
+        architecture: AnyArchitecture,
+        parameters: Vector,
+        mean: Vector,
+        scale: Vector,
+        action_std: Vector | None = None,
     ) -> None:
         self._architecture = architecture
         self._parameters = parameters
         self._mean = mean
         self._scale = scale
+        self._action_std = action_std
         self._of_thread = threading.local()
 
     @property
@@ -48,21 +62,35 @@ class Policy:
             ) from None
         return network.act()
 
-    def _network(self) -> Network:
+    def reset(self) -> None:
+        """Forget the episode so far. Only a policy with an LSTM has anything to forget."""
+        if isinstance(network := self._network(), DeepNetwork):
+            network.forget()
+
+    def _network(self) -> AnyNetwork:
         if not hasattr(self._of_thread, "network"):
-            self._of_thread.network = Network(self._architecture)
+            self._of_thread.network = network_for(self._architecture)
             load_into(self._of_thread.network, self)
-        network: Network = self._of_thread.network
+        network: AnyNetwork = self._of_thread.network
         return network
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, (self._architecture, self._parameters, self._mean, self._scale)
+        numbers = self._parameters, self._mean, self._scale, self._action_std
+        return Policy, (self._architecture, *numbers)
 
     def __repr__(self) -> str:
-        return f"<Policy {'x'.join(map(str, self._architecture.widths))}>"
+        kinds = [
+            k for k in ("network", "convolutions", "lstm") if getattr(self._architecture, k, 0)
+        ]
+        extras = f" with {' and '.join(kinds)}" if kinds else ""
+        return f"<Policy {'x'.join(map(str, self._architecture.widths))}{extras}>"
 
 
-def load_into(
-    network: Network, policy: Policy, direction: Vector | None = None, distance: float = 0.0
-) -> None:
-    network.load(policy._parameters, policy._mean, policy._scale, direction, distance)
+def network_for(architecture: AnyArchitecture, slots: int = 1) -> AnyNetwork:
+    if isinstance(architecture, Architecture):
+        return Network(architecture, slots)
+    return DeepNetwork(architecture, slots)
+
+
+def load_into(network: AnyNetwork, policy: Policy) -> None:
+    network.load(policy._parameters, policy._mean, policy._scale)

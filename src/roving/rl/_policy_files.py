@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import safetensors  # noqa: F401 (so that its absence is reported as the missing extra)
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from roving._errors import UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import find, read_best
-from roving.rl._network import Architecture
-from roving.rl._policy import Policy
+from roving.rl._deep import DeepArchitecture
+from roving.rl._policy import AnyArchitecture, Policy
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -38,15 +39,34 @@ class SavedPolicy(NamedTuple):
     def to_checkpoint(self) -> Checkpoint:
         facts = {
             "iteration": self.iteration,
-            "policy": self.policy._architecture,
+            "policy": _with_network(self.policy._architecture, None),
             "rules": self.rules,
         }
         return Checkpoint(policy_tensors(self.policy, "policy"), msgspec.to_builtins(facts))
 
 
-def load_policy(run: str | os.PathLike[str]) -> Policy:
-    """The best policy of a run, given by name or folder, or the policy in one checkpoint file."""
-    return load_saved(run).policy
+def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Policy:
+    """The best policy of a run, given by name or folder, or the policy in one checkpoint file.
+
+    Give `network` if the run was given its own as an object.
+    """
+    policy = with_network(load_saved(run).policy, network)
+    if own := getattr(policy._architecture, "network", None):
+        own.check()
+    elif network is not None:
+        raise UsageError(f"{run} was not trained with a network of your own. Drop network.")
+    return policy
+
+
+def with_network(policy: Policy, network: object) -> Policy:
+    _, (architecture, *numbers) = policy.__reduce__()
+    return Policy(_with_network(architecture, network), *numbers)
+
+
+def _with_network(architecture: AnyArchitecture, source: object) -> AnyArchitecture:
+    if isinstance(architecture, DeepArchitecture) and architecture.network:
+        return replace(architecture, network=replace(architecture.network, source=source))
+    return architecture
 
 
 def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
@@ -72,20 +92,13 @@ def best_in(checkpoint: Checkpoint) -> SavedPolicy | None:
 
 
 def policy_tensors(policy: Policy, prefix: str) -> Tensors:
-    return {
-        f"{prefix}.observation_mean": policy._mean,
-        f"{prefix}.observation_scale": policy._scale,
-        **_layer_tensors(policy._architecture, policy._parameters, prefix),
+    tensors = {
+        "observation_mean": policy._mean,
+        "observation_scale": policy._scale,
+        "action_std": policy._action_std,
+        **policy._architecture.tensors(policy._parameters),
     }
-
-
-def _layer_tensors(architecture: Architecture, parameters: NDArray[Any], prefix: str) -> Tensors:
-    return {
-        f"{prefix}.layers.{index}.{part}": view
-        for index, layer in enumerate(architecture.layers(parameters))
-        for part, view in layer._asdict().items()
-        if view is not None
-    }
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
@@ -95,16 +108,17 @@ def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
             "Make the same call again to get its result."
         )
     try:
-        architecture = msgspec.convert(checkpoint.facts["policy"], Architecture)
+        architecture: AnyArchitecture = msgspec.convert(checkpoint.facts["policy"], AnyArchitecture)
     except msgspec.ValidationError as error:
         raise UsageError(
             f"This release of Roving does not know the checkpoint's kind of policy: {error}. "
             "Open it with the newer release that wrote it."
         ) from None
     parameters = np.empty(architecture.parameter_count, np.float32)
-    for name, view in _layer_tensors(architecture, parameters, prefix).items():
-        view[...] = checkpoint.tensors[name]
+    for name, view in architecture.tensors(parameters).items():
+        view[...] = checkpoint.tensors[f"{prefix}.{name}"]
     mean = checkpoint.tensors[f"{prefix}.observation_mean"]
     scale = checkpoint.tensors[f"{prefix}.observation_scale"]
     rules = msgspec.convert(checkpoint.facts["rules"], Rules)
-    return SavedPolicy(Policy(architecture, parameters, mean, scale), rules, iteration)
+    action_std = checkpoint.tensors.get(f"{prefix}.action_std")
+    return SavedPolicy(Policy(architecture, parameters, mean, scale, action_std), rules, iteration)

@@ -96,7 +96,3 @@ PRESETS: dict[str, dict[str, Preset]] = {
         "Walker2d": _pgpe(50e6, 0.0075, 50, survival_bonus=1),
     },
 }
-
-
-def preset_for(algorithm: str, task: str | None) -> Preset:
-    return PRESETS[algorithm].get(task or "", DEFAULT)

@@ -7,10 +7,11 @@ from enum import Enum, auto
 import numpy as np
 
 from roving.rl._environment import Env
+from roving.rl._episodes import Episode
 from roving.rl._moments import Moments
 from roving.rl._network import Architecture
-from roving.rl._player import Episode, Player
-from roving.rl._policy import Policy, load_into
+from roving.rl._player import Player
+from roving.rl._policy import Policy
 from roving.rl._policy_files import Rules
 from roving.rl._randomness import Stream, generator
 
@@ -26,7 +27,7 @@ class Repeats(Enum):
 def repeats(make: Callable[[], Env], architecture: Architecture, rules: Rules) -> Repeats:
     """Play one seed in a new environment, in a used one, and in another new one."""
     with closing(Player(make, architecture, rules)) as player:
-        load_into(player.network, random_policy(architecture))
+        player.load(random_policy(architecture))
 
         def play(seed: int) -> object:
             return fingerprint(player.play(seed, observe=True, cutoff=_STEPS))

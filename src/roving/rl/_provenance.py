@@ -5,19 +5,20 @@ import inspect
 import platform
 import sys
 from contextlib import suppress
-from importlib import metadata, resources
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import roving
 from roving._runs.record import Record
 
 
-def record_of(users_code: str, **facts: Any) -> Record:
+def record_of(users_code: str, *further_packages: str, **facts: Any) -> Record:
     code = hashlib.sha256(users_code.encode())
-    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
-        code.update(file.read_bytes() if file.name.endswith(".py") else b"")
+    for file in sorted(Path(__file__).parent.rglob("*.py")):
+        code.update(file.read_bytes())
     packages = {"python": platform.python_version(), "roving": roving.__version__}
-    for package in ("gymnasium", "mujoco", "numpy"):
+    for package in ("gymnasium", "mujoco", "numpy", *further_packages):
         with suppress(metadata.PackageNotFoundError):
             packages[package] = metadata.version(package)
     return Record(command=sys.orig_argv, code_hash=code.hexdigest(), packages=packages, **facts)

@@ -21,10 +21,13 @@ class Stream(IntEnum):
     REPORT = 5
     PROBE = 6
     ACTIONS = 7
+    ROLLOUTS = 8
+    MINIBATCHES = 9
 
 
-def generator(seed: int, stream: Stream, iteration: int = 0) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), iteration)))
+def generator(seed: int, stream: Stream, iteration: int = 0, *more: int) -> np.random.Generator:
+    key = int(stream), iteration, *more
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def seeds(seed: int, stream: Stream, iteration: int, count: int) -> list[int]:

@@ -14,15 +14,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from roving.rl._environment import Env
+from roving.rl._episodes import Episode
 from roving.rl._network import Architecture
-from roving.rl._player import Episode, Player
-from roving.rl._policy import Policy
+from roving.rl._player import Player
+from roving.rl._policy import AnyArchitecture, Policy
 from roving.rl._policy_files import Rules
 from roving.rl._probe import Repeats, repeats
 from roving.rl._randomness import NoiseTable
 from roving.rl._spaces import Vector
 from roving.rl._trials import Population, Trial
-from roving.rl._tuned import Mismatch, TunedPlayer, tune
+from roving.rl._tuned import Mismatch, TunedPlayer, report_mismatch, tune
 from roving.rl._workers import Workers
 
 notices = logging.getLogger("roving.rl")
@@ -35,7 +36,7 @@ Centre = tuple[Policy, Vector | None]
 
 class Setup(NamedTuple):
     make: Callable[[], Env]
-    architecture: Architecture
+    architecture: AnyArchitecture
 
 
 class Findings(NamedTuple):
@@ -44,20 +45,29 @@ class Findings(NamedTuple):
     even_wave: int
 
 
-def start_workers(count: int, setup: Setup, name: str, check_stop: Callable[[], None]) -> Workers:
+def start_workers(
+    count: int,
+    setup: Setup,
+    name: str,
+    check_stop: Callable[[], None],
+    prepare: Callable[[], None] | None = None,
+) -> Workers:
+    """`prepare` readies each for other tasks than episodes."""
     subject, sent = f"Environment {name}", f"The function that makes {name}"
-    return Workers(count, partial(_prepare, setup), check_stop, subject=subject, sent=sent)
+    return Workers(count, partial(_prepare, setup, prepare), check_stop, subject=subject, sent=sent)
 
 
 class Rollouts:
     """The driver's side."""
 
-    def __init__(self, workers: Workers, rules: Rules, noise: NoiseTable, *, tuned: bool) -> None:
+    def __init__(
+        self, workers: Workers, rules: Rules, noise: NoiseTable | None, *, tuned: bool
+    ) -> None:
         self.workers = workers
         self.rules = rules
         self._tuned = tuned
         self._even_wave = 0
-        self._noise = workers.share(noise)
+        self._noise = noise and workers.share(noise)
         self._centre: Centre | None = None
         self._shared: Centre
 
@@ -67,11 +77,7 @@ class Rollouts:
         name, self._even_wave = self.rules.environment, found.even_wave
         if found.mismatch:
             self._tuned = False
-            notices.warning(
-                "The tuned path for %s %s, so Gymnasium steps it. Only speed is lost.",
-                name,
-                found.mismatch,
-            )
+            report_mismatch(name, found.mismatch)
         if found.repeats is Repeats.WHEN_REBUILT:
             self.rules = replace(self.rules, rebuild_env=True)
             notices.warning(
@@ -129,14 +135,16 @@ class _Worker:
 _worker: _Worker
 
 
-def _prepare(setup: Setup) -> None:
+def _prepare(setup: Setup, further: Callable[[], None] | None) -> None:
     global _worker
     _worker = _Worker(setup)
+    if further:
+        further()
 
 
 def _play(
     centre: Centre,
-    noise: NoiseTable,
+    noise: NoiseTable | None,
     rules: Rules,
     tuned: bool,
     trials: list[Trial],
@@ -147,7 +155,9 @@ def _play(
 
 def _probe(batch: list[tuple[Rules, bool]]) -> list[Findings]:
     ((rules, tuned),) = batch
-    found = repeats(*_worker.setup, rules)
+    make, architecture = _worker.setup
+    assert isinstance(architecture, Architecture)
+    found = repeats(make, architecture, rules)
     player = _worker.player(rules, tuned and found is Repeats.ALWAYS)
     even_wave = player.even_wave if isinstance(player, TunedPlayer) else 0
     return [Findings(found, _worker.mismatch, even_wave)]

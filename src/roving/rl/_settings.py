@@ -1,4 +1,4 @@
-"""What can be set for each algorithm. docs/training.md explains each setting."""
+"""What can be set for any run, and for evolution. docs/training.md explains each setting."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -47,8 +47,11 @@ class Housekeeping(Saving, frozen=True, kw_only=True):
 
     snapshot_every: Count | None = None
     log_to: tuple[SinkName, ...] = ()
-    starter_table: bool = False
     tuned: bool = True
+
+
+class EvolutionHousekeeping(Housekeeping, frozen=True, kw_only=True):
+    starter_table: bool = False
 
 
 class SearchSettings(Struct, frozen=True, kw_only=True):
@@ -143,7 +146,7 @@ def settle(
     preset: Mapping[str, object],
 ) -> EvolutionSettings:
     """Fill in the defaults that follow from other settings, and refuse what cannot take effect."""
-    _refuse_idle(settings, given)
+    refuse_idle(settings, given, _needs(settings))
     directions = settings.directions
     if isinstance(settings, ArsSettings) and settings.best_directions > directions:
         if "best_directions" in given:
@@ -167,8 +170,8 @@ def settle(
     return settings
 
 
-def _refuse_idle(settings: EvolutionSettings, given: Mapping[str, object]) -> None:
-    needs = {
+def _needs(settings: EvolutionSettings) -> dict[str, tuple[str, object]]:
+    return {
         "adam_beta2": ("optimizer=adam", settings.optimizer == "adam"),
         "adam_epsilon": ("optimizer=adam", settings.optimizer == "adam"),
         "max_speed": ("optimizer=clipup", settings.optimizer == "clipup"),
@@ -177,6 +180,12 @@ def _refuse_idle(settings: EvolutionSettings, given: Mapping[str, object]) -> No
         "cutoff_growth": ("cutoff_steps", settings.cutoff_steps),
         "eval_alongside": ("eval_every", settings.eval_every),
     }
+
+
+def refuse_idle(
+    settings: Struct, given: Mapping[str, object], needs: Mapping[str, tuple[str, object]]
+) -> None:
+    """`needs` has, for a setting, what it needs to take effect and whether that is so."""
     default = type(settings)()
     for key, (need, is_met) in needs.items():
         if key in given and not is_met and getattr(settings, key) != getattr(default, key):

@@ -52,6 +52,7 @@ class Simulations:
         self._rows = np.zeros((lanes, self._action.stop + 1))
         self._log = np.zeros((block + 1, *self._rows.shape))
         self._logged = 0
+        self._since = [0] * lanes
         self.actions = self._rows[:, self._action]
         self.raw_observations = self._rows[:, self._observation]
         self._lanes = [self._new_lane(row, fields, places) for row in self._rows]
@@ -74,10 +75,17 @@ class Simulations:
             self._env.data = own
         for target, source in self._lanes[lane].copies:
             target[:] = source
+        self._log[self._logged, lane] = self._rows[lane]
+        self._since[lane] = self._logged
 
     def rewind(self) -> None:
         """Begin the log anew, from the present state."""
         self._log[0], self._logged = self._rows, 0
+        self._since = [0] * len(self._since)
+
+    @property
+    def is_full(self) -> bool:
+        return self._logged + 1 == len(self._log)
 
     def observe(self, raw: Array, out: Vector) -> None:
         """From rows of `raw_observations` to what a policy is given."""
@@ -107,14 +115,22 @@ class Simulations:
         return fallen
 
     def trajectory(self, lane: int) -> tuple[Vector, Array]:
-        """Since `rewind`: the observations, from the one before the first step, and the rewards."""
-        log = self._log[: self._logged + 1, lane]
+        """Since `rewind` or `reset`: the observations, the first one included, and the rewards."""
+        log = self._log[self._since[lane] : self._logged + 1, lane]
         raw = log[:, self._observation]
         observations = np.empty(raw.shape, np.float32)
         self.observe(raw, observations)
         fields = {name: log[:, place] for name, place in self._rewarded.items()}
         steps = Steps(fields, log[1:, self._action].astype(np.float32), log[1:, -1])
         return observations, self._task.rewards(steps)
+
+    def take_rewards(self, lane: int) -> Array:
+        """Those of `trajectory`, which then begins here."""
+        if self._since[lane] == self._logged:
+            return np.zeros(0)
+        _, rewards = self.trajectory(lane)
+        self._since[lane] = self._logged
+        return rewards
 
 
 def _numbers(data: Any, field: Field) -> Any:

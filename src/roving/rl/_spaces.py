@@ -134,7 +134,7 @@ def decoder(space: Actions) -> Decoder:
             return _box_decoder(space)
 
 
-def sampler(space: Actions, rng: np.random.Generator, std: float) -> Decoder:
+def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:
     """Like `decoder`, with Gaussian noise of `std` on numbers, and choices drawn by their odds."""
     if isinstance(space, BinnedActions):
         choose, to_box = bin_chooser(space), sampler(space.box, rng, std)

@@ -1,36 +1,38 @@
 """The table that OpenAI's ES starter prints, under its names, for scripts that read it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from roving.rl._episodes import Episode
 from roving.rl._evaluation import summarise_returns
-from roving.rl._evolution import Iteration, State
-from roving.rl._player import Episode
-from roving.rl._search import norm
 
 Row = Mapping[str, Any]
 
 
-def columns(
-    before: State,
-    done: Iteration,
-    evaluated: Sequence[Episode],
-    row: Row,
-    seconds: float,
-    reissued: int,
-) -> dict[str, Any]:
+class Details(NamedTuple):
+    """What the table says of an iteration, and its other metrics do not."""
+
+    episodes: Sequence[Episode]
+    evaluated: Sequence[Episode]
+    earlier_norm: float
+    gradient_norm: float
+    observed: int
+    reissued: int
+
+
+def columns(details: Details, row: Row, seconds: float) -> dict[str, Any]:
     """For an iteration that took `seconds`, and whose other metrics are `row`."""
-    played = [episode for episode in done.episodes if not episode.failure]
+    episodes, evaluated, earlier_norm, gradient_norm, observed, reissued = details
+    played = [episode for episode in episodes if not episode.failure]
     evaluation = summarise_returns(evaluated)
     ranks = np.searchsorted(
         np.sort([episode.reward for episode in played]),
         [episode.reward for episode in evaluated if not episode.failure],
     )
-    answers = len(done.episodes) + len(evaluated)
-    workers = len({episode.worker for episode in (*done.episodes, *evaluated)})
-    earlier_norm = norm(before.search.parameters)
+    answers = len(episodes) + len(evaluated)
+    workers = len({episode.worker for episode in (*episodes, *evaluated)})
     return {
         "EpRewMean": row["return_mean"],
         "EpRewStd": row["return_std"],
@@ -42,7 +44,7 @@ def columns(
         "EvalEpCount": evaluation.episodes if evaluation else 0,
         # The starter's two norms are sums of squares.
         "Norm": row["parameter_norm"] ** 2,
-        "GradNorm": done.gradient_norm**2,
+        "GradNorm": gradient_norm**2,
         "UpdateRatio": row["update_norm"] / earlier_norm if earlier_norm else None,
         "EpisodesThisIter": len(played),
         "EpisodesSoFar": row["episodes"],
@@ -51,7 +53,7 @@ def columns(
         "UniqueWorkers": workers,
         "UniqueWorkersFrac": workers / answers,
         "ResultsSkippedFrac": reissued / (answers + reissued),
-        "ObCount": done.state.observations.samples - before.observations.samples,
+        "ObCount": observed,
         "TimeElapsedThisIter": round(seconds, 6),
         "TimeElapsed": row["seconds"],
     }

@@ -14,10 +14,11 @@ from roving._errors import UsageError
 from roving._runs.folder import RunFolder
 from roving._runs.signals import DeferredSignals
 from roving.rl._environment import EnvSource
-from roving.rl._plan import Plan, make_plan
+from roving.rl._loop import Callback
+from roving.rl._plan import Plan
+from roving.rl._planning import make_plan
 from roving.rl._policy import Policy
-from roving.rl._rollouts import Setup, start_workers
-from roving.rl._training import Callback, Training
+from roving.rl._training import Training
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,12 @@ def train(
     callback: Callback | None = None,
     **settings: Any,
 ) -> Result:
-    """Train a policy with "es", "ars" or "pgpe", or resume the run that is in the folder.
+    """Train a policy, or resume the run that is in the folder.
 
     Args:
+        algorithm: "es", "ars" or "pgpe"; or, with JAX, "ppo", "impala", "appo" or "apex".
         env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
-        workers: By default, one a CPU. The result does not depend on it.
+        workers: By default, one a CPU. The result of evolution or PPO does not depend on it.
         steps, seconds, until: End at the first iteration that reaches this many environment
             steps, this much training time, or this evaluation return. By default, the
             preset's steps.
@@ -84,18 +86,18 @@ def carry_out(
     plan: Plan, callback: Callback | None, on_start: Callable[[], object] = lambda: None
 ) -> Result:
     """`on_start` is called once the folder is this driver's, before there are workers."""
-    setup = Setup(plan.environment.make, plan.architecture)
     with ExitStack() as stack:
         signals = stack.enter_context(DeferredSignals())
-        defaults = msgspec.to_builtins(type(plan.settings)())
-        folder = RunFolder(plan.path, plan.record(), fresh=plan.fresh, defaults=defaults)
-        stack.enter_context(folder)
+        folder = stack.enter_context(open_folder(plan))
         on_start()
-        workers = stack.enter_context(
-            start_workers(plan.workers, setup, plan.environment.name, signals.check)
-        )
+        algorithm = stack.enter_context(plan.start(signals.check))
         stack.enter_context(threadpool_limits(1))
-        training = Training(plan, folder, workers)
+        training = Training(plan, folder, algorithm)
         training.run(callback, signals.check)
         policy, returns = training.conclude()
         return Result(policy, folder.metrics(), plan.path, returns.return_mean, returns.return_std)
+
+
+def open_folder(plan: Plan) -> RunFolder:
+    defaults = msgspec.to_builtins(type(plan.settings)())
+    return RunFolder(plan.path, plan.record(), fresh=plan.fresh, defaults=defaults)

@@ -1,22 +1,16 @@
-"""The loop around an algorithm: budget, evaluation, the best policy, metrics and checkpoints.
-
-After each iteration the whole run is one immutable `Snapshot`. Whatever interrupts the next
-iteration, the last snapshot is saved and is exactly where an unbroken run once stood.
-"""
+"""What surrounds an algorithm: budget, evaluation, the best policy, metrics and checkpoints."""
 
 import logging
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
-from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
 from roving.rl import _starter_table
+from roving.rl._algorithm import Algorithm, Evaluation
 from roving.rl._evaluation import (
     Returns,
     refuse_other_spaces,
@@ -24,21 +18,16 @@ from roving.rl._evaluation import (
     report_seeds,
     summarise_returns,
 )
-from roving.rl._evolution import Evolution, State
 from roving.rl._failures import FailureWatch
+from roving.rl._loop import Callback, Loop, Row
 from roving.rl._plan import Plan
-from roving.rl._player import Episode
 from roving.rl._policy import Policy
-from roving.rl._policy_files import SavedPolicy, best_in, latest_in, policy_tensors
-from roving.rl._randomness import NoiseTable, Stream, seeds
-from roving.rl._rollouts import Rollouts
+from roving.rl._policy_files import SavedPolicy, best_in, latest_in, policy_tensors, with_network
+from roving.rl._randomness import Stream, seeds
 from roving.rl._sinks import open_sinks
 from roving.rl._trials import Trial
-from roving.rl._workers import Workers, says_stop
 
 notices = logging.getLogger("roving.rl")
-
-Callback = Callable[[dict[str, Any]], object]
 
 _RETURN_METRICS = ("return_mean", "return_std", "return_min", "return_max", "length_mean")
 
@@ -58,18 +47,16 @@ class Best(NamedTuple):
 
 class Snapshot(NamedTuple):
     totals: Totals
-    state: State
+    state: Any
     best: Best | None
 
 
-class Training:
-    def __init__(self, plan: Plan, folder: RunFolder, workers: Workers) -> None:
+class Training(Loop):
+    def __init__(self, plan: Plan, folder: RunFolder, algorithm: Algorithm[Any]) -> None:
         self._plan = plan
         self._folder = folder
-        self._workers = workers
-        noise = NoiseTable(plan.seed, plan.architecture.parameter_count)
-        self._rollouts = Rollouts(workers, plan.rules, noise, tuned=plan.housekeeping.tuned)
-        self._algorithm = Evolution(plan, noise)
+        self._algorithm = algorithm
+        self._log: Callback
         self._failures = FailureWatch(plan, folder)
         self._saved: Snapshot | None = None
         if folder.resumed:
@@ -78,23 +65,18 @@ class Training:
             self._now = Snapshot(Totals(), self._algorithm.start(), best=None)
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
-        self._rollouts.probe()
         self._announce()
         names, history = self._plan.housekeeping.log_to, self._folder.metrics()
         self._folder.rewrite_table(_starter_table.as_text(history))
-        try:
-            with open_sinks(names, self._folder.path, self._folder.record, history) as log:
-                self._iterate_to_budget(log, callback, check_stop)
-        except Interrupted:
+        with open_sinks(names, self._folder.path, self._folder.record, history) as self._log:
             self._save()
-            notices.info(f"Saved iteration {self._now.totals.iteration:,} in {self._plan.path}.")
-            raise
-        except BaseException:
-            # The first error is the one to report.
-            with suppress(RovingError):
-                self._save()
-            raise
-        self._save()
+            seconds, every = self._now.totals.seconds, self._plan.housekeeping.checkpoint_seconds
+            try:
+                self._go_round(seconds, every, callback, check_stop)
+            except Interrupted:
+                iteration = self._now.totals.iteration
+                notices.info(f"Saved iteration {iteration:,} in {self._plan.path}.")
+                raise
 
     def conclude(self) -> tuple[Policy, Returns]:
         """Keep the best policy, and measure it on new episodes.
@@ -103,14 +85,14 @@ class Training:
         the checkpoint, where it would make a longer run depend on where it had paused.
         """
         totals, state, best = self._now
-        if self._plan.settings.eval_alongside or not self._is_evaluated(totals.iteration):
+        if self._plan.evaluates_alongside or not self._is_evaluated(totals.iteration):
             policy = self._algorithm.policy(state)
-            episodes = self._rollouts.play(policy, self._evaluation(totals.iteration))
-            best, _ = self._challenge(best, policy, totals.iteration, episodes)
+            episodes = self._algorithm.play(policy, self._evaluation(totals.iteration))
+            best, _ = self._challenge(best, Evaluation(policy, totals.iteration, episodes))
         saved = self._best_or_latest(best)
         self._folder.save_best(saved.to_checkpoint())
         trials = [Trial(seed) for seed in report_seeds(self._plan.settings.eval_episodes)]
-        returns = report(self._plan.environment.name, self._rollouts.play(saved.policy, trials))
+        returns = report(self._plan.environment.name, self._algorithm.play(saved.policy, trials))
         self._folder.update(result={"iteration": saved.iteration, **returns._asdict()})
         return saved.policy, returns
 
@@ -118,72 +100,50 @@ class Training:
         plan, totals = self._plan, self._now.totals
         notices.info(
             f"{plan.algorithm} on {plan.environment.name}: {plan.architecture.parameter_count:,} "
-            f"parameters, seed {plan.seed}, workers {plan.workers}, folder {plan.path}"
+            f"parameters, seed {plan.seed}, workers {self._algorithm.workers}, folder {plan.path}"
         )
         reached = f"iteration {totals.iteration:,}, after {totals.steps:,} steps"
-        if self._budget_is_met():
+        if self._is_done():
             notices.info(f"The budget was met at {reached}. Raise it to go on, or add --fresh.")
         elif self._saved:
             notices.info(f"Resuming from {reached}.")
 
-    def _iterate_to_budget(
-        self, log: Callback, callback: Callback | None, check_stop: Callable[[], None]
-    ) -> None:
-        self._save()
-        last_save = time.monotonic()
-        origin = last_save - self._now.totals.seconds
-        while not self._budget_is_met():
-            check_stop()
-            snapshot, row = self._iterate(origin)
-            self._folder.append_metrics(row)
-            self._now = snapshot
-            self._publish(row)
-            log(row)
-            if time.monotonic() - last_save >= self._plan.housekeeping.checkpoint_seconds:
-                self._save()
-                last_save = time.monotonic()
-            if callback and says_stop(callback(row)):
-                return
-
-    def _iterate(self, origin: float) -> tuple[Snapshot, dict[str, Any]]:
+    def _advance(self, clock: Callable[[], float]) -> Row:
         before, state, best = self._now
         iteration = before.iteration + 1
-        reissued = self._workers.reissued
         trials = self._evaluation(iteration) if self._is_evaluated(iteration) else []
-        alongside = trials if self._plan.settings.eval_alongside else []
-        done = self._algorithm.iterate(state, iteration, self._rollouts, alongside)
+        done = self._algorithm.iterate(state, iteration, trials)
         self._failures.review(iteration, done.episodes, done.lost_share)
-        metrics, evaluated = done.metrics, done.alongside
-        if trials:
-            policy = self._algorithm.policy(state if alongside else done.state)
-            evaluated = evaluated or self._rollouts.play(policy, trials)
-            made_in = before.iteration if alongside else iteration
-            best, metrics["eval_return_mean"] = self._challenge(best, policy, made_in, evaluated)
-        played = [episode for episode in done.episodes if not episode.failure]
+        failed = sum(episode.failure is not None for episode in done.episodes)
         totals = Totals(
             iteration=iteration,
-            steps=before.steps + sum(episode.steps for episode in played),
-            episodes=before.episodes + len(played),
-            seconds=round(time.monotonic() - origin, 6),
+            steps=before.steps + done.steps,
+            episodes=before.episodes + len(done.episodes) - failed,
+            seconds=clock(),
         )
-        returns = summarise_returns(played)
+        returns = summarise_returns(done.recent)
         row = {
             **msgspec.structs.asdict(totals),
             **{key: getattr(returns, key, None) for key in _RETURN_METRICS},
-            "workers": self._workers.count,
-            "failed_episodes": len(done.episodes) - len(played),
-            **metrics,
+            "workers": self._algorithm.workers,
+            "failed_episodes": failed,
+            **done.metrics,
         }
-        if self._plan.housekeeping.starter_table:
-            seconds, reissued = totals.seconds - before.seconds, self._workers.reissued - reissued
-            row |= _starter_table.columns(state, done, evaluated, row, seconds, reissued)
-        return Snapshot(totals, done.state, best), row
+        if done.evaluation:
+            best, row["eval_return_mean"] = self._challenge(best, done.evaluation)
+        if done.columns:
+            row |= done.columns(row, totals.seconds - before.seconds)
+        self._folder.append_metrics(row)
+        self._now = Snapshot(totals, done.state, best)
+        self._publish(row)
+        return row
 
-    def _publish(self, row: dict[str, Any]) -> None:
-        if self._plan.housekeeping.starter_table:
-            self._folder.append_table(_starter_table.as_text([row]))
+    def _publish(self, row: Row) -> None:
+        if table := _starter_table.as_text([row]):
+            self._folder.append_table(table)
         if (every := self._plan.housekeeping.snapshot_every) and row["iteration"] % every == 0:
             self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())
+        self._log(row)
 
     def _is_evaluated(self, iteration: int) -> bool:
         every = self._plan.settings.eval_every
@@ -194,9 +154,10 @@ class Training:
         return [Trial(seed) for seed in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)]
 
     def _challenge(
-        self, best: Best | None, policy: Policy, iteration: int, episodes: Sequence[Episode]
+        self, best: Best | None, evaluation: Evaluation
     ) -> tuple[Best | None, float | None]:
-        """The better of `best` and the policy that played `episodes`, and their mean return."""
+        """The better of `best` and the evaluated policy, and the latter's mean return."""
+        policy, iteration, episodes = evaluation
         self._failures.review_evaluation(iteration, episodes)
         returns = summarise_returns(episodes)
         if returns is None:
@@ -205,7 +166,7 @@ class Training:
             best = Best(policy, iteration, returns.return_mean)
         return best, returns.return_mean
 
-    def _budget_is_met(self) -> bool:
+    def _is_done(self) -> bool:
         budget, (totals, _, best) = self._plan.budget, self._now
         return (
             (budget.steps is not None and totals.steps >= budget.steps)
@@ -215,12 +176,12 @@ class Training:
 
     def _latest(self) -> SavedPolicy:
         policy = self._algorithm.policy(self._now.state)
-        return SavedPolicy(policy, self._rollouts.rules, self._now.totals.iteration)
+        return SavedPolicy(policy, self._algorithm.rules, self._now.totals.iteration)
 
     def _best_or_latest(self, best: Best | None) -> SavedPolicy:
         if best is None:
             return self._latest()
-        return SavedPolicy(best.policy, self._rollouts.rules, best.iteration)
+        return SavedPolicy(best.policy, self._algorithm.rules, best.iteration)
 
     def _save(self) -> None:
         if self._saved is self._now:
@@ -241,6 +202,8 @@ class Training:
         refuse_other_spaces(self._plan.environment, latest_in(checkpoint).policy._architecture)
         best = None
         if saved := best_in(checkpoint):
-            best = Best(saved.policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
+            own = getattr(self._plan.architecture, "network", None)
+            policy = with_network(saved.policy, own and own.source)
+            best = Best(policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
         totals = msgspec.convert(checkpoint.facts, Totals)
         return Snapshot(totals, self._algorithm.from_checkpoint(checkpoint), best)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from roving.rl._network import Network
-from roving.rl._policy import Policy, load_into
+from roving.rl._policy import AnyNetwork, Policy, load_into
 from roving.rl._randomness import NoiseTable
 from roving.rl._spaces import Vector
 
@@ -25,9 +25,12 @@ class Population(NamedTuple):
     """A factor on the noise for each parameter."""
     noise: NoiseTable | None = None
 
-    def load(self, network: Network, trial: Trial) -> None:
-        direction = None
-        if trial.distance:
-            assert self.noise
-            direction = self.noise.scaled(trial.direction, self.spread)
-        load_into(network, self.policy, direction, trial.distance)
+    def load(self, network: AnyNetwork, trial: Trial) -> None:
+        if not trial.distance:
+            return load_into(network, self.policy)
+        assert self.noise
+        assert isinstance(network, Network)
+        policy, direction = self.policy, self.noise.scaled(trial.direction, self.spread)
+        return network.load(
+            policy._parameters, policy._mean, policy._scale, direction, trial.distance
+        )

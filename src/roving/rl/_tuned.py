@@ -4,6 +4,7 @@ It gives the very bits that `Player` gives through Gymnasium. `tune` checks that
 installed versions, and an episode that goes wrong is handed to `Player`, which can say why.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,15 +12,19 @@ from importlib import metadata
 import numpy as np
 
 from roving.rl._environment import summarise, without_bookkeeping
+from roving.rl._episodes import Episode
 from roving.rl._moments import Moments
 from roving.rl._mujoco_tasks import Task, task_of
+from roving.rl._network import Architecture, Network
 from roving.rl._networks import Networks
-from roving.rl._player import BLOCK_STEPS, LARGEST_RETURN, Episode, Player
+from roving.rl._player import BLOCK_STEPS, LARGEST_RETURN, Player
 from roving.rl._probe import fingerprint, random_policy
 from roving.rl._randomness import Stream, generator
 from roving.rl._simulations import Simulations
 from roving.rl._spaces import BinnedActions, BoxActions, bin_chooser, decoder
 from roving.rl._trials import Population, Trial
+
+notices = logging.getLogger("roving.rl")
 
 _MOST_LANES = 16
 # Lanes save on calls, but each has its own parameters, and those should stay in the CPU's cache.
@@ -55,7 +60,7 @@ def tune(general: Player) -> "TunedPlayer | None":
     """None if the environment is not one of the tuned tasks as Gymnasium made it."""
     env = without_bookkeeping(general.env)
     describe = task_of(env)
-    if describe is None or env.render_mode is not None:
+    if describe is None or env.render_mode or not isinstance(general.architecture, Architecture):
         return None
     population = Population(random_policy(general.architecture))
     expected = general.play_all(population, _CHECK)
@@ -71,18 +76,27 @@ def tune(general: Player) -> "TunedPlayer | None":
     return tuned
 
 
+def report_mismatch(environment: str, mismatch: str) -> None:
+    notices.warning(
+        "The tuned path for %s %s, so Gymnasium steps it. Only speed is lost.",
+        environment,
+        mismatch,
+    )
+
+
 def _versions() -> str:
     return " and ".join(f"{name} {metadata.version(name)}" for name in ("gymnasium", "mujoco"))
 
 
 class TunedPlayer:
     def __init__(self, general: Player, task: Task) -> None:
-        self._general = general
+        assert isinstance(general.network, Network)
+        self._general, self._network, self.task = general, general.network, task
         architecture = general.architecture
         self.lanes = max(2, min(_CACHED_PARAMETERS // architecture.parameter_count, _MOST_LANES))
         env = without_bookkeeping(general.env)
         self._simulations = Simulations(env, task, self.lanes, BLOCK_STEPS)
-        self._networks = Networks(general.network, self.lanes)
+        self._networks = Networks(self._network, self.lanes)
         actions, self._choose_bins = architecture.actions, None
         if isinstance(actions, BinnedActions):
             self._choose_bins, actions = bin_chooser(actions), actions.box
@@ -121,7 +135,7 @@ class TunedPlayer:
         return [tally.episode() for tally in tallies]
 
     def _begin(self, lane: int, population: Population, trial: Trial) -> _Tally:
-        network = self._general.network
+        network = self._network
         population.load(network, trial)
         if network.is_folded != self._networks.is_folded:
             self._networks = Networks(network, self.lanes)

@@ -55,12 +55,36 @@ def starting_point(
     std = np.pad(saved.std.astype(np.float64), added)
     if not all(np.isfinite(numbers).all() for numbers in (parameters, mean, std)):
         raise UsageError(f"{path} holds NaN or infinity. Give init_from an earlier policy.")
-    return parameters, Moments(_SAMPLES, mean, np.square(std) * _SAMPLES)
+    return parameters, as_moments(mean, std)
+
+
+def as_moments(mean: Any, std: Any) -> Moments:
+    return Moments(_SAMPLES, mean.astype(np.float64), np.square(std, dtype=np.float64) * _SAMPLES)
+
+
+def warn_of_min_std(path: str, moments: Moments, min_std: float) -> None:
+    std = np.sqrt(moments.squared_deviations / moments.samples)
+    if (least := std[std > 0].min(initial=np.inf)) < 0.999 * min_std:
+        _warn_of_change(path, f"observation_min_std={least:.3g}")
+
+
+def warn_of_clip(path: str, theirs: float | None, ours: float | None) -> None:
+    if theirs != ours:
+        _warn_of_change(path, f"observation_clip={str(theirs).lower()}")
+
+
+def _warn_of_change(path: str, remedy: str) -> None:
+    notice(
+        f"The policy in {path} will act differently here. To keep it as it was trained, set "
+        f"{remedy}."
+    )
 
 
 def _from_run(path: str, architecture: Architecture) -> _Saved:
     policy = load_policy(path)
     theirs = policy._architecture
+    if not isinstance(theirs, Architecture):
+        raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")
     if theirs.hidden and theirs.activation != architecture.activation:
         raise UsageError(
             f"The policy in {path} was trained with {theirs.activation}, and this run has "
@@ -72,11 +96,7 @@ def _from_run(path: str, architecture: Architecture) -> _Saved:
             f"The policy in {path} was trained with other action_bins than this run has. "
             f"Set action_bins={','.join(map(str, bins)) or 'none'}."
         )
-    if theirs.observation_clip != architecture.observation_clip:
-        notice(
-            f"The policy in {path} will act differently here. To keep it as it was trained, set "
-            f"observation_clip={str(theirs.observation_clip).lower()}."
-        )
+    warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
     return _Saved(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
 
 

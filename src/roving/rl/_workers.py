@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 notices = logging.getLogger("roving.rl")
 
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
 
 
@@ -74,12 +74,19 @@ class Workers:
             pending = self._pool.map_batches_async(function, items, **batching)
         while not pending.ready():
             self._check_stop()
-            pending.wait(_POLL_SECONDS)
+            pending.wait(POLL_SECONDS)
         self.reissued += pending.reissued
         try:
             return pending.get()
         except roving.WorkerLost as error:
-            raise roving.WorkerLost(f"{self._subject} keeps killing its worker. {error}") from error
+            raise self.explained(error) from error
+
+    def submit(self, function: Callable[..., object], *args: object, **options: Any) -> None:
+        with self._sending():
+            self._pool.apply_async(function, args, **options)
+
+    def explained(self, error: roving.WorkerLost) -> roving.WorkerLost:
+        return roving.WorkerLost(f"{self._subject} keeps killing its worker. {error}")
 
     @contextmanager
     def _sending(self) -> Iterator[None]:
@@ -92,12 +99,12 @@ class Workers:
             ) from error
 
 
-def worker_count(asked: object, tasks: int, unit: str) -> int:
+def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
     given: int | None = parse("workers", asked, Count | None)
     if given and given > tasks:
         notices.warning(
             f"An iteration has {tasks} {unit}, so {given - tasks} of {given} workers will "
-            "be idle. Raise directions to use them."
+            f"be idle. Raise {setting} to use them."
         )
     return given or min(roving.cpu_count(), tasks)
 

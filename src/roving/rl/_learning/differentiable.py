@@ -1,0 +1,123 @@
+"""The model in JAX: outputs and values for whole rollouts, and a step down a loss's gradient."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from roving.rl._deep import Arithmetic, Array, Layers, Weights
+from roving.rl._learning import distributions
+from roving.rl._learning.model import LOG_STD, VALUE, Model
+from roving.rl._learning.rollout import Steps
+from roving.rl._learning.settings import LearnerSettings
+from roving.rl._own_network import OwnNetwork
+
+Figures = dict[str, Array]
+
+
+class Point(NamedTuple):
+    """Where the optimizer stands. With one flat vector, Adam is a few kernels and not dozens."""
+
+    parameters: Array
+    adam: optax.ScaleByAdamState
+
+
+class Terms(NamedTuple):
+    """What an update takes as given."""
+
+    mean: Array
+    scale: Array
+    reward_scale: Array
+    learning_rate: Array
+
+
+class Sequences(NamedTuple):
+    """Raw observations of shape (T, N, size), and what an LSTM needs to go through them."""
+
+    observations: Array
+    begins: Array
+    """(T, N): whether an episode begins there, and so the memory is cleared."""
+    memory: Array
+
+    @classmethod
+    def of(cls, steps: Steps) -> "Sequences":
+        ends = steps.terminated | ~steps.valid
+        begins = jnp.concatenate([jnp.zeros_like(ends[:1]), ends])
+        return cls(steps.observations, begins, steps.memory)
+
+    def but_last(self) -> "Sequences":
+        return Sequences(self.observations[:-1], self.begins[:-1], self.memory)
+
+
+class Differentiable:
+    def __init__(self, model: Model, settings: LearnerSettings) -> None:
+        self._model, self._architecture = model, model.architecture
+        self._layers = Layers(model.architecture, _JAX)
+        self._clip = optax.clip_by_global_norm(settings.max_gradient_norm)
+        self._adam = optax.scale_by_adam(eps=settings.adam_epsilon)
+        self.weights = model.weights
+
+    def start(self, parameters: Array) -> Point:
+        return Point(jnp.asarray(parameters), self._adam.init(parameters))
+
+    def heads(self, weights: Weights, terms: Terms, observations: Array) -> tuple[Array, Array]:
+        """Without an LSTM: outputs and values, for rows of raw observations."""
+        x = self._layers.normalise(observations, terms.mean, terms.scale)
+        return self._heads(weights, x, self._layers.features(weights, x))
+
+    def unroll(self, weights: Weights, terms: Terms, sequences: Sequences) -> tuple[Array, Array]:
+        """Outputs of shape (T, N, size), and values of shape (T, N)."""
+        *grid, size = sequences.observations.shape
+        x = self._layers.normalise(
+            sequences.observations.reshape(-1, size), terms.mean, terms.scale
+        )
+        features = self._layers.features(weights, x)
+        if self._architecture.lstm:
+
+            def step(memory: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+                output, memory = self._layers.remember(weights, row[0], memory * ~row[1][:, None])
+                return memory, output
+
+            rows = features.reshape(*grid, -1), sequences.begins
+            features = jax.lax.scan(step, sequences.memory[0], rows)[1].reshape(len(x), -1)
+        outputs, values = self._heads(weights, x, features)
+        return outputs.reshape(*grid, -1), values.reshape(grid)
+
+    def log_probs(self, weights: Weights, outputs: Array, actions: Array) -> Array:
+        space = self._architecture.actions
+        return distributions.log_probs(space, outputs, weights.get(LOG_STD), actions)
+
+    def entropies(self, weights: Weights, outputs: Array) -> Array:
+        return distributions.entropies(self._architecture.actions, outputs, weights.get(LOG_STD))
+
+    def descend(
+        self, point: Point, terms: Terms, loss: Callable[[Weights], tuple[Array, Figures]]
+    ) -> tuple[Point, Figures]:
+        """One step of Adam. `loss` gives figures for the metrics too."""
+        by_name, figures = jax.grad(loss, has_aux=True)(self.weights(point.parameters))
+        gradient = jnp.concatenate([by_name[name].ravel() for name in self._model.shapes])
+        clipped, _ = self._clip.update(gradient, optax.EmptyState())
+        direction, adam = self._adam.update(clipped, point.adam)
+        moved = Point(point.parameters - terms.learning_rate * direction, adam)
+        return moved, figures | {"gradient_norm": jnp.linalg.norm(gradient)}
+
+    def _heads(self, weights: Weights, x: Array, features: Array) -> tuple[Array, Array]:
+        outputs = self._layers.dense(weights, self._architecture.head, features)
+        if not self._model.shares_layers:
+            prefix = f"{VALUE}."
+            own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+            features = self._layers.features(own, x)
+        return outputs, self._layers.dense(weights, VALUE, features)
+
+
+def _convolve(pictures: Array, weight: Array, stride: int) -> Any:
+    layout = "NHWC", "OHWI", "NHWC"
+    strides = stride, stride
+    return jax.lax.conv_general_dilated(
+        pictures, weight, strides, "VALID", dimension_numbers=layout
+    )
+
+
+_JAX = Arithmetic(jnp, lambda x, weight: x @ weight.T, _convolve, OwnNetwork.apply)

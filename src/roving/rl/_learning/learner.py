@@ -1,0 +1,216 @@
+"""What the gradient algorithms share. Each adds `learn`: take rollouts, and update on them."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from roving._errors import RovingError
+from roving._runs.checkpoints import Checkpoint
+from roving.rl._algorithm import Evaluation, Iteration
+from roving.rl._deep import Array
+from roving.rl._episodes import Episode
+from roving.rl._learning.differentiable import Differentiable, Figures, Point, Terms
+from roving.rl._learning.rollout import Experience, Parameters, Rollout, side_by_side
+from roving.rl._learning.settings import LearnerSettings
+from roving.rl._moments import Moments
+from roving.rl._policy import Policy
+from roving.rl._policy_files import Rules, latest_in
+from roving.rl._spaces import Vector
+from roving.rl._trials import Trial
+
+if TYPE_CHECKING:
+    from roving.rl._learning.plan import LearningPlan
+
+notices = logging.getLogger("roving.rl")
+
+S = TypeVar("S", bound=LearnerSettings)
+
+_FEWEST_REPORTED = 10
+_FINAL_RATE_SHARE = 0.1
+_LARGEST_SCALED_REWARD = 10.0
+
+
+class State(NamedTuple):
+    point: Point
+    target: Array | None
+    """Ape-X's slow copy of the parameters."""
+    observations: Moments
+    returns: Moments
+    steps: int
+    version: int
+
+
+class Learner(ABC, Generic[S]):
+    def __init__(self, plan: "LearningPlan", experience: Experience) -> None:
+        self.settings = cast(S, plan.settings)
+        self.seed = plan.seed
+        self.model = Differentiable(plan.model, plan.settings)
+        self.experience = experience
+        self._plan = plan
+        self._published: tuple[State, Parameters] | None = None
+        self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED)
+        # Of the iteration in progress.
+        self._episodes: list[Episode] = []
+        self._figures: list[Figures] = []
+        if (device := jax.devices()[0]).platform != "cpu":
+            notices.info(f"The learner is on {device.device_kind}.")
+
+    @abstractmethod
+    def learn(self, state: State) -> State: ...
+
+    # For `learn`.
+
+    def gather(self, state: State, count: int = 1) -> Rollout:
+        """The next `count` rollouts as one. Those that begin from now on are of `state`."""
+        self.experience.publish(self.parameters(state))
+        depth = self.experience.queue_depth
+        rollout = side_by_side([self.experience.take() for _ in range(count)])
+        self._episodes += rollout.episodes
+        self.report({"policy_lag": state.version - rollout.version, "queue_depth": depth})
+        return rollout
+
+    def terms(self, state: State, rollout: Rollout) -> Terms:
+        settings, (_, mean, scale, _) = self.settings, self.parameters(state)
+        reward_scale = 1.0
+        if getattr(settings, "normalize_rewards", False):
+            returns = self._with_returns(state, rollout)
+            spread = (returns.squared_deviations[0] / max(returns.samples, 1)) ** 0.5
+            # Until some returns differ, there is nothing to scale by.
+            reward_scale = 1 / spread if spread > 1e-8 else 1.0
+        annealed = min(state.steps / settings.anneal_steps, 1) if settings.anneal_steps else 0
+        rate = settings.learning_rate * (1 - annealed * (1 - _FINAL_RATE_SHARE))
+        return Terms(mean, scale, np.float32(reward_scale), np.float32(rate))
+
+    def scaled(self, rewards: Array, terms: Terms) -> Array:
+        if not getattr(self.settings, "normalize_rewards", False):
+            return rewards
+        return (rewards * terms.reward_scale).clip(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
+
+    def report(self, figures: Figures) -> None:
+        """The iteration's metrics get the mean of each."""
+        self._figures.append(figures)
+
+    def after(self, state: State, rollout: Rollout, point: Point) -> State:
+        """The normalisers move only now, so that an update sees what the actors saw."""
+        observations, valid = state.observations, rollout.steps.valid
+        if self._plan.tracks_observations and valid.any():
+            observations = observations.merge(Moments.of(rollout.steps.observations[:-1][valid]))
+        return state._replace(
+            point=point,
+            observations=observations,
+            returns=self._with_returns(state, rollout),
+            steps=state.steps + int(valid.sum()),
+            version=state.version + 1,
+        )
+
+    def parameters(self, state: State) -> Parameters:
+        if not self._published or self._published[0] is not state:
+            vector = np.asarray(state.point.parameters)
+            if not np.isfinite(vector).all():
+                raise RovingError(
+                    f"Training diverged after {state.steps:,} steps: the parameters hold NaN or "
+                    "infinity. The last good iteration is saved. Start again with a lower "
+                    "learning_rate, or with observations and rewards normalised."
+                )
+            normaliser = self._normaliser(state.observations)
+            self._published = state, Parameters(vector, *normaliser, state.version)
+        return self._published[1]
+
+    # For `Training`.
+
+    @property
+    def rules(self) -> Rules:
+        return self._plan.rules
+
+    @property
+    def workers(self) -> int:
+        return self.experience.workers
+
+    def start(self) -> State:
+        parameters, observations = self._plan.starting_point()
+        return State(self.model.start(parameters), None, observations, Moments.empty(1), 0, 0)
+
+    def policy(self, state: State) -> Policy:
+        return self._plan.model.policy(*self.parameters(state)[:3])
+
+    def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:
+        return self.experience.play(policy, trials)
+
+    def iterate(self, state: State, iteration: int, trials: Sequence[Trial]) -> Iteration[State]:
+        self._episodes, self._figures, before = [], [], state
+        wanted, taken = getattr(self.settings, "iteration_steps", 1), 0
+        # By rows and not steps, so that an iteration ends even if every step fails.
+        while taken < wanted:
+            state = self.learn(state)
+            taken += self._plan.rows_an_update
+        policy = self.policy(state)
+        self.experience.publish(self.parameters(state))
+        played = [episode for episode in self._episodes if not episode.failure]
+        self._recent += played
+        return Iteration(
+            state,
+            steps=state.steps - before.steps,
+            episodes=self._episodes,
+            recent=max(played, list(self._recent), key=len),
+            lost_share=1 - len(played) / len(self._episodes) if self._episodes else 0,
+            metrics={"updates": int(state.point.adam.count), **_means(self._figures)},
+            evaluation=Evaluation(policy, iteration, self.play(policy, trials)) if trials else None,
+        )
+
+    def to_checkpoint(self, state: State) -> Checkpoint:
+        (parameters, adam), own = state.point, self._plan.model.architecture.parameter_count
+        tensors = {
+            "learner.parameters": parameters[own:],
+            "optimizer.mean": adam.mu,
+            "optimizer.square": adam.nu,
+            **({} if state.target is None else {"learner.target": state.target}),
+            **state.observations.tensors("observations"),
+            **state.returns.tensors("returns"),
+        }
+        facts = {
+            "updates": int(adam.count),
+            "version": state.version,
+            "observed": state.observations.samples,
+            "rewarded": state.returns.samples,
+        }
+        return Checkpoint(jax.device_get(tensors), facts)
+
+    def from_checkpoint(self, checkpoint: Checkpoint) -> State:
+        tensors, facts, policy = checkpoint.tensors, checkpoint.facts, latest_in(checkpoint).policy
+        self._plan.refuse_other_layers(policy, f"The checkpoint in {self._plan.path}")
+        point = self.model.start(np.concatenate([policy.parameters, tensors["learner.parameters"]]))
+        moments = tensors["optimizer.mean"], tensors["optimizer.square"]
+        adam = type(point.adam)(jnp.int32(facts["updates"]), *map(jnp.asarray, moments))
+        return State(
+            point._replace(adam=adam),
+            tensors.get("learner.target"),
+            Moments.from_tensors(facts["observed"], tensors, "observations"),
+            Moments.from_tensors(facts["rewarded"], tensors, "returns"),
+            facts["steps"],
+            facts["version"],
+        )
+
+    def _normaliser(self, observations: Moments) -> tuple[Vector, Vector]:
+        mean, scale = observations.normaliser(self.settings.observation_min_std)
+        is_rescaled = self._plan.environment.pixels and self.settings.normalize
+        return mean, scale / np.float32(255) if is_rescaled else scale
+
+    def _with_returns(self, state: State, rollout: Rollout) -> Moments:
+        sums = rollout.discounted[rollout.steps.valid]
+        return state.returns.merge(Moments.of(sums[:, None])) if sums.size else state.returns
+
+
+def _means(reports: list[Figures]) -> dict[str, Any]:
+    values: dict[str, list[float]] = {}
+    for figures in reports:
+        for name, value in figures.items():
+            values.setdefault(name, []).append(float(value))
+    means = {name: sum(each) / len(each) for name, each in values.items()}
+    # JSON has no infinity.
+    return {name: mean if np.isfinite(mean) else None for name, mean in means.items()}

@@ -1,0 +1,212 @@
+"""The plan of a run of `ppo`, `impala`, `appo` or `apex`. It can be made without importing JAX."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+import roving
+from roving._errors import UsageError
+from roving.rl._deep import Convolution, DeepArchitecture, Shapes
+from roving.rl._environment import Environment, is_atari
+from roving.rl._extra import require_extra
+from roving.rl._learning import presets, stage
+from roving.rl._learning.actors import Lockstep, Streaming
+from roving.rl._learning.model import LOG_STD, Model
+from roving.rl._learning.rollout import Experience
+from roving.rl._learning.settings import (
+    LEARNERS,
+    ApexSettings,
+    LearnerSettings,
+    LearningHousekeeping,
+    PpoSettings,
+)
+from roving.rl._learning.settling import settle
+from roving.rl._moments import Moments
+from roving.rl._own_network import OwnNetwork
+from roving.rl._parsing import SettingError, parse
+from roving.rl._plan import Given, Plan, refuse_oversized
+from roving.rl._policy import AnyArchitecture, Policy
+from roving.rl._policy_files import load_saved
+from roving.rl._presets import Preset
+from roving.rl._randomness import Stream, generator
+from roving.rl._rollouts import Setup, start_workers
+from roving.rl._settings import Count
+from roving.rl._spaces import BoxObservations, Vector
+from roving.rl._warm_start import as_moments, warn_of_clip, warn_of_min_std
+from roving.rl._workers import worker_count
+
+if TYPE_CHECKING:
+    from roving.rl._learning.learner import Learner
+
+# The optimizer, a gradient, the last snapshot and a checkpoint.
+_BYTES_A_PARAMETER = 48
+
+
+@dataclass(frozen=True)
+class LearningPlan(Plan):
+    ALGORITHMS = LEARNERS
+    HOUSEKEEPING = LearningHousekeeping
+    PACKAGES = ("jax", "optax")
+
+    settings: LearnerSettings
+    housekeeping: LearningHousekeeping
+    network: OwnNetwork | None = None
+    warm_start: Policy | None = None
+
+    @classmethod
+    def usual_environment(cls, env: object) -> Given:
+        return presets.ATARI_ENVIRONMENT if is_atari(env) else {}
+
+    @classmethod
+    def preset(cls, algorithm: str, environment: Environment) -> Preset:
+        return presets.preset_for(algorithm, environment)
+
+    @classmethod
+    def adapted(cls, preset: Given, asked: LearnerSettings, given: Given) -> Given:
+        # The user's own layers take the place of the preset's convolutions.
+        return {**preset, "cnn": ()} if asked.network else preset
+
+    @classmethod
+    def worker_count(cls, asked: object, settings: LearnerSettings) -> int:
+        if isinstance(settings, PpoSettings):
+            return worker_count(asked, settings.envs, "environments", "envs")
+        return int(parse("workers", asked, Count | None) or roving.cpu_count())
+
+    def settled(self, given: Given, preset: Given) -> Self:
+        require_extra("learn", "jax", "optax")
+        plan = replace(self, settings=settle(self.settings, self.environment, given))
+        if plan.settings.network:
+            space = self.environment.observations
+            takes = space.shape or (1,) if isinstance(space, BoxObservations) else (space.size,)
+            try:
+                plan = replace(plan, network=OwnNetwork.of(given["network"], takes))
+            except UsageError as error:
+                raise SettingError("network", str(error)) from error.__cause__
+        plan._refuse_misfit()
+        return replace(plan, warm_start=plan._warm_start())
+
+    @contextmanager
+    def start(self, check_stop: Callable[[], None]) -> Iterator["Learner[Any]"]:
+        env, tuned = self.environment, self.housekeeping.tuned
+        script = stage.Script(
+            env.make, self.model, self.settings, self.rules, self.seed, env.pixels, tuned
+        )
+        setup, prepare = Setup(env.make, self.architecture), partial(stage.prepare, script)
+        kind = Lockstep if isinstance(self.settings, PpoSettings) else Streaming
+        with (
+            start_workers(self.workers, setup, env.name, check_stop, prepare) as workers,
+            closing(kind(self, workers, check_stop)) as actors,
+        ):
+            yield self.learner(actors)
+
+    def learner(self, experience: Experience) -> "Learner[Any]":
+        from roving.rl._learning.apex import Apex
+        from roving.rl._learning.impala import Impala
+        from roving.rl._learning.ppo import Ppo
+
+        kinds: dict[str, Any] = {"ppo": Ppo, "impala": Impala, "appo": Impala, "apex": Apex}
+        learner: Learner[Any] = kinds[self.algorithm](self, experience)
+        return learner
+
+    @cached_property
+    def model(self) -> Model:
+        settings = self.settings
+        architecture = DeepArchitecture(
+            observations=self.environment.observations,
+            actions=self.environment.actions,
+            hidden=settings.hidden,
+            activation=settings.activation,
+            observation_clip=settings.observation_clip if self.tracks_observations else None,
+            convolutions=tuple(map(_convolution, settings.cnn)),
+            lstm=getattr(settings, "lstm", None),
+            network=self.network,
+        )
+        return Model(architecture, shares_layers=getattr(settings, "share_layers", True))
+
+    @property
+    def architecture(self) -> AnyArchitecture:
+        return self.model.architecture.simplified()
+
+    @property
+    def tracks_observations(self) -> bool:
+        """Pixels are only divided by 255."""
+        return self.settings.normalize and not self.environment.pixels
+
+    @property
+    def rows_an_update(self) -> int:
+        return getattr(self.settings, "batch_steps", math.prod(self.settings.rollout_shape))
+
+    def starting_point(self) -> tuple[Vector, Moments]:
+        rng = generator(self.seed, Stream.INITIAL_PARAMETERS)
+        parameters = self.model.initial_parameters(rng, getattr(self.settings, "action_std", 1))
+        observations = Moments.empty(self.environment.observations.size)
+        if policy := self.warm_start:
+            parameters[: policy.parameters.size] = policy.parameters
+            if policy._action_std is not None:
+                self.model.weights(parameters)[LOG_STD][...] = np.log(policy._action_std)
+            if not self.environment.pixels:
+                observations = as_moments(policy._mean, 1 / policy._scale)
+        return parameters, observations
+
+    def refuse_other_layers(self, policy: Policy, where: str) -> None:
+        theirs, ours = _shapes(policy._architecture), _shapes(self.architecture)
+        for name in {**ours, **theirs}:
+            if (was := theirs.get(name, "missing")) != (now := ours.get(name, "missing")):
+                raise UsageError(
+                    f"{where} has other layers than this run: its {name} is {was}, and this "
+                    f"run's is {now}. Give the run the same layers."
+                )
+
+    def _refuse_misfit(self) -> None:
+        architecture, settings = self.model.architecture, self.settings
+        if architecture.convolutions and min(map(min, architecture.pictures)) < 1:
+            height, width, _ = architecture.pictures[0]
+            message = f"Pictures of {height}x{width} are too small for cnn. Give smaller kernels."
+            raise SettingError("cnn", message)
+        refuse_oversized(
+            f"A model of {self.model.size:,} parameters",
+            self.model.size * _BYTES_A_PARAMETER,
+            "Give smaller sizes for hidden.",
+        )
+        row = self.environment.observations.size * (1 if self.environment.pixels else 4) + 40
+        refuse_oversized("A batch", 8 * row * self.rows_an_update, "Give it fewer steps.")
+        if isinstance(settings, ApexSettings):
+            refuse_oversized("The replay", row * settings.replay_size, "Lower replay_size.")
+
+    def _warm_start(self) -> Policy | None:
+        if (path := self.starts_from) is None:
+            return None
+        try:
+            policy = load_saved(path).policy
+            self.refuse_other_layers(policy, f"The policy in {path}")
+        except UsageError as error:
+            raise SettingError("init_from", str(error)) from None
+        if (activation := policy._architecture.activation) != self.settings.activation:
+            message = f"The policy in {path} was trained with {activation}. Set that activation."
+            raise SettingError("init_from", message)
+        warn_of_clip(
+            path, policy._architecture.observation_clip, self.architecture.observation_clip
+        )
+        if self.tracks_observations:
+            moments = as_moments(policy._mean, 1 / policy._scale)
+            warn_of_min_std(path, moments, self.settings.observation_min_std)
+        return policy
+
+
+def _shapes(architecture: AnyArchitecture) -> Shapes:
+    views = architecture.tensors(np.empty(architecture.parameter_count, np.float32))
+    return {name: view.shape for name, view in views.items()}
+
+
+def _convolution(text: str) -> Convolution:
+    if not (sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)):
+        raise SettingError(
+            "cnn", f"cnn cannot have {text!r}. Give CHANNELSxKERNELxSTRIDE, as in 32x8x4,64x4x2."
+        )
+    return Convolution(*map(int, sizes.groups()))

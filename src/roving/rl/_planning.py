@@ -1,0 +1,84 @@
+"""From what the user asked for, to a plan."""
+
+import os
+from typing import Any
+
+from roving._errors import unknown
+from roving._runs.folder import as_path, folder_for, safe_name
+from roving.rl import _sinks
+from roving.rl._environment import Environment, EnvSource, resolve
+from roving.rl._evolution_plan import EvolutionPlan
+from roving.rl._learning.plan import LearningPlan
+from roving.rl._own_network import name_of
+from roving.rl._parsing import SettingError, parse, parse_struct
+from roving.rl._plan import Given, Plan
+from roving.rl._settings import Budget, Seed
+
+FAMILIES: dict[str, type[Plan]] = {
+    algorithm: family for family in (EvolutionPlan, LearningPlan) for algorithm in family.ALGORITHMS
+}
+_OPTIONS = ("workers", "seed", "steps", "seconds", "until", "name", "out", "fresh")
+
+
+def make_plan(
+    algorithm: str,
+    env: EnvSource | Environment,
+    settings: Given,
+    *,
+    workers: object = None,
+    seed: object = 0,
+    steps: object = None,
+    seconds: object = None,
+    until: object = None,
+    name: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+) -> Plan:
+    """Values may be Python's, or text from a command line."""
+    if not (family := FAMILIES.get(str(algorithm))):
+        raise SettingError("algorithm", str(unknown("algorithm", str(algorithm), FAMILIES)))
+    _refuse_unknown_settings(family, algorithm, settings)
+    budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
+    run_seed: int = parse("seed", seed, Seed)
+    housekeeping = parse_struct(family.HOUSEKEEPING, settings)
+    _sinks.require(housekeeping.log_to)
+
+    has_preset = parse("preset", settings.get("preset", True), bool)
+    plain = {**(family.usual_environment(env) if has_preset else {}), **settings}
+    if plain.get("network") is not None:
+        plain["network"] = name_of(plain["network"])
+    asked: Any = parse_struct(family.ALGORITHMS[algorithm], plain)
+    if not isinstance(env, Environment):
+        env = resolve(env, asked.env_args, asked.wrappers)
+    preset = family.preset(algorithm, env)
+    defaults = family.adapted(preset.settings, asked, settings) if has_preset else {}
+    parsed: Any = parse_struct(family.ALGORITHMS[algorithm], {**defaults, **plain})
+    if budget.until is not None and parsed.eval_every is None:
+        raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
+
+    if name is None:
+        usual = f"{algorithm}-{env.name}-seed{run_seed}"
+        name = safe_name(usual if out is None else as_path("out", out).absolute().name)
+    plan = family(
+        algorithm=algorithm,
+        environment=env,
+        settings=parsed,
+        housekeeping=housekeeping,
+        budget=Budget(steps=preset.steps) if budget == Budget() else budget,
+        seed=run_seed,
+        workers=family.worker_count(workers, parsed),
+        name=name,
+        path=folder_for(name, out),
+        fresh=parse("fresh", fresh, bool),
+    )
+    return plan.settled(settings, defaults)
+
+
+def _refuse_unknown_settings(family: type[Plan], algorithm: str, settings: Given) -> None:
+    structs = family.ALGORITHMS[algorithm], family.HOUSEKEEPING
+    known = (*(key for struct in structs for key in struct.__struct_fields__), "preset")
+    for key in settings:
+        if key in _OPTIONS:
+            raise SettingError(key, f"{key} is an option, not a setting. Use --{key}.")
+        if key not in known:
+            raise SettingError(key, str(unknown(f"{algorithm} setting", key, known + _OPTIONS)))

@@ -103,13 +103,17 @@ class Stalls(Follow):
         self.orders = Path(orders)
 
     def step(self, action):
-        for order in self.orders.iterdir():
-            try:
-                order.unlink()
-            except FileNotFoundError:
-                continue
-            time.sleep(3600)
+        hang_if_ordered(self.orders)
         return super().step(action)
+
+
+def hang_if_ordered(orders):
+    for order in orders.iterdir():
+        try:
+            order.unlink()
+        except FileNotFoundError:
+            continue
+        time.sleep(3600)
 
 
 class HoldsALicence(Follow):

@@ -55,7 +55,7 @@ class Actor:
         seen, rows = self._envs.seen, self._settings.rollout_shape[0]
         noise = np.stack([behaviour.noise(rng, rows, epsilon) for rng in rngs], axis=1)
         outputs, observations = np.empty_like(noise), np.empty((rows + 1, *seen.shape), seen.dtype)
-        self._rngs, self._episodes = rngs, list[Episode]()
+        self._rngs, self._episodes = rngs, [list[Episode]() for _ in self._all]
         self._rewards, self._discounted = np.zeros((2, rows, len(seen)), np.float32)
         terminated, valid = np.zeros((rows, len(seen)), bool), np.ones((rows, len(seen)), bool)
         for lane in self._all:
@@ -86,8 +86,10 @@ class Actor:
         steps = Steps(
             observations, actions, log_probs, self._rewards, terminated, valid, first_memory
         )
-        errors = behaviour.errors(steps)
-        return Rollout(steps, self._discounted, behaviour.version, self._episodes, errors)
+        episodes = [episode for of_lane in self._episodes for episode in of_lane]
+        return Rollout(
+            steps, self._discounted, behaviour.version, episodes, behaviour.errors(steps)
+        )
 
     def bookmarks(self) -> list[Bookmark]:
         lanes = [self._lanes[lane] for lane in self._all]
@@ -137,11 +139,13 @@ class Actor:
         if isinstance(ending, End):
             self._enter_rewards(lane, row + 1)
             hit_limit = ending is End.TRUNCATED and score.steps == self._rules.episode_steps
-            self._episodes.append(Episode(score.total, score.steps, hit_limit))
+            self._episodes[lane].append(Episode(score.total, score.steps, hit_limit))
         else:
             # The steps before it are sound, and are learnt from as if it had been cut there.
             self._enter_rewards(lane, row)
-            self._episodes.append(failed_episode(ending, score.steps + 1, self._lanes[lane].seed))
+            self._episodes[lane].append(
+                failed_episode(ending, score.steps + 1, self._lanes[lane].seed)
+            )
             self._envs.discard(lane)
         if ending is End.TRUNCATED:
             self._cut.append(lane)
@@ -159,7 +163,7 @@ class Actor:
             failed = self._reset(lane, int(self._rngs[lane].integers(2**31)), row)
             if failed is None:
                 return
-            self._episodes.append(failed)
+            self._episodes[lane].append(failed)
         assert failed
         assert failed.failure
         raise RovingError(

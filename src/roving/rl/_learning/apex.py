@@ -15,7 +15,7 @@ import optax
 
 from roving.rl._deep import Array, Weights
 from roving.rl._learning import losses
-from roving.rl._learning.differentiable import Figures, Point, Terms
+from roving.rl._learning.differentiable import Figures, Point, Terms, compiled
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.replay import Replay, Transitions, duelling, n_steps
 from roving.rl._learning.settings import ApexSettings
@@ -54,7 +54,7 @@ class Apex(Learner[ApexSettings]):
 
     @cached_property
     def _compiled(self) -> Any:
-        return jax.jit(self._update)
+        return compiled(self._update)
 
     def _update(self, both: Both, terms: Terms, minibatches: Transitions) -> tuple[Both, Figures]:
         def minibatch(both: Both, transitions: Transitions) -> tuple[Both, Figures]:

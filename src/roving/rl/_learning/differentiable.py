@@ -1,6 +1,7 @@
 """The model in JAX: outputs and values for whole rollouts, and a step down a loss's gradient."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,11 @@ from roving.rl._learning.settings import LearnerSettings
 from roving.rl._own_network import OwnNetwork
 
 Figures = dict[str, Array]
+
+_ONE_AFTER_ANOTHER: list[dict[str, Any]] = [
+    {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    {"xla_cpu_enable_concurrency_optimized_scheduler": False},
+]
 
 
 class Point(NamedTuple):
@@ -110,6 +116,16 @@ class Differentiable:
             own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
             features = self._layers.features(own, x)
         return outputs, self._layers.dense(weights, VALUE, features)
+
+
+def compiled(update: Callable[..., Any]) -> Any:
+    """On a CPU, XLA would hand the small operations of an update from thread to thread, which takes
+    half as long again. The option against that has had two names, and may lose both."""
+    for options in _ONE_AFTER_ANOTHER if jax.default_backend() == "cpu" else ():
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0, compiler_options=options).lower().compile()
+            return jax.jit(update, compiler_options=options)
+    return jax.jit(update)
 
 
 def _convolve(pictures: Array, weight: Array, stride: int) -> Any:

@@ -13,7 +13,7 @@ import jax
 
 from roving.rl._deep import Array, Weights
 from roving.rl._learning import losses
-from roving.rl._learning.differentiable import Figures, Point, Sequences, Terms
+from roving.rl._learning.differentiable import Figures, Point, Sequences, Terms, compiled
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.ppo import Samples, clipped_epochs, shuffles
 from roving.rl._learning.returns import vtrace
@@ -36,7 +36,7 @@ class Impala(Learner[ImpalaSettings]):
 
     @cached_property
     def _compiled(self) -> Any:
-        return jax.jit(self._appo if isinstance(self.settings, AppoSettings) else self._impala)
+        return compiled(self._appo if isinstance(self.settings, AppoSettings) else self._impala)
 
     def _impala(self, point: Point, terms: Terms, steps: Steps) -> tuple[Point, Figures]:
         settings, model = self.settings, self.model

@@ -12,7 +12,14 @@ import numpy as np
 
 from roving.rl._deep import Array, Weights
 from roving.rl._learning import losses
-from roving.rl._learning.differentiable import Differentiable, Figures, Point, Sequences, Terms
+from roving.rl._learning.differentiable import (
+    Differentiable,
+    Figures,
+    Point,
+    Sequences,
+    Terms,
+    compiled,
+)
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.returns import gae
 from roving.rl._learning.rollout import Steps
@@ -43,7 +50,7 @@ class Ppo(Learner[PpoSettings]):
 
     @cached_property
     def _compiled(self) -> Any:
-        return jax.jit(self._update)
+        return compiled(self._update)
 
     def _update(
         self, point: Point, terms: Terms, steps: Steps, orders: Array

@@ -7,19 +7,28 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
 CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 
-.PHONY: demo test test-direct test-conformance test-libraries test-clusters test-own-cluster
-.PHONY: test-extras test-hosts test-containers lint bench bench-clusters bench-hosts compiled
+.PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
+.PHONY: test-extras test-clusters test-hosts test-containers test-own-cluster
+.PHONY: lint bench bench-clusters bench-hosts install-tests compiled
+# The targets share a venv, ports and cores.
+.NOTPARALLEL:
 
 ## Teach a simulated cheetah to run.
 demo: $(VENV)/.rl compiled
 	$(BIN)/roving train ars HalfCheetah-v5 --steps 3e6 --seconds 100 --out runs/demo
 
 ## The tests: once with workers as children, once through supervisors and TLS.
-test: test-direct
+test: test-direct test-supervised
+
+test-direct: $(VENV)/.learn compiled
+	ROVING_SUPERVISED=0 $(PYTEST)
+
+test-supervised: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=1 $(PYTEST) -m "not no_workers and not one_pass"
 
-test-direct: $(VENV)/.dev compiled
-	ROVING_SUPERVISED=0 $(PYTEST)
+## The first pass, less training and the command line, and so without JAX.
+test-core: $(VENV)/.dev compiled
+	ROVING_SUPERVISED=0 $(PYTEST) --ignore=tests/rl --ignore=tests/cli
 
 ## The interpreter's own multiprocessing tests, both ways at once, since they mostly sleep.
 test-conformance: $(VENV)/.dev compiled
@@ -51,7 +60,7 @@ test-containers: $(VENV)/.libraries compiled
 test-own-cluster: $(VENV)/.libraries compiled
 	$(BIN)/python -m pytest --quiet -m "not lab" $(OF_CONTAINERS)
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -69,6 +78,8 @@ bench-clusters: $(VENV)/.dev compiled
 bench-hosts: $(VENV)/.libraries compiled
 	lab/run-hosts $(BIN)/python python -m benchmarks hosts
 
+install-tests: $(VENV)/.dev compiled
+
 # As an installed copy is: where Python may not write bytecode, each worker would compile anew.
 compiled: $(VENV)/.rl
 	@$(BIN)/python -m compileall -q src benchmarks
@@ -83,11 +94,19 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.rl
 	$(INSTALL) --requirement $<
 	touch $@
 
-$(VENV)/.libraries: requirements/libraries.txt $(VENV)/.dev
+$(VENV)/.learn: requirements/learn.txt $(VENV)/.dev
 	$(INSTALL) --requirement $<
 	touch $@
 
-$(VENV)/.extras: requirements/extras.txt $(VENV)/.dev
+$(VENV)/.lint: requirements/lint.txt $(VENV)/.learn
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/.libraries: requirements/libraries.txt $(VENV)/.learn
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/.extras: requirements/extras.txt $(VENV)/.learn
 	$(INSTALL) --requirement $<
 	touch $@
 

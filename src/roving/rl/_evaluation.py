@@ -15,7 +15,7 @@ from roving.rl._episodes import Episode
 from roving.rl._parsing import parse
 from roving.rl._player import Player
 from roving.rl._policy import AnyArchitecture
-from roving.rl._policy_files import SavedPolicy, load_saved
+from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._randomness import Stream, seeds
 from roving.rl._settings import Batch
 
@@ -74,6 +74,11 @@ def evaluate(
     count: int = parse("episodes", episodes, Batch)
     saved = load_saved(run)
     rules, architecture = saved.rules, saved.policy._architecture
+    if rules.from_function and rules.environment.startswith(SPACES_PREFIX):
+        raise UsageError(
+            f"{run} learnt from clients with --spaces, so there is no environment to play it in. "
+            f"Run `roving serve --policy {run}`, and play it from your simulator."
+        )
     if rules.from_function:
         raise UsageError(
             f"{run} was trained on {rules.environment} from a Python function, which a checkpoint "

@@ -19,6 +19,9 @@ from roving.rl._policy import AnyArchitecture, Policy
 
 Tensors = Mapping[str, NDArray[Any]]
 
+SPACES_PREFIX = "spaces:"
+"""Of the environment's name in a run that knew only its spaces, and was played by clients."""
+
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
     """How a policy's episodes were played, so that they can be played that way again."""

@@ -10,7 +10,7 @@ import gymnasium
 import pytest
 
 from roving import rl
-from roving._cli.train import _plan, _provide_for, _refuse_before_sending
+from roving._cli.training import plan_of, provide_for, refuse_before_sending
 from roving._errors import UsageError
 from roving._runs.submission import Submission
 from roving.rl._experiments import from_file, from_words
@@ -67,7 +67,7 @@ def load(name, content, *assignments, **options):
 
 
 def plan(experiment):
-    return _plan(experiment, False, None, None)
+    return plan_of(experiment, False, None, None)
 
 
 def roving(*arguments, before=""):
@@ -299,21 +299,21 @@ def test_an_example_is_the_same_run_from_its_file_and_from_a_jobs_words(path):
 def test_a_job_gets_the_extras_and_the_snapshot_that_it_needs(tmp_path, monkeypatch):
     Path("old.h5").touch()
     experiment = load("a.json", STARTER, "init_from=old.h5", "log_to=wandb")
-    _provide_for(experiment, submission := Submission("docker", {}, "a"))
+    provide_for(experiment, submission := Submission("docker", {}, "a"))
     assert submission.extras == {"rl", "hdf5", "wandb"}
     assert submission.settings.include == ("old.h5",)
     Path("project").mkdir()
     monkeypatch.chdir("project")
     with pytest.raises(UsageError, match=r"will not have \.\./old\.h5"):
-        _provide_for(from_words("es", "", {}, {"init_from": "../old.h5"}), submission)
+        provide_for(from_words("es", "", {}, {"init_from": "../old.h5"}), submission)
 
 
 @no_workers
 def test_only_a_volume_excuses_an_init_from_that_is_not_here():
     experiment = load("a.json", STARTER, "init_from=/data/old.h5")
-    _refuse_before_sending(experiment, False, Submission("docker", {"volume": ["v:/data"]}, "a"))
+    refuse_before_sending(experiment, False, Submission("docker", {"volume": ["v:/data"]}, "a"))
     with pytest.raises(UsageError, match="Cannot read the snapshot"):
-        _refuse_before_sending(experiment, False, Submission("docker", {}, "a"))
+        refuse_before_sending(experiment, False, Submission("docker", {}, "a"))
 
 
 @no_workers

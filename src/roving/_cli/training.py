@@ -1,0 +1,198 @@
+"""What `train` and `serve` share: their options, and running here or as a job."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from typer import Option
+
+from roving._cli.attach import attach
+from roving._cli.launch import Launch, is_inside_a_run, key_and_value
+from roving._cli.output import say, show_result, stray_output_to_stderr
+from roving._errors import MissingExtra, UsageError
+from roving._variables import POINT, RUN_DIR
+
+if TYPE_CHECKING:
+    from roving._runs.submission import Submission
+    from roving.rl._experiments import Experiment
+    from roving.rl._plan import Plan
+
+# Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
+Seed = Annotated[str | None, Option(metavar="S", help="Decides the whole run. By default, 0.")]
+Steps = Annotated[str | None, Option(metavar="N", help="End after this many environment steps.")]
+Seconds = Annotated[str | None, Option(metavar="S", help="End after this much training time.")]
+Until = Annotated[
+    str | None, Option(metavar="RETURN", help="End when an evaluation reaches this return.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, as in hidden=256,256."),
+]
+LogTo = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Send metrics to tensorboard or wandb too. Repeatable."),
+]
+Fresh = Annotated[bool, Option("--fresh", help="Replace the run in the folder.")]
+
+Planner = Callable[["Experiment", bool, str | None, str | None], "Plan"]
+"""From an experiment, `fresh`, a name and a folder."""
+
+_TOTALS = "iteration", "steps", "episodes", "seconds"
+# What a driver cannot do for itself.
+_NEED_A_KEEPER = {
+    "cpu",
+    "gpu",
+    "memory",
+    "time",
+    "requeue",
+    "mirror",
+    "detach",
+    "dry_run",
+    "up",
+    "down",
+}
+
+
+class Here(NamedTuple):
+    """This process is to be the driver."""
+
+    name: str | None
+    out: str | None
+    submission: "Submission | None" = None
+
+    def register(self, plan: "Plan") -> None:
+        """Put the run in the index, unless whatever started this process has."""
+        if self.submission:
+            self.submission.adopt(plan.name, plan.path)
+
+
+def flags_given(log_to: list[str] | None, **flags: str | None) -> dict[str, str]:
+    flags["log_to"] = ",".join(log_to) if log_to else None
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def changes_in(assignments: list[str] | None) -> dict[str, str]:
+    return dict(key_and_value("--set", text) for text in assignments or [])
+
+
+def place(launch: Launch, stem: str) -> "Here | Submission":
+    from roving._runs.submission import Submission
+
+    if is_inside_a_run() and launch.keys() <= {"name", "out"}:
+        own_folder = os.environ[RUN_DIR] if POINT in os.environ and not launch else None
+        return Here(launch.get("name"), launch.get("out", own_folder))
+    submission = Submission(launch.pop("on", None), launch, stem, resumes=True)
+    settings = submission.settings
+    if submission.backend.is_here and not _NEED_A_KEEPER & settings.changed().keys():
+        usual = settings.volume and submission.entry.local
+        return Here(settings.name or None, usual or settings.out or None, submission)
+    return submission
+
+
+def plan_of(experiment: "Experiment", fresh: bool, name: str | None, out: str | None) -> "Plan":
+    from roving.rl._extra import needs_rl_extra
+
+    with needs_rl_extra(), stray_output_to_stderr():
+        from roving.rl._parsing import SettingError
+        from roving.rl._planning import make_plan
+
+        name = name or (None if out else experiment.name)
+        what = experiment.algorithm, experiment.env, experiment.settings
+        try:
+            return make_plan(*what, **experiment.options, name=name, out=out, fresh=fresh)
+        except SettingError as error:
+            if experiment.origins:
+                raise experiment.origins.blame(error.key, error) from None
+            raise
+
+
+def refuse_before_sending(
+    experiment: "Experiment", fresh: bool, submission: "Submission", plan: Planner = plan_of
+) -> None:
+    """Whatever can be judged here. The user's own code may need what only the image has."""
+    settings, is_isolated = dict(experiment.settings), submission.backend.isolated
+    if ":" in experiment.env or re.search(r"\w:\w", str(settings.get("wrappers"))):
+        return
+    if is_isolated and (submission.settings.volume or not submission.settings.ship):
+        settings.pop("init_from", None)  # It may be on the volume, or in the image.
+    try:
+        plan(
+            replace(experiment, settings=settings), fresh, submission.name, submission.entry.folder
+        )
+    except MissingExtra:
+        if not is_isolated:
+            raise
+
+
+def provide_for(experiment: "Experiment", submission: "Submission") -> None:
+    """See that the job has the packages and the file that the settings call for."""
+    from roving._runs.folder import RUNS
+
+    sinks = str(experiment.settings.get("log_to")).lower()
+    submission.extras |= {"rl", *(name for name in ("tensorboard", "wandb") if name in sinks)}
+    if experiment.algorithm in ("ppo", "impala", "appo", "apex"):
+        submission.extras.add("learn")
+    if experiment.env.rpartition(":")[2].startswith("ALE/"):
+        submission.extras.add("atari")
+    start = str(experiment.settings.get("init_from") or "")
+    if start.lower().endswith((".h5", ".hdf5")):
+        submission.extras.add("hdf5")
+    # A path that is not here may well be on the job's volume.
+    for path in filter(os.path.exists, (start, os.path.join(RUNS, start)) if start else ()):
+        if (sent := send_along(path, "init_from", submission)) != path:
+            experiment.settings["init_from"] = sent
+        break
+
+
+def send_along(path: str, named_by: str, submission: "Submission") -> str:
+    """See that the job has a file that is here. Returns its path as the job knows it."""
+    settings = submission.settings
+    if submission.backend.is_here or not settings.ship:
+        return path
+    if not (os.path.isabs(path) or os.path.relpath(path).startswith("..")):
+        # Snapshots and runs are often ignored.
+        submission.backend.settings = settings._replace(include=(*settings.include, path))
+    elif not submission.backend.isolated:
+        return os.path.abspath(path)  # The job starts elsewhere.
+    elif not settings.volume:
+        raise UsageError(
+            f"The job will not have {path}, which {named_by} names. Copy it into the working "
+            "folder and give its relative path, or put it on a volume."
+        )
+    return path
+
+
+def run_elsewhere(
+    submission: "Submission", verb: str, words: list[str], fresh: bool, as_json: bool
+) -> None:
+    from roving._runs import outputs
+    from roving._runs.record import read_record
+
+    own = [f"--name={submission.name}", f"--out={submission.entry.folder}"] + ["--fresh"] * fresh
+    run = submission.launch(submission.python("roving", verb, *own, *words))
+    if submission.settings.dry_run:
+        return
+    if submission.settings.detach:
+        show_result(
+            {"name": run.name, "folder": submission.entry.folder}, run.name, as_json=as_json
+        )
+        return
+    if status := attach(run, results_to=2 if as_json else 1):
+        sys.exit(status if status == 2 else 1)
+    if not run._entry.is_local:
+        say(f"Get its files with `roving fetch {run.name}`.")
+    if as_json:
+        with outputs.reading(run._entry, run._launcher, "run.json") as path:
+            result = getattr(read_record(path.parent), "result", None) or {}
+        returns = result.get("return_mean"), result.get("return_std")
+        show_result(summary_of(run._summary().folder, run.metrics(), *returns), "", as_json=True)
+
+
+def summary_of(
+    path: str, metrics: list[dict[str, Any]], mean: object, std: object
+) -> dict[str, Any]:
+    totals = {key: metrics[-1].get(key, 0) if metrics else 0 for key in _TOTALS}
+    return {"path": path, **totals, "return_mean": mean, "return_std": std}

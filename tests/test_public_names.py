@@ -23,7 +23,7 @@ MODULES = {
     "MaybeEncodingError Pool RemoteTraceback TaskTimeout ThreadPool",
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
-    "rl": "Maximum Policy Result VectorEnv load_policy maximize train",
+    "rl": "EpisodeLost Maximum Policy PolicyClient Result VectorEnv load_policy maximize train",
     "shared_memory": "ShareableList SharedMemory",
     "sharedctypes": "Array RawArray RawValue Synchronized SynchronizedArray SynchronizedBase "
     "SynchronizedString Value copy synchronized",

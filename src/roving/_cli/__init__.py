@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 from roving._errors import RovingError, Stopped, UsageError
 
-_NAMES = """train eval plot export run sweep ls status logs exec scale stop fetch clean cp
+_NAMES = """train serve eval plot export run sweep ls status logs exec scale stop fetch clean cp
 invite worker up down doctor"""
 _VERBS = {verb: verb for verb in _NAMES.split()} | {"eval": "evaluate", "exec": "execute"}
 
@@ -25,7 +25,9 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except Stopped as stopped:
-        advice = " Run the same command to resume." if "train" in sys.argv[1:4] else ""
+        is_frozen = any(word.startswith("--policy") for word in sys.argv)
+        resumes = {"train", "serve"} & set(sys.argv[1:4]) and not is_frozen
+        advice = " Run the same command to resume." if resumes else ""
         print(f"Stopped by {stopped}.{advice}", file=sys.stderr)
         sys.exit(1)
     finally:
@@ -51,7 +53,7 @@ def _dispatch() -> None:
     for verb, function in _VERBS.items():
         app.command(
             verb,
-            no_args_is_help=verb in ("train", "eval", "plot", "export"),
+            no_args_is_help=verb in ("train", "serve", "eval", "plot", "export"),
             # Options after a command's first word are that command's own.
             context_settings={"allow_interspersed_args": verb not in ("run", "sweep")},
         )(getattr(importlib.import_module(f"{__name__}.{verb}"), function))

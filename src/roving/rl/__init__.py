@@ -9,15 +9,28 @@ if TYPE_CHECKING:
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy import Policy
     from roving.rl._policy_files import load_policy
+    from roving.rl._serving.client import EpisodeLost, PolicyClient
     from roving.rl._train import Result, train
     from roving.rl._vector import VectorEnv
 
-__all__ = ["Maximum", "Policy", "Result", "VectorEnv", "load_policy", "maximize", "train"]
+__all__ = [
+    "EpisodeLost",
+    "Maximum",
+    "Policy",
+    "PolicyClient",
+    "Result",
+    "VectorEnv",
+    "load_policy",
+    "maximize",
+    "train",
+]
 
 # Imported on first use, so that a machine which only runs a policy needs no Gymnasium.
 _MODULES = {
+    "EpisodeLost": "_serving.client",
     "Maximum": "_maximize",
     "Policy": "_policy",
+    "PolicyClient": "_serving.client",
     "Result": "_train",
     "VectorEnv": "_vector",
     "load_policy": "_policy_files",

@@ -1,0 +1,239 @@
+"""`roving serve`"""
+
+import os
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from roving._cli import training
+from roving._cli.launch import Launch, is_inside_a_run, with_launch_options
+from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
+from roving._errors import UsageError
+from roving._variables import PARCEL
+
+if TYPE_CHECKING:
+    from roving._runs.submission import Submission
+    from roving.rl._experiments import Experiment
+    from roving.rl._learning.plan import LearningPlan
+    from roving.rl._serving.listener import Address
+    from roving.rl._serving.tokens import Token
+
+_LOOPBACK = "127.0.0.1"
+_FOR_WORKERS = "workers_on", "worker_cpu", "worker_gpu", "worker_memory", "workers_per_job", "nodes"
+
+
+@with_launch_options
+def serve(
+    algorithm: Annotated[
+        str | None, Argument(metavar="ALGO", help="ppo, impala, appo or apex.", show_default=False)
+    ] = None,
+    env: Annotated[
+        str | None,
+        Argument(metavar="ENV", help="A Gymnasium id, for its spaces.", show_default=False),
+    ] = None,
+    spaces: Annotated[
+        str | None, Option(metavar="FILE", help="In place of ENV: its spaces, in a file.")
+    ] = None,
+    policy: Annotated[
+        str | None, Option(metavar="RUN", help="Serve this run's best policy, and learn nothing.")
+    ] = None,
+    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = _LOOPBACK,
+    port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 for any.")] = 9900,
+    tls_cert: Annotated[
+        str | None, Option(metavar="FILE", help="Serve HTTPS with this PEM certificate.")
+    ] = None,
+    tls_key: Annotated[
+        str | None, Option(metavar="FILE", help="Its key, unless that is in the same file.")
+    ] = None,
+    seed: Annotated[
+        str | None, Option(metavar="S", help="For the first policy and its noise. By default, 0.")
+    ] = None,
+    steps: training.Steps = None,
+    seconds: training.Seconds = None,
+    until: training.Until = None,
+    assignments: training.Assignments = None,
+    log_to: training.LogTo = None,
+    fresh: training.Fresh = False,
+    as_json: JsonFlag = False,
+    *,
+    launch: Launch,
+) -> None:
+    """Train a policy from simulators that call in, or serve a frozen one.
+
+    The same command resumes, and with no budget it serves until it is stopped. The token is
+    ROVING_TOKEN, or else one is made.
+    """
+    from roving.rl._experiments import from_words
+    from roving.rl._serving.listener import Address
+
+    for flag, value in (("--tls-cert", tls_cert), ("--tls-key", tls_key), ("--spaces", spaces)):
+        if value == "":  # Usually a shell variable that was never set.
+            raise UsageError(f"{flag} cannot be ''. Give a file, or leave the option out.")
+    if tls_key and not tls_cert:
+        raise UsageError("--tls-key needs its certificate. Add --tls-cert FILE.")
+    address = Address(host, port, tls_cert, tls_key)
+    flags = training.flags_given(log_to, seed=seed, steps=steps, seconds=seconds, until=until)
+    changes = training.changes_in(assignments)
+    if policy is not None:
+        others = {"ALGO": algorithm, "--spaces": spaces, "--fresh": fresh}
+        _refuse_with_policy(
+            [name for name in others if others[name]] + [*map(_flag, flags)], launch
+        )
+        return _serve_frozen(policy, address, changes, as_json)
+
+    if not algorithm or bool(env) == bool(spaces):
+        raise UsageError(
+            "Give an algorithm, and either an environment or --spaces FILE, as in "
+            "`roving serve ppo CartPole-v1`; or give --policy RUN."
+        )
+    _refuse_launch_options(launch)
+    experiment = from_words(algorithm, env or "", flags, changes)
+    stem = f"serve-{algorithm}-{env or Path(spaces or '').stem}-seed{seed or 0}"
+    planner, where = partial(_plan, spaces, stem), training.place(launch, stem)
+    if isinstance(where, training.Here):
+        plan = planner(experiment, fresh, where.name, where.out)
+        return _serve_here(plan, where, address, experiment, as_json)
+    training.refuse_before_sending(experiment, fresh, where, planner)
+    words = _provide_for(experiment, spaces, address, where)
+    return training.run_elsewhere(where, "serve", words, fresh, as_json)
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def _refuse_with_policy(for_learning: list[str], launch: Launch) -> None:
+    for name in for_learning:
+        raise UsageError(f"{name} has no effect with --policy, which learns nothing. Drop it.")
+    for key in launch:
+        raise UsageError(
+            f"{_flag(key)} has no effect with --policy, which starts no run. To serve it as a job, "
+            "use `roving run [OPTIONS] --secret ROVING_TOKEN -- roving serve --policy RUN`."
+        )
+
+
+def _refuse_launch_options(launch: Launch) -> None:
+    from roving.rl._serving.tokens import VARIABLE
+
+    for key in launch.keys() & _FOR_WORKERS:
+        raise UsageError(f"{_flag(key)} has no effect here: a server has no workers. Drop it.")
+    if any(item.partition("=")[0] == VARIABLE for item in launch.get("env", ())):
+        raise UsageError(
+            f"-e would store {VARIABLE} with the run. Export it, and the job gets it as a secret."
+        )
+
+
+def _plan(
+    spaces: str | None,
+    stem: str,
+    experiment: "Experiment",
+    fresh: bool,
+    name: str | None,
+    out: str | None,
+) -> "LearningPlan":
+    from roving._runs.folder import safe_name
+    from roving.rl._extra import needs_rl_extra, require_extra
+
+    with needs_rl_extra(), stray_output_to_stderr():
+        from roving.rl._serving.planning import plan_to_serve
+
+        name = name or (None if out else safe_name(stem))
+        options = {**experiment.options, "name": name, "out": out, "fresh": fresh}
+        what = experiment.algorithm, experiment.env, spaces, experiment.settings
+        plan = plan_to_serve(*what, options)
+    require_extra("web", "uvicorn")
+    return plan
+
+
+def _serve_here(
+    plan: "LearningPlan",
+    here: training.Here,
+    address: "Address",
+    experiment: "Experiment",
+    as_json: bool,
+) -> None:
+    from roving._cli.progress import progress
+    from roving.rl._serving.planning import server_settings
+    from roving.rl._serving.running import Server, serve_and_learn
+    from roving.rl._serving.tokens import token_for
+
+    token = token_for(plan.path)
+    announce = partial(_announce, _about(token))
+    server = Server(address, token.value, server_settings(experiment.settings), announce)
+    with stray_output_to_stderr(), progress(plan.budget) as show:
+        metrics, best = serve_and_learn(plan, server, show, lambda: here.register(plan))
+    summary = training.summary_of(str(plan.path), metrics, best, None)
+    lines = [f"Learnt from {summary['steps']:,} steps. Best evaluation: {show_return(best)}"]
+    if PARCEL not in os.environ:  # A job's paths mean nothing to the reader.
+        lines.append(f"Serve it frozen: roving serve --policy {shlex.quote(str(plan.path))}")
+    show_result(summary, "\n".join(lines), as_json=as_json)
+
+
+def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
+    from roving._runs.folder import find
+    from roving.rl._extra import needs_rl_extra, require_extra
+    from roving.rl._serving.tokens import token_for
+
+    with needs_rl_extra():
+        from roving.rl._policy_files import load_policy
+        from roving.rl._serving.planning import frozen_settings
+        from roving.rl._serving.running import Server, serve_frozen
+    require_extra("web", "uvicorn")
+    settings = frozen_settings(changes)
+    with stray_output_to_stderr():
+        policy = load_policy(run)
+    token = token_for(find(run))
+
+    def announce(url: str) -> None:
+        _announce(_about(token), url)
+        if as_json:
+            file = token.file and str(token.file)
+            show_result({"url": url, "token_file": file}, "", as_json=True)
+
+    serve_frozen(
+        policy, "Roving: a frozen policy", Server(address, token.value, settings, announce)
+    )
+
+
+def _provide_for(
+    experiment: "Experiment", spaces: str | None, address: "Address", submission: "Submission"
+) -> list[str]:
+    """See that the job has its packages, files and token. Returns its arguments."""
+    from roving.rl._serving.tokens import VARIABLE, token_for
+
+    training.provide_for(experiment, submission)
+    submission.extras.add("web")
+    words = [f"--host={address.host}", f"--port={address.port}"]
+    if spaces:
+        is_here = os.path.exists(spaces)
+        sent = training.send_along(spaces, "--spaces", submission) if is_here else spaces
+        words.append(f"--spaces={sent}")
+    # A private key is not added to what is shipped.
+    for flag, path in (("--tls-cert", address.certificate), ("--tls-key", address.key)):
+        if path:
+            is_shared = os.path.exists(path) and not submission.backend.isolated
+            words.append(f"{flag}={os.path.abspath(path) if is_shared else path}")
+    if address.host == _LOOPBACK and not submission.backend.is_here:
+        say(f"It will listen on the job's own {_LOOPBACK}. Use a tunnel, or give --host.")
+
+    # It is made here, since whatever the job prints is kept in the run folder.
+    token = None if submission.settings.dry_run else token_for(submission.entry.local)
+    submission._secrets[VARIABLE] = token.value if token else ""
+    if token:
+        say(_about(token))
+    return [*words, *filter(None, experiment.words())]
+
+
+def _about(token: "Token") -> str:
+    if token.file is None:
+        return "Clients need the token that is in ROVING_TOKEN."
+    if is_inside_a_run():  # Its output is kept in the run folder.
+        return f"Clients need the token that is in {token.file}."
+    return f"Clients need this token, kept in {token.file}:\n  export ROVING_TOKEN={token.value}"
+
+
+def _announce(about_token: str, url: str) -> None:
+    say(f"{about_token}\nServing at {url} and waiting for clients. That page describes the calls.")

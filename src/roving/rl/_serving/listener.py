@@ -1,0 +1,159 @@
+"""A port, with or without TLS, and the thread that serves it."""
+
+import errno
+import ipaddress
+import logging
+import socket
+import ssl
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+
+from roving._errors import RovingError, UsageError
+
+if TYPE_CHECKING:
+    from roving.rl._serving.app import App
+
+notices = logging.getLogger("roving.rl")
+
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75
+_SECONDS_TO_START = 60
+_SECONDS_TO_FINISH = 2
+# A call gives up the GIL at each read and write. While JAX traces an update, Python's own 5 ms
+# would be the wait to get it back each time.
+_SWITCH_SECONDS = 0.0005
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    certificate: str | None = None
+    key: str | None = None
+    """Unless it is in the certificate's file."""
+
+
+class Listener:
+    """It takes the port at once, so that a wrong one is refused before a run folder is touched."""
+
+    def __init__(self, address: Address) -> None:
+        self._tls = _tls_context(address.certificate, address.key) if address.certificate else None
+        self._socket = _listen(address.host, address.port)
+        self._thread: threading.Thread | None = None
+        self._switch_seconds = sys.getswitchinterval()
+        bound, port = self._socket.getsockname()[:2]
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        if ipaddress.ip_address(bound).is_unspecified:
+            host = socket.gethostname()
+        self.url = f"{'https' if self._tls else 'http'}://{host}:{port}"
+        warn_if_exposed(bound, has_tls=bool(self._tls))
+
+    def serve(self, app: "App") -> None:
+        """Returns once calls are being answered."""
+        import uvicorn
+
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        )
+        config.load()
+        config.ssl = self._tls
+        self._server = uvicorn.Server(config)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([self._socket],), name="roving-server", daemon=True
+        )
+        self._thread.start()
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while not self._server.started:
+            self.check(wait_seconds=0.005)
+            if time.monotonic() > deadline:
+                raise RovingError(
+                    f"The server did not start within {_SECONDS_TO_START} s. Check this "
+                    "machine's load, and run the same command again."
+                )
+
+    def check(self, wait_seconds: float = 0) -> None:
+        if self._thread:
+            self._thread.join(wait_seconds)
+            if not self._thread.is_alive():
+                raise RovingError(
+                    f"The server at {self.url} has failed, with the error above. "
+                    "Run the same command to start it again."
+                )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._thread:
+            self._server.should_exit = True
+            self._thread.join(2 * _SECONDS_TO_FINISH)
+        self._socket.close()
+        sys.setswitchinterval(self._switch_seconds)
+
+
+def warn_if_exposed(ip: str, has_tls: bool) -> None:
+    if not (has_tls or ipaddress.ip_address(ip).is_loopback):
+        notices.warning(
+            f"Listening on {ip} without TLS: whoever can watch the network can read the token and "
+            "every call. Add --tls-cert and --tls-key, or keep to 127.0.0.1 and use a tunnel."
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        # IPv4 first: where `localhost` is both, that is the one that every client tries.
+        family, kind, protocol, _, place = min(
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0]
+        )
+        # asyncio turns off Nagle's delay only for a socket that names its protocol.
+        listening = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"Cannot listen on {host!r}: {error}. Give another --host.") from None
+    try:
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listening.bind(place)
+        listening.listen(_BACKLOG)
+    except OSError as error:
+        listening.close()
+        advice = "Give another --port, or 0 for any that is free."
+        if error.errno == errno.EADDRNOTAVAIL:
+            advice = "Give one of this machine's addresses as --host."
+        raise UsageError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. {advice}"
+        ) from None
+    return listening
+
+
+def _tls_context(certificate: str, key: str | None) -> ssl.SSLContext:
+    def refuse_to_prompt() -> NoReturn:
+        raise UsageError(f"The key in {key or certificate} has a password. Give one without.")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, refuse_to_prompt)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot use {' and '.join(filter(None, (certificate, key)))} for TLS: "
+            f"{error.strerror}. Give a PEM certificate as --tls-cert, and its key as --tls-key."
+        ) from None
+    return context

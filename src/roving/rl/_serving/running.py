@@ -1,0 +1,109 @@
+"""A server from start to end: one that learns, and one that is frozen."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+from threadpoolctl import threadpool_limits
+
+from roving._runs.signals import DeferredSignals
+from roving.rl._algorithm import Algorithm, Iteration
+from roving.rl._learning.plan import LearningPlan
+from roving.rl._loop import Callback, Row
+from roving.rl._policy import Policy
+from roving.rl._serving.app import App
+from roving.rl._serving.experience import Clients
+from roving.rl._serving.forms import Forms
+from roving.rl._serving.frozen import Frozen
+from roving.rl._serving.listener import Address, Listener
+from roving.rl._serving.service import Service
+from roving.rl._serving.settings import ServerSettings
+from roving.rl._train import open_folder
+from roving.rl._training import Training
+from roving.rl._trials import Trial
+
+_TOTALS = "dropped_steps", "abandoned_episodes"
+
+
+class Server(NamedTuple):
+    address: Address
+    token: str
+    settings: ServerSettings
+    announce: Callable[[str], None]
+    """Gets the URL, once calls are being answered."""
+
+
+class _OutOfTime(Exception):
+    """`Training` looks at its budget between iterations, and without clients none would end."""
+
+
+def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
+    forms = Forms(policy._architecture.observations, policy._architecture.actions)
+    service = Service(Frozen(policy), forms, server.settings)
+    with Listener(server.address) as listener, threadpool_limits(1):
+        listener.serve(App(service, server.token, title))
+        server.announce(listener.url)
+        while True:
+            listener.check(wait_seconds=0.5)
+
+
+def serve_and_learn(
+    plan: LearningPlan, server: Server, callback: Callback, on_start: Callable[[], object]
+) -> tuple[list[Row], float | None]:
+    """Returns the metrics and the best evaluation. `on_start` is as `carry_out` has it."""
+    env, deadline = plan.environment, math.inf
+
+    def open_up() -> None:
+        listener.serve(App(service, server.token, f"Roving: {plan.algorithm} on {env.name}"))
+        server.announce(listener.url)
+
+    def check_stop() -> None:
+        signals.check()
+        listener.check()
+        if time.monotonic() > deadline:
+            raise _OutOfTime
+
+    with ExitStack() as stack:
+        signals = stack.enter_context(DeferredSignals())
+        listener = stack.enter_context(Listener(server.address))
+        folder = stack.enter_context(open_folder(plan))
+        on_start()
+        clients = Clients(plan, open_up, check_stop)
+        forms = Forms(env.observations, env.actions, env.pixels)
+        service = Service(clients, forms, server.settings)
+        before = (folder.metrics() or [{}])[-1]
+        learner: Any = _WithServersMetrics(plan.learner(clients), service, before)
+        stack.enter_context(threadpool_limits(1))
+        training = Training(plan, folder, learner)
+        if plan.budget.seconds:
+            deadline = time.monotonic() + plan.budget.seconds - before.get("seconds", 0)
+        with suppress(_OutOfTime):
+            training.run(callback, check_stop)
+        metrics = folder.metrics()
+        evaluations = [
+            (row["eval_return_mean"], row["iteration"])
+            for row in metrics
+            if row.get("eval_return_mean") is not None
+        ]
+        if not evaluations:
+            return metrics, None
+        best, iteration = max(evaluations)
+        folder.update(result={"iteration": iteration, "return_mean": best})
+        return metrics, best
+
+
+class _WithServersMetrics:
+    def __init__(self, learner: Algorithm[Any], service: Service, before: Row) -> None:
+        """`before` is the last row of earlier attempts, whose totals go on."""
+        self._learner, self._service, self._before = learner, service, before
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._learner, name)
+
+    def iterate(self, state: Any, iteration: int, trials: Sequence[Trial]) -> Iteration[Any]:
+        done, now = self._learner.iterate(state, iteration, trials), self._service.figures()
+        own = {key: self._before.get(key, 0) + now[key] for key in _TOTALS}
+        return replace(done, metrics=done.metrics | own | {"open_episodes": now["open_episodes"]})

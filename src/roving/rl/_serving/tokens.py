@@ -1,0 +1,58 @@
+"""The token that a server asks of its clients."""
+
+import hashlib
+import os
+import re
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from roving._errors import RovingError, UsageError
+from roving._variables import home
+
+VARIABLE = "ROVING_TOKEN"
+
+
+class Token(NamedTuple):
+    value: str
+    file: Path | None
+    """Where it is kept, if it was made."""
+
+
+def given_token(token: str | None = None) -> str | None:
+    """`token`, or else the variable's."""
+    token = str(os.environ.get(VARIABLE, "") if token is None else token).strip()
+    if not re.fullmatch(r"[ -~]*", token):
+        raise UsageError(
+            f"The token has a character that an HTTP header cannot carry. Set {VARIABLE} to "
+            "letters, digits and punctuation in ASCII."
+        )
+    return token or None
+
+
+def token_for(run: str | os.PathLike[str]) -> Token:
+    """One that is made is kept, so that clients outlive a restart.
+
+    It is not in the run folder, which is fetched, mirrored and shared.
+    """
+    if given := given_token():
+        return Token(given, None)
+    name = hashlib.sha256(os.fsencode(os.path.realpath(run))).hexdigest()[:16]
+    file = Path(home(), "tokens", name)
+    with suppress(OSError, UnicodeError):
+        if kept := file.read_text("ascii").strip():
+            return Token(kept, file)
+    made = secrets.token_hex(24)
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as private:
+            private.write(f"{made}\n")
+        os.replace(private.name, file)
+    except OSError as error:
+        raise RovingError(
+            f"Cannot keep a token in {file.parent}: {error.strerror}. Set {VARIABLE} to one of "
+            "your own, or ROVING_HOME to a folder that can be written."
+        ) from None
+    return Token(made, file)

@@ -1,0 +1,186 @@
+"""The server over real connections, with `PolicyClient` and with plain requests."""
+
+import http.client
+import json
+import math
+import pickle
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+from served import LINE, TOKEN, Desk, listening, self_signed
+
+from roving import RovingError, rl
+from roving._errors import UsageError
+from roving.rl._serving.app import App
+from roving.rl._serving.listener import Address, Listener, warn_if_exposed
+
+pytestmark = pytest.mark.no_workers
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with listening(Desk(tmp_path_factory.mktemp("server")).service) as url:
+        yield url
+
+
+def request(url, path, body=None, token=TOKEN):
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        response = connection.getresponse()
+        is_json = response.headers["content-type"] == "application/json"
+        return response.status, (json.loads if is_json else bytes.decode)(response.read())
+
+
+def test_the_pages_own_examples_play_an_episode(url):
+    paths = request(url, "/openapi.json", token=None)[1]["paths"]
+    for path in list(paths)[:5]:
+        example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
+        status, reply = request(url, path, json.dumps(example))
+        assert status == 200
+    assert reply == {"return": 1, "steps": 2}
+    assert request(url, "/start_episode", b"")[1]["episode_id"]
+
+
+def test_the_page_shows_the_spaces_escaped_and_loads_nothing(tmp_path):
+    parts = {"type": "Dict", "spaces": {"<script>'": LINE}}
+    desk = Desk(tmp_path, observations=parts, actions={"type": "MultiDiscrete", "nvec": [2, 5]})
+    with listening(App(desk.service, TOKEN, "<b>")) as url:
+        page = request(url, "/docs", token=None)[1]
+        schemas = request(url, "/openapi.json")[1]["components"]["schemas"]
+    assert "&lt;script&gt;" in page
+    assert not any(text in page for text in ("<script", "<b>", "src=", "://", TOKEN))
+    assert schemas["Observation"]["properties"]["<script>'"]["maxItems"] == 1
+    assert [part["maximum"] for part in schemas["Action"]["prefixItems"]] == [1, 4]
+
+
+def test_requests_that_are_turned_down(url):
+    def outcome(*arguments, **options):
+        status, reply = request(url, *arguments, **options)
+        return status, reply.get("code")
+
+    assert outcome("/start_episode", b"{}", token=None) == (401, "unauthorized")
+    assert outcome("/status", token=TOKEN[:-1]) == (401, "unauthorized")
+    assert outcome("/get_action") == (405, "wrong_method")
+    assert outcome("/act", b"{}") == (404, "unknown_path")
+    assert outcome("/get_action", b"{") == (400, "not_json")
+    full = b"{}".ljust(1 << 20)
+    assert outcome("/start_episode", full) == (200, None)
+    assert outcome("/start_episode", full + b" ") == (413, "too_large")
+    assert outcome("/start_episode", iter([full] * 8)) == (413, "too_large")  # With no length.
+
+
+def test_threads_share_a_client(tmp_path, monkeypatch):
+    desk = Desk(tmp_path, batch_steps=200)
+    monkeypatch.setenv("ROVING_TOKEN", TOKEN)
+
+    def play(number):
+        episode = client.start_episode()
+        for _ in range(25):
+            assert client.get_action(episode, np.float32([number])) in (0, 1)
+            client.log_returns(episode, np.float32(number))
+            client.log_returns(episode, 0.5)
+        client.end_episode(episode, np.zeros(1))
+
+    with listening(desk.service) as url, ThreadPoolExecutor(8) as threads:
+        client = pickle.loads(pickle.dumps(rl.PolicyClient(url)))
+        list(threads.map(play, range(8)))
+    steps = desk.clients.take().steps
+    assert steps.valid.all()
+    assert (steps.rewards == steps.observations[:-1, :, 0] + 0.5).all()
+
+
+def test_a_call_whose_reply_is_lost_is_sent_again_and_counts_once(tmp_path):
+    desk, paths = Desk(tmp_path), []
+    app = App(desk.service, TOKEN, "")
+
+    async def lossy(scope, receive, send):
+        async def break_off(message):
+            if message["type"] == "http.response.start":
+                await send(message)  # The body never follows, so the connection is closed.
+
+        paths.append(scope["path"])
+        await app(scope, receive, break_off if len(paths) % 2 else send)
+
+    with listening(lossy) as url, rl.PolicyClient(url, TOKEN) as client:
+        episode = client.start_episode("mine")
+        for seen in range(8):
+            client.log_action(episode, [seen], np.int64(1))
+            client.log_returns(episode, 1)
+        client.end_episode(episode, [8], truncated=np.True_)
+    assert len(paths) == 20
+    assert [(each.reward, each.steps) for each in desk.clients.take().episodes] == [(8, 8)]
+    assert desk.clients.backlog.size == 0
+
+
+def test_a_clients_mistakes_leave_its_episode_as_it_was(tmp_path):
+    desk = Desk(tmp_path, actions={"type": "Box", "shape": [2], "low": -1, "high": 1})
+    with listening(desk.service) as url, rl.PolicyClient(url, TOKEN) as client:
+        episode = client.start_episode()
+        action = client.get_action(episode, [0])
+        assert (action.dtype, action.shape) == (np.float32, (2,))
+        client.log_returns(episode, 2)
+        for reward in (math.nan, 1e9, "1", None):
+            with pytest.raises(UsageError, match="reward cannot be"):
+                client.log_returns(episode, reward)
+        for observation, words in (([math.nan], "NaN"), ([1, 2], "shape"), (object(), "object")):
+            with pytest.raises(UsageError, match=words):
+                client.get_action(episode, observation)
+        with pytest.raises(UsageError, match="open already"):
+            rl.PolicyClient(url, TOKEN).start_episode(episode)
+        with pytest.raises(UsageError, match="token is wrong"):
+            rl.PolicyClient(url, "guess").start_episode()
+        client.end_episode(episode, None)
+        with pytest.raises(rl.EpisodeLost):
+            client.end_episode(episode, None)
+    desk.play("rest", 0, 7)
+    assert desk.clients.take().episodes[0][:2] == (2, 1)
+
+
+def test_a_client_gives_up_on_a_port_that_never_answers():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        with pytest.raises(RovingError, match=f"No answer from {url} in 0.05 s"):
+            rl.PolicyClient(url, retry_seconds=0.05).start_episode()
+    with pytest.raises(UsageError, match="such as http://"):
+        rl.PolicyClient("localhost:9900")
+
+
+def test_a_client_needs_no_extra(url):
+    source = f"""if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["numpy", "gymnasium", "jax", "uvicorn"]))
+        from roving import rl
+        client = rl.PolicyClient({url!r}, {TOKEN!r})
+        assert client.get_action(client.start_episode(), [0.5]) in (0, 1)
+    """
+    subprocess.run([sys.executable, "-c", source], check=True)
+
+
+def test_tls_is_verified(tmp_path):
+    certificate, key = self_signed(tmp_path)
+    with listening(Desk(tmp_path).service, certificate=certificate, key=key) as url:
+        with rl.PolicyClient(url, TOKEN, ca_file=certificate) as client:
+            assert client.start_episode("a") == "a"
+        with pytest.raises(RovingError, match="not trusted"):
+            rl.PolicyClient(url, TOKEN).start_episode()
+    with pytest.raises(UsageError, match="--tls-key"):
+        Listener(Address("127.0.0.1", 0, certificate))
+
+
+def test_a_port_in_use_is_refused(url):
+    with pytest.raises(UsageError, match="another --port"):
+        Listener(Address("127.0.0.1", int(url.rpartition(":")[2])))
+
+
+def test_only_plain_http_beyond_loopback_is_warned_of(monkeypatch):
+    monkeypatch.setattr("roving.rl._serving.listener.notices.warning", (said := []).append)
+    for ip, has_tls in (("127.0.0.1", False), ("::1", False), ("0.0.0.0", True), ("::", False)):
+        warn_if_exposed(ip, has_tls)
+    assert [warning.partition(" without")[0] for warning in said] == ["Listening on ::"]

@@ -9,8 +9,10 @@ import socket
 import sys
 
 SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector")
+SUITES += ("gradients", "serving", "returns")
 IN_A_LAB = {"clusters", "hosts"}
 PACKAGES = ("numpy", "gymnasium", "mujoco", "ray", "evotorch", "torch")
+PACKAGES += ("jax", "optax", "stable-baselines3", "sbx-rl")
 ISOLATED = "BENCHMARKS_ISOLATED"
 
 
@@ -33,7 +35,10 @@ def raise_loopback() -> None:
 
 
 def describe_machine() -> str:
-    installed = {found.name.lower(): found.version for found in importlib.metadata.distributions()}
+    installed = {
+        found.name.lower().replace("_", "-"): found.version
+        for found in importlib.metadata.distributions()
+    }
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     machine = f"{os.cpu_count()} CPUs, {platform.machine()}"
     return f"{machine}, Python {platform.python_version()}, {versions}"

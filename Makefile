@@ -67,8 +67,10 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 ## Roving against its peers. Choose with SUITES="pool messages".
-bench: $(VENV)/.peers compiled
-	$(BIN)/python -m benchmarks $(SUITES)
+## They have a venv of their own, since RLlib holds Gymnasium back.
+bench:
+	$(MAKE) VENV=$(VENV)-peers $(VENV)-peers/.peers compiled
+	$(VENV)-peers/bin/python -m benchmarks $(SUITES)
 
 ## Against bare kubectl, in the lab. Needs root.
 bench-clusters: $(VENV)/.dev compiled

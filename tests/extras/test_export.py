@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from roving import RovingError, rl
 from roving.rl import _export
+from roving.rl._deep import Convolution, DeepArchitecture
 from roving.rl._gymnasium_spaces import actions_of, observations_of
 from roving.rl._network import Architecture
 from roving.rl._onnx import to_onnx
@@ -97,3 +98,25 @@ def test_an_exported_policy_balances_the_pole(tmp_path, monkeypatch):
         (actions,) = session.run(None, {"observation": observation[None]})
         observation, _, fell, _, _ = env.step(actions[0])
         assert not fell
+
+
+@pytest.mark.parametrize("shape", [(7, 8, 2), (2, 7, 8)])
+def test_convolutions_and_memory_act_as_the_policy_does_over_an_episode(shape):
+    architecture = DeepArchitecture(
+        observations=observations_of("test", spaces.Box(0, 1, shape)),
+        actions=actions_of("test", BOX),
+        hidden=(5,),
+        activation="lrelu",
+        observation_clip=None,
+        convolutions=(Convolution(3, 3, 2), Convolution(4, 2, 1)),
+        lstm=4,
+    )
+    rng, ones = np.random.default_rng(0), np.ones(architecture.observations.size, np.float32)
+    parameters = rng.normal(0, 0.3, architecture.parameter_count).astype(np.float32)
+    policy = rl.Policy(architecture, parameters, ones / 2, ones)
+    _export.check(model := to_onnx(policy, {}), policy)
+    session, memory = onnxruntime.InferenceSession(model), np.zeros((1, 8), np.float32)
+    policy.reset()
+    for seen in rng.random((5, 1, *shape), np.float32):
+        action, memory = session.run(None, {"observation": seen, "memory": memory})
+        assert action[0] == pytest.approx(policy.act(seen[0]), abs=1e-5)

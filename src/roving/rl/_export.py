@@ -10,7 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from roving._errors import RovingError
-from roving.rl._onnx import OUTPUT, Leaf, Port, inputs_of, output_of, to_onnx
+from roving.rl._onnx import OUTPUT, Leaf, Port, inputs_of, memory_of, output_of, to_onnx
 from roving.rl._out_files import out_path, replacing
 from roving.rl._policy import Policy
 from roving.rl._policy_files import SavedPolicy, load_saved
@@ -43,6 +43,7 @@ def export(run: str, out: str) -> Export:
         notices.warning("The run's wrappers are not in the model. Put them around its environment.")
     architecture = saved.policy._architecture
     inputs = [port for port, _ in inputs_of(architecture.observations)]
+    inputs += filter(None, [memory_of(saved.policy)])
     return Export(path, saved, inputs, output_of(architecture.actions))
 
 
@@ -54,8 +55,13 @@ def check(model: bytes, policy: Policy) -> None:
         span = slice(start, start := start + leaf.size)
         values = _sample(leaf, policy._mean[span], policy._scale[span], rng)
         feed[port.name] = values.reshape(-1, *port.shape).astype(port.dtype)
-    rows = zip(*feed.values(), strict=True)
-    expected = np.array([policy.act(_assemble(space, iter(row))) for row in rows], np.float64)
+    actions = []
+    for row in zip(*feed.values(), strict=True):
+        policy.reset()
+        actions.append(policy.act(_assemble(space, iter(row))))
+    expected = np.array(actions, np.float64)
+    if memory := memory_of(policy):
+        feed[memory.name] = np.zeros((CHECKED_OBSERVATIONS, *memory.shape), memory.dtype)
 
     options = onnxruntime.SessionOptions()
     # By default it pins a thread to each core, and complains where it may not, as in a job.

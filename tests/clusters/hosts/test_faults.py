@@ -58,6 +58,28 @@ def test_cutting_a_node_loses_no_result(way, user):
     assert driver.wait(120) == 0, driver.stderr.read()
 
 
+def test_impala_learns_over_two_nodes_while_a_worker_is_killed(user):
+    words = "train", "impala", "CartPole-v1", "--workers", "2", "--name", "pole", "--steps", "1e9"
+    driver = user.start(*words, "--on", "slurm", "--worker-cpu", "3", "--set", "eval_every=2")
+    workers = user.working("pole", 2)
+    assert {worker["host"] for worker in workers} == {"node1", "node2"}
+    os.kill(workers[0]["pid"], signal.SIGKILL)
+
+    def is_replaced():
+        return workers[0]["pid"] not in {worker["pid"] for worker in user.working("pole", 2)}
+
+    eventually(is_replaced, "another worker to take its place")
+    metrics = roving.Run("pole").metrics
+    so_far = len(metrics())
+    eventually(
+        lambda: any(row.get("eval_return_mean", 0) > 200 for row in metrics()[so_far:]),
+        "the pole to be balanced",
+    )
+    user("stop", "pole")
+    driver.communicate(timeout=120)
+    assert [row["iteration"] for row in metrics()] == list(range(1, len(metrics()) + 1))
+
+
 BAD_REQUESTS = [
     ("slurm", {"partition": "nowhere"}, "invalid partition specified: nowhere"),
     ("slurm", {"partition": "short", "time": "3h"}, "Slurm holds it for Partition"),

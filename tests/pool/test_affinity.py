@@ -24,6 +24,11 @@ def die_once(path):
     return die() if first_time(path) else os.getpid()
 
 
+def wait_unless_first(folder):
+    if not first_time(folder / "first"):
+        wait_for_file(folder / "late")
+
+
 def pids(pool, seats, gate):
     """No task ends before all have been submitted."""
     results = [pool.apply_async(pid_once_there_is, (gate,), affinity=n) for n in range(seats)]
@@ -62,6 +67,19 @@ def test_seats_spread_out_again_after_a_loss_and_a_resize(tmp_path):
         for size in (2, 3, 2):
             pool.resize(size)
             wait_until(lambda size=size: len(set(pids(pool, size, gate))) == size, "a worker each")
+
+
+def test_a_late_worker_gets_its_seat_at_once_even_from_an_idle_one(tmp_path):
+    with roving.Pool(2, wait_unless_first, (tmp_path,)) as pool:
+
+        def one_by_one():
+            return [pool.apply_async(os.getpid, affinity=n).get(PATIENCE) for n in range(2)]
+
+        assert len(set(one_by_one())) == 1
+        (tmp_path / "late").touch()
+        pool.wait_until_workers_up()
+        assert len(set(spread := one_by_one())) == 2
+        assert pids(pool, 2, tmp_path / "go") == spread
 
 
 def test_waiting_tasks_end_with_their_pool():

@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from small_runs import bits, newest_checkpoint
-from support import die, wait_until
-from toy_envs import Faulty, Follow, KillsItsWorker, hang_if_ordered
+from support import die
+from toy_envs import Endless, Faulty, Follow, KillsItsWorker, Stalls, hang_if_ordered
 
 from examples.toy_tasks import Catch, Recall
 from roving import RovingError, WorkerLost, rl
 from roving._driver import control
 from roving._runs import checkpoints
 from roving.rl._evaluation import evaluate
-from roving.rl._learning.rollout import Parameters
 from roving.rl._planning import make_plan
+from roving.rl._trials import Trial
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]
@@ -121,17 +121,25 @@ def test_an_environment_that_always_kills_its_worker_is_named(tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["state"] == "failed"
 
 
-def test_actors_rest_while_the_learner_is_slow_so_the_queue_and_the_lag_stay_short():
-    plan = make_plan("impala", Follow, {"queue_size": 1, "envs_per_worker": 2}, workers=3)
-    vector, observations = plan.starting_point()
-    with plan.start(lambda: None) as learner:
-        actors, lags = learner.experience, []
-        for version in range(30):
-            actors.publish(Parameters(vector, *observations.normaliser(1), version))
-            lags.append(version - actors.take().version)
-            wait_until(lambda: len(actors._resting) == 3, "every actor to rest")
-            assert 1 <= actors.queue_depth <= 3
-    assert max(lags[5:]) == 1
+def test_a_hang_in_an_evaluation_ends_the_run_with_its_cause(tmp_path):
+    (tmp_path / "hang").touch()
+    plan = make_plan("ppo", partial(Stalls, tmp_path), {"stall_seconds": 0.2}, workers=1)
+    with (
+        plan.start(lambda: None) as learner,
+        pytest.raises(RovingError, match="evaluation episode"),
+    ):
+        learner.play(learner.policy(learner.start()), [Trial(0)])
+
+
+def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):
+    class Flaky(Endless):
+        def step(self, action):
+            assert self.np_random.random() > 0.05
+            return super().step(action)
+
+    settings = TINY_PPO | {"envs": 64, "episode_steps": 12, "steps": 400, "workers": 1}
+    rows = rl.train("ppo", Flaky, out=tmp_path, **settings).metrics
+    assert all(row["failed_episodes"] and not row["episodes"] for row in rows[:4])
 
 
 def test_an_lstm_solves_what_an_mlp_cannot(tmp_path):
@@ -188,6 +196,9 @@ def test_a_run_that_diverges_says_so_and_keeps_its_last_good_state(tmp_path):
 def test_evolution_and_ppo_start_from_each_others_policies(tmp_path):
     common = {"workers": 1, "steps": 1, "eval_episodes": 2, "observation_clip": 5}
     es = rl.train("es", "Pendulum-v1", out=tmp_path / "es", hidden=8, directions=1, **common)
+    rl.train("ars", "Pendulum-v1", out=tmp_path / "ars", directions=1, preset=False, **common)
+    linear = make_plan("appo", "Pendulum-v1", {"hidden": (), "init_from": tmp_path / "ars"})
+    assert linear.starting_point()[0][:4].tolist() == [*linear.warm_start.parameters, 0]
     still = {"learning_rate": 1e-12, "action_std": 50, **TINY_PPO, **common}
     ppo = rl.train("ppo", "Pendulum-v1", out=tmp_path / "ppo", init_from=es.path, **still)
     assert ppo.policy.parameters == pytest.approx(es.policy.parameters, abs=1e-9)

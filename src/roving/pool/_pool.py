@@ -107,8 +107,8 @@ class Pool:
     ) -> AsyncResult[_T]:
         """`apply`, without waiting.
 
-        Tasks with the same `affinity` run in order on one worker, for as long as the pool keeps
-        that worker and its size. Those from 0 to below the size each get a worker of their own.
+        Tasks with the same `affinity` run in order on one worker, and change worker only when
+        workers come or go. Those from 0 to below the pool's size each get a worker of their own.
         """
         result: AsyncResult[_T]
         result = AsyncResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)

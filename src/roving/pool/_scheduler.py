@@ -107,7 +107,7 @@ class Scheduler:
             self._mailbox.ring()
 
     def submit_to_seat(self, chunk: Chunk) -> None:
-        self._seats.waiting.append(chunk)
+        self._seats.arriving.append(chunk)
         if self.error:
             self._turn_away()
         else:
@@ -189,7 +189,7 @@ class Scheduler:
 
     @property
     def _has_backlog(self) -> bool:
-        return bool(self.waiting or self._seats.waiting)
+        return bool(self.waiting) or self._seats.has_tasks
 
     def _await_reply(self, member: Member, batch: Batch) -> Reply | None:
         member.wait_briefly()
@@ -208,9 +208,9 @@ class Scheduler:
         assert self.error
         while True:
             try:
-                chunk = (self.waiting or self._seats.waiting).popleft()
+                chunk = (self.waiting or self._seats.arriving).popleft()
             except IndexError:
-                if self._has_backlog:  # Another thread took that one.
+                if self.waiting or self._seats.arriving:  # Another thread took that one.
                     continue
                 return
             if self._terminated:
@@ -255,7 +255,7 @@ class Scheduler:
                     self._forward(member)
             if self._earliest != math.inf:
                 self._enforce_deadlines()
-            if self._seats.waiting and not self.courier.is_full:
+            if self._idle and self._seats.has_tasks and not self.courier.is_full:
                 self._dispatch_to_seats()
             while self._idle and self.waiting and not self.courier.is_full:
                 self._dispatch()
@@ -390,7 +390,7 @@ class Scheduler:
             if batch.attempt:
                 self._referee.on_death(batch.attempt, again)
             elif again and again[0].affinity is not None:
-                self._seats.waiting.extendleft(again)
+                self._seats.put_back(*again)
             else:
                 self._backlog.put_back(again)
             for chunk, error in failed:
@@ -466,6 +466,7 @@ class Scheduler:
     def _shut_down(self) -> None:
         try:
             with self._lock:
+                self._seats.break_lines()
                 for member in self.crew.members:
                     batch, member.batch = member.batch, None
                     self._backlog.put_back(batch.chunks if batch else ())

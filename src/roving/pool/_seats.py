@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,35 +17,64 @@ if TYPE_CHECKING:
 
 
 class Seats:
-    """Any thread may append to `waiting`; the rest needs the scheduler's lock."""
+    """Any thread may append to `arriving`; the rest needs the scheduler's lock."""
 
     def __init__(self) -> None:
-        self.waiting: deque[Chunk] = deque()
+        self.arriving: deque[Chunk] = deque()
+        self._count = 0
+        self._lines: dict[int, deque[Chunk]] = {}
         self._holders: dict[int, Member] = {}
+        self._held: Counter[Member] = Counter()
 
-    def assign(self, idle: list[Member], seats: int) -> Iterator[tuple[Member, Chunk]]:
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self.arriving or self._lines)
+
+    def put_back(self, chunk: Chunk) -> None:
+        self._lines.setdefault(self._seat_of(chunk), deque()).appendleft(chunk)
+
+    def break_lines(self) -> None:
+        """Every task is `arriving` again, ahead of those that are."""
+        lines, self._lines = self._lines, {}
+        for line in lines.values():
+            self.arriving.extendleft(reversed(line))
+
+    def assign(self, idle: list[Member], count: int) -> Iterator[tuple[Member, Chunk]]:
         """The tasks that can begin. The caller takes each worker out of `idle`."""
-        passed_over = []
-        while idle and self.waiting:
-            chunk = self.waiting.popleft()
-            assert chunk.affinity is not None
-            seat = chunk.affinity % seats
-            if member := self._choose(seat, idle, seats):
-                self._holders[seat] = member
-                yield member, chunk
-            else:
-                passed_over.append(chunk)
-        self.waiting.extendleft(reversed(passed_over))
+        if count != self._count:
+            self._count = count
+            self._holders = {seat: by for seat, by in self._holders.items() if seat < count}
+            self._held = Counter(self._holders.values())
+            self.break_lines()
+        with suppress(IndexError):  # If the pool has failed, another thread may be emptying it.
+            while self.arriving:
+                chunk = self.arriving.popleft()
+                self._lines.setdefault(self._seat_of(chunk), deque()).append(chunk)
+        for seat, line in list(self._lines.items()):
+            while line and idle and (member := self._choose(seat, idle)):
+                self._give(seat, member)
+                yield member, line.popleft()
+            if not line:
+                del self._lines[seat]
 
-    def _choose(self, seat: int, idle: list[Member], seats: int) -> Member | None:
-        holder = self._holders.get(seat)
+    def _seat_of(self, chunk: Chunk) -> int:
+        return -1 if chunk.affinity is None else chunk.affinity % self._count
+
+    def _choose(self, seat: int, idle: list[Member]) -> Member | None:
+        holder, held = self._holders.get(seat), self._held
         running = holder.batch.chunks if holder and holder.batch else ()
-        if any(chunk.affinity is not None and chunk.affinity % seats == seat for chunk in running):
+        if running and self._seat_of(running[0]) == seat:
             return None  # A seat's tasks run in order.
-        if holder and (holder.leaving or not holder.stream):
-            holder = None
-        if holder and not holder.batch:
-            return holder
-        held = Counter(member for number, member in self._holders.items() if number < seats)
-        freest = min(idle, key=held.__getitem__)
-        return freest if holder is None or held[holder] > held[freest] + 1 else None
+        if not holder or holder.leaving or not holder.stream:
+            return min(idle, key=held.__getitem__)
+        if held[holder] > 1 and held[freest := min(idle, key=held.__getitem__)] < held[holder] - 1:
+            return freest
+        return None if holder.batch else holder
+
+    def _give(self, seat: int, member: Member) -> None:
+        if last := self._holders.get(seat):
+            self._held[last] -= 1
+            if not self._held[last]:
+                del self._held[last]
+        self._holders[seat] = member
+        self._held[member] += 1

@@ -54,6 +54,8 @@ class OwnLayers:
 
 def _import(name: str) -> Any:
     module, _, attribute = name.partition(":")
+    if not attribute:
+        raise UsageError(f"network cannot be {name}. Give module:name, as in {module}:network.")
     try:
         return getattr(importlib.import_module(module), attribute)
     except (Exception, SystemExit) as error:

@@ -65,9 +65,9 @@ class Plan(ABC):
     fresh: bool
 
     @classmethod
-    def usual_environment(cls, env: object) -> Given:
-        """The settings with which `env` is built if the user gives none."""
-        return {}
+    def with_usual_environment(cls, env: object, given: Given) -> Given:
+        """`given`, and any settings with which `env` is usually built."""
+        return given
 
     @classmethod
     @abstractmethod

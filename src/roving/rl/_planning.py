@@ -44,7 +44,7 @@ def make_plan(
     _sinks.require(housekeeping.log_to)
 
     has_preset = parse("preset", settings.get("preset", True), bool)
-    plain = {**(family.usual_environment(env) if has_preset else {}), **settings}
+    plain = dict(family.with_usual_environment(env, settings) if has_preset else settings)
     if plain.get("network") is not None:
         plain["network"] = name_of(plain["network"])
     asked: Any = parse_struct(family.ALGORITHMS[algorithm], plain)

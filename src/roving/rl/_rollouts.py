@@ -94,7 +94,11 @@ class Rollouts:
             )
 
     def play(
-        self, policy: Policy, trials: Sequence[Trial], spread: Vector | None = None
+        self,
+        policy: Policy,
+        trials: Sequence[Trial],
+        spread: Vector | None = None,
+        timeout: float | None = None,
     ) -> list[Episode]:
         """An episode for each trial, in the same order."""
         if not (self._centre and self._centre[0] is policy and self._centre[1] is spread):
@@ -102,7 +106,9 @@ class Rollouts:
             self._shared = self.workers.share(self._centre)
         play = partial(_play, self._shared, self._noise, self.rules, self._tuned)
         evenly = len(trials) <= self.workers.count * self._even_wave
-        return self.workers.map(play, trials, batch_size=_LARGEST_BATCH, evenly=evenly)
+        return self.workers.map(
+            play, trials, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
+        )
 
 
 class _Worker:

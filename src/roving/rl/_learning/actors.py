@@ -4,6 +4,7 @@ In `Lockstep` all act once with the same parameters, and wait. In `Streaming` ea
 newest, for as long as there is room in the queue.
 """
 
+import itertools
 import logging
 import threading
 from collections import deque
@@ -38,6 +39,8 @@ notices = logging.getLogger("roving.rl")
 # Smaller parameters cost less to send with each task than to share.
 _SHARED_FROM_BYTES = 1 << 18
 _MOST_STALLS = 3
+_ADVICE = "Look for a call that hangs, or raise stall_seconds."
+_POLLS_BEFORE_WIDENING = 20
 
 
 class Actors:
@@ -68,7 +71,11 @@ class Actors:
             self._parameters = self._workers.share(parameters) if is_large else parameters
 
     def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:
-        return self._evaluations.play(policy, trials)
+        seconds = self._plan.housekeeping.stall_seconds
+        try:
+            return self._evaluations.play(policy, trials, timeout=seconds)
+        except TaskTimeout as error:
+            raise RovingError(f"{self._stalled('an evaluation episode')}. {_ADVICE}") from error
 
     def close(self) -> None:
         with self._changed:
@@ -111,16 +118,16 @@ class Actors:
         if not isinstance(error, TaskTimeout):
             raise error
         stalls = self._stalls[order.lanes] = self._stalls.get(order.lanes, 0) + 1
-        evidence = (
-            f"Environment {self._plan.environment.name} took more than "
-            f"{self._plan.housekeeping.stall_seconds:g} s over a rollout"
-        )
-        advice = "Look for a call that hangs, or raise stall_seconds."
+        evidence = self._stalled("a rollout")
         if stalls == _MOST_STALLS:
-            raise RovingError(f"{evidence}, {stalls} times in a row. {advice}") from error
-        notices.warning(f"{evidence}, so its worker and its episodes are replaced. {advice}")
+            raise RovingError(f"{evidence}, {stalls} times in a row. {_ADVICE}") from error
+        notices.warning(f"{evidence}, so its worker and its episodes are replaced. {_ADVICE}")
         # The same seeds might hang again.
         self._send(seat, order._replace(retry=stalls, follows=None, trail=None))
+
+    def _stalled(self, work: str) -> str:
+        name, seconds = self._plan.environment.name, self._plan.housekeeping.stall_seconds
+        return f"Environment {name} took more than {seconds:g} s over {work}"
 
     def _wait(self) -> None:
         if self._error:
@@ -174,8 +181,8 @@ class Lockstep(Actors):
 
 
 class Streaming(Actors):
-    """An actor rests while the queue is full, and the learner wakes one for each rollout that it
-    takes. So no more act than the learner can keep up with, and further workers add no lag."""
+    """Only a *window* of rollouts are under way or waiting. It widens when the learner has to wait,
+    and narrows when the queue is full, so actors that a slow learner has no use for add no lag."""
 
     def __init__(
         self, plan: "LearningPlan", workers: Workers, check_stop: Callable[[], None]
@@ -186,7 +193,8 @@ class Streaming(Actors):
         self._queue: deque[Rollout] = deque()
         self._resting: deque[int] = deque()
         self._seats: set[int] = set()
-        self._sent = 0
+        self._sent = self._taken = 0
+        self._window = self._settings.queue_size
 
     @property
     def queue_depth(self) -> int:
@@ -195,25 +203,35 @@ class Streaming(Actors):
     def take(self) -> Rollout:
         with self._changed:
             self._check_stop()
-            while self._error or not self._queue:
-                self._wake(self.workers)
+            if len(self._queue) >= self._settings.queue_size:
+                self._window = max(self._window - 1, 2)
+            # Again now and then, in case those under way are stuck.
+            for polls in itertools.count():
+                if self._queue and not self._error:
+                    break
+                self._window += polls % _POLLS_BEFORE_WIDENING == 0
+                self._wake()
                 self._wait()
             rollout = self._queue.popleft()
-            self._wake(1)
+            self._taken += 1
+            self._wake()
         return rollout
 
     def _on_answer(self, seat: int, order: Order, answer: Answer | None) -> None:
         assert answer
         self._queue.append(answer.rollout)
         self._resting.append(seat)
-        self._wake(1)
+        self._wake()
 
-    def _wake(self, most: int) -> None:
+    def _wake(self) -> None:
         count, settings = self.workers, self._settings
         if joined := sorted(set(range(count)) - self._seats):
             self._seats.update(joined)
             self._resting += joined
-        while most and self._resting and len(self._queue) < settings.queue_size:
+            self._window += len(joined)
+        self._window = min(self._window, count + settings.queue_size)
+        has_room = len(self._queue) < settings.queue_size
+        while has_room and self._resting and self._sent - self._taken < self._window:
             if (seat := self._resting.popleft()) >= count:
                 self._seats.remove(seat)
                 continue
@@ -221,4 +239,3 @@ class Streaming(Actors):
             epsilon = settings.epsilon_of(seat, count) if isinstance(settings, ApexSettings) else 0
             self._sent += 1
             self._send(seat, Order(lanes, (self._first_version, self._sent), epsilon))
-            most -= 1

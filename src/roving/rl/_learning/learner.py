@@ -21,7 +21,6 @@ from roving.rl._learning.settings import LearnerSettings
 from roving.rl._moments import Moments
 from roving.rl._policy import Policy
 from roving.rl._policy_files import Rules, latest_in
-from roving.rl._spaces import Vector
 from roving.rl._trials import Trial
 
 if TYPE_CHECKING:
@@ -112,13 +111,13 @@ class Learner(ABC, Generic[S]):
     def parameters(self, state: State) -> Parameters:
         if not self._published or self._published[0] is not state:
             vector = np.asarray(state.point.parameters)
-            if not np.isfinite(vector).all():
+            if not self._plan.model.is_sound(vector):
                 raise RovingError(
-                    f"Training diverged after {state.steps:,} steps: the parameters hold NaN or "
-                    "infinity. The last good iteration is saved. Start again with a lower "
+                    f"Training diverged after {state.steps:,} steps: the parameters are not "
+                    "finite. The last good iteration is saved. Start again with a lower "
                     "learning_rate, or with observations and rewards normalised."
                 )
-            normaliser = self._normaliser(state.observations)
+            normaliser = self._plan.normaliser(state.observations)
             self._published = state, Parameters(vector, *normaliser, state.version)
         return self._published[1]
 
@@ -153,12 +152,14 @@ class Learner(ABC, Generic[S]):
         self.experience.publish(self.parameters(state))
         played = [episode for episode in self._episodes if not episode.failure]
         self._recent += played
+        # Those still going count too, or the failures would be all that end in a short iteration.
+        under_way = self.settings.rollout_shape[1]
         return Iteration(
             state,
             steps=state.steps - before.steps,
             episodes=self._episodes,
             recent=max(played, list(self._recent), key=len),
-            lost_share=1 - len(played) / len(self._episodes) if self._episodes else 0,
+            lost_share=(len(self._episodes) - len(played)) / (len(self._episodes) + under_way),
             metrics={"updates": int(state.point.adam.count), **_means(self._figures)},
             evaluation=Evaluation(policy, iteration, self.play(policy, trials)) if trials else None,
         )
@@ -195,11 +196,6 @@ class Learner(ABC, Generic[S]):
             facts["steps"],
             facts["version"],
         )
-
-    def _normaliser(self, observations: Moments) -> tuple[Vector, Vector]:
-        mean, scale = observations.normaliser(self.settings.observation_min_std)
-        is_rescaled = self._plan.environment.pixels and self.settings.normalize
-        return mean, scale / np.float32(255) if is_rescaled else scale
 
     def _with_returns(self, state: State, rollout: Rollout) -> Moments:
         sums = rollout.discounted[rollout.steps.valid]

@@ -13,6 +13,8 @@ from roving.rl._spaces import BoxActions, Vector
 VALUE = "value"
 """The name of the value's head, and the prefix of its own layers."""
 LOG_STD = "log_std"
+# Beyond this, the deviation or its inverse would overflow.
+_LARGEST_LOG_STD = 80
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Model:
 
     def weights(self, parameters: Array) -> dict[str, Array]:
         return split(parameters, self.shapes)
+
+    def is_sound(self, parameters: Vector) -> bool:
+        log_std = self.weights(parameters).get(LOG_STD, 0)
+        return bool(np.isfinite(parameters).all() and np.abs(log_std).max() < _LARGEST_LOG_STD)
 
     def policy(self, parameters: Vector, mean: Vector, scale: Vector) -> Policy:
         log_std = self.weights(parameters).get(LOG_STD)

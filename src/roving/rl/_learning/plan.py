@@ -60,8 +60,14 @@ class LearningPlan(Plan):
     warm_start: Policy | None = None
 
     @classmethod
-    def usual_environment(cls, env: object) -> Given:
-        return presets.ATARI_ENVIRONMENT if is_atari(env) else {}
+    def with_usual_environment(cls, env: object, given: Given) -> Given:
+        if not is_atari(env):
+            return given
+        usual = {**presets.ATARI_ENVIRONMENT, **given}
+        if "wrappers" not in given:  # The usual ones skip frames themselves.
+            asked = parse("env_args", given.get("env_args"), dict[str, Any])
+            usual["env_args"] = {"frameskip": 1, **asked}
+        return usual
 
     @classmethod
     def preset(cls, algorithm: str, environment: Environment) -> Preset:
@@ -142,20 +148,29 @@ class LearningPlan(Plan):
     def rows_an_update(self) -> int:
         return getattr(self.settings, "batch_steps", math.prod(self.settings.rollout_shape))
 
+    def normaliser(self, observations: Moments) -> tuple[Vector, Vector]:
+        mean, scale = observations.normaliser(self.settings.observation_min_std)
+        is_rescaled = self.environment.pixels and self.settings.normalize
+        return mean, scale / np.float32(255) if is_rescaled else scale
+
     def starting_point(self) -> tuple[Vector, Moments]:
         rng = generator(self.seed, Stream.INITIAL_PARAMETERS)
         parameters = self.model.initial_parameters(rng, getattr(self.settings, "action_std", 1))
         observations = Moments.empty(self.environment.observations.size)
         if policy := self.warm_start:
-            parameters[: policy.parameters.size] = policy.parameters
+            weights = self.model.weights(parameters)
+            for name, tensor in policy._architecture.tensors(policy.parameters).items():
+                weights[name][...] = tensor  # A bias that it lacks stays at zero.
             if policy._action_std is not None:
-                self.model.weights(parameters)[LOG_STD][...] = np.log(policy._action_std)
+                weights[LOG_STD][...] = np.log(policy._action_std)
             if not self.environment.pixels:
                 observations = as_moments(policy._mean, 1 / policy._scale)
         return parameters, observations
 
     def refuse_other_layers(self, policy: Policy, where: str) -> None:
         theirs, ours = _shapes(policy._architecture), _shapes(self.architecture)
+        if not getattr(policy._architecture, "bias", True):
+            ours = {name: shape for name, shape in ours.items() if not name.endswith(".bias")}
         for name in {**ours, **theirs}:
             if (was := theirs.get(name, "missing")) != (now := ours.get(name, "missing")):
                 raise UsageError(
@@ -178,6 +193,10 @@ class LearningPlan(Plan):
         refuse_oversized("A batch", 8 * row * self.rows_an_update, "Give it fewer steps.")
         if isinstance(settings, ApexSettings):
             refuse_oversized("The replay", row * settings.replay_size, "Lower replay_size.")
+            drawn = settings.minibatches * settings.minibatch_size
+            refuse_oversized("An update", 4 * row * drawn, "Lower minibatch_size or replay_ratio.")
+        shuffled = getattr(settings, "epochs", 0) * self.rows_an_update
+        refuse_oversized("An update", 24 * shuffled, "Lower epochs.")
 
     def _warm_start(self) -> Policy | None:
         if (path := self.starts_from) is None:
@@ -187,9 +206,18 @@ class LearningPlan(Plan):
             self.refuse_other_layers(policy, f"The policy in {path}")
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None
-        if (activation := policy._architecture.activation) != self.settings.activation:
+        activation = policy._architecture.activation
+        if activation != self.settings.activation and (self.settings.hidden or self.settings.cnn):
             message = f"The policy in {path} was trained with {activation}. Set that activation."
             raise SettingError("init_from", message)
+        if self.environment.pixels:
+            mean, scale = self.normaliser(Moments.empty(policy._mean.size))
+            if not (np.allclose(policy._mean, mean) and np.allclose(policy._scale, scale)):
+                raise SettingError(
+                    "init_from",
+                    f"The policy in {path} normalises its pixels in another way than this run, "
+                    "which only divides them by 255. Start from a run of a gradient learner.",
+                )
         warn_of_clip(
             path, policy._architecture.observation_clip, self.architecture.observation_clip
         )

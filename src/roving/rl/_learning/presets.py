@@ -7,7 +7,6 @@ from roving.rl._presets import DEFAULT, Preset
 
 # Machado et al., 2018, with the game's own sticky actions.
 ATARI_ENVIRONMENT = {
-    "env_args": {"frameskip": 1},
     "wrappers": ["AtariPreprocessing", {"FrameStackObservation": {"stack_size": 4}}],
     "episode_steps": 27_000,
 }

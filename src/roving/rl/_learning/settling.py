@@ -36,6 +36,8 @@ def settle(settings: LearnerSettings, environment: Environment, given: Given) ->
     if settings.cnn and settings.network:
         raise SettingError("cnn", "network takes the place of cnn. Give only one of them.")
     if isinstance(settings, ApexSettings):
+        most = min(settings.n_step, settings.rollout_steps)
+        settings = _settled(settings, given, "n_step", most, "at most rollout_steps")
         most = min(settings.warmup_steps, settings.replay_size)
         return _settled(settings, given, "warmup_steps", most, "at most replay_size")
     assert isinstance(settings, PolicyGradientSettings)

@@ -75,7 +75,7 @@ class _Stage:
 
     def perform(self, order: Order, parameters: Parameters) -> Answer | None:
         script, kept = self._script, self._kept.pop(order.lanes, None)
-        if kept and order.follows not in (None, kept.number):
+        if kept and (order.retry or order.follows not in (None, kept.number)):
             kept.actor.close()
             kept = None
         if not kept and order.follows and not order.trail:

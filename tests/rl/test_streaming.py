@@ -1,0 +1,67 @@
+"""How many actors act at once, on a simulated clock."""
+
+import heapq
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from toy_envs import Follow
+
+from roving.rl._learning.actors import Streaming
+from roving.rl._learning.rollout import Parameters
+from roving.rl._learning.stage import Answer
+from roving.rl._planning import make_plan
+
+pytestmark = pytest.mark.no_workers
+
+
+class TimedWorkers:
+    """Each rollout takes about a second."""
+
+    def __init__(self, count):
+        self.count, self.now, self.seats = count, 0.0, set()
+        self._due, self._numbers, self._rng = [], itertools.count(), np.random.default_rng(0)
+
+    def submit(self, function, order, parameters, affinity, callback, **options):
+        self.seats.add(affinity)
+        answer = Answer(SimpleNamespace(version=parameters.version), [], None)
+        ends = self.now + self._rng.uniform(0.9, 1.1)
+        heapq.heappush(self._due, (ends, next(self._numbers), callback, answer))
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._due and self._due[0][0] <= end:
+            self.now, _, callback, answer = heapq.heappop(self._due)
+            callback(answer)
+        self.now = end
+
+
+def simulate(count, update_seconds):
+    """The lags and queue depths once it has settled, and the updates a second."""
+    workers = TimedWorkers(count)
+    actors = Streaming(make_plan("impala", Follow, {}), workers, lambda: None)
+    actors._changed.wait = lambda seconds: workers.run(0.005)
+    lags, depths, times = [], [], []
+    for version in range(1000):
+        actors.publish(Parameters(np.zeros(1), None, None, version))
+        depths.append(actors.queue_depth)
+        lags.append(version - actors.take().version)
+        workers.run(update_seconds)
+        times.append(workers.now)
+    assert workers.seats == set(range(count))
+    assert max(depths) <= count + 2
+    return lags[500:], depths[500:], 499 / (times[-1] - times[500])
+
+
+@pytest.mark.parametrize("count", [8, 128])
+def test_with_a_slow_learner_further_workers_add_no_lag(count):
+    lags, depths, rate = simulate(count, update_seconds=0.25)
+    # Four rollouts are under way for each update, and they tend to arrive together.
+    assert np.mean(lags) < 7
+    assert max(*lags, *depths) <= 12
+    assert rate > 0.9 * 4
+
+
+def test_with_a_quick_learner_every_worker_is_kept_busy():
+    assert simulate(32, update_seconds=0.01)[2] > 0.95 * 32

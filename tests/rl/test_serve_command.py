@@ -140,6 +140,7 @@ def test_a_budget_of_seconds_ends_it_though_no_client_comes(monkeypatch):
         ("ppo CartPole-v1 --set lstm=8", "LSTM cannot be trained"),
         ("ppo CartPole-v1 --set episode_steps=8", "episode_steps has no effect"),
         ("ppo CartPole-v1 --set abandon_seconds=0", "abandon_seconds cannot be"),
+        ("ppo CartPole-v1 --set abandon_second=9", "Did you mean 'abandon_seconds'"),
         ("ppo --spaces signs.toml --set wrappers=ClipAction", "wrappers has no effect"),
         ("ppo CartPole-v1 --worker-cpu 2", "--worker-cpu has no effect"),
         ("ppo CartPole-v1 -e ROVING_TOKEN=abc", "would store"),

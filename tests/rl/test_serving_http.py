@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from served import LINE, TOKEN, Desk, listening, self_signed
 
 from roving import RovingError, rl
 from roving._errors import UsageError
+from roving.rl._serving import connections
 from roving.rl._serving.app import App
 from roving.rl._serving.listener import Address, Listener, warn_if_exposed
 
@@ -75,6 +77,23 @@ def test_requests_that_are_turned_down(url):
     assert outcome("/start_episode", iter([full] * 8)) == (413, "too_large")  # With no length.
 
 
+def test_a_request_that_offers_an_upgrade_keeps_its_body(url):
+    plain = {"Authorization": f"Bearer {TOKEN}"}
+    offer = plain | {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        for name, headers in (("before", plain), ("offer", offer), ("again", offer), ("z", plain)):
+            body = json.dumps({"episode_id": name}).rjust(500_000)
+            connection.request("POST", "/start_episode", body, headers)
+            assert json.load(connection.getresponse())["episode_id"] == name
+
+
+def test_endless_headers_are_cut_off(url):
+    place = "127.0.0.1", int(url.rpartition(":")[2])
+    with socket.create_connection(place, 60) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET / HTTP/1.1\r\nCookie: " + b"a" * (32 << 20))
+    assert request(url, "/status")[0] == 200
+
+
 def test_threads_share_a_client(tmp_path, monkeypatch):
     desk = Desk(tmp_path, batch_steps=200)
     monkeypatch.setenv("ROVING_TOKEN", TOKEN)
@@ -116,6 +135,30 @@ def test_a_call_whose_reply_is_lost_is_sent_again_and_counts_once(tmp_path):
     assert len(paths) == 20
     assert [(each.reward, each.steps) for each in desk.clients.take().episodes] == [(8, 8)]
     assert desk.clients.backlog.size == 0
+
+
+def test_a_call_that_meets_silence_is_sent_again(url, monkeypatch):
+    pauses, post_once = [], connections.Connections._post_once
+
+    def silent_at_first(*arguments):
+        if pauses:
+            return post_once(*arguments)
+        pauses.append(connections._SECONDS_FOR_A_REPLY)
+        raise TimeoutError
+
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr(connections, "time", clock)
+    monkeypatch.setattr(connections.Connections, "_post_once", silent_at_first)
+    with rl.PolicyClient(url, TOKEN) as client:
+        assert client.start_episode("patient") == "patient"
+
+
+def test_a_full_server_is_a_refusal_once_the_retries_are_over(tmp_path):
+    desk = Desk(tmp_path, max_open_episodes=1)
+    with listening(desk.service) as url, rl.PolicyClient(url, TOKEN, retry_seconds=0) as client:
+        client.start_episode()
+        with pytest.raises(UsageError, match="max_open_episodes"):
+            client.start_episode()
 
 
 def test_a_clients_mistakes_leave_its_episode_as_it_was(tmp_path):

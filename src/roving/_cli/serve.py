@@ -144,7 +144,7 @@ def _plan(
         options = {**experiment.options, "name": name, "out": out, "fresh": fresh}
         what = experiment.algorithm, experiment.env, spaces, experiment.settings
         plan = plan_to_serve(*what, options)
-    require_extra("web", "uvicorn")
+    require_extra("web", "uvicorn", "httptools")
     return plan
 
 
@@ -181,7 +181,7 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
         from roving.rl._policy_files import load_policy
         from roving.rl._serving.planning import frozen_settings
         from roving.rl._serving.running import Server, serve_frozen
-    require_extra("web", "uvicorn")
+    require_extra("web", "uvicorn", "httptools")
     settings = frozen_settings(changes)
     with stray_output_to_stderr():
         policy = load_policy(run)

@@ -44,7 +44,7 @@ class PolicyClient:
         url: As the server prints it, such as "http://127.0.0.1:9900".
         token: By default, `ROVING_TOKEN`.
         ca_file: For https, a certificate to trust in place of the system's.
-        retry_seconds: How long a call is sent again while the server does not answer.
+        retry_seconds: How long a call is sent again after it first fails.
     """
 
     __module__ = "roving.rl"

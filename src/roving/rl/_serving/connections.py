@@ -2,6 +2,7 @@
 
 import http.client
 import logging
+import math
 import os
 import random
 import ssl
@@ -54,14 +55,15 @@ class Connections:
             self._headers["Authorization"] = f"Bearer {token}"
 
     def post(self, path: str, body: bytes) -> tuple[int, bytes]:
-        deadline, attempts, pause = time.monotonic() + self._retry_seconds, 0, _FIRST_PAUSE
+        """Time counts from the first failure, or one that is a long silence would use it all."""
+        deadline, attempts, pause = math.inf, 0, _FIRST_PAUSE
         while True:
-            was_idle = bool(self._idle)
+            was_idle, refusal = bool(self._idle), None
             try:
                 status, reply = self._post_once(path, body)
-                if status not in _PASSING_STATUSES or time.monotonic() >= deadline:
+                if status not in _PASSING_STATUSES:
                     return status, reply
-                cause = f"status {status}"
+                refusal, cause = (status, reply), f"status {status}"
             except ssl.SSLCertVerificationError as error:
                 raise RovingError(
                     f"The certificate of {self._url} is not trusted: {error.verify_message}. Use "
@@ -73,14 +75,17 @@ class Connections:
                     attempts += 1
                     continue  # Servers close connections that have been idle for long.
                 cause = str(error).strip()[:200] or type(error).__name__
-            if (left := deadline - time.monotonic()) <= 0 and not cause.startswith("status"):
+            deadline = min(deadline, time.monotonic() + self._retry_seconds)
+            if (left := deadline - time.monotonic()) <= 0:
+                if refusal:
+                    return refusal
                 raise Unreachable(
                     f"No answer from {self._url} in {self._retry_seconds:g} s: {cause}. Check "
                     "that `roving serve` is running there, and whether it is http or https."
                 )
             if (attempts := attempts + 1) == _QUIET_ATTEMPTS:
                 notices.warning(f"Waiting up to {left:.0f} s more for {self._url}: {cause}.")
-            time.sleep(max(min(pause * _jitter.uniform(0.5, 1), left), 0))
+            time.sleep(min(pause * _jitter.uniform(0.5, 1), left))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def close(self) -> None:

@@ -54,8 +54,11 @@ class Listener:
         """Returns once calls are being answered."""
         import uvicorn
 
+        from roving.rl._serving.protocol import HttpProtocol
+
         config = uvicorn.Config(
             app,
+            http=HttpProtocol,
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -13,8 +13,8 @@ _MEANINGS = {
     "action": "The action for that observation.",
     "reward": "Added to the reward for the action before this call.",
     "truncated": "True if the episode was cut short, as by a time limit, and could have gone on.",
-    "sequence": "Higher with each call of an episode. A call that is sent again with the same "
-    "number counts once, and gets the same reply.",
+    "sequence": "Higher with each call of an episode. Its last call, sent again unchanged, "
+    "counts once and gets the same reply. A start needs an episode_id for that.",
 }
 _REFUSALS = {
     "400": "not_json: the body is not JSON, which has no NaN or infinity.",

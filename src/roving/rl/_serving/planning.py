@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from roving._errors import UsageError, unknown
@@ -38,6 +39,9 @@ def plan_to_serve(
     for key, reason in (_IDLE | (_IDLE_WITH_SPACES if spaces else {})).items():
         if key in settings:
             raise UsageError(f"{key} has no effect here: {reason}. Drop it.")
+    for key in settings.keys() - set(_OF_THE_SERVER):
+        if get_close_matches(key, _OF_THE_SERVER, cutoff=0.8):  # The learner cannot suggest them.
+            raise unknown("setting", key, _OF_THE_SERVER)
     server_settings(settings)
     # An evaluation costs nothing here, since it only looks at episodes that have been played.
     learners = {"eval_every": 1} | {k: v for k, v in settings.items() if k not in _OF_THE_SERVER}

@@ -20,6 +20,7 @@ from vector_envs import (
     INTERRUPT,
     KILL,
     MISFIT,
+    NO_INFO,
     RAISE,
     SEGFAULT,
     UNLOADABLE,
@@ -140,8 +141,10 @@ def test_one_that_is_dropped_closes_its_environments(tmp_path):
         (EXIT, rf"Environment 3 of VectorEnvWorker-1 {PLACE} raised .*SystemExit: 3"),
         (UNPICKLABLE, r"Environment 3 of .* cannot be pickled.*refuses to be pickled"),
         (UNLOADABLE, r"Environments 2 and 3 of .* cannot unpickle.*refuses to be unpickled"),
+        (MISFIT, "Environment 3 gave an observation that does not fit"),
+        (NO_INFO, "Environment 3 of .*its info is a NoneType"),
     ],
-    ids=["exception", "exit", "unpicklable", "unloadable"],
+    ids=["exception", "exit", "unpicklable", "unloadable", "misfit", "no-info"],
 )
 def test_a_failure_is_named_and_a_reset_recovers(fragile, action, expected):
     with pytest.raises(RovingError, match=f"(?s){expected}"):
@@ -150,11 +153,6 @@ def test_a_failure_is_named_and_a_reset_recovers(fragile, action, expected):
         fragile.step([FINE] * 4)
     assert counts(fragile.reset()) == [0] * 4
     assert counts(fragile.step([FINE] * 4)) == [1] * 4
-
-
-def test_an_observation_that_does_not_fit_is_named(fragile):
-    with pytest.raises(RovingError, match="Environment 2 gave an observation that does not fit"):
-        fragile.step([FINE, FINE, MISFIT, FINE])
 
 
 def test_a_failed_call_keeps_its_type_and_spoils_no_episode(fragile):

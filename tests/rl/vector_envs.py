@@ -13,6 +13,7 @@ from gymnasium import spaces
 from support import Unloadable, Unpicklable, block, die, wait_for_file
 
 FINE, END, RAISE, EXIT, SEGFAULT, KILL, HANG, INTERRUPT, UNPICKLABLE, UNLOADABLE, MISFIT = range(11)
+NO_INFO = 11
 
 
 class Varied(gymnasium.Env):
@@ -62,7 +63,7 @@ class Fragile(gymnasium.Env):
     """Fails as its action says. It shows its count of steps, in one array that it writes over."""
 
     observation_space = spaces.Box(0, 99, (1,))
-    action_space = spaces.Discrete(11)
+    action_space = spaces.Discrete(12)
     level = 1
 
     def __init__(self, folder=None, driver=None):
@@ -86,7 +87,11 @@ class Fragile(gymnasium.Env):
 
     def step(self, action):
         self.count += 1
-        info = {UNPICKLABLE: {"bad": Unpicklable()}, UNLOADABLE: {"bad": Unloadable()}}
+        info = {
+            UNPICKLABLE: {"bad": Unpicklable()},
+            UNLOADABLE: {"bad": Unloadable()},
+            NO_INFO: None,
+        }
         self.misbehave(action)
         seen = np.zeros(3) if action == MISFIT else self.count
         return seen, self.level, action == END, False, info.get(action, {})

@@ -54,7 +54,7 @@ class Episodes:
     def reset(self, keywords: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         """Resets those that `keywords` has, each with its own."""
         self._check(needs_episodes=len(keywords) < len(self.indices))
-        self._why_reset_is_needed = "The last reset failed or was interrupted"
+        self.spoil("reset")
         self._reset_keywords.update(keywords)
         for index, own in keywords.items():
             if own["seed"] is not None:
@@ -75,7 +75,7 @@ class Episodes:
                 f"{named([i for i in self.indices if self._ended[i]])} ended an episode, and "
                 'autoreset is disabled. Call reset(options={"reset_mask": terminated | truncated}).'
             )
-        self._why_reset_is_needed = "The last step failed or was interrupted"
+        self.spoil("step")
         reset_at_end = mode is AutoresetMode.SAME_STEP
         calls = {
             index: (action, self._ended[index], reset_at_end)
@@ -93,6 +93,10 @@ class Episodes:
         self._ended = [not reset_at_end and (step[2] or step[3]) for step in in_order]
         self._why_reset_is_needed = ""
         return in_order
+
+    def spoil(self, operation: str) -> None:
+        """A caller that does not get its results may miss the end of an episode."""
+        self._why_reset_is_needed = f"The last {operation} failed or was interrupted"
 
     def call(self, operation: str, calls: Calls) -> dict[int, Any]:
         """An exception here is the caller's to handle, and is no reason to build anything again."""

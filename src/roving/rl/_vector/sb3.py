@@ -38,7 +38,7 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
         self.reset_infos = [infos[index] for index in keywords]
         self._reset_seeds()
         self._reset_options()
-        return self._observations()
+        return self._observations("reset")
 
     def step_async(self, actions: Any) -> None:
         self._actions = actions
@@ -55,7 +55,7 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
                 added["terminal_observation"], info = end
             rewards[index], dones[index] = reward, terminated or truncated
             infos.append({**info, **added})
-        return self._observations(), rewards, dones, infos
+        return self._observations("step"), rewards, dones, infos
 
     def has_attr(self, attr_name: str) -> bool:
         """Asked in the workers, since the attribute may be one that cannot be pickled."""
@@ -85,9 +85,13 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
     def close(self) -> None:
         self._owner.close()
 
-    def _observations(self) -> Any:
-        space = self.observation_space
-        return batch(space, self._episodes.observations, create_empty_array(space, self.num_envs))
+    def _observations(self, operation: str) -> Any:
+        room = create_empty_array(self.observation_space, self.num_envs)
+        try:
+            return batch(self.observation_space, self._episodes.observations, room)
+        except BaseException:
+            self._episodes.spoil(operation)
+            raise
 
     def _chosen(self, indices: Indices) -> list[int]:
         try:

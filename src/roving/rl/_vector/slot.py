@@ -46,17 +46,17 @@ class Slot:
 
     def reset(self, keywords: dict[str, Any]) -> Seen:
         observation, info = self._env.reset(**keywords)
-        return observation, info
+        return observation, _checked(info)
 
     def step(self, action: Any, reset_instead: bool, reset_at_end: bool) -> Step:
         if reset_instead:
-            observation, info = self._env.reset()
+            observation, info = self.reset({})
             return observation, 0.0, False, False, info, None
         observation, reward, terminated, truncated, info = self._env.step(action)
-        last = None
+        info, last = _checked(info), None
         if reset_at_end and (terminated or truncated):
             last = deepcopy((observation, info))  # The reset may write over them.
-            observation, info = self._env.reset()
+            observation, info = self.reset({})
         return observation, float(reward), bool(terminated), bool(truncated), info, last
 
     def get(self, name: str) -> Any:
@@ -89,3 +89,10 @@ class Slot:
     def close(self) -> None:
         if (env := vars(self).pop("_env", None)) is not None:
             env.close()
+
+
+def _checked(info: Info) -> Info:
+    """In the driver, where all are merged, an error would not say whose it was."""
+    if not isinstance(info, Mapping):
+        raise TypeError(f"its info is a {type(info).__name__}, not a dict")
+    return info

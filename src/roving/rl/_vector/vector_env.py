@@ -82,9 +82,13 @@ class VectorEnv(_Base):
             chosen = arguments.masked(options.pop("reset_mask"), self.num_envs)
         own = self._episodes.reset({i: {"seed": seeds[i], "options": options} for i in chosen})
         infos: Info = {}
-        for index in chosen:
-            infos = self._add_info(infos, own[index], index)
-        return self._observations(), infos
+        try:
+            for index in chosen:
+                infos = self._add_info(infos, own[index], index)
+            return self._observations(), infos
+        except BaseException:
+            self._episodes.spoil("reset")
+            raise
 
     def step(
         self, actions: Any
@@ -95,8 +99,11 @@ class VectorEnv(_Base):
             raise UsageError(f"The actions do not fit {self.action_space}: {error}") from error
         steps = self._episodes.step(each, self.autoreset_mode)
         _, rewards, terminated, truncated, own_infos, ends = zip(*steps, strict=True)
-        infos = self._infos(own_infos, ends)
-        observations = self._observations()
+        try:
+            observations, infos = self._observations(), self._infos(own_infos, ends)
+        except BaseException:
+            self._episodes.spoil("step")
+            raise
         return observations, np.array(rewards), np.array(terminated), np.array(truncated), infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -57,10 +57,9 @@ def simulate(count, update_seconds):
 @pytest.mark.parametrize("count", [8, 128])
 def test_with_a_slow_learner_further_workers_add_no_lag(count):
     lags, depths, rate = simulate(count, update_seconds=0.25)
-    # Four rollouts are under way for each update, and they tend to arrive together.
-    assert np.mean(lags) < 7
-    assert max(*lags, *depths) <= 12
-    assert rate > 0.9 * 4
+    # Four rollouts are under way during an update, and two may wait.
+    assert max(*lags, *depths) <= 9
+    assert rate > 0.98 * 4
 
 
 def test_with_a_quick_learner_every_worker_is_kept_busy():

@@ -1,7 +1,7 @@
 """The driver's side of gathering rollouts. There is an actor for each seat of the pool.
 
 In `Lockstep` all act once with the same parameters, and wait. In `Streaming` each goes on with the
-newest, for as long as there is room in the queue.
+newest, as far as the learner keeps up.
 """
 
 import itertools
@@ -181,8 +181,9 @@ class Lockstep(Actors):
 
 
 class Streaming(Actors):
-    """Only a *window* of rollouts are under way or waiting. It widens when the learner has to wait,
-    and narrows when the queue is full, so actors that a slow learner has no use for add no lag."""
+    """Only a *window* of rollouts are under way or waiting, so that actors which a slow learner has
+    no use for add no lag. It widens each time that the learner has to wait. After each window's
+    worth, it narrows by what has stood in the queue throughout, beyond `queue_size`."""
 
     def __init__(
         self, plan: "LearningPlan", workers: Workers, check_stop: Callable[[], None]
@@ -194,7 +195,8 @@ class Streaming(Actors):
         self._resting: deque[int] = deque()
         self._seats: set[int] = set()
         self._sent = self._taken = 0
-        self._window = self._settings.queue_size
+        self._window = self._settings.queue_size + 1
+        self._depths: list[int] = []
 
     @property
     def queue_depth(self) -> int:
@@ -203,8 +205,10 @@ class Streaming(Actors):
     def take(self) -> Rollout:
         with self._changed:
             self._check_stop()
-            if len(self._queue) >= self._settings.queue_size:
-                self._window = max(self._window - 1, 2)
+            self._depths.append(len(self._queue))
+            if len(self._depths) >= self._window:
+                self._window -= max(min(self._depths) - self._settings.queue_size, 0)
+                self._window, self._depths = max(self._window, 2), []
             # Again now and then, in case those under way are stuck.
             for polls in itertools.count():
                 if self._queue and not self._error:
@@ -228,10 +232,8 @@ class Streaming(Actors):
         if joined := sorted(set(range(count)) - self._seats):
             self._seats.update(joined)
             self._resting += joined
-            self._window += len(joined)
         self._window = min(self._window, count + settings.queue_size)
-        has_room = len(self._queue) < settings.queue_size
-        while has_room and self._resting and self._sent - self._taken < self._window:
+        while self._resting and self._sent - self._taken < self._window:
             if (seat := self._resting.popleft()) >= count:
                 self._seats.remove(seat)
                 continue

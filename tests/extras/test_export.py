@@ -87,7 +87,8 @@ def test_an_exported_policy_balances_the_pole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rl.train("ars", "CartPole-v1", workers=1, until=500, name="pole", eval_episodes=3)
     assert "onnx extra" in roving("export", "pole", without="onnxruntime", status=1).stderr
-    assert "ends in .onnx" in roving("export", "pole", "--out=pole.txt", status=2).stderr
+    for flag in ("--to", "--out"):
+        assert "ends in .onnx" in roving("export", "pole", flag, "pole.txt", status=2).stderr
     said = result("export", "pole")
     assert said["inputs"] == [{"name": "observation", "dtype": "float32", "shape": [4]}]
     assert sorted(os.listdir()) == [said["path"], "runs"]

@@ -134,7 +134,7 @@ def test_the_command_draws_names_as_they_are_and_each_environment_apart():
     logged(odd, [{"steps": 1, "return_mean": 1}])
     trained("hopper", {1: 1, 3e6: 2})
     trained("ant", {1: 1}, environment="Ant-v5")
-    command = [sys.executable, "-m", "roving", "plot", "runs", "--out", "a.svg", "--json"]
+    command = [sys.executable, "-m", "roving", "plot", "runs", "--to", "a.svg", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert len(json.loads(done.stdout)["curves"]) == 3
     drawn = [each.text for each in ElementTree.parse("a.svg").iterfind(".//{*}text")]

@@ -10,7 +10,9 @@ from roving._cli.output import JsonFlag, show_result
 
 def export(
     run: PolicyArgument,
-    out: Annotated[str, Option(metavar="FILE.onnx", help="The file to write.")] = "policy.onnx",
+    out: Annotated[
+        str, Option("--to", "--out", metavar="FILE.onnx", help="The file to write.")
+    ] = "policy.onnx",
     as_json: JsonFlag = False,
 ) -> None:
     """Write a trained policy as an ONNX model."""

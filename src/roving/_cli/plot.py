@@ -21,7 +21,9 @@ def plot(
     title: Annotated[
         str | None, Option(metavar="TEXT", help="By default, the environment.")
     ] = None,
-    out: Annotated[str, Option(metavar="FILE", help="A .png, .svg or .pdf file.")] = "plot.png",
+    out: Annotated[
+        str, Option("--to", "--out", metavar="FILE", help="A .png, .svg or .pdf file.")
+    ] = "plot.png",
     as_json: JsonFlag = False,
 ) -> None:
     """Draw learning curves, with a band over seeds."""

@@ -114,7 +114,8 @@ def refuse_before_sending(
 ) -> None:
     """Whatever can be judged here. The user's own code may need what only the image has."""
     settings, is_isolated = dict(experiment.settings), submission.backend.isolated
-    if ":" in experiment.env or re.search(r"\w:\w", str(settings.get("wrappers"))):
+    named = f"{settings.get('wrappers')} {settings.get('network')}"
+    if ":" in experiment.env or re.search(r"\w:\w", named):
         return
     if is_isolated and (submission.settings.volume or not submission.settings.ship):
         settings.pop("init_from", None)  # It may be on the volume, or in the image.

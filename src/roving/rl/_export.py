@@ -32,7 +32,7 @@ class Export(NamedTuple):
 
 
 def export(run: str, out: str) -> Export:
-    path = out_path("--out", out, (".onnx",))
+    path = out_path("--to", out, (".onnx",))
     saved = load_saved(run)
     facts = {"environment": saved.rules.environment, "iteration": str(saved.iteration)}
     model = to_onnx(saved.policy, facts)

@@ -52,7 +52,7 @@ _STYLE = {
 def plot(
     runs: Sequence[str], out: str, *, metric: str | None, x: str | None, title: str | None
 ) -> tuple[Path, Chart]:
-    path = out_path("--out", out, (".png", ".svg", ".pdf"))
+    path = out_path("--to", out, (".png", ".svg", ".pdf"))
     found = chart(runs, metric, x)
     with (
         style.context(["default", _STYLE]),

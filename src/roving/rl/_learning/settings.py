@@ -90,7 +90,6 @@ class AppoSettings(ImpalaSettings, frozen=True, kw_only=True):
     minibatch_size: Count = 256
     clip: Positive = 0.2
     learning_rate: Positive = 5e-4
-    entropy_weight: NotNegative = 0.0
     normalize_advantages: bool = True
 
 

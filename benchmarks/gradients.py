@@ -10,7 +10,7 @@ run about 2% over 512 steps and count as 512, and the rows that it adds at the e
 a fifth minibatch where `appo` has four.
 
 Each peer runs in the first of its `SETUPS`: Stable-Baselines3 and SBX with DummyVecEnv and one
-PyTorch thread, RLlib with two env runners, and its APPO with the learner in a process of its own.
+PyTorch thread, RLlib's PPO with no env runner, and its APPO with two and the learner in the driver.
 With BENCHMARKS_TRY_SETUPS=1, each set-up is timed once first, and the fastest is used.
 """
 
@@ -34,8 +34,8 @@ SETUPS = {
     SB3: [("DummyVecEnv", 1), ("DummyVecEnv", 2), ("SubprocVecEnv", 1)],
     SBX: [("DummyVecEnv", 1), ("SubprocVecEnv", 1)],
     # Env runners, and learners outside the driver.
-    RLLIB_PPO: [(2, 0), (1, 0), (0, 0)],
-    RLLIB_APPO: [(2, 1), (1, 1), (2, 0), (1, 0), (0, 0)],
+    RLLIB_PPO: [(0, 0), (1, 0), (2, 0)],
+    RLLIB_APPO: [(2, 0), (2, 1), (1, 1), (1, 0), (0, 0)],
 }
 
 

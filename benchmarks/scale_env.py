@@ -8,8 +8,8 @@ import gymnasium
 import numpy as np
 
 from roving.rl import _rollouts
-from roving.rl._moments import Moments
 from roving.rl._episodes import Episode
+from roving.rl._moments import Moments
 
 OBSERVATIONS, ACTIONS = 348, 17
 SLOWNESS = 20

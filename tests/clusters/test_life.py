@@ -171,6 +171,29 @@ def test_es_on_the_users_own_environment_ends_with_the_parameters_of_a_local_run
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+def test_remote_actors_and_vector_environments_give_what_local_ones_do(backend, user):
+    user.write(
+        "main.py",
+        """
+        import gymnasium, numpy, roving, sys
+        from roving import rl
+        def outcome(envs, name):
+            seen = [envs.reset(seed=0)[0], *(envs.step([1] * 4)[0] for _ in range(30))]
+            envs.close()
+            small = {"batch_steps": 64, "steps": 200, "eval_episodes": 1, "workers": 2}
+            policy = rl.train("ppo", "CartPole-v1", name=name, **small).policy
+            return numpy.array(seen).tolist(), policy.parameters.tolist()
+        if __name__ == "__main__":
+            makers = [lambda: gymnasium.make("CartPole-v1")] * 4
+            here = outcome(gymnasium.vector.SyncVectorEnv(makers), "here")
+            roving.init(sys.argv[1])
+            print(outcome(rl.VectorEnv(makers, workers=2), "there") == here)
+        """,
+    )
+    assert user(backend, python=["main.py"]).stdout == "True\n"
+
+
+@pytest.mark.parametrize("backend", REMOTE)
 def test_a_sweep_redoes_only_what_did_not_finish(backend, user):
     user.write("trial.py", "import roving, sys\nroving.log(score=6 / int(sys.argv[1]))")
     volume = ["-v", user.volume] * (backend == "kubernetes")

@@ -145,7 +145,7 @@ def test_actors_that_split_and_catch_up_go_on_as_the_unbroken_one_does(env, sett
             parts = []
             for lanes in (range(1), range(1, 6)):
                 other = stage._Stage(unbroken.script._replace(tuned=number == 2))
-                order = Order(lanes, (0, number), follows=(0, number - 1))
+                order = Order(lanes, (0, number), is_exact=True, follows=(0, number - 1))
                 assert other.perform(order, unbroken.parameters) is None
                 trail = trail_of(history, lanes)
                 parts.append(

@@ -34,8 +34,7 @@ from vector_envs import (
 import roving
 from roving import RovingError, WorkerLost, rl
 from roving._errors import UsageError
-from roving.rl._vector import columns
-from roving.rl._vector.batching import plain_infos
+from roving.rl._vector import columns, table
 
 ACROSS_HOSTS = os.environ.get("ROVING_SUPERVISED") == "1"
 PLACE = rf"\(pid \d+ on {re.escape(socket.gethostname())}\)"
@@ -349,12 +348,19 @@ def test_values_that_are_nearly_alike_travel_unchanged(values):
         ([{"a": 1}, {"a": 1.5}], False),
         ([{"a": 1}, {"b": 1}], False),
         ([{"a": np.True_}] * 2, False),
+        ([{"a": 2**70}] * 2, False),
         ([{"final_obs": 1}] * 2, False),
         ([{"_a": 5, "a": 1}] * 2, False),
     ],
 )
-def test_the_quick_way_to_merge_infos_gives_gymnasiums_result_or_declines(infos, is_plain):
+def test_a_table_gives_gymnasiums_infos_and_the_same_steps_or_declines(infos, is_plain):
+    steps = [(np.float32([n, 1]), 0.5, False, bool(n), info, None) for n, info in enumerate(infos)]
+    packed = table.pack(steps)
+    assert (packed is not None) == is_plain
+    if not packed:
+        return
     reference, expected = SyncVectorEnv([Fragile] * 2), {}
     for index, info in enumerate(infos):
         expected = reference._add_info(expected, info, index)
-    assert_same(plain_infos(infos), expected if is_plain else None)
+    assert_same(table.Table(range(2), packed).infos(), expected)
+    assert_same(list(table.Table(range(2), packed).values()), steps)

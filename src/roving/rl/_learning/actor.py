@@ -42,7 +42,9 @@ class Actor:
         self._decode = batch_decoder(self._space)
         self._all = list(range(len(envs.seen)))
         self._lanes: dict[int, _Lane] = {}
-        self._steps = np.zeros(len(self._all), np.int64)
+        self._clock = self._soonest_limit = 0
+        self._limits = [0] * len(self._all)
+        self._zeros = np.zeros(envs.seen.size, envs.seen.dtype)
         self._memory = np.zeros((len(self._all), model.architecture.memory_size), np.float32)
         self._cut: list[int] = []
         """Lanes that show the last observation of an episode that was cut."""
@@ -51,11 +53,13 @@ class Actor:
     def roll_out(
         self, behaviour: Behaviour, rngs: Sequence[np.random.Generator], epsilon: float
     ) -> Rollout:
-        """With a generator for each lane, so that no lane depends on which others are here."""
+        """With a generator for each lane, none depends on which others are here. One is quicker."""
         seen, rows = self._envs.seen, self._settings.rollout_shape[0]
-        noise = np.stack([behaviour.noise(rng, rows, epsilon) for rng in rngs], axis=1)
+        each = len(seen) // len(rngs)
+        drawn = [behaviour.noise(rng, rows * each, epsilon).reshape(rows, each, -1) for rng in rngs]
+        noise = np.concatenate(drawn, axis=1)
         outputs, observations = np.empty_like(noise), np.empty((rows + 1, *seen.shape), seen.dtype)
-        self._rngs, self._episodes = rngs, [list[Episode]() for _ in self._all]
+        self._rngs, self._episodes = [*rngs] * each, [list[Episode]() for _ in self._all]
         self._rewards, self._discounted = np.zeros((2, rows, len(seen)), np.float32)
         terminated, valid = np.zeros((rows, len(seen)), bool), np.ones((rows, len(seen)), bool)
         for lane in self._all:
@@ -98,6 +102,7 @@ class Actor:
             for lane, memory in zip(lanes, self._memory, strict=True)
         ]
 
+    @np.errstate(all="ignore")
     def catch_up(self, bookmarks: Sequence[Bookmark], actions: Sequence[Array]) -> None:
         """Play each lane's episode again. One that goes otherwise this time is begun anew."""
         longest, going = max(each.steps for each in bookmarks), list[int]()
@@ -125,11 +130,13 @@ class Actor:
 
     def _step(self, noisy_outputs: Array, lanes: list[int]) -> Endings:
         endings, seen = self._envs.step(self._decode(noisy_outputs), lanes), self._envs.seen
-        self._steps += 1
-        if self._steps.max() >= self._rules.episode_steps:
-            late = [lane for lane in lanes if self._steps[lane] >= self._rules.episode_steps]
+        self._clock += 1
+        if self._clock >= self._soonest_limit:
+            self._soonest_limit = min(self._limits)
+            late = [lane for lane in lanes if self._clock >= self._limits[lane]]
             endings = dict.fromkeys(late, End.TRUNCATED) | endings
-        if seen.dtype.kind == "f" and not np.isfinite(seen).all():
+        # Zero times any finite number is zero, and this is the quickest way to ask.
+        if seen.dtype.kind == "f" and self._zeros.dot(seen.ravel()) != 0:
             bad = [lane for lane in lanes if not np.isfinite(seen[lane]).all()]
             endings |= dict.fromkeys(bad, BadAnswer.observation())
         return endings
@@ -184,5 +191,5 @@ class Actor:
             self._envs.discard(lane)
             return failed_episode(error, 0, seed)
         self._lanes[lane] = _Lane(self._settings, seed, row)
-        self._steps[lane] = self._memory[lane] = 0
+        self._limits[lane], self._memory[lane] = self._clock + self._rules.episode_steps, 0
         return None

@@ -45,7 +45,7 @@ class Order(NamedTuple):
     epsilon: float = 0.0
     retry: int = 0
     is_exact: bool = False
-    """Whether bookmarks are wanted."""
+    """Whether a lane must go the same way in any actor, and so needs a bookmark."""
     follows: tuple[int, int] | None = None
     """The rollout that it must go on from, if it matters."""
     trail: tuple[list[Bookmark], list[Array]] | None = None
@@ -81,7 +81,8 @@ class _Stage:
         if not kept and order.follows and not order.trail:
             return None
         key = *order.number, order.retry
-        rngs = [generator(script.seed, Stream.ROLLOUTS, *key, lane) for lane in order.lanes]
+        own = order.lanes if order.is_exact else order.lanes[:1]
+        rngs = [generator(script.seed, Stream.ROLLOUTS, *key, lane) for lane in own]
         actor = kept.actor if kept else self._new_actor(order)
         seed_globals(hash((script.seed, *key, order.lanes.start)) % 2**32)
         behaviour = Behaviour(script.model, script.settings, parameters)

@@ -12,15 +12,16 @@ import numpy as np
 Column = tuple[Any, ...]
 
 _AS_THEY_ARE, _NUMBERS, _TUPLES, _DICTS = range(4)
+_QUICK = frozenset({bool, int, float, type(None)})
 _DEEPEST = 4  # A value may contain itself.
 _LARGE_BYTES = 32 << 10  # From here up, a pipe sends an array without copying it.
 
 
 def pack(values: Sequence[Any], depth: int = 0) -> Column:
-    if len(values) < 2 or depth > _DEEPEST or len(set(map(type, values))) > 1:
+    if len(values) < 2 or depth > _DEEPEST or (kind := type(first := values[0])) in _QUICK:
         return _AS_THEY_ARE, values
-    first = values[0]
-    kind = type(first)
+    if len(set(map(type, values))) > 1:
+        return _AS_THEY_ARE, values
     if kind is tuple and first and len(set(map(len, values))) == 1:
         return _TUPLES, [pack(field, depth + 1) for field in zip(*values, strict=True)]
     if kind is dict and first and len(set(map(tuple, values))) == 1:
@@ -51,9 +52,11 @@ def _is_number(value: object) -> bool:
     return isinstance(value, np.generic) and value.dtype.kind in "biufc"
 
 
+def is_small(array: Any) -> bool:
+    """And of plain numbers."""
+    is_plain = array.shape and array.dtype.kind in "biufc" and array.dtype.isnative
+    return bool(is_plain and 0 < array.nbytes < _LARGE_BYTES)
+
+
 def _are_small_and_alike(arrays: Sequence[Any]) -> bool:
-    first = arrays[0]
-    dtype, shape = first.dtype, first.shape
-    if not (shape and dtype.kind in "biufc" and dtype.isnative and 0 < first.nbytes < _LARGE_BYTES):
-        return False
-    return all(array.shape == shape and array.dtype == dtype for array in arrays)
+    return is_small(arrays[0]) and len({(array.shape, array.dtype) for array in arrays}) == 1

@@ -11,11 +11,13 @@ from roving._errors import UsageError
 from roving.connection import wait
 from roving.rl._vector.failure import Failure, named
 from roving.rl._vector.slot import Env
+from roving.rl._vector.table import Table
 from roving.rl._vector.worker import Answer, State, Worker
 
 Calls = Mapping[int, tuple[Any, ...]]
 """The arguments for each environment that is asked, by index."""
 
+_BRIEF_SECONDS = 0.01
 _CHECK_SECONDS = 0.1
 _CLOSING_SECONDS = 10.0
 # A timeout that suits a step is far too short for imports and a simulator's start.
@@ -59,13 +61,14 @@ class Crew:
             if own := {index: calls[index] for index in worker.indices if index in calls}:
                 worker.send(operation, own, seconds)
                 asked.append(worker)
-        results: dict[int, Any] = {}
+        parts: list[Mapping[int, Any]] = []
         failures: list[Failure] = []
         for own_results, own_failures in _answers(asked):
-            results |= own_results
+            parts.append(own_results)
             failures += own_failures
             if failures and not hear_all:
                 break
+        results = Table.joined(parts) or {i: each for part in parts for i, each in part.items()}
         return results, failures
 
     def close(self) -> None:
@@ -87,7 +90,9 @@ def _answers(workers: Sequence[Worker]) -> Iterator[Answer]:
     waiting = {worker.connection: worker for worker in workers if not worker.is_lost}
     yield from [({}, [worker.why_lost()]) for worker in workers if worker.is_lost]
     while waiting:
-        ready = wait(waiting, _CHECK_SECONDS)
+        # All are needed, and waiting for one is much cheaper than waiting for any.
+        first = next(iter(waiting))
+        ready = [first] if first.poll(_BRIEF_SECONDS) else wait(waiting, _CHECK_SECONDS)
         for connection in ready or list(waiting):
             worker = waiting[connection]
             if answer := worker.receive() if ready else worker.check():

@@ -1,6 +1,6 @@
 """Where each environment is in its episode, and what becomes of that when it fails.
 
-Results are plain lists here. The Gymnasium and Stable-Baselines3 interfaces each batch them.
+Results are by index here. The Gymnasium and Stable-Baselines3 interfaces each batch them.
 
 A failure makes an environment *broken* until it has been built again, and its episode *cut* until
 the caller has been told, by a truncated step or by a reset.
@@ -17,6 +17,7 @@ from roving._errors import UsageError
 from roving.rl._vector.crew import Calls, Crew
 from roving.rl._vector.failure import Failure, named
 from roving.rl._vector.slot import Description, Env, Info, Step
+from roving.rl._vector.table import Table
 
 # Loading this module is also what puts the rl extra in the workers' image.
 from roving.rl._workers import notices
@@ -64,7 +65,8 @@ class Episodes:
         self._why_reset_is_needed = ""
         return infos
 
-    def step(self, actions: Sequence[Any], mode: AutoresetMode) -> list[Step]:
+    def step(self, actions: Sequence[Any], mode: AutoresetMode) -> Mapping[int, Step]:
+        """In order."""
         self._check(needs_episodes=True)
         if len(actions) != len(self.indices):
             raise UsageError(
@@ -86,19 +88,21 @@ class Episodes:
         for index in list(self._failures_in_a_row):
             if index in steps and not self._ended[index]:
                 del self._failures_in_a_row[index]
-        if self._cut:
-            steps |= self._cut_short([i for i in self.indices if i not in steps], reset_at_end)
-        in_order = [steps[index] for index in self.indices]
-        self.observations = [step[0] for step in in_order]
-        self._ended = [not reset_at_end and (step[2] or step[3]) for step in in_order]
+        if isinstance(steps, Table) and not self._cut:
+            self.observations = list(steps.column("observation"))
+            self._ended = (steps.column("terminated") | steps.column("truncated")).tolist()
+        else:
+            steps = self._completed(dict(steps), reset_at_end)
+            self.observations = [step[0] for step in steps.values()]
+            self._ended = [not reset_at_end and (step[2] or step[3]) for step in steps.values()]
         self._why_reset_is_needed = ""
-        return in_order
+        return steps
 
     def spoil(self, operation: str) -> None:
         """A caller that does not get its results may miss the end of an episode."""
         self._why_reset_is_needed = f"The last {operation} failed or was interrupted"
 
-    def call(self, operation: str, calls: Calls) -> dict[int, Any]:
+    def call(self, operation: str, calls: Calls) -> Mapping[int, Any]:
         """An exception here is the caller's to handle, and is no reason to build anything again."""
         self._check(needs_episodes=False)
         if self._rebuild:
@@ -137,6 +141,11 @@ class Episodes:
         self._cut -= keywords.keys()
         return infos
 
+    def _completed(self, steps: dict[int, Step], reset_at_end: bool) -> dict[int, Step]:
+        if self._cut:
+            steps |= self._cut_short([i for i in self.indices if i not in steps], reset_at_end)
+        return {index: steps[index] for index in self.indices}
+
     def _cut_short(self, indices: Sequence[int], reset_at_end: bool) -> dict[int, Step]:
         """The steps of those that failed. One that was between episodes has none to truncate."""
         last = {index: self.observations[index] for index in indices if not self._ended[index]}
@@ -150,7 +159,7 @@ class Episodes:
             steps[index] = self.observations[index], 0.0, False, index in last, info, end
         return steps
 
-    def _attempt(self, operation: str, calls: Calls) -> dict[int, Any]:
+    def _attempt(self, operation: str, calls: Calls) -> Mapping[int, Any]:
         """The results of those that did not fail, if the others can be built again."""
         results, failures = self._crew.ask(operation, calls, hear_all=self._rebuild)
         if failures and not self._rebuild:

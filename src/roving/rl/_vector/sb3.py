@@ -45,7 +45,7 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
 
     def step_wait(self) -> tuple[Any, Any, Any, list[Info]]:
         actions, self._actions = list(self._actions), ()
-        steps = self._episodes.step(actions, AutoresetMode.SAME_STEP)
+        steps = self._episodes.step(actions, AutoresetMode.SAME_STEP).values()
         rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
         infos = []
         for index, (_, reward, terminated, truncated, info, end) in enumerate(steps):

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Self
 
 import roving
 from roving.connection import Connection
-from roving.rl._vector import columns
+from roving.rl._vector import columns, table
+from roving.rl._vector.lookout import Lookout
 from roving.rl._vector.slot import Env, Slot
 
 NO_ENVIRONMENT = -1
@@ -50,8 +51,9 @@ def serve(
         for slot in slots.values():
             closing.callback(slot.close)
         driver.send(f"pid {os.getpid()} on {socket.gethostname()}")
+        lookout = Lookout(driver)
         while _answer(driver, slots, running):
-            pass
+            lookout.linger()
 
 
 def _answer(driver: Connection, slots: Mapping[int, Slot], running: ctypes.c_int) -> bool:
@@ -76,7 +78,8 @@ def _answer(driver: Connection, slots: Mapping[int, Slot], running: ctypes.c_int
             errors[index] = Raised.of(error, "raised an exception")
     running.value = NO_ENVIRONMENT
     try:
-        _send(driver, results, errors)
+        usual = table.pack(list(results.values())) if operation == "step" else None
+        _send(driver, results, errors, usual)
     except ConnectionError:
         raise
     except Exception as error:
@@ -89,8 +92,15 @@ def _answer(driver: Connection, slots: Mapping[int, Slot], running: ctypes.c_int
     return True
 
 
-def _send(driver: Connection, results: dict[int, Any], errors: dict[int, Raised]) -> None:
-    driver.send((list(results), columns.pack(list(results.values())), errors))
+def _send(
+    driver: Connection,
+    results: dict[int, Any],
+    errors: dict[int, Raised],
+    usual: table.Packed | None = None,
+) -> None:
+    driver.send(
+        (list(results), usual, None if usual else columns.pack([*results.values()]), errors)
+    )
 
 
 def _refuse(driver: Connection, raised: Raised) -> None:

@@ -93,6 +93,6 @@ class Slot:
 
 def _checked(info: Info) -> Info:
     """In the driver, where all are merged, an error would not say whose it was."""
-    if not isinstance(info, Mapping):
+    if type(info) is not dict and not isinstance(info, Mapping):
         raise TypeError(f"its info is a {type(info).__name__}, not a dict")
     return info

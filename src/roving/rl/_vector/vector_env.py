@@ -14,9 +14,10 @@ from roving._errors import UsageError
 from roving.rl._parsing import parse
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
-from roving.rl._vector.batching import batch, plain_infos
+from roving.rl._vector.batching import batch
 from roving.rl._vector.episodes import Episodes
 from roving.rl._vector.slot import Env, Info, Seen
+from roving.rl._vector.table import Table
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -62,7 +63,7 @@ class VectorEnv(_Base):
             self.single_action_space = first.action_space
             self.observation_space = batch_space(first.observation_space, self.num_envs)
             self.action_space = batch_space(first.action_space, self.num_envs)
-            self._buffer = create_empty_array(first.observation_space, self.num_envs)
+            self._buffer: Any = create_empty_array(first.observation_space, self.num_envs)
         except BaseException:
             self._episodes.close()
             raise
@@ -98,7 +99,15 @@ class VectorEnv(_Base):
         except (TypeError, ValueError, LookupError) as error:
             raise UsageError(f"The actions do not fit {self.action_space}: {error}") from error
         steps = self._episodes.step(each, self.autoreset_mode)
-        _, rewards, terminated, truncated, own_infos, ends = zip(*steps, strict=True)
+        if isinstance(steps, Table) and self._fits(seen := steps.column("observation")):
+            if not self.copy:
+                self._buffer[...] = seen
+                seen = self._buffer
+            rewards, terminated, truncated = map(
+                steps.column, ("reward", "terminated", "truncated")
+            )
+            return seen, rewards, terminated, truncated, steps.infos()
+        _, rewards, terminated, truncated, own_infos, ends = zip(*steps.values(), strict=True)
         try:
             observations, infos = self._observations(), self._infos(own_infos, ends)
         except BaseException:
@@ -152,14 +161,17 @@ class VectorEnv(_Base):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _fits(self, observations: Any) -> bool:
+        like = self._buffer
+        is_array = isinstance(like, np.ndarray)
+        return is_array and (like.shape, like.dtype) == (observations.shape, observations.dtype)
+
     def _observations(self) -> Any:
         space = self.single_observation_space
         self._buffer = batch(space, self._episodes.observations, self._buffer)
         return deepcopy(self._buffer) if self.copy else self._buffer
 
     def _infos(self, own: Sequence[Info], ends: Sequence[Seen | None]) -> Info:
-        if not any(ends) and (plain := plain_infos(own)) is not None:
-            return plain
         infos: Info = {}
         for index, end in enumerate(ends):
             if end:

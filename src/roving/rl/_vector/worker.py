@@ -17,8 +17,9 @@ from roving.rl._vector import columns
 from roving.rl._vector.failure import Failure, named
 from roving.rl._vector.serving import NO_ENVIRONMENT, Raised, serve
 from roving.rl._vector.slot import Env
+from roving.rl._vector.table import Table
 
-Answer = tuple[dict[int, Any], list[Failure]]
+Answer = tuple[Mapping[int, Any], list[Failure]]
 
 # An engine takes some seconds to say why a job went.
 _SECONDS_TO_END = 10.0
@@ -93,8 +94,10 @@ class Worker:
             self._start_clock()
             return None
         self.state = State.IDLE
-        indices, results, errors = message
+        indices, usual, results, errors = message
         failures = [self._failure(index, raised) for index, raised in errors.items()]
+        if usual:
+            return Table(indices, usual), failures
         return dict(zip(indices, columns.unpack(results), strict=True)), failures
 
     def check(self) -> Answer | None:

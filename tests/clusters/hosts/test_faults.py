@@ -60,7 +60,7 @@ def test_cutting_a_node_loses_no_result(way, user):
 
 def test_impala_learns_over_two_nodes_while_a_worker_is_killed(user):
     words = "train", "impala", "CartPole-v1", "--workers", "2", "--name", "pole", "--steps", "1e9"
-    driver = user.start(*words, "--on", "slurm", "--worker-cpu", "3", "--set", "eval_every=2")
+    user(*words, "--detach", "--on", "slurm", "--worker-cpu", "3", "--set", "eval_every=2")
     workers = user.working("pole", 2)
     assert {worker["host"] for worker in workers} == {"node1", "node2"}
     os.kill(workers[0]["pid"], signal.SIGKILL)
@@ -76,7 +76,6 @@ def test_impala_learns_over_two_nodes_while_a_worker_is_killed(user):
         "the pole to be balanced",
     )
     user("stop", "pole")
-    driver.communicate(timeout=120)
     assert [row["iteration"] for row in metrics()] == list(range(1, len(metrics()) + 1))
 
 

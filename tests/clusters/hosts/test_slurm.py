@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -12,6 +13,7 @@ import pytest
 from engines import command, eventually, last_parameters, squeue
 
 import roving
+from roving import rl
 
 EXAMPLE = Path(__file__).parents[3] / "examples/sb3_sweep/train.py"
 PLACES = """
@@ -336,3 +338,15 @@ def test_a_sweep_goes_in_parts_where_the_queue_is_limited(user, tmp_path):
     path = wrapped("sbatch", refuse, tmp_path)
     said = user("sweep", "--on", "slurm", "--grid", "n=1..4", "echo", "{n}", PATH=path)
     assert (said.stdout.count("finished"), "go in parts" in said.stderr) == (4, True)
+
+
+def test_a_policy_server_in_a_job_learns_from_a_client_on_the_login_host(user):
+    words = "serve", "ppo", "CartPole-v1", "--set=batch_steps=16", "--steps=1", "--name=served"
+    token = os.urandom(16).hex()
+    user(*words, "--on=slurm", "--detach", "--host=0.0.0.0", "--port=0", ROVING_TOKEN=token)
+    url = eventually(lambda: re.search(r"Serving at (\S+)", user("logs", "served").stdout), "a URL")
+    client = rl.PolicyClient(url[1], token, retry_seconds=5)
+    episode = client.start_episode()
+    assert {client.get_action(episode, [0, 0, 0, n / 100]) for n in range(17)} <= {0, 1}
+    eventually(lambda: user.status("served")["state"] == "finished", "its one update")
+    assert roving.Run("served").metrics()[0]["steps"] == 16

@@ -16,13 +16,14 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from roving._errors import RovingError, notice
+from roving._errors import RovingError
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
 from roving.pool import _outcomes
 from roving.pool._backlog import Backlog, Batch
 from roving.pool._courier import Courier
 from roving.pool._crew import SECONDS_TO_OBEY, Crew
+from roving.pool._deadlines import Deadlines
 from roving.pool._mailbox import Mailbox
 from roving.pool._member import Member
 from roving.pool._referee import Referee
@@ -71,8 +72,7 @@ class Scheduler:
         """Once set, the pool runs nothing more."""
         self._idle: list[Member] = []
         self._connected = 0
-        self._deadlines: dict[Member, float] = {}
-        self._earliest = math.inf  # No deadline is before this, so most steps need look at none.
+        self._deadlines = Deadlines()
         self.courier = Courier(self._mailbox.ring, self._fail)
         self._closing = self._dismissed = self._terminated = False
         self._selector = selectors.DefaultSelector()
@@ -238,7 +238,7 @@ class Scheduler:
 
     def _step(self) -> bool:
         """Wait for something to happen and deal with it. Returns whether the pool is finished."""
-        wake = self._earliest
+        wake = self._deadlines.earliest
         if self._races and self._idle and not self.courier.is_full:
             wake = min(wake, self._referee.next_look)
         events = self._selector.select(None if wake == math.inf else wake - time.monotonic())
@@ -253,8 +253,8 @@ class Scheduler:
                     member.watch()
                 if mask & selectors.EVENT_READ and member.stream:
                     self._forward(member)
-            if self._earliest != math.inf:
-                self._enforce_deadlines()
+            if self._deadlines.earliest != math.inf:
+                self._deadlines.enforce()
             if self._idle and self._seats.has_tasks and not self.courier.is_full:
                 self._dispatch_to_seats()
             while self._idle and self.waiting and not self.courier.is_full:
@@ -295,20 +295,14 @@ class Scheduler:
     def _end_race(self, call: Call) -> None:
         self.feeding.discard(call)
         for member, seconds in self._referee.end(call, self.crew.team.backend.settings.lost_after):
-            self._set_deadline(member, seconds)
+            self._deadlines.set(member, seconds)
 
     def _send(self, member: Member, batch: Batch) -> None:
         """To the last of the idle workers, whose caches are the warmest."""
         self._idle.pop()
         member.send(batch)
         if (timeout := batch.chunks[0].call._timeout) is not None:
-            self._set_deadline(member, timeout * len(batch.chunks[0].items))
-
-    def _set_deadline(self, member: Member, seconds: float) -> None:
-        """It is killed in `seconds`, or sooner if that was settled already."""
-        deadline = min(time.monotonic() + seconds, self._deadlines.get(member, math.inf))
-        self._deadlines[member] = deadline
-        self._earliest = min(self._earliest, deadline)
+            self._deadlines.set(member, timeout * len(batch.chunks[0].items))
 
     def _forward(self, member: Member) -> bool:
         if reply := self._read(member):
@@ -324,7 +318,7 @@ class Scheduler:
         except (EOFError, OSError):
             self._disconnect(member)
             self._deadlines.pop(member, None)
-            self._set_deadline(member, SECONDS_TO_OBEY)
+            self._deadlines.set(member, SECONDS_TO_OBEY)
             return None
         outcomes, unrun, seconds, finished = unpack(parts)
         batch = member.batch
@@ -409,22 +403,6 @@ class Scheduler:
         error.add_note(f"Task {chunk} could not be pickled.")
         self.courier.carry(_outcomes.fail, chunk, error)
 
-    def _enforce_deadlines(self) -> None:
-        now = time.monotonic()
-        if now < self._earliest:
-            return
-        for member in [member for member, deadline in self._deadlines.items() if deadline <= now]:
-            del self._deadlines[member]
-            member.timed_out = member.stream is not None
-            if member.timed_out and member.is_stale:
-                notice(
-                    f"{member.worker} is being replaced: it has spent "
-                    f"{time.perf_counter() - member.worker.busy_since:.0f} s on a batch that is no "
-                    "longer needed. If this recurs, look for a call that hangs in your function."
-                )
-            member.kill()
-        self._earliest = min(self._deadlines.values(), default=math.inf)
-
     def _resize(self, size: int) -> None:
         for member in self.crew.resize(size):
             if not member.was_ready:
@@ -459,7 +437,7 @@ class Scheduler:
         self._idle.clear()
         for member in self.crew.members:
             if member.batch and member.stream:  # It is stale.
-                self._set_deadline(member, SECONDS_TO_OBEY)
+                self._deadlines.set(member, SECONDS_TO_OBEY)
             member.leaving = True
             self._disconnect(member)
 

@@ -7,6 +7,7 @@ newest, as far as the learner keeps up.
 import itertools
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -43,7 +44,7 @@ _ADVICE = "Look for a call that hangs, or raise stall_seconds."
 _POLLS_BEFORE_WIDENING = 20
 
 
-class Actors:
+class Actors(ABC):
     """The pool's callbacks change its state, so all of that is under `_changed`."""
 
     def __init__(
@@ -81,8 +82,8 @@ class Actors:
         with self._changed:
             self._is_closed = True
 
-    def _on_answer(self, seat: int, order: Order, answer: Answer | None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _on_answer(self, seat: int, order: Order, answer: Answer | None) -> None: ...
 
     def _send(self, seat: int, order: Order) -> None:
         if not self._is_closed:

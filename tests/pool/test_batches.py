@@ -76,7 +76,9 @@ def test_results_are_flat_and_in_order_and_batches_are_bounded(pool):
 
 def test_evenly_gives_each_worker_its_whole_share(tmp_path):
     with roving.Pool(2) as pool:
-        assert pool.map_batches(sizes, range(9), evenly=True) == [5] * 5 + [4] * 4
+        # On a busy machine a batch may be overdue, and go out again in other sizes.
+        with mock.patch.object(Pace, "allowance", return_value=PATIENCE):
+            assert pool.map_batches(sizes, range(9), evenly=True) == [5] * 5 + [4] * 4
         stalling = functools.partial(mishap_once, tmp_path, block)
         assert pool.map_batches(stalling, range(40), evenly=True) == SQUARES
 

@@ -42,12 +42,16 @@ class DeepArchitecture(msgspec.Struct, frozen=True, kw_only=True, tag="deep"):
     lstm: int | None = None
     network: OwnNetwork | None = None
 
+    @classmethod
+    def of(cls, mlp: Architecture) -> "DeepArchitecture":
+        """With biases, whether or not `mlp` has them."""
+        return cls(**_common_fields(mlp))
+
     def simplified(self) -> "Architecture | DeepArchitecture":
         """An MLP has the same vector of parameters in either form."""
         if self.convolutions or self.lstm or self.network:
             return self
-        common = ("observations", "actions", "hidden", "activation", "observation_clip")
-        return Architecture(**{key: getattr(self, key) for key in common}, bias=True)
+        return Architecture(**_common_fields(self), bias=True)
 
     @property
     def channels_first(self) -> bool:
@@ -104,6 +108,11 @@ class DeepArchitecture(msgspec.Struct, frozen=True, kw_only=True, tag="deep"):
 
     def tensors(self, parameters: Array) -> dict[str, Array]:
         return split(parameters, self.shapes)
+
+
+def _common_fields(architecture: Architecture | DeepArchitecture) -> dict[str, Any]:
+    keys = "observations", "actions", "hidden", "activation", "observation_clip"
+    return {key: getattr(architecture, key) for key in keys}
 
 
 def split(vector: Array, shapes: Shapes) -> dict[str, Array]:

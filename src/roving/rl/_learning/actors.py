@@ -58,7 +58,6 @@ class Actors(ABC):
         self._first_version = 0
         self._error: BaseException | None = None
         self._is_closed = self._has_reported = False
-        self._stalls: dict[range, int] = {}
 
     @property
     def workers(self) -> int:
@@ -106,11 +105,9 @@ class Actors(ABC):
             self._changed.notify()
 
     def _accept(self, seat: int, order: Order, answer: Answer | None) -> None:
-        if answer:
-            self._stalls.pop(order.lanes, None)
-            if answer.mismatch and not self._has_reported:
-                self._has_reported = True
-                report_mismatch(self._plan.environment.name, answer.mismatch)
+        if answer and answer.mismatch and not self._has_reported:
+            self._has_reported = True
+            report_mismatch(self._plan.environment.name, answer.mismatch)
         self._on_answer(seat, order, answer)
 
     def _recover(self, seat: int, order: Order, error: BaseException) -> None:
@@ -118,8 +115,7 @@ class Actors(ABC):
             raise self._workers.explained(error) from error
         if not isinstance(error, TaskTimeout):
             raise error
-        stalls = self._stalls[order.lanes] = self._stalls.get(order.lanes, 0) + 1
-        evidence = self._stalled("a rollout")
+        stalls, evidence = order.retry + 1, self._stalled("a rollout")
         if stalls == _MOST_STALLS:
             raise RovingError(f"{evidence}, {stalls} times in a row. {_ADVICE}") from error
         notices.warning(f"{evidence}, so its worker and its episodes are replaced. {_ADVICE}")
@@ -195,7 +191,7 @@ class Streaming(Actors):
         self._queue: deque[Rollout] = deque()
         self._resting: deque[int] = deque()
         self._seats: set[int] = set()
-        self._sent = self._taken = 0
+        self._count = self._sent = self._taken = 0
         self._window = self._settings.queue_size + 1
         self._depths: list[int] = []
 
@@ -230,7 +226,8 @@ class Streaming(Actors):
 
     def _wake(self) -> None:
         count, settings = self.workers, self._settings
-        if joined := sorted(set(range(count)) - self._seats):
+        if count != self._count:
+            self._count, joined = count, sorted(set(range(count)) - self._seats)
             self._seats.update(joined)
             self._resting += joined
         self._window = min(self._window, count + settings.queue_size)

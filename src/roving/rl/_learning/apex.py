@@ -30,8 +30,8 @@ class Apex(Learner[ApexSettings]):
     """It is not in checkpoints: a run that resumes fills it again."""
 
     def learn(self, state: State) -> State:
-        settings, rollout = self.settings, self.gather(state)
-        steps = rollout.steps
+        state, rollout = self.gather(state)
+        settings, steps = self.settings, rollout.steps
         replay = self._replay or Replay(settings.replay_size, steps, settings.priority_exponent)
         self._replay = replay
         targets = n_steps(
@@ -45,7 +45,7 @@ class Apex(Learner[ApexSettings]):
         rng = generator(self.seed, Stream.MINIBATCHES, state.version)
         shape = settings.minibatches, settings.minibatch_size
         slots, transitions = replay.draw(rng, shape, settings.importance_exponent)
-        terms = self.terms(state, rollout)
+        terms = self.terms(state)
         target = state.point.parameters if state.target is None else state.target
         (point, target), figures = self._compiled((state.point, target), terms, transitions)
         replay.reprioritise(slots, np.asarray(figures.pop("errors")))

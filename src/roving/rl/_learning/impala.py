@@ -25,8 +25,8 @@ class Impala(Learner[ImpalaSettings]):
     def learn(self, state: State) -> State:
         settings = self.settings
         rows, columns = settings.rollout_shape
-        rollout = self.gather(state, settings.batch_steps // (rows * columns))
-        terms = self.terms(state, rollout)
+        state, rollout = self.gather(state, settings.batch_steps // (rows * columns))
+        terms = self.terms(state)
         arguments = [state.point, terms, rollout.steps]
         if isinstance(settings, AppoSettings):
             arguments.append(shuffles(settings, self.seed, state.version, rollout.steps))

@@ -52,7 +52,7 @@ class Learner(ABC, Generic[S]):
         self.model = Differentiable(plan.model, plan.settings)
         self.experience = experience
         self._plan = plan
-        self._published: tuple[State, Parameters] | None = None
+        self._published: Parameters | None = None
         self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED)
         # Of the iteration in progress.
         self._episodes: list[Episode] = []
@@ -65,20 +65,25 @@ class Learner(ABC, Generic[S]):
 
     # For `learn`.
 
-    def gather(self, state: State, count: int = 1) -> Rollout:
-        """The next `count` rollouts as one. Those that begin from now on are of `state`."""
+    def gather(self, state: State, count: int = 1) -> tuple[State, Rollout]:
+        """The next `count` rollouts as one, and `state` with their returns counted.
+
+        Those that begin from now on are of `state`.
+        """
         self.experience.publish(self.parameters(state))
         depth = self.experience.queue_depth
         rollout = side_by_side([self.experience.take() for _ in range(count)])
         self._episodes += rollout.episodes
         self.report({"policy_lag": state.version - rollout.version, "queue_depth": depth})
-        return rollout
+        if (sums := rollout.discounted[rollout.steps.valid]).size:
+            state = state._replace(returns=state.returns.merge(Moments.of(sums[:, None])))
+        return state, rollout
 
-    def terms(self, state: State, rollout: Rollout) -> Terms:
+    def terms(self, state: State) -> Terms:
         settings, (_, mean, scale, _) = self.settings, self.parameters(state)
         reward_scale = 1.0
         if getattr(settings, "normalize_rewards", False):
-            returns = self._with_returns(state, rollout)
+            returns = state.returns
             spread = (returns.squared_deviations[0] / max(returns.samples, 1)) ** 0.5
             # Until some returns differ, there is nothing to scale by.
             reward_scale = 1 / spread if spread > 1e-8 else 1.0
@@ -96,20 +101,19 @@ class Learner(ABC, Generic[S]):
         self._figures.append(figures)
 
     def after(self, state: State, rollout: Rollout, point: Point) -> State:
-        """The normalisers move only now, so that an update sees what the actors saw."""
+        """Observations are counted only now, so that an update sees what the actors saw."""
         observations, valid = state.observations, rollout.steps.valid
         if self._plan.tracks_observations and valid.any():
             observations = observations.merge(Moments.of(rollout.steps.observations[:-1][valid]))
         return state._replace(
             point=point,
             observations=observations,
-            returns=self._with_returns(state, rollout),
             steps=state.steps + int(valid.sum()),
             version=state.version + 1,
         )
 
     def parameters(self, state: State) -> Parameters:
-        if not self._published or self._published[0] is not state:
+        if not self._published or self._published.version != state.version:
             vector = np.asarray(state.point.parameters)
             if not self._plan.model.is_sound(vector):
                 raise RovingError(
@@ -118,8 +122,8 @@ class Learner(ABC, Generic[S]):
                     "learning_rate, or with observations and rewards normalised."
                 )
             normaliser = self._plan.normaliser(state.observations)
-            self._published = state, Parameters(vector, *normaliser, state.version)
-        return self._published[1]
+            self._published = Parameters(vector, *normaliser, state.version)
+        return self._published
 
     # For `Training`.
 
@@ -196,10 +200,6 @@ class Learner(ABC, Generic[S]):
             facts["steps"],
             facts["version"],
         )
-
-    def _with_returns(self, state: State, rollout: Rollout) -> Moments:
-        sums = rollout.discounted[rollout.steps.valid]
-        return state.returns.merge(Moments.of(sums[:, None])) if sums.size else state.returns
 
 
 def _means(reports: list[Figures]) -> dict[str, Any]:

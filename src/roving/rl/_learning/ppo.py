@@ -41,8 +41,8 @@ class Samples(NamedTuple):
 
 class Ppo(Learner[PpoSettings]):
     def learn(self, state: State) -> State:
-        rollout = self.gather(state)
-        terms = self.terms(state, rollout)
+        state, rollout = self.gather(state)
+        terms = self.terms(state)
         orders = shuffles(self.settings, self.seed, state.version, rollout.steps)
         point, figures = self._compiled(state.point, terms, rollout.steps, orders)
         self.report(figures | {"learning_rate": terms.learning_rate})

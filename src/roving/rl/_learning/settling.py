@@ -1,7 +1,6 @@
 """The settings of a learner that follow from others, and those that cannot go together."""
 
 import math
-from collections.abc import Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -16,10 +15,10 @@ from roving.rl._learning.settings import (
     PpoSettings,
 )
 from roving.rl._parsing import SettingError
+from roving.rl._plan import Given
 from roving.rl._settings import refuse_idle
 from roving.rl._spaces import BoxActions, BoxObservations, Discrete
 
-Given = Mapping[str, object]
 S = TypeVar("S", bound=LearnerSettings)
 
 

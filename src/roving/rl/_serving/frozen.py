@@ -22,8 +22,7 @@ class Frozen:
             # An MLP's own network takes one observation at a time, and may have no biases.
             for index, width in enumerate(architecture.widths[1:]):
                 self._weights.setdefault(f"layers.{index}.bias", np.zeros(width, np.float32))
-            common = "observations", "actions", "hidden", "activation", "observation_clip"
-            architecture = DeepArchitecture(**{key: getattr(architecture, key) for key in common})
+            architecture = DeepArchitecture.of(architecture)
         # An action must not depend on who else has called.
         self._layers = Layers(architecture, BY_ROWS)
         self._normaliser = policy._mean, policy._scale

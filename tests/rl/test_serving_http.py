@@ -17,9 +17,9 @@ from served import LINE, TOKEN, Desk, listening, self_signed
 
 from roving import RovingError, rl
 from roving._errors import UsageError
+from roving._web.listener import Address, Listener, warn_if_exposed
 from roving.rl._serving import connections
 from roving.rl._serving.app import App
-from roving.rl._serving.listener import Address, Listener, warn_if_exposed
 
 pytestmark = pytest.mark.no_workers
 
@@ -223,7 +223,7 @@ def test_a_port_in_use_is_refused(url):
 
 
 def test_only_plain_http_beyond_loopback_is_warned_of(monkeypatch):
-    monkeypatch.setattr("roving.rl._serving.listener.notices.warning", (said := []).append)
+    monkeypatch.setattr("roving._web.listener.notices.warning", (said := []).append)
     for ip, has_tls in (("127.0.0.1", False), ("::1", False), ("0.0.0.0", True), ("::", False)):
         warn_if_exposed(ip, has_tls)
     assert [warning.partition(" without")[0] for warning in said] == ["Listening on ::"]

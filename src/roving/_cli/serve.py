@@ -16,10 +16,10 @@ from roving._variables import PARCEL
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
+    from roving._web.listener import Address
+    from roving._web.tokens import Token
     from roving.rl._experiments import Experiment
     from roving.rl._learning.plan import LearningPlan
-    from roving.rl._serving.listener import Address
-    from roving.rl._serving.tokens import Token
 
 _LOOPBACK = "127.0.0.1"
 _FOR_WORKERS = "workers_on", "worker_cpu", "worker_gpu", "worker_memory", "workers_per_job", "nodes"
@@ -66,8 +66,8 @@ def serve(
     The same command resumes, and with no budget it serves until it is stopped. The token is
     ROVING_TOKEN, or else one is made.
     """
+    from roving._web.listener import Address
     from roving.rl._experiments import from_words
-    from roving.rl._serving.listener import Address
 
     for flag, value in (("--tls-cert", tls_cert), ("--tls-key", tls_key), ("--spaces", spaces)):
         if value == "":  # Usually a shell variable that was never set.
@@ -116,7 +116,7 @@ def _refuse_with_policy(for_learning: list[str], launch: Launch) -> None:
 
 
 def _refuse_launch_options(launch: Launch) -> None:
-    from roving.rl._serving.tokens import VARIABLE
+    from roving._web.tokens import VARIABLE
 
     for key in launch.keys() & _FOR_WORKERS:
         raise UsageError(f"{_flag(key)} has no effect here: a server has no workers. Drop it.")
@@ -156,9 +156,9 @@ def _serve_here(
     as_json: bool,
 ) -> None:
     from roving._cli.progress import progress
+    from roving._web.tokens import token_for
     from roving.rl._serving.planning import server_settings
     from roving.rl._serving.running import Server, serve_and_learn
-    from roving.rl._serving.tokens import token_for
 
     token = token_for(plan.path)
     announce = partial(_announce, _about(token))
@@ -174,8 +174,8 @@ def _serve_here(
 
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
     from roving._runs.folder import find
+    from roving._web.tokens import token_for
     from roving.rl._extra import needs_rl_extra, require_extra
-    from roving.rl._serving.tokens import token_for
 
     with needs_rl_extra():
         from roving.rl._policy_files import load_policy
@@ -202,7 +202,7 @@ def _provide_for(
     experiment: "Experiment", spaces: str | None, address: "Address", submission: "Submission"
 ) -> list[str]:
     """See that the job has its packages, files and token. Returns its arguments."""
-    from roving.rl._serving.tokens import VARIABLE, token_for
+    from roving._web.tokens import VARIABLE, token_for
 
     training.provide_for(experiment, submission)
     submission.extras.add("web")

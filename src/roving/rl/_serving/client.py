@@ -14,9 +14,9 @@ from typing import Any, Self
 import msgspec
 
 from roving._errors import RovingError, UsageError
+from roving._web.tokens import given_token
 from roving.rl._serving.calls import LARGEST, Json
 from roving.rl._serving.connections import Connections
-from roving.rl._serving.tokens import given_token
 
 _LOST = "unknown_episode", "episode_abandoned", "episode_ended"
 

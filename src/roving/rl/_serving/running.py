@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from threadpoolctl import threadpool_limits
 
 from roving._runs.signals import DeferredSignals
+from roving._web.listener import Address, Listener
 from roving.rl._algorithm import Algorithm, Iteration
 from roving.rl._learning.plan import LearningPlan
 from roving.rl._loop import Callback, Row
@@ -18,7 +19,6 @@ from roving.rl._serving.app import App
 from roving.rl._serving.experience import Clients
 from roving.rl._serving.forms import Forms
 from roving.rl._serving.frozen import Frozen
-from roving.rl._serving.listener import Address, Listener
 from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._train import open_folder

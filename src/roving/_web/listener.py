@@ -8,15 +8,13 @@ import ssl
 import sys
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
 from roving._errors import RovingError, UsageError
 
-if TYPE_CHECKING:
-    from roving.rl._serving.app import App
-
-notices = logging.getLogger("roving.rl")
+notices = logging.getLogger("roving")
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75
@@ -38,23 +36,24 @@ class Address(NamedTuple):
 class Listener:
     """It takes the port at once, so that a wrong one is refused before a run folder is touched."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, offers_tls: bool = True) -> None:
+        """`offers_tls` is whether its command has the flags, for a warning to name."""
         self._tls = _tls_context(address.certificate, address.key) if address.certificate else None
         self._socket = _listen(address.host, address.port)
         self._thread: threading.Thread | None = None
         self._switch_seconds = sys.getswitchinterval()
-        bound, port = self._socket.getsockname()[:2]
+        self.ip, port = self._socket.getsockname()[:2]
         host = f"[{address.host}]" if ":" in address.host else address.host
-        if ipaddress.ip_address(bound).is_unspecified:
+        if ipaddress.ip_address(self.ip).is_unspecified:
             host = socket.gethostname()
         self.url = f"{'https' if self._tls else 'http'}://{host}:{port}"
-        warn_if_exposed(bound, has_tls=bool(self._tls))
+        warn_if_exposed(self.ip, bool(self._tls), offers_tls)
 
-    def serve(self, app: "App") -> None:
+    def serve(self, app: Callable[..., Awaitable[None]]) -> None:
         """Returns once calls are being answered."""
         import uvicorn
 
-        from roving.rl._serving.protocol import HttpProtocol
+        from roving._web.protocol import HttpProtocol
 
         config = uvicorn.Config(
             app,
@@ -114,11 +113,12 @@ class Listener:
         sys.setswitchinterval(self._switch_seconds)
 
 
-def warn_if_exposed(ip: str, has_tls: bool) -> None:
+def warn_if_exposed(ip: str, has_tls: bool, offers_tls: bool = True) -> None:
     if not (has_tls or ipaddress.ip_address(ip).is_loopback):
+        advice = "Add --tls-cert and --tls-key, or keep" if offers_tls else "Keep"
         notices.warning(
             f"Listening on {ip} without TLS: whoever can watch the network can read the token and "
-            "every call. Add --tls-cert and --tls-key, or keep to 127.0.0.1 and use a tunnel."
+            f"every call. {advice} to 127.0.0.1 and use a tunnel."
         )
 
 

@@ -12,9 +12,11 @@ import roving
 pytestmark = pytest.mark.no_workers
 
 MODULES = {
+    "backend": "get_backend",
     "connection": "Client Connection Listener Pipe wait",
     "context": "AuthenticationError BaseContext BufferTooShort Process ProcessError TimeoutError",
     "dummy": " ".join(importlib.import_module("multiprocessing.dummy").__all__),
+    "experimental": "ring",
     "futures": "Executor",
     "joblib": "",
     "managers": "AsyncManager BaseManager BaseProxy Manager RemoteError SharedMemoryManager "
@@ -23,6 +25,7 @@ MODULES = {
     "MaybeEncodingError Pool RemoteTraceback TaskTimeout ThreadPool",
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
+    "ring": "Ring RingMember",
     "rl": "EpisodeLost Maximum Policy PolicyClient Result VectorEnv load_policy maximize train",
     "shared_memory": "ShareableList SharedMemory",
     "sharedctypes": "Array RawArray RawValue Synchronized SynchronizedArray SynchronizedBase "
@@ -30,8 +33,8 @@ MODULES = {
     "synchronize": "Barrier BoundedSemaphore Condition Event Lock LockAbandoned RLock Semaphore",
 }
 BEYOND_THE_STANDARD = {
-    "Executor", "RovingError", "Run", "WorkerLost", "config", "init", "log", "meta", "reset",
-    "run_dir", "should_stop", "submit",
+    "Executor", "Ring", "RovingError", "Run", "WorkerLost", "config", "init", "log", "meta",
+    "reset", "run_dir", "should_stop", "submit",
 }  # fmt: skip
 
 
@@ -48,7 +51,7 @@ def test_each_module_has_its_names(name):
     assert sorted(module.__all__) == sorted(MODULES[name].split())
     assert all(hasattr(module, public) for public in module.__all__)
     inside = pkgutil.iter_modules(getattr(module, "__path__", []))
-    assert [child.name for child in inside if not child.name.startswith("_")] == []
+    assert {child.name for child in inside if not child.name.startswith("_")} <= {*module.__all__}
 
 
 @pytest.mark.parametrize(

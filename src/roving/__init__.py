@@ -34,13 +34,14 @@ if TYPE_CHECKING:
     from roving._init import init
     from roving._resources import meta
     from roving._runs.run import Run
-    from roving._runs.submission import submit
+    from roving._runs.submitting import submit
     from roving.connection import Pipe
     from roving.futures import Executor
     from roving.managers import Manager
     from roving.pool import Pool
     from roving.process import Process
     from roving.queues import JoinableQueue, Queue, SimpleQueue
+    from roving.ring import Ring
     from roving.sharedctypes import Array, RawArray, RawValue, Value
     from roving.synchronize import (
         Barrier,
@@ -56,8 +57,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Array", "AuthenticationError", "Barrier", "BoundedSemaphore", "BufferTooShort", "Condition",
     "Event", "Executor", "JoinableQueue", "Lock", "Manager", "Pipe", "Pool", "Process",
-    "ProcessError", "Queue", "RLock", "RawArray", "RawValue", "RovingError", "Run", "Semaphore",
-    "SimpleQueue", "TimeoutError", "Value", "WorkerLost", "active_children",
+    "ProcessError", "Queue", "RLock", "RawArray", "RawValue", "Ring", "RovingError", "Run",
+    "Semaphore", "SimpleQueue", "TimeoutError", "Value", "WorkerLost", "active_children",
     "allow_connection_pickling", "config", "cpu_count", "current_process", "freeze_support",
     "get_all_start_methods", "get_context", "get_logger", "get_start_method", "init", "log",
     "log_to_stderr", "meta", "parent_process", "reducer", "reset", "run_dir", "set_executable",
@@ -80,16 +81,20 @@ __getattr__, __dir__ = _lazy.attributes(
         "roving._init": "init",
         "roving._resources": "meta",
         "roving._runs.run": "Run",
-        "roving._runs.submission": "submit",
+        "roving._runs.submitting": "submit",
         "roving.connection": "Pipe",
         "roving.futures": "Executor",
         "roving.managers": "Manager",
         "roving.pool": "Pool",
         "roving.process": "Process",
         "roving.queues": "JoinableQueue Queue SimpleQueue",
+        "roving.ring": "Ring",
         "roving.sharedctypes": "Array RawArray RawValue Value",
         "roving.synchronize": "Barrier BoundedSemaphore Condition Event Lock RLock Semaphore",
     },
-    {name: f"roving.{name}" for name in (*_MIRRORED, "futures", "rl")}
+    {
+        name: f"roving.{name}"
+        for name in (*_MIRRORED, "backend", "experimental", "futures", "ring", "rl")
+    }
     | {name: f"multiprocessing.{name}" for name in _BORROWED},
 )

@@ -2,7 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+chroniclers: list[Callable[[str, str], object]] = []
+"""Each is given the level and the text of every event."""
 
 
 class RovingError(Exception):
@@ -57,6 +60,7 @@ def notice(message: str) -> None:
     import logging
 
     logging.getLogger("roving").warning(message)
+    record_event("warning", message)
 
 
 def inform(message: str) -> None:
@@ -65,6 +69,28 @@ def inform(message: str) -> None:
 
     logger = logging.getLogger("roving")
     logger.log(logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING, message)
+    record_event("info", message)
+
+
+def record_event(level: str, text: str) -> None:
+    for chronicler in chroniclers:
+        chronicler(level, text)
+
+
+def show_notices() -> None:
+    """For Roving's own programs, which have standard error to themselves."""
+    import logging
+
+    class Notices(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            # sys.stderr is looked up each time, since a live display replaces it.
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+    logger = logging.getLogger("roving")
+    logger.addHandler(Notices())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
 def trace(message: str) -> None:

@@ -8,8 +8,6 @@ RUN_ID = "ROVING_RUN_ID"
 CONTROL = "ROVING_CONTROL"
 """The name of the driver's control socket."""
 SWAP = "ROVING_SWAP"
-FIRST_PLACE = "ROVING_FIRST_PLACE"
-"""How many workers' shares of a job's GPUs are other jobs'."""
 POINT = "ROVING_POINT"
 """In a sweep: this run's parameters, as JSON."""
 

@@ -13,7 +13,8 @@ from support import square
 
 import roving
 from roving._driver import listener, team
-from roving._wire import packets, tls
+from roving._standalone import packets
+from roving._wire import tls
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roving._wire import frames, memory, packets, sockets
+from roving._standalone import packets
+from roving._standalone.packets import Kind, PacketError
+from roving._wire import frames, memory, sockets
 from roving._wire.frames import HEADER, Frame, FrameError, Reader
-from roving._wire.packets import Kind, PacketError
 
 pytestmark = pytest.mark.no_workers
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)

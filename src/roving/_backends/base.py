@@ -29,6 +29,8 @@ class JobSpec(NamedTuple):
     resources: Resources
     workers: int = 1
     """In each job. Where an engine needs a number of CPUs and none is asked for, it is this."""
+    role: str = ""
+    """In a group."""
 
 
 class JobStatus(NamedTuple):
@@ -59,6 +61,12 @@ class Backend(abc.ABC):
 
     is_here = False
     """Whether jobs are plain processes of this machine."""
+
+    counts_cpus = False
+    """Whether the engine sets a CPU aside even for a job that asks for none."""
+
+    builds_for_project = True
+    """Whether an image that `prepare` builds has the project's packages, or only Roving's."""
 
     start_timeout = 600.0
     """Unless the setting is given."""

@@ -93,7 +93,7 @@ class HostLauncher(Launcher):
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        host, inner = (worker.host, worker.name) if worker else (self._host_of(job), "")
+        host, inner = (worker.host, worker.id) if worker else (self._host_of(job), "")
         return self._do(host, streams, "enter", name_of(job), inner, command)
 
     def download(self, job: str, path: str, stream: int) -> None:

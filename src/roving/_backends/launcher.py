@@ -37,13 +37,14 @@ class DriverSpec(NamedTuple):
     """Kept with the job, so that the run can be found from another machine."""
     slot: int | None = None
     """In a sweep, a number that no other live run has. It stands for a share of the machines."""
+    roles: Mapping[str, Settings] = {}
+    """In a group, those of each role's jobs."""
 
 
 class WorkersJob(NamedTuple):
-    name: str
-    host: str
     id: str
-    """The engine's."""
+    """As `Backend.submit` gave it."""
+    host: str
 
 
 class Streams(NamedTuple):

@@ -9,10 +9,10 @@ import signal
 import sys
 from typing import Annotated, NoReturn
 
-from roving._errors import RovingError, Stopped, UsageError
+from roving._errors import RovingError, Stopped, UsageError, show_notices
 
 _NAMES = """train serve eval plot export run sweep ls status logs exec scale stop fetch clean cp
-invite worker up down doctor"""
+invite worker up down doctor dashboard"""
 _VERBS = {verb: verb for verb in _NAMES.split()} | {"eval": "evaluate", "exec": "execute"}
 
 
@@ -40,7 +40,6 @@ def _dispatch() -> None:
     import typer
 
     from roving._cli import launch
-    from roving._cli.output import show_notices
 
     app = typer.Typer(
         help="Write it for your laptop, run it on any cluster.",

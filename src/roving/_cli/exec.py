@@ -27,8 +27,11 @@ def execute(
     status = found.status() if job else found._summary()
     if status.state != "running":
         raise RovingError(f"{found.name} is {status.state}, so it has no job to enter.")
-    jobs = {w["job"]: WorkersJob(w["job"], w["host"], w["job_id"]) for w in status.workers}
-    jobs = {name: each for name, each in jobs.items() if name and each.host}
+    jobs = {
+        worker["job"]: WorkersJob(worker["job_id"] or worker["job"], worker["host"])
+        for worker in status.workers
+        if worker["job"] and worker["host"]
+    }
     if job and job not in jobs:
         raise unknown("job", job, jobs) if jobs else RovingError(f"{run} has no workers' jobs.")
     launcher, worker = found._launcher, jobs.get(job or "")

@@ -1,7 +1,6 @@
 """Results go to standard output; notices and progress go to standard error."""
 
 import json
-import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,19 +18,6 @@ RunArgument = Annotated[
 JobOption = Annotated[
     str | None, typer.Option(metavar="J", help="A workers' job, as `roving status` names it.")
 ]
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        say(prefix + record.getMessage())
-
-
-def show_notices() -> None:
-    logger = logging.getLogger("roving")
-    logger.addHandler(_Notices())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 def say(line: str) -> None:

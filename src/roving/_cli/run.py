@@ -17,6 +17,17 @@ def run(
     command: Annotated[
         list[str] | None, Argument(metavar="[--] [COMMAND...]", show_default=False)
     ] = None,
+    file: Annotated[
+        str | None,
+        Option("--file", "-f", metavar="FILE", help="Roles, or a TFJob or PyTorchJob manifest."),
+    ] = None,
+    replicas: Annotated[
+        str | None,
+        Option(metavar="N", help="Run N together. --cpu, --gpu and --memory are then each one's."),
+    ] = None,
+    restarts: Annotated[
+        str | None, Option(metavar="N", help="How often a failure starts the replicas again.")
+    ] = None,
     swap: Annotated[
         bool, Option("--swap", help="Make `import multiprocessing` give Roving in your code.")
     ] = False,
@@ -28,12 +39,13 @@ def run(
     *,
     launch: Launch,
 ) -> None:
-    """Run a command, here or on a cluster, and end with its status."""
+    """Run a command or a group of roles, here or on a cluster, and end with its status."""
     from roving import _swap
-    from roving._runs.submission import Submission, stem_of
+    from roving._runs.submitting import arrange
 
-    command = command or []
-    submission = Submission(launch.pop("on", None), launch, stem_of(command))
+    of_group = {"replicas": replicas, "restarts": restarts}
+    launch |= {key: value for key, value in of_group.items() if value is not None}
+    submission, command, files = arrange(command or [], file, launch)
     settings = submission.settings
     if as_json and not settings.detach:
         raise UsageError("--json needs --detach: an attached run's output is its command's.")
@@ -42,8 +54,8 @@ def run(
         submission.search_path.append(_swap.HOOK_FOLDER)
     if submission.backend.is_here and not (settings.detach or settings.dry_run):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        sys.exit(submission.run_here(command))
-    started = submission.launch(command)
+        sys.exit(submission.run_here(command, files))
+    started = submission.launch(command, files)
     if settings.dry_run:
         return
     if not settings.detach:

@@ -10,10 +10,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
-from roving._driver import loop
+from roving._driver import events, loop
 from roving._driver.node import here
 from roving._driver.worker import Worker
-from roving._errors import RovingError
+from roving._errors import RovingError, chroniclers
 from roving._variables import CONTROL
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ def open_socket() -> None:
     except OSError:
         server.close()
         return
+    chroniclers.append(events.keep)
     server.settimeout(None)
     server.listen()
     threading.Thread(target=_serve, args=(server,), name="roving-control", daemon=True).start()

@@ -19,20 +19,22 @@ def program(
     addresses: Sequence[tuple[str, int]],
     jobs_name: str = "",
     first_port: int = 0,
+    is_replica: bool = False,
 ) -> bytes:
     """The starter's source, with a call at its end.
 
     With no `addresses`, the job waits to be called. With no `jobs_name`, it joins as a volunteer.
+    A replica's job exchanges no pickles, and so may have any Python.
     """
     fields = {
         "driver": here.address,
-        "python": sys.version_info[:2],
+        "python": "" if is_replica else "{}.{}".format(*sys.version_info),
         "credentials": dataclasses.asdict(credentials),
         "knock": credentials.knock.hex(),
         "lost_after": lost_after,
         "parcel": parcel and parcel.digest,
         "home": None if parcel else HOME,
-        "then": "roving._driver.supervisor",
+        "then": "roving._standalone.usher" if is_replica else "roving._driver.supervisor",
         "addresses": list(addresses),
         "jobs_name": jobs_name,
         "first_port": first_port,

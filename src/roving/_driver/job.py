@@ -93,6 +93,8 @@ class Job:
                 self.workers[name].pid = pid
             case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
                 self._worker_ended(name, Ending(*ending))
+            case {"kind": "news", "worker": name, "news": news} if name in self.workers:
+                self.workers[name].on_news(news, message["fields"])
             case {"kind": "output", "fd": fd, "text": text}:
                 _print(fd, data := text.encode("latin-1"))
                 reporting.keep_output(self.name, data)

@@ -86,10 +86,10 @@ class Jobs:
             self._listener.addresses,
             name,
             self._first_port,
+            bool(team.role),
         )
-        spec = JobSpec(
-            name, program, team.resources.times(team.workers_per_job), team.workers_per_job
-        )
+        places = team.workers_per_job
+        spec = JobSpec(name, program, team.resources.times(places), places, team.role)
         if team in self._refused:  # A pool replaces its workers at once, and would hammer away.
             loop.get().call_later(_SECONDS_AFTER_REFUSAL, self._hand_over, spec, jobs)
         else:
@@ -127,7 +127,8 @@ class Jobs:
         total = sum(len(job.workers) for job in self._by_team[team])
         pending = sum(len(job.workers) for job in waiting)
         reason = reasons.most_common(1)[0][0] if reasons else otherwise
-        text = f"{total - pending} of {total} workers running, {pending} pending: {reason}"
+        kind = f"replicas of {team.role}" if team.role else "workers"
+        text = f"{total - pending} of {total} {kind} running, {pending} pending: {reason}"
         if self._explained.get(team) != text:
             self._explained[team] = text
             inform(text)

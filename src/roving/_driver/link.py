@@ -16,9 +16,10 @@ from typing import Any, Protocol, cast
 from roving._driver import loop
 from roving._driver.channel import Route
 from roving._driver.node import here
+from roving._standalone import packets
+from roving._standalone.packets import Kind
 from roving._standalone.starter import tune
-from roving._wire import packets, sockets
-from roving._wire.packets import Kind
+from roving._wire import sockets
 
 _WINDOW = 2 << 20
 _READ_BYTES = 256 << 10

@@ -47,7 +47,7 @@ def log(**metrics: object) -> None:
     """Add a line to the run's `metrics.jsonl`, from the driver or any worker."""
     line = json.dumps({key: _plain(key, value) for key, value in metrics.items()}).encode() + b"\n"
     if not job_of(here.address):
-        return _append(line)
+        return append_metrics(line)
     with Endpoint(_driver(), _METRICS).connect() as stream:
         frames.send(stream, [line], False)
         if failure := stream.recv(4096):
@@ -91,7 +91,7 @@ def serve() -> None:
         with stream, contextlib.suppress(EOFError, OSError):
             (line,) = await streams.read(frames.Reader(stream))
             try:
-                _append(bytes(line))
+                append_metrics(bytes(line))
             except RovingError as error:
                 stream.send(str(error).encode())
 
@@ -108,11 +108,18 @@ def _driver() -> str:
     return here.address.partition("/")[0]
 
 
-def _append(line: bytes) -> None:
-    path = run_dir() / "metrics.jsonl"
+def submitted_file(name: str) -> Path:
+    """One that came with this driver's job."""
+    paths = (Path(os.environ.get(key, ""), name) for key in (WORK_DIR, PARCEL))
+    return next(filter(Path.exists, paths))
+
+
+def append_metrics(lines: bytes) -> None:
+    relayed = Path(os.environ.get(WORK_DIR) or os.devnull, "metrics.jsonl")  # A replica has one.
+    path = relayed if os.path.exists(relayed) else run_dir() / "metrics.jsonl"
     try:
         with path.open("ab", buffering=0) as file:  # One write, so that writers do not interleave.
-            file.write(line)
+            file.write(lines)
     except OSError as error:
         raise RovingError(f"Could not write {path}: {error.strerror}.") from None
 

@@ -4,10 +4,8 @@ Since nothing here holds the GIL for long, its silence means that the job is rea
 not judge the driver that way: only the end of the connection ends the job, and the workers with it.
 """
 
-import contextlib
 import itertools
 import os
-import re
 import signal
 import socket
 import sys
@@ -21,7 +19,6 @@ from roving._driver.link import Link, Message
 from roving._driver.node import here
 from roving._errors import describe_container_exit
 from roving._standalone import inventory, starter
-from roving._variables import FIRST_PLACE
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 
@@ -36,7 +33,7 @@ class Supervisor:
         self._children: dict[str, Child] = {}
         self._outputs: dict[str, list[_Output]] = {}
         self._places: dict[str, int] = {}
-        self._oom_kills = _oom_kills()
+        self._oom_kills = inventory.oom_kills()
         self.finished = threading.Event()
         self.failure: str | None = None
         here.address = f"{invitation['driver']}/j{self._job}"
@@ -94,7 +91,7 @@ class Supervisor:
             if self._invitation["parcel"]:
                 launch = abroad.complete_launch(launch)
             if launch.gpus:
-                launch.environment["CUDA_VISIBLE_DEVICES"] = _gpus_of(place, launch.gpus)
+                launch.environment["CUDA_VISIBLE_DEVICES"] = inventory.gpus_of(place, launch.gpus)
             child = Child(name, launch, self._invitation["lost_after"], on_end, output=PIPE)
         except OSError as error:
             link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
@@ -105,26 +102,10 @@ class Supervisor:
         link.send("started", worker=name, pid=child.process.pid)
 
     def _blame_memory(self, ending: Ending) -> Ending:
-        """The kernel may kill a container's largest process alone, which no engine reports."""
-        if ending.exitcode != -signal.SIGKILL or _oom_kills() <= self._oom_kills:
+        if ending.exitcode != -signal.SIGKILL or inventory.oom_kills() <= self._oom_kills:
             return ending
         self._oom_kills += 1
         return ending._replace(cause=describe_container_exit(1, out_of_memory=True))
-
-
-def _gpus_of(place: int, count: int) -> str:
-    """Workers that share a job divide its GPUs. In a container those are numbered from 0."""
-    place += int(os.environ.get(FIRST_PLACE, 0))
-    given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = given.split(",") if given else [str(n) for n in range((place + 1) * count)]
-    return ",".join(inventory.share(gpus, count, place))
-
-
-def _oom_kills() -> int:
-    for name in ("memory.events", "memory/memory.oom_control"):
-        with contextlib.suppress(OSError, IndexError), open(f"/sys/fs/cgroup/{name}") as file:
-            return int(re.findall(r"oom_kill (\d+)", file.read())[0])
-    return 0
 
 
 class _Output:

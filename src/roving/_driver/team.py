@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from roving import _backends, _init, _stdlib
@@ -19,6 +20,7 @@ from roving._resources import Resources
 if TYPE_CHECKING:
     from roving._backends.base import Backend
     from roving._driver.jobs import Jobs
+    from roving._settings import Settings
     from roving._shipping.parcel import Parcel
 
 # The extra that workers need if the driver has imported each of these.
@@ -37,9 +39,9 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def _connect() -> tuple[Backend, Jobs | None]:
+def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
     """The backend that the settings choose, and its jobs unless it starts workers directly."""
-    settings, targets = _init.load(_init.arguments)
+    settings, targets = (settings, []) if settings else _init.load(_init.arguments)
     with _connecting:
         if (key := repr(settings)) not in _connected:
             backend, jobs = _backends.create(settings, targets), None
@@ -73,13 +75,17 @@ def parcel_for(backend: Backend) -> Parcel:
 class Team:
     """Workers that are alike: they may share a job, and one may take a dead one's place."""
 
-    def __init__(self, resources: Resources, most: int = 1) -> None:
+    def __init__(
+        self, resources: Resources, most: int = 1, role: str = "", settings: Settings | None = None
+    ) -> None:
+        """The workers of a `role` are replicas, which run a command and not Roving."""
         if _stdlib.is_bootstrapping():
             raise RovingError(
                 "A worker that was importing the main script tried to start workers of its own. "
                 'Move the code that starts them under `if __name__ == "__main__":`.'
             )
-        self.backend, self._jobs = _connect()
+        self.backend, self._jobs = _connect(settings)
+        self.role = role
         self.resources = resources.or_else(self.backend.settings.worker_resources)
         self.workers_per_job = min(most, self.backend.settings.workers_per_job)
         self.parcel = parcel_for(self.backend) if self.backend.isolated else None
@@ -96,10 +102,12 @@ class Team:
         if self._jobs:
             loop.call(self._jobs.reserve, self, size)
 
-    def start(self, title: str, module: str, arguments: list[str]) -> Worker:
+    def start(
+        self, title: str, module: str, arguments: list[str], variables: Mapping[str, str] = {}
+    ) -> Worker:
         """Start a worker that calls `module.main`. Does not wait for its job."""
         settings = self.backend.settings
-        variables = settings.variables() | settings.secrets()
+        variables = {**settings.variables(), **settings.secrets(), **variables}
         environment, give_back = ({}, None) if self.parcel else self.backend.equip(self.resources)
         launch = Launch(
             module,

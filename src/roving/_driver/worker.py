@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roving._driver.children import Ending, Launch
 from roving._driver.node import here
@@ -32,6 +32,9 @@ class Worker:
         self.send_signal: Callable[[int], None] = lambda number: None
         self.is_draining = False
         self.on_drain: Callable[[], object] = lambda: None
+        self.on_news: Callable[[str, dict[str, Any]], object] = lambda kind, fields: None
+        self.facts: dict[str, object] = {}
+        """What its owner knows better than `report` would."""
         self._ended = threading.Event()
         self._callbacks: list[Callable[[], object]] = []
         trace(f"{title} is starting.")
@@ -64,11 +67,14 @@ class Worker:
         self.is_draining = True
         self.on_drain()
 
+    def seconds_busy(self, now: float) -> float:
+        since = self.busy_since  # Another thread may clear it.
+        return self.busy_seconds + (now - since if since else 0)
+
     def report(self) -> dict[str, object]:
-        now, busy_since = time.perf_counter(), self.busy_since
-        busy = self.busy_seconds + (now - busy_since if busy_since else 0)
+        busy = self.seconds_busy(now := time.perf_counter())
         if self.ready_since:
-            state = "busy" if busy_since else "idle"
+            state = "busy" if self.busy_since else "idle"
         else:
             state = "running" if self.pid else "pending"
         return {
@@ -81,6 +87,7 @@ class Worker:
             "reason": self.job.status.reason if self.job and not self.pid else "",
             "tasks_done": self.tasks_done if self.ready_since else None,
             "busy_share": round(busy / (now - self.ready_since), 3) if self.ready_since else None,
+            **self.facts,
         }
 
     def wait(self, timeout: float | None = None) -> Ending | None:

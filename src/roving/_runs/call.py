@@ -10,10 +10,10 @@ from typing import Any
 
 import cloudpickle
 
-from roving._driver.reporting import run_dir
+from roving._driver.reporting import run_dir, submitted_file
 from roving._errors import RovingError, UsageError
 from roving._runs.files import write_whole
-from roving._variables import PARCEL, RUN_ID, WORK_DIR
+from roving._variables import PARCEL, RUN_ID
 from roving._wire.exceptions import pack_error, unpack_error
 
 FILE = "call.pickle"
@@ -39,10 +39,7 @@ def load_result(path: Path, name: str) -> Any:
 
 
 def main() -> None:
-    (path, *_) = filter(
-        Path.exists, (Path(os.environ.get(k, ""), FILE) for k in (WORK_DIR, PARCEL))
-    )
-    version, root, search_path, packed = pickle.loads(path.read_bytes())
+    version, root, search_path, packed = pickle.loads(submitted_file(FILE).read_bytes())
     if PARCEL not in os.environ:
         sys.path[:] = search_path
     else:

@@ -1,16 +1,13 @@
 """From launch options to a driver's job."""
 
-import contextlib
 import copy
 import json
 import os
 import re
-import shlex
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +18,8 @@ import roving
 from roving import _backends, _init, _variables
 from roving._backends.launcher import DriverSpec, Launcher
 from roving._cpus import arithmetic_variables
-from roving._errors import RovingError, UsageError, describe_exit, inform
-from roving._runs import call, index, lookup, mirror, outputs, placement, readying, refusals
+from roving._errors import UsageError, describe_exit, inform
+from roving._runs import index, lookup, mirror, outputs, placement, readying, refusals
 from roving._runs.folder import RUNS, folder_for, safe_name
 from roving._runs.index import Entry
 from roving._runs.record import Record
@@ -33,37 +30,7 @@ from roving._settings.sources import as_variables
 from roving._shipping.library import ROVING
 from roving._shipping.parcel import Parcel
 
-_SOURCE = "the launch options"
-
-
-def submit(
-    what: Callable[[], object] | Sequence[str] | str, /, *, on: str | None = None, **options: Any
-) -> Run:
-    """Start a function or a command as a run's driver, and return at once.
-
-    The keywords are the launch options of `roving run`. Give a function its arguments with
-    `functools.partial`.
-    """
-    if callable(what):
-        submission = Submission(on, options, getattr(what, "__name__", "function"))
-        run = submission.launch(submission.python(call.__name__), {call.FILE: call.pack(what)})
-    else:
-        try:
-            command = shlex.split(what) if isinstance(what, str) else [*map(os.fspath, what)]
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{what!r} is neither a function nor a command: {error}.") from None
-        run = Submission(on, options, stem_of(command)).launch(command)
-    if run._entry.job and not (run._entry.is_local or run._entry.volume or options.get("detach")):
-        threading.Thread(target=_attend, args=(run,), name="roving-run", daemon=True).start()
-    return run
-
-
-def _attend(run: Run) -> None:
-    """Files that are on no volume must be fetched as the run ends, whenever they are asked for."""
-    with contextlib.suppress(RovingError):
-        for _ in run._watch():
-            pass
-        run._conclude()
+SOURCE = "the launch options"
 
 
 def stem_of(command: Sequence[str]) -> str:
@@ -87,7 +54,7 @@ class Submission:
         A sweep has the same name too, and its runs keep to one CPU each unless told otherwise.
         """
         self._given = {**_init.arguments, **options, **({"backend": on} if on else {})}
-        settings, targets = _init.load(self._given, _SOURCE)
+        settings, targets = _init.load(self._given, SOURCE)
         if is_sweep:
             own: dict[str, Any] = {
                 "cpu": settings.cpu or 1,
@@ -100,7 +67,7 @@ class Submission:
         self.launcher = self.backend.launcher()
         self._workers = self.backend
         if settings.workers_on:
-            theirs = _init.load({**self._given, "backend": settings.workers_on}, _SOURCE)
+            theirs = _init.load({**self._given, "backend": settings.workers_on}, SOURCE)
             self._workers = _backends.create(*theirs)
         refusals.refuse_what_cannot_be(options, self.backend, self.launcher, self._workers)
         refusals.refuse_what_would_do_nothing(options, self.settings, self.launcher)
@@ -122,6 +89,9 @@ class Submission:
             mirror.refuse_missing_package(settings.mirror)
         self.search_path: list[str] = []
         """Folders of Roving's own, for the front of `PYTHONPATH`."""
+        self.shown_command: list[str] = []
+        """For the records, where the driver's own is only a means to it."""
+        self.roles: dict[str, Settings] = {}
 
     @property
     def settings(self) -> Settings:
@@ -146,9 +116,9 @@ class Submission:
         run._gives_up = not self.settings.detach
         return run
 
-    def run_here(self, command: list[str]) -> int:
+    def run_here(self, command: list[str], files: Mapping[str, bytes] = {}) -> int:
         """For a backend that `is_here`: this process is the job."""
-        spec = self._lone_spec(command, {})
+        spec = self._lone_spec(command, files)
         self.register(self.launcher.this_process(), index.sharing_folder_with(self.entry))
         return self.launcher.run_here(spec)
 
@@ -172,7 +142,10 @@ class Submission:
             launcher.down()
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
-        """Pack the code, and ready the targets."""
+        self._pack(command, files)
+        self._ready_targets()
+
+    def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
         if not command:
             refusals.refuse_without_a_command(self.settings, self.launcher)
             self.backend.settings = self.settings._replace(ship=False)
@@ -180,6 +153,8 @@ class Submission:
             self._files = dict(files)
         elif command:
             self._parcel = Parcel.make(self.settings, self.backend.host_folders(), files)
+
+    def _ready_targets(self) -> None:
         if self.settings.up and not self.settings.dry_run:
             self.launcher.places(self.settings.driver_resources)  # A refusal should come first.
             for launcher in self._launchers():
@@ -198,7 +173,7 @@ class Submission:
         unneeded = {"env", "secret", "include", "mirror", *(() if self._parcel else ("volume",))}
         self.entry = replace(
             self.entry,
-            command=command,
+            command=self.shown_command or command,
             settings={k: v for k, v in self.settings.changed().items() if k not in unneeded},
             slot=slot,
             earlier_logs=outputs.count_logs(self.entry.local) if self.entry.is_local else 0,
@@ -218,6 +193,7 @@ class Submission:
             self._workers.settings if starts_jobs else None,
             msgspec.json.encode(self.entry).decode(),
             slot,
+            self.roles,
         )
 
     def register(self, job: str, predecessors: Sequence[Entry]) -> Run:
@@ -312,7 +288,7 @@ class Submission:
             paths = {"PYTHONPATH": [*inside, "lib", *sources * is_package], "PATH": ["bin"]}
         record = Record(
             name=self.name,
-            command=command,
+            command=self.shown_command or command,
             code_hash=parcel.digest if parcel else "",
             packages={"roving": roving.__version__},
         )

@@ -90,6 +90,7 @@ _Some = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
 _Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes)]
 _Target = Annotated[str, Rule("a backend's or a target's name")]
 _Path = Annotated[str, Rule("a path", read=os.fspath)]
+_Ports = Annotated[str, Rule('a port or a range, as "50000-50100"', read=_ports)]
 _VOLUMES = Rule("SRC[:DEST][:ro], each with an absolute DEST of its own", read=_volumes)
 
 
@@ -103,7 +104,9 @@ class Settings(NamedTuple):
     lost_after: Seconds = 15.0
     start_timeout: Seconds = 0
     interface: Text = ""
-    ports: Annotated[str, Rule('a port or a range, as "50000-50100"', read=_ports)] = ""
+    ports: _Ports = ""
+    replica_ports: _Ports = "20000-29999"
+    warn_after: Annotated[float, Rule('a span such as "5m", or 0 for never', -1, seconds)] = 120.0
 
     # What a job is given.
     image: Text = ""

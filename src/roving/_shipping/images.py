@@ -10,7 +10,7 @@ from roving._errors import RovingError, UsageError, inform
 from roving._settings import Settings
 from roving._shipping.context import fill
 from roving._shipping.environment import slug_of
-from roving._shipping.recipe import Recipe, for_project
+from roving._shipping.recipe import Recipe, for_project, for_roving
 
 _LOG_LINES = 25
 
@@ -23,11 +23,18 @@ def provide(
     platform: str = "",
     volumes: Collection[str] = (),
     host: str = "",
+    bare: bool = False,
 ) -> str:
-    """The name of the working folder's image, which exists unless this is a dry run."""
+    """The name of the working folder's image, which exists unless this is a dry run.
+
+    A `bare` one has only what Roving itself needs.
+    """
     root, engine = os.getcwd(), ["--host", host] if host else []
     try:
-        recipe = for_project(root, settings, extras, platform, volumes)
+        if bare:
+            recipe = for_roving(settings, extras, platform)
+        else:
+            recipe = for_project(root, settings, extras, platform, volumes)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
     # The repository is left out of a local image's name, so that like projects share one.

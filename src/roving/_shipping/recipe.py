@@ -55,20 +55,27 @@ def for_project(
         files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
         return Recipe("the Dockerfile", dockerfile, names, files, platform)
     wanted = Requirements(root)
-    base = settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
-    steps, files = [f"FROM {base}"], {}
-    if wanted.lines:
-        files = {name: Path(path).read_bytes() for name, path in wanted.archives.items()}
-        files["requirements.txt"] = "\n".join(wanted.lines).encode()
-        files["constraints.txt"] = "\n".join(wanted.constraints).encode()
-        steps += [
-            "COPY . /opt/requirements/",
-            f"RUN cd /opt/requirements && {_PIP} -r requirements.txt -c constraints.txt",
-        ]
-    own = of_roving({*extras, *wanted.extras}, pinned=not wanted.lines)
-    steps.append(f"RUN {_PIP} {shlex.join(own)}")
-    origin = "the project's requirements" if wanted.lines else base
-    return Recipe(origin, "\n".join(steps) + "\n", None, files, platform)
+    if not wanted.lines:
+        return for_roving(settings, {*extras, *wanted.extras}, platform)
+    files = {name: Path(path).read_bytes() for name, path in wanted.archives.items()}
+    files["requirements.txt"] = "\n".join(wanted.lines).encode()
+    files["constraints.txt"] = "\n".join(wanted.constraints).encode()
+    steps = [
+        f"FROM {_base(settings)}",
+        "COPY . /opt/requirements/",
+        f"RUN cd /opt/requirements && {_PIP} -r requirements.txt -c constraints.txt",
+        f"RUN {_PIP} {shlex.join(of_roving({*extras, *wanted.extras}, pinned=False))}",
+    ]
+    return Recipe("the project's requirements", "\n".join(steps) + "\n", None, files, platform)
+
+
+def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Recipe:
+    base, own = _base(settings), of_roving({*extras}, pinned=True)
+    return Recipe(base, f"FROM {base}\nRUN {_PIP} {shlex.join(own)}\n", None, {}, platform)
+
+
+def _base(settings: Settings) -> str:
+    return settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
 
 
 def _inputs(root: str, dockerfile: str) -> Iterator[str]:

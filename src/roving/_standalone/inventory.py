@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
+
+FIRST_PLACE = "ROVING_FIRST_PLACE"
+"""How many workers' shares of a job's GPUs are other jobs'."""
 
 _T = TypeVar("_T")
 
@@ -38,9 +42,23 @@ def cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def cpu_model() -> str:
+    with contextlib.suppress(OSError, IndexError), open("/proc/cpuinfo") as file:
+        return str(re.findall(r"model name\s*: (.*)", file.read(4096))[0])
+    return ""
+
+
 def memory() -> int:
     """In MB."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def oom_kills() -> int:
+    """The kernel may kill a container's largest process alone, which no engine reports."""
+    for name in ("memory.events", "memory/memory.oom_control"):
+        with contextlib.suppress(OSError, IndexError), open(f"/sys/fs/cgroup/{name}") as file:
+            return int(re.findall(r"oom_kill (\d+)", file.read())[0])
+    return 0
 
 
 def visible_gpus() -> list[str]:
@@ -48,6 +66,14 @@ def visible_gpus() -> list[str]:
         return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
     count = sum(name.startswith("nvidia") and name[6:].isdecimal() for name in os.listdir("/dev"))
     return [str(index) for index in range(count)]
+
+
+def gpus_of(place: int, count: int) -> str:
+    """Workers that share a job divide its GPUs. In a container those are numbered from 0."""
+    place += int(os.environ.get(FIRST_PLACE, 0))
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = given.split(",") if given else [str(n) for n in range((place + 1) * count)]
+    return ",".join(share(gpus, count, place))
 
 
 def share(things: Sequence[_T], count: int, slot: int) -> list[_T]:

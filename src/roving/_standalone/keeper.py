@@ -2,6 +2,7 @@
 
 It keeps a private *work* folder, where a file's existence is a message: `listening` (the command
 calls `should_stop`), `stop` (the answer is yes), `ended`, `collecting` and `collected`.
+The command may leave the `reason` why it failed.
 
 SIGTERM asks it to stop. SIGUSR1 says that the job's time is nearly up.
 """
@@ -29,6 +30,7 @@ WORK_VARIABLE = "ROVING_WORK_DIR"
 _TENANCY_VARIABLE = "ROVING_TENANCY_FD"
 GRACE_SECONDS = 45.0
 TIMED_OUT = 124
+REASON = "reason"
 _COME_BACK = 75
 _MIRROR_SECONDS = 30.0
 _SECONDS_FOR_LAST_MIRROR = 600.0
@@ -95,7 +97,7 @@ class Keeper:
 
     def _attempt(self, journal: Journal) -> int:
         self._time_is_up = False
-        for message in ("listening", "stop"):
+        for message in ("listening", "stop", REASON):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(message))
         with Tee(journal.log) as tee:
@@ -118,6 +120,8 @@ class Keeper:
                 reason = f"The command {self._orders['signals'].get(str(-code), 'was killed')}."
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
                 tee.say(reason)
+        with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
+            reason = reason or file.read()
         status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
         stopped = self._signalled or code == -signal.SIGINT
         journal.end("stopped" if stopped else "failed" if status else "finished", status, reason)

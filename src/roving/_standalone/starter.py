@@ -13,6 +13,7 @@ import ssl
 import sys
 import tempfile
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,8 +32,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 10, "TCP
 
 
 def main(invitation: dict[str, Any]) -> None:
-    ours, theirs = ("{}.{}".format(*v) for v in (sys.version_info, invitation["python"]))
-    if ours != theirs:
+    ours, theirs = "{}.{}".format(*sys.version_info), invitation["python"]
+    if theirs and ours != theirs:
         sys.exit(f"This job has Python {ours}, but the driver has {theirs}. Make them the same.")
     with contextlib.ExitStack() as stack:
         try:
@@ -49,6 +50,9 @@ def main(invitation: dict[str, Any]) -> None:
         except OSError as error:
             sys.exit(f"Could not get the code from the driver, whose run may have ended: {error}")
         sys.path.insert(0, home)
+        if not theirs:  # What follows is standalone too, and the package itself may not load here.
+            sys.modules["roving"] = package = types.ModuleType("roving")
+            package.__path__ = [os.path.join(home, "roving")]
         sys.exit(importlib.import_module(invitation["then"]).supervise(invitation, sock))
 
 

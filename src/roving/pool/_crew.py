@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from roving._driver.node import here
-from roving._errors import RovingError, notice
+from roving._errors import RovingError, notice, record_event
 from roving.pool._member import Member
+from roving.pool._waste import watch_for_waste
 from roving.pool._worker import PoolWorker
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class Crew:
 
     def fill(self) -> None:
         """Start workers until there are `size`."""
+        if not self.started:
+            watch_for_waste(self)
         self.started = True
         if (missing := self.size - len(self.staying)) > 0:
             self.team.expect(self.size)
@@ -75,6 +78,8 @@ class Crew:
         del self.members[member]
         ending = member.worker.ending
         assert ending
+        if ending.exitcode and not member.leaving:
+            record_event("error", member.worker.obituary())
         if member.volunteer and (ending.host_lost or not member.was_ready):
             return self._dismiss(member.volunteer, member.worker.obituary())
         if member.was_ready or member.leaving:

@@ -72,7 +72,7 @@ class DockerLauncher(Launcher):
             engine.remove(name)
             raise
         if spec.workers:
-            steward.start(name, spec.workers)
+            steward.start(name, spec.roles or {"": spec.workers})
         return name
 
     def _archive(self, spec: DriverSpec) -> bytes:
@@ -116,7 +116,7 @@ class DockerLauncher(Launcher):
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        name = configs.container_of(worker.name) if worker else job
+        name = configs.container_of(worker.id) if worker else job
         return self._backend.engine.execute(name, containers.in_project(command), streams)
 
     def stop(self, job: str) -> None:

@@ -1,7 +1,7 @@
 """How a driver in a container gets containers for its workers.
 
 Docker's socket is root on its host, so no container is given it. A *steward* outside does the
-driver's asking, and grants only containers with the run's own image, user and mounts. It lasts as
+driver's asking, and grants only containers with the run's own images, user and mounts. It lasts as
 long as the driver's container, and then removes them.
 """
 
@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from roving._backends import errands, option_types
@@ -41,7 +41,8 @@ class StewardedBackend(Backend):
         return socket.gethostbyname(socket.gethostname())
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        return list(_ask("submit", spec.name, spec.program.decode(), spec.resources, count))
+        request = spec.role, spec.name, spec.program.decode(), spec.resources, count
+        return list(_ask("submit", *request))
 
     def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
         return {job: JobStatus(*status) for job, status in _ask("watch", list(ids)).items()}
@@ -78,8 +79,9 @@ def socket_of(container: str) -> str:
     return f"roving-steward-{container[-8:]}"
 
 
-def start(container: str, settings: Settings) -> None:
-    wanted = {k: v for k, v in settings.changed().items() if k not in ("env", "secret")}
+def start(container: str, by_role: Mapping[str, Settings]) -> None:
+    """A pool's workers are of the role with no name."""
+    wanted = {role: each._replace(env=(), secret=()).changed() for role, each in by_role.items()}
     process = subprocess.Popen(
         [*python_command(sys.executable, [], __name__), container, json.dumps(wanted)],
         stdin=subprocess.DEVNULL,
@@ -91,35 +93,42 @@ def start(container: str, settings: Settings) -> None:
     threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
 
 
-def main(container: str, settings: str) -> None:
-    backend = DockerBackend(restore(json.loads(settings), option_types))
+def main(container: str, by_role: str) -> None:
+    backends = {
+        role: DockerBackend(restore(settings, option_types))
+        for role, settings in json.loads(by_role).items()
+    }
+    engine = next(iter(backends.values())).engine
     answers, answer = os.pipe()
 
     def switchboard(fd: int) -> None:
         command = errands.command("python3", "switchboard", socket_of(container))
-        backend.engine.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
+        engine.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
 
     try:
         with errands.piped(switchboard) as requests:
             for line in requests:
-                errands.write_all(answer, json.dumps(_serve(backend, line)).encode() + b"\n")
+                errands.write_all(answer, json.dumps(_serve(backends, line)).encode() + b"\n")
     finally:
-        with contextlib.suppress(RovingError):
-            backend.stop_all()
+        for backend in backends.values():
+            with contextlib.suppress(RovingError):
+                backend.stop_all()
 
 
-def _serve(backend: DockerBackend, line: bytes) -> dict[str, object]:
+def _serve(backends: Mapping[str, DockerBackend], line: bytes) -> dict[str, object]:
+    everyone = backends.values()
     try:
         match json.loads(line):
-            case ["submit", str(name), str(program), resources, int(count)]:
+            case ["submit", str(role), str(name), str(program), resources, int(count)]:
                 spec = JobSpec(name, program.encode(), Resources(*resources))
-                return {"value": backend.submit(spec, count)}
+                return {"value": backends[role].submit(spec, count)}
             case ["watch", ids]:
-                return {"value": backend.watch(ids)}
+                return {"value": dict(pair for b in everyone for pair in b.watch(ids).items())}
             case ["logs", job]:
-                return {"value": backend.logs(job)}
+                return {"value": "".join(backend.logs(job) for backend in everyone)}
             case ["stop", ids]:
-                backend.stop(backend.watch(ids))  # Only its own.
+                for backend in everyone:
+                    backend.stop(backend.watch(ids))  # Only its own.
                 return {"value": None}
         return {"error": "The steward does not know that request."}
     except Exception as error:

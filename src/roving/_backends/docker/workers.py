@@ -53,7 +53,11 @@ class DockerBackend(Backend):
         if not self.settings.dry_run:  # A missing engine is plainer news than a failed build.
             options = options._replace(docker_host=self.engine.host)
         image = self.settings.image or images.provide(
-            self.settings, extras, volumes=self.host_folders(), host=options.docker_host
+            self.settings,
+            extras,
+            volumes=self.host_folders(),
+            host=options.docker_host,
+            bare=not self.builds_for_project,
         )
         mounts = tuple(map(str, volumes))
         self.settings = self.settings._replace(image=image, volume=mounts, options=options)

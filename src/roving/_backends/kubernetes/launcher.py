@@ -219,10 +219,10 @@ class KubernetesLauncher(Launcher):
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        name, _, index = job_name(worker.name).rpartition("-") if worker else (job, "", "")
+        name, _, index = job_name(worker.id).rpartition("-") if worker else (job, "", "")
         pods = list(filter(_is_live, self._pods(name, index)))
         if not pods:
-            raise RovingError(f"The job {worker.name if worker else job} has no running pod.")
+            raise RovingError(f"The job {worker.id if worker else job} has no running pod.")
         pod, command = pods[-1]["metadata"]["name"], containers.in_project(command)
         try:
             return execute(self._backend.api, pod, states.CONTAINER, command, streams)

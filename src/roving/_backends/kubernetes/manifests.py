@@ -46,11 +46,13 @@ def workers(
         "command": ["python3", "-IS", f"{containers.INBOX}/start.py"],
         "env": [_field(INDEX_VARIABLE, f"metadata.annotations['{INDEX}']")],
     }
+    # A group's roles can have settings, and so owners, of their own.
+    peers = {key: labels[key] for key in ((RUN, ROLE) if RUN in labels else (OWNER,))}
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": {OWNER: labels[OWNER]}},
+        "labelSelector": {"matchLabels": peers},
     }
     pod = {"terminationGracePeriodSeconds": 0, "topologySpreadConstraints": [spread]}
     return _job(

@@ -92,12 +92,15 @@ class KubernetesBackend(Backend):
         if not self.settings.dry_run and self._own_pod and "spec" in self._own_pod:
             return str(self._own_pod["spec"]["containers"][0]["image"])
         if not self.settings.registry:
-            raise UsageError(
-                "Pods need an image. Set `registry` to one that the cluster can pull from, and "
-                "Roving builds it; or name one with --image or ROVING_IMAGE."
-            )
+            advice = "Set `registry` to one that the cluster can pull from, and Roving builds it"
+            otherwise = "; or name one with --image or ROVING_IMAGE" * self.builds_for_project
+            raise UsageError(f"Pods need an image. {advice}{otherwise}.")
         return images.provide(
-            self.settings, {*extras, "kubernetes"}, push=True, platform=self._platform()
+            self.settings,
+            {*extras, "kubernetes"},
+            push=True,
+            platform=self._platform(),
+            bare=not self.builds_for_project,
         )
 
     def _platform(self) -> str:

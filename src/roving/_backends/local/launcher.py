@@ -104,7 +104,7 @@ class LocalLauncher(Launcher):
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
         if worker and self._backend.settings.workers_on not in ("", "local"):
-            raise RovingError(f"{worker.name} is on {worker.host}, as {worker.id}. Enter it there.")
+            raise RovingError(f"That job is on {worker.host}, as {worker.id}. Enter it there.")
         process = _process(job)
         try:
             return subprocess.call(

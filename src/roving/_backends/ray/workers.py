@@ -18,7 +18,7 @@ from roving._settings import Settings
 
 class RayBackend(Backend):
     Options = RayOptions
-    isolated = True
+    isolated = counts_cpus = True
     seconds_between_looks = 0.1
     most_seconds_between_looks = 2.0
 

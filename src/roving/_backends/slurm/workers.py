@@ -22,7 +22,8 @@ from roving._backends.options import SlurmOptions
 from roving._backends.slurm import commands, scripts, states
 from roving._errors import RovingError, Unreachable, UsageError, describe_container_exit
 from roving._settings import Settings
-from roving._variables import FIRST_PLACE, home
+from roving._standalone.inventory import FIRST_PLACE
+from roving._variables import home
 
 _SECONDS_TO_START = 3.0
 # It waits for the driver's end, by SIGKILL too. Jobs that are running end by themselves.
@@ -31,6 +32,7 @@ _UNDERTAKER = 'trap "" TERM; ids=$(cat); [ -z "$ids" ] || scancel $ids; rm -rf "
 
 class SlurmBackend(Backend):
     Options = SlurmOptions
+    counts_cpus = True
     start_timeout = 7 * 86400.0
 
     def __init__(self, settings: Settings) -> None:

@@ -25,6 +25,8 @@ class Role(Struct, frozen=True):
     env: dict[str, str] = {}
     image: str = ""
     workdir: str = ""
+    expands: bool = False
+    """Whether `$(NAME)` in the command stands for a variable, as in a Kubernetes manifest."""
     settings: dict[str, Any] = {}
     """Laid over the run's for this role's jobs, such as `partition`, `volume` or `pod_template`."""
 

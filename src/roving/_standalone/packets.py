@@ -1,5 +1,7 @@
 """What a link between hosts carries inside TLS: packets of many streams, and control messages."""
 
+from __future__ import annotations
+
 import enum
 import struct
 from collections.abc import Iterator

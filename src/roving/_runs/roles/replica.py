@@ -1,0 +1,179 @@
+"""The conductor's handle on one replica. What its usher says arrives on the I/O thread."""
+
+import base64
+import contextlib
+import re
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from roving._backends.errands import write_all
+from roving._driver import loop, reporting
+from roving._driver.team import Team
+from roving._driver.worker import Worker
+from roving._errors import RovingError, describe_container_exit, notice
+from roving._runs.roles.arrivals import Arrivals
+from roving._runs.roles.group import Role
+
+_LAST_LINES = 12
+_LONGEST_LINE = 64 << 10
+_TRACEBACK = b"Traceback (most recent call last)"
+# An older one was caught and survived.
+_SECONDS_OF_DYING = 30.0
+
+
+class Exit(NamedTuple):
+    status: int
+    """As a shell gives it."""
+    cause: str
+    """The rest of a sentence that begins with the replica's name."""
+    was_killed: bool = False
+    was_halted: bool = False
+    is_hopeless: bool = False
+    """Whether another attempt would end in the same way."""
+
+    @property
+    def is_failure(self) -> bool:
+        return bool(self.status) and not self.was_halted
+
+
+class Replica:
+    def __init__(self, name: str, role: Role, team: Team, on_news: Callable[[], object]) -> None:
+        self.name, self.role, self.team, self._on_news = name, role, team, on_news
+        self._worker: Worker | None = None
+        self._unfinished = {1: b"", 2: b""}
+        self._metrics = b""
+        self._arrivals = Arrivals(name)
+        self.has_listened = False
+        self._forget_attempt()
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.host}" if self.host else self.name
+
+    @property
+    def host(self) -> str:
+        return self._worker.host if self._worker and self._worker.pid else ""
+
+    @property
+    def has_job(self) -> bool:
+        return bool(self._worker and not self._worker.ending)
+
+    @property
+    def why_pending(self) -> str:
+        return str(self._worker and self._worker.report()["reason"])
+
+    def _forget_attempt(self) -> None:
+        self.card: dict[str, Any] | None = None
+        self.reached: list[list[str]] | None = None
+        self.exit: Exit | None = None
+        self.is_running = False
+        self.failed_at = self._traceback_at = 0.0
+        self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+
+    def begin_attempt(self) -> None:
+        """A job that is still there is used again, so that a restart waits in no queue."""
+        self._forget_attempt()
+        if not self.has_job:
+            self._worker = worker = self.team.start(self.name, "", self.role.command, self.role.env)
+            worker.facts["job"], worker.on_news = self.name, self._hear
+            worker.when_ended(self._on_lost)
+
+    def tell(self, kind: str, **fields: object) -> None:
+        def send() -> None:
+            if self._worker and self._worker.job and self._worker.job.link:
+                self._worker.job.link.send(kind, **fields)
+
+        loop.call(send)
+
+    def run(self, **orders: object) -> None:
+        self.is_running = True
+        self._show("running")
+        self.tell("run", **orders)
+
+    def release(self) -> None:
+        if self._worker and self.has_job:
+            self._worker.send_signal(signal.SIGKILL)
+
+    def _show(self, state: str) -> None:
+        assert self._worker
+        self._worker.facts["state"] = state
+
+    def _hear(self, kind: str, fields: dict[str, Any]) -> None:
+        getattr(self, f"_on_{kind}")(**fields)
+        if kind not in ("printed", "logged", "wrote"):
+            self._on_news()
+
+    def _on_prepared(self, card: dict[str, Any]) -> None:
+        self._show("waiting")
+        self.card = card
+
+    def _on_refused(self, reason: str) -> None:
+        self._end(Exit(2, f"could not start: {reason.rstrip('.')}", is_hopeless=True))
+
+    def _on_reached(self, addresses: list[list[str]]) -> None:
+        self.reached = addresses
+
+    def _on_listened(self) -> None:
+        self.has_listened = True
+
+    def _on_ending(self) -> None:
+        """Peers fail within moments, and may be quicker to exit. A traceback comes before that."""
+        now = time.monotonic()
+        self.failed_at = self._traceback_at if now - self._traceback_at < _SECONDS_OF_DYING else now
+
+    def _on_exited(self, code: int, was_halted: bool, out_of_memory: bool) -> None:
+        status = 128 - code if code < 0 else code
+        cause = describe_container_exit(status, out_of_memory and status == 128 + signal.SIGKILL)
+        if status == 128 + signal.SIGILL and self.card and self.card["cpu"]:
+            cause += f". That machine has: {self.card['cpu']}"
+        self._show("stopped" if was_halted else "failed" if status else "finished")
+        self._end(Exit(status, cause, 128 < status < 160, was_halted))
+
+    def _on_lost(self) -> None:
+        ending = self._worker and self._worker.ending
+        assert ending
+        self._arrivals.abandon()
+        if not self.exit:
+            self.last_lines.extend(ending.last_words.splitlines())
+            cause = re.sub(r"^was lost: its job \S+( on \S+)?", "was lost: its job", ending.cause)
+            self._end(Exit(1, cause, was_killed=True, is_hopeless=ending.never_scheduled))
+        self._on_news()
+
+    def _end(self, ending: Exit) -> None:
+        for fd, rest in self._unfinished.items():
+            self._print(fd, b"\n" * bool(rest))
+        self.failed_at = self.failed_at or time.monotonic()
+        self.exit, self.is_running = ending, False
+
+    def _on_printed(self, fd: int, text: str) -> None:
+        reporting.keep_output(self.name, data := text.encode("latin-1"))
+        self._print(fd, data)
+
+    def _print(self, fd: int, data: bytes) -> None:
+        """Whole lines, so that replicas do not break into each other's."""
+        lines = (self._unfinished[fd] + data).splitlines(keepends=True)
+        self._unfinished[fd] = b""
+        if lines and not lines[-1].endswith((b"\n", b"\r")):
+            if len(lines[-1]) < _LONGEST_LINE:
+                self._unfinished[fd] = lines.pop()
+            else:
+                lines[-1] += b"\n"
+        if any(_TRACEBACK in line for line in lines):
+            self._traceback_at = time.monotonic()
+        recent = (line.decode(errors="replace").rstrip()[:300] for line in lines[-_LAST_LINES:])
+        self.last_lines.extend(filter(None, recent))
+        prefix = f"[{self.name}] ".encode()
+        with contextlib.suppress(OSError):
+            write_all(fd, b"".join(prefix + line for line in lines))
+
+    def _on_logged(self, text: str) -> None:
+        lines, end, self._metrics = (self._metrics + text.encode("latin-1")).rpartition(b"\n")
+        try:
+            reporting.append_metrics(lines + end)
+        except RovingError as error:
+            notice(str(error))
+
+    def _on_wrote(self, name: str, data: str) -> None:
+        self._arrivals.take(name, base64.b64decode(data))

@@ -1,0 +1,104 @@
+"""From a group to the job of its conductor."""
+
+import math
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from roving import _backends, _init
+from roving._backends.base import Backend
+from roving._errors import RovingError, inform, notice
+from roving._resources import Resources
+from roving._runs import refusals
+from roving._runs.roles import plan
+from roving._runs.roles.group import Group, Role
+from roving._runs.submission import SOURCE, Submission, stem_of
+
+_CONDUCTOR = "roving._runs.roles.conductor"
+_MEGABYTES_UNLESS_TOLD = 1024
+
+
+class GroupSubmission(Submission):
+    """The conductor has a small image of its own, since a replica's need not be able to run it."""
+
+    def __init__(self, group: Group, options: Mapping[str, Any]) -> None:
+        self._group, self._options = group, dict(options)
+        on, first = self._options.pop("on", None), group.roles[0]
+        # A blank clears the one that a target or a variable gives.
+        super().__init__(on, {**self._options, "image": " "}, stem_of(first.command))
+        self.shown_command = first.command
+        self.backend.builds_for_project = False
+        self._role_backends = {role.name: self._backend_of(role) for role in group.roles}
+        self.backend.settings = self.settings._replace(**self._size_of_job())
+
+    @classmethod
+    def ready(cls, group: Group, options: Mapping[str, Any]) -> "GroupSubmission":
+        """With every image built, so that all that can be refused has been."""
+        submission = cls(group, options)
+        submission._prepare_roles()
+        try:
+            submission.backend.prepare(submission.extras)
+        except RovingError as error:
+            target = submission.settings.target
+            notice(
+                "The group is conducted from this machine, and ends if that sleeps, since its "
+                f"conductor cannot run on {target}. {error}"
+            )
+            options = {"workers_on": target, "name": submission.name, **options, "on": "local"}
+            (submission := cls(group, options))._prepare_roles()
+        return submission
+
+    def command_and_files(self) -> tuple[list[str], dict[str, bytes]]:
+        settings = {name: self._for_conductor(each) for name, each in self._role_backends.items()}
+        whole = plan.Plan(self.name, self._group, settings)
+        return self.python(_CONDUCTOR), {plan.FILE: msgspec.json.encode(whole)}
+
+    def _backend_of(self, role: Role) -> Backend:
+        given = {**_init.arguments, **self._options, **role.settings}
+        given |= {"backend": self._workers.settings.target}
+        given |= {"image": role.image} if role.image else {}
+        if "volume" in role.settings:
+            given["volume"] = [*self._workers.settings.volume, *role.settings["volume"]]
+        return _backends.create(*_init.load(given, SOURCE))
+
+    def _prepare_roles(self) -> None:
+        prepared: dict[str, Backend] = {}
+        if self.settings.up and not self.settings.dry_run:
+            self._workers.launcher().up()
+        for role in self._group.roles:
+            backend = self._role_backends[role.name]
+            if prepared.setdefault(key := repr(backend.settings), backend) is backend:
+                backend.prepare(())
+            self._role_backends[role.name] = backend = prepared[key]
+            self.roles[role.name] = backend.settings
+            if self.settings.dry_run:
+                facts = [str(self._needs(role)), backend.settings.image, shlex.join(role.command)]
+                inform(f"{role.replicas} x {role.name}: {'; '.join(filter(None, facts))}")
+
+    def _ready_targets(self) -> None:
+        """`ready` has, since the plan that is packed names the images."""
+
+    def _for_conductor(self, backend: Backend) -> dict[str, Any]:
+        values = self._as_seen_by_driver(backend.settings)
+        values["env"] = list(self.settings.variables())  # The conductor has the values.
+        # Even on this machine a replica is a job, so that a laptop rehearses the real thing.
+        values["supervised"] = True
+        return {k: v for k, v in values.items() if k not in refusals.OF_THE_DRIVER}
+
+    def _needs(self, role: Role) -> Resources:
+        defaults = self._role_backends[role.name].settings.worker_resources
+        return Resources(role.cpu, role.gpu, role.memory).or_else(defaults)
+
+    def _size_of_job(self) -> dict[str, Any]:
+        """Nothing, unless it is an allocation: then each node can hold the largest replicas."""
+        needs = [self._needs(role) for role in self._group.roles for _ in range(role.replicas)]
+        each_node = math.ceil(len(needs) / self.settings.nodes) * (self.settings.nodes > 1)
+        memory = _MEGABYTES_UNLESS_TOLD * any(need.memory for need in needs)
+        amounts = {
+            "cpu": [math.ceil(need.cpu or 1) for need in needs],
+            "gpu": [need.gpu or 0 for need in needs],
+            "memory": [need.memory or memory for need in needs],
+        }
+        return {key: sum(sorted(each, reverse=True)[:each_node]) for key, each in amounts.items()}

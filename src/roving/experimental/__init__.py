@@ -1,0 +1,5 @@
+"""Where Fiber keeps `Ring`."""
+
+from roving.experimental import ring
+
+__all__ = ["ring"]

@@ -1,0 +1,68 @@
+"""Noticing a pool that holds machines and gives them nothing to do."""
+
+from __future__ import annotations
+
+import os
+import time
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING
+
+from roving._driver import loop
+from roving._errors import notice
+from roving._variables import RUN_ID
+
+if TYPE_CHECKING:
+    from roving._driver.worker import Worker
+    from roving.pool._crew import Crew
+
+_LOOKS = 4
+_LEAST_BUSY_SHARE = 0.05
+
+
+def watch_for_waste(crew: Crew) -> None:
+    """A script's or a notebook's own local pool costs nothing, and is left alone."""
+    backend = crew.team.backend
+    is_asked_for = "warn_after" in backend.settings.changed() or RUN_ID in os.environ
+    if backend.settings.warn_after and (is_asked_for or not backend.is_here):
+        loop.call(_Watch(crew, backend.settings.warn_after).look)
+
+
+class _Watch:
+    """Runs on the I/O thread, until it has warned or the pool has gone."""
+
+    def __init__(self, crew: Crew, span: float) -> None:
+        self._crew, self._span = weakref.ref(crew), span
+        self._looks: deque[tuple[float, dict[str, float]]] = deque(maxlen=_LOOKS + 1)
+
+    def look(self) -> None:
+        if not (crew := self._crew()):
+            return
+        workers: list[Worker] = [m.worker for m in list(crew.members) if m.was_ready]
+        now = time.perf_counter()
+        self._looks.append((now, {worker.name: worker.seconds_busy(now) for worker in workers}))
+        if len(self._looks) > _LOOKS and (warning := self._warning()):
+            notice(f"{warning} To hear no more of this, set `warn_after` to 0.")
+        else:
+            loop.get().call_later(self._span / _LOOKS, self.look)
+
+    def _warning(self) -> str:
+        (then, before), (now, after) = self._looks[0], self._looks[-1]
+        lasting = before.keys() & after.keys()
+        if 2 * len(lasting) <= len(after):  # Workers that come and go are doing something.
+            return ""
+        share = sum(after[name] - before[name] for name in lasting) / (now - then) / len(lasting)
+        unused = sum(not after[name] for name in lasting)
+        if share < _LEAST_BUSY_SHARE:
+            return (
+                f"A pool of {len(after)} is not being used: its workers have been idle for "
+                f"{1 - share:.0%} of the last {self._span:g} s. Give it the program's work with "
+                "`map` or `imap_unordered`, or close it until there is some."
+            )
+        if 2 * unused >= len(after):
+            return (
+                f"{unused} of a pool's {len(after)} workers have had no task in {self._span:g} s. "
+                "Give it more tasks at a time (`map` or `apply_async`, where `apply` waits for "
+                "each), or make it smaller."
+            )
+        return ""

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -27,6 +27,11 @@ _CAUSES = {
     r"\b(True|False|None)\b": 'Write true and false in small letters, and None as "none".',
 }
 _MOST_MENTIONS = 30
+_MOST_VALUES = 500_000
+_LINE_MARK = "__at_line_"
+
+Keys = Sequence[str | int]
+"""The way to a value, through tables and lists."""
 
 
 class _Twice(Exception):
@@ -43,38 +48,79 @@ class Document:
     kind: str
     keeps_spelling: bool = False
     """Leave `1e-3` as text, and in YAML every other value too."""
+    holds_several: bool = False
+    """Parse to a list of all its documents, of which only YAML can have more than one."""
 
     def parse(self) -> Any:
         try:
             return self._parse(self.text)
         except _Twice as twice:
             (key,) = twice.args
-            place = self._place(key, lambda text: self._repeated_key(text) != key, which=-1)
+            place = self._place_of_repeat(key)
             raise UsageError(f"In {place}, one table has {key} twice. Keep one.") from None
         except _SYNTAX_ERRORS as error:
             raise UsageError(f"{self.path} is not valid {self.kind}: {self._why(error)}") from None
 
-    def place_of(self, keys: Sequence[str]) -> str:
+    def place_of(self, keys: Keys) -> str:
         """The file, and if it can be found the line, of a key in nested tables."""
+        line = self.line_of(keys)
+        return f"{self.path}, line {line}" if line else self.path
 
-        def is_gone(text: str) -> bool:
-            table = self._parse(text)
-            for key in keys[:-1]:
-                table = table[key]
-            return keys[-1] not in table
+    def line_of(self, keys: Keys) -> int | None:
+        """None if there is no such key. Only in YAML has an item of a list a line of its own."""
+        with suppress(*_SYNTAX_ERRORS, LookupError, TypeError):
+            if self.kind == "YAML":
+                return int(self._nodes_at(keys)[0].start_mark.line) + 1
+            found = [(0, self._with_lines)]
+            for key in keys:  # TOML can open a table in several places.
+                found = [pair for line, value in found for pair in _marked(value, key, line)]
+            return min(line for line, _ in found if line)
+        return None
 
-        return self._place(keys[-1], is_gone, which=0)
+    def spelling_of(self, keys: Keys) -> Any:
+        """A value as `keeps_spelling` would have left it."""
+        if self.kind == "YAML":
+            return self._nodes_at(keys)[1].value
+        return functools.reduce(lambda value, key: value[key], keys, self._spelled)
 
-    def _place(self, key: str, is_the_one: Callable[[str], bool], which: int) -> str:
-        """Parsers keep no positions. So rename each mention of the key, and see what changes."""
+    @functools.cached_property
+    def _spelled(self) -> Any:
+        return replace(self, keeps_spelling=True).parse()
+
+    @functools.cached_property
+    def _with_lines(self) -> Any:
+        """These parsers keep no positions. So each key is renamed to hold its line."""
+        mark = _marked_toml if self.kind == "TOML" else _marked_json
+        return self._parse("\n".join(map(mark, self.text.split("\n"), itertools.count(1))))
+
+    @functools.cached_property
+    def _root(self) -> Any:
+        nodes = list(yaml.compose_all(self.text, _Loader))
+        return yaml.SequenceNode("", nodes) if self.holds_several else nodes[0]
+
+    def _nodes_at(self, keys: Keys) -> tuple[Any, Any]:
+        """The last key's own node, and its value's."""
+        name = node = self._root
+        for key in keys:
+            if isinstance(node, yaml.MappingNode):
+                if not hasattr(node, "by_key"):
+                    _Loader("").flatten_mapping(node)
+                    vars(node)["by_key"] = {pair[0].value: pair for pair in node.value}
+                name, node = vars(node)["by_key"][key]
+            else:
+                name = node = node.value[key]
+        return name, node
+
+    def _place_of_repeat(self, key: str) -> str:
+        """Rename each mention of the key, and see which of them end the repeat."""
         mentions = re.finditer(rf"(?<!\w){re.escape(key)}(?!\w)", self.text)
         lines = []
         for mention in itertools.islice(mentions, _MOST_MENTIONS):
             before, after = self.text[: mention.end()], self.text[mention.end() :]
-            with suppress(*_SYNTAX_ERRORS, LookupError, TypeError):
-                if is_the_one(f"{before}_renamed{after}"):
+            with suppress(*_SYNTAX_ERRORS):
+                if self._repeated_key(f"{before}_renamed{after}") != key:
                     lines.append(before.count("\n") + 1)
-        return f"{self.path}, line {lines[which]}" if lines else self.path
+        return f"{self.path}, line {lines[-1]}" if lines else self.path
 
     def _repeated_key(self, text: str) -> object:
         try:
@@ -84,8 +130,13 @@ class Document:
         return None
 
     def _parse(self, text: str) -> Any:
-        if self.kind == "YAML":
-            return yaml.load(text, _TextLoader if self.keeps_spelling else _Loader)
+        if self.kind != "YAML":
+            content = self._parse_strict(text)
+            return [content] if self.holds_several else content
+        loader = _TextLoader if self.keeps_spelling else _Loader
+        return list(yaml.load_all(text, loader)) if self.holds_several else yaml.load(text, loader)
+
+    def _parse_strict(self, text: str) -> Any:
         number: Callable[[str], Any] = str if self.keeps_spelling else float
         if self.kind == "TOML":
             return tomllib.loads(text, parse_float=number)
@@ -135,6 +186,33 @@ def _strict_json(text: str) -> str:
     return text
 
 
+def _marked_json(line: str, number: int) -> str:
+    def mark(found: re.Match[str]) -> str:
+        return f'{found[1][:-1]}{_LINE_MARK}{number}":' if found[2] else found[0]
+
+    return re.sub(rf"({_JSON_STRING})(\s*:)?", mark, line)
+
+
+def _marked_toml(line: str, number: int) -> str:
+    """In a header only the last key is renamed, since the others may lead into a list."""
+
+    def mark(found: re.Match[str]) -> str:
+        key = found[1].rstrip("\"'")
+        is_key = found[2] and (found[2].strip() != "]" or is_header)
+        return f"{key}{_LINE_MARK}{number}{found[0][len(key) :]}" if is_key else found[0]
+
+    is_header = re.match(r"\s*\[[^,]+\]\s*(#|$)", line)
+    return re.sub(rf"({_JSON_STRING}|'[^']*'|[\w-]+)(\s*[]=])?", mark, line)
+
+
+def _marked(value: Any, key: str | int, line: int) -> list[tuple[int, Any]]:
+    """Each line at which `value` has this key, with what it holds there."""
+    if not isinstance(value, dict):
+        return [(line, value[key])] if isinstance(value, list) and isinstance(key, int) else []
+    parts = ((*name.partition(_LINE_MARK), inner) for name, inner in value.items())
+    return [(int(at or 0), inner) for name, _, at, inner in parts if name == key]
+
+
 def _table(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
@@ -142,6 +220,19 @@ def _table(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
             raise _Twice(str(key))
         table[str(key)] = value
     return table
+
+
+def _weight(node: Any, known: dict[int, int]) -> int:
+    """About how many values it holds once each alias is written out."""
+    if id(node) not in known:
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value) // 20
+        parts = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[id(node)] = 1 + sum(_weight(part, known) for part in parts)
+    if known[id(node)] > _MOST_VALUES:
+        problem = "its aliases make it far too large"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return known[id(node)]
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -152,7 +243,20 @@ class _TextLoader(yaml.BaseLoader):
 class _Loader(yaml.SafeLoader):
     """PyYAML follows YAML 1.1, where `1e-3` is text, `010` is 8 and the key `on` is True."""
 
+    def construct_document(self, node: Any) -> Any:
+        _weight(node, {})
+        return super().construct_document(node)
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            problem = f"this is no {node.tag.removeprefix(_TAG)}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise yaml.MarkedYAMLError(problem="a key is not text", problem_mark=node.start_mark)
         _table((key.value, None) for key, _ in node.value)
         self.flatten_mapping(node)  # After the check, since a merged key may be given again.
         return {str(key.value): self.construct_object(value, True) for key, value in node.value}
@@ -173,3 +277,4 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(f"{_TAG}int", _Loader._integer)
 _Loader.add_constructor(f"{_TAG}str", _Loader._text)
 _Loader.add_constructor(f"{_TAG}timestamp", _Loader._text)
+_Loader.add_constructor(f"{_TAG}value", _Loader._text)  # A lone `=`.

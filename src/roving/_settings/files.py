@@ -2,7 +2,8 @@
 
 import os
 import re
-from typing import Any
+import sys
+from typing import Any, BinaryIO
 
 from roving._errors import UsageError
 
@@ -27,13 +28,21 @@ def find_table() -> tuple[dict[str, Any], str]:
 
 def read_text(path: str, megabytes: int | None = None) -> str:
     """The text of a file as editors really save it: with a byte order mark, or as UTF-16."""
-    from json import detect_encoding
-
     try:
         with open(path, "rb") as file:
-            data = file.read(megabytes and (megabytes << 20) + 1)
+            return _decode(file, path, megabytes)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_standard_input(megabytes: int) -> str:
+    return _decode(sys.stdin.buffer, "Standard input", megabytes)
+
+
+def _decode(file: BinaryIO, path: str, megabytes: int | None) -> str:
+    from json import detect_encoding
+
+    data = file.read((megabytes << 20) + 1 if megabytes else -1)
     if megabytes and len(data) > megabytes << 20:
         raise UsageError(
             f"{path} is over {megabytes} MB, far too much for settings. Check its name."

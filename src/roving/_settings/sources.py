@@ -42,14 +42,14 @@ def load(
     chosen = str(next(filter(None, (layer.get("backend") for layer in layers)))).strip()
     backend = str(targets.get(chosen, {}).get("backend", chosen))
     # A program may be written for several backends, so another's keys are no mistake.
-    types = _types(*option_types(backend).values(), option_types(backend).get(backend))
+    types = types_of(*option_types(backend).values(), option_types(backend).get(backend))
     values = _parse(older_file, types, "the older settings file") | _parse(table, types, path)
     for name, keys in targets.items():
         if PARCEL in os.environ and name != chosen:
             continue  # Its submitter has checked them.
         own = option_types(theirs := str(keys.get("backend", name))).get(theirs)
         if own or "backend" not in keys:
-            parsed = _parse(keys, _types(own), f"{path}, target {name}")
+            parsed = _parse(keys, types_of(own), f"{path}, target {name}")
             values |= parsed if name == chosen else {}
     values |= _parse(older_variables, types, "the environment") | _from_environment(types)
     values |= _parse(arguments, types, source) | {"backend": backend}
@@ -61,7 +61,7 @@ def restore(values: Mapping[str, Any], option_types: OptionTypes) -> Settings:
     """The settings that `Settings.changed` gave, whatever files and variables say now."""
     backend = values.get("backend", "local")
     own = option_types(backend).get(backend)
-    types = _types(own)
+    types = types_of(own)
     return _build(_parse({k: v for k, v in values.items() if k in types}, types, "a record"), own)
 
 
@@ -76,7 +76,8 @@ def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _types(*tables: Any) -> dict[str, Any]:
+def types_of(*tables: Any) -> dict[str, Any]:
+    """The type of each shared setting, and of each of these backends' own."""
     own = (table.__annotations__ for table in tables if table)
     return {key: kind for table in own for key, kind in table.items()} | _SHARED
 
@@ -97,6 +98,16 @@ def _parse(values: Mapping[str, Any], types: Mapping[str, Any], source: str) -> 
 
 
 def _parse_value(key: str, value: Any, annotated: Any, source: str) -> Any:
+    try:
+        return convert(value, annotated)
+    except Confidential:
+        raise
+    except UsageError as wanted:
+        raise UsageError(f"{key} is {value!r} in {source}, but must be {wanted}.") from None
+
+
+def convert(value: Any, annotated: Any) -> Any:
+    """A setting's value in its type. The error is `Confidential`, or just what the rule wants."""
     import msgspec  # Most programs set nothing, and so need not wait for it.
 
     kind, rule = annotated.__origin__, annotated.__metadata__[0]
@@ -108,7 +119,7 @@ def _parse_value(key: str, value: Any, annotated: Any, source: str) -> Any:
     except Confidential:
         raise
     except (msgspec.ValidationError, TypeError, ValueError):
-        raise UsageError(f"{key} is {value!r} in {source}, but must be {rule.wanted}.") from None
+        raise UsageError(rule.wanted) from None
 
 
 def _from_text(value: Any, kind: Any) -> Any:

@@ -1,0 +1,210 @@
+"""The role that one pod template of a Kubeflow manifest describes."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from roving._runs.roles import pod_fields, pod_templates
+from roving._runs.roles.fields import Field, nearest
+from roving._runs.roles.group import Role
+from roving._runs.roles.pod_needs import needs_of
+from roving._runs.roles.roles_file import check_program, command_of
+from roving._runs.roles.target import SET_BY_ROVING, Target
+
+_OF_THE_ROLE = "name", "image", "command", "args", "workingDir", "env"
+_KUBEFLOW_PORTS = "tfjob-port", "pytorchjob-port"
+_EMPTY: tuple[object, ...] = None, {}, []
+_NO_PODS = "it has no pods"
+_INSTEAD = {
+    "volumeMounts": "it has no pods. To mount a folder in an image, give -v FOLDER:PATH",
+    "envFrom": "it has no pods. Give the variables with -e or --secret",
+    "initContainers": "it has no pods. Do their work before the run",
+}
+
+
+def role_of(
+    name: str, template: Field, container_name: str, target: Target, given: Mapping[str, Field]
+) -> Role:
+    whole = pod_fields.conform(template, pod_fields.TEMPLATE)
+    pod = template["spec"]
+    if (container := _main_container(pod["containers"], container_name)) is None:
+        return Role(name, [])
+    _check_mounts(pod)
+    image = _image(container["image"], target)
+    variables = _variables(container["env"], target)
+    needs = needs_of(container["resources"], target)
+    for port in container["ports"].items():
+        if port["name"].value in _KUBEFLOW_PORTS:
+            port.note("is not honoured: each replica is given a free port.")
+        elif not target.has_pods:
+            target.cannot_honour(port, _NO_PODS)
+    if not target.has_pods:
+        _note_the_rest(template, container, target)
+    return Role(
+        name,
+        _command(container, image, variables, target, given),
+        cpu=needs.cpu,
+        gpu=needs.gpu,
+        memory=needs.memory,
+        env=variables,
+        image=image,
+        workdir=_workdir(container["workingDir"], target),
+        settings=_pod_settings(whole, container, target) if target.has_pods else {},
+    )
+
+
+def _main_container(listed: Field, name: str) -> Field | None:
+    containers = listed.items()
+    for container in containers:
+        for key in ("name", "image"):
+            if isinstance(container.value, Mapping) and not container[key].text():
+                container[key].must_be(f"the container's {key}")
+    named = [container for container in containers if container["name"].value == name]
+    if named or len(containers) == 1:
+        main = (named or containers)[0]
+        if isinstance(main.value, Mapping):
+            return main
+        main.must_be("a container")
+    elif containers:
+        listed.wrong(f"has none named {name!r}. Give that name to the one that trains.")
+    else:
+        listed.must_be(f"a list with a container named {name!r}")
+    return None
+
+
+def _check_mounts(pod: Field) -> None:
+    volumes = [volume["name"].text() for volume in pod["volumes"].items()]
+    for container in (*pod["containers"].items(), *pod["initContainers"].items()):
+        for mount in container["volumeMounts"].items():
+            if (name := mount["name"].text()) not in volumes:
+                advice = nearest(name, volumes) if any(volumes) else ""
+                mount["name"].must_be("the name of one of the pod's volumes", advice)
+
+
+def _image(field: Field, target: Target) -> str:
+    if field and not re.fullmatch(r"[\w.:-]+(/[a-z0-9._-]+)*(:[\w.-]+)?(@\w+:\w+)?", field.text()):
+        field.must_be("an image's name, such as registry.example.com/team/app:1.0")
+    if not target.takes_images:
+        target.cannot_honour(field, target.launcher.refuses["image"])
+        return ""
+    # Every container has an image, so one that is given could never be a mere default.
+    return target.default("image") or "docker://" * target.has_apptainer + field.text()
+
+
+def _variables(listed: Field, target: Target) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    given = dict(item.split("=", 1) for item in target.given.get("env", ()) if "=" in item)
+    for item in listed.items():
+        name = item["name"].text()
+        if not re.fullmatch(r"[^=\s]+", name):
+            item["name"].must_be("a variable's name")
+        elif item["value"].text() and item["valueFrom"]:
+            item.wrong("has both value and valueFrom. Keep one.")
+        elif not target.may_set(name, item):
+            pass
+        elif name in target.given_variables:
+            variables |= {name: given[name]} if name in given else {}
+        elif not item["valueFrom"]:
+            variables[name] = _expanded(item["value"].text(), variables).replace("$$(", "$(")
+        elif not target.has_pods:
+            flag = f"--secret {name}" if item["valueFrom"]["secretKeyRef"] else f"-e {name}=VALUE"
+            target.cannot_honour(item["valueFrom"], f"{_NO_PODS}. Give {flag}")
+    return variables
+
+
+def _expanded(text: str, variables: Mapping[str, str]) -> str:
+    """As Kubernetes does it, except that `$$(` and other names are left for a replica's start."""
+
+    def value_of(found: re.Match[str]) -> str:
+        return "$" if found[0] == "$$" else variables.get(found[1], found[0])
+
+    return re.sub(r"\$\$\(?|\$\(([^()]*)\)", value_of, text)
+
+
+def _command(
+    container: Field,
+    image: str,
+    variables: Mapping[str, str],
+    target: Target,
+    given: Mapping[str, Field],
+) -> list[str]:
+    command, arguments = (
+        [_expanded(word.text(), variables) for word in container[key].items()]
+        for key in ("command", "args")
+    )
+    check_program(container["command"], command)
+    if not command and "command" in given:
+        target.default("command")
+        command = command_of(given["command"])
+    if command or container["command"].is_wrong:
+        return command + arguments
+    if target.takes_images and (container["image"].is_wrong or not container["image"]):
+        return []
+    return target.command_of_image(image, arguments, container)[0]
+
+
+def _workdir(field: Field, target: Target) -> str:
+    folder = field.text()
+    is_here = target.launcher.shares_files and os.path.isdir(folder)
+    if target.takes_images or is_here or not folder.startswith("/"):
+        return folder
+    target.cannot_honour(field, "it is a folder of the image. The working folder is used")
+    return ""
+
+
+def _note_the_rest(template: Field, main: Field, target: Target) -> None:
+    def rest(table: Field, *honoured: str) -> list[Field]:
+        return [
+            f for key, f in table.table().items() if key not in honoured and f.value not in _EMPTY
+        ]
+
+    pod = template["spec"]
+    for field in (
+        *rest(template["metadata"]),
+        *rest(pod, "containers", "restartPolicy"),
+        *rest(main, *_OF_THE_ROLE, "resources", "ports"),
+    ):
+        target.cannot_honour(field, _INSTEAD.get(field.key, _NO_PODS))
+    for container in pod["containers"].items():
+        if container != main:
+            target.cannot_honour(container, f"only the container {main['name'].text()} runs")
+
+
+def _pod_settings(whole: dict[str, Any], main: Field, target: Target) -> dict[str, Any]:
+    """All that is not in the role itself, for Roving's own pod to take on."""
+    pod = {key: value for key, value in whole["spec"].items() if key != "restartPolicy"}
+    theirs = pod["containers"].pop(int(main.key))
+    own = {key: value for key, value in theirs.items() if key not in _OF_THE_ROLE}
+    overridden = SET_BY_ROVING | target.given_variables
+    if looked_up := [
+        item
+        for item in theirs.get("env", ())
+        if "valueFrom" in item and item.get("name") not in overridden
+    ]:
+        own["env"] = looked_up
+    pod["containers"].insert(0, own)
+    if "serviceAccount" in pod:  # Its older name, which would lose to Roving's use of the newer.
+        pod.setdefault("serviceAccountName", pod.pop("serviceAccount"))
+    keeps_user = bool(target.own_setting("user"))
+    beneath = _as_under_kubeflow(pod, keeps_user), target.own_setting("pod_template")
+    metadata = {
+        k: v for k, v in whole.get("metadata", {}).items() if k in ("labels", "annotations")
+    }
+    template = pod_templates.layered(main, *beneath, {"metadata": metadata, "spec": pod})
+    # For root, Roving sets no HOME, and asks nothing of the user.
+    return {"pod_template": template} | ({} if keeps_user else {"user": "0"})
+
+
+def _as_under_kubeflow(pod: dict[str, Any], keeps_user: bool) -> dict[str, Any]:
+    """Takes away what Roving adds to a pod, and the image may not expect."""
+    container: dict[str, Any] = {}
+    spec: dict[str, Any] = {"containers": [container]}
+    if "memory" in pod["containers"][0].get("resources", {}).get("requests", {}):
+        container["resources"] = {"limits": {"memory": None}}
+    if "serviceAccountName" in pod:
+        spec["automountServiceAccountToken"] = None
+    if not keeps_user:
+        spec["securityContext"] = dict.fromkeys(("runAsUser", "runAsGroup", "seccompProfile"))
+        container["securityContext"] = dict.fromkeys(("allowPrivilegeEscalation", "capabilities"))
+    return {"spec": spec}

@@ -1,0 +1,156 @@
+"""What the chosen target can do, and the launch options that hold on it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from roving import _backends, _init
+from roving._errors import RovingError, UsageError
+from roving._runs.folder import safe_name
+from roving._runs.roles.fields import Field
+from roving._settings import Settings
+from roving._settings.sources import types_of
+from roving._shipping import entrypoint
+
+SET_BY_ROVING = frozenset(
+    {"TF_CONFIG", "JAX_COORDINATOR_ADDRESS"}
+    | {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    | {"PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NNODES", "PET_NODE_RANK"}
+)
+OF_A_ROLE = "cpu", "gpu", "memory", "image"
+"""As launch options, these are the default of each role."""
+
+_CHOOSERS = "on", "backend"
+_RUNSCRIPT = "/.singularity.d/runscript"
+
+
+class Target:
+    def __init__(self, from_file: Mapping[str, Field], given: Mapping[str, Field]) -> None:
+        self._choose(
+            [layer[key] for layer in (given, from_file) for key in _CHOOSERS if key in layer]
+        )
+        self.options: dict[str, Any] = {"on": self.name}
+        self.given: dict[str, Any] = {}
+        self._defaults: dict[str, Any] = {}
+        self._unused = {key: given[key] for key in (*OF_A_ROLE, "command") if key in given}
+        self._entrypoints: dict[str, entrypoint.Entrypoint | RovingError] = {}
+        for key, field in from_file.items():
+            if (value := self._read(key, field)) is not None and self._can_honour(key, field):
+                self.options[key] = value
+        for key, field in given.items():
+            if (value := self._read(key, field)) is not None:
+                self.given[key] = value
+        if "image" in self.given and not self.takes_images:
+            given["image"].wrong(f"cannot be set on {self.name}: {self.launcher.refuses['image']}.")
+        variables = (*self.options.get("env", ()), *self.given.get("env", ()))
+        self.options |= self.given | ({"env": _each_once(variables)} if variables else {})
+        self._defaults = {key: self.options.pop(key) for key in OF_A_ROLE if key in self.options}
+        if name := self.options.get("name"):
+            self._check_name(name, given.get("name") or from_file["name"])
+
+    def _choose(self, choosers: list[Field]) -> None:
+        chosen = {"backend": choosers[0].text()} if choosers else {}
+        self.is_known = True
+        try:
+            backend = _backends.create(*_init.load(_init.arguments | chosen))
+        except UsageError as error:
+            if not choosers:
+                raise
+            choosers[0].wrong(f"cannot be used: {error}")
+            backend, self.is_known = _backends.create(Settings()), False
+        self._settings, self.launcher = backend.settings, backend.launcher()
+        self.name = self._settings.target
+        self.own_keys: tuple[str, ...] = backend.Options._fields
+        others = _backends.option_types(self._settings.backend).values()
+        self.types = types_of(*others, backend.Options)
+        self.takes_images = "image" not in self.launcher.refuses
+        self.has_pods = "pod_template" in self.own_keys
+        self.has_apptainer = "apptainer" in self.own_keys
+
+    def _read(self, key: str, field: Field) -> Any:
+        if key not in self.types or key in _CHOOSERS:
+            return None
+        if key.removeprefix("worker_") in OF_A_ROLE and key not in OF_A_ROLE:
+            field.wrong(
+                f"is for a pool's workers. For replicas, give {key.removeprefix('worker_')}."
+            )
+        value = field.setting(self.types[key])
+        if key == "env" and value:
+            return tuple(v for v in value if self.may_set(v.partition("=")[0], field)) or None
+        return value
+
+    def _can_honour(self, key: str, field: Field) -> bool:
+        if key in self.launcher.refuses:
+            self.cannot_honour(field, self.launcher.refuses[key])
+        elif key not in (*Settings._fields, *self.own_keys):
+            self.cannot_honour(field, "it is another backend's setting")
+        else:
+            return True
+        return False
+
+    def _check_name(self, name: str, field: Field) -> None:
+        if (valid := self.launcher.valid_name(safe_name(name))) != name:
+            field.wrong(f"is {name!r}, but on {self.name}, {self.launcher.name_rule}: {valid!r}.")
+
+    def cannot_honour(self, field: Field, reason: str) -> None:
+        field.note(f"is not honoured on {self.name}: {reason}.")
+
+    def may_set(self, variable: str, field: Field) -> bool:
+        if variable in SET_BY_ROVING:
+            field.note(f"sets {variable}, but Roving sets it for each replica, and its value wins.")
+        return variable not in SET_BY_ROVING
+
+    @property
+    def given_variables(self) -> set[str]:
+        """The names of those that are given, which win over any role's own."""
+        items = (*self.given.get("env", ()), *self.given.get("secret", ()))
+        return {item.partition("=")[0] for item in items}
+
+    def own_setting(self, key: str) -> Any:
+        """One of the backend's, as the run will have it."""
+        return self.options.get(key, getattr(self._settings.options, key, ""))
+
+    def default(self, key: str) -> Any:
+        """For a role that does not have its own."""
+        self._unused.pop(key, None)
+        return self._defaults.get(key)
+
+    def note_unused_defaults(self) -> None:
+        for field in self._unused.values():
+            field.note("has no effect, since every role has its own.")
+
+    def setting_of_role(self, key: str, field: Field) -> Any:
+        """None unless it is right, and holds on this target."""
+        value = field.setting(self.types[key])
+        return value if value is not None and self._can_honour(key, field) else None
+
+    def command_of_image(
+        self, image: str, arguments: list[str], field: Field
+    ) -> tuple[list[str], str]:
+        """What the image would run with these arguments, and in which folder."""
+        image = image or self._settings.image
+        if not (self.takes_images and image):
+            because = "" if self.takes_images else f", and {self.name} runs no image that has one"
+            if self.is_known:
+                field.wrong(f"has no command{because}. Add `command`, or give one after `--`.")
+            return [], ""
+        if self.has_apptainer:
+            return [_RUNSCRIPT, *arguments], ""
+        if image not in self._entrypoints:
+            engine, platform = self.own_setting("docker_host"), self.own_setting("platform")
+            try:
+                self._entrypoints[image] = entrypoint.look_up(image, engine, platform)
+            except RovingError as error:
+                self._entrypoints[image] = error
+        found = self._entrypoints[image]
+        if isinstance(found, RovingError):
+            field.wrong(
+                f"has no command, and that of {image} is not known: {found}. Add `command`."
+            )
+            return [], ""
+        if not (command := found.with_arguments(arguments)):
+            field.wrong(f"has no command, and nor has {image}. Add `command`.")
+        return command, found.workdir
+
+
+def _each_once(assignments: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple({item.partition("=")[0]: item for item in assignments}.values())

@@ -32,9 +32,6 @@ class Entrypoint(NamedTuple):
     default_arguments: list[str]
     workdir: str
 
-    def with_arguments(self, arguments: list[str]) -> list[str]:
-        return self.program + (arguments or self.default_arguments)
-
 
 def look_up(image: str, engine: str = "", platform: str = "") -> Entrypoint:
     """From the Docker engine if it has the image, or else from its registry."""

@@ -80,13 +80,14 @@ _VALUE_FROM = shape(
     fieldRef=shape("apiVersion fieldPath"),
     resourceFieldRef=shape("containerName resource divisor"),
 )
+VARIABLE = shape("name value", valueFrom=_VALUE_FROM)
 _CONTAINER = shape(
     "name image imagePullPolicy workingDir restartPolicy terminationMessagePath "
     "terminationMessagePolicy",
     "stdin stdinOnce tty resizePolicy restartPolicyRules",
     command=[str],
     args=[str],
-    env=[shape("name value", valueFrom=_VALUE_FROM)],
+    env=[VARIABLE],
     envFrom=[shape("prefix", configMapRef=_NAMED, secretRef=_NAMED)],
     ports=[shape("name protocol hostIP", "containerPort hostPort")],
     resources=_RESOURCES,

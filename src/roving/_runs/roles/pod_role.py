@@ -10,7 +10,7 @@ from roving._runs.roles.fields import Field, nearest
 from roving._runs.roles.group import Role
 from roving._runs.roles.pod_needs import needs_of
 from roving._runs.roles.roles_file import check_program, command_of
-from roving._runs.roles.target import SET_BY_ROVING, Target
+from roving._runs.roles.target import Target
 
 _OF_THE_ROLE = "name", "image", "command", "args", "workingDir", "env"
 _KUBEFLOW_PORTS = "tfjob-port", "pytorchjob-port"
@@ -32,7 +32,7 @@ def role_of(
         return Role(name, [])
     _check_mounts(pod)
     image = _image(container["image"], target)
-    variables = _variables(container["env"], target)
+    variables, deferred = _variables(container["env"], target)
     needs = needs_of(container["resources"], target)
     for port in container["ports"].items():
         if port["name"].value in _KUBEFLOW_PORTS:
@@ -50,7 +50,8 @@ def role_of(
         env=variables,
         image=image,
         workdir=_workdir(container["workingDir"], target),
-        settings=_pod_settings(whole, container, target) if target.has_pods else {},
+        expands=True,
+        settings=_pod_settings(whole, container, deferred, target) if target.has_pods else {},
     )
 
 
@@ -92,34 +93,38 @@ def _image(field: Field, target: Target) -> str:
     return target.default("image") or "docker://" * target.has_apptainer + field.text()
 
 
-def _variables(listed: Field, target: Target) -> dict[str, str]:
-    variables: dict[str, str] = {}
+def _variables(listed: Field, target: Target) -> tuple[dict[str, str], list[dict[str, Any]]]:
+    """Those whose values are known now, and those that only the cluster can work out."""
+    known: dict[str, str] = {}
+    deferred: dict[str, dict[str, Any]] = {}
     given = dict(item.split("=", 1) for item in target.given.get("env", ()) if "=" in item)
     for item in listed.items():
-        name = item["name"].text()
+        name, source = item["name"].text(), item["valueFrom"]
+        value = _expanded(item["value"].text(), known)
         if not re.fullmatch(r"[^=\s]+", name):
             item["name"].must_be("a variable's name")
-        elif item["value"].text() and item["valueFrom"]:
+        elif value and source:
             item.wrong("has both value and valueFrom. Keep one.")
-        elif not target.may_set(name, item):
-            pass
-        elif name in target.given_variables:
-            variables |= {name: given[name]} if name in given else {}
-        elif not item["valueFrom"]:
-            variables[name] = _expanded(item["value"].text(), variables).replace("$$(", "$(")
-        elif not target.has_pods:
-            flag = f"--secret {name}" if item["valueFrom"]["secretKeyRef"] else f"-e {name}=VALUE"
-            target.cannot_honour(item["valueFrom"], f"{_NO_PODS}. Give {flag}")
-    return variables
+        elif not target.may_set(name, item) or name in target.given_variables:
+            known |= {name: given[name]} if name in given else {}
+        elif not (source or any(f"$({other})" in value for other in deferred)):
+            known[name] = value.replace("$$", "$")
+        elif target.has_pods:
+            whole = pod_fields.conform(item, pod_fields.VARIABLE)
+            deferred[name] = whole if source else {"name": name, "value": value}
+        else:
+            flag = f"--secret {name}" if source["secretKeyRef"] else f"-e {name}=VALUE"
+            target.cannot_honour(source, f"{_NO_PODS}. Give {flag}")
+    return known, list(deferred.values())
 
 
 def _expanded(text: str, variables: Mapping[str, str]) -> str:
-    """As Kubernetes does it, except that `$$(` and other names are left for a replica's start."""
+    """As Kubernetes does it, but `$$` and other names are left for a replica's start."""
 
     def value_of(found: re.Match[str]) -> str:
-        return "$" if found[0] == "$$" else variables.get(found[1], found[0])
+        return _literal(variables[found[1]]) if found[1] in variables else found[0]
 
-    return re.sub(r"\$\$\(?|\$\(([^()]*)\)", value_of, text)
+    return re.sub(r"\$\$|\$\(([^()]*)\)", value_of, text)
 
 
 def _command(
@@ -134,14 +139,19 @@ def _command(
         for key in ("command", "args")
     )
     check_program(container["command"], command)
-    if not command and "command" in given:
-        target.default("command")
-        command = command_of(given["command"])
     if command or container["command"].is_wrong:
         return command + arguments
-    if target.takes_images and (container["image"].is_wrong or not container["image"]):
+    if "command" in given:
+        target.default("command")
+        return [*map(_literal, command_of(given["command"])), *arguments]
+    if target.takes_images and container["image"].is_wrong:
         return []
-    return target.command_of_image(image, arguments, container)[0]
+    program, default, _ = target.entrypoint_of(image, container, bool(arguments))
+    return [*map(_literal, program), *(arguments or map(_literal, default))]
+
+
+def _literal(word: str) -> str:
+    return word.replace("$", "$$")
 
 
 def _workdir(field: Field, target: Target) -> str:
@@ -171,19 +181,14 @@ def _note_the_rest(template: Field, main: Field, target: Target) -> None:
             target.cannot_honour(container, f"only the container {main['name'].text()} runs")
 
 
-def _pod_settings(whole: dict[str, Any], main: Field, target: Target) -> dict[str, Any]:
+def _pod_settings(
+    whole: dict[str, Any], main: Field, env: list[Any], target: Target
+) -> dict[str, Any]:
     """All that is not in the role itself, for Roving's own pod to take on."""
     pod = {key: value for key, value in whole["spec"].items() if key != "restartPolicy"}
     theirs = pod["containers"].pop(int(main.key))
     own = {key: value for key, value in theirs.items() if key not in _OF_THE_ROLE}
-    overridden = SET_BY_ROVING | target.given_variables
-    if looked_up := [
-        item
-        for item in theirs.get("env", ())
-        if "valueFrom" in item and item.get("name") not in overridden
-    ]:
-        own["env"] = looked_up
-    pod["containers"].insert(0, own)
+    pod["containers"].insert(0, own | ({"env": env} if env else {}))
     if "serviceAccount" in pod:  # Its older name, which would lose to Roving's use of the newer.
         pod.setdefault("serviceAccountName", pod.pop("serviceAccount"))
     keeps_user = bool(target.own_setting("user"))

@@ -91,7 +91,9 @@ def _split(field: Field) -> list[str]:
         field.wrong(f"cannot be split into words: {str(error).lower()}. Write it as a list.")
         return []
     unquoted = re.sub(_QUOTED, "", line)
-    if sign := re.search(r"[|&;<>`\n]+|\$\{?\w+\}?|^\w+=|[\u2018\u2019\u201c\u201d\xa0]", unquoted):
+    if sign := re.search(
+        r"[|&;<>`\n]+|\$[{(]?\w+[})]?|^\w+=|[\u2018\u2019\u201c\u201d\xa0]", unquoted
+    ):
         advice = 'Write ["sh", "-c", "..."] for a shell to read it, or put it in quotes'
         advice = advice if sign[0].isascii() else "Type it again as plain text"
         field.wrong(f"has {sign[0]!r}, which the program would get as it is. {advice}.")
@@ -121,8 +123,8 @@ def _draft(field: Field, default_command: list[list[str]], target: Target) -> Dr
         target.default("command")
         command = next(iter(default_command), [])
     else:
-        command, folder = target.command_of_image(image, [], field)
-        workdir = workdir or folder
+        program, arguments, folder = target.entrypoint_of(image, field)
+        command, workdir = program + arguments, workdir or folder
     if "volume" in values and not (target.launcher.mounts or image):
         target.cannot_honour(own["volume"], "nothing is mounted outside an image")
         del values["volume"]

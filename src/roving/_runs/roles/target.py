@@ -9,9 +9,9 @@ from roving._runs.folder import safe_name
 from roving._runs.roles.fields import Field
 from roving._settings import Settings
 from roving._settings.sources import types_of
-from roving._shipping import entrypoint
+from roving._shipping.entrypoint import Entrypoint, look_up
 
-SET_BY_ROVING = frozenset(
+_SET_BY_ROVING = frozenset(
     {"TF_CONFIG", "JAX_COORDINATOR_ADDRESS"}
     | {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
     | {"PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NNODES", "PET_NODE_RANK"}
@@ -32,7 +32,7 @@ class Target:
         self.given: dict[str, Any] = {}
         self._defaults: dict[str, Any] = {}
         self._unused = {key: given[key] for key in (*OF_A_ROLE, "command") if key in given}
-        self._entrypoints: dict[str, entrypoint.Entrypoint | RovingError] = {}
+        self._entrypoints: dict[str, Entrypoint | RovingError] = {}
         for key, field in from_file.items():
             if (value := self._read(key, field)) is not None and self._can_honour(key, field):
                 self.options[key] = value
@@ -49,14 +49,14 @@ class Target:
 
     def _choose(self, choosers: list[Field]) -> None:
         chosen = {"backend": choosers[0].text()} if choosers else {}
-        self.is_known = True
+        self._is_known = True
         try:
             backend = _backends.create(*_init.load(_init.arguments | chosen))
         except UsageError as error:
             if not choosers:
                 raise
             choosers[0].wrong(f"cannot be used: {error}")
-            backend, self.is_known = _backends.create(Settings()), False
+            backend, self._is_known = _backends.create(Settings()), False
         self._settings, self.launcher = backend.settings, backend.launcher()
         self.name = self._settings.target
         self.own_keys: tuple[str, ...] = backend.Options._fields
@@ -95,9 +95,9 @@ class Target:
         field.note(f"is not honoured on {self.name}: {reason}.")
 
     def may_set(self, variable: str, field: Field) -> bool:
-        if variable in SET_BY_ROVING:
+        if variable in _SET_BY_ROVING:
             field.note(f"sets {variable}, but Roving sets it for each replica, and its value wins.")
-        return variable not in SET_BY_ROVING
+        return variable not in _SET_BY_ROVING
 
     @property
     def given_variables(self) -> set[str]:
@@ -123,33 +123,33 @@ class Target:
         value = field.setting(self.types[key])
         return value if value is not None and self._can_honour(key, field) else None
 
-    def command_of_image(
-        self, image: str, arguments: list[str], field: Field
-    ) -> tuple[list[str], str]:
-        """What the image would run with these arguments, and in which folder."""
+    def entrypoint_of(self, image: str, field: Field, has_arguments: bool = False) -> Entrypoint:
+        """For a field that has no command. It is empty after a mistake."""
         image = image or self._settings.image
-        if not (self.takes_images and image):
-            because = "" if self.takes_images else f", and {self.name} runs no image that has one"
-            if self.is_known:
-                field.wrong(f"has no command{because}. Add `command`, or give one after `--`.")
-            return [], ""
-        if self.has_apptainer:
-            return [_RUNSCRIPT, *arguments], ""
+        if not self.takes_images:
+            lack = f", and {self.name} runs no image" if field["image"] else ""
+        elif not image:
+            lack = ""
+        elif self.has_apptainer:
+            return Entrypoint([_RUNSCRIPT], [], "")
+        elif isinstance(answer := self._look_up(image), RovingError):
+            lack = f", and that of {image} is not known: {answer}"
+        elif answer.program or answer.default_arguments or has_arguments:
+            return answer
+        else:
+            lack = f", and nor has {image}"
+        if self._is_known:
+            field.wrong(f"has no command{lack}. Add `command`, or give one after `--`.")
+        return Entrypoint([], [], "")
+
+    def _look_up(self, image: str) -> Entrypoint | RovingError:
         if image not in self._entrypoints:
             engine, platform = self.own_setting("docker_host"), self.own_setting("platform")
             try:
-                self._entrypoints[image] = entrypoint.look_up(image, engine, platform)
+                self._entrypoints[image] = look_up(image, engine, platform)
             except RovingError as error:
                 self._entrypoints[image] = error
-        found = self._entrypoints[image]
-        if isinstance(found, RovingError):
-            field.wrong(
-                f"has no command, and that of {image} is not known: {found}. Add `command`."
-            )
-            return [], ""
-        if not (command := found.with_arguments(arguments)):
-            field.wrong(f"has no command, and nor has {image}. Add `command`.")
-        return command, found.workdir
+        return self._entrypoints[image]
 
 
 def _each_once(assignments: tuple[str, ...]) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ class Meeting:
             others.sort(key=lambda other: members[other].host == members[rank].host)
             for caller in others[:1] if rank else others:
                 self._callees[caller].append(rank)
+        self.ports = [port for member in members for port in member.card["ports"]]
         self.addresses = ["127.0.0.1"] * len(members)
 
     def cards_for(self, rank: int) -> list[dict[str, Any]]:

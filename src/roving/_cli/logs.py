@@ -16,7 +16,7 @@ def logs(
     job: JobOption = None,
     on: On = None,
 ) -> None:
-    """Print a run's output, or that of one job's workers."""
+    """Print a run's output, or that of one job's workers or one replica."""
     from roving._runs.run import Run
 
     found = Run(run, on)
@@ -25,7 +25,9 @@ def logs(
     try:
         if not show_output(found, follow, job):
             whose = f"a job {job} of {found.name}" if job else found.name
-            say(f"There is no output of {whose}. {found._summary().reason}".strip())
+            others = ", ".join(found._jobs_with_output()) if job else ""
+            advice = f"These have some: {others}." if others else found._summary().reason
+            say(f"There is no output of {whose}. {advice}".strip())
         if follow:
             found._conclude()
     except Stopped:

@@ -269,6 +269,10 @@ class Run:
             earlier = self._entry.earlier_logs if pattern == outputs.OUTPUT else 0
             yield from ((1, data) for data in outputs.tail(logs, pattern, cursor, earlier))
 
+    def _jobs_with_output(self) -> list[str]:
+        with outputs.reading(self._entry, self._launcher, "logs") as logs:
+            return sorted(path.stem.removeprefix("job-") for path in logs.glob("job-*.log"))
+
     def _collect_at_end(self) -> None:
         entry = self._entry
         if entry.volume or entry.is_local or not entry.folder or self._launcher.keeps_files:

@@ -22,6 +22,7 @@ from roving._standalone import inventory
 IS_LINUX = sys.platform == "linux"
 SECONDS_TO_REACH = 20.0
 _SECONDS_FOR_A_CALL = 2.0
+_STILL_CALLING = "02"
 _GET_ADDRESS = 0x8915 if IS_LINUX else 0xC0206921
 
 
@@ -71,15 +72,19 @@ class Berth:
         for sock in (self._door, *self._held):
             sock.close()
 
-    def is_used(self) -> bool:
-        """Whether a program listens on one of the ports, or has had a connection there lately."""
+    def is_used(self, of_peers: list[int]) -> bool:
+        """Whether a program listens on a port here, or has lately talked to a peer's.
+
+        A connection stays in the kernel's table for a minute, at whichever end closed it first.
+        """
         if not IS_LINUX:
             return any(map(_is_listening, self.ports))
-        ours = tuple(f":{port:04X}" for port in self.ports)
+        own, theirs = ({f"{port:04X}" for port in ports} for ports in (self.ports, of_peers))
         for table in ("tcp", "tcp6"):
             with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
-                if any(row.split(None, 2)[1].endswith(ours) for row in rows):
-                    return True
+                for _, near, far, state, _ in (row.split(None, 4) for row in rows):
+                    if near[-4:] in own or (far[-4:] in theirs and state != _STILL_CALLING):
+                        return True
         return False
 
     def close(self) -> None:

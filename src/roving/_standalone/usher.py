@@ -43,6 +43,7 @@ class Usher:
         self._berth: berth.Berth | None = None
         self._command: _Command | None = None
         self._reached: list[list[list[str]]] = []
+        self._ports_of_group: list[int] = []
         self._outputs = _Outputs(work)
         self.is_evicted = False
 
@@ -129,7 +130,12 @@ class Usher:
         ).start()
 
     def _on_run(
-        self, variables: dict[str, str], defaults: dict[str, str], marker: str, expands: bool
+        self,
+        variables: dict[str, str],
+        defaults: dict[str, str],
+        ports: list[int],
+        marker: str,
+        expands: bool,
     ) -> None:
         assert self._berth
         given = self._launch["environment"]
@@ -142,6 +148,7 @@ class Usher:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._work, message))
         self._berth.hand_over()
+        self._ports_of_group = ports
         try:
             self._command = _Command(words, environment)
         except OSError as error:
@@ -167,7 +174,7 @@ class Usher:
                 self._tell("printed", fd=fd, text=data.decode("latin-1"))
         now = time.monotonic()
         if self._berth and command.look_at and (has_ended or now > command.look_at):
-            is_used = self._berth.is_used()
+            is_used = self._berth.is_used(self._ports_of_group)
             # A busy machine's table of connections is slow to read.
             command.look_at = 0 if is_used else now + max(0.05, 100 * (time.monotonic() - now))
             if is_used:

@@ -137,6 +137,7 @@ class Conductor:
             replica.run(
                 variables=variables,
                 defaults=meeting.defaults(rank),
+                ports=meeting.ports,
                 marker=str(self._marker),
                 expands=replica.role.expands,
             )

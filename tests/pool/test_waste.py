@@ -1,0 +1,40 @@
+import time
+
+import pytest
+from support import wait_until
+
+import roving
+from roving._errors import notice
+
+pytestmark = pytest.mark.one_pass
+
+SPAN = 0.4
+
+
+@pytest.fixture(autouse=True)
+def impatient():
+    notice.cache_clear()
+    roving.init(warn_after=SPAN)
+
+
+def test_an_idle_pool_is_warned_of_once(caplog):
+    with roving.Pool(2):
+        wait_until(lambda: "A pool of 2 is not being used" in caplog.text)
+        notice.cache_clear()
+        time.sleep(2 * SPAN)
+    assert caplog.text.count("not being used") == 1
+    assert "`map`" in caplog.text
+
+
+def test_a_pool_that_is_given_one_task_at_a_time_is_warned_of(caplog):
+    with roving.Pool(3) as pool:
+        pool.apply(time.sleep, (0,))
+        while not caplog.text:
+            pool.apply(time.sleep, (0.1,))
+    assert "2 of a pool's 3 workers have had no task" in caplog.text
+
+
+def test_a_pool_at_work_is_not_though_no_task_has_ended(caplog):
+    with roving.Pool(2) as pool:
+        pool.map(time.sleep, [4 * SPAN] * 2, chunksize=1)
+    assert caplog.text == ""

@@ -1,0 +1,95 @@
+"""Choosing addresses and ports, on networks that the labs do not have."""
+
+import json
+import socket
+
+import pytest
+
+import roving
+from roving._meeting import Meeting, Member, ports_for
+from roving._runs.roles.arrivals import Arrivals
+from roving._standalone import berth
+
+pytestmark = pytest.mark.no_workers
+
+
+def member(rank, host, gpus=False):
+    addresses = {"172.17.0.1": "docker0", f"10.0.0.{host}": "ib0", "127.0.0.1": "lo"}
+    ports = [100 * rank + 100 + n for n in range(ports_for(rank))]
+    card = {"ports": ports, "door": 9, "addresses": addresses, "network": host, "machine": host}
+    return Member(f"worker-{rank}", "worker", f"node{host}", card | {"cpus": 8}, gpus, None)
+
+
+def meet(members, works=lambda address: address.startswith("10.")):
+    meeting = Meeting(members, 1)
+    calls = map(meeting.cards_for, range(len(members)))
+    meeting.settle([[[*filter(works, card["addresses"])] for card in cards] for cards in calls])
+    return meeting
+
+
+def test_the_address_that_answers_is_chosen_and_ranks_count_by_machine():
+    meeting = meet([member(0, 1), member(1, 2), member(2, 1)])
+    variables = meeting.variables(2)
+    assert json.loads(variables["TF_CONFIG"]) == {
+        "cluster": {"worker": ["10.0.0.1:100", "10.0.0.2:200", "10.0.0.1:300"]},
+        "task": {"type": "worker", "index": 2},
+    }
+    wanted = {
+        "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "102", "JAX_COORDINATOR_ADDRESS": "10.0.0.1:101",
+        "RANK": "2", "WORLD_SIZE": "3", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2",
+        "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "2",
+    }  # fmt: skip
+    assert wanted.items() <= variables.items()
+    assert meeting.defaults(2)["GLOO_SOCKET_IFNAME"] == "ib0"
+    assert [meeting.defaults(rank)["OMP_NUM_THREADS"] for rank in range(3)] == ["4", "8", "4"]
+
+
+def test_a_peer_out_of_reach_is_named_with_where_it_was_called():
+    with pytest.raises(
+        roving.RovingError, match="worker-0 on node1 cannot reach worker-1 on node2"
+    ):
+        meet([member(0, 1), member(1, 2)], lambda address: address == "10.0.0.1")
+
+
+@pytest.mark.parametrize("is_linux", [True, False])
+def test_a_port_is_free_and_its_use_is_seen(monkeypatch, is_linux):
+    monkeypatch.setattr(berth, "IS_LINUX", is_linux)
+    monkeypatch.setattr(berth, "addresses", lambda preferred: {"127.0.0.1": "lo"})
+    place = berth.Berth(1, "20000-29999", "")
+    place.hand_over()
+    assert not place.is_used([])
+    with socket.create_server(("127.0.0.1", place.ports[0])):
+        assert place.is_used([])
+    place.close()
+
+
+def test_a_talk_that_is_over_is_still_seen():
+    place = berth.Berth(1, "20000-29999", "")
+    place.hand_over()
+    with socket.create_server(address := ("127.0.0.1", place.ports[0])) as server:
+        socket.create_connection(address).close()
+        server.accept()[0].close()
+    assert place.is_used(place.ports)
+    place.close()
+
+
+def test_a_port_that_was_handed_over_is_given_to_no_other_group():
+    place = berth.Berth(1, "20000-29999", "")
+    place.hand_over()
+    (port,) = place.ports
+    with pytest.raises(OSError, match="are free"):
+        berth.Berth(0, f"{port}-{port}", "")
+    place.close()
+    berth.Berth(0, f"{port}-{port}", "").close()
+
+
+def test_a_replicas_files_arrive_whole_and_only_inside_the_run_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROVING_RUN_DIR", str(folder := tmp_path / "run"))
+    arrivals = Arrivals("chief-0")
+    for name in ("deep/model", "../outside", "run.json"):
+        for piece in (b"a", b"b", b""):
+            arrivals.take(name, piece)
+    arrivals.take("cut off", b"a")
+    arrivals.abandon()
+    files = {str(p.relative_to(folder)): p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()}
+    assert files == {"deep/model": b"ab", "chief-0-run.json": b"ab"}

@@ -1,0 +1,188 @@
+"""The routes. They are the page's own, and no promise to other programs."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import resources
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Body, FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+
+from roving._dashboard import downloads, form, logs
+from roving._dashboard.catalog import DISK
+from roving._dashboard.curves import AXES
+from roving._dashboard.folders import Missing, Piece
+from roving._dashboard.guard import Guard, is_same, signature
+from roving._dashboard.service import Service
+from roving._dashboard.tickets import Ticket, Tickets
+from roving._errors import RovingError, Unreachable, UsageError, unknown
+
+_ASSET_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
+_ASSET_TYPES[".svg"] = "image/svg+xml"
+_STATUSES = (Missing, 404), (UsageError, 400), (Unreachable, 503), (RovingError, 409)
+
+_Offset = Annotated[int | None, Query(ge=0, lt=1 << 62)]
+
+
+@contextlib.contextmanager
+def dashboard(token: str, host: str, ip: str) -> Iterator[Guard]:
+    app = FastAPI(openapi_url=None)
+    with contextlib.closing(Service(token)) as service:
+        tickets = Tickets()
+        _add_calls(app, service, tickets)
+        _add_downloads(app, service, tickets, token)
+        _add_assets(app)
+        app.add_exception_handler(RovingError, _refuse)
+        app.add_exception_handler(RequestValidationError, _refuse)
+        yield Guard(app, token, host, ip)
+
+
+def _add_calls(app: FastAPI, service: Service, tickets: Tickets) -> None:
+    async def outcome(ticket: Ticket) -> Response:
+        if not await tickets.is_ready(ticket):
+            return _json({"ticket": ticket.id, "waiting_for": ticket.lane}, 202)
+        try:
+            return _json(await tickets.collect(ticket))
+        except RovingError:
+            raise
+        except Exception as error:  # Engines' own clients raise what they like.
+            logging.getLogger("roving").exception("The dashboard could not answer a request.")
+            return _json({"error": f"{type(error).__name__}: {error}"}, 500)
+
+    async def about(key: str, call: Callable[..., Any], *arguments: object) -> Response:
+        lane = service.catalog.lane_of_files(key)
+        return await outcome(tickets.start(lane, partial(call, key, *arguments)))
+
+    async def of_job(key: str, call: Callable[..., Any], *arguments: object) -> Response:
+        lane = service.catalog.lane_of_job(key)
+        return await outcome(tickets.start(lane, partial(call, key, *arguments)))
+
+    async def here(call: Callable[..., Any], *arguments: object) -> Response:
+        return await outcome(tickets.start(DISK, partial(call, *arguments)))
+
+    @app.get("/api/tickets/{ticket}")
+    async def ask_again(ticket: str) -> Response:
+        return await outcome(tickets.find(ticket))
+
+    @app.get("/api/targets")
+    async def targets() -> Response:
+        return await here(form.targets)
+
+    @app.get("/api/runs")
+    async def runs() -> Response:
+        return await here(service.catalog.listing)
+
+    @app.post("/api/runs")
+    async def submit(request: Request) -> Response:
+        try:
+            filled = msgspec.json.decode(await request.body(), type=form.Form)
+        except ValueError as error:
+            raise UsageError(f"This is not the form: {error}.") from None
+        return await outcome(tickets.start(filled.target, partial(service.submit, filled)))
+
+    @app.get("/api/runs/{key}")
+    async def overview(key: str) -> Response:
+        return await here(service.catalog.overview, key)
+
+    @app.get("/api/runs/{key}/curves")
+    async def curves(key: str, axis: str = "", known: str = "") -> Response:
+        if axis and axis not in AXES:
+            raise unknown("axis", axis, AXES)
+        return await about(key, service.curves, axis, known)
+
+    @app.get("/api/runs/{key}/workers")
+    async def workers(key: str) -> Response:
+        return await of_job(key, service.workers)
+
+    @app.get("/api/runs/{key}/events")
+    async def events(key: str) -> Response:
+        return await about(key, service.events)
+
+    @app.get("/api/runs/{key}/record")
+    async def record(key: str) -> Response:
+        return await about(key, service.record)
+
+    @app.get("/api/runs/{key}/files")
+    async def files(key: str, below: str = "") -> Response:
+        return await about(key, service.files, below)
+
+    @app.get("/api/runs/{key}/log")
+    async def log(key: str, name: str, before: _Offset = None, after: _Offset = None) -> Response:
+        if after is None:
+            return await about(key, lambda key: logs.page_before(service.folder(key), name, before))
+        if before is not None:
+            raise UsageError("Give before or after, and not both.")
+        return await about(key, lambda key: logs.page_after(service.folder(key), name, after))
+
+    @app.get("/api/runs/{key}/search")
+    async def search(
+        key: str,
+        name: str,
+        text: Annotated[str, Query(min_length=1, max_length=200)],
+        before: _Offset = None,
+    ) -> Response:
+        return await about(key, lambda key: logs.search(service.folder(key), name, text, before))
+
+    @app.post("/api/runs/{key}/stop")
+    async def stop(key: str) -> Response:
+        return await of_job(key, service.stop)
+
+    @app.post("/api/runs/{key}/scale")
+    async def scale(key: str, workers: Annotated[int, Body(embed=True, strict=True)]) -> Response:
+        return await of_job(key, service.scale, workers)
+
+
+def _add_downloads(app: FastAPI, service: Service, tickets: Tickets, token: str) -> None:
+    @app.get("/files/{key}")
+    async def download(request: Request, key: str, name: str) -> Response:
+        if not is_same(request.query_params.get("signature", ""), signature(token, key, name)):
+            return _json({"error": "This link is not one that the dashboard made."}, 401)
+
+        async def read(offset: int, length: int) -> Piece:
+            ticket = tickets.start(
+                service.catalog.lane_of_files(key),
+                lambda: service.folder(key).read(name, offset, length),
+            )
+            piece: Piece = await tickets.collect(ticket)
+            return piece
+
+        return await downloads.response(name, request.headers.get("range", ""), read)
+
+
+def _add_assets(app: FastAPI) -> None:
+    """They hold nothing of any run, and so need no token."""
+    root = resources.files(__package__) / "assets"
+    assets = {
+        f"{prefix}{file.name}": (file.read_bytes(), kind)
+        for prefix, folder in (("", root), ("vendor/", root / "vendor"))
+        for file in folder.iterdir()
+        if (kind := _ASSET_TYPES.get(os.path.splitext(file.name)[1]))
+    }
+
+    @app.get("/{name:path}")
+    async def asset(name: str) -> Response:
+        if not (found := assets.get(name or "index.html")):
+            raise Missing("There is no such page.")
+        return Response(found[0], media_type=found[1])
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        said = (f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())
+        return _json({"error": " ".join(said)}, 400)
+    status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+    fields = error.errors if isinstance(error, form.Rejected) else {}
+    return _json({"error": str(error), "fields": fields}, status)
+
+
+def _json(content: object, status: int = 200) -> Response:
+    try:
+        encoded = msgspec.json.encode(content)
+    except UnicodeEncodeError:  # A name that is not UTF-8.
+        encoded = json.dumps(msgspec.to_builtins(content)).encode()
+    return Response(encoded, status, media_type="application/json")

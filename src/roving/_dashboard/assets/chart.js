@@ -1,0 +1,175 @@
+// One metric's card: the chart, its values under the cursor, and what the chart leaves out.
+
+import { fill, h } from "./dom.js";
+import { count, number, plural, ticks } from "./format.js";
+import { iconButton } from "./parts.js";
+import { colourOf } from "./theme.js";
+
+const FEW_POINTS = 25;
+
+export class Chart {
+  #area;
+  #latest = h("span.latest");
+  #caveats = h("figcaption");
+  #tip = h("div.tip", { hidden: true, role: "status" });
+  #plot = null;
+  #content = null;
+  #shape = "";
+  #isStale = false;
+  #isInView = false;
+  #isZoomed = false;
+
+  constructor(metric, signal) {
+    const onkeydown = (event) => this.#onKey(event);
+    const onblur = () => this.#plot?.setCursor({ left: -10, top: -10 });
+    this.#area = h("div.plot", { tabindex: 0, role: "group", "aria-label": `Chart of ${metric}`, onkeydown, onblur }, this.#tip);
+    const widen = iconButton("expand", `Enlarge or shrink ${metric}`, () => this.element.classList.toggle("wide"));
+    this.element = h("figure.card.chart", h("header", h("h2", { title: metric }, metric), this.#latest, widen), this.#area, this.#caveats);
+
+    // A run may have a hundred metrics, and only those in view are worth a canvas.
+    const view = new IntersectionObserver((changes) => {
+      this.#isInView = changes.at(-1).isIntersecting;
+      this.#draw();
+    }, { rootMargin: "300px" });
+    const size = new ResizeObserver(() => this.#area.clientWidth && this.#plot?.setSize(this.#size()));
+    view.observe(this.element);
+    size.observe(this.#area);
+    document.addEventListener("themechange", () => this.#content && this.show(this.#content), { signal });
+    signal.addEventListener("abort", () => {
+      view.disconnect();
+      size.disconnect();
+      this.#plot?.destroy();
+    });
+  }
+
+  show(content) {
+    this.#content = content;
+    this.#isStale = true;
+    const { series, isComparison } = content;
+    fill(this.#latest, !isComparison && series.length > 0 && number(series[0].latest));
+    fill(this.#caveats, caveatsOf(content).join(" · "));
+    this.#draw();
+  }
+
+  #size() {
+    return { width: this.#area.clientWidth, height: this.#area.clientHeight };
+  }
+
+  #draw() {
+    if (!this.#isInView || !this.#isStale) return;
+    this.#isStale = false;
+    const { series, axis, isLog } = this.#content;
+    const data = aligned(series, isLog);
+    const shape = JSON.stringify([series.map((each) => each.colour), axis, isLog, document.documentElement.dataset.theme]);
+    if (shape === this.#shape) {
+      this.#plot.setData(data, !this.#isZoomed);
+      if (this.#isZoomed) this.#plot.redraw();
+    } else {
+      this.#plot?.destroy();
+      [this.#shape, this.#isZoomed] = [shape, false];
+      this.#plot = new uPlot(this.#options(), data, this.#area);
+    }
+  }
+
+  #options() {
+    const { series, isLog } = this.#content;
+    const [text, rule] = [colourOf("--muted"), colourOf("--rule")];
+    const font = `11px ${getComputedStyle(document.body).fontFamily}`;
+    const axis = { stroke: text, font, ticks: { show: false }, values: (_, values) => ticks(values) };
+    const widest = (_, labels) => 14 + 6.5 * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0));
+    const noteZoom = (plot) => {
+      const [xs, { min, max }] = [plot.data[0], plot.scales.x];
+      this.#isZoomed = min > xs[0] || max < xs.at(-1);
+    };
+    return {
+      ...this.#size(),
+      padding: [8, 14, 0, 0],
+      legend: { show: false },
+      scales: {
+        x: { time: false, range: (_, min, max) => (min === max ? [min - 1, max + 1] : [min, max]) },
+        y: { distr: isLog ? 3 : 1 },
+      },
+      axes: [
+        { ...axis, size: 26, space: 70, grid: { show: false } },
+        { ...axis, size: widest, space: 32, grid: { stroke: rule, width: 1 } },
+      ],
+      series: [
+        {},
+        ...series.map(({ colour }, index) => {
+          const stroke = colourOf(colour);
+          const show = () => this.#content.series[index]?.x.length <= FEW_POINTS;
+          return { stroke, width: 1.5, spanGaps: true, points: { show, size: 5, fill: stroke } };
+        }),
+      ],
+      cursor: { y: false, dataIdx: nearestWithValue, points: { size: 7 } },
+      hooks: { setCursor: [(plot) => this.#showTip(plot)], setScale: [noteZoom] },
+    };
+  }
+
+  #showTip(plot) {
+    const { left, idx } = plot.cursor;
+    this.#tip.hidden = idx == null || left < 0;
+    if (this.#tip.hidden) return;
+    const { series, axis, isComparison } = this.#content;
+    const rows = series.map((each, index) => {
+      const at = nearestWithValue(plot, index + 1, idx);
+      const label = isComparison ? each.run : each.metric;
+      const swatch = h("i", { style: { background: `var(${each.colour})` } });
+      return at != null && h("div", swatch, h("span", label), h("b", number(plot.data[index + 1][at])));
+    });
+    fill(this.#tip, h("div.muted", `${axis} ${number(plot.data[0][idx])}`), rows);
+    this.#tip.dataset.side = left > plot.over.clientWidth / 2 ? "left" : "right";
+  }
+
+  #onKey(event) {
+    const plot = this.#plot;
+    const xs = plot?.data[0] ?? [];
+    const stride = Math.ceil(xs.length / (event.shiftKey ? 10 : 100));
+    const from = plot?.cursor.idx ?? xs.length;
+    const to = { ArrowLeft: from - stride, ArrowRight: from + stride, Home: 0, End: xs.length }[event.key];
+    if (to === undefined || !xs.length) return;
+    event.preventDefault();
+    if (this.#isZoomed) plot.setData(plot.data);
+    plot.setCursor({ left: Math.max(0, plot.valToPos(xs[Math.max(0, Math.min(xs.length - 1, to))], "x")), top: 10 });
+  }
+}
+
+/** uPlot wants one x for all series. An x that a run has twice stays twice, or a spike could go. */
+function aligned(series, isLog) {
+  const data = [[], ...series.map(() => [])];
+  const next = series.map(() => 0);
+  for (;;) {
+    const x = Math.min(...series.map((each, index) => each.x[next[index]] ?? Infinity));
+    if (x === Infinity) return data;
+    data[0].push(x);
+    series.forEach((each, index) => {
+      const y = each.x[next[index]] === x ? each.y[next[index]++] : null;
+      data[index + 1].push(isLog && y <= 0 ? null : y);
+    });
+  }
+}
+
+/** A series has no value before its first point or after its last. */
+function nearestWithValue(plot, series, index) {
+  const [xs, ys] = [plot.data[0], plot.data[series]];
+  if (series === 0 || ys[index] != null) return index;
+  let [before, after] = [index, index];
+  while (before >= 0 && ys[before] == null) before--;
+  while (after < ys.length && ys[after] == null) after++;
+  if (before < 0 || after === ys.length) return null;
+  return xs[index] - xs[before] <= xs[after] - xs[index] ? before : after;
+}
+
+function caveatsOf({ series, axis, isLog }) {
+  const total = (of) => series.reduce((sum, each) => sum + of(each), 0);
+  const [gaps, logged] = [total((each) => each.gaps), total((each) => each.count)];
+  const isPartial = series.some((each) => each.isPartial);
+  const isThinned = series.some((each) => each.is_thinned);
+  return [
+    isPartial && "Partly a sample",
+    isThinned && !isPartial && `Thinned from ${count(logged)} points, highs and lows kept`,
+    gaps && `${plural(gaps, "NaN or infinite value")} not drawn`,
+    series.some((each) => each.lacks_axis) && `Lines without ${axis} not drawn`,
+    isLog && series.some((each) => each.y.some((y) => y <= 0)) && "Values of 0 or less not drawn",
+  ].filter(Boolean);
+}

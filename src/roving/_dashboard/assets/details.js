@@ -1,0 +1,41 @@
+// What a run is: its command and folder, and what its run.json holds.
+
+import { h, redraw } from "./dom.js";
+import { moment } from "./format.js";
+import { keepFresh } from "./refreshing.js";
+
+const SECONDS_BETWEEN_ASKS = 5;
+
+export function detailsTab({ signal, ask, notices, path, run }) {
+  const cards = h("div.details");
+  const draw = (record) => {
+    const overview = {
+      command: run.command,
+      target: run.target,
+      folder: run.folder || "Only in its job, since it has no volume",
+      started: moment(run.created),
+      "exit status": run.exit_status,
+      algorithm: record?.algorithm,
+      environment: record?.environment,
+      seed: record?.seed,
+      attempt: record?.attempt,
+      "code hash": record?.code_hash,
+    };
+    const sections = { Run: overview, Settings: record?.settings, Result: record?.result, Budget: record?.budget, Packages: record?.packages };
+    redraw(cards, sections, () => Object.entries(sections).map(card));
+  };
+  draw(null);
+  keepFresh(signal, async () => {
+    const { record, note } = await ask(`${path}/record`);
+    notices.set("note", note, "info");
+    draw(record);
+    return SECONDS_BETWEEN_ASKS;
+  });
+  return cards;
+}
+
+function card([title, values]) {
+  const given = Object.entries(values ?? {}).filter(([, value]) => value != null && value !== "");
+  const pair = ([key, value]) => [h("dt", key), h("dd.code", typeof value === "string" ? value : JSON.stringify(value))];
+  return given.length > 0 && h("section.card", h("h2", title), h("dl", given.map(pair)));
+}

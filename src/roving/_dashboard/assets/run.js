@@ -1,0 +1,98 @@
+// One run: how it stands, its tabs, and stopping it.
+
+import { link } from "./address.js";
+import { call } from "./api.js";
+import { curvesPanel } from "./curves.js";
+import { detailsTab } from "./details.js";
+import { fill, h, icon, redraw } from "./dom.js";
+import { eventsTab } from "./events.js";
+import { filesTab } from "./files.js";
+import { ago, moment } from "./format.js";
+import { logsTab } from "./logs.js";
+import { dialog, explanation, isLive, mayChange, Notices, stateBadge } from "./parts.js";
+import { asker, keepFresh } from "./refreshing.js";
+import { workersTab } from "./workers.js";
+
+const TABS = new Map([
+  ["curves", ({ signal, query, run, notices }) => curvesPanel({ signal, query, runs: [run], notices })],
+  ["workers", workersTab],
+  ["events", eventsTab],
+  ["logs", logsTab],
+  ["files", filesTab],
+  ["details", detailsTab],
+]);
+
+/** How many seconds a tab should leave between questions. Each one to an engine is an `exec`. */
+const pauseFor = (run) => (!mayChange(run) ? 5 : run.is_local ? 1 : 3);
+
+export function runPage({ signal, steps, query }) {
+  // The tabs hold this same object, and so see its changes.
+  const run = { key: steps[0], pause: 1 };
+  const path = `runs/${encodeURIComponent(run.key)}`;
+  const notices = new Notices();
+  const [heading, tabs, panel] = [h("div.heading"), h("nav.tabs", { "aria-label": "This run" }), h("div.panel")];
+  let wanted = [steps, query];
+  let tabLifetime = null;
+  let isBeingStopped = false;
+
+  function turnTo(steps, query) {
+    wanted = [steps, query];
+    if (!run.name) return;
+    const name = TABS.has(steps[1]) ? steps[1] : "curves";
+    redraw(tabs, name, () =>
+      [...TABS.keys()].map((tab) =>
+        h("a", { href: link(["run", run.key, tab]), "aria-current": tab === name && "page", "data-focus": tab }, tab),
+      ),
+    );
+    tabLifetime?.abort();
+    tabLifetime = new AbortController();
+    const tab = { signal: AbortSignal.any([signal, tabLifetime.signal]), notices: new Notices() };
+    const content = TABS.get(name)({ ...tab, ask: asker(tab), path, query, run });
+    fill(panel, tab.notices.element, content);
+  }
+
+  async function stop() {
+    const words = h("p", "It is asked to save its work and end, and is killed after 45 s. Its run folder stays.");
+    const buttons = [h("button", "Cancel"), h("button.danger", { value: "stop" }, "Stop run")];
+    if (!(await dialog(`Stop ${run.name}?`, words, buttons))) return;
+    isBeingStopped = true;
+    notices.set("stop", "");
+    draw();
+    await call(`${path}/stop`, { body: {} }).catch((error) => notices.set("stop", `It may not have stopped. ${error.message}`, "error"));
+    isBeingStopped = false;
+    refresh();
+  }
+
+  function draw() {
+    const isStopping = isBeingStopped && mayChange(run);
+    const canStop = run.has_job && (isLive(run) || run.state === "unknown");
+    redraw(heading, [run.name, run.state, run.host, isStopping, canStop, ago(run.created)], () => [
+      h(
+        "div.titles",
+        h("div.title", h("h1", run.name), stateBadge(run.state)),
+        h(
+          "p.facts",
+          run.target && h("span", run.target),
+          run.host && h("span", run.host),
+          h("span", { title: moment(run.created) }, `started ${ago(run.created)}`),
+          run.command && h("span.code", { title: run.command }, run.command),
+        ),
+      ),
+      canStop && h("button", { onclick: stop, disabled: isStopping, "data-focus": "stop" }, icon("stop"), isStopping ? "Stopping…" : "Stop"),
+    ]);
+    notices.set("state", explanation(run), run.state === "failed" ? "error" : "warning");
+    notices.set("stopping", run.is_stopping && "It has been asked to stop.", "info");
+    document.title = `${run.name} · Roving`;
+  }
+
+  const ask = asker({ signal, notices });
+  const refresh = keepFresh(signal, async () => {
+    const isFirst = !run.name;
+    Object.assign(run, await ask(path));
+    run.pause = pauseFor(run);
+    draw();
+    if (isFirst) turnTo(...wanted);
+    return mayChange(run) ? 1 : 5;
+  });
+  return { element: h("div.page", heading, notices.element, tabs, panel), turnTo };
+}

@@ -1,0 +1,106 @@
+// The form that submits a run. The server judges it, and each error goes beside its field.
+
+import { link } from "./address.js";
+import { call, Lost } from "./api.js";
+import { fill, h } from "./dom.js";
+import { plural } from "./format.js";
+import { Notices, prose } from "./parts.js";
+import { asker, keepFresh } from "./refreshing.js";
+
+// It outlives the page: the next run is often much like the last.
+const typed = {};
+
+export function submitPage({ signal }) {
+  const notices = new Notices();
+  const fields = new Map();
+
+  function field(name, label, hint, control = "input", attributes = {}) {
+    const oninput = () => {
+      typed[name] = input.value;
+      showError(name, "");
+    };
+    const own = { id: name, name, "aria-describedby": `${name}-error ${name}-hint`, autocomplete: "off", autocapitalize: "off", spellcheck: "false", oninput };
+    const input = h(control, { ...own, ...attributes });
+    input.value = typed[name] ?? "";
+    const error = h("p.error", { id: `${name}-error` });
+    fields.set(name, { input, error });
+    return h("div.field", h("label", { for: name }, label), input, error, h("p.hint", { id: `${name}-hint` }, prose(hint)));
+  }
+
+  function showError(name, message) {
+    const { input, error } = fields.get(name);
+    input.ariaInvalid = message ? "true" : null;
+    fill(error, prose(message));
+  }
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (button.ariaDisabled) return;
+    button.ariaDisabled = "true";
+    outcome.set("outcome", "Submitting…", "info");
+    const body = Object.fromEntries([...fields].map(([name, { input }]) => [name, input.value]));
+    try {
+      const onWait = (words) => outcome.set("outcome", `${words} Building an image can take minutes.`, "info");
+      const { key, name } = await call("runs", { body, onWait });
+      outcome.set("outcome", `${name} was submitted, but could not be put in the index. Check ROVING_HOME.`);
+      if (key && !signal.aborted) location.hash = link(["run", key, "logs"]);
+    } catch (error) {
+      showRefusal(error);
+    }
+    button.ariaDisabled = null;
+  }
+
+  function showRefusal(error) {
+    const wrong = [...fields.keys()].filter((name) => error.fields?.[name]);
+    for (const name of fields.keys()) showError(name, error.fields?.[name] ?? "");
+    fields.get(wrong[0])?.input.focus();
+    const advice = wrong.length ? ` See ${plural(wrong.length, "field")} above.` : "";
+    const doubt = error instanceof Lost ? " The run may have been submitted: look at the list before you try again." : "";
+    outcome.set("outcome", error.message + advice + doubt, "error");
+  }
+
+  const outcome = new Notices();
+  const button = h("button.primary", "Submit run");
+  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
+  const form = h(
+    "form.card.submit",
+    { onsubmit, onkeydown, novalidate: true },
+    field("command", "Command", "It runs in the folder where the dashboard was started, as with `roving run`.", "textarea.code", { rows: 2, autofocus: true, placeholder: "python train.py --seed 3" }),
+    h(
+      "div.row",
+      field("target", "Target", "A backend, or a target of `roving.toml`.", "select"),
+      field("name", "Name", "By default, made from the command. An ended run's name reuses its folder."),
+    ),
+    h(
+      "fieldset",
+      h("legend", "Resources", h("span.muted", "Empty ones are left to the target's settings.")),
+      h(
+        "div.row",
+        field("cpu", "CPUs", "", "input", { inputmode: "decimal" }),
+        field("gpu", "GPUs", "", "input", { inputmode: "numeric" }),
+        field("memory", "Memory", "Such as `4G`; a bare number is MB."),
+      ),
+      h(
+        "div.row",
+        field("time", "Time limit", "Such as `90m`; a bare number is seconds."),
+        field("replicas", "Replicas", "Copies that start together. Each gets these resources.", "input", { inputmode: "numeric" }),
+      ),
+    ),
+    field("variables", "Variables", "A `KEY=VALUE` on each line, or `KEY` to pass on the dashboard's own. Not for secrets.", "textarea.code", { rows: 2 }),
+    outcome.element,
+    h("div.buttons", button),
+  );
+
+  const ask = asker({ signal, notices });
+  const targets = fields.get("target").input;
+  keepFresh(signal, async () => {
+    const offered = await ask("targets");
+    if (offered.targets.join() !== [...targets.options].map((option) => option.value).join()) {
+      fill(targets, offered.targets.map((name) => h("option", { value: name }, name)));
+      targets.value = offered.targets.includes(typed.target) ? typed.target : offered.default;
+    }
+    return 5;
+  });
+  document.title = "New run · Roving";
+  return { element: h("div.page.narrow", h("div.heading", h("h1", "New run")), notices.element, form) };
+}

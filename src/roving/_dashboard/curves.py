@@ -1,0 +1,180 @@
+"""A run's `metrics.jsonl` as thinned curves. Each line is read once, a step at a time.
+
+A long file takes seconds. Until it has all been read, a sample of its lines stands in for the rest.
+"""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, TypeGuard
+
+from msgspec import UNSET
+
+from roving._dashboard.columns import ColumnReader, Columns, as_object
+from roving._dashboard.folders import Folder
+from roving._dashboard.thinning import Point, Trace
+
+FILE = "metrics.jsonl"
+AXES = "line", "steps", "step", "iteration", "epoch", "seconds"
+
+_OF_MOST_INTEREST = "return_mean", "fitness", "eval_return_mean", "loss"
+_LARGEST = 1e150
+_BYTES_A_READ = 4 << 20
+# Small enough to stay in the processor's cache, and to let other threads in.
+_BYTES_A_BATCH = 256 << 10
+_SAMPLES = 600
+_OVERLAP = 256
+
+
+def by_interest(metrics: Collection[str], logged: Sequence[str]) -> list[str]:
+    return [key for key in dict.fromkeys([*_OF_MOST_INTEREST, *logged]) if key in metrics]
+
+
+def is_drawable(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) < _LARGEST
+
+
+class Curves:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._columns = ColumnReader()
+        self._traces: dict[str, Trace] = {}
+        self._gaps: Counter[str] = Counter()
+        self._latest: dict[str, float | None] = {}
+        self._axes = {"line"}
+        self._lines = self._offset = self._size = 0
+        self._last_bytes = b""
+        self._is_complete = False
+        self._samples: list[tuple[float, dict[str, Any]]] = []
+
+    @property
+    def version(self) -> str:
+        return f"{self._offset} {zlib.crc32(self._last_bytes)}"
+
+    def advance(self, folder: Folder, seconds: float) -> None:
+        """Read on, for about this long."""
+        deadline = time.monotonic() + seconds
+        while self._read_on(folder, deadline) and time.monotonic() < deadline:
+            pass
+        if self._is_complete:
+            self._samples = []
+        elif not self._samples:
+            rows = enumerate(map(as_object, folder.sample(FILE, _SAMPLES)), 1)
+            self._samples = [(self._size * index / _SAMPLES, row) for index, row in rows if row]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "axes": [axis for axis in (*AXES[1:], "line") if axis in self._axes],
+            "lines": self._lines,
+            "share_read": 1 if self._is_complete else self._offset / self._size,
+            "damaged_lines": self._columns.damaged,
+            "has_more_keys": self._columns.has_more_keys,
+        }
+
+    def drawn(self, axis: str) -> list[dict[str, Any]]:
+        place, drawn = 1 + AXES.index(axis), []
+        for key in by_interest(self._traces.keys() - {axis}, list(self._traces)):
+            trace, sampled = self._traces[key], self._sampled(key)
+            kept = trace.points()
+            placed = [point for point in (*kept, *sampled) if not math.isnan(point[place])]
+            placed.sort(key=lambda point: point[place])
+            drawn.append(
+                {
+                    "metric": key,
+                    "x": [point[place] for point in placed],
+                    "y": [point[0] for point in placed],
+                    "count": trace.count,
+                    "is_thinned": len(kept) < trace.count,
+                    "lacks_axis": len(placed) < len(kept) + len(sampled),
+                    "gaps": self._gaps[key],
+                    "latest": sampled[-1][0] if sampled else self._latest[key],
+                }
+            )
+        return drawn
+
+    def _read_on(self, folder: Folder, deadline: float) -> bool:
+        """Whether there is more."""
+        overlap = len(self._last_bytes)
+        self._size, data = folder.read_or_nothing(FILE, self._offset - overlap, _BYTES_A_READ)
+        if not data.startswith(self._last_bytes):  # It was trimmed to a checkpoint, or begun anew.
+            size = self._size
+            self._begin()
+            self._size, self._is_complete = size, not size
+            return bool(size)
+        start, is_last = overlap, self._offset - overlap + len(data) >= self._size
+        self._is_complete = False
+        while start == overlap or time.monotonic() < deadline:
+            end = data.find(b"\n", start + _BYTES_A_BATCH) + 1 or data.rfind(b"\n") + 1
+            if end <= start:
+                self._is_complete = is_last
+                if start == overlap and not is_last:
+                    start = len(data)  # No metrics are this long. The line's end counts as damaged.
+                break
+            self._take(self._columns.read(data[start:end]))
+            self._lines += data.count(b"\n", start, end)
+            start = end
+        self._offset += start - overlap
+        self._last_bytes = data[max(0, start - _OVERLAP) : start]
+        self._is_complete |= is_last and data.find(b"\n", start) < 0
+        return not self._is_complete
+
+    def _take(self, columns: Columns) -> None:
+        axes = [columns.get(axis) for axis in AXES[1:]]
+
+        @functools.cache
+        def place_of(row: int) -> Point:
+            return self._lines + row + 1, *(_on_axis(axis and axis[row]) for axis in axes)
+
+        for key, column in columns.items():
+            rows, values = _drawable(column)
+            latest = values[-1] if values else None
+            if len(values) < len(column) and (gaps := _gaps(column)):
+                self._gaps[key] += len(gaps)
+                latest = latest if rows and rows[-1] > gaps[-1] else None
+            elif not values:
+                continue
+            if key in AXES and values:
+                self._axes.add(key)
+            self._latest[key] = latest
+            self._traces.setdefault(key, Trace()).extend(
+                values,
+                lambda index: (values[index], *place_of(rows[index])),  # noqa: B023
+            )
+
+    def _sampled(self, key: str) -> list[Point]:
+        lines_a_byte = self._lines / max(1, self._offset)
+        return [
+            (row[key], round(offset * lines_a_byte), *(_on_axis(row.get(x)) for x in AXES[1:]))
+            for offset, row in self._samples
+            if offset > self._offset and is_drawable(row.get(key))
+        ]
+
+
+def _on_axis(value: object) -> float:
+    return value if is_drawable(value) else math.nan
+
+
+def _drawable(column: Sequence[Any]) -> tuple[Sequence[int], Sequence[float]]:
+    """The rows that have a number, and those numbers."""
+    with contextlib.suppress(TypeError, OverflowError):
+        if is_drawable(sum(column, 0.0)):
+            return range(len(column)), column
+    rows = [row for row, value in enumerate(column) if value is not UNSET and is_drawable(value)]
+    return rows, [column[row] for row in rows]
+
+
+def _gaps(column: Sequence[Any]) -> list[int]:
+    """The rows with NaN or an infinity, which `roving.log` writes as null."""
+    return [
+        row
+        for row, value in enumerate(column)
+        if value is None or (isinstance(value, float) and not is_drawable(value))
+    ]

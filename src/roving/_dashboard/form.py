@@ -1,0 +1,133 @@
+"""The form that submits a run.
+
+Each field is put to Roving's own checks alone, so that one mistake does not hide the next.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Collection
+from typing import Any
+
+import msgspec
+
+from roving import _backends
+from roving._errors import RovingError, Unreachable, UsageError
+from roving._runs import lookup
+from roving._runs.roles.group import MOST_REPLICAS
+from roving._runs.run import Run
+from roving._runs.submission import Submission
+from roving._runs.submitting import submit
+from roving._standalone.keeper import problem_with
+
+_OPTIONS = "name", "cpu", "gpu", "memory", "time"
+# The messages are worded for the command line.
+_REWORDINGS = {
+    " in the launch options": "",
+    "Try --name ": "Try ",
+    " To give a path, use --out.": "",
+    "another --name or --out": "another name",
+}
+_FIELD_OF_A_LATE_ERROR = {
+    "command": r"^Cannot run|UTF-8 text",
+    "name": r"--name|--out",
+    "gpu": r"(?i)\bgpus?\b|\bgres\b",
+    "memory": r"(?i)\bmemory\b",
+    "cpu": r"(?i)\bcpus?\b",
+    "time": r"(?i)time limit",
+    "replicas": r"\breplicas\b",
+}
+
+
+class Form(msgspec.Struct, forbid_unknown_fields=True):
+    """As typed. A field that is empty is left to the target's settings."""
+
+    command: str = ""
+    target: str = ""
+    name: str = ""
+    cpu: str = ""
+    gpu: str = ""
+    memory: str = ""
+    time: str = ""
+    variables: str = ""
+    replicas: str = ""
+
+
+class Rejected(UsageError):
+    def __init__(self, errors: dict[str, str]) -> None:
+        super().__init__("Nothing was submitted.")
+        self.errors = {field: _reworded(error) for field, error in errors.items()}
+
+
+def targets() -> dict[str, Any]:
+    settings, named = lookup.settings_of(None)
+    names = dict.fromkeys([settings.target, *named, *_backends._BUILT_IN])
+    return {"default": settings.target, "targets": list(names)}
+
+
+def send(form: Form, live_names: Callable[[str], Collection[str]]) -> Run:
+    target, errors = form.target.strip() or None, {}
+    options: dict[str, Any] = {key: getattr(form, key).strip() for key in _OPTIONS}
+    options["env"] = [line.strip() for line in form.variables.splitlines() if line.strip()]
+    options = {key: value for key, value in options.items() if value}
+    try:
+        plain = Submission(target, {}, "run")
+    except RovingError as error:
+        errors["target"], plain = str(error), None
+    for key, value in options.items():
+        try:
+            Submission(target if plain else "local", {key: value}, "run")
+        except RovingError as error:
+            if plain or str(error) != errors["target"]:
+                errors["variables" if key == "env" else key] = str(error)
+    if plain and (name := options.get("name")) in live_names(plain.settings.target):
+        errors["name"] = f"{name} is still going. Stop it, or choose another name."
+    if replicas := form.replicas.strip():
+        if re.fullmatch("[0-9]{1,9}", replicas) and 0 < int(replicas) <= MOST_REPLICAS:
+            options["replicas"] = int(replicas)
+        else:
+            wanted = f"a whole number from 1 to {MOST_REPLICAS:,}"
+            errors["replicas"] = f"replicas is {replicas!r}, but must be {wanted}."
+    variables = dict(item.split("=", 1) for item in options.get("env", ()) if "=" in item)
+    is_here = bool(plain and plain.backend.is_here)
+    if problem := _problem_with(form.command, is_here, variables.get("PATH")):
+        errors["command"] = problem
+    if errors:
+        raise Rejected(errors)
+    try:
+        return submit(_words(form.command), on=target, **options)
+    except RovingError as error:
+        raise Rejected({_field_of(error, options): str(error)}) from None
+
+
+def _words(command: str) -> list[str]:
+    """One that was pasted may go on over several lines."""
+    return shlex.split(command.replace("\\\n", " "))
+
+
+def _problem_with(command: str, is_here: bool, search_path: str | None) -> str:
+    try:
+        words = _words(command)
+    except ValueError as error:
+        return f"This is not a whole command: {str(error).lower()}."
+    if not words:
+        return "Give a command, such as python train.py."
+    if "\0" in command:
+        return "A command cannot have a null in it."
+    for syntax in ("|", "&&", "||", ">", ">>"):
+        if syntax in words and syntax in command.split():
+            return f"No shell reads this command, so {syntax} would not work. Use sh -c '...'."
+    return problem_with(words[0], search_path) if is_here else ""
+
+
+def _field_of(error: RovingError, options: Collection[str]) -> str:
+    """Some things only the engine can refuse, and it does not say which field they came from."""
+    for field, pattern in () if isinstance(error, Unreachable) else _FIELD_OF_A_LATE_ERROR.items():
+        if field in ("command", "name", *options) and re.search(pattern, str(error)):
+            return field
+    return "target"
+
+
+def _reworded(message: str) -> str:
+    for old, new in _REWORDINGS.items():
+        message = message.replace(old, new)
+    return message

@@ -1,0 +1,76 @@
+"""Pages of a log, and a search of it in steps. Places are byte offsets, so size does not matter."""
+
+import re
+from typing import Any
+
+from roving._dashboard.folders import Folder
+
+PAGE_BYTES = 64 << 10
+SEARCH_BYTES = 8 << 20
+MOST_MATCHES = 200
+_AROUND_A_MATCH = 200
+_ESCAPES = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\0-\x08\x0b-\x1f]"
+)
+
+
+def page_before(folder: Folder, name: str, end: int | None) -> dict[str, Any]:
+    """With no `end`, the last page."""
+    start = -PAGE_BYTES if end is None else max(0, end - PAGE_BYTES)
+    size, data = folder.read(name, start, PAGE_BYTES if end is None else end - start)
+    start = size - len(data) if end is None else min(start, size)
+    cut = data.find(b"\n", 0, len(data) - 1) + 1 if start else 0
+    return _page(size, start + cut, data[cut:])
+
+
+def page_after(folder: Folder, name: str, start: int) -> dict[str, Any]:
+    size, data = folder.read(name, start, PAGE_BYTES)
+    if start + len(data) < size:
+        data = data[: data.rfind(b"\n") + 1 or None]
+    return _page(size, start, data)
+
+
+def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
+    """One step back from `end`: a match for each line, newest first, and where to go on from."""
+    start = -SEARCH_BYTES if end is None else max(0, end - SEARCH_BYTES)
+    size, data = folder.read(name, start, SEARCH_BYTES if end is None else end - start)
+    start = size - len(data) if end is None else min(start, size)
+    wanted, lowered = text.encode().lower(), data.lower()
+    # The first line is the next step's. If it is very long, the steps overlap instead.
+    floor = (data.find(b"\n", 0, PAGE_BYTES) + 1 or len(wanted) - 1) if start else 0
+    lowest = floor if data[floor - 1 : floor] == b"\n" else 0
+    matches: list[tuple[int, str]] = []
+    limit = len(data)
+    while len(matches) < MOST_MATCHES and (found := lowered.rfind(wanted, lowest, limit)) >= 0:
+        line = data.rfind(b"\n", 0, found) + 1
+        matches.append((start + found, _excerpt(data, found, found + len(wanted))))
+        limit = line
+    is_cut_short = len(matches) == MOST_MATCHES and limit > floor
+    return {"size": size, "start": start + (limit if is_cut_short else floor), "matches": matches}
+
+
+def _page(size: int, start: int, data: bytes) -> dict[str, Any]:
+    """`next` is where the next page begins: a last line that is still growing is sent again."""
+    *whole, rest = data.split(b"\n")
+    lines, offset = [], start
+    for line in [*whole, rest] if rest else whole:
+        lines.append((offset, _as_a_terminal_shows(line)))
+        offset += len(line) + 1
+    end = start + len(data)
+    again = len(rest) if end == size and len(rest) < PAGE_BYTES else 0
+    return {"size": size, "start": start, "end": end, "next": end - again, "lines": lines}
+
+
+def _as_a_terminal_shows(line: bytes) -> str:
+    """A progress bar goes back to the line's start, and writes over it."""
+    shown = line.rstrip(b"\r").rpartition(b"\r")[2]
+    return _ESCAPES.sub("", shown.decode(errors="replace"))
+
+
+def _excerpt(data: bytes, start: int, end: int) -> str:
+    before = re.split(rb"[\r\n]", data[max(0, start - _AROUND_A_MATCH) : start])[-1]
+    after = re.split(rb"[\r\n]", data[end : end + _AROUND_A_MATCH])[0]
+    cut_before, cut_after = (len(part) == _AROUND_A_MATCH for part in (before, after))
+    return (
+        "…" * cut_before + _as_a_terminal_shows(before + data[start:end] + after) + "…" * cut_after
+    )

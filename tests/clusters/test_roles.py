@@ -104,6 +104,12 @@ if IS_HOSTS_LAB:
         assert seen == {f"node{node}/{gpu}/" for node in (1, 2) for gpu in (0, 1)}
 
 else:
+
+    def test_a_missing_package_is_laid_to_the_replicas_image(user):
+        options = "--on", "docker", "--image", BASE_IMAGE, "--replicas", "1"
+        done = user("run", *options, "--", "python", "-c", "import msgspec", status=1)
+        assert f"the image {BASE_IMAGE} has none. Name it in requirements.txt" in done.stderr
+
     MANIFEST = """
         apiVersion: kubeflow.org/v1
         kind: PyTorchJob

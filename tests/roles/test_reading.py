@@ -274,3 +274,13 @@ def test_aliases_that_multiply_are_refused_quickly(form):
     started = time.process_time()
     assert "far too large" in mistakes("\n".join(["x-0: &a0 {k: v}", *levels, "roles: *a40"]))
     assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize("is_a_variable", [False, True])
+def test_roles_are_read_for_the_target_of_the_workers(is_a_variable, monkeypatch):
+    if is_a_variable:
+        monkeypatch.setenv("ROVING_WORKERS_ON", "kubernetes")
+    given = {} if is_a_variable else {"workers_on": "kubernetes"}
+    group, options, notices = described(YAML, on="local", image="words:1", **given)
+    assert {role.image for role in group.roles} == {"words:1"}
+    assert (options["on"], notices) == ("local", [])

@@ -55,4 +55,6 @@ def _explain_missing(module: str, run: "Run") -> str:
 
     backend = backend_of(run._entry)
     remedy = backend.remedy_for_packages()
-    return explain(module, "This machine", backend.settings.image, os.getcwd(), remedy)
+    of_roles = run._entry.images_of_roles
+    image = " or ".join(filter(None, of_roles)) if of_roles else backend.settings.image
+    return explain(module, "This machine", image, os.getcwd(), remedy, runs_roving=not of_roles)

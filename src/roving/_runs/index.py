@@ -47,6 +47,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """How many starts its folder had seen before it was submitted."""
     sweep: str = ""
     slot: int | None = None
+    images_of_roles: list[str] = []
+    """A group's programs run in these, and not in that of its settings."""
 
     @property
     def shown_folder(self) -> str:

@@ -176,6 +176,7 @@ class Submission:
             command=self.shown_command or command,
             settings={k: v for k, v in self.settings.changed().items() if k not in unneeded},
             slot=slot,
+            images_of_roles=sorted({role.image for role in self.roles.values()}),
             earlier_logs=outputs.count_logs(self.entry.local) if self.entry.is_local else 0,
             **({} if command else {"folder": "", "volume": "", "is_local": False}),
         )

@@ -8,12 +8,19 @@ from importlib import metadata, util
 from roving._shipping.requirements import of_roving
 
 
-def explain(module: str, this_side: str, image: str, shipped: str | None, remedy: str) -> str:
+def explain(
+    module: str,
+    this_side: str,
+    image: str,
+    shipped: str | None,
+    remedy: str,
+    runs_roving: bool = True,
+) -> str:
     top = module.partition(".")[0]
     for package in metadata.packages_distributions().get(top, ()):
         place = f"the image {image}" if image else "the job's machine"
         facts = f"{this_side} has {package} {metadata.version(package)}; {place} has none."
-        if image and package.lower() in _needed_by_drivers():
+        if image and runs_roving and package.lower() in _needed_by_drivers():
             return (
                 f"{facts} A driver needs Roving's own dependencies. Roving adds them if "
                 "that image is not `image`, but `base_image` or a Dockerfile's FROM."

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import psutil
+import pytest
 from engines import command, eventually
 
 import roving
@@ -117,12 +118,17 @@ def test_a_driver_on_a_host_is_not_given_the_laptops_own_options(user):
     assert user("run", *options, "python", "-c", program).stdout == "up\n"
 
 
-def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folder(user, tmp_path):
+@pytest.fixture
+def path(tmp_path):
+    """One on which `ssh` gives each host a GPU."""
     (hook := tmp_path / "bin/ssh").parent.mkdir()
     give_gpus = 'exec /usr/bin/ssh "${@:1:$#-1}" "export CUDA_VISIBLE_DEVICES=5; ${@: -1}"'
     hook.write_text(f"#!/bin/bash\n{give_gpus}\n")
     hook.chmod(0o755)
-    path = {"PATH": f"{hook.parent}:{os.environ['PATH']}"}
+    return {"PATH": f"{hook.parent}:{os.environ['PATH']}"}
+
+
+def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folder(user, path):
     options = "run", "--on", "ssh", "-v", f"/run/scratch/{os.urandom(4).hex()}", "--gpu", "1"
     say = "echo $(hostname) $CUDA_VISIBLE_DEVICES"
     first = user.start(*options, "--name", "first", "sh", "-c", f"{say}; sleep 600", **path)
@@ -130,6 +136,13 @@ def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folde
     assert user(*options, "--name", "second", "sh", "-c", say, **path).stdout == "node2 5\n"
     user("stop", "first")
     assert user(*options, "--name", "second", "sh", "-c", say, **path).stdout == "node2 5\n"
+
+
+def test_roles_whose_settings_differ_do_not_share_a_gpu(user, path):
+    user.write("job.yaml", "gpu: 1\nroles: {a: {}, b: {hosts: [node1, node2], python: python3}}")
+    options = "--on", "local", "--workers-on", "ssh", "-f", "job.yaml"
+    done = user("run", *options, "--", "sh", "-c", "echo $(hostname)/$CUDA_VISIBLE_DEVICES", **path)
+    assert sorted(done.stdout.split()) == ["[a-0]", "[b-0]", "node1/5", "node2/5"]
 
 
 def test_a_relative_job_folder_is_in_the_hosts_home(user):

@@ -10,6 +10,8 @@ import select
 import socket
 import subprocess
 import tempfile
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Collection
 from typing import IO
@@ -38,6 +40,25 @@ class _Job:
     process: subprocess.Popen[bytes] | None = None
     link: socket.socket | None = None
     log: IO[bytes] | None = None
+
+
+class _Placements:
+    """The jobs of all this process's backends: those of two roles, say, may name one host."""
+
+    def __init__(self) -> None:
+        self.start_afresh()
+        os.register_at_fork(after_in_child=self.start_afresh)
+
+    def start_afresh(self) -> None:
+        self.lock = threading.Lock()
+        self.backends: weakref.WeakSet[SshBackend] = weakref.WeakSet()
+
+    def jobs(self) -> list[_Job]:
+        every = (job for backend in self.backends for job in list(backend._jobs.values()))
+        return [job for job in every if job.process and job.status.state != "ended"]
+
+
+_placements = _Placements()
 
 
 class SshBackend(Backend):
@@ -124,8 +145,13 @@ class SshBackend(Backend):
             job.status = JobStatus("ended", "lost its SSH connection", is_new, host=host)
 
     def _start_those_waiting(self) -> None:
-        for job in [job for job in self._jobs.values() if not job.process]:
-            placed = [j for j in self._jobs.values() if j.process and j.status.state != "ended"]
+        with _placements.lock:
+            _placements.backends.add(self)
+            self._start_each([job for job in self._jobs.values() if not job.process])
+
+    def _start_each(self, waiting: list[_Job]) -> None:
+        for job in waiting:
+            placed = _placements.jobs()
             if not (host := self._choose_host(job, placed)):
                 job.status = JobStatus("pending", f"no host has {job.spec.resources.gpu} GPUs free")
                 continue

@@ -1,9 +1,10 @@
 """What the chosen target can do, and the launch options that hold on it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from roving import _backends, _init
+from roving._backends.base import Backend
 from roving._errors import RovingError, UsageError
 from roving._runs.folder import safe_name
 from roving._runs.roles.fields import Field
@@ -20,15 +21,18 @@ OF_A_ROLE = "cpu", "gpu", "memory", "image"
 """As launch options, these are the default of each role."""
 
 _CHOOSERS = "on", "backend"
+_CHOOSER_OF_REPLICAS = "workers_on"
 _RUNSCRIPT = "/.singularity.d/runscript"
 
 
 class Target:
     def __init__(self, from_file: Mapping[str, Field], given: Mapping[str, Field]) -> None:
-        self._choose(
-            [layer[key] for layer in (given, from_file) for key in _CHOOSERS if key in layer]
-        )
-        self.options: dict[str, Any] = {"on": self.name}
+        layers, self._is_known = (given, from_file), True
+        backend = self._backend_by(_first(layers, *_CHOOSERS), "")
+        self.options: dict[str, Any] = {"on": backend.settings.target}
+        if (chooser := _first(layers, _CHOOSER_OF_REPLICAS)) or backend.settings.workers_on:
+            backend = self._backend_by(chooser, backend.settings.workers_on)
+        self._learn(backend)
         self.given: dict[str, Any] = {}
         self._defaults: dict[str, Any] = {}
         self._unused = {key: given[key] for key in (*OF_A_ROLE, "command") if key in given}
@@ -47,16 +51,21 @@ class Target:
         if name := self.options.get("name"):
             self._check_name(name, given.get("name") or from_file["name"])
 
-    def _choose(self, choosers: list[Field]) -> None:
-        chosen = {"backend": choosers[0].text()} if choosers else {}
-        self._is_known = True
+    def _backend_by(self, chooser: Field | None, otherwise: str) -> Backend:
+        name = chooser.text() if chooser else otherwise
         try:
-            backend = _backends.create(*_init.load(_init.arguments | chosen))
+            return _backends.create(
+                *_init.load(_init.arguments | ({"backend": name} if name else {}))
+            )
         except UsageError as error:
-            if not choosers:
+            if not chooser:
                 raise
-            choosers[0].wrong(f"cannot be used: {error}")
-            backend, self._is_known = _backends.create(Settings()), False
+            chooser.wrong(f"cannot be used: {error}")
+            self._is_known = False
+            return _backends.create(Settings())
+
+    def _learn(self, backend: Backend) -> None:
+        """Of the backend that is to run the replicas."""
         self._settings, self.launcher = backend.settings, backend.launcher()
         self.name = self._settings.target
         self.own_keys: tuple[str, ...] = backend.Options._fields
@@ -150,6 +159,10 @@ class Target:
             except RovingError as error:
                 self._entrypoints[image] = error
         return self._entrypoints[image]
+
+
+def _first(layers: Iterable[Mapping[str, Field]], *keys: str) -> Field | None:
+    return next((layer[key] for layer in layers for key in keys if key in layer), None)
 
 
 def _each_once(assignments: tuple[str, ...]) -> tuple[str, ...]:

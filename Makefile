@@ -6,6 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
 CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
+FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
 .PHONY: test-extras test-clusters test-hosts test-containers test-own-cluster
@@ -35,10 +36,10 @@ test-conformance: $(VENV)/.dev compiled
 	ROVING_SUPERVISED=0 $(CONFORMANCE) & direct=$$!; \
 	ROVING_SUPERVISED=1 $(CONFORMANCE); supervised=$$?; wait $$direct && exit $$supervised
 
-## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, both ways.
-test-libraries: $(VENV)/.libraries compiled
+## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, both ways; the examples of roles.
+test-libraries: $(FRAMEWORKS) compiled
 	ROVING_SUPERVISED=0 $(PYTEST) tests/libraries/*.py
-	ROVING_SUPERVISED=1 $(PYTEST) tests/libraries/*.py
+	ROVING_SUPERVISED=1 $(PYTEST) -m "not no_workers and not one_pass" tests/libraries/*.py
 
 ## Videos, windows, ONNX, dashboards and S3. .ci/install-programs gets the programs that it needs.
 test-extras: $(VENV)/.extras compiled
@@ -48,12 +49,12 @@ test-extras: $(VENV)/.extras compiled
 test-clusters: test-hosts test-containers
 
 ## Slurm, SSH and Ray.
-test-hosts: $(VENV)/.libraries compiled
+test-hosts: $(FRAMEWORKS) compiled
 	lab/run-hosts $(BIN)/python python -m pytest --quiet -p no:cacheprovider \
 		tests/clusters/test_*.py tests/clusters/hosts/test_*.py
 
 ## Docker and Kubernetes.
-test-containers: $(VENV)/.libraries compiled
+test-containers: $(FRAMEWORKS) compiled
 	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet $(OF_CONTAINERS)
 
 ## The same on your own engines: see docs/contributing.md.
@@ -106,6 +107,12 @@ $(VENV)/.lint: requirements/lint.txt $(VENV)/.learn
 
 $(VENV)/.libraries: requirements/libraries.txt $(VENV)/.learn
 	$(INSTALL) --requirement $<
+	touch $@
+
+# In a folder of its own, which tests put on their jobs' PYTHONPATH, since it holds h5py back.
+$(VENV)/.tensorflow: requirements/tensorflow.txt | $(VENV)/.rl
+	rm -rf $(VENV)/tensorflow
+	$(INSTALL) --no-warn-conflicts --target $(VENV)/tensorflow --requirement $<
 	touch $@
 
 $(VENV)/.extras: requirements/extras.txt $(VENV)/.learn

@@ -1,6 +1,7 @@
 """Real engines only. One that is missing fails these tests; nothing here is ever skipped."""
 
-import json
+import contextlib
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -17,12 +18,14 @@ from engines import (
     IS_HOSTS_LAB,
     NAMESPACE,
     REGISTRY,
+    VENV_CLAIM,
     apply,
     eventually,
     kubectl,
 )
 
 import roving
+from roving._runs import cleaning, index
 
 PROJECT = Path(__file__).with_name("project")
 
@@ -43,25 +46,34 @@ def pytest_runtest_makereport():
     return report
 
 
-@pytest.fixture(autouse=True, scope="session")
-def namespace(tmp_path_factory):
-    if IS_HOSTS_LAB:
-        yield
-        return
-    kubectl("create", "namespace", NAMESPACE)
+def make_claim(name, folder):
+    """The lab has no StorageClass, so there the volume is that folder."""
     wanted = {
         "accessModes": ["ReadWriteMany"],
         "storageClassName": os.environ.get("TEST_STORAGE_CLASS", ""),
     }
     size = {"storage": "1Gi"}
     if "LAB" in os.environ:
-        (disk := tmp_path_factory.mktemp("claim")).chmod(0o777)
         place = {
-            "hostPath": {"path": str(disk)},
-            "claimRef": {"namespace": NAMESPACE, "name": CLAIM},
+            "hostPath": {"path": str(folder)},
+            "claimRef": {"namespace": NAMESPACE, "name": name},
+            "persistentVolumeReclaimPolicy": "Retain",
         }
-        apply("v1", "PersistentVolume", NAMESPACE, spec={**wanted, **place, "capacity": size})
-    apply("v1", "PersistentVolumeClaim", CLAIM, spec={**wanted, "resources": {"requests": size}})
+        volume = f"{NAMESPACE}-{name}"
+        apply("v1", "PersistentVolume", volume, spec={**wanted, **place, "capacity": size})
+    apply("v1", "PersistentVolumeClaim", name, spec={**wanted, "resources": {"requests": size}})
+
+
+@pytest.fixture(autouse=True, scope="session")
+def namespace(tmp_path_factory):
+    if IS_HOSTS_LAB:
+        yield
+        return
+    kubectl("create", "namespace", NAMESPACE)
+    (disk := tmp_path_factory.mktemp("claim")).chmod(0o777)
+    claims = {CLAIM: disk} | ({VENV_CLAIM: sys.prefix} if "LAB" in os.environ else {})
+    for name, folder in claims.items():
+        make_claim(name, folder)
     # Only the base image, which the tests' own images are built on, is ever named.
     os.environ |= {
         "ROVING_NAMESPACE": NAMESPACE,
@@ -71,7 +83,8 @@ def namespace(tmp_path_factory):
     yield
     kubectl("delete", "namespace", NAMESPACE, "--wait=false")
     if "LAB" in os.environ:
-        kubectl("delete", "persistentvolume", NAMESPACE, "--wait=false")
+        volumes = (f"{NAMESPACE}-{name}" for name in claims)
+        kubectl("delete", "persistentvolume", *volumes, "--wait=false")
 
 
 @pytest.fixture(autouse=True)
@@ -141,7 +154,9 @@ class User:
         return subprocess.CompletedProcess(words, status, out, err)
 
     def status(self, run):
-        return json.loads(self("status", run, "--json").stdout)
+        """Asked in this process: to start another for each look would starve what is awaited."""
+        with contextlib.chdir(self.folder):
+            return dataclasses.asdict(roving.Run(run).status())
 
     def working(self, run, count):
         """The run's workers, once there are `count` and each has done a task."""
@@ -166,7 +181,9 @@ def user(tmp_path, monkeypatch):
     for process in user.started:
         with process:
             process.kill()
-    for run in json.loads(user("ls", "--json").stdout):
-        if run["state"] in ("pending", "running"):
-            user("stop", run["name"])
-    user("clean")
+    roving.init()
+    with contextlib.chdir(user.folder):
+        for entry in index.entries():
+            if user.status(entry.id)["state"] in ("pending", "running"):
+                user("stop", entry.id)
+        list(cleaning.clean(on=None, forget=False))

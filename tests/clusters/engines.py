@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -16,11 +17,13 @@ BASE_IMAGE = os.environ.get("TEST_BASE_IMAGE") or os.environ.get("LAB_IMAGE")
 REGISTRY = os.environ.get("TEST_REGISTRY") or os.environ.get("LAB_REGISTRY")
 NAMESPACE = f"roving-test-{os.urandom(3).hex()}"
 CLAIM = "results"
+VENV_CLAIM = "venv"
 CONTAINERS = ["docker", "kubernetes"]
 HOSTS = ["slurm", "ssh", "ray"]
 WITH_NODES = ["kubernetes", *HOSTS]
 REMOTE = HOSTS if IS_HOSTS_LAB else CONTAINERS
-BACKENDS = ["local", *REMOTE]
+BACKENDS = ["local", *REMOTE] if IS_HOSTS_LAB else REMOTE
+"""`local` would be the same in both labs, so it runs in the one whose user is not root."""
 
 BUSY = """
     import time, roving
@@ -72,6 +75,18 @@ def roving_objects():
 def to_spread(backend):
     """Slurm fills one node before it begins on the next."""
     return {"worker_memory": 2500} if backend == "slurm" else {}
+
+
+def to_lend(backend, folder="lib/python3.11/site-packages"):
+    """Settings that give jobs a folder of the client's venv, since PyTorch in an image is slow."""
+    if IS_HOSTS_LAB:
+        return {"env": f"PYTHONPATH=/run/venv/{folder}"}
+    source = VENV_CLAIM if backend == "kubernetes" else sys.prefix
+    return {
+        "image": BASE_IMAGE,
+        "volume": f"{source}:/venv:ro",
+        "env": f"PYTHONPATH=/venv/{folder}",
+    }
 
 
 def squeue(*words):

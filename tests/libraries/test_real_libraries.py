@@ -36,7 +36,11 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("launcher", "start_method"),
     [
-        (["-m", "roving", "run", "--swap-in", "stable_baselines3", sys.executable], ""),
+        pytest.param(
+            ["-m", "roving", "run", "--swap-in", "stable_baselines3", sys.executable],
+            "",
+            marks=pytest.mark.one_pass,
+        ),
         ([], "roving"),
     ],
     ids=["import swapped", "start method"],
@@ -114,6 +118,7 @@ def test_a_shared_tensor_is_never_silently_copied():
             assert shared.tolist() == [1, 1, 1]
 
 
+@pytest.mark.one_pass
 def test_the_example_evolves_a_pytorch_module():
     example = Path(__file__).parents[2] / "examples/evolve_torch.py"
     output = subprocess.check_output([sys.executable, example], text=True)

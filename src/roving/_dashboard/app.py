@@ -157,6 +157,11 @@ def _add_downloads(app: FastAPI, service: Service, tickets: Tickets, token: str)
 def _add_assets(app: FastAPI) -> None:
     """They hold nothing of any run, and so need no token."""
     root = resources.files(__package__) / "assets"
+    if not root.is_dir():
+        raise RovingError(
+            "This copy of Roving was shipped to a job, and has no dashboard. "
+            "Run `roving dashboard` where you submit runs."
+        )
     assets = {
         f"{prefix}{file.name}": (file.read_bytes(), kind)
         for prefix, folder in (("", root), ("vendor/", root / "vendor"))

@@ -55,6 +55,7 @@ class Catalog:
         is_kept = entry.is_local or bool(entry.volume)
         return row | {
             "host": sight.host,
+            "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
             "is_local": entry.is_local,
             "has_job": bool(entry.job),
@@ -133,7 +134,14 @@ class Catalog:
             "target": entry.target,
             "parameters": os.path.basename(entry.local) if entry.sweep else "",
             "created": entry.created,
-            "command": shlex.join(entry.command),
+            "command": _as_typed(entry.command),
             "headline": self._discovery.headline(entry),
             **sight,
         }
+
+
+def _as_typed(command: list[str]) -> str:
+    """The path that a shell found for the program would crowd out its arguments."""
+    if command and os.path.isabs(command[0]):
+        command = [os.path.basename(command[0]), *command[1:]]
+    return shlex.join(command)

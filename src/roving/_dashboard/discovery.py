@@ -1,7 +1,6 @@
 """Finding runs, in the index and under ./runs, and reading again only what has changed."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from roving._dashboard import curves
+from roving._dashboard.columns import as_object
 from roving._dashboard.folders import Folder
 from roving._dashboard.lookout import Sight
 from roving._errors import RovingError
@@ -146,8 +146,7 @@ def _headline_at(path: str) -> Headline | None:
         return None
     latest: dict[str, object] = {}
     for line in tail.split(b"\n")[-5:-1]:
-        with contextlib.suppress(ValueError, TypeError):
-            latest |= json.loads(line)
+        latest |= as_object(line) or {}
     numbers = {k: v for k, v in latest.items() if v is None or isinstance(v, int | float)}
     for metric in curves.by_interest(numbers.keys() - curves.AXES, list(numbers))[:1]:
         value = numbers[metric]

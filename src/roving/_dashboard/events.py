@@ -45,6 +45,8 @@ def history(entry: Entry, sight: Sight, folder: Folder | str) -> dict[str, Any]:
         except RovingError as error:
             note = str(error)
     began = f"Submitted to {entry.target}." if entry.id else "Its folder was made."
+    if events and sight.reason and sight.reason in events[-1].text:
+        sight = sight._replace(reason="")
     events = [Event(entry.created or None, "info", began), *events, *_standing(sight, record)]
     return {"events": events[::-1], "note": note}
 

@@ -11,6 +11,7 @@ import msgspec
 
 from roving._backends.launcher import Launcher, Streams
 from roving._dashboard import reader
+from roving._dashboard.columns import as_object
 from roving._errors import RovingError
 from roving._runs.files import refuse_newer_format
 from roving._runs.record import Record
@@ -62,10 +63,10 @@ class Folder:
 
     def record(self) -> Record | None:
         try:
-            content = json.loads(self.read("run.json", 0, _LARGEST_RECORD).data)
-        except (Missing, ValueError):
+            content = as_object(self.read("run.json", 0, _LARGEST_RECORD).data)
+        except Missing:
             return None
-        if isinstance(content, dict):
+        if content:
             refuse_newer_format(Path("run.json"), content.get("format"))
         try:
             return msgspec.convert(content, Record)

@@ -26,7 +26,10 @@ _REWORDINGS = {
     "Try --name ": "Try ",
     " To give a path, use --out.": "",
     "another --name or --out": "another name",
+    "env has ": "A line has ",
 }
+# Beside its field, an error need not repeat the field's name and value.
+_RESTATEMENT = re.compile(r"^\w+ is .*, but must be")
 _FIELD_OF_A_LATE_ERROR = {
     "command": r"^Cannot run|UTF-8 text",
     "name": r"--name|--out",
@@ -85,8 +88,7 @@ def send(form: Form, live_names: Callable[[str], Collection[str]]) -> Run:
         if re.fullmatch("[0-9]{1,9}", replicas) and 0 < int(replicas) <= MOST_REPLICAS:
             options["replicas"] = int(replicas)
         else:
-            wanted = f"a whole number from 1 to {MOST_REPLICAS:,}"
-            errors["replicas"] = f"replicas is {replicas!r}, but must be {wanted}."
+            errors["replicas"] = f"This must be a whole number from 1 to {MOST_REPLICAS:,}."
     variables = dict(item.split("=", 1) for item in options.get("env", ()) if "=" in item)
     is_here = bool(plain and plain.backend.is_here)
     if problem := _problem_with(form.command, is_here, variables.get("PATH")):
@@ -130,4 +132,4 @@ def _field_of(error: RovingError, options: Collection[str]) -> str:
 def _reworded(message: str) -> str:
     for old, new in _REWORDINGS.items():
         message = message.replace(old, new)
-    return message
+    return _RESTATEMENT.sub("This must be", message, count=1)

@@ -9,6 +9,7 @@ import { asker, keepFresh } from "./refreshing.js";
 
 export const MOST_COMPARED = 10;
 const AXES = ["steps", "step", "iteration", "epoch", "seconds", "line"];
+const COUNTERS = [...AXES, "episodes", "workers"];
 
 /** Fire `runschange` at the result when a run's `isHidden` has changed. */
 export function curvesPanel({ signal, query, runs, notices }) {
@@ -64,7 +65,7 @@ export function curvesPanel({ signal, query, runs, notices }) {
     // Counters are of less interest than what they count.
     const wanted = [...metrics.keys()]
       .filter((metric) => !words.length || words.some((word) => metric.toLowerCase().includes(word)))
-      .sort((a, b) => AXES.includes(a) - AXES.includes(b));
+      .sort((a, b) => COUNTERS.includes(a) - COUNTERS.includes(b));
     for (const metric of wanted) if (!charts.has(metric)) charts.set(metric, new Chart(metric, signal));
     keyed(grid, wanted, String, (metric) => charts.get(metric).element);
     for (const metric of wanted) {

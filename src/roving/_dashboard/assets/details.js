@@ -10,7 +10,7 @@ export function detailsTab({ signal, ask, notices, path, run }) {
   const cards = h("div.details");
   const draw = (record) => {
     const overview = {
-      command: run.command,
+      command: run.whole_command,
       target: run.target,
       folder: run.folder || "Only in its job, since it has no volume",
       started: moment(run.created),

@@ -37,7 +37,10 @@ export class LogView {
   constructor(ask, signal, run) {
     [this.#ask, this.#run] = [ask, run];
     this.element = h("div.card.flush.log", this.#lines, this.#status);
-    this.controls = [h("button", { onclick: () => this.goTo(null) }, "Start"), h("label.inline", this.#follow, "Follow")];
+    this.controls = [h("button", { onclick: () => this.goTo(null) }, "Top"), h("label.inline", this.#follow, "Follow")];
+    const size = new ResizeObserver(() => this.#follow.checked && this.#scrollTo(this.#lines.scrollHeight));
+    size.observe(this.#lines);
+    signal.addEventListener("abort", () => size.disconnect());
     this.#refresh = keepFresh(signal, () => this.#inTurn(() => this.#catchUp()));
   }
 

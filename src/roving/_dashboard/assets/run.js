@@ -25,6 +25,9 @@ const TABS = new Map([
 /** How many seconds a tab should leave between questions. Each one to an engine is an `exec`. */
 const pauseFor = (run) => (!mayChange(run) ? 5 : run.is_local ? 1 : 3);
 
+/** Why it failed is in its logs, and so is all there is to see of a run with no metrics. */
+const firstTab = (run) => (run.has_job && (run.state === "failed" || (run.is_local && !run.headline)) ? "logs" : "curves");
+
 export function runPage({ signal, steps, query }) {
   // The tabs hold this same object, and so see its changes.
   const run = { key: steps[0], pause: 1 };
@@ -38,7 +41,7 @@ export function runPage({ signal, steps, query }) {
   function turnTo(steps, query) {
     wanted = [steps, query];
     if (!run.name) return;
-    const name = TABS.has(steps[1]) ? steps[1] : "curves";
+    const name = TABS.has(steps[1]) ? steps[1] : firstTab(run);
     redraw(tabs, name, () =>
       [...TABS.keys()].map((tab) =>
         h("a", { href: link(["run", run.key, tab]), "aria-current": tab === name && "page", "data-focus": tab }, tab),

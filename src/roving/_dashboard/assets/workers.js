@@ -9,6 +9,10 @@ import { keepFresh } from "./refreshing.js";
 
 const SECONDS_BETWEEN_ASKS = 2;
 
+/** A group's replicas are named for their jobs. They have no tasks, and no pool to resize. */
+const areReplicas = (workers) => workers.every((worker) => worker.name === worker.job);
+const counted = (workers) => plural(workers.length, areReplicas(workers) ? "replica" : "worker");
+
 export function workersTab({ signal, ask, path, run }) {
   const [summary, hosts, nothing] = [h("p.summary"), h("div.hosts"), h("div")];
   const size = h("input", { type: "number", min: 1, id: "size", "aria-describedby": "scaled" });
@@ -42,8 +46,9 @@ export function workersTab({ signal, ask, path, run }) {
     });
     const pending = workers.filter((worker) => worker.state === "pending").length;
     const places = byHost.filter(([host]) => host).length;
-    fill(summary, h("b", `${count(workers.length - pending)} of ${plural(workers.length, "worker")} running`), places > 0 && ` on ${plural(places, "host")}`);
+    fill(summary, h("b", `${count(workers.length - pending)} of ${counted(workers)} running`), places > 0 && ` on ${plural(places, "host")}`);
     toolbar.hidden = !workers.length;
+    scale.hidden = areReplicas(workers);
     size.placeholder = workers.length;
     redraw(nothing, [workers.length, note, run.state], () => !workers.length && whyNone(run, note));
     return Math.max(run.pause, SECONDS_BETWEEN_ASKS);
@@ -62,22 +67,24 @@ function whyNone(run, note) {
 function hostCard(run, host, workers) {
   const shares = workers.map((worker) => worker.busy_share).filter((share) => share != null);
   const mean = shares.reduce((sum, share) => sum + share, 0) / shares.length;
-  const facts = [plural(workers.length, "worker"), shares.length && `${percent(mean)} busy`].filter(Boolean);
+  const facts = [counted(workers), shares.length && `${percent(mean)} busy`].filter(Boolean);
+  const hasTasks = !areReplicas(workers);
+  const heads = hasTasks ? ["Worker", "State", "Busy share", ">Tasks done", "Log"] : ["Replica", "State", "Log"];
   return [
     h("header", h("h2", host || "Not placed yet"), h("span.muted", facts.join(" · "))),
-    table(["Worker", "State", "Busy share", ">Tasks done", "Log"], workers.map((worker) => workerRow(run, worker))),
+    table(heads, workers.map((worker) => workerRow(run, worker, hasTasks))),
   ];
 }
 
-function workerRow(run, { name, job, state, reason, busy_share: share, tasks_done: tasks }) {
+function workerRow(run, { name, job, state, reason, busy_share: share, tasks_done: tasks }, hasTasks) {
   // A worker with no job of its own prints to the driver's output.
   const href = link(["run", run.key, "logs"], { file: job && `logs/job-${job}.log` });
   return h(
     "tr",
     h("td", name),
     h("td", stateBadge(state), reason && h("span.aside.whole", reason)),
-    h("td", share == null ? "–" : h("span.share", h("span.meter", h("i", { style: { width: `${share * 100}%` } })), percent(share))),
-    h("td.number", tasks == null ? "–" : count(tasks)),
+    hasTasks && h("td", share == null ? "–" : h("span.share", h("span.meter", h("i", { style: { width: `${share * 100}%` } })), percent(share))),
+    hasTasks && h("td.number", tasks == null ? "–" : count(tasks)),
     h("td", h("a", { href, "data-focus": name }, job || "output")),
   );
 }

@@ -1,0 +1,81 @@
+"""Paging and searching a log: no line is lost or shown twice, wherever the cuts fall."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from roving._dashboard import logs
+from roving._dashboard.folders import Folder
+
+pytestmark = pytest.mark.no_workers
+
+LINES = st.lists(st.text("abAé ", max_size=12), max_size=40)
+quickly = settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+@pytest.fixture
+def folder(project, monkeypatch):
+    for name, value in {"PAGE_BYTES": 32, "SEARCH_BYTES": 80, "MOST_MATCHES": 3}.items():
+        monkeypatch.setattr(logs, name, value)
+    return Folder(str(project))
+
+
+def write(text):
+    with open("log", "wb") as file:
+        file.write(text.encode())
+
+
+def texts(page):
+    return [text for _, text in page["lines"]]
+
+
+def found(folder, text):
+    matches, end = [], None
+    while end != 0:
+        step = logs.search(folder, "log", text, end)
+        matches, end = matches + step["matches"], step["start"]
+    return matches
+
+
+@quickly
+@given(LINES)
+def test_pages_make_up_the_log_in_either_direction(folder, lines):
+    write("".join(f"{line}\n" for line in lines))
+    page = logs.page_before(folder, "log", None)
+    seen = texts(page)
+    while page["start"]:
+        page = logs.page_before(folder, "log", page["start"])
+        seen = texts(page) + seen
+    assert seen == lines
+    page = logs.page_after(folder, "log", 0)
+    seen = texts(page)
+    while page["end"] < page["size"]:
+        page = logs.page_after(folder, "log", page["next"])
+        seen += texts(page)
+    assert seen == lines
+
+
+@quickly
+@given(LINES)
+def test_a_search_finds_each_line_once_and_the_newest_first(folder, lines):
+    write("".join(f"{line}\n" for line in lines))
+    wanted = [line for line in reversed(lines) if "ab" in line.lower()]
+    assert [text for _, text in found(folder, "aB")] == wanted
+
+
+def test_a_search_finds_a_word_anywhere_in_an_endless_line(folder):
+    for place in range(200):
+        write("." * place + "a.*b" + "." * (200 - place))
+        assert [offset for offset, _ in found(folder, "a.*b")] == [place]
+
+
+def test_a_line_that_is_still_growing_is_sent_again(folder):
+    write("one\ntw")
+    page = logs.page_before(folder, "log", None)
+    write("one\ntwo\n")
+    assert logs.page_after(folder, "log", page["next"])["lines"] == [(4, "two")]
+
+
+def test_lines_are_shown_as_a_terminal_would(folder, project):
+    (project / "log").write_bytes(b"1%\r9%\r\n\x1b[31mred\x1b[0m\n\xff\0\n")
+    assert texts(logs.page_after(folder, "log", 0)) == ["9%", "red", "\ufffd"]

@@ -1,0 +1,119 @@
+"""Runs across targets, and the truth about those that cannot be reached."""
+
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+from dashboard.serving import write_run
+from support import wait_until
+
+from roving._backends.base import JobStatus
+from roving._backends.local.launcher import LocalLauncher
+from roving._dashboard import lookout, tickets
+from roving._errors import Unreachable
+from roving._runs import index, lookup
+
+pytestmark = pytest.mark.no_workers
+
+
+class Engine(LocalLauncher):
+    """It says what it is told to, and its jobs' errands really run."""
+
+    keeps_files = False
+
+    def __init__(self):
+        self.status = JobStatus("running", host="node2")
+        self.is_answering = threading.Event()
+        self.is_answering.set()
+
+    def look(self, job):
+        self.is_answering.wait()
+        if isinstance(self.status, Exception):
+            raise self.status
+        return self.status
+
+
+@pytest.fixture
+def engine(project, monkeypatch):
+    """With one run, `far`, whose folder is only in its job."""
+    engine = Engine()
+    monkeypatch.setattr(lookup, "backend_of", lambda _: SimpleNamespace(launcher=lambda: engine))
+    monkeypatch.setattr(lookout, "_PAUSE_HERE", 0.01)
+    monkeypatch.setattr(lookout, "_SHORTEST_PAUSE", 0.01)
+    folder = write_run("far", [{"step": 1, "loss": 2}], "from afar\n").rename(project / "in-job")
+    places = {"folder": str(folder), "local": str(project / "runs/far")}
+    facts = {"name": "far", "id": "1", "created": 1.0, "command": ["/venv/bin/python", "a b.py"]}
+    index.save(index.Entry(**facts, **places, target="cluster", job="7"))
+    yield engine
+    engine.is_answering.set()
+
+
+def test_folders_are_listed_as_they_stand_and_a_damaged_one_hides_no_other(client):
+    write_run("sweep/lr=1", [{"step": 1, "other": 3, "loss": 0.5}])
+    write_run("broken", state="failed", error="No such file.", exit_status=2)
+    write_run("killed", state="running")
+    write_run("newer", format=99)
+    (write_run("damaged") / "run.json").write_text("[" * 5000)
+    runs = client.runs()
+    assert {name: run["state"] for name, run in runs.items()} == {
+        "sweep/lr=1": "finished",
+        "broken": "failed",
+        **dict.fromkeys(("killed", "newer", "damaged"), "unknown"),
+    }
+    assert runs["sweep/lr=1"]["headline"] == ["loss", 0.5]
+    assert "no lease" in runs["killed"]["reason"]
+    ending = client.call(f"{client.path_of('broken')}/events")["events"][0]
+    assert (ending["level"], ending["text"]) == ("error", "Failed with status 2. No such file.")
+    client.call("runs/nothing", status=404)
+
+
+def test_a_pending_run_has_its_engines_reason(client, engine):
+    engine.status = JobStatus("pending", "0/2 nodes are available: Insufficient cpu.")
+    far = client.when("far", "pending")
+    assert (far["target"], far["reason"]) == ("cluster", engine.status.reason)
+    assert far["command"] == "python 'a b.py'"
+    events = client.call(f"runs/{far['key']}/events")["events"]
+    assert [each["text"] for each in events] == [
+        f"Pending: {engine.status.reason}",
+        "Submitted to cluster.",
+    ]
+
+
+def test_a_folder_is_read_inside_its_job(client, engine, project):
+    (project / "private").write_text("private")
+    (project / "in-job/link").symlink_to(project / "private")
+    run = f"runs/{client.when('far', 'running')['key']}"
+    assert client.call(f"{run}/curves")["curves"][0]["y"] == [2]
+    assert client.call(f"{run}/log", name="logs/output-000001.log")["lines"] == [[0, "from afar"]]
+    client.call(f"{run}/log", name="link", status=404)
+    engine.status = JobStatus("ended", "was killed (OOMKilled)", exit_status=137)
+    assert "OOMKilled" in client.when("far", "failed")["reason"]
+    assert "it had no volume" in client.call(f"{run}/files")["note"]
+
+
+def test_a_run_on_a_target_that_is_down_is_not_said_to_be_running(client, engine):
+    client.when("far", "running")
+    engine.status = Unreachable("The cluster cannot be reached.")
+    far = client.when("far", "unknown")
+    assert (far["last_state"], far["reason"]) == ("running", "The cluster cannot be reached.")
+    assert client.call("runs")["troubles"] == {"cluster": far["reason"]}
+    client.call(f"runs/{far['key']}/stop", {}, status=503)
+    engine.status = JobStatus("running")
+    client.when("far", "running")
+    assert client.call("runs")["troubles"] == {}
+
+
+def test_a_target_that_hangs_holds_up_no_other(client, engine, monkeypatch):
+    monkeypatch.setattr(tickets, "SECONDS_TO_WAIT", 0.01)
+    monkeypatch.setattr(lookout, "SECONDS_OF_SILENCE", 0.01)
+    write_run("near", [{"step": 1, "loss": 3}])
+    engine.is_answering.clear()
+    far = f"/api/runs/{client.when('far', 'unknown')['key']}/record"
+    waiting = json.loads(client.send(far).body)
+    assert waiting["waiting_for"] == "cluster"
+    monkeypatch.setattr(tickets, "MOST_IN_A_LANE", 3)
+    wait_until(lambda: client.send(far).status == 503, "the target's lane to fill")
+    assert client.call(f"{client.path_of('near')}/curves")["curves"][0]["y"] == [3]
+    engine.is_answering.set()
+    assert client.call(f"tickets/{waiting['ticket']}")["record"]["name"] == "far"

@@ -25,6 +25,8 @@ __all__ = ["Ring", "RingMember"]
 
 _SECONDS_TO_HEAR_OTHERS = 2.0
 _SECONDS_TO_OBEY = 5.0
+# A killed process's peers know of it a little before its parent does.
+_SECONDS_OF_HEAD_START = 0.5
 
 
 @dataclasses.dataclass
@@ -111,8 +113,9 @@ class _Company:
         self._team = team
         self.processes: list[Process] = []
         self._lines: list[Connection] = []
-        self._failing: dict[int, None] = {}
-        """In the order in which their errors were heard of."""
+        self._failing: set[int] = set()
+        self._last_heard: dict[int, float] = {}
+        """When each told of its error, or fell silent."""
 
     def start(self, ring: Ring, rank: int) -> None:
         settings = self._team.backend.settings
@@ -179,10 +182,12 @@ class _Company:
             try:
                 answer = line.recv()
             except (EOFError, OSError, WorkerLost):
+                self._last_heard.setdefault(lines[line], time.monotonic())
                 line.close()
                 continue
             if answer is None:
-                self._failing[lines[line]] = None
+                self._last_heard[lines[line]] = time.monotonic()
+                self._failing.add(lines[line])
             else:
                 answers[lines[line]] = answer
         return answers
@@ -194,13 +199,19 @@ class _Company:
         deadline = time.monotonic() + _SECONDS_TO_HEAR_OTHERS
         while self._living() and time.monotonic() < deadline:
             self._listen(deadline - time.monotonic())
-        codes = {rank: p.exitcode for rank, p in enumerate(self.processes) if p.exitcode}
-        # One that said nothing was killed. SIGABRT is how libraries often take a peer's death.
-        struck = [n for n in codes if n not in self._failing and codes[n] != -signal.SIGABRT]
-        first = self.processes[[*struck, *self._failing, *codes][0]]
+        ended = {rank for rank, process in enumerate(self.processes) if process.exitcode}
+        first = self.processes[min(sorted(self._failing | ended), key=self._failed_at)]
         first.join(_SECONDS_TO_OBEY)
         self.end()
-        raise WorkerLost(f"The ring failed, first in {first._worker.obituary()}")
+        raise WorkerLost(f"The ring failed, and this came first: {first._worker.obituary()}")
+
+    def _failed_at(self, rank: int) -> float:
+        code = self.processes[rank].exitcode
+        if rank not in self._failing and code == -signal.SIGKILL:  # A lost job is noticed late.
+            return -math.inf
+        # SIGABRT is how libraries often take a peer's death.
+        is_struck = rank not in self._failing and code != -signal.SIGABRT
+        return self._last_heard.get(rank, time.monotonic()) - _SECONDS_OF_HEAD_START * is_struck
 
 
 def _take_part(ring: Ring, rank: int, line: Connection, ports: str, interface: str) -> None:

@@ -42,7 +42,8 @@ def test_a_group_meets_restarts_and_leaves_its_work(backend, user, tmp_path):
     attached = user.start("run", "-f", "job.json", *options, KEY="terces")
     before = ""
     while "[chief-0] at work" not in before or "[ps-0] at work" not in before:
-        assert (line := attached.stdout.readline()), before + attached.stderr.read()
+        line = attached.stdout.readline()
+        assert line, before + attached.stderr.read()
         before += line
     states = {worker["job"]: worker["state"] for worker in user.status("life")["workers"]}
     assert states["chief-0"] == states["ps-0"] == "running"
@@ -102,6 +103,11 @@ if IS_HOSTS_LAB:
         done = user("run", *way, "--replicas", "4", "--gpu", "1", "--", *command)
         seen = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("[")}
         assert seen == {f"node{node}/{gpu}/" for node in (1, 2) for gpu in (0, 1)}
+
+    def test_unlike_roles_all_find_room_in_their_allocation(user):
+        user.write("job.yaml", "roles: {chief: {cpu: 3}, worker: {replicas: 3, cpu: 1, gpu: 1}}")
+        done = user("run", "--on", "slurm", "--nodes", "2", "-f", "job.yaml", "--", "true")
+        assert "4 replicas are running: 2 on node1, 2 on node2." in done.stdout + done.stderr
 
 else:
 

@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 import pytest
 from support import block, die
@@ -45,7 +46,7 @@ def test_members_are_initialized_and_then_called_with_their_ranks():
 )
 def test_a_failure_ends_the_ring_with_its_real_status(failure, exitcode, cause):
     ring = roving.Ring(2, lambda rank, size: failure() if rank else block())
-    with pytest.raises(roving.WorkerLost, match=f"(?s)first in Rank 1 .*{cause}"):
+    with pytest.raises(roving.WorkerLost, match=f"(?s)came first: Rank 1 .*{cause}"):
         ring.run()
     assert [member.exitcode for member in ring.members] == [-signal.SIGTERM, exitcode]
 
@@ -67,3 +68,18 @@ def test_a_wrong_ring_is_refused():
         roving.Ring(0, print)
     with pytest.raises(TypeError, match="callables"):
         roving.Ring(2, print, "gloo")
+
+
+def test_a_peer_that_exits_later_without_a_word_is_not_blamed():
+    failing = roving.Event()
+
+    def work(rank, size):
+        if rank:
+            failing.set()
+            raise ValueError("the cause")
+        failing.wait()
+        time.sleep(1.5)  # Well past the moment in which a silent end counts as the earlier.
+        os._exit(1)
+
+    with pytest.raises(roving.WorkerLost, match=r"(?s)came first: Rank 1 .*the cause"):
+        roving.Ring(2, work).run()

@@ -26,7 +26,7 @@ def call(address):
         except ConnectionRefusedError:
             time.sleep(0.02)
     raise TimeoutError(address)
-leaders = ["{MASTER_ADDR}:{MASTER_PORT}".format(**os.environ), os.environ["JAX_COORDINATOR_ADDRESS"]]
+leaders = "{MASTER_ADDR}:{MASTER_PORT} {JAX_COORDINATOR_ADDRESS}".format(**os.environ).split()
 servers = [listen(a) for a in [cluster[task["type"]][task["index"]], *leaders * (rank == 0)]]
 for address in [*(a for addresses in cluster.values() for a in addresses), *leaders]:
     call(address)
@@ -45,7 +45,8 @@ class Terminal:
 
     def start(self, *words):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        self.started.append(subprocess.Popen([sys.executable, "-m", "roving", *words], **pipes))
+        command = sys.executable, "-m", "roving", *words
+        self.started.append(subprocess.Popen(command, **pipes, start_new_session=True))
         return self.started[-1]
 
     def __call__(self, *words, status=0):

@@ -89,3 +89,25 @@ def test_every_replica_runs_the_whole_job_alone(terminal):
 )
 def test_a_short_job_is_warned_at_its_end_unless_that_is_pointless(terminal, options, warnings):
     assert terminal("run", *options, "true").stderr.count(ALONE) == warnings
+
+
+def test_replicas_that_meet_late_on_a_port_of_their_own_are_cleared(terminal):
+    source = """
+        import os, pathlib, socket, time
+        def hear(text):
+            while text not in pathlib.Path("runs/job/logs/output-000001.log").read_text():
+                time.sleep(0.02)
+        hear("alone")
+        if os.environ["RANK"] == "0":
+            server = socket.create_server(("127.0.0.1", 0))
+            os.symlink(str(server.getsockname()[1]), "port")
+            print("listening")
+            call = server.accept()
+        else:
+            hear("] listening")
+            call = socket.create_connection(("127.0.0.1", int(os.readlink("port"))))
+        hear("have now met")
+    """
+    terminal.write("own.py", source)
+    options = "--name", "job", "--replicas", "2", "--option", "warn_after=0.2"
+    assert terminal("run", *options, "python", "own.py").stderr.count(ALONE) == 1

@@ -175,7 +175,7 @@ def test_from_python_a_group_is_asked_to_stop_and_saves_its_work(terminal):
     terminal.write("patient.py", source)
     run = roving.submit("python patient.py", replicas=2, name="job")
     wait_until(lambda: {line["rank"] for line in run.metrics()} == {"0", "1"})
-    with pytest.raises(roving.RovingError, match="no pool"):
+    with pytest.raises(roving.RovingError, match="keeps its size"):
         run.scale(3)
     run.stop()
     assert run.status().state == "stopped"
@@ -206,3 +206,113 @@ def test_a_wrong_call_starts_nothing(terminal, what, options, cause):
     with pytest.raises(roving.RovingError, match=cause):
         roving.submit(what, **options)
     assert not Path("runs").exists()
+
+
+HEARS = """
+import atexit, os, signal, sys, time, traceback
+def hear(text):
+    while text not in open("runs/job/logs/output-000001.log").read():
+        time.sleep(0.01)
+def outlast(seconds):
+    hear("a peer has gone")
+    time.sleep(seconds)
+"""
+
+
+@pytest.mark.parametrize(
+    ("culprit", "victim", "report"),
+    [
+        # It is slower to exit than the others are waited for.
+        ("atexit.register(outlast, 3)", "pass", "worker-1 on"),
+        ("atexit.register(outlast, 600)", "pass", "The cause may be in worker-1"),
+        ("pass", "time.sleep(1); signal.raise_signal(signal.SIGSEGV)", "worker-1 on"),
+    ],
+    ids=["slow", "stuck", "segfault"],
+)
+def test_a_victim_is_not_blamed(terminal, culprit, victim, report):
+    source = f"""
+if os.environ["RANK"] == "1":
+    {culprit}
+    raise ValueError("the cause")
+hear("ValueError: the cause")
+{victim}
+sys.exit("a peer has gone")
+"""
+    terminal.write("fail.py", HEARS + source)
+    done = terminal("run", "--name", "job", "--replicas", "2", "python", "fail.py", status=1)
+    assert f"\n{report}" in done.stderr
+
+
+def test_a_traceback_that_was_survived_is_no_failure(terminal):
+    source = """
+if os.environ["RANK"] == "1":
+    hear("carrying on")
+    sys.exit("the cause")
+print("Traceback (most recent call last):", file=sys.stderr)
+hear("Traceback")
+print("carrying on")
+hear("the cause")
+time.sleep(1)
+sys.exit("a peer has gone")
+"""
+    terminal.write("fail.py", HEARS + source)
+    done = terminal("run", "--name", "job", "--replicas", "2", "python", "fail.py", status=1)
+    assert "\nworker-1 on" in done.stderr
+
+
+def test_a_worker_that_fails_while_the_chiefs_files_travel_spoils_nothing(terminal):
+    chief = "head -c 100000000 /dev/zero >$ROVING_WORK_DIR/run/model"
+    worker = "until ls -a runs/job | grep -q -e partial -e model; do sleep 0.01; done; exit 1"
+    roles = {"chief": {"command": ["sh", "-c", chief]}, "worker": {"command": ["sh", "-c", worker]}}
+    terminal.write("job.json", json.dumps({"name": "job", "restarts": 1, "roles": roles}))
+    assert "starts again" not in terminal("run", "-f", "job.json").stderr
+    assert Path("runs/job/model").stat().st_size == 100_000_000
+
+
+def test_ctrl_c_reaches_the_programs_and_a_second_kills_them(terminal):
+    source = """
+        import os, time
+        try:
+            with open("pid.new", "w") as file:
+                file.write(str(os.getpid()))
+            os.rename("pid.new", "pid")
+            time.sleep(600)
+        except KeyboardInterrupt:
+            open("saved", "w").close()
+            time.sleep(600)
+    """
+    terminal.write("save.py", source)
+    process = terminal.start("run", "--replicas", "1", "python", "save.py")
+    pid = announced_pid("pid")
+    os.killpg(process.pid, signal.SIGINT)
+    wait_until(Path("saved").exists)
+    os.killpg(process.pid, signal.SIGINT)
+    said = process.communicate(timeout=60)[1]
+    assert "Ctrl-C again kills them" in said
+    assert "had to be killed" not in said
+    assert is_gone(pid)
+
+
+def test_a_manifests_variables_may_be_made_of_the_groups(terminal):
+    variables = {"OF": "$(RANK)/$(WORLD_SIZE) $$(RANK)", "URL": "at $(OF)"}
+    container = {
+        "name": "pytorch",
+        "image": "any",
+        "command": ["sh", "-c", 'echo "$URL,$0"', "$(OF)"],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+    }
+    specs = {"Master": {"template": {"spec": {"containers": [container]}}}}
+    job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "job"}}
+    terminal.write("job.json", json.dumps(job | {"spec": {"pytorchReplicaSpecs": specs}}))
+    assert terminal("run", "-f", "job.json").stdout == "[master-0] at 0/1 $(RANK),0/1 $(RANK)\n"
+
+
+def test_an_allocation_has_the_settings_that_its_roles_agree_on(terminal):
+    text = (
+        "command: hostname\nroles: {a: {partition: big}, b: {partition: %s, gpu: 1, gpu_type: x}}"
+    )
+    words = "run", "-f", "job.yaml", "--on", "slurm", "--nodes", "2", "--dry-run"
+    terminal.write("job.yaml", text % "big")
+    assert {"--partition=big", "--gres=gpu:x:1"} <= set(terminal(*words).stdout.split())
+    terminal.write("job.yaml", text % "small")
+    assert "The roles differ in partition" in terminal(*words, status=2).stderr

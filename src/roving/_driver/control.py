@@ -86,7 +86,9 @@ def _answer(request: list[Any]) -> dict[str, Any]:
         return {"workers": [worker.report() for worker in list(_workers)]}
     try:
         if not (pool := _main_pool()):
-            raise RovingError("The run has no pool just now.")
+            is_group = any(worker.team.role for worker in list(_workers))
+            detail = ": it is a group, which keeps its size" if is_group else " just now"
+            raise RovingError(f"The run has no pool{detail}.")
         if request == ["invite"]:
             from roving._driver.volunteers import Volunteers
 

@@ -26,6 +26,7 @@ def submit(
     `functools.partial`. A group is a roles file or a Kubeflow manifest, by its path or as a
     table; or a command with `replicas` or `roles`.
     """
+    options = {k: v for k, v in options.items() if v is not None or k not in _OF_GROUPS}
     if callable(what):
         for key in options.keys() & _OF_GROUPS:
             raise UsageError(f"{key} needs a command. For a function, submit `Ring(...).run`.")

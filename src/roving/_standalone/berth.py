@@ -15,6 +15,7 @@ import struct
 import sys
 import threading
 import time
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from roving._standalone import inventory
@@ -22,7 +23,8 @@ from roving._standalone import inventory
 IS_LINUX = sys.platform == "linux"
 SECONDS_TO_REACH = 20.0
 _SECONDS_FOR_A_CALL = 2.0
-_STILL_CALLING = "02"
+_CONNECTED, _STILL_CALLING = "01", "02"
+_FIRST_UNPRIVILEGED_PORT = 1024
 _GET_ADDRESS = 0x8915 if IS_LINUX else 0xC0206921
 
 
@@ -72,25 +74,45 @@ class Berth:
         for sock in (self._door, *self._held):
             sock.close()
 
-    def is_used(self, of_peers: list[int]) -> bool:
+    def is_used(self, of_peers: Container[int]) -> bool:
         """Whether a program listens on a port here, or has lately talked to a peer's.
 
         A connection stays in the kernel's table for a minute, at whichever end closed it first.
         """
         if not IS_LINUX:
             return any(map(_is_listening, self.ports))
-        own, theirs = ({f"{port:04X}" for port in ports} for ports in (self.ports, of_peers))
-        for table in ("tcp", "tcp6"):
-            with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
-                for _, near, far, state, _ in (row.split(None, 4) for row in rows):
-                    if near[-4:] in own or (far[-4:] in theirs and state != _STILL_CALLING):
-                        return True
-        return False
+        return any(
+            near in self.ports or (far in of_peers and state != _STILL_CALLING)
+            for near, far, state, _ in _tcp_table()
+        )
 
     def close(self) -> None:
         self.hand_over()
         for claim in self._claims:
             claim.close()
+
+
+def calls_of(pids: Iterable[int]) -> set[tuple[int, int]]:
+    """The near and far ports of these processes' connections, but for the web's and the like."""
+    held = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    held.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return {
+        (near, far)
+        for near, far, state, inode in _tcp_table()
+        if state == _CONNECTED and far >= _FIRST_UNPRIVILEGED_PORT and f"socket:[{inode}]" in held
+    }
+
+
+def _tcp_table() -> Iterator[tuple[int, int, str, str]]:
+    """Each socket's near and far port, state and inode."""
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
+            for row in map(str.split, list(rows)[1:]):
+                yield int(row[1][-4:], 16), int(row[2][-4:], 16), row[3], row[9]
 
 
 def _claim(port: int) -> socket.socket:

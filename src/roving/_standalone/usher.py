@@ -15,7 +15,6 @@ import select
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -23,16 +22,14 @@ import time
 from typing import Any
 
 from roving._standalone import berth, inventory, keeper, packets, starter
-from roving._standalone.family import Family, reap_orphans
+from roving._standalone.replica_command import Command
+from roving._standalone.replica_outputs import PIECE_BYTES, Outputs
 
 _TICK = 0.02
-_PIECE_BYTES = 256 << 10
 _LAST_READS = 32
-_SECONDS_BETWEEN_METRICS = 0.5
-_SECONDS_TO_DIE = 120.0
+_MOST_CALLS = 1000
 # Frameworks that see these take their ranks from Slurm, where each replica is a task 0 of 1.
 _MISLEADING = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NODEID"
-_KILL_THE_GROUP = 'trap "" TERM; read _; kill -KILL -"$1"'
 
 
 class Usher:
@@ -41,10 +38,11 @@ class Usher:
         self._launch: dict[str, Any] = {}
         self._name = ""
         self._berth: berth.Berth | None = None
-        self._command: _Command | None = None
+        self._command: Command | None = None
         self._reached: list[list[list[str]]] = []
-        self._ports_of_group: list[int] = []
-        self._outputs = _Outputs(work)
+        self._ports_of_group: set[int] = set()
+        self._calls: set[tuple[int, int]] = set()
+        self._outputs = Outputs(work)
         self.is_evicted = False
 
     def send(self, kind: str, **fields: object) -> None:
@@ -56,7 +54,7 @@ class Usher:
             while self._command or not self.is_evicted:
                 pipes: list[Any] = list(self._command.pipes) if self._command else []
                 if self._link in select.select([self._link, *pipes], [], [], _TICK)[0]:
-                    if not (data := self._link.recv(_PIECE_BYTES)):  # More than a TLS record.
+                    if not (data := self._link.recv(PIECE_BYTES)):  # More than a TLS record.
                         return
                     for _, _, payload in self._parser.feed(data):
                         message = json.loads(payload)
@@ -108,7 +106,7 @@ class Usher:
         self.send("ended", worker=worker, ending=[0, "was let go"])
 
     def _on_prepare(self, count: int, ports: str, interface: str, workdir: str) -> None:
-        self._launch["cwd"] = folder = os.path.join(self._launch["folder"], workdir)
+        folder = os.path.join(self._launch["folder"], os.path.expanduser(workdir))
         if self._berth:
             self._berth.close()
         try:
@@ -136,6 +134,7 @@ class Usher:
         ports: list[int],
         marker: str,
         expands: bool,
+        templates: dict[str, str],
     ) -> None:
         assert self._berth
         given = self._launch["environment"]
@@ -143,48 +142,62 @@ class Usher:
             defaults = {k: v for k, v in defaults.items() if not k.endswith("_THREADS")}
         own = {"ROVING_RUN_DIR": self._outputs.choose_folder(marker)}
         environment = {**defaults, **given, **variables, **own, keeper.WORK_VARIABLE: self._work}
+        for name, template in templates.items():
+            environment[name] = _expand(template, environment)
         words = [_expand(w, environment) if expands else w for w in self._launch["command"]]
         for message in ("listening", "stop"):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._work, message))
         self._berth.hand_over()
-        self._ports_of_group = ports
+        self._ports_of_group = set(ports)
         try:
-            self._command = _Command(words, environment)
+            self._command = Command(words, environment)
         except OSError as error:
             self._tell("refused", reason=f"Cannot run {words[0]!r}: {error.strerror}.")
 
-    def _on_halt(self, seconds: float, politely: bool) -> None:
-        """A program that calls `should_stop` is spared SIGTERM if it is asked `politely`."""
-        command = self._command
-        if not command or command.is_halted or command.process.poll() is not None:
+    def _on_halt(self, seconds: float, number: int, politely: bool) -> None:
+        """A program that calls `should_stop` is spared the signal if it is asked `politely`."""
+        if not (command := self._command):
             return
-        command.is_halted, command.kill_at = True, time.monotonic() + seconds
+        command.kill_at = min(command.kill_at, time.monotonic() + seconds)
+        if command.is_halted or command.process.poll() is not None:
+            return
+        command.is_halted = True
         open(os.path.join(self._work, "stop"), "w").close()
         command.family.living()
         if not (politely and os.path.exists(os.path.join(self._work, "listening"))):
-            command.family.send_signal(signal.SIGTERM)
+            command.family.send_signal(number)
 
-    def _watch(self, command: _Command) -> None:
+    def _watch(self, command: Command) -> None:
         if self.is_evicted:
-            self._on_halt(keeper.GRACE_SECONDS, politely=True)
+            self._on_halt(keeper.GRACE_SECONDS, signal.SIGTERM, politely=True)
         has_ended = command.has_ended()
         for _ in range(_LAST_READS if has_ended else 1):
             for fd, data in command.read():
                 self._tell("printed", fd=fd, text=data.decode("latin-1"))
-        now = time.monotonic()
-        if self._berth and command.look_at and (has_ended or now > command.look_at):
-            is_used = self._berth.is_used(self._ports_of_group)
-            # A busy machine's table of connections is slow to read.
-            command.look_at = 0 if is_used else now + max(0.05, 100 * (time.monotonic() - now))
-            if is_used:
-                self._tell("listened")
+        if command.look_at and (has_ended or time.monotonic() > command.look_at):
+            self._look_for_talk(command)
         if lines := self._outputs.new_metrics(has_ended):
             self._tell("logged", text=lines.decode("latin-1"))
         if has_ended:
             self._finish(command)
 
-    def _finish(self, command: _Command) -> None:
+    def _look_for_talk(self, command: Command) -> None:
+        """A program may choose ports of its own, so the conductor matches up both ends' calls."""
+        assert self._berth
+        began = time.monotonic()
+        if self._berth.is_used(self._ports_of_group):
+            command.look_at = 0
+            return self._tell("listened")
+        calls = berth.calls_of(command.family.living()) - self._calls
+        if calls and len(self._calls) < _MOST_CALLS:
+            self._calls |= calls
+            self._tell("called", calls=list(calls))
+        # A busy machine's table of connections is slow to read.
+        command.look_at = began + max(0.05, 100 * (time.monotonic() - began))
+        return None
+
+    def _finish(self, command: Command) -> None:
         if not command.is_halted:
             self._tell("ending")  # Its files may take a while, and the order of failures matters.
         command.close()
@@ -194,7 +207,7 @@ class Usher:
         for name, path in self._outputs.new_files():
             try:
                 with open(path, "rb") as file:
-                    while data := file.read(_PIECE_BYTES):
+                    while data := file.read(PIECE_BYTES):
                         self._tell("wrote", name=name, data=base64.b64encode(data).decode())
             except (FileNotFoundError, PermissionError):
                 continue
@@ -206,104 +219,6 @@ class Usher:
                 was_halted=command.is_halted,
                 out_of_memory=inventory.oom_kills() > command.oom_kills,
             )
-
-
-class _Command:
-    def __init__(self, words: list[str], environment: dict[str, str]) -> None:
-        self.oom_kills = inventory.oom_kills()
-        self.process = subprocess.Popen(
-            words,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,
-        )
-        self._undertaker = None
-        # On a plain host, nothing else ends the command if this process is killed.
-        with contextlib.suppress(FileNotFoundError):  # An image with no shell ends whole anyway.
-            self._undertaker = subprocess.Popen(
-                ["/bin/sh", "-c", _KILL_THE_GROUP, "roving", str(self.process.pid)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        streams = enumerate((self.process.stdout, self.process.stderr), 1)
-        self.pipes = {stream: fd for fd, stream in streams if stream}
-        self.family = Family(self.process.pid)
-        self.is_halted = False
-        self.kill_at = float("inf")
-        self.look_at = time.monotonic()
-        """When to see next whether it listens on its ports; 0 once it has."""
-
-    def read(self) -> list[tuple[int, bytes]]:
-        found = []
-        for pipe in select.select(list(self.pipes), [], [], 0)[0]:
-            if data := os.read(pipe.fileno(), _PIECE_BYTES):
-                found.append((self.pipes[pipe], data))
-            else:
-                del self.pipes[pipe]
-                pipe.close()
-        return found
-
-    def has_ended(self) -> bool:
-        """One that is halted is waited for with its children, which do a script's real work."""
-        if time.monotonic() > self.kill_at + _SECONDS_TO_DIE:
-            sys.exit("The command does not end even on SIGKILL, as when a disk or a GPU hangs.")
-        if time.monotonic() > self.kill_at:
-            self.family.send_signal(signal.SIGKILL)
-        reap_orphans([*filter(None, (self.process, self._undertaker))])
-        return self.process.poll() is not None and not (self.is_halted and self.family.living())
-
-    def close(self) -> None:
-        self.family.send_signal(signal.SIGKILL)
-        if self._undertaker:
-            self._undertaker.communicate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1)
-        for pipe in self.pipes:
-            pipe.close()
-
-
-class _Outputs:
-    """Metrics always go by the link, since appends from two machines to one file can collide.
-
-    Files do too, if the run folder is on no disk that this job has.
-    """
-
-    def __init__(self, work: str) -> None:
-        self._metrics, self._folder = os.path.join(work, "metrics.jsonl"), os.path.join(work, "run")
-        self._metrics_sent, self._metrics_at = 0, 0.0
-        self._sent: dict[str, tuple[int, int]] = {}
-        open(self._metrics, "w").close()
-        os.mkdir(self._folder)
-        os.symlink(self._metrics, os.path.join(self._folder, "metrics.jsonl"))
-
-    def choose_folder(self, marker: str) -> str:
-        shared = os.path.dirname(marker)
-        return shared if os.path.exists(marker) and os.access(shared, os.W_OK) else self._folder
-
-    def new_metrics(self, now: bool) -> bytes:
-        if not now and time.monotonic() < self._metrics_at:
-            return b""
-        with open(self._metrics, "rb") as file:
-            file.seek(self._metrics_sent)
-            data = file.read(_PIECE_BYTES)
-        self._metrics_sent += len(data)
-        self._metrics_at = time.monotonic() + _SECONDS_BETWEEN_METRICS * (len(data) < _PIECE_BYTES)
-        return data
-
-    def new_files(self) -> list[tuple[str, str]]:
-        found = []
-        for folder, _, names in os.walk(self._folder):
-            for path in (os.path.join(folder, name) for name in names):
-                if os.path.isfile(path) and not os.path.samefile(path, self._metrics):
-                    status = os.stat(path)
-                    if self._sent.get(path) != (status.st_mtime_ns, status.st_size):
-                        self._sent[path] = status.st_mtime_ns, status.st_size
-                        found.append((os.path.relpath(path, self._folder), path))
-        return found
 
 
 def _expand(word: str, environment: dict[str, str]) -> str:

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -186,6 +187,11 @@ class _Step(NamedTuple):
     began: float
 
 
+# Roles whose settings differ have a backend each, with a thread of its own.
+_nodes_of_replicas: dict[str, str] = {}
+_dealing = threading.Lock()
+
+
 class Steps(SlurmBackend):
     seconds_between_looks = 0.1  # Each `srun` does the waiting, so a look asks Slurm nothing.
 
@@ -212,7 +218,8 @@ class Steps(SlurmBackend):
         return [self._start(spec, folder, index) for index in range(count)]
 
     def _start(self, spec: JobSpec, folder: str, index: int) -> str:
-        job, node, options = f"{spec.name}-{index}", self._least_loaded(), self.settings.options
+        job, options = f"{spec.name}-{index}", self.settings.options
+        node = self._deal(job) if spec.role else self._least_loaded()
         needs = spec.resources._replace(cpu=spec.resources.cpu or spec.workers)
         # A driver that `srun` started has a step of its own, which would keep theirs waiting.
         is_exact = any(spec.resources) and "SLURM_STEP_ID" not in os.environ
@@ -252,8 +259,18 @@ class Steps(SlurmBackend):
         cpus, load = self._cpus_by_node, Counter[str]()
         for step in self._steps.values():
             load[step.node] += round(100 * step.cpus)
-        nodes = [node for node in cpus if node not in self.hosts_to_avoid()] or list(cpus)
-        return min(nodes, key=lambda node: load[node] / cpus[node])
+        return min(self._usable_nodes(), key=lambda node: load[node] / cpus[node])
+
+    def _deal(self, job: str) -> str:
+        """A group's allocation is sized for as many replicas on each node, whatever their roles."""
+        with _dealing:
+            counts = Counter(_nodes_of_replicas.values())
+            _nodes_of_replicas[job] = node = min(self._usable_nodes(), key=counts.__getitem__)
+        return node
+
+    def _usable_nodes(self) -> list[str]:
+        nodes = list(self._cpus_by_node)
+        return [node for node in nodes if node not in self.hosts_to_avoid()] or nodes
 
     def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
         self._ending = [srun for srun in self._ending if srun.poll() is None]
@@ -277,4 +294,7 @@ class Steps(SlurmBackend):
             step.srun.terminate()
             step.said.close()
             self._ending.append(step.srun)
+        with _dealing:
+            for job in ids:
+                _nodes_of_replicas.pop(job, None)
         self._forget(ids)

@@ -18,7 +18,7 @@ from roving._driver import reporting
 from roving._driver.team import Team
 from roving._errors import RovingError, inform, notice, record_event, show_notices
 from roving._resources import Resources
-from roving._runs.roles import reports
+from roving._runs.roles import blame, reports
 from roving._runs.roles.group import SERVERS
 from roving._runs.roles.plan import FILE, Plan
 from roving._runs.roles.replica import Exit, Replica
@@ -27,9 +27,12 @@ from roving._standalone.keeper import GRACE_SECONDS, REASON
 from roving._variables import WORK_DIR
 
 _SECONDS_TO_HEAR_OTHERS = 2.0
+_SECONDS_FOR_SUSPECTS = 10.0
 _SECONDS_TO_FOLLOW_THE_CHIEF = 15.0
 _SECONDS_TO_OBEY = 15.0
 _SECONDS_TO_LEAVE = 5.0
+_SECONDS_TO_SAVE = GRACE_SECONDS - _SECONDS_TO_LEAVE
+_KILLED = 128 + signal.SIGKILL
 
 
 class _Stopped(Exception):
@@ -49,7 +52,7 @@ class Conductor:
             self._replicas += (Replica(n, role, team, self._news.set) for n in role.replica_names)
         self._backend = team.backend
         self._settings = team.backend.settings
-        self._has_warned = len(self._replicas) < 2 or not self._settings.warn_after
+        self._may_warn = len(self._replicas) > 1 and bool(self._settings.warn_after)
 
     def run(self) -> int:
         try:
@@ -57,8 +60,11 @@ class Conductor:
                 self._restarts += 1
             return failed[0].exit.status if failed and failed[0].exit else 0
         except _Stopped:
-            self._halt(self._replicas, GRACE_SECONDS - _SECONDS_TO_LEAVE, politely=True)
+            self._halt(self._replicas, _SECONDS_TO_SAVE, politely=True)
             return 0 if self._has_succeeded() else 128 + signal.SIGTERM
+        except KeyboardInterrupt:
+            self._pass_on_ctrl_c()
+            raise
         finally:
             self._halt(self._replicas, _SECONDS_TO_OBEY)
             for replica in self._replicas:
@@ -70,13 +76,32 @@ class Conductor:
         if meeting := self._gather():
             self._start(meeting)
             self._watch()
-        if self._has_succeeded():
-            self._wind_down()
-            return []
-        # The first to be heard of is often not the first to have failed.
+        if not self._has_succeeded():
+            self._hear_the_rest()
+            self._halt(self._replicas, _SECONDS_TO_OBEY)
+            if not self._had_succeeded_already():
+                return blame.in_order(self._failed())
+        self._wind_down()
+        return []
+
+    def _hear_the_rest(self) -> None:
         self._wait(lambda: not self._running(), _SECONDS_TO_HEAR_OTHERS)
-        self._halt(self._replicas, _SECONDS_TO_OBEY)
-        return reports.in_order_of_blame(self._failed())
+        self._wait(
+            lambda: not blame.suspects(self._running(), self._failed()), _SECONDS_FOR_SUSPECTS
+        )
+
+    def _had_succeeded_already(self) -> bool:
+        """A chief's success is heard only after its files, and a worker may fail meanwhile."""
+        first_failure = min(replica.ended_at for replica in self._failed())
+        return self._has_succeeded() and all(r.ended_at < first_failure for r in self._deciders())
+
+    def _pass_on_ctrl_c(self) -> None:
+        try:
+            if self._running():
+                inform("Stopping the replicas. Ctrl-C again kills them.")
+            self._halt(self._replicas, _SECONDS_TO_SAVE, signal.SIGINT)
+        except KeyboardInterrupt:
+            self._halt(self._replicas, 0)
 
     def _gather(self) -> _meeting.Meeting | None:
         """No command runs until every replica has its machine, its ports and a way to its peers."""
@@ -140,6 +165,7 @@ class Conductor:
                 ports=meeting.ports,
                 marker=str(self._marker),
                 expands=replica.role.expands,
+                templates=replica.role.templates,
             )
 
     def _watch(self) -> None:
@@ -150,9 +176,13 @@ class Conductor:
                         replica.release()
             return bool(self._has_succeeded() or self._failed())
 
-        if not self._wait(is_over, self._settings.warn_after or math.inf):
-            self._warn_if_alone()
-            self._wait(is_over)
+        if self._wait(is_over, self._settings.warn_after or math.inf):
+            return
+        if self._warn_if_alone():
+            self._wait(lambda: is_over() or self._have_met())
+            if self._have_met():
+                inform("The replicas have now met, so they are not working alone after all.")
+        self._wait(is_over)
 
     def _wind_down(self) -> None:
         others = [r for r in self._replicas if r.role.name != SERVERS]
@@ -164,10 +194,20 @@ class Conductor:
             notice(f"The group has succeeded, though {reports.fate(replica)}.")
         self._warn_if_alone()
 
-    def _warn_if_alone(self) -> None:
-        if not (self._has_warned or any(replica.has_listened for replica in self._replicas)):
-            self._has_warned = True
-            notice(reports.all_alone(len(self._replicas)))
+    def _warn_if_alone(self) -> bool:
+        if not self._may_warn or self._have_met():
+            return False
+        self._may_warn = False
+        notice(reports.all_alone(len(self._replicas)))
+        return True
+
+    def _have_met(self) -> bool:
+        """On their own ports, or on any others."""
+        callers = {call: replica for replica in self._replicas for call in replica.calls}
+        return any(replica.has_listened for replica in self._replicas) or any(
+            callers.get((far, near), caller) is not caller
+            for (near, far), caller in callers.items()
+        )
 
     def _report(self, failed: list[Replica]) -> bool:
         """Say what happened, and whether the group is to start again."""
@@ -185,16 +225,28 @@ class Conductor:
             sequel = f"The group does not start again, since that role has `restart: {rule}`."
         else:
             sequel = ""
-        print(reports.failure(headline, failed, sequel, self._name), file=sys.stderr)
+        suspects = blame.suspects((r for r in self._replicas if r not in failed), failed)
+        print(reports.failure(headline, failed, suspects, sequel, self._name), file=sys.stderr)
         record_event("error", f"{headline} {sequel}".strip())
         if not restarts:
             _leave_reason(headline)
         return restarts
 
-    def _halt(self, replicas: list[Replica], seconds: float, politely: bool = False) -> None:
-        for replica in self._running(replicas):
-            replica.tell("halt", seconds=seconds, politely=politely)
+    def _halt(
+        self,
+        replicas: list[Replica],
+        seconds: float,
+        number: int = signal.SIGTERM,
+        politely: bool = False,
+    ) -> None:
+        for replica in (running := self._running(replicas)):
+            replica.tell("halt", seconds=seconds, number=number, politely=politely)
         self._wait(lambda: not self._running(replicas), heeds_stop=False)  # Or its job is lost.
+        killed = [r for r in running if r.exit and r.exit.was_halted and r.exit.status == _KILLED]
+        if killed and seconds:
+            notice(
+                f"{reports.names(killed)} did not stop within {seconds:g} s, and had to be killed."
+            )
 
     def _running(self, among: Iterable[Replica] | None = None) -> list[Replica]:
         return [r for r in (self._replicas if among is None else among) if r.is_running]
@@ -202,9 +254,12 @@ class Conductor:
     def _failed(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.exit and replica.exit.is_failure]
 
+    def _deciders(self) -> list[Replica]:
+        names = set(self._group.succeeds_with)
+        return [replica for replica in self._replicas if replica.name in names]
+
     def _has_succeeded(self) -> bool:
-        deciding = set(self._group.succeeds_with)
-        return all(r.exit and not r.exit.status for r in self._replicas if r.name in deciding)
+        return all(replica.exit and not replica.exit.status for replica in self._deciders())
 
     def _wait(
         self, is_done: Callable[[], object], seconds: float = math.inf, heeds_stop: bool = True

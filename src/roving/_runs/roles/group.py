@@ -27,6 +27,8 @@ class Role(Struct, frozen=True):
     workdir: str = ""
     expands: bool = False
     """Whether `$(NAME)` in the command stands for a variable, as in a Kubernetes manifest."""
+    templates: dict[str, str] = {}
+    """Variables whose values are made in that way of the group's own, such as `MASTER_ADDR`."""
     settings: dict[str, Any] = {}
     """Laid over the run's for this role's jobs, such as `partition`, `volume` or `pod_template`."""
 

@@ -10,9 +10,10 @@ from roving._runs.roles.fields import Field, nearest
 from roving._runs.roles.group import Role
 from roving._runs.roles.pod_needs import needs_of
 from roving._runs.roles.roles_file import check_program, command_of
-from roving._runs.roles.target import Target
+from roving._runs.roles.target import SET_BY_ROVING, Target
 
 _OF_THE_ROLE = "name", "image", "command", "args", "workingDir", "env"
+_REFERENCE = r"\$\$|\$\(([^()]*)\)"
 _KUBEFLOW_PORTS = "tfjob-port", "pytorchjob-port"
 _EMPTY: tuple[object, ...] = None, {}, []
 _NO_PODS = "it has no pods"
@@ -32,7 +33,7 @@ def role_of(
         return Role(name, [])
     _check_mounts(pod)
     image = _image(container["image"], target)
-    variables, deferred = _variables(container["env"], target)
+    variables, templates, deferred = _variables(container["env"], target)
     needs = needs_of(container["resources"], target)
     for port in container["ports"].items():
         if port["name"].value in _KUBEFLOW_PORTS:
@@ -51,6 +52,7 @@ def role_of(
         image=image,
         workdir=_workdir(container["workingDir"], target),
         expands=True,
+        templates=templates,
         settings=_pod_settings(whole, container, deferred, target) if target.has_pods else {},
     )
 
@@ -93,9 +95,12 @@ def _image(field: Field, target: Target) -> str:
     return target.default("image") or "docker://" * target.has_apptainer + field.text()
 
 
-def _variables(listed: Field, target: Target) -> tuple[dict[str, str], list[dict[str, Any]]]:
-    """Those whose values are known now, and those that only the cluster can work out."""
+def _variables(
+    listed: Field, target: Target
+) -> tuple[dict[str, str], dict[str, str], list[dict[str, Any]]]:
+    """Those whose values are known now, at a replica's start, and only to the cluster."""
     known: dict[str, str] = {}
+    templates: dict[str, str] = {}
     deferred: dict[str, dict[str, Any]] = {}
     given = dict(item.split("=", 1) for item in target.given.get("env", ()) if "=" in item)
     for item in listed.items():
@@ -107,6 +112,9 @@ def _variables(listed: Field, target: Target) -> tuple[dict[str, str], list[dict
             item.wrong("has both value and valueFrom. Keep one.")
         elif not target.may_set(name, item) or name in target.given_variables:
             known |= {name: given[name]} if name in given else {}
+        elif _names_in(value) & {*SET_BY_ROVING, *templates}:
+            templates[name] = value
+            known.pop(name, None)
         elif not (source or any(f"$({other})" in value for other in deferred)):
             known[name] = value.replace("$$", "$")
         elif target.has_pods:
@@ -115,7 +123,11 @@ def _variables(listed: Field, target: Target) -> tuple[dict[str, str], list[dict
         else:
             flag = f"--secret {name}" if source["secretKeyRef"] else f"-e {name}=VALUE"
             target.cannot_honour(source, f"{_NO_PODS}. Give {flag}")
-    return known, list(deferred.values())
+    return known, templates, list(deferred.values())
+
+
+def _names_in(text: str) -> set[str]:
+    return set(re.findall(_REFERENCE, text))
 
 
 def _expanded(text: str, variables: Mapping[str, str]) -> str:
@@ -124,7 +136,7 @@ def _expanded(text: str, variables: Mapping[str, str]) -> str:
     def value_of(found: re.Match[str]) -> str:
         return _literal(variables[found[1]]) if found[1] in variables else found[0]
 
-    return re.sub(r"\$\$|\$\(([^()]*)\)", value_of, text)
+    return re.sub(_REFERENCE, value_of, text)
 
 
 def _command(

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import re
 import signal
 import time
@@ -20,8 +21,8 @@ from roving._runs.roles.group import Role
 _LAST_LINES = 12
 _LONGEST_LINE = 64 << 10
 _TRACEBACK = b"Traceback (most recent call last)"
-# An older one was caught and survived.
-_SECONDS_OF_DYING = 30.0
+# A traceback that is older, or that is followed by ordinary output, was caught and survived.
+SECONDS_OF_DYING = 20.0
 
 
 class Exit(NamedTuple):
@@ -31,6 +32,7 @@ class Exit(NamedTuple):
     """The rest of a sentence that begins with the replica's name."""
     was_killed: bool = False
     was_halted: bool = False
+    was_lost: bool = False
     is_hopeless: bool = False
     """Whether another attempt would end in the same way."""
 
@@ -47,6 +49,8 @@ class Replica:
         self._metrics = b""
         self._arrivals = Arrivals(name)
         self.has_listened = False
+        self.calls: set[tuple[int, int]] = set()
+        """The near and far ports of its connections."""
         self._forget_attempt()
 
     def __str__(self) -> str:
@@ -64,12 +68,19 @@ class Replica:
     def why_pending(self) -> str:
         return str(self._worker and self._worker.report()["reason"])
 
+    @property
+    def failed_at(self) -> float:
+        """Peers fail within moments, and may be quicker to exit. A traceback comes before that."""
+        is_its_last = self.ended_at - self.traceback_at < SECONDS_OF_DYING
+        return self.traceback_at if is_its_last else self.ended_at
+
     def _forget_attempt(self) -> None:
         self.card: dict[str, Any] | None = None
         self.reached: list[list[str]] | None = None
         self.exit: Exit | None = None
         self.is_running = False
-        self.failed_at = self._traceback_at = 0.0
+        self.ended_at = 0.0
+        self.traceback_at = -math.inf
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def begin_attempt(self) -> None:
@@ -118,10 +129,11 @@ class Replica:
     def _on_listened(self) -> None:
         self.has_listened = True
 
+    def _on_called(self, calls: list[list[int]]) -> None:
+        self.calls = self.calls | {(near, far) for near, far in calls}
+
     def _on_ending(self) -> None:
-        """Peers fail within moments, and may be quicker to exit. A traceback comes before that."""
-        now = time.monotonic()
-        self.failed_at = self._traceback_at if now - self._traceback_at < _SECONDS_OF_DYING else now
+        self.ended_at = time.monotonic()
 
     def _on_exited(self, code: int, was_halted: bool, out_of_memory: bool) -> None:
         status = 128 - code if code < 0 else code
@@ -138,13 +150,17 @@ class Replica:
         if not self.exit:
             self.last_lines.extend(ending.last_words.splitlines())
             cause = re.sub(r"^was lost: its job \S+( on \S+)?", "was lost: its job", ending.cause)
-            self._end(Exit(1, cause, was_killed=True, is_hopeless=ending.never_scheduled))
+            self._end(
+                Exit(1, cause, was_killed=True, was_lost=True, is_hopeless=ending.never_scheduled)
+            )
         self._on_news()
 
     def _end(self, ending: Exit) -> None:
+        traceback_at = self.traceback_at
         for fd, rest in self._unfinished.items():
             self._print(fd, b"\n" * bool(rest))
-        self.failed_at = self.failed_at or time.monotonic()
+        self.traceback_at = traceback_at  # What is printed now was written earlier.
+        self.ended_at = self.ended_at or time.monotonic()
         self.exit, self.is_running = ending, False
 
     def _on_printed(self, fd: int, text: str) -> None:
@@ -161,7 +177,9 @@ class Replica:
             else:
                 lines[-1] += b"\n"
         if any(_TRACEBACK in line for line in lines):
-            self._traceback_at = time.monotonic()
+            self.traceback_at = time.monotonic()
+        elif lines and fd == 1:
+            self.traceback_at = -math.inf
         recent = (line.decode(errors="replace").rstrip()[:300] for line in lines[-_LAST_LINES:])
         self.last_lines.extend(filter(None, recent))
         prefix = f"[{self.name}] ".encode()

@@ -13,17 +13,6 @@ _MOST_NAMED = 4
 _FEWEST_CROWDED = 4
 
 
-def in_order_of_blame(failed: Sequence[Replica]) -> list[Replica]:
-    """A kill comes from outside the group. SIGABRT is how libraries often take a peer's death."""
-
-    def innocence(replica: Replica) -> tuple[bool, float]:
-        assert replica.exit
-        is_struck = replica.exit.was_killed and replica.exit.status != 128 + signal.SIGABRT
-        return not is_struck, replica.failed_at
-
-    return sorted(failed, key=innocence)
-
-
 def names(replicas: Sequence[Replica]) -> str:
     named = ", ".join(replica.name for replica in replicas[:_MOST_NAMED])
     return named + f" and {len(replicas) - _MOST_NAMED} more" * (len(replicas) > _MOST_NAMED)
@@ -42,7 +31,9 @@ def headline(failed: Sequence[Replica], size: int) -> str:
     return f"{first} failed{' first' * (size > 1)}: it {first.exit.cause}."
 
 
-def failure(headline: str, failed: Sequence[Replica], sequel: str, run: str) -> str:
+def failure(
+    headline: str, failed: Sequence[Replica], suspects: Sequence[Replica], sequel: str, run: str
+) -> str:
     first, *others = failed
     assert first.exit
     lines = ["", headline]
@@ -55,6 +46,11 @@ def failure(headline: str, failed: Sequence[Replica], sequel: str, run: str) -> 
         )
     if others and not first.exit.is_hopeless:
         lines.append(f"Then {names(others)} failed too.")
+    if suspects:
+        lines.append(
+            f"The cause may be in {names(suspects)}, which printed a traceback before that but did "
+            "not exit."
+        )
     if first.last_lines and not first.exit.is_hopeless:
         lines.append(f"All of its output: roving logs {shlex.quote(run)} --job {first.name}")
     return "\n".join([*lines, sequel]).rstrip()
@@ -66,7 +62,7 @@ def half_started(replicas: Sequence[Replica], seconds: float) -> str:
     return (
         f"The group cannot start: {len(replicas) - len(missing)} of {len(replicas)} replicas have "
         f"waited {seconds:g} s (`start_timeout`) for {names(missing)}: {reason.rstrip('.')}. "
-        "No command was run. Ask for less, or on Slurm for one allocation with --nodes."
+        "No command was run. Ask for less, or on Slurm for one allocation: --nodes 2 or more."
     )
 
 
@@ -97,8 +93,8 @@ def of_placement(replicas: Sequence[Replica], is_here: bool) -> Iterator[str]:
 
 def all_alone(size: int) -> str:
     return (
-        f"No replica has listened on the address that it was given, so each of the {size} may be "
-        "doing the whole job alone: TF_CONFIG and RANK divide no work by themselves. Use a "
+        f"No replica has yet listened on the address that it was given, so each of the {size} may "
+        "be doing the whole job alone: TF_CONFIG and RANK divide no work by themselves. Use a "
         "tf.distribute strategy, torch.distributed.init_process_group() or "
         "jax.distributed.initialize(). If they need not talk, set `warn_after` to 0."
     )

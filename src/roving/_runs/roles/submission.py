@@ -1,5 +1,6 @@
 """From a group to the job of its conductor."""
 
+import json
 import math
 import shlex
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import msgspec
 
 from roving import _backends, _init
 from roving._backends.base import Backend
-from roving._errors import RovingError, inform, notice
+from roving._errors import RovingError, UsageError, inform, notice
 from roving._resources import Resources
 from roving._runs import refusals
 from roving._runs.roles import plan
@@ -18,6 +19,7 @@ from roving._runs.submission import SOURCE, Submission, stem_of
 
 _CONDUCTOR = "roving._runs.roles.conductor"
 _MEGABYTES_UNLESS_TOLD = 1024
+_OF_AN_ALLOCATION = "partition", "account", "qos", "constraint", "gpu_type", "sbatch"
 
 
 class GroupSubmission(Submission):
@@ -32,6 +34,8 @@ class GroupSubmission(Submission):
         self.backend.builds_for_project = False
         self._role_backends = {role.name: self._backend_of(role) for role in group.roles}
         self.backend.settings = self.settings._replace(**self._size_of_job())
+        if self.settings.nodes > 1:
+            self._lift_settings_to_allocation()
 
     @classmethod
     def ready(cls, group: Group, options: Mapping[str, Any]) -> "GroupSubmission":
@@ -48,6 +52,8 @@ class GroupSubmission(Submission):
             )
             options = {"workers_on": target, "name": submission.name, **options, "on": "local"}
             (submission := cls(group, options))._prepare_roles()
+        if submission.settings.dry_run:
+            submission._describe_roles()
         return submission
 
     def command_and_files(self) -> tuple[list[str], dict[str, bytes]]:
@@ -73,9 +79,28 @@ class GroupSubmission(Submission):
                 backend.prepare(())
             self._role_backends[role.name] = backend = prepared[key]
             self.roles[role.name] = backend.settings
-            if self.settings.dry_run:
-                facts = [str(self._needs(role)), backend.settings.image, shlex.join(role.command)]
-                inform(f"{role.replicas} x {role.name}: {'; '.join(filter(None, facts))}")
+
+    def _describe_roles(self) -> None:
+        for role in self._group.roles:
+            facts = str(self._needs(role)), self.roles[role.name].image, shlex.join(role.command)
+            inform(f"{role.replicas} x {role.name}: {'; '.join(filter(None, facts))}")
+            for key, value in role.settings.items():
+                inform(f"  {key}: {json.dumps(value)}")
+
+    def _lift_settings_to_allocation(self) -> None:
+        """Its steps cannot have their own."""
+        for key in _OF_AN_ALLOCATION:
+            roles = [r for r in self._group.roles if key != "gpu_type" or self._needs(r).gpu]
+            if not any(key in role.settings for role in roles):
+                continue
+            values = {getattr(self._role_backends[r.name].settings.options, key) for r in roles}
+            if len(values) > 1:
+                raise UsageError(
+                    f"The roles differ in {key}, but --nodes makes one allocation for them all. "
+                    "Give them the same, or leave --nodes out."
+                )
+            options = self.settings.options._replace(**{key: values.pop()})
+            self.backend.settings = self.settings._replace(options=options)
 
     def _ready_targets(self) -> None:
         """`ready` has, since the plan that is packed names the images."""

@@ -12,7 +12,7 @@ from roving._settings import Settings
 from roving._settings.sources import types_of
 from roving._shipping.entrypoint import Entrypoint, look_up
 
-_SET_BY_ROVING = frozenset(
+SET_BY_ROVING = frozenset(
     {"TF_CONFIG", "JAX_COORDINATOR_ADDRESS"}
     | {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
     | {"PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NNODES", "PET_NODE_RANK"}
@@ -104,9 +104,9 @@ class Target:
         field.note(f"is not honoured on {self.name}: {reason}.")
 
     def may_set(self, variable: str, field: Field) -> bool:
-        if variable in _SET_BY_ROVING:
+        if variable in SET_BY_ROVING:
             field.note(f"sets {variable}, but Roving sets it for each replica, and its value wins.")
-        return variable not in _SET_BY_ROVING
+        return variable not in SET_BY_ROVING
 
     @property
     def given_variables(self) -> set[str]:

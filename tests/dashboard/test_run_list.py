@@ -80,6 +80,14 @@ def test_a_pending_run_has_its_engines_reason(client, engine):
     ]
 
 
+def test_events_are_in_order_in_a_folder_that_was_used_before(client, engine, project):
+    kept = [{"time": time, "level": "info", "text": f"At {time}."} for time in (0.5, 2)]
+    (project / "in-job/events.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in kept) + "{")
+    events = client.call(f"runs/{client.when('far', 'running')['key']}/events")["events"]
+    texts = ["Running on node2.", "At 2.", "Submitted to cluster.", "At 0.5."]
+    assert [each["text"] for each in events] == texts
+
+
 def test_a_folder_is_read_inside_its_job(client, engine, project):
     (project / "private").write_text("private")
     (project / "in-job/link").symlink_to(project / "private")

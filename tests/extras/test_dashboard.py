@@ -99,11 +99,12 @@ def test_a_rejected_form_has_each_error_beside_its_field(page, visit):
     expect(page.get_by_label("Name")).to_be_focused()
     assert not index.entries()
 
-    for label, text in {"Name": "My-Run", "CPUs": "1", "Memory": ""}.items():
+    for label, text in {"Name": "My-Run", "CPUs": "1", "Memory": "900000G"}.items():
         page.get_by_label(label, exact=True).fill(text)
     page.keyboard.press("Control+Enter")
     expect(page.get_by_role("log")).to_have_text("hello")
     expect(page.locator(".title")).to_have_text("My-Run" + "finished")
+    expect(page.locator(".notice")).to_contain_text("more than this machine has")
 
 
 def test_a_live_log_is_followed_until_its_reader_scrolls_up(page, visit, project):

@@ -1,6 +1,7 @@
 """What has happened to a run: its driver's `events.jsonl`, between its submission and its end."""
 
 import contextlib
+import math
 from datetime import datetime
 from typing import Any
 
@@ -47,7 +48,10 @@ def history(entry: Entry, sight: Sight, folder: Folder | str) -> dict[str, Any]:
     began = f"Submitted to {entry.target}." if entry.id else "Its folder was made."
     if events and sight.reason and sight.reason in events[-1].text:
         sight = sight._replace(reason="")
-    events = [Event(entry.created or None, "info", began), *events, *_standing(sight, record)]
+    # A folder that is used again keeps its predecessor's events.
+    earlier = sum((event.time or math.inf) < entry.created for event in events) if entry.id else 0
+    events.insert(earlier, Event(entry.created or None, "info", began))
+    events += _standing(sight, record)
     return {"events": events[::-1], "note": note}
 
 

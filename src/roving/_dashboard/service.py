@@ -1,6 +1,7 @@
 """What the page can ask about runs, and do to them. Any of it may wait for an engine."""
 
 import functools
+import threading
 from typing import Any
 from urllib.parse import urlencode
 
@@ -10,7 +11,7 @@ from roving._dashboard.curves import Curves
 from roving._dashboard.folders import Folder
 from roving._dashboard.guard import signature
 from roving._dashboard.whereabouts import Whereabouts
-from roving._errors import RovingError
+from roving._errors import RovingError, chroniclers
 from roving._runs.run import Run
 
 _RUNS_WITH_CURVES = 12
@@ -23,8 +24,11 @@ class Service:
         self._token = token
         self._whereabouts = Whereabouts()
         self._curves_of = functools.lru_cache(_RUNS_WITH_CURVES)(lambda key: Curves())
+        self._heard = threading.local()
+        chroniclers.append(self._hear)
 
     def close(self) -> None:
+        chroniclers.remove(self._hear)
         self._whereabouts.close()
 
     def folder(self, key: str) -> Folder:
@@ -94,8 +98,14 @@ class Service:
         return {}
 
     def submit(self, filled: form.Form) -> dict[str, Any]:
+        self._heard.warnings = warnings = list[str]()
         run = form.send(filled, self.catalog.live_names)
-        return {"name": run.name, "key": self.catalog.key_of(run._entry.id)}
+        return {"name": run.name, "key": self.catalog.key_of(run._entry.id), "warnings": warnings}
+
+    def _hear(self, level: str, text: str) -> None:
+        """Whoever fills in the form is not watching the terminal. Each call has its own thread."""
+        if level == "warning" and hasattr(self._heard, "warnings"):
+            self._heard.warnings.append(text)
 
     def _link(self, key: str, name: str) -> str:
         query = urlencode({"name": name, "signature": signature(self._token, key, name)})

@@ -11,6 +11,7 @@ import { ago, moment } from "./format.js";
 import { logsTab } from "./logs.js";
 import { dialog, explanation, isLive, mayChange, Notices, stateBadge } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
+import { warningsOf } from "./submit.js";
 import { workersTab } from "./workers.js";
 
 const TABS = new Map([
@@ -33,6 +34,7 @@ export function runPage({ signal, steps, query }) {
   const run = { key: steps[0], pause: 1 };
   const path = `runs/${encodeURIComponent(run.key)}`;
   const notices = new Notices();
+  notices.set("submitted", warningsOf.get(run.key)?.join("\n"));
   const [heading, tabs, panel] = [h("div.heading"), h("nav.tabs", { "aria-label": "This run" }), h("div.panel")];
   let wanted = [steps, query];
   let tabLifetime = null;

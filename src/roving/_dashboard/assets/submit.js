@@ -9,6 +9,8 @@ import { asker, keepFresh } from "./refreshing.js";
 
 // It outlives the page: the next run is often much like the last.
 const typed = {};
+/** What Roving warned of as it submitted a run, by the run's key. */
+export const warningsOf = new Map();
 
 export function submitPage({ signal }) {
   const notices = new Notices();
@@ -41,9 +43,10 @@ export function submitPage({ signal }) {
     const body = Object.fromEntries([...fields].map(([name, { input }]) => [name, input.value]));
     try {
       const onWait = (words) => outcome.set("outcome", `${words} Building an image can take minutes.`, "info");
-      const { key, name } = await call("runs", { body, onWait });
-      outcome.set("outcome", `${name} was submitted, but could not be put in the index. Check ROVING_HOME.`);
-      if (key && !signal.aborted) location.hash = link(["run", key, "logs"]);
+      const { key, name, warnings } = await call("runs", { body, onWait });
+      warningsOf.set(key, warnings);
+      if (!key) outcome.set("outcome", `${name} was submitted, but could not be put in the index. Check ROVING_HOME.`);
+      else if (!signal.aborted) location.hash = link(["run", key, "logs"]);
     } catch (error) {
       showRefusal(error);
     }

@@ -8,21 +8,21 @@ background_mark=
 
 clock() { printf '%2d:%02d' $(($1 / 60)) $(($1 % 60)); }
 
-# part CMD...: run a program, and note how long it took.
+# part CMD...: run a program, and note how long it took. A failure fails the run only at its end,
+# so that one run shows them all.
 part() {
-    local start=$SECONDS status=0 outcome=
+    local start=$SECONDS outcome=
     echo "== $*"
-    "$@" || { status=$? outcome="  FAILED"; }
+    "$@" || outcome="  FAILED"
     echo "$(clock $((SECONDS - start)))  $background_mark$*$outcome" | tee -a "$records/times"
-    return "$status"
 }
 
-# in_background FUNCTION: its output is held back, so that it comes whole.
+# in_background CMD...: its output is held back, so that it comes whole.
 in_background() {
     (
         trap - INT QUIT # A background job would ignore Ctrl-C.
         background_mark="(background) "
-        "$1"
+        "$@"
     ) </dev/null &>"$records/output" &
     background_pid=$!
 }
@@ -37,10 +37,11 @@ join_background() {
     return "$status"
 }
 
-# Even after a failure the job is left to finish: it may be in the middle of apt.
+# Even after an interruption the job is left to finish: it may be in the middle of apt.
 finish() {
     local status=$?
     join_background || status=$?
+    if grep -q '  FAILED$' "$records/times"; then status=1; fi
     echo "== Minutes and seconds"
     cat "$records/times"
     echo "$(clock "$SECONDS")  in all"

@@ -65,6 +65,7 @@ def test_from_submission_to_results(backend, user):
     assert all(0 < worker["busy_share"] <= 1 for worker in workers)
     assert len({worker["host"] for worker in workers}) > 1 or backend == "local"
     assert "4 of 4 workers running" in user("status", name).stdout
+    assert len(json.loads(user("status", name, "--json").stdout)["workers"]) == 4
     script = "cat busy.py - | tail -n 1; exit 5"
     for job in ([], ["--job", workers[0]["job"]]):
         assert (

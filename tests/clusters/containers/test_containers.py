@@ -1,5 +1,6 @@
 """What Docker and Kubernetes add to the contract: images, users and mounts."""
 
+import contextlib
 import json
 import os
 
@@ -8,6 +9,8 @@ import pytest
 from engines import BASE_IMAGE, BUSY, CONTAINERS, eventually
 
 import roving
+from roving._settings import Settings
+from roving._shipping import images
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)
@@ -25,9 +28,9 @@ def test_docker_works_where_containers_cannot_call_the_driver(use, tasks):
         assert pool.map(len, [bytes(5 << 20)] * 4) == [5 << 20] * 4
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize("backend", CONTAINERS)
 def test_stable_baselines_with_its_environments_in_jobs(backend, user):
-    user.write("requirements.txt", "stable-baselines3\ntorch==2.13.0\n")
     user.write(
         "learn.py",
         """
@@ -47,18 +50,36 @@ def test_stable_baselines_with_its_environments_in_jobs(backend, user):
             envs.close()
         """,
     )
-    assert user(python=["learn.py"], ROVING_BACKEND=backend).stdout == "512 3\n"
+    lent = {f"ROVING_{key.upper()}": value for key, value in engines.to_lend(backend).items()}
+    assert user(python=["learn.py"], ROVING_BACKEND=backend, **lent).stdout == "512 3\n"
+
+
+@pytest.fixture(scope="module")
+def nearly_ready(tmp_path_factory):
+    """An image that lacks only one of Roving's dependencies, so that a build on it is quick."""
+    with contextlib.chdir(tmp_path_factory.mktemp("empty")):
+        ready = images.provide(Settings(base_image=BASE_IMAGE), {"kubernetes"})
+    recipe = f"FROM {ready}\nRUN PIP_BREAK_SYSTEM_PACKAGES=1 pip uninstall --yes pathspec"
+    engines.command("docker", "build", "--tag", image := "roving-test-nearly", "-", input=recipe)
+    return image
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)
-def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user):
+def test_an_image_has_the_projects_requirements_and_rovings(backend, user, nearly_ready):
+    user.write("requirements.txt", "h11\n")
+    words = "run", "--on", backend, "python", "-c", "import h11, pathspec; print('both')"
+    assert user(*words, ROVING_BASE_IMAGE=nearly_ready).stdout == "both\n"
+
+
+@pytest.mark.parametrize("backend", CONTAINERS)
+def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user, nearly_ready):
     steps = "COPY requirements.txt /", "RUN pip install -r /requirements.txt", "COPY . /app"
-    user.write("Dockerfile", "\n".join([f"FROM {BASE_IMAGE}", *steps]))
+    user.write("Dockerfile", "\n".join([f"FROM {nearly_ready}", *steps]))
     unique = f"# {os.urandom(8).hex()}\n"
     for requirements, code, is_built in [
         (unique, "print(1)", True),
         (unique, "print(2)", False),
-        (unique + "attrs\n", "import attrs; print(3)", True),
+        (unique + "h11\n", "import h11, pathspec; print(3)", True),
     ]:
         user.write("requirements.txt", requirements)
         user.write("main.py", code)

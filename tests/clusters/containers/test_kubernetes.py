@@ -18,11 +18,11 @@ ENVIRONMENT = """
     import os, time, gymnasium
     class Patient(gymnasium.Wrapper):
         def reset(self, **options):
-            time.sleep(0.5 * os.path.exists("/persistent/slow"))
+            time.sleep(os.path.exists("/persistent/slow"))
             return super().reset(**options)
     gymnasium.register("Patient-v0", lambda: Patient(gymnasium.make("Pendulum-v1")))
 """
-TRAIN = "train es patient:Patient-v0 --seed 3 --steps 600000 --set directions=8".split()  # noqa: SIM905
+TRAIN = "train es patient:Patient-v0 --seed 3 --steps 320000 --set directions=8".split()  # noqa: SIM905
 OFTEN = "--set", "checkpoint_seconds=1"
 
 

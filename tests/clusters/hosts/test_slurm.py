@@ -35,7 +35,7 @@ PATIENT = """
     import os, time, gymnasium
     class Patient(gymnasium.Wrapper):
         def reset(self, **options):
-            time.sleep(0.1 * os.path.exists(os.environ.get("SLOW", "")))
+            time.sleep(0.4 * os.path.exists(os.environ.get("SLOW", "")))
             return super().reset(**options)
     gymnasium.register("Patient-v0", lambda: Patient(gymnasium.make("Pendulum-v1")))
 """
@@ -169,7 +169,7 @@ def test_runs_and_workers_outlive_their_limits_a_requeue_and_a_preemption(user):
     for name, text in (("patient.py", PATIENT), ("count.py", COUNTING), ("slow", "")):
         user.write(name, text)
     user.write("drained.py", DRAINED)
-    train = "train es patient:Patient-v0 --seed 3 --steps 500000 --set directions=8".split()  # noqa: SIM905
+    train = "train es patient:Patient-v0 --seed 3 --steps 150000 --set directions=8".split()  # noqa: SIM905
     launch = "--on", "slurm", "-e", f"SLOW={user.folder}/slow"
     training = user.start(*train, *launch, "--time", "1m", "--workers", "2", "--name", "es")
     spare = "--option", "partition=spare", "--requeue", "3"  # Preemption cancels its jobs.

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
 @pytest.fixture
 def jobs(supervised):
-    return team._connect()[1]
+    return team._connect(None)[1]
 
 
 def call(jobs):

@@ -16,7 +16,8 @@ RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's name or folder.", show_default=False)
 ]
 JobOption = Annotated[
-    str | None, typer.Option(metavar="J", help="A workers' job or a replica, as `roving status` names it.")
+    str | None,
+    typer.Option(metavar="J", help="A workers' job or a replica, as `roving status` names it."),
 ]
 
 

@@ -44,7 +44,8 @@ class Whereabouts:
 
     def _copy_of(self, entry: Entry) -> "_Copy":
         with self._lock:
-            copy = self._copies[entry.id] = self._copies.pop(entry.id, None) or _Copy()
+            copy = self._copies.pop(entry.id, None) or _Copy()
+            self._copies[entry.id] = copy  # The last is the latest used.
             if len(self._copies) > _MOST_COPIES:
                 self._copies.pop(next(iter(self._copies))).delete()
             return copy

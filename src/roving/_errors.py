@@ -54,6 +54,15 @@ class MissingExtra(RovingError, ImportError):
         return MissingExtra, self._names
 
 
+def require_extra(extra: str, *packages: str) -> None:
+    """Refuses before any work is done, and without the wait for an import."""
+    from importlib.util import find_spec
+
+    for package in packages:
+        if find_spec(package) is None:
+            raise MissingExtra(package, extra)
+
+
 @functools.cache
 def notice(message: str) -> None:
     """Tell the user something once, on standard error unless logging is set up otherwise."""

@@ -8,7 +8,7 @@ from typer import Option
 
 from roving._cli.launch import is_inside_a_run
 from roving._cli.output import say, show_result
-from roving._errors import Stopped
+from roving._errors import Stopped, require_extra
 from roving._variables import home
 
 
@@ -22,7 +22,6 @@ def dashboard(
     """
     from roving._web.listener import Address, Listener
     from roving._web.tokens import VARIABLE, token_for
-    from roving.rl._extra import require_extra
 
     require_extra("web", "fastapi", "uvicorn", "httptools")
     from roving._dashboard import app

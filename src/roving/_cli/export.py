@@ -6,6 +6,7 @@ from typer import Option
 
 from roving._cli.eval import PolicyArgument
 from roving._cli.output import JsonFlag, show_result
+from roving._errors import require_extra
 
 
 def export(
@@ -16,7 +17,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a trained policy as an ONNX model."""
-    from roving.rl._extra import needs_rl_extra, require_extra
+    from roving.rl._extra import needs_rl_extra
 
     require_extra("onnx", "onnx", "onnxruntime")
     with needs_rl_extra():

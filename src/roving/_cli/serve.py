@@ -11,7 +11,7 @@ from typer import Argument, Option
 from roving._cli import training
 from roving._cli.launch import Launch, is_inside_a_run, with_launch_options
 from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
-from roving._errors import UsageError
+from roving._errors import UsageError, require_extra
 from roving._variables import PARCEL
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _plan(
     out: str | None,
 ) -> "LearningPlan":
     from roving._runs.folder import safe_name
-    from roving.rl._extra import needs_rl_extra, require_extra
+    from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(), stray_output_to_stderr():
         from roving.rl._serving.planning import plan_to_serve
@@ -175,7 +175,7 @@ def _serve_here(
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
     from roving._runs.folder import find
     from roving._web.tokens import token_for
-    from roving.rl._extra import needs_rl_extra, require_extra
+    from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra():
         from roving.rl._policy_files import load_policy

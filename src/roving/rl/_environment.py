@@ -12,8 +12,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from roving._errors import MissingExtra, RovingError, UsageError, unknown
-from roving.rl._extra import needs_rl_extra, require_extra
+from roving._errors import MissingExtra, RovingError, UsageError, require_extra, unknown
+from roving.rl._extra import needs_rl_extra
 from roving.rl._gymnasium_spaces import actions_of, has_pixels, observations_of
 from roving.rl._parsing import SettingError
 from roving.rl._provenance import source_code

@@ -1,8 +1,7 @@
-"""One line in place of an ImportError when an extra is missing."""
+"""One line in place of an ImportError when the `rl` extra is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 from roving._errors import MissingExtra
 
@@ -27,10 +26,3 @@ def needs_rl_extra() -> Iterator[None]:
         if package not in _PACKAGES:
             raise
         raise MissingExtra(package, "rl") from None
-
-
-def require_extra(extra: str, *packages: str) -> None:
-    """Refuses before any work is done, and without the wait for an import."""
-    for package in packages:
-        if find_spec(package) is None:
-            raise MissingExtra(package, extra)

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from roving._errors import UsageError
-from roving.rl._extra import require_extra
+from roving._errors import UsageError, require_extra
 
 if TYPE_CHECKING:
     from roving.rl._own_layers import OwnLayers

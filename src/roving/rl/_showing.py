@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import gymnasium
 from msgspec import Meta
 
-from roving._errors import RovingError, notice
+from roving._errors import RovingError, notice, require_extra
 from roving.rl._camera import Camera, Draw
 from roving.rl._evaluation import Returns, evaluate, report_seeds
-from roving.rl._extra import require_extra
 from roving.rl._graphics import choose_gl
 from roving.rl._out_files import out_path
 from roving.rl._parsing import parse

@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from roving._errors import unknown
+from roving._errors import require_extra, unknown
 from roving._runs.record import Record
-from roving.rl._extra import require_extra
 from roving.rl._tensorboard import TensorBoardSink
 from roving.rl._wandb import WandbSink
 

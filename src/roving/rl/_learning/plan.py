@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 import roving
-from roving._errors import UsageError
+from roving._errors import UsageError, require_extra
 from roving.rl._deep import Convolution, DeepArchitecture, Shapes
 from roving.rl._environment import Environment, is_atari
-from roving.rl._extra import require_extra
 from roving.rl._learning import presets, stage
 from roving.rl._learning.actors import Lockstep, Streaming
 from roving.rl._learning.model import LOG_STD, Model

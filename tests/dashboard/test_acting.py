@@ -4,6 +4,7 @@ import pytest
 from dashboard.serving import POOL
 from support import wait_until
 
+import roving
 from roving._runs import index
 
 pytestmark = pytest.mark.one_pass
@@ -19,11 +20,25 @@ def test_a_form_has_all_its_errors_at_once_and_starts_nothing(client):
     assert not any("--" in error for error in errors.values())
     errors = client.call("runs", {"command": "true", "target": "locl", "cpu": "0"}, 400)["fields"]
     assert errors.keys() == {"target", "cpu"}
-    for command, advice in {" ": "Give a", "echo 'a": "quotation", "ls | wc": "sh -c"}.items():
+    advices = {" ": "Give a", "echo 'a": "quotation", "A=1 ls": "Put A=1 under Variables"}
+    advices |= dict.fromkeys(["ls | wc", "ls >a", "ls; ls", "ls\nls", "ls $A", "ls ~/a"], "sh -c")
+    for command, advice in advices.items():
         assert advice in client.call("runs", {"command": command}, 400)["fields"]["command"]
     for body in ({"command": ["true"]}, {"command": "true", "image": "a"}, []):
         assert "not the form" in client.call("runs", body, 400)["error"]
     assert not index.entries()
+
+
+def test_an_ended_runs_name_is_free_at_once_and_each_submission_is_warned(client, project):
+    command = """sh -c 'until test -e go; do sleep 0.02; done' "a|b" c\\;d e~"""
+    form = {"command": command, "name": "again", "memory": "900000G"}
+    first = client.call("runs", form)
+    client.when("again", "running")
+    run = roving.Run("again")
+    (project / "go").touch()
+    # `status` would note the end in the index, and so tell the dashboard.
+    wait_until(lambda: not run._look(), "its job's end")
+    assert client.call("runs", form)["warnings"] == first["warnings"] != []
 
 
 def test_a_pool_is_submitted_scaled_and_stopped(client, project):

@@ -58,3 +58,14 @@ def test_what_cannot_be_drawn_is_counted(client):
     assert client.call(f"{run}/curves", known=reply["version"])["curves"] is None
     assert client.call(f"{run}/curves", axis="line")["curves"][0]["y"] == [2, 1]
     assert "Did you mean" in client.call(f"{run}/curves", axis="stepz", status=400)["error"]
+
+
+@pytest.mark.parametrize("steps", [[1, 2, 3], [1, 2, 1], [1, 1, 2]])
+def test_a_curve_says_when_its_steps_repeat_or_go_back(steps):
+    folder = write_run("run", [{"step": step, "loss": 1} for step in steps])
+    assert drawn(Curves(), folder)["loss"]["doubles_back"] == (steps != [1, 2, 3])
+
+
+def test_the_list_finds_the_latest_loss_behind_other_lines(client):
+    write_run("run", [{"loss": 2}, {"loss": 1}, *[{"heat": 60}] * 20])
+    assert client.runs()["run"]["headline"] == ["loss", 1]

@@ -1,7 +1,10 @@
 """The dashboard's page, in real Chromium."""
 
+import json
 import os
 import re
+import time
+from pathlib import Path
 
 import imageio_ffmpeg
 import pytest
@@ -107,6 +110,30 @@ def test_a_rejected_form_has_each_error_beside_its_field(page, visit):
     expect(page.locator(".notice")).to_contain_text("more than this machine has")
 
 
+def test_a_slow_refusal_reaches_whoever_has_left_the_form(page, visit):
+    held = []
+    page.route("**/api/runs*", lambda r: held.append(r) if r.request.post_data else r.continue_())
+    visit()
+    page.keyboard.press("n")
+    page.get_by_label("Command").fill("no-such-program")
+    page.keyboard.press("Control+Enter")
+    page.get_by_role("link", name="Runs").click()
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+    expect(page.get_by_text("Submitting…")).to_be_visible()
+    held[0].continue_()
+    expect(page.locator("#submission")).to_contain_text("no-such-program")
+    page.keyboard.press("n")
+    expect(page.locator("#command-error")).to_contain_text("no-such-program")
+
+
+def test_a_log_scale_takes_the_smallest_of_values(page, visit):
+    write_run("tiny", [{"step": 1, "loss": 1}, {"step": 2, "loss": 1e-300}])
+    visit("tiny")
+    page.get_by_label("Log scale").check()
+    page.get_by_label("Chart of loss").press("End")
+    expect(page.locator(".tip b")).to_have_text("1e-300")
+
+
 def test_a_live_log_is_followed_until_its_reader_scrolls_up(page, visit, project):
     (project / "talk.py").write_text(TALKER)
     (project / "one").touch()
@@ -198,6 +225,19 @@ def test_each_replica_links_to_its_own_log(page, visit):
     expect(page.get_by_label("Pool size")).to_be_hidden()
     page.get_by_role("link", name="worker-1").click()
     expect(page.get_by_role("log")).to_have_text("I am 1")
+    page.get_by_label("Search the whole log").fill("am")
+    page.get_by_role("combobox", name="Log").select_option("Job worker-0")
+    expect(page.get_by_role("log")).to_have_text("I am 0")
+    expect(page.get_by_label("Search the whole log")).to_have_value("am")
+
+
+def test_a_running_runs_warning_stands_above_its_tabs(page, visit):
+    roving.submit("sleep 600", name="idle")
+    event = {"time": time.time(), "level": "warning", "text": "No replica has listened."}
+    wait_until(Path("runs/idle").exists, "its folder")
+    Path("runs/idle/events.jsonl").write_text(f"{json.dumps(event)}\n")
+    visit("idle")
+    expect(page.locator(".page > .notices")).to_contain_text(event["text"])
 
 
 def test_a_video_plays_and_a_checkpoint_is_downloaded(page, visit):

@@ -1,5 +1,6 @@
 """Every run, and how it stands, as the page lists them."""
 
+import contextlib
 import hashlib
 import os
 import shlex
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple
 from roving._dashboard.discovery import Discovery
 from roving._dashboard.folders import Missing
 from roving._dashboard.lookout import LIVE, Lookout, Sight
+from roving._errors import RovingError
 from roving._runs.folder import RUNS
 from roving._runs.index import Entry
+from roving._runs.run import Run
 
 DISK = "the disk"
 _SECONDS_FOR_FIRST_ANSWERS = 0.3
@@ -89,13 +92,15 @@ class Catalog:
             self._scan()
             return next((key for key, entry in self._entries.items() if entry.id == run_id), None)
 
-    def live_names(self, target: str) -> set[str]:
-        """Of this project's runs."""
-        runs = os.path.abspath(RUNS)
+    def is_going(self, target: str, name: str) -> bool:
+        """Whether this project has such a run. It asks the engine, since a sight may be old."""
+        wanted = target, os.path.abspath(os.path.join(RUNS, name))
         with self._lock:
             self._scan()
-            ours = (e for e in self._entries.values() if os.path.dirname(e.local) == runs)
-            return {e.name for e in ours if e.target == target and self._sight(e).state in LIVE}
+            entries = [e for e in self._entries.values() if (e.target, e.local) == wanted]
+        with contextlib.suppress(RovingError):  # Submitting will meet the same trouble, and say so.
+            return any(Run._of(entry)._summary().state in LIVE for entry in entries)
+        return False
 
     def expire(self) -> None:
         self._next_scan = 0.0

@@ -5,6 +5,7 @@ A long file takes seconds. Until it has all been read, a sample of its lines sta
 
 import contextlib
 import functools
+import itertools
 import math
 import threading
 import time
@@ -21,8 +22,9 @@ from roving._dashboard.thinning import Point, Trace
 
 FILE = "metrics.jsonl"
 AXES = "line", "steps", "step", "iteration", "epoch", "seconds"
+OF_MOST_INTEREST = "return_mean", "fitness", "eval_return_mean", "loss"
 
-_OF_MOST_INTEREST = "return_mean", "fitness", "eval_return_mean", "loss"
+_COARSE_AXES = "epoch", "seconds"
 _LARGEST = 1e150
 _BYTES_A_READ = 4 << 20
 # Small enough to stay in the processor's cache, and to let other threads in.
@@ -32,7 +34,7 @@ _OVERLAP = 256
 
 
 def by_interest(metrics: Collection[str], logged: Sequence[str]) -> list[str]:
-    return [key for key in dict.fromkeys([*_OF_MOST_INTEREST, *logged]) if key in metrics]
+    return [key for key in dict.fromkeys([*OF_MOST_INTEREST, *logged]) if key in metrics]
 
 
 def is_drawable(value: object) -> TypeGuard[float]:
@@ -85,6 +87,7 @@ class Curves:
             trace, sampled = self._traces[key], self._sampled(key)
             kept = trace.points()
             placed = [point for point in (*kept, *sampled) if not math.isnan(point[place])]
+            moves = [b[place] - a[place] for a, b in itertools.pairwise(kept)]
             placed.sort(key=lambda point: point[place])
             drawn.append(
                 {
@@ -94,6 +97,9 @@ class Curves:
                     "count": trace.count,
                     "is_thinned": len(kept) < trace.count,
                     "lacks_axis": len(placed) < len(kept) + len(sampled),
+                    "doubles_back": any(
+                        move < 0 or (move == 0 and axis not in _COARSE_AXES) for move in moves
+                    ),
                     "gaps": self._gaps[key],
                     "latest": sampled[-1][0] if sampled else self._latest[key],
                 }

@@ -145,8 +145,10 @@ def _headline_at(path: str) -> Headline | None:
     except RovingError:
         return None
     latest: dict[str, object] = {}
-    for line in tail.split(b"\n")[-5:-1]:
-        latest |= as_object(line) or {}
+    for line in reversed(tail.split(b"\n")[:-1]):
+        latest = (as_object(line) or {}) | latest
+        if curves.OF_MOST_INTEREST[0] in latest:
+            break
     numbers = {k: v for k, v in latest.items() if v is None or isinstance(v, int | float)}
     for metric in curves.by_interest(numbers.keys() - curves.AXES, list(numbers))[:1]:
         value = numbers[metric]

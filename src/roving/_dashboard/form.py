@@ -30,6 +30,8 @@ _REWORDINGS = {
 }
 # Beside its field, an error need not repeat the field's name and value.
 _RESTATEMENT = re.compile(r"^\w+ is .*, but must be")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"[|&;<>]+|[$\n]|(?<!\S)~")
 _FIELD_OF_A_LATE_ERROR = {
     "command": r"^Cannot run|UTF-8 text",
     "name": r"--name|--out",
@@ -67,7 +69,7 @@ def targets() -> dict[str, Any]:
     return {"default": settings.target, "targets": list(names)}
 
 
-def send(form: Form, live_names: Callable[[str], Collection[str]]) -> Run:
+def send(form: Form, is_going: Callable[[str, str], bool]) -> Run:
     target, errors = form.target.strip() or None, {}
     options: dict[str, Any] = {key: getattr(form, key).strip() for key in _OPTIONS}
     options["env"] = [line.strip() for line in form.variables.splitlines() if line.strip()]
@@ -82,7 +84,7 @@ def send(form: Form, live_names: Callable[[str], Collection[str]]) -> Run:
         except RovingError as error:
             if plain or str(error) != errors["target"]:
                 errors["variables" if key == "env" else key] = str(error)
-    if plain and (name := options.get("name")) in live_names(plain.settings.target):
+    if plain and (name := options.get("name")) and is_going(plain.settings.target, name):
         errors["name"] = f"{name} is still going. Stop it, or choose another name."
     if replicas := form.replicas.strip():
         if re.fullmatch("[0-9]{1,9}", replicas) and 0 < int(replicas) <= MOST_REPLICAS:
@@ -115,9 +117,11 @@ def _problem_with(command: str, is_here: bool, search_path: str | None) -> str:
         return "Give a command, such as python train.py."
     if "\0" in command:
         return "A command cannot have a null in it."
-    for syntax in ("|", "&&", "||", ">", ">>"):
-        if syntax in words and syntax in command.split():
-            return f"No shell reads this command, so {syntax} would not work. Use sh -c '...'."
+    if re.match(r"\w+=", words[0]):
+        return f"Put {words[0]} under Variables."
+    if found := _SHELL_SYNTAX.search(_QUOTED.sub("_", command.strip())):
+        syntax = "a second line" if found[0] == "\n" else found[0]
+        return f"No shell reads this command, so {syntax} would not work. Use sh -c '...'."
     return problem_with(words[0], search_path) if is_here else ""
 
 

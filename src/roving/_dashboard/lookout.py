@@ -75,8 +75,9 @@ class Lookout:
             watched.due = min(watched.due, watched.asked + _SHORTEST_PAUSE)
 
     def wait(self, deadline: float) -> None:
-        """For the first answers of a quick engine. Later ones can come with the next refresh."""
-        is_new = any(not watched.seen for watched in self._watched.values())
+        """For a quick engine's first answers, also after a pause. The rest can come later."""
+        long_ago = time.time() - SECONDS_OF_SILENCE
+        is_new = any(watched.due < long_ago for watched in self._watched.values())
         if is_new and not self._outage and time.time() - self._asking_since < 1:
             self._idle.wait(max(0, deadline - time.monotonic()))
 

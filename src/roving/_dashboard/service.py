@@ -11,7 +11,7 @@ from roving._dashboard.curves import Curves
 from roving._dashboard.folders import Folder
 from roving._dashboard.guard import signature
 from roving._dashboard.whereabouts import Whereabouts
-from roving._errors import RovingError, chroniclers
+from roving._errors import RovingError, chroniclers, notice
 from roving._runs.run import Run
 
 _RUNS_WITH_CURVES = 12
@@ -99,7 +99,8 @@ class Service:
 
     def submit(self, filled: form.Form) -> dict[str, Any]:
         self._heard.warnings = warnings = list[str]()
-        run = form.send(filled, self.catalog.live_names)
+        notice.cache_clear()  # Each submission is told what an earlier one was.
+        run = form.send(filled, self.catalog.is_going)
         return {"name": run.name, "key": self.catalog.key_of(run._entry.id), "warnings": warnings}
 
     def _hear(self, level: str, text: str) -> None:

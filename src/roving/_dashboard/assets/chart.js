@@ -6,6 +6,7 @@ import { iconButton } from "./parts.js";
 import { colourOf } from "./theme.js";
 
 const FEW_POINTS = 25;
+const [RIGHT_PADDING, DIGIT_WIDTH] = [14, 6.5];
 
 export class Chart {
   #area;
@@ -75,23 +76,22 @@ export class Chart {
     const { series, isLog } = this.#content;
     const [text, rule] = [colourOf("--muted"), colourOf("--rule")];
     const font = `11px ${getComputedStyle(document.body).fontFamily}`;
-    const axis = { stroke: text, font, ticks: { show: false }, values: (_, values) => ticks(values) };
-    const widest = (_, labels) => 14 + 6.5 * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0));
+    const axis = { stroke: text, font, ticks: { show: false } };
+    const widest = (_, labels) => 14 + DIGIT_WIDTH * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0));
     const noteZoom = (plot) => {
       const [xs, { min, max }] = [plot.data[0], plot.scales.x];
       this.#isZoomed = min > xs[0] || max < xs.at(-1);
     };
     return {
       ...this.#size(),
-      padding: [8, 14, 0, 0],
+      padding: [8, RIGHT_PADDING, 0, 0],
       legend: { show: false },
       scales: {
         x: { time: false, range: (_, min, max) => (min === max ? [min - 1, max + 1] : [min, max]) },
-        y: { distr: isLog ? 3 : 1 },
       },
       axes: [
-        { ...axis, size: 26, space: 70, grid: { show: false } },
-        { ...axis, size: widest, space: 32, grid: { stroke: rule, width: 1 } },
+        { ...axis, values: labelsThatFit, size: 26, space: 80, grid: { show: false } },
+        { ...axis, values: (_, ys) => ticks(ys.map((y) => unscaled(y, isLog))), size: widest, space: 32, grid: { stroke: rule, width: 1 } },
       ],
       series: [
         {},
@@ -110,12 +110,12 @@ export class Chart {
     const { left, idx } = plot.cursor;
     this.#tip.hidden = idx == null || left < 0;
     if (this.#tip.hidden) return;
-    const { series, axis, isComparison } = this.#content;
+    const { series, axis, isComparison, isLog } = this.#content;
     const rows = series.map((each, index) => {
       const at = nearestWithValue(plot, index + 1, idx);
       const label = isComparison ? each.run : each.metric;
       const swatch = h("i", { style: { background: `var(${each.colour})` } });
-      return at != null && h("div", swatch, h("span", label), h("b", number(plot.data[index + 1][at])));
+      return at != null && h("div", swatch, h("span", label), h("b", number(unscaled(plot.data[index + 1][at], isLog))));
     });
     fill(this.#tip, h("div.muted", `${axis} ${number(plot.data[0][idx])}`), rows);
     this.#tip.dataset.side = left > plot.over.clientWidth / 2 ? "left" : "right";
@@ -134,6 +134,17 @@ export class Chart {
   }
 }
 
+// uPlot's own log scale never finishes making its ticks for values under about 1e-22.
+const scaled = (y, isLog) => (!isLog ? y : y > 0 ? Math.log10(y) : null);
+const unscaled = (y, isLog) => (isLog ? Number((10 ** y).toPrecision(12)) : y);
+
+/** A label that the edge cut short would read as another number. */
+function labelsThatFit(plot, xs) {
+  const { min, max } = plot.scales.x;
+  const room = (x) => RIGHT_PADDING + (0.8 * plot.width * (max - x)) / (max - min);
+  return ticks(xs).map((label, index) => ((DIGIT_WIDTH * label.length) / 2 > room(xs[index]) ? null : label));
+}
+
 /** uPlot wants one x for all series. An x that a run has twice stays twice, or a spike could go. */
 function aligned(series, isLog) {
   const data = [[], ...series.map(() => [])];
@@ -144,7 +155,7 @@ function aligned(series, isLog) {
     data[0].push(x);
     series.forEach((each, index) => {
       const y = each.x[next[index]] === x ? each.y[next[index]++] : null;
-      data[index + 1].push(isLog && y <= 0 ? null : y);
+      data[index + 1].push(scaled(y, isLog));
     });
   }
 }
@@ -168,7 +179,8 @@ function caveatsOf({ series, axis, isLog }) {
   return [
     isPartial && "Partly a sample",
     isThinned && !isPartial && `Thinned from ${count(logged)} points, highs and lows kept`,
-    gaps && `${plural(gaps, "NaN or infinite value")} not drawn`,
+    gaps && `${plural(gaps, "line")} with no value (None, NaN or infinite)`,
+    series.some((each) => each.doubles_back) && `${axis} repeats or goes back, so several starts or writers may be mixed. Try against line`,
     series.some((each) => each.lacks_axis) && `Lines without ${axis} not drawn`,
     isLog && series.some((each) => each.y.some((y) => y <= 0)) && "Values of 0 or less not drawn",
   ].filter(Boolean);

@@ -78,7 +78,7 @@ export function curvesPanel({ signal, query, runs, notices }) {
   function whyNothing(hasMetrics) {
     if (hasMetrics) return empty("No metric matches");
     const title = runs.some(mayChange) ? "No metrics yet" : "No metrics";
-    return empty(title, prose("Training logs its own. In your own script, call `roving.log(loss=0.3, step=10)`."));
+    return empty(title, prose("Training logs its own. In your own script, call `roving.log(loss=0.3, steps=10)`."));
   }
 
   const refreshers = runs.map((run) => {

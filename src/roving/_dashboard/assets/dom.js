@@ -52,7 +52,6 @@ const ICONS = {
   download: "M12 4v11M7 11l5 5 5-5M5 20h14",
   expand: "M14 4h6v6M10 20H4v-6M20 4l-6 6M4 20l6-6",
   stop: "M7 7h10v10H7z",
-  close: "M6 6l12 12M18 6L6 18",
   curves: "M4 4v16h16M8 15l4-6 3 3 5-6",
 };
 

@@ -13,7 +13,7 @@ const isExtreme = (value) => value !== 0 && (Math.abs(value) < 1e-3 || Math.abs(
 const exponential = (value) => Number(value.toPrecision(3)).toExponential().replace("+", "");
 
 export function number(value) {
-  if (value == null) return "NaN";
+  if (value == null) return "no value";
   if (isExtreme(value)) return exponential(value);
   return Math.abs(value) >= 1000 ? count(value) : significant(value);
 }

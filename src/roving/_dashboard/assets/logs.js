@@ -1,6 +1,6 @@
 // A run's logs: choosing one, reading it and searching it.
 
-import { link, remember } from "./address.js";
+import { remember } from "./address.js";
 import { fill, h, icon, redraw } from "./dom.js";
 import { LogSearch } from "./log-search.js";
 import { LogView } from "./log-view.js";
@@ -11,8 +11,12 @@ const OUTPUT = /^logs\/output-(\d+)\.log$/;
 const SECONDS_BETWEEN_LISTINGS = 5;
 
 export function logsTab({ signal, ask, notices, path, query, run }) {
-  const chosen = query.get("file");
-  const choice = h("select", { "aria-label": "Log", onchange: () => (location.hash = link(["run", run.key, "logs"], { file: choice.value })) });
+  let chosen = query.get("file");
+  const onchange = () => {
+    remember({ file: (chosen = choice.value) });
+    refresh();
+  };
+  const choice = h("select", { "aria-label": "Log", onchange });
   const [box, text] = searchBox("Search the whole log", { value: query.get("search"), maxlength: 200, oninput: () => text.value || find() });
   const download = h("a.button.square", { download: true, "aria-label": "Download this log", title: "Download" }, icon("download"));
   const [controls, body] = [h("span.log-controls"), h("div.log-body")];
@@ -42,7 +46,7 @@ export function logsTab({ signal, ask, notices, path, query, run }) {
     find();
   }
 
-  keepFresh(signal, async () => {
+  const refresh = keepFresh(signal, async () => {
     const { files, note } = await ask(`${path}/files`, { below: "logs" });
     notices.set("note", note, "info");
     const latest = files.findLast((file) => OUTPUT.test(file.name)) ?? files[0];

@@ -44,6 +44,7 @@ export function runPage({ signal, steps, query }) {
     wanted = [steps, query];
     if (!run.name) return;
     const name = TABS.has(steps[1]) ? steps[1] : firstTab(run);
+    history.replaceState(null, "", link(["run", run.key, name], Object.fromEntries(query)));
     redraw(tabs, name, () =>
       [...TABS.keys()].map((tab) =>
         h("a", { href: link(["run", run.key, tab]), "aria-current": tab === name && "page", "data-focus": tab }, tab),
@@ -90,13 +91,26 @@ export function runPage({ signal, steps, query }) {
     document.title = `${run.name} · Roving`;
   }
 
+  /** A run that wastes its machines looks healthy in every tab but one. */
+  async function showLatestWarning() {
+    const isRunning = run.state === "running";
+    const { events } = isRunning ? await askForEvents(`${path}/events`) : { events: [] };
+    const latest = events.find((event) => event.level === "warning" && event.time >= run.created);
+    notices.set("warning", latest && `${moment(latest.time)}: ${latest.text}`);
+    return isRunning ? 5 * run.pause : 1;
+  }
+
+  const askForEvents = asker({ signal, notices, topic: "events" });
   const ask = asker({ signal, notices });
   const refresh = keepFresh(signal, async () => {
     const isFirst = !run.name;
     Object.assign(run, await ask(path));
     run.pause = pauseFor(run);
     draw();
-    if (isFirst) turnTo(...wanted);
+    if (isFirst) {
+      turnTo(...wanted);
+      keepFresh(signal, showLatestWarning);
+    }
     return mayChange(run) ? 1 : 5;
   });
   return { element: h("div.page", heading, notices.element, tabs, panel), turnTo };

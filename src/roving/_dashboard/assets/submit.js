@@ -7,10 +7,38 @@ import { plural } from "./format.js";
 import { Notices, prose } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
 
-// It outlives the page: the next run is often much like the last.
+// These outlive the form: the next run is often much like the last, and an answer can take minutes.
 const typed = {};
+const outcome = new Notices();
+let errors = {};
+let isSending = false;
+let openForm = null;
 /** What Roving warned of as it submitted a run, by the run's key. */
 export const warningsOf = new Map();
+
+const tell = (text, level) => outcome.set("outcome", text, level);
+addEventListener("hashchange", () => isSending || tell(""));
+
+async function send(body) {
+  [isSending, errors] = [true, {}];
+  tell("Submitting…", "info");
+  try {
+    const onWait = (words) => tell(`${words} Building an image can take minutes.`, "info");
+    const { key, name, warnings } = await call("runs", { body, onWait });
+    warningsOf.set(key, warnings);
+    if (key) tell(`${name} was submitted.`, "info");
+    else tell(`${name} was submitted, but could not be put in the index. Check ROVING_HOME.`);
+    if (key && openForm) location.hash = link(["run", key, "logs"]);
+  } catch (error) {
+    errors = error.fields ?? {};
+    const reasons = Object.entries(errors).map(([field, reason]) => `\n${field}: ${reason}`);
+    const advice = openForm && reasons.length ? ` See ${plural(reasons.length, "field")} above.` : reasons.join("");
+    const doubt = error instanceof Lost ? " The run may have been submitted: look at the list before you try again." : "";
+    tell(error.message + advice + doubt, "error");
+  }
+  isSending = false;
+  openForm?.showErrors();
+}
 
 export function submitPage({ signal }) {
   const notices = new Notices();
@@ -19,7 +47,8 @@ export function submitPage({ signal }) {
   function field(name, label, hint, control = "input", attributes = {}) {
     const oninput = () => {
       typed[name] = input.value;
-      showError(name, "");
+      delete errors[name];
+      showError(name);
     };
     const own = { id: name, name, "aria-describedby": `${name}-error ${name}-hint`, autocomplete: "off", autocapitalize: "off", spellcheck: "false", oninput };
     const input = h(control, { ...own, ...attributes });
@@ -29,46 +58,31 @@ export function submitPage({ signal }) {
     return h("div.field", h("label", { for: name }, label), input, error, h("p.hint", { id: `${name}-hint` }, prose(hint)));
   }
 
-  function showError(name, message) {
+  function showError(name) {
     const { input, error } = fields.get(name);
-    input.ariaInvalid = message ? "true" : null;
-    fill(error, prose(message));
+    input.ariaInvalid = errors[name] ? "true" : null;
+    fill(error, prose(errors[name] ?? ""));
   }
 
-  async function onsubmit(event) {
+  function showErrors() {
+    for (const name of fields.keys()) showError(name);
+    form.querySelector("[aria-invalid]")?.focus();
+    button.ariaDisabled = isSending ? "true" : null;
+  }
+
+  function onsubmit(event) {
     event.preventDefault();
-    if (button.ariaDisabled) return;
-    button.ariaDisabled = "true";
-    outcome.set("outcome", "Submitting…", "info");
-    const body = Object.fromEntries([...fields].map(([name, { input }]) => [name, input.value]));
-    try {
-      const onWait = (words) => outcome.set("outcome", `${words} Building an image can take minutes.`, "info");
-      const { key, name, warnings } = await call("runs", { body, onWait });
-      warningsOf.set(key, warnings);
-      if (!key) outcome.set("outcome", `${name} was submitted, but could not be put in the index. Check ROVING_HOME.`);
-      else if (!signal.aborted) location.hash = link(["run", key, "logs"]);
-    } catch (error) {
-      showRefusal(error);
-    }
-    button.ariaDisabled = null;
+    if (isSending) return;
+    send(Object.fromEntries([...fields].map(([name, { input }]) => [name, input.value])));
+    showErrors();
   }
 
-  function showRefusal(error) {
-    const wrong = [...fields.keys()].filter((name) => error.fields?.[name]);
-    for (const name of fields.keys()) showError(name, error.fields?.[name] ?? "");
-    fields.get(wrong[0])?.input.focus();
-    const advice = wrong.length ? ` See ${plural(wrong.length, "field")} above.` : "";
-    const doubt = error instanceof Lost ? " The run may have been submitted: look at the list before you try again." : "";
-    outcome.set("outcome", error.message + advice + doubt, "error");
-  }
-
-  const outcome = new Notices();
   const button = h("button.primary", "Submit run");
   const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
   const form = h(
     "form.card.submit",
     { onsubmit, onkeydown, novalidate: true },
-    field("command", "Command", "It runs in the folder where the dashboard was started, as with `roving run`.", "textarea.code", { rows: 2, autofocus: true, placeholder: "python train.py --seed 3" }),
+    field("command", "Command", "It runs in the folder where the dashboard was started, as with `roving run`. No shell reads it.", "textarea.code", { rows: 2, autofocus: true, placeholder: "python train.py --seed 3" }),
     h(
       "div.row",
       field("target", "Target", "A backend, or a target of `roving.toml`.", "select"),
@@ -93,6 +107,13 @@ export function submitPage({ signal }) {
     outcome.element,
     h("div.buttons", button),
   );
+
+  openForm = { showErrors };
+  showErrors();
+  signal.addEventListener("abort", () => {
+    openForm = null;
+    document.querySelector("#submission").append(outcome.element);
+  });
 
   const ask = asker({ signal, notices });
   const targets = fields.get("target").input;

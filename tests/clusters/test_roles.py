@@ -74,14 +74,14 @@ def test_a_rings_members_reach_each_other(backend, user):
                 while (sock := socket.socket()).connect_ex((ahead.ip, ahead.port)):
                     time.sleep(0.05)
                 server.accept()
-            print("address", own.ip)
+            os.write(1, own.ip.encode() + b" ")  # In one piece, since both write at once.
         if __name__ == "__main__":
             roving.Ring(2, roving.meta(memory=4200 if {slurm} else 300)(lambda *_: 0), greet).run()
     """
     user.write("main.py", source.format(slurm=backend == "slurm"))
     image = {"ROVING_IMAGE": BASE_IMAGE} if backend in CONTAINERS else {}
     done = user(python=["main.py"], ROVING_BACKEND=backend, **image)
-    assert len({*done.stdout.split()} - {"address"}) == 2
+    assert len(set(done.stdout.split())) == 2
 
 
 def test_a_group_that_cannot_start_whole_runs_nothing_and_says_why(user):

@@ -21,6 +21,7 @@ from roving._resources import Resources
 
 TOKEN_ADVICE = "Give the cluster's token by `token_file`, RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
 _SECONDS_TO_CONNECT = 90
+_RETRIES_OF_RAY_CLIENT = 3
 _LOG_LINES = 10
 
 
@@ -56,7 +57,7 @@ def connect(
     require_ray()
     address, variables = address_of(options), credentials(options)
     try:
-        return Line(address, variables, runtime_env, descriptors)
+        return _open(address, variables, runtime_env, descriptors)
     except RovingError as error:
         if (
             "://" in address
@@ -66,9 +67,22 @@ def connect(
         ):
             raise
         try:
-            return Line(_ray_client_beside(address), variables, runtime_env, descriptors)
+            return _open(_ray_client_beside(address), variables, runtime_env, descriptors)
         except RovingError as second:
             raise RovingError(f"{error}\n{second}") from None
+
+
+def _open(
+    address: str, variables: dict[str, str], runtime_env: object, descriptors: Sequence[int]
+) -> "Line":
+    """Ray Client forks a server for each caller, and now and then a race in gRPC kills it."""
+    for _ in range(_RETRIES_OF_RAY_CLIENT):
+        try:
+            return Line(address, variables, runtime_env, descriptors)
+        except RovingError as error:
+            if "Starting Ray client server failed" not in str(error):
+                raise
+    return Line(address, variables, runtime_env, descriptors)
 
 
 def dashboard_of(options: RayOptions) -> str:

@@ -73,13 +73,13 @@ class SshBackend(Backend):
 
     @functools.cached_property
     def rack(self) -> rack.Rack:
-        if not (options := self.settings.options).environment:
-            from roving._shipping import environment
+        options = self.settings.options
+        return rack.Rack(options._replace(environment=options.environment or self._usual_venv()))
 
-            options = options._replace(
-                environment=environment.for_project(os.getcwd(), options.python).name
-            )
-        return rack.Rack(options)
+    def _usual_venv(self) -> str:
+        from roving._shipping import environment
+
+        return environment.for_project(os.getcwd(), self.settings.options.python).name
 
     def prepare(self, extras: Collection[str]) -> None:
         named = self.settings.options.environment
@@ -89,7 +89,8 @@ class SshBackend(Backend):
         bare = {
             name: host.python for name, host in self.rack.reachable.items() if not host.is_ready
         }
-        if bare and named:
+        # A group's conductor is given settings that were prepared once already.
+        if bare and named and named != self._usual_venv():
             raise UsageError(f"There is no environment {named} on {', '.join(bare)}.")
         if bare and not self.settings.options.python:
             inform(

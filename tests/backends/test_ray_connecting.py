@@ -1,0 +1,28 @@
+"""Ray Client's server dies at random as it starts, which no real cluster does on demand."""
+
+import pytest
+
+from roving import RovingError
+from roving._backends.ray import cluster
+
+pytestmark = pytest.mark.no_workers
+DEATH = "RuntimeError: Starting Ray client server failed."
+
+
+@pytest.mark.parametrize(
+    ("errors", "is_opened"), [([DEATH] * 3, True), ([DEATH] * 4, False), (["Bad token."], False)]
+)
+def test_only_a_death_at_the_start_is_tried_again(monkeypatch, errors, is_opened):
+    left = list(errors)
+
+    def line(*arguments):
+        if left:
+            raise RovingError(left.pop())
+        return "the line"
+
+    monkeypatch.setattr(cluster, "Line", line)
+    if is_opened:
+        assert cluster._open("ray://head:10001", {}, None, ()) == "the line"
+    else:
+        with pytest.raises(RovingError, match=errors[0]):
+            cluster._open("ray://head:10001", {}, None, ())

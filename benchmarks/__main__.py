@@ -9,7 +9,7 @@ import socket
 import sys
 
 SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector")
-SUITES += ("gradients", "serving", "returns", "dashboard")
+SUITES += ("gradients", "serving", "returns", "dashboard", "startup")
 IN_A_LAB = {"clusters", "hosts"}
 PACKAGES = ("numpy", "gymnasium", "mujoco", "ray", "evotorch", "torch")
 PACKAGES += ("jax", "optax", "stable-baselines3", "sbx-rl")

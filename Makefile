@@ -9,7 +9,7 @@ OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
-.PHONY: test-extras test-clusters test-hosts test-containers test-own-cluster
+.PHONY: test-install stress test-extras test-clusters test-hosts test-containers test-own-cluster
 .PHONY: lint bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
@@ -35,6 +35,14 @@ test-core: $(VENV)/.dev compiled
 test-conformance: $(VENV)/.dev compiled
 	ROVING_SUPERVISED=0 $(CONFORMANCE) & direct=$$!; \
 	ROVING_SUPERVISED=1 $(CONFORMANCE); supervised=$$?; wait $$direct && exit $$supervised
+
+## The README's example, from the wheel and from a git URL, in clean venvs.
+test-install: $(VENV)/.dev
+	$(PYTEST) tests/install/test_*.py
+
+## Ten times the usual sizes. It takes about an hour, and 20 GB of memory.
+stress: $(VENV)/.dev compiled
+	$(BIN)/python -m pytest --verbose --capture=no tests/stress/test_*.py
 
 ## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, both ways; the examples of roles.
 test-libraries: $(FRAMEWORKS) compiled

@@ -7,9 +7,12 @@ import importlib
 import os
 import signal
 import sys
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from roving._errors import RovingError, Stopped, UsageError, show_notices
+
+if TYPE_CHECKING:
+    from typer import Typer
 
 _NAMES = """train serve eval plot export run sweep ls status logs exec scale stop fetch clean cp
 invite worker up down doctor dashboard"""
@@ -36,6 +39,17 @@ def main() -> None:
 
 
 def _dispatch() -> None:
+    app = _application()
+    # `python -m roving` finds an environment's module in the working folder; `roving` should too.
+    try:
+        sys.path.append(os.getcwd())
+    except FileNotFoundError:
+        raise UsageError("The working folder has been deleted. Change to another.") from None
+    show_notices()
+    app(prog_name="roving")
+
+
+def _application() -> "Typer":
     # Imported here, since every worker imports the `roving` script and so this module.
     import typer
 
@@ -66,13 +80,7 @@ def _dispatch() -> None:
     ) -> None:
         launch.registry_for_all.update({"registry": registry} if registry else {})
 
-    # `python -m roving` finds an environment's module in the working folder; `roving` should too.
-    try:
-        sys.path.append(os.getcwd())
-    except FileNotFoundError:
-        raise UsageError("The working folder has been deleted. Change to another.") from None
-    show_notices()
-    app(prog_name="roving")
+    return app
 
 
 def _stop(number: int, frame: object) -> NoReturn:

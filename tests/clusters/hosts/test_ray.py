@@ -55,3 +55,16 @@ def test_a_pending_job_is_withdrawn_with_its_secrets(user):
     user("run", *options, "--name", "waiting", "--detach", "true", KEY="hunter2")
     assert user("stop", "waiting").stdout == "waiting has stopped.\n"
     assert "PENDING" not in {job["status"] for job in ray_api("jobs/")}
+
+
+def test_a_setting_wins_over_rays_variables_which_other_threads_never_miss(user, monkeypatch):
+    dashboard = os.environ["RAY_API_SERVER_ADDRESS"]
+    user.write("roving.toml", f'[targets.ray]\ndashboard = "{dashboard}"\n')
+    unset = []
+    with monkeypatch.context() as patch:
+        patch.chdir(user.folder)
+        patch.setenv("RAY_API_SERVER_ADDRESS", "http://127.0.0.1:1")
+        patch.setattr(os, "unsetenv", unset.append)
+        run = roving.submit(["true"], on="ray")
+        eventually(lambda: run.status().state == "finished", "the run to finish")
+        assert not unset

@@ -64,8 +64,7 @@ class RayLauncher(HostLauncher):
 
         for name in _CHATTY_LOGGERS:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
-        with _without_rays_addresses():
-            return JobSubmissionClient(self._dashboard)
+        return _connect(JobSubmissionClient, self._dashboard)
 
     @functools.cached_property
     def _dashboard(self) -> str:
@@ -102,11 +101,14 @@ class RayLauncher(HostLauncher):
 
     @functools.cached_property
     def _nodes(self) -> dict[str, dict[str, float]]:
-        with self._asking(), _without_rays_addresses():
-            from ray.util.state import list_nodes
+        with self._asking():
+            from ray.util.state import StateApiClient
+            from ray.util.state.common import ListApiOptions, StateResource
 
             # With a filter, Ray would take the dead nodes for ones that it had failed to list.
-            nodes = list_nodes(self._dashboard, limit=10_000, raise_on_missing_output=False)
+            nodes = _connect(StateApiClient, self._dashboard).list(
+                StateResource.NODES, ListApiOptions(limit=10_000), raise_on_missing_output=False
+            )
         return {node.node_name: node.resources_total for node in nodes if node.state == "ALIVE"}
 
     def _request(self, spec: DriverSpec, folder: str) -> dict[str, Any]:
@@ -294,12 +296,14 @@ class RayLauncher(HostLauncher):
         return {j.submission_id: j.metadata[_NOTE] for j in jobs if _NOTE in (j.metadata or {})}
 
 
-@contextlib.contextmanager
-def _without_rays_addresses() -> Iterator[None]:
-    """Ray would put these before the address that it is given."""
-    names = os.environ.keys() & {"RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"}
-    kept = {name: os.environ.pop(name) for name in names}
-    try:
-        yield
-    finally:
-        os.environ.update(kept)
+def _connect(kind: Any, address: str) -> Any:
+    """Without its own constructor, which would put RAY_ADDRESS before the address that it is given.
+
+    To unset that variable meanwhile would hide it from other threads too.
+    """
+    from ray.dashboard.modules.dashboard_sdk import SubmissionClient
+
+    client = kind.__new__(kind)
+    SubmissionClient.__init__(client, address)
+    client._check_connection_and_version(min_version="2.0")
+    return client

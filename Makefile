@@ -40,7 +40,7 @@ test-conformance: $(VENV)/.dev compiled
 test-install: $(VENV)/.dev
 	$(PYTEST) tests/install/test_*.py
 
-## Ten times the usual sizes. It takes about an hour, and 20 GB of memory.
+## Ten times the usual sizes. It needs 20 GB of memory, and one test alone takes half an hour.
 stress: $(VENV)/.dev compiled
 	$(BIN)/python -m pytest --verbose --capture=no tests/stress/test_*.py
 

@@ -1,4 +1,8 @@
-"""`format-1/` was written by Roving 0.1.0 and must open in every release. Never regenerate it."""
+"""The runs in `format-1/` were written by Roving 0.1.0, and must open in every release.
+
+There is one for each layout of a checkpoint: `pgpe` has binned actions, and `appo` has convolutions
+and an LSTM. Never regenerate them. For a new layout, add a run.
+"""
 
 import json
 import shutil
@@ -12,8 +16,19 @@ from safetensors.numpy import load_file
 
 from roving import rl
 from roving._errors import UsageError
+from roving.rl._evaluation import evaluate
 
-RUN = Path(__file__).parent / "format-1"
+KEPT = Path(__file__).parent / "format-1"
+RUN = KEPT / "es"
+TRAINED = "es", "pgpe", "ppo", "appo", "apex"
+
+
+def record_of(name):
+    return json.loads((KEPT / name / "run.json").read_text())
+
+
+def metrics_of(name):
+    return list(map(json.loads, (KEPT / name / "metrics.jsonl").read_text().splitlines()))
 
 
 @pytest.mark.no_workers
@@ -37,19 +52,40 @@ def test_a_policy_runs_without_gymnasium():
     assert float(printed) == rl.load_policy(RUN).act([1, 0, 0])[0]
 
 
-def test_it_resumes(tmp_path):
-    shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
-    settings = json.loads((RUN / "run.json").read_text())["settings"]
-    before = list(map(json.loads, (RUN / "metrics.jsonl").read_text().splitlines()))
-    steps = before[-1]["steps"] + 1
-    result = rl.train("es", "Pendulum-v1", workers=1, steps=steps, out=tmp_path, **settings)
+@pytest.mark.no_workers
+@pytest.mark.parametrize("name", TRAINED)
+def test_its_policy_earns_what_it_did(name):
+    result = record_of(name)["result"]
+    saved, returns = evaluate(KEPT / name, episodes=result["episodes"])
+    assert saved.iteration == result["iteration"]
+    assert returns.return_mean == pytest.approx(result["return_mean"], rel=1e-2)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_it_resumes(name, tmp_path):
+    shutil.copytree(KEPT / name, tmp_path, dirs_exist_ok=True)
+    record, before = record_of(name), metrics_of(name)
+    what, steps = (record["algorithm"], record["environment"]), before[-1]["steps"] + 1
+    result = rl.train(*what, workers=1, steps=steps, out=tmp_path, **record["settings"])
     assert result.metrics[:-1] == before
     assert result.metrics[-1]["iteration"] == len(before) + 1
+    if "updates" in before[-1]:  # The optimizer goes on too.
+        assert result.metrics[-1]["updates"] > before[-1]["updates"] > 0
+
+
+def test_a_search_resumes(tmp_path):
+    def bowl(x):
+        return -float((x * x).sum())
+
+    shutil.copytree(KEPT / "maximize", tmp_path, dirs_exist_ok=True)
+    found = rl.maximize(bowl, [1, 2, 3], workers=1, iterations=3, directions=2, out=tmp_path)
+    assert found.metrics[:-1] == metrics_of("maximize")
+    assert found.metrics[-1]["fitness"] == pytest.approx(record_of("maximize")["result"]["fitness"])
 
 
 @pytest.mark.no_workers
 def test_a_setting_that_is_newer_than_it_cannot_be_changed_unnoticed(tmp_path):
     shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
-    settings = json.loads((RUN / "run.json").read_text())["settings"]
+    settings = record_of("es")["settings"]
     with pytest.raises(UsageError, match="min_steps was none and is now 9"):
         rl.train("es", "Pendulum-v1", out=tmp_path, min_steps=9, **settings)

@@ -149,7 +149,7 @@ def test_a_checkpoint_acts_as_it_did(tmp_path):
 
 
 def test_another_way_of_normalising_is_pointed_out(tmp_path, caplog):
-    start = str(Path(__file__).with_name("format-1"))
+    start = str(Path(__file__).with_name("format-1") / "es")
     saved = load_policy(start)._architecture
     settings = {"init_from": start, "hidden": saved.hidden}
     make_plan("es", "Pendulum-v1", settings, out=tmp_path)

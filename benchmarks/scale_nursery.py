@@ -31,7 +31,8 @@ ADDRESS = "BENCHMARKS_NURSERY"
 KINDS = THREADS, PROCESSES, POLICIES = "threads", "processes", "policies"
 LEAST_FREE_MB = 1500
 WORKERS_MODULES = (
-    *("roving._bootstrap", "roving._driver.versions", "roving.pool._worker", "roving.rl._rollouts"),
+    *("roving._bootstrap", "roving._driver.versions", "roving.pool._worker"),
+    "roving.rl._playing.players",
     *("benchmarks.scale_env", "benchmarks.scale_crowd", "benchmarks.scale_threads", "cloudpickle"),
 )
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

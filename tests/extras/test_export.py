@@ -10,11 +10,11 @@ from commands import result, roving
 from gymnasium import spaces
 
 from roving import RovingError, rl
-from roving.rl import _export
 from roving.rl._deep import Convolution, DeepArchitecture
-from roving.rl._gymnasium_spaces import actions_of, observations_of
+from roving.rl._environments.gymnasium_spaces import actions_of, observations_of
 from roving.rl._network import Architecture
-from roving.rl._onnx import to_onnx
+from roving.rl._seeing import export as _export
+from roving.rl._seeing.onnx import to_onnx
 from roving.rl._spaces import BinnedActions
 
 BOX = spaces.Box(-9, 9, (2, 3))

@@ -20,9 +20,9 @@ from examples.toy_tasks import Catch, Recall
 from roving import RovingError, WorkerLost, rl
 from roving._driver import control
 from roving._runs import checkpoints
-from roving.rl._evaluation import evaluate
 from roving.rl._planning import make_plan
-from roving.rl._trials import Trial
+from roving.rl._playing.evaluation import evaluate
+from roving.rl._playing.trials import Trial
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]

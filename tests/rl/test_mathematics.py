@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from roving.rl._moments import Moments
-from roving.rl._randomness import NoiseTable, Stream, seeds
-from roving.rl._search import (
+from roving.rl._evolution.search import (
     Search,
     adam,
     advance,
@@ -17,7 +15,9 @@ from roving.rl._search import (
     pgpe_slope,
     sgd,
 )
-from roving.rl._settings import ArsSettings, EsSettings, PgpeSettings
+from roving.rl._evolution.settings import ArsSettings, EsSettings, PgpeSettings
+from roving.rl._moments import Moments
+from roving.rl._randomness import NoiseTable, Stream, seeds
 
 pytestmark = pytest.mark.no_workers
 

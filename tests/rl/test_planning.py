@@ -14,9 +14,10 @@ from toy_envs import Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving._errors import UsageError
+from roving.rl._evolution.presets import PRESETS
+from roving.rl._evolution.settings import ALGORITHMS, EvolutionHousekeeping
 from roving.rl._planning import make_plan
-from roving.rl._presets import PRESETS
-from roving.rl._settings import ALGORITHMS, Budget, EvolutionHousekeeping
+from roving.rl._settings import Budget
 
 pytestmark = pytest.mark.no_workers
 

@@ -13,7 +13,7 @@ from toy_envs import Endless, Faulty, Follow, WithSpaces
 from roving import RovingError, rl
 from roving.rl._network import Architecture, Network
 from roving.rl._planning import make_plan
-from roving.rl._player import Player
+from roving.rl._playing.player import Player
 from roving.rl._spaces import BoxActions, BoxObservations, Discrete
 
 pytestmark = pytest.mark.no_workers

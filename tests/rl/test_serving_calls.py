@@ -9,6 +9,7 @@ from served import SWITCH, Desk, WouldWait, call
 
 from roving.rl._deep import Convolution, DeepArchitecture
 from roving.rl._network import Architecture
+from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
 from roving.rl._serving.calls import Refusal, read_call
 from roving.rl._serving.forms import Forms
@@ -16,7 +17,6 @@ from roving.rl._serving.frozen import Frozen
 from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._spaces import BinnedActions, BoxActions, BoxObservations
-from roving.rl._trials import Trial
 
 pytestmark = pytest.mark.no_workers
 

@@ -14,12 +14,12 @@ from toy_envs import WithSpaces
 
 from roving import rl
 from roving._errors import UsageError
-from roving.rl._evaluation import evaluate
-from roving.rl._gymnasium_spaces import actions_of, observations_of
+from roving.rl._environments.gymnasium_spaces import actions_of, observations_of
 from roving.rl._network import Architecture, Network
 from roving.rl._planning import make_plan
-from roving.rl._player import Player
-from roving.rl._probe import random_policy
+from roving.rl._playing.evaluation import evaluate
+from roving.rl._playing.player import Player
+from roving.rl._playing.probe import random_policy
 from roving.rl._spaces import BinnedActions, decoder, encode, sampler
 
 BOX = spaces.Box(-1, 1, (1,))

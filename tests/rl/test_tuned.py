@@ -7,16 +7,16 @@ from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 from numpy.testing import assert_array_equal
 from small_runs import bits, train
 
-from roving.rl._environment import without_bookkeeping
-from roving.rl._mujoco_tasks import task_of
+from roving.rl._environments.environment import without_bookkeeping
 from roving.rl._planning import make_plan
-from roving.rl._player import Player
+from roving.rl._playing.mujoco_tasks import task_of
+from roving.rl._playing.player import Player
+from roving.rl._playing.probe import fingerprint, random_policy
+from roving.rl._playing.simulations import Simulations
+from roving.rl._playing.trials import Population, Trial
+from roving.rl._playing.tuned import Mismatch, tune
 from roving.rl._policy import Policy
-from roving.rl._probe import fingerprint, random_policy
 from roving.rl._randomness import NoiseTable
-from roving.rl._simulations import Simulations
-from roving.rl._trials import Population, Trial
-from roving.rl._tuned import Mismatch, tune
 
 TASKS = ["Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "Swimmer-v5", "Walker2d-v5"]
 ARGUMENTS = [

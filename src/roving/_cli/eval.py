@@ -41,19 +41,19 @@ def evaluate(
         if value is not None and video is None:
             raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
     with needs_rl_extra():
-        from roving.rl import _evaluation
+        from roving.rl._playing import evaluation
 
     with stray_output_to_stderr():
         if watch or video is not None:
             with needs_rl_extra():
-                from roving.rl._showing import Video, evaluate_and_show
+                from roving.rl._seeing.showing import Video, evaluate_and_show
 
             film = None if video is None else Video.parse(video, video_width, video_seconds)
             saved, returns = evaluate_and_show(
                 run, episodes=episodes, stochastic=stochastic, video=film, watch=watch
             )
         else:
-            saved, returns = _evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
+            saved, returns = evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
     environment = saved.rules.environment
     summary = (
         f"Evaluation return: {show_return(returns.return_mean)} "

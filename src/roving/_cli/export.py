@@ -21,7 +21,7 @@ def export(
 
     require_extra("onnx", "onnx", "onnxruntime")
     with needs_rl_extra():
-        from roving.rl import _export
+        from roving.rl._seeing import export as _export
 
     path, saved, inputs, output = _export.export(run, out)
     environment = saved.rules.environment

@@ -30,7 +30,7 @@ def plot(
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra():
-        from roving.rl import _plot
+        from roving.rl._seeing import plot as _plot
 
     path, chart = _plot.plot(runs, out, metric=metric, x=x, title=title)
     curves = [

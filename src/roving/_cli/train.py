@@ -13,7 +13,7 @@ from roving._cli.output import JsonFlag, say, show_result, show_return, stray_ou
 from roving._variables import PARCEL
 
 if TYPE_CHECKING:
-    from roving.rl._plan import Plan
+    from roving.rl._training.plan import Plan
 
 
 @with_launch_options

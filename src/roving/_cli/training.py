@@ -18,7 +18,7 @@ from roving._variables import POINT, RUN_DIR
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
     from roving.rl._experiments import Experiment
-    from roving.rl._plan import Plan
+    from roving.rl._training.plan import Plan
 
 # Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
 Seed = Annotated[str | None, Option(metavar="S", help="Decides the whole run. By default, 0.")]

@@ -14,8 +14,9 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from roving.rl._network import LRELU_SLOPE, Activation, Architecture
+from roving.rl._network import LRELU_SLOPE, Architecture
 from roving.rl._own_network import OwnNetwork
+from roving.rl._settings import Activation
 from roving.rl._spaces import Actions, Observations
 
 Array = Any

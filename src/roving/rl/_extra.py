@@ -1,4 +1,4 @@
-"""One line in place of an ImportError when the `rl` extra is missing."""
+"""What calls for an extra, and one line in place of an ImportError when `rl` is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,3 +26,11 @@ def needs_rl_extra() -> Iterator[None]:
         if package not in _PACKAGES:
             raise
         raise MissingExtra(package, "rl") from None
+
+
+def is_atari(source: object) -> bool:
+    return isinstance(source, str) and source.rpartition(":")[2].startswith("ALE/")
+
+
+def is_hdf5(path: str) -> bool:
+    return path.lower().endswith((".h5", ".hdf5"))

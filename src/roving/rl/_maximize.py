@@ -17,11 +17,12 @@ from threadpoolctl import threadpool_limits
 from roving._errors import UsageError, unknown
 from roving._runs.folder import RunFolder, as_path, safe_name
 from roving._runs.signals import DeferredSignals
-from roving.rl._ascent import Ascent, Limits
-from roving.rl._objective import Objective, prepare
+from roving.rl._evolution.ascent import Ascent, Limits
+from roving.rl._evolution.objective import Objective, prepare
+from roving.rl._evolution.settings import ALGORITHMS, EvolutionSettings, SearchSettings, settle
 from roving.rl._parsing import parse, parse_struct
 from roving.rl._provenance import record_of, source_code
-from roving.rl._settings import ALGORITHMS, EvolutionSettings, Saving, SearchSettings, Seed, settle
+from roving.rl._settings import Saving, Seed
 from roving.rl._spaces import Vector
 from roving.rl._workers import Workers, worker_count
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from roving.rl._settings import Activation
 from roving.rl._spaces import (
     Actions,
     BoxActions,  # noqa: F401 (older pickles of a Policy look for it here)
@@ -19,8 +20,6 @@ from roving.rl._spaces import (
     encode,
     sampler,
 )
-
-Activation = Literal["tanh", "relu", "lrelu", "elu"]
 
 LRELU_SLOPE = 0.2
 STOCHASTIC_ACTION_STD = 0.01

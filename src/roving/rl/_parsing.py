@@ -157,3 +157,13 @@ def _describe(expected: types.Type) -> str:
             kind = "a whole number" if isinstance(expected, types.IntType) else "a finite number"
             return f"{kind} {' and '.join(bounds)}".strip()
     return "true or false"
+
+
+def refuse_idle(
+    settings: msgspec.Struct, given: Mapping[str, object], needs: Mapping[str, tuple[str, object]]
+) -> None:
+    """`needs` has, for a setting, what it needs to take effect and whether that is so."""
+    default = type(settings)()
+    for key, (need, is_met) in needs.items():
+        if key in given and not is_met and getattr(settings, key) != getattr(default, key):
+            raise SettingError(key, f"{key} has no effect without {need}. Set that, or drop it.")

@@ -3,16 +3,15 @@
 import os
 from typing import Any
 
-from roving._errors import unknown
+from roving._errors import require_extra, unknown
 from roving._runs.folder import as_path, folder_for, safe_name
-from roving.rl import _sinks
-from roving.rl._environment import Environment, EnvSource, resolve
-from roving.rl._evolution_plan import EvolutionPlan
+from roving.rl._environments.environment import Environment, EnvSource, resolve
+from roving.rl._evolution.plan import EvolutionPlan
 from roving.rl._learning.plan import LearningPlan
 from roving.rl._own_network import name_of
 from roving.rl._parsing import SettingError, parse, parse_struct
-from roving.rl._plan import Given, Plan
 from roving.rl._settings import Budget, Seed
+from roving.rl._training.plan import Given, Plan
 
 FAMILIES: dict[str, type[Plan]] = {
     algorithm: family for family in (EvolutionPlan, LearningPlan) for algorithm in family.ALGORITHMS
@@ -41,7 +40,8 @@ def make_plan(
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
     run_seed: int = parse("seed", seed, Seed)
     housekeeping = parse_struct(family.HOUSEKEEPING, settings)
-    _sinks.require(housekeeping.log_to)
+    for sink in housekeeping.log_to:  # It has the name of its package, and of its extra.
+        require_extra(sink, sink)
 
     has_preset = parse("preset", settings.get("preset", True), bool)
     plain = dict(family.with_usual_environment(env, settings) if has_preset else settings)

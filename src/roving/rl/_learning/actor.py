@@ -7,13 +7,13 @@ import numpy as np
 
 from roving._errors import RovingError
 from roving.rl._deep import Array
-from roving.rl._episodes import BadAnswer, Episode, failed_episode
 from roving.rl._learning.behaviour import Behaviour, batch_decoder
 from roving.rl._learning.distributions import chosen
 from roving.rl._learning.envs import End, Endings, Envs
 from roving.rl._learning.model import Model
 from roving.rl._learning.rollout import Rollout, Score, Steps
 from roving.rl._learning.settings import LearnerSettings
+from roving.rl._playing.episodes import BadAnswer, Episode, failed_episode
 from roving.rl._policy_files import Rules
 
 _MOST_FAILED_RESETS = 10

@@ -20,16 +20,16 @@ import roving
 from roving._errors import RovingError
 from roving.pool import TaskTimeout
 from roving.rl._deep import Array
-from roving.rl._episodes import Episode
 from roving.rl._learning import stage
 from roving.rl._learning.actor import Bookmark
 from roving.rl._learning.rollout import Parameters, Rollout, side_by_side
 from roving.rl._learning.settings import ApexSettings, ImpalaSettings
 from roving.rl._learning.stage import Answer, Order
+from roving.rl._playing.episodes import Episode
+from roving.rl._playing.players import Players
+from roving.rl._playing.trials import Trial
+from roving.rl._playing.tuned import report_mismatch
 from roving.rl._policy import Policy
-from roving.rl._rollouts import Rollouts
-from roving.rl._trials import Trial
-from roving.rl._tuned import report_mismatch
 from roving.rl._workers import POLL_SECONDS, Workers
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Actors(ABC):
         self, plan: "LearningPlan", workers: Workers, check_stop: Callable[[], None]
     ) -> None:
         self._plan, self._workers, self._check_stop = plan, workers, check_stop
-        self._evaluations = Rollouts(workers, plan.rules, None, tuned=plan.housekeeping.tuned)
+        self._evaluations = Players(workers, plan.rules, None, tuned=plan.housekeeping.tuned)
         self._changed = threading.Condition()
         self._published: Parameters | None = None
         self._parameters: Parameters

@@ -9,15 +9,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from roving.rl._deep import Array, DeepArchitecture
-from roving.rl._environment import Env, build, without_bookkeeping
-from roving.rl._episodes import BadAnswer, first_observation
-from roving.rl._mujoco_tasks import Task
+from roving.rl._environments.environment import Env, build, without_bookkeeping
 from roving.rl._network import Architecture
-from roving.rl._player import BLOCK_STEPS, Player
+from roving.rl._playing.episodes import BadAnswer, first_observation
+from roving.rl._playing.mujoco_tasks import Task
+from roving.rl._playing.player import BLOCK_STEPS, Player
+from roving.rl._playing.simulations import Simulations
+from roving.rl._playing.tuned import tune
 from roving.rl._policy_files import Rules
-from roving.rl._simulations import Simulations
 from roving.rl._spaces import BoxObservations, Observations, encode
-from roving.rl._tuned import tune
 
 # The learner works in float32, and squares what it is given.
 LARGEST_REWARD = 1e15

@@ -12,16 +12,16 @@ import numpy as np
 
 from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
-from roving.rl._algorithm import Evaluation, Iteration
 from roving.rl._deep import Array
-from roving.rl._episodes import Episode
 from roving.rl._learning.differentiable import Differentiable, Figures, Point, Terms
 from roving.rl._learning.rollout import Experience, Parameters, Rollout, side_by_side
 from roving.rl._learning.settings import LearnerSettings
 from roving.rl._moments import Moments
+from roving.rl._playing.episodes import Episode
+from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
 from roving.rl._policy_files import Rules, latest_in
-from roving.rl._trials import Trial
+from roving.rl._training.algorithm import Evaluation, Iteration
 
 if TYPE_CHECKING:
     from roving.rl._learning.plan import LearningPlan

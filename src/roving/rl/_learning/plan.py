@@ -13,7 +13,8 @@ import numpy as np
 import roving
 from roving._errors import UsageError, require_extra
 from roving.rl._deep import Convolution, DeepArchitecture, Shapes
-from roving.rl._environment import Environment, is_atari
+from roving.rl._environments.environment import Environment
+from roving.rl._extra import is_atari
 from roving.rl._learning import presets, stage
 from roving.rl._learning.actors import Lockstep, Streaming
 from roving.rl._learning.model import LOG_STD, Model
@@ -29,15 +30,14 @@ from roving.rl._learning.settling import settle
 from roving.rl._moments import Moments
 from roving.rl._own_network import OwnNetwork
 from roving.rl._parsing import SettingError, parse
-from roving.rl._plan import Given, Plan, refuse_oversized
+from roving.rl._playing.players import Setup, start_workers
 from roving.rl._policy import AnyArchitecture, Policy
 from roving.rl._policy_files import load_saved
-from roving.rl._presets import Preset
 from roving.rl._randomness import Stream, generator
-from roving.rl._rollouts import Setup, start_workers
-from roving.rl._settings import Count
+from roving.rl._settings import Count, Preset
 from roving.rl._spaces import BoxObservations, Vector
-from roving.rl._warm_start import as_moments, warn_of_clip, warn_of_min_std
+from roving.rl._training.plan import Given, Plan, refuse_oversized
+from roving.rl._training.warm_start import as_moments, warn_of_clip, warn_of_min_std
 from roving.rl._workers import worker_count
 
 if TYPE_CHECKING:

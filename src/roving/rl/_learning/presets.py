@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from roving.rl._environment import Environment, is_atari
-from roving.rl._presets import DEFAULT, Preset
+from roving.rl._environments.environment import Environment
+from roving.rl._extra import is_atari
+from roving.rl._settings import DEFAULT, Preset
 
 # Machado et al., 2018, with the game's own sticky actions.
 ATARI_ENVIRONMENT = {

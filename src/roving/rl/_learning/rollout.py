@@ -17,10 +17,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from roving.rl._deep import Array
-from roving.rl._episodes import Episode
+from roving.rl._playing.episodes import Episode
+from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
 from roving.rl._spaces import Vector
-from roving.rl._trials import Trial
 
 
 class Steps(NamedTuple):

@@ -4,10 +4,16 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from roving.rl._network import Activation
-from roving.rl._settings import Batch, Count, Housekeeping, NotNegative, Positive, Wrapper
-
-Share = Annotated[float, Meta(ge=0, le=1)]
+from roving.rl._settings import (
+    Activation,
+    Batch,
+    Count,
+    Housekeeping,
+    NotNegative,
+    Positive,
+    Share,
+    Wrapper,
+)
 
 
 class LearningHousekeeping(Housekeeping, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from roving.rl._environment import Environment
+from roving.rl._environments.environment import Environment
 from roving.rl._learning.settings import (
     ApexSettings,
     AppoSettings,
@@ -14,10 +14,9 @@ from roving.rl._learning.settings import (
     PolicyGradientSettings,
     PpoSettings,
 )
-from roving.rl._parsing import SettingError
-from roving.rl._plan import Given
-from roving.rl._settings import refuse_idle
+from roving.rl._parsing import SettingError, refuse_idle
 from roving.rl._spaces import BoxActions, BoxObservations, Discrete
+from roving.rl._training.plan import Given
 
 S = TypeVar("S", bound=LearnerSettings)
 

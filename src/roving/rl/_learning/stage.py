@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from roving.rl._deep import Array
-from roving.rl._environment import Env, build
+from roving.rl._environments.environment import Env, build
 from roving.rl._learning.actor import Actor, Bookmark
 from roving.rl._learning.behaviour import Behaviour
 from roving.rl._learning.envs import Envs, GymnasiumEnvs, TunedEnvs, tuned_task
 from roving.rl._learning.model import Model
 from roving.rl._learning.rollout import Parameters, Rollout
 from roving.rl._learning.settings import LearnerSettings
-from roving.rl._mujoco_tasks import Task
+from roving.rl._playing.mujoco_tasks import Task
+from roving.rl._playing.tuned import Mismatch
 from roving.rl._policy_files import Rules
 from roving.rl._randomness import Stream, generator, seed_globals
-from roving.rl._tuned import Mismatch
 
 # An actor that has missed this many turns has moved to another worker.
 _TURNS_KEPT = 10

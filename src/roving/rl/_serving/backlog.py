@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from roving.rl._deep import Array
-from roving.rl._episodes import Episode
 from roving.rl._learning.rollout import Rollout, Steps
+from roving.rl._playing.episodes import Episode
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _MOST_EPISODES = 100_000

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from roving.rl._episodes import Episode
 from roving.rl._learning.behaviour import Behaviour, batch_decoder
 from roving.rl._learning.distributions import chosen
 from roving.rl._learning.plan import LearningPlan
 from roving.rl._learning.rollout import Parameters, Rollout, Score
 from roving.rl._learning.settings import ApexSettings
+from roving.rl._playing.episodes import Episode
+from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
 from roving.rl._randomness import Stream, generator
 from roving.rl._serving.agent import Decision, Question
 from roving.rl._serving.backlog import Backlog, Move, Step
 from roving.rl._serving.calls import Json
 from roving.rl._serving.episode import OpenEpisode
-from roving.rl._trials import Trial
 
 # Ape-X's episodes take turns at being this many actors.
 _EPSILONS = 8

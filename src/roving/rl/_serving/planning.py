@@ -9,11 +9,11 @@ from roving._errors import UsageError, unknown
 from roving.rl._learning.plan import LearningPlan
 from roving.rl._learning.settings import LEARNERS
 from roving.rl._parsing import parse_struct
-from roving.rl._plan import Given
 from roving.rl._planning import FAMILIES, make_plan
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._serving.spaces_file import read_spaces
 from roving.rl._settings import Budget
+from roving.rl._training.plan import Given
 
 _OF_THE_SERVER = ServerSettings.__struct_fields__
 _IDLE = {

@@ -11,9 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from roving._runs.signals import DeferredSignals
 from roving._web.listener import Address, Listener
-from roving.rl._algorithm import Algorithm, Iteration
 from roving.rl._learning.plan import LearningPlan
-from roving.rl._loop import Callback, Row
+from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
 from roving.rl._serving.app import App
 from roving.rl._serving.experience import Clients
@@ -22,8 +21,9 @@ from roving.rl._serving.frozen import Frozen
 from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._train import open_folder
-from roving.rl._training import Training
-from roving.rl._trials import Trial
+from roving.rl._training.algorithm import Algorithm, Iteration
+from roving.rl._training.loop import Callback, Row
+from roving.rl._training.training import Training
 
 _TOTALS = "dropped_steps", "abandoned_episodes"
 

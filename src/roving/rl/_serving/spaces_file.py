@@ -12,8 +12,8 @@ from msgspec import Meta
 from roving._errors import RovingError, UsageError, unknown
 from roving._settings import read_text
 from roving._settings.documents import Document, kind_of
-from roving.rl._environment import Environment
-from roving.rl._gymnasium_spaces import actions_of, has_pixels, observations_of
+from roving.rl._environments.environment import Environment
+from roving.rl._environments.gymnasium_spaces import actions_of, has_pixels, observations_of
 from roving.rl._parsing import parse
 from roving.rl._policy_files import SPACES_PREFIX
 

@@ -1,0 +1,160 @@
+"""`init_from`: a new run's first policy, out of an earlier run or a snapshot of the ES starter."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roving._errors import MissingExtra, UsageError, notice
+from roving.rl._extra import is_hdf5
+from roving.rl._moments import Moments
+from roving.rl._network import Architecture, Layer
+from roving.rl._policy_files import load_policy
+from roving.rl._spaces import Vector
+from roving.rl._training.warm_start import as_moments, warn_of_clip
+
+# By the number of observations before v5 and in it, the entries that v5 leaves out. They are always
+# zero: the world body's inertia, velocity and contact forces, and the root joint's actuation.
+_LEFT_OUT_OF_V5 = {
+    (376, 348): np.r_[45:55, 185:191, 269:275, 292:298],  # Humanoid and HumanoidStandup
+    (111, 105): np.r_[27:33],  # Ant
+}
+
+
+class _Saved(NamedTuple):
+    layers: Sequence[Layer]
+    mean: Vector
+    std: Vector
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return (len(self.mean), *(len(layer.weight) for layer in self.layers))
+
+
+def starting_point(
+    path: str, architecture: Architecture, initial: Vector
+) -> tuple[Vector, Moments]:
+    """As in the starter, a smaller policy fills a corner of each layer, and `initial` the rest."""
+    saved = _from_snapshot(path) if is_hdf5(path) else _from_run(path, architecture)
+    size = architecture.observations.size
+    saved = _for_v5(saved, size)
+    _check_fit(path, saved, architecture)
+
+    parameters = initial.copy()
+    for ours, theirs in zip(architecture.layers(parameters), saved.layers, strict=True):
+        outputs, inputs = theirs.weight.shape
+        ours.weight[:outputs, :inputs] = theirs.weight
+        if ours.bias is not None and theirs.bias is not None:
+            ours.bias[:outputs] = theirs.bias
+    added = (0, size - len(saved.mean))
+    mean = np.pad(saved.mean.astype(np.float64), added)
+    std = np.pad(saved.std.astype(np.float64), added)
+    if not all(np.isfinite(numbers).all() for numbers in (parameters, mean, std)):
+        raise UsageError(f"{path} holds NaN or infinity. Give init_from an earlier policy.")
+    return parameters, as_moments(mean, std)
+
+
+def _from_run(path: str, architecture: Architecture) -> _Saved:
+    policy = load_policy(path)
+    theirs = policy._architecture
+    if not isinstance(theirs, Architecture):
+        raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")
+    if theirs.hidden and theirs.activation != architecture.activation:
+        raise UsageError(
+            f"The policy in {path} was trained with {theirs.activation}, and this run has "
+            f"{architecture.activation}. Set activation={theirs.activation}."
+        )
+    bins = getattr(theirs.actions, "bins", ())
+    if bins != getattr(architecture.actions, "bins", ()):
+        raise UsageError(
+            f"The policy in {path} was trained with other action_bins than this run has. "
+            f"Set action_bins={','.join(map(str, bins)) or 'none'}."
+        )
+    warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
+    return _Saved(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
+
+
+def _from_snapshot(path: str) -> _Saved:
+    arrays = _datasets(path)
+
+    def take(name: str, *shape: int | None) -> Vector:
+        array = arrays.pop(name := f"MujocoPolicy/{name}:0", None)
+        if array is None:
+            problem = f"it has no {name}"
+        elif array.ndim != len(shape) or shape[0] not in (None, len(array)):
+            problem = f"the shape of {name}, {array.shape}, does not follow from the others"
+        else:
+            return array
+        raise UsageError(
+            f"{path} is not a snapshot of the ES starter's MujocoPolicy: {problem}. "
+            "Give init_from one of the starter's snapshot_iter*.h5, or a Roving run."
+        )
+
+    mean = take("ob_mean", None)
+    std = take("ob_std", len(mean))
+    hidden = sum(name.endswith("/w:0") for name in arrays) - 1
+    layers, inputs = [], len(mean)
+    for name in [*(f"l{index}" for index in range(hidden)), "out"]:
+        weight = take(f"{name}/w", inputs, None).T
+        inputs = len(weight)
+        layers.append(Layer(weight, take(f"{name}/b", inputs)))
+    if arrays:
+        raise UsageError(
+            f"{path} holds {min(arrays)}, which a feed-forward MujocoPolicy has no place for. "
+            "Give init_from a snapshot of the unmodified ES starter."
+        )
+    return _Saved(layers, mean, std)
+
+
+def _datasets(path: str) -> dict[str, Vector]:
+    """The file's attributes hold a pickle, which could run any code, so they are left unread."""
+    try:
+        h5py = importlib.import_module("h5py")
+    except ModuleNotFoundError:
+        raise MissingExtra("h5py", "hdf5") from None
+    arrays: dict[str, Vector] = {}
+
+    def keep(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            arrays[name] = np.asarray(item, np.float32)
+
+    try:
+        with h5py.File(os.path.expanduser(path), "r") as file:
+            file.visititems(keep)
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        cause = os.strerror(number) if (number := getattr(error, "errno", None)) else error
+        raise UsageError(
+            f"Cannot read the snapshot {path}: {cause}. Check init_from, or copy the file again."
+        ) from None
+    return arrays
+
+
+def _for_v5(saved: _Saved, size: int) -> _Saved:
+    if (left_out := _LEFT_OUT_OF_V5.get((len(saved.mean), size))) is None:
+        return saved
+    first, *others = saved.layers
+    return _Saved(
+        [first._replace(weight=np.delete(first.weight, left_out, axis=1)), *others],
+        np.delete(saved.mean, left_out),
+        np.delete(saved.std, left_out),
+    )
+
+
+def _check_fit(path: str, saved: _Saved, architecture: Architecture) -> None:
+    theirs, ours = saved.widths, architecture.widths
+    sizes = (
+        f"The policy in {path} is {'x'.join(map(str, theirs))} (observations, hidden, outputs), "
+        f"and this run's is {'x'.join(map(str, ours))}."
+    )
+    if theirs[0] > ours[0] or theirs[-1] > ours[-1]:
+        raise UsageError(f"{sizes} Use the environment and action_bins that it was trained with.")
+    if len(theirs) != len(ours) or np.greater(theirs, ours).any():
+        raise UsageError(f"{sizes} Set hidden={','.join(map(str, theirs[1:-1])) or 'none'}.")
+    if saved.layers[0].bias is not None and not architecture.bias:
+        raise UsageError(
+            f"The policy in {path} has biases, and this run's has none. Set bias=true."
+        )
+    if theirs != ours:
+        notice(f"{sizes} It fills a corner of each layer, so it will not act as it did.")

@@ -1,0 +1,1 @@
+"""What is made of a run afterwards: plots, videos, a window and ONNX. See docs/seeing.md."""

@@ -1,0 +1,148 @@
+"""A policy as an ONNX graph, from a batch of raw observations to actions."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import roving
+from roving._errors import UsageError
+from roving.rl._policy import Policy
+from roving.rl._seeing.onnx_layers import MEMORY, NEXT_MEMORY, Graph, add_layers, integers
+from roving.rl._spaces import (
+    Actions,
+    BinnedActions,
+    BoxActions,
+    BoxObservations,
+    Composite,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Observations,
+    spans,
+)
+
+OUTPUT = "action"
+
+# Old enough for the runtimes of 2022. Left alone, onnx writes versions that none can read yet.
+_OPSET, _IR_VERSION = 17, 8
+
+Leaf = BoxObservations | Discrete | MultiDiscrete
+
+
+class Port(NamedTuple):
+    """An input or the output. Its shape is that of one member of the batch."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def inputs_of(space: Observations) -> list[tuple[Port, Leaf]]:
+    """In the order of the network's inputs."""
+    found: dict[str, tuple[Port, Leaf]] = {}
+    for name, leaf in _leaves(space, "observation"):
+        while name in found:  # A key may have a dot in it.
+            name += "_"
+        dtype = "float32" if isinstance(leaf, BoxObservations) else "int64"
+        found[name] = Port(name, dtype, getattr(leaf, "shape", ())), leaf
+    return list(found.values())
+
+
+def output_of(space: Actions) -> Port:
+    match space:
+        case Discrete():
+            return Port(OUTPUT, "int64", ())
+        case MultiBinary():
+            return Port(OUTPUT, "int8", space.shape)
+        case BinnedActions():
+            return output_of(space.box)
+    return Port(OUTPUT, space.dtype, space.shape)
+
+
+def memory_of(policy: Policy) -> Port | None:
+    size = getattr(policy._architecture, "memory_size", 0)
+    return Port(MEMORY, "float32", (size,)) if size else None
+
+
+def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
+    architecture, graph = policy._architecture, Graph()
+    if own := getattr(architecture, "network", None):
+        raise UsageError(
+            f"The network {own.name} is Python code, which ONNX cannot hold. Play the policy with "
+            "rl.load_policy, or `roving serve --policy`."
+        )
+    inputs, output = inputs_of(architecture.observations), output_of(architecture.actions)
+
+    x = graph.add("Concat", *(_encode(graph, port.name, leaf) for port, leaf in inputs), axis=1)
+    x = graph.add("Mul", graph.add("Sub", x, policy._mean), policy._scale)
+    if (clip := architecture.observation_clip) is not None:
+        x = graph.add("Clip", x, np.float32(-clip), np.float32(clip))
+    x = _decode(graph, add_layers(graph, x, policy), architecture.actions)
+    graph.name(graph.cast(graph.reshape(x, output.shape), output.dtype), OUTPUT)
+
+    ports = [_describe(port) for port, _ in inputs], [_describe(output)]
+    if memory := memory_of(policy):
+        ports[0].append(_describe(memory))
+        ports[1].append(_describe(memory._replace(name=NEXT_MEMORY)))
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", *ports, graph.constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="roving",
+        producer_version=roving.__version__,
+    )
+    helper.set_model_props(model, facts)
+    onnx.checker.check_model(model, full_check=True)
+    return bytes(model.SerializeToString())
+
+
+def _leaves(space: Observations, name: str) -> Iterator[tuple[str, Leaf]]:
+    if isinstance(space, Composite):
+        for key, part in zip(space.keys, space.parts, strict=True):
+            yield from _leaves(part, f"{name}.{key}")
+    else:
+        yield name, space
+
+
+def _encode(graph: Graph, x: str, space: Leaf) -> str:
+    if isinstance(space, BoxObservations):
+        return graph.reshape(x, (space.size,))
+    # One-hot: repeat each choice once for each of its values, and compare.
+    parts = (space,) if isinstance(space, Discrete) else space.parts
+    columns = [index for index, part in enumerate(parts) for _ in range(part.size)]
+    values = [part.start + offset for part in parts for offset in range(part.size)]
+    repeated = graph.add("Gather", graph.reshape(x, (len(parts),)), integers(columns), axis=1)
+    return graph.cast(graph.add("Equal", repeated, integers(values)), "float32")
+
+
+def _decode(graph: Graph, x: str, space: Actions) -> str:
+    """As `_spaces.decoder` does, with a row for each member of the batch."""
+    match space:
+        case Discrete():
+            return graph.add("Add", graph.add("ArgMax", x, axis=1), integers(space.start))
+        case MultiDiscrete():
+            choices = []
+            for part, (_, span) in zip(space.parts, spans(space), strict=True):
+                choices.append(_decode(graph, graph.columns(x, span.start, span.stop), part))
+            return graph.add("Concat", *choices, axis=1)
+        case MultiBinary():
+            return graph.add("Greater", x, np.float32(0))
+        case BinnedActions():
+            values = space.values()
+            best = graph.add("ArgMax", graph.reshape(x, values.shape), axis=2, keepdims=0)
+            places = graph.add("Add", best, integers(range(0, values.size, len(space.bins))))
+            return _decode(graph, graph.add("Gather", values.ravel(), places), space.box)
+        case BoxActions():
+            if np.dtype(space.dtype).kind != "f":
+                x = graph.add("Round", x)
+            dtype = "float32" if space.dtype == "float32" else "float64"
+            x = graph.add("Max", graph.cast(x, dtype), np.array(space.low, dtype))
+            return graph.add("Min", x, np.array(space.high, dtype))
+
+
+def _describe(port: Port) -> Any:
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+    return helper.make_tensor_value_info(port.name, dtype, ["batch", *port.shape])

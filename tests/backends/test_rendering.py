@@ -101,6 +101,13 @@ def test_a_wrong_option_is_one_line(dry_run, options, message):
     assert "hunter2" not in said[-1]
 
 
+def test_the_doctor_says_that_ssh_needs_hosts(tmp_path):
+    command = [sys.executable, "-m", "roving", "doctor", "--on", "ssh"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "SSH needs hosts" in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_another_package_can_add_a_backend(tmp_path, scripts):
     (info := tmp_path / "extra-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")

@@ -48,8 +48,8 @@ class SshLauncher(HostLauncher):
         return sum(needs.fits_in(host.size) for host in self._rack.large_enough(needs).values())
 
     def check(self) -> None:
-        first, *others = self._options.hosts
         self._rack.on_all(self._options.hosts, lambda host: self._rack.ask(host, "check"))
+        first, *others = self._options.hosts
         from_there = rack.Rack(self.for_drivers(self._backend.settings).options)
 
         def hop(host: str) -> None:

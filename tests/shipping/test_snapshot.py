@@ -47,6 +47,10 @@ PROJECT = {
 KEPT = {"train.py", "lib/keep.log", "lib/.gitignore", "lib/runs/__init__.py", ".gitignore"}
 
 
+def test_one_file_is_not_called_files(tmp_path):
+    assert "Shipping 1 file," in str(Snapshot(make(tmp_path, {"script.py": ""}), (), 1))
+
+
 def test_what_is_left_out_is_said(tmp_path):
     assert shipped(make(tmp_path, PROJECT)) == KEPT
     said = str(Snapshot(tmp_path, (), 1))

@@ -40,7 +40,8 @@ class Snapshot:
             raise self._refusal()
 
     def __str__(self) -> str:
-        text = f"Shipping {self._files:,} files, {_size(self._sizes.total())}, from {self.root}."
+        files = f"{self._files:,} file{'s' * (self._files != 1)}"
+        text = f"Shipping {files}, {_size(self._sizes.total())}, from {self.root}."
         if skipped := [f"{path} ({why})" for path, why in sorted(self.skipped.items(), key=_depth)]:
             more = f", and {len(skipped) - _NAMED:,} more" if len(skipped) > _NAMED else ""
             text += f" Left out: {', '.join(skipped[:_NAMED])}{more}."

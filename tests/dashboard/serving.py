@@ -12,7 +12,7 @@ from support import wait_until
 from roving._dashboard import app
 from roving._runs import index
 from roving._runs.record import Record
-from roving._runs.run import Run
+from roving._runs.tracker import Tracker
 from roving._web.listener import Address, Listener
 
 TOKEN = "the-token"
@@ -84,7 +84,7 @@ def empty_project(folder, monkeypatch):
     yield folder
     for entry in index.entries():
         if entry.target == "local":
-            Run._of(entry).stop()
+            Tracker(entry).stop()
 
 
 def write_run(name, metrics=(), log=None, **facts):

@@ -125,6 +125,12 @@ def test_the_blame_goes_to_the_first_to_fail_and_not_the_first_to_exit(terminal)
     assert roving.Run("job").status().reason.startswith("worker-1 on")
 
 
+def test_a_replica_keeps_the_image_that_its_own_workers_are_to_have(terminal, monkeypatch):
+    monkeypatch.setenv("ROVING_IMAGE", "for-workers")
+    done = terminal(*shell("echo $ROVING_IMAGE", "--replicas", "1"))
+    assert done.stdout == "[worker-0] for-workers\n"
+
+
 def test_no_command_runs_unless_all_can(terminal):
     roles = {"worker": {"command": "touch ran", "replicas": 2}, "ps": {"command": "no-such-thing"}}
     terminal.write("job.json", json.dumps({"restarts": 3, "roles": roles}))

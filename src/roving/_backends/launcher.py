@@ -65,7 +65,7 @@ class Launcher(abc.ABC):
     python = "python3"
 
     shares_files = False
-    """Whether a driver's job sees this machine's files, and so writes its run folder in place."""
+    """Whether a driver's job sees this machine's files. If so, only its folder has its output."""
 
     mounts = True
     """Whether volumes are mounted. If not, a volume is a folder that the hosts have anyway."""
@@ -80,9 +80,6 @@ class Launcher(abc.ABC):
 
     keeps_files = True
     """Whether a job's own files can still be read after it has ended."""
-
-    keeps_output = True
-    """Whether the engine has a job's output. If not, only the run folder has."""
 
     restarts_of_training = 0
     """The default `requeue` of a run that resumes."""
@@ -139,12 +136,12 @@ class Launcher(abc.ABC):
     def look(self, job: str) -> JobStatus | None:
         """None once the engine has forgotten it."""
 
-    @abc.abstractmethod
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        """What it has printed, by descriptor, since the last call with this cursor.
+        """Unless it `shares_files`: what it has printed, by descriptor, since the cursor's use.
 
         Following may end early, as when a connection breaks.
         """
+        return iter(())
 
     @abc.abstractmethod
     def execute(

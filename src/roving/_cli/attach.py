@@ -18,7 +18,7 @@ def attach(run: "Run", results_to: int = 1) -> int:
     """Returns the program's exit status."""
     try:
         tail = show_output(run, True, None, results_to)
-        ending = run._conclude()
+        ending = run._tracker.conclude()
     except Stopped:
         raise RovingError(
             f"{run.name} goes on. Follow it with `roving logs -f {run.name}`, "
@@ -29,17 +29,18 @@ def attach(run: "Run", results_to: int = 1) -> int:
         say(f"{run.name} {ending.state}. {ending.reason * bool(is_news)}".strip())
         if missing := re.findall(rb"No module named '([\w.]+)'", tail):
             say(_explain_missing(missing[-1].decode(), run))
-    if run._entry.is_local and not run._entry.volume:
-        say(f"Its run folder is in {run._entry.local}.")
+    if run._tracker.entry.is_local and not run._tracker.entry.volume:
+        say(f"Its run folder is in {run._tracker.entry.local}.")
     return int(ending.state != "finished") if ending.exit_status is None else ending.exit_status
 
 
 def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) -> bytes:
     """Returns the last of it."""
     from roving._backends.errands import write_all
+    from roving._runs.logs import output
 
     tail = b""
-    for fd, data in run._output(follow, job):
+    for fd, data in output(run._tracker, follow, job):
         try:
             write_all(results_to if fd == 1 else 2, data)
         except BrokenPipeError:  # As in `roving logs RUN | head`.
@@ -53,8 +54,8 @@ def _explain_missing(module: str, run: "Run") -> str:
     from roving._runs.lookup import backend_of
     from roving._shipping.missing import explain
 
-    backend = backend_of(run._entry)
+    backend = backend_of(run._tracker.entry)
     remedy = backend.remedy_for_packages()
-    of_roles = run._entry.images_of_roles
+    of_roles = run._tracker.entry.images_of_roles
     image = " or ".join(filter(None, of_roles)) if of_roles else backend.settings.image
     return explain(module, "This machine", image, os.getcwd(), remedy, runs_roving=not of_roles)

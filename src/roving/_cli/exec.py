@@ -24,7 +24,7 @@ def execute(
     from roving._runs.run import Run
 
     found = Run(run, on)
-    status = found.status() if job else found._summary()
+    status = found.status() if job else found._tracker.summary()
     if status.state != "running":
         raise RovingError(f"{found.name} is {status.state}, so it has no job to enter.")
     jobs = {
@@ -34,10 +34,12 @@ def execute(
     }
     if job and job not in jobs:
         raise unknown("job", job, jobs) if jobs else RovingError(f"{run} has no workers' jobs.")
-    launcher, worker = found._launcher, jobs.get(job or "")
+    launcher, worker = found._tracker.launcher, jobs.get(job or "")
     terminal = os.isatty(0) and os.isatty(1) and launcher.has_terminals
     with _raw_keys() if terminal else contextlib.nullcontext():
-        code = launcher.execute(found._entry.job, command, Streams(0, 1, 2, terminal), worker)
+        code = launcher.execute(
+            found._tracker.entry.job, command, Streams(0, 1, 2, terminal), worker
+        )
     sys.exit(code if code >= 0 else 128 - code)
 
 

@@ -20,7 +20,7 @@ def invite(
 
     from roving._runs.run import Run
 
-    invitation = Run(run, on)._ask("invite")["invitation"]
+    invitation = Run(run, on)._tracker.ask("invite")["invitation"]
     if os.path.isdir(to):
         raise UsageError(f"Cannot write {to}: it is a folder.")
     try:

@@ -17,6 +17,7 @@ def logs(
     on: On = None,
 ) -> None:
     """Print a run's output, or that of one job's workers or one replica."""
+    from roving._runs.logs import jobs_with_output
     from roving._runs.run import Run
 
     found = Run(run, on)
@@ -25,10 +26,10 @@ def logs(
     try:
         if not show_output(found, follow, job):
             whose = f"a job {job} of {found.name}" if job else found.name
-            others = ", ".join(found._jobs_with_output()) if job else ""
-            advice = f"These have some: {others}." if others else found._summary().reason
+            others = ", ".join(jobs_with_output(found._tracker)) if job else ""
+            advice = f"These have some: {others}." if others else found._tracker.summary().reason
             say(f"There is no output of {whose}. {advice}".strip())
         if follow:
-            found._conclude()
+            found._tracker.conclude()
     except Stopped:
         return

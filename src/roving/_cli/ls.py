@@ -13,7 +13,7 @@ _COMMAND_WIDTH = 48
 def ls(on: On = None, as_json: JsonFlag = False) -> None:
     """List the runs that began here. With --on, all that the target knows."""
     from roving._runs import index, lookup
-    from roving._runs.run import Run
+    from roving._runs.tracker import Tracker
 
     entries = {entry.id: entry for entry in (lookup.on_engine(on) if on else ())}
     entries |= {entry.id: entry for entry in index.entries() if on in (None, entry.target)}
@@ -23,7 +23,7 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
         state = entry.ending.state if entry.ending else "unknown"
         try:
             if entry.target not in unreachable:
-                state = Run._of(entry)._summary().state
+                state = Tracker(entry).summary().state
         except RovingError as error:
             unreachable.add(entry.target)
             notice(str(error))

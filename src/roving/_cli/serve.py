@@ -221,7 +221,7 @@ def _provide_for(
 
     # It is made here, since whatever the job prints is kept in the run folder.
     token = None if submission.settings.dry_run else token_for(submission.entry.local)
-    submission._secrets[VARIABLE] = token.value if token else ""
+    submission.secrets[VARIABLE] = token.value if token else ""
     if token:
         say(_about(token))
     return [*words, *filter(None, experiment.words())]

@@ -14,7 +14,7 @@ def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
         return show_result({"name": run, "state": "stopped"}, text, as_json=as_json)
     found = Run(run, on)
     found.stop()
-    state = found._summary().state
+    state = found._tracker.summary().state
     return show_result(
         {"name": found.name, "state": state}, f"{found.name} has {state}.", as_json=as_json
     )

@@ -169,7 +169,6 @@ def send_along(path: str, named_by: str, submission: "Submission") -> str:
 def run_elsewhere(
     submission: "Submission", verb: str, words: list[str], fresh: bool, as_json: bool
 ) -> None:
-    from roving._runs import outputs
     from roving._runs.record import read_record
 
     own = [f"--name={submission.name}", f"--out={submission.entry.folder}"] + ["--fresh"] * fresh
@@ -183,13 +182,15 @@ def run_elsewhere(
         return
     if status := attach(run, results_to=2 if as_json else 1):
         sys.exit(status if status == 2 else 1)
-    if not run._entry.is_local:
+    if not run._tracker.entry.is_local:
         say(f"Get its files with `roving fetch {run.name}`.")
     if as_json:
-        with outputs.reading(run._entry, run._launcher, "run.json") as path:
+        with run._tracker.reading("run.json") as path:
             result = getattr(read_record(path.parent), "result", None) or {}
         returns = result.get("return_mean"), result.get("return_std")
-        show_result(summary_of(run._summary().folder, run.metrics(), *returns), "", as_json=True)
+        show_result(
+            summary_of(run._tracker.summary().folder, run.metrics(), *returns), "", as_json=True
+        )
 
 
 def summary_of(

@@ -15,7 +15,7 @@ from roving._dashboard.lookout import LIVE, Lookout, Sight
 from roving._errors import RovingError
 from roving._runs.folder import RUNS
 from roving._runs.index import Entry
-from roving._runs.run import Run
+from roving._runs.tracker import Tracker
 
 DISK = "the disk"
 _SECONDS_FOR_FIRST_ANSWERS = 0.3
@@ -99,7 +99,7 @@ class Catalog:
             self._scan()
             entries = [e for e in self._entries.values() if (e.target, e.local) == wanted]
         with contextlib.suppress(RovingError):  # Submitting will meet the same trouble, and say so.
-            return any(Run._of(entry)._summary().state in LIVE for entry in entries)
+            return any(Tracker(entry).is_live() for entry in entries)
         return False
 
     def expire(self) -> None:

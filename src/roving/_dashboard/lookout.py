@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from roving._errors import RovingError, Unreachable
 from roving._runs.index import Entry
-from roving._runs.run import Run
+from roving._runs.tracker import Tracker
 
 LIVE = "pending", "running"
 SECONDS_OF_SILENCE = 5.0
@@ -111,7 +111,7 @@ class Lookout:
         is_here = watched.entry.settings.get("backend", "local") == "local"
         self._asking_since = watched.asked = time.time()
         try:
-            status = Run._of(watched.entry)._summary()
+            status = Tracker(watched.entry).summary()
         except Exception as error:  # Engines' own clients raise what they like.
             is_ours = isinstance(error, RovingError)
             watched.problem = str(error) if is_ours else f"{type(error).__name__}: {error}"

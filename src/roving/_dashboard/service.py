@@ -13,6 +13,7 @@ from roving._dashboard.guard import signature
 from roving._dashboard.whereabouts import Whereabouts
 from roving._errors import RovingError, chroniclers, notice
 from roving._runs.run import Run
+from roving._runs.tracker import Tracker
 
 _RUNS_WITH_CURVES = 12
 _SECONDS_FOR_FIRST_CURVES, _SECONDS_FOR_LATER_CURVES = 0.2, 1.0
@@ -55,7 +56,7 @@ class Service:
         if not entry.job:
             return {"workers": [], "note": "It is not in the index, so its driver cannot be asked."}
         try:  # `status` would show a driver that cannot be reached as one with no workers.
-            return {"workers": Run._of(entry)._ask("status")["workers"], "note": ""}
+            return {"workers": Tracker(entry).ask("status")["workers"], "note": ""}
         except RovingError as error:
             return {"workers": [], "note": str(error)}
 
@@ -89,19 +90,23 @@ class Service:
         return {"files": listed, "note": folder.note or cut}
 
     def stop(self, key: str) -> dict[str, Any]:
-        Run._of(self.catalog.find(key).entry).stop()
+        Tracker(self.catalog.find(key).entry).stop()
         self.catalog.expire()
         return {}
 
     def scale(self, key: str, workers: int) -> dict[str, Any]:
-        Run._of(self.catalog.find(key).entry).scale(workers)
+        Run._of(Tracker(self.catalog.find(key).entry)).scale(workers)
         return {}
 
     def submit(self, filled: form.Form) -> dict[str, Any]:
         self._heard.warnings = warnings = list[str]()
         notice.cache_clear()  # Each submission is told what an earlier one was.
         run = form.send(filled, self.catalog.is_going)
-        return {"name": run.name, "key": self.catalog.key_of(run._entry.id), "warnings": warnings}
+        return {
+            "name": run.name,
+            "key": self.catalog.key_of(run._tracker.entry.id),
+            "warnings": warnings,
+        }
 
     def _hear(self, level: str, text: str) -> None:
         """Whoever fills in the form is not watching the terminal. Each call has its own thread."""

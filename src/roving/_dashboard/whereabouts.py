@@ -12,7 +12,7 @@ from roving._dashboard.folders import Folder, FolderInJob
 from roving._errors import RovingError, Unreachable
 from roving._runs import outputs
 from roving._runs.index import Entry
-from roving._runs.run import Run
+from roving._runs.tracker import Tracker
 from roving._standalone.journal import LOG_NAME
 
 _MOST_COPIES = 16
@@ -30,11 +30,11 @@ class Whereabouts:
         """It may wait for the engine."""
         if entry.is_local:
             return Folder(entry.local)
-        run = Run._of(entry)
+        run = Tracker(entry)
         if state in ("checking", "unknown"):
-            state = status.state if (status := run._look()) else "ended"
+            state = status.state if (status := run.look()) else "ended"
         if state == "running" and entry.folder:
-            return FolderInJob(entry.folder, run._launcher, entry.job)
+            return FolderInJob(entry.folder, run.launcher, entry.job)
         return self._copy_of(entry).folder(run, state)
 
     def close(self) -> None:
@@ -62,8 +62,8 @@ class _Copy:
         self._is_whole = False
         self._next_copy = self._next_output = -math.inf
 
-    def folder(self, run: Run, state: str) -> Folder:
-        entry, whole, output = run._entry, self._scratch / "whole", self._scratch / "output"
+    def folder(self, run: Tracker, state: str) -> Folder:
+        entry, whole, output = run.entry, self._scratch / "whole", self._scratch / "output"
         if state == "pending":
             return Folder(str(output), "It has no files here while it is pending.")
         with self._lock:
@@ -82,10 +82,10 @@ class _Copy:
     def delete(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _download(self, run: Run, destination: Path) -> None:
+    def _download(self, run: Tracker, destination: Path) -> None:
         try:
             # A single file would be sent even if it were a link out of the folder.
-            outputs.download(run._entry, run._launcher, "", str(destination))
+            outputs.download(run.entry, run.launcher, "", str(destination))
             self._is_whole = True
         except Unreachable:
             raise
@@ -95,10 +95,10 @@ class _Copy:
             self._why_not = str(error)
         self._next_copy = time.monotonic() + _SECONDS_BETWEEN_COPIES
 
-    def _take_output(self, run: Run, logs: Path) -> None:
-        if run._launcher.keeps_output and run._look():
+    def _take_output(self, run: Tracker, logs: Path) -> None:
+        if run.look():
             logs.mkdir(parents=True, exist_ok=True)
             with (logs / LOG_NAME.format(1)).open("ab") as log:
-                for _, data in run._launcher.output(run._entry.job, False, self._cursor):
+                for _, data in run.launcher.output(run.entry.job, False, self._cursor):
                     log.write(data)
         self._next_output = time.monotonic() + _SECONDS_BETWEEN_OUTPUTS

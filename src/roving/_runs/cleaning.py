@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from roving import _backends
 from roving._errors import RovingError, notice
 from roving._runs import index, lookup
-from roving._runs.run import Run
+from roving._runs.tracker import Tracker
 
 
 def clean(on: str | None, forget: bool) -> Iterator[str]:
     """Say what was done. No run folder is deleted, and one that only a job has is fetched first."""
     for entry in index.entries():
-        run = Run._of(entry)
+        run = Tracker(entry)
         try:
-            if on not in (None, entry.target) or run._summary().state in ("pending", "running"):
+            if on not in (None, entry.target) or run.is_live():
                 continue
-            if not entry.is_foreign and run._look():
-                run._conclude()
-                if run._is_stranded:
+            if not entry.is_foreign and run.look():
+                run.conclude()
+                if run.is_stranded:
                     continue
-                run._launcher.erase(entry.job)
+                run.launcher.erase(entry.job)
                 yield f"Removed the job of {entry.name}."
         except RovingError as error:
             notice(f"{entry.name} was left as it is. {error}")

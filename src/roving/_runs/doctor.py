@@ -36,7 +36,7 @@ def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
     ours = examination.facts([])  # Before an engine's client can add to the path.
     findings = [_can_launch(backend)]
     patience = min(backend.settings.start_timeout, _SECONDS_TO_WAIT)
-    given = {**_init.arguments, **options, "backend": settings.target}
+    given = lookup.arguments(settings.target, options)
     _init.init(**{"start_timeout": settings.start_timeout or patience, **given})
     versions.is_wanted = False
     try:

@@ -37,12 +37,16 @@ _OWN_FILES = {
 }
 
 
-def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
+def refuse_as_name(name: str) -> None:
     if not isinstance(name, str) or not _RUN_NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot name a run: use letters, digits, '.', '_' and '-', "
             f"as in {safe_name(str(name))!r}. To give a path, use --out."
         )
+
+
+def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
+    refuse_as_name(name)
     if out is not None:
         return as_path("out", out)
     # A job's copy of the working folder ends with the job.

@@ -51,6 +51,11 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """A group's programs run in these, and not in that of its settings."""
 
     @property
+    def is_only_in_job(self) -> bool:
+        """Whether it has a folder, which is neither here nor on a volume."""
+        return bool(self.folder) and not (self.is_local or self.volume)
+
+    @property
     def shown_folder(self) -> str:
         claim = self.volume.partition(":")[0]
         if self.is_local or not claim or claim.startswith("/"):

@@ -63,9 +63,13 @@ def on_engine(on: str | None) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.created)
 
 
+def arguments(on: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """These options, laid over those of `roving.init`."""
+    return {**_init.arguments, **options, **({"backend": on} if on else {})}
+
+
 def settings_of(on: str | None, options: Mapping[str, Any] = {}) -> tuple[Settings, list[str]]:
-    given = {**_init.arguments, **options, **({"backend": on} if on else {})}
-    return _init.load(given, "the options")
+    return _init.load(arguments(on, options), "the options")
 
 
 def backend_of(entry: Entry) -> Backend:

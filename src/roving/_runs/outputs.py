@@ -95,13 +95,3 @@ def receive(send: Callable[[int], object], destination: str, exactly: bool = Tru
 
 def count_logs(folder: str) -> int:
     return len(list(Path(folder, "logs").glob(OUTPUT)))
-
-
-def tail(logs: Path, pattern: str, cursor: dict[str, int], earlier: int) -> Iterator[bytes]:
-    """What these logs, but the `earlier` ones, have gained since the cursor's last use."""
-    for path in sorted(logs.glob(pattern))[earlier:]:
-        with path.open("rb") as file:
-            file.seek(cursor.get(path.name, 0))
-            while data := file.read(1 << 16):
-                cursor[path.name] = file.tell()
-                yield data

@@ -1,4 +1,4 @@
-"""Where a run's folder is, for its driver and for this machine."""
+"""What a run is called, and where its folder is, for its driver and for this machine."""
 
 import os
 import posixpath
@@ -9,8 +9,22 @@ from msgspec.structs import replace
 
 from roving._backends.launcher import Launcher
 from roving._errors import UsageError
+from roving._runs.folder import RUNS, refuse_as_name, safe_name
 from roving._runs.index import Entry
-from roving._settings import Volume
+from roving._settings import Settings, Volume
+
+
+def choose_name(settings: Settings, launcher: Launcher, default: str) -> str:
+    if not (name := settings.name):
+        wanted = Path(settings.out).absolute().name if settings.out else default
+        return launcher.valid_name(safe_name(wanted))
+    if (valid := launcher.valid_name(name)) != name:
+        raise UsageError(
+            f"{name!r} cannot name a run on {settings.target}: {launcher.name_rule}. "
+            f"Try --name {safe_name(valid)}."
+        )
+    refuse_as_name(name)
+    return name
 
 
 def place(entry: Entry, launcher: Launcher, wanted: Path, volumes: Sequence[Volume]) -> Entry:
@@ -32,7 +46,7 @@ def place(entry: Entry, launcher: Launcher, wanted: Path, volumes: Sequence[Volu
     entry = replace(entry, folder=folder, volume=str(volume))
     if base := launcher.host_path(volume):
         return replace(entry, local=base + folder[len(volume.destination) :], is_local=True)
-    return replace(entry, local=os.path.abspath(Path("runs", entry.name)))
+    return replace(entry, local=os.path.abspath(RUNS / entry.name))
 
 
 def what_survives(entry: Entry, launcher: Launcher, is_detached: bool) -> str:
@@ -47,12 +61,3 @@ def what_survives(entry: Entry, launcher: Launcher, is_detached: bool) -> str:
     if is_detached:
         return f"{lost}, nor will that folder, unless `roving logs -f` is attached at its end."
     return f"{lost}. That folder is copied to {entry.local} if you are attached when it ends."
-
-
-def refuse_unwritable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(
-            f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
-            "Choose another with --out."
-        )

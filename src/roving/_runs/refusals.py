@@ -1,23 +1,25 @@
-"""Launch options that cannot be honoured, or that would do nothing."""
+"""What a submission is refused for."""
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from roving import _init
 from roving._backends.base import Backend
 from roving._backends.launcher import Launcher
 from roving._errors import UsageError
-from roving._runs import mirror
+from roving._runs import index, mirror
+from roving._runs.targets import OF_THE_DRIVER, Targets
+from roving._runs.tracker import Tracker
 from roving._settings import Settings
 
-OF_THE_DRIVER = Settings._fields[Settings._fields.index("workers_on") :]
 _OF_EITHER = "up", "down"
 
 
-def refuse_what_cannot_be(
-    options: Mapping[str, Any], backend: Backend, launcher: Launcher, workers: Backend
-) -> None:
+def refuse_what_cannot_be(options: Mapping[str, Any], targets: Targets) -> None:
+    backend, launcher, workers = targets.driver, targets.launcher, targets.workers
     settings = backend.settings
     for key in options.keys() & settings.changed().keys() & launcher.refuses.keys():
         if key in _OF_EITHER and key not in workers.launcher().refuses:
@@ -62,6 +64,38 @@ def refuse_without_a_command(settings: Settings, launcher: Launcher) -> None:
         raise UsageError(f"{key} needs a command. With none, the image runs as it is.")
     if not settings.image and not os.path.exists("Dockerfile"):
         raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")
+
+
+def refuse_odd_text(*words: str) -> None:
+    if any(re.search("[\0\ud800-\udfff]", word) for word in words):
+        raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")
+
+
+def refuse_if_running(new: index.Entry) -> None:
+    """A live run has its name and folder to itself. An ended one's job is removed to make way."""
+    sharing = index.sharing_folder_with(new)
+    place = new.name, new.target, Path(new.local).parent
+    namesakes = [e for e in index.entries() if (e.name, e.target, Path(e.local).parent) == place]
+    for earlier in (*sharing, *namesakes):
+        if earlier.ending:
+            continue
+        run = Tracker(earlier)
+        if (status := run.look()) and status.state != "ended":
+            raise UsageError(
+                f"{earlier.name} is still {status.state} in {earlier.folder}. End it with "
+                f"`roving stop {earlier.name}`, or choose another --name or --out."
+            )
+        if status and earlier in sharing:
+            run.launcher.remove(earlier.job)
+
+
+def refuse_unwritable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
+            "Choose another with --out."
+        )
 
 
 def _cluster(backend: Backend) -> list[object]:

@@ -37,7 +37,8 @@ def submit(
         words, source = ([], what) if _describes_roles(what) else (_command(what), None)
         submission, command, files = arrange(words, source, options)
     run = submission.launch(command, files)
-    if run._entry.job and not (run._entry.is_local or run._entry.volume or options.get("detach")):
+    entry = run._tracker.entry
+    if entry.job and not (entry.is_local or entry.volume or options.get("detach")):
         threading.Thread(target=_attend, args=(run,), name="roving-run", daemon=True).start()
     return run
 
@@ -86,6 +87,4 @@ def _command(what: Any) -> list[str]:
 def _attend(run: Run) -> None:
     """Files that are on no volume must be fetched as the run ends, whenever they are asked for."""
     with contextlib.suppress(RovingError):
-        for _ in run._watch():
-            pass
-        run._conclude()
+        run._tracker.wait()

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import psutil
@@ -36,7 +36,7 @@ class LocalLauncher(Launcher):
     }
     python = sys.executable
     shares_files = True
-    mounts = has_terminals = keeps_output = False
+    mounts = has_terminals = False
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -96,9 +96,6 @@ class LocalLauncher(Launcher):
 
     def look(self, job: str) -> JobStatus | None:
         return JobStatus("running", host=os.uname().nodename) if _process(job) else None
-
-    def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        return iter(())  # All of it is in the run folder.
 
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None

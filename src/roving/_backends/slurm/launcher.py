@@ -7,9 +7,9 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from roving._backends.base import JobStatus
 from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
@@ -32,7 +32,6 @@ class SlurmLauncher(Launcher):
         **dict.fromkeys(("registry", "base_image"), "no image is built for Slurm"),
     }
     shares_files = queues = True
-    keeps_output = False
     restarts_of_training = 100
 
     def __init__(self, backend: SlurmBackend) -> None:
@@ -121,9 +120,6 @@ class SlurmLauncher(Launcher):
         if status.exit_status and (said := _read(f"{folder}/log").splitlines()[-_LOG_LINES:]):
             status = status._replace(reason="\n".join([f"{status.reason} after this:", "", *said]))
         return self._backend.explained(status)
-
-    def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        return iter(())  # All of it is in the run folder.
 
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None

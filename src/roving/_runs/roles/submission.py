@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from roving import _backends, _init
+from roving import _backends
 from roving._backends.base import Backend
 from roving._errors import RovingError, UsageError, inform, notice
 from roving._resources import Resources
-from roving._runs import refusals
+from roving._runs import lookup, targets
 from roving._runs.roles import plan
 from roving._runs.roles.group import Group, Role
-from roving._runs.submission import SOURCE, Submission, stem_of
+from roving._runs.submission import Submission, stem_of
 
 _CONDUCTOR = "roving._runs.roles.conductor"
 _MEGABYTES_UNLESS_TOLD = 1024
@@ -28,14 +28,16 @@ class GroupSubmission(Submission):
     def __init__(self, group: Group, options: Mapping[str, Any]) -> None:
         self._group, self._options = group, dict(options)
         on, first = self._options.pop("on", None), group.roles[0]
-        # A blank clears the one that a target or a variable gives.
-        super().__init__(on, {**self._options, "image": " "}, stem_of(first.command))
-        self.shown_command = first.command
+        super().__init__(on, self._options, stem_of(first.command))
+        self._shown_command = first.command
         self.backend.builds_for_project = False
         self._role_backends = {role.name: self._backend_of(role) for role in group.roles}
         self.backend.settings = self.settings._replace(**self._size_of_job())
         if self.settings.nodes > 1:
             self._lift_settings_to_allocation()
+
+    def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
+        return targets.Targets(given, cleared=["image"])
 
     @classmethod
     def ready(cls, group: Group, options: Mapping[str, Any]) -> "GroupSubmission":
@@ -62,27 +64,27 @@ class GroupSubmission(Submission):
         return self.python(_CONDUCTOR), {plan.FILE: msgspec.json.encode(whole)}
 
     def _backend_of(self, role: Role) -> Backend:
-        given = {**_init.arguments, **self._options, **role.settings}
-        given |= {"backend": self._workers.settings.target}
+        workers = self.targets.workers.settings
+        given = lookup.arguments(workers.target, self._options | role.settings)
         given |= {"image": role.image} if role.image else {}
         if "volume" in role.settings:
-            given["volume"] = [*self._workers.settings.volume, *role.settings["volume"]]
-        return _backends.create(*_init.load(given, SOURCE))
+            given["volume"] = [*workers.volume, *role.settings["volume"]]
+        return _backends.create(*targets.load(given))
 
     def _prepare_roles(self) -> None:
         prepared: dict[str, Backend] = {}
         if self.settings.up and not self.settings.dry_run:
-            self._workers.launcher().up()
+            self.targets.workers.launcher().up()
         for role in self._group.roles:
             backend = self._role_backends[role.name]
             if prepared.setdefault(key := repr(backend.settings), backend) is backend:
                 backend.prepare(())
             self._role_backends[role.name] = backend = prepared[key]
-            self.roles[role.name] = backend.settings
+            self._roles[role.name] = backend.settings
 
     def _describe_roles(self) -> None:
         for role in self._group.roles:
-            facts = str(self._needs(role)), self.roles[role.name].image, shlex.join(role.command)
+            facts = str(self._needs(role)), self._roles[role.name].image, shlex.join(role.command)
             inform(f"{role.replicas} x {role.name}: {'; '.join(filter(None, facts))}")
             for key, value in role.settings.items():
                 inform(f"  {key}: {json.dumps(value)}")
@@ -102,15 +104,16 @@ class GroupSubmission(Submission):
             options = self.settings.options._replace(**{key: values.pop()})
             self.backend.settings = self.settings._replace(options=options)
 
-    def _ready_targets(self) -> None:
-        """`ready` has, since the plan that is packed names the images."""
+    def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
+        """The targets are `ready` already, since the plan that is packed names the images."""
+        self._pack(command, files)
 
     def _for_conductor(self, backend: Backend) -> dict[str, Any]:
-        values = self._as_seen_by_driver(backend.settings)
+        values = self.targets.as_seen_by_driver(backend)
         values["env"] = list(self.settings.variables())  # The conductor has the values.
         # Even on this machine a replica is a job, so that a laptop rehearses the real thing.
         values["supervised"] = True
-        return {k: v for k, v in values.items() if k not in refusals.OF_THE_DRIVER}
+        return {k: v for k, v in values.items() if k not in targets.OF_THE_DRIVER}
 
     def _needs(self, role: Role) -> Resources:
         defaults = self._role_backends[role.name].settings.worker_resources

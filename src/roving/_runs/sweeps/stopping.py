@@ -12,9 +12,9 @@ from roving._errors import RovingError
 from roving._runs import index
 from roving._runs.folder import RUNS
 from roving._runs.lease import live_holder
-from roving._runs.run import Run
+from roving._runs.sweeps import record
+from roving._runs.tracker import Tracker
 
-FILE = "sweep.json"
 _AT_ONCE = 16
 
 
@@ -27,13 +27,13 @@ def stop_by_name(name: str, on: str | None) -> int | None:
         return [e for e in found if Path(e.local).parents[1] == RUNS.absolute()] or found
 
     folders = {Path(entry.local).parent for entry in members()}
-    if (RUNS / name / FILE).exists():
+    if (RUNS / name / record.FILE).exists():
         folders.add(RUNS / name)
     if not folders:
         return None
     for folder in folders:
         _stop_starting(folder)
-    return stop_all([Run._of(entry) for entry in members() if not entry.ending])
+    return stop_all([Tracker(entry) for entry in members() if not entry.ending])
 
 
 def _stop_starting(folder: Path) -> None:
@@ -48,16 +48,16 @@ def _stop_starting(folder: Path) -> None:
             time.sleep(0.05)
 
 
-def stop_all(runs: Sequence[Run]) -> int:
+def stop_all(runs: Sequence[Tracker]) -> int:
     """Those that wait go first, or each would start as another ended."""
-    states = {run: run._summary().state for run in runs}
+    states = {run: run.summary().state for run in runs}
     pending = [run for run in runs if states[run] == "pending"]
     for run in pending:
-        run._update(was_asked_to_stop=True)
-    for target in {run._entry.target for run in pending}:
-        alike = [run for run in pending if run._entry.target == target]
-        alike[0]._launcher.withdraw([run._entry.job for run in alike])
+        run.update(was_asked_to_stop=True)
+    for target in {run.entry.target for run in pending}:
+        alike = [run for run in pending if run.entry.target == target]
+        alike[0].launcher.withdraw([run.entry.job for run in alike])
     with ThreadPoolExecutor(_AT_ONCE) as threads:
-        list(threads.map(Run.stop, [run for run in runs if states[run] == "running"]))
-        list(threads.map(Run._conclude, pending))
+        list(threads.map(Tracker.stop, [run for run in runs if states[run] == "running"]))
+        list(threads.map(Tracker.conclude, pending))
     return sum(state in ("pending", "running") for state in states.values())

@@ -6,9 +6,7 @@ if the index of runs and its engine do, so the same command can take over from o
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
-import json
 import os
 import shutil
 import subprocess
@@ -21,36 +19,37 @@ from typing import Any
 
 from roving._backends.launcher import DriverSpec
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError, inform, notice
-from roving._runs import index, outputs, placement
-from roving._runs.files import write_whole, writing
+from roving._runs import index, refusals
+from roving._runs.files import writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts
 from roving._runs.record import read_record
-from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission, stem_of
-from roving._runs.sweeps import points, results, stopping
+from roving._runs.sweeps import points, record, results, stopping
 from roving._runs.sweeps.points import Point
-from roving._variables import POINT
+from roving._runs.sweeps.submission import SweepSubmission
+from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
 
 _LONGEST_PAUSE = 3.0
-_SECONDS_OF_OUTAGE = 120
 _CONCLUDING_AT_ONCE = 4
 
 
 @dataclasses.dataclass(eq=False)
 class _Member:
-    number: int
+    name: str
     point: Point
-    submission: Submission
+    folder: str
     earlier: list[index.Entry]
-    run: Run | None = None
+    submission: Submission | None = None
+    """Made as it starts, since the sweep's code and image are not ready before."""
+    run: Tracker | None = None
     ending: Ending | None = None
     last_seen: float = dataclasses.field(default_factory=time.monotonic)
 
-    @property
-    def folder(self) -> str:
-        return self.submission.entry.local
+    def register(self, job: str) -> None:
+        assert self.submission
+        self.run, self.last_seen = self.submission.register(job, self.earlier), time.monotonic()
 
 
 class Sweep:
@@ -63,9 +62,9 @@ class Sweep:
     ) -> None:
         if not command:
             raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
-        stem = f"sweep-{stem_of(command)}-{_digest([command, options.get('env')])[:4]}"
+        stem = f"sweep-{stem_of(command)}-{record.digest([command, options.get('env')])[:4]}"
         self._command = command
-        self.submission = Submission(on, options, stem, is_sweep=True)
+        self.submission = SweepSubmission(on, options, stem)
         self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
         self._launcher = self.submission.launcher
         points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
@@ -76,32 +75,21 @@ class Sweep:
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         """Hold the folder, and learn what is left to do."""
-        placement.refuse_unwritable(self.folder)
+        refusals.refuse_unwritable(self.folder)
         if read_record(self.folder):
             raise UsageError(f"{self.folder} holds a run, not a sweep. Choose another --name.")
-        self._record()
+        self._record()  # So that another sweep's folder is refused untouched.
         lease = Lease(self.folder)
         try:
-            record = self._record()
-            write_whole(self.folder / stopping.FILE, json.dumps(record, indent=2).encode() + b"\n")
-            self._survey(record["runs"])
+            record.write(self.folder, latest := self._record())
+            self._survey(latest["runs"])
             yield
         finally:
             lease.release()
 
     def _record(self) -> dict[str, Any]:
-        """A run's number is its place in `runs`, which only ever grows."""
-        path, earlier = self.folder / stopping.FILE, {}
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            earlier = dict(json.loads(path.read_bytes()))
-        identity = {"command": self._command, "env": _digest(self.submission.settings.env)}
-        if any(earlier.get(key, value) != value for key, value in identity.items()):
-            raise UsageError(
-                f"{self.folder} holds a sweep of another command or other -e, whose results would "
-                f"be taken for this one's. Choose another --name, or delete {path} to keep them."
-            )
-        folders = [*earlier.get("runs", ()), *map(points.folder_of, self._points)]
-        return {**identity, "runs": list(dict.fromkeys(folders))}
+        runs = map(points.folder_of, self._points)
+        return record.extended(self.folder, self._command, self.submission.settings.env, runs)
 
     def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
         """Have a process that outlives the terminal see it through, and say where it prints."""
@@ -145,14 +133,14 @@ class Sweep:
 
     def _queue(self, waiting: list[_Member]) -> None:
         """As many as the site takes. The rest are tried again when those have ended."""
-        going = [member.run._entry.job for member in self._going() if member.run]
+        going = [member.run.entry.job for member in self._going() if member.run]
         while waiting:
             specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
             try:
                 with DeferredSignals():
                     jobs = self._launcher.launch_all(specs, self._at_once, going)
                     for member, job in zip(waiting, jobs, strict=True):
-                        self._register(member, job)
+                        member.register(job)
                 return
             except QueueFull as error:
                 if len(waiting) == 1 and not going:
@@ -189,7 +177,7 @@ class Sweep:
             state, reason = (
                 (member.ending.state, member.ending.reason) if member.ending else ("", "")
             )
-            name = member.run.name if member.run else member.submission.name
+            name = member.run.name if member.run else member.name
             metrics = results.last_metrics(member.folder)
             rows.append(results.Row(name, state, reason, member.folder, member.point, metrics))
         rows = results.ranked(rows, metric, lowest_first)
@@ -203,19 +191,20 @@ class Sweep:
             known.setdefault(entry.local, []).append(entry)
         for point in self._points:
             folder = points.folder_of(point)
-            submission = self.submission.member(numbers[folder], folder)
-            earlier = known.get(submission.entry.local, [])
-            self._members.append(member := _Member(numbers[folder], point, submission, earlier))
-            run = Run._of(earlier[-1]) if earlier else None
-            if run and (not run._entry.ending or not run._entry.is_local):
-                status = run._look()
-                if status and status.state != "ended" and not run._entry.ending:
+            name = self._launcher.valid_name(f"{self.name}-{numbers[folder]}")
+            path = os.path.join(self.submission.entry.local, folder)
+            earlier = known.get(path, [])
+            self._members.append(member := _Member(name, point, path, earlier))
+            run = Tracker(earlier[-1]) if earlier else None
+            if run and (not run.entry.ending or not run.entry.is_local):
+                status = run.look()
+                if status and status.state != "ended" and not run.entry.ending:
                     member.run = run
                     continue
-                if (status or not run._entry.is_local) and not self.submission.settings.dry_run:
+                if (status or not run.entry.is_local) and not self.submission.settings.dry_run:
                     self._conclude(dataclasses.replace(member, run=run))  # No one was there.
-            record = read_record(Path(member.folder))
-            if record and record.state == "finished" and not record.exit_status:
+            left = read_record(Path(member.folder))
+            if left and left.state == "finished" and not left.exit_status:
                 member.run, member.ending = run, Ending("finished", "", 0)
 
     def _waiting(self) -> list[_Member]:
@@ -225,54 +214,44 @@ class Sweep:
         return [member for member in self._members if member.run and not member.ending]
 
     def _spec(self, member: _Member, slot: int) -> DriverSpec:
-        # Only now, since the sweep's code and image were not ready when its members were listed.
-        run = member.submission = self.submission.member(
-            member.number, points.folder_of(member.point)
-        )
-        run.variables = {
-            key: points.fill(text, member.point) for key, text in run.variables.items()
-        }
-        run.variables[POINT] = json.dumps(member.point)
-        return run.spec([points.fill(word, member.point) for word in self._command], slot)
-
-    def _register(self, member: _Member, job: str) -> None:
-        member.run = member.submission.register(job, member.earlier)
-        member.last_seen = time.monotonic()
+        member.submission = self.submission.member(member.name, member.point)
+        command = [points.fill(word, member.point) for word in self._command]
+        return member.submission.spec(command, slot)
 
     def _start_more(self, going: list[_Member]) -> None:
         if self._launcher.queues:
-            return self._queue([] if going else self._waiting())
-        taken = {member.run._entry.slot for member in going if member.run}
+            self._queue([] if going else self._waiting())
+            return
+        taken = {member.run.entry.slot for member in going if member.run}
         free = (slot for slot in itertools.count() if slot not in taken)
         for member in self._waiting()[: max(0, self._at_once - len(going))]:
             try:
                 with DeferredSignals():
-                    self._register(member, self._launcher.launch(self._spec(member, next(free))))
+                    member.register(self._launcher.launch(self._spec(member, next(free))))
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
-        return None
 
     def _look(self, member: _Member) -> str | None:
         """Why it is pending, nothing if it is running, and None once it has ended."""
         assert member.run
         try:
-            status = member.run._look()
+            status = member.run.look()
         except Unreachable as error:
             notice(str(error))
-            return "" if time.monotonic() - member.last_seen < _SECONDS_OF_OUTAGE else None
+            return "" if time.monotonic() - member.last_seen < SECONDS_OF_OUTAGE else None
         member.last_seen = time.monotonic()
         if status and status.state == "running":
-            member.run._collect_at_end()
+            member.run.collect_at_end()
         return None if not status or status.state == "ended" else status.reason
 
     def _conclude(self, member: _Member) -> Ending:
         run = member.run
         assert run
         try:
-            ending = run._conclude()
-            for name in ("metrics.jsonl", "run.json") if run._entry.volume else ():
-                with outputs.reading(run._entry, run._launcher, name) as path, writing(path):
-                    if path.exists() and not run._entry.is_local:
+            ending = run.conclude()
+            for name in ("metrics.jsonl", "run.json") if run.entry.volume else ():
+                with run.reading(name) as path, writing(path):
+                    if path.exists() and not run.entry.is_local:
                         Path(member.folder).mkdir(parents=True, exist_ok=True)
                         shutil.copyfile(path, Path(member.folder, name))
         except RovingError as error:
@@ -283,10 +262,6 @@ class Sweep:
         member.ending = ending
         count = f"[{sum(bool(m.ending) for m in self._members)}/{len(self._members)}]"
         status = f" with status {ending.exit_status}" if ending.exit_status else ""
-        name = member.run.name if member.run else member.submission.name
+        name = member.run.name if member.run else member.name
         which = f"{count} {name} ({points.describe(member.point)})"
         inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -10,7 +10,7 @@ FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
 .PHONY: test-install stress test-extras test-clusters test-hosts test-containers test-own-cluster
-.PHONY: lint bench bench-clusters bench-hosts install-tests compiled
+.PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
 
@@ -74,6 +74,13 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+## Run every benchmark, and rebuild docs/benchmarks.md. Choose with BENCH=bench SUITES=pool.
+BENCH ?= bench bench-clusters bench-hosts
+figures:
+	rm -f runs/benchmarks/*.png
+	$(MAKE) --keep-going $(BENCH) | $(PYTHON) -m benchmarks.page
+	for curve in runs/benchmarks/*.png; do test ! -e "$$curve" || cp "$$curve" docs; done
 
 ## Roving against its peers. Choose with SUITES="pool messages".
 ## They have a venv of their own, since RLlib holds Gymnasium back.

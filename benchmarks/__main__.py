@@ -1,18 +1,20 @@
-"""Run the named suites, or all of them. The status is 1 if a target was missed."""
+"""Run the named suites, or all of them. The status is 1 if one broke or missed a target."""
 
 import argparse
 import importlib
-import importlib.metadata
 import os
-import platform
 import socket
 import sys
+import traceback
+from collections.abc import Iterator
+from typing import TextIO
+
+from benchmarks import conditions, page
+from benchmarks.harness import Figure
 
 SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector")
-SUITES += ("gradients", "serving", "returns", "dashboard", "startup")
+SUITES += ("gradients", "serving", "returns", "humanoid", "dashboard", "startup")
 IN_A_LAB = {"clusters", "hosts"}
-PACKAGES = ("numpy", "gymnasium", "mujoco", "ray", "evotorch", "torch")
-PACKAGES += ("jax", "optax", "stable-baselines3", "sbx-rl")
 ISOLATED = "BENCHMARKS_ISOLATED"
 
 
@@ -34,14 +36,29 @@ def raise_loopback() -> None:
         fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
-def describe_machine() -> str:
-    installed = {
-        found.name.lower().replace("_", "-"): found.version
-        for found in importlib.metadata.distributions()
-    }
-    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    machine = f"{os.cpu_count()} CPUs, {platform.machine()}"
-    return f"{machine}, Python {platform.python_version()}, {versions}"
+def keep_standard_output() -> TextIO:
+    """For the report alone. What peers and workers print goes to standard error."""
+    report = open(os.dup(1), "w")  # noqa: SIM115
+    os.dup2(2, 1)
+    return report
+
+
+def run(suite: str, report: TextIO) -> bool:
+    """Whether every figure was measured, and met its target."""
+
+    def noted() -> Iterator[Figure]:
+        for figure in importlib.import_module(f"benchmarks.{suite}").figures():
+            met.append(figure.met)
+            yield figure
+
+    met: list[bool] = []
+    try:
+        for line in page.section(suite, noted(), conditions.describe(suite)):
+            print(line, file=report, flush=True)
+    except Exception:
+        traceback.print_exc()
+        return False
+    return all(met)
 
 
 def main() -> int:
@@ -54,13 +71,9 @@ def main() -> int:
         leave_the_network()
     if os.environ.get(ISOLATED):
         raise_loopback()
-    print(describe_machine(), flush=True)
-    missed = False
-    for suite in suites:
-        for figure in importlib.import_module(f"benchmarks.{suite}").figures():
-            print(figure, flush=True)
-            missed |= not figure.met
-    return int(missed)
+    with keep_standard_output() as report:
+        passed = [run(suite, report) for suite in suites]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

@@ -34,14 +34,6 @@ class Figure:
         high_enough = self.at_least is None or self.value >= self.at_least
         return high_enough and (self.at_most is None or self.value <= self.at_most)
 
-    def __str__(self) -> str:
-        line = f"{self.name}: {number(self.value)} {self.unit}".rstrip()
-        line += f" ({number(min(self.samples))} to {number(max(self.samples))})"
-        for word, bound in (("at least", self.at_least), ("at most", self.at_most)):
-            if bound is not None:
-                line += f"; target {word} {bound:g}: {'met' if self.met else 'MISSED'}"
-        return f"{line}\n    {self.detail}" if self.detail else line
-
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,20 +1,19 @@
 """What the gradient learners reach with their presets, on three seeds.
 
-The runs are kept in runs/returns, for `roving plot`, and resume from there: delete them to start
-again. PPO's figure is the return of its training episodes over the last 50,000 steps, with its
-exploring noise, as CleanRL's is. The others stop at their target, and their figure is the return of
-the best policy on episodes that played no part in training or choosing it.
+PPO's figure is the return of its training episodes over the last 50,000 steps, with its exploring
+noise, as CleanRL's is. The others stop at their target, and their figure is the return of the best
+policy on episodes that played no part in training or choosing it.
 """
 
+import re
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from benchmarks import curves
 from benchmarks.harness import Figure, number
 from roving import rl
 
-FOLDER = Path("runs/returns")
 SEEDS = (0, 1, 2)
 # CleanRL's published mean less one deviation, on the -v4 tasks.
 PPO = {"HalfCheetah-v5": 1443 - 46, "Hopper-v5": 2383 - 272, "Walker2d-v5": 2288 - 572}
@@ -23,6 +22,8 @@ RECALL, CATCH = "examples.toy_tasks:Recall-v0", "examples.toy_tasks:Catch-v0"
 
 
 def figures() -> Iterator[Figure]:
+    for group in ("actors", "ppo", "pixels-and-memory"):
+        curves.emptied(group)
     for env, target in CLASSIC.items():
         for algorithm in ("impala", "appo", "apex"):
             yield reach(algorithm, env, target, 1_000_000)
@@ -33,6 +34,8 @@ def figures() -> Iterator[Figure]:
     for env, target in PPO.items():
         yield ppo(env, target)
     yield pong()
+    for group in ("actors", "ppo"):
+        curves.draw(group, "--metric=return_mean")
 
 
 def ppo(env: str, target: float) -> Figure:
@@ -88,5 +91,7 @@ def pong() -> Figure:
 
 
 def train(algorithm: str, env: str, name: str, seed: int, **more: object) -> rl.Result:
-    out = FOLDER / env.rpartition(":")[2].replace("/", "-") / f"{name} seed{seed}".replace(" ", "-")
+    group = "ppo" if algorithm == "ppo" else "actors"
+    group = group if env in CLASSIC | PPO else "pixels-and-memory"
+    out = curves.FOLDER / group / re.sub(r"\W", "-", f"{env.rpartition(':')[2]} {name} {seed}")
     return rl.train(algorithm, env, seed=seed, workers=2, out=out, **more)

@@ -1,0 +1,58 @@
+"""When, on what and against which versions a suite was measured."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+_SIMULATION = "numpy", "gymnasium", "mujoco"
+PACKAGES = {
+    "pool": ("numpy", "ray"),
+    "messages": ("numpy",),
+    "training": (*_SIMULATION, "evotorch", "torch"),
+    "scale": ("numpy",),
+    "learning": _SIMULATION,
+    "paper": _SIMULATION,
+    "vector": _SIMULATION,
+    "gradients": (*_SIMULATION, "jax", "torch", "stable-baselines3", "sbx-rl", "ray"),
+    "serving": ("gymnasium", "jax", "fastapi", "uvicorn"),
+    "returns": (*_SIMULATION, "jax"),
+    "humanoid": (*_SIMULATION, "jax"),
+    "dashboard": ("fastapi", "uvicorn"),
+    "hosts": ("ray",),
+}
+
+
+def describe(suite: str) -> str:
+    versions = [f"Python {platform.python_version()}"]
+    for name in PACKAGES.get(suite, ()):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    with suppress(OSError):  # The suite says what is missing.
+        versions += programs(suite)
+    return f"*{datetime.date.today()}; {hardware()}; {', '.join(versions)}.*"
+
+
+def programs(suite: str) -> list[str]:
+    def output(*command: str) -> str:
+        return subprocess.run(command, capture_output=True, text=True).stdout
+
+    if suite == "clusters":
+        versions = json.loads(output("kubectl", "version", "--output=json"))
+        return [f"Kubernetes {versions['serverVersion']['gitVersion']}"]
+    program = {"hosts": "srun", "dashboard": "chromium"}.get(suite)
+    return [" ".join(output(program, "--version").split()[:2])] if program else []
+
+
+def hardware() -> str:
+    processor = platform.machine()
+    with suppress(OSError):
+        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            processor = model[1]
+    gigabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return f"{os.cpu_count()} cores of {processor}, {gigabytes:.0f} GB"

@@ -13,8 +13,9 @@ from roving import RovingError
 from roving._errors import UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
-from roving._runs.folder import RunFolder, find
+from roving._runs.folder import RunFolder
 from roving._runs.metrics import MetricsWriter
+from roving._runs.paths import find
 from roving._runs.record import Record
 from roving._runs.signals import DeferredSignals, Interrupted
 

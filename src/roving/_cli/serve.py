@@ -134,7 +134,7 @@ def _plan(
     name: str | None,
     out: str | None,
 ) -> "LearningPlan":
-    from roving._runs.folder import safe_name
+    from roving._runs.paths import safe_name
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(), stray_output_to_stderr():
@@ -173,7 +173,7 @@ def _serve_here(
 
 
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
-    from roving._runs.folder import find
+    from roving._runs.paths import find
     from roving._web.tokens import token_for
     from roving.rl._extra import needs_rl_extra
 

@@ -130,7 +130,7 @@ def refuse_before_sending(
 
 def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     """See that the job has the packages and the file that the settings call for."""
-    from roving._runs.folder import RUNS
+    from roving._runs.paths import RUNS
 
     sinks = str(experiment.settings.get("log_to")).lower()
     submission.extras |= {"rl", *(name for name in ("tensorboard", "wandb") if name in sinks)}

@@ -13,8 +13,8 @@ from roving._dashboard.discovery import Discovery
 from roving._dashboard.folders import Missing
 from roving._dashboard.lookout import LIVE, Lookout, Sight
 from roving._errors import RovingError
-from roving._runs.folder import RUNS
 from roving._runs.index import Entry
+from roving._runs.paths import RUNS
 from roving._runs.tracker import Tracker
 
 DISK = "the disk"

@@ -13,9 +13,9 @@ from roving._dashboard.folders import Folder
 from roving._dashboard.lookout import Sight
 from roving._errors import RovingError
 from roving._runs import endings, index
-from roving._runs.folder import RUNS
 from roving._runs.index import Entry
 from roving._runs.lease import attempts, live_holder
+from roving._runs.paths import RUNS
 from roving._runs.record import Record
 
 _DEEPEST = 3

@@ -1,1 +1,1 @@
-"""The run folder: plain files that outlive a driver. docs/run-folder.md is the specification."""
+"""Runs: submitting and following them, and their folder, which docs/run-folder.md specifies."""

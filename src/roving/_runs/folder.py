@@ -1,4 +1,4 @@
-"""A run folder in the hands of its driver, and finding one to read."""
+"""A run folder in the hands of its driver."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from roving._errors import RovingError, UsageError, unknown
+from roving._errors import RovingError, UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import PARTIAL, matching, notices, write_whole, writing
@@ -19,15 +19,12 @@ from roving._runs.lease import Lease, attempts
 from roving._runs.metrics import MetricsWriter, read_metrics, trim_metrics
 from roving._runs.record import Record, differences, read_record
 from roving._runs.signals import Interrupted
-from roving._variables import PARCEL, RUN_DIR
 
-RUNS = Path("runs")
 BEST = "best.safetensors"
 
 _METRICS = "metrics.jsonl"
 _TABLE = "logs/table.log"
 _SNAPSHOT = re.compile(r"(\d{9,})\.safetensors")
-_RUN_NAME = re.compile(r"\w[\w.-]{0,199}")
 # Everything that a driver writes and --fresh deletes, by subfolder.
 _OWN_FILES = {
     "checkpoints": re.compile(rf"{checkpoints.NAME.pattern}(\.damaged)?"),
@@ -35,47 +32,6 @@ _OWN_FILES = {
     "snapshots": _SNAPSHOT,
     ".": re.compile(r"run\.json|metrics\.jsonl|best\.safetensors"),
 }
-
-
-def refuse_as_name(name: str) -> None:
-    if not isinstance(name, str) or not _RUN_NAME.fullmatch(name):
-        raise UsageError(
-            f"{name!r} cannot name a run: use letters, digits, '.', '_' and '-', "
-            f"as in {safe_name(str(name))!r}. To give a path, use --out."
-        )
-
-
-def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
-    refuse_as_name(name)
-    if out is not None:
-        return as_path("out", out)
-    # A job's copy of the working folder ends with the job.
-    is_shipped = PARCEL in os.environ and RUN_DIR in os.environ
-    return (Path(os.environ[RUN_DIR]) if is_shipped else RUNS) / name
-
-
-def as_path(what: str, given: object) -> Path:
-    # An empty path is usually a shell variable that was never set.
-    if not isinstance(given, str | os.PathLike) or given == "":
-        raise UsageError(f"{what} cannot be {given!r}. Give a path.")
-    return Path(os.path.expanduser(given))
-
-
-def safe_name(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:200] or "run"
-
-
-def find(run: str | os.PathLike[str]) -> Path:
-    """The path that the user means by a run's name, a folder or a file."""
-    given = as_path("run", run)
-    if found := [path for path in (given, RUNS / given) if os.path.exists(path)]:
-        # A run often shares its name with the package that holds its environment.
-        return next(filter(_can_be_read, found), found[0])
-    nearby = [str(path) for path in matching(given.parent, _RUN_NAME) if _can_be_read(path)]
-    nearby += [path.name for path in matching(RUNS, _RUN_NAME) if _can_be_read(path)]
-    if nearby:
-        raise unknown("run or checkpoint", str(run), nearby)
-    raise UsageError(f"There is no run or checkpoint at {run}. Make one with `roving train`.")
 
 
 def read_best(folder: Path) -> Checkpoint | None:
@@ -275,10 +231,6 @@ def _refuse_other_files(folder: Path) -> None:
 
 def _own_files(folder: Path) -> list[Path]:
     return [path for sub, names in _OWN_FILES.items() for path in matching(folder / sub, names)]
-
-
-def _can_be_read(path: Path) -> bool:
-    return path.suffix == ".safetensors" or os.path.exists(path / "run.json")
 
 
 def _now() -> str:

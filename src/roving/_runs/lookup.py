@@ -11,8 +11,8 @@ from roving import _backends, _init
 from roving._backends.base import Backend
 from roving._errors import UsageError, unknown
 from roving._runs import index
-from roving._runs.folder import RUNS, as_path
 from roving._runs.index import Entry
+from roving._runs.paths import RUNS, as_path
 from roving._settings import Settings
 from roving._settings.sources import restore
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from roving._backends.launcher import Launcher
 from roving._errors import UsageError
-from roving._runs.folder import RUNS, refuse_as_name, safe_name
 from roving._runs.index import Entry
+from roving._runs.paths import RUNS, refuse_as_name, safe_name
 from roving._settings import Settings, Volume
 
 

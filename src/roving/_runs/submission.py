@@ -18,8 +18,8 @@ from roving._backends.launcher import DriverSpec
 from roving._cpus import arithmetic_variables
 from roving._errors import describe_exit, inform
 from roving._runs import index, lookup, mirror, outputs, placement, readying, refusals
-from roving._runs.folder import RUNS
 from roving._runs.index import Entry
+from roving._runs.paths import RUNS
 from roving._runs.record import Record
 from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals

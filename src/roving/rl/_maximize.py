@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from roving._errors import UsageError, unknown
-from roving._runs.folder import RunFolder, as_path, safe_name
+from roving._runs.folder import RunFolder
+from roving._runs.paths import as_path, safe_name
 from roving._runs.signals import DeferredSignals
 from roving.rl._evolution.ascent import Ascent, Limits
 from roving.rl._evolution.objective import Objective, prepare

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from roving._errors import require_extra, unknown
-from roving._runs.folder import as_path, folder_for, safe_name
+from roving._runs.paths import as_path, folder_for, safe_name
 from roving.rl._environments.environment import Environment, EnvSource, resolve
 from roving.rl._evolution.plan import EvolutionPlan
 from roving.rl._learning.plan import LearningPlan

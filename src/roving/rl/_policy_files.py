@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from roving._errors import UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
-from roving._runs.folder import find, read_best
+from roving._runs.folder import read_best
+from roving._runs.paths import find
 from roving.rl._deep import DeepArchitecture
 from roving.rl._policy import AnyArchitecture, Policy
 

@@ -6,7 +6,7 @@ from typing import Any
 from roving import _backends, _init
 from roving._backends.base import Backend
 from roving._errors import RovingError, UsageError
-from roving._runs.folder import safe_name
+from roving._runs.paths import safe_name
 from roving._runs.roles.fields import Field
 from roving._settings import Settings
 from roving._settings.sources import types_of

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from roving._errors import RovingError
 from roving._runs import index
-from roving._runs.folder import RUNS
 from roving._runs.lease import live_holder
+from roving._runs.paths import RUNS
 from roving._runs.sweeps import record
 from roving._runs.tracker import Tracker
 

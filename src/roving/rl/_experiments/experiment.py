@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roving._errors import UsageError
-from roving._runs.folder import safe_name
+from roving._runs.paths import safe_name
 from roving._settings import read_text
 from roving._settings.documents import Document, kind_of
 from roving.rl._experiments import starter

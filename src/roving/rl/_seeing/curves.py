@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from roving._errors import UsageError, unknown
 from roving._runs import index
 from roving._runs.files import matching
-from roving._runs.folder import RUNS, as_path
 from roving._runs.metrics import read_metrics
+from roving._runs.paths import RUNS, as_path
 from roving._runs.record import read_record
 from roving.rl._evolution.settings import ALGORITHMS
 from roving.rl._learning.settings import LEARNERS

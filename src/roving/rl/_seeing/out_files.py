@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from roving._errors import RovingError, UsageError
-from roving._runs.folder import as_path
+from roving._runs.paths import as_path
 
 
 def out_path(option: str, given: object, suffixes: Sequence[str]) -> Path:

@@ -17,7 +17,8 @@ import roving
 from benchmarks.scale_env import Sleeper
 from benchmarks.scale_nursery import KINDS, forked_workers
 from roving import rl
-from roving._driver import control, shares
+from roving._driver import control
+from roving._driver.stored import Stored
 from roving.pool._scheduler import Scheduler
 
 EPISODE_SECONDS = 1.0
@@ -42,7 +43,7 @@ class Meter:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        send, start, end = shares.Stored.send, Scheduler.start_race, Scheduler.end_race
+        send, start, end = Stored.send, Scheduler.start_race, Scheduler.end_race
 
         def count_bytes(stored, *arguments):
             self._counts["shared bytes"] += stored._size
@@ -57,7 +58,7 @@ class Meter:
             end(scheduler, call)
 
         with (
-            mock.patch.object(shares.Stored, "send", count_bytes),
+            mock.patch.object(Stored, "send", count_bytes),
             mock.patch.multiple(Scheduler, start_race=start_clock, end_race=stop_clock),
         ):
             yield

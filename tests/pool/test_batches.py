@@ -25,7 +25,7 @@ from support import (
 )
 
 import roving
-from roving._driver import shares
+from roving._driver import stored
 from roving.pool import TaskTimeout
 from roving.pool._pace import Pace
 from roving.pool._race import Attempt
@@ -321,11 +321,11 @@ def test_a_share_crosses_to_each_job_once_and_is_freed(supervised, monkeypatch, 
             wait_until(lambda: len(list(meeting.iterdir())) == 4)
         return [len(big)] * len(items)
 
-    sent, send = [], shares.Stored.send
+    sent, send = [], stored.Stored.send
     roving.init(workers_per_job=2)
     with roving.Pool(4) as pool:
         pool.wait_until_workers_up()
-        monkeypatch.setattr(shares.Stored, "send", lambda *args: sent.append(0) or send(*args))
+        monkeypatch.setattr(stored.Stored, "send", lambda *args: sent.append(0) or send(*args))
         handle = pool.share(bytes(1 << 20))
         function = functools.partial(lengths, handle, tmp_path)
         assert pool.map_batches(function, range(40), batch_size=1) == [1 << 20] * 40

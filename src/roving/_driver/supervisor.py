@@ -13,7 +13,7 @@ import threading
 from subprocess import PIPE
 from typing import IO, Any
 
-from roving._driver import abroad, loop, shares
+from roving._driver import abroad, loop, stored
 from roving._driver.children import Child, Ending, Launch
 from roving._driver.link import Link, Message
 from roving._driver.node import here
@@ -23,7 +23,7 @@ from roving._standalone import inventory, starter
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 
 
-class Supervisor:
+class _Supervisor:
     def __init__(self, invitation: dict[str, Any]) -> None:
         self._invitation = invitation
         if invitation["jobs_name"]:
@@ -148,8 +148,8 @@ def supervise(invitation: dict[str, Any], sock: socket.socket) -> str | None:
     places = sys.argv[1] if len(sys.argv) > 1 else "1"
     if not places.isdecimal() or not int(places):
         return f"The number of workers must be a whole number above 0, not {places!r}."
-    supervisor = Supervisor(invitation)
-    shares.serve_cache()
+    supervisor = _Supervisor(invitation)
+    stored.serve_cache()
     # A container's first process ignores the signals that it does not handle.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))

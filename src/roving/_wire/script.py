@@ -5,11 +5,9 @@ what that defines is sent by name. Everything else in `__main__` is sent by valu
 under the guard, all of a script that has none, and all of a notebook.
 """
 
-import ast
 import linecache
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -58,38 +56,12 @@ def defines(qualified_name: str) -> bool:
 
 
 def _inspect(main: types.ModuleType) -> Script | None:
+    from roving._wire import guards  # Workers are told, and so need not import `ast`.
+
     path = getattr(main, "__file__", None)
     # A package's `__main__.py` is not meant to be imported; `spawn` leaves it alone too.
     if not path or getattr(main.__spec__, "name", "").endswith("__main__"):
         return None
     source = "".join(linecache.getlines(path))
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return None
-    guards = [node for node in _outside_functions(tree) if _is_guard(node)]
-    if not guards:
-        return None
-    names = frozenset(name for guard in guards for name in _bound_names(guard))
-    return Script(source, path, main.__package__, names)
-
-
-def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield from _outside_functions(child)
-
-
-def _is_guard(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and any(
-        isinstance(part, ast.Name) and part.id == "__name__" for part in ast.walk(node.test)
-    )
-
-
-def _bound_names(guard: ast.AST) -> Iterator[str]:
-    for node in _outside_functions(guard):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
+    names = guards.guarded_names(source)
+    return None if names is None else Script(source, path, main.__package__, names)

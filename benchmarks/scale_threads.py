@@ -10,8 +10,7 @@ import os
 import socket
 import threading
 
-from roving import _bootstrap
-from roving._driver import children, shares
+from roving._driver import children, orders, shares
 from roving._driver.node import Endpoint
 
 
@@ -25,10 +24,10 @@ def host(inbox: socket.socket) -> None:
         with loading:
             return load(*endpoint)
 
-    def work(address: str, orders: list[str]) -> None:
+    def work(address: str, offer: list[str]) -> None:
         try:
             with starting:
-                process = _bootstrap._load(Endpoint(*orders))
+                process = orders.load(Endpoint(*offer))
             process.run()
         finally:
             running.remove(address)
@@ -38,9 +37,9 @@ def host(inbox: socket.socket) -> None:
     shares._load = load_in_turn
     while True:
         request, (channel, lifeline, output), _, _ = socket.recv_fds(inbox, 1 << 16, 3)
-        _, address, orders = json.loads(request)
+        _, address, offer = json.loads(request)
         if not running:
             children.join_parent(address, str(channel), str(lifeline))
             os.dup2(output, 2)
         running.add(address)
-        threading.Thread(target=work, args=(address, orders)).start()
+        threading.Thread(target=work, args=(address, offer)).start()

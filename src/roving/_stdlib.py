@@ -118,6 +118,11 @@ def target_of(child: process.BaseProcess) -> object:
     return child._target or child.run  # type: ignore[attr-defined]
 
 
+def forget_child(child: process.BaseProcess | None) -> None:
+    """Let go of one that has ended."""
+    _process._children.discard(child)
+
+
 def run_as_child(child: process.BaseProcess, parent_sentinel: int) -> int:
     return int(child._bootstrap(parent_sentinel))  # type: ignore[attr-defined]
 
@@ -193,16 +198,15 @@ class Process(process.BaseProcess):
     _start_method = None
     _popen: Any
 
-    def start(self) -> None:
-        """Start the process, without waiting for it to be scheduled."""
+    def _start_with(self, popen: Callable[[Any], object]) -> None:
+        """The standard `start`, but for its poll of every other child: see `forget_child`."""
         this: Any = self
         this._check_closed()
         if self._popen is not None:
             raise AssertionError("cannot start a process twice")
         if this._parent_pid != os.getpid():
             raise AssertionError("can only start a process object created by current process")
-        _process._cleanup()
-        self._popen = this._Popen(self)
+        self._popen = popen(self)
         this._sentinel = None
         del this._target, this._args, this._kwargs
         _process._children.add(self)

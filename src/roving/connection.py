@@ -10,7 +10,7 @@ from multiprocessing import BufferTooShort
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from roving import _bridge
-from roving._driver import loans
+from roving._driver import foreign, loans
 from roving._driver.node import Endpoint
 from roving._holders import PATIENCE_SECONDS, Holders
 from roving._wire import pickling, sockets
@@ -27,6 +27,8 @@ __all__ = ["Client", "Connection", "Listener", "Pipe", "wait"]
 _BUFFER_BYTES = 208 << 10
 
 _W = TypeVar("_W")
+
+foreign.register()
 
 
 class Connection(Handle):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import signal
 import socket
+import weakref
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess, active_children, current_process, parent_process
 from typing import TYPE_CHECKING
 
-from roving import _init, _resources, _stdlib
-from roving._driver import foreign, loans, loop
-from roving._driver.node import here
-from roving._driver.shares import Stored
-from roving._wire import by_value, pickling, script, sockets
+from roving import _resources, _stdlib
+from roving._driver import loop, orders
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 __all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
 
-_TRACKER = "resource tracker"
 _SECONDS_TO_OBEY_AT_EXIT = 5.0
 
-foreign.register()
+# The next `start` lets go of these, since on the I/O thread that could run their finalizers.
+_ended: list[weakref.ref[Process]] = []
 
 
 class Process(_stdlib.Process):
@@ -30,6 +31,23 @@ class Process(_stdlib.Process):
 
     Until a remote job runs, the process is alive and its `pid` is None.
     """
+
+    _is_replaced = False
+    """If so, its death is no reason to stop waiting for what it holds."""
+
+    def start(self) -> None:
+        """Start the process, without waiting for it to be scheduled."""
+        self._start_with(self._Popen)
+
+    def _start_in(self, team: Team) -> None:
+        self._start_with(lambda process: _Started(process, team, self._is_replaced))
+
+    def _start_with(self, popen: Callable[[BaseProcess], object]) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                _stdlib.forget_child(_ended.pop()())
+        super()._start_with(popen)
+        self._worker.when_ended(functools.partial(_ended.append, weakref.ref(self)))
 
     @staticmethod
     def _Popen(process: BaseProcess) -> _Started:
@@ -47,48 +65,20 @@ class Process(_stdlib.Process):
         return self._popen.worker  # type: ignore[no-any-return]
 
 
-def _lend_resource_tracker(stream: socket.socket, origin: str) -> None:
-    with stream:
-        sockets.send_with(stream, b"+", [_stdlib.resource_tracker_fd()])
-
-
 class _Started:
     """What `BaseProcess` asks of a started process."""
 
     def __init__(self, process: BaseProcess, team: Team, is_replaced: bool = False) -> None:
-        """If it `is_replaced` when it dies, that is no reason to stop waiting for what it holds."""
         self._sentinel: socket.socket | None = None
-        with _stdlib.spawning(foreign.LentDescriptor):
-            body, lent = loans.pack((process, by_value.inherited_globals()))
-        here.serve(_lend_resource_tracker, _TRACKER)
-        start, settings = (_stdlib.preparation(process.name), script.current()), _init.arguments
-        if team.parcel:
-            from roving._driver import abroad
-
-            start, settings = abroad.adapt_start(*start, team.parcel), {}
-        elif not team.backend.is_here:
-            from roving._driver import abroad
-
-            start = abroad.keep_own_packages(start[0]), start[1]
-        orders = Stored(pickling.pack((*start, settings, by_value.depth + 1, body)))
-
-        async def hand_over(stream: socket.socket, origin: str) -> None:
-            here.withdraw(endpoint)
-            await orders.serve(stream, origin)
-
-        def clean_up() -> None:
-            here.withdraw(endpoint)
-            loans.end(lent)
-
-        endpoint = here.serve(hand_over)
+        offer = orders.Offer(process, team)
         try:
-            self.worker = team.start(process.name, "roving._bootstrap", list(endpoint))
+            self.worker = team.start(process.name, "roving._bootstrap", list(offer.endpoint))
         except BaseException:
-            clean_up()
+            offer.withdraw()
             raise
-        for loan in () if is_replaced else lent:
+        for loan in () if is_replaced else offer.loans:
             loan.borrower = self.worker
-        self.worker.when_ended(clean_up)
+        self.worker.when_ended(offer.withdraw)
 
     @property
     def pid(self) -> int | None:

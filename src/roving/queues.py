@@ -17,7 +17,7 @@ from queue import Empty, Full
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from roving import _handover
-from roving._driver import loans
+from roving._driver import foreign, loans
 from roving._errors import RovingError
 from roving._hosted import primitives, tube
 from roving._hosted.broker import Broker
@@ -32,6 +32,8 @@ __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 0.1
+
+foreign.register()
 
 
 class _Direct:

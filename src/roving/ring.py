@@ -9,14 +9,13 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from roving import _meeting, _resources
 from roving._errors import RovingError, UsageError, WorkerLost
 from roving._standalone import berth
 from roving.connection import Connection, Pipe, wait
-from roving.process import Process, _Started
+from roving.process import Process
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
@@ -97,15 +96,6 @@ class Ring:
         company.tell_each(lambda n: (self.members, meeting.variables(n), meeting.interface(n)))
 
 
-class _Rank(Process):
-    def __init__(self, team: Team, **options: Any) -> None:
-        super().__init__(**options)
-        self._team = team
-
-    def _Popen(self, process: BaseProcess) -> _Started:  # type: ignore[override]
-        return _Started(self, vars(self).pop("_team"))
-
-
 class _Company:
     """A ring's processes, and a line to each. Every wait ends when one of them fails."""
 
@@ -124,8 +114,8 @@ class _Company:
         member = functools.partial(_take_part, ring, rank, far)
         arguments = settings.replica_ports, settings.interface
         with far:
-            process = _Rank(self._team, name=f"Rank {rank}", target=member, args=arguments)
-            process.start()
+            process = Process(name=f"Rank {rank}", target=member, args=arguments)
+            process._start_in(self._team)
         self.processes.append(process)
 
     def tell_each(self, message_for: Callable[[int], object]) -> None:

@@ -218,3 +218,23 @@ def test_an_end_given_to_a_task_survives_a_retry_and_is_then_closed(pool, tmp_pa
     result.get()
     with pytest.raises(EOFError):
         here.recv()
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(
+    "ends",
+    [
+        "near, far = roving.Pipe(); put, get = near.send, far.recv",
+        "queue = roving.Queue(); put, get = queue.put, queue.get",
+    ],
+)
+def test_a_socket_can_be_sent_before_any_process_is_made(scripts, ends):
+    source = f"""
+        import roving, socket
+        {ends}
+        here, there = socket.socketpair()
+        put(there)
+        get().send(b"hello")
+        print(here.recv(5))
+    """
+    assert scripts.output(source) == "b'hello'"

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import weakref
 
 import pytest
 from support import Unloadable, Unpicklable, announce_and_block, announced_pid, block, die
@@ -74,6 +75,20 @@ def test_terminate_works_before_and_after_the_process_runs(tmp_path):
         assert wait([process.sentinel]) == [process.sentinel]
         process.join()
         assert process.exitcode == -signal.SIGTERM
+
+
+def test_start_lets_go_of_children_that_have_ended_and_polls_no_other(monkeypatch):
+    ended, living = roving.Process(), roving.Process(target=block)
+    living.start()
+    ended.start()
+    ended._worker.wait()  # Not `join`, which would let go of it.
+    ended = weakref.ref(ended)
+    with monkeypatch.context() as patch:
+        patch.setattr(living._popen, "poll", lambda: pytest.fail("it was polled"))
+        run(None)
+    assert ended() is None
+    living.terminate()
+    living.join()
 
 
 def test_arguments_are_copied_at_start():

@@ -10,14 +10,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from roving._cpus import arithmetic_variables
-from roving._driver.children import Launch
 from roving._variables import PARCEL, RUN_DIR, SWAP
-from roving._wire.script import Script
 
 if TYPE_CHECKING:
+    from roving._driver.children import Launch
     from roving._resources import Resources
     from roving._settings import Settings
     from roving._shipping.parcel import Parcel
+    from roving._wire.script import Script
 
 
 def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Resources) -> Launch:
@@ -73,8 +73,12 @@ def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
     return preparation | {"added_path": added}
 
 
-def complete_start(search_path: list[str], script: Script | None) -> Script | None:
-    """In the worker."""
+def complete_start(preparation: dict[str, Any], script: Script | None) -> Script | None:
+    """In the worker: take the search path that either of those left, if one did."""
+    sys.path[:0] = (entry for entry in preparation.get("added_path", ()) if entry not in sys.path)
+    if "parcel_path" not in preparation:
+        return script
     parcel = os.environ[PARCEL]
-    sys.path[:0] = filter(os.path.exists, (os.path.join(parcel, entry) for entry in search_path))
+    search_path = (os.path.join(parcel, entry) for entry in preparation["parcel_path"])
+    sys.path[:0] = filter(os.path.exists, search_path)
     return script and script._replace(path=os.path.join(parcel, script.path))

@@ -5,6 +5,7 @@ their contents, or a descriptor's number, and say nothing. Here they travel as `
 would send them, and refuse by name to arrive on another host.
 """
 
+import functools
 import os
 import pickle
 import socket
@@ -18,6 +19,7 @@ from roving._driver.node import Endpoint, here
 from roving._errors import RovingError
 from roving._wire import pickling, sockets
 
+_TRACKER = "resource tracker"
 _SEND_THE_DATA = "Send the data itself, or use `pool.share` or roving.Array."
 
 # The class, which of its instances are tied to their host, and what to use instead.
@@ -42,23 +44,33 @@ class LentDescriptor:
     def __init__(self, fd: int) -> None:
         copy = os.dup(fd)
 
-        def serve(stream: socket.socket, origin: str) -> None:
-            with stream:
-                sockets.send_with(stream, b"+", [copy])
-
         def on_end() -> None:
             here.withdraw(self._source)
             os.close(copy)
 
-        self._source, self._loan = here.serve(serve), loans.Loan(on_end).endpoint
+        self._source = here.serve(lambda stream, origin: _send_descriptor(stream, copy))
+        self._loan = loans.Loan(on_end).endpoint
 
     def detach(self) -> int:
-        fd = fetch_descriptor(self._source)
+        fd = _fetch_descriptor(self._source)
         loans.claim(self._loan)
         return fd
 
 
-def fetch_descriptor(source: Endpoint) -> int:
+def lend_resource_tracker() -> None:
+    here.serve(lambda stream, _: _send_descriptor(stream, _stdlib.resource_tracker_fd()), _TRACKER)
+
+
+def borrow_resource_tracker(parent: str) -> None:
+    _stdlib.borrow_resource_tracker(lambda: _fetch_descriptor(Endpoint(parent, _TRACKER)))
+
+
+def _send_descriptor(stream: socket.socket, fd: int) -> None:
+    with stream:
+        sockets.send_with(stream, b"+", [fd])
+
+
+def _fetch_descriptor(source: Endpoint) -> int:
     with source.connect() as stream:
         _, fds = sockets.receive_with(stream, 1)
     if not fds:
@@ -89,7 +101,9 @@ def _reduce_array(array: Any) -> Any:
     return NotImplemented if array.flags.writeable else array.copy(order="K").__reduce_ex__(5)
 
 
+@functools.cache
 def register() -> None:
+    """Each module that sends a user's values calls this, since any may be imported alone."""
     for name, (is_tied, advice) in _KINDS.items():
         pickling.reduce_with(name, _reducer(is_tied, advice))
     pickling.reduce_with("numpy.ndarray", _reduce_array)

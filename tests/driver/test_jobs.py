@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import psutil
 import pytest
@@ -112,6 +113,30 @@ def test_a_job_that_never_starts_ends_with_the_engines_reason(queue_that_never_m
     with roving.Pool(1) as pool, pytest.raises(roving.RovingError) as caught:
         pool.apply(abs, (1,))
     assert "in 1 s (`start_timeout`), and was pending: insufficient cpu" in str(caught.value)
+
+
+def test_closing_a_pool_withdraws_its_queued_workers(queue_that_never_moves):
+    pool = roving.Pool(2, cpu=1)
+    wait_until(lambda: len(queue_that_never_moves) == 2)
+    pool.close()
+    wait_until(lambda: not queue_that_never_moves, "the pending jobs to be withdrawn")
+    pool.join()
+
+
+def test_a_wait_for_queued_workers_ends_if_their_pool_is_closed(queue_that_never_moves):
+    pool = roving.Pool(1)
+    closer = threading.Thread(
+        target=lambda: (wait_until(lambda: queue_that_never_moves), pool.close())
+    )
+    closer.start()
+    with pytest.raises(roving.RovingError, match="has been closed"):
+        pool.wait_until_workers_up()
+    closer.join()
+
+
+def test_a_supervisor_imports_nothing_that_unpickles(scripts):
+    source = "import sys, roving._driver.supervisor; print('roving._wire.pickling' in sys.modules)"
+    assert scripts.output(source) == "False"
 
 
 def test_a_job_that_starts_after_its_driver_has_gone_ends_at_once(scripts, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from support import block, identity, is_gone, square, wait_for_file, wait_until
 
 import roving
-from roving._driver import shares
+from roving._driver import shares, stored
 from roving.pool import TaskTimeout
 
 
@@ -43,11 +43,11 @@ def test_a_shared_value_arrives_as_itself_as_it_was(pool):
 
 @pytest.mark.one_pass
 def test_a_shared_value_crosses_to_each_job_once(supervised, monkeypatch):
-    sent, send = [], shares.Stored.send
+    sent, send = [], stored.Stored.send
     roving.init(workers_per_job=2)
     with roving.Pool(4) as pool:
         pool.wait_until_workers_up()
-        monkeypatch.setattr(shares.Stored, "send", lambda *args: sent.append(args) or send(*args))
+        monkeypatch.setattr(stored.Stored, "send", lambda *args: sent.append(args) or send(*args))
         handle, meeting = pool.share(bytes(1 << 20)), roving.Barrier(4)
         for _ in range(3):
             sizes = pool.map(lambda big: (meeting.wait(), len(big))[1], [handle] * 4, chunksize=1)
@@ -74,6 +74,11 @@ def test_a_task_past_its_timeout_ends_and_the_others_go_on():
         assert pool.apply(time.sleep, (1.5,), timeout=60) is None
         with pytest.raises(roving.TimeoutError):
             pool.apply(block, timeout=0.1)
+
+
+def test_a_timeout_may_add_up_to_months(pool):
+    assert pool.apply_async(square, (3,), timeout=1e8).get() == 9
+    assert pool.map_batches(identity, range(5000), timeout=3600) == list(range(5000))
 
 
 def test_progress_is_shown_only_when_asked_for(pool, capfd):

@@ -1,4 +1,9 @@
-"""A pool of workers, with the standard library's interface."""
+"""A pool of workers, with the standard library's interface.
+
+`_pool` turns calls into `_tasks`. `_scheduler` takes those from the `_backlog`, from `_seats` or
+from the `_referee` of races, and sends them to the `_crew`, each of which runs `_worker`. The
+`_courier` takes the `_outcomes` back to `_results` and `_imap`.
+"""
 
 from typing import TYPE_CHECKING, Any
 

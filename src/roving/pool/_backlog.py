@@ -37,6 +37,16 @@ class Batch:
         """If it is of a `map_batches` call."""
         self._indices: dict[PackedFunction, int] = {}
 
+    @classmethod
+    def of(cls, chunk: Chunk, on_unpicklable: Callable[[Chunk, Exception], None]) -> Batch | None:
+        batch = cls()
+        try:
+            batch.add(chunk)
+        except Exception as error:
+            on_unpicklable(chunk, error)
+            return None
+        return batch
+
     def add(self, chunk: Chunk) -> None:
         """Leaves out a cancelled chunk. Raises if it or its function cannot be pickled."""
         call = chunk.call
@@ -97,13 +107,13 @@ class Backlog:
             try:
                 batch.add(chunk)
             except Exception as error:
-                self.reject(chunk, error)
+                self._reject(chunk, error)
             else:
                 room -= count
                 most_chunks -= 1
         return batch
 
-    def reject(self, chunk: Chunk, error: Exception) -> None:
+    def _reject(self, chunk: Chunk, error: Exception) -> None:
         if len(chunk.items) > 1:
             self.put_back(chunk.singles())
         else:

@@ -13,7 +13,7 @@ class Courier:
         self, on_room: Callable[[], None], on_fault: Callable[[BaseException], None]
     ) -> None:
         self._on_room, self._on_fault = on_room, on_fault
-        self._parcels: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._deliveries: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._accepted = self._delivered = 0  # bytes; each has one writer
         self.thread = threading.Thread(target=self._run, name="roving-results", daemon=True)
         self.thread.start()
@@ -26,20 +26,20 @@ class Courier:
     def carry(self, function: Callable[..., None], *args: object, size: int = 0) -> None:
         if size:
             self._accepted += size
-        self._parcels.put((function, args, size))
+        self._deliveries.put((function, args, size))
 
     def finish(self) -> None:
         """End the thread, after all that it has been given."""
-        self._parcels.put(None)
+        self._deliveries.put(None)
 
     def _run(self) -> None:
-        while parcel := self._parcels.get():
-            function, args, size = parcel
+        while delivery := self._deliveries.get():
+            function, args, size = delivery
             try:
                 function(*args)
             except BaseException as error:
                 self._on_fault(error)
-            del parcel, function, args  # A result must not wait here for the next one.
+            del delivery, function, args  # A result must not wait here for the next one.
             self._delivered += size
             if self._accepted - self._delivered + size > _MOST_BYTES:
                 self._on_room()

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from roving.pool._scheduler import Scheduler
 
 MOST_TASKS_AHEAD = 4096
-MOST_BYTES_AHEAD = 256 << 20
+_MOST_BYTES_AHEAD = 256 << 20
 
 _T = TypeVar("_T")
 _MISSING = object()
@@ -156,7 +156,7 @@ class Feed(Call):
         with contextlib.suppress(Exception):  # The scheduler tries again, and reports it.
             parts = chunk.pack()
             self._bytes_in = size_of(parts) // len(chunk.items)
-            if self._bytes_in * self._window > MOST_BYTES_AHEAD:
+            if self._bytes_in * self._window > _MOST_BYTES_AHEAD:
                 self._resize_window()
             chunk.packed = snapshot(parts) if must_copy else parts
 
@@ -173,7 +173,7 @@ class Feed(Call):
     def _resize_window(self) -> None:
         least = 2 * self._scheduler.crew.size * self._chunksize
         # Until a result has come, nothing is known of their size.
-        affordable = self._bytes_out and MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
+        affordable = self._bytes_out and _MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
         self._window = max(least, min(affordable, MOST_TASKS_AHEAD))
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:

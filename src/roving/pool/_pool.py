@@ -19,6 +19,7 @@ from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
 from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, Call, Chunk, are_plain
+from roving.pool._worker import Setup
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
@@ -67,9 +68,8 @@ class Pool:
         _whole("retries", retries, least=0)
         self._timeout = _seconds(timeout)
         self._team = Team(resources, self._size)
-        self._scheduler = scheduler = Scheduler(
-            self._team, self._size, initializer, tuple(initargs), maxtasksperchild, retries
-        )
+        setup = Setup(initializer, tuple(initargs), maxtasksperchild)
+        self._scheduler = scheduler = Scheduler(self._team, self._size, setup, retries)
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
         self._started = False

@@ -91,14 +91,9 @@ class Referee:
     def _cut(self, member: Member, workers: int) -> Batch | None:
         for race in self.races.values():
             if chunk := race.cut(workers, member.slowness):
-                batch = Batch()
-                try:
-                    batch.add(chunk)
-                except Exception as error:
-                    self._on_unpicklable(chunk, error)
-                    return None
-                batch.attempt = Attempt(race, chunk, member)
-                race.attempts[batch.attempt] = None
+                if batch := Batch.of(chunk, self._on_unpicklable):
+                    batch.attempt = Attempt(race, chunk, member)
+                    race.attempts[batch.attempt] = None
                 return batch
         return None
 

@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import math
 import selectors
-import socket
 import threading
 import time
-from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -33,33 +31,22 @@ from roving.pool._tasks import Call, Chunk
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
-    from roving._driver.worker import Worker
+    from roving.pool._worker import Outcome, Setup
 
-    Reply = tuple[list[Chunk], Any, Worker, int]  # chunks, their outcomes, the sender, the size
+    Reply = tuple[list[Chunk], list[Outcome], int]  # The last is its size.
+
+# A selector refuses a wait of more than 24 days, which a `timeout` can ask for.
+_LONGEST_WAIT_SECONDS = 86_400.0
 
 
 class Scheduler:
-    def __init__(
-        self,
-        team: Team,
-        size: int,
-        initializer: Callable[..., object] | None,
-        initargs: Any,
-        batches_per_worker: int | None,
-        retries: int,
-    ) -> None:
-        self._batches_per_worker, self._retries = batches_per_worker, retries
+    def __init__(self, team: Team, size: int, setup: Setup, retries: int) -> None:
+        self._one_chunk_a_batch, self._retries = setup.most_batches is not None, retries
         self._mailbox = Mailbox()
-        self.crew = Crew(
-            team,
-            size,
-            # A chunk that was handed back in part would count as several.
-            setup=(batches_per_worker is None, initializer, initargs),
-            on_ready=lambda *args: self._mailbox.ask(self._on_ready, *args),
-            on_drain=lambda member: self._mailbox.ask(self._on_drain, member),
-            on_end=lambda member: self._mailbox.ask(self._on_end, member),
-        )
-        self._changed = threading.Condition(threading.Lock())
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
+        self.crew = Crew(team, size, setup, self._selector, self._mailbox, self._on_end)
+        self._idle = self.crew.idle
         self._lock = threading.Lock()
         self._backlog = Backlog(self._on_unpicklable)
         self.waiting = self._backlog.chunks
@@ -70,13 +57,9 @@ class Scheduler:
         """Calls that may submit more chunks."""
         self.error: BaseException | None = None
         """Once set, the pool runs nothing more."""
-        self._idle: list[Member] = []
-        self._connected = 0
         self._deadlines = Deadlines()
         self.courier = Courier(self._mailbox.ring, self._fail)
         self._closing = self._dismissed = self._terminated = False
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
         self.thread = threading.Thread(target=self._run, name="roving-pool", daemon=True)
         self.thread.start()
 
@@ -88,16 +71,12 @@ class Scheduler:
                 self.crew.fill()
 
     def wait_for_workers(self, count: int) -> None:
-        def are_up() -> bool:
-            return self._connected >= count
-
-        self.crew.shortfall = ""
-        with self._changed:
-            self._changed.wait_for(lambda: self.error or self.crew.shortfall or are_up())
+        are_up = self.crew.wait_for(count)
         if self.error:
             raise self.error
-        if not are_up() and self.crew.shortfall:
-            raise RovingError(f"Not all of the pool's workers can start. {self.crew.shortfall}")
+        if not are_up:
+            reason = self.crew.shortfall or "The pool has been closed."
+            raise RovingError(f"Not all of the pool's workers can start. {reason}")
 
     def submit(self, chunk: Chunk) -> None:
         self.waiting.append(chunk)
@@ -129,8 +108,7 @@ class Scheduler:
             with self._lock:
                 if self._idle and not self.error:
                     member = self._idle[-1]
-                    self._send(member, batch)
-                    if member.watch(not await_reply) or self._deadlines:
+                    if self._send(batch, watch=not await_reply) or self._deadlines:
                         self._mailbox.ring()
             if member and await_reply:
                 reply = self._await_reply(member, batch)
@@ -138,12 +116,15 @@ class Scheduler:
             if member:  # Ctrl-C may have left half a frame.
                 with self._lock:
                     member.blameless = member.leaving = True
-                    self._disconnect(member)
+                    self.crew.disconnect(member)
                     member.kill()
             raise
+        if not member:
+            return self.submit(chunk)
         if reply:
-            _outcomes.deliver(*reply[:-1])
-        return None if member else self.submit(chunk)
+            chunks, outcomes, _ = reply
+            _outcomes.deliver(chunks, outcomes, member.worker)
+        return None
 
     def stop_feeding(self, call: Call) -> None:
         self.feeding.discard(call)
@@ -161,13 +142,13 @@ class Scheduler:
         self._mailbox.ask(self._end_race, call)
 
     def resize(self, size: int) -> None:
-        self._mailbox.ask(self._resize, size)
+        self._mailbox.ask(self.crew.resize, size)
 
     def welcome(self, team: Team, count: int) -> None:
-        self._mailbox.ask(self._welcome, team, count)
+        self._mailbox.ask(self.crew.welcome, team, count)
 
     def drop_share(self, share: tuple[str, ...]) -> None:
-        self._mailbox.ask(self._drop_share, share)
+        self._mailbox.ask(self.crew.drop_share, share)
 
     def close(self) -> None:
         self._closing = True
@@ -190,6 +171,10 @@ class Scheduler:
     @property
     def _has_backlog(self) -> bool:
         return bool(self.waiting) or self._seats.has_tasks
+
+    @property
+    def _has_work_to_come(self) -> bool:
+        return not self._closing or bool(self.feeding) or self._has_backlog
 
     def _await_reply(self, member: Member, batch: Batch) -> Reply | None:
         member.wait_briefly()
@@ -238,10 +223,7 @@ class Scheduler:
 
     def _step(self) -> bool:
         """Wait for something to happen and deal with it. Returns whether the pool is finished."""
-        wake = self._deadlines.earliest
-        if self._races and self._idle and not self.courier.is_full:
-            wake = min(wake, self._referee.next_look)
-        events = self._selector.select(None if wake == math.inf else wake - time.monotonic())
+        events = self._selector.select(self._seconds_to_wait())
         with self._lock:
             for key, mask in events:
                 member = key.data
@@ -255,58 +237,49 @@ class Scheduler:
                     self._forward(member)
             if self._deadlines.earliest != math.inf:
                 self._deadlines.enforce()
-            if self._idle and self._seats.has_tasks and not self.courier.is_full:
-                self._dispatch_to_seats()
-            while self._idle and self.waiting and not self.courier.is_full:
-                self._dispatch()
-            if self._races:
-                self._dispatch_races()
-        return self._closing and self._wind_down()
+            self._dispatch()
+            if self.crew.may_be_short and self._has_work_to_come and not self.error:
+                self.crew.fill()
+            return not self._has_work_to_come and self._wind_down()
+
+    def _seconds_to_wait(self) -> float | None:
+        wake = self._deadlines.earliest
+        if self._races and self._idle and not self.courier.is_full:
+            wake = min(wake, self._referee.next_look)
+        return None if wake == math.inf else min(wake - time.monotonic(), _LONGEST_WAIT_SECONDS)
 
     def _dispatch(self) -> None:
-        fair_share = -(-len(self.waiting) // max(len(self.crew.members), 1))
-        batch = self._backlog.next_batch(1 if self._batches_per_worker else fair_share)
-        if batch.chunks:
-            member = self._idle[-1]
-            self._send(member, batch)
-            member.watch()
+        """Give work to the idle: tasks for their seats first, then the backlog, then races."""
+        idle, courier, workers = self._idle, self.courier, len(self.crew.members)
+        if idle and self._seats.has_tasks and not courier.is_full:
+            for member, chunk in self._seats.assign(idle, self.crew.full_size):
+                if batch := Batch.of(chunk, self._on_unpicklable):
+                    idle.remove(member)
+                    idle.append(member)
+                    self._send(batch)
+        while idle and self.waiting and not courier.is_full:
+            fair_share = -(-len(self.waiting) // workers)
+            batch = self._backlog.next_batch(1 if self._one_chunk_a_batch else fair_share)
+            if batch.chunks:
+                self._send(batch)
+        while idle and self._races and not courier.is_full:
+            if not (batch := self._referee.next_batch(idle[-1], workers)):
+                break
+            self._send(batch)
 
-    def _dispatch_to_seats(self) -> None:
-        for member, chunk in self._seats.assign(self._idle, self.crew.full_size):
-            batch = Batch()
-            try:
-                batch.add(chunk)
-            except Exception as error:
-                self._on_unpicklable(chunk, error)
-                continue
-            self._idle.remove(member)
-            self._idle.append(member)
-            self._send(member, batch)
-            member.watch()
-
-    def _dispatch_races(self) -> None:
-        while self._idle and not self.courier.is_full:
-            member = self._idle[-1]
-            if not (batch := self._referee.next_batch(member, len(self.crew.members))):
-                return
-            self._send(member, batch)
-            member.watch()
-
-    def _end_race(self, call: Call) -> None:
-        self.feeding.discard(call)
-        for member, seconds in self._referee.end(call, self.crew.team.backend.settings.lost_after):
-            self._deadlines.set(member, seconds)
-
-    def _send(self, member: Member, batch: Batch) -> None:
-        """To the last of the idle workers, whose caches are the warmest."""
-        self._idle.pop()
+    def _send(self, batch: Batch, watch: bool = True) -> bool:
+        """To the last of the idle, whose caches are the warmest. Returns as `Member.watch` does."""
+        member = self._idle.pop()
         member.send(batch)
         if (timeout := batch.chunks[0].call._timeout) is not None:
             self._deadlines.set(member, timeout * len(batch.chunks[0].items))
+        return member.watch(watch)
 
     def _forward(self, member: Member) -> bool:
+        """Give a reply to the courier, and say whether there was one."""
         if reply := self._read(member):
-            self.courier.carry(_outcomes.deliver, *reply[:-1], size=reply[-1])
+            chunks, outcomes, size = reply
+            self.courier.carry(_outcomes.deliver, chunks, outcomes, member.worker, size=size)
         return reply is not None
 
     def _read(self, member: Member) -> Reply | None:
@@ -316,7 +289,7 @@ class Scheduler:
         except BlockingIOError:
             return None
         except (EOFError, OSError):
-            self._disconnect(member)
+            self.crew.disconnect(member)
             self._deadlines.pop(member, None)
             self._deadlines.set(member, SECONDS_TO_OBEY)
             return None
@@ -337,109 +310,52 @@ class Scheduler:
             member.finish_batch()
             if not member.timed_out:
                 self._deadlines.pop(member, None)
-                self._on_idle(member)
-        return chunks, outcomes, member.worker, size
-
-    def _on_ready(self, member: Member, stream: socket.socket, origin: str) -> None:
-        member.connect(stream, origin, self._selector)
-        self._connected += 1
-        self.crew.failed_starts = 0
-        self._on_idle(member)
-        with self._changed:
-            self._changed.notify_all()
-
-    def _on_idle(self, member: Member) -> None:
-        if member.batches_run == self._batches_per_worker:
-            member.leaving = True  # It is replaced when it has gone, and its memory with it.
-        if member.leaving:
-            self._disconnect(member)
-        elif member.slowness > 1:
-            self._idle.insert(0, member)  # the last to be chosen
-        else:
-            self._idle.append(member)
-
-    def _disconnect(self, member: Member) -> None:
-        if member in self._idle:
-            self._idle.remove(member)
-        self._connected -= member.stream is not None
-        member.disconnect()
-
-    def _on_drain(self, member: Member) -> None:
-        """Its successor joins the engine's queue while it finishes what it has."""
-        member.leaving = True
-        if member.batch is None:
-            self._disconnect(member)
-        if not self._closing or self._has_backlog or self.feeding:
-            self._replace()
+                self.crew.rest(member)
+        return chunks, outcomes, size
 
     def _on_end(self, member: Member) -> None:
         while member.stream and not member.blameless and self._forward(member):
             pass
-        self._disconnect(member)
+        self.crew.disconnect(member)
         self._deadlines.pop(member, None)
         member.blameless |= member.is_stale
         batch, member.batch = member.batch, None
         if batch:
-            again, failed = _outcomes.rescue(batch.chunks, member, self._retries)
-            if batch.attempt:
-                self._referee.on_death(batch.attempt, again)
-            elif again and again[0].affinity is not None:
-                self._seats.put_back(*again)
-            else:
-                self._backlog.put_back(again)
-            for chunk, error in failed:
-                self.courier.carry(_outcomes.fail, chunk, error)
+            self._rescue(batch, member)
         self.crew.remove(member)
-        with self._changed:
-            self._changed.notify_all()
-        if not self._closing or self._has_backlog or self.feeding:
-            self._replace()
 
-    def _replace(self) -> None:
-        if not self.error:
-            self.crew.fill()
+    def _rescue(self, batch: Batch, dead: Member) -> None:
+        again, failed = _outcomes.rescue(batch.chunks, dead, self._retries)
+        if batch.attempt:
+            self._referee.on_death(batch.attempt, again)
+        elif again and again[0].affinity is not None:
+            self._seats.put_back(*again)
+        else:
+            self._backlog.put_back(again)
+        for chunk, error in failed:
+            self.courier.carry(_outcomes.fail, chunk, error)
 
     def _on_unpicklable(self, chunk: Chunk, error: Exception) -> None:
         error.add_note(f"Task {chunk} could not be pickled.")
         self.courier.carry(_outcomes.fail, chunk, error)
 
-    def _resize(self, size: int) -> None:
-        for member in self.crew.resize(size):
-            if not member.was_ready:
-                member.kill()
-            elif member.batch is None:
-                self._disconnect(member)
-        if self.crew.started:
-            self._replace()
-
-    def _welcome(self, team: Team, count: int) -> None:
-        self.crew.volunteers[team] = count
-        self._replace()
-
-    def _drop_share(self, share: tuple[str, ...]) -> None:
-        for member in self.crew.members:
-            member.dropped_shares.append(share)
+    def _end_race(self, call: Call) -> None:
+        self.feeding.discard(call)
+        for member, seconds in self._referee.end(call, self.crew.team.backend.settings.lost_after):
+            self._deadlines.set(member, seconds)
 
     def _wind_down(self) -> bool:
-        with self._lock:
-            if self.feeding or self._has_backlog:
-                if self._has_backlog:
-                    self._replace()
+        """Let the workers go once no answer is awaited. Returns whether they have all gone."""
+        members = self.crew.members
+        if self.crew.connected or not self._dismissed:  # Not again as each of thousands ends.
+            if any(member.batch and not member.is_stale for member in members):
                 return False
-            if self._connected or not self._dismissed:  # Not again as each of thousands ends.
-                if any(member.batch and not member.is_stale for member in self.crew.members):
-                    return False
-                self._dismiss_all()
-            return not self.crew.members
-
-    def _dismiss_all(self) -> None:
-        self._dismissed = True
-        self._idle.clear()
-        for member in self.crew.members:
-            if member.batch and member.stream:  # It is stale.
-                self._deadlines.set(member, SECONDS_TO_OBEY)
-            member.leaving = True
-            self._disconnect(member)
+            for member in members:
+                if member.is_stale and member.stream:
+                    self._deadlines.set(member, SECONDS_TO_OBEY)
+            self.crew.dismiss()
+            self._dismissed = True
+        return not members
 
     def _shut_down(self) -> None:
         try:
@@ -448,7 +364,7 @@ class Scheduler:
                 for member in self.crew.members:
                     batch, member.batch = member.batch, None
                     self._backlog.put_back(batch.chunks if batch else ())
-                    self._disconnect(member)
+                    self.crew.disconnect(member)
             self.crew.stop()
         finally:
             if self.error:
@@ -458,5 +374,4 @@ class Scheduler:
             self.courier.finish()
             self._selector.close()
             self._mailbox.close()
-            with self._changed:
-                self._changed.notify_all()
+            self.crew.end_waits()

@@ -26,7 +26,7 @@ PLAIN: Parts = ()
 
 
 class Call(abc.ABC):
-    """Its methods are called by the pool's thread, once for each task."""
+    """It is told of each task's outcome once. The underscores hide this from a result's users."""
 
     __slots__ = ("_function", "_packed_function", "_pool", "_style", "_timeout")
 

@@ -10,8 +10,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Set, Sized
-from operator import length_hint
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter, length_hint
+from typing import Any, NamedTuple
 
 from roving import _handover
 from roving._driver import loans, shares
@@ -22,45 +22,42 @@ from roving._wire.exceptions import PackedError, pack_error
 from roving._wire.frames import Parts, Reader, send, snapshot
 from roving._wire.pickling import pack, unpack
 from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, are_plain
-from roving.process import Process, _Started
+from roving.process import Process
 
-if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
-
-    from roving._driver.team import Team
-
-OVERDUE_SECONDS = 0.05
+_OVERDUE_SECONDS = 0.05
 
 # Its function's index, style, whether it stops at an error, count, and items (packed, or plain).
 WireChunk = tuple[int, int, bool, int, Parts, Any]
+_count_of = itemgetter(3)
 # How many tasks, and the first that is there of: their error, packed values, plain values.
 Outcome = tuple[int, PackedError | None, Parts, Any]
 
 
+class Setup(NamedTuple):
+    initializer: Callable[..., object] | None
+    initargs: tuple[Any, ...]
+    most_batches: int | None
+    """`maxtasksperchild`. With it a batch is one chunk, which is never handed back in part."""
+
+
 class PoolWorker(Process):
-    _ignores_ctrl_c = True
+    _ignores_ctrl_c = _is_replaced = True
 
-    def __init__(self, team: Team, *args: object) -> None:
-        super().__init__(target=_serve, args=args, daemon=True)
-        self._team = team
-
-    def _Popen(self, process: BaseProcess) -> _Started:  # type: ignore[override]
-        return _Started(self, vars(self).pop("_team"), is_replaced=True)
+    def __init__(self, pool: Endpoint, setup: Setup) -> None:
+        super().__init__(target=_serve, args=(pool, setup), daemon=True)
 
 
-def _serve(
-    pool: Endpoint, hands_back: bool, initializer: Callable[..., object] | None, initargs: Any
-) -> None:
+def _serve(pool: Endpoint, setup: Setup) -> None:
     faulthandler.enable(sys.__stderr__ or 2)
     try:
-        if initializer is not None:
-            initializer(*initargs)
+        if setup.initializer is not None:
+            setup.initializer(*setup.initargs)
     except Exception:
         assert isinstance(here.uplink, Channel)
         here.uplink.say_last_words(traceback.format_exc())
         sys.exit(1)  # The pool reports it, once, for all its workers.
     with pool.connect() as stream:
-        runner = _Runner(stream, here.shares_host_with(pool.address), hands_back)
+        runner = _Runner(stream, here.shares_host_with(pool.address), not setup.most_batches)
         reader = Reader(stream)
         while True:
             try:
@@ -105,7 +102,8 @@ class _Runner:
         loaded = None
         self._began = time.perf_counter()
         self._chunks = iter(chunks)
-        if self._hands_back and (len(chunks) > 1 or chunks[0][3] > 1) and chunks[0][1] != TOGETHER:
+        _, style, _, count, _, _ = chunks[0]
+        if self._hands_back and (len(chunks) > 1 or count > 1) and style != TOGETHER:
             self._watch()
         for index, style, stops_at_error, count, parts, items in self._chunks:
             try:
@@ -194,13 +192,13 @@ class _Runner:
 
     def _hand_back(self) -> None:
         while self._watching.wait():
-            time.sleep(OVERDUE_SECONDS)
+            time.sleep(_OVERDUE_SECONDS)
             with self._lock:
                 if not self._watched:
                     self._watching.clear()
-                elif time.perf_counter() - self._began > OVERDUE_SECONDS:
+                elif time.perf_counter() - self._began > _OVERDUE_SECONDS:
                     # `list` drains an iterator in one step, so each task is run or handed back.
-                    unstarted = len(list(self._items)) + sum(chunk[3] for chunk in self._chunks)
+                    unstarted = len(list(self._items)) + sum(map(_count_of, self._chunks))
                     self._pack_values()
                     self._reply(unstarted, finished=False)
 

@@ -21,6 +21,8 @@ __all__ = ["Executor"]
 _T = TypeVar("_T")
 _BEFORE_POOLS_ARE_TERMINATED = 20
 
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
 
 class Executor(concurrent.futures.Executor):
     """Like `ProcessPoolExecutor`, but a lost worker is replaced and breaks nothing.
@@ -46,10 +48,8 @@ class Executor(concurrent.futures.Executor):
         _pools.add(self._pool)
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
-        if not self._pool._running:
-            raise RuntimeError("cannot schedule new futures after shutdown")
         future: Future[_T] = Future()
-        call = _FutureCall(future, self._pool, fn, self._pool._admit(fn, None))
+        call = _FutureCall(future, self._pool, fn, self._admit(fn))
         self._unfinished.add(call)
         self._pool._scheduler.submit_now(
             self._pool._lone_chunk(call, args, kwargs), await_reply=False
@@ -67,7 +67,7 @@ class Executor(concurrent.futures.Executor):
             raise UsageError(f"chunksize must be at least 1, not {chunksize}.")
         if chunksize == 1:
             return super().map(fn, *iterables, timeout=timeout)
-        self._pool._admit(fn, None)
+        self._admit(fn)
         items = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
         results = super().map(functools.partial(_run_chunk, fn), chunks, timeout=timeout)
@@ -80,6 +80,11 @@ class Executor(concurrent.futures.Executor):
                 call.cancel()
         if wait:
             self._pool.join()
+
+    def _admit(self, function: Callable[..., Any]) -> float | None:
+        if not self._pool._running:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        return self._pool._admit(function, None)
 
 
 def _run_chunk(function: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
@@ -114,9 +119,6 @@ class _FutureCall(Call):
 
     def _abandon(self, error: BaseException) -> None:
         self._fail(0, 1, error)
-
-
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 def _finish_at_exit() -> None:

@@ -65,6 +65,14 @@ def test_shutdown_cancels_what_a_slow_task_has_handed_back(tmp_path):
     executor.shutdown()
 
 
+@pytest.mark.parametrize("chunksize", [1, 2])
+def test_a_map_after_shutdown_is_refused_as_the_standard_one_is(chunksize):
+    with roving.Executor(1) as executor:
+        pass
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.map(square, range(3), chunksize=chunksize)
+
+
 def test_a_program_waits_for_its_futures_before_it_ends(scripts):
     assert scripts.output("import roving; roving.Executor(1).submit(print, 'ran')") == "ran"
 

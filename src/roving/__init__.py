@@ -30,8 +30,7 @@ from roving.context import (
 if TYPE_CHECKING:
     from roving._cpus import cpu_count
     from roving._driver.reporting import log, run_dir, should_stop
-    from roving._fiber import config, reset
-    from roving._init import init
+    from roving._init import config, init, reset
     from roving._resources import meta
     from roving._runs.run import Run
     from roving._runs.submitting import submit
@@ -77,8 +76,7 @@ __getattr__, __dir__ = _lazy.attributes(
     {
         "roving._cpus": "cpu_count",
         "roving._driver.reporting": "log run_dir should_stop",
-        "roving._fiber": "config reset",
-        "roving._init": "init",
+        "roving._init": "config init reset",
         "roving._resources": "meta",
         "roving._runs.run": "Run",
         "roving._runs.submitting": "submit",

@@ -29,13 +29,13 @@ def arithmetic_variables() -> dict[str, str]:
 def cpu_count() -> int:
     """The CPUs that this process may use: the least of its affinity, quota and Slurm allocation."""
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([affinity or 1, *cgroup_quotas(), *slurm_allocations(os.environ)])
+    return min([affinity or 1, *cgroup_quotas(), *_slurm_allocations()])
 
 
-def slurm_allocations(environment: Mapping[str, str]) -> Iterator[int]:
+def _slurm_allocations() -> Iterator[int]:
     """A task's own CPUs if it asked for some, else the job's CPUs on this node."""
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
-        value = environment.get(name, "")
+        value = os.environ.get(name, "")
         if value.isdecimal() and int(value):
             yield int(value)
             return

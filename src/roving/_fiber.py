@@ -123,27 +123,8 @@ def accept_pool_options(fifth: object, keywords: dict[str, object]) -> object:
     return None if isinstance(fifth, bool) else fifth
 
 
-class _Config:
-    """`fiber.config`: assigning to a key sets it."""
-
-    def __getattr__(self, key: str) -> Any:
-        from roving import _init
-
-        if key not in _DEFAULTS:
-            raise AttributeError(str(unknown("setting", key, _DEFAULTS)))
-        return {**_DEFAULTS, **_from_file(), **_from_variables(), **_init.arguments}[key]
-
-    def __setattr__(self, key: str, value: Any) -> None:
-        from roving import _init
-
-        _init.init(**{**_init.arguments, key: value})
-
-
-config = _Config()
-
-
-def reset() -> None:
-    """Forget the settings that `init` and `config` were given."""
-    from roving import _init
-
-    _init.init()
+def value_of(key: str, arguments: Mapping[str, Any]) -> Any:
+    """What `fiber.config` would have under this key."""
+    if key not in _DEFAULTS:
+        raise AttributeError(str(unknown("setting", key, _DEFAULTS)))
+    return {**_DEFAULTS, **_from_file(), **_from_variables(), **arguments}[key]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from roving import _fiber
+
 if TYPE_CHECKING:
     from roving._settings import Settings
 
@@ -25,9 +27,27 @@ def init(backend: str | None = None, **settings: Any) -> None:
     arguments.update(settings)
 
 
+def reset() -> None:
+    """Forget the settings that `init` and `config` were given."""
+    init()
+
+
+class _Config:
+    """`fiber.config`: assigning to a key sets it."""
+
+    def __getattr__(self, key: str) -> Any:
+        return _fiber.value_of(key, arguments)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        init(**{**arguments, key: value})
+
+
+config = _Config()
+
+
 def load(given: dict[str, Any], source: str = "roving.init()") -> tuple[Settings, list[str]]:
     """The settings in force with these arguments, and the names of the targets."""
-    from roving import _backends, _fiber, _settings
+    from roving import _backends, _settings
 
     ours, older = _fiber.translate(given), _fiber.fallbacks(given)
     return _settings.load(ours, _backends.option_types, *older, source)
@@ -35,7 +55,5 @@ def load(given: dict[str, Any], source: str = "roving.init()") -> tuple[Settings
 
 def translate(given: Mapping[str, Any]) -> dict[str, Any]:
     """These arguments under Roving's own keys."""
-    from roving import _fiber
-
     plain = _fiber.translate(given)
     return {**plain.pop("option", {}), **plain}

@@ -87,8 +87,6 @@ def of(function: object) -> Resources | None:
 def largest(requests: Iterable[Resources]) -> Resources | None:
     """What satisfies all of `requests`, if there are any."""
     columns = list(zip(*requests, strict=True))
-    return (
-        Resources(*(max(filter(None, column), default=None) for column in columns))
-        if columns
-        else None
-    )
+    if not columns:
+        return None
+    return Resources(*(max(filter(None, column), default=None) for column in columns))

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-import importlib
+import sys
 from multiprocessing.context import (
     AuthenticationError,
     BaseContext,
@@ -33,17 +33,14 @@ __all__ = [
 _METHODS = ("roving", "spawn", "fork", "forkserver")
 
 
-class _From:
-    """A context's attribute, which is the class or function of that name in one of our modules."""
-
-    def __init__(self, module: str) -> None:
-        self._module = f"roving.{module}"
+class _FromPackage:
+    """A context's attribute, which is the package's of the same name."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, instance: object, owner: type) -> Any:
-        return getattr(importlib.import_module(self._module), self._name)
+        return getattr(sys.modules["roving"], self._name)
 
 
 class RovingContext(BaseContext):
@@ -51,25 +48,25 @@ class RovingContext(BaseContext):
 
     _name = "roving"
 
-    cpu_count: Any = _From("_cpus")
-    Process: Any = _From("process")
-    Pipe: Any = _From("connection")
-    Pool: Any = _From("pool")
-    Manager: Any = _From("managers")
-    Queue: Any = _From("queues")
-    JoinableQueue: Any = _From("queues")
-    SimpleQueue: Any = _From("queues")
-    Lock: Any = _From("synchronize")
-    RLock: Any = _From("synchronize")
-    Condition: Any = _From("synchronize")
-    Semaphore: Any = _From("synchronize")
-    BoundedSemaphore: Any = _From("synchronize")
-    Event: Any = _From("synchronize")
-    Barrier: Any = _From("synchronize")
-    Value: Any = _From("sharedctypes")
-    Array: Any = _From("sharedctypes")
-    RawValue: Any = _From("sharedctypes")
-    RawArray: Any = _From("sharedctypes")
+    cpu_count: Any = _FromPackage()
+    Process: Any = _FromPackage()
+    Pipe: Any = _FromPackage()
+    Pool: Any = _FromPackage()
+    Manager: Any = _FromPackage()
+    Queue: Any = _FromPackage()
+    JoinableQueue: Any = _FromPackage()
+    SimpleQueue: Any = _FromPackage()
+    Lock: Any = _FromPackage()
+    RLock: Any = _FromPackage()
+    Condition: Any = _FromPackage()
+    Semaphore: Any = _FromPackage()
+    BoundedSemaphore: Any = _FromPackage()
+    Event: Any = _FromPackage()
+    Barrier: Any = _FromPackage()
+    Value: Any = _FromPackage()
+    Array: Any = _FromPackage()
+    RawValue: Any = _FromPackage()
+    RawArray: Any = _FromPackage()
 
     def get_context(self, method: str | None = None) -> Any:
         _check_method(method)
@@ -89,7 +86,7 @@ def _check_method(method: str | None) -> None:
 
 def check_context(ctx: object) -> None:
     """For the classes whose standard twins take a context."""
-    if ctx is not None and ctx is not _context and ctx is not importlib.import_module("roving"):
+    if ctx is not None and ctx is not _context and ctx is not sys.modules["roving"]:
         raise UsageError(f"Roving's objects take Roving's context, not {ctx!r}. Leave it out.")
 
 

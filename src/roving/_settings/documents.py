@@ -29,6 +29,7 @@ _CAUSES = {
 _MOST_MENTIONS = 30
 _MOST_VALUES = 500_000
 _LINE_MARK = "__at_line_"
+_TAG = "tag:yaml.org,2002:"
 
 Keys = Sequence[str | int]
 """The way to a value, through tables and lists."""
@@ -270,7 +271,6 @@ class _Loader(yaml.SafeLoader):
         return self.construct_yaml_str(node)
 
 
-_TAG = "tag:yaml.org,2002:"
 _Loader.add_implicit_resolver(
     f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )

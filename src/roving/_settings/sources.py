@@ -41,20 +41,17 @@ def load(
     layers = arguments, variable, older_variables, table, older_file, {"backend": "local"}
     chosen = str(next(filter(None, (layer.get("backend") for layer in layers)))).strip()
     backend = str(targets.get(chosen, {}).get("backend", chosen))
+    options = option_types(backend)
     # A program may be written for several backends, so another's keys are no mistake.
-    types = types_of(*option_types(backend).values(), option_types(backend).get(backend))
+    types = types_of(*options.values(), options.get(backend))
     values = _parse(older_file, types, "the older settings file") | _parse(table, types, path)
-    for name, keys in targets.items():
-        if PARCEL in os.environ and name != chosen:
-            continue  # Its submitter has checked them.
-        own = option_types(theirs := str(keys.get("backend", name))).get(theirs)
-        if own or "backend" not in keys:
-            parsed = _parse(keys, types_of(own), f"{path}, target {name}")
-            values |= parsed if name == chosen else {}
+    # In a job, the submitter has checked the others.
+    for name in targets.keys() & {chosen} if PARCEL in os.environ else targets:
+        parsed = _parse_target(name, targets[name], option_types, path)
+        values |= parsed if name == chosen else {}
     values |= _parse(older_variables, types, "the environment") | _from_environment(types)
     values |= _parse(arguments, types, source) | {"backend": backend}
-    settings = _build(values, option_types(backend).get(backend))
-    return settings._replace(target=chosen), list(targets)
+    return _build(values, options.get(backend))._replace(target=chosen), list(targets)
 
 
 def restore(values: Mapping[str, Any], option_types: OptionTypes) -> Settings:
@@ -86,6 +83,16 @@ def _build(values: Mapping[str, Any], own: Any) -> Settings:
     options = {key: values[key] for key in getattr(own, "_fields", ()) if key in values}
     shared = {key: values[key] for key in _SHARED if key in values}
     return Settings(**shared, options=own(**options) if own and own._fields else None)
+
+
+def _parse_target(
+    name: str, keys: Mapping[str, Any], option_types: OptionTypes, path: str
+) -> dict[str, Any]:
+    backend = str(keys.get("backend", name))
+    own = option_types(backend).get(backend)
+    if not own and "backend" in keys:  # Its plug-in may be installed elsewhere.
+        return {}
+    return _parse(keys, types_of(own), f"{path}, target {name}")
 
 
 def _parse(values: Mapping[str, Any], types: Mapping[str, Any], source: str) -> dict[str, Any]:

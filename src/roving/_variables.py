@@ -16,6 +16,8 @@ PARCEL = "ROVING_PARCEL"
 WORK_DIR = "ROVING_WORK_DIR"
 START = "ROVING_START"
 """Counts the starts of a run's command."""
+HOST = "ROVING_NODE_NAME"
+"""The starter's `HOST_VARIABLE`, for workers: importing that would cost each of them `ssl`."""
 
 
 def home() -> str:

@@ -10,7 +10,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
-from roving._driver import events, loop
+from roving._driver import loop
 from roving._driver.node import here
 from roving._driver.worker import Worker
 from roving._errors import RovingError, chroniclers
@@ -50,6 +50,7 @@ def open_socket() -> None:
     name = os.environ.get(CONTROL, "")
     if name == _opened or not name or here.uplink:
         return
+    from roving._driver import reporting
     from roving._standalone import agent
 
     _opened, server = name, loop.private(socket.socket(socket.AF_UNIX))
@@ -62,7 +63,7 @@ def open_socket() -> None:
     except OSError:
         server.close()
         return
-    chroniclers.append(events.keep)
+    chroniclers.append(reporting.keep_event)
     server.settimeout(None)
     server.listen()
     threading.Thread(target=_serve, args=(server,), name="roving-control", daemon=True).start()

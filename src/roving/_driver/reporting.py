@@ -1,4 +1,7 @@
-"""For a user's own script, under `roving run` or not: its folder, its metrics, and when to stop."""
+"""What a live run writes to its folder, and how it learns that it is to stop.
+
+`run_dir`, `log` and `should_stop` are for a user's own script, under `roving run` or not.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -99,8 +103,18 @@ def serve() -> None:
 
 
 def keep_output(job: str, data: bytes) -> None:
+    _keep(f"logs/job-{job}.log", data)
+
+
+def keep_event(level: str, text: str) -> None:
+    """`events.jsonl` is what a run's driver has had to say, with the time of each."""
+    line = json.dumps({"time": round(time.time(), 3), "level": level, "text": text})
+    _keep("events.jsonl", f"{line}\n".encode())
+
+
+def _keep(name: str, data: bytes) -> None:
     if folder := os.environ.get(RUN_DIR):
-        with contextlib.suppress(OSError), open(f"{folder}/logs/job-{job}.log", "ab") as file:
+        with contextlib.suppress(OSError), open(f"{folder}/{name}", "ab") as file:
             file.write(data)
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from roving import _backends, _init, _stdlib
 from roving._cpus import cpu_count
-from roving._driver import control, loop
-from roving._driver.children import Child, Launch
+from roving._driver import abroad, control, loop
+from roving._driver.children import Launch
 from roving._driver.worker import Worker
 from roving._errors import RovingError
 from roving._resources import Resources
@@ -120,8 +120,6 @@ class Team:
             gpus=0 if self.backend.is_here else self.resources.gpu or 0,
         )
         if self.parcel:
-            from roving._driver import abroad
-
             launch = abroad.adapt_launch(launch, self.parcel, settings, self.resources)
         worker = Worker(title, launch, self)
         if give_back:
@@ -137,18 +135,11 @@ class Team:
 
     def _place(self, worker: Worker) -> None:
         if self._jobs:
-            worker.send_signal = lambda number: loop.call(_signal_through_job, worker, number)
             loop.call(self._jobs.place, worker)
         else:
-            child = Child(worker.name, worker.launch, self.backend.settings.lost_after, worker.end)
-            worker.pid, worker.send_signal = child.process.pid, child.send_signal
+            worker.start_as_child()
 
     def close(self, reason: str = "") -> None:
         """No more workers will be started, so each job can go as soon as it is empty."""
         if self._jobs:
             loop.call(self._jobs.release, self)
-
-
-def _signal_through_job(worker: Worker, number: int) -> None:
-    assert worker.job
-    worker.job.send_signal(worker, number)

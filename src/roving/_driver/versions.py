@@ -12,6 +12,7 @@ from roving._driver import streams
 from roving._driver.node import Endpoint, here
 from roving._errors import notice
 from roving._standalone import inventory
+from roving._variables import HOST
 from roving._wire import frames
 
 _SERVICE = "versions"
@@ -30,7 +31,7 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]
 
 
 def tell(parent: str) -> None:
-    host = os.environ.get("ROVING_NODE_NAME") or socket.gethostname()
+    host = os.environ.get(HOST) or socket.gethostname()
     with contextlib.suppress(OSError), Endpoint(parent, _SERVICE).connect() as stream:
         frames.send(stream, [json.dumps([inventory.versions(), host]).encode()], False)
 

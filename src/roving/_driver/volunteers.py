@@ -47,15 +47,16 @@ class Volunteers:
 
 
 class _Volunteer(Team):
+    """The workers of one machine, which has brought the only job that they will have."""
+
     def __init__(self, model: Team, volunteers: Volunteers, link: Link, hello: Message) -> None:
         self.backend, self.resources = model.backend, model.resources._replace(gpu=None)
         self.parcel, self.workers_per_job = volunteers._parcel, hello["places"]
-        self._share_of_cpus = None
+        self.role, self._jobs, self._share_of_cpus = "", None, None
         self._job = Job(hello["job"], self)
         self._job.connect(link, hello["host"])
 
     def _place(self, worker: Worker) -> None:
-        worker.send_signal = lambda number: loop.call(self._job.send_signal, worker, number)
         loop.call(self._job.place, worker)
 
     def close(self, reason: str = "") -> None:

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from roving._driver.children import Ending, Launch
+from roving._driver import loop
+from roving._driver.children import Child, Ending, Launch
 from roving._driver.node import here
 from roving._errors import trace
 
@@ -25,11 +26,11 @@ class Worker:
         self.pid: int | None = None
         self.host = socket.gethostname()
         self.job: Job | None = None
+        self._child: Child | None = None
         self.tasks_done = 0
         self.ready_since = self.busy_since = self.busy_seconds = 0.0
         """A pool keeps these, by `time.perf_counter`."""
         self.ending: Ending | None = None
-        self.send_signal: Callable[[int], None] = lambda number: None
         self.is_draining = False
         self.on_drain: Callable[[], object] = lambda: None
         self.on_news: Callable[[str, dict[str, Any]], object] = lambda kind, fields: None
@@ -41,6 +42,17 @@ class Worker:
 
     def __str__(self) -> str:
         return self.title if self.pid is None else f"{self.title} (pid {self.pid} on {self.host})"
+
+    def start_as_child(self) -> None:
+        """In place of being placed in a job."""
+        self._child = Child(self.name, self.launch, self.team.backend.settings.lost_after, self.end)
+        self.pid = self._child.process.pid
+
+    def send_signal(self, number: int) -> None:
+        if self._child:
+            self._child.send_signal(number)
+        else:  # It is given its job on the I/O thread, before this runs there.
+            loop.call(lambda: self.job and self.job.send_signal(self, number))
 
     def obituary(self) -> str:
         assert self.ending

@@ -10,9 +10,9 @@ from multiprocessing import BufferTooShort
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from roving import _bridge
+from roving._borrowers import PATIENCE_SECONDS, Borrowers
 from roving._driver import foreign, loans
 from roving._driver.node import Endpoint
-from roving._holders import PATIENCE_SECONDS, Holders
 from roving._wire import pickling, sockets
 from roving._wire.frames import Frame, Parts, Reader, send_if_small
 from roving._wire.handles import Handle
@@ -41,13 +41,13 @@ class Connection(Handle):
         writable: bool = True,
         bridge: _bridge.Bridge | None = None,
         same_host: bool = True,
-        holders: tuple[Holders, Holders] | None = None,
+        borrowers: tuple[Borrowers, Borrowers] | None = None,
     ) -> None:
         self._sock, self._readable, self._writable, self._bridge = sock, readable, writable, bridge
         self._read = (bridge or Reader(sock)).read
         self._same_host = same_host and not bridge
         self._watched = False
-        self._holders, self._peers = holders or (Holders(), Holders())
+        self._borrowers, self._peers = borrowers or (Borrowers(), Borrowers())
 
     @property
     def closed(self) -> bool:
@@ -137,7 +137,7 @@ class Connection(Handle):
         else:
             hosted = _bridge.Outlet(self._sock)
             outlet, loan = hosted.endpoint, loans.Loan(hosted.release)
-        self._holders.add(loan)
+        self._borrowers.add(loan)
         return _rebuild, (outlet, loan.endpoint, self._readable, self._writable)
 
     def _check(self, allowed: bool = True, otherwise: str = "") -> None:
@@ -202,10 +202,10 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     ends = sockets.pair()
     for end in ends:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-    of_first, of_second = Holders(waiter=ends[1]), Holders(waiter=ends[0])
+    of_first, of_second = Borrowers(waiter=ends[1]), Borrowers(waiter=ends[0])
     return (
-        Connection(ends[0], writable=duplex, holders=(of_first, of_second)),
-        Connection(ends[1], readable=duplex, holders=(of_second, of_first)),
+        Connection(ends[0], writable=duplex, borrowers=(of_first, of_second)),
+        Connection(ends[1], readable=duplex, borrowers=(of_second, of_first)),
     )
 
 

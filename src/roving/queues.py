@@ -140,7 +140,9 @@ class _BaseQueue(Reference, Generic[_T]):
             try:
                 parts: Parts | None = tube.take(direct.outlet, sockets.DONT_WAIT)
             except BlockingIOError:
-                parts = self._await_item(direct, timeout)
+                parts = self._wait_for_others(
+                    direct.take_within, timeout, "write to this queue", bool(direct.row[PUT])
+                )
             if parts:
                 direct.row[GOT] += 1
                 if self._maxsize and direct.ledger.total(WAITING):
@@ -155,15 +157,8 @@ class _BaseQueue(Reference, Generic[_T]):
         if direct.ledger.reserve(direct.row, self._maxsize):
             return True
         attempt = functools.partial(direct.wait_for_room, self._maxsize)
-        if timeout is not None:
-            return attempt(timeout)
-        return self._wait_for_others(attempt, "read this full queue", bool(direct.row[GOT]))
-
-    def _await_item(self, direct: _Direct, timeout: float | None) -> Parts | None:
-        if timeout is not None:
-            return direct.take_within(timeout)
         return self._wait_for_others(
-            direct.take_within, "write to this queue", bool(direct.row[PUT])
+            attempt, timeout, "read this full queue", bool(direct.row[GOT])
         )
 
     def _guard_backlog(self, sender: tube.Sender) -> None:
@@ -275,5 +270,5 @@ class JoinableQueue(Queue[_T]):
     def join(self) -> None:
         """Raises `WorkerLost` if the items that are left were taken by processes that ended."""
         self._wait_for_others(
-            lambda seconds: self._call("join", timeout=seconds), "finish this queue's items"
+            lambda seconds: self._call("join", timeout=seconds), None, "finish this queue's items"
         )

@@ -67,8 +67,8 @@ class _Permits(Reference):
         def attempt(seconds: float | None) -> bool:
             return bool(self._call("acquire", will_return, once, timeout=seconds))
 
-        if timeout is None and not self._bounded:  # It may be waiting for a signal.
-            return self._wait_for_others(attempt, "release this semaphore")
+        if not self._bounded:  # It may be waiting for a signal.
+            return self._wait_for_others(attempt, timeout, "release this semaphore")
         return attempt(timeout)
 
     def _release(self, is_return: bool) -> None:
@@ -181,7 +181,7 @@ class Condition(Reference):
         self._lock._depth = 1
         self._lock.release()
         try:
-            notified = self._wait_for_others(sleep, "notify") if timeout is None else sleep(timeout)
+            notified = self._wait_for_others(sleep, timeout, "notify")
         finally:
             notified = notified or self._call("leave", ticket)
             self._lock.acquire()
@@ -244,11 +244,7 @@ class Event(Reference):
         def attempt(seconds: float | None) -> bool:
             return bool((self._byte and self._byte[0]) or self._call("wait", timeout=seconds))
 
-        return (
-            self._wait_for_others(attempt, "set this event")
-            if timeout is None
-            else attempt(timeout)
-        )
+        return self._wait_for_others(attempt, timeout, "set this event")
 
     def __repr__(self) -> str:
         return f"<Event at {id(self):#x} {'set' if self.is_set() else 'unset'}>"
@@ -269,7 +265,7 @@ class Barrier(Reference):
         if operator.index(parties) < 1:
             raise ValueError("parties must be at least 1")
         self._parties, self._action, self._timeout = int(parties), action, timeout
-        super().__init__(primitives.Meeting(self._parties))
+        super().__init__(primitives.Rounds(self._parties))
 
     @property
     def parties(self) -> int:

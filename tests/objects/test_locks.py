@@ -56,7 +56,7 @@ def test_a_waiter_that_dies_is_not_given_the_lock():
     lock = roving.Lock()
     lock.acquire()
     waiter = start(lock.acquire)
-    hosted = roving._hosted.host._objects[lock._key]
+    hosted = roving._hosted.server._objects[lock._key]
     wait_until(lambda: hosted.waiting)
     waiter.kill()
     wait_until(lambda: not hosted.waiting)

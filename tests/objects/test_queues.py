@@ -17,7 +17,7 @@ from support import (
 )
 
 import roving
-from roving._holders import PATIENCE_SECONDS
+from roving._borrowers import PATIENCE_SECONDS
 from roving._hosted import reference, tube
 
 MANY = 5000  # more than a socket's buffer holds

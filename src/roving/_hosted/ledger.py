@@ -14,8 +14,8 @@ WAITING counts a process's threads that wait for room.
 """
 
 _COLUMNS = 8  # a cache line
-MOST_ROWS = 1 << 16
-SIZE = (MOST_ROWS + 1) * _COLUMNS * 8  # The pages that are never touched cost nothing.
+_MOST_ROWS = 1 << 16
+SIZE = (_MOST_ROWS + 1) * _COLUMNS * 8  # The pages that are never touched cost nothing.
 
 _fence = threading.Lock()
 

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from roving._driver.node import here
-from roving._hosted.host import WAIT, Call, Holder, Hosted, Refusal
+from roving._hosted.server import WAIT, Call, Holder, Hosted, Refusal
 from roving._wire import memory
 
 
@@ -19,10 +19,14 @@ class Permits(Hosted):
         self._forgiven: Holder | None = None
         super().__init__()
 
+    @property
+    def _is_abandoned(self) -> bool:
+        return bool(self._owed) and all(holder.gone for holder in self._owed)
+
     def do_acquire(self, call: Call, will_return: bool, for_one_access: bool) -> Any:
         """A lock that was taken for one access guards nothing that its holder could half change."""
         if not self._value:
-            if self._owed and all(holder.gone for holder in self._owed):
+            if self._is_abandoned:
                 raise Refusal(
                     "LockAbandoned",
                     f"{next(iter(self._owed)).title} ended while it held this {self._kind}, so "
@@ -49,8 +53,7 @@ class Permits(Hosted):
             self._owed -= Counter(debtors[:1])
 
     def do_recover(self, call: Call) -> bool:
-        abandoned = bool(self._owed) and all(holder.gone for holder in self._owed)
-        if abandoned:
+        if abandoned := self._is_abandoned:
             self.do_release(call, True)
         return abandoned
 
@@ -142,7 +145,7 @@ def map_granted(fds: list[int]) -> mmap.mmap | None:
         os.close(fds[0])
 
 
-class Meeting(Hosted):
+class Rounds(Hosted):
     """A barrier. The last to arrive runs the action and then opens it, which ends the round."""
 
     def __init__(self, parties: int) -> None:

@@ -14,25 +14,25 @@ from multiprocessing import current_process
 from typing import Any, ClassVar, TypeVar
 
 from roving import _handover
+from roving._borrowers import PATIENCE_SECONDS, Borrowers
 from roving._driver import loans, loop
 from roving._driver.node import Endpoint, here
 from roving._errors import LockAbandoned, RovingError, WorkerLost
-from roving._holders import PATIENCE_SECONDS, Holders
-from roving._hosted import host
+from roving._hosted import server
 from roving._wire import frames, sockets
 from roving._wire.frames import Parts, Reader
 from roving._wire.handles import Handle
 
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound="Reference")
-_OWN = ("_client", "_partners")
+_OWN = ("_client", "_borrowers")
 _ERRORS = {
     kind.__name__: kind
     for kind in (ValueError, LockAbandoned, WorkerLost, threading.BrokenBarrierError)
 }
 
 
-def own_title() -> str:
+def _own_title() -> str:
     return f"{current_process().name} (pid {os.getpid()} on {socket.gethostname()})"
 
 
@@ -44,9 +44,9 @@ class _Client:
         self._same_host = here.shares_host_with(address)
         self._idle: list[Reader] = []
         self._numbers = itertools.count()
-        self._anchor = Endpoint(address, host.ANCHOR).connect()
+        self._anchor = Endpoint(address, server.ANCHOR).connect()
         try:
-            frames.send(self._anchor, [marshal.dumps(own_title())], False)
+            frames.send(self._anchor, [marshal.dumps(_own_title())], False)
             Reader(self._anchor).read()
         except BaseException:
             self._anchor.close()
@@ -58,7 +58,7 @@ class _Client:
         try:
             line = self._idle.pop()
         except IndexError:
-            line = Reader(Endpoint(self._address, host.LINE).connect())
+            line = Reader(Endpoint(self._address, server.LINE).connect())
         number = next(self._numbers)
         try:
             frames.send(line.sock, [marshal.dumps((number, *request)), *parts], self._same_host)
@@ -72,7 +72,7 @@ class _Client:
         except BaseException:
             # After Ctrl-C, a lock or an item may be on its way to a caller who will never see it.
             with line.sock, contextlib.suppress(OSError):
-                frames.send(line.sock, [marshal.dumps((host.GIVE_UP, number))], False)
+                frames.send(line.sock, [marshal.dumps((server.GIVE_UP, number))], False)
             raise
         self._idle.append(line)
         return value, refusal, reply_parts, fds
@@ -85,7 +85,7 @@ class _Client:
         if self._pid != os.getpid():
             return
         if self._address == here.address:  # The I/O thread may be the one that collected it.
-            loop.call(host.drop, key, here.address)
+            loop.call(server.drop, key, here.address)
         else:
             self.tell(key)
 
@@ -111,7 +111,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 def say_goodbye() -> None:
     """This process is ending as it meant to."""
     for client in list(_clients.values()):
-        client.tell(host.GOODBYE)
+        client.tell(server.GOODBYE)
 
 
 class Reference(Handle):
@@ -120,8 +120,8 @@ class Reference(Handle):
     _OWN: ClassVar[tuple[str, ...]] = ()
     """Attributes that belong to this process, and do not travel."""
 
-    def __init__(self, hosted: host.Hosted) -> None:
-        self._address, self._key, self._maker = here.address, hosted.key, own_title()
+    def __init__(self, hosted: server.Hosted) -> None:
+        self._address, self._key, self._maker = here.address, hosted.key, _own_title()
         self._hold()
 
     def _attach(self, welcome: Any, fds: list[int]) -> None:
@@ -135,7 +135,7 @@ class Reference(Handle):
             self._client = _connect(self._address)
         except (EOFError, ConnectionError):
             raise self._unreachable() from None
-        self._partners = Holders()
+        self._borrowers = Borrowers()
         welcome, _, fds = self._exchange("hold")
         weakref.finalize(self, self._client.drop, self._key).atexit = False
         self._attach(welcome, fds)
@@ -169,20 +169,24 @@ class Reference(Handle):
         return value, parts, fds
 
     def _wait_for_others(
-        self, attempt: Callable[[float | None], _T], what: str, own_threads_may: bool = True
+        self,
+        attempt: Callable[[float | None], _T],
+        timeout: float | None,
+        what: str,
+        own_threads_may: bool = True,
     ) -> _T:
-        """Repeat `attempt(timeout)` until it succeeds, or those who could help have all ended."""
-        if not self._partners.may_be_lost():
-            return attempt(None)
+        """`attempt(timeout)`, but a wait for ever raises once those who could help have ended."""
+        if timeout is not None or not self._borrowers.may_be_lost():
+            return attempt(timeout)
         while not (result := attempt(PATIENCE_SECONDS)):
             if (
-                self._partners.have_all_died()
+                self._borrowers.have_all_died()
                 and not (own_threads_may and _has_other_threads())
                 and self._call("count_holders") == 1
             ):
                 if result := attempt(0):
                     break
-                raise self._partners.explain(WorkerLost, f"No one is left to {what}")
+                raise self._borrowers.explain(WorkerLost, f"No one is left to {what}")
         return result
 
     def _unreachable(self) -> RovingError:
@@ -195,7 +199,7 @@ class Reference(Handle):
         own = (*_OWN, *self._OWN)
         state = {name: value for name, value in vars(self).items() if name not in own}
         loan = loans.Loan(lambda: self)
-        self._partners.add(loan)
+        self._borrowers.add(loan)
         return _rebuild, (loan.endpoint, type(self), state)
 
 

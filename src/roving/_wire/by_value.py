@@ -120,8 +120,8 @@ def _is_rebound(name: str, scalar: object, home: dict[str, Any]) -> bool:
     return name in main.guarded_names or (type(own) in SCALARS and own != scalar)
 
 
-def _fill_function(function: types.FunctionType, parcel: tuple[Any, Any, Brought, int]) -> None:
-    fill, state, brought, sender_depth = parcel
+def _fill_function(function: types.FunctionType, filling: tuple[Any, Any, Brought, int]) -> None:
+    fill, state, brought, sender_depth = filling
     home, main = function.__globals__, vars(sys.modules["__main__"])
     rebound = {
         name: brought.pop(name)[1] for name in list(brought) if name in main and name not in home
@@ -141,7 +141,7 @@ def rehome_class(kind: type, recipe: tuple[Any, ...]) -> tuple[Any, ...]:
     return make, arguments, (fill, slots, _bring(attributes), depth), None, None, _fill_class
 
 
-def _fill_class(kind: type, parcel: tuple[Any, Any, Brought, int]) -> None:
-    fill, slots, brought, sender_depth = parcel
+def _fill_class(kind: type, filling: tuple[Any, Any, Brought, int]) -> None:
+    fill, slots, brought, sender_depth = filling
     own = vars(kind) if kind in _taken_attributes else ()
     fill(kind, (_take(brought, own, _taken_attributes.setdefault(kind, {}), sender_depth), slots))

@@ -44,17 +44,17 @@ class BaseManager(standard.BaseManager):
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         make_server, classes = _stdlib.server_recipe(self)
-        here, there = Pipe()
+        near, far = Pipe()
         target = _Serve(make_server, initializer, tuple(initargs))
         if needs := _resources.largest(filter(None, map(_resources.of, classes))):
             setattr(target, _resources.ATTRIBUTE, needs)
-        process = Process(target=target, args=(there,))
+        process = Process(target=target, args=(far,))
         process.name = process.name.replace("Process", type(self).__name__)
-        with here:
-            with there:
+        with near:
+            with far:
                 process.start()
             try:
-                address = here.recv()
+                address = near.recv()
             except EOFError:
                 process.join()
                 obituary = process._worker.obituary()
@@ -70,13 +70,13 @@ class _Serve:
     ) -> None:
         self._make_server, self._initializer, self._initargs = make_server, initializer, initargs
 
-    def __call__(self, starter: Connection) -> None:
+    def __call__(self, parent: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # It outlives Ctrl-C, for the clean-up.
         if self._initializer is not None:
             self._initializer(*self._initargs)
         server = self._make_server()
-        with starter:
-            starter.send(server.address)
+        with parent:
+            parent.send(server.address)
         server.serve_forever()
 
 

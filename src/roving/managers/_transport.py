@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from roving import _stdlib
+from roving._borrowers import blame
 from roving._driver import loans, loop
 from roving._driver.node import Endpoint, here
-from roving._holders import blame
 from roving._wire import pickling
 from roving.connection import Connection
 

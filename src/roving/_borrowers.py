@@ -20,9 +20,9 @@ PATIENCE_SECONDS = 0.25
 _SECONDS_FOR_CAUSE = 0.5
 
 
-class Holders:
+class Borrowers:
     def __init__(self, waiter: socket.socket | None = None) -> None:
-        """Waits on `waiter` will wake now and then, once there is a holder to check on."""
+        """Waits on `waiter` will wake now and then, once there is a borrower to check on."""
         self._waiter = weakref.ref(waiter) if waiter else lambda: None
         self._loans: list[Loan] = []
         self._untraceable = False
@@ -39,7 +39,7 @@ class Holders:
                     waiter.setsockopt(socket.SOL_SOCKET, option, patience)
 
     def may_be_lost(self) -> bool:
-        """Whether this is the main thread, and every holder is a `Process` that it started.
+        """Whether this is the main thread, and every borrower is a `Process` that it started.
 
         Another thread may be waiting for the child that the main one will start next.
         """
@@ -47,7 +47,7 @@ class Holders:
         return bool(self._loans) and not self._untraceable and in_main_thread
 
     def have_all_died(self) -> bool:
-        """Whether the holders have all ended, and at least one by failing."""
+        """Whether the borrowers have all ended, and at least one by failing."""
         ended = all(loan.borrower and loan.borrower.ending for loan in self._loans)
         return ended and self.may_be_lost() and bool(self._failed())
 

@@ -145,7 +145,7 @@ class _Line:
 
     _call: Call
     _number = -1
-    _target: Hosted | None = None
+    _hosted: Hosted | None = None
     _timer: asyncio.TimerHandle | None = None
 
     def __init__(self, stream: socket.socket, holder: Holder) -> None:
@@ -168,14 +168,14 @@ class _Line:
             return
         self._number, key, operation, timeout, args = request
         call = self._call = Call(self._holder, parts)
-        target = self._target = _objects.get(key)
-        if target is None or self._holder.gone:
+        hosted = self._hosted = _objects.get(key)
+        if hosted is None or self._holder.gone:
             self._close(undo=False)
             return
-        method = getattr(target, f"do_{operation}")
-        attempt = target.waiting[self] = lambda: method(call, *args)
+        method = getattr(hosted, f"do_{operation}")
+        attempt = hosted.waiting[self] = lambda: method(call, *args)
         if self.attempt(attempt):
-            target.retry()
+            hosted.retry()
         elif timeout is not None:
             self._timer = loop.get().call_later(timeout, self._answer, None)
 
@@ -193,8 +193,8 @@ class _Line:
         return value is not WAIT
 
     def _stop_waiting(self) -> None:
-        if self._target:
-            self._target.waiting.pop(self, None)
+        if self._hosted:
+            self._hosted.waiting.pop(self, None)
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -224,7 +224,7 @@ class _Line:
         if self._stream.fileno() >= 0:
             loop.get().remove_reader(self._stream)
             self._stream.close()
-        if undo and self._target and (reverse := self._call.undo):
+        if undo and self._hosted and (reverse := self._call.undo):
             self._call.undo = None
             reverse()
-            self._target.retry()
+            self._hosted.retry()

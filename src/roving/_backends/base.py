@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import abc
+import os
 import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from roving._backends.options import NoOptions
+from roving._errors import RovingError, describe_container_exit
 
 if TYPE_CHECKING:
     import socket
 
     from roving._backends.launcher import Launcher
     from roving._resources import Resources
-    from roving._settings import Settings
+    from roving._settings import Settings, Volume
 
 EVERY_ADDRESS = "0.0.0.0"
 _SECONDS_AVOIDED = 300.0
+
+
+class Refusal(RovingError):
+    """An engine's answer to a request, with its HTTP status; 0 if there was no answer."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class JobSpec(NamedTuple):
@@ -28,9 +38,14 @@ class JobSpec(NamedTuple):
     """Python source. It holds a key, so it must reach no command line, log or shared file."""
     resources: Resources
     workers: int = 1
-    """In each job. Where an engine needs a number of CPUs and none is asked for, it is this."""
+    """In each job."""
     role: str = ""
     """In a group."""
+
+    @property
+    def needs(self) -> Resources:
+        """For an engine that must be told a number of CPUs: one a worker, if none is asked for."""
+        return self.resources._replace(cpu=self.resources.cpu or self.workers)
 
 
 class JobStatus(NamedTuple):
@@ -42,6 +57,13 @@ class JobStatus(NamedTuple):
     exit_status: int | None = None
     host: str = ""
     restarts: int = 0
+
+    @classmethod
+    def exited(cls, code: int, host: str = "", out_of_memory: bool = False) -> JobStatus:
+        """A signal may be given as its negative, or as 128 more than its number."""
+        status = 128 - code if code < 0 else code
+        reason = describe_container_exit(status, out_of_memory)
+        return cls("ended", reason, 0 < status < 128, status, host)
 
     @property
     def never_ran(self) -> bool:
@@ -147,3 +169,8 @@ class Backend(abc.ABC):
     def unlike_hosts(self) -> int:
         """How many jobs it takes to see each kind of place where one can run."""
         return 1
+
+
+def local_path(volume: Volume) -> str:
+    """Of a volume that is a folder of this machine."""
+    return os.path.abspath(os.path.expanduser(volume.source))

@@ -27,7 +27,7 @@ def keeper() -> bytes:
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         archive.writestr("roving/__init__.py", "")
-        for part in ("__init__", "family", "journal", "keeper", "starter", "tee"):
+        for part in ("__init__", "common", "family", "journal", "keeper", "starter", "tee"):
             archive.writestr(f"roving/_standalone/{part}.py", source_of(part))
         main = "import sys\nfrom roving._standalone.keeper import main\nmain(*sys.argv[1:])\n"
         archive.writestr("__main__.py", main)

@@ -30,7 +30,8 @@ module.main(*{call!r})
 def program(place: list[Any], errand: str, *arguments: object) -> str:
     """Python source that does one of the resident's errands."""
     modules = {"roving": "", "roving._standalone": ""}
-    modules |= {f"roving._standalone.{n}": errands.source_of(n) for n in ("inventory", "resident")}
+    for name in ("common", "inventory", "resident"):  # Each after those that it imports.
+        modules[f"roving._standalone.{name}"] = errands.source_of(name)
     return _LOADER.format(modules=modules, call=(place, errand, list(arguments)))
 
 

@@ -40,6 +40,14 @@ class DriverSpec(NamedTuple):
     roles: Mapping[str, Settings] = {}
     """In a group, those of each role's jobs."""
 
+    @property
+    def job_name(self) -> str:
+        return f"{self.name}-{self.id}"
+
+    @property
+    def hidden_secrets(self) -> dict[str, str]:
+        return dict.fromkeys(self.secrets, HIDDEN)
+
 
 class WorkersJob(NamedTuple):
     id: str
@@ -111,7 +119,7 @@ class Launcher(abc.ABC):
 
     def down(self) -> list[str]:
         """Undo that, and name what was removed."""
-        return self.sweep()
+        return self.remove_leftovers()
 
     @abc.abstractmethod
     def render(self, spec: DriverSpec) -> str:
@@ -178,7 +186,7 @@ class Launcher(abc.ABC):
         """The note of each driver's job that the engine knows."""
         return {}
 
-    def sweep(self) -> list[str]:
+    def remove_leftovers(self) -> list[str]:
         """Remove the workers' jobs that dead drivers have left, and name them."""
         return []
 

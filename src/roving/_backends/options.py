@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
 from roving._settings.keys import Rule, Seconds, Switch, Text
@@ -37,6 +38,11 @@ def _flags(given: Any) -> list[str]:
     if not all(words and words[0].startswith("-") for words in items):
         raise ValueError(given)
     return list(map(shlex.join, items))
+
+
+def words_of(flags: Iterable[str]) -> list[str]:
+    """A setting that is a list of options, as a command's arguments."""
+    return [word for item in flags for word in shlex.split(item)]
 
 
 def _word(given: object) -> str:

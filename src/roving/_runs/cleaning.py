@@ -30,5 +30,5 @@ def clean(on: str | None, forget: bool) -> Iterator[str]:
             yield f"Forgot {entry.name}."
     settings, targets = lookup.settings_of(on)
     with contextlib.suppress(*() if on else (RovingError,)):
-        for name in _backends.create(settings, targets).launcher().sweep():
+        for name in _backends.create(settings, targets).launcher().remove_leftovers():
             yield f"Removed {name}."

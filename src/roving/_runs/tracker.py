@@ -233,7 +233,7 @@ class Tracker:
             why = self._why_not_collected or "No one was attached as it ended."
             notice(f"The run folder of {self.name} was lost with its job. {why}")
         if entry.settings.get("down"):
-            self.launcher.sweep()
+            self.launcher.remove_leftovers()
         return status
 
     def _remove(self) -> None:

@@ -61,7 +61,7 @@ def for_project(
     files["requirements.txt"] = "\n".join(wanted.lines).encode()
     files["constraints.txt"] = "\n".join(wanted.constraints).encode()
     steps = [
-        f"FROM {_base(settings)}",
+        f"FROM {base_image(settings)}",
         "COPY . /opt/requirements/",
         f"RUN cd /opt/requirements && {_PIP} -r requirements.txt -c constraints.txt",
         f"RUN {_PIP} {shlex.join(of_roving({*extras, *wanted.extras}, pinned=False))}",
@@ -70,11 +70,11 @@ def for_project(
 
 
 def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Recipe:
-    base, own = _base(settings), of_roving({*extras}, pinned=True)
+    base, own = base_image(settings), of_roving({*extras}, pinned=True)
     return Recipe(base, f"FROM {base}\nRUN {_PIP} {shlex.join(own)}\n", None, {}, platform)
 
 
-def _base(settings: Settings) -> str:
+def base_image(settings: Settings) -> str:
     return settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
 
 

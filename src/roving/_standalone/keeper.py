@@ -16,19 +16,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from typing import Any
 
+from roving._standalone.common import TENANCY_VARIABLE, unpack
 from roving._standalone.family import Family, reap_orphans
 from roving._standalone.journal import Journal
 from roving._standalone.starter import PARCEL_VARIABLE
 from roving._standalone.tee import Tee
 
 WORK_VARIABLE = "ROVING_WORK_DIR"
-_TENANCY_VARIABLE = "ROVING_TENANCY_FD"
 GRACE_SECONDS = 45.0
+"""How long a command has to save its work, once it is asked to stop."""
+SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
+"""How long an engine must then leave the keeper itself."""
 TIMED_OUT = 124
 REASON = "reason"
 _COME_BACK = 75
@@ -62,8 +64,8 @@ class Keeper:
         if start_again and subprocess.run([*start_again, why]).returncode == 0:
             return status
         if self._orders["afterwards"]:
-            if _TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
-                os.close(int(os.environ[_TENANCY_VARIABLE]))
+            if TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
+                os.close(int(os.environ[TENANCY_VARIABLE]))
             subprocess.run(self._orders["afterwards"], env=self._environment)
         return status
 
@@ -218,15 +220,14 @@ def _end_group_with_this_process() -> None:
     os.close(reader)
 
 
-def _unpack(parts: list[str], work: str) -> None:
-    parcel = os.path.join(work, "parcel.tar.gz")
-    with open(parcel, "wb") as whole:
+def _enter_parcel(parts: list[str], work: str) -> None:
+    """The archive is kept, for the driver to pass on to its workers."""
+    with open(os.path.join(work, "parcel.tar.gz"), "w+b") as whole:
         for path in parts:
             with open(path, "rb") as part:
                 shutil.copyfileobj(part, whole)
-    with tarfile.open(parcel) as archive:
-        archive.extraction_filter = lambda member, path: member  # It is the user's own.
-        archive.extractall(work)
+        whole.seek(0)
+        unpack(whole, work)
     os.environ[PARCEL_VARIABLE] = work
     with contextlib.suppress(FileNotFoundError):
         os.chdir(os.path.join(work, "code"))
@@ -241,7 +242,7 @@ def keep(orders: dict[str, Any]) -> int:
         os.sched_setaffinity(0, orders["cpus"])
     try:
         if orders.get("parcel"):
-            _unpack(orders["parcel"], orders["work"])
+            _enter_parcel(orders["parcel"], orders["work"])
         return Keeper(orders).run()
     finally:
         if os.getpid() != 1:

@@ -19,22 +19,20 @@ import signal
 import socket
 import subprocess
 import sys
-import tarfile
 import tempfile
 import threading
 import time
 from typing import Any
 
 from roving._standalone import inventory
+from roving._standalone.common import RUN_STDIN, TENANCY_VARIABLE, unpack
 
-# The starter and the keeper read these.
+# The starter reads it, and is too slow to import here.
 STREAM_VARIABLE = "ROVING_STREAM_FD"
-TENANCY_VARIABLE = "ROVING_TENANCY_FD"
 
 _READ_BYTES = 1 << 18
 _SECONDS_BETWEEN_PROBES = 20.0
 _SECONDS_TO_END = 5.0
-_RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
 
 
 class Resident:
@@ -62,7 +60,7 @@ class Resident:
 
     def up(self, version: list[int]) -> None:
         """Make the environment, from an archive of what pip needs."""
-        archive = sys.stdin.buffer.read()
+        archive = io.BytesIO(sys.stdin.buffer.read())
         self._make_folder(os.path.dirname(self._environment))
         _lock(f"{self._project}.lock", fcntl.LOCK_EX)  # Hosts may share a home folder.
         if self._is_ready():
@@ -72,7 +70,7 @@ class Resident:
             wanted = "Python {}.{}".format(*version)
             sys.exit(f"{self._python()} is not {wanted}, as yours is. Install it, or set `python`.")
         with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
-            _unpack(archive, scratch)
+            unpack(archive, scratch)
             install = (
                 "-m pip install --disable-pip-version-check -r requirements.txt -c constraints.txt"
             )
@@ -107,7 +105,7 @@ class Resident:
         ours, theirs = socket.socketpair()
         with theirs:
             starter = subprocess.Popen(
-                [self._python(), "-c", _RUN_STDIN],
+                [self._python(), "-c", RUN_STDIN],
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr,
                 pass_fds=[theirs.fileno()],
@@ -128,19 +126,17 @@ class Resident:
     def start(self, job: str) -> None:
         """Start a driver's job that outlives the connection. Its secrets come first, on a line."""
         secrets = json.loads(sys.stdin.buffer.readline())
-        _unpack(sys.stdin.buffer.read(), folder := self._make(job))
+        unpack(io.BytesIO(sys.stdin.buffer.read()), folder := self._make(job))
         alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
         command, variables = self._keeper(job)
+        tenancy = variables.get(TENANCY_VARIABLE)
         with open(f"{folder}/output", "ab") as output:
             keeper = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[
-                    alive,
-                    *([int(variables[TENANCY_VARIABLE])] if TENANCY_VARIABLE in variables else []),
-                ],
+                pass_fds=[alive, int(tenancy)] if tenancy else [alive],
                 env={**variables, **secrets},
                 start_new_session=True,
             )
@@ -287,12 +283,6 @@ def _read(path: str) -> str:
     with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8") as file:
         return file.read()
     return ""
-
-
-def _unpack(data: bytes, folder: str) -> None:
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-        archive.extraction_filter = lambda member, path: member  # It is the user's own.
-        archive.extractall(folder)
 
 
 def _pump(source: int, sink: int, link: socket.socket) -> None:

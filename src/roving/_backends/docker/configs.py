@@ -1,13 +1,12 @@
 """The body of each request to create a container. Nothing here talks to the engine."""
 
-import os
 from typing import Any
 
 from roving._backends import containers
-from roving._backends.base import JobSpec
+from roving._backends.base import JobSpec, local_path
 from roving._backends.launcher import DriverSpec
 from roving._resources import Resources
-from roving._settings import Settings, Volume
+from roving._settings import Settings
 from roving._standalone.inventory import share, visible_gpus
 from roving._standalone.starter import INDEX_VARIABLE
 
@@ -16,10 +15,6 @@ ROLE, OWNER, NOTE = "roving.role", "roving.owner", "roving.note"
 
 def container_of(job: str) -> str:
     return f"roving-{job}"
-
-
-def host_path(volume: Volume) -> str:
-    return os.path.abspath(os.path.expanduser(volume.source))
 
 
 def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[str, Any]:
@@ -60,7 +55,7 @@ def _container(settings: Settings, needs: Resources, variables: dict[str, str]) 
         "Mounts": [
             {
                 "Type": "bind",
-                "Source": host_path(v),
+                "Source": local_path(v),
                 "Target": v.destination,
                 "ReadOnly": v.read_only,
             }

@@ -9,18 +9,13 @@ import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
+from roving._backends.base import Refusal
 from roving._backends.errands import write_all
 from roving._backends.launcher import Streams
-from roving._errors import MissingExtra, RovingError, inform
+from roving._errors import MissingExtra, inform
 
 _FRAME = struct.Struct(">B3xI")
 _READ_BYTES = 1 << 18
-
-
-class Refusal(RovingError):
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Engine:

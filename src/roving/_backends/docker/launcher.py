@@ -9,17 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from roving._backends import containers
-from roving._backends.base import JobStatus
+from roving._backends.base import JobStatus, Refusal, local_path
 from roving._backends.docker import configs, steward
-from roving._backends.docker.engine import Refusal
 from roving._backends.docker.workers import DockerBackend
 from roving._backends.errands import write_all
-from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
-from roving._errors import UsageError, describe_container_exit
+from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
+from roving._errors import UsageError
 from roving._resources import Resources
 from roving._settings import Volume
 from roving._standalone.inventory import visible_gpus
-from roving._standalone.keeper import GRACE_SECONDS
+from roving._standalone.keeper import SECONDS_TO_STOP
 
 _SECONDS_TO_START = 60
 
@@ -50,8 +49,7 @@ class DockerLauncher(Launcher):
     def render(self, spec: DriverSpec) -> str:
         files = {name: f"{len(data):,} bytes" for name, data in containers.inbox(spec).items()}
         sent = {"create": self._config(spec), "name": _name(spec), containers.INBOX: files}
-        secrets = dict.fromkeys(spec.secrets, HIDDEN)
-        return json.dumps({**sent, "secrets": secrets}, indent=2, ensure_ascii=False)
+        return json.dumps({**sent, "secrets": spec.hidden_secrets}, indent=2, ensure_ascii=False)
 
     def _config(self, spec: DriverSpec) -> dict[str, Any]:
         if spec.secrets and not spec.command:
@@ -79,13 +77,12 @@ class DockerLauncher(Launcher):
         files: dict[str, bytes | None] = {"": None, **containers.inbox(spec)}
         if spec.secrets:
             files["secrets"] = containers.as_exports(spec.secrets)
+        owner = containers.user_and_group(self._backend.settings.options.user)
         data = io.BytesIO()
         with tarfile.open(fileobj=data, mode="w") as archive:
             for name, content in files.items():
                 member = tarfile.TarInfo(f"{containers.INBOX}/{name}".strip("/"))
-                member.uid, member.gid = containers.user_and_group(
-                    self._backend.settings.options.user
-                )
+                member.uid, member.gid = owner
                 member.mode, member.size = 0o700, len(content or b"")
                 member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
                 archive.addfile(member, io.BytesIO(content or b""))
@@ -103,9 +100,7 @@ class DockerLauncher(Launcher):
             return JobStatus("running")
         if state["Status"] == "created":
             return JobStatus("ended", "was never started", hopeless=True)
-        code = state["ExitCode"]
-        reason = describe_container_exit(code, state["OOMKilled"])
-        return JobStatus("ended", reason, exit_status=code)
+        return JobStatus.exited(state["ExitCode"], out_of_memory=state["OOMKilled"])
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         for count, frame in enumerate(self._backend.engine.logs(job, follow), 1):
@@ -121,7 +116,7 @@ class DockerLauncher(Launcher):
 
     def stop(self, job: str) -> None:
         with self._backend.engine.asking(f"stop {job}"):
-            self._api.stop(job, timeout=int(GRACE_SECONDS) + 15)
+            self._api.stop(job, timeout=SECONDS_TO_STOP)
 
     def remove(self, job: str) -> None:
         self._backend.engine.remove(job)
@@ -129,7 +124,7 @@ class DockerLauncher(Launcher):
     def notes(self) -> dict[str, str]:
         return {c["Names"][0][1:]: c["Labels"][configs.NOTE] for c in self._list("driver")}
 
-    def sweep(self) -> list[str]:
+    def remove_leftovers(self) -> list[str]:
         """The others remove themselves."""
         before = time.time() - _SECONDS_TO_START
         never_ran = [c for c in self._list("workers") if c["State"] == "created"]
@@ -143,7 +138,7 @@ class DockerLauncher(Launcher):
             return self._api.containers(all=True, filters={"label": f"{configs.ROLE}={role}"})
 
     def host_path(self, volume: Volume) -> str:
-        return configs.host_path(volume)
+        return local_path(volume)
 
     def download(self, job: str, path: str, stream: int) -> None:
         try:
@@ -159,4 +154,4 @@ class DockerLauncher(Launcher):
 
 
 def _name(spec: DriverSpec) -> str:
-    return f"roving-{spec.name}-{spec.id}"
+    return configs.container_of(spec.job_name)

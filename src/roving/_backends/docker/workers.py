@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from roving._backends import errands
-from roving._backends.base import Backend, JobSpec, JobStatus
+from roving._backends.base import Backend, JobSpec, JobStatus, Refusal, local_path
 from roving._backends.docker import configs
 from roving._backends.docker.configs import container_of
-from roving._backends.docker.engine import Connection, Engine, Refusal
+from roving._backends.docker.engine import Connection, Engine
 from roving._backends.launcher import Launcher, Streams
 from roving._backends.options import DockerOptions
-from roving._errors import UsageError, describe_container_exit
+from roving._errors import UsageError
 from roving._settings import Settings
 
 _AT_ONCE = 4
@@ -45,7 +45,7 @@ class DockerBackend(Backend):
     def prepare(self, extras: Collection[str]) -> None:
         from roving._shipping import images
 
-        volumes = [v._replace(source=configs.host_path(v)) for v in self.settings.volumes]
+        volumes = [v._replace(source=local_path(v)) for v in self.settings.volumes]
         for volume in volumes:
             if volume.read_only and not os.path.exists(volume.source):
                 raise UsageError(f"Cannot mount {volume.source}: there is no such folder.")
@@ -73,7 +73,7 @@ class DockerBackend(Backend):
                 raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.") from None
 
     def host_folders(self) -> list[str]:
-        return list(map(configs.host_path, self.settings.volumes))
+        return list(map(local_path, self.settings.volumes))
 
     def launcher(self) -> Launcher:
         from roving._backends.docker.launcher import DockerLauncher
@@ -146,9 +146,8 @@ class DockerBackend(Backend):
         elif action == "oom":
             self._out_of_memory.add(job)
         else:
-            code = int(facts["exitCode"])
-            reason = describe_container_exit(code, job in self._out_of_memory)
-            self._statuses[job] = JobStatus("ended", reason, 0 < code < 128, code)
+            code, out_of_memory = int(facts["exitCode"]), job in self._out_of_memory
+            self._statuses[job] = JobStatus.exited(code, out_of_memory=out_of_memory)
 
     def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
         return {job: self._statuses[job] for job in ids if job in self._statuses}

@@ -15,8 +15,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from roving import _stdlib
+from roving._backends.base import Refusal
 from roving._backends.options import KubernetesOptions
-from roving._errors import MissingExtra, RovingError, UsageError, inform, unknown
+from roving._errors import MissingExtra, UsageError, inform, unknown
 
 Object = dict[str, Any]
 
@@ -34,12 +35,6 @@ _ADVICE = {
     401: " Log in to the cluster again.",
     403: " Ask the cluster's administrator; docs/kubernetes.md lists what Roving needs.",
 }
-
-
-class Refusal(RovingError):
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Api:

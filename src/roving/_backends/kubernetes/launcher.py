@@ -3,23 +3,22 @@
 import contextlib
 import os
 import re
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from roving._backends import containers, errands
-from roving._backends.base import JobStatus
+from roving._backends.base import JobStatus, Refusal
 from roving._backends.kubernetes import manifests, states
-from roving._backends.kubernetes.api import Object, Refusal
+from roving._backends.kubernetes.api import Object
 from roving._backends.kubernetes.streams import execute
 from roving._backends.kubernetes.workers import KubernetesBackend, job_name
 from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
 from roving._errors import RovingError, UsageError, inform, notice
 from roving._settings import Volume
-from roving._standalone.keeper import GRACE_SECONDS
+from roving._shipping.recipe import base_image
+from roving._standalone.keeper import SECONDS_TO_STOP
 
 LONGEST_NAME = 48
 # Secrets lie in the cluster's own database, so more than this goes by the volume.
@@ -104,7 +103,7 @@ class KubernetesLauncher(Launcher):
         return str(yaml.safe_dump_all(objects, sort_keys=False, allow_unicode=True))
 
     def _manifests(self, spec: DriverSpec) -> list[Object]:
-        name, settings = f"{spec.name}-{spec.id}", self._backend.settings
+        name, settings = spec.job_name, self._backend.settings
         hook = ["-I", "-c", _NO_MORE_RESTARTS, name] if settings.requeue > 0 else None
         place = self._place_for_parcel(spec)
         files = containers.inbox(spec, place[1] if place else "", no_more_restarts=hook)
@@ -161,31 +160,7 @@ class KubernetesLauncher(Launcher):
     def look(self, job: str) -> JobStatus | None:
         if not (found := self._backend.api.get(f"jobs/{job}")):
             return None
-        pods = self._pods(job)
-        status = self._judge(found, pods[-1] if pods else None)
-        # The pod whose failure ended the Job is no restart.
-        is_last = status.state == "ended" and status.exit_status != 0
-        failed = found["status"].get("failed", 0) - is_last
-        return status._replace(restarts=max(0, failed, len(pods) - 1))
-
-    def _judge(self, job: Object, pod: Object | None) -> JobStatus:
-        """A pod that has ended is often deleted with its node, so the Job has the last word."""
-        conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
-        failure = conditions.get("Failed") or conditions.get("FailureTarget")
-        status = states.of_pod(pod) if pod else JobStatus("pending")
-        if conditions.keys() & {"Complete", "SuccessCriteriaMet"}:
-            return JobStatus("ended", "exited with status 0", exit_status=0, host=status.host)
-        if pod and _is_live(pod):
-            return JobStatus("running", host=status.host)  # It may be saving its work.
-        if failure and status.state != "ended":
-            return JobStatus("ended", f"failed, and its pod is gone: {failure['message']}")
-        if status[:2] == ("pending", "") and _is_old(job):
-            return self._backend.warnings().get((pod or job)["metadata"]["name"], status)
-        may_restart = job["spec"]["backoffLimit"] and not (failure or job["spec"]["suspend"])
-        has_failed = status.state == "ended" and status.exit_status != 0 and not status.never_ran
-        if has_failed and may_restart:
-            return JobStatus("pending", f"its pod {status.reason}, and another will take over")
-        return status
+        return states.of_driver(found, self._pods(job), self._backend.warnings)
 
     def _pods(self, job: str, index: str = "") -> list[Object]:
         pods = self._backend.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
@@ -196,7 +171,7 @@ class KubernetesLauncher(Launcher):
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         for pod in self._pods(job):
             name, state = pod["metadata"]["name"], states.container_state(pod)
-            if "terminated" in state or _is_live(pod):
+            if "terminated" in state or states.is_live(pod):
                 try:
                     yield from self._log(name, follow, cursor)
                 except ConnectionError:
@@ -220,7 +195,7 @@ class KubernetesLauncher(Launcher):
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
         name, _, index = job_name(worker.id).rpartition("-") if worker else (job, "", "")
-        pods = list(filter(_is_live, self._pods(name, index)))
+        pods = list(filter(states.is_live, self._pods(name, index)))
         if not pods:
             raise RovingError(f"The job {worker.id if worker else job} has no running pod.")
         pod, command = pods[-1]["metadata"]["name"], containers.in_project(command)
@@ -234,8 +209,8 @@ class KubernetesLauncher(Launcher):
     def stop(self, job: str) -> None:
         """Suspended first, so that the driver keeps its account while it saves and tidies up."""
         self._backend.api.patch(f"jobs/{job}", {"spec": {"suspend": True}})
-        deadline = time.monotonic() + GRACE_SECONDS + 30
-        while time.monotonic() < deadline and any(map(_is_live, self._pods(job))):
+        deadline = time.monotonic() + SECONDS_TO_STOP + 15
+        while time.monotonic() < deadline and any(map(states.is_live, self._pods(job))):
             time.sleep(0.25)
         self.remove(job)
 
@@ -246,7 +221,7 @@ class KubernetesLauncher(Launcher):
         jobs = self._backend.api.items("jobs", labelSelector=f"{manifests.ROLE}=driver")
         return {j["metadata"]["name"]: j["metadata"]["annotations"][manifests.NOTE] for j in jobs}
 
-    def sweep(self) -> list[str]:
+    def remove_leftovers(self) -> list[str]:
         """Only those that have ended: another's driver may be waiting for the rest."""
         jobs = self._backend.api.items(
             "jobs", labelSelector=f"{manifests.ROLE} in (workers,helper)"
@@ -264,8 +239,7 @@ class KubernetesLauncher(Launcher):
     def mounted(self, volume: Volume) -> Iterator[str]:
         self._backend.check_claim(volume)
         settings = self._backend.settings
-        default = settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
-        settings = settings._replace(image=settings.image or default)
+        settings = settings._replace(image=settings.image or base_image(settings))
         name = job_name(f"copy-{os.urandom(4).hex()}")
         self._backend.api.create(manifests.helper(settings, name, volume))
         try:
@@ -279,24 +253,16 @@ class KubernetesLauncher(Launcher):
         while (status := self.look(name) or JobStatus("ended", "was deleted")).state != "running":
             waited = time.monotonic() - began
             if status.state == "ended" or waited > self._backend.settings.start_timeout:
+                fate = (
+                    status.reason
+                    if status.state == "ended"
+                    else f"is still pending: {status.reason}"
+                )
+                advice = " It needs an image with Python (--image)." if "image" in fate else ""
                 raise RovingError(
                     f"Cannot reach the claim {volume.source}: the pod that was to mount it "
-                    f"{'' if status.state == 'ended' else 'is still pending: '}{status.reason}."
-                    + " It needs an image with Python (--image)."
-                    * ("image" in status.reason)
+                    f"{fate}.{advice}"
                 )
             if status.reason not in ("", said):
                 inform(f"Waiting for a pod to mount {volume.source}: {(said := status.reason)}")
             time.sleep(min(0.1 + waited / 10, 3))
-
-
-def _is_live(pod: Object) -> bool:
-    """On a lost node a container still counts as running, and only the pod's readiness changes."""
-    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
-    is_lost = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
-    return "running" in states.container_state(pod) and not is_lost
-
-
-def _is_old(job: Object) -> bool:
-    made = datetime.fromisoformat(job["metadata"]["creationTimestamp"]).timestamp()
-    return abs(time.time() - made) > 3

@@ -14,7 +14,7 @@ from roving._backends.kubernetes.states import CONTAINER
 from roving._backends.launcher import DriverSpec
 from roving._resources import Resources
 from roving._settings import Settings, Volume
-from roving._standalone.keeper import GRACE_SECONDS
+from roving._standalone.keeper import SECONDS_TO_STOP
 from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
 
 ROLE, JOB, OWNER, RUN, NOTE = (f"roving/{key}" for key in ("role", "job", "owner", "run", "note"))
@@ -87,21 +87,20 @@ def driver(
     rules = _RULES_FOR_WORKERS if spec.workers else []
     if restarts and spec.command and not rules:
         rules = [{**_RULES_FOR_WORKERS[0], "verbs": ["patch"], "resourceNames": [name]}]
-    pod: Object = {"terminationGracePeriodSeconds": int(GRACE_SECONDS) + 15}
+    pod: Object = {"terminationGracePeriodSeconds": SECONDS_TO_STOP}
     access = []
     if rules:
         pod["automountServiceAccountToken"] = True
     if rules and not settings.options.service_account:
         pod["serviceAccountName"], access = name, _access(name, rules)
     labels = {ROLE: "driver", JOB: name, RUN: spec.id}
+    ttl = 0 if settings.down and settings.detach else int(settings.options.ttl)
     job = _job(
         name,
         _template(settings, labels, spec.resources, container, pod, inbox),
         suspend=True,
         backoffLimit=restarts,
-        ttlSecondsAfterFinished=0
-        if settings.down and settings.detach
-        else int(settings.options.ttl),
+        ttlSecondsAfterFinished=ttl,
     )
     job["metadata"]["annotations"] = {NOTE: spec.note}
     return [job, *access, *(secret(n, data) for n, data in (values | inbox).items() if data)]

@@ -1,10 +1,12 @@
-"""What a pod, or a warning about it, says of its job."""
+"""What a Job, its pods, and the warnings about them say of a job."""
 
 import re
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
 
 from roving._backends.base import JobStatus
 from roving._backends.kubernetes.api import Object
-from roving._errors import describe_container_exit
 
 CONTAINER = "roving"
 
@@ -14,6 +16,17 @@ _NO_SUCH_IMAGE = re.compile(
     re.IGNORECASE,
 )
 _NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
+
+
+def of_driver(
+    job: Object, pods: list[Object], warnings: Callable[[], Mapping[str, JobStatus]]
+) -> JobStatus:
+    """The pods are oldest first. Warnings cost a request, so only an unexplained wait asks."""
+    status = _judge(job, pods[-1] if pods else None, warnings)
+    # The pod whose failure ended the Job is no restart.
+    is_last = status.state == "ended" and status.exit_status != 0
+    failed = job["status"].get("failed", 0) - is_last
+    return status._replace(restarts=max(0, failed, len(pods) - 1))
 
 
 def of_pod(pod: Object) -> JobStatus:
@@ -36,6 +49,40 @@ def container_state(pod: Object) -> Object:
     return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
 
 
+def is_live(pod: Object) -> bool:
+    """On a lost node a container still counts as running, and only the pod's readiness changes."""
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    is_lost = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
+    return "running" in container_state(pod) and not is_lost
+
+
+def _judge(
+    job: Object, pod: Object | None, warnings: Callable[[], Mapping[str, JobStatus]]
+) -> JobStatus:
+    """A pod that has ended is often deleted with its node, so the Job has the last word."""
+    conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
+    failure = conditions.get("Failed") or conditions.get("FailureTarget")
+    status = of_pod(pod) if pod else JobStatus("pending")
+    if conditions.keys() & {"Complete", "SuccessCriteriaMet"}:
+        return JobStatus.exited(0, status.host)
+    if pod and is_live(pod):
+        return JobStatus("running", host=status.host)  # It may be saving its work.
+    if failure and status.state != "ended":
+        return JobStatus("ended", f"failed, and its pod is gone: {failure['message']}")
+    if status[:2] == ("pending", "") and _is_old(job):
+        return warnings().get((pod or job)["metadata"]["name"], status)
+    may_restart = job["spec"]["backoffLimit"] and not (failure or job["spec"]["suspend"])
+    has_failed = status.state == "ended" and status.exit_status != 0 and not status.never_ran
+    if has_failed and may_restart:
+        return JobStatus("pending", f"its pod {status.reason}, and another will take over")
+    return status
+
+
+def _is_old(job: Object) -> bool:
+    made = datetime.fromisoformat(job["metadata"]["creationTimestamp"]).timestamp()
+    return abs(time.time() - made) > 3
+
+
 def _state(pod: Object) -> JobStatus:
     status, state = pod["status"], container_state(pod)
     conditions = {each["type"]: each for each in status.get("conditions", ())}
@@ -49,9 +96,8 @@ def _state(pod: Object) -> JobStatus:
     if ending.get("reason") in ("StartError", "ContainerCannotRun"):
         return JobStatus("ended", f"could not start: {ending.get('message')}", hopeless=True)
     if ending:
-        code = ending["exitCode"]
-        reason = describe_container_exit(code, ending.get("reason") == "OOMKilled")
-        return JobStatus("ended", reason, 0 < code < 128, code)
+        out_of_memory = ending.get("reason") == "OOMKilled"
+        return JobStatus.exited(ending["exitCode"], out_of_memory=out_of_memory)
     if status.get("phase") == "Failed":
         return JobStatus("ended", f"failed: {status.get('reason')}: {status.get('message')}")
     if "running" in state:

@@ -8,8 +8,9 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
+from roving._backends.base import Refusal
 from roving._backends.errands import write_all
-from roving._backends.kubernetes.api import Api, Refusal
+from roving._backends.kubernetes.api import Api
 from roving._backends.launcher import Streams
 
 _INPUT, _OUTPUT, _ERRORS, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255

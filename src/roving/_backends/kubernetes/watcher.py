@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from roving._backends.kubernetes.api import Api, Object, Refusal
+from roving._backends.base import Refusal
+from roving._backends.kubernetes.api import Api, Object
 from roving._errors import notice
 
 _WATCH_SECONDS = 300

@@ -12,9 +12,9 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 
-from roving._backends.base import Backend, JobSpec, JobStatus
+from roving._backends.base import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Refusal
 from roving._backends.kubernetes import manifests, overlay, states, streams
-from roving._backends.kubernetes.api import Api, Object, Refusal
+from roving._backends.kubernetes.api import Api, Object
 from roving._backends.kubernetes.watcher import Watcher
 from roving._backends.launcher import Launcher
 from roving._backends.options import KubernetesOptions
@@ -121,7 +121,7 @@ class KubernetesBackend(Backend):
         connect = self.settings.options.connect
         if connect == "forward" or (connect == "auto" and not self._own_pod):
             return None
-        return str(self._own_pod["status"]["podIP"]) if self._own_pod else "0.0.0.0"
+        return str(self._own_pod["status"]["podIP"]) if self._own_pod else EVERY_ADDRESS
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         if not self._watcher:

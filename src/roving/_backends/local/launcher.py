@@ -15,8 +15,8 @@ from typing import Any, ClassVar
 
 import psutil
 
-from roving._backends.base import Backend, JobStatus
-from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
+from roving._backends.base import Backend, JobStatus, local_path
+from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
 from roving._cpus import cap_threads, cpu_count
 from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
@@ -25,7 +25,6 @@ from roving._settings import Volume
 from roving._standalone import inventory, keeper
 
 _IN_PLACE = "a local run uses this machine's own Python and files"
-_SECONDS_TO_STOP = keeper.GRACE_SECONDS + 15
 
 
 class LocalLauncher(Launcher):
@@ -46,7 +45,7 @@ class LocalLauncher(Launcher):
         return max(1, needs.fits_in(machine))
 
     def render(self, spec: DriverSpec) -> str:
-        variables = {**spec.variables, **dict.fromkeys(spec.secrets, HIDDEN)}
+        variables = {**spec.variables, **spec.hidden_secrets}
         lines = [f"{key}={shlex.quote(value)}" for key, value in variables.items()]
         return " \\\n".join([*lines, shlex.join(spec.command)])
 
@@ -118,7 +117,7 @@ class LocalLauncher(Launcher):
     def stop(self, job: str) -> None:
         if not (process := _process(job)):
             return
-        deadline = time.monotonic() + _SECONDS_TO_STOP
+        deadline = time.monotonic() + keeper.SECONDS_TO_STOP
         with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
             while _process(job):
@@ -130,13 +129,13 @@ class LocalLauncher(Launcher):
         """A process leaves nothing."""
 
     def host_path(self, volume: Volume) -> str:
-        return os.path.abspath(os.path.expanduser(volume.source))
+        return local_path(volume)
 
 
-def _environment_of(keeper: psutil.Process | None) -> dict[str, str] | None:
+def _environment_of(job: psutil.Process | None) -> dict[str, str] | None:
     """Its command's, since a keeper that `roving run` became was not started with the run's."""
     with contextlib.suppress(psutil.Error, IndexError):
-        return keeper.children()[0].environ() if keeper else None
+        return job.children()[0].environ() if job else None
     return None
 
 

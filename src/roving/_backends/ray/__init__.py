@@ -1,5 +1,5 @@
 """A Ray cluster that is already running."""
 
-from roving._backends.ray.workers import RayBackend as create
+from roving._backends.ray.workers import RayBackend
 
-__all__ = ["create"]
+create = RayBackend

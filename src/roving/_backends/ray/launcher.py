@@ -15,13 +15,13 @@ from typing import Any, ClassVar
 from roving._backends import hosts
 from roving._backends.base import JobStatus
 from roving._backends.hosts import HostLauncher, name_of
-from roving._backends.launcher import HIDDEN, DriverSpec, Streams
+from roving._backends.launcher import DriverSpec, Streams
 from roving._backends.ray import cluster
 from roving._backends.ray.workers import RayBackend
-from roving._errors import RovingError, Unreachable, UsageError, describe_container_exit, notice
+from roving._errors import RovingError, Unreachable, UsageError, notice
 from roving._resources import Resources
 from roving._settings import Settings
-from roving._standalone.keeper import GRACE_SECONDS
+from roving._standalone.keeper import SECONDS_TO_STOP
 
 _NOTE, _HAS_SECRETS = "roving.note", "roving.secrets"
 _CHATTY_LOGGERS = (
@@ -31,7 +31,6 @@ _CHATTY_LOGGERS = (
 )
 _FIRST_LINE = "Roving's keeper starts here.\n"
 _SECONDS_TO_START = 10
-_SECONDS_TO_STOP = GRACE_SECONDS + 15
 # In a process of its own, since the keeper must not be connected to Ray.
 _TAKE_SECRETS = """\
 import json, os, subprocess, sys
@@ -119,11 +118,11 @@ class RayLauncher(HostLauncher):
             )
         if self._backend.settings.down and self._backend.settings.detach:
             raise UsageError("Only an attached run can be taken out of Ray's list as it ends.")
-        grace = {"RAY_JOB_STOP_WAIT_TIME_S": f"{_SECONDS_TO_STOP:.0f}"}
+        grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP)}
         own = {"working_dir": folder, "env_vars": {**given.get("env_vars", {}), **grace}}
         needs = cluster.in_rays_terms(spec.resources)
         return {
-            "submission_id": f"{spec.name}-{spec.id}",
+            "submission_id": spec.job_name,
             "entrypoint": "exec python start.py",
             "runtime_env": {**given, **own},
             "metadata": {_NOTE: spec.note, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
@@ -136,9 +135,8 @@ class RayLauncher(HostLauncher):
     def render(self, spec: DriverSpec) -> str:
         sent = self._request(spec, f"({len(spec.parcel):,} bytes of code)")
         del sent["metadata"]
-        orders = {"command": spec.command, "variables": spec.variables}
-        secrets = dict.fromkeys(spec.secrets, HIDDEN)
-        return json.dumps({**sent, **orders, "secrets": secrets}, indent=2, ensure_ascii=False)
+        sent.update(command=spec.command, variables=spec.variables, secrets=spec.hidden_secrets)
+        return json.dumps(sent, indent=2, ensure_ascii=False)
 
     def launch(self, spec: DriverSpec) -> str:
         self._room_for(spec.resources)
@@ -146,7 +144,7 @@ class RayLauncher(HostLauncher):
             cluster.knock(cluster.address_of(self._options))
         except Unreachable as error:
             notice(f"{error} Until it can be reached, a run's files cannot be fetched.")
-        name = f"{spec.name}-{spec.id}"
+        name = spec.job_name
         start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
         start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
         files = {**hosts.inbox(spec), "start.py": start.encode()}
@@ -196,8 +194,7 @@ class RayLauncher(HostLauncher):
             return JobStatus(
                 "ended", f"has {str(info.status).lower()} on Ray: {message}", host=host
             )
-        code = code if code >= 0 else 128 - code
-        return JobStatus("ended", describe_container_exit(code, False), exit_status=code, host=host)
+        return JobStatus.exited(code, host)
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         """Ray's own lines come first."""
@@ -244,7 +241,7 @@ class RayLauncher(HostLauncher):
     def stop(self, job: str) -> None:
         with self._asking() as client:
             client.stop_job(job)
-        deadline = time.monotonic() + _SECONDS_TO_STOP + 15
+        deadline = time.monotonic() + SECONDS_TO_STOP + 15
         while (status := self.look(job)) and status.state != "ended":
             if time.monotonic() > deadline:
                 raise RovingError(f"Ray was asked to stop {job}, but it is still {status.state}.")

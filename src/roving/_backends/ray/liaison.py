@@ -21,7 +21,6 @@ import ray
 from roving._backends.base import JobStatus
 from roving._backends.errands import write_all
 from roving._backends.ray import actors
-from roving._errors import describe_exit
 from roving._standalone.starter import INDEX_VARIABLE
 
 NAMESPACE = "roving"
@@ -30,7 +29,10 @@ _SECONDS_TO_END = 4.0
 
 
 class _Job:
-    def __init__(self, options: dict[str, Any], program: str, index: int) -> None:
+    def __init__(
+        self, options: dict[str, Any], needs: dict[str, float], program: str, index: int
+    ) -> None:
+        self.needs = needs
         self.actor = ray.remote(actors.RovingJob).options(**options, max_concurrency=3).remote()
         self.awaited = self.actor.start.remote(program.encode(), {INDEX_VARIABLE: str(index)})
         self.status, self.log, self.began = JobStatus("pending"), "", time.monotonic()
@@ -41,23 +43,20 @@ class _Job:
             answer = ray.get(self.awaited)
         except ray.exceptions.RayError as error:
             is_hopeless = is_new and "node" not in str(error).lower()
-            self.status, self.log = (
-                JobStatus("ended", "was lost by Ray", is_hopeless, host=host),
-                str(error),
-            )
+            self.status = JobStatus("ended", "was lost by Ray", is_hopeless, host=host)
+            self.log = str(error)
             return
         if is_new:
             self.status, self.awaited = JobStatus("running", host=answer), self.actor.wait.remote()
         else:
             code, self.log = answer
-            self.status = JobStatus("ended", describe_exit(code), 0 < code < 128, code, host)
+            self.status = JobStatus.exited(code, host)
 
 
 class Liaison:
     def __init__(self, descriptors: list[int]) -> None:
         self._descriptors = descriptors
         self._jobs: dict[str, _Job] = {}
-        self._needs: dict[str, dict[str, float]] = {}
 
     def nodes(self) -> list[dict[str, Any]]:
         return [node for node in ray.nodes() if node["Alive"]]
@@ -74,8 +73,7 @@ class Liaison:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(ids)})"}
         names = [f"{name}-{index}" for index in range(count)]
         for index, job in enumerate(names):
-            self._jobs[job] = _Job({**options, "name": f"roving-{job}"}, program, index)
-            self._needs[job] = needs
+            self._jobs[job] = _Job({**options, "name": f"roving-{job}"}, needs, program, index)
         return names
 
     def watch(self, ids: list[str]) -> dict[str, JobStatus]:
@@ -87,9 +85,8 @@ class Liaison:
         late = [n for n in ids if statuses[n].state == "pending" and self._jobs[n].began < long_ago]
         free = ray.available_resources() if late else {}
         for name in late:
-            lacking = [
-                key for key, amount in self._needs[name].items() if free.get(key, 0) < amount
-            ]
+            needs = self._jobs[name].needs
+            lacking = [key for key, amount in needs.items() if free.get(key, 0) < amount]
             reason = f"Ray has too little {' and '.join(lacking)} free" if lacking else ""
             statuses[name] = JobStatus("pending", reason)
         return statuses
@@ -99,7 +96,7 @@ class Liaison:
 
     def stop(self, ids: list[str] | None = None) -> None:
         names = list(self._jobs) if ids is None else self._jobs.keys() & ids
-        jobs = [self._jobs.pop(name) for name in names if self._needs.pop(name)]
+        jobs = [self._jobs.pop(name) for name in names]
         if asked := [job.actor.stop.remote() for job in jobs if job.status.state == "running"]:
             ray.wait(asked, num_returns=len(asked), timeout=_SECONDS_TO_END)
         for job in jobs:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Collection
-from typing import Any
 
 from roving._backends.base import EVERY_ADDRESS, Backend, JobSpec, JobStatus
 from roving._backends.hosts import with_plain_volumes
@@ -51,7 +50,7 @@ class RayBackend(Backend):
         return EVERY_ADDRESS
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        needs = spec.resources._replace(cpu=spec.resources.cpu or spec.workers)
+        needs = spec.needs
         room = cluster.room_for(needs, self._line.ask("sizes"), self.settings.options.autoscale)
         avoid = self.hosts_to_avoid() if room.keys() - self.hosts_to_avoid() else ()
         request = spec.name, spec.program.decode(), cluster.in_rays_terms(needs), count, [*avoid]
@@ -74,7 +73,7 @@ class RayBackend(Backend):
         self._line.ask("stop", list(ids))
 
 
-def _requirements(extras: Collection[str]) -> Any:
+def _requirements(extras: Collection[str]) -> list[str]:
     from roving._shipping.requirements import Requirements, of_roving
 
     wanted = Requirements(os.getcwd())

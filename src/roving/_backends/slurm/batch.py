@@ -12,18 +12,18 @@ import os
 import shlex
 import shutil
 import sys
-import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from roving._backends.launcher import HIDDEN, DriverSpec
+from roving._backends.launcher import DriverSpec
 from roving._backends.slurm import scripts
 from roving._cpus import cap_threads
 from roving._errors import UsageError
 from roving._interpreter import python_command
 from roving._settings import Settings
 from roving._standalone import keeper
+from roving._standalone.common import unpack
 from roving._variables import PARCEL
 
 
@@ -34,17 +34,15 @@ class Batch:
         self._python = sys.executable if settings.image else os.path.expanduser(python)
         self._name, self._outputs = first.name, first.orders["folder"]
         if first.slot is not None:
-            self._name, self._outputs = (
-                self._name.rpartition("-")[0],
-                os.path.dirname(self._outputs),
-            )
+            self._name = self._name.rpartition("-")[0]
+            self._outputs = os.path.dirname(self._outputs)
         self._snapshot = os.path.join(self._outputs, f"code-{first.id}")
         self._code = os.path.join(self._snapshot, "code") if settings.ship else os.getcwd()
         seen = os.getcwd(), self._outputs
         self._in_image = scripts.in_image(settings._replace(worker_gpu=0), seen)
 
     def folder_of(self, spec: DriverSpec) -> str:
-        return os.path.join(self._settings.options.job_folder, f"{spec.name}-{spec.id}")
+        return os.path.join(self._settings.options.job_folder, spec.job_name)
 
     def request(self, specs: Sequence[DriverSpec], at_once: int) -> tuple[list[str], str]:
         settings, library = self._settings, os.path.join(self._snapshot, "lib")
@@ -60,7 +58,7 @@ class Batch:
         for spec in specs:
             orders = self._orders(spec)
             shown = {key: orders[key] for key in ("command", "variables", "folder")}
-            shown["secrets"] = dict.fromkeys(spec.secrets, HIDDEN)
+            shown["secrets"] = spec.hidden_secrets
             text = json.dumps(shown, indent=2, ensure_ascii=False)
             parts.append(f"{self.folder_of(spec)}/orders.json: {text}")
         return "\n\n".join(parts)
@@ -68,7 +66,7 @@ class Batch:
     def lay_out(self, specs: Sequence[DriverSpec]) -> None:
         enter = scripts.to_enter(self._settings, self._snapshot, self._code, self._in_image)
         try:
-            self._unpack()
+            self._make_snapshot()
             for spec in specs:
                 os.makedirs(folder := self.folder_of(spec), 0o700)
                 orders = json.dumps(self._orders(spec))
@@ -98,12 +96,10 @@ class Batch:
             "work": os.path.join(self._snapshot, f"work-{spec.id}") if self._in_image else None,
         }
 
-    def _unpack(self) -> None:
+    def _make_snapshot(self) -> None:
         """What was not shipped, such as data, is linked, so that relative paths go on working."""
         os.makedirs(self._snapshot)
-        with tarfile.open(fileobj=io.BytesIO(self._parcel)) as archive:
-            archive.extraction_filter = lambda member, path: member  # It is the user's own.
-            archive.extractall(self._snapshot)
+        unpack(io.BytesIO(self._parcel), self._snapshot)
         Path(self._snapshot, "parcel.tar.gz").write_bytes(self._parcel)
         Path(self._snapshot, ".rovingignore").write_text("*\n")
         code = os.path.join(self._snapshot, "code")

@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from roving._backends.base import JobStatus
+from roving._backends.base import JobStatus, local_path
 from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
 from roving._backends.slurm import commands, scripts, states
 from roving._backends.slurm.batch import Batch
 from roving._backends.slurm.workers import SlurmBackend
-from roving._errors import RovingError, describe_container_exit
+from roving._errors import RovingError
 from roving._resources import Resources
 from roving._settings import Settings, Volume
 from roving._standalone import keeper
@@ -36,16 +36,14 @@ class SlurmLauncher(Launcher):
 
     def __init__(self, backend: SlurmBackend) -> None:
         self._backend, self.mounts = backend, backend.isolated
-        self.python = self._settings.options.python or (
-            "python3" if self.mounts else sys.executable
-        )
+        self.python = backend.python
 
     @property
     def _settings(self) -> Settings:
         return self._backend.settings
 
     def host_path(self, volume: Volume) -> str:
-        return os.path.abspath(os.path.expanduser(volume.source))
+        return local_path(volume)
 
     def for_drivers(self, workers: Settings) -> Settings:
         """A driver's own allocation is for its workers only if it has several nodes."""
@@ -81,9 +79,8 @@ class SlurmLauncher(Launcher):
             batch.lay_out(specs)
             for part in commands.in_arrays(len(specs)):
                 options, script = batch.request(specs[part.start : part.stop], at_once)
-                options += [f"--dependency=afterany:{':'.join(before)}"] * (
-                    is_capped and bool(before)
-                )
+                if is_capped and before:
+                    options.append(f"--dependency=afterany:{':'.join(before)}")
                 job = commands.submit(options, script, specs[0].secrets)
                 ids += [f"{job}_{n}" for n in range(len(part))] if len(part) > 1 else [job]
                 before = {job}
@@ -112,9 +109,7 @@ class SlurmLauncher(Launcher):
         if row := _queue.rows().get(job_id):
             status = row.status
         elif code := _read(f"{folder}/status"):
-            status = JobStatus(
-                "ended", describe_container_exit(int(code), False), exit_status=int(code)
-            )
+            status = JobStatus.exited(int(code))
         else:
             status = states.from_accounts(job_id) or JobStatus("ended", "has left Slurm's queue")
         if status.exit_status and (said := _read(f"{folder}/log").splitlines()[-_LOG_LINES:]):
@@ -148,7 +143,7 @@ class SlurmLauncher(Launcher):
         if (status := self.look(job)) and status.state == "running":
             with contextlib.suppress(RovingError):
                 commands.run("scancel", "--batch", "--signal=TERM", job_id)
-            deadline = time.monotonic() + keeper.GRACE_SECONDS + 15
+            deadline = time.monotonic() + keeper.SECONDS_TO_STOP
             while time.monotonic() < deadline and not os.path.exists(f"{folder}/status"):
                 if not (status := self.look(job)) or status.state != "running":
                     break
@@ -168,14 +163,13 @@ class SlurmLauncher(Launcher):
     def notes(self) -> dict[str, str]:
         comments = {row.comment for row in _queue.rows().values()}
         places = {c.removeprefix("roving:") for c in comments if c.startswith("roving:")}
-        ids = (
-            p
-            for place in {*places, self._backend.folder}
-            for p in glob.glob(f"{glob.escape(place)}/*/id")
-        )
-        return {f"{_read(path)} {os.path.dirname(path)}": _read(f"{path[:-2]}note") for path in ids}
+        notes = {}
+        for place in {*places, self._backend.folder}:
+            for folder in map(os.path.dirname, glob.glob(f"{glob.escape(place)}/*/id")):
+                notes[f"{_read(f'{folder}/id')} {folder}"] = _read(f"{folder}/note")
+        return notes
 
-    def sweep(self) -> list[str]:
+    def remove_leftovers(self) -> list[str]:
         """A driver whose whole job was killed may leave its workers' folder."""
         removed = []
         for folder in glob.glob(f"{glob.escape(self._backend.folder)}/workers-*"):

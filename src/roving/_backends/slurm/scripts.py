@@ -8,14 +8,15 @@ import math
 import shlex
 from collections.abc import Sequence
 
+from roving._backends.options import words_of
 from roving._errors import UsageError
 from roving._resources import Resources
 from roving._settings import Settings
+from roving._standalone.common import RUN_STDIN
 from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
 
 CANNOT_SEE = 97
 """A script's status when its node lacks the folder that it is to log in."""
-RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
 
 _ROVINGS_OWN = (
     "-a", "--array", "--wrap", "-W", "--wait", "--test-only", "--export", "-M", "--clusters",
@@ -24,10 +25,6 @@ _ROVINGS_OWN = (
 _SECONDS_OF_WARNING = 120
 # Slurm's signal may come a minute early, which is too much of a short limit.
 _SHORTEST_WARNED = 600
-
-
-def words_of(flags: Sequence[str]) -> list[str]:
-    return [word for item in flags for word in shlex.split(item)]
 
 
 def refuse_rovings_own(settings: Settings) -> None:

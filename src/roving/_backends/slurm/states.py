@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from roving._backends.base import JobStatus
 from roving._backends.slurm import commands
-from roving._errors import RovingError, describe_exit
+from roving._errors import RovingError
 
 TOO_FEW_NODES = "PartitionNodeLimit"
 _FEWEST_SECONDS_BETWEEN_LOOKS = 1.0
@@ -121,6 +121,4 @@ def _status(state: str, reason: str, code: int, may_give_up: bool = True) -> Job
         return JobStatus("ended", f"{_ENDINGS[state]} ({state})")
     if state == "FAILED" and not code:
         return JobStatus("ended", f"failed ({reason or state})")
-    return JobStatus(
-        "ended", describe_exit(code), 0 < code < 128, code if code >= 0 else 128 - code
-    )
+    return JobStatus.exited(code)

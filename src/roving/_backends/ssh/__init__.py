@@ -1,5 +1,5 @@
 """Hosts that the user's own OpenSSH can reach."""
 
-from roving._backends.ssh.workers import SshBackend as create
+from roving._backends.ssh.workers import SshBackend
 
-__all__ = ["create"]
+create = SshBackend

@@ -14,15 +14,15 @@ from typing import Any
 from roving._backends import hosts
 from roving._backends.base import JobStatus
 from roving._backends.hosts import HostLauncher, name_of
-from roving._backends.launcher import HIDDEN, DriverSpec, Streams
+from roving._backends.launcher import DriverSpec, Streams
 from roving._backends.ssh import rack
 from roving._backends.ssh.workers import SshBackend
 from roving._cpus import cap_threads
-from roving._errors import RovingError, describe_container_exit, inform, notice
+from roving._errors import RovingError, inform, notice
 from roving._resources import Resources
 from roving._settings import Settings
 from roving._shipping import environment
-from roving._standalone.keeper import GRACE_SECONDS
+from roving._standalone.keeper import SECONDS_TO_STOP
 from roving._standalone.starter import HOST_VARIABLE
 
 _SECONDS_FRESH = 0.5
@@ -99,10 +99,10 @@ class SshLauncher(HostLauncher):
         orders = json.loads(hosts.inbox(spec)["orders.json"])
         sent = {
             "through": shlex.join(self._rack.ssh(self._options.hosts[0])),
-            "into": f"{self._options.job_folder}/jobs/{spec.name}-{spec.id}",
+            "into": f"{self._options.job_folder}/jobs/{spec.job_name}",
             "code": f"{len(spec.parcel):,} bytes",
             **{key: orders[key] for key in ("command", "variables", "folder", "time", "requeue")},
-            "secrets": dict.fromkeys(spec.secrets, HIDDEN),
+            "secrets": spec.hidden_secrets,
         }
         return json.dumps(sent, indent=2, ensure_ascii=False)
 
@@ -116,7 +116,7 @@ class SshLauncher(HostLauncher):
         cpus = None if spec.slot is None else claim["cpus"]
         files = hosts.inbox(spec._replace(variables=variables | spec.variables), cpus=cpus)
         files["claim"] = json.dumps(claim).encode()
-        name, secrets = f"{spec.name}-{spec.id}", json.dumps(spec.secrets).encode()
+        name, secrets = spec.job_name, json.dumps(spec.secrets).encode()
         self._rack.ask(host, "start", name, given=secrets + b"\n" + hosts.archive_of(files))
         self._surveys.pop(host, None)
         return f"{name}@{host}"
@@ -160,8 +160,7 @@ class SshLauncher(HostLauncher):
             return JobStatus("running", host=host)
         if not facts["status"]:
             return JobStatus("ended", f"was killed, or {host} was restarted", host=host)
-        code = int(facts["status"])
-        return JobStatus("ended", describe_container_exit(code, False), exit_status=code, host=host)
+        return JobStatus.exited(int(facts["status"]), host)
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         host, offset = self._host_of(job), cursor.setdefault("bytes", 0)
@@ -187,7 +186,7 @@ class SshLauncher(HostLauncher):
                 ssh.terminate()
 
     def stop(self, job: str) -> None:
-        self._rack.ask(host := self._host_of(job), "stop", name_of(job), GRACE_SECONDS + 15)
+        self._rack.ask(host := self._host_of(job), "stop", name_of(job), SECONDS_TO_STOP)
         self._surveys.pop(host, None)
 
     def remove(self, job: str) -> None:

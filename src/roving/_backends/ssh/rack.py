@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from roving._backends import hosts
-from roving._backends.options import SshOptions
+from roving._backends.options import SshOptions, words_of
 from roving._errors import RovingError, Unreachable, UsageError, notice
 from roving._resources import Resources
 from roving._standalone.starter import HOST_VARIABLE
@@ -76,7 +75,7 @@ class Rack:
         return [*self.ssh(host, terminal), f"exec python3 -Ic '{code}'"]
 
     def ssh(self, host: str, terminal: bool = False) -> list[str]:
-        own = [word for item in self.options.ssh_options for word in shlex.split(item)]
+        own = words_of(self.options.ssh_options)
         return ["ssh", *own, "-tt" if terminal else "-T", *(f"-o{o}" for o in _OPTIONS), "--", host]
 
     def ask(self, host: str, errand: str, *arguments: object, given: bytes = b"") -> Any:

@@ -21,7 +21,7 @@ from roving._backends.hosts import with_plain_volumes
 from roving._backends.launcher import Launcher
 from roving._backends.options import SshOptions
 from roving._backends.ssh import rack
-from roving._errors import UsageError, describe_container_exit, inform
+from roving._errors import UsageError, inform
 from roving._settings import Settings
 from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
 
@@ -136,8 +136,7 @@ class SshBackend(Backend):
             if is_new and job.link and _has_spoken(job.link):
                 job.status = JobStatus("running", host=host)
         elif code != rack.SSH_FAILED:
-            reason = describe_container_exit(code, out_of_memory=False)
-            job.status = JobStatus("ended", reason, 0 < code < 128, code, host)
+            job.status = JobStatus.exited(code, host)
         elif is_new and self.rack.large_enough(job.spec.resources).keys() - job.tried:
             self.suspect(host)
             self._close(job)

@@ -77,8 +77,8 @@ def test_a_discrete_action_counts_from_the_start_of_its_space():
 def test_stochastic_discrete_actions_follow_the_softmax():
     network = Network(architecture(actions=Discrete(2), bias=True))
     network.load(np.array([0, 0, 0, 0, 0, np.log(3)]), np.zeros(2), np.ones(2))
-    rng = np.random.default_rng(0)
-    assert np.mean([network.act(rng=rng) for _ in range(4000)]) == pytest.approx(0.75, abs=0.03)
+    act = network.see_and_act(np.random.default_rng(0), std=0)
+    assert np.mean([act([0, 0], 0) for _ in range(4000)]) == pytest.approx(0.75, abs=0.03)
 
 
 @pytest.mark.parametrize("observation", [[1, 2, 3], 1.0, [[1, 2]], [np.nan, 0], ["a", "b"]])

@@ -8,7 +8,7 @@ Weights are a flat table of arrays by name, which are views into one vector.
 import math
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -42,6 +42,7 @@ class DeepArchitecture(msgspec.Struct, frozen=True, kw_only=True, tag="deep"):
     convolutions: tuple[Convolution, ...] = ()
     lstm: int | None = None
     network: OwnNetwork | None = None
+    bias: ClassVar[bool] = True
 
     @classmethod
     def of(cls, mlp: Architecture) -> "DeepArchitecture":
@@ -57,13 +58,13 @@ class DeepArchitecture(msgspec.Struct, frozen=True, kw_only=True, tag="deep"):
     @property
     def channels_first(self) -> bool:
         """The channels are whichever end of a picture's shape is the smaller."""
-        shape: tuple[int, ...] = getattr(self.observations, "shape", ())
+        shape = self.observations.shape
         return len(shape) == 3 and shape[0] < shape[2]
 
     @property
     def pictures(self) -> list[tuple[int, ...]]:
         """(height, width, channels) before the convolutions and after each."""
-        shape: tuple[int, ...] = getattr(self.observations, "shape", ())
+        shape = self.observations.shape
         sizes = [(*shape[1:], shape[0]) if self.channels_first else (*shape, 1)[:3]]
         for each in self.convolutions:
             sides = [(side - each.kernel) // each.stride + 1 for side in sizes[-1][:2]]
@@ -151,7 +152,7 @@ class Layers:
         """All that comes between the normaliser and the LSTM."""
         architecture = self._architecture
         if architecture.network:
-            shape = getattr(architecture.observations, "shape", ())
+            shape = architecture.observations.shape
             if math.prod(shape) == x.shape[1]:
                 x = x.reshape(len(x), *shape or [1])
             x = self._apply(architecture.network, weights, x).reshape(len(x), -1)

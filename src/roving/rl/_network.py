@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,7 +12,6 @@ from roving.rl._spaces import (
     Actions,
     BoxActions,  # noqa: F401 (older pickles of a Policy look for it here)
     BoxObservations,
-    Decoder,
     Discrete,  # noqa: F401 (likewise)
     Observations,
     Vector,
@@ -22,7 +21,6 @@ from roving.rl._spaces import (
 )
 
 LRELU_SLOPE = 0.2
-STOCHASTIC_ACTION_STD = 0.01
 # With a mean this many deviations from zero, subtracting it late would lose float32's digits.
 _FOLDING_LIMIT = 1000
 
@@ -50,6 +48,12 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
     activation: Activation
     bias: bool
     observation_clip: float | None
+
+    # What only a `DeepArchitecture` can have.
+    network: ClassVar[None] = None
+    convolutions: ClassVar[tuple[()]] = ()
+    lstm: ClassVar[None] = None
+    memory_size: ClassVar[int] = 0
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -170,13 +174,17 @@ class Network:
         else:
             encode(self._observations, observation, self.seen[slot])
 
-    def act(self, slot: int = 0, rng: np.random.Generator | None = None) -> Any:
-        """The action for `seen[slot]`: the best one, or with `rng` a sample."""
-        return self._decoder(rng, STOCHASTIC_ACTION_STD)(self._forward(slot))
+    def act(self) -> Any:
+        """The best action for `seen[0]`."""
+        return self._to_action(self._forward(0))
 
     def see_and_act(self, rng: np.random.Generator | None, std: Any) -> Callable[[Any, int], Any]:
-        """Both as one function of an observation and a slot, good until the next `load`."""
-        boxes, rows, to_action = self._boxes or [], self._rows, self._decoder(rng, std)
+        """Both as one function of an observation and a slot, good until the next `load`.
+
+        With `rng`, its actions are samples.
+        """
+        to_action = sampler(self._actions, rng, std) if rng else self._to_action
+        boxes, rows = self._boxes or [], self._rows
         weigh, output = self.stages[0].weight.dot, self.stages[0].output
 
         def linear(observation: Any, slot: int) -> Any:
@@ -209,9 +217,6 @@ class Network:
             if activate is not None:
                 activate(x, x)
         return x
-
-    def _decoder(self, rng: np.random.Generator | None, std: Any) -> Decoder:
-        return self._to_action if rng is None else sampler(self._actions, rng, std)
 
 
 _ACTIVATIONS: dict[Activation, Callable[[Vector, Vector], object]] = {

@@ -46,7 +46,7 @@ class Policy:
     def act(self, observation: Any) -> Any:
         """The action for one raw observation. It is deterministic, and within the action space."""
         space = self._architecture.observations
-        shape = getattr(space, "shape", ())
+        shape = space.shape
         form = f"parts {space.keys}" if isinstance(space, Composite) else f"shape {shape}"
         try:
             if not isinstance(space, Composite) and np.shape(observation) != shape:
@@ -79,9 +79,7 @@ class Policy:
         return Policy, (self._architecture, *numbers)
 
     def __repr__(self) -> str:
-        kinds = [
-            k for k in ("network", "convolutions", "lstm") if getattr(self._architecture, k, 0)
-        ]
+        kinds = [k for k in ("network", "convolutions", "lstm") if getattr(self._architecture, k)]
         extras = f" with {' and '.join(kinds)}" if kinds else ""
         return f"<Policy {'x'.join(map(str, self._architecture.widths))}{extras}>"
 

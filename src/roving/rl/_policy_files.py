@@ -17,6 +17,7 @@ from roving._runs.folder import read_best
 from roving._runs.paths import find
 from roving.rl._deep import DeepArchitecture
 from roving.rl._policy import AnyArchitecture, Policy
+from roving.rl._settings import Wrapper
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -32,7 +33,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
     episode_steps: int
     rebuild_env: bool
     env_args: dict[str, Any] = {}
-    wrappers: tuple[str | dict[str, dict[str, Any]], ...] = ()
+    wrappers: tuple[Wrapper, ...] = ()
 
 
 class SavedPolicy(NamedTuple):
@@ -55,7 +56,7 @@ def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Polic
     Give `network` if the run was given its own as an object.
     """
     policy = with_network(load_saved(run).policy, network)
-    if own := getattr(policy._architecture, "network", None):
+    if own := policy._architecture.network:
         own.check()
     elif network is not None:
         raise UsageError(f"{run} was not trained with a network of your own. Drop network.")
@@ -63,8 +64,8 @@ def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Polic
 
 
 def with_network(policy: Policy, network: object) -> Policy:
-    _, (architecture, *numbers) = policy.__reduce__()
-    return Policy(_with_network(architecture, network), *numbers)
+    architecture = _with_network(policy._architecture, network)
+    return Policy(architecture, policy._parameters, policy._mean, policy._scale, policy._action_std)
 
 
 def _with_network(architecture: AnyArchitecture, source: object) -> AnyArchitecture:

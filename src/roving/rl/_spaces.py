@@ -6,7 +6,7 @@ Gymnasium, so a trained policy runs without it.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -27,6 +27,7 @@ class _Shaped(msgspec.Struct, frozen=True):
 class Discrete(msgspec.Struct, frozen=True, tag="discrete"):
     size: int
     start: int = 0
+    shape: ClassVar[tuple[int, ...]] = ()
 
 
 class MultiDiscrete(_Shaped, frozen=True, tag="multi_discrete"):
@@ -51,6 +52,7 @@ class Composite(msgspec.Struct, frozen=True, tag="composite"):
 
     keys: tuple[str | int, ...]
     parts: "tuple[BoxObservations | Discrete | MultiDiscrete | Composite, ...]"
+    shape: ClassVar[tuple[int, ...]] = ()
 
     @property
     def size(self) -> int:

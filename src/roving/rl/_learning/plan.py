@@ -168,7 +168,7 @@ class LearningPlan(Plan):
 
     def refuse_other_layers(self, policy: Policy, where: str) -> None:
         theirs, ours = _shapes(policy._architecture), _shapes(self.architecture)
-        if not getattr(policy._architecture, "bias", True):
+        if not policy._architecture.bias:
             ours = {name: shape for name, shape in ours.items() if not name.endswith(".bias")}
         for name in {**ours, **theirs}:
             if (was := theirs.get(name, "missing")) != (now := ours.get(name, "missing")):

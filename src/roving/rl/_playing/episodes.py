@@ -68,9 +68,10 @@ def first_observation(space: Observations, answer: Any) -> Any:
 
 def check_size(space: Observations, observation: Any) -> None:
     # NumPy would spread one number over a whole row. Checking every step would cost too much.
-    shape = getattr(space, "shape", ())
-    if not isinstance(space, Composite) and np.size(observation) != math.prod(shape):
-        raise BadAnswer(f"an observation of shape {np.shape(observation)} in place of {shape}")
+    if not isinstance(space, Composite) and np.size(observation) != math.prod(space.shape):
+        raise BadAnswer(
+            f"an observation of shape {np.shape(observation)} in place of {space.shape}"
+        )
 
 
 def _raised_here(error: BaseException) -> bool:

@@ -84,7 +84,7 @@ def evaluate(
             f"{run} was trained on {rules.environment} from a Python function, which a checkpoint "
             "cannot hold. Play it from Python, with rl.load_policy(...).act(observation)."
         )
-    if own := getattr(architecture, "network", None):
+    if own := architecture.network:
         own.check()
     environment = resolve(rules.environment, rules.env_args, rules.wrappers)
     refuse_other_spaces(environment, architecture)

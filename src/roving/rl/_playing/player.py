@@ -8,7 +8,7 @@ import numpy as np
 
 from roving.rl._environments.environment import Env, build, without_bookkeeping
 from roving.rl._moments import Moments
-from roving.rl._network import STOCHASTIC_ACTION_STD, Network
+from roving.rl._network import Network
 from roving.rl._playing.episodes import (
     BadAnswer,
     Episode,
@@ -26,6 +26,7 @@ from roving.rl._spaces import Vector
 BLOCK_STEPS = 256
 # Beyond this, the squares in a standard deviation would overflow.
 LARGEST_RETURN = 1e100
+_STOCHASTIC_ACTION_STD = 0.01
 
 
 class Player:
@@ -74,7 +75,7 @@ class Player:
         cutoff: int | None = None,
     ) -> Episode:
         """One episode. The environment's exceptions and NaNs come back as its `failure`."""
-        std = STOCHASTIC_ACTION_STD if stochastic else 0
+        std = _STOCHASTIC_ACTION_STD if stochastic else 0
         return self._attempt(Trial(seed, observe=observe, cutoff=cutoff, action_std=std))
 
     def _attempt(self, trial: Trial) -> Episode:

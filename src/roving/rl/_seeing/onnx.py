@@ -47,7 +47,7 @@ def inputs_of(space: Observations) -> list[tuple[Port, Leaf]]:
         while name in found:  # A key may have a dot in it.
             name += "_"
         dtype = "float32" if isinstance(leaf, BoxObservations) else "int64"
-        found[name] = Port(name, dtype, getattr(leaf, "shape", ())), leaf
+        found[name] = Port(name, dtype, leaf.shape), leaf
     return list(found.values())
 
 
@@ -63,13 +63,13 @@ def output_of(space: Actions) -> Port:
 
 
 def memory_of(policy: Policy) -> Port | None:
-    size = getattr(policy._architecture, "memory_size", 0)
+    size = policy._architecture.memory_size
     return Port(MEMORY, "float32", (size,)) if size else None
 
 
 def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
     architecture, graph = policy._architecture, Graph()
-    if own := getattr(architecture, "network", None):
+    if own := architecture.network:
         raise UsageError(
             f"The network {own.name} is Python code, which ONNX cannot hold. Play the policy with "
             "rl.load_policy, or `roving serve --policy`."

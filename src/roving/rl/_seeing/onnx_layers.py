@@ -60,7 +60,7 @@ def add_layers(graph: Graph, x: str, policy: Policy) -> str:
         x = _look(graph, x, architecture, weights)
     for index in range(len(architecture.hidden)):
         x = _activate(graph, _dense(graph, x, weights, f"layers.{index}"), architecture.activation)
-    if size := getattr(architecture, "lstm", None):
+    if size := architecture.lstm:
         x = _remember(graph, x, size, weights)
     return _dense(graph, x, weights, f"layers.{len(architecture.hidden)}")
 

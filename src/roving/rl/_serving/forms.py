@@ -134,7 +134,7 @@ class Forms:
         self._actions = actions.box if isinstance(actions, BinnedActions) else actions
         self.observation = _form_of(observations)
         if pixels:
-            self.observation = Numbers(getattr(observations, "shape", ()), 0, 255, whole=True)
+            self.observation = Numbers(observations.shape, 0, 255, whole=True)
         self.action = _form_of(self._actions)
         numbers = observations.size + self._actions.size
         self.body_limit = max(_LEAST_BODY_LIMIT, _BYTES_A_NUMBER * numbers)

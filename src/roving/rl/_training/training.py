@@ -202,7 +202,7 @@ class Training(Loop):
         refuse_other_spaces(self._plan.environment, latest_in(checkpoint).policy._architecture)
         best = None
         if saved := best_in(checkpoint):
-            own = getattr(self._plan.architecture, "network", None)
+            own = self._plan.architecture.network
             policy = with_network(saved.policy, own and own.source)
             best = Best(policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
         totals = msgspec.convert(checkpoint.facts, Totals)

@@ -5,8 +5,7 @@ which is the step's first priority. The learner draws `replay_ratio` samples for
 comes in, so what is learnt from a number of steps does not depend on the machine.
 """
 
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ import optax
 
 from roving.rl._deep import Array, Weights
 from roving.rl._learning import losses
-from roving.rl._learning.differentiable import Figures, Point, Terms, compiled
+from roving.rl._learning.differentiable import Figures, Point, Terms
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.replay import Replay, Transitions, duelling, n_steps
 from roving.rl._learning.settings import ApexSettings
@@ -47,16 +46,12 @@ class Apex(Learner[ApexSettings]):
         slots, transitions = replay.draw(rng, shape, settings.importance_exponent)
         terms = self.terms(state)
         target = state.point.parameters if state.target is None else state.target
-        (point, target), figures = self._compiled((state.point, target), terms, transitions)
+        (point, target), figures = self.compiled_update((state.point, target), terms, transitions)
         replay.reprioritise(slots, np.asarray(figures.pop("errors")))
         self.report(figures | {"learning_rate": terms.learning_rate})
         return self.after(state._replace(target=target), rollout, point)
 
-    @cached_property
-    def _compiled(self) -> Any:
-        return compiled(self._update)
-
-    def _update(self, both: Both, terms: Terms, minibatches: Transitions) -> tuple[Both, Figures]:
+    def update(self, both: Both, terms: Terms, minibatches: Transitions) -> tuple[Both, Figures]:
         def minibatch(both: Both, transitions: Transitions) -> tuple[Both, Figures]:
             point, target = both
             loss = partial(self._loss, terms, transitions, self.model.weights(target))

@@ -6,14 +6,11 @@ batch as PPO does, with the ratio clipped against the policy that the batch foun
 that lag does not use up the clip (Hilton et al., 2022, arXiv:2110.00641).
 """
 
-from functools import cached_property
-from typing import Any
-
 import jax
 
 from roving.rl._deep import Array, Weights
 from roving.rl._learning import losses
-from roving.rl._learning.differentiable import Figures, Point, Sequences, Terms, compiled
+from roving.rl._learning.differentiable import Figures, Point, Sequences, Terms
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.ppo import Samples, clipped_epochs, shuffles
 from roving.rl._learning.returns import vtrace
@@ -23,28 +20,19 @@ from roving.rl._learning.settings import AppoSettings, ImpalaSettings
 
 class Impala(Learner[ImpalaSettings]):
     def learn(self, state: State) -> State:
-        settings = self.settings
-        rows, columns = settings.rollout_shape
-        state, rollout = self.gather(state, settings.batch_steps // (rows * columns))
+        state, rollout = self.gather(state, self.settings.rollouts_a_batch)
         terms = self.terms(state)
-        arguments = [state.point, terms, rollout.steps]
-        if isinstance(settings, AppoSettings):
-            arguments.append(shuffles(settings, self.seed, state.version, rollout.steps))
-        point, figures = self._compiled(*arguments)
+        point, figures = self.compiled_update(state.point, terms, rollout.steps)
         self.report(figures | {"learning_rate": terms.learning_rate})
         return self.after(state, rollout, point)
 
-    @cached_property
-    def _compiled(self) -> Any:
-        return compiled(self._appo if isinstance(self.settings, AppoSettings) else self._impala)
-
-    def _impala(self, point: Point, terms: Terms, steps: Steps) -> tuple[Point, Figures]:
+    def update(self, point: Point, terms: Terms, steps: Steps) -> tuple[Point, Figures]:
         settings, model = self.settings, self.model
 
         def loss(weights: Weights) -> tuple[Array, Figures]:
             outputs, values = model.unroll(weights, terms, Sequences.of(steps))
             log_probs = model.log_probs(weights, outputs[:-1], steps.actions)
-            advantages, targets = self._corrected(terms, steps, values, log_probs)
+            advantages, targets = _corrected(self, terms, steps, values, log_probs)
             if settings.normalize_advantages:
                 advantages = losses.standardised(advantages, steps.valid)
             figures = losses.means(
@@ -58,30 +46,40 @@ class Impala(Learner[ImpalaSettings]):
 
         return model.descend(point, terms, loss)
 
-    def _appo(
+
+class Appo(Learner[AppoSettings]):
+    def learn(self, state: State) -> State:
+        state, rollout = self.gather(state, self.settings.rollouts_a_batch)
+        terms = self.terms(state)
+        orders = shuffles(self.settings, self.seed, state.version, rollout.steps)
+        point, figures = self.compiled_update(state.point, terms, rollout.steps, orders)
+        self.report(figures | {"learning_rate": terms.learning_rate})
+        return self.after(state, rollout, point)
+
+    def update(
         self, point: Point, terms: Terms, steps: Steps, orders: Array
     ) -> tuple[Point, Figures]:
-        assert isinstance(self.settings, AppoSettings)
         weights, sequences = self.model.weights(point.parameters), Sequences.of(steps)
         outputs, values = self.model.unroll(weights, terms, sequences)
         log_probs = self.model.log_probs(weights, outputs[:-1], steps.actions)
-        advantages, targets = self._corrected(terms, steps, values, log_probs)
+        advantages, targets = _corrected(self, terms, steps, values, log_probs)
         samples = Samples(
             sequences.but_last(), steps.actions, log_probs, advantages, targets, steps.valid
         )
         return clipped_epochs(self.model, self.settings, point, terms, samples, orders)
 
-    def _corrected(
-        self, terms: Terms, steps: Steps, values: Array, log_probs: Array
-    ) -> tuple[Array, Array]:
-        values, log_ratios = jax.lax.stop_gradient((values, log_probs - steps.log_probs))
-        return vtrace(
-            self.scaled(steps.rewards, terms),
-            values,
-            steps.terminated,
-            steps.valid,
-            log_ratios,
-            gamma=self.settings.gamma,
-            lambda_=self.settings.gae_lambda,
-            max_importance=self.settings.max_importance,
-        )
+
+def _corrected(
+    learner: Impala | Appo, terms: Terms, steps: Steps, values: Array, log_probs: Array
+) -> tuple[Array, Array]:
+    values, log_ratios = jax.lax.stop_gradient((values, log_probs - steps.log_probs))
+    return vtrace(
+        learner.scaled(steps.rewards, terms),
+        values,
+        steps.terminated,
+        steps.valid,
+        log_ratios,
+        gamma=learner.settings.gamma,
+        lambda_=learner.settings.gae_lambda,
+        max_importance=learner.settings.max_importance,
+    )

@@ -1,9 +1,10 @@
-"""What the gradient algorithms share. Each adds `learn`: take rollouts, and update on them."""
+"""What the gradient algorithms share. Each adds `learn` and `update`."""
 
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving.rl._deep import Array
-from roving.rl._learning.differentiable import Differentiable, Figures, Point, Terms
+from roving.rl._learning.differentiable import Differentiable, Figures, Point, Terms, compiled
 from roving.rl._learning.rollout import Experience, Parameters, Rollout, side_by_side
 from roving.rl._learning.settings import LearnerSettings
 from roving.rl._moments import Moments
@@ -61,9 +62,18 @@ class Learner(ABC, Generic[S]):
             notices.info(f"The learner is on {device.device_kind}.")
 
     @abstractmethod
-    def learn(self, state: State) -> State: ...
+    def learn(self, state: State) -> State:
+        """Take rollouts, and call `compiled_update` on them."""
+
+    @abstractmethod
+    def update(self, *arguments: Any, **keywords: Any) -> tuple[Any, Figures]:
+        """A pure function of arrays, for JAX to compile."""
 
     # For `learn`.
+
+    @cached_property
+    def compiled_update(self) -> Any:
+        return compiled(self.update)
 
     def gather(self, state: State, count: int = 1) -> tuple[State, Rollout]:
         """The next `count` rollouts as one, and `state` with their returns counted.

@@ -66,9 +66,8 @@ class Model:
                 for name, values in network.layers.initial_weights(seed).items():
                     weights[prefix + name][...] = values
         if size := self.architecture.lstm:
-            weights["lstm.bias"][size : 2 * size] = (
-                1  # It keeps what it has, until it learns better.
-            )
+            # It keeps what it has, until it learns better.
+            weights["lstm.bias"][size : 2 * size] = 1
         if LOG_STD in weights:
             weights[LOG_STD][...] = math.log(action_std)
         return parameters

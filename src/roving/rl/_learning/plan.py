@@ -112,10 +112,10 @@ class LearningPlan(Plan):
 
     def learner(self, experience: Experience) -> "Learner[Any]":
         from roving.rl._learning.apex import Apex
-        from roving.rl._learning.impala import Impala
+        from roving.rl._learning.impala import Appo, Impala
         from roving.rl._learning.ppo import Ppo
 
-        kinds: dict[str, Any] = {"ppo": Ppo, "impala": Impala, "appo": Impala, "apex": Apex}
+        kinds: dict[str, Any] = {"ppo": Ppo, "impala": Impala, "appo": Appo, "apex": Apex}
         learner: Learner[Any] = kinds[self.algorithm](self, experience)
         return learner
 

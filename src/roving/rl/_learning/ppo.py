@@ -4,8 +4,8 @@ Every environment takes its steps with the present policy, and the learner then 
 several times, in minibatches, while a clipped ratio keeps the policy near the one that acted.
 """
 
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,6 @@ from roving.rl._learning.differentiable import (
     Point,
     Sequences,
     Terms,
-    compiled,
 )
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.returns import gae
@@ -44,15 +43,11 @@ class Ppo(Learner[PpoSettings]):
         state, rollout = self.gather(state)
         terms = self.terms(state)
         orders = shuffles(self.settings, self.seed, state.version, rollout.steps)
-        point, figures = self._compiled(state.point, terms, rollout.steps, orders)
+        point, figures = self.compiled_update(state.point, terms, rollout.steps, orders)
         self.report(figures | {"learning_rate": terms.learning_rate})
         return self.after(state, rollout, point)
 
-    @cached_property
-    def _compiled(self) -> Any:
-        return compiled(self._update)
-
-    def _update(
+    def update(
         self, point: Point, terms: Terms, steps: Steps, orders: Array
     ) -> tuple[Point, Figures]:
         settings, sequences = self.settings, Sequences.of(steps)

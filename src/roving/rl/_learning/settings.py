@@ -90,6 +90,10 @@ class ImpalaSettings(PolicyGradientSettings, frozen=True, kw_only=True):
     def rollout_shape(self) -> tuple[int, int]:
         return self.rollout_steps, self.envs_per_worker
 
+    @property
+    def rollouts_a_batch(self) -> int:
+        return self.batch_steps // (self.rollout_steps * self.envs_per_worker)
+
 
 class AppoSettings(ImpalaSettings, frozen=True, kw_only=True):
     epochs: Count = 2
@@ -100,6 +104,7 @@ class AppoSettings(ImpalaSettings, frozen=True, kw_only=True):
 
 
 class ApexSettings(LearnerSettings, frozen=True, kw_only=True):
+    # The first four are IMPALA's too, but a struct can have fields from only one base.
     envs_per_worker: Batch = 8
     rollout_steps: Count = 32
     queue_size: Count = 2

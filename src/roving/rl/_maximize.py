@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +25,7 @@ from roving.rl._parsing import parse, parse_struct
 from roving.rl._provenance import record_of, source_code
 from roving.rl._settings import Saving, Seed
 from roving.rl._spaces import Vector
+from roving.rl._training.loop import Callback
 from roving.rl._workers import Workers, worker_count
 
 _ITERATIONS = 100
@@ -58,7 +59,7 @@ def maximize(
     until: float | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Maximum:
     """Search for the `x` that makes `function(x)` greatest, calling it in parallel.

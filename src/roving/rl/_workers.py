@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 import roving
@@ -107,11 +106,6 @@ def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
             f"be idle. Raise {setting} to use them."
         )
     return given or min(roving.cpu_count(), tasks)
-
-
-def says_stop(answer: object) -> bool:
-    """Not any true value: a callback such as `file.write` returns one by accident."""
-    return answer is True or answer is np.True_
 
 
 def _start(prepare: Callable[[], None]) -> None:

@@ -36,14 +36,14 @@ class Best(NamedTuple):
         return Best(x, fitness, point.seed) if fitness >= self.fitness else self
 
 
-class Snapshot(NamedTuple):
+class Progress(NamedTuple):
     iteration: int
     seconds: float
     search: Search
     best: Best
 
 
-class Ascent(Loop):
+class Ascent(Loop[Progress]):
     def __init__(
         self,
         start: Vector,
@@ -59,8 +59,7 @@ class Ascent(Loop):
         self._noise = NoiseTable(seed, start.size)
         self._shared_noise = workers.share(self._noise)
         self.metrics: list[Row] = folder.metrics() if folder else []
-        self._now = Snapshot(0, 0.0, Search.start(start, settings), Best(start, -math.inf, 0))
-        self._saved: Snapshot | None = None
+        self._now = Progress(0, 0.0, Search.start(start, settings), Best(start, -math.inf, 0))
         if folder and folder.resumed:
             self._now = self._saved = self._restore(folder.resumed)
 
@@ -104,7 +103,7 @@ class Ascent(Loop):
         }
         if self._folder:
             self._folder.append_metrics(row)
-        self._now = Snapshot(iteration, seconds, moved, best)
+        self._now = Progress(iteration, seconds, moved, best)
         self.metrics.append(row)
         return row
 
@@ -141,8 +140,8 @@ class Ascent(Loop):
             or (limits.until is not None and best.fitness >= limits.until)
         )
 
-    def _save(self) -> None:
-        if self._folder is None or self._saved is self._now:
+    def _write_checkpoint(self) -> None:
+        if self._folder is None:
             return
         iteration, seconds, search, best = self._now
         learnt = search.to_checkpoint()
@@ -151,16 +150,15 @@ class Ascent(Loop):
             tensors, {**learnt.facts, "seconds": seconds, "best_seed": best.seed}
         )
         self._folder.save_checkpoint(iteration, checkpoint, keep=self._saving.keep_checkpoints)
-        self._saved = self._now
 
-    def _restore(self, checkpoint: Checkpoint) -> Snapshot:
+    def _restore(self, checkpoint: Checkpoint) -> Progress:
         tensors, facts = checkpoint.tensors, checkpoint.facts
         search = Search.from_checkpoint(checkpoint, tensors["x"])
         # The best point is measured again, in case the function has been edited.
         x, point = tensors["best.x"], Point(facts["best_seed"])
         (fitness,) = self._measure(search._replace(parameters=x), [point])
         best = Best(x, -math.inf, point.seed).or_better(x, float(fitness), point)
-        return Snapshot(facts["iteration"], facts["seconds"], search, best)
+        return Progress(facts["iteration"], facts["seconds"], search, best)
 
 
 def _finite(value: float) -> float | None:

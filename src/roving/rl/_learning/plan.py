@@ -43,7 +43,7 @@ from roving.rl._workers import worker_count
 if TYPE_CHECKING:
     from roving.rl._learning.learner import Learner
 
-# The optimizer, a gradient, the last snapshot and a checkpoint.
+# The optimizer, a gradient, the last state and a checkpoint.
 _BYTES_A_PARAMETER = 48
 
 

@@ -2,17 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 from threadpoolctl import threadpool_limits
 
 from roving._runs.signals import DeferredSignals
 from roving._web.listener import Address, Listener
 from roving.rl._learning.plan import LearningPlan
-from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
 from roving.rl._serving.app import App
 from roving.rl._serving.experience import Clients
@@ -21,7 +20,6 @@ from roving.rl._serving.frozen import Frozen
 from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._train import open_folder
-from roving.rl._training.algorithm import Algorithm, Iteration
 from roving.rl._training.loop import Callback, Row
 from roving.rl._training.training import Training
 
@@ -75,9 +73,9 @@ def serve_and_learn(
         forms = Forms(env.observations, env.actions, env.pixels)
         service = Service(clients, forms, server.settings)
         before = (folder.metrics() or [{}])[-1]
-        learner: Any = _WithServersMetrics(plan.learner(clients), service, before)
+        learner = plan.learner(clients)
         stack.enter_context(threadpool_limits(1))
-        training = Training(plan, folder, learner)
+        training = Training(plan, folder, learner, partial(_metrics_of, service, before))
         if plan.budget.seconds:
             deadline = time.monotonic() + plan.budget.seconds - before.get("seconds", 0)
         with suppress(_OutOfTime):
@@ -95,15 +93,8 @@ def serve_and_learn(
         return metrics, best
 
 
-class _WithServersMetrics:
-    def __init__(self, learner: Algorithm[Any], service: Service, before: Row) -> None:
-        """`before` is the last row of earlier attempts, whose totals go on."""
-        self._learner, self._service, self._before = learner, service, before
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._learner, name)
-
-    def iterate(self, state: Any, iteration: int, trials: Sequence[Trial]) -> Iteration[Any]:
-        done, now = self._learner.iterate(state, iteration, trials), self._service.figures()
-        own = {key: self._before.get(key, 0) + now[key] for key in _TOTALS}
-        return replace(done, metrics=done.metrics | own | {"open_episodes": now["open_episodes"]})
+def _metrics_of(service: Service, before: Row) -> Row:
+    """`before` is the last row of earlier attempts, whose totals go on."""
+    now = service.figures()
+    totals = {key: before.get(key, 0) + now[key] for key in _TOTALS}
+    return totals | {"open_episodes": now["open_episodes"]}

@@ -4,19 +4,25 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from roving._errors import RovingError
 from roving._runs.signals import Interrupted
-from roving.rl._workers import says_stop
 
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
+P = TypeVar("P")
 
 
-class Loop(ABC):
-    """After each iteration the whole run is one immutable snapshot. Whatever interrupts the next
-    iteration, the last snapshot is saved, and is exactly where an unbroken run once stood."""
+class Loop(ABC, Generic[P]):
+    """After each iteration, all of a run's progress is one immutable value, `_now`. Whatever
+    interrupts the next iteration, that is saved, and is exactly where an unbroken run once stood.
+    """
+
+    _now: P
+    _saved: P | None = None
 
     @abstractmethod
     def _is_done(self) -> bool: ...
@@ -26,7 +32,12 @@ class Loop(ABC):
         """Make an iteration, and record it. `clock` gives the run's seconds so far."""
 
     @abstractmethod
-    def _save(self) -> None: ...
+    def _write_checkpoint(self) -> None: ...
+
+    def _save(self) -> None:
+        if self._saved is not self._now:
+            self._write_checkpoint()
+            self._saved = self._now
 
     def _go_round(
         self,
@@ -44,7 +55,7 @@ class Loop(ABC):
                 if time.monotonic() - last_save >= checkpoint_seconds:
                     self._save()
                     last_save = time.monotonic()
-                if callback and says_stop(callback(dict(row))):
+                if callback and _says_stop(callback(dict(row))):
                     break
         except Interrupted:
             self._save()
@@ -54,3 +65,8 @@ class Loop(ABC):
                 self._save()
             raise
         self._save()
+
+
+def _says_stop(answer: object) -> bool:
+    """Not any true value: a callback such as `file.write` returns one by accident."""
+    return answer is True or answer is np.True_

@@ -8,16 +8,15 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from roving._runs.record import Record
 from roving.rl._settings import SinkName
+from roving.rl._training.loop import Row
 from roving.rl._training.tensorboard import TensorBoardSink
 from roving.rl._training.wandb import WandbSink
 
 notices = logging.getLogger("roving.rl")
-
-Row = dict[str, Any]
 
 
 class Sink(Protocol):

@@ -45,24 +45,30 @@ class Best(NamedTuple):
     return_mean: float
 
 
-class Snapshot(NamedTuple):
+class Progress(NamedTuple):
     totals: Totals
     state: Any
     best: Best | None
 
 
-class Training(Loop):
-    def __init__(self, plan: Plan, folder: RunFolder, algorithm: Algorithm[Any]) -> None:
+class Training(Loop[Progress]):
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        algorithm: Algorithm[Any],
+        further_metrics: Callable[[], Row] = dict,
+    ) -> None:
         self._plan = plan
         self._folder = folder
         self._algorithm = algorithm
+        self._further_metrics = further_metrics
         self._log: Callback
         self._failures = FailureWatch(plan, folder)
-        self._saved: Snapshot | None = None
         if folder.resumed:
             self._now = self._saved = self._restore(folder.resumed)
         else:
-            self._now = Snapshot(Totals(), self._algorithm.start(), best=None)
+            self._now = Progress(Totals(), self._algorithm.start(), best=None)
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
         self._announce()
@@ -128,13 +134,14 @@ class Training(Loop):
             "workers": self._algorithm.workers,
             "failed_episodes": failed,
             **done.metrics,
+            **self._further_metrics(),
         }
         if done.evaluation:
             best, row["eval_return_mean"] = self._challenge(best, done.evaluation)
         if done.columns:
             row |= done.columns(row, totals.seconds - before.seconds)
         self._folder.append_metrics(row)
-        self._now = Snapshot(totals, done.state, best)
+        self._now = Progress(totals, done.state, best)
         self._publish(row)
         return row
 
@@ -183,9 +190,7 @@ class Training(Loop):
             return self._latest()
         return SavedPolicy(best.policy, self._algorithm.rules, best.iteration)
 
-    def _save(self) -> None:
-        if self._saved is self._now:
-            return
+    def _write_checkpoint(self) -> None:
         totals, state, best = self._now
         policy, learnt = self._latest().to_checkpoint(), self._algorithm.to_checkpoint(state)
         tensors = {**policy.tensors, **learnt.tensors}
@@ -196,9 +201,8 @@ class Training(Loop):
         keep = self._plan.housekeeping.keep_checkpoints
         self._folder.save_checkpoint(totals.iteration, Checkpoint(tensors, facts), keep=keep)
         self._folder.save_best(self._best_or_latest(best).to_checkpoint())
-        self._saved = self._now
 
-    def _restore(self, checkpoint: Checkpoint) -> Snapshot:
+    def _restore(self, checkpoint: Checkpoint) -> Progress:
         refuse_other_spaces(self._plan.environment, latest_in(checkpoint).policy._architecture)
         best = None
         if saved := best_in(checkpoint):
@@ -206,4 +210,4 @@ class Training(Loop):
             policy = with_network(saved.policy, own and own.source)
             best = Best(policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
         totals = msgspec.convert(checkpoint.facts, Totals)
-        return Snapshot(totals, self._algorithm.from_checkpoint(checkpoint), best)
+        return Progress(totals, self._algorithm.from_checkpoint(checkpoint), best)

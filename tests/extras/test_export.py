@@ -13,7 +13,7 @@ from roving import RovingError, rl
 from roving.rl._deep import Convolution, DeepArchitecture
 from roving.rl._environments.gymnasium_spaces import actions_of, observations_of
 from roving.rl._network import Architecture
-from roving.rl._seeing import export as _export
+from roving.rl._seeing import export
 from roving.rl._seeing.onnx import to_onnx
 from roving.rl._spaces import BinnedActions
 
@@ -60,7 +60,7 @@ def inputs(observation):
 )
 def test_the_model_acts_as_the_policy_does(observations, actions, settings):
     policy = random_policy(observations, actions, **settings)
-    _export.check(model := to_onnx(policy, {}), policy)
+    export.check(model := to_onnx(policy, {}), policy)
 
     session = onnxruntime.InferenceSession(model)
     observations.seed(0)
@@ -80,7 +80,7 @@ def test_the_model_acts_as_the_policy_does(observations, actions, settings):
 def test_the_check_notices_a_model_without_the_clipping(actions):
     wrong = to_onnx(random_policy(BOX, actions, observation_clip=None), {})
     with pytest.raises(RovingError, match="acts unlike the policy"):
-        _export.check(wrong, random_policy(BOX, actions))
+        export.check(wrong, random_policy(BOX, actions))
 
 
 def test_an_exported_policy_balances_the_pole(tmp_path, monkeypatch):
@@ -115,7 +115,7 @@ def test_convolutions_and_memory_act_as_the_policy_does_over_an_episode(shape):
     rng, ones = np.random.default_rng(0), np.ones(architecture.observations.size, np.float32)
     parameters = rng.normal(0, 0.3, architecture.parameter_count).astype(np.float32)
     policy = rl.Policy(architecture, parameters, ones / 2, ones)
-    _export.check(model := to_onnx(policy, {}), policy)
+    export.check(model := to_onnx(policy, {}), policy)
     session, memory = onnxruntime.InferenceSession(model), np.zeros((1, 8), np.float32)
     policy.reset()
     for seen in rng.random((5, 1, *shape), np.float32):

@@ -39,6 +39,8 @@ def main() -> None:
 
 
 def _dispatch() -> None:
+    from roving.rl._extra import needs_rl_extra
+
     app = _application()
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
     try:
@@ -46,7 +48,8 @@ def _dispatch() -> None:
     except FileNotFoundError:
         raise UsageError("The working folder has been deleted. Change to another.") from None
     show_notices()
-    app(prog_name="roving")
+    with needs_rl_extra():
+        app(prog_name="roving")
 
 
 def _application() -> "Typer":

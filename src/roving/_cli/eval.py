@@ -35,18 +35,14 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure the return of a trained policy, and watch or film it."""
-    from roving.rl._extra import needs_rl_extra
-
     for option, value in (("--video-seconds", video_seconds), ("--video-width", video_width)):
         if value is not None and video is None:
             raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
-    with needs_rl_extra():
-        from roving.rl._playing import evaluation
+    from roving.rl._playing import evaluation
 
     with stray_output_to_stderr():
         if watch or video is not None:
-            with needs_rl_extra():
-                from roving.rl._seeing.showing import Video, evaluate_and_show
+            from roving.rl._seeing.showing import Video, evaluate_and_show
 
             film = None if video is None else Video.parse(video, video_width, video_seconds)
             saved, returns = evaluate_and_show(

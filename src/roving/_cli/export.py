@@ -17,19 +17,16 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a trained policy as an ONNX model."""
-    from roving.rl._extra import needs_rl_extra
-
     require_extra("onnx", "onnx", "onnxruntime")
-    with needs_rl_extra():
-        from roving.rl._seeing import export as _export
+    from roving.rl._seeing.export import CHECKED_OBSERVATIONS, write_model
 
-    path, saved, inputs, output = _export.export(run, out)
+    path, saved, inputs, output = write_model(run, out)
     environment = saved.rules.environment
     lines = [f"Wrote {path}: the policy of iteration {saved.iteration:,} on {environment}"]
     for kind, port in (*(("Input", port) for port in inputs), ("Output", output)):
         shape = ", ".join(map(str, ("batch", *port.shape)))
         lines.append(f"{kind}: {port.name}, {port.dtype} [{shape}]")
-    lines.append(f"Checked with onnxruntime on {_export.CHECKED_OBSERVATIONS} observations.")
+    lines.append(f"Checked with onnxruntime on {CHECKED_OBSERVATIONS} observations.")
     facts = {
         "path": str(path),
         "environment": environment,

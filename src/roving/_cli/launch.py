@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from roving._errors import UsageError
+from roving._variables import RUN_ID
 
 Launch = dict[str, Any]
 """The options that were given, by their settings' keys. They stay text, for settings to judge."""
@@ -94,8 +95,12 @@ def _flagged(key: str) -> Any:
     """Its parameter has a prefix, to keep clear of the verb's own, and its flag has none."""
     (option,) = _OPTIONS[key].__metadata__
     if option.default is ...:
-        option.default = f"--{key.replace('_', '-')}"
+        option.default = flag_of(key)
     return _OPTIONS[key]
+
+
+def flag_of(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 def settings_in(options: list[str] | None) -> dict[str, str]:
@@ -110,6 +115,4 @@ def key_and_value(flag: str, assignment: str) -> tuple[str, str]:
 
 
 def is_inside_a_run() -> bool:
-    from roving._variables import RUN_ID
-
     return RUN_ID in os.environ

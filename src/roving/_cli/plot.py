@@ -27,12 +27,9 @@ def plot(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw learning curves, with a band over seeds."""
-    from roving.rl._extra import needs_rl_extra
+    from roving.rl._seeing.plot import plot as draw
 
-    with needs_rl_extra():
-        from roving.rl._seeing import plot as _plot
-
-    path, chart = _plot.plot(runs, out, metric=metric, x=x, title=title)
+    path, chart = draw(runs, out, metric=metric, x=x, title=title)
     curves = [
         {"environment": curve.environment or None, "label": curve.label, "runs": len(curve.seeds)}
         for curve in chart.curves

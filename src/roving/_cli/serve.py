@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from roving._cli import training
-from roving._cli.launch import Launch, is_inside_a_run, with_launch_options
+from roving._cli.launch import Launch, flag_of, is_inside_a_run, with_launch_options
 from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
 from roving._errors import UsageError, require_extra
 from roving._variables import PARCEL
@@ -80,7 +80,7 @@ def serve(
     if policy is not None:
         others = {"ALGO": algorithm, "--spaces": spaces, "--fresh": fresh}
         _refuse_with_policy(
-            [name for name in others if others[name]] + [*map(_flag, flags)], launch
+            [name for name in others if others[name]] + [*map(flag_of, flags)], launch
         )
         return _serve_frozen(policy, address, changes, as_json)
 
@@ -101,17 +101,13 @@ def serve(
     return training.run_elsewhere(where, "serve", words, fresh, as_json)
 
 
-def _flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
-
-
 def _refuse_with_policy(for_learning: list[str], launch: Launch) -> None:
     for name in for_learning:
         raise UsageError(f"{name} has no effect with --policy, which learns nothing. Drop it.")
     for key in launch:
         raise UsageError(
-            f"{_flag(key)} has no effect with --policy, which starts no run. To serve it as a job, "
-            "use `roving run [OPTIONS] --secret ROVING_TOKEN -- roving serve --policy RUN`."
+            f"{flag_of(key)} has no effect with --policy, which starts no run. To serve it as a "
+            "job, use `roving run [OPTIONS] --secret ROVING_TOKEN -- roving serve --policy RUN`."
         )
 
 
@@ -119,7 +115,7 @@ def _refuse_launch_options(launch: Launch) -> None:
     from roving._web.tokens import VARIABLE
 
     for key in launch.keys() & _FOR_WORKERS:
-        raise UsageError(f"{_flag(key)} has no effect here: a server has no workers. Drop it.")
+        raise UsageError(f"{flag_of(key)} has no effect here: a server has no workers. Drop it.")
     if any(item.partition("=")[0] == VARIABLE for item in launch.get("env", ())):
         raise UsageError(
             f"-e would store {VARIABLE} with the run. Export it, and the job gets it as a secret."
@@ -175,12 +171,10 @@ def _serve_here(
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
     from roving._runs.paths import find
     from roving._web.tokens import token_for
-    from roving.rl._extra import needs_rl_extra
+    from roving.rl._policy_files import load_policy
+    from roving.rl._serving.planning import frozen_settings
+    from roving.rl._serving.running import Server, serve_frozen
 
-    with needs_rl_extra():
-        from roving.rl._policy_files import load_policy
-        from roving.rl._serving.planning import frozen_settings
-        from roving.rl._serving.running import Server, serve_frozen
     require_extra("web", "uvicorn", "httptools")
     settings = frozen_settings(changes)
     with stray_output_to_stderr():

@@ -43,16 +43,8 @@ Planner = Callable[["Experiment", bool, str | None, str | None], "Plan"]
 _TOTALS = "iteration", "steps", "episodes", "seconds"
 # What a driver cannot do for itself.
 _NEED_A_KEEPER = {
-    "cpu",
-    "gpu",
-    "memory",
-    "time",
-    "requeue",
-    "mirror",
-    "detach",
-    "dry_run",
-    "up",
-    "down",
+    *("cpu", "gpu", "memory", "time"),
+    *("requeue", "mirror", "detach", "dry_run", "up", "down"),
 }
 
 
@@ -132,15 +124,8 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     """See that the job has the packages and the file that the settings call for."""
     from roving._runs.paths import RUNS
 
-    sinks = str(experiment.settings.get("log_to")).lower()
-    submission.extras |= {"rl", *(name for name in ("tensorboard", "wandb") if name in sinks)}
-    if experiment.algorithm in ("ppo", "impala", "appo", "apex"):
-        submission.extras.add("learn")
-    if experiment.env.rpartition(":")[2].startswith("ALE/"):
-        submission.extras.add("atari")
+    submission.extras |= experiment.extras()
     start = str(experiment.settings.get("init_from") or "")
-    if start.lower().endswith((".h5", ".hdf5")):
-        submission.extras.add("hdf5")
     # A path that is not here may well be on the job's volume.
     for path in filter(os.path.exists, (start, os.path.join(RUNS, start)) if start else ()):
         if (sent := send_along(path, "init_from", submission)) != path:

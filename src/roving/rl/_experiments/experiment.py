@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from roving._errors import UsageError
 from roving._runs.paths import safe_name
@@ -15,6 +16,9 @@ from roving.rl._experiments import starter
 from roving.rl._experiments.origins import Origins
 from roving.rl._experiments.retired import todays_id
 from roving.rl._experiments.tables import Table, assign, in_full, leaves
+from roving.rl._extra import is_atari, is_hdf5
+from roving.rl._learning.settings import LEARNERS
+from roving.rl._settings import SinkName
 
 _OPTIONS = "workers", "seed", "steps", "seconds", "until"
 _MOST_MEGABYTES = 1
@@ -29,6 +33,18 @@ class Experiment:
     settings: Table
     name: str | None = None
     origins: Origins | None = None
+
+    def extras(self) -> set[str]:
+        """Those that a job needs to carry it out."""
+        sinks = str(self.settings.get("log_to")).lower()
+        needed = {
+            "rl": True,
+            "learn": self.algorithm in LEARNERS,
+            "atari": is_atari(self.env),
+            "hdf5": is_hdf5(str(self.settings.get("init_from"))),
+            **{name: name in sinks for name in get_args(SinkName)},
+        }
+        return {extra for extra, is_needed in needed.items() if is_needed}
 
     def words(self) -> list[str]:
         """Arguments that make `roving train` do the same where there is no file."""

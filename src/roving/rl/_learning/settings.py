@@ -1,4 +1,7 @@
-"""What can be set for each gradient learner. docs/learning.md explains each setting."""
+"""What can be set for each gradient learner. docs/learning.md explains each setting.
+
+It needs no extra, since a machine that only submits a run reads it too.
+"""
 
 from typing import Annotated, Any
 

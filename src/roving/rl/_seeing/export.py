@@ -31,7 +31,7 @@ class Export(NamedTuple):
     output: Port
 
 
-def export(run: str, out: str) -> Export:
+def write_model(run: str, out: str) -> Export:
     path = out_path("--to", out, (".onnx",))
     saved = load_saved(run)
     facts = {"environment": saved.rules.environment, "iteration": str(saved.iteration)}

@@ -60,6 +60,19 @@ def test_the_page_can_load_nothing_from_elsewhere(client):
         assert client.send(path, authorization=None).status == 404
 
 
+def test_every_name_that_the_page_imports_is_served(client):
+    waiting, seen = ["main.js"], set()
+    while waiting:
+        source = client.send(f"/{waiting.pop()}", authorization=None).body.decode()
+        for names, file in re.findall(r'import \{(.*)\} from "\./(.*?)"', source):
+            reply = client.send(f"/{file}", authorization=None)
+            assert reply.headers["content-type"].startswith("text/javascript")
+            assert all(name.strip() in reply.body.decode() for name in names.split(","))
+            waiting += {file} - seen
+            seen.add(file)
+    assert "constants.js" in seen
+
+
 def test_nothing_outside_a_runs_folder_is_read(client, project):
     folder = write_run("run", log="inside\n")
     secret = write_run("run-2", [{"private": 1}], log="private\n") / "logs/output-000001.log"

@@ -15,6 +15,7 @@ from fastapi.exceptions import RequestValidationError
 
 from roving._dashboard import downloads, form, logs
 from roving._dashboard.catalog import DISK
+from roving._dashboard.columns import MOST_KEYS
 from roving._dashboard.curves import AXES
 from roving._dashboard.folders import Missing, Piece
 from roving._dashboard.guard import Guard, is_same, signature
@@ -22,8 +23,12 @@ from roving._dashboard.service import Service
 from roving._dashboard.tickets import Ticket, Tickets
 from roving._errors import RovingError, Unreachable, UsageError, unknown
 
-_ASSET_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
-_ASSET_TYPES[".svg"] = "image/svg+xml"
+_ASSET_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
 _STATUSES = (Missing, 404), (UsageError, 400), (Unreachable, 503), (RovingError, 409)
 
 _Offset = Annotated[int | None, Query(ge=0, lt=1 << 62)]
@@ -168,6 +173,8 @@ def _add_assets(app: FastAPI) -> None:
         for file in folder.iterdir()
         if (kind := _ASSET_TYPES.get(os.path.splitext(file.name)[1]))
     }
+    constants = f"export const AXES = {json.dumps(AXES)}, MOST_KEYS = {MOST_KEYS};"
+    assets["constants.js"] = constants.encode(), _ASSET_TYPES[".js"]
 
     @app.get("/{name:path}")
     async def asset(name: str) -> Response:

@@ -21,7 +21,9 @@ from roving._dashboard.folders import Folder
 from roving._dashboard.thinning import Point, Trace
 
 FILE = "metrics.jsonl"
-AXES = "line", "steps", "step", "iteration", "epoch", "seconds"
+_LOGGED_AXES = "steps", "step", "iteration", "epoch", "seconds"
+AXES = *_LOGGED_AXES, "line"
+"""In order of preference."""
 OF_MOST_INTEREST = "return_mean", "fitness", "eval_return_mean", "loss"
 
 _COARSE_AXES = "epoch", "seconds"
@@ -74,7 +76,7 @@ class Curves:
 
     def summary(self) -> dict[str, Any]:
         return {
-            "axes": [axis for axis in (*AXES[1:], "line") if axis in self._axes],
+            "axes": [axis for axis in AXES if axis in self._axes],
             "lines": self._lines,
             "share_read": 1 if self._is_complete else self._offset / self._size,
             "damaged_lines": self._columns.damaged,
@@ -82,7 +84,7 @@ class Curves:
         }
 
     def drawn(self, axis: str) -> list[dict[str, Any]]:
-        place, drawn = 1 + AXES.index(axis), []
+        place, drawn = ("value", "line", *_LOGGED_AXES).index(axis), []
         for key in by_interest(self._traces.keys() - {axis}, list(self._traces)):
             trace, sampled = self._traces[key], self._sampled(key)
             kept = trace.points()
@@ -133,7 +135,7 @@ class Curves:
         return not self._is_complete
 
     def _take(self, columns: Columns) -> None:
-        axes = [columns.get(axis) for axis in AXES[1:]]
+        axes = [columns.get(axis) for axis in _LOGGED_AXES]
 
         @functools.cache
         def place_of(row: int) -> Point:
@@ -158,7 +160,7 @@ class Curves:
     def _sampled(self, key: str) -> list[Point]:
         lines_a_byte = self._lines / max(1, self._offset)
         return [
-            (row[key], round(offset * lines_a_byte), *(_on_axis(row.get(x)) for x in AXES[1:]))
+            (row[key], round(offset * lines_a_byte), *(_on_axis(row.get(x)) for x in _LOGGED_AXES))
             for offset, row in self._samples
             if offset > self._offset and is_drawable(row.get(key))
         ]

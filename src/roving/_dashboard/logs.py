@@ -16,9 +16,7 @@ _ESCAPES = re.compile(
 
 def page_before(folder: Folder, name: str, end: int | None) -> dict[str, Any]:
     """With no `end`, the last page."""
-    start = -PAGE_BYTES if end is None else max(0, end - PAGE_BYTES)
-    size, data = folder.read(name, start, PAGE_BYTES if end is None else end - start)
-    start = size - len(data) if end is None else min(start, size)
+    size, start, data = _read_before(folder, name, end, PAGE_BYTES)
     cut = data.find(b"\n", 0, len(data) - 1) + 1 if start else 0
     return _page(size, start + cut, data[cut:])
 
@@ -32,9 +30,7 @@ def page_after(folder: Folder, name: str, start: int) -> dict[str, Any]:
 
 def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
     """One step back from `end`: a match for each line, newest first, and where to go on from."""
-    start = -SEARCH_BYTES if end is None else max(0, end - SEARCH_BYTES)
-    size, data = folder.read(name, start, SEARCH_BYTES if end is None else end - start)
-    start = size - len(data) if end is None else min(start, size)
+    size, start, data = _read_before(folder, name, end, SEARCH_BYTES)
     wanted, lowered = text.encode().lower(), data.lower()
     # The first line is the next step's. If it is very long, the steps overlap instead.
     floor = (data.find(b"\n", 0, PAGE_BYTES) + 1 or len(wanted) - 1) if start else 0
@@ -47,6 +43,16 @@ def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, A
         limit = line
     is_cut_short = len(matches) == MOST_MATCHES and limit > floor
     return {"size": size, "start": start + (limit if is_cut_short else floor), "matches": matches}
+
+
+def _read_before(folder: Folder, name: str, end: int | None, most: int) -> tuple[int, int, bytes]:
+    """The file's size, where the bytes begin, and the bytes."""
+    if end is None:
+        size, data = folder.read(name, -most, most)
+        return size, size - len(data), data
+    start = max(0, end - most)
+    size, data = folder.read(name, start, end - start)
+    return size, min(start, size), data
 
 
 def _page(size: int, start: int, data: bytes) -> dict[str, Any]:

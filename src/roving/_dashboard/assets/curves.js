@@ -2,13 +2,13 @@
 
 import { remember } from "./address.js";
 import { Chart } from "./chart.js";
+import { AXES, MOST_KEYS } from "./constants.js"; // The server writes it.
 import { fill, h, keyed, redraw } from "./dom.js";
 import { percent, plural } from "./format.js";
 import { empty, mayChange, prose, searchBox } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
 
 export const MOST_COMPARED = 10;
-const AXES = ["steps", "step", "iteration", "epoch", "seconds", "line"];
 const COUNTERS = [...AXES, "episodes", "workers"];
 
 /** Fire `runschange` at the result when a run's `isHidden` has changed. */
@@ -102,6 +102,6 @@ function caveatsOf(reply) {
     reply.note,
     reply.share_read < 1 && `Reading its metrics: ${percent(reply.share_read)} so far. The rest is drawn from a sample of lines, which may miss spikes.`,
     reply.damaged_lines && `${plural(reply.damaged_lines, "line")} of metrics.jsonl could not be read.`,
-    reply.has_more_keys && "It logs more than 128 keys, and only the first 128 are shown.",
+    reply.has_more_keys && `It logs more than ${MOST_KEYS} keys, and only the first ${MOST_KEYS} are shown.`,
   ].filter(Boolean);
 }

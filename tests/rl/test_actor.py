@@ -163,3 +163,10 @@ def trail_of(history, lanes):
     return bookmarks, [
         each[len(each) - mark.steps :] for each, mark in zip(taken, bookmarks, strict=True)
     ]
+
+
+@pytest.mark.parametrize("argument", ["ctrl_cost_weight", "healthy_reward"])
+def test_a_reward_too_large_to_learn_from_fails_where_the_tuned_path_would_apply(argument):
+    rollout = Theatre("Hopper-v5", rows=3, env_args={argument: 1e20}).rollout()
+    assert not rollout.steps.valid.any()
+    assert "gave a reward of" in rollout.episodes[0].failure.summary

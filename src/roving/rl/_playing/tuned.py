@@ -29,6 +29,8 @@ notices = logging.getLogger("roving.rl")
 _MOST_LANES = 16
 # Lanes save on calls, but each has its own parameters, and those should stay in the CPU's cache.
 _CACHED_PARAMETERS = 1 << 18
+# Only `env_args` can make returns this large. Through Gymnasium, a learner checks each reward.
+_OUTLANDISH_RETURN = 1e9
 _CHECK = [Trial(seed, observe=True, cutoff=100) for seed in range(2)]
 
 
@@ -64,7 +66,7 @@ def tune(general: Player) -> "TunedPlayer | None":
         return None
     population = Population(random_policy(general.architecture))
     expected = general.play_all(population, _CHECK)
-    if any(episode.failure for episode in expected):
+    if any(episode.failure or abs(episode.reward) > _OUTLANDISH_RETURN for episode in expected):
         return None
     try:
         tuned = TunedPlayer(general, describe(env))

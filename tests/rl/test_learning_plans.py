@@ -19,6 +19,7 @@ from roving.rl._planning import make_plan
 
 pytestmark = pytest.mark.no_workers
 
+KEPT = Path(__file__).with_name("format-1")
 FLAT = SimpleNamespace(init=lambda key, x: {}, apply=lambda parameters, x: x)
 
 
@@ -125,3 +126,17 @@ def test_workers_and_planning_do_without_jax_and_its_absence_is_one_line():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install '.[learn]'" in done.stderr.splitlines()[-1]
+
+
+def test_a_policy_of_numbers_can_start_one_of_as_many_choices():
+    env = partial(WithSpaces, spaces.Box(-1, 1, (3,)), spaces.MultiBinary(1))
+    plan = make_plan("ppo", env, {"hidden": 4, "init_from": KEPT / "ppo"})
+    parameters, _ = plan.starting_point()
+    assert parameters[:21].tolist() == plan.warm_start.parameters.tolist()
+
+
+def test_layers_that_fit_do_not_excuse_a_normaliser_that_does_not():
+    env = partial(WithSpaces, spaces.Box(-1, 1, (3, 3)), spaces.Discrete(2))
+    settings = {"cnn": "2x2x2", "hidden": 4, "lstm": 2, "init_from": KEPT / "appo"}
+    with pytest.raises(UsageError, match="normalises 4 numbers, and this run observes 9"):
+        make_plan("appo", env, settings)

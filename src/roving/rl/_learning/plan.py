@@ -160,7 +160,7 @@ class LearningPlan(Plan):
             weights = self.model.weights(parameters)
             for name, tensor in policy._architecture.tensors(policy.parameters).items():
                 weights[name][...] = tensor  # A bias that it lacks stays at zero.
-            if policy._action_std is not None:
+            if policy._action_std is not None and LOG_STD in weights:
                 weights[LOG_STD][...] = np.log(policy._action_std)
             if not self.environment.pixels:
                 observations = as_moments(policy._mean, 1 / policy._scale)
@@ -217,6 +217,13 @@ class LearningPlan(Plan):
                     f"The policy in {path} normalises its pixels in another way than this run, "
                     "which only divides them by 255. Start from a run of a gradient learner.",
                 )
+        elif (theirs := policy._mean.size) != (ours := self.environment.observations.size):
+            # Convolutions, or the user's own layers, may fit observations of several sizes.
+            raise SettingError(
+                "init_from",
+                f"The policy in {path} normalises {theirs} numbers, and this run observes {ours}. "
+                "Use the environment that it was trained with.",
+            )
         warn_of_clip(
             path, policy._architecture.observation_clip, self.architecture.observation_clip
         )

@@ -1,4 +1,4 @@
-"""Roving as a newcomer gets it: in a clean venv outside the checkout, with no extras."""
+"""Roving as a newcomer gets it: with no extras and no privileges, in a venv outside the checkout."""
 
 import os
 import re
@@ -13,66 +13,81 @@ import pytest
 pytestmark = pytest.mark.timeout(600)
 PROJECT = Path(__file__).parents[2]
 MOST_MEGABYTES = 60
+# What pip may need to reach its index.
+FOR_PIP = re.compile(r"PIP_\w+|SSL_CERT_\w+|\w+_CA_BUNDLE|\w+_proxy", re.I)
 
 
-def run(*command, status=0, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout + done.stderr
+class Newcomer:
+    """Has this Python, an empty home and a new venv. In root's place, it is `nobody`."""
 
+    def __init__(self, home):
+        self.home = home
+        self.venv = home / "venv"
+        self._user = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
+        self._variables = {key: os.environ[key] for key in os.environ if FOR_PIP.fullmatch(key)}
+        self._variables |= {"HOME": str(home), "PATH": f"{self.venv}/bin:/usr/bin:/bin"}
+        python = Path(sys.executable).resolve()
+        if self._user:
+            shutil.chown(home, "nobody")
+            python = self._within_reach(python)
+        self.run(python, "-m", "venv", self.venv)
 
-def megabytes(folder):
-    return sum(path.lstat().st_size for path in folder.rglob("*")) / 1e6
+    def run(self, *command, status=0):
+        options = {"cwd": self.home, "env": self._variables, **self._user}
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
 
+    def megabytes(self):
+        return sum(path.lstat().st_size for path in self.venv.rglob("*")) / 1e6
 
-def pip(*words):
-    run(sys.executable, "-m", "pip", "--quiet", *words)
+    def _within_reach(self, python):
+        """Root's Python may be in a home that no one else can enter, as pyenv's is."""
+        if all(folder.stat().st_mode & 1 for folder in python.parents):
+            return python
+        unused = shutil.ignore_patterns("site-packages", "test", "*.a", "*.opt-?.pyc")
+        copy = shutil.copytree(python.parents[1], self.home / "python", True, unused)
+        self._variables["LD_LIBRARY_PATH"] = str(copy / "lib")
+        return copy / "bin" / python.name
 
 
 @pytest.fixture
-def home():
-    """Not pytest's folder, which only its owner can enter."""
+def newcomer():
+    # Not pytest's folder, which only its owner can enter.
     with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o777)
-        yield Path(folder)
+        yield Newcomer(Path(folder))
 
 
-def wheel(home):
-    pip("wheel", "--no-deps", "--wheel-dir", home, PROJECT)
-    return next(home.glob("*.whl"))
+def wheel(newcomer):
+    build = "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", newcomer.home, PROJECT
+    subprocess.run([sys.executable, "-m", *build], check=True)
+    return next(newcomer.home.glob("*.whl"))
 
 
-def git_url(home):
+def git_url(newcomer):
     """A repository of its own, so that what is not yet committed is tested too."""
-    shutil.copytree(PROJECT / "src", (repository := home / "repository") / "src")
+    newcomer.run("git", "init", repository := newcomer.home / "repository")
+    shutil.copytree(PROJECT / "src", repository / "src")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(PROJECT / name, repository)
-    for words in ("init", "add .", "-c user.name=test -c user.email= commit --message=Test"):
-        run("git", *words.split(), cwd=repository)
-    return f"git+{repository.as_uri()}"
+    for words in ("add .", "-c user.name=test -c user.email= commit --message=Test"):
+        newcomer.run("git", "-C", repository, *words.split())
+    return f"roving @ git+{repository.as_uri()}"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_readme_works_with_the_base_install(source, home):
-    # Root's own Python may be in a home that no one else can read.
-    drops_root = os.geteuid() == 0 and source is git_url
-    python = "/usr/bin/python3" if drops_root else sys.executable
-    run(python, "-m", "venv", "--without-pip", venv := home / "venv")
-    pip("--python", venv / "bin/python", "install", source(home))
-    assert megabytes(venv) < MOST_MEGABYTES
-
-    def newcomer(*command, status=0):
-        variables = {"HOME": str(home), "PATH": f"{venv}/bin:/usr/bin:/bin"}
-        user = {"user": "nobody", "extra_groups": []} if drops_root else {}
-        return run(*command, status=status, cwd=home, env=variables, **user)
+def test_the_readme_works_with_the_base_install(source, newcomer):
+    run, empty = newcomer.run, newcomer.megabytes()
+    run("pip", "install", source(newcomer))
+    assert newcomer.megabytes() - empty < MOST_MEGABYTES
 
     example = re.search(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.S)[1]
-    (home / "script.py").write_text(example.replace("Pool(64)", "Pool(4)"))
-    assert newcomer("python", "script.py").endswith(", 998001]\n")
-    assert "998001]" in newcomer("roving", "run", "--name", "first", "--", "python", "script.py")
-    assert "998001]" in newcomer("roving", "logs", "first")
-    assert "[worker-1] 1" in newcomer("roving", "run", "--replicas", "2", "printenv", "RANK")
+    (newcomer.home / "script.py").write_text(example.replace("Pool(64)", "Pool(4)"))
+    assert run("python", "script.py").endswith(", 998001]\n")
+    assert "998001]" in run("roving", "run", "--name", "first", "--", "python", "script.py")
+    assert "998001]" in run("roving", "logs", "first")
+    assert "[worker-1] 1" in run("roving", "run", "--replicas", "2", "printenv", "RANK")
     for extra, words in {"rl": "train ars Hopper-v5", "web": "dashboard"}.items():
-        said = newcomer("roving", *words.split(), status=1)
+        said = run("roving", *words.split(), status=1)
         assert f"[{extra}]" in said
         assert "Traceback" not in said

@@ -1,4 +1,4 @@
-"""Roving as a newcomer gets it: with no extras and no privileges, in a venv outside the checkout."""
+"""Roving as a newcomer gets it: no extras, no privileges, and a venv outside the checkout."""
 
 import os
 import re

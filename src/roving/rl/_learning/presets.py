@@ -38,6 +38,22 @@ def _atari(**settings: Any) -> Preset:
 PRESETS: dict[str, dict[str, Preset]] = {
     "ppo": {
         **_locomotion(1e6, eval_every=50),
+        # Its actions lie within 0.4 of 0, so the usual noise would be clipped most of the time.
+        "Humanoid": _preset(
+            3e6,
+            envs=32,
+            batch_steps=4096,
+            minibatch_size=512,
+            epochs=5,
+            hidden=(128, 128),
+            learning_rate=3e-4,
+            action_std=0.4,
+            gamma=0.98,
+            gae_lambda=0.9,
+            entropy_weight=0,
+            anneal_steps=8_000_000,
+            eval_every=20,
+        ),
         "ALE": _atari(
             batch_steps=1024,
             minibatch_size=256,

@@ -9,7 +9,8 @@ OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
-.PHONY: test-install stress test-extras test-clusters test-hosts test-containers test-own-cluster
+.PHONY: test-install test-manual test-extras stress
+.PHONY: test-clusters test-hosts test-containers test-own-cluster
 .PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
@@ -39,6 +40,10 @@ test-conformance: $(VENV)/.dev compiled
 ## The README's example, from the wheel and from a git URL, in clean venvs.
 test-install: $(VENV)/.dev
 	$(PYTEST) tests/install/test_*.py
+
+## The manual's commands and programs. It needs the programs that test-extras does.
+test-manual: $(VENV)/.libraries $(VENV)/.extras compiled
+	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) tests/manual/test_*.py
 
 ## Ten times the usual sizes. It needs 20 GB of memory, and one test alone takes half an hour.
 stress: $(VENV)/.dev compiled

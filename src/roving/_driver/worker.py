@@ -52,7 +52,11 @@ class Worker:
         if self._child:
             self._child.send_signal(number)
         else:  # It is given its job on the I/O thread, before this runs there.
-            loop.call(lambda: self.job and self.job.send_signal(self, number))
+            loop.call(self._signal_in_job, number)
+
+    def _signal_in_job(self, number: int) -> None:
+        if self.job:
+            self.job.send_signal(self, number)
 
     def obituary(self) -> str:
         assert self.ending

@@ -9,6 +9,7 @@ import pytest
 from roving._errors import UsageError
 from roving._settings import Settings
 from roving._shipping import snapshot
+from roving._shipping.library import as_zip
 from roving._shipping.parcel import Parcel
 from roving._shipping.snapshot import Snapshot
 
@@ -94,7 +95,7 @@ def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, mo
     (project / "outside").symlink_to(tmp_path)
     os.mkfifo(project / "fifo")
     monkeypatch.chdir(project)
-    with tarfile.open(fileobj=BytesIO(Parcel.make(Settings()).data)) as archive:
+    with tarfile.open(fileobj=BytesIO(Parcel.make(Settings(), as_zip()).data)) as archive:
         archive.extractall(job := tmp_path / "job", filter="data")
     assert sorted(os.listdir(job / "code")) == ["go.sh", "inside", "real.txt"]
     assert os.readlink(job / "code/inside") == "real.txt"

@@ -61,13 +61,16 @@ def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
 
 def parcel_for(backend: Backend) -> Parcel:
     """A script's code is fixed when it first ships. A notebook's follows its edits."""
+    from roving._shipping import library
     from roving._shipping.parcel import Parcel
 
     with _connecting:
         parcel = _parcels.get(backend)
         is_script = hasattr(sys.modules["__main__"], "__file__")
         if not parcel or not (is_script or parcel.is_current()):
-            parcel = Parcel.received() or Parcel.make(backend.settings, backend.host_folders())
+            parcel = Parcel.received() or Parcel.make(
+                backend.settings, library.for_workers(), backend.host_folders()
+            )
             _parcels[backend] = parcel
         return parcel
 

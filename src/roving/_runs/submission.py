@@ -27,6 +27,7 @@ from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
 from roving._settings import Settings
 from roving._settings.sources import as_variables
+from roving._shipping.library import as_zip
 from roving._shipping.parcel import Parcel
 
 
@@ -138,7 +139,7 @@ class Submission:
         if self.backend.is_here:
             self._files = dict(files)
         elif command:
-            self._parcel = Parcel.make(self.settings, self.backend.host_folders(), files)
+            self._parcel = Parcel.make(self.settings, as_zip(), self.backend.host_folders(), files)
 
     def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
         refusals.refuse_odd_text(*command, *self.variables.values())

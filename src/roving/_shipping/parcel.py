@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 
 from roving._errors import UsageError, inform
 from roving._settings import Settings
-from roving._shipping.library import ROVING, as_zip
+from roving._shipping.library import ROVING
 from roving._shipping.snapshot import Snapshot
 from roving._variables import PARCEL
 
@@ -28,8 +28,13 @@ class Parcel:
 
     @classmethod
     def make(
-        cls, settings: Settings, volumes: Iterable[str] = (), files: Mapping[str, bytes] = {}
+        cls,
+        settings: Settings,
+        library: bytes,
+        volumes: Iterable[str] = (),
+        files: Mapping[str, bytes] = {},
     ) -> Parcel:
+        files = {"lib": library, **files}
         if not settings.ship:
             return cls(_archive(None, files), None)
         snapshot = Snapshot(os.getcwd(), settings.include, settings.ship_limit, volumes)
@@ -63,7 +68,6 @@ def _archive(snapshot: Snapshot | None, files: Mapping[str, bytes]) -> bytes:
     with tarfile.open(
         fileobj=data, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT
     ) as archive:
-        _add_bytes(archive, "lib", as_zip())
         _add_bytes(archive, "bin/roving", _COMMAND, 0o755)
         for name, content in files.items():
             _add_bytes(archive, name, content)

@@ -2,17 +2,16 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import typer
+from manual import reading
+from manual.reading import BLOCK
 
 from roving._cli import _application
 
 pytestmark = pytest.mark.no_workers
-PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", PROJECT / "lab/README.md", *sorted(PROJECT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+PAGES = [*reading.PAGES, reading.PROJECT / "lab/README.md"]
 
 
 def blocks(language):

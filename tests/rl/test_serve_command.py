@@ -197,7 +197,7 @@ def test_a_file_of_spaces_in_yaml():
         ('"Discrete"\nn = 2', '"Box"\nshape = 2\nlow = nan\nhigh = 1', "line 8: low cannot be"),
         ('"Discrete"\nn = 2', '"Box"\nshape = 2\nlow = 2\nhigh = 1', "low is above high"),
         ('"Discrete"\nn = 2', '"Tuple"\nspaces = []', "actions cannot be a Tuple"),
-        (SPACES, "", "holds no table"),
+        (SPACES, "", "is empty"),
     ],
 )
 def test_a_wrong_file_of_spaces_is_refused_with_its_line(old, new, message):

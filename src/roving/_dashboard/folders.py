@@ -13,8 +13,7 @@ from roving._backends.launcher import Launcher, Streams
 from roving._dashboard import reader
 from roving._dashboard.columns import as_object
 from roving._errors import RovingError
-from roving._runs.files import refuse_newer_format
-from roving._runs.record import Record
+from roving._runs.record import Record, as_record
 
 _NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 _LARGEST_RECORD = 1 << 20
@@ -66,12 +65,7 @@ class Folder:
             content = as_object(self.read("run.json", 0, _LARGEST_RECORD).data)
         except Missing:
             return None
-        if content:
-            refuse_newer_format(Path("run.json"), content.get("format"))
-        try:
-            return msgspec.convert(content, Record)
-        except msgspec.ValidationError:
-            return None
+        return as_record(content, Path("run.json"))
 
     def _call(self, function: str, name: str, *arguments: int) -> Piece:
         try:

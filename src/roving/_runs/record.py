@@ -53,6 +53,10 @@ def read_record(folder: Path) -> Record | None:
         return None
     except OSError as error:
         raise unreadable(path, error) from error
+    return as_record(content, path)
+
+
+def as_record(content: object, path: Path) -> Record | None:
     if isinstance(content, dict):
         refuse_newer_format(path, content.get("format"))
     try:

@@ -13,7 +13,9 @@ from typing import Any
 import yaml
 
 from roving._errors import UsageError
+from roving._settings.files import read_text
 
+MOST_MEGABYTES = 1
 SUFFIXES = {".json": "JSON", ".toml": "TOML", ".yaml": "YAML", ".yml": "YAML"}
 
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
@@ -168,6 +170,18 @@ class Document:
         advice = [advice for sign, advice in causes.items() if re.search(sign, written)]
         evidence = f"{cause.removesuffix(' at')}, at line {line}: {written.strip()[:80]!r}."
         return " ".join([evidence, *advice[:1]])
+
+
+def read_table(path: str, advice: str) -> tuple[Document, dict[str, Any]]:
+    """A file of one table, in any of the three forms. `advice` says what it should hold."""
+    text = read_text(path, MOST_MEGABYTES)
+    kind = None if "\0" in text else kind_of(path, text)
+    document = Document(path, text, kind or "")
+    table = document.parse() if kind and text.strip() else None
+    if not (isinstance(table, dict) and table):
+        found = "holds no table of TOML, YAML or JSON" if text.strip() else "is empty"
+        raise UsageError(f"{path} {found}. {advice}")
+    return document, table
 
 
 def kind_of(path: str, text: str) -> str | None:

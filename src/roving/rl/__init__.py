@@ -1,8 +1,8 @@
 """Reinforcement learning on Roving's pool. See docs/training.md."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from roving import _lazy
 from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
@@ -26,25 +26,19 @@ __all__ = [
 ]
 
 # Imported on first use, so that a machine which only runs a policy needs no Gymnasium.
-_MODULES = {
-    "EpisodeLost": "_serving.client",
-    "Maximum": "_maximize",
-    "Policy": "_policy",
-    "PolicyClient": "_serving.client",
-    "Result": "_train",
-    "VectorEnv": "_vector",
-    "load_policy": "_policy_files",
-    "maximize": "_maximize",
-    "train": "_train",
-}
+_get, __dir__ = _lazy.attributes(
+    __name__,
+    {
+        "roving.rl._maximize": "Maximum maximize",
+        "roving.rl._policy": "Policy",
+        "roving.rl._policy_files": "load_policy",
+        "roving.rl._serving.client": "EpisodeLost PolicyClient",
+        "roving.rl._train": "Result train",
+        "roving.rl._vector": "VectorEnv",
+    },
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with needs_rl_extra():
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+        return _get(name)

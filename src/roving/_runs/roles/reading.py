@@ -9,10 +9,9 @@ from roving._errors import UsageError
 from roving._runs.roles import kubeflow, placeholders, roles_file
 from roving._runs.roles.fields import Field, Findings
 from roving._runs.roles.group import Group
-from roving._settings.documents import Document, kind_of
+from roving._settings.documents import MOST_MEGABYTES, Document, kind_of
 from roving._settings.files import read_standard_input, read_text
 
-_MOST_MEGABYTES = 1
 _ADVICE = "It needs `roles`, or to be a TFJob or a PyTorchJob."
 
 
@@ -51,9 +50,9 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str,
 
 def _document(path: str) -> Document:
     if path == "-":
-        path, text = "standard input", read_standard_input(_MOST_MEGABYTES)
+        path, text = "standard input", read_standard_input(MOST_MEGABYTES)
     else:
-        text = read_text(path, _MOST_MEGABYTES)
+        text = read_text(path, MOST_MEGABYTES)
     if "\0" in text:
         raise UsageError(f"{path} is not a text file. {_ADVICE}")
     return Document(path, text, kind_of(path, text) or "YAML", holds_several=True)

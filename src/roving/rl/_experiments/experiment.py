@@ -10,8 +10,7 @@ from typing import get_args
 
 from roving._errors import UsageError
 from roving._runs.paths import safe_name
-from roving._settings import read_text
-from roving._settings.documents import Document, kind_of
+from roving._settings.documents import Document, read_table
 from roving.rl._experiments import starter
 from roving.rl._experiments.origins import Origins
 from roving.rl._experiments.retired import todays_id
@@ -21,7 +20,6 @@ from roving.rl._learning.settings import LEARNERS
 from roving.rl._settings import SinkName
 
 _OPTIONS = "workers", "seed", "steps", "seconds", "until"
-_MOST_MEGABYTES = 1
 _ADVICE = "An experiment needs an algorithm, such as ars, and an env, such as Hopper-v5."
 
 
@@ -104,14 +102,7 @@ def _read(path: str) -> tuple[Document, Table]:
             f"There is no file {path}. Give an experiment file, or an algorithm and an "
             "environment, as in `roving train ars Hopper-v5`."
         )
-    text = read_text(path, _MOST_MEGABYTES)
-    kind = None if "\0" in text else kind_of(path, text)
-    document = Document(path, text, kind or "")
-    table = document.parse() if kind and text.strip() else None
-    if not (isinstance(table, dict) and table):
-        found = "holds no table of TOML, YAML or JSON" if text.strip() else "is empty"
-        raise UsageError(f"{path} {found}. {_ADVICE}")
-    return document, table
+    return read_table(path, _ADVICE)
 
 
 def _find_init_from(table: object, folder: str) -> None:

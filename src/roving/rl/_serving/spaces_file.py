@@ -10,8 +10,7 @@ from gymnasium import spaces
 from msgspec import Meta
 
 from roving._errors import RovingError, UsageError, unknown
-from roving._settings import read_text
-from roving._settings.documents import Document, kind_of
+from roving._settings.documents import Document, read_table
 from roving.rl._environments.environment import Environment
 from roving.rl._environments.gymnasium_spaces import actions_of, has_pixels, observations_of
 from roving.rl._parsing import parse
@@ -36,12 +35,7 @@ _EXAMPLE = 'observations = {type = "Box", shape = [4]} and actions = {type = "Di
 
 
 def read_spaces(path: str) -> Environment:
-    text = read_text(path, megabytes=1)
-    kind = None if "\0" in text else kind_of(path, text)
-    document = Document(path, text, kind or "")
-    table = document.parse() if kind and text.strip() else None
-    if not (isinstance(table, dict) and table):
-        raise UsageError(f"{path} holds no table of TOML, YAML or JSON. It needs, say, {_EXAMPLE}.")
+    document, table = read_table(path, f"It needs, say, {_EXAMPLE}.")
     reader, sides = _Reader(document), ("observations", "actions")
     reader.refuse_other_keys(table, sides, ())
     for side in sides:

@@ -81,12 +81,14 @@ def _walker(env: Any) -> Task:
 
 def _hopper(env: Any) -> Task:
     walker, (low, high) = _walker(env), env._healthy_state_range
-    is_upright = walker.is_healthy
+    is_upright, radius = walker.is_healthy, min(-low, high) / 2
     assert is_upright
 
     def is_healthy(qpos: Numbers, qvel: Numbers) -> bool:
-        state = qpos.tolist()[2:] + qvel.tolist()
-        return bool(is_upright(qpos, qvel) and low < min(state) and max(state) < high)
+        state = *qpos[2:], *qvel
+        # Its length is quicker to find than its extremes, and nearly always settles it.
+        is_in_range = math.hypot(*state) < radius or (low < min(state) and max(state) < high)
+        return is_in_range and is_upright(qpos, qvel)
 
     return walker._replace(is_healthy=is_healthy)
 

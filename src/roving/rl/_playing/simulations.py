@@ -91,7 +91,9 @@ class Simulations:
         """From rows of `raw_observations` to what a policy is given."""
         out[...] = raw
         if self._clip is not None:
-            out.clip(self._clip[0], self._clip[1], out)
+            # `clip` goes through Python, and so costs more than both of these.
+            np.maximum(out, self._clip[0], out=out)
+            np.minimum(out, self._clip[1], out=out)
 
     def step(self, lanes: list[int]) -> list[int]:
         """Returns those that fell."""

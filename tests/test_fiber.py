@@ -1,13 +1,13 @@
 import pytest
 
 import roving as fiber
-from roving import _errors, _init
+from roving import _init, _notices
 
 
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _errors.notice.cache_clear()
+    _notices.notice.cache_clear()
     yield
     monkeypatch.undo()
 

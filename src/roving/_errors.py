@@ -1,11 +1,6 @@
 """Roving's errors. Each says what failed, shows the evidence and gives the next step."""
 
-import functools
-import sys
-from collections.abc import Callable, Iterable
-
-chroniclers: list[Callable[[str, str], object]] = []
-"""Each is given the level and the text of every event."""
+from collections.abc import Iterable
 
 
 class RovingError(Exception):
@@ -63,51 +58,6 @@ def require_extra(extra: str, *packages: str) -> None:
             raise MissingExtra(package, extra)
 
 
-@functools.cache
-def notice(message: str) -> None:
-    """Tell the user something once, on standard error unless logging is set up otherwise."""
-    import logging
-
-    logging.getLogger("roving").warning(message)
-    record_event("warning", message)
-
-
-def inform(message: str) -> None:
-    """Progress that a person is waiting on. The command line prints it with no "Warning"."""
-    import logging
-
-    logger = logging.getLogger("roving")
-    logger.log(logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING, message)
-    record_event("info", message)
-
-
-def record_event(level: str, text: str) -> None:
-    for chronicler in chroniclers:
-        chronicler(level, text)
-
-
-def show_notices() -> None:
-    """For Roving's own programs, which have standard error to themselves."""
-    import logging
-
-    class Notices(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            # sys.stderr is looked up each time, since a live display replaces it.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-    logger = logging.getLogger("roving")
-    logger.addHandler(Notices())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-
-
-def trace(message: str) -> None:
-    """For the `roving` logger's debug level, which no one can have set without `logging`."""
-    if logging := sys.modules.get("logging"):
-        logging.getLogger("roving").debug(message)
-
-
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     from difflib import get_close_matches
@@ -119,25 +69,3 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     else:
         advice = f"Choose from: {', '.join(by_lower_case.values())}."
     return UsageError(f"Unknown {kind} {name!r}. {advice}")
-
-
-def describe_exit(exitcode: int) -> str:
-    """How a process ended, as the rest of a sentence that begins with its name."""
-    import signal
-
-    if exitcode >= 0:
-        return f"exited with status {exitcode}"
-    hints: dict[int, str] = {
-        signal.SIGKILL: " (as when memory runs out)",
-        signal.SIGSEGV: " (a segmentation fault in native code)",
-        signal.SIGILL: " (an illegal instruction: this CPU lacks a feature that a library needs)",
-    }
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}{hints.get(-exitcode, '')}"
-
-
-def describe_container_exit(status: int, out_of_memory: bool) -> str:
-    """Engines give a signal as 128 more than its number."""
-    if out_of_memory and status:
-        return "was OOMKilled: it went past its memory limit. Ask for more `memory`"
-    return describe_exit(128 - status if 128 < status < 160 else status)

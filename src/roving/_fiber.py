@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from roving._errors import UsageError, notice, unknown
+from roving._errors import UsageError, unknown
+from roving._notices import notice
 
 _FILE = ".fiberconfig"
 _ONE_LINK = "each job has one link to the driver, on a port that is chosen for it"

@@ -127,7 +127,7 @@ def test_a_remote_pool_is_sized_by_its_first_task_and_refuses_a_larger(supervise
 
 def test_a_laptop_runs_what_asks_for_more_than_it_has_and_says_so(monkeypatch, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    roving._errors.notice.cache_clear()
+    roving._notices.notice.cache_clear()
     with roving.Pool(1, gpu=1, memory="900T") as pool:
         assert pool.apply(square, (2,)) == 4
     assert "gpu=1, and this machine has 0" in caplog.text

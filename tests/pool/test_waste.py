@@ -4,7 +4,7 @@ import pytest
 from support import wait_until
 
 import roving
-from roving._errors import notice
+from roving._notices import notice
 
 pytestmark = pytest.mark.one_pass
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from roving._backends.options import NoOptions
-from roving._errors import RovingError, describe_container_exit
+from roving._errors import RovingError
+from roving._wording import describe_container_exit
 
 if TYPE_CHECKING:
     import socket

@@ -9,7 +9,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
-from roving._errors import RovingError, Stopped, UsageError, show_notices
+from roving._errors import RovingError, Stopped, UsageError
+from roving._notices import show_notices
 
 if TYPE_CHECKING:
     from typer import Typer

@@ -5,8 +5,8 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from roving._cli.output import say
 from roving._errors import RovingError, Stopped
+from roving._notices import say
 
 if TYPE_CHECKING:
     from roving._runs.run import Run

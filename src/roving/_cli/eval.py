@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
 from roving._errors import UsageError
+from roving._wording import counted
 
 PolicyArgument = Annotated[
     str,
@@ -53,7 +54,7 @@ def evaluate(
     environment = saved.rules.environment
     summary = (
         f"Evaluation return: {show_return(returns.return_mean)} "
-        f"(std {show_return(returns.return_std)}, {returns.episodes} episodes)\n"
+        f"(std {show_return(returns.return_std)}, {counted(returns.episodes, 'episode')})\n"
         f"Range: {show_return(returns.return_min)} to {show_return(returns.return_max)}; "
         f"mean length {returns.length_mean:,.0f} steps\n"
         f"Policy: iteration {saved.iteration:,} on {environment}"

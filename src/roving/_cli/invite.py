@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from roving._cli.launch import On
-from roving._cli.output import RunArgument, say
+from roving._cli.output import RunArgument
 from roving._errors import UsageError
+from roving._notices import say
 
 
 def invite(

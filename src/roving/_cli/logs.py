@@ -6,8 +6,9 @@ from typer import Option
 
 from roving._cli.attach import show_output
 from roving._cli.launch import On
-from roving._cli.output import JobOption, RunArgument, say
+from roving._cli.output import JobOption, RunArgument
 from roving._errors import Stopped
+from roving._notices import say
 
 
 def logs(

@@ -5,7 +5,8 @@ import time
 
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, show_result, table
-from roving._errors import RovingError, notice
+from roving._errors import RovingError
+from roving._notices import notice
 
 _COMMAND_WIDTH = 48
 

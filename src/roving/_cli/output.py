@@ -21,11 +21,6 @@ JobOption = Annotated[
 ]
 
 
-def say(line: str) -> None:
-    # sys.stderr is looked up each time, since a live display replaces it to print above itself.
-    print(line, file=sys.stderr, flush=True)
-
-
 @contextmanager
 def stray_output_to_stderr() -> Iterator[None]:
     """Keep what environments print, here or in workers started here, out of the result."""

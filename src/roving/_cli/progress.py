@@ -14,7 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from roving._cli.output import say, show_return
+from roving._cli.output import show_return
+from roving._notices import say
 
 if TYPE_CHECKING:
     from roving.rl._settings import Budget

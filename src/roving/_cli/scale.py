@@ -6,6 +6,7 @@ from typer import Argument
 
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, RunArgument, show_result
+from roving._wording import counted
 
 
 def scale(
@@ -19,5 +20,5 @@ def scale(
 
     found = Run(run, on)
     found.scale(workers)
-    text = f"{found.name} is going to {workers} workers."
+    text = f"{found.name} is going to {counted(workers, 'worker')}."
     show_result({"name": found.name, "workers": workers}, text, as_json=as_json)

@@ -6,6 +6,7 @@ from typing import Any
 
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, RunArgument, show_result, table
+from roving._wording import counted
 
 
 def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
@@ -20,7 +21,7 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
         lines.append(f"Folder: {found.folder}")
     if workers := found.workers:
         pending = Counter(w["reason"] or "starting" for w in workers if w["state"] == "pending")
-        summary = f"{len(workers) - pending.total()} of {len(workers)} workers running"
+        summary = f"{len(workers) - pending.total()} of {counted(len(workers), 'worker')} running"
         lines.append(summary + "".join(f", {n} pending: {why}" for why, n in pending.items()))
         heads = "WORKER", "JOB", "HOST", "STATE", "TASKS", "BUSY"
         lines += "", table(heads, list(map(_row, workers)))

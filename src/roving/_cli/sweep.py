@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from roving._cli.launch import Launch, with_launch_options
-from roving._cli.output import JsonFlag, say, show_result, table
+from roving._cli.output import JsonFlag, show_result, table
 from roving._errors import RovingError, Stopped, UsageError
+from roving._notices import say
+from roving._wording import counted
 
 if TYPE_CHECKING:
     from roving._runs.sweeps.results import Row
@@ -70,8 +72,8 @@ def sweep(
     say(f"All of its metrics are in {summary['csv']}.")
     if unfinished := [row.run for row in rows if row.state != "finished"]:
         raise RovingError(
-            f"{len(unfinished)} of {len(rows)} runs did not finish, and the same command redoes "
-            f"only those. See `roving logs {unfinished[0]}`."
+            f"{len(unfinished)} of {counted(len(rows), 'run')} did not finish, and the same "
+            f"command redoes only those. See `roving logs {unfinished[0]}`."
         )
     return None
 

@@ -9,8 +9,10 @@ from typer import Argument, Option
 
 from roving._cli import training
 from roving._cli.launch import Launch, with_launch_options
-from roving._cli.output import JsonFlag, say, show_result, show_return, stray_output_to_stderr
+from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
+from roving._notices import say
 from roving._variables import PARCEL
+from roving._wording import counted
 
 if TYPE_CHECKING:
     from roving.rl._training.plan import Plan
@@ -80,7 +82,7 @@ def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object]) -> 
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
     lines = [
         f"Evaluation return: {show_return(result.return_mean)} "
-        f"(std {show_return(result.return_std)}, {plan.settings.eval_episodes} episodes)",
+        f"(std {show_return(result.return_std)}, {counted(plan.settings.eval_episodes, 'episode')})",
     ]
     if PARCEL not in os.environ:  # A job's paths mean nothing to the reader.
         lines += (

@@ -11,8 +11,9 @@ from typer import Option
 
 from roving._cli.attach import attach
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value
-from roving._cli.output import say, show_result, stray_output_to_stderr
+from roving._cli.output import show_result, stray_output_to_stderr
 from roving._errors import MissingExtra, UsageError
+from roving._notices import say
 from roving._variables import POINT, RUN_DIR
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from roving._dashboard.curves import Curves
 from roving._dashboard.folders import Folder
 from roving._dashboard.guard import signature
 from roving._dashboard.whereabouts import Whereabouts
-from roving._errors import RovingError, chroniclers, notice
+from roving._errors import RovingError
+from roving._notices import chroniclers, notice
 from roving._runs.run import Run
 from roving._runs.tracker import Tracker
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from roving._cpus import cap_threads
 from roving._driver import channel, lifeline, loop
 from roving._driver.node import here
-from roving._errors import describe_exit
 from roving._interpreter import python_command
 from roving._wire import sockets
+from roving._wording import describe_exit
 
 HAS_PIDFD = hasattr(os, "pidfd_open")
 _POLL_SECONDS = 0.01

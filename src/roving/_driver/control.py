@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from roving._driver import loop
 from roving._driver.node import here
 from roving._driver.worker import Worker
-from roving._errors import RovingError, chroniclers
+from roving._errors import RovingError
+from roving._notices import chroniclers
 from roving._variables import CONTROL
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from roving._backends.base import Backend, JobSpec, JobStatus
 from roving._driver import loop
-from roving._errors import RovingError, notice, trace
+from roving._errors import RovingError
+from roving._notices import notice, trace
 from roving._wire import sockets
 
 _LOG_LINES = 20

@@ -14,7 +14,7 @@ from roving._driver.children import Ending
 from roving._driver.link import Link, Message
 from roving._driver.node import here
 from roving._driver.worker import Worker
-from roving._errors import describe_exit
+from roving._wording import describe_exit
 
 if TYPE_CHECKING:
     from roving._driver.engine import Engine

@@ -17,7 +17,7 @@ from roving._driver.link import Link, Message
 from roving._driver.listener import Listener
 from roving._driver.node import here
 from roving._driver.worker import Worker
-from roving._errors import inform
+from roving._notices import inform
 from roving._wire import tls
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from typing import Any
 
 from roving._driver import streams
 from roving._driver.node import Endpoint, here, job_of
-from roving._errors import RovingError, UsageError, notice
+from roving._errors import RovingError, UsageError
+from roving._notices import notice
 from roving._variables import PARCEL, RUN_DIR, WORK_DIR
 from roving._wire import frames
 

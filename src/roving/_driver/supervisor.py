@@ -17,8 +17,8 @@ from roving._driver import abroad, loop, stored
 from roving._driver.children import Child, Ending, Launch
 from roving._driver.link import Link, Message
 from roving._driver.node import here
-from roving._errors import describe_container_exit
 from roving._standalone import inventory, starter
+from roving._wording import describe_container_exit
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 

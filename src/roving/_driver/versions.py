@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from roving._driver import streams
 from roving._driver.node import Endpoint, here
-from roving._errors import notice
+from roving._notices import notice
 from roving._standalone import inventory
 from roving._variables import HOST
 from roving._wire import frames

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from roving._driver import loop
 from roving._driver.children import Child, Ending, Launch
 from roving._driver.node import here
-from roving._errors import trace
+from roving._notices import trace
 
 if TYPE_CHECKING:
     from roving._driver.job import Job

@@ -7,11 +7,11 @@ from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
 from roving._driver import loop
-from roving._errors import notice
 from roving._hosted import ledger, tube
 from roving._hosted.ledger import DONE, FORWARDED, GOT, HANDED_OVER, PUT, SENT, WAITING
 from roving._hosted.primitives import Memory
 from roving._hosted.server import WAIT, Call, Holder, Refusal
+from roving._notices import notice
 from roving._wire import sockets
 from roving._wire.frames import Parts
 

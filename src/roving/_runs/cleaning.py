@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from roving import _backends
-from roving._errors import RovingError, notice
+from roving._errors import RovingError
+from roving._notices import notice
 from roving._runs import index, lookup
 from roving._runs.tracker import Tracker
 

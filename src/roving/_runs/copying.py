@@ -7,7 +7,8 @@ import re
 from roving import _backends
 from roving._backends import errands
 from roving._backends.launcher import Launcher
-from roving._errors import UsageError, notice
+from roving._errors import UsageError
+from roving._notices import notice
 from roving._runs import index, lookup, outputs
 from roving._settings import Volume
 from roving._settings.keys import PERSISTENT

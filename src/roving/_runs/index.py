@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from roving._errors import RovingError, notice
+from roving._errors import RovingError
+from roving._notices import notice
 from roving._runs.files import write_whole
 from roving._variables import home
 

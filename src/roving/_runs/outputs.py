@@ -12,7 +12,8 @@ from pathlib import Path
 
 from roving._backends import errands
 from roving._backends.launcher import WORK, Launcher
-from roving._errors import RovingError, notice
+from roving._errors import RovingError
+from roving._notices import notice
 from roving._runs.index import Entry
 from roving._settings import Volume
 from roving._standalone import agent

@@ -16,7 +16,7 @@ import roving
 from roving import _variables
 from roving._backends.launcher import DriverSpec
 from roving._cpus import arithmetic_variables
-from roving._errors import describe_exit, inform
+from roving._notices import inform
 from roving._runs import index, lookup, mirror, outputs, placement, readying, refusals
 from roving._runs.index import Entry
 from roving._runs.paths import RUNS
@@ -29,6 +29,7 @@ from roving._settings import Settings
 from roving._settings.sources import as_variables
 from roving._shipping.library import as_zip
 from roving._shipping.parcel import Parcel
+from roving._wording import describe_exit
 
 
 def stem_of(command: Sequence[str]) -> str:

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from roving._errors import RovingError, UsageError, notice
+from roving._errors import RovingError, UsageError
+from roving._notices import notice
 from roving._runs import call
 from roving._runs.run import Run
 from roving._runs.submission import Submission, stem_of

@@ -21,7 +21,8 @@ from msgspec.structs import replace
 from roving._backends import errands
 from roving._backends.base import JobStatus
 from roving._backends.launcher import WORK, Launcher
-from roving._errors import RovingError, Unreachable, inform, notice
+from roving._errors import RovingError, Unreachable
+from roving._notices import inform, notice
 from roving._runs import endings, index, lookup, outputs
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder

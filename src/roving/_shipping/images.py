@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from roving._errors import RovingError, UsageError, inform
+from roving._errors import RovingError, UsageError
+from roving._notices import inform
 from roving._settings import Settings
 from roving._shipping.context import fill
 from roving._shipping.environment import slug_of

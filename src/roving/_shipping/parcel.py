@@ -12,7 +12,8 @@ import os
 import tarfile
 from collections.abc import Iterable, Mapping
 
-from roving._errors import UsageError, inform
+from roving._errors import UsageError
+from roving._notices import inform
 from roving._settings import Settings
 from roving._shipping.library import ROVING
 from roving._shipping.snapshot import Snapshot

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from roving._driver.node import here
-from roving._errors import RovingError, notice, record_event
+from roving._errors import RovingError
+from roving._notices import notice, record_event
 from roving.pool._mailbox import Mailbox
 from roving.pool._member import Member
 from roving.pool._waste import watch_for_waste

@@ -3,7 +3,7 @@
 import math
 import time
 
-from roving._errors import notice
+from roving._notices import notice
 from roving.pool._member import Member
 
 

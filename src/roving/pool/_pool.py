@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from roving import _fiber, _resources, _stdlib
 from roving._cpus import cpu_count
 from roving._driver import control, loans
-from roving._errors import UsageError, notice
+from roving._errors import UsageError
+from roving._notices import notice
 from roving._wire.frames import size_of
 from roving.context import check_context
 from roving.pool import _bulk

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from roving._errors import notice
+from roving._notices import notice
 from roving.pool._backlog import Batch
 from roving.pool._pace import Pace, kind_of
 from roving.pool._race import Attempt, Race

@@ -9,7 +9,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from roving._driver import loop
-from roving._errors import notice
+from roving._notices import notice
 from roving._variables import RUN_ID
 
 if TYPE_CHECKING:

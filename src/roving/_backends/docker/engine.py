@@ -12,7 +12,8 @@ from typing import IO, Any
 from roving._backends.base import Refusal
 from roving._backends.errands import write_all
 from roving._backends.launcher import Streams
-from roving._errors import MissingExtra, inform
+from roving._errors import MissingExtra
+from roving._notices import inform
 
 _FRAME = struct.Struct(">B3xI")
 _READ_BYTES = 1 << 18

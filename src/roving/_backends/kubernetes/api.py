@@ -17,7 +17,8 @@ from urllib.parse import urlencode
 from roving import _stdlib
 from roving._backends.base import Refusal
 from roving._backends.options import KubernetesOptions
-from roving._errors import MissingExtra, UsageError, inform, unknown
+from roving._errors import MissingExtra, UsageError, unknown
+from roving._notices import inform
 
 Object = dict[str, Any]
 

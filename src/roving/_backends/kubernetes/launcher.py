@@ -15,7 +15,8 @@ from roving._backends.kubernetes.api import Object
 from roving._backends.kubernetes.streams import execute
 from roving._backends.kubernetes.workers import KubernetesBackend, job_name
 from roving._backends.launcher import HIDDEN, DriverSpec, Launcher, Streams, WorkersJob
-from roving._errors import RovingError, UsageError, inform, notice
+from roving._errors import RovingError, UsageError
+from roving._notices import inform, notice
 from roving._settings import Volume
 from roving._shipping.recipe import base_image
 from roving._standalone.keeper import SECONDS_TO_STOP

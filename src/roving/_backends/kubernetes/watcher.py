@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from roving._backends.base import Refusal
 from roving._backends.kubernetes.api import Api, Object
-from roving._errors import notice
+from roving._notices import notice
 
 _WATCH_SECONDS = 300
 

@@ -18,7 +18,8 @@ from roving._backends.kubernetes.api import Api, Object
 from roving._backends.kubernetes.watcher import Watcher
 from roving._backends.launcher import Launcher
 from roving._backends.options import KubernetesOptions
-from roving._errors import UsageError, notice, unknown
+from roving._errors import UsageError, unknown
+from roving._notices import notice
 from roving._settings import Settings, Volume
 from roving._variables import RUN_ID
 

@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from roving._backends.base import Backend, JobSpec, JobStatus
-from roving._errors import describe_exit, notice
+from roving._notices import notice
 from roving._resources import Resources
 from roving._settings import Settings
 from roving._standalone import inventory
+from roving._wording import describe_exit
 
 if TYPE_CHECKING:
     from roving._backends.launcher import Launcher

@@ -18,7 +18,8 @@ from roving._backends.hosts import HostLauncher, name_of
 from roving._backends.launcher import DriverSpec, Streams
 from roving._backends.ray import cluster
 from roving._backends.ray.workers import RayBackend
-from roving._errors import RovingError, Unreachable, UsageError, notice
+from roving._errors import RovingError, Unreachable, UsageError
+from roving._notices import notice
 from roving._resources import Resources
 from roving._settings import Settings
 from roving._standalone.keeper import SECONDS_TO_STOP

@@ -18,7 +18,8 @@ from roving._backends.launcher import DriverSpec, Streams
 from roving._backends.ssh import rack
 from roving._backends.ssh.workers import SshBackend
 from roving._cpus import cap_threads
-from roving._errors import RovingError, inform, notice
+from roving._errors import RovingError
+from roving._notices import inform, notice
 from roving._resources import Resources
 from roving._settings import Settings
 from roving._shipping import environment

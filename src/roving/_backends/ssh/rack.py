@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from roving._backends import hosts
 from roving._backends.options import SshOptions, words_of
-from roving._errors import RovingError, Unreachable, UsageError, notice
+from roving._errors import RovingError, Unreachable, UsageError
+from roving._notices import notice
 from roving._resources import Resources
 from roving._standalone.starter import HOST_VARIABLE
 

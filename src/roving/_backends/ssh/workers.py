@@ -21,9 +21,11 @@ from roving._backends.hosts import with_plain_volumes
 from roving._backends.launcher import Launcher
 from roving._backends.options import SshOptions
 from roving._backends.ssh import rack
-from roving._errors import UsageError, inform
+from roving._errors import UsageError
+from roving._notices import inform
 from roving._settings import Settings
 from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
+from roving._wording import counted
 
 # By default, sshd begins to drop connections when ten have yet to log in.
 _STARTING_AT_ONCE = 6
@@ -153,7 +155,8 @@ class SshBackend(Backend):
         for job in waiting:
             placed = _placements.jobs()
             if not (host := self._choose_host(job, placed)):
-                job.status = JobStatus("pending", f"no host has {job.spec.resources.gpu} GPUs free")
+                gpus = counted(job.spec.resources.gpu or 0, "GPU")
+                job.status = JobStatus("pending", f"no host has {gpus} free")
                 continue
             starting = sum(j.status == JobStatus("pending", host=host) for j in placed)
             if starting >= _STARTING_AT_ONCE:

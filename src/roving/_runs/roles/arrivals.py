@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from roving._driver.reporting import run_dir
-from roving._errors import notice
+from roving._notices import notice
 
 _THE_RUNS_OWN = "run.json", "events.jsonl"
 

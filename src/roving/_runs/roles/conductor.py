@@ -16,7 +16,8 @@ import msgspec
 from roving import _backends, _meeting
 from roving._driver import reporting
 from roving._driver.team import Team
-from roving._errors import RovingError, inform, notice, record_event, show_notices
+from roving._errors import RovingError
+from roving._notices import inform, notice, record_event, show_notices
 from roving._resources import Resources
 from roving._runs.roles import blame, reports
 from roving._runs.roles.group import SERVERS

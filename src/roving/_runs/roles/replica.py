@@ -14,9 +14,11 @@ from roving._backends.errands import write_all
 from roving._driver import loop, reporting
 from roving._driver.team import Team
 from roving._driver.worker import Worker
-from roving._errors import RovingError, describe_container_exit, notice
+from roving._errors import RovingError
+from roving._notices import notice
 from roving._runs.roles.arrivals import Arrivals
 from roving._runs.roles.group import Role
+from roving._wording import describe_container_exit
 
 _LAST_LINES = 12
 _LONGEST_LINE = 64 << 10

@@ -10,7 +10,8 @@ import msgspec
 
 from roving import _backends
 from roving._backends.base import Backend
-from roving._errors import RovingError, UsageError, inform, notice
+from roving._errors import RovingError, UsageError
+from roving._notices import inform, notice
 from roving._resources import Resources
 from roving._runs import lookup, targets
 from roving._runs.roles import plan

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from roving._errors import notice, unknown
+from roving._errors import unknown
+from roving._notices import notice
 from roving._runs.files import write_whole
 from roving._runs.metrics import read_metrics
 

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from roving._backends.launcher import DriverSpec
-from roving._errors import QueueFull, RovingError, Unreachable, UsageError, inform, notice
+from roving._errors import QueueFull, RovingError, Unreachable, UsageError
+from roving._notices import inform, notice
 from roving._runs import index, refusals
 from roving._runs.files import writing
 from roving._runs.index import Ending
@@ -30,6 +31,7 @@ from roving._runs.sweeps import points, record, results, stopping
 from roving._runs.sweeps.points import Point
 from roving._runs.sweeps.submission import SweepSubmission
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
+from roving._wording import counted
 
 _LONGEST_PAUSE = 3.0
 _CONCLUDING_AT_ONCE = 4
@@ -123,7 +125,8 @@ class Sweep:
         """Where the engine `queues`, that is all of the runs."""
         waiting, going = self._waiting(), self._going()
         done = len(self._members) - len(waiting) - len(going)
-        inform(f"{self.name}: {len(waiting)} runs to start, {len(going)} going, {done} finished.")
+        to_start = counted(len(waiting), "run")
+        inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.")
         if not waiting:
             return
         self.submission.prepare(self._command)
@@ -165,7 +168,7 @@ class Sweep:
                         reasons[why] += 1
                 self._start_more([m for m in self._going() if m not in concluding])
                 if reasons and (reason := reasons.most_common(1)[0][0]) != said:
-                    inform(f"{reasons.total()} runs are pending: {(said := reason)}")
+                    inform(f"{counted(reasons.total(), 'run')} pending: {(said := reason)}")
                 time.sleep(min(0.02 + (time.monotonic() - news) / 20, _LONGEST_PAUSE))
 
     def stop(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from roving._errors import RovingError, notice
+from roving._errors import RovingError
+from roving._notices import notice
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving.rl._evolution.objective import Point, measure

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
-from roving._errors import UsageError, notice
+from roving._errors import UsageError
+from roving._notices import notice
 from roving.rl._environments.environment import Environment
 from roving.rl._evolution.evolution import Evolution
 from roving.rl._evolution.presets import PRESETS

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving._errors import MissingExtra, UsageError, notice
+from roving._errors import MissingExtra, UsageError
+from roving._notices import notice
 from roving.rl._extra import is_hdf5
 from roving.rl._moments import Moments
 from roving.rl._network import Architecture, Layer

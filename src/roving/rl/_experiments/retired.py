@@ -1,6 +1,6 @@
 """Environment ids that Gymnasium can no longer build, and today's task for each."""
 
-from roving._errors import notice
+from roving._notices import notice
 
 _IN_ROBOSCHOOL = """Ant HalfCheetah Hopper Humanoid InvertedDoublePendulum InvertedPendulum Reacher
 Walker2d""".split()  # noqa: SIM905

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 
-from roving._errors import describe_exit
+from roving._wording import describe_exit
 
 _VARIABLE = "MUJOCO_GL"
 _PACKAGES = {"egl": "libegl1 libgl1-mesa-dri", "osmesa": "libosmesa6", "glfw": "libgl1"}

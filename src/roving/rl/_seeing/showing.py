@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import gymnasium
 from msgspec import Meta
 
-from roving._errors import RovingError, notice, require_extra
+from roving._errors import RovingError, require_extra
+from roving._notices import notice
 from roving.rl._parsing import parse
 from roving.rl._playing.evaluation import Returns, evaluate, report_seeds
 from roving.rl._policy_files import SavedPolicy, load_saved

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from roving._errors import RovingError, describe_exit
+from roving._errors import RovingError
+from roving._wording import describe_exit
 from roving.rl._seeing.gif import GifWriter
 from roving.rl._seeing.out_files import replacing
 

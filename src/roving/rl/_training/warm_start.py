@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from roving._errors import notice
+from roving._notices import notice
 from roving.rl._moments import Moments
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.

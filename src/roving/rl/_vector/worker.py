@@ -12,7 +12,8 @@ from enum import Enum, auto
 from typing import Any
 
 import roving
-from roving._errors import UsageError, describe_exit
+from roving._errors import UsageError
+from roving._wording import describe_exit
 from roving.rl._vector import columns
 from roving.rl._vector.failure import Failure, named
 from roving.rl._vector.serving import NO_ENVIRONMENT, Raised, serve

@@ -1,0 +1,58 @@
+"""What Roving tells the user while all goes on: warnings, progress and traces."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+chroniclers: list[Callable[[str, str], object]] = []
+"""Each is given the level and the text of every event."""
+
+
+def say(line: str) -> None:
+    # sys.stderr is looked up each time, since a live display replaces it to print above itself.
+    # One write, or standard output could come between the line and its end.
+    print(f"{line}\n", end="", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def notice(message: str) -> None:
+    """Tell the user something once, on standard error unless logging is set up otherwise."""
+    import logging
+
+    logging.getLogger("roving").warning(message)
+    record_event("warning", message)
+
+
+def inform(message: str) -> None:
+    """Progress that a person is waiting on. The command line prints it with no "Warning"."""
+    import logging
+
+    logger = logging.getLogger("roving")
+    logger.log(logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING, message)
+    record_event("info", message)
+
+
+def record_event(level: str, text: str) -> None:
+    for chronicler in chroniclers:
+        chronicler(level, text)
+
+
+def show_notices() -> None:
+    """For Roving's own programs, which have standard error to themselves."""
+    import logging
+
+    class Notices(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            say(prefix + record.getMessage())
+
+    logger = logging.getLogger("roving")
+    logger.addHandler(Notices())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def trace(message: str) -> None:
+    """For the `roving` logger's debug level, which no one can have set without `logging`."""
+    if logging := sys.modules.get("logging"):
+        logging.getLogger("roving").debug(message)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import is_gone, wait_until
@@ -119,3 +120,28 @@ def test_a_dry_run_starts_and_writes_nothing(tmp_path):
     )
     assert "sbatch --array=0-2%2" in shown
     assert not (tmp_path / "runs").exists()
+
+
+SCRIPT = """
+import sys
+from roving import rl
+if __name__ == "__main__":
+    result = rl.train("ars", "CartPole-v1", steps=1000, workers=1, step_size=float(sys.argv[1]))
+    assert (rl.load_policy(result.path.name).parameters == result.policy.parameters).all()
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["python train.py {size}", "roving train ars CartPole-v1 --steps 1000 --set step_size={size}"],
+)
+def test_trainings_have_a_folder_each_and_the_table_has_their_results(tmp_path, command):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    words = command.replace("roving", "python -m roving").split()
+    said = roving("sweep", "--name=s", "--grid=size=0.01,0.02", "--json", "--", *words)
+    assert os.listdir("runs") == ["s"]
+    for row in json.loads(said)["runs"]:
+        (best,) = Path(row["folder"]).rglob("best.safetensors")
+        result = json.loads(best.with_name("run.json").read_text())["result"]
+        assert row["metrics"]["return_mean"] == result["return_mean"]
+        assert row["metrics"]["steps"] >= 1000

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from roving._errors import UsageError, unknown
 from roving._runs.files import matching
-from roving._variables import PARCEL, RUN_DIR
+from roving._variables import PARCEL, POINT, RUN_DIR
 
 RUNS = Path("runs")
 
@@ -23,11 +23,13 @@ def refuse_as_name(name: str) -> None:
 
 def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
     refuse_as_name(name)
-    if out is not None:
-        return as_path("out", out)
-    # A job's copy of the working folder ends with the job.
-    is_shipped = PARCEL in os.environ and RUN_DIR in os.environ
-    return (Path(os.environ[RUN_DIR]) if is_shipped else RUNS) / name
+    return _home_of_names() / name if out is None else as_path("out", out)
+
+
+def _home_of_names() -> Path:
+    """A job's copy of the working folder ends with the job, and a sweep's runs may share theirs."""
+    has_own = RUN_DIR in os.environ and (PARCEL in os.environ or POINT in os.environ)
+    return Path(os.environ[RUN_DIR]) if has_own else RUNS
 
 
 def as_path(what: str, given: object) -> Path:
@@ -44,7 +46,8 @@ def safe_name(text: str) -> str:
 def find(run: str | os.PathLike[str]) -> Path:
     """The path that the user means by a run's name, a folder or a file."""
     given = as_path("run", run)
-    if found := [path for path in (given, RUNS / given) if os.path.exists(path)]:
+    places = given, _home_of_names() / given, RUNS / given
+    if found := [path for path in places if os.path.exists(path)]:
         # A run often shares its name with the package that holds its environment.
         return next(filter(_can_be_read, found), found[0])
     nearby = [str(path) for path in matching(given.parent, _RUN_NAME) if _can_be_read(path)]

@@ -12,6 +12,7 @@ from roving._errors import unknown
 from roving._notices import notice
 from roving._runs.files import write_whole
 from roving._runs.metrics import read_metrics
+from roving._runs.record import read_record
 
 FILE = "results.csv"
 _OWN_COLUMNS = "run", "state", "folder"
@@ -27,9 +28,17 @@ class Row(NamedTuple):
 
 
 def last_metrics(folder: str) -> dict[str, Any]:
-    """The last value that was logged for each key."""
-    lines = read_metrics(Path(folder, "metrics.jsonl"))
-    return {key: value for line in lines for key, value in line.items()}
+    """The last value of each key: the run's own, then those of a training that its script began."""
+    own, trainings = _last_in(Path(folder)), list(Path(folder).glob("*/run.json"))
+    return own | _last_in(trainings[0].parent) | own if len(trainings) == 1 else own
+
+
+def _last_in(folder: Path) -> dict[str, Any]:
+    lines = read_metrics(folder / "metrics.jsonl")
+    last = {key: value for line in lines for key, value in line.items()}
+    # What a training came to is its best policy's return, and not its last iteration's.
+    result = getattr(read_record(folder), "result", None) or {}
+    return last | {key: result[key] for key in result if key.startswith(("return_", "length_"))}
 
 
 def metric_names(rows: Sequence[Row]) -> list[str]:

@@ -146,3 +146,24 @@ def test_a_script_logs_outside_any_run(tmp_path, monkeypatch, supervised):
     assert not roving.should_stop()
     with pytest.raises(roving.RovingError, match="model is a set"):
         roving.log(model=set())
+
+
+def test_a_training_and_a_command_are_refused_each_others_folder(tmp_path):
+    logs = "--", "python", "-c", "import roving; roving.log(iteration=1, loss=2)"
+    train = "train", "ars", "CartPole-v1", "--steps=10", "--workers=1", "--name=shared"
+    metrics = tmp_path / "runs/shared/metrics.jsonl"
+    cli("run", "--name=shared", *logs)
+    assert "metrics that another command logged" in cli(*train, status=2)
+    assert json.loads(metrics.read_text()) == {"iteration": 1, "loss": 2}
+    cli(*train, "--fresh")
+    trained = metrics.read_text()
+    assert "holds a training" in cli("run", "--name=shared", *logs, status=2)
+    assert metrics.read_text() == trained
+
+
+@pytest.mark.parametrize(
+    ("word", "advice"), [("busy.py", "Try `python busy.py`"), ("python busy.py", "the quotes")]
+)
+def test_a_command_that_cannot_start_leaves_no_run(word, advice):
+    assert advice in cli("run", word, status=2)
+    assert cli("ls").strip() == "No runs."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from roving._backends.base import JobStatus
@@ -178,8 +178,11 @@ class Launcher(abc.ABC):
         """If its backend `is_here`: the caller, as a job."""
         raise NotImplementedError
 
-    def run_here(self, spec: DriverSpec) -> int:
-        """If its backend `is_here`: be the keeper, so that the command has this terminal."""
+    def run_here(self, spec: DriverSpec, on_start: Callable[[str], object]) -> int:
+        """If its backend `is_here`: be the keeper, so that the command has this terminal.
+
+        `on_start` is given the job, once nothing is left to refuse.
+        """
         raise NotImplementedError
 
     def notes(self) -> dict[str, str]:

@@ -65,8 +65,11 @@ class RunFolder:
         self._record = record
         # Refuse before taking the lease, so that a refusal changes nothing.
         _refuse_other_files(self.path)
-        if not fresh and (earlier := read_record(self.path)) and earlier.algorithm:
-            self._refuse_other_run(earlier.identity())
+        if not fresh and (earlier := read_record(self.path)):
+            if earlier.algorithm:
+                self._refuse_other_run(earlier.identity())
+            else:
+                _refuse_other_metrics(self.path)
         self._lease = Lease(self.path)
         try:
             self._clear(everything=fresh and not self._lease.is_restart)
@@ -226,6 +229,15 @@ def _refuse_other_files(folder: Path) -> None:
         raise UsageError(
             f"{folder} is not a Roving run, and a run there would overwrite {taken[0].name}. "
             "Choose another folder with --out."
+        )
+
+
+def _refuse_other_metrics(folder: Path) -> None:
+    # A driver writes a checkpoint before its first line.
+    if not checkpoints.paths(folder) and read_metrics(folder / _METRICS):
+        raise UsageError(
+            f"{folder} holds metrics that another command logged. Choose another folder (--out or "
+            "--name) to keep them, or add --fresh to replace them."
         )
 
 

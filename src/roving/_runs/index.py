@@ -46,6 +46,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     ending: Ending | None = None
     earlier_logs: int = 0
     """How many starts its folder had seen before it was submitted."""
+    is_training: bool = False
+    """Whether `train` or `serve` began it."""
     sweep: str = ""
     slot: int | None = None
     images_of_roles: list[str] = []

@@ -71,6 +71,14 @@ def refuse_odd_text(*words: str) -> None:
         raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")
 
 
+def refuse_folder_of_training(new: index.Entry) -> None:
+    """The command's lines would be mixed into the training's metrics."""
+    if new.is_training or not (new.is_local and Path(new.local, "checkpoints").exists()):
+        return
+    if any(earlier.is_training for earlier in index.sharing_folder_with(new)):
+        raise UsageError(f"{new.local} holds a training. Choose another --name or --out.")
+
+
 def refuse_if_running(new: index.Entry) -> None:
     """A live run has its name and folder to itself. An ended one's job is removed to make way."""
     sharing = index.sharing_folder_with(new)

@@ -59,7 +59,7 @@ class Submission:
         default = stem if resumes else self._default_name(stem, run_id)
         name = placement.choose_name(settings, self.launcher, default)
         self._wanted = Path(os.path.expanduser(settings.out or RUNS / name))
-        self.entry = self._place(name, run_id, self._wanted)
+        self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
         self.variables = {} if self.backend.is_here else arithmetic_variables()
         self.variables |= settings.variables()
         self.secrets = settings.secrets()
@@ -105,9 +105,7 @@ class Submission:
 
     def run_here(self, command: list[str], files: Mapping[str, bytes] = {}) -> int:
         """For a backend that `is_here`: this process is the job."""
-        spec = self._lone_spec(command, files)
-        self.register(self.launcher.this_process())
-        return self.launcher.run_here(spec)
+        return self.launcher.run_here(self._lone_spec(command, files), on_start=self.register)
 
     def adopt(self, name: str, folder: Path) -> None:
         """Make this very process the run's driver, with no keeper."""
@@ -124,6 +122,7 @@ class Submission:
         self.prepare(command, files)
         spec = self.spec(command)
         if not self.settings.dry_run:
+            refusals.refuse_folder_of_training(self.entry)
             refusals.refuse_if_running(self.entry)
             if self.entry.is_local or not self.entry.volume:
                 refusals.refuse_unwritable(Path(self.entry.local))

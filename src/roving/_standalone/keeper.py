@@ -194,6 +194,8 @@ def problem_with(program: str, search_path: str | None) -> str:
         return ""
     is_there = "/" in program and os.path.exists(program)
     hint = f" Try `python {program}`." if program.endswith(".py") else ""
+    if " " in program and not os.path.exists(program):
+        hint = " If that is a whole command, drop the quotes around it."
     cause = "Permission denied" if is_there else "No such file or directory"
     return f"Cannot run {program!r}: {cause}.{hint}"
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import psutil
@@ -68,8 +68,9 @@ class LocalLauncher(Launcher):
     def this_process(self) -> str:
         return _job_of(os.getpid())
 
-    def run_here(self, spec: DriverSpec) -> int:
+    def run_here(self, spec: DriverSpec, on_start: Callable[[str], object]) -> int:
         orders, environment = self._ready(spec)
+        on_start(self.this_process())
         os.environ.update(environment)
         return keeper.keep(orders)
 

@@ -65,6 +65,9 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("[target.hpc]", r"Did you mean 'targets'\?"),
+        ("[targets.hpc]\npartition = 'gpu'", "the target hpc needs a backend"),
+        ("time = '1:30'", 'a span such as "90m"'),
         ("backand = 'local'", r"Unknown setting 'backand'. Did you mean 'backend'\?.*roving.toml"),
         ("backend = 'locl'", r"Unknown backend or target 'locl'. Did you mean 'local'\?"),
         ("workers_per_job = 0", "workers_per_job is 0 in .*, but must be a whole number above 0"),
@@ -92,3 +95,8 @@ def test_in_a_job_the_shipped_file_does_not_undo_what_the_submitter_chose(tmp_pa
     (tmp_path / "roving.toml").write_text("worker_gpu = 1")
     monkeypatch.setenv("ROVING_PARCEL", str(tmp_path))
     assert load().worker_gpu == 0
+
+
+@pytest.mark.parametrize(("span", "hours"), [("1h30m", 1.5), ("1:30:00", 1.5), ("2-01:00:00", 49)])
+def test_a_span_is_in_units_or_as_slurm_has_it(span, hours):
+    assert load(time=span).time == 3600 * hours

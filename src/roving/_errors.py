@@ -38,14 +38,14 @@ class Stopped(BaseException):
 
 
 class MissingExtra(RovingError, ImportError):
-    def __init__(self, package: str, extra: str) -> None:
+    def __init__(self, package: str, extra: str, *others: str) -> None:
         super().__init__(
             f"{package} is not installed. It comes with Roving's {extra} extra: "
-            f"run `pip install '.[{extra}]'` in Roving's source folder."
+            f"run `pip install '.[{','.join((extra, *others))}]'` in Roving's source folder."
         )
-        self._names = package, extra
+        self._names = package, extra, *others
 
-    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
         return MissingExtra, self._names
 
 

@@ -12,6 +12,8 @@ ATTRIBUTE = "__roving_meta__"
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "": 1, "g": 1024, "t": 1024**2}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
+# Slurm's. With one colon it is hours to some and minutes to others.
+_CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -58,7 +60,9 @@ def megabytes(size: float | str) -> int:
 
 
 def seconds(span: float | str) -> float | str:
-    """A span such as "1h30m" in seconds. Anything else is left for the caller to judge."""
+    """A span such as "1h30m" or "1:30:00" in seconds. Anything else is for the caller to judge."""
+    if clock := re.fullmatch(_CLOCK, str(span)):
+        span = "{}d{}h{}m{}s".format(*clock.groups("0"))
     if not isinstance(span, str) or not re.fullmatch(f"(?:{_SPAN})+", span.lower()):
         return span
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, span.lower()))

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -256,6 +257,7 @@ def test_without_the_extra_help_works_and_each_verb_says_what_to_install(project
         done = roving(project, *arguments, command=bare)
         (line,) = done.stderr.splitlines()
         assert (done.returncode, "pip install '.[rl]'" in line) == (1, True)
+    assert "'.[rl,learn]'" in roving(project, "train", "ppo", "Ant-v5", command=bare).stderr
 
 
 @pytest.mark.no_workers
@@ -274,3 +276,25 @@ def test_a_narrow_terminal_shows_every_figure_in_full():
         console.print(display)
     assert all(part in screen.get() for part in ("100,000,000", "20,000,000", "-1,234.0", "10%"))
     assert "…" not in screen.get()
+
+
+@pytest.mark.no_workers
+def test_the_version_is_the_packages(project):
+    assert roving(project, "--version").stdout == f"roving {version('roving')}\n"
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize(
+    ("algorithm", "theirs", "ours"),
+    [("ppo", "lr", "learning_rate"), ("ars", "lr", "step_size"), ("ppo", "clip_range", "clip")],
+)
+def test_another_librarys_name_for_a_setting_leads_to_ours(project, algorithm, theirs, ours):
+    done = roving(project, "train", algorithm, "CartPole-v1", f"--set={theirs}=0.1")
+    assert f"Did you mean {ours!r}?" in done.stderr
+
+
+def test_a_run_in_place_of_a_file_gives_the_command_that_resumes_it(project):
+    roving(project, "train", "ars", "CartPole-v1", "--steps=10", "--out=short")
+    assert (
+        "train ars CartPole-v1 --steps=10 --out=short" in roving(project, "train", "short").stderr
+    )

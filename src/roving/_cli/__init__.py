@@ -9,6 +9,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
+from roving import __version__
 from roving._errors import RovingError, Stopped, UsageError
 from roving._notices import show_notices
 
@@ -81,10 +82,19 @@ def _application() -> "Typer":
             str | None,
             typer.Option("--docker-registry", "-d", metavar="R", help="Where images are pushed."),
         ] = None,
+        version: Annotated[
+            bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+        ] = False,
     ) -> None:
         launch.registry_for_all.update({"registry": registry} if registry else {})
 
     return app
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print("roving", __version__)
+        sys.exit()
 
 
 def _stop(number: int, frame: object) -> NoReturn:

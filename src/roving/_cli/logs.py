@@ -29,6 +29,8 @@ def logs(
             whose = f"a job {job} of {found.name}" if job else found.name
             others = ", ".join(jobs_with_output(found._tracker)) if job else ""
             advice = f"These have some: {others}." if others else found._tracker.summary().reason
+            if not advice and found._tracker.entry.is_training:
+                advice = "A training in the foreground prints only to its terminal."
             say(f"There is no output of {whose}. {advice}".strip())
         if follow:
             found._tracker.conclude()

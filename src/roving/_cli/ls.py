@@ -1,5 +1,6 @@
 """`roving ls`"""
 
+import os
 import shlex
 import time
 
@@ -47,5 +48,6 @@ def _age(created: float) -> str:
 
 
 def _brief(command: list[str]) -> str:
-    text = " ".join(shlex.join(command).split())
+    words = [*map(os.path.basename, command[:1]), *command[1:]]
+    text = " ".join(shlex.join(words).split())
     return text if len(text) <= _COMMAND_WIDTH else text[: _COMMAND_WIDTH - 3] + "..."

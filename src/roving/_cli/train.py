@@ -80,9 +80,10 @@ def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object]) -> 
         str(result.path), result.metrics, result.return_mean, result.return_std
     )
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
+    episodes = counted(plan.settings.eval_episodes, "episode")
     lines = [
         f"Evaluation return: {show_return(result.return_mean)} "
-        f"(std {show_return(result.return_std)}, {counted(plan.settings.eval_episodes, 'episode')})",
+        f"(std {show_return(result.return_std)}, {episodes})",
     ]
     if PARCEL not in os.environ:  # A job's paths mean nothing to the reader.
         lines += (

@@ -88,7 +88,7 @@ def place(launch: Launch, stem: str) -> "Here | Submission":
 def plan_of(experiment: "Experiment", fresh: bool, name: str | None, out: str | None) -> "Plan":
     from roving.rl._extra import needs_rl_extra
 
-    with needs_rl_extra(), stray_output_to_stderr():
+    with needs_rl_extra(*sorted(experiment.extras() - {"rl"})), stray_output_to_stderr():
         from roving.rl._parsing import SettingError
         from roving.rl._planning import make_plan
 

@@ -44,6 +44,8 @@ def load(
     options = option_types(backend)
     # A program may be written for several backends, so another's keys are no mistake.
     types = types_of(*options.values(), options.get(backend))
+    if "target" in table:
+        raise UsageError(f"{unknown('setting', 'target', ['targets'])} (in {path})")
     values = _parse(older_file, types, "the older settings file") | _parse(table, types, path)
     # In a job, the submitter has checked the others.
     for name in targets.keys() & {chosen} if PARCEL in os.environ else targets:
@@ -92,6 +94,8 @@ def _parse_target(
     own = option_types(backend).get(backend)
     if not own and "backend" in keys:  # Its plug-in may be installed elsewhere.
         return {}
+    if not own and keys.keys() - _SHARED.keys():
+        raise UsageError(f'In {path}, the target {name} needs a backend, as in backend = "slurm".')
     return _parse(keys, types_of(own), f"{path}, target {name}")
 
 

@@ -18,14 +18,15 @@ _PACKAGES = {
 
 
 @contextmanager
-def needs_rl_extra() -> Iterator[None]:
+def needs_rl_extra(*others: str) -> Iterator[None]:
+    """The `others` will be needed next, and are named with it so that one install is enough."""
     try:
         yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in _PACKAGES:
             raise
-        raise MissingExtra(package, "rl") from None
+        raise MissingExtra(package, "rl", *others) from None
 
 
 def is_atari(source: object) -> bool:

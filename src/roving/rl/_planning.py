@@ -1,6 +1,7 @@
 """From what the user asked for, to a plan."""
 
 import os
+from difflib import get_close_matches
 from typing import Any
 
 from roving._errors import require_extra, unknown
@@ -17,6 +18,15 @@ FAMILIES: dict[str, type[Plan]] = {
     algorithm: family for family in (EvolutionPlan, LearningPlan) for algorithm in family.ALGORITHMS
 }
 _OPTIONS = ("workers", "seed", "steps", "seconds", "until", "name", "out", "fresh")
+# What users of RLlib, Stable-Baselines3 and CleanRL type, where it is too unlike ours to guess.
+_NAMES_ELSEWHERE = {
+    "lr": ("learning_rate", "step_size"),
+    **dict.fromkeys(("ent_coef", "entropy_coeff"), ("entropy_weight",)),
+    **dict.fromkeys(("vf_coef", "vf_loss_coeff"), ("value_weight",)),
+    **dict.fromkeys(("clip_coef", "clip_param", "clip_range"), ("clip",)),
+    **dict.fromkeys(("fcnet_hiddens", "net_arch"), ("hidden",)),
+    **dict.fromkeys(("grad_clip", "max_grad_norm"), ("max_gradient_norm",)),
+}
 
 
 def make_plan(
@@ -81,4 +91,8 @@ def _refuse_unknown_settings(family: type[Plan], algorithm: str, settings: Given
         if key in _OPTIONS:
             raise SettingError(key, f"{key} is an option, not a setting. Use --{key}.")
         if key not in known:
-            raise SettingError(key, str(unknown(f"{algorithm} setting", key, known + _OPTIONS)))
+            kind = f"{algorithm} setting"
+            for ours in filter(known.__contains__, _NAMES_ELSEWHERE.get(key, ())):
+                raise SettingError(key, f"Unknown {kind} {key!r}. Did you mean {ours!r}?")
+            choices = *known, *get_close_matches(key, _OPTIONS)
+            raise SettingError(key, str(unknown(kind, key, choices)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import get_args
 
 from roving._errors import UsageError
 from roving._runs.paths import safe_name
+from roving._runs.record import read_record
 from roving._settings.documents import Document, read_table
 from roving.rl._experiments import starter
 from roving.rl._experiments.origins import Origins
@@ -102,6 +104,9 @@ def _read(path: str) -> tuple[Document, Table]:
             f"There is no file {path}. Give an experiment file, or an algorithm and an "
             "environment, as in `roving train ars Hopper-v5`."
         )
+    if os.path.isdir(path) and (record := read_record(Path(path))):
+        command = shlex.join(record.command)
+        raise UsageError(f"{path} is a run, which its own command resumes: {command}")
     return read_table(path, _ADVICE)
 
 

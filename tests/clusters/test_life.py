@@ -79,7 +79,9 @@ def test_from_submission_to_results(backend, user):
     assert follower.wait(120) == 0
     assert user.status(name)["state"] == "stopped"
     eventually(lambda: backend == "docker" or not engines.jobs())
-    assert user("logs", name).stdout == "begun\nfrom a worker\n"
+    # A busy engine may have kept a worker waiting, and the driver then says why.
+    lines = [line for line in user("logs", name).stdout.splitlines() if " pending: " not in line]
+    assert lines == ["begun", "from a worker"]
     user("fetch", name, "copy")
     assert (user.folder / "copy/saved").read_text() == "in time"
     assert (user.folder / "copy/metrics.jsonl").read_text() == '{"by": "worker"}\n'

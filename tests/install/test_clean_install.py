@@ -72,7 +72,7 @@ def git_url(newcomer):
         shutil.copy(PROJECT / name, repository)
     for words in ("add .", "-c user.name=test -c user.email= commit --message=Test"):
         newcomer.run("git", "-C", repository, *words.split())
-    return f"roving @ git+{repository.as_uri()}"
+    return f"roving @ git+file://localhost{repository}"  # Older pips insist on a host.
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])

@@ -79,7 +79,11 @@ class Reader:
     def __init__(self, page, folder):
         self.steps = steps(page)
         self.folder = folder
-        self.instead = {r"\b9900\b": str(free_port())}
+        port = free_port()
+        self.instead = {
+            r"\b9900\b": str(port),
+            r"roving serve(?!.*--port)": rf"\g<0> --port {port}",
+        }
         self.started = []
         self._definitions = ["set -eo pipefail"]
         self._variables = os.environ | {
@@ -122,7 +126,7 @@ class Reader:
         assert text.startswith(command), text
         process, log = self._start(self._smaller(text))
         wait_until(lambda: says in log.read_text() or process.poll() is not None, says)
-        assert says in log.read_text()
+        assert says in log.read_text(), f"{text}\n{log.read_text()}"
         return process
 
     def define(self, line):

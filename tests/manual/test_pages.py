@@ -206,7 +206,7 @@ def test_roles(reader):
 
 def test_vector_env(reader):
     reader.instead |= {"100_000": "1", '"MlpPolicy", (.*)\\)\\.': r'"MlpPolicy", \1, n_steps=32).'}
-    reader.python(then="    assert observations.shape == (16, 4)")
+    reader.python(then='if __name__ == "__main__": assert observations.shape == (16, 4)')
     reader.python(
         given="""
         import gymnasium

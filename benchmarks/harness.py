@@ -49,7 +49,9 @@ def in_turn(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[
 
 
 def medians(samples: Mapping[str, Sequence[float]], unit: str) -> str:
-    return ", ".join(f"{name} {number(median(row))} {unit}" for name, row in samples.items())
+    return ", ".join(
+        f"{name} {number(median(row))} {unit}".rstrip() for name, row in samples.items()
+    )
 
 
 def compare(

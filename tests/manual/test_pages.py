@@ -261,7 +261,7 @@ def test_aks(reader, stopping):
 
 
 def test_benchmarks(reader):
-    reader.instead |= {"--watch": "--episodes 1"}
+    reader.instead |= {"--watch": "--episodes 1", "--until 5000": "--set batch_steps=512"}
     assert "mean length 1,000 steps" in reader.follow()
 
 

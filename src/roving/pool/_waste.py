@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from roving._driver import loop
 from roving._notices import notice
@@ -28,31 +28,40 @@ def watch_for_waste(crew: Crew) -> None:
         loop.call(_Watch(crew, backend.settings.warn_after).look)
 
 
+class _Look(NamedTuple):
+    time: float
+    seconds_busy: dict[str, float]
+    tasks_done: int
+
+
 class _Watch:
     """Runs on the I/O thread, until it has warned or the pool has gone."""
 
     def __init__(self, crew: Crew, span: float) -> None:
         self._crew, self._span = weakref.ref(crew), span
-        self._looks: deque[tuple[float, dict[str, float]]] = deque(maxlen=_LOOKS + 1)
+        self._looks: deque[_Look] = deque(maxlen=_LOOKS + 1)
 
     def look(self) -> None:
         if not (crew := self._crew()):
             return
         workers: list[Worker] = [m.worker for m in list(crew.members) if m.was_ready]
         now = time.perf_counter()
-        self._looks.append((now, {worker.name: worker.seconds_busy(now) for worker in workers}))
+        busy = {worker.name: worker.seconds_busy(now) for worker in workers}
+        self._looks.append(_Look(now, busy, sum(worker.tasks_done for worker in workers)))
         if len(self._looks) > _LOOKS and (warning := self._warning()):
             notice(f"{warning} To hear no more of this, set `warn_after` to 0.")
         else:
             loop.get().call_later(self._span / _LOOKS, self.look)
 
     def _warning(self) -> str:
-        (then, before), (now, after) = self._looks[0], self._looks[-1]
+        (then, before, done_before), (now, after, done) = self._looks[0], self._looks[-1]
         lasting = before.keys() & after.keys()
         if 2 * len(lasting) <= len(after):  # Workers that come and go are doing something.
             return ""
         share = sum(after[name] - before[name] for name in lasting) / (now - then) / len(lasting)
-        unused = sum(not after[name] for name in lasting)
+        unused = sum(after[name] == before[name] for name in lasting)
+        if done - done_before <= len(lasting) - unused:  # This may be the end of a long `map`.
+            unused = sum(not after[name] for name in lasting)
         if share < _LEAST_BUSY_SHARE:
             return (
                 f"A pool of {len(after)} is not being used: its workers have been idle for "

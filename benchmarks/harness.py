@@ -39,6 +39,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def by_seed(seeds: Sequence[int], values: Sequence[float]) -> str:
+    return "; ".join(f"seed {n}: {number(value)}" for n, value in zip(seeds, values, strict=True))
+
+
 def in_turn(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
     """Each contender's measurements. The order flips each round, so drift favours no one."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}

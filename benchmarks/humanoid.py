@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import curves
-from benchmarks.harness import Figure, number
+from benchmarks.harness import Figure, by_seed
 
 ROVING = sys.executable, "-m", "roving"
 SEEDS = (0, 1, 2)
@@ -23,9 +23,11 @@ def figures() -> Iterator[Figure]:
     minutes, steps, returns = zip(*(walk(folder / f"seed{n}", n) for n in SEEDS), strict=True)
     curves.draw("humanoid", "--x=seconds")
     name = f"ppo on Humanoid-v5, until an evaluation reaches {AIM:,}"
-    yield Figure(name, minutes, "minutes", at_most=MOST_MINUTES, detail=by_seed(minutes))
-    yield Figure("the same", steps, "steps", detail=by_seed(steps))
-    yield Figure(f"its return over {EPISODES} new episodes", returns, detail=by_seed(returns))
+    yield Figure(name, minutes, "minutes", at_most=MOST_MINUTES, detail=by_seed(SEEDS, minutes))
+    yield Figure("the same", steps, "steps", detail=by_seed(SEEDS, steps))
+    yield Figure(
+        f"its return over {EPISODES} new episodes", returns, detail=by_seed(SEEDS, returns)
+    )
 
 
 def walk(run: Path, seed: int) -> tuple[float, int, float]:
@@ -39,7 +41,3 @@ def walk(run: Path, seed: int) -> tuple[float, int, float]:
 
 def roving(*words: str) -> dict:
     return json.loads(subprocess.check_output([*ROVING, *words, "--json"]))
-
-
-def by_seed(values: tuple[float, ...]) -> str:
-    return "; ".join(f"seed {n}: {number(value)}" for n, value in zip(SEEDS, values, strict=True))

@@ -9,7 +9,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 
-from benchmarks.harness import Figure
+from benchmarks.harness import Figure, by_seed
 from roving import rl
 
 SEEDS = (0, 1, 2)
@@ -20,12 +20,11 @@ MOST_STEPS = 6_000_000
 def figures() -> Iterator[Figure]:
     for env_id, (score, theirs) in SCORE_AND_STEPS.items():
         ours = [steps_to(score, env_id, seed) for seed in SEEDS]
-        by_seed = "; ".join(f"seed {n}: {steps:,}" for n, steps in zip(SEEDS, ours, strict=True))
         yield Figure(
             f"es steps to a return of {score:,}, {env_id}",
             ours,
             "steps",
-            detail=f"{by_seed}; the paper, on -v1: {theirs:,}",
+            detail=f"{by_seed(SEEDS, ours)}; the paper, on -v1: {theirs:,}",
         )
 
 

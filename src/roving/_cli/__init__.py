@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from roving import __version__
 from roving._errors import RovingError, Stopped, UsageError
-from roving._notices import show_notices
+from roving._notices import say, show_notices
 
 if TYPE_CHECKING:
     from typer import Typer
@@ -27,13 +27,13 @@ def main() -> None:
     try:
         _dispatch()
     except RovingError as error:
-        print(error, file=sys.stderr)
+        say(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except Stopped as stopped:
         is_frozen = any(word.startswith("--policy") for word in sys.argv)
         resumes = {"train", "serve"} & set(sys.argv[1:4]) and not is_frozen
         advice = " Run the same command to resume." if resumes else ""
-        print(f"Stopped by {stopped}.{advice}", file=sys.stderr)
+        say(f"Stopped by {stopped}.{advice}")
         sys.exit(1)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 
 from roving._errors import MissingExtra, UsageError
+from roving._notices import say
 from roving._runs import checkpoints
 from roving._runs.files import write_whole
 from roving._runs.lease import attempts
@@ -211,7 +212,7 @@ def _news(before: Memory, now: Memory, folder: Path, has_ended: bool) -> Iterato
 
 def _say(line: str, logs: Path, has_ended: bool) -> None:
     """On some backends, a keeper's own output goes nowhere."""
-    print(line, file=sys.stderr)
+    say(line)
     # Until the command has ended, its keeper would write over an addition to its log.
     outputs = sorted(logs.glob("output-*.log"))[-1:] if has_ended else []
     for path in (logs / "mirror.log", *outputs):

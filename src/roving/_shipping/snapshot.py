@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from roving._errors import UsageError
 from roving._shipping.ignore import Rules
+from roving._wording import counted
 
 MOST_FILES = 50_000
 _NAMED = 8
@@ -40,7 +41,7 @@ class Snapshot:
             raise self._refusal()
 
     def __str__(self) -> str:
-        files = f"{self._files:,} file{'s' * (self._files != 1)}"
+        files = counted(self._files, "file")
         text = f"Shipping {files}, {_size(self._sizes.total())}, from {self.root}."
         if skipped := [f"{path} ({why})" for path, why in sorted(self.skipped.items(), key=_depth)]:
             more = f", and {len(skipped) - _NAMED:,} more" if len(skipped) > _NAMED else ""

@@ -17,7 +17,7 @@ from roving import _backends, _meeting
 from roving._driver import reporting
 from roving._driver.team import Team
 from roving._errors import RovingError
-from roving._notices import inform, notice, record_event, show_notices
+from roving._notices import inform, notice, record_event, say, show_notices
 from roving._resources import Resources
 from roving._runs.roles import blame, reports
 from roving._runs.roles.group import SERVERS
@@ -227,7 +227,7 @@ class Conductor:
         else:
             sequel = ""
         suspects = blame.suspects((r for r in self._replicas if r not in failed), failed)
-        print(reports.failure(headline, failed, suspects, sequel, self._name), file=sys.stderr)
+        say(reports.failure(headline, failed, suspects, sequel, self._name))
         record_event("error", f"{headline} {sequel}".strip())
         if not restarts:
             _leave_reason(headline)
@@ -291,7 +291,7 @@ def main() -> None:
         marker.touch()
         sys.exit(Conductor(plan, marker).run())
     except RovingError as error:
-        print(error, file=sys.stderr)
+        say(str(error))
         record_event("error", str(error))
         _leave_reason(str(error))
         sys.exit(1)

@@ -209,12 +209,13 @@ class Condition(Reference):
         slept, woken, _ = self._call("counts")
         return f"<Condition({self._lock!r}, {slept - woken})>"
 
-    def __getattr__(self, name: str) -> Any:
-        """The standard class keeps its counts in these semaphores, and its own tests read them."""
-        names = ("_sleeping_count", "_woken_count", "_wait_semaphore")
-        if name not in names:
-            return super().__getattr__(name)
-        return types.SimpleNamespace(get_value=lambda: self._call("counts")[names.index(name)])
+    def _count(self, index: int) -> Any:
+        return types.SimpleNamespace(get_value=lambda: self._call("counts")[index])
+
+    # The standard class keeps its counts in these semaphores, and its own tests read them.
+    _sleeping_count = property(lambda self: self._count(0))
+    _woken_count = property(lambda self: self._count(1))
+    _wait_semaphore = property(lambda self: self._count(2))
 
     def _check_held(self, method: str) -> None:
         if not self._lock._is_mine():

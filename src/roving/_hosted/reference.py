@@ -114,11 +114,31 @@ def say_goodbye() -> None:
         client.tell(server.GOODBYE)
 
 
+class _SetUpOnUse:
+    """Stands for an attribute that a fork has dropped. `__getattr__` would slow all the others."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, reference: Reference | None, kind: type | None = None) -> Any:
+        if reference is None:
+            return self
+        with _connecting:
+            if self._name not in vars(reference):
+                reference._hold()
+        return vars(reference)[self._name]
+
+
 class Reference(Handle):
     """A process has one reference to an object, however often it is sent there."""
 
     _OWN: ClassVar[tuple[str, ...]] = ()
     """Attributes that belong to this process, and do not travel."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in (*_OWN, *cls._OWN):
+            setattr(cls, name, _SetUpOnUse(name))
 
     def __init__(self, hosted: server.Hosted) -> None:
         self._address, self._key, self._maker = here.address, hosted.key, _own_title()
@@ -140,14 +160,6 @@ class Reference(Handle):
         weakref.finalize(self, self._client.drop, self._key).atexit = False
         self._attach(welcome, fds)
         _references[self._address, self._key] = self
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in (*_OWN, *self._OWN):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        with _connecting:
-            if name not in vars(self):
-                self._hold()
-        return vars(self)[name]
 
     def _call(self, operation: str, *args: object, timeout: float | None = None) -> Any:
         """The operation's answer, or None if there is none within `timeout`."""

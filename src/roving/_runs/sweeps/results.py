@@ -30,7 +30,10 @@ class Row(NamedTuple):
 def last_metrics(folder: str) -> dict[str, Any]:
     """The last value of each key: the run's own, then those of a training that its script began."""
     own, trainings = _last_in(Path(folder)), list(Path(folder).glob("*/run.json"))
-    return own | _last_in(trainings[0].parent) | own if len(trainings) == 1 else own
+    if len(trainings) != 1:
+        return own
+    of_training = _last_in(trainings[0].parent)
+    return own | {key: value for key, value in of_training.items() if key not in own}
 
 
 def _last_in(folder: Path) -> dict[str, Any]:

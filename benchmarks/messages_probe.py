@@ -18,7 +18,10 @@ def rate(peer, partner, arguments, count, work):
     for _ in range(2):
         began = time.perf_counter()
         work()
-    return count / (time.perf_counter() - began)
+    seconds = time.perf_counter() - began
+    process.terminate()  # Before its pipes close, which it would report.
+    process.join()
+    return count / seconds
 
 
 def echo(connection):

@@ -97,7 +97,8 @@ def test_impala_goes_on_through_failures_a_death_a_hang_and_a_resume(tmp_path, c
     def disturb(row):
         if folder := {1: deaths, 3: hangs}.get(row["iteration"]):
             (folder / "now").touch()
-        return row["iteration"] > 3 and "took more than 4 s" in caplog.text
+        has_had_time_to_learn = row["iteration"] >= 20
+        return has_had_time_to_learn and "took more than 4 s" in caplog.text
 
     settings = {"iteration_steps": 2000, "workers": 2, "out": tmp_path / "run", "hidden": 16}
     first = rl.train("impala", Awful, steps=1e9, stall_seconds=4, callback=disturb, **settings)

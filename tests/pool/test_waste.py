@@ -6,6 +6,7 @@ from support import wait_until
 
 import roving
 from roving._notices import notice
+from roving.pool._waste import _Look, warning_between
 
 pytestmark = pytest.mark.one_pass
 
@@ -40,6 +41,20 @@ def test_a_pool_that_is_given_one_task_at_a_time_is_warned_of(caplog, earlier_ta
             pool.apply(time.sleep, (0.1,))
     # A slow start may leave one of them out of the count.
     assert re.search(r"[12] of a pool's [23] workers have had no task", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_unused"),
+    [
+        pytest.param({}, {}, True, id="no one worked"),
+        pytest.param({}, {"c": 60}, False, id="a newcomer worked"),
+        pytest.param({"c": 0}, {}, False, id="one worked and left"),
+    ],
+)
+def test_the_work_of_those_who_come_and_go_is_not_overlooked(before, after, is_unused):
+    idle = {"a": 0, "b": 0}
+    warning = warning_between(_Look(0, idle | before, 0), _Look(60, idle | after, 0), span=60)
+    assert ("not being used" in warning) == is_unused
 
 
 def test_a_pool_that_waits_for_its_last_task_is_not(caplog):

@@ -48,30 +48,34 @@ class _Watch:
         now = time.perf_counter()
         busy = {worker.name: worker.seconds_busy(now) for worker in workers}
         self._looks.append(_Look(now, busy, sum(worker.tasks_done for worker in workers)))
-        if len(self._looks) > _LOOKS and (warning := self._warning()):
+        is_due = len(self._looks) > _LOOKS
+        if is_due and (warning := warning_between(self._looks[0], self._looks[-1], self._span)):
             notice(f"{warning} To hear no more of this, set `warn_after` to 0.")
         else:
             loop.get().call_later(self._span / _LOOKS, self.look)
 
-    def _warning(self) -> str:
-        (then, before, done_before), (now, after, done) = self._looks[0], self._looks[-1]
-        lasting = before.keys() & after.keys()
-        if 2 * len(lasting) <= len(after):  # Workers that come and go are doing something.
-            return ""
-        share = sum(after[name] - before[name] for name in lasting) / (now - then) / len(lasting)
-        unused = sum(after[name] == before[name] for name in lasting)
-        if done - done_before <= len(lasting) - unused:  # This may be the end of a long `map`.
-            unused = sum(not after[name] for name in lasting)
-        if share < _LEAST_BUSY_SHARE:
-            return (
-                f"A pool of {len(after)} is not being used: its workers have been idle for "
-                f"{1 - share:.0%} of the last {self._span:g} s. Give it the program's work with "
-                "`map` or `imap_unordered`, or close it until there is some."
-            )
-        if 2 * unused >= len(after):
-            return (
-                f"{unused} of a pool's {len(after)} workers have had no task in {self._span:g} s. "
-                "Give it more tasks at a time (`map` or `apply_async`, where `apply` waits for "
-                "each), or make it smaller."
-            )
+
+def warning_between(first: _Look, last: _Look, span: float) -> str:
+    (then, before, done_before), (now, after, done) = first, last
+    lasting = before.keys() & after.keys()
+    if 2 * len(lasting) <= len(after):  # Workers that come and go are doing something.
         return ""
+    share = sum(after[name] - before[name] for name in lasting) / (now - then) / len(lasting)
+    unused = sum(after[name] == before[name] for name in lasting)
+    if done - done_before <= len(lasting) - unused:  # This may be the end of a long `map`.
+        unused = sum(not after[name] for name in lasting)
+    if share < _LEAST_BUSY_SHARE:
+        if before.keys() != after.keys():  # One that came or went may have had all the work.
+            return ""
+        return (
+            f"A pool of {len(after)} is not being used: its workers have been idle for "
+            f"{1 - share:.0%} of the last {span:g} s. Give it the program's work with "
+            "`map` or `imap_unordered`, or close it until there is some."
+        )
+    if 2 * unused >= len(after):
+        return (
+            f"{unused} of a pool's {len(after)} workers have had no task in {span:g} s. "
+            "Give it more tasks at a time (`map` or `apply_async`, where `apply` waits for "
+            "each), or make it smaller."
+        )
+    return ""

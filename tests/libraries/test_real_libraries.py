@@ -27,8 +27,12 @@ if __name__ == "__main__":
     options = {"start_method": sys.argv[1] or None}
     envs = make_vec_env("CartPole-v1", 2, seed=0, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options)
     assert [type(process) for process in envs.processes] == [roving.Process] * 2
-    model = PPO("MlpPolicy", envs, n_steps=512, seed=0, device="cpu").learn(12_000)
-    print(evaluate_policy(model, envs, n_eval_episodes=10)[0])
+    model = PPO("MlpPolicy", envs, n_steps=512, seed=0, device="cpu")
+    for _ in range(8):  # How soon a seed learns depends on the processor's rounding.
+        model.learn(6000)
+        if (score := evaluate_policy(model, envs, n_eval_episodes=10)[0]) >= 200:
+            break
+    print(score)
     envs.close()
 """
 

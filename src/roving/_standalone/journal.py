@@ -35,9 +35,12 @@ class Journal:
             began = {"attempt": self.start, "created": earlier.get("created") or _now()}
             self._write({**orders["record"], **began, "packages": packages})
 
+    def has_successor(self) -> bool:
+        """Another has the folder: this job was cut off, and given up."""
+        return os.path.exists(self._log_path(self.start + 1))
+
     def end(self, state: str, status: int, reason: str) -> None:
-        # A successor has the folder: this job was cut off, and given up.
-        if os.path.exists(self._log_path(self.start + 1)):
+        if self.has_successor():
             return
         with contextlib.suppress(OSError):
             if not (record := self._read()):

@@ -44,6 +44,7 @@ class Keeper:
     def __init__(self, orders: dict[str, Any]) -> None:
         self._orders, self._work = orders, orders["work"]
         self._signalled = self._time_is_up = False
+        self._journal: Journal | None = None
         self._mirroring: subprocess.Popen[bytes] | None = None
         self._environment = {**os.environ, **orders.get("variables", {}), WORK_VARIABLE: self._work}
         self._environment["ROVING_RUN_DIR"] = orders["folder"]
@@ -58,6 +59,8 @@ class Keeper:
         if self._orders.get("no_more_restarts") and self._signalled:
             return status or _COME_BACK
         if self._orders.get("no_more_restarts") and status:
+            if self._journal and self._journal.has_successor():  # The job is that one's to end.
+                return status
             subprocess.run([sys.executable, *self._orders["no_more_restarts"]])
         why = "signal" if self._signalled else "time" if self._time_is_up else ""
         start_again = why and self._orders.get("start_again")
@@ -78,7 +81,7 @@ class Keeper:
         signal.signal(signal.SIGINT, lambda number, frame: None)
         for _ in range(1 + self._orders["requeue"]):
             try:
-                journal = Journal(self._orders)
+                journal = self._journal = Journal(self._orders)
             except OSError as error:
                 return _refuse(
                     f"Cannot write the run folder {self._orders['folder']} as user {os.getuid()}: "

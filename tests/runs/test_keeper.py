@@ -1,0 +1,25 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.no_workers
+
+KEEP = "import sys; from roving._standalone import keeper; keeper.main(sys.argv[1])"
+A_SUCCESSOR_STARTS = "touch run/logs/output-000002.log;"
+
+
+@pytest.mark.parametrize(("meanwhile", "is_final"), [("", True), (A_SUCCESSOR_STARTS, False)])
+def test_a_failure_ends_the_job_unless_a_successor_has_taken_over(tmp_path, meanwhile, is_final):
+    orders = {
+        "command": ["sh", "-c", f"{meanwhile} exit 9"],
+        "no_more_restarts": ["-c", "open('final', 'w')"],
+        "folder": "run",
+        "record": {"packages": {}},
+        "search_paths": {},
+        **dict.fromkeys(("requeue", "time", "mirror", "is_awaited", "afterwards"), 0),
+    }
+    (tmp_path / "orders.json").write_text(json.dumps(orders))
+    keeper = subprocess.run([sys.executable, "-c", KEEP, "orders.json"], cwd=tmp_path)
+    assert (keeper.returncode, (tmp_path / "final").exists()) == (9, is_final)

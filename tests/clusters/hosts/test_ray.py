@@ -50,6 +50,18 @@ def test_a_driver_is_a_job_off_the_head_node_with_its_runtime_environment(user):
     assert job["runtime_env"]["working_dir"].startswith("gcs://")
 
 
+def test_rays_announcement_stays_out_of_the_output_however_late_it_comes(user):
+    """A busy node writes it after the job's first lines, so the job repeats it there."""
+    script = """
+        log=/proc/$PPID/fd/1
+        echo one
+        until grep -qx one $log && line=$(grep start.py $log); do sleep 0.1; done
+        echo "$line" >>$log
+        echo two
+    """
+    assert user("run", "--on", "ray", "--", "sh", "-ec", script).stdout == "one\ntwo\n"
+
+
 def test_a_pending_job_is_withdrawn_with_its_secrets(user):
     options = "--on", "ray", "--option", "autoscale=true", "--cpu", "50", "--secret", "KEY"
     user("run", *options, "--name", "waiting", "--detach", "true", KEY="hunter2")

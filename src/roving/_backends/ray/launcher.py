@@ -30,6 +30,7 @@ _CHATTY_LOGGERS = (
     "dashboard.modules.job.sdk",
     "_private.runtime_env.packaging",
 )
+_ENTRYPOINT = "exec python start.py"
 _FIRST_LINE = "Roving's keeper starts here.\n"
 _SECONDS_TO_START = 10
 # In a process of its own, since the keeper must not be connected to Ray.
@@ -124,7 +125,7 @@ class RayLauncher(HostLauncher):
         needs = cluster.in_rays_terms(spec.resources)
         return {
             "submission_id": spec.job_name,
-            "entrypoint": "exec python start.py",
+            "entrypoint": _ENTRYPOINT,
             "runtime_env": {**given, **own},
             "metadata": {_NOTE: spec.note, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
             # With no request at all, Ray would put it on the head node.
@@ -198,9 +199,11 @@ class RayLauncher(HostLauncher):
         return JobStatus.exited(code, host)
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        """Ray's own lines come first."""
+        """Ray's own lines come first, but for one that it writes once the job has started."""
+        announcement = f"Running entrypoint for job {job}: {_ENTRYPOINT}\n"
         head, seen = "", -1
-        for text in self._follow(job) if follow else self._logs(job):
+        for lines in self._follow(job) if follow else self._logs(job):
+            text = lines.replace(announcement, "")
             if seen < 0:
                 head += text
                 if _FIRST_LINE not in head:

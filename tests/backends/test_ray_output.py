@@ -1,0 +1,35 @@
+"""Ray writes its announcement of a job after starting it, and no real cluster is late on demand."""
+
+import types
+
+import pytest
+
+from roving._backends.ray.launcher import _FIRST_LINE, RayLauncher
+
+pytestmark = pytest.mark.no_workers
+ANNOUNCEMENT = "Running entrypoint for job mine: exec python start.py\n"
+WRITES = ["Runtime env is setting up.\n", _FIRST_LINE, "one\n", "t", "wo\n"]
+
+
+def launcher_with_log(writes):
+    async def tail(job):
+        for text in writes:
+            yield text
+
+    launcher = RayLauncher.__new__(RayLauncher)
+    launcher._dashboard = "http://head:8265"
+    launcher._client = types.SimpleNamespace(
+        tail_job_logs=tail, get_job_logs=lambda job: "".join(writes)
+    )
+    return launcher
+
+
+@pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.parametrize("place", range(len(WRITES) + 1))
+def test_output_is_the_commands_own_wherever_the_announcement_lands(place, follow):
+    writes = [*WRITES[:place], ANNOUNCEMENT, *WRITES[place:]]
+    output, cursor = b"", {}
+    for length in range(3, len(writes) + 1):  # Each look carries on from the last.
+        for _, news in launcher_with_log(writes[:length]).output("mine", follow, cursor):
+            output += news
+    assert output == b"one\ntwo\n"

@@ -122,11 +122,15 @@ def to_requeue(limit: int) -> list[str]:
     """It is given why the command was stopped. A signal counts only if it was a preemption's.
 
     An array's last task has the array's own id, by which all of its tasks would be requeued.
+    A driver that was cut off may find the job restarted already: it is then its successor's.
     """
     script = f"""\
 job=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
-[ "${{SLURM_RESTART_COUNT:-0}}" -lt {limit} ] || exit 1
-[ "$1" = time ] || scontrol -o show job "$job" | grep -qE ' PreemptTime=[0-9]' || exit 1
+restarts=${{SLURM_RESTART_COUNT:-0}}
+[ "$restarts" -lt {limit} ] || exit 1
+record=$(scontrol -o show job "$job")
+case "$1 $record" in time* | *" PreemptTime="[0-9]*) ;; *) exit 1 ;; esac
+case "$record" in *" Restarts=$restarts "*) ;; *" Restarts="*) exit 0 ;; esac
 exec scontrol requeue "$job"
 """
     return ["sh", "-c", script, "roving"]

@@ -28,6 +28,13 @@ def put_all(items, source, count):
         items.put((source, index))
 
 
+def finish_writer(writer, items, count):
+    """From another host each `put` is a round trip, so patience is spent only on a standstill."""
+    for size in range(0, count, count // 10):
+        wait_until(lambda size=size: items.qsize() >= size, f"{size} items")
+    finish(writer)
+
+
 def move(source, sink):
     for item in iter(source.get, None):
         sink.put(item)
@@ -48,7 +55,7 @@ def test_each_item_reaches_exactly_one_reader(make):
 
 def test_a_writer_can_be_joined_before_its_items_are_read():
     items = roving.Queue()
-    finish(start(put_all, items, "a", MANY))
+    finish_writer(start(put_all, items, "a", MANY), items, MANY)
     assert items.qsize() == MANY
     assert [items.get_nowait()[1] for _ in range(MANY)] == list(range(MANY))
     with pytest.raises(queue.Empty):
@@ -71,7 +78,7 @@ def test_large_items_are_copied_by_put():
             items.put(array)
 
     items = roving.Queue()
-    finish(start(put_arrays, items))
+    finish_writer(start(put_arrays, items), items, 1000)
     assert [items.get()[-1] for _ in range(1000)] == list(range(1000))
 
 

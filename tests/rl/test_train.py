@@ -159,8 +159,8 @@ def test_every_environment_is_closed_at_the_end(tmp_path):
 
 
 def test_a_budget_of_seconds(tmp_path):
-    *_, before, last = train("ars", Follow, tmp_path, steps=None, seconds=1).metrics
-    assert before["seconds"] < 1 <= last["seconds"]
+    rows = train("ars", Follow, tmp_path, steps=None, seconds=1).metrics
+    assert [row for row in rows if row["seconds"] >= 1] == [rows[-1]]
 
 
 @pytest.mark.parametrize(("env", "rebuilt"), [(Remembers, True), (DrawsGlobally, False)])

@@ -41,7 +41,8 @@ class Swing(PendulumEnv):
         return super().reset(seed=seed)
 
 gymnasium.register("Swing-v0", Swing, max_episode_steps=40)
-print("A banner, such as simulators print")
+# One write: an unbuffered worker that is ended inside `print` would leave half a line.
+print(end="A banner, such as simulators print\\n")
 """
 RUN = "runs/es-swing-Swing-v0-seed0"
 

@@ -205,8 +205,7 @@ def test_maxtasksperchild_counts_whole_chunks_however_slow():
 
 def test_close_lets_tasks_finish_and_workers_exit_cleanly():
     pool = roving.Pool(2)
-    # Both must have started, since closing withdraws a worker that is still pending.
-    pool.map(lambda barrier: barrier.wait(), [roving.Barrier(2)] * 2, chunksize=1)
+    pool.wait_until_workers_up()  # Closing withdraws a worker that is still pending.
     result = pool.map_async(square, range(100))
     with pytest.raises(ValueError, match="still running"):
         pool.join()

@@ -1,10 +1,20 @@
-"""One measurement of a pipe or queue: `python -m benchmarks.messages_probe WHAT PEER`."""
+"""One measurement of a shared object: `python -m benchmarks.messages_probe WHAT PEER [USE]`."""
 
 import importlib
 import sys
 import time
+import timeit
 
 MEGABYTES = 64
+# What to make, what to do with it, and in how many processes at once.
+USES = {
+    "lock": (lambda mp: mp.Lock(), "with shared: pass", 1),
+    "lock_calls": (lambda mp: mp.Lock(), "shared.acquire(); shared.release()", 1),
+    "semaphore": (lambda mp: mp.Semaphore(), "with shared: pass", 1),
+    "value": (lambda mp: mp.Value("d"), "shared.value = 1", 1),
+    "array": (lambda mp: mp.Array("d", 100), "shared[7] = 1", 1),
+    "counter": (lambda mp: mp.Value("q"), "with shared.get_lock(): shared.value += 1", 2),
+}
 
 
 def context(peer):
@@ -82,6 +92,47 @@ def pipe_arrays(peer):
     return MEGABYTES * stream(peer, there.send, here.recv, 12, large=True)
 
 
+def repeat(statement, shared, connection):
+    timer, count = timeit.Timer(statement, globals={"shared": shared}), 0
+    connection.send("ready")
+    connection.recv()
+    began, cpu = time.perf_counter(), time.process_time()
+    while (seconds := time.perf_counter() - began) < 0.5:
+        timer.timeit(200)
+        count += 200
+    connection.send((count, time.process_time() - cpu, seconds))
+
+
+def use_shared(peer, use, maker_computes):
+    """How often workers used an object, the CPU seconds of all the processes, and the seconds."""
+    mp, (make, statement, workers) = context(peer), USES[use]
+    shared, pipes = make(mp), [mp.Pipe() for _ in range(workers)]
+    processes = [mp.Process(target=repeat, args=(statement, shared, there)) for _, there in pipes]
+    for process, (here, _) in zip(processes, pipes, strict=True):
+        process.start()
+        here.recv()
+    began, cpu = time.perf_counter(), time.process_time()
+    for here, _ in pipes:
+        here.send("go")
+    while maker_computes and time.perf_counter() - began < 0.6:
+        pass
+    counts, cpus, seconds = zip(*(here.recv() for here, _ in pipes), strict=True)
+    cpu = time.process_time() - cpu + sum(cpus)
+    for process in processes:
+        process.join()
+    return sum(counts), cpu, max(seconds)
+
+
+def shared_cost(peer, use):
+    count, cpu, _ = use_shared(peer, use, maker_computes=False)
+    return 1e9 * cpu / count
+
+
+def shared_rate(peer, use):
+    count, _, seconds = use_shared(peer, use, maker_computes=True)
+    return count / seconds
+
+
 def imap_growth(peer, count=1_000_000):
     """MB that the driver and its workers gain between the first tenth of the tasks and the last."""
     import psutil
@@ -99,4 +150,4 @@ def imap_growth(peer, count=1_000_000):
 
 
 if __name__ == "__main__":
-    print(globals()[sys.argv[1]](sys.argv[2]))
+    print(globals()[sys.argv[1]](*sys.argv[2:]))

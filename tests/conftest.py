@@ -52,14 +52,16 @@ class Scripts:
         self.folder = folder
         self.started = []
 
-    def start(self, source, *, interactive=False):
+    def start(self, source, *, interactive=False, unprivileged=False):
         source = textwrap.dedent(source)
         (self.folder / "script.py").write_text(source)
         tests = os.path.dirname(__file__)
+        command = [sys.executable, *(["-c", source] if interactive else ["script.py"])]
+        search_path = os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))
         process = subprocess.Popen(
-            [sys.executable, *(["-c", source] if interactive else ["script.py"])],
+            [os.path.join(tests, "unprivileged"), *command] if unprivileged else command,
             cwd=self.folder,
-            env={**os.environ, "PYTHONPATH": tests, "PYTHONUNBUFFERED": "1"},
+            env={**os.environ, "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -6,8 +6,9 @@ import sys
 import traceback
 
 from roving import _handover, _stdlib
-from roving._driver import children, orders
+from roving._driver import children
 from roving._driver.node import Endpoint
+from roving._state import orders
 
 
 def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, key: str) -> None:
@@ -19,6 +20,7 @@ def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, key: str)
     except Exception:
         uplink.say_last_words(traceback.format_exc())
         raise
+    _stdlib.let_daemon_have_children(process)
     run = process.run
 
     def run_and_report() -> None:
@@ -34,6 +36,7 @@ def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, key: str)
 
     vars(process)["run"] = run_and_report
     exitcode = _stdlib.run_as_child(process, int(lifeline_fd))
+    _handover.has_failed = exitcode != 0
     _handover.finish()
     if exitcode == 0 and (references := sys.modules.get("roving._hosted.reference")):
         references.say_goodbye()

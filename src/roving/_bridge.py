@@ -53,7 +53,9 @@ class Outlet:
     async def _serve(self, stream: socket.socket) -> None:
         with stream, contextlib.suppress(EOFError, OSError):
             purpose = await streams.read_byte(stream)
-            sockets.send_with(stream, b"+", [self._sock.fileno()] if purpose == _SOCKET else [])
+            await streams.send_descriptors(
+                stream, [self._sock.fileno()] if purpose == _SOCKET else []
+            )
             if purpose != _SOCKET:
                 # A copy of its own, since the loop allows one waiter for each descriptor.
                 with loop.private(self._sock.dup()) as sock:
@@ -96,6 +98,7 @@ class Bridge:
         self._answer_due = self._taking = False
         self._unanswered = 0
         self._settling = threading.Lock()
+        _handover.has_bridges = True
 
     def wrote(self) -> None:
         self._unanswered += 1

@@ -2,12 +2,14 @@
 
 Items may wait in their writer for room in a queue; they are handed over before it ends. Messages
 may be on their way to a pipe on another host; they are *settled* before their thread so much as
-releases a lock, since its next holder may write to the same pipe.
+releases a lock, since its next holder may write to the same pipe. A bounded semaphore's permits are
+handed over too, for another process to release, unless this one has failed.
 """
 
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -18,6 +20,8 @@ _AFTER_CHILDREN_ARE_JOINED = -5
 pending: set[Callable[[], None]] = set()
 os.register_at_fork(after_in_child=pending.clear)
 
+has_failed = False
+
 
 class _Unsettled(threading.local):
     def __init__(self) -> None:
@@ -25,6 +29,8 @@ class _Unsettled(threading.local):
 
 
 unsettled = _Unsettled()
+has_bridges = False
+"""Whether a pipe on another host was ever reached. A lock reads this, which costs less."""
 
 
 def settle() -> None:
@@ -41,7 +47,14 @@ def add(work: Callable[[], None]) -> None:
 @functools.cache
 def _finish_at_exit(pid: int) -> None:
     """For a child of `multiprocessing` itself, which knows nothing of `finish`."""
-    _stdlib.finalize(None, finish, _AFTER_CHILDREN_ARE_JOINED)
+
+    def finish_process() -> None:
+        global has_failed
+        error = sys.exception()  # what its function raised
+        has_failed |= bool(error.code) if isinstance(error, SystemExit) else error is not None
+        finish()
+
+    _stdlib.finalize(None, finish_process, _AFTER_CHILDREN_ARE_JOINED)
 
 
 def finish() -> None:

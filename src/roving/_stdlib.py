@@ -114,6 +114,13 @@ def borrow_resource_tracker(fetch_fd: Callable[[], int]) -> None:
         del tracker._fd
 
 
+def virtual_subclasses(kind: type) -> Any:
+    """Weak references to the classes that have been registered with an abstract one."""
+    import abc
+
+    return abc._get_dump(kind)[0]  # type: ignore[attr-defined]
+
+
 def target_of(child: process.BaseProcess) -> object:
     return child._target or child.run  # type: ignore[attr-defined]
 
@@ -121,6 +128,12 @@ def target_of(child: process.BaseProcess) -> object:
 def forget_child(child: process.BaseProcess | None) -> None:
     """Let go of one that has ended."""
     _process._children.discard(child)
+
+
+def let_daemon_have_children(child: process.BaseProcess) -> None:
+    """The standard library refuses them to a daemon, and PyTorch's loaders use its processes."""
+    if isinstance(child, Process):
+        child._is_daemon, child._config["daemon"] = child.daemon, False  # type: ignore[attr-defined]
 
 
 def run_as_child(child: process.BaseProcess, parent_sentinel: int) -> int:
@@ -131,11 +144,12 @@ def run_as_child(child: process.BaseProcess, parent_sentinel: int) -> int:
 def bootstrapping() -> Iterator[None]:
     """While this lasts, neither Roving nor the standard library will start a process."""
     current = _process.current_process()
-    current._inheriting = True
+    was_bootstrapping, current._inheriting = is_bootstrapping(), True
     try:
         yield
     finally:
-        del current._inheriting
+        if not was_bootstrapping:
+            del current._inheriting
 
 
 def is_bootstrapping() -> bool:
@@ -192,11 +206,36 @@ def hold_proxy(proxy: Any) -> None:
         proxy._incref()
 
 
+def has_semaphores() -> bool:
+    import _multiprocessing  # type: ignore[import-not-found]
+
+    return hasattr(_multiprocessing, "SemLock")
+
+
+def semaphore_at(address: int, limit: int) -> Any:
+    """The C class behind the standard library's locks, on a `sem_t` that is already in memory."""
+    import _multiprocessing
+
+    not_recursive, no_name = 1, None
+    return _multiprocessing.SemLock._rebuild(address, not_recursive, limit, no_name)
+
+
 class Process(process.BaseProcess):
     """`BaseProcess`, free to have children even as a daemon, and with a sentinel made on demand."""
 
     _start_method = None
     _popen: Any
+    _is_daemon = False
+    """True in a daemon itself, where the standard library's own flag is cleared."""
+
+    @property
+    def daemon(self) -> bool:
+        return self._is_daemon or super().daemon
+
+    @daemon.setter
+    def daemon(self, daemonic: bool) -> None:
+        self._is_daemon = False
+        vars(process.BaseProcess)["daemon"].__set__(self, daemonic)
 
     def _start_with(self, popen: Callable[[Any], object]) -> None:
         """The standard `start`, but for its poll of every other child: see `forget_child`."""

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from roving import _bridge
 from roving._borrowers import PATIENCE_SECONDS, Borrowers
-from roving._driver import foreign, loans
+from roving._driver import loans
 from roving._driver.node import Endpoint
+from roving._state import foreign
 from roving._wire import pickling, sockets
 from roving._wire.frames import Frame, Parts, Reader, send_if_small
 from roving._wire.handles import Handle
@@ -170,6 +171,12 @@ class Connection(Handle):
 
     def _send_frame(self, parts: Parts) -> bool:
         frame = Frame(parts, self._same_host)
+        while frame.must_wait_for_reader(self._sock):
+            with sockets.watch_reads(self._sock) as watch:
+                # It may have read before the watch began.
+                waits = frame.must_wait_for_reader(self._sock)
+                if waits and not watch.poll(PATIENCE_SECONDS) and self._peers.have_all_died():
+                    return False
         while True:
             with contextlib.suppress(BlockingIOError):
                 frame.write(self._sock)

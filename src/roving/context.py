@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from multiprocessing.context import (
     AuthenticationError,
@@ -30,8 +31,6 @@ __all__ = [
     "TimeoutError",
 ]
 
-_METHODS = ("roving", "spawn", "fork", "forkserver")
-
 
 class _FromPackage:
     """A context's attribute, which is the package's of the same name."""
@@ -44,7 +43,7 @@ class _FromPackage:
 
 
 class RovingContext(BaseContext):
-    """What `get_context` gives, whichever start method is asked for."""
+    """What `get_context` gives. Its processes and pools have the default start method."""
 
     _name = "roving"
 
@@ -70,27 +69,79 @@ class RovingContext(BaseContext):
 
     def get_context(self, method: str | None = None) -> Any:
         _check_method(method)
-        return self
+        return self if method is None else _contexts[method]
 
     def set_forkserver_preload(self, module_names: list[str]) -> None:
         """Only a hint in the standard library too. There is no fork server to take it."""
 
-    def __reduce__(self) -> str:
-        return "_context"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self._name,)
+
+
+class _NamedContext(RovingContext):
+    """A context whose processes and pools have one start method, whatever the default is."""
+
+    _process_class: str
+
+    @property
+    def Process(self) -> Any:
+        return getattr(importlib.import_module("roving.process"), self._process_class)
+
+    def Pool(self, *args: Any, **options: Any) -> Any:
+        return _context.Pool(*args, **options, context=self)
+
+    def Manager(self) -> Any:
+        manager = importlib.import_module("roving.managers").SyncManager(ctx=self)
+        manager.start()
+        return manager
+
+
+class ForkContext(_NamedContext):
+    """Its workers inherit the program's state."""
+
+    _name, _process_class = "fork", "ForkProcess"
+
+
+class SpawnContext(_NamedContext):
+    """Its workers run the script again, and inherit only their arguments."""
+
+    _name, _process_class = "spawn", "SpawnProcess"
+
+
+class ForkServerContext(_NamedContext):
+    """The same as `SpawnContext`."""
+
+    _name, _process_class = "forkserver", "ForkServerProcess"
+
+
+DefaultContext = RovingContext
+
+
+def _named(method: str) -> RovingContext:
+    return _contexts[method]
 
 
 def _check_method(method: str | None) -> None:
-    if method is not None and method not in _METHODS:
-        raise unknown("start method", str(method), _METHODS)
+    if method is not None and method not in _contexts:
+        raise unknown("start method", str(method), _contexts)
 
 
-def check_context(ctx: object) -> None:
-    """For the classes whose standard twins take a context."""
-    if ctx is not None and ctx is not _context and ctx is not sys.modules["roving"]:
+def check_context(ctx: object) -> str | None:
+    """For the classes whose standard twins take a context. Returns the start method it names."""
+    if not (ctx is None or isinstance(ctx, RovingContext) or ctx is sys.modules["roving"]):
         raise UsageError(f"Roving's objects take Roving's context, not {ctx!r}. Leave it out.")
+    return ctx._name if isinstance(ctx, _NamedContext) else None
+
+
+def inherits(method: str | None) -> bool:
+    """Whether workers with this start method, or the default one, inherit the program's state."""
+    return (method or _chosen_method) not in ("spawn", "forkserver")
 
 
 _context = RovingContext()
+_contexts = {
+    each._name: each for each in (_context, SpawnContext(), ForkContext(), ForkServerContext())
+}
 _stdlib.register_start_method(_context)
 _chosen_method: str | None = None
 
@@ -99,15 +150,16 @@ set_forkserver_preload = _context.set_forkserver_preload
 
 
 def get_all_start_methods() -> list[str]:
-    return list(_METHODS)
+    return list(_contexts)
 
 
 def get_start_method(allow_none: bool = False) -> str | None:
-    """The name that was last set. Every one of them starts processes through Roving."""
+    """The name that was last set. "roving", the default, means the same as "fork"."""
     return _chosen_method or (None if allow_none else _context._name)
 
 
 def set_start_method(method: str | None, force: bool = False) -> None:
+    """Choose whether workers inherit the program's state ("fork"), or run its script ("spawn")."""
     global _chosen_method
     _check_method(method)
     if _chosen_method and not force:
@@ -116,9 +168,6 @@ def set_start_method(method: str | None, force: bool = False) -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """The standard library's kinds of process and context are all one here."""
     if name in ("Process", "SpawnProcess", "ForkProcess", "ForkServerProcess"):
-        return _context.Process
-    if name in ("DefaultContext", "SpawnContext", "ForkContext", "ForkServerContext"):
-        return RovingContext
+        return getattr(importlib.import_module("roving.process"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

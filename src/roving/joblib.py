@@ -7,11 +7,13 @@ with joblib.parallel_config(backend="roving", n_jobs=32):
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from roving._cpus import cpu_count
 from roving._errors import RovingError, UsageError
+from roving._state.capture import WithCurrentGlobals
 from roving.pool import AsyncResult, Pool
 
 try:
@@ -34,6 +36,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         super().__init__(nesting_level=nesting_level)
         self._pool_options = pool_options
         self._pool: Pool | None = None
+        self._is_reused = False
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -46,10 +49,15 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self.parallel, self._size = parallel, self.effective_n_jobs(n_jobs)
         return self._size
 
+    def start_call(self) -> None:
+        self._is_reused = self._pool is not None
+
     def submit(self, func: Callable[[], Any], callback: Any = None) -> AsyncResult[Any]:
         self._pool = self._pool or Pool(self._size, **self._pool_options)
+        # As with joblib's own backend, each call of a `Parallel` sees the globals of that call.
         return self._pool.apply_async(
-            func,
+            operator.call,
+            (WithCurrentGlobals(func) if self._is_reused else func,),
             callback=lambda value: callback((True, value)),
             error_callback=lambda error: callback((False, error)),
         )

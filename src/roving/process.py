@@ -11,12 +11,14 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess, active_children, current_process, parent_process
 from typing import TYPE_CHECKING
 
-from roving import _resources, _stdlib
-from roving._driver import loop, orders
+from roving import _resources, _stdlib, context
+from roving._driver import loop
+from roving._state import orders
 
 if TYPE_CHECKING:
     from roving._driver.team import Team
     from roving._driver.worker import Worker
+    from roving._state.inheritance import Inheritance
 
 __all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
 
@@ -32,6 +34,8 @@ class Process(_stdlib.Process):
     Until a remote job runs, the process is alive and its `pid` is None.
     """
 
+    _method: str | None = None
+    """Its start method, if that is not the default one."""
     _is_replaced = False
     """If so, its death is no reason to stop waiting for what it holds."""
 
@@ -39,8 +43,8 @@ class Process(_stdlib.Process):
         """Start the process, without waiting for it to be scheduled."""
         self._start_with(self._Popen)
 
-    def _start_in(self, team: Team) -> None:
-        self._start_with(lambda process: _Started(process, team, self._is_replaced))
+    def _start_in(self, team: Team, shared: Inheritance | None = None) -> None:
+        self._start_with(lambda process: _Started(process, team, shared))
 
     def _start_with(self, popen: Callable[[BaseProcess], object]) -> None:
         with contextlib.suppress(IndexError):
@@ -65,18 +69,37 @@ class Process(_stdlib.Process):
         return self._popen.worker  # type: ignore[no-any-return]
 
 
+class ForkProcess(Process):
+    """A process that inherits the program's state, whatever the default start method is."""
+
+    _method = "fork"
+
+
+class SpawnProcess(Process):
+    """A process that runs the script again, and inherits only its arguments."""
+
+    _method = "spawn"
+
+
+class ForkServerProcess(Process):
+    """The same as `SpawnProcess`."""
+
+    _method = "forkserver"
+
+
 class _Started:
     """What `BaseProcess` asks of a started process."""
 
-    def __init__(self, process: BaseProcess, team: Team, is_replaced: bool = False) -> None:
+    def __init__(self, process: BaseProcess, team: Team, shared: Inheritance | None = None) -> None:
         self._sentinel: socket.socket | None = None
-        offer = orders.Offer(process, team)
+        inherits = context.inherits(getattr(process, "_method", None))
+        offer = orders.Offer(process, team, inherits, shared)
         try:
             self.worker = team.start(process.name, "roving._bootstrap", list(offer.endpoint))
         except BaseException:
             offer.withdraw()
             raise
-        for loan in () if is_replaced else offer.loans:
+        for loan in () if getattr(process, "_is_replaced", False) else offer.loans:
             loan.borrower = self.worker
         self.worker.when_ended(offer.withdraw)
 

@@ -13,16 +13,18 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from queue import Empty, Full
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from roving import _handover
-from roving._driver import foreign, loans
+from roving._driver import loans
 from roving._errors import RovingError
 from roving._hosted import primitives, tube
 from roving._hosted.broker import Broker
-from roving._hosted.ledger import DONE, GOT, PUT, SENT, WAITING, Ledger
+from roving._hosted.ledger import DONE, GOT, HANDED_OVER, PUT, SENT, WAITING, Ledger
 from roving._hosted.reference import Reference
+from roving._state import foreign
 from roving._wire import sockets
 from roving._wire.frames import Parts
 from roving._wire.pickling import unpack
@@ -46,13 +48,30 @@ class _Direct:
         self.row = self.ledger.row(index)
         self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
         weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
-        self.sender = tube.Sender(self.inlet, SENT)
+        self.sender = tube.Sender(self.inlet, self.outlet, self.ledger, SENT)
 
-    def wait_for_room(self, limit: int, timeout: float | None) -> bool:
+    def put(self, parts: Parts, limit: int, before_backlog: Callable[[], object]) -> bool:
+        """Count an item and send it, if there is room. Ctrl-C leaves both done, or neither."""
+        row, sender = self.row, self.sender
+        with sender.lock:
+            try:
+                if not limit:
+                    row[PUT] += 1
+                elif not self.ledger.reserve(row, limit):
+                    return False
+                sender.send(parts, row, before_backlog)
+            except BaseException:
+                row[PUT] = row[SENT] + row[HANDED_OVER] + len(sender.backlog)
+                raise
+        return True
+
+    def put_within(
+        self, parts: Parts, limit: int, before_backlog: Callable[[], object], timeout: float | None
+    ) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.row[WAITING] += 1
         try:
-            while self.ledger.size() >= limit or not self.ledger.reserve(self.row, limit):
+            while self.ledger.size() >= limit or not self.put(parts, limit, before_backlog):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
                 tube.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
@@ -60,19 +79,29 @@ class _Direct:
             self.row[WAITING] -= 1
         return True
 
-    def take_within(self, timeout: float | None) -> Parts | None:
+    def put_back(self, parts: Parts, before_backlog: Callable[[], object]) -> None:
+        """Send an item that was taken again. It is still counted as put."""
+        with self.sender.lock:
+            self.row[SENT] -= 1
+            self.row[GOT] -= 1
+            self.sender.send(parts, self.row, before_backlog)
+
+    def take_within(self, taken: list[Parts], timeout: float | None) -> bool:
         if timeout is None:
-            return tube.take(self.outlet, 0)
+            tube.take(self.outlet, 0, self.row, taken)
+            return True
         deadline = time.monotonic() + timeout
         while True:
             try:
-                return tube.take(self.outlet, sockets.DONT_WAIT)
+                tube.take(self.outlet, sockets.DONT_WAIT, self.row, taken)
             except BlockingIOError:
                 left = deadline - time.monotonic()
+            else:
+                return True
             if left <= 0 and self.ledger.on_their_way() > 0:
                 left += _PATIENCE_SECONDS  # A queue that has items is not empty.
             if left <= 0:
-                return None
+                return False
             sockets.is_readable(self.outlet, left)
 
 
@@ -117,14 +146,11 @@ class _BaseQueue(Reference, Generic[_T]):
         direct, limit = self._direct, self._maxsize
         if direct is None:
             accepted = self._exchange("put", limit, timeout=timeout, parts=parts)[0]
-        elif accepted := not limit or self._reserve(direct, timeout):
-            direct.row[PUT] += not limit
-            try:
-                if not direct.sender.send(parts, direct.row):
-                    self._guard_backlog(direct.sender)
-            except BaseException:
-                direct.row[PUT] -= 1
-                raise
+        elif not (accepted := direct.put(parts, limit, self._guard_backlog)):
+            attempt = functools.partial(direct.put_within, parts, limit, self._guard_backlog)
+            accepted = self._wait_for_others(
+                attempt, timeout, "read this full queue", bool(direct.row[GOT])
+            )
         if not accepted:
             loans.end(lent)
             raise Full
@@ -136,36 +162,40 @@ class _BaseQueue(Reference, Generic[_T]):
     def _get(self, timeout: float | None) -> _T:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        if direct := self._direct:
-            try:
-                parts: Parts | None = tube.take(direct.outlet, sockets.DONT_WAIT)
-            except BlockingIOError:
-                parts = self._wait_for_others(
-                    direct.take_within, timeout, "write to this queue", bool(direct.row[PUT])
-                )
-            if parts:
-                direct.row[GOT] += 1
-                if self._maxsize and direct.ledger.total(WAITING):
+        direct = self._direct
+        taken: list[Parts] = []
+        try:
+            if direct:
+                try:
+                    tube.take(direct.outlet, sockets.DONT_WAIT, direct.row, taken)
+                except BlockingIOError:
+                    attempt = functools.partial(direct.take_within, taken)
+                    self._wait_for_others(
+                        attempt, timeout, "write to this queue", bool(direct.row[PUT])
+                    )
+                if taken and self._maxsize and direct.ledger.total(WAITING):
                     tube.ring(direct.outlet)
-        else:
-            parts = self._exchange("get", self._maxsize, timeout=timeout)[1]
-        if not parts:
-            raise Empty
-        return unpack(parts)  # type: ignore[no-any-return]
+            elif parts := self._exchange("get", self._maxsize, timeout=timeout)[1]:
+                taken.append(parts)
+            if not taken:
+                raise Empty
+            try:
+                return unpack(taken[0])  # type: ignore[no-any-return]
+            except (Exception, SystemExit):
+                taken.clear()  # It would fail its next reader too.
+                raise
+        except BaseException:
+            # After Ctrl-C no one would see the item, or call `task_done` for it.
+            if taken and direct:
+                direct.put_back(taken[0], self._guard_backlog)
+            elif taken:
+                self._exchange("put_back", parts=taken[0])
+            raise
 
-    def _reserve(self, direct: _Direct, timeout: float | None) -> bool:
-        if direct.ledger.reserve(direct.row, self._maxsize):
-            return True
-        attempt = functools.partial(direct.wait_for_room, self._maxsize)
-        return self._wait_for_others(
-            attempt, timeout, "read this full queue", bool(direct.row[GOT])
-        )
-
-    def _guard_backlog(self, sender: tube.Sender) -> None:
-        with sender.lock:
-            if sender.backlog:
-                _handover.add(self._hand_over)
-                sender.on_drained = lambda: _handover.pending.discard(self._hand_over)
+    def _guard_backlog(self) -> None:
+        assert self._direct
+        _handover.add(self._hand_over)
+        self._direct.sender.on_drained = lambda: _handover.pending.discard(self._hand_over)
 
     def _hand_over(self) -> None:
         """Give the maker what has not fitted yet, so that this process is free to end."""

@@ -1,13 +1,17 @@
 """Values and arrays that processes share.
 
 On the host of their maker they are ctypes objects in shared memory. On any other host they stand
-for those: each read and write goes to the maker, and there is no memory to view.
+for those: each read and write goes to the maker, unless that is on the same machine after all,
+and there is no memory to view.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+from collections.abc import Callable
 from multiprocessing.sharedctypes import typecode_to_type  # type: ignore[attr-defined]
+from operator import getitem, setitem
 from typing import Any, Generic, TypeVar
 
 from roving._errors import RovingError
@@ -73,7 +77,8 @@ def synchronized(obj: Any, lock: Any = None, ctx: object = None) -> Synchronized
     if issubclass(kind, ctypes.Array):
         is_string = kind._type_ is ctypes.c_char
         return (SynchronizedString if is_string else SynchronizedArray)(obj, lock)
-    return Synchronized(obj, lock)
+    is_plain = kind.__module__ == "ctypes"
+    return (Synchronized if is_plain else _SynchronizedStructure)(obj, lock)
 
 
 def _new(kind: Any, *args: Any) -> Any:
@@ -82,16 +87,24 @@ def _new(kind: Any, *args: Any) -> Any:
     return shared
 
 
-class SynchronizedBase(Handle):
-    """Forwards `value`, `raw` and a structure's fields, under the lock."""
+def _call_under(lock: Any, function: Callable[..., _T], *args: Any) -> _T:
+    with lock:
+        return function(*args)
 
-    _obj: Any
-    _lock: Any
+
+class SynchronizedBase(Handle):
+    """A shared ctypes object, and the lock under which it is read and written."""
+
+    __slots__ = ("_lock", "_obj", "_under_lock")
 
     def __init__(self, obj: Any, lock: Any = None) -> None:
         if lock is not None and not hasattr(lock, "acquire"):
             raise AttributeError(f"{lock!r} has no method 'acquire'")
-        vars(self).update(_obj=obj, _lock=RLock() if lock is None else lock)
+        lock = RLock() if lock is None else lock
+        self._obj, self._lock = obj, lock
+        self._under_lock: Callable[..., Any] = (
+            lock._for_one_access if isinstance(lock, Lock) else functools.partial(_call_under, lock)
+        )
 
     def get_obj(self) -> Any:
         if isinstance(self._obj, Remote):
@@ -113,22 +126,6 @@ class SynchronizedBase(Handle):
     def __exit__(self, *exc_info: object) -> None:
         self._lock.__exit__(*exc_info)
 
-    def _can_be_inherited(self) -> bool:
-        return isinstance(self._lock, Lock) and self._lock._can_be_inherited()
-
-    def _guard(self) -> Any:
-        return self._lock._for_one_access() if isinstance(self._lock, Lock) else self._lock
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        with self._guard():
-            return getattr(self._obj, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        with self._guard():
-            setattr(self._obj, name, value)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (by_own_recipe(self._obj), self._lock)
 
@@ -137,20 +134,43 @@ class SynchronizedBase(Handle):
 
 
 class Synchronized(SynchronizedBase, Generic[_T]):
-    value: _T
+    @property
+    def value(self) -> _T:
+        return self._under_lock(getattr, self._obj, "value")  # type: ignore[no-any-return]
+
+    @value.setter
+    def value(self, value: _T) -> None:
+        self._under_lock(setattr, self._obj, "value", value)
 
 
-class SynchronizedArray(SynchronizedBase, Generic[_T]):
+class _Forwarding(SynchronizedBase):
+    """Forwards `raw`, a structure's fields and any other public attribute, under the lock."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._under_lock(getattr, self._obj, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in SynchronizedBase.__slots__:
+            super().__setattr__(name, value)
+        else:
+            self._under_lock(setattr, self._obj, name, value)
+
+
+class _SynchronizedStructure(_Forwarding, Synchronized[Any]):
+    pass
+
+
+class SynchronizedArray(_Forwarding, Generic[_T]):
     def __len__(self) -> int:
         return len(self._obj)
 
     def __getitem__(self, index: Any) -> Any:
-        with self._guard():
-            return self._obj[index]
+        return self._under_lock(getitem, self._obj, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        with self._guard():
-            self._obj[index] = value
+        self._under_lock(setitem, self._obj, index, value)
 
 
 class SynchronizedString(SynchronizedArray[bytes]):

@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import operator
-import threading
+import os
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any, TypeVar
 
-from roving._errors import LockAbandoned
-from roving._hosted import primitives
+from roving import _handover
+from roving._driver import loop
+from roving._errors import LockAbandoned, RovingError
+from roving._hosted import permits, primitives, shared_files
+from roving._hosted.permits import (
+    BORROWED,
+    BUSY,
+    ENDING,
+    GIVEN,
+    HANDED_OVER,
+    ONE_ACCESS,
+    OWNER,
+    PID,
+    QUEUED,
+    RELEASED,
+    RETURNED,
+    SUSPECT,
+    TAKEN,
+    WAITING,
+)
 from roving._hosted.reference import Reference
 from roving.context import check_context
 
@@ -29,124 +51,364 @@ __all__ = [
 SEM_VALUE_MAX = 2**31 - 1
 
 _T = TypeVar("_T")
+_SCRATCH = shared_files.cells(None, None)
 
 
 class _Permits(Reference):
-    def __init__(self, value: int, limit: int | None, ctx: object) -> None:
-        check_context(ctx)
-        if operator.index(value) < 0:
-            raise ValueError("a semaphore's initial value must be 0 or more")
-        self._bounded = limit is not None
-        super().__init__(primitives.Permits(type(self).__name__, int(value), limit))
+    """A holder's side of a lock or semaphore. `_hosted/permits.py` explains the shared cells.
 
-    def acquire(
-        self, block: bool = True, timeout: float | None = None, *, blocking: bool = True
-    ) -> bool:
-        """Raises `LockAbandoned` if the processes that hold it have all ended.
+    Python runs a signal handler, or another thread, only at a call or a loop's turn. So neither
+    comes between taking a permit and recording it: the permit is taken by stepping `_attempts`,
+    which is no call. That, and speed, are why the quick paths are written out in each method.
+    """
 
-        `blocking` is the spelling of `threading`, and of a manager's locks.
-        """
-        return self._acquire(timeout if block and blocking else 0, self._bounded)
+    __slots__ = ("_attempts", "_mapping", "_number", "_own", "_semaphore", "_shared")
+    _limit: int
 
-    def release(self) -> None:
-        self._release(self._bounded)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        new = super().__new__(cls)
+        new._detach()
+        return new
 
     def locked(self) -> bool:
-        return not self._call("value")
-
-    def __enter__(self) -> bool:
-        return self._acquire(None, True)
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._release(True)
+        return not self._value()
 
     def __repr__(self) -> str:
         return f"<roving.{type(self).__name__} of {self._maker}>"
 
-    def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
-        def attempt(seconds: float | None) -> bool:
-            return bool(self._call("acquire", will_return, once, timeout=seconds))
+    def _detach(self) -> None:
+        """Without the shared memory every quick attempt fails, and the maker is called."""
+        self._semaphore: Any = None
+        self._attempts: Iterator[bool] = itertools.repeat(False)
+        self._own = self._shared = _SCRATCH
 
-        if not self._bounded:  # It may be waiting for a signal.
-            return self._wait_for_others(attempt, timeout, "release this semaphore")
-        return attempt(timeout)
+    def _attach(self, welcome: Any, fds: list[int]) -> None:
+        if not welcome:
+            return
+        semaphore_format, location, offset, own_offset, self._number = welcome
+        mapping = self._mapping = shared_files.map_offered(location, fds)
+        if mapping is None or semaphore_format != permits.semaphore_format():
+            return
+        shared, own = shared_files.cells(mapping, offset), shared_files.cells(mapping, own_offset)
+        if not fds:
+            own[PID] = int(os.readlink("/proc/self"))  # as the maker knows it
+        semaphore = permits.semaphore_at(mapping, offset, self._limit)
+        attempts = map(semaphore.acquire, itertools.repeat(False))
+        self._shared, self._own, self._semaphore, self._attempts = shared, own, semaphore, attempts
 
-    def _release(self, is_return: bool) -> None:
-        self._call("release", is_return)
+    def _wait(self, how: int, timeout: float | None) -> bool:
+        """Acquire, after a quick attempt has failed."""
+        client = self._client  # A forked child takes its hold here.
+        if self._semaphore is None:
+            return self._ask_maker(how, timeout)
+        left = math.inf if timeout is None else max(0.0, float(timeout))
+        deadline = time.monotonic() + left
+        if left and loop.is_current():
+            loop.refuse_to_wait()
+        while True:
+            if left and self._shared[QUEUED] == 1:
+                taken = self._ask_maker(how, left)
+            else:
+                seconds = min(left, permits.SECONDS_BETWEEN_LOOKS)
+                taken = self._block(how, map(self._semaphore.acquire, [left > 0], [seconds]))
+            if taken or (self._shared[SUSPECT] and self._ask_maker(how, 0)):
+                return True
+            if client.has_ended():
+                raise self._unreachable()
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+
+    def _ask_maker(self, how: int, timeout: float | None) -> bool:
+        may_wait, is_direct = timeout is None or timeout > 0, self._semaphore is not None
+        if not self._call("acquire", how, may_wait, is_direct, timeout=timeout):
+            return False
+        self._note_grant(how)
+        return True
+
+    def _tell_maker(self) -> None:
+        """After a release that found QUEUED set."""
+        if self._shared[QUEUED] != ENDING:
+            self._call("serve_queue")
+        elif self._client.has_ended():
+            raise self._unreachable()
+
+    def _block(self, how: int, attempt: Iterator[bool]) -> bool:
+        """Step `attempt`, which waits for a permit, and record the permit if one comes."""
+        raise NotImplementedError
+
+    def _note_grant(self, how: int) -> None:
+        """The maker has taken and recorded a permit for this process."""
+        raise NotImplementedError
+
+    def _value(self) -> int:
+        if self._semaphore is None or self._shared[SUSPECT]:
+            return int(self._call("value"))
+        return int(self._semaphore._get_value())
 
     @property
     def _semlock(self) -> Any:
         """What the standard library's queues ask of the semaphores that a context gives them."""
-        return types.SimpleNamespace(_get_value=lambda: self._call("value"), _is_zero=self.locked)
+        return types.SimpleNamespace(_get_value=self._value, _is_zero=self.locked)
 
 
 class Semaphore(_Permits):
+    __slots__ = ("_debt", "_is_bounded", "_is_unlisted")
+
     def __init__(self, value: int = 1, *, ctx: object = None) -> None:
-        super().__init__(value, None, ctx)
+        check_context(ctx)
+        if (value := operator.index(value)) < 0:
+            raise ValueError("a semaphore's initial value must be 0 or more")
+        if value > SEM_VALUE_MAX:
+            raise OverflowError(f"a semaphore's initial value must be at most {SEM_VALUE_MAX}")
+        bounded = self._is_bounded
+        self._limit = value if bounded else SEM_VALUE_MAX
+        super().__init__(permits.Semaphore(type(self).__name__, value, self._limit, bounded))
+
+    def acquire(
+        self, block: bool = True, timeout: float | None = None, blocking: bool = True
+    ) -> bool:
+        """Take a permit. Raises `LockAbandoned` if the processes that have them have all died.
+
+        `blocking` is the spelling of `threading`, and of a manager's locks.
+        """
+        if self._is_unlisted:
+            self._list_for_handover()
+        how = BORROWED if self._is_bounded else TAKEN
+        return self._take(how, timeout if block and blocking else 0)
+
+    def release(self) -> None:
+        self._give(self._is_bounded)
 
     def get_value(self) -> int:
-        return int(self._call("value"))
+        return self._value()
+
+    def __enter__(self) -> bool:
+        return self._take(BORROWED, None)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._give(True)
+
+    def _take(self, how: int, timeout: float | None) -> bool:
+        own = self._own
+        own[BUSY] = 1
+        for taken in self._attempts:
+            if taken:
+                own[how] += 1
+                own[BUSY] = 0
+                if how == BORROWED:
+                    self._debt += 1
+                return True
+            break
+        own[BUSY] = 0
+        if self._is_bounded:
+            return self._wait(how, timeout)
+        return self._wait_for_signal(how, timeout)
+
+    def _wait_for_signal(self, how: int, timeout: float | None) -> bool:
+        return self._wait_for_others(
+            lambda seconds: self._wait(how, seconds), timeout, "release this semaphore"
+        )
+
+    def _give(self, is_return: bool) -> None:
+        if _handover.has_bridges:
+            _handover.settle()
+        how = GIVEN
+        if is_return and self._debt:
+            how = RETURNED
+            self._debt -= 1
+        if self._semaphore is None:
+            self._call("release", how)
+            return
+        own, shared = self._own, self._shared
+        own[BUSY] = shared[RELEASED] = 1
+        own[how] += 1
+        try:
+            self._semaphore.release()
+        except ValueError:
+            own[TAKEN] += 1  # Nothing was released, and this evens the record.
+            raise
+        finally:
+            own[BUSY] = 0
+        if shared[QUEUED]:
+            self._tell_maker()
+
+    def _block(self, how: int, attempt: Iterator[bool]) -> bool:
+        self._own[WAITING] += 1
+        try:
+            (taken,) = attempt
+            if taken:
+                self._own[how] += 1
+                self._debt += how == BORROWED
+            return taken
+        finally:
+            self._own[WAITING] -= 1
+
+    def _note_grant(self, how: int) -> None:
+        self._debt += how == BORROWED
+
+    def _detach(self) -> None:
+        super()._detach()
+        self._debt = 0
+        self._is_bounded = self._is_unlisted = isinstance(self, BoundedSemaphore)
+
+    def _list_for_handover(self) -> None:
+        _to_hand_over.add(self)
+        _handover.add(_hand_over_permits)
+        self._is_unlisted = False
+
+    def _hand_over(self) -> None:
+        debt, self._debt, self._is_unlisted = self._debt, 0, True
+        if self._semaphore is not None:
+            self._own[HANDED_OVER] += debt
+        elif debt:
+            with contextlib.suppress(RovingError):  # Its maker has ended.
+                self._call("hand_over", debt)
 
 
 class BoundedSemaphore(Semaphore):
-    def __init__(self, value: int = 1, *, ctx: object = None) -> None:
-        _Permits.__init__(self, value, value, ctx)
+    """A semaphore that refuses to be released beyond its initial value."""
+
+
+_to_hand_over: weakref.WeakSet[Semaphore] = weakref.WeakSet()
+
+
+def _hand_over_permits() -> None:
+    """A task or process that ends well with permits out has left them for others to release."""
+    while _to_hand_over and not _handover.has_failed:
+        _to_hand_over.pop()._hand_over()
 
 
 class Lock(_Permits):
-    _OWN = ("_owner", "_depth")
+    __slots__ = ("_depth", "_is_recursive", "_owner", "_pin")
+    _owner: int | None
+    _pin: list[Lock | None]
+    _limit = 1
 
     def __init__(self, *, ctx: object = None) -> None:
-        super().__init__(1, 1, ctx)
+        check_context(ctx)
+        super().__init__(permits.Mutex(type(self).__name__))
 
-    def _attach(self, welcome: Any, fds: list[int]) -> None:
-        self._owner: int | None = None
-        self._depth = 0
+    def acquire(
+        self, block: bool = True, timeout: float | None = None, blocking: bool = True
+    ) -> bool:
+        """Take the lock. Raises `LockAbandoned` if the process that holds it has ended.
 
-    @contextlib.contextmanager
-    def _for_one_access(self) -> Iterator[None]:
-        """Held so, the lock is released if this process dies, and not abandoned."""
-        self._acquire(None, True, once=True)
+        `blocking` is the spelling of `threading`, and of a manager's locks.
+        """
+        thread, own = get_ident(), self._own
+        own[BUSY] = 1
+        for taken in self._attempts:
+            if taken:
+                self._shared[OWNER] = self._number
+                own[BUSY] = 0
+                self._owner, self._depth, self._pin[0] = thread, 1, self
+                return True
+            break
+        own[BUSY] = 0
+        if self._is_recursive and self._owner == thread:
+            self._depth += 1
+            return True
+        return self._wait(BORROWED, timeout if block and blocking else 0)
+
+    __enter__ = acquire
+
+    def release(self) -> None:
+        if self._is_recursive:
+            if self._owner != get_ident():
+                if not self._call("recover"):
+                    raise AssertionError("attempt to release recursive lock not owned by thread")
+                return
+            if self._depth > 1:
+                self._depth -= 1
+                return
+        if _handover.has_bridges:
+            _handover.settle()
+        self._owner = self._pin[0] = None
+        if self._semaphore is None:
+            self._call("release")
+            return
+        own, shared = self._own, self._shared
+        own[BUSY] = shared[RELEASED] = 1
+        shared[OWNER] = 0
         try:
-            yield
+            self._semaphore.release()
         finally:
-            self.release()
+            own[BUSY] = 0
+        if shared[QUEUED]:
+            self._tell_maker()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.release()
+
+    def _for_one_access(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call `function` under the lock. If this process dies in it, the lock is released."""
+        thread = get_ident()
+        if self._is_recursive and self._owner == thread:
+            return function(*args)
+        if _handover.has_bridges:
+            _handover.settle()
+        own, shared = self._own, self._shared
+        own[BUSY] = 1
+        for taken in self._attempts:
+            if not taken:
+                break
+            shared[OWNER] = -self._number
+            self._owner, self._depth = thread, 1
+            try:
+                return function(*args)
+            finally:
+                self._owner = None
+                own[BUSY] = shared[RELEASED] = 1
+                shared[OWNER] = 0
+                try:
+                    self._semaphore.release()
+                finally:
+                    own[BUSY] = 0
+                if shared[QUEUED]:
+                    self._tell_maker()
+        own[BUSY] = 0
+        self._wait(ONE_ACCESS, None)
+        try:
+            return function(*args)
+        finally:
+            try:
+                self.release()
+            except BaseException:
+                if self._owner == thread:  # Ctrl-C came as `release` began.
+                    self.release()
+                raise
+
+    def _block(self, how: int, attempt: Iterator[bool]) -> bool:
+        thread = get_ident()
+        self._own[WAITING] += 1
+        try:
+            (taken,) = attempt
+            if taken:
+                self._shared[OWNER] = -self._number if how == ONE_ACCESS else self._number
+                self._owner, self._depth, self._pin[0] = thread, 1, self
+            return taken
+        finally:
+            self._own[WAITING] -= 1
+
+    def _note_grant(self, how: int) -> None:
+        self._owner, self._depth, self._pin[0] = get_ident(), 1, self
 
     def _is_mine(self) -> bool:
-        return self._owner == threading.get_ident()
+        return self._owner == get_ident()
 
-    def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
-        if not super()._acquire(timeout, will_return, once):
-            return False
-        self._owner, self._depth = threading.get_ident(), 1
-        _held.add(self)
-        return True
-
-    def _release(self, is_return: bool) -> None:
-        self._owner, self._depth = None, 0
-        _held.discard(self)
-        super()._release(is_return)
-
-
-# A task may acquire a lock for a later one to release, and must find the same reference then.
-_held: set[Lock] = set()
+    def _detach(self) -> None:
+        super()._detach()
+        self._owner = None
+        self._depth = 0
+        self._is_recursive = isinstance(self, RLock)
+        # A task may acquire a lock for a later one to release, and must find the same reference
+        # then. The finalizer keeps this list alive, and the list keeps a lock that is held.
+        self._pin = [None]
+        weakref.finalize(self, len, self._pin).atexit = False
 
 
 class RLock(Lock):
-    def _acquire(self, timeout: float | None, will_return: bool, once: bool = False) -> bool:
-        if not self._is_mine():
-            return super()._acquire(timeout, will_return, once)
-        self._depth += 1
-        return True
-
-    def _release(self, is_return: bool) -> None:
-        if not self._is_mine():
-            if not self._call("recover"):
-                raise AssertionError("attempt to release recursive lock not owned by thread")
-        elif self._depth > 1:
-            self._depth -= 1
-        else:
-            super()._release(is_return)
+    """A lock that the thread that holds it may acquire again."""
 
 
 class Condition(Reference):

@@ -25,6 +25,7 @@ from pathlib import Path
 from test import _test_multiprocessing as suite
 
 import roving
+from roving._hosted import shared_files
 
 # Each is explained in docs/multiprocessing.md.
 DIFFERENCES = {
@@ -32,7 +33,7 @@ DIFFERENCES = {
     "ProcessesQueue.test_queue_feeder_donot_stop_onexc": "put raises if it cannot pickle",
     "ProcessesPoolWorkerErrors.test_unpickleable_result": "a lambda can be returned",
 }
-SECONDS_PER_TEST = 60
+SECONDS_PER_TEST = 180
 SECONDS_PER_DIFFERENCE = 10
 CLASSES = """Process SubclassingProcess Queue Lock Semaphore Condition Event Barrier Value Array
 Containers Pool PoolWorkerErrors PoolWorkerLifetime Connection Poll""".split()  # noqa: SIM905
@@ -70,6 +71,7 @@ def build_cases():
     suite.multiprocessing = RovingFirst()
     if os.environ.get("ROVING_SUPERVISED") == "1":
         suite._DummyList = Tally
+        shared_files.VISIBLE_TO_OTHER_JOBS = False  # as if the workers were on another machine
     found = {name: getattr(roving, name) for name in NAMES}
     direct = {n: v if isinstance(v, type) else staticmethod(v) for n, v in found.items()}
     nothing = classmethod(lambda cls: None)

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import roving
+from roving._hosted import shared_files
+from roving._standalone import workspace
 
 pytestmark = pytest.mark.timeout(600)
 ACROSS_HOSTS = os.environ.get("ROVING_SUPERVISED") == "1"
@@ -26,7 +28,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     options = {"start_method": sys.argv[1] or None}
     envs = make_vec_env("CartPole-v1", 2, seed=0, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options)
-    assert [type(process) for process in envs.processes] == [roving.Process] * 2
+    assert [isinstance(process, roving.Process) for process in envs.processes] == [True] * 2
     model = PPO("MlpPolicy", envs, n_steps=512, seed=0, device="cpu")
     for _ in range(8):  # How soon a seed learns depends on the processor's rounding.
         model.learn(6000)
@@ -75,7 +77,8 @@ def test_gymnasiums_async_vector_env_gives_the_steps_of_the_sync_one():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_gymnasiums_shared_memory_works_on_one_host_and_is_refused_between_hosts():
+def test_gymnasiums_shared_memory_works_on_one_host_and_is_refused_between_hosts(monkeypatch):
+    monkeypatch.setattr(shared_files, "VISIBLE_TO_OTHER_JOBS", False)
     envs = gym.vector.AsyncVectorEnv(MAKERS, context="roving")
     if ACROSS_HOSTS:
         with pytest.raises(roving.RovingError, match="pass shared_memory=False"):
@@ -122,6 +125,34 @@ def test_a_shared_tensor_is_never_silently_copied():
             assert shared.tolist() == [1, 1, 1]
 
 
+def test_workers_inherit_a_model_and_the_modes_of_pytorch_and_jax(scripts):
+    source = """
+        import jax, roving, torch
+        from torch.utils.data import DataLoader
+        class Net(torch.nn.Linear): pass
+        @jax.jit
+        def scaled(x): return SCALE * x
+        def predict():
+            return net(torch.ones(1)), optimizer.param_groups[0]["params"][0] is net.weight
+        def with_jax(): return str(scaled(VECTOR).dtype), scaled(VECTOR).item()
+        def load(): return [int(batch) for batch in DataLoader(range(3), num_workers=1)]
+        if __name__ == "__main__":
+            jax.config.update("jax_enable_x64", True)
+            SCALE, VECTOR = 3, jax.numpy.ones(1)
+            torch.set_default_dtype(torch.float64)
+            net = Net(1, 1)
+            optimizer = torch.optim.SGD(net.parameters())
+            with torch.no_grad(), roving.Pool(1) as pool:
+                output, is_tied = pool.apply(predict)
+                print(output == predict()[0], output.dtype, output.requires_grad, is_tied)
+                print(pool.apply(load), pool.apply(with_jax))
+    """
+    assert scripts.output(source).splitlines() == [
+        "tensor([True]) torch.float64 False True",
+        "[0, 1, 2] ('float64', 3.0)",
+    ]
+
+
 @pytest.mark.one_pass
 def test_the_example_evolves_a_pytorch_module():
     example = Path(__file__).parents[2] / "examples/evolve_torch.py"
@@ -144,3 +175,17 @@ def test_maximize_seeds_pytorch_though_the_function_itself_imports_it():
     (row,) = rl.maximize(draw, [0], iterations=1, workers=1).metrics
     torch.manual_seed(*seeds(0, Stream.EVALUATION, 1, 1))
     assert row["fitness"] == torch.rand(1).item()
+
+
+@pytest.mark.one_pass
+def test_torch_saves_a_sweeps_model_beside_one_that_is_too_large_to_copy(tmp_path):
+    with open(tmp_path / "model.pt", "wb") as file:
+        file.truncate(size := workspace.MOST_BYTES + 1)
+    program = "import torch; torch.save({n}, 'model.pt')"
+    words = "sweep", "--name=s", "--grid=n=3", sys.executable, "-c", program
+    variables = {**os.environ, "ROVING_HOME": str(tmp_path / "home")}
+    subprocess.run(
+        [sys.executable, "-m", "roving", *words], cwd=tmp_path, env=variables, check=True
+    )
+    assert (tmp_path / "model.pt").stat().st_size == size
+    assert (tmp_path / "runs/s/n=3/model.pt").stat().st_size < 10_000

@@ -1,12 +1,19 @@
+import contextlib
+import gc
+import inspect
+import itertools
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 
 import numpy as np
 import pytest
 from support import (
+    PATIENCE,
+    Unloadable,
     Unpicklable,
     announce_and_block,
     announced_pid,
@@ -18,7 +25,7 @@ from support import (
 
 import roving
 from roving._borrowers import PATIENCE_SECONDS
-from roving._hosted import reference, tube
+from roving._hosted import tube
 
 MANY = 5000  # more than a socket's buffer holds
 
@@ -149,27 +156,129 @@ def test_killing_readers_and_writers_never_jams_a_bounded_queue():
 def test_a_reader_killed_between_taking_and_counting_frees_its_place(direct):
     items = roving.Queue(1)
     items.put("taken")
-    start(lambda: (tube.take(items._direct.outlet, 0), die())).join()
+    start(lambda: (items._direct.outlet.recv(tube.LARGEST_DATAGRAM), die())).join()
     items.put("next", timeout=60)
     assert items.get() == "next"
 
 
-@pytest.mark.one_pass
-def test_an_item_on_its_way_to_an_interrupted_reader_is_put_back(supervised):
-    def get_and_be_interrupted(items):
-        def interrupt(data):
+def is_interrupted(point, function, *args):
+    """Raise Ctrl-C at one of the points where Python does: a function's start or a C call's end."""
+    points = itertools.count()
+
+    def profile(frame, event, arg):
+        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # It may only be being closed.
+        if event in ("call", "c_return") and arg is not sys.setprofile and next(points) == point:
             raise KeyboardInterrupt
 
-        real = reference.marshal
-        reference.marshal = type("Interrupting", (), {"loads": interrupt, "dumps": real.dumps})
-        with pytest.raises(KeyboardInterrupt):
-            items.get()
-        reference.marshal = real
+    try:
+        sys.setprofile(profile)
+        function(*args)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    assert next(points) <= point, "Ctrl-C was swallowed"
+    return False
 
+
+def drain(items):
+    """Take and finish all items, and check that each count comes back to zero."""
+    items.put(None, timeout=PATIENCE)
+    taken = list(iter(lambda: items.get(timeout=PATIENCE), None))
+    for _ in range(len(taken) + 1):
+        items.task_done()
+    assert items.qsize() == 0
+    with pytest.raises(ValueError, match="too many times"):
+        items.task_done()
+    return taken
+
+
+def interrupt_put_everywhere(items, item):
+    for point in itertools.count():
+        if not is_interrupted(point, items.put, item):
+            break
+        assert len(drain(items)) <= 1
+    assert len(drain(items)) == 1
+    assert point > 10
+
+
+def interrupt_get_everywhere(items, item):
+    items.put(item)
+    for point in itertools.count():
+        if not is_interrupted(point, items.get):
+            break
+        assert np.array_equal(items.get(timeout=PATIENCE), item)
+        items.task_done()
+        assert drain(items) == []
+        items.put(item)
+    items.task_done()
+    assert drain(items) == []
+    assert point > 4
+
+
+@pytest.mark.parametrize("interrupt", [interrupt_put_everywhere, interrupt_get_everywhere])
+def test_ctrl_c_leaves_the_counts_right_and_loses_no_item(interrupt):
+    def try_each(*queues):
+        gc.disable()  # Python itself swallows what is raised in a finalizer.
+        for items in queues:
+            for item in ([1], [np.ones(20_000)]):
+                interrupt(items, item)
+
+    finish(start(try_each, roving.JoinableQueue(), roving.JoinableQueue(2)))
+
+
+@pytest.mark.one_pass
+@pytest.mark.parametrize("item", [bytes(30_000), bytes(40_000)], ids=["datagram", "file"])
+def test_ctrl_c_in_a_writer_with_a_backlog_neither_loses_nor_repeats_items(direct, item):
+    def write(items):
+        gc.disable()
+        numbers, certain, taken = itertools.count(), [], []
+        for point in itertools.count():
+            # Make room that the I/O thread cannot fill, so that the interrupted `put` does.
+            with (sender := items._direct.sender).lock:
+                while len(sender.backlog) != tube._PUTS_BETWEEN_FLUSHES:
+                    certain.append(next(numbers))
+                    items.put((certain[-1], item))
+                taken += (items.get()[0] for _ in range(2) if items._reader.poll())
+                if not is_interrupted(point, items.put, (next(numbers), item)):
+                    break
+            while len(sender.backlog) >= tube._PUTS_BETWEEN_FLUSHES:
+                taken.append(items.get()[0])
+        for _ in taken:
+            items.task_done()
+        taken += (number for number, _ in drain(items))
+        assert taken == sorted(set(taken))
+        assert set(certain) <= set(taken)
+
+    finish(start(write, roving.JoinableQueue()))
+
+
+def test_real_signals_leave_the_counts_right():
+    """They also come during system calls, which `is_interrupted` cannot see."""
+
+    def try_often(items):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for microseconds in range(100, 300, 2):
+            finished = 0
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+                while True:
+                    items.put(1)
+                    _ = items.get()
+                    finished += 1
+            for _ in range(finished):
+                items.task_done()
+            drain(items)
+
+    finish(start(try_often, roving.JoinableQueue(2)))
+
+
+def test_an_item_that_cannot_be_unpickled_fails_one_get():
     items = roving.Queue()
-    items.put("precious")
-    finish(start(get_and_be_interrupted, items))
-    assert items.get(timeout=60) == "precious"
+    items.put(Unloadable())
+    with pytest.raises(ImportError, match="refuses to be unpickled"):
+        items.get()
     assert items.qsize() == 0
 
 

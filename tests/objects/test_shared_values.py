@@ -7,6 +7,7 @@ import pytest
 from support import finish, start
 
 import roving
+from roving._hosted import shared_files
 from roving.shared_memory import SharedMemory
 
 
@@ -74,6 +75,16 @@ def test_reads_and_writes_reach_the_same_memory_from_anywhere(lock):
     assert (points[1].x, points[1].tags[:], points[0].name) == (2.5, [0, 9], b"abc")
 
 
+@pytest.mark.one_pass
+@pytest.mark.parametrize("lock", [True, False])
+def test_another_job_on_this_machine_reaches_the_memory_too(supervised, monkeypatch, lock):
+    monkeypatch.setattr(shared_files, "VISIBLE_TO_OTHER_JOBS", True)
+    test_reads_and_writes_reach_the_same_memory_from_anywhere(lock)
+    array = roving.Array("d", 3, lock=lock)
+    finish(start(fill_view, array))
+    assert array[:] == [7, 7, 7]
+
+
 def fill_view(array):
     np.frombuffer(array.get_obj() if hasattr(array, "get_obj") else array)[:] = 7
 
@@ -93,6 +104,14 @@ def test_a_raw_view_from_another_host_fails_by_name(supervised, pool):
     for view in (fill_view, np.asarray):
         with pytest.raises((roving.RovingError, TypeError), match=r"another host.*by index"):
             pool.apply(view, (roving.RawArray("d", 3),))
+
+
+@pytest.mark.one_pass
+def test_an_inherited_view_on_another_host_fails_by_name_and_is_never_a_copy(supervised, capfd):
+    process = start(lambda view: view.fill(7), np.frombuffer(roving.RawArray("d", 3)))
+    process.join()
+    assert process.exitcode == 1
+    assert "shared memory on another host" in capfd.readouterr().err
 
 
 def standard_objects():

@@ -84,7 +84,7 @@ def test_evenly_gives_each_worker_its_whole_share(tmp_path):
 
 
 def test_a_worker_that_loses_a_rerun_is_not_taken_for_slow():
-    referee, call = Referee(print), mock.MagicMock(_function=squares, reissued=0)
+    referee, call = Referee(print, may_reissue=True), mock.MagicMock(_function=squares, reissued=0)
     referee.start(call, [0], batch_size=1, evenly=False)
     race = referee.races[call]
     race.pace.learn(1, 0.001, call, workers=2)
@@ -262,10 +262,10 @@ def test_a_draining_worker_finishes_its_batch_and_its_successor_does_the_rest(su
 
 
 def test_a_death_is_charged_only_to_the_item_that_caused_it(tmp_path):
-    with roving.Pool(1, retries=0) as pool:
+    with roving.Pool(1, retries=1) as pool:
         result = start_with_mishap(pool, tmp_path, die)
         assert (result.get(PATIENCE), result.reissued) == (SQUARES, 20)
-        with pytest.raises(roving.WorkerLost, match=r"<lambda>\(\[3\]\) lost its worker once"):
+        with pytest.raises(roving.WorkerLost, match=r"<lambda>\(\[3\]\) lost its worker 2 times"):
             pool.map_batches(lambda items: die() if 3 in items else items, range(40))
 
 
@@ -277,7 +277,7 @@ def test_a_lost_jobs_items_are_run_again_in_batches(supervised, tmp_path):
             block()
         return sizes(items)
 
-    with roving.Pool(1, retries=0) as pool:
+    with roving.Pool(1, retries=1) as pool:
         assert pool.map_batches(answer, range(16))[:8] == [8] * 8
 
 

@@ -62,7 +62,7 @@ def test_an_exception_that_pickle_cannot_rebuild_still_arrives_as_itself(pool):
 
 def test_an_exception_whose_class_cannot_travel_is_described(pool):
     def make():
-        return type("Local", (Exception,), {"lock": threading.Lock()})("the reason")
+        return type("Local", (Exception,), {"__module__": Unpicklable()})("the reason")
 
     with pytest.raises(roving.RovingError, match=r"Local: the reason.*cannot be pickled"):
         pool.apply(raise_it, (make,))

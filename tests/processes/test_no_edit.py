@@ -13,10 +13,11 @@ import roving
 def test_every_start_method_gives_roving(scripts):
     source = """
         import multiprocessing, roving as mp
-        contexts = {mp.get_context(m) for m in [None, *mp.get_all_start_methods()]}
-        print(contexts == {multiprocessing.get_context("roving")}, mp.get_start_method(True))
+        contexts = [mp.get_context(method) for method in mp.get_all_start_methods()]
+        assert [each.get_start_method() for each in contexts] == mp.get_all_start_methods()
+        print(mp.get_context() is multiprocessing.get_context("roving"), mp.get_start_method(True))
         mp.set_start_method("spawn")
-        print(mp.get_start_method(), contexts.pop().Process is mp.Process)
+        print(mp.get_start_method(), all(issubclass(c.Process, mp.Process) for c in contexts))
         try:
             mp.set_start_method("fork")
         except RuntimeError as error:

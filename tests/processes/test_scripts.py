@@ -119,9 +119,10 @@ def test_a_lambda_does_not_change_what_the_scripts_own_functions_see(scripts):
         if __name__ == "__main__":
             SCALE, OPTIONS = 10, {"rate": 10}
             with roving.Pool(1) as pool:
+                SCALE, OPTIONS["rate"] = 100, 100
                 print(pool.apply(lambda: (SCALE, OPTIONS)), pool.apply(named))
     """
-    assert scripts.output(source) == "(10, {'rate': 10}) (1, {'rate': 1})"
+    assert scripts.output(source) == "(100, {'rate': 100}) (10, {'rate': 10})"
 
 
 def test_a_classs_attributes_follow_the_same_rule_as_globals(scripts):
@@ -165,10 +166,10 @@ def test_editing_the_script_does_not_change_a_running_program(scripts):
     assert scripts.output(source) == "first first"
 
 
-def test_starting_workers_outside_the_guard_is_named(scripts):
+def test_spawning_workers_outside_the_guard_is_named(scripts):
     source = """
         import roving
-        roving.Pool(1).apply(abs, (1,))
+        roving.get_context("spawn").Pool(1).apply(abs, (1,))
         if __name__ == "__main__":
             pass
     """

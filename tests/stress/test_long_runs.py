@@ -30,7 +30,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.timeout(1800)
 def test_a_sweep_of_a_thousand_runs_each_once():
     metrics = """echo '{"twice":' $((2 * {n})) '}' >"$ROVING_RUN_DIR/metrics.jsonl\""""
-    script = "echo {n} >>starts; " + metrics
+    script = f"echo {{n}} >>{os.getcwd()}/starts; {metrics}"
     sweep = *ROVING, "sweep", "--name=wide", "--grid=n=0..999", "--", "sh", "-c", script
     with Gauges() as gauges:
         subprocess.run(sweep, check=True, stdout=subprocess.DEVNULL)

@@ -28,7 +28,7 @@ class Broker(Memory):
         super().__init__(ledger.SIZE)
         self._ledger = ledger.Ledger(self._bytes)
         self._inlet, self._outlet = sockets.datagram_pair(tube.BUFFER_BYTES)
-        self._sender = tube.Sender(self._inlet, FORWARDED)
+        self._sender = tube.Sender(self._inlet, self._outlet, self._ledger, FORWARDED)
         self._rows: dict[Holder, int] = {}
         self._unfinished_before: dict[Holder, int] = {}
         self._free_rows: list[int] = []
@@ -67,8 +67,8 @@ class Broker(Memory):
     def close(self) -> None:
         super().close()
         self._sender.take_backlog()
+        self._sender.stop_waiting()
         loop.get().remove_reader(self._outlet)
-        loop.get().remove_writer(self._inlet)
         self._inlet.close()
         self._outlet.close()
 
@@ -89,25 +89,23 @@ class Broker(Memory):
             self._sender.send(_own(list(itertools.islice(parts, length))), self._row(call.holder))
 
     def do_get(self, call: Call, limit: int) -> Any:
+        row = self._row(call.holder)
+        taken: list[Parts] = []
         try:
-            item = tube.take(self._outlet, sockets.DONT_WAIT)
+            tube.take(self._outlet, sockets.DONT_WAIT, row, taken)
         except BlockingIOError:
             loop.get().add_reader(self._outlet, self._on_item)
             return WAIT
-        row = self._row(call.holder)
-        row[GOT] += 1
+        except OSError as error:
+            raise Refusal("RovingError", f"The queue's maker lost an item: {error}") from None
         if limit and self._ledger.total(WAITING):
             tube.ring(self._outlet)
-
-        def put_back() -> None:
-            if self._outlet.fileno() < 0:
-                return
-            row[GOT] -= 1
-            row[FORWARDED] -= 1
-            self._sender.send(item, row)
-
-        call.reply_parts, call.undo = item, put_back
+        call.reply_parts, call.undo = taken[0], lambda: self._put_back(taken[0], row)
         return True
+
+    def do_put_back(self, call: Call) -> None:
+        """Take back the item of a `get` that was interrupted."""
+        self._put_back(_own(call.parts), self._row(call.holder))
 
     def do_size(self, call: Call) -> int:
         return self._ledger.size()
@@ -129,6 +127,12 @@ class Broker(Memory):
                 f"{unfinished} of the queue's items unfinished for good.",
             )
         return self._look_again_soon()
+
+    def _put_back(self, item: Parts, row: memoryview) -> None:
+        if self._outlet.fileno() >= 0:
+            row[GOT] -= 1
+            row[FORWARDED] -= 1
+            self._sender.send(item, row)
 
     def _audit(self, index: int, title: str, missing_before: tuple[int, int] | None) -> None:
         """Write off an item that a killed reader took but did not count: it would stay for ever.

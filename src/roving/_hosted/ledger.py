@@ -7,10 +7,11 @@ lock is needed, and there is none for a process to die or be stopped with.
 import mmap
 import threading
 
-PUT, SENT, HANDED_OVER, FORWARDED, GOT, DONE, WAITING = range(7)
+PUT, SENT, HANDED_OVER, FORWARDED, GOT, DONE, WAITING, FILES = range(8)
 """An item that is put is then sent, or is handed over to the maker, who forwards it.
 
-WAITING counts a process's threads that wait for room.
+WAITING counts a process's threads that wait for room. FILES is the memory files that it has
+sent, less those that it has taken.
 """
 
 _COLUMNS = 8  # a cache line

@@ -1,68 +1,11 @@
-"""The state behind locks, conditions, events and barriers."""
+"""The state behind conditions, events, barriers and shared values."""
 
 import mmap
 import os
-from collections import Counter
 from typing import Any
 
-from roving._driver.node import here
 from roving._hosted.server import WAIT, Call, Holder, Hosted, Refusal
-from roving._wire import memory
-
-
-class Permits(Hosted):
-    """A semaphore. It knows who has the permits that are meant to come back."""
-
-    def __init__(self, kind: str, value: int, limit: int | None) -> None:
-        self._kind, self._value, self._limit = kind, value, limit
-        self._owed: Counter[Holder] = Counter()
-        self._forgiven: Holder | None = None
-        super().__init__()
-
-    @property
-    def _is_abandoned(self) -> bool:
-        return bool(self._owed) and all(holder.gone for holder in self._owed)
-
-    def do_acquire(self, call: Call, will_return: bool, for_one_access: bool) -> Any:
-        """A lock that was taken for one access guards nothing that its holder could half change."""
-        if not self._value:
-            if self._is_abandoned:
-                raise Refusal(
-                    "LockAbandoned",
-                    f"{next(iter(self._owed)).title} ended while it held this {self._kind}, so "
-                    "what that guards may be half changed. To go on regardless, call `release()`.",
-                )
-            return WAIT
-        self._value -= 1
-        self._forgiven = call.holder if for_one_access else None
-        if will_return:
-            self._owed[call.holder] += 1
-        call.undo = lambda: self.do_release(call, will_return)
-        return True
-
-    def do_release(self, call: Call, is_return: bool) -> None:
-        if self._value == self._limit:
-            raise Refusal("ValueError", "semaphore or lock released too many times")
-        self._value += 1
-        self._forgiven = None
-        # One process may release what another acquired, and so settle a dead holder's debt.
-        debtors = sorted(
-            self._owed, key=lambda holder: (holder is not call.holder, not holder.gone)
-        )
-        if debtors and (is_return or debtors[0].gone):
-            self._owed -= Counter(debtors[:1])
-
-    def do_recover(self, call: Call) -> bool:
-        if abandoned := self._is_abandoned:
-            self.do_release(call, True)
-        return abandoned
-
-    def part_with(self, holder: Holder) -> None:
-        if holder is self._forgiven:
-            self.do_release(Call(holder, ()), True)
-
-    def do_value(self, call: Call) -> int:
-        return self._value
+from roving._hosted.shared_files import SharedFile
 
 
 class Sleepers(Hosted):
@@ -106,17 +49,15 @@ class Memory(Hosted):
     """Bytes that this host's processes map, and that others read and write by call."""
 
     def __init__(self, size: int) -> None:
-        self._fd = memory.new_file()
-        os.ftruncate(self._fd, max(size, 1))
-        self._bytes = mmap.mmap(self._fd, 0)
+        self._file = SharedFile(size)
+        self._bytes = self._file.bytes
         super().__init__()
 
     def welcome(self, call: Call) -> Any:
-        if here.shares_host_with(call.holder.address):
-            call.reply_fds = [self._fd]
+        return self._file.offer(call)
 
     def close(self) -> None:
-        os.close(self._fd)
+        self._file.close()
 
     def do_read(self, call: Call, offset: int, size: int) -> bytes:
         return self._bytes[offset : offset + size]

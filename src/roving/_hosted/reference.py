@@ -28,7 +28,7 @@ _R = TypeVar("_R", bound="Reference")
 _OWN = ("_client", "_borrowers")
 _ERRORS = {
     kind.__name__: kind
-    for kind in (ValueError, LockAbandoned, WorkerLost, threading.BrokenBarrierError)
+    for kind in (ValueError, RovingError, LockAbandoned, WorkerLost, threading.BrokenBarrierError)
 }
 
 
@@ -43,6 +43,7 @@ class _Client:
         self._address, self._pid = address, os.getpid()
         self._same_host = here.shares_host_with(address)
         self._idle: list[Reader] = []
+        self._given_up: list[socket.socket] = []
         self._numbers = itertools.count()
         self._anchor = Endpoint(address, server.ANCHOR).connect()
         try:
@@ -55,31 +56,49 @@ class _Client:
     def call(self, request: tuple[Any, ...], parts: Parts) -> tuple[Any, Any, Parts, list[int]]:
         if loop.is_current():
             loop.refuse_to_wait()
+        if self._given_up:
+            self._wait_for_undoing()
         try:
             line = self._idle.pop()
         except IndexError:
             line = Reader(Endpoint(self._address, server.LINE).connect())
         number = next(self._numbers)
+        message, is_half_sent = [marshal.dumps((number, *request)), *parts], False
         try:
-            frames.send(line.sock, [marshal.dumps((number, *request)), *parts], self._same_host)
-        except BaseException:
-            line.sock.close()
-            raise
-        try:
+            if not frames.send_if_small(line.sock, message):
+                is_half_sent = True
+                frames.Frame(message, self._same_host).write(line.sock)
+                is_half_sent = False
             head, *reply_parts = line.read()
             value, refusal, has_fds = marshal.loads(head)
             fds = sockets.receive_with(line.sock, 1)[1] if has_fds else []
         except BaseException:
             # After Ctrl-C, a lock or an item may be on its way to a caller who will never see it.
-            with line.sock, contextlib.suppress(OSError):
-                frames.send(line.sock, [marshal.dumps((server.GIVE_UP, number))], False)
+            self._given_up.append(line.sock)
+            with contextlib.suppress(OSError):
+                if is_half_sent:
+                    line.sock.shutdown(socket.SHUT_WR)
+                else:
+                    frames.send(line.sock, [marshal.dumps((server.GIVE_UP, number))], False)
             raise
-        self._idle.append(line)
+        # Ctrl-C is raised as a call returns, so `append` could lose the reply.
+        self._idle += (line,)
         return value, refusal, reply_parts, fds
+
+    def _wait_for_undoing(self) -> None:
+        """Wait until the maker is done with interrupted calls, so as not to overtake them."""
+        with contextlib.suppress(IndexError):  # None is left.
+            while True:
+                with self._given_up.pop() as sock, contextlib.suppress(ConnectionError):
+                    while sock.recv(frames.LARGE):
+                        pass
 
     def tell(self, message: str) -> None:
         with contextlib.suppress(OSError):
             frames.send(self._anchor, [marshal.dumps(message)], False)
+
+    def has_ended(self) -> bool:
+        return sockets.is_readable(self._anchor)
 
     def drop(self, key: str) -> None:
         if self._pid != os.getpid():
@@ -103,6 +122,7 @@ def _start_afresh() -> None:
     for reference in _references.values():
         for name in (*_OWN, *reference._OWN):
             vars(reference).pop(name, None)
+        reference._detach()
 
 
 os.register_at_fork(after_in_child=_start_afresh)
@@ -147,8 +167,8 @@ class Reference(Handle):
     def _attach(self, welcome: Any, fds: list[int]) -> None:
         """Set up the attributes in `_OWN`."""
 
-    def _can_be_inherited(self) -> bool:
-        return f"{here.address}/".startswith(f"{self._address}/")  # Its maker is sure to be alive.
+    def _detach(self) -> None:
+        """In a forked child: forget whatever else belonged to the parent."""
 
     def _hold(self) -> None:
         try:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from roving._driver import loop, streams
 from roving._driver.node import here
-from roving._wire import frames, sockets
+from roving._wire import frames
 from roving._wire.frames import Parts, Reader
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Call:
         self.holder = holder
         self.parts = parts
         """What came with the request."""
+        self.has_waited = False
         self.reply_parts: Parts = ()
         self.reply_fds: list[int] = []
         self.undo: Callable[[], object] | None = None
@@ -105,6 +106,11 @@ _objects: dict[str, Hosted] = {}
 _holders: dict[str, Holder] = {}
 os.register_at_fork(after_in_child=_objects.clear)
 os.register_at_fork(after_in_child=_holders.clear)
+
+
+def all_hosted() -> list[Hosted]:
+    """From any thread: the objects that live in this process."""
+    return list(_objects.values())
 
 
 def drop(key: str, address: str) -> None:
@@ -188,7 +194,9 @@ class _Line:
         except Refusal as refusal:
             self._answer(None, refusal.args)
             return True
-        if value is not WAIT:
+        if value is WAIT:
+            self._call.has_waited = True
+        else:
             self._answer(value)
         return value is not WAIT
 
@@ -208,7 +216,7 @@ class _Line:
             if not frames.send_if_small(self._stream, reply):
                 loop.spawn(self._send_large(reply))
             elif call.reply_fds:
-                sockets.send_with(self._stream, b"+", call.reply_fds)
+                loop.spawn(self._send_descriptors(call.reply_fds))
         except OSError:
             loop.get().call_soon(self._close, True)
 
@@ -216,6 +224,12 @@ class _Line:
         try:
             with self._stream.dup() as stream:
                 await streams.write(stream, reply, self._same_host)
+        except OSError:
+            self._close(undo=True)
+
+    async def _send_descriptors(self, fds: list[int]) -> None:
+        try:
+            await streams.send_descriptors(self._stream, fds)
         except OSError:
             self._close(undo=True)
 

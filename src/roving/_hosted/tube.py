@@ -1,33 +1,70 @@
 """A queue's items on the host of its maker: datagrams in a socket that all its users share.
 
 A datagram is written and read whole, so no lock is needed, and a process that is killed leaves no
-half item behind. A large item is a memory file, which its datagram carries.
+half item behind. A large item is in memory files, which its datagram carries.
+
+Ctrl-C must not come between a system call and its count. CPython raises `KeyboardInterrupt` only as
+a function starts, a loop goes round, or a call to C returns, which is before its result is stored.
+So the system call is made by unpacking a `starmap`, and nothing is called until it is counted.
 """
 
+from __future__ import annotations
+
 import contextlib
-import os
+import select
 import socket
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable
+from itertools import starmap
 
 from roving._driver import loop
-from roving._hosted.ledger import FORWARDED, HANDED_OVER, SENT
-from roving._wire import frames, memory, sockets
-from roving._wire.frames import Parts
-from roving._wire.sockets import DONT_WAIT
+from roving._hosted.ledger import FILES, FORWARDED, GOT, HANDED_OVER, SENT, Ledger
+from roving._notices import notice
+from roving._wire import frames, sockets
+from roving._wire.frames import Files, Parts
+from roving._wire.sockets import CLOSE_ON_EXEC, DONT_WAIT, ROOM_FOR_FDS, TRUNCATED
 
 BUFFER_BYTES = 1 << 20
 LARGEST_DATAGRAM = 32 << 10
-_IN_FILE = struct.Struct("<QI")  # size, parts
-_RETRY_SECONDS = 0.005
 _PUTS_BETWEEN_FLUSHES = 16
 
 
-def take(outlet: socket.socket, flags: int) -> Parts:
-    data, fds = sockets.receive_with(outlet, LARGEST_DATAGRAM, flags)
-    return frames.read_file(fds[0], *_IN_FILE.unpack(data)) if fds else [data]
+def take(outlet: socket.socket, flags: int, row: memoryview, taken: list[Parts]) -> None:
+    """Add the next item to `taken`, and count it in `row`. Ctrl-C leaves both done, or neither."""
+    arguments = LARGEST_DATAGRAM, ROOM_FOR_FDS, flags | CLOSE_ON_EXEC
+    (datagram,) = starmap(outlet.recvmsg, (arguments,))
+    row[GOT] += 1
+    data, ancillary, outcome, _ = datagram
+    if not ancillary and not outcome & TRUNCATED:
+        taken += ([data],)
+        return
+    fds: list[int] = []
+    try:
+        _open(datagram, fds, row, taken)
+    except BaseException:
+        try:
+            _open(datagram, fds, row, taken)
+        finally:
+            sockets.close_all(fds)
+        raise
+
+
+def _open(datagram: sockets.Received, fds: list[int], row: memoryview, taken: list[Parts]) -> None:
+    """Add the item in a datagram's files to `taken`. A second call finishes that."""
+    layout, _, outcome, _ = datagram
+    if not taken:
+        if not fds:
+            fds += sockets.fds_of(datagram)
+            row[FILES] -= len(fds)
+        if outcome & TRUNCATED:
+            raise sockets.out_of_descriptors()
+        taken.append(frames.read_files(layout, fds))
+    sockets.close_all(fds)
+
+
+def _fits_in_datagram(parts: Parts) -> bool:
+    return len(parts) == 1 and type(only := parts[0]) is bytes and len(only) <= LARGEST_DATAGRAM
 
 
 def ring(outlet: socket.socket) -> None:
@@ -49,90 +86,150 @@ class Sender:
     Each item is counted, as it goes, in `column` of the row that came with it.
     """
 
-    def __init__(self, inlet: socket.socket, column: int) -> None:
-        self.inlet, self._column = inlet, column
+    def __init__(
+        self, inlet: socket.socket, outlet: socket.socket, ledger: Ledger, column: int
+    ) -> None:
+        self._inlet, self._outlet, self._ledger, self._column = inlet, outlet, ledger, column
         self.backlog: deque[tuple[Parts, memoryview]] = deque()
         self.lock = threading.RLock()
-        self._file: tuple[bytes, int] | None = None
+        self._stored: tuple[Parts, Files] | None = None
+        """An item that found no room, and its files, so as not to copy it again."""
         self._waiting = False
+        self._watch: select.epoll | None = None
         self.on_drained: Callable[[], object] | None = None
         """Called once, when the backlog is next empty."""
 
-    def send(self, parts: Parts, row: memoryview) -> bool:
-        """Returns whether it has gone."""
-        with self.lock:
-            backlog = self.backlog
+    def send(
+        self, parts: Parts, row: memoryview, before_backlog: Callable[[], object] | None = None
+    ) -> None:
+        """With the lock held. If this raises, the item is sent and counted, queued, or neither."""
+        backlog = self.backlog
+        try:
             # The I/O thread seldom gets the GIL from a busy writer, so that lends a hand.
             if backlog and not len(backlog) % _PUTS_BETWEEN_FLUSHES:
                 self._flush()
             if not backlog and self._try(parts, row):
-                return True
-            backlog.append((frames.snapshot(parts), row))
-            if not self._waiting:
-                self._waiting = True
-                loop.call(self._flush_and_wait)
-            return False
+                return
+        except OSError as error:
+            if not sockets.is_over_limit(error) and self._column == SENT:
+                raise  # The maker has no one to raise it to, and so tries again.
+        if not backlog:
+            self._close_files()  # Their item views the caller's own buffers.
+        parts = frames.snapshot(parts)
+        if before_backlog:
+            before_backlog()
+        if not self._waiting:
+            loop.call(self._flush_and_wait)
+            self._waiting = True
+        backlog.append((parts, row))
 
     def take_backlog(self) -> list[Parts]:
         with self.lock:
             items = [parts for parts, _ in self.backlog]
             self.backlog.clear()
-            self._close_file()
+            self._close_files()
+            if self._waiting:
+                loop.call(self._flush_and_wait)  # It finds nothing to wait for any more.
             return items
+
+    def stop_waiting(self) -> None:
+        """On the I/O thread."""
+        if self._inlet.fileno() >= 0:
+            loop.get().remove_writer(self._inlet)
+        if watch := self._watch:
+            self._watch = None
+            loop.get().remove_reader(watch)
+            watch.close()
 
     def _flush(self) -> bool:
         while self.backlog and self._try(*self.backlog[0]):
-            self.backlog.popleft()
+            pass
         return not self.backlog
 
-    def _flush_and_wait(self) -> None:
+    def _flush_and_wait(self, failures: int = 0) -> None:
         events = loop.get()
-        if self.inlet.fileno() < 0:
+        self.stop_waiting()
+        if self._inlet.fileno() < 0:
             return
-        events.remove_writer(self.inlet)
         if not self.lock.acquire(blocking=False):
-            events.call_later(_RETRY_SECONDS, self._flush_and_wait)
+            events.call_later(sockets.RETRY_SECONDS, self._flush_and_wait)
             return
+        before = len(self.backlog)
         try:
-            before = len(self.backlog)
             self._waiting = not self._flush()
-            if not self._waiting and (on_drained := self.on_drained):
+            if self._waiting:
+                self._wait(has_moved=len(self.backlog) < before)
+            elif on_drained := self.on_drained:
                 self.on_drained = None
                 on_drained()
-            if self._waiting and (
-                len(self.backlog) < before or not sockets.is_writable(self.inlet)
-            ):
-                events.add_writer(self.inlet, self._flush_and_wait)
-            elif self._waiting:  # Something other than a full buffer is in the way.
-                events.call_later(_RETRY_SECONDS, self._flush_and_wait)
+        except OSError as error:  # Descriptors have run out, for now.
+            failures = 0 if len(self.backlog) < before else failures + 1
+            if failures == sockets.MOST_RETRIES:
+                why = sockets.TOO_MANY_IN_FLIGHT if sockets.is_over_limit(error) else error
+                notice(f"Items are waiting to enter their queue. {why}")
+            events.call_later(sockets.RETRY_SECONDS, self._flush_and_wait, failures)
         finally:
             self.lock.release()
 
+    def _wait(self, has_moved: bool) -> None:
+        """Have the backlog flushed again once its first item may go."""
+        events = loop.get()
+        parts, row = self.backlog[0]
+        if not _fits_in_datagram(parts) and not self._has_room_for(parts, row):
+            self._watch = sockets.watch_reads(self._inlet)
+            events.add_reader(self._watch, self._flush_and_wait)
+            if self._has_room_for(parts, row):  # A reader came before the watch began.
+                events.call_soon(self._flush_and_wait)
+        elif has_moved or not sockets.is_writable(self._inlet):
+            events.add_writer(self._inlet, self._flush_and_wait)
+        else:  # Something other than a full buffer is in the way.
+            events.call_later(sockets.RETRY_SECONDS, self._flush_and_wait)
+
     def _try(self, parts: Parts, row: memoryview) -> bool:
+        """Send an item if there is room. If there is a backlog, it must be the first of that."""
         if self._column == SENT and row[HANDED_OVER] != row[FORWARDED]:
             return False  # What was handed over goes first.
+        files = None
+        sending: starmap[int]
+        if _fits_in_datagram(parts):
+            sending = starmap(self._inlet.send, ((parts[0], DONT_WAIT),))
+        elif self._has_room_for(parts, row):
+            files = self._store(parts)
+            arguments = [files.layout], sockets.rights(files.fds), DONT_WAIT
+            sending = starmap(self._inlet.sendmsg, (arguments,))
+        else:
+            return False
         try:
-            only = parts[0]
-            if len(parts) == 1 and type(only) is bytes and len(only) <= LARGEST_DATAGRAM:
-                self.inlet.send(only, DONT_WAIT)
-            else:
-                self._send_in_file(parts)
-        except BaseException as error:
-            if isinstance(error, OSError) and sockets.is_congested(error):
+            (_,) = sending
+        except OSError as error:
+            if sockets.is_congested(error):
                 return False
-            self._close_file()
             raise
         row[self._column] += 1
+        if self.backlog:
+            del self.backlog[0]
+        if files:
+            row[FILES] += len(files.fds)
+            self._close_files()
         return True
 
-    def _send_in_file(self, parts: Parts) -> None:
-        if self._file is None:  # It is kept if there is no room, so as not to copy it again.
-            pieces, size = frames.join(parts)
-            self._file = _IN_FILE.pack(size, len(parts)), memory.store(pieces, size)
-        sockets.send_with(self.inlet, self._file[0], [self._file[1]], DONT_WAIT)
-        self._close_file()
+    def _store(self, parts: Parts) -> Files:
+        if not self._stored or self._stored[0] is not parts:
+            self._close_files()
+            self._stored = parts, Files.of(frames.group(parts))
+        return self._stored[1]
 
-    def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            os.close(file[1])
+    def _close_files(self) -> None:
+        stored, self._stored = self._stored, None
+        if stored:
+            stored[1].close()
+
+    def _has_room_for(self, parts: Parts, row: memoryview) -> bool:
+        """Whether the item's files are within the queue's share of descriptors in flight."""
+        if not sockets.LIMITS_FDS_IN_FLIGHT:
+            return True
+        in_flight = self._ledger.total(FILES)
+        if in_flight and not sockets.is_readable(self._outlet):
+            row[FILES] -= in_flight  # A process was killed or interrupted before it counted.
+            return True
+        return in_flight + len(frames.group(parts)) <= sockets.share_in_flight()

@@ -1,4 +1,4 @@
-"""A block of shared memory seen as a ctypes type: in place on its host, by calls from any other."""
+"""A block of shared memory seen as a ctypes type: in place on its machine, or by calls to it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import types
 from typing import Any, NoReturn
 
 from roving._errors import RovingError
-from roving._hosted import primitives
+from roving._hosted import primitives, shared_files
 from roving._hosted.reference import Reference
 from roving._wire.handles import Handle
 
@@ -25,7 +25,7 @@ class Block(Reference):
         super().__init__(primitives.Memory(size))
 
     def _attach(self, welcome: Any, fds: list[int]) -> None:
-        self.mapping = primitives.map_granted(fds)
+        self.mapping = shared_files.map_offered(welcome, fds)
 
 
 def view(block: Block, kind: Any, offset: int = 0) -> Any:

@@ -1,66 +1,71 @@
-"""Functions and classes sent by value, which still have one home in each process.
+"""Functions and classes that another process cannot import, and so is sent whole.
 
-cloudpickle gives each function that it rebuilds a private copy of its globals, and resets a class's
-attributes each time that the class arrives. A task would never see what an initializer had set.
-
-Here a function's globals are its module's, and a class is set up once. One rule covers both a
-function's globals and a class's attributes: a value that they bring is taken if the process has
-none by that name, or if an ancestor has changed it since it was last taken. So what a worker has
-made for itself stays, and nothing that comes back from a worker overwrites the driver's.
+cloudpickle gives each function that it rebuilds a private copy of its globals, so a task would
+never see what an initializer had set. It also makes a class by calling its metaclass with an empty
+body. Here a function's globals are its module's, and a class is made without running the user's
+code again. The values of those globals, and a class's attributes, are `roving._state`'s to send.
 """
 
+import abc
+import contextlib
+import enum
+import functools
 import importlib
-import opcode
+import marshal
+import operator
+import os
 import sys
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+from roving._errors import RovingError
 from roving._wire import script
-from roving._wire.fingerprints import fingerprint
-from roving._wire.handles import Handle
 
+Reduced = tuple[Any, ...]
+
+PYTHON = "{}.{}".format(*sys.version_info)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CACHED_FUNCTION: Any = type(functools.cache(int))
 
-Brought = dict[str, tuple[bytes, Any]]  # by name: a fingerprint, and the value
+_FUNCTION_ATTRIBUTES = (
+    "__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__defaults__",
+    "__kwdefaults__", "__type_params__",
+)  # fmt: skip
+# These shape a class as it is made. Its other attributes can be set afterwards.
+_IN_CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__"
+_IN_CTYPES_BODY = "_type_", "_length_", "_pack_", "_anonymous_"
+_MADE_WITH_CLASS = {*_IN_CLASS_BODY, "__dict__", "__weakref__", "_abc_impl", "__slotnames__"}
+_MADE_WITH_ENUM = {
+    "__new__", "_new_member_", "_use_args_", "_member_names_", "_member_map_", "_member_type_",
+    "_value2member_map_", "_unhashable_values_", "_unhashable_values_map_", "_hashable_values_",
+    "_generate_next_value_", "_value_repr_",
+}  # fmt: skip
+_MADE_WITH_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
+_MEMBER_STATE = "the members' attributes"
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
-depth = 0
-"""How many ancestors this process has."""
-_taken_globals: dict[str, bytes] = {}
-_taken_attributes: weakref.WeakKeyDictionary[type, dict[str, bytes]] = weakref.WeakKeyDictionary()
-_as_the_script_left_them: dict[str, object] = {}
-
-
-def start_worker(own_depth: int, main_globals: dict[str, Any]) -> None:
-    global depth
-    depth = own_depth
-    _as_the_script_left_them.update(main_globals)
-
-
-def inherited_globals() -> dict[str, object]:
-    """The locks, queues and shared values that the script makes before its guard."""
-    if (main := script.current()) is None:
-        return {}
-    return {
-        name: value
-        for name, value in list(vars(sys.modules["__main__"]).items())
-        if issubclass(type(value), Handle)
-        and name not in main.guarded_names
-        and value._can_be_inherited()
-    }
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
-def is_needed(code: type | types.FunctionType) -> bool:
+def is_needed(code: Any) -> bool:
     """Whether another process would fail to find this function or class by its name."""
-    name = code.__module__
-    found: Any = sys.modules.get(name)
-    for part in code.__qualname__.split("."):
-        found = getattr(found, part, None)
-    if found is not code:
+    if not is_found_by_name(code):
         return True
-    if name in script.MAIN_NAMES:
+    if code.__module__ in script.MAIN_NAMES:
         return not script.defines(code.__qualname__)
-    return not _can_import(name)
+    return not _can_import(code.__module__)
+
+
+def is_found_by_name(code: Any) -> bool:
+    """Whether this function or class is what its own module has under its name."""
+    found: Any = sys.modules.get(code.__module__)
+    for part in getattr(code, "__qualname__", "").split("."):
+        is_module = isinstance(found, types.ModuleType) and part in vars(found)
+        found = vars(found)[part] if is_module else getattr(found, part, None)
+    return found is code
 
 
 def _can_import(name: str) -> bool:
@@ -69,79 +74,308 @@ def _can_import(name: str) -> bool:
     return not (registry and any(f"{name}.".startswith(f"{entry}.") for entry in registry))
 
 
-def _bring(values: dict[str, Any]) -> Brought:
-    return {name: (fingerprint(value), value) for name, value in values.items()}
+# Functions.
 
 
-def _take(brought: Brought, own: Any, taken: dict[str, bytes], sender_depth: int) -> dict[str, Any]:
-    """Those of `brought` that the rule lets in, beside the names in `own`."""
-    new = {}
-    for name, (mark, value) in brought.items():
-        if name not in own or (sender_depth < depth and taken.get(name, mark) != mark):
-            new[name], taken[name] = value, mark
-    return new
+def home_of(function: types.FunctionType) -> str | None:
+    """The module whose globals `function` has, if another process will have that module too."""
+    name: str = function.__globals__.get("__name__", "")
+    if getattr(module := sys.modules.get(name), "__dict__", None) is not function.__globals__:
+        return None
+    if name in script.MAIN_NAMES:
+        return "__main__"
+    return name if getattr(module, "__spec__", None) and _can_import(name) else None
 
 
-def rehome_function(function: types.FunctionType, recipe: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Change cloudpickle's recipe for `function`, so that it is rebuilt in its module."""
-    make, (code, _, *arguments), state, _, _, fill = recipe
-    module = function.__globals__.get("__name__", "")
-    if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
-        return recipe
-    if module in script.MAIN_NAMES:
-        module, used = "__main__", state[1]["__globals__"]
-    elif sys.modules[module].__spec__ and _can_import(module):
-        used = {}  # A worker imports those for itself.
-    else:
-        return recipe
-    state[1]["__globals__"] = {}
-    scalars = {name: value if type(value) in SCALARS else ... for name, value in used.items()}
-    making = make, code, module, depth, scalars, *arguments
-    return _make_function, making, (fill, state, _bring(used), depth), None, None, _fill_function
+def reduce_function(function: types.FunctionType) -> Reduced:
+    arguments = function.__code__, home_of(function), function.__closure__
+    return make_function, arguments, function_state(function), None, None, fill_function
 
 
-def _make_function(
-    make: Any, code: Any, module: str, sender_depth: int, scalars: dict[str, Any], *arguments: Any
-) -> Any:
-    home = vars(importlib.import_module(module))
-    # With `SCALE = 1` before the guard and `SCALE = 10` under it, a lambda means the second. It
-    # gets a copy of the globals to have that in, since the script's own functions mean the first.
-    rebound = {name for name, value in scalars.items() if _is_rebound(name, value, home)}
-    if rebound and sender_depth < depth and opcode.opmap["STORE_GLOBAL"] not in code.co_code[::2]:
-        home = {name: value for name, value in home.items() if name not in rebound}
-    return make(code, home, *arguments)
+def function_state(function: types.FunctionType) -> dict[str, Any]:
+    present = (name for name in _FUNCTION_ATTRIBUTES if hasattr(function, name))
+    return {name: getattr(function, name) for name in present} | vars(function)
 
 
-def _is_rebound(name: str, scalar: object, home: dict[str, Any]) -> bool:
-    """Whether the driver has replaced a value of the script's, which this worker has left alone."""
-    own, main = home.get(name, ...), script.current()
-    if main is None or _as_the_script_left_them.get(name, NotImplemented) is not own:
-        return False
-    return name in main.guarded_names or (type(own) in SCALARS and own != scalar)
+def make_function(code: types.CodeType, home: str, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, vars(importlib.import_module(home)), closure=closure)
 
 
-def _fill_function(function: types.FunctionType, filling: tuple[Any, Any, Brought, int]) -> None:
-    fill, state, brought, sender_depth = filling
-    home, main = function.__globals__, vars(sys.modules["__main__"])
-    rebound = {
-        name: brought.pop(name)[1] for name in list(brought) if name in main and name not in home
+def fill_function(function: types.FunctionType, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(function, name, value)
+
+
+def _reduce_code(code: types.CodeType) -> Reduced:
+    return _load_code, (PYTHON, _marshalled(code, code.co_filename))
+
+
+@functools.lru_cache(4096)
+def _marshalled(code: types.CodeType, path: str) -> bytes:
+    """Cached, since marshal's bytes vary with reference counts, and would look like a change."""
+    return marshal.dumps(code)
+
+
+def _load_code(python: str, data: bytes) -> Any:
+    if python != PYTHON:
+        raise RovingError(f"This process has Python {PYTHON}, and was sent code of {python}.")
+    return marshal.loads(data)
+
+
+def _reduce_cell(cell: types.CellType) -> Reduced:
+    try:
+        return _make_cell, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return _make_cell, ()
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
+    (cell.cell_contents,) = contents
+
+
+def reduce_cached_function(cached: Any) -> Reduced:
+    """A function under `functools.cache` or `lru_cache`, less its cache."""
+    state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _make_cached_function, (cached.__wrapped__, cached.cache_parameters()), state
+
+
+def _make_cached_function(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
+def is_dispatcher(function: types.FunctionType) -> bool:
+    """Whether `functools.singledispatch` made this function."""
+    return function.__globals__ is vars(functools) and "registry" in vars(function)
+
+
+def reduce_dispatcher(function: Any) -> Reduced:
+    registry = dict(function.registry)
+    return functools.singledispatch, (registry[object],), registry, None, None, _fill_dispatcher
+
+
+def _fill_dispatcher(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+
+
+# Classes.
+
+
+class Outline(NamedTuple):
+    """What makes a class, less its attributes."""
+
+    token: str
+    """The class's identity, so that a process has one copy however often it arrives."""
+    metaclass: type | None
+    """None if it is that of the first base. Those of ctypes have no name to be pickled by."""
+    name: str
+    bases: tuple[type, ...]
+    body: dict[str, Any]
+    members: dict[str, tuple[Any, tuple[Any, ...]]]
+    """Of an enumeration: each one's value, and the arguments for the type that is mixed in."""
+
+
+def is_written_in_python(kind: type) -> bool:
+    """Whether a class statement or `type(...)` made this class, and not an extension module."""
+    return bool(kind.__flags__ & _HEAP_TYPE) and not kind.__flags__ & _IMMUTABLE_TYPE
+
+
+def reduce_derived_ctype(kind: Any) -> Reduced | None:
+    """An array or pointer type, which ctypes makes on demand and then keeps."""
+    if _is_ctypes(kind) and kind.__base__.__name__ == "Array" and not is_found_by_name(kind):
+        return operator.mul, (kind._type_, kind._length_)
+    if _is_ctypes(kind) and kind.__base__.__name__ == "_Pointer":
+        return sys.modules["ctypes"].POINTER, (kind._type_,)
+    return None
+
+
+def token_of(kind: type) -> str:
+    if kind not in _tokens:
+        track(kind, os.urandom(8).hex())
+    return _tokens[kind]
+
+
+def track(kind: type, token: str) -> None:
+    _tokens[kind], _classes[token] = token, kind
+
+
+def find_class(token: str) -> type | None:
+    return _classes.get(token)
+
+
+def outline_of(kind: type) -> Outline:
+    body = {name: vars(kind)[name] for name in _IN_CLASS_BODY if name in vars(kind)}
+    body["__qualname__"] = kind.__qualname__
+    if _is_ctypes(kind):
+        body |= {k: v for k, v in vars(kind).items() if k in _IN_CTYPES_BODY}
+    members = {}
+    if isinstance(kind, enum.EnumType):
+        mixin: Any = kind._member_type_  # type: ignore[attr-defined]
+        every: dict[str, Any] = dict(kind.__members__)
+        for name, member in every.items():
+            getter = getattr(mixin, "__getnewargs__", lambda member: ())
+            members[name] = member._value_, getter(member)
+    metaclass = None if type(kind) is type(kind.__bases__[0]) else type(kind)
+    return Outline(token_of(kind), metaclass, kind.__name__, kind.__bases__, body, members)
+
+
+def attributes_of(kind: type) -> dict[str, Any]:
+    """The attributes that a class lacks when it has been made from its outline."""
+    attributes = {
+        name: value
+        for name, value in vars(kind).items()
+        if name not in _MADE_WITH_CLASS
+        and not (isinstance(value, types.MemberDescriptorType) and value.__objclass__ is kind)
+        and type(value).__name__ != "CField"
     }
-    main.update(_take(brought, main, _taken_globals, sender_depth))
-    if home is not main:
-        home.update({name: main[name] for name in brought}, **rebound)
-    fill(function, state)
+    if isinstance(kind, enum.EnumType):
+        members: dict[str, Any] = dict(kind.__members__)
+        for name in (*_MADE_WITH_ENUM, *members):
+            attributes.pop(name, None)
+        attributes |= state_of_members(kind)
+    return attributes
 
 
-def rehome_class(kind: type, recipe: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Change cloudpickle's recipe for a class, which finds it again wherever it has been."""
-    if len(recipe) < 6:
-        return recipe
-    make, arguments, (attributes, slots), _, _, fill = recipe
-    _taken_attributes.setdefault(kind, {})
-    return make, arguments, (fill, slots, _bring(attributes), depth), None, None, _fill_class
+def state_of_members(kind: Any) -> dict[str, Any]:
+    """The attributes of an enumeration's members, as one attribute for `set_attribute`."""
+    states = {
+        name: {k: v for k, v in vars(member).items() if k not in _MADE_WITH_MEMBER}
+        for name, member in kind.__members__.items()
+    }
+    return {_MEMBER_STATE: states} if any(states.values()) else {}
 
 
-def _fill_class(kind: type, filling: tuple[Any, Any, Brought, int]) -> None:
-    fill, slots, brought, sender_depth = filling
-    own = vars(kind) if kind in _taken_attributes else ()
-    fill(kind, (_take(brought, own, _taken_attributes.setdefault(kind, {}), sender_depth), slots))
+def set_attribute(kind: Any, name: str, value: Any) -> None:
+    if name == _MEMBER_STATE:
+        for member, state in value.items():
+            vars(kind[member]).update(state)
+    elif _is_ctypes(kind):
+        setattr(kind, name, value)
+    else:
+        type.__setattr__(kind, name, value)
+
+
+def make_class(outline: Outline, is_users: Callable[[type], bool]) -> type:
+    """The class with no attributes. Hooks of the user's own that ran when it was defined do not."""
+    _, metaclass, name, bases, body, _ = outline
+    metaclass = metaclass or type(bases[0])
+    maker: Any = next(each for each in metaclass.__mro__ if not is_users(each))
+    with _without_subclass_hooks([each for b in bases for each in b.__mro__ if is_users(each)]):
+        if issubclass(maker, enum.EnumType):
+            kind = _make_enum(maker, outline._replace(metaclass=metaclass))
+        elif maker.__module__ in ("typing", "typing_extensions"):
+            plain: Any = abc.ABCMeta if issubclass(maker, abc.ABCMeta) else type
+            kind = plain.__new__(metaclass, name, bases, body)
+        else:
+            kind = maker.__new__(metaclass, name, bases, body)
+            maker.__init__(kind, name, bases, body)
+    track(kind, outline.token)
+    return kind  # type: ignore[no-any-return]
+
+
+def _make_enum(maker: Any, outline: Outline) -> Any:
+    def new_member(kind: Any, value: Any, arguments: tuple[Any, ...]) -> Any:
+        member = kind._member_type_.__new__(kind, *arguments)
+        member._value_ = value
+        return member
+
+    body = maker.__prepare__(outline.name, outline.bases)
+    body.update(outline.body | {"__new__": new_member, "__init__": lambda *_: None})
+    body.update(outline.members)
+    kind = maker.__new__(outline.metaclass, outline.name, outline.bases, body)
+    type.__delattr__(kind, "__init__")
+    return kind
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(ancestors: list[type]) -> Iterator[None]:
+    hook = "__init_subclass__"
+    hooks = {each: vars(each)[hook] for each in ancestors if hook in vars(each)}
+    for each in hooks:
+        type.__delattr__(each, hook)
+    try:
+        yield
+    finally:
+        for each, method in hooks.items():
+            type.__setattr__(each, hook, method)
+
+
+def _is_ctypes(kind: type) -> bool:
+    return type(kind).__module__ == "_ctypes"
+
+
+# What functions and classes are made of.
+
+
+def _reduce_module(module: types.ModuleType) -> Reduced | None:
+    is_known = sys.modules.get(name := module.__name__) is module and _can_import(name)
+    return (importlib.import_module, (name,)) if is_known else None
+
+
+def _reduce_property(value: property) -> Reduced:
+    parts = value.fget, value.fset, value.fdel, value.__doc__
+    return _make_property, (type(value), *parts), getattr(value, "__dict__", None)
+
+
+def _make_property(kind: type[property], *parts: Any) -> property:
+    value = property.__new__(kind)
+    property.__init__(value, *parts)
+    return value
+
+
+def _reduce_method_wrapper(value: Any) -> Reduced:
+    return _make_method_wrapper, (type(value), value.__func__), vars(value)
+
+
+def _make_method_wrapper(kind: Any, function: Any) -> Any:
+    base: Any = classmethod if issubclass(kind, classmethod) else staticmethod
+    value = base.__new__(kind)
+    base.__init__(value, function)
+    return value
+
+
+def _reduce_cached_property(value: Any) -> Reduced:
+    state = {name: each for name, each in vars(value).items() if name != "lock"}
+    return type(value), (value.func,), state
+
+
+def _reduce_dispatching_method(value: Any) -> Reduced:
+    return type(value), (value.func,), {"dispatcher": value.dispatcher}
+
+
+def _reduce_new_type(value: Any) -> Reduced | None:
+    state = {"__module__": value.__module__}
+    is_by_value = value.__module__ in script.MAIN_NAMES or is_needed(value)
+    return (type(value), (value.__name__, value.__supertype__), state) if is_by_value else None
+
+
+def _reduce_dataclass_marker(value: Any) -> Reduced:
+    """`dataclasses.MISSING` and its kin, which that module compares by identity."""
+    module = sys.modules["dataclasses"]
+    return getattr, (module, next(name for name, each in vars(module).items() if each is value))
+
+
+def _reduce_forward_reference(value: Any) -> Reduced:
+    return type(value), (value.__forward_arg__,)
+
+
+REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
+    "builtins.code": _reduce_code,
+    "builtins.cell": _reduce_cell,
+    "builtins.module": _reduce_module,
+    "builtins.property": _reduce_property,
+    "builtins.classmethod": _reduce_method_wrapper,
+    "builtins.staticmethod": _reduce_method_wrapper,
+    "functools.cached_property": _reduce_cached_property,
+    "functools.singledispatchmethod": _reduce_dispatching_method,
+    "typing.NewType": _reduce_new_type,
+    "typing.ForwardRef": _reduce_forward_reference,
+    "dataclasses._MISSING_TYPE": _reduce_dataclass_marker,
+    "dataclasses._KW_ONLY_TYPE": _reduce_dataclass_marker,
+    "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _reduce_dataclass_marker,
+}
+"""By the name of a class, for it and its subclasses. None leaves a value to the usual rules."""

@@ -2,8 +2,12 @@
 
 A message is a list of parts: a pickle and its out-of-band buffers, say. A frame is a header and a
 body. With one part the body is that part; with more it is a table of lengths and the parts, each
-aligned so that NumPy can use it in place. On one host a large body is in a memory file, whose
-descriptor rides on the header.
+aligned so that NumPy can use it in place. On one host a large body is in memory files, whose
+descriptors ride on the header.
+
+A user may keep any one part, as an array that views it, so none may hold the others in memory.
+From a socket, each part is read into a buffer of its own. On one host each big part has a file of
+its own, and the small parts that share those files are copied out of them.
 
 A reader never reads past the end of its frame, since several processes may share one socket. So
 that a small message still takes one system call, a header has a fixed size with room for it.
@@ -13,6 +17,7 @@ import contextlib
 import os
 import socket
 import struct
+import weakref
 from collections.abc import Sequence
 from pickle import PickleBuffer
 
@@ -22,11 +27,14 @@ from roving._wire.memory import Piece
 Parts = Sequence[Piece | PickleBuffer]
 
 _SMALL = 240
-# The body's size, the number of parts, whether it is in a file, and the body itself if it is small.
-HEADER = struct.Struct(f"<QI?3x{_SMALL}s")
+# The body's size, the number of parts, where it is, and a small body or the layout of its files.
+HEADER = struct.Struct(f"<QIB3x{_SMALL}s")
+_IN_SOCKET, _IN_SHARED_FILE, _IN_OWN_FILES = range(3)
+_FILE = struct.Struct("<QI")  # A layout has one for each file: its size and number of parts.
 LARGE = 128 << 10
+_WORTH_A_FILE = 1 << 20
 _ALIGNMENT = 64
-_PIECES_PER_SEND = 512  # under every system's IOV_MAX
+_PIECES_PER_CALL = 512  # under every system's IOV_MAX
 
 
 class FrameError(OSError):
@@ -59,26 +67,80 @@ def split(body: Piece, count: int) -> list[Piece]:
     """The parts of a body, as views of it."""
     if count == 1:
         return [body]
-    offset = 8 * count
-    if offset > len(body):
-        raise FrameError(f"A frame of {len(body)} bytes cannot hold {count} parts")
     view = memoryview(body)
-    parts: list[Piece] = []
-    for length in struct.unpack_from(f"<{count}Q", body):
+    return [view[start:end] for start, end in _spans(body, len(body), count)]
+
+
+def _spans(table: Piece, size: int, count: int) -> list[tuple[int, int]]:
+    """Where each part starts and ends, in a body of `size` bytes that begins with `table`."""
+    offset = 8 * count
+    if offset > size:
+        raise FrameError(f"A frame of {size} bytes cannot hold {count} parts")
+    spans = []
+    for length in struct.unpack_from(f"<{count}Q", table):
         offset += -offset % _ALIGNMENT
-        parts.append(view[offset : offset + length])
+        spans.append((offset, offset + length))
         offset += length
-    if offset != len(body):
-        raise FrameError(f"A frame of {len(body)} bytes has parts that need {offset}")
-    return parts
+    if offset != size:
+        raise FrameError(f"A frame of {size} bytes has parts that need {offset}")
+    return spans
 
 
 def read_file(fd: int, size: int, count: int) -> list[Piece]:
-    """The parts of a body that is in a file. Closes the descriptor."""
+    """The parts of a body that is in a file and will be kept whole. Closes the descriptor."""
     try:
-        return split(memory.view(fd, size), count)
+        body = memory.view(fd, size)
+        return split(_copy(body) if memory.has_too_many_views() else body, count)
     finally:
         os.close(fd)
+
+
+def read_files(layout: bytes, fds: list[int]) -> list[Piece]:
+    """The parts in `Files`. Only one that is most of its file stays in it; the rest are copied."""
+    parts: list[Piece] = []
+    for index, fd in enumerate(fds):
+        size, count = _FILE.unpack_from(layout, index * _FILE.size)
+        views = split(memory.view(fd, size), count)
+        may_stay = not memory.has_too_many_views()
+        parts += (view if may_stay and 4 * len(view) > 3 * size else _copy(view) for view in views)
+    return parts
+
+
+def _copy(piece: Piece) -> memoryview:
+    return memoryview(bytearray(piece))
+
+
+def group(parts: Parts) -> list[Parts]:
+    """`parts` in order, cut so that each big one is in a group with only small ones."""
+    big = [index for index, part in enumerate(parts) if memoryview(part).nbytes >= _WORTH_A_FILE]
+    if len(big) < 2:
+        return [parts]
+    cuts = big[1 : min(sockets.MOST_FDS_A_MESSAGE, sockets.share_in_flight())]
+    return [parts[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+class Files:
+    """Memory files that hold a message on its way out. They are closed if it is dropped."""
+
+    def __init__(self) -> None:
+        self.layout = b""
+        self.fds: list[int] = []
+        # Not `__del__`, which would run after every message, and swallow a Ctrl-C that came then.
+        self._finalizer = weakref.finalize(self, sockets.close_all, self.fds)
+        self._finalizer.atexit = False
+
+    @classmethod
+    def of(cls, groups: list[Parts]) -> "Files":
+        files = cls()
+        for parts in groups:
+            pieces, size = join(parts)
+            files.fds.append(memory.store(pieces, size))
+            files.layout += _FILE.pack(size, len(parts))
+        return files
+
+    def close(self) -> None:
+        sockets.close_all(self.fds)
+        self._finalizer.detach()
 
 
 def snapshot(parts: Parts) -> Parts:
@@ -97,50 +159,72 @@ def snapshot(parts: Parts) -> Parts:
 class Frame:
     """A message on its way out, which remembers how much of it has been sent."""
 
-    __slots__ = ("_fds", "_pieces")
+    __slots__ = ("_files", "_pieces")
 
     def __init__(self, parts: Parts, same_host: bool) -> None:
-        self._fds: list[int] = []
+        self._files: Files | None = None
         pieces, size = join(parts)
-        small = b""
+        place, small = _IN_SOCKET, b""
         if size <= _SMALL:
             small, pieces = b"".join(pieces), []
         elif same_host and size >= LARGE and memory.RECYCLES:
             # With no descriptor, no /proc or a limit on file size, the socket still works.
             with contextlib.suppress(OSError):
-                self._fds, pieces = [memory.store(pieces, size)], []
-        header = HEADER.pack(size, len(parts), bool(self._fds), small)
+                self._files = Files.of(group(parts))
+                place, small, pieces = _IN_OWN_FILES, self._files.layout, []
+        header = HEADER.pack(size, len(parts), place, small)
         self._pieces: list[Piece] = [header, *filter(len, pieces)]
 
     @classmethod
     def of_file(cls, fd: int, size: int, count: int) -> "Frame":
-        """A frame whose body is in a file already. It takes over the descriptor."""
+        """A frame whose body is in a file that its readers share. It takes over the descriptor."""
         frame = cls([], False)
-        frame._fds, frame._pieces = [fd], [HEADER.pack(size, count, True, b"")]
+        frame._files, frame._pieces = Files(), [HEADER.pack(size, count, _IN_SHARED_FILE, b"")]
+        frame._files.fds.append(fd)
+        frame._files.layout = _FILE.pack(size, count)
         return frame
 
-    def __del__(self) -> None:
-        for fd in self._fds:
-            os.close(fd)
+    def must_wait_for_reader(self, sock: socket.socket) -> bool:
+        """Whether its files would put more descriptors in flight than the socket's share."""
+        return self._files is not None and not sockets.has_room_for(sock, len(self._files.fds))
 
     def write(self, sock: socket.socket, flags: int = 0) -> None:
         """Send what is left. After `BlockingIOError`, call it again."""
         pieces = self._pieces
         while pieces:
-            if self._fds:
-                sent = sockets.send_with(sock, bytes(pieces[0]), self._fds, flags)
-                os.close(self._fds.pop())
+            if self._files:
+                sent = self._send_files(self._files, sock, flags)
             elif len(pieces) == 1:
                 sent = sock.send(pieces[0], flags)
             else:
-                sent = sock.sendmsg(pieces[:_PIECES_PER_SEND], (), flags)
-            while sent >= (size := len(pieces[0])):
-                sent -= size
-                del pieces[0]
-                if not pieces:
-                    return
-            if sent:
-                pieces[0] = memoryview(pieces[0])[sent:]
+                sent = sock.sendmsg(pieces[:_PIECES_PER_CALL], (), flags)
+            _advance(pieces, sent)
+
+    def _send_files(self, files: Files, sock: socket.socket, flags: int) -> int:
+        """Send the header and its files, or else turn this into a frame that needs none."""
+        try:
+            sent = sockets.send_with(sock, bytes(self._pieces[0]), files.fds, flags)
+        except OSError as error:
+            if not sockets.is_over_limit(error):
+                raise
+            self._pieces[:] = Frame(read_files(files.layout, files.fds), False)._pieces
+            sent = 0
+        self._files = None
+        files.close()
+        return sent
+
+
+def _advance(pieces: list[Piece], done: int) -> None:
+    """Take the first `done` bytes off `pieces`."""
+    whole = 0
+    for piece in pieces:
+        if done < len(piece):
+            break
+        done -= len(piece)
+        whole += 1
+    del pieces[:whole]
+    if done:
+        pieces[0] = memoryview(pieces[0])[done:]
 
 
 def send_if_small(sock: socket.socket, parts: Parts) -> bool:
@@ -163,14 +247,15 @@ def send(sock: socket.socket, parts: Parts, same_host: bool) -> None:
 class Reader:
     """Reads frames from one socket. After `BlockingIOError`, it goes on where it stopped."""
 
-    __slots__ = ("_body", "_fds", "_filled", "_header", "sock")
+    __slots__ = ("_fds", "_header", "_parts", "_table", "_unfilled", "sock")
 
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self._header = b""
         self._fds: list[int] = []
-        self._body: memoryview | None = None
-        self._filled = 0
+        self._table = b""
+        self._parts: list[Piece] = []
+        self._unfilled: list[Piece] = []
 
     def read(self, flags: int = 0) -> list[Piece]:
         """The next message. Raises `EOFError` once the other end is closed."""
@@ -181,36 +266,62 @@ class Reader:
                     raise self._end_of_file()
                 self._header += data
                 self._fds += fds
-            size, count, in_file, small = HEADER.unpack(self._header)
-            if in_file:
-                self._header = b""
-                if not self._fds:
-                    raise FrameError("A frame arrived without its memory file")
-                return read_file(self._fds.pop(), size, count)
-            body = small[:size] if size <= _SMALL else self._read_body(size, count, flags)
+            size, count, place, small = HEADER.unpack(self._header)
+            if place != _IN_SOCKET:
+                parts = self._read_files(size, count, place, small)
+            elif size > _SMALL:
+                parts = self._read_body(size, count, flags)
+            else:
+                parts = [small[:size]] if count == 1 else split(small[:size], count)
         except ConnectionResetError:
             raise self._end_of_file() from None
         self._header = b""
-        return [body] if count == 1 else split(body, count)
+        return parts
 
-    def _read_body(self, size: int, count: int, flags: int) -> Piece:
-        if self._body is None:
-            start = self.sock.recv(size, flags) if count == 1 and size < LARGE else b""
-            if len(start) == size:
-                return start
-            try:
-                self._body = memoryview(bytearray(size))
-            except (MemoryError, OverflowError):
-                raise FrameError(f"A frame of {size:,} bytes does not fit in memory") from None
-            self._filled = len(start)
-            self._body[: len(start)] = start
-        while self._filled < size:
-            received = self.sock.recv_into(self._body[self._filled :], 0, flags)
-            if not received:
+    def _read_files(self, size: int, count: int, place: int, layout: bytes) -> list[Piece]:
+        fds, self._fds, self._header = self._fds, [], b""
+        try:
+            if not fds:
+                raise FrameError("A frame arrived without its memory file")
+            if place == _IN_SHARED_FILE:
+                return read_file(fds.pop(), size, count)
+            return read_files(layout, fds)
+        finally:
+            sockets.close_all(fds)
+
+    def _read_body(self, size: int, count: int, flags: int) -> list[Piece]:
+        if not self._parts:
+            if count != 1:
+                while (missing := min(8 * count, size) - len(self._table)) > 0:
+                    if not (data := self.sock.recv(min(missing, LARGE), flags)):
+                        raise self._end_of_file()
+                    self._table += data
+                self._make_buffers(_spans(self._table, size, count), size, 8 * count)
+            else:
+                start = self.sock.recv(size, flags) if size < LARGE else b""
+                if len(start) == size:
+                    return [start]
+                self._make_buffers([(0, size)], size, 0)
+                memoryview(self._parts[0])[: len(start)] = start
+                _advance(self._unfilled, len(start))
+        while unfilled := self._unfilled:
+            if not (received := self.sock.recvmsg_into(unfilled[:_PIECES_PER_CALL], 0, flags)[0]):
                 raise self._end_of_file()
-            self._filled += received
-        body, self._body = self._body, None
-        return body
+            _advance(unfilled, received)
+        parts, self._parts, self._table = self._parts, [], b""
+        return parts
+
+    def _make_buffers(self, spans: list[tuple[int, int]], size: int, offset: int) -> None:
+        """Make a buffer for each part, and for the padding between them, from `offset` on."""
+        try:
+            parts: list[Piece] = [memoryview(bytearray(end - start)) for start, end in spans]
+        except (MemoryError, OverflowError):
+            raise FrameError(f"A frame of {size:,} bytes does not fit in memory") from None
+        buffers: list[Piece] = []
+        for (start, end), part in zip(spans, parts, strict=True):
+            buffers += bytearray(start - offset), part
+            offset = end
+        self._parts, self._unfilled = parts, list(filter(len, buffers))
 
     def _end_of_file(self) -> EOFError:
         midway = " in the middle of a message" if self._header else ""

@@ -3,7 +3,3 @@
 
 class Handle:
     __slots__ = ()
-
-    def _can_be_inherited(self) -> bool:
-        """Whether, as a global of the script, it takes the place of the one that a worker makes."""
-        return False

@@ -16,6 +16,8 @@ import time
 import weakref
 from collections.abc import Iterable
 
+from roving._wire import sockets
+
 Piece = bytes | bytearray | memoryview
 
 RECYCLES = hasattr(os, "memfd_create")
@@ -25,7 +27,8 @@ _KEEP_SECONDS = 5.0
 # A mapping costs a descriptor for as long as the user keeps an array that views it.
 _MOST_MAPPINGS = 64
 
-_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+# Not a `WeakSet`, whose callbacks would swallow a Ctrl-C that came while they ran.
+_mappings: set[weakref.ref[mmap.mmap]] = set()
 
 
 def new_file(pieces: Iterable[Piece] = ()) -> int:
@@ -48,32 +51,37 @@ def new_file(pieces: Iterable[Piece] = ()) -> int:
 
 def view(fd: int, size: int) -> memoryview:
     """The file's first `size` bytes. They may be written to, and no one else will see that."""
-    if len(_mappings) >= _MOST_MAPPINGS:
-        with mmap.mmap(fd, size, access=mmap.ACCESS_READ) as mapping:
-            return memoryview(bytearray(mapping))
     mapping = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
-    _mappings.add(mapping)
+    _mappings.difference_update([old for old in _mappings.copy() if old() is None])
+    _mappings.add(weakref.ref(mapping))
     return memoryview(mapping)
+
+
+def has_too_many_views() -> bool:
+    """Whether the last view should be copied and dropped, so as to give its descriptor back."""
+    return len(_mappings) > _MOST_MAPPINGS
 
 
 class _File:
     def __init__(self, size: int) -> None:
         self.fd = new_file()
-        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.close = weakref.finalize(self, os.close, self.fd)
+        self.close.atexit = False
         os.ftruncate(self.fd, size)
         self.pages = mmap.mmap(self.fd, size)
         self.last_used = time.monotonic()
 
-    def claim(self) -> int | None:
-        """A new opening that keeps the file busy until it is closed, or None if it is busy now."""
-        fd = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
+    def claim(self, opened: list[int]) -> bool:
+        """Put in `opened` an opening that keeps the file busy until it is closed, if it is free."""
+        # Ctrl-C is raised as a call returns, and by then `extend` has stored the descriptor.
+        opened.extend(map(os.open, [f"/proc/self/fd/{self.fd}"], [os.O_RDONLY]))
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(opened[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(fd)
-            return None
+            sockets.close_all(opened)
+            return False
         self.last_used = time.monotonic()
-        return fd
+        return True
 
 
 class _Recycler:
@@ -84,23 +92,23 @@ class _Recycler:
         self._lock = threading.Lock()
         self._sweeping = False
 
-    def claim(self, size: int) -> tuple[_File, int]:
+    def claim(self, size: int, opened: list[int]) -> _File:
         with self._lock:
             for file in self._files:
                 # A small message that its reader keeps must not pin a much larger file.
-                if size <= len(file.pages) <= 2 * size and (fd := file.claim()) is not None:
-                    return file, fd
+                if size <= len(file.pages) <= 2 * size and file.claim(opened):
+                    return file
             file = _File(size + size // 8)
-            fd = file.claim()
-            assert fd is not None
+            file.claim(opened)
             self._keep(file)
-            return file, fd
+            return file
 
     def _keep(self, file: _File) -> None:
         files = self._files
         files.append(file)
         while len(files) > _KEEP_FILES or sum(len(kept.pages) for kept in files) > _KEEP_BYTES:
-            files.remove(min(files, key=lambda kept: kept.last_used))
+            files.remove(oldest := min(files, key=lambda kept: kept.last_used))
+            oldest.close()
         if not self._sweeping:
             with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
                 threading.Thread(target=self._sweep, name="roving-memory", daemon=True).start()
@@ -124,12 +132,16 @@ def store(pieces: Iterable[Piece], size: int) -> int:
     """Copy `pieces` into a file, and return a descriptor to send and then close."""
     if not RECYCLES:
         return new_file(pieces)
-    file, fd = _recycler.claim(size)
-    offset = 0
-    for piece in pieces:
-        file.pages[offset : offset + len(piece)] = piece
-        offset += len(piece)
-    return fd
+    opened: list[int] = []
+    try:
+        file, offset = _recycler.claim(size, opened), 0
+        for piece in pieces:
+            file.pages[offset : offset + len(piece)] = piece
+            offset += len(piece)
+    except BaseException:
+        sockets.close_all(opened)
+        raise
+    return opened[0]
 
 
 def _start_afresh() -> None:

@@ -1,8 +1,8 @@
 """Objects to parts and back: protocol 5, large buffers uncopied, code by value where need be."""
 
+import copyreg
 import functools
 import io
-import marshal
 import pickle
 import sys
 import types
@@ -12,6 +12,9 @@ from typing import Any
 from roving import _stdlib
 from roving._wire import by_value
 from roving._wire.frames import Parts
+
+DEFINITIONS = "functions and classes"
+"""For `reduce_with`: those that go by value, which must bring the variables that they use."""
 
 _OUT_OF_BAND = 32 << 10
 # Clearing a memo costs as much as the largest pickle that it ever served.
@@ -34,7 +37,7 @@ class _Output:
         return False
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     """Asks cloudpickle only about what needs it: to import it adds a sixth to a worker's start."""
 
     def __init__(self) -> None:
@@ -44,30 +47,44 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.FunctionType or issubclass(kind, type):
-            if not by_value.is_needed(value):
-                return NotImplemented
-            reduced = self._cloud().reducer_override(value)
-            if reduced is NotImplemented:
-                return reduced
-            if kind is types.FunctionType:
-                return by_value.rehome_function(value, reduced)
-            return by_value.rehome_class(value, reduced)
-        if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value),)
+        if kind in copyreg.dispatch_table:
+            return NotImplemented
+        if kind is types.FunctionType or kind is by_value.CACHED_FUNCTION or issubclass(kind, type):
+            return self.reduce_definition(value) if by_value.is_needed(value) else NotImplemented
         if kind is types.MethodType and _is_found_by_name(value):
             return NotImplemented
-        if special := _special_reducer(kind):  # type: ignore[arg-type]
-            return special(value)
+        special = _special_reducer(kind)  # type: ignore[arg-type]
+        if special and (reduced := special(value)) is not None:
+            return reduced
         if kind is types.BuiltinFunctionType:
             return NotImplemented
-        if kind.__module__ in sys.stdlib_module_names:  # cells, modules, loggers and the like
-            reduce = self._cloud().dispatch_table.get(kind)
-        else:
-            reduce = _stdlib.REGISTERED_REDUCERS.get(kind)
-            # PyTorch's would move tensors to shared memory, which other hosts cannot see.
-            reduce = None if reduce and kind.__module__.startswith("torch") else reduce
+        reduce = _stdlib.REGISTERED_REDUCERS.get(kind)
+        if kind.__module__ in sys.stdlib_module_names:  # loggers, type variables and the like
+            import cloudpickle
+
+            reduce = cloudpickle.Pickler.dispatch_table.get(kind)
+        elif kind.__module__.startswith("torch"):
+            reduce = None  # It would move tensors to shared memory, which other hosts cannot see.
         return reduce(value) if reduce else NotImplemented
+
+    def reduce_definition(self, value: Any) -> Any:
+        """Reduce a function or class that cannot be sent by its name."""
+        if isinstance(value, type):
+            if derived := by_value.reduce_derived_ctype(value):
+                return derived
+            is_ours = by_value.is_written_in_python(value)
+        else:
+            is_ours = type(value) is not types.FunctionType or bool(by_value.home_of(value))
+        return self.send_by_value(value) if is_ours else self._cloud().reducer_override(value)
+
+    def send_by_value(self, value: Any) -> Any:
+        return _reducers[DEFINITIONS](value)
+
+    def parts(self) -> Parts:
+        """What has been dumped."""
+        stream = b"".join(self.output.stream)
+        first = stream if len(stream) < _OUT_OF_BAND else pickle.PickleBuffer(stream)
+        return [first, *self.output.buffers]
 
     def _cloud(self) -> Any:
         if self.cloud is None:
@@ -82,7 +99,7 @@ def _is_found_by_name(method: types.MethodType) -> bool:
     return getattr(getattr(method.__self__, name, None), "__func__", None) is method.__func__
 
 
-_reducers: dict[str, Callable[[Any], Any]] = {}
+_reducers: dict[str, Callable[[Any], Any]] = dict(by_value.REDUCERS)
 
 
 def reduce_with(class_name: str, reducer: Callable[[Any], Any]) -> None:
@@ -93,12 +110,17 @@ def reduce_with(class_name: str, reducer: Callable[[Any], Any]) -> None:
 
 @functools.lru_cache(256)
 def _special_reducer(kind: type) -> Callable[[Any], Any] | None:
-    names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
-    return next(filter(None, map(_reducers.get, names)), None)
+    return next(filter(None, map(_reducers.get, class_names(kind))), None)
+
+
+@functools.lru_cache(256)
+def class_names(kind: Any) -> tuple[str, ...]:
+    """The full names of a class and its bases."""
+    return tuple(f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
 
 
 # Making a pickler costs more than pickling a small task.
-_spare: list[_Pickler] = []
+_spare: list[Pickler] = []
 
 
 def pack(value: object) -> Parts:
@@ -109,14 +131,12 @@ def pack(value: object) -> Parts:
     try:
         pickler = _spare.pop()
     except IndexError:
-        pickler = _Pickler()
+        pickler = Pickler()
     pickler.dump(value)
     output = pickler.output
-    stream = b"".join(output.stream)
-    if len(stream) > _REUSE_UP_TO or output.buffers:
-        first = stream if len(stream) < _OUT_OF_BAND else pickle.PickleBuffer(stream)
-        return [first, *output.buffers]
-    output.stream.clear()
+    if len(output.stream) > 1 or len(output.stream[0]) > _REUSE_UP_TO or output.buffers:
+        return pickler.parts()
+    stream = output.stream.pop()
     pickler.clear_memo()
     pickler.cloud = None
     _spare.append(pickler)

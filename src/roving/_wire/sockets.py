@@ -1,17 +1,42 @@
-"""Unix socket pairs, and descriptors sent over them."""
+"""Unix socket pairs, and descriptors sent over them.
+
+A descriptor is *in flight* from when it is sent until it is received. Linux lets all of a user's
+processes together have as many in flight as `ulimit -n`, and exempts only root. Every new stream
+needs one, so a socket that may go unread is held to a small share of them.
+"""
 
 import array
 import errno
+import fcntl
 import os
+import resource
 import select
 import socket
+import sys
+import termios
+from typing import Any
 
 _FD = array.array("i").itemsize
-_ROOM_FOR_FDS = socket.CMSG_SPACE(4 * _FD)
+MOST_FDS_A_MESSAGE = 8
+ROOM_FOR_FDS = socket.CMSG_SPACE(MOST_FDS_A_MESSAGE * _FD)
 # Plain ints: arithmetic on the enum members costs more than the system call.
-_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-_TRUNCATED = int(socket.MSG_CTRUNC)
+CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+TRUNCATED = int(socket.MSG_CTRUNC)
 DONT_WAIT = int(socket.MSG_DONTWAIT)
+
+LIMITS_FDS_IN_FLIGHT = sys.platform == "linux"
+RETRY_SECONDS = 0.005
+MOST_RETRIES = 2000
+"""Of a send that the limit refuses. Running processes receive what is in flight long before."""
+TOO_MANY_IN_FLIGHT = (
+    "This user's processes have sent each other more descriptors than `ulimit -n` allows, and "
+    "have not received them. Raise `ulimit -n`, or end a program that has stopped reading."
+)
+# About what Linux charges a socket's buffer for a short message.
+_BYTES_A_MESSAGE = 1024
+
+Received = tuple[bytes, list[tuple[int, int, bytes]], int, Any]
+"""What `recvmsg` returns."""
 
 
 def pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
@@ -55,24 +80,83 @@ def events(sock: socket.socket, wanted: int, timeout: float | None) -> int:
 
 
 def is_congested(error: OSError) -> bool:
-    """Whether a send may succeed later. macOS says ENOBUFS; Linux limits descriptors in flight."""
-    return error.errno in (errno.EAGAIN, errno.ENOBUFS, errno.ETOOMANYREFS)
+    """Whether a send found the buffer full. macOS says ENOBUFS."""
+    return error.errno in (errno.EAGAIN, errno.ENOBUFS)
+
+
+def is_over_limit(error: OSError) -> bool:
+    """Whether a send was refused because the user has too many descriptors in flight."""
+    return error.errno == errno.ETOOMANYREFS
+
+
+def descriptor_limit() -> int:
+    """`ulimit -n`, or a large number if that is larger or there is none."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit if 0 <= limit < 65_536 else 65_536
+
+
+def share_in_flight() -> int:
+    """How many descriptors may wait in one queue or pipe.
+
+    It is 4 of the usual 1,024, so that a process runs out of descriptors to make queues with
+    before it has enough queues to reach the limit.
+    """
+    return max(1, descriptor_limit() // 256)
+
+
+def has_room_for(sock: socket.socket, fds: int) -> bool:
+    """Whether `fds` more are within a stream's share, if each unread message has as many."""
+    if not fds or not LIMITS_FDS_IN_FLIGHT:
+        return True
+    unread = array.array("i", [0])
+    fcntl.ioctl(sock, termios.TIOCOUTQ, unread)
+    return round(unread[0] / _BYTES_A_MESSAGE) * fds < share_in_flight()
+
+
+def watch_reads(sock: socket.socket) -> "select.epoll":
+    """A Linux epoll that is ready once the other end next takes a message, or is closed."""
+    watch = select.epoll()
+    watch.register(sock, select.EPOLLOUT | select.EPOLLET)
+    watch.poll(0)  # The first event says only that the buffer has room.
+    return watch
 
 
 def send_with(sock: socket.socket, data: bytes, fds: list[int], flags: int = 0) -> int:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-    return sock.sendmsg([data], rights, flags)
+    return sock.sendmsg([data], rights(fds), flags)
+
+
+def rights(fds: list[int]) -> list[tuple[int, int, "array.array[int]"]]:
+    """The ancillary data with which `sendmsg` passes `fds`."""
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
 
 
 def receive_with(sock: socket.socket, size: int, flags: int = 0) -> tuple[bytes, list[int]]:
     """Up to `size` bytes, and the descriptors that came with them."""
-    data, ancillary, outcome, _ = sock.recvmsg(size, _ROOM_FOR_FDS, flags | _CLOSE_ON_EXEC)
-    if outcome & _TRUNCATED:
-        raise OSError(errno.EMFILE, "Too many open files to receive a message. Raise `ulimit -n`")
-    if not ancillary:
+    received = data, ancillary, outcome, _ = sock.recvmsg(size, ROOM_FOR_FDS, flags | CLOSE_ON_EXEC)
+    if not ancillary and not outcome & TRUNCATED:
         return data, []
-    fds = array.array("i", ancillary[0][2]).tolist()
-    if not _CLOSE_ON_EXEC:
+    fds = fds_of(received)
+    if outcome & TRUNCATED:
+        close_all(fds)
+        raise out_of_descriptors()
+    return data, fds
+
+
+def fds_of(received: Received) -> list[int]:
+    fds = array.array("i", received[1][0][2]).tolist() if received[1] else []
+    if not CLOSE_ON_EXEC:
         for fd in fds:
             os.set_inheritable(fd, False)
-    return data, fds
+    return fds
+
+
+def out_of_descriptors() -> OSError:
+    return OSError(errno.EMFILE, "Too many open files to receive a message. Raise `ulimit -n`")
+
+
+def close_all(fds: list[int]) -> None:
+    """Close `fds`, and leave the list empty."""
+    while fds:
+        fd = fds[-1]
+        del fds[-1]  # After a call such as `pop`, Ctrl-C could come between.
+        os.close(fd)

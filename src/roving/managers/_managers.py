@@ -32,7 +32,7 @@ class BaseManager(standard.BaseManager):
         *,
         shutdown_timeout: float = 1.0,
     ) -> None:
-        check_context(ctx)
+        self._method = check_context(ctx)
         self._is_in_run = serializer == "pickle" and (address is None or type(address) is Endpoint)
         serializer = _transport.SERIALIZER if self._is_in_run else serializer
         super().__init__(address, authkey, serializer, shutdown_timeout=shutdown_timeout)
@@ -49,6 +49,7 @@ class BaseManager(standard.BaseManager):
         if needs := _resources.largest(filter(None, map(_resources.of, classes))):
             setattr(target, _resources.ATTRIBUTE, needs)
         process = Process(target=target, args=(far,))
+        process._method = self._method
         process.name = process.name.replace("Process", type(self).__name__)
         with near:
             with far:

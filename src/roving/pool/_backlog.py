@@ -95,12 +95,13 @@ class Backlog:
         while waiting and room > 0 and most_chunks and batch.size < _BATCH_BYTES:
             chunk = waiting[0]
             count = len(chunk.items)
-            alone = chunk.alone or chunk.call._timeout is not None
+            is_timed = chunk.call._timeout is not None
+            alone = chunk.alone or is_timed
             if alone or count > room:
                 if batch.on_wire:
                     break
                 room = 1 if alone else room
-            if count > room and (alone or chunk.call._may_split):
+            if count > room and (is_timed or chunk.call._may_split):
                 chunk, count = chunk.take(room), room
             else:
                 waiting.popleft()

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from roving._driver import loans
-from roving._driver.shares import Shared
+from roving._driver.shares import Shared, load_copy
 from roving._wire.frames import LARGE, Parts, size_of
-from roving._wire.pickling import pack, unpack
+from roving._wire.pickling import pack
 from roving.pool._functions import PackedFunction
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class _Unpacked:
         self._parts = parts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpack, (self._parts,)
+        return load_copy, (self._parts.endpoint,)
 
 
 class Bulk:
@@ -40,9 +40,10 @@ class Bulk:
         total: int | None,
         progress: bool,
         scheduler: Scheduler,
+        has_state: bool = False,
         keep: bool = False,
     ) -> None:
-        """With `keep`, a worker unpickles even a small function once, not for each batch."""
+        """With `has_state`, a worker unpickles the function for each chunk; with `keep`, once."""
         self.function: PackedFunction | None = None
         self._loans: list[loans.Loan] = []
         self._shared: Shared | None = None
@@ -52,9 +53,9 @@ class Bulk:
             pass  # Its tasks will fail with this error, in the same way as for `apply`.
         else:
             if is_large := size_of(parts) >= LARGE:
-                self._shared = share(pack(parts), [], scheduler)
+                self._shared = share(parts, [], scheduler)
                 parts = pack(_Unpacked(self._shared))
-            self.function = PackedFunction(parts, self._loans, keep=keep or is_large)
+            self.function = PackedFunction(parts, self._loans, keep or is_large, has_state)
         self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
 
     def advance(self, count: int) -> None:
@@ -63,6 +64,7 @@ class Bulk:
 
     def close(self) -> None:
         loans.end(self._loans)
+        self.function = None
         bar, self._bar, self._shared, self._loans = self._bar, None, None, []
         if bar:
             bar.stop()

@@ -147,6 +147,8 @@ class Crew:
         self.members.clear()
         for team in (self.team, *self.volunteers):
             team.close()
+        if self._setup.inheritance:
+            self._setup.inheritance.close()
 
     def wait_for(self, count: int) -> bool:
         """Whether `count` workers come up, before one is refused or the pool ends."""
@@ -176,7 +178,7 @@ class Crew:
 
         process = PoolWorker(endpoint, self._setup)
         try:
-            process._start_in(volunteer or self.team)
+            process._start_in(volunteer or self.team, self._setup.inheritance)
         except BaseException:
             here.withdraw(endpoint)
             raise

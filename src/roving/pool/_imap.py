@@ -200,6 +200,7 @@ class Feed(Call):
             if self._abandoned or (self._input_ended and self._finished == self._fed):
                 self._bulk.close()
                 self._pool = None
+                self._drop_function()
             self._arrived.notify_all()
             if wake_feeder:
                 self._room.notify()

@@ -1,6 +1,6 @@
 """What a reply, or a worker's death, means for each task of its batch.
 
-A task runs at least once and is delivered once: at any time its chunk is in exactly one place, the
+A task is delivered once, however often it runs: at any time its chunk is in exactly one place, the
 backlog or one worker's batch, and it leaves the last of them only with its outcome. The
 items of `map_batches` are the exception: see `_race`.
 """
@@ -14,7 +14,7 @@ from roving._wire.exceptions import unpack_error
 from roving._wire.frames import size_of
 from roving._wire.pickling import unpack
 from roving.pool._member import Member
-from roving.pool._tasks import Chunk
+from roving.pool._tasks import TOGETHER, Chunk
 from roving.pool._worker import Outcome
 
 MOST_HOSTS_LOST = 10
@@ -76,23 +76,42 @@ def rescue(
     chunks: deque[Chunk], member: Member, retries: int
 ) -> tuple[list[Chunk], list[tuple[Chunk, RovingError]]]:
     """Sort a dead worker's tasks into those to run again, and those that end here."""
-    if member.blameless:
+    worker = member.worker
+    if member.blameless and (retries or not member.leaving):
         return list(chunks), []
-    singles = [single for chunk in chunks for single in chunk.singles()]
+    if not retries and not member.timed_out:
+        return [], [(chunk, _not_run_again(chunk, worker)) for chunk in chunks]
+    # Tasks that share state get a turn together, and are run apart only if that fails too.
+    parts = [
+        part
+        for chunk in chunks
+        for part in ([chunk] if chunk.shares_state and not chunk.alone else chunk.singles())
+    ]
+    is_one_task = len(parts) == 1 and len(parts[0].items) == 1
     again: list[Chunk] = []
     failed: list[tuple[Chunk, RovingError]] = []
-    for chunk in singles:
+    for chunk in parts:
         error: RovingError | None
         if member.timed_out:
             chunk.alone = True  # Of several, each has another turn, to show which is to blame.
-            error = _time_out(chunk, member.worker) if len(singles) == 1 else None
+            error = _time_out(chunk, worker) if is_one_task or not retries else None
         else:
-            error = _charge(chunk, member.worker, retries, only_suspect=len(singles) == 1)
+            error = _charge(chunk, worker, retries, only_suspect=is_one_task)
         if error:
             failed.append((chunk, error))
         else:
             again.append(chunk)
     return again, failed
+
+
+def _not_run_again(chunk: Chunk, worker: Worker) -> WorkerLost:
+    others = len(chunk.items) - 1
+    is_chunk = others and chunk.call._style != TOGETHER
+    company = f", with the {others} after it in its chunk," if is_chunk else ""
+    return WorkerLost(
+        f"Task {chunk}{company} lost its worker once, and will not be run again (retries=0). "
+        f"{worker.obituary()}\nCall it without the pool to see why."
+    )
 
 
 def _time_out(chunk: Chunk, worker: Worker) -> TaskTimeout:
@@ -115,8 +134,8 @@ def _charge(chunk: Chunk, worker: Worker, retries: int, only_suspect: bool) -> W
     chunk.deaths += only_suspect
     if chunk.deaths <= retries:
         return None
-    times = "once" if chunk.deaths == 1 else f"{chunk.deaths} times"
     return WorkerLost(
-        f"Task {chunk} lost its worker {times}, and will not be run again (retries={retries}). "
-        f"The last time, {worker.obituary()}\nCall it without the pool to see why."
+        f"Task {chunk} lost its worker {chunk.deaths} times, and will not be run again "
+        f"(retries={retries}). The last time, {worker.obituary()}\n"
+        "Call it without the pool to see why."
     )

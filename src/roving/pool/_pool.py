@@ -11,11 +11,12 @@ from roving._cpus import cpu_count
 from roving._driver import control, loans
 from roving._errors import UsageError
 from roving._notices import notice
+from roving._state import orders
 from roving._wire.frames import size_of
-from roving.context import check_context
+from roving.context import check_context, inherits
 from roving.pool import _bulk
 from roving.pool._backlog import LARGEST_BATCH
-from roving.pool._functions import Functions
+from roving.pool._functions import Functions, has_state, share_state
 from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
@@ -34,9 +35,10 @@ _BEFORE_CHILDREN_ARE_JOINED = 15
 class Pool:
     """`multiprocessing.Pool`, whose lost workers are replaced and their tasks run again.
 
-    A task whose worker dies more than `retries` times ends in `WorkerLost`. One that runs for more
-    than `timeout` seconds has its worker killed, and ends in `TaskTimeout`; each call may set its
-    own. `cpu`, `gpu` and `memory` say what each worker needs, as `meta` does.
+    A task whose worker dies more than `retries` times ends in `WorkerLost`; with `retries=0`, no
+    task runs twice. One that runs for more than `timeout` seconds has its worker killed, and ends
+    in `TaskTimeout`; each call may set its own. `cpu`, `gpu` and `memory` say what each worker
+    needs, as `meta` does.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Pool:
     ) -> None:
         from roving._driver.team import Team
 
-        check_context(_fiber.accept_pool_options(context, older_spellings))
+        method = check_context(_fiber.accept_pool_options(context, older_spellings))
         resources = _resources.parse(cpu, gpu, memory)
         if processes is None:
             processes = max(1, int(cpu_count() / max(cpu or 1, 1)))
@@ -69,7 +71,11 @@ class Pool:
         _whole("retries", retries, least=0)
         self._timeout = _seconds(timeout)
         self._team = Team(resources, self._size)
-        setup = Setup(initializer, tuple(initargs), maxtasksperchild)
+        preparation = initializer, tuple(initargs)
+        if inherits(method):
+            setup = Setup(None, orders.inheritance(preparation, self._team, True), maxtasksperchild)
+        else:
+            setup = Setup(preparation, None, maxtasksperchild)
         self._scheduler = scheduler = Scheduler(self._team, self._size, setup, retries)
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
@@ -361,16 +367,18 @@ class Pool:
     def _submit_map(
         self, result: MapResult[_T], iterable: Iterable[Any], chunksize: int | None, progress: bool
     ) -> MapResult[_T]:
-        items = list(iterable)
+        items, function = list(iterable), result._function
+        is_stateful = has_state(function) or (len(items) > 1 and share_state(items[0], items[1]))
         if chunksize is None or not items:
-            chunksize = max(1, min(-(-len(items) // (4 * self._processes)), LARGEST_BATCH))
-            result._may_split = self._maxtasksperchild is None
+            chunksize = max(1, -(-len(items) // (4 * self._processes)))  # the standard library's
+            result._may_split = self._maxtasksperchild is None and not is_stateful
+            if not is_stateful:
+                chunksize = min(chunksize, LARGEST_BATCH)
         else:
             chunksize = _whole("chunksize", chunksize, least=1)
             result._may_split = False
-        result._expect(
-            len(items), _bulk.Bulk(result._function, len(items), progress, self._scheduler)
-        )
+        bulk = _bulk.Bulk(function, len(items), progress, self._scheduler, is_stateful)
+        result._expect(len(items), bulk)
         for start in range(0, len(items), chunksize):
             self._scheduler.submit(Chunk(result, start, items[start : start + chunksize]))
         return result
@@ -386,7 +394,7 @@ class Pool:
     ) -> IMapIterator[_T]:
         timeout, chunksize = self._admit(func, timeout), _whole("chunksize", chunksize, least=1)
         total = len(iterable) if progress and isinstance(iterable, Sized) else None
-        bulk = _bulk.Bulk(func, total, progress, self._scheduler)
+        bulk = _bulk.Bulk(func, total, progress, self._scheduler, has_state(func))
         feed = Feed(self, self._scheduler, func, timeout, bulk, chunksize, kind is IMapIterator)
         feed.start(iterable)
         return kind(feed)

@@ -30,7 +30,10 @@ _ALLOWANCES_BEFORE_STUCK = 30
 
 
 class Referee:
-    def __init__(self, on_unpicklable: Callable[[Chunk, Exception], None]) -> None:
+    def __init__(
+        self, on_unpicklable: Callable[[Chunk, Exception], None], may_reissue: bool
+    ) -> None:
+        self._may_reissue = may_reissue
         self.races: dict[Call, Race] = {}
         self.next_look = 0.0
         self._on_unpicklable = on_unpicklable
@@ -100,7 +103,7 @@ class Referee:
     def _reissue_overdue(self) -> None:
         now, quickest = time.monotonic(), math.inf
         for race in self.races.values():
-            if not race.pace.is_known:
+            if not (self._may_reissue and race.pace.is_known):
                 continue
             quickest = min(quickest, race.pace.seconds_an_item)
             for attempt in race.attempts:

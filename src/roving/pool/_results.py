@@ -103,7 +103,8 @@ class AsyncResult(Call, Generic[_T]):
                 traceback.print_exc()
         self._value = value
         self._success = success
-        self._pool = None
+        self._pool = self._callback = self._error_callback = None
+        self._drop_function()
         for waiter in self._waiters:
             waiter.release()
 

@@ -41,7 +41,9 @@ _LONGEST_WAIT_SECONDS = 86_400.0
 
 class Scheduler:
     def __init__(self, team: Team, size: int, setup: Setup, retries: int) -> None:
-        self._one_chunk_a_batch, self._retries = setup.most_batches is not None, retries
+        # With no retries a death fails a whole batch, so that must hold nothing which can wait.
+        self._one_chunk_a_batch = setup.most_batches is not None or not retries
+        self._retries = retries
         self._mailbox = Mailbox()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
@@ -51,7 +53,7 @@ class Scheduler:
         self._backlog = Backlog(self._on_unpicklable)
         self.waiting = self._backlog.chunks
         self._seats = Seats()
-        self._referee = Referee(self._on_unpicklable)
+        self._referee = Referee(self._on_unpicklable, may_reissue=retries > 0)
         self._races = self._referee.races
         self.feeding: set[Call] = set()
         """Calls that may submit more chunks."""

@@ -23,6 +23,8 @@ ONE, STAR, KEYWORDS, TOGETHER = range(4)
 # Values that cannot fail to pickle, change, or be large. They need no pickle of their own.
 are_plain = frozenset({type(None), bool, int, float}).issuperset
 PLAIN: Parts = ()
+# In place of a function's token: each chunk is to have a new copy, and is not to be split.
+FOR_EACH_CHUNK = -1
 
 
 class Call(abc.ABC):
@@ -55,6 +57,10 @@ class Call(abc.ABC):
     def _abandon(self, error: BaseException) -> None:
         """The pool was terminated: end every wait, and call no callback."""
 
+    def _drop_function(self) -> None:
+        """The call has ended, and whoever keeps its result does not mean to keep its function."""
+        self._function, self._packed_function = _ended, None
+
     def _describe(self, item: Any) -> str:
         args, keywords = (item, {}) if self._style == STAR else ((item,), {})
         if self._style == KEYWORDS:
@@ -63,6 +69,10 @@ class Call(abc.ABC):
         words = [*map(reprlib.repr, args), *(f"{k}={reprlib.repr(v)}" for k, v in keywords.items())]
         name = getattr(self._function, "__qualname__", None) or reprlib.repr(self._function)
         return f"{name}({', '.join(words)})"
+
+
+def _ended(*args: object, **keywords: object) -> None:
+    """The function of a call that has ended."""
 
 
 class Chunk:
@@ -82,6 +92,12 @@ class Chunk:
 
     def __str__(self) -> str:
         return self.call._describe(self.items if self.call._style == TOGETHER else self.items[0])
+
+    @property
+    def shares_state(self) -> bool:
+        """Whether its tasks could give other results if they were run apart."""
+        function = self.call._packed_function
+        return function is not None and function.has_state
 
     def pack(self) -> Parts:
         self.packed, lent = loans.pack(self.items, True)  # reusable: the tasks may run again

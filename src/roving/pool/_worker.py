@@ -11,18 +11,22 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Set, Sized
 from operator import itemgetter, length_hint
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from roving import _handover
 from roving._driver import loans, shares
 from roving._driver.channel import Channel
 from roving._driver.node import Endpoint, here
 from roving._errors import UsageError
+from roving._state import orders
 from roving._wire.exceptions import PackedError, pack_error
 from roving._wire.frames import Parts, Reader, send, snapshot
 from roving._wire.pickling import pack, unpack
-from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, are_plain
+from roving.pool._tasks import FOR_EACH_CHUNK, KEYWORDS, ONE, PLAIN, STAR, TOGETHER, are_plain
 from roving.process import Process
+
+if TYPE_CHECKING:
+    from roving._state.inheritance import Inheritance
 
 _OVERDUE_SECONDS = 0.05
 
@@ -34,8 +38,9 @@ Outcome = tuple[int, PackedError | None, Parts, Any]
 
 
 class Setup(NamedTuple):
-    initializer: Callable[..., object] | None
-    initargs: tuple[Any, ...]
+    initializer: tuple[Callable[..., object] | None, tuple[Any, ...]] | None
+    """With its arguments; or None if they are the root of the `inheritance`."""
+    inheritance: Inheritance | None
     most_batches: int | None
     """`maxtasksperchild`. With it a batch is one chunk, which is never handed back in part."""
 
@@ -44,20 +49,23 @@ class PoolWorker(Process):
     _ignores_ctrl_c = _is_replaced = True
 
     def __init__(self, pool: Endpoint, setup: Setup) -> None:
-        super().__init__(target=_serve, args=(pool, setup), daemon=True)
+        arguments = pool, setup.initializer, not setup.most_batches
+        super().__init__(target=_serve, args=arguments, daemon=True)
+        self._method = "fork" if setup.inheritance else "spawn"
 
 
-def _serve(pool: Endpoint, setup: Setup) -> None:
+def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
     faulthandler.enable(sys.__stderr__ or 2)
     try:
-        if setup.initializer is not None:
-            setup.initializer(*setup.initargs)
+        initializer, arguments = preparation or orders.inherited_root.pop()
+        if initializer is not None:
+            initializer(*arguments)
     except Exception:
         assert isinstance(here.uplink, Channel)
         here.uplink.say_last_words(traceback.format_exc())
         sys.exit(1)  # The pool reports it, once, for all its workers.
     with pool.connect() as stream:
-        runner = _Runner(stream, here.shares_host_with(pool.address), not setup.most_batches)
+        runner = _Runner(stream, here.shares_host_with(pool.address), hands_back)
         reader = Reader(stream)
         while True:
             try:
@@ -109,18 +117,20 @@ class _Runner:
             try:
                 if index != loaded:
                     self._load(*functions[index])
-                    loaded = index
+                    loaded = None if self._token == FOR_EACH_CHUNK else index
                 self._items = iter(unpack(parts) if parts else items)
             except Exception as error:
                 error.add_note("The worker could not unpickle the task's function or arguments.")
                 self._outcomes.append((count, pack_error(error), PLAIN, None))
             else:
                 self._run_items(self._function, style, stops_at_error)
-        if not self._token:
+        if self._token <= 0:
             self._function = None  # It may hold a pipe open.
 
     def _load(self, token: int, parts: Parts) -> None:
-        if not token or token != self._token:
+        if token == FOR_EACH_CHUNK:  # Arrays are views of their parts.
+            parts = [parts[0], *map(bytearray, parts[1:])]
+        if token <= 0 or token != self._token:
             self._function, self._token = unpack(parts), token
 
     def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
@@ -198,8 +208,10 @@ class _Runner:
                     self._watching.clear()
                 elif time.perf_counter() - self._began > _OVERDUE_SECONDS:
                     # `list` drains an iterator in one step, so each task is run or handed back.
-                    unstarted = len(list(self._items)) + sum(map(_count_of, self._chunks))
-                    self._pack_values()
+                    unstarted = sum(map(_count_of, self._chunks))
+                    if self._token != FOR_EACH_CHUNK:
+                        unstarted += len(list(self._items))
+                        self._pack_values()
                     self._reply(unstarted, finished=False)
 
 

@@ -5,6 +5,7 @@ their contents, or a descriptor's number, and say nothing. Here they travel as `
 would send them, and refuse by name to arrive on another host.
 """
 
+import contextlib
 import functools
 import os
 import pickle
@@ -14,10 +15,11 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from roving import _stdlib
-from roving._driver import loans
+from roving._driver import loans, streams
 from roving._driver.node import Endpoint, here
 from roving._errors import RovingError
 from roving._wire import pickling, sockets
+from roving._wire.handles import Handle
 
 _TRACKER = "resource tracker"
 _SEND_THE_DATA = "Send the data itself, or use `pool.share` or roving.Array."
@@ -48,26 +50,38 @@ class LentDescriptor:
             here.withdraw(self._source)
             os.close(copy)
 
-        self._source = here.serve(lambda stream, origin: _send_descriptor(stream, copy))
+        self._source = here.serve(lambda stream, origin: _send_descriptor(stream, os.dup(copy)))
         self._loan = loans.Loan(on_end).endpoint
+
+    @property
+    def is_here(self) -> bool:
+        return here.shares_host_with(self._source.address)
 
     def detach(self) -> int:
         fd = _fetch_descriptor(self._source)
-        loans.claim(self._loan)
+        self.decline()
         return fd
+
+    def decline(self) -> None:
+        """Tell the lender that it need not keep the descriptor."""
+        loans.claim(self._loan)
 
 
 def lend_resource_tracker() -> None:
-    here.serve(lambda stream, _: _send_descriptor(stream, _stdlib.resource_tracker_fd()), _TRACKER)
+    here.serve(
+        lambda stream, _: _send_descriptor(stream, os.dup(_stdlib.resource_tracker_fd())), _TRACKER
+    )
 
 
 def borrow_resource_tracker(parent: str) -> None:
     _stdlib.borrow_resource_tracker(lambda: _fetch_descriptor(Endpoint(parent, _TRACKER)))
 
 
-def _send_descriptor(stream: socket.socket, fd: int) -> None:
-    with stream:
-        sockets.send_with(stream, b"+", [fd])
+async def _send_descriptor(stream: socket.socket, fd: int) -> None:
+    """Send `fd`, and close it."""
+    with stream, contextlib.suppress(OSError):
+        await streams.send_descriptors(stream, [fd])
+    os.close(fd)
 
 
 def _fetch_descriptor(source: Endpoint) -> int:
@@ -76,6 +90,25 @@ def _fetch_descriptor(source: Endpoint) -> int:
     if not fds:
         raise RovingError("A descriptor cannot be received: the process that sent it has ended.")
     return fds[0]
+
+
+def is_shared(value: Any) -> bool:
+    """Whether every process that is sent `value` has the same thing, and not a copy."""
+    if issubclass(type(value), Handle):
+        return True
+    for name in pickling.class_names(type(value)):  # type: ignore[arg-type]
+        if name == "multiprocessing.managers.BaseProxy":
+            return True
+        if name == _stdlib.CTYPES_OBJECT and "__reduce_ex__" in getattr(value, "__dict__", ()):
+            return True  # one of Roving's raw values
+        if name in _KINDS:
+            return (is_tied := _KINDS[name][0]) is None or is_tied(value)
+    return False
+
+
+def is_remote_memory(value: Any) -> bool:
+    """Whether this stands for a raw value or array that is on another host."""
+    return issubclass(type(value), Handle)
 
 
 def _reducer(is_tied: Callable[[Any], bool] | None, advice: str) -> Callable[[Any], Any]:
@@ -107,3 +140,10 @@ def register() -> None:
     for name, (is_tied, advice) in _KINDS.items():
         pickling.reduce_with(name, _reducer(is_tied, advice))
     pickling.reduce_with("numpy.ndarray", _reduce_array)
+    pickling.reduce_with(pickling.DEFINITIONS, _with_globals)
+
+
+def _with_globals(definition: Any) -> Any:
+    from roving._state import capture  # Most workers send no function, and need not import it.
+
+    return capture.reduce_definition(definition)

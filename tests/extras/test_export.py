@@ -8,11 +8,13 @@ import onnxruntime
 import pytest
 from commands import result, roving
 from gymnasium import spaces
+from msgspec.structs import replace
 
 from roving import RovingError, rl
 from roving.rl._deep import Convolution, DeepArchitecture
 from roving.rl._environments.gymnasium_spaces import actions_of, observations_of
 from roving.rl._network import Architecture
+from roving.rl._scaling import scaled, shifted
 from roving.rl._seeing import export
 from roving.rl._seeing.onnx import to_onnx
 from roving.rl._spaces import BinnedActions
@@ -25,7 +27,7 @@ NESTED = spaces.Dict(
 
 
 def random_policy(observations, actions, bins=None, **settings):
-    actions = actions_of("test", actions)
+    actions = scaled(actions_of("test", actions))
     usual = {"hidden": (8, 8), "activation": "tanh", "bias": True, "observation_clip": 1.5}
     architecture = Architecture(
         observations=observations_of("test", observations),
@@ -54,6 +56,7 @@ def inputs(observation):
         (spaces.Box(-9, 9, ()), spaces.Box(-9, 9, ()), {}),
         (BOX, spaces.Box(-1, 3, (2, 2)), {"bins": (-1.0, 0.3, 1.0)}),
         (spaces.Discrete(9, start=-2), spaces.Discrete(4, start=7), {"hidden": ()}),
+        (BOX, spaces.Box(np.float32([15, -1, 0]), np.float32([30, 1, np.inf])), {}),
         (CHOICES, spaces.MultiBinary([2, 3]), {}),
         (NESTED, CHOICES, {}),
     ],
@@ -81,6 +84,26 @@ def test_the_check_notices_a_model_without_the_clipping(actions):
     wrong = to_onnx(random_policy(BOX, actions, observation_clip=None), {})
     with pytest.raises(RovingError, match="acts unlike the policy"):
         export.check(wrong, random_policy(BOX, actions))
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1e-6), (1e9, 1e9 + 1)])
+def test_the_check_is_as_strict_in_a_narrow_or_a_distant_box(low, high):
+    actions = spaces.Box(low, high, (2,), np.float64)
+    policy = random_policy(BOX, actions)
+    export.check(to_onnx(policy, {}), policy)
+    with pytest.raises(RovingError, match="acts unlike the policy"):
+        export.check(to_onnx(random_policy(BOX, actions, observation_clip=None), {}), policy)
+
+
+def test_observations_far_from_zero_are_taken_as_float64():
+    near = random_policy(spaces.Box(-9, 9, (2,)), BOX)
+    space = shifted(near._architecture.observations, origin := np.array([1.7e9, 0]))
+    architecture = replace(near._architecture, observations=space)
+    far = rl.Policy(architecture, near.parameters, near._mean, near._scale)
+    export.check(model := to_onnx(far, {}), far)
+    offsets = np.array([[0.0, 1], [0.5, 1], [2, -1]])
+    (actions,) = onnxruntime.InferenceSession(model).run(None, {"observation": origin + offsets})
+    np.testing.assert_allclose(actions, [near.act(each) for each in offsets], atol=1e-4)
 
 
 def test_an_exported_policy_balances_the_pole(tmp_path, monkeypatch):

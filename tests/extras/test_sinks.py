@@ -10,7 +10,7 @@ from support import wait_until
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from roving import rl
+from roving import log, rl
 from roving._errors import MissingExtra
 from roving._runs.record import Record
 from roving.rl._training.sinks import open_sinks
@@ -150,3 +150,16 @@ def test_with_no_login_the_log_stays_on_disk_and_says_so(tmp_path, monkeypatch, 
     attempt(tmp_path, [], [(10, 1)], names=["wandb"])
     assert f"`wandb sync {tmp_path}/wandb/offline-run-*`" in caplog.text
     assert in_wandb(tmp_path) == [(10, 1)]
+
+
+def test_what_a_callback_logs_reaches_the_sinks_at_once_and_after_a_resume(tmp_path):
+    def successes():
+        reader = EventAccumulator(f"{tmp_path}/tensorboard", tensor_size_guidance={"scalars": 0})
+        return [(e.step, make_ndarray(e.tensor_proto)) for e in reader.Reload().Tensors("success")]
+
+    settings = {"workers": 1, "out": tmp_path, "log_to": "tensorboard", "eval_episodes": 1}
+    for steps in (1, 1000):
+        rows = rl.train(
+            "ars", "CartPole-v1", steps=steps, callback=lambda _: log(success=0.5), **settings
+        ).metrics
+        assert successes() == [(row["steps"], 0.5) for row in rows]

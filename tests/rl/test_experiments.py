@@ -11,7 +11,7 @@ import pytest
 
 from roving import rl
 from roving._cli.training import plan_of, provide_for, refuse_before_sending
-from roving._errors import UsageError
+from roving._errors import RovingError, UsageError
 from roving._runs.submission import Submission
 from roving.rl._experiments import from_file, from_words
 from roving.rl._experiments.retired import SUCCESSORS
@@ -314,6 +314,36 @@ def test_only_a_volume_excuses_an_init_from_that_is_not_here():
     refuse_before_sending(experiment, False, Submission("docker", {"volume": ["v:/data"]}, "a"))
     with pytest.raises(UsageError, match="Cannot read the snapshot"):
         refuse_before_sending(experiment, False, Submission("docker", {}, "a"))
+
+
+@no_workers
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("apex", {"replay_size": "1e13"}),
+        ("ppo", {"hidden": "1e6,1e6"}),
+        ("es", {"hidden": "1e6,1e6", "init_from": "small"}),
+    ],
+)
+def test_memory_is_judged_where_the_training_runs(algorithm, settings):
+    env = "CartPole-v1" if algorithm == "apex" else "Pendulum-v1"
+    if "init_from" in settings:
+        shutil.copytree(Path(__file__).parent / "format-1/es", "small")
+        settings = settings | {"hidden": "1e11"}
+    experiment = from_words(algorithm, env, {}, settings)
+    refuse_before_sending(experiment, False, Submission("docker", {}, "a"))
+    with pytest.raises(UsageError, match="this machine has"):
+        refuse_before_sending(experiment, False, Submission("local", {}, "a"))
+
+
+@no_workers
+def test_an_environment_may_need_a_package_that_only_the_job_has(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Elsewhere-v0", "only_in_the_image:Env")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    experiment = from_words("es", spec.id, {}, {})
+    refuse_before_sending(experiment, False, Submission("docker", {}, "a"))
+    with pytest.raises(RovingError, match="only_in_the_image"):
+        refuse_before_sending(experiment, False, Submission("local", {}, "a"))
 
 
 @no_workers

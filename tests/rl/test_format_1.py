@@ -1,7 +1,8 @@
 """The runs in `format-1/` were written by Roving 0.1.0, and must open in every release.
 
 There is one for each layout of a checkpoint: `pgpe` has binned actions, and `appo` has convolutions
-and an LSTM. Never regenerate them. For a new layout, add a run.
+and an LSTM. `unscaled`, which test_scaling.py opens, has spaces that a new run would scale.
+Never regenerate them. For a new layout, add a run.
 """
 
 import json

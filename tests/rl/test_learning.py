@@ -126,7 +126,8 @@ def test_a_hang_in_an_evaluation_ends_the_run_with_its_cause(tmp_path):
     (tmp_path / "hang").touch()
     plan = make_plan("ppo", partial(Stalls, tmp_path), {"stall_seconds": 0.2}, workers=1)
     with (
-        plan.start(lambda: None) as learner,
+        plan.start_workers(lambda: None) as workers,
+        plan.start(workers, lambda: None) as learner,
         pytest.raises(RovingError, match="evaluation episode"),
     ):
         learner.play(learner.policy(learner.start()), [Trial(0)])

@@ -1,7 +1,7 @@
 """`rl.maximize`, on real workers."""
 
 import re
-import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,7 +55,28 @@ def test_a_resumed_search_does_not_keep_the_value_of_another_function(tmp_path):
     rl.maximize(lambda x: 100.0, START, iterations=1, workers=1, out=tmp_path)
     with pytest.raises(UsageError, match="function was <lambda> and is now hill"):
         rl.maximize(hill, START, out=tmp_path)
-    assert rl.maximize(lambda x: 1.0, START, iterations=2, workers=1, out=tmp_path).fitness == 1
+    again = {"iterations": 2, "workers": 1, "out": tmp_path}
+    with pytest.raises(UsageError, match="holds a run on another function"):
+        rl.maximize(lambda x: 1.0, START, **again)
+    assert rl.maximize(lambda x: 1.0, START, resume_anyway=True, **again).fitness == 1
+
+
+def test_a_search_resumes_only_with_the_same_arguments_and_answers(tmp_path):
+    def near(peak, x):
+        return -abs(x - peak).sum()
+
+    def in_file(x):
+        return near(float((tmp_path / "peak").read_text()), x)
+
+    search = partial(rl.maximize, start=[0], iterations=1, workers=1)
+    search(partial(near, 1), out=tmp_path / "a")
+    with pytest.raises(UsageError, match=r"function\.peak was 1 and is now 2"):
+        search(partial(near, 2), out=tmp_path / "a")
+    (tmp_path / "peak").write_text("1")
+    search(in_file, out=tmp_path / "b")
+    (tmp_path / "peak").write_text("2")
+    with pytest.raises(UsageError, match="it gives other values"):
+        search(in_file, out=tmp_path / "b")
 
 
 def test_a_search_that_is_wholly_out_of_bounds_says_so(caplog):
@@ -79,7 +100,7 @@ def test_minus_infinity_is_a_wall_and_nan_is_left_out(caplog):
         (lambda x: 1 / 0, ZeroDivisionError, "division by zero"),
         (lambda x: x, UsageError, "must return one number, not ndarray of shape (2, 2)"),
         (lambda x: np.nan, RovingError, "NaN in every pair of points in iteration 1"),
-        (lambda x, lock=threading.Lock(): 0, UsageError, "cannot be sent to workers"),  # noqa: B008
+        (lambda x, stream=(line for line in "ab"): 0, UsageError, "cannot be sent to workers"),
     ],
 )
 def test_a_function_that_goes_wrong(function, kind, message):

@@ -1,9 +1,12 @@
 """What is refused before any worker starts, and how settings are read."""
 
+import json
 import re
 import subprocess
 import sys
+from collections import UserDict, UserList
 from pathlib import Path
+from types import MappingProxyType
 
 import gymnasium
 import numpy as np
@@ -14,6 +17,7 @@ from toy_envs import Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving._errors import UsageError
+from roving._runs.submission import Submission
 from roving.rl._evolution.presets import PRESETS
 from roving.rl._evolution.settings import ALGORITHMS, EvolutionHousekeeping
 from roving.rl._planning import make_plan
@@ -215,3 +219,21 @@ def test_a_missing_extra_is_one_line_from_python():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "numpy is not installed" in done.stderr.splitlines()[-1]
     assert "pip install '.[rl]'" in done.stderr.splitlines()[-1]
+
+
+def test_any_sequence_or_mapping_is_a_setting():
+    clip = MappingProxyType({"ClipReward": UserDict(min_reward=-1, max_reward=1)})
+    theirs = {
+        "hidden": range(4, 6),
+        "action_bins": UserList([-1, 1]),
+        "env_args": UserDict(g=9),
+        "wrappers": UserList([clip, {"ReshapeObservation": {"shape": UserList([3, 1])}}]),
+    }
+    settings = make_plan("es", "Pendulum-v1", theirs).settings
+    assert (settings.hidden, settings.action_bins) == ((4, 5), (-1, 1))
+    assert json.dumps([settings.env_args, *settings.wrappers]) == (
+        '[{"g": 9}, {"ClipReward": {"min_reward": -1, "max_reward": 1}}, '
+        '{"ReshapeObservation": {"shape": [3, 1]}}]'
+    )
+    launch = Submission("docker", {"env": UserDict(MODE="a"), "include": UserList(["b"])}, "run")
+    assert (launch.settings.env, launch.settings.include) == (("MODE=a",), ("b",))

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import typer
@@ -51,8 +53,10 @@ def in_a_project(tmp_path, monkeypatch):
 def start():
     """Gives a server's process, its URL, and what it has said."""
 
-    def start(*words):
+    def start(*words, descriptors=None):
         command = [sys.executable, "-m", "roving", "serve", *words]
+        if descriptors:
+            command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh", *command]
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
@@ -84,18 +88,24 @@ def metrics():
 def test_it_learns_across_a_restart_and_is_then_served_frozen(start, tmp_path):
     certificate, key = self_signed(tmp_path)
     words = "ppo", "--spaces=signs.toml", *SMALL, f"--tls-cert={certificate}", f"--tls-key={key}"
-    server, url, said = start(*words, "--port=0")
+    server, url, said = start(*words, "--port=0", descriptors=100)
     file, token = re.search(r"kept in (.*):\n  export ROVING_TOKEN=(\w+)", said).groups()
     assert url.startswith("https://127.0.0.1:")
     assert os.stat(file).st_mode & 0o077 == 0
 
     client = rl.PolicyClient(url, token, ca_file=certificate, retry_seconds=90)
-    for _ in range(8):
-        play_signs(client)
-    assert wait_until(metrics)[0]["steps"] == 64
-    unfinished = client.start_episode()
-    server.send_signal(signal.SIGTERM)
-    assert "Run the same command to resume" in server.communicate()[1]
+    with ExitStack() as idle:
+        for _ in range(100):  # As many as it has descriptors, of which the checkpoint needs some.
+            idle.enter_context(socket.create_connection(("127.0.0.1", urlsplit(url).port), 60))
+        for _ in range(8):
+            play_signs(client)
+        assert wait_until(metrics)[0]["steps"] == 64
+        unfinished = client.start_episode()
+        server.send_signal(signal.SIGTERM)
+        said = server.communicate()[1]
+    assert "Run the same command to resume" in said
+    assert said.count("closed to make room") == 1
+    assert "Traceback" not in said
 
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(client.get_action, unfinished, [1])

@@ -185,6 +185,103 @@ def test_a_clients_mistakes_leave_its_episode_as_it_was(tmp_path):
     assert desk.clients.take().episodes[0][:2] == (2, 1)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda url: rl.PolicyClient(url, "local", 5.0, None),
+        lambda url: rl.PolicyClient(url, "remote", None),
+        lambda url: rl.PolicyClient(address=url, inference_mode="local", update_interval=1),
+        lambda url: rl.PolicyClient(url, TOKEN, inference_mode="remote", update_interval=None),
+        lambda url: rl.PolicyClient(url=url, token=TOKEN),
+    ],
+)
+def test_a_client_is_made_as_for_rllib_or_with_a_token(url, make, monkeypatch):
+    monkeypatch.setenv("ROVING_TOKEN", TOKEN)
+    with pickle.loads(pickle.dumps(make(url))) as client:
+        assert (client.address, client.local) == (url, False)
+        assert client.get_action(client.start_episode(), [0]) in (0, 1)
+
+
+def test_a_token_that_reads_as_a_mode_is_still_a_token(tmp_path, monkeypatch):
+    monkeypatch.delenv("ROVING_TOKEN", raising=False)
+    app = App(Desk(tmp_path).service, "local", "")
+    with listening(app) as url, rl.PolicyClient(url, "local") as client:
+        assert client.start_episode("a") == "a"
+
+
+def test_rllibs_calls_give_the_learner_the_same_steps(tmp_path):
+    def learnt(play):
+        desk = Desk(tmp_path)
+        with listening(desk.service) as url, rl.PolicyClient(url, TOKEN) as client:
+            for first in (0, 10, 20, 30):
+                play(client, first)
+        rollout = desk.clients.take()
+        return [episode[:2] for episode in rollout.episodes], rollout.steps
+
+    def as_in_the_manual(client, first):
+        episode = client.start_episode()
+        for seen in (first, first + 1):
+            client.log_action(episode, [seen], 1)
+            client.log_returns(episode, seen)
+        client.end_episode(episode, [first + 2], truncated=first == 0)
+
+    def as_for_rllib(client, first):
+        client.update_policy_weights()
+        assert client.start_episode(episode_id=first, training_enabled=1) == first
+        client.log_action(episode_id=first, observation=[first], action=1)
+        client.log_returns(first, first, {"TimeLimit.truncated": True, "world": object()}, None)
+        client.log_action(first, [first + 1], 1)
+        info = {"TimeLimit.truncated": first < 20}
+        client.log_returns(episode_id=first, reward=first + 1, info=info, multiagent_done_dict=None)
+        ending = {"truncated": False} if first == 10 else {}
+        client.end_episode(episode_id=first, observation=[first + 2], **ending)
+
+    episodes, steps = learnt(as_for_rllib)
+    assert episodes[:2] == [(1, 2), (21, 2)]
+    np.testing.assert_equal((episodes, steps), learnt(as_in_the_manual))
+
+
+def test_several_episodes_get_their_actions_in_one_call(tmp_path):
+    desk = Desk(tmp_path, actions={"type": "Box", "shape": [1], "low": -1, "high": 1})
+    with listening(desk.service) as url, rl.PolicyClient(url, TOKEN) as client:
+        a, b = (client.start_episode(training_enabled=False) for _ in "ab")
+        actions = client.get_action([a, b], {b: [-1], a: [1]})
+        assert actions[a] == client.get_action(a, [1]) != actions[b] == client.get_action(b, [-1])
+        with pytest.raises(UsageError, match="has each id"):
+            client.get_action([a, b], {a: [1]})
+        with pytest.raises(UsageError, match="shape"):
+            client.get_action([a, b], {a: [1], b: [1, 2]})
+        with pytest.raises(rl.EpisodeLost):  # It has had an action that no one took.
+            client.get_action(a, [1])
+        assert client.get_action(b, [-1]) == actions[b]
+
+
+def test_what_only_rllib_does_is_refused_by_name(url):
+    for name, options in (
+        ("inference_mode", {"inference_mode": "near"}),
+        ("update_interval", {"update_interval": None}),
+        ("update_interval", {"inference_mode": "local", "update_interval": 0}),
+        ("session", {"session": object()}),
+        ("address", {"address": url}),
+        ("token", {"token": TOKEN}),
+    ):
+        with pytest.raises(UsageError, match=name):
+            rl.PolicyClient(url, TOKEN, **options)
+    with rl.PolicyClient(url, TOKEN) as client:
+        episode = client.start_episode()
+        for name, arguments in (
+            ("multiagent_done_dict", (1, None, {"__all__": False})),
+            ("dict as reward", ({"left": 1},)),
+            ("training_enabled", (1, {"training_enabled": False})),
+        ):
+            with pytest.raises(UsageError, match=name):
+                client.log_returns(episode, *arguments)
+        with pytest.raises(UsageError, match="training_enabled cannot be 'False'"):
+            client.start_episode(training_enabled="False")
+        with pytest.raises(UsageError, match="episode_id cannot be"):
+            client.start_episode(["a", "b"])
+
+
 def test_a_client_gives_up_on_a_port_that_never_answers():
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import threading
 from functools import partial
 
 import gymnasium
@@ -148,9 +147,9 @@ def test_only_a_callback_that_says_true_ends_the_run(answer, ends, tmp_path):
 
 
 def test_a_function_that_cannot_be_sent_to_workers_is_named(tmp_path):
-    lock = threading.Lock()
-    with pytest.raises(RovingError, match=r"makes Follow cannot be sent to workers.*lock"):
-        train("ars", lambda: lock and Follow(), tmp_path)
+    stream = (line for line in "ab")
+    with pytest.raises(RovingError, match=r"makes Follow cannot be sent to workers.*generator"):
+        train("ars", lambda: stream and Follow(), tmp_path)
 
 
 def test_every_environment_is_closed_at_the_end(tmp_path):

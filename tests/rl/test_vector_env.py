@@ -36,7 +36,6 @@ from roving import RovingError, WorkerLost, rl
 from roving._errors import UsageError
 from roving.rl._vector import columns, table
 
-ACROSS_HOSTS = os.environ.get("ROVING_SUPERVISED") == "1"
 PLACE = rf"\(pid \d+ on {re.escape(socket.gethostname())}\)"
 
 
@@ -180,10 +179,9 @@ def test_ctrl_c_leaves_no_stale_answer(tmp_path):
 
 
 def test_a_dead_worker_is_named_and_a_reset_replaces_it(caplog):
-    suspect = "Environments 0 and 1" if ACROSS_HOSTS else "Environment 1"
     with rl.VectorEnv([Fragile] * 2, workers=1) as envs:
         envs.reset()
-        death = f"{suspect} failed in a step: VectorEnvWorker-0 {PLACE} was killed by SIGSEGV"
+        death = f"Environment 1 failed in a step: VectorEnvWorker-0 {PLACE} was killed by SIGSEGV"
         with pytest.raises(WorkerLost, match=death):
             envs.step([FINE, SEGFAULT])
         with pytest.raises(WorkerLost, match=death):
@@ -290,7 +288,7 @@ def test_one_that_cannot_be_built_leaves_nothing(second, expected, tmp_path):
         ({"env_fns": "CartPole-v1"}, "env_fns cannot be 'CartPole-v1'"),
         ({"env_fns": Fragile}, "a function for each environment"),
         ({"env_fns": [Fragile, Fragile()]}, r"env_fns\[1\] is a Fragile"),
-        ({"env_fns": [partial(Fragile, threading.Lock())]}, "Environment 0 cannot be sent"),
+        ({"env_fns": [partial(Fragile, (line for line in "ab"))]}, "Environment 0 cannot be sent"),
         ({"workers": 0}, "workers cannot be 0"),
         ({"timeout": -1}, "timeout cannot be -1"),
         ({"rebuild": 3}, "rebuild cannot be 3"),

@@ -12,14 +12,14 @@ from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import NamedTuple, NoReturn, Self
 
+from roving._driver.loop import raise_descriptor_limit
 from roving._errors import RovingError, UsageError
 
 notices = logging.getLogger("roving")
 
 _BACKLOG = 2048
-_KEEP_ALIVE_SECONDS = 75
 _SECONDS_TO_START = 60
-_SECONDS_TO_FINISH = 2
+_SECONDS_TO_END = 4
 # A call gives up the GIL at each read and write. While JAX traces an update, Python's own 5 ms
 # would be the wait to get it back each time.
 _SWITCH_SECONDS = 0.0005
@@ -51,33 +51,12 @@ class Listener:
 
     def serve(self, app: Callable[..., Awaitable[None]]) -> None:
         """Returns once calls are being answered."""
-        import uvicorn
+        from roving._web.server import Server
 
-        from roving._web.protocol import HttpProtocol
-
-        config = uvicorn.Config(
-            app,
-            http=HttpProtocol,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
-        )
-        config.load()
-        config.ssl = self._tls
-        self._server = uvicorn.Server(config)
+        raise_descriptor_limit()
+        self._server = Server(app, self._socket, self._tls)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._thread = threading.Thread(
-            target=self._server.run, args=([self._socket],), name="roving-server", daemon=True
-        )
+        self._thread = threading.Thread(target=self._server.run, name="roving-server", daemon=True)
         self._thread.start()
         deadline = time.monotonic() + _SECONDS_TO_START
         while not self._server.started:
@@ -108,7 +87,7 @@ class Listener:
     ) -> None:
         if self._thread:
             self._server.should_exit = True
-            self._thread.join(2 * _SECONDS_TO_FINISH)
+            self._thread.join(_SECONDS_TO_END)
         self._socket.close()
         sys.setswitchinterval(self._switch_seconds)
 

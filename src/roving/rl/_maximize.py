@@ -87,7 +87,9 @@ def maximize(
     seed, fresh = parse("seed", seed, Seed), parse("fresh", fresh, bool)
     saving = parse_struct(Saving, settings)
     if out is None and (fresh or saving != Saving()):
-        raise UsageError("fresh and the checkpoint settings need a run folder. Give one as out.")
+        raise UsageError(
+            "fresh, resume_anyway and the checkpoint settings need a run folder. Give one as out."
+        )
     path = None if out is None else as_path("out", out)
     count = worker_count(workers, 2 * search.directions + 1, "calls", "directions")
     name = getattr(function, "__name__", type(function).__name__)

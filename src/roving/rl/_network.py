@@ -11,12 +11,13 @@ from roving.rl._settings import Activation
 from roving.rl._spaces import (
     Actions,
     BoxActions,  # noqa: F401 (older pickles of a Policy look for it here)
-    BoxObservations,
+    BoxObservations,  # noqa: F401 (likewise)
     Discrete,  # noqa: F401 (likewise)
     Observations,
     Vector,
     decoder,
     encode,
+    is_plain_box,
     sampler,
 )
 
@@ -115,7 +116,7 @@ class Network:
         self.seen = rows[:, :size]
         self._rows = list(rows)
         self._boxes = None
-        if isinstance(observations, BoxObservations):
+        if is_plain_box(observations):
             self._boxes = [row.reshape(observations.shape) for row in self.seen]
 
         self._mean, self._scale, self._normalised = aligned(3, size)

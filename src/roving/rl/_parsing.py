@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -76,7 +76,9 @@ def _coerce(value: object, expected: types.Type) -> object:
         case types.VarTupleType(item_type=item):
             if isinstance(value, str):
                 value = _items(value)
-            items = value if isinstance(value, list | tuple) else [value]
+            items = (
+                value if isinstance(value, Sequence) and not isinstance(value, bytes) else [value]
+            )
             return () if nothing else tuple(_coerce(each, item) for each in items)
         case types.DictType():
             return {} if nothing else _plain(json.loads(value) if isinstance(value, str) else value)
@@ -107,14 +109,14 @@ def _plain(value: object) -> object:
             table = {_name_of(k) if isinstance(k, type) else k: _plain(v) for k, v in value.items()}
             if all(isinstance(key, str) for key in table):
                 return table
-        case list() | tuple():
-            return list(map(_plain, value))
         case os.PathLike():
             return os.fspath(value)
         case None | str() | int():
             return value
         case float() if math.isfinite(value):
             return value
+        case Sequence() if not isinstance(value, bytes):
+            return list(map(_plain, value))
     raise ValueError(value)
 
 

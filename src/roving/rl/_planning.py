@@ -42,6 +42,7 @@ def make_plan(
     name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
+    trains_here: bool = True,
 ) -> Plan:
     """Values may be Python's, or text from a command line."""
     if not (family := FAMILIES.get(str(algorithm))):
@@ -80,8 +81,9 @@ def make_plan(
         name=name,
         path=folder_for(name, out),
         fresh=parse("fresh", fresh, bool),
+        trains_here=trains_here,
     )
-    return plan.settled(settings, defaults)
+    return plan.with_scaled_actions().settled(settings, defaults)
 
 
 def _refuse_unknown_settings(family: type[Plan], algorithm: str, settings: Given) -> None:

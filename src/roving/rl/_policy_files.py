@@ -16,6 +16,7 @@ from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import read_best
 from roving._runs.paths import find
 from roving.rl._deep import DeepArchitecture
+from roving.rl._fingerprint import Fingerprint
 from roving.rl._policy import AnyArchitecture, Policy
 from roving.rl._settings import Wrapper
 
@@ -40,12 +41,15 @@ class SavedPolicy(NamedTuple):
     policy: Policy
     rules: Rules
     iteration: int
+    fingerprint: Fingerprint | None = None
+    """Of the environment that it was trained on."""
 
     def to_checkpoint(self) -> Checkpoint:
         facts = {
             "iteration": self.iteration,
             "policy": _with_network(self.policy._architecture, None),
             "rules": self.rules,
+            "fingerprint": self.fingerprint,
         }
         return Checkpoint(policy_tensors(self.policy, "policy"), msgspec.to_builtins(facts))
 
@@ -75,7 +79,9 @@ def _with_network(architecture: AnyArchitecture, source: object) -> AnyArchitect
 
 
 def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
-    path = find(run)
+    from roving._runs.run import up_to_date  # It imports the backends, which training does not.
+
+    path = find(up_to_date(run))
     if not path.is_dir():
         return latest_in(checkpoints.read(path))
     if best := read_best(path):
@@ -126,4 +132,5 @@ def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
     scale = checkpoint.tensors[f"{prefix}.observation_scale"]
     rules = msgspec.convert(checkpoint.facts["rules"], Rules)
     action_std = checkpoint.tensors.get(f"{prefix}.action_std")
-    return SavedPolicy(Policy(architecture, parameters, mean, scale, action_std), rules, iteration)
+    policy = Policy(architecture, parameters, mean, scale, action_std)
+    return SavedPolicy(policy, rules, iteration, Fingerprint.stored_in(checkpoint))

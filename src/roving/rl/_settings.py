@@ -32,6 +32,7 @@ class Saving(Struct, frozen=True, kw_only=True):
     checkpoint_seconds: NotNegative = 30.0
     # Two, so that a damaged checkpoint always has one to fall back to.
     keep_checkpoints: Annotated[int, Meta(ge=2)] = 3
+    resume_anyway: bool = False
 
 
 class Housekeeping(Saving, frozen=True, kw_only=True):

@@ -47,11 +47,17 @@ class BoxObservations(_Shaped, frozen=True, tag="box"):
     pass
 
 
+class ShiftedObservations(BoxObservations, frozen=True, tag="shifted_box"):
+    """`origin` is subtracted in float64, before the numbers are rounded to float32."""
+
+    origin: tuple[float, ...]
+
+
 class Composite(msgspec.Struct, frozen=True, tag="composite"):
     """A Dict, or a Tuple, whose keys are its indices."""
 
     keys: tuple[str | int, ...]
-    parts: "tuple[BoxObservations | Discrete | MultiDiscrete | Composite, ...]"
+    parts: "tuple[Observations, ...]"
     shape: ClassVar[tuple[int, ...]] = ()
 
     @property
@@ -64,11 +70,29 @@ class BoxActions(_Shaped, frozen=True, tag="box"):
     low: tuple[float, ...]
     high: tuple[float, ...]
 
+    def centre_and_scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """An action is `centre + scale * outputs`, within the bounds."""
+        return np.zeros(self.size), np.ones(self.size)
+
+    def as_outputs(self, action: NDArray[Any]) -> Vector:
+        """The outputs that stand for a flat action, or for rows of them."""
+        centre, scale = self.centre_and_scale()
+        outputs: Vector = ((action - centre) / scale).astype(np.float32)
+        return outputs
+
+
+class ScaledActions(BoxActions, frozen=True, tag="scaled_box"):
+    centre: tuple[float, ...]
+    scale: tuple[float, ...]
+
+    def centre_and_scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        return np.array(self.centre), np.array(self.scale)
+
 
 class BinnedActions(msgspec.Struct, frozen=True, tag="binned"):
     """Each number of a box is chosen among `bins`, where -1 and 1 stand for its bounds."""
 
-    box: BoxActions
+    box: BoxActions | ScaledActions
     bins: tuple[float, ...]
 
     @property
@@ -76,19 +100,20 @@ class BinnedActions(msgspec.Struct, frozen=True, tag="binned"):
         return self.box.size * len(self.bins)
 
     def values(self) -> Vector:
-        """Of shape (box.size, bins)."""
-        low, high = np.array(self.box.low)[:, None], np.array(self.box.high)[:, None]
-        values: Vector = (low + (np.array(self.bins) + 1) / 2 * (high - low)).astype(np.float32)
-        return values
+        """The box's outputs for each bin, of shape (box.size, bins)."""
+        low, high = np.array(self.box.low), np.array(self.box.high)
+        return self.box.as_outputs(low + (np.array(self.bins)[:, None] + 1) / 2 * (high - low)).T
 
 
-Observations = BoxObservations | Discrete | MultiDiscrete | Composite
-Actions = BoxActions | BinnedActions | Discrete | MultiDiscrete | MultiBinary
+Observations = BoxObservations | ShiftedObservations | Discrete | MultiDiscrete | Composite
+Actions = BoxActions | ScaledActions | BinnedActions | Discrete | MultiDiscrete | MultiBinary
 
 
 def encode(space: Observations, observation: Any, out: Vector) -> None:
     """Write `observation` into `out`: boxes flat, choices one-hot, and parts end to end."""
     match space:
+        case ShiftedObservations():
+            out[:] = np.asarray(observation, np.float64).reshape(space.size) - space.origin
         case BoxObservations():
             out[:] = np.asarray(observation).reshape(space.size)
         case Discrete():
@@ -108,6 +133,11 @@ def encode(space: Observations, observation: Any, out: Vector) -> None:
                 except (LookupError, TypeError):
                     raise ValueError(f"the observation has no part {key!r}") from None
                 encode(part, value, out[span])
+
+
+def is_plain_box(space: Observations) -> bool:
+    """Whether an observation can be copied into its row, which is quicker than `encode`."""
+    return type(space) is BoxObservations
 
 
 def spans(space: MultiDiscrete | Composite) -> Iterator[tuple[Observations, slice]]:
@@ -137,7 +167,7 @@ def decoder(space: Actions) -> Decoder:
 
 
 def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:
-    """Like `decoder`, with Gaussian noise of `std` on numbers, and choices drawn by their odds."""
+    """Like `decoder`, with Gaussian noise of `std` on outputs, and choices drawn by their odds."""
     if isinstance(space, BinnedActions):
         choose, to_box = bin_chooser(space), sampler(space.box, rng, std)
         return lambda outputs: to_box(choose(outputs))
@@ -149,6 +179,12 @@ def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> De
     return lambda outputs: decode(np.add(outputs, draw(size=size), outputs))
 
 
+def output_std(space: Actions, std: float) -> float | Vector:
+    """From a deviation in the units of the actions, to one of the outputs."""
+    box = space.box if isinstance(space, BinnedActions) else space
+    return (std / np.array(box.scale)).astype(np.float32) if isinstance(box, ScaledActions) else std
+
+
 def bin_chooser(space: BinnedActions) -> Callable[[Vector], Vector]:
     """From outputs, or rows of them, to the value of each number's best bin."""
     values, numbers = space.values(), np.arange(space.box.size)
@@ -158,15 +194,17 @@ def bin_chooser(space: BinnedActions) -> Callable[[Vector], Vector]:
 
 
 def _box_decoder(space: BoxActions) -> Decoder:
-    """fmax makes a member of the box even of NaN."""
+    """It takes rows of outputs too. fmax makes a member of the box even of NaN."""
     shape, dtype, fmin, fmax = space.shape, np.dtype(space.dtype), np.fmin, np.fmax
-    if dtype == np.float32 and len(shape) == 1:
+    is_scaled, (centre, scale) = isinstance(space, ScaledActions), space.centre_and_scale()
+    if dtype == np.float32 and len(shape) == 1 and not is_scaled:
         low, high = np.array(space.low, dtype), np.array(space.high, dtype)
         return lambda outputs: fmin(fmax(outputs, low), high)
     low, high = np.array(space.low), np.array(space.high)
 
     def to_any_box(outputs: Vector) -> Any:
-        values = outputs if dtype.kind == "f" else np.rint(outputs)
-        return fmin(fmax(values, low), high).astype(dtype).reshape(shape)
+        values = centre + scale * outputs if is_scaled else outputs
+        values = values if dtype.kind == "f" else np.rint(values)
+        return fmin(fmax(values, low), high).astype(dtype).reshape((*outputs.shape[:-1], *shape))
 
     return to_any_box

@@ -18,6 +18,7 @@ from roving.rl._planning import make_plan
 from roving.rl._policy import Policy
 from roving.rl._training.loop import Callback
 from roving.rl._training.plan import Plan
+from roving.rl._training.preparing import prepared
 from roving.rl._training.training import Training
 
 
@@ -90,9 +91,10 @@ def carry_out(
         signals = stack.enter_context(DeferredSignals())
         folder = stack.enter_context(open_folder(plan))
         on_start()
-        algorithm = stack.enter_context(plan.start(signals.check))
+        plan, workers, comparison = stack.enter_context(prepared(plan, folder, signals.check))
+        algorithm = stack.enter_context(plan.start(workers, signals.check))
         stack.enter_context(threadpool_limits(1))
-        training = Training(plan, folder, algorithm)
+        training = Training(plan, folder, algorithm, comparison=comparison)
         training.run(callback, signals.check)
         policy, returns = training.conclude()
         return Result(policy, folder.metrics(), plan.path, returns.return_mean, returns.return_std)

@@ -4,20 +4,28 @@ import importlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving._errors import MissingExtra, RovingError, UsageError, require_extra, unknown
-from roving.rl._environments.gymnasium_spaces import actions_of, has_pixels, observations_of
+from roving.rl._environments.gymnasium_spaces import (
+    actions_of,
+    has_pixels,
+    is_picture,
+    observations_of,
+)
 from roving.rl._environments.wrappers import raised_in_wrapper, wrapping
 from roving.rl._extra import is_atari, needs_rl_extra
 from roving.rl._parsing import SettingError
+from roving.rl._policy import Policy
 from roving.rl._provenance import source_code
+from roving.rl._scaling import origin_of, scaled_like, shifted
 from roving.rl._spaces import Actions, Observations
 
 Env = gymnasium.Env[Any, Any]
@@ -40,6 +48,19 @@ class Environment:
     source_code: str
     pixels: bool = False
     """Whether observations are a Box of uint8."""
+    is_picture: bool = False
+    """Whether they are also a picture, which a gradient learner only divides by 255."""
+
+    def as_in(self, policy: Policy) -> "Environment":
+        """With observations and actions scaled as `policy` has them, so that it acts as it did."""
+        trained = policy._architecture
+        is_divided = not policy._mean.any() and np.allclose(policy._scale, 1 / 255)
+        return replace(
+            self,
+            observations=shifted(self.observations, origin_of(trained.observations)),
+            actions=scaled_like(self.actions, trained.actions),
+            is_picture=self.pixels and bool(is_divided),
+        )
 
 
 def resolve(
@@ -85,6 +106,7 @@ def resolve(
             actions=actions_of(name, getattr(env, "action_space", None)),
             source_code=source_code(type(env.unwrapped)) + source_code(source),
             pixels=has_pixels(env.observation_space),
+            is_picture=is_picture(env.observation_space),
         )
     finally:
         with suppress(Exception):

@@ -19,6 +19,8 @@ from roving.rl._spaces import (
 
 _Space = TypeVar("_Space", bound=Observations | Actions)
 
+_SMALLEST_PICTURE_SIDE = 8
+
 
 def observations_of(name: str, space: object) -> Observations:
     return _refuse_empty(name, "observations", space, _observations(name, space))
@@ -30,6 +32,13 @@ def actions_of(name: str, space: object) -> Actions:
 
 def has_pixels(space: object) -> bool:
     return isinstance(space, spaces.Box) and space.dtype == np.uint8
+
+
+def is_picture(space: Any) -> bool:
+    """Whether it is a picture by its type, bounds and size. A board or a vector is none."""
+    if not has_pixels(space) or len(space.shape) < 2:
+        return False
+    return bool((space.high == 255).all()) and sorted(space.shape)[-2] >= _SMALLEST_PICTURE_SIDE
 
 
 def _observations(name: str, space: object) -> Observations:

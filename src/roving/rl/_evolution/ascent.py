@@ -12,9 +12,10 @@ from roving._errors import RovingError
 from roving._notices import notice
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
-from roving.rl._evolution.objective import Point, measure
+from roving.rl._evolution.objective import Point, fingerprints, measure
 from roving.rl._evolution.search import Scalars, Search, advance
 from roving.rl._evolution.settings import ArsSettings, SearchSettings
+from roving.rl._fingerprint import Fingerprint, compare, refuse_to_resume
 from roving.rl._randomness import NoiseTable, Stream, seeds
 from roving.rl._settings import Count, Positive, Saving
 from roving.rl._spaces import Vector
@@ -61,8 +62,11 @@ class Ascent(Loop[Progress]):
         self._shared_noise = workers.share(self._noise)
         self.metrics: list[Row] = folder.metrics() if folder else []
         self._now = Progress(0, 0.0, Search.start(start, settings), Best(start, -math.inf, 0))
+        self._fingerprint = self._identify(folder, start) if folder else None
         if folder and folder.resumed:
-            self._now = self._saved = self._restore(folder.resumed)
+            self._now = self._restore(folder.resumed)
+            if self._fingerprint == Fingerprint.stored_in(folder.resumed):
+                self._saved = self._now
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> Best:
         self._go_round(self._now.seconds, self._saving.checkpoint_seconds, callback, check_stop)
@@ -73,6 +77,15 @@ class Ascent(Loop[Progress]):
         if self._folder:
             self._folder.update(result={"iteration": iteration, "fitness": _finite(best.fitness)})
         return best
+
+    def _identify(self, folder: RunFolder, start: Vector) -> Fingerprint:
+        """The function's fingerprint. Another function than the folder's is refused."""
+        stored = Fingerprint.stored_in(folder.resumed) if folder.resumed else None
+        take = partial(fingerprints, start)
+        now, changes = compare(stored, lambda rounds: self._workers.map(take, [rounds])[0])
+        if changes and not self._saving.resume_anyway and self.metrics:
+            raise refuse_to_resume(folder, "function", changes)
+        return now
 
     def _advance(self, clock: Callable[[], float]) -> Row:
         _, _, search, best = self._now
@@ -107,6 +120,11 @@ class Ascent(Loop[Progress]):
         self._now = Progress(iteration, seconds, moved, best)
         self.metrics.append(row)
         return row
+
+    def _add_metrics(self, line: Row) -> None:
+        assert self._folder
+        self._folder.append_metrics(line)
+        self.metrics[-1] = self.metrics[-1] | line
 
     def _usable(self, pairs: Scalars, iteration: int) -> Any:
         """Ranks can take an infinity, so it may mark a point as out of bounds. `ars` cannot."""
@@ -147,9 +165,9 @@ class Ascent(Loop[Progress]):
         iteration, seconds, search, best = self._now
         learnt = search.to_checkpoint()
         tensors = {"x": search.parameters, "best.x": best.x, **learnt.tensors}
-        checkpoint = Checkpoint(
-            tensors, {**learnt.facts, "seconds": seconds, "best_seed": best.seed}
-        )
+        facts = {**learnt.facts, "seconds": seconds, "best_seed": best.seed}
+        facts["fingerprint"] = msgspec.to_builtins(self._fingerprint)
+        checkpoint = Checkpoint(tensors, facts)
         self._folder.save_checkpoint(iteration, checkpoint, keep=self._saving.keep_checkpoints)
 
     def _restore(self, checkpoint: Checkpoint) -> Progress:

@@ -18,12 +18,17 @@ from roving.rl._policy import Policy
 from roving.rl._policy_files import Rules, latest_in
 from roving.rl._randomness import NoiseTable, Stream, seeds
 from roving.rl._settings import LARGEST_BATCH
+from roving.rl._spaces import ScaledActions
 from roving.rl._training import starter_table
 from roving.rl._training.algorithm import Evaluation, Iteration
 from roving.rl._workers import Workers
 
 if TYPE_CHECKING:
     from roving.rl._evolution.plan import EvolutionPlan
+
+# Rounding to whole numbers would hide a small perturbation. With this noise, which both sides of a
+# direction share, it changes how often an action is rounded up.
+_DITHER_STD = 0.3
 
 
 class State(NamedTuple):
@@ -37,6 +42,9 @@ class Evolution:
         self._plan = plan
         self._settings = plan.settings
         self._architecture = plan.architecture
+        self._action_std, actions = plan.settings.action_noise_std, plan.architecture.actions
+        if isinstance(actions, ScaledActions) and np.dtype(actions.dtype).kind != "f":
+            self._action_std = max(self._action_std, _DITHER_STD)
         self._workers = workers
         self._noise = NoiseTable(plan.seed, plan.architecture.parameter_count)
         self._players = Players(workers, plan.rules, self._noise, tuned=plan.housekeeping.tuned)
@@ -155,7 +163,7 @@ class Evolution:
                 sign * distance,
                 observe=2 * index + side < observed,
                 cutoff=state.cutoff,
-                action_std=settings.action_noise_std,
+                action_std=self._action_std,
             )
             for index in range(first, end)
             for side, sign in enumerate((1, -1))

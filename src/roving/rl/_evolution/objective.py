@@ -1,16 +1,23 @@
 """A user's function of a vector, called in workers at points that are named by seeds."""
 
+import math
 import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from roving._errors import UsageError
+from roving.rl._fingerprint import PLAY_SECONDS, Fingerprint
 from roving.rl._randomness import NoiseTable, seed_globals
 from roving.rl._spaces import Vector
+from roving.rl._values import Values
 
 Objective = Callable[[Vector], Any]
+
+_FINGERPRINT_DISTANCES = 0.02, -0.1
 
 
 class Point(NamedTuple):
@@ -38,6 +45,27 @@ def measure(
         _call(parameters + np.float32(distance) * noise.scaled(direction, spread), seed)
         for seed, direction, distance in points
     ]
+
+
+def fingerprints(start: Vector, batch: list[int]) -> list[Fingerprint]:
+    """Of the function, for each number of rounds."""
+    return [Fingerprint.of_rounds([_fingerprint(start) for _ in range(n)]) for n in batch]
+
+
+def _fingerprint(start: Vector) -> Fingerprint:
+    values = Values()
+    values.add("function", _objective)
+    answers: dict[str, list[float]] = {}
+    deadline = time.monotonic() + PLAY_SECONDS
+    # Not at the start itself, which is often zeros, where many functions agree.
+    for index, distance in enumerate(_FINGERPRINT_DISTANCES):
+        offset = distance * np.cos(np.arange(start.size) + index)
+        with suppress(Exception):  # The search reports it, if it comes there.
+            if math.isfinite(value := _call((start + offset).astype(np.float32), index)):
+                answers[f"values at {distance} from the start"] = [value]
+        if time.monotonic() > deadline:
+            break
+    return Fingerprint(values.found, answers)
 
 
 def _call(x: Vector, seed: int) -> float:

@@ -16,7 +16,7 @@ from roving.rl._evolution.settings import (
     EvolutionSettings,
     settle,
 )
-from roving.rl._evolution.warm_start import starting_point
+from roving.rl._evolution.warm_start import read_start, starting_point
 from roving.rl._moments import Moments
 from roving.rl._network import Architecture
 from roving.rl._parsing import SettingError
@@ -24,9 +24,9 @@ from roving.rl._playing.players import Setup, start_workers
 from roving.rl._randomness import Stream, generator
 from roving.rl._settings import DEFAULT, Preset
 from roving.rl._spaces import BinnedActions, BoxActions, Vector
-from roving.rl._training.plan import Given, Plan, refuse_oversized
+from roving.rl._training.plan import Given, MemoryNeed, Plan
 from roving.rl._training.warm_start import warn_of_min_std
-from roving.rl._workers import worker_count
+from roving.rl._workers import Workers, worker_count
 
 # The noise table, the optimizer and a checkpoint, in the driver or a worker.
 _BYTES_A_PARAMETER = 40
@@ -64,21 +64,26 @@ class EvolutionPlan(Plan):
         return worker_count(asked, 2 * settings.directions, "episodes", "directions")
 
     def settled(self, given: Given, preset: Given) -> Self:
+        self.refuse_oversized()
+        self._refuse_conflicts(given)
+        settings = settle(self.settings, self.architecture.parameter_count, given, preset)
+        return replace(self, settings=settings, warm_start=self._warm_start())
+
+    def memory_needs(self) -> Iterator[MemoryNeed]:
         count = self.architecture.parameter_count
-        refuse_oversized(
+        yield MemoryNeed(
             f"In each process, a policy of {count:,} parameters",
             count * _BYTES_A_PARAMETER,
             "Give smaller sizes for hidden.",
         )
-        self._refuse_conflicts(given)
-        settings = settle(self.settings, count, given, preset)
-        return replace(self, settings=settings, warm_start=self._warm_start())
+
+    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
+        setup = Setup(self.environment.make, self.architecture)
+        return start_workers(self.workers, setup, self.environment.name, check_stop)
 
     @contextmanager
-    def start(self, check_stop: Callable[[], None]) -> Iterator[Evolution]:
-        setup = Setup(self.environment.make, self.architecture)
-        with start_workers(self.workers, setup, self.environment.name, check_stop) as workers:
-            yield Evolution(self, workers)
+    def start(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[Evolution]:
+        yield Evolution(self, workers)
 
     @property
     def architecture(self) -> Architecture:
@@ -124,6 +129,9 @@ class EvolutionPlan(Plan):
         if (path := self.starts_from) is None:
             return None
         try:
+            if not self.trains_here:  # The new policy may be too large for this machine.
+                read_start(path, self.architecture)
+                return None
             parameters, moments = starting_point(path, self.architecture, self.initial_parameters())
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None

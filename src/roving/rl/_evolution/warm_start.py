@@ -34,16 +34,23 @@ class _Saved(NamedTuple):
         return (len(self.mean), *(len(layer.weight) for layer in self.layers))
 
 
+def read_start(path: str, architecture: Architecture) -> _Saved:
+    """The policy in `path`, which is refused unless it fits `architecture`."""
+    saved = _from_snapshot(path) if is_hdf5(path) else _from_run(path, architecture)
+    saved = _for_v5(saved, architecture.observations.size)
+    _check_fit(path, saved, architecture)
+    arrays = saved.mean, saved.std, *(part for layer in saved.layers for part in layer)
+    if not all(np.isfinite(numbers).all() for numbers in arrays if numbers is not None):
+        raise UsageError(f"{path} holds NaN or infinity. Give init_from an earlier policy.")
+    return saved
+
+
 def starting_point(
     path: str, architecture: Architecture, initial: Vector
 ) -> tuple[Vector, Moments]:
     """As in the starter, a smaller policy fills a corner of each layer, and `initial` the rest."""
-    saved = _from_snapshot(path) if is_hdf5(path) else _from_run(path, architecture)
-    size = architecture.observations.size
-    saved = _for_v5(saved, size)
-    _check_fit(path, saved, architecture)
-
-    parameters = initial.copy()
+    saved = read_start(path, architecture)
+    size, parameters = architecture.observations.size, initial.copy()
     for ours, theirs in zip(architecture.layers(parameters), saved.layers, strict=True):
         outputs, inputs = theirs.weight.shape
         ours.weight[:outputs, :inputs] = theirs.weight
@@ -52,8 +59,6 @@ def starting_point(
     added = (0, size - len(saved.mean))
     mean = np.pad(saved.mean.astype(np.float64), added)
     std = np.pad(saved.std.astype(np.float64), added)
-    if not all(np.isfinite(numbers).all() for numbers in (parameters, mean, std)):
-        raise UsageError(f"{path} holds NaN or infinity. Give init_from an earlier policy.")
     return parameters, as_moments(mean, std)
 
 

@@ -56,6 +56,6 @@ def batch_decoder(space: Actions) -> Callable[[Array], Sequence[Any]]:
     decode = decoder(space)
     if isinstance(space, Discrete):
         return lambda rows: (rows.argmax(axis=1) + space.start).tolist()
-    if isinstance(space, BoxActions) and space.dtype == "float32" and len(space.shape) == 1:
+    if isinstance(space, BoxActions) and space.shape:
         return decode
     return lambda rows: [decode(row) for row in rows]

@@ -17,7 +17,7 @@ from roving.rl._playing.player import BLOCK_STEPS, Player
 from roving.rl._playing.simulations import Simulations
 from roving.rl._playing.tuned import tune
 from roving.rl._policy_files import Rules
-from roving.rl._spaces import BoxObservations, Observations, encode
+from roving.rl._spaces import Observations, encode, is_plain_box
 
 # The learner works in float32, and squares what it is given.
 LARGEST_REWARD = 1e15
@@ -70,7 +70,7 @@ class GymnasiumEnvs:
         self._envs: list[Env | None] = [None] * len(seen)
         self._steppers: list[Any] = [None] * len(seen)
         self._rewards: list[list[float]] = [[] for _ in seen]
-        is_box = isinstance(space, BoxObservations)
+        is_box = is_plain_box(space)
         self._boxes = (
             list(seen.reshape(len(seen), 1, *getattr(space, "shape", ()))) if is_box else []
         )

@@ -51,8 +51,11 @@ class Model:
         action_std = None if log_std is None else np.exp(log_std)
         return Policy(self.architecture.simplified(), own, mean, scale, action_std)
 
-    def initial_parameters(self, rng: np.random.Generator, action_std: float) -> Vector:
-        """Orthogonal weights, and a first policy that hardly depends on what it sees."""
+    def initial_parameters(self, rng: np.random.Generator, action_std: float | None) -> Vector:
+        """Orthogonal weights, and a first policy that hardly depends on what it sees.
+
+        `action_std` is in the actions' own units. Without it, the outputs' deviation is 1.
+        """
         parameters = np.zeros(self.size, np.float32)
         weights = self.weights(parameters)
         gains = {self.architecture.head: 0.01, VALUE: 1.0, "lstm": 1.0}
@@ -68,8 +71,9 @@ class Model:
         if size := self.architecture.lstm:
             # It keeps what it has, until it learns better.
             weights["lstm.bias"][size : 2 * size] = 1
-        if LOG_STD in weights:
-            weights[LOG_STD][...] = math.log(action_std)
+        if isinstance(actions := self.architecture.actions, BoxActions) and action_std:
+            _, scale = actions.centre_and_scale()
+            weights[LOG_STD][...] = math.log(action_std) - np.log(scale)
         return parameters
 
 

@@ -36,9 +36,9 @@ from roving.rl._policy_files import load_saved
 from roving.rl._randomness import Stream, generator
 from roving.rl._settings import Count, Preset
 from roving.rl._spaces import BoxObservations, Vector
-from roving.rl._training.plan import Given, Plan, refuse_oversized
+from roving.rl._training.plan import Given, MemoryNeed, Plan
 from roving.rl._training.warm_start import as_moments, warn_of_clip, warn_of_min_std
-from roving.rl._workers import worker_count
+from roving.rl._workers import Workers, worker_count
 
 if TYPE_CHECKING:
     from roving.rl._learning.learner import Learner
@@ -96,18 +96,18 @@ class LearningPlan(Plan):
         plan._refuse_misfit()
         return replace(plan, warm_start=plan._warm_start())
 
-    @contextmanager
-    def start(self, check_stop: Callable[[], None]) -> Iterator["Learner[Any]"]:
+    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         env, tuned = self.environment, self.housekeeping.tuned
         script = stage.Script(
             env.make, self.model, self.settings, self.rules, self.seed, env.pixels, tuned
         )
         setup, prepare = Setup(env.make, self.architecture), partial(stage.prepare, script)
+        return start_workers(self.workers, setup, env.name, check_stop, prepare)
+
+    @contextmanager
+    def start(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator["Learner[Any]"]:
         kind = Lockstep if isinstance(self.settings, PpoSettings) else Streaming
-        with (
-            start_workers(self.workers, setup, env.name, check_stop, prepare) as workers,
-            closing(kind(self, workers, check_stop)) as actors,
-        ):
+        with closing(kind(self, workers, check_stop)) as actors:
             yield self.learner(actors)
 
     def learner(self, experience: Experience) -> "Learner[Any]":
@@ -140,8 +140,8 @@ class LearningPlan(Plan):
 
     @property
     def tracks_observations(self) -> bool:
-        """Pixels are only divided by 255."""
-        return self.settings.normalize and not self.environment.pixels
+        """Pictures are only divided by 255."""
+        return self.settings.normalize and not self.environment.is_picture
 
     @property
     def rows_an_update(self) -> int:
@@ -149,7 +149,7 @@ class LearningPlan(Plan):
 
     def normaliser(self, observations: Moments) -> tuple[Vector, Vector]:
         mean, scale = observations.normaliser(self.settings.observation_min_std)
-        is_rescaled = self.environment.pixels and self.settings.normalize
+        is_rescaled = self.environment.is_picture and self.settings.normalize
         return mean, scale / np.float32(255) if is_rescaled else scale
 
     def starting_point(self) -> tuple[Vector, Moments]:
@@ -162,7 +162,7 @@ class LearningPlan(Plan):
                 weights[name][...] = tensor  # A bias that it lacks stays at zero.
             if policy._action_std is not None and LOG_STD in weights:
                 weights[LOG_STD][...] = np.log(policy._action_std)
-            if not self.environment.pixels:
+            if not self.environment.is_picture:
                 observations = as_moments(policy._mean, 1 / policy._scale)
         return parameters, observations
 
@@ -178,24 +178,28 @@ class LearningPlan(Plan):
                 )
 
     def _refuse_misfit(self) -> None:
-        architecture, settings = self.model.architecture, self.settings
+        architecture = self.model.architecture
         if architecture.convolutions and min(map(min, architecture.pictures)) < 1:
             height, width, _ = architecture.pictures[0]
             message = f"Pictures of {height}x{width} are too small for cnn. Give smaller kernels."
             raise SettingError("cnn", message)
-        refuse_oversized(
+        self.refuse_oversized()
+
+    def memory_needs(self) -> Iterator[MemoryNeed]:
+        settings = self.settings
+        yield MemoryNeed(
             f"A model of {self.model.size:,} parameters",
             self.model.size * _BYTES_A_PARAMETER,
             "Give smaller sizes for hidden.",
         )
         row = self.environment.observations.size * (1 if self.environment.pixels else 4) + 40
-        refuse_oversized("A batch", 8 * row * self.rows_an_update, "Give it fewer steps.")
+        yield MemoryNeed("A batch", 8 * row * self.rows_an_update, "Give it fewer steps.")
         if isinstance(settings, ApexSettings):
-            refuse_oversized("The replay", row * settings.replay_size, "Lower replay_size.")
+            yield MemoryNeed("The replay", row * settings.replay_size, "Lower replay_size.")
             drawn = settings.minibatches * settings.minibatch_size
-            refuse_oversized("An update", 4 * row * drawn, "Lower minibatch_size or replay_ratio.")
+            yield MemoryNeed("An update", 4 * row * drawn, "Lower minibatch_size or replay_ratio.")
         shuffled = getattr(settings, "epochs", 0) * self.rows_an_update
-        refuse_oversized("An update", 24 * shuffled, "Lower epochs.")
+        yield MemoryNeed("An update", 24 * shuffled, "Lower epochs.")
 
     def _warm_start(self) -> Policy | None:
         if (path := self.starts_from) is None:
@@ -209,14 +213,10 @@ class LearningPlan(Plan):
         if activation != self.settings.activation and (self.settings.hidden or self.settings.cnn):
             message = f"The policy in {path} was trained with {activation}. Set that activation."
             raise SettingError("init_from", message)
-        if self.environment.pixels:
-            mean, scale = self.normaliser(Moments.empty(policy._mean.size))
-            if not (np.allclose(policy._mean, mean) and np.allclose(policy._scale, scale)):
-                raise SettingError(
-                    "init_from",
-                    f"The policy in {path} normalises its pixels in another way than this run, "
-                    "which only divides them by 255. Start from a run of a gradient learner.",
-                )
+        if self.environment.is_picture:
+            if not self.settings.normalize:
+                message = f"The policy in {path} divides its pixels by 255. Set normalize=true."
+                raise SettingError("init_from", message)
         elif (theirs := policy._mean.size) != (ours := self.environment.observations.size):
             # Convolutions, or the user's own layers, may fit observations of several sizes.
             raise SettingError(
@@ -234,7 +234,7 @@ class LearningPlan(Plan):
 
 
 def _shapes(architecture: AnyArchitecture) -> Shapes:
-    views = architecture.tensors(np.empty(architecture.parameter_count, np.float32))
+    views = architecture.tensors(np.broadcast_to(np.float32(0), architecture.parameter_count))
     return {name: view.shape for name, view in views.items()}
 
 

@@ -61,7 +61,7 @@ class PolicyGradientSettings(LearnerSettings, frozen=True, kw_only=True):
     entropy_weight: NotNegative = 0.0
     normalize_rewards: bool = True
     normalize_advantages: bool = True
-    action_std: Positive = 1.0
+    action_std: Positive | None = None
     lstm: Count | None = None
     share_layers: bool = False
 

@@ -15,7 +15,7 @@ from roving.rl._learning.settings import (
     PpoSettings,
 )
 from roving.rl._parsing import SettingError, refuse_idle
-from roving.rl._spaces import BoxActions, BoxObservations, Discrete
+from roving.rl._spaces import BoxActions, BoxObservations, Discrete, ScaledActions
 from roving.rl._training.plan import Given
 
 S = TypeVar("S", bound=LearnerSettings)
@@ -24,11 +24,12 @@ S = TypeVar("S", bound=LearnerSettings)
 def settle(settings: LearnerSettings, environment: Environment, given: Given) -> LearnerSettings:
     _refuse_other_spaces(settings, environment)
     tracked = "normalize, and observations that are not pixels"
-    is_tracked = settings.normalize and not environment.pixels
+    is_tracked = settings.normalize and not environment.is_picture
+    is_box = isinstance(environment.actions, BoxActions)
     needs: dict[str, tuple[str, object]] = {
         "observation_clip": (tracked, is_tracked),
         "observation_min_std": (tracked, is_tracked),
-        "action_std": ("actions in a Box", isinstance(environment.actions, BoxActions)),
+        "action_std": ("actions in a Box", is_box or getattr(settings, "action_std", 1) == 1),
     }
     refuse_idle(settings, given, needs)
     if settings.cnn and settings.network:
@@ -39,6 +40,8 @@ def settle(settings: LearnerSettings, environment: Environment, given: Given) ->
         most = min(settings.warmup_steps, settings.replay_size)
         return _settled(settings, given, "warmup_steps", most, "at most replay_size")
     assert isinstance(settings, PolicyGradientSettings)
+    if settings.action_std is None and not isinstance(environment.actions, ScaledActions):
+        settings = replace(settings, action_std=1.0)
     if settings.lstm:
         if "share_layers" in given and not settings.share_layers:
             raise SettingError("share_layers", "An LSTM is always shared. Drop share_layers.")

@@ -11,12 +11,15 @@ from threadpoolctl import threadpool_limits
 
 from roving._errors import RovingError, UsageError
 from roving.rl._environments.environment import Environment, resolve
+from roving.rl._fingerprint import compare
 from roving.rl._parsing import parse
 from roving.rl._playing.episodes import Episode
 from roving.rl._playing.player import Player
+from roving.rl._playing.survey import survey
 from roving.rl._policy import AnyArchitecture
 from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._randomness import Stream, seeds
+from roving.rl._scaling import plain_actions, plain_observations
 from roving.rl._settings import Batch
 
 notices = logging.getLogger("roving.rl")
@@ -68,9 +71,12 @@ def report(environment: str, episodes: Sequence[Episode]) -> Returns:
 
 
 def evaluate(
-    run: str | os.PathLike[str], *, episodes: object, stochastic: bool = False
+    run: str | os.PathLike[str], *, episodes: object, stochastic: bool = False, anyway: bool = False
 ) -> tuple[SavedPolicy, Returns]:
-    """Plays in this process, and reseeds its global random generators."""
+    """Plays in this process, and reseeds its global random generators.
+
+    An environment that has changed since the training is refused, unless `anyway`.
+    """
     count: int = parse("episodes", episodes, Batch)
     saved = load_saved(run)
     rules, architecture = saved.rules, saved.policy._architecture
@@ -88,6 +94,13 @@ def evaluate(
         own.check()
     environment = resolve(rules.environment, rules.env_args, rules.wrappers)
     refuse_other_spaces(environment, architecture)
+    if saved.fingerprint and not anyway:
+        _, changes = compare(saved.fingerprint, lambda n: survey(environment, n).fingerprint)
+        if changes:
+            raise UsageError(
+                f"{environment.name} is not the environment that {run} was trained on: "
+                f"{'; '.join(changes)}. Restore it, or add --anyway to play it as it is now."
+            )
     with threadpool_limits(1), closing(Player(environment.make, architecture, rules)) as player:
         player.load(saved.policy)
         played = [player.play(seed, stochastic=stochastic) for seed in report_seeds(count)]
@@ -96,8 +109,11 @@ def evaluate(
 
 def refuse_other_spaces(environment: Environment, trained: AnyArchitecture) -> None:
     for kind, before, now in (
-        ("observations", trained.observations, environment.observations),
-        ("actions", getattr(trained.actions, "box", trained.actions), environment.actions),
+        (
+            "observations",
+            *map(plain_observations, (trained.observations, environment.observations)),
+        ),
+        ("actions", *map(plain_actions, (trained.actions, environment.actions))),
     ):
         if before != now:
             raise UsageError(

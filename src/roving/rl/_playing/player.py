@@ -20,7 +20,7 @@ from roving.rl._playing.trials import Population, Trial
 from roving.rl._policy import AnyArchitecture, Policy, load_into, network_for
 from roving.rl._policy_files import Rules
 from roving.rl._randomness import Stream, generator, seed_globals
-from roving.rl._spaces import Vector
+from roving.rl._spaces import Vector, output_std
 
 # Observations are checked and summed up a block at a time, which is far cheaper than singly.
 BLOCK_STEPS = 256
@@ -63,7 +63,8 @@ class Player:
         episodes = []
         for trial in trials:
             population.load(self.network, trial)
-            episodes.append(self._attempt(trial))
+            std = output_std(self.architecture.actions, trial.action_std)
+            episodes.append(self._attempt(trial, std))
         return episodes
 
     def play(
@@ -76,13 +77,14 @@ class Player:
     ) -> Episode:
         """One episode. The environment's exceptions and NaNs come back as its `failure`."""
         std = _STOCHASTIC_ACTION_STD if stochastic else 0
-        return self._attempt(Trial(seed, observe=observe, cutoff=cutoff, action_std=std))
+        return self._attempt(Trial(seed, observe=observe, cutoff=cutoff, action_std=std), std)
 
-    def _attempt(self, trial: Trial) -> Episode:
+    def _attempt(self, trial: Trial, std: float | Vector) -> Episode:
+        """`std` is that of the noise on the outputs, unless the policy has learnt its own."""
         env, seed = self.env, trial.seed
         seed_globals(seed)
         try:
-            episode = self._play(env, trial)
+            episode = self._play(env, trial, std)
         except (Exception, SystemExit) as error:
             episode = failed_episode(error, self._steps, seed)
         # After a failure, nothing in the environment can be trusted.
@@ -96,9 +98,9 @@ class Player:
             with suppress(Exception):
                 env.close()
 
-    def _play(self, env: Env, trial: Trial) -> Episode:
+    def _play(self, env: Env, trial: Trial, std: float | Vector) -> Episode:
         rng = generator(trial.seed, Stream.ACTIONS) if trial.action_std else None
-        std = trial.action_std if self._learnt_std is None else self._learnt_std
+        std = std if self._learnt_std is None else self._learnt_std
         act, seen = self.network.see_and_act(rng, std), self.network.seen
         step, limit = without_bookkeeping(env).step, self.limit(trial.cutoff)
         moments = Moments.empty(seen.shape[1]) if trial.observe else None

@@ -5,6 +5,7 @@ memory. An episode depends on nothing but its trial, so any worker may play it, 
 """
 
 import atexit
+import dataclasses
 import logging
 import secrets
 from collections.abc import Callable, Sequence
@@ -13,11 +14,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from roving.rl._environments.environment import Env
+from roving.rl._environments.environment import Env, Environment
 from roving.rl._network import Architecture
 from roving.rl._playing.episodes import Episode
 from roving.rl._playing.player import Player
 from roving.rl._playing.probe import Repeats, repeats
+from roving.rl._playing.survey import Survey, survey
 from roving.rl._playing.trials import Population, Trial
 from roving.rl._playing.tuned import Mismatch, TunedPlayer, report_mismatch, tune
 from roving.rl._policy import AnyArchitecture, Policy
@@ -157,6 +159,11 @@ def _play(
 ) -> list[Episode]:
     episodes = _worker.player(rules, tuned).play_all(Population(*centre, noise), trials)
     return [episode._replace(worker=_worker.token) for episode in episodes]
+
+
+def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:
+    """The environment comes without its `make`, which this worker has."""
+    return [survey(dataclasses.replace(env, make=_worker.setup.make), n) for env, n in batch]
 
 
 def _probe(batch: list[tuple[Rules, bool]]) -> list[Findings]:

@@ -22,7 +22,14 @@ from roving.rl._playing.probe import fingerprint, random_policy
 from roving.rl._playing.simulations import Simulations
 from roving.rl._playing.trials import Population, Trial
 from roving.rl._randomness import Stream, generator
-from roving.rl._spaces import BinnedActions, BoxActions, bin_chooser, decoder
+from roving.rl._spaces import (
+    BinnedActions,
+    BoxActions,
+    bin_chooser,
+    decoder,
+    is_plain_box,
+    output_std,
+)
 
 notices = logging.getLogger("roving.rl")
 
@@ -63,6 +70,8 @@ def tune(general: Player) -> "TunedPlayer | None":
     env = without_bookkeeping(general.env)
     describe = task_of(env)
     if describe is None or env.render_mode or not isinstance(general.architecture, Architecture):
+        return None
+    if not is_plain_box(general.architecture.observations):
         return None
     population = Population(random_policy(general.architecture))
     expected = general.play_all(population, _CHECK)
@@ -175,7 +184,8 @@ class TunedPlayer:
     def _draw_noise(self, tallies: list[_Tally], running: list[int]) -> bool:
         if noisy := any(tallies[lane].rng for lane in running):
             for lane in running:
-                rng, std = tallies[lane].rng, tallies[lane].trial.action_std
+                rng, trial = tallies[lane].rng, tallies[lane].trial
+                std = output_std(self._general.architecture.actions, trial.action_std)
                 self._noise[:, lane] = rng.normal(0, std, self._noise[:, lane].shape) if rng else 0
         return noisy
 

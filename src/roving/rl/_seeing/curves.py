@@ -20,6 +20,7 @@ from roving._runs.files import matching
 from roving._runs.metrics import read_metrics
 from roving._runs.paths import RUNS, as_path
 from roving._runs.record import read_record
+from roving._runs.run import up_to_date
 from roving.rl._evolution.settings import ALGORITHMS
 from roving.rl._learning.settings import LEARNERS
 
@@ -106,7 +107,7 @@ def chart(names: Sequence[str], metric: str | None = None, x: str | None = None)
 
 def _folders(name: str) -> list[Path]:
     """A run's folder, or those of the runs in a sweep or any other folder."""
-    given = as_path("run", name)
+    given = as_path("run", up_to_date(name))
     for path in (given, RUNS / given):
         if found := _runs_in(path):
             return found
@@ -115,7 +116,7 @@ def _folders(name: str) -> list[Path]:
     named = named or [entry for entry in entries if entry.sweep == name]
     if found := [folder for entry in named for folder in _runs_in(Path(entry.local))]:
         return found
-    if elsewhere := [entry.name for entry in named if not entry.is_local]:
+    if elsewhere := [entry.name for entry in named if not entry.has_folder_here]:
         raise UsageError(f"{name} has no metrics here. Run `roving fetch {elsewhere[0]}` first.")
     if named or os.path.exists(given) or os.path.exists(RUNS / given):
         raise UsageError(

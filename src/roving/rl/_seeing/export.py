@@ -12,9 +12,19 @@ from numpy.typing import NDArray
 from roving._errors import RovingError
 from roving.rl._policy import Policy
 from roving.rl._policy_files import SavedPolicy, load_saved
+from roving.rl._scaling import origin_of
 from roving.rl._seeing.onnx import OUTPUT, Leaf, Port, inputs_of, memory_of, output_of, to_onnx
 from roving.rl._seeing.out_files import out_path, replacing
-from roving.rl._spaces import BoxObservations, Composite, Discrete, Observations, Vector
+from roving.rl._spaces import (
+    Actions,
+    BinnedActions,
+    BoxObservations,
+    Composite,
+    Discrete,
+    Observations,
+    ScaledActions,
+    Vector,
+)
 
 notices = logging.getLogger("roving.rl")
 
@@ -69,7 +79,7 @@ def check(model: bytes, policy: Policy) -> None:
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     actual = session.run([OUTPUT], feed)[0].astype(np.float64)
 
-    differs = ~np.isclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+    differs = _differ(actual, expected, policy._architecture.actions)
     if (count := differs.sum(axis=0).max()) > _TIES_ALLOWED:
         raise RovingError(
             f"Nothing was written: onnxruntime {onnxruntime.__version__} acts unlike the policy "
@@ -79,12 +89,24 @@ def check(model: bytes, policy: Policy) -> None:
         )
 
 
+def _differ(actual: NDArray[Any], expected: NDArray[Any], space: Actions) -> NDArray[np.bool_]:
+    """A Box is judged by its outputs, or any action would pass in a narrow or a distant one."""
+    box = space.box if isinstance(space, BinnedActions) else space
+    if not isinstance(box, ScaledActions):
+        return np.asarray(~np.isclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE))
+    centre, scale = (numbers.reshape(box.shape) for numbers in box.centre_and_scale())
+    slack = _TOLERANCE * (scale + np.abs(expected - centre))
+    if np.dtype(box.dtype).kind == "f":
+        slack = slack + np.abs(np.spacing(expected.astype(box.dtype)))
+    return np.asarray(~(np.abs(actual - expected) <= slack))
+
+
 def _sample(leaf: Leaf, mean: Vector, scale: Vector, rng: np.random.Generator) -> NDArray[Any]:
     if isinstance(leaf, BoxObservations):
         # From near the mean, where actions are not clipped, to far, where observations are.
         reach = np.geomspace(0.01, 10, CHECKED_OBSERVATIONS)[:, None]
         noise = reach * rng.standard_normal((CHECKED_OBSERVATIONS, leaf.size))
-        return np.asarray(mean + noise / np.where(scale > 0, scale, 1))
+        return np.asarray(origin_of(leaf) + mean + noise / np.where(scale > 0, scale, 1))
     parts = (leaf,) if isinstance(leaf, Discrete) else leaf.parts
     choices = [part.start + rng.integers(part.size, size=CHECKED_OBSERVATIONS) for part in parts]
     return np.stack(choices, axis=1)

@@ -21,6 +21,8 @@ from roving.rl._spaces import (
     MultiBinary,
     MultiDiscrete,
     Observations,
+    ScaledActions,
+    ShiftedObservations,
     spans,
 )
 
@@ -30,6 +32,8 @@ OUTPUT = "action"
 _OPSET, _IR_VERSION = 17, 8
 
 Leaf = BoxObservations | Discrete | MultiDiscrete
+
+_INPUT_TYPES: dict[type, str] = {BoxObservations: "float32", ShiftedObservations: "float64"}
 
 
 class Port(NamedTuple):
@@ -46,7 +50,7 @@ def inputs_of(space: Observations) -> list[tuple[Port, Leaf]]:
     for name, leaf in _leaves(space, "observation"):
         while name in found:  # A key may have a dot in it.
             name += "_"
-        dtype = "float32" if isinstance(leaf, BoxObservations) else "int64"
+        dtype = _INPUT_TYPES.get(type(leaf), "int64")
         found[name] = Port(name, dtype, leaf.shape), leaf
     return list(found.values())
 
@@ -108,6 +112,9 @@ def _leaves(space: Observations, name: str) -> Iterator[tuple[str, Leaf]]:
 
 
 def _encode(graph: Graph, x: str, space: Leaf) -> str:
+    if isinstance(space, ShiftedObservations):
+        x = graph.add("Sub", graph.reshape(x, (space.size,)), np.array(space.origin))
+        return graph.cast(x, "float32")
     if isinstance(space, BoxObservations):
         return graph.reshape(x, (space.size,))
     # One-hot: repeat each choice once for each of its values, and compare.
@@ -136,9 +143,12 @@ def _decode(graph: Graph, x: str, space: Actions) -> str:
             places = graph.add("Add", best, integers(range(0, values.size, len(space.bins))))
             return _decode(graph, graph.add("Gather", values.ravel(), places), space.box)
         case BoxActions():
+            dtype = "float32" if space.dtype == "float32" else "float64"
+            if isinstance(space, ScaledActions):
+                dtype, (centre, scale) = "float64", space.centre_and_scale()
+                x = graph.add("Add", graph.add("Mul", graph.cast(x, dtype), scale), centre)
             if np.dtype(space.dtype).kind != "f":
                 x = graph.add("Round", x)
-            dtype = "float32" if space.dtype == "float32" else "float64"
             x = graph.add("Max", graph.cast(x, dtype), np.array(space.low, dtype))
             return graph.add("Min", x, np.array(space.high, dtype))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from roving._errors import RovingError, UsageError
 from roving._runs.paths import as_path
+from roving._standalone import disk
 
 
 def out_path(option: str, given: object, suffixes: Sequence[str]) -> Path:
@@ -23,6 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives a hidden file to write, which takes the place of `path` if all goes well."""
     partial = path.absolute().with_name(f".{os.urandom(4).hex()}.roving-partial{path.suffix}")
     target = path.absolute()  # An environment may change the working folder.
+    is_only_copy = False
     try:
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
@@ -31,13 +33,17 @@ def replacing(path: Path) -> Iterator[Path]:
             raise UsageError(_refusal(path, error, "Choose another place.")) from error
         try:
             yield partial
-            partial.replace(target)
+            disk.rename(str(partial), str(target))
+        except disk.RenameFailed as error:
+            is_only_copy = True
+            raise RovingError(_refusal(path, error, "Close whatever has it open.")) from error
         except OSError as error:
             advice = "Make room, or choose another place."
             raise RovingError(_refusal(path, error, advice)) from error
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        if not is_only_copy:
+            with suppress(OSError):
+                partial.unlink()
 
 
 def _refusal(path: Path, error: OSError, advice: str) -> str:

@@ -44,7 +44,13 @@ class Video(NamedTuple):
 
 
 def evaluate_and_show(
-    run: str, *, episodes: object, stochastic: bool, video: Video | None, watch: bool
+    run: str,
+    *,
+    episodes: object,
+    stochastic: bool,
+    video: Video | None,
+    watch: bool,
+    anyway: bool = False,
 ) -> tuple[SavedPolicy, Returns]:
     seeds = report_seeds(parse("episodes", episodes, Batch))
     rules = load_saved(run).rules
@@ -54,7 +60,7 @@ def evaluate_and_show(
     # With any other wrong value, MuJoCo cannot even be imported.
     if no_gl and os.environ.get("MUJOCO_GL", "") not in ("", "disable", "disabled", "off", "0"):
         raise RovingError(no_gl)
-    saved, returns = evaluate(run, episodes=episodes, stochastic=stochastic)
+    saved, returns = evaluate(run, episodes=episodes, stochastic=stochastic, anyway=anyway)
     camera = Camera(saved)
     if no_gl and camera.is_mujoco:
         raise RovingError(no_gl)

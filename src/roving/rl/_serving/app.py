@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
+from roving._web.admission import trust
 from roving.rl._serving import openapi, page
 from roving.rl._serving.calls import CALLS, Call, Json, Refusal, read_call
 from roving.rl._serving.service import Service
@@ -44,7 +45,7 @@ class App:
     async def __call__(self, scope: Json, receive: Receive, send: Send) -> None:
         status, path, more = 200, scope["path"], []
         try:
-            kind, body = await self._respond(scope["method"], path, dict(scope["headers"]), receive)
+            kind, body = await self._respond(scope, receive)
         except Refusal as refusal:
             status, kind = refusal.status, _JSON
             body = msgspec.json.encode({"error": str(refusal), "code": refusal.code})
@@ -56,17 +57,17 @@ class App:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _respond(
-        self, method: str, path: str, headers: Headers, receive: Receive
-    ) -> tuple[bytes, bytes]:
+    async def _respond(self, scope: Json, receive: Receive) -> tuple[bytes, bytes]:
+        path, headers = scope["path"], dict(scope["headers"])
         try:
-            self._refuse_unread(method, path, headers)
+            self._refuse_unread(scope["method"], path, headers)
         except Refusal:
             if b"expect" not in headers:  # With that, the client sends no body until it is asked.
                 await _discard_body(receive)
             raise
         if path in self._pages:
             return self._pages[path]
+        trust(scope)
         if path == "/status":
             return _JSON, msgspec.json.encode(self._service.status())
         answer = await self._in_next_batch(read_call(path, await self._read_body(receive)))

@@ -2,12 +2,13 @@
 
 import functools
 import math
+import numbers
 import os
 import reprlib
 import secrets
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from roving.rl._serving.calls import LARGEST, Json
 from roving.rl._serving.connections import Connections
 
 _LOST = "unknown_episode", "episode_abandoned", "episode_ended"
+_INFERENCE_MODES = "local", "remote"
 
 
 class EpisodeLost(RovingError):
@@ -28,20 +30,30 @@ class EpisodeLost(RovingError):
 
 
 class _Episode:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, trains: bool) -> None:
+        self.name, self.trains = name, trains
         self.lock = threading.Lock()
         # At random, so that another client's start with the same id is not taken for a retry.
         self.sequence = secrets.randbits(48)
         self.reward = 0.0
         """Not sent yet. The server could not use it before the next observation anyway."""
+        self.is_truncated = False
+        """Whether the last action's `info` said so."""
 
 
 class PolicyClient:
     """Plays episodes against `roving serve`. Threads may share it.
 
+    It also takes the calls of RLlib's `PolicyClient`, for one agent.
+
     Args:
         url: As the server prints it, such as "http://127.0.0.1:9900".
+        token_or_mode: By position, `inference_mode` if it is one, and otherwise `token`.
+        update_interval: How old the policy may be, in seconds. It is always the newest, so None,
+            with which RLlib's local mode keeps an old one, is refused.
+        session: RLlib's. Any but None is refused.
+        address: RLlib's name for `url`.
+        inference_mode: "local" or "remote". In both, the server chooses the actions.
         token: By default, `ROVING_TOKEN`.
         ca_file: For https, a certificate to trust in place of the system's.
         retry_seconds: How long a call is sent again after it first fails.
@@ -49,43 +61,89 @@ class PolicyClient:
 
     __module__ = "roving.rl"
 
+    local = False
+    """Whether actions are chosen in this process, which programs for RLlib ask."""
+
     def __init__(
         self,
-        url: str,
-        token: str | None = None,
+        url: str | None = None,
+        token_or_mode: str | None = None,
+        update_interval: float | None = 10.0,
+        session: None = None,
         *,
+        address: str | None = None,
+        inference_mode: str | None = None,
+        token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         retry_seconds: float = 30.0,
     ) -> None:
         if not (isinstance(retry_seconds, int | float) and 0 <= retry_seconds < math.inf):
             raise UsageError(f"retry_seconds cannot be {retry_seconds!r}. Give a number from 0.")
-        self._url, token = url, given_token(token)
+        if token_or_mode in _INFERENCE_MODES:
+            inference_mode = _given_once("inference_mode", token_or_mode, inference_mode)
+            if token is None:  # With no other to be found, the word can only be the token too.
+                token = given_token() or token_or_mode
+        else:
+            token = _given_once("token", token_or_mode, token)
+        _check_rllib_options(inference_mode, update_interval, session)
+        url, token = _given_once("url, or address,", url, address) or "", given_token(token)
+        self.address = url
         trusted = None if ca_file is None else os.fspath(ca_file)
         self._connections = Connections(url, token, trusted, retry_seconds)
-        self._episodes: dict[str, _Episode] = {}
+        self._episodes: dict[Hashable, _Episode] = {}
         self._copy = functools.partial(
-            type(self), url, token, ca_file=trusted, retry_seconds=retry_seconds
+            type(self), url, token=token, ca_file=trusted, retry_seconds=retry_seconds
         )
 
-    def start_episode(self, episode_id: str | None = None, training_enabled: bool = True) -> str:
+    def start_episode(self, episode_id: Hashable = None, training_enabled: bool = True) -> Any:
         """Returns its id. Without training, it gets the best actions and is not learnt from."""
-        episode = _Episode(uuid.uuid4().hex if episode_id is None else episode_id)
-        self._send("/start_episode", episode, {"training_enabled": training_enabled})
-        self._episodes[episode.name] = episode
-        return episode.name
+        if episode_id is None:
+            episode_id = uuid.uuid4().hex
+        if not isinstance(episode_id, str | numbers.Real | uuid.UUID):
+            shown = reprlib.repr(episode_id)
+            raise UsageError(f"episode_id cannot be {shown}. Give a string, a number or a UUID.")
+        episode = _Episode(str(episode_id), _as_flag("training_enabled", training_enabled))
+        self._send("/start_episode", episode, {"training_enabled": episode.trains})
+        self._episodes[episode_id] = episode
+        return episode_id
 
-    def get_action(self, episode_id: str, observation: Any) -> Any:
-        """An int for a Discrete space. Otherwise a NumPy array, or without NumPy a list."""
+    def get_action(self, episode_id: Hashable | Sequence[Hashable], observation: Any) -> Any:
+        """An int for a Discrete space. Otherwise a NumPy array, or without NumPy a list.
+
+        With a list of ids, `observation` and the result are dicts by id.
+        """
+        if isinstance(episode_id, list | tuple):
+            return self._get_actions(episode_id, observation)
         action = self._step("/get_action", episode_id, {"observation": observation})["action"]
         return action if isinstance(action, int) else _array_maker()(action)
 
-    def log_action(self, episode_id: str, observation: Any, action: Any) -> None:
+    def log_action(self, episode_id: Hashable, observation: Any, action: Any) -> None:
         """In place of `get_action`, for an action that something else chose."""
         self._step("/log_action", episode_id, {"observation": observation, "action": action})
 
-    def log_returns(self, episode_id: str, reward: float) -> None:
-        """Add to the reward for the last action. It travels with the episode's next call."""
+    def log_returns(
+        self,
+        episode_id: Hashable,
+        reward: float,
+        info: Any = None,
+        multiagent_done_dict: None = None,
+    ) -> None:
+        """Add to the reward for the last action. It travels with the episode's next call.
+
+        `info` is not sent. Its "TimeLimit.truncated" is the default for `end_episode`.
+        """
         episode = self._find(episode_id)
+        if multiagent_done_dict is not None or isinstance(reward, Mapping):
+            raise UsageError(
+                "The server has one agent in an episode, so it takes neither multiagent_done_dict "
+                "nor a dict as reward. Start an episode for each agent, and give each a number."
+            )
+        facts = info if isinstance(info, Mapping) else {}
+        if episode.trains and not facts.get("training_enabled", True):
+            raise UsageError(
+                'info["training_enabled"] cannot keep one step from being learnt from. Give '
+                "training_enabled=False to start_episode."
+            )
         with episode.lock:
             total = math.nan
             with suppress(TypeError, ValueError, OverflowError):
@@ -96,12 +154,20 @@ class PolicyClient:
                     f"sum for one action within {LARGEST:g} either way."
                 )
             episode.reward = total
+            episode.is_truncated |= bool(facts.get("TimeLimit.truncated"))
 
-    def end_episode(self, episode_id: str, observation: Any, truncated: bool = False) -> None:
+    def end_episode(
+        self, episode_id: Hashable, observation: Any, truncated: bool | None = None
+    ) -> None:
         """Give `truncated` if it was cut short, as by a time limit, and could have gone on."""
-        fields = {"observation": observation, "truncated": truncated}
+        if truncated is None:
+            truncated = self._find(episode_id).is_truncated
+        fields = {"observation": observation, "truncated": _as_flag("truncated", truncated)}
         self._step("/end_episode", episode_id, fields)
         self._episodes.pop(episode_id, None)
+
+    def update_policy_weights(self) -> None:
+        """Return at once, since every action comes from the server's newest policy already."""
 
     def close(self) -> None:
         """Close its connections. A later call opens one again."""
@@ -118,9 +184,24 @@ class PolicyClient:
         return self._copy, ()
 
     def __repr__(self) -> str:
-        return f"<PolicyClient {self._url}>"
+        return f"<PolicyClient {self.address}>"
 
-    def _find(self, name: str) -> _Episode:
+    def _get_actions(self, names: Sequence[Hashable], observations: Any) -> dict[Hashable, Any]:
+        episodes = {name: self._find(name) for name in names}
+        if not (isinstance(observations, Mapping) and episodes.keys() <= observations.keys()):
+            raise UsageError("With a list of ids, observation must be a dict that has each id.")
+        actions = {}
+        try:
+            for name in episodes:
+                actions[name] = self.get_action(name, observations[name])
+        except BaseException:
+            # The caller never gets these actions, so their episodes cannot go on.
+            for name in actions:
+                self._episodes.pop(name, None)
+            raise
+        return actions
+
+    def _find(self, name: Hashable) -> _Episode:
         if episode := self._episodes.get(name):
             return episode
         raise EpisodeLost(
@@ -128,7 +209,7 @@ class PolicyClient:
             "started here. Call start_episode."
         )
 
-    def _step(self, path: str, name: str, fields: Json) -> Json:
+    def _step(self, path: str, name: Hashable, fields: Json) -> Json:
         episode = self._find(name)
         with episode.lock:
             try:
@@ -139,7 +220,7 @@ class PolicyClient:
                 # It may or may not have counted, and going on could count a reward twice.
                 self._episodes.pop(name, None)
                 raise
-            episode.reward = 0.0
+            episode.reward, episode.is_truncated = 0.0, False
         return reply
 
     def _send(self, path: str, episode: _Episode, fields: Json) -> Json:
@@ -159,9 +240,42 @@ class PolicyClient:
         if reply is not None and "error" in reply and status < 500:
             raise (EpisodeLost if reply.get("code") in _LOST else UsageError)(reply["error"])
         raise RovingError(
-            f"{self._url} answered {path} with status {status}: {text[:200]!r}. "
+            f"{self.address} answered {path} with status {status}: {text[:200]!r}. "
             "Check that it is `roving serve`, and look at its output."
         )
+
+
+def _given_once(name: str, by_position: str | None, by_name: str | None) -> str | None:
+    if by_position is not None and by_name is not None:
+        raise UsageError(f"{name} was given twice. Give it once.")
+    return by_name if by_position is None else by_position
+
+
+def _check_rllib_options(mode: str | None, update_interval: object, session: object) -> None:
+    """Refuse the options with which RLlib's client would do something that this one does not."""
+    if mode not in (None, *_INFERENCE_MODES):
+        raise UsageError(f'inference_mode cannot be {mode!r}. Give "local" or "remote".')
+    is_refreshed = (
+        isinstance(update_interval, numbers.Real) and 0 < float(update_interval) < math.inf
+    )
+    if mode != "remote" and not is_refreshed:  # RLlib's default is "local".
+        raise UsageError(
+            f"update_interval cannot be {update_interval!r}: the server chooses each action with "
+            "its newest policy, and keeps no older one for a client. Leave it out, or serve a "
+            "policy that does not change with `roving serve --policy RUN`."
+        )
+    if session is not None:
+        raise UsageError(
+            "session cannot be used: the client keeps connections of its own open. Leave it out, "
+            "and give token and ca_file in place of its credentials and certificate."
+        )
+
+
+def _as_flag(name: str, value: object) -> bool:
+    with suppress(ValueError):  # An array of several.
+        if value in (True, False):
+            return bool(value)
+    raise UsageError(f"{name} cannot be {reprlib.repr(value)}. Give True or False.")
 
 
 def _as_lists(value: Any) -> Any:
@@ -179,6 +293,8 @@ def _array_maker() -> Callable[[Any], Any]:
 
     def as_array(action: Any) -> Any:
         array = np.array(action)
-        return array.astype(np.float32) if array.dtype.kind == "f" else array
+        # The action of a float64 Box may have more digits than float32 holds.
+        is_single = array.dtype.kind == "f" and (array.astype(np.float32) == array).all()
+        return array.astype(np.float32) if is_single else array
 
     return as_array

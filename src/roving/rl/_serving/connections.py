@@ -89,9 +89,11 @@ class Connections:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def close(self) -> None:
-        with suppress(IndexError):
+        try:  # `suppress` may be gone already, if the interpreter is shutting down.
             while True:
                 self._idle.pop().close()
+        except IndexError:
+            pass
 
     __del__ = close
 

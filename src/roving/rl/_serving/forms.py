@@ -18,6 +18,7 @@ from roving.rl._spaces import (
     MultiBinary,
     MultiDiscrete,
     Observations,
+    ShiftedObservations,
     encode,
 )
 
@@ -35,9 +36,7 @@ class Numbers:
         self, shape: tuple[int, ...], low: Any = -LARGEST, high: Any = LARGEST, whole: bool = False
     ) -> None:
         self._shape, self._whole = shape, whole
-        self._low, self._high = (
-            np.broadcast_to(np.clip(bound, -LARGEST, LARGEST), shape) for bound in (low, high)
-        )
+        self._low, self._high = (np.broadcast_to(bound, shape) for bound in (low, high))
         slack = 0 if whole else _ROUNDING
         self._least = self._low - slack * abs(self._low)
         self._most = self._high + slack * abs(self._high)
@@ -146,7 +145,9 @@ class Forms:
 
     def action_row(self, value: object) -> Array:
         numbers: Array = self.action.read(value, "action")
-        if isinstance(self._actions, BoxActions | MultiBinary):
+        if isinstance(self._actions, BoxActions):
+            return self._actions.as_outputs(numbers.ravel())
+        if isinstance(self._actions, MultiBinary):
             return numbers.astype(np.float32).ravel()
         encode(self._actions, numbers, row := np.empty(self._actions.size, np.float32))
         return row
@@ -165,8 +166,13 @@ def _form_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Parts:
         case MultiBinary():
             return Numbers(space.shape, 0, 1, whole=True)
         case BoxActions():
-            bounds = np.reshape(space.low, space.shape), np.reshape(space.high, space.shape)
-            return Numbers(space.shape, *bounds, whole=np.dtype(space.dtype).kind != "f")
+            centre, scale = space.centre_and_scale()
+            limits = centre - LARGEST * scale, centre + LARGEST * scale
+            low, high = np.clip([space.low, space.high], *limits).reshape(2, *space.shape)
+            return Numbers(space.shape, low, high, whole=np.dtype(space.dtype).kind != "f")
+        case ShiftedObservations():
+            origin = np.reshape(space.origin, space.shape)
+            return Numbers(space.shape, origin - LARGEST, origin + LARGEST)
     return Numbers(space.shape)
 
 

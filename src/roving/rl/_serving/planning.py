@@ -21,6 +21,7 @@ _IDLE = {
     "episode_steps": "clients end their own episodes",
     "stall_seconds": "a server waits for clients, and abandon_seconds closes silent episodes",
     "tuned": "clients run their own simulators",
+    "resume_anyway": "a server cannot tell what its clients play, and always resumes",
 }
 _IDLE_WITH_SPACES = dict.fromkeys(("env_args", "wrappers"), "--spaces builds no environment")
 

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from roving._runs.signals import DeferredSignals
 from roving._web.listener import Address, Listener
 from roving.rl._learning.plan import LearningPlan
+from roving.rl._playing.survey import first_observations
 from roving.rl._policy import Policy
 from roving.rl._serving.app import App
 from roving.rl._serving.experience import Clients
@@ -21,6 +22,7 @@ from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._train import open_folder
 from roving.rl._training.loop import Callback, Row
+from roving.rl._training.preparing import for_folder
 from roving.rl._training.training import Training
 
 _TOTALS = "dropped_steps", "abandoned_episodes"
@@ -52,7 +54,7 @@ def serve_and_learn(
     plan: LearningPlan, server: Server, callback: Callback, on_start: Callable[[], object]
 ) -> tuple[list[Row], float | None]:
     """Returns the metrics and the best evaluation. `on_start` is as `carry_out` has it."""
-    env, deadline = plan.environment, math.inf
+    deadline = math.inf
 
     def open_up() -> None:
         listener.serve(App(service, server.token, f"Roving: {plan.algorithm} on {env.name}"))
@@ -69,6 +71,11 @@ def serve_and_learn(
         listener = stack.enter_context(Listener(server.address))
         folder = stack.enter_context(open_folder(plan))
         on_start()
+        if folder.resumed:
+            plan = for_folder(plan, folder)
+        else:
+            plan = plan.fitted_to(first_observations(plan.environment))
+        env = plan.environment
         clients = Clients(plan, open_up, check_stop)
         forms = Forms(env.observations, env.actions, env.pixels)
         service = Service(clients, forms, server.settings)

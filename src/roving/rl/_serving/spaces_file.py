@@ -12,7 +12,12 @@ from msgspec import Meta
 from roving._errors import RovingError, UsageError, unknown
 from roving._settings.documents import Document, read_table
 from roving.rl._environments.environment import Environment
-from roving.rl._environments.gymnasium_spaces import actions_of, has_pixels, observations_of
+from roving.rl._environments.gymnasium_spaces import (
+    actions_of,
+    has_pixels,
+    is_picture,
+    observations_of,
+)
 from roving.rl._parsing import parse
 from roving.rl._policy_files import SPACES_PREFIX
 
@@ -53,6 +58,7 @@ def read_spaces(path: str) -> Environment:
         actions=actions_of(name, actions),
         source_code="",
         pixels=has_pixels(observations),
+        is_picture=is_picture(observations),
     )
 
 

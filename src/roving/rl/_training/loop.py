@@ -3,17 +3,21 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from roving._errors import RovingError
+from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
 
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
 P = TypeVar("P")
+
+_TOTALS = "iteration", "steps", "episodes", "seconds"
 
 
 class Loop(ABC, Generic[P]):
@@ -23,6 +27,7 @@ class Loop(ABC, Generic[P]):
 
     _now: P
     _saved: P | None = None
+    _folder: RunFolder | None
 
     @abstractmethod
     def _is_done(self) -> bool: ...
@@ -33,6 +38,10 @@ class Loop(ABC, Generic[P]):
 
     @abstractmethod
     def _write_checkpoint(self) -> None: ...
+
+    @abstractmethod
+    def _add_metrics(self, line: Row) -> None:
+        """Record more about the latest iteration."""
 
     def _save(self) -> None:
         if self._saved is not self._now:
@@ -55,7 +64,7 @@ class Loop(ABC, Generic[P]):
                 if time.monotonic() - last_save >= checkpoint_seconds:
                     self._save()
                     last_save = time.monotonic()
-                if callback and _says_stop(callback(dict(row))):
+                if callback and _says_stop(self._call(callback, row)):
                     break
         except Interrupted:
             self._save()
@@ -65,6 +74,21 @@ class Loop(ABC, Generic[P]):
                 self._save()
             raise
         self._save()
+
+    def _call(self, callback: Callback, row: Row) -> object:
+        take = partial(self._take_log, row)
+        with self._folder.taking_logs(take) if self._folder else nullcontext():
+            return callback(dict(row))
+
+    def _take_log(self, row: Row, logged: Row) -> None:
+        """The totals place the line on every axis, and the run's own metrics keep their names."""
+        line = {key: row[key] for key in _TOTALS if key in row}
+        for key, value in logged.items():
+            if key not in row and key not in _TOTALS and key != "eval_return_mean":
+                line[key] = value
+            elif key not in row or value != row[key]:
+                line[f"logged_{key}"] = value
+        self._add_metrics(line)
 
 
 def _says_stop(answer: object) -> bool:

@@ -9,16 +9,16 @@ import msgspec
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
+from roving.rl._fingerprint import Comparison, Fingerprint
 from roving.rl._playing.evaluation import (
     Returns,
-    refuse_other_spaces,
     report,
     report_seeds,
     summarise_returns,
 )
 from roving.rl._playing.trials import Trial
 from roving.rl._policy import Policy
-from roving.rl._policy_files import SavedPolicy, best_in, latest_in, policy_tensors, with_network
+from roving.rl._policy_files import SavedPolicy, best_in, policy_tensors, with_network
 from roving.rl._randomness import Stream, seeds
 from roving.rl._training import starter_table
 from roving.rl._training.algorithm import Algorithm, Evaluation
@@ -52,13 +52,17 @@ class Progress(NamedTuple):
 
 
 class Training(Loop[Progress]):
+    _folder: RunFolder
+
     def __init__(
         self,
         plan: Plan,
         folder: RunFolder,
         algorithm: Algorithm[Any],
         further_metrics: Callable[[], Row] = dict,
+        comparison: Comparison | None = None,
     ) -> None:
+        """`comparison` is of the environment with the run's own, where it could be played."""
         self._plan = plan
         self._folder = folder
         self._algorithm = algorithm
@@ -69,6 +73,10 @@ class Training(Loop[Progress]):
             self._now = self._saved = self._restore(folder.resumed)
         else:
             self._now = Progress(Totals(), self._algorithm.start(), best=None)
+        stored = Fingerprint.stored_in(folder.resumed) if folder.resumed else None
+        self._fingerprint = comparison.now if comparison else stored
+        if comparison and comparison.changes:
+            self._now = self._now._replace(best=self._measured_again(self._now.best))
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
         self._announce()
@@ -152,6 +160,10 @@ class Training(Loop[Progress]):
             self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())
         self._log(row)
 
+    def _add_metrics(self, line: Row) -> None:
+        self._folder.append_metrics(line)
+        self._log(line)
+
     def _is_evaluated(self, iteration: int) -> bool:
         every = self._plan.settings.eval_every
         return every is not None and iteration % every == 0
@@ -173,6 +185,13 @@ class Training(Loop[Progress]):
             best = Best(policy, iteration, returns.return_mean)
         return best, returns.return_mean
 
+    def _measured_again(self, best: Best | None) -> Best | None:
+        """Its return in the environment as it was says nothing of this one."""
+        if best is None:
+            return None
+        episodes = self._algorithm.play(best.policy, self._evaluation(best.iteration))
+        return self._challenge(None, Evaluation(best.policy, best.iteration, episodes))[0]
+
     def _is_done(self) -> bool:
         budget, (totals, _, best) = self._plan.budget, self._now
         return (
@@ -183,12 +202,14 @@ class Training(Loop[Progress]):
 
     def _latest(self) -> SavedPolicy:
         policy = self._algorithm.policy(self._now.state)
-        return SavedPolicy(policy, self._algorithm.rules, self._now.totals.iteration)
+        return SavedPolicy(
+            policy, self._algorithm.rules, self._now.totals.iteration, self._fingerprint
+        )
 
     def _best_or_latest(self, best: Best | None) -> SavedPolicy:
         if best is None:
             return self._latest()
-        return SavedPolicy(best.policy, self._algorithm.rules, best.iteration)
+        return SavedPolicy(best.policy, self._algorithm.rules, best.iteration, self._fingerprint)
 
     def _write_checkpoint(self) -> None:
         totals, state, best = self._now
@@ -203,7 +224,6 @@ class Training(Loop[Progress]):
         self._folder.save_best(self._best_or_latest(best).to_checkpoint())
 
     def _restore(self, checkpoint: Checkpoint) -> Progress:
-        refuse_other_spaces(self._plan.environment, latest_in(checkpoint).policy._architecture)
         best = None
         if saved := best_in(checkpoint):
             own = self._plan.architecture.network

@@ -53,6 +53,6 @@ def show_notices() -> None:
 
 
 def trace(message: str) -> None:
-    """For the `roving` logger's debug level, which no one can have set without `logging`."""
-    if logging := sys.modules.get("logging"):
+    """For the `roving` logger's own debug level: a program's log at that level is the program's."""
+    if (logging := sys.modules.get("logging")) and logging.getLogger("roving").level:
         logging.getLogger("roving").debug(message)

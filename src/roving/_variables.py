@@ -13,6 +13,8 @@ POINT = "ROVING_POINT"
 
 # The standalone programs set these, and cannot import this module.
 PARCEL = "ROVING_PARCEL"
+SNAPSHOT = "ROVING_SNAPSHOT"
+"""On a shared disk, the folder of the job's frozen code."""
 WORK_DIR = "ROVING_WORK_DIR"
 START = "ROVING_START"
 """Counts the starts of a run's command."""

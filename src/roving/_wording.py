@@ -5,6 +5,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def describe_size(count: int) -> str:
+    """A number of bytes, in KB or MB."""
+    return f"{count / 2**20:,.1f} MB" if count >= 2**20 else f"{count / 2**10:,.0f} KB"
+
+
 def describe_exit(exitcode: int) -> str:
     """How a process ended, as the rest of a sentence that begins with its name."""
     import signal

@@ -37,6 +37,13 @@ def pod(state, **conditions):
         (job("FailureTarget"), [pod(RUNNING)], "running", None, 0),
         (job("Failed"), [pod(RUNNING, Ready=False, ContainersReady=True)], "ended", None, 0),
         (job(restarts=2, failed=1), [pod(FAILED)], "pending", None, 1),
+        (
+            job(restarts=2, failed=1),
+            [pod({"waiting": {"reason": "InvalidImageName"}})],
+            "ended",
+            None,
+            1,
+        ),
         (job(restarts=2, failed=1), [pod(FAILED), pod(RUNNING)], "running", None, 1),
     ],
 )

@@ -22,7 +22,7 @@ def test_only_a_death_at_the_start_is_tried_again(monkeypatch, errors, is_opened
 
     monkeypatch.setattr(cluster, "Line", line)
     if is_opened:
-        assert cluster._open("ray://head:10001", {}, None, ()) == "the line"
+        assert cluster._open("ray://head:10001", {}, None) == "the line"
     else:
         with pytest.raises(RovingError, match=errors[0]):
-            cluster._open("ray://head:10001", {}, None, ())
+            cluster._open("ray://head:10001", {}, None)

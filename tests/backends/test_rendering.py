@@ -1,6 +1,7 @@
 """What `--dry-run` prints, which needs no engine."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -31,7 +32,24 @@ def test_fibers_flags_and_a_drivers_least_rights(dry_run):
     assert container["volumeMounts"][-1]["mountPath"] == "/persistent"
     assert {rule["resources"][0]: rule["verbs"] for rule in role["rules"]}["secrets"] == ["create"]
     alone = dry_run("--on", "kubernetes", "--image", "i", "--workers-on", "local")
-    assert {each["kind"] for each in yaml.safe_load_all(alone)} == {"Job", "Secret"}
+    kinds = {each["kind"] for each in yaml.safe_load_all(alone)}
+    assert kinds == {"Job", "Secret", "PersistentVolumeClaim"}
+
+
+def test_large_code_goes_on_a_claim_that_is_named_by_its_content(dry_run, tmp_path):
+    def code_claim():
+        job, *_, own, code = yaml.safe_load_all(dry_run("--on", "kubernetes", "--image", "i"))
+        modes = own["spec"]["accessModes"], code["spec"]["accessModes"]
+        assert modes == (["ReadWriteOnce"], ["ReadWriteMany"])
+        mount = job["spec"]["template"]["spec"]["containers"][0]["volumeMounts"][-1]
+        assert (mount["mountPath"], mount["readOnly"]) == ("/roving-code", True)
+        return code["metadata"]["name"]
+
+    (tmp_path / "table.bin").write_bytes(os.urandom(13 << 20))
+    first = code_claim()
+    assert code_claim() == first
+    (tmp_path / "edit").touch()
+    assert code_claim() != first
 
 
 def test_docker_is_asked_for_what_the_options_say(dry_run, tmp_path):
@@ -73,7 +91,6 @@ spec:
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--on kubernetes", "Set `registry`"),
         ("--on kubernetes --name 1st_Try", "Try --name run-1st-try."),
         ("--on kubernetes --image i -v a --out /elsewhere", "on no volume"),
         ("--on kubernetes --workers-on docker", "cannot start workers on docker"),
@@ -89,7 +106,6 @@ spec:
         ("--secret KEY=hunter2", "by its name alone"),
         ("-e TOKEN=hunter2 -e 1=a", "cannot name a variable"),
         ("--on docker --mirror backup", "would end with the job"),
-        ("--on docker --detach --down", "only a volume"),
         ("--requeue 2", "needs --time"),
         ("--on docker --no-ship --include a", "nothing is"),
         ("--mirror s4://bucket", "knows no s4://"),

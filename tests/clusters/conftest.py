@@ -30,9 +30,13 @@ from roving._runs import cleaning, index
 PROJECT = Path(__file__).with_name("project")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.timeout(900))
+        slow = item.get_closest_marker("long_on")
+        if slow and item.callspec.params["backend"] in slow.args:
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -95,7 +99,7 @@ def nothing_is_left_on_the_engines(namespace):
         eventually(lambda: engines.jobs() <= before, "the engines to be clear", 90)
     except AssertionError:
         left = engines.jobs() - before
-        engines.command("scancel", "--me") if IS_HOSTS_LAB else kubectl("delete", "jobs", "--all")
+        engines.command("scancel", "--me") if IS_HOSTS_LAB else engines.clear_kubernetes()
         pytest.fail(f"Left behind: {left}")
 
 
@@ -157,6 +161,11 @@ class User:
         """Asked in this process: to start another for each look would starve what is awaited."""
         with contextlib.chdir(self.folder):
             return dataclasses.asdict(roving.Run(run).status())
+
+    def ended(self, run):
+        """How the run ends."""
+        eventually(lambda: self.status(run)["state"] not in ("pending", "running"), f"{run} to end")
+        return self.status(run)["state"]
 
     def working(self, run, count):
         """The run's workers, once there are `count` and each has done a task."""

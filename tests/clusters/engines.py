@@ -67,7 +67,7 @@ def containers(role=""):
 
 
 def roving_objects():
-    kinds = "jobs,secrets,serviceaccounts,roles,rolebindings"
+    kinds = "jobs,secrets,persistentvolumeclaims,serviceaccounts,roles,rolebindings"
     owned = objects(kinds, "app.kubernetes.io/managed-by=roving") + objects("pods")
     return [f"{each['kind']}/{each['metadata']['name']}" for each in owned]
 
@@ -156,3 +156,8 @@ def evict(pod):
 def hub_pid():
     with open(os.path.join(os.path.dirname(os.environ["KUBECONFIG"]), "../hub/pid")) as file:
         return int(file.read())
+
+
+def clear_kubernetes():
+    kubectl("delete", "jobs", "--all")
+    kubectl("delete", "persistentvolumeclaims", "--selector", "roving/role", "--wait=false")

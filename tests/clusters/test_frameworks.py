@@ -44,6 +44,7 @@ def test_pytorchs_ddp_gives_the_weights_of_a_single_process(run, user):
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.long
 def test_tensorflow_trains_with_mirrored_workers(run):
     words = "--replicas", "2", "python", "tf_mirrored.py"
     lines, metrics = run("mirrored", engines.to_lend(BACKEND, "tensorflow"), *words)
@@ -52,6 +53,7 @@ def test_tensorflow_trains_with_mirrored_workers(run):
     assert metrics[-1]["loss"] < 1e-4 < 1 < metrics[0]["loss"]
 
 
+@pytest.mark.long
 def test_tensorflow_trains_with_a_chief_workers_and_a_parameter_server(run):
     lines, metrics = run(
         "ps", engines.to_lend(BACKEND, "tensorflow"), "-f", "parameter_server.yaml"

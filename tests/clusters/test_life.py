@@ -50,12 +50,13 @@ EXPERIMENT = """
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.long_on("ray")
 def test_from_submission_to_results(backend, user):
     user.write("busy.py", BUSY)
     name = f"busy-{os.urandom(2).hex()}"
     options = "--on", backend, "-v", user.volume, "--name", name, "--option", "supervised=true"
     said = user("run", *options, "--detach", "--", "python", "busy.py")
-    assert (said.stdout, "Its outputs survive in" in said.stderr) == (f"{name}\n", True)
+    assert (said.stdout, "Its run folder is" in said.stderr) == (f"{name}\n", True)
     assert "is still" in user("run", *options, "true", status=2).stderr
     user.working(name, 2)
     assert f"{name}  {backend}" in " ".join(user("ls").stdout.split("\n"))
@@ -119,6 +120,7 @@ def test_text_arrives_unchanged_and_a_secret_is_never_shown(backend, user):
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long_on("ray")
 def test_swap_reaches_jobs(backend, user):
     user.write("helper.py", "import multiprocessing\ndef name(): return multiprocessing.__name__")
     user.write(
@@ -128,6 +130,7 @@ def test_swap_reaches_jobs(backend, user):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.long_on("ray")
 def test_submit_gives_a_functions_value_or_its_error(backend, user, monkeypatch):
     monkeypatch.chdir(user.folder)
 
@@ -146,6 +149,7 @@ def test_submit_gives_a_functions_value_or_its_error(backend, user, monkeypatch)
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long_on("ray")
 def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, user, tmp_path):
     user.write("busy.py", BUSY)
     terminal = user.start("run", "--on", backend, "--name", "lasting", "python", "busy.py")
@@ -163,6 +167,7 @@ def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(backend, 
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long_on("docker", "kubernetes", "ray", "ssh")
 def test_es_on_the_users_own_environment_ends_with_the_parameters_of_a_local_run(backend, user):
     user.write("swing.py", OWN_ENVIRONMENT)
     user.write("swing.yaml", EXPERIMENT)
@@ -174,6 +179,7 @@ def test_es_on_the_users_own_environment_ends_with_the_parameters_of_a_local_run
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long
 def test_remote_actors_and_vector_environments_give_what_local_ones_do(backend, user):
     user.write(
         "main.py",
@@ -197,6 +203,7 @@ def test_remote_actors_and_vector_environments_give_what_local_ones_do(backend, 
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long_on("ray")
 def test_a_sweep_redoes_only_what_did_not_finish(backend, user):
     user.write("trial.py", "import roving, sys\nroving.log(score=6 / int(sys.argv[1]))")
     volume = ["-v", user.volume] * (backend == "kubernetes")

@@ -14,7 +14,12 @@ from groups import MEET
 LIFE = """
 import signal, roving
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    signal.raise_signal(signal.SIGILL) if rank == 2 else time.sleep(600)
+    if rank == 2:
+        print("saved", file=open("checkpoint", "w"), flush=True)
+        signal.raise_signal(signal.SIGILL)
+    time.sleep(600)
+with open(roving.run_dir() / "resumed.log", "a") as log:
+    print(rank, open("checkpoint").read().strip(), file=log)
 roving.log(rank=rank, word=os.environ["WORD"], secret=os.environ["KEY"][::-1])
 (roving.run_dir() / "from" / task["type"]).mkdir(parents=True, exist_ok=True)
 (roving.run_dir() / "from" / task["type"] / str(rank)).write_bytes(bytes([rank]) * 600_000)
@@ -31,6 +36,7 @@ def to_spread(backend):
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long_on("ray")
 def test_a_group_meets_restarts_and_leaves_its_work(backend, user, tmp_path):
     go = f"/tmp/go-{tmp_path.name}" if backend in CONTAINERS else str(tmp_path / "go")
     roles = {"chief": None, "worker": {"replicas": 2}, "ps": {"cpu": 0.2}}
@@ -61,6 +67,9 @@ def test_a_group_meets_restarts_and_leaves_its_work(backend, user, tmp_path):
     assert lines == [{"word": "a $(b) 'c'", "secret": "secret"}] * 4
     saved = {int(path.name): path.read_bytes() for path in folder.glob("from/*/*")}
     assert saved == {rank: bytes([rank]) * 600_000 for rank in range(4)}
+    assert (user.folder / "checkpoint").read_text() == "saved\n"
+    resumed = sorted((folder / "resumed.log").read_text().splitlines())
+    assert resumed == [f"{rank} saved" for rank in range(4)]
     assert user("logs", "life", "--job", "worker-0").stdout == "at work\n"
 
 
@@ -74,6 +83,8 @@ def test_a_rings_members_reach_each_other(backend, user):
                 while (sock := socket.socket()).connect_ex((ahead.ip, ahead.port)):
                     time.sleep(0.05)
                 server.accept()
+            with open("members", "a") as file:
+                print(ring.rank, file=file)
             os.write(1, own.ip.encode() + b" ")  # In one piece, since both write at once.
         if __name__ == "__main__":
             roving.Ring(2, roving.meta(memory=4200 if {slurm} else 300)(lambda *_: 0), greet).run()
@@ -82,6 +93,7 @@ def test_a_rings_members_reach_each_other(backend, user):
     image = {"ROVING_IMAGE": BASE_IMAGE} if backend in CONTAINERS else {}
     done = user(python=["main.py"], ROVING_BACKEND=backend, **image)
     assert len(set(done.stdout.split())) == 2
+    assert sorted((user.folder / "members").read_text().split()) == ["0", "1"]
 
 
 def test_a_group_that_cannot_start_whole_runs_nothing_and_says_why(user):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from dashboard.serving import write_run
+from msgspec.structs import replace
 from support import wait_until
 
 from roving._backends.base import JobStatus
@@ -19,8 +20,6 @@ pytestmark = pytest.mark.no_workers
 
 class Engine(LocalLauncher):
     """It says what it is told to, and its jobs' errands really run."""
-
-    keeps_files = False
 
     def __init__(self):
         self.status = JobStatus("running", host="node2")
@@ -80,6 +79,14 @@ def test_a_pending_run_has_its_engines_reason(client, engine):
     ]
 
 
+def test_a_pending_run_does_not_show_its_predecessors_metrics(client, engine, project):
+    engine.status = JobStatus("pending")
+    reused = {"local": str(project / "in-job"), "is_local": True, "earlier_logs": 1}
+    index.save(replace(index.load("1"), **reused))
+    far = client.when("far", "pending")
+    assert (far["headline"], client.call(f"runs/{far['key']}/curves")["curves"]) == (None, [])
+
+
 def test_events_are_in_order_in_a_folder_that_was_used_before(client, engine, project):
     kept = [{"time": time, "level": "info", "text": f"At {time}."} for time in (0.5, 2)]
     (project / "in-job/events.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in kept) + "{")
@@ -97,7 +104,7 @@ def test_a_folder_is_read_inside_its_job(client, engine, project):
     client.call(f"{run}/log", name="link", status=404)
     engine.status = JobStatus("ended", "was killed (OOMKilled)", exit_status=137)
     assert "OOMKilled" in client.when("far", "failed")["reason"]
-    assert "it had no volume" in client.call(f"{run}/files")["note"]
+    assert "The files of far are gone" in client.call(f"{run}/files")["note"]
 
 
 def test_a_run_on_a_target_that_is_down_is_not_said_to_be_running(client, engine):

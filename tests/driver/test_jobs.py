@@ -33,20 +33,22 @@ def test_workers_share_jobs_and_a_replacement_takes_the_free_place():
     wait_until(lambda: all(map(is_gone, before)), "the jobs to end with their pool")
 
 
-def block_once(folder):
-    if first_time(folder / "once"):
-        announce_and_block(folder / "pid")
-    return "second try"
+def block_twice(folder):
+    for turn in ("first", "second"):
+        if first_time(folder / turn):
+            announce_and_block(folder / f"{turn}.pid")
+    return "third try"
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["gone", "cut off"])
 def test_a_lost_job_is_not_blamed_on_its_tasks(how, tmp_path):
     roving.init(lost_after=1)
-    with roving.Pool(1, retries=0) as pool:
-        result = pool.apply_async(block_once, (tmp_path,))
-        worker = announced_pid(tmp_path / "pid")
+    with roving.Pool(1, retries=1) as pool:
+        result = pool.apply_async(block_twice, (tmp_path,))
+        os.kill(announced_pid(tmp_path / "first.pid"), signal.SIGKILL)  # Its one retry is spent.
+        worker = announced_pid(tmp_path / "second.pid")
         os.kill(psutil.Process(worker).ppid(), how)
-        assert result.get() == "second try"
+        assert result.get() == "third try"
         wait_until(lambda: is_gone(worker))
 
 

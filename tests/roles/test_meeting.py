@@ -7,7 +7,6 @@ import pytest
 
 import roving
 from roving._meeting import Meeting, Member, ports_for
-from roving._runs.roles.arrivals import Arrivals
 from roving._standalone import berth
 
 pytestmark = pytest.mark.no_workers
@@ -81,15 +80,3 @@ def test_a_port_that_was_handed_over_is_given_to_no_other_group():
         berth.Berth(0, f"{port}-{port}", "")
     place.close()
     berth.Berth(0, f"{port}-{port}", "").close()
-
-
-def test_a_replicas_files_arrive_whole_and_only_inside_the_run_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROVING_RUN_DIR", str(folder := tmp_path / "run"))
-    arrivals = Arrivals("chief-0")
-    for name in ("deep/model", "../outside", "run.json"):
-        for piece in (b"a", b"b", b""):
-            arrivals.take(name, piece)
-    arrivals.take("cut off", b"a")
-    arrivals.abandon()
-    files = {str(p.relative_to(folder)): p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()}
-    assert files == {"deep/model": b"ab", "chief-0-run.json": b"ab"}

@@ -18,8 +18,29 @@ def test_a_failure_ends_the_job_unless_a_successor_has_taken_over(tmp_path, mean
         "folder": "run",
         "record": {"packages": {}},
         "search_paths": {},
-        **dict.fromkeys(("requeue", "time", "mirror", "is_awaited", "afterwards"), 0),
+        **dict.fromkeys(("requeue", "time", "mirror", "afterwards"), 0),
     }
     (tmp_path / "orders.json").write_text(json.dumps(orders))
     keeper = subprocess.run([sys.executable, "-c", KEEP, "orders.json"], cwd=tmp_path)
     assert (keeper.returncode, (tmp_path / "final").exists()) == (9, is_final)
+
+
+@pytest.mark.parametrize(("known", "status"), [(["new"], 2), (["new", "other"], 0)])
+def test_a_folder_on_a_volume_is_refused_while_a_strangers_run_has_it(tmp_path, known, status):
+    record = {"format": 1, "name": "a", "command": [], "code_hash": "", "packages": {}}
+    (tmp_path / "run/logs").mkdir(parents=True)
+    (tmp_path / "run/logs/.submission-other").touch()
+    theirs = json.dumps(record | {"submission": "other", "state": "running"})
+    (tmp_path / "run/run.json").write_text(theirs)
+    orders = {
+        "command": ["true"],
+        "folder": "run",
+        "record": record | {"submission": "new", "state": "running"},
+        "known_submissions": known,
+        "search_paths": {},
+        **dict.fromkeys(("requeue", "time", "mirror", "afterwards"), 0),
+    }
+    (tmp_path / "orders.json").write_text(json.dumps(orders))
+    keeper = subprocess.run([sys.executable, "-c", KEEP, "orders.json"], cwd=tmp_path)
+    assert keeper.returncode == status
+    assert ((tmp_path / "run/run.json").read_text() == theirs) == bool(status)

@@ -42,6 +42,14 @@ def places(tmp_path):
     return folder, store, mirror, memory
 
 
+def test_another_programs_record_in_the_store_is_left_alone(places):
+    _, store, mirror, _ = places
+    (store / "a/run.json").write_text("{}")
+    with pytest.raises(UsageError, match="another program's"):
+        mirror.update(Memory())
+    assert (store / "a/run.json").read_text() == "{}"
+
+
 def test_a_later_start_prunes_what_an_earlier_one_copied(places):
     folder, store, mirror, _ = places
     run_at(folder, 9, a_later_releases_setting=1)

@@ -1,7 +1,10 @@
+import errno
+import io
 import json
 import os
 import resource
 import signal
+import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,15 +12,18 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import roving
 from roving import RovingError
 from roving._errors import UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
-from roving._runs.folder import RunFolder
+from roving._runs.folder import RunFolder, read_best
 from roving._runs.metrics import MetricsWriter
 from roving._runs.paths import find
 from roving._runs.record import Record
+from roving._runs.roles.replica import write_metrics
 from roving._runs.signals import DeferredSignals, Interrupted
+from roving._standalone import agent, disk
 
 pytestmark = pytest.mark.no_workers
 
@@ -220,6 +226,67 @@ def test_a_disk_with_no_room_at_all_still_frees_the_folder(run):
             RunFolder(run, record())
     with RunFolder(run, record()) as folder:
         assert folder.resumed.facts["iteration"] == 3
+
+
+def test_a_line_that_does_not_fit_is_refused_and_spoils_no_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROVING_RUN_DIR", str(tmp_path))
+    roving.log(n=1)
+    with no_file_larger_than(12), pytest.raises(RovingError, match="File too large"):
+        roving.log(n=2)
+    roving.log(n=3)
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert list(map(json.loads, lines)) == [{"n": 1}, {"n": 3}]
+
+
+def test_a_replicas_lines_wait_for_room_and_are_written_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROVING_RUN_DIR", str(tmp_path))
+    monkeypatch.setattr("roving._runs.roles.replica.notice", (said := []).append)
+    with no_file_larger_than(12):
+        write_metrics(b'{"n": 1}\n{"n": 2}\n')
+    write_metrics()
+    assert (roving.Run(tmp_path).metrics(), len(said)) == ([{"n": 1}, {"n": 2}], 1)
+
+
+@contextmanager
+def renames_fail(name, times):
+    """As on SMB while the target is open: it is deleted, and the rename is refused."""
+    replace, failures = os.replace, iter(range(times))
+
+    def broken(source, target):
+        if os.path.basename(target) != name or next(failures, None) is None:
+            return replace(source, target)
+        Path(target).unlink(missing_ok=True)
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", broken)
+        yield
+
+
+def test_a_rename_that_fails_is_tried_again(run):
+    with renames_fail("metrics.jsonl", 2), RunFolder(run, record()) as folder:
+        assert len(folder.metrics()) == 3
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+        archive.add(run / "run.json", "run.json")
+    with renames_fail("copy", 2):
+        agent.unpack(io.BytesIO(stream.getvalue()), str(run / "copy"))
+    assert (run / "copy").read_bytes() == (run / "run.json").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "best.safetensors"])
+def test_what_could_not_be_renamed_is_kept_and_resuming_restores_it(run, name, monkeypatch):
+    monkeypatch.setattr(disk, "RENAME_SECONDS", 0)
+    best = Checkpoint({"x": np.zeros(1)}, {"iteration": 3})
+    with RunFolder(run, record()) as folder:
+        folder.save_best(best)
+    with (
+        pytest.raises(RovingError, match=r"kept in .*roving-partial"),
+        renames_fail(name, 1),
+        RunFolder(run, record()) as folder,
+    ):
+        folder.save_best(best)
+    with RunFolder(run, record()) as folder:
+        assert (len(folder.metrics()), read_best(run).facts) == (3, best.facts)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

@@ -1,3 +1,4 @@
+import json
 import tomllib
 from importlib import metadata
 
@@ -9,6 +10,12 @@ from roving._shipping import context
 from roving._shipping.recipe import for_project
 
 pytestmark = pytest.mark.no_workers
+
+LIST = "project/roving-requirements.txt"
+
+
+def needs(recipe):
+    return " ".join(json.loads(recipe.files["plan.json"])["needs"])
 
 
 @pytest.fixture
@@ -35,22 +42,20 @@ def test_requirements_as_people_save_them_make_the_same_image(recipe, encoding):
 )
 def test_roving_is_never_installed_but_its_extras_are(recipe, line):
     made = recipe({"pyproject.toml": f'[project]\ndependencies = ["{line}", "roving-tools"]'})
-    assert made.files["requirements.txt"] == b"roving-tools"
-    assert "gymnasium" in made.dockerfile
-    assert "roving" not in made.dockerfile.lower()
+    assert made.files[LIST] == b"roving-tools"
+    assert "gymnasium" in needs(made)
+    assert "roving" not in needs(made).lower()
 
 
 def test_the_project_itself_stands_for_its_dependencies(recipe):
     project = '[project]\ndependencies = ["six"]\noptional-dependencies = {dev = ["attrs"]}'
     made = recipe({"requirements.txt": "-e .[dev]\n", "pyproject.toml": project})
-    assert made.files["requirements.txt"] == b"six\nattrs"
-    with pytest.raises(UsageError, match="Name a wheel of it"):
-        recipe({"requirements.txt": "-e ../sibling\n"})
+    assert made.files[LIST] == b"six\nattrs"
 
 
 def test_training_with_no_requirements_gets_this_machines_versions(recipe):
-    assert f"numpy=={metadata.version('numpy')}" in recipe({}, extras=["rl"]).dockerfile
-    assert "numpy==" not in recipe({"requirements.txt": "numpy<3"}, extras=["rl"]).dockerfile
+    assert f"numpy=={metadata.version('numpy')}" in needs(recipe({}, extras=["rl"]))
+    assert "numpy==" not in needs(recipe({"requirements.txt": "numpy<3"}, extras=["rl"]))
 
 
 def test_a_dockerfile_depends_on_code_only_if_that_is_not_shipped(recipe):
@@ -64,9 +69,12 @@ def test_a_dockerfile_depends_on_code_only_if_that_is_not_shipped(recipe):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"pyproject.toml": '[project]\ndynamic = ["dependencies"]'}, "to its build tool"),
+        ({"requirements.txt": "-e ../sibling"}, "no such file or folder"),
+        ({"pyproject.toml": "[tool.poetry]", "poetry.lock": ""}, "lists no packages"),
+        ({"pylock.toml": "[[packages]]"}, "pylock.toml is not laid out"),
+        ({"environment.yml": "dependencies: numpy"}, "must be a list"),
         ({"pyproject.toml": '[project]\ndependencies = "numpy"'}, "must be a list of text"),
-        ({"requirements.txt": "-f ./wheels"}, "an image cannot see"),
+        ({"requirements.txt": "-f ./wheels"}, "no such folder"),
         ({"requirements.txt": "roving[rll]"}, "Did you mean 'rl'"),
     ],
 )
@@ -77,8 +85,8 @@ def test_what_cannot_be_honoured_is_refused(recipe, files, message):
 
 def test_a_local_wheel_keeps_its_extras_and_marker(recipe):
     made = recipe({"requirements.txt": "w/a.whl[x]; os_name == 'posix'", "w/a.whl": "wheel"})
-    assert made.files["requirements.txt"] == b"./a.whl[x] ; os_name == 'posix'"
-    assert made.files["a.whl"] == b"wheel"
+    assert made.files[LIST] == b"./w/a.whl[x] ; os_name == 'posix'"
+    assert made.files["project/w/a.whl"] == b"wheel"
 
 
 def test_white_space_in_a_dockerfile_neither_builds_nor_hides_an_input(recipe):
@@ -92,7 +100,8 @@ def test_a_dockerfile_sees_no_secret_and_is_not_asked_for_roving(
 ):
     project = '[project]\nname = "p"\ndependencies = [\n  "roving[docker]",\n  "attrs",\n]\n'
     files = {"requirements.txt": "attrs\nroving[rl]\nroving-tools\n", "pyproject.toml": project}
-    made = recipe({**files, "Dockerfile": "FROM x", ".env": "", ".gitignore": "*.whl", "a.whl": ""})
+    files["Dockerfile"] = "FROM x\nCOPY *.whl .env /"
+    made = recipe({**files, ".env": "", ".gitignore": "*.whl", "a.whl": ""})
     context.fill(copy := tmp_path_factory.mktemp("context"), str(tmp_path), made.context)
     assert ((copy / ".env").exists(), (copy / "a.whl").exists()) == (False, True)
     assert (copy / "requirements.txt").read_text().split() == ["attrs", "roving-tools"]

@@ -104,3 +104,24 @@ def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, mo
     subprocess.run(
         [sys.executable, "-S", "-c", program], env={"PYTHONPATH": str(job / "lib")}, check=True
     )
+
+
+def test_a_parcels_bytes_depend_on_its_content_and_the_newest_checkpoint_stays_newest(tmp_path):
+    program = """if True:
+        import sys, time
+        time.time = lambda: float(sys.argv[1])
+        __import__(sys.argv[2])
+        from roving._settings import Settings
+        from roving._shipping import library, parcel
+        sys.stdout.buffer.write(parcel.Parcel.make(Settings(), library.as_zip()).data)
+    """
+    parcels = []
+    for now, imported in ((10**9, "os"), (2 * 10**9, "roving.pool")):
+        project = make(tmp_path / imported, {"main.py": "", "10.pt": "new", "9.pt": "old"})
+        for age, name in enumerate(("main.py", "10.pt", "9.pt")):
+            os.utime(project / name, (now - age, now - age))
+        words = sys.executable, "-c", program, str(now), imported
+        parcels.append(subprocess.check_output(words, cwd=project))
+    assert parcels[0] == parcels[1]
+    with tarfile.open(fileobj=BytesIO(parcels[0])) as archive:
+        assert archive.getmember("code/10.pt").mtime > archive.getmember("code/9.pt").mtime

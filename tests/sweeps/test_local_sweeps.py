@@ -14,9 +14,10 @@ pytestmark = pytest.mark.one_pass
 TRIAL = """
 import os, sys, time, roving
 word = sys.argv[1]
-with open("starts", "a") as file:
+project = os.environ["PROJECT"]
+with open(f"{project}/starts", "a") as file:
     print(word, os.getpid(), file=file)
-while os.path.exists("hold"):
+while os.path.exists(f"{project}/hold"):
     time.sleep(0.02)
 roving.log(length=0, said=word)
 roving.log(length=len(word), cpus=sorted(os.sched_getaffinity(0)))
@@ -30,6 +31,7 @@ COMMAND = "--", "python", "trial.py", "{word}"
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PROJECT", str(tmp_path))
     (tmp_path / "trial.py").write_text(TRIAL)
     (tmp_path / "starts").touch()
 

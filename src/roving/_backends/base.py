@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from roving._backends.options import NoOptions
@@ -170,6 +170,18 @@ class Backend(abc.ABC):
     def unlike_hosts(self) -> int:
         """How many jobs it takes to see each kind of place where one can run."""
         return 1
+
+
+class SharedDiskBackend(Backend):
+    """A backend whose jobs wait in a queue, and then work in the driver's own folder."""
+
+    @abc.abstractmethod
+    def shared_folder(self) -> str:
+        """A private folder that jobs see, which goes when the driver ends."""
+
+    @abc.abstractmethod
+    def expose(self, origins: Mapping[str, str], folders: Iterable[str]) -> None:
+        """Let jobs in an image see a snapshot's origins, and these folders."""
 
 
 def local_path(volume: Volume) -> str:

@@ -1,6 +1,7 @@
 """Having `agent` do something inside a job."""
 
 import contextlib
+import contextvars
 import functools
 import io
 import os
@@ -15,6 +16,15 @@ from roving._backends.launcher import Launcher, Streams
 from roving._errors import RovingError
 from roving._standalone import agent
 
+_PARTS_OF_KEEPER = (
+    "__init__", "agent", "changes", "common", "disk", "family", "journal", "keeper", "shared_disk",
+    "starter", "tee",
+)  # fmt: skip
+
+
+class NotThere(FileNotFoundError):
+    """A job has no such file. It is told apart from a file that is missing on this machine."""
+
 
 @functools.cache
 def source_of(program: str) -> str:
@@ -26,11 +36,11 @@ def keeper() -> bytes:
     """An archive that Python runs, given the path of its orders."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        archive.writestr("roving/__init__.py", "")
-        for part in ("__init__", "common", "family", "journal", "keeper", "starter", "tee"):
-            archive.writestr(f"roving/_standalone/{part}.py", source_of(part))
+        archive.writestr(zipfile.ZipInfo("roving/__init__.py"), "")
+        for part in _PARTS_OF_KEEPER:
+            archive.writestr(zipfile.ZipInfo(f"roving/_standalone/{part}.py"), source_of(part))
         main = "import sys\nfrom roving._standalone.keeper import main\nmain(*sys.argv[1:])\n"
-        archive.writestr("__main__.py", main)
+        archive.writestr(zipfile.ZipInfo("__main__.py"), main)
     return data.getvalue()
 
 
@@ -39,13 +49,13 @@ def command(python: str, *arguments: object) -> list[str]:
 
 
 def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:
-    """Raises `FileNotFoundError` if what the errand is about is not there."""
+    """Raises `NotThere` if what the errand is about is not there."""
     with tempfile.TemporaryFile() as said:
         streams = Streams(stdin, stdout, said.fileno())
         status = launcher.execute(job, command(launcher.python, *errand), streams)
         said.seek(0)
         if status == agent.NOT_THERE:
-            raise FileNotFoundError(errand[1])
+            raise NotThere(errand[1])
         if status:
             evidence = said.read().decode(errors="replace").strip() or f"status {status}"
             place = f"On {job[1:]}" if job.startswith("@") else f"In the job {job}"
@@ -91,7 +101,9 @@ def piped(write: Callable[[int], object]) -> Iterator[IO[bytes]]:
         finally:
             os.close(writer)
 
-    thread = threading.Thread(target=produce, name="roving-copy", daemon=True)
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=[produce], name="roving-copy", daemon=True
+    )
     thread.start()
     with open(reader, "rb") as stream:
         try:

@@ -8,12 +8,13 @@ import json
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from roving._backends import errands
 from roving._backends.base import Backend
 from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
+from roving._backends.storage import Files, Gone, OpenVolume, Place, RemoteStorage
 from roving._errors import UsageError
 from roving._settings import Settings, Volume
 from roving._settings.keys import PERSISTENT
@@ -67,6 +68,36 @@ def with_plain_volumes(settings: Settings) -> Settings:
     return settings._replace(volume=tuple(f"{path}:{path}" for path in paths))
 
 
+class OnHost(RemoteStorage):
+    """The storage of plain hosts: a job's own folder there, or a folder that is called a volume."""
+
+    def __init__(self, launcher: Launcher, job_folder: str) -> None:
+        self.launcher, self.job_folder = launcher, job_folder
+
+    def own_place(self, name: str, run_id: str) -> Place:
+        own = f"{self.job_folder}/jobs/{name}-{run_id}"
+        return Place(f"{own}/run", stash=f"{own}/stash")
+
+    def path_of(self, volume: Volume) -> str:
+        return volume.source
+
+    def keeps(self, path: str, volumes: object) -> bool:
+        return True
+
+    def waits_for_fetch(self) -> str:
+        return "on its host"
+
+    @contextlib.contextmanager
+    def open(self, job: str, place: Place) -> Iterator[Files]:
+        if not (place.volume or self.launcher.look(job)):
+            raise Gone(f"Its job, {job}, has been removed.")
+        yield Files(self.launcher, job)
+
+    def open_volume(self, name: str, path: str, read_only: bool) -> OpenVolume:
+        """`name` is a host."""
+        return contextlib.nullcontext((Files(self.launcher, f"@{name}"), posixpath.normpath(path)))
+
+
 class HostLauncher(Launcher):
     """A job is NAME@HOST, and keeps its files on that host until it is removed."""
 
@@ -76,10 +107,11 @@ class HostLauncher(Launcher):
             ("image", "registry", "base_image"), "its jobs run on the hosts themselves"
         ),
     }
-    mounts = False
+    has_images = False
 
     def __init__(self, backend: Backend) -> None:
         self._options = backend.settings.options
+        self.storage = OnHost(self, self._options.job_folder)
 
     @abc.abstractmethod
     def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
@@ -88,21 +120,11 @@ class HostLauncher(Launcher):
     def _host_of(self, job: str) -> str:
         return job.partition("@")[2]
 
-    def own_folder(self, name: str, run_id: str) -> str:
-        return f"{self._options.job_folder}/jobs/{name}-{run_id}/run"
-
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
         host, inner = (worker.host, worker.id) if worker else (self._host_of(job), "")
         return self._do(host, streams, "enter", name_of(job), inner, command)
-
-    def download(self, job: str, path: str, stream: int) -> None:
-        errands.run(self, job, "send", path, stdout=stream)
-
-    def mounted(self, volume: Volume) -> contextlib.AbstractContextManager[str]:
-        """Its source names a host."""
-        return contextlib.nullcontext(f"@{volume.source}")
 
 
 def name_of(job: str) -> str:

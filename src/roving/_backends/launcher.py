@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from roving._backends.base import JobStatus
-from roving._errors import UsageError
 from roving._resources import Resources
-from roving._settings import Settings, Volume
+from roving._settings import Settings
+
+if TYPE_CHECKING:
+    from roving._backends.storage import Storage
 
 WORK = "/tmp/roving"
 """In a container, the keeper's folder."""
@@ -72,11 +73,14 @@ class Launcher(abc.ABC):
 
     python = "python3"
 
-    shares_files = False
-    """Whether a driver's job sees this machine's files. If so, only its folder has its output."""
+    storage: Storage
+    """Where its runs' files are."""
 
-    mounts = True
-    """Whether volumes are mounted. If not, a volume is a folder that the hosts have anyway."""
+    has_images = True
+    """Whether jobs run in containers, which mount volumes and may have code of their own."""
+
+    keeps_output = True
+    """Whether `output` has all that a job has printed. If not, the run folder is read for it."""
 
     queues = False
     """Whether `launch_all` has the engine hold runs back, so that no one need stay to do it."""
@@ -86,9 +90,6 @@ class Launcher(abc.ABC):
     leaves_things = False
     """Whether `up` leaves things that only `down` removes."""
 
-    keeps_files = True
-    """Whether a job's own files can still be read after it has ended."""
-
     restarts_of_training = 0
     """The default `requeue` of a run that resumes."""
 
@@ -97,10 +98,6 @@ class Launcher(abc.ABC):
     def valid_name(self, name: str) -> str:
         """The nearest name for a run that the engine takes."""
         return name
-
-    def own_folder(self, name: str, run_id: str) -> str:
-        """Unless it `shares_files`: the run folder of a job that has no volume."""
-        return f"{WORK}/runs/{name}"
 
     def for_drivers(self, workers: Settings) -> Settings:
         """The settings of workers on this engine, as a driver that it runs needs them."""
@@ -145,7 +142,7 @@ class Launcher(abc.ABC):
         """None once the engine has forgotten it."""
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        """Unless it `shares_files`: what it has printed, by descriptor, since the cursor's use.
+        """What the engine has of a job's output, by descriptor, since the cursor's last use.
 
         Following may end early, as when a connection breaks.
         """
@@ -163,7 +160,7 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def remove(self, job: str) -> None:
-        """Free all that is held for a job that has ended, or will never start."""
+        """Free what is held for a job that has ended, or will never start, its own disk too."""
 
     def withdraw(self, jobs: Sequence[str]) -> None:
         """Stop these, which are all pending."""
@@ -192,15 +189,3 @@ class Launcher(abc.ABC):
     def remove_leftovers(self) -> list[str]:
         """Remove the workers' jobs that dead drivers have left, and name them."""
         return []
-
-    def host_path(self, volume: Volume) -> str | None:
-        """Where a volume's files are on this machine, if they are."""
-        return None
-
-    def download(self, job: str, path: str, stream: int) -> None:
-        """If it `keeps_files`: write one of a job's paths as `agent.pack` would."""
-        raise NotImplementedError
-
-    def mounted(self, volume: Volume) -> contextlib.AbstractContextManager[str]:
-        """A job that has the volume, for `execute`."""
-        raise UsageError(f"{volume.source} is not a claim here. Copy folders with `cp`.")

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from roving._settings.keys import Rule, Seconds, Switch, Text
+from roving._settings.keys import Rule, Seconds, Size, Switch, Text
 
 
 def _user(given: object) -> str:
@@ -89,7 +89,9 @@ class KubernetesOptions(NamedTuple):
     ] = ()
     pod_template: Annotated[str | dict[str, Any], Rule("a YAML file's path, or a table")] = ""
     platform: Text = ""
-    ttl: Seconds = 3600.0
+    ttl: Seconds = 0
+    storage_class: _Name = ""
+    claim_size: Size = 10_240
 
 
 class SlurmOptions(NamedTuple):

@@ -17,8 +17,9 @@ _TAIL_BYTES = 4096
 def attach(run: "Run", results_to: int = 1) -> int:
     """Returns the program's exit status."""
     try:
-        tail = show_output(run, True, None, results_to)
-        ending = run._tracker.conclude()
+        with run._tracker.batch():
+            tail = show_output(run, True, None, results_to)
+            ending = run._tracker.conclude()
     except Stopped:
         raise RovingError(
             f"{run.name} goes on. Follow it with `roving logs -f {run.name}`, "
@@ -29,8 +30,9 @@ def attach(run: "Run", results_to: int = 1) -> int:
         say(f"{run.name} {ending.state}. {ending.reason * bool(is_news)}".strip())
         if missing := re.findall(rb"No module named '([\w.]+)'", tail):
             say(_explain_missing(missing[-1].decode(), run))
-    if run._tracker.entry.is_local and not run._tracker.entry.volume:
-        say(f"Its run folder is in {run._tracker.entry.local}.")
+    entry = run._tracker.entry
+    if entry.has_folder_here and not entry.is_on_volume and os.path.isdir(entry.local):
+        say(f"Its run folder is in {entry.local}.")
     return int(ending.state != "finished") if ending.exit_status is None else ending.exit_status
 
 

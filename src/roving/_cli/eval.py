@@ -33,6 +33,9 @@ def evaluate(
     video_width: Annotated[
         str | None, Option(metavar="PIXELS", help="By default, the environment's own.")
     ] = None,
+    anyway: Annotated[
+        bool, Option("--anyway", help="Play an environment that has changed since the training.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure the return of a trained policy, and watch or film it."""
@@ -47,10 +50,17 @@ def evaluate(
 
             film = None if video is None else Video.parse(video, video_width, video_seconds)
             saved, returns = evaluate_and_show(
-                run, episodes=episodes, stochastic=stochastic, video=film, watch=watch
+                run,
+                episodes=episodes,
+                stochastic=stochastic,
+                video=film,
+                watch=watch,
+                anyway=anyway,
             )
         else:
-            saved, returns = evaluation.evaluate(run, episodes=episodes, stochastic=stochastic)
+            saved, returns = evaluation.evaluate(
+                run, episodes=episodes, stochastic=stochastic, anyway=anyway
+            )
     environment = saved.rules.environment
     summary = (
         f"Evaluation return: {show_return(returns.return_mean)} "

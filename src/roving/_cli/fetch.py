@@ -14,7 +14,7 @@ def fetch(
     on: On = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Copy a run's folder to this machine."""
+    """Bring a run's folder, and the files that it has written, to this machine."""
     from roving._runs.run import Run
 
     path = str(Run(run, on).fetch(folder))

@@ -59,6 +59,7 @@ _OPTIONS = {
     "secret": _texts("KEY", "Pass a variable on, and never print or store it. Repeatable."),
     "option": _texts("KEY=VALUE", "Any other setting, such as namespace=team-a. Repeatable."),
     "requeue": _text("N", "Start again after a time limit, an eviction or a lost node."),
+    "discard": _switch("Its files need not be kept, so fetch none.", "--discard"),
     "detach": _switch("Return at once, or stay and show the output.", "--detach/--attach", " /-a"),
     "dry_run": _switch("Print what would be sent, and send nothing.", "--dry-run"),
     "up": _switch("Ready the target first.", "--up"),

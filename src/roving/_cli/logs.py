@@ -1,5 +1,6 @@
 """`roving logs`"""
 
+import contextlib
 from typing import Annotated
 
 from typer import Option
@@ -24,7 +25,7 @@ def logs(
     found = Run(run, on)
     if job and follow and job not in {worker["job"] for worker in found.status().workers}:
         follow = False  # It has ended, or never was.
-    try:
+    with contextlib.suppress(Stopped), found._tracker.batch():
         if not show_output(found, follow, job):
             whose = f"a job {job} of {found.name}" if job else found.name
             others = ", ".join(jobs_with_output(found._tracker)) if job else ""
@@ -34,5 +35,3 @@ def logs(
             say(f"There is no output of {whose}. {advice}".strip())
         if follow:
             found._tracker.conclude()
-    except Stopped:
-        return

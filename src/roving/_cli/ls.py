@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from typing import Any
 
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, show_result, table
@@ -25,18 +26,24 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
         state = entry.ending.state if entry.ending else "unknown"
         try:
             if entry.target not in unreachable:
-                state = Tracker(entry).summary().state
+                state = (tracker := Tracker(entry)).summary().state
+                entry = tracker.entry
         except RovingError as error:
             unreachable.add(entry.target)
             notice(str(error))
         facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
-        runs.append({**facts, "state": state})
+        has_ended = state not in ("pending", "running", "unknown")
+        runs.append({**facts, "state": state, "needs_fetch": has_ended and entry.needs_fetch})
     rows = [
-        (run["name"], run["target"], run["state"], _age(run["created"]), _brief(run["command"]))
+        (run["name"], run["target"], _state(run), _age(run["created"]), _brief(run["command"]))
         for run in runs
     ]
     text = table(("NAME", "TARGET", "STATE", "AGE", "COMMAND"), rows) if rows else "No runs."
     show_result(runs, text, as_json=as_json)
+
+
+def _state(run: dict[str, Any]) -> str:
+    return f"{run['state']}, to fetch" if run["needs_fetch"] else str(run["state"])
 
 
 def _age(created: float) -> str:

@@ -35,8 +35,14 @@ def stray_output_to_stderr() -> Iterator[None]:
 
 
 def show_result(for_programs: object, for_people: str, *, as_json: bool) -> None:
+    text = json.dumps(for_programs) if as_json else for_people
     try:
-        print(json.dumps(for_programs) if as_json else for_people, flush=True)
+        try:
+            print(text, flush=True)
+        except UnicodeEncodeError as error:  # The locale lacks one of its letters.
+            print(
+                text.encode(error.encoding, "backslashreplace").decode(error.encoding), flush=True
+            )
     except OSError as error:
         # Otherwise Python tries again as it exits, and prints a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -62,6 +62,8 @@ def sweep(
         return print(found.render(parallel))
     if settings.detach and not is_detached_one:
         return _detach(found, parallel, as_json)
+    if is_detached_one:  # The command that started it returns once the folder is taken.
+        found.submission.pack(command or [])
     with found.taken():
         _see_through(found, parallel)
         rows = found.tabulate(metric, lowest)

@@ -12,7 +12,7 @@ from typer import Option
 from roving._cli.attach import attach
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value
 from roving._cli.output import show_result, stray_output_to_stderr
-from roving._errors import MissingExtra, UsageError
+from roving._errors import MissingExtra, RovingError, UsageError
 from roving._notices import say
 from roving._variables import POINT, RUN_DIR
 
@@ -112,12 +112,18 @@ def refuse_before_sending(
         return
     if is_isolated and (submission.settings.volume or not submission.settings.ship):
         settings.pop("init_from", None)  # It may be on the volume, or in the image.
+    options = {**experiment.options, "trains_here": submission.backend.is_here}
+    judged = replace(experiment, settings=settings, options=options)
     try:
-        plan(
-            replace(experiment, settings=settings), fresh, submission.name, submission.entry.folder
-        )
+        plan(judged, fresh, submission.name, submission.entry.folder)
     except MissingExtra:
         if not is_isolated:
+            raise
+    except UsageError:
+        raise
+    except RovingError:
+        # The environment could not be built, which may take a package or a device of the job's.
+        if submission.backend.is_here:
             raise
 
 
@@ -137,13 +143,11 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
 def send_along(path: str, named_by: str, submission: "Submission") -> str:
     """See that the job has a file that is here. Returns its path as the job knows it."""
     settings = submission.settings
-    if submission.backend.is_here or not settings.ship:
+    if submission.storage.is_shared or not settings.ship:
         return path
     if not (os.path.isabs(path) or os.path.relpath(path).startswith("..")):
         # Snapshots and runs are often ignored.
         submission.backend.settings = settings._replace(include=(*settings.include, path))
-    elif not submission.backend.isolated:
-        return os.path.abspath(path)  # The job starts elsewhere.
     elif not settings.volume:
         raise UsageError(
             f"The job will not have {path}, which {named_by} names. Copy it into the working "
@@ -168,7 +172,7 @@ def run_elsewhere(
         return
     if status := attach(run, results_to=2 if as_json else 1):
         sys.exit(status if status == 2 else 1)
-    if not run._tracker.entry.is_local:
+    if not (run._tracker.entry.has_folder_here or submission.settings.discard):
         say(f"Get its files with `roving fetch {run.name}`.")
     if as_json:
         with run._tracker.reading("run.json") as path:

@@ -15,7 +15,7 @@ def worker(
 ) -> None:
     """Add workers on this machine to a live run, until it ends."""
     from roving._settings import read_text
-    from roving._shipping.ignore import INVITATION
+    from roving._shipping.credentials import INVITATION
     from roving._wire.memory import new_file
 
     program = read_text(join).strip()

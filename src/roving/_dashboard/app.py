@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.requests import ClientDisconnect
 
 from roving._dashboard import downloads, form, logs
 from roving._dashboard.catalog import DISK
@@ -22,6 +23,7 @@ from roving._dashboard.guard import Guard, is_same, signature
 from roving._dashboard.service import Service
 from roving._dashboard.tickets import Ticket, Tickets
 from roving._errors import RovingError, Unreachable, UsageError, unknown
+from roving._web.admission import trust
 
 _ASSET_TYPES = {
     ".html": "text/html",
@@ -86,6 +88,8 @@ def _add_calls(app: FastAPI, service: Service, tickets: Tickets) -> None:
     async def submit(request: Request) -> Response:
         try:
             filled = msgspec.json.decode(await request.body(), type=form.Form)
+        except ClientDisconnect:
+            raise UsageError("The form did not arrive whole. Send it again.") from None
         except ValueError as error:
             raise UsageError(f"This is not the form: {error}.") from None
         return await outcome(tickets.start(filled.target, partial(service.submit, filled)))
@@ -147,6 +151,7 @@ def _add_downloads(app: FastAPI, service: Service, tickets: Tickets, token: str)
     async def download(request: Request, key: str, name: str) -> Response:
         if not is_same(request.query_params.get("signature", ""), signature(token, key, name)):
             return _json({"error": "This link is not one that the dashboard made."}, 401)
+        trust(request.scope)
 
         async def read(offset: int, length: int) -> Piece:
             ticket = tickets.start(

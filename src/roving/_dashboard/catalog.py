@@ -55,12 +55,12 @@ class Catalog:
         entry, sight = self.find(key)
         with self._lock:
             row = self._row(key, entry)
-        is_kept = entry.is_local or bool(entry.volume)
+        is_kept = not entry.is_only_in_job
         return row | {
             "host": sight.host,
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
-            "is_local": entry.is_local,
+            "is_local": entry.has_folder_here,
             "has_job": bool(entry.job),
             "is_stopping": entry.was_asked_to_stop and sight.state in LIVE,
         }
@@ -81,7 +81,7 @@ class Catalog:
     def lane_of_files(self, key: str) -> str:
         """What a read would wait for. This itself never waits."""
         entry = self._entries.get(key)
-        return entry.target if entry and not entry.is_local else DISK
+        return entry.target if entry and not entry.has_folder_here else DISK
 
     def lane_of_job(self, key: str) -> str:
         entry = self._entries.get(key)

@@ -17,6 +17,7 @@ from roving._runs.index import Entry
 from roving._runs.lease import attempts, live_holder
 from roving._runs.paths import RUNS
 from roving._runs.record import Record
+from roving._runs.tracker import Tracker
 
 _DEEPEST = 3
 _TAIL_BYTES = 8192
@@ -72,7 +73,8 @@ class Discovery:
         return sorted([*indexed, *others], key=lambda entry: entry.created)
 
     def headline(self, entry: Entry) -> Headline | None:
-        return self._headline(f"{entry.local}/{curves.FILE}") if entry.is_local else None
+        is_its_own = entry.has_folder_here and Tracker(entry).owns_metrics(None)
+        return self._headline(f"{entry.local}/{curves.FILE}") if is_its_own else None
 
     def sight_of_folder(self, entry: Entry) -> Sight:
         """A killed driver leaves `running` in its record, so only its lease is believed."""

@@ -14,6 +14,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from roving._web.admission import trust
+
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; media-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -73,6 +75,7 @@ class Guard:
             return None
         if not is_same(headers.get("authorization", ""), f"Bearer {self._token}"):
             return 401, "The token is missing or wrong. Use the URL that the dashboard printed."
+        trust(scope)
         if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > _LARGEST_BODY:
             return 413, "A request must state its length, and be under 1 MB."
         return None

@@ -1,6 +1,7 @@
 """What the page can ask about runs, and do to them. Any of it may wait for an engine."""
 
 import functools
+import os
 import threading
 from typing import Any
 from urllib.parse import urlencode
@@ -40,6 +41,8 @@ class Service:
     def curves(self, key: str, axis: str, known: str) -> dict[str, Any]:
         """Without the points, if the page has this `version` already."""
         folder, curves = self.folder(key), self._curves_of(key)
+        if not Tracker(self.catalog.find(key)[0]).owns_metrics(None):
+            folder = Folder(os.devnull, "It has not started, and has no metrics yet.")
         with curves.lock:
             curves.advance(
                 folder, _SECONDS_FOR_LATER_CURVES if known else _SECONDS_FOR_FIRST_CURVES
@@ -63,7 +66,7 @@ class Service:
 
     def events(self, key: str) -> dict[str, Any]:
         entry, sight = self.catalog.find(key)
-        if sight.state == "unknown" and not entry.is_local:
+        if sight.state == "unknown" and not entry.has_folder_here:
             return events.history(entry, sight, "Its driver's own events cannot be read just now.")
         try:
             return events.history(entry, sight, self.folder(key))

@@ -28,7 +28,7 @@ class Whereabouts:
 
     def folder(self, entry: Entry, state: str) -> Folder:
         """It may wait for the engine."""
-        if entry.is_local:
+        if entry.has_folder_here:
             return Folder(entry.local)
         run = Tracker(entry)
         if state in ("checking", "unknown"):
@@ -85,7 +85,7 @@ class _Copy:
     def _download(self, run: Tracker, destination: Path) -> None:
         try:
             # A single file would be sent even if it were a link out of the folder.
-            outputs.download(run.entry, run.launcher, "", str(destination))
+            outputs.download(run.entry, run.launcher.storage, "", str(destination))
             self._is_whole = True
         except Unreachable:
             raise

@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from roving._cpus import arithmetic_variables
-from roving._variables import PARCEL, RUN_DIR, SWAP
+from roving._variables import PARCEL, RUN_DIR, SNAPSHOT, SWAP
 
 if TYPE_CHECKING:
     from roving._driver.children import Launch
@@ -26,15 +26,15 @@ def adapt_launch(launch: Launch, parcel: Parcel, settings: Settings, needs: Reso
     if swap := os.environ.get(SWAP):
         passed[SWAP] = swap
     folder = os.environ.get(RUN_DIR, "")
-    if any(volume.holds(folder) for volume in settings.volumes):
+    if (folder and parcel.is_in_place) or any(volume.holds(folder) for volume in settings.volumes):
         passed[RUN_DIR] = folder
     search_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return launch._replace(
         executable=None,
-        folder=parcel.locate(launch.folder) or "",
+        folder=launch.folder if parcel.is_in_place else parcel.locate(launch.folder) or "",
         environment=passed | launch.environment,
         threads=launch.threads if needs.cpu else 1,
-        search_path=[*filter(None, map(parcel.locate, search_path)), "lib"],
+        search_path=[*filter(None, map(parcel.locate, search_path)), "lib", *parcel.search_path],
     )
 
 
@@ -75,6 +75,10 @@ def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
 
 def complete_start(preparation: dict[str, Any], script: Script | None) -> Script | None:
     """In the worker: take the search path that either of those left, if one did."""
+    if os.environ.get(SNAPSHOT):
+        from roving._standalone import frozen
+
+        frozen.install()
     sys.path[:0] = (entry for entry in preparation.get("added_path", ()) if entry not in sys.path)
     if "parcel_path" not in preparation:
         return script

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from roving._driver import loop
+from roving._errors import RovingError
+from roving._notices import notice
 from roving._wire import sockets
 
 BUFFER_BYTES = 256 << 10
 _LARGEST_MESSAGE = 64 << 10
 _LAST_WORDS_CHARACTERS = 4000
-_RETRY_SECONDS = 0.005
 
 
 class Route(NamedTuple):
@@ -41,8 +42,13 @@ class Channel:
 
     def open_and_wait(self, route: Route, stream: socket.socket) -> None:
         """`open` for any other thread."""
-        while not self._try_to_pass(route, stream, 0):
-            time.sleep(_RETRY_SECONDS)
+        refusals = 0
+        while error := self._try_to_pass(route, stream, 0):
+            refusals += sockets.is_over_limit(error)
+            if refusals > sockets.MOST_RETRIES:
+                stream.close()
+                raise RovingError(sockets.TOO_MANY_IN_FLIGHT)
+            time.sleep(sockets.RETRY_SECONDS)
 
     def say_last_words(self, text: str) -> None:
         """Tell the parent why this process is about to exit."""
@@ -55,20 +61,28 @@ class Channel:
         loop.get().remove_reader(self.sock)
         self.sock.close()
 
-    def _flush(self) -> None:
-        while self._backlog and self._try_to_pass(*self._backlog[0], sockets.DONT_WAIT):
+    def _flush(self, refusals: int = 0) -> None:
+        while self._backlog:
+            if error := self._try_to_pass(*self._backlog[0], sockets.DONT_WAIT):
+                refusals += sockets.is_over_limit(error)
+                if refusals <= sockets.MOST_RETRIES:
+                    loop.get().call_later(sockets.RETRY_SECONDS, self._flush, refusals)
+                    return
+                notice(sockets.TOO_MANY_IN_FLIGHT)
+                self._backlog[0][1].close()  # Whoever waits on its other end sees end-of-file.
+            else:
+                refusals = 0
             self._backlog.popleft()
-        if self._backlog:
-            loop.get().call_later(_RETRY_SECONDS, self._flush)
 
-    def _try_to_pass(self, route: Route, stream: socket.socket, flags: int) -> bool:
+    def _try_to_pass(self, route: Route, stream: socket.socket, flags: int) -> OSError | None:
+        """Pass on `stream` and close it, or return an error that may go away."""
         try:
             sockets.send_with(self.sock, json.dumps(route).encode(), [stream.fileno()], flags)
         except OSError as error:
-            if sockets.is_congested(error):
-                return False
+            if sockets.is_congested(error) or sockets.is_over_limit(error):
+                return error
         stream.close()
-        return True
+        return None
 
     def _receive(self) -> None:
         assert self._on_stream

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from roving._backends.errands import source_of
 from roving._driver.node import here
 from roving._interpreter import HOME
-from roving._shipping.ignore import INVITATION
+from roving._shipping.credentials import INVITATION
 from roving._shipping.parcel import Parcel
 from roving._wire.tls import Credentials
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from roving._backends.base import JobStatus
 from roving._backends.errands import write_all
 from roving._driver import loop, reporting
-from roving._driver.children import Ending
+from roving._driver.children import Ending, Launch
+from roving._driver.file_sync import JobFiles
 from roving._driver.link import Link, Message
 from roving._driver.node import here
 from roving._driver.worker import Worker
+from roving._variables import RUN_DIR
 from roving._wording import describe_exit
 
 if TYPE_CHECKING:
@@ -40,6 +44,9 @@ class Job:
         self.link: Link | None = None
         self._settings, self._on_end, self._engine = settings, on_end, engine
         self._host = ""
+        self._files: JobFiles | None = None
+        self._submitted = time.time()
+        self._is_ready = False
         self.status = JobStatus("pending")
         self._silent_pings = 0
         self._wanted = True
@@ -63,14 +70,28 @@ class Job:
         self.workers[worker.name], worker.job = worker, self
         if self._ended:
             self._lose("had left")
-        elif self.link:
+        elif self.link and self._is_ready:
             worker.host = self._host
-            self.link.send("start", worker=worker.name, launch=worker.launch)
+            self.link.send("start", worker=worker.name, launch=self._launch_of(worker))
+
+    def _launch_of(self, worker: Worker) -> Launch:
+        """An empty `RUN_DIR` asks for the job's own. A script's is in the working folder."""
+        parcel, launch = self.team.parcel, worker.launch
+        if not parcel or parcel.is_in_place or (parcel.root and RUN_DIR not in os.environ):
+            return launch
+        return launch._replace(environment={RUN_DIR: "", **launch.environment})
+
+    def update_files(self, since: float, then: Callable[[], object]) -> None:
+        """Call `then` once the job has the files that the driver had at `since`."""
+        if self._files:
+            self._files.update(since, then)
+        else:
+            then()
 
     def send_signal(self, worker: Worker, number: int) -> None:
         if worker.name not in self.workers:
             return
-        if self.link:
+        if self.link and self._is_ready:
             self.link.send("signal", worker=worker.name, number=number)
         else:
             self._worker_ended(worker.name, Ending(-number, describe_exit(-number)))
@@ -84,6 +105,15 @@ class Job:
         here.edges[f"j{self.name}"] = link
         self._timer.cancel()
         self._ping()
+        if self.team.parcel or self.team.role:
+            replica = next(iter(self.workers.values()), None) if self.team.role else None
+            name = replica.title if replica else self.name
+            self._files = JobFiles(self.team, link, name)
+            link.on_files = self._files.take
+        self.update_files(self._submitted, self._start_workers)
+
+    def _start_workers(self) -> None:
+        self._is_ready = True
         for worker in list(self.workers.values()):
             self.place(worker)
 
@@ -169,6 +199,8 @@ class Job:
         if self.link:
             del here.edges[f"j{self.name}"]
             self.link.abort()
+        if self._files:
+            self._files.close()
         self._on_end(self)
 
 

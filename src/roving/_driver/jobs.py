@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from roving import _stdlib
 from roving._backends.base import Backend, JobSpec, JobStatus
-from roving._driver import invitation, loop
+from roving._driver import file_sync, invitation, loop
 from roving._driver.engine import Engine
 from roving._driver.job import Job
 from roving._driver.link import Link, Message
@@ -42,6 +42,8 @@ class Jobs:
         own, self._job_credentials = tls.issue()
         self._listener = Listener(backend.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
+        if backend.isolated:
+            file_sync.start()
         self._engine = Engine(backend, self._on_status)
         _stdlib.finalize(None, self._engine.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
 

@@ -11,6 +11,7 @@ import json
 import select
 import socket
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from roving._driver import loop
@@ -36,6 +37,7 @@ class Link(asyncio.Protocol):
     def __init__(self, owner: Owner, *, dialled: bool) -> None:
         self.owner = owner
         self.heard = False
+        self.on_files: Callable[[bytes], object] = lambda payload: None
         self.writable = asyncio.Event()
         self.writable.set()
         self._parser = packets.Parser()
@@ -51,6 +53,8 @@ class Link(asyncio.Protocol):
         for kind, number, payload in self._parser.feed(data):
             if kind is Kind.MESSAGE:
                 self.owner.on_message(self, json.loads(payload))
+            elif kind is Kind.FILES:
+                self.on_files(payload)
             elif kind is Kind.OPEN:
                 self._accept(number, Route(*json.loads(payload)))
             elif stream := self._streams.get(number):

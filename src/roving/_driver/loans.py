@@ -7,9 +7,10 @@ unclaimed end would keep its pipe open for ever.
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from roving._driver import loop
@@ -60,8 +61,24 @@ class _Packing(threading.local):
 _packing = _Packing()
 
 
+@contextlib.contextmanager
+def recording(reusable: bool) -> Iterator[list[Loan]]:
+    """The loans that are made while this lasts. They are ended if it ends in an error."""
+    outer = _packing.loans
+    _packing.loans = loans = list[Loan]()
+    try:
+        yield loans
+    except BaseException:
+        end(loans)
+        raise
+    finally:
+        _packing.loans = outer
+    for loan in loans:
+        loan.reusable = reusable
+
+
 def pack(value: object, reusable: bool = False) -> tuple[Parts, list[Loan]]:
-    """`value` packed, and the loans that this made."""
+    """`value` packed, and the loans that this made. `recording` would be too slow for this."""
     outer = _packing.loans
     loans: list[Loan] = []
     _packing.loans = loans

@@ -39,7 +39,7 @@ def get() -> asyncio.AbstractEventLoop:
             if _loop is None:
                 import asyncio
 
-                _raise_descriptor_limit()
+                raise_descriptor_limit()
                 loop = asyncio.SelectorEventLoop()
                 thread = threading.Thread(target=loop.run_forever, name="roving-io", daemon=True)
                 thread.start()
@@ -47,7 +47,7 @@ def get() -> asyncio.AbstractEventLoop:
     return _loop
 
 
-def _raise_descriptor_limit() -> None:
+def raise_descriptor_limit() -> None:
     """A worker or a hosted object costs a handful, and macOS starts with 256."""
     import resource
 

@@ -14,20 +14,25 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from roving._driver import streams
 from roving._driver.node import Endpoint, here, job_of
 from roving._errors import RovingError, UsageError
-from roving._notices import notice
-from roving._variables import PARCEL, RUN_DIR, WORK_DIR
+from roving._standalone import disk
+from roving._variables import PARCEL, RUN_DIR, RUN_ID, START, WORK_DIR
 from roving._wire import frames
 
 _METRICS = "metrics"
 
 _default: Path | None = None
 _was_signalled = False
+# While a training's callback runs: that training's folder, and what takes the metrics.
+_training: ContextVar[tuple[Path, Callable[[dict[str, Any]], None]] | None]
+_training = ContextVar("training", default=None)
 
 
 def run_dir() -> Path:
@@ -36,8 +41,6 @@ def run_dir() -> Path:
     if given := os.environ.get(RUN_DIR):
         folder = Path(given)
     else:
-        if job_of(here.address) and PARCEL in os.environ:
-            notice("run_dir() is on no volume in this worker, so its files end with its job.")
         # Each of the run's processes comes to the same name by itself.
         script = re.sub(r"\W+", "-", Path(sys.argv[0]).stem).strip("-") or "run"
         folder = _default = _default or Path("runs", f"{script}-{_driver()}").absolute()
@@ -48,16 +51,42 @@ def run_dir() -> Path:
     return folder
 
 
+def known_run_dir() -> str:
+    """The run folder, if this process has one yet."""
+    return os.environ.get(RUN_DIR) or str(_default or "")
+
+
 def log(**metrics: object) -> None:
-    """Add a line to the run's `metrics.jsonl`, from the driver or any worker."""
-    line = json.dumps({key: _plain(key, value) for key, value in metrics.items()}).encode() + b"\n"
+    """Add a line to the run's `metrics.jsonl`, from the driver or any worker.
+
+    In a training's callback, the line goes to that training's metrics.
+    """
+    row = {key: _plain(key, value) for key, value in metrics.items()}
+    if training := _training.get():
+        folder, take = training
+        take(row)
+        # A launched run keeps its own copy, which is what its sweep compares.
+        launched = os.environ.get(RUN_DIR)
+        if not launched or Path(launched).resolve() == folder.resolve():
+            return None
+    line = json.dumps(row).encode() + b"\n"
     if not job_of(here.address):
-        return append_metrics(line)
+        return append_metrics(bytearray(line))
     with Endpoint(_driver(), _METRICS).connect() as stream:
         frames.send(stream, [line], False)
         if failure := stream.recv(4096):
             raise RovingError(failure.decode(errors="replace"))
     return None
+
+
+@contextlib.contextmanager
+def logging_to(folder: Path, take: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Give what this thread logs to `take`, which writes it in `folder`."""
+    before = _training.set((folder, take))
+    try:
+        yield
+    finally:
+        _training.reset(before)
 
 
 def should_stop() -> bool:
@@ -96,7 +125,7 @@ def serve() -> None:
         with stream, contextlib.suppress(EOFError, OSError):
             (line,) = await streams.read(frames.Reader(stream))
             try:
-                append_metrics(bytes(line))
+                append_metrics(bytearray(line))
             except RovingError as error:
                 stream.send(str(error).encode())
 
@@ -104,19 +133,17 @@ def serve() -> None:
 
 
 def keep_output(job: str, data: bytes) -> None:
-    _keep(f"logs/job-{job}.log", data)
+    if folder := os.environ.get(RUN_DIR):
+        with contextlib.suppress(OSError), open(f"{folder}/logs/job-{job}.log", "ab") as file:
+            file.write(data)
 
 
 def keep_event(level: str, text: str) -> None:
     """`events.jsonl` is what a run's driver has had to say, with the time of each."""
-    line = json.dumps({"time": round(time.time(), 3), "level": level, "text": text})
-    _keep("events.jsonl", f"{line}\n".encode())
-
-
-def _keep(name: str, data: bytes) -> None:
     if folder := os.environ.get(RUN_DIR):
-        with contextlib.suppress(OSError), open(f"{folder}/{name}", "ab") as file:
-            file.write(data)
+        line = json.dumps({"time": round(time.time(), 3), "level": level, "text": text})
+        with contextlib.suppress(OSError), open(f"{folder}/events.jsonl", "ab") as file:
+            disk.append_lines(file.fileno(), bytearray(f"{line}\n", "ascii"))
 
 
 def _driver() -> str:
@@ -129,12 +156,18 @@ def submitted_file(name: str) -> Path:
     return next(filter(Path.exists, paths))
 
 
-def append_metrics(lines: bytes) -> None:
-    relayed = Path(os.environ.get(WORK_DIR) or os.devnull, "metrics.jsonl")  # A replica has one.
-    path = relayed if os.path.exists(relayed) else run_dir() / "metrics.jsonl"
+def append_metrics(lines: bytearray) -> None:
+    """If it raises, `lines` is left with those that were not written."""
+    from roving._standalone import journal  # Few workers log, and all would pay for it.
+
+    path = Path(os.environ.get(WORK_DIR) or os.devnull, "metrics.jsonl")  # A replica has one.
+    if not os.path.exists(path):
+        path = run_dir() / "metrics.jsonl"
+        if START in os.environ and journal.is_taken(str(path.parent), os.environ.get(RUN_ID, "")):
+            raise RovingError(journal.TAKEN.format(path.parent))
     try:
-        with path.open("ab", buffering=0) as file:  # One write, so that writers do not interleave.
-            file.write(lines)
+        with path.open("ab", buffering=0) as file:
+            disk.append_lines(file.fileno(), lines)
     except OSError as error:
         raise RovingError(f"Could not write {path}: {error.strerror}.") from None
 
@@ -144,9 +177,9 @@ def _plain(key: str, value: Any) -> object:
         value = value.tolist()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_plain(key, item) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {str(name): _plain(key, item) for name, item in value.items()}
     if value is None or isinstance(value, int | str):
         return value

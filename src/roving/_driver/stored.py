@@ -9,33 +9,43 @@ import contextlib
 import json
 import os
 import socket
+import threading
 import weakref
 from typing import TYPE_CHECKING
 
 from roving._driver import loop, streams
-from roving._driver.node import Endpoint, here
-from roving._wire import frames, memory
+from roving._driver.node import Endpoint, here, job_of
+from roving._wire import frames, memory, sockets
 from roving._wire.frames import Frame, Parts, Reader
 
 if TYPE_CHECKING:
     import asyncio
 
 CACHE = "shares"
+_RELEASE = b"release"
+
+_with_files: weakref.WeakSet[Stored] = weakref.WeakSet()
 
 
 class Stored:
-    """A copy of a packed value, ready to be sent to whoever asks."""
+    """A copy of a packed value, ready to be sent to whoever asks.
+
+    A large one is in a file, which its readers on this host map. Each file keeps a descriptor open,
+    so once they have a quarter of `ulimit -n`, further values are sent as copies.
+    """
 
     def __init__(self, parts: Parts) -> None:
         pieces, self._size = frames.join(parts)
         self._count = len(parts)
         self._parts: Parts = ()
-        try:
-            self._fd = memory.new_file(pieces)
-        except OSError:  # A limit on file size holds for these files too. The socket still works.
-            self._parts = frames.split(b"".join(pieces), self._count)
-        else:
-            weakref.finalize(self, os.close, self._fd).atexit = False
+        if self._size >= frames.LARGE and len(_with_files) < sockets.descriptor_limit() // 4:
+            # A limit on file size holds for these files too. The socket still works.
+            with contextlib.suppress(OSError):
+                self._fd = memory.new_file(pieces)
+                weakref.finalize(self, os.close, self._fd).atexit = False
+                _with_files.add(self)
+                return
+        self._parts = frames.split(b"".join(pieces), self._count)
 
     async def send(self, stream: socket.socket, origin: str) -> None:
         if self._parts:
@@ -51,7 +61,7 @@ class Stored:
 
 
 def serve_cache() -> None:
-    """In a supervisor: serve copies. A worker keeps its stream open for as long as it needs one."""
+    """In a supervisor: serve copies, and keep each while a worker that asked for it needs it."""
     copies: weakref.WeakValueDictionary[Endpoint, asyncio.Task[Stored]]
     copies = weakref.WeakValueDictionary()
 
@@ -60,12 +70,52 @@ def serve_cache() -> None:
             return Stored(await streams.read(Reader(stream)))
 
     async def serve(stream: socket.socket, origin: str) -> None:
+        reader = Reader(stream)
+        needed: dict[Endpoint, asyncio.Task[Stored]] = {}
         with stream, contextlib.suppress(EOFError, OSError):
-            (request,) = await streams.read(Reader(stream))
-            endpoint = Endpoint(*json.loads(bytes(request)))
-            copy = copies.get(endpoint) or loop.get().create_task(fetch(endpoint))
-            copies[endpoint] = copy
-            await (await copy).send(stream, origin)
-            await streams.readable(stream)
+            while True:
+                request, *is_release = await streams.read(reader)
+                endpoint = Endpoint(*json.loads(bytes(request)))
+                if is_release:
+                    needed.pop(endpoint, None)
+                    continue
+                needed[endpoint] = copies.get(endpoint) or loop.get().create_task(fetch(endpoint))
+                copies[endpoint] = needed[endpoint]
+                await (await needed[endpoint]).send(stream, origin)
 
     here.serve(serve, CACHE)
+
+
+class _CacheClient:
+    """A worker's stream to its supervisor's cache. One serves all values, to save descriptors."""
+
+    _stream: socket.socket | None
+
+    def __init__(self) -> None:
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def fetch(self, endpoint: Endpoint) -> Parts:
+        """The value stored at `endpoint`. Raises `EOFError` or `ConnectionError` if it is gone."""
+        with self._lock:
+            stream = self._stream = self._stream or Endpoint(job_of(here.address), CACHE).connect()
+            try:
+                frames.send(stream, [json.dumps(endpoint).encode()], False)
+                return Reader(stream).read()
+            except BaseException:
+                self._stream = None
+                stream.close()
+                raise
+
+    def release(self, endpoint: Endpoint) -> None:
+        """Tell the supervisor that this worker no longer needs its copy, if it has one."""
+        with self._lock, contextlib.suppress(ConnectionError):
+            if self._stream:
+                frames.send(self._stream, [json.dumps(endpoint).encode(), _RELEASE], False)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._stream = None
+
+
+cache = _CacheClient()

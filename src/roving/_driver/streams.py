@@ -4,14 +4,20 @@ A socket's blocking mode is shared by every copy of its descriptor, the user's i
 leave it alone and ask not to wait on each call.
 """
 
+import errno
+import select
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from roving._driver import loop
+from roving._notices import notice
+from roving._wire import sockets
 from roving._wire.frames import Frame, Parts, Reader
 from roving._wire.memory import Piece
 from roving._wire.sockets import DONT_WAIT
+
+_F = TypeVar("_F", socket.socket, "select.epoll")
 
 
 async def readable(*socks: socket.socket) -> socket.socket:
@@ -23,19 +29,17 @@ async def writable(sock: socket.socket) -> None:
     await _ready((sock,), loop.get().add_writer, loop.get().remove_writer)
 
 
-async def _ready(
-    socks: tuple[socket.socket, ...], add: Callable[..., Any], remove: Callable[..., Any]
-) -> socket.socket:
+async def _ready(socks: tuple[_F, ...], add: Callable[..., Any], remove: Callable[..., Any]) -> _F:
     ready = loop.get().create_future()
 
-    def on_ready(sock: socket.socket) -> None:
+    def on_ready(sock: _F) -> None:
         if not ready.done():
             ready.set_result(sock)
 
     for sock in socks:
         add(sock, on_ready, sock)
     try:
-        first: socket.socket = await ready
+        first: _F = await ready
         return first
     finally:
         for sock in socks:
@@ -62,8 +66,29 @@ async def write(sock: socket.socket, parts: Parts, same_host: bool = False) -> N
 
 
 async def send(sock: socket.socket, frame: Frame) -> None:
+    while frame.must_wait_for_reader(sock):
+        with sockets.watch_reads(sock) as watch:
+            if frame.must_wait_for_reader(sock):  # It may have read before the watch began.
+                await _ready((watch,), loop.get().add_reader, loop.get().remove_reader)
     while True:
         try:
             return frame.write(sock, DONT_WAIT)
         except BlockingIOError:
             await writable(sock)
+
+
+async def send_descriptors(sock: socket.socket, fds: list[int]) -> None:
+    """Send one byte with `fds`, waiting a while if the user has too many in flight."""
+    import asyncio
+
+    for _ in range(sockets.MOST_RETRIES):
+        try:
+            sockets.send_with(sock, b"+", fds, DONT_WAIT)
+        except OSError as error:
+            if not sockets.is_over_limit(error):
+                raise
+            await asyncio.sleep(sockets.RETRY_SECONDS)
+        else:
+            return
+    notice(sockets.TOO_MANY_IN_FLIGHT)
+    raise OSError(errno.ETOOMANYREFS, sockets.TOO_MANY_IN_FLIGHT)

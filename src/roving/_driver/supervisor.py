@@ -4,23 +4,62 @@ Since nothing here holds the GIL for long, its silence means that the job is rea
 not judge the driver that way: only the end of the connection ends the job, and the workers with it.
 """
 
+import functools
 import itertools
 import os
 import signal
 import socket
 import sys
 import threading
+from collections import deque
+from collections.abc import Callable
 from subprocess import PIPE
 from typing import IO, Any
 
 from roving._driver import abroad, loop, stored
 from roving._driver.children import Child, Ending, Launch
-from roving._driver.link import Link, Message
+from roving._driver.link import Link, Message, Owner
 from roving._driver.node import here
 from roving._standalone import inventory, starter
+from roving._standalone.file_sync import HOOK, FileSync
+from roving._standalone.packets import Kind
+from roving._standalone.transfer import RUN
+from roving._variables import PARCEL, RUN_DIR
 from roving._wording import describe_container_exit
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
+_SECONDS_TO_SAVE = 20.0
+
+
+class _LinkWithFiles(Link):
+    """Holds what workers send until the driver has the files that they wrote before it.
+
+    So a result, an item in a queue or the release of a lock never arrives before its files.
+    """
+
+    def __init__(self, owner: Owner, folder: str) -> None:
+        super().__init__(owner, dialled=True)
+        self.files = FileSync(folder, functools.partial(loop.call, self.write, Kind.FILES, 0))
+        self.on_files = self.files.take
+        self._held: deque[list[Callable[[], object]]] = deque()
+
+    def write(self, kind: Kind, number: int, payload: bytes = b"") -> None:
+        if kind is not Kind.DATA and kind is not Kind.END:
+            super().write(kind, number, payload)
+        elif self.files.is_behind():
+            self.after_files(functools.partial(super().write, kind, number, payload))
+        elif self._held:
+            self._held[-1].append(functools.partial(super().write, kind, number, payload))
+        else:
+            super().write(kind, number, payload)
+
+    def after_files(self, send: Callable[[], object], is_last: bool = False) -> None:
+        self._held.append([send])
+        self.files.send_changes(functools.partial(loop.call, self._release), is_last)
+
+    def _release(self) -> None:
+        for send in self._held.popleft():
+            send()
 
 
 class _Supervisor:
@@ -37,12 +76,16 @@ class _Supervisor:
         self.finished = threading.Event()
         self.failure: str | None = None
         here.address = f"{invitation['driver']}/j{self._job}"
+        if invitation["parcel"]:
+            self._link: Link = _LinkWithFiles(self, os.environ[PARCEL])
+        else:
+            self._link = Link(self, dialled=True)
 
     async def link_up(self, sock: socket.socket, places: int) -> None:
         try:
             sock.sendall(bytes.fromhex(self._invitation["knock"]))
             _, link = await loop.get().create_connection(
-                lambda: Link(self, dialled=True),
+                lambda: self._link,
                 sock=sock,
                 ssl=starter.tls_context(**self._invitation["credentials"]),
                 server_hostname="",
@@ -59,6 +102,20 @@ class _Supervisor:
     def drain(self) -> None:
         if isinstance(here.uplink, Link):
             here.uplink.send("draining")
+
+    def wait(self) -> None:
+        """Return when the link closes. If the job is evicted first, send its last files."""
+        files = self._link.files if isinstance(self._link, _LinkWithFiles) else None
+        try:
+            self.finished.wait()
+        except SystemExit:
+            if files and here.uplink:
+                files.send_changes(self.finished.set, is_last=True)
+                self.finished.wait(_SECONDS_TO_SAVE)
+            raise
+        finally:
+            if files:
+                files.stop()
 
     def on_message(self, link: Link, message: Message) -> None:
         match message:
@@ -84,12 +141,20 @@ class _Supervisor:
             for output in self._outputs.pop(name):
                 output.close()
             link.flush_closed_streams()
-            link.send("ended", worker=name, ending=self._blame_memory(ending))
+            ending = self._blame_memory(ending)
+            tell = functools.partial(link.send, "ended", worker=name, ending=ending)
+            if isinstance(link, _LinkWithFiles):
+                link.after_files(tell, is_last=not self._children)
+            else:
+                tell()
 
         place = next(n for n in itertools.count() if n not in self._places.values())
         try:
             if self._invitation["parcel"]:
+                launch = launch._replace(search_path=[HOOK, *launch.search_path])
                 launch = abroad.complete_launch(launch)
+                if launch.environment.get(RUN_DIR) == "":
+                    launch.environment[RUN_DIR] = os.path.join(os.environ[PARCEL], RUN)
             if launch.gpus:
                 launch.environment["CUDA_VISIBLE_DEVICES"] = inventory.gpus_of(place, launch.gpus)
             child = Child(name, launch, self._invitation["lost_after"], on_end, output=PIPE)
@@ -155,5 +220,5 @@ def supervise(invitation: dict[str, Any], sock: socket.socket) -> str | None:
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     signal.signal(signal.SIGUSR1, lambda number, frame: loop.call(supervisor.drain))
     loop.call(loop.spawn, supervisor.link_up(sock, int(places)))
-    supervisor.finished.wait()
+    supervisor.wait()
     return supervisor.failure

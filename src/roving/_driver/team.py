@@ -10,23 +10,26 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from roving import _backends, _init, _stdlib
+from roving._backends.base import Backend, SharedDiskBackend
 from roving._cpus import cpu_count
 from roving._driver import abroad, control, loop
 from roving._driver.children import Launch
 from roving._driver.worker import Worker
 from roving._errors import RovingError
 from roving._resources import Resources
+from roving._variables import RUN_DIR, SNAPSHOT
 
 if TYPE_CHECKING:
-    from roving._backends.base import Backend
     from roving._driver.jobs import Jobs
     from roving._settings import Settings
     from roving._shipping.parcel import Parcel
+    from roving._standalone.frozen import FrozenCode
 
 # The extra that workers need if the driver has imported each of these.
 _EXTRAS = {"roving.rl._workers": "rl", "roving.rl._own_layers": "learn", "ale_py": "atari"}
 _connected: dict[str, tuple[Backend, Jobs | None]] = {}
 _parcels: dict[Backend, Parcel] = {}
+_frozen: dict[Backend, tuple[Parcel, FrozenCode]] = {}
 _connecting = threading.RLock()
 
 
@@ -49,7 +52,7 @@ def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
                 from roving._driver import reporting, versions
                 from roving._driver.jobs import Jobs
 
-                if backend.isolated:
+                if backend.isolated and not isinstance(backend, SharedDiskBackend):
                     parcel_for(backend)  # A refusal should not wait for an image to be built.
                 backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
                 jobs = Jobs(backend)
@@ -75,8 +78,33 @@ def parcel_for(backend: Backend) -> Parcel:
         return parcel
 
 
+def _freeze_for(backend: SharedDiskBackend) -> FrozenCode | None:
+    """The code for workers on a shared disk: the driver's own, or else fixed as a parcel's is."""
+    from roving._shipping import freezing
+    from roving._shipping.parcel import Parcel
+    from roving._standalone.frozen import FrozenCode
+
+    with _connecting:
+        parcel, code = _frozen.get(backend, (None, FrozenCode.current()))
+        is_script = hasattr(sys.modules["__main__"], "__file__")
+        is_stale = parcel and not (is_script or parcel.is_current())
+        if backend.settings.ship and (not code or is_stale):
+            parcel = Parcel.of_code(backend.settings, backend.host_folders())
+            folder = os.path.join(backend.shared_folder(), f"code-{os.urandom(4).hex()}")
+            try:
+                freezing.lay_out(parcel.data, parcel.manifest, folder)
+            except OSError as error:
+                raise RovingError(f"Cannot write {folder}: {error.strerror}.") from None
+            _frozen[backend] = parcel, (code := FrozenCode(folder))
+        seen = [code.folder] if code else []
+        backend.expose(code.origins if code else {}, [*seen, os.environ.get(RUN_DIR, "")])
+        return code
+
+
 class Team:
     """Workers that are alike: they may share a job, and one may take a dead one's place."""
+
+    _code: FrozenCode | None = None
 
     def __init__(
         self, resources: Resources, most: int = 1, role: str = "", settings: Settings | None = None
@@ -91,9 +119,19 @@ class Team:
         self.role = role
         self.resources = resources.or_else(self.backend.settings.worker_resources)
         self.workers_per_job = min(most, self.backend.settings.workers_per_job)
-        self.parcel = parcel_for(self.backend) if self.backend.isolated else None
+        if isinstance(self.backend, SharedDiskBackend):
+            self._code = _freeze_for(self.backend)
+        self.parcel = self._make_parcel() if self.backend.isolated else None
         self._share_of_cpus: int | None = None
         control.open_socket()
+
+    def _make_parcel(self) -> Parcel:
+        from roving._shipping import library
+        from roving._shipping.parcel import LibraryParcel
+
+        if isinstance(self.backend, SharedDiskBackend):
+            return LibraryParcel(library.for_workers(), self._code)
+        return parcel_for(self.backend)
 
     @property
     def is_remote(self) -> bool:
@@ -111,6 +149,8 @@ class Team:
         """Start a worker that calls `module.main`. Does not wait for its job."""
         settings = self.backend.settings
         variables = {**settings.variables(), **settings.secrets(), **variables}
+        if self._code:
+            variables[SNAPSHOT] = self._code.folder
         environment, give_back = ({}, None) if self.parcel else self.backend.equip(self.resources)
         launch = Launch(
             module,

@@ -13,6 +13,7 @@ import cloudpickle
 from roving._driver.reporting import run_dir, submitted_file
 from roving._errors import RovingError, UsageError
 from roving._runs.files import write_whole
+from roving._standalone.frozen import FrozenCode
 from roving._variables import PARCEL, RUN_ID
 from roving._wire.exceptions import pack_error, unpack_error
 
@@ -42,6 +43,9 @@ def main() -> None:
     version, root, search_path, packed = pickle.loads(submitted_file(FILE).read_bytes())
     if PARCEL not in os.environ:
         sys.path[:] = search_path
+    elif code := FrozenCode.current():
+        entries = (os.path.join(root, each) for each in search_path)
+        sys.path[:0] = filter(code.copy_of, map(os.path.normpath, entries))
     else:
         shipped = (os.path.relpath(each, root) for each in search_path if each.startswith(root))
         sys.path[:0] = map(os.path.abspath, filter(os.path.isdir, shipped))

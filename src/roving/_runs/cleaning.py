@@ -1,7 +1,7 @@
 """Removing what ended runs have left on their engines."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from roving import _backends
 from roving._errors import RovingError
@@ -10,25 +10,33 @@ from roving._runs import index, lookup
 from roving._runs.tracker import Tracker
 
 
-def clean(on: str | None, forget: bool) -> Iterator[str]:
-    """Say what was done. No run folder is deleted, and one that only a job has is fetched first."""
-    for entry in index.entries():
+def clean(
+    on: str | None, forget: bool, discard: bool = False, runs: Sequence[str] = ()
+) -> Iterator[str]:
+    """Remove ended runs' jobs, once their files are fetched or discarded, and say what was done."""
+    for entry in [lookup.find(run, on) for run in runs] or index.entries():
         run = Tracker(entry)
         try:
             if on not in (None, entry.target) or run.is_live():
                 continue
-            if not entry.is_foreign and run.look():
+            if discard and (runs or (entry.has_files_away and not entry.is_foreign)):
+                run.discard()  # Another machine's run must be named.
+            if not run.entry.is_foreign and (entry.needs_fetch or run.look()):
                 run.conclude()
-                if run.is_stranded:
+                if run.entry.needs_fetch:
                     continue
                 run.launcher.erase(entry.job)
                 yield f"Removed the job of {entry.name}."
+            if entry.works_in_copy and not (run.entry.is_foreign or run.entry.has_files_away):
+                run.launcher.storage.release(entry.job)  # It may have outlasted its job.
         except RovingError as error:
             notice(f"{entry.name} was left as it is. {error}")
             continue
         if forget:
             index.forget(entry)
             yield f"Forgot {entry.name}."
+    if runs:
+        return
     settings, targets = lookup.settings_of(on)
     with contextlib.suppress(*() if on else (RovingError,)):
         for name in _backends.create(settings, targets).launcher().remove_leftovers():

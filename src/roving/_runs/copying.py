@@ -1,17 +1,12 @@
 """Copying between this machine and a volume claim, or a host."""
 
 import os
-import posixpath
 import re
 
 from roving import _backends
-from roving._backends import errands
 from roving._backends.launcher import Launcher
 from roving._errors import UsageError
-from roving._notices import notice
-from roving._runs import index, lookup, outputs
-from roving._settings import Volume
-from roving._settings.keys import PERSISTENT
+from roving._runs import index, lookup
 from roving._settings.sources import restore
 
 _ON_CLAIM = re.compile(r"([^/:.~][^/:]*):(.*)", re.DOTALL)
@@ -25,29 +20,20 @@ def copy(source: str, destination: str, on: str | None, image: str | None) -> No
             "Exactly one side must be on a claim, as in `roving cp results:/persistent/runs .`. "
             "Begin a local path that holds ':' with './'."
         )
-    volume = Volume(remote[1], read_only=remote is sides[0])
-    launcher = _launcher(volume.source, on, image)
-    path = posixpath.normpath(posixpath.join(PERSISTENT if launcher.mounts else "", remote[2]))
-    if launcher.mounts and not volume.holds(path):
-        raise UsageError(
-            f"A claim is mounted at {PERSISTENT}, and {remote[2]} is not under that. "
-            f"If {remote[1]} is a host, add --on TARGET."
-        )
-    if remote is sides[1] and not os.path.exists(source):
-        raise UsageError(f"Cannot copy {source}: there is no such file or folder.")
+    name, is_upload = remote[1], remote is sides[1]
+    storage = _launcher(name, on, image).storage
+    missing = UsageError(f"Cannot copy {source}: there is no such file or folder.")
+    if is_upload and not os.path.exists(source):
+        raise missing
     is_contents = source == "." or source.endswith("/.")
-    with launcher.mounted(volume) as helper:
-        if remote is sides[1]:
-            into = path + "/" * remote[2].endswith("/")
-            for line in errands.upload(launcher, helper, source, into, is_contents):
-                notice(line)
+    with storage.open_volume(name, remote[2], read_only=not is_upload) as (files, path):
+        if is_upload:
+            files.upload(source, f"{path}/" if remote[2].endswith("/") else path, is_contents)
             return
         try:
-            outputs.receive(
-                outputs.sender(launcher, helper, "send", path), destination, is_contents
-            )
+            files.download(path, destination, is_contents)
         except FileNotFoundError:
-            raise UsageError(f"Cannot copy {source}: there is no such file or folder.") from None
+            raise missing from None
 
 
 def _launcher(claim: str, on: str | None, image: str | None) -> Launcher:
@@ -56,10 +42,12 @@ def _launcher(claim: str, on: str | None, image: str | None) -> Launcher:
     users = [
         entry
         for entry in index.entries()
-        if entry.volume.partition(":")[0] == claim and on in (None, entry.target)
+        if entry.volume_source == claim and on in (None, entry.target)
     ]
     last = restore(users[-1].settings, _backends.option_types) if users else None
     if not on and settings.backend not in _backends.WITH_FILES:
         settings = last or lookup.settings_of(_backends.WITH_FILES[0])[0]
-    settings = settings._replace(image=image or settings.image or (last.image if last else ""))
+    settings = settings._replace(
+        image=image or settings.image or ((last.image or last.base_image) if last else "")
+    )
     return _backends.create(settings, targets).launcher()

@@ -1,7 +1,6 @@
 """Trying a target by the path that a real run takes, and judging what comes back."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +9,7 @@ from roving._backends.base import Backend
 from roving._driver import versions
 from roving._errors import RovingError, UsageError
 from roving._runs import lookup
-from roving._shipping.requirements import names_needed
+from roving._shipping.requirements import names_needed, release
 from roving._standalone import examination
 from roving.connection import Pipe
 from roving.process import Process
@@ -70,11 +69,11 @@ def _can_launch(backend: Backend) -> Finding:
 def _visit(backend: Backend) -> list[Facts | str]:
     launcher = backend.launcher()
     folders = [""] + [
-        volume.destination if launcher.mounts else launcher.host_path(volume) or volume.source
+        launcher.storage.path_of(volume)
         for volume in backend.settings.volumes
         if not volume.read_only
     ]
-    folders += [os.getcwd()] * launcher.shares_files * (not backend.isolated)
+    folders += [os.getcwd()] * launcher.storage.is_shared * (not backend.isolated)
     visits = []
     for _ in range(backend.unlike_hosts()):
         here, there = Pipe()
@@ -132,7 +131,7 @@ def _packages(own: Mapping[str, str], other: Mapping[str, str], remedy: str) -> 
         yield Finding(
             "problem", "Packages", f"{name} is missing, and the project needs it.", remedy
         )
-    unmet = [n for n, pin in needed.items() if pin and _release(other.get(n, pin)) != _release(pin)]
+    unmet = [n for n, pin in needed.items() if pin and release(other.get(n, pin)) != release(pin)]
     for name in unmet:
         text = f"{name} is {other[name]}, and the project pins {needed[name]}."
         yield Finding("warning", "Packages", text, remedy)
@@ -141,10 +140,6 @@ def _packages(own: Mapping[str, str], other: Mapping[str, str], remedy: str) -> 
         yield Finding("warning", "Packages", text, f"For any that your code imports: {remedy}")
     if not (changed or missing or absent or unmet):
         yield Finding("ok", "Packages", "all that are here are there, in the same versions.")
-
-
-def _release(version: str) -> str:
-    return re.sub(r"(\.0)*(\+.*)?$", "", version)
 
 
 def _shadowing(facts: Facts, where: str) -> list[Finding]:

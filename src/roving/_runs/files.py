@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from roving._errors import RovingError, UsageError
+from roving._standalone import disk
 
 FORMAT = 1
-PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.roving-partial")
+PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.roving-partial")
 
 notices = logging.getLogger("roving.runs")
 
@@ -25,6 +26,10 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         failure = f"Could not write {path}: {error.strerror or error}."
+        if isinstance(error, disk.RenameFailed):
+            raise RovingError(
+                f"{failure} Close whatever has the file open, then run the same command again."
+            ) from error
         if error.errno in _OUT_OF_ROOM:
             raise RovingError(
                 f"{failure} Make room, then run the same command to resume from the last "
@@ -35,16 +40,8 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Replace `path` in one step, and return once the disk has it."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.roving-partial")
     with writing(path):
-        try:
-            with partial.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        disk.write_whole(str(path), content)
     _sync_folder(path.parent)
 
 

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from roving._driver.reporting import logging_to
 from roving._errors import RovingError, UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
@@ -19,6 +20,9 @@ from roving._runs.lease import Lease, attempts
 from roving._runs.metrics import MetricsWriter, read_metrics, trim_metrics
 from roving._runs.record import Record, differences, read_record
 from roving._runs.signals import Interrupted
+from roving._runs.sweeps.record import refuse_folder_of_sweep
+from roving._standalone import disk, journal
+from roving._variables import RUN_ID
 
 BEST = "best.safetensors"
 
@@ -62,8 +66,11 @@ class RunFolder:
         self._defaults = replace(record, settings=dict(defaults or {})).identity()
         # The driver's own code may change directory while the run goes on.
         self.path = path.absolute()
-        self._record = record
+        self._record = replace(record, submission=os.environ.get(RUN_ID, ""))
+        self._earlier: Record | None = None
+        self._is_withdrawn = False
         # Refuse before taking the lease, so that a refusal changes nothing.
+        refuse_folder_of_sweep(self.path)
         _refuse_other_files(self.path)
         if not fresh and (earlier := read_record(self.path)):
             if earlier.algorithm:
@@ -72,6 +79,7 @@ class RunFolder:
                 _refuse_other_metrics(self.path)
         self._lease = Lease(self.path)
         try:
+            self._finish_renames()
             self._clear(everything=fresh and not self._lease.is_restart)
             self.resumed = self._rewind()
             self._begin_attempt()
@@ -94,6 +102,8 @@ class RunFolder:
         traceback: TracebackType | None,
     ) -> None:
         try:
+            if self._is_withdrawn:
+                return
             if error is None:
                 self.update(state="finished")
                 return
@@ -107,6 +117,13 @@ class RunFolder:
             self._metrics.close()
             self._lease.release()
 
+    def withdraw(self) -> None:
+        """Put back the record of the last attempt, since this one has been refused."""
+        if self._earlier:
+            self._lease.check()
+            write_whole(self.path / "run.json", self._earlier.encode())
+            self._is_withdrawn = True
+
     def update(self, **changes: Any) -> None:
         self._lease.check()
         self._record = replace(self._record, updated=_now(), **changes)
@@ -117,7 +134,16 @@ class RunFolder:
         self._metrics.append(row)
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_metrics(self.path / _METRICS)
+        """A row for each iteration, with what a callback logged for it."""
+        rows: dict[int, dict[str, Any]] = {}
+        for line in read_metrics(self.path / _METRICS):
+            if "iteration" in line:
+                rows.setdefault(line["iteration"], {}).update(line)
+        return list(rows.values())
+
+    def taking_logs(self, take: Callable[[dict[str, Any]], None]) -> AbstractContextManager[None]:
+        """Within it, `roving.log` is for this folder, and calls `take`."""
+        return logging_to(self.path, take)
 
     def save_checkpoint(self, iteration: int, checkpoint: Checkpoint, *, keep: int) -> None:
         self._lease.check()
@@ -161,10 +187,22 @@ class RunFolder:
         return path
 
     def _append(self, path: Path, text: str) -> None:
+        self._lease.check()
         with writing(path):
             path.parent.mkdir(exist_ok=True)
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
+
+    def _finish_renames(self) -> None:
+        """A rename that failed may have deleted its target, and left the only copy hidden."""
+        with writing(self.path):
+            for partial in sorted(matching(self.path, PARTIAL), key=os.path.getmtime, reverse=True):
+                target = self.path / PARTIAL.sub(r"\1", partial.name)
+                if target.name in (_METRICS, BEST) and not target.exists():
+                    with suppress(checkpoints.Damaged):
+                        if target.name == BEST:
+                            checkpoints.read(partial)
+                        disk.rename(str(partial), str(target))
 
     def _clear(self, *, everything: bool) -> None:
         doomed = [path for sub in _OWN_FILES for path in matching(self.path / sub, PARTIAL)]
@@ -194,7 +232,7 @@ class RunFolder:
         return checkpoint
 
     def _begin_attempt(self) -> None:
-        earlier = read_record(self.path)
+        self._earlier = earlier = read_record(self.path)
         if earlier and earlier.algorithm and self.resumed:
             changes = differences(earlier.packages, self._record.packages)
             if earlier.code_hash != self._record.code_hash:
@@ -208,6 +246,8 @@ class RunFolder:
                 )
         elif self.resumed:
             notices.warning("%s is damaged or missing. Writing it again.", self.path / "run.json")
+        with writing(self.path):
+            journal.keep_damaged_record(str(self.path))
         self.update(attempt=self._lease.attempt, created=earlier.created if earlier else _now())
 
     def _refuse_other_run(self, identity: Mapping[str, Any]) -> None:
@@ -225,11 +265,16 @@ class RunFolder:
 def _refuse_other_files(folder: Path) -> None:
     # A driver makes its attempt's file before any other, so they are listed in the other order.
     taken = _own_files(folder)
-    if taken and not read_record(folder) and not attempts(folder):
-        raise UsageError(
-            f"{folder} is not a Roving run, and a run there would overwrite {taken[0].name}. "
-            "Choose another folder with --out."
-        )
+    if not taken or read_record(folder):
+        return
+    if journal.is_other_json(str(folder)):
+        taken = [folder / "run.json"]
+    elif attempts(folder):
+        return
+    raise UsageError(
+        f"{folder} is not a Roving run, and a run there would overwrite {taken[0].name}. "
+        "Choose another folder with --out."
+    )
 
 
 def _refuse_other_metrics(folder: Path) -> None:

@@ -1,17 +1,25 @@
 """The runs that were started from this machine: a small file each, under `ROVING_HOME`."""
 
+import contextlib
+import fcntl
 import json
+import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
+from roving._backends.storage import Place
 from roving._errors import RovingError
 from roving._notices import notice
 from roving._runs.files import write_whole
 from roving._variables import home
 
 _NAME_A_CLUSTER = "backend", "context", "namespace", "hosts", "address"
+_LOCKS = 256
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -21,7 +29,12 @@ class Ending(msgspec.Struct, frozen=True):
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    """A reader ignores keys that it does not know, so a key added later needs a default."""
+    """One run, as the index stores it.
+
+    Other modules learn where its files are from the properties, and never from `volume`,
+    `is_local`, `is_fetched` or `stash`. A reader ignores keys that it does not know, so a key added
+    later needs a default.
+    """
 
     name: str
     id: str
@@ -39,6 +52,16 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """Where the folder is on this machine, or is to be fetched to."""
     is_local: bool = False
     """Whether `local` has all that there is."""
+    is_fetched: bool = False
+    """Whether a folder that is on a volume has been fetched since the run ended."""
+    home: str = ""
+    """The user's working folder, if the job has a copy of it."""
+    packed: float = 0
+    """When that copy was made."""
+    stash: str = ""
+    """Where the job keeps its changes to that copy, until all of them have come home."""
+    is_lost: bool = False
+    """Whether the engine was last found not to have its files."""
     is_foreign: bool = False
     """Whether it was found on an engine. Only `stop` may then remove its job."""
     was_asked_to_stop: bool = False
@@ -54,16 +77,114 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """A group's programs run in these, and not in that of its settings."""
 
     @property
+    def place(self) -> Place:
+        """Where its files are, as its backend's `Storage` needs to be told."""
+        return Place(self.folder, self.volume, self.local if self.is_local else "", self.stash)
+
+    @property
+    def has_folder_here(self) -> bool:
+        """Whether its run folder is written on this machine, or has come here for good."""
+        return self.is_local
+
+    @property
+    def is_on_volume(self) -> bool:
+        """Whether its run folder is on a volume of the user's, and so outlasts its job."""
+        return bool(self.volume)
+
+    @property
+    def is_on_remote_volume(self) -> bool:
+        """Whether its run folder stays on a volume, so that `local` is at most a copy."""
+        return self.is_on_volume and not self.has_folder_here
+
+    @property
     def is_only_in_job(self) -> bool:
-        """Whether it has a folder, which is neither here nor on a volume."""
-        return bool(self.folder) and not (self.is_local or self.volume)
+        """Whether it has a run folder, which is neither here nor on a volume."""
+        return bool(self.folder) and not (self.has_folder_here or self.is_on_volume)
+
+    @property
+    def is_discarded(self) -> bool:
+        """Whether the user has said that its files need not be fetched."""
+        return bool(self.settings.get("discard"))
+
+    @property
+    def keeps_folder(self) -> bool:
+        """Whether it has a run folder that is meant to be read after its job has gone."""
+        return bool(self.folder) and (self.is_on_volume or not self.is_discarded)
+
+    @property
+    def works_in_copy(self) -> bool:
+        """Whether its job has a copy of the user's working folder, and not the folder itself."""
+        return bool(self.home)
+
+    @property
+    def has_changes_away(self) -> bool:
+        """Whether what it changes in that copy has yet to come home."""
+        return bool(self.stash)
+
+    @property
+    def has_everything_here(self) -> bool:
+        """Whether a fetch would have nothing to bring."""
+        return self.has_folder_here and not self.has_changes_away
+
+    @property
+    def has_files_away(self) -> bool:
+        """Whether its storage has files that are to be kept, and of which no copy is here."""
+        return self.has_changes_away or (self.is_only_in_job and self.keeps_folder)
+
+    @property
+    def needs_fetch(self) -> bool:
+        """Whether such files can still be had."""
+        return self.has_files_away and not self.is_lost
+
+    @property
+    def is_copy_behind(self) -> bool:
+        """Whether a fetch could bring a newer run folder than the one in `local`."""
+        return not (self.has_folder_here or self.is_fetched or self.is_lost or self.is_discarded)
+
+    @property
+    def has_lost_its_home(self) -> bool:
+        """Whether the folder that it was submitted from has been moved or deleted."""
+        is_users = self.works_in_copy and not Path(self.home).is_relative_to(self.local)
+        return is_users and not os.path.isdir(self.home)
+
+    @property
+    def volume_source(self) -> str:
+        """The claim or the folder that is its volume, if it has one."""
+        return self.volume.partition(":")[0]
 
     @property
     def shown_folder(self) -> str:
-        claim = self.volume.partition(":")[0]
-        if self.is_local or not claim or claim.startswith("/"):
-            return self.local if self.is_local else self.folder
-        return f"{claim}:{self.folder}"
+        """Its run folder, as a user would name it."""
+        if self.has_folder_here:
+            return self.local
+        is_claim = self.is_on_volume and not self.volume_source.startswith("/")
+        return f"{self.volume_source}:{self.folder}" if is_claim else self.folder
+
+    def with_place(self, place: Place, fetch_to: str) -> Self:
+        """This run with its files in `place`. `fetch_to` is for a run folder that is not here."""
+        return replace(
+            self,
+            folder=place.folder,
+            volume=place.volume,
+            local=place.here or fetch_to,
+            is_local=bool(place.here),
+            home=os.getcwd() if place.stash else "",
+            stash=place.stash,
+        )
+
+    def with_folder_fetched(self, destination: str) -> Self:
+        """This run, once it has ended and its run folder has been copied to `destination`."""
+        if self.is_only_in_job:
+            return replace(self, local=destination, is_local=True)
+        return replace(self, is_fetched=True) if destination == self.local else self
+
+    def without_changes_away(self) -> Self:
+        """This run, once the changes to its working folder have come home or been given up."""
+        return replace(self, stash="")
+
+    def without_files_away(self) -> Self:
+        """This run, once it is known that its job holds nothing to fetch."""
+        return replace(self, stash="", is_local=self.has_folder_here or self.is_only_in_job)
 
     @property
     def control(self) -> str:
@@ -93,11 +214,38 @@ def save(entry: Entry) -> None:
 
 def forget(entry: Entry) -> None:
     _path(entry).unlink(missing_ok=True)
+    _path(entry).with_suffix(".lock").unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def fetching(entry: Entry) -> Iterator[None]:
+    """Hold back other terminals from fetching this run's files, or removing its job."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # Without a home, no other terminal knows of it.
+            file = held.enter_context(_path(entry).with_suffix(".lock").open("a"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may have it open too.
+        yield
+
+
+@contextlib.contextmanager
+def reserving(entry: Entry) -> Iterator[None]:
+    """Hold back other submissions of this name or folder, until this one is in the index."""
+    keys = entry.name, entry.local, entry.folder
+    with contextlib.ExitStack() as held:
+        # Without a home, or without locks in it, a run must still start.
+        with contextlib.suppress(OSError):
+            _folder().mkdir(0o700, parents=True, exist_ok=True)
+            for number in sorted({zlib.crc32(os.fsencode(key)) % _LOCKS for key in keys}):
+                file = held.enter_context((_folder() / f".lock-{number}").open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may have it open too.
+        yield
 
 
 def sharing_folder_with(new: Entry) -> list[Entry]:
     def place(entry: Entry) -> object:
-        if entry.is_local or not entry.volume:
+        if not entry.is_on_remote_volume:
             return entry.local or entry.id
         cluster = [json.dumps(entry.settings.get(key)) for key in _NAME_A_CLUSTER]
         return cluster, entry.volume, entry.folder

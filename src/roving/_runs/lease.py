@@ -3,7 +3,8 @@
 Attempt N holds the folder from creating `attempts/N.json`, which only one process can do, until
 somebody creates N+1. Nobody does that while N's lease is live. A driver that was cut off for
 longer than its lease finds N+1 at its next write, and stops. The files are never deleted, so
-no number is used twice.
+no number is used twice. If the whole folder is deleted and made anew, the numbers start again, so
+a driver also checks that its own file still has its token.
 """
 
 import os
@@ -36,6 +37,7 @@ class Holder(msgspec.Struct, frozen=True):
     submission: str = ""
     start: str = ""
     """Under a keeper: which submission this driver is, and which start of its command."""
+    token: str = ""
 
     def is_here(self) -> bool:
         return (self.host, self.pid_namespace) == (socket.gethostname(), _pid_namespace())
@@ -63,17 +65,21 @@ class Lease:
         self._folder = folder
         self._seconds = seconds
         self._released = threading.Event()
+        self._token = os.urandom(8).hex()
+        self._own_file = threading.RLock()  # On SMB, a file that is being read cannot be replaced.
         self.is_restart = False
         """Whether the last holder was this same submission."""
         self.attempt = self._claim()
         self._renewer = threading.Thread(target=self._renew, name="roving-lease", daemon=True)
         self._renewer.start()
 
-    def is_held(self) -> bool:
-        return not self._file(self.attempt + 1).exists()
-
     def check(self) -> None:
-        if not self.is_held():
+        if self._is_deleted():
+            raise RovingError(
+                f"{self._folder} was deleted or moved while this driver was using it. The driver "
+                "has stopped, and left alone whatever is there now."
+            )
+        if self._has_successor():
             raise RovingError(
                 f"Another driver took over {self._folder} as attempt {self.attempt + 1}, while "
                 "this one was out of touch. This one has stopped; the run goes on in the other."
@@ -82,13 +88,31 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         self._renewer.join()
+        if self._is_deleted():
+            return
         try:
-            write_whole(self._file(self.attempt), _this_process(expires=0))
+            self._write(expires=0)
         except RovingError:
             # A full disk still lets a file be emptied, and an old empty file holds nothing.
             with suppress(OSError):
                 os.truncate(self._file(self.attempt), 0)
                 os.utime(self._file(self.attempt), (0, 0))
+
+    def _has_successor(self) -> bool:
+        return self._file(self.attempt + 1).exists()
+
+    def _is_deleted(self) -> bool:
+        try:
+            with self._own_file:
+                return self._token.encode() not in self._file(self.attempt).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        except OSError:
+            return False  # The driver's own next write reports a disk that stays broken.
+
+    def _write(self, expires: float) -> None:
+        with self._own_file:
+            write_whole(self._file(self.attempt), _this_process(self._token, expires))
 
     def _claim(self) -> int:
         with writing(self._folder):
@@ -100,7 +124,7 @@ class Lease:
                     attempt += int(earlier[-1].stem)
                 try:
                     with self._file(attempt).open("xb") as file:
-                        file.write(_this_process(expires=time.time() + self._seconds))
+                        file.write(_this_process(self._token, time.time() + self._seconds))
                 except FileExistsError:
                     continue
                 except OSError:
@@ -133,11 +157,10 @@ class Lease:
             )
 
     def _renew(self) -> None:
-        while not self._released.wait(self._seconds / 6) and self.is_held():
-            # The driver's own next write reports a disk that stays broken.
-            with suppress(RovingError):
-                renewed = _this_process(expires=time.time() + self._seconds)
-                write_whole(self._file(self.attempt), renewed)
+        while not self._released.wait(self._seconds / 6):
+            with suppress(RovingError):  # The driver learns of it at its own next write.
+                self.check()
+                self._write(expires=time.time() + self._seconds)
 
     def _file(self, attempt: int) -> Path:
         return self._folder / "attempts" / f"{attempt:06d}.json"
@@ -155,7 +178,7 @@ def live_holder(folder: Path) -> Holder | None:
     return None
 
 
-def _this_process(expires: float) -> bytes:
+def _this_process(token: str, expires: float) -> bytes:
     holder = Holder(
         host=socket.gethostname(),
         pid=os.getpid(),
@@ -164,6 +187,7 @@ def _this_process(expires: float) -> bytes:
         expires=expires,
         submission=os.environ.get(RUN_ID, ""),
         start=os.environ.get(START, ""),
+        token=token,
     )
     return msgspec.json.encode(holder) + b"\n"
 

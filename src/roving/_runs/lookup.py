@@ -1,6 +1,7 @@
 """Finding the run that a user means: in the index, in a folder, or on an engine."""
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,25 @@ def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
     raise UsageError(f"There is no run {run}. If it began on another machine, add --on TARGET.")
 
 
+def launched_elsewhere(run: str | os.PathLike[str]) -> Entry | None:
+    """This project's latest run of that name or folder, if its job worked in a copy."""
+    path, project = os.path.abspath(as_path("run", run)), RUNS.absolute()
+    is_path = os.path.isfile(path) or os.path.exists(os.path.join(path, "run.json"))
+    found = [
+        entry
+        for entry in index.entries()
+        if entry.local == path
+        or (entry.name == str(run) and Path(entry.local).parent == project and not is_path)
+    ]
+    return found[-1] if found and found[-1].works_in_copy else None
+
+
+def is_used_here(entry: Entry) -> bool:
+    """Whether a later run has gone on in the folder that this one is fetched to."""
+    later = (other for other in index.entries() if other.created > entry.created)
+    return any(other.local == entry.local and not other.is_on_volume for other in later)
+
+
 def on_engine(on: str | None) -> list[Entry]:
     """The runs that a target's engine knows, whoever submitted them. Oldest first."""
     found = []
@@ -57,8 +77,10 @@ def on_engine(on: str | None) -> list[Entry]:
         except msgspec.DecodeError:
             continue
         theirs = {key: value for key, value in entry.settings.items() if key not in _OF_THE_CLIENT}
-        local = entry.local if entry.is_local else free_folder(RUNS / entry.name, entry.id)
+        local = entry.local if entry.has_folder_here else free_folder(RUNS / entry.name, entry.id)
         changes = {"job": job, "is_foreign": True, "local": local, "settings": theirs | reach}
+        if entry.has_changes_away:  # Its submitter's working folder is not ours to write in.
+            changes |= {"home": os.path.join(local, "files"), "packed": time.time()}
         found.append(msgspec.structs.replace(entry, **changes, target=on or entry.target))
     return sorted(found, key=lambda entry: entry.created)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from roving._runs.files import unreadable, write_whole, writing
+from roving._standalone import disk
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -44,10 +45,8 @@ class MetricsWriter:
             self._file = path.open("ab", buffering=0)
 
     def append(self, row: Mapping[str, Any]) -> None:
-        unwritten = _line(row)
         with writing(self._path):
-            while unwritten:
-                unwritten = unwritten[self._file.write(unwritten) :]
+            disk.append_lines(self._file.fileno(), bytearray(_line(row)))
 
     def sync(self) -> None:
         with writing(self._path):

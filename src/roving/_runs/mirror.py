@@ -22,6 +22,7 @@ from roving._runs import checkpoints
 from roving._runs.files import write_whole
 from roving._runs.lease import attempts
 from roving._runs.record import Record, differences, read_record
+from roving._standalone import disk
 from roving._variables import RUN_DIR, WORK_DIR
 
 # In this order, so that the metrics are never behind a checkpoint for long.
@@ -113,6 +114,8 @@ class Mirror:
             theirs = msgspec.json.decode(
                 self._store.cat_file(f"{self._root}/run.json"), type=Record
             )
+        except msgspec.ValidationError:
+            raise UsageError(f"{self._root} holds another program's run.json") from None
         except (FileNotFoundError, msgspec.DecodeError):
             return []
         names = [path[len(self._root) + 1 :] for path in self._store.find(self._root)]
@@ -185,7 +188,7 @@ class Mirror:
             self._make_room_for(target)
             send()
         if self._is_folder:
-            os.replace(partial, target)
+            disk.rename(partial, target)
 
     def _make_room_for(self, target: str) -> None:
         self._store.makedirs(target.rpartition("/")[0], exist_ok=True)

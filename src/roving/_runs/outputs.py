@@ -1,97 +1,238 @@
-"""Reading a run's folder, wherever it is: here, in its driver's job, or on a volume."""
+"""Reading a run's files wherever its storage has them, and bringing them to this machine."""
 
 import contextlib
-import functools
+import io
+import math
 import os
 import posixpath
+import shutil
 import tarfile
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from roving._backends import errands
-from roving._backends.launcher import WORK, Launcher
-from roving._errors import RovingError
-from roving._notices import notice
+from roving._backends.errands import NotThere
+from roving._backends.launcher import Launcher
+from roving._backends.storage import Files, Gone, Storage
+from roving._errors import RovingError, UsageError
+from roving._notices import inform, notice
+from roving._runs.files import writing
 from roving._runs.index import Entry
-from roving._settings import Volume
-from roving._standalone import agent
+from roving._runs.record import read_record
+from roving._shipping import credentials, receipts
+from roving._shipping.merging import CONFLICTS, REPLACED, Merge, signature
+from roving._standalone import changes, journal
+from roving._wording import counted, describe_size
 
 OUTPUT = "output-*.log"
-_SECONDS_BETWEEN_BEATS = 5
+_NAMED = 5
+_SCRATCH = ".fetching-"
+
+
+class TooLarge(RovingError):
+    """A run's changed files are more than come home unasked."""
 
 
 @contextlib.contextmanager
-def reading(entry: Entry, launcher: Launcher, name: str) -> Iterator[Path]:
-    """A path here for one file or folder of the run. If the run has none, it does not exist."""
-    if entry.is_local:
-        yield Path(entry.local, name)
-        return
+def reading(entry: Entry, storage: Storage, name: str) -> Iterator[Path]:
+    """A temporary copy of one file or folder of the run. If the run has none, it does not exist."""
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
-        with contextlib.suppress(FileNotFoundError):
-            download(entry, launcher, name, f"{scratch}/{name}")
+        with contextlib.suppress(NotThere):
+            download(entry, storage, name, f"{scratch}/{name}")
         yield Path(scratch, name)
 
 
-def download(entry: Entry, launcher: Launcher, name: str, destination: str) -> None:
+def download(entry: Entry, storage: Storage, name: str, destination: str) -> None:
+    """Copy one file or folder of a run folder that is not here; with no name, all of it."""
+    with opened(entry, storage) as files:
+        files.download(posixpath.join(entry.folder, name).rstrip("/"), destination)
+
+
+@contextlib.contextmanager
+def opened(entry: Entry, storage: Storage) -> Iterator[Files]:
     if not entry.folder:
         raise RovingError(f"{entry.name} ran its image's own command, and has no run folder.")
-    path = posixpath.join(entry.folder, name).rstrip("/")
-    status = launcher.look(entry.job)
-    if launcher.keeps_files and (status or (entry.volume and not launcher.mounts)):
-        return receive(functools.partial(launcher.download, entry.job, path), destination)
-    if status and status.state == "running":
-        try:
-            return receive(sender(launcher, entry.job, "send", path), destination)
-        except RovingError:
-            if not entry.volume:  # Otherwise it has just ended, and the volume has it all.
-                raise
-    if entry.volume:
-        with launcher.mounted(Volume.parse(entry.volume)) as helper:
-            return receive(sender(launcher, helper, "send", path), destination)
-    if status and status.state == "pending":
-        raise FileNotFoundError(path)
-    raise RovingError(
-        f"The files of {entry.name} ended with its job, since it had no volume. "
-        "Next time, add -v or stay attached."
-    )
+    try:
+        with storage.open(entry.job, entry.place) as files:
+            yield files
+    except Gone as error:
+        cause = "It was given --discard." if entry.is_discarded else error
+        raise Gone(f"The files of {entry.name} are gone. {cause}") from None
 
 
-def collect(entry: Entry, launcher: Launcher) -> None:
-    """Wait for the command's end, and fetch the folder before its job goes."""
-    done, errand = threading.Event(), ("collect", entry.folder, WORK)
-
-    def beat(fd: int) -> None:
-        """An engine does not tell a job that its caller has gone."""
-        while not done.wait(_SECONDS_BETWEEN_BEATS):
-            os.write(fd, b".")
-
-    with errands.piped(beat) as beats:
-        try:
-            receive(sender(launcher, entry.job, *errand, stdin=beats.fileno()), entry.local)
-        finally:
-            done.set()
-    with contextlib.suppress(RovingError):  # The job ends at once, often before it can answer.
-        errands.answer(launcher, entry.job, "release", WORK)
-
-
-def sender(
-    launcher: Launcher, job: str, *errand: str, stdin: int | None = None
-) -> Callable[[int], None]:
-    return lambda stream: errands.run(launcher, job, *errand, stdin=stdin, stdout=stream)
+def fetch_folder(entry: Entry, storage: Storage, destination: str) -> None:
+    """Make `destination` a copy of the run folder, or bring an earlier copy up to date."""
+    with _scratch_in(destination) as copy, _delivering_folder(entry, destination) as known:
+        download(entry, storage, "", copy)
+        if _holds_another_run(destination, copy):
+            _set_aside_all(entry, destination, but=Path(copy).parent.name)
+            known["files"].clear()
+        # With no receipts, nothing says that a file here is newer than the run's own.
+        since = entry.created if known["files"] else math.inf
+        merge = Merge(destination, since, lambda: destination, known["files"])
+        names = _everything_in(copy)
+        if not entry.is_foreign:  # Its owner may be deleting it just now.
+            for name in set(merge.receipts).difference(names):
+                merge.remove(name)
+        for name in names:
+            merge.add(os.path.join(copy, name), name)
+    for warning in merge.warnings():
+        notice(warning)
 
 
-def receive(send: Callable[[int], object], destination: str, exactly: bool = True) -> None:
-    with errands.piped(send) as stream:
-        try:
-            skipped = agent.unpack(stream, destination, exactly)
-        except tarfile.TarError as error:
-            raise RovingError(f"The copy to {destination} broke off: {error}. Try again.") from None
-        except OSError as error:
-            raise RovingError(f"Cannot write in {destination}: {error.strerror}.") from None
-    for line in skipped:
-        notice(line)
+def _delivering_folder(
+    entry: Entry, destination: str
+) -> contextlib.AbstractContextManager[receipts.Delivery]:
+    """A folder on a volume is one sender, through all the runs that use it."""
+    sender = "volume" if entry.is_on_volume else f"folder of {entry.id}"
+    return receipts.delivering(destination, sender)
+
+
+def _set_aside_all(entry: Entry, folder: str, but: str) -> None:
+    """Make room in the folder that goes by a run's name. Any other is the user's to arrange."""
+    if folder != entry.local or Path.cwd().is_relative_to(folder):
+        raise UsageError(f"{folder} holds another run. Fetch {entry.name} to another folder.")
+    journal.set_aside(folder, sorted(set(os.listdir(folder)) - {journal.EARLIER, but}))
+    notice(f"{folder} held another run, which is now in its {journal.EARLIER}/.")
+
+
+def _holds_another_run(folder: str, copy: str) -> bool:
+    """Whether a run's folder is here, and the copy has not grown from it."""
+    here, there = read_record(Path(folder)), read_record(Path(copy))
+    if not here or (there and there.created == here.created):
+        return False
+    return not os.path.exists(journal.mark_of(copy, here.submission))
+
+
+def fetch_changes(entry: Entry, storage: Storage, megabytes: float, is_final: bool = False) -> None:
+    """Put what the run has changed under its working folder in the user's.
+
+    Raises `TooLarge` past `megabytes`.
+    """
+    with (
+        contextlib.suppress(NotThere),
+        opened(entry, storage) as files,
+        _scratch_in(entry.local) as copy,
+    ):
+        files.download(f"{entry.place.stash}/{changes.MANIFEST}", path := f"{copy}.json")
+        manifest = changes.read_manifest(path)
+        if (size := sum(change.size for change in manifest.changed.values())) > megabytes * 2**20:
+            raise TooLarge(
+                f"{entry.name} wrote {describe_size(size)} in its working folder, and "
+                f"`fetch_limit` is {megabytes:,.0f} MB."
+            )
+        with receipts.delivering(entry.home, entry.id) as known:
+            with contextlib.suppress(NotThere):  # It has deleted all that it wrote.
+                files.download(f"{entry.place.stash}/{changes.FILES}", copy)
+            _merge_changes(entry, copy, manifest, known)
+            if is_final:  # No later fetch could repeat them, so the record need not last.
+                known["deleted"] = []
+
+
+def _merge_changes(
+    entry: Entry, copy: str, manifest: changes.Manifest, known: receipts.Delivery
+) -> None:
+    merge = Merge(entry.home, entry.packed, lambda: entry.local, known["files"])
+    names, new, changed = _everything_in(copy), set(known["new"]), manifest.changed
+    for name in sorted(new.difference(names, changed), reverse=True):
+        merge.remove(name)
+    if not entry.sweep:  # Its runs leave the project as it is.
+        _repeat_deletions(entry, merge, manifest.deleted, known)
+    new.update(name for name in names if not os.path.lexists(os.path.join(entry.home, name)))
+    known["new"] = sorted(new.intersection([*names, *changed]))
+    for name in names:
+        merge.add(os.path.join(copy, name), name, changed[name].shipped if name in changed else "")
+    if merge.arrived and not entry.sweep:
+        count = counted(len(merge.arrived), "file")
+        inform(f"Fetched {count} to {entry.home}: {_first_few(merge.arrived)}")
+    for warning in merge.warnings():
+        notice(warning)
+
+
+def _repeat_deletions(
+    entry: Entry, merge: Merge, deleted: dict[str, str], known: receipts.Delivery
+) -> None:
+    fresh = sorted(deleted.keys() - known["deleted"], reverse=True)
+    moved = [name for name in fresh if merge.remove_shipped(name, deleted[name])]
+    known["deleted"] = sorted(deleted)
+    if moved:
+        inform(
+            f"Moved {counted(len(moved), 'file')} that {entry.name} deleted or renamed to "
+            f"{os.path.join(entry.local, REPLACED)}: {_first_few(sorted(moved))}"
+        )
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
+
+
+def keep_engines_log(entry: Entry, launcher: Launcher) -> None:
+    """Save what a job printed before it had a run folder, which says why it got no further."""
+    if output := b"".join(data for _, data in launcher.output(entry.job, False, {})):
+        path = Path(entry.local, "logs", journal.LOG_NAME.format(count_logs(entry.local) + 1))
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(output)
+
+
+def pack_folder(entry: Entry, megabytes: int) -> bytes:
+    """An archive of the run folder that is here, for a job that is to go on in it."""
+    folder = entry.local
+    names = [name for name in _everything_in(folder) if _is_sent_back(folder, name)]
+    files = {n: signature(f"{folder}/{n}") for n in names if not os.path.isdir(f"{folder}/{n}")}
+    if (size := sum(size for size, _ in files.values())) > megabytes << 20:
+        raise UsageError(
+            f"The run would go on in {folder}, which has {describe_size(size)}, and `ship_limit` "
+            f"is {megabytes:,} MB. Raise that, keep the run on a volume, or choose another --name."
+        )
+    data = io.BytesIO()
+    with (
+        _delivering_folder(entry, folder) as known,
+        tarfile.open(fileobj=data, mode="w") as archive,
+    ):
+        known["files"] = files
+        for name in names:
+            archive.add(os.path.join(folder, name), f"run/{name}", recursive=False)
+    return data.getvalue()
+
+
+def _is_sent_back(folder: str, name: str) -> bool:
+    """Whether a job is given this part of its run folder. The user's own versions stay here."""
+    parts, path = name.split("/"), os.path.join(folder, name)
+    if parts[0] in (CONFLICTS, REPLACED) or parts[0].startswith(_SCRATCH):
+        return False
+    if os.path.islink(path) and not Path(path).resolve().is_relative_to(Path(folder).resolve()):
+        return False
+    return not credentials.holds(path, parts)
+
+
+def _everything_in(folder: str) -> list[str]:
+    """Every path under a folder, relative to it, with each folder before what it holds."""
+    return [
+        os.path.relpath(os.path.join(parent, name), folder)
+        for parent, folders, files in os.walk(folder)
+        for name in sorted((*folders, *files))
+    ]
+
+
+@contextlib.contextmanager
+def _scratch_in(folder: str) -> Iterator[str]:
+    """An unused path on the folder's disk, from which files arrive by being renamed."""
+    missing = [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
+    with writing(Path(folder)):
+        os.makedirs(folder, exist_ok=True)
+        scratch = tempfile.mkdtemp(prefix=_SCRATCH, dir=folder)
+    try:
+        yield os.path.join(scratch, "copy")
+    except NotThere:
+        raise
+    except OSError as error:
+        raise RovingError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for path in missing:
+                path.rmdir()  # Only if nothing has arrived in it.
 
 
 def count_logs(folder: str) -> int:

@@ -1,13 +1,11 @@
 """What a run is called, and where its folder is, for its driver and for this machine."""
 
 import os
-import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from roving._backends.launcher import Launcher
+from roving._backends.storage import Storage
 from roving._errors import UsageError
 from roving._runs.index import Entry
 from roving._runs.paths import RUNS, refuse_as_name, safe_name
@@ -27,37 +25,20 @@ def choose_name(settings: Settings, launcher: Launcher, default: str) -> str:
     return name
 
 
-def place(entry: Entry, launcher: Launcher, wanted: Path, volumes: Sequence[Volume]) -> Entry:
-    """Unless it `is_local`, `local` is only where a fetch would like to go."""
-    writable = [volume for volume in volumes if not volume.read_only]
-    if launcher.shares_files:
-        base = launcher.host_path(writable[0]) if writable else ""
-        folder = os.path.abspath(os.path.join(base or "", wanted))
-        return replace(entry, folder=folder, local=folder, is_local=True)
-    if not writable:
-        folder = launcher.own_folder(entry.name, entry.id)
-        return replace(entry, folder=folder, local=os.path.abspath(wanted))
-    folder = posixpath.normpath(posixpath.join(writable[0].destination, wanted))
-    if not (volume := next((v for v in writable if v.holds(folder)), None)):
-        raise UsageError(
-            f"out is {folder}, which is on no volume, so it would not survive. "
-            f"Give a path under {writable[0].destination}, or a relative one."
-        )
-    entry = replace(entry, folder=folder, volume=str(volume))
-    if base := launcher.host_path(volume):
-        return replace(entry, local=base + folder[len(volume.destination) :], is_local=True)
-    return replace(entry, local=os.path.abspath(RUNS / entry.name))
+def place(entry: Entry, storage: Storage, wanted: Path, volumes: Sequence[Volume]) -> Entry:
+    """Say in the entry where its files go, and where a fetch would put its run folder."""
+    chosen = storage.place(entry.name, entry.id, wanted, volumes)
+    return entry.with_place(chosen, os.path.abspath(RUNS / entry.name if chosen.volume else wanted))
 
 
-def what_survives(entry: Entry, launcher: Launcher, is_detached: bool) -> str:
+def what_survives(entry: Entry, storage: Storage, settings: Settings) -> str:
+    """Tell the user where a new run's files will be."""
     if not entry.folder:
         return "It runs its image's own command, and has no run folder."
-    if entry.is_local or entry.volume:
-        return f"Its outputs survive in {entry.shown_folder}."
-    lost = "It has no volume (-v), so files outside its run folder will not survive"
-    if launcher.keeps_files:
-        when = "by `roving fetch`" if is_detached else "when it ends"
-        return f"{lost}. That folder is copied to {entry.local} {when}."
-    if is_detached:
-        return f"{lost}, nor will that folder, unless `roving logs -f` is attached at its end."
-    return f"{lost}. That folder is copied to {entry.local} if you are attached when it ends."
+    when = f"with `roving fetch {entry.name}`" if settings.detach else "when it ends"
+    if entry.is_only_in_job and settings.discard:
+        return "Its files will not be kept."
+    if entry.is_only_in_job:
+        return f"Its files are kept {storage.waits_for_fetch()}, and come here {when}."
+    others = f" Other files that it writes come here {when}." if entry.has_changes_away else ""
+    return f"Its run folder is {entry.shown_folder}.{others}"

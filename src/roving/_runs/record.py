@@ -15,6 +15,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
     format: int = FORMAT
     name: str
+    submission: str = ""
+    """The id of the launched run that wrote it."""
     state: str = "running"
     attempt: int = 0
     created: str = ""

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from roving._errors import RovingError, UsageError
-from roving._runs import call, logs, lookup, outputs
-from roving._runs.metrics import read_metrics
+from roving._notices import inform
+from roving._runs import call, logs, lookup
+from roving._runs.files import writing
+from roving._runs.index import Ending
+from roving._runs.paths import RUNS
 from roving._runs.tracker import Status, Tracker
+from roving._standalone import journal
 
 _LOG_LINES = 20
 
@@ -47,12 +51,15 @@ class Run:
         return b"".join(data for _, data in pieces).decode(errors="replace")
 
     def metrics(self) -> list[dict[str, Any]]:
-        with self._tracker.reading("metrics.jsonl") as path:
-            return read_metrics(path)
+        return self._tracker.metrics()
 
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the end. Gives a function's value, or 0 for a command; a failure raises."""
-        ending, entry = self._tracker.wait(timeout), self._tracker.entry
+        with self._tracker.batch():
+            return self._result(self._tracker.wait(timeout))
+
+    def _result(self, ending: Ending) -> Any:
+        entry = self._tracker.entry
         if entry.command[-1:] == [call.__name__]:
             with self._tracker.reading(call.RESULT.format(entry.id)) as path:
                 if path.exists():
@@ -75,21 +82,48 @@ class Run:
         self._tracker.ask("scale", workers)
 
     def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Copy its run folder to this machine, as it stands, and say where."""
-        tracker, entry = self._tracker, self._tracker.entry
-        destination = os.path.abspath(folder or entry.local)
-        if not entry.is_local:
-            try:
-                outputs.download(entry, tracker.launcher, "", destination)
-            except FileNotFoundError:
-                raise RovingError(f"{self.name} has written no run folder.") from None
-        elif not os.path.isdir(entry.local):
-            raise RovingError(f"The folder of {self.name}, {entry.local}, is gone.")
-        elif os.path.realpath(destination) != os.path.realpath(entry.local):
-            _copy_folder(entry.local, destination)
-        if entry.is_only_in_job and tracker.summary().exit_status is not None:
-            tracker.update(local=destination, is_local=True)
+        """Bring its files to this machine, as they stand, and say where its run folder is.
+
+        What it has changed under its working folder arrives in yours, whatever `folder` is.
+        """
+        tracker = self._tracker
+        if not folder and not tracker.entry.has_folder_here and lookup.is_used_here(tracker.entry):
+            tracker.update(local=f"{tracker.entry.local}-{tracker.entry.id}")
+        if tracker.entry.needs_fetch and tracker.entry.has_lost_its_home:
+            local = lookup.free_folder(RUNS / self.name, tracker.entry.id)
+            inform(f"{tracker.entry.home} is gone, so its files go to {local}/files.")
+            tracker.update(home=f"{local}/files", local=local)
+        destination = os.path.abspath(folder or tracker.entry.local)
+        with writing(Path(destination)):
+            is_foreign = journal.holds_foreign_record(destination)
+        if is_foreign:
+            raise UsageError(f"{destination} holds another program's run.json. Fetch to another.")
+        was_here = tracker.entry.has_folder_here
+        try:
+            if not tracker.entry.has_everything_here:
+                tracker.fetch(destination)
+        except FileNotFoundError:
+            raise RovingError(f"{self.name} has written no run folder.") from None
+        local = tracker.entry.local
+        if was_here and not os.path.isdir(local):
+            raise RovingError(f"{self.name} has no run folder in {local}.")
+        if was_here and os.path.realpath(destination) != os.path.realpath(local):
+            _copy_folder(local, destination)
         return Path(destination)
+
+
+def up_to_date(run: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The folder of a run that was launched elsewhere, fetched if the copy here is behind.
+
+    Any other name or path is returned as it is.
+    """
+    entry = lookup.launched_elsewhere(run)
+    if not entry:
+        return run
+    if not entry.is_copy_behind:
+        return entry.local if os.path.isdir(entry.local) else run
+    inform(f"Fetching {entry.name} from {entry.target}.")
+    return Run._of(Tracker(entry)).fetch()
 
 
 def _copy_folder(source: str, destination: str) -> None:

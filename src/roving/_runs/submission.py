@@ -1,11 +1,12 @@
 """From launch options to a driver's job."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from msgspec.structs import replace
 import roving
 from roving import _variables
 from roving._backends.launcher import DriverSpec
+from roving._backends.storage import Place
 from roving._cpus import arithmetic_variables
 from roving._notices import inform
-from roving._runs import index, lookup, mirror, outputs, placement, readying, refusals
+from roving._runs import index, lookup, mirror, outputs, placement, readying, refusals, succession
 from roving._runs.index import Entry
 from roving._runs.paths import RUNS
 from roving._runs.record import Record
@@ -27,8 +29,10 @@ from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
 from roving._settings import Settings
 from roving._settings.sources import as_variables
+from roving._shipping import logins
 from roving._shipping.library import as_zip
 from roving._shipping.parcel import Parcel
+from roving._standalone.keeper import EARLIER_RUN
 from roving._wording import describe_exit
 
 
@@ -43,6 +47,9 @@ class Submission:
     Until it is launched, a caller may add to its variables, secrets, extras and search path.
     """
 
+    _own_options: tuple[str, ...] = ()
+    """Those that it honours even where the launcher refuses them."""
+
     def __init__(
         self, on: str | None, options: Mapping[str, Any], stem: str, resumes: bool = False
     ) -> None:
@@ -50,9 +57,11 @@ class Submission:
         self.targets = self._choose_targets(lookup.arguments(on, options))
         self.backend, self.launcher = self.targets.driver, self.targets.launcher
         settings = self.settings
-        refusals.refuse_what_cannot_be(options, self.targets)
+        self.storage = self.launcher.storage
+        of_launcher = {k: v for k, v in options.items() if k not in self._own_options}
+        refusals.refuse_what_cannot_be(of_launcher, self.targets)
         refusals.refuse_what_would_do_nothing(options, settings, self.launcher)
-        if resumes and settings.requeue < 0 and (settings.volume or self.launcher.shares_files):
+        if resumes and settings.requeue < 0 and (settings.volume or self.storage.is_shared):
             requeue = self.launcher.restarts_of_training or -1
             self.backend.settings = settings._replace(requeue=requeue)
         run_id = os.urandom(4).hex()
@@ -60,6 +69,8 @@ class Submission:
         name = placement.choose_name(settings, self.launcher, default)
         self._wanted = Path(os.path.expanduser(settings.out or RUNS / name))
         self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
+        refusals.refuse_odd_path(self.entry.local, self.entry.folder)
+        self._refuse_taken_name()
         self.variables = {} if self.backend.is_here else arithmetic_variables()
         self.variables |= settings.variables()
         self.secrets = settings.secrets()
@@ -71,6 +82,7 @@ class Submission:
         self._shown_command: list[str] = []
         """For the records, where the driver's own is only a means to it."""
         self._roles: dict[str, Settings] = {}
+        self._goes_on = False
         self._parcel: Parcel | None = None
         self._files: dict[str, bytes] = {}
 
@@ -79,6 +91,10 @@ class Submission:
 
     def _default_name(self, stem: str, run_id: str) -> str:
         return f"{stem}-{run_id[:4]}"
+
+    def _refuse_taken_name(self) -> None:
+        if self.settings.name or self.settings.out or self.entry.is_training:
+            refusals.refuse_name_of_sweep(self.entry)
 
     @property
     def settings(self) -> Settings:
@@ -92,41 +108,65 @@ class Submission:
         return [self.launcher.python, "-m", module, *arguments]
 
     def launch(self, command: list[str], files: Mapping[str, bytes] = {}) -> Run:
-        spec = self._lone_spec(command, files)
-        if self.settings.dry_run:
-            print(self.launcher.render(spec))
-            return Run._of(Tracker(replace(self.entry, is_local=True), self.launcher))
-        with DeferredSignals():  # A job that the engine has taken must get into the index.
-            run = self.register(self.launcher.launch(spec))
-            survives = placement.what_survives(self.entry, self.launcher, self.settings.detach)
-            inform(f"Submitted {self.name} to {self.entry.target}. {survives}")
+        with self._reserved(command, files) as spec:
+            if self.settings.dry_run:
+                print(self.launcher.render(spec))
+                empty = self.entry.with_place(Place(self.entry.folder, here=self.entry.local), "")
+                return Run._of(Tracker(empty, self.launcher))
+            with DeferredSignals():  # A job that the engine has taken must get into the index.
+                run = self.register(self.launcher.launch(spec))
+                survives = placement.what_survives(self.entry, self.storage, self.settings)
+                inform(f"Submitted {self.name} to {self.entry.target}. {survives}")
         run.gives_up = not self.settings.detach
         return Run._of(run)
 
     def run_here(self, command: list[str], files: Mapping[str, bytes] = {}) -> int:
         """For a backend that `is_here`: this process is the job."""
-        return self.launcher.run_here(self._lone_spec(command, files), on_start=self.register)
+        with contextlib.ExitStack() as reservation:
+
+            def register(job: str) -> None:
+                self.register(job)
+                reservation.close()
+
+            spec = reservation.enter_context(self._reserved(command, files))
+            return self.launcher.run_here(spec, on_start=register)
 
     def adopt(self, name: str, folder: Path) -> None:
         """Make this very process the run's driver, with no keeper."""
         place = os.path.abspath(folder)
         self.entry = replace(self.entry, name=name, folder=place, local=place, command=sys.argv)
+        os.environ.pop(_variables.START, None)  # Any keeper above this process is another run's.
         os.environ.update(self._for_driver() | self.variables)
         self.register(self.launcher.this_process())
 
-    def _lone_spec(self, command: list[str], files: Mapping[str, bytes]) -> DriverSpec:
+    @contextlib.contextmanager
+    def _reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
+        """The driver's job. Within the block, its name and folder are free and stay so."""
         refusals.refuse_odd_text(*command, *self.variables.values())
-        if not self.entry.is_local:
-            free = lookup.free_folder(Path(self.entry.local), self.entry.id)
-            self.entry = replace(self.entry, local=free)
-        self.prepare(command, files)
-        spec = self.spec(command)
-        if not self.settings.dry_run:
-            refusals.refuse_folder_of_training(self.entry)
-            refusals.refuse_if_running(self.entry)
-            if self.entry.is_local or not self.entry.volume:
-                refusals.refuse_unwritable(Path(self.entry.local))
-        return spec
+        earlier_folder = self._take_over() if command and not self.settings.dry_run else {}
+        self.prepare(command, {**files, **earlier_folder})
+        with contextlib.nullcontext() if self.settings.dry_run else index.reserving(self.entry):
+            if not (self.entry.has_folder_here or self._goes_on):
+                placed = replace(self.entry, settings=self._settings_to_record())
+                self.entry = succession.with_folder_here(placed)
+            spec = self.spec(command)
+            if not self.settings.dry_run:
+                refusals.refuse_folder_of_training(self.entry)
+                refusals.refuse_if_running(self.entry)
+                if not self.entry.is_on_remote_volume:
+                    refusals.refuse_unwritable(Path(self.entry.local))
+                if self.entry.has_folder_here:
+                    refusals.refuse_folder_of_another(Path(self.entry.local))
+            yield spec
+
+    def _take_over(self) -> dict[str, bytes]:
+        """Fetch what earlier runs have left. Returns the run folder for the parcel, if any."""
+        succession.fetch_ended_runs(self.entry, os.getcwd())
+        self._goes_on = succession.goes_on_here(self.entry)
+        if not (self._goes_on and os.path.isdir(self.entry.local)):
+            return {}
+        refusals.refuse_folder_of_another(Path(self.entry.local))
+        return {EARLIER_RUN: outputs.pack_folder(self.entry, self.settings.ship_limit)}
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
         self._pack(command, files)
@@ -136,25 +176,39 @@ class Submission:
         if not command:
             refusals.refuse_without_a_command(self.settings, self.launcher)
             self.backend.settings = self.settings._replace(ship=False)
+        else:
+            self.storage.check(self.settings)
+        self.entry = replace(self.entry, packed=time.time())
         if self.backend.is_here:
             self._files = dict(files)
         elif command:
-            self._parcel = Parcel.make(self.settings, as_zip(), self.backend.host_folders(), files)
+            volumes, words = self.backend.host_folders(), [*command, *self._shown_command]
+            if self.storage.is_shared:
+                files = {"lib": as_zip(), **files}
+                self._parcel = Parcel.of_code(self.settings, volumes, files, words)
+                self._parcel.announce_freezing()
+            else:
+                self._parcel = Parcel.make(self.settings, as_zip(), volumes, files, words)
 
     def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
         refusals.refuse_odd_text(*command, *self.variables.values())
-        unneeded = {"env", "secret", "include", "mirror", *(() if self._parcel else ("volume",))}
+        has_folder = self.entry.has_folder_here or self._goes_on
         self.entry = replace(
             self.entry,
             command=self._shown_command or command,
-            settings={k: v for k, v in self.settings.changed().items() if k not in unneeded},
+            settings=self._settings_to_record(),
             slot=slot,
             images_of_roles=sorted({role.image for role in self._roles.values()}),
-            earlier_logs=outputs.count_logs(self.entry.local) if self.entry.is_local else 0,
-            **({} if command else {"folder": "", "volume": "", "is_local": False}),
+            earlier_logs=outputs.count_logs(self.entry.local) if has_folder else 0,
         )
+        if not command:  # The image's own has no run folder.
+            self.entry = self.entry.with_place(Place(""), self.entry.local)
         workers, own = self.targets.workers, self._for_driver() if command else {}
         starts_jobs = bool(command) and not (self.backend.is_here or workers.is_here)
+        # An engine shows a job's variables to anyone who may list jobs.
+        is_shown = bool(command) and not self.storage.is_shared
+        private = {k: v for k, v in self.variables.items() if is_shown and logins.has_password(v)}
+        plain = {key: value for key, value in self.variables.items() if key not in private}
         return DriverSpec(
             name=self.name,
             id=self.entry.id,
@@ -162,8 +216,8 @@ class Submission:
             orders=self._orders(command),
             parcel=self._parcel.data if self._parcel else b"",
             files=self._files,
-            variables={**own, "PYTHONUNBUFFERED": "1", **self.variables},
-            secrets=self.secrets,
+            variables={**own, "PYTHONUNBUFFERED": "1", **plain},
+            secrets=private | self.secrets,
             resources=self.settings.driver_resources,
             workers=workers.settings if starts_jobs else None,
             note=msgspec.json.encode(self.entry).decode(),
@@ -171,13 +225,16 @@ class Submission:
             roles=self._roles,
         )
 
+    def _settings_to_record(self) -> dict[str, Any]:
+        unneeded = {"env", "secret", "include", "mirror", *(() if self._parcel else ("volume",))}
+        return {key: value for key, value in self.settings.changed().items() if key not in unneeded}
+
     def register(self, job: str, predecessors: Sequence[Entry] | None = None) -> Tracker:
         """In the index it takes the place of the runs that had its folder."""
         self.entry = replace(self.entry, job=job)
         if predecessors is None:
             predecessors = index.sharing_folder_with(self.entry)
-        for earlier in predecessors:
-            index.forget(earlier)
+        succession.retire(predecessors)
         index.save(self.entry)
         return Tracker(self.entry, self.launcher)
 
@@ -186,7 +243,8 @@ class Submission:
         entry = Entry(name=name, id=run_id, created=time.time(), command=[], target=target)
         # Where only the workers are elsewhere, the volumes are theirs.
         are_ours = self.backend.isolated or not self.targets.workers.isolated
-        return placement.place(entry, self.launcher, wanted, self.settings.volumes * are_ours)
+        entry = placement.place(entry, self.storage, wanted, self.settings.volumes * are_ours)
+        return entry.without_changes_away() if self.settings.discard else entry
 
     def _for_driver(self) -> dict[str, str]:
         """The variables that tell a driver what it is, and where its workers go."""
@@ -200,31 +258,45 @@ class Submission:
         settings, parcel, launcher = self.settings, self._parcel, self.launcher
         record = Record(
             name=self.name,
+            submission=self.entry.id,
             command=self.entry.command,
             code_hash=parcel.digest if parcel else "",
             packages={"roving": roving.__version__},
         )
-        python = [sys.executable if launcher.shares_files else launcher.python, "-m"]
+        python = [sys.executable if self.storage.is_shared else launcher.python, "-m"]
         store = f"{settings.mirror.rstrip('/')}/{self.name}"
         readied = {} if self.entry.sweep else self.targets.left_to_keeper()
         return {
             "command": command,
+            "users_commands": self._users_commands(command),
             "folder": self.entry.folder,
             "record": msgspec.to_builtins(record),
+            "is_training": self.entry.is_training,
             "search_paths": self._search_paths(),
+            "manifest": parcel.manifest if parcel else {},
+            "is_apart": bool(self.entry.sweep),
             "time": settings.time,
             "requeue": max(settings.requeue, 0) if settings.time else 0,
             "mirror": [*python, mirror.__name__, store] if settings.mirror else [],
             "afterwards": [*python, readying.__name__, json.dumps(readied)] if readied else [],
-            "is_awaited": not (self.entry.volume or launcher.keeps_files or settings.detach),
+            "stash": self.entry.place.stash,
+            "known_submissions": succession.known_submissions(self.entry),
             "signals": {str(n.value): describe_exit(-n.value) for n in signal.Signals},
         }
 
+    def _users_commands(self, command: list[str]) -> list[list[str]]:
+        """What is run in the user's folder, if `command` is the driver's."""
+        return [command]
+
     def _search_paths(self) -> dict[str, list[str]]:
-        if not (parcel := self._parcel):
+        if not (parcel := self._parcel) or self.backend.is_here:
             return {"PYTHONPATH": self.search_path} if self.search_path else {}
         own = filter(None, map(parcel.locate, self.search_path))
         # A project that keeps its packages in src/ is installed here, but not in its image.
         is_package = os.path.exists("pyproject.toml") or os.path.exists("setup.py")
         sources = ["code/src"] if is_package and parcel.root and os.path.isdir("src") else []
+        if self.backend.isolated:
+            sources = [*dict.fromkeys([*parcel.search_path, *sources])]
+        if parcel.manifest:  # They are imported by their own paths.
+            sources = [*filter(None, map(parcel.origin_of, sources))]
         return {"PYTHONPATH": [*own, "lib", *sources], "PATH": ["bin"]}

@@ -32,6 +32,8 @@ def submit(
         for key in options.keys() & _OF_GROUPS:
             raise UsageError(f"{key} needs a command. For a function, submit `Ring(...).run`.")
         submission = Submission(on, options, getattr(what, "__name__", "function"))
+        if submission.settings.discard and submission.entry.is_only_in_job:
+            raise UsageError("discard would lose the function's value, which is one of its files.")
         command, files = submission.python(call.__name__), {call.FILE: call.pack(what)}
     else:
         options |= {"on": on} if on else {}
@@ -39,7 +41,7 @@ def submit(
         submission, command, files = arrange(words, source, options)
     run = submission.launch(command, files)
     entry = run._tracker.entry
-    if entry.job and not (entry.is_local or entry.volume or options.get("detach")):
+    if entry.job and entry.needs_fetch and not options.get("detach"):
         threading.Thread(target=_attend, args=(run,), name="roving-run", daemon=True).start()
     return run
 
@@ -86,6 +88,6 @@ def _command(what: Any) -> list[str]:
 
 
 def _attend(run: Run) -> None:
-    """Files that are on no volume must be fetched as the run ends, whenever they are asked for."""
+    """Bring a run's files home as it ends, even if no one asks for its result."""
     with contextlib.suppress(RovingError):
         run._tracker.wait()

@@ -2,7 +2,7 @@
 
 Three witnesses know of a run: the index, its engine and its folder. Any may be silent or stale, and
 another terminal may be following the same run. So an ending is kept in the index once it is sure,
-and a job is removed only once its folder is somewhere else.
+and nothing is deleted on the engine until a copy of it is here.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,19 @@ from msgspec.structs import replace
 
 from roving._backends import errands
 from roving._backends.base import JobStatus
-from roving._backends.launcher import WORK, Launcher
+from roving._backends.errands import NotThere
+from roving._backends.launcher import Launcher
+from roving._backends.storage import Gone
 from roving._errors import RovingError, Unreachable
 from roving._notices import inform, notice
 from roving._runs import endings, index, lookup, outputs
+from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
-from roving._runs.record import read_record
+from roving._runs.metrics import read_metrics
+from roving._runs.record import Record, read_record
+from roving._settings import Settings
+from roving._standalone import collecting, journal
 
 SECONDS_OF_OUTAGE = 120
 _LONGEST_PAUSE = 5.0
@@ -54,10 +60,7 @@ class Tracker:
             self.launcher = launcher
         self.gives_up = False
         """Whether a run that does not start is withdrawn. That is for its attached submitter."""
-        self.is_stranded = False
-        """Whether its job has the only copy of its folder, and could not be reached for it."""
-        self._collector: threading.Thread | None = None
-        self._why_not_collected = ""
+        self._has_tried = False
         self._lock = threading.RLock()
         self._concluding = threading.Lock()
 
@@ -66,9 +69,12 @@ class Tracker:
         return lookup.backend_of(self.entry).launcher()
 
     def update(self, **changes: Any) -> None:
+        self._change(lambda entry: replace(entry, **changes))
+
+    def _change(self, change: Callable[[Entry], Entry]) -> None:
         with self._lock:
             self._refresh()
-            self.entry = replace(self.entry, **changes)
+            self.entry = change(self.entry)
             if index.load(self.entry.id):
                 index.save(self.entry)
 
@@ -77,7 +83,14 @@ class Tracker:
         self.entry = index.load(self.entry.id) or self.entry
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
-        return outputs.reading(self.entry, self.launcher, name)
+        """A path here for one file or folder of the run. If the run has none, it does not exist."""
+        if self.entry.has_folder_here:
+            return contextlib.nullcontext(Path(self.entry.local, name))
+        return outputs.reading(self.entry, self.launcher.storage, name)
+
+    def batch(self) -> contextlib.AbstractContextManager[object]:
+        """Within this block, reads of its files share what is slow to start."""
+        return self.launcher.storage.batch() if self.entry.job else contextlib.nullcontext()
 
     def look(self) -> JobStatus | None:
         return self.launcher.look(self.entry.job) if self.entry.job else None
@@ -101,20 +114,63 @@ class Tracker:
     def _learn_ending(self, status: JobStatus | None, thorough: bool) -> Ending:
         self._refresh()
         entry, record = self.entry, None
+        if entry.has_folder_here and entry.job and not entry.sweep:
+            self._collect_workspace()
         if entry.was_asked_to_stop:
             return Ending("stopped")
         needs_record = not status or (status.exit_status is None and not status.never_ran)
-        if entry.is_local or (thorough and entry.volume and needs_record):
+        if entry.has_folder_here or (thorough and entry.is_on_volume and needs_record):
             with self.reading("run.json") as path:
                 record = read_record(path.parent)
-        if entry.earlier_logs and outputs.count_logs(entry.local) == entry.earlier_logs:
-            record = None  # It is a predecessor's.
+        if self._has_not_started() or self._is_anothers(record):
+            record = None
         ending = endings.judge(status, record)
         if status and status.never_ran:
-            self._remove()  # The engine would try for ever.
-        if ending != endings.UNKNOWN and (record or not (entry.volume and needs_record)):
+            self._withdraw(status)  # The engine would try for ever.
+        if ending != endings.UNKNOWN and (record or not (entry.is_on_volume and needs_record)):
             self.update(ending=ending)
         return ending
+
+    def _collect_workspace(self) -> None:
+        """Bring home what it wrote in a copy of the user's folder, if its keeper was killed."""
+        if collecting.snapshot_of(self.entry.local).endswith(self.entry.id):
+            with writing(Path(self.entry.local)):
+                for text in collecting.collect(self.entry.local):
+                    notice(f"{self.name}: {text}")
+
+    def _has_not_started(self) -> bool:
+        """Whether its folder, which a predecessor had, shows no start since."""
+        entry = self.entry
+        is_reused = entry.has_folder_here and bool(entry.earlier_logs)
+        return is_reused and outputs.count_logs(entry.local) == entry.earlier_logs
+
+    def _is_anothers(self, record: Record | None) -> bool:
+        """A training is one run through all of its submissions."""
+        if not (record and record.submission and self.entry.id) or record.algorithm:
+            return False
+        return record.submission != self.entry.id
+
+    def owns_metrics(self, record: Record | None) -> bool:
+        """Whether the metrics beside this record are its own. Until it starts, they are not."""
+        if self.entry.is_training or (record and record.algorithm):
+            return True
+        if self.entry.ending and self.entry.ending.state == "finished":
+            return True
+        return not (self._has_not_started() or self._is_anothers(record))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        entry, record = self.entry, None
+        if entry.has_folder_here and entry.id:
+            aside = Path(entry.local, journal.EARLIER).glob(f"*-{entry.id}/metrics.jsonl")
+            if path := next(aside, None):  # A successor has the folder.
+                return read_metrics(path)
+        if (entry.has_folder_here or entry.is_on_volume) and not entry.is_training:
+            with self.reading("run.json") as path:
+                record = read_record(path.parent)
+        if not self.owns_metrics(record):
+            return []
+        with self.reading("metrics.jsonl") as path:
+            return read_metrics(path)
 
     def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """Yield its job's status while it runs and as it ends, and explain each wait."""
@@ -123,8 +179,6 @@ class Tracker:
         while status := self._look_through_outages():
             self.gives_up &= status.state == "pending" and not status.restarts
             if status.state != "pending":
-                if status.state == "running":
-                    self.collect_at_end()
                 before = time.monotonic()
                 yield status
                 if status.state == "ended":
@@ -134,7 +188,7 @@ class Tracker:
             elif self.gives_up and time.monotonic() - began > patience:
                 reason = f"It did not start in {patience:g} s (`start_timeout`): {status.reason}"
                 self.update(ending=Ending("failed", reason))
-                self._remove()
+                self._withdraw(status)
                 return
             elif status.reason not in ("", said):
                 inform(f"{self.name} is pending: {(said := status.reason)}")
@@ -178,67 +232,126 @@ class Tracker:
             return
         if not self.entry.job:
             raise RovingError(f"{self.name} was not started by Roving here. End its process.")
-        if (status := self.look()) and status.state == "running":
-            self.collect_at_end()
-            if self._collector:  # The keeper waits only for a collector that has come.
-                with contextlib.suppress(RovingError):
-                    errands.answer(self.launcher, self.entry.job, "expect", WORK)
+        status = self.look()
         self.update(was_asked_to_stop=True)
         self.launcher.stop(self.entry.job)
         self.update(ending=Ending("stopped"))
+        if status and status.state == "pending":
+            self.expect_no_files(status)
         self.conclude()
 
-    def collect_at_end(self) -> None:
-        """Have a thread wait in its job for a folder that would end with it."""
-        if not self.entry.is_only_in_job or self.launcher.keeps_files:
-            return
-        with self._lock:
-            if not self._collector or not (self._collector.is_alive() or self.entry.is_local):
-                self._collector = threading.Thread(target=self._collect, daemon=True)
-                self._collector.start()
+    def expect_no_files(self, status: JobStatus) -> None:
+        """Note that a job that is withdrawn has written nothing, unless it had started before."""
+        if not status.restarts:
+            self._change(Entry.without_files_away)
 
-    def _collect(self) -> None:
-        try:
-            outputs.collect(self.entry, self.launcher)
-            self.update(is_local=True)
-        except (RovingError, OSError) as error:
-            self._why_not_collected = str(error)
+    def discard(self) -> None:
+        """Give up the files that have not been fetched, so that its job can be removed."""
+        self._change(Entry.without_changes_away)
+        self.update(is_foreign=False, settings={**self.entry.settings, "discard": True})
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Within this block, no other thread or terminal fetches or removes this run."""
+        with (
+            self._concluding,
+            contextlib.nullcontext()
+            if self.entry.has_everything_here
+            else index.fetching(self.entry),
+        ):
+            self._refresh()
+            with self.batch():
+                yield
+
+    def fetch(self, destination: str) -> None:
+        """Bring all of its files, as they stand. If it has ended, remove its job too."""
+        with self._alone():
+            is_final = not self.is_live()
+            try:
+                if not self.entry.has_folder_here:
+                    self._fetch_folder(destination, is_final)
+                self._fetch_changes(is_final, math.inf)
+            except Gone:
+                self.update(is_lost=is_final)
+                raise
+            if is_final and self.entry.job:
+                self._conclude()
+
+    def _fetch_folder(self, destination: str, is_final: bool) -> None:
+        outputs.fetch_folder(self.entry, self.launcher.storage, destination)
+        if is_final:
+            self._change(lambda entry: entry.with_folder_fetched(destination))
+
+    def _fetch_changes(self, is_final: bool, megabytes: float) -> None:
+        entry, storage = self.entry, self.launcher.storage
+        if not entry.has_changes_away:
+            return
+        outputs.fetch_changes(entry, storage, megabytes, is_final)
+        if is_final:  # First, so that no one fetches what is half deleted.
+            self._change(Entry.without_changes_away)
+        if is_final and entry.is_on_volume and not entry.is_foreign:
+            with contextlib.suppress(NotThere), outputs.opened(entry, storage) as files:
+                files.delete(entry.place.stash)
 
     def conclude(self) -> Ending:
-        """After the end: save what would be lost, and leave nothing on the engine."""
-        with self._concluding:
-            status = self._save_and_remove()
-        return Ending(status.state, status.reason, status.exit_status)
+        """After the end: fetch what would be lost, and then leave nothing on the engine."""
+        with self._alone():
+            return self._conclude()
 
-    def _save_and_remove(self) -> Status:
-        if self._collector:
-            self._collector.join()
-        self._refresh()
-        entry = self.entry
-        try:
-            if entry.is_only_in_job and self.launcher.keeps_files and self.look():
-                outputs.download(entry, self.launcher, "", entry.local)
-                self.update(is_local=True)
-        except FileNotFoundError:
-            pass  # It ended before it had one.
-        except Unreachable as error:
-            self.is_stranded = True
-            notice(f"{error} The run folder is still there, for `roving fetch {self.name}`.")
-            return self.summary()
-        status = self.summary(thorough=True)
-        # Otherwise the engine's log is all that there is.
-        if self.entry.is_local or entry.volume or entry.settings.get("down"):
+    def _conclude(self) -> Ending:
+        self._bring_home()
+        status, entry = self.summary(thorough=True), self.entry
+        is_over = status.state not in ("pending", "running")
+        # Of an image's own command, the engine's log is all that there is.
+        if is_over and not entry.has_files_away and (entry.folder or entry.settings.get("down")):
             self._remove()
-        is_lost = entry.is_only_in_job and not self.launcher.keeps_files
-        if is_lost and status.exit_status is not None:
-            why = self._why_not_collected or "No one was attached as it ended."
-            notice(f"The run folder of {self.name} was lost with its job. {why}")
         if entry.settings.get("down"):
             self.launcher.remove_leftovers()
-        return status
+        return Ending(status.state, status.reason, status.exit_status)
+
+    def bring_home(self) -> None:
+        """Fetch what an ended run has nowhere else. What cannot come stays, with a notice."""
+        with self._alone():
+            self._bring_home()
+
+    def _bring_home(self) -> None:
+        if not self.entry.has_files_away or self._has_tried or self.is_live():
+            return
+        self._has_tried, was_lost = True, self.entry.is_lost
+        if was_lost:
+            self.update(is_lost=False)
+        try:
+            if self.entry.has_lost_its_home:
+                raise RovingError(f"The working folder of {self.name}, {self.entry.home}, is gone.")
+            if self.entry.is_only_in_job:
+                try:
+                    self._fetch_folder(self.entry.local, is_final=True)
+                except NotThere:  # It ended before it had one.
+                    outputs.keep_engines_log(self.entry, self.launcher)
+                    self._change(lambda entry: entry.with_folder_fetched(entry.local))
+            limit = self.entry.settings.get("fetch_limit", Settings().fetch_limit)
+            self._fetch_changes(True, limit)
+        except Gone as error:
+            if not was_lost:
+                notice(str(error))
+            self.update(is_lost=True)
+        except RovingError as error:
+            notice(
+                f"{error} Its files are still there: get them with `roving fetch {self.entry.id}`, "
+                f"or give them up with `roving clean --discard {self.entry.id}`."
+            )
+
+    def _withdraw(self, status: JobStatus) -> None:
+        """End a job that cannot start."""
+        self.expect_no_files(status)
+        if not self.entry.has_files_away:
+            self._remove()
+        elif not self.entry.is_foreign:
+            self.launcher.stop(self.entry.job)
 
     def _remove(self) -> None:
         entry = self.entry
         if entry.job and not entry.is_foreign:
             remove = self.launcher.erase if entry.settings.get("down") else self.launcher.remove
             remove(entry.job)
+            self.launcher.storage.release(entry.job)

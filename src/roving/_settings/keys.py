@@ -87,7 +87,7 @@ Count = Annotated[int, Rule("a whole number above 0", above=0)]
 Seconds = Annotated[float, Rule('a number of seconds above 0, or a span such as "90m"', 0, seconds)]
 _Cpus = Annotated[float, Rule("a number above 0", above=0)]
 _Some = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
-_Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes)]
+Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes)]
 _Target = Annotated[str, Rule("a backend's or a target's name")]
 _Path = Annotated[str, Rule("a path", read=os.fspath)]
 _Ports = Annotated[str, Rule('a port or a range, as "50000-50100"', read=_ports)]
@@ -100,7 +100,7 @@ class Settings(NamedTuple):
     workers_per_job: Count = 1
     worker_cpu: _Cpus = 0
     worker_gpu: _Some = 0
-    worker_memory: _Size = 0
+    worker_memory: Size = 0
     lost_after: Seconds = 15.0
     start_timeout: Seconds = 0
     interface: Text = ""
@@ -113,7 +113,7 @@ class Settings(NamedTuple):
     base_image: Text = ""
     registry: Text = ""
     ship: Switch = True
-    ship_limit: _Size = 200
+    ship_limit: Size = 200
     include: Annotated[tuple[str, ...], Rule("paths", read=lambda v: [*map(os.fspath, v)])] = ()
     volume: Annotated[tuple[str, ...], _VOLUMES] = ()
     env: Annotated[tuple[str, ...], Rule("KEY or KEY=VALUE", read=_assignments)] = ()
@@ -123,13 +123,15 @@ class Settings(NamedTuple):
     workers_on: _Target = ""
     cpu: _Cpus = 0
     gpu: _Some = 0
-    memory: _Size = 0
+    memory: Size = 0
     time: Seconds = 0
     nodes: Count = 1
     name: Text = ""
     out: _Path = ""
     mirror: Text = ""
     requeue: _Some = -1
+    fetch_limit: Size = 2048
+    discard: Switch = False
     detach: Switch = False
     dry_run: Switch = False
     up: Switch = False

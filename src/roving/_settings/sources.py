@@ -1,7 +1,7 @@
 """Gathering settings from where users put them, and checking each against its rule."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, get_origin
 
 from roving._errors import UsageError, unknown
@@ -123,7 +123,7 @@ def convert(value: Any, annotated: Any) -> Any:
 
     kind, rule = annotated.__origin__, annotated.__metadata__[0]
     try:
-        plain = _from_text(value, kind) if isinstance(value, str | os.PathLike) else value
+        plain = _from_text(value, kind) if isinstance(value, str | os.PathLike) else _plain(value)
         if rule.above is not None:
             kind = Annotated[kind, msgspec.Meta(gt=rule.above, lt=_LARGEST_NUMBER)]
         return msgspec.convert(rule.read(plain) if rule.read else plain, kind, strict=False)
@@ -131,6 +131,15 @@ def convert(value: Any, annotated: Any) -> Any:
         raise
     except (msgspec.ValidationError, TypeError, ValueError):
         raise UsageError(rule.wanted) from None
+
+
+def _plain(value: Any) -> Any:
+    """Any mapping as a dict, and any sequence as a list: configuration libraries have their own."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return list(map(_plain, value))
+    return value
 
 
 def _from_text(value: Any, kind: Any) -> Any:

@@ -7,20 +7,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from roving._settings import read_text
+from roving._shipping import credentials
 
+RUN_FOLDER, RUN_FOLDERS = "a run folder", "run folders"
 _CLUTTER = {
     ".git", ".hg", ".svn", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox",
     ".nox", ".hypothesis", ".ipynb_checkpoints", ".DS_Store", "node_modules",
 }  # fmt: skip
-_CREDENTIALS = re.compile(r"\.env(\..+|rc)?|\.netrc|\.ssh|\.aws|\.azure|\.kube")
-INVITATION = "# An invitation to join"
 
 
 class Rules:
     """The ignore files that apply in one folder, outermost first."""
 
-    def __init__(self, specs: Iterable[tuple[str, str, Any]] = ()) -> None:
+    def __init__(
+        self, specs: Iterable[tuple[str, str, Any]] = (), allows_credentials: bool = False
+    ) -> None:
         self._specs = list(specs)
+        self._allows_credentials = allows_credentials
 
     @classmethod
     def of_project(cls, root: str) -> "Rules":
@@ -39,6 +42,14 @@ class Rules:
         has_exceptions = any(p.include is False for _, _, spec in specs for p in spec.patterns)
         return cls(() if has_exceptions else specs)
 
+    @classmethod
+    def of_user(cls, root: str) -> "Rules":
+        """Those that the user has written for Roving alone."""
+        return cls(_read(root, ".rovingignore"))
+
+    def ignores(self, path: str) -> bool:
+        return bool(self._verdict(path, False))
+
     def within(self, folder: str) -> "Rules":
         own = _read(folder, ".gitignore") + _read(folder, ".rovingignore")
         return Rules(self._specs + own) if own else self
@@ -48,15 +59,18 @@ class Rules:
         is_folder = entry.is_dir(follow_symlinks=False)
         if entry.name in _CLUTTER:
             return "history" if entry.name == ".git" else ""
-        if _CREDENTIALS.fullmatch(entry.name) or _is_invitation(entry):
-            return "may hold secrets"
+        if not self._allows_credentials and credentials.by_name(entry.name, entry.is_dir()):
+            return credentials.REASON
         if is_folder and _has(entry.path, "pyvenv.cfg", "conda-meta"):
             return "an environment"
         if is_folder and _is_run_folder(entry.path):
-            return "a run folder"
+            return RUN_FOLDER
         if is_folder and entry.name == "runs" and not glob.glob("*.py", root_dir=entry.path):
-            return "run folders"
-        return self._verdict(entry.path, is_folder)
+            return RUN_FOLDERS
+        if verdict := self._verdict(entry.path, is_folder):
+            return verdict
+        is_read = not self._allows_credentials and entry.is_file(follow_symlinks=False)
+        return credentials.REASON if is_read and credentials.by_content(entry.path) else None
 
     def _verdict(self, path: str, is_folder: bool) -> str | None:
         for folder, name, spec in reversed(self._specs):
@@ -72,13 +86,6 @@ def _has(folder: str, *names: str) -> bool:
 
 def _is_run_folder(folder: str) -> bool:
     return _has(folder, "run.json", "sweep.json") and _has(folder, "logs", "attempts")
-
-
-def _is_invitation(entry: os.DirEntry[str]) -> bool:
-    if not entry.is_file(follow_symlinks=False) or entry.stat().st_mode & 0o077:
-        return False
-    with open(entry.path, "rb") as file:
-        return file.read(len(INVITATION)) == INVITATION.encode()
 
 
 def _up_to_repository(root: str) -> Iterator[str]:

@@ -10,10 +10,12 @@ from roving._errors import RovingError, UsageError
 from roving._notices import inform
 from roving._settings import Settings
 from roving._shipping.context import fill
+from roving._shipping.dockerfile import SECRET
 from roving._shipping.environment import slug_of
+from roving._shipping.logins import hidden
 from roving._shipping.recipe import Recipe, for_project, for_roving
 
-_LOG_LINES = 25
+_LOG_LINES = 40
 
 
 def provide(
@@ -45,6 +47,8 @@ def provide(
         return image
     if _docker(*engine, "image", "inspect", local).returncode:
         inform(f"Building {image} from {recipe.origin}. A code edit will not need this again.")
+        if recipe.context and recipe.context.credentials:
+            inform(f"Credentials are left out of it: {', '.join(recipe.context.credentials)}.")
         _build(recipe, local, engine)
     if push:
         _check(_docker("tag", local, image), f"Could not name the image {image}", "")
@@ -58,19 +62,35 @@ def _build(recipe: Recipe, image: str, engine: list[str]) -> None:
         dockerfile, context = Path(scratch, "Dockerfile"), Path(scratch, "context")
         dockerfile.write_text(recipe.dockerfile)
         context.mkdir()
-        fill(context, os.getcwd(), recipe.context or ())
-        for name, content in () if recipe.context is not None else recipe.files.items():
-            (context / name).write_bytes(content)
+        if recipe.context:
+            fill(context, os.getcwd(), recipe.context)
+        else:
+            for name, content in recipe.files.items():
+                (context / name).parent.mkdir(parents=True, exist_ok=True)
+                (context / name).write_bytes(content)
+                (context / name).chmod(0o755)  # A package's build may run a script.
         options = ["--platform", recipe.platform] if recipe.platform else []
         options += ["--force-rm", "--tag", image, "--file", str(dockerfile)]
-        done = _docker(*engine, "build", *options, str(context))
-    _check(done, f"Could not build an image from {recipe.origin}", "Mend it, or give --image.")
+        variables = {}
+        if recipe.logins.hosts:
+            (netrc := Path(scratch, "netrc")).write_bytes(recipe.logins.as_netrc().encode())
+            options += ["--secret", f"id={SECRET},src={netrc}"]
+            variables["DOCKER_BUILDKIT"] = "1"  # Before Docker 23 it is not the default.
+        done = _docker(*engine, "build", *options, str(context), **variables)
+    advice = "Mend it, or give --image."
+    if recipe.context:
+        advice += " If it needs a file that was left out, name that with --include."
+    if recipe.logins.hosts:
+        hosts = ", ".join(recipe.logins.hosts)
+        advice += f" The login for {hosts} is lent as a build secret, which needs BuildKit."
+    _check(done, f"Could not build an image from {recipe.origin}", advice)
 
 
-def _docker(*arguments: str) -> subprocess.CompletedProcess[str]:
+def _docker(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             ["docker", *arguments],
+            env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -85,5 +105,5 @@ def _docker(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 def _check(done: subprocess.CompletedProcess[str], failure: str, advice: str) -> None:
     if done.returncode:
-        log = "\n".join(done.stdout.strip().splitlines()[-_LOG_LINES:])
+        log = hidden("\n".join(done.stdout.strip().splitlines()[-_LOG_LINES:]))
         raise RovingError(f"{failure}:\n\n{log}\n\n{advice}".strip())

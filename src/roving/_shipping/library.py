@@ -19,6 +19,8 @@ from roving._interpreter import HOME
 ROVING = os.path.realpath(os.path.join(HOME, "roving"))
 # Flags for "do not compare with the source", and a hash that is therefore never read.
 _BYTECODE_HEADER = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+# Later versions record which objects are shared, which differs from one process to the next.
+_MARSHAL = 2
 _OF_DRIVERS = "_backends", "_cli", "_dashboard", "_shipping", "_web"
 _OF_TRAINING = "rl", "_runs"
 
@@ -38,7 +40,7 @@ def as_zip(uncompiled: tuple[str, ...] = ()) -> bytes:
         for name, path in _sources():
             archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
             if name.split("/")[1] not in uncompiled:
-                code = marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))
+                code = marshal.dumps(SourceFileLoader(name, str(path)).get_code(name), _MARSHAL)
                 archive.writestr(zipfile.ZipInfo(f"{name}c"), _BYTECODE_HEADER + code)
     return data.getvalue()
 

@@ -7,34 +7,45 @@ import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from roving._settings import Settings, read_text
-from roving._shipping import context
-from roving._shipping.requirements import Requirements, of_roving
+from roving._shipping import context, dockerfile, environment
+from roving._shipping.context import Context
+from roving._shipping.environment import INSTALLER, Environment
+from roving._shipping.logins import Logins
+from roving._shipping.requirements import names_pinned, of_roving
 
 _DEPENDENCY_FILES = (
     "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "setup.py",
-    "setup.cfg", "*.lock", "environment.y*ml", ".dockerignore",
+    "setup.cfg", "*.lock", "pylock.toml", "environment.y*ml",
 )  # fmt: skip
-_PIP = "PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir"
-_CAN_RUN_ROVING = "python3 -c 'import sys, pip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null"
+_IGNORE_FILES = ".dockerignore", ".gitignore", ".rovingignore"
+_SENT, _CONDA_PREFIX = "/opt/roving-install", "/opt/environment"
+# What the project pins stays as the Dockerfile has installed it. A venv that uv made has no pip.
+_ADD_ROVINGS_NEEDS = """\
+USER 0
+RUN python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || exit 0; \\
+ if python3 -c 'import pip' 2>/dev/null; then pip='python3 -m pip'; \\
+ elif command -v uv >/dev/null; then pip='uv pip'; export UV_PYTHON=$(command -v python3); \\
+ else exit 0; fi; \\
+ $pip list --format=freeze | grep -iE {pinned} >/tmp/pins.txt; \\
+ PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 \\
+ $pip install --no-cache-dir -c /tmp/pins.txt {needs} && rm /tmp/pins.txt
+"""
 
 
 class Recipe(NamedTuple):
     origin: str
     dockerfile: str
-    context: list[str] | None
+    context: Context | None
     """The project's files to build with, or None for just `files`."""
     files: dict[str, bytes]
-    """What the image depends on."""
+    """With a `context`, the fingerprints of what the image depends on."""
     platform: str
-
-    @property
-    def digest(self) -> str:
-        parts = self.dockerfile, self.platform, sorted(self.files.items())
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    logins: Logins
+    """What the build is lent as a secret. The rest of the recipe holds none of it."""
+    digest: str
 
 
 def for_project(
@@ -44,47 +55,72 @@ def for_project(
     platform: str,
     volumes: Collection[str] = (),
 ) -> Recipe:
-    if os.path.isfile(path := os.path.join(root, "Dockerfile")):
-        text = re.sub(r"[ \t]+\n", "\n", read_text(path)).rstrip()
-        names = context.files(root, settings.include, volumes)
-        own = of_roving({*extras, *context.extras(root, names)}, pinned=False)
-        install = f"{_PIP} {shlex.join(own)}"
-        dockerfile = f"{text}\nUSER 0\nRUN if {_CAN_RUN_ROVING}; then {install}; fi\n"
-        inputs = {*names} & {*_inputs(root, text)} if settings.ship else {*names} - {"Dockerfile"}
-        paths = {name: os.path.join(root, name) for name in inputs}
-        files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
-        return Recipe("the Dockerfile", dockerfile, names, files, platform)
-    wanted = Requirements(root)
-    if not wanted.lines:
-        return for_roving(settings, {*extras, *wanted.extras}, platform)
-    files = {name: Path(path).read_bytes() for name, path in wanted.archives.items()}
-    files["requirements.txt"] = "\n".join(wanted.lines).encode()
-    files["constraints.txt"] = "\n".join(wanted.constraints).encode()
-    steps = [
-        f"FROM {base_image(settings)}",
-        "COPY . /opt/requirements/",
-        f"RUN cd /opt/requirements && {_PIP} -r requirements.txt -c constraints.txt",
-        f"RUN {_PIP} {shlex.join(of_roving({*extras, *wanted.extras}, pinned=False))}",
-    ]
-    return Recipe("the project's requirements", "\n".join(steps) + "\n", None, files, platform)
+    if os.path.isfile(os.path.join(root, "Dockerfile")):
+        return _for_dockerfile(root, settings, extras, platform, volumes)
+    return _for_environment(environment.for_project(root, settings, extras), settings, platform)
+
+
+def _for_dockerfile(
+    root: str, settings: Settings, extras: Collection[str], platform: str, volumes: Collection[str]
+) -> Recipe:
+    logins = environment.logins_of(settings)
+    text = re.sub(r"[ \t]+\n", "\n", read_text(os.path.join(root, "Dockerfile"))).rstrip()
+    if "Dockerfile" not in map(os.path.normpath, settings.include):
+        text = logins.take(text, "Dockerfile")
+    given = context.of_project(root, settings, volumes, logins)
+    names = {*given.names}
+    own = of_roving({*extras, *context.extras(root, names)}, pinned=False)
+    inputs = names & {*_inputs(root, text)} if settings.ship else names - {"Dockerfile"}
+    paths = {name: os.path.join(root, name) for name in inputs - given.rewritten.keys()}
+    files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
+    files |= {name: rest.encode() for name, rest in given.rewritten.items() if name != "Dockerfile"}
+    # An image that has an included credential must not be taken for one that has none.
+    files["."] = repr(sorted(settings.include)).encode()
+    pinned = names_pinned(root, names & {*_matches(root, _DEPENDENCY_FILES)}, text)
+    pattern = f"^({'|'.join(sorted(pinned)).replace('-', '[-_.]')})=="
+    text += "\n" + _ADD_ROVINGS_NEEDS.format(pinned=shlex.quote(pattern), needs=shlex.join(own))
+    indexes = environment.indexes_of(settings, logins)
+    text = dockerfile.lend(text, indexes, bool(logins.hosts))
+    digest = _digest(text, platform, sorted(files.items()))
+    return Recipe("the Dockerfile", text, given, files, platform, logins, digest)
 
 
 def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Recipe:
-    base, own = base_image(settings), of_roving({*extras}, pinned=True)
-    return Recipe(base, f"FROM {base}\nRUN {_PIP} {shlex.join(own)}\n", None, {}, platform)
+    return _for_environment(environment.for_roving(settings, extras), settings, platform)
+
+
+def _for_environment(wanted: Environment, settings: Settings, platform: str) -> Recipe:
+    base = base_image(settings)
+    # A job's user cannot write bytecode there, so each start would compile anew.
+    install = f"UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 python3 -I {_SENT}/{INSTALLER}"
+    if wanted.is_conda:
+        install += f" {_CONDA_PREFIX}"
+    # The image may become another's base, whose installer must not find these files.
+    steps = [f"FROM {base}", f"COPY . {_SENT}/", f"RUN {install} && rm -r {_SENT}"]
+    if wanted.is_conda:
+        steps.append(f"ENV CONDA_PREFIX={_CONDA_PREFIX} PATH={_CONDA_PREFIX}/bin:$PATH")
+    text = dockerfile.lend("\n".join(steps) + "\n", wanted.indexes, bool(wanted.logins.hosts))
+    digest = _digest(text, platform, wanted.digest, wanted.files[INSTALLER])
+    return Recipe(wanted.origin or base, text, None, wanted.files, platform, wanted.logins, digest)
 
 
 def base_image(settings: Settings) -> str:
     return settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
 
 
-def _inputs(root: str, dockerfile: str) -> Iterator[str]:
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _inputs(root: str, text: str) -> Iterator[str]:
     """The files whose change calls for a new image, where code is shipped."""
-    copied = re.findall(r"(?im)^\s*(?:COPY|ADD)\s(.*)", dockerfile.replace("\\\n", " "))
-    for source in (word for line in copied for word in re.findall(r'[^\s,"[\]]+', line)[:-1]):
-        names = map(os.path.normpath, glob.glob(source.lstrip("/"), root_dir=root))
-        yield from (name for name in names if not name.endswith((".py", ".ipynb", "Dockerfile")))
-    for pattern in _DEPENDENCY_FILES:
+    copied = dockerfile.copied(root, text)
+    yield from (name for name in copied if not name.endswith((".py", ".ipynb", "Dockerfile")))
+    yield from _matches(root, (*_DEPENDENCY_FILES, *_IGNORE_FILES))
+
+
+def _matches(root: str, patterns: Collection[str]) -> Iterator[str]:
+    for pattern in patterns:
         yield from glob.glob(pattern, root_dir=root)
 
 

@@ -1,29 +1,50 @@
 """Which files of the working folder are shipped."""
 
+import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from roving._errors import UsageError
-from roving._shipping.ignore import Rules
-from roving._wording import counted
+from roving._settings import read_text
+from roving._shipping import credentials, dockerfile, logins
+from roving._shipping.ignore import RUN_FOLDER, RUN_FOLDERS, Rules
+from roving._shipping.requirements import Requirements
+from roving._wording import counted, describe_size
 
 MOST_FILES = 50_000
 _NAMED = 8
+_HIDDEN_FROM_CODE_ALONE = ".gitignore", ".git/info/exclude", ".rovingignore"
+_NO_BAR_TO_A_RESULT = ".gitignore", ".git/info/exclude", ".dockerignore", RUN_FOLDER, RUN_FOLDERS
 _CLOCK_TICK = 0.01
 
 
 class Snapshot:
-    """Paths are relative to `root`, each folder before what it holds."""
+    """Paths are relative to `root`, each folder before what it holds.
+
+    With `megabytes` of None, neither its size nor its number of files has a limit.
+    """
 
     def __init__(
-        self, root: str, include: Iterable[str], megabytes: int, volumes: Iterable[str] = ()
+        self,
+        root: str,
+        include: Iterable[str],
+        megabytes: int | None,
+        volumes: Iterable[str] = (),
+        results: Iterable[str] = (),
     ) -> None:
+        """`results` are files that runs have brought here, in the order in which to take them."""
         self.root = os.path.realpath(root)
         self.paths: dict[str, None] = {}
         self.links: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
+        self.rewritten: dict[str, str] = {}
+        """The text of each file that goes without its indexes' logins."""
+        self.named: set[str] = set()
+        """The files that `include` names, which go as they are."""
+        self.results: list[str] = []
+        """The ignored files that go because a run wrote them."""
         self._megabytes = megabytes
         self._taken = time.time()
         self._volumes = {os.path.realpath(folder) for folder in volumes}
@@ -33,19 +54,35 @@ class Snapshot:
             self._walk(self.root, Rules.of_project(self.root))
             for path in include:
                 self._include(path)
+            self._add_results(results)
+            self._remove_logins()
+            self.for_image = sorted({*self._asked_for_by_image()})
+            """What is not shipped, but the Dockerfile or the requirements name."""
         except OSError as error:
             raise UsageError(
                 f"Cannot ship {error.filename}: {error.strerror}. Name it in .rovingignore."
             ) from None
-        if self._sizes.total() > megabytes << 20:
+        if megabytes is not None and self._sizes.total() > megabytes << 20:
             raise self._refusal()
 
+    @property
+    def size(self) -> int:
+        return self._sizes.total()
+
+    @property
+    def summary(self) -> str:
+        return f"{counted(self._files, 'file')}, {describe_size(self.size)}, from {self.root}"
+
     def __str__(self) -> str:
-        files = counted(self._files, "file")
-        text = f"Shipping {files}, {_size(self._sizes.total())}, from {self.root}."
-        if skipped := [f"{path} ({why})" for path, why in sorted(self.skipped.items(), key=_depth)]:
-            more = f", and {len(skipped) - _NAMED:,} more" if len(skipped) > _NAMED else ""
-            text += f" Left out: {', '.join(skipped[:_NAMED])}{more}."
+        text = f"Shipping {self.summary}."
+        if skipped := {k: why for k, why in self.skipped.items() if k not in self.for_image}:
+            text += f" Left out: {_listed(skipped)}."
+        if self.results:
+            text += f" Ignored, but shipped as the results of earlier runs: {_first(self.results)}."
+        if self.rewritten:
+            text += f" The logins in {', '.join(self.rewritten)} are left out."
+        if self.for_image:
+            text += f" Not shipped, but named by an image's build: {_first(self.for_image)}."
         return text
 
     def is_current(self) -> bool:
@@ -54,7 +91,7 @@ class Snapshot:
             changed = (
                 os.stat(os.path.join(self.root, name)).st_ctime for name in ["", *self.paths]
             )
-            return os.path.realpath(".") == self.root and max(changed) < self._taken - _CLOCK_TICK
+            return max(changed) < self._taken - _CLOCK_TICK
         except OSError:
             return False
 
@@ -72,8 +109,10 @@ class Snapshot:
                 self._walk(entry.path, rules, forced)
             elif reason is None and entry.is_file():
                 self._add_file(name, entry.stat().st_size)
-            if reason:
+            if reason and name not in self.paths:
                 self.skipped[name] = reason
+            elif reason is None:
+                self.skipped.pop(name, None)
 
     def _link(self, name: str, path: str) -> str | None:
         target = os.path.realpath(path)
@@ -88,7 +127,7 @@ class Snapshot:
         self.paths[name] = None
         self._sizes[name.partition("/")[0] + "/" * ("/" in name)] += size
         self._files += 1
-        if self._files > MOST_FILES:
+        if self._megabytes is not None and self._files > MOST_FILES:
             raise self._refusal()
 
     def _include(self, given: str) -> None:
@@ -104,16 +143,69 @@ class Snapshot:
         if name in self.links:
             return self._include(os.path.realpath(path))
         if not os.path.isdir(path):
+            self.named.add(name)
             return self._add_file(name, os.path.getsize(path))
         self.paths[name] = None
-        return self._walk(path, Rules(), forced=True)
+        # To name `data` is not to name a key in it, but to name `.ssh` is.
+        is_asked_for = any(credentials.by_name(part, True) for part in name.split("/"))
+        return self._walk(path, Rules(allows_credentials=is_asked_for), forced=True)
+
+    def _add_results(self, names: Iterable[str]) -> None:
+        """Git is often told to ignore checkpoints, but the next job must find them."""
+        room = (self._megabytes << 20) - self._sizes.total() if self._megabytes else math.inf
+        own_rules = Rules.of_user(self.root)
+        for name in names:
+            parts, path = name.split("/"), os.path.join(self.root, name)
+            above = ["/".join(parts[: n + 1]) for n in range(len(parts))]
+            reason = next(filter(None, map(self.skipped.get, above)), "")
+            if name in self.paths or reason not in _NO_BAR_TO_A_RESULT or os.path.islink(path):
+                continue
+            if own_rules.ignores(path) or credentials.holds(path, parts):
+                continue
+            if (size := os.path.getsize(path)) > room or self._files >= MOST_FILES:
+                self.skipped[name] = "a result that is past `ship_limit`"
+                continue
+            room -= size
+            self.skipped.pop(name, None)
+            self.paths.update(dict.fromkeys(above[:-1]))
+            self._add_file(name, size)
+            self.results.append(name)
+
+    def _remove_logins(self) -> None:
+        for name in (name for name in self.paths if name not in self.named):
+            text = logins.text_with_logins(os.path.join(self.root, name))
+            if text and (rest := logins.removed(text)) != text:
+                self.rewritten[name] = rest
+
+    def _asked_for_by_image(self) -> Iterator[str]:
+        if os.path.isfile(path := os.path.join(self.root, "Dockerfile")):
+            return self._copied_though_ignored(read_text(path))
+        try:
+            paths = Requirements(self.root).paths
+        except UsageError:  # No image can be built, and perhaps none is wanted.
+            return iter(())
+        names = (os.path.relpath(path, self.root) for path in paths)
+        return (name for name in names if name not in self.paths and not name.startswith("../"))
+
+    def _copied_though_ignored(self, text: str) -> Iterator[str]:
+        for name in dockerfile.copied(self.root, text, everything=False):
+            parts, path = name.split("/"), os.path.join(self.root, name)
+            reasons = (self.skipped.get("/".join(parts[: n + 1])) for n in range(len(parts)))
+            if name in self.paths or next(filter(None, reasons), "") not in _HIDDEN_FROM_CODE_ALONE:
+                continue
+            if credentials.holds(path, parts):
+                self.skipped[name] = credentials.REASON
+            else:
+                yield name
 
     def _refusal(self) -> UsageError:
-        largest = "".join(f"\n  {_size(size):>9}  {n}" for n, size in self._sizes.most_common(5))
+        largest = "".join(
+            f"\n  {describe_size(size):>9}  {n}" for n, size in self._sizes.most_common(5)
+        )
         excess = (
             f"more than {MOST_FILES:,} files"
             if self._files > MOST_FILES
-            else f"{_size(self._sizes.total())}, and `ship_limit` is {self._megabytes:,} MB"
+            else f"{describe_size(self._sizes.total())}, and `ship_limit` is {self._megabytes:,} MB"
         )
         return UsageError(
             f"{self.root} is too large to ship: it has {excess}. The largest parts:{largest}\n"
@@ -121,9 +213,19 @@ class Snapshot:
         )
 
 
+def _listed(skipped: dict[str, str]) -> str:
+    """Every credential, and then the first few of the rest, each with its reason."""
+    secret: list[str] = []
+    others: list[str] = []
+    for path, why in sorted(skipped.items(), key=_depth):
+        (secret if why == credentials.REASON else others).append(f"{path} ({why})")
+    return _first(secret + others, len(secret) + _NAMED)
+
+
+def _first(names: list[str], count: int = _NAMED) -> str:
+    more = f", and {len(names) - count:,} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + more
+
+
 def _depth(item: tuple[str, str]) -> tuple[int, str]:
     return item[0].count("/"), item[0]
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**20:,.1f} MB" if count >= 2**20 else f"{count / 2**10:,.0f} KB"

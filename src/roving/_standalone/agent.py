@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
+import json
 import os
+import re
 import shutil
 import socket
 import struct
@@ -17,8 +20,13 @@ from typing import IO, Any
 NOT_THERE = 3
 """The exit status when there is no such file, or no driver listening."""
 
+STASH_PREFIX = ".roving-stash-"
+"""Begins the name of a folder, within a run folder, that is fetched apart from it."""
+
+_STASH = re.compile(re.escape(STASH_PREFIX) + "[0-9a-f]{8}")
 _BUSY = "/tmp/roving-busy"
 _IDLE_SECONDS = 30
+_TRIES_TO_RENAME = 200
 
 
 def address_of(name: str) -> str:
@@ -93,32 +101,37 @@ def hold() -> None:
                 idle = 0
 
 
-def collect(folder: str, work: str) -> None:
-    """Send the run folder once the command has ended. Its keeper waits for `release`."""
-    import select
-    import threading
-
-    def pass_on_heartbeats() -> None:
-        while select.select([0], [], [], _IDLE_SECONDS)[0] and os.read(0, 64):
-            expect(work)
-        os._exit(1)
-
-    expect(work)
-    threading.Thread(target=pass_on_heartbeats, daemon=True).start()
-    while not os.path.exists(os.path.join(work, "ended")):
-        time.sleep(0.02)
-    send(folder)
+def starts_of(logs: str, submission: str) -> list[int]:
+    """The numbers of the logs that one submission has written, from its mark in that folder."""
+    with contextlib.suppress(FileNotFoundError), open(f"{logs}/.submission-{submission}") as mark:
+        return [*map(int, mark.read().split())]
+    return []
 
 
-def expect(work: str) -> None:
-    """Tell the keeper that a collector was alive just now."""
-    os.makedirs(work, 0o700, exist_ok=True)
-    with open(os.path.join(work, "collecting"), "w") as file:
-        file.write(".")
+def follow(folder: str, submission: str, offsets: str) -> None:
+    """Send a run's output as it comes, each piece after a line with its log's name and its size.
+
+    It ends after a while, since an engine does not tell a job that its caller has gone.
+    """
+    logs, sent = os.path.join(folder, "logs"), json.loads(offsets)
+    deadline = time.monotonic() + _IDLE_SECONDS
+    while time.monotonic() < deadline:
+        for name in map("output-{:06d}.log".format, starts_of(logs, submission)):
+            with open(os.path.join(logs, name), "rb") as log:
+                log.seek(sent.get(name, 0))
+                while data := log.read(1 << 18):
+                    sent[name] = log.tell()
+                    sys.stdout.buffer.write(f"{name} {len(data)}\n".encode() + data)
+        sys.stdout.flush()
+        time.sleep(0.05)
 
 
-def release(work: str) -> None:
-    open(os.path.join(work, "collected"), "w").close()
+def exists(path: str) -> None:
+    print(end="yes" if os.path.exists(os.path.expanduser(path)) else "")
+
+
+def delete(folder: str) -> None:
+    shutil.rmtree(os.path.expanduser(folder), ignore_errors=True)
 
 
 def send(path: str) -> None:
@@ -132,15 +145,18 @@ def receive(destination: str, exactly: str) -> None:
         print(skipped)
 
 
-def pack(path: str, stream: IO[bytes]) -> None:
-    """Write a file or a folder as an archive, in which it has its own name."""
+def pack(path: str, stream: Any, only: list[str] | None = None) -> None:
+    """Write a file or a folder as an archive, in which it has its own name.
+
+    `only` chooses among what a folder holds.
+    """
     name = os.path.basename(os.path.abspath(path)) or "root"
     with tarfile.open(fileobj=stream, mode="w|", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
-        _add(archive, os.path.realpath(path), name)
+        _add(archive, os.path.realpath(path), name, only)
     stream.flush()
 
 
-def _add(archive: tarfile.TarFile, path: str, name: str) -> None:
+def _add(archive: tarfile.TarFile, path: str, name: str, only: list[str] | None = None) -> None:
     """A live run replaces and prunes its files, so each is measured only once it is open."""
     with contextlib.suppress(FileNotFoundError):
         if os.path.isfile(path) and not os.path.islink(path):
@@ -149,8 +165,9 @@ def _add(archive: tarfile.TarFile, path: str, name: str) -> None:
                 archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)
         elif os.path.islink(path) or os.path.isdir(path):
             archive.add(path, name, recursive=False)
-            for entry in () if os.path.islink(path) else sorted(os.listdir(path)):
-                _add(archive, os.path.join(path, entry), f"{name}/{entry}")
+            for entry in () if os.path.islink(path) else only or sorted(os.listdir(path)):
+                if not _STASH.fullmatch(entry):
+                    _add(archive, os.path.join(path, entry), f"{name}/{entry}")
 
 
 def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[str]:
@@ -200,10 +217,27 @@ def _write(source: Any, member: tarfile.TarInfo, path: str) -> None:
             mode = 0o600 | member.mode & 0o177
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 shutil.copyfileobj(source, file, 1 << 20)
-        os.replace(partial, path)
-    finally:
+            with contextlib.suppress(OSError):  # Programs choose their latest checkpoint by it.
+                os.utime(partial, (member.mtime, member.mtime))
+    except BaseException:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(partial)
+        raise
+    _rename(partial, path)
+
+
+def _rename(partial: str, path: str) -> None:
+    """As `disk.rename`, which this one-file program cannot import."""
+    for _ in range(_TRIES_TO_RENAME):
+        try:
+            return os.replace(partial, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EACCES, errno.EBUSY):
+                os.unlink(partial)
+                raise
+            failure = error
+        time.sleep(0.05)
+    raise OSError(failure.errno, f"{failure.strerror}. The copy of {path} is kept in {partial}")
 
 
 def main(errand: str, *arguments: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tarfile
 from typing import IO
 
@@ -10,6 +11,14 @@ RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
 
 TENANCY_VARIABLE = "ROVING_TENANCY_FD"
 """A descriptor whose lock tells `roving down` that a job is using the host's environment."""
+
+
+def for_exec(text: str) -> bytes:
+    """An argument or a variable, in UTF-8 if the locale lacks one of its letters."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
 
 
 def unpack(archive: IO[bytes], folder: str) -> None:

@@ -1,8 +1,8 @@
 """The first process of a driver's job: it runs the command, and sees to its log, limit and end.
 
 It keeps a private *work* folder, where a file's existence is a message: `listening` (the command
-calls `should_stop`), `stop` (the answer is yes), `ended`, `collecting` and `collected`.
-The command may leave the `reason` why it failed.
+calls `should_stop`) and `stop` (the answer is yes). The command may leave the `reason` why
+it failed.
 
 SIGTERM asks it to stop. SIGUSR1 says that the job's time is nearly up.
 """
@@ -20,9 +20,12 @@ import tempfile
 import time
 from typing import Any
 
-from roving._standalone.common import TENANCY_VARIABLE, unpack
+from roving._standalone import agent
+from roving._standalone.changes import Stash
+from roving._standalone.common import TENANCY_VARIABLE, for_exec, unpack
 from roving._standalone.family import Family, reap_orphans
-from roving._standalone.journal import Journal
+from roving._standalone.journal import TAKEN, Journal
+from roving._standalone.shared_disk import Start
 from roving._standalone.starter import PARCEL_VARIABLE
 from roving._standalone.tee import Tee
 
@@ -33,10 +36,12 @@ SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
 """How long an engine must then leave the keeper itself."""
 TIMED_OUT = 124
 REASON = "reason"
+EARLIER_RUN = "run.tar"
+"""In a parcel, the run folder that the job is to go on in."""
 _COME_BACK = 75
 _MIRROR_SECONDS = 30.0
 _SECONDS_FOR_LAST_MIRROR = 600.0
-_SECONDS_FOR_A_COLLECTOR = 20.0
+_FOLDER_SECONDS = 0.5
 _TICK = 0.02
 
 
@@ -45,6 +50,7 @@ class Keeper:
         self._orders, self._work = orders, orders["work"]
         self._signalled = self._time_is_up = False
         self._journal: Journal | None = None
+        self._stash: Stash | None = None
         self._mirroring: subprocess.Popen[bytes] | None = None
         self._environment = {**os.environ, **orders.get("variables", {}), WORK_VARIABLE: self._work}
         self._environment["ROVING_RUN_DIR"] = orders["folder"]
@@ -79,20 +85,41 @@ class Keeper:
             signal.signal(number, self._on_signal)
         # The terminal sends Ctrl-C to the command itself.
         signal.signal(signal.SIGINT, lambda number, frame: None)
-        for _ in range(1 + self._orders["requeue"]):
+        for start in range(1 + self._orders["requeue"]):
             try:
-                journal = self._journal = Journal(self._orders)
+                if not start:
+                    self._prepare_files()
+                journal = self._journal = Journal(self._orders, is_requeued=start > 0)
             except OSError as error:
                 return _refuse(
                     f"Cannot write the run folder {self._orders['folder']} as user {os.getuid()}: "
                     f"{error.strerror}. Choose another with --out, or let that user write there."
                 )
             status = self._attempt(journal)
+            if journal.is_taken():  # Nothing in the folder is this run's to mirror or resume.
+                self._time_is_up = False
+                print(TAKEN.format(self._orders["folder"]), file=sys.stderr)
+                return 1
             if self._signalled or not self._time_is_up:
                 break
         self._mirror(last=True)
-        self._wait_for_collector()
+        if backup := self._orders.get("backup"):
+            program = os.path.join(os.path.dirname(self._work), backup[0])
+            if subprocess.run([sys.executable, program, *backup[1:]]).returncode:
+                print("The run's files are on this node alone. Fetch them soon.", file=sys.stderr)
         return status
+
+    def _prepare_files(self) -> None:
+        """In a job that works in a copy, put back what an earlier run or start has left."""
+        folder, earlier = self._orders["folder"], self._path(EARLIER_RUN)
+        if os.path.exists(earlier) and not os.path.exists(folder):
+            with open(earlier, "rb") as archive:
+                agent.unpack(archive, f"{folder}.partial", exactly=True)
+            os.rename(f"{folder}.partial", folder)
+        # With no code shipped, a job may start in a folder that is not its own to watch.
+        is_own = os.getcwd() not in ("/", "/tmp", os.path.realpath(os.path.expanduser("~")))
+        if is_own and (place := self._orders.get("stash")):
+            self._stash = Stash(os.getcwd(), os.path.expanduser(place), skipped=[folder])
 
     def _on_signal(self, number: int, frame: object) -> None:
         if number == signal.SIGTERM:
@@ -105,26 +132,35 @@ class Keeper:
         for message in ("listening", "stop", REASON):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(message))
+        variables = {**self._environment, "ROVING_START": str(journal.start)}
         with Tee(journal.log) as tee:
+            start = Start(self._orders, variables, tee.say)
             try:
+                start.prepare()
                 child = subprocess.Popen(
-                    self._orders["command"],
+                    [for_exec(word) for word in start.command],
+                    cwd=start.folder,
                     stdout=tee.inputs[0],
                     stderr=tee.inputs[1],
-                    env={**self._environment, "ROVING_START": str(journal.start)},
+                    env={key: for_exec(value) for key, value in variables.items()},
                     preexec_fn=_die_with_parent(),
                 )
             except OSError as error:
                 tee.say(f"Cannot run {self._orders['command'][0]!r}: {error.strerror}.")
                 code, timed_out = 2, False
             else:
-                code, timed_out = self._watch(child, tee)
+                with self._stash.updating() if self._stash else contextlib.nullcontext():
+                    code, timed_out = self._watch(child, tee, journal)
             span = f" of {self._orders['time']:g} s" * bool(self._orders["time"])
             reason = f"The time limit{span} was reached." * timed_out
             if code < 0 and not (timed_out or self._signalled):
                 reason = f"The command {self._orders['signals'].get(str(-code), 'was killed')}."
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
                 tee.say(reason)
+            is_last = not journal.has_successor()
+            problem = start.finish(owns_folder=is_last and not journal.is_taken())
+            if is_last and (problem := problem or self._stash_changes(tee)) and not code:
+                code, reason = 1, problem
         with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
             reason = reason or file.read()
         status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
@@ -133,11 +169,14 @@ class Keeper:
         self._time_is_up = timed_out
         return status
 
-    def _watch(self, child: subprocess.Popen[bytes], tee: Tee) -> tuple[int, bool]:
+    def _watch(
+        self, child: subprocess.Popen[bytes], tee: Tee, journal: Journal
+    ) -> tuple[int, bool]:
         limit = self._orders["time"] or float("inf")
         kill_at = time.monotonic() + limit - self._orders.get("seconds_used", 0)
         warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
         mirror_at = time.monotonic() + _MIRROR_SECONDS
+        look_at = time.monotonic() + _FOLDER_SECONDS
         asked = timed_out = False
         family = Family(child.pid)
         while child.poll() is None or (asked and family.living()):
@@ -150,6 +189,11 @@ class Keeper:
                 family.living()
                 if not os.path.exists(self._path("listening")):
                     family.send_signal(signal.SIGTERM)
+            if now >= look_at:
+                look_at = now + _FOLDER_SECONDS
+                journal.show_life()
+                if journal.is_taken():  # With no grace, or it would save over the other's work.
+                    asked, kill_at, mirror_at = True, now, float("inf")
             if now >= kill_at:
                 family.send_signal(signal.SIGKILL)
             if now >= mirror_at:
@@ -168,16 +212,16 @@ class Keeper:
         if last:
             _finish(self._mirroring)
 
-    def _wait_for_collector(self) -> None:
-        """The job's files end with it, and someone is waiting for them."""
-        open(self._path("ended"), "w").close()
-        last_heard = time.time() if self._orders["is_awaited"] else 0.0
-        while not os.path.exists(self._path("collected")):
-            with contextlib.suppress(FileNotFoundError):
-                last_heard = max(last_heard, os.path.getmtime(self._path("collecting")))
-            if time.time() - last_heard > _SECONDS_FOR_A_COLLECTOR:
-                return
-            time.sleep(_TICK)
+    def _stash_changes(self, tee: Tee) -> str:
+        """Update the stash for the last time. If that fails, say why and return that."""
+        try:
+            if self._stash:
+                self._stash.update()
+        except OSError as error:
+            name = os.path.basename(error.filename or "its files")
+            tee.say(problem := f"Cannot keep {name} for fetching: {error.strerror}.")
+            return problem
+        return ""
 
     def _path(self, message: str) -> str:
         return os.path.join(self._work, message)

@@ -16,6 +16,7 @@ class Kind(enum.IntEnum):
     DATA = 3
     CREDIT = 4  # the receiver has passed on another half of the stream's window
     END = 5
+    FILES = 6  # a packet of `transfer`
 
 
 _KINDS = {kind.value: kind for kind in Kind}

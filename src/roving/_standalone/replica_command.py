@@ -10,8 +10,9 @@ import subprocess
 import sys
 import time
 
-from roving._standalone import inventory
+from roving._standalone import frozen, inventory
 from roving._standalone.family import Family, reap_orphans
+from roving._standalone.shared_disk import list_edits
 
 _PIECE_BYTES = 256 << 10
 _SECONDS_TO_DIE = 120.0
@@ -21,6 +22,13 @@ _KILL_THE_GROUP = 'trap "" TERM; read _; kill -KILL -"$1"'
 class Command:
     def __init__(self, words: list[str], environment: dict[str, str]) -> None:
         self.oom_kills = inventory.oom_kills()
+        self._stand_ins = contextlib.ExitStack()
+        if code := frozen.FrozenCode.current(environment):
+            environment = {**environment, **frozen.hooks_for(environment, words)}
+            if edits := environment.get(frozen.EDITS_VARIABLE):  # It has waited since then.
+                own = list_edits(f"{edits}.replicas", code.edits)
+                environment[frozen.EDITS_VARIABLE] = own
+            words = self._stand_ins.enter_context(frozen.frozen_scripts(code, words, os.getcwd()))
         self.process = subprocess.Popen(
             words,
             stdin=subprocess.DEVNULL,
@@ -74,3 +82,4 @@ class Command:
             self.process.wait(1)
         for pipe in self.pipes:
             pipe.close()
+        self._stand_ins.close()

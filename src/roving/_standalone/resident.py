@@ -22,6 +22,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from roving._standalone import inventory
@@ -58,30 +59,36 @@ class Resident:
     def check(self) -> None:
         shutil.rmtree(self._make(f"check-{os.urandom(4).hex()}"))
 
-    def up(self, version: list[int]) -> None:
-        """Make the environment, from an archive of what pip needs."""
+    def up(self, version: tuple[int, int] | None) -> None:
+        """Make the environment. Its logins come first, on a line, and then its archive.
+
+        There is no `version` of Python to check where conda brings its own.
+        """
+        lent = json.loads(sys.stdin.buffer.readline())
         archive = io.BytesIO(sys.stdin.buffer.read())
         self._make_folder(os.path.dirname(self._environment))
         _lock(f"{self._project}.lock", fcntl.LOCK_EX)  # Hosts may share a home folder.
         if self._is_ready():
             return
-        is_other = f"import sys; sys.exit(list(sys.version_info[:2]) != {version})"
-        if subprocess.run([self._python(), "-c", is_other]).returncode:
+        is_other = f"import sys; sys.exit(sys.version_info[:2] != {version})"
+        if version and subprocess.run([self._python(), "-c", is_other]).returncode:
             wanted = "Python {}.{}".format(*version)
             sys.exit(f"{self._python()} is not {wanted}, as yours is. Install it, or set `python`.")
-        with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
+        shutil.rmtree(self._environment, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix="roving-") as scratch, _netrc(
+            lent["netrc"]
+        ) as path:
             unpack(archive, scratch)
-            install = (
-                "-m pip install --disable-pip-version-check -r requirements.txt -c constraints.txt"
+            done = subprocess.run(
+                [self._python(), "-I", f"{scratch}/installer.py", self._environment],
+                env={"UV_COMPILE_BYTECODE": "1", **os.environ, **lent["variables"], **path},
+                stdout=subprocess.PIPE,
             )
-            for command in (
-                [self._python(), "-m", "venv", "--clear", self._environment],
-                [f"{self._environment}/bin/python", *install.split()],
-            ):
-                if subprocess.run(command, cwd=scratch, stdout=sys.stderr).returncode:
-                    shutil.rmtree(self._environment, ignore_errors=True)
-                    sys.exit(1)
+        if done.returncode:
+            shutil.rmtree(self._environment, ignore_errors=True)
+            sys.exit(1)
         open(f"{self._environment}/ready", "w").close()
+        print(json.dumps(done.stdout.decode(errors="replace").strip()))
 
     def down(self) -> None:
         """Remove all of the project's environments, but for those that a job is using."""
@@ -239,6 +246,20 @@ class Resident:
             return f"{self._environment}/bin/python"
         found = (shutil.which(os.path.expanduser(python)) for python in self._pythons)
         return next(filter(None, found), "") if self._pythons else sys.executable
+
+
+@contextlib.contextmanager
+def _netrc(logins: str) -> Iterator[dict[str, str]]:
+    """Lend these logins and the host's own. On Linux the file has no name, and ends with us."""
+    if not logins:
+        yield {}
+        return
+    has_proc = os.path.isdir("/proc/self/fd")
+    with (tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile)() as file:
+        own = _read(os.environ.get("NETRC") or os.path.expanduser("~/.netrc"))
+        file.write(f"{own}\n{logins}".encode())
+        file.flush()
+        yield {"NETRC": f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else file.name}
 
 
 def _outlive_no_reader(child: subprocess.Popen[bytes]) -> None:

@@ -6,10 +6,10 @@ It holds one worker, which lasts for all of the group's attempts. In each, the c
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import json
 import os
+import queue
 import re
 import select
 import shutil
@@ -19,11 +19,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from roving._standalone import berth, inventory, keeper, packets, starter
+from roving._standalone.file_sync import HOOK, FileSync
 from roving._standalone.replica_command import Command
-from roving._standalone.replica_outputs import PIECE_BYTES, Outputs
+from roving._standalone.replica_outputs import Outputs
+from roving._standalone.transfer import PIECE_BYTES
 
 _TICK = 0.02
 _LAST_READS = 32
@@ -33,7 +36,8 @@ _MISLEADING = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "
 
 
 class Usher:
-    def __init__(self, link: socket.socket, work: str) -> None:
+    def __init__(self, link: socket.socket, work: str, folder: str) -> None:
+        """`folder` holds the job's own run folder, and its copy of the code if it has one."""
         self._link, self._parser, self._work = link, packets.Parser(), work
         self._launch: dict[str, Any] = {}
         self._name = ""
@@ -42,23 +46,36 @@ class Usher:
         self._reached: list[list[list[str]]] = []
         self._ports_of_group: set[int] = set()
         self._calls: set[tuple[int, int]] = set()
-        self._outputs = Outputs(work)
+        self._outputs = Outputs(work, folder)
+        self._from_files: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._files = FileSync(folder, self._send_from_files)
+        self._is_finishing = False
         self.is_evicted = False
 
     def send(self, kind: str, **fields: object) -> None:
         message = json.dumps({"kind": kind, **fields}).encode()
         self._link.sendall(packets.encode(packets.Kind.MESSAGE, 0, message))
 
+    def _send_from_files(self, payload: bytes) -> None:
+        """Only the main thread may use the link."""
+        packet = packets.encode(packets.Kind.FILES, 0, payload)
+        self._from_files.put(lambda: self._link.sendall(packet))
+
     def serve(self) -> None:
         try:
-            while self._command or not self.is_evicted:
+            while self._command or self._is_finishing or not self.is_evicted:
                 pipes: list[Any] = list(self._command.pipes) if self._command else []
                 if self._link in select.select([self._link, *pipes], [], [], _TICK)[0]:
                     if not (data := self._link.recv(PIECE_BYTES)):  # More than a TLS record.
                         return
-                    for _, _, payload in self._parser.feed(data):
-                        message = json.loads(payload)
-                        getattr(self, f"_on_{message.pop('kind')}")(**message)
+                    for kind, _, payload in self._parser.feed(data):
+                        if kind is packets.Kind.FILES:
+                            self._files.take(payload)
+                        else:
+                            message = json.loads(payload)
+                            getattr(self, f"_on_{message.pop('kind')}")(**message)
+                while not self._from_files.empty():
+                    self._from_files.get()()
                 while self._reached:
                     self._tell("reached", addresses=self._reached.pop())
                 if self._command:
@@ -80,7 +97,7 @@ class Usher:
         if parcel := os.environ.get(starter.PARCEL_VARIABLE):
             folder = os.path.join(parcel, folder) if folder else os.getcwd()
             commands = ["bin", *self._folders_of_python(environment.get("PATH"))]
-            for key, first in (("PYTHONPATH", search_path), ("PATH", commands)):
+            for key, first in (("PYTHONPATH", [HOOK, *search_path]), ("PATH", commands)):
                 paths = [*(os.path.join(parcel, path) for path in first), environment.get(key)]
                 environment[key] = os.pathsep.join(filter(None, paths))
         if gpus:
@@ -102,6 +119,7 @@ class Usher:
 
     def _on_signal(self, worker: str, number: int) -> None:
         """The conductor is done with this replica, and its job may be killed on that word."""
+        self._files.stop()
         shutil.rmtree(self._work, ignore_errors=True)
         self.send("ended", worker=worker, ending=[0, "was let go"])
 
@@ -204,21 +222,19 @@ class Usher:
         self._command = None
         while lines := self._outputs.new_metrics(True):
             self._tell("logged", text=lines.decode("latin-1"))
-        for name, path in self._outputs.new_files():
-            try:
-                with open(path, "rb") as file:
-                    while data := file.read(PIECE_BYTES):
-                        self._tell("wrote", name=name, data=base64.b64encode(data).decode())
-            except (FileNotFoundError, PermissionError):
-                continue
-            self._tell("wrote", name=name, data="")
-        if not self.is_evicted:  # Otherwise the engine has the better account.
-            self._tell(
-                "exited",
-                code=command.process.returncode,
-                was_halted=command.is_halted,
-                out_of_memory=inventory.oom_kills() > command.oom_kills,
-            )
+
+        def report() -> None:
+            self._is_finishing = False
+            if not self.is_evicted:  # Otherwise the engine has the better account.
+                self._tell(
+                    "exited",
+                    code=command.process.returncode,
+                    was_halted=command.is_halted,
+                    out_of_memory=inventory.oom_kills() > command.oom_kills,
+                )
+
+        self._is_finishing = True
+        self._files.send_changes(lambda: self._from_files.put(report), is_last=True)
 
 
 def _expand(word: str, environment: dict[str, str]) -> str:
@@ -236,7 +252,9 @@ def supervise(invitation: dict[str, Any], sock: socket.socket) -> object:
         except OSError as error:
             return f"The driver did not accept this job: {error!r}"
         link.settimeout(None)
-        usher = Usher(link, work)
+        usher = Usher(
+            link, work, os.environ[starter.PARCEL_VARIABLE] if invitation["parcel"] else work
+        )
         signal.signal(signal.SIGTERM, lambda number, frame: setattr(usher, "is_evicted", True))
         signal.signal(signal.SIGINT, lambda number, frame: sys.exit(128 + number))
         signal.signal(signal.SIGUSR1, lambda number, frame: None)  # Slurm's warning is for pools.

@@ -43,6 +43,7 @@ def cut(node):
 
 
 @pytest.mark.lab
+@pytest.mark.long
 def test_es_is_scaled_robbed_evicted_and_cut_and_ends_as_a_local_run_does(user):
     user.write("patient.py", ENVIRONMENT)
     user.write("slow", "")
@@ -89,7 +90,7 @@ def test_a_program_that_fails_by_itself_is_not_started_again(user):
 
 
 def test_a_run_whose_pod_went_with_its_node_is_still_known(user, tmp_path):
-    options = "--on", "kubernetes", "--image", BASE_IMAGE, "-v", CLAIM, "--detach"
+    options = "--on", "kubernetes", "--image", BASE_IMAGE, "-v", CLAIM, "--detach", "--discard"
     for name, code in (("good", 0), ("bad", 3)):
         user("run", *options, "--name", name, "sh", "-c", f"echo {name}; exit {code}")
     eventually(lambda: all({"succeeded", "failed"} & {*j["status"]} for j in objects("jobs")))
@@ -115,11 +116,10 @@ def test_a_pod_does_not_wait_for_a_terminal_that_has_gone(user):
     options = "--on", "kubernetes", "--image", BASE_IMAGE, "--name", "left"
     terminal = user.start("run", *options, "sh", "-c", script)
     assert terminal.stdout.readline() == "begun\n"
-    user("exec", "left", "--", "sh", "-c", "until [ -e ../collecting ]; do sleep 1; done")
     terminal.send_signal(signal.SIGINT)
     assert "left goes on" in terminal.communicate()[1]
     user("exec", "left", "--", "touch", "/tmp/go")
-    eventually(lambda: user.status("left")["state"] == "finished")
+    kubectl("wait", "job", "--all", "--for=condition=Complete", "--timeout=100s")
 
 
 def test_a_driver_can_still_log_in_as_it_exits(user):
@@ -152,13 +152,6 @@ def test_cp_goes_both_ways_and_an_interrupted_one_leaves_no_half_file(user):
         assert copy.poll() is None
     copy.send_signal(signal.SIGINT)
     assert (copy.wait(60), os.listdir(user.folder / "cut")) == (1, [])
-
-
-def test_code_too_large_for_secrets_goes_by_the_volume(user):
-    (user.folder / "weights").write_bytes(os.urandom(20 << 20))
-    words = "run", "--on", "kubernetes", "--image", BASE_IMAGE
-    assert "Add -v CLAIM" in user(*words, "true", status=2).stderr
-    assert user(*words, "-v", CLAIM, "wc", "-c", "weights").stdout == f"{20 << 20} weights\n"
 
 
 def test_requests_placement_and_the_overlay_reach_the_pods(use, tasks, tmp_path):

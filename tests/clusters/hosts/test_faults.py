@@ -58,6 +58,7 @@ def test_cutting_a_node_loses_no_result(way, user):
     assert driver.wait(120) == 0, driver.stderr.read()
 
 
+@pytest.mark.long
 def test_impala_learns_over_two_nodes_while_a_worker_is_killed(user):
     words = "train", "impala", "CartPole-v1", "--workers", "2", "--name", "pole", "--steps", "1e9"
     user(*words, "--detach", "--on", "slurm", "--worker-cpu", "3", "--set", "eval_every=2")
@@ -122,6 +123,7 @@ def test_a_command_that_is_not_there_is_named(backend, user):
 
 
 @pytest.mark.parametrize("backend", HOSTS)
+@pytest.mark.long_on("ray")
 def test_the_sigkill_of_a_submitted_driver_leaves_no_job(backend, user):
     user.write("busy.py", engines.BUSY.replace('"begun"', '__import__("os").getpid()'))
     terminal = user.start("run", "--on", backend, "python", "busy.py")
@@ -133,6 +135,7 @@ def test_the_sigkill_of_a_submitted_driver_leaves_no_job(backend, user):
 
 
 @pytest.mark.parametrize("backend", ["ssh", "ray"])
+@pytest.mark.long_on("ray")
 def test_the_default_folder_works_and_nothing_that_was_started_stays(backend, user, tmp_path):
     """The fixture looks for the `sleep` that the command leaves."""
     (tmp_path / "roving.toml").write_text('[targets.ssh]\nhosts = "node1"')

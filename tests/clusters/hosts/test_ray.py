@@ -2,9 +2,11 @@
 
 import os
 
+import pytest
 from engines import eventually, ray_actors, ray_api
 
 import roving
+from roving._backends.ray.launcher import RayLauncher
 
 
 def test_workers_are_actors_that_hold_their_resources_and_a_wait_is_explained(use, tasks, caplog):
@@ -19,6 +21,7 @@ def test_workers_are_actors_that_hold_their_resources_and_a_wait_is_explained(us
     assert all(actor["name"].startswith("roving-") for actor in alive)
 
 
+@pytest.mark.long
 def test_ray_client_with_a_token_from_a_file(use, tasks, monkeypatch):
     token = os.environ["RAY_AUTH_TOKEN_PATH"]
     for name in [name for name in os.environ if name.startswith("RAY_AUTH")]:
@@ -80,3 +83,17 @@ def test_a_setting_wins_over_rays_variables_which_other_threads_never_miss(user,
         run = roving.submit(["true"], on="ray")
         eventually(lambda: run.status().state == "finished", "the run to finish")
         assert not unset
+
+
+def test_an_ended_runs_files_outlast_its_node(user, monkeypatch):
+    """The run is told of a node that Ray does not have, as after an autoscaler has removed it."""
+    script = "head -c 300000 /dev/zero > model.pt; echo 1 > $ROVING_RUN_DIR/score"
+    user("run", "--on", "ray", "--name", "far", "--detach", "--", "sh", "-c", script)
+    assert user.ended("far") == "finished"
+    host_of = RayLauncher._host_of
+    monkeypatch.setattr(
+        RayLauncher, "_host_of", lambda self, job: host_of(self, job) if "@" in job else "removed"
+    )
+    monkeypatch.chdir(user.folder)
+    assert (roving.Run("far").fetch() / "score").read_text() == "1\n"
+    assert (user.folder / "model.pt").stat().st_size == 300_000

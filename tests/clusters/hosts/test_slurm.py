@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -65,6 +66,33 @@ DRAINED = """
         assert open("begun").read().split() == list(map(str, range(number + 1)))
         print("each task ran once")
 """
+FROZEN = {
+    "name.sh": "NAME=sourced-old",
+    "sources.sh": '. ./name.sh; exec python train.py "$NAME$1" "in a worker"',
+    ".gitignore": "data\n",
+    ".env": "KEY=1",
+    "data/set": "old",
+    "../shared_configs/base.txt": "old",
+    "outputs/last": "none",
+    "words.py": "WORD = 'old'",
+    "run.sh": 'export PYTHONPATH=.; test "$(echo o)ld" = old && python train.py "$@"',
+    "envs.py": """
+        import gymnasium, words
+        assert words.WORD == "o" + "ld"
+        gymnasium.register("Own-v0", lambda: gymnasium.make("Pendulum-v1"))
+    """,
+    "train.py": """
+        import pathlib, sys, roving
+        def work(name):
+            import words
+            data = pathlib.Path(__file__).parent / "data/set", "../shared_configs/base.txt"
+            seen = "old", words.WORD, *(open(path).read() for path in data)
+            pathlib.Path(f"{name}.pt").write_text(" ".join(seen))
+            pathlib.Path("outputs/last").write_text(name)
+        if __name__ == "__main__":
+            roving.Pool(1).apply(work, sys.argv[1:2]) if sys.argv[2:] else work(sys.argv[1])
+    """,
+}
 
 
 def restarts(name):
@@ -141,30 +169,58 @@ def test_the_local_backend_keeps_to_its_job_and_opens_no_port(user):
     assert ([place[3] for place in seen["places"]], seen["ports"]) == (["1"], 0)
 
 
-def test_a_queued_run_has_the_code_of_its_submission_and_the_data_in_place(user):
-    user.write("main.py", "print('as submitted', open('data/big').read()); open('made', 'w')")
-    user.write(".gitignore", "data\n")
-    user.write("data/big", "old")
-    user(
-        "run",
-        "--on",
-        "slurm",
-        "--name",
-        "held",
-        "--option=sbatch=--hold",
-        "--detach",
-        "python",
-        "main.py",
-    )
-    assert "pending. JobHeldUser" in user("status", "held").stdout
-    user.write("main.py", "print('edited')")
-    user.write("data/big", "new")
-    command("scontrol", "release", job_of("held"))
-    assert user("logs", "-f", "held").stdout == "as submitted new\n"
-    assert len(list(user.folder.glob("runs/held/code-*/code/made"))) == 1
-    assert user("run", "--on", "slurm", "--name", "held", "python", "main.py").stdout == "edited\n"
+def test_jobs_that_wait_have_frozen_code_and_work_in_the_users_folder(user):
+    for name, text in FROZEN.items():
+        user.write(name, text)
+    held, image = "--option=sbatch=--hold", os.environ["LAB_SANDBOX"]
+    launches = {
+        "alone": ("run", "bash", "run.sh", "alone"),
+        "boxed": ("run", "--image", image, "python3", "train.py", "boxed"),
+        "group": ("run", "--replicas=1", "bash", "run.sh", "group"),
+        "pool": ("run", "python", "train.py", "pool", "in a worker"),
+        "sourced": ("run", "sh", "sources.sh"),
+        "sourced-group": ("run", "--replicas=1", "sh", "sources.sh", "-group"),
+        "grid": ("sweep", "--grid=n=a,b", "python", "train.py", "{n}"),
+        "grid-boxed": ("sweep", "--image", image, "--grid=n=c", "python3", "train.py", "{n}"),
+        "own-es": ("train", "es", "envs:Own-v0", "--steps=1", "--set=directions=2", "--workers=1"),
+    }
+    for name, (verb, *words) in launches.items():
+        user(verb, "--on=slurm", f"--name={name}", held, "--detach", *words)
+    assert "pending. JobHeldUser" in user("status", "alone").stdout
+    plain = {"ROVING_BACKEND": "slurm", "ROVING_SBATCH": "--hold"}
+    scripts = [
+        user.start(python=("train.py", name, "in a worker"), **plain, **more)
+        for name, more in (("plain", {}), ("plain-boxed", {"ROVING_IMAGE": image}))
+    ]
+    eventually(lambda: len(squeue()) == len(launches) + 1 + len(scripts))
+    for name, text in FROZEN.items():
+        user.write(name, text.replace("old", "new"))
+
+    def release():
+        if jobs := squeue("--states=pending", "--format=%i"):
+            subprocess.run(["scontrol", "release", ",".join(jobs)])
+        return not squeue("--states=pending,running")
+
+    eventually(release, "the jobs to end", 200)
+    for script in scripts:
+        said = script.communicate(timeout=60)[1]
+        assert script.returncode == 0, said
+    assert user.status("own-es")["state"] == "finished", user("logs", "own-es").stdout
+    seen = "old old new new"
+    sourced = "sourced-old", "sourced-old-group"
+    for name in ("alone", "boxed", "group", "pool", "plain", "plain-boxed", *sourced):
+        assert (user.folder / f"{name}.pt").read_text() == seen
+    for folder, name in (("grid/n=a", "a"), ("grid/n=b", "b"), ("grid-boxed/n=c", "c")):
+        assert (user.folder / "runs" / folder / f"{name}.pt").read_text() == seen
+        assert (user.folder / "runs" / folder / "outputs/last").read_text() == name
+        assert not (user.folder / f"{name}.pt").exists()
+    assert (user.folder / "outputs/last").read_text() not in "abc"
+    assert not list(user.folder.glob("runs/**/.env"))
+    evaluate = "python", "-c", "import words; print(words.WORD, open('alone.pt').read())"
+    assert user("run", "--on", "slurm", "--name", "alone", *evaluate).stdout == f"new {seen}\n"
 
 
+@pytest.mark.long
 def test_runs_and_workers_outlive_their_limits_a_requeue_and_a_preemption(user):
     """They go side by side, since Slurm's shortest limit is a minute."""
     for name, text in (("patient.py", PATIENT), ("count.py", COUNTING), ("slow", "")):
@@ -257,6 +313,7 @@ def test_a_sweep_is_stopped_by_its_name(user):
     assert {run["state"] for run in json.loads(user("ls", "--json").stdout)} == {"stopped"}
 
 
+@pytest.mark.long
 def test_the_example_resumes_each_seed_on_a_gpu_of_its_own(user):
     shutil.copy(EXAMPLE, user.folder)
     options = "--on", "slurm", "--grid", "seed=0,1", "--gpu", "1", "--requeue", "1", "--name", "ppo"

@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import time
 from pathlib import Path
 
+import made_up
 import psutil
 import pytest
 from engines import command, eventually
@@ -36,6 +38,7 @@ def environments():
     ]
 
 
+@pytest.mark.long
 def test_up_and_down_around_a_run_that_outlives_its_terminal(user, tmp_path):
     user.write("requirements.txt", "attrs\n")
     user.write("main.py", WHERE)
@@ -60,8 +63,32 @@ def test_up_and_down_around_a_run_that_outlives_its_terminal(user, tmp_path):
 def test_a_requirement_that_cannot_be_met_is_shown_and_leaves_nothing(user):
     user.write("requirements.txt", "no-such-package\n")
     said = user("up", "ssh", "--option", "hosts=node2", status=1).stderr
-    assert "No matching distribution found for no-such-package" in said
+    assert "no-such-package was not found" in said
     assert on("node2", "find", FOLDER, "-name", "pyvenv.cfg") == ""
+
+
+def test_a_setup_py_and_a_private_index_whose_password_stays_off_the_host(user, tmp_path):
+    password, lines = made_up.password(), []
+    made_up.make_wheel(tmp_path / "index", "inhouse", "1")
+    # This machine has the `rl` extra, which such a NumPy rules out.
+    made_up.make_wheel(tmp_path / "index", "numpy", "1.26")
+    user.write("setup.cfg", "[options]\ninstall_requires =\n  inhouse\n  numpy<2\n  roving")
+    user.write("setup.py", "import setuptools\nsetuptools.setup(name='study', packages=[])")
+    options = "--option", "hosts=node2"
+    with made_up.index(tmp_path / "index", "login", password=password) as address:
+        user.write("requirements.txt", f"--find-links {address}\n-e .")
+        up = user.start("up", "ssh", *options)
+        while up.poll() is None:
+            lines += (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+            time.sleep(0.1)
+    assert "Roving's `rl` extra is left out" in up.communicate()[1]
+    assert any("installer.py" in word for line in lines for word in line)
+    assert not any(password in word for line in lines for word in line)
+    program = "import inhouse, numpy; print(inhouse.MARK, numpy.MARK)"
+    assert user("run", "--on", "ssh", *options, "python", "-c", program).stdout == "1 1.26\n"
+    search = 'grep -rlsF -f - "$0" ~/.cache ~/.netrc /tmp/roving-*; true'
+    assert command("ssh", "node2", shlex.join(["sh", "-c", search, FOLDER]), input=password) == ""
+    user("down", "ssh", *options)
 
 
 def test_the_link_is_the_ssh_connection_and_the_code_is_on_no_shared_disk(use, monkeypatch):

@@ -11,6 +11,11 @@ from roving._standalone.inventory import share, visible_gpus
 from roving._standalone.starter import INDEX_VARIABLE
 
 ROLE, OWNER, NOTE = "roving.role", "roving.owner", "roving.note"
+# In place of the engine's defaults, which may rotate the log or keep none.
+_WHOLE_LOG = {
+    "Type": "json-file",
+    "Config": {"max-size": "1000g", "max-file": "1", "compress": "false"},
+}
 
 
 def container_of(job: str) -> str:
@@ -34,7 +39,8 @@ def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[st
 
 def driver(settings: Settings, spec: DriverSpec, variables: dict[str, str]) -> dict[str, Any]:
     config = _container(settings, spec.resources, spec.variables | variables)
-    config["HostConfig"]["AutoRemove"] = settings.down and settings.detach
+    config["HostConfig"]["AutoRemove"] = containers.may_vanish(settings, spec)
+    config["HostConfig"]["LogConfig"] = _WHOLE_LOG
     if spec.slot is not None and (count := spec.resources.gpu) and (gpus := visible_gpus()):
         # Asked only for a count, Docker gives every container the same ones.
         chosen = {"DeviceIDs": share(gpus, count, spec.slot), "Capabilities": [["gpu"]]}

@@ -1,6 +1,5 @@
 """Drivers in containers. One that has ended keeps its files until it is removed."""
 
-import contextlib
 import io
 import json
 import tarfile
@@ -9,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from roving._backends import containers
-from roving._backends.base import JobStatus, Refusal, local_path
+from roving._backends.base import JobStatus, Refusal
 from roving._backends.docker import configs, steward
+from roving._backends.docker.storage import InContainer
 from roving._backends.docker.workers import DockerBackend
-from roving._backends.errands import write_all
 from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
 from roving._errors import UsageError
 from roving._resources import Resources
-from roving._settings import Volume
+from roving._shipping import logins
 from roving._standalone.inventory import visible_gpus
 from roving._standalone.keeper import SECONDS_TO_STOP
 
@@ -28,6 +27,7 @@ class DockerLauncher(Launcher):
 
     def __init__(self, backend: DockerBackend) -> None:
         self._backend = backend
+        self.storage = InContainer(backend, self)
 
     @property
     def _api(self) -> Any:
@@ -49,7 +49,8 @@ class DockerLauncher(Launcher):
     def render(self, spec: DriverSpec) -> str:
         files = {name: f"{len(data):,} bytes" for name, data in containers.inbox(spec).items()}
         sent = {"create": self._config(spec), "name": _name(spec), containers.INBOX: files}
-        return json.dumps({**sent, "secrets": spec.hidden_secrets}, indent=2, ensure_ascii=False)
+        sent["secrets"] = spec.hidden_secrets
+        return logins.hidden(json.dumps(sent, indent=2, ensure_ascii=False))
 
     def _config(self, spec: DriverSpec) -> dict[str, Any]:
         if spec.secrets and not spec.command:
@@ -136,21 +137,6 @@ class DockerLauncher(Launcher):
     def _list(self, role: str) -> Any:
         with self._backend.engine.asking("list containers"):
             return self._api.containers(all=True, filters={"label": f"{configs.ROLE}={role}"})
-
-    def host_path(self, volume: Volume) -> str:
-        return local_path(volume)
-
-    def download(self, job: str, path: str, stream: int) -> None:
-        try:
-            with self._backend.engine.asking(f"give {path}"):
-                chunks = self._api.get_archive(job, path)[0]
-        except Refusal as refusal:
-            if refusal.status == 404:
-                raise FileNotFoundError(path) from None
-            raise
-        with contextlib.closing(chunks):
-            for chunk in chunks:
-                write_all(stream, chunk)
 
 
 def _name(spec: DriverSpec) -> str:

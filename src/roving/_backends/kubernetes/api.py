@@ -94,6 +94,11 @@ class Api:
     def patch(self, path: str, changes: Object) -> None:
         self._unless_missing("PATCH", path, changes)
 
+    def add_owner(self, path: str, owner: Object) -> bool:
+        """Have one more object own this one. False if it has gone, or is going."""
+        owned = self._unless_missing("PATCH", path, {"metadata": {"ownerReferences": [owner]}})
+        return bool(owned and "deletionTimestamp" not in owned["metadata"])
+
     def delete(self, path: str, **options: object) -> None:
         # By default a Job's pods would be left behind.
         self._unless_missing("DELETE", path, {"propagationPolicy": "Background", **options})
@@ -179,7 +184,7 @@ class Api:
     def _send(self, method: str, url: str, body: Object | None, seconds: float, **more: Any) -> Any:
         import urllib3
 
-        kind = "merge-patch+json" if method == "PATCH" else "json"
+        kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
         with self._as_connection_error():
             return self._pool.urlopen(
                 method,

@@ -1,16 +1,17 @@
 """Every object that Roving creates. Nothing here talks to the cluster."""
 
 import base64
+import copy
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from roving._backends import containers, errands
 from roving._backends.base import JobSpec
 from roving._backends.kubernetes import overlay
 from roving._backends.kubernetes.api import Object
-from roving._backends.kubernetes.states import CONTAINER
+from roving._backends.kubernetes.states import CONTAINER, HOLDER, INSTALLER
 from roving._backends.launcher import DriverSpec
 from roving._resources import Resources
 from roving._settings import Settings, Volume
@@ -20,13 +21,27 @@ from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
 ROLE, JOB, OWNER, RUN, NOTE = (f"roving/{key}" for key in ("role", "job", "owner", "run", "note"))
 INDEX = "batch.kubernetes.io/job-completion-index"
 POD_NAME, POD_UID, POD_IP = "ROVING_POD_NAME", "ROVING_POD_UID", "ROVING_POD_IP"
+POD_PACKAGES = "ROVING_POD_PACKAGES"
+"""Names the Secrets from which a driver's pod installed its packages. Its workers use them too."""
+
+SHARED_PREFIX = "roving-code-"
+"""Begins the name of a Secret or a claim that every run with the same code owns."""
+Inbox = dict[str, dict[str, bytes]]
+"""A driver's files, by the name of their Secret."""
+OWN_FILES = "/roving-files"
+"""Where a driver that has no volume keeps its files."""
+SHARED_CODE = "/roving-code"
+"""Where it mounts the claim that has its code, if that is too large for Secrets."""
 
 # Without a request, the scheduler sees no reason to use a second node.
 _LEAST_CPU = 0.1
 # Long enough for the driver to read the log of a job that failed.
 _WORKERS_TTL = 20
+_DISCARDED_TTL = 3600
 _SECRET_BYTES = 1000 << 10
 _HELPER_NEEDS = Resources(memory=256)
+_HOLDER_NEEDS = Resources(cpu=0.01, memory=128)
+_MEGABYTES_TO_INSTALL = 512
 _HELPER_SECONDS = 12 * 3600
 
 _RULES_FOR_WORKERS = [
@@ -39,11 +54,18 @@ _RULES_FOR_WORKERS = [
 
 
 def workers(
-    settings: Settings, name: str, spec: JobSpec, count: int, labels: Mapping[str, str]
+    settings: Settings,
+    name: str,
+    spec: JobSpec,
+    count: int,
+    labels: Mapping[str, str],
+    packages: Collection[str] = (),
 ) -> Object:
+    """With `packages`, the names of Secrets, each pod first installs what they hold."""
+    command = ["python3", "-IS", f"{containers.INBOX}/start.py"]
     labels = {**labels, ROLE: "workers", JOB: name}
     container = {
-        "command": ["python3", "-IS", f"{containers.INBOX}/start.py"],
+        "command": list(map(_literal, containers.with_packages(command) if packages else command)),
         "env": [_field(INDEX_VARIABLE, f"metadata.annotations['{INDEX}']")],
     }
     # A group's roles can have settings, and so owners, of their own.
@@ -57,7 +79,7 @@ def workers(
     pod = {"terminationGracePeriodSeconds": 0, "topologySpreadConstraints": [spread]}
     return _job(
         name,
-        _template(settings, labels, spec.resources, container, pod, inbox=[name]),
+        _template(settings, labels, spec.resources, container, pod, [name], packages),
         completionMode="Indexed",
         completions=count,
         parallelism=count,
@@ -69,13 +91,23 @@ def workers(
 
 
 def driver(
-    settings: Settings, name: str, spec: DriverSpec, files: dict[str, bytes]
+    settings: Settings,
+    name: str,
+    spec: DriverSpec,
+    inbox: Inbox,
+    has_claim: bool,
+    packages: Mapping[str, bytes],
+    parcel: tuple[Volume, str] | None,
 ) -> list[Object]:
-    """The Job, which is suspended, and then all that it is to own."""
+    """The Job, which is suspended, and then all that it is to own.
+
+    `has_claim` says whether it has a claim of its own, under the same name. `parcel` is the claim
+    and the path of code that is not in its inbox.
+    """
     restarts = max(settings.requeue, 0)
     values = {f"{name}-secrets": {k: os.fsencode(v) for k, v in spec.secrets.items()}}
-    inbox = {f"{name}-{number}": part for number, part in enumerate(_in_secrets(files))}
-    env = _variables(spec.variables)
+    to_install = package_secrets(name, packages)
+    env = _variables(spec.variables | ({POD_PACKAGES: " ".join(to_install)} if packages else {}))
     env += [_field(POD_NAME, "metadata.name"), _field(POD_UID, "metadata.uid")]
     env += [_field(POD_IP, "status.podIP")]
     for key in spec.secrets:
@@ -83,7 +115,9 @@ def driver(
         env.append({"name": key, "valueFrom": {"secretKeyRef": source}})
     container: Object = {"env": env}
     if spec.command:
-        container["command"] = list(map(_literal, containers.entry(spec)))
+        container["command"] = list(
+            map(_literal, containers.entry(spec, parcel[1] if parcel else ""))
+        )
     rules = _RULES_FOR_WORKERS if spec.workers else []
     if restarts and spec.command and not rules:
         rules = [{**_RULES_FOR_WORKERS[0], "verbs": ["patch"], "resourceNames": [name]}]
@@ -94,16 +128,72 @@ def driver(
     if rules and not settings.options.service_account:
         pod["serviceAccountName"], access = name, _access(name, rules)
     labels = {ROLE: "driver", JOB: name, RUN: spec.id}
-    ttl = 0 if settings.down and settings.detach else int(settings.options.ttl)
-    job = _job(
-        name,
-        _template(settings, labels, spec.resources, container, pod, inbox),
-        suspend=True,
-        backoffLimit=restarts,
-        ttlSecondsAfterFinished=ttl,
-    )
+    if has_claim:
+        settings = settings._replace(volume=(*settings.volume, f"{name}:{OWN_FILES}"))
+    if parcel and parcel[0] not in settings.volumes:
+        mount = str(parcel[0]._replace(read_only=True))
+        settings = settings._replace(volume=(*settings.volume, mount))
+    template = _template(settings, labels, spec.resources, container, pod, inbox, to_install)
+    if spec.orders["folder"].startswith(f"{OWN_FILES}/") and not has_claim:
+        _keep_files_in_pod(template["spec"], is_held=not settings.discard)
+    job = _job(name, template, suspend=True, backoffLimit=restarts)
+    if containers.may_vanish(settings, spec) or (has_claim and settings.down and settings.detach):
+        job["spec"]["ttlSecondsAfterFinished"] = 0
+    elif ttl := settings.options.ttl or (_DISCARDED_TTL if settings.discard else 0):
+        job["spec"]["ttlSecondsAfterFinished"] = int(ttl)
     job["metadata"]["annotations"] = {NOTE: spec.note}
-    return [job, *access, *(secret(n, data) for n, data in (values | inbox).items() if data)]
+    return [
+        job,
+        *access,
+        *(secret(n, data) for n, data in (values | inbox | to_install).items() if data),
+    ]
+
+
+def _keep_files_in_pod(pod: Object, is_held: bool) -> None:
+    """Give a driver a folder in place of a claim. One that `is_held` outlasts its command."""
+    driver = next(each for each in pod["containers"] if each["name"] == CONTAINER)
+    mount = {"name": "roving-files", "mountPath": OWN_FILES}
+    pod["volumes"].append({"name": "roving-files", "emptyDir": {}})
+    driver["volumeMounts"].append(mount)
+    if is_held:
+        alike = {key: driver[key] for key in ("image", "securityContext") if key in driver}
+        command = ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]
+        own = {"command": command, "resources": _resources(_HOLDER_NEEDS), "volumeMounts": [mount]}
+        pod["containers"].append({"name": HOLDER, **alike, **own})
+
+
+def own_claim(settings: Settings, name: str, note: str) -> Object:
+    """The claim of a run that has no volume. It has no owner, so that it outlasts the run's Job."""
+    claim = _claim(settings, name, "ReadWriteOnce", settings.options.claim_size)
+    claim["metadata"]["labels"] |= {ROLE: "driver", JOB: name}
+    claim["metadata"]["annotations"] = {NOTE: note}
+    return claim
+
+
+def code_claim(settings: Settings, name: str, size: int) -> Object:
+    """The claim for code of `size` bytes. Drivers on any node mount it, and their Jobs own it."""
+    claim = _claim(settings, name, "ReadWriteMany", 1024 + (size >> 20))
+    claim["metadata"]["labels"][ROLE] = "code"
+    return claim
+
+
+def _claim(settings: Settings, name: str, mode: str, megabytes: int) -> Object:
+    claim = _head("v1", "PersistentVolumeClaim", name)
+    size = {"storage": f"{megabytes}Mi"}
+    claim["spec"] = {"accessModes": [mode], "resources": {"requests": size}}
+    if settings.options.storage_class:
+        claim["spec"]["storageClassName"] = settings.options.storage_class
+    return claim
+
+
+def inbox_of(name: str, files: Mapping[str, bytes], shares_code: bool) -> Inbox:
+    """Divide a driver's files among Secrets. With `shares_code`, code is named by content."""
+    parts = {key: data for key, data in files.items() if shares_code and key.startswith("parcel-")}
+    own = _in_secrets({key: data for key, data in files.items() if key not in parts})
+    inbox = {f"{name}-{number}": group for number, group in enumerate(own)}
+    for key, data in parts.items():
+        inbox[SHARED_PREFIX + hashlib.sha256(key.encode() + data).hexdigest()[:32]] = {key: data}
+    return inbox
 
 
 def helper(settings: Settings, name: str, volume: Volume) -> Object:
@@ -128,6 +218,11 @@ def helper(settings: Settings, name: str, volume: Volume) -> Object:
         ttlSecondsAfterFinished=0,
         activeDeadlineSeconds=_HELPER_SECONDS,
     )
+
+
+def package_secrets(name: str, files: Mapping[str, bytes]) -> dict[str, dict[str, bytes]]:
+    """The contents, by name, of the Secrets from which a Job's pods install their packages."""
+    return {f"{name}-packages-{number}": part for number, part in enumerate(_in_secrets(files))}
 
 
 def secret(name: str, files: Mapping[str, bytes]) -> Object:
@@ -172,6 +267,7 @@ def _template(
     container: Object,
     pod: Object,
     inbox: Iterable[str] = (),
+    packages: Collection[str] = (),
 ) -> Object:
     options = settings.options
     user, group = containers.user_and_group(options.user)
@@ -179,7 +275,7 @@ def _template(
     env = [*_variables(containers.identity(user)), _field(HOST_VARIABLE, "spec.nodeName")]
     container = {
         "name": CONTAINER,
-        "image": settings.image,
+        "image": settings.image or settings.base_image,
         **container,
         "env": list({each["name"]: each for each in env + container.get("env", [])}.values()),
         "resources": _resources(needs),
@@ -214,7 +310,38 @@ def _template(
     spec = {key: value for key, value in spec.items() if value not in ("", [], {})}
     ours = {"metadata": {"labels": labels}, "spec": spec}
     merged = overlay.merge(ours, overlay.read(options.pod_template))
+    if packages:
+        merged["spec"] = _with_installer(merged["spec"], packages, needs)
     return dict(overlay.merge(merged, {"metadata": {"labels": labels}}))
+
+
+def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Object:
+    """It is a copy of the main container, so a `pod_template`'s proxy or pip.conf reaches it."""
+    sources = [{"secret": {"name": name}} for name in secrets]
+    volumes = [
+        {"name": "roving-installed", "emptyDir": {}},
+        {"name": "roving-packages", "projected": {"sources": sources}},
+    ]
+    installed = {"name": "roving-installed", "mountPath": containers.INSTALLED}
+    given = {"name": "roving-packages", "mountPath": containers.PACKAGES, "readOnly": True}
+    (main,) = (each for each in pod["containers"] if each["name"] == CONTAINER)
+    main["volumeMounts"] = [*main.get("volumeMounts", ()), installed]
+    inherited = "image", "imagePullPolicy", "env", "envFrom", "resources", "securityContext"
+    installer = {
+        "name": INSTALLER,
+        **{key: main[key] for key in inherited if key in main},
+        "command": list(map(_literal, containers.install())),
+        "volumeMounts": [*main["volumeMounts"], given],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    if needs.memory and needs.memory < _MEGABYTES_TO_INSTALL:
+        more = {"limits": {"memory": f"{_MEGABYTES_TO_INSTALL}Mi"}}
+        installer = overlay.merge(installer, {"resources": more})
+    return {
+        **pod,
+        "initContainers": [*pod.get("initContainers", ()), copy.deepcopy(installer)],
+        "volumes": [*pod.get("volumes", ()), *volumes],
+    }
 
 
 def _resources(needs: Resources) -> Object:

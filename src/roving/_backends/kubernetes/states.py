@@ -9,6 +9,9 @@ from roving._backends.base import JobStatus
 from roving._backends.kubernetes.api import Object
 
 CONTAINER = "roving"
+HOLDER = "roving-files"
+"""The container that keeps a pod, and so its files, where the run has no claim."""
+INSTALLER = "roving-install"
 
 _NO_SUCH_IMAGE = re.compile(
     r"not found|denied|unauthorized|authoriz|manifest unknown|no match for platform|no such host"
@@ -24,9 +27,13 @@ def of_driver(
     """The pods are oldest first. Warnings cost a request, so only an unexplained wait asks."""
     status = _judge(job, pods[-1] if pods else None, warnings)
     # The pod whose failure ended the Job is no restart.
-    is_last = status.state == "ended" and status.exit_status != 0
+    is_last = status.state == "ended" and status.exit_status != 0 and not status.never_ran
     failed = job["status"].get("failed", 0) - is_last
-    return status._replace(restarts=max(0, failed, len(pods) - 1))
+    # Suspending deletes a pod and leaves no count. The first two versions are the launch's own.
+    was_suspended = status.state == "pending" and job["metadata"].get("generation", 0) > 2
+    if status[:2] == ("pending", "") and was_suspended and job["spec"]["suspend"]:
+        status = status._replace(reason="its Job is suspended")
+    return status._replace(restarts=max(0, failed, len(pods) - 1, int(was_suspended)))
 
 
 def of_pod(pod: Object) -> JobStatus:
@@ -44,9 +51,14 @@ def of_warning(event: Object) -> JobStatus:
     return JobStatus("pending", message)
 
 
-def container_state(pod: Object) -> Object:
+def container_state(pod: Object, name: str = CONTAINER) -> Object:
     statuses = pod["status"].get("containerStatuses", ())
-    return next((each["state"] for each in statuses if each["name"] == CONTAINER), {})
+    return next((each["state"] for each in statuses if each["name"] == name), {})
+
+
+def _installer_state(pod: Object) -> Object:
+    statuses = pod["status"].get("initContainerStatuses", ())
+    return next((each["state"] for each in statuses if each["name"] == INSTALLER), {})
 
 
 def is_live(pod: Object) -> bool:
@@ -54,6 +66,26 @@ def is_live(pod: Object) -> bool:
     conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
     is_lost = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
     return "running" in container_state(pod) and not is_lost
+
+
+def container_to_enter(pod: Object) -> str:
+    """The container in which a driver's files can be reached, if one runs."""
+    return CONTAINER if is_live(pod) else HOLDER if _is_held(pod) else ""
+
+
+def has_started_with_holder(pod: Object) -> bool:
+    """Whether a pod has, or is about to have, the only copy of its run's files."""
+    return bool(container_state(pod, HOLDER) and container_to_enter(pod))
+
+
+def _is_held(pod: Object) -> bool:
+    is_going = "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") == "Failed"
+    return "running" in container_state(pod, HOLDER) and not is_going
+
+
+def _awaits_holder(pod: Object) -> bool:
+    """Whether a quick command has ended before the container that keeps its files has started."""
+    return "terminated" in container_state(pod) and "waiting" in container_state(pod, HOLDER)
 
 
 def _judge(
@@ -67,13 +99,15 @@ def _judge(
         return JobStatus.exited(0, status.host)
     if pod and is_live(pod):
         return JobStatus("running", host=status.host)  # It may be saving its work.
+    if pod and _awaits_holder(pod) and "deletionTimestamp" not in pod["metadata"]:
+        return JobStatus("running", host=status.host)
     if failure and status.state != "ended":
         return JobStatus("ended", f"failed, and its pod is gone: {failure['message']}")
     if status[:2] == ("pending", "") and _is_old(job):
         return warnings().get((pod or job)["metadata"]["name"], status)
     may_restart = job["spec"]["backoffLimit"] and not (failure or job["spec"]["suspend"])
     has_failed = status.state == "ended" and status.exit_status != 0 and not status.never_ran
-    if has_failed and may_restart:
+    if has_failed and may_restart and not (pod and _is_held(pod)):
         return JobStatus("pending", f"its pod {status.reason}, and another will take over")
     return status
 
@@ -93,6 +127,13 @@ def _state(pod: Object) -> JobStatus:
         return JobStatus("ended", f"was evicted: {cause}")
     if "deletionTimestamp" in pod["metadata"]:
         return JobStatus("ended", "was deleted")
+    installer = _installer_state(pod)
+    if "running" in installer and status.get("phase") != "Failed":
+        return JobStatus("pending", "installing the project's packages")
+    if (failure := installer.get("terminated", {})).get("exitCode"):
+        said = (failure.get("message") or failure.get("reason", "")).strip().rstrip(".")
+        said = "it ran out of memory" if failure.get("reason") == "OOMKilled" else said
+        return JobStatus("ended", f"could not install its packages: {said}", hopeless=True)
     if ending.get("reason") in ("StartError", "ContainerCannotRun"):
         return JobStatus("ended", f"could not start: {ending.get('message')}", hopeless=True)
     if ending:
@@ -102,7 +143,7 @@ def _state(pod: Object) -> JobStatus:
         return JobStatus("ended", f"failed: {status.get('reason')}: {status.get('message')}")
     if "running" in state:
         return JobStatus("running")
-    if waiting := state.get("waiting"):
+    if waiting := installer.get("waiting") or state.get("waiting"):
         reason = ": ".join(filter(None, (waiting.get("reason"), waiting.get("message"))))
         if "Image" in waiting.get("reason", "") and _NO_SUCH_IMAGE.search(reason):
             advice = "Check its name, and that the cluster may pull it (`pull_secrets`)"

@@ -41,8 +41,8 @@ def execute(api: Api, pod: str, container: str, command: list[str], streams: Str
     for cause in status.get("details", {}).get("causes", ()):
         if cause.get("reason") == "ExitCode":
             return int(cause["message"])
-    if status["status"] != "Success":
-        raise Refusal(f"Kubernetes says: {status.get('message')}.")
+    if status.get("status") != "Success":  # It may be empty if the container has just ended.
+        raise Refusal(f"Kubernetes says: {status.get('message', 'the command was cut off')}.")
     return 0
 
 

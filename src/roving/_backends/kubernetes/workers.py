@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 
+from roving._backends import containers
 from roving._backends.base import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Refusal
 from roving._backends.kubernetes import manifests, overlay, states, streams
 from roving._backends.kubernetes.api import Api, Object
@@ -19,12 +20,13 @@ from roving._backends.kubernetes.watcher import Watcher
 from roving._backends.launcher import Launcher
 from roving._backends.options import KubernetesOptions
 from roving._errors import UsageError, unknown
-from roving._notices import notice
+from roving._notices import inform, notice
 from roving._settings import Settings, Volume
 from roving._variables import RUN_ID
 
 _SECONDS_UNEXPLAINED = 2.0
 _LONGEST_BETWEEN_WARNINGS = 30.0
+_MOST_BYTES_TO_INSTALL = 12 << 20
 
 
 class KubernetesBackend(Backend):
@@ -37,6 +39,8 @@ class KubernetesBackend(Backend):
         self._labels = {manifests.OWNER: os.urandom(6).hex()}
         if run := os.environ.get(RUN_ID):
             self._labels[manifests.RUN] = run
+        self.packages: dict[str, bytes] = {}
+        """What each pod installs as it starts, where no image has it."""
         self._watcher: Watcher | None = None
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
         self._on_trial: set[str] = set()
@@ -70,6 +74,8 @@ class KubernetesBackend(Backend):
             options = options._replace(context=self.api.context, namespace=self.api.namespace)
         image = self.settings.image or self._image(extras)
         self.settings = self.settings._replace(image=image, options=options)
+        if not image:
+            self._prepare_packages(extras)
 
     def check_claim(self, volume: Volume) -> None:
         if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", volume.source):
@@ -88,20 +94,47 @@ class KubernetesBackend(Backend):
                 raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
 
     def _image(self, extras: Collection[str]) -> str:
+        """Empty if pods are to start from `base_image`, and install their packages."""
         from roving._shipping import images
 
         if not self.settings.dry_run and self._own_pod and "spec" in self._own_pod:
             return str(self._own_pod["spec"]["containers"][0]["image"])
         if not self.settings.registry:
             advice = "Set `registry` to one that the cluster can pull from, and Roving builds it"
-            otherwise = "; or name one with --image or ROVING_IMAGE" * self.builds_for_project
-            raise UsageError(f"Pods need an image. {advice}{otherwise}.")
+            if not self.builds_for_project:
+                raise UsageError(f"Pods need an image. {advice}.")
+            if os.path.isfile("Dockerfile") and manifests.POD_PACKAGES not in os.environ:
+                raise UsageError(
+                    f"Pods need the Dockerfile's image. {advice}; or name one with --image or "
+                    "ROVING_IMAGE."
+                )
+            return ""
         return images.provide(
             self.settings,
             {*extras, "kubernetes"},
             push=True,
             platform=self._platform(),
             bare=not self.builds_for_project,
+        )
+
+    def _prepare_packages(self, extras: Collection[str]) -> None:
+        from roving._shipping import environment, recipe
+
+        self.settings = self.settings._replace(base_image=recipe.base_image(self.settings))
+        if manifests.POD_PACKAGES in os.environ:
+            return
+        wanted = environment.for_project(os.getcwd(), self.settings, {*extras, "kubernetes"})
+        if len(archive := wanted.archive()) > _MOST_BYTES_TO_INSTALL:
+            raise UsageError(
+                f"The wheels and folders that {wanted.origin} names are {len(archive) >> 20} MB, "
+                f"and pods can be sent {_MOST_BYTES_TO_INSTALL >> 20} MB. Set `registry`, and "
+                "Roving builds an image of them."
+            )
+        self.packages = containers.packages(archive, wanted.logins.as_netrc(), wanted.indexes)
+        what = f"what {wanted.origin} asks for" if wanted.origin else "Roving's dependencies"
+        inform(
+            f"Each pod starts from {self.settings.base_image}, and installs {what}. To build an "
+            "image once instead, set `registry`."
         )
 
     def _platform(self) -> str:
@@ -129,14 +162,18 @@ class KubernetesBackend(Backend):
             selector = f"{manifests.OWNER}={self._labels[manifests.OWNER]}"
             self._watcher = Watcher(self.api, selector, self._on_pod)
         name, ids = job_name(spec.name), [f"{spec.name}-{index}" for index in range(count)]
-        manifest = manifests.workers(self.settings, name, spec, count, self._labels)
+        secrets = manifests.package_secrets(name, self.packages)
+        packages = [*secrets] or os.environ.get(manifests.POD_PACKAGES, "").split()
+        manifest = manifests.workers(
+            self.settings, name, spec, count, self._labels, () if self.settings.image else packages
+        )
         self._wanted[name].update(ids)
         try:
             job = self.api.create(
                 manifests.owned_by(manifest, self._own_pod) if self._own_pod else manifest
             )
-            secret = manifests.secret(name, {"start.py": spec.program})
-            self.api.create(manifests.owned_by(secret, job))
+            for secret, files in (secrets | {name: {"start.py": spec.program}}).items():
+                self.api.create(manifests.owned_by(manifests.secret(secret, files), job))
         except Refusal as refusal:
             if refusal.status:
                 with contextlib.suppress(Refusal):

@@ -1,6 +1,7 @@
 """Drivers on this machine. A job is a keeper's process, which runs in the working folder itself."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -15,14 +16,17 @@ from typing import Any, ClassVar
 
 import psutil
 
-from roving._backends.base import Backend, JobStatus, local_path
+from roving._backends.base import Backend, JobStatus
 from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
+from roving._backends.storage import InPlace
 from roving._cpus import cap_threads, cpu_count
 from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
 from roving._resources import Resources
-from roving._settings import Volume
+from roving._shipping import freezing, logins
 from roving._standalone import inventory, keeper
+from roving._standalone.common import for_exec
+from roving._standalone.frozen import WORKSPACE_VARIABLE
 
 _IN_PLACE = "a local run uses this machine's own Python and files"
 
@@ -34,8 +38,8 @@ class LocalLauncher(Launcher):
         **dict.fromkeys(("image", "include", "ship", "registry", "base_image"), _IN_PLACE),
     }
     python = sys.executable
-    shares_files = True
-    mounts = has_terminals = False
+    storage = InPlace()
+    has_images = has_terminals = keeps_output = False
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -47,7 +51,7 @@ class LocalLauncher(Launcher):
     def render(self, spec: DriverSpec) -> str:
         variables = {**spec.variables, **spec.hidden_secrets}
         lines = [f"{key}={shlex.quote(value)}" for key, value in variables.items()]
-        return " \\\n".join([*lines, shlex.join(spec.command)])
+        return logins.hidden(" \\\n".join([*lines, shlex.join(spec.command)]))
 
     def launch(self, spec: DriverSpec) -> str:
         orders, environment = self._ready(spec)
@@ -58,7 +62,7 @@ class LocalLauncher(Launcher):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=environment,
+            env={key: for_exec(value) for key, value in environment.items()},
             start_new_session=True,
         )
         job = _job_of(process.pid)
@@ -85,7 +89,7 @@ class LocalLauncher(Launcher):
         if spec.resources.cpu:
             environment = cap_threads(environment, max(1, round(spec.resources.cpu)))
         environment |= {**spec.variables, **spec.secrets}
-        orders = {**spec.orders, "work": work}
+        orders = {**spec.orders, "work": work, "snapshot": _snapshot_for(spec)}
         if spec.slot is not None:
             cpus = math.ceil(spec.resources.cpu or 1)
             orders["cpus"] = inventory.share(inventory.cpus(), cpus, spec.slot)
@@ -109,7 +113,7 @@ class LocalLauncher(Launcher):
                 stdin=subprocess.DEVNULL if streams.stdin is None else streams.stdin,
                 stdout=streams.stdout,
                 stderr=streams.stderr,
-                cwd=process.cwd() if process else None,
+                cwd=_folder_of(process),
                 env=_environment_of(process),
             )
         except OSError as error:
@@ -129,14 +133,34 @@ class LocalLauncher(Launcher):
     def remove(self, job: str) -> None:
         """A process leaves nothing."""
 
-    def host_path(self, volume: Volume) -> str:
-        return local_path(volume)
+
+def _snapshot_for(spec: DriverSpec) -> str | None:
+    """The frozen code of a sweep's run. The first run with that code puts it in the sweep."""
+    if not (manifest := spec.orders["manifest"]):
+        return None
+    digest = hashlib.sha256(spec.parcel + json.dumps(manifest).encode()).hexdigest()
+    folder = os.path.join(os.path.dirname(spec.orders["folder"]), f"code-{digest[:8]}")
+    if not os.path.isdir(folder):
+        try:
+            freezing.lay_out(spec.parcel, manifest, folder)
+        except OSError as error:
+            raise UsageError(f"Cannot write {folder}: {error.strerror}.") from None
+    return folder
 
 
 def _environment_of(job: psutil.Process | None) -> dict[str, str] | None:
     """Its command's, since a keeper that `roving run` became was not started with the run's."""
     with contextlib.suppress(psutil.Error, IndexError):
         return job.children()[0].environ() if job else None
+    return None
+
+
+def _folder_of(job: psutil.Process | None) -> str | None:
+    """Its command's working folder, unless it has just ended."""
+    if os.path.isdir(workspace := (_environment_of(job) or {}).get(WORKSPACE_VARIABLE, "")):
+        return workspace
+    with contextlib.suppress(psutil.Error):
+        return job.cwd() if job else None
     return None
 
 

@@ -50,14 +50,12 @@ def knock(address: str) -> None:
             raise Unreachable(f"Cannot reach Ray at {address}: {error}. {advice}") from None
 
 
-def connect(
-    options: RayOptions, runtime_env: object = None, descriptors: Sequence[int] = ()
-) -> "Line":
+def connect(options: RayOptions, runtime_env: object = None) -> "Line":
     """Only Ray's own user, on one of its nodes, can join directly. Others need Ray Client."""
     require_ray()
     address, variables = address_of(options), credentials(options)
     try:
-        return _open(address, variables, runtime_env, descriptors)
+        return _open(address, variables, runtime_env)
     except RovingError as error:
         if (
             "://" in address
@@ -67,22 +65,20 @@ def connect(
         ):
             raise
         try:
-            return _open(_ray_client_beside(address), variables, runtime_env, descriptors)
+            return _open(_ray_client_beside(address), variables, runtime_env)
         except RovingError as second:
             raise RovingError(f"{error}\n{second}") from None
 
 
-def _open(
-    address: str, variables: dict[str, str], runtime_env: object, descriptors: Sequence[int]
-) -> "Line":
+def _open(address: str, variables: dict[str, str], runtime_env: object) -> "Line":
     """Ray Client forks a server for each caller, and now and then a race in gRPC kills it."""
     for _ in range(_RETRIES_OF_RAY_CLIENT):
         try:
-            return Line(address, variables, runtime_env, descriptors)
+            return Line(address, variables, runtime_env)
         except RovingError as error:
             if "Starting Ray client server failed" not in str(error):
                 raise
-    return Line(address, variables, runtime_env, descriptors)
+    return Line(address, variables, runtime_env)
 
 
 def dashboard_of(options: RayOptions) -> str:
@@ -137,21 +133,22 @@ class Line:
         address: str,
         variables: dict[str, str],
         runtime_env: object,
-        descriptors: Sequence[int],
     ) -> None:
         self._address, self._lock = address, threading.Lock()
         knock(address)
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
         command = python_command(sys.executable, [], f"{__package__}.liaison")
-        self._process = subprocess.Popen(
-            [*command, self._address, json.dumps(runtime_env), *map(str, descriptors)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._said,
-            pass_fds=descriptors,
-            env={**os.environ, **variables, "RAY_ADDRESS": self._address},
-            start_new_session=True,
-        )
+        self._descriptors, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, self._address, json.dumps(runtime_env), str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._said,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **variables, "RAY_ADDRESS": self._address},
+                start_new_session=True,
+            )
         assert self._process.stdout
         try:
             if not select.select([self._process.stdout], [], [], _SECONDS_TO_CONNECT)[0]:
@@ -162,10 +159,13 @@ class Line:
             self.close()
             raise
 
-    def ask(self, *request: object) -> Any:
+    def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
+        """Make a request, and lend it these descriptors until it is answered."""
         assert self._process.stdin
         with self._lock:
             with contextlib.suppress(BrokenPipeError):
+                if descriptors:
+                    socket.send_fds(self._descriptors, [b"."], descriptors)
                 self._process.stdin.write(json.dumps(request).encode() + b"\n")
                 self._process.stdin.flush()
             return self._answer()
@@ -189,7 +189,7 @@ class Line:
     def close(self) -> None:
         """It leaves by itself, which no one need wait for."""
         assert self._process.stdin and self._process.stdout  # noqa: PT018
-        for file in (self._process.stdin, self._process.stdout, self._said):
+        for file in (self._process.stdin, self._process.stdout, self._said, self._descriptors):
             with contextlib.suppress(OSError):
                 file.close()
         threading.Thread(target=self._process.wait, name="roving-reaper", daemon=True).start()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import json
 import logging
 import os
@@ -12,17 +13,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from roving._backends import hosts
+from roving._backends import errands, hosts
 from roving._backends.base import JobStatus
 from roving._backends.hosts import HostLauncher, name_of
 from roving._backends.launcher import DriverSpec, Streams
-from roving._backends.ray import cluster
+from roving._backends.ray import actors, cluster
+from roving._backends.ray.storage import OnNode, backup_name
 from roving._backends.ray.workers import RayBackend
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._notices import notice
 from roving._resources import Resources
 from roving._settings import Settings
+from roving._shipping import logins
 from roving._standalone.keeper import SECONDS_TO_STOP
+from roving._standalone.ray_backup import HEAD
 
 _NOTE, _HAS_SECRETS = "roving.note", "roving.secrets"
 _CHATTY_LOGGERS = (
@@ -56,6 +60,7 @@ class RayLauncher(HostLauncher):
     def __init__(self, backend: RayBackend) -> None:
         super().__init__(backend)
         self._backend = backend
+        self.storage: OnNode = OnNode(self, self._options.job_folder)
 
     @functools.cached_property
     def _client(self) -> Any:
@@ -138,7 +143,7 @@ class RayLauncher(HostLauncher):
         sent = self._request(spec, f"({len(spec.parcel):,} bytes of code)")
         del sent["metadata"]
         sent.update(command=spec.command, variables=spec.variables, secrets=spec.hidden_secrets)
-        return json.dumps(sent, indent=2, ensure_ascii=False)
+        return logins.hidden(json.dumps(sent, indent=2, ensure_ascii=False))
 
     def launch(self, spec: DriverSpec) -> str:
         self._room_for(spec.resources)
@@ -149,7 +154,7 @@ class RayLauncher(HostLauncher):
         name = spec.job_name
         start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
         start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
-        files = {**hosts.inbox(spec), "start.py": start.encode()}
+        files = {**self._inbox(spec), "start.py": start.encode()}
         if spec.secrets:
             self._tell("deposit", f"secrets-{name}", spec.secrets)
         try:
@@ -162,12 +167,25 @@ class RayLauncher(HostLauncher):
                 self._tell("discard", f"secrets-{name}")
             raise
 
+    def _inbox(self, spec: DriverSpec) -> dict[str, bytes]:
+        """With a program that backs up the job's files, unless they are safe or not wanted."""
+        if self._backend.settings.volumes or self._backend.settings.discard:
+            return hosts.inbox(spec)
+        backup = ["ray_backup.py", self.storage.backup_of(spec.job_name), "run", "stash"]
+        sources = {f"{name}.py": errands.source_of(name) for name in ("agent", "ray_backup")}
+        sources["actors.py"] = inspect.getsource(actors)
+        return hosts.inbox(spec, backup=backup) | {k: v.encode() for k, v in sources.items()}
+
     def _program(self, errand: str, *arguments: object) -> str:
         return hosts.program([self._options.job_folder, "", []], errand, *arguments)
 
-    def _tell(self, *request: object, descriptors: list[int] | None = None) -> Any:
-        with contextlib.closing(cluster.connect(self._options, None, descriptors or ())) as line:
-            return line.ask(*request)
+    def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
+        with self.storage.batch():
+            line = self.storage.shared("liaison", self._connect_liaison)
+            return line.ask(*request, descriptors=descriptors)
+
+    def _connect_liaison(self) -> contextlib.closing[cluster.Line]:
+        return contextlib.closing(cluster.connect(self._options))
 
     def _info(self, job: str) -> Any:
         with self._asking() as client:
@@ -233,14 +251,10 @@ class RayLauncher(HostLauncher):
                 yield text
 
     def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
-        with open(os.devnull) as nothing, contextlib.ExitStack() as stack:
+        with open(os.devnull) as nothing:
             stdin = nothing.fileno() if streams.stdin is None else streams.stdin
-            copies = [os.dup(fd) for fd in (stdin, streams.stdout, streams.stderr)]
-            for fd in copies:
-                stack.callback(os.close, fd)
-            return int(
-                self._tell("execute", host, self._program(errand, *arguments), descriptors=copies)
-            )
+            request = "execute", host, self._program(errand, *arguments)
+            return int(self._tell(*request, descriptors=[stdin, streams.stdout, streams.stderr]))
 
     def stop(self, job: str) -> None:
         with self._asking() as client:
@@ -280,10 +294,11 @@ class RayLauncher(HostLauncher):
         if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
             self._tell("discard", f"secrets-{job}")
         if info.driver_node_id:
-            # Its node may be gone.
-            with open(os.devnull, "w") as nowhere, contextlib.suppress(RovingError):
+            with open(os.devnull, "w") as nowhere, self.storage.batch():
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
-                self._do(info.driver_node_id, streams, "remove", name_of(job))
+                for node, folder in ((HEAD, backup_name(job)), (info.driver_node_id, name_of(job))):
+                    with contextlib.suppress(RovingError):  # Its node may be gone.
+                        self._do(node, streams, "remove", folder)
 
     def erase(self, job: str) -> None:
         self.remove(job)

@@ -5,11 +5,13 @@ ends, by its parent's SIGKILL too, it leaves, and Ray removes the actors that it
 """
 
 import contextlib
+import io
 import json
 import logging
 import os
 import select
 import signal
+import socket
 import sys
 import threading
 import time
@@ -54,7 +56,7 @@ class _Job:
 
 
 class Liaison:
-    def __init__(self, descriptors: list[int]) -> None:
+    def __init__(self, descriptors: socket.socket) -> None:
         self._descriptors = descriptors
         self._jobs: dict[str, _Job] = {}
 
@@ -103,16 +105,25 @@ class Liaison:
             ray.kill(job.actor)
 
     def execute(self, host: str, source: str) -> int:
-        """With the descriptors that this process was given as standard input, output and error."""
+        """Run a program on a node, with three descriptors that come with the request."""
+        with contextlib.ExitStack() as lent:
+            stdin, stdout, stderr = socket.recv_fds(self._descriptors, 1, 3)[1]
+            lent.callback(os.close, stdout)
+            lent.callback(os.close, stderr)
+            # A thread may be reading it for longer, so it is closed with its last reference.
+            return self._execute(host, source, io.FileIO(stdin), {1: stdout, 2: stderr})
+
+    def _execute(self, host: str, source: str, stdin: io.FileIO, outputs: dict[int, int]) -> int:
         keys = "NodeID", "NodeManagerHostname", "NodeManagerAddress", "NodeName"
-        if not (found := [n for n in self.nodes() if not host or host in map(n.get, keys)]):
+        found = [n for n in self.nodes() if host in ("", *map(n.get, keys), *n["Resources"])]
+        if not found:
             raise LookupError(f"Ray has no live node {host}.")
         options = {"label_selector": {"ray.io/node-id": found[0]["NodeID"]}, "max_concurrency": 3}
         errand = ray.remote(actors.RovingErrand).options(**options, num_cpus=0).remote(source)
 
         def feed() -> None:
             with contextlib.suppress(ray.exceptions.RayError):
-                while data := os.read(self._descriptors[0], 1 << 20):
+                while data := stdin.read(1 << 20):
                     ray.get(errand.write.remote(data))
                 errand.write.remote(b"")
 
@@ -126,7 +137,7 @@ class Liaison:
         for helper in (feed, end_with_caller):
             threading.Thread(target=helper, daemon=True).start()
         while not isinstance(answer := ray.get(errand.read.remote()), int):
-            write_all(self._descriptors[answer[0]], answer[1])
+            write_all(outputs[answer[0]], answer[1])
         return answer
 
     def deposit(self, name: str, secrets: dict[str, str]) -> None:
@@ -147,7 +158,7 @@ class Liaison:
             self.discard(f"secrets-{job}")
 
 
-def main(address: str, runtime_env: str, *descriptors: str) -> None:
+def main(address: str, runtime_env: str, descriptors: str) -> None:
     answers = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
     os.dup2(2, 1)
 
@@ -164,7 +175,7 @@ def main(address: str, runtime_env: str, *descriptors: str) -> None:
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
         ray.init(address, runtime_env=json.loads(runtime_env) or None, **quiet)
 
-    liaison = Liaison(list(map(int, descriptors)))
+    liaison = Liaison(socket.socket(fileno=int(descriptors)))
     answer(connect)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A driver that is stopping still needs it.
     for line in sys.stdin:

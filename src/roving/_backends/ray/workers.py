@@ -74,12 +74,14 @@ class RayBackend(Backend):
 
 
 def _requirements(extras: Collection[str]) -> list[str]:
+    from roving._shipping import logins
     from roving._shipping.requirements import Requirements, of_roving
 
     wanted = Requirements(os.getcwd())
-    if wanted.archives or wanted.constraints:
+    lines = wanted.as_list()
+    if secret := [logins.hidden(line) for line in lines if logins.removed(line) != line]:
         raise UsageError(
-            "Ray cannot be sent the wheels or constraints that the requirements name. "
-            "Leave `pip` off, and list the packages in `runtime_env`."
+            f"Ray shows a job's packages to all of its users, and `{secret[0]}` has a login. Write "
+            "${NAME} in its place and set that variable on Ray's nodes, or give them a netrc file."
         )
-    return [*wanted.lines, *of_roving({*extras, *wanted.extras}, pinned=not wanted.lines)]
+    return [*lines, *of_roving({*extras, *wanted.extras}, pinned=not wanted.lines)]

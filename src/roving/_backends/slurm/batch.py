@@ -1,11 +1,10 @@
 """What a submission of drivers puts on the shared disk, and asks of `sbatch`.
 
 Its runs share one snapshot: the copy of the code that they will run, whatever is edited while they
-wait. It is in the run folder, or the sweep's, and so is kept with all that was written beside it.
+wait. It is in the run folder, or the sweep's. The jobs themselves work in the user's own folder.
 """
 
 import contextlib
-import io
 import json
 import math
 import os
@@ -22,8 +21,8 @@ from roving._cpus import cap_threads
 from roving._errors import UsageError
 from roving._interpreter import python_command
 from roving._settings import Settings
-from roving._standalone import keeper
-from roving._standalone.common import unpack
+from roving._shipping import freezing, logins
+from roving._standalone import frozen, keeper, workspace
 from roving._variables import PARCEL
 
 
@@ -37,8 +36,8 @@ class Batch:
             self._name = self._name.rpartition("-")[0]
             self._outputs = os.path.dirname(self._outputs)
         self._snapshot = os.path.join(self._outputs, f"code-{first.id}")
-        self._code = os.path.join(self._snapshot, "code") if settings.ship else os.getcwd()
-        seen = os.getcwd(), self._outputs
+        self._manifest, self._code = first.orders["manifest"], os.getcwd()
+        seen = [*scripts.around(self._manifest.get("origins", {})), self._outputs]
         self._in_image = scripts.in_image(settings._replace(worker_gpu=0), seen)
 
     def folder_of(self, spec: DriverSpec) -> str:
@@ -61,15 +60,14 @@ class Batch:
             shown["secrets"] = spec.hidden_secrets
             text = json.dumps(shown, indent=2, ensure_ascii=False)
             parts.append(f"{self.folder_of(spec)}/orders.json: {text}")
-        return "\n\n".join(parts)
+        return logins.hidden("\n\n".join(parts))
 
     def lay_out(self, specs: Sequence[DriverSpec]) -> None:
-        enter = scripts.to_enter(self._settings, self._snapshot, self._code, self._in_image)
         try:
-            self._make_snapshot()
+            freezing.lay_out(self._parcel, self._manifest, self._snapshot)
             for spec in specs:
                 os.makedirs(folder := self.folder_of(spec), 0o700)
-                orders = json.dumps(self._orders(spec))
+                orders, enter = json.dumps(self._orders(spec)), self._to_enter(spec)
                 for name, text in (("orders.json", orders), ("note", spec.note), ("enter", enter)):
                     Path(folder, name).write_bytes(os.fsencode(text))
         except OSError as error:
@@ -85,10 +83,14 @@ class Batch:
         requeue = max(self._settings.requeue, 0)
         capped = cap_threads(os.environ, math.ceil(spec.resources.cpu or 1))
         threads = {key: value for key, value in capped.items() if os.environ.get(key) != value}
+        own = {PARCEL: self._snapshot}
+        if self._in_image:  # An image has a PATH of its own.
+            own["APPTAINERENV_APPEND_PATH"] = os.path.join(self._snapshot, "bin")
         return {
             **spec.orders,
             "command": [*self._in_image, *spec.command],
-            "variables": {**threads, **spec.variables, PARCEL: self._snapshot},
+            "variables": {**threads, **spec.variables, **own},
+            "snapshot": self._snapshot if self._manifest else None,
             "requeue": 0,
             "start_again": requeue and scripts.to_requeue(requeue),
             "leaves_status": True,
@@ -96,14 +98,13 @@ class Batch:
             "work": os.path.join(self._snapshot, f"work-{spec.id}") if self._in_image else None,
         }
 
-    def _make_snapshot(self) -> None:
-        """What was not shipped, such as data, is linked, so that relative paths go on working."""
-        os.makedirs(self._snapshot)
-        unpack(io.BytesIO(self._parcel), self._snapshot)
-        Path(self._snapshot, "parcel.tar.gz").write_bytes(self._parcel)
-        Path(self._snapshot, ".rovingignore").write_text("*\n")
-        code = os.path.join(self._snapshot, "code")
-        for copy, _, _ in os.walk(code):
-            original = os.path.abspath(os.path.relpath(copy, code))
-            for name in {*os.listdir(original)} - {*os.listdir(copy), "__pycache__"}:
-                os.symlink(os.path.join(original, name), os.path.join(copy, name))
+    def _to_enter(self, spec: DriverSpec) -> str:
+        variables, folder = {}, self._code
+        search_path = [os.path.join(self._snapshot, "lib")]
+        if self._manifest:
+            variables[frozen.SNAPSHOT_VARIABLE] = self._snapshot
+            search_path.insert(0, os.path.join(self._snapshot, frozen.HOOKS))
+            if spec.orders["is_apart"]:
+                folder = workspace.path_of(spec.orders["folder"], self._manifest["origins"])
+                variables[frozen.WORKSPACE_VARIABLE] = folder
+        return scripts.to_enter(self._settings, search_path, variables, folder, self._in_image)

@@ -11,14 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from roving._backends.base import JobStatus, local_path
+from roving._backends.base import JobStatus
 from roving._backends.launcher import DriverSpec, Launcher, Streams, WorkersJob
 from roving._backends.slurm import commands, scripts, states
 from roving._backends.slurm.batch import Batch
 from roving._backends.slurm.workers import SlurmBackend
+from roving._backends.storage import InPlace
 from roving._errors import RovingError
 from roving._resources import Resources
-from roving._settings import Settings, Volume
+from roving._settings import Settings
 from roving._standalone import keeper
 
 _LOG_LINES = 10
@@ -31,19 +32,18 @@ class SlurmLauncher(Launcher):
         **dict.fromkeys(("up", "down"), "a Slurm cluster needs no readying"),
         **dict.fromkeys(("registry", "base_image"), "no image is built for Slurm"),
     }
-    shares_files = queues = True
+    queues = True
+    keeps_output = False
     restarts_of_training = 100
 
     def __init__(self, backend: SlurmBackend) -> None:
-        self._backend, self.mounts = backend, backend.isolated
+        self._backend, self.has_images = backend, backend.isolated
+        self.storage = InPlace(mounts=backend.isolated)
         self.python = backend.python
 
     @property
     def _settings(self) -> Settings:
         return self._backend.settings
-
-    def host_path(self, volume: Volume) -> str:
-        return local_path(volume)
 
     def for_drivers(self, workers: Settings) -> Settings:
         """A driver's own allocation is for its workers only if it has several nodes."""

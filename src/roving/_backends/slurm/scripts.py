@@ -5,8 +5,9 @@ since Slurm reads a `%` in a path as a pattern.
 """
 
 import math
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from roving._backends.options import words_of
 from roving._errors import UsageError
@@ -22,6 +23,7 @@ _ROVINGS_OWN = (
     "-a", "--array", "--wrap", "-W", "--wait", "--test-only", "--export", "-M", "--clusters",
     "--signal", "--requeue", "--no-requeue", "-o", "--output", "-e", "--error",
 )  # fmt: skip
+_OF_AN_IMAGE = "/", "/etc", "/opt", "/root", "/run", "/usr", "/var"
 _SECONDS_OF_WARNING = 120
 # Slurm's signal may come a minute early, which is too much of a short limit.
 _SHORTEST_WARNED = 600
@@ -80,9 +82,11 @@ def options_of_drivers(settings: Settings, name: str, folder: str) -> list[str]:
     ]
 
 
-def of_workers(settings: Settings, folder: str, first: int, python: str) -> str:
+def of_workers(
+    settings: Settings, folder: str, first: int, python: str, seen: Sequence[str] = ()
+) -> str:
     """The program is read from a file that only its user can open, since it holds a key."""
-    starter = shlex.join([*in_image(settings), python, "-c", RUN_STDIN])
+    starter = shlex.join([*in_image(settings, seen), python, "-c", RUN_STDIN])
     return _lines(
         f"export {INDEX_VARIABLE}=$(({first} + ${{SLURM_ARRAY_TASK_ID:-0}}))",
         f"folder={shlex.quote(folder)}",
@@ -105,14 +109,21 @@ def of_drivers(settings: Settings, folders: Sequence[str], keeper: list[str], co
     )
 
 
-def to_enter(settings: Settings, parcel: str, code: str, wrapper: Sequence[str]) -> str:
+def to_enter(
+    settings: Settings,
+    search_path: Sequence[str],
+    variables: Mapping[str, str],
+    code: str,
+    wrapper: Sequence[str],
+) -> str:
     """Runs its arguments as a run's command was run."""
     return _lines(
         "{",
         ":",
         *_set_up(settings),
         "} >/dev/null",
-        f"export PYTHONPATH={shlex.quote(parcel)}/lib${{PYTHONPATH:+:$PYTHONPATH}}",
+        f"export PYTHONPATH={shlex.quote(':'.join(search_path))}${{PYTHONPATH:+:$PYTHONPATH}}",
+        *(f"export {key}={shlex.quote(value)}" for key, value in variables.items()),
         f"cd {shlex.quote(code)}",
         f'exec {shlex.join(wrapper)} "$@"',
     )
@@ -136,11 +147,20 @@ exec scontrol requeue "$job"
     return ["sh", "-c", script, "roving"]
 
 
+def around(origins: Mapping[str, str]) -> list[str]:
+    """The folders that an image must see: the code's, and the one above the working folder."""
+    here = origins.get("code") or os.getcwd()
+    above = os.path.dirname(here)
+    # Mounting one of these would hide the image's own.
+    hides = above in _OF_AN_IMAGE or above.startswith("/usr/") or bool({",", ":"} & set(above))
+    return sorted({here, *origins.values(), *([] if hides else [above])})
+
+
 def in_image(settings: Settings, folders: Sequence[str] = ()) -> list[str]:
     """What goes before a command. The home folder comes along, but not its packages."""
     if not settings.image:
         return []
-    binds = [*(f"{folder}:{folder}" for folder in folders), *settings.volume]
+    binds = [*(f"{folder}:{folder}" for folder in dict.fromkeys(folders)), *settings.volume]
     for bind in binds:
         if "," in bind or bind.count(":") > 1 + bind.endswith(":ro"):
             raise UsageError(f"Apptainer cannot mount {bind}, since a path has ',' or ':' in it.")

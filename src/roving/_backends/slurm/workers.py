@@ -8,9 +8,9 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
-from roving._backends.base import EVERY_ADDRESS, Backend, JobSpec, JobStatus, local_path
+from roving._backends.base import EVERY_ADDRESS, JobSpec, JobStatus, SharedDiskBackend, local_path
 from roving._backends.launcher import Launcher
 from roving._backends.options import SlurmOptions
 from roving._backends.slurm import commands, scripts
@@ -22,7 +22,7 @@ from roving._variables import home
 _UNDERTAKER = 'trap "" TERM; ids=$(cat); [ -z "$ids" ] || scancel $ids; rm -rf "$1"'
 
 
-class SlurmBackend(Backend):
+class SlurmBackend(SharedDiskBackend):
     Options = SlurmOptions
     counts_cpus = True
     start_timeout = 7 * 86400.0
@@ -36,6 +36,7 @@ class SlurmBackend(Backend):
         folder = os.path.expanduser(settings.options.job_folder) or os.path.join(home(), "slurm")
         self.folder = os.path.abspath(folder)
         self._logs: dict[str, str] = {}
+        self._seen: list[str] = []
 
     def prepare(self, extras: Collection[str]) -> None:
         settings = self.settings
@@ -57,6 +58,17 @@ class SlurmBackend(Backend):
 
     def host_folders(self) -> list[str]:
         return list(map(local_path, self.settings.volumes))
+
+    def shared_folder(self) -> str:
+        assert self._undertaker
+        try:
+            os.makedirs(self._own_folder, 0o700, exist_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        return self._own_folder
+
+    def expose(self, origins: Mapping[str, str], folders: Iterable[str]) -> None:
+        self._seen = [*dict.fromkeys([*self._seen, *scripts.around(origins), *folders])]
 
     def launcher(self) -> Launcher:
         from roving._backends.slurm.launcher import SlurmLauncher
@@ -101,21 +113,21 @@ class SlurmBackend(Backend):
 
     def _deposit(self, spec: JobSpec) -> str:
         """Put the program where the nodes can read it, and say in which folder."""
-        assert self._undertaker
         try:
-            os.makedirs(self._own_folder, 0o700, exist_ok=True)
-            os.mkdir(folder := os.path.join(self._own_folder, spec.name), 0o700)
+            os.mkdir(folder := os.path.join(self.shared_folder(), spec.name), 0o700)
             with open(os.open(f"{folder}/program", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(spec.program)
         except OSError as error:
-            raise UsageError(
-                f"Cannot write in {self.folder}: {error.strerror}. Set `job_folder`."
-            ) from None
+            raise self._unwritable(error) from None
         return folder
+
+    def _unwritable(self, error: OSError) -> UsageError:
+        return UsageError(f"Cannot write in {self.folder}: {error.strerror}. Set `job_folder`.")
 
     def _script(self, spec: JobSpec, folder: str, first: int) -> str:
         settings = self.settings._replace(gpu=0, worker_gpu=spec.resources.gpu or 0)
-        return scripts.of_workers(settings, folder, first, os.path.expanduser(self.python))
+        python, seen = os.path.expanduser(self.python), [*filter(os.path.isdir, self._seen)]
+        return scripts.of_workers(settings, folder, first, python, seen)
 
     def _forget(self, ids: Collection[str]) -> None:
         folders = {os.path.dirname(self._logs.pop(job, "")) for job in ids}

@@ -22,7 +22,7 @@ from roving._errors import RovingError
 from roving._notices import inform, notice
 from roving._resources import Resources
 from roving._settings import Settings
-from roving._shipping import environment
+from roving._shipping import logins
 from roving._standalone.keeper import SECONDS_TO_STOP
 from roving._standalone.starter import HOST_VARIABLE
 
@@ -67,13 +67,16 @@ class SshLauncher(HostLauncher):
         self._rack.on_all(others, hop)
 
     def up(self) -> None:
-        wanted = environment.for_project(os.getcwd(), self._options.python)
-        archive = hosts.archive_of(wanted.files)
+        wanted = self._backend.environment
+        lent = {"netrc": wanted.logins.as_netrc(), "variables": wanted.indexes}
+        given = json.dumps(lent).encode() + b"\n" + wanted.archive()
+        version = None if wanted.is_conda else sys.version_info[:2]
 
         def ready(host: str) -> None:
             if not self._rack.describe(host).is_ready:
                 inform(f"Installing the project's requirements on {host}.")
-                self._rack.ask(host, "up", [*sys.version_info[:2]], given=archive)
+                if said := self._rack.ask(host, "up", version, given=given):
+                    notice(f"On {host}: {said}")
 
         self._rack.on_all(self._options.hosts, ready)
         vars(self._rack).pop("reachable", None)
@@ -105,7 +108,7 @@ class SshLauncher(HostLauncher):
             **{key: orders[key] for key in ("command", "variables", "folder", "time", "requeue")},
             "secrets": spec.hidden_secrets,
         }
-        return json.dumps(sent, indent=2, ensure_ascii=False)
+        return logins.hidden(json.dumps(sent, indent=2, ensure_ascii=False))
 
     def launch(self, spec: DriverSpec) -> str:
         host, claim = self._claim(spec)

@@ -20,7 +20,7 @@ from roving._standalone.starter import HOST_VARIABLE
 SSH_FAILED = 255
 _NOT_FOUND = 127
 _AT_ONCE = 32
-_LOG_LINES = 20
+_LOG_LINES = 30
 # The first value of an option counts, so `ssh_options` can change any of these.
 _OPTIONS = (
     "BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=6",

@@ -14,7 +14,8 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection
-from typing import IO
+from importlib import util
+from typing import IO, TYPE_CHECKING
 
 from roving._backends.base import Backend, JobSpec, JobStatus
 from roving._backends.hosts import with_plain_volumes
@@ -26,6 +27,9 @@ from roving._notices import inform
 from roving._settings import Settings
 from roving._standalone.starter import HOST_VARIABLE, INDEX_VARIABLE
 from roving._wording import counted
+
+if TYPE_CHECKING:
+    from roving._shipping.environment import Environment
 
 # By default, sshd begins to drop connections when ten have yet to log in.
 _STARTING_AT_ONCE = 6
@@ -78,10 +82,16 @@ class SshBackend(Backend):
         options = self.settings.options
         return rack.Rack(options._replace(environment=options.environment or self._usual_venv()))
 
-    def _usual_venv(self) -> str:
+    @functools.cached_property
+    def environment(self) -> Environment:
+        """It is made before any command is known, so it can train if this machine can."""
         from roving._shipping import environment
 
-        return environment.for_project(os.getcwd(), self.settings.options.python).name
+        can_train = util.find_spec("safetensors") and util.find_spec("gymnasium")
+        return environment.for_project(os.getcwd(), self.settings, (), ["rl"] if can_train else [])
+
+    def _usual_venv(self) -> str:
+        return self.environment.name_on_hosts(os.getcwd(), self.settings.options.python)
 
     def prepare(self, extras: Collection[str]) -> None:
         named = self.settings.options.environment

@@ -22,7 +22,7 @@ from roving._resources import Resources
 from roving._runs.roles import blame, reports
 from roving._runs.roles.group import SERVERS
 from roving._runs.roles.plan import FILE, Plan
-from roving._runs.roles.replica import Exit, Replica
+from roving._runs.roles.replica import Exit, Replica, write_metrics
 from roving._settings.sources import restore
 from roving._standalone.keeper import GRACE_SECONDS, REASON
 from roving._variables import WORK_DIR
@@ -106,7 +106,7 @@ class Conductor:
 
     def _gather(self) -> _meeting.Meeting | None:
         """No command runs until every replica has its machine, its ports and a way to its peers."""
-        replicas, settings = self._replicas, self._settings
+        replicas, settings, began = self._replicas, self._settings, time.time()
         for team, alike in itertools.groupby(replicas, lambda replica: replica.team):
             team.expect(len(list(alike)))
         for replica in replicas:
@@ -117,8 +117,8 @@ class Conductor:
 
         def prepare_those_that_came() -> bool:
             for rank, replica in [pair for pair in unasked.items() if pair[1].host]:
-                unasked.pop(rank).tell(
-                    "prepare",
+                unasked.pop(rank).prepare(
+                    began,
                     count=_meeting.ports_for(rank),
                     ports=settings.replica_ports,
                     interface=settings.interface,
@@ -300,6 +300,7 @@ def main() -> None:
         marker.unlink(missing_ok=True)
         signal.raise_signal(signal.SIGINT)
     finally:
+        write_metrics()
         marker.unlink(missing_ok=True)
 
 

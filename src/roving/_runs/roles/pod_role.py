@@ -168,7 +168,7 @@ def _literal(word: str) -> str:
 
 def _workdir(field: Field, target: Target) -> str:
     folder = field.text()
-    is_here = target.launcher.shares_files and os.path.isdir(folder)
+    is_here = target.launcher.storage.is_shared and os.path.isdir(folder)
     if target.takes_images or is_here or not folder.startswith("/"):
         return folder
     target.cannot_honour(field, "it is a folder of the image. The working folder is used")

@@ -1,10 +1,10 @@
 """The conductor's handle on one replica. What its usher says arrives on the I/O thread."""
 
-import base64
 import contextlib
 import math
 import re
 import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +16,6 @@ from roving._driver.team import Team
 from roving._driver.worker import Worker
 from roving._errors import RovingError
 from roving._notices import notice
-from roving._runs.roles.arrivals import Arrivals
 from roving._runs.roles.group import Role
 from roving._wording import describe_container_exit
 
@@ -25,6 +24,9 @@ _LONGEST_LINE = 64 << 10
 _TRACEBACK = b"Traceback (most recent call last)"
 # A traceback that is older, or that is followed by ordinary output, was caught and survived.
 SECONDS_OF_DYING = 20.0
+
+_unwritten_metrics = bytearray()
+_metrics_lock = threading.Lock()
 
 
 class Exit(NamedTuple):
@@ -49,7 +51,6 @@ class Replica:
         self._worker: Worker | None = None
         self._unfinished = {1: b"", 2: b""}
         self._metrics = b""
-        self._arrivals = Arrivals(name)
         self.has_listened = False
         self.calls: set[tuple[int, int]] = set()
         """The near and far ports of its connections."""
@@ -81,6 +82,7 @@ class Replica:
         self.reached: list[list[str]] | None = None
         self.exit: Exit | None = None
         self.is_running = False
+        self._prepared_since = 0.0
         self.ended_at = 0.0
         self.traceback_at = -math.inf
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
@@ -100,6 +102,21 @@ class Replica:
 
         loop.call(send)
 
+    def prepare(self, since: float, **orders: object) -> None:
+        """First give its job the files that the group had at `since`, such as a checkpoint."""
+
+        self._prepared_since = since
+
+        def tell() -> None:
+            if self._prepared_since == since:  # Otherwise another attempt has begun.
+                self.tell("prepare", **orders)
+
+        def update() -> None:
+            if self._worker and self._worker.job:
+                self._worker.job.update_files(since, tell)
+
+        loop.call(update)
+
     def run(self, **orders: object) -> None:
         self.is_running = True
         self._show("running")
@@ -115,7 +132,7 @@ class Replica:
 
     def _hear(self, kind: str, fields: dict[str, Any]) -> None:
         getattr(self, f"_on_{kind}")(**fields)
-        if kind not in ("printed", "logged", "wrote"):
+        if kind not in ("printed", "logged"):
             self._on_news()
 
     def _on_prepared(self, card: dict[str, Any]) -> None:
@@ -148,7 +165,6 @@ class Replica:
     def _on_lost(self) -> None:
         ending = self._worker and self._worker.ending
         assert ending
-        self._arrivals.abandon()
         if not self.exit:
             self.last_lines.extend(ending.last_words.splitlines())
             cause = re.sub(r"^was lost: its job \S+( on \S+)?", "was lost: its job", ending.cause)
@@ -190,10 +206,15 @@ class Replica:
 
     def _on_logged(self, text: str) -> None:
         lines, end, self._metrics = (self._metrics + text.encode("latin-1")).rpartition(b"\n")
-        try:
-            reporting.append_metrics(lines + end)
-        except RovingError as error:
-            notice(str(error))
+        write_metrics(lines + end)
 
-    def _on_wrote(self, name: str, data: str) -> None:
-        self._arrivals.take(name, base64.b64decode(data))
+
+def write_metrics(lines: bytes = b"") -> None:
+    """Lines that the disk refuses wait for the next call, since `roving.log` has returned."""
+    try:
+        with _metrics_lock:
+            _unwritten_metrics.extend(lines)
+            if _unwritten_metrics:
+                reporting.append_metrics(_unwritten_metrics)
+    except RovingError as error:
+        notice(str(error))

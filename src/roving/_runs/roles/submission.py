@@ -64,6 +64,9 @@ class GroupSubmission(Submission):
         whole = plan.Plan(self.name, self._group, settings)
         return self.python(_CONDUCTOR), {plan.FILE: msgspec.json.encode(whole)}
 
+    def _users_commands(self, command: list[str]) -> list[list[str]]:
+        return [list(role.command) for role in self._group.roles]
+
     def _backend_of(self, role: Role) -> Backend:
         workers = self.targets.workers.settings
         given = lookup.arguments(workers.target, self._options | role.settings)

@@ -29,11 +29,21 @@ class Row(NamedTuple):
 
 def last_metrics(folder: str) -> dict[str, Any]:
     """The last value of each key: the run's own, then those of a training that its script began."""
-    own, trainings = _last_in(Path(folder)), list(Path(folder).glob("*/run.json"))
+    own, submission = _last_in(Path(folder)), _submission_in(Path(folder))
+    # A training that this run never opened is a predecessor's.
+    trainings = [
+        path
+        for path in Path(folder).glob("*/run.json")
+        if _submission_in(path.parent) == submission
+    ]
     if len(trainings) != 1:
         return own
     of_training = _last_in(trainings[0].parent)
     return own | {key: value for key, value in of_training.items() if key not in own}
+
+
+def _submission_in(folder: Path) -> str:
+    return getattr(read_record(folder), "submission", "")
 
 
 def _last_in(folder: Path) -> dict[str, Any]:

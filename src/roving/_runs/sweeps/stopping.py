@@ -22,9 +22,12 @@ def stop_by_name(name: str, on: str | None) -> int | None:
     """How many runs had not ended, or None if there is no such sweep."""
 
     def members() -> list[index.Entry]:
-        found = [e for e in index.entries() if e.sweep == name and on in (None, e.target)]
+        known = [e for e in index.entries() if on in (None, e.target)]
+        found = [e for e in known if e.sweep == name]
         # A name is often used in several projects, and this one's is meant.
-        return [e for e in found if Path(e.local).parents[1] == RUNS.absolute()] or found
+        here = [e for e in found if Path(e.local).parents[1] == RUNS.absolute()]
+        is_a_run = any(e.name == name and Path(e.local).parent == RUNS.absolute() for e in known)
+        return here if here or is_a_run else found
 
     folders = {Path(entry.local).parent for entry in members()}
     if (RUNS / name / record.FILE).exists():
@@ -54,6 +57,8 @@ def stop_all(runs: Sequence[Tracker]) -> int:
     pending = [run for run in runs if states[run] == "pending"]
     for run in pending:
         run.update(was_asked_to_stop=True)
+        if run.entry.has_files_away and (status := run.look()) and status.state == "pending":
+            run.expect_no_files(status)
     for target in {run.entry.target for run in pending}:
         alike = [run for run in pending if run.entry.target == target]
         alike[0].launcher.withdraw([run.entry.job for run in alike])

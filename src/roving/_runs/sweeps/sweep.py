@@ -20,7 +20,7 @@ from typing import Any
 from roving._backends.launcher import DriverSpec
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving._notices import inform, notice
-from roving._runs import index, refusals
+from roving._runs import index, refusals, succession
 from roving._runs.files import writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts
@@ -31,6 +31,7 @@ from roving._runs.sweeps import points, record, results, stopping
 from roving._runs.sweeps.points import Point
 from roving._runs.sweeps.submission import SweepSubmission
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
+from roving._standalone import collecting, journal
 from roving._wording import counted
 
 _LONGEST_PAUSE = 3.0
@@ -52,6 +53,20 @@ class _Member:
     def register(self, job: str) -> None:
         assert self.submission
         self.run, self.last_seen = self.submission.register(job, self.earlier), time.monotonic()
+        if not self.run.entry.has_folder_here:
+            self._make_room_for_fetch()
+
+    def _make_room_for_fetch(self) -> None:
+        """What is here is a predecessor's, which the fetch would overwrite or mix with."""
+        with writing(Path(self.folder)), contextlib.suppress(FileNotFoundError):
+            if names := [name for name in os.listdir(self.folder) if name != journal.EARLIER]:
+                journal.set_aside(self.folder, names)
+
+    def metrics(self) -> dict[str, Any]:
+        is_finished = self.ending and self.ending.state == "finished"
+        if is_finished or (self.run and self.run.owns_metrics(read_record(Path(self.folder)))):
+            return results.last_metrics(self.folder)
+        return {}
 
 
 class Sweep:
@@ -67,12 +82,21 @@ class Sweep:
         stem = f"sweep-{stem_of(command)}-{record.digest([command, options.get('env')])[:4]}"
         self._command = command
         self.submission = SweepSubmission(on, options, stem)
+        self._passed = record.passed_values(self.submission.settings.env, self.submission.variables)
+        # The first release left these values out of the name, and its sweeps keep theirs.
+        earlier = record.read(Path(self.submission.entry.local))
+        if self._passed and not (earlier and earlier.get("passed", self._passed) == self._passed):
+            stem += record.digest(self._passed)[:4]
+            self.submission = SweepSubmission(on, options, stem)
         self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
         self._launcher = self.submission.launcher
+        if self.submission.settings.discard and self.submission.entry.is_only_in_job:
+            raise UsageError("discard would lose the sweep's results, which are its runs' files.")
         points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
         self._points = chosen
         self._members: list[_Member] = []
         self._at_once = 0
+        self._lease: Lease | None = None
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -81,7 +105,9 @@ class Sweep:
         if read_record(self.folder):
             raise UsageError(f"{self.folder} holds a run, not a sweep. Choose another --name.")
         self._record()  # So that another sweep's folder is refused untouched.
-        lease = Lease(self.folder)
+        if not attempts(self.folder):
+            self._disown_earlier_runs()
+        lease = self._lease = Lease(self.folder)
         try:
             record.write(self.folder, latest := self._record())
             self._survey(latest["runs"])
@@ -89,9 +115,25 @@ class Sweep:
         finally:
             lease.release()
 
+    def _disown_earlier_runs(self) -> None:
+        """The folder is new, so the runs that the index has for it are a deleted sweep's."""
+        earlier = [e for e in index.entries() if e.sweep and Path(e.local).parent == self.folder]
+        for run in map(Tracker, earlier):
+            if run.is_live():
+                raise UsageError(
+                    f"{self.folder} was deleted, but its run {run.name} goes on. End it with "
+                    f"`roving stop {run.entry.sweep}`, or choose another --name."
+                )
+        succession.retire(earlier)  # Or their results would be fetched as this sweep's.
+
     def _record(self) -> dict[str, Any]:
         runs = map(points.folder_of, self._points)
-        return record.extended(self.folder, self._command, self.submission.settings.env, runs)
+        env = self.submission.settings.env
+        return record.extended(self.folder, self._command, env, self._passed, runs)
+
+    def _check_folder(self) -> None:
+        assert self._lease
+        self._lease.check()
 
     def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
         """Have a process that outlives the terminal see it through, and say where it prints."""
@@ -129,6 +171,7 @@ class Sweep:
         inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.")
         if not waiting:
             return
+        succession.fetch_ended_runs(self.submission.entry, os.getcwd())
         self.submission.prepare(self._command)
         self._at_once = parallel or self._launcher.places(self.submission.settings.driver_resources)
         if self._launcher.queues:
@@ -156,6 +199,7 @@ class Sweep:
         concluding: dict[_Member, Future[Ending]] = {}
         with ThreadPoolExecutor(_CONCLUDING_AT_ONCE) as threads:
             while (going := self._going()) or self._waiting():
+                self._check_folder()
                 reasons: Counter[str] = Counter()
                 for member in going:
                     if member in concluding:
@@ -175,13 +219,14 @@ class Sweep:
         stopping.stop_all([member.run for member in self._going() if member.run])
 
     def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.Row]:
+        self._check_folder()
         rows = []
         for member in self._members:
             state, reason = (
                 (member.ending.state, member.ending.reason) if member.ending else ("", "")
             )
             name = member.run.name if member.run else member.name
-            metrics = results.last_metrics(member.folder)
+            metrics = member.metrics()
             rows.append(results.Row(name, state, reason, member.folder, member.point, metrics))
         rows = results.ranked(rows, metric, lowest_first)
         results.write_csv(rows, self.folder / results.FILE)
@@ -199,12 +244,14 @@ class Sweep:
             earlier = known.get(path, [])
             self._members.append(member := _Member(name, point, path, earlier))
             run = Tracker(earlier[-1]) if earlier else None
-            if run and (not run.entry.ending or not run.entry.is_local):
+            if run and (not run.entry.ending or not run.entry.has_everything_here):
                 status = run.look()
                 if status and status.state != "ended" and not run.entry.ending:
                     member.run = run
                     continue
-                if (status or not run.entry.is_local) and not self.submission.settings.dry_run:
+                if (
+                    status or not run.entry.has_everything_here
+                ) and not self.submission.settings.dry_run:
                     self._conclude(dataclasses.replace(member, run=run))  # No one was there.
             left = read_record(Path(member.folder))
             if left and left.state == "finished" and not left.exit_status:
@@ -243,23 +290,23 @@ class Sweep:
             notice(str(error))
             return "" if time.monotonic() - member.last_seen < SECONDS_OF_OUTAGE else None
         member.last_seen = time.monotonic()
-        if status and status.state == "running":
-            member.run.collect_at_end()
         return None if not status or status.state == "ended" else status.reason
 
     def _conclude(self, member: _Member) -> Ending:
         run = member.run
         assert run
         try:
-            ending = run.conclude()
-            for name in ("metrics.jsonl", "run.json") if run.entry.volume else ():
-                with run.reading(name) as path, writing(path):
-                    if path.exists() and not run.entry.is_local:
-                        Path(member.folder).mkdir(parents=True, exist_ok=True)
-                        shutil.copyfile(path, Path(member.folder, name))
+            with writing(Path(member.folder)):
+                for text in collecting.collect(member.folder):  # Its keeper may have been killed.
+                    notice(f"{run.name}: {text}")
+                for text in collecting.take_warnings(member.folder):
+                    notice(text)
+            with run.batch():
+                if run.entry.is_on_remote_volume:
+                    _copy_results(run, Path(member.folder))
+                return run.conclude()
         except RovingError as error:
             return Ending("failed", str(error))
-        return ending
 
     def _end(self, member: _Member, ending: Ending) -> None:
         member.ending = ending
@@ -268,3 +315,12 @@ class Sweep:
         name = member.run.name if member.run else member.name
         which = f"{count} {name} ({points.describe(member.point)})"
         inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
+
+
+def _copy_results(run: Tracker, folder: Path) -> None:
+    """Copy what the sweep's table needs from a run folder that stays on its volume."""
+    for name in ("metrics.jsonl", "run.json"):
+        with run.reading(name) as path, writing(path):
+            if path.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / name)

@@ -1,0 +1,81 @@
+"""Writes that lose nothing to a crash, a full disk or a failed rename."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+
+RENAME_SECONDS = 10.0
+# What SMB answers while another process has the target open. It may delete the target as well.
+_PASSING = errno.ENOENT, errno.EACCES, errno.EBUSY
+_TRIES_TO_APPEND = 3
+
+
+class RenameFailed(OSError):
+    """The new content is whole, and stays under the name that the message gives."""
+
+
+def write_whole(path: str, content: bytes) -> None:
+    """Replace `path` in one step, and return once the disk has its content."""
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.roving-partial")
+    try:
+        with open(partial, "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+    rename(partial, path)
+
+
+def rename(source: str, target: str) -> None:
+    """`os.replace`, tried for some seconds. `source` may then be the only copy, so it is kept."""
+    deadline = time.monotonic() + RENAME_SECONDS
+    while True:
+        try:
+            return os.replace(source, target)
+        except OSError as error:
+            if not os.path.lexists(source):
+                raise
+            if error.errno not in _PASSING or time.monotonic() >= deadline:
+                kept = f"{error.strerror}. Its content is kept in {source}"
+                raise RenameFailed(error.errno, kept) from error
+        time.sleep(0.05)
+
+
+def append_lines(fd: int, lines: bytearray) -> None:
+    """Add JSON lines to a file that is open for appending, or raise and leave no torn line.
+
+    What has been written is removed from `lines`. Each try is one write, so that the lines of
+    several writers do not interleave.
+    """
+    for _ in range(_TRIES_TO_APPEND):
+        written = os.write(fd, lines)
+        if written == len(lines):
+            return lines.clear()
+        whole = lines.rfind(b"\n", 0, written) + 1
+        _blank_out(fd, written - whole)
+        del lines[:whole]
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _blank_out(fd: int, count: int) -> None:
+    """Turn the last bytes written into spaces, which JSON allows before the next line.
+
+    Truncating instead could cut off a line that another process has added since.
+    """
+    end, flags = os.lseek(fd, 0, os.SEEK_CUR), fcntl.fcntl(fd, fcntl.F_GETFL)
+    fcntl.fcntl(fd, fcntl.F_SETFL, flags & ~os.O_APPEND)
+    try:
+        os.pwrite(fd, b" " * count, end - count)
+    except OSError:  # A copy-on-write disk needs room even to overwrite.
+        if os.fstat(fd).st_size == end:
+            os.ftruncate(fd, end - count)
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)

@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Tests spend much of their time waiting for processes, so more of them run than there are cores.
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
+# Root is exempt from a limit on descriptors that users meet.
+PYTEST_AS_USER := tests/unprivileged $(PYTEST)
 CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
+OF_TRANSPORT := $(addprefix tests/,driver objects pool processes state wire test_fiber.py)
+CASES := not long
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
 .PHONY: test-install test-manual test-extras stress
-.PHONY: test-clusters test-hosts test-containers test-own-cluster
+.PHONY: test-clusters test-hosts test-containers test-long test-own-cluster
 .PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
@@ -19,18 +23,19 @@ FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 demo: $(VENV)/.rl compiled
 	$(BIN)/roving train ars HalfCheetah-v5 --steps 3e6 --seconds 100 --out runs/demo
 
-## The tests: once with workers as children, once through supervisors and TLS.
+## The tests, with workers as children; and those of the transport again, through supervisors and TLS.
 test: test-direct test-supervised
 
 test-direct: $(VENV)/.learn compiled
-	ROVING_SUPERVISED=0 $(PYTEST)
+	ROVING_SUPERVISED=0 $(PYTEST_AS_USER)
 
 test-supervised: $(VENV)/.learn compiled
-	ROVING_SUPERVISED=1 $(PYTEST) -m "not no_workers and not one_pass"
+	ROVING_SUPERVISED=1 $(PYTEST_AS_USER) -m "not no_workers and not one_pass" $(OF_TRANSPORT) \
+		tests/rl/test_iterations.py tests/rl/test_vector_env.py
 
-## The first pass, less training and the command line, and so without JAX.
+## What depends on Python's version: the multiprocessing layer, and the programs that jobs run.
 test-core: $(VENV)/.dev compiled
-	ROVING_SUPERVISED=0 $(PYTEST) --ignore=tests/rl --ignore=tests/cli
+	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) $(OF_TRANSPORT) tests/shipping tests/runs
 
 ## The interpreter's own multiprocessing tests, both ways at once, since they mostly sleep.
 test-conformance: $(VENV)/.dev compiled
@@ -63,12 +68,16 @@ test-clusters: test-hosts test-containers
 
 ## Slurm, SSH and Ray.
 test-hosts: $(FRAMEWORKS) compiled
-	lab/run-hosts $(BIN)/python python -m pytest --quiet -p no:cacheprovider \
+	lab/run-hosts $(BIN)/python python -m pytest --quiet -p no:cacheprovider -m "$(CASES)" \
 		tests/clusters/test_*.py tests/clusters/hosts/test_*.py
 
 ## Docker and Kubernetes.
 test-containers: $(FRAMEWORKS) compiled
-	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet $(OF_CONTAINERS)
+	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet -m "$(CASES)" $(OF_CONTAINERS)
+
+## The slow cases of both labs, which those two leave out.
+test-long:
+	$(MAKE) --keep-going test-clusters CASES=long
 
 ## The same on your own engines: see docs/contributing.md.
 test-own-cluster: $(VENV)/.libraries compiled

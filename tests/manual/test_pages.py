@@ -137,7 +137,11 @@ def test_training(reader):
                 super().__init__(env)
         """,
     )
-    assert "2 episodes" in reader.follow("policy =")
+    assert "2 episodes" in reader.follow("def report")
+    reader.python(given="import roving; from roving import rl; measure_success = lambda: 0.5")
+    assert '"success":0.5' in (reader.folder / "runs/hopper/metrics.jsonl").read_text().replace(
+        " ", ""
+    )
     reader.python(
         given="import numpy; from roving import rl; observation = numpy.zeros(17)",
         then="assert action.shape == (6,)",
@@ -195,6 +199,14 @@ def test_multiprocessing(reader):
         then="assert (future.result(), results) == ('1', [1, 1]) and search.best_params_",
     )
     reader.follow()
+
+
+def test_inheritance(reader):
+    assert "[10, 20]" in reader.python()
+
+
+def test_files(reader):
+    assert "[0, 1, 2, 3]" in reader.python()
 
 
 def test_roles(reader):

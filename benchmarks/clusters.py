@@ -19,7 +19,7 @@ BARE = "bare kubectl"
 
 POOL = """
 import sys, time, roving
-from roving._backends.kubernetes.api import Api
+from roving.backends._kubernetes.api import Api
 pods, seconds, requests = int(sys.argv[1]), float(sys.argv[2]), []
 address = Api._url
 Api._url = lambda *arguments: requests.append(None) or address(*arguments)

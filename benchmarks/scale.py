@@ -25,7 +25,7 @@ from benchmarks.harness import Figure, in_turn, medians, number
 from benchmarks.scale_crowd import EPISODE_SECONDS, THREADS
 from benchmarks.scale_env import SLOWNESS, Sleeper
 from roving import rl
-from roving._driver import control
+from roving._core import control
 
 WORKERS, JOBS, EPISODES = 2048, 64, 10_000
 STEADY_ITERATIONS = 3

@@ -17,8 +17,8 @@ import roving
 from benchmarks.scale_env import Sleeper
 from benchmarks.scale_nursery import KINDS, forked_workers
 from roving import rl
-from roving._driver import control
-from roving._driver.stored import Stored
+from roving._core import control
+from roving._core.large_values import Stored
 from roving.pool._scheduler import Scheduler
 
 EPISODE_SECONDS = 1.0

@@ -7,9 +7,9 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from roving.rl._moments import Moments
-from roving.rl._playing import players
-from roving.rl._playing.episodes import Episode
+from roving.rl._collect import evaluator_pool
+from roving.rl._collect.episodes import Episode
+from roving.rl._math.moments import Moments
 
 OBSERVATIONS, ACTIONS = 348, 17
 SLOWNESS = 20
@@ -58,7 +58,7 @@ class SleepingPlayer:
 
 def without_policies() -> None:
     """For a worker. The driver's side is left as it is."""
-    players.Player = SleepingPlayer
+    evaluator_pool.Evaluator = SleepingPlayer
 
 
 _taken: set[Path] = set()

@@ -24,15 +24,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
-from roving._driver import children, invitation, supervisor
-from roving._driver.node import here, job_of
+from roving._core import join_script, spawn, supervisor
+from roving._core.routing import here, job_of
 
 ADDRESS = "BENCHMARKS_NURSERY"
 KINDS = THREADS, PROCESSES, POLICIES = "threads", "processes", "policies"
 LEAST_FREE_MB = 1500
 WORKERS_MODULES = (
-    *("roving._bootstrap", "roving._driver.versions", "roving.pool._worker"),
-    "roving.rl._playing.players",
+    *("roving._core.worker_main", "roving._core.versions", "roving.pool._worker_main"),
+    "roving.rl._collect.evaluator_pool",
     *("benchmarks.scale_env", "benchmarks.scale_crowd", "benchmarks.scale_threads", "cloudpickle"),
 )
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -45,7 +45,7 @@ def forked_workers(kind: str) -> Iterator[int]:
     def program(*arguments) -> bytes:
         return usual(*arguments).replace(supervisor.__name__.encode(), __name__.encode())
 
-    usual = invitation.program
+    usual = join_script.program
     with tempfile.TemporaryDirectory() as folder, listening(f"{folder}/nursery") as server:
         variables = {ADDRESS: server.getsockname(), "PYTHONPATH": str(Path(__file__).parents[1])}
         nursery = subprocess.Popen(
@@ -58,7 +58,7 @@ def forked_workers(kind: str) -> Iterator[int]:
         try:
             with (
                 mock.patch.dict(os.environ, variables),
-                mock.patch.object(invitation, "program", program),
+                mock.patch.object(join_script, "program", program),
             ):
                 yield nursery.pid
         finally:
@@ -75,7 +75,7 @@ def listening(path: str) -> socket.socket:
 
 def supervise(*arguments):
     """In a job, whose starter calls this in place of the supervisor's own."""
-    children.Child._start = lambda child, launch, channel, lifeline, output: Forked(
+    spawn.Child._start = lambda child, launch, channel, lifeline, output: Forked(
         launch, f"{here.address}/{child._name}", channel, lifeline
     )
     return supervisor.supervise(*arguments)
@@ -86,7 +86,7 @@ class Forked:
 
     stderr = None
 
-    def __init__(self, launch: children.Launch, address: str, channel: int, lifeline: int) -> None:
+    def __init__(self, launch: spawn.Launch, address: str, channel: int, lifeline: int) -> None:
         reader, writer = os.pipe()
         self.stdout = open(reader, "rb", 0)  # noqa: SIM115  (the supervisor closes it)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as nursery:
@@ -113,8 +113,8 @@ def warm_up(kind: str) -> None:
     for name in WORKERS_MODULES:
         importlib.import_module(name)
     # Two surveys of what is installed are most of a worker's start, and no part of an iteration.
-    sys.modules["roving._driver.versions"].tell = lambda driver: None
-    sys.modules["roving.rl._workers"].threadpool_limits = lambda count: None
+    sys.modules["roving._core.versions"].tell = lambda driver: None
+    sys.modules["roving.rl._collect.workers"].threadpool_limits = lambda count: None
     if kind != POLICIES:
         sys.modules["benchmarks.scale_env"].without_policies()
     gc.collect()

@@ -10,13 +10,13 @@ import os
 import socket
 import threading
 
-from roving._driver import children, orders, shares
-from roving._driver.node import Endpoint
+from roving._core import large_values, orders, spawn
+from roving._core.routing import Endpoint
 
 
 def host(inbox: socket.socket) -> None:
     """Start a thread for each request that the nursery passes on. Ends when they all have."""
-    starting, loading, load = threading.Lock(), threading.Lock(), shares._load
+    starting, loading, load = threading.Lock(), threading.Lock(), large_values._load
     running: set[str] = set()
 
     @functools.wraps(load)
@@ -34,12 +34,12 @@ def host(inbox: socket.socket) -> None:
         if not running:
             os._exit(0)
 
-    shares._load = load_in_turn
+    large_values._load = load_in_turn
     while True:
         request, (channel, lifeline, output), _, _ = socket.recv_fds(inbox, 1 << 16, 3)
         _, address, offer = json.loads(request)
         if not running:
-            children.join_parent(address, str(channel), str(lifeline))
+            spawn.join_parent(address, str(channel), str(lifeline))
             os.dup2(output, 2)
         running.add(address)
         threading.Thread(target=work, args=(address, offer)).start()

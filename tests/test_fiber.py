@@ -1,13 +1,13 @@
 import pytest
 
 import roving as fiber
-from roving import _init, _notices
+from roving import _init, _messages
 
 
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _notices.notice.cache_clear()
+    _messages.notice.cache_clear()
     yield
     monkeypatch.undo()
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import roving
-from roving import _init, _settings
+from roving import _config, _init
 
 pytestmark = pytest.mark.no_workers
 
@@ -16,7 +16,7 @@ backend = "local"
 supervised = true
 workers_per_job = 4
 """
-EXPECTED = _settings.Settings("local", supervised=True, workers_per_job=4, lost_after=30.0)
+EXPECTED = _config.Settings("local", supervised=True, workers_per_job=4, lost_after=30.0)
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def load(**arguments):
 
 
 def test_arguments_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
-    assert load() == _settings.Settings()
+    assert load() == _config.Settings()
     (tmp_path / "roving.toml").write_text(FILE)
     assert load() == EXPECTED
     monkeypatch.setenv("ROVING_WORKERS_PER_JOB", "8")
@@ -44,7 +44,7 @@ def test_arguments_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
 
 def test_a_targets_keys_apply_only_when_it_is_chosen(tmp_path):
     (tmp_path / "roving.toml").write_text(FILE)
-    assert load(backend="local") == _settings.Settings(lost_after=30.0)
+    assert load(backend="local") == _config.Settings(lost_after=30.0)
 
 
 def test_pyproject_is_found_from_a_folder_below(tmp_path, monkeypatch):
@@ -85,7 +85,7 @@ def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
 
 def test_a_misspelt_variable_is_refused_and_a_strangers_is_not(monkeypatch):
     monkeypatch.setenv("ROVING_SERVICE_HOST", "set by Kubernetes")
-    assert load() == _settings.Settings()
+    assert load() == _config.Settings()
     monkeypatch.setenv("ROVING_BAKEND", "local")
     with pytest.raises(roving.RovingError, match="Did you mean 'ROVING_BACKEND'"):
         load()

@@ -28,12 +28,12 @@ from roving.context import (
 )
 
 if TYPE_CHECKING:
+    from roving._config.resources import meta
+    from roving._core.reporting import log, run_dir, should_stop
     from roving._cpus import cpu_count
-    from roving._driver.reporting import log, run_dir, should_stop
     from roving._init import config, init, reset
-    from roving._resources import meta
     from roving._runs.run import Run
-    from roving._runs.submitting import submit
+    from roving._submit import submit
     from roving.connection import Pipe
     from roving.futures import Executor
     from roving.managers import Manager
@@ -75,11 +75,11 @@ __getattr__, __dir__ = _lazy.attributes(
     __name__,
     {
         "roving._cpus": "cpu_count",
-        "roving._driver.reporting": "log run_dir should_stop",
+        "roving._core.reporting": "log run_dir should_stop",
         "roving._init": "config init reset",
-        "roving._resources": "meta",
+        "roving._config.resources": "meta",
         "roving._runs.run": "Run",
-        "roving._runs.submitting": "submit",
+        "roving._submit": "submit",
         "roving.connection": "Pipe",
         "roving.futures": "Executor",
         "roving.managers": "Manager",

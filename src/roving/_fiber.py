@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roving._errors import UsageError, unknown
-from roving._notices import notice
+from roving._messages import notice
 
 _FILE = ".fiberconfig"
 _ONE_LINK = "each job has one link to the driver, on a port that is chosen for it"
@@ -67,7 +67,7 @@ def _from_file() -> dict[str, Any]:
         return {}
     import configparser
 
-    from roving._settings import read_text
+    from roving._config import read_text
 
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:

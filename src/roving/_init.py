@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from roving import _fiber
 
 if TYPE_CHECKING:
-    from roving._settings import Settings
+    from roving._config import Settings
 
 arguments: dict[str, Any] = {}
 
@@ -18,7 +18,7 @@ def init(backend: str | None = None, **settings: Any) -> None:
 
     Each call replaces the last. What it leaves out comes from `ROVING_<KEY>`, then `roving.toml`.
     """
-    from roving import _backends
+    from roving import backends as _backends
 
     if backend is not None:
         settings["backend"] = backend
@@ -47,10 +47,11 @@ config = _Config()
 
 def load(given: dict[str, Any], source: str = "roving.init()") -> tuple[Settings, list[str]]:
     """The settings in force with these arguments, and the names of the targets."""
-    from roving import _backends, _settings
+    from roving import _config
+    from roving import backends as _backends
 
     ours, older = _fiber.translate(given), _fiber.fallbacks(given)
-    return _settings.load(ours, _backends.option_types, *older, source)
+    return _config.load(ours, _backends.option_types, *older, source)
 
 
 def translate(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from roving._errors import UsageError
-from roving._variables import PARCEL, SNAPSHOT, SWAP
+from roving._variables import BUNDLE, SNAPSHOT, SWAP
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
 
@@ -33,7 +33,7 @@ def install() -> None:
     project, packages = json.loads(os.environ[SWAP])
     if os.environ.get(SNAPSHOT):
         project = os.environ.get("ROVING_WORKSPACE") or project
-    elif PARCEL in os.environ and os.path.isdir(code := os.path.join(os.environ[PARCEL], "code")):
+    elif BUNDLE in os.environ and os.path.isdir(code := os.path.join(os.environ[BUNDLE], "code")):
         project = code
     real_import = builtins.__import__
 

@@ -12,7 +12,7 @@ POINT = "ROVING_POINT"
 """In a sweep: this run's parameters, as JSON."""
 
 # The standalone programs set these, and cannot import this module.
-PARCEL = "ROVING_PARCEL"
+BUNDLE = "ROVING_PARCEL"
 SNAPSHOT = "ROVING_SNAPSHOT"
 """On a shared disk, the folder of the job's frozen code."""
 WORK_DIR = "ROVING_WORK_DIR"

@@ -1,7 +1,7 @@
 """The part of `fiber.backend` that a ring's initializer calls."""
 
-from roving import _meeting
-from roving._standalone.berth import addresses
+from roving._core import rendezvous
+from roving._runner.ports import addresses
 
 __all__ = ["get_backend"]
 
@@ -9,8 +9,8 @@ __all__ = ["get_backend"]
 class _Backend:
     def get_listen_addr(self) -> tuple[str, int, str]:
         """This process's address, port and interface. Outside a ring, the port is 0."""
-        if _meeting.own_address:
-            return _meeting.own_address
+        if rendezvous.own_address:
+            return rendezvous.own_address
         address, interface = next(iter(addresses("").items()))
         return address, 0, interface
 

@@ -9,15 +9,14 @@ from collections.abc import Iterable
 from multiprocessing import BufferTooShort
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from roving import _bridge
-from roving._borrowers import PATIENCE_SECONDS, Borrowers
-from roving._driver import loans
-from roving._driver.node import Endpoint
-from roving._state import foreign
-from roving._wire import pickling, sockets
-from roving._wire.frames import Frame, Parts, Reader, send_if_small
-from roving._wire.handles import Handle
-from roving._wire.memory import Piece
+from roving._core import in_flight
+from roving._core.routing import Endpoint
+from roving._core.shared import pipe
+from roving._core.shared.pipe import PATIENCE_SECONDS, Borrowers
+from roving._core.state import reducers
+from roving._core.wire import pickling, sockets
+from roving._core.wire.frames import Frame, Parts, Piece, Reader, send_if_small
+from roving._core.wire.handles import Handle
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Client, Listener
@@ -29,7 +28,7 @@ _BUFFER_BYTES = 208 << 10
 
 _W = TypeVar("_W")
 
-foreign.register()
+reducers.register()
 
 
 class Connection(Handle):
@@ -40,7 +39,7 @@ class Connection(Handle):
         sock: socket.socket,
         readable: bool = True,
         writable: bool = True,
-        bridge: _bridge.Bridge | None = None,
+        bridge: pipe.Bridge | None = None,
         same_host: bool = True,
         borrowers: tuple[Borrowers, Borrowers] | None = None,
     ) -> None:
@@ -78,11 +77,11 @@ class Connection(Handle):
             self._bridge.close()
 
     def send(self, obj: Any) -> None:
-        parts, lent = loans.pack(obj)
+        parts, lent = in_flight.pack(obj)
         try:
             self._send(parts)
         except BaseException:
-            loans.end(lent)
+            in_flight.end(lent)
             raise
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
@@ -134,10 +133,10 @@ class Connection(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         self._check()
         if self._bridge:
-            outlet, loan = self._bridge.outlet, loans.Loan(self._sock.dup().close)
+            outlet, loan = self._bridge.outlet, in_flight.InFlightReference(self._sock.dup().close)
         else:
-            hosted = _bridge.Outlet(self._sock)
-            outlet, loan = hosted.endpoint, loans.Loan(hosted.release)
+            hosted = pipe.Outlet(self._sock)
+            outlet, loan = hosted.endpoint, in_flight.InFlightReference(hosted.release)
         self._borrowers.add(loan)
         return _rebuild, (outlet, loan.endpoint, self._readable, self._writable)
 
@@ -233,8 +232,8 @@ def wait(object_list: Iterable[_W], timeout: float | None = None) -> list[_W]:
 
 
 def _rebuild(outlet: Endpoint, loan: Endpoint, readable: bool, writable: bool) -> Connection:
-    sock, bridge = _bridge.reach(outlet)
-    loans.claim(loan)
+    sock, bridge = pipe.reach(outlet)
+    in_flight.claim(loan)
     return Connection(sock, readable, writable, bridge)
 
 

@@ -11,9 +11,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from roving._core.state.capture import WithCurrentGlobals
 from roving._cpus import cpu_count
 from roving._errors import RovingError, UsageError
-from roving._state.capture import WithCurrentGlobals
 from roving.pool import AsyncResult, Pool
 
 try:

@@ -11,14 +11,15 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess, active_children, current_process, parent_process
 from typing import TYPE_CHECKING
 
-from roving import _resources, _stdlib, context
-from roving._driver import loop
-from roving._state import orders
+from roving import _stdlib, context
+from roving._config import resources as _resources
+from roving._core import loop
+from roving._core.state import spawn_data
 
 if TYPE_CHECKING:
-    from roving._driver.team import Team
-    from roving._driver.worker import Worker
-    from roving._state.inheritance import Inheritance
+    from roving._core.state.spawn_data import Inheritance
+    from roving._core.worker_group import WorkerGroup
+    from roving._core.worker_handle import Worker
 
 __all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
 
@@ -43,8 +44,8 @@ class Process(_stdlib.Process):
         """Start the process, without waiting for it to be scheduled."""
         self._start_with(self._Popen)
 
-    def _start_in(self, team: Team, shared: Inheritance | None = None) -> None:
-        self._start_with(lambda process: _Started(process, team, shared))
+    def _start_in(self, worker_group: WorkerGroup, shared: Inheritance | None = None) -> None:
+        self._start_with(lambda process: _Started(process, worker_group, shared))
 
     def _start_with(self, popen: Callable[[BaseProcess], object]) -> None:
         with contextlib.suppress(IndexError):
@@ -56,13 +57,15 @@ class Process(_stdlib.Process):
     @staticmethod
     def _Popen(process: BaseProcess) -> _Started:
         """The standard library calls this too, once its start method is set to `roving`."""
-        from roving._driver.team import Team
+        from roving._core.worker_group import WorkerGroup
 
-        team = Team(_resources.of(_stdlib.target_of(process)) or _resources.Resources())
+        worker_group = WorkerGroup(
+            _resources.of(_stdlib.target_of(process)) or _resources.Resources()
+        )
         try:
-            return _Started(process, team)
+            return _Started(process, worker_group)
         finally:
-            team.close()
+            worker_group.close()
 
     @property
     def _worker(self) -> Worker:
@@ -90,12 +93,16 @@ class ForkServerProcess(Process):
 class _Started:
     """What `BaseProcess` asks of a started process."""
 
-    def __init__(self, process: BaseProcess, team: Team, shared: Inheritance | None = None) -> None:
+    def __init__(
+        self, process: BaseProcess, worker_group: WorkerGroup, shared: Inheritance | None = None
+    ) -> None:
         self._sentinel: socket.socket | None = None
         inherits = context.inherits(getattr(process, "_method", None))
-        offer = orders.Offer(process, team, inherits, shared)
+        offer = spawn_data.SpawnData(process, worker_group, inherits, shared)
         try:
-            self.worker = team.start(process.name, "roving._bootstrap", list(offer.endpoint))
+            self.worker = worker_group.start(
+                process.name, "roving._core.worker_main", list(offer.endpoint)
+            )
         except BaseException:
             offer.withdraw()
             raise

@@ -17,17 +17,15 @@ from collections.abc import Callable
 from queue import Empty, Full
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from roving import _handover
-from roving._driver import loans
+from roving._core import flush, in_flight
+from roving._core.shared import primitives, queue
+from roving._core.shared.client import Reference
+from roving._core.shared.queue import DONE, GOT, HANDED_OVER, PUT, SENT, WAITING, Broker, Ledger
+from roving._core.state import reducers
+from roving._core.wire import sockets
+from roving._core.wire.frames import Parts
+from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
-from roving._hosted import primitives, tube
-from roving._hosted.broker import Broker
-from roving._hosted.ledger import DONE, GOT, HANDED_OVER, PUT, SENT, WAITING, Ledger
-from roving._hosted.reference import Reference
-from roving._state import foreign
-from roving._wire import sockets
-from roving._wire.frames import Parts
-from roving._wire.pickling import unpack
 from roving.context import check_context
 
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
@@ -35,7 +33,7 @@ __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 0.1
 
-foreign.register()
+reducers.register()
 
 
 class _Direct:
@@ -48,7 +46,7 @@ class _Direct:
         self.row = self.ledger.row(index)
         self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
         weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
-        self.sender = tube.Sender(self.inlet, self.outlet, self.ledger, SENT)
+        self.sender = queue.Sender(self.inlet, self.outlet, self.ledger, SENT)
 
     def put(self, parts: Parts, limit: int, before_backlog: Callable[[], object]) -> bool:
         """Count an item and send it, if there is room. Ctrl-C leaves both done, or neither."""
@@ -74,7 +72,7 @@ class _Direct:
             while self.ledger.size() >= limit or not self.put(parts, limit, before_backlog):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                tube.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
+                queue.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
         finally:
             self.row[WAITING] -= 1
         return True
@@ -88,12 +86,12 @@ class _Direct:
 
     def take_within(self, taken: list[Parts], timeout: float | None) -> bool:
         if timeout is None:
-            tube.take(self.outlet, 0, self.row, taken)
+            queue.take(self.outlet, 0, self.row, taken)
             return True
         deadline = time.monotonic() + timeout
         while True:
             try:
-                tube.take(self.outlet, sockets.DONT_WAIT, self.row, taken)
+                queue.take(self.outlet, sockets.DONT_WAIT, self.row, taken)
             except BlockingIOError:
                 left = deadline - time.monotonic()
             else:
@@ -139,7 +137,7 @@ class _BaseQueue(Reference, Generic[_T]):
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
         try:
-            parts, lent = loans.pack(item)
+            parts, lent = in_flight.pack(item)
         except Exception as error:
             self._on_queue_feeder_error(error, item)
             return
@@ -152,7 +150,7 @@ class _BaseQueue(Reference, Generic[_T]):
                 attempt, timeout, "read this full queue", bool(direct.row[GOT])
             )
         if not accepted:
-            loans.end(lent)
+            in_flight.end(lent)
             raise Full
 
     def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
@@ -167,14 +165,14 @@ class _BaseQueue(Reference, Generic[_T]):
         try:
             if direct:
                 try:
-                    tube.take(direct.outlet, sockets.DONT_WAIT, direct.row, taken)
+                    queue.take(direct.outlet, sockets.DONT_WAIT, direct.row, taken)
                 except BlockingIOError:
                     attempt = functools.partial(direct.take_within, taken)
                     self._wait_for_others(
                         attempt, timeout, "write to this queue", bool(direct.row[PUT])
                     )
                 if taken and self._maxsize and direct.ledger.total(WAITING):
-                    tube.ring(direct.outlet)
+                    queue.ring(direct.outlet)
             elif parts := self._exchange("get", self._maxsize, timeout=timeout)[1]:
                 taken.append(parts)
             if not taken:
@@ -194,8 +192,8 @@ class _BaseQueue(Reference, Generic[_T]):
 
     def _guard_backlog(self) -> None:
         assert self._direct
-        _handover.add(self._hand_over)
-        self._direct.sender.on_drained = lambda: _handover.pending.discard(self._hand_over)
+        flush.add(self._hand_over)
+        self._direct.sender.on_drained = lambda: flush.pending.discard(self._hand_over)
 
     def _hand_over(self) -> None:
         """Give the maker what has not fitted yet, so that this process is free to end."""

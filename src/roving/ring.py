@@ -11,14 +11,15 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from roving import _meeting, _resources
+from roving._config import resources as _resources
+from roving._core import rendezvous
 from roving._errors import RovingError, UsageError, WorkerLost
-from roving._standalone import berth
+from roving._runner import ports as berth
 from roving.connection import Connection, Pipe, wait
 from roving.process import Process
 
 if TYPE_CHECKING:
-    from roving._driver.team import Team
+    from roving._core.worker_group import WorkerGroup
 
 __all__ = ["Ring", "RingMember"]
 
@@ -63,32 +64,32 @@ class Ring:
 
     def run(self) -> None:
         """Wait for every member. If one fails, end the rest, and raise `WorkerLost` about it."""
-        from roving._driver.team import Team
+        from roving._core.worker_group import WorkerGroup
 
         self.members = [RingMember(rank) for rank in range(self.size)]
-        team = Team(_resources.of(self.func) or _resources.Resources())
-        team.expect(self.size)
-        company = _Company(team)
+        worker_group = WorkerGroup(_resources.of(self.func) or _resources.Resources())
+        worker_group.expect(self.size)
+        company = _Company(worker_group)
         try:
             for rank in range(self.size):
                 company.start(self, rank)
-            self._introduce(company, team)
+            self._introduce(company, worker_group)
             company.join()
         finally:
-            team.close()
+            worker_group.close()
             company.end()
             for member, process in zip(self.members, company.processes, strict=False):
                 member.exitcode = process.exitcode
 
-    def _introduce(self, company: _Company, team: Team) -> None:
-        needs, patience = team.resources, _meeting.seconds_to_gather(team.backend)
+    def _introduce(self, company: _Company, worker_group: WorkerGroup) -> None:
+        needs, patience = worker_group.resources, rendezvous.seconds_to_gather(worker_group.backend)
         facts = bool(needs.gpu), math.ceil(needs.cpu or 0)
         cards = company.hear_all(patience)
         members = [
-            _meeting.Member(process.name, "worker", process._worker.host, card, *facts)
+            rendezvous.Member(process.name, "worker", process._worker.host, card, *facts)
             for process, card in zip(company.processes, cards, strict=True)
         ]
-        meeting = _meeting.Meeting(members, patience)
+        meeting = rendezvous.Rendezvous(members, patience)
         company.tell_each(lambda rank: (meeting.cards_for(rank), meeting.seconds))
         meeting.settle(company.hear_all(math.inf))
         for member, address, card in zip(self.members, meeting.addresses, cards, strict=True):
@@ -99,8 +100,8 @@ class Ring:
 class _Company:
     """A ring's processes, and a line to each. Every wait ends when one of them fails."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, worker_group: WorkerGroup) -> None:
+        self._worker_group = worker_group
         self.processes: list[Process] = []
         self._lines: list[Connection] = []
         self._failing: set[int] = set()
@@ -108,14 +109,14 @@ class _Company:
         """When each told of its error, or fell silent."""
 
     def start(self, ring: Ring, rank: int) -> None:
-        settings = self._team.backend.settings
+        settings = self._worker_group.backend.settings
         near, far = Pipe()
         self._lines.append(near)
         member = functools.partial(_take_part, ring, rank, far)
         arguments = settings.replica_ports, settings.interface
         with far:
             process = Process(name=f"Rank {rank}", target=member, args=arguments)
-            process._start_in(self._team)
+            process._start_in(self._worker_group)
         self.processes.append(process)
 
     def tell_each(self, message_for: Callable[[int], object]) -> None:
@@ -193,7 +194,7 @@ class _Company:
         first = self.processes[min(sorted(self._failing | ended), key=self._failed_at)]
         first.join(_SECONDS_TO_OBEY)
         self.end()
-        raise WorkerLost(f"The ring failed, and this came first: {first._worker.obituary()}")
+        raise WorkerLost(f"The ring failed, and this came first: {first._worker.exit_message()}")
 
     def _failed_at(self, rank: int) -> float:
         code = self.processes[rank].exitcode
@@ -206,7 +207,7 @@ class _Company:
 
 def _take_part(ring: Ring, rank: int, line: Connection, ports: str, interface: str) -> None:
     try:
-        place = berth.Berth(_meeting.ports_for(rank), ports, interface)
+        place = berth.PortReservation(rendezvous.ports_for(rank), ports, interface)
         line.send(place.card)
         line.send(berth.reach(*line.recv()))
         ring.rank, (ring.members, variables, own_interface) = rank, line.recv()
@@ -214,7 +215,7 @@ def _take_part(ring: Ring, rank: int, line: Connection, ports: str, interface: s
         os.environ.update(variables)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", own_interface)
         own = ring.members[rank]
-        _meeting.own_address = own.ip or "", own.port or 0, own_interface
+        rendezvous.own_address = own.ip or "", own.port or 0, own_interface
         if ring.initializer:
             ring.initializer(ring)
         ring.func(rank, ring.size)

@@ -14,9 +14,9 @@ from multiprocessing.sharedctypes import typecode_to_type  # type: ignore[attr-d
 from operator import getitem, setitem
 from typing import Any, Generic, TypeVar
 
+from roving._core.shared.views import NO_VIEW, Block, Remote, by_own_recipe, view
+from roving._core.wire.handles import Handle
 from roving._errors import RovingError
-from roving._hosted.views import NO_VIEW, Block, Remote, by_own_recipe, view
-from roving._wire.handles import Handle
 from roving.context import check_context
 from roving.synchronize import Lock, RLock
 

@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any, TypeVar
 
-from roving import _handover
-from roving._driver import loop
-from roving._errors import LockAbandoned, RovingError
-from roving._hosted import permits, primitives, shared_files
-from roving._hosted.permits import (
+from roving._core import flush, loop
+from roving._core.shared import locks, memory, primitives
+from roving._core.shared.client import Reference
+from roving._core.shared.locks import (
     BORROWED,
     BUSY,
     ENDING,
@@ -34,7 +33,7 @@ from roving._hosted.permits import (
     TAKEN,
     WAITING,
 )
-from roving._hosted.reference import Reference
+from roving._errors import LockAbandoned, RovingError
 from roving.context import check_context
 
 __all__ = [
@@ -51,7 +50,7 @@ __all__ = [
 SEM_VALUE_MAX = 2**31 - 1
 
 _T = TypeVar("_T")
-_SCRATCH = shared_files.cells(None, None)
+_SCRATCH = memory.cells(None, None)
 
 
 class _Permits(Reference):
@@ -86,13 +85,13 @@ class _Permits(Reference):
         if not welcome:
             return
         semaphore_format, location, offset, own_offset, self._number = welcome
-        mapping = self._mapping = shared_files.map_offered(location, fds)
-        if mapping is None or semaphore_format != permits.semaphore_format():
+        mapping = self._mapping = memory.map_offered(location, fds)
+        if mapping is None or semaphore_format != locks.semaphore_format():
             return
-        shared, own = shared_files.cells(mapping, offset), shared_files.cells(mapping, own_offset)
+        shared, own = memory.cells(mapping, offset), memory.cells(mapping, own_offset)
         if not fds:
             own[PID] = int(os.readlink("/proc/self"))  # as the maker knows it
-        semaphore = permits.semaphore_at(mapping, offset, self._limit)
+        semaphore = locks.semaphore_at(mapping, offset, self._limit)
         attempts = map(semaphore.acquire, itertools.repeat(False))
         self._shared, self._own, self._semaphore, self._attempts = shared, own, semaphore, attempts
 
@@ -109,7 +108,7 @@ class _Permits(Reference):
             if left and self._shared[QUEUED] == 1:
                 taken = self._ask_maker(how, left)
             else:
-                seconds = min(left, permits.SECONDS_BETWEEN_LOOKS)
+                seconds = min(left, locks.SECONDS_BETWEEN_LOOKS)
                 taken = self._block(how, map(self._semaphore.acquire, [left > 0], [seconds]))
             if taken or (self._shared[SUSPECT] and self._ask_maker(how, 0)):
                 return True
@@ -162,7 +161,7 @@ class Semaphore(_Permits):
             raise OverflowError(f"a semaphore's initial value must be at most {SEM_VALUE_MAX}")
         bounded = self._is_bounded
         self._limit = value if bounded else SEM_VALUE_MAX
-        super().__init__(permits.Semaphore(type(self).__name__, value, self._limit, bounded))
+        super().__init__(locks.Semaphore(type(self).__name__, value, self._limit, bounded))
 
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
@@ -210,8 +209,8 @@ class Semaphore(_Permits):
         )
 
     def _give(self, is_return: bool) -> None:
-        if _handover.has_bridges:
-            _handover.settle()
+        if flush.has_bridges:
+            flush.settle()
         how = GIVEN
         if is_return and self._debt:
             how = RETURNED
@@ -253,7 +252,7 @@ class Semaphore(_Permits):
 
     def _list_for_handover(self) -> None:
         _to_hand_over.add(self)
-        _handover.add(_hand_over_permits)
+        flush.add(_hand_over_permits)
         self._is_unlisted = False
 
     def _hand_over(self) -> None:
@@ -274,7 +273,7 @@ _to_hand_over: weakref.WeakSet[Semaphore] = weakref.WeakSet()
 
 def _hand_over_permits() -> None:
     """A task or process that ends well with permits out has left them for others to release."""
-    while _to_hand_over and not _handover.has_failed:
+    while _to_hand_over and not flush.has_failed:
         _to_hand_over.pop()._hand_over()
 
 
@@ -286,7 +285,7 @@ class Lock(_Permits):
 
     def __init__(self, *, ctx: object = None) -> None:
         check_context(ctx)
-        super().__init__(permits.Mutex(type(self).__name__))
+        super().__init__(locks.Mutex(type(self).__name__))
 
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
@@ -321,8 +320,8 @@ class Lock(_Permits):
             if self._depth > 1:
                 self._depth -= 1
                 return
-        if _handover.has_bridges:
-            _handover.settle()
+        if flush.has_bridges:
+            flush.settle()
         self._owner = self._pin[0] = None
         if self._semaphore is None:
             self._call("release")
@@ -345,8 +344,8 @@ class Lock(_Permits):
         thread = get_ident()
         if self._is_recursive and self._owner == thread:
             return function(*args)
-        if _handover.has_bridges:
-            _handover.settle()
+        if flush.has_bridges:
+            flush.settle()
         own, shared = self._own, self._shared
         own[BUSY] = 1
         for taken in self._attempts:

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from roving._standalone import agent
+from roving._runner import exec_helper
 
 pytestmark = pytest.mark.no_workers
 
@@ -48,7 +48,7 @@ def test_nothing_is_written_outside_the_destination(tmp_path, members):
         [part.format(outside=outside) if isinstance(part, str) else part for part in member]
         for member in members
     ]
-    assert len(agent.unpack(archive(TOP, *filled), str(destination), exactly=True)) == 1
+    assert len(exec_helper.unpack(archive(TOP, *filled), str(destination), exactly=True)) == 1
     assert (os.listdir(outside), os.listdir(destination)) == ([], ["there-before"])
 
 
@@ -56,7 +56,7 @@ def test_a_copy_that_breaks_off_keeps_the_old_file(tmp_path):
     (tmp_path / "file").write_text("old")
     half = archive(("file", tarfile.REGTYPE, bytes(100_000))).read(50_000)
     with pytest.raises(tarfile.ReadError):
-        agent.unpack(io.BytesIO(half), str(tmp_path))
+        exec_helper.unpack(io.BytesIO(half), str(tmp_path))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -74,12 +74,12 @@ def test_names_are_chosen_as_cp_chooses_them(tmp_path, source, destination, resu
     for folder in ("tree", "exists"):
         (tmp_path / folder).mkdir()
     (tmp_path / "tree/file").write_text("content")
-    agent.pack(f"{tmp_path}/{source}", stream := io.BytesIO())
-    agent.unpack(io.BytesIO(stream.getvalue()), f"{tmp_path}/{destination}")
+    exec_helper.pack(f"{tmp_path}/{source}", stream := io.BytesIO())
+    exec_helper.unpack(io.BytesIO(stream.getvalue()), f"{tmp_path}/{destination}")
     assert (tmp_path / result).read_text() == "content"
 
 
 def test_a_hard_link_arrives_as_a_copy(tmp_path):
     members = ("top/last", tarfile.REGTYPE, b"weights"), ("top/best", tarfile.LNKTYPE, "top/last")
-    assert agent.unpack(archive(TOP, *members), str(tmp_path), exactly=True) == []
+    assert exec_helper.unpack(archive(TOP, *members), str(tmp_path), exactly=True) == []
     assert (tmp_path / "best").read_bytes() == b"weights"

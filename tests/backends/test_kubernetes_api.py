@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import wait_until
 
-from roving._backends.base import Refusal
-from roving._backends.kubernetes import api
-from roving._backends.kubernetes.watcher import Watcher
-from roving._backends.options import KubernetesOptions
+from roving.backends._base import Refusal
+from roving.backends._kubernetes import api
+from roving.backends._kubernetes.states import Watcher
+from roving.backends._options import KubernetesOptions
 
 pytestmark = pytest.mark.no_workers
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from roving._backends.base import JobStatus
-from roving._backends.kubernetes import states
+from roving.backends._base import JobStatus
+from roving.backends._kubernetes import states
 
 pytestmark = pytest.mark.no_workers
 

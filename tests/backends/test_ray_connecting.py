@@ -3,7 +3,7 @@
 import pytest
 
 from roving import RovingError
-from roving._backends.ray import cluster
+from roving.backends._ray import cluster
 
 pytestmark = pytest.mark.no_workers
 DEATH = "RuntimeError: Starting Ray client server failed."

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from roving._backends.ray.launcher import _FIRST_LINE, RayLauncher
+from roving.backends._ray.drivers import _FIRST_LINE, RayLauncher
 
 pytestmark = pytest.mark.no_workers
 ANNOUNCEMENT = "Running entrypoint for job mine: exec python start.py\n"

@@ -130,8 +130,8 @@ def test_another_package_can_add_a_backend(tmp_path, scripts):
     (info / "entry_points.txt").write_text("[roving.backends]\ngreeter = extra:Greeter\n")
     (tmp_path / "extra.py").write_text("""
 from typing import NamedTuple
-from roving._backends.local import LocalBackend
-from roving._settings.keys import Text
+from roving.backends._local import LocalBackend
+from roving._config.schema import Text
 class Greeter(LocalBackend):
     class Options(NamedTuple):
         greeting: Text = ""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from roving._backends.slurm import commands, states
+from roving.backends._slurm import commands, states
 
 pytestmark = pytest.mark.no_workers
 
@@ -37,7 +37,7 @@ def program(tmp_path, monkeypatch):
 )
 def test_a_row_of_the_queue(state, reason, exit_code, expected):
     row = states.parse(f"A banner\n7_1|9|{state}|{reason}|n/a|{exit_code}|0|a|b|\n")["7_1"]
-    assert (row.status.state, row.status.hopeless, row.status.exit_status) == expected
+    assert (row.status.state, row.status.permanent, row.status.exit_status) == expected
     assert (row.number, row.comment, row.status.restarts, row.status.host) == ("9", "a|b", 0, "")
 
 

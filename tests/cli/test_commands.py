@@ -29,7 +29,7 @@ SWING = """
 import os, pathlib, time
 import gymnasium
 from gymnasium.envs.classic_control import PendulumEnv
-from roving.rl._randomness import Stream, seeds
+from roving.rl._math.randomness import Stream, seeds
 
 class Swing(PendulumEnv):
     def reset(self, *, seed=None, options=None):

@@ -25,7 +25,7 @@ from engines import (
 )
 
 import roving
-from roving._runs import cleaning, index
+from roving._runs import index, provision
 
 PROJECT = Path(__file__).with_name("project")
 
@@ -195,4 +195,4 @@ def user(tmp_path, monkeypatch):
         for entry in index.entries():
             if user.status(entry.id)["state"] in ("pending", "running"):
                 user("stop", entry.id)
-        list(cleaning.clean(on=None, forget=False))
+        list(provision.clean(on=None, forget=False))

@@ -25,7 +25,7 @@ from pathlib import Path
 from test import _test_multiprocessing as suite
 
 import roving
-from roving._hosted import shared_files
+from roving._core.shared import memory
 
 # Each is explained in docs/multiprocessing.md.
 DIFFERENCES = {
@@ -71,7 +71,7 @@ def build_cases():
     suite.multiprocessing = RovingFirst()
     if os.environ.get("ROVING_SUPERVISED") == "1":
         suite._DummyList = Tally
-        shared_files.VISIBLE_TO_OTHER_JOBS = False  # as if the workers were on another machine
+        memory.VISIBLE_TO_OTHER_JOBS = False  # as if the workers were on another machine
     found = {name: getattr(roving, name) for name in NAMES}
     direct = {n: v if isinstance(v, type) else staticmethod(v) for n, v in found.items()}
     nothing = classmethod(lambda cls: None)

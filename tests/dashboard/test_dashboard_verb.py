@@ -61,6 +61,6 @@ def test_a_port_that_is_taken_is_one_line():
 
 
 def test_no_other_verb_loads_it():
-    program = "import sys, roving._cli, roving._runs.submitting; print(*sys.modules)"
+    program = "import sys, roving._cli, roving._submit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"roving._dashboard", "fastapi", "uvicorn"} & set(loaded)

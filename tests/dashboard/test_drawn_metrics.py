@@ -5,9 +5,8 @@ import math
 import pytest
 from dashboard.serving import append_metrics, write_run
 
-from roving._dashboard.curves import Curves
-from roving._dashboard.folders import Folder
-from roving._dashboard.thinning import MOST_STRETCHES
+from roving._dashboard.curves import MOST_STRETCHES, Curves
+from roving._dashboard.storage import Folder
 
 pytestmark = pytest.mark.no_workers
 

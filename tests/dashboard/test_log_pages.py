@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from roving._dashboard import logs
-from roving._dashboard.folders import Folder
+from roving._dashboard.storage import Folder
 
 pytestmark = pytest.mark.no_workers
 

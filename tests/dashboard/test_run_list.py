@@ -9,11 +9,11 @@ from dashboard.serving import write_run
 from msgspec.structs import replace
 from support import wait_until
 
-from roving._backends.base import JobStatus
-from roving._backends.local.launcher import LocalLauncher
-from roving._dashboard import lookout, tickets
+from roving._dashboard import futures, poller
 from roving._errors import Unreachable
 from roving._runs import index, lookup
+from roving.backends._base import JobStatus
+from roving.backends._local import LocalLauncher
 
 pytestmark = pytest.mark.no_workers
 
@@ -38,8 +38,8 @@ def engine(project, monkeypatch):
     """With one run, `far`, whose folder is only in its job."""
     engine = Engine()
     monkeypatch.setattr(lookup, "backend_of", lambda _: SimpleNamespace(launcher=lambda: engine))
-    monkeypatch.setattr(lookout, "_PAUSE_HERE", 0.01)
-    monkeypatch.setattr(lookout, "_SHORTEST_PAUSE", 0.01)
+    monkeypatch.setattr(poller, "_PAUSE_HERE", 0.01)
+    monkeypatch.setattr(poller, "_SHORTEST_PAUSE", 0.01)
     folder = write_run("far", [{"step": 1, "loss": 2}], "from afar\n").rename(project / "in-job")
     places = {"folder": str(folder), "local": str(project / "runs/far")}
     facts = {"name": "far", "id": "1", "created": 1.0, "command": ["/venv/bin/python", "a b.py"]}
@@ -120,14 +120,14 @@ def test_a_run_on_a_target_that_is_down_is_not_said_to_be_running(client, engine
 
 
 def test_a_target_that_hangs_holds_up_no_other(client, engine, monkeypatch):
-    monkeypatch.setattr(tickets, "SECONDS_TO_WAIT", 0.01)
-    monkeypatch.setattr(lookout, "SECONDS_OF_SILENCE", 0.01)
+    monkeypatch.setattr(futures, "SECONDS_TO_WAIT", 0.01)
+    monkeypatch.setattr(poller, "SECONDS_OF_SILENCE", 0.01)
     write_run("near", [{"step": 1, "loss": 3}])
     engine.is_answering.clear()
     far = f"/api/runs/{client.when('far', 'unknown')['key']}/record"
     waiting = json.loads(client.send(far).body)
     assert waiting["waiting_for"] == "cluster"
-    monkeypatch.setattr(tickets, "MOST_IN_A_LANE", 3)
+    monkeypatch.setattr(futures, "MOST_IN_A_LANE", 3)
     wait_until(lambda: client.send(far).status == 503, "the target's lane to fill")
     assert client.call(f"{client.path_of('near')}/curves")["curves"][0]["y"] == [3]
     engine.is_answering.set()

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 START = """
 import os, shutil, signal, subprocess, sys, time, roving
 from pathlib import Path
-from roving._backends.local import LocalBackend
+from roving.backends._local import LocalBackend
 LocalBackend.isolated = True
 HOME = os.getcwd().encode()  # As text it would become the job's own folder.
 def write(name, text, mode="w"):
@@ -271,7 +271,7 @@ def test_without_inotify_pythons_files_still_come_with_the_result(run):
 
 def test_a_file_that_found_no_room_is_sent_again_as_its_worker_ends(run):
     program = """
-        from roving._shipping import merging
+        from roving._bundle import merging
         def refuse(*arguments):
             raise OSError(28, "No space left on device")
         with roving.Pool(1) as pool:
@@ -287,7 +287,7 @@ def test_a_file_that_found_no_room_is_sent_again_as_its_worker_ends(run):
 
 def test_an_invited_machine_returns_its_files(run):
     program = """
-        from roving._driver import control
+        from roving._core import control
         LocalBackend.isolated = False
         def work(barrier):
             barrier.wait()
@@ -334,8 +334,8 @@ def test_a_group_that_restarts_finds_its_checkpoint_though_its_job_was_lost(run,
     site = """
         import os, sys
         if "conductor" in str(sys.orig_argv):
-            from roving._backends.local import LocalBackend
-            from roving._runs.roles.replica import Replica
+            from roving.backends._local import LocalBackend
+            from roving._groups.replica import Replica
             LocalBackend.isolated, run = True, Replica.run
             Replica.run = lambda self, **orders: run(self, **orders | {"marker": "/nowhere"})
     """
@@ -396,7 +396,7 @@ def test_clearing_a_jobs_folder_away_removes_nothing_here(run):
 
 def test_a_worker_never_reads_the_version_that_the_driver_has_replaced(run):
     program = """
-        from roving._shipping import receipts
+        from roving._bundle import receipts
         receipts.delivered = lambda folder: ["model.pt"]  # An earlier run's, so it is shipped.
         with roving.Pool(1) as pool:
             assert pool.map(read, ["model.pt", "large"]) == ["old", "old"]

@@ -9,9 +9,9 @@ import pytest
 from support import announce_and_block, announced_pid, block, die, first_time, is_gone, wait_until
 
 import roving
-from roving._backends.base import JobStatus
-from roving._backends.local import LocalBackend
-from roving.pool._outcomes import MOST_HOSTS_LOST
+from roving.backends._base import JobStatus
+from roving.backends._local import LocalBackend
+from roving.pool._results import MOST_HOSTS_LOST
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
@@ -137,14 +137,16 @@ def test_a_wait_for_queued_workers_ends_if_their_pool_is_closed(queue_that_never
 
 
 def test_a_supervisor_imports_nothing_that_unpickles(scripts):
-    source = "import sys, roving._driver.supervisor; print('roving._wire.pickling' in sys.modules)"
+    source = (
+        "import sys, roving._core.supervisor; print('roving._core.wire.pickling' in sys.modules)"
+    )
     assert scripts.output(source) == "False"
 
 
 def test_a_job_that_starts_after_its_driver_has_gone_ends_at_once(scripts, tmp_path):
     scripts.run("""
         import os, roving, support
-        from roving._backends.local import LocalBackend
+        from roving.backends._local import LocalBackend
         def submit(self, spec, count):
             open("spec", "wb").write(spec.program)
             os._exit(0)

@@ -12,16 +12,16 @@ import pytest
 from support import square
 
 import roving
-from roving._driver import listener, team
-from roving._standalone import packets
-from roving._wire import tls
+from roving._core import listener, worker_group
+from roving._core.wire import tls
+from roving._runner import packets
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
 
 @pytest.fixture
 def jobs(supervised):
-    return team._connect(None)[1]
+    return worker_group._connect(None)[1]
 
 
 def call(jobs):
@@ -46,16 +46,18 @@ class Canary:
 
 
 @pytest.mark.parametrize("knocks", [False, True])
-def test_a_pickle_in_the_clear_is_dropped_unread(jobs, tmp_path, knocks):
+def test_a_pickle_in_the_clear_is_dropped_unread(jobs, tmp_path, preambles):
     with call(jobs) as sock:
-        sock.sendall(jobs._job_credentials.knock * knocks + pickle.dumps(Canary(tmp_path / "ran")))
+        sock.sendall(
+            jobs._job_credentials.preamble * preambles + pickle.dumps(Canary(tmp_path / "ran"))
+        )
         assert is_dropped(sock)
     assert not (tmp_path / "ran").exists()
 
 
 def handshake(jobs, context):
     sock = call(jobs)
-    sock.sendall(jobs._job_credentials.knock)
+    sock.sendall(jobs._job_credentials.preamble)
     return context.wrap_socket(sock)
 
 

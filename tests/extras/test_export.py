@@ -11,13 +11,12 @@ from gymnasium import spaces
 from msgspec.structs import replace
 
 from roving import RovingError, rl
-from roving.rl._deep import Convolution, DeepArchitecture
-from roving.rl._environments.gymnasium_spaces import actions_of, observations_of
-from roving.rl._network import Architecture
-from roving.rl._scaling import scaled, shifted
-from roving.rl._seeing import export
-from roving.rl._seeing.onnx import to_onnx
-from roving.rl._spaces import BinnedActions
+from roving.rl._envs.environment import actions_of, observations_of
+from roving.rl._policy.layers import Convolution, DeepArchitecture
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.spaces import BinnedActions, scaled, shifted
+from roving.rl._viz import export
+from roving.rl._viz.onnx import to_onnx
 
 BOX = spaces.Box(-9, 9, (2, 3))
 CHOICES = spaces.MultiDiscrete([[2, 3], [4, 2]], np.int32, start=[[0, -1], [5, 0]])

@@ -12,11 +12,11 @@ from PIL import Image, ImageGrab, ImageSequence
 from support import wait_until
 
 from roving._runs import checkpoints
-from roving.rl._environments.environment import resolve
-from roving.rl._network import Architecture
-from roving.rl._policy import Policy
-from roving.rl._policy_files import Rules, SavedPolicy
-from roving.rl._seeing.gif import GifWriter
+from roving.rl._envs.environment import resolve
+from roving.rl._policy.files import Rules, SavedPolicy
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.policy import Policy
+from roving.rl._viz.video import GifWriter
 
 # Every process that starts with this on its path finds no GL library but those in ALLOWED_GL.
 HIDE_GL = """

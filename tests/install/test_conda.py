@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from roving._settings import Settings
-from roving._shipping import environment
+from roving._bundle import environment
+from roving._config import Settings
 
 pytestmark = pytest.mark.timeout(600)
 

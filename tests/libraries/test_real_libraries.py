@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import roving
-from roving._hosted import shared_files
-from roving._standalone import workspace
+from roving._core.shared import memory
+from roving._runner import workspace
 
 pytestmark = pytest.mark.timeout(600)
 ACROSS_HOSTS = os.environ.get("ROVING_SUPERVISED") == "1"
@@ -78,7 +78,7 @@ def test_gymnasiums_async_vector_env_gives_the_steps_of_the_sync_one():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_gymnasiums_shared_memory_works_on_one_host_and_is_refused_between_hosts(monkeypatch):
-    monkeypatch.setattr(shared_files, "VISIBLE_TO_OTHER_JOBS", False)
+    monkeypatch.setattr(memory, "VISIBLE_TO_OTHER_JOBS", False)
     envs = gym.vector.AsyncVectorEnv(MAKERS, context="roving")
     if ACROSS_HOSTS:
         with pytest.raises(roving.RovingError, match="pass shared_memory=False"):
@@ -165,7 +165,7 @@ def test_maximize_seeds_pytorch_though_the_function_itself_imports_it():
     import torch
 
     from roving import rl
-    from roving.rl._randomness import Stream, seeds
+    from roving.rl._math.randomness import Stream, seeds
 
     def draw(x):
         import torch

@@ -8,12 +8,12 @@ import pytest
 from support import announce_and_block, announced_pid, block, die, finish, start, wait_until
 
 import roving
-from roving._hosted import permits, server, shared_files
+from roving._core.shared import locks, memory, server
 from roving.synchronize import LockAbandoned
 
 KINDS = ["Lock", "RLock", "Semaphore", "BoundedSemaphore"]
 needs_shared_semaphores = pytest.mark.skipif(
-    not permits.semaphore_format(), reason="every holder calls the maker on this system"
+    not locks.semaphore_format(), reason="every holder calls the maker on this system"
 )
 
 
@@ -62,7 +62,7 @@ def test_a_semaphore_used_as_a_signal_is_not_abandoned():
 
 def waiters(lock):
     hosted = server._objects[lock._key]
-    blocked = sum(account.own[permits.WAITING] for account in list(hosted._accounts.values()))
+    blocked = sum(account.own[locks.WAITING] for account in list(hosted._accounts.values()))
     return blocked + len(hosted.waiting)
 
 
@@ -131,7 +131,7 @@ def test_a_semaphore_is_abandoned_only_when_the_dead_have_every_permit(kind):
 
 def die_before_recording(lock):
     """As if SIGKILL came between two bytecodes of `acquire`."""
-    lock._own[permits.BUSY] = 1
+    lock._own[locks.BUSY] = 1
     assert next(lock._attempts)
     die()
 
@@ -211,18 +211,18 @@ def test_a_holder_on_another_host_gets_its_turn_among_busy_ones_here(supervised,
 @pytest.mark.parametrize("kind", ["RLock", "BoundedSemaphore"])
 def test_locks_work_where_no_semaphore_can_be_shared(direct, monkeypatch, kind, tmp_path):
     """As on macOS."""
-    monkeypatch.setattr(permits, "semaphore_format", lambda: "")
+    monkeypatch.setattr(locks, "semaphore_format", lambda: "")
     test_a_dead_holder_raises_in_waiters_until_the_lock_is_released(kind, tmp_path)
 
 
 @needs_shared_semaphores
 @pytest.mark.no_workers
 def test_another_machines_file_is_not_taken_for_the_makers():
-    other = shared_files.SharedFile(8)
+    other = memory.SharedFile(8)
     path = f"/proc/{os.getpid()}/fd/{other._fd}"
-    assert shared_files.map_offered((f"roving-{'0' * 32}", path), []) is None
-    assert shared_files._map_path(other._name, path)[:] == bytes(8)
-    assert shared_files.map_offered((f"roving-{'0' * 32}", "/proc/0/fd/0"), []) is None
+    assert memory.map_offered((f"roving-{'0' * 32}", path), []) is None
+    assert memory._map_path(other._name, path)[:] == bytes(8)
+    assert memory.map_offered((f"roving-{'0' * 32}", "/proc/0/fd/0"), []) is None
 
 
 @needs_shared_semaphores

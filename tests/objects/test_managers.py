@@ -156,7 +156,7 @@ def test_async_calls_return_at_once_and_keep_their_order(tmp_path):
 def test_finalizers_that_the_collector_runs_on_the_io_thread_do_not_hang_it(scripts):
     done = scripts.run("""
         import gc, roving, support
-        from roving._driver import loop
+        from roving._core import loop
         class Careless:
             def __del__(self):
                 self.event.set()

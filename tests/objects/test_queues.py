@@ -24,8 +24,8 @@ from support import (
 )
 
 import roving
-from roving._borrowers import PATIENCE_SECONDS
-from roving._hosted import tube
+from roving._core.shared import queue as tube
+from roving._core.shared.pipe import PATIENCE_SECONDS
 
 MANY = 5000  # more than a socket's buffer holds
 

@@ -7,7 +7,7 @@ import pytest
 from support import finish, start
 
 import roving
-from roving._hosted import shared_files
+from roving._core.shared import memory
 from roving.shared_memory import SharedMemory
 
 
@@ -78,7 +78,7 @@ def test_reads_and_writes_reach_the_same_memory_from_anywhere(lock):
 @pytest.mark.one_pass
 @pytest.mark.parametrize("lock", [True, False])
 def test_another_job_on_this_machine_reaches_the_memory_too(supervised, monkeypatch, lock):
-    monkeypatch.setattr(shared_files, "VISIBLE_TO_OTHER_JOBS", True)
+    monkeypatch.setattr(memory, "VISIBLE_TO_OTHER_JOBS", True)
     test_reads_and_writes_reach_the_same_memory_from_anywhere(lock)
     array = roving.Array("d", 3, lock=lock)
     finish(start(fill_view, array))

@@ -25,11 +25,9 @@ from support import (
 )
 
 import roving
-from roving._driver import stored
+from roving._core import large_values
 from roving.pool import TaskTimeout
-from roving.pool._pace import Pace
-from roving.pool._race import Attempt
-from roving.pool._referee import Referee
+from roving.pool._speculation import Attempt, Pace, Referee
 
 
 def squares(items):
@@ -321,11 +319,13 @@ def test_a_share_crosses_to_each_job_once_and_is_freed(supervised, monkeypatch, 
             wait_until(lambda: len(list(meeting.iterdir())) == 4)
         return [len(big)] * len(items)
 
-    sent, send = [], stored.Stored.send
+    sent, send = [], large_values.Stored.send
     roving.init(workers_per_job=2)
     with roving.Pool(4) as pool:
         pool.wait_until_workers_up()
-        monkeypatch.setattr(stored.Stored, "send", lambda *args: sent.append(0) or send(*args))
+        monkeypatch.setattr(
+            large_values.Stored, "send", lambda *args: sent.append(0) or send(*args)
+        )
         handle = pool.share(bytes(1 << 20))
         function = functools.partial(lengths, handle, tmp_path)
         assert pool.map_batches(function, range(40), batch_size=1) == [1 << 20] * 40

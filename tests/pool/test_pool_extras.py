@@ -10,7 +10,7 @@ import pytest
 from support import block, identity, is_gone, square, wait_for_file, wait_until
 
 import roving
-from roving._driver import shares, stored
+from roving._core import large_values
 from roving.pool import TaskTimeout
 
 
@@ -43,11 +43,13 @@ def test_a_shared_value_arrives_as_itself_as_it_was(pool):
 
 @pytest.mark.one_pass
 def test_a_shared_value_crosses_to_each_job_once(supervised, monkeypatch):
-    sent, send = [], stored.Stored.send
+    sent, send = [], large_values.Stored.send
     roving.init(workers_per_job=2)
     with roving.Pool(4) as pool:
         pool.wait_until_workers_up()
-        monkeypatch.setattr(stored.Stored, "send", lambda *args: sent.append(args) or send(*args))
+        monkeypatch.setattr(
+            large_values.Stored, "send", lambda *args: sent.append(args) or send(*args)
+        )
         handle, meeting = pool.share(bytes(1 << 20)), roving.Barrier(4)
         for _ in range(3):
             sizes = pool.map(lambda big: (meeting.wait(), len(big))[1], [handle] * 4, chunksize=1)
@@ -60,7 +62,7 @@ def test_a_dropped_share_is_freed_in_the_workers():
         for index in range(20):
             assert pool.apply(identity, (pool.share(index),)) == index
         gc.collect()
-        wait_until(lambda: pool.apply(lambda: len(shares._loaded)) == 0)
+        wait_until(lambda: pool.apply(lambda: len(large_values._loaded)) == 0)
 
 
 def test_a_task_past_its_timeout_ends_and_the_others_go_on():
@@ -127,7 +129,7 @@ def test_a_remote_pool_is_sized_by_its_first_task_and_refuses_a_larger(supervise
 
 def test_a_laptop_runs_what_asks_for_more_than_it_has_and_says_so(monkeypatch, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    roving._notices.notice.cache_clear()
+    roving._messages.notice.cache_clear()
     with roving.Pool(1, gpu=1, memory="900T") as pool:
         assert pool.apply(square, (2,)) == 4
     assert "gpu=1, and this machine has 0" in caplog.text

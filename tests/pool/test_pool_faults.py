@@ -180,15 +180,15 @@ def test_a_worker_killed_while_idle_costs_no_task_a_retry():
 
 
 def die_halfway_through_sending(path):
-    from roving._wire import frames
-    from roving.pool import _worker
+    from roving._core.wire import frames
+    from roving.pool import _worker_main
 
     def write_half(sock, parts, same_host):
         sock.sendall(frames.HEADER.pack(10**6, 1, False, b"") + bytes(1000))
         die()
 
     if first_time(path):
-        _worker.send = write_half
+        _worker_main.send = write_half
     return "whole"
 
 
@@ -308,7 +308,7 @@ def test_descriptors_and_threads_are_given_back():
 
 
 def test_a_worker_that_is_ready_after_its_pool_has_ended_leaves_no_socket():
-    from roving.pool._mailbox import Mailbox
+    from roving.pool._workers import Mailbox
 
     mailbox, (before, after) = Mailbox(), socket.socketpair()
     mailbox.ask(print, before)

@@ -5,8 +5,8 @@ import pytest
 from support import wait_until
 
 import roving
-from roving._notices import notice
-from roving.pool._waste import _Look, warning_between
+from roving._messages import notice
+from roving.pool._workers import _Look, warning_between
 
 pytestmark = pytest.mark.one_pass
 

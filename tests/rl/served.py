@@ -4,12 +4,12 @@ import json
 from contextlib import contextmanager
 
 from roving._web.listener import Address, Listener
-from roving.rl._learning.rollout import Parameters
+from roving.rl._collect.rollout import Parameters
 from roving.rl._serving.app import App
-from roving.rl._serving.calls import Refusal, read_call
 from roving.rl._serving.experience import Clients
-from roving.rl._serving.forms import Forms
 from roving.rl._serving.planning import plan_to_serve, server_settings
+from roving.rl._serving.requests import Refusal, read_call
+from roving.rl._serving.schemas import Forms
 from roving.rl._serving.service import Service
 
 TOKEN = "open-sesame"

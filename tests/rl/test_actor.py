@@ -9,10 +9,10 @@ from gymnasium import spaces
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError
-from roving.rl._learning import stage
-from roving.rl._learning.envs import TunedEnvs
-from roving.rl._learning.rollout import Parameters, side_by_side
-from roving.rl._learning.stage import Order
+from roving.rl._collect import actor
+from roving.rl._collect.actor import Order
+from roving.rl._collect.rollout import Parameters, side_by_side
+from roving.rl._envs.batch import MujocoEnvs
 from roving.rl._planning import make_plan
 
 pytestmark = pytest.mark.no_workers
@@ -34,10 +34,10 @@ class Theatre:
         sizes = {"envs": lanes, "batch_steps": rows * lanes, "preset": False}
         plan = make_plan("ppo", env, sizes | settings, workers=1)
         env, size = plan.environment, plan.environment.observations.size
-        self.script = stage.Script(
+        self.script = actor.Script(
             env.make, plan.model, plan.settings, plan.rules, 0, env.pixels, tuned
         )
-        self.stage, self.lanes = stage._Stage(self.script), range(lanes)
+        self.stage, self.lanes = actor._Stage(self.script), range(lanes)
         vector = np.random.default_rng(0).normal(0, 0.1, plan.model.size).astype(np.float32)
         self.parameters = Parameters(vector, np.zeros(size, "f"), np.ones(size, "f"), 0)
 
@@ -132,7 +132,7 @@ def test_the_tuned_path_gives_gymnasiums_rollouts(task):
     for number in range(2):
         assert bits(rollout := tuned.rollout(number)) == bits(general.rollout(number))
     assert not rollout.steps.valid.all()
-    assert isinstance(tuned.stage._kept[tuned.lanes].actor._envs, TunedEnvs)
+    assert isinstance(tuned.stage._kept[tuned.lanes].actor._envs, MujocoEnvs)
 
 
 @pytest.mark.parametrize(("env", "settings"), [(Follow, {"lstm": 4}), ("Hopper-v5", {})])
@@ -144,7 +144,7 @@ def test_actors_that_split_and_catch_up_go_on_as_the_unbroken_one_does(env, sett
         if history:
             parts = []
             for lanes in (range(1), range(1, 6)):
-                other = stage._Stage(unbroken.script._replace(tuned=number == 2))
+                other = actor._Stage(unbroken.script._replace(tuned=number == 2))
                 order = Order(lanes, (0, number), is_exact=True, follows=(0, number - 1))
                 assert other.perform(order, unbroken.parameters) is None
                 trail = trail_of(history, lanes)

@@ -14,7 +14,7 @@ from roving._cli.training import plan_of, provide_for, refuse_before_sending
 from roving._errors import RovingError, UsageError
 from roving._runs.submission import Submission
 from roving.rl._experiments import from_file, from_words
-from roving.rl._experiments.retired import SUCCESSORS
+from roving.rl._experiments.experiment import SUCCESSORS
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "experiments"
 STARTER = (EXAMPLES / "swimmer-starter.json").read_text()
@@ -188,7 +188,7 @@ def test_the_starters_keys_become_settings():
     }
     made = plan(experiment)
     assert {key: getattr(made.settings, key) for key in expected} == expected
-    assert (made.housekeeping.snapshot_every, made.housekeeping.starter_table) == (10, True)
+    assert (made.run_options.snapshot_every, made.run_options.starter_table) == (10, True)
 
 
 @no_workers
@@ -288,9 +288,9 @@ def test_an_example_is_the_same_run_from_its_file_and_from_a_jobs_words(path):
     options = dict(w[2:].split("=") for w in words if not w.startswith("--set="))
     changes = dict(w.split("=", 2)[1:] for w in words if w.startswith("--set="))
     here, there = plan(experiment), plan(from_words(algorithm, env, options, changes))
-    assert (there.settings, there.housekeeping, there.budget) == (
+    assert (there.settings, there.run_options, there.budget) == (
         here.settings,
-        here.housekeeping,
+        here.run_options,
         here.budget,
     )
 

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 from roving import rl
 from roving._errors import UsageError
-from roving.rl._playing.evaluation import evaluate
+from roving.rl._collect.evaluation import evaluate
 
 KEPT = Path(__file__).parent / "format-1"
 RUN = KEPT / "es"

@@ -10,7 +10,7 @@ from small_runs import bits, train
 from toy_envs import Endless, Follow, Stalls, WithSpaces
 
 from roving import rl
-from roving._driver import control
+from roving._core import control
 
 ONE = {"workers": 1}
 

@@ -18,11 +18,11 @@ from toy_envs import Endless, Faulty, Follow, KillsItsWorker, Stalls, hang_if_or
 
 from examples.toy_tasks import Catch, Recall
 from roving import RovingError, WorkerLost, rl
-from roving._driver import control
+from roving._core import control
 from roving._runs import checkpoints
+from roving.rl._collect.episodes import EpisodeSpec
+from roving.rl._collect.evaluation import evaluate
 from roving.rl._planning import make_plan
-from roving.rl._playing.evaluation import evaluate
-from roving.rl._playing.trials import Trial
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]
@@ -130,7 +130,7 @@ def test_a_hang_in_an_evaluation_ends_the_run_with_its_cause(tmp_path):
         plan.start(workers, lambda: None) as learner,
         pytest.raises(RovingError, match="evaluation episode"),
     ):
-        learner.play(learner.policy(learner.start()), [Trial(0)])
+        learner.play(learner.policy(learner.start()), [EpisodeSpec(0)])
 
 
 def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):

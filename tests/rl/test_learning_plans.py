@@ -14,7 +14,7 @@ from toy_envs import Follow, WithSpaces
 
 from roving._errors import UsageError
 from roving.rl._learning.presets import PRESETS
-from roving.rl._learning.settings import LEARNERS, LearningHousekeeping
+from roving.rl._learning.settings import LEARNERS, LearningRunOptions
 from roving.rl._planning import make_plan
 
 pytestmark = pytest.mark.no_workers
@@ -110,7 +110,7 @@ def test_presets_are_valid_as_they_stand(algorithm):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/learning.md").read_text()
-    structs = *LEARNERS.values(), LearningHousekeeping
+    structs = *LEARNERS.values(), LearningRunOptions
     keys = {key for struct in structs for key in struct.__struct_fields__}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
 

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from roving.rl._evolution.search import (
+from roving.rl._evolution.settings import ArsSettings, EsSettings, PgpeSettings
+from roving.rl._math.moments import Moments
+from roving.rl._math.randomness import NoiseTable, Stream, seeds
+from roving.rl._math.search import (
     Search,
     adam,
     advance,
@@ -15,9 +18,6 @@ from roving.rl._evolution.search import (
     pgpe_slope,
     sgd,
 )
-from roving.rl._evolution.settings import ArsSettings, EsSettings, PgpeSettings
-from roving.rl._moments import Moments
-from roving.rl._randomness import NoiseTable, Stream, seeds
 
 pytestmark = pytest.mark.no_workers
 

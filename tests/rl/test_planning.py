@@ -19,7 +19,7 @@ from roving import RovingError, rl
 from roving._errors import UsageError
 from roving._runs.submission import Submission
 from roving.rl._evolution.presets import PRESETS
-from roving.rl._evolution.settings import ALGORITHMS, EvolutionHousekeeping
+from roving.rl._evolution.settings import ALGORITHMS, EvolutionRunOptions
 from roving.rl._planning import make_plan
 from roving.rl._settings import Budget
 
@@ -208,7 +208,7 @@ def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
     keys = {
         key
-        for struct in (*ALGORITHMS.values(), EvolutionHousekeeping)
+        for struct in (*ALGORITHMS.values(), EvolutionRunOptions)
         for key in struct.__struct_fields__
     }
     assert {key for key in keys if f"| `{key}` |" not in manual} == set()

@@ -10,8 +10,8 @@ import pytest
 
 from roving._errors import UsageError
 from roving._runs.record import Record
-from roving.rl._seeing.curves import chart
-from roving.rl._seeing.plot import draw, plot
+from roving.rl._viz.curves import chart
+from roving.rl._viz.plot import draw, plot
 
 pytestmark = pytest.mark.no_workers
 

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
-from roving.rl._network import Architecture, Network
+from roving.rl._collect.evaluator import Evaluator
 from roving.rl._planning import make_plan
-from roving.rl._playing.player import Player
-from roving.rl._spaces import BoxActions, BoxObservations, Discrete
+from roving.rl._policy.mlp import Architecture, Network
+from roving.rl._policy.spaces import BoxActions, BoxObservations, Discrete
 
 pytestmark = pytest.mark.no_workers
 
@@ -34,7 +34,7 @@ def policy(parameters, mean=(0, 0), scale=(1, 1), **changes):
 
 def player(env, **settings):
     plan = make_plan("ars", env, settings)
-    made = Player(env, plan.architecture, plan.rules)
+    made = Evaluator(env, plan.architecture, plan.rules)
     parameters = np.random.default_rng(0).normal(0, 5, plan.architecture.parameter_count)
     size = plan.architecture.observations.size
     made.network.load(parameters, np.zeros(size), np.ones(size))

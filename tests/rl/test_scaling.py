@@ -15,15 +15,14 @@ from served import Desk
 from toy_envs import WithSpaces
 
 from roving import rl
-from roving.rl._environments.gymnasium_spaces import actions_of
+from roving.rl._collect.survey import first_observations, survey
+from roving.rl._envs.environment import actions_of
 from roving.rl._planning import make_plan
-from roving.rl._playing.survey import first_observations, survey
-from roving.rl._scaling import origin_of, scaled
-from roving.rl._serving.agent import Question
+from roving.rl._policy.spaces import BinnedActions, decoder, origin_of, scaled
 from roving.rl._serving.client import _array_maker
-from roving.rl._serving.forms import Forms
-from roving.rl._serving.frozen import Frozen
-from roving.rl._spaces import BinnedActions, decoder
+from roving.rl._serving.episodes import Question
+from roving.rl._serving.schemas import Forms
+from roving.rl._serving.server import Frozen
 
 KEPT = Path(__file__).parent / "format-1"
 LINE, SWITCH = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)

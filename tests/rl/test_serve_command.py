@@ -22,10 +22,10 @@ from roving._cli.serve import _provide_for, serve
 from roving._errors import UsageError
 from roving._runs.submission import Submission
 from roving._web.listener import Address
+from roving.rl._collect.evaluation import evaluate
 from roving.rl._experiments import from_words
-from roving.rl._playing.evaluation import evaluate
+from roving.rl._policy.spaces import BoxActions, BoxObservations, Composite, Discrete
 from roving.rl._serving.spaces_file import read_spaces
-from roving.rl._spaces import BoxActions, BoxObservations, Composite, Discrete
 
 pytestmark = pytest.mark.no_workers
 

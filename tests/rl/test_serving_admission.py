@@ -15,7 +15,7 @@ from served import TOKEN, Desk, listening, self_signed
 from support import wait_until
 
 from roving import rl
-from roving._notices import notice
+from roving._messages import notice
 from roving._web import admission, server
 from roving.rl._serving.app import App
 

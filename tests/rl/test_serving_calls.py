@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from served import SWITCH, Desk, WouldWait, call
 
-from roving.rl._deep import Convolution, DeepArchitecture
-from roving.rl._network import Architecture
-from roving.rl._playing.trials import Trial
-from roving.rl._policy import Policy
-from roving.rl._serving.calls import Refusal, read_call
-from roving.rl._serving.forms import Forms
-from roving.rl._serving.frozen import Frozen
+from roving.rl._collect.episodes import EpisodeSpec
+from roving.rl._policy.layers import Convolution, DeepArchitecture
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
+from roving.rl._serving.requests import Refusal, read_call
+from roving.rl._serving.schemas import Forms
+from roving.rl._serving.server import Frozen
 from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
-from roving.rl._spaces import BinnedActions, BoxActions, BoxObservations
 
 pytestmark = pytest.mark.no_workers
 
@@ -230,14 +230,16 @@ def test_without_training_actions_are_the_best_and_nothing_is_kept(tmp_path):
         assert action == pytest.approx(policy.act([seen]), abs=1e-6)
     assert desk("end_episode", reward=3) == {"return": 3, "steps": 10}
     assert desk.clients.backlog.size == 0
-    assert desk.clients.play(policy, [Trial(0)]) == []
+    assert desk.clients.play(policy, [EpisodeSpec(0)]) == []
 
 
 def test_an_evaluation_is_enough_new_episodes_of_the_policys_own(tmp_path):
     desk = Desk(tmp_path, eval_episodes=2)
 
     def evaluation():
-        return [episode.reward for episode in desk.clients.play(None, [Trial(0), Trial(1)])]
+        return [
+            episode.reward for episode in desk.clients.play(None, [EpisodeSpec(0), EpisodeSpec(1)])
+        ]
 
     desk.play("a", 1, 1)
     desk("start_episode", "expert")

@@ -18,7 +18,7 @@ from served import LINE, TOKEN, Desk, listening, self_signed
 from roving import RovingError, rl
 from roving._errors import UsageError
 from roving._web.listener import Address, Listener, warn_if_exposed
-from roving.rl._serving import connections
+from roving.rl._serving import client as connections
 from roving.rl._serving.app import App
 
 pytestmark = pytest.mark.no_workers

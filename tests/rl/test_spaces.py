@@ -14,13 +14,13 @@ from toy_envs import WithSpaces
 
 from roving import rl
 from roving._errors import UsageError
-from roving.rl._environments.gymnasium_spaces import actions_of, observations_of
-from roving.rl._network import Architecture, Network
+from roving.rl._collect.evaluation import evaluate
+from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.survey import random_policy
+from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._planning import make_plan
-from roving.rl._playing.evaluation import evaluate
-from roving.rl._playing.player import Player
-from roving.rl._playing.probe import random_policy
-from roving.rl._spaces import BinnedActions, decoder, encode, sampler
+from roving.rl._policy.mlp import Architecture, Network
+from roving.rl._policy.spaces import BinnedActions, decoder, encode, sampler
 
 BOX = spaces.Box(-1, 1, (1,))
 NESTED = spaces.Dict(
@@ -98,7 +98,7 @@ def test_a_wrong_part_is_named_by_a_policy_and_by_a_player(change, message):
     plan = make_plan("es", partial(Wrong, NESTED, BOX), {"episode_steps": 1})
     with pytest.raises(UsageError, match=message):
         random_policy(plan.architecture).act(OBSERVATION | change)
-    player = Player(plan.environment.make, plan.architecture, plan.rules)
+    player = Evaluator(plan.environment.make, plan.architecture, plan.rules)
     assert message in player.play(0).failure.summary
 
 

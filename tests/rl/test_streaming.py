@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from toy_envs import Follow
 
-from roving.rl._learning.actors import Streaming
-from roving.rl._learning.rollout import Parameters
-from roving.rl._learning.stage import Answer
+from roving.rl._collect.actor import Answer
+from roving.rl._collect.collectors import Streaming
+from roving.rl._collect.rollout import Parameters
 from roving.rl._planning import make_plan
 
 pytestmark = pytest.mark.no_workers

@@ -22,7 +22,7 @@ from toy_envs import (
 
 import roving
 from roving import RovingError, rl
-from roving.rl._randomness import Stream, seeds
+from roving.rl._math.randomness import Stream, seeds
 
 
 def state(folder):

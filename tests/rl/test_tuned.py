@@ -7,16 +7,15 @@ from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 from numpy.testing import assert_array_equal
 from small_runs import bits, train
 
-from roving.rl._environments.environment import without_bookkeeping
+from roving.rl._collect.episodes import EpisodeSpec, Population
+from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.mujoco_evaluator import Mismatch, tune
+from roving.rl._collect.survey import fingerprint, random_policy
+from roving.rl._envs.environment import without_bookkeeping
+from roving.rl._envs.mujoco import Simulations, task_of
+from roving.rl._math.randomness import NoiseTable
 from roving.rl._planning import make_plan
-from roving.rl._playing.mujoco_tasks import task_of
-from roving.rl._playing.player import Player
-from roving.rl._playing.probe import fingerprint, random_policy
-from roving.rl._playing.simulations import Simulations
-from roving.rl._playing.trials import Population, Trial
-from roving.rl._playing.tuned import Mismatch, tune
-from roving.rl._policy import Policy
-from roving.rl._randomness import NoiseTable
+from roving.rl._policy.policy import Policy
 
 TASKS = ["Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "Swimmer-v5", "Walker2d-v5"]
 ARGUMENTS = [
@@ -32,7 +31,7 @@ ARGUMENTS = [
 
 def general_player(env, algorithm="ars", **settings):
     plan = make_plan(algorithm, env, settings)
-    return Player(plan.environment.make, plan.architecture, plan.rules)
+    return Evaluator(plan.environment.make, plan.architecture, plan.rules)
 
 
 def population_of(player):
@@ -89,7 +88,8 @@ def test_episodes_are_the_general_paths_however_they_are_batched(env_id, algorit
     tuned, population = tune(general), population_of(general)
     cutoffs = [None, 9, 256, 1, 257, *[20] * 14]
     trials = [
-        Trial(i, 7 * i, 0.05 * (i % 3 - 1), True, c, 0.1 * (i % 2)) for i, c in enumerate(cutoffs)
+        EpisodeSpec(i, 7 * i, 0.05 * (i % 3 - 1), True, c, 0.1 * (i % 2))
+        for i, c in enumerate(cutoffs)
     ]
     expected = outcomes(general.play_all(population, trials))
     assert len({each[0] for each in expected}) == len(trials) > tuned.lanes
@@ -128,7 +128,7 @@ def test_an_episode_that_goes_wrong_is_explained_as_on_the_general_path():
     general = general_player("Hopper-v5")
     tuned = tune(general)
     general.env.unwrapped._healthy_reward = float("nan")
-    (episode,) = tuned.play_all(population_of(general), [Trial(5)])
+    (episode,) = tuned.play_all(population_of(general), [EpisodeSpec(5)])
     assert episode.failure.summary == "gave a reward of NaN at step 1 of the episode with seed 5"
 
 

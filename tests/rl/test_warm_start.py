@@ -14,11 +14,11 @@ from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
 from roving._runs.record import Record
 from roving.rl._evolution.warm_start import starting_point
-from roving.rl._network import Architecture
 from roving.rl._planning import make_plan
-from roving.rl._policy import Policy
-from roving.rl._policy_files import Rules, SavedPolicy, load_policy
-from roving.rl._spaces import BinnedActions, BoxActions, BoxObservations
+from roving.rl._policy.files import Rules, SavedPolicy, load_policy
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
 
 pytestmark = pytest.mark.no_workers
 

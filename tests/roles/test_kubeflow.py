@@ -7,12 +7,12 @@ import yaml
 from msgspec.structs import replace
 
 from roving import _init
-from roving._backends.base import JobSpec
-from roving._backends.kubernetes import manifests
+from roving._config.resources import Resources
 from roving._errors import UsageError
-from roving._resources import Resources
-from roving._runs.roles.group import Group, Role
-from roving._runs.roles.reading import read
+from roving._groups.reading import read
+from roving._groups.spec import Group, Role
+from roving.backends._base import JobSpec
+from roving.backends._kubernetes import manifests
 
 pytestmark = pytest.mark.no_workers
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs
 import pytest
 
 from roving._errors import UsageError
-from roving._runs.roles.reading import read
+from roving._groups.reading import read
 
 pytestmark = pytest.mark.no_workers
 

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 import roving
-from roving._meeting import Meeting, Member, ports_for
-from roving._standalone import berth
+from roving._core.rendezvous import Member, Rendezvous, ports_for
+from roving._runner import ports
 
 pytestmark = pytest.mark.no_workers
 
@@ -20,7 +20,7 @@ def member(rank, host, gpus=False):
 
 
 def meet(members, works=lambda address: address.startswith("10.")):
-    meeting = Meeting(members, 1)
+    meeting = Rendezvous(members, 1)
     calls = map(meeting.cards_for, range(len(members)))
     meeting.settle([[[*filter(works, card["addresses"])] for card in cards] for cards in calls])
     return meeting
@@ -52,9 +52,9 @@ def test_a_peer_out_of_reach_is_named_with_where_it_was_called():
 
 @pytest.mark.parametrize("is_linux", [True, False])
 def test_a_port_is_free_and_its_use_is_seen(monkeypatch, is_linux):
-    monkeypatch.setattr(berth, "IS_LINUX", is_linux)
-    monkeypatch.setattr(berth, "addresses", lambda preferred: {"127.0.0.1": "lo"})
-    place = berth.Berth(1, "20000-29999", "")
+    monkeypatch.setattr(ports, "IS_LINUX", is_linux)
+    monkeypatch.setattr(ports, "addresses", lambda preferred: {"127.0.0.1": "lo"})
+    place = ports.PortReservation(1, "20000-29999", "")
     place.hand_over()
     assert not place.is_used([])
     with socket.create_server(("127.0.0.1", place.ports[0])):
@@ -63,7 +63,7 @@ def test_a_port_is_free_and_its_use_is_seen(monkeypatch, is_linux):
 
 
 def test_a_talk_that_is_over_is_still_seen():
-    place = berth.Berth(1, "20000-29999", "")
+    place = ports.PortReservation(1, "20000-29999", "")
     place.hand_over()
     with socket.create_server(address := ("127.0.0.1", place.ports[0])) as server:
         socket.create_connection(address).close()
@@ -73,10 +73,10 @@ def test_a_talk_that_is_over_is_still_seen():
 
 
 def test_a_port_that_was_handed_over_is_given_to_no_other_group():
-    place = berth.Berth(1, "20000-29999", "")
+    place = ports.PortReservation(1, "20000-29999", "")
     place.hand_over()
     (port,) = place.ports
     with pytest.raises(OSError, match="are free"):
-        berth.Berth(0, f"{port}-{port}", "")
+        ports.PortReservation(0, f"{port}-{port}", "")
     place.close()
-    berth.Berth(0, f"{port}-{port}", "").close()
+    ports.PortReservation(0, f"{port}-{port}", "").close()

@@ -8,8 +8,8 @@ from textwrap import dedent
 import pytest
 
 from roving._errors import UsageError
-from roving._runs.roles.group import Group, Role
-from roving._runs.roles.reading import read
+from roving._groups.reading import read
+from roving._groups.spec import Group, Role
 
 pytestmark = pytest.mark.no_workers
 

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import pytest
 
-from roving._backends.errands import NotThere
-from roving._backends.storage import Files, Place, RemoteStorage
+from roving._bundle.bundle import Bundle
+from roving._config import Settings
 from roving._errors import UsageError
+from roving._runner import exec_helper, run_record
+from roving._runner.changes import Stash
 from roving._runs import outputs
 from roving._runs.index import Entry
-from roving._settings import Settings
-from roving._shipping.parcel import Parcel
-from roving._standalone import agent, journal
-from roving._standalone.changes import Stash
+from roving.backends._remote_commands import NotThere
+from roving.backends._storage import Files, Place, RemoteStorage
 
 pytestmark = pytest.mark.no_workers
 
@@ -31,7 +31,7 @@ class OtherFolder(Files):
         if not os.path.exists(path):
             raise NotThere(path)
         with open(stream, "wb", closefd=False) as file:
-            agent.pack(path, file)
+            exec_helper.pack(path, file)
 
 
 class Nearby(RemoteStorage):
@@ -62,7 +62,7 @@ class Job:
         record |= {"code_hash": "", "packages": {}, "created": self.entry.id}
         (self.folder / "logs").mkdir(parents=True, exist_ok=True)
         (self.folder / "run.json").write_text(json.dumps(record))
-        Path(journal.mark_of(str(self.folder), self.entry.id)).touch()
+        Path(run_record.mark_of(str(self.folder), self.entry.id)).touch()
 
     def fetch_changes(self, megabytes=math.inf):
         self.stash.update()
@@ -86,8 +86,8 @@ def files(folder="."):
 
 
 def shipped(settings):
-    with tarfile.open(fileobj=io.BytesIO(Parcel.make(settings, b"").data)) as parcel:
-        return {each.name for each in parcel if each.isfile() and each.name.startswith("code/")}
+    with tarfile.open(fileobj=io.BytesIO(Bundle.make(settings, b"").data)) as bundle:
+        return {each.name for each in bundle if each.isfile() and each.name.startswith("code/")}
 
 
 def test_a_second_fetch_follows_the_job_but_keeps_what_was_here_or_was_edited(submit):

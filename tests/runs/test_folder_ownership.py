@@ -12,15 +12,15 @@ import pytest
 from support import announced_pid, is_gone, wait_until
 
 import roving
-from roving._backends.storage import Place
 from roving._errors import UsageError
+from roving._runner.run_record import Journal
 from roving._runs.folder import RunFolder
 from roving._runs.record import Record
 from roving._runs.submission import Submission
-from roving._runs.sweeps import results, stopping
-from roving._runs.sweeps.sweep import Sweep
 from roving._runs.tracker import Tracker
-from roving._standalone.journal import Journal
+from roving._sweeps import results, stopping
+from roving._sweeps.sweep import Sweep
+from roving.backends._storage import Place
 
 pytestmark = pytest.mark.one_pass
 

@@ -6,7 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.no_workers
 
-KEEP = "import sys; from roving._standalone import keeper; keeper.main(sys.argv[1])"
+KEEP = "import sys; from roving._runner import job_runner; job_runner.main(sys.argv[1])"
 A_SUCCESSOR_STARTS = "touch run/logs/output-000002.log;"
 
 

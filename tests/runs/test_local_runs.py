@@ -11,7 +11,7 @@ import pytest
 from support import announced_pid, is_gone, wait_until
 
 import roving
-from roving._driver import reporting
+from roving._core import reporting
 
 pytestmark = pytest.mark.one_pass
 

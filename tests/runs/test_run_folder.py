@@ -15,15 +15,14 @@ from safetensors.numpy import load_file
 import roving
 from roving import RovingError
 from roving._errors import UsageError
+from roving._groups.replica import write_metrics
+from roving._runner import disk, exec_helper
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
+from roving._runs.files import find
 from roving._runs.folder import RunFolder, read_best
-from roving._runs.metrics import MetricsWriter
-from roving._runs.paths import find
-from roving._runs.record import Record
-from roving._runs.roles.replica import write_metrics
+from roving._runs.record import MetricsWriter, Record
 from roving._runs.signals import DeferredSignals, Interrupted
-from roving._standalone import agent, disk
 
 pytestmark = pytest.mark.no_workers
 
@@ -240,7 +239,7 @@ def test_a_line_that_does_not_fit_is_refused_and_spoils_no_other(tmp_path, monke
 
 def test_a_replicas_lines_wait_for_room_and_are_written_once(tmp_path, monkeypatch):
     monkeypatch.setenv("ROVING_RUN_DIR", str(tmp_path))
-    monkeypatch.setattr("roving._runs.roles.replica.notice", (said := []).append)
+    monkeypatch.setattr("roving._groups.replica.notice", (said := []).append)
     with no_file_larger_than(12):
         write_metrics(b'{"n": 1}\n{"n": 2}\n')
     write_metrics()
@@ -269,7 +268,7 @@ def test_a_rename_that_fails_is_tried_again(run):
     with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
         archive.add(run / "run.json", "run.json")
     with renames_fail("copy", 2):
-        agent.unpack(io.BytesIO(stream.getvalue()), str(run / "copy"))
+        exec_helper.unpack(io.BytesIO(stream.getvalue()), str(run / "copy"))
     assert (run / "copy").read_bytes() == (run / "run.json").read_bytes()
 
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from support import wait_until
 
-from roving._standalone import changes, disk
-from roving._standalone.changes import Stash, Watcher
+from roving._runner import changes, disk
+from roving._runner.changes import Stash, Watcher
 
 pytestmark = pytest.mark.no_workers
 

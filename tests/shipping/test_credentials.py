@@ -9,12 +9,12 @@ from io import BytesIO
 
 import pytest
 
+from roving._bundle import credentials, dockerfile, recipe
+from roving._bundle.bundle import Bundle
+from roving._bundle.recipe import for_project
+from roving._bundle.snapshot import Snapshot
+from roving._config import Settings
 from roving._errors import UsageError
-from roving._settings import Settings
-from roving._shipping import context, credentials, dockerfile
-from roving._shipping.parcel import Parcel
-from roving._shipping.recipe import for_project
-from roving._shipping.snapshot import Snapshot
 
 pytestmark = pytest.mark.no_workers
 
@@ -91,8 +91,8 @@ def project(tmp_path, monkeypatch):
     return write
 
 
-def in_parcel(**settings):
-    with tarfile.open(fileobj=BytesIO(Parcel.make(Settings(**settings), b"").data)) as archive:
+def in_bundle(**settings):
+    with tarfile.open(fileobj=BytesIO(Bundle.make(Settings(**settings), b"").data)) as archive:
         code = (each for each in archive if each.isfile() and each.name.startswith("code/"))
         return {each.name[5:]: archive.extractfile(each).read() for each in code}
 
@@ -105,7 +105,7 @@ def plan(root, **settings):
 def in_context(tmp_path_factory):
     def fill(root, **settings):
         folder = tmp_path_factory.mktemp("context")
-        context.fill(folder, str(root), plan(root, **settings).context)
+        recipe.fill(folder, str(root), plan(root, **settings).context)
         files = (path for path in folder.rglob("*") if path.is_file())
         return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
@@ -115,7 +115,7 @@ def in_context(tmp_path_factory):
 def test_credentials_stay_and_are_all_listed_while_code_and_data_go(project, in_context):
     wanted = {**ORDINARY, "Dockerfile": "FROM x\nCOPY . id_rsa deploy /app/"}
     root = project(BY_NAME | BY_CONTENT | wanted)
-    for sent in (in_parcel(), in_context(root), in_context(root, ship=False)):
+    for sent in (in_bundle(), in_context(root), in_context(root, ship=False)):
         assert sent.keys() == wanted.keys()
     said = str(Snapshot(root, (), 1))
     assert [name for name in BY_NAME | BY_CONTENT if f" {name} (may hold" not in said] == []
@@ -127,7 +127,7 @@ def test_a_credential_goes_only_if_it_is_named(project, in_context):
     files = {"data/key": key, "data/rows": "", ".ssh/id_rsa": key, "deploy": key, "id_rsa": key}
     root = project({**files, ".gitignore": "data", "Dockerfile": "FROM x\nCOPY . /app"})
     include = "data", ".ssh", "deploy"
-    for sent in (in_parcel(include=include), in_context(root, include=include)):
+    for sent in (in_bundle(include=include), in_context(root, include=include)):
         assert sent.keys() & files.keys() == {"data/rows", ".ssh/id_rsa", "deploy"}
     assert "data/key (may hold secrets)" in str(Snapshot(root, include, 1))
     assert "data/key" not in str(Snapshot(root, ["data/key", "data"], 1))
@@ -179,7 +179,7 @@ PACKAGE_FILES = {
 
 def test_files_that_name_packages_go_without_their_logins(project, in_context):
     root = project(PACKAGE_FILES)
-    for sent in (in_parcel(), in_context(root), in_context(root, ship=False)):
+    for sent in (in_bundle(), in_context(root), in_context(root, ship=False)):
         assert sent.keys() == PACKAGE_FILES.keys()
         assert FAKE.encode() not in b"".join(sent.values())
         assert sent["requirements.txt"].decode() == f"--index-url {BARE_INDEX}\nsix\n"
@@ -188,7 +188,7 @@ def test_files_that_name_packages_go_without_their_logins(project, in_context):
     assert made.logins.hosts == {"index.invalid": ("me", FAKE), "git.invalid": (FAKE, "")}
     assert "The logins in Dockerfile, deps/base.txt, pip.conf" in str(Snapshot(root, (), 1))
     assert (root / "pip.conf").read_text() == PACKAGE_FILES["pip.conf"]
-    for sent in (in_parcel(include=["pip.conf"]), in_context(root, include=["pip.conf"])):
+    for sent in (in_bundle(include=["pip.conf"]), in_context(root, include=["pip.conf"])):
         assert sent["pip.conf"].decode() == PACKAGE_FILES["pip.conf"]
 
 

@@ -195,8 +195,8 @@ def test_a_parcel_from_a_subfolder_has_the_projects_packages(project, tmp_path):
     write(project, {"jobs/down.py": "import common.tools", "assets/.env": "", "data/big": ""})
     program = """if True:
         import io, sys, tarfile
-        from roving._settings import Settings
-        from roving._shipping.parcel import Parcel
+        from roving._config import Settings
+        from roving._bundle.bundle import Parcel
         parcel = Parcel.make(Settings(), b"")
         tarfile.open(fileobj=io.BytesIO(parcel.data)).extractall(sys.argv[1])
         print(*(f"{sys.argv[1]}/{each}" for each in parcel.search_path), sep=":", end="")
@@ -215,7 +215,7 @@ def test_a_parcel_from_a_subfolder_has_the_projects_packages(project, tmp_path):
 def test_a_replica_has_the_settings_that_were_edited_after_its_conductor_started(project):
     conductor = """if True:
         import os, subprocess
-        from roving._standalone.replica_command import Command
+        from roving._runner.replica_agent import Command
         subprocess.run(["sh", "-c", "echo edited >config.yaml"])
         print(Command(["python", "train.py"], dict(os.environ)).process.stdout.read().decode())
     """

@@ -15,10 +15,10 @@ import pytest
 from made_up import hash_of, make_wheel, source_tree
 from uv import find_uv_bin
 
+from roving._bundle import environment
+from roving._bundle.requirements import Requirements, names_needed
+from roving._config import Settings
 from roving._errors import UsageError
-from roving._settings import Settings
-from roving._shipping import environment
-from roving._shipping.requirements import Requirements, names_needed
 
 pytestmark = pytest.mark.no_workers
 

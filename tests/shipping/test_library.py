@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from roving._shipping import library
+from roving._bundle import library
 
 pytestmark = pytest.mark.no_workers
 
@@ -17,7 +17,7 @@ for name, module in sys.modules.items():
     if name.startswith("roving"):
         print(module.__file__)
 """
-OF_A_JOB = "roving._driver.supervisor, roving._driver.versions, roving._bootstrap"
+OF_A_JOB = "roving._core.supervisor, roving._core.versions, roving._core.worker_main"
 
 
 def files_imported(tmp_path, content, modules):
@@ -34,7 +34,7 @@ def not_training(monkeypatch):
 
 
 def test_a_pools_job_compiles_nothing(tmp_path, not_training):
-    modules = f"{OF_A_JOB}, roving.pool._worker, roving.queues, roving.synchronize"
+    modules = f"{OF_A_JOB}, roving.pool._worker_main, roving.queues, roving.synchronize"
     files = files_imported(tmp_path, library.for_workers(), modules)
     assert not [file for file in files if not file.endswith(".pyc")]
 
@@ -42,7 +42,7 @@ def test_a_pools_job_compiles_nothing(tmp_path, not_training):
 def test_a_job_that_trains_compiles_nothing(tmp_path):
     import roving.rl  # noqa: F401
 
-    modules = f"{OF_A_JOB}, roving.rl._playing.players, roving.rl._learning.stage"
+    modules = f"{OF_A_JOB}, roving.rl._collect.evaluator_pool, roving.rl._collect.actor"
     files = files_imported(tmp_path, library.for_workers(), modules)
     assert not [file for file in files if not file.endswith(".pyc")]
 
@@ -54,5 +54,5 @@ def test_workers_are_sent_less_and_can_still_import_everything(tmp_path, not_tra
 
     assert len(library.for_workers()) < 0.6 * len(library.as_zip())
     assert sources(library.for_workers()) == sources(library.as_zip())
-    files = files_imported(tmp_path, library.for_workers(), "roving._runs.submitting")
-    assert str(tmp_path / "lib/roving/_runs/submitting.py") in files
+    files = files_imported(tmp_path, library.for_workers(), "roving._submit")
+    assert str(tmp_path / "lib/roving/_submit.py") in files

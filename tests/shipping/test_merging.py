@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from roving._shipping.merging import LiveMerge, Merge
-from roving._standalone.changes import digest
+from roving._bundle.merging import LiveMerge, Merge
+from roving._runner.changes import digest
 
 pytestmark = pytest.mark.no_workers
 

@@ -4,10 +4,10 @@ from importlib import metadata
 
 import pytest
 
+from roving._bundle import recipe as context
+from roving._bundle.recipe import for_project
+from roving._config import Settings
 from roving._errors import UsageError
-from roving._settings import Settings
-from roving._shipping import context
-from roving._shipping.recipe import for_project
 
 pytestmark = pytest.mark.no_workers
 

@@ -6,12 +6,12 @@ from io import BytesIO
 
 import pytest
 
+from roving._bundle import snapshot
+from roving._bundle.bundle import Bundle
+from roving._bundle.library import as_zip
+from roving._bundle.snapshot import Snapshot
+from roving._config import Settings
 from roving._errors import UsageError
-from roving._settings import Settings
-from roving._shipping import snapshot
-from roving._shipping.library import as_zip
-from roving._shipping.parcel import Parcel
-from roving._shipping.snapshot import Snapshot
 
 pytestmark = pytest.mark.no_workers
 
@@ -95,12 +95,12 @@ def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, mo
     (project / "outside").symlink_to(tmp_path)
     os.mkfifo(project / "fifo")
     monkeypatch.chdir(project)
-    with tarfile.open(fileobj=BytesIO(Parcel.make(Settings(), as_zip()).data)) as archive:
+    with tarfile.open(fileobj=BytesIO(Bundle.make(Settings(), as_zip()).data)) as archive:
         archive.extractall(job := tmp_path / "job", filter="data")
     assert sorted(os.listdir(job / "code")) == ["go.sh", "inside", "real.txt"]
     assert os.readlink(job / "code/inside") == "real.txt"
     assert os.access(job / "code/go.sh", os.X_OK)
-    program = "import roving._driver.supervisor, roving._bootstrap, cloudpickle"
+    program = "import roving._core.supervisor, roving._core.worker_main, cloudpickle"
     subprocess.run(
         [sys.executable, "-S", "-c", program], env={"PYTHONPATH": str(job / "lib")}, check=True
     )
@@ -111,17 +111,17 @@ def test_a_parcels_bytes_depend_on_its_content_and_the_newest_checkpoint_stays_n
         import sys, time
         time.time = lambda: float(sys.argv[1])
         __import__(sys.argv[2])
-        from roving._settings import Settings
-        from roving._shipping import library, parcel
+        from roving._config import Settings
+        from roving._bundle import library, parcel
         sys.stdout.buffer.write(parcel.Parcel.make(Settings(), library.as_zip()).data)
     """
-    parcels = []
+    bundles = []
     for now, imported in ((10**9, "os"), (2 * 10**9, "roving.pool")):
         project = make(tmp_path / imported, {"main.py": "", "10.pt": "new", "9.pt": "old"})
         for age, name in enumerate(("main.py", "10.pt", "9.pt")):
             os.utime(project / name, (now - age, now - age))
         words = sys.executable, "-c", program, str(now), imported
-        parcels.append(subprocess.check_output(words, cwd=project))
-    assert parcels[0] == parcels[1]
-    with tarfile.open(fileobj=BytesIO(parcels[0])) as archive:
+        bundles.append(subprocess.check_output(words, cwd=project))
+    assert bundles[0] == bundles[1]
+    with tarfile.open(fileobj=BytesIO(bundles[0])) as archive:
         assert archive.getmember("code/10.pt").mtime > archive.getmember("code/9.pt").mtime

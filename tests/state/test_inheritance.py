@@ -364,7 +364,7 @@ def test_what_cannot_be_rebuilt_is_an_error_that_names_it_when_it_is_used(script
 def test_a_large_global_crosses_once_a_job_and_only_if_it_is_needed(scripts, supervised, ending):
     source = f"""
         import numpy as np, roving
-        from roving._driver.stored import Stored
+        from roving._core.large_values import Stored
         def used(index): return int(USED[index])
         def unused(): return UNUSED
         def main():

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from roving._errors import UsageError
-from roving._runs.sweeps import points
+from roving._sweeps import points
 
 pytestmark = pytest.mark.no_workers
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import wait_until
 
-from roving._standalone import workspace
+from roving._runner import workspace
 
 pytestmark = pytest.mark.one_pass
 

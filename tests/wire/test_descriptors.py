@@ -61,7 +61,7 @@ def test_writers_wait_for_unread_pipes_and_hold_up_nothing_else(scripts):
     source = """
     import fcntl, struct, termios
     from support import wait_until
-    from roving._wire import frames, sockets
+    from roving._core.wire import frames, sockets
 
     def write(pipes):
         def fill(pipe):
@@ -98,7 +98,7 @@ def test_when_others_have_used_up_the_limit_messages_go_on_or_say_why(scripts, d
     source = """
     import resource, socket
     from support import identity
-    from roving._wire import sockets
+    from roving._core.wire import sockets
 
     def start_stream():
         sockets.MOST_RETRIES = 3

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roving._standalone import packets
-from roving._standalone.packets import Kind, PacketError
-from roving._wire import frames, memory, sockets
-from roving._wire.frames import HEADER, Frame, FrameError, Reader
+from roving._core.wire import frames, sockets
+from roving._core.wire.frames import HEADER, Frame, FrameError, Reader
+from roving._runner import packets
+from roving._runner.packets import Kind, PacketError
 
 pytestmark = pytest.mark.no_workers
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
@@ -90,12 +90,12 @@ def test_thousands_of_parts_fit_in_one_frame():
         assert list(map(bytes, Reader(sock).read())) == parts
 
 
-@pytest.mark.skipif(not memory.RECYCLES, reason="only Linux has memory files")
+@pytest.mark.skipif(not frames.RECYCLES, reason="only Linux has memory files")
 def test_a_memory_file_is_reused_only_when_no_one_can_read_it():
     size = 7 * frames.LARGE
 
     def store(byte):
-        fd = memory.store([byte * size], size)
+        fd = frames.store([byte * size], size)
         return fd, os.fstat(fd).st_ino
 
     with pair() as (writer, sock):

@@ -7,7 +7,7 @@ import pytest
 from support import finish, start
 
 import roving
-from roving._wire import memory
+from roving._core.wire import frames
 
 SMALL, MIDDLING, BIG = 40_000, 400_000, 2_000_000
 SHAPES = [
@@ -80,7 +80,7 @@ def test_a_managers_values():
 
 
 @pytest.mark.one_pass
-@pytest.mark.skipif(not memory.RECYCLES, reason="only Linux has memory files")
+@pytest.mark.skipif(not frames.RECYCLES, reason="only Linux has memory files")
 def test_big_arrays_and_shared_values_are_not_copied_on_one_host(direct, pool):
     def are_mapped(received):
         return [type(owner(array)) is mmap.mmap for array in received]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from roving import __version__
 from roving._errors import RovingError, Stopped, UsageError
-from roving._notices import say, show_notices
+from roving._messages import say, show_notices
 
 if TYPE_CHECKING:
     from typer import Typer

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from roving._errors import RovingError, Stopped
-from roving._notices import say
+from roving._messages import say
 
 if TYPE_CHECKING:
     from roving._runs.run import Run
@@ -38,8 +38,8 @@ def attach(run: "Run", results_to: int = 1) -> int:
 
 def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) -> bytes:
     """Returns the last of it."""
-    from roving._backends.errands import write_all
-    from roving._runs.logs import output
+    from roving._runs.run import output
+    from roving.backends._remote_commands import write_all
 
     tail = b""
     for fd, data in output(run._tracker, follow, job):
@@ -53,8 +53,8 @@ def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) 
 
 
 def _explain_missing(module: str, run: "Run") -> str:
+    from roving._bundle.missing import explain
     from roving._runs.lookup import backend_of
-    from roving._shipping.missing import explain
 
     backend = backend_of(run._tracker.entry)
     remedy = backend.remedy_for_packages()

@@ -18,7 +18,7 @@ def clean(
     as_json: JsonFlag = False,
 ) -> None:
     """Fetch ended runs' files, and remove what they have left on their engines."""
-    from roving._runs import cleaning
+    from roving._runs import provision
 
-    done = list(cleaning.clean(on, forget, discard, runs or ()))
+    done = list(provision.clean(on, forget, discard, runs or ()))
     show_result({"done": done}, "\n".join(done) or "There was nothing to remove.", as_json=as_json)

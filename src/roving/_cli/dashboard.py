@@ -9,7 +9,7 @@ from typer import Option
 from roving._cli.launch import is_inside_a_run
 from roving._cli.output import show_result
 from roving._errors import Stopped, require_extra
-from roving._notices import say
+from roving._messages import say
 from roving._variables import home
 
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
 from roving._errors import UsageError
-from roving._wording import counted
+from roving._messages import counted
 
 PolicyArgument = Annotated[
     str,
@@ -42,11 +42,11 @@ def evaluate(
     for option, value in (("--video-seconds", video_seconds), ("--video-width", video_width)):
         if value is not None and video is None:
             raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
-    from roving.rl._playing import evaluation
+    from roving.rl._collect import evaluation
 
     with stray_output_to_stderr():
         if watch or video is not None:
-            from roving.rl._seeing.showing import Video, evaluate_and_show
+            from roving.rl._viz.showing import Video, evaluate_and_show
 
             film = None if video is None else Video.parse(video, video_width, video_seconds)
             saved, returns = evaluate_and_show(

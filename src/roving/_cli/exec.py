@@ -20,8 +20,8 @@ def execute(
     on: On = None,
 ) -> None:
     """Run a command in a live run's job, and end with its status."""
-    from roving._backends.launcher import Streams, WorkersJob
     from roving._runs.run import Run
+    from roving.backends._base import Streams, WorkersJob
 
     found = Run(run, on)
     status = found.status() if job else found._tracker.summary()

@@ -18,7 +18,7 @@ def export(
 ) -> None:
     """Write a trained policy as an ONNX model."""
     require_extra("onnx", "onnx", "onnxruntime")
-    from roving.rl._seeing.export import CHECKED_OBSERVATIONS, write_model
+    from roving.rl._viz.export import CHECKED_OBSERVATIONS, write_model
 
     path, saved, inputs, output = write_model(run, out)
     environment = saved.rules.environment

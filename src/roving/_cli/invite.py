@@ -8,7 +8,7 @@ from typer import Option
 from roving._cli.launch import On
 from roving._cli.output import RunArgument
 from roving._errors import UsageError
-from roving._notices import say
+from roving._messages import say
 
 
 def invite(

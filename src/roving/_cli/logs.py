@@ -9,7 +9,7 @@ from roving._cli.attach import show_output
 from roving._cli.launch import On
 from roving._cli.output import JobOption, RunArgument
 from roving._errors import Stopped
-from roving._notices import say
+from roving._messages import say
 
 
 def logs(
@@ -19,8 +19,7 @@ def logs(
     on: On = None,
 ) -> None:
     """Print a run's output, or that of one job's workers or one replica."""
-    from roving._runs.logs import jobs_with_output
-    from roving._runs.run import Run
+    from roving._runs.run import Run, jobs_with_output
 
     found = Run(run, on)
     if job and follow and job not in {worker["job"] for worker in found.status().workers}:

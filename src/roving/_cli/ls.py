@@ -8,7 +8,7 @@ from typing import Any
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, show_result, table
 from roving._errors import RovingError
-from roving._notices import notice
+from roving._messages import notice
 
 _COMMAND_WIDTH = 48
 

@@ -27,7 +27,7 @@ def plot(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw learning curves, with a band over seeds."""
-    from roving.rl._seeing.plot import plot as draw
+    from roving.rl._viz.plot import plot as draw
 
     path, chart = draw(runs, out, metric=metric, x=x, title=title)
     curves = [

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from roving._cli.output import show_return
-from roving._notices import say
+from roving._messages import say
 
 if TYPE_CHECKING:
     from roving.rl._settings import Budget

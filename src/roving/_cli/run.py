@@ -41,7 +41,7 @@ def run(
 ) -> None:
     """Run a command or a group of roles, here or on a cluster, and end with its status."""
     from roving import _swap
-    from roving._runs.submitting import arrange
+    from roving._submit import arrange
 
     of_group = {"replicas": replicas, "restarts": restarts}
     launch |= {key: value for key, value in of_group.items() if value is not None}

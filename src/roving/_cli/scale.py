@@ -6,7 +6,7 @@ from typer import Argument
 
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, RunArgument, show_result
-from roving._wording import counted
+from roving._messages import counted
 
 
 def scale(

@@ -12,8 +12,8 @@ from roving._cli import training
 from roving._cli.launch import Launch, flag_of, is_inside_a_run, with_launch_options
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
 from roving._errors import UsageError, require_extra
-from roving._notices import say
-from roving._variables import PARCEL
+from roving._messages import say
+from roving._variables import BUNDLE
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
@@ -131,7 +131,7 @@ def _plan(
     name: str | None,
     out: str | None,
 ) -> "LearningPlan":
-    from roving._runs.paths import safe_name
+    from roving._runs.files import safe_name
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(), stray_output_to_stderr():
@@ -155,7 +155,7 @@ def _serve_here(
     from roving._cli.progress import progress
     from roving._web.tokens import token_for
     from roving.rl._serving.planning import server_settings
-    from roving.rl._serving.running import Server, serve_and_learn
+    from roving.rl._serving.server import Server, serve_and_learn
 
     token = token_for(plan.path)
     announce = partial(_announce, _about(token))
@@ -164,17 +164,17 @@ def _serve_here(
         metrics, best = serve_and_learn(plan, server, show, lambda: here.register(plan))
     summary = training.summary_of(str(plan.path), metrics, best, None)
     lines = [f"Learnt from {summary['steps']:,} steps. Best evaluation: {show_return(best)}"]
-    if PARCEL not in os.environ:  # A job's paths mean nothing to the reader.
+    if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
         lines.append(f"Serve it frozen: roving serve --policy {shlex.quote(str(plan.path))}")
     show_result(summary, "\n".join(lines), as_json=as_json)
 
 
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
-    from roving._runs.paths import find
+    from roving._runs.files import find
     from roving._web.tokens import token_for
-    from roving.rl._policy_files import load_policy
+    from roving.rl._policy.files import load_policy
     from roving.rl._serving.planning import frozen_settings
-    from roving.rl._serving.running import Server, serve_frozen
+    from roving.rl._serving.server import Server, serve_frozen
 
     require_extra("web", "uvicorn", "httptools")
     settings = frozen_settings(changes)

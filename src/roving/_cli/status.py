@@ -6,7 +6,7 @@ from typing import Any
 
 from roving._cli.launch import On
 from roving._cli.output import JsonFlag, RunArgument, show_result, table
-from roving._wording import counted
+from roving._messages import counted
 
 
 def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:

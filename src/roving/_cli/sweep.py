@@ -9,12 +9,11 @@ from typer import Argument, Option
 from roving._cli.launch import Launch, with_launch_options
 from roving._cli.output import JsonFlag, show_result, table
 from roving._errors import RovingError, Stopped, UsageError
-from roving._notices import say
-from roving._wording import counted
+from roving._messages import counted, say
 
 if TYPE_CHECKING:
-    from roving._runs.sweeps.results import Row
-    from roving._runs.sweeps.sweep import Sweep
+    from roving._sweeps.results import Row
+    from roving._sweeps.sweep import Sweep
 
 _METRICS_SHOWN = 6
 _DETACHED = "_ROVING_IS_THE_DETACHED_SWEEP"
@@ -48,8 +47,8 @@ def sweep(
     launch: Launch,
 ) -> None:
     """Run a command once for each set of parameters, as {KEY}. The same command resumes."""
-    from roving._runs.sweeps import points, results
-    from roving._runs.sweeps.sweep import Sweep
+    from roving._sweeps import points, results
+    from roving._sweeps.sweep import Sweep
 
     if lowest and not metric:
         raise UsageError("--lowest needs a --metric to rank by.")

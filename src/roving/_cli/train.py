@@ -10,9 +10,8 @@ from typer import Argument, Option
 from roving._cli import training
 from roving._cli.launch import Launch, with_launch_options
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
-from roving._notices import say
-from roving._variables import PARCEL
-from roving._wording import counted
+from roving._messages import counted, say
+from roving._variables import BUNDLE
 
 if TYPE_CHECKING:
     from roving.rl._training.plan import Plan
@@ -85,7 +84,7 @@ def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object]) -> 
         f"Evaluation return: {show_return(result.return_mean)} "
         f"(std {show_return(result.return_std)}, {episodes})",
     ]
-    if PARCEL not in os.environ:  # A job's paths mean nothing to the reader.
+    if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
         lines += (
             f"Files: {result.path}",
             f"Evaluate again: roving eval {shlex.quote(summary['path'])}",

@@ -13,7 +13,7 @@ from roving._cli.attach import attach
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value
 from roving._cli.output import show_result, stray_output_to_stderr
 from roving._errors import MissingExtra, RovingError, UsageError
-from roving._notices import say
+from roving._messages import say
 from roving._variables import POINT, RUN_DIR
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def refuse_before_sending(
 
 def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     """See that the job has the packages and the file that the settings call for."""
-    from roving._runs.paths import RUNS
+    from roving._runs.files import RUNS
 
     submission.extras |= experiment.extras()
     start = str(experiment.settings.get("init_from") or "")

@@ -18,10 +18,10 @@ from roving._dashboard import downloads, form, logs
 from roving._dashboard.catalog import DISK
 from roving._dashboard.columns import MOST_KEYS
 from roving._dashboard.curves import AXES
-from roving._dashboard.folders import Missing, Piece
+from roving._dashboard.futures import Ticket, Tickets
 from roving._dashboard.guard import Guard, is_same, signature
 from roving._dashboard.service import Service
-from roving._dashboard.tickets import Ticket, Tickets
+from roving._dashboard.storage import Missing, Piece
 from roving._errors import RovingError, Unreachable, UsageError, unknown
 from roving._web.admission import trust
 

@@ -10,11 +10,11 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from roving._dashboard.discovery import Discovery
-from roving._dashboard.folders import Missing
-from roving._dashboard.lookout import LIVE, Lookout, Sight
+from roving._dashboard.poller import LIVE, Lookout, Sight
+from roving._dashboard.storage import Missing
 from roving._errors import RovingError
+from roving._runs.files import RUNS
 from roving._runs.index import Entry
-from roving._runs.paths import RUNS
 from roving._runs.tracker import Tracker
 
 DISK = "the disk"

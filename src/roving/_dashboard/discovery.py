@@ -9,13 +9,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 from roving._dashboard import curves
 from roving._dashboard.columns import as_object
-from roving._dashboard.folders import Folder
-from roving._dashboard.lookout import Sight
+from roving._dashboard.poller import Sight
+from roving._dashboard.storage import Folder
 from roving._errors import RovingError
-from roving._runs import endings, index
+from roving._runs import index, tracker
+from roving._runs.files import RUNS
 from roving._runs.index import Entry
 from roving._runs.lease import attempts, live_holder
-from roving._runs.paths import RUNS
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
 
@@ -111,7 +111,7 @@ class Discovery:
 
 
 def _facts(record: Record) -> tuple[str, str, int | None]:
-    ending = endings.judge(None, record)
+    ending = tracker.judge(None, record)
     return ending.state, ending.reason, ending.exit_status
 
 

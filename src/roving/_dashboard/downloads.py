@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from starlette.responses import Response, StreamingResponse
 
-from roving._dashboard.folders import Piece
+from roving._dashboard.storage import Piece
 
 _BYTES_A_PIECE = 4 << 20
 _SHOWN = {

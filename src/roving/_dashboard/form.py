@@ -10,14 +10,14 @@ from typing import Any
 
 import msgspec
 
-from roving import _backends
+from roving import backends as _backends
 from roving._errors import RovingError, Unreachable, UsageError
+from roving._groups.spec import MOST_REPLICAS
+from roving._runner.job_runner import problem_with
 from roving._runs import lookup
-from roving._runs.roles.group import MOST_REPLICAS
 from roving._runs.run import Run
 from roving._runs.submission import Submission
-from roving._runs.submitting import submit
-from roving._standalone.keeper import problem_with
+from roving._submit import submit
 
 _OPTIONS = "name", "cpu", "gpu", "memory", "time"
 # The messages are worded for the command line.

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from roving._dashboard.folders import Folder
+from roving._dashboard.storage import Folder
 
 PAGE_BYTES = 64 << 10
 SEARCH_BYTES = 8 << 20

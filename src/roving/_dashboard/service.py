@@ -1,21 +1,88 @@
-"""What the page can ask about runs, and do to them. Any of it may wait for an engine."""
+"""What the page can ask about runs, and do to them. Any of it may wait for an engine.
 
+What has happened to a run: its driver's `events.jsonl`, between its submission and its end.
+"""
+
+import contextlib
 import functools
+import math
 import os
 import threading
+from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
 
-from roving._dashboard import downloads, events, form
+import msgspec
+
+from roving._dashboard import downloads, form
 from roving._dashboard.catalog import Catalog
 from roving._dashboard.curves import Curves
-from roving._dashboard.folders import Folder
 from roving._dashboard.guard import signature
-from roving._dashboard.whereabouts import Whereabouts
+from roving._dashboard.poller import LIVE, Sight
+from roving._dashboard.storage import Folder, Whereabouts
 from roving._errors import RovingError
-from roving._notices import chroniclers, notice
+from roving._messages import chroniclers, notice
+from roving._runs.index import Entry
+from roving._runs.record import Record
 from roving._runs.run import Run
 from roving._runs.tracker import Tracker
+
+_TAIL_BYTES = 256 << 10
+_LEVELS = {"failed": "error", "finished": "info", "stopped": "info", "running": "info"}
+
+
+class Event(msgspec.Struct):
+    time: float | None
+    """None for how things stand now, and for an end that left no time."""
+    level: str
+    text: str
+
+
+def written(folder: Folder) -> tuple[list[Event], str]:
+    """The driver's, and a note if some are left out."""
+    size, tail = folder.read_or_nothing("events.jsonl", -_TAIL_BYTES, _TAIL_BYTES)
+    events = []
+    for line in tail.split(b"\n")[:-1]:
+        with contextlib.suppress(ValueError):
+            events.append(msgspec.json.decode(line, type=Event))
+    note = f"Only the last {len(events):,} of the driver's events are shown."
+    return events, note if size > len(tail) else folder.note
+
+
+def history(entry: Entry, sight: Sight, folder: Folder | str) -> dict[str, Any]:
+    """Newest first. `folder` is text if it cannot be reached: the rest is still worth knowing."""
+    events: list[Event] = []
+    note, record = folder if isinstance(folder, str) else "", None
+    if isinstance(folder, Folder):
+        try:
+            events, note = written(folder)
+            record = None if sight.state in LIVE else folder.record()
+        except RovingError as error:
+            note = str(error)
+    began = f"Submitted to {entry.target}." if entry.id else "Its folder was made."
+    if events and sight.reason and sight.reason in events[-1].text:
+        sight = sight._replace(reason="")
+    # A folder that is used again keeps its predecessor's events.
+    earlier = sum((event.time or math.inf) < entry.created for event in events) if entry.id else 0
+    events.insert(earlier, Event(entry.created or None, "info", began))
+    events += _standing(sight, record)
+    return {"events": events[::-1], "note": note}
+
+
+def _standing(sight: Sight, record: Record | None) -> list[Event]:
+    if sight.state == "checking":
+        return []
+    words = {"unknown": "Its state is unknown", "pending": "Pending"}
+    text = words.get(sight.state, sight.state.capitalize())
+    text += f" on {sight.host}" * bool(sight.host and sight.state == "running")
+    text += f" with status {sight.exit_status}" * bool(sight.exit_status)
+    text += f": {sight.reason}" if sight.reason and sight.state in LIVE else f". {sight.reason}"
+    ended = None
+    if record and record.state == sight.state:
+        with contextlib.suppress(ValueError):
+            ended = datetime.fromisoformat(record.updated).timestamp()
+    return [Event(ended, _LEVELS.get(sight.state, "warning"), text.strip())]
+
 
 _RUNS_WITH_CURVES = 12
 _SECONDS_FOR_FIRST_CURVES, _SECONDS_FOR_LATER_CURVES = 0.2, 1.0
@@ -67,11 +134,11 @@ class Service:
     def events(self, key: str) -> dict[str, Any]:
         entry, sight = self.catalog.find(key)
         if sight.state == "unknown" and not entry.has_folder_here:
-            return events.history(entry, sight, "Its driver's own events cannot be read just now.")
+            return history(entry, sight, "Its driver's own events cannot be read just now.")
         try:
-            return events.history(entry, sight, self.folder(key))
+            return history(entry, sight, self.folder(key))
         except RovingError as error:
-            return events.history(entry, sight, str(error))
+            return history(entry, sight, str(error))
 
     def record(self, key: str) -> dict[str, Any]:
         folder = self.folder(key)

@@ -10,12 +10,12 @@ from typing import Any
 
 import cloudpickle
 
-from roving._driver.reporting import run_dir, submitted_file
+from roving._core.reporting import run_dir, submitted_file
+from roving._core.wire.pickling import pack_error, unpack_error
 from roving._errors import RovingError, UsageError
+from roving._runner.frozen import FrozenCode
 from roving._runs.files import write_whole
-from roving._standalone.frozen import FrozenCode
-from roving._variables import PARCEL, RUN_ID
-from roving._wire.exceptions import pack_error, unpack_error
+from roving._variables import BUNDLE, RUN_ID
 
 FILE = "call.pickle"
 RESULT = "result-{}.pickle"
@@ -41,7 +41,7 @@ def load_result(path: Path, name: str) -> Any:
 
 def main() -> None:
     version, root, search_path, packed = pickle.loads(submitted_file(FILE).read_bytes())
-    if PARCEL not in os.environ:
+    if BUNDLE not in os.environ:
         sys.path[:] = search_path
     elif code := FrozenCode.current():
         entries = (os.path.join(root, each) for each in search_path)

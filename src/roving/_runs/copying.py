@@ -3,11 +3,11 @@
 import os
 import re
 
-from roving import _backends
-from roving._backends.launcher import Launcher
+from roving import backends as _backends
+from roving._config.sources import restore
 from roving._errors import UsageError
 from roving._runs import index, lookup
-from roving._settings.sources import restore
+from roving.backends._base import Launcher
 
 _ON_CLAIM = re.compile(r"([^/:.~][^/:]*):(.*)", re.DOTALL)
 

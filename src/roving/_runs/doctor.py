@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from roving import _backends, _init
-from roving._backends.base import Backend
-from roving._driver import versions
+from roving import _init
+from roving import backends as _backends
+from roving._bundle.requirements import names_needed, release
+from roving._core import versions
 from roving._errors import RovingError, UsageError
+from roving._runner import probe
 from roving._runs import lookup
-from roving._shipping.requirements import names_needed, release
-from roving._standalone import examination
+from roving.backends._base import Backend
 from roving.connection import Pipe
 from roving.process import Process
 
@@ -32,7 +33,7 @@ class Finding(NamedTuple):
 def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
     settings, targets = lookup.settings_of(on, options)
     backend = _backends.create(settings, targets)
-    ours = examination.facts([])  # Before an engine's client can add to the path.
+    ours = probe.facts([])  # Before an engine's client can add to the path.
     findings = [_can_launch(backend)]
     patience = min(backend.settings.start_timeout, _SECONDS_TO_WAIT)
     given = lookup.arguments(settings.target, options)
@@ -78,7 +79,7 @@ def _visit(backend: Backend) -> list[Facts | str]:
     for _ in range(backend.unlike_hosts()):
         here, there = Pipe()
         visits.append(
-            (Process(target=examination.answer, args=(there, folders), name="The worker"), here)
+            (Process(target=probe.answer, args=(there, folders), name="The worker"), here)
         )
         visits[-1][0].start()
         there.close()
@@ -88,7 +89,7 @@ def _visit(backend: Backend) -> list[Facts | str]:
             answers.append(here.recv())
         except EOFError:
             process.join()
-            answers.append(process._worker.obituary())
+            answers.append(process._worker.exit_message())
     for process, here in visits:
         here.close()
         process.join()

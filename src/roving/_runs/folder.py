@@ -11,17 +11,23 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from roving._driver.reporting import logging_to
+from roving._core.reporting import logging_to
 from roving._errors import RovingError, UsageError
+from roving._runner import disk, run_record
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import PARTIAL, matching, notices, write_whole, writing
 from roving._runs.lease import Lease, attempts
-from roving._runs.metrics import MetricsWriter, read_metrics, trim_metrics
-from roving._runs.record import Record, differences, read_record
+from roving._runs.record import (
+    MetricsWriter,
+    Record,
+    differences,
+    read_metrics,
+    read_record,
+    trim_metrics,
+)
 from roving._runs.signals import Interrupted
-from roving._runs.sweeps.record import refuse_folder_of_sweep
-from roving._standalone import disk, journal
+from roving._sweeps.record import refuse_folder_of_sweep
 from roving._variables import RUN_ID
 
 BEST = "best.safetensors"
@@ -247,7 +253,7 @@ class RunFolder:
         elif self.resumed:
             notices.warning("%s is damaged or missing. Writing it again.", self.path / "run.json")
         with writing(self.path):
-            journal.keep_damaged_record(str(self.path))
+            run_record.keep_damaged_record(str(self.path))
         self.update(attempt=self._lease.attempt, created=earlier.created if earlier else _now())
 
     def _refuse_other_run(self, identity: Mapping[str, Any]) -> None:
@@ -267,7 +273,7 @@ def _refuse_other_files(folder: Path) -> None:
     taken = _own_files(folder)
     if not taken or read_record(folder):
         return
-    if journal.is_other_json(str(folder)):
+    if run_record.is_other_json(str(folder)):
         taken = [folder / "run.json"]
     elif attempts(folder):
         return

@@ -12,11 +12,11 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from roving._backends.storage import Place
 from roving._errors import RovingError
-from roving._notices import notice
+from roving._messages import notice
 from roving._runs.files import write_whole
 from roving._variables import home
+from roving.backends._storage import Place
 
 _NAME_A_CLUSTER = "backend", "context", "namespace", "hosts", "address"
 _LOCKS = 256

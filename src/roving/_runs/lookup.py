@@ -8,14 +8,15 @@ from typing import Any
 
 import msgspec
 
-from roving import _backends, _init
-from roving._backends.base import Backend
+from roving import _init
+from roving import backends as _backends
+from roving._config import Settings
+from roving._config.sources import restore
 from roving._errors import UsageError, unknown
 from roving._runs import index
+from roving._runs.files import RUNS, as_path
 from roving._runs.index import Entry
-from roving._runs.paths import RUNS, as_path
-from roving._settings import Settings
-from roving._settings.sources import restore
+from roving.backends._base import Backend
 
 # Its submitter's way to the cluster may mean nothing on another machine.
 _OF_THE_CLIENT = "context", "docker_host", "ssh_options", "address", "dashboard", "token_file"

@@ -17,12 +17,12 @@ from typing import Any
 import msgspec
 
 from roving._errors import MissingExtra, UsageError
-from roving._notices import say
+from roving._messages import say
+from roving._runner import disk
 from roving._runs import checkpoints
 from roving._runs.files import write_whole
 from roving._runs.lease import attempts
 from roving._runs.record import Record, differences, read_record
-from roving._standalone import disk
 from roving._variables import RUN_DIR, WORK_DIR
 
 # In this order, so that the metrics are never behind a checkpoint for long.

@@ -11,18 +11,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from roving._backends.errands import NotThere
-from roving._backends.launcher import Launcher
-from roving._backends.storage import Files, Gone, Storage
+from roving._bundle import credentials, merging
+from roving._bundle.merging import CONFLICTS, REPLACED, Merge, signature
 from roving._errors import RovingError, UsageError
-from roving._notices import inform, notice
+from roving._messages import counted, describe_size, inform, notice
+from roving._runner import changes, run_record
 from roving._runs.files import writing
 from roving._runs.index import Entry
 from roving._runs.record import read_record
-from roving._shipping import credentials, receipts
-from roving._shipping.merging import CONFLICTS, REPLACED, Merge, signature
-from roving._standalone import changes, journal
-from roving._wording import counted, describe_size
+from roving.backends._base import Launcher
+from roving.backends._remote_commands import NotThere
+from roving.backends._storage import Files, Gone, Storage
 
 OUTPUT = "output-*.log"
 _NAMED = 5
@@ -82,18 +81,18 @@ def fetch_folder(entry: Entry, storage: Storage, destination: str) -> None:
 
 def _delivering_folder(
     entry: Entry, destination: str
-) -> contextlib.AbstractContextManager[receipts.Delivery]:
+) -> contextlib.AbstractContextManager[merging.Delivery]:
     """A folder on a volume is one sender, through all the runs that use it."""
     sender = "volume" if entry.is_on_volume else f"folder of {entry.id}"
-    return receipts.delivering(destination, sender)
+    return merging.delivering(destination, sender)
 
 
 def _set_aside_all(entry: Entry, folder: str, but: str) -> None:
     """Make room in the folder that goes by a run's name. Any other is the user's to arrange."""
     if folder != entry.local or Path.cwd().is_relative_to(folder):
         raise UsageError(f"{folder} holds another run. Fetch {entry.name} to another folder.")
-    journal.set_aside(folder, sorted(set(os.listdir(folder)) - {journal.EARLIER, but}))
-    notice(f"{folder} held another run, which is now in its {journal.EARLIER}/.")
+    run_record.set_aside(folder, sorted(set(os.listdir(folder)) - {run_record.EARLIER, but}))
+    notice(f"{folder} held another run, which is now in its {run_record.EARLIER}/.")
 
 
 def _holds_another_run(folder: str, copy: str) -> bool:
@@ -101,7 +100,7 @@ def _holds_another_run(folder: str, copy: str) -> bool:
     here, there = read_record(Path(folder)), read_record(Path(copy))
     if not here or (there and there.created == here.created):
         return False
-    return not os.path.exists(journal.mark_of(copy, here.submission))
+    return not os.path.exists(run_record.mark_of(copy, here.submission))
 
 
 def fetch_changes(entry: Entry, storage: Storage, megabytes: float, is_final: bool = False) -> None:
@@ -121,7 +120,7 @@ def fetch_changes(entry: Entry, storage: Storage, megabytes: float, is_final: bo
                 f"{entry.name} wrote {describe_size(size)} in its working folder, and "
                 f"`fetch_limit` is {megabytes:,.0f} MB."
             )
-        with receipts.delivering(entry.home, entry.id) as known:
+        with merging.delivering(entry.home, entry.id) as known:
             with contextlib.suppress(NotThere):  # It has deleted all that it wrote.
                 files.download(f"{entry.place.stash}/{changes.FILES}", copy)
             _merge_changes(entry, copy, manifest, known)
@@ -130,7 +129,7 @@ def fetch_changes(entry: Entry, storage: Storage, megabytes: float, is_final: bo
 
 
 def _merge_changes(
-    entry: Entry, copy: str, manifest: changes.Manifest, known: receipts.Delivery
+    entry: Entry, copy: str, manifest: changes.Manifest, known: merging.Delivery
 ) -> None:
     merge = Merge(entry.home, entry.packed, lambda: entry.local, known["files"])
     names, new, changed = _everything_in(copy), set(known["new"]), manifest.changed
@@ -150,7 +149,7 @@ def _merge_changes(
 
 
 def _repeat_deletions(
-    entry: Entry, merge: Merge, deleted: dict[str, str], known: receipts.Delivery
+    entry: Entry, merge: Merge, deleted: dict[str, str], known: merging.Delivery
 ) -> None:
     fresh = sorted(deleted.keys() - known["deleted"], reverse=True)
     moved = [name for name in fresh if merge.remove_shipped(name, deleted[name])]
@@ -169,7 +168,7 @@ def _first_few(names: list[str]) -> str:
 def keep_engines_log(entry: Entry, launcher: Launcher) -> None:
     """Save what a job printed before it had a run folder, which says why it got no further."""
     if output := b"".join(data for _, data in launcher.output(entry.job, False, {})):
-        path = Path(entry.local, "logs", journal.LOG_NAME.format(count_logs(entry.local) + 1))
+        path = Path(entry.local, "logs", run_record.LOG_NAME.format(count_logs(entry.local) + 1))
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(output)

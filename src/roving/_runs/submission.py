@@ -1,4 +1,7 @@
-"""From launch options to a driver's job."""
+"""From launch options to a driver's job.
+
+What a run is called, and where its folder is, for its driver and for this machine.
+"""
 
 import contextlib
 import json
@@ -15,25 +18,57 @@ from msgspec.structs import replace
 
 import roving
 from roving import _variables
-from roving._backends.launcher import DriverSpec
-from roving._backends.storage import Place
+from roving._bundle import credentials
+from roving._bundle.bundle import Bundle
+from roving._bundle.library import as_zip
+from roving._config import Settings, Volume
+from roving._config.sources import as_variables
 from roving._cpus import arithmetic_variables
-from roving._notices import inform
-from roving._runs import index, lookup, mirror, outputs, placement, readying, refusals, succession
+from roving._errors import UsageError
+from roving._messages import describe_exit, inform
+from roving._runner.job_runner import EARLIER_RUN
+from roving._runs import index, lookup, mirror, outputs, provision, succession, validation
+from roving._runs.files import RUNS, refuse_as_name, safe_name
 from roving._runs.index import Entry
-from roving._runs.paths import RUNS
 from roving._runs.record import Record
 from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
-from roving._settings import Settings
-from roving._settings.sources import as_variables
-from roving._shipping import logins
-from roving._shipping.library import as_zip
-from roving._shipping.parcel import Parcel
-from roving._standalone.keeper import EARLIER_RUN
-from roving._wording import describe_exit
+from roving.backends._base import DriverSpec, Launcher
+from roving.backends._storage import Place, Storage
+
+
+def choose_name(settings: Settings, launcher: Launcher, default: str) -> str:
+    if not (name := settings.name):
+        wanted = Path(settings.out).absolute().name if settings.out else default
+        return launcher.valid_name(safe_name(wanted))
+    if (valid := launcher.valid_name(name)) != name:
+        raise UsageError(
+            f"{name!r} cannot name a run on {settings.target}: {launcher.name_rule}. "
+            f"Try --name {safe_name(valid)}."
+        )
+    refuse_as_name(name)
+    return name
+
+
+def place(entry: Entry, storage: Storage, wanted: Path, volumes: Sequence[Volume]) -> Entry:
+    """Say in the entry where its files go, and where a fetch would put its run folder."""
+    chosen = storage.place(entry.name, entry.id, wanted, volumes)
+    return entry.with_place(chosen, os.path.abspath(RUNS / entry.name if chosen.volume else wanted))
+
+
+def what_survives(entry: Entry, storage: Storage, settings: Settings) -> str:
+    """Tell the user where a new run's files will be."""
+    if not entry.folder:
+        return "It runs its image's own command, and has no run folder."
+    when = f"with `roving fetch {entry.name}`" if settings.detach else "when it ends"
+    if entry.is_only_in_job and settings.discard:
+        return "Its files will not be kept."
+    if entry.is_only_in_job:
+        return f"Its files are kept {storage.waits_for_fetch()}, and come here {when}."
+    others = f" Other files that it writes come here {when}." if entry.has_changes_away else ""
+    return f"Its run folder is {entry.shown_folder}.{others}"
 
 
 def stem_of(command: Sequence[str]) -> str:
@@ -59,17 +94,17 @@ class Submission:
         settings = self.settings
         self.storage = self.launcher.storage
         of_launcher = {k: v for k, v in options.items() if k not in self._own_options}
-        refusals.refuse_what_cannot_be(of_launcher, self.targets)
-        refusals.refuse_what_would_do_nothing(options, settings, self.launcher)
+        validation.refuse_what_cannot_be(of_launcher, self.targets)
+        validation.refuse_what_would_do_nothing(options, settings, self.launcher)
         if resumes and settings.requeue < 0 and (settings.volume or self.storage.is_shared):
             requeue = self.launcher.restarts_of_training or -1
             self.backend.settings = settings._replace(requeue=requeue)
         run_id = os.urandom(4).hex()
         default = stem if resumes else self._default_name(stem, run_id)
-        name = placement.choose_name(settings, self.launcher, default)
+        name = choose_name(settings, self.launcher, default)
         self._wanted = Path(os.path.expanduser(settings.out or RUNS / name))
         self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
-        refusals.refuse_odd_path(self.entry.local, self.entry.folder)
+        validation.refuse_odd_path(self.entry.local, self.entry.folder)
         self._refuse_taken_name()
         self.variables = {} if self.backend.is_here else arithmetic_variables()
         self.variables |= settings.variables()
@@ -83,7 +118,7 @@ class Submission:
         """For the records, where the driver's own is only a means to it."""
         self._roles: dict[str, Settings] = {}
         self._goes_on = False
-        self._parcel: Parcel | None = None
+        self._bundle: Bundle | None = None
         self._files: dict[str, bytes] = {}
 
     def _choose_targets(self, given: dict[str, Any]) -> Targets:
@@ -94,7 +129,7 @@ class Submission:
 
     def _refuse_taken_name(self) -> None:
         if self.settings.name or self.settings.out or self.entry.is_training:
-            refusals.refuse_name_of_sweep(self.entry)
+            validation.refuse_name_of_sweep(self.entry)
 
     @property
     def settings(self) -> Settings:
@@ -115,7 +150,7 @@ class Submission:
                 return Run._of(Tracker(empty, self.launcher))
             with DeferredSignals():  # A job that the engine has taken must get into the index.
                 run = self.register(self.launcher.launch(spec))
-                survives = placement.what_survives(self.entry, self.storage, self.settings)
+                survives = what_survives(self.entry, self.storage, self.settings)
                 inform(f"Submitted {self.name} to {self.entry.target}. {survives}")
         run.gives_up = not self.settings.detach
         return Run._of(run)
@@ -142,7 +177,7 @@ class Submission:
     @contextlib.contextmanager
     def _reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
         """The driver's job. Within the block, its name and folder are free and stay so."""
-        refusals.refuse_odd_text(*command, *self.variables.values())
+        validation.refuse_odd_text(*command, *self.variables.values())
         earlier_folder = self._take_over() if command and not self.settings.dry_run else {}
         self.prepare(command, {**files, **earlier_folder})
         with contextlib.nullcontext() if self.settings.dry_run else index.reserving(self.entry):
@@ -151,12 +186,12 @@ class Submission:
                 self.entry = succession.with_folder_here(placed)
             spec = self.spec(command)
             if not self.settings.dry_run:
-                refusals.refuse_folder_of_training(self.entry)
-                refusals.refuse_if_running(self.entry)
+                validation.refuse_folder_of_training(self.entry)
+                validation.refuse_if_running(self.entry)
                 if not self.entry.is_on_remote_volume:
-                    refusals.refuse_unwritable(Path(self.entry.local))
+                    validation.refuse_unwritable(Path(self.entry.local))
                 if self.entry.has_folder_here:
-                    refusals.refuse_folder_of_another(Path(self.entry.local))
+                    validation.refuse_folder_of_another(Path(self.entry.local))
             yield spec
 
     def _take_over(self) -> dict[str, bytes]:
@@ -165,7 +200,7 @@ class Submission:
         self._goes_on = succession.goes_on_here(self.entry)
         if not (self._goes_on and os.path.isdir(self.entry.local)):
             return {}
-        refusals.refuse_folder_of_another(Path(self.entry.local))
+        validation.refuse_folder_of_another(Path(self.entry.local))
         return {EARLIER_RUN: outputs.pack_folder(self.entry, self.settings.ship_limit)}
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
@@ -174,7 +209,7 @@ class Submission:
 
     def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
         if not command:
-            refusals.refuse_without_a_command(self.settings, self.launcher)
+            validation.refuse_without_a_command(self.settings, self.launcher)
             self.backend.settings = self.settings._replace(ship=False)
         else:
             self.storage.check(self.settings)
@@ -185,13 +220,13 @@ class Submission:
             volumes, words = self.backend.host_folders(), [*command, *self._shown_command]
             if self.storage.is_shared:
                 files = {"lib": as_zip(), **files}
-                self._parcel = Parcel.of_code(self.settings, volumes, files, words)
-                self._parcel.announce_freezing()
+                self._bundle = Bundle.of_code(self.settings, volumes, files, words)
+                self._bundle.announce_freezing()
             else:
-                self._parcel = Parcel.make(self.settings, as_zip(), volumes, files, words)
+                self._bundle = Bundle.make(self.settings, as_zip(), volumes, files, words)
 
     def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
-        refusals.refuse_odd_text(*command, *self.variables.values())
+        validation.refuse_odd_text(*command, *self.variables.values())
         has_folder = self.entry.has_folder_here or self._goes_on
         self.entry = replace(
             self.entry,
@@ -207,14 +242,16 @@ class Submission:
         starts_jobs = bool(command) and not (self.backend.is_here or workers.is_here)
         # An engine shows a job's variables to anyone who may list jobs.
         is_shown = bool(command) and not self.storage.is_shared
-        private = {k: v for k, v in self.variables.items() if is_shown and logins.has_password(v)}
+        private = {
+            k: v for k, v in self.variables.items() if is_shown and credentials.has_password(v)
+        }
         plain = {key: value for key, value in self.variables.items() if key not in private}
         return DriverSpec(
             name=self.name,
             id=self.entry.id,
             command=command,
             orders=self._orders(command),
-            parcel=self._parcel.data if self._parcel else b"",
+            bundle=self._bundle.data if self._bundle else b"",
             files=self._files,
             variables={**own, "PYTHONUNBUFFERED": "1", **plain},
             secrets=private | self.secrets,
@@ -226,7 +263,7 @@ class Submission:
         )
 
     def _settings_to_record(self) -> dict[str, Any]:
-        unneeded = {"env", "secret", "include", "mirror", *(() if self._parcel else ("volume",))}
+        unneeded = {"env", "secret", "include", "mirror", *(() if self._bundle else ("volume",))}
         return {key: value for key, value in self.settings.changed().items() if key not in unneeded}
 
     def register(self, job: str, predecessors: Sequence[Entry] | None = None) -> Tracker:
@@ -243,7 +280,7 @@ class Submission:
         entry = Entry(name=name, id=run_id, created=time.time(), command=[], target=target)
         # Where only the workers are elsewhere, the volumes are theirs.
         are_ours = self.backend.isolated or not self.targets.workers.isolated
-        entry = placement.place(entry, self.storage, wanted, self.settings.volumes * are_ours)
+        entry = place(entry, self.storage, wanted, self.settings.volumes * are_ours)
         return entry.without_changes_away() if self.settings.discard else entry
 
     def _for_driver(self) -> dict[str, str]:
@@ -255,12 +292,12 @@ class Submission:
         }
 
     def _orders(self, command: list[str]) -> dict[str, Any]:
-        settings, parcel, launcher = self.settings, self._parcel, self.launcher
+        settings, bundle, launcher = self.settings, self._bundle, self.launcher
         record = Record(
             name=self.name,
             submission=self.entry.id,
             command=self.entry.command,
-            code_hash=parcel.digest if parcel else "",
+            code_hash=bundle.digest if bundle else "",
             packages={"roving": roving.__version__},
         )
         python = [sys.executable if self.storage.is_shared else launcher.python, "-m"]
@@ -273,12 +310,12 @@ class Submission:
             "record": msgspec.to_builtins(record),
             "is_training": self.entry.is_training,
             "search_paths": self._search_paths(),
-            "manifest": parcel.manifest if parcel else {},
+            "manifest": bundle.manifest if bundle else {},
             "is_apart": bool(self.entry.sweep),
             "time": settings.time,
             "requeue": max(settings.requeue, 0) if settings.time else 0,
             "mirror": [*python, mirror.__name__, store] if settings.mirror else [],
-            "afterwards": [*python, readying.__name__, json.dumps(readied)] if readied else [],
+            "afterwards": [*python, provision.__name__, json.dumps(readied)] if readied else [],
             "stash": self.entry.place.stash,
             "known_submissions": succession.known_submissions(self.entry),
             "signals": {str(n.value): describe_exit(-n.value) for n in signal.Signals},
@@ -289,14 +326,14 @@ class Submission:
         return [command]
 
     def _search_paths(self) -> dict[str, list[str]]:
-        if not (parcel := self._parcel) or self.backend.is_here:
+        if not (bundle := self._bundle) or self.backend.is_here:
             return {"PYTHONPATH": self.search_path} if self.search_path else {}
-        own = filter(None, map(parcel.locate, self.search_path))
+        own = filter(None, map(bundle.locate, self.search_path))
         # A project that keeps its packages in src/ is installed here, but not in its image.
         is_package = os.path.exists("pyproject.toml") or os.path.exists("setup.py")
-        sources = ["code/src"] if is_package and parcel.root and os.path.isdir("src") else []
+        sources = ["code/src"] if is_package and bundle.root and os.path.isdir("src") else []
         if self.backend.isolated:
-            sources = [*dict.fromkeys([*parcel.search_path, *sources])]
-        if parcel.manifest:  # They are imported by their own paths.
-            sources = [*filter(None, map(parcel.origin_of, sources))]
+            sources = [*dict.fromkeys([*bundle.search_path, *sources])]
+        if bundle.manifest:  # They are imported by their own paths.
+            sources = [*filter(None, map(bundle.origin_of, sources))]
         return {"PYTHONPATH": [*own, "lib", *sources], "PATH": ["bin"]}

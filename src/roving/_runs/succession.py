@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from roving._errors import RovingError, UsageError
-from roving._notices import notice
+from roving._messages import notice
 from roving._runs import index, lookup
 from roving._runs.index import Entry
 from roving._runs.record import read_record

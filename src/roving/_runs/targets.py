@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from roving import _backends, _init
-from roving._backends.base import Backend
-from roving._backends.launcher import Launcher
-from roving._settings import Settings
+from roving import _init
+from roving import backends as _backends
+from roving._config import Settings
+from roving.backends._base import Backend, Launcher
 
 OF_THE_DRIVER = Settings._fields[Settings._fields.index("workers_on") :]
 

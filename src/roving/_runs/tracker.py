@@ -3,6 +3,8 @@
 Three witnesses know of a run: the index, its engine and its folder. Any may be silent or stale, and
 another terminal may be following the same run. So an ending is kept in the index once it is sure,
 and nothing is deleted on the engine until a copy of it is here.
+
+How a run ended, from what its engine and its folder say. Either may be silent or stale.
 """
 
 import contextlib
@@ -18,21 +20,45 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving._backends import errands
-from roving._backends.base import JobStatus
-from roving._backends.errands import NotThere
-from roving._backends.launcher import Launcher
-from roving._backends.storage import Gone
+from roving._config import Settings
 from roving._errors import RovingError, Unreachable
-from roving._notices import inform, notice
-from roving._runs import endings, index, lookup, outputs
+from roving._messages import inform, notice
+from roving._runner import collecting, run_record
+from roving._runs import index, lookup, outputs
 from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
-from roving._runs.metrics import read_metrics
-from roving._runs.record import Record, read_record
-from roving._settings import Settings
-from roving._standalone import collecting, journal
+from roving._runs.record import Record, read_metrics, read_record
+from roving.backends import _remote_commands as remote_commands
+from roving.backends._base import JobStatus, Launcher
+from roving.backends._remote_commands import NotThere
+from roving.backends._storage import Gone
+
+UNKNOWN = Ending("ended", "Its job is gone.")
+
+
+def judge(status: JobStatus | None, record: Record | None) -> Ending:
+    said = f"Its job {status.reason.rstrip('.')}." if status else ""
+    if record and record.state != "running" and _is_of_the_last_start(record, status):
+        code = record.exit_status
+        if record.state == "finished":
+            return Ending("failed" if code else "finished", "", code or 0)
+        return Ending(record.state, said if "OOMKilled" in said else record.error or "", code)
+    if status and status.exit_status == 0:
+        return Ending("finished", "", 0)
+    if status:
+        return Ending("failed", said, status.exit_status)
+    if record:
+        return Ending("failed", "Its driver was killed, or lost with its machine.")
+    return UNKNOWN
+
+
+def _is_of_the_last_start(record: Record, status: JobStatus | None) -> bool:
+    if not status or status.exit_status is not None:
+        return not status or status.exit_status == record.exit_status
+    # To its keeper an eviction looks like `roving stop`, and there the engine knows better.
+    return record.state != "stopped" and not status.permanent
+
 
 SECONDS_OF_OUTAGE = 120
 _LONGEST_PAUSE = 5.0
@@ -124,10 +150,10 @@ class Tracker:
                 record = read_record(path.parent)
         if self._has_not_started() or self._is_anothers(record):
             record = None
-        ending = endings.judge(status, record)
+        ending = judge(status, record)
         if status and status.never_ran:
             self._withdraw(status)  # The engine would try for ever.
-        if ending != endings.UNKNOWN and (record or not (entry.is_on_volume and needs_record)):
+        if ending != UNKNOWN and (record or not (entry.is_on_volume and needs_record)):
             self.update(ending=ending)
         return ending
 
@@ -161,7 +187,7 @@ class Tracker:
     def metrics(self) -> list[dict[str, Any]]:
         entry, record = self.entry, None
         if entry.has_folder_here and entry.id:
-            aside = Path(entry.local, journal.EARLIER).glob(f"*-{entry.id}/metrics.jsonl")
+            aside = Path(entry.local, run_record.EARLIER).glob(f"*-{entry.id}/metrics.jsonl")
             if path := next(aside, None):  # A successor has the folder.
                 return read_metrics(path)
         if (entry.has_folder_here or entry.is_on_volume) and not entry.is_training:
@@ -220,7 +246,7 @@ class Tracker:
             raise RovingError(f"{self.name} is {state}, and its driver cannot be asked.")
         errand = "ask", self.entry.control, json.dumps(request)
         try:
-            reply = json.loads(errands.answer(self.launcher, self.entry.job, *errand))
+            reply = json.loads(remote_commands.answer(self.launcher, self.entry.job, *errand))
         except (FileNotFoundError, ValueError):
             raise RovingError(f"{self.name} has started no workers of Roving's yet.") from None
         if "error" in reply:

@@ -20,7 +20,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from roving._notices import notice
+from roving._messages import notice
 
 STATE_KEY = "roving.connection"
 """Where a request's ASGI state has its `Connection`."""

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import NamedTuple, NoReturn, Self
 
-from roving._driver.loop import raise_descriptor_limit
+from roving._core.loop import raise_descriptor_limit
 from roving._errors import RovingError, UsageError
 
 notices = logging.getLogger("roving")

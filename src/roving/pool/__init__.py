@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     from multiprocessing.pool import ThreadPool
 
     from roving.pool._imap import IMapIterator, IMapUnorderedIterator
-    from roving.pool._outcomes import TaskTimeout
     from roving.pool._pool import Pool
-    from roving.pool._results import ApplyResult, AsyncResult, BatchResult, MapResult
+    from roving.pool._results import ApplyResult, AsyncResult, BatchResult, MapResult, TaskTimeout
 
     MaybeEncodingError: Any
     RemoteTraceback: Any
@@ -40,8 +39,7 @@ __getattr__, __dir__ = _lazy.attributes(
     {
         "multiprocessing.pool": "MaybeEncodingError RemoteTraceback ThreadPool",
         "roving.pool._imap": "IMapIterator IMapUnorderedIterator",
-        "roving.pool._outcomes": "TaskTimeout",
         "roving.pool._pool": "Pool",
-        "roving.pool._results": "ApplyResult AsyncResult BatchResult MapResult",
+        "roving.pool._results": "ApplyResult AsyncResult BatchResult MapResult TaskTimeout",
     },
 )

@@ -10,10 +10,9 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from roving._wire.frames import size_of, snapshot
-from roving.pool._bulk import Bulk
+from roving._core.wire.frames import size_of, snapshot
 from roving.pool._results import refuse_to_wait_in_callback
-from roving.pool._tasks import ONE, PLAIN, Call, Chunk, are_plain
+from roving.pool._tasks import ONE, PLAIN, Bulk, Call, Chunk, are_plain
 
 if TYPE_CHECKING:
     from roving.pool._scheduler import Scheduler

@@ -6,25 +6,37 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from roving import _fiber, _resources, _stdlib
+from roving import _fiber, _stdlib
+from roving._config import resources as _resources
+from roving._core import control, in_flight
+from roving._core.state import spawn_data
+from roving._core.wire.frames import size_of
 from roving._cpus import cpu_count
-from roving._driver import control, loans
 from roving._errors import UsageError
-from roving._notices import notice
-from roving._state import orders
-from roving._wire.frames import size_of
+from roving._messages import notice
 from roving.context import check_context, inherits
-from roving.pool import _bulk
+from roving.pool import _tasks
 from roving.pool._backlog import LARGEST_BATCH
-from roving.pool._functions import Functions, has_state, share_state
 from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
-from roving.pool._tasks import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, Call, Chunk, are_plain
-from roving.pool._worker import Setup
+from roving.pool._tasks import (
+    KEYWORDS,
+    ONE,
+    PLAIN,
+    STAR,
+    TOGETHER,
+    Call,
+    Chunk,
+    Functions,
+    are_plain,
+    has_state,
+    share_state,
+)
+from roving.pool._worker_main import Setup
 
 if TYPE_CHECKING:
-    from roving._driver.team import Team
+    from roving._core.worker_group import WorkerGroup
 
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
@@ -56,7 +68,7 @@ class Pool:
         memory: float | str | None = None,
         **older_spellings: object,
     ) -> None:
-        from roving._driver.team import Team
+        from roving._core.worker_group import WorkerGroup
 
         method = check_context(_fiber.accept_pool_options(context, older_spellings))
         resources = _resources.parse(cpu, gpu, memory)
@@ -70,19 +82,23 @@ class Pool:
             raise TypeError("initializer must be a callable")
         _whole("retries", retries, least=0)
         self._timeout = _seconds(timeout)
-        self._team = Team(resources, self._size)
+        self._worker_group = WorkerGroup(resources, self._size)
         preparation = initializer, tuple(initargs)
         if inherits(method):
-            setup = Setup(None, orders.inheritance(preparation, self._team, True), maxtasksperchild)
+            setup = Setup(
+                None,
+                spawn_data.inheritance(preparation, self._worker_group, True),
+                maxtasksperchild,
+            )
         else:
             setup = Setup(preparation, None, maxtasksperchild)
-        self._scheduler = scheduler = Scheduler(self._team, self._size, setup, retries)
+        self._scheduler = scheduler = Scheduler(self._worker_group, self._size, setup, retries)
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
         self._started = False
         self._functions = Functions()
         self._last_size = 0
-        if not self._team.is_remote or any(resources):
+        if not self._worker_group.is_remote or any(resources):
             self._start_workers()
         control.pools.add(self)
 
@@ -249,7 +265,7 @@ class Pool:
         result: BatchResult[_T]
         result = BatchResult(self, func, TOGETHER, timeout, callback, error_callback)
         result._expect(
-            len(items), _bulk.Bulk(func, len(items), progress, self._scheduler, keep=True)
+            len(items), _tasks.Bulk(func, len(items), progress, self._scheduler, keep=True)
         )
         if items:
             self._scheduler.start_race(result, items, most, evenly)
@@ -261,7 +277,7 @@ class Pool:
         The value is copied now, sent once to each job and unpickled once by each worker, whose
         tasks should not change it. It is freed when the handle is dropped.
         """
-        return _bulk.share(*loans.pack(value, True), self._scheduler)  # type: ignore[return-value]
+        return _tasks.share(*in_flight.pack(value, True), self._scheduler)  # type: ignore[return-value]
 
     def resize(self, processes: int) -> None:
         """Change the number of workers. One that is let go finishes what it is running first."""
@@ -315,8 +331,8 @@ class Pool:
         """Libraries read this, as they do the standard library's."""
         return self._size + sum(list(self._scheduler.crew.volunteers.values()))
 
-    def _welcome(self, team: Team, count: int) -> None:
-        self._scheduler.welcome(team, count)
+    def _welcome(self, worker_group: WorkerGroup, count: int) -> None:
+        self._scheduler.welcome(worker_group, count)
 
     def _check_running(self) -> None:
         if not self._running:
@@ -336,12 +352,14 @@ class Pool:
         needs = _resources.of(func)
         if not self._started:
             if needs:
-                self._team.resources = needs.or_else(self._team.resources)
+                self._worker_group.resources = needs.or_else(self._worker_group.resources)
             self._start_workers()
-        if needs and needs.exceed(self._team.resources):
+        if needs and needs.exceed(self._worker_group.resources):
             name = getattr(func, "__qualname__", func)
-            problem = f"{name} needs {needs}, but the pool's workers have {self._team.resources}."
-            if self._team.is_remote:
+            problem = (
+                f"{name} needs {needs}, but the pool's workers have {self._worker_group.resources}."
+            )
+            if self._worker_group.is_remote:
                 raise UsageError(f"{problem} Give it a pool of its own, or use Pool({needs}).")
             if needs.gpu:
                 notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
@@ -377,7 +395,7 @@ class Pool:
         else:
             chunksize = _whole("chunksize", chunksize, least=1)
             result._may_split = False
-        bulk = _bulk.Bulk(function, len(items), progress, self._scheduler, is_stateful)
+        bulk = _tasks.Bulk(function, len(items), progress, self._scheduler, is_stateful)
         result._expect(len(items), bulk)
         for start in range(0, len(items), chunksize):
             self._scheduler.submit(Chunk(result, start, items[start : start + chunksize]))
@@ -394,7 +412,7 @@ class Pool:
     ) -> IMapIterator[_T]:
         timeout, chunksize = self._admit(func, timeout), _whole("chunksize", chunksize, least=1)
         total = len(iterable) if progress and isinstance(iterable, Sized) else None
-        bulk = _bulk.Bulk(func, total, progress, self._scheduler, has_state(func))
+        bulk = _tasks.Bulk(func, total, progress, self._scheduler, has_state(func))
         feed = Feed(self, self._scheduler, func, timeout, bulk, chunksize, kind is IMapIterator)
         feed.start(iterable)
         return kind(feed)

@@ -3,6 +3,8 @@
 All state is under one lock, which is never held during a wait; results go to a courier. A caller
 takes the lock to hand a lone task straight to an idle worker, and in `apply` to read a quick reply
 too. Each of those saves waking a thread, which is most of what a round trip costs.
+
+When each of a pool's workers is to be killed. All of this is under the scheduler's lock.
 """
 
 from __future__ import annotations
@@ -14,40 +16,63 @@ import time
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from roving._core.wire.frames import size_of
+from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
-from roving._wire.frames import size_of
-from roving._wire.pickling import unpack
-from roving.pool import _outcomes
-from roving.pool._backlog import Backlog, Batch
-from roving.pool._courier import Courier
-from roving.pool._crew import SECONDS_TO_OBEY, Crew
-from roving.pool._deadlines import Deadlines
-from roving.pool._mailbox import Mailbox
-from roving.pool._member import Member
-from roving.pool._referee import Referee
-from roving.pool._results import BatchResult
-from roving.pool._seats import Seats
+from roving._messages import notice
+from roving.pool import _results
+from roving.pool._backlog import Backlog, Batch, Seats
+from roving.pool._results import BatchResult, Courier
+from roving.pool._speculation import Referee
 from roving.pool._tasks import Call, Chunk
+from roving.pool._workers import SECONDS_TO_OBEY, Crew, Mailbox, Member
 
 if TYPE_CHECKING:
-    from roving._driver.team import Team
-    from roving.pool._worker import Outcome, Setup
+    from roving._core.worker_group import WorkerGroup
+    from roving.pool._worker_main import Outcome, Setup
 
-    Reply = tuple[list[Chunk], list[Outcome], int]  # The last is its size.
+    Reply = tuple[list[Chunk], list[Outcome], int]
+
+
+class Deadlines(dict[Member, float]):
+    earliest = math.inf
+    """No deadline is before this, so most of the scheduler's steps need look at none."""
+
+    def set(self, member: Member, seconds: float) -> None:
+        """It is killed in `seconds`, or sooner if that was settled already."""
+        deadline = self[member] = min(time.monotonic() + seconds, self.get(member, math.inf))
+        self.earliest = min(self.earliest, deadline)
+
+    def enforce(self) -> None:
+        now = time.monotonic()
+        if now < self.earliest:
+            return
+        for member in [member for member, deadline in self.items() if deadline <= now]:
+            del self[member]
+            member.timed_out = member.stream is not None
+            if member.timed_out and member.is_stale:
+                notice(
+                    f"{member.worker} is being replaced: it has spent "
+                    f"{time.perf_counter() - member.worker.busy_since:.0f} s on a batch that is no "
+                    "longer needed. If this recurs, look for a call that hangs in your function."
+                )
+            member.kill()
+        self.earliest = min(self.values(), default=math.inf)
+
 
 # A selector refuses a wait of more than 24 days, which a `timeout` can ask for.
 _LONGEST_WAIT_SECONDS = 86_400.0
 
 
 class Scheduler:
-    def __init__(self, team: Team, size: int, setup: Setup, retries: int) -> None:
+    def __init__(self, worker_group: WorkerGroup, size: int, setup: Setup, retries: int) -> None:
         # With no retries a death fails a whole batch, so that must hold nothing which can wait.
         self._one_chunk_a_batch = setup.most_batches is not None or not retries
         self._retries = retries
         self._mailbox = Mailbox()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
-        self.crew = Crew(team, size, setup, self._selector, self._mailbox, self._on_end)
+        self.crew = Crew(worker_group, size, setup, self._selector, self._mailbox, self._on_end)
         self._idle = self.crew.idle
         self._lock = threading.Lock()
         self._backlog = Backlog(self._on_unpicklable)
@@ -125,7 +150,7 @@ class Scheduler:
             return self.submit(chunk)
         if reply:
             chunks, outcomes, _ = reply
-            _outcomes.deliver(chunks, outcomes, member.worker)
+            _results.deliver(chunks, outcomes, member.worker)
         return None
 
     def stop_feeding(self, call: Call) -> None:
@@ -146,8 +171,8 @@ class Scheduler:
     def resize(self, size: int) -> None:
         self._mailbox.ask(self.crew.resize, size)
 
-    def welcome(self, team: Team, count: int) -> None:
-        self._mailbox.ask(self.crew.welcome, team, count)
+    def welcome(self, worker_group: WorkerGroup, count: int) -> None:
+        self._mailbox.ask(self.crew.welcome, worker_group, count)
 
     def drop_share(self, share: tuple[str, ...]) -> None:
         self._mailbox.ask(self.crew.drop_share, share)
@@ -204,7 +229,7 @@ class Scheduler:
                 chunk.end_loans()
                 chunk.call._abandon(self.error)
             else:
-                _outcomes.fail(chunk, self.error)
+                _results.fail(chunk, self.error)
 
     def _turn_away_call(self, call: Call) -> None:
         assert self.error
@@ -281,7 +306,7 @@ class Scheduler:
         """Give a reply to the courier, and say whether there was one."""
         if reply := self._read(member):
             chunks, outcomes, size = reply
-            self.courier.carry(_outcomes.deliver, chunks, outcomes, member.worker, size=size)
+            self.courier.carry(_results.deliver, chunks, outcomes, member.worker, size=size)
         return reply is not None
 
     def _read(self, member: Member) -> Reply | None:
@@ -298,10 +323,10 @@ class Scheduler:
         outcomes, unrun, seconds, finished = unpack(parts)
         batch = member.batch
         assert batch
-        chunks = _outcomes.take_first(batch.chunks, outcomes)
+        chunks = _results.take_first(batch.chunks, outcomes)
         size = size_of(parts)
         if unrun:
-            self._backlog.put_back(_outcomes.take_last(batch.chunks, unrun))
+            self._backlog.put_back(_results.take_last(batch.chunks, unrun))
         member.worker.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
         if batch.attempt:
             self._referee.on_reply(batch.attempt, len(self.crew.members))
@@ -327,7 +352,7 @@ class Scheduler:
         self.crew.remove(member)
 
     def _rescue(self, batch: Batch, dead: Member) -> None:
-        again, failed = _outcomes.rescue(batch.chunks, dead, self._retries)
+        again, failed = _results.rescue(batch.chunks, dead, self._retries)
         if batch.attempt:
             self._referee.on_death(batch.attempt, again)
         elif again and again[0].affinity is not None:
@@ -335,15 +360,17 @@ class Scheduler:
         else:
             self._backlog.put_back(again)
         for chunk, error in failed:
-            self.courier.carry(_outcomes.fail, chunk, error)
+            self.courier.carry(_results.fail, chunk, error)
 
     def _on_unpicklable(self, chunk: Chunk, error: Exception) -> None:
         error.add_note(f"Task {chunk} could not be pickled.")
-        self.courier.carry(_outcomes.fail, chunk, error)
+        self.courier.carry(_results.fail, chunk, error)
 
     def _end_race(self, call: Call) -> None:
         self.feeding.discard(call)
-        for member, seconds in self._referee.end(call, self.crew.team.backend.settings.lost_after):
+        for member, seconds in self._referee.end(
+            call, self.crew.worker_group.backend.settings.lost_after
+        ):
             self._deadlines.set(member, seconds)
 
     def _wind_down(self) -> bool:

@@ -7,8 +7,8 @@ from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
     from roving.rl._maximize import Maximum, maximize
-    from roving.rl._policy import Policy
-    from roving.rl._policy_files import load_policy
+    from roving.rl._policy.files import load_policy
+    from roving.rl._policy.policy import Policy
     from roving.rl._serving.client import EpisodeLost, PolicyClient
     from roving.rl._train import Result, train
     from roving.rl._vector import VectorEnv
@@ -30,8 +30,8 @@ _get, __dir__ = _lazy.attributes(
     __name__,
     {
         "roving.rl._maximize": "Maximum maximize",
-        "roving.rl._policy": "Policy",
-        "roving.rl._policy_files": "load_policy",
+        "roving.rl._policy.policy": "Policy",
+        "roving.rl._policy.files": "load_policy",
         "roving.rl._serving.client": "EpisodeLost PolicyClient",
         "roving.rl._train": "Result train",
         "roving.rl._vector": "VectorEnv",

@@ -15,18 +15,18 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from roving._errors import UsageError, unknown
+from roving._runs.files import as_path, safe_name
 from roving._runs.folder import RunFolder
-from roving._runs.paths import as_path, safe_name
 from roving._runs.signals import DeferredSignals
+from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._evolution.ascent import Ascent, Limits
 from roving.rl._evolution.objective import Objective, prepare
 from roving.rl._evolution.settings import ALGORITHMS, EvolutionSettings, SearchSettings, settle
 from roving.rl._parsing import parse, parse_struct
+from roving.rl._policy.spaces import Vector
 from roving.rl._provenance import record_of, source_code
 from roving.rl._settings import Saving, Seed
-from roving.rl._spaces import Vector
 from roving.rl._training.loop import Callback
-from roving.rl._workers import Workers, worker_count
 
 _ITERATIONS = 100
 _OF_EPISODES = {*EvolutionSettings.__struct_fields__, "shaping"} - {

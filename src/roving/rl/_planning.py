@@ -5,12 +5,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from roving._errors import require_extra, unknown
-from roving._runs.paths import as_path, folder_for, safe_name
-from roving.rl._environments.environment import Environment, EnvSource, resolve
+from roving._runs.files import as_path, folder_for, safe_name
+from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._evolution.plan import EvolutionPlan
 from roving.rl._learning.plan import LearningPlan
-from roving.rl._own_network import name_of
 from roving.rl._parsing import SettingError, parse, parse_struct
+from roving.rl._policy.own_network import name_of
 from roving.rl._settings import Budget, Seed
 from roving.rl._training.plan import Given, Plan
 
@@ -50,8 +50,8 @@ def make_plan(
     _refuse_unknown_settings(family, algorithm, settings)
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
     run_seed: int = parse("seed", seed, Seed)
-    housekeeping = parse_struct(family.HOUSEKEEPING, settings)
-    for sink in housekeeping.log_to:  # It has the name of its package, and of its extra.
+    run_options = parse_struct(family.RUN_OPTIONS, settings)
+    for sink in run_options.log_to:  # It has the name of its package, and of its extra.
         require_extra(sink, sink)
 
     has_preset = parse("preset", settings.get("preset", True), bool)
@@ -74,7 +74,7 @@ def make_plan(
         algorithm=algorithm,
         environment=env,
         settings=parsed,
-        housekeeping=housekeeping,
+        run_options=run_options,
         budget=Budget(steps=preset.steps) if budget == Budget() else budget,
         seed=run_seed,
         workers=family.worker_count(workers, parsed),
@@ -87,7 +87,7 @@ def make_plan(
 
 
 def _refuse_unknown_settings(family: type[Plan], algorithm: str, settings: Given) -> None:
-    structs = family.ALGORITHMS[algorithm], family.HOUSEKEEPING
+    structs = family.ALGORITHMS[algorithm], family.RUN_OPTIONS
     known = (*(key for struct in structs for key in struct.__struct_fields__), "preset")
     for key in settings:
         if key in _OPTIONS:

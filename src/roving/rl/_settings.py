@@ -35,7 +35,7 @@ class Saving(Struct, frozen=True, kw_only=True):
     resume_anyway: bool = False
 
 
-class Housekeeping(Saving, frozen=True, kw_only=True):
+class RunOptions(Saving, frozen=True, kw_only=True):
     """These have no effect on what is learnt, so they may change when a run resumes."""
 
     snapshot_every: Count | None = None

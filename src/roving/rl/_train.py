@@ -13,9 +13,9 @@ from threadpoolctl import threadpool_limits
 from roving._errors import UsageError
 from roving._runs.folder import RunFolder
 from roving._runs.signals import DeferredSignals
-from roving.rl._environments.environment import EnvSource
+from roving.rl._envs.environment import EnvSource
 from roving.rl._planning import make_plan
-from roving.rl._policy import Policy
+from roving.rl._policy.policy import Policy
 from roving.rl._training.loop import Callback
 from roving.rl._training.plan import Plan
 from roving.rl._training.preparing import prepared

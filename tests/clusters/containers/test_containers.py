@@ -13,8 +13,8 @@ from engines import BASE_IMAGE, BUSY, CONTAINERS, eventually
 from uv import find_uv_bin
 
 import roving
-from roving._settings import Settings
-from roving._shipping import images
+from roving._bundle import images
+from roving._config import Settings
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)

@@ -49,7 +49,7 @@ class TestOnBoth:
     def test_another_python(self, backend, user):
         program = """
             import sys, roving
-            from roving._driver import invitation
+            from roving._core import invitation
             invitation.sys = type("Later", (), {"version_info": (3, 99)})
             roving.Pool(1).apply(abs, (1,))
         """

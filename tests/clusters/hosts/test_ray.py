@@ -6,7 +6,7 @@ import pytest
 from engines import eventually, ray_actors, ray_api
 
 import roving
-from roving._backends.ray.launcher import RayLauncher
+from roving.backends._ray.drivers import RayLauncher
 
 
 def test_workers_are_actors_that_hold_their_resources_and_a_wait_is_explained(use, tasks, caplog):

@@ -15,7 +15,7 @@ from engines import command, eventually, last_parameters, squeue
 
 import roving
 from roving import rl
-from roving._backends.slurm import scripts
+from roving.backends._slurm import scripts
 
 EXAMPLE = Path(__file__).parents[3] / "examples/sb3_sweep/train.py"
 PLACES = """

@@ -9,18 +9,18 @@ import msgspec
 import numpy as np
 
 from roving._errors import RovingError
-from roving._notices import notice
+from roving._messages import notice
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
+from roving.rl._collect.workers import Workers
+from roving.rl._envs.fingerprint import Fingerprint, compare, refuse_to_resume
 from roving.rl._evolution.objective import Point, fingerprints, measure
-from roving.rl._evolution.search import Scalars, Search, advance
 from roving.rl._evolution.settings import ArsSettings, SearchSettings
-from roving.rl._fingerprint import Fingerprint, compare, refuse_to_resume
-from roving.rl._randomness import NoiseTable, Stream, seeds
+from roving.rl._math.randomness import NoiseTable, Stream, seeds
+from roving.rl._math.search import Scalars, Search, advance
+from roving.rl._policy.spaces import Vector
 from roving.rl._settings import Count, Positive, Saving
-from roving.rl._spaces import Vector
 from roving.rl._training.loop import Callback, Loop, Row
-from roving.rl._workers import Workers
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):

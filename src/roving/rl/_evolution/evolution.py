@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from roving._runs.checkpoints import Checkpoint
-from roving.rl._evolution.search import Search, advance, norm
+from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.evaluator_pool import EvaluatorPool
+from roving.rl._collect.workers import Workers
 from roving.rl._evolution.settings import EsSettings
-from roving.rl._moments import Moments
-from roving.rl._playing.episodes import Episode
-from roving.rl._playing.players import Players
-from roving.rl._playing.trials import Trial
-from roving.rl._policy import Policy
-from roving.rl._policy_files import Rules, latest_in
-from roving.rl._randomness import NoiseTable, Stream, seeds
+from roving.rl._math.moments import Moments
+from roving.rl._math.randomness import NoiseTable, Stream, seeds
+from roving.rl._math.search import Search, advance, norm
+from roving.rl._policy.files import Rules, latest_in
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import ScaledActions
 from roving.rl._settings import LARGEST_BATCH
-from roving.rl._spaces import ScaledActions
 from roving.rl._training import starter_table
 from roving.rl._training.algorithm import Evaluation, Iteration
-from roving.rl._workers import Workers
 
 if TYPE_CHECKING:
     from roving.rl._evolution.plan import EvolutionPlan
@@ -47,7 +46,9 @@ class Evolution:
             self._action_std = max(self._action_std, _DITHER_STD)
         self._workers = workers
         self._noise = NoiseTable(plan.seed, plan.architecture.parameter_count)
-        self._players = Players(workers, plan.rules, self._noise, tuned=plan.housekeeping.tuned)
+        self._players = EvaluatorPool(
+            workers, plan.rules, self._noise, tuned=plan.run_options.tuned
+        )
         self._players.probe()
 
     @property
@@ -70,10 +71,12 @@ class Evolution:
         mean, scale = state.observations.normaliser(self._settings.observation_min_std)
         return Policy(self._architecture, state.search.parameters, mean, scale)
 
-    def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:
+    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]:
         return self._players.play(policy, trials)
 
-    def iterate(self, state: State, iteration: int, trials: Sequence[Trial]) -> Iteration[State]:
+    def iterate(
+        self, state: State, iteration: int, trials: Sequence[EpisodeSpec]
+    ) -> Iteration[State]:
         reissued = self._workers.reissued
         alongside = trials if self._settings.eval_alongside else []
         pairs, episodes, beside = self._explore(state, iteration, alongside)
@@ -87,7 +90,7 @@ class Evolution:
             evaluation = Evaluation(policy, iteration, self.play(policy, trials))
 
         columns = None
-        if self._plan.housekeeping.starter_table:
+        if self._plan.run_options.starter_table:
             details = starter_table.Details(
                 episodes,
                 evaluation.episodes if evaluation else [],
@@ -103,8 +106,8 @@ class Evolution:
         return Iteration(moved, steps, episodes, episodes, lost_share, metrics, evaluation, columns)
 
     def _explore(
-        self, state: State, iteration: int, alongside: Sequence[Trial]
-    ) -> tuple[list[Trial], list[Episode], list[Episode]]:
+        self, state: State, iteration: int, alongside: Sequence[EpisodeSpec]
+    ) -> tuple[list[EpisodeSpec], list[Episode], list[Episode]]:
         """Pairs of trials, their episodes, and those of `alongside`, played with the first."""
         policy, spread = self.policy(state), state.search.spread
         trials = self._pairs(state, iteration, 0, self._settings.directions)
@@ -117,7 +120,7 @@ class Evolution:
         return trials, episodes, beside
 
     def _move(
-        self, state: State, trials: list[Trial], episodes: list[Episode]
+        self, state: State, trials: list[EpisodeSpec], episodes: list[Episode]
     ) -> tuple[State, float, float]:
         """The next state, the length of the gradient, and the share of the episodes left out."""
         # A failed episode takes its mirror image with it: half a pair says nothing of the slope.
@@ -149,7 +152,7 @@ class Evolution:
         cutoff = facts.get("cutoff", self._settings.cutoff_steps)
         return State(search, observations, cutoff)
 
-    def _pairs(self, state: State, iteration: int, first: int, count: int) -> list[Trial]:
+    def _pairs(self, state: State, iteration: int, first: int, count: int) -> list[EpisodeSpec]:
         settings, seed, end = self._settings, self._plan.seed, first + count
         directions = seeds(seed, Stream.DIRECTIONS, iteration, end)
         starts = seeds(seed, Stream.TRAINING, iteration, end)
@@ -157,7 +160,7 @@ class Evolution:
         distance = state.search.distance(settings)
         # Both of a pair start alike, so that their difference is the direction's doing.
         return [
-            Trial(
+            EpisodeSpec(
                 starts[index],
                 directions[index],
                 sign * distance,

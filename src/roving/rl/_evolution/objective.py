@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roving._errors import UsageError
-from roving.rl._fingerprint import PLAY_SECONDS, Fingerprint
-from roving.rl._randomness import NoiseTable, seed_globals
-from roving.rl._spaces import Vector
-from roving.rl._values import Values
+from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values
+from roving.rl._math.randomness import NoiseTable, seed_globals
+from roving.rl._policy.spaces import Vector
 
 Objective = Callable[[Vector], Any]
 

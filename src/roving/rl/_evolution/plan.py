@@ -6,27 +6,27 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from roving._errors import UsageError
-from roving._notices import notice
-from roving.rl._environments.environment import Environment
+from roving._messages import notice
+from roving.rl._collect.evaluator_pool import Setup, start_workers
+from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._envs.environment import Environment
 from roving.rl._evolution.evolution import Evolution
 from roving.rl._evolution.presets import PRESETS
 from roving.rl._evolution.settings import (
     ALGORITHMS,
-    EvolutionHousekeeping,
+    EvolutionRunOptions,
     EvolutionSettings,
     settle,
 )
 from roving.rl._evolution.warm_start import read_start, starting_point
-from roving.rl._moments import Moments
-from roving.rl._network import Architecture
+from roving.rl._math.moments import Moments
+from roving.rl._math.randomness import Stream, generator
 from roving.rl._parsing import SettingError
-from roving.rl._playing.players import Setup, start_workers
-from roving.rl._randomness import Stream, generator
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.spaces import BinnedActions, BoxActions, Vector
 from roving.rl._settings import DEFAULT, Preset
-from roving.rl._spaces import BinnedActions, BoxActions, Vector
 from roving.rl._training.plan import Given, MemoryNeed, Plan
 from roving.rl._training.warm_start import warn_of_min_std
-from roving.rl._workers import Workers, worker_count
 
 # The noise table, the optimizer and a checkpoint, in the driver or a worker.
 _BYTES_A_PARAMETER = 40
@@ -35,10 +35,10 @@ _BYTES_A_PARAMETER = 40
 @dataclass(frozen=True)
 class EvolutionPlan(Plan):
     ALGORITHMS = ALGORITHMS
-    HOUSEKEEPING = EvolutionHousekeeping
+    RUN_OPTIONS = EvolutionRunOptions
 
     settings: EvolutionSettings
-    housekeeping: EvolutionHousekeeping
+    run_options: EvolutionRunOptions
     warm_start: tuple[Vector, Moments] | None = None
 
     @classmethod

@@ -12,9 +12,9 @@ from roving.rl._settings import (
     Batch,
     Count,
     Fraction,
-    Housekeeping,
     NotNegative,
     Positive,
+    RunOptions,
     Share,
     Wrapper,
 )
@@ -26,7 +26,7 @@ Shaping = Literal["centered_rank", "sign", "centered_sign_rank"]
 _PGPE_RADIUS = 15
 
 
-class EvolutionHousekeeping(Housekeeping, frozen=True, kw_only=True):
+class EvolutionRunOptions(RunOptions, frozen=True, kw_only=True):
     starter_table: bool = False
 
 

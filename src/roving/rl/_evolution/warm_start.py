@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roving._errors import MissingExtra, UsageError
-from roving._notices import notice
+from roving._messages import notice
 from roving.rl._extra import is_hdf5
-from roving.rl._moments import Moments
-from roving.rl._network import Architecture, Layer
-from roving.rl._policy_files import load_policy
-from roving.rl._spaces import Vector
+from roving.rl._math.moments import Moments
+from roving.rl._policy.files import load_policy
+from roving.rl._policy.mlp import Architecture, Layer
+from roving.rl._policy.spaces import Vector
 from roving.rl._training.warm_start import as_moments, warn_of_clip
 
 # By the number of observations before v5 and in it, the entries that v5 leaves out. They are always

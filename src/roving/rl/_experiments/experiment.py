@@ -1,4 +1,7 @@
-"""From a file or from ALGO and ENV, with the command line on top, to the arguments of a plan."""
+"""From a file or from ALGO and ENV, with the command line on top, to the arguments of a plan.
+
+Environment ids that Gymnasium can no longer build, and today's task for each.
+"""
 
 import json
 import os
@@ -9,17 +12,48 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from roving._config.documents import Document, read_table
 from roving._errors import UsageError
-from roving._runs.paths import safe_name
+from roving._messages import notice
+from roving._runs.files import safe_name
 from roving._runs.record import read_record
-from roving._settings.documents import Document, read_table
-from roving.rl._experiments import starter
-from roving.rl._experiments.origins import Origins
-from roving.rl._experiments.retired import todays_id
-from roving.rl._experiments.tables import Table, assign, in_full, leaves
+from roving.rl._experiments import es_starter
+from roving.rl._experiments.tables import Origins, Table, assign, in_full, leaves
 from roving.rl._extra import is_atari, is_hdf5
 from roving.rl._learning.settings import LEARNERS
 from roving.rl._settings import SinkName
+
+_IN_ROBOSCHOOL = """Ant HalfCheetah Hopper Humanoid InvertedDoublePendulum InvertedPendulum Reacher
+Walker2d""".split()  # noqa: SIM905
+_IN_MUJOCO = [*_IN_ROBOSCHOOL, "HumanoidStandup", "Pusher", "Swimmer"]
+_OLDEST_WORKING = {
+    "Acrobot": 1,
+    "BipedalWalker": 3,
+    "BipedalWalkerHardcore": 3,
+    "CarRacing": 3,
+    "FrozenLake": 1,
+    "FrozenLake8x8": 1,
+    "LunarLander": 3,
+    "LunarLanderContinuous": 3,
+    "Pendulum": 1,
+}
+
+SUCCESSORS = {
+    **{f"{task}-v{old}": f"{task}-v5" for task in _IN_MUJOCO for old in range(4)},
+    "Pusher-v4": "Pusher-v5",  # The one v4 that does not work with MuJoCo 3.
+    **{f"Roboschool{task}-v{old}": f"{task}-v5" for task in _IN_ROBOSCHOOL for old in range(2)},
+    **{f"{t}-v{old}": f"{t}-v{new}" for t, new in _OLDEST_WORKING.items() for old in range(new)},
+}
+
+
+def todays_id(env: str) -> str:
+    if successor := SUCCESSORS.get(env):
+        notice(
+            f"{env} is retired, so this run uses {successor}. The tasks differ, and their scores "
+            "are not comparable."
+        )
+    return successor or env
+
 
 _OPTIONS = "workers", "seed", "steps", "seconds", "until"
 _ADVICE = "An experiment needs an algorithm, such as ars, and an env, such as Hopper-v5."
@@ -71,8 +105,8 @@ def from_words(
 def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experiment:
     """`flags`, such as `--seed`, beat the `assignments` of `--set`, which beat the file."""
     document, table = _read(path)
-    is_starters = starter.is_starters(table)
-    origins = Origins(document, starter.KEYS if is_starters else list(leaves(table)), {*flags})
+    is_starters = es_starter.is_starters(table)
+    origins = Origins(document, es_starter.KEYS if is_starters else list(leaves(table)), {*flags})
     if is_starters and (strays := [key for key in _OPTIONS if key in table]):
         advice = f"The starter's files have no {strays[0]}. Give it as --{strays[0]}."
         raise origins.blame(strays[0], UsageError(advice))
@@ -84,11 +118,11 @@ def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experi
         # Within env_args, a short name might as well be one of Roving's settings.
         is_ours = not is_starters or typed in (*_OPTIONS, "name", "momentum")
         key = typed if is_ours else in_full(typed, origins.file_keys)
-        is_theirs = key in starter.KEYS or key.startswith(("config.", "optimizer.", "policy."))
+        is_theirs = key in es_starter.KEYS or key.startswith(("config.", "optimizer.", "policy."))
         assign(table if is_theirs else ours, key, text)
         origins.typed[key] = typed
     if is_starters:
-        table = starter.translate(table, origins) | ours
+        table = es_starter.translate(table, origins) | ours
     table |= flags
 
     algorithm, env = (_take_text(table, key, origins) for key in ("algorithm", "env"))

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from roving.rl._deep import Array, Weights
-from roving.rl._learning import losses
+from roving.rl._collect.replay import Replay, Transitions, duelling, n_steps
 from roving.rl._learning.differentiable import Figures, Point, Terms
 from roving.rl._learning.learner import Learner, State
-from roving.rl._learning.replay import Replay, Transitions, duelling, n_steps
 from roving.rl._learning.settings import ApexSettings
-from roving.rl._randomness import Stream, generator
+from roving.rl._math import losses
+from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.layers import Array, Weights
 
 Both = tuple[Point, Array]
 """Where the optimizer stands, and the target network's parameters."""

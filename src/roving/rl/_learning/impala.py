@@ -8,14 +8,14 @@ that lag does not use up the clip (Hilton et al., 2022, arXiv:2110.00641).
 
 import jax
 
-from roving.rl._deep import Array, Weights
-from roving.rl._learning import losses
+from roving.rl._collect.rollout import Steps
 from roving.rl._learning.differentiable import Figures, Point, Sequences, Terms
 from roving.rl._learning.learner import Learner, State
 from roving.rl._learning.ppo import Samples, clipped_epochs, shuffles
-from roving.rl._learning.returns import vtrace
-from roving.rl._learning.rollout import Steps
 from roving.rl._learning.settings import AppoSettings, ImpalaSettings
+from roving.rl._math import losses
+from roving.rl._math.losses import vtrace
+from roving.rl._policy.layers import Array, Weights
 
 
 class Impala(Learner[ImpalaSettings]):

@@ -13,15 +13,14 @@ import numpy as np
 
 from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
-from roving.rl._deep import Array
+from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.rollout import Experience, Parameters, Rollout, side_by_side
 from roving.rl._learning.differentiable import Differentiable, Figures, Point, Terms, compiled
-from roving.rl._learning.rollout import Experience, Parameters, Rollout, side_by_side
 from roving.rl._learning.settings import LearnerSettings
-from roving.rl._moments import Moments
-from roving.rl._playing.episodes import Episode
-from roving.rl._playing.trials import Trial
-from roving.rl._policy import Policy
-from roving.rl._policy_files import Rules, latest_in
+from roving.rl._math.moments import Moments
+from roving.rl._policy.files import Rules, latest_in
+from roving.rl._policy.layers import Array
+from roving.rl._policy.policy import Policy
 from roving.rl._training.algorithm import Evaluation, Iteration
 
 if TYPE_CHECKING:
@@ -152,10 +151,12 @@ class Learner(ABC, Generic[S]):
     def policy(self, state: State) -> Policy:
         return self._plan.model.policy(*self.parameters(state)[:3])
 
-    def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:
+    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]:
         return self.experience.play(policy, trials)
 
-    def iterate(self, state: State, iteration: int, trials: Sequence[Trial]) -> Iteration[State]:
+    def iterate(
+        self, state: State, iteration: int, trials: Sequence[EpisodeSpec]
+    ) -> Iteration[State]:
         self._episodes, self._figures, before = [], [], state
         wanted, taken = getattr(self.settings, "iteration_steps", 1), 0
         # By rows and not steps, so that an iteration ends even if every step fails.

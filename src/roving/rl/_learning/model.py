@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from roving.rl._deep import Array, DeepArchitecture, Shapes, split
-from roving.rl._policy import Policy
-from roving.rl._spaces import BoxActions, Vector
+from roving.rl._policy.layers import Array, DeepArchitecture, Shapes, split
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import BoxActions, Vector
 
 VALUE = "value"
 """The name of the value's head, and the prefix of its own layers."""

@@ -12,33 +12,34 @@ import numpy as np
 
 import roving
 from roving._errors import UsageError, require_extra
-from roving.rl._deep import Convolution, DeepArchitecture, Shapes
-from roving.rl._environments.environment import Environment
+from roving.rl._collect import actor
+from roving.rl._collect.collectors import Lockstep, Streaming
+from roving.rl._collect.evaluator_pool import Setup, start_workers
+from roving.rl._collect.rollout import Experience
+from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari
-from roving.rl._learning import presets, stage
-from roving.rl._learning.actors import Lockstep, Streaming
+from roving.rl._learning import presets
 from roving.rl._learning.model import LOG_STD, Model
-from roving.rl._learning.rollout import Experience
 from roving.rl._learning.settings import (
     LEARNERS,
     ApexSettings,
     LearnerSettings,
-    LearningHousekeeping,
+    LearningRunOptions,
     PpoSettings,
 )
 from roving.rl._learning.settling import settle
-from roving.rl._moments import Moments
-from roving.rl._own_network import OwnNetwork
+from roving.rl._math.moments import Moments
+from roving.rl._math.randomness import Stream, generator
 from roving.rl._parsing import SettingError, parse
-from roving.rl._playing.players import Setup, start_workers
-from roving.rl._policy import AnyArchitecture, Policy
-from roving.rl._policy_files import load_saved
-from roving.rl._randomness import Stream, generator
+from roving.rl._policy.files import load_saved
+from roving.rl._policy.layers import Convolution, DeepArchitecture, Shapes
+from roving.rl._policy.own_network import OwnNetwork
+from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.spaces import BoxObservations, Vector
 from roving.rl._settings import Count, Preset
-from roving.rl._spaces import BoxObservations, Vector
 from roving.rl._training.plan import Given, MemoryNeed, Plan
 from roving.rl._training.warm_start import as_moments, warn_of_clip, warn_of_min_std
-from roving.rl._workers import Workers, worker_count
 
 if TYPE_CHECKING:
     from roving.rl._learning.learner import Learner
@@ -50,11 +51,11 @@ _BYTES_A_PARAMETER = 48
 @dataclass(frozen=True)
 class LearningPlan(Plan):
     ALGORITHMS = LEARNERS
-    HOUSEKEEPING = LearningHousekeeping
+    RUN_OPTIONS = LearningRunOptions
     PACKAGES = ("jax", "optax")
 
     settings: LearnerSettings
-    housekeeping: LearningHousekeeping
+    run_options: LearningRunOptions
     network: OwnNetwork | None = None
     warm_start: Policy | None = None
 
@@ -97,11 +98,11 @@ class LearningPlan(Plan):
         return replace(plan, warm_start=plan._warm_start())
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
-        env, tuned = self.environment, self.housekeeping.tuned
-        script = stage.Script(
+        env, tuned = self.environment, self.run_options.tuned
+        script = actor.Script(
             env.make, self.model, self.settings, self.rules, self.seed, env.pixels, tuned
         )
-        setup, prepare = Setup(env.make, self.architecture), partial(stage.prepare, script)
+        setup, prepare = Setup(env.make, self.architecture), partial(actor.prepare, script)
         return start_workers(self.workers, setup, env.name, check_stop, prepare)
 
     @contextmanager

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from roving.rl._deep import Array, Weights
-from roving.rl._learning import losses
+from roving.rl._collect.rollout import Steps
 from roving.rl._learning.differentiable import (
     Differentiable,
     Figures,
@@ -20,10 +19,11 @@ from roving.rl._learning.differentiable import (
     Terms,
 )
 from roving.rl._learning.learner import Learner, State
-from roving.rl._learning.returns import gae
-from roving.rl._learning.rollout import Steps
 from roving.rl._learning.settings import AppoSettings, PpoSettings
-from roving.rl._randomness import Stream, generator
+from roving.rl._math import losses
+from roving.rl._math.losses import gae
+from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.layers import Array, Weights
 
 
 class Samples(NamedTuple):

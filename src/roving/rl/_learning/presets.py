@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roving.rl._environments.environment import Environment
+from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari
 from roving.rl._settings import DEFAULT, Preset
 

@@ -11,15 +11,15 @@ from roving.rl._settings import (
     Activation,
     Batch,
     Count,
-    Housekeeping,
     NotNegative,
     Positive,
+    RunOptions,
     Share,
     Wrapper,
 )
 
 
-class LearningHousekeeping(Housekeeping, frozen=True, kw_only=True):
+class LearningRunOptions(RunOptions, frozen=True, kw_only=True):
     stall_seconds: Annotated[float, Meta(gt=0, le=1e8)] = 600.0
 
 

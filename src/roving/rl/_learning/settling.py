@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from roving.rl._environments.environment import Environment
+from roving.rl._envs.environment import Environment
 from roving.rl._learning.settings import (
     ApexSettings,
     AppoSettings,
@@ -15,7 +15,7 @@ from roving.rl._learning.settings import (
     PpoSettings,
 )
 from roving.rl._parsing import SettingError, refuse_idle
-from roving.rl._spaces import BoxActions, BoxObservations, Discrete, ScaledActions
+from roving.rl._policy.spaces import BoxActions, BoxObservations, Discrete, ScaledActions
 from roving.rl._training.plan import Given
 
 S = TypeVar("S", bound=LearnerSettings)

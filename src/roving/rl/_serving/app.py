@@ -12,8 +12,8 @@ from contextlib import suppress
 import msgspec
 
 from roving._web.admission import trust
-from roving.rl._serving import openapi, page
-from roving.rl._serving.calls import CALLS, Call, Json, Refusal, read_call
+from roving.rl._serving import openapi
+from roving.rl._serving.requests import CALLS, Call, Json, Refusal, read_call
 from roving.rl._serving.service import Service
 
 Receive = Callable[[], Awaitable[Json]]
@@ -31,7 +31,7 @@ class App:
         self._limit = service.forms.body_limit
         self._waiting: list[tuple[Call, asyncio.Future[Json | Exception]]] = []
         description = openapi.describe(service.forms, title)
-        html = _HTML, page.render(description).encode()
+        html = _HTML, openapi.render(description).encode()
         # These need no token, which a browser could not send. They show only the spaces.
         self._pages = {
             "/": html,

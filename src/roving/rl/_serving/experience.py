@@ -7,19 +7,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from roving.rl._learning.behaviour import Behaviour, batch_decoder
-from roving.rl._learning.distributions import chosen
+from roving.rl._collect.actor import Behaviour, batch_decoder
+from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.rollout import Parameters, Rollout, Score
 from roving.rl._learning.plan import LearningPlan
-from roving.rl._learning.rollout import Parameters, Rollout, Score
 from roving.rl._learning.settings import ApexSettings
-from roving.rl._playing.episodes import Episode
-from roving.rl._playing.trials import Trial
-from roving.rl._policy import Policy
-from roving.rl._randomness import Stream, generator
-from roving.rl._serving.agent import Decision, Question
-from roving.rl._serving.backlog import Backlog, Move, Step
-from roving.rl._serving.calls import Json
-from roving.rl._serving.episode import OpenEpisode
+from roving.rl._math.distributions import chosen
+from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.policy import Policy
+from roving.rl._serving.episodes import Backlog, Decision, Move, OpenEpisode, Question, Step
+from roving.rl._serving.requests import Json
 
 # Ape-X's episodes take turns at being this many actors.
 _EPSILONS = 8
@@ -67,7 +64,7 @@ class Clients:
         rollout = self.backlog.take(self._check_stop)
         return rollout._replace(errors=self._behaviour.errors(rollout.steps))
 
-    def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]:
+    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]:
         """There is no environment here, so the latest episodes stand for the latest policy.
 
         Each is used once, and there are none until there are enough: one lucky episode must not

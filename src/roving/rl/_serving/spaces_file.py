@@ -9,17 +9,17 @@ import numpy as np
 from gymnasium import spaces
 from msgspec import Meta
 
+from roving._config.documents import Document, read_table
 from roving._errors import RovingError, UsageError, unknown
-from roving._settings.documents import Document, read_table
-from roving.rl._environments.environment import Environment
-from roving.rl._environments.gymnasium_spaces import (
+from roving.rl._envs.environment import (
+    Environment,
     actions_of,
     has_pixels,
     is_picture,
     observations_of,
 )
 from roving.rl._parsing import parse
-from roving.rl._policy_files import SPACES_PREFIX
+from roving.rl._policy.files import SPACES_PREFIX
 
 Keys = tuple[str, ...]
 Space = spaces.Space[Any]

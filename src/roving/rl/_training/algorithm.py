@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from roving._runs.checkpoints import Checkpoint
-from roving.rl._playing.episodes import Episode
-from roving.rl._playing.trials import Trial
-from roving.rl._policy import Policy
-from roving.rl._policy_files import Rules
+from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._policy.files import Rules
+from roving.rl._policy.policy import Policy
 
 State = TypeVar("State")
 """All that is learnt. It is never changed in place, so a partial iteration leaves no trace."""
@@ -48,10 +47,12 @@ class Algorithm(Protocol[State]):
 
     def policy(self, state: State) -> Policy: ...
 
-    def iterate(self, state: State, iteration: int, trials: Sequence[Trial]) -> Iteration[State]:
+    def iterate(
+        self, state: State, iteration: int, trials: Sequence[EpisodeSpec]
+    ) -> Iteration[State]:
         """With `trials`, it evaluates a policy too."""
 
-    def play(self, policy: Policy, trials: Sequence[Trial]) -> list[Episode]: ...
+    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]: ...
 
     def to_checkpoint(self, state: State) -> Checkpoint:
         """What resuming needs besides the policy."""

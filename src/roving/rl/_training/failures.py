@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from roving._errors import RovingError
 from roving._runs.folder import RunFolder
-from roving.rl._playing.episodes import Episode
+from roving.rl._collect.episodes import Episode
 from roving.rl._training.plan import FALLBACK_EPISODE_STEPS, Plan
 
 notices = logging.getLogger("roving.rl")

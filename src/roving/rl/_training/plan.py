@@ -13,16 +13,16 @@ import psutil
 from roving._errors import RovingError, UsageError
 from roving._runs import checkpoints
 from roving._runs.record import Record
-from roving.rl._environments.environment import Environment
+from roving.rl._collect.survey import Sample
+from roving.rl._collect.workers import Workers
+from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_hdf5
-from roving.rl._playing.survey import Sample
-from roving.rl._policy import AnyArchitecture, Policy
-from roving.rl._policy_files import Rules, latest_in, load_saved
+from roving.rl._policy.files import Rules, latest_in, load_saved
+from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.spaces import scaled
 from roving.rl._provenance import record_of
-from roving.rl._scaling import scaled
-from roving.rl._settings import Budget, Housekeeping, Preset, Wrapper
+from roving.rl._settings import Budget, Preset, RunOptions, Wrapper
 from roving.rl._training.algorithm import Algorithm
-from roving.rl._workers import Workers
 
 # A deterministic policy can go round in circles for ever where there is no time limit.
 FALLBACK_EPISODE_STEPS = 10_000
@@ -62,14 +62,14 @@ class Plan(ABC):
     """Each family of algorithms has its own kind."""
 
     ALGORITHMS: ClassVar[Mapping[str, type[msgspec.Struct]]]
-    HOUSEKEEPING: ClassVar[type[Housekeeping]]
+    RUN_OPTIONS: ClassVar[type[RunOptions]]
     PACKAGES: ClassVar[tuple[str, ...]] = ()
     """Those that its results depend on, beyond what every run uses."""
 
     algorithm: str
     environment: Environment
     settings: Settings
-    housekeeping: Housekeeping
+    run_options: RunOptions
     budget: Budget
     seed: int
     workers: int

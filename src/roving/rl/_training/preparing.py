@@ -11,13 +11,13 @@ import gymnasium
 from roving._errors import RovingError, UsageError
 from roving._runs.folder import RunFolder
 from roving.pool import TaskTimeout
-from roving.rl._fingerprint import ROUNDS, Comparison, Fingerprint, compare, refuse_to_resume
-from roving.rl._playing.evaluation import refuse_other_spaces
-from roving.rl._playing.players import survey_in_worker
-from roving.rl._playing.survey import Survey
-from roving.rl._policy_files import latest_in
+from roving.rl._collect.evaluation import refuse_other_spaces
+from roving.rl._collect.evaluator_pool import survey_in_worker
+from roving.rl._collect.survey import Survey
+from roving.rl._collect.workers import Workers
+from roving.rl._envs.fingerprint import ROUNDS, Comparison, Fingerprint, compare, refuse_to_resume
+from roving.rl._policy.files import latest_in
 from roving.rl._training.plan import Plan
-from roving.rl._workers import Workers
 
 P = TypeVar("P", bound=Plan)
 
@@ -37,7 +37,7 @@ def prepared(
         survey = cache(partial(_survey, plan, workers))
         comparison = compare(stored, lambda rounds: survey(rounds).fingerprint)
         has_learnt = resumed and resumed.facts["steps"]
-        if comparison.changes and has_learnt and not plan.housekeeping.resume_anyway:
+        if comparison.changes and has_learnt and not plan.run_options.resume_anyway:
             raise refuse_to_resume(folder, "environment", comparison.changes)
         fitted = plan if resumed else plan.fitted_to(survey(ROUNDS).sample)
         if fitted is plan:
@@ -62,7 +62,7 @@ def for_folder(plan: P, folder: RunFolder) -> P:
 
 
 def _survey(plan: Plan, workers: Workers, rounds: int) -> Survey:
-    limit = getattr(plan.housekeeping, "stall_seconds", None)
+    limit = getattr(plan.run_options, "stall_seconds", None)
     seconds = limit and max(limit, _LEAST_SURVEY_SECONDS)
     described = replace(plan.environment, make=gymnasium.Env, source_code="")
     for _ in range(_MOST_STALLS):

@@ -9,17 +9,12 @@ import msgspec
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
-from roving.rl._fingerprint import Comparison, Fingerprint
-from roving.rl._playing.evaluation import (
-    Returns,
-    report,
-    report_seeds,
-    summarise_returns,
-)
-from roving.rl._playing.trials import Trial
-from roving.rl._policy import Policy
-from roving.rl._policy_files import SavedPolicy, best_in, policy_tensors, with_network
-from roving.rl._randomness import Stream, seeds
+from roving.rl._collect.episodes import EpisodeSpec
+from roving.rl._collect.evaluation import Returns, report, report_seeds, summarise_returns
+from roving.rl._envs.fingerprint import Comparison, Fingerprint
+from roving.rl._math.randomness import Stream, seeds
+from roving.rl._policy.files import SavedPolicy, best_in, policy_tensors, with_network
+from roving.rl._policy.policy import Policy
 from roving.rl._training import starter_table
 from roving.rl._training.algorithm import Algorithm, Evaluation
 from roving.rl._training.failures import FailureWatch
@@ -80,11 +75,11 @@ class Training(Loop[Progress]):
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
         self._announce()
-        names, history = self._plan.housekeeping.log_to, self._folder.metrics()
+        names, history = self._plan.run_options.log_to, self._folder.metrics()
         self._folder.rewrite_table(starter_table.as_text(history))
         with open_sinks(names, self._folder.path, self._folder.record, history) as self._log:
             self._save()
-            seconds, every = self._now.totals.seconds, self._plan.housekeeping.checkpoint_seconds
+            seconds, every = self._now.totals.seconds, self._plan.run_options.checkpoint_seconds
             try:
                 self._go_round(seconds, every, callback, check_stop)
             except Interrupted:
@@ -105,7 +100,7 @@ class Training(Loop[Progress]):
             best, _ = self._challenge(best, Evaluation(policy, totals.iteration, episodes))
         saved = self._best_or_latest(best)
         self._folder.save_best(saved.to_checkpoint())
-        trials = [Trial(seed) for seed in report_seeds(self._plan.settings.eval_episodes)]
+        trials = [EpisodeSpec(seed) for seed in report_seeds(self._plan.settings.eval_episodes)]
         returns = report(self._plan.environment.name, self._algorithm.play(saved.policy, trials))
         self._folder.update(result={"iteration": saved.iteration, **returns._asdict()})
         return saved.policy, returns
@@ -156,7 +151,7 @@ class Training(Loop[Progress]):
     def _publish(self, row: Row) -> None:
         if table := starter_table.as_text([row]):
             self._folder.append_table(table)
-        if (every := self._plan.housekeeping.snapshot_every) and row["iteration"] % every == 0:
+        if (every := self._plan.run_options.snapshot_every) and row["iteration"] % every == 0:
             self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())
         self._log(row)
 
@@ -168,9 +163,12 @@ class Training(Loop[Progress]):
         every = self._plan.settings.eval_every
         return every is not None and iteration % every == 0
 
-    def _evaluation(self, iteration: int) -> list[Trial]:
+    def _evaluation(self, iteration: int) -> list[EpisodeSpec]:
         count = self._plan.settings.eval_episodes
-        return [Trial(seed) for seed in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)]
+        return [
+            EpisodeSpec(seed)
+            for seed in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)
+        ]
 
     def _challenge(
         self, best: Best | None, evaluation: Evaluation
@@ -219,7 +217,7 @@ class Training(Loop[Progress]):
         if best:
             tensors.update(policy_tensors(best.policy, "best"))
             facts["best"] = {"iteration": best.iteration, "return_mean": best.return_mean}
-        keep = self._plan.housekeeping.keep_checkpoints
+        keep = self._plan.run_options.keep_checkpoints
         self._folder.save_checkpoint(totals.iteration, Checkpoint(tensors, facts), keep=keep)
         self._folder.save_best(self._best_or_latest(best).to_checkpoint())
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from roving._notices import notice
-from roving.rl._moments import Moments
+from roving._messages import notice
+from roving.rl._math.moments import Moments
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.
 _SAMPLES = 100_000

@@ -1,4 +1,7 @@
-"""Checking what a `VectorEnv` is given."""
+"""Checking what a `VectorEnv` is given.
+
+Every environment's observation as one.
+"""
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
@@ -7,14 +10,17 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 import roving
+from roving import RovingError
 from roving._errors import UsageError, unknown
+from roving.rl._collect.workers import notices
 from roving.rl._parsing import parse
 from roving.rl._settings import Count
 from roving.rl._vector.slot import Description, Env
-from roving.rl._workers import notices
 
 _EXAMPLE = "`[lambda: gymnasium.make('CartPole-v1')] * 8`"
 
@@ -94,3 +100,18 @@ def check_spaces_match(descriptions: Sequence[Description]) -> None:
 def _has_equality(space: object) -> bool:
     """Without it, copies of one custom space that come from two workers would differ."""
     return type(space).__eq__ is not object.__eq__
+
+
+def batch(space: Space[Any], observations: Sequence[Any], out: Any) -> Any:
+    try:
+        return concatenate(space, observations, out)
+    except Exception:
+        for index, observation in enumerate(observations):
+            room: Any = create_empty_array(space, 1)
+            try:
+                concatenate(space, [observation], room)
+            except Exception as error:
+                raise RovingError(
+                    f"Environment {index} gave an observation that does not fit {space}: {error}"
+                ) from error
+        raise

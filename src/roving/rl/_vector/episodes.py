@@ -14,13 +14,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from roving._errors import UsageError
-from roving.rl._vector.crew import Calls, Crew
-from roving.rl._vector.failure import Failure, named
-from roving.rl._vector.slot import Description, Env, Info, Step
-from roving.rl._vector.table import Table
 
 # Loading this module is also what puts the rl extra in the workers' image.
-from roving.rl._workers import notices
+from roving.rl._collect.workers import notices
+from roving.rl._vector.encoding import Table
+from roving.rl._vector.failure import Failure, named
+from roving.rl._vector.slot import Description, Env, Info, Step
+from roving.rl._vector.workers import Calls, Crew
 
 _FLAG = {"rebuilt": True}
 _MOST_REBUILDS_IN_A_ROW = 3

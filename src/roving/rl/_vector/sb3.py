@@ -10,11 +10,11 @@ from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common.vec_env import VecEnv
 
 from roving._errors import UsageError
+from roving.rl._collect.workers import notices
 from roving.rl._vector import arguments
-from roving.rl._vector.batching import batch
+from roving.rl._vector.arguments import batch
 from roving.rl._vector.episodes import Episodes
 from roving.rl._vector.slot import Info
-from roving.rl._workers import notices
 
 Indices = int | Iterable[int] | None
 

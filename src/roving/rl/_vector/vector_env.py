@@ -14,10 +14,10 @@ from roving._errors import UsageError
 from roving.rl._parsing import parse
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
-from roving.rl._vector.batching import batch
+from roving.rl._vector.arguments import batch
+from roving.rl._vector.encoding import Table
 from roving.rl._vector.episodes import Episodes
 from roving.rl._vector.slot import Env, Info, Seen
-from roving.rl._vector.table import Table
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv

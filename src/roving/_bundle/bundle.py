@@ -1,0 +1,275 @@
+"""One archive of all the code that a job needs beyond its image.
+
+`lib` is the running copy of Roving, `bin/` holds commands, and `code/` is the snapshot of the
+working folder. `project/` and `packages/` have the user's code from outside that folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import hashlib
+import io
+import os
+import tarfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from roving._bundle import credentials, merging
+from roving._bundle.library import ROVING
+from roving._bundle.packages import Packages, Selection
+from roving._bundle.snapshot import Snapshot
+from roving._config import Settings
+from roving._errors import UsageError
+from roving._messages import inform
+from roving._runner.frozen import FrozenCode, below
+from roving._variables import BUNDLE
+
+_COMMAND = b'#!/bin/sh\nexec python3 -m roving "$@"\n'
+_CONSOLE_SCRIPT = """#!/usr/bin/env python3
+import sys
+from {module} import {owner}
+if __name__ == "__main__":
+    sys.exit({function}())
+"""
+_RENAMED = "packages/by-name"
+_NEVER_COPIED = credentials.REASON, "a volume"
+# The year 2000. A zip file, and so a wheel, cannot hold a time before 1980.
+_FIRST_TIME = 946_684_800
+
+
+class Bundle:
+    is_in_place = False
+    """Whether its job works in the user's own folder."""
+
+    def __init__(self, data: bytes, origins: Mapping[str, str] = {}) -> None:
+        self.data, self.digest = data, hashlib.sha256(data).hexdigest()
+        self.origins = dict(sorted(origins.items(), key=lambda pair: -len(pair[1])))
+        """For each of its folders, the one here that it is a copy of. Inner ones come first."""
+        self.root = self.origins.get("code")
+        self.search_path: list[str] = []
+        """Its folders that the user's packages are imported from."""
+        self.manifest: dict[str, Any] = {}
+        """If it is `of_code`: what a job must know to use it in place."""
+        self._parts: list[Snapshot] = []
+
+    @classmethod
+    def make(
+        cls,
+        settings: Settings,
+        library: bytes,
+        volumes: Iterable[str] = (),
+        files: Mapping[str, bytes] = {},
+        command: Sequence[str] = (),
+    ) -> Bundle:
+        """For a job that has none of this machine's files."""
+        files = {"lib": library, **files}
+        if not settings.ship:
+            return cls(_archive({}, files))
+        results = merging.delivered(os.getcwd())
+        snapshot = Snapshot(os.getcwd(), settings.include, settings.ship_limit, volumes, results)
+        packages = Packages(snapshot, command, shares_disk=False)
+        inform(" ".join(map(str, [snapshot, *packages.parts.values()])))
+        return cls._of(snapshot, packages, files | _console_scripts(packages))
+
+    @classmethod
+    def of_code(
+        cls,
+        settings: Settings,
+        volumes: Iterable[str] = (),
+        files: Mapping[str, bytes] = {},
+        command: Sequence[str] = (),
+    ) -> Bundle:
+        """For a job on a shared disk, which finds all but the code in place."""
+        if not settings.ship:
+            return cls(_archive({}, files))
+        snapshot = Selection(os.getcwd(), True, include=settings.include, volumes=volumes)
+        packages = Packages(snapshot, command, shares_disk=True)
+        # An image has none of this environment's commands.
+        scripts = _console_scripts(packages) if settings.image else {}
+        bundle = cls._of(snapshot, packages, {**files, **scripts})
+        parts = {"code": snapshot, **packages.parts}
+        skipped = [name for name, why in snapshot.skipped.items() if why in _NEVER_COPIED]
+        bundle.manifest = {
+            "origins": bundle.origins,
+            "packages": {
+                name: os.path.join(path, "__init__.py") if os.path.isdir(path) else path
+                for name, path in packages.modules.items()
+            },
+            "without_logins": [f"{k}/{name}" for k in parts for name in parts[k].rewritten],
+            "never_copied": [*skipped, *snapshot.rewritten],
+            "credential_names": credentials.NAMES,
+            "credential_contents": credentials.CONTENTS,
+        }
+        return bundle
+
+    @classmethod
+    def _of(cls, snapshot: Snapshot, packages: Packages, files: Mapping[str, bytes]) -> Bundle:
+        parts = {"code": snapshot, **packages.parts}
+        places = cls(b"", {name: part.root for name, part in parts.items()})
+        search_path = [*filter(None, map(places.locate, packages.search_path))]
+        # The working folder keeps its place in the project.
+        links = {
+            f"{name}/{rest}": "code"
+            for name, part in packages.parts.items()
+            if (rest := below(part.root, snapshot.root))
+        }
+        for name, path in packages.modules.items():
+            if Path(path).stem != name and (target := places.locate(path)):
+                links[f"{_RENAMED}/{name}{'' if os.path.isdir(path) else '.py'}"] = target
+                search_path.append(_RENAMED)
+        bundle = cls(_archive(parts, files, links), places.origins)
+        bundle.search_path, bundle._parts = [*dict.fromkeys(search_path)], [*parts.values()]
+        return bundle
+
+    @classmethod
+    def received(cls) -> Bundle | None:
+        """The one that this driver came in, which its workers get too."""
+        folder = os.environ.get(BUNDLE, "")
+        if not folder or not os.path.exists(path := os.path.join(folder, "parcel.tar.gz")):
+            return None
+        places = {name: os.path.join(folder, name) for name in ("code", "project", "packages")}
+        origins = {name: os.path.realpath(at) for name, at in places.items() if os.path.isdir(at)}
+        with open(path, "rb") as file:
+            return cls(file.read(), origins)
+
+    def announce_freezing(self) -> None:
+        """Say what a parcel `of_code` has, and which credentials it has not."""
+        if not self._parts:
+            return
+        text = f"Freezing the code: {'; '.join(part.summary for part in self._parts)}."
+        skipped = self._parts[0].skipped.items()
+        if secret := [f"{name} ({why})" for name, why in skipped if why == credentials.REASON]:
+            text += f" Left out, and read in place: {', '.join(secret)}."
+        inform(text)
+
+    def is_current(self) -> bool:
+        is_here = not self._parts or os.path.realpath(".") == self.root
+        return is_here and all(part.is_current() for part in self._parts)
+
+    def locate(self, path: str) -> str | None:
+        """Where in the parcel a path of this machine is, if anywhere."""
+        real = os.path.realpath(path)
+        for name, folder in {"lib/roving": ROVING, **self.origins}.items():
+            if (rest := below(folder, real)) is not None:
+                return os.path.join(name, rest).rstrip("/")
+        return None
+
+    def origin_of(self, place: str) -> str | None:
+        """The path of this machine that a place in the parcel is a copy of, if any."""
+        for name, folder in self.origins.items():
+            if (rest := below(name, place)) is not None:
+                return os.path.normpath(os.path.join(folder, rest))
+        return None
+
+
+class LibraryBundle(Bundle):
+    """Roving alone, for a worker whose image sees the driver's files where they are."""
+
+    is_in_place = True
+
+    def __init__(self, library: bytes, code: FrozenCode | None) -> None:
+        super().__init__(_archive({}, {"lib": library}))
+        self._code = code
+
+    def locate(self, path: str) -> str | None:
+        """The user's code is found by its own path. The driver's other packages are not."""
+        code, path = self._code, os.path.abspath(path)
+        is_users = code and (
+            code.copy_of(path) or below(code.workspace or code.root, path) is not None
+        )
+        is_installed = "site-packages" in path.split("/")
+        return super().locate(path) or (path if is_users and not is_installed else None)
+
+
+def _console_scripts(packages: Packages) -> dict[str, bytes]:
+    scripts = {}
+    for name, target in packages.commands().items():
+        module, _, function = (part.strip() for part in target.partition(":"))
+        owner = function.partition(".")[0]
+        text = _CONSOLE_SCRIPT.format(module=module, owner=owner, function=function)
+        scripts[f"bin/{name}"] = text.encode()
+    return scripts
+
+
+def _archive(
+    parts: Mapping[str, Snapshot], files: Mapping[str, bytes], links: Mapping[str, str] = {}
+) -> bytes:
+    """The same files give the same bytes, whenever they were written or packed."""
+    data = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=data, mode="wb", compresslevel=1, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive,
+    ):
+        for name, content in {"bin/roving": _COMMAND, **files}.items():
+            _add_bytes(archive, name, content, 0o755 if name.startswith("bin/") else 0o644)
+        for folder, snapshot in parts.items():
+            _add(archive, folder, snapshot.root)
+            ranks = _ranks_by_age(snapshot)
+            for name, path in _sources(snapshot).items():
+                text = snapshot.rewritten.get(name)
+                _add(archive, f"{folder}/{name}", path, text, ranks.get(name, 0))
+            for name, target in snapshot.links.items():
+                _add_link(archive, f"{folder}/{name}", target)
+        for name, target in links.items():
+            _add_link(archive, name, os.path.relpath(f"/{target}", os.path.dirname(f"/{name}")))
+    return data.getvalue()
+
+
+def _sources(snapshot: Snapshot) -> dict[str, str]:
+    """The path that each file is read from. A job passes on its own frozen modules."""
+    sources = {name: os.path.join(snapshot.root, name) for name in snapshot.paths}
+    if code := FrozenCode.current():
+        for name, path in sources.items():
+            if name.endswith(".py"):
+                sources[name] = code.copy_of(path) or path
+        if code.root == snapshot.root:  # Some may have been deleted since.
+            for name in sorted(name for name in code.code("code") if name.endswith(".py")):
+                sources.setdefault(name, os.path.join(code.folder, "code", name))
+    return sources
+
+
+def _add_link(archive: tarfile.TarFile, name: str, target: str) -> None:
+    link = tarfile.TarInfo(name)
+    link.type, link.linkname = tarfile.SYMTYPE, target
+    archive.addfile(link)
+
+
+def _ranks_by_age(snapshot: Snapshot) -> dict[str, int]:
+    """Each file's place among the like ones beside it, so that the newest checkpoint stays so."""
+    alike: dict[tuple[str, str], list[tuple[int, str]]] = {}
+    for name in snapshot.paths:
+        if (suffix := os.path.splitext(name)[1]) != ".py":
+            with contextlib.suppress(OSError):
+                changed = os.stat(os.path.join(snapshot.root, name)).st_mtime_ns
+                alike.setdefault((os.path.dirname(name), suffix), []).append((changed, name))
+    return {name: rank for each in alike.values() for rank, (_, name) in enumerate(sorted(each))}
+
+
+def _add(
+    archive: tarfile.TarFile, name: str, path: str, text: str | None = None, rank: int = 0
+) -> None:
+    try:
+        status = os.stat(path)
+        if os.path.isdir(path):
+            folder = tarfile.TarInfo(name)
+            folder.type, folder.mode, folder.mtime = tarfile.DIRTYPE, 0o755, _FIRST_TIME + rank
+            return archive.addfile(folder)
+        with open(path, "rb") as file:
+            content = file.read() if text is None else text.encode()
+    except FileNotFoundError:
+        return None  # An editor's, or a running program's.
+    except OSError as error:
+        raise UsageError(
+            f"Cannot ship {path}: {error.strerror}. Name it in .rovingignore."
+        ) from None
+    return _add_bytes(archive, name, content, 0o755 if status.st_mode & 0o100 else 0o644, rank)
+
+
+def _add_bytes(
+    archive: tarfile.TarFile, name: str, content: bytes, mode: int = 0o644, rank: int = 0
+) -> None:
+    member = tarfile.TarInfo(name)
+    member.size, member.mode, member.mtime = len(content), mode, _FIRST_TIME + rank
+    archive.addfile(member, io.BytesIO(content))

@@ -1,0 +1,211 @@
+"""How a project's image is made, and the hash that says whether it has been made before.
+
+The folder in which a project's Dockerfile is built.
+
+It is a copy, so that `COPY . .` cannot put secrets in an image, and so that pip is never asked for
+`roving`, which on an index is a stranger's.
+"""
+
+import glob
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from roving._bundle import credentials, dockerfile, environment
+from roving._bundle.credentials import Logins, text_with_logins
+from roving._bundle.environment import INSTALLER, Environment
+from roving._bundle.requirements import names_pinned, of_roving, without_roving
+from roving._bundle.snapshot import Rules, Snapshot
+from roving._config import Settings, read_text
+
+_REQUIREMENTS = re.compile(r"(.*/)?(.*requirements.*\.txt|requirements/.*\.txt|pyproject\.toml)")
+
+
+class Context(NamedTuple):
+    names: list[str]
+    rewritten: Mapping[str, str]
+    """The text of each file that goes without its indexes' logins."""
+    credentials: list[str]
+    """Those that are left out."""
+
+
+def of_project(root: str, settings: Settings, volumes: Collection[str], logins: Logins) -> Context:
+    """What is shipped, and the ignored files that the Dockerfile asks for by name.
+
+    Where nothing is shipped, what Git ignores is there too, as it is for `docker build`.
+    """
+    root = os.path.realpath(root)
+    rules, unwanted = Rules.of_image(root), set(map(os.path.realpath, volumes))
+    named = {os.path.relpath(os.path.join(root, path), root) for path in settings.include}
+    skipped: dict[str, str] = {}
+
+    def walk(folder: str) -> Iterator[str]:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            name = os.path.relpath(entry.path, root)
+            reason = "a volume" if entry.path in unwanted else rules.reason_to_skip(entry)
+            if reason is not None and name not in named:
+                skipped[name] = reason
+            elif entry.is_dir(follow_symlinks=False):
+                yield from walk(entry.path)
+            elif entry.is_file() or entry.is_symlink():
+                yield name
+
+    if settings.ship:
+        snapshot = Snapshot(root, settings.include, None, volumes)
+        skipped |= snapshot.skipped
+        names = {name for name in snapshot.paths if os.path.isfile(os.path.join(root, name))}
+        names |= snapshot.links.keys()
+        for name in snapshot.for_image:
+            names.update(walk(path) if os.path.isdir(path := os.path.join(root, name)) else [name])
+        if os.path.isfile(os.path.join(root, ".dockerignore")):
+            names.add(".dockerignore")  # Docker must see it, though it may name itself.
+    else:
+        names = set(walk(root))
+    rewritten = {}
+    for name in sorted(names - named):
+        text = text_with_logins(os.path.join(root, name))
+        if text and (rest := logins.take(text, name)) != text:
+            rewritten[name] = rest
+    left_out = sorted(name for name, why in skipped.items() if why == credentials.REASON)
+    return Context(sorted(names), rewritten, left_out)
+
+
+def fill(folder: Path, root: str, context: Context) -> None:
+    for name in context.names:
+        source, copy, text = os.path.join(root, name), folder / name, context.rewritten.get(name)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if _REQUIREMENTS.fullmatch(name) and os.path.isfile(source):
+            text = without_roving(read_text(source) if text is None else text, name)[0]
+        if text is not None:
+            copy.write_bytes(text.encode())
+            continue
+        try:
+            os.link(source, copy, follow_symlinks=False)
+        except OSError:  # Another file system.
+            shutil.copy2(source, copy, follow_symlinks=False)
+
+
+def _extras_copied(root: str, names: Collection[str]) -> set[str]:
+    """Those of Roving's that the project asks for."""
+    listed = (name for name in names if _REQUIREMENTS.fullmatch(name))
+    paths = (path for name in listed if os.path.isfile(path := os.path.join(root, name)))
+    return {extra for path in paths for extra in without_roving(read_text(path), path)[1]}
+
+
+_DEPENDENCY_FILES = (
+    "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "setup.py",
+    "setup.cfg", "*.lock", "pylock.toml", "environment.y*ml",
+)  # fmt: skip
+_IGNORE_FILES = ".dockerignore", ".gitignore", ".rovingignore"
+_SENT, _CONDA_PREFIX = "/opt/roving-install", "/opt/environment"
+# What the project pins stays as the Dockerfile has installed it. A venv that uv made has no pip.
+_ADD_ROVINGS_NEEDS = """\
+USER 0
+RUN python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || exit 0; \\
+ if python3 -c 'import pip' 2>/dev/null; then pip='python3 -m pip'; \\
+ elif command -v uv >/dev/null; then pip='uv pip'; export UV_PYTHON=$(command -v python3); \\
+ else exit 0; fi; \\
+ $pip list --format=freeze | grep -iE {pinned} >/tmp/pins.txt; \\
+ PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 \\
+ $pip install --no-cache-dir -c /tmp/pins.txt {needs} && rm /tmp/pins.txt
+"""
+
+
+class Recipe(NamedTuple):
+    origin: str
+    dockerfile: str
+    context: Context | None
+    """The project's files to build with, or None for just `files`."""
+    files: dict[str, bytes]
+    """With a `context`, the fingerprints of what the image depends on."""
+    platform: str
+    logins: Logins
+    """What the build is lent as a secret. The rest of the recipe holds none of it."""
+    digest: str
+
+
+def for_project(
+    root: str,
+    settings: Settings,
+    extras: Collection[str],
+    platform: str,
+    volumes: Collection[str] = (),
+) -> Recipe:
+    if os.path.isfile(os.path.join(root, "Dockerfile")):
+        return _for_dockerfile(root, settings, extras, platform, volumes)
+    return _for_environment(environment.for_project(root, settings, extras), settings, platform)
+
+
+def _for_dockerfile(
+    root: str, settings: Settings, extras: Collection[str], platform: str, volumes: Collection[str]
+) -> Recipe:
+    logins = environment.logins_of(settings)
+    text = re.sub(r"[ \t]+\n", "\n", read_text(os.path.join(root, "Dockerfile"))).rstrip()
+    if "Dockerfile" not in map(os.path.normpath, settings.include):
+        text = logins.take(text, "Dockerfile")
+    given = of_project(root, settings, volumes, logins)
+    names = {*given.names}
+    own = of_roving({*extras, *_extras_copied(root, names)}, pinned=False)
+    inputs = names & {*_inputs(root, text)} if settings.ship else names - {"Dockerfile"}
+    paths = {name: os.path.join(root, name) for name in inputs - given.rewritten.keys()}
+    files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
+    files |= {name: rest.encode() for name, rest in given.rewritten.items() if name != "Dockerfile"}
+    # An image that has an included credential must not be taken for one that has none.
+    files["."] = repr(sorted(settings.include)).encode()
+    pinned = names_pinned(root, names & {*_matches(root, _DEPENDENCY_FILES)}, text)
+    pattern = f"^({'|'.join(sorted(pinned)).replace('-', '[-_.]')})=="
+    text += "\n" + _ADD_ROVINGS_NEEDS.format(pinned=shlex.quote(pattern), needs=shlex.join(own))
+    indexes = environment.indexes_of(settings, logins)
+    text = dockerfile.lend(text, indexes, bool(logins.hosts))
+    digest = _digest(text, platform, sorted(files.items()))
+    return Recipe("the Dockerfile", text, given, files, platform, logins, digest)
+
+
+def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Recipe:
+    return _for_environment(environment.for_roving(settings, extras), settings, platform)
+
+
+def _for_environment(wanted: Environment, settings: Settings, platform: str) -> Recipe:
+    base = base_image(settings)
+    # A job's user cannot write bytecode there, so each start would compile anew.
+    install = f"UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 python3 -I {_SENT}/{INSTALLER}"
+    if wanted.is_conda:
+        install += f" {_CONDA_PREFIX}"
+    # The image may become another's base, whose installer must not find these files.
+    steps = [f"FROM {base}", f"COPY . {_SENT}/", f"RUN {install} && rm -r {_SENT}"]
+    if wanted.is_conda:
+        steps.append(f"ENV CONDA_PREFIX={_CONDA_PREFIX} PATH={_CONDA_PREFIX}/bin:$PATH")
+    text = dockerfile.lend("\n".join(steps) + "\n", wanted.indexes, bool(wanted.logins.hosts))
+    digest = _digest(text, platform, wanted.digest, wanted.files[INSTALLER])
+    return Recipe(wanted.origin or base, text, None, wanted.files, platform, wanted.logins, digest)
+
+
+def base_image(settings: Settings) -> str:
+    return settings.base_image or "python:{}.{}-slim".format(*sys.version_info)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _inputs(root: str, text: str) -> Iterator[str]:
+    """The files whose change calls for a new image, where code is shipped."""
+    copied = dockerfile.copied(root, text)
+    yield from (name for name in copied if not name.endswith((".py", ".ipynb", "Dockerfile")))
+    yield from _matches(root, (*_DEPENDENCY_FILES, *_IGNORE_FILES))
+
+
+def _matches(root: str, patterns: Collection[str]) -> Iterator[str]:
+    for pattern in patterns:
+        yield from glob.glob(pattern, root_dir=root)
+
+
+def _fingerprint(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

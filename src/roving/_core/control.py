@@ -1,0 +1,108 @@
+"""The socket on which a live driver answers `status`, `scale` and `invite`, for its own user."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Protocol
+
+from roving._core import loop
+from roving._core.routing import here
+from roving._core.worker_handle import Worker
+from roving._errors import RovingError
+from roving._messages import chroniclers
+from roving._variables import CONTROL
+
+if TYPE_CHECKING:
+    from roving._core.external_workers import ExternalWorkers
+    from roving._core.worker_group import WorkerGroup
+
+_SECONDS_TO_ASK = 5
+
+
+class Scalable(Protocol):
+    _running: bool
+    _worker_group: WorkerGroup
+
+    @property
+    def _processes(self) -> int: ...
+    def resize(self, processes: int) -> None: ...
+    def _welcome(self, worker_group: WorkerGroup, count: int) -> None: ...
+
+
+pools: weakref.WeakSet[Scalable] = weakref.WeakSet()
+_workers: dict[Worker, None] = {}
+_volunteers: ExternalWorkers | None = None
+_opened = ""
+
+
+def enlist(worker: Worker) -> None:
+    _workers[worker] = None
+    worker.when_ended(lambda: _workers.pop(worker, None))
+
+
+def open_socket() -> None:
+    """If this is a run's driver. Of several programs in one run, the first has it."""
+    global _opened
+    name = os.environ.get(CONTROL, "")
+    if name == _opened or not name or here.uplink:
+        return
+    from roving._core import reporting
+    from roving._runner import exec_helper
+
+    _opened, server = name, loop.private(socket.socket(socket.AF_UNIX))
+    address = exec_helper.address_of(name)
+    try:
+        if not address.startswith("\0"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(address)
+        server.bind(address)
+    except OSError:
+        server.close()
+        return
+    chroniclers.append(reporting.keep_event)
+    server.settimeout(None)
+    server.listen()
+    threading.Thread(target=_serve, args=(server,), name="roving-control", daemon=True).start()
+
+
+def _serve(server: socket.socket) -> None:
+    from roving._runner import exec_helper
+
+    while True:
+        with contextlib.suppress(OSError, ValueError), server.accept()[0] as caller:
+            caller.settimeout(_SECONDS_TO_ASK)
+            if exec_helper.is_trusted(caller):
+                with caller.makefile("rb") as file:
+                    request = json.loads(file.readline())
+                caller.sendall(json.dumps(_answer(request)).encode() + b"\n")
+
+
+def _answer(request: list[Any]) -> dict[str, Any]:
+    global _volunteers
+    if request == ["status"]:
+        return {"workers": [worker.report() for worker in list(_workers)]}
+    try:
+        if not (pool := _main_pool()):
+            is_group = any(worker.worker_group.role for worker in list(_workers))
+            detail = ": it is a group, which keeps its size" if is_group else " just now"
+            raise RovingError(f"The run has no pool{detail}.")
+        if request == ["invite"]:
+            from roving._core.external_workers import ExternalWorkers
+
+            _volunteers = _volunteers or ExternalWorkers(pool._worker_group, _main_pool)
+            return {"invitation": _volunteers.invitation.decode()}
+        before = pool._processes
+        pool.resize(request[1])
+        return {"before": before, "after": pool._processes}
+    except Exception as error:
+        return {"error": str(error)}
+
+
+def _main_pool() -> Scalable | None:
+    running = (pool for pool in list(pools) if pool._running)
+    return max(running, key=lambda pool: pool._processes, default=None)

@@ -1,0 +1,474 @@
+"""All of a driver's jobs on one backend: submitting them, and placing workers in them.
+
+The driver's side of one job, from its submission to its end. Runs on the I/O thread.
+
+The thread that talks to a backend, so that a slow engine never stalls the I/O thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+import secrets
+import signal
+import socket
+import threading
+import time
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from roving import _stdlib
+from roving._core import file_sync, join_script, loop, reporting
+from roving._core.file_sync import JobFiles
+from roving._core.link import Link, Message
+from roving._core.listener import Listener
+from roving._core.routing import here
+from roving._core.spawn import Ending, Launch
+from roving._core.wire import sockets, tls
+from roving._core.worker_handle import Worker
+from roving._errors import RovingError
+from roving._messages import describe_exit, inform, notice, trace
+from roving._variables import RUN_DIR
+from roving.backends._base import Backend, JobSpec, JobStatus
+from roving.backends._remote_commands import write_all
+
+if TYPE_CHECKING:
+    from roving._core.worker_group import WorkerGroup
+
+_PINGS_BEFORE_LOST = 10
+# Long enough for a pool to put a new worker in a dead one's place.
+_SECONDS_EMPTY = 1.0
+_SECONDS_FOR_ENGINES_REASON = 5.0
+
+
+class Job:
+    def __init__(
+        self,
+        name: str,
+        worker_group: WorkerGroup,
+        on_end: Callable[[Job], None] = lambda job: None,
+        engine: Engine | None = None,
+    ) -> None:
+        settings = worker_group.backend.settings
+        self.name, self.worker_group, self._places = (
+            name,
+            worker_group,
+            worker_group.workers_per_job,
+        )
+        self.workers: dict[str, Worker] = {}
+        self.link: Link | None = None
+        self._settings, self._on_end, self._engine = settings, on_end, engine
+        self._host = ""
+        self._files: JobFiles | None = None
+        self._submitted = time.time()
+        self._is_ready = False
+        self.status = JobStatus("pending")
+        self._silent_pings = 0
+        self._wanted = True
+        self._closed = self._ended = False
+        self._timer = loop.get().call_later(settings.start_timeout, self._give_up)
+        self._end_if_empty_later()
+
+    @property
+    def free_places(self) -> int:
+        return 0 if self._closed else self._places - len(self.workers)
+
+    @property
+    def id(self) -> str:
+        return self._engine.id_of(self.name) if self._engine else ""
+
+    @property
+    def is_awaited(self) -> bool:
+        return not (self.link or self._ended)
+
+    def place(self, worker: Worker) -> None:
+        self.workers[worker.name], worker.job = worker, self
+        if self._ended:
+            self._lose("had left")
+        elif self.link and self._is_ready:
+            worker.host = self._host
+            self.link.send("start", worker=worker.name, launch=self._launch_of(worker))
+
+    def _launch_of(self, worker: Worker) -> Launch:
+        """An empty `RUN_DIR` asks for the job's own. A script's is in the working folder."""
+        bundle, launch = self.worker_group.bundle, worker.launch
+        if not bundle or bundle.is_in_place or (bundle.root and RUN_DIR not in os.environ):
+            return launch
+        return launch._replace(environment={RUN_DIR: "", **launch.environment})
+
+    def update_files(self, since: float, then: Callable[[], object]) -> None:
+        """Call `then` once the job has the files that the driver had at `since`."""
+        if self._files:
+            self._files.update(since, then)
+        else:
+            then()
+
+    def send_signal(self, worker: Worker, number: int) -> None:
+        if worker.name not in self.workers:
+            return
+        if self.link and self._is_ready:
+            self.link.send("signal", worker=worker.name, number=number)
+        else:
+            self._worker_ended(worker.name, Ending(-number, describe_exit(-number)))
+
+    def release(self) -> None:
+        self._wanted = False
+        self._end_if_empty()
+
+    def connect(self, link: Link, host: str) -> None:
+        link.owner, self.link, self._host = self, link, host
+        here.edges[f"j{self.name}"] = link
+        self._timer.cancel()
+        self._ping()
+        if self.worker_group.bundle or self.worker_group.role:
+            replica = next(iter(self.workers.values()), None) if self.worker_group.role else None
+            name = replica.title if replica else self.name
+            self._files = JobFiles(self.worker_group, link, name)
+            link.on_files = self._files.take
+        self.update_files(self._submitted, self._start_workers)
+
+    def _start_workers(self) -> None:
+        self._is_ready = True
+        for worker in list(self.workers.values()):
+            self.place(worker)
+
+    def on_message(self, link: Link, message: Message) -> None:
+        match message:
+            case {"kind": "started", "worker": name, "pid": pid} if name in self.workers:
+                self.workers[name].pid = pid
+            case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
+                self._worker_ended(name, Ending(*ending))
+            case {"kind": "news", "worker": name, "news": news} if name in self.workers:
+                self.workers[name].on_news(news, message["fields"])
+            case {"kind": "output", "fd": fd, "text": text}:
+                _print(fd, data := text.encode("latin-1"))
+                reporting.keep_output(self.name, data)
+            case {"kind": "draining"}:
+                self._closed = True
+                for worker in list(self.workers.values()):
+                    worker.drain()
+                self.release()
+
+    def on_link_closed(self, link: Link) -> None:
+        self._closed = True
+        self._timer.cancel()
+        if self._engine:
+            self._engine.hurry()
+        cause = "closed its connection"
+        self._timer = loop.get().call_later(_SECONDS_FOR_ENGINES_REASON, self._lose, cause)
+
+    def on_status(self, status: JobStatus, log: str) -> None:
+        self.status = status
+        self._host = self._host or status.host
+        if status.state == "ended":
+            self._lose(status.reason, log, never_scheduled=status.permanent and not self.link)
+
+    def _ping(self) -> None:
+        """Counts pings, not seconds, so that a pause of the driver's own is not held against it."""
+        assert self.link
+        self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
+        self.link.heard = False
+        if self._silent_pings >= _PINGS_BEFORE_LOST:
+            if self._engine:
+                self._engine.suspect(self._host)
+            self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
+            return
+        self.link.send("ping")
+        seconds = self._settings.lost_after / _PINGS_BEFORE_LOST
+        self._timer = loop.get().call_later(seconds, self._ping)
+
+    def _give_up(self) -> None:
+        state = ": ".join(filter(None, (self.status.state, self.status.reason)))
+        seconds = self._settings.start_timeout
+        reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
+        self._lose(reason, never_scheduled=True)
+
+    def _worker_ended(self, name: str, ending: Ending) -> None:
+        worker = self.workers.pop(name)
+        if self._wanted:
+            self._end_if_empty_later()
+        else:
+            self._end_if_empty()
+        worker.end(ending)
+
+    def _end_if_empty_later(self) -> None:
+        loop.get().call_later(_SECONDS_EMPTY, self._end_if_empty)
+
+    def _end_if_empty(self) -> None:
+        if not self.workers:
+            self._end()
+
+    def _lose(self, reason: str, log: str = "", never_scheduled: bool = False) -> None:
+        self._end()
+        where = f" on {self._host}" if self._host else ""
+        cause = f"was lost: its job {self.name}{where} {reason.rstrip('.')}"
+        while self.workers:
+            _, worker = self.workers.popitem()
+            worker.end(Ending(-signal.SIGKILL, cause, log, True, never_scheduled))
+
+    def _end(self) -> None:
+        if self._ended:
+            return
+        self._closed = self._ended = True
+        self._timer.cancel()
+        if self.link:
+            del here.edges[f"j{self.name}"]
+            self.link.abort()
+        if self._files:
+            self._files.close()
+        self._on_end(self)
+
+
+def _print(fd: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        write_all(fd, data)
+
+
+_LOG_LINES = 20
+_SHUTDOWN_SECONDS = 30
+_LONGEST_BETWEEN_CALLS = 5.0
+
+
+class Engine:
+    """Knows jobs by Roving's names. `on_status(name, status, log)` is called on the I/O thread."""
+
+    def __init__(self, backend: Backend, on_status: Callable[[str, JobStatus, str], None]) -> None:
+        self._backend, self._on_status = backend, on_status
+        self._ids: dict[str, str] = {}
+        self._statuses: dict[str, JobStatus] = {}
+        self._unwanted: list[str] = []
+        self._last_look = self._last_news = 0.0
+        self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="roving-engine", daemon=True).start()
+
+    def submit(self, spec: JobSpec, names: list[str]) -> None:
+        self._requests.put(lambda: self._submit(spec, names))
+
+    def stop(self, name: str) -> None:
+        self._requests.put(lambda: self._unwanted.append(name))
+
+    def id_of(self, name: str) -> str:
+        return self._ids.get(name, "")
+
+    def hurry(self) -> None:
+        """Something has happened that the engine can explain."""
+        self._requests.put(self._note_news)
+
+    def suspect(self, host: str) -> None:
+        self._requests.put(lambda: self._backend.suspect(host))
+
+    def call(
+        self,
+        name: str,
+        port: int,
+        adopt: Callable[[socket.socket], None],
+        wanted: Callable[[], bool],
+    ) -> None:
+        """Open streams to a job that cannot call the driver, for as long as it has no link."""
+
+        def keep_calling() -> None:
+            if stream := self._backend.stream(self.id_of(name)):
+                return loop.call(adopt, stream)
+            pause = 0.05
+            while wanted() and (job_id := self._ids.get(name)):
+                near, far = sockets.pair()
+                loop.call(adopt, near)
+                try:
+                    with loop.private(far):
+                        self._backend.relay(job_id, port, far)
+                except OSError as error:
+                    trace(f"No stream to the job {name}: {error}")
+                except RovingError as error:
+                    status = JobStatus("ended", f"cannot be called. {error}", permanent=True)
+                    return loop.call(self._on_status, name, status, "")
+                time.sleep(pause := min(2 * pause, _LONGEST_BETWEEN_CALLS))
+            return None
+
+        threading.Thread(target=keep_calling, name="roving-relay", daemon=True).start()
+
+    def stop_all_and_wait(self) -> None:
+        done = threading.Event()
+        self._requests.put(lambda: self._stop(list(self._ids)))
+        self._requests.put(done.set)
+        done.wait(_SHUTDOWN_SECONDS)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                wait = max(0.0, self._next_look() - time.monotonic()) if self._ids else None
+                request = self._requests.get(timeout=wait)
+            except queue.Empty:
+                request = self._look
+                self._last_look = time.monotonic()
+            try:
+                request()
+                if self._unwanted and self._requests.empty():  # Jobs often end together.
+                    names, self._unwanted = self._unwanted, []
+                    self._stop(names)
+            except Exception as error:  # An engine that cannot answer says nothing of its jobs.
+                notice(f"The {self._backend.settings.backend} backend failed: {error}")
+
+    def _next_look(self) -> float:
+        pause = min(
+            (self._last_look - self._last_news) / 2, self._backend.most_seconds_between_looks
+        )
+        return self._last_look + max(pause, self._backend.seconds_between_looks)
+
+    def _note_news(self) -> None:
+        self._last_news = time.monotonic()
+
+    def _submit(self, spec: JobSpec, names: list[str]) -> None:
+        self._note_news()
+        try:
+            self._ids.update(zip(names, self._backend.submit(spec, len(names)), strict=True))
+        except Exception as error:
+            refusal = JobStatus("ended", f"was refused. {error}", permanent=True)
+            for name in names:
+                loop.call(self._on_status, name, refusal, "")
+
+    def _stop(self, names: list[str]) -> None:
+        for name in names:
+            self._statuses.pop(name, None)
+        if ids := [self._ids.pop(name) for name in names if name in self._ids]:
+            self._backend.stop(ids)
+
+    def _look(self) -> None:
+        statuses = self._backend.watch(list(self._ids.values()))
+        for name, job_id in self._ids.items():
+            status = statuses.get(job_id)
+            if status and status != self._statuses.get(name):
+                self._statuses[name] = status
+                log = self._backend.logs(job_id) if status.state == "ended" else ""
+                loop.call(self._on_status, name, status, "\n".join(log.splitlines()[-_LOG_LINES:]))
+
+
+_AFTER_CHILDREN_ARE_JOINED = -10
+_SECONDS_AFTER_REFUSAL = 10.0
+_SECONDS_TO_SETTLE = 2.0
+_SECONDS_UNEXPLAINED = 30.0
+_FORWARDED_PORTS = range(20_000, 30_000)
+
+
+class Jobs:
+    """Made on any thread; its methods run on the I/O thread."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._settings = backend.settings
+        self._by_name: dict[str, Job] = {}
+        self._by_team: defaultdict[WorkerGroup, list[Job]] = defaultdict(list)
+        self._refused: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
+        self._explained: weakref.WeakKeyDictionary[WorkerGroup, str] = weakref.WeakKeyDictionary()
+        own, self._job_credentials = tls.issue()
+        self._listener = Listener(backend.listen_address(), own, self, backend.settings)
+        self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
+        if backend.isolated:
+            file_sync.start()
+        self._engine = Engine(backend, self._on_status)
+        _stdlib.finalize(None, self._engine.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
+
+    def reserve(self, worker_group: WorkerGroup, size: int) -> None:
+        """See that the team's jobs have places for `size` workers in all."""
+        places = sum(
+            len(job.workers) + job.free_places for job in self._by_team.get(worker_group, ())
+        )
+        if size > places:
+            self._submit(worker_group, math.ceil((size - places) / worker_group.workers_per_job))
+
+    def place(self, worker: Worker) -> None:
+        roomy = (job for job in self._by_team.get(worker.worker_group, ()) if job.free_places)
+        (next(roomy, None) or self._submit(worker.worker_group, 1)[0]).place(worker)
+
+    def release(self, worker_group: WorkerGroup) -> None:
+        for job in list(self._by_team.get(worker_group, ())):
+            job.release()
+
+    def on_message(self, link: Link, message: Message) -> None:
+        """A new link's hello. An engine may start a job twice, and only the first one counts."""
+        job = self._by_name.get(message.get("job", ""))
+        if job and not job.link:
+            job.connect(link, message["host"])
+            if job.worker_group in self._explained:
+                self._explain_soon(job.worker_group)
+        else:
+            link.abort()
+
+    def on_link_closed(self, link: Link) -> None:
+        """It never said which job it was, so there is nothing to undo."""
+
+    def _submit(self, worker_group: WorkerGroup, count: int) -> list[Job]:
+        name = here.new_name(f"{here.address.replace('/', '-')}-")
+        jobs = [Job(f"{name}-{n}", worker_group, self._on_end, self._engine) for n in range(count)]
+        self._by_name.update((job.name, job) for job in jobs)
+        self._by_team[worker_group] += jobs
+        if worker_group.bundle:
+            self._listener.bundles[worker_group.bundle.digest] = worker_group.bundle
+        program = join_script.program(
+            self._job_credentials,
+            self._settings.lost_after,
+            worker_group.bundle,
+            self._listener.addresses,
+            name,
+            self._first_port,
+            bool(worker_group.role),
+        )
+        places = worker_group.workers_per_job
+        spec = JobSpec(
+            name, program, worker_group.resources.times(places), places, worker_group.role
+        )
+        if (
+            worker_group in self._refused
+        ):  # A pool replaces its workers at once, and would hammer away.
+            loop.get().call_later(_SECONDS_AFTER_REFUSAL, self._hand_over, spec, jobs)
+        else:
+            self._hand_over(spec, jobs)
+        loop.get().call_later(_SECONDS_UNEXPLAINED, self._explain, worker_group, "still starting")
+        return jobs
+
+    def _hand_over(self, spec: JobSpec, jobs: list[Job]) -> None:
+        if any(job.name in self._by_name for job in jobs):
+            self._engine.submit(spec, [job.name for job in jobs])
+            for job in jobs:
+                if job.name not in self._by_name:
+                    self._engine.stop(job.name)
+
+    def _on_status(self, name: str, status: JobStatus, log: str) -> None:
+        if not (job := self._by_name.get(name)):
+            return
+        if status.permanent and job.workers and not job.link:
+            self._refused.add(job.worker_group)
+        if status.state == "pending" and status.reason:
+            self._explain_soon(job.worker_group)
+        if status.state == "running" and self._first_port and job.status.state != "running":
+            port = self._first_port + int(name.rpartition("-")[2])
+            self._engine.call(name, port, self._listener.adopt, lambda: job.is_awaited)
+        job.on_status(status, log)
+
+    def _explain_soon(self, worker_group: WorkerGroup) -> None:
+        loop.get().call_later(_SECONDS_TO_SETTLE, self._explain, worker_group)
+
+    def _explain(self, worker_group: WorkerGroup, otherwise: str = "") -> None:
+        waiting = [
+            job for job in self._by_team.get(worker_group, ()) if not job.link and job.workers
+        ]
+        reasons = Counter(filter(None, (job.status.reason for job in waiting)))
+        if not waiting or not (reasons or otherwise):
+            return
+        total = sum(len(job.workers) for job in self._by_team[worker_group])
+        pending = sum(len(job.workers) for job in waiting)
+        reason = reasons.most_common(1)[0][0] if reasons else otherwise
+        kind = f"replicas of {worker_group.role}" if worker_group.role else "workers"
+        text = f"{total - pending} of {total} {kind} running, {pending} pending: {reason}"
+        if self._explained.get(worker_group) != text:
+            self._explained[worker_group] = text
+            inform(text)
+
+    def _on_end(self, job: Job) -> None:
+        del self._by_name[job.name]
+        self._by_team[job.worker_group].remove(job)
+        if not self._by_team[job.worker_group]:
+            del self._by_team[job.worker_group]
+        self._engine.stop(job.name)

@@ -1,0 +1,187 @@
+"""Large values that cross to each job once, and lie once in each host's memory.
+
+The owner keeps the packed value in a memory file. A worker on its host is handed that file. A
+worker elsewhere asks its supervisor, which fetches a copy and keeps it while any worker uses it.
+
+Packed values that wait to be fetched, from their owner or from a supervisor's cache.
+
+Nothing here unpickles, so a supervisor need not import what does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from roving._core import in_flight, loop, routing
+from roving._core.routing import Endpoint, here, job_of
+from roving._core.wire import frames, pickling, sockets
+from roving._core.wire.frames import Frame, Parts, Reader
+from roving._core.wire.handles import Handle
+from roving._errors import RovingError
+
+if TYPE_CHECKING:
+    import asyncio
+
+CACHE = "shares"
+_RELEASE = b"release"
+
+_with_files: weakref.WeakSet[Stored] = weakref.WeakSet()
+
+
+class Stored:
+    """A copy of a packed value, ready to be sent to whoever asks.
+
+    A large one is in a file, which its readers on this host map. Each file keeps a descriptor open,
+    so once they have a quarter of `ulimit -n`, further values are sent as copies.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        pieces, self._size = frames.join(parts)
+        self._count = len(parts)
+        self._parts: Parts = ()
+        if self._size >= frames.LARGE and len(_with_files) < sockets.descriptor_limit() // 4:
+            # A limit on file size holds for these files too. The socket still works.
+            with contextlib.suppress(OSError):
+                self._fd = frames.new_file(pieces)
+                weakref.finalize(self, os.close, self._fd).atexit = False
+                _with_files.add(self)
+                return
+        self._parts = frames.split(b"".join(pieces), self._count)
+
+    async def send(self, stream: socket.socket, origin: str) -> None:
+        if self._parts:
+            return await routing.write(stream, self._parts)
+        fd = os.dup(self._fd)
+        if here.shares_host_with(origin):
+            return await routing.send(stream, Frame.of_file(fd, self._size, self._count))
+        return await routing.write(stream, frames.read_file(fd, self._size, self._count))
+
+    async def serve(self, stream: socket.socket, origin: str) -> None:
+        with stream, contextlib.suppress(OSError):
+            await self.send(stream, origin)
+
+
+def serve_cache() -> None:
+    """In a supervisor: serve copies, and keep each while a worker that asked for it needs it."""
+    copies: weakref.WeakValueDictionary[Endpoint, asyncio.Task[Stored]]
+    copies = weakref.WeakValueDictionary()
+
+    async def fetch(endpoint: Endpoint) -> Stored:
+        with endpoint.connect() as stream:
+            return Stored(await routing.read(Reader(stream)))
+
+    async def serve(stream: socket.socket, origin: str) -> None:
+        reader = Reader(stream)
+        needed: dict[Endpoint, asyncio.Task[Stored]] = {}
+        with stream, contextlib.suppress(EOFError, OSError):
+            while True:
+                request, *is_release = await routing.read(reader)
+                endpoint = Endpoint(*json.loads(bytes(request)))
+                if is_release:
+                    needed.pop(endpoint, None)
+                    continue
+                needed[endpoint] = copies.get(endpoint) or loop.get().create_task(fetch(endpoint))
+                copies[endpoint] = needed[endpoint]
+                await (await needed[endpoint]).send(stream, origin)
+
+    here.serve(serve, CACHE)
+
+
+class _CacheClient:
+    """A worker's stream to its supervisor's cache. One serves all values, to save descriptors."""
+
+    _stream: socket.socket | None
+
+    def __init__(self) -> None:
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def fetch(self, endpoint: Endpoint) -> Parts:
+        """The value stored at `endpoint`. Raises `EOFError` or `ConnectionError` if it is gone."""
+        with self._lock:
+            stream = self._stream = self._stream or Endpoint(job_of(here.address), CACHE).connect()
+            try:
+                frames.send(stream, [json.dumps(endpoint).encode()], False)
+                return Reader(stream).read()
+            except BaseException:
+                self._stream = None
+                stream.close()
+                raise
+
+    def release(self, endpoint: Endpoint) -> None:
+        """Tell the supervisor that this worker no longer needs its copy, if it has one."""
+        with self._lock, contextlib.suppress(ConnectionError):
+            if self._stream:
+                frames.send(self._stream, [json.dumps(endpoint).encode(), _RELEASE], False)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._stream = None
+
+
+cache = _CacheClient()
+
+
+_loaded: dict[Endpoint, object] = {}
+
+
+class Shared(Handle):
+    """Stands for a value: it is unpickled as the value itself. The value lives as long as this."""
+
+    __slots__ = ("__weakref__", "endpoint")
+
+    def __init__(self, parts: Parts, lent: list[in_flight.InFlightReference]) -> None:
+        self.endpoint = here.serve(Stored(parts).serve)
+        weakref.finalize(self, _withdraw, self.endpoint, lent).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, tuple(self.endpoint)
+
+    def when_dropped(self, callback: Callable[[tuple[str, ...]], object]) -> None:
+        """Call `callback` with what `forget` takes, once this handle is collected."""
+        weakref.finalize(self, callback, tuple(self.endpoint)).atexit = False
+
+
+def _withdraw(endpoint: Endpoint, lent: list[in_flight.InFlightReference]) -> None:
+    here.withdraw(endpoint)
+    in_flight.end(lent)
+
+
+def fetch(endpoint: Endpoint) -> Parts:
+    """A stored value's parts. In a job, the supervisor keeps a copy for its other workers."""
+    if job_of(here.address) and not here.shares_host_with(endpoint.address):
+        return cache.fetch(endpoint)
+    with endpoint.connect() as stream:
+        return Reader(stream).read()
+
+
+def load_copy(endpoint: Endpoint) -> object:
+    """A new copy of a shared value, whose pages are copied only when they are written to."""
+    _loaded[endpoint] = None  # So that `forget` releases it.
+    return pickling.unpack(fetch(endpoint))
+
+
+def _load(address: str, key: str) -> object:
+    endpoint = Endpoint(address, key)
+    if endpoint not in _loaded:
+        try:
+            parts = fetch(endpoint)
+        except (EOFError, ConnectionError):
+            raise RovingError(
+                "A value from `pool.share` is gone. Keep its handle for as long as it is needed."
+            ) from None
+        _loaded[endpoint] = pickling.unpack(parts)
+    return _loaded[endpoint]
+
+
+def forget(endpoint: tuple[str, str]) -> None:
+    if (key := Endpoint(*endpoint)) in _loaded:
+        del _loaded[key]
+        cache.release(key)

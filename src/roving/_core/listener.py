@@ -1,0 +1,188 @@
+"""The driver's one port. A caller must knock, and then pass TLS, before it is heard at all.
+
+A knock sent backwards asks for a parcel first. Streams that the driver itself has opened to its
+jobs come in by the same door.
+
+Where a driver listens for its jobs.
+
+Sending a parcel to a starter, in a TLS session that leaves the connection usable afterwards.
+
+asyncio's own TLS closes its socket, so this steps the session by hand, on the I/O thread.
+"""
+
+import asyncio
+import contextlib
+import errno
+import hmac
+import socket
+import ssl
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from roving._bundle.bundle import Bundle
+from roving._config import Settings
+from roving._core import loop, routing
+from roving._core.link import Link, Owner
+from roving._core.wire import tls
+from roving._errors import RovingError, unknown
+from roving._runner.bootstrap import SIZE_BYTES, tune
+from roving.backends._base import EVERY_ADDRESS
+
+
+def listen(host: str, interface: str, ports: str) -> tuple[socket.socket, list[tuple[str, int]]]:
+    """A listening socket, and the addresses at which to try it, the likeliest first."""
+    hosts = _own_addresses(interface) if host == EVERY_ADDRESS else [host]
+    if interface and host == EVERY_ADDRESS:
+        host, hosts = hosts[0], hosts[:1]
+    first, last = map(int, (ports or "0-0").split("-"))
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in range(first, last + 1):
+        try:
+            server = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise RovingError(f"Cannot listen at {host}:{port}: {error.strerror}.") from None
+        else:
+            return server, [(each, server.getsockname()[1]) for each in hosts]
+    raise RovingError(f"Every port from {first} to {last} is taken. Widen the setting `ports`.")
+
+
+def _own_addresses(interface: str) -> list[str]:
+    """Loopback last, since on another machine it means that machine."""
+    import psutil
+
+    found = {
+        name: addresses
+        for name, each in psutil.net_if_addrs().items()
+        if (addresses := [a.address for a in each if a.family == socket.AF_INET])
+    }
+    everything = {address for addresses in found.values() for address in addresses}
+    if not interface:
+        return sorted(everything, key=lambda address: (address.startswith("127."), address))
+    if interface not in {*found, *everything}:
+        raise unknown(f"interface of {socket.gethostname()}", interface, found)
+    return found.get(interface, [interface])
+
+
+_DIGEST_BYTES = 64
+_STEP_BYTES = 256 << 10
+
+_T = TypeVar("_T")
+
+
+async def deliver(
+    sock: socket.socket, context: ssl.SSLContext, bundles: Mapping[str, Bundle], patience: float
+) -> socket.socket:
+    """Takes over `sock`, and returns its successor. Raises `OSError` if the caller is not ours."""
+    tune(sock)
+    with loop.private(context.wrap_socket(sock, True, do_handshake_on_connect=False)) as secure:
+        async with asyncio.timeout(patience):
+            await _finish(secure, secure.do_handshake)
+        digest = await _finish(secure, secure.recv, _DIGEST_BYTES)
+        if not (bundle := bundles.get(digest.decode("latin-1"))):
+            raise ConnectionAbortedError
+        await _finish(secure, secure.send, len(bundle.data).to_bytes(SIZE_BYTES))
+        rest = memoryview(bundle.data)
+        while rest:
+            rest = rest[await _finish(secure, secure.send, rest[:_STEP_BYTES]) :]
+            await asyncio.sleep(0)  # Other jobs' pings must get through.
+        await _finish(secure, secure.unwrap)
+        plain = socket.socket(fileno=secure.detach())
+    plain.setblocking(False)
+    return loop.private(plain)
+
+
+async def _finish(secure: ssl.SSLSocket, step: Callable[..., _T], *arguments: object) -> _T:
+    while True:
+        try:
+            return step(*arguments)
+        except ssl.SSLWantReadError:
+            await routing.readable(secure)
+        except ssl.SSLWantWriteError:
+            await routing.writable(secure)
+
+
+HANDSHAKE_SECONDS = 10.0
+MOST_STRANGERS = 256
+
+
+class Listener:
+    def __init__(
+        self, host: str | None, credentials: tls.Credentials, owner: Owner, settings: Settings
+    ) -> None:
+        self._owner = owner
+        self._preamble = credentials.preamble
+        self._context = credentials.context(server=True)
+        self._strangers: dict[socket.socket, bytes] = {}  # oldest first: what each has sent
+        self.bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
+        self.addresses: list[tuple[str, int]] = []
+        if host:
+            server, self.addresses = listen(host, settings.interface, settings.ports)
+            self._sock = loop.private(server)
+            self._sock.setblocking(False)
+            loop.call(self._listen)
+
+    def _listen(self) -> None:
+        loop.get().add_reader(self._sock, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            caller, _ = self._sock.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:  # Out of descriptors: the port stays readable, so do not spin on it.
+            loop.get().remove_reader(self._sock)
+            loop.get().call_later(0.1, self._listen)
+            return
+        # A job knocks at once, so a crowd of silent callers can only push out its own members.
+        if len(self._strangers) >= MOST_STRANGERS:
+            self._turn_away(next(iter(self._strangers)))
+        self.adopt(caller)
+
+    def adopt(self, caller: socket.socket) -> None:
+        caller.setblocking(False)
+        self._strangers[loop.private(caller)] = b""
+        loop.get().add_reader(caller, self._hear, caller)
+        loop.get().call_later(HANDSHAKE_SECONDS, self._turn_away, caller)
+
+    def _hear(self, caller: socket.socket) -> None:
+        try:
+            data = caller.recv(tls.PREAMBLE_BYTES - len(self._strangers[caller]))
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        preamble = self._strangers[caller] = self._strangers[caller] + data
+        if hmac.compare_digest(preamble, self._preamble):
+            self._forget(caller)
+            loop.spawn(self._admit(caller))
+        elif hmac.compare_digest(preamble, self._preamble[::-1]):
+            self._forget(caller)
+            loop.spawn(self._deliver(caller))
+        elif not data or len(preamble) == tls.PREAMBLE_BYTES:
+            self._turn_away(caller)
+
+    async def _deliver(self, caller: socket.socket) -> None:
+        with contextlib.suppress(OSError), caller:
+            known = await deliver(caller, self._context, self.bundles, HANDSHAKE_SECONDS)
+            await routing.readable(known)  # Unpacking may take longer than a stranger is given.
+            self.adopt(known)
+
+    async def _admit(self, caller: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: Link(self._owner, dialled=False),
+                caller,
+                ssl=self._context,
+                ssl_handshake_timeout=HANDSHAKE_SECONDS,
+            )
+
+    def _forget(self, caller: socket.socket) -> None:
+        del self._strangers[caller]
+        loop.get().remove_reader(caller)
+
+    def _turn_away(self, caller: socket.socket) -> None:
+        if caller in self._strangers:
+            self._forget(caller)
+            caller.close()

@@ -1,0 +1,136 @@
+"""How a group's members come to know each other: whose address is what, and how each is told.
+
+A machine has several addresses, and only a call shows which one its peers can use. So before a
+group starts, each member is called by one on another network, and the first member by all.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from roving._cpus import cap_threads
+from roving._errors import RovingError
+from roving._runner.ports import SECONDS_TO_REACH
+
+if TYPE_CHECKING:
+    from roving.backends._base import Backend
+
+_SECONDS_HALF_STARTED = 600.0
+
+own_address: tuple[str, int, str] | None = None
+"""In a ring's member: its address, port and interface."""
+
+
+class Member(NamedTuple):
+    name: str
+    role: str
+    host: str
+    card: dict[str, Any]
+    """What its `Berth` says of it."""
+    has_own_gpus: bool
+    threads: int | None
+
+
+def ports_for(rank: int) -> int:
+    """TensorFlow has a server in each member. JAX and PyTorch have one more in the first."""
+    return 1 if rank else 3
+
+
+def seconds_to_gather(backend: "Backend") -> float:
+    """How long those that have their machines are kept waiting for the rest."""
+    given = backend.settings.start_timeout
+    return given if given != backend.start_timeout else min(given, _SECONDS_HALF_STARTED)
+
+
+class Rendezvous:
+    def __init__(self, members: Sequence[Member], patience: float) -> None:
+        self._members = members
+        self.seconds = min(patience, SECONDS_TO_REACH)
+        self._callees: list[list[int]] = [[] for _ in members]
+        networks = [member.card["network"] for member in members]
+        for rank, network in enumerate(networks):
+            others = [n % len(members) for n in range(rank, rank + len(members))]
+            others = [other for other in others if networks[other] != network]
+            # Containers of one machine may reach each other at addresses that no one else can.
+            others.sort(key=lambda other: members[other].host == members[rank].host)
+            for caller in others[:1] if rank else others:
+                self._callees[caller].append(rank)
+        self.ports = [port for member in members for port in member.card["ports"]]
+        self.addresses = ["127.0.0.1"] * len(members)
+
+    def cards_for(self, rank: int) -> list[dict[str, Any]]:
+        """Whom that member is to call."""
+        return [self._members[callee].card for callee in self._callees[rank]]
+
+    def settle(self, answers: Sequence[list[list[str]]]) -> None:
+        """Choose each one's address, given what each reached."""
+        usable: dict[int, list[str]] = {}
+        for caller, callees, reached in zip(self._members, self._callees, answers, strict=True):
+            for rank, found in zip(callees, reached, strict=True):
+                known = usable.get(rank, self._members[rank].card["addresses"])
+                usable[rank] = [address for address in known if address in found]
+                if not usable[rank]:
+                    raise RovingError(_out_of_reach(caller, self._members[rank]))
+                self.addresses[rank] = usable[rank][0]
+
+    def variables(self, rank: int, restarts: int = 0) -> dict[str, str]:
+        members, own = self._members, self._members[rank]
+        cluster: dict[str, list[str]] = {}
+        for member, address in zip(members, self.addresses, strict=True):
+            cluster.setdefault(member.role, []).append(f"{address}:{member.card['ports'][0]}")
+        index = sum(member.role == own.role for member in members[:rank])
+        # One that has GPUs of its own sees no others, so its device is always number 0.
+        nodes = [n if m.has_own_gpus else m.card["network"] for n, m in enumerate(members)]
+        node = list(dict.fromkeys(nodes)).index(nodes[rank])
+        leader, (_, jax_port, torch_port) = self.addresses[0], members[0].card["ports"]
+        values = {
+            "TF_CONFIG": json.dumps(
+                {"cluster": cluster, "task": {"type": own.role, "index": index}}
+            ),
+            "RANK": rank,
+            "WORLD_SIZE": len(members),
+            "LOCAL_RANK": nodes[:rank].count(nodes[rank]),
+            "LOCAL_WORLD_SIZE": nodes.count(nodes[rank]),
+            "GROUP_RANK": node,
+            "GROUP_WORLD_SIZE": len(set(nodes)),
+            "NODE_RANK": node,
+            "ROLE_NAME": own.role,
+            "ROLE_RANK": index,
+            "ROLE_WORLD_SIZE": len(cluster[own.role]),
+            "MASTER_ADDR": leader,
+            "MASTER_PORT": torch_port,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
+            # These are for a command that is `torchrun` itself.
+            "PET_MASTER_ADDR": leader,
+            "PET_MASTER_PORT": torch_port,
+            "PET_NNODES": len(members),
+            "PET_NODE_RANK": rank,
+            "JAX_COORDINATOR_ADDRESS": f"{leader}:{jax_port}",
+            "JAX_NUM_PROCESSES": len(members),
+            "JAX_PROCESS_ID": rank,
+        }
+        return {key: str(value) for key, value in values.items()}
+
+    def defaults(self, rank: int) -> dict[str, str]:
+        """The variables for which the user's own choice stands."""
+        own = self._members[rank]
+        neighbours = Counter(member.card["machine"] for member in self._members)
+        threads = own.threads or max(1, own.card["cpus"] // neighbours[own.card["machine"]])
+        # Gloo would use the address of the host's name, which is often a loopback's.
+        values = {"GLOO_SOCKET_IFNAME": self.interface(rank), "PYTHONUNBUFFERED": "1"}
+        return values | cap_threads({}, threads)
+
+    def interface(self, rank: int) -> str:
+        return str(self._members[rank].card["addresses"].get(self.addresses[rank], "lo"))
+
+
+def _out_of_reach(caller: Member, callee: Member) -> str:
+    hosts = [host for host in callee.card["addresses"] if not host.startswith("127.")]
+    where = f"at port {callee.card['door']} of {' or '.join(hosts)}"
+    return (
+        f"{caller.name} on {caller.host} cannot reach {callee.name} on {callee.host}"
+        f"{f' {where}' if hosts else ', which has no IPv4 address'}. A firewall or a network "
+        "policy may be in the way: open a range between the machines, and name it in "
+        "`replica_ports`."
+    )

@@ -1,0 +1,188 @@
+"""What a live run writes to its folder, and how it learns that it is to stop.
+
+`run_dir`, `log` and `should_stop` are for a user's own script, under `roving run` or not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from roving._core import routing
+from roving._core.routing import Endpoint, here, job_of
+from roving._core.wire import frames
+from roving._errors import RovingError, UsageError
+from roving._runner import disk
+from roving._variables import BUNDLE, RUN_DIR, RUN_ID, START, WORK_DIR
+
+_METRICS = "metrics"
+
+_default: Path | None = None
+_was_signalled = False
+# While a training's callback runs: that training's folder, and what takes the metrics.
+_training: ContextVar[tuple[Path, Callable[[dict[str, Any]], None]] | None]
+_training = ContextVar("training", default=None)
+
+
+def run_dir() -> Path:
+    """The run folder, where outputs survive. It exists once this has returned."""
+    global _default
+    if given := os.environ.get(RUN_DIR):
+        folder = Path(given)
+    else:
+        # Each of the run's processes comes to the same name by itself.
+        script = re.sub(r"\W+", "-", Path(sys.argv[0]).stem).strip("-") or "run"
+        folder = _default = _default or Path("runs", f"{script}-{_driver()}").absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RovingError(f"Cannot make the run folder {folder}: {error.strerror}.") from None
+    return folder
+
+
+def known_run_dir() -> str:
+    """The run folder, if this process has one yet."""
+    return os.environ.get(RUN_DIR) or str(_default or "")
+
+
+def log(**metrics: object) -> None:
+    """Add a line to the run's `metrics.jsonl`, from the driver or any worker.
+
+    In a training's callback, the line goes to that training's metrics.
+    """
+    row = {key: _plain(key, value) for key, value in metrics.items()}
+    if training := _training.get():
+        folder, take = training
+        take(row)
+        # A launched run keeps its own copy, which is what its sweep compares.
+        launched = os.environ.get(RUN_DIR)
+        if not launched or Path(launched).resolve() == folder.resolve():
+            return None
+    line = json.dumps(row).encode() + b"\n"
+    if not job_of(here.address):
+        return append_metrics(bytearray(line))
+    with Endpoint(_driver(), _METRICS).connect() as stream:
+        frames.send(stream, [line], False)
+        if failure := stream.recv(4096):
+            raise RovingError(failure.decode(errors="replace"))
+    return None
+
+
+@contextlib.contextmanager
+def logging_to(folder: Path, take: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """Give what this thread logs to `take`, which writes it in `folder`."""
+    before = _training.set((folder, take))
+    try:
+        yield
+    finally:
+        _training.reset(before)
+
+
+def should_stop() -> bool:
+    """Whether a time limit, an eviction or `roving stop` has been announced.
+
+    A program that has asked once is left to end by itself, where another would get SIGTERM.
+    """
+    if not (work := os.environ.get(WORK_DIR)):
+        return False
+    with contextlib.suppress(OSError):
+        Path(work, "listening").touch(exist_ok=False)
+    if not here.uplink and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        _take_sigterm_as_a_request()
+    return _was_signalled or os.path.exists(os.path.join(work, "stop"))
+
+
+def _take_sigterm_as_a_request() -> None:
+    """Slurm and Ray signal every process of a job, and not only the keeper."""
+    own = os.getpid()
+
+    def note(number: int, frame: object) -> None:
+        global _was_signalled
+        _was_signalled = True
+        if os.getpid() != own:  # A forked child has made no promise to ask.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    with contextlib.suppress(ValueError):  # It is not the main thread.
+        signal.signal(signal.SIGTERM, note)
+
+
+def serve() -> None:
+    """Take the lines of workers that cannot see the folder."""
+
+    async def take(stream: socket.socket, origin: str) -> None:
+        with stream, contextlib.suppress(EOFError, OSError):
+            (line,) = await routing.read(frames.Reader(stream))
+            try:
+                append_metrics(bytearray(line))
+            except RovingError as error:
+                stream.send(str(error).encode())
+
+    here.serve(take, _METRICS)
+
+
+def keep_output(job: str, data: bytes) -> None:
+    if folder := os.environ.get(RUN_DIR):
+        with contextlib.suppress(OSError), open(f"{folder}/logs/job-{job}.log", "ab") as file:
+            file.write(data)
+
+
+def keep_event(level: str, text: str) -> None:
+    """`events.jsonl` is what a run's driver has had to say, with the time of each."""
+    if folder := os.environ.get(RUN_DIR):
+        line = json.dumps({"time": round(time.time(), 3), "level": level, "text": text})
+        with contextlib.suppress(OSError), open(f"{folder}/events.jsonl", "ab") as file:
+            disk.append_lines(file.fileno(), bytearray(f"{line}\n", "ascii"))
+
+
+def _driver() -> str:
+    return here.address.partition("/")[0]
+
+
+def submitted_file(name: str) -> Path:
+    """One that came with this driver's job."""
+    paths = (Path(os.environ.get(key, ""), name) for key in (WORK_DIR, BUNDLE))
+    return next(filter(Path.exists, paths))
+
+
+def append_metrics(lines: bytearray) -> None:
+    """If it raises, `lines` is left with those that were not written."""
+    from roving._runner import run_record  # Few workers log, and all would pay for it.
+
+    path = Path(os.environ.get(WORK_DIR) or os.devnull, "metrics.jsonl")  # A replica has one.
+    if not os.path.exists(path):
+        path = run_dir() / "metrics.jsonl"
+        if START in os.environ and run_record.is_taken(
+            str(path.parent), os.environ.get(RUN_ID, "")
+        ):
+            raise RovingError(run_record.TAKEN.format(path.parent))
+    try:
+        with path.open("ab", buffering=0) as file:
+            disk.append_lines(file.fileno(), lines)
+    except OSError as error:
+        raise RovingError(f"Could not write {path}: {error.strerror}.") from None
+
+
+def _plain(key: str, value: Any) -> object:
+    if hasattr(value, "tolist"):  # NumPy, PyTorch or JAX
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(key, item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(name): _plain(key, item) for name, item in value.items()}
+    if value is None or isinstance(value, int | str):
+        return value
+    raise UsageError(f"{key} is a {type(value).__name__}. Log numbers, text, or lists of them.")

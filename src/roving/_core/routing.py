@@ -1,0 +1,322 @@
+"""How any process of a run opens a stream to any other.
+
+The processes form a tree, and an address is a path in it: `5f3a` is a driver, `5f3a/w1` its child,
+and `5f3a/j2/w3` a worker in one of its jobs. To connect, a process makes a socket pair and sends
+one end along the tree. On one host the descriptor itself travels, and the two processes then talk
+directly; a link between hosts carries the stream's bytes instead.
+
+So nothing on a host listens: there is no port or socket file to guard, or to leave behind.
+
+A child that `os.fork` or `multiprocessing` started is a *guest*. It is given a door to send streams
+through, and so can use its parent's locks and pipes, but no stream can be sent to it.
+
+The edge between a process and its child on one host. It passes streams by descriptor.
+
+Frames on the I/O thread, for services written as coroutines.
+
+A socket's blocking mode is shared by every copy of its descriptor, the user's included, so these
+leave it alone and ask not to wait on each call.
+"""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from multiprocessing import reduction
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from roving import _stdlib
+from roving._core import loop
+from roving._core.wire import sockets
+from roving._core.wire.frames import Frame, Parts, Piece, Reader
+from roving._core.wire.sockets import DONT_WAIT
+from roving._errors import RovingError
+from roving._messages import notice
+
+BUFFER_BYTES = 256 << 10
+_LARGEST_MESSAGE = 64 << 10
+_LAST_WORDS_CHARACTERS = 4000
+
+
+class Route(NamedTuple):
+    address: str
+    key: str
+    origin: str
+
+
+class Channel:
+    def __init__(self, sock: socket.socket) -> None:
+        self.last_traceback = ""
+        self.sock = sock
+        self._on_stream: Callable[[Route, socket.socket], None] | None = None
+        self._backlog: deque[tuple[Route, socket.socket]] = deque()
+
+    def listen(self, on_stream: Callable[[Route, socket.socket], None]) -> None:
+        self._on_stream = on_stream
+        loop.get().add_reader(self.sock, self._receive)
+
+    def open(self, route: Route, stream: socket.socket) -> None:
+        self._backlog.append((route, stream))
+        if len(self._backlog) == 1:
+            self._flush()
+
+    def open_and_wait(self, route: Route, stream: socket.socket) -> None:
+        """`open` for any other thread."""
+        refusals = 0
+        while error := self._try_to_pass(route, stream, 0):
+            refusals += sockets.is_over_limit(error)
+            if refusals > sockets.MOST_RETRIES:
+                stream.close()
+                raise RovingError(sockets.TOO_MANY_IN_FLIGHT)
+            time.sleep(sockets.RETRY_SECONDS)
+
+    def report_traceback(self, text: str) -> None:
+        """Tell the parent why this process is about to exit."""
+        with contextlib.suppress(OSError):
+            self.sock.send(json.dumps(text[-_LAST_WORDS_CHARACTERS:]).encode())
+
+    def close(self) -> None:
+        """Take in what the other process sent before it ended, and let go of the rest."""
+        self._receive()
+        loop.get().remove_reader(self.sock)
+        self.sock.close()
+
+    def _flush(self, refusals: int = 0) -> None:
+        while self._backlog:
+            if error := self._try_to_pass(*self._backlog[0], sockets.DONT_WAIT):
+                refusals += sockets.is_over_limit(error)
+                if refusals <= sockets.MOST_RETRIES:
+                    loop.get().call_later(sockets.RETRY_SECONDS, self._flush, refusals)
+                    return
+                notice(sockets.TOO_MANY_IN_FLIGHT)
+                self._backlog[0][1].close()  # Whoever waits on its other end sees end-of-file.
+            else:
+                refusals = 0
+            self._backlog.popleft()
+
+    def _try_to_pass(self, route: Route, stream: socket.socket, flags: int) -> OSError | None:
+        """Pass on `stream` and close it, or return an error that may go away."""
+        try:
+            sockets.send_with(self.sock, json.dumps(route).encode(), [stream.fileno()], flags)
+        except OSError as error:
+            if sockets.is_congested(error) or sockets.is_over_limit(error):
+                return error
+        stream.close()
+        return None
+
+    def _receive(self) -> None:
+        assert self._on_stream
+        while True:
+            try:
+                data, fds = sockets.receive_with(self.sock, _LARGEST_MESSAGE, sockets.DONT_WAIT)
+            except OSError:
+                return  # If a descriptor was lost, its stream's other end sees end-of-file.
+            if not data:
+                return
+            if fds:
+                self._on_stream(Route(*json.loads(data)), sockets.adopt(fds[0]))
+            else:
+                self.last_traceback = json.loads(data)
+
+
+Service = Callable[[socket.socket, str], Coroutine[Any, Any, None] | None]
+"""Takes over a new stream, given its origin's address. Runs on the I/O thread: must not block."""
+
+
+class Edge(Protocol):
+    def open(self, route: Route, stream: socket.socket) -> None:
+        """Take over `stream`, and pass it to the neighbour."""
+
+
+class Endpoint(NamedTuple):
+    """A service of some process."""
+
+    address: str
+    key: str
+
+    def connect(self) -> socket.socket:
+        """A stream to the service. If that or its process is gone, the stream is at its end."""
+        near, far = sockets.pair()
+        route = Route(self.address, self.key, here.address)
+        if isinstance(here.uplink, Channel) and not here.is_above(self.address):
+            here.uplink.open_and_wait(route, far)
+        else:
+            loop.call(here.route, route, far)
+        return loop.private(near)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        door = here if _stdlib.is_starting_standard_process() else None
+        return _rebuild_endpoint, (door, *self)
+
+
+def _rebuild_endpoint(door: None, address: str, key: str) -> Endpoint:
+    return Endpoint(address, key)
+
+
+class Node:
+    """This process's place in the tree."""
+
+    def __init__(self) -> None:
+        self.address = os.urandom(4).hex()
+        self.uplink: Edge | None = None
+        self.edges: dict[str, Edge] = {}
+        self._services: dict[str, Service] = {}
+        self._numbers = itertools.count(1)
+        self._door: Channel | None = None
+        self._unheard: Channel | None = None
+
+    def join(self, address: str, parent: Channel) -> None:
+        self.address = address
+        self.uplink = self._door = self._unheard = parent
+
+    def become_guest(self, parent: str, door: Channel | None) -> None:
+        self.edges, self._services, self._unheard = {}, {}, None
+        self.uplink = self._door = door
+        self.address = f"{parent}/g{os.getpid()}" if door else os.urandom(4).hex()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a child that `multiprocessing` is starting: unpickling this makes it a guest."""
+        assert self._door
+        return _enter, (self.address, reduction.DupFd(self._door.sock.fileno()))
+
+    def new_name(self, kind: str) -> str:
+        return f"{kind}{next(self._numbers)}"
+
+    def serve(self, service: Service, key: str = "") -> Endpoint:
+        key = key or self.new_name("s")
+        self._services[key] = service
+        self.start_routing()
+        return Endpoint(self.address, key)
+
+    def withdraw(self, endpoint: Endpoint) -> None:
+        self._services.pop(endpoint.key, None)
+
+    def start_routing(self) -> None:
+        """A process needs the I/O thread only once there is something for a stream to reach."""
+        if self.uplink is None and self._door is None:
+            inside, outside = sockets.datagram_pair(BUFFER_BYTES)
+            self._door, self._unheard = Channel(outside), Channel(loop.private(inside))
+        unheard, self._unheard = self._unheard, None
+        if unheard:
+            loop.call(unheard.listen, self.route)
+
+    def is_above(self, address: str) -> bool:
+        return f"{address}/".startswith(f"{self.address}/")
+
+    def shares_host_with(self, address: str) -> bool:
+        return job_of(address) == job_of(self.address)
+
+    def route(self, route: Route, stream: socket.socket) -> None:
+        """On the I/O thread: deliver `stream`, pass it on, or close it if it has nowhere to go."""
+        loop.private(stream)
+        if route.address == self.address:
+            if service := self._services.get(route.key):
+                if work := service(stream, route.origin):
+                    loop.spawn(work)
+                return
+            edge = None
+        elif self.is_above(route.address):
+            edge = self.edges.get(route.address[len(self.address) + 1 :].partition("/")[0])
+        else:
+            edge = self.uplink
+        if edge:
+            edge.open(route, stream)
+        else:
+            stream.close()
+
+
+def _enter(parent: str, door: Any) -> None:
+    here.become_guest(parent, Channel(sockets.adopt(door.detach())))
+
+
+def job_of(address: str) -> str:
+    """The address of the supervisor that the process runs under, or "" on the driver's host."""
+    above, marker, below = address.rpartition("/j")
+    return above + marker + below.partition("/")[0] if marker else ""
+
+
+here = Node()
+os.register_at_fork(after_in_child=lambda: here.become_guest(here.address, here._door))
+
+
+_F = TypeVar("_F", socket.socket, "select.epoll")
+
+
+async def readable(*socks: socket.socket) -> socket.socket:
+    """The first of `socks` that has data or is at its end."""
+    return await _ready(socks, loop.get().add_reader, loop.get().remove_reader)
+
+
+async def writable(sock: socket.socket) -> None:
+    await _ready((sock,), loop.get().add_writer, loop.get().remove_writer)
+
+
+async def _ready(socks: tuple[_F, ...], add: Callable[..., Any], remove: Callable[..., Any]) -> _F:
+    ready = loop.get().create_future()
+
+    def on_ready(sock: _F) -> None:
+        if not ready.done():
+            ready.set_result(sock)
+
+    for sock in socks:
+        add(sock, on_ready, sock)
+    try:
+        first: _F = await ready
+        return first
+    finally:
+        for sock in socks:
+            remove(sock)
+
+
+async def read(reader: Reader) -> list[Piece]:
+    while True:
+        try:
+            return reader.read(DONT_WAIT)
+        except BlockingIOError:
+            await readable(reader.sock)
+
+
+async def read_byte(sock: socket.socket) -> bytes:
+    await readable(sock)
+    if byte := sock.recv(1):
+        return byte
+    raise EOFError
+
+
+async def write(sock: socket.socket, parts: Parts, same_host: bool = False) -> None:
+    await send(sock, Frame(parts, same_host))
+
+
+async def send(sock: socket.socket, frame: Frame) -> None:
+    while frame.must_wait_for_reader(sock):
+        with sockets.watch_reads(sock) as watch:
+            if frame.must_wait_for_reader(sock):  # It may have read before the watch began.
+                await _ready((watch,), loop.get().add_reader, loop.get().remove_reader)
+    while True:
+        try:
+            return frame.write(sock, DONT_WAIT)
+        except BlockingIOError:
+            await writable(sock)
+
+
+async def send_descriptors(sock: socket.socket, fds: list[int]) -> None:
+    """Send one byte with `fds`, waiting a while if the user has too many in flight."""
+    import asyncio
+
+    for _ in range(sockets.MOST_RETRIES):
+        try:
+            sockets.send_with(sock, b"+", fds, DONT_WAIT)
+        except OSError as error:
+            if not sockets.is_over_limit(error):
+                raise
+            await asyncio.sleep(sockets.RETRY_SECONDS)
+        else:
+            return
+    notice(sockets.TOO_MANY_IN_FLIGHT)
+    raise OSError(errno.ETOOMANYREFS, sockets.TOO_MANY_IN_FLIGHT)

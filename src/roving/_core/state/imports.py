@@ -1,0 +1,268 @@
+"""Imports in a worker that inherits: each module gets its parent's state once it has been run.
+
+One of the project's modules has been run once already, in the driver. So when it is run again
+here, it does not print again, or replace the files that the program has been writing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import contextlib
+import functools
+import importlib.util
+import io
+import os
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from roving._core.state import libraries, project, restore
+from roving._core.state.resources import Unavailable, problem_of
+from roving._core.state.snapshot import ASSIGNED, MAIN, REGISTERED, Startup, settings_owner
+from roving._core.wire import by_value
+from roving._core.wire.pickling import summarise
+from roving._messages import notice
+
+_paths: dict[str, str] = {}
+_statements: dict[str, list[tuple[int, int]]] = {}
+_awaited: set[str] = set()
+_restored: list[types.ModuleType] = []
+_with_threads: set[types.ModuleType] = set()
+
+
+def start(startups: list[Startup]) -> None:
+    """Watch for the modules that have state to take, and import those that the script does."""
+    for startup in startups:
+        _paths.update(startup.paths)
+    for library, position in dict.fromkeys(s for each in startups for s in each.settings):
+        _statements.setdefault(library, []).append(position)
+    owners = (owner[1:] for owner in restore.owners() if owner.startswith(settings_owner("")))
+    _awaited.update(_paths, _statements, owners)
+    sys.meta_path.insert(0, _Finder())
+    with restore.busy():
+        for name in _awaited & sys.modules.keys():
+            _on_import(sys.modules[name])
+        restore.import_all(name for startup in startups for name in startup.imports)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _awaited:
+            return None
+        others = (each for each in sys.meta_path if each is not self)
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        # The program may have loaded it from a file that is on no search path.
+        if spec is None and os.path.exists(file := restore.relocate(_paths.get(name, ""))):
+            spec = importlib.util.spec_from_file_location(name, file)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Stands in front of a module's own loader, until the module is run."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        name = module.__spec__.name
+        with restore.busy():
+            with _as_a_repeat(module) if name in _paths else contextlib.nullcontext():
+                self._loader.exec_module(module)
+            _on_import(sys.modules.get(name, module), name)
+
+
+def _on_import(module: types.ModuleType, name: str = "") -> None:
+    _awaited.discard(name := name or module.__name__)
+    if name in _paths:
+        restore.when_idle(_restore_module, module, name)
+    elif name in libraries.HOLD_USERS_CODE:
+        restore.when_idle(_configure, module, name, [])
+    else:
+        # At once, since arrays that are being loaded may depend on them.
+        plain = [
+            *restore.take_all(
+                settings_owner(name), lambda each: each[0] not in (ASSIGNED, REGISTERED)
+            )
+        ]
+        _apply(module, plain)
+        restore.when_idle(_configure, module, name, plain)
+
+
+def _restore_module(module: types.ModuleType, owner: str) -> None:
+    for own in filter(project.has_finalizer, [*vars(module).values()]):
+        from roving._core.state import objects
+
+        objects.never_finalize(own)
+    for name, value in [*restore.take_all(owner)]:
+        if module in _with_threads and type(value).__module__ in ("queue", "threading", "_thread"):
+            continue  # Its threads are waiting on its own.
+        # Its code may define other things on this machine than on the driver's.
+        with contextlib.suppress(AttributeError, IndexError, TypeError):
+            project.write(module, name, value)
+    _restored.append(module)
+
+
+def _configure(module: types.ModuleType, name: str, applied: list[tuple[str, Any]]) -> None:
+    """Run the script's statements for a library. Its settings come last, since they are newer."""
+    positions = _statements.pop(name, [])
+    for position in positions:
+        _run_statement(position)
+    _apply(module, [*(applied if positions else ()), *restore.take_all(settings_owner(name))])
+
+
+def _apply(module: types.ModuleType, settings: list[tuple[str, Any]]) -> None:
+    for name, value in settings:
+        try:
+            if name.startswith(ASSIGNED):
+                project.write(module, name, value)
+            elif type(value) is Unavailable:
+                notice(problem_of(value))
+            elif not name.startswith(REGISTERED):  # Loading a definition has run its decorators.
+                libraries.apply(module, name, value)
+        except Exception as error:
+            notice(f"A worker could not set {module.__name__}'s {name}: {summarise(error)}")
+
+
+def _run_statement(position: tuple[int, int]) -> None:
+    from roving._core.state import analysis
+
+    source = by_value.current()
+    assert source
+    code = analysis.compile_only(source, frozenset([position]))
+    restore.need(analysis.usage(code).reads)
+    try:
+        with _replaced(warnings, "showwarning", _do_nothing):
+            exec(code, dict(vars(sys.modules[MAIN])))
+    except Exception as error:
+        notice(f"A worker could not repeat line {position[0]} of the script: {summarise(error)}")
+
+
+@contextlib.contextmanager
+def _as_a_repeat(module: types.ModuleType) -> Iterator[None]:
+    """Keep a module from doing twice what the driver's import of it has done."""
+    import shutil
+
+    namespaces = [(vars(each), vars(each).copy()) for each in _restored]
+    handlers = _log_handlers()
+    files = _Files()
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+        (builtins, "open", files.open), (io, "open", files.open),
+        (os, "remove", files.change), (os, "unlink", files.change), (os, "mkdir", files.change),
+        (os, "rename", files.change), (os, "replace", files.change),
+        (shutil, "rmtree", files.change),
+        (atexit, "register", _register_nothing), (warnings, "showwarning", _do_nothing),
+    ]  # fmt: skip
+    # Not in `builtins`, where a library such as Numba must find the real one as it is imported.
+    projects = {module, *filter(None, map(sys.modules.get, _paths))}
+    replacements += (
+        (each, "print", _print_nothing) for each in projects if "print" not in vars(each)
+    )
+    threads = threading.active_count()
+    with contextlib.ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(_replaced(*replacement))
+        yield
+    if threading.active_count() > threads:
+        _with_threads.add(module)
+    for namespace, before in namespaces:
+        namespace.update(before)
+    for logger, handler in _log_handlers() - handlers:
+        library = logger.name.partition(".")[0]
+        if not (library in sys.modules and project.is_third_party(library)):
+            logger.removeHandler(handler)  # The parent's stands in its place.
+
+
+def _log_handlers() -> set[tuple[Any, Any]]:
+    if "logging" not in sys.modules:
+        return set()
+    from roving._core.state import logs
+
+    return {(logger, each) for logger in logs.loggers().values() for each in logger.handlers}
+
+
+class _Files:
+    """Lets an import change only the files that it has made itself."""
+
+    def __init__(self) -> None:
+        self._made: set[str] = set()
+
+    def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if {*mode} & {*"wax"} and not isinstance(file, int) and not self._claim(file):
+            file, mode = os.devnull, mode.replace("x", "w")
+        return real(file, mode, *args, **options)
+
+    def change(self, real: Any, path: Any, *args: Any, **options: Any) -> None:
+        if options.get("dir_fd") or self._claim(path):
+            real(path, *args, **options)
+
+    def _claim(self, path: Any) -> bool:
+        """Whether a path is new, or is one that was new earlier in this import."""
+        if not os.path.exists(path := os.path.abspath(path)):
+            self._made.add(path)
+        return path in self._made
+
+
+def _print_nothing(real: Any, *args: Any, file: Any = None, **options: Any) -> None:
+    if file not in (None, sys.stdout, sys.stderr):
+        real(*args, file=file, **options)
+
+
+def _register_nothing(real: Any, function: Any, *args: Any, **options: Any) -> Any:
+    """The project's clean-up is the driver's to do. A library's is this process's own."""
+    is_projects = sys._getframe(2).f_globals.get("__name__") in _paths
+    return function if is_projects else real(function, *args, **options)
+
+
+def _do_nothing(real: Any, *args: Any, **options: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """For the project's top-level code, call `replacement` with the real function first."""
+    own = vars(module).get(name)
+    real = own or getattr(builtins, name)
+    if isinstance(real, _StandIn) and real.thread == threading.get_ident():
+        yield
+        return
+    setattr(module, name, stand_in := _StandIn(real, replacement))
+    try:
+        yield
+    finally:
+        stand_in.thread = None  # Whatever has kept it gets the real one from now on.
+        if vars(module).get(name) is stand_in:
+            delattr(module, name)
+            vars(module).update({name: own} if own else {})
+
+
+class _StandIn:
+    """Not a function, which would become a method if a class kept it."""
+
+    def __init__(self, real: Any, replacement: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, real)
+        self._real, self._replacement = real, replacement
+        self.thread: int | None = threading.get_ident()
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if self.thread == threading.get_ident() and _is_in_top_level_of_project():
+            return self._replacement(self._real, *args, **options)
+        return self._real(*args, **options)
+
+
+def _is_in_top_level_of_project() -> bool:
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    name = frame.f_globals.get("__name__")
+    return name in _paths or frame.f_code.co_filename == getattr(by_value.current(), "path", None)

@@ -1,0 +1,226 @@
+"""Settings that live in libraries, such as PyTorch's default dtype, and that a fork would copy."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import os
+import signal
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from roving._core.state import project, resources
+
+_JAX_OPTIONS = (
+    "jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_debug_nans",
+    "jax_disable_jit", "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion",
+    "jax_threefry_partitionable",
+)  # fmt: skip
+_HOSTS_OWN = "CUDA_VISIBLE_DEVICES"
+
+
+class Setting(NamedTuple):
+    """Both functions are given the library's module."""
+
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+
+
+def _through(getter: str, setter: str) -> Setting:
+    return Setting(lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
+
+
+def _through_keywords(getter: str, setter: str) -> Setting:
+    return Setting(lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value))
+
+
+def _get_filters(warnings: Any) -> list[Any]:
+    """Not those for a library's own warnings, since a worker would have to import the library."""
+    return [each for each in warnings.filters if each[2].__module__ == "builtins"]
+
+
+def _set_filters(warnings: Any, filters: list[Any]) -> None:
+    own = [each for each in warnings.filters if each[2].__module__ != "builtins"]
+    warnings.resetwarnings()
+    warnings.filters[:] = [*own, *filters]
+
+
+def _get_streams(module: Any) -> dict[str, Any]:
+    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+    return {name: each for name, each in streams.items() if resources.is_redirection(each)}
+
+
+def _get_handlers(module: Any) -> dict[int, Any]:
+    handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
+    return {number: each for number, each in handlers.items() if _is_users(each)}
+
+
+def _set_handlers(module: Any, handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def _get_reducers(module: Any) -> dict[type, Any]:
+    return {kind: each for kind, each in copyreg.dispatch_table.items() if _is_users(each)}
+
+
+def _is_users(function: Any) -> bool:
+    is_function = isinstance(function, types.FunctionType)
+    return is_function and project.is_own(function.__globals__.get("__name__", ""))
+
+
+def _get_environments(gymnasium: Any) -> dict[str, Any]:
+    """Those that the program may have registered. A library registers its own when imported."""
+    found = {}
+    for name, spec in gymnasium.registry.items():
+        entry = spec.entry_point
+        module = (
+            entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
+        )
+        if not module.startswith(f"{gymnasium.__name__}.") or isinstance(entry, str):
+            found[name] = spec
+    return found
+
+
+def _set_environments(gymnasium: Any, specs: dict[str, Any]) -> None:
+    gymnasium.registry.update(specs)
+
+
+def _get_jax_options(jax: Any) -> dict[str, Any]:
+    return {name: value for name, value in jax.config.values.items() if name in _JAX_OPTIONS}
+
+
+def _set_jax_options(jax: Any, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if jax.config.values.get(name, value) != value:
+            jax.config.update(name, value)
+
+
+def _get_plot_style(matplotlib: Any) -> dict[str, Any]:
+    changed, first = dict.items(matplotlib.rcParams), dict(dict.items(matplotlib.rcParamsOrig))
+    # A notebook's backend draws in the notebook.
+    return {k: v for k, v in changed if k not in ("backend", "interactive") and v != first.get(k)}
+
+
+def _get_table_options(pandas: Any) -> dict[str, Any]:
+    def flatten(options: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in options.items():
+            is_group = isinstance(value, dict)
+            yield from flatten(value, f"{prefix}{name}.") if is_group else [(prefix + name, value)]
+
+    return dict(flatten(vars(pandas.options)["d"], ""))
+
+
+def _set_table_options(pandas: Any, options: dict[str, Any]) -> None:
+    own = _get_table_options(pandas)
+    for name, value in options.items():
+        if own.get(name, value) != value:
+            pandas.set_option(name, value)
+
+
+def _set_determinism(torch: Any, is_wanted: bool) -> None:
+    if is_wanted:  # The call imports PyTorch's compiler.
+        torch.use_deterministic_algorithms(True)
+
+
+def _get_logging(logging: Any) -> Any:
+    from roving._core.state import logs
+
+    return logs.configuration()
+
+
+def _set_logging(logging: Any, configuration: Any) -> None:
+    from roving._core.state import logs
+
+    logs.configure(*configuration)
+
+
+_SETTINGS: dict[str, dict[str, Setting]] = {
+    "sys": {
+        "recursion": _through("getrecursionlimit", "setrecursionlimit"),
+        "streams": Setting(_get_streams, lambda m, streams: vars(m).update(streams)),
+        "digits": _through("get_int_max_str_digits", "set_int_max_str_digits"),
+    },
+    "warnings": {"filters": Setting(_get_filters, _set_filters)},
+    "csv": {"limit": _through("field_size_limit", "field_size_limit")},
+    "decimal": {"context": _through("getcontext", "setcontext")},
+    "logging": {"configuration": Setting(_get_logging, _set_logging)},
+    "signal": {"handlers": Setting(_get_handlers, _set_handlers)},
+    "copyreg": {"reducers": Setting(_get_reducers, lambda m, own: m.dispatch_table.update(own))},
+    "numpy": {
+        "errors": _through_keywords("geterr", "seterr"),
+        "printing": _through_keywords("get_printoptions", "set_printoptions"),
+    },
+    "torch": {
+        "dtype": _through("get_default_dtype", "set_default_dtype"),
+        "grad mode": _through("is_grad_enabled", "set_grad_enabled"),
+        "precision": _through("get_float32_matmul_precision", "set_float32_matmul_precision"),
+        "determinism": Setting(
+            lambda m: m.are_deterministic_algorithms_enabled(), _set_determinism
+        ),
+    },
+    "jax": {"options": Setting(_get_jax_options, _set_jax_options)},
+    "pandas": {"options": Setting(_get_table_options, _set_table_options)},
+    "sklearn": {"configuration": _through_keywords("get_config", "set_config")},
+    "matplotlib": {"style": Setting(_get_plot_style, lambda m, own: m.rcParams.update(own))},
+    "gymnasium": {"environments": Setting(_get_environments, _set_environments)},
+}
+HOLD_USERS_CODE = {"sys", "logging", "signal", "copyreg", "gymnasium"}
+"""Libraries whose settings can be loaded only once the project's modules are whole."""
+
+
+def settings() -> Iterator[tuple[str, str, Any]]:
+    """Each setting of each library that this process has imported: library, name and value."""
+    for library, table in _SETTINGS.items():
+        if (module := sys.modules.get(library)) is None:
+            continue
+        for name, setting in table.items():
+            try:
+                value = setting.get(module)
+            except (
+                AttributeError,
+                KeyError,
+                RuntimeError,
+            ):  # It is half imported, or of another version.
+                continue
+            if value != {}:
+                yield library, name, value
+
+
+def apply(module: types.ModuleType, name: str, value: Any) -> None:
+    _SETTINGS[module.__name__][name].set(module, value)
+
+
+def changed_variables() -> dict[str, str | None]:
+    """The environment variables that the program itself has set or removed."""
+    first = _first_environment()
+    changed = {name: os.environ.get(name) for name in {*first, *os.environ}}
+    return {
+        name: value
+        for name, value in changed.items()
+        # Search paths and Roving's own variables describe this machine.
+        if value != first.get(name) and not (name.startswith("ROVING_") or name.endswith("PATH"))
+    }
+
+
+@functools.cache
+def _first_environment() -> dict[str, str]:
+    if sys.platform == "linux":  # A job's image need not have psutil.
+        with open("/proc/self/environ", "rb") as file:
+            pairs = (os.fsdecode(each).partition("=") for each in file.read().split(b"\0") if each)
+            return {name: value for name, _, value in pairs}
+    import psutil
+
+    return psutil.Process().environ()
+
+
+def set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if name == _HOSTS_OWN and name in os.environ:
+            continue  # The worker has been given GPUs of its own.
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,375 @@
+"""The pickler for variables, which keeps what a fork would: identity, views and open files.
+
+It notes what else a worker must have in order to use them, and leaves a hole for each object that
+cannot be pickled.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import itertools
+import operator
+import os
+import re
+import sys
+import types
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+from roving import _stdlib
+from roving._core.state import analysis, objects, project, reducers, resources, restore
+from roving._core.state.snapshot import MAIN, ROOT, Key
+from roving._core.wire import by_value, pickling
+from roving._core.wire.by_value import Reduced, Script
+from roving._core.wire.frames import Parts
+
+_SMALL_ARRAY = 1 << 20  # bytes
+# Copies of their parts would make an object that looks whole and does not work.
+_OPAQUE = {
+    "_io._IOBase", "asyncio.events.AbstractEventLoop", "concurrent.futures._base.Executor",
+    "ctypes.CDLL", "multiprocessing.managers.BaseManager", "multiprocessing.process.BaseProcess",
+    "subprocess.Popen", "threading.Thread",
+}  # fmt: skip
+# Two variables that hold the same one of these need not be loaded together.
+_IMMUTABLE = {
+    "builtins.str", "builtins.bytes", "builtins.tuple", "builtins.frozenset", "builtins.type",
+    "builtins.code", "builtins.module", "builtins.builtin_function_or_method", "enum.Enum",
+    "logging.Logger", "numpy.dtype", "numpy.generic", "numpy.ufunc", "re.Pattern", "torch.dtype",
+}  # fmt: skip
+
+_REDUCERS = resources.REDUCERS | objects.REDUCERS
+
+_tokens: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+
+class Program:
+    """What picklers need to know about the program, which holds while one snapshot is taken."""
+
+    def __init__(self, values: dict[Key, Any]) -> None:
+        """`values` are the variables that the snapshot is to have."""
+        self._values = values
+        self._main, self._script = vars(sys.modules[MAIN]), by_value.current()
+        self._homes: dict[type, dict[int, tuple[str, str]]] = {}
+        self._classes: dict[type, tuple[bool, bool]] = {}
+        self.rebuilt = _made_by_libraries(self._script, self._main)
+        """By id, the script's globals that a worker makes from their statements."""
+
+    @property
+    def root(self) -> object:
+        return self._values.get(ROOT)
+
+    def needs_to_rebuild(self, name: str) -> set[str]:
+        code = self._script and analysis.recipe(self._script, name)
+        return needs_of(code)[0] - {name} if code else set()
+
+    def home_of(self, value: Any) -> tuple[str, str] | None:
+        """`analysis.home_of_instance`, but quick for each of a million objects of one class."""
+        if (kind := type(value)) not in self._homes:
+            self._homes[kind] = analysis.instances_at_home(kind)
+        return self._homes[kind].get(id(value))
+
+    def describe_class(self, kind: type) -> tuple[bool, bool]:
+        """Whether its instances are only their attributes, and whether it has pickling hooks."""
+        if kind not in self._classes:
+            self._classes[kind] = objects.is_only_attributes(kind), objects.has_pickling_hooks(kind)
+        return self._classes[kind]
+
+    def shared_memory_over(self, mapping: Any) -> Any:
+        """The `SharedMemory` among the globals whose mapping this is, or else the mapping."""
+        for each in (*self._main.values(), *self._values.values()):
+            if type(each).__name__ == "SharedMemory" and each.buf and each.buf.obj is mapping:
+                return each
+        return mapping
+
+    def is_global(self, value: Any) -> bool:
+        return any(value is each for each in (*self._main.values(), *self._values.values()))
+
+
+def _made_by_libraries(source: Script | None, main: dict[str, Any]) -> dict[int, str]:
+    """The script's definitions that a library had a hand in, and that are therefore run again."""
+    if not source:
+        return {}
+    return {
+        id(value): name
+        for name in analysis.decorators(source.source)
+        if (value := main.get(name)) is not None and _is_made_by_library(source, name, id(value))
+    }
+
+
+@functools.lru_cache(4096)
+def _is_made_by_library(source: Script, name: str, identity: int) -> bool:
+    """`identity` is for the cache, in case the script has replaced its value."""
+    main = vars(sys.modules[MAIN])
+    decorators = analysis.decorators(source.source)[name]
+    used = filter(None, (analysis.library_of(main.get(each[0])) for each in decorators))
+    is_managed = issubclass(type(main[name]), type) and project.is_managed_by_library(main[name])
+    is_made = is_managed or any(map(project.is_third_party, used))
+    return is_made and analysis.recipe(source, name) is not None
+
+
+def _token_of(value: object) -> str:
+    """A name for this very object, which a later one at the same address will not have."""
+    number = id(value)
+    if number not in _tokens:
+        try:
+            watch = weakref.ref(value, lambda _: _tokens.pop(number, None))
+        except TypeError:
+            return f"{type(value).__name__}@{number}"
+        _tokens[number] = watch, os.urandom(8).hex()
+    return _tokens[number][1]
+
+
+@functools.lru_cache(1024)
+def _has_identity(kind: type) -> bool:
+    return _IMMUTABLE.isdisjoint(pickling.class_names(kind))
+
+
+class Manner(NamedTuple):
+    """How the user's own objects are pickled. The defaults are tried first."""
+
+    uses_hooks: bool = False
+    """By their own `__getstate__` and its kin, and with no caches, rather than as they are."""
+    is_flat: bool = False
+    """One after another, rather than one within another, which has a limit."""
+
+
+class VariablePickler(pickling.Pickler):
+    """Pickles some variables, and notes what else a worker must have in order to use them."""
+
+    def __init__(self, program: Program, keys: list[Key], manner: Manner) -> None:
+        super().__init__()
+        self._manner = manner
+        self._postponed: deque[Any] | None = deque() if manner.is_flat else None
+        self.has_skipped_hooks = False
+        self._program = program
+        self._definitions = {definition_of(key) for key in keys}
+        self._takes_sockets = True
+        self.needs: set[str] = set()
+        self.imports: set[str] = set()
+        self.holes: dict[str, tuple[Any, Exception]] = {}
+        self.resources: dict[str, Any] = {}
+        self.classes: dict[type, dict[str, Any]] = {}
+        """The classes that it has outlined, and the attributes that are to follow."""
+        self.has_finalizers = False
+        self._not_copied: set[int] = set()
+
+    def dump_values(self, values: list[Any]) -> Parts:
+        # A library's client would share its connection with the driver's, and mix their replies.
+        self._takes_sockets = not any(project.is_third_party(type(v).__module__) for v in values)
+        self.dump(values if self._postponed is None else objects.Flattened(values, self._postponed))
+        return self.parts()
+
+    def mutable_objects(self) -> dict[int, Any]:
+        """By id, the objects that it has copied and whose identity matters."""
+        with resources.collector_paused():
+            memo: dict[int, Any] = self.memo.copy()
+            kinds: set[Any] = {type(each) for _, each in memo.values()}
+            kinds = {kind for kind in kinds if _has_identity(kind)}
+            found = {number: each for number, (_, each) in memo.items() if type(each) in kinds}
+        for number in self._not_copied:
+            found.pop(number, None)
+        return found
+
+    def copied_among(self, objects: dict[int, Any]) -> dict[int, Any]:
+        """Those of `objects` that it has copied. After this it has forgotten what it copied.
+
+        To list a million objects takes longer than to pickle them. But its memo holds a reference
+        to each, so those that it copied are the ones that lose a reference when that is cleared.
+        """
+        before = [*map(sys.getrefcount, objects.values())]
+        self.clear_memo()
+        after = map(sys.getrefcount, objects.values())
+        changed = itertools.compress(objects, map(operator.ne, before, after))
+        return {number: objects[number] for number in changed}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is resources.Unavailable:
+            return kind, (resources.problem_of(value),)
+        if name := self._program.rebuilt.get(id(value)):
+            return self._reduce_rebuilt(value, name)
+        if kind is types.FunctionType or kind is by_value.CACHED_FUNCTION or issubclass(kind, type):
+            return self._reduce_code(value)
+        if kind is types.BuiltinFunctionType:
+            return NotImplemented
+        try:
+            return self._reduce_instance(value)
+        except RecursionError:
+            raise
+        except Exception as error:
+            self.holes[token := _token_of(value)] = value, error.with_traceback(None)
+            return restore.resource, (token,)
+
+    def _reduce_rebuilt(self, value: Any, name: str) -> Reduced:
+        if name not in self._definitions:
+            return self._refer_to(value, name)
+        self.needs |= self._program.needs_to_rebuild(name)
+        if not isinstance(value, type):
+            return restore.rebuilt, (name, None)
+        self.classes[value] = project.plain_attributes(value) | project.relatives_of(value)
+        return restore.rebuilt, (name, by_value.token_of(value))
+
+    def _reduce_code(self, value: Any) -> Any:
+        if type(value) in copyreg.dispatch_table:
+            return NotImplemented
+        if by_value.is_needed(value):
+            return self.reduce_definition(value)
+        if value.__module__ in by_value.MAIN_NAMES:
+            if value.__qualname__.partition(".")[0] in self._definitions:
+                return self.reduce_definition(value)
+            return self._refer_to(value, value.__qualname__)
+        if type(value) is types.FunctionType and by_value.home_of(value) == MAIN:
+            return self.send_by_value(value)  # It wraps a module's function, and took its place.
+        self._not_copied.add(id(value))
+        return NotImplemented
+
+    def _refer_to(self, value: Any, name: str) -> Reduced:
+        self._not_copied.add(id(value))
+        self.needs.add(name.partition(".")[0])
+        return restore.script_global, (name,)
+
+    def send_by_value(self, value: Any) -> Any:
+        if isinstance(value, type):
+            self.classes[value] = by_value.attributes_of(value) | project.relatives_of(value)
+            hints = vars(value).get("__annotations__", {}).values()
+            self.needs.update(re.findall(r"\w+", " ".join(h for h in hints if type(h) is str)))
+            # A library's metaclass may read the bases' attributes as it makes the class.
+            is_plain = type(value).__module__ != "_ctypes" and not project.is_managed_by_library(
+                value
+            )
+            begin = is_plain and objects.Invocation(restore.begin_class)
+            return restore.make_class, (begin, project.elders_of(value), by_value.outline_of(value))
+        if type(value) is not types.FunctionType:
+            calls = [] if self._manner.uses_hooks else objects.cached_calls(value)
+            self.has_skipped_hooks |= bool(calls)
+            make, arguments, state = by_value.reduce_cached_function(value)
+            if not calls:
+                return make, arguments, state
+            return make, arguments, (state, calls), None, None, objects.fill_cached_function
+        if by_value.is_dispatcher(value):
+            return by_value.reduce_dispatcher(value)
+        if by_value.home_of(value) == MAIN:
+            needs, imports = needs_of(value.__code__)
+            self.needs |= needs
+            self.imports |= imports
+        return by_value.reduce_function(value)
+
+    def _reduce_instance(self, value: Any) -> Any:
+        kind = type(value)
+        names = pickling.class_names(kind)  # type: ignore[arg-type]
+        if reduced := resources.reduce_standard_stream(value):
+            return reduced
+        if "logging.Handler" in names:
+            from roving._core.state import (
+                logs,  # It imports `logging`, which a worker may not have.
+            )
+
+            return logs.reduce_handler(value)
+        if kind is project.CachedCalls:
+            self.has_skipped_hooks = True
+            calls = [] if self._manner.uses_hooks else objects.cached_calls(value.cached)
+            return objects.remembering, (calls,)
+        if resources.is_file(value):
+            return self._reduce_resource(value, resources.LentFile(value))
+        if reducers.is_shared(value):
+            if "socket.socket" in names and not self._takes_sockets:
+                raise TypeError("it holds an open connection")
+            return self._reduce_resource(value, value)
+        if reduced := self._reduce_view(value, names):
+            return reduced
+        if home := self._program.home_of(value):
+            self._not_copied.add(id(value))
+            return restore.library_global, home
+        if registered := copyreg.dispatch_table.get(kind):
+            return registered(value)
+        for reducer in filter(None, map(_REDUCERS.get, names)):
+            if reduced := reducer(value):
+                return reduced
+        if (
+            not _OPAQUE.isdisjoint(names)
+            and value is not self._program.root
+            and not _has_own_pickle(value)
+        ):
+            raise TypeError(f"a {kind.__name__} belongs to the process that made it")
+        self.has_finalizers |= project.has_finalizer(value)
+        if not self._manner.uses_hooks and (reduced := self._reduce_as_it_is(value, names)):
+            return reduced
+        reduced = super().reducer_override(value)
+        return value.__reduce_ex__(5) if reduced is NotImplemented else reduced
+
+    def _reduce_as_it_is(self, value: Any, names: tuple[str, ...]) -> Reduced | None:
+        kind = type(value)
+        if (
+            "numpy.ndarray" in names[1:2]
+            and project.is_users(kind)
+            and project.own_attributes(value)
+        ):
+            return objects.reduce_array_subclass(value, kind.__mro__[1])
+        is_plain, has_hooks = self._program.describe_class(kind)
+        if not is_plain or not (has_hooks or self._manner.is_flat):
+            return None
+        self.has_skipped_hooks |= has_hooks
+        return objects.reduce_attributes(value, self._postponed)
+
+    def _reduce_resource(self, value: Any, stand_in: Any) -> Reduced:
+        self._not_copied.add(id(value))
+        self.resources[token := _token_of(value)] = stand_in
+        return restore.resource, (token,)
+
+    def _reduce_view(self, value: Any, names: tuple[str, ...]) -> Reduced | None:
+        if "numpy.ndarray" not in names:
+            is_part = names[0] == "builtins.memoryview" or _stdlib.CTYPES_OBJECT in names
+            is_shared = is_part and reducers.is_shared(owner := resources.owner_of_memory(value))
+            return resources.reduce_part(value, owner) if is_shared else None
+        owner = resources.owner_of_memory(value)
+        if owner is value:
+            is_mapped = names[0] == "numpy.memmap" and value.filename and value.mode != "c"
+            return resources.reduce_mapped_file(value) if is_mapped else None
+        if names[0] not in ("numpy.ndarray", "numpy.memmap") or value.dtype.hasobject:
+            return None
+        if reducers.is_shared(owner := self._program.shared_memory_over(owner)):
+            return resources.reduce_view(value, owner)
+        if not hasattr(owner, "flags") or not owner.flags.forc:
+            return None
+        # A few rows of a large array that nothing else holds are better sent alone.
+        is_wanted = owner.nbytes <= _SMALL_ARRAY or self._program.is_global(owner)
+        is_wanted |= type(owner).__name__ == "memmap"
+        return resources.reduce_view(value, owner) if is_wanted else None
+
+
+def _has_own_pickle(value: Any) -> bool:
+    return type(value).__name__ in ("BytesIO", "StringIO")
+
+
+class PathPickler(VariablePickler):
+    """Sets apart the paths within the project, which a job may have in another folder."""
+
+    folder = ""
+
+    def persistent_id(self, value: Any) -> str | None:
+        return value if type(value) is str and value.startswith(self.folder) else None
+
+
+def definition_of(key: Key) -> str:
+    """The script's global that a variable is, or whose class it is an attribute of."""
+    owner, name = key
+    return name if owner == MAIN else owner.partition(":")[2].partition(".")[0]
+
+
+def needs_of(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The script's globals that code reads, and the submodules that it reaches through them."""
+    used, main = analysis.usage(code), vars(sys.modules[MAIN])
+    names = set(script_globals() if used.is_dynamic else used.reads)
+    packages = [each for each in map(main.get, names) if type(each) is types.ModuleType]
+    below = (analysis.submodules(package.__name__, used.attributes) for package in packages)
+    return names, set().union(*below)
+
+
+def script_globals() -> dict[str, Any]:
+    found = project.globals_of(sys.modules[MAIN])
+    if shell := found.get("get_ipython"):  # Its own names hold the output of every cell.
+        hidden = shell().user_ns_hidden
+        return {name: value for name, value in found.items() if name not in hidden}
+    return found

@@ -1,0 +1,406 @@
+"""Variables that are more than their bytes: open files, threads' locks, and views of memory.
+
+A forked child would inherit them, and plain pickle either refuses them or makes a silent copy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import io
+import marshal
+import os
+import socket
+import stat
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from roving._core import in_flight, routing
+from roving._core.routing import Endpoint, here
+from roving._core.state import project, reducers
+from roving._core.wire import frames
+from roving._core.wire.by_value import Reduced
+from roving._core.wire.frames import Reader
+from roving._errors import RovingError
+
+_STANDARD_STREAMS = "stdin", "stdout", "stderr"
+_FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
+
+_viewed: list[object] = []
+"""A `SharedMemory` that was collected would unmap the memory under its arrays."""
+
+
+class Unavailable:
+    """Stands for a value that could not come to this process. Any use of it raises."""
+
+    __slots__ = ("problem",)
+
+    def __init__(self, problem: str) -> None:
+        object.__setattr__(self, "problem", problem)
+
+    def __repr__(self) -> str:
+        return f"<unavailable: {problem_of(self)}>"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        _refuse(self)
+
+
+def problem_of(value: Unavailable) -> str:
+    return str(object.__getattribute__(value, "problem"))
+
+
+def _refuse(value: Unavailable, *args: object, **keywords: object) -> NoReturn:
+    raise RovingError(problem_of(value))
+
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_PROTOCOLS = """getattribute setattr call str format bool len iter next contains getitem setitem
+enter exit eq ne lt le gt ge hash int float index neg abs fspath"""
+for _name in (*_PROTOCOLS.split(), *(r + each for each in _OPERATORS.split() for r in ("", "r"))):
+    setattr(Unavailable, f"__{_name}__", _refuse)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making millions of objects would set the garbage collector off again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+# Files.
+
+
+def is_file(value: Any) -> bool:
+    """Whether `open` made this, and it is still open."""
+    if type(value) not in _FILES or value.closed:
+        return False
+    buffer = getattr(value, "buffer", value)
+    return type(getattr(buffer, "raw", buffer)) is io.FileIO
+
+
+def reduce_standard_stream(value: Any) -> Reduced | None:
+    for name in _STANDARD_STREAMS:
+        if value is getattr(sys, f"__{name}__"):
+            return getattr, (sys, f"__{name}__")
+        if value is getattr(sys, name) and not is_redirection(value):
+            return getattr, (sys, name)
+    return None
+
+
+def is_redirection(stream: Any) -> bool:
+    """Whether the program has put this file, or this object of its own, in a stream's place."""
+    return project.is_users(type(stream)) or (is_file(stream) and stream.fileno() > 2)
+
+
+def _reduce_temporary_file(wrapper: Any) -> Reduced:
+    """It is the parent's to delete."""
+    return type(wrapper), (wrapper.file, wrapper.name, False)
+
+
+class LentFile:
+    """Pickles as an open file. On another host, what is read and written passes through this one.
+
+    Writers share their position, as after a fork. Each reader has its own.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __reduce__(self) -> Reduced:
+        file = self._file
+        file.flush()  # What it holds comes before anything that a worker writes.
+        is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        position = None
+        if is_regular and not file.writable():
+            position = file.tell()
+        raw = getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
+        text = (file.encoding, file.errors) if type(file) is io.TextIOWrapper else None
+        descriptor = reducers.LentDescriptor(file.fileno())
+        relay = _serve_file(file.fileno()) if is_regular else None
+        return _open_file, (descriptor, relay, raw.name, raw.mode, position, raw is not file, text)
+
+
+def _serve_file(fd: int) -> tuple[Endpoint, Endpoint]:
+    held = open(os.dup(fd), "rb", 0)  # noqa: SIM115
+
+    async def serve(stream: socket.socket, own: int) -> None:
+        with stream, open(own, "rb", 0), contextlib.suppress(EOFError, OSError):
+            reader = Reader(stream)
+            while True:
+                await routing.write(stream, [_operate(own, *await routing.read(reader))])
+
+    def close() -> None:
+        here.withdraw(endpoint)
+        held.close()
+
+    endpoint = here.serve(lambda stream, origin: serve(stream, os.dup(held.fileno())))
+    return endpoint, in_flight.InFlightReference(close).endpoint
+
+
+def _operate(fd: int, request: Any) -> bytes:
+    name, *arguments = marshal.loads(request)
+    try:
+        if name == "size":
+            return marshal.dumps((os.fstat(fd).st_size, None))
+        return marshal.dumps((getattr(os, name)(fd, *arguments), None))
+    except OSError as error:
+        return marshal.dumps((None, error.args))
+
+
+class _RelayedFile(io.RawIOBase):
+    """A file that is open in a process on another host."""
+
+    def __init__(self, endpoint: Endpoint, name: str, mode: str) -> None:
+        self.name, self.mode = name, mode
+        self._reader, self._lock = Reader(endpoint.connect()), threading.Lock()
+        self._position = 0
+        self._call("size")  # Its lender holds the file for this process from now on.
+
+    def readable(self) -> bool:
+        return "r" in self.mode or "+" in self.mode
+
+    def writable(self) -> bool:
+        return self.mode != "rb"
+
+    def seekable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return int(self._call("write", bytes(data)))
+
+    def readinto(self, buffer: Any) -> int:
+        request = ("read", len(buffer))
+        data = self._call(*request if self.writable() else ("pread", len(buffer), self._position))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if self.writable():
+            return int(self._call("lseek", offset, whence))
+        start = self._call("size") if whence == os.SEEK_END else self._position if whence else 0
+        self._position = start + offset
+        return self._position
+
+    def close(self) -> None:
+        super().close()
+        self._reader.sock.close()
+
+    def _call(self, *request: Any) -> Any:
+        with self._lock:
+            frames.send(self._reader.sock, [marshal.dumps(request)], False)
+            value, failure = marshal.loads(self._reader.read()[0])
+        if failure:
+            raise OSError(*failure)
+        return value
+
+
+def _open_file(
+    descriptor: reducers.LentDescriptor,
+    relay: tuple[Endpoint, Endpoint] | None,
+    name: str,
+    mode: str,
+    position: int | None,
+    is_buffered: bool,
+    text: tuple[str, str] | None,
+) -> Any:
+    file: Any
+    if descriptor.is_here and position is None:
+        file = io.FileIO(descriptor.detach(), mode)
+        file.name = name
+    elif descriptor.is_here and sys.platform == "linux":
+        with io.FileIO(descriptor.detach()) as shared:
+            file = io.FileIO(f"/proc/self/fd/{shared.fileno()}")  # with a position of its own
+        file.name = name
+    elif relay:
+        file = _RelayedFile(relay[0], name, mode)
+        descriptor.decline()
+    else:
+        raise RovingError(f"{name!r} is a pipe or a device, and so belongs to one host.")
+    if relay:
+        in_flight.claim(relay[1])
+    if is_buffered:
+        writer = io.BufferedRandom if file.readable() else io.BufferedWriter
+        file = (writer if file.writable() else io.BufferedReader)(file)
+    if text:
+        # Whole lines, so that workers neither tear each other's nor lose any when they are ended.
+        file = io.TextIOWrapper(file, *text, line_buffering=True)
+        file.mode = mode.replace("b", "")
+    if position:
+        file.seek(position)
+    return file
+
+
+def _reduce_csv_writer(writer: Any) -> Reduced:
+    write = next(each for each in gc.get_referents(writer) if hasattr(each, "__self__"))
+    fields = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace"
+    options = {name: getattr(writer.dialect, name) for name in fields.split()}
+    return functools.partial(sys.modules["csv"].writer, **options), (write.__self__,)
+
+
+# Threads' own things.
+
+
+def _reduce_thread_local(local: Any) -> Reduced:
+    """A forked child has the values of the thread that forked it."""
+    return _new_thread_local, (type(local),), dict(vars(local))
+
+
+def _new_thread_local(kind: Any) -> Any:
+    return kind.__new__(kind)
+
+
+def _reduce_condition(condition: Any) -> Reduced:
+    """Without its waiters, which are threads of this process."""
+    return type(condition), (condition._lock,)
+
+
+def _reduce_generator(generator: Any) -> None:
+    """No generator can be pickled, and one that has begun cannot be made again either."""
+    if generator.gi_suspended or generator.gi_running or generator.gi_frame is None:
+        raise CannotBeRebuilt("it is a generator that has begun")
+
+
+def _reduce_mapping(mapping: Any) -> NoReturn:
+    raise CannotBeRebuilt("it is a memory map. Use roving.Array, or `numpy.memmap`")
+
+
+class CannotBeRebuilt(TypeError):
+    """A value cannot be pickled, and running its statement again would give another value."""
+
+
+def _reduce_database(connection: Any) -> Reduced | None:
+    """A database in memory travels whole, since a new one would be empty."""
+    if connection.execute("pragma database_list").fetchone()[2]:
+        return None
+    is_empty = not connection.execute("pragma page_count").fetchone()[0]
+    data = b"" if is_empty else connection.serialize()
+    return _open_database, (data, connection.row_factory, connection.isolation_level)
+
+
+def _open_database(data: bytes, row_factory: Any, isolation_level: Any) -> Any:
+    import sqlite3
+
+    connection = sqlite3.connect(":memory:", isolation_level=isolation_level)
+    if data:
+        connection.deserialize(data)
+    connection.row_factory = row_factory
+    return connection
+
+
+REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
+    "_thread.lock": lambda lock: (threading.Lock, ()),
+    "_thread.RLock": lambda lock: (threading.RLock, ()),
+    "_thread._local": _reduce_thread_local,
+    "threading.Condition": _reduce_condition,
+    "tempfile._TemporaryFileWrapper": _reduce_temporary_file,
+    "_csv.writer": _reduce_csv_writer,
+    "sqlite3.Connection": _reduce_database,
+    "builtins.generator": _reduce_generator,
+    "mmap.mmap": _reduce_mapping,
+    # As one string, so that a job with a copy of the project can put it in its own folder.
+    "pathlib.PurePath": lambda path: (type(path), (str(path),)),
+    "pathlib._local.PurePath": lambda path: (type(path), (str(path),)),
+}
+"""By the name of a class, for it and its subclasses. None leaves a value to the usual rules."""
+
+
+# Views of memory.
+
+
+def owner_of_memory(view: Any) -> Any:
+    """The object whose memory an array, a memoryview or a part of a ctypes object shows."""
+    numpy = sys.modules.get("numpy")
+    below: Any
+    while True:
+        if type(view) is memoryview:
+            below = view.obj
+        elif numpy and isinstance(view, numpy.ndarray):
+            is_mapped_file = isinstance(view, numpy.memmap) and type(view.base).__name__ == "mmap"
+            below = None if is_mapped_file else view.base
+        else:
+            below = getattr(view, "_b_base_", None)
+        if below is None:
+            return view
+        view = below
+
+
+def reduce_view(array: Any, owner: Any) -> Reduced:
+    """A NumPy array as a view of `owner`, so that a write to either shows in both."""
+    start = _as_bytes(owner).__array_interface__["data"][0]
+    offset = array.__array_interface__["data"][0] - start
+    return _view, (owner, array.shape, array.dtype, offset, array.strides, array.flags.writeable)
+
+
+def _as_bytes(owner: Any) -> Any:
+    import numpy
+
+    if isinstance(owner, numpy.ndarray):
+        return owner.ravel("K").view("u1")
+    buffer = _buffer_of(owner)
+    return numpy.ndarray(memoryview(buffer).nbytes, "u1", buffer)
+
+
+def _buffer_of(owner: Any) -> Any:
+    if reducers.is_remote_memory(owner):
+        owner.__buffer__()  # It raises, and says why.
+    return owner.buf if type(owner).__name__ == "SharedMemory" else owner
+
+
+def reduce_part(part: Any, owner: Any) -> Reduced:
+    """A memoryview of a shared value, or a row or a field of one."""
+    import ctypes
+
+    view = memoryview(part)
+    offset = ctypes.addressof(ctypes.c_char.from_buffer(view)) - ctypes.addressof(owner)
+    if type(part) is memoryview:
+        return _memoryview, (owner, offset, view.nbytes, view.format.lstrip("<>=@"), view.shape)
+    return _ctypes_part, (owner, offset, type(part))
+
+
+def _memoryview(owner: Any, offset: int, size: int, code: Any, shape: Any) -> Any:
+    return memoryview(_buffer_of(owner)).cast("B")[offset : offset + size].cast(code, shape)
+
+
+def _ctypes_part(owner: Any, offset: int, kind: Any) -> Any:
+    return kind.from_buffer(_buffer_of(owner), offset)
+
+
+def _view(owner: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:
+    import numpy
+
+    if type(owner) is Unavailable:
+        return owner
+    try:
+        memory = _as_bytes(owner)
+    except RovingError as error:
+        return Unavailable(str(error))
+    if type(owner).__name__ == "SharedMemory":
+        _viewed.append(owner)
+    array = numpy.ndarray(shape, dtype, memory, offset, strides)
+    array.flags.writeable = writeable and array.flags.writeable
+    return array
+
+
+def reduce_mapped_file(array: Any) -> Reduced:
+    """A `numpy.memmap` of a whole mapping, which is mapped again and not copied."""
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    mode = "r" if array.mode == "r" else "r+"
+    arguments = os.fspath(array.filename), array.dtype, mode, array.offset, array.shape, order
+    return _map_file, (here.address, os.stat(array.filename).st_ino, *arguments)
+
+
+def _map_file(origin: str, inode: int, path: str, dtype: Any, mode: Any, *layout: Any) -> Any:
+    import numpy
+
+    if mode != "r" and not here.shares_host_with(origin) and os.stat(path).st_ino != inode:
+        raise RovingError(f"This job has only a copy of {path}, so writes to it would be lost.")
+    return numpy.memmap(path, dtype, mode, *layout)

@@ -1,0 +1,85 @@
+"""The form in which variables travel from `capture` to `restore`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from roving._core.routing import Endpoint
+from roving._core.wire.frames import Parts
+
+Key = tuple[str, str]
+"""A variable's owner and its name. The owner is a module, a class, or a library's settings."""
+
+MAIN = "__main__"
+ROOT: Key = "", ""
+"""What the snapshot was taken for: a process, a pool's initializer, or a function or class."""
+
+ASSIGNED, REGISTERED = ".", "@"
+"""Among a library's settings, these begin the name of an attribute that the script has assigned,
+and of a function or class that it has registered with a decorator."""
+
+Entry = bytes | tuple[bytes, int]
+"""The pickle of a simple value; or a digest of the value, and the index of its `Group`."""
+
+
+def digest_of(entry: Entry) -> bytes:
+    """What changes when the value does."""
+    return entry if isinstance(entry, bytes) else entry[0]
+
+
+def class_owner(token: str, qualified_name: str) -> str:
+    return f"{token}:{qualified_name}"
+
+
+def settings_owner(library: str) -> str:
+    return f"={library}"
+
+
+class Group(NamedTuple):
+    """Variables that share objects, and so are pickled together."""
+
+    keys: list[Key]
+    parts: Parts | Endpoint
+    """The pickle of the list of their values; or, if that is large, where to fetch it."""
+    needs: list[str]
+    """The script's globals that the functions among them read."""
+    imports: list[str]
+    """Submodules that those functions reach as attributes."""
+    finalized: bool
+    """Whether it has objects of the user's with a `__del__` method."""
+
+
+class Hole(NamedTuple):
+    """An object that cannot travel, within a variable that otherwise can."""
+
+    key: Key
+    kinds: list[str]
+    """The types of all the holes in that variable, in the order in which pickle meets them."""
+    position: int
+    attribute: str
+    """Its name, if it is an attribute of the variable's value."""
+    problem: str
+    can_be_rebuilt: bool
+
+
+class Snapshot(NamedTuple):
+    depth: int
+    """How many ancestors the process that took it has."""
+    python: str
+    entries: dict[str, dict[str, Entry]]
+    """By owner, and then by name."""
+    groups: list[Group]
+    resources: dict[str, Parts | Hole]
+    """Locks, queues, files and holes, which pickles refer to by a token."""
+    needs: list[str]
+    """The script's globals to load at once."""
+
+
+class Startup(NamedTuple):
+    """What a worker needs besides variables to be like its parent."""
+
+    imports: list[str]
+    settings: list[tuple[str, tuple[int, int]]]
+    """The script's statements that configure a library: its name, and their line and column."""
+    paths: dict[str, str]
+    """The file of each of the project's modules."""

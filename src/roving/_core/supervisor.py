@@ -1,0 +1,224 @@
+"""The first process of a job. It holds the link, starts and reaps workers, and runs no user code.
+
+Since nothing here holds the GIL for long, its silence means that the job is really gone. It does
+not judge the driver that way: only the end of the connection ends the job, and the workers with it.
+"""
+
+import functools
+import itertools
+import os
+import signal
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from subprocess import PIPE
+from typing import IO, Any
+
+from roving._core import large_values, loop, path_mapping
+from roving._core.link import Link, Message, Owner
+from roving._core.routing import here
+from roving._core.spawn import Child, Ending, Launch
+from roving._messages import describe_container_exit
+from roving._runner import bootstrap, sysinfo
+from roving._runner.file_sync import HOOK, FileSync
+from roving._runner.packets import Kind
+from roving._runner.transfer import RUN
+from roving._variables import BUNDLE, RUN_DIR
+
+_OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
+_SECONDS_TO_SAVE = 20.0
+
+
+class _LinkWithFiles(Link):
+    """Holds what workers send until the driver has the files that they wrote before it.
+
+    So a result, an item in a queue or the release of a lock never arrives before its files.
+    """
+
+    def __init__(self, owner: Owner, folder: str) -> None:
+        super().__init__(owner, dialled=True)
+        self.files = FileSync(folder, functools.partial(loop.call, self.write, Kind.FILES, 0))
+        self.on_files = self.files.take
+        self._held: deque[list[Callable[[], object]]] = deque()
+
+    def write(self, kind: Kind, number: int, payload: bytes = b"") -> None:
+        if kind is not Kind.DATA and kind is not Kind.END:
+            super().write(kind, number, payload)
+        elif self.files.is_behind():
+            self.after_files(functools.partial(super().write, kind, number, payload))
+        elif self._held:
+            self._held[-1].append(functools.partial(super().write, kind, number, payload))
+        else:
+            super().write(kind, number, payload)
+
+    def after_files(self, send: Callable[[], object], is_last: bool = False) -> None:
+        self._held.append([send])
+        self.files.send_changes(functools.partial(loop.call, self._release), is_last)
+
+    def _release(self) -> None:
+        for send in self._held.popleft():
+            send()
+
+
+class _Supervisor:
+    def __init__(self, invitation: dict[str, Any]) -> None:
+        self._invitation = invitation
+        if invitation["jobs_name"]:
+            self._job = f"{invitation['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
+        else:
+            self._job = f"joined-{os.urandom(3).hex()}"
+        self._children: dict[str, Child] = {}
+        self._outputs: dict[str, list[_Output]] = {}
+        self._places: dict[str, int] = {}
+        self._oom_kills = sysinfo.oom_kills()
+        self.finished = threading.Event()
+        self.failure: str | None = None
+        here.address = f"{invitation['driver']}/j{self._job}"
+        if invitation["parcel"]:
+            self._link: Link = _LinkWithFiles(self, os.environ[BUNDLE])
+        else:
+            self._link = Link(self, dialled=True)
+
+    async def link_up(self, sock: socket.socket, places: int) -> None:
+        try:
+            sock.sendall(bytes.fromhex(self._invitation["knock"]))
+            _, link = await loop.get().create_connection(
+                lambda: self._link,
+                sock=sock,
+                ssl=bootstrap.tls_context(**self._invitation["credentials"]),
+                server_hostname="",
+                ssl_handshake_timeout=bootstrap.HANDSHAKE_SECONDS,
+            )
+        except OSError as error:
+            self.failure = f"The driver did not accept this job: {error!r}"
+            self.finished.set()
+            return
+        here.uplink = link
+        host = os.environ.get(bootstrap.HOST_VARIABLE) or socket.gethostname()
+        link.send("hello", job=self._job, host=host, places=places)
+
+    def drain(self) -> None:
+        if isinstance(here.uplink, Link):
+            here.uplink.send("draining")
+
+    def wait(self) -> None:
+        """Return when the link closes. If the job is evicted first, send its last files."""
+        files = self._link.files if isinstance(self._link, _LinkWithFiles) else None
+        try:
+            self.finished.wait()
+        except SystemExit:
+            if files and here.uplink:
+                files.send_changes(self.finished.set, is_last=True)
+                self.finished.wait(_SECONDS_TO_SAVE)
+            raise
+        finally:
+            if files:
+                files.stop()
+
+    def on_message(self, link: Link, message: Message) -> None:
+        match message:
+            case {"kind": "ping"}:
+                link.send("pong")
+            case {"kind": "start", "worker": name, "launch": launch}:
+                self._start(link, name, Launch(*launch))
+            case {"kind": "signal", "worker": name, "number": number} if name in self._children:
+                self._children[name].send_signal(number)
+            case {"kind": "dismissed", "reason": reason}:
+                self.failure = reason
+                link.abort()
+
+    def on_link_closed(self, link: Link) -> None:
+        for child in self._children.values():
+            child.process.kill()
+        self.finished.set()
+
+    def _start(self, link: Link, name: str, launch: Launch) -> None:
+        def on_end(ending: Ending) -> None:
+            del self._children[name], self._places[name]
+            # By the time the driver hears of the end, it has all that the worker sent and printed.
+            for output in self._outputs.pop(name):
+                output.close()
+            link.flush_closed_streams()
+            ending = self._blame_memory(ending)
+            tell = functools.partial(link.send, "ended", worker=name, ending=ending)
+            if isinstance(link, _LinkWithFiles):
+                link.after_files(tell, is_last=not self._children)
+            else:
+                tell()
+
+        place = next(n for n in itertools.count() if n not in self._places.values())
+        try:
+            if self._invitation["parcel"]:
+                launch = launch._replace(search_path=[HOOK, *launch.search_path])
+                launch = path_mapping.complete_launch(launch)
+                if launch.environment.get(RUN_DIR) == "":
+                    launch.environment[RUN_DIR] = os.path.join(os.environ[BUNDLE], RUN)
+            if launch.gpus:
+                launch.environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(place, launch.gpus)
+            child = Child(name, launch, self._invitation["lost_after"], on_end, output=PIPE)
+        except OSError as error:
+            link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
+            return
+        self._children[name], self._places[name] = child, place
+        pipes = {1: child.process.stdout, 2: child.process.stderr}
+        self._outputs[name] = [_Output(link, fd, pipe) for fd, pipe in pipes.items() if pipe]
+        link.send("started", worker=name, pid=child.process.pid)
+
+    def _blame_memory(self, ending: Ending) -> Ending:
+        if ending.exitcode != -signal.SIGKILL or sysinfo.oom_kills() <= self._oom_kills:
+            return ending
+        self._oom_kills += 1
+        return ending._replace(cause=describe_container_exit(1, out_of_memory=True))
+
+
+class _Output:
+    """Relays what a worker prints, no faster than the driver takes it."""
+
+    def __init__(self, link: Link, fd: int, pipe: IO[bytes]) -> None:
+        self._link, self._fd, self._pipe = link, fd, pipe
+        os.set_blocking(pipe.fileno(), False)
+        loop.get().add_reader(pipe, self._on_readable)
+
+    def _on_readable(self) -> None:
+        more_may_come = self._relay()
+        if not more_may_come or not self._link.writable.is_set():
+            loop.get().remove_reader(self._pipe)
+            if more_may_come:
+                loop.spawn(self._resume())
+
+    async def _resume(self) -> None:
+        await self._link.writable.wait()
+        if not self._pipe.closed:
+            loop.get().add_reader(self._pipe, self._on_readable)
+
+    def _relay(self) -> bool:
+        try:
+            data = os.read(self._pipe.fileno(), _OUTPUT_BYTES)
+        except BlockingIOError:
+            return True
+        if data:
+            self._link.send("output", fd=self._fd, text=data.decode("latin-1"))
+        return bool(data)
+
+    def close(self) -> None:
+        self._relay()
+        loop.get().remove_reader(self._pipe)
+        self._pipe.close()
+
+
+def supervise(invitation: dict[str, Any], sock: socket.socket) -> str | None:
+    """Serve the driver at the other end of `sock`, and say what went wrong, if anything."""
+    places = sys.argv[1] if len(sys.argv) > 1 else "1"
+    if not places.isdecimal() or not int(places):
+        return f"The number of workers must be a whole number above 0, not {places!r}."
+    supervisor = _Supervisor(invitation)
+    large_values.serve_cache()
+    # A container's first process ignores the signals that it does not handle.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGUSR1, lambda number, frame: loop.call(supervisor.drain))
+    loop.call(loop.spawn, supervisor.link_up(sock, int(places)))
+    supervisor.wait()
+    return supervisor.failure

@@ -1,0 +1,217 @@
+"""Objects to parts and back: protocol 5, large buffers uncopied, code by value where need be.
+
+Exceptions that cross between processes with their type and traceback, even awkward ones.
+"""
+
+import contextlib
+import copyreg
+import functools
+import io
+import pickle
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any
+
+from roving import _stdlib
+from roving._core.wire import by_value
+from roving._core.wire.frames import Parts
+from roving._errors import RovingError
+
+DEFINITIONS = "functions and classes"
+"""For `reduce_with`: those that go by value, which must bring the variables that they use."""
+
+_OUT_OF_BAND = 32 << 10
+# Clearing a memo costs as much as the largest pickle that it ever served.
+_REUSE_UP_TO = 1 << 10
+
+
+class _Output:
+    __slots__ = ("buffers", "stream", "write")
+
+    def __init__(self) -> None:
+        self.stream: list[bytes] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.write = self.stream.append
+
+    def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) < _OUT_OF_BAND:
+            return True
+        self.buffers.append(pickle.PickleBuffer(raw))
+        return False
+
+
+class Pickler(pickle.Pickler):
+    """Asks cloudpickle only about what needs it: to import it adds a sixth to a worker's start."""
+
+    def __init__(self) -> None:
+        self.output = _Output()
+        self.cloud: Any = None
+        super().__init__(self.output, 5, buffer_callback=self.output.keep_in_band)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in copyreg.dispatch_table:
+            return NotImplemented
+        if kind is types.FunctionType or kind is by_value.CACHED_FUNCTION or issubclass(kind, type):
+            return self.reduce_definition(value) if by_value.is_needed(value) else NotImplemented
+        if kind is types.MethodType and _is_found_by_name(value):
+            return NotImplemented
+        special = _special_reducer(kind)  # type: ignore[arg-type]
+        if special and (reduced := special(value)) is not None:
+            return reduced
+        if kind is types.BuiltinFunctionType:
+            return NotImplemented
+        reduce = _stdlib.REGISTERED_REDUCERS.get(kind)
+        if kind.__module__ in sys.stdlib_module_names:  # loggers, type variables and the like
+            import cloudpickle
+
+            reduce = cloudpickle.Pickler.dispatch_table.get(kind)
+        elif kind.__module__.startswith("torch"):
+            reduce = None  # It would move tensors to shared memory, which other hosts cannot see.
+        return reduce(value) if reduce else NotImplemented
+
+    def reduce_definition(self, value: Any) -> Any:
+        """Reduce a function or class that cannot be sent by its name."""
+        if isinstance(value, type):
+            if derived := by_value.reduce_derived_ctype(value):
+                return derived
+            is_ours = by_value.is_written_in_python(value)
+        else:
+            is_ours = type(value) is not types.FunctionType or bool(by_value.home_of(value))
+        return self.send_by_value(value) if is_ours else self._cloud().reducer_override(value)
+
+    def send_by_value(self, value: Any) -> Any:
+        return _reducers[DEFINITIONS](value)
+
+    def parts(self) -> Parts:
+        """What has been dumped."""
+        stream = b"".join(self.output.stream)
+        first = stream if len(stream) < _OUT_OF_BAND else pickle.PickleBuffer(stream)
+        return [first, *self.output.buffers]
+
+    def _cloud(self) -> Any:
+        if self.cloud is None:
+            import cloudpickle
+
+            self.cloud = cloudpickle.Pickler(io.BytesIO(), protocol=5)
+        return self.cloud
+
+
+def _is_found_by_name(method: types.MethodType) -> bool:
+    name = getattr(method.__func__, "__name__", "")
+    return getattr(getattr(method.__self__, name, None), "__func__", None) is method.__func__
+
+
+_reducers: dict[str, Callable[[Any], Any]] = dict(by_value.REDUCERS)
+
+
+def reduce_with(class_name: str, reducer: Callable[[Any], Any]) -> None:
+    """Pickle a class and its subclasses with `reducer`. By name, so it need not be imported."""
+    _reducers[class_name] = reducer
+    _special_reducer.cache_clear()
+
+
+@functools.lru_cache(256)
+def _special_reducer(kind: type) -> Callable[[Any], Any] | None:
+    return next(filter(None, map(_reducers.get, class_names(kind))), None)
+
+
+@functools.lru_cache(256)
+def class_names(kind: Any) -> tuple[str, ...]:
+    """The full names of a class and its bases."""
+    return tuple(f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+
+
+# Making a pickler costs more than pickling a small task.
+_spare: list[Pickler] = []
+
+
+def pack(value: object) -> Parts:
+    """The pickle of `value` and its large buffers, which are views until they are sent.
+
+    Parts can themselves be packed, still without a copy.
+    """
+    try:
+        pickler = _spare.pop()
+    except IndexError:
+        pickler = Pickler()
+    pickler.dump(value)
+    output = pickler.output
+    if len(output.stream) > 1 or len(output.stream[0]) > _REUSE_UP_TO or output.buffers:
+        return pickler.parts()
+    stream = output.stream.pop()
+    pickler.clear_memo()
+    pickler.cloud = None
+    _spare.append(pickler)
+    return [stream]
+
+
+def unpack(parts: Parts) -> Any:
+    if len(parts) == 1:
+        return pickle.loads(parts[0])
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+PackedError = tuple[Parts | None, str, str]  # the exception, its summary, its traceback
+
+
+def summarise(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def pack_error(error: BaseException) -> PackedError:
+    """Never raises. What cannot be sent of `error` is left to its summary and traceback."""
+    parts = None
+    for form in (error, _Bare(error)):
+        with contextlib.suppress(Exception):
+            # Pickle calls the class with `args`, which many exceptions' `__init__` cannot take.
+            copy = unpack(pack(form))
+            if type(copy) is type(error) and (form is not error or str(copy) == str(error)):
+                parts = pack(form)
+                break
+    return parts, summarise(error), "".join(traceback.format_exception(error))
+
+
+def unpack_error(packed: PackedError, where: str) -> BaseException:
+    from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
+
+    parts, summary, trace = packed
+    error: BaseException
+    try:
+        error = unpack(parts) if parts else RovingError(f"{summary} (which cannot be pickled)")
+    except Exception as failure:
+        error = RovingError(f"{summary} (which cannot be unpickled here: {summarise(failure)})")
+    error.__cause__ = RemoteTraceback(f'in {where}\n"""\n{trace}"""')
+    return error
+
+
+class _Bare:
+    """Stands for an exception rebuilt without `__init__`, from what of it can be pickled."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        state = {name: _or_repr(value) for name, value in vars(error).items()}
+        return _rebuild, (type(error), tuple(map(_or_repr, error.args)), state)
+
+
+def _or_repr(value: object) -> object:
+    try:
+        unpack(pack(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+def _rebuild(
+    kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error

@@ -1,0 +1,193 @@
+"""Where workers come from: the settings in force choose a backend, and a team starts them on it."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from roving import _init, _stdlib
+from roving import backends as _backends
+from roving._config.resources import Resources
+from roving._core import control, loop, path_mapping
+from roving._core.spawn import Launch
+from roving._core.worker_handle import Worker
+from roving._cpus import cpu_count
+from roving._errors import RovingError
+from roving._variables import RUN_DIR, SNAPSHOT
+from roving.backends._base import Backend, SharedDiskBackend
+
+if TYPE_CHECKING:
+    from roving._bundle.bundle import Bundle
+    from roving._config import Settings
+    from roving._core.jobs import Jobs
+    from roving._runner.frozen import FrozenCode
+
+# The extra that workers need if the driver has imported each of these.
+_EXTRAS = {
+    "roving.rl._collect.workers": "rl",
+    "roving.rl._policy.own_layers": "learn",
+    "ale_py": "atari",
+}
+_connected: dict[str, tuple[Backend, Jobs | None]] = {}
+_bundles: dict[Backend, Bundle] = {}
+_frozen: dict[Backend, tuple[Bundle, FrozenCode]] = {}
+_connecting = threading.RLock()
+
+
+def _start_afresh() -> None:
+    global _connecting
+    _connecting = threading.RLock()
+    _connected.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
+    """The backend that the settings choose, and its jobs unless it starts workers directly."""
+    settings, targets = (settings, []) if settings else _init.load(_init.arguments)
+    with _connecting:
+        if (key := repr(settings)) not in _connected:
+            backend, jobs = _backends.create(settings, targets), None
+            if not backend.direct:
+                from roving._core import reporting, versions
+                from roving._core.jobs import Jobs
+
+                if backend.isolated and not isinstance(backend, SharedDiskBackend):
+                    bundle_for(backend)  # A refusal should not wait for an image to be built.
+                backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
+                jobs = Jobs(backend)
+                reporting.serve()
+                versions.serve()
+            _connected[key] = backend, jobs
+        return _connected[key]
+
+
+def bundle_for(backend: Backend) -> Bundle:
+    """A script's code is fixed when it first ships. A notebook's follows its edits."""
+    from roving._bundle import library
+    from roving._bundle.bundle import Bundle
+
+    with _connecting:
+        bundle = _bundles.get(backend)
+        is_script = hasattr(sys.modules["__main__"], "__file__")
+        if not bundle or not (is_script or bundle.is_current()):
+            bundle = Bundle.received() or Bundle.make(
+                backend.settings, library.for_workers(), backend.host_folders()
+            )
+            _bundles[backend] = bundle
+        return bundle
+
+
+def _freeze_for(backend: SharedDiskBackend) -> FrozenCode | None:
+    """The code for workers on a shared disk: the driver's own, or else fixed as a parcel's is."""
+    from roving._bundle import freezing
+    from roving._bundle.bundle import Bundle
+    from roving._runner.frozen import FrozenCode
+
+    with _connecting:
+        bundle, code = _frozen.get(backend, (None, FrozenCode.current()))
+        is_script = hasattr(sys.modules["__main__"], "__file__")
+        is_stale = bundle and not (is_script or bundle.is_current())
+        if backend.settings.ship and (not code or is_stale):
+            bundle = Bundle.of_code(backend.settings, backend.host_folders())
+            folder = os.path.join(backend.shared_folder(), f"code-{os.urandom(4).hex()}")
+            try:
+                freezing.lay_out(bundle.data, bundle.manifest, folder)
+            except OSError as error:
+                raise RovingError(f"Cannot write {folder}: {error.strerror}.") from None
+            _frozen[backend] = bundle, (code := FrozenCode(folder))
+        seen = [code.folder] if code else []
+        backend.expose(code.origins if code else {}, [*seen, os.environ.get(RUN_DIR, "")])
+        return code
+
+
+class WorkerGroup:
+    """Workers that are alike: they may share a job, and one may take a dead one's place."""
+
+    _code: FrozenCode | None = None
+
+    def __init__(
+        self, resources: Resources, most: int = 1, role: str = "", settings: Settings | None = None
+    ) -> None:
+        """The workers of a `role` are replicas, which run a command and not Roving."""
+        if _stdlib.is_bootstrapping():
+            raise RovingError(
+                "A worker that was importing the main script tried to start workers of its own. "
+                'Move the code that starts them under `if __name__ == "__main__":`.'
+            )
+        self.backend, self._jobs = _connect(settings)
+        self.role = role
+        self.resources = resources.or_else(self.backend.settings.worker_resources)
+        self.workers_per_job = min(most, self.backend.settings.workers_per_job)
+        if isinstance(self.backend, SharedDiskBackend):
+            self._code = _freeze_for(self.backend)
+        self.bundle = self._make_bundle() if self.backend.isolated else None
+        self._share_of_cpus: int | None = None
+        control.open_socket()
+
+    def _make_bundle(self) -> Bundle:
+        from roving._bundle import library
+        from roving._bundle.bundle import LibraryBundle
+
+        if isinstance(self.backend, SharedDiskBackend):
+            return LibraryBundle(library.for_workers(), self._code)
+        return bundle_for(self.backend)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._jobs is not None
+
+    def expect(self, size: int) -> None:
+        """Ask for room for `size` workers in one request, and give each its share of the CPUs."""
+        self._share_of_cpus = max(1, cpu_count() // size) if self.backend.is_here else 1
+        if self._jobs:
+            loop.call(self._jobs.reserve, self, size)
+
+    def start(
+        self, title: str, module: str, arguments: list[str], variables: Mapping[str, str] = {}
+    ) -> Worker:
+        """Start a worker that calls `module.main`. Does not wait for its job."""
+        settings = self.backend.settings
+        variables = {**settings.variables(), **settings.secrets(), **variables}
+        if self._code:
+            variables[SNAPSHOT] = self._code.folder
+        environment, give_back = ({}, None) if self.bundle else self.backend.equip(self.resources)
+        launch = Launch(
+            module,
+            arguments,
+            _stdlib.chosen_executable(),
+            _stdlib.interpreter_flags(),
+            os.getcwd(),
+            environment | variables,
+            math.ceil(self.resources.cpu or 0) or self._share_of_cpus,
+            gpus=0 if self.backend.is_here else self.resources.gpu or 0,
+        )
+        if self.bundle:
+            launch = path_mapping.adapt_launch(launch, self.bundle, settings, self.resources)
+        worker = Worker(title, launch, self)
+        if give_back:
+            worker.when_ended(give_back)
+        try:
+            self._place(worker)
+        except OSError as error:
+            if give_back:
+                give_back()
+            raise RovingError(f"{title} could not be started: {error}") from error
+        control.enlist(worker)
+        return worker
+
+    def _place(self, worker: Worker) -> None:
+        if self._jobs:
+            loop.call(self._jobs.place, worker)
+        else:
+            worker.start_as_child()
+
+    def close(self, reason: str = "") -> None:
+        """No more workers will be started, so each job can go as soon as it is empty."""
+        if self._jobs:
+            loop.call(self._jobs.release, self)

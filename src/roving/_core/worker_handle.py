@@ -1,0 +1,134 @@
+"""The driver's handle on one worker, wherever it runs."""
+
+from __future__ import annotations
+
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from roving._core import loop
+from roving._core.routing import here
+from roving._core.spawn import Child, Ending, Launch
+from roving._messages import trace
+
+if TYPE_CHECKING:
+    from roving._core.jobs import Job
+    from roving._core.worker_group import WorkerGroup
+
+
+class Worker:
+    def __init__(self, title: str, launch: Launch, worker_group: WorkerGroup) -> None:
+        self.title, self.launch, self.worker_group = title, launch, worker_group
+        self.name = here.new_name("w")
+        self.pid: int | None = None
+        self.host = socket.gethostname()
+        self.job: Job | None = None
+        self._child: Child | None = None
+        self.tasks_done = 0
+        self.ready_since = self.busy_since = self.busy_seconds = 0.0
+        """A pool keeps these, by `time.perf_counter`."""
+        self.ending: Ending | None = None
+        self.is_draining = False
+        self.on_drain: Callable[[], object] = lambda: None
+        self.on_news: Callable[[str, dict[str, Any]], object] = lambda kind, fields: None
+        self.facts: dict[str, object] = {}
+        """What its owner knows better than `report` would."""
+        self._ended = threading.Event()
+        self._callbacks: list[Callable[[], object]] = []
+        trace(f"{title} is starting.")
+
+    def __str__(self) -> str:
+        return self.title if self.pid is None else f"{self.title} (pid {self.pid} on {self.host})"
+
+    def start_as_child(self) -> None:
+        """In place of being placed in a job."""
+        self._child = Child(
+            self.name, self.launch, self.worker_group.backend.settings.lost_after, self.end
+        )
+        self.pid = self._child.process.pid
+
+    def send_signal(self, number: int) -> None:
+        if self._child:
+            self._child.send_signal(number)
+        else:  # It is given its job on the I/O thread, before this runs there.
+            loop.call(self._signal_in_job, number)
+
+    def _signal_in_job(self, number: int) -> None:
+        if self.job:
+            self.job.send_signal(self, number)
+
+    def exit_message(self) -> str:
+        assert self.ending
+        if words := self.ending.last_traceback:
+            return f"{self} {self.ending.cause} after this error:\n\n{words}{self.advice(words)}"
+        return f"{self} {self.ending.cause}."
+
+    def advice(self, error: str) -> str:
+        """What the driver can add to the text of an error in this worker."""
+        if not self.worker_group.bundle or not (
+            missing := re.findall(r"No module named '([\w.]+)'", error)
+        ):
+            return ""
+        from roving._bundle.missing import explain
+
+        backend = self.worker_group.backend
+        remedy = backend.remedy_for_packages()
+        return explain(
+            missing[-1], "The driver", backend.settings.image, self.worker_group.bundle.root, remedy
+        )
+
+    def drain(self) -> None:
+        """Its job is near its time limit, so it should be given no more work."""
+        self.is_draining = True
+        self.on_drain()
+
+    def seconds_busy(self, now: float) -> float:
+        since = self.busy_since  # Another thread may clear it.
+        return self.busy_seconds + (now - since if since else 0)
+
+    def report(self) -> dict[str, object]:
+        busy = self.seconds_busy(now := time.perf_counter())
+        if self.ready_since:
+            state = "busy" if self.busy_since else "idle"
+        else:
+            state = "running" if self.pid else "pending"
+        return {
+            "name": self.title,
+            "job": self.job.name if self.job else "",
+            "job_id": self.job.id if self.job else "",
+            "host": self.host if self.pid else "",
+            "pid": self.pid,
+            "state": state,
+            "reason": self.job.status.reason if self.job and not self.pid else "",
+            "tasks_done": self.tasks_done if self.ready_since else None,
+            "busy_share": round(busy / (now - self.ready_since), 3) if self.ready_since else None,
+            **self.facts,
+        }
+
+    def wait(self, timeout: float | None = None) -> Ending | None:
+        self._ended.wait(timeout)
+        return self.ending
+
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once: on the I/O thread, or now if the worker has ended already."""
+        self._callbacks.append(callback)
+        if self.ending:
+            self._call_back()
+
+    def end(self, ending: Ending) -> None:
+        if self.ending is None:
+            self.ending = ending
+            trace(self.exit_message())
+            self._call_back()
+            self._ended.set()
+
+    def _call_back(self) -> None:
+        while True:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:
+                return
+            callback()

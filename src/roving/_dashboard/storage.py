@@ -1,0 +1,203 @@
+"""Where a run's files can be read just now: here, in its job, or in a copy made once it ended.
+
+A run's folder, read a piece at a time, whether it is here or in a driver's job.
+"""
+
+import errno
+import json
+import math
+import shutil
+import tempfile
+import threading
+import time
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from roving._dashboard import reader
+from roving._dashboard.columns import as_object
+from roving._errors import RovingError, Unreachable
+from roving._runner.run_record import LOG_NAME
+from roving._runs import outputs
+from roving._runs.index import Entry
+from roving._runs.record import Record, as_record
+from roving._runs.tracker import Tracker
+from roving.backends._base import Launcher, Streams
+
+_NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
+_LARGEST_RECORD = 1 << 20
+
+
+class Missing(RovingError):
+    """There is no such run, or no such file inside its folder."""
+
+
+class Piece(NamedTuple):
+    size: int
+    """Of the whole file."""
+    data: bytes
+
+
+class File(msgspec.Struct, array_like=True):
+    name: str
+    size: int
+    modified: float
+
+
+class Folder:
+    """One on this machine."""
+
+    def __init__(self, root: str, note: str = "") -> None:
+        self.root = root
+        self.note = note
+        """What a reader should know, if this is not the run's own, whole folder."""
+
+    def read(self, name: str, offset: int, length: int) -> Piece:
+        return self._call("read", name, offset, length)
+
+    def read_or_nothing(self, name: str, offset: int, length: int) -> Piece:
+        try:
+            return self.read(name, offset, length)
+        except Missing:
+            return Piece(0, b"")
+
+    def sample(self, name: str, count: int) -> list[bytes]:
+        return self._call("sample", name, count).data.split(b"\n")
+
+    def files(self, below: str = "") -> tuple[list[File], bool]:
+        """And whether there are more than these."""
+        has_more, data = self._call("listing", below)
+        return msgspec.json.decode(data, type=list[File]), bool(has_more)
+
+    def record(self) -> Record | None:
+        try:
+            content = as_object(self.read("run.json", 0, _LARGEST_RECORD).data)
+        except Missing:
+            return None
+        return as_record(content, Path("run.json"))
+
+    def _call(self, function: str, name: str, *arguments: int) -> Piece:
+        try:
+            return Piece(*self._have_reader_do(function, self.root, name, *arguments))
+        except OSError as error:
+            if error.errno in _NOT_THERE:
+                raise Missing(f"The run's folder has no file {name}.") from None
+            raise RovingError(f"Cannot read {name} in {self.root}: {error.strerror}.") from None
+
+    def _have_reader_do(self, function: str, *arguments: Any) -> tuple[int, bytes]:
+        answer: tuple[int, bytes] = getattr(reader, function)(*arguments)
+        return answer
+
+
+class FolderInJob(Folder):
+    """Each call is one `exec` of the engine's, and only the bytes that were asked for travel."""
+
+    def __init__(self, root: str, launcher: Launcher, job: str) -> None:
+        super().__init__(root)
+        self._launcher, self._job = launcher, job
+
+    def _have_reader_do(self, function: str, *arguments: Any) -> tuple[int, bytes]:
+        source = resources.files(__package__).joinpath("reader.py").read_text()
+        command = [self._launcher.python, "-I", "-c", source, json.dumps([function, *arguments])]
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as said:
+            streams = Streams(None, output.fileno(), said.fileno())
+            status = self._launcher.execute(self._job, command, streams)
+            output.seek(0)
+            said.seek(0)
+            if status or not (head := output.readline()):
+                evidence = said.read(2000).decode(errors="replace").strip() or f"status {status}"
+                raise RovingError(f"Cannot read the run's folder in its job: {evidence}")
+            if isinstance(number := json.loads(head), list):
+                raise OSError(*number)
+            return number, output.read()
+
+
+_MOST_COPIES = 16
+# A copy from a claim starts a job, so a failed one is not tried again at each refresh.
+_SECONDS_BETWEEN_COPIES = 60
+_SECONDS_BETWEEN_OUTPUTS = 3
+
+
+class Whereabouts:
+    def __init__(self) -> None:
+        self._copies: dict[str, _Copy] = {}
+        self._lock = threading.Lock()
+
+    def folder(self, entry: Entry, state: str) -> Folder:
+        """It may wait for the engine."""
+        if entry.has_folder_here:
+            return Folder(entry.local)
+        run = Tracker(entry)
+        if state in ("checking", "unknown"):
+            state = status.state if (status := run.look()) else "ended"
+        if state == "running" and entry.folder:
+            return FolderInJob(entry.folder, run.launcher, entry.job)
+        return self._copy_of(entry).folder(run, state)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._copies:
+                self._copies.popitem()[1].delete()
+
+    def _copy_of(self, entry: Entry) -> "_Copy":
+        with self._lock:
+            copy = self._copies.pop(entry.id, None) or _Copy()
+            self._copies[entry.id] = copy  # The last is the latest used.
+            if len(self._copies) > _MOST_COPIES:
+                self._copies.pop(next(iter(self._copies))).delete()
+            return copy
+
+
+class _Copy:
+    """All of an ended run's folder; failing that, the output that its engine has kept."""
+
+    def __init__(self) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="roving-dashboard-"))
+        self._lock = threading.Lock()
+        self._cursor: dict[str, Any] = {}
+        self._why_not = ""
+        self._is_whole = False
+        self._next_copy = self._next_output = -math.inf
+
+    def folder(self, run: Tracker, state: str) -> Folder:
+        entry, whole, output = run.entry, self._scratch / "whole", self._scratch / "output"
+        if state == "pending":
+            return Folder(str(output), "It has no files here while it is pending.")
+        with self._lock:
+            if not self._is_whole and time.monotonic() > self._next_copy:
+                self._download(run, whole)
+            if self._is_whole:
+                return Folder(str(whole))
+            if (earlier := Folder(entry.local)).record():
+                earlier.note = f"{self._why_not} This is what was fetched earlier."
+                return earlier
+            if time.monotonic() > self._next_output:
+                self._take_output(run, output / "logs")
+        kept = " Only the output that its engine has kept is shown." * bool(self._cursor)
+        return Folder(str(output), self._why_not + kept)
+
+    def delete(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _download(self, run: Tracker, destination: Path) -> None:
+        try:
+            # A single file would be sent even if it were a link out of the folder.
+            outputs.download(run.entry, run.launcher.storage, "", str(destination))
+            self._is_whole = True
+        except Unreachable:
+            raise
+        except FileNotFoundError:
+            self._why_not = f"{run.name} wrote no run folder."
+        except RovingError as error:
+            self._why_not = str(error)
+        self._next_copy = time.monotonic() + _SECONDS_BETWEEN_COPIES
+
+    def _take_output(self, run: Tracker, logs: Path) -> None:
+        if run.look():
+            logs.mkdir(parents=True, exist_ok=True)
+            with (logs / LOG_NAME.format(1)).open("ab") as log:
+                for _, data in run.launcher.output(run.entry.job, False, self._cursor):
+                    log.write(data)
+        self._next_output = time.monotonic() + _SECONDS_BETWEEN_OUTPUTS

@@ -1,0 +1,102 @@
+"""From a roles file or a Kubeflow manifest to a group, with all its mistakes found at once."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from roving import _init
+from roving._config.documents import MOST_MEGABYTES, Document, kind_of
+from roving._config.files import read_standard_input, read_text
+from roving._errors import UsageError
+from roving._groups import fields, kubeflow, roles_file
+from roving._groups.fields import Field, Findings
+from roving._groups.spec import Group
+
+_ADVICE = "It needs `roles`, or to be a TFJob or a PyTorchJob."
+
+
+class Described(NamedTuple):
+    group: Group
+    options: dict[str, Any]
+    """The run's launch options, with `on`. Those that were given are laid over the file's."""
+    notices: list[str]
+    """Each thing that is not honoured on this target, with its place."""
+
+
+def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str, Any]) -> Described:
+    """`source` is a path, "-" for standard input, or the table that a file would hold."""
+    findings = Findings()
+    if isinstance(source, Mapping):
+        parts = [Field(source, findings)]
+    elif isinstance(source, str | os.PathLike):
+        parts = _parts(_document(os.fspath(source)), findings)
+    else:
+        raise UsageError(f"{source!r} is neither a file's path nor a table. {_ADVICE}")
+    stated = {
+        key: value for key, value in _init.translate(given).items() if value not in (None, [])
+    }
+    origin = "In the options" if parts[0].document else ""
+    options = roles_file.keyed(Field(stated, findings, origin=origin))
+    job = _the_job(parts)
+    if job is None:
+        findings.conclude()
+        raise UsageError(f"{parts[0].place}there is no job to run. {_ADVICE}")
+    reader = kubeflow.read_manifest if job["kind"] else roles_file.read_roles
+    group, target = reader(job, options)
+    roles_file.among(options, [*target.types, *roles_file.OF_THE_GROUP])
+    target.note_unused_defaults()
+    return Described(group, target.options, findings.conclude())
+
+
+def _document(path: str) -> Document:
+    if path == "-":
+        path, text = "standard input", read_standard_input(MOST_MEGABYTES)
+    else:
+        text = read_text(path, MOST_MEGABYTES)
+    if "\0" in text:
+        raise UsageError(f"{path} is not a text file. {_ADVICE}")
+    return Document(path, text, kind_of(path, text) or "YAML", holds_several=True)
+
+
+def _parts(document: Document, findings: Findings) -> list[Field]:
+    try:
+        content = document.parse() if document.text.strip() else []
+    except UsageError:
+        is_chart = document.kind != "TOML" and fields.in_text(document.text)
+        if not is_chart:
+            raise
+        lines = (f"{document.path}, line {line}: {found[:80]}" for line, found in is_chart)
+        heading = f"{document.path} is still a template. {fields.ADVICE}"
+        raise UsageError("\n  ".join([heading, *lines])) from None
+    if parts := [part for part in Field(content, findings, document).items() if part]:
+        return parts
+    raise UsageError(f"{document.path} is empty. {_ADVICE}")
+
+
+def _the_job(parts: list[Field]) -> Field | None:
+    """`kubectl get` may wrap it in a list, and a file may hold other objects beside it."""
+    objects = [
+        each
+        for part in parts
+        for each in (part["items"].items() if str(part["kind"].value).endswith("List") else [part])
+    ]
+    jobs = [each for each in objects if _is_job(each)]
+    for second in jobs[1:]:
+        (second["kind"] or second).wrong("begins a second job. Keep one job in a file.")
+    for other in (each for each in objects if not _is_job(each)):
+        kind, name = other["kind"], other["metadata"]["name"].text()
+        if not isinstance(other.value, Mapping):
+            other.must_be("a table of TOML, YAML or JSON", _ADVICE)
+        elif jobs and kind:
+            what = f"{kind.text()} {name}".strip()
+            kind.note(f"is {what}, which is not applied. If it is needed, use `kubectl apply`.")
+        elif "kubeflow" in other["apiVersion"].text().lower() or len(objects) == 1 or not kind:
+            kind.choice(kubeflow.KINDS)
+            kind.must_be(" or ".join(kubeflow.KINDS))
+    return next(iter(jobs), None)
+
+
+def _is_job(part: Field) -> bool:
+    is_manifest = any(part[key] for key in ("apiVersion", "kind", "spec"))
+    is_roles_file = isinstance(part.value, Mapping) and not is_manifest
+    return is_roles_file or part["kind"].text() in kubeflow.KINDS

@@ -1,0 +1,223 @@
+"""The conductor's handle on one replica. What its usher says arrives on the I/O thread."""
+
+import contextlib
+import math
+import re
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from roving._core import loop, reporting
+from roving._core.worker_group import WorkerGroup
+from roving._core.worker_handle import Worker
+from roving._errors import RovingError
+from roving._groups.spec import Role
+from roving._messages import describe_container_exit, notice
+from roving.backends._remote_commands import write_all
+
+_LAST_LINES = 12
+_LONGEST_LINE = 64 << 10
+_TRACEBACK = b"Traceback (most recent call last)"
+# A traceback that is older, or that is followed by ordinary output, was caught and survived.
+SECONDS_OF_DYING = 20.0
+
+_unwritten_metrics = bytearray()
+_metrics_lock = threading.Lock()
+
+
+class Exit(NamedTuple):
+    status: int
+    """As a shell gives it."""
+    cause: str
+    """The rest of a sentence that begins with the replica's name."""
+    was_killed: bool = False
+    was_halted: bool = False
+    was_lost: bool = False
+    is_permanent: bool = False
+    """Whether another attempt would end in the same way."""
+
+    @property
+    def is_failure(self) -> bool:
+        return bool(self.status) and not self.was_halted
+
+
+class Replica:
+    def __init__(
+        self, name: str, role: Role, worker_group: WorkerGroup, on_news: Callable[[], object]
+    ) -> None:
+        self.name, self.role, self.worker_group, self._on_news = name, role, worker_group, on_news
+        self._worker: Worker | None = None
+        self._unfinished = {1: b"", 2: b""}
+        self._metrics = b""
+        self.has_listened = False
+        self.calls: set[tuple[int, int]] = set()
+        """The near and far ports of its connections."""
+        self._forget_attempt()
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.host}" if self.host else self.name
+
+    @property
+    def host(self) -> str:
+        return self._worker.host if self._worker and self._worker.pid else ""
+
+    @property
+    def has_job(self) -> bool:
+        return bool(self._worker and not self._worker.ending)
+
+    @property
+    def why_pending(self) -> str:
+        return str(self._worker and self._worker.report()["reason"])
+
+    @property
+    def failed_at(self) -> float:
+        """Peers fail within moments, and may be quicker to exit. A traceback comes before that."""
+        is_its_last = self.ended_at - self.traceback_at < SECONDS_OF_DYING
+        return self.traceback_at if is_its_last else self.ended_at
+
+    def _forget_attempt(self) -> None:
+        self.card: dict[str, Any] | None = None
+        self.reached: list[list[str]] | None = None
+        self.exit: Exit | None = None
+        self.is_running = False
+        self._prepared_since = 0.0
+        self.ended_at = 0.0
+        self.traceback_at = -math.inf
+        self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+
+    def begin_attempt(self) -> None:
+        """A job that is still there is used again, so that a restart waits in no queue."""
+        self._forget_attempt()
+        if not self.has_job:
+            self._worker = worker = self.worker_group.start(
+                self.name, "", self.role.command, self.role.env
+            )
+            worker.facts["job"], worker.on_news = self.name, self._hear
+            worker.when_ended(self._on_lost)
+
+    def tell(self, kind: str, **fields: object) -> None:
+        def send() -> None:
+            if self._worker and self._worker.job and self._worker.job.link:
+                self._worker.job.link.send(kind, **fields)
+
+        loop.call(send)
+
+    def prepare(self, since: float, **orders: object) -> None:
+        """First give its job the files that the group had at `since`, such as a checkpoint."""
+
+        self._prepared_since = since
+
+        def tell() -> None:
+            if self._prepared_since == since:  # Otherwise another attempt has begun.
+                self.tell("prepare", **orders)
+
+        def update() -> None:
+            if self._worker and self._worker.job:
+                self._worker.job.update_files(since, tell)
+
+        loop.call(update)
+
+    def run(self, **orders: object) -> None:
+        self.is_running = True
+        self._show("running")
+        self.tell("run", **orders)
+
+    def release(self) -> None:
+        if self._worker and self.has_job:
+            self._worker.send_signal(signal.SIGKILL)
+
+    def _show(self, state: str) -> None:
+        assert self._worker
+        self._worker.facts["state"] = state
+
+    def _hear(self, kind: str, fields: dict[str, Any]) -> None:
+        getattr(self, f"_on_{kind}")(**fields)
+        if kind not in ("printed", "logged"):
+            self._on_news()
+
+    def _on_prepared(self, card: dict[str, Any]) -> None:
+        self._show("waiting")
+        self.card = card
+
+    def _on_refused(self, reason: str) -> None:
+        self._end(Exit(2, f"could not start: {reason.rstrip('.')}", is_permanent=True))
+
+    def _on_reached(self, addresses: list[list[str]]) -> None:
+        self.reached = addresses
+
+    def _on_listened(self) -> None:
+        self.has_listened = True
+
+    def _on_called(self, calls: list[list[int]]) -> None:
+        self.calls = self.calls | {(near, far) for near, far in calls}
+
+    def _on_ending(self) -> None:
+        self.ended_at = time.monotonic()
+
+    def _on_exited(self, code: int, was_halted: bool, out_of_memory: bool) -> None:
+        status = 128 - code if code < 0 else code
+        cause = describe_container_exit(status, out_of_memory and status == 128 + signal.SIGKILL)
+        if status == 128 + signal.SIGILL and self.card and self.card["cpu"]:
+            cause += f". That machine has: {self.card['cpu']}"
+        self._show("stopped" if was_halted else "failed" if status else "finished")
+        self._end(Exit(status, cause, 128 < status < 160, was_halted))
+
+    def _on_lost(self) -> None:
+        ending = self._worker and self._worker.ending
+        assert ending
+        if not self.exit:
+            self.last_lines.extend(ending.last_traceback.splitlines())
+            cause = re.sub(r"^was lost: its job \S+( on \S+)?", "was lost: its job", ending.cause)
+            self._end(
+                Exit(1, cause, was_killed=True, was_lost=True, is_permanent=ending.never_scheduled)
+            )
+        self._on_news()
+
+    def _end(self, ending: Exit) -> None:
+        traceback_at = self.traceback_at
+        for fd, rest in self._unfinished.items():
+            self._print(fd, b"\n" * bool(rest))
+        self.traceback_at = traceback_at  # What is printed now was written earlier.
+        self.ended_at = self.ended_at or time.monotonic()
+        self.exit, self.is_running = ending, False
+
+    def _on_printed(self, fd: int, text: str) -> None:
+        reporting.keep_output(self.name, data := text.encode("latin-1"))
+        self._print(fd, data)
+
+    def _print(self, fd: int, data: bytes) -> None:
+        """Whole lines, so that replicas do not break into each other's."""
+        lines = (self._unfinished[fd] + data).splitlines(keepends=True)
+        self._unfinished[fd] = b""
+        if lines and not lines[-1].endswith((b"\n", b"\r")):
+            if len(lines[-1]) < _LONGEST_LINE:
+                self._unfinished[fd] = lines.pop()
+            else:
+                lines[-1] += b"\n"
+        if any(_TRACEBACK in line for line in lines):
+            self.traceback_at = time.monotonic()
+        elif lines and fd == 1:
+            self.traceback_at = -math.inf
+        recent = (line.decode(errors="replace").rstrip()[:300] for line in lines[-_LAST_LINES:])
+        self.last_lines.extend(filter(None, recent))
+        prefix = f"[{self.name}] ".encode()
+        with contextlib.suppress(OSError):
+            write_all(fd, b"".join(prefix + line for line in lines))
+
+    def _on_logged(self, text: str) -> None:
+        lines, end, self._metrics = (self._metrics + text.encode("latin-1")).rpartition(b"\n")
+        write_metrics(lines + end)
+
+
+def write_metrics(lines: bytes = b"") -> None:
+    """Lines that the disk refuses wait for the next call, since `roving.log` has returned."""
+    try:
+        with _metrics_lock:
+            _unwritten_metrics.extend(lines)
+            if _unwritten_metrics:
+                reporting.append_metrics(_unwritten_metrics)
+    except RovingError as error:
+        notice(str(error))

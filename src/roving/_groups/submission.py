@@ -1,0 +1,136 @@
+"""From a group to the job of its conductor."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from roving import backends as _backends
+from roving._config.resources import Resources
+from roving._errors import RovingError, UsageError
+from roving._groups import spec
+from roving._groups.spec import Group, Role
+from roving._messages import inform, notice
+from roving._runs import lookup, targets
+from roving._runs.submission import Submission, stem_of
+from roving.backends._base import Backend
+
+_CONDUCTOR = "roving._groups.controller"
+_MEGABYTES_UNLESS_TOLD = 1024
+_OF_AN_ALLOCATION = "partition", "account", "qos", "constraint", "gpu_type", "sbatch"
+
+
+class GroupSubmission(Submission):
+    """The conductor has a small image of its own, since a replica's need not be able to run it."""
+
+    def __init__(self, group: Group, options: Mapping[str, Any]) -> None:
+        self._group, self._options = group, dict(options)
+        on, first = self._options.pop("on", None), group.roles[0]
+        super().__init__(on, self._options, stem_of(first.command))
+        self._shown_command = first.command
+        self.backend.builds_for_project = False
+        self._role_backends = {role.name: self._backend_of(role) for role in group.roles}
+        self.backend.settings = self.settings._replace(**self._size_of_job())
+        if self.settings.nodes > 1:
+            self._lift_settings_to_allocation()
+
+    def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
+        return targets.Targets(given, cleared=["image"])
+
+    @classmethod
+    def ready(cls, group: Group, options: Mapping[str, Any]) -> "GroupSubmission":
+        """With every image built, so that all that can be refused has been."""
+        submission = cls(group, options)
+        submission._prepare_roles()
+        try:
+            submission.backend.prepare(submission.extras)
+        except RovingError as error:
+            target = submission.settings.target
+            notice(
+                "The group is conducted from this machine, and ends if that sleeps, since its "
+                f"conductor cannot run on {target}. {error}"
+            )
+            options = {"workers_on": target, "name": submission.name, **options, "on": "local"}
+            (submission := cls(group, options))._prepare_roles()
+        if submission.settings.dry_run:
+            submission._describe_roles()
+        return submission
+
+    def command_and_files(self) -> tuple[list[str], dict[str, bytes]]:
+        settings = {name: self._for_conductor(each) for name, each in self._role_backends.items()}
+        whole = spec.Plan(self.name, self._group, settings)
+        return self.python(_CONDUCTOR), {spec.FILE: msgspec.json.encode(whole)}
+
+    def _users_commands(self, command: list[str]) -> list[list[str]]:
+        return [list(role.command) for role in self._group.roles]
+
+    def _backend_of(self, role: Role) -> Backend:
+        workers = self.targets.workers.settings
+        given = lookup.arguments(workers.target, self._options | role.settings)
+        given |= {"image": role.image} if role.image else {}
+        if "volume" in role.settings:
+            given["volume"] = [*workers.volume, *role.settings["volume"]]
+        return _backends.create(*targets.load(given))
+
+    def _prepare_roles(self) -> None:
+        prepared: dict[str, Backend] = {}
+        if self.settings.up and not self.settings.dry_run:
+            self.targets.workers.launcher().up()
+        for role in self._group.roles:
+            backend = self._role_backends[role.name]
+            if prepared.setdefault(key := repr(backend.settings), backend) is backend:
+                backend.prepare(())
+            self._role_backends[role.name] = backend = prepared[key]
+            self._roles[role.name] = backend.settings
+
+    def _describe_roles(self) -> None:
+        for role in self._group.roles:
+            facts = str(self._needs(role)), self._roles[role.name].image, shlex.join(role.command)
+            inform(f"{role.replicas} x {role.name}: {'; '.join(filter(None, facts))}")
+            for key, value in role.settings.items():
+                inform(f"  {key}: {json.dumps(value)}")
+
+    def _lift_settings_to_allocation(self) -> None:
+        """Its steps cannot have their own."""
+        for key in _OF_AN_ALLOCATION:
+            roles = [r for r in self._group.roles if key != "gpu_type" or self._needs(r).gpu]
+            if not any(key in role.settings for role in roles):
+                continue
+            values = {getattr(self._role_backends[r.name].settings.options, key) for r in roles}
+            if len(values) > 1:
+                raise UsageError(
+                    f"The roles differ in {key}, but --nodes makes one allocation for them all. "
+                    "Give them the same, or leave --nodes out."
+                )
+            options = self.settings.options._replace(**{key: values.pop()})
+            self.backend.settings = self.settings._replace(options=options)
+
+    def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
+        """The targets are `ready` already, since the plan that is packed names the images."""
+        self._pack(command, files)
+
+    def _for_conductor(self, backend: Backend) -> dict[str, Any]:
+        values = self.targets.as_seen_by_driver(backend)
+        values["env"] = list(self.settings.variables())  # The conductor has the values.
+        # Even on this machine a replica is a job, so that a laptop rehearses the real thing.
+        values["supervised"] = True
+        return {k: v for k, v in values.items() if k not in targets.OF_THE_DRIVER}
+
+    def _needs(self, role: Role) -> Resources:
+        defaults = self._role_backends[role.name].settings.worker_resources
+        return Resources(role.cpu, role.gpu, role.memory).or_else(defaults)
+
+    def _size_of_job(self) -> dict[str, Any]:
+        """Nothing, unless it is an allocation: then each node can hold the largest replicas."""
+        needs = [self._needs(role) for role in self._group.roles for _ in range(role.replicas)]
+        each_node = math.ceil(len(needs) / self.settings.nodes) * (self.settings.nodes > 1)
+        memory = _MEGABYTES_UNLESS_TOLD * any(need.memory for need in needs)
+        amounts = {
+            "cpu": [math.ceil(need.cpu or 1) for need in needs],
+            "gpu": [need.gpu or 0 for need in needs],
+            "memory": [need.memory or memory for need in needs],
+        }
+        return {key: sum(sorted(each, reverse=True)[:each_node]) for key, each in amounts.items()}

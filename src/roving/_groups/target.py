@@ -1,0 +1,274 @@
+"""What the chosen target can do, and the launch options that hold on it.
+
+The rules of a group, whichever kind of file its roles came from.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, NamedTuple, get_args
+
+from msgspec.structs import replace
+
+from roving import _init
+from roving import backends as _backends
+from roving._bundle.images import Entrypoint, look_up
+from roving._config import Rule, Settings
+from roving._config.sources import types_of
+from roving._errors import RovingError, UsageError
+from roving._groups.fields import Field, nearest
+from roving._groups.spec import CHIEFS, MOST_REPLICAS, SERVERS, Group, Restart, Role
+from roving._runs.files import safe_name
+from roving.backends._base import Backend
+
+SET_BY_ROVING = frozenset(
+    {"TF_CONFIG", "JAX_COORDINATOR_ADDRESS"}
+    | {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    | {"PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NNODES", "PET_NODE_RANK"}
+)
+OF_A_ROLE = "cpu", "gpu", "memory", "image"
+"""As launch options, these are the default of each role."""
+
+_CHOOSERS = "on", "backend"
+_CHOOSER_OF_REPLICAS = "workers_on"
+_RUNSCRIPT = "/.singularity.d/runscript"
+
+
+class Target:
+    def __init__(self, from_file: Mapping[str, Field], given: Mapping[str, Field]) -> None:
+        layers, self._is_known = (given, from_file), True
+        backend = self._backend_by(_first(layers, *_CHOOSERS), "")
+        self.options: dict[str, Any] = {"on": backend.settings.target}
+        if (chooser := _first(layers, _CHOOSER_OF_REPLICAS)) or backend.settings.workers_on:
+            backend = self._backend_by(chooser, backend.settings.workers_on)
+        self._learn(backend)
+        self.given: dict[str, Any] = {}
+        self._defaults: dict[str, Any] = {}
+        self._unused = {key: given[key] for key in (*OF_A_ROLE, "command") if key in given}
+        self._entrypoints: dict[str, Entrypoint | RovingError] = {}
+        for key, field in from_file.items():
+            if (value := self._read(key, field)) is not None and self._can_honour(key, field):
+                self.options[key] = value
+        for key, field in given.items():
+            if (value := self._read(key, field)) is not None:
+                self.given[key] = value
+        if "image" in self.given and not self.takes_images:
+            given["image"].wrong(f"cannot be set on {self.name}: {self.launcher.refuses['image']}.")
+        variables = (*self.options.get("env", ()), *self.given.get("env", ()))
+        self.options |= self.given | ({"env": _each_once(variables)} if variables else {})
+        self._defaults = {key: self.options.pop(key) for key in OF_A_ROLE if key in self.options}
+        if name := self.options.get("name"):
+            self._check_name(name, given.get("name") or from_file["name"])
+
+    def _backend_by(self, chooser: Field | None, otherwise: str) -> Backend:
+        name = chooser.text() if chooser else otherwise
+        try:
+            return _backends.create(
+                *_init.load(_init.arguments | ({"backend": name} if name else {}))
+            )
+        except UsageError as error:
+            if not chooser:
+                raise
+            chooser.wrong(f"cannot be used: {error}")
+            self._is_known = False
+            return _backends.create(Settings())
+
+    def _learn(self, backend: Backend) -> None:
+        """Of the backend that is to run the replicas."""
+        self._settings, self.launcher = backend.settings, backend.launcher()
+        self.name = self._settings.target
+        self.own_keys: tuple[str, ...] = backend.Options._fields
+        others = _backends.option_types(self._settings.backend).values()
+        self.types = types_of(*others, backend.Options)
+        self.takes_images = "image" not in self.launcher.refuses
+        self.has_pods = "pod_template" in self.own_keys
+        self.has_apptainer = "apptainer" in self.own_keys
+
+    def _read(self, key: str, field: Field) -> Any:
+        if key not in self.types or key in _CHOOSERS:
+            return None
+        if key.removeprefix("worker_") in OF_A_ROLE and key not in OF_A_ROLE:
+            field.wrong(
+                f"is for a pool's workers. For replicas, give {key.removeprefix('worker_')}."
+            )
+        value = field.setting(self.types[key])
+        if key == "env" and value:
+            return tuple(v for v in value if self.may_set(v.partition("=")[0], field)) or None
+        return value
+
+    def _can_honour(self, key: str, field: Field) -> bool:
+        if key in self.launcher.refuses:
+            self.cannot_honour(field, self.launcher.refuses[key])
+        elif key not in (*Settings._fields, *self.own_keys):
+            self.cannot_honour(field, "it is another backend's setting")
+        else:
+            return True
+        return False
+
+    def _check_name(self, name: str, field: Field) -> None:
+        if (valid := self.launcher.valid_name(safe_name(name))) != name:
+            field.wrong(f"is {name!r}, but on {self.name}, {self.launcher.name_rule}: {valid!r}.")
+
+    def cannot_honour(self, field: Field, reason: str) -> None:
+        field.note(f"is not honoured on {self.name}: {reason}.")
+
+    def may_set(self, variable: str, field: Field) -> bool:
+        if variable in SET_BY_ROVING:
+            field.note(f"sets {variable}, but Roving sets it for each replica, and its value wins.")
+        return variable not in SET_BY_ROVING
+
+    @property
+    def given_variables(self) -> set[str]:
+        """The names of those that are given, which win over any role's own."""
+        items = (*self.given.get("env", ()), *self.given.get("secret", ()))
+        return {item.partition("=")[0] for item in items}
+
+    def own_setting(self, key: str) -> Any:
+        """One of the backend's, as the run will have it."""
+        return self.options.get(key, getattr(self._settings.options, key, ""))
+
+    def default(self, key: str) -> Any:
+        """For a role that does not have its own."""
+        self._unused.pop(key, None)
+        return self._defaults.get(key)
+
+    def note_unused_defaults(self) -> None:
+        for field in self._unused.values():
+            field.note("has no effect, since every role has its own.")
+
+    def setting_of_role(self, key: str, field: Field) -> Any:
+        """None unless it is right, and holds on this target."""
+        value = field.setting(self.types[key])
+        return value if value is not None and self._can_honour(key, field) else None
+
+    def entrypoint_of(self, image: str, field: Field, has_arguments: bool = False) -> Entrypoint:
+        """For a field that has no command. It is empty after a mistake."""
+        image = image or self._settings.image
+        if not self.takes_images:
+            lack = f", and {self.name} runs no image" if field["image"] else ""
+        elif not image:
+            lack = ""
+        elif self.has_apptainer:
+            return Entrypoint([_RUNSCRIPT], [], "")
+        elif isinstance(answer := self._look_up(image), RovingError):
+            lack = f", and that of {image} is not known: {answer}"
+        elif answer.program or answer.default_arguments or has_arguments:
+            return answer
+        else:
+            lack = f", and nor has {image}"
+        if self._is_known:
+            field.wrong(f"has no command{lack}. Add `command`, or give one after `--`.")
+        return Entrypoint([], [], "")
+
+    def _look_up(self, image: str) -> Entrypoint | RovingError:
+        if image not in self._entrypoints:
+            engine, platform = self.own_setting("docker_host"), self.own_setting("platform")
+            try:
+                self._entrypoints[image] = look_up(image, engine, platform)
+            except RovingError as error:
+                self._entrypoints[image] = error
+        return self._entrypoints[image]
+
+
+def _first(layers: Iterable[Mapping[str, Field]], *keys: str) -> Field | None:
+    return next((layer[key] for layer in layers for key in keys if key in layer), None)
+
+
+def _each_once(assignments: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple({item.partition("=")[0]: item for item in assignments}.values())
+
+
+DEFAULT_RESTARTS = 3
+Whole = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
+
+_HELPERS = SERVERS, "evaluator"
+
+
+class Draft(NamedTuple):
+    role: Role
+    field: Field
+    restart: Restart | None
+    """None if the role leaves it to the group."""
+
+
+def replicas_of(role: Field) -> int:
+    count: int | None = (field := role["replicas"]).setting(Whole)
+    if count and count > MOST_REPLICAS:
+        field.must_be(f"at most {MOST_REPLICAS}")
+    elif count and count > 1 and role.key.lower() in CHIEFS:
+        field.must_be("1, since a group has one chief", "Make the others workers.")
+    return 1 if count is None or field.is_wrong else count
+
+
+def restart_of(field: Field | None) -> Restart | None:
+    if not field:
+        return None
+    rules: dict[str, Restart] = {rule.replace("-", ""): rule for rule in get_args(Restart)}
+    if rule := rules.get(re.sub("[-_ ]", "", field.text().lower())):
+        return rule
+    field.choice(get_args(Restart))
+    return None
+
+
+def assemble(
+    drafts: list[Draft], roles: Field, rules: Mapping[str, Field], target: Target
+) -> Group:
+    """`rules` may have `restart`, `restarts` and `succeeds_with`."""
+    _check_names(drafts)
+    kept = sorted((draft for draft in drafts if draft.role.replicas), key=_rank)
+    total = sum(draft.role.replicas for draft in kept)
+    if not total:
+        roles.wrong("has nothing to run. It needs a role with 1 replica or more.")
+    elif total > MOST_REPLICAS:
+        roles.wrong(f"has {total} replicas in all, but a group has at most {MOST_REPLICAS}.")
+    limit = rules["restarts"].setting(Whole) if "restarts" in rules else None
+    rule = restart_of(rules.get("restart")) or ("on-failure" if limit else "never")
+    ranked = [_completed(draft, rule, target) for draft in kept]
+    if all(role.restart == "never" for role in ranked):
+        if limit:
+            rules["restarts"].note("has no effect, since no role's rule lets it restart.")
+        limit = 0
+    deciders = _deciders(ranked, rules.get("succeeds_with"), roles) if not roles.is_wrong else []
+    return Group(ranked, deciders, DEFAULT_RESTARTS if limit is None else limit)
+
+
+def _rank(draft: Draft) -> int:
+    return (draft.role.name in _HELPERS) - (draft.role.name in CHIEFS)
+
+
+def _check_names(drafts: list[Draft]) -> None:
+    seen: dict[str, Field] = {}
+    for role, field, _ in drafts:
+        is_chief = role.name in CHIEFS and role.replicas
+        if (first := seen.setdefault(CHIEFS[0] if is_chief else role.name, field)) is not field:
+            what = "chief" if is_chief else "role of this name"
+            field.wrong(f"is a second {what}, after {first.key}. Keep one, or rename it.")
+
+
+def _completed(draft: Draft, rule: Restart, target: Target) -> Role:
+    role = draft.role
+    needs: dict[str, Any] = {
+        key: target.default(key) for key in ("cpu", "gpu", "memory") if getattr(role, key) is None
+    }
+    given = target.given_variables
+    env = {key: value for key, value in role.env.items() if key not in given}
+    return replace(role, restart=draft.restart or rule, env=env, **needs)
+
+
+def _deciders(ranked: list[Role], stated: Field | None, roles: Field) -> list[str]:
+    if not stated:
+        if ranked[0].name in CHIEFS:
+            return ranked[0].replica_names
+        names = [name for r in ranked if r.name not in _HELPERS for name in r.replica_names]
+        if not names:
+            roles.wrong("has only roles that wait for others, so it would never end. Add a worker.")
+        return names
+    known = {name: [name] for role in ranked for name in role.replica_names}
+    known |= {role.name: role.replica_names for role in ranked}
+    names = []
+    for item in stated.items() if isinstance(stated.value, list | tuple) else [stated]:
+        if (name := item.text().lower()) not in known:
+            item.must_be("a role or a replica that runs", nearest(name, known))
+        names += known.get(name, [])
+    if not stated.value:
+        stated.must_be("a role, a replica, or a list of them")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,156 @@
+"""The first program of a workers' job: it reaches the driver, fetches the code, and supervises."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import queue
+import shutil
+import socket
+import ssl
+import sys
+import tempfile
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+INDEX_VARIABLE = "ROVING_JOB_INDEX"
+HOST_VARIABLE = "ROVING_NODE_NAME"
+BUNDLE_VARIABLE = "ROVING_PARCEL"
+STREAM_VARIABLE = "ROVING_STREAM_FD"
+SIZE_BYTES = 8
+
+_DIAL_SECONDS = 20.0
+_SECONDS_OF_HEAD_START = 0.3
+_SECONDS_TO_BE_CALLED = 90.0
+# The driver may be busy, or in a debugger.
+HANDSHAKE_SECONDS = 3600.0
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
+
+
+def main(invitation: dict[str, Any]) -> None:
+    ours, theirs = "{}.{}".format(*sys.version_info), invitation["python"]
+    if theirs and ours != theirs:
+        sys.exit(f"This job has Python {ours}, but the driver has {theirs}. Make them the same.")
+    with contextlib.ExitStack() as stack:
+        try:
+            sock = _dial(invitation["addresses"]) if invitation["addresses"] else _wait(invitation)
+            tune(sock)
+            sock.settimeout(HANDSHAKE_SECONDS)
+            home = invitation["home"]
+            if invitation["parcel"]:
+                sock, bundle = _fetch(sock, invitation)
+                name = f"{invitation['jobs_name']}-{os.environ.get(INDEX_VARIABLE, '')}"
+                folder = tempfile.mkdtemp(prefix=f"roving-{name}-")
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                home = _unpack(bundle, folder)
+        except OSError as error:
+            sys.exit(f"Could not get the code from the driver, whose run may have ended: {error}")
+        sys.path.insert(0, home)
+        if not theirs:  # What follows is standalone too, and the package itself may not load here.
+            sys.modules["roving"] = package = types.ModuleType("roving")
+            package.__path__ = [os.path.join(home, "roving")]
+        sys.exit(importlib.import_module(invitation["then"]).supervise(invitation, sock))
+
+
+def tune(sock: socket.socket) -> None:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in filter(vars(socket).__contains__, _KEEPALIVE):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), _KEEPALIVE[option])
+
+
+def tls_context(key: str, certificate: str, trusted: str, server: bool = False) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # The one trusted certificate is the identity.
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata=trusted)
+    with _as_path(certificate) as certificate_path, _as_path(key) as key_path:
+        context.load_cert_chain(certificate_path, key_path)
+    if server:
+        context.num_tickets = 0
+    return context
+
+
+@contextlib.contextmanager
+def _as_path(text: str) -> Iterator[str]:
+    """`ssl` reads keys from paths alone. A pipe has one, and never touches a disk."""
+    reader, writer = os.pipe()
+    try:
+        with open(writer, "w") as file:
+            file.write(text)
+        yield f"/dev/fd/{reader}"
+    finally:
+        os.close(reader)
+
+
+def _dial(addresses: list[tuple[str, int]]) -> socket.socket:
+    """Each has a head start on the next, so that one that is silent holds nothing up."""
+    outcomes: queue.SimpleQueue[socket.socket | str] = queue.SimpleQueue()
+
+    def attempt(host: str, port: int) -> None:
+        try:
+            outcomes.put(socket.create_connection((host, port), _DIAL_SECONDS))
+        except OSError as error:
+            outcomes.put(f"Cannot reach the driver at {host}:{port}: {error}.")
+
+    untried = list(addresses)
+    failures: list[str] = []
+    while len(failures) < len(addresses):
+        if untried:
+            threading.Thread(target=attempt, args=untried.pop(0), daemon=True).start()
+        with contextlib.suppress(queue.Empty):
+            outcome = outcomes.get(timeout=_SECONDS_OF_HEAD_START)
+            if not isinstance(outcome, str):
+                return outcome
+            failures.append(outcome)
+    advice = (
+        "Its run has ended, or a firewall is in the way: see the settings `interface` and `ports`."
+    )
+    sys.exit("\n".join([*failures, advice]))
+
+
+def _wait(invitation: dict[str, Any]) -> socket.socket:
+    """For the driver's call, which the engine brings to this job's loopback, or as a descriptor."""
+    if STREAM_VARIABLE in os.environ:
+        return socket.socket(fileno=int(os.environ.pop(STREAM_VARIABLE)))
+    port = invitation["first_port"] + int(os.environ[INDEX_VARIABLE])
+    with socket.create_server(("127.0.0.1", port)) as server:
+        server.settimeout(_SECONDS_TO_BE_CALLED)
+        return server.accept()[0]
+
+
+def _fetch(sock: socket.socket, invitation: dict[str, Any]) -> tuple[socket.socket, bytes]:
+    """The parcel has a TLS session of its own, after which the connection is free for the link."""
+    sock.sendall(bytes.fromhex(invitation["knock"])[::-1])
+    secure = tls_context(**invitation["credentials"]).wrap_socket(sock)
+    secure.sendall(invitation["parcel"].encode())
+    with secure.makefile("rb", 0) as raw:
+        bundle = _read(raw, int.from_bytes(_read(raw, SIZE_BYTES), "big"))
+    return socket.socket(fileno=secure.unwrap().detach()), bundle
+
+
+def _read(file: Any, size: int) -> bytes:
+    data = io.BytesIO()
+    while data.tell() < size:
+        if not data.write(file.read(min(size - data.tell(), 1 << 20))):
+            raise ConnectionError("it closed the connection")
+    return data.getvalue()
+
+
+def _unpack(bundle: bytes, folder: str) -> str:
+    """Enter the project's copy, if there is one, and return the folder that holds Roving's."""
+    import tarfile
+
+    with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
+        archive.extraction_filter = lambda member, path: member  # It is the driver's own.
+        archive.extractall(folder)
+    os.environ[BUNDLE_VARIABLE] = folder
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(os.path.join(folder, "code"))
+    return os.path.join(folder, "lib")

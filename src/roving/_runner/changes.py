@@ -1,0 +1,346 @@
+"""What a job has created, changed or deleted in its copy of the user's working folder.
+
+A `Watcher` compares the folder with what was shipped. A `Stash` keeps the changes in a place that
+outlasts the job, as `files/` and `changes.json`, until they are taken home.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from roving._runner import disk
+
+FILES, MANIFEST = "files", "changes.json"
+
+_CACHES = {
+    ".cache", ".git", ".hypothesis", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".nv",
+    ".pytest_cache", ".ruff_cache", ".tox", ".triton", "__pycache__", "node_modules",
+}  # fmt: skip
+_MARKS_OF_A_CACHE = "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"
+_TEMPORARY_ENDINGS = ".pyc", ".tmp", ".swp", "~", ".roving-partial"
+_LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
+_PAUSE_FOR_EACH_SECOND_OF_WORK = 20
+
+
+class Change(NamedTuple):
+    """One file, link or folder that is not as it was shipped."""
+
+    size: int
+    shipped: str
+    """The digest of the file that was shipped under this name, if one was."""
+
+
+class Manifest(NamedTuple):
+    """How a folder differs from what was shipped. Each folder comes before what it holds."""
+
+    changed: dict[str, Change]
+    deleted: dict[str, str]
+    """The digest of each shipped file that has gone, or has become a folder. A folder has none."""
+
+
+class Signature(NamedTuple):
+    """What shows, without reading a file, that it may have changed."""
+
+    inode: int
+    size: int
+    mtime: int
+    mode: int
+    ctime: int
+    """Any write moves this, and so does a new link to the file."""
+
+    @property
+    def content(self) -> tuple[int, int, int]:
+        """The part that a new mode or link leaves as it is."""
+        return self.inode, self.size, self.mtime
+
+
+def signature(facts: os.stat_result) -> Signature:
+    return Signature(
+        facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_mode, facts.st_ctime_ns
+    )
+
+
+def digest(path: str) -> str:
+    """The SHA-256 of a file's content, or of a link's target."""
+    if os.path.islink(path):
+        return digest_of_link(os.readlink(path))
+    hashed = hashlib.sha256()
+    with open(path, "rb") as file:
+        while data := file.read(1 << 20):
+            hashed.update(data)
+    return hashed.hexdigest()
+
+
+def digest_of_link(target: str) -> str:
+    return "link:" + hashlib.sha256(os.fsencode(target)).hexdigest()
+
+
+def walk(folder: str, skipped: Iterable[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each file, link and folder by its relative path, but for caches and mounted folders."""
+    excluded, pending = set(skipped), [""]
+    while pending:
+        below = pending.pop()
+        try:
+            names = sorted(os.listdir(os.path.join(folder, below)))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            # The command has just removed it, or has closed it to its own user.
+            continue
+        for name in names:
+            path = os.path.join(folder, below, name)
+            try:
+                facts = os.lstat(path)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                continue
+            if path in excluded or not is_wanted(path, facts):
+                continue
+            if stat.S_ISDIR(facts.st_mode):
+                pending.append(os.path.join(below, name))
+            yield os.path.join(below, name), facts
+
+
+def is_wanted(path: str, facts: os.stat_result) -> bool:
+    """Whether it is a file, link or folder, and neither temporary, a cache nor mounted."""
+    if stat.S_ISDIR(facts.st_mode):
+        return not (_is_cache(path) or os.path.ismount(path))
+    name = os.path.basename(path)
+    is_temporary = name.endswith(_TEMPORARY_ENDINGS) or name.startswith(".nfs")
+    return not is_temporary and (stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode))
+
+
+def _is_cache(folder: str) -> bool:
+    marks = (os.path.join(folder, mark) for mark in _MARKS_OF_A_CACHE)
+    return os.path.basename(folder) in _CACHES or any(map(os.path.exists, marks))
+
+
+class Watcher:
+    """Finds the changes in a folder since the watcher was made."""
+
+    def __init__(self, folder: str, skipped: Iterable[str] = ()) -> None:
+        self.folder, self._skipped = folder, list(skipped)
+        self._shipped = dict(walk(folder, self._skipped))
+        self._digests: dict[str, str] = {}
+        self._once_deleted: set[str] = set()
+        """A fetch may have removed these at home, so one that comes back counts as changed."""
+        for name, facts in self._shipped.items():
+            if not stat.S_ISDIR(facts.st_mode):
+                with contextlib.suppress(PermissionError):  # An image's own folder may have such.
+                    self._digests[name] = digest(os.path.join(folder, name))
+
+    def changes(self) -> Manifest:
+        """Each path that is new, changed or deleted."""
+        present = dict(walk(self.folder, self._skipped))
+        deleted = self._deleted(present)
+        self._once_deleted.update(deleted)
+        found = {}
+        for name, facts in present.items():
+            before = None if name in self._once_deleted else self._shipped.get(name)
+            if stat.S_ISDIR(facts.st_mode):
+                if not before:
+                    found[name] = Change(0, "")
+            elif not before or self._has_changed(name, before, facts):
+                found[name] = Change(facts.st_size, self._digests.get(name, ""))
+        return Manifest(found, deleted)
+
+    def _deleted(self, present: dict[str, os.stat_result]) -> dict[str, str]:
+        deleted: dict[str, str] = {}
+        if not os.path.isdir(self.folder):  # That is a clean-up of the host, and not the command.
+            return deleted
+        for name, before in self._shipped.items():
+            if name in present:
+                is_gone = stat.S_ISDIR(before.st_mode) != stat.S_ISDIR(present[name].st_mode)
+            else:  # It may only be out of sight, as in a folder that has become a cache.
+                is_gone = os.path.dirname(name) in deleted or _is_missing(f"{self.folder}/{name}")
+            if is_gone:
+                deleted[name] = self._digests.get(name, "")
+        return deleted
+
+    def _has_changed(self, name: str, before: os.stat_result, now: os.stat_result) -> bool:
+        if signature(before) == signature(now):
+            return False
+        if signature(before).content != signature(now).content:
+            return True
+        # `cp -p` keeps the time, so only the content can tell.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            return digest(os.path.join(self.folder, name)) != self._digests.get(name)
+        return False
+
+
+def is_hidden(path: str) -> bool:
+    """Whether there is no telling if a path exists, as in a folder that cannot be entered."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+    return False
+
+
+def check_readable(folder: str) -> None:
+    """Raise for a folder that `walk` would take for an empty one."""
+    os.scandir(os.path.join(folder, ".")).close()
+
+
+def _is_missing(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+class Stash:
+    """Keeps a copy of a working folder's changes up to date in `place`.
+
+    On the same disk the copies are hard links, which cost nothing and are never behind. What an
+    earlier start of the job changed or deleted is first repeated in the working folder.
+    """
+
+    def __init__(self, folder: str, place: str, skipped: Iterable[str] = ()) -> None:
+        self._watcher = Watcher(folder, [place, *skipped])
+        self._place, self._files = place, os.path.join(place, FILES)
+        self._copied: dict[str, tuple[int, int, int]] = {}
+        self._listed = Manifest({}, {})
+        with contextlib.suppress(FileNotFoundError):
+            self._listed = read_manifest(os.path.join(place, MANIFEST))
+        for name in self._listed.deleted:
+            _remove(os.path.join(folder, name))
+        for name, _ in walk(self._files):
+            _copy(os.path.join(self._files, name), os.path.join(folder, name))
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Update it now and then within the block, in case the job is lost."""
+        done = threading.Event()
+
+        def repeat() -> None:
+            pause = _LEAST_PAUSE
+            while not done.wait(pause):
+                began = time.monotonic()
+                with contextlib.suppress(OSError):  # The last update reports it.
+                    self.update()
+                spent = time.monotonic() - began
+                pause = min(_LEAST_PAUSE + _PAUSE_FOR_EACH_SECOND_OF_WORK * spent, _LONGEST_PAUSE)
+
+        thread = threading.Thread(target=repeat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def update(self) -> None:
+        """Copy what has changed. If a file cannot be copied, copy the rest and then raise."""
+        folder, changes = self._watcher.folder, self._watcher.changes()
+        if self._listed.changed and not os.access(folder, os.R_OK):  # These are the only copies.
+            raise FileNotFoundError(errno.ENOENT, "It is gone or unreadable", "the working folder")
+        for name, change in self._listed.changed.items():
+            if name not in changes.changed and is_hidden(os.path.join(folder, name)):
+                changes.changed[name] = change
+        # An old checkpoint goes only once the new one is here, unless that needs its room.
+        failures = self._keep_all(changes.changed)
+        self._remove_all_but(changes.changed)
+        if failures := self._keep_all(failures):
+            # What has gone may have been renamed to a file that is not here.
+            earlier = {k: v for k, v in changes.deleted.items() if k in self._listed.deleted}
+            changes = changes._replace(deleted=earlier)
+        if changes != self._listed:
+            os.makedirs(self._place, exist_ok=True)
+            text = json.dumps(changes._asdict())
+            disk.write_whole(os.path.join(self._place, MANIFEST), text.encode())
+            self._listed = changes
+        if failures:
+            raise next(iter(failures.values()))
+
+    def _remove_all_but(self, names: Iterable[str]) -> None:
+        """Remove each copy that is neither one of these nor a folder above one."""
+        wanted = set()
+        for name in names:
+            while name and name not in wanted:
+                wanted.add(name)
+                name = os.path.dirname(name)
+        for name in [name for name, _ in walk(self._files) if name not in wanted]:
+            _remove(os.path.join(self._files, name))
+            self._copied.pop(name, None)
+
+    def _keep_all(self, names: Iterable[str]) -> dict[str, OSError]:
+        """Copy each of these, and return the failures."""
+        failures = {}
+        for name in names:
+            try:
+                self._keep(name)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                failures[name] = OSError(error.errno, error.strerror, name)
+        return failures
+
+    def _keep(self, name: str) -> None:
+        source, copy = os.path.join(self._watcher.folder, name), os.path.join(self._files, name)
+        content = signature(os.lstat(source)).content
+        if is_plain_folder(source):
+            check_readable(source)
+        if self._copied.get(name) != content or not os.path.lexists(copy):
+            _copy(source, copy, may_link=True)
+            target = os.readlink(source) if os.path.islink(source) else ""
+            if target.startswith(f"{self._watcher.folder}/"):  # The user's folder has another path.
+                os.unlink(copy)
+                os.symlink(os.path.relpath(target, os.path.dirname(source)), copy)
+            self._copied[name] = content
+
+
+def read_manifest(path: str) -> Manifest:
+    """The changes that a stash lists. A shell may have written them, with names as they are."""
+    with open(path, encoding="utf-8", errors="surrogateescape") as file:
+        listed = json.load(file, strict=False)
+    changed = {name: Change(*fields) for name, fields in listed.get("changed", {}).items()}
+    return Manifest(changed, listed.get("deleted", {}))
+
+
+def _copy(source: str, target: str, may_link: bool = False) -> None:
+    """Copy a file, a link or an empty folder. No file has its name until it is whole."""
+    is_folder = is_plain_folder(source)
+    if os.path.lexists(target) and is_folder != is_plain_folder(target):
+        _remove(target)
+    os.makedirs(target if is_folder else os.path.dirname(target), exist_ok=True)
+    if is_folder:
+        return
+    partial = os.path.join(os.path.dirname(target), f".{os.urandom(4).hex()}.roving-partial")
+    try:
+        if not (may_link and _link(source, partial)):
+            shutil.copyfile(source, partial, follow_symlinks=False)
+            with contextlib.suppress(OSError):  # A network share may have no modes.
+                shutil.copystat(source, partial, follow_symlinks=False)
+        disk.rename(partial, target)
+    finally:
+        _remove(partial)  # Renaming does nothing where both names are links to one file.
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        return False
+    return True
+
+
+def is_plain_folder(path: str) -> bool:
+    """Whether a path is a folder, and not a link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _remove(path: str) -> None:
+    if is_plain_folder(path):
+        shutil.rmtree(path)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)

@@ -1,0 +1,322 @@
+"""Errands on a plain host, which has no engine to start jobs, keep their output or enter them.
+
+Under the setting `job_folder` are `environments/NAME`, each a venv, and `jobs/NAME`, each a
+driver's job. Locks say what is alive, since the kernel frees them however a process ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import io
+import json
+import os
+import select
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from roving._runner import sysinfo
+from roving._runner.common import RUN_STDIN, TENANCY_VARIABLE, unpack
+
+# The starter reads it, and is too slow to import here.
+STREAM_VARIABLE = "ROVING_STREAM_FD"
+
+_READ_BYTES = 1 << 18
+_SECONDS_BETWEEN_PROBES = 20.0
+_SECONDS_TO_END = 5.0
+
+
+class HostHelper:
+    def __init__(self, folder: str, environment: str, pythons: list[str]) -> None:
+        """`pythons` are tried in order, where the environment has not been made."""
+        self._folder, self._pythons = os.path.expanduser(folder), pythons
+        self._environment = environment and f"{self._folder}/environments/{environment}"
+        self._project = self._environment.rpartition("-")[0]
+
+    def describe(self, run_folder: str) -> None:
+        live = (job["claim"] for job in self._jobs().values() if job["is_alive"] and job["claim"])
+        facts = {
+            "cpus": sysinfo.cpus(),
+            "gpus": sysinfo.visible_gpus(),
+            "memory": sysinfo.memory(),
+            "claims": list(map(json.loads, live)),
+            "python": self._python(),
+            "is_ready": self._is_ready(),
+            "has_folder": os.path.isdir(run_folder),
+        }
+        print(json.dumps(facts))
+
+    def check(self) -> None:
+        shutil.rmtree(self._make(f"check-{os.urandom(4).hex()}"))
+
+    def up(self, version: tuple[int, int] | None) -> None:
+        """Make the environment. Its logins come first, on a line, and then its archive.
+
+        There is no `version` of Python to check where conda brings its own.
+        """
+        lent = json.loads(sys.stdin.buffer.readline())
+        archive = io.BytesIO(sys.stdin.buffer.read())
+        self._make_folder(os.path.dirname(self._environment))
+        _lock(f"{self._project}.lock", fcntl.LOCK_EX)  # Hosts may share a home folder.
+        if self._is_ready():
+            return
+        is_other = f"import sys; sys.exit(sys.version_info[:2] != {version})"
+        if version and subprocess.run([self._python(), "-c", is_other]).returncode:
+            wanted = "Python {}.{}".format(*version)
+            sys.exit(f"{self._python()} is not {wanted}, as yours is. Install it, or set `python`.")
+        shutil.rmtree(self._environment, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix="roving-") as scratch, _netrc(
+            lent["netrc"]
+        ) as path:
+            unpack(archive, scratch)
+            done = subprocess.run(
+                [self._python(), "-I", f"{scratch}/installer.py", self._environment],
+                env={"UV_COMPILE_BYTECODE": "1", **os.environ, **lent["variables"], **path},
+                stdout=subprocess.PIPE,
+            )
+        if done.returncode:
+            shutil.rmtree(self._environment, ignore_errors=True)
+            sys.exit(1)
+        open(f"{self._environment}/ready", "w").close()
+        print(json.dumps(done.stdout.decode(errors="replace").strip()))
+
+    def down(self) -> None:
+        """Remove all of the project's environments, but for those that a job is using."""
+        removed = {}
+        if folders := glob.glob(f"{glob.escape(self._project)}-{'[0-9a-f]' * 16}"):
+            _lock(f"{self._project}.lock", fcntl.LOCK_EX)
+        for folder in folders:
+            removed[folder] = _wait_until_free(f"{folder}/ready", _SECONDS_TO_END, fcntl.LOCK_EX)
+            if removed[folder]:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{folder}/ready")
+                shutil.rmtree(folder, ignore_errors=True)
+        print(json.dumps(removed))
+
+    def host(self, size: int, variables: dict[str, str]) -> None:
+        """Be a workers' job. Its program comes first on standard input, and then its link."""
+        program = b""
+        while len(program) < size:
+            program += os.read(0, size - len(program)) or sys.exit(1)
+        self._move_in()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            starter = subprocess.Popen(
+                [self._python(), "-c", RUN_STDIN],
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **variables, STREAM_VARIABLE: str(theirs.fileno())},
+            )
+        for ends in ((0, ours.fileno()), (ours.fileno(), 1)):
+            threading.Thread(target=_pump, args=(*ends, ours), daemon=True).start()
+        given: bytes | None = program
+        while starter.returncode is None:
+            try:
+                starter.communicate(given, _SECONDS_BETWEEN_PROBES)
+            except subprocess.TimeoutExpired:
+                given = None
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\0")  # Only by sending does sshd learn that its client is gone.
+        _exit_as(starter)
+
+    def start(self, job: str) -> None:
+        """Start a driver's job that outlives the connection. Its secrets come first, on a line."""
+        secrets = json.loads(sys.stdin.buffer.readline())
+        unpack(io.BytesIO(sys.stdin.buffer.read()), folder := self._make(job))
+        alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
+        command, variables = self._keeper(job)
+        tenancy = variables.get(TENANCY_VARIABLE)
+        with open(f"{folder}/output", "ab") as output:
+            keeper = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[alive, int(tenancy)] if tenancy else [alive],
+                env={**variables, **secrets},
+                start_new_session=True,
+            )
+        os.write(alive, str(keeper.pid).encode())
+
+    def become(self, job: str) -> None:
+        """Be a driver's job, whose files an engine has brought to the working folder."""
+        shutil.copytree(".", self._make(job), dirs_exist_ok=True)
+        command, variables = self._keeper(job)
+        os.execve(command[0], command, variables)
+
+    def survey(self) -> None:
+        print(json.dumps(self._jobs()))
+
+    def _jobs(self) -> dict[str, dict[str, Any]]:
+        jobs = {}
+        for path in glob.glob(f"{glob.escape(self._folder)}/jobs/*/alive"):
+            folder = os.path.dirname(path)
+            facts: dict[str, Any] = {"is_alive": not _wait_until_free(path, 0)}
+            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note", "claim"))
+            jobs[os.path.basename(folder)] = facts
+        return jobs
+
+    def tail(self, job: str, offset: int, follow: bool) -> None:
+        folder = self._job(job)
+        with contextlib.suppress(FileNotFoundError), open(f"{folder}/output", "rb") as output:
+            output.seek(offset)
+            while True:
+                is_last = not follow or _wait_until_free(f"{folder}/alive", 0)
+                shutil.copyfileobj(output, sys.stdout.buffer)
+                sys.stdout.flush()
+                if is_last or select.select([0], [], [], 0.05)[0]:  # Its reader has gone.
+                    return
+
+    def stop(self, job: str, seconds: float) -> None:
+        alive = f"{self._job(job)}/alive"
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not _wait_until_free(alive, 0):
+                os.kill(int(_read(alive)), number)
+                _wait_until_free(alive, seconds)
+
+    def remove(self, job: str) -> None:
+        shutil.rmtree(self._job(job), ignore_errors=True)
+
+    def enter(self, job: str, workers_job: str, command: list[str]) -> None:
+        """Run a command where a job's code is, with the Python that it has."""
+        pattern = f"{glob.escape(tempfile.gettempdir())}/roving-{workers_job}-*"
+        bundles = glob.glob(pattern) if workers_job else [f"{self._job(job)}/work"]
+        variables = self._variables(job)
+        for bundle in [p for p in bundles if job and os.access(f"{p}/lib", os.R_OK)][:1]:
+            variables.update(PYTHONPATH=f"{bundle}/lib", PATH=f"{bundle}/bin:{variables['PATH']}")
+            with contextlib.suppress(FileNotFoundError):
+                os.chdir(f"{bundle}/code")
+        try:
+            if os.isatty(1):
+                os.execvpe(command[0], command, variables)
+            child = subprocess.Popen(command, env=variables, start_new_session=True)
+        except OSError as error:
+            sys.exit(f"Cannot run {command[0]!r}: {error.strerror}.")
+        _outlive_no_reader(child)
+
+    def _job(self, job: str) -> str:
+        return f"{self._folder}/jobs/{job}"
+
+    def _make_folder(self, path: str) -> None:
+        try:
+            os.makedirs(path, 0o700, exist_ok=True)
+        except OSError as error:
+            sys.exit(f"Cannot write in {self._folder}: {error.strerror}. Set `job_folder`.")
+
+    def _make(self, job: str) -> str:
+        """With `python` and `python3`, which are to mean the chosen one."""
+        self._make_folder(self._job(job))
+        os.mkdir(shims := f"{self._job(job)}/bin")
+        for name in ("python", "python3"):
+            with open(os.open(f"{shims}/{name}", os.O_WRONLY | os.O_CREAT, 0o755), "w") as file:
+                file.write(f'#!/bin/sh\nexec {shlex.quote(self._python())} "$@"\n')
+        return self._job(job)
+
+    def _keeper(self, job: str) -> tuple[list[str], dict[str, str]]:
+        folder, variables = self._job(job), self._variables(job)
+        if (tenancy := self._move_in()) is not None:
+            variables[TENANCY_VARIABLE] = str(tenancy)
+        return [sys.executable, "-I", f"{folder}/keeper.zip", f"{folder}/orders.json"], variables
+
+    def _variables(self, job: str) -> dict[str, str]:
+        # Its own Python may have been removed since it ended.
+        shims = f"{self._job(job)}/bin" * (not os.path.exists(f"{self._job(job)}/status"))
+        folders = shims, os.path.dirname(self._python()), os.environ["PATH"]
+        return {**os.environ, "PATH": os.pathsep.join(filter(None, folders))}
+
+    def _is_ready(self) -> bool:
+        return bool(self._environment) and os.path.exists(f"{self._environment}/ready")
+
+    def _move_in(self) -> int | None:
+        return _lock(f"{self._environment}/ready", fcntl.LOCK_SH) if self._is_ready() else None
+
+    def _python(self) -> str:
+        if self._is_ready():
+            return f"{self._environment}/bin/python"
+        found = (shutil.which(os.path.expanduser(python)) for python in self._pythons)
+        return next(filter(None, found), "") if self._pythons else sys.executable
+
+
+@contextlib.contextmanager
+def _netrc(logins: str) -> Iterator[dict[str, str]]:
+    """Lend these logins and the host's own. On Linux the file has no name, and ends with us."""
+    if not logins:
+        yield {}
+        return
+    has_proc = os.path.isdir("/proc/self/fd")
+    with (tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile)() as file:
+        own = _read(os.environ.get("NETRC") or os.path.expanduser("~/.netrc"))
+        file.write(f"{own}\n{logins}".encode())
+        file.flush()
+        yield {"NETRC": f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else file.name}
+
+
+def _outlive_no_reader(child: subprocess.Popen[bytes]) -> None:
+    """With no terminal to hang up, a command would go on after its caller had gone."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    output = select.poll()
+    output.register(1, 0)
+    try:
+        while child.poll() is None and not output.poll(10):
+            pass
+    finally:
+        if child.poll() is None:
+            os.killpg(child.pid, signal.SIGHUP)
+    _exit_as(child)
+
+
+def _exit_as(child: subprocess.Popen[bytes]) -> None:
+    code = child.wait()
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _lock(path: str, kind: int) -> int:
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    fcntl.flock(fd, kind)
+    return fd
+
+
+def _wait_until_free(path: str, seconds: float, kind: int = fcntl.LOCK_SH) -> bool:
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(FileNotFoundError), open(path, "r+") as file:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8") as file:
+        return file.read()
+    return ""
+
+
+def _pump(source: int, sink: int, link: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while data := memoryview(os.read(source, _READ_BYTES)):
+            while data:
+                data = data[os.write(sink, data) :]
+    with contextlib.suppress(OSError):
+        link.shutdown(socket.SHUT_RDWR)
+
+
+def main(place: list[Any], errand: str, arguments: list[Any]) -> None:
+    try:
+        getattr(HostHelper(*place), errand)(*arguments)
+    except OSError as error:
+        sys.exit(str(error))

@@ -1,0 +1,313 @@
+"""The first process of a driver's job: it runs the command, and sees to its log, limit and end.
+
+It keeps a private *work* folder, where a file's existence is a message: `listening` (the command
+calls `should_stop`) and `stop` (the answer is yes). The command may leave the `reason` why
+it failed.
+
+SIGTERM asks it to stop. SIGUSR1 says that the job's time is nearly up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+from roving._runner import exec_helper
+from roving._runner.bootstrap import BUNDLE_VARIABLE
+from roving._runner.changes import Stash
+from roving._runner.common import TENANCY_VARIABLE, for_exec, unpack
+from roving._runner.processes import ProcessTree, Tee, reap_orphans
+from roving._runner.run_record import TAKEN, Journal
+from roving._runner.shared_disk import Start
+
+WORK_VARIABLE = "ROVING_WORK_DIR"
+GRACE_SECONDS = 45.0
+"""How long a command has to save its work, once it is asked to stop."""
+SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
+"""How long an engine must then leave the keeper itself."""
+TIMED_OUT = 124
+REASON = "reason"
+EARLIER_RUN = "run.tar"
+"""In a parcel, the run folder that the job is to go on in."""
+_COME_BACK = 75
+_MIRROR_SECONDS = 30.0
+_SECONDS_FOR_LAST_MIRROR = 600.0
+_FOLDER_SECONDS = 0.5
+_TICK = 0.02
+
+
+class JobRunner:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._orders, self._work = orders, orders["work"]
+        self._signalled = self._time_is_up = False
+        self._journal: Journal | None = None
+        self._stash: Stash | None = None
+        self._mirroring: subprocess.Popen[bytes] | None = None
+        self._environment = {**os.environ, **orders.get("variables", {}), WORK_VARIABLE: self._work}
+        self._environment["ROVING_RUN_DIR"] = orders["folder"]
+        bundle = self._environment.get(BUNDLE_VARIABLE, "")
+        for key, first in orders["search_paths"].items():
+            paths = [*(os.path.join(bundle, path) for path in first), self._environment.get(key)]
+            self._environment[key] = os.pathsep.join(filter(None, paths))
+
+    def run(self) -> int:
+        status = self._run_command()
+        # An engine that restarts lost jobs must restart an interrupted one, and no other.
+        if self._orders.get("no_more_restarts") and self._signalled:
+            return status or _COME_BACK
+        if self._orders.get("no_more_restarts") and status:
+            if self._journal and self._journal.has_successor():  # The job is that one's to end.
+                return status
+            subprocess.run([sys.executable, *self._orders["no_more_restarts"]])
+        why = "signal" if self._signalled else "time" if self._time_is_up else ""
+        start_again = why and self._orders.get("start_again")
+        if start_again and subprocess.run([*start_again, why]).returncode == 0:
+            return status
+        if self._orders["afterwards"]:
+            if TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
+                os.close(int(os.environ[TENANCY_VARIABLE]))
+            subprocess.run(self._orders["afterwards"], env=self._environment)
+        return status
+
+    def _run_command(self) -> int:
+        if problem := problem_with(self._orders["command"][0], self._environment.get("PATH")):
+            return _refuse(problem)
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, self._on_signal)
+        # The terminal sends Ctrl-C to the command itself.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        for start in range(1 + self._orders["requeue"]):
+            try:
+                if not start:
+                    self._prepare_files()
+                journal = self._journal = Journal(self._orders, is_requeued=start > 0)
+            except OSError as error:
+                return _refuse(
+                    f"Cannot write the run folder {self._orders['folder']} as user {os.getuid()}: "
+                    f"{error.strerror}. Choose another with --out, or let that user write there."
+                )
+            status = self._attempt(journal)
+            if journal.is_taken():  # Nothing in the folder is this run's to mirror or resume.
+                self._time_is_up = False
+                print(TAKEN.format(self._orders["folder"]), file=sys.stderr)
+                return 1
+            if self._signalled or not self._time_is_up:
+                break
+        self._mirror(last=True)
+        if backup := self._orders.get("backup"):
+            program = os.path.join(os.path.dirname(self._work), backup[0])
+            if subprocess.run([sys.executable, program, *backup[1:]]).returncode:
+                print("The run's files are on this node alone. Fetch them soon.", file=sys.stderr)
+        return status
+
+    def _prepare_files(self) -> None:
+        """In a job that works in a copy, put back what an earlier run or start has left."""
+        folder, earlier = self._orders["folder"], self._path(EARLIER_RUN)
+        if os.path.exists(earlier) and not os.path.exists(folder):
+            with open(earlier, "rb") as archive:
+                exec_helper.unpack(archive, f"{folder}.partial", exactly=True)
+            os.rename(f"{folder}.partial", folder)
+        # With no code shipped, a job may start in a folder that is not its own to watch.
+        is_own = os.getcwd() not in ("/", "/tmp", os.path.realpath(os.path.expanduser("~")))
+        if is_own and (place := self._orders.get("stash")):
+            self._stash = Stash(os.getcwd(), os.path.expanduser(place), skipped=[folder])
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGTERM:
+            self._signalled = True
+        else:
+            self._time_is_up = True
+
+    def _attempt(self, journal: Journal) -> int:
+        self._time_is_up = False
+        for message in ("listening", "stop", REASON):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(message))
+        variables = {**self._environment, "ROVING_START": str(journal.start)}
+        with Tee(journal.log) as tee:
+            start = Start(self._orders, variables, tee.say)
+            try:
+                start.prepare()
+                child = subprocess.Popen(
+                    [for_exec(word) for word in start.command],
+                    cwd=start.folder,
+                    stdout=tee.inputs[0],
+                    stderr=tee.inputs[1],
+                    env={key: for_exec(value) for key, value in variables.items()},
+                    preexec_fn=_die_with_parent(),
+                )
+            except OSError as error:
+                tee.say(f"Cannot run {self._orders['command'][0]!r}: {error.strerror}.")
+                code, timed_out = 2, False
+            else:
+                with self._stash.updating() if self._stash else contextlib.nullcontext():
+                    code, timed_out = self._watch(child, tee, journal)
+            span = f" of {self._orders['time']:g} s" * bool(self._orders["time"])
+            reason = f"The time limit{span} was reached." * timed_out
+            if code < 0 and not (timed_out or self._signalled):
+                reason = f"The command {self._orders['signals'].get(str(-code), 'was killed')}."
+            if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
+                tee.say(reason)
+            is_last = not journal.has_successor()
+            problem = start.finish(owns_folder=is_last and not journal.is_taken())
+            if is_last and (problem := problem or self._stash_changes(tee)) and not code:
+                code, reason = 1, problem
+        with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
+            reason = reason or file.read()
+        status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
+        stopped = self._signalled or code == -signal.SIGINT
+        journal.end("stopped" if stopped else "failed" if status else "finished", status, reason)
+        self._time_is_up = timed_out
+        return status
+
+    def _watch(
+        self, child: subprocess.Popen[bytes], tee: Tee, journal: Journal
+    ) -> tuple[int, bool]:
+        limit = self._orders["time"] or float("inf")
+        kill_at = time.monotonic() + limit - self._orders.get("seconds_used", 0)
+        warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
+        mirror_at = time.monotonic() + _MIRROR_SECONDS
+        look_at = time.monotonic() + _FOLDER_SECONDS
+        asked = timed_out = False
+        family = ProcessTree(child.pid)
+        while child.poll() is None or (asked and family.living()):
+            tee.relay(5 * _TICK if asked else _TICK)
+            now = time.monotonic()
+            if not asked and (self._signalled or self._time_is_up or now >= warn_at):
+                asked, timed_out = True, not self._signalled
+                kill_at = min(kill_at, now + GRACE_SECONDS)
+                open(self._path("stop"), "w").close()
+                family.living()
+                if not os.path.exists(self._path("listening")):
+                    family.send_signal(signal.SIGTERM)
+            if now >= look_at:
+                look_at = now + _FOLDER_SECONDS
+                journal.show_life()
+                if journal.is_taken():  # With no grace, or it would save over the other's work.
+                    asked, kill_at, mirror_at = True, now, float("inf")
+            if now >= kill_at:
+                family.send_signal(signal.SIGKILL)
+            if now >= mirror_at:
+                mirror_at = now + _MIRROR_SECONDS
+                self._mirror(last=False)
+            reap_orphans([*filter(None, (child, self._mirroring))])
+        return child.returncode, timed_out
+
+    def _mirror(self, last: bool) -> None:
+        if not self._orders["mirror"]:
+            return
+        if self._mirroring and last:
+            _finish(self._mirroring)
+        if not self._mirroring or self._mirroring.poll() is not None:
+            self._mirroring = subprocess.Popen(self._orders["mirror"], env=self._environment)
+        if last:
+            _finish(self._mirroring)
+
+    def _stash_changes(self, tee: Tee) -> str:
+        """Update the stash for the last time. If that fails, say why and return that."""
+        try:
+            if self._stash:
+                self._stash.update()
+        except OSError as error:
+            name = os.path.basename(error.filename or "its files")
+            tee.say(problem := f"Cannot keep {name} for fetching: {error.strerror}.")
+            return problem
+        return ""
+
+    def _path(self, message: str) -> str:
+        return os.path.join(self._work, message)
+
+
+def _finish(mirroring: subprocess.Popen[bytes]) -> None:
+    try:
+        mirroring.wait(_SECONDS_FOR_LAST_MIRROR)
+    except subprocess.TimeoutExpired:
+        mirroring.kill()
+        mirroring.wait()
+        print("The mirror's store did not answer, so it is not up to date.", file=sys.stderr)
+
+
+def problem_with(program: str, search_path: str | None) -> str:
+    if shutil.which(program, path=search_path):
+        return ""
+    is_there = "/" in program and os.path.exists(program)
+    hint = f" Try `python {program}`." if program.endswith(".py") else ""
+    if " " in program and not os.path.exists(program):
+        hint = " If that is a whole command, drop the quotes around it."
+    cause = "Permission denied" if is_there else "No such file or directory"
+    return f"Cannot run {program!r}: {cause}.{hint}"
+
+
+def _refuse(message: str) -> int:
+    print(message, file=sys.stderr)
+    return 2
+
+
+def _die_with_parent() -> Any:
+    if sys.platform != "linux" or os.getpid() == 1:  # A container ends with its first process.
+        return None
+    import ctypes
+
+    prctl, set_death_signal = ctypes.CDLL(None).prctl, 1
+    return lambda: prctl(set_death_signal, signal.SIGKILL)
+
+
+def _end_group_with_this_process() -> None:
+    """On a plain host, nothing else ends what a command leaves behind. SIGKILL sets it off too."""
+    reader, _ = os.pipe()
+    script = "exec >/dev/null 2>&1; trap '' TERM; read _; kill -KILL 0"
+    subprocess.Popen(["sh", "-c", script], stdin=reader)
+    os.close(reader)
+
+
+def _enter_bundle(parts: list[str], work: str) -> None:
+    """The archive is kept, for the driver to pass on to its workers."""
+    with open(os.path.join(work, "parcel.tar.gz"), "w+b") as whole:
+        for path in parts:
+            with open(path, "rb") as part:
+                shutil.copyfileobj(part, whole)
+        whole.seek(0)
+        unpack(whole, work)
+    os.environ[BUNDLE_VARIABLE] = work
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(os.path.join(work, "code"))
+
+
+def keep(orders: dict[str, Any]) -> int:
+    """Carry out `orders`, and return the job's exit status."""
+    orders["work"] = orders.get("work") or tempfile.mkdtemp(prefix="roving-")
+    orders["folder"] = os.path.expanduser(orders["folder"])
+    os.makedirs(orders["work"], 0o700, exist_ok=True)
+    if orders.get("cpus") and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, orders["cpus"])
+    try:
+        if orders.get("parcel"):
+            _enter_bundle(orders["parcel"], orders["work"])
+        return JobRunner(orders).run()
+    finally:
+        if os.getpid() != 1:
+            shutil.rmtree(orders["work"], ignore_errors=True)
+
+
+def main(path: str, seconds_used: str = "0") -> None:
+    """Paths in the orders may be relative to them. A job's time limit covers its set-up too."""
+    with open(path) as file:
+        orders = {**json.load(file), "seconds_used": int(seconds_used)}
+    folder = os.path.dirname(os.path.abspath(path))
+    orders["work"] = orders.get("work") and os.path.join(folder, orders["work"])
+    orders["parcel"] = [os.path.join(folder, part) for part in orders.get("parcel", ())]
+    if orders.get("owns_group") and os.getpgrp() == os.getpid():
+        _end_group_with_this_process()
+    status = keep(orders)
+    if orders.get("leaves_status"):
+        with contextlib.suppress(OSError), open(os.path.join(folder, "status"), "w") as file:
+            file.write(str(status))
+    sys.exit(status)

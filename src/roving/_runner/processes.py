@@ -1,0 +1,127 @@
+"""A command and all that it has started, since a script's real work is often its child's.
+
+Copies a command's output to the job's own, and to its log.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+import subprocess
+import sys
+import termios
+import tty
+from collections.abc import Iterator
+
+
+class ProcessTree:
+    """It is not a process group, since a command keeps its terminal only in the keeper's own."""
+
+    def __init__(self, root: int) -> None:
+        self._members = {root}
+
+    def living(self) -> set[int]:
+        """One that has been seen stays a member when its parent ends."""
+        parents = dict(_processes())
+        self._members &= parents.keys()
+        while children := {p for p in parents if parents[p] in self._members} - self._members:
+            self._members |= children
+        return self._members
+
+    def send_signal(self, number: int) -> None:
+        for pid in self.living():
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+
+
+def _processes() -> Iterator[tuple[int, int]]:
+    """Each live one, with its parent."""
+    rows = []
+    if sys.platform == "linux":  # An image need not have `ps`.
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+                rows.append([pid.encode(), *file.read().rpartition(b") ")[2].split()[:2]])
+    else:
+        listing = subprocess.check_output(["ps", "-A", "-o", "pid=", "-o", "state=", "-o", "ppid="])
+        rows = [line.split() for line in listing.splitlines()]
+    return ((int(row[0]), int(row[2])) for row in rows if len(row) == 3 and row[1][:1] != b"Z")
+
+
+def reap_orphans(own: list[subprocess.Popen[bytes]]) -> None:
+    """A container's first process inherits them."""
+    while os.getpid() == 1:
+        try:
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return
+        if not ended:
+            return
+        known = [child for child in own if child.pid == ended.si_pid]
+        if known:
+            known[0].poll()
+        else:
+            os.waitpid(ended.si_pid, 0)
+
+
+_READ_BYTES = 1 << 16
+# Enough to empty a pipe, and no more: a process that the command left behind may write for ever.
+_LAST_READS = 32
+
+
+class Tee:
+    def __init__(self, log: int) -> None:
+        self._log = log
+        self._outputs: dict[int, int] = {}
+        self.inputs = [self._stand_in_for(1), self._stand_in_for(2)]
+
+    def _stand_in_for(self, fd: int) -> int:
+        """A terminal for a terminal, so that the command shows its progress as it would alone."""
+        reader, writer = os.openpty() if os.isatty(fd) else os.pipe()
+        if os.isatty(fd):
+            tty.setraw(writer)
+            fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)))
+        self._outputs[reader] = fd
+        return writer
+
+    def relay(self, timeout: float) -> bool:
+        """Pass on what comes within `timeout` seconds, and say whether anything did."""
+        ready = select.select(list(self._outputs), [], [], timeout)[0]
+        for reader in ready:
+            data = os.read(reader, _READ_BYTES)
+            _write(self._log, data)
+            if not _write(self._outputs[reader], data) and not os.isatty(reader):
+                # As in `roving run ... | head`: the command learns of it as it would alone.
+                del self._outputs[reader]
+                os.close(reader)
+        return bool(ready)
+
+    def say(self, line: str) -> None:
+        self._drain()
+        for fd in (self._log, sys.stderr.fileno()):
+            _write(fd, f"{line}\n".encode(errors="replace"))
+
+    def _drain(self) -> None:
+        for _ in range(_LAST_READS):
+            if not self.relay(0.005):
+                return
+
+    def __enter__(self) -> Tee:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._drain()
+        for fd in (*self.inputs, *self._outputs, self._log):
+            os.close(fd)
+
+
+def _write(fd: int, data: bytes) -> bool:
+    """False if no one reads it any more. A full disk must not end the run."""
+    try:
+        while data:
+            with contextlib.suppress(BlockingIOError):
+                data = data[os.write(fd, data) :]
+    except OSError as error:
+        return not isinstance(error, BrokenPipeError)
+    return True

@@ -1,0 +1,378 @@
+"""The first process of a replica's job. It stands in for a supervisor, in an image without Roving.
+
+It holds one worker, which lasts for all of the group's attempts. In each, the conductor has it
+`prepare` its ports, `reach` some peers, and `run` the command; and may `halt` that.
+
+A replica's command, and all that it starts.
+
+What a replica writes for the run folder.
+
+Metrics always go by the link, since appends from two machines to one file can collide. If the run
+folder is on no disk that this job has, files go in one of its own, which `FileSync` sends on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import re
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from roving._runner import bootstrap, frozen, job_runner, packets, sysinfo
+from roving._runner import ports as berth
+from roving._runner.file_sync import HOOK, FileSync
+from roving._runner.processes import ProcessTree, reap_orphans
+from roving._runner.shared_disk import list_edits
+from roving._runner.transfer import PIECE_BYTES, RUN
+
+_PIECE_BYTES = 256 << 10
+_SECONDS_TO_DIE = 120.0
+_KILL_THE_GROUP = 'trap "" TERM; read _; kill -KILL -"$1"'
+
+
+class Command:
+    def __init__(self, words: list[str], environment: dict[str, str]) -> None:
+        self.oom_kills = sysinfo.oom_kills()
+        self._stand_ins = contextlib.ExitStack()
+        if code := frozen.FrozenCode.current(environment):
+            environment = {**environment, **frozen.hooks_for(environment, words)}
+            if edits := environment.get(frozen.EDITS_VARIABLE):  # It has waited since then.
+                own = list_edits(f"{edits}.replicas", code.edits)
+                environment[frozen.EDITS_VARIABLE] = own
+            words = self._stand_ins.enter_context(frozen.frozen_scripts(code, words, os.getcwd()))
+        self.process = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+        )
+        self._undertaker = None
+        # On a plain host, nothing else ends the command if this process is killed.
+        with contextlib.suppress(FileNotFoundError):  # An image with no shell ends whole anyway.
+            self._undertaker = subprocess.Popen(
+                ["/bin/sh", "-c", _KILL_THE_GROUP, "roving", str(self.process.pid)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        streams = enumerate((self.process.stdout, self.process.stderr), 1)
+        self.pipes = {stream: fd for fd, stream in streams if stream}
+        self.family = ProcessTree(self.process.pid)
+        self.is_halted = False
+        self.kill_at = float("inf")
+        self.look_at = time.monotonic()
+        """When to see next whether it listens on its ports; 0 once it has."""
+
+    def read(self) -> list[tuple[int, bytes]]:
+        found = []
+        for pipe in select.select(list(self.pipes), [], [], 0)[0]:
+            if data := os.read(pipe.fileno(), _PIECE_BYTES):
+                found.append((self.pipes[pipe], data))
+            else:
+                del self.pipes[pipe]
+                pipe.close()
+        return found
+
+    def has_ended(self) -> bool:
+        """One that is halted is waited for with its children, which do a script's real work."""
+        if time.monotonic() > self.kill_at + _SECONDS_TO_DIE:
+            sys.exit("The command does not end even on SIGKILL, as when a disk or a GPU hangs.")
+        if time.monotonic() > self.kill_at:
+            self.family.send_signal(signal.SIGKILL)
+        reap_orphans([*filter(None, (self.process, self._undertaker))])
+        return self.process.poll() is not None and not (self.is_halted and self.family.living())
+
+    def close(self) -> None:
+        self.family.send_signal(signal.SIGKILL)
+        if self._undertaker:
+            self._undertaker.communicate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        for pipe in self.pipes:
+            pipe.close()
+        self._stand_ins.close()
+
+
+_SECONDS_BETWEEN_METRICS = 0.5
+
+
+class Outputs:
+    def __init__(self, work: str, folder: str) -> None:
+        self._metrics, self._folder = os.path.join(work, "metrics.jsonl"), os.path.join(folder, RUN)
+        self._metrics_sent, self._metrics_at = 0, 0.0
+        open(self._metrics, "w").close()
+        os.mkdir(self._folder)
+        os.symlink(self._metrics, os.path.join(self._folder, "metrics.jsonl"))
+
+    def choose_folder(self, marker: str) -> str:
+        shared = os.path.dirname(marker)
+        return shared if os.path.exists(marker) and os.access(shared, os.W_OK) else self._folder
+
+    def new_metrics(self, now: bool) -> bytes:
+        if not now and time.monotonic() < self._metrics_at:
+            return b""
+        with open(self._metrics, "rb") as file:
+            file.seek(self._metrics_sent)
+            data = file.read(PIECE_BYTES)
+        self._metrics_sent += len(data)
+        self._metrics_at = time.monotonic() + _SECONDS_BETWEEN_METRICS * (len(data) < PIECE_BYTES)
+        return data
+
+
+_TICK = 0.02
+_LAST_READS = 32
+_MOST_CALLS = 1000
+# Frameworks that see these take their ranks from Slurm, where each replica is a task 0 of 1.
+_MISLEADING = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NODEID"
+
+
+class ReplicaAgent:
+    def __init__(self, link: socket.socket, work: str, folder: str) -> None:
+        """`folder` holds the job's own run folder, and its copy of the code if it has one."""
+        self._link, self._parser, self._work = link, packets.Parser(), work
+        self._launch: dict[str, Any] = {}
+        self._name = ""
+        self._berth: berth.PortReservation | None = None
+        self._command: Command | None = None
+        self._reached: list[list[list[str]]] = []
+        self._ports_of_group: set[int] = set()
+        self._calls: set[tuple[int, int]] = set()
+        self._outputs = Outputs(work, folder)
+        self._from_files: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._files = FileSync(folder, self._send_from_files)
+        self._is_finishing = False
+        self.is_evicted = False
+
+    def send(self, kind: str, **fields: object) -> None:
+        message = json.dumps({"kind": kind, **fields}).encode()
+        self._link.sendall(packets.encode(packets.Kind.MESSAGE, 0, message))
+
+    def _send_from_files(self, payload: bytes) -> None:
+        """Only the main thread may use the link."""
+        packet = packets.encode(packets.Kind.FILES, 0, payload)
+        self._from_files.put(lambda: self._link.sendall(packet))
+
+    def serve(self) -> None:
+        try:
+            while self._command or self._is_finishing or not self.is_evicted:
+                pipes: list[Any] = list(self._command.pipes) if self._command else []
+                if self._link in select.select([self._link, *pipes], [], [], _TICK)[0]:
+                    if not (data := self._link.recv(PIECE_BYTES)):  # More than a TLS record.
+                        return
+                    for kind, _, payload in self._parser.feed(data):
+                        if kind is packets.Kind.FILES:
+                            self._files.take(payload)
+                        else:
+                            message = json.loads(payload)
+                            getattr(self, f"_on_{message.pop('kind')}")(**message)
+                while not self._from_files.empty():
+                    self._from_files.get()()
+                while self._reached:
+                    self._tell("reached", addresses=self._reached.pop())
+                if self._command:
+                    self._watch(self._command)
+        finally:
+            if self._command:
+                self._command.close()
+
+    def _tell(self, kind: str, **fields: object) -> None:
+        self.send("news", worker=self._name, news=kind, fields=fields)
+
+    def _on_ping(self) -> None:
+        self.send("pong")
+
+    def _on_start(self, worker: str, launch: list[Any]) -> None:
+        _, command, _, _, folder, variables, _, search_path, gpus = launch
+        environment = {k: v for k, v in os.environ.items() if k not in _MISLEADING}
+        environment.update({k: v for k, v in variables.items() if k not in _MISLEADING})
+        if bundle := os.environ.get(bootstrap.BUNDLE_VARIABLE):
+            folder = os.path.join(bundle, folder) if folder else os.getcwd()
+            commands = ["bin", *self._folders_of_python(environment.get("PATH"))]
+            for key, first in (("PYTHONPATH", [HOOK, *search_path]), ("PATH", commands)):
+                paths = [*(os.path.join(bundle, path) for path in first), environment.get(key)]
+                environment[key] = os.pathsep.join(filter(None, paths))
+        if gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(0, gpus)
+        self._name = worker
+        self._launch = {"command": command, "folder": folder, "environment": environment}
+        self.send("started", worker=worker, pid=os.getpid())
+
+    def _folders_of_python(self, search_path: str | None) -> list[str]:
+        """A host's venv is not activated, and many systems have only `python3`."""
+        folders = []
+        if shutil.which("python3", path=search_path) != sys.executable:
+            folders.append(os.path.dirname(sys.executable))
+        if not shutil.which("python", path=os.pathsep.join([*folders, search_path or ""])):
+            os.mkdir(shims := os.path.join(self._work, "bin"))
+            os.symlink(sys.executable, os.path.join(shims, "python"))
+            folders.append(shims)
+        return folders
+
+    def _on_signal(self, worker: str, number: int) -> None:
+        """The conductor is done with this replica, and its job may be killed on that word."""
+        self._files.stop()
+        shutil.rmtree(self._work, ignore_errors=True)
+        self.send("ended", worker=worker, ending=[0, "was let go"])
+
+    def _on_prepare(self, count: int, ports: str, interface: str, workdir: str) -> None:
+        folder = os.path.join(self._launch["folder"], os.path.expanduser(workdir))
+        if self._berth:
+            self._berth.close()
+        try:
+            if not os.path.isdir(folder):
+                raise OSError(f"its working folder, {folder}, is not there")
+            os.chdir(folder)
+            program, path = self._launch["command"][0], self._launch["environment"].get("PATH")
+            if "$(" not in program and (problem := job_runner.problem_with(program, path)):
+                raise OSError(problem)
+            self._berth = berth.PortReservation(count, ports, interface)
+        except OSError as error:
+            return self._tell("refused", reason=str(error))
+        return self._tell("prepared", card={**self._berth.card, "cpu": sysinfo.cpu_model()})
+
+    def _on_reach(self, cards: list[dict[str, Any]], seconds: float) -> None:
+        """On a thread, since pings must be answered meanwhile."""
+        threading.Thread(
+            target=lambda: self._reached.append(berth.reach(cards, seconds)), daemon=True
+        ).start()
+
+    def _on_run(
+        self,
+        variables: dict[str, str],
+        defaults: dict[str, str],
+        ports: list[int],
+        marker: str,
+        expands: bool,
+        templates: dict[str, str],
+    ) -> None:
+        assert self._berth
+        given = self._launch["environment"]
+        if given.get("OMP_NUM_THREADS"):  # Each library's own cap would override that choice.
+            defaults = {k: v for k, v in defaults.items() if not k.endswith("_THREADS")}
+        own = {"ROVING_RUN_DIR": self._outputs.choose_folder(marker)}
+        environment = {
+            **defaults,
+            **given,
+            **variables,
+            **own,
+            job_runner.WORK_VARIABLE: self._work,
+        }
+        for name, template in templates.items():
+            environment[name] = _expand(template, environment)
+        words = [_expand(w, environment) if expands else w for w in self._launch["command"]]
+        for message in ("listening", "stop"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._work, message))
+        self._berth.hand_over()
+        self._ports_of_group = set(ports)
+        try:
+            self._command = Command(words, environment)
+        except OSError as error:
+            self._tell("refused", reason=f"Cannot run {words[0]!r}: {error.strerror}.")
+
+    def _on_halt(self, seconds: float, number: int, politely: bool) -> None:
+        """A program that calls `should_stop` is spared the signal if it is asked `politely`."""
+        if not (command := self._command):
+            return
+        command.kill_at = min(command.kill_at, time.monotonic() + seconds)
+        if command.is_halted or command.process.poll() is not None:
+            return
+        command.is_halted = True
+        open(os.path.join(self._work, "stop"), "w").close()
+        command.family.living()
+        if not (politely and os.path.exists(os.path.join(self._work, "listening"))):
+            command.family.send_signal(number)
+
+    def _watch(self, command: Command) -> None:
+        if self.is_evicted:
+            self._on_halt(job_runner.GRACE_SECONDS, signal.SIGTERM, politely=True)
+        has_ended = command.has_ended()
+        for _ in range(_LAST_READS if has_ended else 1):
+            for fd, data in command.read():
+                self._tell("printed", fd=fd, text=data.decode("latin-1"))
+        if command.look_at and (has_ended or time.monotonic() > command.look_at):
+            self._look_for_talk(command)
+        if lines := self._outputs.new_metrics(has_ended):
+            self._tell("logged", text=lines.decode("latin-1"))
+        if has_ended:
+            self._finish(command)
+
+    def _look_for_talk(self, command: Command) -> None:
+        """A program may choose ports of its own, so the conductor matches up both ends' calls."""
+        assert self._berth
+        began = time.monotonic()
+        if self._berth.is_used(self._ports_of_group):
+            command.look_at = 0
+            return self._tell("listened")
+        calls = berth.calls_of(command.family.living()) - self._calls
+        if calls and len(self._calls) < _MOST_CALLS:
+            self._calls |= calls
+            self._tell("called", calls=list(calls))
+        # A busy machine's table of connections is slow to read.
+        command.look_at = began + max(0.05, 100 * (time.monotonic() - began))
+        return None
+
+    def _finish(self, command: Command) -> None:
+        if not command.is_halted:
+            self._tell("ending")  # Its files may take a while, and the order of failures matters.
+        command.close()
+        self._command = None
+        while lines := self._outputs.new_metrics(True):
+            self._tell("logged", text=lines.decode("latin-1"))
+
+        def report() -> None:
+            self._is_finishing = False
+            if not self.is_evicted:  # Otherwise the engine has the better account.
+                self._tell(
+                    "exited",
+                    code=command.process.returncode,
+                    was_halted=command.is_halted,
+                    out_of_memory=sysinfo.oom_kills() > command.oom_kills,
+                )
+
+        self._is_finishing = True
+        self._files.send_changes(lambda: self._from_files.put(report), is_last=True)
+
+
+def _expand(word: str, environment: dict[str, str]) -> str:
+    """As Kubernetes does: `$(NAME)` where that is set, and `$$` for `$`."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: environment.get(m[1], m[0]) if m[1] else "$", word)
+
+
+def supervise(invitation: dict[str, Any], sock: socket.socket) -> object:
+    """Serve the conductor at the other end of `sock`, and give the job's exit status."""
+    with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
+        os.mkdir(work := os.path.join(scratch, "work"))
+        try:
+            sock.sendall(bytes.fromhex(invitation["knock"]))
+            link = bootstrap.tls_context(**invitation["credentials"]).wrap_socket(sock)
+        except OSError as error:
+            return f"The driver did not accept this job: {error!r}"
+        link.settimeout(None)
+        usher = ReplicaAgent(
+            link, work, os.environ[bootstrap.BUNDLE_VARIABLE] if invitation["parcel"] else work
+        )
+        signal.signal(signal.SIGTERM, lambda number, frame: setattr(usher, "is_evicted", True))
+        signal.signal(signal.SIGINT, lambda number, frame: sys.exit(128 + number))
+        signal.signal(signal.SIGUSR1, lambda number, frame: None)  # Slurm's warning is for pools.
+        job = f"{invitation['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
+        host = os.environ.get(bootstrap.HOST_VARIABLE) or socket.gethostname()
+        with contextlib.suppress(ConnectionError, TimeoutError):  # The conductor is gone.
+            usher.send("hello", job=job, host=host)
+            usher.serve()
+        return (128 + signal.SIGTERM) * usher.is_evicted

@@ -1,0 +1,195 @@
+"""What a keeper writes in the run folder: its mark, a log for each start, and `run.json`.
+
+A folder belongs to one submission, however often that is started. The next submission moves the
+metrics to `earlier/`. Training is the exception: it resumes, and keeps its metrics and `run.json`
+itself, so there the keeper adds only how the command ended.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import itertools
+import json
+import os
+import platform
+import re
+import shutil
+import time
+from typing import Any
+
+from roving._runner import disk
+
+LOG_NAME = "output-{:06d}.log"
+EARLIER = "earlier"
+MARK_SECONDS = 10.0
+"""How often a keeper touches its mark, to show that it lives."""
+TAKEN = "{} was deleted, and now holds another run. This one has stopped."
+
+_RECORD, _METRICS = "run.json", "metrics.jsonl"
+_KEYS_OF_A_RECORD = {"format", "name", "command", "code_hash", "packages"}
+
+
+class Journal:
+    def __init__(self, orders: dict[str, Any], is_requeued: bool = False) -> None:
+        self._folder, self._submission = orders["folder"], orders["record"].get("submission", "")
+        self._path = os.path.join(self._folder, _RECORD)
+        self._mark, self._touched = mark_of(self._folder, self._submission), time.monotonic()
+        if holds_foreign_record(self._folder):
+            raise OSError(0, "it holds another program's run.json")
+        earlier = _record_in(self._folder)
+        if earlier and earlier["format"] != orders["record"].get("format"):
+            raise OSError(0, "it holds a run of a newer release of Roving")
+        # Whoever submitted this run could not look at the folder, and knows only of its own runs.
+        known = orders.get("known_submissions")
+        if known and earlier.get("submission") not in known and _is_alive(self._folder, earlier):
+            raise OSError(0, "a run that was started from elsewhere is still going in it")
+        os.makedirs(os.path.join(self._folder, "logs"), exist_ok=True)
+        is_same_run = (
+            is_requeued
+            or os.path.exists(self._mark)
+            or earlier.get("submission") == self._submission
+        )
+        trains = orders.get("is_training") or earlier.get("algorithm") or _has_lease(self._folder)
+        if is_same_run or trains:
+            self._end_torn_line()
+        else:
+            if os.path.exists(os.path.join(self._folder, _METRICS)):
+                set_aside(self._folder, [_METRICS])
+            earlier = {}
+        open(self._mark, "a").close()
+        for self.start in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                self.log = os.open(self._log_path(self.start), flags, 0o666)
+                break
+        with open(self._mark, "a") as mark:
+            mark.write(f"{self.start}\n")
+        # The command may keep a run.json of its own here.
+        if not earlier.get("algorithm") and not is_other_json(self._folder):
+            keep_damaged_record(self._folder)
+            packages = {**orders["record"]["packages"], "python": platform.python_version()}
+            began = {"attempt": self.start, "created": earlier.get("created") or _now()}
+            self._write({**orders["record"], **began, "packages": packages})
+
+    def has_successor(self) -> bool:
+        """Another has the folder: this job was cut off, and given up."""
+        return os.path.exists(self._log_path(self.start + 1))
+
+    def is_taken(self) -> bool:
+        return is_taken(self._folder, self._submission)
+
+    def show_life(self) -> None:
+        if time.monotonic() - self._touched > MARK_SECONDS:
+            self._touched = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._mark)
+
+    def end(self, state: str, status: int, reason: str) -> None:
+        if self.has_successor() or self.is_taken():
+            return
+        with contextlib.suppress(OSError):
+            if not (record := _record_in(self._folder)):
+                return
+            if not record.get("algorithm") or record["state"] == "running":
+                record.update(state=state, error=reason or None)
+            self._write({**record, "exit_status": status})
+
+    def _end_torn_line(self) -> None:
+        """A crash may have left one, which would spoil the next."""
+        path = os.path.join(self._folder, _METRICS)
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(-1, os.SEEK_END)
+            if not file.read(1).isspace():
+                with open(path, "ab") as end:
+                    end.write(b"\n")
+
+    def _log_path(self, start: int) -> str:
+        return os.path.join(self._folder, "logs", LOG_NAME.format(start))
+
+    def _write(self, record: dict[str, Any]) -> None:
+        text = json.dumps({**record, "updated": _now()}, indent=2) + "\n"
+        disk.write_whole(self._path, text.encode())
+
+
+def mark_of(folder: str, submission: str) -> str:
+    """A file that says that this submission has started in this very folder, and lists its logs."""
+    return os.path.join(folder, "logs", f".submission-{submission}")
+
+
+def _is_alive(folder: str, record: dict[str, Any]) -> bool:
+    """Whether a command's keeper has shown life of late. A training has its lease for that."""
+    if record.get("state") != "running" or record.get("algorithm"):
+        return False
+    with contextlib.suppress(OSError):
+        silence = time.time() - os.path.getmtime(mark_of(folder, record.get("submission", "")))
+        return silence < 3 * MARK_SECONDS
+    return False
+
+
+def is_taken(folder: str, submission: str) -> bool:
+    """Whether the folder was deleted and is now another run's. A command may empty its own."""
+    if os.path.exists(mark_of(folder, submission)):
+        return False
+    try:
+        record = _record_in(folder)
+    except OSError:
+        return False
+    return bool(record) and record.get("submission") != submission
+
+
+def set_aside(folder: str, names: list[str]) -> None:
+    """Move these files of the folder's last run to `earlier/`, beside a copy of its record."""
+    record = _record_in(folder)
+    began = re.sub("[^0-9T]", "", (record.get("created") or _now())[:19])
+    parts = began, record.get("submission")
+    aside = os.path.join(folder, EARLIER, "-".join(filter(None, parts)))
+    if any(os.path.lexists(os.path.join(aside, name)) for name in names):
+        aside += f".{os.urandom(4).hex()}"
+    os.makedirs(aside, exist_ok=True)
+    if record:
+        shutil.copyfile(os.path.join(folder, _RECORD), os.path.join(aside, _RECORD))
+    for name in names:
+        disk.rename(os.path.join(folder, name), os.path.join(aside, name))
+
+
+def holds_foreign_record(folder: str) -> bool:
+    """Whether it has a `run.json` that is not Roving's, and no run has ever started there."""
+    if not os.path.lexists(os.path.join(folder, _RECORD)) or _record_in(folder):
+        return False
+    first_log = os.path.join(folder, "logs", LOG_NAME.format(1))
+    return not (os.path.exists(first_log) or _has_lease(folder))
+
+
+def is_other_json(folder: str) -> bool:
+    """Whether `run.json` is whole, and not Roving's."""
+    return _json_in(folder) is not None and not _record_in(folder)
+
+
+def keep_damaged_record(folder: str) -> None:
+    """What cannot be read might be another program's after all."""
+    path = os.path.join(folder, _RECORD)
+    if os.path.isfile(path) and _json_in(folder) is None:
+        disk.rename(path, f"{path}.{os.urandom(4).hex()}.damaged")
+
+
+def _json_in(folder: str) -> Any:
+    try:
+        with open(os.path.join(folder, _RECORD), "rb") as file:
+            return json.load(file)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _record_in(folder: str) -> dict[str, Any]:
+    content = _json_in(folder)
+    is_record = isinstance(content, dict) and content.keys() >= _KEYS_OF_A_RECORD
+    return content if is_record and isinstance(content["format"], int) else {}
+
+
+def _has_lease(folder: str) -> bool:
+    return bool(glob.glob(os.path.join(glob.escape(folder), "attempts", "[0-9]" * 6 + ".json")))
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime())

@@ -1,0 +1,78 @@
+"""`roving up` and `roving down`; and the same `down` from a run's keeper, as the run ends.
+
+Removing what ended runs have left on their engines.
+"""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+
+from roving import backends as _backends
+from roving._config.sources import restore
+from roving._errors import RovingError, UsageError
+from roving._messages import notice
+from roving._runs import index, lookup
+from roving._runs.tracker import Tracker
+from roving.backends._base import Backend
+
+
+def up(target: str, options: dict[str, str]) -> None:
+    backend = _backend(target, options, "up")
+    backend.launcher().up()
+    backend.prepare(())
+
+
+def down(target: str, options: dict[str, str]) -> list[str]:
+    return _backend(target, options, "down").launcher().down()
+
+
+def _backend(target: str, options: dict[str, str], verb: str) -> Backend:
+    backend = _backends.create(*lookup.settings_of(target, options))
+    if reason := backend.launcher().refuses.get(verb):
+        raise UsageError(f"There is nothing for `{verb}` to do on {target}: {reason}.")
+    return backend
+
+
+def main(settings: str) -> None:
+    try:
+        _backends.create(restore(json.loads(settings), _backends.option_types)).launcher().down()
+    except RovingError as error:
+        sys.exit(f"--down is not complete. {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
+
+
+def clean(
+    on: str | None, forget: bool, discard: bool = False, runs: Sequence[str] = ()
+) -> Iterator[str]:
+    """Remove ended runs' jobs, once their files are fetched or discarded, and say what was done."""
+    for entry in [lookup.find(run, on) for run in runs] or index.entries():
+        run = Tracker(entry)
+        try:
+            if on not in (None, entry.target) or run.is_live():
+                continue
+            if discard and (runs or (entry.has_files_away and not entry.is_foreign)):
+                run.discard()  # Another machine's run must be named.
+            if not run.entry.is_foreign and (entry.needs_fetch or run.look()):
+                run.conclude()
+                if run.entry.needs_fetch:
+                    continue
+                run.launcher.erase(entry.job)
+                yield f"Removed the job of {entry.name}."
+            if entry.works_in_copy and not (run.entry.is_foreign or run.entry.has_files_away):
+                run.launcher.storage.release(entry.job)  # It may have outlasted its job.
+        except RovingError as error:
+            notice(f"{entry.name} was left as it is. {error}")
+            continue
+        if forget:
+            index.forget(entry)
+            yield f"Forgot {entry.name}."
+    if runs:
+        return
+    settings, targets = lookup.settings_of(on)
+    with contextlib.suppress(*() if on else (RovingError,)):
+        for name in _backends.create(settings, targets).launcher().remove_leftovers():
+            yield f"Removed {name}."

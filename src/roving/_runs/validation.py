@@ -1,0 +1,155 @@
+"""What a submission is refused for."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from roving import _init
+from roving._config import Settings
+from roving._errors import UsageError
+from roving._runner import run_record
+from roving._runs import index, mirror
+from roving._runs.files import RUNS
+from roving._runs.lease import LEASE_SECONDS
+from roving._runs.record import read_record
+from roving._runs.targets import OF_THE_DRIVER, Targets
+from roving._runs.tracker import Tracker
+from roving._sweeps.record import refuse_folder_of_sweep
+from roving.backends._base import Backend, Launcher
+
+_OF_EITHER = "up", "down"
+
+
+def refuse_what_cannot_be(options: Mapping[str, Any], targets: Targets) -> None:
+    backend, launcher, workers = targets.driver, targets.launcher, targets.workers
+    settings = backend.settings
+    for key in options.keys() & settings.changed().keys() & launcher.refuses.keys():
+        if key in _OF_EITHER and key not in workers.launcher().refuses:
+            continue
+        if key in OF_THE_DRIVER or workers is backend or not workers.isolated:
+            raise UsageError(f"{key} cannot be set on {settings.target}: {launcher.refuses[key]}.")
+    own = [*Settings._fields, *backend.Options._fields, *workers.Options._fields]
+    for key in _init.translate(options).keys() - set(own):
+        raise UsageError(f"{key} is another backend's setting, and not one of {settings.target}.")
+    if not (launcher.storage.is_shared or workers.is_here) and _cluster(backend) != _cluster(
+        workers
+    ):
+        raise UsageError(
+            f"A driver on {settings.target} cannot start workers on {settings.workers_on}. "
+            "Use --on local, or --workers-on local."
+        )
+
+
+def refuse_what_would_do_nothing(
+    options: Mapping[str, Any], settings: Settings, launcher: Launcher
+) -> None:
+    folder = mirror.check(settings.mirror) if settings.mirror else None
+    if folder and not launcher.storage.keeps(folder, settings.volumes):
+        raise UsageError(f"mirror is {folder}, which would end with the job. Give a store's URL.")
+    can_come_back = settings.time or launcher.restarts_of_training
+    if "requeue" in options and settings.requeue > 0 and not can_come_back:
+        raise UsageError(f"--requeue needs --time on {settings.target}, where no job is evicted.")
+    has_own_code = launcher.has_images and os.path.exists("Dockerfile")
+    if "include" in options and not settings.ship and not has_own_code:
+        raise UsageError("--include adds to what is shipped, and with --no-ship nothing is.")
+
+
+def refuse_without_a_command(settings: Settings, launcher: Launcher) -> None:
+    if launcher.storage.is_shared or not launcher.has_images:
+        raise UsageError("Give a command, as in `roving run -- python train.py`.")
+    for key in settings.changed().keys() & {"mirror", "time", "include", "out", "requeue"}:
+        raise UsageError(f"{key} needs a command. With none, the image runs as it is.")
+    if not settings.image and not os.path.exists("Dockerfile"):
+        raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")
+
+
+def refuse_odd_text(*words: str) -> None:
+    if any(re.search("[\0\ud800-\udfff]", word) for word in words):
+        raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")
+
+
+def refuse_odd_path(*paths: str) -> None:
+    for path in paths:
+        if re.search("[\ud800-\udfff]", path):
+            raise UsageError(
+                f"The path {os.fsencode(path)!r} is not UTF-8 text, as a run folder's must be. "
+                "Rename that folder, or choose another with --out."
+            )
+
+
+def refuse_name_of_sweep(new: index.Entry) -> None:
+    """`roving stop NAME` would mean both, and in one folder their files would mix."""
+    refuse_folder_of_sweep(Path(new.local))
+    if read_record(Path(new.local)) and new.is_training:
+        return  # It has the name already, and is resuming.
+    refuse_folder_of_sweep(RUNS / new.name)
+    projects = RUNS.absolute(), Path.cwd(), Path(new.local).parent
+    for entry in index.entries():
+        sweep = Path(entry.local).parent
+        if entry.sweep == new.name and sweep.parent in projects and sweep.exists():
+            raise UsageError(f"{new.name} is the name of the sweep in {sweep}. Choose another.")
+
+
+def refuse_folder_of_another(folder: Path) -> None:
+    """One that is another program's, or a live run's that this machine's index does not have."""
+    record = read_record(folder)
+    if run_record.holds_foreign_record(str(folder)):
+        raise UsageError(
+            f"{folder} holds another program's run.json. Choose another folder with --out."
+        )
+    if not record or record.state != "running" or record.algorithm or index.load(record.submission):
+        return
+    try:
+        silence = time.time() - os.path.getmtime(run_record.mark_of(str(folder), record.submission))
+    except OSError:
+        return
+    if silence < LEASE_SECONDS:
+        raise UsageError(
+            f"{record.name} is still running in {folder}, and was started from elsewhere. Choose "
+            f"another --name or --out. If it has died, wait {LEASE_SECONDS - silence:.0f} s."
+        )
+
+
+def refuse_folder_of_training(new: index.Entry) -> None:
+    """The command's lines would be mixed into the training's metrics."""
+    if new.is_training or new.is_on_remote_volume or not Path(new.local, "checkpoints").exists():
+        return
+    if any(earlier.is_training for earlier in index.sharing_folder_with(new)):
+        raise UsageError(f"{new.local} holds a training. Choose another --name or --out.")
+
+
+def refuse_if_running(new: index.Entry) -> None:
+    """A live run has its name and folder to itself. An ended one's job is removed to make way."""
+    sharing = index.sharing_folder_with(new)
+    place = new.name, new.target, Path(new.local).parent
+    namesakes = [e for e in index.entries() if (e.name, e.target, Path(e.local).parent) == place]
+    for earlier in (*sharing, *namesakes):
+        if earlier.ending:
+            continue
+        run = Tracker(earlier)
+        if (status := run.look()) and status.state != "ended":
+            raise UsageError(
+                f"{earlier.name} is still {status.state} in {earlier.folder}. End it with "
+                f"`roving stop {earlier.name}`, or choose another --name or --out."
+            )
+        if status and earlier in sharing and not earlier.has_files_away:
+            run.launcher.remove(earlier.job)
+
+
+def refuse_unwritable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
+            "Choose another with --out."
+        )
+
+
+def _cluster(backend: Backend) -> list[object]:
+    own = (
+        getattr(backend.settings.options, key, None) for key in ("context", "namespace", "address")
+    )
+    return [backend.settings.backend, *own]

@@ -1,0 +1,93 @@
+"""`submit`, and the choice between a command's submission and a group's."""
+
+import contextlib
+import os
+import shlex
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from roving._errors import RovingError, UsageError
+from roving._messages import notice
+from roving._runs import call
+from roving._runs.run import Run
+from roving._runs.submission import Submission, stem_of
+
+_Roles = str | os.PathLike[str] | Mapping[str, Any]
+_OF_GROUPS = {"replicas", "roles", "restarts"}
+_FILES_OF_ROLES = ".yaml", ".yml", ".toml", ".json"
+
+
+def submit(
+    what: Callable[[], object] | Sequence[str] | _Roles, /, *, on: str | None = None, **options: Any
+) -> Run:
+    """Start a function, a command or a group of roles, and return at once.
+
+    The keywords are the launch options of `roving run`. Give a function its arguments with
+    `functools.partial`. A group is a roles file or a Kubeflow manifest, by its path or as a
+    table; or a command with `replicas` or `roles`.
+    """
+    options = {k: v for k, v in options.items() if v is not None or k not in _OF_GROUPS}
+    if callable(what):
+        for key in options.keys() & _OF_GROUPS:
+            raise UsageError(f"{key} needs a command. For a function, submit `Ring(...).run`.")
+        submission = Submission(on, options, getattr(what, "__name__", "function"))
+        if submission.settings.discard and submission.entry.is_only_in_job:
+            raise UsageError("discard would lose the function's value, which is one of its files.")
+        command, files = submission.python(call.__name__), {call.FILE: call.pack(what)}
+    else:
+        options |= {"on": on} if on else {}
+        words, source = ([], what) if _describes_roles(what) else (_command(what), None)
+        submission, command, files = arrange(words, source, options)
+    run = submission.launch(command, files)
+    entry = run._tracker.entry
+    if entry.job and entry.needs_fetch and not options.get("detach"):
+        threading.Thread(target=_attend, args=(run,), name="roving-run", daemon=True).start()
+    return run
+
+
+def arrange(
+    command: list[str], source: Any, options: Mapping[str, Any]
+) -> tuple[Submission, list[str], dict[str, bytes]]:
+    """The submission, its driver's command, and the files for that. `source` describes roles."""
+    given = dict(options)
+    sources = [] if source is None else [source]
+    if "replicas" in given:
+        sources.append({"roles": {"worker": {"replicas": given.pop("replicas")}}})
+    if "roles" in given:
+        sources.append({"roles": given.pop("roles")})
+    if len(sources) > 1:
+        raise UsageError("Roles say how many replicas each has. Give a file or replicas, not both.")
+    if not sources:
+        if "restarts" in given:
+            raise UsageError("restarts is for a group. Add --replicas N, or use --requeue.")
+        return Submission(given.pop("on", None), given, stem_of(command)), command, {}
+    from roving._groups.reading import read
+    from roving._groups.submission import GroupSubmission
+
+    described = read(sources[0], given | ({"command": command} if command else {}))
+    for text in described.notices:
+        notice(text)
+    submission = GroupSubmission.ready(described.group, described.options)
+    return submission, *submission.command_and_files()
+
+
+def _describes_roles(what: object) -> bool:
+    if not isinstance(what, str | os.PathLike):
+        return isinstance(what, Mapping)
+    path = os.fspath(what)
+    # With a space in it, it may be a command whose last word is a file.
+    return path.lower().endswith(_FILES_OF_ROLES) and (" " not in path or os.path.isfile(path))
+
+
+def _command(what: Any) -> list[str]:
+    try:
+        return shlex.split(what) if isinstance(what, str) else [*map(os.fspath, what)]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{what!r} is neither a function nor a command: {error}.") from None
+
+
+def _attend(run: Run) -> None:
+    """Bring a run's files home as it ends, even if no one asks for its result."""
+    with contextlib.suppress(RovingError):
+        run._tracker.wait()

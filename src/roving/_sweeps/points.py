@@ -1,0 +1,243 @@
+"""The parameters of a sweep's runs: from a grid, a list or random draws.
+
+Values stay text, as they were written: `1e-3`, `007` and `no` reach the command unchanged.
+"""
+
+import csv
+import hashlib
+import io
+import json
+import math
+import random
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from roving._config.files import read_text
+from roving._errors import UsageError
+
+MOST_RUNS = 10_000
+
+Point = dict[str, str]
+Draw = Callable[[random.Random], str]
+Space = dict[str, Sequence[object] | Draw]
+
+_KEY = r"[^\W\d][\w.-]*"
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_KEY})\}}")
+_RANGE = re.compile(r"(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?)")
+_DISTRIBUTION = re.compile(r"(uniform|loguniform|randint) *\((.*)\)")
+_LONGEST_FOLDER = 100
+
+
+def gather(grid: Sequence[str], file: str | None, samples: int | None) -> list[Point]:
+    if bool(grid) == bool(file):
+        raise UsageError("Give either --grid KEY=A,B,C or --from FILE.")
+    source = _read(file) if file else _grid(grid)
+    if isinstance(source, dict):
+        points = _draw(source, samples) if samples else _product(source)
+    else:
+        points = random.Random(0).sample(source, len(source))[:samples] if samples else source
+        _refuse_too_many(len(points))
+    for key in points[0]:
+        if not re.fullmatch(_KEY, key):
+            raise UsageError(
+                f"{key!r} cannot name a parameter: use letters, digits, '_', '.' and '-'."
+            )
+    unique: dict[str, Point] = {}
+    for point in points:
+        if unique.setdefault(folder_of(point), point) is not point:
+            raise UsageError(f"{describe(point)} is given twice. To repeat a run, add a seed.")
+    return points
+
+
+def describe(point: Point) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())
+
+
+def folder_of(point: Point) -> str:
+    """It depends on the parameters alone, so a sweep that has grown finds its earlier runs."""
+    pairs = sorted(point.items())
+    name = ",".join(f"{key}={value}" for key, value in pairs)
+    # Some file systems do not tell capitals from small letters.
+    if len(name) <= _LONGEST_FOLDER and re.fullmatch(
+        r"[a-z0-9_.+-]*", "".join(map("".join, pairs))
+    ):
+        return name
+    digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
+    return re.sub(r"[^A-Za-z0-9_.+=,-]+", "_", name)[:_LONGEST_FOLDER] + f"-{digest}"
+
+
+def fill(text: str, point: Point) -> str:
+    """Braces around anything but a parameter's name are left as they are."""
+    return _PLACEHOLDER.sub(lambda found: point.get(found[1], found[0]), text)
+
+
+def refuse_unused(point: Point, texts: Sequence[str]) -> None:
+    named = {name for text in texts for name in _PLACEHOLDER.findall(text)}
+    for key in [key for key in point if key not in named]:
+        nearest = get_close_matches(key, named - point.keys(), n=1)
+        hint = f" It has {{{nearest[0]}}}." if nearest else ""
+        raise UsageError(
+            f"The command has no {{{key}}}, so that parameter would change nothing.{hint}"
+        )
+    for name in named - point.keys():
+        if any(re.fullmatch(rf"(?:[\w.-]+=)*\{{{re.escape(name)}\}}", text) for text in texts):
+            raise UsageError(
+                f"The command has {{{name}}}, and the parameters are {', '.join(point)}."
+            )
+
+
+def _grid(assignments: Sequence[str]) -> Space:
+    space: Space = {}
+    for text in assignments:
+        key, _, values = (part.strip() for part in text.partition("="))
+        if not values:
+            raise UsageError(f"--grid {text} has no values. Write --grid {key}=A,B,C.")
+        if key in space:
+            raise UsageError(f"--grid names {key} twice. Give all its values at once, as A,B,C.")
+        listed = [value.strip() for value in next(csv.reader([values], skipinitialspace=True))]
+        space[key] = _special(key, values) or _expand(key, listed)
+        if "" in listed and '""' not in values:
+            raise UsageError(f'--grid {text} has an empty value. If that is meant, write it as "".')
+    return space
+
+
+def _range(key: str, text: str) -> list[str] | None:
+    if not (found := _RANGE.fullmatch(text)):
+        return None
+    if "." in found[1] + found[2]:
+        raise UsageError(f"{key} is {text}, but a range is of whole numbers. Try uniform(A,B).")
+    first, last = int(found[1]), int(found[2])
+    if last < first:
+        raise UsageError(f"{key} is {text}, which has no values.")
+    _refuse_too_many(last - first + 1)
+    width = len(found[1]) if found[1].startswith("0") else 0
+    return [f"{number:0{width}}" for number in range(first, last + 1)]
+
+
+def _expand(key: str, values: Iterable[str]) -> list[str]:
+    return [each for value in values for each in _range(key, value) or [value]]
+
+
+def _special(key: str, text: str) -> list[str] | Draw | None:
+    if not (found := _DISTRIBUTION.fullmatch(text)):
+        return _range(key, text)
+    kind = found[1]
+    try:
+        low, high = map(int if kind == "randint" else float, found[2].split(","))
+        is_sound = -math.inf < low < high < math.inf and (low > 0 or kind != "loguniform")
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        rule = {"randint": "whole numbers", "loguniform": "numbers above 0"}.get(kind, "numbers")
+        raise UsageError(f"{key} is {text}, but {kind} takes two {rule}, the lower first.")
+    if kind == "randint":
+        return lambda source: str(source.randint(int(low), int(high)))
+    if kind == "uniform":
+        return lambda source: f"{source.uniform(low, high):.6g}"
+    return lambda source: f"{math.exp(source.uniform(math.log(low), math.log(high))):.6g}"
+
+
+def _product(space: Space) -> list[Point]:
+    points: list[Point] = [{}]
+    for key, values in space.items():
+        if callable(values):
+            raise UsageError(f"{key} is drawn at random. Say how often with --samples N.")
+        _refuse_too_many(len(points) * len(values))
+        points = [{**point, key: str(value)} for point in points for value in values]
+    return points
+
+
+def _draw(space: Space, samples: int) -> list[Point]:
+    """The same each time, and more samples begin with the same ones."""
+    _refuse_too_many(samples)
+    sources = {key: random.Random(key) for key in space}
+    drawn: dict[str, Point] = {}
+    for _ in range(30 * samples + 1000):
+        point = {
+            key: values(sources[key]) if callable(values) else str(sources[key].choice(values))
+            for key, values in space.items()
+        }
+        drawn.setdefault(folder_of(point), point)
+        if len(drawn) == samples:
+            return list(drawn.values())
+    raise UsageError(f"--samples is {samples}, but there are only {len(drawn)} different points.")
+
+
+def _refuse_too_many(count: int) -> None:
+    if count > MOST_RUNS:
+        raise UsageError(f"A sweep can have {MOST_RUNS:,} runs, and this has more. Add --samples.")
+
+
+def _read(path: str) -> Space | list[Point]:
+    """A list of tables is the runs themselves, and one table is a grid."""
+    content = _parse(path, read_text(path))
+    if isinstance(content, dict) and len(content) == 1:  # TOML has no list at its top.
+        (only,) = content.values()
+        content = only if isinstance(only, list) and only and isinstance(only[0], dict) else content
+    if isinstance(content, dict) and content:
+        return {key: _values(path, key, values) for key, values in content.items()}
+    if not (
+        isinstance(content, list) and content and all(isinstance(r, dict) and r for r in content)
+    ):
+        raise UsageError(
+            f"{path} must hold a list of runs, or a table with each parameter's values."
+        )
+    for number, row in enumerate(content, 1):
+        if odd := row.keys() ^ content[0].keys():
+            raise UsageError(f"In {path}, runs 1 and {number} do not both have {min(odd)}.")
+    return [{key: _text(row[key]) for key in content[0]} for row in content]
+
+
+def _values(path: str, key: str, given: object) -> Sequence[object] | Draw:
+    if not isinstance(given, list):
+        return _special(key, _text(given)) or [_text(given)]
+    if not given:
+        raise UsageError(f"In {path}, {key} has no values.")
+    return _expand(key, map(_text, given))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        raise UsageError(f"A parameter's value cannot be a table. Write {value} as text.")
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _parse(path: str, text: str) -> Any:
+    from roving._config.documents import SUFFIXES, Document
+
+    suffix = Path(path).suffix.lower()
+    if kind := (SUFFIXES | {".jsonl": "JSONL"}).get(suffix):
+        return Document(path, text, kind, keeps_spelling=True).parse()
+    if suffix not in (".csv", ".tsv"):
+        raise UsageError(
+            f"Cannot tell what {path} is. End its name in .csv, .json, .jsonl, .toml or .yaml."
+        )
+    try:
+        return _table(path, text)
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid {suffix[1:].upper()}: {error}") from None
+
+
+def _table(path: str, text: str) -> list[Mapping[str, str]]:
+    text = re.sub(r"\A\s*(sep=.\n)?", "", text)
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    rows = {number: cells for number, cells in lines if any(cells)}
+    heads = rows.pop(min(rows)) if rows else []
+    while heads and not heads[-1]:  # A spreadsheet keeps columns that were once used.
+        heads.pop()
+    if len(set(heads)) < len(heads):
+        raise UsageError(f"In {path}, two columns have one name: {', '.join(heads)}.")
+    for line, cells in rows.items():
+        if len(cells) < len(heads) or any(cells[len(heads) :]):
+            raise UsageError(
+                f"In {path}, line {line} has {len(cells)} values for {len(heads)} columns."
+            )
+    start = int(heads[:1] == [""])  # pandas writes its index in a column with no name.
+    return [dict(zip(heads[start:], cells[start:], strict=False)) for cells in rows.values()]

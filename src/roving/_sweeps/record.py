@@ -1,0 +1,77 @@
+"""`sweep.json`: a sweep's command, and the folders of its runs.
+
+A run's number is its place among them, so the list only ever grows.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from roving._errors import UsageError
+from roving._messages import notice
+from roving._runs.files import unreadable, write_whole
+from roving._runs.record import read_record
+
+FILE = "sweep.json"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Empty if `sweep.json` is missing, damaged or another program's."""
+    content = _json_in(folder)
+    is_ours = isinstance(content, dict) and content.keys() >= {"command", "env", "runs"}
+    return content if is_ours else {}
+
+
+def _json_in(folder: Path) -> Any:
+    try:
+        return json.loads((folder / FILE).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    except OSError as error:
+        raise unreadable(folder / FILE, error) from error
+
+
+def refuse_folder_of_sweep(folder: Path) -> None:
+    # The first release let a run into a sweep's folder, and such a run must still resume.
+    if read(folder) and not read_record(folder):
+        raise UsageError(f"{folder} holds a sweep, not a run. Choose another --name or --out.")
+
+
+def passed_values(env: Iterable[str], variables: Mapping[str, str]) -> dict[str, str]:
+    """A digest of each value that `-e KEY` takes from the shell."""
+    return {key: digest(variables[key]) for key in sorted(env) if "=" not in key}
+
+
+def extended(
+    folder: Path, command: list[str], env: object, passed: dict[str, str], runs: Iterable[str]
+) -> dict[str, Any]:
+    """The folder's record with these runs added, unless it is another sweep's."""
+    path, earlier = folder / FILE, read(folder)
+    if not earlier and _json_in(folder) is not None:
+        raise UsageError(f"{path} is another program's. Choose another --name or --out.")
+    identity = {"command": command, "env": digest(env), "passed": passed}
+    if differing := [key for key in identity if earlier.get(key, identity[key]) != identity[key]]:
+        what = "another command or other -e"
+        if differing == ["passed"]:
+            changed = [key for key in passed if passed[key] != earlier["passed"].get(key)]
+            what = f"another value of {' and '.join(changed)}"
+        raise UsageError(
+            f"{folder} holds a sweep of {what}, whose results would "
+            f"be taken for this one's. Choose another --name, or delete {path} to keep them."
+        )
+    if earlier and passed and "passed" not in earlier:
+        notice(
+            f"{path} is of a release that did not record {' and '.join(passed)}, so the present "
+            "value is taken for the sweep's. If it had another, choose another --name."
+        )
+    return {**identity, "runs": list(dict.fromkeys([*earlier.get("runs", ()), *runs]))}
+
+
+def write(folder: Path, record: dict[str, Any]) -> None:
+    write_whole(folder / FILE, json.dumps(record, indent=2).encode() + b"\n")

@@ -1,0 +1,382 @@
+"""Starting a sweep's runs, and seeing them to their end.
+
+It keeps only its command and its runs' numbers. A run is finished if its folder says so, and live
+if the index of runs and its engine do, so the same command can take over from one that was cut off.
+
+From a sweep's launch options to those of each of its runs.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from roving._bundle.bundle import Bundle
+from roving._errors import QueueFull, RovingError, Unreachable, UsageError
+from roving._messages import counted, inform, notice
+from roving._runner import collecting, run_record
+from roving._runs import index, succession, targets, validation
+from roving._runs.files import writing
+from roving._runs.index import Ending
+from roving._runs.lease import Lease, attempts
+from roving._runs.record import read_record
+from roving._runs.signals import DeferredSignals
+from roving._runs.submission import Submission, stem_of
+from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
+from roving._sweeps import points, record, results, stopping
+from roving._sweeps.points import Point
+from roving._variables import POINT
+from roving.backends._base import DriverSpec, local_path
+
+
+class SweepSubmission(Submission):
+    """It is never launched itself. Its runs are, and share what `prepare` has made."""
+
+    _own_options = "ship", "include"
+    _is_packed = False
+
+    def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
+        """Each run keeps to one CPU unless told otherwise."""
+        settings, _ = targets.load(given)
+        own = {"cpu": settings.cpu or 1, "workers_on": settings.workers_on or "local"}
+        return targets.Targets(given | own)
+
+    def _default_name(self, stem: str, run_id: str) -> str:
+        """The same each time, so that the same command takes it up again."""
+        return stem
+
+    def _refuse_taken_name(self) -> None:
+        """The sweep that has this name may be this one."""
+
+    def pack(self, command: list[str]) -> None:
+        """Take the code that all of its runs have, unless that has been done."""
+        self._pack(command, {})
+
+    def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
+        """Runs wait for their turn on this machine too, so their code is frozen here as well."""
+        if self._is_packed:
+            return
+        super()._pack(command, files)
+        if self.backend.is_here and self.settings.ship:
+            volumes = map(local_path, self.settings.volumes)
+            self._bundle = Bundle.of_code(self.settings, volumes, command=command)
+        self._is_packed = True
+
+    def member(self, name: str, point: points.Point) -> Self:
+        member, folder = copy.copy(self), points.folder_of(point)
+        entry = self._place(name, os.urandom(4).hex(), self._wanted / folder)
+        local = os.path.join(self.entry.local, folder)
+        home = local if entry.works_in_copy else ""  # Each run keeps its files apart.
+        member.entry = replace(entry, local=local, home=home, packed=time.time(), sweep=self.name)
+        member.variables = {key: points.fill(text, point) for key, text in self.variables.items()}
+        member.variables[POINT] = json.dumps(point)
+        return member
+
+    def release(self) -> None:
+        """Its runs leave `down` to its end."""
+        for launcher in self.targets.launchers() if self.settings.down else ():
+            launcher.down()
+
+
+_LONGEST_PAUSE = 3.0
+_CONCLUDING_AT_ONCE = 4
+
+
+@dataclasses.dataclass(eq=False)
+class _Member:
+    name: str
+    point: Point
+    folder: str
+    earlier: list[index.Entry]
+    submission: Submission | None = None
+    """Made as it starts, since the sweep's code and image are not ready before."""
+    run: Tracker | None = None
+    ending: Ending | None = None
+    last_seen: float = dataclasses.field(default_factory=time.monotonic)
+
+    def register(self, job: str) -> None:
+        assert self.submission
+        self.run, self.last_seen = self.submission.register(job, self.earlier), time.monotonic()
+        if not self.run.entry.has_folder_here:
+            self._make_room_for_fetch()
+
+    def _make_room_for_fetch(self) -> None:
+        """What is here is a predecessor's, which the fetch would overwrite or mix with."""
+        with writing(Path(self.folder)), contextlib.suppress(FileNotFoundError):
+            if names := [name for name in os.listdir(self.folder) if name != run_record.EARLIER]:
+                run_record.set_aside(self.folder, names)
+
+    def metrics(self) -> dict[str, Any]:
+        is_finished = self.ending and self.ending.state == "finished"
+        if is_finished or (self.run and self.run.owns_metrics(read_record(Path(self.folder)))):
+            return results.last_metrics(self.folder)
+        return {}
+
+
+class Sweep:
+    def __init__(
+        self,
+        command: list[str],
+        chosen: Sequence[Point],
+        on: str | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        if not command:
+            raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
+        stem = f"sweep-{stem_of(command)}-{record.digest([command, options.get('env')])[:4]}"
+        self._command = command
+        self.submission = SweepSubmission(on, options, stem)
+        self._passed = record.passed_values(self.submission.settings.env, self.submission.variables)
+        # The first release left these values out of the name, and its sweeps keep theirs.
+        earlier = record.read(Path(self.submission.entry.local))
+        if self._passed and not (earlier and earlier.get("passed", self._passed) == self._passed):
+            stem += record.digest(self._passed)[:4]
+            self.submission = SweepSubmission(on, options, stem)
+        self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
+        self._launcher = self.submission.launcher
+        if self.submission.settings.discard and self.submission.entry.is_only_in_job:
+            raise UsageError("discard would lose the sweep's results, which are its runs' files.")
+        points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
+        self._points = chosen
+        self._members: list[_Member] = []
+        self._at_once = 0
+        self._lease: Lease | None = None
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """Hold the folder, and learn what is left to do."""
+        validation.refuse_unwritable(self.folder)
+        if read_record(self.folder):
+            raise UsageError(f"{self.folder} holds a run, not a sweep. Choose another --name.")
+        self._record()  # So that another sweep's folder is refused untouched.
+        if not attempts(self.folder):
+            self._disown_earlier_runs()
+        lease = self._lease = Lease(self.folder)
+        try:
+            record.write(self.folder, latest := self._record())
+            self._survey(latest["runs"])
+            yield
+        finally:
+            lease.release()
+
+    def _disown_earlier_runs(self) -> None:
+        """The folder is new, so the runs that the index has for it are a deleted sweep's."""
+        earlier = [e for e in index.entries() if e.sweep and Path(e.local).parent == self.folder]
+        for run in map(Tracker, earlier):
+            if run.is_live():
+                raise UsageError(
+                    f"{self.folder} was deleted, but its run {run.name} goes on. End it with "
+                    f"`roving stop {run.entry.sweep}`, or choose another --name."
+                )
+        succession.retire(earlier)  # Or their results would be fetched as this sweep's.
+
+    def _record(self) -> dict[str, Any]:
+        runs = map(points.folder_of, self._points)
+        env = self.submission.settings.env
+        return record.extended(self.folder, self._command, env, self._passed, runs)
+
+    def _check_folder(self) -> None:
+        assert self._lease
+        self._lease.check()
+
+    def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
+        """Have a process that outlives the terminal see it through, and say where it prints."""
+        with self.taken():  # What can be refused now, is.
+            self._launcher.places(self.submission.settings.driver_resources)
+        taken_before = len(attempts(self.folder))
+        with (path := self.folder / "sweep.log").open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **variables},
+                start_new_session=True,
+            )
+        while len(attempts(self.folder)) == taken_before:
+            if process.poll():
+                raise RovingError(path.read_text(errors="replace").strip())
+            time.sleep(0.02)
+        return path
+
+    def render(self, parallel: int | None) -> str:
+        self._survey(self._record()["runs"])
+        if not (waiting := self._waiting()):
+            return "Every run has finished, or is going."
+        self.submission.prepare(self._command)
+        specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
+        return self._launcher.render_all(specs, parallel or len(specs))
+
+    def start(self, parallel: int | None) -> None:
+        """Where the engine `queues`, that is all of the runs."""
+        waiting, going = self._waiting(), self._going()
+        done = len(self._members) - len(waiting) - len(going)
+        to_start = counted(len(waiting), "run")
+        inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.")
+        if not waiting:
+            return
+        succession.fetch_ended_runs(self.submission.entry, os.getcwd())
+        self.submission.prepare(self._command)
+        self._at_once = parallel or self._launcher.places(self.submission.settings.driver_resources)
+        if self._launcher.queues:
+            self._queue(waiting)
+
+    def _queue(self, waiting: list[_Member]) -> None:
+        """As many as the site takes. The rest are tried again when those have ended."""
+        going = [member.run.entry.job for member in self._going() if member.run]
+        while waiting:
+            specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
+            try:
+                with DeferredSignals():
+                    jobs = self._launcher.launch_all(specs, self._at_once, going)
+                    for member, job in zip(waiting, jobs, strict=True):
+                        member.register(job)
+                return
+            except QueueFull as error:
+                if len(waiting) == 1 and not going:
+                    raise
+                notice(f"{error} The runs go in parts, so the sweep must stay attached to end.")
+                waiting = waiting[: len(waiting) // 2]
+
+    def see_through(self) -> None:
+        news, said = time.monotonic(), ""
+        concluding: dict[_Member, Future[Ending]] = {}
+        with ThreadPoolExecutor(_CONCLUDING_AT_ONCE) as threads:
+            while (going := self._going()) or self._waiting():
+                self._check_folder()
+                reasons: Counter[str] = Counter()
+                for member in going:
+                    if member in concluding:
+                        if concluding[member].done():
+                            self._end(member, concluding.pop(member).result())
+                    elif (why := self._look(member)) is None:
+                        concluding[member] = threads.submit(self._conclude, member)
+                        news = time.monotonic()
+                    elif why:
+                        reasons[why] += 1
+                self._start_more([m for m in self._going() if m not in concluding])
+                if reasons and (reason := reasons.most_common(1)[0][0]) != said:
+                    inform(f"{counted(reasons.total(), 'run')} pending: {(said := reason)}")
+                time.sleep(min(0.02 + (time.monotonic() - news) / 20, _LONGEST_PAUSE))
+
+    def stop(self) -> None:
+        stopping.stop_all([member.run for member in self._going() if member.run])
+
+    def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.Row]:
+        self._check_folder()
+        rows = []
+        for member in self._members:
+            state, reason = (
+                (member.ending.state, member.ending.reason) if member.ending else ("", "")
+            )
+            name = member.run.name if member.run else member.name
+            metrics = member.metrics()
+            rows.append(results.Row(name, state, reason, member.folder, member.point, metrics))
+        rows = results.ranked(rows, metric, lowest_first)
+        results.write_csv(rows, self.folder / results.FILE)
+        return rows
+
+    def _survey(self, folders: list[str]) -> None:
+        numbers = {folder: number for number, folder in enumerate(folders)}
+        known: dict[str, list[index.Entry]] = {}
+        for entry in index.entries():
+            known.setdefault(entry.local, []).append(entry)
+        for point in self._points:
+            folder = points.folder_of(point)
+            name = self._launcher.valid_name(f"{self.name}-{numbers[folder]}")
+            path = os.path.join(self.submission.entry.local, folder)
+            earlier = known.get(path, [])
+            self._members.append(member := _Member(name, point, path, earlier))
+            run = Tracker(earlier[-1]) if earlier else None
+            if run and (not run.entry.ending or not run.entry.has_everything_here):
+                status = run.look()
+                if status and status.state != "ended" and not run.entry.ending:
+                    member.run = run
+                    continue
+                if (
+                    status or not run.entry.has_everything_here
+                ) and not self.submission.settings.dry_run:
+                    self._conclude(dataclasses.replace(member, run=run))  # No one was there.
+            left = read_record(Path(member.folder))
+            if left and left.state == "finished" and not left.exit_status:
+                member.run, member.ending = run, Ending("finished", "", 0)
+
+    def _waiting(self) -> list[_Member]:
+        return [member for member in self._members if not (member.run or member.ending)]
+
+    def _going(self) -> list[_Member]:
+        return [member for member in self._members if member.run and not member.ending]
+
+    def _spec(self, member: _Member, slot: int) -> DriverSpec:
+        member.submission = self.submission.member(member.name, member.point)
+        command = [points.fill(word, member.point) for word in self._command]
+        return member.submission.spec(command, slot)
+
+    def _start_more(self, going: list[_Member]) -> None:
+        if self._launcher.queues:
+            self._queue([] if going else self._waiting())
+            return
+        taken = {member.run.entry.slot for member in going if member.run}
+        free = (slot for slot in itertools.count() if slot not in taken)
+        for member in self._waiting()[: max(0, self._at_once - len(going))]:
+            try:
+                with DeferredSignals():
+                    member.register(self._launcher.launch(self._spec(member, next(free))))
+            except Unreachable as error:
+                self._end(member, Ending("failed", str(error)))
+
+    def _look(self, member: _Member) -> str | None:
+        """Why it is pending, nothing if it is running, and None once it has ended."""
+        assert member.run
+        try:
+            status = member.run.look()
+        except Unreachable as error:
+            notice(str(error))
+            return "" if time.monotonic() - member.last_seen < SECONDS_OF_OUTAGE else None
+        member.last_seen = time.monotonic()
+        return None if not status or status.state == "ended" else status.reason
+
+    def _conclude(self, member: _Member) -> Ending:
+        run = member.run
+        assert run
+        try:
+            with writing(Path(member.folder)):
+                for text in collecting.collect(member.folder):  # Its keeper may have been killed.
+                    notice(f"{run.name}: {text}")
+                for text in collecting.take_warnings(member.folder):
+                    notice(text)
+            with run.batch():
+                if run.entry.is_on_remote_volume:
+                    _copy_results(run, Path(member.folder))
+                return run.conclude()
+        except RovingError as error:
+            return Ending("failed", str(error))
+
+    def _end(self, member: _Member, ending: Ending) -> None:
+        member.ending = ending
+        count = f"[{sum(bool(m.ending) for m in self._members)}/{len(self._members)}]"
+        status = f" with status {ending.exit_status}" if ending.exit_status else ""
+        name = member.run.name if member.run else member.name
+        which = f"{count} {name} ({points.describe(member.point)})"
+        inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
+
+
+def _copy_results(run: Tracker, folder: Path) -> None:
+    """Copy what the sweep's table needs from a run folder that stays on its volume."""
+    for name in ("metrics.jsonl", "run.json"):
+        with run.reading(name) as path, writing(path):
+            if path.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / name)

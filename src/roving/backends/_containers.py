@@ -1,0 +1,151 @@
+"""What Docker and Kubernetes have in common: the inside of a container."""
+
+import json
+import os
+import shlex
+from typing import Any
+
+from roving._config import Settings
+from roving._runner.changes import FILES, MANIFEST
+from roving.backends import _remote_commands as remote_commands
+from roving.backends._base import WORK, DriverSpec
+
+INBOX = "/roving"
+"""What a driver's job is sent."""
+PACKAGES = "/roving-packages"
+"""What a pod installs its packages from, where no image has them."""
+INSTALLED = "/roving-installed"
+"""The folder that it installs them in."""
+
+# Kubernetes holds a megabyte in a Secret.
+_PART_BYTES = 960 << 10
+_ACTIVATE = f"""\
+if [ -d {INSTALLED}/python ]; then export PATH="{INSTALLED}/python/bin:$PATH"; fi
+if [ -d {INSTALLED}/python/conda-meta ]; then export CONDA_PREFIX={INSTALLED}/python; fi"""
+_INSTALL = f"""\
+. {PACKAGES}/variables
+cd "$(mktemp -d)" && cat {PACKAGES}/archive-* | tar -xzmf - --no-same-owner || exit
+UV_NO_CACHE=1 exec python3 -I installer.py --system-site-packages {INSTALLED}/python
+"""
+_ENTRY = f"""\
+{_ACTIVATE}
+if [ -f {INBOX}/secrets ]; then . {INBOX}/secrets; rm {INBOX}/secrets; fi
+if python3 -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null; then
+  exec python3 -I {INBOX}/keeper.zip {INBOX}/orders.json
+fi
+echo 'Roving: the image has no python3, so there is no run folder.' >&2
+mkdir -p {WORK} && cat "${{parcel:-{INBOX}/parcel-}}"* | tar -xzf - -C {WORK} || exit
+if [ -d {WORK}/code ]; then cd {WORK}/code; fi
+if [ -z "$stash" ] || [ "$PWD" = / ] || [ "$PWD" = /tmp ]; then exec "$@"; fi
+# Renaming keeps a file's time, so a second link to each shipped file shows what has moved.
+shipped={WORK}/shipped; mkdir $shipped
+if [ "$PWD" = {WORK}/code ]; then cp -RPl . $shipped || exit; fi
+touch {WORK}/began; sleep 0.02  # File times come from a coarse clock.
+"$@" & command=$!
+trap 'kill -TERM $command' TERM
+until wait $command; status=$?; ! kill -0 $command 2>/dev/null; do :; done
+changed() {{
+  find . ! -type d -newer {WORK}/began
+  [ "$PWD" != {WORK}/code ] || find . ! -type d ! -newer {WORK}/began | while IFS= read -r file; do
+    if [ -L "$file" ]; then [ "$(readlink "$file")" = "$(readlink "$shipped/$file")" ]
+    else [ ! -f "$file" ] || [ "$file" -ef "$shipped/$file" ]
+    fi || printf '%s\\n' "$file"
+  done
+}}
+has() {{ [ -e "$1" ] || [ -L "$1" ]; }}
+deleted() {{
+  [ $has_failed = 0 ] && [ -d "$PWD" ] || return
+  (cd $shipped && find .) | while IFS= read -r file; do
+    if has "$file" || ! has "$shipped/$file"; then continue; fi
+    above=${{file%/*}}
+    until [ "$above" = . ] || has "$above"; do above=${{above%/*}}; done
+    [ -x "$above" ] || [ -f "$above" ] || continue  # It may only be out of sight.
+    rest=${{file#./}} name=  # For JSON, each quote and backslash gets a backslash.
+    while plain=${{rest%%[\\"\\\\]*}}; [ "$plain" != "$rest" ]; do
+      rest=${{rest#"$plain"}}; name=$name$plain\\\\${{rest%"${{rest#?}}"}}; rest=${{rest#?}}
+    done
+    printf '%s"%s": ""' "$comma" "$name$rest"; comma=,
+  done
+}}
+mkdir -p "$stash/{FILES}" && changed | while IFS= read -r file; do
+  mkdir -p "$stash/{FILES}/${{file%/*}}" && cp -Pp "$file" "$stash/{FILES}/$file" || exit
+done; has_failed=$?
+printf '{{"deleted": {{%s}}}}' "$(comma=; deleted)" > "$stash/{MANIFEST}" || exit
+exit $((has_failed ? 1 : status))
+"""
+_ENTER_PROJECT = f"""\
+{_ACTIVATE}
+for parcel in {WORK} {WORK}-*; do
+  [ -f "$parcel/lib" ] || continue
+  export PYTHONPATH="$parcel/lib${{PYTHONPATH:+:$PYTHONPATH}}"
+  export PATH="$parcel/bin:$PATH"
+  cd "$parcel/code" 2>/dev/null
+  break
+done
+exec "$@"
+"""
+
+
+def entry(spec: DriverSpec, bundle_path: str = "") -> list[str]:
+    """A container's command. In an image with no Python, the shell itself stashes the changes."""
+    places = f"stash={shlex.quote(spec.orders['stash'])} parcel={shlex.quote(bundle_path)}"
+    script = f"{places}\n{_ENTRY}"
+    return ["sh", "-c", script, "roving", *spec.command]
+
+
+def may_vanish(settings: Settings, spec: DriverSpec) -> bool:
+    """Whether `--down` can have the engine remove a job as it ends, since it holds no only copy."""
+    has_volume = any(not volume.read_only for volume in settings.volumes)
+    return (
+        settings.down and settings.detach and (has_volume or settings.discard or not spec.command)
+    )
+
+
+def in_project(command: list[str]) -> list[str]:
+    return ["sh", "-c", _ENTER_PROJECT, "roving", *command]
+
+
+def with_packages(command: list[str]) -> list[str]:
+    return ["sh", "-c", f'{_ACTIVATE}\nexec "$@"', "roving", *command]
+
+
+def install() -> list[str]:
+    return ["sh", "-c", _INSTALL]
+
+
+def packages(archive: bytes, netrc: str, variables: dict[str, str]) -> dict[str, bytes]:
+    """The files of `PACKAGES`."""
+    exports = as_exports({**variables, "NETRC": f"{PACKAGES}/netrc"} if netrc else variables)
+    return {"variables": exports, "netrc": netrc.encode(), **_parts("archive", archive)}
+
+
+def _parts(name: str, data: bytes) -> dict[str, bytes]:
+    starts = range(0, len(data), _PART_BYTES)
+    return {f"{name}-{n:04d}": data[at : at + _PART_BYTES] for n, at in enumerate(starts)}
+
+
+def inbox(spec: DriverSpec, bundle_path: str = "", **orders: Any) -> dict[str, bytes]:
+    """The files of `INBOX`. The parcel is among them, unless the job finds it at a path."""
+    if not spec.command:
+        return {}
+    parts = {} if bundle_path else _parts("parcel", spec.bundle)
+    paths = [bundle_path] if bundle_path else [f"{INBOX}/{name}" for name in parts]
+    text = json.dumps({**spec.orders, "work": WORK, "parcel": paths, **orders})
+    return {"keeper.zip": remote_commands.keeper(), "orders.json": text.encode(), **parts}
+
+
+def as_exports(variables: dict[str, str]) -> bytes:
+    return os.fsencode("".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
+
+
+def user_and_group(setting: str) -> tuple[int, int]:
+    """By default the caller's, who then owns the files that jobs leave."""
+    if not setting:
+        return os.getuid(), os.getgid()
+    user, _, group = setting.partition(":")
+    return int(user), int(group or user)
+
+
+def identity(user: int) -> dict[str, str]:
+    """An image has no account for the user, and libraries look for a name and a home."""
+    return {"HOME": "/tmp", "USER": "roving"} if user else {}

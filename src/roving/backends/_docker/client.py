@@ -1,0 +1,153 @@
+"""The official client, with its errors in Roving's form and its raw streams made safe to read."""
+
+import contextlib
+import os
+import select
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from typing import IO, Any
+
+from roving._errors import MissingExtra
+from roving._messages import inform
+from roving.backends._base import Refusal, Streams
+from roving.backends._remote_commands import write_all
+
+_FRAME = struct.Struct(">B3xI")
+_READ_BYTES = 1 << 18
+
+
+class Engine:
+    def __init__(self, host: str) -> None:
+        environment = {**os.environ, **({"DOCKER_HOST": host} if host else {})}
+        self.host = environment.get("DOCKER_HOST", "")
+        try:
+            import docker
+        except ModuleNotFoundError:
+            raise MissingExtra("docker", "docker") from None
+        self._errors = docker.errors
+        with self.asking("answer"):
+            self.api = docker.from_env(max_pool_size=16, environment=environment).api
+
+    @contextlib.contextmanager
+    def asking(self, what: str) -> Iterator[None]:
+        import requests
+
+        try:
+            yield
+        except self._errors.APIError as error:
+            reason = str(error.explanation or error).rstrip(".")
+            raise Refusal(f"Docker could not {what}: {reason}.", error.status_code) from None
+        except (self._errors.DockerException, requests.RequestException) as error:
+            where = self.host or "its usual socket"
+            raise Refusal(
+                f"Docker does not answer at {where}: {error}. Start it, or set DOCKER_HOST."
+            ) from None
+
+    def ensure_image(self, image: str, afresh: bool = False) -> None:
+        with contextlib.suppress(Refusal), self.asking("find the image"):
+            if not afresh and self.api.inspect_image(image):
+                return
+        inform(f"Pulling {image}.")
+        with self.asking(f"pull the image {image}"):
+            for step in self.api.pull(image, stream=True, decode=True):
+                if "error" in step:
+                    raise Refusal(f"Docker could not pull the image {image}: {step['error']}.")
+
+    def create(self, name: str, config: dict[str, Any]) -> None:
+        with self.asking(f"create the container {name}"):
+            self.api.create_container_from_config(config, name)
+
+    def start(self, name: str) -> None:
+        with self.asking(f"start the container {name}"):
+            self.api.start(name)
+
+    def remove(self, name: str) -> None:
+        try:
+            with self.asking(f"remove the container {name}"):
+                self.api.remove_container(name, v=True, force=True)
+        except Refusal as refusal:
+            if refusal.status not in (404, 409):  # It is gone, or going.
+                raise
+
+    def logs(self, name: str, follow: bool) -> Iterator[tuple[int, bytes]]:
+        """The client's own `logs` mixes the two descriptors."""
+        url = f"{self.api.base_url}/v{self.api.api_version}/containers/{name}/logs"
+        query = {"stdout": 1, "stderr": 1, "follow": int(follow)}
+        with self.asking("give the log"), self.api.get(url, params=query, stream=True) as response:
+            yield from frames(response.raw) if response.ok else ()
+
+    def execute(self, name: str, command: list[str], streams: Streams) -> int:
+        with self.asking(f"run a command in {name}"):
+            has_input = streams.stdin is not None
+            made = self.api.exec_create(name, command, stdin=has_input, tty=streams.terminal)
+            connection = Connection(self.api.exec_start(made, tty=streams.terminal, socket=True))
+            if streams.terminal:
+                columns, rows = os.get_terminal_size(streams.stdout)
+                with contextlib.suppress(self._errors.APIError):  # It has ended already.
+                    self.api.exec_resize(made, rows, columns)
+        with contextlib.closing(connection), connection.fed_from(streams.stdin):
+            for fd, data in connection.output(streams.terminal):
+                write_all(streams.stdout if fd == 1 else streams.stderr, data)
+        with self.asking("say how the command ended"):
+            status = self.api.exec_inspect(made)["ExitCode"]
+        return 1 if status is None else int(status)
+
+
+class Connection:
+    """A container's or a command's standard streams."""
+
+    def __init__(self, raw: Any) -> None:
+        self._response = raw._response
+        self._sock = getattr(raw, "_sock", raw)
+        self._sock.settimeout(None)
+        # Not the socket itself: the first output may have come in with the HTTP headers.
+        self._reader = self._response.raw._fp.fp
+
+    def send(self, data: bytes) -> None:
+        self._sock.sendall(data)
+
+    def output(self, terminal: bool = False) -> Iterator[tuple[int, bytes]]:
+        with contextlib.suppress(ConnectionResetError):
+            if not terminal:
+                yield from frames(self._reader)
+            while terminal and (data := self._reader.read1(_READ_BYTES)):
+                yield 1, data
+
+    @contextlib.contextmanager
+    def fed_from(self, fd: int | None) -> Iterator[None]:
+        if fd is None:
+            yield
+            return
+        done, finish = os.pipe()
+        feeder = threading.Thread(target=self._feed, args=(fd, done), daemon=True)
+        feeder.start()
+        try:
+            yield
+        finally:
+            os.close(finish)
+            with contextlib.suppress(OSError):
+                self._sock.shutdown(socket.SHUT_RDWR)
+            feeder.join()
+            os.close(done)
+
+    def _feed(self, fd: int, done: int) -> None:
+        poll = select.poll()
+        poll.register(fd, select.POLLIN)
+        poll.register(done, select.POLLIN)
+        with contextlib.suppress(OSError):
+            while done not in dict(poll.poll()) and (data := os.read(fd, _READ_BYTES)):
+                self.send(data)
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._response.close()
+        self._sock.close()
+
+
+def frames(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    while len(header := stream.read(_FRAME.size)) == _FRAME.size:
+        fd, size = _FRAME.unpack(header)
+        yield fd, stream.read(size)

@@ -1,0 +1,143 @@
+"""What SSH and Ray have in common: plain hosts, on which `resident` does an engine's chores."""
+
+import abc
+import base64
+import contextlib
+import io
+import json
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from roving._config import Settings, Volume
+from roving._config.schema import PERSISTENT
+from roving._errors import UsageError
+from roving.backends import _remote_commands as remote_commands
+from roving.backends._base import Backend, DriverSpec, Launcher, Streams, WorkersJob
+from roving.backends._storage import Files, Gone, OpenVolume, Place, RemoteStorage
+
+_LOADER = """\
+import sys, types
+for name, source in {modules!r}.items():
+    sys.modules[name] = module = types.ModuleType(name)
+    exec(compile(source, name, "exec"), vars(module))
+module.main(*{call!r})
+"""
+
+
+def program(place: list[Any], errand: str, *arguments: object) -> str:
+    """Python source that does one of the resident's errands."""
+    modules = {"roving": "", "roving._runner": ""}
+    for name in ("common", "sysinfo", "host_helper"):  # Each after those that it imports.
+        modules[f"roving._runner.{name}"] = remote_commands.source_of(name)
+    return _LOADER.format(modules=modules, call=(place, errand, list(arguments)))
+
+
+def one_line(source: str) -> str:
+    """The same with no quote or line break in it, so that any login shell passes it on whole."""
+    packed = base64.b64encode(zlib.compress(source.encode(errors="backslashreplace"))).decode()
+    return f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))'
+
+
+def archive_of(files: Mapping[str, bytes]) -> bytes:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return data.getvalue()
+
+
+def with_plain_volumes(settings: Settings) -> Settings:
+    """Nothing is mounted, so a volume's folder is at its own path."""
+    for volume in settings.volumes:
+        if volume.read_only or volume.destination not in (PERSISTENT, volume.source.rstrip("/")):
+            raise UsageError(
+                f"Nothing can be mounted on {settings.target}. Give -v {volume.source}."
+            )
+        if not volume.source.startswith("/") or not volume.source.strip("/"):
+            raise UsageError(
+                f"On {settings.target} a volume is a folder that its hosts have, by its whole "
+                f"path, and not {volume.source!r}."
+            )
+    paths = ["/" + posixpath.normpath(volume.source).lstrip("/") for volume in settings.volumes]
+    return settings._replace(volume=tuple(f"{path}:{path}" for path in paths))
+
+
+class OnHost(RemoteStorage):
+    """The storage of plain hosts: a job's own folder there, or a folder that is called a volume."""
+
+    def __init__(self, launcher: Launcher, job_folder: str) -> None:
+        self.launcher, self.job_folder = launcher, job_folder
+
+    def own_place(self, name: str, run_id: str) -> Place:
+        own = f"{self.job_folder}/jobs/{name}-{run_id}"
+        return Place(f"{own}/run", stash=f"{own}/stash")
+
+    def path_of(self, volume: Volume) -> str:
+        return volume.source
+
+    def keeps(self, path: str, volumes: object) -> bool:
+        return True
+
+    def waits_for_fetch(self) -> str:
+        return "on its host"
+
+    @contextlib.contextmanager
+    def open(self, job: str, place: Place) -> Iterator[Files]:
+        if not (place.volume or self.launcher.look(job)):
+            raise Gone(f"Its job, {job}, has been removed.")
+        yield Files(self.launcher, job)
+
+    def open_volume(self, name: str, path: str, read_only: bool) -> OpenVolume:
+        """`name` is a host."""
+        return contextlib.nullcontext((Files(self.launcher, f"@{name}"), posixpath.normpath(path)))
+
+
+class HostLauncher(Launcher):
+    """A job is NAME@HOST, and keeps its files on that host until it is removed."""
+
+    refuses: ClassVar[Mapping[str, str]] = {
+        **Launcher.refuses,
+        **dict.fromkeys(
+            ("image", "registry", "base_image"), "its jobs run on the hosts themselves"
+        ),
+    }
+    has_images = False
+
+    def __init__(self, backend: Backend) -> None:
+        self._options = backend.settings.options
+        self.storage = OnHost(self, self._options.job_folder)
+
+    @abc.abstractmethod
+    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
+        """Have the resident on that host do an errand, and return its status."""
+
+    def _host_of(self, job: str) -> str:
+        return job.partition("@")[2]
+
+    def execute(
+        self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
+    ) -> int:
+        host, inner = (worker.host, worker.id) if worker else (self._host_of(job), "")
+        return self._do(host, streams, "enter", name_of(job), inner, command)
+
+
+def name_of(job: str) -> str:
+    return job.partition("@")[0]
+
+
+def inbox(spec: DriverSpec, **more: object) -> dict[str, bytes]:
+    """The files of a driver's job. Its variables go by its orders, where nothing expands them."""
+    own = {"work": "work", "parcel": ["parcel"], "leaves_status": True, "owns_group": True}
+    return {
+        "keeper.zip": remote_commands.keeper(),
+        "orders.json": json.dumps(
+            {**spec.orders, **own, "variables": spec.variables, **more}
+        ).encode(),
+        "parcel": spec.bundle,
+        "note": spec.note.encode(),
+    }

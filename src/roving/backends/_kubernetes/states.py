@@ -1,0 +1,230 @@
+"""What a Job, its pods, and the warnings about them say of a job.
+
+One watch on all of a driver's pods.
+"""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
+
+from roving._messages import notice
+from roving.backends._base import JobStatus, Refusal
+from roving.backends._kubernetes.api import Api, Object
+
+CONTAINER = "roving"
+HOLDER = "roving-files"
+"""The container that keeps a pod, and so its files, where the run has no claim."""
+INSTALLER = "roving-install"
+
+_NO_SUCH_IMAGE = re.compile(
+    r"not found|denied|unauthorized|authoriz|manifest unknown|no match for platform|no such host"
+    r"|InvalidImageName|ErrImageNeverPull",
+    re.IGNORECASE,
+)
+_NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
+
+
+def of_driver(
+    job: Object, pods: list[Object], warnings: Callable[[], Mapping[str, JobStatus]]
+) -> JobStatus:
+    """The pods are oldest first. Warnings cost a request, so only an unexplained wait asks."""
+    status = _judge(job, pods[-1] if pods else None, warnings)
+    # The pod whose failure ended the Job is no restart.
+    is_last = status.state == "ended" and status.exit_status != 0 and not status.never_ran
+    failed = job["status"].get("failed", 0) - is_last
+    # Suspending deletes a pod and leaves no count. The first two versions are the launch's own.
+    was_suspended = status.state == "pending" and job["metadata"].get("generation", 0) > 2
+    if status[:2] == ("pending", "") and was_suspended and job["spec"]["suspend"]:
+        status = status._replace(reason="its Job is suspended")
+    return status._replace(restarts=max(0, failed, len(pods) - 1, int(was_suspended)))
+
+
+def of_pod(pod: Object) -> JobStatus:
+    return _state(pod)._replace(host=pod["spec"].get("nodeName", ""))
+
+
+def of_warning(event: Object) -> JobStatus:
+    """For a job that has no pod, or a pod that does not say why it waits."""
+    message = event.get("message", "").removeprefix("Error creating: ")
+    # The pod's name is new at each try.
+    message = re.sub(r'^pods "[^"]+" is (forbidden: )?', "", message)
+    lasting = event["reason"] == "FailedCreate" and re.search("violates|must |invalid", message)
+    if lasting or re.search("serviceaccount .* not found|(maximum|minimum) .* per ", message):
+        return JobStatus("ended", f"was refused: {message}", permanent=True)
+    return JobStatus("pending", message)
+
+
+def container_state(pod: Object, name: str = CONTAINER) -> Object:
+    statuses = pod["status"].get("containerStatuses", ())
+    return next((each["state"] for each in statuses if each["name"] == name), {})
+
+
+def _installer_state(pod: Object) -> Object:
+    statuses = pod["status"].get("initContainerStatuses", ())
+    return next((each["state"] for each in statuses if each["name"] == INSTALLER), {})
+
+
+def is_live(pod: Object) -> bool:
+    """On a lost node a container still counts as running, and only the pod's readiness changes."""
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    is_lost = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
+    return "running" in container_state(pod) and not is_lost
+
+
+def container_to_enter(pod: Object) -> str:
+    """The container in which a driver's files can be reached, if one runs."""
+    return CONTAINER if is_live(pod) else HOLDER if _is_held(pod) else ""
+
+
+def has_started_with_holder(pod: Object) -> bool:
+    """Whether a pod has, or is about to have, the only copy of its run's files."""
+    return bool(container_state(pod, HOLDER) and container_to_enter(pod))
+
+
+def _is_held(pod: Object) -> bool:
+    is_going = "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") == "Failed"
+    return "running" in container_state(pod, HOLDER) and not is_going
+
+
+def _awaits_holder(pod: Object) -> bool:
+    """Whether a quick command has ended before the container that keeps its files has started."""
+    return "terminated" in container_state(pod) and "waiting" in container_state(pod, HOLDER)
+
+
+def _judge(
+    job: Object, pod: Object | None, warnings: Callable[[], Mapping[str, JobStatus]]
+) -> JobStatus:
+    """A pod that has ended is often deleted with its node, so the Job has the last word."""
+    conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
+    failure = conditions.get("Failed") or conditions.get("FailureTarget")
+    status = of_pod(pod) if pod else JobStatus("pending")
+    if conditions.keys() & {"Complete", "SuccessCriteriaMet"}:
+        return JobStatus.exited(0, status.host)
+    if pod and is_live(pod):
+        return JobStatus("running", host=status.host)  # It may be saving its work.
+    if pod and _awaits_holder(pod) and "deletionTimestamp" not in pod["metadata"]:
+        return JobStatus("running", host=status.host)
+    if failure and status.state != "ended":
+        return JobStatus("ended", f"failed, and its pod is gone: {failure['message']}")
+    if status[:2] == ("pending", "") and _is_old(job):
+        return warnings().get((pod or job)["metadata"]["name"], status)
+    may_restart = job["spec"]["backoffLimit"] and not (failure or job["spec"]["suspend"])
+    has_failed = status.state == "ended" and status.exit_status != 0 and not status.never_ran
+    if has_failed and may_restart and not (pod and _is_held(pod)):
+        return JobStatus("pending", f"its pod {status.reason}, and another will take over")
+    return status
+
+
+def _is_old(job: Object) -> bool:
+    made = datetime.fromisoformat(job["metadata"]["creationTimestamp"]).timestamp()
+    return abs(time.time() - made) > 3
+
+
+def _state(pod: Object) -> JobStatus:
+    status, state = pod["status"], container_state(pod)
+    conditions = {each["type"]: each for each in status.get("conditions", ())}
+    ending = state.get("terminated", {})
+    disruption = conditions.get("DisruptionTarget", {})
+    if disruption.get("status") == "True" or status.get("reason") == "Evicted":
+        cause = (status.get("message") or disruption.get("message") or "").strip().rstrip(".")
+        return JobStatus("ended", f"was evicted: {cause}")
+    if "deletionTimestamp" in pod["metadata"]:
+        return JobStatus("ended", "was deleted")
+    installer = _installer_state(pod)
+    if "running" in installer and status.get("phase") != "Failed":
+        return JobStatus("pending", "installing the project's packages")
+    if (failure := installer.get("terminated", {})).get("exitCode"):
+        said = (failure.get("message") or failure.get("reason", "")).strip().rstrip(".")
+        said = "it ran out of memory" if failure.get("reason") == "OOMKilled" else said
+        return JobStatus("ended", f"could not install its packages: {said}", permanent=True)
+    if ending.get("reason") in ("StartError", "ContainerCannotRun"):
+        return JobStatus("ended", f"could not start: {ending.get('message')}", permanent=True)
+    if ending:
+        out_of_memory = ending.get("reason") == "OOMKilled"
+        return JobStatus.exited(ending["exitCode"], out_of_memory=out_of_memory)
+    if status.get("phase") == "Failed":
+        return JobStatus("ended", f"failed: {status.get('reason')}: {status.get('message')}")
+    if "running" in state:
+        return JobStatus("running")
+    if waiting := installer.get("waiting") or state.get("waiting"):
+        reason = ": ".join(filter(None, (waiting.get("reason"), waiting.get("message"))))
+        if "Image" in waiting.get("reason", "") and _NO_SUCH_IMAGE.search(reason):
+            advice = "Check its name, and that the cluster may pull it (`pull_secrets`)"
+            return JobStatus("ended", f"has no image: {reason}. {advice}", permanent=True)
+        return JobStatus("pending", reason if waiting.get("message") else "")
+    why = conditions.get("PodScheduled", {}).get("message", "")
+    if missing := _NO_SUCH_CLAIM.search(why):
+        return JobStatus("ended", f"cannot be placed: {missing[0]}", permanent=True)
+    why = re.split(r"\.? (?:no new claims|preemption:)", why)[0]
+    if short := re.findall(r"Insufficient [\w./-]*\w", why):
+        why = f"{', '.join(short).lower()} ({why})"
+    return JobStatus("pending", why)
+
+
+_WATCH_SECONDS = 300
+
+
+class Watcher:
+    """Tells `on_pod` of each change, and of a pod's last state with a `deletionTimestamp`."""
+
+    def __init__(self, api: Api, selector: str, on_pod: Callable[[Object], None]) -> None:
+        self._api, self._selector, self._on_pod = api, selector, on_pod
+        self._pods: dict[str, Object] = {}
+        self._version = ""
+        self._list()  # Here, so that a forbidden verb is the caller's error.
+        threading.Thread(target=self._run, name="roving-pods", daemon=True).start()
+
+    def _list(self) -> None:
+        listing = self._api.call("GET", "pods", labelSelector=self._selector)
+        found = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
+        for uid in self._pods.keys() - found.keys():
+            self._note("DELETED", self._pods[uid])
+        for pod in found.values():
+            self._note("MODIFIED", pod)
+        self._version = listing["metadata"]["resourceVersion"]
+
+    def _run(self) -> None:
+        pause = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                if not self._version:
+                    self._list()
+                self._watch()
+            except (ConnectionError, ValueError):
+                pass  # It broke off, perhaps in mid-line, and goes on from the last whole one.
+            except Refusal as refusal:
+                if refusal.status in (401, 403):
+                    notice(str(refusal))
+                if refusal.status != 429:
+                    self._version = ""
+            pause = 0.0 if time.monotonic() - began > 10 else min(2 * pause + 0.1, 5)
+            time.sleep(pause)
+
+    def _watch(self) -> None:
+        for line in self._api.lines(
+            "pods",
+            _WATCH_SECONDS + 30,
+            watch="true",
+            labelSelector=self._selector,
+            resourceVersion=self._version,
+            allowWatchBookmarks="true",
+            timeoutSeconds=_WATCH_SECONDS,
+        ):
+            event = json.loads(line)
+            if event["type"] == "ERROR":  # 410, as a rule: the version is too old.
+                self._version = ""
+                return
+            self._version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                self._note(event["type"], event["object"])
+
+    def _note(self, kind: str, pod: Object) -> None:
+        self._pods[pod["metadata"]["uid"]] = pod
+        if kind == "DELETED":
+            del self._pods[pod["metadata"]["uid"]]
+            pod["metadata"].setdefault("deletionTimestamp", "")
+        self._on_pod(pod)

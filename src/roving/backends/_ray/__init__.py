@@ -1,0 +1,5 @@
+"""A Ray cluster that is already running."""
+
+from roving.backends._ray.workers import RayBackend
+
+create = RayBackend

@@ -1,0 +1,203 @@
+"""Where a Ray cluster is, what lets one in, and a line to it through a liaison."""
+
+import contextlib
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from importlib import util
+from typing import Any
+from urllib.parse import urlsplit
+
+from roving._config.resources import Resources
+from roving._errors import MissingExtra, RovingError, Unreachable, UsageError
+from roving._interpreter import python_command
+from roving.backends._options import RayOptions
+
+TOKEN_ADVICE = "Give the cluster's token by `token_file`, RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
+_SECONDS_TO_CONNECT = 90
+_RETRIES_OF_RAY_CLIENT = 3
+_LOG_LINES = 10
+
+
+def require_ray() -> None:
+    if not util.find_spec("ray"):
+        raise MissingExtra("ray", "ray")
+
+
+def address_of(options: RayOptions) -> str:
+    """For actors."""
+    address = options.address or os.environ.get("RAY_ADDRESS") or options.dashboard or "auto"
+    return _ray_client_beside(address) if address.startswith("http") else address
+
+
+def _ray_client_beside(address: str) -> str:
+    return f"ray://{_host_and_port(address)[0]}:10001"
+
+
+def preamble(address: str) -> None:
+    """Ray takes minutes to give up on an address."""
+    if address != "auto":
+        try:
+            socket.create_connection(_host_and_port(address), 10).close()
+        except OSError as error:
+            advice = "Check the setting `address`."
+            raise Unreachable(f"Cannot reach Ray at {address}: {error}. {advice}") from None
+
+
+def connect(options: RayOptions, runtime_env: object = None) -> "Line":
+    """Only Ray's own user, on one of its nodes, can join directly. Others need Ray Client."""
+    require_ray()
+    address, variables = address_of(options), credentials(options)
+    try:
+        return _open(address, variables, runtime_env)
+    except RovingError as error:
+        if (
+            "://" in address
+            or address == "auto"
+            or isinstance(error, Unreachable)
+            or TOKEN_ADVICE in str(error)
+        ):
+            raise
+        try:
+            return _open(_ray_client_beside(address), variables, runtime_env)
+        except RovingError as second:
+            raise RovingError(f"{error}\n{second}") from None
+
+
+def _open(address: str, variables: dict[str, str], runtime_env: object) -> "Line":
+    """Ray Client forks a server for each caller, and now and then a race in gRPC kills it."""
+    for _ in range(_RETRIES_OF_RAY_CLIENT):
+        try:
+            return Line(address, variables, runtime_env)
+        except RovingError as error:
+            if "Starting Ray client server failed" not in str(error):
+                raise
+    return Line(address, variables, runtime_env)
+
+
+def dashboard_of(options: RayOptions) -> str:
+    """For the Jobs API."""
+    given = options.dashboard or (not options.address and os.environ.get("RAY_API_SERVER_ADDRESS"))
+    if given:
+        return given if "://" in given else f"http://{given}"
+    address = options.address or os.environ.get("RAY_ADDRESS", "auto")
+    if address.startswith("http"):
+        return address
+    return f"http://{'127.0.0.1' if address == 'auto' else _host_and_port(address)[0]}:8265"
+
+
+def credentials(options: RayOptions) -> dict[str, str]:
+    """As Ray's own variables."""
+    if not options.token_file:
+        return {}
+    from roving._config import read_text
+
+    token = read_text(os.path.expanduser(options.token_file)).strip()
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+
+
+def in_rays_terms(needs: Resources) -> dict[str, float]:
+    amounts = {"CPU": needs.cpu or 1, "GPU": needs.gpu, "memory": (needs.memory or 0) << 20}
+    return {key: amount for key, amount in amounts.items() if amount}
+
+
+def room_for(
+    needs: Resources, nodes: Mapping[str, Mapping[str, float]], may_grow: bool
+) -> dict[str, int]:
+    """How many each node can hold. Ray itself would leave a request that none can pending."""
+    sizes = {
+        host: Resources(has.get("CPU", 0), int(has.get("GPU", 0)), int(has.get("memory", 0)) >> 20)
+        for host, has in nodes.items()
+    }
+    room = {host: count for host, size in sizes.items() if (count := needs.fits_in(size))}
+    if not (room or may_grow):
+        said = "; ".join(f"{host} has {size}" for host, size in sorted(sizes.items())[:6])
+        raise UsageError(
+            f"No node of Ray's is large enough for {needs}: {said}. "
+            "If the cluster can add one, set `autoscale = true`."
+        )
+    return room
+
+
+class Line:
+    """Requests to a liaison of this process's own, one at a time."""
+
+    def __init__(
+        self,
+        address: str,
+        variables: dict[str, str],
+        runtime_env: object,
+    ) -> None:
+        self._address, self._lock = address, threading.Lock()
+        preamble(address)
+        self._said = tempfile.TemporaryFile()  # noqa: SIM115
+        command = python_command(sys.executable, [], f"{__package__}.client_process")
+        self._descriptors, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, self._address, json.dumps(runtime_env), str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._said,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **variables, "RAY_ADDRESS": self._address},
+                start_new_session=True,
+            )
+        assert self._process.stdout
+        try:
+            if not select.select([self._process.stdout], [], [], _SECONDS_TO_CONNECT)[0]:
+                raise self._failure(f"it did not answer in {_SECONDS_TO_CONNECT} s")
+            self._answer()
+        except BaseException:
+            self._process.kill()
+            self.close()
+            raise
+
+    def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
+        """Make a request, and lend it these descriptors until it is answered."""
+        assert self._process.stdin
+        with self._lock:
+            with contextlib.suppress(BrokenPipeError):
+                if descriptors:
+                    socket.send_fds(self._descriptors, [b"."], descriptors)
+                self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                self._process.stdin.flush()
+            return self._answer()
+
+    def _answer(self) -> Any:
+        assert self._process.stdout
+        reply = json.loads(self._process.stdout.readline() or '{"error": ""}')
+        if "error" in reply:
+            raise self._failure(reply["error"])
+        return reply["value"]
+
+    def _failure(self, reason: str) -> RovingError:
+        self._said.seek(0)
+        said = self._said.read().decode(errors="replace")
+        # Ray's reason for ending a process comes before a long stack.
+        log = "\n".join(said.partition("*** ")[0].strip().splitlines()[-_LOG_LINES:])
+        evidence = (reason or log or "the connection was lost").strip().rstrip(".")
+        advice = f" {TOKEN_ADVICE}" if "token" in (evidence + log).lower() else ""
+        return RovingError(f"Ray at {self._address}: {evidence}.{advice}")
+
+    def close(self) -> None:
+        """It leaves by itself, which no one need wait for."""
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        for file in (self._process.stdin, self._process.stdout, self._said, self._descriptors):
+            with contextlib.suppress(OSError):
+                file.close()
+        threading.Thread(target=self._process.wait, name="roving-reaper", daemon=True).start()
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        return parts.hostname or "", parts.port or (10001 if parts.scheme else 6379)
+    except ValueError:
+        raise UsageError(f"{address!r} is not a Ray address, such as ray://head:10001.") from None

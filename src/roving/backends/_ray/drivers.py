@@ -1,0 +1,327 @@
+"""Drivers by Ray's Jobs API. A job's files reach it as its runtime environment's working folder."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import json
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from roving._bundle import credentials
+from roving._config import Settings
+from roving._config.resources import Resources
+from roving._errors import RovingError, Unreachable, UsageError
+from roving._messages import notice
+from roving._runner.job_runner import SECONDS_TO_STOP
+from roving._runner.ray_backup import HEAD
+from roving.backends import _hosts as hosts
+from roving.backends import _remote_commands as remote_commands
+from roving.backends._base import DriverSpec, JobStatus, Streams
+from roving.backends._hosts import HostLauncher, name_of
+from roving.backends._ray import actors, cluster
+from roving.backends._ray.storage import OnNode, backup_name
+from roving.backends._ray.workers import RayBackend
+
+_NOTE, _HAS_SECRETS = "roving.note", "roving.secrets"
+_CHATTY_LOGGERS = (
+    "dashboard.modules.dashboard_sdk",
+    "dashboard.modules.job.sdk",
+    "_private.runtime_env.packaging",
+)
+_ENTRYPOINT = "exec python start.py"
+_FIRST_LINE = "Roving's keeper starts here.\n"
+_SECONDS_TO_START = 10
+# In a process of its own, since the keeper must not be connected to Ray.
+_TAKE_SECRETS = """\
+import json, os, subprocess, sys
+take = '''
+import json, os, sys, ray
+answer = open(os.dup(1), "w"); os.dup2(2, 1)
+ray.init(log_to_driver=False); holder = ray.get_actor(sys.argv[1], "roving")
+json.dump(ray.get(holder.take.remote()), answer); answer.close(); ray.kill(holder)
+'''
+os.environ.update(json.loads(subprocess.check_output([sys.executable, "-c", take, {name!r}])))
+"""
+
+
+class RayLauncher(HostLauncher):
+    refuses: ClassVar[Mapping[str, str]] = {
+        **HostLauncher.refuses,
+        "up": "Roving uses a Ray cluster as it is. For the project's requirements, set `pip`",
+    }
+    has_terminals = False
+
+    def __init__(self, backend: RayBackend) -> None:
+        super().__init__(backend)
+        self._backend = backend
+        self.storage: OnNode = OnNode(self, self._options.job_folder)
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        cluster.require_ray()
+        os.environ.update(cluster.credentials(self._options))
+        from ray.job_submission import JobSubmissionClient
+
+        for name in _CHATTY_LOGGERS:
+            logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+        return _connect(JobSubmissionClient, self._dashboard)
+
+    @functools.cached_property
+    def _dashboard(self) -> str:
+        return cluster.dashboard_of(self._options)
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[Any]:
+        place = f"Ray's Jobs API at {self._dashboard}"
+        try:
+            yield self._client
+        except RovingError:
+            raise
+        except Exception as error:
+            said = str(error).strip().split("\n\n")[0].rstrip(".")
+            if "token" in said.lower():
+                raise RovingError(f"{place}: {said}. {cluster.TOKEN_ADVICE}") from None
+            if isinstance(error, OSError):
+                advice = "Check the setting `dashboard`."
+                raise Unreachable(f"Cannot reach {place}: {said}. {advice}") from None
+            raise RovingError(f"{place}: {said}.") from None
+
+    def for_drivers(self, workers: Settings) -> Settings:
+        """Ray gives a job its address and its token, and its actors its runtime environment."""
+        unneeded = {"address": "", "dashboard": "", "token_file": "", "runtime_env": {}}
+        return workers._replace(options=workers.options._replace(**unneeded))
+
+    def places(self, needs: Resources) -> int:
+        """Ray fails a job that has waited for a quarter of an hour."""
+        room = sum(self._room_for(needs).values())
+        return max(room, super().places(needs)) if self._options.autoscale else room
+
+    def _room_for(self, needs: Resources) -> dict[str, int]:
+        return cluster.room_for(needs, self._nodes, self._options.autoscale)
+
+    @functools.cached_property
+    def _nodes(self) -> dict[str, dict[str, float]]:
+        with self._asking():
+            from ray.util.state import StateApiClient
+            from ray.util.state.common import ListApiOptions, StateResource
+
+            # With a filter, Ray would take the dead nodes for ones that it had failed to list.
+            nodes = _connect(StateApiClient, self._dashboard).list(
+                StateResource.NODES, ListApiOptions(limit=10_000), raise_on_missing_output=False
+            )
+        return {node.node_name: node.resources_total for node in nodes if node.state == "ALIVE"}
+
+    def _request(self, spec: DriverSpec, folder: str) -> dict[str, Any]:
+        given = self._backend.settings.options.runtime_env
+        if "working_dir" in given:
+            raise UsageError(
+                "runtime_env cannot have a working_dir: the working folder is shipped."
+            )
+        if self._backend.settings.down and self._backend.settings.detach:
+            raise UsageError("Only an attached run can be taken out of Ray's list as it ends.")
+        grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP)}
+        own = {"working_dir": folder, "env_vars": {**given.get("env_vars", {}), **grace}}
+        needs = cluster.in_rays_terms(spec.resources)
+        return {
+            "submission_id": spec.job_name,
+            "entrypoint": _ENTRYPOINT,
+            "runtime_env": {**given, **own},
+            "metadata": {_NOTE: spec.note, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
+            # With no request at all, Ray would put it on the head node.
+            "entrypoint_num_cpus": needs["CPU"],
+            "entrypoint_num_gpus": needs.get("GPU"),
+            "entrypoint_memory": needs.get("memory"),
+        }
+
+    def render(self, spec: DriverSpec) -> str:
+        sent = self._request(spec, f"({len(spec.bundle):,} bytes of code)")
+        del sent["metadata"]
+        sent.update(command=spec.command, variables=spec.variables, secrets=spec.hidden_secrets)
+        return credentials.hidden(json.dumps(sent, indent=2, ensure_ascii=False))
+
+    def launch(self, spec: DriverSpec) -> str:
+        self._room_for(spec.resources)
+        try:
+            cluster.preamble(cluster.address_of(self._options))
+        except Unreachable as error:
+            notice(f"{error} Until it can be reached, a run's files cannot be fetched.")
+        name = spec.job_name
+        start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
+        start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
+        files = {**self._inbox(spec), "start.py": start.encode()}
+        if spec.secrets:
+            self._tell("deposit", f"secrets-{name}", spec.secrets)
+        try:
+            with tempfile.TemporaryDirectory(prefix="roving-") as folder, self._asking() as client:
+                for file, content in files.items():
+                    Path(folder, file).write_bytes(content)
+                return str(client.submit_job(**self._request(spec, folder)))
+        except RovingError:
+            if spec.secrets:
+                self._tell("discard", f"secrets-{name}")
+            raise
+
+    def _inbox(self, spec: DriverSpec) -> dict[str, bytes]:
+        """With a program that backs up the job's files, unless they are safe or not wanted."""
+        if self._backend.settings.volumes or self._backend.settings.discard:
+            return hosts.inbox(spec)
+        backup = ["ray_backup.py", self.storage.backup_of(spec.job_name), "run", "stash"]
+        sources = {
+            f"{name}.py": remote_commands.source_of(name) for name in ("exec_helper", "ray_backup")
+        }
+        sources["actors.py"] = inspect.getsource(actors)
+        return hosts.inbox(spec, backup=backup) | {k: v.encode() for k, v in sources.items()}
+
+    def _program(self, errand: str, *arguments: object) -> str:
+        return hosts.program([self._options.job_folder, "", []], errand, *arguments)
+
+    def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
+        with self.storage.batch():
+            line = self.storage.shared("liaison", self._connect_liaison)
+            return line.ask(*request, descriptors=descriptors)
+
+    def _connect_liaison(self) -> contextlib.closing[cluster.Line]:
+        return contextlib.closing(cluster.connect(self._options))
+
+    def _info(self, job: str) -> Any:
+        with self._asking() as client:
+            try:
+                return client.get_job_info(job)
+            except RuntimeError as error:
+                if "status code 404" not in str(error):
+                    raise
+        return None
+
+    def _host_of(self, job: str) -> str:
+        """Any node will do for a job that Ray has forgotten, whose files are on a volume."""
+        return super()._host_of(job) or getattr(self._info(job), "driver_node_id", None) or ""
+
+    def look(self, job: str) -> JobStatus | None:
+        if not (info := self._info(job)):
+            return None
+        message, code = (info.message or "").strip(), info.driver_exit_code
+        if info.status == "PENDING":
+            is_late = time.time() - (info.start_time or 0) / 1000 > _SECONDS_TO_START
+            return JobStatus("pending", message.removeprefix("Job has not started yet. ") * is_late)
+        host = (info.driver_agent_http_address or "").removeprefix("http://").rpartition(":")[0]
+        if info.status == "RUNNING":
+            return JobStatus("running", host=host)
+        if code is None or info.status == "STOPPED":
+            return JobStatus(
+                "ended", f"has {str(info.status).lower()} on Ray: {message}", host=host
+            )
+        return JobStatus.exited(code, host)
+
+    def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
+        """Ray's own lines come first, but for one that it writes once the job has started."""
+        announcement = f"Running entrypoint for job {job}: {_ENTRYPOINT}\n"
+        head, seen = "", -1
+        for lines in self._follow(job) if follow else self._logs(job):
+            text = lines.replace(announcement, "")
+            if seen < 0:
+                head += text
+                if _FIRST_LINE not in head:
+                    continue
+                text, seen = head.partition(_FIRST_LINE)[2], 0
+            news = text[max(0, cursor.get("characters", 0) - seen) :]
+            seen += len(text)
+            if news:
+                cursor["characters"] = seen
+                yield 1, news.encode(errors="replace")
+        if seen < 0 and not follow and (info := self._info(job)) and info.status == "FAILED":
+            yield 2, head.encode(errors="replace")
+
+    def _logs(self, job: str) -> list[str]:
+        with contextlib.suppress(RovingError), self._asking() as client:  # Its node may be gone.
+            return [client.get_job_logs(job)]
+        return []
+
+    def _follow(self, job: str) -> Iterator[str]:
+        with asyncio.Runner() as runner, contextlib.suppress(RovingError), self._asking() as client:
+            lines = client.tail_job_logs(job)
+
+            async def more() -> Any:
+                return await anext(lines, None)
+
+            while (text := runner.run(more())) is not None:
+                yield text
+
+    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
+        with open(os.devnull) as nothing:
+            stdin = nothing.fileno() if streams.stdin is None else streams.stdin
+            request = "execute", host, self._program(errand, *arguments)
+            return int(self._tell(*request, descriptors=[stdin, streams.stdout, streams.stderr]))
+
+    def stop(self, job: str) -> None:
+        with self._asking() as client:
+            client.stop_job(job)
+        deadline = time.monotonic() + SECONDS_TO_STOP + 15
+        while (status := self.look(job)) and status.state != "ended":
+            if time.monotonic() > deadline:
+                raise RovingError(f"Ray was asked to stop {job}, but it is still {status.state}.")
+            if status.state == "pending":
+                self.withdraw([job])
+            time.sleep(0.2)
+
+    def withdraw(self, jobs: Sequence[str]) -> None:
+        self._tell("withdraw", list(jobs))
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while time.monotonic() < deadline and any(map(self._is_pending, jobs)):
+            time.sleep(0.2)
+
+    def _is_pending(self, job: str) -> bool:
+        return getattr(self._info(job), "status", None) == "PENDING"
+
+    def check(self) -> None:
+        super().check()
+        with tempfile.TemporaryFile() as said:
+            if self._do("", Streams(None, said.fileno(), said.fileno()), "check"):
+                said.seek(0)
+                raise RovingError(
+                    f"On a node of Ray's: {said.read().decode(errors='replace').strip()}"
+                )
+
+    def remove(self, job: str) -> None:
+        """Its record and its log stay, for Ray's own tools."""
+        if not (info := self._info(job)):
+            return
+        if info.status == "PENDING":
+            self.stop(job)
+        if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
+            self._tell("discard", f"secrets-{job}")
+        if info.driver_node_id:
+            with open(os.devnull, "w") as nowhere, self.storage.batch():
+                streams = Streams(None, nowhere.fileno(), nowhere.fileno())
+                for node, folder in ((HEAD, backup_name(job)), (info.driver_node_id, name_of(job))):
+                    with contextlib.suppress(RovingError):  # Its node may be gone.
+                        self._do(node, streams, "remove", folder)
+
+    def erase(self, job: str) -> None:
+        self.remove(job)
+        if self._info(job):
+            with self._asking() as client:
+                client.delete_job(job)
+
+    def notes(self) -> dict[str, str]:
+        with self._asking() as client:
+            jobs = client.list_jobs()
+        return {j.submission_id: j.metadata[_NOTE] for j in jobs if _NOTE in (j.metadata or {})}
+
+
+def _connect(kind: Any, address: str) -> Any:
+    """Without its own constructor, which would put RAY_ADDRESS before the address that it is given.
+
+    To unset that variable meanwhile would hide it from other threads too.
+    """
+    from ray.dashboard.modules.dashboard_sdk import SubmissionClient
+
+    client = kind.__new__(kind)
+    SubmissionClient.__init__(client, address)
+    client._check_connection_and_version(min_version="2.0")
+    return client

@@ -1,0 +1,125 @@
+"""Having `agent` do something inside a job."""
+
+import contextlib
+import contextvars
+import functools
+import io
+import os
+import tempfile
+import threading
+import zipfile
+from collections.abc import Callable, Iterator
+from importlib import resources
+from typing import IO
+
+from roving._errors import RovingError
+from roving._runner import exec_helper
+from roving.backends._base import Launcher, Streams
+
+_PARTS_OF_KEEPER = (
+    "__init__", "bootstrap", "changes", "common", "disk", "exec_helper", "job_runner", "processes",
+    "run_record", "shared_disk",
+)  # fmt: skip
+
+
+class NotThere(FileNotFoundError):
+    """A job has no such file. It is told apart from a file that is missing on this machine."""
+
+
+@functools.cache
+def source_of(program: str) -> str:
+    return resources.files("roving._runner").joinpath(f"{program}.py").read_text()
+
+
+@functools.cache
+def keeper() -> bytes:
+    """An archive that Python runs, given the path of its orders."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("roving/__init__.py"), "")
+        for part in _PARTS_OF_KEEPER:
+            archive.writestr(zipfile.ZipInfo(f"roving/_runner/{part}.py"), source_of(part))
+        main = "import sys\nfrom roving._runner.job_runner import main\nmain(*sys.argv[1:])\n"
+        archive.writestr(zipfile.ZipInfo("__main__.py"), main)
+    return data.getvalue()
+
+
+def command(python: str, *arguments: object) -> list[str]:
+    return [python, "-I", "-c", source_of("exec_helper"), *map(str, arguments)]
+
+
+def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:
+    """Raises `NotThere` if what the errand is about is not there."""
+    with tempfile.TemporaryFile() as said:
+        streams = Streams(stdin, stdout, said.fileno())
+        status = launcher.execute(job, command(launcher.python, *errand), streams)
+        said.seek(0)
+        if status == exec_helper.NOT_THERE:
+            raise NotThere(errand[1])
+        if status:
+            evidence = said.read().decode(errors="replace").strip() or f"status {status}"
+            place = f"On {job[1:]}" if job.startswith("@") else f"In the job {job}"
+            raise RovingError(f"{place}, `{errand[0]}` failed: {evidence}")
+
+
+def answer(launcher: Launcher, job: str, *errand: str, stdin: int | None = None) -> bytes:
+    with tempfile.TemporaryFile() as output:
+        run(launcher, job, *errand, stdin=stdin, stdout=output.fileno())
+        output.seek(0)
+        return output.read()
+
+
+def upload(
+    launcher: Launcher, job: str, path: str, destination: str, exactly: bool = False
+) -> list[str]:
+    """Copy as `cp -r` would, and say what was left out."""
+
+    def pack(fd: int) -> None:
+        with open(fd, "wb", closefd=False) as stream:
+            exec_helper.pack(path, stream)
+
+    with piped(pack) as stream:
+        said = answer(
+            launcher, job, "receive", destination, "exactly" * exactly, stdin=stream.fileno()
+        )
+    return said.decode(errors="replace").splitlines()
+
+
+@contextlib.contextmanager
+def piped(write: Callable[[int], object]) -> Iterator[IO[bytes]]:
+    """What `write` puts in a descriptor, on a thread. Its failure outranks the reader's."""
+    reader, writer = os.pipe()
+    failures: list[Exception] = []
+
+    def produce() -> None:
+        try:
+            write(writer)
+        except BrokenPipeError:
+            pass  # The reader has its own reason.
+        except Exception as error:
+            failures.append(error)
+        finally:
+            os.close(writer)
+
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=[produce], name="roving-copy", daemon=True
+    )
+    thread.start()
+    with open(reader, "rb") as stream:
+        try:
+            yield stream
+        except Exception:
+            if not failures:
+                raise
+        else:
+            while stream.read(1 << 16):
+                pass
+            thread.join()
+    if failures:
+        raise failures[0]
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]

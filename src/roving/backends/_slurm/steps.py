@@ -1,0 +1,147 @@
+"""Workers as steps of the allocation that the driver is in."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+import subprocess
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import IO, NamedTuple
+
+from roving._config import Settings
+from roving._errors import UsageError
+from roving._runner.sysinfo import FIRST_PLACE
+from roving.backends._base import JobSpec, JobStatus
+from roving.backends._options import words_of
+from roving.backends._slurm import commands, scripts
+from roving.backends._slurm.workers import SlurmBackend
+
+_SECONDS_TO_START = 3.0
+
+
+class _Step(NamedTuple):
+    srun: subprocess.Popen[bytes]
+    said: IO[bytes]
+    node: str
+    cpus: float
+    places: range
+    began: float
+
+
+# Roles whose settings differ have a backend each, with a thread of its own.
+_nodes_of_replicas: dict[str, str] = {}
+_dealing = threading.Lock()
+
+
+class Steps(SlurmBackend):
+    seconds_between_looks = 0.1  # Each `srun` does the waiting, so a look asks Slurm nothing.
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._steps: dict[str, _Step] = {}
+        self._ending: list[subprocess.Popen[bytes]] = []
+
+    @functools.cached_property
+    def _cpus_by_node(self) -> dict[str, int]:
+        if "SLURM_JOB_ID" not in os.environ:
+            raise UsageError('workers_as is "steps", but this driver is in no allocation.')
+        nodes = commands.run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"])
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+        cpus = [int(count) for count, times in runs for _ in range(int(times or 1))]
+        return dict(zip(nodes.split(), cpus or [1] * len(nodes), strict=False))
+
+    def unlike_hosts(self) -> int:
+        return len(self._cpus_by_node)
+
+    def submit(self, spec: JobSpec, count: int) -> list[str]:
+        assert self._cpus_by_node
+        folder = self._deposit(spec)
+        return [self._start(spec, folder, index) for index in range(count)]
+
+    def _start(self, spec: JobSpec, folder: str, index: int) -> str:
+        job, options = f"{spec.name}-{index}", self.settings.options
+        node = self._deal(job) if spec.role else self._least_loaded()
+        needs = spec.needs
+        # A driver that `srun` started has a step of its own, which would keep theirs waiting.
+        is_exact = any(spec.resources) and "SLURM_STEP_ID" not in os.environ
+        if is_exact:
+            size = ["--exact", "--mem=0", "--gres=none", *scripts.size(needs, options.gpu_type)]
+        else:  # Like local workers, they share what there is, and never wait for each other.
+            size = ["--overlap", "--whole", "--mem=0"]
+        srun = ["srun", f"--job-name=roving-{job}", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
+        srun += "--export=ALL", "--mpi=none", *size, *words_of(options.srun)
+        said = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the step is known)
+        places = self._free_places(node, spec.workers) if needs.gpu and not is_exact else range(0)
+        script = f"unset SLURM_ARRAY_TASK_ID; export {FIRST_PLACE}={places.start}\n"
+        script += self._script(spec, folder, index)
+        try:
+            process = subprocess.Popen(
+                [*srun, "bash", "-c", script],
+                stdin=subprocess.DEVNULL,
+                stdout=said,
+                stderr=said,
+                env=commands.environment() | {"SLURM_JOB_ID": os.environ["SLURM_JOB_ID"]},
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise commands.missing("srun") from None
+        self._steps[job] = _Step(process, said, node, needs.cpu or 1, places, time.monotonic())
+        self._logs[job] = f"{folder}/{index}.log"
+        return job
+
+    def _free_places(self, node: str, count: int) -> range:
+        """Steps that overlap see all of their node's GPUs, and divide them by these numbers."""
+        taken = {n for step in self._steps.values() if step.node == node for n in step.places}
+        runs = (range(first, first + count) for first in itertools.count())
+        return next(places for places in runs if taken.isdisjoint(places))
+
+    def _least_loaded(self) -> str:
+        """Slurm would fill one node before it began on the next."""
+        cpus, load = self._cpus_by_node, Counter[str]()
+        for step in self._steps.values():
+            load[step.node] += round(100 * step.cpus)
+        return min(self._usable_nodes(), key=lambda node: load[node] / cpus[node])
+
+    def _deal(self, job: str) -> str:
+        """A group's allocation is sized for as many replicas on each node, whatever their roles."""
+        with _dealing:
+            counts = Counter(_nodes_of_replicas.values())
+            _nodes_of_replicas[job] = node = min(self._usable_nodes(), key=counts.__getitem__)
+        return node
+
+    def _usable_nodes(self) -> list[str]:
+        nodes = list(self._cpus_by_node)
+        return [node for node in nodes if node not in self.hosts_to_avoid()] or nodes
+
+    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        self._ending = [srun for srun in self._ending if srun.poll() is None]
+        return {job: self._status(self._steps[job], self._logs[job]) for job in ids}
+
+    def _status(self, step: _Step, log: str) -> JobStatus:
+        code = step.srun.poll()
+        said = os.pread(step.said.fileno(), 4096, 0).decode(errors="replace")
+        if code is None:
+            if os.path.exists(log):
+                return JobStatus("running", host=step.node)
+            is_late = time.monotonic() - step.began > _SECONDS_TO_START
+            return JobStatus("pending", f"the allocation has no room on {step.node}" * is_late)
+        status = JobStatus.exited(code, step.node, "oom" in said.lower())
+        if "Unable to create step" in said:
+            status = status._replace(reason=f"was refused. srun: {commands.reason_in(said)}")
+        return self.explained(status)
+
+    def stop(self, ids: Collection[str]) -> None:
+        for step in filter(None, (self._steps.pop(job, None) for job in ids)):
+            step.srun.terminate()
+            step.said.close()
+            self._ending.append(step.srun)
+        with _dealing:
+            for job in ids:
+                _nodes_of_replicas.pop(job, None)
+        self._forget(ids)

@@ -1,0 +1,161 @@
+"""A target's hosts: running the resident on them, and what they are like."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from roving._config.resources import Resources
+from roving._errors import RovingError, Unreachable, UsageError
+from roving._messages import notice
+from roving._runner.bootstrap import HOST_VARIABLE
+from roving.backends import _hosts as hosts
+from roving.backends._options import SshOptions, words_of
+
+SSH_FAILED = 255
+_NOT_FOUND = 127
+_AT_ONCE = 32
+_LOG_LINES = 30
+# The first value of an option counts, so `ssh_options` can change any of these.
+_OPTIONS = (
+    "BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=6",
+    "ClearAllForwardings=yes", "RemoteCommand=none",
+)  # fmt: skip
+_ADVICE = {
+    "Host key verification failed": "Run `ssh {host}` once yourself, and check its key.",
+    "Permission denied": "Roving cannot type a password: use a key, an agent or a ControlMaster.",
+    "Could not resolve": "Check the setting `hosts`.",
+}
+
+_T = TypeVar("_T")
+
+
+class Host(NamedTuple):
+    cpus: list[int]
+    gpus: list[str]
+    memory: int
+    claims: list[dict[str, list[Any]]]
+    """The `cpus` and `gpus` of each driver that is running there."""
+    python: str
+    is_ready: bool
+    has_folder: bool
+
+    @property
+    def size(self) -> Resources:
+        return Resources(len(self.cpus), len(self.gpus), self.memory)
+
+    def claimed(self, kind: str) -> list[Any]:
+        return [each for claim in self.claims for each in claim[kind]]
+
+
+class Rack:
+    def __init__(self, options: SshOptions) -> None:
+        if not options.hosts:
+            raise UsageError(
+                'SSH needs hosts. Set hosts = ["node1", "node2"] in a target, or give '
+                "--option hosts=node1,node2."
+            )
+        self.options = options
+
+    def command(
+        self, host: str, errand: str, *arguments: object, terminal: bool = False
+    ) -> list[str]:
+        pythons = [sys.executable, "python{}.{}".format(*sys.version_info), "python3"]
+        chosen = [self.options.python] if self.options.python else pythons
+        place = [self.options.job_folder, self.options.environment, chosen]
+        code = hosts.one_line(hosts.program(place, errand, *arguments))
+        if host == os.environ.get(HOST_VARIABLE):  # A driver needs no key to its own host.
+            theirs = [key for key in os.environ if key.startswith(("ROVING_", "CUDA_VISIBLE"))]
+            afresh = [f"-u{key}" for key in (*theirs, "PYTHONPATH")]
+            return ["env", *afresh, "sh", "-c", 'cd; exec "$@"', "sh", sys.executable, "-Ic", code]
+        return [*self.ssh(host, terminal), f"exec python3 -Ic '{code}'"]
+
+    def ssh(self, host: str, terminal: bool = False) -> list[str]:
+        own = words_of(self.options.ssh_options)
+        return ["ssh", *own, "-tt" if terminal else "-T", *(f"-o{o}" for o in _OPTIONS), "--", host]
+
+    def ask(self, host: str, errand: str, *arguments: object, given: bytes = b"") -> Any:
+        # Not a pipe, which a ControlMaster that this call starts would hold open.
+        with tempfile.TemporaryFile() as said:
+            command = self.command(host, errand, *arguments)
+            with start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said) as ssh:
+                answer = ssh.communicate(given)[0]
+            said.seek(0)
+            if ssh.returncode:
+                raise failure(host, errand, ssh.returncode, said.read().decode(errors="replace"))
+        try:
+            return json.loads(answer or "null")
+        except ValueError:
+            noise = answer.decode(errors="replace").partition("{")[0].strip()[:200]
+            raise RovingError(
+                f"On {host}, the shell's start-up files print {noise!r}, which would spoil what "
+                "is sent, as it does for scp. Print it only in interactive shells."
+            ) from None
+
+    def on_each(
+        self, names: Iterable[str], do: Callable[[str], _T]
+    ) -> tuple[dict[str, _T], dict[str, RovingError]]:
+        """What came of it on some hosts, and why it failed on the others."""
+        done, failed = {}, {}
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            for name, future in {name: threads.submit(do, name) for name in names}.items():
+                try:
+                    done[name] = future.result()
+                except RovingError as error:
+                    failed[name] = error
+        return done, failed
+
+    def on_all(self, names: Iterable[str], do: Callable[[str], object]) -> None:
+        if failed := self.on_each(names, do)[1]:
+            raise together(failed.values())
+
+    def describe(self, name: str, run_folder: str = "") -> Host:
+        facts = self.ask(name, "describe", run_folder)
+        if not facts["python"]:
+            raise UsageError(f"{name} has no {self.options.python}. Check the setting `python`.")
+        return Host(**facts)
+
+    @functools.cached_property
+    def reachable(self) -> dict[str, Host]:
+        """One that is down is done without. Anything else that fails is a mistake to mend."""
+        found, failed = self.on_each(self.options.hosts, self.describe)
+        if not found or not all(isinstance(error, Unreachable) for error in failed.values()):
+            raise together(failed.values())
+        for error in failed.values():
+            notice(f"{error} The other hosts will do its work.")
+        return found
+
+    def large_enough(self, needs: Resources) -> dict[str, Host]:
+        found = {name: host for name, host in self.reachable.items() if needs.fits_in(host.size)}
+        if not found:
+            sizes = "; ".join(f"{name} has {host.size}" for name, host in self.reachable.items())
+            raise UsageError(f"No host is large enough for {needs}: {sizes}.")
+        return found
+
+
+def start(command: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, **streams)
+    except FileNotFoundError:
+        raise RovingError("The ssh backend needs OpenSSH's `ssh` command. Install it.") from None
+
+
+def failure(host: str, errand: str, status: int, said: str) -> RovingError:
+    evidence = "\n".join(said.strip().splitlines()[-_LOG_LINES:]) or f"status {status}"
+    if status == _NOT_FOUND:
+        return RovingError(f"Roving needs some python3 on the PATH of {host}: {evidence}")
+    if status != SSH_FAILED:
+        return RovingError(f"On {host}, `{errand}` failed: {evidence}")
+    message = f"Cannot reach {host}: {evidence.rstrip('.')}."
+    advice = [text.format(host=host) for sign, text in _ADVICE.items() if sign in said]
+    return RovingError(f"{message} {advice[0]}") if advice else Unreachable(message)
+
+
+def together(errors: Iterable[RovingError]) -> RovingError:
+    (first, *others) = errors
+    return RovingError("\n".join(map(str, (first, *others)))) if others else first

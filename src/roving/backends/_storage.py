@@ -1,0 +1,188 @@
+"""Where a backend keeps a run's files, and how this machine reaches them.
+
+A run has two sets of files: its run folder, and what it changes under its working folder. On a
+shared disk both are in place. Any other job works in a copy of the user's folder, and keeps its
+changes in a stash beside its run folder, until both are fetched.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import os
+import posixpath
+import tarfile
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from roving._config import Settings, Volume
+from roving._errors import RovingError, UsageError
+from roving._messages import notice
+from roving._runner import exec_helper
+from roving.backends import _remote_commands as remote_commands
+from roving.backends._base import Launcher, local_path
+
+_T = TypeVar("_T")
+_batch: ContextVar[tuple[contextlib.ExitStack, dict[object, Any]] | None]
+_batch = ContextVar("batch", default=None)
+
+
+class Gone(RovingError):
+    """The engine no longer has a run's files."""
+
+
+class Place(NamedTuple):
+    """Where one run's files are. Paths are as its driver sees them, but for `here`."""
+
+    folder: str
+    volume: str = ""
+    """The user's volume that holds the folder, if one does."""
+    here: str = ""
+    """The same folder on this machine, if it is on a disk of ours."""
+    stash: str = ""
+    """Where a job that works in a copy keeps the changes to it."""
+
+
+class Files:
+    """The files that one job can see, reached through its engine's `exec`."""
+
+    def __init__(self, launcher: Launcher, job: str) -> None:
+        self.launcher, self.job = launcher, job
+
+    def download(self, path: str, destination: str, exactly: bool = True) -> None:
+        """Copy a file or a folder here. Raises `NotThere` if there is none."""
+        _receive(functools.partial(self._send, path), destination, exactly)
+
+    def upload(self, source: str, path: str, exactly: bool = False) -> None:
+        """Copy a file or a folder there, as `cp -r` would."""
+        for line in remote_commands.upload(self.launcher, self.job, source, path, exactly):
+            notice(line)
+
+    def exists(self, path: str) -> bool:
+        return bool(remote_commands.answer(self.launcher, self.job, "exists", path))
+
+    def delete(self, path: str) -> None:
+        remote_commands.answer(self.launcher, self.job, "delete", path)
+
+    def _send(self, path: str, stream: int) -> None:
+        remote_commands.run(self.launcher, self.job, "send", path, stdout=stream)
+
+
+def _receive(send: Callable[[int], object], destination: str, exactly: bool) -> None:
+    with remote_commands.piped(send) as stream:
+        try:
+            skipped = exec_helper.unpack(stream, destination, exactly)
+        except tarfile.TarError as error:
+            raise RovingError(f"The copy to {destination} broke off: {error}. Try again.") from None
+        except OSError as error:
+            raise RovingError(f"Cannot write in {destination}: {error.strerror}.") from None
+    for line in skipped:
+        notice(line)
+
+
+class Storage(abc.ABC):
+    """One backend's way of keeping runs' files. `job` is what its launcher returned."""
+
+    is_shared = False
+    """Whether jobs see this machine's files, and so work in the user's own folder."""
+
+    @abc.abstractmethod
+    def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        """Choose where a new run's files go. `wanted` is the run folder that the user names."""
+
+    @abc.abstractmethod
+    def open(self, job: str, place: Place) -> contextlib.AbstractContextManager[Files]:
+        """Reach a run's files, during the run or after it. Raises `Gone` if they are lost."""
+
+    def path_of(self, volume: Volume) -> str:
+        """Where a job finds a volume's files."""
+        return volume.destination
+
+    def keeps(self, path: str, volumes: Sequence[Volume]) -> bool:
+        """Whether what a job writes at this path outlasts the job."""
+        return True
+
+    def check(self, settings: Settings) -> None:  # noqa: B027
+        """Refuse a run whose files could not be kept."""
+
+    def waits_for_fetch(self) -> str:
+        """Where the files of a run that has no volume wait, as in "on its host"."""
+        return "in its job"
+
+    def release(self, job: str) -> None:  # noqa: B027
+        """Delete what was kept for a job, beyond what goes when the job is removed."""
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Within this block, requests share what is slow to start, such as a helper's pod."""
+        if _batch.get():
+            yield
+            return
+        with contextlib.ExitStack() as stack:
+            stack.callback(_batch.reset, _batch.set((stack, {})))
+            yield
+
+    def shared(self, key: object, start: Callable[[], contextlib.AbstractContextManager[_T]]) -> _T:
+        """What `start` gives. It is started once in the current batch, and ends with that."""
+        batch = _batch.get()
+        assert batch
+        stack, started = batch
+        if (self, key) not in started:
+            started[self, key] = stack.enter_context(start())
+        return started[self, key]  # type: ignore[no-any-return]
+
+    def open_volume(self, name: str, path: str, read_only: bool) -> OpenVolume:
+        """Reach a path that `roving cp` was given as NAME:PATH."""
+        raise UsageError(f"{name} is not a claim here. Copy folders with `cp`.")
+
+
+OpenVolume = contextlib.AbstractContextManager[tuple[Files, str]]
+"""Gives the files of a volume or a host, and the whole path that was meant."""
+
+
+class InPlace(Storage):
+    """The storage of this machine, and of clusters that share its disk."""
+
+    is_shared = True
+
+    def __init__(self, mounts: bool = False) -> None:
+        """With `mounts`, jobs are in containers, which mount each volume at its destination."""
+        self._mounts = mounts
+
+    def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        writable = [volume for volume in volumes if not volume.read_only]
+        folder = os.path.abspath(os.path.join(local_path(writable[0]) if writable else "", wanted))
+        return Place(folder, here=folder)
+
+    def open(self, job: str, place: Place) -> contextlib.AbstractContextManager[Files]:
+        raise Gone(f"{place.folder} is not on this machine.")
+
+    def path_of(self, volume: Volume) -> str:
+        return volume.destination if self._mounts else local_path(volume)
+
+
+class RemoteStorage(Storage):
+    """The storage of jobs that work in a copy: on a volume if they have one, or else their own."""
+
+    @abc.abstractmethod
+    def own_place(self, name: str, run_id: str) -> Place:
+        """Where a job that has no volume keeps its files."""
+
+    def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        writable = [volume for volume in volumes if not volume.read_only]
+        if not writable:
+            return self.own_place(name, run_id)
+        folder = posixpath.normpath(posixpath.join(writable[0].destination, wanted))
+        if not (volume := next((v for v in writable if v.holds(folder)), None)):
+            raise UsageError(
+                f"out is {folder}, which is on no volume, so it would not survive. "
+                f"Give a path under {writable[0].destination}, or a relative one."
+            )
+        # Only the run folder is sure to be writable there.
+        return Place(folder, str(volume), stash=f"{folder}/{exec_helper.STASH_PREFIX}{run_id}")
+
+    def keeps(self, path: str, volumes: Sequence[Volume]) -> bool:
+        return any(volume.holds(path) and not volume.read_only for volume in volumes)

@@ -1,0 +1,343 @@
+"""Managers: a worker that holds Python objects, and proxies that call them from any host.
+
+`BaseManager` and `SyncManager`, whose server is a Roving process.
+
+The standard library's server and proxies, on Roving's streams.
+
+They look their listener and client up by the name of a serializer, which is the seam used here.
+
+`AsyncManager`, whose proxies' calls return at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import queue
+import signal
+import socket
+import threading
+from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
+from concurrent import futures
+from multiprocessing import connection as standard_connection
+from multiprocessing import managers as standard
+from multiprocessing.managers import BaseProxy, RemoteError, SharedMemoryManager, Token
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from roving import _stdlib, synchronize
+from roving._config import resources as _resources
+from roving._core import in_flight, loop
+from roving._core.routing import Endpoint, here
+from roving._core.shared.pipe import blame
+from roving._core.wire import pickling
+from roving._core.wire.frames import snapshot
+from roving._core.wire.pickling import unpack
+from roving._errors import RovingError
+from roving.connection import Connection, Pipe
+from roving.context import check_context
+from roving.pool import Pool
+from roving.process import Process
+
+if TYPE_CHECKING:
+    from roving._core.worker_handle import Worker
+
+servers: WeakValueDictionary[Endpoint, Worker] = WeakValueDictionary()
+"""The managers that this process started."""
+
+
+_kept_until_exit: list[object] = []
+
+
+class _Serializer(str):
+    """Unpickling it imports this module, so a proxy works wherever it lands."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> str:
+        return "SERIALIZER"
+
+
+SERIALIZER = _Serializer("roving")
+
+
+class _ServerEnd(Connection):
+    def send(self, obj: Any) -> None:
+        kind, value = obj
+        is_view = isinstance(value, ItemsView | KeysView | ValuesView)
+        super().send((kind, list(value) if is_view else value))
+
+
+class _ClientEnd(Connection):
+    _server: Endpoint
+
+    def _explain(self, kind: type[Exception], problem: str) -> Exception:
+        return blame(servers.get(self._server), kind, "The proxy's manager has ended")
+
+
+class _Listener:
+    def __init__(self, address: None, backlog: int) -> None:
+        """There is nothing to bind, and no limit on how many may wait."""
+        self._callers: queue.SimpleQueue[tuple[socket.socket, str]] = queue.SimpleQueue()
+        self.address = here.serve(lambda *caller: self._callers.put(caller))
+
+    def accept(self) -> Connection:
+        stream, origin = self._callers.get()
+        return _ServerEnd(stream, same_host=here.shares_host_with(origin))
+
+
+class _Postponed:
+    """For a proxy that is collected on the I/O thread, which cannot wait for the manager."""
+
+    def __init__(self, address: Endpoint, authkey: bytes) -> None:
+        self._manager = address, authkey
+
+    def send(self, request: tuple[Any, ...]) -> None:
+        if request[1] != "decref":
+            loop.refuse_to_wait()
+        threading.Thread(target=self._tell, args=(request,), daemon=True).start()
+
+    def recv(self) -> tuple[str, None]:
+        return "#RETURN", None
+
+    def _tell(self, request: tuple[Any, ...]) -> None:
+        with contextlib.suppress(EOFError, OSError), _connect(*self._manager) as client:
+            client.send(request)
+            client.recv()
+
+
+def _connect(address: Endpoint, authkey: bytes) -> Any:
+    if loop.is_current():
+        return _Postponed(address, authkey)
+    client = _ClientEnd(address.connect(), same_host=here.shares_host_with(address.address))
+    client._server = address
+    standard_connection.answer_challenge(client, authkey)  # type: ignore[arg-type]
+    standard_connection.deliver_challenge(client, authkey)  # type: ignore[arg-type]
+    return client
+
+
+def _reduce_proxy(proxy: Any) -> Any:
+    """The standard pickle holds nothing, so the object can be freed before the pickle arrives."""
+    if not _stdlib.proxy_uses(proxy, SERIALIZER):
+        return NotImplemented
+    held = [proxy]
+    return _rebuild_proxy, (
+        *proxy.__reduce__(),
+        in_flight.InFlightReference(lambda: _let_go(held)).endpoint,
+    )
+
+
+def _let_go(held: list[object]) -> None:
+    """Dropping the last proxy calls its manager, which the I/O thread must not wait for."""
+    try:
+        threading.Thread(target=held.clear, name="roving-proxy", daemon=True).start()
+    except RuntimeError:
+        _kept_until_exit.append(held)
+
+
+def _rebuild_proxy(rebuild: Any, args: tuple[Any, ...], loan: Endpoint) -> Any:
+    proxy = rebuild(*args)
+    _stdlib.hold_proxy(proxy)
+    in_flight.claim(loan)
+    return proxy
+
+
+_stdlib.register_manager_transport(SERIALIZER, _Listener, _connect)
+pickling.reduce_with("multiprocessing.managers.BaseProxy", _reduce_proxy)
+
+
+class BaseManager(standard.BaseManager):
+    """With no `address`, it serves the processes of this run, on any host, and opens no port.
+
+    With one, it listens there for any program that has the `authkey`, as the standard one does.
+    """
+
+    def __init__(
+        self,
+        address: Any = None,
+        authkey: bytes | None = None,
+        serializer: str = "pickle",
+        ctx: object = None,
+        *,
+        shutdown_timeout: float = 1.0,
+    ) -> None:
+        self._method = check_context(ctx)
+        self._is_in_run = serializer == "pickle" and (address is None or type(address) is Endpoint)
+        serializer = SERIALIZER if self._is_in_run else serializer
+        super().__init__(address, authkey, serializer, shutdown_timeout=shutdown_timeout)
+
+    def start(
+        self, initializer: Callable[..., object] | None = None, initargs: Iterable[Any] = ()
+    ) -> None:
+        """Start the server, sized by the `meta` of a registered class, and wait until it is up."""
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        make_server, classes = _stdlib.server_recipe(self)
+        near, far = Pipe()
+        target = _Serve(make_server, initializer, tuple(initargs))
+        if needs := _resources.largest(filter(None, map(_resources.of, classes))):
+            setattr(target, _resources.ATTRIBUTE, needs)
+        process = Process(target=target, args=(far,))
+        process._method = self._method
+        process.name = process.name.replace("Process", type(self).__name__)
+        with near:
+            with far:
+                process.start()
+            try:
+                address = near.recv()
+            except EOFError:
+                process.join()
+                exit_message = process._worker.exit_message()
+                raise RovingError(f"The manager could not start. {exit_message}") from None
+        if self._is_in_run:
+            servers[address] = process._worker
+        _stdlib.mark_manager_started(self, process, address)
+
+
+class _Serve:
+    def __init__(
+        self, make_server: Callable[[], Any], initializer: Any, initargs: tuple[Any, ...]
+    ) -> None:
+        self._make_server, self._initializer, self._initargs = make_server, initializer, initargs
+
+    def __call__(self, parent: Connection) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # It outlives Ctrl-C, for the clean-up.
+        if self._initializer is not None:
+            self._initializer(*self._initargs)
+        server = self._make_server()
+        with parent:
+            parent.send(server.address)
+        server.serve_forever()
+
+
+class _Workshop:
+    def make(self, kind: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return kind(*args, **kwargs)
+
+
+def _made_in_manager(name: str) -> Any:
+    """The standard manager's locks are threading's, which cannot know that a holder has died."""
+
+    def make(self: SyncManager, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_in_run:
+            return getattr(standard.SyncManager, name)(self, *args, **kwargs)
+        return self._Workshop().make(getattr(synchronize, name), args, kwargs)
+
+    make.__name__ = name
+    return make
+
+
+class SyncManager(BaseManager, standard.SyncManager):
+    """The standard library's shared types."""
+
+    _Workshop: Any
+
+    Lock = _made_in_manager("Lock")
+    RLock = _made_in_manager("RLock")
+    Semaphore = _made_in_manager("Semaphore")
+    BoundedSemaphore = _made_in_manager("BoundedSemaphore")
+    Condition = _made_in_manager("Condition")
+    Barrier = _made_in_manager("Barrier")
+
+
+SyncManager.register("Pool", Pool, standard.PoolProxy)  # type: ignore[attr-defined]
+SyncManager.register("_Workshop", _Workshop)
+
+
+def Manager() -> SyncManager:
+    """A `SyncManager` that has been started."""
+    manager = SyncManager()
+    manager.start()
+    return manager
+
+
+class AsyncManager(SyncManager):
+    """Subclass it and `register` a class. Each call on a proxy returns a handle with `get()`.
+
+    Calls on one proxy run in order; calls on different proxies run side by side.
+    """
+
+    @classmethod
+    def register(cls, typeid: str, *args: Any, **kwargs: Any) -> None:
+        super().register(typeid, *args, **kwargs)
+        if create := vars(cls).get(typeid):
+
+            @functools.wraps(create)
+            def create_async(self: AsyncManager, /, *args: Any, **kwargs: Any) -> AsyncProxy:
+                return AsyncProxy(create(self, *args, **kwargs))
+
+            setattr(cls, typeid, create_async)
+
+
+class PendingCall:
+    def __init__(self, future: futures.Future[Any]) -> None:
+        self._future = future
+
+    def ready(self) -> bool:
+        return self._future.done()
+
+    def wait(self, timeout: float | None = None) -> None:
+        futures.wait([self._future], timeout)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """The call's result, or its exception."""
+        self.wait(timeout)
+        if not self.ready():
+            raise multiprocessing.TimeoutError(f"No result after {timeout:g} s")
+        return self._future.result()
+
+
+class AsyncProxy:
+    def __init__(self, proxy: Any) -> None:
+        self._proxy = proxy
+        # A proxy has a connection for each thread, and the server a thread for each connection.
+        self._caller = futures.ThreadPoolExecutor(1, "roving-proxy")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        method = getattr(self._proxy, name)
+        if not callable(method):
+            return method
+
+        def call(*args: Any, **kwargs: Any) -> PendingCall:
+            now = [_Frozen(arg) for arg in args], {k: _Frozen(v) for k, v in kwargs.items()}
+            return PendingCall(self._caller.submit(method, *now[0], **now[1]))
+
+        return call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncProxy, (self._proxy,)
+
+    def __repr__(self) -> str:
+        return f"<AsyncProxy for {self._proxy!r}>"
+
+
+class _Frozen:
+    """An argument as it was at the call, however long it waits to be sent."""
+
+    def __init__(self, value: object) -> None:
+        self._parts = snapshot(in_flight.pack(value)[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack, (self._parts,)
+
+
+__all__ = [
+    "AsyncManager",
+    "BaseManager",
+    "BaseProxy",
+    "Manager",
+    "RemoteError",
+    "SharedMemoryManager",
+    "SyncManager",
+    "Token",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The proxy classes, such as `DictProxy` and `NamespaceProxy`, are the standard library's."""
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(standard, name)

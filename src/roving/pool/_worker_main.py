@@ -1,0 +1,232 @@
+"""A pool's worker: it runs one batch at a time, and gives back what a slow task is holding up."""
+
+from __future__ import annotations
+
+import faulthandler
+import reprlib
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Set, Sized
+from operator import itemgetter, length_hint
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from roving._core import flush, in_flight, large_values
+from roving._core.routing import Channel, Endpoint, here
+from roving._core.state import spawn_data
+from roving._core.wire.frames import Parts, Reader, send, snapshot
+from roving._core.wire.pickling import PackedError, pack, pack_error, unpack
+from roving._errors import UsageError
+from roving.pool._tasks import FOR_EACH_CHUNK, KEYWORDS, ONE, PLAIN, STAR, TOGETHER, are_plain
+from roving.process import Process
+
+if TYPE_CHECKING:
+    from roving._core.state.spawn_data import Inheritance
+
+_OVERDUE_SECONDS = 0.05
+
+# Its function's index, style, whether it stops at an error, count, and items (packed, or plain).
+WireChunk = tuple[int, int, bool, int, Parts, Any]
+_count_of = itemgetter(3)
+# How many tasks, and the first that is there of: their error, packed values, plain values.
+Outcome = tuple[int, PackedError | None, Parts, Any]
+
+
+class Setup(NamedTuple):
+    initializer: tuple[Callable[..., object] | None, tuple[Any, ...]] | None
+    """With its arguments; or None if they are the root of the `inheritance`."""
+    inheritance: Inheritance | None
+    most_batches: int | None
+    """`maxtasksperchild`. With it a batch is one chunk, which is never handed back in part."""
+
+
+class PoolWorker(Process):
+    _ignores_ctrl_c = _is_replaced = True
+
+    def __init__(self, pool: Endpoint, setup: Setup) -> None:
+        arguments = pool, setup.initializer, not setup.most_batches
+        super().__init__(target=_serve, args=arguments, daemon=True)
+        self._method = "fork" if setup.inheritance else "spawn"
+
+
+def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
+    faulthandler.enable(sys.__stderr__ or 2)
+    try:
+        initializer, arguments = preparation or spawn_data.inherited_root.pop()
+        if initializer is not None:
+            initializer(*arguments)
+    except Exception:
+        assert isinstance(here.uplink, Channel)
+        here.uplink.report_traceback(traceback.format_exc())
+        sys.exit(1)  # The pool reports it, once, for all its workers.
+    with pool.connect() as stream:
+        runner = _Runner(stream, here.shares_host_with(pool.address), hands_back)
+        reader = Reader(stream)
+        while True:
+            try:
+                runner.run(reader)
+            except (EOFError, ConnectionError):
+                return
+
+
+class _Runner:
+    """The main thread holds the lock except while tasks run, which is when the watcher may act."""
+
+    def __init__(self, stream: socket.socket, same_host: bool, hands_back: bool) -> None:
+        self._stream, self._same_host, self._hands_back = stream, same_host, hands_back
+        self._function: Any = None
+        self._token = 0
+        self._lock = threading.Lock()
+        self._chunks: Iterator[WireChunk] = iter(())
+        self._items: Iterator[Any] = iter(())
+        self._values: list[Any] = []
+        self._outcomes: list[Outcome] = []
+        self._began = 0.0
+        self._watched = False
+        self._watching = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def run(self, reader: Reader) -> None:
+        """Wait for a batch, run it and reply."""
+        batch = unpack(reader.read())
+        with self._lock:
+            self._run_batch(*batch)
+            # Let go of the arguments first, so that their memory file can carry the next ones.
+            del batch
+            self._chunks = self._items = iter(())
+            self._reply(0, finished=True)
+
+    def _run_batch(
+        self, functions: list[tuple[int, Parts]], chunks: list[WireChunk], dropped: list[Any]
+    ) -> None:
+        for share in dropped:
+            large_values.forget(share)
+            self._token = 0
+        loaded = None
+        self._began = time.perf_counter()
+        self._chunks = iter(chunks)
+        _, style, _, count, _, _ = chunks[0]
+        if self._hands_back and (len(chunks) > 1 or count > 1) and style != TOGETHER:
+            self._watch()
+        for index, style, stops_at_error, count, parts, items in self._chunks:
+            try:
+                if index != loaded:
+                    self._load(*functions[index])
+                    loaded = None if self._token == FOR_EACH_CHUNK else index
+                self._items = iter(unpack(parts) if parts else items)
+            except Exception as error:
+                error.add_note("The worker could not unpickle the task's function or arguments.")
+                self._outcomes.append((count, pack_error(error), PLAIN, None))
+            else:
+                self._run_items(self._function, style, stops_at_error)
+        if self._token <= 0:
+            self._function = None  # It may hold a pipe open.
+
+    def _load(self, token: int, parts: Parts) -> None:
+        if token == FOR_EACH_CHUNK:  # Arrays are views of their parts.
+            parts = [parts[0], *map(bytearray, parts[1:])]
+        if token <= 0 or token != self._token:
+            self._function, self._token = unpack(parts), token
+
+    def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
+        keep, failing = self._values.append, 1
+        while True:
+            self._lock.release()
+            try:
+                if style == STAR:
+                    for args in self._items:
+                        keep(function(*args))
+                elif style == ONE:
+                    for item in self._items:
+                        keep(function(item))
+                elif style == KEYWORDS:
+                    for args, keywords in self._items:
+                        keep(function(*args, **keywords))
+                elif items := list(self._items):
+                    failing = len(items)
+                    self._values += _one_each(function(items), failing)
+                failure = None
+            except SystemExit:
+                raise
+            except BaseException as error:
+                own_frame = error.__traceback__
+                failure = pack_error(error.with_traceback(own_frame and own_frame.tb_next))
+            finally:
+                self._lock.acquire()
+            self._pack_values()
+            if failure is None:
+                return
+            skipped = len(list(self._items)) if stops_at_error else 0
+            self._outcomes.append((failing + skipped, failure, PLAIN, None))
+
+    def _pack_values(self) -> None:
+        values = self._values[:]  # The main thread may still be adding to it.
+        if not values:
+            return
+        del self._values[: len(values)]
+        if are_plain(map(type, values)):
+            self._outcomes.append((len(values), None, PLAIN, values))
+            return
+        try:
+            parts = in_flight.pack(values)[0]
+        except Exception:
+            self._outcomes += map(_pack_singly, values)
+            return
+        # A later task may write to the buffer that this one returned.
+        more_to_run = len(parts) > 1 and length_hint(self._chunks)
+        self._outcomes.append((len(values), None, snapshot(parts) if more_to_run else parts, None))
+
+    def _reply(self, handed_back: int, finished: bool) -> None:
+        # The pool may be terminated as soon as it has this reply.
+        if flush.pending or flush.unsettled.pipes:
+            flush.finish()
+        outcomes, self._outcomes = self._outcomes, []
+        self._watched = False
+        reply = pack((outcomes, handed_back, time.perf_counter() - self._began, finished))
+        send(self._stream, reply, self._same_host)
+
+    def _watch(self) -> None:
+        self._watched = True
+        if self._watcher is None:
+            self._watcher = threading.Thread(
+                target=self._hand_back, name="roving-batch", daemon=True
+            )
+            self._watcher.start()
+        if not self._watching.is_set():
+            self._watching.set()
+
+    def _hand_back(self) -> None:
+        while self._watching.wait():
+            time.sleep(_OVERDUE_SECONDS)
+            with self._lock:
+                if not self._watched:
+                    self._watching.clear()
+                elif time.perf_counter() - self._began > _OVERDUE_SECONDS:
+                    # `list` drains an iterator in one step, so each task is run or handed back.
+                    unstarted = sum(map(_count_of, self._chunks))
+                    if self._token != FOR_EACH_CHUNK:
+                        unstarted += len(list(self._items))
+                        self._pack_values()
+                    self._reply(unstarted, finished=False)
+
+
+def _one_each(values: Any, count: int) -> list[Any]:
+    is_sequence = isinstance(values, Sized) and not isinstance(values, str | Mapping | Set)
+    if is_sequence and len(values) == count:
+        return list(values)
+    returned = f"a list of {len(values)}" if is_sequence else reprlib.repr(values)
+    raise UsageError(
+        f"The function given to `map_batches` was called with a list of {count} and returned "
+        f"{returned}. Return a list with one result for each item, in their order."
+    )
+
+
+def _pack_singly(value: object) -> Outcome:
+    from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
+
+    try:
+        return 1, None, snapshot(in_flight.pack([value])[0]), None
+    except Exception as error:
+        return 1, pack_error(MaybeEncodingError(error, value)), PLAIN, None

@@ -1,0 +1,241 @@
+"""A short look at an environment before it is trained on: its fingerprint, and its observations.
+
+It steps the environment, which may crash or hang, so a training has it done in a worker.
+
+Finding out whether an environment gives the same episode for the same seed.
+"""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from enum import Enum, auto
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from roving.rl._collect.episodes import Episode
+from roving.rl._collect.evaluator import Evaluator
+from roving.rl._envs.environment import Env, Environment, build
+from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
+from roving.rl._math.moments import Moments
+from roving.rl._math.randomness import Stream, generator, seed_globals
+from roving.rl._policy.files import Rules
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import (
+    BoxObservations,
+    Composite,
+    Observations,
+    decoder,
+    encode,
+    plain_actions,
+    plain_observations,
+    scaled,
+    shifted,
+)
+
+# By seed. Longer ones would let the rounding of another processor grow past any tolerance.
+_EPISODE_STEPS = (100, 10, 10, 10, 100, 10, 10, 10)
+_STOCK_PACKAGES = "gymnasium", "ale_py"
+_ONLY_WATCHING = "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics", "RecordVideo"
+# This many deviations from 0, float32 has only some 40 values to a deviation.
+_FAR = 2**18
+# Bytes that all stay below this are labels or counts, and would be next to nothing over 255.
+_DARKEST_PICTURE = 32
+
+
+class Sample:
+    """What is known of the observations so far, as flat rows."""
+
+    def __init__(self, size: int) -> None:
+        self.moments = Moments.empty(size)
+        self.first = np.zeros(size)
+        self.is_wide = np.zeros(size, bool)
+        """Whether each number came in a type with more digits than float32."""
+        self.largest = 0.0
+
+    def add(self, space: Observations, observation: Any) -> NDArray[np.float64]:
+        row: Any = np.empty(space.size)
+        encode(space, observation, row)
+        if np.isfinite(row).all():
+            if not self.moments.samples:
+                self.first = row
+            self.is_wide |= _is_wide(space, observation)
+            self.moments = self.moments.merge(Moments.of(row[None]))
+            self.largest = max(self.largest, row.max())
+        return np.asarray(row)
+
+    def fit(self, environment: Environment, min_std: float) -> Environment:
+        """`environment`, as observations like these are best normalised."""
+        std = np.sqrt(self.moments.squared_deviations / max(self.moments.samples, 1))
+        is_far = self.is_wide & (np.abs(self.first) > _FAR * np.maximum(std, min_std))
+        return replace(
+            environment,
+            observations=shifted(environment.observations, np.where(is_far, self.first, 0)),
+            is_picture=environment.is_picture and not 0 < self.largest < _DARKEST_PICTURE,
+        )
+
+
+class Survey(NamedTuple):
+    fingerprint: Fingerprint
+    sample: Sample
+
+
+def survey(environment: Environment, rounds: int) -> Survey:
+    """Each round has new copies. It reseeds the global random generators."""
+    sample, taken = Sample(environment.observations.size), list[Fingerprint]()
+    seeds = list(range(len(_EPISODE_STEPS)))
+    for _ in range(rounds):
+        with _built(environment) as env:
+            values, versions = _values_of(env, environment), _stock_versions(env, environment)
+            answers = {} if versions else _play(env, environment, seeds, sample)
+        taken.append(Fingerprint(values.found, answers, versions))
+        seeds.reverse()  # An episode that depends on those before it proves nothing.
+    return Survey(Fingerprint.of_rounds(taken), sample)
+
+
+def first_observations(environment: Environment) -> Sample:
+    """A sample without a step, and only of wide numbers: `reset` may be all but unused."""
+    space = plain_observations(environment.observations)
+    sample = Sample(space.size)
+    with suppress(Exception), _built(environment) as env:
+        if _has_wide_box(env.observation_space) and not _stock_versions(env, environment):
+            for seed in range(len(_EPISODE_STEPS)):
+                sample.add(space, env.reset(seed=seed)[0])
+    return sample
+
+
+@contextmanager
+def _built(environment: Environment) -> Iterator[Env]:
+    seed_globals(0)
+    env = build(environment.name, environment.make)
+    try:
+        yield env
+    finally:
+        with suppress(Exception):
+            env.close()
+
+
+def _layers(env: Env) -> list[Env]:
+    """The environment itself, and then its wrappers."""
+    inner = _layers(env.env) if isinstance(env, gymnasium.Wrapper) else []
+    return inner if inner and type(env).__name__ in _ONLY_WATCHING else [*inner, env]
+
+
+def _values_of(env: Env, environment: Environment) -> Values:
+    values = Values(open_types=(gymnasium.Env, gymnasium.Space))
+    names = [type(layer).__name__ for layer in _layers(env)]
+    values.add("the list of its wrappers", " ".join(names[1:]))
+    values.add_attributes(
+        {
+            name if name not in names[:index] else f"{name}{index}": layer
+            for index, (name, layer) in enumerate(zip(names, _layers(env), strict=True))
+        }
+    )
+    values.add("env", environment.make)
+    return values
+
+
+def _stock_versions(env: Env, environment: Environment) -> str:
+    """Empty unless it is a library's own, which its id and its arguments fully describe."""
+    packages = {type(layer).__module__.partition(".")[0] for layer in _layers(env)}
+    arguments = getattr(env.unwrapped.spec, "kwargs", {})
+    if environment.from_function or packages - {*_STOCK_PACKAGES} or "xml_file" in arguments:
+        return ""
+    packages |= {"mujoco"} if hasattr(env.unwrapped, "mujoco_renderer") else set()
+    return " ".join(map(metadata.version, sorted(packages)))
+
+
+def _play(
+    env: Env, environment: Environment, seeds: list[int], sample: Sample
+) -> dict[str, list[float]]:
+    answers: dict[str, list[float]] = {}
+    space, deadline = plain_observations(environment.observations), time.monotonic() + PLAY_SECONDS
+    # Training reports a failure, and after one nothing in the environment can be trusted.
+    with suppress(Exception, SystemExit), np.errstate(all="ignore"):
+        for seed in seeds:
+            for observation, reward, has_ended in _episode(env, environment, seed):
+                numbers = {"rewards": reward, "ends of episodes": has_ended}
+                row = sample.add(space, observation)
+                if not (environment.pixels and len(space.shape) > 1):  # Renderers differ.
+                    numbers["observations"] = checksum(row)
+                if not all(map(math.isfinite, numbers.values())):
+                    return answers
+                for name, number in numbers.items():
+                    answers.setdefault(f"{name} for seed {seed}", []).append(float(f"{number:.7g}"))
+                if time.monotonic() > deadline and len(answers[f"rewards for seed {seed}"]) > 1:
+                    return answers
+    return answers
+
+
+def _episode(env: Env, environment: Environment, seed: int) -> Iterator[tuple[Any, float, float]]:
+    actions = scaled(plain_actions(environment.actions))
+    # Python promises these numbers for every version, and NumPy does not.
+    draw, decode = random.Random(seed).random, decoder(actions)
+    seed_globals(seed)
+    yield env.reset(seed=seed)[0], 0, 0
+    for _ in range(_EPISODE_STEPS[seed]):
+        outputs = np.array([2 * draw() - 1 for _ in range(actions.size)], np.float32)
+        observation, reward, terminated, truncated, _ = env.step(decode(outputs))
+        yield observation, float(np.asarray(reward).item()), bool(terminated) + 2 * bool(truncated)
+        if terminated or truncated:
+            return
+
+
+def _has_wide_box(space: Any) -> bool:
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        parts = space.spaces
+        return any(map(_has_wide_box, parts.values() if isinstance(parts, dict) else parts))
+    return isinstance(space, gymnasium.spaces.Box) and not np.can_cast(space.dtype, np.float32)
+
+
+def _is_wide(space: Observations, observation: Any) -> NDArray[np.bool_]:
+    if isinstance(space, Composite):
+        parts = zip(space.parts, space.keys, strict=True)
+        return np.concatenate([np.zeros(0, bool), *(_is_wide(p, observation[k]) for p, k in parts)])
+    is_box = isinstance(space, BoxObservations)
+    return np.full(
+        space.size, is_box and not np.can_cast(np.asarray(observation).dtype, np.float32)
+    )
+
+
+_STEPS = 1000
+
+
+class Repeats(Enum):
+    ALWAYS = auto()
+    WHEN_REBUILT = auto()
+    NEVER = auto()
+
+
+def repeats(make: Callable[[], Env], architecture: Architecture, rules: Rules) -> Repeats:
+    """Play one seed in a new environment, in a used one, and in another new one."""
+    with closing(Evaluator(make, architecture, rules)) as player:
+        player.load(random_policy(architecture))
+
+        def play(seed: int) -> object:
+            return fingerprint(player.play(seed, observe=True, cutoff=_STEPS))
+
+        new, _, used = play(0), play(1), play(0)
+        player.close()
+        if play(0) != new:
+            return Repeats.NEVER
+        return Repeats.ALWAYS if used == new else Repeats.WHEN_REBUILT
+
+
+def random_policy(architecture: Architecture) -> Policy:
+    parameters = generator(0, Stream.PROBE).normal(0, 0.1, architecture.parameter_count)
+    normaliser = Moments.empty(architecture.observations.size).normaliser(min_std=1)
+    return Policy(architecture, parameters.astype(np.float32), *normaliser)
+
+
+def fingerprint(episode: Episode) -> object:
+    """Of an episode that was observed. All failed ones have the same."""
+    seen = episode.observations
+    return seen and (episode.reward, episode.steps, episode.hit_limit, seen.mean.tobytes())

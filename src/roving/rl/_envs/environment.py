@@ -1,0 +1,370 @@
+"""From an id or a function to an environment that any worker can build.
+
+Wrappers by name, so that a file or a checkpoint can hold them.
+
+From Gymnasium's spaces to Roving's own, refusing those that a policy cannot have.
+"""
+
+import importlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from roving._errors import MissingExtra, RovingError, UsageError, require_extra, unknown
+from roving.rl._extra import is_atari, needs_rl_extra
+from roving.rl._parsing import SettingError
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import (
+    Actions,
+    BoxActions,
+    BoxObservations,
+    Composite,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Observations,
+    origin_of,
+    scaled_like,
+    shifted,
+)
+from roving.rl._provenance import source_code
+
+Env = gymnasium.Env[Any, Any]
+
+
+def wrapping(
+    make: Callable[[], Env], wrappers: Sequence[str | Mapping[str, Any]]
+) -> Callable[[], Env]:
+    """`make`, with each wrapper put around its result in turn."""
+    for wrapper in wrappers:
+        table = {wrapper: {}} if isinstance(wrapper, str) else wrapper
+        if len(table) != 1:
+            raise _refusal(f"Each of wrappers names one class, and {wrapper} has {len(table)}.")
+        ((name, arguments),) = table.items()
+        found = _find(name)
+        if found.__module__.startswith("gymnasium."):
+            arguments = {key: _for_gymnasium(key, value) for key, value in arguments.items()}
+        make = partial(_wrap, make, found, arguments)
+    return make
+
+
+def raised_in_wrapper(error: BaseException) -> bool:
+    return any(
+        frame.f_code is _put_on.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+
+
+def _for_gymnasium(key: str, value: Any) -> Any:
+    """Its wrappers insist on tuples for shapes and arrays for bounds, and files have only lists."""
+    if isinstance(value, list) and key.startswith(("min_", "max_")):
+        return np.array(value, np.float32)
+    return tuple(value) if isinstance(value, list) and key == "shape" else value
+
+
+def _wrap(make: Callable[[], Env], wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
+    return _put_on(make(), wrapper, arguments)
+
+
+def _put_on(env: Env, wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
+    try:
+        return wrapper(env, **arguments)
+    except BaseException:
+        env.close()
+        raise
+
+
+def _find(name: str) -> Any:
+    """`Name` among Gymnasium's own, or `module:Name`, or `module.Name`."""
+    module_name, _, class_name = name.rpartition(":" if ":" in name else ".")
+    try:
+        module = importlib.import_module(module_name or "gymnasium.wrappers")
+    except (Exception, SystemExit) as error:
+        raise _refusal(
+            f"Could not import {module_name!r} for wrapper {name}: {error}. "
+            "Check that Python can import it from this folder."
+        ) from error
+    found = vars(module).get(class_name)
+    # A checkpoint names it, and must not be able to call just anything.
+    if not _is_wrapper(found):
+        choices = [key for key, value in vars(module).items() if _is_wrapper(value)]
+        if not choices:
+            raise _refusal(f"{module_name} has no gymnasium.Wrapper {class_name} at its top level.")
+        raise _refusal(str(unknown("wrapper", class_name, choices)))
+    return found
+
+
+def _is_wrapper(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, gymnasium.Wrapper)
+
+
+def _refusal(message: str) -> SettingError:
+    return SettingError("wrappers", message)
+
+
+_Space = TypeVar("_Space", bound=Observations | Actions)
+
+_SMALLEST_PICTURE_SIDE = 8
+
+
+def observations_of(name: str, space: object) -> Observations:
+    return _refuse_empty(name, "observations", space, _observations(name, space))
+
+
+def actions_of(name: str, space: object) -> Actions:
+    return _refuse_empty(name, "actions", space, _actions(name, space))
+
+
+def has_pixels(space: object) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8
+
+
+def is_picture(space: Any) -> bool:
+    """Whether it is a picture by its type, bounds and size. A board or a vector is none."""
+    if not has_pixels(space) or len(space.shape) < 2:
+        return False
+    return bool((space.high == 255).all()) and sorted(space.shape)[-2] >= _SMALLEST_PICTURE_SIDE
+
+
+def _observations(name: str, space: object) -> Observations:
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return BoxObservations(tuple(map(int, space.shape)))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _choices(space)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+        if all(isinstance(key, str | int) for key in parts):
+            return Composite(tuple(parts), tuple(_observations(name, p) for p in parts.values()))
+    raise UsageError(
+        f"Environment {name} has observations in {space}, and only Box, Discrete, MultiDiscrete, "
+        "MultiBinary, and Dict and Tuple of those are supported. Wrap it in a "
+        "gymnasium.ObservationWrapper that gives one of those."
+    )
+
+
+def _actions(name: str, space: object) -> Actions:
+    if isinstance(space, spaces.Box):
+        # JSON has no infinity, and no output exceeds the largest float32.
+        largest = float(np.finfo(np.float32).max)
+        low, high = (
+            tuple(bound.astype(np.float64).clip(-largest, largest).ravel().tolist())
+            for bound in (space.low, space.high)
+        )
+        return BoxActions(space.shape, str(space.dtype), low, high)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _choices(space)
+    if isinstance(space, spaces.MultiBinary):
+        return MultiBinary(tuple(map(int, space.shape)))
+    raise UsageError(
+        f"Environment {name} has actions in {space}, and only Box, Discrete, MultiDiscrete and "
+        "MultiBinary are supported. Wrap it in a gymnasium.ActionWrapper that takes one of those."
+    )
+
+
+def _choices(space: Any) -> Discrete | MultiDiscrete:
+    if isinstance(space, spaces.Discrete):
+        return Discrete(int(space.n), int(space.start))
+    parts = map(Discrete, space.nvec.ravel().tolist(), space.start.ravel().tolist())
+    return MultiDiscrete(space.shape, str(space.dtype), tuple(parts))
+
+
+def _refuse_empty(name: str, kind: str, space: object, converted: _Space) -> _Space:
+    if not converted.size:
+        form = f"their Box has shape {space.shape}" if isinstance(space, spaces.Box) else space
+        raise UsageError(f"Environment {name} has no {kind}: {form}. Give it at least one number.")
+    return converted
+
+
+EnvSource = str | Callable[..., Env]
+
+_BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
+# How environments and wrappers turn down an argument.
+_REFUSALS = (TypeError, ValueError, KeyError, AssertionError)
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    make: Callable[[], Env]
+    from_function: bool
+    task: str | None
+    time_limit: int | None
+    observations: Observations
+    actions: Actions
+    source_code: str
+    pixels: bool = False
+    """Whether observations are a Box of uint8."""
+    is_picture: bool = False
+    """Whether they are also a picture, which a gradient learner only divides by 255."""
+
+    def as_in(self, policy: Policy) -> "Environment":
+        """With observations and actions scaled as `policy` has them, so that it acts as it did."""
+        trained = policy._architecture
+        is_divided = not policy._mean.any() and np.allclose(policy._scale, 1 / 255)
+        return replace(
+            self,
+            observations=shifted(self.observations, origin_of(trained.observations)),
+            actions=scaled_like(self.actions, trained.actions),
+            is_picture=self.pixels and bool(is_divided),
+        )
+
+
+def resolve(
+    source: EnvSource,
+    args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | Mapping[str, Any]] = (),
+) -> Environment:
+    """Builds the environment once, so that a wrong one is refused before any worker starts."""
+    if isinstance(source, str):
+        module, spec = _find_spec(source)
+        name = f"{module}:{spec.id}" if ":" in source else spec.id
+        # Workers get the whole spec, since the id may be registered in this process only.
+        make: Callable[[], Env] = partial(_make_from_spec, module, spec, args or {})
+    elif callable(source):
+        name = getattr(source, "__name__", type(source).__name__)
+        make = partial(source, **args) if args else source
+    else:
+        raise UsageError(
+            f"Each worker builds its own environment, so a {type(source).__name__} will not do. "
+            "Pass an id, or a function such as `lambda: gymnasium.make('CartPole-v1')`."
+        )
+    make = wrapping(make, wrappers)
+    try:
+        env = build(name, make)
+    except RovingError as error:
+        if (args or wrappers) and isinstance(cause := error.__cause__, _REFUSALS):
+            key = "wrappers" if raised_in_wrapper(cause) or not args else "env_args"
+            raise SettingError(
+                key, f"Environment {name} could not be built with these {key}: {summarise(cause)}."
+            ) from cause
+        raise
+    try:
+        made = env.unwrapped.spec
+        if not isinstance(source, str):
+            name = made.id if made else type(env.unwrapped).__name__
+        return Environment(
+            name=name,
+            make=make,
+            from_function=not isinstance(source, str),
+            task=made.name if made and made.namespace is None else None,
+            time_limit=_time_limit(env),
+            observations=observations_of(name, getattr(env, "observation_space", None)),
+            actions=actions_of(name, getattr(env, "action_space", None)),
+            source_code=source_code(type(env.unwrapped)) + source_code(source),
+            pixels=has_pixels(env.observation_space),
+            is_picture=is_picture(env.observation_space),
+        )
+    finally:
+        with suppress(Exception):
+            env.close()
+
+
+def build(name: str, make: Callable[[], Env]) -> Env:
+    try:
+        with needs_rl_extra():
+            env = make()
+    except MissingExtra:
+        raise
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise RovingError(f"Environment {name} lacks a package: {error}") from error
+    except (Exception, SystemExit) as error:
+        spec = gymnasium.registry.get(name)
+        if spec and (newest := _newest_id(spec)) != name:
+            raise UsageError(
+                f"Environment {name} is an old version that could not be built: {error} "
+                f"Did you mean {newest!r}?"
+            ) from error
+        raise RovingError(
+            f"Environment {name} could not be built: {summarise(error)}. "
+            "Check that it can be built outside Roving."
+        ) from error
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(
+            f"{name} gave a {type(env).__name__}. Return one gymnasium.Env, not a vector of them."
+        )
+    return env
+
+
+def without_bookkeeping(env: Env) -> Env:
+    """What lies under the outer wrappers that only check calls and count steps, as players do."""
+    while isinstance(env, gymnasium.Wrapper) and type(env) in _BOOKKEEPING:
+        env = env.env
+    return env
+
+
+def summarise(error: BaseException) -> str:
+    """An exception on one line, with the place that raised it."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {message} ({place.filename}, line {place.lineno})"
+
+
+def _find_spec(given: str) -> tuple[str, EnvSpec]:
+    module, _, env_id = given.rpartition(":")
+    if not module and is_atari(env_id):
+        require_extra("atari", module := "ale_py")
+    if module:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            cause = error if isinstance(error, ModuleNotFoundError) else summarise(error)
+            raise SettingError(
+                "env",
+                f"Could not import {module!r} for environment {given}: {cause}. "
+                "Check that Python can import it from this folder.",
+            ) from error
+    with suppress(gymnasium.error.Error):
+        namespace, task, version = parse_env_id(env_id)
+        if version is None and env_id not in gymnasium.registry:
+            env_id = get_env_id(namespace, task, find_highest_version(namespace, task))
+    if env_id not in gymnasium.registry:
+        choices = map(_newest_id, gymnasium.registry.values())
+        raise SettingError("env", str(unknown("environment", env_id, choices)))
+    return module, gymnasium.registry[env_id]
+
+
+def _newest_id(spec: EnvSpec) -> str:
+    """Older versions are often registered only to say that they no longer work."""
+    return get_env_id(spec.namespace, spec.name, find_highest_version(spec.namespace, spec.name))
+
+
+def _make_from_spec(module: str, spec: EnvSpec, args: Mapping[str, Any]) -> Env:
+    if module:
+        importlib.import_module(module)
+    stock_model = str(spec.entry_point).startswith("gymnasium.envs.mujoco.")
+    own_model = "xml_file" in {*spec.kwargs, *args}
+    with _quiet_mujoco() if stock_model and not own_model else nullcontext():
+        return gymnasium.make(spec, **{"disable_env_checker": True, **args})
+
+
+@contextmanager
+def _quiet_mujoco() -> Iterator[None]:
+    """Hide remarks on Gymnasium's own model files, which a user can do nothing about.
+
+    Every worker would print them over the progress display, and into a MUJOCO_LOG.TXT.
+    """
+    mujoco = importlib.import_module("mujoco")
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda remark: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
+
+
+def _time_limit(env: Env) -> int | None:
+    """The limit that `without_bookkeeping` leaves to players, or else a wrapped one."""
+    limits = []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, TimeLimit):
+            limits.append(int(env._max_episode_steps))
+        env = env.env
+    return min(limits, default=None)

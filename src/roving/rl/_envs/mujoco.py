@@ -1,0 +1,303 @@
+"""Gymnasium's v5 locomotion tasks, restated over arrays of MuJoCo's own fields.
+
+Every constant is read from the environment, so its arguments are honoured. The arithmetic keeps
+Gymnasium's order and precision, since the results must agree to the last bit.
+
+Many simulations of one MuJoCo task, stepped side by side with no Gymnasium in between.
+
+Each has a *lane*: an `MjData`, and a row of `_rows` that mirrors the fields which matter. A step
+costs a lane only a few memory copies besides the physics. Rows are logged, so that rewards can be
+computed afterwards for hundreds of steps at once.
+"""
+
+import importlib
+import math
+from collections.abc import Callable, Mapping
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roving.rl._policy.spaces import Vector
+
+Array = NDArray[Any]
+Numbers = Any  # A memory view of floats.
+
+_UNBOUNDED = (-math.inf, math.inf)
+_PLANAR_SPEED_RANGE = (-10.0, 10.0)
+
+
+class Field(NamedTuple):
+    """The numbers of `MjData.<name>`, flattened, from `skip` on."""
+
+    name: str
+    skip: int = 0
+    clip: tuple[float, float] = _UNBOUNDED
+
+
+class Steps(NamedTuple):
+    """Consecutive steps of one episode, a row each."""
+
+    fields: Mapping[str, Array]
+    """With one more row, at the front, for the state before the first step."""
+    actions: Array
+    healthy: Array
+
+
+class Task(NamedTuple):
+    observed: list[Field]
+    rewarded: list[str]
+    """The fields that `rewards` reads."""
+    rewards: Callable[[Steps], Array]
+    is_healthy: Callable[[Numbers, Numbers], bool] | None = None
+    """Of `qpos` and `qvel`."""
+    needs_contact_forces: bool = False
+
+
+def task_of(env: Any) -> Callable[[Any], Task] | None:
+    """By the exact class: a subclass or a wrapper may change anything."""
+    return _TASKS.get(f"{type(env).__module__}.{type(env).__qualname__}")
+
+
+def _half_cheetah(env: Any) -> Task:
+    return _never_falling(env, coordinates=1)
+
+
+def _swimmer(env: Any) -> Task:
+    return _never_falling(env, coordinates=2)
+
+
+def _never_falling(env: Any, coordinates: int) -> Task:
+    def rewards(steps: Steps) -> Any:
+        return _forward(env, steps.fields["qpos"][:, 0]) - _effort(env, steps.actions)
+
+    return Task([_position(env, coordinates), Field("qvel")], ["qpos"], rewards)
+
+
+def _walker(env: Any) -> Task:
+    (min_z, max_z), (min_angle, max_angle) = env._healthy_z_range, env._healthy_angle_range
+
+    def is_healthy(qpos: Numbers, qvel: Numbers) -> bool:
+        return bool(min_z < qpos[1] < max_z and min_angle < qpos[2] < max_angle)
+
+    def rewards(steps: Steps) -> Any:
+        gains = _forward(env, steps.fields["qpos"][:, 0]) + steps.healthy * env._healthy_reward
+        return gains - _effort(env, steps.actions)
+
+    observed = [_position(env, 1), Field("qvel", clip=_PLANAR_SPEED_RANGE)]
+    return Task(observed, ["qpos"], rewards, is_healthy)
+
+
+def _hopper(env: Any) -> Task:
+    walker, (low, high) = _walker(env), env._healthy_state_range
+    is_upright, radius = walker.is_healthy, min(-low, high) / 2
+    assert is_upright
+
+    def is_healthy(qpos: Numbers, qvel: Numbers) -> bool:
+        state = *qpos[2:], *qvel
+        # Its length is quicker to find than its extremes, and nearly always settles it.
+        is_in_range = math.hypot(*state) < radius or (low < min(state) and max(state) < high)
+        return is_in_range and is_upright(qpos, qvel)
+
+    return walker._replace(is_healthy=is_healthy)
+
+
+def _ant(env: Any) -> Task:
+    (min_z, max_z), force_range = env._healthy_z_range, tuple(env._contact_force_range)
+    torso = env.data.body(env._main_body).id
+
+    def rewards(steps: Steps) -> Any:
+        x = steps.fields["xpos"][:, 3 * torso]
+        forces = np.clip(steps.fields["cfrc_ext"][1:], *force_range)
+        costs = _effort(env, steps.actions) + env._contact_cost_weight * _squares(forces)
+        return _forward(env, x) + steps.healthy * env._healthy_reward - costs
+
+    observed = [_position(env, 2), Field("qvel")]
+    if env._include_cfrc_ext_in_observation:
+        observed.append(Field("cfrc_ext", 6, force_range))
+    return Task(
+        observed,
+        ["xpos", "cfrc_ext"],
+        rewards,
+        lambda qpos, qvel: min_z <= qpos[2] <= max_z,
+        needs_contact_forces=True,
+    )
+
+
+def _humanoid(env: Any) -> Task:
+    (min_z, max_z), masses = env._healthy_z_range, env.model.body_mass
+
+    def rewards(steps: Steps) -> Any:
+        bodies = np.ascontiguousarray(steps.fields["xipos"]).reshape(-1, len(masses), 3)
+        x = np.einsum("b,tbj->tj", masses, bodies)[:, 0] / masses.sum()
+        impact = env._contact_cost_weight * _squares(steps.fields["cfrc_ext"][1:])
+        effort = _effort(env, steps.actions.astype(np.float64))
+        costs = effort + np.clip(impact, *env._contact_cost_range)
+        return _forward(env, x) + steps.healthy * env._healthy_reward - costs
+
+    # Each skips the world body's row, or the free joint's.
+    optional = (
+        Field("cinert", 10),
+        Field("cvel", 6),
+        Field("qfrc_actuator", 6),
+        Field("cfrc_ext", 6),
+    )
+    wanted = [field for field in optional if getattr(env, f"_include_{field.name}_in_observation")]
+    return Task(
+        [_position(env, 2), Field("qvel"), *wanted],
+        ["xipos", "cfrc_ext"],
+        rewards,
+        lambda qpos, qvel: min_z < qpos[2] < max_z,
+        needs_contact_forces=True,
+    )
+
+
+def _position(env: Any, coordinates: int) -> Field:
+    return Field("qpos", coordinates if env._exclude_current_positions_from_observation else 0)
+
+
+def _forward(env: Any, x: Array) -> Any:
+    return env._forward_reward_weight * ((x[1:] - x[:-1]) / env.dt)
+
+
+def _effort(env: Any, actions: Array) -> Any:
+    return env._ctrl_cost_weight * _squares(actions)
+
+
+def _squares(rows: Array) -> Any:
+    return np.square(rows).sum(axis=1)
+
+
+_TASKS = {
+    "gymnasium.envs.mujoco.ant_v5.AntEnv": _ant,
+    "gymnasium.envs.mujoco.half_cheetah_v5.HalfCheetahEnv": _half_cheetah,
+    "gymnasium.envs.mujoco.hopper_v5.HopperEnv": _hopper,
+    "gymnasium.envs.mujoco.humanoid_v5.HumanoidEnv": _humanoid,
+    "gymnasium.envs.mujoco.swimmer_v5.SwimmerEnv": _swimmer,
+    "gymnasium.envs.mujoco.walker2d_v5.Walker2dEnv": _walker,
+}
+
+
+class _Lane(NamedTuple):
+    data: Any
+    # Memory views, whose copies and items cost a fraction of NumPy's.
+    ctrl: Any
+    action: Any
+    copies: list[tuple[Any, Any]]
+    qpos: Any
+    qvel: Any
+    row: Any
+
+
+class Simulations:
+    """`reset` some lanes. After each `rewind`, set `actions` and `step` up to `block` times."""
+
+    def __init__(self, env: Any, task: Task, lanes: int, block: int) -> None:
+        self._mujoco = importlib.import_module("mujoco")
+        self.FatalError: type[Exception] = self._mujoco.FatalError
+        self._env, self._task = env, task
+        self.may_fall = task.is_healthy is not None and env._terminate_when_unhealthy
+
+        # A row is the observation, what rewards need, the action, and whether it is healthy.
+        fields = [*task.observed, *map(Field, task.rewarded)]
+        sizes = [_numbers(env.data, field).size for field in fields]
+        *places, self._action = (
+            slice(*ends) for ends in pairwise(accumulate([0, *sizes, env.model.nu]))
+        )
+        observed = len(task.observed)
+        self._observation = slice(0, places[observed].start)
+        self._rewarded = dict(zip(task.rewarded, places[observed:], strict=True))
+        self._clip = None
+        if any(np.isfinite(field.clip).any() for field in task.observed):
+            bounds = np.array([field.clip for field in task.observed], np.float32)
+            self._clip = tuple(np.repeat(bounds, sizes[:observed], axis=0).T.copy())
+
+        self._rows = np.zeros((lanes, self._action.stop + 1))
+        self._log = np.zeros((block + 1, *self._rows.shape))
+        self._logged = 0
+        self._since = [0] * lanes
+        self.actions = self._rows[:, self._action]
+        self.raw_observations = self._rows[:, self._observation]
+        self._lanes = [self._new_lane(row, fields, places) for row in self._rows]
+
+    def _new_lane(self, row: Array, fields: list[Field], places: list[slice]) -> _Lane:
+        data = self._mujoco.MjData(self._env.model)
+        copies = [
+            (row[place].data, _numbers(data, field).data)
+            for field, place in zip(fields, places, strict=True)
+        ]
+        views = data.ctrl.data, row[self._action].data, copies, data.qpos.data, data.qvel.data
+        return _Lane(data, *views, row.data)
+
+    def reset(self, lane: int, seed: int) -> None:
+        """Gymnasium itself draws the first state, into the lane's data."""
+        own, self._env.data = self._env.data, self._lanes[lane].data
+        try:
+            self._env.reset(seed=seed)
+        finally:
+            self._env.data = own
+        for target, source in self._lanes[lane].copies:
+            target[:] = source
+        self._log[self._logged, lane] = self._rows[lane]
+        self._since[lane] = self._logged
+
+    def rewind(self) -> None:
+        """Begin the log anew, from the present state."""
+        self._log[0], self._logged = self._rows, 0
+        self._since = [0] * len(self._since)
+
+    @property
+    def is_full(self) -> bool:
+        return self._logged + 1 == len(self._log)
+
+    def observe(self, raw: Array, out: Vector) -> None:
+        """From rows of `raw_observations` to what a policy is given."""
+        out[...] = raw
+        if self._clip is not None:
+            # `clip` goes through Python, and so costs more than both of these.
+            np.maximum(out, self._clip[0], out=out)
+            np.minimum(out, self._clip[1], out=out)
+
+    def step(self, lanes: list[int]) -> list[int]:
+        """Returns those that fell."""
+        model, frames, is_healthy = self._env.model, self._env.frame_skip, self._task.is_healthy
+        mj_step, needs_forces = self._mujoco.mj_step, self._task.needs_contact_forces
+        fallen = []
+        for lane in lanes:
+            data, ctrl, action, copies, qpos, qvel, row = self._lanes[lane]
+            ctrl[:] = action
+            mj_step(model, data, frames)
+            if needs_forces:
+                self._mujoco.mj_rnePostConstraint(model, data)
+            for target, source in copies:
+                target[:] = source
+            if is_healthy:
+                row[-1] = healthy = is_healthy(qpos, qvel)
+                if not healthy and self.may_fall:
+                    fallen.append(lane)
+        self._logged += 1
+        self._log[self._logged] = self._rows
+        return fallen
+
+    def trajectory(self, lane: int) -> tuple[Vector, Array]:
+        """Since `rewind` or `reset`: the observations, the first one included, and the rewards."""
+        log = self._log[self._since[lane] : self._logged + 1, lane]
+        raw = log[:, self._observation]
+        observations = np.empty(raw.shape, np.float32)
+        self.observe(raw, observations)
+        fields = {name: log[:, place] for name, place in self._rewarded.items()}
+        steps = Steps(fields, log[1:, self._action].astype(np.float32), log[1:, -1])
+        return observations, self._task.rewards(steps)
+
+    def take_rewards(self, lane: int) -> Array:
+        """Those of `trajectory`, which then begins here."""
+        if self._since[lane] == self._logged:
+            return np.zeros(0)
+        _, rewards = self.trajectory(lane)
+        self._since[lane] = self._logged
+        return rewards
+
+
+def _numbers(data: Any, field: Field) -> Any:
+    return getattr(data, field.name).reshape(-1)[field.skip :]

@@ -1,0 +1,77 @@
+"""Actions as a learner sees them, for NumPy and JAX alike.
+
+An action has as many numbers as the policy has outputs: a Box's own before they are clipped,
+one-hot choices, or bits. It is drawn by adding noise to the outputs and taking the best, so the
+noise for a whole rollout can be drawn ahead.
+"""
+
+import math
+
+import numpy as np
+
+from roving.rl._policy.layers import Array
+from roving.rl._policy.spaces import Actions, BoxActions, MultiBinary, MultiDiscrete, spans
+
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+# More than any two values differ by.
+_OVERWHELMING = 1e30
+
+
+def noise(space: Actions, log_std: Array, rng: np.random.Generator, rows: int) -> Array:
+    """The best of the outputs plus this is a sample from their Gaussian, sigmoid or softmax."""
+    shape = rows, space.size
+    if isinstance(space, BoxActions):
+        return rng.standard_normal(shape, np.float32) * np.exp(log_std)
+    draw = rng.logistic if isinstance(space, MultiBinary) else rng.gumbel
+    return draw(size=shape).astype(np.float32)
+
+
+def epsilon_noise(choices: int, epsilon: Array, rng: np.random.Generator, rows: int) -> Array:
+    """The best of the outputs plus this is their best, or with chance `epsilon` any."""
+    forced = np.where(rng.random(rows) < epsilon, rng.integers(choices, size=rows), -1)
+    return (np.arange(choices) == forced[:, None]) * np.float32(_OVERWHELMING)
+
+
+def chosen(space: Actions, noisy: Array) -> Array:
+    if isinstance(space, BoxActions):
+        return noisy
+    if isinstance(space, MultiBinary):
+        return (noisy > 0).astype(np.float32)
+    parts = [noisy[..., span] for span in _choices(space)]
+    hot = [np.arange(part.shape[-1]) == part.argmax(axis=-1, keepdims=True) for part in parts]
+    return np.concatenate(hot, axis=-1, dtype=np.float32)
+
+
+def log_probs(space: Actions, outputs: Array, log_std: Array, actions: Array) -> Array:
+    """From (..., size) to (...)."""
+    xp = outputs.__array_namespace__()
+    if isinstance(space, BoxActions):
+        distances = (actions - outputs) * xp.exp(-log_std)
+        return (-0.5 * distances**2 - log_std - _HALF_LOG_TAU).sum(axis=-1)
+    if isinstance(space, MultiBinary):
+        return (actions * outputs - xp.logaddexp(0, outputs)).sum(axis=-1)
+    return (actions * _log_softmax(space, outputs)).sum(axis=-1)
+
+
+def entropies(space: Actions, outputs: Array, log_std: Array) -> Array:
+    """From (..., size) to (...)."""
+    xp = outputs.__array_namespace__()
+    if isinstance(space, BoxActions):
+        return xp.broadcast_to((log_std + 0.5 + _HALF_LOG_TAU).sum(), outputs.shape[:-1])
+    if isinstance(space, MultiBinary):
+        softplus = xp.logaddexp(0, outputs)
+        return (softplus - outputs * xp.exp(outputs - softplus)).sum(axis=-1)
+    logs = _log_softmax(space, outputs)
+    return -(xp.exp(logs) * logs).sum(axis=-1)
+
+
+def _log_softmax(space: Actions, outputs: Array) -> Array:
+    xp, logs = outputs.__array_namespace__(), []
+    for span in _choices(space):
+        shifted = outputs[..., span] - outputs[..., span].max(axis=-1, keepdims=True)
+        logs.append(shifted - xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True)))
+    return xp.concatenate(logs, axis=-1)
+
+
+def _choices(space: Actions) -> list[slice]:
+    return [span for _, span in spans(space)] if isinstance(space, MultiDiscrete) else [slice(None)]

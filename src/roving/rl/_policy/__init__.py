@@ -1,0 +1,1 @@
+"""Policies: their networks, their spaces, and their form in checkpoints."""

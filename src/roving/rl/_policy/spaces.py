@@ -1,0 +1,296 @@
+"""Observation and action spaces as a checkpoint stores them, and their form as flat vectors.
+
+`size` is the number of a network's inputs or outputs that a space takes. None of this needs
+Gymnasium, so a trained policy runs without it.
+
+Bringing a Box's numbers to where a network works: near 0, and about 1 in size.
+
+A network starts with outputs near 0, explores by about 1, and computes in float32. So actions are
+mapped from there onto their bounds, and observations too far from 0 for float32 have an origin
+subtracted first. Spaces that need neither are left as they are, to the last bit.
+
+Both are chosen when a run starts, and from then on are part of its policy.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float32]
+Decoder = Callable[[Vector], Any]
+
+
+class _Shaped(msgspec.Struct, frozen=True):
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Discrete(msgspec.Struct, frozen=True, tag="discrete"):
+    size: int
+    start: int = 0
+    shape: ClassVar[tuple[int, ...]] = ()
+
+
+class MultiDiscrete(_Shaped, frozen=True, tag="multi_discrete"):
+    dtype: str
+    parts: tuple[Discrete, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+class MultiBinary(_Shaped, frozen=True, tag="multi_binary"):
+    """As observations, these are just numbers in a box."""
+
+
+class BoxObservations(_Shaped, frozen=True, tag="box"):
+    pass
+
+
+class ShiftedObservations(BoxObservations, frozen=True, tag="shifted_box"):
+    """`origin` is subtracted in float64, before the numbers are rounded to float32."""
+
+    origin: tuple[float, ...]
+
+
+class Composite(msgspec.Struct, frozen=True, tag="composite"):
+    """A Dict, or a Tuple, whose keys are its indices."""
+
+    keys: tuple[str | int, ...]
+    parts: "tuple[Observations, ...]"
+    shape: ClassVar[tuple[int, ...]] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+class BoxActions(_Shaped, frozen=True, tag="box"):
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    def centre_and_scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """An action is `centre + scale * outputs`, within the bounds."""
+        return np.zeros(self.size), np.ones(self.size)
+
+    def as_outputs(self, action: NDArray[Any]) -> Vector:
+        """The outputs that stand for a flat action, or for rows of them."""
+        centre, scale = self.centre_and_scale()
+        outputs: Vector = ((action - centre) / scale).astype(np.float32)
+        return outputs
+
+
+class ScaledActions(BoxActions, frozen=True, tag="scaled_box"):
+    centre: tuple[float, ...]
+    scale: tuple[float, ...]
+
+    def centre_and_scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        return np.array(self.centre), np.array(self.scale)
+
+
+class BinnedActions(msgspec.Struct, frozen=True, tag="binned"):
+    """Each number of a box is chosen among `bins`, where -1 and 1 stand for its bounds."""
+
+    box: BoxActions | ScaledActions
+    bins: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return self.box.size * len(self.bins)
+
+    def values(self) -> Vector:
+        """The box's outputs for each bin, of shape (box.size, bins)."""
+        low, high = np.array(self.box.low), np.array(self.box.high)
+        return self.box.as_outputs(low + (np.array(self.bins)[:, None] + 1) / 2 * (high - low)).T
+
+
+Observations = BoxObservations | ShiftedObservations | Discrete | MultiDiscrete | Composite
+Actions = BoxActions | ScaledActions | BinnedActions | Discrete | MultiDiscrete | MultiBinary
+
+
+def encode(space: Observations, observation: Any, out: Vector) -> None:
+    """Write `observation` into `out`: boxes flat, choices one-hot, and parts end to end."""
+    match space:
+        case ShiftedObservations():
+            out[:] = np.asarray(observation, np.float64).reshape(space.size) - space.origin
+        case BoxObservations():
+            out[:] = np.asarray(observation).reshape(space.size)
+        case Discrete():
+            index = int(observation) - space.start
+            if not 0 <= index < space.size:
+                raise ValueError(f"observation {observation} is outside {space}")
+            out.fill(0)
+            out[index] = 1
+        case MultiDiscrete():
+            choices = np.asarray(observation).reshape(len(space.parts))
+            for (part, span), choice in zip(spans(space), choices, strict=True):
+                encode(part, choice, out[span])
+        case Composite():
+            for (part, span), key in zip(spans(space), space.keys, strict=True):
+                try:
+                    value = observation[key]
+                except (LookupError, TypeError):
+                    raise ValueError(f"the observation has no part {key!r}") from None
+                encode(part, value, out[span])
+
+
+def is_plain_box(space: Observations) -> bool:
+    """Whether an observation can be copied into its row, which is quicker than `encode`."""
+    return type(space) is BoxObservations
+
+
+def spans(space: MultiDiscrete | Composite) -> Iterator[tuple[Observations, slice]]:
+    """Each part, and its place in the flat vector."""
+    start = 0
+    for part in space.parts:
+        yield part, slice(start, start := start + part.size)
+
+
+def decoder(space: Actions) -> Decoder:
+    """From a network's outputs to the best action, which is a new member of the space."""
+    match space:
+        case Discrete(start=start):
+            return lambda outputs: start + int(outputs.argmax())
+        case MultiDiscrete(shape=shape, dtype=dtype):
+            parts = [(decoder(space.parts[i]), span) for i, (_, span) in enumerate(spans(space))]
+            return lambda outputs: np.array(
+                [choose(outputs[span]) for choose, span in parts], dtype
+            ).reshape(shape)
+        case MultiBinary(shape=shape):
+            return lambda outputs: (outputs > 0).astype(np.int8).reshape(shape)
+        case BinnedActions():
+            choose, to_box = bin_chooser(space), decoder(space.box)
+            return lambda outputs: to_box(choose(outputs))
+        case BoxActions():
+            return _box_decoder(space)
+
+
+def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:
+    """Like `decoder`, with Gaussian noise of `std` on outputs, and choices drawn by their odds."""
+    if isinstance(space, BinnedActions):
+        choose, to_box = bin_chooser(space), sampler(space.box, rng, std)
+        return lambda outputs: to_box(choose(outputs))
+    decode, size = decoder(space), space.size
+    if isinstance(space, BoxActions):
+        return lambda outputs: decode(np.add(outputs, rng.normal(0, std, size), outputs))
+    # The best of the outputs plus this noise is a sample from their sigmoid or softmax.
+    draw = rng.logistic if isinstance(space, MultiBinary) else rng.gumbel
+    return lambda outputs: decode(np.add(outputs, draw(size=size), outputs))
+
+
+def output_std(space: Actions, std: float) -> float | Vector:
+    """From a deviation in the units of the actions, to one of the outputs."""
+    box = space.box if isinstance(space, BinnedActions) else space
+    return (std / np.array(box.scale)).astype(np.float32) if isinstance(box, ScaledActions) else std
+
+
+def bin_chooser(space: BinnedActions) -> Callable[[Vector], Vector]:
+    """From outputs, or rows of them, to the value of each number's best bin."""
+    values, numbers = space.values(), np.arange(space.box.size)
+    return lambda outputs: values[
+        numbers, outputs.reshape(*outputs.shape[:-1], *values.shape).argmax(axis=-1)
+    ]
+
+
+def _box_decoder(space: BoxActions) -> Decoder:
+    """It takes rows of outputs too. fmax makes a member of the box even of NaN."""
+    shape, dtype, fmin, fmax = space.shape, np.dtype(space.dtype), np.fmin, np.fmax
+    is_scaled, (centre, scale) = isinstance(space, ScaledActions), space.centre_and_scale()
+    if dtype == np.float32 and len(shape) == 1 and not is_scaled:
+        low, high = np.array(space.low, dtype), np.array(space.high, dtype)
+        return lambda outputs: fmin(fmax(outputs, low), high)
+    low, high = np.array(space.low), np.array(space.high)
+
+    def to_any_box(outputs: Vector) -> Any:
+        values = centre + scale * outputs if is_scaled else outputs
+        values = values if dtype.kind == "f" else np.rint(values)
+        return fmin(fmax(values, low), high).astype(dtype).reshape((*outputs.shape[:-1], *shape))
+
+    return to_any_box
+
+
+# Bounds of ±0.25 to ±4 suit a network as they are.
+_USUAL_REACH = 0.25, 4
+# From here on a bound stands for none, as the limits of a type do.
+_NO_FLOAT_BOUND, _NO_INTEGER_BOUND = 1e30, 2**31 - 1
+
+
+def scaled(space: Actions) -> Actions:
+    """`space`, with outputs of -1 and 1 standing for the bounds of each number that needs it."""
+    if not isinstance(space, BoxActions):
+        return space
+    is_whole = np.dtype(space.dtype).kind != "f"
+    low, high = np.array(space.low), np.array(space.high)
+    largest = _NO_INTEGER_BOUND if is_whole else _NO_FLOAT_BOUND
+    has_low, has_high = low > -largest, high < largest
+    is_bounded, reach = has_low & has_high, (high - low) / 2
+    # With one bound there is no width to go by, so it only starts a unit inside.
+    inside = np.where(has_low, np.maximum(low + 1, 0), np.minimum(high - 1, 0))
+    centre = np.where(is_bounded, (low + high) / 2, inside)
+    is_usual = (centre == 0) & (reach >= _USUAL_REACH[0]) & (reach <= _USUAL_REACH[1])
+    scale = np.where(is_bounded & ~is_usual & (reach > 0), reach, 1)
+    if not is_whole and not centre.any() and (scale == 1).all():
+        return plain_actions(space)
+    return _with_scale(space, centre, scale)
+
+
+def scaled_like(space: Actions, trained: Actions) -> Actions:
+    """`space`, with outputs that mean what they did in `trained`, as far as it has them."""
+    trained = trained.box if isinstance(trained, BinnedActions) else trained
+    if not isinstance(space, BoxActions) or not isinstance(trained, BoxActions):
+        return space
+    if not isinstance(trained, ScaledActions) and trained.size >= space.size:
+        return plain_actions(space)
+    centre, scale = space.centre_and_scale()
+    for ours, theirs in zip((centre, scale), trained.centre_and_scale(), strict=True):
+        ours[: len(theirs)] = theirs[: len(ours)]
+    return _with_scale(space, centre, scale)
+
+
+def plain_actions(space: Actions) -> Actions:
+    """The space as the environment has it."""
+    space = space.box if isinstance(space, BinnedActions) else space
+    if isinstance(space, BoxActions):
+        return BoxActions(space.shape, space.dtype, space.low, space.high)
+    return space
+
+
+def _with_scale(space: BoxActions, centre: NDArray[Any], scale: NDArray[Any]) -> ScaledActions:
+    numbers = tuple(centre.tolist()), tuple(scale.tolist())
+    return ScaledActions(space.shape, space.dtype, space.low, space.high, *numbers)
+
+
+def origin_of(space: Observations) -> NDArray[np.float64]:
+    """What is subtracted from each number of a flat observation."""
+    if isinstance(space, Composite):
+        return np.concatenate([np.zeros(0), *map(origin_of, space.parts)])
+    if isinstance(space, ShiftedObservations):
+        return np.array(space.origin)
+    return np.zeros(space.size)
+
+
+def shifted(space: Observations, origin: NDArray[np.float64]) -> Observations:
+    """`space` with this flat origin, of which what is missing is 0."""
+    if isinstance(space, Composite):
+        return replace(space, parts=tuple(shifted(p, origin[span]) for p, span in spans(space)))
+    if not isinstance(space, BoxObservations):
+        return space
+    own = origin[: space.size].tolist()
+    if not any(own):
+        return BoxObservations(space.shape)
+    return ShiftedObservations(space.shape, (*own, *[0.0] * (space.size - len(own))))
+
+
+def plain_observations(space: Observations) -> Observations:
+    """The space as the environment has it."""
+    return shifted(space, np.zeros(0))

@@ -1,0 +1,190 @@
+"""What a service asks of the policy behind it.
+
+An open episode: its return so far, and the step whose reward is still coming in.
+
+The steps that wait for the learner, and their packing into the grid that `rollout.py` explains.
+
+It is bounded by dropping the oldest, since a game that runs in real time cannot wait for a learner.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from roving.rl._collect.episodes import Episode
+from roving.rl._collect.rollout import Rollout, Score, Steps
+from roving.rl._policy.layers import Array
+from roving.rl._serving.requests import LARGEST, Json, Refusal
+
+_SECONDS_BETWEEN_CHECKS = 0.1
+_MOST_EPISODES = 100_000
+
+
+class Move(NamedTuple):
+    """A step whose reward may still grow."""
+
+    observation: Array
+    action: Array
+    log_prob: float
+    version: int
+
+
+class Step(NamedTuple):
+    move: Move
+    reward: float
+    discounted: float
+    outcome: Array | None
+    """The next observation, or None if the episode terminated."""
+
+
+Trail = deque[Step]
+"""One episode's waiting steps. They leave from the front, so they are always consecutive."""
+
+
+class _Piece(NamedTuple):
+    row: int
+    column: int
+    steps: list[Step]
+
+
+class Backlog:
+    def __init__(self, shape: tuple[int, int], most_rollouts: int) -> None:
+        self._shape = shape
+        self._rollout_size = shape[0] * shape[1]
+        self._limit = most_rollouts * self._rollout_size
+        self._lock = threading.Lock()
+        self._filled = threading.Condition(self._lock)
+        self._trails: deque[Trail] = deque()
+        """Each that is not empty."""
+        self._episodes: deque[Episode] = deque(maxlen=_MOST_EPISODES)
+        self.size = self.dropped = 0
+
+    @property
+    def rollouts(self) -> int:
+        return self.size // self._rollout_size
+
+    def add(self, trail: Trail, step: Step, finished: Episode | None = None) -> None:
+        with self._lock:
+            if not trail:
+                self._trails.append(trail)
+            trail.append(step)
+            self.size += 1
+            if finished:
+                self._episodes.append(finished)
+            if self.size > self._limit:
+                self.dropped += len(self._pop(1))
+            if self.size == self._rollout_size:
+                self._filled.notify()
+
+    def take(self, check_stop: Callable[[], None]) -> Rollout:
+        while True:
+            check_stop()
+            with self._lock:
+                if self._filled.wait_for(lambda: self.rollouts, _SECONDS_BETWEEN_CHECKS):
+                    pieces, episodes = self._lay_out(), list(self._episodes)
+                    self._episodes.clear()
+                    break
+        return _pack(pieces, self._shape, episodes)
+
+    def _lay_out(self) -> list[_Piece]:
+        (rows, columns), pieces = self._shape, []
+        for column in range(columns):
+            row = 0
+            while row < rows:
+                pieces.append(_Piece(row, column, steps := self._pop(rows - row)))
+                is_cut = steps[-1].outcome is not None
+                row += len(steps) + is_cut
+        return pieces
+
+    def _pop(self, most: int) -> list[Step]:
+        trail = self._trails[0]
+        steps = [trail.popleft() for _ in range(min(most, len(trail)))]
+        if not trail:
+            self._trails.popleft()
+        self.size -= len(steps)
+        return steps
+
+
+def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode]) -> Rollout:
+    (rows, columns), like = shape, pieces[0].steps[0].move
+    observations = np.zeros((rows + 1, columns, like.observation.size), like.observation.dtype)
+    actions = np.zeros((*shape, like.action.size), np.float32)
+    log_probs, rewards, discounted, versions = np.zeros((4, *shape), np.float32)
+    terminated, valid = np.zeros((2, *shape), bool)
+    for row, column, steps in pieces:
+        end = row + len(steps)
+        span = slice(row, end), column
+        moves, rewards[span], discounted[span], outcomes = zip(*steps, strict=True)
+        observations[span], actions[span], log_probs[span], versions[span] = zip(
+            *moves, strict=True
+        )
+        valid[span] = True
+        if outcomes[-1] is None:
+            terminated[end - 1, column] = True
+        else:
+            observations[end, column] = outcomes[-1]
+    no_memory = np.zeros((1, columns, 0), np.float32)
+    grid = Steps(observations, actions, log_probs, rewards, terminated, valid, no_memory)
+    return Rollout(grid, discounted, float(versions[valid].mean(dtype=np.float64)), episodes)
+
+
+class OpenEpisode:
+    def __init__(
+        self, score: Score, *, trains: bool, epsilon: float = 0.0, memory: Array = None
+    ) -> None:
+        self.score, self.trains, self.epsilon = score, trains, epsilon
+        self.memory = memory
+        """A frozen LSTM's."""
+        self.has_logged_actions = False
+        self.trail = Trail()
+        self.move: Move | None = None
+        self._reward = 0.0
+
+    def refuse_excess(self, reward: float) -> None:
+        if abs(total := self._reward + reward) > LARGEST:
+            raise Refusal(
+                422,
+                "invalid",
+                f"The rewards for one action would add up to {total:g}, and the limit is "
+                f"{LARGEST:g} either way. Scale them down.",
+            )
+
+    def add_reward(self, reward: float) -> None:
+        self._reward += reward
+
+    def close_step(self, outcome: Array | None) -> Step | None:
+        """The next observation has come, or None at termination."""
+        move, reward, self.move, self._reward = self.move, self._reward, None, 0.0
+        if move is None:
+            self.score.total += reward  # It came before any action, so none has earned it.
+            return None
+        (learnt,), (discounted,) = self.score.add([reward])
+        return Step(move, learnt, discounted, outcome)
+
+
+class Question(NamedTuple):
+    episode: OpenEpisode
+    observation: Array
+    logged: Array | None
+    """The action, if the client has chosen it."""
+
+
+class Decision(NamedTuple):
+    action: Any
+    """As an environment takes it."""
+    move: Move
+
+
+class Agent(Protocol):
+    def begin(self, training_enabled: bool) -> OpenEpisode: ...
+
+    def decide(self, questions: Sequence[Question]) -> list[Decision]:
+        """In one pass of the network. No two are of the same episode."""
+
+    def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
+        """Called only for an episode that `trains`."""
+
+    def figures(self) -> Json: ...

@@ -1,0 +1,180 @@
+"""Observations and actions as JSON: checking them, and saying what they must be."""
+
+import reprlib
+from types import GenericAlias
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from roving.rl._policy.layers import Array
+from roving.rl._policy.spaces import (
+    Actions,
+    BinnedActions,
+    BoxActions,
+    Composite,
+    Discrete,
+    MultiBinary,
+    MultiDiscrete,
+    Observations,
+    ShiftedObservations,
+    encode,
+)
+from roving.rl._serving.requests import LARGEST, Json, Refusal
+
+_LEAST_BODY_LIMIT = 1 << 20
+# A double at full length, with a comma and some indentation.
+_BYTES_A_NUMBER = 40
+# A bound of 0.7 is a little less than 0.7 as a float32.
+_ROUNDING = 1e-6
+
+
+class Numbers:
+    """One number, or nested lists of them."""
+
+    def __init__(
+        self, shape: tuple[int, ...], low: Any = -LARGEST, high: Any = LARGEST, whole: bool = False
+    ) -> None:
+        self._shape, self._whole = shape, whole
+        self._low, self._high = (np.broadcast_to(bound, shape) for bound in (low, high))
+        slack = 0 if whole else _ROUNDING
+        self._least = self._low - slack * abs(self._low)
+        self._most = self._high + slack * abs(self._high)
+        self._type: Any = float | bool
+        for _ in shape:
+            self._type = GenericAlias(list, (self._type,))
+
+    def read(self, value: object, name: str) -> Array:
+        try:
+            numbers = np.array(msgspec.convert(value, self._type), np.float64)
+        except (ValueError, OverflowError):  # Text, null, or lists of uneven depth or length.
+            shown = reprlib.repr(value)
+            hint = " (NaN and infinity often arrive as null)" if "None" in shown else ""
+            raise self._refusal(name, f"is {shown.replace('None', 'null')}{hint}") from None
+        if numbers.shape != self._shape:
+            raise self._refusal(name, f"has shape {list(numbers.shape)}")
+        fits = (numbers >= self._least) & (numbers <= self._most)
+        if self._whole:
+            fits &= numbers == np.rint(numbers)
+        if not fits.all():
+            place = tuple(np.argwhere(~fits)[0].tolist())
+            kind = "a whole number" if self._whole else "a number"
+            raise _invalid(
+                f"{name}{''.join(f'[{index}]' for index in place)} is {numbers[place]:g}. "
+                f"Give {kind} from {self._low[place]:g} to {self._high[place]:g}."
+            )
+        return numbers
+
+    def schema(self) -> Json:
+        return self._schema(self._low, self._high)
+
+    def example(self) -> Any:
+        return np.clip(0, self._low, self._high).astype(int if self._whole else float).tolist()
+
+    def _schema(self, low: Array, high: Array) -> Json:
+        if not low.ndim:
+            kind, number = ("integer", int) if self._whole else ("number", float)
+            return {"type": kind, "minimum": number(low), "maximum": number(high)}
+        array = {"type": "array", "minItems": len(low), "maxItems": len(low)}
+        if (low == low[0]).all() and (high == high[0]).all():
+            return array | {"items": self._schema(low[0], high[0])}
+        return array | {"prefixItems": list(map(self._schema, low, high))}
+
+    def _refusal(self, name: str, evidence: str) -> Refusal:
+        wanted = f"lists of numbers of shape {list(self._shape)}" if self._shape else "one number"
+        if len(self._shape) == 1:
+            wanted = f"a list of {self._shape[0]} numbers"
+        return _invalid(f"{name} {evidence}. Give {wanted}.")
+
+
+class Parts:
+    """A Dict as an object, or a Tuple as a list."""
+
+    def __init__(self, space: Composite) -> None:
+        self._forms = dict(zip(space.keys, map(_form_of, space.parts), strict=True))
+        self._names = [str(key) for key in space.keys]
+        self._is_list = space.keys == tuple(range(len(space.keys)))
+
+    def read(self, value: object, name: str) -> dict[str | int, Any]:
+        if self._is_list and isinstance(value, list):
+            value = {str(index): part for index, part in enumerate(value)}
+        if not isinstance(value, dict) or value.keys() != set(self._names):
+            found = f"has the parts {reprlib.repr([*value])}" if isinstance(value, dict) else None
+            wanted = f"an object with the keys {', '.join(self._names)}"
+            raise _invalid(
+                f"{name} {found or f'is {reprlib.repr(value)}'}. "
+                f"Give {f'a list of {len(self._names)} parts' if self._is_list else wanted}."
+            )
+        return {
+            key: form.read(value[str(key)], f"{name}[{key!r}]") for key, form in self._forms.items()
+        }
+
+    def schema(self) -> Json:
+        parts, count = [form.schema() for form in self._forms.values()], len(self._forms)
+        if self._is_list:
+            return {"type": "array", "prefixItems": parts, "minItems": count, "maxItems": count}
+        return {
+            "type": "object",
+            "properties": dict(zip(self._names, parts, strict=True)),
+            "required": self._names,
+            "additionalProperties": False,
+        }
+
+    def example(self) -> Any:
+        parts = [form.example() for form in self._forms.values()]
+        return parts if self._is_list else dict(zip(self._names, parts, strict=True))
+
+
+class Forms:
+    """Those of one policy. It reads values into the flat rows that a network and a learner take."""
+
+    def __init__(self, observations: Observations, actions: Actions, pixels: bool = False) -> None:
+        self._observations, self._pixels = observations, pixels
+        self._actions = actions.box if isinstance(actions, BinnedActions) else actions
+        self.observation = _form_of(observations)
+        if pixels:
+            self.observation = Numbers(observations.shape, 0, 255, whole=True)
+        self.action = _form_of(self._actions)
+        numbers = observations.size + self._actions.size
+        self.body_limit = max(_LEAST_BODY_LIMIT, _BYTES_A_NUMBER * numbers)
+
+    def observation_row(self, value: object) -> Array:
+        row = np.empty(self._observations.size, np.float32)
+        encode(self._observations, self.observation.read(value, "observation"), row)
+        return row.astype(np.uint8) if self._pixels else row
+
+    def action_row(self, value: object) -> Array:
+        numbers: Array = self.action.read(value, "action")
+        if isinstance(self._actions, BoxActions):
+            return self._actions.as_outputs(numbers.ravel())
+        if isinstance(self._actions, MultiBinary):
+            return numbers.astype(np.float32).ravel()
+        encode(self._actions, numbers, row := np.empty(self._actions.size, np.float32))
+        return row
+
+
+def _form_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Parts:
+    match space:
+        case Composite():
+            return Parts(space)
+        case Discrete():
+            return Numbers((), space.start, space.start + space.size - 1, whole=True)
+        case MultiDiscrete():
+            low = np.reshape([part.start for part in space.parts], space.shape)
+            sizes = np.reshape([part.size for part in space.parts], space.shape)
+            return Numbers(space.shape, low, low + sizes - 1, whole=True)
+        case MultiBinary():
+            return Numbers(space.shape, 0, 1, whole=True)
+        case BoxActions():
+            centre, scale = space.centre_and_scale()
+            limits = centre - LARGEST * scale, centre + LARGEST * scale
+            low, high = np.clip([space.low, space.high], *limits).reshape(2, *space.shape)
+            return Numbers(space.shape, low, high, whole=np.dtype(space.dtype).kind != "f")
+        case ShiftedObservations():
+            origin = np.reshape(space.origin, space.shape)
+            return Numbers(space.shape, origin - LARGEST, origin + LARGEST)
+    return Numbers(space.shape)
+
+
+def _invalid(message: str) -> Refusal:
+    return Refusal(422, "invalid", message)

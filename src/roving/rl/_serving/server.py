@@ -1,0 +1,152 @@
+"""A server from start to end: one that learns, and one that is frozen.
+
+Any saved policy, acting as `Policy.act` does, on batches and with memory for each episode.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from roving._runs.signals import DeferredSignals
+from roving._web.listener import Address, Listener
+from roving.rl._collect.rollout import Score
+from roving.rl._collect.survey import first_observations
+from roving.rl._learning.plan import LearningPlan
+from roving.rl._policy.layers import BY_ROWS, DeepArchitecture, Layers
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import decoder
+from roving.rl._serving.app import App
+from roving.rl._serving.episodes import Decision, Move, OpenEpisode, Question, Step
+from roving.rl._serving.experience import Clients
+from roving.rl._serving.requests import Json
+from roving.rl._serving.schemas import Forms
+from roving.rl._serving.service import Service
+from roving.rl._serving.settings import ServerSettings
+from roving.rl._train import open_folder
+from roving.rl._training.loop import Callback, Row
+from roving.rl._training.preparing import for_folder
+from roving.rl._training.training import Training
+
+
+class Frozen:
+    def __init__(self, policy: Policy) -> None:
+        architecture = policy._architecture
+        self._weights = architecture.tensors(policy._parameters)
+        if not isinstance(architecture, DeepArchitecture):
+            # An MLP's own network takes one observation at a time, and may have no biases.
+            for index, width in enumerate(architecture.widths[1:]):
+                self._weights.setdefault(f"layers.{index}.bias", np.zeros(width, np.float32))
+            architecture = DeepArchitecture.of(architecture)
+        # An action must not depend on who else has called.
+        self._layers = Layers(architecture, BY_ROWS)
+        self._normaliser = policy._mean, policy._scale
+        self._decode = decoder(architecture.actions)
+        self._no_memory = np.zeros(architecture.memory_size, np.float32)
+
+    def begin(self, training_enabled: bool) -> OpenEpisode:
+        return OpenEpisode(Score(1, None), trains=False, memory=self._no_memory)
+
+    def decide(self, questions: Sequence[Question]) -> list[Decision]:
+        x = self._layers.normalise(np.array([q.observation for q in questions]), *self._normaliser)
+        memories = np.array([question.episode.memory for question in questions])
+        outputs, memories = self._layers.outputs(self._weights, x, memories)
+        for question, memory in zip(questions, memories, strict=True):
+            question.episode.memory = memory.copy()
+        return [
+            Decision(self._decode(row), Move(question.observation, row, 0.0, 0))
+            for question, row in zip(questions, outputs, strict=True)
+        ]
+
+    def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
+        raise AssertionError("None of its episodes trains.")
+
+    def figures(self) -> Json:
+        return {"training": False}
+
+
+_TOTALS = "dropped_steps", "abandoned_episodes"
+
+
+class Server(NamedTuple):
+    address: Address
+    token: str
+    settings: ServerSettings
+    announce: Callable[[str], None]
+    """Gets the URL, once calls are being answered."""
+
+
+class _OutOfTime(Exception):
+    """`Training` looks at its budget between iterations, and without clients none would end."""
+
+
+def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
+    forms = Forms(policy._architecture.observations, policy._architecture.actions)
+    service = Service(Frozen(policy), forms, server.settings)
+    with Listener(server.address) as listener, threadpool_limits(1):
+        listener.serve(App(service, server.token, title))
+        server.announce(listener.url)
+        while True:
+            listener.check(wait_seconds=0.5)
+
+
+def serve_and_learn(
+    plan: LearningPlan, server: Server, callback: Callback, on_start: Callable[[], object]
+) -> tuple[list[Row], float | None]:
+    """Returns the metrics and the best evaluation. `on_start` is as `carry_out` has it."""
+    deadline = math.inf
+
+    def open_up() -> None:
+        listener.serve(App(service, server.token, f"Roving: {plan.algorithm} on {env.name}"))
+        server.announce(listener.url)
+
+    def check_stop() -> None:
+        signals.check()
+        listener.check()
+        if time.monotonic() > deadline:
+            raise _OutOfTime
+
+    with ExitStack() as stack:
+        signals = stack.enter_context(DeferredSignals())
+        listener = stack.enter_context(Listener(server.address))
+        folder = stack.enter_context(open_folder(plan))
+        on_start()
+        if folder.resumed:
+            plan = for_folder(plan, folder)
+        else:
+            plan = plan.fitted_to(first_observations(plan.environment))
+        env = plan.environment
+        clients = Clients(plan, open_up, check_stop)
+        forms = Forms(env.observations, env.actions, env.pixels)
+        service = Service(clients, forms, server.settings)
+        before = (folder.metrics() or [{}])[-1]
+        learner = plan.learner(clients)
+        stack.enter_context(threadpool_limits(1))
+        training = Training(plan, folder, learner, partial(_metrics_of, service, before))
+        if plan.budget.seconds:
+            deadline = time.monotonic() + plan.budget.seconds - before.get("seconds", 0)
+        with suppress(_OutOfTime):
+            training.run(callback, check_stop)
+        metrics = folder.metrics()
+        evaluations = [
+            (row["eval_return_mean"], row["iteration"])
+            for row in metrics
+            if row.get("eval_return_mean") is not None
+        ]
+        if not evaluations:
+            return metrics, None
+        best, iteration = max(evaluations)
+        folder.update(result={"iteration": iteration, "return_mean": best})
+        return metrics, best
+
+
+def _metrics_of(service: Service, before: Row) -> Row:
+    """`before` is the last row of earlier attempts, whose totals go on."""
+    now = service.figures()
+    totals = {key: before.get(key, 0) + now[key] for key in _TOTALS}
+    return totals | {"open_episodes": now["open_episodes"]}

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from support import wait_until
@@ -11,6 +12,38 @@ import roving
 
 # A shell's background job starts with Ctrl-C ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# These need more than `make test` installs, so pytest takes them only when they are named.
+OTHER_TARGETS = {
+    "clusters": "test-clusters",
+    "extras": "test-extras",
+    "install": "test-install",
+    "libraries": "test-libraries",
+    "manual": "test-manual",
+    "stress": "stress",
+}
+collect_ignore = list(OTHER_TARGETS)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if any(Path(__file__).parent.is_relative_to(Path(path).resolve()) for path in config.args):
+        for folder, target in OTHER_TARGETS.items():
+            terminalreporter.write_line(f"NOT RUN tests/{folder}: use `make {target}`")
+
+
+def pytest_collection_finish():
+    """Hide the test modules, since each worker would inherit the variables of all of them."""
+    for name in [name for name in sys.modules if name.startswith("test_")]:
+        del sys.modules[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    sys.modules[item.module.__name__] = item.module
+    try:
+        return (yield)
+    finally:
+        del sys.modules[item.module.__name__]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -45,11 +45,11 @@ class Canary:
         return os.mkdir, (str(self.path),)
 
 
-@pytest.mark.parametrize("knocks", [False, True])
-def test_a_pickle_in_the_clear_is_dropped_unread(jobs, tmp_path, preambles):
+@pytest.mark.parametrize("sends_preamble", [False, True])
+def test_a_pickle_in_the_clear_is_dropped_unread(jobs, tmp_path, sends_preamble):
     with call(jobs) as sock:
         sock.sendall(
-            jobs._job_credentials.preamble * preambles + pickle.dumps(Canary(tmp_path / "ran"))
+            jobs._job_credentials.preamble * sends_preamble + pickle.dumps(Canary(tmp_path / "ran"))
         )
         assert is_dropped(sock)
     assert not (tmp_path / "ran").exists()

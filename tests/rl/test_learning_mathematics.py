@@ -11,11 +11,11 @@ from pytest import approx  # noqa: PT013
 from roving.rl._collect.replay import Replay, SumTree, duelling, n_step_errors, n_steps
 from roving.rl._collect.rollout import Score, Steps
 from roving.rl._learning.differentiable import Differentiable, Sequences, Terms
-from roving.rl._learning.model import Model
 from roving.rl._learning.settings import ApexSettings, PpoSettings
 from roving.rl._math import distributions, losses
 from roving.rl._math.losses import gae, vtrace
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Convolution, DeepArchitecture, Layers
+from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import (
     BoxActions,
     BoxObservations,

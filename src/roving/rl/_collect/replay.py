@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.rollout import Steps
+from roving.rl._collect.rollout import EpsilonGreedy, Heads, Steps
 from roving.rl._policy.layers import Array
 
 # So that every transition can be drawn again.
@@ -44,6 +44,17 @@ def n_step_errors(q: Array, steps: Steps, gamma: float, n: int) -> Array:
 def duelling(values: Array, advantages: Array) -> Array:
     """Wang et al., 2016, equation 9."""
     return values + advantages - advantages.mean(axis=-1, keepdims=True)
+
+
+class ApexExploration(EpsilonGreedy):
+    def __init__(self, gamma: float, n_step: int) -> None:
+        self._gamma, self._n_step = gamma, n_step
+
+    def errors(self, steps: Steps, heads: Heads) -> Array:
+        *grid, size = steps.observations.shape
+        advantages, values = heads(steps.observations.reshape(-1, size))
+        q = duelling(values, advantages).reshape(*grid, -1)
+        return n_step_errors(q, steps, self._gamma, self._n_step)
 
 
 class Transitions(NamedTuple):

@@ -11,15 +11,16 @@ observation in a row of its own, which is not `valid`: it is looked at, and neve
     valid         yes  yes  yes  yes  .          b is cut after its second step
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._math import distributions
 from roving.rl._policy.layers import Array
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import Vector
+from roving.rl._policy.spaces import Actions, Vector
 
 
 class Steps(NamedTuple):
@@ -54,6 +55,59 @@ class Parameters(NamedTuple):
     scale: Vector
     version: int
     """How many times the learner has changed them."""
+
+
+Heads = Callable[[Array], tuple[Array, Array]]
+"""From rows of raw observations to the policy's outputs and the values."""
+
+
+class Exploration:
+    """How actors choose actions in training. This one samples from the policy's distribution.
+
+    An algorithm may subclass it. The object is pickled to workers, so it must not need JAX.
+    """
+
+    def epsilon(self, actor: int, actors: int, version: int) -> float:
+        """The chance of a random action, for one actor and one version of the parameters."""
+        return 0.0
+
+    def noise(
+        self, space: Actions, log_std: Array, rng: np.random.Generator, rows: int, epsilon: Array
+    ) -> Array:
+        """What to add to `rows` outputs, so that the best of each row is the action to take."""
+        return distributions.noise(space, log_std, rng, rows)
+
+    def errors(self, steps: Steps, heads: Heads) -> Array | None:
+        """The value of `Rollout.errors`, which is computed where the steps were taken."""
+        return None
+
+
+class EpsilonGreedy(Exploration):
+    """Takes the best `Discrete` action, or with the chance `epsilon` a random one."""
+
+    def noise(
+        self, space: Actions, log_std: Array, rng: np.random.Generator, rows: int, epsilon: Array
+    ) -> Array:
+        return distributions.epsilon_noise(space.size, epsilon, rng, rows)
+
+
+class RolloutSpec(NamedTuple):
+    """The rollouts that an algorithm wants. Actors and collectors know nothing else of it."""
+
+    steps: int
+    """T, the rows of a rollout."""
+    envs: int
+    """N, its columns: in all if it is synchronous, and otherwise for each worker."""
+    gamma: float
+    reward_clip: float | None
+    queue_size: int | None = None
+    """How many rollouts may wait for the learner. With None, the actors wait for it instead."""
+    exploration: Exploration = Exploration()
+
+    @property
+    def is_synchronous(self) -> bool:
+        """If so, a rollout must not depend on how its environments are divided among workers."""
+        return self.queue_size is None
 
 
 class Experience(Protocol):

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from roving.rl._collect.rollout import Steps
-from roving.rl._learning.model import LOG_STD, VALUE, Model
 from roving.rl._learning.settings import LearnerSettings
 from roving.rl._math import distributions
 from roving.rl._policy.layers import Arithmetic, Array, Layers, Weights
+from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.own_network import OwnNetwork
 
 Figures = dict[str, Array]

@@ -20,7 +20,6 @@ from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari
 from roving.rl._learning import presets
-from roving.rl._learning.model import LOG_STD, Model
 from roving.rl._learning.settings import (
     LEARNERS,
     ApexSettings,
@@ -34,6 +33,7 @@ from roving.rl._math.randomness import Stream, generator
 from roving.rl._parsing import SettingError, parse
 from roving.rl._policy.files import load_saved
 from roving.rl._policy.layers import Convolution, DeepArchitecture, Shapes
+from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import AnyArchitecture, Policy
 from roving.rl._policy.spaces import BoxObservations, Vector

@@ -3,7 +3,7 @@
 It needs no extra, since a machine that only submits a run reads it too.
 """
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -17,6 +17,9 @@ from roving.rl._settings import (
     Share,
     Wrapper,
 )
+
+if TYPE_CHECKING:
+    from roving.rl._collect.rollout import RolloutSpec
 
 
 class LearningRunOptions(RunOptions, frozen=True, kw_only=True):
@@ -52,6 +55,17 @@ class LearnerSettings(Struct, frozen=True, kw_only=True):
     def rollout_shape(self) -> tuple[int, int]:
         """The steps and the environments of what the learner takes at once."""
         raise NotImplementedError
+
+    @property
+    def rollouts(self) -> "RolloutSpec":
+        from roving.rl._collect.replay import ApexExploration
+        from roving.rl._collect.rollout import RolloutSpec
+
+        queue_size = getattr(self, "queue_size", None)
+        spec = RolloutSpec(*self.rollout_shape, self.gamma, self.reward_clip, queue_size)
+        if isinstance(self, ApexSettings):
+            return spec._replace(exploration=ApexExploration(self.gamma, self.n_step))
+        return spec
 
 
 class PolicyGradientSettings(LearnerSettings, frozen=True, kw_only=True):

@@ -1,16 +1,80 @@
-"""What the keeper, the resident and those who start them would otherwise each spell out."""
+"""Definitions that the in-job programs share with each other, and with those who start them."""
 
 from __future__ import annotations
 
 import os
 import tarfile
-from typing import IO
+from typing import IO, Any, TypedDict
 
 RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
 """For `python -c`. Unlike `python -`, it keeps the working folder off the path, in any version."""
 
 TENANCY_VARIABLE = "ROVING_TENANCY_FD"
 """A descriptor whose lock tells `roving down` that a job is using the host's environment."""
+
+
+class _FromSubmission(TypedDict):
+    command: list[str]
+    """What to run. Its first word is looked up on the job's PATH."""
+    users_commands: list[list[str]]
+    """The commands that run in the user's folder: `command` itself, or those of a group's roles."""
+    folder: str
+    """The run folder, as the job sees it. It may begin with `~`."""
+    record: dict[str, Any]
+    """The first content of `run.json`."""
+    is_training: bool
+    """Whether the command resumes, and so keeps `run.json` and its metrics itself."""
+    search_paths: dict[str, list[str]]
+    """Folders to put first in variables such as PATH. Relative ones are in the code bundle."""
+    manifest: dict[str, Any]
+    """Describes the code that a backend on a shared disk is to freeze. Empty if there is none."""
+    is_apart: bool
+    """Whether the command works in a private copy of the user's folder, as a sweep's runs do."""
+    time: float
+    """The time limit of each start, in seconds, or 0 for none."""
+    requeue: int
+    """How often the job runner itself starts the command again after the time limit."""
+    mirror: list[str]
+    """A command that copies the run folder to a store. It is run now and then, and at the end."""
+    afterwards: list[str]
+    """A command that releases the target once the run has ended, for `--down`."""
+    stash: str
+    """Where to keep the files that the command changes in its copy of the code, if anywhere."""
+    known_submissions: list[str]
+    """The runs that may hold `folder`, if the submitter could not look. Another is refused."""
+    signals: dict[str, str]
+    """For each signal's number, how to describe a command that it killed."""
+
+
+class RunnerSpec(_FromSubmission, total=False):
+    """All that the job runner is told, as JSON. It travels in the file `orders.json`.
+
+    A submission writes the required keys, which are those of the base class. A backend adds any
+    of the optional ones below.
+    """
+
+    variables: dict[str, str]
+    """Added to the command's environment, where the engine cannot set them unchanged."""
+    work: str | None
+    """The job runner's private folder, which may be relative to the file. By default a new one."""
+    parcel: list[str]
+    """The files that make up the code bundle, in order. They may be relative to the file."""
+    snapshot: str | None
+    """On a shared disk, the folder of the frozen code. It takes the place of `parcel`."""
+    cpus: list[int] | None
+    """The CPUs to which the job is pinned."""
+    owns_group: bool
+    """Kill the job's process group as the job runner ends, where no engine cleans up."""
+    leaves_status: bool
+    """Write the exit status to `status` beside the file, where the engine may forget it."""
+    start_again: list[str] | None
+    """A command that asks the engine to requeue the job. It is given `time` or `signal`."""
+    no_more_restarts: list[str] | None
+    """Python's arguments for a program that stops the engine from restarting a failed command."""
+    backup: list[str]
+    """A program beside the work folder, and its arguments, that saves the ended job's files."""
+    seconds_used: int
+    """How much of the time limit the job's set-up took. The job runner fills it in."""
 
 
 def for_exec(text: str) -> bytes:

@@ -23,7 +23,7 @@ from typing import Any
 from roving._runner import exec_helper
 from roving._runner.bootstrap import BUNDLE_VARIABLE
 from roving._runner.changes import Stash
-from roving._runner.common import TENANCY_VARIABLE, for_exec, unpack
+from roving._runner.common import TENANCY_VARIABLE, RunnerSpec, for_exec, unpack
 from roving._runner.processes import ProcessTree, Tee, reap_orphans
 from roving._runner.run_record import TAKEN, Journal
 from roving._runner.shared_disk import Start
@@ -45,64 +45,65 @@ _TICK = 0.02
 
 
 class JobRunner:
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self._orders, self._work = orders, orders["work"]
+    def __init__(self, spec: RunnerSpec, work: str) -> None:
+        self._spec, self._work = spec, work
         self._signalled = self._time_is_up = False
         self._journal: Journal | None = None
         self._stash: Stash | None = None
         self._mirroring: subprocess.Popen[bytes] | None = None
-        self._environment = {**os.environ, **orders.get("variables", {}), WORK_VARIABLE: self._work}
-        self._environment["ROVING_RUN_DIR"] = orders["folder"]
+        self._environment = {**os.environ, **spec.get("variables", {}), WORK_VARIABLE: self._work}
+        self._environment["ROVING_RUN_DIR"] = spec["folder"]
         bundle = self._environment.get(BUNDLE_VARIABLE, "")
-        for key, first in orders["search_paths"].items():
+        for key, first in spec["search_paths"].items():
             paths = [*(os.path.join(bundle, path) for path in first), self._environment.get(key)]
             self._environment[key] = os.pathsep.join(filter(None, paths))
 
     def run(self) -> int:
         status = self._run_command()
         # An engine that restarts lost jobs must restart an interrupted one, and no other.
-        if self._orders.get("no_more_restarts") and self._signalled:
+        stop_restarts = self._spec.get("no_more_restarts")
+        if stop_restarts and self._signalled:
             return status or _COME_BACK
-        if self._orders.get("no_more_restarts") and status:
+        if stop_restarts and status:
             if self._journal and self._journal.has_successor():  # The job is that one's to end.
                 return status
-            subprocess.run([sys.executable, *self._orders["no_more_restarts"]])
+            subprocess.run([sys.executable, *stop_restarts])
         why = "signal" if self._signalled else "time" if self._time_is_up else ""
-        start_again = why and self._orders.get("start_again")
-        if start_again and subprocess.run([*start_again, why]).returncode == 0:
+        start_again = self._spec.get("start_again")
+        if why and start_again and subprocess.run([*start_again, why]).returncode == 0:
             return status
-        if self._orders["afterwards"]:
+        if self._spec["afterwards"]:
             if TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
                 os.close(int(os.environ[TENANCY_VARIABLE]))
-            subprocess.run(self._orders["afterwards"], env=self._environment)
+            subprocess.run(self._spec["afterwards"], env=self._environment)
         return status
 
     def _run_command(self) -> int:
-        if problem := problem_with(self._orders["command"][0], self._environment.get("PATH")):
+        if problem := problem_with(self._spec["command"][0], self._environment.get("PATH")):
             return _refuse(problem)
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
         # The terminal sends Ctrl-C to the command itself.
         signal.signal(signal.SIGINT, lambda number, frame: None)
-        for start in range(1 + self._orders["requeue"]):
+        for start in range(1 + self._spec["requeue"]):
             try:
                 if not start:
                     self._prepare_files()
-                journal = self._journal = Journal(self._orders, is_requeued=start > 0)
+                journal = self._journal = Journal(self._spec, is_requeued=start > 0)
             except OSError as error:
                 return _refuse(
-                    f"Cannot write the run folder {self._orders['folder']} as user {os.getuid()}: "
+                    f"Cannot write the run folder {self._spec['folder']} as user {os.getuid()}: "
                     f"{error.strerror}. Choose another with --out, or let that user write there."
                 )
             status = self._attempt(journal)
             if journal.is_taken():  # Nothing in the folder is this run's to mirror or resume.
                 self._time_is_up = False
-                print(TAKEN.format(self._orders["folder"]), file=sys.stderr)
+                print(TAKEN.format(self._spec["folder"]), file=sys.stderr)
                 return 1
             if self._signalled or not self._time_is_up:
                 break
         self._mirror(last=True)
-        if backup := self._orders.get("backup"):
+        if backup := self._spec.get("backup"):
             program = os.path.join(os.path.dirname(self._work), backup[0])
             if subprocess.run([sys.executable, program, *backup[1:]]).returncode:
                 print("The run's files are on this node alone. Fetch them soon.", file=sys.stderr)
@@ -110,14 +111,14 @@ class JobRunner:
 
     def _prepare_files(self) -> None:
         """In a job that works in a copy, put back what an earlier run or start has left."""
-        folder, earlier = self._orders["folder"], self._path(EARLIER_RUN)
+        folder, earlier = self._spec["folder"], self._path(EARLIER_RUN)
         if os.path.exists(earlier) and not os.path.exists(folder):
             with open(earlier, "rb") as archive:
                 exec_helper.unpack(archive, f"{folder}.partial", exactly=True)
             os.rename(f"{folder}.partial", folder)
         # With no code shipped, a job may start in a folder that is not its own to watch.
         is_own = os.getcwd() not in ("/", "/tmp", os.path.realpath(os.path.expanduser("~")))
-        if is_own and (place := self._orders.get("stash")):
+        if is_own and (place := self._spec.get("stash")):
             self._stash = Stash(os.getcwd(), os.path.expanduser(place), skipped=[folder])
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -133,7 +134,7 @@ class JobRunner:
                 os.unlink(self._path(message))
         variables = {**self._environment, "ROVING_START": str(journal.start)}
         with Tee(journal.log) as tee:
-            start = Start(self._orders, variables, tee.say)
+            start = Start(self._spec, variables, tee.say)
             try:
                 start.prepare()
                 child = subprocess.Popen(
@@ -145,15 +146,15 @@ class JobRunner:
                     preexec_fn=_die_with_parent(),
                 )
             except OSError as error:
-                tee.say(f"Cannot run {self._orders['command'][0]!r}: {error.strerror}.")
+                tee.say(f"Cannot run {self._spec['command'][0]!r}: {error.strerror}.")
                 code, timed_out = 2, False
             else:
                 with self._stash.updating() if self._stash else contextlib.nullcontext():
                     code, timed_out = self._watch(child, tee, journal)
-            span = f" of {self._orders['time']:g} s" * bool(self._orders["time"])
+            span = f" of {self._spec['time']:g} s" * bool(self._spec["time"])
             reason = f"The time limit{span} was reached." * timed_out
             if code < 0 and not (timed_out or self._signalled):
-                reason = f"The command {self._orders['signals'].get(str(-code), 'was killed')}."
+                reason = f"The command {self._spec['signals'].get(str(-code), 'was killed')}."
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
                 tee.say(reason)
             is_last = not journal.has_successor()
@@ -171,8 +172,8 @@ class JobRunner:
     def _watch(
         self, child: subprocess.Popen[bytes], tee: Tee, journal: Journal
     ) -> tuple[int, bool]:
-        limit = self._orders["time"] or float("inf")
-        kill_at = time.monotonic() + limit - self._orders.get("seconds_used", 0)
+        limit = self._spec["time"] or float("inf")
+        kill_at = time.monotonic() + limit - self._spec.get("seconds_used", 0)
         warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
         mirror_at = time.monotonic() + _MIRROR_SECONDS
         look_at = time.monotonic() + _FOLDER_SECONDS
@@ -202,12 +203,12 @@ class JobRunner:
         return child.returncode, timed_out
 
     def _mirror(self, last: bool) -> None:
-        if not self._orders["mirror"]:
+        if not self._spec["mirror"]:
             return
         if self._mirroring and last:
             _finish(self._mirroring)
         if not self._mirroring or self._mirroring.poll() is not None:
-            self._mirroring = subprocess.Popen(self._orders["mirror"], env=self._environment)
+            self._mirroring = subprocess.Popen(self._spec["mirror"], env=self._environment)
         if last:
             _finish(self._mirroring)
 
@@ -281,33 +282,39 @@ def _enter_bundle(parts: list[str], work: str) -> None:
         os.chdir(os.path.join(work, "code"))
 
 
-def keep(orders: dict[str, Any]) -> int:
-    """Carry out `orders`, and return the job's exit status."""
-    orders["work"] = orders.get("work") or tempfile.mkdtemp(prefix="roving-")
-    orders["folder"] = os.path.expanduser(orders["folder"])
-    os.makedirs(orders["work"], 0o700, exist_ok=True)
-    if orders.get("cpus") and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, orders["cpus"])
+def run(spec: RunnerSpec) -> int:
+    """Run the job in this process, and return its exit status."""
+    work = spec.get("work") or tempfile.mkdtemp(prefix="roving-")
+    spec["folder"] = os.path.expanduser(spec["folder"])
+    os.makedirs(work, 0o700, exist_ok=True)
+    if (cpus := spec.get("cpus")) and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
     try:
-        if orders.get("parcel"):
-            _enter_bundle(orders["parcel"], orders["work"])
-        return JobRunner(orders).run()
+        if spec.get("parcel"):
+            _enter_bundle(spec["parcel"], work)
+        return JobRunner(spec, work).run()
     finally:
         if os.getpid() != 1:
-            shutil.rmtree(orders["work"], ignore_errors=True)
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def keep(orders: Any) -> int:
+    return run(orders)
 
 
 def main(path: str, seconds_used: str = "0") -> None:
-    """Paths in the orders may be relative to them. A job's time limit covers its set-up too."""
+    """Run the job whose `RunnerSpec` is in the file at `path`, and exit with its status."""
     with open(path) as file:
-        orders = {**json.load(file), "seconds_used": int(seconds_used)}
+        spec: RunnerSpec = json.load(file)
     folder = os.path.dirname(os.path.abspath(path))
-    orders["work"] = orders.get("work") and os.path.join(folder, orders["work"])
-    orders["parcel"] = [os.path.join(folder, part) for part in orders.get("parcel", ())]
-    if orders.get("owns_group") and os.getpgrp() == os.getpid():
+    spec["seconds_used"] = int(seconds_used)
+    if work := spec.get("work"):
+        spec["work"] = os.path.join(folder, work)
+    spec["parcel"] = [os.path.join(folder, part) for part in spec.get("parcel", ())]
+    if spec.get("owns_group") and os.getpgrp() == os.getpid():
         _end_group_with_this_process()
-    status = keep(orders)
-    if orders.get("leaves_status"):
+    status = run(spec)
+    if spec.get("leaves_status"):
         with contextlib.suppress(OSError), open(os.path.join(folder, "status"), "w") as file:
             file.write(str(status))
     sys.exit(status)

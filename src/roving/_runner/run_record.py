@@ -19,6 +19,7 @@ import time
 from typing import Any
 
 from roving._runner import disk
+from roving._runner.common import RunnerSpec
 
 LOG_NAME = "output-{:06d}.log"
 EARLIER = "earlier"
@@ -31,17 +32,17 @@ _KEYS_OF_A_RECORD = {"format", "name", "command", "code_hash", "packages"}
 
 
 class Journal:
-    def __init__(self, orders: dict[str, Any], is_requeued: bool = False) -> None:
-        self._folder, self._submission = orders["folder"], orders["record"].get("submission", "")
+    def __init__(self, spec: RunnerSpec, is_requeued: bool = False) -> None:
+        self._folder, self._submission = spec["folder"], spec["record"].get("submission", "")
         self._path = os.path.join(self._folder, _RECORD)
         self._mark, self._touched = mark_of(self._folder, self._submission), time.monotonic()
         if holds_foreign_record(self._folder):
             raise OSError(0, "it holds another program's run.json")
         earlier = _record_in(self._folder)
-        if earlier and earlier["format"] != orders["record"].get("format"):
+        if earlier and earlier["format"] != spec["record"].get("format"):
             raise OSError(0, "it holds a run of a newer release of Roving")
         # Whoever submitted this run could not look at the folder, and knows only of its own runs.
-        known = orders.get("known_submissions")
+        known = spec.get("known_submissions")
         if known and earlier.get("submission") not in known and _is_alive(self._folder, earlier):
             raise OSError(0, "a run that was started from elsewhere is still going in it")
         os.makedirs(os.path.join(self._folder, "logs"), exist_ok=True)
@@ -50,7 +51,7 @@ class Journal:
             or os.path.exists(self._mark)
             or earlier.get("submission") == self._submission
         )
-        trains = orders.get("is_training") or earlier.get("algorithm") or _has_lease(self._folder)
+        trains = spec.get("is_training") or earlier.get("algorithm") or _has_lease(self._folder)
         if is_same_run or trains:
             self._end_torn_line()
         else:
@@ -68,9 +69,9 @@ class Journal:
         # The command may keep a run.json of its own here.
         if not earlier.get("algorithm") and not is_other_json(self._folder):
             keep_damaged_record(self._folder)
-            packages = {**orders["record"]["packages"], "python": platform.python_version()}
+            packages = {**spec["record"]["packages"], "python": platform.python_version()}
             began = {"attempt": self.start, "created": earlier.get("created") or _now()}
-            self._write({**orders["record"], **began, "packages": packages})
+            self._write({**spec["record"], **began, "packages": packages})
 
     def has_successor(self) -> bool:
         """Another has the folder: this job was cut off, and given up."""

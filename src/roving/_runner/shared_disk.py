@@ -6,9 +6,9 @@ import contextlib
 import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 from roving._runner import disk
+from roving._runner.common import RunnerSpec
 
 
 class Start:
@@ -19,19 +19,19 @@ class Start:
     """
 
     def __init__(
-        self, orders: dict[str, Any], variables: dict[str, str], say: Callable[[str], object]
+        self, spec: RunnerSpec, variables: dict[str, str], say: Callable[[str], object]
     ) -> None:
-        self._orders, self._run_folder, self._say = orders, orders["folder"], say
+        self._spec, self._run_folder, self._say = spec, spec["folder"], say
         self._stack = contextlib.ExitStack()
         self._collect: Callable[[], list[str]] = list
         self._find_problem: Callable[[], str] = str
-        self.command: list[str] = orders["command"]
+        self.command: list[str] = spec["command"]
         self.variables = variables
         self.folder: str | None = None
 
     def prepare(self) -> None:
         """Settle the command, its variables and its working folder."""
-        if not self._orders.get("snapshot"):
+        if not (snapshot := self._spec.get("snapshot")):
             return
         # Other jobs are not sent these.
         from roving._runner import collecting, frozen, workspace
@@ -40,10 +40,10 @@ class Start:
         self._collect = lambda: collecting.collect(self._run_folder)
         for text in self._collect():  # The last start's keeper may have been killed.
             self._say(text)
-        code = frozen.FrozenCode(self._orders["snapshot"])
-        name = f".edits-{self._orders['record']['submission']}.json"
+        code = frozen.FrozenCode(snapshot)
+        name = f".edits-{self._spec['record']['submission']}.json"
         edits = list_edits(os.path.join(self._run_folder, "logs", name), code.edits)
-        is_apart, commands = self._orders["is_apart"], self._orders["users_commands"]
+        is_apart, commands = self._spec["is_apart"], self._spec["users_commands"]
         edited, others = code.edited_by_user(edits), OtherPrograms(code, commands)
         candidates = () if is_apart else edited - frozen.scripts_named(code, commands)
         if exposed := sorted(filter(others.may_read, candidates)):

@@ -330,10 +330,10 @@ def test_a_group_that_restarts_finds_its_checkpoint_though_its_job_was_lost(run,
         if attempt != "2":
             time.sleep(600)
     """
-    # The conductor is another process, which must ship its code and hide its run folder.
+    # The controller is another process, which must ship its code and hide its run folder.
     site = """
         import os, sys
-        if "conductor" in str(sys.orig_argv):
+        if "controller" in str(sys.orig_argv):
             from roving.backends._local import LocalBackend
             from roving._groups.replica import Replica
             LocalBackend.isolated, run = True, Replica.run
@@ -396,8 +396,8 @@ def test_clearing_a_jobs_folder_away_removes_nothing_here(run):
 
 def test_a_worker_never_reads_the_version_that_the_driver_has_replaced(run):
     program = """
-        from roving._bundle import receipts
-        receipts.delivered = lambda folder: ["model.pt"]  # An earlier run's, so it is shipped.
+        from roving._bundle import merging
+        merging.delivered = lambda folder: ["model.pt"]  # An earlier run's, so it is shipped.
         with roving.Pool(1) as pool:
             assert pool.map(read, ["model.pt", "large"]) == ["old", "old"]
         Path("model.pt").write_text("new")

@@ -196,10 +196,10 @@ def test_a_parcel_from_a_subfolder_has_the_projects_packages(project, tmp_path):
     program = """if True:
         import io, sys, tarfile
         from roving._config import Settings
-        from roving._bundle.bundle import Parcel
-        parcel = Parcel.make(Settings(), b"")
-        tarfile.open(fileobj=io.BytesIO(parcel.data)).extractall(sys.argv[1])
-        print(*(f"{sys.argv[1]}/{each}" for each in parcel.search_path), sep=":", end="")
+        from roving._bundle.bundle import Bundle
+        bundle = Bundle.make(Settings(), b"")
+        tarfile.open(fileobj=io.BytesIO(bundle.data)).extractall(sys.argv[1])
+        print(*(f"{sys.argv[1]}/{each}" for each in bundle.search_path), sep=":", end="")
     """
     search_path = run("python", "-c", program, job := tmp_path / "job").stdout
     for folder in (project, tmp_path / "library"):

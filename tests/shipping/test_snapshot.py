@@ -112,8 +112,8 @@ def test_a_parcels_bytes_depend_on_its_content_and_the_newest_checkpoint_stays_n
         time.time = lambda: float(sys.argv[1])
         __import__(sys.argv[2])
         from roving._config import Settings
-        from roving._bundle import library, parcel
-        sys.stdout.buffer.write(parcel.Parcel.make(Settings(), library.as_zip()).data)
+        from roving._bundle import library, bundle
+        sys.stdout.buffer.write(bundle.Bundle.make(Settings(), library.as_zip()).data)
     """
     bundles = []
     for now, imported in ((10**9, "os"), (2 * 10**9, "roving.pool")):

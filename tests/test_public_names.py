@@ -33,8 +33,8 @@ MODULES = {
     "synchronize": "Barrier BoundedSemaphore Condition Event Lock LockAbandoned RLock Semaphore",
 }
 BEYOND_THE_STANDARD = {
-    "Executor", "Ring", "RovingError", "Run", "WorkerLost", "config", "init", "log", "meta",
-    "reset", "run_dir", "should_stop", "submit",
+    "Executor", "Ring", "RovingError", "Run", "RunStatus", "UsageError", "WorkerLost", "config",
+    "init", "log", "meta", "reset", "run_dir", "should_stop", "submit",
 }  # fmt: skip
 
 
@@ -42,7 +42,7 @@ def test_the_package_has_all_of_multiprocessing_and_little_else():
     assert set(roving.__all__) == set(multiprocessing.__all__) | BEYOND_THE_STANDARD
     assert all(hasattr(roving, name) for name in roving.__all__)
     found = {module.name for module in pkgutil.iter_modules(roving.__path__)}
-    assert {name for name in found if not name.startswith("_")} == set(MODULES)
+    assert {name for name in found if not name.startswith("_")} == {*MODULES, "backends"}
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -1,9 +1,13 @@
 import os
+from pathlib import Path
+from typing import Literal, NamedTuple
 
+import msgspec
 import pytest
 
 import roving
 from roving import _config, _init
+from roving._config.sources import restore
 
 pytestmark = pytest.mark.no_workers
 
@@ -83,12 +87,79 @@ def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
         roving.init()
 
 
-def test_a_misspelt_variable_is_refused_and_a_strangers_is_not(monkeypatch):
-    monkeypatch.setenv("ROVING_SERVICE_HOST", "set by Kubernetes")
+def variables_of_a_link(alias):
+    """All that Kubernetes sets for a Service of this name, and Docker for a link."""
+    address = "tcp://10.0.0.7:80"
+    suffixes = {
+        "SERVICE_HOST": "10.0.0.7", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP": "80",
+        "PORT": address, "PORT_80_TCP": address, "PORT_80_TCP_PROTO": "tcp",
+        "PORT_80_TCP_PORT": "80", "PORT_80_TCP_ADDR": "10.0.0.7",
+        "PORT_5_UDP": "udp://[fd00::7]:5", "NAME": f"/web/{alias}", "ENV_TZ": "UTC",
+    }  # fmt: skip
+    prefix = alias.upper().replace("-", "_")
+    return {f"{prefix}_{suffix}": value for suffix, value in suffixes.items()}
+
+
+@pytest.mark.parametrize(
+    "alias", ["roving", "roving-replica", "roving-replicas", "roving-docker", "roving-runtime"]
+)
+def test_the_variables_of_a_service_with_our_name_are_not_settings(monkeypatch, alias):
+    for name, value in variables_of_a_link(alias).items():
+        monkeypatch.setenv(name, value)
     assert load() == _config.Settings()
-    monkeypatch.setenv("ROVING_BAKEND", "local")
-    with pytest.raises(roving.RovingError, match="Did you mean 'ROVING_BACKEND'"):
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("BAKEND", "BACKEND"), ("PORT", "PORTS"), ("SERVICE_ACOUNT", "SERVICE_ACCOUNT")],
+)
+def test_a_misspelt_variable_is_refused(monkeypatch, typed, meant):
+    monkeypatch.setenv(f"ROVING_{typed}", "50000")
+    with pytest.raises(roving.UsageError, match=f"Did you mean 'ROVING_{meant}'"):
         load()
+
+
+class PlainTuple(NamedTuple):
+    queue: str
+    slots: "int" = 1
+    share: float | None = None
+    exclusive: bool = False
+    flags: tuple[str, ...] = ()
+    shell: Literal["sh", "bash"] = "sh"
+    spool: Path = Path("spool")
+
+
+class PlainStruct(msgspec.Struct, frozen=True):
+    queue: str
+    slots: "int" = 1
+    share: float | None = None
+    exclusive: bool = False
+    flags: list[str] = []
+    shell: Literal["sh", "bash"] = "sh"
+    spool: Path = Path("spool")
+
+
+@pytest.mark.parametrize("options", [PlainTuple, PlainStruct])
+def test_a_plug_ins_options_need_only_plain_annotations(monkeypatch, options):
+    def option_types(backend):
+        return {"grid": options}
+
+    def load_grid(**arguments):
+        return _config.load({"backend": "grid", **arguments}, option_types)[0]
+
+    monkeypatch.setenv("ROVING_SLOTS", "4")
+    settings = load_grid(queue="all.q", share="0.5", exclusive="yes", flags="-l a,b", spool="/s")
+    assert list(settings.options.flags) == ["-l a,b"]
+    assert settings.options.spool == Path("/s")
+    assert settings.changed() == {
+        "backend": "grid", "queue": "all.q", "slots": 4, "share": 0.5, "exclusive": True,
+        "flags": settings.options.flags, "spool": "/s",
+    }  # fmt: skip
+    assert restore(settings.changed(), option_types).options == settings.options
+    with pytest.raises(roving.UsageError, match="but must be one of bash, sh"):
+        load_grid(queue="all.q", shell="zsh")
+    with pytest.raises(roving.UsageError, match="grid needs the setting queue"):
+        load_grid()
 
 
 def test_in_a_job_the_shipped_file_does_not_undo_what_the_submitter_chose(tmp_path, monkeypatch):

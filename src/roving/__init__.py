@@ -18,7 +18,7 @@ from multiprocessing import (
 from typing import TYPE_CHECKING
 
 from roving import _lazy
-from roving._errors import RovingError, WorkerLost
+from roving._errors import RovingError, UsageError, WorkerLost
 from roving.context import (
     get_all_start_methods,
     get_context,
@@ -28,11 +28,33 @@ from roving.context import (
 )
 
 if TYPE_CHECKING:
+    from multiprocessing import reduction as reduction
+    from multiprocessing import resource_tracker as resource_tracker
+    from multiprocessing import spawn as spawn
+    from multiprocessing import util as util
+
+    from roving import backend as backend
+    from roving import backends as backends
+    from roving import connection as connection
+    from roving import context as context
+    from roving import dummy as dummy
+    from roving import experimental as experimental
+    from roving import futures as futures
+    from roving import managers as managers
+    from roving import pool as pool
+    from roving import process as process
+    from roving import queues as queues
+    from roving import ring as ring
+    from roving import rl as rl
+    from roving import shared_memory as shared_memory
+    from roving import sharedctypes as sharedctypes
+    from roving import synchronize as synchronize
     from roving._config.resources import meta
     from roving._core.reporting import log, run_dir, should_stop
     from roving._cpus import cpu_count
     from roving._init import config, init, reset
     from roving._runs.run import Run
+    from roving._runs.tracker import Status as RunStatus
     from roving._submit import submit
     from roving.connection import Pipe
     from roving.futures import Executor
@@ -57,7 +79,8 @@ __all__ = [
     "Array", "AuthenticationError", "Barrier", "BoundedSemaphore", "BufferTooShort", "Condition",
     "Event", "Executor", "JoinableQueue", "Lock", "Manager", "Pipe", "Pool", "Process",
     "ProcessError", "Queue", "RLock", "RawArray", "RawValue", "Ring", "RovingError", "Run",
-    "Semaphore", "SimpleQueue", "TimeoutError", "Value", "WorkerLost", "active_children",
+    "RunStatus", "Semaphore", "SimpleQueue", "TimeoutError", "UsageError", "Value", "WorkerLost",
+    "active_children",
     "allow_connection_pickling", "config", "cpu_count", "current_process", "freeze_support",
     "get_all_start_methods", "get_context", "get_logger", "get_start_method", "init", "log",
     "log_to_stderr", "meta", "parent_process", "reducer", "reset", "run_dir", "set_executable",
@@ -71,7 +94,7 @@ _MIRRORED = (
 )  # fmt: skip
 _BORROWED = ("reduction", "resource_tracker", "spawn", "util")
 
-__getattr__, __dir__ = _lazy.attributes(
+_getattr, __dir__ = _lazy.attributes(
     __name__,
     {
         "roving._cpus": "cpu_count",
@@ -79,6 +102,7 @@ __getattr__, __dir__ = _lazy.attributes(
         "roving._init": "config init reset",
         "roving._config.resources": "meta",
         "roving._runs.run": "Run",
+        "roving._runs.tracker": "RunStatus",
         "roving._submit": "submit",
         "roving.connection": "Pipe",
         "roving.futures": "Executor",
@@ -92,7 +116,9 @@ __getattr__, __dir__ = _lazy.attributes(
     },
     {
         name: f"roving.{name}"
-        for name in (*_MIRRORED, "backend", "experimental", "futures", "ring", "rl")
+        for name in (*_MIRRORED, "backend", "backends", "experimental", "futures", "ring", "rl")
     }
     | {name: f"multiprocessing.{name}" for name in _BORROWED},
 )
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one that this supplies.
+    __getattr__ = _getattr

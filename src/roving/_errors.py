@@ -12,6 +12,8 @@ class RovingError(Exception):
 class UsageError(RovingError, ValueError):
     """A wrong call, setting or file. The command line ends with status 2."""
 
+    __module__ = "roving"
+
 
 class Unreachable(RovingError):
     """An engine or a host does not answer just now. Its jobs may well be going on."""

@@ -1,26 +1,27 @@
-"""Every setting that all backends share. Files, variables and flags are all read by this table."""
+"""`Settings`: every setting that all backends share, with its type, default and help.
+
+Files, variables, flags and keywords are all read by this one class. After a change to it, run
+`tools/generate.py` to renew the reference page and the keywords that editors complete.
+"""
 
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
+from roving._config.fields import Confidential as Confidential
+from roving._config.fields import DriverOnly, Flag, fields_of, marker_of, values_of
+from roving._config.fields import Rule as Rule
 from roving._config.resources import Resources, megabytes, seconds
 from roving._errors import UsageError
 
 PERSISTENT = "/persistent"
 
 
-class Rule(NamedTuple):
-    """What a value must be, in words; the number that it must be above; and what reads it first."""
-
-    wanted: str
-    above: int | None = None
-    read: Callable[[Any], Any] | None = None
-
-
 class Volume(NamedTuple):
+    """A claim or a folder that jobs mount, written as SRC[:DEST][:ro]."""
+
     source: str
     destination: str = PERSISTENT
     read_only: bool = False
@@ -35,9 +36,11 @@ class Volume(NamedTuple):
         return cls(source, "/" + posixpath.normpath(destination).lstrip("/"), read_only)
 
     def __str__(self) -> str:
-        return f"{self.source}:{self.destination}{':ro' * self.read_only}"
+        mount = f"{self.source}:{self.destination}"
+        return f"{mount}:ro" if self.read_only else mount
 
     def holds(self, path: str) -> bool:
+        """Whether a path in a job is on this volume."""
         return f"{path}/".startswith(f"{self.destination}/")
 
 
@@ -51,7 +54,7 @@ def _volumes(given: Iterable[str]) -> list[str]:
 
 
 def _assignments(given: Any) -> list[str]:
-    if isinstance(given, dict):
+    if isinstance(given, Mapping):
         words = {k: str(v).lower() if isinstance(v, bool) else v for k, v in given.items()}
         given = [key if value is None else f"{key}={value}" for key, value in words.items()]
     for item in map(str, given):
@@ -62,7 +65,7 @@ def _assignments(given: Any) -> list[str]:
 
 
 def _names(given: Any) -> list[str]:
-    if isinstance(given, dict) or not all(str(name).isidentifier() for name in given):
+    if isinstance(given, Mapping) or not all(str(name).isidentifier() for name in given):
         raise Confidential(
             "A secret is given by its name alone, and read from the environment: "
             "export KEY=..., then --secret KEY."
@@ -77,70 +80,130 @@ def _ports(given: object) -> str:
     return f"{int(first)}-{int(last or first)}"
 
 
-class Confidential(UsageError):
-    """In place of the usual message, which would show the value."""
+def _paths(given: Iterable[str]) -> list[str]:
+    return list(map(os.fspath, given))
 
+
+_PATH = "str | os.PathLike[str]"
+_SPAN = "float | str"
 
 Text = Annotated[str, Rule("text")]
 Switch = Annotated[bool, Rule("true or false")]
 Count = Annotated[int, Rule("a whole number above 0", above=0)]
-Seconds = Annotated[float, Rule('a number of seconds above 0, or a span such as "90m"', 0, seconds)]
+Seconds = Annotated[
+    float, Rule('a number of seconds above 0, or a span such as "90m"', 0, seconds, _SPAN)
+]
+Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes, "float | str")]
+FilePath = Annotated[str, Rule("a path", read=os.fspath, accepts=_PATH)]
 _Cpus = Annotated[float, Rule("a number above 0", above=0)]
-_Some = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
-Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes)]
+_ZeroOrMore = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
+_SecondsOrNever = Annotated[float, Rule('a span such as "5m", or 0 for never', -1, seconds, _SPAN)]
 _Target = Annotated[str, Rule("a backend's or a target's name")]
-_Path = Annotated[str, Rule("a path", read=os.fspath)]
-_Ports = Annotated[str, Rule('a port or a range, as "50000-50100"', read=_ports)]
-_VOLUMES = Rule("SRC[:DEST][:ro], each with an absolute DEST of its own", read=_volumes)
+_Ports = Annotated[str, Rule('a port or a range, as "50000-50100"', None, _ports, "int | str")]
+_Texts = tuple[str, ...]
+_Paths = Annotated[_Texts, Rule("paths", None, _paths, f"{_PATH} | Sequence[{_PATH}]")]
+_Volumes = Annotated[
+    _Texts, Rule("SRC[:DEST][:ro], each with an absolute DEST of its own", read=_volumes)
+]
+_Variables = Annotated[
+    _Texts, Rule("KEY or KEY=VALUE", None, _assignments, "Sequence[str] | Mapping[str, object]")
+]
+_Names = Annotated[_Texts, Rule("names of variables", read=_names)]
+_DRIVER = DriverOnly()
 
 
 class Settings(NamedTuple):
-    backend: _Target = "local"
+    """The settings in force. A number that is 0, or a text that is empty, has not been set."""
+
+    backend: Annotated[_Target, Flag("TARGET", ("--on",))] = "local"
+    """Where the program runs: `local`, `docker`, `kubernetes`, `slurm`, `ssh`, `ray`, a plug-in's
+    name or a target's."""
     supervised: Switch = False
+    """Run local workers as a cluster's would be run, as a rehearsal."""
     workers_per_job: Count = 1
-    worker_cpu: _Cpus = 0
-    worker_gpu: _Some = 0
-    worker_memory: Size = 0
+    """How many of a pool's workers share one job."""
+    worker_cpu: Annotated[_Cpus, Flag("N")] = 0
+    """Each worker's CPUs, where `meta` or the pool does not say."""
+    worker_gpu: Annotated[_ZeroOrMore, Flag("N")] = 0
+    """Each worker's GPUs, where `meta` or the pool does not say."""
+    worker_memory: Annotated[Size, Flag("SIZE")] = 0
+    """Each worker's memory, where `meta` or the pool does not say."""
     lost_after: Seconds = 15.0
+    """How long a worker may be stopped, or a job silent, before it counts as lost."""
     start_timeout: Seconds = 0
+    """How long a job may take to call the driver, or an attached driver to start. By default it
+    is 10 minutes, and a week on Slurm."""
     interface: Text = ""
+    """The driver's network interface, by name or IPv4 address, at which Slurm's and Ray's jobs and
+    invited machines call it. By default it listens on all."""
     ports: _Ports = ""
+    """The port or range that the driver listens in, as `50000-50100`. Each target and its
+    invitations take one. By default any port is used."""
     replica_ports: _Ports = "20000-29999"
-    warn_after: Annotated[float, Rule('a span such as "5m", or 0 for never', -1, seconds)] = 120.0
+    """The range from which replicas and a ring's members get their ports."""
+    warn_after: _SecondsOrNever = 120.0
+    """How long machines may stand idle before Roving warns of the waste; 0 for never."""
 
     # What a job is given.
-    image: Text = ""
+    image: Annotated[Text, Flag("I")] = ""
+    """Use this image, and build none."""
     base_image: Text = ""
+    """The image on which the project's packages are installed. By default it is
+    `python:X.Y-slim` for your Python."""
     registry: Text = ""
-    ship: Switch = True
+    """Where built images are pushed."""
+    ship: Annotated[Switch, Flag(spellings=("--ship/--no-ship",))] = True
+    """Ship the working folder. Otherwise jobs run the image's own code."""
     ship_limit: Size = 200
-    include: Annotated[tuple[str, ...], Rule("paths", read=lambda v: [*map(os.fspath, v)])] = ()
-    volume: Annotated[tuple[str, ...], _VOLUMES] = ()
-    env: Annotated[tuple[str, ...], Rule("KEY or KEY=VALUE", read=_assignments)] = ()
-    secret: Annotated[tuple[str, ...], Rule("names of variables", read=_names)] = ()
+    """The largest working folder that is shipped."""
+    include: Annotated[_Paths, Flag("PATH")] = ()
+    """Ship this path, though it is ignored."""
+    volume: Annotated[_Volumes, Flag("SRC[:DEST][:ro]", ("--volume", "-v"))] = ()
+    """A claim or a folder that jobs mount, at `/persistent` by default. It keeps the run folder."""
+    env: Annotated[_Variables, Flag("KEY[=VALUE]", ("--env", "-e"))] = ()
+    """Set a variable in the driver and its workers, or pass on this shell's."""
+    secret: Annotated[_Names, Flag("KEY")] = ()
+    """Pass a variable on, and never print or store its value."""
 
     # How a driver is launched.
-    workers_on: _Target = ""
-    cpu: _Cpus = 0
-    gpu: _Some = 0
-    memory: Size = 0
-    time: Seconds = 0
-    nodes: Count = 1
-    name: Text = ""
-    out: _Path = ""
-    mirror: Text = ""
-    requeue: _Some = -1
-    fetch_limit: Size = 2048
-    discard: Switch = False
-    detach: Switch = False
-    dry_run: Switch = False
-    up: Switch = False
-    down: Switch = False
+    workers_on: Annotated[_Target, _DRIVER, Flag("TARGET")] = ""
+    """Where the workers run. By default they run where the driver does."""
+    cpu: Annotated[_Cpus, _DRIVER, Flag("N")] = 0
+    """The driver's CPUs."""
+    gpu: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = 0
+    """The driver's GPUs."""
+    memory: Annotated[Size, _DRIVER, Flag("SIZE")] = 0
+    """The driver's memory, as `4G`. A bare number is MB."""
+    time: Annotated[Seconds, _DRIVER, Flag("SPAN")] = 0
+    """The driver's time limit, as `90m` or `1:30:00`. A bare number is seconds."""
+    nodes: Annotated[Count, _DRIVER, Flag("N")] = 1
+    """The machines of the driver's allocation, where the engine has allocations."""
+    name: Annotated[Text, _DRIVER, Flag("N")] = ""
+    """The run's name."""
+    out: Annotated[FilePath, _DRIVER, Flag("DIR")] = ""
+    """The run folder. By default it is `runs/NAME`, on the volume if there is one."""
+    mirror: Annotated[Text, _DRIVER, Flag("URL")] = ""
+    """Copy checkpoints and metrics to this fsspec store."""
+    requeue: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = -1
+    """Start again up to this many times after a time limit, an eviction or a lost node."""
+    fetch_limit: Annotated[Size, _DRIVER] = 2048
+    """How much of a job's working folder comes home unasked."""
+    discard: Annotated[Switch, _DRIVER, Flag()] = False
+    """The run's files need not be kept, so fetch none."""
+    detach: Annotated[Switch, _DRIVER, Flag(spellings=("--detach/--attach", " /-a"))] = False
+    """Return at once. Otherwise stay, and show the output."""
+    dry_run: Annotated[Switch, _DRIVER, Flag()] = False
+    """Print what would be sent, and send nothing."""
+    up: Annotated[Switch, _DRIVER, Flag()] = False
+    """Ready the target first."""
+    down: Annotated[Switch, _DRIVER, Flag()] = False
+    """Release the target afterwards."""
 
+    # These two are results of reading the others, and cannot be set.
     target: str = "local"
     """The name by which the backend was chosen."""
     options: Any = None
-    """The backend's own settings, in a `NamedTuple` of its own that is annotated as this one is."""
+    """The backend's own settings, as an instance of its `Options` class."""
 
     @property
     def worker_resources(self) -> Resources:
@@ -157,25 +220,31 @@ class Settings(NamedTuple):
         return list(map(Volume.parse, self.volume))
 
     def variables(self) -> dict[str, str]:
-        """What `env` gives a job."""
+        """Return the variables that `env` gives a job."""
         pairs = (item.partition("=") for item in self.env)
         return {key: value if equals else _inherit(key) for key, equals, value in pairs}
 
     def secrets(self) -> dict[str, str]:
+        """Return the variables that `secret` names, with this process's values."""
         return {key: _inherit(key) for key in self.secret}
 
     def changed(self) -> dict[str, Any]:
-        """The keys that are not at their default, the backend's own among them."""
-        tables = [
-            self._replace(target="local", options=None),
-            *([self.options] if self.options else []),
-        ]
+        """Return the settings that are not at their default, the backend's own among them."""
+        fields, values = dict(SHARED), {key: getattr(self, key) for key in SHARED}
+        if self.options is not None:
+            fields |= fields_of(type(self.options))
+            values |= values_of(self.options)
         return {
-            key: value
-            for table in tables
-            for key, value in table._asdict().items()
-            if value != table._field_defaults[key]
+            key: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for key, value in values.items()
+            if value != fields[key].default
         }
+
+
+SHARED = {key: field for key, field in fields_of(Settings).items() if marker_of(field.type, Rule)}
+"""The settings that users can give to any backend."""
+DRIVER_KEYS = frozenset(key for key, field in SHARED.items() if marker_of(field.type, DriverOnly))
+"""The settings that say how a driver is launched. The driver does not inherit them."""
 
 
 def _inherit(key: str) -> str:

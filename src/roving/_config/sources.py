@@ -1,22 +1,23 @@
-"""Gathering settings from where users put them, and checking each against its rule."""
+"""Gathering settings from where users put them: arguments, variables and a file, in that order."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, get_origin
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from roving._config.fields import REQUIRED, fields_of
 from roving._config.files import find_table
-from roving._config.schema import Confidential, Settings
+from roving._config.schema import SHARED, Settings
 from roving._errors import UsageError, unknown
 from roving._variables import BUNDLE
 
 OptionTypes = Callable[[str], Mapping[str, Any]]
-"""Given a backend's name: the type of each backend's own settings, its among them if it exists."""
+"""Given a backend's name, returns the `Options` class of each known backend, by name."""
 
-_SHARED = {
-    key: kind for key, kind in Settings.__annotations__.items() if key not in ("target", "options")
-}
-_LARGEST_NUMBER = 10**9
-_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+# Kubernetes gives every pod variables for each Service, and Docker gives a container the same for
+# each link. For one named `roving` or `roving-*` they have our prefix. These match KEY=VALUE.
+_LINK_ADDRESS = r"(\w+_)?(PORT=(tcp|udp|sctp)://.*|NAME=/[^/]+/[^/]+)"
+_LINK_DETAIL = r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*|ENV_[^=]+)=.*"
 
 
 def load(
@@ -26,9 +27,10 @@ def load(
     older_file: Mapping[str, Any] | None = None,
     source: str = "roving.init()",
 ) -> tuple[Settings, list[str]]:
-    """The settings in force, with a target resolved to its backend; and the targets' names.
+    """Return the settings in force, with a target resolved to its backend, and the targets' names.
 
-    Variables and a file in an older spelling each rank just below Roving's own.
+    `older_variables` and `older_file` hold Fiber's settings. Each ranks just below Roving's own.
+    `source` names the arguments in messages.
     """
     table, path = find_table()
     targets = table.pop("targets", {})
@@ -57,7 +59,7 @@ def load(
 
 
 def restore(values: Mapping[str, Any], option_types: OptionTypes) -> Settings:
-    """The settings that `Settings.changed` gave, whatever files and variables say now."""
+    """Rebuild the settings that `Settings.changed` gave, whatever files and variables say now."""
     backend = values.get("backend", "local")
     own = option_types(backend).get(backend)
     types = types_of(own)
@@ -65,6 +67,7 @@ def restore(values: Mapping[str, Any], option_types: OptionTypes) -> Settings:
 
 
 def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
+    """Write settings as the `ROVING_<KEY>` variables that read back to them."""
     import json
 
     return {
@@ -76,15 +79,21 @@ def as_variables(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def types_of(*tables: Any) -> dict[str, Any]:
-    """The type of each shared setting, and of each of these backends' own."""
-    own = (table.__annotations__ for table in tables if table)
-    return {key: kind for table in own for key, kind in table.items()} | _SHARED
+    """Return the type of each shared setting, and of each field of these `Options` classes."""
+    groups = *(fields_of(table) for table in tables if table), SHARED
+    return {key: field.type for fields in groups for key, field in fields.items()}
 
 
 def _build(values: Mapping[str, Any], own: Any) -> Settings:
-    options = {key: values[key] for key in getattr(own, "_fields", ()) if key in values}
-    shared = {key: values[key] for key in _SHARED if key in values}
-    return Settings(**shared, options=own(**options) if own and own._fields else None)
+    fields = fields_of(own) if own else {}
+    for key, field in fields.items():
+        if field.default is REQUIRED and key not in values:
+            raise UsageError(
+                f"The backend {values['backend']} needs the setting {key}. "
+                f"Give it in roving.toml, or as --option {key}=VALUE."
+            )
+    options = own(**{key: values[key] for key in fields if key in values}) if fields else None
+    return Settings(**{key: values[key] for key in SHARED if key in values}, options=options)
 
 
 def _parse_target(
@@ -94,7 +103,7 @@ def _parse_target(
     own = option_types(backend).get(backend)
     if not own and "backend" in keys:  # Its plug-in may be installed elsewhere.
         return {}
-    if not own and keys.keys() - _SHARED.keys():
+    if not own and keys.keys() - SHARED.keys():
         raise UsageError(f'In {path}, the target {name} needs a backend, as in backend = "slurm".')
     return _parse(keys, types_of(own), f"{path}, target {name}")
 
@@ -103,59 +112,19 @@ def _parse(values: Mapping[str, Any], types: Mapping[str, Any], source: str) -> 
     flat = dict(values)
     if isinstance(flat.get("option"), Mapping):
         flat |= flat.pop("option")
-    for key in flat.keys() - types.keys():
-        raise UsageError(f"{unknown('setting', key, types)} (in {source})")
-    return {key: _parse_value(key, value, types[key], source) for key, value in flat.items()}
+    if not flat:
+        return {}
+    if strays := sorted(flat.keys() - types.keys()):
+        raise UsageError(f"{unknown('setting', strays[0], types)} (in {source})")
+    from roving._config.parsing import parse
+
+    return {key: parse(key, value, types[key], source) for key, value in flat.items()}
 
 
-def _parse_value(key: str, value: Any, annotated: Any, source: str) -> Any:
-    try:
-        return convert(value, annotated)
-    except Confidential:
-        raise
-    except UsageError as wanted:
-        raise UsageError(f"{key} is {value!r} in {source}, but must be {wanted}.") from None
+def convert(value: Any, declared: Any) -> Any:
+    from roving._config import parsing
 
-
-def convert(value: Any, annotated: Any) -> Any:
-    """A setting's value in its type. The error is `Confidential`, or just what the rule wants."""
-    import msgspec  # Most programs set nothing, and so need not wait for it.
-
-    kind, rule = annotated.__origin__, annotated.__metadata__[0]
-    try:
-        plain = _from_text(value, kind) if isinstance(value, str | os.PathLike) else _plain(value)
-        if rule.above is not None:
-            kind = Annotated[kind, msgspec.Meta(gt=rule.above, lt=_LARGEST_NUMBER)]
-        return msgspec.convert(rule.read(plain) if rule.read else plain, kind, strict=False)
-    except Confidential:
-        raise
-    except (msgspec.ValidationError, TypeError, ValueError):
-        raise UsageError(rule.wanted) from None
-
-
-def _plain(value: Any) -> Any:
-    """Any mapping as a dict, and any sequence as a list: configuration libraries have their own."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return list(map(_plain, value))
-    return value
-
-
-def _from_text(value: Any, kind: Any) -> Any:
-    """A variable or a flag holds a list or a table as JSON, or one item as it is."""
-    text = os.fspath(value).strip()
-    if kind is bool:
-        return _WORDS.get(text.lower(), text)
-    if not get_origin(kind):
-        return text
-    if text.startswith(("[", "{")):
-        import json
-
-        return json.loads(text)
-    if get_origin(kind) is dict:
-        return dict(pair.split("=", 1) for pair in text.split(","))
-    return [os.fspath(value)] if get_origin(kind) is tuple else text
+    return parsing.convert(value, declared)
 
 
 def _from_environment(types: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,16 +132,19 @@ def _from_environment(types: Mapping[str, Any]) -> dict[str, Any]:
     for variable, value in os.environ.items():
         if not variable.startswith("ROVING_") or not value:
             continue
-        key = variable.removeprefix("ROVING_").lower()
+        name = variable.removeprefix("ROVING_")
+        key, assignment = name.lower(), f"{name}={value}"
+        if name.endswith(("PORT", "NAME")) and re.fullmatch(_LINK_ADDRESS, assignment):
+            continue
         if key in types:
             found |= _parse({key: value}, types, variable)
-        elif _is_misspelling(key, types):
-            raise unknown("variable", variable, (f"ROVING_{name.upper()}" for name in types))
+        elif _is_misspelling(key, types) and not re.fullmatch(_LINK_DETAIL, assignment, re.DOTALL):
+            raise unknown("variable", variable, (f"ROVING_{known.upper()}" for known in types))
     return found
 
 
 def _is_misspelling(key: str, types: Mapping[str, Any]) -> bool:
-    """Other variables share the prefix: Kubernetes sets some for any Service named `roving`."""
+    """Whether a key is close to a setting's. Other variables may have the prefix too."""
     from difflib import get_close_matches
 
-    return not key.startswith("service_") and bool(get_close_matches(key, types, cutoff=0.8))
+    return bool(get_close_matches(key, types, cutoff=0.8))

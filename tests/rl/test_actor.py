@@ -35,7 +35,7 @@ class Theatre:
         plan = make_plan("ppo", env, sizes | settings, workers=1)
         env, size = plan.environment, plan.environment.observations.size
         self.script = actor.Script(
-            env.make, plan.model, plan.settings, plan.rules, 0, env.pixels, tuned
+            env.make, plan.model, plan.settings.rollouts, plan.rules, 0, env.pixels, tuned
         )
         self.stage, self.lanes = actor._Stage(self.script), range(lanes)
         vector = np.random.default_rng(0).normal(0, 0.1, plan.model.size).astype(np.float32)

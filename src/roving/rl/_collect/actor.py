@@ -12,31 +12,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roving._errors import RovingError
-from roving.rl._collect import replay
 from roving.rl._collect.episodes import BadAnswer, Episode, failed_episode
 from roving.rl._collect.mujoco_evaluator import Mismatch
-from roving.rl._collect.rollout import Parameters, Rollout, Score, Steps
+from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, Score, Steps
 from roving.rl._envs.batch import End, Endings, Envs, GymnasiumEnvs, MujocoEnvs, tuned_task
 from roving.rl._envs.environment import Env, build
 from roving.rl._envs.mujoco import Task
-from roving.rl._learning.model import LOG_STD, VALUE, Model
-from roving.rl._learning.settings import ApexSettings, LearnerSettings, PpoSettings
 from roving.rl._math import distributions
 from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy.files import Rules
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Array, Layers
+from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.spaces import Actions, BoxActions, Discrete, decoder
 
 
 class Behaviour:
-    def __init__(self, model: Model, settings: LearnerSettings, parameters: Parameters) -> None:
+    def __init__(self, model: Model, spec: RolloutSpec, parameters: Parameters) -> None:
         self.version = parameters.version
-        self._settings = settings
+        self._exploration = spec.exploration
         self._space = model.architecture.actions
         self._head = model.architecture.head
-        # PPO's result must not depend on how its environments are divided among workers.
-        arithmetic = BY_ROWS if isinstance(settings, PpoSettings) else NUMPY
+        arithmetic = BY_ROWS if spec.is_synchronous else NUMPY
         self._layers = Layers(model.architecture, arithmetic)
         self._weights = model.weights(parameters.vector)
         self._normaliser = parameters.mean, parameters.scale
@@ -47,24 +44,19 @@ class Behaviour:
         return self._layers.outputs(self._weights, x, memory)
 
     def noise(self, rng: np.random.Generator, rows: int, epsilon: Array) -> Array:
-        """To add to outputs. Ape-X explores by `epsilon`, and the others by their distribution."""
-        if isinstance(self._settings, ApexSettings):
-            return distributions.epsilon_noise(self._space.size, epsilon, rng, rows)
-        return distributions.noise(self._space, self._weights.get(LOG_STD), rng, rows)
+        """What to add to `rows` outputs in order to explore."""
+        return self._exploration.noise(self._space, self._weights.get(LOG_STD), rng, rows, epsilon)
 
     def log_probs(self, outputs: Array, actions: Array) -> Array:
         return distributions.log_probs(self._space, outputs, self._weights.get(LOG_STD), actions)
 
     def errors(self, steps: Steps) -> Array | None:
-        """For Ape-X, the first priorities of `steps`, which spare the learner a pass over them."""
-        if not isinstance(settings := self._settings, ApexSettings):
-            return None
-        layers, grid = self._layers, steps.observations.shape[:2]
-        rows = steps.observations.reshape(-1, steps.observations.shape[-1])
-        x = layers.features(self._weights, layers.normalise(rows, *self._normaliser))
-        advantages, values = (layers.dense(self._weights, name, x) for name in (self._head, VALUE))
-        q = replay.duelling(values, advantages).reshape(*grid, -1)
-        return replay.n_step_errors(q, steps, settings.gamma, settings.n_step)
+        return self._exploration.errors(steps, self._heads)
+
+    def _heads(self, observations: Array) -> tuple[Array, Array]:
+        layers, weights = self._layers, self._weights
+        x = layers.features(weights, layers.normalise(observations, *self._normaliser))
+        return layers.dense(weights, self._head, x), layers.dense(weights, VALUE, x)
 
 
 def batch_decoder(space: Actions) -> Callable[[Array], Sequence[Any]]:
@@ -89,16 +81,16 @@ class Bookmark(NamedTuple):
 
 
 class _Lane:
-    def __init__(self, settings: LearnerSettings, seed: int, row: int) -> None:
+    def __init__(self, spec: RolloutSpec, seed: int, row: int) -> None:
         self.seed = seed
-        self.score = Score(settings.gamma, settings.reward_clip)
+        self.score = Score(spec.gamma, spec.reward_clip)
         self.row = row
         """The first whose reward has not been entered."""
 
 
 class Actor:
-    def __init__(self, envs: Envs, model: Model, settings: LearnerSettings, rules: Rules) -> None:
-        self._envs, self._settings, self._rules = envs, settings, rules
+    def __init__(self, envs: Envs, model: Model, spec: RolloutSpec, rules: Rules) -> None:
+        self._envs, self._spec, self._rules = envs, spec, rules
         self._space = model.architecture.actions
         self._decode = batch_decoder(self._space)
         self._all = list(range(len(envs.seen)))
@@ -115,7 +107,7 @@ class Actor:
         self, behaviour: Behaviour, rngs: Sequence[np.random.Generator], epsilon: float
     ) -> Rollout:
         """With a generator for each lane, none depends on which others are here. One is quicker."""
-        seen, rows = self._envs.seen, self._settings.rollout_shape[0]
+        seen, rows = self._envs.seen, self._spec.steps
         each = len(seen) // len(rngs)
         drawn = [behaviour.noise(rng, rows * each, epsilon).reshape(rows, each, -1) for rng in rngs]
         noise = np.concatenate(drawn, axis=1)
@@ -251,7 +243,7 @@ class Actor:
         except (Exception, SystemExit) as error:
             self._envs.discard(lane)
             return failed_episode(error, 0, seed)
-        self._lanes[lane] = _Lane(self._settings, seed, row)
+        self._lanes[lane] = _Lane(self._spec, seed, row)
         self._limits[lane], self._memory[lane] = self._clock + self._rules.episode_steps, 0
         return None
 
@@ -265,7 +257,7 @@ class Script(NamedTuple):
 
     make: Callable[[], Env]
     model: Model
-    settings: LearnerSettings
+    spec: RolloutSpec
     rules: Rules
     seed: int
     pixels: bool
@@ -322,7 +314,7 @@ class _Stage:
         rngs = [generator(script.seed, Stream.ROLLOUTS, *key, lane) for lane in own]
         actor = kept.actor if kept else self._new_actor(order)
         seed_globals(hash((script.seed, *key, order.lanes.start)) % 2**32)
-        behaviour = Behaviour(script.model, script.settings, parameters)
+        behaviour = Behaviour(script.model, script.spec, parameters)
         rollout = actor.roll_out(behaviour, rngs, order.epsilon)
         self._turn += 1
         self._kept[order.lanes] = _Kept(actor, order.number, self._turn)
@@ -335,7 +327,7 @@ class _Stage:
 
     def _new_actor(self, order: Order) -> Actor:
         script = self._script
-        actor = Actor(self._new_envs(len(order.lanes)), script.model, script.settings, script.rules)
+        actor = Actor(self._new_envs(len(order.lanes)), script.model, script.spec, script.rules)
         if order.trail:
             actor.catch_up(*order.trail)
         return actor

@@ -100,7 +100,7 @@ class LearningPlan(Plan):
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         env, tuned = self.environment, self.run_options.tuned
         script = actor.Script(
-            env.make, self.model, self.settings, self.rules, self.seed, env.pixels, tuned
+            env.make, self.model, self.settings.rollouts, self.rules, self.seed, env.pixels, tuned
         )
         setup, prepare = Setup(env.make, self.architecture), partial(actor.prepare, script)
         return start_workers(self.workers, setup, env.name, check_stop, prepare)

@@ -54,7 +54,7 @@ class Clients:
         return self.backlog.rollouts
 
     def publish(self, parameters: Parameters) -> None:
-        self._behaviour = Behaviour(self._plan.model, self._settings, parameters)
+        self._behaviour = Behaviour(self._plan.model, self._settings.rollouts, parameters)
         if not self._is_ready:
             self._is_ready = True
             self._rng = generator(self._plan.seed, Stream.ACTIONS, parameters.version)

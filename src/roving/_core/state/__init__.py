@@ -1,12 +1,15 @@
 """The program's state, which a worker inherits as if it had been forked.
 
-A worker is a fresh interpreter, perhaps on another host, so its parent takes a `snapshot` of the
-variables of the script and of the `project`'s own modules.
+A worker is a fresh interpreter, perhaps on another host. So its parent takes a snapshot of the
+variables of the script and of the project's own modules, and the worker loads it.
 
-- In the parent: `inheritance` chooses the variables, guided by an `analysis` of the code, and
-  `capture` puts them through the `pickler`. What is tied to a process or a host is among the
-  `resources`, or is one of the `foreign` objects.
-- In the worker: `orders` brings the snapshot. `restore` loads each value when code needs it,
-  `imports` gives modules theirs, and `rebuild` makes again what could not travel.
-- State that lives elsewhere: the settings of `libraries`, and the handlers of `logs`.
+Read the modules in this order:
+
+- `snapshot` is the format, and `spawn_data` carries a snapshot to a new worker.
+- In the parent, `capture` chooses the variables, and `pickler` pickles each of them.
+- In the worker, `restore` loads each value when code needs it, `imports` gives each module its
+  values as it is imported, and `rebuild` makes again what could not be pickled.
+- `project` tells the user's code from libraries, and `analysis` reads that code.
+- The rest handle special values: `objects` (what pickle would copy in part), `resources` and
+  `reducers` (what is tied to a process or a host), `libraries` (their settings) and `logs`.
 """

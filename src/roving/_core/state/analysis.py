@@ -1,4 +1,9 @@
-"""What a program's code says: the globals that a function uses, and what statements are for."""
+"""Static analysis of the user's code: which globals a function uses, and what statements do.
+
+There are four parts. The first reads functions' bytecode, and the second has helpers for syntax
+trees. The third finds the statements that would make a global again, for `rebuild`. The last finds
+what the script has done to libraries, which a worker must repeat.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +40,7 @@ _CONFIGURES = re.compile(
     r"|switch_|add_(type|\w*constructor|\w*representer)|field_size_limit|tzset|pandas$"
     r"|(add|remove|configure)$"  # loguru's and structlog's
 )
-_FOR_THE_DRIVER_ALONE = re.compile(r"(?i)seed|rng_state|start_method|\.cuda\.")
+_DRIVER_ONLY = re.compile(r"(?i)seed|rng_state|start_method|\.cuda\.")
 _HOLDS_SETTINGS = {"config", "options", "rcParams", "settings", "path"}
 # Their calls act on the world or on this process alone, or their state travels in another way.
 _NOT_CONFIGURED = {
@@ -55,16 +60,18 @@ _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
 class Usage(NamedTuple):
+    """The globals that some code reads and writes, and the attribute names that it uses."""
+
     reads: frozenset[str]
     writes: frozenset[str]
     attributes: frozenset[str]
     is_dynamic: bool
-    """Whether it may reach any global, by a name that it computes."""
+    """Whether the code may reach any global, by a name that it computes."""
 
 
 @functools.lru_cache(4096)
 def usage(code: types.CodeType, functions: bool = True) -> Usage:
-    """The globals that code uses. Without `functions`, only those needed to define them."""
+    """Find the globals that `code` uses. Without `functions`, skip the bodies of its functions."""
     reads, writes, attributes = set(), set(), set()
     for each in _code_within(code, functions):
         attributes |= set(each.co_names)
@@ -82,7 +89,7 @@ def usage(code: types.CodeType, functions: bool = True) -> Usage:
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[str, int]]:
-    """Each operation's name and argument. `dis.get_instructions` takes ten times as long."""
+    """Yield each operation's name and argument, ten times as fast as `dis.get_instructions`."""
     extended = 0
     for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
         if operation:  # Zero marks an inline cache.
@@ -100,7 +107,7 @@ def _code_within(code: types.CodeType, functions: bool) -> Iterator[types.CodeTy
 
 
 def submodules(package: str, attributes: frozenset[str]) -> Iterator[str]:
-    """Those that code with these attributes may reach, as `xml.dom.minidom` through `xml`."""
+    """Yield the submodules that these attributes may reach, as `xml.dom.minidom` through `xml`."""
     for name in attributes:
         if (below := f"{package}.{name}") in sys.modules:
             yield below
@@ -133,7 +140,7 @@ def _simple(
     enter: Callable[[ast.stmt], bool],
     is_whole: Callable[[ast.stmt], bool] = lambda statement: False,
 ) -> Iterator[ast.stmt]:
-    """The simple statements and definitions of `body`, and of the compound ones that it enters."""
+    """Yield the simple statements and definitions in `body`, and in blocks that `enter` allows."""
     for statement in body:
         if is_whole(statement) or not (blocks := _blocks(statement)):
             yield statement
@@ -148,7 +155,7 @@ def _outside_guard(source: str) -> Iterator[ast.stmt]:
 
 @functools.lru_cache(256)
 def compile_only(script: Script, positions: frozenset[Position]) -> types.CodeType:
-    """The script with no statements but these, each within its own conditions and loops."""
+    """Compile only the statements at `positions`, each within its own conditions and loops."""
 
     def prune(body: list[ast.stmt]) -> list[ast.stmt]:
         kept = []
@@ -175,7 +182,7 @@ def _is_future_import(statement: ast.stmt) -> bool:
 
 
 def _dotted(node: ast.AST) -> list[str]:
-    """`a.b().c[0]` as ["a", "b", "c"], or [] if it does not begin with a name."""
+    """Return ["a", "b", "c"] for `a.b().c[0]`, or [] if the node does not begin with a name."""
     if isinstance(node, ast.Name):
         return [node.id]
     if isinstance(node, ast.Attribute):
@@ -186,7 +193,7 @@ def _dotted(node: ast.AST) -> list[str]:
 
 
 def _assignments(statement: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:
-    """What a statement assigns to, each with its own value where the source shows that."""
+    """Yield each target that a statement assigns, with its value where the source shows that."""
     if isinstance(statement, ast.AugAssign | ast.AnnAssign):
         yield statement.target, statement.value
     for target in statement.targets if isinstance(statement, ast.Assign) else ():
@@ -202,7 +209,7 @@ def _targets(statement: ast.AST) -> list[ast.expr]:
 
 
 def _changed_by(statement: ast.stmt) -> Iterator[list[str]]:
-    """What a statement calls for its effect, or assigns a part of."""
+    """Yield the dotted names that a statement calls for their effect, or assigns a part of."""
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         yield _dotted(statement.value)
     for target in _targets(statement):
@@ -212,7 +219,7 @@ def _changed_by(statement: ast.stmt) -> Iterator[list[str]]:
 
 @functools.lru_cache(4)
 def only_called(source: str) -> frozenset[str]:
-    """The script's functions that it never passes around, and so cannot send to a worker."""
+    """Find the script's functions that it never passes around, and so cannot send to a worker."""
     nodes = _nodes(source)
     functions = [each for each in parse(source).body if isinstance(each, ast.FunctionDef)]
     # A lambda or a nested function may be sent later, and would need what it calls.
@@ -236,8 +243,8 @@ def only_called(source: str) -> frozenset[str]:
 
 
 @functools.lru_cache(256)
-def recipe(script: Script, name: str) -> types.CodeType | None:
-    """The statements that make one of the script's globals, if they can safely run again."""
+def rebuilding_code(script: Script, name: str) -> types.CodeType | None:
+    """Compile the statements that make one of the script's globals, if they are safe to repeat."""
     if name in (script.guarded_names or ()):
         return None
     chosen: list[ast.stmt] = []
@@ -257,7 +264,7 @@ def recipe(script: Script, name: str) -> types.CodeType | None:
 
 
 def _steps_using(body: list[ast.stmt], name: str) -> Iterator[ast.stmt]:
-    """The statements outside the guard, where a loop over parts of `name` counts as one."""
+    """Yield the statements outside the guard. A loop over parts of `name` counts as one."""
 
     def is_loop_over(statement: ast.stmt) -> bool:
         return isinstance(statement, ast.For) and name in _names_in(statement.iter)
@@ -288,7 +295,7 @@ def _imported_names(statement: ast.stmt) -> list[str]:
 
 
 def _truncates(statement: ast.stmt) -> bool:
-    """Whether it seems to open a file for writing, which would destroy what has been written."""
+    """Whether a statement seems to open a file for writing, which would destroy its contents."""
     nodes = [] if isinstance(statement, _DEFINITIONS) else ast.walk(statement)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     arguments = [each for call in calls for each in (*call.args, *(k.value for k in call.keywords))]
@@ -395,7 +402,10 @@ def home_of_instance(value: Any) -> tuple[str, str] | None:
 
 
 def instances_at_home(kind: type) -> dict[int, tuple[str, str]]:
-    """By id, the instances of a library's class that its module or a package above that holds."""
+    """Map the ids of a library's own instances of `kind` to their modules and names.
+
+    They are looked for in the class's module and in the packages above it.
+    """
     name = kind.__module__
     found: dict[int, tuple[str, str]] = {}
     while isinstance(name, str) and name not in ("", "builtins") and not project.is_own(name):
@@ -406,9 +416,10 @@ def instances_at_home(kind: type) -> dict[int, tuple[str, str]]:
 
 
 def imports(script: Script) -> Iterator[str]:
-    """The modules that a worker should import at once, in case importing them registers something.
+    """Yield the modules that a worker imports at once, in case importing them registers something.
 
-    Outside a guard that is all of them. Elsewhere it is the project's, and those that go unused.
+    These are all the imports outside a main guard. Elsewhere they are only the project's modules,
+    and those that the script never uses by name.
     """
     outside = {*_outside_guard(script.source)} if script.is_guarded else set()
     for statement in _simple(parse(script.source).body, lambda statement: True):
@@ -440,7 +451,7 @@ def _names_read(source: str) -> frozenset[str]:
 
 
 def patched_attributes(module: types.ModuleType) -> Iterator[tuple[str, str]]:
-    """The attributes of libraries that a module assigns: each one's library, and its path."""
+    """Yield the library and the dotted path of each library attribute that `module` assigns."""
     for root, *path in _assigned_by(module.__name__):
         value = vars(module).get(root)
         if (library := library_of(value)) and library.partition(".")[0] not in ("sys", "roving"):
@@ -472,7 +483,7 @@ def _assigned_attributes(source: str) -> list[list[str]]:
 
 
 def settings(script: Script, main: dict[str, Any]) -> Iterator[tuple[str, Position]]:
-    """The statements that have run and that configure a library, as `cv2.setNumThreads(0)` does.
+    """Yield the statements that have run and that configure a library, like `cv2.setNumThreads(0)`.
 
     That state lives in the library, where no snapshot sees it, so a worker runs them again.
     """
@@ -486,7 +497,10 @@ def settings(script: Script, main: dict[str, Any]) -> Iterator[tuple[str, Positi
 
 @functools.lru_cache(4)
 def _candidates(source: str) -> list[tuple[ast.stmt, str, str, float]]:
-    """Each with the name that it begins with, its function, and the first line to call that."""
+    """Find the statements that look as if they configure something.
+
+    Each comes with the name that it begins with, its function, and the first line that calls that.
+    """
     tree, found = parse(source), []
     top = [*_simple(tree.body, lambda each: isinstance(each, ast.If | ast.Try | ast.For))]
     for statement in top:
@@ -513,9 +527,10 @@ def _within(body: list[ast.stmt], own: set[str]) -> Iterator[tuple[ast.stmt, str
 
 
 def _configured_by(statement: ast.stmt) -> str | None:
+    """Return the name of what a statement seems to configure, or None."""
     for path in _changed_by(statement):
         is_call = isinstance(statement, ast.Expr)
-        if not path or _FOR_THE_DRIVER_ALONE.search(".".join(path)) or _truncates(statement):
+        if not path or _DRIVER_ONLY.search(".".join(path)) or _truncates(statement):
             continue
         if not _HOLDS_SETTINGS.isdisjoint(path[1:] if is_call else path):
             return path[0]
@@ -525,7 +540,7 @@ def _configured_by(statement: ast.stmt) -> str | None:
 
 
 def registered(source: str, main: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each library and definition such that, by its name, a decorator enters one in the other."""
+    """Yield a library and a definition for each decorator that has "register" in its name."""
     for name, paths in decorators(source).items():
         for path in paths if name in main else ():
             if "register" in ".".join(path) and (library := library_of(main.get(path[0]))):

@@ -1,57 +1,85 @@
-"""Taking a snapshot: each variable is pickled apart, so that a worker loads only what it needs.
+"""Take a snapshot of the program's variables, for a new worker or for a function in a message.
 
-Variables that share an object are then pickled again as one group, so that they share it in the
-worker too. An object that cannot be pickled leaves a hole, and the rest of its variable travels.
+Each variable is pickled separately, so that a worker loads only what it needs. Variables that share
+an object are then pickled again as one group, so that they share it in the worker too. An object
+that cannot be pickled leaves a *hole*, and the rest of its variable still travels.
+
+`Inheritance` is the snapshot that a new worker starts with. `reduce_definition` attaches a smaller
+one to a function or class that a message sends by value.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import os
-import pickle
 import re
 import sys
 import types
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from importlib.util import source_hash
 from typing import Any
 
 from roving import _stdlib
 from roving._core import in_flight
 from roving._core.large_values import Stored
 from roving._core.routing import Endpoint, here
-from roving._core.state import analysis, objects, project, reducers, resources, restore
+from roving._core.state import (
+    analysis,
+    libraries,
+    objects,
+    project,
+    rebuild,
+    resources,
+    restore,
+)
+from roving._core.state.analysis import Position
 from roving._core.state.pickler import (
-    Manner,
+    SHORT,
     PathPickler,
+    PickledVariables,
+    PicklingMode,
     Program,
-    VariablePickler,
     definition_of,
     needs_of,
+    pickle_if_simple,
+    pickle_variable,
+    script_globals,
 )
-from roving._core.state.snapshot import MAIN, ROOT, Entry, Group, Hole, Key, Snapshot, class_owner
+from roving._core.state.snapshot import (
+    ASSIGNED,
+    MAIN,
+    REGISTERED,
+    ROOT,
+    Hole,
+    Key,
+    SnapshotEntry,
+    Startup,
+    StateSnapshot,
+    VariableGroup,
+    class_owner,
+    settings_owner,
+)
 from roving._core.wire import by_value, pickling
-from roving._core.wire.by_value import Reduced
+from roving._core.wire.by_value import Reduced, Script
 from roving._core.wire.frames import LARGE, Parts, size_of
 from roving._core.wire.pickling import summarise
 
-SHORT = 1024  # characters
 _MOST_FUNCTIONS = 4096
+_GENERATORS = "Random", "RandomState", "Generator"
 
-_references: dict[Key, tuple[object, bytes]] = {}
-"""The pickle of each variable that holds a module, or a function or class that goes by name."""
-_functions: dict[Key, tuple[list[object], _Pickled]] = {}
-_large: weakref.WeakValueDictionary[bytes, _Large] = weakref.WeakValueDictionary()
-_newest_large: dict[Key, _Large] = {}
-_inheritances: weakref.WeakSet[object] = weakref.WeakSet()
+_functions: dict[Key, tuple[list[object], PickledVariables]] = {}
+_large: weakref.WeakValueDictionary[bytes, _LargePickle] = weakref.WeakValueDictionary()
+_newest_large: dict[Key, _LargePickle] = {}
+_inheritances: weakref.WeakSet[Inheritance] = weakref.WeakSet()
+"""The inheritances in use. While there is one, a large global in a message is stored once, and
+workers fetch it.
+"""
 os.register_at_fork(after_in_child=_large.clear)
 
 
-class _Large:
+class _LargePickle:
     """A large pickle, which crosses once to each job that needs it."""
 
     def __init__(self, parts: Parts) -> None:
@@ -59,41 +87,14 @@ class _Large:
         weakref.finalize(self, here.withdraw, self.endpoint).atexit = False
 
 
-class _Pickled:
-    """One or more variables, pickled."""
+def _pickle_with_cache(program: Program, key: Key) -> PickledVariables:
+    """Pickle one variable, reusing the pickle of a function that has no state and has not changed.
 
-    def __init__(self, capture: Capture, keys: list[Key], manner: Manner) -> None:
-        self.keys, self.values, self.manner = keys, [capture.values[key] for key in keys], manner
-        self.pickler = VariablePickler(capture.program, keys, manner)
-        self.parts = self.pickler.dump_values(self.values)
-
-    @functools.cached_property
-    def digest(self) -> bytes:
-        # The hash that bytecode files use. Importing hashlib would slow the start of every pool.
-        return source_hash(b"".join(map(source_hash, self.parts)))
-
-    @functools.cached_property
-    def mutable_objects(self) -> dict[int, Any]:
-        return self.pickler.mutable_objects()
-
-
-def _pickled_somehow(capture: Capture, key: Key) -> _Pickled:
-    """One variable, in the most faithful manner that works. Arguments use their classes' hooks."""
-    manner = Manner(uses_hooks=key == ROOT)
-    try:
-        pickled = _Pickled(capture, [key], manner)
-    except RecursionError:
-        pickled = _Pickled(capture, [key], Manner(is_flat=True))
-    if pickled.pickler.holes and pickled.pickler.has_skipped_hooks:
-        return _Pickled(capture, [key], Manner(uses_hooks=True))
-    return pickled
-
-
-def _pickled_alone(capture: Capture, key: Key) -> _Pickled:
-    """A function with no state is pickled once, since every call in a notebook comes this way."""
-    value = capture.values[key]
+    In a notebook every call of a pool sends its function this way.
+    """
+    value = program.values[key]
     if type(value) is not types.FunctionType or value.__closure__ or vars(value):
-        return _pickled_somehow(capture, key)
+        return pickle_variable(program, key)
     defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
     parts = [value, value.__code__, *defaults]
     earlier, pickled = _functions.get(key, ([], None))
@@ -101,7 +102,7 @@ def _pickled_alone(capture: Capture, key: Key) -> _Pickled:
         needs, pickled.pickler.imports = needs_of(value.__code__)
         pickled.pickler.needs |= needs
         return pickled
-    pickled = _pickled_somehow(capture, key)
+    pickled = pickle_variable(program, key)
     is_constant = by_value.SCALARS.issuperset(map(type, defaults)) and not pickled.pickler.classes
     if is_constant and by_value.home_of(value) == MAIN and len(_functions) < _MOST_FUNCTIONS:
         _functions[key] = parts, pickled
@@ -109,22 +110,26 @@ def _pickled_alone(capture: Capture, key: Key) -> _Pickled:
 
 
 class Capture:
-    """A snapshot in the making."""
+    """A snapshot under construction: `add` variables to it, and then `finish` it."""
 
     def __init__(self, whole: bool, folder: str | None = None) -> None:
-        """Unless it is `whole`, it leaves out the script's definitions, which a worker has."""
+        """Begin a snapshot. Unless `whole` is set, it omits definitions that workers already have.
+
+        `folder` is the project's folder, if the workers' jobs have a copy of it somewhere else.
+        """
         self.values: dict[Key, Any] = {}
-        self.entries: dict[str, dict[str, Entry]] = {}
+        self.entries: dict[str, dict[str, SnapshotEntry]] = {}
         self.needs: set[str] = set()
-        self.large: list[_Large] = []
+        self.large: list[_LargePickle] = []
         self._whole, self._folder = whole, folder
         self._main = vars(sys.modules[MAIN])
         self._waiting: deque[Key] = deque()
-        self._pickled: list[_Pickled] = []
+        self._pickled: list[PickledVariables] = []
         self._resources: dict[str, Parts | Hole] = {}
         self.program = Program(self.values)
 
     def add(self, key: Key, value: Any) -> None:
+        """Add a variable, unless it is a large one that the receiver is known to have."""
         # With no children, this process sends only to those that have what it was given.
         is_known = key in restore.large and not (self._whole or _inheritances)
         if is_known and key[0] == MAIN:
@@ -134,6 +139,7 @@ class Capture:
             self._waiting.append(key)
 
     def add_globals(self, names: Iterable[str]) -> None:
+        """Add those of the script's globals that exist and that a worker lacks."""
         for name in names:
             value = self._main.get(name, self)
             if value is not self and not (name.startswith("__") and name in restore.WORKERS_OWN):
@@ -153,32 +159,35 @@ class Capture:
             return value.__qualname__ == name and not by_value.is_needed(value)
         return self.program.rebuilt.get(id(value)) == name and by_value.defines(name)
 
-    def finish(self, share_root: bool = False) -> Snapshot:
-        """Raises if the root cannot be pickled."""
-        with _stdlib.spawning(reducers.LentDescriptor):
+    def finish(self, share_root: bool = False) -> StateSnapshot:
+        """Pickle the variables, and all that they need in turn.
+
+        Only a failure to pickle the root raises. Any other variable that fails is left as a hole.
+        """
+        with _stdlib.spawning(resources.LentDescriptor):
             while self._waiting:
                 self._pickle(self._waiting.popleft())
-            groups: list[Group] = []
+            groups: list[VariableGroup] = []
             for alike in _sharing_objects(self._pickled):
                 for each in alike:
                     digest = b"" if each.keys == [ROOT] else each.digest
                     self._enter(each.keys[0], (digest, len(groups)))
                 groups.append(self._group(alike, share_root))
-        snapshot = Snapshot(
+        snapshot = StateSnapshot(
             restore.depth, by_value.PYTHON, self.entries, groups, self._resources, [*self.needs]
         )
-        self.values.clear()  # A message's loan keeps this, and must not keep them.
+        self.values.clear()  # A message in flight keeps this capture, but must not keep its values.
         self._pickled.clear()
         return snapshot
 
-    def _enter(self, key: Key, entry: Entry) -> None:
+    def _enter(self, key: Key, entry: SnapshotEntry) -> None:
         self.entries.setdefault(key[0], {})[key[1]] = entry
 
     def _pickle(self, key: Key) -> None:
-        if simple := _pickle_if_simple(key, self.values[key]):
+        if simple := pickle_if_simple(key, self.values[key]):
             return self._enter(key, simple)
         try:
-            pickled = _pickled_alone(self, key)
+            pickled = _pickle_with_cache(self.program, key)
         except Exception as error:
             if key == ROOT:
                 raise
@@ -198,13 +207,14 @@ class Capture:
         return self.add_globals(pickled.pickler.needs)
 
     def _leave_hole(self, key: Key, error: Exception) -> None:
-        """For a variable that failed as a whole, with no one object to blame."""
+        """Replace a variable with one hole, when no single object within it is to blame."""
         if isinstance(error, RecursionError):
             error = resources.CannotBeRebuilt("it is nested too deeply to be pickled")
-        self.values[key] = _Refusal(error.with_traceback(None))
+        self.values[key] = _Unpicklable(error.with_traceback(None))
         self._pickle(key)
 
-    def _describe_holes(self, pickled: _Pickled) -> None:
+    def _describe_holes(self, pickled: PickledVariables) -> None:
+        """Record each of a variable's holes, and add the globals that rebuilding it would read."""
         (key,), (whole,), holes = pickled.keys, pickled.values, pickled.pickler.holes
         kinds = [type(value).__name__ for value, _ in holes.values()]
         attributes = {id(value): name for name, value in project.own_attributes(whole).items()}
@@ -220,31 +230,37 @@ class Capture:
         if key[0] == MAIN or ":" in key[0]:
             self.add_globals(self.program.needs_to_rebuild(definition_of(key)))
 
-    def _group(self, alike: list[_Pickled], share_root: bool) -> Group:
+    def _group(self, alike: list[PickledVariables], share_root: bool) -> VariableGroup:
+        """Pickle variables that share objects as one group, and store it apart if it is large."""
         keys = [each.keys[0] for each in alike]
         needs = [*set().union(*(each.pickler.needs for each in alike))]
         imports = [*set().union(*(each.pickler.imports for each in alike))]
         whole = alike[0]
         if len(alike) > 1:
-            manners = [each.manner for each in alike if each.keys != [ROOT]]
-            whole = _Pickled(self, keys, Manner(*map(any, zip(*manners, strict=True))))
+            modes = [each.mode for each in alike if each.keys != [ROOT]]
+            whole = PickledVariables(
+                self.program, keys, PicklingMode(*map(any, zip(*modes, strict=True)))
+            )
             if whole.pickler.holes.keys() - self._resources.keys():  # The root needs its hooks.
-                whole = _Pickled(self, keys, Manner(uses_hooks=True))
+                whole = PickledVariables(self.program, keys, PicklingMode(uses_hooks=True))
         parts = self._with_paths_apart(whole)
         details = needs, imports, whole.pickler.has_finalizers
         if size_of(parts) < LARGE:
-            return Group(keys, [bytes(part) for part in parts], *details)
+            return VariableGroup(keys, [bytes(part) for part in parts], *details)
         if (keys == [ROOT] and not share_root) or not (self._whole or _inheritances):
-            return Group(keys, parts, *details)
+            return VariableGroup(keys, parts, *details)
         identity = whole.digest + os.fsencode(self._folder or "")
-        large = _large.get(identity) or _large.setdefault(identity, _Large(parts))
+        large = _large.get(identity) or _large.setdefault(identity, _LargePickle(parts))
         self.large.append(large)
         if not self._whole:
             _newest_large[keys[0]] = large
-        return Group(keys, large.endpoint, *details)
+        return VariableGroup(keys, large.endpoint, *details)
 
-    def _with_paths_apart(self, whole: _Pickled) -> Parts:
-        """A large pickle is searched only if a job is known to need that."""
+    def _with_paths_apart(self, whole: PickledVariables) -> Parts:
+        """Return the pickle, with paths into the project marked so that a job can relocate them.
+
+        A large pickle is searched for paths only if the job is known to have a copy of the project.
+        """
         stream = memoryview(whole.parts[0])
         folder = self._folder or (os.getcwd() if stream.nbytes < LARGE else "/")
         # After pickle's opcode for a string, since every function's code names its file too.
@@ -252,7 +268,7 @@ class Capture:
         pattern = rb"%s(?:(?<=\x8c.%s)|(?<=X.{4}%s))" % (pattern, pattern, pattern)
         if name == b"/" or not re.search(pattern, stream, re.DOTALL):
             return whole.parts
-        pickler = PathPickler(self.program, whole.keys, whole.manner)
+        pickler = PathPickler(self.program, whole.keys, whole.mode)
         pickler.folder = folder
         return pickler.dump_values(whole.values)
 
@@ -260,7 +276,9 @@ class Capture:
 _OWN_ERRORS = TypeError, resources.CannotBeRebuilt
 
 
-class _Refusal:
+class _Unpicklable:
+    """Stands for a whole variable that cannot be pickled, and raises its error again."""
+
     def __init__(self, error: Exception) -> None:
         self._error = error
 
@@ -268,45 +286,13 @@ class _Refusal:
         raise self._error
 
 
-def keep_large_values(holder: object) -> None:
-    """Until `release_large_values`, a large global in a message is stored once and fetched."""
-    _inheritances.add(holder)
-
-
-def release_large_values(holder: object) -> None:
-    _inheritances.discard(holder)
-    if not _inheritances:
-        _newest_large.clear()
-
-
-def _pickle_if_simple(key: Key, value: Any) -> bytes | None:
-    """A quick way for what most variables hold: a number, a word, or something imported."""
-    kind = type(value)
-    if kind in by_value.SCALARS:
-        is_long = kind in (str, bytes) and len(value) > SHORT
-        return None if is_long else pickle.dumps(value, 5)
-    if (known := _references.get(key)) and known[0] is value:
-        return known[1]
-    if kind is types.ModuleType:
-        if not value.__spec__ or sys.modules.get(value.__name__) is not value:
-            return None
-    elif kind is type or (kind is types.FunctionType and by_value.home_of(value) != MAIN):
-        if value.__module__ in by_value.MAIN_NAMES or by_value.is_needed(value):
-            return None
-    else:
-        return None
-    (simple,) = pickling.pack(value)
-    _references[key] = value, bytes(simple)
-    return bytes(simple)
-
-
-def _sharing_objects(variables: list[_Pickled]) -> list[list[_Pickled]]:
-    """The variables in groups, such that no two groups hold the same mutable object."""
+def _sharing_objects(variables: list[PickledVariables]) -> list[list[PickledVariables]]:
+    """Group the variables so that no two groups hold the same mutable object."""
     if len(variables) < 2:
         return [variables] if variables else []
     *others, largest = variables = sorted(variables, key=lambda each: size_of(each.parts[:1]))
     groups = {each: [each] for each in variables}
-    holders: dict[int, _Pickled] = {}
+    holders: dict[int, PickledVariables] = {}
     for variable in variables:
         if variable is largest and size_of(largest.parts[:1]) >= LARGE:
             everything = {n: each for other in others for n, each in other.mutable_objects.items()}
@@ -323,23 +309,90 @@ def _sharing_objects(variables: list[_Pickled]) -> list[list[_Pickled]]:
     return [sorted(group, key=lambda each: each.keys) for group in distinct]
 
 
-def holes_in(value: Any) -> list[Any]:
-    """The objects within `value` that cannot travel, in the order of `Hole.kinds`."""
-    capture = Capture(whole=False)
-    capture.values[key := ("", "own")] = value
-    try:
-        with _stdlib.spawning(reducers.LentDescriptor):
-            return [hole for hole, _ in _pickled_somehow(capture, key).pickler.holes.values()]
-    except Exception:
-        return [value]
+# What a new worker inherits.
 
 
-def digest(key: Key, value: Any) -> bytes | None:
-    capture = Capture(whole=False)
-    capture.values[key] = value
-    with contextlib.suppress(Exception):
-        return _pickle_if_simple(key, value) or _pickled_somehow(capture, key).digest
-    return None
+class Inheritance:
+    """The program's state as new workers will find it. Close it once none can need it."""
+
+    def __init__(self, root: object, is_for_many: bool, folder: str | None) -> None:
+        """Capture the state for workers that are to run `root`; `folder` is as for `Capture`."""
+        capture = Capture(whole=True, folder=folder)
+        capture.add(ROOT, root)
+        startup = _add_program(capture)
+        self.variables = libraries.changed_variables()
+        with in_flight.recording(reusable=is_for_many) as self.loans:
+            snapshot = capture.finish(share_root=is_for_many)
+        self.parts = pickling.pack([*restore.inherited, (snapshot, startup)])
+        self._large = capture.large
+        _inheritances.add(self)
+
+    def close(self) -> None:
+        in_flight.end(self.loans)
+        self._large, self.parts = [], ()
+        _inheritances.discard(self)
+        if not _inheritances:
+            _newest_large.clear()
+
+
+def _add_program(capture: Capture) -> Startup:
+    """Add the variables of the project's modules and of the script, and libraries' settings."""
+    modules = project.modules()
+    for module_name, module in modules.items():
+        for name, value in project.variables(module):
+            if not _is_unseeded_generator(module, name, value):
+                capture.add((module_name, name), value)
+    for library, name, value in libraries.settings():
+        capture.add((settings_owner(library), name), value)
+    for module_name in (MAIN, *modules):
+        for library, path in analysis.patched_attributes(sys.modules[module_name]):
+            with contextlib.suppress(AttributeError):
+                value = project.read(sys.modules[library], path)
+                capture.add((settings_owner(library), f"{ASSIGNED}{path}"), value)
+    paths = {name: str(module.__file__) for name, module in modules.items()}
+    if not (source := by_value.current()):  # In a notebook, each function brings what it uses.
+        return Startup([], [], paths)
+    _add_script(capture, source)
+    statements = _add_changes_to_libraries(capture, source)
+    return Startup([*dict.fromkeys(analysis.imports(source))], statements, paths)
+
+
+def _add_script(capture: Capture, source: Script) -> None:
+    """Add the script's globals that a task could name. Each brings in the globals that it reads."""
+    main = sys.modules[MAIN]
+    # Functions that this worker has yet to load may read any, as may a module that imports it.
+    is_all_needed = restore.depth or any(each is main for each in capture.values.values())
+    only_called = analysis.only_called(source.source)
+    for name, value in script_globals().items():
+        if _is_unseeded_generator(main, name, value):
+            capture.program.rebuilt[id(value)] = name
+        is_cheap = type(value) in by_value.SCALARS and sys.getsizeof(value) < SHORT
+        may_be_task = callable(value) and name not in only_called
+        if is_all_needed or is_cheap or may_be_task or type(value) is types.ModuleType:
+            capture.add_globals([name])
+
+
+def _add_changes_to_libraries(capture: Capture, source: Script) -> list[tuple[str, Position]]:
+    """Add what the script has registered with libraries, and return its calls to configure them."""
+    main = vars(sys.modules[MAIN])
+    for library, name in analysis.registered(source.source, main):
+        if id(main[name]) in capture.program.rebuilt:
+            capture.add((settings_owner(library), f"{REGISTERED}{name}"), main[name])
+    statements = [*analysis.settings(source, main)]
+    for _, position in statements:
+        capture.add_globals(needs_of(analysis.compile_only(source, frozenset([position])))[0])
+    return statements
+
+
+def _is_unseeded_generator(module: types.ModuleType, name: str, value: Any) -> bool:
+    """Whether a global is a random generator with no seed, of which each worker makes its own."""
+    if type(value).__name__ not in _GENERATORS:
+        return False
+    is_rebuildable = module is not sys.modules[MAIN] or by_value.defines(name)
+    return is_rebuildable and analysis.is_unseeded(project.source_of(module.__name__), name)
+
+
+# Functions and classes in messages.
 
 
 def reduce_definition(value: Any) -> Reduced:
@@ -363,9 +416,9 @@ def reduce_definition(value: Any) -> Reduced:
     names = {id(each): name for name, each in vars(sys.modules[MAIN]).items()}
 
     def by_name(default: Any) -> Any:
-        """A default that is also a global must be that global in the worker too."""
+        """Refer by name to a default that is also a global, so that it is that global there too."""
         is_marker = type(default).__eq__ is object.__eq__ and not callable(default)  # type: ignore[comparison-overlap]
-        if not is_marker or id(default) not in names or reducers.is_shared(default):
+        if not is_marker or id(default) not in names or resources.is_shared(default):
             return default
         needs.add(names[id(default)])
         return objects.Invocation(restore.script_global, names[id(default)])
@@ -382,7 +435,7 @@ def reduce_definition(value: Any) -> Reduced:
 
 
 class WithCurrentGlobals:
-    """Unpickles as `task`, and brings all the script's globals that it uses as they are now."""
+    """Unpickles as `task`, and brings the current values of the script's globals that it uses."""
 
     def __init__(self, task: object) -> None:
         self._task = task
@@ -393,9 +446,9 @@ class WithCurrentGlobals:
         return restore.receive_root, (_finish(capture),)
 
 
-def _finish(capture: Capture) -> tuple[Snapshot, Endpoint | None]:
-    """The snapshot for a message, and the loan that keeps its large values until it arrives."""
-    snapshot = capture.finish()
-    return snapshot, in_flight.InFlightReference(
-        lambda: capture.large
-    ).endpoint if capture.large else None
+def _finish(capture: Capture) -> tuple[objects.Invocation, Endpoint | None]:
+    """Finish the snapshot for a message, in a form that unpickles as a `restore.Attachment`."""
+    loader = objects.Invocation(rebuild.RebuildingLoader, capture.finish())
+    if not capture.large:
+        return loader, None
+    return loader, in_flight.InFlightReference(lambda: capture.large).endpoint

@@ -1,7 +1,7 @@
-"""Imports in a worker that inherits: each module gets its parent's state once it has been run.
+"""The import hook that gives each module in a worker its parent's state, once it has been run.
 
-One of the project's modules has been run once already, in the driver. So when it is run again
-here, it does not print again, or replace the files that the program has been writing.
+A module of the project has been run once already, in the driver. So when it is run again here, it
+does not print again, or replace the files that the program has been writing.
 """
 
 from __future__ import annotations
@@ -36,21 +36,23 @@ _with_threads: set[types.ModuleType] = set()
 
 
 def start(startups: list[Startup]) -> None:
-    """Watch for the modules that have state to take, and import those that the script does."""
+    """Install the hook, and import the modules that the script imports."""
     for startup in startups:
         _paths.update(startup.paths)
     for library, position in dict.fromkeys(s for each in startups for s in each.settings):
         _statements.setdefault(library, []).append(position)
     owners = (owner[1:] for owner in restore.owners() if owner.startswith(settings_owner("")))
     _awaited.update(_paths, _statements, owners)
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _StateFinder())
     with restore.busy():
         for name in _awaited & sys.modules.keys():
             _on_import(sys.modules[name])
         restore.import_all(name for startup in startups for name in startup.imports)
 
 
-class _Finder:
+class _StateFinder:
+    """Finds modules as usual, and wraps the loaders of those that have state waiting."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _awaited:
             return None
@@ -60,12 +62,12 @@ class _Finder:
         if spec is None and os.path.exists(file := restore.relocate(_paths.get(name, ""))):
             spec = importlib.util.spec_from_file_location(name, file)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _StateLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Loader:
-    """Stands in front of a module's own loader, until the module is run."""
+class _StateLoader:
+    """Wraps a module's own loader, to restore the module's state after it has been run."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -77,7 +79,7 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         name = module.__spec__.name
         with restore.busy():
-            with _as_a_repeat(module) if name in _paths else contextlib.nullcontext():
+            with _without_side_effects(module) if name in _paths else contextlib.nullcontext():
                 self._loader.exec_module(module)
             _on_import(sys.modules.get(name, module), name)
 
@@ -89,14 +91,14 @@ def _on_import(module: types.ModuleType, name: str = "") -> None:
     elif name in libraries.HOLD_USERS_CODE:
         restore.when_idle(_configure, module, name, [])
     else:
-        # At once, since arrays that are being loaded may depend on them.
-        plain = [
-            *restore.take_all(
-                settings_owner(name), lambda each: each[0] not in (ASSIGNED, REGISTERED)
-            )
-        ]
+        # Plain settings apply at once, since arrays that are being loaded may depend on them.
+        plain = [*restore.take_all(settings_owner(name), _is_plain_setting)]
         _apply(module, plain)
         restore.when_idle(_configure, module, name, plain)
+
+
+def _is_plain_setting(name: str) -> bool:
+    return name[0] not in (ASSIGNED, REGISTERED)
 
 
 def _restore_module(module: types.ModuleType, owner: str) -> None:
@@ -114,7 +116,7 @@ def _restore_module(module: types.ModuleType, owner: str) -> None:
 
 
 def _configure(module: types.ModuleType, name: str, applied: list[tuple[str, Any]]) -> None:
-    """Run the script's statements for a library. Its settings come last, since they are newer."""
+    """Run the script's statements for a library, and then apply its settings, which are newer."""
     positions = _statements.pop(name, [])
     for position in positions:
         _run_statement(position)
@@ -149,13 +151,13 @@ def _run_statement(position: tuple[int, int]) -> None:
 
 
 @contextlib.contextmanager
-def _as_a_repeat(module: types.ModuleType) -> Iterator[None]:
-    """Keep a module from doing twice what the driver's import of it has done."""
+def _without_side_effects(module: types.ModuleType) -> Iterator[None]:
+    """Keep a module from doing again what the driver's import of it has done."""
     import shutil
 
     namespaces = [(vars(each), vars(each).copy()) for each in _restored]
     handlers = _log_handlers()
-    files = _Files()
+    files = _FileGuard()
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (builtins, "open", files.open), (io, "open", files.open),
         (os, "remove", files.change), (os, "unlink", files.change), (os, "mkdir", files.change),
@@ -191,7 +193,7 @@ def _log_handlers() -> set[tuple[Any, Any]]:
     return {(logger, each) for logger in logs.loggers().values() for each in logger.handlers}
 
 
-class _Files:
+class _FileGuard:
     """Lets an import change only the files that it has made itself."""
 
     def __init__(self) -> None:
@@ -219,7 +221,7 @@ def _print_nothing(real: Any, *args: Any, file: Any = None, **options: Any) -> N
 
 
 def _register_nothing(real: Any, function: Any, *args: Any, **options: Any) -> Any:
-    """The project's clean-up is the driver's to do. A library's is this process's own."""
+    """Skip the project's `atexit` handlers, which are the driver's to run, but not a library's."""
     is_projects = sys._getframe(2).f_globals.get("__name__") in _paths
     return function if is_projects else real(function, *args, **options)
 
@@ -230,13 +232,13 @@ def _do_nothing(real: Any, *args: Any, **options: Any) -> None:
 
 @contextlib.contextmanager
 def _replaced(module: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """For the project's top-level code, call `replacement` with the real function first."""
+    """Send the project's top-level calls of a function to `replacement(real, *arguments)`."""
     own = vars(module).get(name)
     real = own or getattr(builtins, name)
-    if isinstance(real, _StandIn) and real.thread == threading.get_ident():
+    if isinstance(real, _Interceptor) and real.thread == threading.get_ident():
         yield
         return
-    setattr(module, name, stand_in := _StandIn(real, replacement))
+    setattr(module, name, stand_in := _Interceptor(real, replacement))
     try:
         yield
     finally:
@@ -246,8 +248,8 @@ def _replaced(module: Any, name: str, replacement: Callable[..., Any]) -> Iterat
             vars(module).update({name: own} if own else {})
 
 
-class _StandIn:
-    """Not a function, which would become a method if a class kept it."""
+class _Interceptor:
+    """The callable that `_replaced` installs. A function would become a method in a class."""
 
     def __init__(self, real: Any, replacement: Callable[..., Any]) -> None:
         functools.update_wrapper(self, real)

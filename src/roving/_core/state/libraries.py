@@ -18,26 +18,30 @@ _JAX_OPTIONS = (
     "jax_disable_jit", "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion",
     "jax_threefry_partitionable",
 )  # fmt: skip
-_HOSTS_OWN = "CUDA_VISIBLE_DEVICES"
+_GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Setting(NamedTuple):
-    """Both functions are given the library's module."""
+class LibrarySetting(NamedTuple):
+    """How to read and write one setting. Both functions are given the library's module."""
 
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
 
 
-def _through(getter: str, setter: str) -> Setting:
-    return Setting(lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
+def _through(getter: str, setter: str) -> LibrarySetting:
+    return LibrarySetting(
+        lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value)
+    )
 
 
-def _through_keywords(getter: str, setter: str) -> Setting:
-    return Setting(lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value))
+def _through_keywords(getter: str, setter: str) -> LibrarySetting:
+    return LibrarySetting(
+        lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(**value)
+    )
 
 
 def _get_filters(warnings: Any) -> list[Any]:
-    """Not those for a library's own warnings, since a worker would have to import the library."""
+    """Return the filters for built-in warnings. Others would make a worker import their library."""
     return [each for each in warnings.filters if each[2].__module__ == "builtins"]
 
 
@@ -72,7 +76,7 @@ def _is_users(function: Any) -> bool:
 
 
 def _get_environments(gymnasium: Any) -> dict[str, Any]:
-    """Those that the program may have registered. A library registers its own when imported."""
+    """Return the environments that the program may have registered, as opposed to Gymnasium."""
     found = {}
     for name, spec in gymnasium.registry.items():
         entry = spec.entry_point
@@ -137,18 +141,20 @@ def _set_logging(logging: Any, configuration: Any) -> None:
     logs.configure(*configuration)
 
 
-_SETTINGS: dict[str, dict[str, Setting]] = {
+_SETTINGS: dict[str, dict[str, LibrarySetting]] = {
     "sys": {
         "recursion": _through("getrecursionlimit", "setrecursionlimit"),
-        "streams": Setting(_get_streams, lambda m, streams: vars(m).update(streams)),
+        "streams": LibrarySetting(_get_streams, lambda m, streams: vars(m).update(streams)),
         "digits": _through("get_int_max_str_digits", "set_int_max_str_digits"),
     },
-    "warnings": {"filters": Setting(_get_filters, _set_filters)},
+    "warnings": {"filters": LibrarySetting(_get_filters, _set_filters)},
     "csv": {"limit": _through("field_size_limit", "field_size_limit")},
     "decimal": {"context": _through("getcontext", "setcontext")},
-    "logging": {"configuration": Setting(_get_logging, _set_logging)},
-    "signal": {"handlers": Setting(_get_handlers, _set_handlers)},
-    "copyreg": {"reducers": Setting(_get_reducers, lambda m, own: m.dispatch_table.update(own))},
+    "logging": {"configuration": LibrarySetting(_get_logging, _set_logging)},
+    "signal": {"handlers": LibrarySetting(_get_handlers, _set_handlers)},
+    "copyreg": {
+        "reducers": LibrarySetting(_get_reducers, lambda m, own: m.dispatch_table.update(own))
+    },
     "numpy": {
         "errors": _through_keywords("geterr", "seterr"),
         "printing": _through_keywords("get_printoptions", "set_printoptions"),
@@ -157,34 +163,30 @@ _SETTINGS: dict[str, dict[str, Setting]] = {
         "dtype": _through("get_default_dtype", "set_default_dtype"),
         "grad mode": _through("is_grad_enabled", "set_grad_enabled"),
         "precision": _through("get_float32_matmul_precision", "set_float32_matmul_precision"),
-        "determinism": Setting(
+        "determinism": LibrarySetting(
             lambda m: m.are_deterministic_algorithms_enabled(), _set_determinism
         ),
     },
-    "jax": {"options": Setting(_get_jax_options, _set_jax_options)},
-    "pandas": {"options": Setting(_get_table_options, _set_table_options)},
+    "jax": {"options": LibrarySetting(_get_jax_options, _set_jax_options)},
+    "pandas": {"options": LibrarySetting(_get_table_options, _set_table_options)},
     "sklearn": {"configuration": _through_keywords("get_config", "set_config")},
-    "matplotlib": {"style": Setting(_get_plot_style, lambda m, own: m.rcParams.update(own))},
-    "gymnasium": {"environments": Setting(_get_environments, _set_environments)},
+    "matplotlib": {"style": LibrarySetting(_get_plot_style, lambda m, own: m.rcParams.update(own))},
+    "gymnasium": {"environments": LibrarySetting(_get_environments, _set_environments)},
 }
 HOLD_USERS_CODE = {"sys", "logging", "signal", "copyreg", "gymnasium"}
 """Libraries whose settings can be loaded only once the project's modules are whole."""
 
 
 def settings() -> Iterator[tuple[str, str, Any]]:
-    """Each setting of each library that this process has imported: library, name and value."""
+    """Yield the library, name and value of each setting of the libraries that are imported."""
     for library, table in _SETTINGS.items():
         if (module := sys.modules.get(library)) is None:
             continue
         for name, setting in table.items():
             try:
                 value = setting.get(module)
-            except (
-                AttributeError,
-                KeyError,
-                RuntimeError,
-            ):  # It is half imported, or of another version.
-                continue
+            except (AttributeError, KeyError, RuntimeError):
+                continue  # The library is half imported, or of another version.
             if value != {}:
                 yield library, name, value
 
@@ -218,7 +220,7 @@ def _first_environment() -> dict[str, str]:
 
 def set_variables(variables: dict[str, str | None]) -> None:
     for name, value in variables.items():
-        if name == _HOSTS_OWN and name in os.environ:
+        if name == _GPU_VARIABLE and name in os.environ:
             continue  # The worker has been given GPUs of its own.
         if value is None:
             os.environ.pop(name, None)

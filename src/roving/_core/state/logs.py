@@ -1,4 +1,4 @@
-"""A worker's log records, sent to the handlers that its parent had when the worker started."""
+"""Forward a worker's log records to the handlers that its parent had when the worker started."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from roving._core.wire.frames import Reader
 _SERVICE = "log records"
 
 _handlers: dict[int, logging.Handler] = {}
-"""Kept, since a worker may log to one that the parent has since removed."""
+"""The handlers that workers were sent, by id. They are kept even if the parent removes them."""
 
 
 def loggers() -> dict[str, logging.Logger]:
@@ -71,12 +71,12 @@ def configure(states: dict[str, Any], disabled: int, levels: dict[str, int], fac
 
 
 def reduce_handler(value: logging.Handler) -> Reduced:
-    """A handler arrives in a worker as one that forwards to it."""
-    if type(value) is _Forwarder:
-        recipe = value.recipe
+    """Reduce a handler to one that forwards records from the worker to it."""
+    if type(value) is _ForwardingHandler:
+        arguments = value.arguments
     else:
         _handlers[id(value)] = value
-        recipe = (
+        arguments = (
             here.serve(_receiver(os.getpid()).accept, _SERVICE),
             id(value),
             value.level,
@@ -86,7 +86,7 @@ def reduce_handler(value: logging.Handler) -> Reduced:
     formatter = value.formatter if _is_users(value.formatter) else None
     return (
         _forwarder,
-        recipe,
+        arguments,
         {"formatter": formatter, "filters": [*filter(_is_users, value.filters)]},
     )
 
@@ -97,20 +97,22 @@ def _stream_of(handler: logging.Handler) -> str | None:
 
 
 @functools.cache
-def _forwarder(endpoint: Endpoint, number: int, level: int, console: str | None) -> _Forwarder:
-    return _Forwarder(endpoint, number, level, console)
+def _forwarder(
+    endpoint: Endpoint, number: int, level: int, console: str | None
+) -> _ForwardingHandler:
+    return _ForwardingHandler(endpoint, number, level, console)
 
 
-class _Forwarder(logging.Handler):
-    """Stands for one of the parent's handlers. A call returns once that has taken the record."""
+class _ForwardingHandler(logging.Handler):
+    """Stands for one of the parent's handlers. `emit` returns once that has taken the record."""
 
     def __init__(self, endpoint: Endpoint, number: int, level: int, console: str | None) -> None:
         super().__init__(level)
-        self.recipe = endpoint, number, level, console
+        self.arguments = endpoint, number, level, console
         self.logger: logging.Logger | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        endpoint, number, _, console = self.recipe
+        endpoint, number, _, console = self.arguments
         # A library that is imported here puts its own handler on its logger once more.
         if console and self.logger and console in map(_stream_of, self.logger.handlers):
             return
@@ -151,8 +153,8 @@ def _portable(value: Any) -> Any:
     return value
 
 
-class _Receiver:
-    """The thread that gives workers' records to handlers, which could block the I/O thread.
+class _LogReceiver:
+    """The thread that passes workers' records to handlers, which could block the I/O thread.
 
     It starts before any worker does, since Python 3.12 starts no thread once the script has ended.
     """
@@ -181,8 +183,8 @@ class _Receiver:
 
 
 @functools.cache
-def _receiver(pid: int) -> _Receiver:
-    return _Receiver()
+def _receiver(pid: int) -> _LogReceiver:
+    return _LogReceiver()
 
 
 def _take_record(reader: Reader) -> bool:
@@ -199,7 +201,7 @@ def _take_record(reader: Reader) -> bool:
     return True
 
 
-class _Formatted(logging.Formatter):
+class _FixedFormatter(logging.Formatter):
     def __init__(self, text: str) -> None:
         super().__init__()
         self._text = text
@@ -209,7 +211,7 @@ class _Formatted(logging.Formatter):
 
 
 def _emit(handler: logging.Handler, record: logging.LogRecord, text: str | None) -> None:
-    """`Handler.handle`, less the filters and the formatter that the worker has applied."""
+    """Do as `Handler.handle` does, less the filters and formatter that the worker has applied."""
     others = logging.Filterer()
     others.filters = [each for each in handler.filters if not _is_users(each)]
     if not others.filter(record):
@@ -217,7 +219,7 @@ def _emit(handler: logging.Handler, record: logging.LogRecord, text: str | None)
     handler.acquire()
     formatter = handler.formatter
     try:
-        handler.formatter = formatter if text is None else _Formatted(text)
+        handler.formatter = formatter if text is None else _FixedFormatter(text)
         handler.emit(record)
     finally:
         handler.formatter = formatter

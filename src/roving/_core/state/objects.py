@@ -1,4 +1,4 @@
-"""Copying objects as a fork does, where plain pickle would leave part of them out.
+"""Copy objects as a fork does, where plain pickle would leave part of them out.
 
 A class's own `__getstate__` may drop what it could compute again, a cached function forgets its
 results, and a weak reference does not keep what it refers to.
@@ -20,7 +20,7 @@ from roving._core.wire.by_value import SCALARS, Reduced
 _HOOKS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__new__", "__hash__"
 _STATELESS_BASES = "abc", "typing"
 
-Call = tuple[tuple[Any, ...], dict[str, Any], Any]
+CachedCall = tuple[tuple[Any, ...], dict[str, Any], Any]
 """The arguments, the keywords and the result of a call that has been cached."""
 
 
@@ -47,7 +47,7 @@ def has_pickling_hooks(kind: type) -> bool:
 
 
 def reduce_attributes(value: Any, postponed: deque[Any] | None = None) -> Reduced:
-    """An instance as its attributes. If `postponed` is given, most of them are left for later."""
+    """Reduce an instance to its attributes. With `postponed`, most of them are set later."""
     state = object.__getstate__(value)
     own, slots = state if isinstance(state, tuple) else (state, None)
     attributes: dict[str, Any] = {**(own or {}), **(slots or {})}
@@ -76,7 +76,7 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
 
 
 class Invocation:
-    """Unpickling it makes a call."""
+    """Unpickles as the result of `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduced = function, arguments
@@ -131,7 +131,10 @@ def _set_gradient(tensor: Any, gradient: Any) -> None:
 
 
 def _weakly_holding(referents: Callable[[Any], list[Any]]) -> Callable[[Any], Reduced | None]:
-    """For a container of the user's objects, which the driver has its own reasons to keep."""
+    """Make a reducer for a weak container of the user's objects, which keeps them alive.
+
+    Something else holds them in the driver, and that may never be loaded in the worker.
+    """
 
     def reduce(container: Any) -> Reduced | None:
         held = referents(container)
@@ -187,14 +190,14 @@ REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
     "weakref.ReferenceType": _reduce_weak_reference,
     "_contextvars.ContextVar": _reduce_context_variable,
 }
-"""By the name of a class, for it and its subclasses. None leaves a value to the usual rules."""
+"""Reducers by the name of a class, for its subclasses too. One that returns None declines."""
 
 
 # Cached functions.
 
 
-def cached_calls(cached: Any) -> list[Call]:
-    """What a function under `functools.cache` remembers, which only the collector is shown."""
+def cached_calls(cached: Any) -> list[CachedCall]:
+    """Return the calls in a `functools.cache`, which shows them only to the garbage collector."""
     if not cached.cache_info().currsize or type(cached.__wrapped__) is not types.FunctionType:
         return []
     parts = gc.get_referents(cached)
@@ -211,7 +214,10 @@ def cached_calls(cached: Any) -> list[Call]:
 
 
 def _arguments(key: Any, separator: object, is_typed: bool) -> tuple[Any, dict[str, Any]]:
-    """A key is the arguments; then a separator, and each keyword and its value; then the types."""
+    """Split a cache's key into positional and keyword arguments.
+
+    A key holds the arguments, then a separator and each keyword with its value, and then the types.
+    """
     key = key if type(key) is tuple else (key,)
     count = next((index for index, each in enumerate(key) if each is separator), None)
     if count is None:
@@ -221,8 +227,8 @@ def _arguments(key: Any, separator: object, is_typed: bool) -> tuple[Any, dict[s
     return key[:count], dict(zip(pairs[::2], pairs[1::2], strict=True))
 
 
-def remember(cached: Any, calls: list[Call]) -> None:
-    """Fill a function's cache, by calling it while its code only hands out these results."""
+def fill_cache(cached: Any, calls: list[CachedCall]) -> None:
+    """Fill a function's cache, by calling it while its code is a stub that gives these results."""
     function, results = cached.__wrapped__, iter([result for _, _, result in calls])
     code, stub = function.__code__, _hand_out.__code__
     constants = tuple(results if each == "results" else each for each in stub.co_consts)
@@ -235,14 +241,14 @@ def remember(cached: Any, calls: list[Call]) -> None:
         function.__code__ = code
 
 
-def remembering(calls: list[Call]) -> Callable[[Any], None]:
-    return lambda cached: remember(cached, calls) if calls else None
+def cache_filler(calls: list[CachedCall]) -> Callable[[Any], None]:
+    return lambda cached: fill_cache(cached, calls) if calls else None
 
 
 def _hand_out(*arguments: object, **keywords: object) -> Any:
     return "results".__next__()  # type: ignore[attr-defined]
 
 
-def fill_cached_function(cached: Any, state: tuple[dict[str, Any], list[Call]]) -> None:
+def fill_cached_function(cached: Any, state: tuple[dict[str, Any], list[CachedCall]]) -> None:
     vars(cached).update(state[0])
-    remember(cached, state[1])
+    fill_cache(cached, state[1])

@@ -1,4 +1,7 @@
-"""Which modules are the project's own, and which of their variables a program can change."""
+"""Tell the project's own modules from libraries, and list the variables that a program can change.
+
+A variable's name is a path, such as `Model.rate`, which `read` and `write` follow.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from typing import Any
 from roving import _stdlib
 from roving._core.wire import by_value
 
-_OF_THE_IMPORT_SYSTEM = {
+_IMPORT_SYSTEM_NAMES = {
     "__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__name__", "__package__",
     "__path__", "__spec__", "__annotations__", "__warningregistry__", "__getattr__", "__dir__",
 }  # fmt: skip
@@ -51,6 +54,7 @@ def is_own(name: str) -> bool:
 
 
 def is_users(kind: type) -> bool:
+    """Whether a class is defined in the script or in one of the project's modules."""
     return is_own(kind.__module__)
 
 
@@ -113,12 +117,12 @@ def globals_of(module: types.ModuleType) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).copy().items()
-        if isinstance(name, str) and name not in _OF_THE_IMPORT_SYSTEM
+        if isinstance(name, str) and name not in _IMPORT_SYSTEM_NAMES
     }
 
 
 def variables(module: types.ModuleType) -> Iterator[tuple[str, Any]]:
-    """A module's globals, and the state of the classes and functions that importing it defines.
+    """Yield a module's globals, and the state of the classes and functions that it defines.
 
     Their names are paths, such as `Model.rate` or `score.__defaults__`, for `read` and `write`.
     """
@@ -173,7 +177,7 @@ def _inside(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 def _inside_class(kind: type, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     is_managed = is_managed_by_library(kind)
-    state = relatives_of(kind)
+    state = subclasses_of(kind)
     if isinstance(kind, enum.EnumType):
         state |= by_value.state_of_members(kind)
     yield from ((f"{path}.{name}", value) for name, value in state.items())
@@ -194,27 +198,27 @@ def _is_from_script(value: Any) -> bool:
     return is_function and value.__globals__.get("__name__") in by_value.MAIN_NAMES
 
 
-def relatives_of(kind: type) -> dict[str, Any]:
-    """A class's virtual subclasses and the script's real ones, as attributes for `write`.
+def subclasses_of(kind: type) -> dict[str, Any]:
+    """Return a class's virtual subclasses and the script's real ones, as attributes for `write`.
 
     A program may find either through the class alone, so a worker must load them with it.
     """
     references = _stdlib.virtual_subclasses(kind) if isinstance(kind, abc.ABCMeta) else ()
     real: list[type] = type.__subclasses__(kind)
-    relatives = {
+    subclasses = {
         _REGISTERED: sorted(filter(None, (each() for each in references)), key=repr),
         _SUBCLASSES: [each for each in real if _is_script_global(each)],
     }
-    return {name: classes for name, classes in relatives.items() if classes}
+    return {name: classes for name, classes in subclasses.items() if classes}
 
 
-def elders_of(kind: type) -> list[type]:
-    """The script's classes that were derived from this one's bases before it was."""
-    elders = []
+def earlier_siblings_of(kind: type) -> list[type]:
+    """Return the script's classes that were derived from this one's bases before it was."""
+    earlier = []
     for base in filter(is_users, kind.__bases__):
         siblings: list[type] = type.__subclasses__(base)
-        elders += [*filter(_is_script_global, siblings[: siblings.index(kind)])]
-    return elders
+        earlier += [*filter(_is_script_global, siblings[: siblings.index(kind)])]
+    return earlier
 
 
 def _is_script_global(kind: type) -> bool:
@@ -222,7 +226,7 @@ def _is_script_global(kind: type) -> bool:
 
 
 class CachedCalls:
-    """Stands for what a cached function remembers. It arrives as what fills a worker's cache."""
+    """Stands for the contents of a function's cache, and unpickles as a function that fills one."""
 
     def __init__(self, cached: Any) -> None:
         self.cached = cached
@@ -233,7 +237,10 @@ def _is_reserved(name: str) -> bool:
 
 
 def _is_descriptor(value: Any) -> bool:
-    """Functions apart, since a program may have put one of its own in a method's place."""
+    """Whether `value` is a descriptor, not counting the project's own functions.
+
+    A program may have put one of those in a method's place, so they count as state.
+    """
     if type(value) is types.FunctionType:
         return not is_own(value.__globals__.get("__name__", ""))
     return hasattr(type(value), "__get__")
@@ -267,6 +274,7 @@ def own_attributes(value: Any) -> Any:
 
 
 def read(owner: Any, path: str) -> Any:
+    """Return the value at a dotted `path` below `owner`. A number picks a cell of a closure."""
     for name in filter(None, path.split(".")):
         if name.isdecimal():
             owner = owner.__closure__[int(name)].cell_contents
@@ -278,6 +286,7 @@ def read(owner: Any, path: str) -> Any:
 
 
 def write(owner: Any, path: str, value: Any) -> None:
+    """Set the value at a `path` that `variables` gave."""
     above, _, name = path.rpartition(".")
     owner = read(owner, above)
     if name.isdecimal():

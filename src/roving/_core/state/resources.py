@@ -1,6 +1,8 @@
-"""Variables that are more than their bytes: open files, threads' locks, and views of memory.
+"""Values that are more than their bytes: descriptors, files, locks and views of memory.
 
-A forked child would inherit them, and plain pickle either refuses them or makes a silent copy.
+A forked child would inherit them, whereas plain pickle either refuses them or silently makes a
+copy. Each section below reduces one family of them. `Unavailable` stands for a value that could not
+be brought to this process at all.
 """
 
 from __future__ import annotations
@@ -18,19 +20,21 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from roving import _stdlib
 from roving._core import in_flight, routing
 from roving._core.routing import Endpoint, here
-from roving._core.state import project, reducers
-from roving._core.wire import frames
+from roving._core.state import project
+from roving._core.wire import frames, pickling, sockets
 from roving._core.wire.by_value import Reduced
 from roving._core.wire.frames import Reader
+from roving._core.wire.handles import Handle
 from roving._errors import RovingError
 
 _STANDARD_STREAMS = "stdin", "stdout", "stderr"
 _FILES = io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO
 
 _viewed: list[object] = []
-"""A `SharedMemory` that was collected would unmap the memory under its arrays."""
+"""The `SharedMemory` objects that arrays view. Collecting one would unmap the arrays' memory."""
 
 
 class Unavailable:
@@ -65,7 +69,7 @@ for _name in (*_PROTOCOLS.split(), *(r + each for each in _OPERATORS.split() for
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making millions of objects would set the garbage collector off again and again."""
+    """Pause the garbage collector, which making millions of objects would start again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -75,11 +79,108 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+# Objects that belong to one host.
+
+_TRACKER = "resource tracker"
+
+
+_SEND_THE_DATA = "Send the data itself, or use `pool.share` or roving.Array."
+
+
+# The class, which of its instances are tied to their host, and what to use instead.
+HOST_BOUND: dict[str, tuple[Callable[[Any], bool] | None, str]] = {
+    _stdlib.CONNECTION: (None, "Use roving.Pipe or roving.Queue."),
+    "multiprocessing.synchronize.SemLock": (None, "Use roving.Lock and its kin."),
+    "multiprocessing.shared_memory.SharedMemory": (None, _SEND_THE_DATA),
+    "multiprocessing.shared_memory.ShareableList": (None, _SEND_THE_DATA),
+    "multiprocessing.heap.Arena": (None, _SEND_THE_DATA),
+    "socket.socket": (None, "Send its address, and connect from there."),
+    _stdlib.CTYPES_OBJECT: (_stdlib.is_shared_ctypes, "Use roving.Value or Array."),
+    "torch.Tensor": (
+        lambda tensor: tensor.is_cpu and not tensor.is_sparse and tensor.is_shared(),
+        "It is in shared memory: send `tensor.clone()` for a copy.",
+    ),
+}
+
+
+class LentDescriptor:
+    """A descriptor in a pickle. This process keeps a copy open until the receiver fetches it."""
+
+    def __init__(self, fd: int) -> None:
+        copy = os.dup(fd)
+
+        def on_end() -> None:
+            here.withdraw(self._source)
+            os.close(copy)
+
+        self._source = here.serve(lambda stream, origin: _send_descriptor(stream, os.dup(copy)))
+        self._loan = in_flight.InFlightReference(on_end).endpoint
+
+    @property
+    def is_here(self) -> bool:
+        return here.shares_host_with(self._source.address)
+
+    def detach(self) -> int:
+        fd = _fetch_descriptor(self._source)
+        self.decline()
+        return fd
+
+    def decline(self) -> None:
+        """Tell the sender that it need not keep the descriptor."""
+        in_flight.claim(self._loan)
+
+
+def lend_resource_tracker() -> None:
+    """Serve this process's connection to `multiprocessing`'s resource tracker, for its workers."""
+    here.serve(
+        lambda stream, _: _send_descriptor(stream, os.dup(_stdlib.resource_tracker_fd())), _TRACKER
+    )
+
+
+def borrow_resource_tracker(parent: str) -> None:
+    """Use the parent's resource tracker, as a child of the standard library would."""
+    _stdlib.borrow_resource_tracker(lambda: _fetch_descriptor(Endpoint(parent, _TRACKER)))
+
+
+async def _send_descriptor(stream: socket.socket, fd: int) -> None:
+    """Send `fd`, and close it."""
+    with stream, contextlib.suppress(OSError):
+        await routing.send_descriptors(stream, [fd])
+    os.close(fd)
+
+
+def _fetch_descriptor(source: Endpoint) -> int:
+    with source.connect() as stream:
+        _, fds = sockets.receive_with(stream, 1)
+    if not fds:
+        raise RovingError("A descriptor cannot be received: the process that sent it has ended.")
+    return fds[0]
+
+
+def is_shared(value: Any) -> bool:
+    """Whether every process that is sent `value` has the same thing, and not a copy."""
+    if issubclass(type(value), Handle):
+        return True
+    for name in pickling.class_names(type(value)):  # type: ignore[arg-type]
+        if name == "multiprocessing.managers.BaseProxy":
+            return True
+        if name == _stdlib.CTYPES_OBJECT and "__reduce_ex__" in getattr(value, "__dict__", ()):
+            return True  # one of Roving's raw values
+        if name in HOST_BOUND:
+            return (is_tied := HOST_BOUND[name][0]) is None or is_tied(value)
+    return False
+
+
+def _is_remote_memory(value: Any) -> bool:
+    """Whether `value` stands for a raw value or array that is on another host."""
+    return issubclass(type(value), Handle)
+
+
 # Files.
 
 
 def is_file(value: Any) -> bool:
-    """Whether `open` made this, and it is still open."""
+    """Whether `value` is a file that `open` made and that is still open."""
     if type(value) not in _FILES or value.closed:
         return False
     buffer = getattr(value, "buffer", value)
@@ -101,14 +202,14 @@ def is_redirection(stream: Any) -> bool:
 
 
 def _reduce_temporary_file(wrapper: Any) -> Reduced:
-    """It is the parent's to delete."""
+    """Reduce a temporary file so that only the parent deletes it."""
     return type(wrapper), (wrapper.file, wrapper.name, False)
 
 
 class LentFile:
-    """Pickles as an open file. On another host, what is read and written passes through this one.
+    """Pickles as an open file. On another host, reads and writes are relayed through this process.
 
-    Writers share their position, as after a fork. Each reader has its own.
+    Writers share one position, as after a fork. Each reader has its own.
     """
 
     def __init__(self, file: Any) -> None:
@@ -123,12 +224,13 @@ class LentFile:
             position = file.tell()
         raw = getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
         text = (file.encoding, file.errors) if type(file) is io.TextIOWrapper else None
-        descriptor = reducers.LentDescriptor(file.fileno())
+        descriptor = LentDescriptor(file.fileno())
         relay = _serve_file(file.fileno()) if is_regular else None
         return _open_file, (descriptor, relay, raw.name, raw.mode, position, raw is not file, text)
 
 
 def _serve_file(fd: int) -> tuple[Endpoint, Endpoint]:
+    """Serve a file's reads and writes. Returns the endpoint, and an in-flight reference to it."""
     held = open(os.dup(fd), "rb", 0)  # noqa: SIM115
 
     async def serve(stream: socket.socket, own: int) -> None:
@@ -204,7 +306,7 @@ class _RelayedFile(io.RawIOBase):
 
 
 def _open_file(
-    descriptor: reducers.LentDescriptor,
+    descriptor: LentDescriptor,
     relay: tuple[Endpoint, Endpoint] | None,
     name: str,
     mode: str,
@@ -250,7 +352,7 @@ def _reduce_csv_writer(writer: Any) -> Reduced:
 
 
 def _reduce_thread_local(local: Any) -> Reduced:
-    """A forked child has the values of the thread that forked it."""
+    """Reduce a `threading.local` to this thread's values, which is what a forked child has."""
     return _new_thread_local, (type(local),), dict(vars(local))
 
 
@@ -259,12 +361,12 @@ def _new_thread_local(kind: Any) -> Any:
 
 
 def _reduce_condition(condition: Any) -> Reduced:
-    """Without its waiters, which are threads of this process."""
+    """Reduce a condition without its waiters, which are threads of this process."""
     return type(condition), (condition._lock,)
 
 
 def _reduce_generator(generator: Any) -> None:
-    """No generator can be pickled, and one that has begun cannot be made again either."""
+    """Refuse a generator that has begun, which can be neither pickled nor made again."""
     if generator.gi_suspended or generator.gi_running or generator.gi_frame is None:
         raise CannotBeRebuilt("it is a generator that has begun")
 
@@ -278,7 +380,7 @@ class CannotBeRebuilt(TypeError):
 
 
 def _reduce_database(connection: Any) -> Reduced | None:
-    """A database in memory travels whole, since a new one would be empty."""
+    """Reduce an SQLite database in memory to its contents, since a new one would be empty."""
     if connection.execute("pragma database_list").fetchone()[2]:
         return None
     is_empty = not connection.execute("pragma page_count").fetchone()[0]
@@ -310,14 +412,14 @@ REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
     "pathlib.PurePath": lambda path: (type(path), (str(path),)),
     "pathlib._local.PurePath": lambda path: (type(path), (str(path),)),
 }
-"""By the name of a class, for it and its subclasses. None leaves a value to the usual rules."""
+"""Reducers by the name of a class, for its subclasses too. One that returns None declines."""
 
 
 # Views of memory.
 
 
 def owner_of_memory(view: Any) -> Any:
-    """The object whose memory an array, a memoryview or a part of a ctypes object shows."""
+    """Return the owner of the memory of an array, a memoryview or part of a ctypes object."""
     numpy = sys.modules.get("numpy")
     below: Any
     while True:
@@ -334,7 +436,7 @@ def owner_of_memory(view: Any) -> Any:
 
 
 def reduce_view(array: Any, owner: Any) -> Reduced:
-    """A NumPy array as a view of `owner`, so that a write to either shows in both."""
+    """Reduce a NumPy array to a view of `owner`, so that a write to either shows in both."""
     start = _as_bytes(owner).__array_interface__["data"][0]
     offset = array.__array_interface__["data"][0] - start
     return _view, (owner, array.shape, array.dtype, offset, array.strides, array.flags.writeable)
@@ -350,13 +452,13 @@ def _as_bytes(owner: Any) -> Any:
 
 
 def _buffer_of(owner: Any) -> Any:
-    if reducers.is_remote_memory(owner):
+    if _is_remote_memory(owner):
         owner.__buffer__()  # It raises, and says why.
     return owner.buf if type(owner).__name__ == "SharedMemory" else owner
 
 
 def reduce_part(part: Any, owner: Any) -> Reduced:
-    """A memoryview of a shared value, or a row or a field of one."""
+    """Reduce a memoryview of a shared value, or a row or a field of one, to a view of `owner`."""
     import ctypes
 
     view = memoryview(part)
@@ -391,7 +493,7 @@ def _view(owner: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeab
 
 
 def reduce_mapped_file(array: Any) -> Reduced:
-    """A `numpy.memmap` of a whole mapping, which is mapped again and not copied."""
+    """Reduce a whole `numpy.memmap` so that the file is mapped again, and not copied."""
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     mode = "r" if array.mode == "r" else "r+"
     arguments = os.fspath(array.filename), array.dtype, mode, array.offset, array.shape, order

@@ -1,12 +1,12 @@
-"""Giving a worker the variables of a snapshot, each when code that needs it arrives.
+"""Give a worker the variables of a snapshot, each when code that needs it arrives.
 
 The script is not run. Its globals are loaded one by one: a function brings in those that it reads.
-One of the project's modules is imported as usual, and is then given its parent's values.
+A module of the project is imported as usual, and is then given its parent's values.
 
 A message may bring a snapshot too, with a function or class that is sent by value. One rule covers
 its globals and a class's attributes: a value is taken if the process has none by that name, or if
 an ancestor has changed it since it was last taken. So what a worker has made for itself stays, and
-nothing that comes back from a worker overwrites the driver's.
+nothing that comes back from a worker overwrites the driver's values.
 """
 
 from __future__ import annotations
@@ -34,8 +34,8 @@ from roving._core.state.snapshot import (
     ROOT,
     Hole,
     Key,
-    Snapshot,
     Startup,
+    StateSnapshot,
     class_owner,
     digest_of,
 )
@@ -49,44 +49,44 @@ WORKERS_OWN = {
 
 depth = 0
 """How many ancestors this process has."""
-inherited: list[tuple[Snapshot, Startup]] = []
-"""What this process began with, which its own children need too."""
+inherited: list[tuple[StateSnapshot, Startup]] = []
+"""The snapshots that this process began with, which its own children need too."""
 moved: tuple[str, str] | None = None
 """The project's folder in the driver and in this job, if the job has a copy."""
 large: set[Key] = set()
 """The large variables that an ancestor has given this process."""
 
 _lock = threading.RLock()
-_offers: dict[str, dict[str, Source]] = {}
-"""By owner and name: where to load each variable that this process is to have, and lacks."""
+_pending: dict[str, dict[str, SnapshotLoader]] = {}
+"""The loader of each variable that has yet to be loaded, by owner and then by name."""
 _taken: dict[Key, bytes] = {}
 """The digest of each variable as it was last accepted."""
 _replacing: set[Key] = set()
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.loading: list[Source] = []
+        self.loading: list[SnapshotLoader] = []
         self.postponed: list[Callable[[], object]] = []
         self.busy = self.outlining = 0
         self.unfilled: dict[str, type] = {}
         self.filling: set[str] = set()
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 @contextlib.contextmanager
 def busy() -> Iterator[None]:
-    """While this lasts, a variable may be half loaded, or a module half imported."""
+    """Mark a stretch in which a variable may be half loaded, or a module half imported."""
     _thread.busy += 1
     try:
         yield
@@ -103,21 +103,25 @@ def when_idle(work: Callable[..., object], *arguments: object) -> None:
     _thread.postponed.append(functools.partial(work, *arguments))
 
 
-class _Unpickler(pickle.Unpickler):
+class _RelocatingUnpickler(pickle.Unpickler):
     def persistent_load(self, path: str) -> str:
         return relocate(path)
 
 
 def relocate(path: str) -> str:
+    """Translate a path in the driver's project folder to this job's copy of that folder."""
     if moved and f"{path}/".startswith(f"{moved[0]}/"):
         return moved[1] + path[len(moved[0]) :]
     return path
 
 
-class Source:
-    """A snapshot, and the values that have been loaded from it."""
+class SnapshotLoader(abc.ABC):
+    """Loads variables from one snapshot, and keeps the values that it has loaded.
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    The abstract methods deal with values that cannot be loaded; `rebuild` implements them.
+    """
+
+    def __init__(self, snapshot: StateSnapshot) -> None:
         self.snapshot = snapshot
         self.is_strict = False
         """Whether what cannot be loaded raises, rather than becoming `Unavailable`."""
@@ -126,6 +130,18 @@ class Source:
         self._resources: dict[str, Any] = {}
         self._rebuilt: dict[Key, Any] = {}
         """Variables for which this process has its own value, whole."""
+
+    @abc.abstractmethod
+    def run_statements(self, name: str) -> Any:
+        """Run the script's statements that make the global `name`, and return its value."""
+
+    @abc.abstractmethod
+    def fill_hole(self, hole: Hole) -> tuple[Any, bool]:
+        """Return an object for a hole, and whether it replaces the hole's whole variable."""
+
+    @abc.abstractmethod
+    def own_value_if_unchanged(self, key: Key, digest: bytes, otherwise: Unavailable) -> Any:
+        """Return this process's own value for a variable, if it is as good as the parent's."""
 
     def group_of(self, key: Key) -> int | None:
         entry = self.snapshot.entries[key[0]][key[1]]
@@ -136,7 +152,7 @@ class Source:
         return number is not None and self._in_progress[number] > 0
 
     def load(self, key: Key) -> Any:
-        """The value of a variable. Those that share its group are set too, if they are wanted."""
+        """Return a variable's value, and set any pending variables that share its group."""
         entry = self.snapshot.entries[key[0]][key[1]]
         if isinstance(entry, bytes):
             try:
@@ -173,7 +189,7 @@ class Source:
         loaded = {key: self._rebuilt.get(key, each) for key, each in zip(keys, values, strict=True)}
         loaded = self._values.setdefault(number, loaded)
         for key, value in loaded.items():
-            if _offers.get(key[0], {}).get(key[1]) is self and (owner := _ready_owner(key[0])):
+            if _pending.get(key[0], {}).get(key[1]) is self and (owner := _ready_owner(key[0])):
                 _set(owner, key, value)
 
     def _unpickle(self, number: int) -> Any:
@@ -186,9 +202,9 @@ class Source:
         if group.keys == [ROOT]:
             self.snapshot.groups[number] = group._replace(parts=())  # They may be large.
         import_all(group.imports)
-        file = io.BytesIO(parts[0]) if type(parts[0]) is bytes else _View(parts[0])
+        file = io.BytesIO(parts[0]) if type(parts[0]) is bytes else _BufferFile(parts[0])
         with collector_paused():
-            values = _Unpickler(file, buffers=parts[1:]).load()[: len(group.keys)]
+            values = _RelocatingUnpickler(file, buffers=parts[1:]).load()[: len(group.keys)]
         if group.finalized:
             from roving._core.state import objects
 
@@ -200,12 +216,10 @@ class Source:
         return [] if number is None else self.snapshot.groups[number].needs
 
     def _instead_of(self, key: Key, error: Exception) -> Any:
-        """This process's own value if that is known to be as good, or else one that raises."""
-        from roving._core.state import rebuild
-
+        """Return this process's own value for a variable that failed to load, or `Unavailable`."""
         entry = self.snapshot.entries[key[0]][key[1]]
         problem = f"{describe(key)} could not be loaded in this worker: {summarise(error)}"
-        return rebuild.if_unchanged(key, digest_of(entry), Unavailable(problem))
+        return self.own_value_if_unchanged(key, digest_of(entry), Unavailable(problem))
 
     def resource(self, token: str) -> Any:
         if token not in self._resources:
@@ -217,9 +231,7 @@ class Source:
 
     def _load_resource(self, packed: Any) -> Any:
         if isinstance(packed, Hole):
-            from roving._core.state import rebuild
-
-            value, is_whole = rebuild.fill(packed)
+            value, is_whole = self.fill_hole(packed)
             if is_whole:
                 self._rebuilt[packed.key] = value
             return value
@@ -231,7 +243,7 @@ class Source:
             return Unavailable(str(error) if isinstance(error, RovingError) else summarise(error))
 
     def forget_resources(self) -> None:
-        """So that a pipe's end closes when the program drops it."""
+        """Drop the resources that only the root used, so that an unused pipe can close."""
         self._resources = {k: v for k, v in self._resources.items() if self._is_shared(k)}
 
     def _is_shared(self, token: str) -> bool:
@@ -239,7 +251,7 @@ class Source:
         return any(isinstance(p, Endpoint) or token.encode() in bytes(p[0]) for p in others)
 
 
-class _View(io.RawIOBase):
+class _BufferFile(io.RawIOBase):
     """A file over a buffer, which `BytesIO` would copy."""
 
     def __init__(self, buffer: Any) -> None:
@@ -256,6 +268,7 @@ def _writable(buffer: Any) -> Any:
 
 
 def describe(key: Key) -> str:
+    """Name a variable as the subject of a sentence in an error message."""
     owner, name = key
     if ":" in owner:
         return f"The class attribute `{owner.partition(':')[2]}.{name}`"
@@ -263,21 +276,24 @@ def describe(key: Key) -> str:
 
 
 def import_all(names: Iterable[str]) -> None:
-    """A module that this job lacks is an error only for the code that uses it."""
+    """Import these modules, ignoring failures: a missing one matters only to code that uses it."""
     for name in names:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
 
 
 def _ready_owner(owner: str) -> Any:
-    """The script or the class that has this name. A module is given all its values at once."""
+    """Return the script's module or the class that `owner` names, if it exists yet.
+
+    Other modules give None, since `imports` sets all their variables at once.
+    """
     if owner == MAIN:
         return sys.modules[MAIN]
     return by_value.find_class(owner.partition(":")[0]) if ":" in owner else None
 
 
 def _set(owner: Any, key: Key, value: Any) -> None:
-    del _offers[key[0]][key[1]]
+    del _pending[key[0]][key[1]]
     if key[0] != MAIN:
         project.write(owner, key[1], value)
     elif key in _replacing or key[1] not in vars(owner):  # Or else the worker has set it itself.
@@ -287,48 +303,50 @@ def _set(owner: Any, key: Key, value: Any) -> None:
 
 def need(names: Iterable[str], owner: str = MAIN) -> None:
     """Load these variables, if they have not been, and the globals that they need in turn."""
-    waiting = [(owner, name) for name in names if name in _offers.get(owner, ())]
+    waiting = [(owner, name) for name in names if name in _pending.get(owner, ())]
     # An import holds a lock of its own, so it must not wait for this one needlessly.
     with _lock if waiting else contextlib.nullcontext(), busy():
         while waiting:
             key = waiting.pop()
-            source = _offers.get(key[0], {}).get(key[1])
-            if source is None or source.is_loading(key):
+            loader = _pending.get(key[0], {}).get(key[1])
+            if loader is None or loader.is_loading(key):
                 continue
             is_own = key[0] == MAIN and key[1] in vars(sys.modules[MAIN]) and key not in _replacing
-            value = None if is_own else source.load(key)
-            if _offers[key[0]].get(key[1]) is source:
+            value = None if is_own else loader.load(key)
+            if _pending[key[0]].get(key[1]) is loader:
                 _set(_ready_owner(key[0]), key, value)
-            waiting += ((MAIN, name) for name in source.needs_of(key))
+            waiting += ((MAIN, name) for name in loader.needs_of(key))
 
 
 def take_all(owner: str, chosen: Callable[[str], bool] = bool) -> Iterator[tuple[str, Any]]:
-    """The variables of a module or of a library's settings, which have waited for its import."""
-    offers = _offers.get(owner, {})
-    for name, source in [(name, offers.pop(name)) for name in [*filter(chosen, offers)]]:
-        yield name, source.load((owner, name))
-        need(source.needs_of((owner, name)))
+    """Load and yield the pending variables of a module or a library, now that it is imported."""
+    pending = _pending.get(owner, {})
+    for name, loader in [(name, pending.pop(name)) for name in [*filter(chosen, pending)]]:
+        yield name, loader.load((owner, name))
+        need(loader.needs_of((owner, name)))
 
 
 def owners() -> list[str]:
-    return [*_offers]
+    return [*_pending]
 
 
 # Snapshots that a process begins with.
 
 
-def inherit(snapshots: list[tuple[Snapshot, Startup]]) -> Source:
-    """Take on the ancestors' snapshots, the parent's last. Returns that one."""
+def inherit(
+    snapshots: list[tuple[StateSnapshot, Startup]], loader_class: type[SnapshotLoader]
+) -> SnapshotLoader:
+    """Make the ancestors' variables pending. The parent's snapshot is last; returns its loader."""
     inherited[:] = snapshots
     for snapshot, _ in snapshots:
-        source = Source(snapshot)
+        loader = loader_class(snapshot)
         for owner, entries in snapshot.entries.items():
-            _offers.setdefault(owner, {}).update(dict.fromkeys(entries, source))
+            _pending.setdefault(owner, {}).update(dict.fromkeys(entries, loader))
             if owner == MAIN or ":" in owner:
                 _taken.update({(owner, name): digest_of(each) for name, each in entries.items()})
-    _offers.pop(ROOT[0], None)
+    _pending.pop(ROOT[0], None)
     vars(sys.modules[MAIN])["__getattr__"] = _script_attribute
-    return source
+    return loader
 
 
 def _script_attribute(name: str) -> Any:
@@ -341,16 +359,17 @@ def _script_attribute(name: str) -> Any:
         ) from None
 
 
-def load_root(source: Source) -> Any:
+def load_root(loader: SnapshotLoader) -> Any:
+    """Load what the snapshot was taken for, and the globals that it needs."""
     with busy():
-        root = source.load(ROOT)
-        need(source.needs_of(ROOT))
-    source.forget_resources()
+        root = loader.load(ROOT)
+        need(loader.needs_of(ROOT))
+    loader.forget_resources()
     return root
 
 
 def adopt_script(guarded_names: Iterable[str]) -> None:
-    """In a worker that has run the script: note its values, to tell when the driver's differ."""
+    """Note the values in a worker that has run the script, to tell when the driver's differ."""
     for name, value in vars(sys.modules[MAIN]).items():
         if type(value) in by_value.SCALARS and sys.getsizeof(value) < 1024:
             _taken[MAIN, name] = pickle.dumps(value, 5)
@@ -360,39 +379,45 @@ def adopt_script(guarded_names: Iterable[str]) -> None:
 
 # Snapshots that come in messages.
 
-Arrival = tuple[Snapshot, Endpoint | None]
+Attachment = tuple[SnapshotLoader, Endpoint | None]
+"""A snapshot in a message: its loader, and the in-flight reference to its large values."""
 
 
 @contextlib.contextmanager
-def _arriving(arrival: Arrival, pinned: Iterable[str] = ()) -> Iterator[tuple[Source, list[str]]]:
-    """Take what the rule lets in. Yields the source, and those of `pinned` that have changed."""
-    snapshot, loan = arrival
-    source = Source(snapshot)
+def _receiving(
+    attachment: Attachment, pinned: Iterable[str] = ()
+) -> Iterator[tuple[SnapshotLoader, list[str]]]:
+    """Accept a message's variables, by the rule in this module's docstring.
+
+    Yields the loader, and the names in `pinned` that have changed and so were left unset.
+    """
+    loader, reference = attachment
+    snapshot = loader.snapshot
     try:
         with _lock, busy():
-            wanted, changed = _choose(source)
+            wanted, changed = _choose(loader)
             private = [name for name in pinned if (MAIN, name) in changed]
             for key in (wanted | changed) - {(MAIN, name) for name in private}:
-                _offers.setdefault(key[0], {})[key[1]] = source
+                _pending.setdefault(key[0], {})[key[1]] = loader
                 _taken[key] = digest_of(snapshot.entries[key[0]][key[1]])
                 _replacing.add(key)
             # Each was lent for this message, and is given back by being loaded.
             for token, packed in snapshot.resources.items():
                 if not isinstance(packed, Hole):
-                    source.resource(token)
+                    loader.resource(token)
             need({*snapshot.needs, *snapshot.entries.get(MAIN, ())}.difference(private))
             for owner in snapshot.entries:
                 if ":" in owner and (kind := _ready_owner(owner)):
                     _fill_class(kind, owner)
-            yield source, private
+            yield loader, private
     finally:
-        if loan:
-            in_flight.claim(loan)
+        if reference:
+            in_flight.claim(reference)
 
 
-def _choose(source: Source) -> tuple[set[Key], set[Key]]:
-    """The variables that this process lacks, and those that an ancestor has changed."""
-    snapshot, lacking, changed = source.snapshot, set(), set()
+def _choose(loader: SnapshotLoader) -> tuple[set[Key], set[Key]]:
+    """Return the variables that this process lacks, and those that an ancestor has changed."""
+    snapshot, lacking, changed = loader.snapshot, set(), set()
     is_from_ancestor = snapshot.depth < depth
     for owner, entries in snapshot.entries.items():
         holder = _ready_owner(owner)
@@ -400,39 +425,45 @@ def _choose(source: Source) -> tuple[set[Key], set[Key]]:
             continue
         for name, entry in entries.items():
             key, digest = (owner, name), digest_of(entry)
-            if name not in _offers.get(owner, ()) and not (holder and name in vars(holder)):
+            if name not in _pending.get(owner, ()) and not (holder and name in vars(holder)):
                 if not (holder and key in _taken) or owner == MAIN or _taken[key] != digest:
                     lacking.add(key)
             elif is_from_ancestor and _taken.setdefault(key, digest) != digest:
                 changed.add(key)
-    for number in {source.group_of(key) for key in changed} - {None}:
+    for number in {loader.group_of(key) for key in changed} - {None}:
         changed.update(snapshot.groups[number].keys)  # type: ignore[index]
     return lacking, changed - {ROOT}
 
 
-def receive_global(arrival: Arrival, name: str) -> Any:
-    with _arriving(arrival):
+def receive_global(attachment: Attachment, name: str) -> Any:
+    with _receiving(attachment):
         return script_global(name)
 
 
-def receive_root(arrival: Arrival) -> Any:
-    with _arriving(arrival) as (source, _):
-        root = source.load(ROOT)
-        need(source.needs_of(ROOT))
+def receive_root(attachment: Attachment) -> Any:
+    with _receiving(attachment) as (loader, _):
+        root = loader.load(ROOT)
+        need(loader.needs_of(ROOT))
         return root
 
 
 def receive_function(
-    arrival: Arrival, imports: list[str], pinned: list[str], code: types.CodeType, closure: Any
+    attachment: Attachment,
+    imports: list[str],
+    pinned: list[str],
+    code: types.CodeType,
+    closure: Any,
 ) -> types.FunctionType:
-    """A lambda sees the globals of its call, and the script's own functions those of the start.
+    """Make a function that came in a message, and load the globals that it reads.
 
-    So it has a copy of the globals if any that are `pinned`, which both read, have changed.
+    A lambda sees the globals as they were at its call, but the script's own functions see those of
+    the worker's start. `pinned` names the globals that both read. If any of them has changed, the
+    lambda gets a private copy of the globals.
     """
     import_all(imports)
-    with _arriving(arrival, pinned) as (source, private):
-        own = {name: source.load((MAIN, name)) for name in private}
-        need(each for name in private for each in source.needs_of((MAIN, name)))
+    with _receiving(attachment, pinned) as (loader, private):
+        own = {name: loader.load((MAIN, name)) for name in private}
+        need(each for name in private for each in loader.needs_of((MAIN, name)))
     main = vars(sys.modules[MAIN])
     return types.FunctionType(code, main | own if own else main, closure=closure)
 
@@ -442,9 +473,9 @@ def receive_function(
 
 def script_global(qualified_name: str) -> Any:
     name, _, rest = qualified_name.partition(".")
-    source = _offers.get(MAIN, {}).get(name)
-    if source and source.is_loading((MAIN, name)):
-        value = source.load((MAIN, name))
+    loader = _pending.get(MAIN, {}).get(name)
+    if loader and loader.is_loading((MAIN, name)):
+        value = loader.load((MAIN, name))
     else:
         value = getattr(sys.modules[MAIN], name)
     for part in filter(None, rest.split(".")):
@@ -461,13 +492,16 @@ def resource(token: str) -> Any:
 
 
 def begin_class() -> bool:
-    """Until its `make_class`, other classes stay unfilled, since their attributes may name it."""
+    """Postpone filling classes until the next `make_class`, since their attributes may name it."""
     _thread.outlining += 1
     return True
 
 
-def make_class(has_begun: bool, elders: list[type], outline: by_value.Outline) -> type:
-    """`elders` are only there to be made first, which keeps the order of `__subclasses__()`."""
+def make_class(has_begun: bool, earlier_siblings: list[type], outline: by_value.Outline) -> type:
+    """Make a class from its outline, unless this process has it already, and set its attributes.
+
+    `earlier_siblings` is there to be unpickled first, which keeps the order of `__subclasses__()`.
+    """
     _thread.outlining -= has_begun
     name = outline.body["__qualname__"]
     kind = by_value.find_class(outline.token)
@@ -491,10 +525,8 @@ def _fill_classes() -> None:
 
 
 def rebuilt(name: str, token: str | None) -> Any:
-    """What the script's statement for `name` gives. A class then gets its parent's attributes."""
-    from roving._core.state import rebuild
-
-    value = (token and by_value.find_class(token)) or rebuild.run(name)
+    """Make the global `name` from the script's statements. A class gets its parent's attributes."""
+    value = (token and by_value.find_class(token)) or _thread.loading[-1].run_statements(name)
     if token:
         by_value.track(value, token)
         if (owner := class_owner(token, value.__qualname__)) not in _thread.filling:
@@ -512,7 +544,7 @@ def fill_rebuilt_class(kind: type) -> None:
 
 
 def _fill_class(kind: type, owner: str) -> None:
-    if names := [*_offers.get(owner, ())]:
+    if names := [*_pending.get(owner, ())]:
         # Methods first, since an attribute that is an instance may need them to be unpickled.
         _thread.filling.add(owner)
         try:

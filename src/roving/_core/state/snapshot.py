@@ -12,18 +12,18 @@ Key = tuple[str, str]
 
 MAIN = "__main__"
 ROOT: Key = "", ""
-"""What the snapshot was taken for: a process, a pool's initializer, or a function or class."""
+"""The key of what a snapshot was taken for: a process, an initializer, a function or a class."""
 
 ASSIGNED, REGISTERED = ".", "@"
 """Among a library's settings, these begin the name of an attribute that the script has assigned,
 and of a function or class that it has registered with a decorator."""
 
-Entry = bytes | tuple[bytes, int]
-"""The pickle of a simple value; or a digest of the value, and the index of its `Group`."""
+SnapshotEntry = bytes | tuple[bytes, int]
+"""The pickle of a simple value; or a digest of the value, and the index of its `VariableGroup`."""
 
 
-def digest_of(entry: Entry) -> bytes:
-    """What changes when the value does."""
+def digest_of(entry: SnapshotEntry) -> bytes:
+    """Return bytes that change whenever the entry's value does."""
     return entry if isinstance(entry, bytes) else entry[0]
 
 
@@ -35,7 +35,7 @@ def settings_owner(library: str) -> str:
     return f"={library}"
 
 
-class Group(NamedTuple):
+class VariableGroup(NamedTuple):
     """Variables that share objects, and so are pickled together."""
 
     keys: list[Key]
@@ -46,7 +46,7 @@ class Group(NamedTuple):
     imports: list[str]
     """Submodules that those functions reach as attributes."""
     finalized: bool
-    """Whether it has objects of the user's with a `__del__` method."""
+    """Whether the group holds an instance of a user's class that has a `__del__` method."""
 
 
 class Hole(NamedTuple):
@@ -57,18 +57,20 @@ class Hole(NamedTuple):
     """The types of all the holes in that variable, in the order in which pickle meets them."""
     position: int
     attribute: str
-    """Its name, if it is an attribute of the variable's value."""
+    """The object's name, if it is an attribute of the variable's value."""
     problem: str
     can_be_rebuilt: bool
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
+    """The pickled variables of a program, with an index by which each can be loaded alone."""
+
     depth: int
     """How many ancestors the process that took it has."""
     python: str
-    entries: dict[str, dict[str, Entry]]
-    """By owner, and then by name."""
-    groups: list[Group]
+    entries: dict[str, dict[str, SnapshotEntry]]
+    """Each variable's entry, by owner and then by name."""
+    groups: list[VariableGroup]
     resources: dict[str, Parts | Hole]
     """Locks, queues, files and holes, which pickles refer to by a token."""
     needs: list[str]
@@ -76,10 +78,10 @@ class Snapshot(NamedTuple):
 
 
 class Startup(NamedTuple):
-    """What a worker needs besides variables to be like its parent."""
+    """What a worker needs, besides variables, in order to be like its parent."""
 
     imports: list[str]
     settings: list[tuple[str, tuple[int, int]]]
-    """The script's statements that configure a library: its name, and their line and column."""
+    """The script's statements that configure a library: the library, and their line and column."""
     paths: dict[str, str]
     """The file of each of the project's modules."""

@@ -1,15 +1,13 @@
-"""Functions and classes that another process cannot import, and so is sent whole.
+"""Pickle by value the functions and classes that another process cannot import.
 
-cloudpickle gives each function that it rebuilds a private copy of its globals, so a task would
-never see what an initializer had set. It also makes a class by calling its metaclass with an empty
-body. Here a function's globals are its module's, and a class is made without running the user's
-code again. The values of those globals, and a class's attributes, are `state`'s to send.
+A worker finds by name what a script with a main guard defines outside that guard. Everything else
+in `__main__` is sent by value: what is defined under the guard, all of a script that has no guard,
+and all of a notebook.
 
-The user's script, and which of its functions and classes a worker can find by name.
-
-Those are the ones that a script with a main guard defines outside that guard. Everything else in
-`__main__` is sent by value: what is defined under the guard, all of a script that has none, and
-all of a notebook.
+cloudpickle does not suit these. It gives each function a private copy of its globals, so a task
+would never see what an initializer had set, and it makes a class by calling its metaclass with an
+empty body. Here a function's globals are its module's, and a class is made without running the
+user's code again. The `state` package sends the values of those globals, and a class's attributes.
 """
 
 from __future__ import annotations
@@ -38,14 +36,48 @@ if TYPE_CHECKING:
 MAIN_NAMES = ("__main__", "__mp_main__")
 
 
+Reduced = tuple[Any, ...]
+"""What a reducer returns: a callable, its arguments, and perhaps state to set afterwards."""
+
+PYTHON = "{}.{}".format(*sys.version_info)
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CACHED_FUNCTION: Any = type(functools.cache(int))
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__defaults__",
+    "__kwdefaults__", "__type_params__",
+)  # fmt: skip
+# These shape a class as it is made. Its other attributes can be set afterwards.
+_IN_CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__"
+_IN_CTYPES_BODY = "_type_", "_length_", "_pack_", "_anonymous_"
+_MADE_WITH_CLASS = {*_IN_CLASS_BODY, "__dict__", "__weakref__", "_abc_impl", "__slotnames__"}
+_MADE_WITH_ENUM = {
+    "__new__", "_new_member_", "_use_args_", "_member_names_", "_member_map_", "_member_type_",
+    "_value2member_map_", "_unhashable_values_", "_unhashable_values_map_", "_hashable_values_",
+    "_generate_next_value_", "_value_repr_",
+}  # fmt: skip
+_MADE_WITH_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
+_MEMBER_STATE = "the members' attributes"
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+# The user's script.
+
+
 class Script(NamedTuple):
-    """The source travels, so that a worker needs no shared disk and later edits cannot reach it."""
+    """The user's main script.
+
+    Its source is sent to workers, so they need no shared disk and later edits cannot reach them.
+    """
 
     source: str
     path: str
     package: str | None
     module: str | None
-    """Its name, if it was run with `python -m`."""
+    """The module's name, if it was run with `python -m`."""
     guarded_names: frozenset[str] | None
     """The names that are bound under its guard, or None if it has no guard."""
 
@@ -58,7 +90,7 @@ _known: tuple[types.ModuleType, Script | None] | None = None
 
 
 def current() -> Script | None:
-    """The script, unless this program is a notebook or was given with `python -c`."""
+    """Return the script, or None if this program is a notebook or was given with `python -c`."""
     global _known
     main = sys.modules["__main__"]
     if _known is None or _known[0] is not main:
@@ -90,7 +122,7 @@ def show_in_tracebacks(source: str, path: str) -> None:
 
 
 def defines(qualified_name: str) -> bool:
-    """Whether a worker has what `__main__` has under this name."""
+    """Whether the script defines this name outside its guard, so that a worker has it too."""
     script = current()
     if script is None or script.guarded_names is None:
         return False
@@ -99,7 +131,7 @@ def defines(qualified_name: str) -> bool:
 
 @functools.lru_cache(32)
 def parse(source: str) -> ast.Module:
-    """The syntax tree of a module's source. It is shared, so it must not be changed."""
+    """Parse a module's source. The tree is cached and shared, so it must not be changed."""
     import ast  # Workers are told about the script, and so need not import it.
 
     return ast.parse(source)
@@ -154,35 +186,11 @@ def _inspect(main: types.ModuleType) -> Script | None:
     return Script(source, path, main.__package__, module, guarded)
 
 
-Reduced = tuple[Any, ...]
-
-PYTHON = "{}.{}".format(*sys.version_info)
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-CACHED_FUNCTION: Any = type(functools.cache(int))
-
-_FUNCTION_ATTRIBUTES = (
-    "__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__defaults__",
-    "__kwdefaults__", "__type_params__",
-)  # fmt: skip
-# These shape a class as it is made. Its other attributes can be set afterwards.
-_IN_CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__"
-_IN_CTYPES_BODY = "_type_", "_length_", "_pack_", "_anonymous_"
-_MADE_WITH_CLASS = {*_IN_CLASS_BODY, "__dict__", "__weakref__", "_abc_impl", "__slotnames__"}
-_MADE_WITH_ENUM = {
-    "__new__", "_new_member_", "_use_args_", "_member_names_", "_member_map_", "_member_type_",
-    "_value2member_map_", "_unhashable_values_", "_unhashable_values_map_", "_hashable_values_",
-    "_generate_next_value_", "_value_repr_",
-}  # fmt: skip
-_MADE_WITH_MEMBER = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
-_MEMBER_STATE = "the members' attributes"
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-
-_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+# Which functions and classes go by value.
 
 
 def is_needed(code: Any) -> bool:
-    """Whether another process would fail to find this function or class by its name."""
+    """Whether a function or class must go by value, since its name would not find it elsewhere."""
     if not is_found_by_name(code):
         return True
     if code.__module__ in MAIN_NAMES:
@@ -243,7 +251,7 @@ def _reduce_code(code: types.CodeType) -> Reduced:
 
 @functools.lru_cache(4096)
 def _marshalled(code: types.CodeType, path: str) -> bytes:
-    """Cached, since marshal's bytes vary with reference counts, and would look like a change."""
+    """Marshal code once: its bytes vary with reference counts, which would look like a change."""
     return marshal.dumps(code)
 
 
@@ -269,7 +277,7 @@ def _fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
 
 
 def reduce_cached_function(cached: Any) -> Reduced:
-    """A function under `functools.cache` or `lru_cache`, less its cache."""
+    """Reduce a function under `functools.cache` or `lru_cache`, without its cache."""
     state = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     return _make_cached_function, (cached.__wrapped__, cached.cache_parameters()), state
 
@@ -297,17 +305,17 @@ def _fill_dispatcher(function: Any, registry: dict[type, Any]) -> None:
 
 
 class Outline(NamedTuple):
-    """What makes a class, less its attributes."""
+    """All that is needed to make a class, which gets its attributes afterwards."""
 
     token: str
     """The class's identity, so that a process has one copy however often it arrives."""
     metaclass: type | None
-    """None if it is that of the first base. Those of ctypes have no name to be pickled by."""
+    """The metaclass, or None if it is the first base's. Those of ctypes cannot be pickled."""
     name: str
     bases: tuple[type, ...]
     body: dict[str, Any]
     members: dict[str, tuple[Any, tuple[Any, ...]]]
-    """Of an enumeration: each one's value, and the arguments for the type that is mixed in."""
+    """An enumeration's members: each one's value, and the arguments for the mixed-in type."""
 
 
 def is_written_in_python(kind: type) -> bool:
@@ -316,7 +324,7 @@ def is_written_in_python(kind: type) -> bool:
 
 
 def reduce_derived_ctype(kind: Any) -> Reduced | None:
-    """An array or pointer type, which ctypes makes on demand and then keeps."""
+    """Reduce a ctypes array or pointer type to the call that makes it, or return None."""
     if _is_ctypes(kind) and kind.__base__.__name__ == "Array" and not is_found_by_name(kind):
         return operator.mul, (kind._type_, kind._length_)
     if _is_ctypes(kind) and kind.__base__.__name__ == "_Pointer":
@@ -391,7 +399,7 @@ def set_attribute(kind: Any, name: str, value: Any) -> None:
 
 
 def make_class(outline: Outline, is_users: Callable[[type], bool]) -> type:
-    """The class with no attributes. Hooks of the user's own that ran when it was defined do not."""
+    """Make a class with no attributes, without running the user's metaclass or subclass hooks."""
     _, metaclass, name, bases, body, _ = outline
     metaclass = metaclass or type(bases[0])
     maker: Any = next(each for each in metaclass.__mro__ if not is_users(each))
@@ -485,7 +493,7 @@ def _reduce_new_type(value: Any) -> Reduced | None:
 
 
 def _reduce_dataclass_marker(value: Any) -> Reduced:
-    """`dataclasses.MISSING` and its kin, which that module compares by identity."""
+    """Reduce a marker such as `dataclasses.MISSING` by name, since it is compared by identity."""
     module = sys.modules["dataclasses"]
     return getattr, (module, next(name for name, each in vars(module).items() if each is value))
 
@@ -509,4 +517,4 @@ REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
     "dataclasses._KW_ONLY_TYPE": _reduce_dataclass_marker,
     "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _reduce_dataclass_marker,
 }
-"""By the name of a class, for it and its subclasses. None leaves a value to the usual rules."""
+"""Reducers by the name of a class, for its subclasses too. One that returns None declines."""

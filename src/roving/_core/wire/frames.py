@@ -1,24 +1,21 @@
-"""Messages on a stream socket.
+"""Messages on a stream socket, and the memory files that carry large ones within a host.
 
-A message is a list of parts: a pickle and its out-of-band buffers, say. A frame is a header and a
-body. With one part the body is that part; with more it is a table of lengths and the parts, each
-aligned so that NumPy can use it in place. On one host a large body is in memory files, whose
-descriptors ride on the header.
+A message is a list of *parts*, such as a pickle and its out-of-band buffers. A *frame* is a header
+and a body. With one part the body is that part. With more it is a table of lengths and then the
+parts, each aligned so that NumPy can use it in place.
 
-A user may keep any one part, as an array that views it, so none may hold the others in memory.
-From a socket, each part is read into a buffer of its own. On one host each big part has a file of
-its own, and the small parts that share those files are copied out of them.
+Three rules shape the code:
 
-A reader never reads past the end of its frame, since several processes may share one socket. So
-that a small message still takes one system call, a header has a fixed size with room for it.
-
-Large messages on one host travel in memory files, passed by descriptor.
-
-Writing to a file's pages for the first time is ten times slower than writing to them again, so a
-sender keeps its files and reuses them. It learns that a file is free from the kernel: each message
-opens the file anew and takes a `flock` on that opening, which lasts while the descriptor is in a
-socket's buffer, in any process, or behind any mapping. No acknowledgement is needed, and a reader
-that dies or forks cannot confuse it. The files have no name, so nothing is left after SIGKILL.
+- A reader never reads past the end of its frame, since several processes may share one socket. So
+  that a small message still takes one system call, the header has a fixed size with room for it.
+- A user may keep any one part, as an array that views it, so no part may hold the others in memory.
+  From a socket, each part is read into a buffer of its own. On one host each big part has a memory
+  file of its own, and the small parts that share those files are copied out of them.
+- A sender reuses its memory files, since the first write to a page is ten times slower than later
+  ones. It learns from the kernel that a file is free: each message opens the file anew and takes a
+  `flock`, which lasts while the descriptor is in a socket's buffer, in any process, or behind any
+  mapping. So no acknowledgement is needed, and a reader that dies or forks does no harm. The files
+  have no name, so nothing is left after SIGKILL.
 """
 
 import contextlib
@@ -49,7 +46,7 @@ _mappings: set[weakref.ref[mmap.mmap]] = set()
 
 
 def new_file(pieces: Iterable[Piece] = ()) -> int:
-    """The descriptor of a nameless file that holds `pieces`."""
+    """Make a nameless file that holds `pieces`, and return its descriptor."""
     if RECYCLES:
         fd = os.memfd_create("roving")
     else:
@@ -67,7 +64,7 @@ def new_file(pieces: Iterable[Piece] = ()) -> int:
 
 
 def map_file(fd: int, size: int) -> memoryview:
-    """The file's first `size` bytes. They may be written to, and no one else will see that."""
+    """Map a file's first `size` bytes copy-on-write, so that no one else sees writes to them."""
     mapping = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
     _mappings.difference_update([old for old in _mappings.copy() if old() is None])
     _mappings.add(weakref.ref(mapping))
@@ -79,7 +76,9 @@ def has_too_many_views() -> bool:
     return len(_mappings) > _MOST_MAPPINGS
 
 
-class _File:
+class _MemoryFile:
+    """A memory file that this process writes messages into, one at a time."""
+
     def __init__(self, size: int) -> None:
         self.fd = new_file()
         self.close = weakref.finalize(self, os.close, self.fd)
@@ -89,7 +88,7 @@ class _File:
         self.last_used = time.monotonic()
 
     def claim(self, opened: list[int]) -> bool:
-        """Put in `opened` an opening that keeps the file busy until it is closed, if it is free."""
+        """Lock the file if it is free, and put in `opened` the descriptor that holds the lock."""
         # Ctrl-C is raised as a call returns, and by then `extend` has stored the descriptor.
         opened.extend(map(os.open, [f"/proc/self/fd/{self.fd}"], [os.O_RDONLY]))
         try:
@@ -101,26 +100,29 @@ class _File:
         return True
 
 
-class _Recycler:
-    """Forgetting a file is always safe: the kernel frees it when its last reader is done."""
+class _MemoryFileCache:
+    """The memory files that this process keeps for reuse.
+
+    Forgetting a file is always safe: the kernel frees it when its last reader is done.
+    """
 
     def __init__(self) -> None:
-        self._files: list[_File] = []
+        self._files: list[_MemoryFile] = []
         self._lock = threading.Lock()
         self._sweeping = False
 
-    def claim(self, size: int, opened: list[int]) -> _File:
+    def claim(self, size: int, opened: list[int]) -> _MemoryFile:
         with self._lock:
             for file in self._files:
                 # A small message that its reader keeps must not pin a much larger file.
                 if size <= len(file.pages) <= 2 * size and file.claim(opened):
                     return file
-            file = _File(size + size // 8)
+            file = _MemoryFile(size + size // 8)
             file.claim(opened)
             self._keep(file)
             return file
 
-    def _keep(self, file: _File) -> None:
+    def _keep(self, file: _MemoryFile) -> None:
         files = self._files
         files.append(file)
         while len(files) > _KEEP_FILES or sum(len(kept.pages) for kept in files) > _KEEP_BYTES:
@@ -142,7 +144,7 @@ class _Recycler:
                     return
 
 
-_recycler = _Recycler()
+_cache = _MemoryFileCache()
 
 
 def store(pieces: Iterable[Piece], size: int) -> int:
@@ -151,7 +153,7 @@ def store(pieces: Iterable[Piece], size: int) -> int:
         return new_file(pieces)
     opened: list[int] = []
     try:
-        file, offset = _recycler.claim(size, opened), 0
+        file, offset = _cache.claim(size, opened), 0
         for piece in pieces:
             file.pages[offset : offset + len(piece)] = piece
             offset += len(piece)
@@ -161,12 +163,12 @@ def store(pieces: Iterable[Piece], size: int) -> int:
     return opened[0]
 
 
-def _start_afresh() -> None:
-    global _recycler
-    _recycler = _Recycler()
+def _reset_after_fork() -> None:
+    global _cache
+    _cache = _MemoryFileCache()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 Parts = Sequence[Piece | PickleBuffer]
@@ -194,7 +196,7 @@ def size_of(parts: Parts) -> int:
 
 
 def join(parts: Parts) -> tuple[list[Piece], int]:
-    """The pieces of a body, without copying them, and its size."""
+    """Lay out `parts` as the pieces of a body, without copying them. Returns those and the size."""
     views: list[Piece] = [p if type(p) is bytes else PickleBuffer(p).raw() for p in parts]
     if len(views) == 1:
         return views, len(views[0])
@@ -209,7 +211,7 @@ def join(parts: Parts) -> tuple[list[Piece], int]:
 
 
 def split(body: Piece, count: int) -> list[Piece]:
-    """The parts of a body, as views of it."""
+    """Split a body into its `count` parts, as views of it."""
     if count == 1:
         return [body]
     view = memoryview(body)
@@ -232,7 +234,7 @@ def _spans(table: Piece, size: int, count: int) -> list[tuple[int, int]]:
 
 
 def read_file(fd: int, size: int, count: int) -> list[Piece]:
-    """The parts of a body that is in a file and will be kept whole. Closes the descriptor."""
+    """Read the parts of a body from a file that will be kept whole, and close the descriptor."""
     try:
         body = map_file(fd, size)
         return split(_copy(body) if has_too_many_views() else body, count)
@@ -241,7 +243,10 @@ def read_file(fd: int, size: int, count: int) -> list[Piece]:
 
 
 def read_files(layout: bytes, fds: list[int]) -> list[Piece]:
-    """The parts in `Files`. Only one that is most of its file stays in it; the rest are copied."""
+    """Read the parts from a message's memory files.
+
+    A part that fills most of its file stays there as a view. The rest are copied.
+    """
     parts: list[Piece] = []
     for index, fd in enumerate(fds):
         size, count = _FILE.unpack_from(layout, index * _FILE.size)
@@ -256,7 +261,7 @@ def _copy(piece: Piece) -> memoryview:
 
 
 def group(parts: Parts) -> list[Parts]:
-    """`parts` in order, cut so that each big one is in a group with only small ones."""
+    """Cut `parts` into consecutive groups, with one big part each while descriptors last."""
     big = [index for index, part in enumerate(parts) if memoryview(part).nbytes >= _WORTH_A_FILE]
     if len(big) < 2:
         return [parts]
@@ -289,7 +294,7 @@ class Files:
 
 
 def snapshot(parts: Parts) -> Parts:
-    """`parts`, safe from later changes to the buffers that they view."""
+    """Copy the buffers that `parts` view, so that later changes do not reach the message."""
     if len(parts) == 1:
         return parts
     pieces, size = join(parts[1:])
@@ -322,7 +327,7 @@ class Frame:
 
     @classmethod
     def of_file(cls, fd: int, size: int, count: int) -> "Frame":
-        """A frame whose body is in a file that its readers share. It takes over the descriptor."""
+        """Make a frame whose body is in a file that its readers share. It takes over `fd`."""
         frame = cls([], False)
         frame._files, frame._pieces = Files(), [HEADER.pack(size, count, _IN_SHARED_FILE, b"")]
         frame._files.fds.append(fd)
@@ -373,7 +378,7 @@ def _advance(pieces: list[Piece], done: int) -> None:
 
 
 def send_if_small(sock: socket.socket, parts: Parts) -> bool:
-    """The quick way, which returns False if the message needs a `Frame` after all."""
+    """Send a message that fits in a header, or return False if it needs a `Frame`."""
     if len(parts) != 1 or type(only := parts[0]) is not bytes or len(only) > _SMALL:
         return False
     try:
@@ -384,7 +389,7 @@ def send_if_small(sock: socket.socket, parts: Parts) -> bool:
 
 
 def send(sock: socket.socket, parts: Parts, same_host: bool) -> None:
-    """For a socket that blocks."""
+    """Send a message on a blocking socket."""
     if not send_if_small(sock, parts):
         Frame(parts, same_host).write(sock)
 
@@ -403,7 +408,7 @@ class Reader:
         self._unfilled: list[Piece] = []
 
     def read(self, flags: int = 0) -> list[Piece]:
-        """The next message. Raises `EOFError` once the other end is closed."""
+        """Read the next message. Raises `EOFError` once the other end is closed."""
         try:
             while len(self._header) < HEADER.size:
                 data, fds = sockets.receive_with(self.sock, HEADER.size - len(self._header), flags)

@@ -1,6 +1,7 @@
-"""Objects to parts and back: protocol 5, large buffers uncopied, code by value where need be.
+"""Turn objects into a message's parts and back, and carry exceptions between processes.
 
-Exceptions that cross between processes with their type and traceback, even awkward ones.
+Pickles use protocol 5, so large buffers are not copied. Functions and classes go by value where
+they must. An exception keeps its type and its traceback, even if plain pickle would fail on it.
 """
 
 import contextlib
@@ -20,14 +21,14 @@ from roving._core.wire.frames import Parts
 from roving._errors import RovingError
 
 DEFINITIONS = "functions and classes"
-"""For `reduce_with`: those that go by value, which must bring the variables that they use."""
+"""The name under which `reduce_with` takes the reducer for functions and classes sent by value."""
 
 _OUT_OF_BAND = 32 << 10
 # Clearing a memo costs as much as the largest pickle that it ever served.
 _REUSE_UP_TO = 1 << 10
 
 
-class _Output:
+class _PickleOutput:
     __slots__ = ("buffers", "stream", "write")
 
     def __init__(self) -> None:
@@ -44,10 +45,13 @@ class _Output:
 
 
 class Pickler(pickle.Pickler):
-    """Asks cloudpickle only about what needs it: to import it adds a sixth to a worker's start."""
+    """The pickler for every message.
+
+    It asks cloudpickle only when it must, since importing that adds a sixth to a worker's start.
+    """
 
     def __init__(self) -> None:
-        self.output = _Output()
+        self.output = _PickleOutput()
         self.cloud: Any = None
         super().__init__(self.output, 5, buffer_callback=self.output.keep_in_band)
 
@@ -87,7 +91,7 @@ class Pickler(pickle.Pickler):
         return _reducers[DEFINITIONS](value)
 
     def parts(self) -> Parts:
-        """What has been dumped."""
+        """Return what has been dumped, as a message's parts."""
         stream = b"".join(self.output.stream)
         first = stream if len(stream) < _OUT_OF_BAND else pickle.PickleBuffer(stream)
         return [first, *self.output.buffers]
@@ -109,7 +113,7 @@ _reducers: dict[str, Callable[[Any], Any]] = dict(by_value.REDUCERS)
 
 
 def reduce_with(class_name: str, reducer: Callable[[Any], Any]) -> None:
-    """Pickle a class and its subclasses with `reducer`. By name, so it need not be imported."""
+    """Pickle a class and its subclasses with `reducer`. The class is named, not imported."""
     _reducers[class_name] = reducer
     _special_reducer.cache_clear()
 
@@ -130,7 +134,7 @@ _spare: list[Pickler] = []
 
 
 def pack(value: object) -> Parts:
-    """The pickle of `value` and its large buffers, which are views until they are sent.
+    """Pickle `value` into parts. Its large buffers are views, and are not copied until sent.
 
     Parts can themselves be packed, still without a copy.
     """
@@ -163,9 +167,12 @@ def summarise(error: BaseException) -> str:
 
 
 def pack_error(error: BaseException) -> PackedError:
-    """Never raises. What cannot be sent of `error` is left to its summary and traceback."""
+    """Pack an exception with its summary and traceback, which survive if it cannot be pickled.
+
+    This never raises.
+    """
     parts = None
-    for form in (error, _Bare(error)):
+    for form in (error, _ErrorWithoutInit(error)):
         with contextlib.suppress(Exception):
             # Pickle calls the class with `args`, which many exceptions' `__init__` cannot take.
             copy = unpack(pack(form))
@@ -176,6 +183,7 @@ def pack_error(error: BaseException) -> PackedError:
 
 
 def unpack_error(packed: PackedError, where: str) -> BaseException:
+    """Unpack an exception, with its traceback from the process `where` chained as its cause."""
     from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 
     parts, summary, trace = packed
@@ -188,8 +196,8 @@ def unpack_error(packed: PackedError, where: str) -> BaseException:
     return error
 
 
-class _Bare:
-    """Stands for an exception rebuilt without `__init__`, from what of it can be pickled."""
+class _ErrorWithoutInit:
+    """Unpickles as an exception that is made without `__init__`, from what can be pickled of it."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error

@@ -27,7 +27,7 @@ DONT_WAIT = int(socket.MSG_DONTWAIT)
 LIMITS_FDS_IN_FLIGHT = sys.platform == "linux"
 RETRY_SECONDS = 0.005
 MOST_RETRIES = 2000
-"""Of a send that the limit refuses. Running processes receive what is in flight long before."""
+"""How often to retry a send that the limit refuses. Running processes catch up long before."""
 TOO_MANY_IN_FLIGHT = (
     "This user's processes have sent each other more descriptors than `ulimit -n` allows, and "
     "have not received them. Raise `ulimit -n`, or end a program that has stopped reading."
@@ -114,7 +114,7 @@ def has_room_for(sock: socket.socket, fds: int) -> bool:
 
 
 def watch_reads(sock: socket.socket) -> "select.epoll":
-    """A Linux epoll that is ready once the other end next takes a message, or is closed."""
+    """Return a Linux epoll that is ready once the other end next takes a message, or is closed."""
     watch = select.epoll()
     watch.register(sock, select.EPOLLOUT | select.EPOLLET)
     watch.poll(0)  # The first event says only that the buffer has room.
@@ -131,7 +131,7 @@ def rights(fds: list[int]) -> list[tuple[int, int, "array.array[int]"]]:
 
 
 def receive_with(sock: socket.socket, size: int, flags: int = 0) -> tuple[bytes, list[int]]:
-    """Up to `size` bytes, and the descriptors that came with them."""
+    """Receive up to `size` bytes, and the descriptors that came with them."""
     received = data, ancillary, outcome, _ = sock.recvmsg(size, ROOM_FOR_FDS, flags | CLOSE_ON_EXEC)
     if not ancillary and not outcome & TRUNCATED:
         return data, []

@@ -19,9 +19,9 @@ class Credentials:
 
     @property
     def preamble(self) -> bytes:
-        """What a job sends before TLS begins, so that a stranger costs the driver no memory.
+        """The bytes that a job sends before TLS, so that other callers cost the driver no memory.
 
-        It crosses in the clear, and so proves nothing: that is left to the certificates.
+        They cross in the clear, and so prove nothing: that is left to the certificates.
         """
         both = "".join(sorted((self.certificate, self.trusted)))
         return hashlib.sha256(both.encode()).digest()[:PREAMBLE_BYTES]
@@ -31,7 +31,7 @@ class Credentials:
 
 
 def issue() -> tuple[Credentials, Credentials]:
-    """New credentials for a driver, and for its jobs."""
+    """Make new credentials, and return the driver's and its jobs'."""
     driver_key, driver = _self_signed("roving driver")
     job_key, job = _self_signed("roving job")
     return Credentials(driver_key, driver, job), Credentials(job_key, job, driver)

@@ -34,7 +34,7 @@ from vector_envs import (
 import roving
 from roving import RovingError, WorkerLost, rl
 from roving._errors import UsageError
-from roving.rl._vector import columns, encoding
+from roving.rl._vector import encoding
 
 PLACE = rf"\(pid \d+ on {re.escape(socket.gethostname())}\)"
 
@@ -335,7 +335,7 @@ def test_a_wrong_call_is_refused_and_changes_nothing(fragile, call, expected):
     ],
 )
 def test_values_that_are_nearly_alike_travel_unchanged(values):
-    assert_same(list(columns.unpack(columns.pack(values))), values)
+    assert_same(list(encoding.unpack_column(encoding.pack_column(values))), values)
 
 
 @pytest.mark.no_workers
@@ -353,12 +353,12 @@ def test_values_that_are_nearly_alike_travel_unchanged(values):
 )
 def test_a_table_gives_gymnasiums_infos_and_the_same_steps_or_declines(infos, is_plain):
     steps = [(np.float32([n, 1]), 0.5, False, bool(n), info, None) for n, info in enumerate(infos)]
-    packed = encoding.pack(steps)
+    packed = encoding.pack_steps(steps)
     assert (packed is not None) == is_plain
     if not packed:
         return
     reference, expected = SyncVectorEnv([Fragile] * 2), {}
     for index, info in enumerate(infos):
         expected = reference._add_info(expected, info, index)
-    assert_same(encoding.Table(range(2), packed).infos(), expected)
-    assert_same(list(encoding.Table(range(2), packed).values()), steps)
+    assert_same(encoding.StepTable(range(2), packed).infos(), expected)
+    assert_same(list(encoding.StepTable(range(2), packed).values()), steps)

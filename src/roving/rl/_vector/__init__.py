@@ -1,4 +1,9 @@
-"""A Gymnasium vector environment whose environments are in workers. See docs/vector-env.md."""
+"""A Gymnasium vector environment whose environments run in workers. See docs/vector-env.md.
+
+A call goes down through these modules: `vector_env` (or `sb3`) batches, `episodes` tracks episodes
+and failures, `workers` exchanges messages with the workers, and `worker_main` runs the
+environments. `encoding` is the format of those messages, and `arguments` checks the caller's input.
+"""
 
 from roving.rl._vector.vector_env import VectorEnv
 

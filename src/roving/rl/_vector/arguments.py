@@ -1,7 +1,4 @@
-"""Checking what a `VectorEnv` is given.
-
-Every environment's observation as one.
-"""
+"""Check the arguments of a `VectorEnv`, and the spaces and observations of its environments."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
@@ -20,12 +17,13 @@ from roving._errors import UsageError, unknown
 from roving.rl._collect.workers import notices
 from roving.rl._parsing import parse
 from roving.rl._settings import Count
-from roving.rl._vector.slot import Description, Env
+from roving.rl._vector.encoding import Env, EnvDescription
 
 _EXAMPLE = "`[lambda: gymnasium.make('CartPole-v1')] * 8`"
 
 
-def makers(env_fns: object) -> list[Callable[[], Env]]:
+def env_functions(env_fns: object) -> list[Callable[[], Env]]:
+    """Return `env_fns` as a list, which must be of one or more callables."""
     is_collection = isinstance(env_fns, Iterable) and not isinstance(env_fns, str)
     found = list(env_fns) if is_collection else []  # type: ignore[call-overload]
     if not found:
@@ -43,6 +41,7 @@ def makers(env_fns: object) -> list[Callable[[], Env]]:
 
 
 def worker_count(workers: object, environments: int) -> int:
+    """Return how many workers to start: as many as asked or as CPUs, but no idle ones."""
     asked: int | None = parse("workers", workers, Count | None)
     if asked and asked > environments:
         notices.warning(
@@ -60,6 +59,7 @@ def autoreset_mode(mode: object) -> AutoresetMode:
 
 
 def seeds(seed: Any, count: int) -> list[int | None]:
+    """Return a seed for each of `count` environments, from one number, a list or None."""
     if seed is None:
         return [None] * count
     each = range(int(seed), int(seed) + count) if isinstance(seed, Integral) else seed
@@ -76,7 +76,7 @@ def seeds(seed: Any, count: int) -> list[int | None]:
 
 
 def masked(mask: object, count: int) -> list[int]:
-    """The indices that a `reset_mask` chooses."""
+    """Return the indices that a `reset_mask` chooses."""
     if not (isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == (count,)):
         raise UsageError(
             f"reset_mask cannot be {reprlib.repr(mask)}. Give a NumPy array of {count} booleans."
@@ -86,7 +86,7 @@ def masked(mask: object, count: int) -> list[int]:
     return [int(index) for index in np.flatnonzero(mask)]
 
 
-def check_spaces_match(descriptions: Sequence[Description]) -> None:
+def check_spaces_match(descriptions: Sequence[EnvDescription]) -> None:
     for field in ("observation_space", "action_space"):
         spaces: list[gymnasium.Space[Any]] = [getattr(each, field) for each in descriptions]
         for index, space in enumerate(spaces):
@@ -98,18 +98,19 @@ def check_spaces_match(descriptions: Sequence[Description]) -> None:
 
 
 def _has_equality(space: object) -> bool:
-    """Without it, copies of one custom space that come from two workers would differ."""
+    """Whether a space defines `==`. If it does not, copies from two workers always differ."""
     return type(space).__eq__ is not object.__eq__
 
 
 def batch(space: Space[Any], observations: Sequence[Any], out: Any) -> Any:
+    """Stack observations into `out`. If one does not fit `space`, the error names its index."""
     try:
         return concatenate(space, observations, out)
     except Exception:
         for index, observation in enumerate(observations):
-            room: Any = create_empty_array(space, 1)
+            buffer: Any = create_empty_array(space, 1)
             try:
-                concatenate(space, [observation], room)
+                concatenate(space, [observation], buffer)
             except Exception as error:
                 raise RovingError(
                     f"Environment {index} gave an observation that does not fit {space}: {error}"

@@ -1,9 +1,10 @@
-"""Where each environment is in its episode, and what becomes of that when it fails.
+"""Track where each environment is in its episode, and rebuild the ones that fail.
 
-Results are by index here. The Gymnasium and Stable-Baselines3 interfaces each batch them.
+Results here are by index of environment. The Gymnasium and Stable-Baselines3 interfaces each batch
+them in their own way.
 
-A failure makes an environment *broken* until it has been built again, and its episode *cut* until
-the caller has been told, by a truncated step or by a reset.
+After a failure, an environment is *broken* until it has been built again. Its episode is
+*interrupted* until the caller has been told, by a truncated step or by a reset.
 """
 
 from collections import Counter
@@ -17,102 +18,107 @@ from roving._errors import UsageError
 
 # Loading this module is also what puts the rl extra in the workers' image.
 from roving.rl._collect.workers import notices
-from roving.rl._vector.encoding import Table
-from roving.rl._vector.failure import Failure, named
-from roving.rl._vector.slot import Description, Env, Info, Step
-from roving.rl._vector.workers import Calls, Crew
+from roving.rl._vector.encoding import Env, EnvDescription, Info, StepResult, StepTable
+from roving.rl._vector.workers import Calls, EnvFailure, EnvWorkers, name_environments
 
-_FLAG = {"rebuilt": True}
+_REBUILT_INFO = {"rebuilt": True}
 _MOST_REBUILDS_IN_A_ROW = 3
 
 
-class Episodes:
+class EpisodeTracker:
+    """Resets and steps all the environments, with automatic resets and optional rebuilding."""
+
     def __init__(
-        self, makers: Sequence[Callable[[], Env]], timeout: float | None, rebuild: bool
+        self, env_fns: Sequence[Callable[[], Env]], timeout: float | None, rebuild: bool
     ) -> None:
-        self.indices = range(len(makers))
-        self.observations: list[Any] = [None for _ in makers]
-        self._crew = Crew(makers, timeout)
+        self.indices = range(len(env_fns))
+        self.observations: list[Any] = [None for _ in env_fns]
+        self._workers = EnvWorkers(env_fns, timeout)
         self._rebuild = rebuild
-        self._ended = [False for _ in makers]
+        self._ended = [False for _ in env_fns]
         self._broken: set[int] = set()
-        self._cut: set[int] = set()
+        self._interrupted: set[int] = set()
         self._failures_in_a_row: Counter[int] = Counter()
         self._rebuilds: Counter[int] = Counter()
         self._seeds: dict[int, int] = {}
         self._reset_keywords: dict[int, dict[str, Any]] = {}
-        self._assigned: list[dict[tuple[str, str], Any]] = [{} for _ in makers]
+        self._assigned: list[dict[tuple[str, str], Any]] = [{} for _ in env_fns]
         self._why_reset_is_needed = "No episode has begun"
         self._closed = False
 
-    def start(self, workers: int) -> list[Description]:
-        self._crew.start(workers)
-        built, failures = self._crew.ask("build", dict.fromkeys(self.indices, ()), hear_all=False)
+    def start(self, workers: int) -> list[EnvDescription]:
+        """Start the workers, build the environments, and return a description of each."""
+        self._workers.start(workers)
+        built, failures = self._workers.ask(
+            "build", dict.fromkeys(self.indices, ()), wait_for_all=False
+        )
         if failures:
             raise failures[0].error()
         return [built[index] for index in self.indices]
 
     def reset(self, keywords: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
-        """Resets those that `keywords` has, each with its own."""
+        """Reset the environments whose indices are in `keywords`, each with its own arguments."""
         self._check(needs_episodes=len(keywords) < len(self.indices))
-        self.spoil("reset")
+        self.require_reset("reset")
         self._reset_keywords.update(keywords)
         for index, own in keywords.items():
             if own["seed"] is not None:
                 self._seeds[index], self._rebuilds[index] = own["seed"], 0
-        self._crew.settle()  # So that a worker that died meanwhile is replaced now.
-        infos = self._begin(keywords)
+        self._workers.drain()  # So that a worker that died meanwhile is replaced now.
+        infos = self._begin_episodes(keywords)
         self._why_reset_is_needed = ""
         return infos
 
-    def step(self, actions: Sequence[Any], mode: AutoresetMode) -> Mapping[int, Step]:
-        """In order."""
+    def step(self, actions: Sequence[Any], mode: AutoresetMode) -> Mapping[int, StepResult]:
+        """Step every environment, and return the results in order of index."""
         self._check(needs_episodes=True)
         if len(actions) != len(self.indices):
             raise UsageError(
                 f"step was given {len(actions)} actions for {len(self.indices)} environments."
             )
         if mode is AutoresetMode.DISABLED and any(self._ended):
+            ended = [index for index in self.indices if self._ended[index]]
             raise UsageError(
-                f"{named([i for i in self.indices if self._ended[i]])} ended an episode, and "
+                f"{name_environments(ended)} ended an episode, and "
                 'autoreset is disabled. Call reset(options={"reset_mask": terminated | truncated}).'
             )
-        self.spoil("step")
+        self.require_reset("step")
         reset_at_end = mode is AutoresetMode.SAME_STEP
         calls = {
             index: (action, self._ended[index], reset_at_end)
             for index, action in enumerate(actions)
-            if index not in self._cut
+            if index not in self._interrupted
         }
         steps = self._attempt("step", calls)
         for index in list(self._failures_in_a_row):
             if index in steps and not self._ended[index]:
                 del self._failures_in_a_row[index]
-        if isinstance(steps, Table) and not self._cut:
+        if isinstance(steps, StepTable) and not self._interrupted:
             self.observations = list(steps.column("observation"))
             self._ended = (steps.column("terminated") | steps.column("truncated")).tolist()
         else:
-            steps = self._completed(dict(steps), reset_at_end)
+            steps = self._with_failed_steps(dict(steps), reset_at_end)
             self.observations = [step[0] for step in steps.values()]
             self._ended = [not reset_at_end and (step[2] or step[3]) for step in steps.values()]
         self._why_reset_is_needed = ""
         return steps
 
-    def spoil(self, operation: str) -> None:
-        """A caller that does not get its results may miss the end of an episode."""
+    def require_reset(self, operation: str) -> None:
+        """Refuse steps until a reset: a caller that lost results may miss an episode's end."""
         self._why_reset_is_needed = f"The last {operation} failed or was interrupted"
 
     def call(self, operation: str, calls: Calls) -> Mapping[int, Any]:
-        """An exception here is the caller's to handle, and is no reason to build anything again."""
+        """Run an `EnvRunner` method for the caller. An exception breaks no environment."""
         self._check(needs_episodes=False)
         if self._rebuild:
-            self._mend()
-        results, failures = self._crew.ask(operation, calls, hear_all=False)
+            self._rebuild_broken()
+        results, failures = self._workers.ask(operation, calls, wait_for_all=False)
         if failures:
             raise failures[0].original_error()
         return results
 
     def assign(self, setter: str, name: str, values: Mapping[int, Any]) -> None:
+        """Set an attribute of environments, and remember it for any that are built again."""
         self.call(setter, {index: (name, value) for index, value in values.items()})
         for index, value in values.items():
             self._assigned[index].pop((setter, name), None)  # They are repeated in order.
@@ -120,7 +126,7 @@ class Episodes:
 
     def close(self) -> None:
         self._closed = True
-        self._crew.close()
+        self._workers.close()
 
     def _check(self, *, needs_episodes: bool) -> None:
         if self._closed:
@@ -128,71 +134,87 @@ class Episodes:
         if needs_episodes and self._why_reset_is_needed:
             raise UsageError(f"{self._why_reset_is_needed}. Call reset() for all environments.")
 
-    def _begin(self, keywords: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
+    def _begin_episodes(self, keywords: Mapping[int, dict[str, Any]]) -> dict[int, Info]:
         infos = {}
         waiting = list(keywords)
         while waiting:
-            self._mend()
+            self._rebuild_broken()
             seen = self._attempt("reset", {index: (keywords[index],) for index in waiting})
             for index, (observation, info) in seen.items():
                 self.observations[index], self._ended[index] = observation, False
-                infos[index] = info | _FLAG if index in self._cut else info
+                infos[index] = info | _REBUILT_INFO if index in self._interrupted else info
             waiting = [index for index in keywords if index in self._broken]
-        self._cut -= keywords.keys()
+        self._interrupted -= keywords.keys()
         return infos
 
-    def _completed(self, steps: dict[int, Step], reset_at_end: bool) -> dict[int, Step]:
-        if self._cut:
-            steps |= self._cut_short([i for i in self.indices if i not in steps], reset_at_end)
+    def _with_failed_steps(
+        self, steps: dict[int, StepResult], reset_at_end: bool
+    ) -> dict[int, StepResult]:
+        if self._interrupted:
+            steps |= self._truncated_steps(
+                [i for i in self.indices if i not in steps], reset_at_end
+            )
         return {index: steps[index] for index in self.indices}
 
-    def _cut_short(self, indices: Sequence[int], reset_at_end: bool) -> dict[int, Step]:
-        """The steps of those that failed. One that was between episodes has none to truncate."""
+    def _truncated_steps(self, indices: Sequence[int], reset_at_end: bool) -> dict[int, StepResult]:
+        """Rebuild environments that failed, and make up their steps.
+
+        One that was between episodes has none to truncate.
+        """
         last = {index: self.observations[index] for index in indices if not self._ended[index]}
-        self._mend()
-        begun = self._begin({i: {} for i in indices if reset_at_end or i not in last})
-        self._cut.difference_update(indices)
-        steps: dict[int, Step] = {}
+        self._rebuild_broken()
+        begun = self._begin_episodes({i: {} for i in indices if reset_at_end or i not in last})
+        self._interrupted.difference_update(indices)
+        steps: dict[int, StepResult] = {}
         for index in indices:
-            end = (last[index], dict(_FLAG)) if index in last and index in begun else None
-            info = begun.get(index, dict(_FLAG))
+            end = (last[index], dict(_REBUILT_INFO)) if index in last and index in begun else None
+            info = begun.get(index, dict(_REBUILT_INFO))
             steps[index] = self.observations[index], 0.0, False, index in last, info, end
         return steps
 
     def _attempt(self, operation: str, calls: Calls) -> Mapping[int, Any]:
-        """The results of those that did not fail, if the others can be built again."""
-        results, failures = self._crew.ask(operation, calls, hear_all=self._rebuild)
+        """Run an operation, and return the good results. Without `rebuild`, failures raise."""
+        results, failures = self._workers.ask(operation, calls, wait_for_all=self._rebuild)
         if failures and not self._rebuild:
             raise failures[0].error("With rebuild=True, one that fails is built again.")
         for failure in failures:
-            self._break(failure.casualties)
+            self._mark_broken(failure.affected)
         for failure in failures:
-            self._forgive(failure)
+            self._count_failure(failure)
         return results
 
-    def _break(self, indices: Sequence[int]) -> None:
+    def _mark_broken(self, indices: Sequence[int]) -> None:
         self._broken.update(indices)
-        self._cut.update(indices)
+        self._interrupted.update(indices)
 
-    def _forgive(self, failure: Failure) -> None:
+    def _count_failure(self, failure: EnvFailure) -> None:
+        """Warn of a failure, or raise it if its environment has failed too often in a row."""
         self._failures_in_a_row.update(failure.suspects)
         count = max((self._failures_in_a_row[index] for index in failure.suspects), default=0)
         if count > _MOST_REBUILDS_IN_A_ROW:
             self._failures_in_a_row.clear()
             raise failure.error(f"That is {count} failures with no step between them.")
-        notices.warning("%s\n%s will be built again.", failure.story, named(failure.casualties))
+        notices.warning(
+            "%s\n%s will be built again.", failure.message, name_environments(failure.affected)
+        )
 
-    def _mend(self) -> None:
-        if unnoticed := [index for index in self._crew.lost() if index not in self._broken]:
-            self._break(unnoticed)
-            notices.warning("%s will be built again, in a new worker.", named(unnoticed))
+    def _rebuild_broken(self) -> None:
+        if unnoticed := [index for index in self._workers.lost() if index not in self._broken]:
+            self._mark_broken(unnoticed)
+            notices.warning(
+                "%s will be built again, in a new worker.", name_environments(unnoticed)
+            )
         while self._broken:
-            self._crew.replace_lost()
+            self._workers.replace_lost()
             calls = {i: (self._assigned[i], self._fresh_keywords(i)) for i in self._broken}
             self._broken -= self._attempt("rebuild", calls).keys()
 
     def _fresh_keywords(self, index: int) -> dict[str, Any]:
-        """A seeded run stays repeatable, and does not replay the episodes that led to the crash."""
+        """Return the `reset` arguments for a rebuilt environment, with a seed derived from its
+        last.
+
+        A seeded run thus stays repeatable, and does not replay the episodes that led to the crash.
+        """
         self._rebuilds[index] += 1
         seed = None
         if index in self._seeds:

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's interface to the environments. Nothing else imports that library."""
+"""Stable-Baselines3's interface to the environments. No other module imports that library."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,15 +13,17 @@ from roving._errors import UsageError
 from roving.rl._collect.workers import notices
 from roving.rl._vector import arguments
 from roving.rl._vector.arguments import batch
-from roving.rl._vector.episodes import Episodes
-from roving.rl._vector.slot import Info
+from roving.rl._vector.encoding import Info
+from roving.rl._vector.episodes import EpisodeTracker
 
 Indices = int | Iterable[int] | None
 
 
 class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
+    """A `VecEnv` over the environments of a `VectorEnv`, with the output of `DummyVecEnv`."""
+
     def __init__(
-        self, owner: "gymnasium.vector.VectorEnv[Any, Any, Any]", episodes: Episodes
+        self, owner: "gymnasium.vector.VectorEnv[Any, Any, Any]", episodes: EpisodeTracker
     ) -> None:
         self._owner, self._episodes = owner, episodes
         self._actions: Any = ()
@@ -58,7 +60,7 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
         return self._observations("step"), rewards, dones, infos
 
     def has_attr(self, attr_name: str) -> bool:
-        """Asked in the workers, since the attribute may be one that cannot be pickled."""
+        """Whether every environment has the attribute, even if it cannot be pickled."""
         return all(self._call("has", None, attr_name))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
@@ -86,11 +88,11 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
         self._owner.close()
 
     def _observations(self, operation: str) -> Any:
-        room = create_empty_array(self.observation_space, self.num_envs)
+        buffer = create_empty_array(self.observation_space, self.num_envs)
         try:
-            return batch(self.observation_space, self._episodes.observations, room)
+            return batch(self.observation_space, self._episodes.observations, buffer)
         except BaseException:
-            self._episodes.spoil(operation)
+            self._episodes.require_reset(operation)
             raise
 
     def _chosen(self, indices: Indices) -> list[int]:

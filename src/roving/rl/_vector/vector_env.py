@@ -1,4 +1,4 @@
-"""Gymnasium's interface to the environments."""
+"""`VectorEnv`, which is Gymnasium's interface to environments that run in workers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -15,9 +15,8 @@ from roving.rl._parsing import parse
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
 from roving.rl._vector.arguments import batch
-from roving.rl._vector.encoding import Table
-from roving.rl._vector.episodes import Episodes
-from roving.rl._vector.slot import Env, Info, Seen
+from roving.rl._vector.encoding import Env, Info, ResetResult, StepTable
+from roving.rl._vector.episodes import EpisodeTracker
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -28,10 +27,34 @@ else:
 
 
 class VectorEnv(_Base):
-    """Environments in workers on the backend in force, with the output of `SyncVectorEnv`.
+    """A Gymnasium vector environment whose environments run in workers, on any backend.
 
-    `timeout` is the seconds that a worker may take over one call for all of its environments. With
-    `rebuild`, an environment that fails is built again and its episode is reported as truncated.
+    Its output is that of `gymnasium.vector.SyncVectorEnv`. Close it, or use it in a `with` block.
+
+    Args:
+        env_fns: A function for each environment, which its worker calls to build it. All the
+            environments must have the same spaces.
+        workers: How many workers share the environments. The default is `roving.cpu_count()`,
+            and there is at most one for each environment.
+        autoreset_mode: When an ended episode is reset: "NextStep", "SameStep" or "Disabled".
+        copy: If false, each call writes over the observations that the last one returned.
+        timeout: The seconds that a worker may take over one call, for all of its environments.
+            A worker that takes longer is killed. Building has at least 600 seconds.
+        rebuild: If true, an environment that fails is built again, and its episode is reported
+            as truncated.
+
+    Raises:
+        UsageError: An argument is not valid, or the environments' spaces differ.
+        RovingError: An environment could not be built. It is a `WorkerLost` if its worker ended.
+
+    Example:
+        import gymnasium
+        from roving import rl
+
+        with rl.VectorEnv([lambda: gymnasium.make("CartPole-v1")] * 16, workers=4) as envs:
+            observations, infos = envs.reset(seed=0)
+            actions = envs.action_space.sample()
+            observations, rewards, terminated, truncated, infos = envs.step(actions)
     """
 
     def __init__(
@@ -45,13 +68,13 @@ class VectorEnv(_Base):
         rebuild: bool = False,
     ) -> None:
         self.closed = True  # Some versions of Gymnasium close even a half-made one in `__del__`.
-        makers = arguments.makers(env_fns)
-        self.num_envs = len(makers)
+        env_fns = arguments.env_functions(env_fns)
+        self.num_envs = len(env_fns)
         self.workers = arguments.worker_count(workers, self.num_envs)
         self.autoreset_mode = arguments.autoreset_mode(autoreset_mode)
         self.copy: bool = parse("copy", copy, bool)
-        self._episodes = Episodes(
-            makers, parse("timeout", timeout, Positive | None), parse("rebuild", rebuild, bool)
+        self._episodes = EpisodeTracker(
+            env_fns, parse("timeout", timeout, Positive | None), parse("rebuild", rebuild, bool)
         )
         try:
             descriptions = self._episodes.start(self.workers)
@@ -75,7 +98,18 @@ class VectorEnv(_Base):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, Info]:
-        """A whole number seeds environment `i` with `seed + i`."""
+        """Reset the environments, and return their observations and infos.
+
+        Args:
+            seed: A whole number, which seeds environment `i` with `seed + i`, or a list with a seed
+                or None for each environment.
+            options: Passed to each environment's `reset`. If it has a `reset_mask`, which is a
+                NumPy array of booleans, only the chosen environments are reset.
+
+        Raises:
+            UsageError: The seed or the mask is not valid.
+            RovingError: An environment failed. It is a `WorkerLost` if its worker ended.
+        """
         seeds = arguments.seeds(seed, self.num_envs)
         chosen: Sequence[int] = self._episodes.indices
         if options is not None and "reset_mask" in options:
@@ -88,18 +122,30 @@ class VectorEnv(_Base):
                 infos = self._add_info(infos, own[index], index)
             return self._observations(), infos
         except BaseException:
-            self._episodes.spoil("reset")
+            self._episodes.require_reset("reset")
             raise
 
     def step(
         self, actions: Any
     ) -> tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Info]:
+        """Step every environment with its action.
+
+        Args:
+            actions: A batch of actions, as `action_space.sample()` gives.
+
+        Returns:
+            Batches of observations, rewards, terminations and truncations, and the merged infos.
+
+        Raises:
+            UsageError: The actions do not fit `action_space`, or the environments need a `reset`.
+            RovingError: An environment failed. It is a `WorkerLost` if its worker ended.
+        """
         try:
             each = list(iterate(self.action_space, actions))
         except (TypeError, ValueError, LookupError) as error:
             raise UsageError(f"The actions do not fit {self.action_space}: {error}") from error
         steps = self._episodes.step(each, self.autoreset_mode)
-        if isinstance(steps, Table) and self._fits(seen := steps.column("observation")):
+        if isinstance(steps, StepTable) and self._fits(seen := steps.column("observation")):
             if not self.copy:
                 self._buffer[...] = seen
                 seen = self._buffer
@@ -111,21 +157,33 @@ class VectorEnv(_Base):
         try:
             observations, infos = self._observations(), self._infos(own_infos, ends)
         except BaseException:
-            self._episodes.spoil("step")
+            self._episodes.require_reset("step")
             raise
         return observations, np.array(rewards), np.array(terminated), np.array(truncated), infos
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each environment's attribute `name`, or the result of calling it if it is a method."""
+        """Call each environment's method `name`, or read it if it is not callable.
+
+        An exception is raised here with its own type, and with a note that names the environment.
+        """
         indices = self._episodes.indices
         results = self._episodes.call("call_or_get", dict.fromkeys(indices, (name, args, kwargs)))
         return tuple(results[index] for index in indices)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return each environment's attribute `name`, or its result if it is callable."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has a value for each environment. Anything else is for all of them."""
+        """Set the attribute `name` of every environment.
+
+        Args:
+            name: The attribute's name.
+            values: A list or tuple with a value for each environment, or one value for them all.
+
+        Raises:
+            UsageError: A list or tuple has the wrong length.
+        """
         each = values if isinstance(values, list | tuple) else [values] * self.num_envs
         if len(each) != self.num_envs:
             raise UsageError(
@@ -135,24 +193,30 @@ class VectorEnv(_Base):
         self._episodes.assign("set_where_found", name, dict(enumerate(each)))
 
     def render(self) -> tuple[Any, ...]:
+        """Return what each environment's `render` returns."""
         return self.call("render")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
-        """A copy of each environment's generator."""
+        """A copy of each environment's random generator."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each environment's random generator."""
         return self.get_attr("np_random_seed")
 
     def as_sb3(self) -> "VecEnv":
-        """The same environments as a Stable-Baselines3 `VecEnv`. Closing either closes both."""
+        """Return the same environments as a Stable-Baselines3 `VecEnv`.
+
+        Step through only one of the two. Closing either closes both.
+        """
         from roving.rl._vector.sb3 import StableBaselinesEnv
 
         return StableBaselinesEnv(self, self._episodes)
 
     def close_extras(self) -> None:
+        """Close the environments and end their workers. Gymnasium's `close` calls this."""
         self._episodes.close()
 
     def __enter__(self) -> Self:
@@ -171,7 +235,7 @@ class VectorEnv(_Base):
         self._buffer = batch(space, self._episodes.observations, self._buffer)
         return deepcopy(self._buffer) if self.copy else self._buffer
 
-    def _infos(self, own: Sequence[Info], ends: Sequence[Seen | None]) -> Info:
+    def _infos(self, own: Sequence[Info], ends: Sequence[ResetResult | None]) -> Info:
         infos: Info = {}
         for index, end in enumerate(ends):
             if end:

@@ -1,9 +1,8 @@
-"""The workers together: who has which environment, and one exchange with all of them.
+"""The driver's side of a `VectorEnv`'s workers: requests, replies, timeouts and deaths.
 
-The driver's handle on one worker.
-
-At most one request is outstanding. The state is set before each transfer and again after it, so
-wherever Ctrl-C lands, it is known whether an answer is owed or a message may have been cut.
+Each worker keeps its environments and has at most one request outstanding, which is why this is not
+a pool. A worker's state is set before each transfer and again after it. So wherever Ctrl-C lands,
+it is known whether a reply is still to come or a message may have been cut in two.
 """
 
 import math
@@ -11,24 +10,27 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
 from typing import Any
 
 import roving
+from roving import RovingError, WorkerLost
 from roving._errors import UsageError
 from roving._messages import describe_exit
 from roving.connection import wait
-from roving.rl._vector import columns
-from roving.rl._vector.encoding import Table
-from roving.rl._vector.failure import Failure, named
-from roving.rl._vector.slot import Env
-from roving.rl._vector.worker_main import NO_ENVIRONMENT, Raised, serve
+from roving.rl._vector import encoding
+from roving.rl._vector.encoding import Env, StepTable
+from roving.rl._vector.worker_main import NO_ENVIRONMENT, RaisedError, serve
 
-Answer = tuple[Mapping[int, Any], list[Failure]]
-
-# An engine takes some seconds to say why a job went.
+# A cluster takes some seconds to say why a job went.
 _SECONDS_TO_END = 10.0
+_BRIEF_SECONDS = 0.01
+_CHECK_SECONDS = 0.1
+_CLOSING_SECONDS = 10.0
+# A timeout that suits a step is far too short for imports and a simulator's start.
+_LEAST_SECONDS_TO_BUILD = 600.0
 _DOING = {
     "build": "while being built",
     "rebuild": "while being built again",
@@ -37,145 +39,193 @@ _DOING = {
 }
 
 
-class State(Enum):
+@dataclass(frozen=True)
+class EnvFailure:
+    """What went wrong with some environments, from which an error or a warning is made."""
+
+    suspects: Sequence[int]
+    """The environment that failed, or all those that it may have been."""
+    affected: Sequence[int]
+    """The environments whose episodes cannot go on."""
+    message: str
+    worker_ended: bool = False
+    pickled: bytes | None = None
+
+    def error(self, advice: str = "") -> RovingError:
+        kind = WorkerLost if self.worker_ended else RovingError
+        return kind(f"{self.message}\n{advice}".rstrip())
+
+    def original_error(self) -> Exception:
+        """Return the environment's own exception if possible, since callers test its type."""
+        if self.pickled:
+            with suppress(Exception):
+                if isinstance(original := pickle.loads(self.pickled), Exception):
+                    original.add_note(self.message)
+                    return original
+        return self.error()
+
+
+def name_environments(indices: Sequence[int]) -> str:
+    """Name environments at the start of a sentence. `indices` must be in order."""
+    if len(indices) == 1:
+        return f"Environment {indices[0]}"
+    if len(indices) > 2 and indices[-1] - indices[0] == len(indices) - 1:
+        return f"Environments {indices[0]} to {indices[-1]}"
+    return f"Environments {', '.join(map(str, indices[:-1]))} and {indices[-1]}"
+
+
+Calls = Mapping[int, tuple[Any, ...]]
+"""The arguments for each environment that is asked, by index."""
+EnvResults = tuple[Mapping[int, Any], list[EnvFailure]]
+"""The results by index of environment, and the failures."""
+
+
+class _ExchangeState(Enum):
     IDLE = auto()
-    OWING = auto()
+    AWAITING_REPLY = auto()
     MID_MESSAGE = auto()
     ENDED = auto()
 
 
-class Worker:
-    def __init__(self, number: int, makers: Mapping[int, Callable[[], Env]]) -> None:
-        self.indices = list(makers)
-        self.state = State.IDLE
+class EnvWorker:
+    """The driver's handle on one worker, which holds a range of the environments."""
+
+    def __init__(self, number: int, env_fns: Mapping[int, Callable[[], Env]]) -> None:
+        self.indices = list(env_fns)
+        self.state = _ExchangeState.IDLE
         self._name = f"VectorEnvWorker-{number}"
-        self._place = ""
+        self._location = ""
         self._operation = "build"
         self._asked: Sequence[int] = self.indices
         self._seconds = self._deadline = math.inf
-        self._death: Failure | None = None
+        self._death: EnvFailure | None = None
         self._running = roving.Value("i", NO_ENVIRONMENT)
         self.connection, far_end = roving.Pipe()
         # A pipe's EOFError says how its holder ended, but only if that is known by then. So this
         # one is left unread until the process has been joined.
-        self._witness, far_witness = roving.Pipe(duplex=False)
-        arguments = (makers, far_end, far_witness, self._running)
+        self._exit_pipe, far_exit_pipe = roving.Pipe(duplex=False)
+        arguments = (env_fns, far_end, far_exit_pipe, self._running)
         self._process = roving.Process(target=serve, args=arguments, name=self._name, daemon=True)
-        with far_end, far_witness:
+        with far_end, far_exit_pipe:
             self._process.start()
 
     @property
     def is_lost(self) -> bool:
-        return self.state in (State.MID_MESSAGE, State.ENDED)
+        return self.state in (_ExchangeState.MID_MESSAGE, _ExchangeState.ENDED)
 
     def send(self, operation: str, calls: Mapping[int, tuple[Any, ...]], seconds: float) -> None:
         if self.is_lost:
             return
         self._operation, self._asked, self._seconds = operation, list(calls), seconds
-        request = operation, self._asked, columns.pack(list(calls.values()))
-        self.state = State.MID_MESSAGE
+        request = operation, self._asked, encoding.pack_column(list(calls.values()))
+        self.state = _ExchangeState.MID_MESSAGE
         try:
             self.connection.send(request)
         except ConnectionError:
-            pass  # The wait for the answer finds out why.
+            pass  # The wait for the reply finds out why.
         except Exception as error:
-            self.state = State.IDLE
-            raise UsageError(f"{named(self._asked)} could not be sent a value: {error}") from error
-        self.state = State.OWING
+            self.state = _ExchangeState.IDLE
+            raise UsageError(
+                f"{name_environments(self._asked)} could not be sent a value: {error}"
+            ) from error
+        self.state = _ExchangeState.AWAITING_REPLY
         self._start_clock()
 
-    def receive(self) -> Answer | None:
-        """Call it when the connection is ready. None means that the answer is still to come."""
-        self.state = State.MID_MESSAGE
+    def receive(self) -> EnvResults | None:
+        """Read from a connection that is ready. Returns None if the reply is still to come."""
+        self.state = _ExchangeState.MID_MESSAGE
         try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):
-            return self._bury()
+            return self._on_death()
         except Exception as error:
-            self.state = State.IDLE
-            raised = Raised.of(error, "gave something that the driver cannot unpickle")
+            self.state = _ExchangeState.IDLE
+            raised = RaisedError.of(error, "gave something that the driver cannot unpickle")
             return {}, [self._failure(NO_ENVIRONMENT, raised)]
-        if not self._place:
-            self._place, self.state = message, State.OWING
+        if not self._location:
+            self._location, self.state = message, _ExchangeState.AWAITING_REPLY
             self._start_clock()
             return None
-        self.state = State.IDLE
-        indices, usual, results, errors = message
+        self.state = _ExchangeState.IDLE
+        indices, table, results, errors = message
         failures = [self._failure(index, raised) for index, raised in errors.items()]
-        if usual:
-            return Table(indices, usual), failures
-        return dict(zip(indices, columns.unpack(results), strict=True)), failures
+        if table:
+            return StepTable(indices, table), failures
+        return dict(zip(indices, encoding.unpack_column(results), strict=True)), failures
 
-    def check(self) -> Answer | None:
-        """Gives up on a silent worker that has died or is late.
+    def check(self) -> EnvResults | None:
+        """Return a failure if this silent worker has died or is late, and otherwise None.
 
-        A program that an environment started may keep a dead worker's pipe open.
+        End-of-file is not enough: a program that an environment started may keep the pipe open.
         """
         is_late = time.monotonic() > self._deadline
         if not (is_late or self._process.exitcode is not None) or self.connection.poll():
             return None
         if not is_late:
-            return self._bury()
+            return self._on_death()
         self.kill()
-        return self._bury(
+        return self._on_death(
             f"{self} did not answer in {self._seconds:g} s (`timeout`), and was killed."
         )
 
-    def why_lost(self) -> Failure:
-        story = f"{named(self.indices)} cannot go on: a message to or from {self} was interrupted."
-        return self._death or Failure((), self.indices, story, worker_ended=True)
+    def loss(self) -> EnvFailure:
+        """Return the failure that says why this worker is lost."""
+        subject = name_environments(self.indices)
+        message = f"{subject} cannot go on: a message to or from {self} was interrupted."
+        return self._death or EnvFailure((), self.indices, message, worker_ended=True)
 
-    def dismiss(self) -> None:
-        """It closes its environments and leaves, once it has finished what it is doing."""
-        if not self._place:  # Its job may be in a queue, and it has built nothing.
+    def request_exit(self) -> None:
+        """Ask the worker to close its environments and exit, once it has finished its request."""
+        if not self._location:  # Its job may be in a queue, and it has built nothing.
             self._process.kill()
         elif not self.is_lost:
             # End-of-file is not enough, since a fork of the driver would keep the pipe open.
             with suppress(OSError):
                 self.connection.send(None)
-        self.state = State.ENDED
+        self.state = _ExchangeState.ENDED
         self.connection.close()
 
     def join(self, seconds: float) -> None:
         self._process.join(seconds)
 
     def kill(self) -> None:
-        self.state = State.ENDED
+        self.state = _ExchangeState.ENDED
         self._process.kill()
         self._process.join(_SECONDS_TO_END)
         self.connection.close()
 
     def __str__(self) -> str:
-        return f"{self._name} ({self._place})" if self._place else self._name
+        return f"{self._name} ({self._location})" if self._location else self._name
 
     def _start_clock(self) -> None:
-        """Not while its job is starting, which `start_timeout` bounds."""
-        self._deadline = time.monotonic() + self._seconds if self._place else math.inf
+        """Start the timeout, unless the job is still starting, which `start_timeout` bounds."""
+        self._deadline = time.monotonic() + self._seconds if self._location else math.inf
 
     def _doing(self) -> str:
         return _DOING.get(self._operation, "in a call")
 
-    def _failure(self, index: int, raised: Raised) -> Failure:
+    def _failure(self, index: int, raised: RaisedError) -> EnvFailure:
         suspects = self._asked if index == NO_ENVIRONMENT else [index]
-        story = (
-            f"{named(suspects)} of {self} {raised.what} {self._doing()}:\n\n{raised.traceback}\n"
-        )
-        return Failure(suspects, suspects, story, pickled=raised.pickled)
+        subject = f"{name_environments(suspects)} of {self}"
+        message = f"{subject} {raised.what} {self._doing()}:\n\n{raised.traceback}\n"
+        return EnvFailure(suspects, suspects, message, pickled=raised.pickled)
 
-    def _bury(self, cause: str = "") -> Answer:
+    def _on_death(self, cause: str = "") -> EnvResults:
         self._process.join(_SECONDS_TO_END)
         self.kill()
         running = self._running.get_obj().value
         suspects = self._asked if running == NO_ENVIRONMENT else [running]
-        story = f"{named(suspects)} failed {self._doing()}: {cause or self._exit_message()}"
-        self._death = Failure(suspects, self.indices, story, worker_ended=True)
+        message = (
+            f"{name_environments(suspects)} failed {self._doing()}: {cause or self._exit_message()}"
+        )
+        self._death = EnvFailure(suspects, self.indices, message, worker_ended=True)
         return {}, [self._death]
 
     def _exit_message(self) -> str:
-        with self._witness:
+        with self._exit_pipe:
             try:
-                if self._witness.poll(_SECONDS_TO_END):
-                    self._witness.recv()
+                if self._exit_pipe.poll(_SECONDS_TO_END):
+                    self._exit_pipe.recv()
             except EOFError as error:
                 if error.__cause__:
                     return str(error.__cause__)
@@ -183,45 +233,42 @@ class Worker:
         return f"{self} {'closed its pipe' if exitcode is None else describe_exit(exitcode)}."
 
 
-Calls = Mapping[int, tuple[Any, ...]]
-"""The arguments for each environment that is asked, by index."""
+class EnvWorkers:
+    """All the workers of a `VectorEnv`, with the environments divided evenly among them."""
 
-_BRIEF_SECONDS = 0.01
-_CHECK_SECONDS = 0.1
-_CLOSING_SECONDS = 10.0
-# A timeout that suits a step is far too short for imports and a simulator's start.
-_LEAST_SECONDS_TO_BUILD = 600.0
-
-
-class Crew:
-    def __init__(self, makers: Sequence[Callable[[], Env]], timeout: float | None) -> None:
-        self._makers = makers
+    def __init__(self, env_fns: Sequence[Callable[[], Env]], timeout: float | None) -> None:
+        self._env_fns = env_fns
         self._timeout = timeout or math.inf
-        self._workers: list[Worker] = []
+        self._workers: list[EnvWorker] = []
 
     def start(self, size: int) -> None:
-        bounds = (math.ceil(number * len(self._makers) / size) for number in range(size + 1))
+        bounds = (math.ceil(number * len(self._env_fns) / size) for number in range(size + 1))
         for number, (first, stop) in enumerate(pairwise(bounds)):
-            self._workers.append(self._hire(number, range(first, stop)))
+            self._workers.append(self._start_worker(number, range(first, stop)))
 
     def lost(self) -> list[int]:
-        """The environments whose worker has ended, or can no longer be understood."""
+        """Return the environments whose worker has ended, or whose message was cut in two."""
         return [index for worker in self._workers if worker.is_lost for index in worker.indices]
 
     def replace_lost(self) -> None:
         for number, worker in enumerate(self._workers):
             if worker.is_lost:
-                _let_go([worker])
-                self._workers[number] = self._hire(number, worker.indices)
+                _stop_workers([worker])
+                self._workers[number] = self._start_worker(number, worker.indices)
 
-    def settle(self) -> None:
-        """Drops the answers to an exchange that was cut short."""
-        if owing := [worker for worker in self._workers if worker.state is State.OWING]:
-            list(_answers(owing))
+    def drain(self) -> None:
+        """Receive and drop the replies to an exchange that was interrupted."""
+        if busy := [
+            worker for worker in self._workers if worker.state is _ExchangeState.AWAITING_REPLY
+        ]:
+            list(_replies(busy))
 
-    def ask(self, operation: str, calls: Calls, *, hear_all: bool) -> Answer:
-        """Runs a method of `Slot`. Unless `hear_all`, it returns at the first failure."""
-        self.settle()
+    def ask(self, operation: str, calls: Calls, *, wait_for_all: bool) -> EnvResults:
+        """Run the `EnvRunner` method `operation` on the environments in `calls`.
+
+        Unless `wait_for_all` is set, this returns at the first failure.
+        """
+        self.drain()
         seconds = self._timeout
         if operation in ("build", "rebuild"):
             seconds = max(seconds, _LEAST_SECONDS_TO_BUILD)
@@ -231,50 +278,50 @@ class Crew:
                 worker.send(operation, own, seconds)
                 asked.append(worker)
         parts: list[Mapping[int, Any]] = []
-        failures: list[Failure] = []
-        for own_results, own_failures in _answers(asked):
+        failures: list[EnvFailure] = []
+        for own_results, own_failures in _replies(asked):
             parts.append(own_results)
             failures += own_failures
-            if failures and not hear_all:
+            if failures and not wait_for_all:
                 break
-        results = Table.joined(parts) or {i: each for part in parts for i, each in part.items()}
+        results = StepTable.joined(parts) or {i: each for part in parts for i, each in part.items()}
         return results, failures
 
     def close(self) -> None:
-        _let_go(self._workers)
+        _stop_workers(self._workers)
         self._workers = []
 
-    def _hire(self, number: int, indices: Sequence[int]) -> Worker:
+    def _start_worker(self, number: int, indices: Sequence[int]) -> EnvWorker:
         try:
-            return Worker(number, {index: self._makers[index] for index in indices})
+            return EnvWorker(number, {index: self._env_fns[index] for index in indices})
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
-                f"{named(indices)} cannot be sent to a worker: {error}. Create such objects inside "
-                "the function, so that each environment has its own."
+                f"{name_environments(indices)} cannot be sent to a worker: {error}. "
+                "Create such objects inside the function, so that each environment has its own."
             ) from error
 
 
-def _answers(workers: Sequence[Worker]) -> Iterator[Answer]:
-    """One from each, as they come."""
+def _replies(workers: Sequence[EnvWorker]) -> Iterator[EnvResults]:
+    """Yield one reply from each worker, as they come."""
     waiting = {worker.connection: worker for worker in workers if not worker.is_lost}
-    yield from [({}, [worker.why_lost()]) for worker in workers if worker.is_lost]
+    yield from [({}, [worker.loss()]) for worker in workers if worker.is_lost]
     while waiting:
         # All are needed, and waiting for one is much cheaper than waiting for any.
         first = next(iter(waiting))
         ready = [first] if first.poll(_BRIEF_SECONDS) else wait(waiting, _CHECK_SECONDS)
         for connection in ready or list(waiting):
             worker = waiting[connection]
-            if answer := worker.receive() if ready else worker.check():
+            if reply := worker.receive() if ready else worker.check():
                 del waiting[connection]
-                yield answer
+                yield reply
 
 
-def _let_go(workers: Sequence[Worker]) -> None:
-    """Environments get time to close, since they may own a simulator or a licence."""
+def _stop_workers(workers: Sequence[EnvWorker]) -> None:
+    """End workers, after time to close environments that may own a simulator or a licence."""
     deadline = time.monotonic() + _CLOSING_SECONDS
     try:
         for worker in workers:
-            worker.dismiss()
+            worker.request_exit()
         for worker in workers:
             worker.join(max(0, deadline - time.monotonic()))
     finally:

@@ -17,7 +17,7 @@ from roving._core import loop
 from roving._core.state import spawn_data
 
 if TYPE_CHECKING:
-    from roving._core.state.spawn_data import Inheritance
+    from roving._core.state.capture import Inheritance
     from roving._core.worker_group import WorkerGroup
     from roving._core.worker_handle import Worker
 
@@ -106,7 +106,7 @@ class _Started:
         except BaseException:
             offer.withdraw()
             raise
-        for loan in () if getattr(process, "_is_replaced", False) else offer.loans:
+        for loan in () if getattr(process, "_is_replaced", False) else offer.references:
             loan.borrower = self.worker
         self.worker.when_ended(offer.withdraw)
 

@@ -23,7 +23,7 @@ from roving.pool._tasks import FOR_EACH_CHUNK, KEYWORDS, ONE, PLAIN, STAR, TOGET
 from roving.process import Process
 
 if TYPE_CHECKING:
-    from roving._core.state.spawn_data import Inheritance
+    from roving._core.state.capture import Inheritance
 
 _OVERDUE_SECONDS = 0.05
 

@@ -321,14 +321,14 @@ class Inheritance:
         capture.add(ROOT, root)
         startup = _add_program(capture)
         self.variables = libraries.changed_variables()
-        with in_flight.recording(reusable=is_for_many) as self.loans:
+        with in_flight.recording(reusable=is_for_many) as self.references:
             snapshot = capture.finish(share_root=is_for_many)
         self.parts = pickling.pack([*restore.inherited, (snapshot, startup)])
         self._large = capture.large
         _inheritances.add(self)
 
     def close(self) -> None:
-        in_flight.end(self.loans)
+        in_flight.end(self.references)
         self._large, self.parts = [], ()
         _inheritances.discard(self)
         if not _inheritances:

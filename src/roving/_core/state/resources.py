@@ -114,7 +114,7 @@ class LentDescriptor:
             os.close(copy)
 
         self._source = here.serve(lambda stream, origin: _send_descriptor(stream, os.dup(copy)))
-        self._loan = in_flight.InFlightReference(on_end).endpoint
+        self._reference = in_flight.InFlightReference(on_end).endpoint
 
     @property
     def is_here(self) -> bool:
@@ -127,7 +127,7 @@ class LentDescriptor:
 
     def decline(self) -> None:
         """Tell the sender that it need not keep the descriptor."""
-        in_flight.claim(self._loan)
+        in_flight.claim(self._reference)
 
 
 def lend_resource_tracker() -> None:
@@ -264,7 +264,7 @@ class _RelayedFile(io.RawIOBase):
         self.name, self.mode = name, mode
         self._reader, self._lock = Reader(endpoint.connect()), threading.Lock()
         self._position = 0
-        self._call("size")  # Its lender holds the file for this process from now on.
+        self._call("size")  # The sender holds the file for this process from now on.
 
     def readable(self) -> bool:
         return "r" in self.mode or "+" in self.mode

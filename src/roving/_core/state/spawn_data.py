@@ -30,7 +30,7 @@ from roving._core.wire.frames import Parts, Reader
 from roving._variables import BUNDLE
 
 if TYPE_CHECKING:
-    from roving._core.state.capture import Inheritance as Inheritance
+    from roving._core.state.capture import Inheritance
     from roving._core.worker_group import WorkerGroup
 
 reducers.register()
@@ -77,10 +77,10 @@ class SpawnData:
         self._own = inheritance(process, worker_group, False) if inherits and not shared else None
         body = None
         if self._own:
-            self.loans = self._own.loans
+            self.references = self._own.references
         else:
             with _stdlib.spawning(resources.LentDescriptor):
-                body, self.loans = in_flight.pack(process)
+                body, self.references = in_flight.pack(process)
         resources.lend_resource_tracker()
         preparation, main_script = _stdlib.preparation(process.name), by_value.current()
         settings = _init.arguments
@@ -118,7 +118,7 @@ class SpawnData:
         if self._own:
             self._own.close()
         else:
-            in_flight.end(self.loans)
+            in_flight.end(self.references)
 
 
 inherited_root: list[Any] = []

@@ -13,10 +13,10 @@ import shlex
 import shutil
 import tarfile
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from roving._bundle.programs import source_of
 from roving._runner import disk, frozen
 from roving._variables import home
 
@@ -156,14 +156,13 @@ def _write_hooks(hooks: Path, snapshot: str, origins: Mapping[str, str]) -> None
     for name, origin in origins.items():
         prefix, copy = shlex.quote(os.path.join(origin, "")), shlex.quote(f"{snapshot}/{name}/")
         cases.append(f"    {prefix}*) copy={copy}${{path#{prefix}}} ;;")
-    sources = resources.files("roving._runner")
     hooks_folder = shlex.quote(os.path.join(snapshot, frozen.HOOKS))
     bash = _BASH.replace("@OWN@", frozen.BASH_VARIABLE).replace("@STAND_IN@", frozen.STAND_IN)
     files = {
         "sitecustomize.py": _SITECUSTOMIZE,
         "_roving/__init__.py": "",
-        "_roving/frozen.py": sources.joinpath("frozen.py").read_text(),
-        "_roving/copy_on_write.py": sources.joinpath("copy_on_write.py").read_text(),
+        "_roving/frozen.py": source_of(frozen.__name__),
+        "_roving/copy_on_write.py": source_of("roving._runner.copy_on_write"),
         "roving.bash": bash.replace("@HOOKS@", hooks_folder).replace("@CASES@", "\n".join(cases)),
         "bin/python": _PYTHON.replace("@HOOKS@", hooks_folder),
         "bin/python3": _PYTHON.replace("@HOOKS@", hooks_folder),

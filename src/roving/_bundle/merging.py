@@ -368,6 +368,11 @@ def signature(path: str) -> list[int]:
     return [facts.st_size, facts.st_mtime_ns]
 
 
+def first_few(names: list[str]) -> str:
+    """Join the first few names with commas, and end with "..." if there are more."""
+    return ", ".join([*names[:_NAMED], "..."] if len(names) > _NAMED else names)
+
+
 def listed(names: list[str]) -> str:
     """The first few names, as the singular subject of a sentence."""
     if len(names) == 1:

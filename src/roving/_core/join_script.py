@@ -4,12 +4,12 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
+from roving._bundle import programs
 from roving._bundle.bundle import Bundle
 from roving._bundle.credentials import JOIN_SCRIPT
 from roving._core.routing import here
 from roving._core.wire.tls import Credentials
 from roving._interpreter import HOME
-from roving.backends._remote_commands import source_of
 
 
 def program(
@@ -30,9 +30,9 @@ def program(
         "driver": here.address,
         "python": "" if is_replica else "{}.{}".format(*sys.version_info),
         "credentials": dataclasses.asdict(credentials),
-        "knock": credentials.preamble.hex(),
+        "preamble": credentials.preamble.hex(),
         "lost_after": lost_after,
-        "parcel": bundle and bundle.digest,
+        "bundle": bundle and bundle.digest,
         "home": None if bundle else HOME,
         "then": "roving._runner.replica_agent" if is_replica else "roving._core.supervisor",
         "addresses": list(addresses),
@@ -40,5 +40,6 @@ def program(
         "first_port": first_port,
     }
     heading = f"{JOIN_SCRIPT} a run of Roving. Whoever holds it can run code in that run."
-    # On a line of its own, so that no traceback shows the key.
-    return f"{heading}\n{source_of('bootstrap')}\nfields = {fields!a}\nmain(fields)\n".encode()
+    bootstrap = programs.definition("roving._runner.bootstrap")
+    # The fields have a line of their own, so that no traceback shows the key.
+    return f"{heading}\n{bootstrap}fields = {fields!a}\nmain(fields)\n".encode()

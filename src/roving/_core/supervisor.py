@@ -25,7 +25,7 @@ from roving._runner import bootstrap, sysinfo
 from roving._runner.file_sync import HOOK, FileSync
 from roving._runner.packets import Kind
 from roving._runner.transfer import RUN
-from roving._variables import BUNDLE, RUN_DIR
+from roving._variables import BUNDLE, HOST, RUN_DIR
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 _SECONDS_TO_SAVE = 20.0
@@ -63,10 +63,10 @@ class _LinkWithFiles(Link):
 
 
 class _Supervisor:
-    def __init__(self, invitation: dict[str, Any]) -> None:
-        self._invitation = invitation
-        if invitation["jobs_name"]:
-            self._job = f"{invitation['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
+    def __init__(self, join: dict[str, Any]) -> None:
+        self._join = join
+        if join["jobs_name"]:
+            self._job = f"{join['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
         else:
             self._job = f"joined-{os.urandom(3).hex()}"
         self._children: dict[str, Child] = {}
@@ -75,19 +75,19 @@ class _Supervisor:
         self._oom_kills = sysinfo.oom_kills()
         self.finished = threading.Event()
         self.failure: str | None = None
-        here.address = f"{invitation['driver']}/j{self._job}"
-        if invitation["parcel"]:
+        here.address = f"{join['driver']}/j{self._job}"
+        if join["bundle"]:
             self._link: Link = _LinkWithFiles(self, os.environ[BUNDLE])
         else:
             self._link = Link(self, dialled=True)
 
     async def link_up(self, sock: socket.socket, places: int) -> None:
         try:
-            sock.sendall(bytes.fromhex(self._invitation["knock"]))
+            sock.sendall(bytes.fromhex(self._join["preamble"]))
             _, link = await loop.get().create_connection(
                 lambda: self._link,
                 sock=sock,
-                ssl=bootstrap.tls_context(**self._invitation["credentials"]),
+                ssl=bootstrap.tls_context(**self._join["credentials"]),
                 server_hostname="",
                 ssl_handshake_timeout=bootstrap.HANDSHAKE_SECONDS,
             )
@@ -96,7 +96,7 @@ class _Supervisor:
             self.finished.set()
             return
         here.uplink = link
-        host = os.environ.get(bootstrap.HOST_VARIABLE) or socket.gethostname()
+        host = os.environ.get(HOST) or socket.gethostname()
         link.send("hello", job=self._job, host=host, places=places)
 
     def drain(self) -> None:
@@ -122,7 +122,9 @@ class _Supervisor:
             case {"kind": "ping"}:
                 link.send("pong")
             case {"kind": "start", "worker": name, "launch": launch}:
-                self._start(link, name, Launch(*launch))
+                self._start(
+                    link, name, Launch(*launch) if isinstance(launch, list) else Launch(**launch)
+                )
             case {"kind": "signal", "worker": name, "number": number} if name in self._children:
                 self._children[name].send_signal(number)
             case {"kind": "dismissed", "reason": reason}:
@@ -150,14 +152,14 @@ class _Supervisor:
 
         place = next(n for n in itertools.count() if n not in self._places.values())
         try:
-            if self._invitation["parcel"]:
+            if self._join["bundle"]:
                 launch = launch._replace(search_path=[HOOK, *launch.search_path])
                 launch = path_mapping.complete_launch(launch)
                 if launch.environment.get(RUN_DIR) == "":
                     launch.environment[RUN_DIR] = os.path.join(os.environ[BUNDLE], RUN)
             if launch.gpus:
                 launch.environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(place, launch.gpus)
-            child = Child(name, launch, self._invitation["lost_after"], on_end, output=PIPE)
+            child = Child(name, launch, self._join["lost_after"], on_end, output=PIPE)
         except OSError as error:
             link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
             return
@@ -208,12 +210,12 @@ class _Output:
         self._pipe.close()
 
 
-def supervise(invitation: dict[str, Any], sock: socket.socket) -> str | None:
+def supervise(join: dict[str, Any], sock: socket.socket) -> str | None:
     """Serve the driver at the other end of `sock`, and say what went wrong, if anything."""
     places = sys.argv[1] if len(sys.argv) > 1 else "1"
     if not places.isdecimal() or not int(places):
         return f"The number of workers must be a whole number above 0, not {places!r}."
-    supervisor = _Supervisor(invitation)
+    supervisor = _Supervisor(join)
     large_values.serve_cache()
     # A container's first process ignores the signals that it does not handle.
     for number in (signal.SIGTERM, signal.SIGINT):

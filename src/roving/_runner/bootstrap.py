@@ -17,10 +17,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from roving import _variables
+from roving._runner.common import STREAM_VARIABLE, enter_bundle
+
 INDEX_VARIABLE = "ROVING_JOB_INDEX"
-HOST_VARIABLE = "ROVING_NODE_NAME"
-BUNDLE_VARIABLE = "ROVING_PARCEL"
-STREAM_VARIABLE = "ROVING_STREAM_FD"
+HOST_VARIABLE = _variables.HOST
 SIZE_BYTES = 8
 
 _DIAL_SECONDS = 20.0
@@ -31,29 +32,30 @@ HANDSHAKE_SECONDS = 3600.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 
 
-def main(invitation: dict[str, Any]) -> None:
-    ours, theirs = "{}.{}".format(*sys.version_info), invitation["python"]
+def main(join: dict[str, Any]) -> None:
+    ours, theirs = "{}.{}".format(*sys.version_info), join["python"]
     if theirs and ours != theirs:
         sys.exit(f"This job has Python {ours}, but the driver has {theirs}. Make them the same.")
     with contextlib.ExitStack() as stack:
         try:
-            sock = _dial(invitation["addresses"]) if invitation["addresses"] else _wait(invitation)
+            sock = _dial(join["addresses"]) if join["addresses"] else _wait(join)
             tune(sock)
             sock.settimeout(HANDSHAKE_SECONDS)
-            home = invitation["home"]
-            if invitation["parcel"]:
-                sock, bundle = _fetch(sock, invitation)
-                name = f"{invitation['jobs_name']}-{os.environ.get(INDEX_VARIABLE, '')}"
+            home = join["home"]
+            if join["bundle"]:
+                sock, bundle = _fetch(sock, join)
+                name = f"{join['jobs_name']}-{os.environ.get(INDEX_VARIABLE, '')}"
                 folder = tempfile.mkdtemp(prefix=f"roving-{name}-")
                 stack.callback(shutil.rmtree, folder, ignore_errors=True)
-                home = _unpack(bundle, folder)
+                enter_bundle(io.BytesIO(bundle), folder)
+                home = os.path.join(folder, "lib")
         except OSError as error:
             sys.exit(f"Could not get the code from the driver, whose run may have ended: {error}")
         sys.path.insert(0, home)
         if not theirs:  # What follows is standalone too, and the package itself may not load here.
             sys.modules["roving"] = package = types.ModuleType("roving")
             package.__path__ = [os.path.join(home, "roving")]
-        sys.exit(importlib.import_module(invitation["then"]).supervise(invitation, sock))
+        sys.exit(importlib.import_module(join["then"]).supervise(join, sock))
 
 
 def tune(sock: socket.socket) -> None:
@@ -115,21 +117,21 @@ def _dial(addresses: list[tuple[str, int]]) -> socket.socket:
     sys.exit("\n".join([*failures, advice]))
 
 
-def _wait(invitation: dict[str, Any]) -> socket.socket:
+def _wait(join: dict[str, Any]) -> socket.socket:
     """For the driver's call, which the engine brings to this job's loopback, or as a descriptor."""
     if STREAM_VARIABLE in os.environ:
         return socket.socket(fileno=int(os.environ.pop(STREAM_VARIABLE)))
-    port = invitation["first_port"] + int(os.environ[INDEX_VARIABLE])
+    port = join["first_port"] + int(os.environ[INDEX_VARIABLE])
     with socket.create_server(("127.0.0.1", port)) as server:
         server.settimeout(_SECONDS_TO_BE_CALLED)
         return server.accept()[0]
 
 
-def _fetch(sock: socket.socket, invitation: dict[str, Any]) -> tuple[socket.socket, bytes]:
+def _fetch(sock: socket.socket, join: dict[str, Any]) -> tuple[socket.socket, bytes]:
     """The parcel has a TLS session of its own, after which the connection is free for the link."""
-    sock.sendall(bytes.fromhex(invitation["knock"])[::-1])
-    secure = tls_context(**invitation["credentials"]).wrap_socket(sock)
-    secure.sendall(invitation["parcel"].encode())
+    sock.sendall(bytes.fromhex(join["preamble"])[::-1])
+    secure = tls_context(**join["credentials"]).wrap_socket(sock)
+    secure.sendall(join["bundle"].encode())
     with secure.makefile("rb", 0) as raw:
         bundle = _read(raw, int.from_bytes(_read(raw, SIZE_BYTES), "big"))
     return socket.socket(fileno=secure.unwrap().detach()), bundle
@@ -141,16 +143,3 @@ def _read(file: Any, size: int) -> bytes:
         if not data.write(file.read(min(size - data.tell(), 1 << 20))):
             raise ConnectionError("it closed the connection")
     return data.getvalue()
-
-
-def _unpack(bundle: bytes, folder: str) -> str:
-    """Enter the project's copy, if there is one, and return the folder that holds Roving's."""
-    import tarfile
-
-    with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
-        archive.extraction_filter = lambda member, path: member  # It is the driver's own.
-        archive.extractall(folder)
-    os.environ[BUNDLE_VARIABLE] = folder
-    with contextlib.suppress(FileNotFoundError):
-        os.chdir(os.path.join(folder, "code"))
-    return os.path.join(folder, "lib")

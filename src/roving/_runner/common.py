@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import tarfile
 from typing import IO, Any, TypedDict
+
+from roving import _variables
 
 RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
 """For `python -c`. Unlike `python -`, it keeps the working folder off the path, in any version."""
 
-TENANCY_VARIABLE = "ROVING_TENANCY_FD"
+RUNNER_FILE, SPEC_FILE = "job_runner.py", "orders.json"
+"""Among a driver's job's files: the job runner's script, and its `RunnerSpec`."""
+
+STREAM_VARIABLE = "ROVING_STREAM_FD"
+"""A descriptor on which the driver calls a workers' job, on a plain host."""
+IN_USE_VARIABLE = "ROVING_TENANCY_FD"
 """A descriptor whose lock tells `roving down` that a job is using the host's environment."""
 
 
@@ -87,6 +94,16 @@ def for_exec(text: str) -> bytes:
 
 def unpack(archive: IO[bytes], folder: str) -> None:
     """Only for an archive of the user's own, since nothing in it is checked."""
+    import tarfile  # A job on a shared disk has nothing to unpack, and should start quickly.
+
     with tarfile.open(fileobj=archive) as opened:
         opened.extraction_filter = lambda member, path: member
         opened.extractall(folder)
+
+
+def enter_bundle(archive: IO[bytes], folder: str) -> None:
+    """Unpack the code bundle in `folder`, and move into its copy of the project, if it has one."""
+    unpack(archive, folder)
+    os.environ[_variables.BUNDLE] = folder
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(os.path.join(folder, "code"))

@@ -26,10 +26,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from roving._runner import sysinfo
-from roving._runner.common import RUN_STDIN, TENANCY_VARIABLE, unpack
-
-# The starter reads it, and is too slow to import here.
-STREAM_VARIABLE = "ROVING_STREAM_FD"
+from roving._runner.common import (
+    IN_USE_VARIABLE,
+    RUN_STDIN,
+    RUNNER_FILE,
+    SPEC_FILE,
+    STREAM_VARIABLE,
+    unpack,
+)
 
 _READ_BYTES = 1 << 18
 _SECONDS_BETWEEN_PROBES = 20.0
@@ -108,10 +112,10 @@ class HostHelper:
         program = b""
         while len(program) < size:
             program += os.read(0, size - len(program)) or sys.exit(1)
-        self._move_in()
+        self._lock_environment()
         ours, theirs = socket.socketpair()
         with theirs:
-            starter = subprocess.Popen(
+            bootstrap = subprocess.Popen(
                 [self._python(), "-c", RUN_STDIN],
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr,
@@ -121,38 +125,38 @@ class HostHelper:
         for ends in ((0, ours.fileno()), (ours.fileno(), 1)):
             threading.Thread(target=_pump, args=(*ends, ours), daemon=True).start()
         given: bytes | None = program
-        while starter.returncode is None:
+        while bootstrap.returncode is None:
             try:
-                starter.communicate(given, _SECONDS_BETWEEN_PROBES)
+                bootstrap.communicate(given, _SECONDS_BETWEEN_PROBES)
             except subprocess.TimeoutExpired:
                 given = None
                 with contextlib.suppress(OSError):
                     os.write(2, b"\0")  # Only by sending does sshd learn that its client is gone.
-        _exit_as(starter)
+        _exit_as(bootstrap)
 
     def start(self, job: str) -> None:
         """Start a driver's job that outlives the connection. Its secrets come first, on a line."""
         secrets = json.loads(sys.stdin.buffer.readline())
         unpack(io.BytesIO(sys.stdin.buffer.read()), folder := self._make(job))
         alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
-        command, variables = self._keeper(job)
-        tenancy = variables.get(TENANCY_VARIABLE)
+        command, variables = self._job_runner_command(job)
+        in_use = variables.get(IN_USE_VARIABLE)
         with open(f"{folder}/output", "ab") as output:
-            keeper = subprocess.Popen(
+            runner = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[alive, int(tenancy)] if tenancy else [alive],
+                pass_fds=[alive, int(in_use)] if in_use else [alive],
                 env={**variables, **secrets},
                 start_new_session=True,
             )
-        os.write(alive, str(keeper.pid).encode())
+        os.write(alive, str(runner.pid).encode())
 
     def become(self, job: str) -> None:
         """Be a driver's job, whose files an engine has brought to the working folder."""
         shutil.copytree(".", self._make(job), dirs_exist_ok=True)
-        command, variables = self._keeper(job)
+        command, variables = self._job_runner_command(job)
         os.execve(command[0], command, variables)
 
     def survey(self) -> None:
@@ -223,11 +227,11 @@ class HostHelper:
                 file.write(f'#!/bin/sh\nexec {shlex.quote(self._python())} "$@"\n')
         return self._job(job)
 
-    def _keeper(self, job: str) -> tuple[list[str], dict[str, str]]:
+    def _job_runner_command(self, job: str) -> tuple[list[str], dict[str, str]]:
         folder, variables = self._job(job), self._variables(job)
-        if (tenancy := self._move_in()) is not None:
-            variables[TENANCY_VARIABLE] = str(tenancy)
-        return [sys.executable, "-I", f"{folder}/keeper.zip", f"{folder}/orders.json"], variables
+        if (in_use := self._lock_environment()) is not None:
+            variables[IN_USE_VARIABLE] = str(in_use)
+        return [sys.executable, "-I", f"{folder}/{RUNNER_FILE}", f"{folder}/{SPEC_FILE}"], variables
 
     def _variables(self, job: str) -> dict[str, str]:
         # Its own Python may have been removed since it ended.
@@ -238,7 +242,7 @@ class HostHelper:
     def _is_ready(self) -> bool:
         return bool(self._environment) and os.path.exists(f"{self._environment}/ready")
 
-    def _move_in(self) -> int | None:
+    def _lock_environment(self) -> int | None:
         return _lock(f"{self._environment}/ready", fcntl.LOCK_SH) if self._is_ready() else None
 
     def _python(self) -> str:
@@ -315,8 +319,8 @@ def _pump(source: int, sink: int, link: socket.socket) -> None:
         link.shutdown(socket.SHUT_RDWR)
 
 
-def main(place: list[Any], errand: str, arguments: list[Any]) -> None:
+def main(place: list[Any], action: str, arguments: list[Any]) -> None:
     try:
-        getattr(HostHelper(*place), errand)(*arguments)
+        getattr(HostHelper(*place), action)(*arguments)
     except OSError as error:
         sys.exit(str(error))

@@ -20,15 +20,14 @@ import tempfile
 import time
 from typing import Any
 
+from roving import _variables
 from roving._runner import exec_helper
-from roving._runner.bootstrap import BUNDLE_VARIABLE
 from roving._runner.changes import Stash
-from roving._runner.common import TENANCY_VARIABLE, RunnerSpec, for_exec, unpack
-from roving._runner.processes import ProcessTree, Tee, reap_orphans
+from roving._runner.common import IN_USE_VARIABLE, RunnerSpec, enter_bundle, for_exec
+from roving._runner.processes import ProcessTree, Tee, Watchdog, reap_orphans
 from roving._runner.run_record import TAKEN, Journal
 from roving._runner.shared_disk import Start
 
-WORK_VARIABLE = "ROVING_WORK_DIR"
 GRACE_SECONDS = 45.0
 """How long a command has to save its work, once it is asked to stop."""
 SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
@@ -48,12 +47,16 @@ class JobRunner:
     def __init__(self, spec: RunnerSpec, work: str) -> None:
         self._spec, self._work = spec, work
         self._signalled = self._time_is_up = False
-        self._journal: Journal | None = None
+        self._record: Journal | None = None
         self._stash: Stash | None = None
         self._mirroring: subprocess.Popen[bytes] | None = None
-        self._environment = {**os.environ, **spec.get("variables", {}), WORK_VARIABLE: self._work}
-        self._environment["ROVING_RUN_DIR"] = spec["folder"]
-        bundle = self._environment.get(BUNDLE_VARIABLE, "")
+        self._environment = {
+            **os.environ,
+            **spec.get("variables", {}),
+            _variables.WORK_DIR: self._work,
+        }
+        self._environment[_variables.RUN_DIR] = spec["folder"]
+        bundle = self._environment.get(_variables.BUNDLE, "")
         for key, first in spec["search_paths"].items():
             paths = [*(os.path.join(bundle, path) for path in first), self._environment.get(key)]
             self._environment[key] = os.pathsep.join(filter(None, paths))
@@ -65,7 +68,7 @@ class JobRunner:
         if stop_restarts and self._signalled:
             return status or _COME_BACK
         if stop_restarts and status:
-            if self._journal and self._journal.has_successor():  # The job is that one's to end.
+            if self._record and self._record.has_successor():  # The job is that one's to end.
                 return status
             subprocess.run([sys.executable, *stop_restarts])
         why = "signal" if self._signalled else "time" if self._time_is_up else ""
@@ -73,8 +76,8 @@ class JobRunner:
         if why and start_again and subprocess.run([*start_again, why]).returncode == 0:
             return status
         if self._spec["afterwards"]:
-            if TENANCY_VARIABLE in os.environ:  # Or this very job would hold it up.
-                os.close(int(os.environ[TENANCY_VARIABLE]))
+            if IN_USE_VARIABLE in os.environ:  # Or this very job would hold it up.
+                os.close(int(os.environ[IN_USE_VARIABLE]))
             subprocess.run(self._spec["afterwards"], env=self._environment)
         return status
 
@@ -89,14 +92,14 @@ class JobRunner:
             try:
                 if not start:
                     self._prepare_files()
-                journal = self._journal = Journal(self._spec, is_requeued=start > 0)
+                record = self._record = Journal(self._spec, is_requeued=start > 0)
             except OSError as error:
                 return _refuse(
                     f"Cannot write the run folder {self._spec['folder']} as user {os.getuid()}: "
                     f"{error.strerror}. Choose another with --out, or let that user write there."
                 )
-            status = self._attempt(journal)
-            if journal.is_taken():  # Nothing in the folder is this run's to mirror or resume.
+            status = self._attempt(record)
+            if record.is_taken():  # Nothing in the folder is this run's to mirror or resume.
                 self._time_is_up = False
                 print(TAKEN.format(self._spec["folder"]), file=sys.stderr)
                 return 1
@@ -127,13 +130,13 @@ class JobRunner:
         else:
             self._time_is_up = True
 
-    def _attempt(self, journal: Journal) -> int:
+    def _attempt(self, record: Journal) -> int:
         self._time_is_up = False
         for message in ("listening", "stop", REASON):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(message))
-        variables = {**self._environment, "ROVING_START": str(journal.start)}
-        with Tee(journal.log) as tee:
+        variables = {**self._environment, _variables.START: str(record.start)}
+        with Tee(record.log) as tee:
             start = Start(self._spec, variables, tee.say)
             try:
                 start.prepare()
@@ -150,52 +153,50 @@ class JobRunner:
                 code, timed_out = 2, False
             else:
                 with self._stash.updating() if self._stash else contextlib.nullcontext():
-                    code, timed_out = self._watch(child, tee, journal)
+                    code, timed_out = self._watch(child, tee, record)
             span = f" of {self._spec['time']:g} s" * bool(self._spec["time"])
             reason = f"The time limit{span} was reached." * timed_out
             if code < 0 and not (timed_out or self._signalled):
                 reason = f"The command {self._spec['signals'].get(str(-code), 'was killed')}."
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
                 tee.say(reason)
-            is_last = not journal.has_successor()
-            problem = start.finish(owns_folder=is_last and not journal.is_taken())
+            is_last = not record.has_successor()
+            problem = start.finish(owns_folder=is_last and not record.is_taken())
             if is_last and (problem := problem or self._stash_changes(tee)) and not code:
                 code, reason = 1, problem
         with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
             reason = reason or file.read()
         status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
         stopped = self._signalled or code == -signal.SIGINT
-        journal.end("stopped" if stopped else "failed" if status else "finished", status, reason)
+        record.end("stopped" if stopped else "failed" if status else "finished", status, reason)
         self._time_is_up = timed_out
         return status
 
-    def _watch(
-        self, child: subprocess.Popen[bytes], tee: Tee, journal: Journal
-    ) -> tuple[int, bool]:
+    def _watch(self, child: subprocess.Popen[bytes], tee: Tee, record: Journal) -> tuple[int, bool]:
         limit = self._spec["time"] or float("inf")
         kill_at = time.monotonic() + limit - self._spec.get("seconds_used", 0)
         warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
         mirror_at = time.monotonic() + _MIRROR_SECONDS
         look_at = time.monotonic() + _FOLDER_SECONDS
         asked = timed_out = False
-        family = ProcessTree(child.pid)
-        while child.poll() is None or (asked and family.living()):
+        tree = ProcessTree(child.pid)
+        while child.poll() is None or (asked and tree.living()):
             tee.relay(5 * _TICK if asked else _TICK)
             now = time.monotonic()
             if not asked and (self._signalled or self._time_is_up or now >= warn_at):
                 asked, timed_out = True, not self._signalled
                 kill_at = min(kill_at, now + GRACE_SECONDS)
                 open(self._path("stop"), "w").close()
-                family.living()
+                tree.living()
                 if not os.path.exists(self._path("listening")):
-                    family.send_signal(signal.SIGTERM)
+                    tree.send_signal(signal.SIGTERM)
             if now >= look_at:
                 look_at = now + _FOLDER_SECONDS
-                journal.show_life()
-                if journal.is_taken():  # With no grace, or it would save over the other's work.
+                record.show_life()
+                if record.is_taken():  # With no grace, or it would save over the other's work.
                     asked, kill_at, mirror_at = True, now, float("inf")
             if now >= kill_at:
-                family.send_signal(signal.SIGKILL)
+                tree.send_signal(signal.SIGKILL)
             if now >= mirror_at:
                 mirror_at = now + _MIRROR_SECONDS
                 self._mirror(last=False)
@@ -261,25 +262,14 @@ def _die_with_parent() -> Any:
     return lambda: prctl(set_death_signal, signal.SIGKILL)
 
 
-def _end_group_with_this_process() -> None:
-    """On a plain host, nothing else ends what a command leaves behind. SIGKILL sets it off too."""
-    reader, _ = os.pipe()
-    script = "exec >/dev/null 2>&1; trap '' TERM; read _; kill -KILL 0"
-    subprocess.Popen(["sh", "-c", script], stdin=reader)
-    os.close(reader)
-
-
-def _enter_bundle(parts: list[str], work: str) -> None:
+def _join_and_enter_bundle(parts: list[str], work: str) -> None:
     """The archive is kept, for the driver to pass on to its workers."""
     with open(os.path.join(work, "parcel.tar.gz"), "w+b") as whole:
         for path in parts:
             with open(path, "rb") as part:
                 shutil.copyfileobj(part, whole)
         whole.seek(0)
-        unpack(whole, work)
-    os.environ[BUNDLE_VARIABLE] = work
-    with contextlib.suppress(FileNotFoundError):
-        os.chdir(os.path.join(work, "code"))
+        enter_bundle(whole, work)
 
 
 def run(spec: RunnerSpec) -> int:
@@ -291,7 +281,7 @@ def run(spec: RunnerSpec) -> int:
         os.sched_setaffinity(0, cpus)
     try:
         if spec.get("parcel"):
-            _enter_bundle(spec["parcel"], work)
+            _join_and_enter_bundle(spec["parcel"], work)
         return JobRunner(spec, work).run()
     finally:
         if os.getpid() != 1:
@@ -312,7 +302,7 @@ def main(path: str, seconds_used: str = "0") -> None:
         spec["work"] = os.path.join(folder, work)
     spec["parcel"] = [os.path.join(folder, part) for part in spec.get("parcel", ())]
     if spec.get("owns_group") and os.getpgrp() == os.getpid():
-        _end_group_with_this_process()
+        Watchdog(os.getpid())
     status = run(spec)
     if spec.get("leaves_status"):
         with contextlib.suppress(OSError), open(os.path.join(folder, "status"), "w") as file:

@@ -14,7 +14,7 @@ import tempfile
 from typing import Any
 
 from roving._runner import sysinfo
-from roving._runner.bootstrap import HOST_VARIABLE
+from roving._variables import HOST
 
 
 def answer(connection: Any, folders: list[str]) -> None:
@@ -26,7 +26,7 @@ def answer(connection: Any, folders: list[str]) -> None:
 
 def facts(folders: list[str]) -> dict[str, Any]:
     return {
-        "host": os.environ.get(HOST_VARIABLE) or socket.gethostname(),
+        "host": os.environ.get(HOST) or socket.gethostname(),
         "executable": sys.executable,
         "versions": sysinfo.versions(),
         "shadowed": _shadowed(),

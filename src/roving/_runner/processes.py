@@ -49,6 +49,35 @@ def _processes() -> Iterator[tuple[int, int]]:
     return ((int(row[0]), int(row[2])) for row in rows if len(row) == 3 and row[1][:1] != b"Z")
 
 
+class Watchdog:
+    """A shell that kills a process group once this process has ended, even by SIGKILL.
+
+    On a plain host, nothing else ends what a command leaves behind.
+    """
+
+    def __init__(self, group: int) -> None:
+        # A file object would be closed as Python shuts down, before the exit status is set.
+        reader, self._writer = os.pipe()
+        try:
+            self.process = subprocess.Popen(
+                ["/bin/sh", "-c", 'trap "" TERM; read _; kill -KILL -"$1"', "roving", str(group)],
+                stdin=reader,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(self._writer)
+            raise
+        finally:
+            os.close(reader)
+
+    def fire(self) -> None:
+        """Kill the group now, and wait until that is done."""
+        os.close(self._writer)
+        self.process.wait()
+
+
 def reap_orphans(own: list[subprocess.Popen[bytes]]) -> None:
     """A container's first process inherits them."""
     while os.getpid() == 1:

@@ -30,16 +30,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from roving import _variables
 from roving._runner import bootstrap, frozen, job_runner, packets, sysinfo
-from roving._runner import ports as berth
 from roving._runner.file_sync import HOOK, FileSync
-from roving._runner.processes import ProcessTree, reap_orphans
+from roving._runner.ports import PortReservation, calls_of, reach
+from roving._runner.processes import ProcessTree, Watchdog, reap_orphans
 from roving._runner.shared_disk import list_edits
 from roving._runner.transfer import PIECE_BYTES, RUN
 
 _PIECE_BYTES = 256 << 10
 _SECONDS_TO_DIE = 120.0
-_KILL_THE_GROUP = 'trap "" TERM; read _; kill -KILL -"$1"'
 
 
 class Command:
@@ -60,19 +60,12 @@ class Command:
             env=environment,
             start_new_session=True,
         )
-        self._undertaker = None
-        # On a plain host, nothing else ends the command if this process is killed.
+        self._watchdog = None
         with contextlib.suppress(FileNotFoundError):  # An image with no shell ends whole anyway.
-            self._undertaker = subprocess.Popen(
-                ["/bin/sh", "-c", _KILL_THE_GROUP, "roving", str(self.process.pid)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._watchdog = Watchdog(self.process.pid)
         streams = enumerate((self.process.stdout, self.process.stderr), 1)
         self.pipes = {stream: fd for fd, stream in streams if stream}
-        self.family = ProcessTree(self.process.pid)
+        self.tree = ProcessTree(self.process.pid)
         self.is_halted = False
         self.kill_at = float("inf")
         self.look_at = time.monotonic()
@@ -93,14 +86,15 @@ class Command:
         if time.monotonic() > self.kill_at + _SECONDS_TO_DIE:
             sys.exit("The command does not end even on SIGKILL, as when a disk or a GPU hangs.")
         if time.monotonic() > self.kill_at:
-            self.family.send_signal(signal.SIGKILL)
-        reap_orphans([*filter(None, (self.process, self._undertaker))])
-        return self.process.poll() is not None and not (self.is_halted and self.family.living())
+            self.tree.send_signal(signal.SIGKILL)
+        reap_orphans([self.process, self._watchdog.process] if self._watchdog else [self.process])
+        return self.process.poll() is not None and not (self.is_halted and self.tree.living())
 
     def close(self) -> None:
-        self.family.send_signal(signal.SIGKILL)
-        if self._undertaker:
-            self._undertaker.communicate()
+        self.tree.send_signal(signal.SIGKILL)
+        if self._watchdog:
+            self._watchdog.fire()
+            self._watchdog = None
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         for pipe in self.pipes:
@@ -134,6 +128,7 @@ class Outputs:
         return data
 
 
+_POSITIONS = "", "arguments", "", "", "folder", "environment", "", "search_path", "gpus"
 _TICK = 0.02
 _LAST_READS = 32
 _MOST_CALLS = 1000
@@ -147,7 +142,7 @@ class ReplicaAgent:
         self._link, self._parser, self._work = link, packets.Parser(), work
         self._launch: dict[str, Any] = {}
         self._name = ""
-        self._berth: berth.PortReservation | None = None
+        self._reservation: PortReservation | None = None
         self._command: Command | None = None
         self._reached: list[list[list[str]]] = []
         self._ports_of_group: set[int] = set()
@@ -196,11 +191,15 @@ class ReplicaAgent:
     def _on_ping(self) -> None:
         self.send("pong")
 
-    def _on_start(self, worker: str, launch: list[Any]) -> None:
-        _, command, _, _, folder, variables, _, search_path, gpus = launch
+    def _on_start(self, worker: str, launch: Any) -> None:
+        """Note the command and its setting. `launch` has the fields of `_core.spawn.Launch`."""
+        if isinstance(launch, list):
+            launch = dict(zip(_POSITIONS, launch))
+        command, folder, variables = launch["arguments"], launch["folder"], launch["environment"]
+        search_path, gpus = launch["search_path"], launch["gpus"]
         environment = {k: v for k, v in os.environ.items() if k not in _MISLEADING}
         environment.update({k: v for k, v in variables.items() if k not in _MISLEADING})
-        if bundle := os.environ.get(bootstrap.BUNDLE_VARIABLE):
+        if bundle := os.environ.get(_variables.BUNDLE):
             folder = os.path.join(bundle, folder) if folder else os.getcwd()
             commands = ["bin", *self._folders_of_python(environment.get("PATH"))]
             for key, first in (("PYTHONPATH", [HOOK, *search_path]), ("PATH", commands)):
@@ -231,8 +230,8 @@ class ReplicaAgent:
 
     def _on_prepare(self, count: int, ports: str, interface: str, workdir: str) -> None:
         folder = os.path.join(self._launch["folder"], os.path.expanduser(workdir))
-        if self._berth:
-            self._berth.close()
+        if self._reservation:
+            self._reservation.close()
         try:
             if not os.path.isdir(folder):
                 raise OSError(f"its working folder, {folder}, is not there")
@@ -240,15 +239,15 @@ class ReplicaAgent:
             program, path = self._launch["command"][0], self._launch["environment"].get("PATH")
             if "$(" not in program and (problem := job_runner.problem_with(program, path)):
                 raise OSError(problem)
-            self._berth = berth.PortReservation(count, ports, interface)
+            self._reservation = PortReservation(count, ports, interface)
         except OSError as error:
             return self._tell("refused", reason=str(error))
-        return self._tell("prepared", card={**self._berth.card, "cpu": sysinfo.cpu_model()})
+        return self._tell("prepared", card={**self._reservation.card, "cpu": sysinfo.cpu_model()})
 
     def _on_reach(self, cards: list[dict[str, Any]], seconds: float) -> None:
         """On a thread, since pings must be answered meanwhile."""
         threading.Thread(
-            target=lambda: self._reached.append(berth.reach(cards, seconds)), daemon=True
+            target=lambda: self._reached.append(reach(cards, seconds)), daemon=True
         ).start()
 
     def _on_run(
@@ -260,17 +259,17 @@ class ReplicaAgent:
         expands: bool,
         templates: dict[str, str],
     ) -> None:
-        assert self._berth
+        assert self._reservation
         given = self._launch["environment"]
         if given.get("OMP_NUM_THREADS"):  # Each library's own cap would override that choice.
             defaults = {k: v for k, v in defaults.items() if not k.endswith("_THREADS")}
-        own = {"ROVING_RUN_DIR": self._outputs.choose_folder(marker)}
+        own = {_variables.RUN_DIR: self._outputs.choose_folder(marker)}
         environment = {
             **defaults,
             **given,
             **variables,
             **own,
-            job_runner.WORK_VARIABLE: self._work,
+            _variables.WORK_DIR: self._work,
         }
         for name, template in templates.items():
             environment[name] = _expand(template, environment)
@@ -278,7 +277,7 @@ class ReplicaAgent:
         for message in ("listening", "stop"):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._work, message))
-        self._berth.hand_over()
+        self._reservation.hand_over()
         self._ports_of_group = set(ports)
         try:
             self._command = Command(words, environment)
@@ -294,9 +293,9 @@ class ReplicaAgent:
             return
         command.is_halted = True
         open(os.path.join(self._work, "stop"), "w").close()
-        command.family.living()
+        command.tree.living()
         if not (politely and os.path.exists(os.path.join(self._work, "listening"))):
-            command.family.send_signal(number)
+            command.tree.send_signal(number)
 
     def _watch(self, command: Command) -> None:
         if self.is_evicted:
@@ -314,12 +313,12 @@ class ReplicaAgent:
 
     def _look_for_talk(self, command: Command) -> None:
         """A program may choose ports of its own, so the conductor matches up both ends' calls."""
-        assert self._berth
+        assert self._reservation
         began = time.monotonic()
-        if self._berth.is_used(self._ports_of_group):
+        if self._reservation.is_used(self._ports_of_group):
             command.look_at = 0
             return self._tell("listened")
-        calls = berth.calls_of(command.family.living()) - self._calls
+        calls = calls_of(command.tree.living()) - self._calls
         if calls and len(self._calls) < _MOST_CALLS:
             self._calls |= calls
             self._tell("called", calls=list(calls))
@@ -354,25 +353,23 @@ def _expand(word: str, environment: dict[str, str]) -> str:
     return re.sub(r"\$\$|\$\((\w+)\)", lambda m: environment.get(m[1], m[0]) if m[1] else "$", word)
 
 
-def supervise(invitation: dict[str, Any], sock: socket.socket) -> object:
+def supervise(join: dict[str, Any], sock: socket.socket) -> object:
     """Serve the conductor at the other end of `sock`, and give the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         os.mkdir(work := os.path.join(scratch, "work"))
         try:
-            sock.sendall(bytes.fromhex(invitation["knock"]))
-            link = bootstrap.tls_context(**invitation["credentials"]).wrap_socket(sock)
+            sock.sendall(bytes.fromhex(join["preamble"]))
+            link = bootstrap.tls_context(**join["credentials"]).wrap_socket(sock)
         except OSError as error:
             return f"The driver did not accept this job: {error!r}"
         link.settimeout(None)
-        usher = ReplicaAgent(
-            link, work, os.environ[bootstrap.BUNDLE_VARIABLE] if invitation["parcel"] else work
-        )
-        signal.signal(signal.SIGTERM, lambda number, frame: setattr(usher, "is_evicted", True))
+        agent = ReplicaAgent(link, work, os.environ[_variables.BUNDLE] if join["bundle"] else work)
+        signal.signal(signal.SIGTERM, lambda number, frame: setattr(agent, "is_evicted", True))
         signal.signal(signal.SIGINT, lambda number, frame: sys.exit(128 + number))
         signal.signal(signal.SIGUSR1, lambda number, frame: None)  # Slurm's warning is for pools.
-        job = f"{invitation['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
-        host = os.environ.get(bootstrap.HOST_VARIABLE) or socket.gethostname()
+        job = f"{join['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
+        host = os.environ.get(_variables.HOST) or socket.gethostname()
         with contextlib.suppress(ConnectionError, TimeoutError):  # The conductor is gone.
-            usher.send("hello", job=job, host=host)
-            usher.serve()
-        return (128 + signal.SIGTERM) * usher.is_evicted
+            agent.send("hello", job=job, host=host)
+            agent.serve()
+        return (128 + signal.SIGTERM) * agent.is_evicted

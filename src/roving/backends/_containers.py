@@ -1,12 +1,12 @@
 """What Docker and Kubernetes have in common: the inside of a container."""
 
-import json
 import os
 import shlex
 from typing import Any
 
 from roving._config import Settings
 from roving._runner.changes import FILES, MANIFEST
+from roving._runner.common import RUNNER_FILE, SPEC_FILE
 from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import WORK, DriverSpec
 
@@ -31,7 +31,7 @@ _ENTRY = f"""\
 {_ACTIVATE}
 if [ -f {INBOX}/secrets ]; then . {INBOX}/secrets; rm {INBOX}/secrets; fi
 if python3 -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null; then
-  exec python3 -I {INBOX}/keeper.zip {INBOX}/orders.json
+  exec python3 -I {INBOX}/{RUNNER_FILE} {INBOX}/{SPEC_FILE}
 fi
 echo 'Roving: the image has no python3, so there is no run folder.' >&2
 mkdir -p {WORK} && cat "${{parcel:-{INBOX}/parcel-}}"* | tar -xzf - -C {WORK} || exit
@@ -130,8 +130,8 @@ def inbox(spec: DriverSpec, bundle_path: str = "", **orders: Any) -> dict[str, b
         return {}
     parts = {} if bundle_path else _parts("parcel", spec.bundle)
     paths = [bundle_path] if bundle_path else [f"{INBOX}/{name}" for name in parts]
-    text = json.dumps({**spec.orders, "work": WORK, "parcel": paths, **orders})
-    return {"keeper.zip": remote_commands.keeper(), "orders.json": text.encode(), **parts}
+    whole = {**spec.orders, "work": WORK, "parcel": paths, **orders}
+    return remote_commands.job_runner_files(whole) | parts
 
 
 def as_exports(variables: dict[str, str]) -> bytes:

@@ -1,16 +1,14 @@
 """What SSH and Ray have in common: plain hosts, on which `resident` does an engine's chores."""
 
 import abc
-import base64
 import contextlib
 import io
-import json
 import posixpath
 import tarfile
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from roving._bundle import programs
 from roving._config import Settings, Volume
 from roving._config.schema import PERSISTENT
 from roving._errors import UsageError
@@ -18,27 +16,12 @@ from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import Backend, DriverSpec, Launcher, Streams, WorkersJob
 from roving.backends._storage import Files, Gone, OpenVolume, Place, RemoteStorage
 
-_LOADER = """\
-import sys, types
-for name, source in {modules!r}.items():
-    sys.modules[name] = module = types.ModuleType(name)
-    exec(compile(source, name, "exec"), vars(module))
-module.main(*{call!r})
-"""
+one_line = programs.one_line
 
 
-def program(place: list[Any], errand: str, *arguments: object) -> str:
-    """Python source that does one of the resident's errands."""
-    modules = {"roving": "", "roving._runner": ""}
-    for name in ("common", "sysinfo", "host_helper"):  # Each after those that it imports.
-        modules[f"roving._runner.{name}"] = remote_commands.source_of(name)
-    return _LOADER.format(modules=modules, call=(place, errand, list(arguments)))
-
-
-def one_line(source: str) -> str:
-    """The same with no quote or line break in it, so that any login shell passes it on whole."""
-    packed = base64.b64encode(zlib.compress(source.encode(errors="backslashreplace"))).decode()
-    return f'import base64,zlib;exec(zlib.decompress(base64.b64decode("{packed}")))'
+def program(place: list[Any], action: str, *arguments: object) -> str:
+    """Return a script that calls one method of a `HostHelper` that is made from `place`."""
+    return programs.script("roving._runner.host_helper", place, action, list(arguments))
 
 
 def archive_of(files: Mapping[str, bytes]) -> bytes:
@@ -134,10 +117,9 @@ def inbox(spec: DriverSpec, **more: object) -> dict[str, bytes]:
     """The files of a driver's job. Its variables go by its orders, where nothing expands them."""
     own = {"work": "work", "parcel": ["parcel"], "leaves_status": True, "owns_group": True}
     return {
-        "keeper.zip": remote_commands.keeper(),
-        "orders.json": json.dumps(
+        **remote_commands.job_runner_files(
             {**spec.orders, **own, "variables": spec.variables, **more}
-        ).encode(),
+        ),
         "parcel": spec.bundle,
         "note": spec.note.encode(),
     }

@@ -2,50 +2,39 @@
 
 import contextlib
 import contextvars
-import functools
-import io
+import json
 import os
 import tempfile
 import threading
-import zipfile
-from collections.abc import Callable, Iterator
-from importlib import resources
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
+from roving._bundle import programs
 from roving._errors import RovingError
 from roving._runner import exec_helper
+from roving._runner.common import RUNNER_FILE, SPEC_FILE
 from roving.backends._base import Launcher, Streams
-
-_PARTS_OF_KEEPER = (
-    "__init__", "bootstrap", "changes", "common", "disk", "exec_helper", "job_runner", "processes",
-    "run_record", "shared_disk",
-)  # fmt: skip
 
 
 class NotThere(FileNotFoundError):
     """A job has no such file. It is told apart from a file that is missing on this machine."""
 
 
-@functools.cache
 def source_of(program: str) -> str:
-    return resources.files("roving._runner").joinpath(f"{program}.py").read_text()
+    return programs.source_of(f"roving._runner.{program}")
 
 
-@functools.cache
-def keeper() -> bytes:
-    """An archive that Python runs, given the path of its orders."""
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("roving/__init__.py"), "")
-        for part in _PARTS_OF_KEEPER:
-            archive.writestr(zipfile.ZipInfo(f"roving/_runner/{part}.py"), source_of(part))
-        main = "import sys\nfrom roving._runner.job_runner import main\nmain(*sys.argv[1:])\n"
-        archive.writestr(zipfile.ZipInfo("__main__.py"), main)
-    return data.getvalue()
+def job_runner_files(spec: Mapping[str, object]) -> dict[str, bytes]:
+    """Return the files that start a driver's job: the job runner, and its `RunnerSpec`."""
+    return {
+        RUNNER_FILE: programs.script("roving._runner.job_runner").encode(),
+        SPEC_FILE: json.dumps(spec).encode(),
+    }
 
 
 def command(python: str, *arguments: object) -> list[str]:
-    return [python, "-I", "-c", source_of("exec_helper"), *map(str, arguments)]
+    """Return the command by which `python` runs one of the exec helper's functions."""
+    return programs.command(python, exec_helper.__name__, *arguments)
 
 
 def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:

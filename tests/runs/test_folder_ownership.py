@@ -13,7 +13,7 @@ from support import announced_pid, is_gone, wait_until
 
 import roving
 from roving._errors import UsageError
-from roving._runner.run_record import Journal
+from roving._runner.run_record import RunRecord
 from roving._runs.folder import RunFolder
 from roving._runs.record import Record
 from roving._runs.submission import Submission
@@ -50,9 +50,9 @@ def sweep(command, **options):
 def start(submission, folder="runs/a"):
     """What a keeper does as its job starts."""
     record = json.loads(TRAINING.encode()) | {"algorithm": None, "submission": submission}
-    journal = Journal({"folder": folder, "record": record})
-    os.close(journal.log)
-    return journal
+    written = RunRecord({"folder": folder, "record": record})
+    os.close(written.log)
+    return written
 
 
 def kept(folder):

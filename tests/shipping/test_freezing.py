@@ -190,7 +190,7 @@ def test_a_local_sweeps_waiting_runs_have_frozen_code_and_keep_their_files(proje
     assert [*project.rglob("made")] == [folder / "src/pkg/made"]
 
 
-def test_a_parcel_from_a_subfolder_has_the_projects_packages(project, tmp_path):
+def test_a_bundle_from_a_subfolder_has_the_projects_packages(project, tmp_path):
     write(project, {"common/tools.py": "", "jobs/up.py": "import sys\nsys.path.append('..')"})
     write(project, {"jobs/down.py": "import common.tools", "assets/.env": "", "data/big": ""})
     program = """if True:
@@ -212,14 +212,14 @@ def test_a_parcel_from_a_subfolder_has_the_projects_packages(project, tmp_path):
     assert {path.name for path in job.rglob("*")}.isdisjoint({".env", "id_rsa", "big"})
 
 
-def test_a_replica_has_the_settings_that_were_edited_after_its_conductor_started(project):
-    conductor = """if True:
+def test_a_replica_has_the_settings_that_were_edited_after_its_controller_started(project):
+    controller = """if True:
         import os, subprocess
         from roving._runner.replica_agent import Command
         subprocess.run(["sh", "-c", "echo edited >config.yaml"])
         print(Command(["python", "train.py"], dict(os.environ)).process.stdout.read().decode())
     """
-    assert json.loads(output_of("r", submit("r", "python", "-c", conductor)))[0] == ["old"]
+    assert json.loads(output_of("r", submit("r", "python", "-c", controller)))[0] == ["old"]
 
 
 C_PROGRAM = '#include <stdio.h>\nint main(void) { puts("old"); }\n'
@@ -344,7 +344,7 @@ def test_what_was_compiled_again_runs_as_it_was_submitted(project, source, optio
     assert output_of("r", queued) == "old\n"
 
 
-def test_the_files_of_a_job_in_a_copy_come_home_though_its_keeper_was_killed(project):
+def test_the_files_of_a_job_in_a_copy_come_home_though_its_job_runner_was_killed(project):
     write(Path(), {"words.sh": "WORD=old"})
     queued = submit("r", "sh", "-c", ". ./words.sh; echo $WORD >model; kill -KILL $PPID")
     write(Path(), {"words.sh": "WORD=new"})

@@ -88,7 +88,7 @@ def test_past_a_limit_the_largest_folders_are_listed(tmp_path, monkeypatch):
         shipped(tmp_path)
 
 
-def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, monkeypatch):
+def test_a_bundle_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, monkeypatch):
     project = make(tmp_path / "project", {"real.txt": "text", "go.sh": ""})
     (project / "go.sh").chmod(0o700)
     (project / "inside").symlink_to(project / "real.txt")
@@ -106,7 +106,7 @@ def test_a_parcel_holds_a_working_roving_and_no_link_that_leads_out(tmp_path, mo
     )
 
 
-def test_a_parcels_bytes_depend_on_its_content_and_the_newest_checkpoint_stays_newest(tmp_path):
+def test_a_bundles_bytes_depend_on_its_content_and_the_newest_checkpoint_stays_newest(tmp_path):
     program = """if True:
         import sys, time
         time.time = lambda: float(sys.argv[1])

@@ -1,1 +1,10 @@
-"""Getting code to jobs: an image that holds what seldom changes, and a parcel for the rest."""
+"""Getting code and packages to jobs, and their files back.
+
+- What changes often travels in a code `bundle`. `snapshot` and `packages` choose its files,
+  `credentials` says what must stay out, and `library` adds Roving itself. On a shared disk,
+  `freezing` unpacks it beside the run.
+- What seldom changes is installed. `requirements` and `pyproject` read what the project needs,
+  `environment` turns that into the installer's files, and `recipe` and `images` build an image.
+- `programs` builds the scripts that run in a job before any of this is there.
+- `merging` puts the files that come back into the user's folder.
+"""

@@ -1,4 +1,4 @@
-"""One archive of all the code that a job needs beyond its image.
+"""The code bundle: one archive of all the code that a job needs beyond its image.
 
 `lib` is the running copy of Roving, `bin/` holds commands, and `code/` is the snapshot of the
 working folder. `project/` and `packages/` have the user's code from outside that folder.
@@ -40,6 +40,8 @@ _FIRST_TIME = 946_684_800
 
 
 class Bundle:
+    """A code bundle's bytes, and where on this machine its folders came from."""
+
     is_in_place = False
     """Whether its job works in the user's own folder."""
 
@@ -63,7 +65,7 @@ class Bundle:
         files: Mapping[str, bytes] = {},
         command: Sequence[str] = (),
     ) -> Bundle:
-        """For a job that has none of this machine's files."""
+        """Pack a bundle for a job that has none of this machine's files."""
         files = {"lib": library, **files}
         if not settings.ship:
             return cls(_archive({}, files))
@@ -81,7 +83,7 @@ class Bundle:
         files: Mapping[str, bytes] = {},
         command: Sequence[str] = (),
     ) -> Bundle:
-        """For a job on a shared disk, which finds all but the code in place."""
+        """Pack only the code, for a job on a shared disk, which finds the rest in place."""
         if not settings.ship:
             return cls(_archive({}, files))
         snapshot = Selection(os.getcwd(), True, include=settings.include, volumes=volumes)
@@ -125,7 +127,7 @@ class Bundle:
 
     @classmethod
     def received(cls) -> Bundle | None:
-        """The one that this driver came in, which its workers get too."""
+        """Return the bundle that this driver came in, if any. Its workers get it too."""
         folder = os.environ.get(BUNDLE, "")
         if not folder or not os.path.exists(path := os.path.join(folder, "parcel.tar.gz")):
             return None
@@ -135,7 +137,7 @@ class Bundle:
             return cls(file.read(), origins)
 
     def announce_freezing(self) -> None:
-        """Say what a parcel `of_code` has, and which credentials it has not."""
+        """Tell the user what a bundle from `of_code` holds, and what it leaves out."""
         if not self._parts:
             return
         text = f"Freezing the code: {'; '.join(part.summary for part in self._parts)}."
@@ -145,11 +147,12 @@ class Bundle:
         inform(text)
 
     def is_current(self) -> bool:
+        """Whether packing again would give the same files."""
         is_here = not self._parts or os.path.realpath(".") == self.root
         return is_here and all(part.is_current() for part in self._parts)
 
     def locate(self, path: str) -> str | None:
-        """Where in the parcel a path of this machine is, if anywhere."""
+        """Return the place in the bundle of a path on this machine, if it has one."""
         real = os.path.realpath(path)
         for name, folder in {"lib/roving": ROVING, **self.origins}.items():
             if (rest := below(folder, real)) is not None:
@@ -157,7 +160,7 @@ class Bundle:
         return None
 
     def origin_of(self, place: str) -> str | None:
-        """The path of this machine that a place in the parcel is a copy of, if any."""
+        """Return the path on this machine that a place in the bundle is a copy of, if any."""
         for name, folder in self.origins.items():
             if (rest := below(name, place)) is not None:
                 return os.path.normpath(os.path.join(folder, rest))
@@ -165,7 +168,7 @@ class Bundle:
 
 
 class LibraryBundle(Bundle):
-    """Roving alone, for a worker whose image sees the driver's files where they are."""
+    """A bundle of Roving alone, for a worker whose image sees the driver's files in place."""
 
     is_in_place = True
 
@@ -174,7 +177,7 @@ class LibraryBundle(Bundle):
         self._code = code
 
     def locate(self, path: str) -> str | None:
-        """The user's code is found by its own path. The driver's other packages are not."""
+        """Return the user's code by its own path. The driver's other packages have none."""
         code, path = self._code, os.path.abspath(path)
         is_users = code and (
             code.copy_of(path) or below(code.workspace or code.root, path) is not None
@@ -196,7 +199,7 @@ def _console_scripts(packages: Packages) -> dict[str, bytes]:
 def _archive(
     parts: Mapping[str, Snapshot], files: Mapping[str, bytes], links: Mapping[str, str] = {}
 ) -> bytes:
-    """The same files give the same bytes, whenever they were written or packed."""
+    """Pack the parts. The same files give the same bytes, whenever they were written."""
     data = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=data, mode="wb", compresslevel=1, mtime=0) as packed,
@@ -218,7 +221,7 @@ def _archive(
 
 
 def _sources(snapshot: Snapshot) -> dict[str, str]:
-    """The path that each file is read from. A job passes on its own frozen modules."""
+    """Return the path that each file is read from. A job passes on its own frozen modules."""
     sources = {name: os.path.join(snapshot.root, name) for name in snapshot.paths}
     if code := FrozenCode.current():
         for name, path in sources.items():
@@ -237,7 +240,7 @@ def _add_link(archive: tarfile.TarFile, name: str, target: str) -> None:
 
 
 def _ranks_by_age(snapshot: Snapshot) -> dict[str, int]:
-    """Each file's place among the like ones beside it, so that the newest checkpoint stays so."""
+    """Rank the files of each folder and type by age, so that the newest checkpoint stays so."""
     alike: dict[tuple[str, str], list[tuple[int, str]]] = {}
     for name in snapshot.paths:
         if (suffix := os.path.splitext(name)[1]) != ".py":

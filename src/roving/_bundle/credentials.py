@@ -1,12 +1,12 @@
-"""Which files are credentials, by their name or by what they hold.
+"""Keeping credentials out of what is shipped: secret files, and the logins of package indexes.
 
-To leave out code or data breaks a job, so the content rules are narrow: they never judge source
-code or a large file, and they ask for a secret's whole shape, not for a word such as "password".
+A file is a credential by its name or by what it holds. To leave out code or data breaks a job, so
+the content rules are narrow: they never judge source code or a large file, and they ask for a
+secret's whole shape, not for a word such as "password".
 
-The logins in package indexes' addresses, as in `https://user:password@host/simple`.
-
-A file that names packages is needed by a job or a build, so it cannot be left out as a credential
-is. It goes without its logins, and a build is lent them as a netrc file, which pip and uv read.
+A file that names packages may have a login in an address, as in
+`https://user:password@host/simple`. A job or a build needs such a file, so it goes without its
+logins. A build is lent them as a netrc file, which pip and uv read.
 """
 
 import os
@@ -49,21 +49,21 @@ def has_password(text: str) -> bool:
 
 
 def removed(text: str) -> str:
-    """The text without its logins. One that only names variables is no secret, and stays."""
+    """Return the text without its logins. One that only names variables is no secret, and stays."""
     return _ADDRESS.sub(
         lambda found: found[0] if _is_placeholder(found) else found["scheme"] + found["host"], text
     )
 
 
 def hidden(text: str) -> str:
-    """The text as it may be shown."""
+    """Return the text with its logins masked, for showing."""
     return _ADDRESS.sub(
         lambda found: found[0] if _is_placeholder(found) else found.expand(r"\1****@\3"), text
     )
 
 
 def text_with_logins(path: str) -> str | None:
-    """The text of a file that names packages, if it has a login or a variable that may be one."""
+    """Return the text of a file that names packages, if it may have a login."""
     if not (path.endswith((".txt", ".in")) or _PACKAGE_FILES.fullmatch(os.path.basename(path))):
         return None
     if not os.path.isfile(path) or os.path.getsize(path) > 32 << 20:
@@ -135,13 +135,14 @@ def _is_placeholder(address: re.Match[str]) -> bool:
 
 
 def _quoted(word: str) -> str:
-    """Quotes are used only where they must be, since an old curl does not read them."""
+    """Quote a word for a netrc file, but only if it must be: an old curl does not read quotes."""
     if re.fullmatch(r"""[^\s"'\\#]+""", word):
         return word
     return '"{}"'.format(re.sub(r'(["\\])', r"\\\1", word))
 
 
 JOIN_SCRIPT = "# An invitation to join"
+"""The first words of a join script, which `roving invite` calls an invitation."""
 REASON = "may hold secrets"
 
 _LARGEST = 64 << 10
@@ -209,12 +210,12 @@ def holds(path: str, parts: list[str]) -> bool:
 
 
 def by_name(name: str, is_folder: bool) -> bool:
-    """A folder counts only if it is hidden: `credentials/` may well be a package."""
+    """Whether a name is a credential's. A folder must be hidden: `credentials/` may be code."""
     return bool(_FOLDERS.fullmatch(name) or (not is_folder and _FILES.fullmatch(name)))
 
 
 def by_content(path: str) -> bool:
-    """Whether a regular file is an invitation, a key, or settings with a secret in them."""
+    """Whether a regular file is a join script, a key, or settings with a secret in them."""
     suffix, status = os.path.splitext(path)[1].lower(), os.stat(path)
     if not status.st_mode & 0o077 and _head(path, len(JOIN_SCRIPT)) == JOIN_SCRIPT.encode():
         return True

@@ -17,7 +17,7 @@ _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?["']?([A-Za-z_]\w*)""")
 
 
 def copied(root: str, text: str, everything: bool = True) -> Iterator[str]:
-    """The paths that a `COPY` or an `ADD` names or matches; a bare `*` only for `everything`."""
+    """Yield the paths that a `COPY` or an `ADD` names. A bare `*` counts only for `everything`."""
     for instruction in _instructions(text):
         if not re.match(r"(?i)\s*(COPY|ADD)\s", instruction) or "--from=" in instruction:
             continue

@@ -66,11 +66,13 @@ _NO_STEPS: Mapping[str, Any] = {
 
 
 class Environment(NamedTuple):
+    """All that the installer needs to install one project's packages."""
+
     origin: str
     """The files that it comes from, in words. It is empty if it has only Roving's packages."""
     files: dict[str, bytes]
     digest: str
-    """It changes when the packages may, and not with the project's own code."""
+    """A hash that changes when the packages may, and not with the project's own code."""
     is_conda: bool
     logins: Logins
     indexes: dict[str, str]
@@ -87,6 +89,7 @@ class Environment(NamedTuple):
         return data.getvalue()
 
     def name_on_hosts(self, root: str, python: str) -> str:
+        """Return the name of this environment's venv on a plain host."""
         digest = hashlib.sha256(repr((python, sys.version_info[:2], self.digest)).encode())
         project = hashlib.sha256(os.fsencode(root)).hexdigest()[:6]
         return f"{slug_of(root)}-{project}-{digest.hexdigest()[:16]}"
@@ -95,7 +98,7 @@ class Environment(NamedTuple):
 def for_project(
     root: str, settings: Settings, extras: Collection[str], optional: Collection[str] = ()
 ) -> Environment:
-    """The project's packages, with those of Roving's `extras`, and of `optional` ones that fit."""
+    """Plan the project's packages, Roving's `extras`, and those `optional` ones that fit."""
     wanted, logins = Requirements(root), logins_of(settings)
     extras = {*extras, *wanted.extras}
     has_lines = wanted.lines or wanted.constraints or wanted.indexes
@@ -118,6 +121,7 @@ def for_project(
 
 
 def for_roving(settings: Settings, extras: Collection[str]) -> Environment:
+    """Plan only the packages that Roving itself needs."""
     plan = {**_NO_STEPS, "needs": of_roving(extras, pinned=True), "optional": []}
     return _environment("", plan, {}, {}, settings, logins_of(settings))
 
@@ -127,7 +131,7 @@ def logins_of(settings: Settings) -> Logins:
 
 
 def indexes_of(settings: Settings, logins: Logins) -> dict[str, str]:
-    """The jobs' variables that name indexes. A secret one counts only if it has a login."""
+    """Return the jobs' variables that name indexes. A secret one counts only if it has a login."""
     plain, secret = _variables(settings.env), _variables(settings.secret)
     given = {key: (plain | secret)[key] for key in _INDEX_VARIABLES if key in plain | secret}
     bare = {key: logins.take(value) for key, value in given.items()}
@@ -139,7 +143,7 @@ def slug_of(root: str) -> str:
 
 
 def _variables(items: Collection[str]) -> dict[str, str]:
-    """One that is not set is no error here: `roving down` starts no job."""
+    """Read `NAME=VALUE` and `NAME` items. One may be unset, since `roving down` needs none."""
     parts = [item.partition("=") for item in items]
     return {
         k: v if equals else os.environ[k] for k, equals, v in parts if equals or k in os.environ
@@ -231,7 +235,7 @@ def _plan(wanted: Requirements, files: dict[str, bytes], logins: Logins) -> dict
 
 
 def _for_uv(given: Collection[str]) -> tuple[list[str], list[str]]:
-    """The lines without the options that only pip reads there, and uv's own for them."""
+    """Return the lines without the options that only pip reads there, and uv's own for them."""
     lines, options = [], []
     for line in given:
         bare = _LATE_INDEX.sub("", _BUILD_SETTING.sub("", line))
@@ -247,7 +251,7 @@ def _for_uv(given: Collection[str]) -> tuple[list[str], list[str]]:
 
 
 def _files(wanted: Requirements, logins: Logins) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    """By their paths: those whose change calls for a new environment, and the others."""
+    """Read the files to send: those whose change calls for a new environment, and the others."""
     paths = wanted.paths - wanted.folders
     for folder in wanted.folders:
         paths.update(_tree(folder))
@@ -275,7 +279,7 @@ def _tree(folder: str) -> Iterator[str]:
 
 
 def _content(path: str, logins: Logins, sent: Collection[str]) -> bytes:
-    """A file less its logins. What is `sent` keeps only its relative path, so is named by that."""
+    """Read a file without its logins, and make its paths to other `sent` files relative."""
 
     def relative(found: re.Match[str]) -> str:
         place = os.path.normpath(unquote(found[3]) if found[2] else found[3])
@@ -295,7 +299,7 @@ def _name(path: str, top: str) -> str:
 
 
 def _take_login(index: Mapping[str, Any], logins: Logins) -> None:
-    """uv and Poetry read a named index's login from variables."""
+    """Keep a named index's login, from the variables in which uv and Poetry look for it."""
     name = re.sub(r"\W", "_", index.get("name", "")).upper()
     for prefix in (f"UV_INDEX_{name}", f"POETRY_HTTP_BASIC_{name}"):
         logins.take_variables(urlsplit(index.get("url", "")).hostname or "", prefix)

@@ -1,4 +1,4 @@
-"""Unpacking a parcel on a shared disk, as the snapshot that `_standalone.frozen` reads.
+"""Unpacking a code bundle on a shared disk, as the snapshot that `_runner.frozen` reads.
 
 A file that a recent snapshot has too is a hard link to that one. So it is stored once, and its
 space is freed with the last run folder that has it.
@@ -118,7 +118,7 @@ def _recent() -> list[str]:
 
 
 def _unpack(bundle: bytes, folder: str) -> dict[str, str]:
-    """Files are read-only, since others share them. Returns a file's name for each digest."""
+    """Write the files read-only, since others share them. Return a name for each digest."""
     stored: dict[str, list[str]] = {}
     for earlier in _recent():
         with contextlib.suppress(OSError, ValueError):
@@ -142,7 +142,7 @@ def _unpack(bundle: bytes, folder: str) -> dict[str, str]:
 
 
 def _link(earlier: str, path: Path, content: bytes) -> bool:
-    """It may have been changed after all, or be on another disk."""
+    """Link to an earlier copy, and say whether that worked. It may have been edited."""
     with contextlib.suppress(OSError):
         if Path(earlier).read_bytes() == content:
             os.link(earlier, path)
@@ -151,7 +151,7 @@ def _link(earlier: str, path: Path, content: bytes) -> bool:
 
 
 def _write_hooks(hooks: Path, snapshot: str, origins: Mapping[str, str]) -> None:
-    """They import nothing of Roving's, since the job may start a Python that cannot."""
+    """Write the hooks for Python and Bash, which must work without Roving."""
     cases = []
     for name, origin in origins.items():
         prefix, copy = shlex.quote(os.path.join(origin, "")), shlex.quote(f"{snapshot}/{name}/")

@@ -1,6 +1,7 @@
-"""Building and pushing, with the `docker` command: it has the user's logins, and BuildKit.
+"""Building and pushing images, and looking up what an image runs by itself.
 
-What an image runs by itself, found out without pulling it.
+Building uses the `docker` command, which has the user's logins and BuildKit. A look-up asks the
+engine or the registry, and does not pull the image.
 """
 
 import base64
@@ -28,6 +29,18 @@ from roving._messages import inform
 
 _LOG_LINES = 40
 
+_SECONDS = 15
+_MOST_BYTES = 4 << 20
+_HUB, _HUB_LOGIN = "registry-1.docker.io", "https://index.docker.io/v1/"
+_MANIFESTS = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+_IDENTITY_TOKEN = "<token>"
+"""A user name that means that the secret is to be traded for a token."""
+
 
 def provide(
     settings: Settings,
@@ -39,9 +52,9 @@ def provide(
     host: str = "",
     bare: bool = False,
 ) -> str:
-    """The name of the working folder's image, which exists unless this is a dry run.
+    """Return the name of the working folder's image. Build it if need be, unless this is a dry run.
 
-    A `bare` one has only what Roving itself needs.
+    A `bare` image has only what Roving itself needs.
     """
     root, engine = os.getcwd(), ["--host", host] if host else []
     try:
@@ -120,27 +133,16 @@ def _check(done: subprocess.CompletedProcess[str], failure: str, advice: str) ->
         raise RovingError(f"{failure}:\n\n{log}\n\n{advice}".strip())
 
 
-_SECONDS = 15
-_MOST_BYTES = 4 << 20
-_HUB, _HUB_LOGIN = "registry-1.docker.io", "https://index.docker.io/v1/"
-_MANIFESTS = (
-    "application/vnd.oci.image.index.v1+json",
-    "application/vnd.oci.image.manifest.v1+json",
-    "application/vnd.docker.distribution.manifest.list.v2+json",
-    "application/vnd.docker.distribution.manifest.v2+json",
-)
-_IDENTITY_TOKEN = "<token>"
-"""In place of a user's name, it means that the secret is traded for a token."""
-
-
 class Entrypoint(NamedTuple):
+    """What an image runs when it is given no command."""
+
     program: list[str]
     default_arguments: list[str]
     workdir: str
 
 
 def look_up(image: str, engine: str = "", platform: str = "") -> Entrypoint:
-    """From the Docker engine if it has the image, or else from its registry."""
+    """Return an image's entry point, from the Docker engine if it has it, or else its registry."""
     inspect = ["image", "inspect", "--format", "{{json .Config}}", "--", image]
     config = _answer_of(["docker", *(["--host", engine] if engine else []), *inspect])
     registry = _Registry(image)
@@ -150,7 +152,7 @@ def look_up(image: str, engine: str = "", platform: str = "") -> Entrypoint:
         return Entrypoint(program, arguments, config.get("WorkingDir") or "")
     except urllib.error.HTTPError as error:
         error.close()
-        advice = f" (try `docker login {registry.host}`)" * (error.code in (401, 403))
+        advice = f" (try `docker login {registry.host}`)" if error.code in (401, 403) else ""
         raise RovingError(f"{registry.host} answers {error.code} {error.reason}{advice}") from None
     except (OSError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
@@ -160,6 +162,8 @@ def look_up(image: str, engine: str = "", platform: str = "") -> Entrypoint:
 
 
 class _Registry:
+    """A client for the few calls that read one image's configuration from its registry."""
+
     def __init__(self, image: str) -> None:
         name, _, digest = image.partition("@")
         first, slash, rest = name.partition("/")
@@ -190,10 +194,11 @@ class _Registry:
             if error.code != 401 or self._authorization:
                 raise
             error.close()
-            self._authorization = self._meet(error.headers.get("WWW-Authenticate", ""))
+            self._authorization = self._authorize(error.headers.get("WWW-Authenticate", ""))
         return _fetch(f"{self._url}/{path}", self._authorization)
 
-    def _meet(self, challenge: str) -> str:
+    def _authorize(self, challenge: str) -> str:
+        """Answer a registry's challenge, and return the Authorization header to use."""
         user, secret = _login(_HUB_LOGIN if self._is_hub else self.host)
         basic = f"Basic {base64.b64encode(f'{user}:{secret}'.encode()).decode()}" if secret else ""
         if not challenge.lower().startswith("bearer"):

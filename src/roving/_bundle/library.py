@@ -26,13 +26,13 @@ _OF_TRAINING = "rl", "_runs", "_groups", "_sweeps"
 
 
 def for_workers() -> bytes:
-    """Every job is sent it, so it has bytecode only for what they are likely to import."""
-    return as_zip(_OF_DRIVERS + _OF_TRAINING * ("roving.rl" not in sys.modules))
+    """Return the zip with bytecode only for what workers are likely to import, to keep it small."""
+    return as_zip(_OF_DRIVERS if "roving.rl" in sys.modules else _OF_DRIVERS + _OF_TRAINING)
 
 
 @functools.cache
 def as_zip(uncompiled: tuple[str, ...] = ()) -> bytes:
-    """The packages that are `uncompiled` have only their source, and so are slower to import."""
+    """Return the zip. The `uncompiled` packages have only source, and so import more slowly."""
     if os.path.isfile(HOME):  # This copy was itself shipped.
         return Path(HOME).read_bytes()
     data = io.BytesIO()

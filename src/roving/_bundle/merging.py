@@ -1,9 +1,10 @@
 """Putting the files that come back from a job in the user's folder, and losing none of either.
 
-A record of the files that runs have brought to a folder, kept under `ROVING_HOME`.
+`Merge` takes an ended run's files, and `LiveMerge` those of jobs that are still running.
 
-It lets a second fetch replace what the first one wrote, and nothing else. It also tells which
-ignored files are results, which the next job should be given.
+A record under `ROVING_HOME` lists the files that runs have brought to each folder. It lets a second
+fetch replace what the first one wrote, and nothing else. It also tells which ignored files are
+results, which the next job should be given.
 """
 
 from __future__ import annotations
@@ -152,7 +153,7 @@ class Merge:
         return digest(path) == shipped if shipped else os.lstat(path).st_ctime < self._since
 
     def warnings(self) -> list[str]:
-        """What the user must be told about the files that are not as the job left them."""
+        """Return the warnings about files that are not as the job left them."""
         causes = {
             CONFLICTS: "has changed here or cannot be written in place, so the job's is",
             REPLACED: "was not shipped and the job wrote it anew, so the earlier one is",
@@ -183,7 +184,7 @@ class Merge:
         self._kept[kind].append(name)
 
     def _place_aside(self, source: str, kind: str, name: str) -> str:
-        """A path that is free or has the same content. No link or file is in the way to it."""
+        """Return a path under `kind` that is free, or has the same content as `source`."""
         *folders, base = kind, *name.split("/")
         path = self._aside()
         for folder in folders:
@@ -298,7 +299,7 @@ class LiveMerge(Merge):
         self._places.pop((REPLACED, name), None)
 
     def new_warnings(self) -> list[str]:
-        """What the user has not yet been told."""
+        """Return the warnings that have arisen since the last call."""
         warnings = self.warnings()
         if self._overtaken:
             warnings.append(
@@ -374,7 +375,7 @@ def first_few(names: list[str]) -> str:
 
 
 def listed(names: list[str]) -> str:
-    """The first few names, as the singular subject of a sentence."""
+    """Name the first few files, as the singular subject of a sentence."""
     if len(names) == 1:
         return names[0]
     more = f" and {counted(len(names) - _NAMED, 'other file')}" if len(names) > _NAMED else ""
@@ -382,7 +383,7 @@ def listed(names: list[str]) -> str:
 
 
 def _first(folder: str, name: str, will_do: Callable[[str], bool]) -> str:
-    """The first of `name`, `name.2` and so on that is free, or will do as it is."""
+    """Return the first of `name`, `name.2` and so on that is free, or will do as it is."""
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
     paths = (os.path.join(folder, name) for name in names)
     return next(path for path in paths if not os.path.lexists(path) or will_do(path))
@@ -393,7 +394,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 
 def _share_mode(source: str, path: str) -> None:
-    """Give `source` the permissions of the file that it replaces, which a parcel does not carry."""
+    """Give `source` the permissions of the file that it replaces, which a bundle does not carry."""
     with contextlib.suppress(OSError):  # A network share may have no modes.
         os.chmod(source, os.stat(path).st_mode & 0o777 | os.stat(source).st_mode & 0o111)
 
@@ -497,7 +498,7 @@ def delivering(folder: str, sender: str) -> Iterator[Delivery]:
 
 
 def delivered(folder: str) -> list[str]:
-    """The files that runs have brought to a folder and that are unchanged, the latest first."""
+    """Return the files that runs have brought to a folder and that are unchanged, latest first."""
     latest_first = reversed(_read(_path(folder)).values())
     return [*dict.fromkeys(name for each in latest_first for name in _standing(folder, each))]
 

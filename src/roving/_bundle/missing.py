@@ -16,6 +16,7 @@ def explain(
     remedy: str,
     runs_roving: bool = True,
 ) -> str:
+    """Explain why a job lacks `module`, by where this machine has it, and say what to do."""
     top = module.partition(".")[0]
     for package in metadata.packages_distributions().get(top, ()):
         place = f"the image {image}" if image else "the job's machine"

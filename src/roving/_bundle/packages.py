@@ -61,7 +61,7 @@ class Selection(Snapshot):
         super().__init__(root, include, None, volumes)
 
     def _walk(self, folder: str, rules: Rules, forced: bool = False) -> None:
-        """Shallow files come first, since a folder of data may be too large to look through."""
+        """Take the shallow files first, since a folder of data may be too large to look through."""
         if forced:
             super()._walk(folder, rules, forced)
             return
@@ -115,7 +115,7 @@ class Selection(Snapshot):
         return False
 
     def _holds_secret(self, entry: os.DirEntry[str]) -> bool:
-        """Only the shallowest data is read, since there may be very much of it."""
+        """Whether a data file is a credential. Only the first few files are read."""
         self._data_files += 1
         return self._data_files <= _MOST_DATA_READ and entry.is_file() and _is_secret(entry.path)
 
@@ -134,6 +134,8 @@ def _is_secret(path: str) -> bool:
 
 
 class _Editable(NamedTuple):
+    """A package that is installed editable."""
+
     folder: str
     modules: dict[str, str]
     """The file or folder of each top-level name that only its finder leads to."""
@@ -142,7 +144,7 @@ class _Editable(NamedTuple):
 
 
 class Packages:
-    """What a job needs from beyond `snapshot`, and where it is to look for modules."""
+    """Finds the code that a job needs from beyond `snapshot`, and the search path for it."""
 
     def __init__(self, snapshot: Snapshot, command: Sequence[str], shares_disk: bool) -> None:
         self._snapshot, self._root, self._shares_disk = snapshot, snapshot.root, shares_disk
@@ -152,7 +154,7 @@ class Packages:
         self.modules = {k: path for each in self._editables for k, path in each.modules.items()}
         """Top-level names that are on no search path, with their files or folders."""
         self.parts: dict[str, Snapshot] = {}
-        """By their folders in the parcel."""
+        """By their folders in the bundle."""
         self._texts = list(self._read(snapshot))
         self._command = command
         self._tops: dict[str, str] = {}
@@ -166,7 +168,7 @@ class Packages:
         self.search_path = list(dict.fromkeys([*inside, *filter(None, self._tops.values())]))
 
     def commands(self) -> dict[str, str]:
-        """The console scripts of the editable installs that the job has."""
+        """Return the console scripts of the editable installs that the job has."""
         taken = [self._root, *(part.root for part in self.parts.values())]
         return {
             name: target
@@ -227,7 +229,7 @@ class Packages:
         return self._shares_disk or any(below(owner, path) is not None for owner in owners)
 
     def _named_in_command(self) -> set[str]:
-        """As in `-m package`, `package:Env`, or the name of a console script."""
+        """Return the packages named as `-m package`, `package:Env` or a console script."""
         words = {word.rpartition("/")[2] for word in " ".join(self._command).split()}
         names = set(re.findall(r"(?:-m |\b(?=[\w.]+:\w))(\w+)", " ".join(self._command)))
         for text in self._texts:
@@ -240,7 +242,7 @@ class Packages:
         return names
 
     def _guess_folders(self) -> list[str]:
-        """Those that the code may add to its search path as it runs."""
+        """Return the folders that the code may add to its search path as it runs."""
         lines = [line for text in self._texts for line in _SETS_PATH.findall(text)]
         if not lines:
             return []
@@ -289,7 +291,7 @@ class Packages:
                 )
 
     def _with_data(self, packages: Selection) -> Selection:
-        """Packages that use `__file__` may read any of the project's files. Send all, if few."""
+        """Widen a selection to the whole project, if it is small and its code uses `__file__`."""
         if not self._uses_files:
             return packages
         whole = Selection(self._project, False, without=self._root)
@@ -313,7 +315,7 @@ def _project_of(root: str) -> tuple[str, bool]:
 
 
 def _users_folders(entries: Iterable[str]) -> list[str]:
-    """Those of a search path that are neither Python's, nor an installer's, nor a job's."""
+    """Return the entries of a search path that are not Python's, an installer's or a job's."""
     others = [os.path.dirname(os.__file__), os.path.dirname(sys.executable)]
     others = [os.path.realpath(each) for each in filter(None, [*others, os.environ.get(BUNDLE)])]
     folders = (os.path.realpath(entry) for entry in entries if os.path.isdir(entry or "."))

@@ -32,7 +32,7 @@ class Project:
 
     @functools.cached_property
     def name(self) -> str:
-        """It is empty unless it is plain to see without running anything."""
+        """The project's name, or "" unless it is plain to see without running anything."""
         if name := self.table.get("project", {}).get("name") or self.tool("poetry").get("name"):
             return canonical(name)
         patterns = {
@@ -85,7 +85,7 @@ class Project:
         return Lock(found[0]) if found else None
 
     def build_files(self) -> list[str]:
-        """Those from which only a build tool can tell the dependencies.
+        """Return the files from which only a build tool can tell the dependencies.
 
         A setup.cfg may hold only a linter's settings, and a setup.py may be any script.
         """
@@ -145,7 +145,7 @@ class Project:
         return ((name, spec) for t in tables for name, spec in _specs(t) if name != "python")
 
     def _groups(self) -> Table:
-        """Those of `[dependency-groups]` that Poetry installs."""
+        """Return the `[dependency-groups]` that Poetry installs."""
         settings, groups = self.tool("poetry").get("group", {}), self.table.get("dependency-groups")
         return {k: v for k, v in (groups or {}).items() if not settings.get(k, {}).get("optional")}
 
@@ -156,7 +156,7 @@ class Project:
 
 
 class Lock:
-    """One of `LOCKS`."""
+    """A lock file, which is one of `LOCKS`."""
 
     def __init__(self, path: str) -> None:
         self.path, self.name, table = path, os.path.basename(path), _toml(path)
@@ -208,7 +208,7 @@ def existing(folder: str, *names: str) -> list[str]:
 
 
 def _specs(table: Table) -> Iterator[tuple[str, Table]]:
-    """A package may have a version, a table, or a list of tables for different machines."""
+    """Yield each package's tables. It may have a version, a table, or one for each machine."""
     for name, given in table.items():
         for spec in given if isinstance(given, list) else [given]:
             yield canonical(name), spec if isinstance(spec, dict) else {"version": spec}

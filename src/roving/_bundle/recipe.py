@@ -1,9 +1,8 @@
-"""How a project's image is made, and the hash that says whether it has been made before.
+"""The recipe of a project's image: its Dockerfile, its build context, and a hash of the two.
 
-The folder in which a project's Dockerfile is built.
-
-It is a copy, so that `COPY . .` cannot put secrets in an image, and so that pip is never asked for
-`roving`, which on an index is a stranger's.
+The hash says whether the image has been built before. The context is a copy of the project, so that
+`COPY . .` cannot put secrets in an image, and so that pip is never asked for `roving`, which on an
+index is someone else's package.
 """
 
 import glob
@@ -26,17 +25,37 @@ from roving._config import Settings, read_text
 
 _REQUIREMENTS = re.compile(r"(.*/)?(.*requirements.*\.txt|requirements/.*\.txt|pyproject\.toml)")
 
+_DEPENDENCY_FILES = (
+    "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "setup.py",
+    "setup.cfg", "*.lock", "pylock.toml", "environment.y*ml",
+)  # fmt: skip
+_IGNORE_FILES = ".dockerignore", ".gitignore", ".rovingignore"
+_SENT, _CONDA_PREFIX = "/opt/roving-install", "/opt/environment"
+# What the project pins stays as the Dockerfile has installed it. A venv that uv made has no pip.
+_ADD_ROVINGS_NEEDS = """\
+USER 0
+RUN python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || exit 0; \\
+ if python3 -c 'import pip' 2>/dev/null; then pip='python3 -m pip'; \\
+ elif command -v uv >/dev/null; then pip='uv pip'; export UV_PYTHON=$(command -v python3); \\
+ else exit 0; fi; \\
+ $pip list --format=freeze | grep -iE {pinned} >/tmp/pins.txt; \\
+ PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 \\
+ $pip install --no-cache-dir -c /tmp/pins.txt {needs} && rm /tmp/pins.txt
+"""
+
 
 class Context(NamedTuple):
+    """The project's files with which its own Dockerfile is built."""
+
     names: list[str]
     rewritten: Mapping[str, str]
     """The text of each file that goes without its indexes' logins."""
     credentials: list[str]
-    """Those that are left out."""
+    """The names of the credentials that are left out."""
 
 
 def of_project(root: str, settings: Settings, volumes: Collection[str], logins: Logins) -> Context:
-    """What is shipped, and the ignored files that the Dockerfile asks for by name.
+    """Choose the context: what is shipped, and the ignored files that the Dockerfile names.
 
     Where nothing is shipped, what Git ignores is there too, as it is for `docker build`.
     """
@@ -77,6 +96,7 @@ def of_project(root: str, settings: Settings, volumes: Collection[str], logins: 
 
 
 def fill(folder: Path, root: str, context: Context) -> None:
+    """Copy a context into `folder`, without logins and without Roving as a requirement."""
     for name in context.names:
         source, copy, text = os.path.join(root, name), folder / name, context.rewritten.get(name)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -92,32 +112,15 @@ def fill(folder: Path, root: str, context: Context) -> None:
 
 
 def _extras_copied(root: str, names: Collection[str]) -> set[str]:
-    """Those of Roving's that the project asks for."""
+    """Return the extras of Roving that these files ask for."""
     listed = (name for name in names if _REQUIREMENTS.fullmatch(name))
     paths = (path for name in listed if os.path.isfile(path := os.path.join(root, name)))
     return {extra for path in paths for extra in without_roving(read_text(path), path)[1]}
 
 
-_DEPENDENCY_FILES = (
-    "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "setup.py",
-    "setup.cfg", "*.lock", "pylock.toml", "environment.y*ml",
-)  # fmt: skip
-_IGNORE_FILES = ".dockerignore", ".gitignore", ".rovingignore"
-_SENT, _CONDA_PREFIX = "/opt/roving-install", "/opt/environment"
-# What the project pins stays as the Dockerfile has installed it. A venv that uv made has no pip.
-_ADD_ROVINGS_NEEDS = """\
-USER 0
-RUN python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || exit 0; \\
- if python3 -c 'import pip' 2>/dev/null; then pip='python3 -m pip'; \\
- elif command -v uv >/dev/null; then pip='uv pip'; export UV_PYTHON=$(command -v python3); \\
- else exit 0; fi; \\
- $pip list --format=freeze | grep -iE {pinned} >/tmp/pins.txt; \\
- PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 \\
- $pip install --no-cache-dir -c /tmp/pins.txt {needs} && rm /tmp/pins.txt
-"""
-
-
 class Recipe(NamedTuple):
+    """All that an image is built from."""
+
     origin: str
     dockerfile: str
     context: Context | None
@@ -137,6 +140,7 @@ def for_project(
     platform: str,
     volumes: Collection[str] = (),
 ) -> Recipe:
+    """Return the recipe for the project's Dockerfile, or else for its requirements."""
     if os.path.isfile(os.path.join(root, "Dockerfile")):
         return _for_dockerfile(root, settings, extras, platform, volumes)
     return _for_environment(environment.for_project(root, settings, extras), settings, platform)
@@ -168,6 +172,7 @@ def _for_dockerfile(
 
 
 def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Recipe:
+    """Return the recipe of an image that has only what Roving itself needs."""
     return _for_environment(environment.for_roving(settings, extras), settings, platform)
 
 

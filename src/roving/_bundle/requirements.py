@@ -88,7 +88,7 @@ class Requirements:
         return {*self.archives.values(), *self.folders, *self.settings}
 
     def as_list(self) -> list[str]:
-        """The lines for Ray, which takes nothing else."""
+        """Return the requirements as plain lines, for Ray, or raise if they cannot be."""
         main = self.project.dependencies(self.own_extras)
         main += self.project.poetry_lines(self.own_extras, with_groups=False)
         is_exported = "requirements.txt" in self.origins and (
@@ -212,7 +212,7 @@ class Requirements:
                 self.archives[name] = os.path.join(folder, name)
 
     def _is_here(self, local: re.Match[str]) -> bool:
-        """A `file:` address that this machine lacks may be on the one that installs."""
+        """Whether a path is this machine's. A missing `file:` may be where it installs."""
         return not local["scheme"] or os.path.exists(self._path(unquote(local["path"].strip())))
 
     def _take_local(self, local: re.Match[str], source: str) -> None:
@@ -281,7 +281,7 @@ class Requirements:
             self.extras.update(_extras_of_roving(own[1], source))
 
     def _read_conda(self) -> None:
-        """Beside other lists it is often a leftover, so it needs a sign that it is in use."""
+        """Read environment.yml. Beside other lists, it needs a sign that it is in use."""
         if not (found := existing(self.root, "environment.yml", "environment.yaml")):
             return
         text = read_text(path := found[0])
@@ -384,7 +384,7 @@ def _extras_of_roving(text: str | None, source: str) -> list[str]:
 
 
 def of_roving(extras: Collection[str], pinned: bool) -> list[str]:
-    """Roving's own dependencies. If `pinned`, results will match those of this machine."""
+    """Return Roving's own dependencies. If `pinned`, results will match those of this machine."""
     return sorted({*_dependencies(extras), *(_pins() if pinned and "rl" in extras else ())})
 
 

@@ -1,7 +1,4 @@
-"""Which files of the working folder are shipped.
-
-What is left out of a snapshot, and why.
-"""
+"""Choosing the files of the working folder that are shipped, and saying why the rest are not."""
 
 import glob
 import math
@@ -24,6 +21,12 @@ _CLUTTER = {
     ".nox", ".hypothesis", ".ipynb_checkpoints", ".DS_Store", "node_modules",
 }  # fmt: skip
 
+MOST_FILES = 50_000
+_NAMED = 8
+_HIDDEN_FROM_CODE_ALONE = ".gitignore", ".git/info/exclude", ".rovingignore"
+_NO_BAR_TO_A_RESULT = ".gitignore", ".git/info/exclude", ".dockerignore", RUN_FOLDER, RUN_FOLDERS
+_CLOCK_TICK = 0.01
+
 
 class Rules:
     """The ignore files that apply in one folder, outermost first."""
@@ -36,6 +39,7 @@ class Rules:
 
     @classmethod
     def of_project(cls, root: str) -> "Rules":
+        """Return the rules of the repository above `root`, and of its `.dockerignore`."""
         specs = []
         for folder in reversed(list(_up_to_repository(root))):
             specs += _read(folder, ".git/info/exclude")
@@ -46,25 +50,29 @@ class Rules:
 
     @classmethod
     def of_image(cls, root: str) -> "Rules":
-        """Docker applies its own file again, so this need only save the copying."""
+        """Return the rules for an image's context.
+
+        Docker applies its own file again, so these need only save the copying.
+        """
         specs = _read(root, ".dockerignore")
         has_exceptions = any(p.include is False for _, _, spec in specs for p in spec.patterns)
         return cls(() if has_exceptions else specs)
 
     @classmethod
     def of_user(cls, root: str) -> "Rules":
-        """Those that the user has written for Roving alone."""
+        """Return the rules that the user has written for Roving alone."""
         return cls(_read(root, ".rovingignore"))
 
     def ignores(self, path: str) -> bool:
         return bool(self._verdict(path, False))
 
     def within(self, folder: str) -> "Rules":
+        """Return these rules, with those of a subfolder's own ignore files."""
         own = _read(folder, ".gitignore") + _read(folder, ".rovingignore")
         return Rules(self._specs + own) if own else self
 
     def reason_to_skip(self, entry: os.DirEntry[str]) -> str | None:
-        """Empty for clutter, which is not worth a word."""
+        """Return why an entry is left out, or None. It is "" for clutter such as caches."""
         is_folder = entry.is_dir(follow_symlinks=False)
         if entry.name in _CLUTTER:
             return "history" if entry.name == ".git" else ""
@@ -83,7 +91,9 @@ class Rules:
 
     def _verdict(self, path: str, is_folder: bool) -> str | None:
         for folder, name, spec in reversed(self._specs):
-            ignored = spec.check_file(os.path.relpath(path, folder) + "/" * is_folder).include
+            ignored = spec.check_file(
+                os.path.relpath(path, folder) + ("/" if is_folder else "")
+            ).include
             if ignored is not None:
                 return name if ignored else None
         return None
@@ -131,17 +141,11 @@ def _is_valid(line: str) -> bool:
     return True
 
 
-MOST_FILES = 50_000
-_NAMED = 8
-_HIDDEN_FROM_CODE_ALONE = ".gitignore", ".git/info/exclude", ".rovingignore"
-_NO_BAR_TO_A_RESULT = ".gitignore", ".git/info/exclude", ".dockerignore", RUN_FOLDER, RUN_FOLDERS
-_CLOCK_TICK = 0.01
-
-
 class Snapshot:
-    """Paths are relative to `root`, each folder before what it holds.
+    """The files of the folder `root` that are to be shipped.
 
-    With `megabytes` of None, neither its size nor its number of files has a limit.
+    Paths are relative to `root`, and each folder comes before what it holds. With `megabytes` of
+    None, neither its size nor its number of files has a limit.
     """
 
     def __init__(
@@ -181,7 +185,7 @@ class Snapshot:
                 f"Cannot ship {error.filename}: {error.strerror}. Name it in .rovingignore."
             ) from None
         if megabytes is not None and self._sizes.total() > megabytes << 20:
-            raise self._refusal()
+            raise self._too_large()
 
     @property
     def size(self) -> int:
@@ -204,7 +208,7 @@ class Snapshot:
         return text
 
     def is_current(self) -> bool:
-        """A folder's time changes when a file in it is added or removed."""
+        """Whether nothing has changed since. A new or removed file changes its folder's time."""
         try:
             changed = (
                 os.stat(os.path.join(self.root, name)).st_ctime for name in ["", *self.paths]
@@ -243,10 +247,10 @@ class Snapshot:
         if name in self.paths:
             return
         self.paths[name] = None
-        self._sizes[name.partition("/")[0] + "/" * ("/" in name)] += size
+        self._sizes[name.partition("/")[0] + ("/" if "/" in name else "")] += size
         self._files += 1
         if self._megabytes is not None and self._files > MOST_FILES:
-            raise self._refusal()
+            raise self._too_large()
 
     def _include(self, given: str) -> None:
         name = os.path.normpath(os.path.relpath(os.path.join(self.root, given), self.root))
@@ -269,7 +273,7 @@ class Snapshot:
         return self._walk(path, Rules(allows_credentials=is_asked_for), forced=True)
 
     def _add_results(self, names: Iterable[str]) -> None:
-        """Git is often told to ignore checkpoints, but the next job must find them."""
+        """Add earlier runs' results. Git often ignores checkpoints, but jobs need them."""
         room = (self._megabytes << 20) - self._sizes.total() if self._megabytes else math.inf
         own_rules = Rules.of_user(self.root)
         for name in names:
@@ -316,7 +320,7 @@ class Snapshot:
             else:
                 yield name
 
-    def _refusal(self) -> UsageError:
+    def _too_large(self) -> UsageError:
         largest = "".join(
             f"\n  {describe_size(size):>9}  {n}" for n, size in self._sizes.most_common(5)
         )
@@ -332,7 +336,7 @@ class Snapshot:
 
 
 def _listed(skipped: dict[str, str]) -> str:
-    """Every credential, and then the first few of the rest, each with its reason."""
+    """Name every credential, and then the first few of the rest, each with its reason."""
     secret: list[str] = []
     others: list[str] = []
     for path, why in sorted(skipped.items(), key=_depth):

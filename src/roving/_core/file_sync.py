@@ -2,7 +2,7 @@
 
 What a job writes is merged into the driver's working folder and run folder. Before a job's first
 worker starts, and before each attempt of a replica, the job is sent the files that have changed
-since its parcel was packed. One thread does this for all jobs, so a slow disk stalls no link.
+since its bundle was packed. One thread does this for all jobs, so a slow disk stalls no link.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ def _program_began() -> float:
 
 
 class _Project:
-    """The working folder that a parcel was packed from."""
+    """The working folder that a bundle was packed from."""
 
     def __init__(self, worker_group: WorkerGroup, bundle: Bundle, root: str) -> None:
         self.root = root
@@ -134,7 +134,7 @@ class _Project:
         self._digests: dict[str, tuple[tuple[int, ...], str]] = {}
 
     def names(self, since: float) -> list[str]:
-        """What would be shipped, as of `since` or later. A pool's jobs share one listing."""
+        """Return what would be shipped, as of `since` or later. A pool's jobs share one listing."""
         for tries_left in reversed(range(_TRIES_TO_LIST)):
             if self._listed_at > since:
                 break
@@ -166,7 +166,7 @@ class _Project:
 
 
 def _folders_in(root: str, top: str) -> tuple[list[str], bool]:
-    """A folder and the first of those below it, and whether they hold no file."""
+    """Return a folder and the first of those below it, and whether they hold no file."""
     path = os.path.join(root, top)
     if os.path.islink(path) or not os.path.isdir(path):
         return [], False
@@ -321,14 +321,14 @@ class JobFiles(transfer.Peer):
         return projects[bundle]
 
     def _written_by_jobs(self) -> Iterator[str]:
-        """These are sent even if they are ignored, as checkpoints often are."""
+        """Yield the files that jobs wrote. They are sent even if they are ignored."""
         roots = {folder: root for root, folder in self._roots().items()}
         for path, author in self._transfers.authors.items():
             if (root := roots.get(author.merge.folder)) and author.is_current(path):
                 yield f"{root}/{os.path.relpath(path, author.merge.folder)}"
 
     def _run_folders(self) -> Iterator[str]:
-        """The run folder's folders, which a job may reach through the working folder too."""
+        """Yield the run folder's folders, which a job may reach by the working folder too."""
         if not (known := reporting.known_run_dir()):
             return
         for root, folder in self._roots().items():
@@ -337,14 +337,14 @@ class JobFiles(transfer.Peer):
                 yield from (f"{root}/{name}" for name in names if name != ".")
 
     def _roots(self) -> dict[str, str]:
-        """The folders here that the job's stand for. A script's run folder is in the first."""
+        """Return the folders here that the job's stand for. A script's run folder is in `code`."""
         roots = {CODE: self._project.root} if self._project else {}
         if (known := reporting.known_run_dir()) and (RUN_DIR in os.environ or not self._project):
             roots[RUN] = os.path.realpath(known)
         return roots
 
     def _removed(self) -> list[str]:
-        """What the job has that was here and is gone, but for code and the folders that hold it."""
+        """Return what the job has that is gone here, but for code and the folders that hold it."""
         names = {name for name, given in self._given.items() if given}
         for root, merge in self._merges.items():
             names.update(f"{root}/{path}" for path in merge.receipts)
@@ -356,7 +356,7 @@ class JobFiles(transfer.Peer):
         return sorted(gone, reverse=True)
 
     def _if_stale(self, name: str) -> os.stat_result | None:
-        """The facts of a file here, if the job has another or none."""
+        """Return the facts of a file here, if the job has another version or none."""
         root, _, path = name.partition("/")
         given = None if name in self._written else self._given.get(name)
         try:

@@ -1,4 +1,4 @@
-"""All that a job needs to reach its driver. It holds a key, so it travels as a secret."""
+"""The join script: all that a job needs to reach its driver. It holds a key, so it is a secret."""
 
 import dataclasses
 import sys
@@ -21,10 +21,10 @@ def program(
     first_port: int = 0,
     is_replica: bool = False,
 ) -> bytes:
-    """The starter's source, with a call at its end.
+    """Return the bootstrap, with a call that has the driver's addresses and the job's key.
 
-    With no `addresses`, the job waits to be called. With no `jobs_name`, it joins as a volunteer.
-    A replica's job exchanges no pickles, and so may have any Python.
+    With no `addresses`, the job waits to be called. With no `jobs_name`, it joins as an external
+    worker. A replica's job exchanges no pickles, and so may have any Python.
     """
     fields = {
         "driver": here.address,

@@ -1,7 +1,8 @@
-"""The first process of a job. It holds the link, starts and reaps workers, and runs no user code.
+"""The supervisor: the first process of a workers' job, once the bootstrap has connected it.
 
-Since nothing here holds the GIL for long, its silence means that the job is really gone. It does
-not judge the driver that way: only the end of the connection ends the job, and the workers with it.
+It holds the link, starts and reaps workers, and runs no user code. Since nothing here holds the GIL
+for long, its silence means that the job is really gone. It does not judge the driver that way: only
+the end of the connection ends the job, and the workers with it.
 """
 
 import functools
@@ -63,6 +64,8 @@ class _LinkWithFiles(Link):
 
 
 class _Supervisor:
+    """Starts, signals and reports on the job's workers, as the driver's messages say."""
+
     def __init__(self, join: dict[str, Any]) -> None:
         self._join = join
         if join["jobs_name"]:
@@ -71,7 +74,7 @@ class _Supervisor:
             self._job = f"joined-{os.urandom(3).hex()}"
         self._children: dict[str, Child] = {}
         self._outputs: dict[str, list[_Output]] = {}
-        self._places: dict[str, int] = {}
+        self._slots: dict[str, int] = {}
         self._oom_kills = sysinfo.oom_kills()
         self.finished = threading.Event()
         self.failure: str | None = None
@@ -81,7 +84,8 @@ class _Supervisor:
         else:
             self._link = Link(self, dialled=True)
 
-    async def link_up(self, sock: socket.socket, places: int) -> None:
+    async def connect(self, sock: socket.socket, places: int) -> None:
+        """Open the link, and tell the driver how many workers this job has room for."""
         try:
             sock.sendall(bytes.fromhex(self._join["preamble"]))
             _, link = await loop.get().create_connection(
@@ -100,6 +104,7 @@ class _Supervisor:
         link.send("hello", job=self._job, host=host, places=places)
 
     def drain(self) -> None:
+        """Tell the driver that this job's time is nearly up."""
         if isinstance(here.uplink, Link):
             here.uplink.send("draining")
 
@@ -138,7 +143,7 @@ class _Supervisor:
 
     def _start(self, link: Link, name: str, launch: Launch) -> None:
         def on_end(ending: Ending) -> None:
-            del self._children[name], self._places[name]
+            del self._children[name], self._slots[name]
             # By the time the driver hears of the end, it has all that the worker sent and printed.
             for output in self._outputs.pop(name):
                 output.close()
@@ -150,7 +155,7 @@ class _Supervisor:
             else:
                 tell()
 
-        place = next(n for n in itertools.count() if n not in self._places.values())
+        slot = next(n for n in itertools.count() if n not in self._slots.values())
         try:
             if self._join["bundle"]:
                 launch = launch._replace(search_path=[HOOK, *launch.search_path])
@@ -158,17 +163,18 @@ class _Supervisor:
                 if launch.environment.get(RUN_DIR) == "":
                     launch.environment[RUN_DIR] = os.path.join(os.environ[BUNDLE], RUN)
             if launch.gpus:
-                launch.environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(place, launch.gpus)
+                launch.environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(slot, launch.gpus)
             child = Child(name, launch, self._join["lost_after"], on_end, output=PIPE)
         except OSError as error:
             link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
             return
-        self._children[name], self._places[name] = child, place
+        self._children[name], self._slots[name] = child, slot
         pipes = {1: child.process.stdout, 2: child.process.stderr}
         self._outputs[name] = [_Output(link, fd, pipe) for fd, pipe in pipes.items() if pipe]
         link.send("started", worker=name, pid=child.process.pid)
 
     def _blame_memory(self, ending: Ending) -> Ending:
+        """Give lack of memory as the cause, if the kernel has just killed for that."""
         if ending.exitcode != -signal.SIGKILL or sysinfo.oom_kills() <= self._oom_kills:
             return ending
         self._oom_kills += 1
@@ -221,6 +227,6 @@ def supervise(join: dict[str, Any], sock: socket.socket) -> str | None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     signal.signal(signal.SIGUSR1, lambda number, frame: loop.call(supervisor.drain))
-    loop.call(loop.spawn, supervisor.link_up(sock, int(places)))
+    loop.call(loop.spawn, supervisor.connect(sock, int(places)))
     supervisor.wait()
     return supervisor.failure

@@ -1,5 +1,15 @@
-"""Programs that run in a job before Roving is there, or where it never will be.
+"""The programs that run inside a job, before Roving is there or where it never will be.
 
-They use the standard library alone, and run on Python 3.8, since the image is the user's choice.
-`starter` and `agent` travel as source text, so they import nothing of this package either.
+They use the standard library alone and run on Python 3.8, since the image is the user's choice.
+`_bundle.programs` builds the first four into scripts that need nothing else:
+
+- `bootstrap` starts a workers' job, and hands over to the supervisor or to `replica_agent`.
+- `job_runner` starts a driver's job: it runs the user's command as a `RunnerSpec` says.
+- `exec_helper` runs inside a job for a caller outside it, to copy files or follow a log.
+- `host_helper` does on a plain host what a cluster's engine would do.
+- `installer` installs a project's packages. It is one file, which is copied as it is.
+
+The other modules serve these. `changes`, `transfer` and `file_sync` bring a job's files home. On a
+shared disk, `frozen`, `workspace`, `copy_on_write`, `other_programs` and `collecting` keep later
+edits from reaching a job.
 """

@@ -1,4 +1,8 @@
-"""The first program of a workers' job: it reaches the driver, fetches the code, and supervises."""
+"""The bootstrap: the first program of a workers' job.
+
+It connects to the driver or waits for its call, fetches the code bundle, and passes the connection
+to the supervisor or the replica agent. `_core.join_script` gives it its arguments.
+"""
 
 from __future__ import annotations
 
@@ -33,12 +37,13 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPALIVE": 20, "TCP_KEEPINTVL": 10, "TCP
 
 
 def main(join: dict[str, Any]) -> None:
+    """Join the driver that `join` describes, and exit when the job is over."""
     ours, theirs = "{}.{}".format(*sys.version_info), join["python"]
     if theirs and ours != theirs:
         sys.exit(f"This job has Python {ours}, but the driver has {theirs}. Make them the same.")
     with contextlib.ExitStack() as stack:
         try:
-            sock = _dial(join["addresses"]) if join["addresses"] else _wait(join)
+            sock = _dial(join["addresses"]) if join["addresses"] else _accept(join)
             tune(sock)
             sock.settimeout(HANDSHAKE_SECONDS)
             home = join["home"]
@@ -59,6 +64,7 @@ def main(join: dict[str, Any]) -> None:
 
 
 def tune(sock: socket.socket) -> None:
+    """Make a TCP connection send at once, and notice a dead peer within a minute."""
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -67,6 +73,7 @@ def tune(sock: socket.socket) -> None:
 
 
 def tls_context(key: str, certificate: str, trusted: str, server: bool = False) -> ssl.SSLContext:
+    """Return a TLS 1.3 context that shows `certificate` and accepts only `trusted`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False  # The one trusted certificate is the identity.
@@ -81,7 +88,7 @@ def tls_context(key: str, certificate: str, trusted: str, server: bool = False) 
 
 @contextlib.contextmanager
 def _as_path(text: str) -> Iterator[str]:
-    """`ssl` reads keys from paths alone. A pipe has one, and never touches a disk."""
+    """Yield a path that reads as `text`. `ssl` needs a path, and a pipe never touches a disk."""
     reader, writer = os.pipe()
     try:
         with open(writer, "w") as file:
@@ -92,7 +99,10 @@ def _as_path(text: str) -> Iterator[str]:
 
 
 def _dial(addresses: list[tuple[str, int]]) -> socket.socket:
-    """Each has a head start on the next, so that one that is silent holds nothing up."""
+    """Connect to the first of the driver's addresses that answers, or exit.
+
+    Each has a head start on the next, so that a silent one holds nothing up.
+    """
     outcomes: queue.SimpleQueue[socket.socket | str] = queue.SimpleQueue()
 
     def attempt(host: str, port: int) -> None:
@@ -117,8 +127,8 @@ def _dial(addresses: list[tuple[str, int]]) -> socket.socket:
     sys.exit("\n".join([*failures, advice]))
 
 
-def _wait(join: dict[str, Any]) -> socket.socket:
-    """For the driver's call, which the engine brings to this job's loopback, or as a descriptor."""
+def _accept(join: dict[str, Any]) -> socket.socket:
+    """Wait for the driver's call, which comes to this job's loopback or as a descriptor."""
     if STREAM_VARIABLE in os.environ:
         return socket.socket(fileno=int(os.environ.pop(STREAM_VARIABLE)))
     port = join["first_port"] + int(os.environ[INDEX_VARIABLE])
@@ -128,7 +138,10 @@ def _wait(join: dict[str, Any]) -> socket.socket:
 
 
 def _fetch(sock: socket.socket, join: dict[str, Any]) -> tuple[socket.socket, bytes]:
-    """The parcel has a TLS session of its own, after which the connection is free for the link."""
+    """Download the code bundle, and return the socket and the bundle.
+
+    The download has a TLS session of its own, after which the connection is free for the link.
+    """
     sock.sendall(bytes.fromhex(join["preamble"])[::-1])
     secure = tls_context(**join["credentials"]).wrap_socket(sock)
     secure.sendall(join["bundle"].encode())

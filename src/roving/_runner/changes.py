@@ -1,7 +1,8 @@
-"""What a job has created, changed or deleted in its copy of the user's working folder.
+"""Finding what a job has created, changed or deleted in its copy of the user's working folder.
 
 A `Watcher` compares the folder with what was shipped. A `Stash` keeps the changes in a place that
-outlasts the job, as `files/` and `changes.json`, until they are taken home.
+outlasts the job, as `files/` and `changes.json`, until they are fetched. On Linux, `Inotify`
+reports writes as they happen, so that a folder need not be scanned.
 """
 
 from __future__ import annotations
@@ -11,8 +12,10 @@ import errno
 import hashlib
 import json
 import os
+import select
 import shutil
 import stat
+import struct
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -30,6 +33,13 @@ _MARKS_OF_A_CACHE = "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"
 _TEMPORARY_ENDINGS = ".pyc", ".tmp", ".swp", "~", ".roving-partial"
 _LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 20
+
+# inotify's events.
+MODIFIED, CLOSED, OVERFLOWED = 0x2, 0x8, 0x4000
+REPLACED = 0x40 | 0x80 | 0x100 | 0x200  # moved from, moved to, created or deleted
+_ATTRIBUTES, _UNWATCHED, _ONLY_FOLDERS = 0x4, 0x8000, 0x1000000
+_WANTED = MODIFIED | CLOSED | REPLACED | _ATTRIBUTES | _ONLY_FOLDERS
+_EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name
 
 
 class Change(NamedTuple):
@@ -49,7 +59,7 @@ class Manifest(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What shows, without reading a file, that it may have changed."""
+    """The facts that show, without reading a file, that it may have changed."""
 
     inode: int
     size: int
@@ -137,7 +147,7 @@ class Watcher:
                     self._digests[name] = digest(os.path.join(folder, name))
 
     def changes(self) -> Manifest:
-        """Each path that is new, changed or deleted."""
+        """Return each path that is new, changed or deleted."""
         present = dict(walk(self.folder, self._skipped))
         deleted = self._deleted(present)
         self._once_deleted.update(deleted)
@@ -218,7 +228,7 @@ class Stash:
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        """Update it now and then within the block, in case the job is lost."""
+        """Update the stash now and then within the block, in case the job is lost."""
         done = threading.Event()
 
         def repeat() -> None:
@@ -299,7 +309,7 @@ class Stash:
 
 
 def read_manifest(path: str) -> Manifest:
-    """The changes that a stash lists. A shell may have written them, with names as they are."""
+    """Read a stash's list of changes. A shell may have written it, with names unescaped."""
     with open(path, encoding="utf-8", errors="surrogateescape") as file:
         listed = json.load(file, strict=False)
     changed = {name: Change(*fields) for name, fields in listed.get("changed", {}).items()}
@@ -344,3 +354,54 @@ def _remove(path: str) -> None:
     else:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
+
+
+class Inotify:
+    """Linux's reports of what any program has written in some folders.
+
+    Making one raises `OSError` on other systems, and once the user's limit on watchers is reached.
+    """
+
+    def __init__(self) -> None:
+        try:
+            import ctypes
+
+            self._libc, self._errno = ctypes.CDLL(None, use_errno=True), ctypes.get_errno
+            self._fd = self._checked(self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        except (ImportError, AttributeError) as error:
+            raise OSError(str(error)) from None
+        self._names: dict[int, str] = {}
+
+    def watch(self, folder: str, name: str, events: int = _WANTED) -> None:
+        """Report each entry of `folder` as `name/entry`."""
+        watch = self._libc.inotify_add_watch(self._fd, os.fsencode(folder), events)
+        self._names[self._checked(watch)] = name
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def has_events(self) -> bool:
+        """Whether `read` would yield anything. Any thread may ask."""
+        return bool(select.select([self._fd], [], [], 0)[0])
+
+    def read(self) -> Iterator[tuple[str, int]]:
+        """Yield the name and mask of each event so far."""
+        try:
+            data, start = os.read(self._fd, 4 << 20), 0  # The kernel queues less than that.
+        except BlockingIOError:
+            return
+        while start < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, start)
+            start += _EVENT.size + length
+            entry = os.fsdecode(data[start - length : start].rstrip(b"\0"))
+            if mask & OVERFLOWED:
+                yield "", mask
+            elif mask & _UNWATCHED:
+                self._names.pop(watch, None)
+            elif entry and watch in self._names:
+                yield f"{self._names[watch]}/{entry}", mask
+
+    def _checked(self, result: int) -> int:
+        if result < 0:
+            raise OSError(self._errno(), os.strerror(self._errno()))
+        return result

@@ -22,7 +22,7 @@ from roving._runner.frozen import below, is_source
 
 FOLDER, CONFLICTS = ".work", "conflicts"
 RECEIPTS = ".files.json"
-"""In the run folder: where each file of the workspace is now. One that was deleted is at ""."""
+"""A file in the run folder that says where each file of the workspace went, or "" if deleted."""
 _WARNINGS = "logs/.warnings.json"
 _MOST_WARNINGS = 5
 _ROVINGS_OWN = re.compile(
@@ -33,7 +33,7 @@ _ROVINGS_OWN = re.compile(
 
 
 def collect(run_folder: str) -> list[str]:
-    """Move the changes out of the workspace, and remove it. Returns what users must hear.
+    """Move the changes out of the workspace, remove it, and return notices for the user.
 
     If it is cut off or fails, the rest stays in the workspace, and it can be called again.
     """
@@ -63,7 +63,7 @@ def collect(run_folder: str) -> list[str]:
 
 
 def snapshot_of(run_folder: str) -> str:
-    """The frozen code of the workspace that is in this run folder, if one is. It names the run."""
+    """Return the snapshot of the workspace in this run folder, which names its run, or ""."""
     try:
         return str(read_json(os.path.join(run_folder, FOLDER, STATE)).get("snapshot", ""))
     except OSError:  # It is another user's.
@@ -71,7 +71,7 @@ def snapshot_of(run_folder: str) -> str:
 
 
 def take_warnings(run_folder: str) -> list[str]:
-    """What `collect` has found that may spoil the whole sweep. Each is returned once."""
+    """Return, once each, the findings of `collect` that may spoil the whole sweep."""
     try:
         with open(path := os.path.join(run_folder, _WARNINGS), encoding="utf-8") as file:
             warnings: list[str] = json.load(file)
@@ -82,7 +82,7 @@ def take_warnings(run_folder: str) -> list[str]:
 
 
 def _walk(workspace: str, state: dict[str, Any]) -> Iterator[tuple[str, os.stat_result]]:
-    """A sweep's run keeps no caches. Any other would have left them in the user's folder."""
+    """Yield a workspace's entries. Only a sweep's run leaves out its caches."""
     if state["is_apart"]:
         yield from changes.walk(workspace)
         return
@@ -95,7 +95,7 @@ def _walk(workspace: str, state: dict[str, Any]) -> Iterator[tuple[str, os.stat_
 
 
 def _changes(workspace: str, state: dict[str, Any]) -> Iterator[tuple[str, bool]]:
-    """The name of each new or changed file and new empty folder, and whether it is a folder."""
+    """Yield each new or changed file and each new empty folder, and whether it is a folder."""
     for name, facts in _walk(workspace, state):
         path, original = os.path.join(workspace, name), os.path.join(state["origin"], name)
         if stat.S_ISDIR(facts.st_mode):
@@ -112,7 +112,7 @@ def _is_link_to(original: str, path: str) -> bool:
 
 
 def _renamed_links(workspace: str, state: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The path of each link that stands for a copy and has been renamed, and its old name."""
+    """Yield the path and the old name of each renamed link that stands for a copy."""
     links = set(state["links"])
     for name, facts in _walk(workspace, state) if links else ():
         if stat.S_ISLNK(facts.st_mode):
@@ -122,7 +122,7 @@ def _renamed_links(workspace: str, state: dict[str, Any]) -> Iterator[tuple[str,
 
 
 def folders_above(name: str) -> Iterator[str]:
-    """Each folder on the way to a relative path, outermost first."""
+    """Return each folder on the way to a relative path, outermost first."""
     return itertools.accumulate(name.split("/")[:-1], os.path.join)
 
 
@@ -193,7 +193,7 @@ def _move_to_run_folder(workspace: str, run_folder: str, state: dict[str, Any]) 
 
 
 def _keep_link_whole(path: str, workspace: str) -> None:
-    """A link such as `latest.pt` may name its target by a path that ends with the workspace."""
+    """Make a link such as `latest.pt` relative, if its target's path is in the workspace."""
     for spelling in (workspace, os.path.realpath(workspace)):
         if os.path.islink(path) and (name := below(spelling, os.readlink(path))) is not None:
             os.unlink(path)
@@ -201,7 +201,7 @@ def _keep_link_whole(path: str, workspace: str) -> None:
 
 
 def _move_neighbours(top: str, workspace: str, run_folder: str, state: dict[str, Any]) -> list[str]:
-    """What is new above the working folder goes where it would have without a workspace."""
+    """Move what is new above the workspace to where it would have gone without one."""
     notices, above = [], state["above"]
     for name, origin in above.items():
         folder = os.path.normpath(os.path.join(top, "root", name))
@@ -248,13 +248,13 @@ def _has_room(run_folder: str, name: str) -> bool:
 
 
 def free_name(folder: str, name: str) -> str:
-    """`name`, with a number added if the folder has that already."""
+    """Return `name`, with a number added if the folder has that already."""
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
     return next(each for each in names if not os.path.lexists(os.path.join(folder, each)))
 
 
 def signature(path: str, follows: bool = False) -> list[int]:
-    """What changes when a file is written or replaced. It is empty if there is no file."""
+    """Return what changes when a file is written or replaced, or [] if there is no file."""
     try:
         facts = os.stat(path, follow_symlinks=follows)
     except OSError:
@@ -263,7 +263,7 @@ def signature(path: str, follows: bool = False) -> list[int]:
 
 
 def read_json(path: str) -> dict[str, Any]:
-    """The object in a file, which is empty if there is no file."""
+    """Return the object in a file, or {} if there is no file."""
     try:
         with open(path, encoding="utf-8") as file:
             return dict(json.load(file))

@@ -9,7 +9,10 @@ from typing import IO, Any, TypedDict
 from roving import _variables
 
 RUN_STDIN = "import sys; del sys.path[0]; exec(sys.stdin.buffer.read())"
-"""For `python -c`. Unlike `python -`, it keeps the working folder off the path, in any version."""
+"""Source for `python -c` that runs the script on standard input.
+
+Unlike `python -`, it keeps the working folder off the path in every version of Python.
+"""
 
 RUNNER_FILE, SPEC_FILE = "job_runner.py", "orders.json"
 """Among a driver's job's files: the job runner's script, and its `RunnerSpec`."""
@@ -21,6 +24,8 @@ IN_USE_VARIABLE = "ROVING_TENANCY_FD"
 
 
 class _FromSubmission(TypedDict):
+    """The keys of a `RunnerSpec` that are the same on every backend."""
+
     command: list[str]
     """What to run. Its first word is looked up on the job's PATH."""
     users_commands: list[list[str]]
@@ -78,14 +83,14 @@ class RunnerSpec(_FromSubmission, total=False):
     """A command that asks the engine to requeue the job. It is given `time` or `signal`."""
     no_more_restarts: list[str] | None
     """Python's arguments for a program that stops the engine from restarting a failed command."""
-    backup: list[str]
-    """A program beside the work folder, and its arguments, that saves the ended job's files."""
+    backup: str
+    """The name of a script, beside the work folder, that saves the ended job's files."""
     seconds_used: int
     """How much of the time limit the job's set-up took. The job runner fills it in."""
 
 
 def for_exec(text: str) -> bytes:
-    """An argument or a variable, in UTF-8 if the locale lacks one of its letters."""
+    """Encode an argument or a variable, in UTF-8 if the locale lacks one of its letters."""
     try:
         return os.fsencode(text)
     except UnicodeEncodeError:
@@ -93,7 +98,7 @@ def for_exec(text: str) -> bytes:
 
 
 def unpack(archive: IO[bytes], folder: str) -> None:
-    """Only for an archive of the user's own, since nothing in it is checked."""
+    """Extract an archive into `folder`. Nothing is checked, so it must be the user's own."""
     import tarfile  # A job on a shared disk has nothing to unpack, and should start quickly.
 
     with tarfile.open(fileobj=archive) as opened:

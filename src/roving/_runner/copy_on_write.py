@@ -24,7 +24,7 @@ from os.path import islink, realpath
 from typing import Any
 
 STATE = ".roving-workspace.json"
-"""In the workspace. It lists the symbolic links."""
+"""The name of a file in the workspace that lists its symbolic links."""
 
 # For each audit event, which arguments are paths that gain or lose an entry in their folder.
 _ENTRIES = {
@@ -78,6 +78,8 @@ def _is_small_folder(path: Any) -> bool:
 
 
 class _Links:
+    """A workspace's links that stand for copies."""
+
     def __init__(self, workspace: str, origin: str, large: set[str], is_apart: bool) -> None:
         self._is_apart = is_apart
         self._workspace, self._origin, self._large = realpath(workspace), origin, large
@@ -103,7 +105,7 @@ class _Links:
         return False
 
     def resolved(self, path: Any, real: str) -> str:
-        """Given its real path, where `path` leads if these links are not followed."""
+        """Return where `path` leads if these links are not followed, given its `real` path."""
         if self.name_of(path) is not None and self.name_of(real) is None:
             above = real
             while above != "/":
@@ -176,11 +178,14 @@ class _Links:
 
 
 def _hide(links: _Links) -> None:
-    """Listing by a descriptor still shows the links, so `shutil.rmtree` never follows one."""
+    """Make `os` report the links as plain files and folders.
+
+    Listing by a descriptor still shows them, so `shutil.rmtree` never follows one.
+    """
     scandir = os.scandir
 
     class Scandir:
-        """Not a function, which would become a method if a class kept it."""
+        """Replaces `os.scandir`. A function would become a method if a class kept it."""
 
         __module__, __name__ = "os", "scandir"
 

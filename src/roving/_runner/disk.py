@@ -10,12 +10,12 @@ import time
 
 RENAME_SECONDS = 10.0
 # What SMB answers while another process has the target open. It may delete the target as well.
-_PASSING = errno.ENOENT, errno.EACCES, errno.EBUSY
+TRANSIENT_ERRORS = errno.ENOENT, errno.EACCES, errno.EBUSY
 _TRIES_TO_APPEND = 3
 
 
 class RenameFailed(OSError):
-    """The new content is whole, and stays under the name that the message gives."""
+    """A rename failed. The new content is whole, under the name that the message gives."""
 
 
 def write_whole(path: str, content: bytes) -> None:
@@ -35,7 +35,7 @@ def write_whole(path: str, content: bytes) -> None:
 
 
 def rename(source: str, target: str) -> None:
-    """`os.replace`, tried for some seconds. `source` may then be the only copy, so it is kept."""
+    """Replace `target`, trying for some seconds. `source` may be the only copy, so it is kept."""
     deadline = time.monotonic() + RENAME_SECONDS
     while True:
         try:
@@ -43,7 +43,7 @@ def rename(source: str, target: str) -> None:
         except OSError as error:
             if not os.path.lexists(source):
                 raise
-            if error.errno not in _PASSING or time.monotonic() >= deadline:
+            if error.errno not in TRANSIENT_ERRORS or time.monotonic() >= deadline:
                 kept = f"{error.strerror}. Its content is kept in {source}"
                 raise RenameFailed(error.errno, kept) from error
         time.sleep(0.05)

@@ -1,9 +1,12 @@
-"""Errands that are run inside a job for someone outside it, over standard input and output."""
+"""The exec helper: a program that runs inside a job for a caller outside it.
+
+Its first argument names one of the functions here, which talks over standard input and output.
+`backends._remote_commands` is the caller's side, and uses `pack` and `unpack` too.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
@@ -17,25 +20,29 @@ import tempfile
 import time
 from typing import IO, Any
 
+from roving._runner import disk
+
 NOT_THERE = 3
 """The exit status when there is no such file, or no driver listening."""
 
 STASH_PREFIX = ".roving-stash-"
-"""Begins the name of a folder, within a run folder, that is fetched apart from it."""
+"""The start of the name of a stash within a run folder, which is fetched separately."""
 
 _STASH = re.compile(re.escape(STASH_PREFIX) + "[0-9a-f]{8}")
 _BUSY = "/tmp/roving-busy"
 _IDLE_SECONDS = 30
-_TRIES_TO_RENAME = 200
 
 
 def address_of(name: str) -> str:
-    """Linux has socket names that are not files, and so are not left behind."""
+    """Return a named socket's address. On Linux it is no file, and so is not left behind."""
     return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
 
 
 def is_trusted(peer: socket.socket) -> bool:
-    """Anyone can use such a name. Elsewhere, the temporary folder is the user's own."""
+    """Whether a named socket's peer is this user or root.
+
+    On Linux anyone can use such a name. Elsewhere, the temporary folder is the user's own.
+    """
     if sys.platform != "linux":
         return True
     _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -43,6 +50,7 @@ def is_trusted(peer: socket.socket) -> bool:
 
 
 def call(name: str, request: str, timeout: float | None) -> bytes:
+    """Send one line to a named socket, and return the line that answers it."""
     with socket.socket(socket.AF_UNIX) as sock:
         sock.settimeout(timeout)
         sock.connect(address_of(name))
@@ -54,14 +62,15 @@ def call(name: str, request: str, timeout: float | None) -> bytes:
 
 
 def ask(name: str, request: str) -> None:
+    """Print the answer of the driver's control socket to one request."""
     try:
         sys.stdout.buffer.write(call(name, request, timeout=30))
     except (ConnectionError, FileNotFoundError):
         sys.exit(NOT_THERE)
 
 
-def switchboard(name: str) -> None:
-    """Pass each caller's line out, and the answer back."""
+def relay_requests(name: str) -> None:
+    """Listen on a named socket. Print each caller's line, and answer from standard input."""
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(address_of(name))
         server.listen()
@@ -88,7 +97,7 @@ def relay(port: str) -> None:
 
 
 def hold() -> None:
-    """Keep a helper's job alive while errands use it, and no longer."""
+    """Keep a helper job alive while other commands use it, and no longer."""
     with open(_BUSY, "w") as busy:
         idle = 0
         while idle < _IDLE_SECONDS:
@@ -102,7 +111,7 @@ def hold() -> None:
 
 
 def starts_of(logs: str, submission: str) -> list[int]:
-    """The numbers of the logs that one submission has written, from its mark in that folder."""
+    """Return the numbers of the logs that one submission has written, from its mark."""
     with contextlib.suppress(FileNotFoundError), open(f"{logs}/.submission-{submission}") as mark:
         return [*map(int, mark.read().split())]
     return []
@@ -127,20 +136,24 @@ def follow(folder: str, submission: str, offsets: str) -> None:
 
 
 def exists(path: str) -> None:
+    """Print "yes" if the path exists."""
     print(end="yes" if os.path.exists(os.path.expanduser(path)) else "")
 
 
 def delete(folder: str) -> None:
+    """Remove a folder and all that it holds."""
     shutil.rmtree(os.path.expanduser(folder), ignore_errors=True)
 
 
 def send(path: str) -> None:
+    """Write a file or a folder to standard output, as an archive."""
     if not os.path.exists(path := os.path.expanduser(path)):
         sys.exit(NOT_THERE)
     pack(path, sys.stdout.buffer)
 
 
 def receive(destination: str, exactly: str) -> None:
+    """Unpack the archive on standard input, and print what was left out."""
     for skipped in unpack(sys.stdin.buffer, os.path.expanduser(destination), bool(exactly)):
         print(skipped)
 
@@ -157,7 +170,7 @@ def pack(path: str, stream: Any, only: list[str] | None = None) -> None:
 
 
 def _add(archive: tarfile.TarFile, path: str, name: str, only: list[str] | None = None) -> None:
-    """A live run replaces and prunes its files, so each is measured only once it is open."""
+    """Add a file or a tree. A live run replaces its files, so each is measured once it is open."""
     with contextlib.suppress(FileNotFoundError):
         if os.path.isfile(path) and not os.path.islink(path):
             with open(path, "rb") as file:
@@ -187,7 +200,9 @@ def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[s
                 continue
             if not root:
                 inside = not exactly and (destination.endswith("/") or os.path.isdir(destination))
-                root = os.path.join(os.path.realpath(destination), *[top] * inside)
+                root = os.path.realpath(destination)
+                if inside:
+                    root = os.path.join(root, top)
                 os.makedirs(os.path.dirname(root), exist_ok=True)
             path = os.path.join(root, *below)
             reached = [path if member.isdir() else os.path.dirname(path)] if below else []
@@ -223,31 +238,20 @@ def _write(source: Any, member: tarfile.TarInfo, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(partial)
         raise
-    _rename(partial, path)
+    try:
+        disk.rename(partial, path)
+    except disk.RenameFailed as failure:
+        if failure.errno in disk.TRANSIENT_ERRORS:  # The share may have deleted the older file.
+            raise
+        os.unlink(partial)
+        raise (failure.__cause__ or failure) from None
 
 
-def _rename(partial: str, path: str) -> None:
-    """As `disk.rename`, which this one-file program cannot import."""
-    for _ in range(_TRIES_TO_RENAME):
-        try:
-            return os.replace(partial, path)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EACCES, errno.EBUSY):
-                os.unlink(partial)
-                raise
-            failure = error
-        time.sleep(0.05)
-    raise OSError(failure.errno, f"{failure.strerror}. The copy of {path} is kept in {partial}")
-
-
-def main(errand: str, *arguments: str) -> None:
+def main(action: str, *arguments: str) -> None:
+    """Call the function named `action`, and keep `hold` waiting meanwhile."""
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(_BUSY, os.O_RDONLY), fcntl.LOCK_SH)
     try:
-        globals()[errand](*arguments)
+        globals()[action](*arguments)
     except (OSError, tarfile.TarError) as error:
         sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

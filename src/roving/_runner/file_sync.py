@@ -21,12 +21,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-from roving._runner import changes, inotify, transfer
+from roving._runner import changes, transfer
 from roving._runner.changes import signature
 from roving._runner.transfer import CODE, RUN, packet
 
 HOOK = "lib/roving/_runner/open_hook"
-"""In the parcel. A Python that has it on its path notes which files it appends to."""
+"""A folder in the code bundle. A Python that has it on its path notes which files it appends to."""
 
 _NOTES, _LEFT_OUT = "opened", "left-out"
 _PAUSE = 1.0
@@ -52,7 +52,7 @@ class _StillWritten(Exception):
 
 
 class _Notes:
-    """What the hook has said about how files were opened."""
+    """Reads what `open_hook` has noted about how files were opened."""
 
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
@@ -89,7 +89,10 @@ class _Notes:
 
 
 class FileSync(transfer.Peer):
-    """Watches `code/` and `run/` in `folder`. `write` sends a packet, from this object's thread."""
+    """Sends the driver the changes in `code/` and `run/` of `folder`, and stores what it sends.
+
+    `write` sends a packet, and is called from this object's own thread.
+    """
 
     def __init__(self, folder: str, write: Callable[[bytes], object]) -> None:
         super().__init__(lambda payload: None if self._is_stopped else write(payload))
@@ -100,9 +103,9 @@ class FileSync(transfer.Peer):
         os.makedirs(self._path(RUN), exist_ok=True)
         self._roots = [root for root in (CODE, RUN) if os.path.isdir(self._path(root))]
         self._notes = _Notes(self._path(_NOTES))
-        self._inotify: inotify.Inotify | None = None
+        self._inotify: changes.Inotify | None = None
         with contextlib.suppress(OSError):
-            self._inotify = inotify.Inotify()
+            self._inotify = changes.Inotify()
         self._versions: dict[str, _Version] = {}
         self._before_round: dict[str, _Version | None] = {}
         self._modified: set[str] = set()
@@ -115,7 +118,7 @@ class FileSync(transfer.Peer):
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._requests: list[tuple[Callable[[], object], bool]] = []
         self._is_sending = False
-        self._next_look = time.monotonic() + _PAUSE
+        self._next_scan = time.monotonic() + _PAUSE
         threading.Thread(target=self._run, name="roving-files", daemon=True).start()
 
     # For any thread.
@@ -146,10 +149,10 @@ class FileSync(transfer.Peer):
 
     def _run(self) -> None:
         while True:
-            wait = None if self._is_sending else max(0.0, self._next_look - time.monotonic())
+            wait = None if self._is_sending else max(0.0, self._next_scan - time.monotonic())
             with contextlib.suppress(queue.Empty):
                 self._inbox.get(timeout=wait)()
-            is_due = self._requests or time.monotonic() >= self._next_look
+            is_due = self._requests or time.monotonic() >= self._next_scan
             if is_due and not self._is_sending and self._inbox.empty():
                 self._begin_round()
 
@@ -164,7 +167,7 @@ class FileSync(transfer.Peer):
                     self._versions[name] = version
             self._is_sending, now = False, time.monotonic()
             pause = 0.0 if self._inotify else _PAUSE_FOR_EACH_SECOND_OF_WORK * (now - began)
-            self._next_look = now + max(_PAUSE, pause)
+            self._next_scan = now + max(_PAUSE, pause)
             for then, _ in requests:
                 then()
 
@@ -173,7 +176,7 @@ class FileSync(transfer.Peer):
     def _round(self, is_last: bool) -> Iterator[bytes]:
         """Yield the packets for each change. What has gone is removed last, if it can be."""
         try:
-            found, gone = self._look(self._read_events(is_last))
+            found, gone = self._scan(self._read_events(is_last))
         except Exception as error:  # The round must end, since a worker's end waits for it.
             yield packet("problem", f"{CODE}/The working folder", str(error))
             return
@@ -200,27 +203,27 @@ class FileSync(transfer.Peer):
         return has_lost_code or not self._notes.are_at(self._path(_NOTES))
 
     def _read_events(self, is_last: bool) -> dict[str, bool]:
-        """The names to look at, and for each whether to look below it too."""
+        """Return the names to scan, and for each whether to scan below it too."""
         names, everything = {}, dict.fromkeys(self._roots, True)
         if not self._inotify:
             self._open.clear()
             return everything
         for name, mask in self._inotify.read():
-            if mask & inotify.OVERFLOWED:
+            if mask & changes.OVERFLOWED:
                 names.update(everything)
                 self._open.clear()
                 continue
-            names[name] = names.get(name, False) or bool(mask & inotify.REPLACED)
-            if mask & inotify.MODIFIED:
+            names[name] = names.get(name, False) or bool(mask & changes.REPLACED)
+            if mask & changes.MODIFIED:
                 self._modified.add(name)
                 self._open.add(name)
-            elif mask & (inotify.CLOSED | inotify.REPLACED) and name in self._open:
+            elif mask & (changes.CLOSED | changes.REPLACED) and name in self._open:
                 self._open.remove(name)
                 self._closed.add(name)
         return everything if is_last else names
 
-    def _look(self, names: dict[str, bool]) -> tuple[dict[str, os.stat_result], set[str]]:
-        """What is there now, and the known names that are gone or have become another kind."""
+    def _scan(self, names: dict[str, bool]) -> tuple[dict[str, os.stat_result], set[str]]:
+        """Return what is there now, and the known names that are gone or of another kind."""
         found, suspects = {}, set(names)
         is_wanted = functools.lru_cache(None)(self._is_wanted)
         for name, is_deep in names.items():
@@ -252,7 +255,7 @@ class FileSync(transfer.Peer):
         return 0
 
     def _walk(self, top: str) -> Iterator[tuple[str, os.stat_result]]:
-        """Each folder is watched before it is listed, so that nothing can be missed."""
+        """Yield a tree's entries. Each folder is watched before it is listed, so none is missed."""
         self._watch(top)
         for path, facts in changes.walk(self._path(top)):
             if stat.S_ISDIR(facts.st_mode):
@@ -297,6 +300,7 @@ class FileSync(transfer.Peer):
                 yield from self._file_packets(name, file, is_last)
 
     def _file_packets(self, name: str, file: IO[bytes], is_last: bool) -> Iterator[bytes]:
+        """Yield a changed file's packets: all of it, or only what was appended."""
         facts, before, notes = os.fstat(file.fileno()), self._versions.get(name), self._notes
         notes.read()  # After `fstat`, so that it covers every write that is to be sent.
         size, is_rewritten = facts.st_size, name in notes.rewritten
@@ -407,7 +411,7 @@ class FileSync(transfer.Peer):
         self._note_as_given(name)
 
     def _report(self, problems: list[str]) -> None:
-        """The driver is given their names, and tells the user."""
+        """Say nothing here: the driver is sent the failed names, and tells the user."""
 
 
 def _begins_with(file: IO[bytes], version: _Version) -> bool:

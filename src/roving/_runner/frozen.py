@@ -1,11 +1,13 @@
 """Running frozen code in the user's own folder, on a disk that the job shares with the user.
 
-A *snapshot* is a parcel that was unpacked on that disk. The job never enters it. Each Python that
-the job starts calls `install`, and from then on finds and reads the project's modules in the
+A *snapshot* is a code bundle that was unpacked on that disk. The job never enters it. Each Python
+that the job starts calls `install`, and from then on finds and reads the project's modules in the
 snapshot, but under their original paths. So `__file__`, the working folder and all data are the
-user's own, and no later edit reaches the code.
+user's own, and no later edit reaches the code. Some runs have a `workspace`, which holds real
+copies of the code, and imports are led there instead.
 
-Some runs have a `workspace`, which holds real copies of the code. Imports are led there instead.
+This file and `copy_on_write` are copied into each snapshot as the package `_roving`, for Pythons
+that lack Roving. So they import nothing else of it.
 """
 
 from __future__ import annotations
@@ -92,7 +94,7 @@ def _start_of_program(path: str) -> bytes:
 
 
 def below(folder: str, path: str) -> str | None:
-    """`path` relative to `folder`, if it is that folder or is in it."""
+    """Return `path` relative to `folder`, or None if it is outside that folder."""
     prefix = os.path.join(folder, "")
     return path[len(prefix) :] if f"{path}/".startswith(prefix) else None
 
@@ -110,12 +112,12 @@ class FrozenCode:
 
     @classmethod
     def current(cls, variables: Mapping[str, str] = os.environ) -> FrozenCode | None:
-        """That of the job that has these variables, if it has one."""
+        """Return the frozen code of the job that has these variables, if it has any."""
         folder = variables.get(SNAPSHOT_VARIABLE)
         return cls(folder, variables.get(WORKSPACE_VARIABLE, "")) if folder else None
 
     def copy_of(self, path: str) -> str | None:
-        """Where the snapshot has this file or folder."""
+        """Return where the snapshot has this file or folder, if it does."""
         try:
             real = os.path.realpath(path)
         except (OSError, ValueError):  # The working folder has gone, or this is no path.
@@ -127,14 +129,14 @@ class FrozenCode:
         return None
 
     def in_workspace(self, path: str) -> str:
-        """The path by which a run in a workspace knows some of the project's code."""
+        """Return the path by which a run in a workspace knows a path of the project."""
         if not (self.workspace and self.copy_of(path)):
             return path
         rest = below(self.root, os.path.realpath(path))
         return path if rest is None else os.path.normpath(os.path.join(self.workspace, rest))
 
     def code(self, name: str) -> Iterator[str]:
-        """The files in one of the snapshot's folders, by relative paths."""
+        """Yield the files in one of the snapshot's folders, by relative paths."""
         top = os.path.join(self.folder, name)
         for folder, _, files in os.walk(top):
             for path in (os.path.join(folder, file) for file in files):
@@ -152,17 +154,17 @@ class FrozenCode:
         }
 
     def edits(self) -> dict[str, list[int]]:
-        """The size and time of each file, modules apart, that is not as it was submitted."""
+        """Return the size and time of each edited file that is not a module."""
         pairs = (pair for pair in self.copies.items() if not pair[0].endswith(".py"))
-        return {path: _signature(path) for copy, path in pairs if _differs(copy, path)}
+        return {path: _size_and_time(path) for copy, path in pairs if _differs(copy, path)}
 
     def edited_by_user(self, list_of_edits: str) -> set[str]:
-        """The files that are not as submitted, but for those that the job may have written."""
+        """Return the edited files, but for those that the job may have written."""
         edits = json.loads(_read(list_of_edits))
         return {
             path
             for copy, path in self.copies.items()
-            if edits.get(path) == _signature(path)
+            if edits.get(path) == _size_and_time(path)
             or (
                 (copy.endswith(".py") or is_script(copy) or is_source(copy))
                 and _differs(copy, path)
@@ -177,7 +179,8 @@ def _differs(copy: str, path: str) -> bool:
         return True
 
 
-def _signature(path: str) -> list[int]:
+def _size_and_time(path: str) -> list[int]:
+    """Return what shows an edit. Inodes are left out, since nodes may disagree on them."""
     try:
         facts = os.stat(path)
     except OSError:
@@ -186,7 +189,7 @@ def _signature(path: str) -> list[int]:
 
 
 def hooks_for(variables: Mapping[str, str], command: Sequence[str] = ()) -> dict[str, str]:
-    """The variables that make each Python call `install`, even if a script sets `PYTHONPATH`."""
+    """Return the variables that make each Python call `install`, whatever a script sets."""
     hooks = os.path.join(variables[SNAPSHOT_VARIABLE], HOOKS)
 
     def put_first(key: str, folder: str) -> str:
@@ -202,7 +205,7 @@ def hooks_for(variables: Mapping[str, str], command: Sequence[str] = ()) -> dict
 
 
 def _scripts(code: FrozenCode, command: Sequence[str], cwd: str) -> Iterator[tuple[int, str, str]]:
-    """The place, path and copy of each script or program, Python's apart, among these words."""
+    """Yield the index, path and copy of each script or program in a command, but for Python's."""
     for place, word in enumerate(command):
         path = os.path.join(cwd, word)
         copy = code.copy_of(path) if place or "/" in word else None
@@ -215,14 +218,14 @@ def _scripts(code: FrozenCode, command: Sequence[str], cwd: str) -> Iterator[tup
 
 
 def scripts_named(code: FrozenCode, commands: Sequence[Sequence[str]]) -> set[str]:
-    """The files that `frozen_scripts` has a copy stand in for."""
+    """Return the files that `frozen_scripts` replaces with copies."""
     found = (each for command in commands for each in _scripts(code, command, os.getcwd()))
     return {os.path.realpath(path) for _, path, _ in found}
 
 
 @contextlib.contextmanager
 def frozen_scripts(code: FrozenCode, command: Sequence[str], cwd: str) -> Iterator[list[str]]:
-    """The command, with a frozen copy in place of each edited script that is not Python's.
+    """Yield the command, with a frozen copy in place of each edited script but Python's.
 
     The copy lies beside the script for as long as the block lasts, since scripts look around
     themselves for their files.
@@ -242,11 +245,11 @@ def frozen_scripts(code: FrozenCode, command: Sequence[str], cwd: str) -> Iterat
             except OSError:  # Its folder has gone, or cannot be written.
                 words[place] = copy
             else:
-                stack.callback(_remove, words[place])
+                stack.callback(_discard, words[place])
         yield words
 
 
-def _remove(path: str) -> None:
+def _discard(path: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
 
@@ -275,7 +278,7 @@ def install() -> None:
 
 
 class _PathHook:
-    """Python asks it about each folder that it imports from, and about the script that it runs."""
+    """An entry of `sys.path_hooks`, which sees each folder on the path and the main script."""
 
     is_frozen_code = True
 
@@ -311,7 +314,7 @@ class _Finder(machinery.FileFinder):
             return live
         if live and isinstance(live.loader, machinery.ExtensionFileLoader):
             path = os.path.realpath(live.loader.path)  # The job may have built it itself.
-            return frozen if self._edits.get(path) == _signature(path) else live
+            return frozen if self._edits.get(path) == _size_and_time(path) else live
         folder = os.path.join(self.path, fullname.rpartition(".")[2])
         if not frozen.origin:  # A namespace package.
             frozen.submodule_search_locations = [folder]
@@ -322,7 +325,7 @@ class _Finder(machinery.FileFinder):
         return util.spec_from_file_location(fullname, path)
 
     def list_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """For `pkgutil`, by which a package finds its plug-ins. Newer modules are left out."""
+        """List the modules for `pkgutil`, but for those that are newer than the snapshot."""
         taken = os.path.getmtime(self._copy)
         listing = pkgutil.iter_importer_modules  # type: ignore[attr-defined]
         found = dict(listing(self._frozen))
@@ -334,7 +337,7 @@ class _Finder(machinery.FileFinder):
 
 
 class _EditablePackages:
-    """Stands before the finders by which some editable installs lead to their packages."""
+    """Finds the frozen copies of editable installs, before their own finders can."""
 
     def __init__(self, code: FrozenCode) -> None:
         self._code = code
@@ -371,7 +374,7 @@ class _Script:
 
 
 def _freeze_sources(code: FrozenCode) -> None:
-    """Whoever finds a module, and `runpy` too, gets its frozen source."""
+    """Make every loader, and `runpy` too, read a module's frozen source."""
     get_code, open_code = machinery.SourceFileLoader.get_code, io.open_code
 
     def get_frozen_code(loader: Any, name: str) -> Any:
@@ -390,23 +393,26 @@ def _freeze_sources(code: FrozenCode) -> None:
 
 
 def _show_source(path: str, source: bytes) -> None:
-    """Workers are sent the source that `linecache` has. An entry with no time is never renewed."""
+    """Put a frozen source in `linecache`, from which workers are sent it.
+
+    An entry that has no time is never renewed.
+    """
     with contextlib.suppress(SyntaxError, UnicodeError):
         lines = io.StringIO(util.decode_source(source)).readlines()
         linecache.cache[path] = len(source), None, lines, path
 
 
 def _freeze_settings(code: FrozenCode, edits: dict[str, list[int]]) -> None:
-    """Read these files as they were submitted, until they change again: the job may write them."""
+    """Make `open` read edited files as they were submitted, until the job writes them."""
     real_open = builtins.open
 
     class Open:
-        """Not a function, which would become a method if a class kept it."""
+        """Replaces `open`. A function would become a method if a class kept it."""
 
         def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
             if not (isinstance(file, int) or set(mode) & set("wax+")):
                 path = os.path.realpath(os.fsdecode(file))
-                if path in edits and edits[path] == _signature(path):
+                if path in edits and edits[path] == _size_and_time(path):
                     file = code.copy_of(path)
             return real_open(file, mode, *args, **options)
 

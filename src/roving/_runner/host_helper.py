@@ -1,4 +1,7 @@
-"""Errands on a plain host, which has no engine to start jobs, keep their output or enter them.
+"""The host helper: it does on a plain host what a cluster's engine would do.
+
+It starts jobs, keeps their output and enters them. It is sent anew with each command, over SSH or
+by Ray, and nothing of it stays running.
 
 Under the setting `job_folder` are `environments/NAME`, each a venv, and `jobs/NAME`, each a
 driver's job. Locks say what is alive, since the kernel frees them however a process ends.
@@ -41,6 +44,8 @@ _SECONDS_TO_END = 5.0
 
 
 class HostHelper:
+    """One host's job folder. Each public method is a command, which prints its answer."""
+
     def __init__(self, folder: str, environment: str, pythons: list[str]) -> None:
         """`pythons` are tried in order, where the environment has not been made."""
         self._folder, self._pythons = os.path.expanduser(folder), pythons
@@ -48,6 +53,7 @@ class HostHelper:
         self._project = self._environment.rpartition("-")[0]
 
     def describe(self, run_folder: str) -> None:
+        """Print the host's resources, and what its live jobs have claimed of them."""
         live = (job["claim"] for job in self._jobs().values() if job["is_alive"] and job["claim"])
         facts = {
             "cpus": sysinfo.cpus(),
@@ -61,6 +67,7 @@ class HostHelper:
         print(json.dumps(facts))
 
     def check(self) -> None:
+        """Exit with the reason if a job's folder cannot be made."""
         shutil.rmtree(self._make(f"check-{os.urandom(4).hex()}"))
 
     def up(self, version: tuple[int, int] | None) -> None:
@@ -108,7 +115,7 @@ class HostHelper:
         print(json.dumps(removed))
 
     def host(self, size: int, variables: dict[str, str]) -> None:
-        """Be a workers' job. Its program comes first on standard input, and then its link."""
+        """Run a workers' job. Its join script comes first on standard input, and then its link."""
         program = b""
         while len(program) < size:
             program += os.read(0, size - len(program)) or sys.exit(1)
@@ -154,12 +161,13 @@ class HostHelper:
         os.write(alive, str(runner.pid).encode())
 
     def become(self, job: str) -> None:
-        """Be a driver's job, whose files an engine has brought to the working folder."""
+        """Become a driver's job, whose files an engine has brought to the working folder."""
         shutil.copytree(".", self._make(job), dirs_exist_ok=True)
         command, variables = self._job_runner_command(job)
         os.execve(command[0], command, variables)
 
     def survey(self) -> None:
+        """Print the state of each driver's job."""
         print(json.dumps(self._jobs()))
 
     def _jobs(self) -> dict[str, dict[str, Any]]:
@@ -172,6 +180,7 @@ class HostHelper:
         return jobs
 
     def tail(self, job: str, offset: int, follow: bool) -> None:
+        """Print a job's output from `offset`, and if `follow`, go on until the job ends."""
         folder = self._job(job)
         with contextlib.suppress(FileNotFoundError), open(f"{folder}/output", "rb") as output:
             output.seek(offset)
@@ -183,6 +192,7 @@ class HostHelper:
                     return
 
     def stop(self, job: str, seconds: float) -> None:
+        """Ask a job to stop, and kill it if it has not after `seconds`."""
         alive = f"{self._job(job)}/alive"
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not _wait_until_free(alive, 0):
@@ -190,6 +200,7 @@ class HostHelper:
                 _wait_until_free(alive, seconds)
 
     def remove(self, job: str) -> None:
+        """Delete a job's folder."""
         shutil.rmtree(self._job(job), ignore_errors=True)
 
     def enter(self, job: str, workers_job: str, command: list[str]) -> None:
@@ -207,7 +218,7 @@ class HostHelper:
             child = subprocess.Popen(command, env=variables, start_new_session=True)
         except OSError as error:
             sys.exit(f"Cannot run {command[0]!r}: {error.strerror}.")
-        _outlive_no_reader(child)
+        _wait_while_read(child)
 
     def _job(self, job: str) -> str:
         return f"{self._folder}/jobs/{job}"
@@ -219,7 +230,7 @@ class HostHelper:
             sys.exit(f"Cannot write in {self._folder}: {error.strerror}. Set `job_folder`.")
 
     def _make(self, job: str) -> str:
-        """With `python` and `python3`, which are to mean the chosen one."""
+        """Make a job's folder, with commands `python` and `python3` for the chosen Python."""
         self._make_folder(self._job(job))
         os.mkdir(shims := f"{self._job(job)}/bin")
         for name in ("python", "python3"):
@@ -228,6 +239,7 @@ class HostHelper:
         return self._job(job)
 
     def _job_runner_command(self, job: str) -> tuple[list[str], dict[str, str]]:
+        """Return the command and the variables that start a job's runner."""
         folder, variables = self._job(job), self._variables(job)
         if (in_use := self._lock_environment()) is not None:
             variables[IN_USE_VARIABLE] = str(in_use)
@@ -235,7 +247,7 @@ class HostHelper:
 
     def _variables(self, job: str) -> dict[str, str]:
         # Its own Python may have been removed since it ended.
-        shims = f"{self._job(job)}/bin" * (not os.path.exists(f"{self._job(job)}/status"))
+        shims = "" if os.path.exists(f"{self._job(job)}/status") else f"{self._job(job)}/bin"
         folders = shims, os.path.dirname(self._python()), os.environ["PATH"]
         return {**os.environ, "PATH": os.pathsep.join(filter(None, folders))}
 
@@ -243,6 +255,7 @@ class HostHelper:
         return bool(self._environment) and os.path.exists(f"{self._environment}/ready")
 
     def _lock_environment(self) -> int | None:
+        """Mark the environment as in use, and return the lock's descriptor."""
         return _lock(f"{self._environment}/ready", fcntl.LOCK_SH) if self._is_ready() else None
 
     def _python(self) -> str:
@@ -254,7 +267,10 @@ class HostHelper:
 
 @contextlib.contextmanager
 def _netrc(logins: str) -> Iterator[dict[str, str]]:
-    """Lend these logins and the host's own. On Linux the file has no name, and ends with us."""
+    """Yield a variable that names a netrc file with these logins and the host's own.
+
+    On Linux the file has no name, so it ends with this process.
+    """
     if not logins:
         yield {}
         return
@@ -266,8 +282,11 @@ def _netrc(logins: str) -> Iterator[dict[str, str]]:
         yield {"NETRC": f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else file.name}
 
 
-def _outlive_no_reader(child: subprocess.Popen[bytes]) -> None:
-    """With no terminal to hang up, a command would go on after its caller had gone."""
+def _wait_while_read(child: subprocess.Popen[bytes]) -> None:
+    """Exit as the command does, or hang it up once nobody reads its output.
+
+    With no terminal, a command would otherwise go on after its caller had gone.
+    """
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     output = select.poll()
     output.register(1, 0)
@@ -320,6 +339,7 @@ def _pump(source: int, sink: int, link: socket.socket) -> None:
 
 
 def main(place: list[Any], action: str, arguments: list[Any]) -> None:
+    """Call the method named `action` of `HostHelper(*place)`."""
     try:
         getattr(HostHelper(*place), action)(*arguments)
     except OSError as error:

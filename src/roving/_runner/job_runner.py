@@ -1,10 +1,11 @@
-"""The first process of a driver's job: it runs the command, and sees to its log, limit and end.
+"""The job runner: the first process of a driver's job.
 
-It keeps a private *work* folder, where a file's existence is a message: `listening` (the command
-calls `should_stop`) and `stop` (the answer is yes). The command may leave the `reason` why
-it failed.
+It runs the user's command as a `RunnerSpec` says, logs its output, enforces its time limit, and
+records how it ended. SIGTERM asks it to stop, and SIGUSR1 says that the job's time is nearly up.
 
-SIGTERM asks it to stop. SIGUSR1 says that the job's time is nearly up.
+It talks to the command through a private *work folder*, where a file's existence is a message. The
+command makes `listening` when it calls `should_stop`, and the job runner makes `stop` when the
+answer is yes. The command may leave the `reason` why it failed.
 """
 
 from __future__ import annotations
@@ -18,25 +19,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 from roving import _variables
-from roving._runner import exec_helper
+from roving._runner import disk, exec_helper
 from roving._runner.changes import Stash
 from roving._runner.common import IN_USE_VARIABLE, RunnerSpec, enter_bundle, for_exec
 from roving._runner.processes import ProcessTree, Tee, Watchdog, reap_orphans
-from roving._runner.run_record import TAKEN, Journal
-from roving._runner.shared_disk import Start
+from roving._runner.run_record import TAKEN, RunRecord
 
 GRACE_SECONDS = 45.0
 """How long a command has to save its work, once it is asked to stop."""
 SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
-"""How long an engine must then leave the keeper itself."""
+"""How long an engine must give the job runner to stop, before it kills the job."""
 TIMED_OUT = 124
 REASON = "reason"
 EARLIER_RUN = "run.tar"
-"""In a parcel, the run folder that the job is to go on in."""
-_COME_BACK = 75
+"""The name, in a code bundle, of an archive of the run folder that the job continues."""
+_RESTART_ME = 75  # EX_TEMPFAIL
 _MIRROR_SECONDS = 30.0
 _SECONDS_FOR_LAST_MIRROR = 600.0
 _FOLDER_SECONDS = 0.5
@@ -44,10 +45,12 @@ _TICK = 0.02
 
 
 class JobRunner:
+    """Runs one job's command, once or with restarts, and then ends the job."""
+
     def __init__(self, spec: RunnerSpec, work: str) -> None:
         self._spec, self._work = spec, work
         self._signalled = self._time_is_up = False
-        self._record: Journal | None = None
+        self._record: RunRecord | None = None
         self._stash: Stash | None = None
         self._mirroring: subprocess.Popen[bytes] | None = None
         self._environment = {
@@ -62,11 +65,12 @@ class JobRunner:
             self._environment[key] = os.pathsep.join(filter(None, paths))
 
     def run(self) -> int:
+        """Run the command, tell the engine what to do next, and return the job's exit status."""
         status = self._run_command()
         # An engine that restarts lost jobs must restart an interrupted one, and no other.
         stop_restarts = self._spec.get("no_more_restarts")
         if stop_restarts and self._signalled:
-            return status or _COME_BACK
+            return status or _RESTART_ME
         if stop_restarts and status:
             if self._record and self._record.has_successor():  # The job is that one's to end.
                 return status
@@ -92,7 +96,7 @@ class JobRunner:
             try:
                 if not start:
                     self._prepare_files()
-                record = self._record = Journal(self._spec, is_requeued=start > 0)
+                record = self._record = RunRecord(self._spec, is_requeued=start > 0)
             except OSError as error:
                 return _refuse(
                     f"Cannot write the run folder {self._spec['folder']} as user {os.getuid()}: "
@@ -107,8 +111,8 @@ class JobRunner:
                 break
         self._mirror(last=True)
         if backup := self._spec.get("backup"):
-            program = os.path.join(os.path.dirname(self._work), backup[0])
-            if subprocess.run([sys.executable, program, *backup[1:]]).returncode:
+            program = os.path.join(os.path.dirname(self._work), backup)
+            if subprocess.run([sys.executable, program]).returncode:
                 print("The run's files are on this node alone. Fetch them soon.", file=sys.stderr)
         return status
 
@@ -130,14 +134,15 @@ class JobRunner:
         else:
             self._time_is_up = True
 
-    def _attempt(self, record: Journal) -> int:
+    def _attempt(self, record: RunRecord) -> int:
+        """Start the command once, record how it ended, and return its exit status."""
         self._time_is_up = False
         for message in ("listening", "stop", REASON):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(message))
         variables = {**self._environment, _variables.START: str(record.start)}
         with Tee(record.log) as tee:
-            start = Start(self._spec, variables, tee.say)
+            start = SharedDiskStart(self._spec, variables, tee.say)
             try:
                 start.prepare()
                 child = subprocess.Popen(
@@ -154,8 +159,8 @@ class JobRunner:
             else:
                 with self._stash.updating() if self._stash else contextlib.nullcontext():
                     code, timed_out = self._watch(child, tee, record)
-            span = f" of {self._spec['time']:g} s" * bool(self._spec["time"])
-            reason = f"The time limit{span} was reached." * timed_out
+            span = f" of {self._spec['time']:g} s" if self._spec["time"] else ""
+            reason = f"The time limit{span} was reached." if timed_out else ""
             if code < 0 and not (timed_out or self._signalled):
                 reason = f"The command {self._spec['signals'].get(str(-code), 'was killed')}."
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
@@ -172,12 +177,15 @@ class JobRunner:
         self._time_is_up = timed_out
         return status
 
-    def _watch(self, child: subprocess.Popen[bytes], tee: Tee, record: Journal) -> tuple[int, bool]:
+    def _watch(
+        self, child: subprocess.Popen[bytes], tee: Tee, record: RunRecord
+    ) -> tuple[int, bool]:
+        """Relay the command's output until it ends. Return its code, and whether it timed out."""
         limit = self._spec["time"] or float("inf")
         kill_at = time.monotonic() + limit - self._spec.get("seconds_used", 0)
         warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
         mirror_at = time.monotonic() + _MIRROR_SECONDS
-        look_at = time.monotonic() + _FOLDER_SECONDS
+        poll_at = time.monotonic() + _FOLDER_SECONDS
         asked = timed_out = False
         tree = ProcessTree(child.pid)
         while child.poll() is None or (asked and tree.living()):
@@ -190,9 +198,9 @@ class JobRunner:
                 tree.living()
                 if not os.path.exists(self._path("listening")):
                     tree.send_signal(signal.SIGTERM)
-            if now >= look_at:
-                look_at = now + _FOLDER_SECONDS
-                record.show_life()
+            if now >= poll_at:
+                poll_at = now + _FOLDER_SECONDS
+                record.heartbeat()
                 if record.is_taken():  # With no grace, or it would save over the other's work.
                     asked, kill_at, mirror_at = True, now, float("inf")
             if now >= kill_at:
@@ -204,6 +212,7 @@ class JobRunner:
         return child.returncode, timed_out
 
     def _mirror(self, last: bool) -> None:
+        """Start a pass of the mirror unless one is running. The `last` pass is waited for."""
         if not self._spec["mirror"]:
             return
         if self._mirroring and last:
@@ -228,6 +237,84 @@ class JobRunner:
         return os.path.join(self._work, message)
 
 
+class SharedDiskStart:
+    """Prepares one start of a command whose code is frozen on a shared disk.
+
+    The command runs in the user's folder or in a workspace. A sweep's run always has a workspace.
+    Any other has one only if an edit could otherwise reach it, through a program that is not
+    Python. Without a snapshot, the command is left as it is.
+    """
+
+    def __init__(
+        self, spec: RunnerSpec, variables: dict[str, str], say: Callable[[str], object]
+    ) -> None:
+        self._spec, self._run_folder, self._say = spec, spec["folder"], say
+        self._stack = contextlib.ExitStack()
+        self._collect: Callable[[], list[str]] = list
+        self._find_problem: Callable[[], str] = str
+        self.command: list[str] = spec["command"]
+        self.variables = variables
+        self.folder: str | None = None
+
+    def prepare(self) -> None:
+        """Set the command, its variables and its working folder."""
+        if not (snapshot := self._spec.get("snapshot")):
+            return
+        # Other jobs are not sent these.
+        from roving._runner import collecting, frozen, workspace
+        from roving._runner.other_programs import OtherPrograms
+
+        self._collect = lambda: collecting.collect(self._run_folder)
+        for text in self._collect():  # The last start's job runner may have been killed.
+            self._say(text)
+        code = frozen.FrozenCode(snapshot)
+        name = f".edits-{self._spec['record']['submission']}.json"
+        edits = list_edits(os.path.join(self._run_folder, "logs", name), code.edits)
+        is_apart, commands = self._spec["is_apart"], self._spec["users_commands"]
+        edited, others = code.edited_by_user(edits), OtherPrograms(code, commands)
+        candidates = () if is_apart else edited - frozen.scripts_named(code, commands)
+        if exposed := sorted(filter(others.may_read, candidates)):
+            self._say(
+                f"{os.path.relpath(exposed[0])} was edited while this run waited. So the run works "
+                "in a copy of your folder, and its new files reach yours when it ends."
+            )
+        if is_apart or exposed:
+            self.folder = code.workspace = workspace.path_of(self._run_folder, code.origins)
+            linked = workspace.create(self._run_folder, code, others, edited, is_apart)
+            self.variables["PWD"] = code.workspace
+            if is_apart:
+                self._find_problem = workspace.LinkWatch(code, linked).find_problem
+        self.variables[frozen.SNAPSHOT_VARIABLE] = code.folder
+        self.variables[frozen.WORKSPACE_VARIABLE] = code.workspace
+        self.variables[frozen.EDITS_VARIABLE] = edits
+        self.variables.update(frozen.hooks_for(self.variables, self.command))
+        scripts = frozen.frozen_scripts(code, self.command, self.folder or os.getcwd())
+        self.command = self._stack.enter_context(scripts)
+
+    def finish(self, owns_folder: bool) -> str:
+        """Put the command's files in their place. If they are not, say why and return that."""
+        self._stack.close()
+        problem = self._find_problem()
+        try:
+            for text in self._collect() if owns_folder else ():
+                self._say(text)
+        except OSError as error:
+            problem = f"Some of this run's files are still in {self.folder}: {error}."
+        if problem:
+            self._say(problem)
+        return problem
+
+
+def list_edits(path: str, find: Callable[[], object]) -> str:
+    """Write the list of edits at `path`, unless an earlier start has, and return that path.
+
+    Only the first start looks, since by a later one the command may have written those files.
+    """
+    if not os.path.exists(path):
+        disk.write_whole(path, json.dumps(find()).encode())
+    return path
+
+
 def _finish(mirroring: subprocess.Popen[bytes]) -> None:
     try:
         mirroring.wait(_SECONDS_FOR_LAST_MIRROR)
@@ -238,6 +325,7 @@ def _finish(mirroring: subprocess.Popen[bytes]) -> None:
 
 
 def problem_with(program: str, search_path: str | None) -> str:
+    """Explain why `program` cannot be run, or return "" if it can."""
     if shutil.which(program, path=search_path):
         return ""
     is_there = "/" in program and os.path.exists(program)
@@ -254,6 +342,7 @@ def _refuse(message: str) -> int:
 
 
 def _die_with_parent() -> Any:
+    """Return a `preexec_fn` by which Linux kills the command if this process dies."""
     if sys.platform != "linux" or os.getpid() == 1:  # A container ends with its first process.
         return None
     import ctypes
@@ -263,7 +352,7 @@ def _die_with_parent() -> Any:
 
 
 def _join_and_enter_bundle(parts: list[str], work: str) -> None:
-    """The archive is kept, for the driver to pass on to its workers."""
+    """Unpack the code bundle from its parts, and keep it for the driver's workers."""
     with open(os.path.join(work, "parcel.tar.gz"), "w+b") as whole:
         for path in parts:
             with open(path, "rb") as part:
@@ -286,10 +375,6 @@ def run(spec: RunnerSpec) -> int:
     finally:
         if os.getpid() != 1:
             shutil.rmtree(work, ignore_errors=True)
-
-
-def keep(orders: Any) -> int:
-    return run(orders)
 
 
 def main(path: str, seconds_used: str = "0") -> None:

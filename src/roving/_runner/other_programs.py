@@ -35,16 +35,16 @@ _WILDCARD = re.compile(r"[\w./+-]*\*[\w./*+-]*")
 
 
 class OtherPrograms:
-    """The part of a run's commands that is not Python's. Files are read only when it is asked."""
+    """The programs other than Python that a run's commands start. Scripts are read lazily."""
 
     def __init__(self, code: frozen.FrozenCode, commands: Sequence[Sequence[str]]) -> None:
         self._code, self._commands = code, commands
 
-    def name(self, path: str) -> bool:
+    def names(self, path: str) -> bool:
         """Whether one of them is given the last part of this path."""
         return path in self._names
 
-    def compress(self, path: str) -> bool:
+    def compresses(self, path: str) -> bool:
         """Whether this file is given to `gzip` or its like, which refuse a link."""
         return path in self._compressed
 
@@ -52,7 +52,7 @@ class OtherPrograms:
         """Whether one of them may list this folder, or write in it."""
         if not self._has_python or any(map(_WALKS_HERE.match, self._other_lines)):
             return True
-        return any(map(self.name, folder.split("/")))
+        return any(map(self.names, folder.split("/")))
 
     def may_read(self, path: str) -> bool:
         """Whether one of them may read this file of the code, where no hook can stand in for it."""
@@ -70,7 +70,7 @@ class OtherPrograms:
 
     @functools.cached_property
     def _run(self) -> _Names:
-        """What may be run or loaded. Bash has hooks of its own, for a script that it runs."""
+        """The names that may be run or loaded, but for a script that Bash runs: it has hooks."""
         lines = (_RUN_BY_BASH.sub("", line) for line in self._lines)
         return _Names([*lines, *(text for tree in self._modules for text in _strings(tree))])
 

@@ -11,6 +11,8 @@ LARGEST = 4 << 20
 
 
 class Kind(enum.IntEnum):
+    """What a packet holds."""
+
     MESSAGE = 1  # JSON for the other end of the link itself
     OPEN = 2  # a new stream, and the JSON of its route
     DATA = 3
@@ -27,18 +29,20 @@ class PacketError(ValueError):
 
 
 def encode(kind: Kind, stream: int, payload: bytes = b"") -> bytes:
+    """Return one packet of a stream, with its header."""
     if len(payload) > LARGEST:
         raise PacketError(f"A packet of {len(payload):,} bytes is over the limit of {LARGEST:,}")
     return HEADER.pack(kind, stream, len(payload)) + payload
 
 
 class Parser:
-    """Holds no more than it was given: a header alone reserves nothing."""
+    """Cuts a link's bytes into packets. A header alone reserves no memory, whatever it claims."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[tuple[Kind, int, bytes]]:
+        """Yield the kind, stream and payload of each packet that `data` completes."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= HEADER.size:

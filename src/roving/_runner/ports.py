@@ -1,4 +1,4 @@
-"""One member's place in a group: its ports, its addresses, and which of its peers' it can reach.
+"""Reserving a group member's ports, and finding out at which addresses its peers can be reached.
 
 Ports come from below the range that the kernel hands out, so that no outgoing connection takes one
 in the seconds between its release and the program's use of it.
@@ -29,21 +29,26 @@ _GET_ADDRESS = 0x8915 if IS_LINUX else 0xC0206921
 
 
 class PortReservation:
+    """Holds `count` free ports of the range `ports` until a program is about to use them.
+
+    It also listens on one more, the probe port, where it answers `reach` with a random token.
+    """
+
     def __init__(self, count: int, ports: str, interface: str) -> None:
         self._claims: list[socket.socket] = []
-        *self._held, self._door = self._reserve(count + 1, ports)
+        *self._held, self._probe = self._reserve(count + 1, ports)
         self.ports = [sock.getsockname()[1] for sock in self._held]
         self.card: dict[str, Any] = {
             "ports": self.ports,
-            "door": self._door.getsockname()[1],
+            "door": self._probe.getsockname()[1],
             "password": os.urandom(8).hex(),
             "addresses": addresses(interface),
             "machine": _machine(),
             "network": _network(),
             "cpus": len(sysinfo.cpus()),
         }
-        self._door.listen(socket.SOMAXCONN)
-        threading.Thread(target=self._answer, name="roving-door", daemon=True).start()
+        self._probe.listen(socket.SOMAXCONN)
+        threading.Thread(target=self._answer, name="roving-probe", daemon=True).start()
 
     def _reserve(self, count: int, ports: str) -> list[socket.socket]:
         first, last = map(int, ports.split("-"))
@@ -63,15 +68,15 @@ class PortReservation:
     def _answer(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                caller = self._door.accept()[0]
+                caller = self._probe.accept()[0]
                 with contextlib.suppress(OSError), caller:
                     caller.sendall(self.card["password"].encode())
 
     def hand_over(self) -> None:
-        """Leave the ports to the program. Other groups still keep away from them."""
+        """Release the ports to the program. Other groups still keep away from them."""
         with contextlib.suppress(OSError):
-            self._door.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake its thread.
-        for sock in (self._door, *self._held):
+            self._probe.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake its thread.
+        for sock in (self._probe, *self._held):
             sock.close()
 
     def is_used(self, of_peers: Container[int]) -> bool:
@@ -93,7 +98,7 @@ class PortReservation:
 
 
 def calls_of(pids: Iterable[int]) -> set[tuple[int, int]]:
-    """The near and far ports of these processes' connections, but for the web's and the like."""
+    """Return the near and far ports of these processes' connections to unprivileged ports."""
     held = set()
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -108,7 +113,7 @@ def calls_of(pids: Iterable[int]) -> set[tuple[int, int]]:
 
 
 def _tcp_table() -> Iterator[tuple[int, int, str, str]]:
-    """Each socket's near and far port, state and inode."""
+    """Yield each socket's near port, far port, state and inode."""
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
             for row in map(str.split, list(rows)[1:]):
@@ -116,7 +121,7 @@ def _tcp_table() -> Iterator[tuple[int, int, str, str]]:
 
 
 def _claim(port: int) -> socket.socket:
-    """A name that one process of a network can hold at a time, and that ends with it."""
+    """Lock a port's number, by a socket name that one process of a network can hold at a time."""
     return _bound(socket.socket(socket.AF_UNIX), f"\0roving-port-{port}")
 
 
@@ -145,7 +150,7 @@ def _is_listening(port: int) -> bool:
 
 
 def addresses(preferred: str) -> dict[str, str]:
-    """This machine's, each with its interface, the likeliest first."""
+    """Return this machine's addresses, each with its interface, the likeliest first."""
     found = {}
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         for _, name in socket.if_nameindex():
@@ -156,28 +161,28 @@ def addresses(preferred: str) -> dict[str, str]:
     with contextlib.suppress(OSError), open("/proc/net/route") as routes:
         usual = [row[0] for row in map(str.split, routes) if row[1] == "00000000"]
 
-    def doubt(pair: tuple[str, str]) -> tuple[bool, ...]:
+    def rank(pair: tuple[str, str]) -> tuple[bool, ...]:
         return pair[0].startswith("127."), preferred not in pair, pair[1] not in usual
 
-    return dict(sorted(found.items(), key=doubt))
+    return dict(sorted(found.items(), key=rank))
 
 
 def _machine() -> str:
-    """The same in all of a machine's containers."""
+    """Return an id that is the same in all of a machine's containers."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
     return socket.gethostname()
 
 
 def _network() -> str:
-    """The same for processes that have one loopback."""
+    """Return an id that is the same for processes that share a loopback."""
     with contextlib.suppress(OSError):
         return f"{_machine()} {os.readlink('/proc/self/ns/net')}"
     return socket.gethostname()
 
 
 def reach(cards: list[dict[str, Any]], seconds: float) -> list[list[str]]:
-    """For each of these peers, the addresses at which it answers."""
+    """Return, for each of these peers, the addresses at which its probe port answers."""
     reached: list[list[str]] = [[] for _ in cards]
 
     def call(card: dict[str, Any], host: str, found: list[str]) -> None:

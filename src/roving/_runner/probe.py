@@ -1,4 +1,4 @@
-"""What `roving doctor` looks at, in a worker and in its driver alike."""
+"""The facts that `roving doctor` gathers, in a worker and in its driver alike."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ from roving._variables import HOST
 
 
 def answer(connection: Any, folders: list[str]) -> None:
-    """Then stay, so that the next job is put on another host."""
+    """Send this worker's facts. Then stay, so that the next job is put on another host."""
     connection.send(facts(folders))
     with contextlib.suppress(EOFError):
         connection.recv()
 
 
 def facts(folders: list[str]) -> dict[str, Any]:
+    """Describe this machine and its Python, and say which of `folders` cannot be written."""
     return {
         "host": os.environ.get(HOST) or socket.gethostname(),
         "executable": sys.executable,
@@ -39,7 +40,7 @@ def facts(folders: list[str]) -> dict[str, Any]:
 
 
 def _shadowed() -> list[list[str]]:
-    """Each package that hides a copy: its name, version, folder and origin, and that version."""
+    """List each package that hides another copy: name, version, folder, origin, hidden version."""
     origins = dict.fromkeys(os.environ.get("PYTHONPATH", "").split(os.pathsep), "PYTHONPATH")
     origins[site.getusersitepackages()] = "the user's site"
     origins = {os.path.abspath(folder): origin for folder, origin in origins.items() if folder}
@@ -61,7 +62,7 @@ def _cpu_flags() -> list[str]:
 
 
 def _gpus() -> list[str] | str:
-    """Their names, or why there are none."""
+    """Return the GPUs' names, or the reason why there are none."""
     if not shutil.which("nvidia-smi"):
         return "there is no nvidia-smi"
     query = "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"

@@ -1,7 +1,4 @@
-"""A command and all that it has started, since a script's real work is often its child's.
-
-Copies a command's output to the job's own, and to its log.
-"""
+"""Tools for running a command: tracking and killing all that it starts, and copying its output."""
 
 from __future__ import annotations
 
@@ -15,15 +12,22 @@ import termios
 import tty
 from collections.abc import Iterator
 
+_READ_BYTES = 1 << 16
+# Enough to empty a pipe, and no more: a process that the command left behind may write for ever.
+_LAST_READS = 32
+
 
 class ProcessTree:
-    """It is not a process group, since a command keeps its terminal only in the keeper's own."""
+    """A command and its descendants, since a script's real work is often its child's.
+
+    A process group would not do, because a command keeps its terminal only in its parent's group.
+    """
 
     def __init__(self, root: int) -> None:
         self._members = {root}
 
     def living(self) -> set[int]:
-        """One that has been seen stays a member when its parent ends."""
+        """Return the members that are alive. One that was seen stays when its parent ends."""
         parents = dict(_processes())
         self._members &= parents.keys()
         while children := {p for p in parents if parents[p] in self._members} - self._members:
@@ -37,7 +41,7 @@ class ProcessTree:
 
 
 def _processes() -> Iterator[tuple[int, int]]:
-    """Each live one, with its parent."""
+    """Return the id of each live process, with its parent's."""
     rows = []
     if sys.platform == "linux":  # An image need not have `ps`.
         for pid in filter(str.isdecimal, os.listdir("/proc")):
@@ -79,7 +83,7 @@ class Watchdog:
 
 
 def reap_orphans(own: list[subprocess.Popen[bytes]]) -> None:
-    """A container's first process inherits them."""
+    """Reap the processes that a container's first process inherits. `own` keep their status."""
     while os.getpid() == 1:
         try:
             ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -94,19 +98,19 @@ def reap_orphans(own: list[subprocess.Popen[bytes]]) -> None:
             os.waitpid(ended.si_pid, 0)
 
 
-_READ_BYTES = 1 << 16
-# Enough to empty a pipe, and no more: a process that the command left behind may write for ever.
-_LAST_READS = 32
-
-
 class Tee:
+    """Copies a command's output to this process's own, and to the descriptor `log`.
+
+    `inputs` are the descriptors to give the command as its standard output and error.
+    """
+
     def __init__(self, log: int) -> None:
         self._log = log
         self._outputs: dict[int, int] = {}
         self.inputs = [self._stand_in_for(1), self._stand_in_for(2)]
 
     def _stand_in_for(self, fd: int) -> int:
-        """A terminal for a terminal, so that the command shows its progress as it would alone."""
+        """Return a pipe for `fd`, or a terminal if it is one, so that progress bars work."""
         reader, writer = os.openpty() if os.isatty(fd) else os.pipe()
         if os.isatty(fd):
             tty.setraw(writer)
@@ -127,6 +131,7 @@ class Tee:
         return bool(ready)
 
     def say(self, line: str) -> None:
+        """Add a line of Roving's own to the log and to standard error."""
         self._drain()
         for fd in (self._log, sys.stderr.fileno()):
             _write(fd, f"{line}\n".encode(errors="replace"))
@@ -146,7 +151,7 @@ class Tee:
 
 
 def _write(fd: int, data: bytes) -> bool:
-    """False if no one reads it any more. A full disk must not end the run."""
+    """Write `data`, and return False if the reader has gone. A full disk must not end the run."""
     try:
         while data:
             with contextlib.suppress(BlockingIOError):

@@ -1,14 +1,8 @@
-"""The first process of a replica's job. It stands in for a supervisor, in an image without Roving.
+"""The replica agent: the first process of a replica's job, in an image that may lack Roving.
 
-It holds one worker, which lasts for all of the group's attempts. In each, the conductor has it
-`prepare` its ports, `reach` some peers, and `run` the command; and may `halt` that.
-
-A replica's command, and all that it starts.
-
-What a replica writes for the run folder.
-
-Metrics always go by the link, since appends from two machines to one file can collide. If the run
-folder is on no disk that this job has, files go in one of its own, which `FileSync` sends on.
+It takes the supervisor's place, and holds one worker that lasts for all of the group's attempts. In
+each attempt the group controller has it `prepare` its ports, `reach` some peers and `run` the
+command, and may then `halt` it.
 """
 
 from __future__ import annotations
@@ -35,23 +29,33 @@ from roving._runner import bootstrap, frozen, job_runner, packets, sysinfo
 from roving._runner.file_sync import HOOK, FileSync
 from roving._runner.ports import PortReservation, calls_of, reach
 from roving._runner.processes import ProcessTree, Watchdog, reap_orphans
-from roving._runner.shared_disk import list_edits
 from roving._runner.transfer import PIECE_BYTES, RUN
 
-_PIECE_BYTES = 256 << 10
 _SECONDS_TO_DIE = 120.0
+_SECONDS_BETWEEN_METRICS = 0.5
+
+_POSITIONS = "", "arguments", "", "", "folder", "environment", "", "search_path", "gpus"
+_TICK = 0.02
+_LAST_READS = 32
+_MOST_CALLS = 1000
+# Frameworks that see these take their ranks from Slurm, where each replica is a task 0 of 1.
+_MISLEADING = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NODEID"
 
 
 class Command:
+    """One start of a replica's command, and all the processes that it starts."""
+
     def __init__(self, words: list[str], environment: dict[str, str]) -> None:
         self.oom_kills = sysinfo.oom_kills()
-        self._stand_ins = contextlib.ExitStack()
+        self._frozen_scripts = contextlib.ExitStack()
         if code := frozen.FrozenCode.current(environment):
             environment = {**environment, **frozen.hooks_for(environment, words)}
             if edits := environment.get(frozen.EDITS_VARIABLE):  # It has waited since then.
-                own = list_edits(f"{edits}.replicas", code.edits)
+                own = job_runner.list_edits(f"{edits}.replicas", code.edits)
                 environment[frozen.EDITS_VARIABLE] = own
-            words = self._stand_ins.enter_context(frozen.frozen_scripts(code, words, os.getcwd()))
+            words = self._frozen_scripts.enter_context(
+                frozen.frozen_scripts(code, words, os.getcwd())
+            )
         self.process = subprocess.Popen(
             words,
             stdin=subprocess.DEVNULL,
@@ -68,13 +72,14 @@ class Command:
         self.tree = ProcessTree(self.process.pid)
         self.is_halted = False
         self.kill_at = float("inf")
-        self.look_at = time.monotonic()
+        self.poll_at = time.monotonic()
         """When to see next whether it listens on its ports; 0 once it has."""
 
     def read(self) -> list[tuple[int, bytes]]:
+        """Return the output that is ready, as pairs of a descriptor's number and bytes."""
         found = []
         for pipe in select.select(list(self.pipes), [], [], 0)[0]:
-            if data := os.read(pipe.fileno(), _PIECE_BYTES):
+            if data := os.read(pipe.fileno(), PIECE_BYTES):
                 found.append((self.pipes[pipe], data))
             else:
                 del self.pipes[pipe]
@@ -82,7 +87,7 @@ class Command:
         return found
 
     def has_ended(self) -> bool:
-        """One that is halted is waited for with its children, which do a script's real work."""
+        """Whether the command is over. A halted one is over when its children are too."""
         if time.monotonic() > self.kill_at + _SECONDS_TO_DIE:
             sys.exit("The command does not end even on SIGKILL, as when a disk or a GPU hangs.")
         if time.monotonic() > self.kill_at:
@@ -91,6 +96,7 @@ class Command:
         return self.process.poll() is not None and not (self.is_halted and self.tree.living())
 
     def close(self) -> None:
+        """Kill whatever is left of the command."""
         self.tree.send_signal(signal.SIGKILL)
         if self._watchdog:
             self._watchdog.fire()
@@ -99,13 +105,16 @@ class Command:
             self.process.wait(1)
         for pipe in self.pipes:
             pipe.close()
-        self._stand_ins.close()
-
-
-_SECONDS_BETWEEN_METRICS = 0.5
+        self._frozen_scripts.close()
 
 
 class Outputs:
+    """What a replica writes for the run folder.
+
+    Metrics always go by the link, since appends from two machines to one file can collide. If this
+    job cannot see the run folder, files go in a folder of its own, which `FileSync` sends on.
+    """
+
     def __init__(self, work: str, folder: str) -> None:
         self._metrics, self._folder = os.path.join(work, "metrics.jsonl"), os.path.join(folder, RUN)
         self._metrics_sent, self._metrics_at = 0, 0.0
@@ -114,29 +123,26 @@ class Outputs:
         os.symlink(self._metrics, os.path.join(self._folder, "metrics.jsonl"))
 
     def choose_folder(self, marker: str) -> str:
+        """Return the real run folder if its `marker` is visible, or else the job's own."""
         shared = os.path.dirname(marker)
         return shared if os.path.exists(marker) and os.access(shared, os.W_OK) else self._folder
 
     def new_metrics(self, now: bool) -> bytes:
+        """Return the metrics that are not yet sent. Unless `now`, do so only now and then."""
         if not now and time.monotonic() < self._metrics_at:
             return b""
         with open(self._metrics, "rb") as file:
             file.seek(self._metrics_sent)
             data = file.read(PIECE_BYTES)
         self._metrics_sent += len(data)
-        self._metrics_at = time.monotonic() + _SECONDS_BETWEEN_METRICS * (len(data) < PIECE_BYTES)
+        pause = _SECONDS_BETWEEN_METRICS if len(data) < PIECE_BYTES else 0
+        self._metrics_at = time.monotonic() + pause
         return data
 
 
-_POSITIONS = "", "arguments", "", "", "folder", "environment", "", "search_path", "gpus"
-_TICK = 0.02
-_LAST_READS = 32
-_MOST_CALLS = 1000
-# Frameworks that see these take their ranks from Slurm, where each replica is a task 0 of 1.
-_MISLEADING = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NODEID"
-
-
 class ReplicaAgent:
+    """Carries out the group controller's messages. Kind `x` goes to the method `_on_x`."""
+
     def __init__(self, link: socket.socket, work: str, folder: str) -> None:
         """`folder` holds the job's own run folder, and its copy of the code if it has one."""
         self._link, self._parser, self._work = link, packets.Parser(), work
@@ -158,11 +164,12 @@ class ReplicaAgent:
         self._link.sendall(packets.encode(packets.Kind.MESSAGE, 0, message))
 
     def _send_from_files(self, payload: bytes) -> None:
-        """Only the main thread may use the link."""
+        """Queue a packet for the main thread, which alone may use the link."""
         packet = packets.encode(packets.Kind.FILES, 0, payload)
         self._from_files.put(lambda: self._link.sendall(packet))
 
     def serve(self) -> None:
+        """Handle messages and watch the command, until the link closes or the job is evicted."""
         try:
             while self._command or self._is_finishing or not self.is_evicted:
                 pipes: list[Any] = list(self._command.pipes) if self._command else []
@@ -212,7 +219,10 @@ class ReplicaAgent:
         self.send("started", worker=worker, pid=os.getpid())
 
     def _folders_of_python(self, search_path: str | None) -> list[str]:
-        """A host's venv is not activated, and many systems have only `python3`."""
+        """Return the folders to add to PATH so that `python` is this Python.
+
+        A host's venv is not activated, and many systems have only `python3`.
+        """
         folders = []
         if shutil.which("python3", path=search_path) != sys.executable:
             folders.append(os.path.dirname(sys.executable))
@@ -223,12 +233,13 @@ class ReplicaAgent:
         return folders
 
     def _on_signal(self, worker: str, number: int) -> None:
-        """The conductor is done with this replica, and its job may be killed on that word."""
+        """Clean up, since the controller is done and may kill the job on the answer."""
         self._files.stop()
         shutil.rmtree(self._work, ignore_errors=True)
         self.send("ended", worker=worker, ending=[0, "was let go"])
 
     def _on_prepare(self, count: int, ports: str, interface: str, workdir: str) -> None:
+        """Check the command and reserve ports for it, or refuse with the reason."""
         folder = os.path.join(self._launch["folder"], os.path.expanduser(workdir))
         if self._reservation:
             self._reservation.close()
@@ -245,7 +256,7 @@ class ReplicaAgent:
         return self._tell("prepared", card={**self._reservation.card, "cpu": sysinfo.cpu_model()})
 
     def _on_reach(self, cards: list[dict[str, Any]], seconds: float) -> None:
-        """On a thread, since pings must be answered meanwhile."""
+        """Probe the peers, on a thread, since pings must be answered meanwhile."""
         threading.Thread(
             target=lambda: self._reached.append(reach(cards, seconds)), daemon=True
         ).start()
@@ -259,6 +270,7 @@ class ReplicaAgent:
         expands: bool,
         templates: dict[str, str],
     ) -> None:
+        """Start the command. `variables` override the job's own, and `defaults` do not."""
         assert self._reservation
         given = self._launch["environment"]
         if given.get("OMP_NUM_THREADS"):  # Each library's own cap would override that choice.
@@ -285,7 +297,10 @@ class ReplicaAgent:
             self._tell("refused", reason=f"Cannot run {words[0]!r}: {error.strerror}.")
 
     def _on_halt(self, seconds: float, number: int, politely: bool) -> None:
-        """A program that calls `should_stop` is spared the signal if it is asked `politely`."""
+        """Signal the command, and kill it after `seconds`.
+
+        If it is asked `politely`, a program that calls `should_stop` is spared the signal.
+        """
         if not (command := self._command):
             return
         command.kill_at = min(command.kill_at, time.monotonic() + seconds)
@@ -304,29 +319,33 @@ class ReplicaAgent:
         for _ in range(_LAST_READS if has_ended else 1):
             for fd, data in command.read():
                 self._tell("printed", fd=fd, text=data.decode("latin-1"))
-        if command.look_at and (has_ended or time.monotonic() > command.look_at):
-            self._look_for_talk(command)
+        if command.poll_at and (has_ended or time.monotonic() > command.poll_at):
+            self._poll_connections(command)
         if lines := self._outputs.new_metrics(has_ended):
             self._tell("logged", text=lines.decode("latin-1"))
         if has_ended:
             self._finish(command)
 
-    def _look_for_talk(self, command: Command) -> None:
-        """A program may choose ports of its own, so the conductor matches up both ends' calls."""
+    def _poll_connections(self, command: Command) -> None:
+        """Tell the controller whether the command talks to its peers.
+
+        A program may choose ports of its own, so the controller matches up both ends' connections.
+        """
         assert self._reservation
         began = time.monotonic()
         if self._reservation.is_used(self._ports_of_group):
-            command.look_at = 0
+            command.poll_at = 0
             return self._tell("listened")
         calls = calls_of(command.tree.living()) - self._calls
         if calls and len(self._calls) < _MOST_CALLS:
             self._calls |= calls
             self._tell("called", calls=list(calls))
         # A busy machine's table of connections is slow to read.
-        command.look_at = began + max(0.05, 100 * (time.monotonic() - began))
+        command.poll_at = began + max(0.05, 100 * (time.monotonic() - began))
         return None
 
     def _finish(self, command: Command) -> None:
+        """Send the ended command's last metrics and files, and then report its exit."""
         if not command.is_halted:
             self._tell("ending")  # Its files may take a while, and the order of failures matters.
         command.close()
@@ -349,12 +368,12 @@ class ReplicaAgent:
 
 
 def _expand(word: str, environment: dict[str, str]) -> str:
-    """As Kubernetes does: `$(NAME)` where that is set, and `$$` for `$`."""
+    """Expand variables as Kubernetes does: `$(NAME)` where that is set, and `$$` for `$`."""
     return re.sub(r"\$\$|\$\((\w+)\)", lambda m: environment.get(m[1], m[0]) if m[1] else "$", word)
 
 
 def supervise(join: dict[str, Any], sock: socket.socket) -> object:
-    """Serve the conductor at the other end of `sock`, and give the job's exit status."""
+    """Serve the group controller at the other end of `sock`, and return the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         os.mkdir(work := os.path.join(scratch, "work"))
         try:
@@ -369,7 +388,7 @@ def supervise(join: dict[str, Any], sock: socket.socket) -> object:
         signal.signal(signal.SIGUSR1, lambda number, frame: None)  # Slurm's warning is for pools.
         job = f"{join['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
         host = os.environ.get(_variables.HOST) or socket.gethostname()
-        with contextlib.suppress(ConnectionError, TimeoutError):  # The conductor is gone.
+        with contextlib.suppress(ConnectionError, TimeoutError):  # The group controller is gone.
             agent.send("hello", job=job, host=host)
             agent.serve()
-        return (128 + signal.SIGTERM) * agent.is_evicted
+        return 128 + signal.SIGTERM if agent.is_evicted else 0

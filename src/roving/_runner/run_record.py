@@ -1,8 +1,8 @@
-"""What a keeper writes in the run folder: its mark, a log for each start, and `run.json`.
+"""What a job runner writes in the run folder: its mark, a log for each start, and `run.json`.
 
 A folder belongs to one submission, however often that is started. The next submission moves the
 metrics to `earlier/`. Training is the exception: it resumes, and keeps its metrics and `run.json`
-itself, so there the keeper adds only how the command ended.
+itself, so there the job runner adds only how the command ended.
 """
 
 from __future__ import annotations
@@ -24,14 +24,20 @@ from roving._runner.common import RunnerSpec
 LOG_NAME = "output-{:06d}.log"
 EARLIER = "earlier"
 MARK_SECONDS = 10.0
-"""How often a keeper touches its mark, to show that it lives."""
+"""How often a job runner touches its mark, to show that it lives."""
 TAKEN = "{} was deleted, and now holds another run. This one has stopped."
 
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
 _KEYS_OF_A_RECORD = {"format", "name", "command", "code_hash", "packages"}
 
 
-class Journal:
+class RunRecord:
+    """Claims the run folder for one start of a command, and records that start.
+
+    `start` is its number and `log` the descriptor of its log. Making one raises `OSError` if the
+    folder is not this run's to use.
+    """
+
     def __init__(self, spec: RunnerSpec, is_requeued: bool = False) -> None:
         self._folder, self._submission = spec["folder"], spec["record"].get("submission", "")
         self._path = os.path.join(self._folder, _RECORD)
@@ -74,19 +80,21 @@ class Journal:
             self._write({**spec["record"], **began, "packages": packages})
 
     def has_successor(self) -> bool:
-        """Another has the folder: this job was cut off, and given up."""
+        """Whether a later start has the folder, because this job was given up as lost."""
         return os.path.exists(self._log_path(self.start + 1))
 
     def is_taken(self) -> bool:
         return is_taken(self._folder, self._submission)
 
-    def show_life(self) -> None:
+    def heartbeat(self) -> None:
+        """Touch the mark now and then, to show other submissions that this run is alive."""
         if time.monotonic() - self._touched > MARK_SECONDS:
             self._touched = time.monotonic()
             with contextlib.suppress(OSError):
                 os.utime(self._mark)
 
     def end(self, state: str, status: int, reason: str) -> None:
+        """Record how the command ended, unless the folder is no longer this start's."""
         if self.has_successor() or self.is_taken():
             return
         with contextlib.suppress(OSError):
@@ -97,7 +105,7 @@ class Journal:
             self._write({**record, "exit_status": status})
 
     def _end_torn_line(self) -> None:
-        """A crash may have left one, which would spoil the next."""
+        """End a line of metrics that a crash cut short, which would spoil the next."""
         path = os.path.join(self._folder, _METRICS)
         with contextlib.suppress(OSError), open(path, "rb") as file:
             file.seek(-1, os.SEEK_END)
@@ -114,12 +122,12 @@ class Journal:
 
 
 def mark_of(folder: str, submission: str) -> str:
-    """A file that says that this submission has started in this very folder, and lists its logs."""
+    """Return the path of a submission's mark: a file that lists its starts in this very folder."""
     return os.path.join(folder, "logs", f".submission-{submission}")
 
 
 def _is_alive(folder: str, record: dict[str, Any]) -> bool:
-    """Whether a command's keeper has shown life of late. A training has its lease for that."""
+    """Whether the run's job runner has touched its mark lately. A training has a lease instead."""
     if record.get("state") != "running" or record.get("algorithm"):
         return False
     with contextlib.suppress(OSError):
@@ -168,7 +176,7 @@ def is_other_json(folder: str) -> bool:
 
 
 def keep_damaged_record(folder: str) -> None:
-    """What cannot be read might be another program's after all."""
+    """Rename an unreadable `run.json`, which might be another program's after all."""
     path = os.path.join(folder, _RECORD)
     if os.path.isfile(path) and _json_in(folder) is None:
         disk.rename(path, f"{path}.{os.urandom(4).hex()}.damaged")

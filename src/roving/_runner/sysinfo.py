@@ -1,4 +1,4 @@
-"""What a machine and its Python have. It is cheap enough to ask at every start."""
+"""Facts about a machine and its Python, which are cheap enough to gather at every start."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _T = TypeVar("_T")
 
 
 def installed() -> Iterator[tuple[str, str, str]]:
-    """Each package's name, version and folder, in the order in which imports would find them.
+    """Yield each package's name, version and folder, in the order in which imports find them.
 
-    They are read from the names of folders: `importlib.metadata` would take a second.
+    They are read from the names of folders, since `importlib.metadata` would take a second.
     """
     for folder in dict.fromkeys(sys.path):
         with contextlib.suppress(OSError):
@@ -49,12 +49,15 @@ def cpu_model() -> str:
 
 
 def memory() -> int:
-    """In MB."""
+    """Return the machine's memory, in MB."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
 def oom_kills() -> int:
-    """The kernel may kill a container's largest process alone, which no engine reports."""
+    """Count the processes in this container that the kernel has killed for lack of memory.
+
+    It may kill the largest process alone, which no engine reports.
+    """
     for name in ("memory.events", "memory/memory.oom_control"):
         with contextlib.suppress(OSError, IndexError), open(f"/sys/fs/cgroup/{name}") as file:
             return int(re.findall(r"oom_kill (\d+)", file.read())[0])
@@ -68,14 +71,17 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(count)]
 
 
-def gpus_of(place: int, count: int) -> str:
-    """Workers that share a job divide its GPUs. In a container those are numbered from 0."""
-    place += int(os.environ.get(FIRST_PLACE, 0))
+def gpus_of(slot: int, count: int) -> str:
+    """Return CUDA_VISIBLE_DEVICES for one of the workers that divide a job's GPUs.
+
+    In a container, the job's GPUs are numbered from 0.
+    """
+    slot += int(os.environ.get(FIRST_PLACE, 0))
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = given.split(",") if given else [str(n) for n in range((place + 1) * count)]
-    return ",".join(share(gpus, count, place))
+    gpus = given.split(",") if given else [str(n) for n in range((slot + 1) * count)]
+    return ",".join(share(gpus, count, slot))
 
 
 def share(things: Sequence[_T], count: int, slot: int) -> list[_T]:
-    """The `count` that go with a slot. Slots have none in common until there are too many."""
+    """Return a slot's `count` things. Slots have none in common until there are too many."""
     return [things[(slot * count + n) % len(things)] for n in range(min(count, len(things)))]

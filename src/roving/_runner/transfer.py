@@ -24,6 +24,7 @@ _WINDOW = 2 << 20
 
 
 def packet(operation: str, *arguments: object, data: bytes = b"") -> bytes:
+    """Encode one operation."""
     return json.dumps([operation, *arguments]).encode() + b"\n" + data
 
 
@@ -60,7 +61,7 @@ class Peer(abc.ABC):
 
     @abc.abstractmethod
     def _folder_for_partial(self, name: str) -> str:
-        """Where a file's pieces are gathered, on the disk that it is meant for."""
+        """Return the folder in which to gather a file's pieces, on the file's own disk."""
 
     @abc.abstractmethod
     def _store(self, operation: str, name: str, source: str) -> None:
@@ -71,10 +72,10 @@ class Peer(abc.ABC):
 
     @abc.abstractmethod
     def _report(self, problems: list[str]) -> None:
-        """Called at the end of each round that this end has received."""
+        """Tell of what could not be stored, at the end of each round that this end receives."""
 
     def _send_round(self, packets: Iterator[bytes], then: Callable[[list[str]], object]) -> None:
-        """`then` is given the names that the other end could not store."""
+        """Queue a round. `then` is given the names that the other end could not store."""
         self._rounds.append((packets, then))
         if len(self._rounds) == 1:
             self._begin_next_round()
@@ -120,7 +121,7 @@ class Peer(abc.ABC):
         return None
 
     def _carry_out(self, operation: str, data: bytes, name: str, detail: Any = "") -> None:
-        """`detail` is a file's mode, or a link's target."""
+        """Apply one operation. `detail` is a file's mode, or a link's target."""
         try:
             if name in self._failed or operation == "cancel":
                 return self._discard_partial()

@@ -22,7 +22,7 @@ import shutil
 import stat
 from typing import Any, NamedTuple
 
-from roving._runner import changes, disk, inotify
+from roving._runner import changes, disk
 from roving._runner.collecting import (
     CONFLICTS,
     FOLDER,
@@ -62,7 +62,7 @@ class _Entry(NamedTuple):
 
 
 def path_of(run_folder: str, origins: dict[str, str]) -> str:
-    """Where the workspace of that run is, given its snapshot's origins."""
+    """Return the path of a run's workspace, given its snapshot's origins."""
     root = origins["code"]
     depth = len(os.path.relpath(root, origins.get("project", root)).split("/"))
     return os.path.join(run_folder, FOLDER, "root", *root.split("/")[1:][-depth - _LEVELS_ABOVE :])
@@ -184,12 +184,12 @@ class _Filler:
         self.placed: dict[str, list[int]] = {}
         """The signature of each file that was put in the workspace."""
         self.originals: dict[str, list[int]] = {}
-        """Unless it is apart, that of each file that the run may replace. Of data, which it shares,
-        only the inode."""
+        """In a run that is not apart, the signature of each file that it may replace. For data,
+        which it shares with the user, this is only the inode."""
         self.data: list[str] = []
         """The files and links that are not code."""
         self.shared: dict[str, list[int]] = {}
-        """If it is apart, that of each of the user's files and folders that it has no copy of."""
+        """In a run that is apart, the signature of each file or folder that it has no copy of."""
         self.links: list[str] = []
         """The symbolic links that stand for copies."""
         self.linked: dict[str, list[int]] = {}
@@ -223,12 +223,12 @@ class _Filler:
             to_copy = self._choose_copies(trees)
         else:
             files = (each.name for tree in trees for each in tree if each.kind == "file")
-            to_copy = set(filter(self._others.compress, files))
+            to_copy = set(filter(self._others.compresses, files))
         for name, kind, size in itertools.chain(*trees):
             self._add(name, kind, size, name in to_copy)
 
     def _choose_copies(self, trees: list[list[_Entry]]) -> set[str]:
-        """The smallest files, and then those that other programs may write."""
+        """Choose the smallest files, and then those that other programs may write."""
         files = [[entry for entry in tree if entry.kind == "file"] for tree in trees]
         chosen: set[str] = set()
         room = MOST_BYTES
@@ -243,14 +243,14 @@ class _Filler:
             rest = [each for each in tree if each.name not in chosen]
             all_fit = sum(each.size for each in rest) <= room  # More is a data set, and only read.
             for name, _, size in rest:
-                is_in_named = all_fit and any(map(self._others.name, name.split("/")))
-                if size <= room and (is_in_named or self._others.name(name)):
+                is_in_named = all_fit and any(map(self._others.names, name.split("/")))
+                if size <= room and (is_in_named or self._others.names(name)):
                     chosen.add(name)
                     room -= size
         return chosen
 
     def _survey(self, top: str) -> list[_Entry]:
-        """A file, or a folder and what it holds. Of a data set, only the top is listed."""
+        """List a file, or a folder and what it holds. Of a data set, list only the top."""
         entries = self._list(top, max(self._to_survey, _MOST_IN_ONE_FOLDER))
         if len(entries) > _MOST_IN_ONE_FOLDER and any(each.kind == "large" for each in entries):
             entries = self._list(top, _MOST_IN_ONE_FOLDER)
@@ -258,7 +258,7 @@ class _Filler:
         return entries
 
     def _list(self, top: str, most: int, is_elsewhere: bool = False) -> list[_Entry]:
-        """A folder that the user links to is entered only if all that it holds is within `most`."""
+        """List about `most` entries. A folder behind a link is entered only if all of it fits."""
         entries: list[_Entry] = []
         pending = collections.deque([top])
         while pending:
@@ -336,7 +336,7 @@ class _Filler:
         return any(secret.search(text) for secret in self._secrets)
 
     def _link(self, name: str, can_be_hard: bool) -> None:
-        """A hard link is a plain file to `find` and `tar`, but cannot lead to another disk."""
+        """Link to the user's file, by a hard link if it can: `find` and `tar` see a file."""
         original, path = os.path.join(self._origin, name), os.path.join(self._workspace, name)
         if self._is_apart:
             self.shared[name] = signature(original, follows=True)
@@ -375,11 +375,11 @@ class LinkWatch:
         self._code, self._before, self._inotify = code, linked, None
         with contextlib.suppress(OSError):
             for folder in dict.fromkeys(map(os.path.dirname, linked)):
-                self._inotify = self._inotify or inotify.Inotify()
-                self._inotify.watch(os.path.join(code.workspace, folder), folder, inotify.CLOSED)
+                self._inotify = self._inotify or changes.Inotify()
+                self._inotify.watch(os.path.join(code.workspace, folder), folder, changes.CLOSED)
 
     def find_problem(self) -> str:
-        """Why the run's files are not its own, if they are not. Call it once."""
+        """Explain which shared file the run wrote to, or return "". Call it once."""
         if not self._inotify:
             return ""
         with contextlib.closing(self._inotify):

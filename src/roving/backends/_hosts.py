@@ -16,8 +16,6 @@ from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import Backend, DriverSpec, Launcher, Streams, WorkersJob
 from roving.backends._storage import Files, Gone, OpenVolume, Place, RemoteStorage
 
-one_line = programs.one_line
-
 
 def program(place: list[Any], action: str, *arguments: object) -> str:
     """Return a script that calls one method of a `HostHelper` that is made from `place`."""

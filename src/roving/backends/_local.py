@@ -19,7 +19,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import IO, Any, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple, cast
 
 import psutil
 
@@ -31,7 +31,7 @@ from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
 from roving._messages import describe_exit, notice
 from roving._runner import job_runner, sysinfo
-from roving._runner.common import for_exec
+from roving._runner.common import RunnerSpec, for_exec
 from roving._runner.frozen import WORKSPACE_VARIABLE
 from roving.backends._base import (
     Backend,
@@ -185,7 +185,7 @@ class LocalLauncher(Launcher):
         orders, environment = self._ready(spec)
         on_start(self.this_process())
         os.environ.update(environment)
-        return job_runner.keep(orders)
+        return job_runner.run(cast(RunnerSpec, orders))
 
     def _ready(self, spec: DriverSpec) -> tuple[dict[str, Any], dict[str, str]]:
         if problem := job_runner.problem_with(spec.command[0], spec.variables.get("PATH")):

@@ -20,10 +20,6 @@ class NotThere(FileNotFoundError):
     """A job has no such file. It is told apart from a file that is missing on this machine."""
 
 
-def source_of(program: str) -> str:
-    return programs.source_of(f"roving._runner.{program}")
-
-
 def job_runner_files(spec: Mapping[str, object]) -> dict[str, bytes]:
     """Return the files that start a driver's job: the job runner, and its `RunnerSpec`."""
     return {

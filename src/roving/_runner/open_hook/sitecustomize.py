@@ -37,7 +37,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _prepare(given: Any) -> str:
-    """The real path of what is about to be written, or "" if it is not in the parcel."""
+    """The real path of what is about to be written, or "" if it is not in the bundle."""
     path = "" if isinstance(given, int) else os.path.realpath(os.fsdecode(given))
     if not path.startswith(_BUNDLE):
         return ""

@@ -102,7 +102,7 @@ def main(container: str, by_role: str) -> None:
     answers, answer = os.pipe()
 
     def switchboard(fd: int) -> None:
-        command = remote_commands.command("python3", "switchboard", socket_of(container))
+        command = remote_commands.command("python3", "relay_requests", socket_of(container))
         engine.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
 
     try:

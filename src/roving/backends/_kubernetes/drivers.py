@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from roving._bundle import credentials
+from roving._bundle import credentials, programs
 from roving._config import Volume
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
@@ -53,24 +53,6 @@ _NEEDED_TO_LAUNCH = (
     ("get", "", "pods/log"),
     ("create", "", "pods/exec"),
 )
-
-# Run by the keeper when the command has failed by itself. A failure policy would do the same, but
-# a Job that has one waits for ever for a pod whose node is cut off.
-_NO_MORE_RESTARTS = """\
-import os, ssl, sys, urllib.request as web
-account = "/var/run/secrets/kubernetes.io/serviceaccount/"
-token, namespace = (open(account + name).read().strip() for name in ("token", "namespace"))
-host, port = (os.environ["KUBERNETES_SERVICE_" + part] for part in ("HOST", "PORT"))
-host = f"[{host}]" if ":" in host else host
-url = f"https://{host}:{port}/apis/batch/v1/namespaces/{namespace}/jobs/{sys.argv[1]}"
-headers = {"Authorization": "Bearer " + token, "Content-Type": "application/merge-patch+json"}
-request = web.Request(url, b'{"spec": {"backoffLimit": 0}}', headers, method="PATCH")
-secure = web.HTTPSHandler(context=ssl.create_default_context(cafile=account + "ca.crt"))
-try:
-    web.build_opener(web.ProxyHandler({}), secure).open(request, timeout=20)
-except OSError as error:
-    sys.exit(f"Roving could not tell Kubernetes not to start this again: {error}.")
-"""
 
 
 class KubernetesLauncher(Launcher):
@@ -139,7 +121,10 @@ class KubernetesLauncher(Launcher):
     def _manifests(self, spec: DriverSpec, shared: _CodePlace | None) -> list[Object]:
         """The Job, and then the Secrets and the account that it owns."""
         name, settings = spec.job_name, self._backend.settings
-        hook = ["-I", "-c", _NO_MORE_RESTARTS, name] if settings.requeue > 0 else None
+        _, *arguments = programs.command(
+            self.python, "roving.backends._kubernetes.no_restarts", name
+        )
+        hook = arguments if settings.requeue > 0 else None
         place = shared or self._place_beside_folder(spec)
         files = containers.inbox(spec, place[1] if place else "", no_more_restarts=hook)
         is_large = not place and len(spec.bundle) > _MOST_BYTES_FOR_EACH_RUN

@@ -14,8 +14,9 @@ from typing import Any
 from roving._config import Settings, Volume, read_text
 from roving._config.resources import Resources
 from roving._errors import UsageError
-from roving._runner.bootstrap import HOST_VARIABLE, INDEX_VARIABLE
+from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.job_runner import SECONDS_TO_STOP
+from roving._variables import HOST
 from roving.backends import _containers as containers
 from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import DriverSpec, JobSpec
@@ -331,7 +332,7 @@ def _template(
     options = settings.options
     user, group = containers.user_and_group(options.user)
     volumes, mounts = _volumes(settings.volumes, list(inbox))
-    env = [*_variables(containers.identity(user)), _field(HOST_VARIABLE, "spec.nodeName")]
+    env = [*_variables(containers.identity(user)), _field(HOST, "spec.nodeName")]
     container = {
         "name": CONTAINER,
         "image": settings.image or settings.base_image,

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import inspect
 import json
 import logging
 import os
@@ -13,18 +12,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from roving._bundle import credentials
+from roving._bundle import credentials, programs
 from roving._config import Settings
 from roving._config.resources import Resources
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
 from roving._runner.job_runner import SECONDS_TO_STOP
-from roving._runner.ray_backup import HEAD
 from roving.backends import _hosts as hosts
-from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import DriverSpec, JobStatus, Streams
 from roving.backends._hosts import HostLauncher, name_of
-from roving.backends._ray import actors, cluster
+from roving.backends._ray import cluster
+from roving.backends._ray.backup import HEAD
 from roving.backends._ray.storage import OnNode, backup_name
 from roving.backends._ray.workers import RayBackend
 
@@ -171,12 +169,10 @@ class RayLauncher(HostLauncher):
         """With a program that backs up the job's files, unless they are safe or not wanted."""
         if self._backend.settings.volumes or self._backend.settings.discard:
             return hosts.inbox(spec)
-        backup = ["ray_backup.py", self.storage.backup_of(spec.job_name), "run", "stash"]
-        sources = {
-            f"{name}.py": remote_commands.source_of(name) for name in ("exec_helper", "ray_backup")
-        }
-        sources["actors.py"] = inspect.getsource(actors)
-        return hosts.inbox(spec, backup=backup) | {k: v.encode() for k, v in sources.items()}
+        place = self.storage.backup_of(spec.job_name)
+        receiver = programs.script("roving._runner.exec_helper", "receive", place, "exactly")
+        backup = programs.script("roving.backends._ray.backup", receiver, "run", "stash")
+        return hosts.inbox(spec, backup="backup.py") | {"backup.py": backup.encode()}
 
     def _program(self, errand: str, *arguments: object) -> str:
         return hosts.program([self._options.job_folder, "", []], errand, *arguments)

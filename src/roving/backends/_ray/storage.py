@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Iterator
 
 from roving._errors import RovingError, Unreachable
-from roving._runner.ray_backup import HEAD
 from roving.backends._base import Launcher
 from roving.backends._hosts import OnHost
+from roving.backends._ray.backup import HEAD
 from roving.backends._remote_commands import NotThere
 from roving.backends._storage import Files, Place
 

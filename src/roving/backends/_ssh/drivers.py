@@ -17,8 +17,8 @@ from roving._config.resources import Resources
 from roving._cpus import cap_threads
 from roving._errors import RovingError
 from roving._messages import inform, notice
-from roving._runner.bootstrap import HOST_VARIABLE
 from roving._runner.job_runner import SECONDS_TO_STOP
+from roving._variables import HOST
 from roving.backends import _hosts as hosts
 from roving.backends._base import DriverSpec, JobStatus, Streams
 from roving.backends._hosts import HostLauncher, name_of
@@ -81,7 +81,7 @@ class SshLauncher(HostLauncher):
         vars(self._rack).pop("reachable", None)
 
     def down(self) -> list[str]:
-        own = os.environ.get(HOST_VARIABLE)  # Its environment is the one that this runs in.
+        own = os.environ.get(HOST)  # Its environment is the one that this runs in.
         everyone = self._options.hosts
         removed: list[str] = []
         failed: list[RovingError] = []
@@ -111,7 +111,7 @@ class SshLauncher(HostLauncher):
 
     def launch(self, spec: DriverSpec) -> str:
         host, claim = self._claim(spec)
-        variables = {HOST_VARIABLE: host}
+        variables = {HOST: host}
         if claim["gpus"]:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(claim["gpus"])
         if spec.resources.cpu:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from roving._bundle import programs
 from roving._config.resources import Resources
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
-from roving._runner.bootstrap import HOST_VARIABLE
+from roving._variables import HOST
 from roving.backends import _hosts as hosts
 from roving.backends._options import SshOptions, words_of
 
@@ -68,8 +69,8 @@ class Rack:
         pythons = [sys.executable, "python{}.{}".format(*sys.version_info), "python3"]
         chosen = [self.options.python] if self.options.python else pythons
         place = [self.options.job_folder, self.options.environment, chosen]
-        code = hosts.one_line(hosts.program(place, errand, *arguments))
-        if host == os.environ.get(HOST_VARIABLE):  # A driver needs no key to its own host.
+        code = programs.one_line(hosts.program(place, errand, *arguments))
+        if host == os.environ.get(HOST):  # A driver needs no key to its own host.
             theirs = [key for key in os.environ if key.startswith(("ROVING_", "CUDA_VISIBLE"))]
             afresh = [f"-u{key}" for key in (*theirs, "PYTHONPATH")]
             return ["env", *afresh, "sh", "-c", 'cd; exec "$@"', "sh", sys.executable, "-Ic", code]

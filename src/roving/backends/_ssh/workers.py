@@ -20,7 +20,8 @@ from typing import IO, TYPE_CHECKING
 from roving._config import Settings
 from roving._errors import UsageError
 from roving._messages import counted, inform
-from roving._runner.bootstrap import HOST_VARIABLE, INDEX_VARIABLE
+from roving._runner.bootstrap import INDEX_VARIABLE
+from roving._variables import HOST
 from roving.backends._base import Backend, JobSpec, JobStatus, Launcher
 from roving.backends._hosts import with_plain_volumes
 from roving.backends._options import SshOptions
@@ -94,7 +95,7 @@ class SshBackend(Backend):
     def prepare(self, extras: Collection[str]) -> None:
         named = self.settings.options.environment
         self.settings = self.settings._replace(options=self.rack.options)
-        if self.settings.dry_run or HOST_VARIABLE in os.environ:  # Its submitter has looked.
+        if self.settings.dry_run or HOST in os.environ:  # Its submitter has looked.
             return
         bare = {
             name: host.python for name, host in self.rack.reachable.items() if not host.is_ready
@@ -190,7 +191,7 @@ class SshBackend(Backend):
         return [gpu for gpu in facts.gpus if gpu not in {*taken, *facts.claimed("gpus")}]
 
     def _start(self, job: _Job, host: str) -> None:
-        variables = {INDEX_VARIABLE: str(job.index), HOST_VARIABLE: host}
+        variables = {INDEX_VARIABLE: str(job.index), HOST: host}
         if job.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
         command = self.rack.command(host, "host", len(job.spec.program), variables)

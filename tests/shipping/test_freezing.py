@@ -236,7 +236,13 @@ OUTSIDE_PYTHON = {
 }
 
 
-@pytest.mark.parametrize("kind", OUTSIDE_PYTHON)
+# The kinds differ only in how the edit is detected, so `make test` runs three of them.
+QUICK = "source", "settings", "started"
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.long) for k in OUTSIDE_PYTHON]
+)
 def test_no_edit_reaches_a_queued_job_through_another_program(project, kind):
     script = f"({OUTSIDE_PYTHON[kind]}) >made/word; echo more >>history; echo new >a; mv a model"
     files = {
@@ -260,6 +266,7 @@ def test_no_edit_reaches_a_queued_job_through_another_program(project, kind):
     assert {".work", "conflicts"}.isdisjoint(os.listdir("runs/r"))
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_be_handed_an_edited_script_works_in_place(project):
     program = '"""See say.sh."""\nimport subprocess\nprint("old")'
     write(Path(), {"say.sh": "echo old", "main.py": program})
@@ -268,7 +275,7 @@ def test_a_job_that_cannot_be_handed_an_edited_script_works_in_place(project):
     assert output_of("r", queued) == "old\n"
 
 
-@pytest.mark.parametrize("is_on_another_disk", [False, True])
+@pytest.mark.parametrize("is_on_another_disk", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_job_in_a_copy_leaves_the_files_that_it_would_have_in_place(project, is_on_another_disk):
     script = """
         . ./words.sh
@@ -297,6 +304,7 @@ def test_a_job_in_a_copy_leaves_the_files_that_it_would_have_in_place(project, i
     assert {name: Path(name).read_text().strip() for name in expected} == expected
 
 
+@pytest.mark.long
 def test_neither_the_job_nor_the_user_takes_the_others_build_for_their_own(project):
     write(Path(), {"sim.c": C_PROGRAM, "Makefile": "sim: sim.o", ".gitignore": "sim\n*.o"})
     queued = submit("r", "sh", "-c", "make --silent && ./sim")
@@ -325,7 +333,7 @@ EXTENSION = """
 @pytest.mark.parametrize(
     ("source", "options", "command"),
     [
-        (C_PROGRAM, ["-oprogram"], ["./program"]),
+        pytest.param(C_PROGRAM, ["-oprogram"], ["./program"], marks=pytest.mark.long),
         (
             EXTENSION,
             ["-ofast.so", "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"],
@@ -344,6 +352,7 @@ def test_what_was_compiled_again_runs_as_it_was_submitted(project, source, optio
     assert output_of("r", queued) == "old\n"
 
 
+@pytest.mark.long
 def test_the_files_of_a_job_in_a_copy_come_home_though_its_job_runner_was_killed(project):
     write(Path(), {"words.sh": "WORD=old"})
     queued = submit("r", "sh", "-c", ". ./words.sh; echo $WORD >model; kill -KILL $PPID")

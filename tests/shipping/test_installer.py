@@ -130,6 +130,7 @@ def test_an_index_that_has_only_the_projects_packages(project):
     assert project.install() == {"arrays": "2.1", "base": "1", "sim": "private"}
 
 
+@pytest.mark.long
 def test_uv_sources_and_their_lock(project, monkeypatch):
     monkeypatch.setenv("UV_INDEX_OUR_OWN_USERNAME", "me")
     monkeypatch.setenv("UV_INDEX_OUR_OWN_PASSWORD", PASSWORD)
@@ -166,13 +167,14 @@ def commit_sim(project, needs=""):
     return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
 
 
+@pytest.mark.long
 def test_a_source_in_git(project):
     source = f'{{git = "file://{project.top}/sim", rev = "{commit_sim(project)}"}}'
     table = f'{HEAD}dependencies = ["sim"]\n[tool.uv.sources]\nsim = {source}'
     assert project.write({"pyproject.toml": table}).install() == {"base": "1", "sim": "built"}
 
 
-@pytest.mark.parametrize("is_locked", [False, True])
+@pytest.mark.parametrize("is_locked", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_member_of_a_workspace(project, is_locked):
     project.root = project.top / "all/study"
     workspace = '[tool.uv.workspace]\nmembers = ["study", "libs/*"]\n'
@@ -188,7 +190,7 @@ def test_a_member_of_a_workspace(project, is_locked):
     }
 
 
-@pytest.mark.parametrize("lock", ["uv.lock", "pylock.toml"])
+@pytest.mark.parametrize("lock", ["uv.lock", pytest.param("pylock.toml", marks=pytest.mark.long)])
 def test_a_lock_is_installed_from_its_addresses_or_by_hash_from_a_mirror(project, lock):
     project.write({"pyproject.toml": f'{HEAD}dependencies = ["solver", "roving"]'})
     shutil.copytree(project.top / "public", project.top / "origin")
@@ -203,6 +205,7 @@ def test_a_lock_is_installed_from_its_addresses_or_by_hash_from_a_mirror(project
     assert project.install() == {"arrays": "1.0", "base": "1", "solver": "1"}
 
 
+@pytest.mark.long
 def test_poetry_with_and_without_its_lock(project):
     table = f"""
         [tool.poetry]
@@ -247,6 +250,7 @@ def test_a_lock_that_poetry_wrote(project):
     assert "it has no backport. Run `poetry lock`" in project.install()
 
 
+@pytest.mark.long
 def test_poetrys_ranges_and_paths(project):
     inner = make_wheel(project.root / "wheels", "inner", "1")
     table = f"""
@@ -264,6 +268,7 @@ def test_poetrys_ranges_and_paths(project):
     assert "Poetry cannot read pyproject.toml" in project.install()
 
 
+@pytest.mark.long
 def test_poetrys_source_is_the_one_for_this_machine(project):
     table = f"""
         [tool.poetry.dependencies]
@@ -283,6 +288,7 @@ def test_poetrys_source_is_the_one_for_this_machine(project):
     assert "Only Poetry can tell what comes from ours" in project.install()
 
 
+@pytest.mark.long
 def test_poetrys_lock_says_where_the_dependencies_of_an_extra_are(project):
     make_wheel(project.top / "private", "engine", "1+cpu", ["sim", "solver"])
     make_wheel(project.root / "wheels", "solver", "1", mark="by path")
@@ -360,6 +366,7 @@ def test_a_lock_as_pip_writes_it_has_files_of_this_machine_and_of_two_indexes(pr
     assert project.write({"pylock.toml": lock}).install() == marks
 
 
+@pytest.mark.long
 def test_a_locked_version_binds_rovings_needs_though_the_project_does_not_install_it(project):
     make_wheel(project.top / "public", "base", "2")
     project.write({"pyproject.toml": f'{HEAD}optional-dependencies.more = ["base"]'})
@@ -367,6 +374,7 @@ def test_a_locked_version_binds_rovings_needs_though_the_project_does_not_instal
     assert project.install() == {"base": "1"}
 
 
+@pytest.mark.long
 def test_a_pod_keeps_what_its_image_has_unless_that_does_not_fit(project):
     python, wheels = project.top / "image/bin/python", project.top / "in image"
     subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
@@ -441,6 +449,7 @@ def test_an_environment_file_as_people_write_it(project):
     assert project.plan().origin == "requirements.txt"
 
 
+@pytest.mark.long
 def test_a_constraint_binds_a_package_that_only_roving_needs(project):
     make_wheel(project.top / "public", "base", "2")
     project.write({"requirements.txt": "-c pins.txt\nroving", "pins.txt": "base==1\narrays<2"})
@@ -448,6 +457,7 @@ def test_a_constraint_binds_a_package_that_only_roving_needs(project):
     assert "Roving needs arrays>=2" in project.install(["rl"])
 
 
+@pytest.mark.long
 def test_poetrys_lock_binds_a_standard_project_and_rovings_needs(project):
     make_wheel(project.top / "public", "base", "2")
     commit = commit_sim(project)
@@ -472,6 +482,7 @@ def test_poetrys_lock_binds_a_standard_project_and_rovings_needs(project):
         project.plan()
 
 
+@pytest.mark.long
 def test_a_lock_of_poetrys_may_use_the_public_index_beside_another(project):
     table = '[tool.poetry.dependencies]\nplots = "*"\n[[tool.poetry.source]]\nname = "ours"\n'
     lock = '[[package]]\nname = "plots"\nversion = "1"'

@@ -13,9 +13,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from roving import log, rl
 from roving._errors import MissingExtra
 from roving._runs.record import Record
-from roving.rl._training.sinks import open_sinks
-from roving.rl._training.tensorboard import TensorBoardSink
-from roving.rl._training.wandb import would_ask_for_login
+from roving.rl._training.sinks import TensorBoardSink, open_sinks, would_ask_for_login
 
 RECORD = Record(name="a", command=[], code_hash="", packages={})
 BOTH = "tensorboard", "wandb"
@@ -146,7 +144,7 @@ def test_a_missing_login_is_known_without_asking(offline, tmp_path, monkeypatch)
 
 
 def test_with_no_login_the_log_stays_on_disk_and_says_so(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("roving.rl._training.wandb.would_ask_for_login", lambda settings: True)
+    monkeypatch.setattr("roving.rl._training.sinks.would_ask_for_login", lambda settings: True)
     attempt(tmp_path, [], [(10, 1)], names=["wandb"])
     assert f"`wandb sync {tmp_path}/wandb/offline-run-*`" in caplog.text
     assert in_wandb(tmp_path) == [(10, 1)]

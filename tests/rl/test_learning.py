@@ -22,7 +22,7 @@ from roving._core import control
 from roving._runs import checkpoints
 from roving.rl._collect.episodes import EpisodeSpec
 from roving.rl._collect.evaluation import evaluate
-from roving.rl._planning import make_plan
+from roving.rl._training.configure import configure
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]
@@ -53,8 +53,9 @@ def test_it_learns_cartpole_and_resumes_where_it_stood(algorithm, tmp_path):
     assert play(rl.load_policy(tmp_path), gymnasium.make("CartPole-v1"), 0) > 50
     assert {"policy_lag", "queue_depth", "updates"} <= first.metrics[-1].keys()
 
-    plan = make_plan(algorithm, "CartPole-v1", {"eval_every": 1, "eval_episodes": 3})
-    learner, saved = plan.learner(None), newest_checkpoint(tmp_path)
+    config = configure(algorithm, "CartPole-v1", {"eval_every": 1, "eval_episodes": 3})
+    learner, saved = config.build(), newest_checkpoint(tmp_path)
+    learner.attach(None)
     again = learner.to_checkpoint(learner.from_checkpoint(checkpoints.read(saved)))
     before = load_file(saved)
     assert all(np.array_equal(before[name], tensor) for name, tensor in again.tensors.items())
@@ -124,13 +125,13 @@ def test_an_environment_that_always_kills_its_worker_is_named(tmp_path):
 
 def test_a_hang_in_an_evaluation_ends_the_run_with_its_cause(tmp_path):
     (tmp_path / "hang").touch()
-    plan = make_plan("ppo", partial(Stalls, tmp_path), {"stall_seconds": 0.2}, workers=1)
+    ppo = configure("ppo", partial(Stalls, tmp_path), {"stall_seconds": 0.2}, workers=1).build()
     with (
-        plan.start_workers(lambda: None) as workers,
-        plan.start(workers, lambda: None) as learner,
+        ppo.start_workers(lambda: None) as workers,
+        ppo.connect(workers, lambda: None),
         pytest.raises(RovingError, match="evaluation episode"),
     ):
-        learner.play(learner.policy(learner.start()), [EpisodeSpec(0)])
+        ppo.evaluate(ppo.policy(ppo.initial_state()), [EpisodeSpec(0)])
 
 
 def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):
@@ -199,7 +200,7 @@ def test_evolution_and_ppo_start_from_each_others_policies(tmp_path):
     common = {"workers": 1, "steps": 1, "eval_episodes": 2, "observation_clip": 5}
     es = rl.train("es", "Pendulum-v1", out=tmp_path / "es", hidden=8, directions=1, **common)
     rl.train("ars", "Pendulum-v1", out=tmp_path / "ars", directions=1, preset=False, **common)
-    linear = make_plan("appo", "Pendulum-v1", {"hidden": (), "init_from": tmp_path / "ars"})
+    linear = configure("appo", "Pendulum-v1", {"hidden": (), "init_from": tmp_path / "ars"})
     assert linear.starting_point()[0][:4].tolist() == [*linear.warm_start.parameters, 0]
     still = {"learning_rate": 1e-12, "action_std": 50, **TINY_PPO, **common}
     ppo = rl.train("ppo", "Pendulum-v1", out=tmp_path / "ppo", init_from=es.path, **still)
@@ -207,5 +208,5 @@ def test_evolution_and_ppo_start_from_each_others_policies(tmp_path):
     # With the deviation that PPO has, sampled actions are all at their bounds.
     calm, wild = (evaluate(ppo.path, episodes=2, stochastic=flag)[1] for flag in (False, True))
     assert abs(wild.return_mean - calm.return_mean) > 10
-    back = make_plan("es", "Pendulum-v1", {"hidden": 8, "init_from": ppo.path})
+    back = configure("es", "Pendulum-v1", {"hidden": 8, "init_from": ppo.path})
     assert back.warm_start[0].tolist() == ppo.policy.parameters.tolist()

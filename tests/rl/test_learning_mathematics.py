@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
 
-from roving.rl._collect.replay import Replay, SumTree, duelling, n_step_errors, n_steps
+from roving.rl._algorithms.apex import ApexExploration, ApexSettings
+from roving.rl._algorithms.jax_model import JaxModel, Sequences, UpdateInputs
+from roving.rl._collect.replay import Replay, SumTree
 from roving.rl._collect.rollout import Score, Steps
-from roving.rl._learning.differentiable import Differentiable, Sequences, Terms
-from roving.rl._learning.settings import ApexSettings, PpoSettings
 from roving.rl._math import distributions, losses
-from roving.rl._math.losses import gae, vtrace
+from roving.rl._math.returns import duelling, gae, n_step_errors, n_steps, vtrace
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Convolution, DeepArchitecture, Layers
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import (
@@ -83,7 +83,9 @@ def steps_of(offset=0):
 
 def test_an_actors_errors_are_against_the_best_later_value():
     q = np.stack([VALUES, np.ones_like(VALUES)], axis=-1)
-    errors = n_step_errors(q, steps_of(), gamma=0.5, n=3)
+    steps = steps_of()
+    targets = n_steps(steps.rewards, steps.terminated, steps.valid, gamma=0.5, n=3)
+    errors = n_step_errors(q, steps.actions, targets)
     assert errors[VALID].tolist() == [1, 1, 5 + 0.25 * 6 - 1, 4 + 3 - 1, 5 + 5 - 1]
 
 
@@ -148,7 +150,8 @@ def test_chances_and_entropies_agree_with_what_is_drawn(space, outputs, action, 
 
 
 def test_each_actor_has_its_epsilon_and_explores_by_it():
-    assert [ApexSettings().epsilon_of(n, 8) for n in (0, 1, 7)] == approx([0.4, 0.16, 0.4**8])
+    exploration = ApexExploration(ApexSettings())
+    assert [exploration.epsilon(n, 8, version=0) for n in (0, 1, 7)] == approx([0.4, 0.16, 0.4**8])
     noise = distributions.epsilon_noise(4, 0.4, np.random.default_rng(0), 50_000)
     shares = distributions.chosen(Discrete(4), np.float32([0, 1e6, 0, 0]) + noise).mean(axis=0)
     assert shares == approx([0.1, 0.7, 0.1, 0.1], abs=0.01)
@@ -197,8 +200,8 @@ def test_actors_compute_what_the_learner_does(shape):
     observations = rng.normal(0, 3, (4, 2, math.prod(shape))).astype(np.float32)
     begins = np.array([[0, 0], [0, 0], [1, 0], [0, 0]], bool)
     first = rng.normal(size=(1, 2, 12)).astype(np.float32)
-    expected, _ = jax.jit(Differentiable(model, PpoSettings()).unroll)(
-        weights, Terms(0.5, 0.7, 1, 1), Sequences(observations, begins, first)
+    expected, _ = jax.jit(JaxModel(model, 0.5, 1e-5).unroll)(
+        weights, UpdateInputs(0.5, 0.7, 1, 1), Sequences(observations, begins, first)
     )
     for arithmetic in (NUMPY, BY_ROWS):
         layers, memory = Layers(architecture, arithmetic), first[0]

@@ -4,18 +4,20 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from roving.rl._evolution.settings import ArsSettings, EsSettings, PgpeSettings
+from roving.rl._algorithms.ars import Ars, ArsSettings
+from roving.rl._algorithms.es import Es, EsSettings
+from roving.rl._algorithms.pgpe import Pgpe, PgpeSettings
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, seeds
 from roving.rl._math.search import (
-    Search,
+    SearchState,
     adam,
-    advance,
     ars_weights,
     centered_ranks,
     clipup,
     es_weights,
-    pgpe_slope,
+    pgpe_mean_gradient,
+    pgpe_sigma_gradient,
     sgd,
 )
 
@@ -27,7 +29,7 @@ def vector(*values):
 
 
 def at(*parameters):
-    return Search(vector(*parameters), {}, 0)
+    return SearchState(vector(*parameters), {}, 0)
 
 
 def test_ranks_ignore_the_size_of_returns():
@@ -77,28 +79,28 @@ def test_adam_corrects_the_bias_of_both_moments():
 def test_an_ars_step():
     settings = ArsSettings(directions=2, best_directions=1, step_size=0.1)
     directions = [vector(9, 9), vector(1, -2)]
-    after, _ = advance(at(1, 1), settings, directions, np.array([[0.0, 1], [5, 1]]))
+    after, _ = Ars.update(settings, at(1, 1), directions, np.array([[0.0, 1], [5, 1]]))
     assert_allclose(after.parameters, [1 + 0.1 * 2 * 1, 1 + 0.1 * 2 * -2], rtol=1e-6)
 
 
 def test_an_es_step_with_weight_decay():
     settings = EsSettings(optimizer="sgd", momentum=0, step_size=0.1, weight_decay=0.25)
     before = at(2, 0)
-    after, _ = advance(before, settings, [vector(0, 4)], np.array([[1.0, 2]]))
+    after, _ = Es.update(settings, before, [vector(0, 4)], np.array([[1.0, 2]]))
     assert_allclose(after.parameters, [2 - 0.1 * 0.25 * 2, 0.1 * -0.5 * 4], rtol=1e-6)
     assert_array_equal(before.parameters, [2, 0])
 
 
 def test_adam_takes_its_second_decay_and_epsilon_from_the_settings():
     settings = EsSettings(step_size=1, momentum=0, weight_decay=0, adam_beta2=0.75, adam_epsilon=1)
-    after, slope = advance(at(0), settings, [vector(8)], np.array([[2.0, 1]]))
-    assert_array_equal(slope.parameters, [4])
+    after, gradient = Es.update(settings, at(0), [vector(8)], np.array([[2.0, 1]]))
+    assert_array_equal(gradient, [4])
     assert_allclose(after.parameters, [0.5 * 4 / (2 + 1)], rtol=1e-6)
 
 
 def test_shaping_by_sign_takes_the_values_as_they_are():
-    _, slope = advance(at(0), EsSettings(shaping="sign"), [vector(1)], np.array([[10.0, 2]]))
-    assert_array_equal(slope.parameters, [4])
+    _, gradient = Es.update(EsSettings(shaping="sign"), at(0), [vector(1)], np.array([[10.0, 2]]))
+    assert_array_equal(gradient, [4])
 
 
 def test_clipup_ignores_the_gradients_size_and_limits_the_speed():
@@ -115,17 +117,21 @@ def test_clipup_ignores_the_gradients_size_and_limits_the_speed():
 PGPE_FITNESS = np.array([[9.0, 5], [0, 1]])
 
 
-def test_the_pgpe_slope():
-    slope = pgpe_slope(PGPE_FITNESS, [vector(2, 0), vector(1, 3)], spread=vector(0.5, 2))
-    assert_allclose(slope.parameters, [0.5 * (2 - 1) / 12, 2 * (0 - 3) / 12], rtol=1e-6)
-    assert_allclose(slope.spread, [0.5 * (3 - 0) / 6, 2 * (-1 - 8) / 6], rtol=1e-6)
+def test_the_pgpe_gradients():
+    arguments = PGPE_FITNESS, [vector(2, 0), vector(1, 3)], vector(0.5, 2)
+    assert_allclose(
+        pgpe_mean_gradient(*arguments), [0.5 * (2 - 1) / 12, 2 * (0 - 3) / 12], rtol=1e-6
+    )
+    assert_allclose(
+        pgpe_sigma_gradient(*arguments), [0.5 * (3 - 0) / 6, 2 * (-1 - 8) / 6], rtol=1e-6
+    )
 
 
 def test_pgpe_changes_the_noise_by_at_most_a_share():
     settings = PgpeSettings(noise_std=1, noise_std_step=0.2, noise_std_max_change=0.2)
-    before = Search.start(vector(0, 0), settings)
-    after, _ = advance(before, settings, [vector(2, 0), vector(1, 3)], PGPE_FITNESS)
-    assert_allclose(after.spread, [1 + 0.2 * 3 / 6, 1 - 0.2], rtol=1e-6)
+    before = Pgpe.start_search(settings, vector(0, 0))
+    after, _ = Pgpe.update(settings, before, [vector(2, 0), vector(1, 3)], PGPE_FITNESS)
+    assert_allclose(after.sigma, [1 + 0.2 * 3 / 6, 1 - 0.2], rtol=1e-6)
 
 
 def test_merged_moments_equal_those_of_all_the_rows_even_far_from_zero():

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
 from roving._runs.record import Record
-from roving.rl._evolution.warm_start import starting_point
-from roving.rl._planning import make_plan
+from roving.rl._algorithms.warm_start import grow_mlp
 from roving.rl._policy.files import Rules, SavedPolicy, load_policy
 from roving.rl._policy.mlp import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
+from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 
@@ -61,7 +61,7 @@ def starters_action(arrays, observation):
 
 def started(path, architecture):
     initial = np.full(architecture.parameter_count, 7, np.float32)
-    parameters, moments = starting_point(path, architecture, initial)
+    parameters, moments = grow_mlp(path, architecture, initial)
     assert (initial == 7).all()
     assert moments.samples == 100_000
     return Policy(architecture, parameters, *moments.normaliser(0.1))
@@ -152,10 +152,10 @@ def test_another_way_of_normalising_is_pointed_out(tmp_path, caplog):
     start = str(Path(__file__).with_name("format-1") / "es")
     saved = load_policy(start)._architecture
     settings = {"init_from": start, "hidden": saved.hidden}
-    make_plan("es", "Pendulum-v1", settings, out=tmp_path)
+    configure("es", "Pendulum-v1", settings, out=tmp_path)
     assert not caplog.text
     changes = {"observation_min_std": 9, "observation_clip": None}
-    make_plan("es", "Pendulum-v1", settings | changes, out=tmp_path)
+    configure("es", "Pendulum-v1", settings | changes, out=tmp_path)
     assert "set observation_clip=5.0" in caplog.text
     assert "set observation_min_std=0." in caplog.text
 

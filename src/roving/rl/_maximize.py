@@ -1,42 +1,53 @@
 """`rl.maximize`: the searches of `rl.train`, on any function of a vector."""
 
 import hashlib
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from roving._errors import UsageError, unknown
+from roving._config.parsing import parse, parse_struct
+from roving._errors import RovingError, UsageError, unknown
+from roving._messages import notice
+from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import as_path, safe_name
 from roving._runs.folder import RunFolder
 from roving._runs.signals import DeferredSignals
+from roving.rl._algorithms import ALGORITHMS, load
+from roving.rl._algorithms.evolution import (
+    EvolutionAlgorithm,
+    EvolutionSettings,
+    perturbation_scale,
+    restore_search,
+    save_search,
+    search_metrics,
+)
+from roving.rl._collect.objective import Objective, Perturbation, fingerprints, measure, prepare
 from roving.rl._collect.workers import Workers, worker_count
-from roving.rl._evolution.ascent import Ascent, Limits
-from roving.rl._evolution.objective import Objective, prepare
-from roving.rl._evolution.settings import ALGORITHMS, EvolutionSettings, SearchSettings, settle
-from roving.rl._parsing import parse, parse_struct
+from roving.rl._envs.fingerprint import Fingerprint, compare, refuse_to_resume
+from roving.rl._math.randomness import NoiseTable, Stream, seeds
+from roving.rl._math.search import Scalars, SearchState
 from roving.rl._policy.spaces import Vector
 from roving.rl._provenance import record_of, source_code
-from roving.rl._settings import Saving, Seed
-from roving.rl._training.loop import Callback
+from roving.rl._settings import Count, Given, Positive, Saving, Seed
+from roving.rl._training.configure import find_algorithm
+from roving.rl._training.loop import Callback, Loop, Row
 
 _ITERATIONS = 100
-_OF_EPISODES = {*EvolutionSettings.__struct_fields__, "shaping"} - {
-    *SearchSettings.__struct_fields__
-}
 
 
 @dataclass(frozen=True)
 class Maximum:
-    """A finished search."""
+    """A finished search, as `rl.maximize` returns it."""
 
     x: Vector
     """The best of the points that the search stood at, in the shape of `start`."""
@@ -45,13 +56,14 @@ class Maximum:
     metrics: list[dict[str, Any]] = field(repr=False)
     """A row for each iteration, those of earlier attempts included."""
     path: Path | None
+    """The run folder, if `out` was given."""
 
 
 def maximize(
     function: Objective,
     start: ArrayLike,
     *,
-    algorithm: str = "pgpe",
+    algorithm: str | type[EvolutionAlgorithm[Any]] = "pgpe",
     workers: int | None = None,
     seed: int = 0,
     iterations: int | None = None,
@@ -64,23 +76,45 @@ def maximize(
 ) -> Maximum:
     """Search for the `x` that makes `function(x)` greatest, calling it in parallel.
 
+    The search ends at the first iteration that reaches `iterations`, `seconds` or `until`. With
+    none of them, it takes 100 iterations. An exception from `function` ends it too, and is raised.
+
     Args:
-        function: From a float32 array to one number. It may be called twice for the same point.
+        function: Takes a float32 array shaped like `start`, and returns one number. It may be
+            called twice for the same point. A point that gives NaN is left out.
         start: The first `x`.
-        algorithm: "pgpe", "es" or "ars".
-        workers: By default, one a CPU. The result does not depend on it.
-        iterations, seconds, until: End at the first iteration that reaches this count, this much
-            time, or this fitness. By default, 100 iterations.
+        algorithm: "pgpe", "es" or "ars"; or a subclass of `EvolutionAlgorithm`.
+        workers: How many workers to start. By default, there is one for each CPU. The result does
+            not depend on it.
+        seed: Decides every random number of the search.
+        iterations: The iterations to search for.
+        seconds: The time to search for.
+        until: The fitness at which to end.
         out: A run folder, from which the same call resumes. By default, nothing is written.
-        fresh: Replace the run in the folder.
-        callback: Gets each iteration's metrics. It may return True to end the search.
-        settings: Those of the search, as in `directions=64`.
+        fresh: Replace the run in the folder, and do not resume it.
+        callback: Gets each iteration's metrics as a dict. It may return True to end the search.
+        **settings: The settings of the search, as in `directions=64`, and those for checkpoints.
+
+    Returns:
+        The best point, its fitness, and the metrics.
+
+    Raises:
+        UsageError: If an argument or a setting is wrong, the function does not return one number,
+            or the folder holds the run of another function.
+        RovingError: If the function gives NaN for a whole iteration, or an update overflows.
+
+    Example:
+        ::
+
+            best = rl.maximize(lambda x: -((x - 3) ** 2).sum(), numpy.zeros(10), iterations=200)
+            print(best.x, best.fitness)
     """
     for name, given in (("function", function), ("callback", callback or print)):
         if not callable(given):
             raise UsageError(f"{name} cannot be {given!r}. Give a function.")
     x = _as_point(start)
-    search = _search_settings(algorithm, settings, x.size)
+    algorithm, algorithm_class = _find_search(algorithm)
+    search = _search_settings(algorithm, algorithm_class, settings, x.size)
     limits = parse_struct(Limits, {"iterations": iterations, "seconds": seconds, "until": until})
     if limits == Limits():
         limits = Limits(iterations=_ITERATIONS)
@@ -98,7 +132,8 @@ def maximize(
         signals = stack.enter_context(DeferredSignals())
         folder = None
         if path:
-            fixed = {k: v for k, v in msgspec.to_builtins(search).items() if k not in _OF_EPISODES}
+            names = algorithm_class.search_settings()
+            fixed = {k: v for k, v in msgspec.to_builtins(search).items() if k in names}
             digest = hashlib.sha256(x.tobytes()).hexdigest()[:16]
             record = record_of(
                 source_code(function),
@@ -113,9 +148,9 @@ def maximize(
         pool = Workers(count, setup, signals.check, subject=subject, sent=subject)
         stack.enter_context(pool)
         stack.enter_context(threadpool_limits(1))
-        ascent = Ascent(x.ravel(), search, seed, pool, folder, saving, limits)
-        best, fitness, _ = ascent.run(callback, signals.check)
-        return Maximum(best.reshape(x.shape).copy(), fitness, ascent.metrics, path)
+        loop = _SearchLoop(algorithm_class, x.ravel(), search, seed, pool, folder, saving, limits)
+        best, fitness, _ = loop.run(callback, signals.check)
+        return Maximum(best.reshape(x.shape).copy(), fitness, loop.metrics, path)
 
 
 def _as_point(start: ArrayLike) -> Vector:
@@ -129,13 +164,197 @@ def _as_point(start: ArrayLike) -> Vector:
     return x
 
 
-def _search_settings(algorithm: str, given: Mapping[str, object], size: int) -> SearchSettings:
-    if str(algorithm) not in ALGORITHMS:
-        raise unknown("algorithm", str(algorithm), ALGORITHMS)
-    kind = ALGORITHMS[algorithm]
-    known = {*kind.__struct_fields__, *Saving.__struct_fields__} - _OF_EPISODES
-    for key in given.keys() - known:
-        raise unknown(f"{algorithm} setting", key, {*known, "iterations", "seconds", "until"})
+def _find_search(given: object) -> tuple[str, type[EvolutionAlgorithm[Any]]]:
+    if isinstance(given, type) or ":" in str(given) or str(given) in ALGORITHMS:
+        name, found = find_algorithm(given)
+        if issubclass(found, EvolutionAlgorithm):
+            return name, found
+    searches = [name for name in ALGORITHMS if issubclass(load(name), EvolutionAlgorithm)]
+    raise unknown("algorithm", str(given), searches)
+
+
+def _search_settings(
+    name: str, algorithm: type[EvolutionAlgorithm[Any]], given: Given, size: int
+) -> EvolutionSettings:
+    known = {*algorithm.search_settings(), *Saving.__struct_fields__}
+    if strange := [key for key in given if key not in known]:
+        raise unknown(f"{name} setting", strange[0], {*known, *Limits.__struct_fields__})
     # Decay would move the maximum.
     defaults = {"weight_decay": 0}
-    return settle(parse_struct(kind, {**defaults, **given}), size, given, defaults)
+    asked = parse_struct(algorithm.Settings, {**defaults, **given})
+    settings: EvolutionSettings = algorithm.resolve_settings(asked, size, given, defaults)
+    return settings
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """A search ends at the first iteration that reaches any of these."""
+
+    iterations: Count | None = None
+    seconds: Positive | None = None
+    until: float | None = None
+
+
+class Best(NamedTuple):
+    """The best point so far, and the seed that it was measured with."""
+
+    x: Vector
+    fitness: float
+    seed: int
+
+    def or_better(self, x: Vector, fitness: float, point: Perturbation) -> "Best":
+        return Best(x, fitness, point.seed) if fitness >= self.fitness else self
+
+
+class Progress(NamedTuple):
+    """All that a search's checkpoint holds."""
+
+    iteration: int
+    seconds: float
+    search: SearchState
+    best: Best
+
+
+class _SearchLoop(Loop[Progress]):
+    """The iterations of `rl.maximize`."""
+
+    def __init__(
+        self,
+        algorithm: type[EvolutionAlgorithm[Any]],
+        start: Vector,
+        settings: EvolutionSettings,
+        seed: int,
+        workers: Workers,
+        folder: RunFolder | None,
+        saving: Saving,
+        limits: Limits,
+    ) -> None:
+        self._algorithm = algorithm
+        self._settings, self._seed, self._workers = settings, seed, workers
+        self._folder, self._saving, self._limits = folder, saving, limits
+        self._noise = NoiseTable(seed, start.size)
+        self._shared_noise = workers.share(self._noise)
+        self.metrics: list[Row] = folder.metrics() if folder else []
+        self._now = Progress(
+            0, 0.0, algorithm.start_search(settings, start), Best(start, -math.inf, 0)
+        )
+        self._fingerprint = self._identify(folder, start) if folder else None
+        if folder and folder.resumed:
+            self._now = self._restore(folder.resumed)
+            if self._fingerprint == Fingerprint.stored_in(folder.resumed):
+                self._saved = self._now
+
+    def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> Best:
+        self._run_loop(self._now.seconds, self._saving.checkpoint_seconds, callback, check_stop)
+        # The last point gets its chance now, as the next iteration would have given it.
+        iteration, _, search, best = self._now
+        (fitness,) = self._measure(search, [last := self._unperturbed(iteration + 1)])
+        best = best.or_better(search.parameters, float(fitness), last)
+        if self._folder:
+            self._folder.update(result={"iteration": iteration, "fitness": _finite(best.fitness)})
+        return best
+
+    def _identify(self, folder: RunFolder, start: Vector) -> Fingerprint:
+        """Take the function's fingerprint, and refuse another function than the folder's."""
+        stored = Fingerprint.stored_in(folder.resumed) if folder.resumed else None
+        take = partial(fingerprints, start)
+        now, changes = compare(stored, lambda rounds: self._workers.map(take, [rounds])[0])
+        if changes and not self._saving.resume_anyway and self.metrics:
+            raise refuse_to_resume(folder, "function", changes)
+        return now
+
+    def _advance(self, clock: Callable[[], float]) -> Row:
+        _, _, search, best = self._now
+        iteration, count = self._now.iteration + 1, self._settings.directions
+        directions = seeds(self._seed, Stream.DIRECTIONS, iteration, count)
+        starts = seeds(self._seed, Stream.TRAINING, iteration, count)
+        distance = perturbation_scale(self._settings, search)
+        points = [
+            Perturbation(start, direction, sign * distance)
+            for start, direction in zip(starts, directions, strict=True)
+            for sign in (1, -1)
+        ]
+        values = self._measure(search, [here := self._unperturbed(iteration), *points])
+        fitness, pairs = float(values[0]), values[1:].reshape(count, 2)
+        whole = self._usable(pairs, iteration)
+        vectors = [self._noise[directions[index]] for index in np.flatnonzero(whole)]
+        moved, _ = self._algorithm.update(self._settings, search, vectors, pairs[whole])
+        best = best.or_better(search.parameters, fitness, here)
+        finite = pairs[np.isfinite(pairs)]
+        row = {
+            "iteration": iteration,
+            "steps": iteration * len(values),
+            "seconds": (seconds := clock()),
+            "fitness": _finite(fitness),
+            "fitness_mean": _finite(finite.mean()) if finite.size else None,
+            "fitness_max": float(finite.max()) if finite.size else None,
+            "workers": self._workers.count,
+            **search_metrics(moved, search),
+        }
+        if self._folder:
+            self._folder.append_metrics(row)
+        self._now = Progress(iteration, seconds, moved, best)
+        self.metrics.append(row)
+        return row
+
+    def _add_metrics(self, line: Row) -> None:
+        assert self._folder
+        self._folder.append_metrics(line)
+        self.metrics[-1] = self.metrics[-1] | line
+
+    def _usable(self, pairs: Scalars, iteration: int) -> Any:
+        """Mark the pairs that the algorithm can learn from, and warn of the others."""
+        ranked = self._algorithm.takes_infinity
+        whole = (~np.isnan(pairs) if ranked else np.isfinite(pairs)).all(axis=1)
+        fault = "NaN" if ranked else "NaN or infinity"
+        if not whole.any():
+            raise RovingError(
+                f"The function gave {fault} in every pair of points in iteration {iteration}. "
+                "To mark a point as out of bounds, return -inf, with es or pgpe."
+            )
+        if not np.isfinite(pairs).any():
+            notice("The function gave no finite value in a whole iteration. Try a lower noise_std.")
+        if not whole.all():
+            notice(
+                f"The function gave {fault}. Such points are left out, with their mirror images."
+            )
+        return whole
+
+    def _unperturbed(self, iteration: int) -> Perturbation:
+        return Perturbation(*seeds(self._seed, Stream.EVALUATION, iteration, 1))
+
+    def _measure(self, search: SearchState, points: list[Perturbation]) -> Scalars:
+        shared = self._workers.share((search.parameters, search.sigma))
+        return np.array(self._workers.map(partial(measure, shared, self._shared_noise), points))
+
+    def _is_done(self) -> bool:
+        limits, (iteration, seconds, _, best) = self._limits, self._now
+        return (
+            (limits.iterations is not None and iteration >= limits.iterations)
+            or (limits.seconds is not None and seconds >= limits.seconds)
+            or (limits.until is not None and best.fitness >= limits.until)
+        )
+
+    def _write_checkpoint(self) -> None:
+        if self._folder is None:
+            return
+        iteration, seconds, search, best = self._now
+        learnt = save_search(search)
+        tensors = {"x": search.parameters, "best.x": best.x, **learnt.tensors}
+        facts = {**learnt.facts, "seconds": seconds, "best_seed": best.seed}
+        facts["fingerprint"] = msgspec.to_builtins(self._fingerprint)
+        checkpoint = Checkpoint(tensors, facts)
+        self._folder.save_checkpoint(iteration, checkpoint, keep=self._saving.keep_checkpoints)
+
+    def _restore(self, checkpoint: Checkpoint) -> Progress:
+        tensors, facts = checkpoint.tensors, checkpoint.facts
+        search = restore_search(checkpoint, tensors["x"])
+        # The best point is measured again, in case the function has been edited.
+        x, point = tensors["best.x"], Perturbation(facts["best_seed"])
+        (fitness,) = self._measure(search._replace(parameters=x), [point])
+        best = Best(x, -math.inf, point.seed).or_better(x, float(fitness), point)
+        return Progress(facts["iteration"], facts["seconds"], search, best)
+
+
+def _finite(value: float) -> float | None:
+    """Replace NaN and infinity, which JSON lacks, by None."""
+    return float(value) if math.isfinite(value) else None

@@ -14,6 +14,7 @@ from roving._runs.record import Record
 
 
 def record_of(users_code: str, *further_packages: str, **facts: Any) -> Record:
+    """Describe a run: `facts`, the command, a hash of the code, and the packages' versions."""
     code = hashlib.sha256(users_code.encode())
     for file in sorted(Path(__file__).parent.rglob("*.py")):
         code.update(file.read_bytes())
@@ -25,7 +26,10 @@ def record_of(users_code: str, *further_packages: str, **facts: Any) -> Record:
 
 
 def source_code(definition: Any) -> str:
-    """The module around a definition; in a script, which holds the budget too, only itself."""
+    """Read the module around a definition, or in a script only the definition itself.
+
+    A script holds the budget too, which may change when the run resumes.
+    """
     module = getattr(definition, "__module__", "__main__")
     try:
         return inspect.getsource(definition if module == "__main__" else sys.modules[module])

@@ -1,5 +1,10 @@
-"""What can be set for any run. It needs no extra, since the training may be elsewhere."""
+"""The settings that every algorithm has, and the types that settings are declared with.
 
+The docstring under a field is its help. This module needs no extra, since a machine that only
+submits a run reads it too.
+"""
+
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -17,7 +22,10 @@ Seed = Annotated[int, Meta(ge=0)]
 Activation = Literal["tanh", "relu", "lrelu", "elu"]
 SinkName = Literal["tensorboard", "wandb"]
 Wrapper = str | dict[str, dict[str, Any]]
-"""A name, or {name: arguments}."""
+"""A wrapper's name, or {name: arguments}."""
+
+Given = Mapping[str, object]
+"""Settings as the user or a preset wrote them, before they are parsed."""
 
 
 class Budget(Struct, frozen=True, kw_only=True):
@@ -29,25 +37,67 @@ class Budget(Struct, frozen=True, kw_only=True):
 
 
 class Saving(Struct, frozen=True, kw_only=True):
+    """How a run is saved and resumed."""
+
     checkpoint_seconds: NotNegative = 30.0
-    # Two, so that a damaged checkpoint always has one to fall back to.
+    """The time between checkpoints."""
     keep_checkpoints: Annotated[int, Meta(ge=2)] = 3
+    """How many checkpoints to keep. A damaged one needs another to fall back to."""
     resume_anyway: bool = False
+    """Resume even though the environment has changed."""
 
 
 class RunOptions(Saving, frozen=True, kw_only=True):
-    """These have no effect on what is learnt, so they may change when a run resumes."""
+    """The settings that have no effect on what is learnt, and so may change when a run resumes."""
 
     snapshot_every: Count | None = None
+    """Keep the policy of every such iteration in snapshots/."""
     log_to: tuple[SinkName, ...] = ()
+    """Send the metrics to tensorboard or wandb too."""
     tuned: bool = True
+    """Step the MuJoCo locomotion tasks directly, which is faster and gives the same numbers."""
+
+
+class AlgorithmSettings(Struct, frozen=True, kw_only=True):
+    """The settings that every algorithm has. A run cannot change them when it resumes."""
+
+    hidden: tuple[Count, ...] = (64, 64)
+    """The sizes of the hidden layers. With none, the policy is linear."""
+    activation: Activation = "tanh"
+    """The activation function of the hidden layers."""
+    init_from: str | None = None
+    """Start from the policy in this run or checkpoint."""
+
+    normalize: bool = True
+    """Normalise observations by their running mean and standard deviation."""
+    observation_clip: Positive | None = 10.0
+    """The bound on normalised observations."""
+    observation_min_std: Annotated[float, Meta(ge=1e-12)] = 0.01
+    """The least standard deviation to divide an observation by."""
+
+    env_args: dict[str, Any] = {}
+    """Keyword arguments for gymnasium.make, or for your function."""
+    wrappers: tuple[Wrapper, ...] = ()
+    """Wrappers to put on the environment, in order: Gymnasium's by name, or module:Class."""
+    episode_steps: Count | None = None
+    """A limit on the length of episodes, on top of the environment's own."""
+
+    eval_every: Count | None = 10
+    """The iterations between evaluations. With none, there is one at the end only."""
+    eval_episodes: Batch = 10
+    """The episodes in an evaluation."""
 
 
 class Preset(NamedTuple):
-    """Settings that learn a task, and the budget to give it when the user gives none."""
+    """Settings that learn a task, and the steps to train for when the user gives no budget."""
 
     steps: int
     settings: dict[str, Any]
 
+    @classmethod
+    def of(cls, steps: float, **settings: Any) -> "Preset":
+        """Make a preset from keywords, as in `Preset.of(1e6, hidden=(32,))`."""
+        return cls(int(steps), settings)
 
-DEFAULT = Preset(1_000_000, {})
+
+DEFAULT_PRESET = Preset(1_000_000, {})

@@ -1,43 +1,59 @@
-"""`rl.train`: takes a folder and a pool, trains, and gives both back."""
+"""`rl.train`: takes a run folder and a pool, trains, and gives both back."""
 
+import dataclasses
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import msgspec
 from threadpoolctl import threadpool_limits
 
-from roving._errors import UsageError
+from roving._errors import RovingError, UsageError
 from roving._runs.folder import RunFolder
 from roving._runs.signals import DeferredSignals
+from roving.pool import TaskTimeout
+from roving.rl._collect.evaluation import refuse_other_spaces
+from roving.rl._collect.evaluator_pool import survey_in_worker
+from roving.rl._collect.survey import Survey
+from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import EnvSource
-from roving.rl._planning import make_plan
+from roving.rl._envs.fingerprint import ROUNDS, Comparison, Fingerprint, compare, refuse_to_resume
+from roving.rl._policy.files import latest_in
 from roving.rl._policy.policy import Policy
+from roving.rl._training.algorithm import Algorithm, RunConfig
+from roving.rl._training.configure import configure
 from roving.rl._training.loop import Callback
-from roving.rl._training.plan import Plan
-from roving.rl._training.preparing import prepared
 from roving.rl._training.training import Training
+
+_MOST_STALLS = 3
+
+# A survey builds its own environments and plays a few rounds, which a rollout does not.
+_LEAST_SURVEY_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run."""
+    """A finished training run, as `rl.train` returns it."""
 
     policy: Policy
-    """The best policy, which `load_policy(path)` gives too."""
+    """The best policy, which `rl.load_policy(path)` gives too."""
     metrics: list[dict[str, Any]] = field(repr=False)
-    """The lines of `metrics.jsonl`, those of earlier attempts included."""
+    """The lines of `metrics.jsonl`, one for each iteration, those of earlier attempts included."""
     path: Path
+    """The run folder."""
     return_mean: float
     """The policy's mean return on episodes that played no part in choosing it."""
     return_std: float
+    """The standard deviation of those returns."""
 
 
 def train(
-    algorithm: str,
+    algorithm: str | type[Algorithm[Any, Any]],
     env: EnvSource,
     *,
     workers: int | None = None,
@@ -53,21 +69,44 @@ def train(
 ) -> Result:
     """Train a policy, or resume the run that is in the folder.
 
+    The run ends at the first iteration that reaches `steps`, `seconds` or `until`. They count from
+    its start, across resumes. With none of them, it takes the steps of the task's preset.
+
     Args:
-        algorithm: "es", "ars" or "pgpe"; or, with JAX, "ppo", "impala", "appo" or "apex".
+        algorithm: A name such as "ars", "es" or "ppo", which `roving train --help` lists; or a
+            subclass of `Algorithm`, as itself or as "module:Class".
         env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
-        workers: By default, one a CPU. The result of evolution or PPO does not depend on it.
-        steps, seconds, until: End at the first iteration that reaches this many environment
-            steps, this much training time, or this evaluation return. By default, the
-            preset's steps.
-        name, out: The run folder is `out`, or else `runs/NAME`.
-        fresh: Replace the run in the folder.
-        callback: Gets each iteration's metrics. It may return True to end the run.
-        settings: Override the task's preset, as in `hidden=(256, 256)`.
+        workers: How many workers to start. By default, there is one for each CPU. The result of
+            evolution or PPO does not depend on it.
+        seed: Decides every random number of the run.
+        steps: The environment steps to train for.
+        seconds: The time to train for.
+        until: The mean return of an evaluation at which to end.
+        name: The run's name. By default, it is `ALGORITHM-ENV-seedS`.
+        out: The run folder. By default, it is `runs/NAME`.
+        fresh: Replace the run in the folder, and do not resume it.
+        callback: Gets each iteration's metrics as a dict. It may return True to end the run.
+        **settings: Override the task's preset, as in `hidden=(256, 256)`.
+            `roving train ALGORITHM --help` lists them.
+
+    Returns:
+        The best policy, its return, the metrics and the run folder.
+
+    Raises:
+        UsageError: If an argument or a setting is wrong, an extra is missing, or the folder holds
+            a run with other settings or another environment.
+        WorkerLost: If the environment keeps killing its worker.
+        RovingError: If most episodes fail, or training diverges. The last good iteration is saved.
+
+    Example:
+        ::
+
+            result = rl.train("ppo", "CartPole-v1", steps=100_000, hidden=(32, 32))
+            action = result.policy.act(observation)
     """
     if callback is not None and not callable(callback):
         raise UsageError(f"callback cannot be {callback!r}. Give a function of the metrics.")
-    plan = make_plan(
+    config = configure(
         algorithm,
         env,
         settings,
@@ -80,26 +119,85 @@ def train(
         out=out,
         fresh=fresh,
     )
-    return carry_out(plan, callback)
+    return carry_out(config, callback)
 
 
 def carry_out(
-    plan: Plan, callback: Callback | None, on_start: Callable[[], object] = lambda: None
+    config: RunConfig, callback: Callback | None, on_start: Callable[[], object] = lambda: None
 ) -> Result:
-    """`on_start` is called once the folder is this driver's, before there are workers."""
+    """Train as configured. `on_start` is called once the folder is locked, before workers start."""
     with ExitStack() as stack:
         signals = stack.enter_context(DeferredSignals())
-        folder = stack.enter_context(open_folder(plan))
+        folder = stack.enter_context(open_folder(config))
         on_start()
-        plan, workers, comparison = stack.enter_context(prepared(plan, folder, signals.check))
-        algorithm = stack.enter_context(plan.start(workers, signals.check))
+        algorithm, workers, comparison = stack.enter_context(
+            _started(config, folder, signals.check)
+        )
+        stack.enter_context(algorithm.connect(workers, signals.check))
         stack.enter_context(threadpool_limits(1))
-        training = Training(plan, folder, algorithm, comparison=comparison)
+        training = Training(algorithm.config, folder, algorithm, comparison=comparison)
         training.run(callback, signals.check)
         policy, returns = training.conclude()
-        return Result(policy, folder.metrics(), plan.path, returns.return_mean, returns.return_std)
+        return Result(
+            policy, folder.metrics(), config.path, returns.return_mean, returns.return_std
+        )
 
 
-def open_folder(plan: Plan) -> RunFolder:
-    defaults = msgspec.to_builtins(type(plan.settings)())
-    return RunFolder(plan.path, plan.record(), fresh=plan.fresh, defaults=defaults)
+def open_folder(config: RunConfig) -> RunFolder:
+    """Open the run folder, which refuses to resume with other settings."""
+    defaults = msgspec.to_builtins(type(config.settings)())
+    return RunFolder(config.path, config.record(), fresh=config.fresh, defaults=defaults)
+
+
+def for_folder(config: RunConfig, folder: RunFolder) -> RunConfig:
+    """Fit `config` to the folder's checkpoint. A restarted job has one despite `fresh`."""
+    if not folder.resumed:
+        return config
+    policy = latest_in(folder.resumed).policy
+    try:
+        refuse_other_spaces(config.environment, policy._architecture)
+    except UsageError:
+        folder.withdraw()
+        raise
+    return config.continuing(policy)
+
+
+@contextmanager
+def _started(
+    config: RunConfig, folder: RunFolder, check_stop: Callable[[], None]
+) -> Iterator[tuple[Algorithm[Any, Any], Workers, Comparison]]:
+    """Start the workers, and try the environment in one of them.
+
+    A run that resumes is refused if the environment has changed. A new one has its observation
+    space fitted to what was seen.
+    """
+    config, resumed = for_folder(config, folder), folder.resumed
+    stored = Fingerprint.stored_in(resumed) if resumed else None
+    algorithm = config.build()
+    with algorithm.start_workers(check_stop) as workers:
+        survey = cache(partial(_survey, algorithm, workers))
+        comparison = compare(stored, lambda rounds: survey(rounds).fingerprint)
+        has_learnt = resumed and resumed.facts["steps"]
+        if comparison.changes and has_learnt and not config.options.resume_anyway:
+            raise refuse_to_resume(folder, "environment", comparison.changes)
+        fitted = config if resumed else config.fitted_to(survey(ROUNDS).sample)
+        if fitted is config:
+            yield algorithm, workers, comparison
+            return
+    # Workers are told the spaces when they start, so new spaces need new workers.
+    algorithm = fitted.build()
+    with algorithm.start_workers(check_stop) as workers:
+        yield algorithm, workers, comparison
+
+
+def _survey(algorithm: Algorithm[Any, Any], workers: Workers, rounds: int) -> Survey:
+    limit, environment = algorithm.stall_seconds, algorithm.environment
+    seconds = limit and max(limit, _LEAST_SURVEY_SECONDS)
+    described = dataclasses.replace(environment, make=gymnasium.Env, source_code="")
+    for _ in range(_MOST_STALLS):
+        with suppress(TaskTimeout):
+            return workers.map(survey_in_worker, [(described, rounds)], timeout=seconds)[0]
+    raise RovingError(
+        f"Environment {environment.name} took more than {seconds:g} s over its first steps, "
+        f"{_MOST_STALLS} times in a row. Look for a call that hangs, or raise stall_seconds."
+    )

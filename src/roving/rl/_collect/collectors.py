@@ -1,7 +1,7 @@
-"""The driver's side of gathering rollouts. There is an actor for each seat of the pool.
+"""The driver's side of collecting rollouts. There is an actor for each affinity slot of the pool.
 
-In `Lockstep` all act once with the same parameters, and wait. In `Streaming` each goes on with the
-newest, as far as the learner keeps up.
+In `SyncCollector`, all act once with the same parameters, and wait. In `AsyncCollector`, each goes
+on with the newest, as far as the learner keeps up.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,14 +24,11 @@ from roving.rl._collect.actor import Answer, Bookmark, Order
 from roving.rl._collect.episodes import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool
 from roving.rl._collect.mujoco_evaluator import report_mismatch
-from roving.rl._collect.rollout import Parameters, Rollout, side_by_side
+from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import POLL_SECONDS, Workers
-from roving.rl._learning.settings import ApexSettings, ImpalaSettings
+from roving.rl._policy.files import Rules
 from roving.rl._policy.layers import Array
 from roving.rl._policy.policy import Policy
-
-if TYPE_CHECKING:
-    from roving.rl._learning.plan import LearningPlan
 
 notices = logging.getLogger("roving.rl")
 
@@ -42,14 +39,26 @@ _ADVICE = "Look for a call that hangs, or raise stall_seconds."
 _POLLS_BEFORE_WIDENING = 20
 
 
-class Actors(ABC):
-    """The pool's callbacks change its state, so all of that is under `_changed`."""
+class CollectorConfig(NamedTuple):
+    """What a collector is told of the run."""
+
+    rollouts: RolloutSpec
+    rules: Rules
+    tuned: bool
+    stall_seconds: float
+
+
+class _PoolCollector(ABC):
+    """Sends requests to actors, and sends them again when they time out.
+
+    The pool's callbacks change its state from another thread, so all of that is under `_changed`.
+    """
 
     def __init__(
-        self, plan: "LearningPlan", workers: Workers, check_stop: Callable[[], None]
+        self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
     ) -> None:
-        self._plan, self._workers, self._check_stop = plan, workers, check_stop
-        self._evaluations = EvaluatorPool(workers, plan.rules, None, tuned=plan.run_options.tuned)
+        self._config, self._workers, self._check_stop = config, workers, check_stop
+        self._evaluators = EvaluatorPool(workers, config.rules, None, tuned=config.tuned)
         self._changed = threading.Condition()
         self._published: Parameters | None = None
         self._parameters: Parameters
@@ -68,10 +77,10 @@ class Actors(ABC):
             self._published, is_large = parameters, parameters.vector.nbytes >= _SHARED_FROM_BYTES
             self._parameters = self._workers.share(parameters) if is_large else parameters
 
-    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]:
-        seconds = self._plan.run_options.stall_seconds
+    def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        seconds = self._config.stall_seconds
         try:
-            return self._evaluations.play(policy, trials, timeout=seconds)
+            return self._evaluators.play(policy, specs, timeout=seconds)
         except TaskTimeout as error:
             raise RovingError(f"{self._stalled('an evaluation episode')}. {_ADVICE}") from error
 
@@ -80,18 +89,22 @@ class Actors(ABC):
             self._is_closed = True
 
     @abstractmethod
-    def _on_answer(self, seat: int, order: Order, answer: Answer | None) -> None: ...
+    def _on_answer(self, slot: int, order: Order, answer: Answer | None) -> None: ...
 
-    def _send(self, seat: int, order: Order) -> None:
+    def _epsilon(self, slot: int, actors: int) -> float:
+        assert self._published
+        return self._config.rollouts.exploration.epsilon(slot, actors, self._published.version)
+
+    def _send(self, slot: int, order: Order) -> None:
         if not self._is_closed:
             self._workers.submit(
                 actor.perform,
                 order,
                 self._parameters,
-                affinity=seat,
-                timeout=self._plan.run_options.stall_seconds,
-                callback=partial(self._receive, self._accept, seat, order),
-                error_callback=partial(self._receive, self._recover, seat, order),
+                affinity=slot,
+                timeout=self._config.stall_seconds,
+                callback=partial(self._receive, self._accept, slot, order),
+                error_callback=partial(self._receive, self._recover, slot, order),
             )
 
     def _receive(self, handle: Callable[..., None], *outcome: object) -> None:
@@ -102,13 +115,13 @@ class Actors(ABC):
                 self._error = self._error or error
             self._changed.notify()
 
-    def _accept(self, seat: int, order: Order, answer: Answer | None) -> None:
+    def _accept(self, slot: int, order: Order, answer: Answer | None) -> None:
         if answer and answer.mismatch and not self._has_reported:
             self._has_reported = True
-            report_mismatch(self._plan.environment.name, answer.mismatch)
-        self._on_answer(seat, order, answer)
+            report_mismatch(self._config.rules.environment, answer.mismatch)
+        self._on_answer(slot, order, answer)
 
-    def _recover(self, seat: int, order: Order, error: BaseException) -> None:
+    def _recover(self, slot: int, order: Order, error: BaseException) -> None:
         if isinstance(error, roving.WorkerLost):
             raise self._workers.explained(error) from error
         if not isinstance(error, TaskTimeout):
@@ -118,10 +131,10 @@ class Actors(ABC):
             raise RovingError(f"{evidence}, {stalls} times in a row. {_ADVICE}") from error
         notices.warning(f"{evidence}, so its worker and its episodes are replaced. {_ADVICE}")
         # The same seeds might hang again.
-        self._send(seat, order._replace(retry=stalls, follows=None, trail=None))
+        self._send(slot, order._replace(retry=stalls, follows=None, trail=None))
 
     def _stalled(self, work: str) -> str:
-        name, seconds = self._plan.environment.name, self._plan.run_options.stall_seconds
+        name, seconds = self._config.rules.environment, self._config.stall_seconds
         return f"Environment {name} took more than {seconds:g} s over {work}"
 
     def _wait(self) -> None:
@@ -131,66 +144,74 @@ class Actors(ABC):
         self._changed.wait(POLL_SECONDS)
 
 
-class Lockstep(Actors):
-    """The driver keeps the actions of each unfinished episode. An actor that has lost its worker,
-    or moved, plays them again, so the rollouts do not depend on what befalls the workers."""
+class SyncCollector(_PoolCollector):
+    """Collects one rollout at a time from all the environments, repeatably.
+
+    The driver keeps the actions of each unfinished episode. An actor that has lost its worker, or
+    moved, plays them again, so the rollouts do not depend on what befalls the workers.
+    """
 
     queue_depth = 0
 
     def __init__(
-        self, plan: "LearningPlan", workers: Workers, check_stop: Callable[[], None]
+        self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
     ) -> None:
-        super().__init__(plan, workers, check_stop)
+        super().__init__(config, workers, check_stop)
         self._last: tuple[int, int] | None = None
         self._bookmarks: list[Bookmark] = []
-        none = np.zeros((0, plan.architecture.actions.size), np.float32)
-        self._actions: list[Array] = [none] * plan.settings.rollout_shape[1]
+        self._actions: list[Array] = []
         self._answers: dict[int, Answer] = {}
 
     def take(self) -> Rollout:
-        envs = len(self._actions)
+        envs = self._config.rollouts.envs
         count = min(self.workers, envs)
         number = self._first_version, self._last[1] + 1 if self._last else 0
         with self._changed:
             self._answers = {}
-            for seat, ends in enumerate(pairwise(envs * n // count for n in range(count + 1))):
-                self._send(seat, Order(range(*ends), number, is_exact=True, follows=self._last))
+            for slot, ends in enumerate(pairwise(envs * n // count for n in range(count + 1))):
+                epsilon = self._epsilon(slot, count)
+                order = Order(range(*ends), number, epsilon, is_exact=True, follows=self._last)
+                self._send(slot, order)
             while len(self._answers) < count:
                 self._wait()
-        answers = [self._answers[seat] for seat in range(count)]
+        answers = [self._answers[slot] for slot in range(count)]
         rollout = side_by_side([answer.rollout for answer in answers])
         self._last = number
         self._bookmarks = [bookmark for answer in answers for bookmark in answer.bookmarks]
+        self._actions = self._actions or [rollout.steps.actions[:0, 0]] * envs
         for lane, bookmark in enumerate(self._bookmarks):
             taken = rollout.steps.actions[rollout.steps.valid[:, lane], lane]
             actions = np.concatenate([self._actions[lane], taken])
             self._actions[lane] = actions[len(actions) - bookmark.steps :]
         return rollout
 
-    def _on_answer(self, seat: int, order: Order, answer: Answer | None) -> None:
+    def _on_answer(self, slot: int, order: Order, answer: Answer | None) -> None:
         if answer:
-            self._answers[seat] = answer
+            self._answers[slot] = answer
         else:
             lanes = slice(order.lanes.start, order.lanes.stop)
-            self._send(seat, order._replace(trail=(self._bookmarks[lanes], self._actions[lanes])))
+            self._send(slot, order._replace(trail=(self._bookmarks[lanes], self._actions[lanes])))
 
 
-class Streaming(Actors):
-    """Only a *window* of rollouts are under way or waiting, so that actors which a slow learner has
-    no use for add no lag. It widens each time that the learner has to wait. After each window's
-    worth, it narrows by what has stood in the queue throughout, beyond `queue_size`."""
+class AsyncCollector(_PoolCollector):
+    """Keeps actors acting while the learner learns, and queues their rollouts.
+
+    Only a *window* of rollouts are under way or waiting, so that actors which a slow learner has no
+    use for add no lag. It widens each time that the learner has to wait. After each window's worth,
+    it narrows by what has stood in the queue throughout, beyond `queue_size`.
+    """
 
     def __init__(
-        self, plan: "LearningPlan", workers: Workers, check_stop: Callable[[], None]
+        self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
     ) -> None:
-        super().__init__(plan, workers, check_stop)
-        assert isinstance(plan.settings, ImpalaSettings | ApexSettings)
-        self._settings = plan.settings
+        super().__init__(config, workers, check_stop)
+        assert config.rollouts.queue_size
+        self._queue_size = config.rollouts.queue_size
         self._queue: deque[Rollout] = deque()
-        self._resting: deque[int] = deque()
-        self._seats: set[int] = set()
+        self._idle: deque[int] = deque()
+        self._slots: set[int] = set()
         self._count = self._sent = self._taken = 0
-        self._window = self._settings.queue_size + 1
+        self._window = self._queue_size + 1
         self._depths: list[int] = []
 
     @property
@@ -202,7 +223,7 @@ class Streaming(Actors):
             self._check_stop()
             self._depths.append(len(self._queue))
             if len(self._depths) >= self._window:
-                self._window -= max(min(self._depths) - self._settings.queue_size, 0)
+                self._window -= max(min(self._depths) - self._queue_size, 0)
                 self._window, self._depths = max(self._window, 2), []
             # Again now and then, in case those under way are stuck.
             for polls in itertools.count():
@@ -216,24 +237,25 @@ class Streaming(Actors):
             self._wake()
         return rollout
 
-    def _on_answer(self, seat: int, order: Order, answer: Answer | None) -> None:
+    def _on_answer(self, slot: int, order: Order, answer: Answer | None) -> None:
         assert answer
         self._queue.append(answer.rollout)
-        self._resting.append(seat)
+        self._idle.append(slot)
         self._wake()
 
     def _wake(self) -> None:
-        count, settings = self.workers, self._settings
+        """Follow the pool's size, and give idle actors work as far as the window allows."""
+        count, envs = self.workers, self._config.rollouts.envs
         if count != self._count:
-            self._count, joined = count, sorted(set(range(count)) - self._seats)
-            self._seats.update(joined)
-            self._resting += joined
-        self._window = min(self._window, count + settings.queue_size)
-        while self._resting and self._sent - self._taken < self._window:
-            if (seat := self._resting.popleft()) >= count:
-                self._seats.remove(seat)
+            self._count, joined = count, sorted(set(range(count)) - self._slots)
+            self._slots.update(joined)
+            self._idle += joined
+        self._window = min(self._window, count + self._queue_size)
+        while self._idle and self._sent - self._taken < self._window:
+            if (slot := self._idle.popleft()) >= count:
+                self._slots.remove(slot)
                 continue
-            lanes = range(seat * settings.envs_per_worker, (seat + 1) * settings.envs_per_worker)
-            epsilon = settings.epsilon_of(seat, count) if isinstance(settings, ApexSettings) else 0
+            lanes = range(slot * envs, (slot + 1) * envs)
+            epsilon = self._epsilon(slot, count)
             self._sent += 1
-            self._send(seat, Order(lanes, (self._first_version, self._sent), epsilon))
+            self._send(slot, Order(lanes, (self._first_version, self._sent), epsilon))

@@ -4,68 +4,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.rollout import EpsilonGreedy, Heads, Steps
-from roving.rl._policy.layers import Array
+from roving.rl._collect.rollout import Steps
+from roving.rl._math.arrays import Array
+from roving.rl._math.returns import NSteps
 
 # So that every transition can be drawn again.
 _LEAST_ERROR = 1e-6
 
 
-class NSteps(NamedTuple):
-    """The target for row t is `rewards + discounts * value[t + spans]`."""
-
-    rewards: Array
-    discounts: Array
-    spans: Array
-
-
-def n_steps(rewards: Array, terminated: Array, valid: Array, gamma: float, n: int) -> NSteps:
-    """Of shape (T, N). A span stops early at an episode's end or cut, and at the rollout's end."""
-    sums, spans = rewards.copy(), np.ones(rewards.shape, np.int64)
-    discounts = np.float32(gamma) * ~terminated
-    goes_on = ~terminated
-    for ahead in range(1, min(n, len(rewards))):
-        goes_on = goes_on[:-1] & valid[ahead:]
-        here = slice(0, len(goes_on))
-        sums[here] += goes_on * discounts[here] * rewards[ahead:]
-        discounts[here] *= np.where(goes_on, gamma * ~terminated[ahead:], 1)
-        spans[here] += goes_on
-        goes_on &= ~terminated[ahead:]
-    return NSteps(sums, discounts, spans)
-
-
-def n_step_errors(q: Array, steps: Steps, gamma: float, n: int) -> Array:
-    """From values of shape (T + 1, N, choices), to target less value, of shape (T, N)."""
-    rewards, discounts, spans = n_steps(steps.rewards, steps.terminated, steps.valid, gamma, n)
-    later = np.take_along_axis(q.max(axis=-1), np.arange(len(spans))[:, None] + spans, axis=0)
-    return rewards + discounts * later - (q[:-1] * steps.actions).sum(axis=-1)
-
-
-def duelling(values: Array, advantages: Array) -> Array:
-    """Wang et al., 2016, equation 9."""
-    return values + advantages - advantages.mean(axis=-1, keepdims=True)
-
-
-class ApexExploration(EpsilonGreedy):
-    def __init__(self, gamma: float, n_step: int) -> None:
-        self._gamma, self._n_step = gamma, n_step
-
-    def errors(self, steps: Steps, heads: Heads) -> Array:
-        *grid, size = steps.observations.shape
-        advantages, values = heads(steps.observations.reshape(-1, size))
-        q = duelling(values, advantages).reshape(*grid, -1)
-        return n_step_errors(q, steps, self._gamma, self._n_step)
-
-
 class Transitions(NamedTuple):
+    """Minibatches from the replay buffer. Each array's shape begins (minibatches, size)."""
+
     observations: Array
     actions: Array
-    """Indices."""
+    """The indices of the choices."""
     rewards: Array
     discounts: Array
     later_observations: Array
     weights: Array
-    """Against the bias of drawing by priority."""
+    """Importance weights, against the bias of drawing by priority."""
 
 
 class SumTree:
@@ -95,7 +52,10 @@ class SumTree:
 
 
 class Replay:
-    """A ring of whole rollouts, so that each observation is held once."""
+    """A replay buffer. It is a ring of whole rollouts, so that each observation is held once.
+
+    With a `priority_exponent` of 0, it draws uniformly.
+    """
 
     def __init__(self, size: int, like: Steps, priority_exponent: float) -> None:
         rows, self._columns, width = like.observations.shape
@@ -110,6 +70,7 @@ class Replay:
         self.is_full = False
 
     def add(self, steps: Steps, targets: NSteps, errors: Array) -> None:
+        """Store a rollout in place of the oldest. `errors`, (T, N), give the priorities."""
         start, self._next = self._next, (self._next + self._block) % len(self._actions)
         self.is_full |= self._next == 0
         self._observations[start : start + self._block] = steps.observations.reshape(
@@ -126,7 +87,7 @@ class Replay:
     def draw(
         self, rng: np.random.Generator, shape: tuple[int, int], importance_exponent: float
     ) -> tuple[Array, Transitions]:
-        """`shape` is (minibatches, size). Returns the slots too, for `reprioritise`."""
+        """Draw `shape`, (minibatches, size), transitions. Their slots are for `reprioritise`."""
         slots = self._tree.draw(rng, shape[0] * shape[1]).reshape(shape)
         weights = self._tree.weights[slots] ** -importance_exponent
         return slots, Transitions(
@@ -139,6 +100,7 @@ class Replay:
         )
 
     def reprioritise(self, slots: Array, errors: Array) -> None:
+        """Give the transitions in `slots` the priorities of their new errors."""
         self._tree.set(slots.ravel(), self._priorities(errors.ravel()))
 
     def _priorities(self, errors: Array) -> Array:

@@ -24,6 +24,8 @@ from roving.rl._policy.spaces import Actions, Vector
 
 
 class Steps(NamedTuple):
+    """The grid of a rollout, as the arrays that an update takes."""
+
     observations: Array
     """(T + 1, N, size), flat and raw: float32, or uint8 for pixels."""
     actions: Array
@@ -34,22 +36,26 @@ class Steps(NamedTuple):
     terminated: Array
     valid: Array
     memory: Array
-    """(1, N, size): the LSTM's, before the first row."""
+    """(1, N, size): the LSTM's state before the first row."""
 
 
 class Rollout(NamedTuple):
+    """A grid of steps, and what else the actor knows of them."""
+
     steps: Steps
     discounted: Array
-    """(T, N): each episode's discounted sum so far, whose spread rewards are scaled by."""
+    """(T, N): each episode's discounted sum so far, by whose deviation rewards are scaled."""
     version: float
-    """Of the parameters that acted."""
+    """The version of the parameters that acted, or the mean of several."""
     episodes: list[Episode]
-    """Those that ended in it."""
+    """The episodes that ended in it."""
     errors: Array | None = None
-    """(T, N): for Ape-X, how wrong the actor's own values were."""
+    """(T, N): how wrong the actor's own values were, if the `Exploration` says."""
 
 
 class Parameters(NamedTuple):
+    """What the learner sends to actors: the model's vector and the normaliser."""
+
     vector: Vector
     mean: Vector
     scale: Vector
@@ -110,8 +116,8 @@ class RolloutSpec(NamedTuple):
         return self.queue_size is None
 
 
-class Experience(Protocol):
-    """Where a learner's rollouts come from."""
+class Collector(Protocol):
+    """Where a learner's rollouts come from: actors on a pool, or a server's clients."""
 
     @property
     def workers(self) -> int: ...
@@ -124,26 +130,28 @@ class Experience(Protocol):
         """Act with these from now on."""
 
     def take(self) -> Rollout:
-        """Wait for the next rollout, of the settings' `rollout_shape`."""
+        """Wait for the next rollout, of the shape that the `RolloutSpec` gives."""
 
-    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]:
-        """Episodes to evaluate `policy` by."""
+    def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        """Return episodes to evaluate `policy` by."""
 
 
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    """Join rollouts of one length into one with all their columns."""
     if len(rollouts) == 1:
         return rollouts[0]
-    steps, discounted, versions, episodes, _ = zip(*rollouts, strict=True)
+    steps, discounted, versions, episodes, errors = zip(*rollouts, strict=True)
     return Rollout(
         Steps(*(np.concatenate(parts, axis=1) for parts in zip(*steps, strict=True))),
         np.concatenate(discounted, axis=1),
         sum(versions) / len(versions),
         [episode for each in episodes for episode in each],
+        None if errors[0] is None else np.concatenate(errors, axis=1),
     )
 
 
 class Score:
-    """The rewards of one episode so far."""
+    """Adds up the rewards of one episode."""
 
     def __init__(self, gamma: float, clip: float | None) -> None:
         self._gamma, self._clip = gamma, clip
@@ -151,7 +159,7 @@ class Score:
         self.steps = 0
 
     def add(self, rewards: list[float]) -> tuple[list[float], list[float]]:
-        """Returns them as they are learnt from, and the discounted sum after each."""
+        """Count `rewards`. Returns them clipped for learning, and the running discounted sums."""
         total, running, gamma, discounted = self.total, self._discounted, self._gamma, []
         for reward in rewards:  # `sum` would depend on where rollouts end.
             total += reward

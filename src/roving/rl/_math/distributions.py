@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from roving.rl._policy.layers import Array
+from roving.rl._math.arrays import Array
 from roving.rl._policy.spaces import Actions, BoxActions, MultiBinary, MultiDiscrete, spans
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -18,7 +18,10 @@ _OVERWHELMING = 1e30
 
 
 def noise(space: Actions, log_std: Array, rng: np.random.Generator, rows: int) -> Array:
-    """The best of the outputs plus this is a sample from their Gaussian, sigmoid or softmax."""
+    """Draw noise of shape (rows, size) for sampling actions.
+
+    The best of the outputs plus the noise is a sample from their Gaussian, sigmoid or softmax.
+    """
     shape = rows, space.size
     if isinstance(space, BoxActions):
         return rng.standard_normal(shape, np.float32) * np.exp(log_std)
@@ -27,12 +30,13 @@ def noise(space: Actions, log_std: Array, rng: np.random.Generator, rows: int) -
 
 
 def epsilon_noise(choices: int, epsilon: Array, rng: np.random.Generator, rows: int) -> Array:
-    """The best of the outputs plus this is their best, or with chance `epsilon` any."""
+    """Draw noise that leaves the best output the best, or with chance `epsilon` forces any."""
     forced = np.where(rng.random(rows) < epsilon, rng.integers(choices, size=rows), -1)
     return (np.arange(choices) == forced[:, None]) * np.float32(_OVERWHELMING)
 
 
 def chosen(space: Actions, noisy: Array) -> Array:
+    """The best action for each row of noisy outputs, in the outputs' own shape."""
     if isinstance(space, BoxActions):
         return noisy
     if isinstance(space, MultiBinary):
@@ -43,7 +47,7 @@ def chosen(space: Actions, noisy: Array) -> Array:
 
 
 def log_probs(space: Actions, outputs: Array, log_std: Array, actions: Array) -> Array:
-    """From (..., size) to (...)."""
+    """The log-probability of each action. It takes the shape (..., size) to (...)."""
     xp = outputs.__array_namespace__()
     if isinstance(space, BoxActions):
         distances = (actions - outputs) * xp.exp(-log_std)
@@ -54,7 +58,7 @@ def log_probs(space: Actions, outputs: Array, log_std: Array, actions: Array) ->
 
 
 def entropies(space: Actions, outputs: Array, log_std: Array) -> Array:
-    """From (..., size) to (...)."""
+    """The entropy of each row's distribution. It takes the shape (..., size) to (...)."""
     xp = outputs.__array_namespace__()
     if isinstance(space, BoxActions):
         return xp.broadcast_to((log_std + 0.5 + _HALF_LOG_TAU).sum(), outputs.shape[:-1])

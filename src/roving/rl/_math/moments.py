@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 
 class Moments(NamedTuple):
+    """The count, the mean and the sum of squared deviations of some vectors."""
+
     samples: int
     mean: NDArray[np.float64]
     squared_deviations: NDArray[np.float64]
@@ -18,7 +20,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, rows: NDArray[Any]) -> Self:
-        """From an array of shape (samples, size)."""
+        """Compute the moments of an array of shape (samples, size)."""
         deviations = rows.astype(np.float64)
         mean = deviations.sum(axis=0) / len(rows)
         deviations -= mean
@@ -29,6 +31,7 @@ class Moments(NamedTuple):
         return cls(samples, tensors[f"{prefix}.mean"], tensors[f"{prefix}.squared_deviations"])
 
     def tensors(self, prefix: str) -> dict[str, NDArray[Any]]:
+        """Name the arrays for a checkpoint. `from_tensors` reads them back."""
         return {
             f"{prefix}.mean": self.mean,
             f"{prefix}.squared_deviations": self.squared_deviations,

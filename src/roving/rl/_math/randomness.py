@@ -13,6 +13,8 @@ from roving.rl._policy.spaces import Vector
 
 
 class Stream(IntEnum):
+    """The uses of random numbers, each of which has its own. The values must never change."""
+
     INITIAL_PARAMETERS = 0
     NOISE = 1
     DIRECTIONS = 2
@@ -26,18 +28,19 @@ class Stream(IntEnum):
 
 
 def generator(seed: int, stream: Stream, iteration: int = 0, *more: int) -> np.random.Generator:
+    """Make the generator for one use in one iteration."""
     key = int(stream), iteration, *more
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def seeds(seed: int, stream: Stream, iteration: int, count: int) -> list[int]:
-    """Asking for more leaves the earlier ones the same. They fit a simulator's C int."""
+    """Draw seeds that fit a C int. Asking for more leaves the earlier ones the same."""
     drawn: list[int] = generator(seed, stream, iteration).integers(2**31, size=count).tolist()
     return drawn
 
 
 def seed_globals(seed: int) -> None:
-    """Many environments draw from these, and ignore the seed that they are given."""
+    """Seed `random` and NumPy, which many environments use in place of their own seed."""
     random.seed(seed)
     np.random.seed(seed)
 
@@ -60,5 +63,5 @@ class NoiseTable:
         start = direction % self._starts
         return self._table[start : start + self._length]
 
-    def scaled(self, direction: int, spread: Vector | None) -> Vector:
-        return self[direction] if spread is None else self[direction] * spread
+    def scaled(self, direction: int, sigma: Vector | None) -> Vector:
+        return self[direction] if sigma is None else self[direction] * sigma

@@ -1,51 +1,60 @@
-"""Clients' episodes as a learner's `Experience`. To the service, this is the `Agent`."""
+"""A server's clients as a learner's `Collector`. To the service, this is the `Agent`."""
 
 import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._collect.actor import Behaviour, batch_decoder
 from roving.rl._collect.episodes import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, Rollout, Score
-from roving.rl._learning.plan import LearningPlan
-from roving.rl._learning.settings import ApexSettings
 from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.policy import Policy
 from roving.rl._serving.episodes import Backlog, Decision, Move, OpenEpisode, Question, Step
 from roving.rl._serving.requests import Json
+from roving.rl._training.algorithm import RunConfig
 
-# Ape-X's episodes take turns at being this many actors.
-_EPSILONS = 8
+# Where actors explore differently, as in Ape-X, episodes take turns at being this many actors.
+_ACTORS = 8
 
 
 class Clients:
+    """Acts for a server's clients, and makes rollouts of their steps."""
+
     workers = 0
 
     def __init__(
-        self, plan: LearningPlan, on_ready: Callable[[], None], check_stop: Callable[[], None]
+        self, config: RunConfig, on_ready: Callable[[], None], check_stop: Callable[[], None]
     ) -> None:
         """`on_ready` is called when there is first a policy to act with."""
-        self._plan, self._on_ready, self._check_stop = plan, on_ready, check_stop
-        self._settings = settings = plan.settings
-        self._space = plan.environment.actions
+        algorithm = config.build()
+        assert isinstance(algorithm, GradientAlgorithm)
+        self._algorithm, self._rollouts = algorithm, algorithm.rollouts
+        self._seed, self._on_ready, self._check_stop = config.seed, on_ready, check_stop
+        self._space = config.environment.actions
         self._decode = batch_decoder(self._space)
         # One more than may wait, so that nothing is dropped while the learner wakes.
-        self.backlog = Backlog(settings.rollout_shape, getattr(settings, "queue_size", 1) + 1)
+        room = (self._rollouts.queue_size or 1) + 1
+        self.backlog = Backlog((self._rollouts.steps, self._rollouts.envs), room)
         self._behaviour: Behaviour
         self._rng: np.random.Generator
         self._is_ready = False
-
-        epsilons = [0.0]
-        if isinstance(settings, ApexSettings):
-            epsilons = [settings.epsilon_of(actor, _EPSILONS) for actor in range(_EPSILONS)]
-        self._epsilons = itertools.cycle(epsilons)
-        self._most_judged_epsilon = epsilons[len(epsilons) // 2]
-        self._judged: deque[Episode] = deque(maxlen=settings.eval_episodes)
+        self._actors = itertools.cycle(range(_ACTORS))
+        self._judged: deque[Episode] = deque(maxlen=config.settings.eval_episodes)
         self._judging = threading.Lock()
+
+    def learner(self) -> GradientAlgorithm[Any]:
+        """The run's algorithm, ready to learn from these clients."""
+        self._algorithm.attach(self)
+        return self._algorithm
+
+    def _epsilon(self, actor: int) -> float:
+        return self._rollouts.exploration.epsilon(actor, _ACTORS, self._behaviour.version)
 
     # For the learner.
 
@@ -54,24 +63,24 @@ class Clients:
         return self.backlog.rollouts
 
     def publish(self, parameters: Parameters) -> None:
-        self._behaviour = Behaviour(self._plan.model, self._settings.rollouts, parameters)
+        self._behaviour = Behaviour(self._algorithm.model, self._rollouts, parameters)
         if not self._is_ready:
             self._is_ready = True
-            self._rng = generator(self._plan.seed, Stream.ACTIONS, parameters.version)
+            self._rng = generator(self._seed, Stream.ACTIONS, parameters.version)
             self._on_ready()
 
     def take(self) -> Rollout:
         rollout = self.backlog.take(self._check_stop)
         return rollout._replace(errors=self._behaviour.errors(rollout.steps))
 
-    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]:
-        """There is no environment here, so the latest episodes stand for the latest policy.
+    def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        """Return the clients' latest episodes, which stand for the latest policy.
 
-        Each is used once, and there are none until there are enough: one lucky episode must not
-        meet `until`.
+        There is no environment here to play. Each episode is used once, and there are none until
+        there are enough: one lucky episode must not meet `until`.
         """
         with self._judging:
-            if len(self._judged) < len(trials):
+            if len(self._judged) < len(specs):
                 return []
             episodes = list(self._judged)
             self._judged.clear()
@@ -80,8 +89,8 @@ class Clients:
     # For the service.
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
-        score = Score(self._settings.gamma, self._settings.reward_clip)
-        epsilon = next(self._epsilons) if training_enabled else 0.0
+        score = Score(self._rollouts.gamma, self._rollouts.reward_clip)
+        epsilon = self._epsilon(next(self._actors)) if training_enabled else 0.0
         return OpenEpisode(score, trains=training_enabled, epsilon=epsilon)
 
     def decide(self, questions: Sequence[Question]) -> list[Decision]:
@@ -108,8 +117,12 @@ class Clients:
 
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
         finished = Episode(episode.score.total, episode.score.steps) if is_last else None
-        is_policys = not episode.has_logged_actions and episode.epsilon <= self._most_judged_epsilon
-        if finished and is_policys:
+        # The actors that explore most say little of the policy.
+        if (
+            finished
+            and not episode.has_logged_actions
+            and episode.epsilon <= self._epsilon(_ACTORS // 2)
+        ):
             with self._judging:
                 self._judged.append(finished)
         self.backlog.add(episode.trail, step, finished)

@@ -1,60 +1,321 @@
-"""What `Training` asks of an algorithm."""
+"""`Algorithm`, which is all that training knows of an algorithm, and its `RunConfig`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+import msgspec
+import psutil
+
+from roving._errors import RovingError, UsageError
+from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
+from roving._runs.record import Record
 from roving.rl._collect.episodes import Episode, EpisodeSpec
-from roving.rl._policy.files import Rules
-from roving.rl._policy.policy import Policy
+from roving.rl._collect.survey import Sample
+from roving.rl._collect.workers import Workers
+from roving.rl._envs.environment import Environment
+from roving.rl._extra import is_hdf5
+from roving.rl._policy.files import Rules, latest_in, load_saved
+from roving.rl._policy.own_network import OwnNetwork
+from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.spaces import scaled
+from roving.rl._provenance import record_of
+from roving.rl._settings import DEFAULT_PRESET, AlgorithmSettings, Budget, Given, Preset, RunOptions
 
+# A deterministic policy can go round in circles for ever where there is no time limit.
+FALLBACK_EPISODE_STEPS = 10_000
+
+S = TypeVar("S", bound=AlgorithmSettings)
 State = TypeVar("State")
-"""All that is learnt. It is never changed in place, so a partial iteration leaves no trace."""
 
 
 class Evaluation(NamedTuple):
+    """The episodes that a policy played to be judged by."""
+
     policy: Policy
     iteration: int
-    """The one that made the policy."""
+    """The iteration that made the policy."""
     episodes: Sequence[Episode]
 
 
 @dataclass(frozen=True)
 class Iteration(Generic[State]):
+    """What `Algorithm.iterate` returns: the next state, and the makings of a line of metrics."""
+
     state: State
     steps: int
+    """The environment steps that it took, which count towards the budget."""
     episodes: Sequence[Episode]
     """The training episodes that ended in it, failed ones too."""
     recent: Sequence[Episode]
-    """Those that its returns are reported from."""
+    """The episodes that its returns are reported from."""
     lost_share: float
-    """How much of it failures spoiled."""
+    """The share of it that failures spoiled. Over half, three times in a row, ends the run."""
     metrics: dict[str, Any]
+    """The algorithm's own metrics."""
     evaluation: Evaluation | None
     columns: Callable[[dict[str, Any], float], dict[str, Any]] | None = None
-    """Further metrics, from the others and the seconds that it took."""
+    """Computes further metrics from the finished line and the seconds that the iteration took."""
 
 
-class Algorithm(Protocol[State]):
+class MemoryNeed(NamedTuple):
+    """Something large that the driver will hold, and what to change if it does not fit."""
+
+    what: str
+    size_bytes: int
+    advice: str
+
+
+class Algorithm(ABC, Generic[S, State]):
+    """A way to train a policy: its settings, presets and state, and how an iteration changes that.
+
+    `rl.train` takes a subclass in place of a name, and `roving train` takes `module:Class`. Roving
+    supplies the rest: the command line, the budget, evaluations, the best policy, metrics,
+    checkpoints and resuming. This interface is provisional, and may change between releases.
+
+    Most algorithms should subclass `EvolutionAlgorithm` or `GradientAlgorithm`, which implement all
+    of it but the update. A run calls the methods in this order:
+
+    1. The class methods and `resolve`, before anything has started. They may run on a machine that
+       only submits the run, so they must be quick and must not need a GPU.
+    2. `start_workers`, and then `connect`.
+    3. `initial_state`, or `from_checkpoint` if the run resumes.
+    4. `iterate`, until the budget is met, with `to_checkpoint` now and then.
+
+    The state holds all that is learnt. Never change it in place: if an iteration is interrupted,
+    the state that it began with is saved.
+
+    Args:
+        config: The run's configuration. Roving makes the instances, and may make several.
+
+    Example:
+        Evolution that moves along the one direction whose two sides differed most::
+
+            class Greedy(rl.EvolutionAlgorithm):
+                @classmethod
+                def estimate_gradient(cls, settings, search, directions, fitness):
+                    differences = fitness[:, 0] - fitness[:, 1]
+                    best = abs(differences).argmax()
+                    return directions[best] * float(numpy.sign(differences[best]))
+
+            rl.train(Greedy, "CartPole-v1", step_size=0.05)
+    """
+
+    Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
+    """A `msgspec.Struct` of the settings. The docstring under each field is its help."""
+    Options: ClassVar[type[RunOptions]] = RunOptions
+    """The same for the settings that may change when a run resumes."""
+    presets: ClassVar[Mapping[str, Preset]] = {}
+    """Presets by task name. Names have no version: a preset is a fair start for the next one."""
+    packages: ClassVar[tuple[str, ...]] = ()
+    """Packages whose versions affect the result, beyond those that every run records."""
+
+    def __init__(self, config: "RunConfig") -> None:
+        self.config = config
+        self.settings: S = config.settings
+        self.environment = config.environment
+
+    # Before the run starts.
+
+    @classmethod
+    def with_environment_defaults(cls, env: object, given: Given) -> Given:
+        """Add to the user's settings any with which `env` is usually built."""
+        return given
+
+    @classmethod
+    def preset_for(cls, environment: Environment) -> Preset:
+        """Choose the preset for an environment."""
+        return cls.presets.get(environment.task or "", DEFAULT_PRESET)
+
+    @classmethod
+    def adapt_preset(cls, preset: Given, asked: S, given: Given) -> Given:
+        """Adapt a preset's settings to the user's, which are `given`, and parsed in `asked`."""
+        return preset
+
+    @classmethod
+    @abstractmethod
+    def choose_workers(cls, asked: object, settings: S) -> int:
+        """Decide how many workers to start. `asked` is what the user gave, or None."""
+
+    @abstractmethod
+    def resolve(self, given: Given, preset: Given) -> "RunConfig":
+        """Return the configuration with the defaults that follow from other settings filled in.
+
+        Raises:
+            UsageError: If the settings conflict, or do not suit the environment.
+        """
+
     @property
-    def rules(self) -> Rules: ...
+    @abstractmethod
+    def architecture(self) -> AnyArchitecture:
+        """The layers of the policy."""
+
+    @abstractmethod
+    def memory_needs(self) -> Iterator[MemoryNeed]:
+        """List the large things that the driver will hold."""
+
+    def refuse_oversized(self) -> None:
+        """Raise `UsageError` if any of `memory_needs` is more than this machine has."""
+        if not self.config.trains_here:
+            return
+        memory = psutil.virtual_memory().total
+        for what, size_bytes, advice in self.memory_needs():
+            if size_bytes > memory:
+                raise UsageError(
+                    f"{what} needs about {size_bytes // 10**9:,} GB, and this machine has "
+                    f"{memory // 10**9} GB. {advice}"
+                )
+
+    # Workers.
+
+    @abstractmethod
+    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
+        """Start the pool. Call `check_stop` during any wait: it raises if the run must stop."""
+
+    @abstractmethod
+    def connect(
+        self, workers: Workers, check_stop: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        """Use `workers` for as long as the returned context lasts."""
 
     @property
-    def workers(self) -> int: ...
+    @abstractmethod
+    def worker_count(self) -> int:
+        """How many workers there are now."""
 
-    def start(self) -> State: ...
+    @property
+    def stall_seconds(self) -> float | None:
+        """How long an environment may take before it counts as hung. None sets no limit."""
+        return None
 
-    def policy(self, state: State) -> Policy: ...
+    @property
+    def rules(self) -> Rules:
+        """How episodes are played. Checkpoints keep this, so that `roving eval` does the same."""
+        return Rules(
+            environment=self.environment.name,
+            from_function=self.environment.from_function,
+            episode_steps=self.config.episode_limit or FALLBACK_EPISODE_STEPS,
+            rebuild_env=False,
+            env_args=self.settings.env_args,
+            wrappers=self.settings.wrappers,
+        )
 
+    # Training.
+
+    @abstractmethod
+    def initial_state(self) -> State:
+        """Make the state of a new run."""
+
+    @abstractmethod
     def iterate(
-        self, state: State, iteration: int, trials: Sequence[EpisodeSpec]
+        self, state: State, iteration: int, evaluation: Sequence[EpisodeSpec]
     ) -> Iteration[State]:
-        """With `trials`, it evaluates a policy too."""
+        """Make one iteration, and evaluate a policy on the episodes in `evaluation`, if any."""
 
-    def play(self, policy: Policy, trials: Sequence[EpisodeSpec]) -> list[Episode]: ...
+    @property
+    def evaluates_alongside(self) -> bool:
+        """Whether an iteration evaluates the policy that it starts with, and not its result."""
+        return False
 
+    @abstractmethod
+    def policy(self, state: State) -> Policy:
+        """Take the policy out of a state."""
+
+    @abstractmethod
+    def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        """Play an episode of `policy` for each of `specs`, without exploring."""
+
+    @abstractmethod
     def to_checkpoint(self, state: State) -> Checkpoint:
-        """What resuming needs besides the policy."""
+        """Name the arrays and facts that resuming needs. The policy is saved beside them."""
 
-    def from_checkpoint(self, checkpoint: Checkpoint) -> State: ...
+    @abstractmethod
+    def from_checkpoint(self, checkpoint: Checkpoint) -> State:
+        """Rebuild the state from a checkpoint."""
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Everything about a training run that can be decided, or refused, before it starts."""
+
+    algorithm: str
+    """The algorithm's name, as the run records it."""
+    algorithm_class: type[Algorithm[Any, Any]]
+    environment: Environment
+    settings: Any
+    """An instance of the algorithm's `Settings`."""
+    options: Any
+    """An instance of the algorithm's `Options`."""
+    budget: Budget
+    seed: int
+    workers: int
+    name: str
+    path: Path
+    fresh: bool
+    trains_here: bool
+    """If not, it is made only to find mistakes before the run is sent elsewhere."""
+    network: OwnNetwork | None = None
+    """The user's own layers, once the algorithm's `resolve` has tried them."""
+    warm_start: Any = None
+    """What the algorithm's `resolve` read from `init_from`."""
+
+    def build(self) -> Algorithm[Any, Any]:
+        """Make the algorithm for this configuration. That starts nothing."""
+        return self.algorithm_class(self)
+
+    def with_scaled_actions(self) -> Self:
+        """Scale the actions as in the policy that the run continues, or else by their bounds."""
+        if is_hdf5(self.starts_from or ""):  # The ES starter scaled nothing.
+            return self
+        environment = replace(self.environment, actions=scaled(self.environment.actions))
+        config = replace(self, environment=environment)
+        return config.continuing(policy) if (policy := self._earlier_policy()) else config
+
+    def continuing(self, policy: Policy) -> Self:
+        """Scale the spaces as `policy` has them."""
+        return replace(self, environment=self.environment.as_in(policy))
+
+    def fitted_to(self, sample: Sample) -> Self:
+        """For a new run, fit the observation space to a sample of observations."""
+        if self.settings.init_from or not self.settings.normalize:
+            return self
+        environment = sample.fit(self.environment, self.settings.observation_min_std)
+        return self if environment == self.environment else replace(self, environment=environment)
+
+    @property
+    def episode_limit(self) -> int | None:
+        """The shorter of the user's limit on episodes and the environment's."""
+        limits = (self.settings.episode_steps, self.environment.time_limit)
+        return min(filter(None, limits), default=None)
+
+    @property
+    def starts_from(self) -> str | None:
+        """`init_from`, unless the run resumes: then it is not needed, and may be gone."""
+        return None if checkpoints.paths(self.path) and not self.fresh else self.settings.init_from
+
+    def record(self) -> Record:
+        """Describe the run for `run.json`."""
+        return record_of(
+            self.environment.source_code,
+            *self.algorithm_class.packages,
+            name=self.name,
+            algorithm=self.algorithm,
+            environment=self.environment.name,
+            seed=self.seed,
+            settings=msgspec.to_builtins(self.settings),
+            budget=msgspec.to_builtins(self.budget),
+        )
+
+    def _earlier_policy(self) -> Policy | None:
+        # A policy that cannot be read is reported when the run comes to need it.
+        if self.starts_from:
+            with suppress(RovingError):
+                return load_saved(self.starts_from).policy
+        for path in [] if self.fresh else sorted(checkpoints.paths(self.path), reverse=True):
+            with suppress(RovingError):
+                return latest_in(checkpoints.read(path)).policy
+        return None

@@ -1,4 +1,4 @@
-"""The loop that every run goes round: iterate, save now and then, and save however it ends."""
+"""The loop of every run: iterate, save now and then, and save however it ends."""
 
 import time
 from abc import ABC, abstractmethod
@@ -21,8 +21,11 @@ _TOTALS = "iteration", "steps", "episodes", "seconds"
 
 
 class Loop(ABC, Generic[P]):
-    """After each iteration, all of a run's progress is one immutable value, `_now`. Whatever
-    interrupts the next iteration, that is saved, and is exactly where an unbroken run once stood.
+    """The base of the loops of `rl.train` and `rl.maximize`.
+
+    After each iteration, all of a run's progress is one immutable value, `_now`. Whatever
+    interrupts the next iteration, that value is saved, and is exactly where an unbroken run once
+    stood.
     """
 
     _now: P
@@ -48,7 +51,7 @@ class Loop(ABC, Generic[P]):
             self._write_checkpoint()
             self._saved = self._now
 
-    def _go_round(
+    def _run_loop(
         self,
         seconds_so_far: float,
         checkpoint_seconds: float,
@@ -81,7 +84,10 @@ class Loop(ABC, Generic[P]):
             return callback(dict(row))
 
     def _take_log(self, row: Row, logged: Row) -> None:
-        """The totals place the line on every axis, and the run's own metrics keep their names."""
+        """Record what the callback logged, as a further line of the latest iteration.
+
+        The totals place the line on every axis, and the run's own metrics keep their names.
+        """
         line = {key: row[key] for key in _TOTALS if key in row}
         for key, value in logged.items():
             if key not in row and key not in _TOTALS and key != "eval_return_mean":
@@ -92,5 +98,5 @@ class Loop(ABC, Generic[P]):
 
 
 def _says_stop(answer: object) -> bool:
-    """Not any true value: a callback such as `file.write` returns one by accident."""
+    """Whether a callback returned True itself. `file.write` returns a true value by accident."""
     return answer is True or answer is np.True_

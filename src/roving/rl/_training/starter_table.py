@@ -23,7 +23,7 @@ class Details(NamedTuple):
 
 
 def columns(details: Details, row: Row, seconds: float) -> dict[str, Any]:
-    """For an iteration that took `seconds`, and whose other metrics are `row`."""
+    """Compute the columns for an iteration that took `seconds` and has the metrics `row`."""
     episodes, evaluated, earlier_norm, gradient_norm, observed, reissued = details
     played = [episode for episode in episodes if not episode.failure]
     evaluation = summarise_returns(evaluated)
@@ -60,7 +60,7 @@ def columns(details: Details, row: Row, seconds: float) -> dict[str, Any]:
 
 
 def as_text(rows: Iterable[Row]) -> str:
-    """A table for each row that has the starter's columns: the only ones with capitals."""
+    """Draw a table for each row that has the starter's columns, the only ones with capitals."""
     lines = []
     for row in rows:
         cells = [

@@ -1,33 +1,37 @@
 """What surrounds an algorithm: budget, evaluation, the best policy, metrics and checkpoints."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
+from roving._errors import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
-from roving.rl._collect.episodes import EpisodeSpec
+from roving.rl._collect.episodes import Episode, EpisodeSpec
 from roving.rl._collect.evaluation import Returns, report, report_seeds, summarise_returns
 from roving.rl._envs.fingerprint import Comparison, Fingerprint
 from roving.rl._math.randomness import Stream, seeds
 from roving.rl._policy.files import SavedPolicy, best_in, policy_tensors, with_network
 from roving.rl._policy.policy import Policy
 from roving.rl._training import starter_table
-from roving.rl._training.algorithm import Algorithm, Evaluation
-from roving.rl._training.failures import FailureWatch
+from roving.rl._training.algorithm import FALLBACK_EPISODE_STEPS, Algorithm, Evaluation, RunConfig
 from roving.rl._training.loop import Callback, Loop, Row
-from roving.rl._training.plan import Plan
 from roving.rl._training.sinks import open_sinks
 
 notices = logging.getLogger("roving.rl")
 
 _RETURN_METRICS = ("return_mean", "return_std", "return_min", "return_max", "length_mean")
 
+# One bad iteration can be chance, when it has few directions.
+_PATIENCE = 3
+
 
 class Totals(msgspec.Struct, frozen=True):
+    """A run's counts over all its attempts."""
+
     iteration: int = 0
     steps: int = 0
     episodes: int = 0
@@ -35,56 +39,63 @@ class Totals(msgspec.Struct, frozen=True):
 
 
 class Best(NamedTuple):
+    """The policy with the highest evaluation so far."""
+
     policy: Policy
     iteration: int
     return_mean: float
 
 
 class Progress(NamedTuple):
+    """All that a checkpoint holds."""
+
     totals: Totals
     state: Any
     best: Best | None
 
 
 class Training(Loop[Progress]):
+    """Drives an algorithm to the end of its budget, and keeps the run folder."""
+
     _folder: RunFolder
 
     def __init__(
         self,
-        plan: Plan,
+        config: RunConfig,
         folder: RunFolder,
-        algorithm: Algorithm[Any],
+        algorithm: Algorithm[Any, Any],
         further_metrics: Callable[[], Row] = dict,
         comparison: Comparison | None = None,
     ) -> None:
-        """`comparison` is of the environment with the run's own, where it could be played."""
-        self._plan = plan
+        """Start or resume. `comparison` says how the environment differs from the folder's."""
+        self._config = config
         self._folder = folder
         self._algorithm = algorithm
         self._further_metrics = further_metrics
         self._log: Callback
-        self._failures = FailureWatch(plan, folder)
+        self._failures = _FailureMonitor(config, folder)
         if folder.resumed:
             self._now = self._saved = self._restore(folder.resumed)
         else:
-            self._now = Progress(Totals(), self._algorithm.start(), best=None)
+            self._now = Progress(Totals(), self._algorithm.initial_state(), best=None)
         stored = Fingerprint.stored_in(folder.resumed) if folder.resumed else None
         self._fingerprint = comparison.now if comparison else stored
         if comparison and comparison.changes:
             self._now = self._now._replace(best=self._measured_again(self._now.best))
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
+        """Iterate until the budget is met, or `callback` says to stop."""
         self._announce()
-        names, history = self._plan.run_options.log_to, self._folder.metrics()
+        names, history = self._config.options.log_to, self._folder.metrics()
         self._folder.rewrite_table(starter_table.as_text(history))
         with open_sinks(names, self._folder.path, self._folder.record, history) as self._log:
             self._save()
-            seconds, every = self._now.totals.seconds, self._plan.run_options.checkpoint_seconds
+            seconds, every = self._now.totals.seconds, self._config.options.checkpoint_seconds
             try:
-                self._go_round(seconds, every, callback, check_stop)
+                self._run_loop(seconds, every, callback, check_stop)
             except Interrupted:
                 iteration = self._now.totals.iteration
-                notices.info(f"Saved iteration {iteration:,} in {self._plan.path}.")
+                notices.info(f"Saved iteration {iteration:,} in {self._config.path}.")
                 raise
 
     def conclude(self) -> tuple[Policy, Returns]:
@@ -94,22 +105,25 @@ class Training(Loop[Progress]):
         the checkpoint, where it would make a longer run depend on where it had paused.
         """
         totals, state, best = self._now
-        if self._plan.evaluates_alongside or not self._is_evaluated(totals.iteration):
+        if self._algorithm.evaluates_alongside or not self._is_evaluated(totals.iteration):
             policy = self._algorithm.policy(state)
-            episodes = self._algorithm.play(policy, self._evaluation(totals.iteration))
-            best, _ = self._challenge(best, Evaluation(policy, totals.iteration, episodes))
+            episodes = self._algorithm.evaluate(policy, self._evaluation(totals.iteration))
+            best, _ = self._keep_better(best, Evaluation(policy, totals.iteration, episodes))
         saved = self._best_or_latest(best)
         self._folder.save_best(saved.to_checkpoint())
-        trials = [EpisodeSpec(seed) for seed in report_seeds(self._plan.settings.eval_episodes)]
-        returns = report(self._plan.environment.name, self._algorithm.play(saved.policy, trials))
+        specs = [EpisodeSpec(seed) for seed in report_seeds(self._config.settings.eval_episodes)]
+        returns = report(
+            self._config.environment.name, self._algorithm.evaluate(saved.policy, specs)
+        )
         self._folder.update(result={"iteration": saved.iteration, **returns._asdict()})
         return saved.policy, returns
 
     def _announce(self) -> None:
-        plan, totals = self._plan, self._now.totals
+        config, totals = self._config, self._now.totals
+        count, workers = self._algorithm.architecture.parameter_count, self._algorithm.worker_count
         notices.info(
-            f"{plan.algorithm} on {plan.environment.name}: {plan.architecture.parameter_count:,} "
-            f"parameters, seed {plan.seed}, workers {self._algorithm.workers}, folder {plan.path}"
+            f"{config.algorithm} on {config.environment.name}: {count:,} parameters, "
+            f"seed {config.seed}, workers {workers}, folder {config.path}"
         )
         reached = f"iteration {totals.iteration:,}, after {totals.steps:,} steps"
         if self._is_done():
@@ -120,8 +134,8 @@ class Training(Loop[Progress]):
     def _advance(self, clock: Callable[[], float]) -> Row:
         before, state, best = self._now
         iteration = before.iteration + 1
-        trials = self._evaluation(iteration) if self._is_evaluated(iteration) else []
-        done = self._algorithm.iterate(state, iteration, trials)
+        specs = self._evaluation(iteration) if self._is_evaluated(iteration) else []
+        done = self._algorithm.iterate(state, iteration, specs)
         self._failures.review(iteration, done.episodes, done.lost_share)
         failed = sum(episode.failure is not None for episode in done.episodes)
         totals = Totals(
@@ -134,13 +148,13 @@ class Training(Loop[Progress]):
         row = {
             **msgspec.structs.asdict(totals),
             **{key: getattr(returns, key, None) for key in _RETURN_METRICS},
-            "workers": self._algorithm.workers,
+            "workers": self._algorithm.worker_count,
             "failed_episodes": failed,
             **done.metrics,
             **self._further_metrics(),
         }
         if done.evaluation:
-            best, row["eval_return_mean"] = self._challenge(best, done.evaluation)
+            best, row["eval_return_mean"] = self._keep_better(best, done.evaluation)
         if done.columns:
             row |= done.columns(row, totals.seconds - before.seconds)
         self._folder.append_metrics(row)
@@ -151,7 +165,7 @@ class Training(Loop[Progress]):
     def _publish(self, row: Row) -> None:
         if table := starter_table.as_text([row]):
             self._folder.append_table(table)
-        if (every := self._plan.run_options.snapshot_every) and row["iteration"] % every == 0:
+        if (every := self._config.options.snapshot_every) and row["iteration"] % every == 0:
             self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())
         self._log(row)
 
@@ -160,20 +174,20 @@ class Training(Loop[Progress]):
         self._log(line)
 
     def _is_evaluated(self, iteration: int) -> bool:
-        every = self._plan.settings.eval_every
+        every = self._config.settings.eval_every
         return every is not None and iteration % every == 0
 
     def _evaluation(self, iteration: int) -> list[EpisodeSpec]:
-        count = self._plan.settings.eval_episodes
+        count = self._config.settings.eval_episodes
         return [
             EpisodeSpec(seed)
-            for seed in seeds(self._plan.seed, Stream.EVALUATION, iteration, count)
+            for seed in seeds(self._config.seed, Stream.EVALUATION, iteration, count)
         ]
 
-    def _challenge(
+    def _keep_better(
         self, best: Best | None, evaluation: Evaluation
     ) -> tuple[Best | None, float | None]:
-        """The better of `best` and the evaluated policy, and the latter's mean return."""
+        """Return the better of `best` and the evaluated policy, and the latter's mean return."""
         policy, iteration, episodes = evaluation
         self._failures.review_evaluation(iteration, episodes)
         returns = summarise_returns(episodes)
@@ -184,14 +198,14 @@ class Training(Loop[Progress]):
         return best, returns.return_mean
 
     def _measured_again(self, best: Best | None) -> Best | None:
-        """Its return in the environment as it was says nothing of this one."""
+        """Evaluate the best policy again, since the environment has changed."""
         if best is None:
             return None
-        episodes = self._algorithm.play(best.policy, self._evaluation(best.iteration))
-        return self._challenge(None, Evaluation(best.policy, best.iteration, episodes))[0]
+        episodes = self._algorithm.evaluate(best.policy, self._evaluation(best.iteration))
+        return self._keep_better(None, Evaluation(best.policy, best.iteration, episodes))[0]
 
     def _is_done(self) -> bool:
-        budget, (totals, _, best) = self._plan.budget, self._now
+        budget, (totals, _, best) = self._config.budget, self._now
         return (
             (budget.steps is not None and totals.steps >= budget.steps)
             or (budget.seconds is not None and totals.seconds >= budget.seconds)
@@ -217,15 +231,65 @@ class Training(Loop[Progress]):
         if best:
             tensors.update(policy_tensors(best.policy, "best"))
             facts["best"] = {"iteration": best.iteration, "return_mean": best.return_mean}
-        keep = self._plan.run_options.keep_checkpoints
+        keep = self._config.options.keep_checkpoints
         self._folder.save_checkpoint(totals.iteration, Checkpoint(tensors, facts), keep=keep)
         self._folder.save_best(self._best_or_latest(best).to_checkpoint())
 
     def _restore(self, checkpoint: Checkpoint) -> Progress:
         best = None
         if saved := best_in(checkpoint):
-            own = self._plan.architecture.network
+            own = self._algorithm.architecture.network
             policy = with_network(saved.policy, own and own.source)
             best = Best(policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
         totals = msgspec.convert(checkpoint.facts, Totals)
         return Progress(totals, self._algorithm.from_checkpoint(checkpoint), best)
+
+
+class _FailureMonitor:
+    """Tells the user about episodes that went wrong, and gives up when most of them do."""
+
+    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
+        self._name = config.environment.name
+        self._folder = folder
+        self._warn_of_truncation = config.episode_limit is None
+        self._failed = 0
+        self._next_notice = 1
+        self._bad_iterations = 0
+
+    def review(self, iteration: int, episodes: Sequence[Episode], lost_share: float) -> None:
+        if self._warn_of_truncation and any(
+            episode.hit_limit and episode.steps == FALLBACK_EPISODE_STEPS for episode in episodes
+        ):
+            self._warn_of_truncation = False
+            notices.warning(
+                "Environment %s has no time limit, so episodes are cut at %d steps. "
+                "To choose another limit, set episode_steps and add --fresh.",
+                self._name,
+                FALLBACK_EPISODE_STEPS,
+            )
+        self._bad_iterations = self._bad_iterations + 1 if lost_share > 0.5 else 0
+        self._report(f"Iteration {iteration}", episodes, give_up=self._bad_iterations == _PATIENCE)
+
+    def review_evaluation(self, iteration: int, episodes: Sequence[Episode]) -> None:
+        self._report(f"Evaluation of iteration {iteration}", episodes, give_up=False)
+
+    def _report(self, when: str, episodes: Sequence[Episode], *, give_up: bool) -> None:
+        failures = [episode.failure for episode in episodes if episode.failure]
+        if not failures:
+            return
+        self._failed += len(failures)
+        evidence = f"Environment {self._name} {failures[0].summary}."
+        log = self._folder.log(f"{when}: {evidence}\n{failures[0].traceback}")
+        if give_up:
+            raise RovingError(
+                f"{evidence} Such failures spoiled most of {_PATIENCE} iterations in a row; "
+                f"see {log}. Mend the environment, then run the same command to resume."
+            )
+        if self._failed >= self._next_notice:
+            self._next_notice = 10 * self._failed
+            notices.warning(
+                "%s Failed episodes are left out (%d so far); see %s.",
+                evidence,
+                self._failed,
+                log,
+            )

@@ -1,4 +1,4 @@
-"""A user's function of a vector, called in workers at points that are named by seeds."""
+"""The workers' side of `rl.maximize`: the user's function, called at points that seeds name."""
 
 import math
 import sys
@@ -19,8 +19,8 @@ Objective = Callable[[Vector], Any]
 _FINGERPRINT_DISTANCES = 0.02, -0.1
 
 
-class Point(NamedTuple):
-    """The centre, moved by `distance * noise[direction]`."""
+class Perturbation(NamedTuple):
+    """A point to try: the search's parameters, moved by `distance * noise[direction]`."""
 
     seed: int
     direction: int = 0
@@ -32,22 +32,24 @@ _shape: tuple[int, ...]
 
 
 def prepare(objective: Objective, shape: tuple[int, ...]) -> None:
+    """Give this worker the function, and the shape of its argument."""
     global _objective, _shape
     _objective, _shape = objective, shape
 
 
 def measure(
-    centre: tuple[Vector, Vector | None], noise: NoiseTable, points: list[Point]
+    distribution: tuple[Vector, Vector | None], noise: NoiseTable, points: list[Perturbation]
 ) -> list[float]:
-    parameters, spread = centre
+    """Call the function at each of `points`. `distribution` is the parameters and any sigma."""
+    parameters, sigma = distribution
     return [
-        _call(parameters + np.float32(distance) * noise.scaled(direction, spread), seed)
+        _call(parameters + np.float32(distance) * noise.scaled(direction, sigma), seed)
         for seed, direction, distance in points
     ]
 
 
 def fingerprints(start: Vector, batch: list[int]) -> list[Fingerprint]:
-    """Of the function, for each number of rounds."""
+    """Take the function's fingerprint, once for each number of rounds in `batch`."""
     return [Fingerprint.of_rounds([_fingerprint(start) for _ in range(n)]) for n in batch]
 
 

@@ -18,12 +18,13 @@ from toy_envs import Follow, WithSpaces
 from roving import RovingError, rl
 from roving._errors import UsageError
 from roving._runs.submission import Submission
-from roving.rl._evolution.presets import PRESETS
-from roving.rl._evolution.settings import ALGORITHMS, EvolutionRunOptions
-from roving.rl._planning import make_plan
+from roving.rl._algorithms import load
 from roving.rl._settings import Budget
+from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
+
+EVOLUTION = "ars", "es", "pgpe"
 
 BOX = spaces.Box(-1, 1, (1,))
 
@@ -57,7 +58,7 @@ def test_the_public_names():
     ],
 )
 def test_values_are_read_as_people_write_them(key, given, expected):
-    value = getattr(make_plan("es", Follow, {key: given}).settings, key)
+    value = getattr(configure("es", Follow, {key: given}).settings, key)
     assert (value, type(value)) == (expected, type(expected))
 
 
@@ -146,61 +147,61 @@ def test_an_environment_that_cannot_be_built_is_named(kind):
 
 
 def test_the_default_folder_is_stable_and_does_not_depend_on_the_budget():
-    plans = [make_plan("es", "CartPole", {}, seed=3, steps=steps) for steps in (10, 20)]
-    assert {plan.path for plan in plans} == {Path("runs/es-CartPole-v1-seed3")}
+    plans = [configure("es", "CartPole", {}, seed=3, steps=steps) for steps in (10, 20)]
+    assert {config.path for config in plans} == {Path("runs/es-CartPole-v1-seed3")}
 
 
 def test_the_presets_budget_applies_only_when_none_is_given():
-    assert make_plan("ars", "Swimmer-v5", {}).budget == Budget(steps=1_000_000)
-    assert make_plan("ars", "Swimmer-v5", {}, seconds=5).budget == Budget(seconds=5)
+    assert configure("ars", "Swimmer-v5", {}).budget == Budget(steps=1_000_000)
+    assert configure("ars", "Swimmer-v5", {}, seconds=5).budget == Budget(seconds=5)
 
 
 def test_workers_that_could_only_be_idle(monkeypatch, caplog):
     monkeypatch.setattr("roving.cpu_count", lambda: 64)
-    assert make_plan("es", Follow, {"directions": 3}).workers == 6
-    assert make_plan("es", Follow, {"directions": 3}, workers=8).workers == 8
+    assert configure("es", Follow, {"directions": 3}).workers == 6
+    assert configure("es", Follow, {"directions": 3}, workers=8).workers == 8
     assert "2 of 8 workers will be idle" in caplog.text
 
 
 def test_settings_override_a_preset_which_a_function_gets_too():
-    settings = make_plan("ars", lambda: gymnasium.make("Hopper-v5"), {"directions": 2}).settings
+    settings = configure("ars", lambda: gymnasium.make("Hopper-v5"), {"directions": 2}).settings
     assert (settings.survival_bonus, settings.directions, settings.best_directions) == (1, 2, 2)
 
 
 def test_a_preset_can_be_turned_off_but_for_its_budget():
-    plan = make_plan("ars", "Hopper-v5", {"preset": "off"})
-    assert (plan.settings, plan.budget.steps) == (ALGORITHMS["ars"](), 5_000_000)
+    config = configure("ars", "Hopper-v5", {"preset": "off"})
+    assert (config.settings, config.budget.steps) == (load("ars").Settings(), 5_000_000)
 
 
 def test_a_presets_survival_bonus_follows_the_environments(caplog):
     assert (
-        make_plan("ars", "Hopper-v5", {"env_args": {"healthy_reward": 0}}).settings.survival_bonus
+        configure("ars", "Hopper-v5", {"env_args": {"healthy_reward": 0}}).settings.survival_bonus
         == 0
     )
-    make_plan("ars", "Hopper-v5", {"wrappers": {"ClipReward": {"max_reward": 0.1}}})
+    configure("ars", "Hopper-v5", {"wrappers": {"ClipReward": {"max_reward": 0.1}}})
     assert "The preset takes 1 off each step's reward" in caplog.text
 
 
 def test_lists_reach_gymnasiums_wrappers_as_the_shapes_and_bounds_that_they_insist_on():
     bounds = {"min_action": [0, 0], "max_action": [1, 2]}
     wrappers = [{"RescaleAction": bounds}, {"ReshapeObservation": {"shape": [2, 1]}}]
-    environment = make_plan("es", Follow, {"wrappers": wrappers}).environment
+    environment = configure("es", Follow, {"wrappers": wrappers}).environment
     assert (environment.observations.shape, environment.actions.high) == ((2, 1), (1, 2))
 
 
 def test_pgpe_starts_at_a_radius_of_15_longest_steps():
-    plan = make_plan("pgpe", Follow, {"max_speed": 0.1, "bias": False})
-    assert plan.settings.noise_std == 15 * 0.1 / 4**0.5
+    config = configure("pgpe", Follow, {"max_speed": 0.1, "bias": False})
+    assert config.settings.noise_std == 15 * 0.1 / 4**0.5
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", EVOLUTION)
 def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
     families = ("gymnasium.envs.mujoco", "gymnasium.envs.classic_control")
     specs = gymnasium.registry.values()
     tasks = {spec.name for spec in specs if str(spec.entry_point).startswith(families)}
-    assert set(PRESETS[algorithm]) == tasks
-    for preset in PRESETS[algorithm].values():
-        settings = make_plan(algorithm, Follow, preset.settings).settings
+    assert set(load(algorithm).presets) == tasks
+    for preset in load(algorithm).presets.values():
+        settings = configure(algorithm, Follow, preset.settings).settings
         assert {key: getattr(settings, key) for key in preset.settings} == preset.settings
 
 
@@ -208,7 +209,8 @@ def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
     keys = {
         key
-        for struct in (*ALGORITHMS.values(), EvolutionRunOptions)
+        for algorithm in map(load, EVOLUTION)
+        for struct in (algorithm.Settings, algorithm.Options)
         for key in struct.__struct_fields__
     }
     assert {key for key in keys if f"| `{key}` |" not in manual} == set()
@@ -229,7 +231,7 @@ def test_any_sequence_or_mapping_is_a_setting():
         "env_args": UserDict(g=9),
         "wrappers": UserList([clip, {"ReshapeObservation": {"shape": UserList([3, 1])}}]),
     }
-    settings = make_plan("es", "Pendulum-v1", theirs).settings
+    settings = configure("es", "Pendulum-v1", theirs).settings
     assert (settings.hidden, settings.action_bins) == ((4, 5), (-1, 1))
     assert json.dumps([settings.env_args, *settings.wrappers]) == (
         '[{"g": 9}, {"ClipReward": {"min_reward": -1, "max_reward": 1}}, '

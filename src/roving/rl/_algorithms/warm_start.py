@@ -1,4 +1,7 @@
-"""`init_from`: a new run's first policy, out of an earlier run or a snapshot of the ES starter."""
+"""`init_from`: a new run's first policy, out of an earlier run or a snapshot of the ES starter.
+
+Evolution can grow a smaller MLP into a larger one. The gradient algorithms need the same layers.
+"""
 
 import importlib
 import os
@@ -12,9 +15,13 @@ from roving._messages import notice
 from roving.rl._extra import is_hdf5
 from roving.rl._math.moments import Moments
 from roving.rl._policy.files import load_policy
+from roving.rl._policy.layers import Shapes
 from roving.rl._policy.mlp import Architecture, Layer
+from roving.rl._policy.policy import AnyArchitecture, Policy
 from roving.rl._policy.spaces import Vector
-from roving.rl._training.warm_start import as_moments, warn_of_clip
+
+# The statistics count as this many observations, so that the first iteration cannot upset them.
+_SAMPLES = 100_000
 
 # By the number of observations before v5 and in it, the entries that v5 leaves out. They are always
 # zero: the world body's inertia, velocity and contact forces, and the root joint's actuation.
@@ -24,7 +31,50 @@ _LEFT_OUT_OF_V5 = {
 }
 
 
-class _Saved(NamedTuple):
+def as_moments(mean: Any, std: Any) -> Moments:
+    """Turn a saved policy's normaliser into running statistics."""
+    return Moments(_SAMPLES, mean.astype(np.float64), np.square(std, dtype=np.float64) * _SAMPLES)
+
+
+def warn_of_min_std(path: str, moments: Moments, min_std: float) -> None:
+    """Warn if this run's `observation_min_std` would change the saved normaliser."""
+    std = np.sqrt(moments.squared_deviations / moments.samples)
+    if (least := std[std > 0].min(initial=np.inf)) < 0.999 * min_std:
+        _warn_of_change(path, f"observation_min_std={least:.3g}")
+
+
+def warn_of_clip(path: str, theirs: float | None, ours: float | None) -> None:
+    """Warn if this run clips observations otherwise than the saved policy did."""
+    if theirs != ours:
+        _warn_of_change(path, f"observation_clip={str(theirs).lower()}")
+
+
+def _warn_of_change(path: str, remedy: str) -> None:
+    notice(
+        f"The policy in {path} will act differently here. To keep it as it was trained, set "
+        f"{remedy}."
+    )
+
+
+def refuse_other_layers(policy: Policy, architecture: AnyArchitecture, where: str) -> None:
+    """Raise `UsageError` unless `policy` has the layers of `architecture`. It may lack biases."""
+    theirs, ours = _shapes(policy._architecture), _shapes(architecture)
+    if not policy._architecture.bias:
+        ours = {name: shape for name, shape in ours.items() if not name.endswith(".bias")}
+    for name in {**ours, **theirs}:
+        if (was := theirs.get(name, "missing")) != (now := ours.get(name, "missing")):
+            raise UsageError(
+                f"{where} has other layers than this run: its {name} is {was}, and this "
+                f"run's is {now}. Give the run the same layers."
+            )
+
+
+def _shapes(architecture: AnyArchitecture) -> Shapes:
+    views = architecture.tensors(np.broadcast_to(np.float32(0), architecture.parameter_count))
+    return {name: view.shape for name, view in views.items()}
+
+
+class _SavedMlp(NamedTuple):
     layers: Sequence[Layer]
     mean: Vector
     std: Vector
@@ -34,8 +84,8 @@ class _Saved(NamedTuple):
         return (len(self.mean), *(len(layer.weight) for layer in self.layers))
 
 
-def read_start(path: str, architecture: Architecture) -> _Saved:
-    """The policy in `path`, which is refused unless it fits `architecture`."""
+def read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
+    """Read the MLP in `path`, and refuse it unless it fits inside `architecture`."""
     saved = _from_snapshot(path) if is_hdf5(path) else _from_run(path, architecture)
     saved = _for_v5(saved, architecture.observations.size)
     _check_fit(path, saved, architecture)
@@ -45,11 +95,12 @@ def read_start(path: str, architecture: Architecture) -> _Saved:
     return saved
 
 
-def starting_point(
-    path: str, architecture: Architecture, initial: Vector
-) -> tuple[Vector, Moments]:
-    """As in the starter, a smaller policy fills a corner of each layer, and `initial` the rest."""
-    saved = read_start(path, architecture)
+def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Vector, Moments]:
+    """Make the first parameters and statistics of `architecture` from the MLP in `path`.
+
+    As in the ES starter, a smaller policy fills a corner of each layer, and `initial` the rest.
+    """
+    saved = read_mlp(path, architecture)
     size, parameters = architecture.observations.size, initial.copy()
     for ours, theirs in zip(architecture.layers(parameters), saved.layers, strict=True):
         outputs, inputs = theirs.weight.shape
@@ -62,7 +113,7 @@ def starting_point(
     return parameters, as_moments(mean, std)
 
 
-def _from_run(path: str, architecture: Architecture) -> _Saved:
+def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
     policy = load_policy(path)
     theirs = policy._architecture
     if not isinstance(theirs, Architecture):
@@ -79,10 +130,10 @@ def _from_run(path: str, architecture: Architecture) -> _Saved:
             f"Set action_bins={','.join(map(str, bins)) or 'none'}."
         )
     warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
-    return _Saved(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
+    return _SavedMlp(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
 
 
-def _from_snapshot(path: str) -> _Saved:
+def _from_snapshot(path: str) -> _SavedMlp:
     arrays = _datasets(path)
 
     def take(name: str, *shape: int | None) -> Vector:
@@ -111,11 +162,11 @@ def _from_snapshot(path: str) -> _Saved:
             f"{path} holds {min(arrays)}, which a feed-forward MujocoPolicy has no place for. "
             "Give init_from a snapshot of the unmodified ES starter."
         )
-    return _Saved(layers, mean, std)
+    return _SavedMlp(layers, mean, std)
 
 
 def _datasets(path: str) -> dict[str, Vector]:
-    """The file's attributes hold a pickle, which could run any code, so they are left unread."""
+    """Read an HDF5 file's arrays. Its attributes hold a pickle, so they are left unread."""
     try:
         h5py = importlib.import_module("h5py")
     except ModuleNotFoundError:
@@ -137,18 +188,19 @@ def _datasets(path: str) -> dict[str, Vector]:
     return arrays
 
 
-def _for_v5(saved: _Saved, size: int) -> _Saved:
+def _for_v5(saved: _SavedMlp, size: int) -> _SavedMlp:
+    """Drop the inputs that Gymnasium's v5 tasks no longer observe."""
     if (left_out := _LEFT_OUT_OF_V5.get((len(saved.mean), size))) is None:
         return saved
     first, *others = saved.layers
-    return _Saved(
+    return _SavedMlp(
         [first._replace(weight=np.delete(first.weight, left_out, axis=1)), *others],
         np.delete(saved.mean, left_out),
         np.delete(saved.std, left_out),
     )
 
 
-def _check_fit(path: str, saved: _Saved, architecture: Architecture) -> None:
+def _check_fit(path: str, saved: _SavedMlp, architecture: Architecture) -> None:
     theirs, ours = saved.widths, architecture.widths
     sizes = (
         f"The policy in {path} is {'x'.join(map(str, theirs))} (observations, hidden, outputs), "

@@ -1,19 +1,19 @@
-"""From what `roving serve` was asked, to a plan for the learner and settings for the server."""
+"""From what `roving serve` was asked, to the learner's configuration and the server's settings."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
+from roving._config.parsing import parse_struct
 from roving._errors import UsageError, unknown
-from roving.rl._learning.plan import LearningPlan
-from roving.rl._learning.settings import LEARNERS
-from roving.rl._parsing import parse_struct
-from roving.rl._planning import FAMILIES, make_plan
+from roving.rl._algorithms import ALGORITHMS, load
+from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._serving.settings import ServerSettings
 from roving.rl._serving.spaces_file import read_spaces
-from roving.rl._settings import Budget
-from roving.rl._training.plan import Given
+from roving.rl._settings import Budget, Given
+from roving.rl._training.algorithm import RunConfig
+from roving.rl._training.configure import configure
 
 _OF_THE_SERVER = ServerSettings.__struct_fields__
 _IDLE = {
@@ -26,16 +26,17 @@ _IDLE = {
 _IDLE_WITH_SPACES = dict.fromkeys(("env_args", "wrappers"), "--spaces builds no environment")
 
 
-def plan_to_serve(
+def configure_serving(
     algorithm: str, env: str, spaces: str | None, settings: Given, options: Mapping[str, Any]
-) -> LearningPlan:
-    """`options` are `make_plan`'s keywords."""
-    if algorithm not in LEARNERS:
-        if algorithm not in FAMILIES:
-            raise unknown("algorithm", algorithm, LEARNERS)
+) -> RunConfig:
+    """Configure a run that learns from clients. `options` are the keywords of `configure`."""
+    learners = [name for name in ALGORITHMS if issubclass(load(name), GradientAlgorithm)]
+    if algorithm not in ALGORITHMS and ":" not in algorithm:
+        raise unknown("algorithm", algorithm, learners)
+    if not issubclass(load(algorithm), GradientAlgorithm):
         raise UsageError(
             f"{algorithm} cannot learn from clients, since it must play episodes of its own. Use "
-            f"{', '.join(LEARNERS)}; or serve a policy that it has trained, with --policy."
+            f"{', '.join(learners)}; or serve a policy that it has trained, with --policy."
         )
     for key, reason in (_IDLE | (_IDLE_WITH_SPACES if spaces else {})).items():
         if key in settings:
@@ -45,23 +46,25 @@ def plan_to_serve(
             raise unknown("setting", key, _OF_THE_SERVER)
     server_settings(settings)
     # An evaluation costs nothing here, since it only looks at episodes that have been played.
-    learners = {"eval_every": 1} | {k: v for k, v in settings.items() if k not in _OF_THE_SERVER}
-    plan = make_plan(algorithm, read_spaces(spaces) if spaces else env, learners, **options)
-    assert isinstance(plan, LearningPlan)
-    if plan.model.architecture.lstm:
+    own = {"eval_every": 1} | {k: v for k, v in settings.items() if k not in _OF_THE_SERVER}
+    config = configure(algorithm, read_spaces(spaces) if spaces else env, own, **options)
+    if config.build().architecture.lstm:
         raise UsageError(
             "An LSTM cannot be trained from clients, whose episodes share the columns of a batch. "
             "Drop lstm; or train it with `roving train`, and serve it with --policy."
         )
     has_budget = any(options.get(key) is not None for key in Budget.__struct_fields__)
-    return plan if has_budget else replace(plan, budget=Budget())
+    return config if has_budget else replace(config, budget=Budget())
 
 
 def server_settings(settings: Given) -> ServerSettings:
+    """Pick the server's own settings out of all that were given."""
     return parse_struct(ServerSettings, settings)
 
 
 def frozen_settings(settings: Given) -> ServerSettings:
-    for key in settings.keys() - set(_OF_THE_SERVER):
-        raise UsageError(f"{key} has no effect with --policy. Set {' or '.join(_OF_THE_SERVER)}.")
+    """The settings of a server that does not learn."""
+    if idle := [key for key in settings if key not in _OF_THE_SERVER]:
+        choices = " or ".join(_OF_THE_SERVER)
+        raise UsageError(f"{idle[0]} has no effect with --policy. Set {choices}.")
     return server_settings(settings)

@@ -4,36 +4,34 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import optax
-
 from roving.rl._collect.rollout import Steps
-from roving.rl._learning.settings import LearnerSettings
 from roving.rl._math import distributions
-from roving.rl._policy.layers import Arithmetic, Array, Layers, Weights
+from roving.rl._math.arrays import Array, jax, jnp, optax
+from roving.rl._policy.layers import Arithmetic, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.own_network import OwnNetwork
 
-Figures = dict[str, Array]
+Metrics = dict[str, Array]
+"""Numbers to log, by name."""
 
-_ONE_AFTER_ANOTHER: list[dict[str, Any]] = [
+_SERIAL_SCHEDULER_OPTIONS: list[dict[str, Any]] = [
     {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     {"xla_cpu_enable_concurrency_optimized_scheduler": False},
 ]
 
 
-class Point(NamedTuple):
-    """Where the optimizer stands. With one flat vector, Adam is a few kernels and not dozens."""
+class TrainState(NamedTuple):
+    """The parameters and Adam's state. With one flat vector, Adam is a few kernels, not dozens."""
 
     parameters: Array
-    adam: optax.ScaleByAdamState
+    adam: "optax.ScaleByAdamState"
 
 
-class Terms(NamedTuple):
-    """What an update takes as given."""
+class UpdateInputs(NamedTuple):
+    """The values that change between updates, and stay fixed within one."""
 
     mean: Array
+    """With `scale`, the normaliser of observations."""
     scale: Array
     reward_scale: Array
     learning_rate: Array
@@ -44,7 +42,7 @@ class Sequences(NamedTuple):
 
     observations: Array
     begins: Array
-    """(T, N): whether an episode begins there, and so the memory is cleared."""
+    """(T, N): whether an episode begins there, and so the recurrent state is cleared."""
     memory: Array
 
     @classmethod
@@ -54,30 +52,38 @@ class Sequences(NamedTuple):
         return cls(steps.observations, begins, steps.memory)
 
     def but_last(self) -> "Sequences":
+        """Drop the last row, which a rollout has only to bootstrap from."""
         return Sequences(self.observations[:-1], self.begins[:-1], self.memory)
 
 
-class Differentiable:
-    def __init__(self, model: Model, settings: LearnerSettings) -> None:
+class JaxModel:
+    """The forward pass and the optimizer of a `Model`, as pure functions for JAX to trace."""
+
+    def __init__(self, model: Model, max_gradient_norm: float, adam_epsilon: float) -> None:
         self._model, self._architecture = model, model.architecture
         self._layers = Layers(model.architecture, _JAX)
-        self._clip = optax.clip_by_global_norm(settings.max_gradient_norm)
-        self._adam = optax.scale_by_adam(eps=settings.adam_epsilon)
+        self._clip = optax.clip_by_global_norm(max_gradient_norm)
+        self._adam = optax.scale_by_adam(eps=adam_epsilon)
         self.weights = model.weights
 
-    def start(self, parameters: Array) -> Point:
-        return Point(jnp.asarray(parameters), self._adam.init(parameters))
+    def init(self, parameters: Array) -> TrainState:
+        """Start the optimizer at `parameters`."""
+        return TrainState(jnp.asarray(parameters), self._adam.init(parameters))
 
-    def heads(self, weights: Weights, terms: Terms, observations: Array) -> tuple[Array, Array]:
-        """Without an LSTM: outputs and values, for rows of raw observations."""
-        x = self._layers.normalise(observations, terms.mean, terms.scale)
+    def heads(
+        self, weights: Weights, inputs: UpdateInputs, observations: Array
+    ) -> tuple[Array, Array]:
+        """Compute outputs and values for rows of raw observations. It cannot run an LSTM."""
+        x = self._layers.normalise(observations, inputs.mean, inputs.scale)
         return self._heads(weights, x, self._layers.features(weights, x))
 
-    def unroll(self, weights: Weights, terms: Terms, sequences: Sequences) -> tuple[Array, Array]:
-        """Outputs of shape (T, N, size), and values of shape (T, N)."""
+    def unroll(
+        self, weights: Weights, inputs: UpdateInputs, sequences: Sequences
+    ) -> tuple[Array, Array]:
+        """Compute outputs of shape (T, N, size), and values of shape (T, N)."""
         *grid, size = sequences.observations.shape
         x = self._layers.normalise(
-            sequences.observations.reshape(-1, size), terms.mean, terms.scale
+            sequences.observations.reshape(-1, size), inputs.mean, inputs.scale
         )
         features = self._layers.features(weights, x)
         if self._architecture.lstm:
@@ -98,16 +104,19 @@ class Differentiable:
     def entropies(self, weights: Weights, outputs: Array) -> Array:
         return distributions.entropies(self._architecture.actions, outputs, weights.get(LOG_STD))
 
-    def descend(
-        self, point: Point, terms: Terms, loss: Callable[[Weights], tuple[Array, Figures]]
-    ) -> tuple[Point, Figures]:
-        """One step of Adam. `loss` gives figures for the metrics too."""
-        by_name, figures = jax.grad(loss, has_aux=True)(self.weights(point.parameters))
+    def gradient_step(
+        self,
+        train_state: TrainState,
+        inputs: UpdateInputs,
+        loss: Callable[[Weights], tuple[Array, Metrics]],
+    ) -> tuple[TrainState, Metrics]:
+        """Take one step of Adam down `loss`, which returns a scalar and metrics."""
+        by_name, metrics = jax.grad(loss, has_aux=True)(self.weights(train_state.parameters))
         gradient = jnp.concatenate([by_name[name].ravel() for name in self._model.shapes])
         clipped, _ = self._clip.update(gradient, optax.EmptyState())
-        direction, adam = self._adam.update(clipped, point.adam)
-        moved = Point(point.parameters - terms.learning_rate * direction, adam)
-        return moved, figures | {"gradient_norm": jnp.linalg.norm(gradient)}
+        direction, adam = self._adam.update(clipped, train_state.adam)
+        moved = TrainState(train_state.parameters - inputs.learning_rate * direction, adam)
+        return moved, metrics | {"gradient_norm": jnp.linalg.norm(gradient)}
 
     def _heads(self, weights: Weights, x: Array, features: Array) -> tuple[Array, Array]:
         outputs = self._layers.dense(weights, self._architecture.head, features)
@@ -118,22 +127,23 @@ class Differentiable:
         return outputs, self._layers.dense(weights, VALUE, features)
 
 
-def compiled(update: Callable[..., Any]) -> Any:
-    """On a CPU, XLA would hand the small operations of an update from thread to thread, which takes
-    half as long again. The option against that has had two names, and may lose both."""
-    for options in _ONE_AFTER_ANOTHER if jax.default_backend() == "cpu" else ():
+def jit(update: Callable[..., Any]) -> Any:
+    """Compile an update, to run its operations one after another if it is on a CPU.
+
+    XLA would hand the small operations from thread to thread, which takes half as long again. The
+    option against that has had two names, and may lose both.
+    """
+    for options in _SERIAL_SCHEDULER_OPTIONS if jax.default_backend() == "cpu" else ():
         with suppress(jax.errors.JaxRuntimeError):
             jax.jit(lambda: 0, compiler_options=options).lower().compile()
             return jax.jit(update, compiler_options=options)
     return jax.jit(update)
 
 
-def _convolve(pictures: Array, weight: Array, stride: int) -> Any:
+def _convolve(images: Array, weight: Array, stride: int) -> Any:
     layout = "NHWC", "OHWI", "NHWC"
     strides = stride, stride
-    return jax.lax.conv_general_dilated(
-        pictures, weight, strides, "VALID", dimension_numbers=layout
-    )
+    return jax.lax.conv_general_dilated(images, weight, strides, "VALID", dimension_numbers=layout)
 
 
 _JAX = Arithmetic(jnp, lambda x, weight: x @ weight.T, _convolve, OwnNetwork.apply)

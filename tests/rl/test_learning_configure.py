@@ -13,12 +13,12 @@ from gymnasium import spaces
 from toy_envs import Follow, WithSpaces
 
 from roving._errors import UsageError
-from roving.rl._learning.presets import PRESETS
-from roving.rl._learning.settings import LEARNERS, LearningRunOptions
-from roving.rl._planning import make_plan
+from roving.rl._algorithms import ALGORITHMS, load
+from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 
+LEARNERS = [name for name, entry in ALGORITHMS.items() if "learn" in entry.extras]
 KEPT = Path(__file__).with_name("format-1")
 FLAT = SimpleNamespace(init=lambda key, x: {}, apply=lambda parameters, x: x)
 
@@ -28,7 +28,7 @@ def pictures(*shape, dtype=np.uint8):
 
 
 def test_ppo_on_half_cheetah_has_the_papers_sizes():
-    settings = make_plan("ppo", "HalfCheetah-v5", {}).settings
+    settings = configure("ppo", "HalfCheetah-v5", {}).settings
     assert (settings.batch_steps, settings.minibatch_size, settings.epochs) == (2048, 64, 10)
     assert settings.hidden == (64, 64)
 
@@ -43,7 +43,7 @@ def test_ppo_on_half_cheetah_has_the_papers_sizes():
     ],
 )
 def test_defaults_give_way_to_what_is_given(algorithm, given, expected):
-    settings = make_plan(algorithm, "CartPole-v1", given).settings
+    settings = configure(algorithm, "CartPole-v1", given).settings
     assert {key: getattr(settings, key) for key in expected} == expected
 
 
@@ -60,7 +60,7 @@ def test_defaults_give_way_to_what_is_given(algorithm, given, expected):
     ],
 )
 def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
-    architecture = make_plan(algorithm, env, settings).model.architecture
+    architecture = configure(algorithm, env, settings).build().model.architecture
     assert (architecture.pictures[-1] if architecture.convolutions else None) == seen
 
 
@@ -97,20 +97,20 @@ def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
 )
 def test_what_cannot_work_is_refused_by_name(algorithm, env, settings, message):
     with pytest.raises(UsageError, match=re.escape(message)):
-        make_plan(algorithm, env, settings)
+        configure(algorithm, env, settings)
 
 
 @pytest.mark.parametrize("algorithm", LEARNERS)
 def test_presets_are_valid_as_they_stand(algorithm):
-    env = "CartPole-v1" if algorithm == "apex" else Follow
-    for preset in PRESETS[algorithm].values():
-        settings = make_plan(algorithm, env, preset.settings).settings
+    env = Follow if "action_std" in load(algorithm).Settings.__struct_fields__ else "CartPole-v1"
+    for preset in load(algorithm).presets.values():
+        settings = configure(algorithm, env, preset.settings).settings
         assert {key: getattr(settings, key) for key in preset.settings} == preset.settings
 
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/learning.md").read_text()
-    structs = *LEARNERS.values(), LearningRunOptions
+    structs = [struct for each in map(load, LEARNERS) for struct in (each.Settings, each.Options)]
     keys = {key for struct in structs for key in struct.__struct_fields__}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
 
@@ -118,11 +118,11 @@ def test_the_manual_lists_every_setting():
 def test_workers_and_planning_do_without_jax_and_its_absence_is_one_line():
     script = """if True:
         import sys
-        from roving.rl._planning import make_plan
-        make_plan("ppo", "CartPole-v1", {"lstm": 4})
+        from roving.rl._training.configure import configure
+        configure("ppo", "CartPole-v1", {"lstm": 4})
         assert "jax" not in sys.modules
         sys.modules["jax"] = None
-        make_plan("ppo", "CartPole-v1", {})
+        configure("ppo", "CartPole-v1", {})
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install '.[learn]'" in done.stderr.splitlines()[-1]
@@ -130,13 +130,13 @@ def test_workers_and_planning_do_without_jax_and_its_absence_is_one_line():
 
 def test_a_policy_of_numbers_can_start_one_of_as_many_choices():
     env = partial(WithSpaces, spaces.Box(-1, 1, (3,)), spaces.MultiBinary(1))
-    plan = make_plan("ppo", env, {"hidden": 4, "init_from": KEPT / "ppo"})
-    parameters, _ = plan.starting_point()
-    assert parameters[:21].tolist() == plan.warm_start.parameters.tolist()
+    config = configure("ppo", env, {"hidden": 4, "init_from": KEPT / "ppo"})
+    parameters, _ = config.build().starting_point()
+    assert parameters[:21].tolist() == config.warm_start.parameters.tolist()
 
 
 def test_layers_that_fit_do_not_excuse_a_normaliser_that_does_not():
     env = partial(WithSpaces, spaces.Box(-1, 1, (3, 3)), spaces.Discrete(2))
     settings = {"cnn": "2x2x2", "hidden": 4, "lstm": 2, "init_from": KEPT / "appo"}
     with pytest.raises(UsageError, match="normalises 4 numbers, and this run observes 9"):
-        make_plan("appo", env, settings)
+        configure("appo", env, settings)

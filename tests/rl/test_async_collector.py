@@ -9,9 +9,9 @@ import pytest
 from toy_envs import Follow
 
 from roving.rl._collect.actor import Answer
-from roving.rl._collect.collectors import Streaming
+from roving.rl._collect.collectors import AsyncCollector, CollectorConfig
 from roving.rl._collect.rollout import Parameters
-from roving.rl._planning import make_plan
+from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 
@@ -20,11 +20,11 @@ class TimedWorkers:
     """Each rollout takes about a second."""
 
     def __init__(self, count):
-        self.count, self.now, self.seats = count, 0.0, set()
+        self.count, self.now, self.slots = count, 0.0, set()
         self._due, self._numbers, self._rng = [], itertools.count(), np.random.default_rng(0)
 
     def submit(self, function, order, parameters, affinity, callback, **options):
-        self.seats.add(affinity)
+        self.slots.add(affinity)
         answer = Answer(SimpleNamespace(version=parameters.version), [], None)
         ends = self.now + self._rng.uniform(0.9, 1.1)
         heapq.heappush(self._due, (ends, next(self._numbers), callback, answer))
@@ -40,7 +40,9 @@ class TimedWorkers:
 def simulate(count, update_seconds):
     """The lags and queue depths once it has settled, and the updates a second."""
     workers = TimedWorkers(count)
-    actors = Streaming(make_plan("impala", Follow, {}), workers, lambda: None)
+    impala = configure("impala", Follow, {}).build()
+    config = CollectorConfig(impala.rollouts, impala.rules, tuned=True, stall_seconds=600)
+    actors = AsyncCollector(config, workers, lambda: None)
     actors._changed.wait = lambda seconds: workers.run(0.005)
     lags, depths, times = [], [], []
     for version in range(1000):
@@ -49,7 +51,7 @@ def simulate(count, update_seconds):
         lags.append(version - actors.take().version)
         workers.run(update_seconds)
         times.append(workers.now)
-    assert workers.seats == set(range(count))
+    assert workers.slots == set(range(count))
     assert max(depths) <= count + 2
     return lags[500:], depths[500:], 499 / (times[-1] - times[500])
 

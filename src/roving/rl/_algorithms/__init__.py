@@ -1,0 +1,73 @@
+"""The algorithms, one to a file, and the registry that finds them by name.
+
+    es.py  ars.py  pgpe.py        learn from returns alone, and share evolution.py
+    ppo.py  impala.py  appo.py    follow the policy gradient, and share policy_gradient.py
+    apex.py                       learns action values from a replay buffer
+
+The last two groups build on gradient.py and jax_model.py. To add an algorithm, write its file and
+give it a line in `ALGORITHMS`. Importing an algorithm's file must not import JAX.
+
+This module needs no extra, since a machine that only submits a run reads it too.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from roving._errors import UsageError, unknown
+
+if TYPE_CHECKING:
+    from roving.rl._training.algorithm import Algorithm
+
+
+class Entry(NamedTuple):
+    """Where an algorithm's class is, as `module:Class`, and the extras that it needs."""
+
+    location: str
+    extras: tuple[str, ...]
+
+
+_NUMPY, _JAX = ("rl",), ("rl", "learn")
+
+ALGORITHMS = {
+    "ars": Entry("roving.rl._algorithms.ars:Ars", _NUMPY),
+    "es": Entry("roving.rl._algorithms.es:Es", _NUMPY),
+    "pgpe": Entry("roving.rl._algorithms.pgpe:Pgpe", _NUMPY),
+    "ppo": Entry("roving.rl._algorithms.ppo:Ppo", _JAX),
+    "impala": Entry("roving.rl._algorithms.impala:Impala", _JAX),
+    "appo": Entry("roving.rl._algorithms.appo:Appo", _JAX),
+    "apex": Entry("roving.rl._algorithms.apex:Apex", _JAX),
+}
+
+
+def extras_of(name: str) -> tuple[str, ...]:
+    """The extras that a job needs for an algorithm, found without importing it."""
+    if name in ALGORITHMS:
+        return ALGORITHMS[name].extras
+    # The user's own class may be of either kind.
+    return _JAX if ":" in name else _NUMPY
+
+
+def load(name: str) -> "type[Algorithm[Any, Any]]":
+    """Import the algorithm that has this name in the registry, or that is at `module:Class`."""
+    from roving.rl._training.algorithm import Algorithm
+
+    if name in ALGORITHMS:
+        found = _import(ALGORITHMS[name].location)
+    elif ":" not in name:
+        raise unknown("algorithm", name, ALGORITHMS)
+    else:
+        try:
+            found = _import(name)
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                f"Could not import the algorithm {name}: {error}. Give module:Class, of a module "
+                "that Python can import from this folder."
+            ) from error
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise UsageError(f"{name} is not an algorithm. Name a subclass of rl.Algorithm.")
+    return found
+
+
+def _import(location: str) -> object:
+    module, _, attribute = location.partition(":")
+    return getattr(importlib.import_module(module), attribute)

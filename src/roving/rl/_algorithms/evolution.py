@@ -1,0 +1,525 @@
+"""What `es`, `ars` and `pgpe` share: perturb the parameters, play, and follow what did better.
+
+Each iteration draws directions, and plays one episode on either side of each. An algorithm says
+only how those returns become a gradient. That part knows nothing of environments, so `rl.maximize`
+uses it on any function.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from msgspec import Meta, structs
+
+from roving._config.parsing import SettingError, refuse_idle
+from roving._errors import RovingError, UsageError
+from roving._messages import notice
+from roving._runs.checkpoints import Checkpoint
+from roving.rl._algorithms import warm_start
+from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
+from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._math.moments import Moments
+from roving.rl._math.randomness import NoiseTable, Stream, generator, seeds
+from roving.rl._math.search import Scalars, SearchState, adam, clipup, norm, sgd
+from roving.rl._policy.files import Rules, latest_in
+from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import BinnedActions, BoxActions, ScaledActions, Vector
+from roving.rl._settings import (
+    LARGEST_BATCH,
+    AlgorithmSettings,
+    Batch,
+    Count,
+    Fraction,
+    Given,
+    NotNegative,
+    Positive,
+    RunOptions,
+    Share,
+)
+from roving.rl._training import starter_table
+from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
+
+Optimizer = Literal["adam", "sgd", "clipup"]
+
+# Rounding to whole numbers would hide a small perturbation. With this noise, which both sides of a
+# direction share, it changes how often an action is rounded up.
+_DITHER_STD = 0.3
+
+# The noise table, the optimizer and a checkpoint, in the driver or a worker.
+_BYTES_A_PARAMETER = 40
+
+
+class EvolutionSettings(AlgorithmSettings, frozen=True, kw_only=True):
+    directions: Batch = 32
+    """The directions that an iteration draws. It tries both sides of each."""
+    noise_std: Positive = 0.02
+    """The standard deviation of the perturbations."""
+    step_size: Positive = 0.01
+    """The optimizer's learning rate."""
+    optimizer: Optimizer = "adam"
+    """The optimizer that follows the estimated gradient."""
+    momentum: Fraction = 0.9
+    """The optimizer's momentum, which in Adam is beta 1."""
+    weight_decay: NotNegative = 0.005
+    """This times the parameters is taken off the gradient."""
+    adam_beta2: Fraction = 0.999
+    """The decay of Adam's second moment."""
+    adam_epsilon: Positive = 1e-8
+    """What Adam adds to its denominator."""
+    max_speed: Positive | None = None
+    """The length of ClipUp's longest update. By default, it is twice step_size."""
+
+    min_steps: Count | None = None
+    """An iteration draws more directions until it has taken this many steps."""
+    max_directions: Batch | None = None
+    """The most directions that min_steps may lead to."""
+
+    bias: bool = True
+    """Whether the layers have biases."""
+    action_bins: tuple[Annotated[float, Meta(ge=-1, le=1)], ...] = ()
+    """Choose each Box action among these values, where -1 and 1 are its bounds."""
+    action_noise_std: NotNegative = 0.0
+    """Gaussian noise on Box actions in training, in their own units."""
+    normalize_episodes: Count = 64
+    """How many episodes of each iteration feed the statistics of observations."""
+
+    survival_bonus: float = 0.0
+    """This is taken off each step's reward when directions are compared."""
+    cutoff_steps: Count | None = None
+    """A first limit on the length of training episodes, which then grows."""
+    cutoff_share: Share = 0.5
+    """The limit grows when this share of an iteration's episodes reach it."""
+    cutoff_growth: Annotated[float, Meta(ge=1)] = 2.0
+    """The limit grows by this factor."""
+    rebuild_env: bool = False
+    """Build the environment anew for each episode."""
+    eval_alongside: bool = False
+    """Evaluate the policy that an iteration starts with, among its other episodes."""
+
+    observation_clip: Positive | None = 5.0
+    eval_every: Count | None = 5
+
+    @property
+    def longest_step(self) -> float:
+        return self.max_speed or 2 * self.step_size
+
+
+_SEARCH_SETTINGS = {
+    *("directions", "noise_std", "step_size", "optimizer", "momentum", "weight_decay"),
+    *("adam_beta2", "adam_epsilon", "max_speed"),
+}
+
+
+class EvolutionOptions(RunOptions, frozen=True, kw_only=True):
+    starter_table: bool = False
+    """Add the table of OpenAI's ES starter to the metrics and to logs/table.log."""
+
+
+class EvolutionState(NamedTuple):
+    search: SearchState
+    observations: Moments
+    cutoff: int | None
+    """The present limit on the length of training episodes."""
+
+
+S = TypeVar("S", bound=EvolutionSettings)
+
+
+class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
+    """The base of algorithms that learn from returns alone. A subclass defines `estimate_gradient`.
+
+    Both `rl.train` and `rl.maximize` take such a class. `Algorithm` has an example. For further
+    settings, set `Settings` to a subclass of `EvolutionAlgorithm.Settings`.
+    """
+
+    Settings: ClassVar[type[EvolutionSettings]] = EvolutionSettings
+    Options = EvolutionOptions
+    takes_infinity: ClassVar[bool] = False
+    """Whether a fitness may be infinite, as it may where only its rank counts."""
+
+    # The search, for any function of a vector.
+
+    @classmethod
+    @abstractmethod
+    def estimate_gradient(
+        cls, settings: S, search: SearchState, directions: Sequence[Vector], fitness: Scalars
+    ) -> Vector:
+        """Estimate the gradient of the fitness at `search.parameters`, as a float32 vector.
+
+        Args:
+            settings: The run's settings.
+            search: The parameters that were perturbed, and the optimizer's state.
+            directions: The standard normal vectors that they were perturbed along.
+            fitness: Of shape (directions, 2): the fitness forwards along each, then backwards.
+        """
+
+    @classmethod
+    def update(
+        cls, settings: S, search: SearchState, directions: Sequence[Vector], fitness: Scalars
+    ) -> tuple[SearchState, Vector]:
+        """Take one step of the optimizer. Returns the next state and the gradient."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            gradient = cls.estimate_gradient(settings, search, directions, fitness)
+            moved = _optimizer_step(settings, search, gradient)
+        if not np.isfinite(moved.parameters).all():
+            raise RovingError(
+                f"Update {moved.updates} overflowed and was discarded "
+                f"(step_size={settings.step_size}, weight_decay={settings.weight_decay}). "
+                "Train again with smaller values and --fresh."
+            )
+        return moved, gradient
+
+    @classmethod
+    def start_search(cls, settings: S, parameters: Vector) -> SearchState:
+        """Make the state of a search that starts at `parameters`."""
+        return SearchState(parameters, {}, 0)
+
+    @classmethod
+    def search_settings(cls) -> set[str]:
+        """The names of the settings that apply without an environment, as in `rl.maximize`."""
+        of_episodes = set(EvolutionSettings.__struct_fields__) - _SEARCH_SETTINGS
+        return set(cls.Settings.__struct_fields__) - of_episodes
+
+    @classmethod
+    def resolve_settings(cls, settings: S, parameter_count: int, given: Given, preset: Given) -> S:
+        """Fill in the defaults that follow from other settings, and refuse any with no effect."""
+        needs = {
+            "adam_beta2": ("optimizer=adam", settings.optimizer == "adam"),
+            "adam_epsilon": ("optimizer=adam", settings.optimizer == "adam"),
+            "max_speed": ("optimizer=clipup", settings.optimizer == "clipup"),
+            "max_directions": ("min_steps", settings.min_steps),
+            "cutoff_share": ("cutoff_steps", settings.cutoff_steps),
+            "cutoff_growth": ("cutoff_steps", settings.cutoff_steps),
+            "eval_alongside": ("eval_every", settings.eval_every),
+        }
+        refuse_idle(settings, given, needs)
+        if not settings.max_directions or settings.max_directions >= settings.directions:
+            return settings
+        if "max_directions" in given:
+            raise SettingError(
+                "max_directions",
+                f"max_directions cannot be {settings.max_directions}, since an iteration begins "
+                f"with {settings.directions} directions. Raise it, or lower directions.",
+            )
+        return structs.replace(settings, max_directions=settings.directions)
+
+    # An iteration on an environment.
+
+    def fitness(self, episode: Episode) -> float:
+        """The number by which an episode is compared with the others."""
+        # With its bonus left in, standing still is a local optimum that is hard to leave.
+        return episode.reward - self.settings.survival_bonus * episode.steps
+
+    def initial_state(self) -> EvolutionState:
+        parameters, observations = self.config.warm_start or (
+            self.initial_parameters(),
+            Moments.empty(self.architecture.observations.size),
+        )
+        search = self.start_search(self.settings, parameters)
+        return EvolutionState(search, observations, self.settings.cutoff_steps)
+
+    def iterate(
+        self, state: EvolutionState, iteration: int, evaluation: Sequence[EpisodeSpec]
+    ) -> Iteration[EvolutionState]:
+        reissued = self._workers.reissued
+        alongside = evaluation if self.settings.eval_alongside else []
+        pairs, episodes, beside = self._explore(state, iteration, alongside)
+        moved, gradient_norm, lost_share = self._learn(state, pairs, episodes)
+
+        evaluated = None
+        if alongside:
+            evaluated = Evaluation(self.policy(state), iteration - 1, beside)
+        elif evaluation:
+            policy = self.policy(moved)
+            evaluated = Evaluation(policy, iteration, self.evaluate(policy, evaluation))
+
+        columns = None
+        if self.config.options.starter_table:
+            details = starter_table.Details(
+                episodes,
+                evaluated.episodes if evaluated else [],
+                norm(state.search.parameters),
+                gradient_norm,
+                observed=moved.observations.samples - state.observations.samples,
+                reissued=self._workers.reissued - reissued,
+            )
+            columns = partial(starter_table.columns, details)
+        steps = sum(episode.steps for episode in episodes if not episode.failure)
+        metrics = search_metrics(moved.search, state.search)
+        metrics |= {"cutoff": state.cutoff} if state.cutoff else {}
+        return Iteration(moved, steps, episodes, episodes, lost_share, metrics, evaluated, columns)
+
+    def _explore(
+        self, state: EvolutionState, iteration: int, alongside: Sequence[EpisodeSpec]
+    ) -> tuple[list[EpisodeSpec], list[Episode], list[Episode]]:
+        """Play both sides of the iteration's directions.
+
+        Returns their specifications, their episodes, and the episodes of `alongside`, which are
+        played with the first batch.
+        """
+        policy, sigma = self.policy(state), state.search.sigma
+        specs = self._pairs(state, iteration, 0, self.settings.directions)
+        answers = self._evaluators.play(policy, [*alongside, *specs], sigma)
+        beside, episodes = answers[: len(alongside)], answers[len(alongside) :]
+        while more := self._pairs_lacking(episodes):
+            further = self._pairs(state, iteration, len(specs) // 2, more)
+            specs += further
+            episodes += self._evaluators.play(policy, further, sigma)
+        return specs, episodes, beside
+
+    def _pairs(
+        self, state: EvolutionState, iteration: int, first: int, count: int
+    ) -> list[EpisodeSpec]:
+        """Specify the mirrored episodes of `count` directions, from the index `first`."""
+        settings, seed, end = self.settings, self.config.seed, first + count
+        directions = seeds(seed, Stream.DIRECTIONS, iteration, end)
+        starts = seeds(seed, Stream.TRAINING, iteration, end)
+        observed = settings.normalize_episodes if settings.normalize else 0
+        distance = perturbation_scale(settings, state.search)
+        # Both of a pair start alike, so that their difference is the direction's doing.
+        return [
+            EpisodeSpec(
+                starts[index],
+                directions[index],
+                sign * distance,
+                observe=2 * index + side < observed,
+                cutoff=state.cutoff,
+                action_std=self._action_std,
+            )
+            for index in range(first, end)
+            for side, sign in enumerate((1, -1))
+        ]
+
+    def _pairs_lacking(self, episodes: Sequence[Episode]) -> int:
+        """Estimate how many more pairs would reach `min_steps`."""
+        pairs = len(episodes) // 2
+        steps = sum(episode.steps for episode in episodes if not episode.failure)
+        lacking = (self.settings.min_steps or 0) - steps
+        if lacking <= 0 or not steps:
+            return 0
+        room = (self.settings.max_directions or LARGEST_BATCH) - pairs
+        return min(math.ceil(lacking * pairs / steps), room)
+
+    def _learn(
+        self, state: EvolutionState, specs: list[EpisodeSpec], episodes: list[Episode]
+    ) -> tuple[EvolutionState, float, float]:
+        """Return the next state, the gradient's norm, and the share of episodes left out."""
+        # A failed episode takes its mirror image with it: half a pair says nothing of the gradient.
+        pairs = zip(specs[::2], episodes[::2], episodes[1::2], strict=True)
+        whole = [(t, pair) for t, *pair in pairs if not (pair[0].failure or pair[1].failure)]
+        search, observations, gradient_norm = state.search, state.observations, 0.0
+        if whole:
+            fitness = np.array([[self.fitness(each) for each in pair] for _, pair in whole], float)
+            directions = [self._noise[spec.direction] for spec, _ in whole]
+            search, gradient = self.update(self.settings, search, directions, fitness)
+            gradient_norm = norm(gradient)
+        for _, pair in whole:
+            for episode in pair:
+                if episode.observations:
+                    observations = observations.merge(episode.observations)
+        moved = EvolutionState(search, observations, self._next_cutoff(state.cutoff, episodes))
+        return moved, gradient_norm, 1 - 2 * len(whole) / len(episodes)
+
+    def _next_cutoff(self, cutoff: int | None, episodes: Sequence[Episode]) -> int | None:
+        if cutoff is None:
+            return None
+        longest = self.rules.episode_steps
+        reached = sum(episode.steps == cutoff for episode in episodes) / len(episodes)
+        if reached >= self.settings.cutoff_share and self.settings.cutoff_growth > 1:
+            return int(min(max(self.settings.cutoff_growth * cutoff, cutoff + 1), longest))
+        return min(cutoff, longest)
+
+    def policy(self, state: EvolutionState) -> Policy:
+        mean, scale = state.observations.normaliser(self.settings.observation_min_std)
+        return Policy(self.architecture, state.search.parameters, mean, scale)
+
+    def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        return self._evaluators.play(policy, specs)
+
+    @property
+    def evaluates_alongside(self) -> bool:
+        return self.settings.eval_alongside
+
+    def to_checkpoint(self, state: EvolutionState) -> Checkpoint:
+        search, observations = save_search(state.search), state.observations
+        tensors = {**observations.tensors("observations"), **search.tensors}
+        facts = {**search.facts, "observed": observations.samples, "cutoff": state.cutoff}
+        return Checkpoint(tensors, facts)
+
+    def from_checkpoint(self, checkpoint: Checkpoint) -> EvolutionState:
+        tensors, facts = checkpoint.tensors, checkpoint.facts
+        search = restore_search(checkpoint, latest_in(checkpoint).policy.parameters)
+        observations = Moments.from_tensors(facts["observed"], tensors, "observations")
+        cutoff = facts.get("cutoff", self.settings.cutoff_steps)
+        return EvolutionState(search, observations, cutoff)
+
+    # Workers.
+
+    _evaluators: EvaluatorPool
+    _probed_rules: Rules | None = None
+
+    @classmethod
+    def choose_workers(cls, asked: object, settings: S) -> int:
+        return worker_count(asked, 2 * settings.directions, "episodes", "directions")
+
+    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
+        setup = Setup(self.environment.make, self.architecture)
+        return start_workers(self.config.workers, setup, self.environment.name, check_stop)
+
+    @contextmanager
+    def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
+        self._workers = workers
+        self._noise = NoiseTable(self.config.seed, self.architecture.parameter_count)
+        tuned = self.config.options.tuned
+        self._evaluators = EvaluatorPool(workers, self.rules, self._noise, tuned=tuned)
+        self._evaluators.probe()
+        self._probed_rules = self._evaluators.rules
+        yield
+
+    @property
+    def worker_count(self) -> int:
+        return self._workers.count
+
+    @property
+    def rules(self) -> Rules:
+        asked = structs.replace(super().rules, rebuild_env=self.settings.rebuild_env)
+        return self._probed_rules or asked
+
+    # Before the run starts.
+
+    @classmethod
+    def adapt_preset(cls, preset: Given, asked: S, given: Given) -> Given:
+        if "survival_bonus" in given or not (bonus := preset.get("survival_bonus")):
+            return preset
+        # Taking off more than the environment pays would teach the policy to end its episodes.
+        bonus = asked.env_args.get("healthy_reward", bonus)
+        if asked.wrappers and bonus:
+            notice(
+                f"The preset takes {bonus} off each step's reward when it compares directions. If "
+                "your wrappers change the reward, set survival_bonus to what a step now earns for "
+                "surviving."
+            )
+        return {**preset, "survival_bonus": bonus}
+
+    def resolve(self, given: Given, preset: Given) -> RunConfig:
+        self.refuse_oversized()
+        self._refuse_misfit_actions()
+        count = self.architecture.parameter_count
+        settings = self.resolve_settings(self.settings, count, given, preset)
+        return replace(self.config, settings=settings, warm_start=self._read_warm_start())
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        actions, bins = self.environment.actions, self.settings.action_bins
+        if bins and isinstance(actions, BoxActions):
+            actions = BinnedActions(actions, bins)
+        return Architecture(
+            observations=self.environment.observations,
+            actions=actions,
+            hidden=self.settings.hidden,
+            activation=self.settings.activation,
+            bias=self.settings.bias,
+            observation_clip=self.settings.observation_clip if self.settings.normalize else None,
+        )
+
+    def memory_needs(self) -> Iterator[MemoryNeed]:
+        count = self.architecture.parameter_count
+        yield MemoryNeed(
+            f"In each process, a policy of {count:,} parameters",
+            count * _BYTES_A_PARAMETER,
+            "Give smaller sizes for hidden.",
+        )
+
+    @cached_property
+    def _action_std(self) -> float:
+        actions = self.architecture.actions
+        is_rounded = isinstance(actions, ScaledActions) and np.dtype(actions.dtype).kind != "f"
+        return max(self.settings.action_noise_std, _DITHER_STD if is_rounded else 0.0)
+
+    def initial_parameters(self) -> Vector:
+        rng = generator(self.config.seed, Stream.INITIAL_PARAMETERS)
+        return self.architecture.initial_parameters(rng)
+
+    def _refuse_misfit_actions(self) -> None:
+        settings, name, actions = self.settings, self.environment.name, self.environment.actions
+        for key in ("action_bins", "action_noise_std"):
+            if getattr(settings, key) and not isinstance(actions, BoxActions):
+                raise SettingError(
+                    key, f"{key} needs actions in a Box, which {name} does not have."
+                )
+        if settings.action_bins and isinstance(actions, BoxActions):
+            if len(settings.action_bins) < 2:
+                message = "action_bins needs two or more values, as in -1,0,1."
+                raise SettingError("action_bins", message)
+            if max(map(abs, actions.low + actions.high)) > 1e38:
+                raise SettingError("action_bins", f"action_bins needs bounds, which {name} lacks.")
+
+    def _read_warm_start(self) -> tuple[Vector, Moments] | None:
+        if (path := self.config.starts_from) is None:
+            return None
+        try:
+            if not self.config.trains_here:  # The new policy may be too large for this machine.
+                warm_start.read_mlp(path, self.architecture)
+                return None
+            initial = self.initial_parameters()
+            parameters, moments = warm_start.grow_mlp(path, self.architecture, initial)
+        except UsageError as error:
+            raise SettingError("init_from", str(error)) from None
+        warm_start.warn_of_min_std(path, moments, self.settings.observation_min_std)
+        return parameters, moments
+
+
+def _optimizer_step(
+    settings: EvolutionSettings, search: SearchState, gradient: Vector
+) -> SearchState:
+    decayed = gradient - np.float32(settings.weight_decay) * search.parameters
+    optimizers: dict[Optimizer, Callable[..., SearchState]] = {
+        "sgd": sgd,
+        "adam": partial(adam, beta2=settings.adam_beta2, epsilon=settings.adam_epsilon),
+        "clipup": partial(clipup, max_speed=settings.longest_step),
+    }
+    step = optimizers[settings.optimizer]
+    return step(search, decayed, step_size=settings.step_size, momentum=settings.momentum)
+
+
+def perturbation_scale(settings: EvolutionSettings, search: SearchState) -> float:
+    """What to multiply a direction by. A learnt `sigma` is applied apart, in the workers."""
+    return settings.noise_std if search.sigma is None else 1.0
+
+
+def search_metrics(search: SearchState, earlier: SearchState) -> dict[str, float]:
+    """The metrics of the update from `earlier` to `search`."""
+    parameters = search.parameters.astype(np.float64)
+    metrics = {
+        "parameter_norm": norm(parameters),
+        "update_norm": norm(parameters - earlier.parameters),
+    }
+    if search.sigma is not None:
+        metrics["noise_std_mean"] = float(search.sigma.mean(dtype=np.float64))
+    return metrics
+
+
+def save_search(search: SearchState) -> Checkpoint:
+    """Name all of a search's state but its parameters, which are saved as the policy."""
+    tensors = {f"optimizer.{name}": vector for name, vector in search.optimizer.items()}
+    if search.sigma is not None:
+        tensors["noise_std"] = search.sigma
+    return Checkpoint(tensors, {"updates": search.updates})
+
+
+def restore_search(checkpoint: Checkpoint, parameters: Vector) -> SearchState:
+    """Undo `save_search`."""
+    optimizer = {
+        name.removeprefix("optimizer."): vector
+        for name, vector in checkpoint.tensors.items()
+        if name.startswith("optimizer.")
+    }
+    sigma = checkpoint.tensors.get("noise_std")
+    return SearchState(parameters, optimizer, checkpoint.facts["updates"], sigma)

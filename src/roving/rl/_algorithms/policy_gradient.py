@@ -1,0 +1,109 @@
+"""What `ppo`, `impala` and `appo` share: a stochastic policy, a value function, and settings."""
+
+import math
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from roving._config.parsing import SettingError, refuse_idle
+from roving.rl._algorithms.gradient import (
+    GradientAlgorithm,
+    GradientSettings,
+    LearnerState,
+    constrain,
+)
+from roving.rl._algorithms.jax_model import UpdateInputs
+from roving.rl._math.arrays import Array
+from roving.rl._policy.model import Model
+from roving.rl._policy.spaces import BoxActions, ScaledActions
+from roving.rl._settings import Count, Given, NotNegative, Positive, Preset, Share
+
+_LARGEST_SCALED_REWARD = 10.0
+_LOCOMOTION = "Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Swimmer", "Walker2d"
+
+
+class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
+    batch_steps: Count = 2048
+    """The steps that the learner takes at once, which must be a whole number of rollouts."""
+    gae_lambda: Share = 0.95
+    """The decay of the traces in GAE or V-trace."""
+    value_weight: NotNegative = 0.5
+    """The weight in the loss of half the values' squared error."""
+    entropy_weight: NotNegative = 0.0
+    """The weight in the loss of the bonus for the policy's entropy."""
+    normalize_rewards: bool = True
+    """Divide rewards by the deviation of discounted returns, and clip them to ±10."""
+    normalize_advantages: bool = True
+    """Standardise the advantages over each batch."""
+    action_std: Positive | None = None
+    """Where the deviation of Box actions starts, in their own units. By default, their scale."""
+    lstm: Count | None = None
+    """The size of an LSTM after the hidden layers."""
+    share_layers: bool = False
+    """Whether the value is read from the policy's layers. With an LSTM it always is."""
+
+
+def locomotion_presets(steps: float, **settings: Any) -> dict[str, Preset]:
+    """One preset for all of MuJoCo's locomotion tasks."""
+    preset = Preset.of(steps, anneal_steps=int(steps), entropy_weight=0, **settings)
+    return dict.fromkeys(_LOCOMOTION, preset)
+
+
+S = TypeVar("S", bound=PolicyGradientSettings)
+
+
+class PolicyGradient(GradientAlgorithm[S]):
+    """An actor-critic algorithm that learns from each batch once, and then drops it."""
+
+    @cached_property
+    def model(self) -> Model:
+        architecture = replace(super().model.architecture, lstm=self.settings.lstm)
+        return Model(architecture, shares_layers=self.settings.share_layers)
+
+    @property
+    def initial_action_std(self) -> float | None:
+        return self.settings.action_std
+
+    def update_inputs(self, state: LearnerState) -> UpdateInputs:
+        std = (state.returns.squared_deviations[0] / max(state.returns.samples, 1)) ** 0.5
+        # Until some returns differ, there is nothing to scale by.
+        reward_scale = 1 / std if std > 1e-8 else 1.0
+        return super().update_inputs(state)._replace(reward_scale=np.float32(reward_scale))
+
+    def scaled_rewards(self, rewards: Array, inputs: UpdateInputs) -> Array:
+        """The rewards as they are learnt from."""
+        if not self.settings.normalize_rewards:
+            return rewards
+        return (rewards * inputs.reward_scale).clip(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
+
+    def resolve_settings(self, given: Given) -> S:
+        settings, actions = super().resolve_settings(given), self.environment.actions
+        applies = isinstance(actions, BoxActions) or settings.action_std == 1
+        refuse_idle(settings, given, {"action_std": ("actions in a Box", applies)})
+        if settings.action_std is None and not isinstance(actions, ScaledActions):
+            settings = replace(settings, action_std=1.0)
+        if settings.lstm:
+            if "share_layers" in given and not settings.share_layers:
+                raise SettingError("share_layers", "An LSTM is always shared. Drop share_layers.")
+            settings = replace(settings, share_layers=True)
+        return settings
+
+
+def in_whole_rollouts(settings: S, given: Given, unit: int, unit_name: str) -> S:
+    """Make `batch_steps` a multiple of `unit`."""
+    nearest = max(round(settings.batch_steps / unit), 1) * unit
+    return constrain(settings, given, "batch_steps", nearest, f"a multiple of {unit_name}, {unit}")
+
+
+def in_whole_minibatches(settings: S, given: Given, wanted: int, rollout_steps: int) -> S:
+    """Make `minibatch_size` the divisor of the batch that is nearest to `wanted`."""
+    batch, unit = settings.batch_steps, rollout_steps if settings.lstm else 1
+    small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
+    sizes = [size for each in small for size in (each, batch // each) if size % unit == 0]
+    nearest = min(sizes, key=lambda size: abs(math.log(size / wanted)))
+    rule = f"a divisor of batch_steps, {batch}"
+    if settings.lstm:
+        rule += f", and with an LSTM a multiple of each environment's {unit} steps"
+    return constrain(settings, given, "minibatch_size", nearest, rule)

@@ -6,7 +6,6 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from roving.rl._planning import make_plan
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError
@@ -14,6 +13,7 @@ from roving.rl._collect import actor
 from roving.rl._collect.actor import Order
 from roving.rl._collect.rollout import Parameters, side_by_side
 from roving.rl._envs.batch import MujocoEnvs
+from roving.rl._planning import make_plan
 
 pytestmark = pytest.mark.no_workers
 

@@ -1,0 +1,1 @@
+"""Former names, until their importers have switched."""

@@ -1,6 +1,7 @@
-"""Values that know their place in a file, so that reading can go on past a mistake.
+"""Values that know their place in a file, so that one reading can report all of its mistakes.
 
-Placeholders that Helm, `envsubst` or a pipeline should have filled in.
+A reader walks a file as a tree of `Field`s. It records each mistake against its field and goes on,
+and at the end `Diagnostics.conclude` raises one error that lists them all with their lines.
 """
 
 import os
@@ -8,11 +9,11 @@ import re
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from roving._config.documents import Document
-from roving._config.schema import Confidential
-from roving._config.sources import convert
+from roving._config.fields import Confidential
+from roving._config.parsing import convert
 from roving._errors import UsageError, unknown
 
 _MOST_SHOWN = 200
@@ -21,40 +22,59 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel = 80, 2
 
 
-class Findings:
-    """Each is the rest of a sentence that begins with its field. A field has one mistake."""
+PLACEHOLDER_ADVICE = (
+    "Fill it in first, as in `helm template ... | roving run -f -`, or with `envsubst`."
+)
+_BRACES = r"\{\{.*?\}\}"
+_VARIABLE = r"\$\{[A-Z_][A-Z0-9_]*\}"
+_TOOL_PLACEHOLDER = (
+    r"\{\{[^{}]{0,80}?(\.Values|\.Release|\.Chart|workflow|inputs)\.[^{}]{0,200}\}\}"
+    r"|\$\{trialParameters\.\w+\}"
+)
+_SHELL = r"(\S*/)?(ba|da|z|a|k)?sh"
+
+
+class Diagnostics:
+    """The mistakes and notices found in a file. Only a field's first mistake is kept.
+
+    Each text completes a sentence that begins with the field's path.
+    """
 
     def __init__(self) -> None:
         self.mistakes: dict[Field, str] = {}
         self.notices: list[tuple[Field, str]] = []
 
     def conclude(self) -> list[str]:
-        """The notices, unless there are mistakes."""
+        """Raise a `UsageError` that lists the mistakes, or return the notices if there are none."""
         if not self.mistakes:
             return _in_order(self.notices)
         count = len(self.mistakes)
         lines = _in_order(list(self.mistakes.items())[:_MOST_SHOWN])
-        heading = f"There are {count} mistakes{f'; the first {len(lines)}' * (count > len(lines))}:"
+        shown = f"; the first {len(lines)}" if count > len(lines) else ""
+        heading = f"There are {count} mistakes{shown}:"
         raise UsageError("\n  ".join([heading, *lines]) if count > 1 else lines[0])
 
 
-def _in_order(findings: list[tuple["Field", str]]) -> list[str]:
-    placed = sorted(((field.line, field, text) for field, text in findings), key=lambda f: f[0])
+def _in_order(diagnostics: list[tuple["Field", str]]) -> list[str]:
+    placed = sorted(((field.line, field, text) for field, text in diagnostics), key=lambda f: f[0])
     sentences = (f"{field.place}{field.path} {text}" for _, field, text in placed)
     return list(dict.fromkeys(sentences))
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """It is false if it is missing or null. After a mistake, its readers return an empty value."""
+    """A value in a file, with its place there. It is false if the value is missing or null.
+
+    A method that finds a mistake records it, and returns an empty value.
+    """
 
     value: Any
-    findings: Findings
+    diagnostics: Diagnostics
     document: Document | None = None
     keys: tuple[str | int, ...] = ()
-    """In a document, the first is which of its parts."""
+    """The path to the value. In a document, the first key is the number of the part."""
     origin: str = ""
-    """What to call where it came from, if that is no document."""
+    """What to call the value's source, if that is not a document."""
 
     def __bool__(self) -> bool:
         return self.value is not None
@@ -69,7 +89,7 @@ class Field:
         return self._inner(key, self.value.get(key) if isinstance(self.value, Mapping) else None)
 
     def _inner(self, key: str | int, value: Any) -> "Field":
-        return Field(value, self.findings, self.document, (*self.keys, key), self.origin)
+        return Field(value, self.diagnostics, self.document, (*self.keys, key), self.origin)
 
     @property
     def key(self) -> str:
@@ -83,7 +103,7 @@ class Field:
 
     @property
     def line(self) -> int:
-        """For one that is missing, that of the table that lacks it."""
+        """The value's line. For a missing value, it is the line of the table that lacks it."""
         for length in range(len(self.keys), 0, -1):
             if line := self.document and self.document.line_of(self.keys[:length]):
                 return line
@@ -97,13 +117,15 @@ class Field:
 
     @property
     def is_wrong(self) -> bool:
-        return self in self.findings.mistakes
+        return self in self.diagnostics.mistakes
 
     def wrong(self, rest_of_sentence: str) -> None:
-        self.findings.mistakes.setdefault(self, rest_of_sentence)
+        """Record a mistake, unless this field has one already."""
+        self.diagnostics.mistakes.setdefault(self, rest_of_sentence)
 
     def note(self, rest_of_sentence: str) -> None:
-        self.findings.notices.append((self, rest_of_sentence))
+        """Record a notice, which does not stop the run."""
+        self.diagnostics.notices.append((self, rest_of_sentence))
 
     def must_be(self, wanted: str, advice: str = "") -> None:
         found = _BRIEF.repr(self.value) if self else "missing"
@@ -113,6 +135,7 @@ class Field:
         self.wrong(f"is not a known {kind}. {nearest(self.key, known)}".strip())
 
     def table(self, known: Collection[str] | None = None) -> dict[str, "Field"]:
+        """Return a table's fields by key. If `known` is given, any other key is a mistake."""
         if not isinstance(self.value, Mapping):
             if self:
                 self.must_be("a table")
@@ -137,7 +160,7 @@ class Field:
             yield from inner.leaves()
 
     def text(self) -> str:
-        """A number, or YAML's `yes`, is as it was spelled."""
+        """Return the value as text. A number, or YAML's `yes`, keeps its spelling in the file."""
         value = self.value
         is_item = bool(self.keys) and isinstance(self.keys[-1], int)
         if self.document and (isinstance(value, int | float) or (is_item and not self)):
@@ -157,12 +180,14 @@ class Field:
             return text
         *others, last = filter(None, choices)
         advice = nearest(text, choices)
-        self.must_be(" or ".join(filter(None, (", ".join(others), last))), advice * ("?" in advice))
+        wanted = " or ".join(filter(None, (", ".join(others), last)))
+        self.must_be(wanted, advice if "?" in advice else "")
         return ""
 
     def setting(self, annotated: Any) -> Any:
-        """By the rule of a setting's type. None if it is missing or wrong."""
-        is_text = annotated.__origin__ in (str, tuple[str, ...], dict[str, str])
+        """Convert the value to a setting's type, or return None if it is missing or wrong."""
+        kind = get_args(annotated)[0] if get_origin(annotated) is Annotated else annotated
+        is_text = kind in (str, str | None, tuple[str, ...], list[str], dict[str, str])
         try:
             return convert(self._spelled() if is_text else self.value, annotated) if self else None
         except Confidential as error:
@@ -180,32 +205,27 @@ class Field:
 
 
 def nearest(name: str, choices: Collection[str]) -> str:
-    """The suggestion of `unknown`, unless it is a long list."""
+    """Suggest the choice nearest to `name`, or list the choices if they are few."""
     advice = str(unknown("", name[:80], filter(None, choices)))
     advice = advice[advice.rindex(". ") + 2 :]
     return advice if len(advice) < _MOST_CHOICES else "Take it out."
 
 
-ADVICE = "Fill it in first, as in `helm template ... | roving run -f -`, or with `envsubst`."
-
-_BRACES = r"\{\{.*?\}\}"
-_VARIABLE = r"\$\{[A-Z_][A-Z0-9_]*\}"
-_OF_A_TOOL = (
-    r"\{\{[^{}]{0,80}?(\.Values|\.Release|\.Chart|workflow|inputs)\.[^{}]{0,200}\}\}"
-    r"|\$\{trialParameters\.\w+\}"
-)
-_SHELL = r"(\S*/)?(ba|da|z|a|k)?sh"
+# Placeholders that Helm, `envsubst` or a pipeline should have filled in.
 
 
-def in_text(text: str) -> list[tuple[int, str]]:
-    """Those that keep a file from being YAML, each with its line."""
+def placeholders_in(text: str) -> list[tuple[int, str]]:
+    """Find the `{{ ... }}` placeholders that keep a file from being YAML, with their lines."""
     bare = (re.sub(r"""'[^']*'|"[^"]*"|#.*""", "", line[:1000]) for line in text.split("\n"))
     found = (re.search(_BRACES, line) for line in bare)
     return [(number, match[0]) for number, match in enumerate(found, 1) if match]
 
 
 def refuse_unfilled(manifest: Field) -> None:
-    """Where a program or a shell may be meant to read the braces, only a tool's own count."""
+    """Record a mistake for each placeholder that is left in a manifest.
+
+    Where a program or a shell may be meant to read the braces, only those of known tools count.
+    """
     leaves = [leaf for leaf in manifest.leaves() if isinstance(leaf.value, str)]
     words = [leaf for leaf in leaves if leaf.keys[-2:-1] in (("command",), ("args",))]
     programs = {word.keys[:-2] for word in words if word.keys[-2] == "command"}
@@ -215,12 +235,12 @@ def refuse_unfilled(manifest: Field) -> None:
             continue
         if leaf.keys[-2:-1] in (("command",), ("args",)):
             is_literal = leaf.keys[:-2] in programs and leaf.keys[:-2] not in shells
-            pattern = f"{_OF_A_TOOL}|{_VARIABLE}" if is_literal else _OF_A_TOOL
+            pattern = f"{_TOOL_PLACEHOLDER}|{_VARIABLE}" if is_literal else _TOOL_PLACEHOLDER
         elif leaf.key == "value":
-            pattern = f"{_OF_A_TOOL}|^{_VARIABLE}$"
+            pattern = f"{_TOOL_PLACEHOLDER}|^{_VARIABLE}$"
         else:
             pattern = rf"{_BRACES}|\$\{{.*?\}}|\$[A-Z_]+"
         if found := re.search(pattern, leaf.value[:10_000]):
-            leaf.wrong(f"has the placeholder {found[0][:80]}. {ADVICE}")
+            leaf.wrong(f"has the placeholder {found[0][:80]}. {PLACEHOLDER_ADVICE}")
         elif leaf.key == "value" and (found := re.search(_VARIABLE, leaf.value)):
             leaf.note(f"has {found[0]}, which is passed as it is. Only $(NAME) is expanded.")

@@ -1,9 +1,7 @@
-"""The fields of a pod, so that a typo is found with no cluster to ask.
+"""The schema of a pod template, so that a typo is found with no cluster to ask.
 
-A shape is a table of shapes, a list of one shape, `str`, `TEXTS`, or `object` for what is left to
-the cluster to judge.
-
-Pod templates that are laid over one another before any is laid over Roving's own pod.
+A *shape* describes a value. It is a table of shapes, a list of one shape, `str`, `TEXTS`, or
+`object` for what is left to the cluster to judge. `layered`, at the end, merges templates.
 """
 
 from typing import Any
@@ -14,12 +12,16 @@ from roving._groups.fields import Field
 TEXTS = dict[str, str]
 
 
+_REMOVED = object()
+
+
 def shape(texts: str = "", others: str = "", **nested: Any) -> dict[str, Any]:
+    """Make a table's shape from the names of its text and other keys, and its nested shapes."""
     return dict.fromkeys(texts.split(), str) | dict.fromkeys(others.split(), object) | nested
 
 
 def conform(field: Field, wanted: Any) -> Any:
-    """The value without its nulls, and with text where text is wanted."""
+    """Check a field against a shape. Returns its value without nulls, and with text as text."""
     if isinstance(wanted, dict):
         inner = field.table(wanted)
         return {key: conform(value, wanted[key]) for key, value in inner.items() if value}
@@ -160,11 +162,8 @@ _POD = shape(
 TEMPLATE = shape(metadata=METADATA, spec=_POD)
 
 
-_REMOVED = object()
-
-
 def layered(field: Field, *templates: Any) -> dict[str, Any]:
-    """Each is a table or a file's path, and the last wins."""
+    """Merge pod templates, each a table or a file's path, so that the last one wins."""
     from roving.backends._kubernetes import manifests
 
     merged: Any = {}

@@ -1,4 +1,4 @@
-"""From a roles file or a Kubeflow manifest to a group, with all its mistakes found at once."""
+"""Read a roles file or a Kubeflow manifest into a group, and report all its mistakes at once."""
 
 import os
 from collections.abc import Mapping
@@ -9,43 +9,48 @@ from roving._config.documents import MOST_MEGABYTES, Document, kind_of
 from roving._config.files import read_standard_input, read_text
 from roving._errors import UsageError
 from roving._groups import fields, kubeflow, roles_file
-from roving._groups.fields import Field, Findings
+from roving._groups.fields import Diagnostics, Field
 from roving._groups.spec import Group
 
 _ADVICE = "It needs `roles`, or to be a TFJob or a PyTorchJob."
 
 
-class Described(NamedTuple):
+class GroupFile(NamedTuple):
+    """What a file describes, for the target that it is to run on."""
+
     group: Group
     options: dict[str, Any]
-    """The run's launch options, with `on`. Those that were given are laid over the file's."""
+    """The run's launch options, including `on`. The caller's override the file's."""
     notices: list[str]
-    """Each thing that is not honoured on this target, with its place."""
+    """A sentence, with its place, for each thing that this target does not honour."""
 
 
-def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str, Any]) -> Described:
-    """`source` is a path, "-" for standard input, or the table that a file would hold."""
-    findings = Findings()
+def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str, Any]) -> GroupFile:
+    """Read a group from a path, from "-" for standard input, or from the table that a file holds.
+
+    `given` has the caller's launch options. Raises a `UsageError` that lists every mistake.
+    """
+    diagnostics = Diagnostics()
     if isinstance(source, Mapping):
-        parts = [Field(source, findings)]
+        parts = [Field(source, diagnostics)]
     elif isinstance(source, str | os.PathLike):
-        parts = _parts(_document(os.fspath(source)), findings)
+        parts = _parts(_document(os.fspath(source)), diagnostics)
     else:
         raise UsageError(f"{source!r} is neither a file's path nor a table. {_ADVICE}")
     stated = {
         key: value for key, value in _init.translate(given).items() if value not in (None, [])
     }
     origin = "In the options" if parts[0].document else ""
-    options = roles_file.keyed(Field(stated, findings, origin=origin))
+    options = roles_file.fields_by_key(Field(stated, diagnostics, origin=origin))
     job = _the_job(parts)
     if job is None:
-        findings.conclude()
+        diagnostics.conclude()
         raise UsageError(f"{parts[0].place}there is no job to run. {_ADVICE}")
     reader = kubeflow.read_manifest if job["kind"] else roles_file.read_roles
     group, target = reader(job, options)
-    roles_file.among(options, [*target.types, *roles_file.OF_THE_GROUP])
+    roles_file.known_fields(options, [*target.types, *roles_file.GROUP_KEYS])
     target.note_unused_defaults()
-    return Described(group, target.options, findings.conclude())
+    return GroupFile(group, target.options, diagnostics.conclude())
 
 
 def _document(path: str) -> Document:
@@ -58,23 +63,23 @@ def _document(path: str) -> Document:
     return Document(path, text, kind_of(path, text) or "YAML", holds_several=True)
 
 
-def _parts(document: Document, findings: Findings) -> list[Field]:
+def _parts(document: Document, diagnostics: Diagnostics) -> list[Field]:
     try:
         content = document.parse() if document.text.strip() else []
     except UsageError:
-        is_chart = document.kind != "TOML" and fields.in_text(document.text)
-        if not is_chart:
+        placeholders = document.kind != "TOML" and fields.placeholders_in(document.text)
+        if not placeholders:
             raise
-        lines = (f"{document.path}, line {line}: {found[:80]}" for line, found in is_chart)
-        heading = f"{document.path} is still a template. {fields.ADVICE}"
+        lines = (f"{document.path}, line {line}: {found[:80]}" for line, found in placeholders)
+        heading = f"{document.path} is still a template. {fields.PLACEHOLDER_ADVICE}"
         raise UsageError("\n  ".join([heading, *lines])) from None
-    if parts := [part for part in Field(content, findings, document).items() if part]:
+    if parts := [part for part in Field(content, diagnostics, document).items() if part]:
         return parts
     raise UsageError(f"{document.path} is empty. {_ADVICE}")
 
 
 def _the_job(parts: list[Field]) -> Field | None:
-    """`kubectl get` may wrap it in a list, and a file may hold other objects beside it."""
+    """Find the one job in a file, which may hold other objects or a list from `kubectl get`."""
     objects = [
         each
         for part in parts

@@ -1,4 +1,7 @@
-"""The conductor's handle on one replica. What its usher says arrives on the I/O thread."""
+"""The group controller's handle on one replica: its job, its output, and how it ended.
+
+The replica agent's messages arrive on the I/O thread, where each goes to the method `_on_KIND`.
+"""
 
 import contextlib
 import math
@@ -28,9 +31,11 @@ _unwritten_metrics = bytearray()
 _metrics_lock = threading.Lock()
 
 
-class Exit(NamedTuple):
+class ReplicaExit(NamedTuple):
+    """How a replica's command ended."""
+
     status: int
-    """As a shell gives it."""
+    """The exit status, as a shell gives it."""
     cause: str
     """The rest of a sentence that begins with the replica's name."""
     was_killed: bool = False
@@ -45,16 +50,23 @@ class Exit(NamedTuple):
 
 
 class Replica:
+    """One replica of a role. Its job outlives an attempt, and the rest of its state does not."""
+
     def __init__(
-        self, name: str, role: Role, worker_group: WorkerGroup, on_news: Callable[[], object]
+        self, name: str, role: Role, worker_group: WorkerGroup, on_change: Callable[[], object]
     ) -> None:
-        self.name, self.role, self.worker_group, self._on_news = name, role, worker_group, on_news
+        self.name, self.role, self.worker_group, self._on_change = (
+            name,
+            role,
+            worker_group,
+            on_change,
+        )
         self._worker: Worker | None = None
         self._unfinished = {1: b"", 2: b""}
         self._metrics = b""
         self.has_listened = False
         self.calls: set[tuple[int, int]] = set()
-        """The near and far ports of its connections."""
+        """The local and remote port of each of its connections."""
         self._forget_attempt()
 
     def __str__(self) -> str:
@@ -74,14 +86,17 @@ class Replica:
 
     @property
     def failed_at(self) -> float:
-        """Peers fail within moments, and may be quicker to exit. A traceback comes before that."""
+        """When the replica failed: at its last traceback if that was recent, or else at its exit.
+
+        Its peers fail within moments, and may be quicker to exit.
+        """
         is_its_last = self.ended_at - self.traceback_at < SECONDS_OF_DYING
         return self.traceback_at if is_its_last else self.ended_at
 
     def _forget_attempt(self) -> None:
         self.card: dict[str, Any] | None = None
         self.reached: list[list[str]] | None = None
-        self.exit: Exit | None = None
+        self.exit: ReplicaExit | None = None
         self.is_running = False
         self._prepared_since = 0.0
         self.ended_at = 0.0
@@ -89,61 +104,64 @@ class Replica:
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def begin_attempt(self) -> None:
-        """A job that is still there is used again, so that a restart waits in no queue."""
+        """Start a job, or reuse the last attempt's so that a restart waits in no queue."""
         self._forget_attempt()
         if not self.has_job:
             self._worker = worker = self.worker_group.start(
                 self.name, "", self.role.command, self.role.env
             )
-            worker.facts["job"], worker.on_news = self.name, self._hear
+            worker.facts["job"], worker.on_news = self.name, self._on_message
             worker.when_ended(self._on_lost)
 
-    def tell(self, kind: str, **fields: object) -> None:
-        def send() -> None:
+    def send(self, kind: str, **fields: object) -> None:
+        """Send a message to the replica's agent, if it is connected."""
+
+        def send_on_link() -> None:
             if self._worker and self._worker.job and self._worker.job.link:
                 self._worker.job.link.send(kind, **fields)
 
-        loop.call(send)
+        loop.call(send_on_link)
 
-    def prepare(self, since: float, **orders: object) -> None:
-        """First give its job the files that the group had at `since`, such as a checkpoint."""
+    def prepare(self, since: float, **fields: object) -> None:
+        """Ask the agent to prepare, once its job has the files that the group had at `since`."""
 
         self._prepared_since = since
 
-        def tell() -> None:
+        def send_prepare() -> None:
             if self._prepared_since == since:  # Otherwise another attempt has begun.
-                self.tell("prepare", **orders)
+                self.send("prepare", **fields)
 
         def update() -> None:
             if self._worker and self._worker.job:
-                self._worker.job.update_files(since, tell)
+                self._worker.job.update_files(since, send_prepare)
 
         loop.call(update)
 
-    def run(self, **orders: object) -> None:
+    def run(self, **fields: object) -> None:
         self.is_running = True
-        self._show("running")
-        self.tell("run", **orders)
+        self._set_state("running")
+        self.send("run", **fields)
 
     def release(self) -> None:
+        """End the replica's job."""
         if self._worker and self.has_job:
             self._worker.send_signal(signal.SIGKILL)
 
-    def _show(self, state: str) -> None:
+    def _set_state(self, state: str) -> None:
         assert self._worker
         self._worker.facts["state"] = state
 
-    def _hear(self, kind: str, fields: dict[str, Any]) -> None:
+    def _on_message(self, kind: str, fields: dict[str, Any]) -> None:
         getattr(self, f"_on_{kind}")(**fields)
         if kind not in ("printed", "logged"):
-            self._on_news()
+            self._on_change()
 
     def _on_prepared(self, card: dict[str, Any]) -> None:
-        self._show("waiting")
+        self._set_state("waiting")
         self.card = card
 
     def _on_refused(self, reason: str) -> None:
-        self._end(Exit(2, f"could not start: {reason.rstrip('.')}", is_permanent=True))
+        self._end(ReplicaExit(2, f"could not start: {reason.rstrip('.')}", is_permanent=True))
 
     def _on_reached(self, addresses: list[list[str]]) -> None:
         self.reached = addresses
@@ -162,8 +180,8 @@ class Replica:
         cause = describe_container_exit(status, out_of_memory and status == 128 + signal.SIGKILL)
         if status == 128 + signal.SIGILL and self.card and self.card["cpu"]:
             cause += f". That machine has: {self.card['cpu']}"
-        self._show("stopped" if was_halted else "failed" if status else "finished")
-        self._end(Exit(status, cause, 128 < status < 160, was_halted))
+        self._set_state("stopped" if was_halted else "failed" if status else "finished")
+        self._end(ReplicaExit(status, cause, 128 < status < 160, was_halted))
 
     def _on_lost(self) -> None:
         ending = self._worker and self._worker.ending
@@ -172,14 +190,16 @@ class Replica:
             self.last_lines.extend(ending.last_traceback.splitlines())
             cause = re.sub(r"^was lost: its job \S+( on \S+)?", "was lost: its job", ending.cause)
             self._end(
-                Exit(1, cause, was_killed=True, was_lost=True, is_permanent=ending.never_scheduled)
+                ReplicaExit(
+                    1, cause, was_killed=True, was_lost=True, is_permanent=ending.never_scheduled
+                )
             )
-        self._on_news()
+        self._on_change()
 
-    def _end(self, ending: Exit) -> None:
+    def _end(self, ending: ReplicaExit) -> None:
         traceback_at = self.traceback_at
         for fd, rest in self._unfinished.items():
-            self._print(fd, b"\n" * bool(rest))
+            self._print(fd, b"\n" if rest else b"")
         self.traceback_at = traceback_at  # What is printed now was written earlier.
         self.ended_at = self.ended_at or time.monotonic()
         self.exit, self.is_running = ending, False
@@ -189,7 +209,7 @@ class Replica:
         self._print(fd, data)
 
     def _print(self, fd: int, data: bytes) -> None:
-        """Whole lines, so that replicas do not break into each other's."""
+        """Print output in whole lines, so that replicas do not break into each other's."""
         lines = (self._unfinished[fd] + data).splitlines(keepends=True)
         self._unfinished[fd] = b""
         if lines and not lines[-1].endswith((b"\n", b"\r")):
@@ -213,7 +233,10 @@ class Replica:
 
 
 def write_metrics(lines: bytes = b"") -> None:
-    """Lines that the disk refuses wait for the next call, since `roving.log` has returned."""
+    """Append replicas' lines to the run's metrics.
+
+    Lines that the disk refuses wait for the next call, since `roving.log` has already returned.
+    """
     try:
         with _metrics_lock:
             _unwritten_metrics.extend(lines)

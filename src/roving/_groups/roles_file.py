@@ -1,4 +1,4 @@
-"""Roving's own file of roles."""
+"""Read Roving's own file of roles, which docs/roles.md describes."""
 
 import re
 import shlex
@@ -12,11 +12,11 @@ from roving._groups.fields import Field
 from roving._groups.spec import Group, Role
 from roving._groups.target import OF_A_ROLE, Draft, Target, assemble, replicas_of, restart_of
 
-OF_THE_GROUP = "on", "command", "restart", "restarts", "succeeds_with"
-"""What a file's top level, and the caller, can give besides settings."""
+GROUP_KEYS = "on", "command", "restart", "restarts", "succeeds_with"
+"""The keys, besides settings, that a file's top level or the caller can give."""
 
-_OF_EVERY_ROLE = *OF_A_ROLE, "replicas", "command", "restart", "env", "workdir"
-_PLACING = (
+_ROLE_KEYS = *OF_A_ROLE, "replicas", "command", "restart", "env", "workdir"
+_PLACEMENT_KEYS = (
     *("volume", "user", "python", "hosts", "runtime_env"),
     *("service_account", "pull_secrets", "node_selector", "tolerations", "pod_template"),
     *("partition", "account", "qos", "constraint", "gpu_type"),
@@ -26,8 +26,11 @@ _LONGEST_NAME = 30
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 
-def keyed(table: Field) -> dict[str, Field]:
-    """By each key's usual spelling. One that begins with `x-` or `.` only holds a YAML anchor."""
+def fields_by_key(table: Field) -> dict[str, Field]:
+    """Return a table's fields under the usual spelling of each key.
+
+    A key that begins with `x-` or `.` only holds a YAML anchor, and is left out.
+    """
     fields: dict[str, Field] = {}
     own = table.table()
     settings = own.pop("option").table() if "option" in own else {}
@@ -40,8 +43,8 @@ def keyed(table: Field) -> dict[str, Field]:
     return fields
 
 
-def among(fields: Mapping[str, Field], known: Collection[str]) -> dict[str, Field]:
-    """Those that are known, and have a value."""
+def known_fields(fields: Mapping[str, Field], known: Collection[str]) -> dict[str, Field]:
+    """Return the fields that are known and have a value. Any unknown one is a mistake."""
     for key, field in fields.items():
         if key not in known:
             field.is_not_among(known)
@@ -49,11 +52,12 @@ def among(fields: Mapping[str, Field], known: Collection[str]) -> dict[str, Fiel
 
 
 def read_roles(root: Field, given: Mapping[str, Field]) -> tuple[Group, Target]:
-    top = keyed(root)
+    """Read a roles file, with the caller's options `given` overriding its top level."""
+    top = fields_by_key(root)
     target = Target({key: field for key, field in top.items() if field}, given)
     for key in top.keys() & {"replicas", "workdir"}:
         top.pop(key).wrong("is a role's own. Move it into one, under `roles`.")
-    top = among(top, [*target.types, *OF_THE_GROUP, "roles"])
+    top = known_fields(top, [*target.types, *GROUP_KEYS, "roles"])
     if "pod_template" in target.options:
         _pod_template({**top, **given}["pod_template"], target.options["pod_template"], "")
     commands = [command_of(layer["command"]) for layer in (top, given) if "command" in layer]
@@ -65,6 +69,7 @@ def read_roles(root: Field, given: Mapping[str, Field]) -> tuple[Group, Target]:
 
 
 def command_of(field: Field) -> list[str]:
+    """Return the words of a command, which may be written as a list or as one line."""
     if isinstance(field.value, list | tuple):
         words = [word.text() for word in field.items()]
         check_program(field, words)
@@ -78,11 +83,13 @@ def command_of(field: Field) -> list[str]:
 
 
 def check_program(field: Field, words: list[str]) -> None:
+    """Record a mistake if a command's first item seems to hold several words."""
     if words and re.match(r"[\w.-]+ ", words[0]):
         field.wrong(f"would look for a program named {words[0][:80]!r}. Make each word an item.")
 
 
 def _split(field: Field) -> list[str]:
+    """Split a line into words. Shell syntax is a mistake, since no shell will read it."""
     line = re.sub(r"\\[ \t]*\n", "", field.text()).strip()
     try:
         words = shlex.split(line)
@@ -103,14 +110,14 @@ def _draft(field: Field, default_command: list[list[str]], target: Target) -> Dr
     name = _name_of(field)
     if field and not isinstance(field.value, Mapping):
         field.must_be("a table", "Write, say, {replicas: 2}.")
-    own = keyed(field)
-    for key in own.keys() & {*target.types, *OF_THE_GROUP} - {*_OF_EVERY_ROLE, *_PLACING}:
+    own = fields_by_key(field)
+    for key in own.keys() & {*target.types, *GROUP_KEYS} - {*_ROLE_KEYS, *_PLACEMENT_KEYS}:
         own.pop(key).wrong("is the whole group's, and not a role's. Move it to the top level.")
-    own = among(own, [*_OF_EVERY_ROLE, *_PLACING])
+    own = known_fields(own, [*_ROLE_KEYS, *_PLACEMENT_KEYS])
     values = {
         key: value
         for key in own
-        if key in (*OF_A_ROLE, *_PLACING)
+        if key in (*OF_A_ROLE, *_PLACEMENT_KEYS)
         and (value := target.setting_of_role(key, own[key])) is not None
     }
     needs = {key: values.pop(key, None) for key in ("cpu", "gpu", "memory")}
@@ -144,7 +151,7 @@ def _draft(field: Field, default_command: list[list[str]], target: Target) -> Dr
 
 
 def _name_of(role: Field) -> str:
-    """It must not look like a replica's, which ends in a number."""
+    """Return a role's name, which must not end in a number as a replica's name does."""
     name = role.key.lower()
     if not re.fullmatch(rf"[a-z][a-z0-9_-]{{0,{_LONGEST_NAME - 1}}}", name) or re.search(
         r"(-\d*|_)$", name

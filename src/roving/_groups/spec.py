@@ -1,29 +1,34 @@
-"""A group: named roles whose replicas start together, and know each other's addresses.
+"""The specification of a group: named roles, each with a command and a number of replicas.
 
-What a submitter has settled, and hands to the conductor.
+The submitter writes it to a file in the run, and the group controller reads it there.
 """
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
+FILE = "group.json"
+"""The submitted file that holds the plan."""
+
 MOST_REPLICAS = 1024
 CHIEFS = "chief", "master"
 SERVERS = "ps"
-"""The role that never ends by itself."""
+"""The role of parameter servers, which never end by themselves."""
 
 Restart = Literal["never", "on-failure", "if-killed"]
 """Which of a replica's failures start the group again. `if-killed` is a signal or a lost job."""
 
 
 class Role(Struct, frozen=True):
+    """A command, the number of its replicas, and what each of them needs."""
+
     name: str
     command: list[str]
     replicas: int = 1
     cpu: float | None = None
     gpu: int | None = None
     memory: int | None = None
-    """In MB."""
+    """The memory of each replica, in MB."""
     restart: Restart = "never"
     env: dict[str, str] = {}
     image: str = ""
@@ -31,9 +36,9 @@ class Role(Struct, frozen=True):
     expands: bool = False
     """Whether `$(NAME)` in the command stands for a variable, as in a Kubernetes manifest."""
     templates: dict[str, str] = {}
-    """Variables whose values are made in that way of the group's own, such as `MASTER_ADDR`."""
+    """Variables whose values use `$(NAME)` for those that Roving sets, such as `MASTER_ADDR`."""
     settings: dict[str, Any] = {}
-    """Laid over the run's for this role's jobs, such as `partition`, `volume` or `pod_template`."""
+    """Settings that override the run's for this role, such as `partition` or `pod_template`."""
 
     @property
     def replica_names(self) -> list[str]:
@@ -41,19 +46,20 @@ class Role(Struct, frozen=True):
 
 
 class Group(Struct, frozen=True):
+    """The roles that run together, and the rules for their success and their restarts."""
+
     roles: list[Role]
-    """In the order of their ranks, so a chief comes first."""
+    """The roles in order of rank, so a chief comes first."""
     succeeds_with: list[str]
     """The replicas, by name, whose success is the group's."""
     restarts: int = 0
 
 
-FILE = "group.json"
-
-
 class Plan(Struct):
+    """All that the group controller is told by the submitter."""
+
     name: str
-    """The run's."""
+    """The run's name."""
     group: Group
     settings: dict[str, dict[str, Any]]
-    """For each role's jobs."""
+    """The settings for each role's jobs, by the role's name."""

@@ -1,4 +1,4 @@
-"""How many CPUs this process may really use, and how libraries are told to stay within a share."""
+"""Count the CPUs that this process may use, and keep libraries' threads within a share of them."""
 
 import math
 import os
@@ -24,17 +24,27 @@ _ARITHMETIC_VARIABLES = (
 
 
 def arithmetic_variables() -> dict[str, str]:
+    """Return the variables set here that affect arithmetic, for jobs to have too."""
     return {name: os.environ[name] for name in _ARITHMETIC_VARIABLES if name in os.environ}
 
 
 def cpu_count() -> int:
-    """The CPUs that this process may use: the least of its affinity, quota and Slurm allocation."""
+    """Return the number of CPUs that this process may use, which is at least 1.
+
+    Unlike `multiprocessing.cpu_count`, this is not the size of the machine. It is the least of the
+    process's CPU affinity, its cgroup's quota (rounded up) and its Slurm allocation. It takes no
+    arguments, and does not raise: a limit that cannot be read is ignored.
+
+    Example:
+        with roving.Pool(max(1, roving.cpu_count() - 1)) as pool:  # leave one for the driver
+            squares = pool.map(square, range(100))
+    """
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([affinity or 1, *cgroup_quotas(), *_slurm_allocations()])
 
 
 def _slurm_allocations() -> Iterator[int]:
-    """A task's own CPUs if it asked for some, else the job's CPUs on this node."""
+    """Yield the task's own CPUs if it asked for some, or else the job's CPUs on this node."""
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
         value = os.environ.get(name, "")
         if value.isdecimal() and int(value):
@@ -43,7 +53,7 @@ def _slurm_allocations() -> Iterator[int]:
 
 
 def cgroup_quotas(proc: str = "/proc/self") -> Iterator[int]:
-    """The quota, rounded up, of this process's cgroup and of each one above it."""
+    """Yield the quota, rounded up, of this process's cgroup and of each one above it."""
     for folder in _cgroup_folders(proc):
         version_2 = _read(f"{folder}/cpu.max").split()
         version_1 = [_read(f"{folder}/cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
@@ -82,7 +92,7 @@ def _read(path: str) -> str:
 
 
 def cap_threads(environment: Mapping[str, str], threads: int) -> dict[str, str]:
-    """`environment`, with BLAS and OpenMP held to `threads` where the user has not chosen."""
+    """Return `environment` with BLAS and OpenMP held to `threads`, unless the user has chosen."""
     # Each library's own variable overrides OpenMP's, and so would undo that choice.
     if environment.get("OMP_NUM_THREADS"):
         return dict(environment)

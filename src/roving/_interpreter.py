@@ -1,4 +1,4 @@
-"""Starting another Python on this machine with this very copy of Roving."""
+"""Start another Python on this machine with this very copy of Roving."""
 
 import os
 
@@ -11,5 +11,5 @@ from {module} import main; main(*sys.argv[2:])"""
 
 
 def python_command(python: str, flags: list[str], module: str, home: str = HOME) -> list[str]:
-    """Calls `main` of one of Roving's modules with the arguments that follow."""
+    """Return a command that calls `main` of one of Roving's modules, with any further arguments."""
     return [python, *flags, "-P", "-c", _ENTRY.format(module=module), home]

@@ -1,6 +1,6 @@
-"""What Roving tells the user while all goes on: warnings, progress and traces.
+"""What Roving tells the user besides errors: warnings, progress and traces.
 
-Phrases that many messages share.
+The phrases that many messages share are here too.
 """
 
 import functools
@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable
 
 chroniclers: list[Callable[[str, str], object]] = []
-"""Each is given the level and the text of every event."""
+"""Callbacks that are given the level and the text of every event."""
 
 
 def say(line: str) -> None:
+    """Print a line on standard error."""
     # sys.stderr is looked up each time, since a live display replaces it to print above itself.
     # One write, or standard output could come between the line and its end.
     print(f"{line}\n", end="", file=sys.stderr, flush=True)
@@ -27,7 +28,7 @@ def notice(message: str) -> None:
 
 
 def inform(message: str) -> None:
-    """Progress that a person is waiting on. The command line prints it with no "Warning"."""
+    """Report progress that a person is waiting on. The command line prints it with no "Warning"."""
     import logging
 
     logger = logging.getLogger("roving")
@@ -36,12 +37,13 @@ def inform(message: str) -> None:
 
 
 def record_event(level: str, text: str) -> None:
-    for chronicler in chroniclers:
-        chronicler(level, text)
+    """Pass an event to the listeners, one of which writes a run's `events.jsonl`."""
+    for listener in chroniclers:
+        listener(level, text)
 
 
 def show_notices() -> None:
-    """For Roving's own programs, which have standard error to themselves."""
+    """Print notices plainly on standard error. Only Roving's own programs call this."""
     import logging
 
     class Notices(logging.Handler):
@@ -56,22 +58,28 @@ def show_notices() -> None:
 
 
 def trace(message: str) -> None:
-    """For the `roving` logger's own debug level: a program's log at that level is the program's."""
+    """Log a debug message, but only if the `roving` logger has a level of its own.
+
+    A program that sets its root logger to debug is asking for its own messages.
+    """
     if (logging := sys.modules.get("logging")) and logging.getLogger("roving").level:
         logging.getLogger("roving").debug(message)
 
 
+# Phrases that many messages share.
+
+
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def describe_size(count: int) -> str:
-    """A number of bytes, in KB or MB."""
+    """Format a number of bytes in KB or MB."""
     return f"{count / 2**20:,.1f} MB" if count >= 2**20 else f"{count / 2**10:,.0f} KB"
 
 
 def describe_exit(exitcode: int) -> str:
-    """How a process ended, as the rest of a sentence that begins with its name."""
+    """Say how a process ended, as the rest of a sentence that begins with its name."""
     import signal
 
     if exitcode >= 0:
@@ -86,7 +94,7 @@ def describe_exit(exitcode: int) -> str:
 
 
 def describe_container_exit(status: int, out_of_memory: bool) -> str:
-    """Engines give a signal as 128 more than its number."""
+    """Say how a container ended. Its status gives a signal as 128 plus the signal's number."""
     if out_of_memory and status:
         return "was OOMKilled: it went past its memory limit. Ask for more `memory`"
     return describe_exit(128 - status if 128 < status < 160 else status)

@@ -19,7 +19,7 @@ HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_ho
 
 
 def variables(packages: Sequence[str]) -> dict[str, str]:
-    """With these, and `HOOK_FOLDER` on its path, any Python that starts calls `install`."""
+    """Return the variables that make any Python with `HOOK_FOLDER` on its path call `install`."""
     for package in packages:
         if not all(part.isidentifier() for part in package.split(".")):
             advice = package.replace("-", "_")
@@ -28,6 +28,7 @@ def variables(packages: Sequence[str]) -> dict[str, str]:
 
 
 def install() -> None:
+    """Replace `__import__`, so that the chosen modules get Roving for `multiprocessing`."""
     import roving
 
     project, packages = json.loads(os.environ[SWAP])

@@ -49,7 +49,7 @@ class Client:
     def call(self, path, body=None, status=200, **query):
         reply = self.send(f"/api/{path}?{urlencode(query)}", body)
         while reply.status == 202:
-            reply = self.send(f"/api/tickets/{json.loads(reply.body)['ticket']}")
+            reply = self.send(f"/api/calls/{json.loads(reply.body)['call']}")
         assert reply.status == status, reply.body
         return json.loads(reply.body)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 from dashboard.serving import append_metrics, write_run
 
-from roving._dashboard.curves import MOST_STRETCHES, Curves
+from roving._dashboard.curves import MOST_BUCKETS, Curves
 from roving._dashboard.storage import Folder
 
 pytestmark = pytest.mark.no_workers
@@ -25,8 +25,8 @@ def test_a_long_curve_is_a_sample_at_first_and_then_has_every_spike():
     assert (early["x"][0], early["x"][-1], early["latest"]) == (0, 49_999, 49_999 % 7)
     loss = drawn(curves, folder)["loss"]
     assert curves.summary()["share_read"] == 1
-    assert (loss["count"], loss["is_thinned"]) == (50_000, True)
-    assert len(loss["x"]) <= 2 * MOST_STRETCHES + 2
+    assert (loss["count"], loss["is_downsampled"]) == (50_000, True)
+    assert len(loss["x"]) <= 2 * MOST_BUCKETS + 2
     assert spikes.items() <= dict(zip(loss["x"], loss["y"], strict=True)).items()
 
 
@@ -67,4 +67,4 @@ def test_a_curve_says_when_its_steps_repeat_or_go_back(steps):
 
 def test_the_list_finds_the_latest_loss_behind_other_lines(client):
     write_run("run", [{"loss": 2}, {"loss": 1}, *[{"heat": 60}] * 20])
-    assert client.runs()["run"]["headline"] == ["loss", 1]
+    assert client.runs()["run"]["key_metric"] == ["loss", 1]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.no_workers
 def test_every_call_needs_the_token(client):
     write_run("done")
     run = client.path_of("done")
-    reads = "runs", "targets", "tickets/1", run, f"{run}/files", f"{run}/log?name=run.json"
+    reads = "runs", "targets", "calls/1", run, f"{run}/files", f"{run}/log?name=run.json"
     for given in (None, "", "Bearer ", "Bearer wrong", TOKEN, "Bearer é"):
         for path in reads:
             assert client.send(f"/api/{path}", authorization=given).status == 401
@@ -97,7 +97,7 @@ def test_nothing_outside_a_runs_folder_is_read(client, project):
     assert names == ["latest.log", "logs/output-000001.log", "run.json"]
     assert client.call(f"{run}/log", name="latest.log")["lines"] == [[0, "inside"]]
     assert client.call(f"{run}/curves")["curves"] == []
-    assert row["headline"] is None
+    assert row["key_metric"] is None
 
 
 def test_a_link_opens_one_file_and_only_a_picture_or_video_is_shown(client):

@@ -60,7 +60,7 @@ def test_folders_are_listed_as_they_stand_and_a_damaged_one_hides_no_other(clien
         "broken": "failed",
         **dict.fromkeys(("killed", "newer", "damaged"), "unknown"),
     }
-    assert runs["sweep/lr=1"]["headline"] == ["loss", 0.5]
+    assert runs["sweep/lr=1"]["key_metric"] == ["loss", 0.5]
     assert "no lease" in runs["killed"]["reason"]
     ending = client.call(f"{client.path_of('broken')}/events")["events"][0]
     assert (ending["level"], ending["text"]) == ("error", "Failed with status 2. No such file.")
@@ -84,7 +84,7 @@ def test_a_pending_run_does_not_show_its_predecessors_metrics(client, engine, pr
     reused = {"local": str(project / "in-job"), "is_local": True, "earlier_logs": 1}
     index.save(replace(index.load("1"), **reused))
     far = client.when("far", "pending")
-    assert (far["headline"], client.call(f"runs/{far['key']}/curves")["curves"]) == (None, [])
+    assert (far["key_metric"], client.call(f"runs/{far['key']}/curves")["curves"]) == (None, [])
 
 
 def test_events_are_in_order_in_a_folder_that_was_used_before(client, engine, project):
@@ -127,8 +127,8 @@ def test_a_target_that_hangs_holds_up_no_other(client, engine, monkeypatch):
     far = f"/api/runs/{client.when('far', 'unknown')['key']}/record"
     waiting = json.loads(client.send(far).body)
     assert waiting["waiting_for"] == "cluster"
-    monkeypatch.setattr(futures, "MOST_IN_A_LANE", 3)
-    wait_until(lambda: client.send(far).status == 503, "the target's lane to fill")
+    monkeypatch.setattr(futures, "MOST_CALLS_PER_TARGET", 3)
+    wait_until(lambda: client.send(far).status == 503, "the target's calls to reach their limit")
     assert client.call(f"{client.path_of('near')}/curves")["curves"][0]["y"] == [3]
     engine.is_answering.set()
-    assert client.call(f"tickets/{waiting['ticket']}")["record"]["name"] == "far"
+    assert client.call(f"calls/{waiting['call']}")["record"]["name"] == "far"

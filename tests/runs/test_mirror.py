@@ -6,7 +6,7 @@ import pytest
 
 from roving._errors import UsageError
 from roving._runs.lease import Lease
-from roving._runs.mirror import Memory, Mirror
+from roving._runs.mirror import Mirror, MirrorState
 from roving._runs.record import Record
 from roving._runs.submission import Submission
 
@@ -38,7 +38,7 @@ def places(tmp_path):
     folder, store = tmp_path / "run", tmp_path / "store"
     run_at(folder, 5)
     mirror = Mirror(folder, str(store / "a"))
-    mirror.update(memory := Memory())
+    mirror.update(state := MirrorState())
     return folder, store, mirror, memory
 
 
@@ -46,14 +46,14 @@ def test_another_programs_record_in_the_store_is_left_alone(places):
     _, store, mirror, _ = places
     (store / "a/run.json").write_text("{}")
     with pytest.raises(UsageError, match="another program's"):
-        mirror.update(Memory())
+        mirror.update(MirrorState())
     assert (store / "a/run.json").read_text() == "{}"
 
 
 def test_a_later_start_prunes_what_an_earlier_one_copied(places):
     folder, store, mirror, _ = places
     run_at(folder, 9, a_later_releases_setting=1)
-    mirror.update(Memory())
+    mirror.update(MirrorState())
     assert [path.read_text() for path in store.glob("*/checkpoints/*")] == ["9"]
 
 
@@ -61,14 +61,14 @@ def test_a_later_start_prunes_what_an_earlier_one_copied(places):
 def test_an_older_copy_or_another_run_does_not_overwrite_it(places, other):
     folder, store, mirror, _ = places
     run_at(folder, **other)
-    mirror.update(Memory())
+    mirror.update(MirrorState())
     assert held(store) == {"a": str(other["iteration"]), "a.20260101T000000": "5"}
 
 
 def test_losing_the_run_folder_does_not_empty_the_mirror(places):
     folder, store, mirror, memory = places
     shutil.rmtree(folder)
-    mirror.update(memory)
+    mirror.update(state)
     assert held(store) == {"a": "5"}
 
 
@@ -76,7 +76,7 @@ def test_a_copy_of_a_running_run_can_be_taken_at_once_as_the_next_attempt(places
     folder, store, mirror, memory = places
     Lease(folder).release()
     running = Lease(folder)
-    mirror.update(memory)
+    mirror.update(state)
     restored = Lease(store / "a")
     running.release()
     restored.release()

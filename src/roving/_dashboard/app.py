@@ -1,4 +1,4 @@
-"""The routes. They are the page's own, and no promise to other programs."""
+"""The dashboard's HTTP routes. They serve its own page, and are not an API for other programs."""
 
 import contextlib
 import json
@@ -18,9 +18,9 @@ from roving._dashboard import downloads, form, logs
 from roving._dashboard.catalog import DISK
 from roving._dashboard.columns import MOST_KEYS
 from roving._dashboard.curves import AXES
-from roving._dashboard.futures import Ticket, Tickets
+from roving._dashboard.futures import BackgroundCall, BackgroundCalls
 from roving._dashboard.guard import Guard, is_same, signature
-from roving._dashboard.service import Service
+from roving._dashboard.service import DashboardService
 from roving._dashboard.storage import Missing, Piece
 from roving._errors import RovingError, Unreachable, UsageError, unknown
 from roving._web.admission import trust
@@ -38,51 +38,52 @@ _Offset = Annotated[int | None, Query(ge=0, lt=1 << 62)]
 
 @contextlib.contextmanager
 def dashboard(token: str, host: str, ip: str) -> Iterator[Guard]:
+    """Yield the ASGI application, behind its guard."""
     app = FastAPI(openapi_url=None)
-    with contextlib.closing(Service(token)) as service:
-        tickets = Tickets()
-        _add_calls(app, service, tickets)
-        _add_downloads(app, service, tickets, token)
+    with contextlib.closing(DashboardService(token)) as service:
+        calls = BackgroundCalls()
+        _add_api(app, service, calls)
+        _add_downloads(app, service, calls, token)
         _add_assets(app)
-        app.add_exception_handler(RovingError, _refuse)
-        app.add_exception_handler(RequestValidationError, _refuse)
+        app.add_exception_handler(RovingError, _error_response)
+        app.add_exception_handler(RequestValidationError, _error_response)
         yield Guard(app, token, host, ip)
 
 
-def _add_calls(app: FastAPI, service: Service, tickets: Tickets) -> None:
-    async def outcome(ticket: Ticket) -> Response:
-        if not await tickets.is_ready(ticket):
-            return _json({"ticket": ticket.id, "waiting_for": ticket.lane}, 202)
+def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) -> None:
+    async def respond(call: BackgroundCall) -> Response:
+        if not await calls.is_ready(call):
+            return _json({"call": call.id, "waiting_for": call.target}, 202)
         try:
-            return _json(await tickets.collect(ticket))
+            return _json(await calls.collect(call))
         except RovingError:
             raise
-        except Exception as error:  # Engines' own clients raise what they like.
+        except Exception as error:  # Clusters' own clients raise what they like.
             logging.getLogger("roving").exception("The dashboard could not answer a request.")
             return _json({"error": f"{type(error).__name__}: {error}"}, 500)
 
-    async def about(key: str, call: Callable[..., Any], *arguments: object) -> Response:
-        lane = service.catalog.lane_of_files(key)
-        return await outcome(tickets.start(lane, partial(call, key, *arguments)))
+    async def with_files(key: str, function: Callable[..., Any], *arguments: object) -> Response:
+        target = service.catalog.target_of_files(key)
+        return await respond(calls.start(target, partial(function, key, *arguments)))
 
-    async def of_job(key: str, call: Callable[..., Any], *arguments: object) -> Response:
-        lane = service.catalog.lane_of_job(key)
-        return await outcome(tickets.start(lane, partial(call, key, *arguments)))
+    async def with_job(key: str, function: Callable[..., Any], *arguments: object) -> Response:
+        target = service.catalog.target_of_job(key)
+        return await respond(calls.start(target, partial(function, key, *arguments)))
 
-    async def here(call: Callable[..., Any], *arguments: object) -> Response:
-        return await outcome(tickets.start(DISK, partial(call, *arguments)))
+    async def with_disk(function: Callable[..., Any], *arguments: object) -> Response:
+        return await respond(calls.start(DISK, partial(function, *arguments)))
 
-    @app.get("/api/tickets/{ticket}")
-    async def ask_again(ticket: str) -> Response:
-        return await outcome(tickets.find(ticket))
+    @app.get("/api/calls/{call}")
+    async def poll_call(call: str) -> Response:
+        return await respond(calls.find(call))
 
     @app.get("/api/targets")
     async def targets() -> Response:
-        return await here(form.targets)
+        return await with_disk(form.targets)
 
     @app.get("/api/runs")
     async def runs() -> Response:
-        return await here(service.catalog.listing)
+        return await with_disk(service.catalog.listing)
 
     @app.post("/api/runs")
     async def submit(request: Request) -> Response:
@@ -92,41 +93,43 @@ def _add_calls(app: FastAPI, service: Service, tickets: Tickets) -> None:
             raise UsageError("The form did not arrive whole. Send it again.") from None
         except ValueError as error:
             raise UsageError(f"This is not the form: {error}.") from None
-        return await outcome(tickets.start(filled.target, partial(service.submit, filled)))
+        return await respond(calls.start(filled.target, partial(service.submit, filled)))
 
     @app.get("/api/runs/{key}")
     async def overview(key: str) -> Response:
-        return await here(service.catalog.overview, key)
+        return await with_disk(service.catalog.overview, key)
 
     @app.get("/api/runs/{key}/curves")
     async def curves(key: str, axis: str = "", known: str = "") -> Response:
         if axis and axis not in AXES:
             raise unknown("axis", axis, AXES)
-        return await about(key, service.curves, axis, known)
+        return await with_files(key, service.curves, axis, known)
 
     @app.get("/api/runs/{key}/workers")
     async def workers(key: str) -> Response:
-        return await of_job(key, service.workers)
+        return await with_job(key, service.workers)
 
     @app.get("/api/runs/{key}/events")
     async def events(key: str) -> Response:
-        return await about(key, service.events)
+        return await with_files(key, service.events)
 
     @app.get("/api/runs/{key}/record")
     async def record(key: str) -> Response:
-        return await about(key, service.record)
+        return await with_files(key, service.record)
 
     @app.get("/api/runs/{key}/files")
     async def files(key: str, below: str = "") -> Response:
-        return await about(key, service.files, below)
+        return await with_files(key, service.files, below)
 
     @app.get("/api/runs/{key}/log")
     async def log(key: str, name: str, before: _Offset = None, after: _Offset = None) -> Response:
         if after is None:
-            return await about(key, lambda key: logs.page_before(service.folder(key), name, before))
+            return await with_files(
+                key, lambda key: logs.page_before(service.folder(key), name, before)
+            )
         if before is not None:
             raise UsageError("Give before or after, and not both.")
-        return await about(key, lambda key: logs.page_after(service.folder(key), name, after))
+        return await with_files(key, lambda key: logs.page_after(service.folder(key), name, after))
 
     @app.get("/api/runs/{key}/search")
     async def search(
@@ -135,18 +138,22 @@ def _add_calls(app: FastAPI, service: Service, tickets: Tickets) -> None:
         text: Annotated[str, Query(min_length=1, max_length=200)],
         before: _Offset = None,
     ) -> Response:
-        return await about(key, lambda key: logs.search(service.folder(key), name, text, before))
+        return await with_files(
+            key, lambda key: logs.search(service.folder(key), name, text, before)
+        )
 
     @app.post("/api/runs/{key}/stop")
     async def stop(key: str) -> Response:
-        return await of_job(key, service.stop)
+        return await with_job(key, service.stop)
 
     @app.post("/api/runs/{key}/scale")
     async def scale(key: str, workers: Annotated[int, Body(embed=True, strict=True)]) -> Response:
-        return await of_job(key, service.scale, workers)
+        return await with_job(key, service.scale, workers)
 
 
-def _add_downloads(app: FastAPI, service: Service, tickets: Tickets, token: str) -> None:
+def _add_downloads(
+    app: FastAPI, service: DashboardService, calls: BackgroundCalls, token: str
+) -> None:
     @app.get("/files/{key}")
     async def download(request: Request, key: str, name: str) -> Response:
         if not is_same(request.query_params.get("signature", ""), signature(token, key, name)):
@@ -154,18 +161,18 @@ def _add_downloads(app: FastAPI, service: Service, tickets: Tickets, token: str)
         trust(request.scope)
 
         async def read(offset: int, length: int) -> Piece:
-            ticket = tickets.start(
-                service.catalog.lane_of_files(key),
+            call = calls.start(
+                service.catalog.target_of_files(key),
                 lambda: service.folder(key).read(name, offset, length),
             )
-            piece: Piece = await tickets.collect(ticket)
+            piece: Piece = await calls.collect(call)
             return piece
 
         return await downloads.response(name, request.headers.get("range", ""), read)
 
 
 def _add_assets(app: FastAPI) -> None:
-    """They hold nothing of any run, and so need no token."""
+    """Serve the page's files. They hold nothing of any run, and so need no token."""
     root = resources.files(__package__) / "assets"
     if not root.is_dir():
         raise RovingError(
@@ -188,7 +195,7 @@ def _add_assets(app: FastAPI) -> None:
         return Response(found[0], media_type=found[1])
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         said = (f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())
         return _json({"error": " ".join(said)}, 400)

@@ -1,4 +1,8 @@
-"""Every run, and how it stands, as the page lists them."""
+"""The list of runs, each with its status.
+
+`Discovery` finds runs in the index and under ./runs. `Catalog` gives each a key, and a poller for
+its target if it has not ended.
+"""
 
 import contextlib
 import hashlib
@@ -7,83 +11,101 @@ import shlex
 import threading
 import time
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from roving._dashboard.discovery import Discovery
-from roving._dashboard.poller import LIVE, Lookout, Sight
-from roving._dashboard.storage import Missing
+from roving._dashboard import curves
+from roving._dashboard.columns import as_object
+from roving._dashboard.poller import LIVE, PolledStatus, StatusPoller
+from roving._dashboard.storage import Folder, Missing
 from roving._errors import RovingError
+from roving._runs import index, tracker
 from roving._runs.files import RUNS
 from roving._runs.index import Entry
+from roving._runs.lease import attempts, live_holder
+from roving._runs.record import Record
 from roving._runs.tracker import Tracker
 
 DISK = "the disk"
+"""What stands for a target when a call waits only on this machine's files."""
 _SECONDS_FOR_FIRST_ANSWERS = 0.3
 _SECONDS_BETWEEN_SCANS = 1.0
 _COMMAND_IN_A_LIST = 200
 
 
-class Found(NamedTuple):
+_DEEPEST = 3
+_TAIL_BYTES = 8192
+_SIGNS_OF_A_RUN = "run.json", curves.FILE
+
+_T = TypeVar("_T")
+
+
+class FoundRun(NamedTuple):
     entry: Entry
-    sight: Sight
+    status: PolledStatus
 
 
 class Catalog:
+    """Every run by its key. It is safe to call from any thread."""
+
     def __init__(self) -> None:
         self._discovery = Discovery()
         self._entries: dict[str, Entry] = {}
-        self._lookouts: dict[str, Lookout] = {}
+        self._pollers: dict[str, StatusPoller] = {}
         self._lock = threading.Lock()
         self._next_scan = 0.0
 
     def listing(self) -> dict[str, Any]:
-        """Newest first."""
+        """Return a row for each run, newest first, and the trouble with any target."""
         with self._lock:
             self._scan()
-            entries, lookouts = self._entries, self._lookouts
+            entries, pollers = self._entries, self._pollers
         deadline = time.monotonic() + _SECONDS_FOR_FIRST_ANSWERS
-        for lookout in lookouts.values():
-            lookout.wait(deadline)
+        for poller in pollers.values():
+            poller.wait(deadline)
         with self._lock:
             rows = [self._row(key, entry) for key, entry in reversed(entries.items())]
         for row in rows:
             row["command"] = row["command"][:_COMMAND_IN_A_LIST]
-        troubles = {target: each.trouble for target, each in lookouts.items() if each.trouble}
+        troubles = {target: each.trouble for target, each in pollers.items() if each.trouble}
         return {"runs": rows, "troubles": troubles}
 
     def overview(self, key: str) -> dict[str, Any]:
-        entry, sight = self.find(key)
+        """Return one run's row, with the details that its own page shows."""
+        entry, status = self.find(key)
         with self._lock:
             row = self._row(key, entry)
         is_kept = not entry.is_only_in_job
         return row | {
-            "host": sight.host,
+            "host": status.host,
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
             "is_local": entry.has_folder_here,
             "has_job": bool(entry.job),
-            "is_stopping": entry.was_asked_to_stop and sight.state in LIVE,
+            "is_stopping": entry.was_asked_to_stop and status.state in LIVE,
         }
 
-    def find(self, key: str) -> Found:
+    def find(self, key: str) -> FoundRun:
         with self._lock:
             if key not in self._entries or time.monotonic() > self._next_scan:
                 self._scan()
             if not (entry := self._entries.get(key)):
                 raise Missing("This run is neither in the index nor under ./runs any more.")
-            lookout = self._lookouts.get(entry.target) if entry.id and not entry.ending else None
-        if lookout:
-            lookout.favour(entry)
-            lookout.wait(time.monotonic() + _SECONDS_FOR_FIRST_ANSWERS)
+            poller = self._pollers.get(entry.target) if entry.id and not entry.ending else None
+        if poller:
+            poller.prioritise(entry)
+            poller.wait(time.monotonic() + _SECONDS_FOR_FIRST_ANSWERS)
         with self._lock:
-            return Found(entry, self._sight(entry))
+            return FoundRun(entry, self._status(entry))
 
-    def lane_of_files(self, key: str) -> str:
-        """What a read would wait for. This itself never waits."""
+    def target_of_files(self, key: str) -> str:
+        """Return the target that reading a run's files would wait for. This never waits itself."""
         entry = self._entries.get(key)
         return entry.target if entry and not entry.has_folder_here else DISK
 
-    def lane_of_job(self, key: str) -> str:
+    def target_of_job(self, key: str) -> str:
         entry = self._entries.get(key)
         return entry.target if entry and entry.job else DISK
 
@@ -93,7 +115,7 @@ class Catalog:
             return next((key for key, entry in self._entries.items() if entry.id == run_id), None)
 
     def is_going(self, target: str, name: str) -> bool:
-        """Whether this project has such a run. It asks the engine, since a sight may be old."""
+        """Whether this project has a live run of this name. It asks the target, not the poller."""
         wanted = target, os.path.abspath(os.path.join(RUNS, name))
         with self._lock:
             self._scan()
@@ -103,6 +125,7 @@ class Catalog:
         return False
 
     def expire(self) -> None:
+        """Make the next lookup scan for runs again."""
         self._next_scan = 0.0
 
     def _scan(self) -> None:
@@ -115,24 +138,24 @@ class Catalog:
             if entry.id and not entry.ending:
                 unended[entry.target].append(entry)
         self._entries = entries
-        self._lookouts = {name: self._lookouts.get(name) or Lookout(name) for name in unended}
-        for target, lookout in self._lookouts.items():
-            lookout.watch(unended[target])
+        self._pollers = {name: self._pollers.get(name) or StatusPoller(name) for name in unended}
+        for target, poller in self._pollers.items():
+            poller.watch(unended[target])
         self._next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS
 
-    def _sight(self, entry: Entry) -> Sight:
+    def _status(self, entry: Entry) -> PolledStatus:
         if ending := entry.ending:
-            return Sight(ending.state, ending.reason, ending.exit_status)
+            return PolledStatus(ending.state, ending.reason, ending.exit_status)
         if not entry.id:
-            return self._discovery.sight_of_folder(entry)
-        if lookout := self._lookouts.get(entry.target):
-            return lookout.sight(entry)
+            return self._discovery.status_of_folder(entry)
+        if poller := self._pollers.get(entry.target):
+            return poller.status(entry)
         latest = next((e for e in self._entries.values() if e.id == entry.id), None)
-        return self._sight(latest) if latest and latest.ending else Sight("checking")
+        return self._status(latest) if latest and latest.ending else PolledStatus("checking")
 
     def _row(self, key: str, entry: Entry) -> dict[str, Any]:
-        sight = self._sight(entry)._asdict()
-        del sight["host"]
+        status = self._status(entry)._asdict()
+        del status["host"]
         return {
             "key": key,
             "name": entry.name,
@@ -140,8 +163,8 @@ class Catalog:
             "parameters": os.path.basename(entry.local) if entry.sweep else "",
             "created": entry.created,
             "command": _as_typed(entry.command),
-            "headline": self._discovery.headline(entry),
-            **sight,
+            "key_metric": self._discovery.key_metric(entry),
+            **status,
         }
 
 
@@ -150,3 +173,148 @@ def _as_typed(command: list[str]) -> str:
     if command and os.path.isabs(command[0]):
         command = [os.path.basename(command[0]), *command[1:]]
     return shlex.join(command)
+
+
+# Finding runs on the disk.
+
+
+class KeyMetric(NamedTuple):
+    """The latest value of the metric that most likely matters."""
+
+    metric: str
+    value: float | None
+
+
+class _FileCache(Generic[_T]):
+    """Caches what `read` makes of each file, while the file is unchanged and still asked about."""
+
+    def __init__(self, read: Callable[[str], _T]) -> None:
+        self._read = read
+        self._known: dict[str, tuple[object, _T]] = {}
+        self._earlier: dict[str, tuple[object, _T]] = {}
+
+    def __call__(self, path: str) -> _T | None:
+        try:
+            facts = os.stat(path)
+        except OSError:
+            return None
+        signature = facts.st_ino, facts.st_size, facts.st_mtime_ns
+        known = self._known.get(path) or self._earlier.get(path)
+        self._known[path] = (
+            known if known and known[0] == signature else (signature, self._read(path))
+        )
+        return self._known[path][1]
+
+    def age(self) -> None:
+        self._earlier, self._known = self._known, {}
+
+
+class Discovery:
+    """Finds runs, and reads again only the files that have changed."""
+
+    def __init__(self) -> None:
+        self._runs = os.path.abspath(RUNS)
+        self._entry = _FileCache(lambda path: index.load(Path(path).stem))
+        self._record = _FileCache(_record_at)
+        self._key_metric = _FileCache(_key_metric_at)
+
+    def entries(self) -> list[Entry]:
+        """Return every run, oldest first. A folder that is not in the index has no `id`."""
+        for cache in (self._entry, self._record, self._key_metric):
+            cache.age()
+        paths = (item.path for item in _inside(index._folder()) if item.name.endswith(".json"))
+        indexed = list(filter(None, map(self._entry, paths)))
+        taken = {entry.local for entry in indexed}
+        others = map(self._entry_for, _run_folders(self._runs, taken, _DEEPEST))
+        return sorted([*indexed, *others], key=lambda entry: entry.created)
+
+    def key_metric(self, entry: Entry) -> KeyMetric | None:
+        is_its_own = entry.has_folder_here and Tracker(entry).owns_metrics(None)
+        return self._key_metric(f"{entry.local}/{curves.FILE}") if is_its_own else None
+
+    def status_of_folder(self, entry: Entry) -> PolledStatus:
+        """Return the status of a run that is not in the index.
+
+        A killed driver leaves `running` in its record, so only its lease is believed.
+        """
+        record, folder = self._record(f"{entry.local}/run.json"), Path(entry.local)
+        if isinstance(record, str):
+            return PolledStatus("unknown", record)
+        if not record:
+            return PolledStatus(
+                "unknown", "It has no readable run.json to say whether it is running."
+            )
+        if record.state == "running":
+            with contextlib.suppress(RovingError):
+                if holder := live_holder(folder):
+                    return PolledStatus("running", host=holder.host)
+                if attempts(folder):
+                    return PolledStatus(*_facts(record))
+            doubt = "Its run.json says running, but it has no lease, and no job that is known here."
+            return PolledStatus("unknown", f"{doubt} It was killed, or was started from elsewhere.")
+        return PolledStatus(*_facts(record))
+
+    def _entry_for(self, folder: str) -> Entry:
+        found = self._record(f"{folder}/run.json")
+        record, created = found if isinstance(found, Record) else None, 0.0
+        with contextlib.suppress(OSError, ValueError):
+            said = record and record.created
+            created = datetime.fromisoformat(said).timestamp() if said else os.path.getmtime(folder)
+        return Entry(
+            name=folder[len(self._runs) + 1 :].encode(errors="replace").decode(),
+            id="",
+            created=created,
+            command=record.command if record else [],
+            target="",
+            local=folder,
+            is_local=True,
+        )
+
+
+def _facts(record: Record) -> tuple[str, str, int | None]:
+    ending = tracker.judge(None, record)
+    return ending.state, ending.reason, ending.exit_status
+
+
+def _inside(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as items:
+            return [item for item in items if not item.name.startswith(".")]
+    except OSError:
+        return []
+
+
+def _run_folders(parent: str, taken: set[str], depth: int) -> Iterator[str]:
+    for item in _inside(parent):
+        if item.path in taken:
+            continue
+        if any(os.path.exists(f"{item.path}/{name}") for name in _SIGNS_OF_A_RUN):
+            yield item.path
+        elif depth > 1 and item.is_dir(follow_symlinks=False):
+            yield from _run_folders(item.path, taken, depth - 1)
+
+
+def _record_at(path: str) -> Record | str | None:
+    """Read a run's record, or return the reason why it cannot be read."""
+    try:
+        return Folder(os.path.dirname(path)).record()
+    except RovingError as error:
+        return str(error)
+
+
+def _key_metric_at(path: str) -> KeyMetric | None:
+    try:
+        tail = Folder(os.path.dirname(path)).read(curves.FILE, -_TAIL_BYTES, _TAIL_BYTES).data
+    except RovingError:
+        return None
+    latest: dict[str, object] = {}
+    for line in reversed(tail.split(b"\n")[:-1]):
+        latest = (as_object(line) or {}) | latest
+        if curves.KEY_METRICS[0] in latest:
+            break
+    numbers = {k: v for k, v in latest.items() if v is None or isinstance(v, int | float)}
+    metrics = curves.by_interest(numbers.keys() - curves.AXES, list(numbers))
+    if not metrics:
+        return None
+    value = numbers[metrics[0]]
+    return KeyMetric(metrics[0], value if curves.is_drawable(value) else None)

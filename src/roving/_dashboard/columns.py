@@ -1,4 +1,4 @@
-"""Lines of JSON objects as columns, at twice the speed of making a dictionary of each."""
+"""Read lines of JSON objects as columns, at twice the speed of making a dictionary of each."""
 
 import contextlib
 import json
@@ -11,10 +11,12 @@ from msgspec import UNSET
 MOST_KEYS = 128
 
 Columns = dict[str, Sequence[Any]]
-"""A value for each line: `UNSET` where the line lacks that key."""
+"""For each key, its value in each line, or `UNSET` where the line lacks that key."""
 
 
 class ColumnReader:
+    """Reads batches of lines, with a decoder that is compiled for the keys seen so far."""
+
     def __init__(self) -> None:
         self.damaged = 0
         """How many lines were not a JSON object."""

@@ -1,12 +1,7 @@
-"""A run's `metrics.jsonl` as thinned curves. Each line is read once, a step at a time.
+"""Read a run's `metrics.jsonl` into curves that are small enough to draw.
 
-A long file takes seconds. Until it has all been read, a sample of its lines stands in for the rest.
-
-One metric's curve in bounded memory, with every spike kept.
-
-Values fall into stretches of equal count, and each stretch keeps its lowest and its highest. When
-there are too many stretches, neighbours are joined, so the result is as if they had been that wide
-from the start.
+Each line is read once, and a long file over several requests. Until it has all been read, a sample
+of its lines stands in for the rest.
 """
 
 import contextlib
@@ -26,44 +21,63 @@ from msgspec import UNSET
 from roving._dashboard.columns import ColumnReader, Columns, as_object
 from roving._dashboard.storage import Folder
 
-MOST_STRETCHES = 800
+FILE = "metrics.jsonl"
+_LOGGED_AXES = "steps", "step", "iteration", "epoch", "seconds"
+AXES = *_LOGGED_AXES, "line"
+"""The axes that a chart can have, in order of preference."""
+KEY_METRICS = "return_mean", "fitness", "eval_return_mean", "loss"
+_COARSE_AXES = "epoch", "seconds"
+_LARGEST = 1e150
+_BYTES_A_READ = 4 << 20
+# Small enough to stay in the processor's cache, and to let other threads in.
+_BYTES_A_BATCH = 256 << 10
+_SAMPLES = 600
+_OVERLAP = 256
+MOST_BUCKETS = 800
 
-Point = Sequence[float]
-"""The value, the number of its line, and where it is on each other axis."""
+CurvePoint = Sequence[float]
+"""A value, the number of its line, and its position on each of the logged axes."""
 
 
-class Trace:
+class DownsampledCurve:
+    """One metric's curve in bounded memory, with every spike kept.
+
+    Values fall into buckets of equal count, and each bucket keeps its lowest and its highest. When
+    there are too many buckets, neighbours are joined, so the result is as if they had been that
+    wide from the start.
+    """
+
     def __init__(self) -> None:
         self.count = 0
         self._width = 1
         # Points end to end, at a third of the memory that tuples would take.
         self._lows, self._highs = array("d"), array("d")
-        self._first: Point = ()
-        self._last: Point = ()
+        self._first: CurvePoint = ()
+        self._last: CurvePoint = ()
 
-    def extend(self, values: Sequence[float], point_at: Callable[[int], Point]) -> None:
+    def extend(self, values: Sequence[float], point_at: Callable[[int], CurvePoint]) -> None:
         if not values:
             return
         self._first, self._last = self._first or point_at(0), point_at(len(values) - 1)
-        while self.count + len(values) > self._width * MOST_STRETCHES:
+        while self.count + len(values) > self._width * MOST_BUCKETS:
             self._lows, self._highs = self._joined(self._lows, min), self._joined(self._highs, max)
             self._width *= 2
         start, size = 0, len(self._first)
         while start < len(values):
             filled = self.count % self._width
-            stretch = values[start : start + self._width - filled]
+            bucket = values[start : start + self._width - filled]
             for kept, pick in ((self._lows, min), (self._highs, max)):
-                extreme = pick(stretch)
+                extreme = pick(bucket)
                 if filled and pick(kept[-size], extreme) == kept[-size]:
                     continue
                 if filled:
                     del kept[-size:]
-                kept.extend(point_at(start + stretch.index(extreme)))
-            start += len(stretch)
-            self.count += len(stretch)
+                kept.extend(point_at(start + bucket.index(extreme)))
+            start += len(bucket)
+            self.count += len(bucket)
 
-    def points(self) -> list[Point]:
-        """In the order of their lines."""
+    def points(self) -> list[CurvePoint]:
+        """Return the points that are kept, in the order of their lines."""
         if not self.count:
             return []
         kept = self._first, *self._split(self._lows), *self._split(self._highs), self._last
@@ -73,30 +87,16 @@ class Trace:
         size = len(self._first)
         return [kept[start : start + size] for start in range(0, len(kept), size)]
 
-    def _joined(self, kept: "array[float]", pick: Callable[..., Point]) -> "array[float]":
+    def _joined(self, kept: "array[float]", pick: Callable[..., CurvePoint]) -> "array[float]":
         points, joined = self._split(kept), array("d")
         for start in range(0, len(points), 2):
             joined.extend(pick(points[start : start + 2], key=lambda point: point[0]))
         return joined
 
 
-FILE = "metrics.jsonl"
-_LOGGED_AXES = "steps", "step", "iteration", "epoch", "seconds"
-AXES = *_LOGGED_AXES, "line"
-"""In order of preference."""
-OF_MOST_INTEREST = "return_mean", "fitness", "eval_return_mean", "loss"
-
-_COARSE_AXES = "epoch", "seconds"
-_LARGEST = 1e150
-_BYTES_A_READ = 4 << 20
-# Small enough to stay in the processor's cache, and to let other threads in.
-_BYTES_A_BATCH = 256 << 10
-_SAMPLES = 600
-_OVERLAP = 256
-
-
 def by_interest(metrics: Collection[str], logged: Sequence[str]) -> list[str]:
-    return [key for key in dict.fromkeys([*OF_MOST_INTEREST, *logged]) if key in metrics]
+    """Order `metrics` with the key metrics first, and the rest as they were logged."""
+    return [key for key in dict.fromkeys([*KEY_METRICS, *logged]) if key in metrics]
 
 
 def is_drawable(value: object) -> TypeGuard[float]:
@@ -104,13 +104,15 @@ def is_drawable(value: object) -> TypeGuard[float]:
 
 
 class Curves:
+    """The curves of all of a run's metrics, and how far its file has been read."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._begin()
 
     def _begin(self) -> None:
         self._columns = ColumnReader()
-        self._traces: dict[str, Trace] = {}
+        self._curves: dict[str, DownsampledCurve] = {}
         self._gaps: Counter[str] = Counter()
         self._latest: dict[str, float | None] = {}
         self._axes = {"line"}
@@ -124,7 +126,7 @@ class Curves:
         return f"{self._offset} {zlib.crc32(self._last_bytes)}"
 
     def advance(self, folder: Folder, seconds: float) -> None:
-        """Read on, for about this long."""
+        """Read more of the file, for about `seconds`."""
         deadline = time.monotonic() + seconds
         while self._read_on(folder, deadline) and time.monotonic() < deadline:
             pass
@@ -144,10 +146,11 @@ class Curves:
         }
 
     def drawn(self, axis: str) -> list[dict[str, Any]]:
+        """Return each metric's points against `axis`, with the caveats that its chart shows."""
         place, drawn = ("value", "line", *_LOGGED_AXES).index(axis), []
-        for key in by_interest(self._traces.keys() - {axis}, list(self._traces)):
-            trace, sampled = self._traces[key], self._sampled(key)
-            kept = trace.points()
+        for key in by_interest(self._curves.keys() - {axis}, list(self._curves)):
+            curve, sampled = self._curves[key], self._sampled(key)
+            kept = curve.points()
             placed = [point for point in (*kept, *sampled) if not math.isnan(point[place])]
             moves = [b[place] - a[place] for a, b in itertools.pairwise(kept)]
             placed.sort(key=lambda point: point[place])
@@ -156,8 +159,8 @@ class Curves:
                     "metric": key,
                     "x": [point[place] for point in placed],
                     "y": [point[0] for point in placed],
-                    "count": trace.count,
-                    "is_thinned": len(kept) < trace.count,
+                    "count": curve.count,
+                    "is_downsampled": len(kept) < curve.count,
                     "lacks_axis": len(placed) < len(kept) + len(sampled),
                     "doubles_back": any(
                         move < 0 or (move == 0 and axis not in _COARSE_AXES) for move in moves
@@ -169,7 +172,7 @@ class Curves:
         return drawn
 
     def _read_on(self, folder: Folder, deadline: float) -> bool:
-        """Whether there is more."""
+        """Read the next part of the file, and return whether there is more."""
         overlap = len(self._last_bytes)
         self._size, data = folder.read_or_nothing(FILE, self._offset - overlap, _BYTES_A_READ)
         if not data.startswith(self._last_bytes):  # It was trimmed to a checkpoint, or begun anew.
@@ -198,7 +201,7 @@ class Curves:
         axes = [columns.get(axis) for axis in _LOGGED_AXES]
 
         @functools.cache
-        def place_of(row: int) -> Point:
+        def place_of(row: int) -> CurvePoint:
             return self._lines + row + 1, *(_on_axis(axis and axis[row]) for axis in axes)
 
         for key, column in columns.items():
@@ -212,12 +215,12 @@ class Curves:
             if key in AXES and values:
                 self._axes.add(key)
             self._latest[key] = latest
-            self._traces.setdefault(key, Trace()).extend(
+            self._curves.setdefault(key, DownsampledCurve()).extend(
                 values,
                 lambda index: (values[index], *place_of(rows[index])),  # noqa: B023
             )
 
-    def _sampled(self, key: str) -> list[Point]:
+    def _sampled(self, key: str) -> list[CurvePoint]:
         lines_a_byte = self._lines / max(1, self._offset)
         return [
             (row[key], round(offset * lines_a_byte), *(_on_axis(row.get(x)) for x in _LOGGED_AXES))
@@ -231,7 +234,7 @@ def _on_axis(value: object) -> float:
 
 
 def _drawable(column: Sequence[Any]) -> tuple[Sequence[int], Sequence[float]]:
-    """The rows that have a number, and those numbers."""
+    """Return the rows that have a number, and those numbers."""
     with contextlib.suppress(TypeError, OverflowError):
         if is_drawable(sum(column, 0.0)):
             return range(len(column)), column
@@ -240,7 +243,7 @@ def _drawable(column: Sequence[Any]) -> tuple[Sequence[int], Sequence[float]]:
 
 
 def _gaps(column: Sequence[Any]) -> list[int]:
-    """The rows with NaN or an infinity, which `roving.log` writes as null."""
+    """Return the rows with NaN or an infinity, which `roving.log` writes as null."""
     return [
         row
         for row, value in enumerate(column)

@@ -1,4 +1,4 @@
-"""Sending a run's file. Only pictures and videos are shown, since a run may write HTML or SVG."""
+"""Send a run's files. Only pictures and videos are shown, since a run may write HTML or SVG."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def kind_of(name: str) -> str:
 async def response(
     name: str, wanted: str, read: Callable[[int, int], Awaitable[Piece]]
 ) -> Response:
-    """`wanted` is the Range header, with which a browser seeks in a video."""
+    """Stream a file, or the part that the Range header `wanted` asks for, as in seeking a video."""
     size = (await read(0, 0)).size
     start, end, status = 0, size, 200
     shown = _SHOWN.get(_ending(name))

@@ -1,7 +1,7 @@
-"""Work that may wait on an engine or a disk, done so that no request waits for long.
+"""Run calls that may wait on a cluster or a disk in the background, so that no request hangs.
 
-A browser opens six connections to a server, and six that hang would freeze the page. So a call
-that is slow is answered with a ticket, with which the page asks again.
+A browser opens six connections to a server, and six that hang would freeze the page. So a slow call
+is answered with an id, with which the page asks again.
 """
 
 import asyncio
@@ -16,28 +16,33 @@ from roving._dashboard.storage import Missing
 from roving._errors import Unreachable
 
 SECONDS_TO_WAIT = 1.5
-MOST_IN_A_LANE = 24
+MOST_CALLS_PER_TARGET = 24
 _SECONDS_TO_COLLECT = 60
 
 
-class Ticket(NamedTuple):
+class BackgroundCall(NamedTuple):
+    """A call in a thread of its own, and the target that it may be waiting for."""
+
     id: str
-    lane: str
+    target: str
     outcome: "asyncio.Future[Any]"
 
 
-class Tickets:
-    """Only the event loop calls this. A lane is a target: a dead one can use up only its own."""
+class BackgroundCalls:
+    """The calls whose results have not been collected. Only the event loop uses this.
+
+    Each target has its own limit on calls, so a dead one cannot hold up the others.
+    """
 
     def __init__(self) -> None:
-        self._tickets: dict[str, Ticket] = {}
+        self._calls: dict[str, BackgroundCall] = {}
         self._asked: dict[str, float] = {}
 
-    def start(self, lane: str, work: Callable[[], Any]) -> Ticket:
+    def start(self, target: str, work: Callable[[], Any]) -> BackgroundCall:
         self._drop_abandoned()
-        waiting = sum(t.lane == lane and not t.outcome.done() for t in self._tickets.values())
-        if waiting >= MOST_IN_A_LANE:
-            raise Unreachable(f"{lane} has not answered the last {waiting} questions.")
+        waiting = sum(c.target == target and not c.outcome.done() for c in self._calls.values())
+        if waiting >= MOST_CALLS_PER_TARGET:
+            raise Unreachable(f"{target} has not answered the last {waiting} questions.")
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
 
@@ -47,34 +52,34 @@ class Tickets:
             except Exception as error:
                 future.set_exception(error)
 
-        # An executor's threads would hold up the exit for as long as an engine hangs.
+        # An executor's threads would hold up the exit for as long as a cluster hangs.
         threading.Thread(target=carry_out, name="roving-dashboard", daemon=True).start()
-        ticket = Ticket(secrets.token_hex(8), lane, asyncio.wrap_future(future))
-        self._tickets[ticket.id], self._asked[ticket.id] = ticket, time.monotonic()
-        return ticket
+        call = BackgroundCall(secrets.token_hex(8), target, asyncio.wrap_future(future))
+        self._calls[call.id], self._asked[call.id] = call, time.monotonic()
+        return call
 
-    def find(self, ticket_id: str) -> Ticket:
-        if ticket_id not in self._tickets:
+    def find(self, call_id: str) -> BackgroundCall:
+        if call_id not in self._calls:
             raise Missing("The dashboard has lost track of this request. It may have been done.")
-        self._asked[ticket_id] = time.monotonic()
-        return self._tickets[ticket_id]
+        self._asked[call_id] = time.monotonic()
+        return self._calls[call_id]
 
-    async def is_ready(self, ticket: Ticket) -> bool:
-        done, _ = await asyncio.wait([ticket.outcome], timeout=SECONDS_TO_WAIT)
+    async def is_ready(self, call: BackgroundCall) -> bool:
+        done, _ = await asyncio.wait([call.outcome], timeout=SECONDS_TO_WAIT)
         return bool(done)
 
-    async def collect(self, ticket: Ticket) -> Any:
-        await asyncio.wait([ticket.outcome])
-        self._drop(ticket)
-        return ticket.outcome.result()
+    async def collect(self, call: BackgroundCall) -> Any:
+        await asyncio.wait([call.outcome])
+        self._drop(call)
+        return call.outcome.result()
 
     def _drop_abandoned(self) -> None:
-        for ticket in list(self._tickets.values()):
-            is_old = time.monotonic() - self._asked[ticket.id] > _SECONDS_TO_COLLECT
-            if is_old and ticket.outcome.done():
-                ticket.outcome.exception()  # Otherwise asyncio would log it.
-                self._drop(ticket)
+        for call in list(self._calls.values()):
+            is_old = time.monotonic() - self._asked[call.id] > _SECONDS_TO_COLLECT
+            if is_old and call.outcome.done():
+                call.outcome.exception()  # Otherwise asyncio would log it.
+                self._drop(call)
 
-    def _drop(self, ticket: Ticket) -> None:
-        self._tickets.pop(ticket.id, None)
-        self._asked.pop(ticket.id, None)
+    def _drop(self, call: BackgroundCall) -> None:
+        self._calls.pop(call.id, None)
+        self._asked.pop(call.id, None)

@@ -1,4 +1,4 @@
-"""Who may call. The dashboard starts programs, so no other site's page may reach it.
+"""Decide who may call. The dashboard starts programs, so no other site's page may reach it.
 
 The token travels in a header and never in a cookie, which a browser would also send to every other
 port of this host. A video or a download cannot set a header, so its link is signed for that file.
@@ -43,8 +43,10 @@ def is_same(given: str, wanted: str) -> bool:
 
 
 class Guard:
+    """ASGI middleware that checks a request's host, origin and token, and adds security headers."""
+
     def __init__(self, app: ASGIApp, token: str, host: str, ip: str) -> None:
-        """`host` is as the user gave it, and `ip` is what it came to."""
+        """Wrap `app`. `host` is the name that the user gave, and `ip` is its address."""
         self._app, self._token = app, token
         self._is_exposed = not ipaddress.ip_address(ip).is_loopback
         self._names = {"localhost", host.lower()}
@@ -81,9 +83,9 @@ class Guard:
         return None
 
     def _is_ours(self, host: str) -> bool:
-        """A stranger's name can be pointed at this machine, and an address cannot.
+        """Whether a `Host` header names this server. Any port will do, since a tunnel changes it.
 
-        Any port will do, since a tunnel changes it.
+        Names must be known ones, because another site can point its own name at this machine.
         """
         if not (match := _HOST.fullmatch(host)):
             return False

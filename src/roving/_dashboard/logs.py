@@ -1,4 +1,4 @@
-"""Pages of a log, and a search of it in steps. Places are byte offsets, so size does not matter."""
+"""Page through a log, and search it in steps. Places are byte offsets, so size does not matter."""
 
 import re
 from typing import Any
@@ -15,7 +15,7 @@ _ESCAPES = re.compile(
 
 
 def page_before(folder: Folder, name: str, end: int | None) -> dict[str, Any]:
-    """With no `end`, the last page."""
+    """Return the page that ends at `end`, or the last page if that is None."""
     size, start, data = _read_before(folder, name, end, PAGE_BYTES)
     cut = data.find(b"\n", 0, len(data) - 1) + 1 if start else 0
     return _page(size, start + cut, data[cut:])
@@ -29,7 +29,7 @@ def page_after(folder: Folder, name: str, start: int) -> dict[str, Any]:
 
 
 def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
-    """One step back from `end`: a match for each line, newest first, and where to go on from."""
+    """Search one step back from `end`. Returns the matching lines, newest first, and where it got."""
     size, start, data = _read_before(folder, name, end, SEARCH_BYTES)
     wanted, lowered = text.encode().lower(), data.lower()
     # The first line is the next step's. If it is very long, the steps overlap instead.
@@ -46,7 +46,7 @@ def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, A
 
 
 def _read_before(folder: Folder, name: str, end: int | None, most: int) -> tuple[int, int, bytes]:
-    """The file's size, where the bytes begin, and the bytes."""
+    """Read up to `most` bytes before `end`. Returns the file's size, their offset, and the bytes."""
     if end is None:
         size, data = folder.read(name, -most, most)
         return size, size - len(data), data
@@ -56,7 +56,7 @@ def _read_before(folder: Folder, name: str, end: int | None, most: int) -> tuple
 
 
 def _page(size: int, start: int, data: bytes) -> dict[str, Any]:
-    """`next` is where the next page begins: a last line that is still growing is sent again."""
+    """Split bytes into a page's lines. `next` is set so that an unfinished line is sent again."""
     *whole, rest = data.split(b"\n")
     lines, offset = [], start
     for line in [*whole, rest] if rest else whole:
@@ -68,7 +68,7 @@ def _page(size: int, start: int, data: bytes) -> dict[str, Any]:
 
 
 def _as_a_terminal_shows(line: bytes) -> str:
-    """A progress bar goes back to the line's start, and writes over it."""
+    """Decode a line without its escapes, or what a progress bar has written over."""
     shown = line.rstrip(b"\r").rpartition(b"\r")[2]
     return _ESCAPES.sub("", shown.decode(errors="replace"))
 
@@ -76,7 +76,5 @@ def _as_a_terminal_shows(line: bytes) -> str:
 def _excerpt(data: bytes, start: int, end: int) -> str:
     before = re.split(rb"[\r\n]", data[max(0, start - _AROUND_A_MATCH) : start])[-1]
     after = re.split(rb"[\r\n]", data[end : end + _AROUND_A_MATCH])[0]
-    cut_before, cut_after = (len(part) == _AROUND_A_MATCH for part in (before, after))
-    return (
-        "…" * cut_before + _as_a_terminal_shows(before + data[start:end] + after) + "…" * cut_after
-    )
+    opening, closing = ("…" if len(part) == _AROUND_A_MATCH else "" for part in (before, after))
+    return opening + _as_a_terminal_shows(before + data[start:end] + after) + closing

@@ -22,7 +22,7 @@ _PAUSE_HERE = 0.5
 _STALE_SECONDS = 45
 
 
-class Sight(NamedTuple):
+class PolledStatus(NamedTuple):
     state: str
     """A run's; or `checking` before the first answer, and `unknown` while there is none."""
     reason: str = ""
@@ -36,12 +36,12 @@ class Sight(NamedTuple):
 class _Watched:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
-        self.sight = Sight("checking")
+        self.status = PolledStatus("checking")
         self.problem = ""
         self.asked = self.seen = self.changed = self.opened = self.due = 0.0
 
 
-class Lookout:
+class StatusPoller:
     def __init__(self, target: str) -> None:
         self._target = target
         self._watched: dict[str, _Watched] = {}
@@ -66,9 +66,9 @@ class Lookout:
             self._wanted = time.time()
             if self._idle.is_set() and self._next():
                 self._idle.clear()
-                threading.Thread(target=self._ask_all, name="roving-lookout", daemon=True).start()
+                threading.Thread(target=self._ask_all, name="roving-poller", daemon=True).start()
 
-    def favour(self, entry: Entry) -> None:
+    def prioritise(self, entry: Entry) -> None:
         """Its page is open."""
         if (watched := self._watched.get(entry.id)) and watched.due < math.inf:
             watched.opened = time.time()
@@ -81,16 +81,18 @@ class Lookout:
         if is_new and not self._outage and time.time() - self._asking_since < 1:
             self._idle.wait(max(0, deadline - time.monotonic()))
 
-    def sight(self, entry: Entry) -> Sight:
+    def status(self, entry: Entry) -> PolledStatus:
         watched, now = self._watched.get(entry.id) or _Watched(entry), time.time()
-        sight = watched.sight
+        status = watched.status
         # On SSH one host may be down while the rest answer, so a fresh answer still counts.
         is_overdue = now > watched.due + SECONDS_OF_SILENCE
         if problem := watched.problem or (self.trouble if is_overdue else ""):
-            last_state = sight.state if watched.seen else ""
-            return Sight("unknown", problem, as_of=watched.seen or None, last_state=last_state)
-        is_stale = sight.state in LIVE and now - watched.seen > _STALE_SECONDS
-        return sight._replace(as_of=watched.seen) if is_stale else sight
+            last_state = status.state if watched.seen else ""
+            return PolledStatus(
+                "unknown", problem, as_of=watched.seen or None, last_state=last_state
+            )
+        is_stale = status.state in LIVE and now - watched.seen > _STALE_SECONDS
+        return status._replace(as_of=watched.seen) if is_stale else status
 
     def _next(self) -> _Watched | None:
         now = time.time()
@@ -111,21 +113,21 @@ class Lookout:
         is_here = watched.entry.settings.get("backend", "local") == "local"
         self._asking_since = watched.asked = time.time()
         try:
-            status = Tracker(watched.entry).summary()
+            summary = Tracker(watched.entry).summary()
         except Exception as error:  # Engines' own clients raise what they like.
             is_ours = isinstance(error, RovingError)
             watched.problem = str(error) if is_ours else f"{type(error).__name__}: {error}"
             self._outage = watched.problem if isinstance(error, Unreachable) else ""
             watched.due = time.time() + 2 * _SHORTEST_PAUSE
         else:
-            sight = Sight(status.state, status.reason, status.exit_status, status.host)
+            status = PolledStatus(summary.state, summary.reason, summary.exit_status, summary.host)
             watched.seen = time.time()
-            if sight != watched.sight:
-                watched.sight, watched.changed = sight, watched.seen
+            if status != watched.status:
+                watched.status, watched.changed = status, watched.seen
             watched.problem = self._outage = ""
             pause = min(max((watched.seen - watched.changed) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             watched.due = watched.seen + (_PAUSE_HERE if is_here else pause)
-            if sight.state not in LIVE:
+            if status.state not in LIVE:
                 watched.due = math.inf
         self._asking_since = math.inf
         if not is_here:  # The whole site shares this engine.

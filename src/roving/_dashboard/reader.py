@@ -1,7 +1,7 @@
-"""Reading inside one run folder, and nowhere else.
+"""Read files inside one run folder, and nowhere else.
 
-A run can write links in its folder, so a name is resolved, held against the folder, and then opened
-a step at a time with no link allowed: one that is swapped in meanwhile leads nowhere.
+A run can write links in its folder. So a name is resolved, checked against the folder, and then
+opened a step at a time with no link allowed: one that is swapped in meanwhile leads nowhere.
 
 This is also sent as a program into a driver's job, so it needs only Python 3.8.
 """
@@ -22,7 +22,7 @@ _SAMPLE_BYTES = 16384
 
 
 def read(root: str, name: str, offset: int, length: int) -> tuple[int, bytes]:
-    """The file's size, and some of it. An offset below 0 counts from the end."""
+    """Return the file's size, and up to `length` bytes. An offset below 0 counts from the end."""
     with _opened(root, name, stat.S_IFREG) as file:
         size = os.fstat(file).st_size
         start = max(0, size + offset) if offset < 0 else min(offset, size)
@@ -30,7 +30,7 @@ def read(root: str, name: str, offset: int, length: int) -> tuple[int, bytes]:
 
 
 def sample(root: str, name: str, count: int) -> tuple[int, bytes]:
-    """The file's size, and `count` lines at even distances. One that is too long is left empty."""
+    """Return the file's size, and `count` evenly spaced lines. A very long one is left empty."""
     with _opened(root, name, stat.S_IFREG) as file:
         size, lines = os.fstat(file).st_size, []
         for index in range(1, count + 1):
@@ -42,7 +42,7 @@ def sample(root: str, name: str, count: int) -> tuple[int, bytes]:
 
 
 def listing(root: str, below: str) -> tuple[int, bytes]:
-    """Whether there are more, and as JSON each file's name, size and time. Shallow ones first."""
+    """List files, shallow ones first. Returns whether there are more, and their facts as JSON."""
     files: list[tuple[str, int, float]] = []
     folders, seen = collections.deque([below]), 0
     while folders and seen <= _MOST_FILES:
@@ -92,7 +92,7 @@ def _opened(root: str, name: str, kind: int) -> Iterator[int]:
 
 
 def main(request: str) -> None:
-    """Answers with a line that is the number, or the error's and its words, and then the bytes."""
+    """Run one function, and print a line with its number or its error, and then its bytes."""
     function, *arguments = json.loads(request)
     try:
         number, data = globals()[function](*arguments)

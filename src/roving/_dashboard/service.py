@@ -1,7 +1,4 @@
-"""What the page can ask about runs, and do to them. Any of it may wait for an engine.
-
-What has happened to a run: its driver's `events.jsonl`, between its submission and its end.
-"""
+"""What the page can ask about runs, and do to them. Any of it may wait for a cluster."""
 
 import contextlib
 import functools
@@ -18,7 +15,7 @@ from roving._dashboard import downloads, form
 from roving._dashboard.catalog import Catalog
 from roving._dashboard.curves import Curves
 from roving._dashboard.guard import signature
-from roving._dashboard.poller import LIVE, Sight
+from roving._dashboard.poller import LIVE, PolledStatus
 from roving._dashboard.storage import Folder, Whereabouts
 from roving._errors import RovingError
 from roving._messages import chroniclers, notice
@@ -31,82 +28,31 @@ _TAIL_BYTES = 256 << 10
 _LEVELS = {"failed": "error", "finished": "info", "stopped": "info", "running": "info"}
 
 
-class Event(msgspec.Struct):
-    time: float | None
-    """None for how things stand now, and for an end that left no time."""
-    level: str
-    text: str
-
-
-def written(folder: Folder) -> tuple[list[Event], str]:
-    """The driver's, and a note if some are left out."""
-    size, tail = folder.read_or_nothing("events.jsonl", -_TAIL_BYTES, _TAIL_BYTES)
-    events = []
-    for line in tail.split(b"\n")[:-1]:
-        with contextlib.suppress(ValueError):
-            events.append(msgspec.json.decode(line, type=Event))
-    note = f"Only the last {len(events):,} of the driver's events are shown."
-    return events, note if size > len(tail) else folder.note
-
-
-def history(entry: Entry, sight: Sight, folder: Folder | str) -> dict[str, Any]:
-    """Newest first. `folder` is text if it cannot be reached: the rest is still worth knowing."""
-    events: list[Event] = []
-    note, record = folder if isinstance(folder, str) else "", None
-    if isinstance(folder, Folder):
-        try:
-            events, note = written(folder)
-            record = None if sight.state in LIVE else folder.record()
-        except RovingError as error:
-            note = str(error)
-    began = f"Submitted to {entry.target}." if entry.id else "Its folder was made."
-    if events and sight.reason and sight.reason in events[-1].text:
-        sight = sight._replace(reason="")
-    # A folder that is used again keeps its predecessor's events.
-    earlier = sum((event.time or math.inf) < entry.created for event in events) if entry.id else 0
-    events.insert(earlier, Event(entry.created or None, "info", began))
-    events += _standing(sight, record)
-    return {"events": events[::-1], "note": note}
-
-
-def _standing(sight: Sight, record: Record | None) -> list[Event]:
-    if sight.state == "checking":
-        return []
-    words = {"unknown": "Its state is unknown", "pending": "Pending"}
-    text = words.get(sight.state, sight.state.capitalize())
-    text += f" on {sight.host}" * bool(sight.host and sight.state == "running")
-    text += f" with status {sight.exit_status}" * bool(sight.exit_status)
-    text += f": {sight.reason}" if sight.reason and sight.state in LIVE else f". {sight.reason}"
-    ended = None
-    if record and record.state == sight.state:
-        with contextlib.suppress(ValueError):
-            ended = datetime.fromisoformat(record.updated).timestamp()
-    return [Event(ended, _LEVELS.get(sight.state, "warning"), text.strip())]
-
-
 _RUNS_WITH_CURVES = 12
 _SECONDS_FOR_FIRST_CURVES, _SECONDS_FOR_LATER_CURVES = 0.2, 1.0
 
 
-class Service:
+class DashboardService:
+    """The operations behind the routes. Each runs in a thread of its own, and returns JSON data."""
+
     def __init__(self, token: str) -> None:
         self.catalog = Catalog()
         self._token = token
         self._whereabouts = Whereabouts()
         self._curves_of = functools.lru_cache(_RUNS_WITH_CURVES)(lambda key: Curves())
-        self._heard = threading.local()
-        chroniclers.append(self._hear)
+        self._submission = threading.local()
+        chroniclers.append(self._collect_warning)
 
     def close(self) -> None:
-        chroniclers.remove(self._hear)
+        chroniclers.remove(self._collect_warning)
         self._whereabouts.close()
 
     def folder(self, key: str) -> Folder:
-        entry, sight = self.catalog.find(key)
-        return self._whereabouts.folder(entry, sight.state)
+        entry, status = self.catalog.find(key)
+        return self._whereabouts.folder(entry, status.state)
 
     def curves(self, key: str, axis: str, known: str) -> dict[str, Any]:
-        """Without the points, if the page has this `version` already."""
+        """Return a run's curves, without their points if `known` is their present version."""
         folder, curves = self.folder(key), self._curves_of(key)
         if not Tracker(self.catalog.find(key)[0]).owns_metrics(None):
             folder = Folder(os.devnull, "It has not started, and has no metrics yet.")
@@ -121,8 +67,8 @@ class Service:
         return summary | {"axis": axis, "version": version, "curves": drawn, "note": folder.note}
 
     def workers(self, key: str) -> dict[str, Any]:
-        entry, sight = self.catalog.find(key)
-        if sight.state != "running":
+        entry, status = self.catalog.find(key)
+        if status.state != "running":
             return {"workers": [], "note": ""}
         if not entry.job:
             return {"workers": [], "note": "It is not in the index, so its driver cannot be asked."}
@@ -132,13 +78,13 @@ class Service:
             return {"workers": [], "note": str(error)}
 
     def events(self, key: str) -> dict[str, Any]:
-        entry, sight = self.catalog.find(key)
-        if sight.state == "unknown" and not entry.has_folder_here:
-            return history(entry, sight, "Its driver's own events cannot be read just now.")
+        entry, status = self.catalog.find(key)
+        if status.state == "unknown" and not entry.has_folder_here:
+            return _history(entry, status, "Its driver's own events cannot be read just now.")
         try:
-            return history(entry, sight, self.folder(key))
+            return _history(entry, status, self.folder(key))
         except RovingError as error:
-            return history(entry, sight, str(error))
+            return _history(entry, status, str(error))
 
     def record(self, key: str) -> dict[str, Any]:
         folder = self.folder(key)
@@ -157,7 +103,7 @@ class Service:
             }
             for file in files
         ]
-        cut = f"The folder has more files than these {len(files):,}." * has_more
+        cut = f"The folder has more files than these {len(files):,}." if has_more else ""
         return {"files": listed, "note": folder.note or cut}
 
     def stop(self, key: str) -> dict[str, Any]:
@@ -170,8 +116,8 @@ class Service:
         return {}
 
     def submit(self, filled: form.Form) -> dict[str, Any]:
-        self._heard.warnings = warnings = list[str]()
-        notice.cache_clear()  # Each submission is told what an earlier one was.
+        self._submission.warnings = warnings = list[str]()
+        notice.cache_clear()  # Or a warning would reach only the first submission.
         run = form.send(filled, self.catalog.is_going)
         return {
             "name": run.name,
@@ -179,11 +125,74 @@ class Service:
             "warnings": warnings,
         }
 
-    def _hear(self, level: str, text: str) -> None:
-        """Whoever fills in the form is not watching the terminal. Each call has its own thread."""
-        if level == "warning" and hasattr(self._heard, "warnings"):
-            self._heard.warnings.append(text)
+    def _collect_warning(self, level: str, text: str) -> None:
+        """Keep a submission's warnings for the page, whose user is not watching the terminal."""
+        if level == "warning" and hasattr(self._submission, "warnings"):
+            self._submission.warnings.append(text)
 
     def _link(self, key: str, name: str) -> str:
         query = urlencode({"name": name, "signature": signature(self._token, key, name)})
         return f"files/{key}?{query}"
+
+
+# A run's events.
+
+
+class RunEvent(msgspec.Struct):
+    """A line of a run's Events tab."""
+
+    time: float | None
+    """The Unix time, or None for the present state and for an end that recorded no time."""
+    level: str
+    text: str
+
+
+def _driver_events(folder: Folder) -> tuple[list[RunEvent], str]:
+    """Read the driver's `events.jsonl`. Returns its events, and a note if some are left out."""
+    size, tail = folder.read_or_nothing("events.jsonl", -_TAIL_BYTES, _TAIL_BYTES)
+    events = []
+    for line in tail.split(b"\n")[:-1]:
+        with contextlib.suppress(ValueError):
+            events.append(msgspec.json.decode(line, type=RunEvent))
+    note = f"Only the last {len(events):,} of the driver's events are shown."
+    return events, note if size > len(tail) else folder.note
+
+
+def _history(entry: Entry, status: PolledStatus, folder: Folder | str) -> dict[str, Any]:
+    """Return a run's submission, its driver's events and its present state, newest first.
+
+    If the folder cannot be reached, `folder` is the reason, and the rest is still returned.
+    """
+    events: list[RunEvent] = []
+    note, record = folder if isinstance(folder, str) else "", None
+    if isinstance(folder, Folder):
+        try:
+            events, note = _driver_events(folder)
+            record = None if status.state in LIVE else folder.record()
+        except RovingError as error:
+            note = str(error)
+    began = f"Submitted to {entry.target}." if entry.id else "Its folder was made."
+    if events and status.reason and status.reason in events[-1].text:
+        status = status._replace(reason="")
+    # A folder that is used again keeps its predecessor's events.
+    earlier = sum((event.time or math.inf) < entry.created for event in events) if entry.id else 0
+    events.insert(earlier, RunEvent(entry.created or None, "info", began))
+    events += _status_events(status, record)
+    return {"events": events[::-1], "note": note}
+
+
+def _status_events(status: PolledStatus, record: Record | None) -> list[RunEvent]:
+    if status.state == "checking":
+        return []
+    words = {"unknown": "Its state is unknown", "pending": "Pending"}
+    text = words.get(status.state, status.state.capitalize())
+    if status.host and status.state == "running":
+        text += f" on {status.host}"
+    if status.exit_status:
+        text += f" with status {status.exit_status}"
+    text += f": {status.reason}" if status.reason and status.state in LIVE else f". {status.reason}"
+    ended = None
+    if record and record.state == status.state:
+        with contextlib.suppress(ValueError):
+            ended = datetime.fromisoformat(record.updated).timestamp()
+    return [RunEvent(ended, _LEVELS.get(status.state, "warning"), text.strip())]

@@ -22,11 +22,15 @@ _BLANK = b"0" * 64
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's contents: arrays by name, and facts that JSON can hold."""
+
     tensors: Mapping[str, "NDArray[Any]"]
     facts: Mapping[str, Any]
 
 
 class Damaged(UsageError):
+    """A checkpoint's file is not whole, or is not a checkpoint."""
+
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
         self.evidence = f"{path} is damaged: {reason}."
@@ -41,6 +45,7 @@ def file_name(attempt: int, iteration: int) -> str:
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
+    """Return a checkpoint's bytes, with a checksum that was taken while its own digits were zeros."""
     from safetensors.numpy import save
 
     facts = json.dumps({"format": FORMAT, **checkpoint.facts}, allow_nan=False)
@@ -54,6 +59,7 @@ def encode(checkpoint: Checkpoint) -> bytes:
 
 
 def read(path: Path) -> Checkpoint:
+    """Read a checkpoint and verify its checksum. Raises `Damaged` if that fails."""
     from safetensors.numpy import load
 
     try:
@@ -73,12 +79,15 @@ def read(path: Path) -> Checkpoint:
 
 
 def paths(folder: Path) -> list[Path]:
-    """The checkpoints of a run folder, oldest first."""
+    """List the checkpoints of a run folder, oldest first."""
     return matching(folder / "checkpoints", NAME)
 
 
 def newest_good(folder: Path) -> tuple[Path, Checkpoint] | None:
-    """None if the run has no checkpoint yet; an error if it has only damaged ones."""
+    """Read the newest undamaged checkpoint, or return None if the run has none yet.
+
+    If all of them are damaged, this raises `UsageError`.
+    """
     damage: list[str] = []
     for path in reversed(paths(folder)):
         try:

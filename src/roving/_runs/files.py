@@ -1,6 +1,6 @@
-"""Writing files so that a crash, or a full disk, leaves the old content or the new.
+"""The files of runs: writing them safely, and finding them by a run's name.
 
-What a run may be called, and the path that a name stands for.
+A file is written so that a crash, or a full disk, leaves either the old content or the new.
 """
 
 import errno
@@ -20,6 +20,8 @@ PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.roving-partial")
 
 notices = logging.getLogger("roving.runs")
 
+RUNS = Path("runs")
+_RUN_NAME = re.compile(r"\w[\w.-]{0,199}")
 _OUT_OF_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -50,7 +52,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
-    """The entries of `folder` whose whole name matches, in order of name."""
+    """List the entries of `folder` whose whole name matches, in order of name."""
     try:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -82,12 +84,11 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-RUNS = Path("runs")
-
-_RUN_NAME = re.compile(r"\w[\w.-]{0,199}")
+# Runs' names, and the paths that they stand for.
 
 
 def refuse_as_name(name: str) -> None:
+    """Raise `UsageError` unless `name` can name a run."""
     if not isinstance(name, str) or not _RUN_NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot name a run: use letters, digits, '.', '_' and '-', "
@@ -96,12 +97,16 @@ def refuse_as_name(name: str) -> None:
 
 
 def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
+    """Return a run's folder: `out` if that is given, or else the usual place for its name."""
     refuse_as_name(name)
-    return _home_of_names() / name if out is None else as_path("out", out)
+    return _runs_folder() / name if out is None else as_path("out", out)
 
 
-def _home_of_names() -> Path:
-    """A job's copy of the working folder ends with the job, and a sweep's runs may share theirs."""
+def _runs_folder() -> Path:
+    """Return the folder that holds named runs: `runs`, or in some jobs the job's own run folder.
+
+    A job's copy of the working folder ends with the job, and a sweep's runs may share theirs.
+    """
     has_own = RUN_DIR in os.environ and (BUNDLE in os.environ or POINT in os.environ)
     return Path(os.environ[RUN_DIR]) if has_own else RUNS
 
@@ -118,9 +123,9 @@ def safe_name(text: str) -> str:
 
 
 def find(run: str | os.PathLike[str]) -> Path:
-    """The path that the user means by a run's name, a folder or a file."""
+    """Return the path that the user means by a run's name, a folder or a file."""
     given = as_path("run", run)
-    places = given, _home_of_names() / given, RUNS / given
+    places = given, _runs_folder() / given, RUNS / given
     if found := [path for path in places if os.path.exists(path)]:
         # A run often shares its name with the package that holds its environment.
         return next(filter(_can_be_read, found), found[0])

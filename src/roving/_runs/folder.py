@@ -1,4 +1,7 @@
-"""A run folder in the hands of its driver."""
+"""`RunFolder`: how a training driver opens, resumes and writes its run folder.
+
+Every write checks the lease first, so a driver that has been replaced changes nothing.
+"""
 
 import os
 import re
@@ -45,7 +48,7 @@ _OWN_FILES = {
 
 
 def read_best(folder: Path) -> Checkpoint | None:
-    """The file that holds a run's best policy, unless it is missing or damaged."""
+    """Read the checkpoint of a run's best policy, or return None if it is missing or damaged."""
     if not os.path.exists(folder / BEST):
         return None
     try:
@@ -56,9 +59,11 @@ def read_best(folder: Path) -> Checkpoint | None:
 
 
 class RunFolder:
-    """One attempt at a run. Opening takes the lease and rewinds to the last good checkpoint.
+    """One attempt at a run. Opening it takes the lease and rewinds to the last good checkpoint.
 
-    A run that is older than a setting was made with what `defaults` has for it.
+    `resumed` is that checkpoint, or None for a new run. If the run is older than a setting, it is
+    taken to have been made with the value in `defaults`. Leaving the `with` block records how the
+    attempt ended.
     """
 
     def __init__(
@@ -131,6 +136,7 @@ class RunFolder:
             self._is_withdrawn = True
 
     def update(self, **changes: Any) -> None:
+        """Change fields of the record, and write `run.json`."""
         self._lease.check()
         self._record = replace(self._record, updated=_now(), **changes)
         write_whole(self.path / "run.json", self._record.encode())
@@ -140,7 +146,7 @@ class RunFolder:
         self._metrics.append(row)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """A row for each iteration, with what a callback logged for it."""
+        """Return a row for each iteration, merged with what a callback logged for it."""
         rows: dict[int, dict[str, Any]] = {}
         for line in read_metrics(self.path / _METRICS):
             if "iteration" in line:
@@ -148,10 +154,11 @@ class RunFolder:
         return list(rows.values())
 
     def taking_logs(self, take: Callable[[dict[str, Any]], None]) -> AbstractContextManager[None]:
-        """Within it, `roving.log` is for this folder, and calls `take`."""
+        """Return a context in which `roving.log` belongs to this folder, and calls `take`."""
         return logging_to(self.path, take)
 
     def save_checkpoint(self, iteration: int, checkpoint: Checkpoint, *, keep: int) -> None:
+        """Write a checkpoint, and delete all but the newest `keep`."""
         self._lease.check()
         # A checkpoint must never be ahead of the metrics that led to it.
         self._metrics.sync()
@@ -168,7 +175,7 @@ class RunFolder:
         write_whole(self.path / BEST, checkpoints.encode(checkpoint))
 
     def save_snapshot(self, iteration: int, checkpoint: Checkpoint) -> None:
-        """Unlike checkpoints, these are all kept."""
+        """Write a snapshot of the policy. Unlike checkpoints, snapshots are all kept."""
         self._lease.check()
         path = self.path / "snapshots" / f"{iteration:09d}.safetensors"
         with writing(path):
@@ -176,7 +183,7 @@ class RunFolder:
             write_whole(path, checkpoints.encode(checkpoint))
 
     def rewrite_table(self, text: str) -> None:
-        """The plain log follows the metrics, which may have been rewound."""
+        """Replace the table's log, so that it agrees with metrics that have been rewound."""
         self._lease.check()
         with writing(self.path / _TABLE):
             (self.path / _TABLE).unlink(missing_ok=True)
@@ -187,7 +194,7 @@ class RunFolder:
         self._append(self.path / _TABLE, text)
 
     def log(self, text: str) -> Path:
-        """Keep details that are too long for the terminal, and say where."""
+        """Append details that are too long for the terminal to a log, and return its path."""
         path = self.path / "logs" / f"driver-{self._lease.attempt:06d}.log"
         self._append(path, f"{_now()} {text}\n")
         return path
@@ -200,7 +207,7 @@ class RunFolder:
                 file.write(text)
 
     def _finish_renames(self) -> None:
-        """A rename that failed may have deleted its target, and left the only copy hidden."""
+        """Restore files whose rename failed after deleting its target, leaving a hidden copy."""
         with writing(self.path):
             for partial in sorted(matching(self.path, PARTIAL), key=os.path.getmtime, reverse=True):
                 target = self.path / PARTIAL.sub(r"\1", partial.name)
@@ -211,18 +218,19 @@ class RunFolder:
                         disk.rename(str(partial), str(target))
 
     def _clear(self, *, everything: bool) -> None:
-        doomed = [path for sub in _OWN_FILES for path in matching(self.path / sub, PARTIAL)]
+        unwanted = [path for sub in _OWN_FILES for path in matching(self.path / sub, PARTIAL)]
         if everything:
-            doomed += _own_files(self.path)
+            unwanted += _own_files(self.path)
         with writing(self.path):
-            for path in doomed:
+            for path in unwanted:
                 path.unlink(missing_ok=True)
 
     def _rewind(self) -> Checkpoint | None:
+        """Return the newest good checkpoint, and discard what was written after it."""
         path, checkpoint = checkpoints.newest_good(self.path) or (None, None)
         if path and checkpoint:
             self._refuse_other_run(checkpoint.facts["run"])
-            # Set aside, damaged files cannot push good ones out when old ones are pruned.
+            # Rename damaged files, so that they cannot push good ones out when pruning.
             with writing(path.parent):
                 for newer in checkpoints.paths(self.path):
                     if newer > path:

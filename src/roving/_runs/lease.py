@@ -28,7 +28,9 @@ _FILLING_SECONDS = 5.0
 _ATTEMPT = re.compile(r"\d{6}\.json")
 
 
-class Holder(msgspec.Struct, frozen=True):
+class LeaseHolder(msgspec.Struct, frozen=True):
+    """The contents of an attempt's file: the driver that holds the lease, and until when."""
+
     host: str
     pid: int
     pid_namespace: str
@@ -36,7 +38,7 @@ class Holder(msgspec.Struct, frozen=True):
     expires: float
     submission: str = ""
     start: str = ""
-    """Under a keeper: which submission this driver is, and which start of its command."""
+    """In a launched run, which start of the submission's command this driver is."""
     token: str = ""
 
     def is_here(self) -> bool:
@@ -59,7 +61,10 @@ class Holder(msgspec.Struct, frozen=True):
 
 
 class Lease:
-    """Takes `folder`, or says who has it. A thread renews the lease until `release`."""
+    """A driver's hold on a run folder, which a thread renews until `release`.
+
+    Making one takes the folder, or raises a `UsageError` that says who has it.
+    """
 
     def __init__(self, folder: Path, seconds: float = LEASE_SECONDS) -> None:
         self._folder = folder
@@ -74,6 +79,7 @@ class Lease:
         self._renewer.start()
 
     def check(self) -> None:
+        """Raise `RovingError` if the folder has been deleted, or taken over by another driver."""
         if self._is_deleted():
             raise RovingError(
                 f"{self._folder} was deleted or moved while this driver was using it. The driver "
@@ -138,7 +144,7 @@ class Lease:
         except OSError as error:
             raise unreadable(file, error) from error
         try:
-            holder = msgspec.json.decode(content, type=Holder)
+            holder = msgspec.json.decode(content, type=LeaseHolder)
         except (msgspec.DecodeError, UnicodeDecodeError):
             if abs(age) < _FILLING_SECONDS:
                 raise UsageError(
@@ -146,7 +152,8 @@ class Lease:
                     "Choose another folder with --out or --name."
                 ) from None
             return
-        # The engine has given that one up. If it still lives, cut off, its next write stops it.
+        # An earlier start of this submission has been given up. If that driver is only cut off,
+        # its next write stops it.
         is_ours = holder.submission == os.environ.get(RUN_ID)
         self.is_restart = is_ours and holder.start != os.environ.get(START, "")
         if holder.is_live() and not self.is_restart:
@@ -170,16 +177,17 @@ def attempts(folder: Path) -> list[Path]:
     return matching(folder / "attempts", _ATTEMPT)
 
 
-def live_holder(folder: Path) -> Holder | None:
-    for file in attempts(folder)[-1:]:
+def live_holder(folder: Path) -> LeaseHolder | None:
+    """Return the driver that holds a folder now, if there is one."""
+    if files := attempts(folder):
         with suppress(OSError, msgspec.DecodeError):
-            holder = msgspec.json.decode(file.read_bytes(), type=Holder)
+            holder = msgspec.json.decode(files[-1].read_bytes(), type=LeaseHolder)
             return holder if holder.is_live() else None
     return None
 
 
 def _this_process(token: str, expires: float) -> bytes:
-    holder = Holder(
+    holder = LeaseHolder(
         host=socket.gethostname(),
         pid=os.getpid(),
         pid_namespace=_pid_namespace(),
@@ -193,7 +201,7 @@ def _this_process(token: str, expires: float) -> bytes:
 
 
 def _pid_namespace() -> str:
-    """Containers can share a host's name without seeing its processes."""
+    """Identify this pid namespace, since containers can share a host's name but not its pids."""
     try:
         return os.readlink("/proc/self/ns/pid")
     except OSError:

@@ -1,7 +1,8 @@
-"""Copies what a run needs to be resumed to an fsspec store. Its keeper runs this now and then.
+"""Copy the files that a run needs for resuming to an fsspec store.
 
-The copy may be all that is left of a run, so it can be resumed from at every moment, and
-another run of the same name never overwrites it.
+The job runner runs this module as a program now and then, and each time it makes one pass. The copy
+may be all that is left of a run, so it can be resumed from at every moment, and another run of the
+same name never overwrites it.
 """
 
 import json
@@ -37,8 +38,8 @@ _MIRRORED = (
 _EXTRAS = {"s3": "s3", "s3a": "s3"}
 
 
-class Memory(msgspec.Struct):
-    """What one pass tells the next."""
+class MirrorState(msgspec.Struct):
+    """What one pass tells the next, through a file."""
 
     copied: dict[str, list[int]] | None = None
     """The size and time of each file that is in the store. None until the store has been seen."""
@@ -48,7 +49,7 @@ class Memory(msgspec.Struct):
 
 
 def check(url: str) -> str | None:
-    """Returns the path, if the store is just a folder."""
+    """Check that fsspec knows the URL's protocol. Returns its path if it is a plain folder."""
     import fsspec
 
     protocol = _protocol(url)
@@ -58,7 +59,7 @@ def check(url: str) -> str | None:
 
 
 def extras(url: str) -> set[str]:
-    """Those of Roving's extras that an image needs to reach the store."""
+    """Return the extras of Roving that an image needs in order to reach the store."""
     return {extra} if (extra := _EXTRAS.get(_protocol(url) or "")) else set()
 
 
@@ -82,6 +83,8 @@ def _protocol(url: str) -> str | None:
 
 
 class Mirror:
+    """A run folder and its copy in a store."""
+
     def __init__(self, folder: Path, url: str) -> None:
         import fsspec
         from fsspec.implementations.local import LocalFileSystem
@@ -92,24 +95,30 @@ class Mirror:
         if self._is_folder and os.path.realpath(self._root) == os.path.realpath(folder):
             raise UsageError(f"{self._root} is the run's own folder")
 
-    def update(self, memory: Memory) -> None:
-        if memory.copied is None:
-            memory.copied = {name: [] for name in self._take_over(memory)}
-        copied = memory.copied
+    def update(self, state: MirrorState) -> None:
+        """Copy what has changed since the last pass, and record that in `state`."""
+        if state.copied is None:
+            state.copied = {name: [] for name in self._take_over(state)}
+        copied = state.copied
         self._copy_attempt(copied)
         for name, version in self._files():
             if copied.get(name) != version and self._put(name):
                 copied[name] = version
-        # Only now, and only for a newer one, so that the store is never without a checkpoint.
+        # Delete old checkpoints last, and never all, so that the store always has one.
         kept = [name for name in copied if name.startswith("checkpoints/")]
         gone = [name for name in kept if not (self._folder / name).exists()]
-        for name in gone if len(gone) < len(kept) else ():
+        if len(gone) == len(kept):
+            return
+        for name in gone:
             with suppress(FileNotFoundError):
                 self._store.rm_file(f"{self._root}/{name}")
             del copied[name]
 
-    def _take_over(self, memory: Memory) -> list[str]:
-        """The checkpoints that earlier starts of this run left in the store."""
+    def _take_over(self, state: MirrorState) -> list[str]:
+        """Return the checkpoints that earlier starts of this run left in the store.
+
+        If the store holds another run, or a longer one, that is moved aside.
+        """
         try:
             theirs = msgspec.json.decode(
                 self._store.cat_file(f"{self._root}/run.json"), type=Record
@@ -128,14 +137,14 @@ class Mirror:
         )
         if not (is_another or is_ahead):
             return [name for name in names if name.startswith("checkpoints/")]
-        memory.set_aside = self._set_aside(names, theirs)
+        state.set_aside = self._set_aside(names, theirs)
         return []
 
     def _set_aside(self, names: list[str], theirs: Record) -> str:
         aside = f"{self._root}.{re.sub('[^0-9T]', '', theirs.updated[:19])}"
         for name in names:
             if self._is_folder:
-                self._make_room_for(f"{aside}/{name}")
+                self._make_parent_of(f"{aside}/{name}")
             self._store.cp_file(f"{self._root}/{name}", f"{aside}/{name}")
         # run.json goes last, so that a pass which is cut off is taken up by the next.
         for name in sorted(names, key=lambda name: name == "run.json"):
@@ -143,13 +152,13 @@ class Mirror:
         return aside
 
     def _copy_attempt(self, copied: dict[str, list[int]]) -> None:
-        """A restored run must count its attempts on, or its new checkpoints would seem oldest."""
-        for path in attempts(self._folder)[-1:]:
-            if (name := f"attempts/{path.name}") not in copied:
-                # As a lease that has run out, so that the copy can be resumed at once.
-                nobody = {"host": "", "pid": 0, "pid_namespace": "", "process_started": 0}
-                self._write(name, json.dumps({**nobody, "expires": 0}).encode())
-                copied[name] = []
+        """Copy the attempt's number, or a restored run's new checkpoints would sort as oldest."""
+        files = attempts(self._folder)
+        if files and (name := f"attempts/{files[-1].name}") not in copied:
+            # Write it as a lease that has run out, so that the copy can be resumed at once.
+            nobody = {"host": "", "pid": 0, "pid_namespace": "", "process_started": 0}
+            self._write(name, json.dumps({**nobody, "expires": 0}).encode())
+            copied[name] = []
 
     def _files(self) -> Iterator[tuple[str, list[int]]]:
         for path in (path for pattern in _MIRRORED for path in sorted(self._folder.glob(pattern))):
@@ -161,7 +170,7 @@ class Mirror:
                 yield path.relative_to(self._folder).as_posix(), [found.st_size, found.st_mtime_ns]
 
     def _put(self, name: str) -> bool:
-        """False if the run has deleted the file meanwhile."""
+        """Copy one file. Returns False if the run has deleted it meanwhile."""
         try:
             self._write(name, self._folder / name)
         except FileNotFoundError:
@@ -181,16 +190,16 @@ class Mirror:
         )
         # Asking S3 for a folder asks about the bucket, which a key for one prefix may not do.
         if not self._store.async_impl:
-            self._make_room_for(target)
+            self._make_parent_of(target)
         try:
             send()
         except FileNotFoundError:
-            self._make_room_for(target)
+            self._make_parent_of(target)
             send()
         if self._is_folder:
             disk.rename(partial, target)
 
-    def _make_room_for(self, target: str) -> None:
+    def _make_parent_of(self, target: str) -> None:
         self._store.makedirs(target.rpartition("/")[0], exist_ok=True)
 
 
@@ -199,7 +208,9 @@ def _last_iteration(names: list[str]) -> int:
     return max((int(re.split("[-.]", each[0])[1]) for each in found if each), default=0)
 
 
-def _news(before: Memory, now: Memory, folder: Path, has_ended: bool) -> Iterator[str]:
+def _changes_to_report(
+    before: MirrorState, now: MirrorState, folder: Path, has_ended: bool
+) -> Iterator[str]:
     if now.set_aside and (has_ended or not before.set_aside):
         yield f"The mirror held another run of this name, or a longer one: see {now.set_aside}."
     if now.failure and has_ended:
@@ -214,9 +225,9 @@ def _news(before: Memory, now: Memory, folder: Path, has_ended: bool) -> Iterato
 
 
 def _say(line: str, logs: Path, has_ended: bool) -> None:
-    """On some backends, a keeper's own output goes nowhere."""
+    """Print a line and log it too, since on some backends the job runner's output is lost."""
     say(line)
-    # Until the command has ended, its keeper would write over an addition to its log.
+    # Until the command has ended, the job runner would write over an addition to its log.
     outputs = sorted(logs.glob("output-*.log"))[-1:] if has_ended else []
     for path in (logs / "mirror.log", *outputs):
         with suppress(OSError), path.open("a", errors="backslashreplace") as log:
@@ -224,18 +235,22 @@ def _say(line: str, logs: Path, has_ended: bool) -> None:
 
 
 def main(url: str) -> None:
-    # Ctrl-C is for the run. Its keeper makes a last pass afterwards.
+    # Ctrl-C is for the run. The job runner makes a last pass afterwards.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    folder, notes = Path(os.environ[RUN_DIR]), Path(os.environ[WORK_DIR], "mirrored.json")
-    before = msgspec.json.decode(notes.read_bytes(), type=Memory) if notes.exists() else Memory()
+    folder, state_file = Path(os.environ[RUN_DIR]), Path(os.environ[WORK_DIR], "mirrored.json")
+    before = (
+        msgspec.json.decode(state_file.read_bytes(), type=MirrorState)
+        if state_file.exists()
+        else MirrorState()
+    )
     has_ended = getattr(read_record(folder), "exit_status", None) is not None
     now = msgspec.structs.replace(before, failure="")
     try:
         Mirror(folder, url).update(now)
     except Exception as error:
         now.failure = str(error).rstrip(".") or repr(error)
-    write_whole(notes, msgspec.json.encode(now))
-    for line in _news(before, now, folder, has_ended):
+    write_whole(state_file, msgspec.json.encode(now))
+    for line in _changes_to_report(before, now, folder, has_ended):
         _say(line, folder / "logs", has_ended)
     sys.exit(bool(now.failure))
 

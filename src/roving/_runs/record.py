@@ -1,6 +1,7 @@
-"""`run.json`: what a run is, what it ran on, and how it stands.
+"""Read and write a run's `run.json` and `metrics.jsonl`.
 
-`metrics.jsonl`: one JSON object a line, only ever appended to within an attempt.
+The record says what a run is, what it ran on, and how it stands. The metrics are one JSON object a
+line, and within an attempt they are only ever appended to.
 """
 
 import json
@@ -16,7 +17,7 @@ from roving._runs.files import FORMAT, refuse_newer_format, unreadable, write_wh
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """A reader ignores keys that it does not know, so a key added later needs a default."""
+    """The contents of `run.json`. A key that is added later needs a default, for older runs."""
 
     format: int = FORMAT
     name: str
@@ -39,7 +40,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     exit_status: int | None = None
 
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for an attempt to continue this run, as JSON would hold it."""
+        """Return what must stay the same for an attempt to continue this run, as JSON has it."""
         fixed = {"algorithm": self.algorithm, "environment": self.environment, "seed": self.seed}
         identity = dict(json.loads(json.dumps(fixed | self.settings)))
         if start := identity.get("init_from"):
@@ -52,7 +53,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_record(folder: Path) -> Record | None:
-    """None if `run.json` is missing, damaged or another program's."""
+    """Read a folder's `run.json`, or return None if it is missing, damaged or not Roving's."""
     path = folder / "run.json"
     try:
         content = json.loads(path.read_bytes())
@@ -73,7 +74,10 @@ def as_record(content: object, path: Path) -> Record | None:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Keys that one side lacks do not count: a later release may add a setting."""
+    """Describe each value that has changed, except where one side lacks the key.
+
+    A later release may add a setting, and that must not keep a run from resuming.
+    """
     return [
         f"{key} was {_as_typed(before[key])} and is now {_as_typed(now[key])}"
         for key in now
@@ -87,8 +91,11 @@ def _as_typed(value: object) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
+# The metrics.
+
+
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Every whole line. A crash can tear the last one, or fill it with zeros."""
+    """Read every whole line of metrics. A crash can tear the last one, or fill it with zeros."""
     try:
         lines = path.read_bytes().split(b"\n")[:-1]
     except FileNotFoundError:
@@ -116,6 +123,8 @@ def trim_metrics(path: Path, last_iteration: int) -> None:
 
 
 class MetricsWriter:
+    """Appends rows to `metrics.jsonl`, with no buffer of its own."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with writing(path):

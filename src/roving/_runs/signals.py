@@ -1,4 +1,4 @@
-"""Holding back SIGINT and SIGTERM until a driver has saved its work."""
+"""Hold back SIGINT and SIGTERM until a driver has saved its work."""
 
 import signal
 import threading
@@ -13,11 +13,11 @@ class Interrupted(RovingError):
 
 
 class DeferredSignals:
-    """Inside this block a signal only makes `check` raise, so it never lands in mid-write.
+    """A block in which a signal only makes `check` raise, so that it never interrupts a write.
 
-    At the end of the block the signal goes on to the handler that it was meant for. A second
-    Ctrl-C raises at once, for a driver that is stuck in the user's code. Python lets only the
-    main thread handle signals; in any other, this does nothing.
+    At the end of the block the signal goes on to the handler that it was meant for. A second Ctrl-C
+    raises at once, for a driver that is stuck in the user's code. Python lets only the main thread
+    handle signals, so in any other this does nothing.
     """
 
     def __init__(self) -> None:

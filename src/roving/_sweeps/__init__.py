@@ -1,1 +1,1 @@
-"""Many independent runs of one command."""
+"""Sweeps: many independent runs of one command, which docs/sweeps.md describes."""

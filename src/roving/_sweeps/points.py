@@ -1,6 +1,7 @@
-"""The parameters of a sweep's runs: from a grid, a list or random draws.
+"""The parameters of a sweep's runs, from a grid, a list or random draws.
 
-Values stay text, as they were written: `1e-3`, `007` and `no` reach the command unchanged.
+One run's parameters are a *point*. Their values stay text, as they were written, so `1e-3`, `007`
+and `no` reach the command unchanged.
 """
 
 import csv
@@ -21,17 +22,18 @@ from roving._errors import UsageError
 MOST_RUNS = 10_000
 
 Point = dict[str, str]
-Draw = Callable[[random.Random], str]
-Space = dict[str, Sequence[object] | Draw]
+Sampler = Callable[[random.Random], str]
+SearchSpace = dict[str, Sequence[object] | Sampler]
 
 _KEY = r"[^\W\d][\w.-]*"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_KEY})\}}")
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?)")
 _DISTRIBUTION = re.compile(r"(uniform|loguniform|randint) *\((.*)\)")
-_LONGEST_FOLDER = 100
+_LONGEST_FOLDER_NAME = 100
 
 
 def gather(grid: Sequence[str], file: str | None, samples: int | None) -> list[Point]:
+    """Return the points that `--grid` or `--from` gives, or `samples` of them."""
     if bool(grid) == bool(file):
         raise UsageError("Give either --grid KEY=A,B,C or --from FILE.")
     source = _read(file) if file else _grid(grid)
@@ -57,26 +59,27 @@ def describe(point: Point) -> str:
 
 
 def folder_of(point: Point) -> str:
-    """It depends on the parameters alone, so a sweep that has grown finds its earlier runs."""
+    """Name a run's folder by its parameters alone, so that a grown sweep finds its earlier runs."""
     pairs = sorted(point.items())
     name = ",".join(f"{key}={value}" for key, value in pairs)
     # Some file systems do not tell capitals from small letters.
-    if len(name) <= _LONGEST_FOLDER and re.fullmatch(
-        r"[a-z0-9_.+-]*", "".join(map("".join, pairs))
-    ):
+    is_plain = re.fullmatch(r"[a-z0-9_.+-]*", "".join(key + value for key, value in pairs))
+    if is_plain and len(name) <= _LONGEST_FOLDER_NAME:
         return name
     digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
-    return re.sub(r"[^A-Za-z0-9_.+=,-]+", "_", name)[:_LONGEST_FOLDER] + f"-{digest}"
+    return re.sub(r"[^A-Za-z0-9_.+=,-]+", "_", name)[:_LONGEST_FOLDER_NAME] + f"-{digest}"
 
 
 def fill(text: str, point: Point) -> str:
-    """Braces around anything but a parameter's name are left as they are."""
+    """Put a point's values in place of `{KEY}`. Braces around anything else are left alone."""
     return _PLACEHOLDER.sub(lambda found: point.get(found[1], found[0]), text)
 
 
 def refuse_unused(point: Point, texts: Sequence[str]) -> None:
+    """Raise `UsageError` if a parameter is in none of `texts`, or a placeholder has no parameter."""
     named = {name for text in texts for name in _PLACEHOLDER.findall(text)}
-    for key in [key for key in point if key not in named]:
+    if unused := [key for key in point if key not in named]:
+        key = unused[0]
         nearest = get_close_matches(key, named - point.keys(), n=1)
         hint = f" It has {{{nearest[0]}}}." if nearest else ""
         raise UsageError(
@@ -89,8 +92,8 @@ def refuse_unused(point: Point, texts: Sequence[str]) -> None:
             )
 
 
-def _grid(assignments: Sequence[str]) -> Space:
-    space: Space = {}
+def _grid(assignments: Sequence[str]) -> SearchSpace:
+    space: SearchSpace = {}
     for text in assignments:
         key, _, values = (part.strip() for part in text.partition("="))
         if not values:
@@ -98,7 +101,7 @@ def _grid(assignments: Sequence[str]) -> Space:
         if key in space:
             raise UsageError(f"--grid names {key} twice. Give all its values at once, as A,B,C.")
         listed = [value.strip() for value in next(csv.reader([values], skipinitialspace=True))]
-        space[key] = _special(key, values) or _expand(key, listed)
+        space[key] = _range_or_sampler(key, values) or _expand(key, listed)
         if "" in listed and '""' not in values:
             raise UsageError(f'--grid {text} has an empty value. If that is meant, write it as "".')
     return space
@@ -121,7 +124,7 @@ def _expand(key: str, values: Iterable[str]) -> list[str]:
     return [each for value in values for each in _range(key, value) or [value]]
 
 
-def _special(key: str, text: str) -> list[str] | Draw | None:
+def _range_or_sampler(key: str, text: str) -> list[str] | Sampler | None:
     if not (found := _DISTRIBUTION.fullmatch(text)):
         return _range(key, text)
     kind = found[1]
@@ -140,7 +143,7 @@ def _special(key: str, text: str) -> list[str] | Draw | None:
     return lambda source: f"{math.exp(source.uniform(math.log(low), math.log(high))):.6g}"
 
 
-def _product(space: Space) -> list[Point]:
+def _product(space: SearchSpace) -> list[Point]:
     points: list[Point] = [{}]
     for key, values in space.items():
         if callable(values):
@@ -150,8 +153,8 @@ def _product(space: Space) -> list[Point]:
     return points
 
 
-def _draw(space: Space, samples: int) -> list[Point]:
-    """The same each time, and more samples begin with the same ones."""
+def _draw(space: SearchSpace, samples: int) -> list[Point]:
+    """Draw distinct points. They are the same each time, and more samples only add to them."""
     _refuse_too_many(samples)
     sources = {key: random.Random(key) for key in space}
     drawn: dict[str, Point] = {}
@@ -171,8 +174,8 @@ def _refuse_too_many(count: int) -> None:
         raise UsageError(f"A sweep can have {MOST_RUNS:,} runs, and this has more. Add --samples.")
 
 
-def _read(path: str) -> Space | list[Point]:
-    """A list of tables is the runs themselves, and one table is a grid."""
+def _read(path: str) -> SearchSpace | list[Point]:
+    """Read a file of parameters: a list of tables is the runs, and one table is a grid."""
     content = _parse(path, read_text(path))
     if isinstance(content, dict) and len(content) == 1:  # TOML has no list at its top.
         (only,) = content.values()
@@ -191,9 +194,9 @@ def _read(path: str) -> Space | list[Point]:
     return [{key: _text(row[key]) for key in content[0]} for row in content]
 
 
-def _values(path: str, key: str, given: object) -> Sequence[object] | Draw:
+def _values(path: str, key: str, given: object) -> Sequence[object] | Sampler:
     if not isinstance(given, list):
-        return _special(key, _text(given)) or [_text(given)]
+        return _range_or_sampler(key, _text(given)) or [_text(given)]
     if not given:
         raise UsageError(f"In {path}, {key} has no values.")
     return _expand(key, map(_text, given))

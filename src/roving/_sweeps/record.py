@@ -22,7 +22,7 @@ def digest(value: object) -> str:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    """Empty if `sweep.json` is missing, damaged or another program's."""
+    """Read a folder's `sweep.json`, or return {} if it is missing, damaged or not Roving's."""
     content = _json_in(folder)
     is_ours = isinstance(content, dict) and content.keys() >= {"command", "env", "runs"}
     return content if is_ours else {}
@@ -44,14 +44,14 @@ def refuse_folder_of_sweep(folder: Path) -> None:
 
 
 def passed_values(env: Iterable[str], variables: Mapping[str, str]) -> dict[str, str]:
-    """A digest of each value that `-e KEY` takes from the shell."""
+    """Return a digest of each value that `-e KEY` takes from the shell."""
     return {key: digest(variables[key]) for key in sorted(env) if "=" not in key}
 
 
 def extended(
     folder: Path, command: list[str], env: object, passed: dict[str, str], runs: Iterable[str]
 ) -> dict[str, Any]:
-    """The folder's record with these runs added, unless it is another sweep's."""
+    """Return the folder's record with these runs added. Raises if it is another sweep's."""
     path, earlier = folder / FILE, read(folder)
     if not earlier and _json_in(folder) is not None:
         raise UsageError(f"{path} is another program's. Choose another --name or --out.")

@@ -18,6 +18,8 @@ _OWN_COLUMNS = "run", "state", "folder"
 
 
 class Row(NamedTuple):
+    """One run's line in the table of results."""
+
     run: str
     state: str
     reason: str
@@ -27,7 +29,7 @@ class Row(NamedTuple):
 
 
 def last_metrics(folder: str) -> dict[str, Any]:
-    """The last value of each key: the run's own, then those of a training that its script began."""
+    """Return the last value of each metric: the run's own, then those of a training within it."""
     own, submission = _last_in(Path(folder)), _submission_in(Path(folder))
     # A training that this run never opened is a predecessor's.
     trainings = [
@@ -58,6 +60,7 @@ def metric_names(rows: Sequence[Row]) -> list[str]:
 
 
 def ranked(rows: Sequence[Row], metric: str | None, lowest_first: bool) -> list[Row]:
+    """Sort the rows by `metric`, with those that lack it last."""
     if not metric:
         return list(rows)
     if metric not in (names := metric_names(rows)):
@@ -85,7 +88,7 @@ def write_csv(rows: Sequence[Row], path: Path) -> None:
 
 
 def _cell(value: object) -> str:
-    """A spreadsheet would run text that begins like a formula."""
+    """Format a cell, and quote text that a spreadsheet would run as a formula."""
     text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
     is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
     return (

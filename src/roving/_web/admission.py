@@ -23,7 +23,7 @@ from typing import Any
 from roving._messages import notice
 
 STATE_KEY = "roving.connection"
-"""Where a request's ASGI state has its `Connection`."""
+"""Where a request's ASGI state has its `AcceptedConnection`."""
 
 # Whatever the limit on descriptors, since TLS takes 256 KB for each.
 _MOST_ANONYMOUS = 1024
@@ -40,7 +40,7 @@ def trust(scope: Mapping[str, Any]) -> None:
     connection.admission.trust(connection)
 
 
-class Connection:
+class AcceptedConnection:
     """An accepted socket. Its protocol sets `lost` when it has closed."""
 
     def __init__(self, admission: "Admission", accepted: socket.socket) -> None:
@@ -56,17 +56,17 @@ class Admission:
         self,
         listening: socket.socket,
         tls: ssl.SSLContext | None,
-        make_protocol: Callable[[Connection], asyncio.Protocol],
+        make_protocol: Callable[[AcceptedConnection], asyncio.Protocol],
     ) -> None:
         self._listening, self._tls, self._make_protocol = listening, tls, make_protocol
         self._loop = asyncio.get_running_loop()
         self._most = _most_connections()
         self._most_trusted = self._most * 2 // 3
         # In both, the next to be displaced is first.
-        self._anonymous: OrderedDict[Connection, None] = OrderedDict()
-        self._trusted: OrderedDict[Connection, None] = OrderedDict()
-        self._tasks: dict[Connection, asyncio.Task[None]] = {}
-        """Of all that hold a descriptor, as a displaced one does for a few turns of the loop."""
+        self._anonymous: OrderedDict[AcceptedConnection, None] = OrderedDict()
+        self._trusted: OrderedDict[AcceptedConnection, None] = OrderedDict()
+        self._tasks: dict[AcceptedConnection, asyncio.Task[None]] = {}
+        """The task of each connection with a descriptor, which a displaced one keeps briefly."""
         self._resuming: asyncio.TimerHandle | None = None
         listening.setblocking(False)
 
@@ -74,7 +74,7 @@ class Admission:
         self._loop.add_reader(self._listening, self._accept)
 
     def stop(self) -> None:
-        """Accept no more. Those that are open stay so."""
+        """Stop accepting connections, and leave the open ones open."""
         self._loop.remove_reader(self._listening)
         if self._resuming:
             self._resuming.cancel()
@@ -87,7 +87,7 @@ class Admission:
         if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=seconds)
 
-    def trust(self, connection: Connection) -> None:
+    def trust(self, connection: AcceptedConnection) -> None:
         if connection in self._trusted:
             self._trusted.move_to_end(connection)
         elif connection in self._anonymous:
@@ -122,7 +122,7 @@ class Admission:
                     "being closed to make room."
                 )
                 self._close(oldest)
-            connection = Connection(self, accepted)
+            connection = AcceptedConnection(self, accepted)
             self._anonymous[connection] = None
             self._tasks[connection] = self._loop.create_task(self._serve(connection))
 
@@ -131,7 +131,7 @@ class Admission:
         self.stop()
         self._resuming = self._loop.call_later(_SECONDS_TO_RETRY, self.start)
 
-    async def _serve(self, connection: Connection) -> None:
+    async def _serve(self, connection: AcceptedConnection) -> None:
         make_protocol = partial(self._make_protocol, connection)
         try:
             with suppress(OSError):  # The handshake failed, which is for the client to report.
@@ -143,20 +143,20 @@ class Admission:
             self._forget(connection)
             del self._tasks[connection]
 
-    def _close(self, connection: Connection) -> None:
+    def _close(self, connection: AcceptedConnection) -> None:
         self._forget(connection)
         # Closing the transport would wait for the client to read, and a handshake has none yet.
         # After this, its next read or write fails, and it closes itself.
         with suppress(OSError):
             connection.socket.shutdown(socket.SHUT_RDWR)
 
-    def _forget(self, connection: Connection) -> None:
+    def _forget(self, connection: AcceptedConnection) -> None:
         self._anonymous.pop(connection, None)
         self._trusted.pop(connection, None)
 
 
 def _most_connections() -> int:
-    """The number that leaves a quarter of the descriptors to the rest of the process."""
+    """Return the number of connections that leaves a quarter of the descriptors for other uses."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit == resource.RLIM_INFINITY:
         limit = 1 << 16

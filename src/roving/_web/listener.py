@@ -26,18 +26,23 @@ _SWITCH_SECONDS = 0.0005
 
 
 class Address(NamedTuple):
+    """Where a server listens, and the files of its TLS certificate if it has one."""
+
     host: str
     port: int
     certificate: str | None = None
     key: str | None = None
-    """Unless it is in the certificate's file."""
+    """The key's file, unless the key is in the certificate's file."""
 
 
 class Listener:
-    """It takes the port at once, so that a wrong one is refused before a run folder is touched."""
+    """A listening port, and the thread that serves an application on it.
+
+    The port is taken at once, so that a wrong one is refused before a run folder is touched.
+    """
 
     def __init__(self, address: Address, offers_tls: bool = True) -> None:
-        """`offers_tls` is whether its command has the flags, for a warning to name."""
+        """Take the port. `offers_tls` says whether a warning may suggest the command's TLS flags."""
         self._tls = _tls_context(address.certificate, address.key) if address.certificate else None
         self._socket = _listen(address.host, address.port)
         self._thread: threading.Thread | None = None
@@ -50,11 +55,11 @@ class Listener:
         warn_if_exposed(self.ip, bool(self._tls), offers_tls)
 
     def serve(self, app: Callable[..., Awaitable[None]]) -> None:
-        """Returns once calls are being answered."""
-        from roving._web.server import Server
+        """Start serving `app` in a thread, and return once calls are being answered."""
+        from roving._web.server import HttpServer
 
         raise_descriptor_limit()
-        self._server = Server(app, self._socket, self._tls)
+        self._server = HttpServer(app, self._socket, self._tls)
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._thread = threading.Thread(target=self._server.run, name="roving-server", daemon=True)
         self._thread.start()
@@ -68,6 +73,7 @@ class Listener:
                 )
 
     def check(self, wait_seconds: float = 0) -> None:
+        """Raise `RovingError` if the server's thread has ended, or ends within `wait_seconds`."""
         if self._thread:
             self._thread.join(wait_seconds)
             if not self._thread.is_alive():

@@ -16,7 +16,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from roving._web.admission import STATE_KEY, Admission, Connection
+from roving._web.admission import STATE_KEY, AcceptedConnection, Admission
 
 _KEEP_ALIVE_SECONDS = 75
 _SECONDS_TO_FINISH = 1
@@ -25,7 +25,7 @@ _MOST_BYTES_BESIDE_A_BODY = 1 << 20
 _MOST_PIPELINED = 128
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     """Serves an ASGI application on a socket that is listening already."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
         self._admission.close_all()  # Uvicorn does not know of those in a handshake.
         await self._admission.wait_closed(_SECONDS_TO_FINISH)
 
-    def _make_protocol(self, connection: Connection) -> asyncio.Protocol:
+    def _make_protocol(self, connection: AcceptedConnection) -> asyncio.Protocol:
         return _QuickProtocol(self.config, self.server_state, {STATE_KEY: connection})
 
 
@@ -83,6 +83,8 @@ class _SlowProtocol(_ReportsLoss, H11Protocol):
 
 
 class _QuickProtocol(_ReportsLoss, HttpToolsProtocol):
+    """Uvicorn's httptools protocol, with bounds on headers and on pipelined requests."""
+
     _earlier: Sequence[RequestResponseCycle] = ()
     """The requests that were unanswered when the last one was pipelined behind them."""
     # The rest are of the request that is arriving.
@@ -135,7 +137,7 @@ class _QuickProtocol(_ReportsLoss, HttpToolsProtocol):
         super().connection_lost(exc)
 
     def _hand_over(self) -> None:
-        """The slow parser reads this request again, declines the offer, and keeps the client."""
+        """Pass the connection to the slow parser, which rereads the request and declines upgrades."""
         self.connections.discard(self)
         slow = _SlowProtocol(self.config, self.server_state, self.app_state)
         slow.connection_made(self.transport)

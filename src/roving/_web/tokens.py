@@ -18,11 +18,11 @@ VARIABLE = "ROVING_TOKEN"
 class Token(NamedTuple):
     value: str
     file: Path | None
-    """Where it is kept, if it was made."""
+    """The file that keeps the token, if Roving made it."""
 
 
 def given_token(token: str | None = None) -> str | None:
-    """`token`, or else the variable's."""
+    """Return `token`, or else the value of `ROVING_TOKEN`, or None if that is empty."""
     token = str(os.environ.get(VARIABLE, "") if token is None else token).strip()
     if not re.fullmatch(r"[ -~]*", token):
         raise UsageError(
@@ -33,9 +33,9 @@ def given_token(token: str | None = None) -> str | None:
 
 
 def token_for(run: str | os.PathLike[str]) -> Token:
-    """One that is made is kept, so that clients outlive a restart.
+    """Return the user's token, or else one that is made for this run and kept across restarts.
 
-    It is not in the run folder, which is fetched, mirrored and shared.
+    It is not kept in the run folder, which is fetched, mirrored and shared.
     """
     if given := given_token():
         return Token(given, None)

@@ -1,7 +1,7 @@
 // Calls to the server, and knowing whether it is still there.
 
 const TOKEN = "roving-token";
-// The server answers within two seconds, if only with a ticket.
+// The server answers within two seconds, if only with the id of a call to ask about again.
 const MOST_MILLISECONDS = 10_000;
 
 /** Fires `lost`, `found` and `refused`. */
@@ -28,7 +28,7 @@ export async function call(path, { query = {}, body, signal, onWait } = {}) {
   while (status === 202) {
     const seconds = Math.round((Date.now() - began) / 1000);
     onWait?.(`Waiting for ${content.waiting_for || "the target"} to answer (${seconds} s).`);
-    [status, content] = await send(`api/tickets/${content.ticket}`, undefined, signal);
+    [status, content] = await send(`api/calls/${content.call}`, undefined, signal);
   }
   if (status === 401) connection.dispatchEvent(new Event("refused"));
   if (status !== 200) throw new Refusal(status, content);

@@ -175,10 +175,10 @@ function caveatsOf({ series, axis, isLog }) {
   const total = (of) => series.reduce((sum, each) => sum + of(each), 0);
   const [gaps, logged] = [total((each) => each.gaps), total((each) => each.count)];
   const isPartial = series.some((each) => each.isPartial);
-  const isThinned = series.some((each) => each.is_thinned);
+  const isDownsampled = series.some((each) => each.is_downsampled);
   return [
     isPartial && "Partly a sample",
-    isThinned && !isPartial && `Thinned from ${count(logged)} points, highs and lows kept`,
+    isDownsampled && !isPartial && `Thinned from ${count(logged)} points, highs and lows kept`,
     gaps && `${plural(gaps, "line")} with no value (None, NaN or infinite)`,
     series.some((each) => each.doubles_back) && `${axis} repeats or goes back, so several starts or writers may be mixed. Try against line`,
     series.some((each) => each.lacks_axis) && `Lines without ${axis} not drawn`,

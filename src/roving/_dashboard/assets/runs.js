@@ -14,10 +14,10 @@ const COLUMNS = {
   name: ["Run", (a, b) => byText(a.name, b.name)],
   state: ["State", (a, b) => STATES.indexOf(a.state) - STATES.indexOf(b.state)],
   target: ["Target", (a, b) => byText(a.target, b.target)],
-  latest: ["Latest", (a, b) => byText(b.headline?.[0] ?? "", a.headline?.[0] ?? "") || valueOf(b) - valueOf(a)],
+  latest: ["Latest", (a, b) => byText(b.key_metric?.[0] ?? "", a.key_metric?.[0] ?? "") || valueOf(b) - valueOf(a)],
   created: ["Started", (a, b) => b.created - a.created],
 };
-const valueOf = (run) => run.headline?.[1] ?? -Number.MAX_VALUE;
+const valueOf = (run) => run.key_metric?.[1] ?? -Number.MAX_VALUE;
 
 // It outlives the page, so that a look at one run does not undo a selection.
 const selected = new Set();
@@ -140,7 +140,7 @@ function cells(run, select) {
     ),
     h("td.state-cell", stateBadge(run.state), why && h("span.aside", { title: why }, why)),
     h("td.target-cell", run.target || h("span.muted", { title: "A folder under ./runs that is not in the index" }, "folder")),
-    h("td.latest-cell", run.headline && [number(run.headline[1]), h("span.aside", run.headline[0])]),
+    h("td.latest-cell", run.key_metric && [number(run.key_metric[1]), h("span.aside", run.key_metric[0])]),
     h("td.created-cell", { title: moment(run.created) }, ago(run.created)),
   ];
 }

@@ -1,4 +1,4 @@
-"""Every use of the standard library's private names, so that a new Python can break only this."""
+"""Every use of the standard library's private names, so that a new Python can break only this file."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ REGISTERED_REDUCERS: dict[type, Any] = _context.reduction.ForkingPickler._extra_
 
 
 def _util() -> Any:
-    """Imported late: `import roving` comes through here, and must stay quick."""
+    """Import `multiprocessing.util` late, since `import roving` comes here and must stay quick."""
     from multiprocessing import util
 
     return util
@@ -34,7 +34,7 @@ def interpreter_flags() -> list[str]:
 
 
 def chosen_executable() -> str | None:
-    """What `set_executable` was given, if it was called."""
+    """Return what `set_executable` was given, or None if it was not called."""
     from multiprocessing import spawn
 
     executable = os.fsdecode(spawn.get_executable())
@@ -42,7 +42,7 @@ def chosen_executable() -> str | None:
 
 
 def preparation(name: str) -> dict[str, Any]:
-    """What `spawn.prepare` needs to make a worker like this process, `__main__` apart."""
+    """Return what `spawn.prepare` needs to make a worker like this process, except `__main__`."""
     util = _util()
     data = {
         "name": name,
@@ -60,7 +60,7 @@ def preparation(name: str) -> dict[str, Any]:
 
 
 class _Spawner:
-    """How the standard library's own objects send a descriptor to a starting process."""
+    """Stands for the `Popen` through which the standard library's objects send descriptors."""
 
     def __init__(self, wrap_descriptor: Callable[[int], object]) -> None:
         self.DupFd = wrap_descriptor
@@ -71,7 +71,7 @@ class _Spawner:
 
 @contextlib.contextmanager
 def spawning(wrap_descriptor: Callable[[int], object]) -> Iterator[None]:
-    """While this lasts, objects that may only be inherited let themselves be pickled."""
+    """Act as if starting a process, so that objects that may only be inherited can be pickled."""
     outer = _context.get_spawning_popen()
     _context.set_spawning_popen(_Spawner(wrap_descriptor))
     try:
@@ -96,7 +96,7 @@ def resource_tracker_fd() -> int:
 
 
 def borrow_resource_tracker(fetch_fd: Callable[[], int]) -> None:
-    """Use the parent's tracker, if one is ever needed.
+    """Use the parent's resource tracker, if one is ever needed.
 
     A tracker of this process's own would destroy, at its exit, all shared memory that it had used.
     """
@@ -115,7 +115,7 @@ def borrow_resource_tracker(fetch_fd: Callable[[], int]) -> None:
 
 
 def virtual_subclasses(kind: type) -> Any:
-    """Weak references to the classes that have been registered with an abstract one."""
+    """Return weak references to the classes that have been registered with an abstract one."""
     import abc
 
     return abc._get_dump(kind)[0]  # type: ignore[attr-defined]
@@ -126,12 +126,12 @@ def target_of(child: process.BaseProcess) -> object:
 
 
 def forget_child(child: process.BaseProcess | None) -> None:
-    """Let go of one that has ended."""
+    """Remove a process that has ended from the standard library's set of children."""
     _process._children.discard(child)
 
 
 def let_daemon_have_children(child: process.BaseProcess) -> None:
-    """The standard library refuses them to a daemon, and PyTorch's loaders use its processes."""
+    """Clear the flag that keeps a daemon from starting processes, as PyTorch's loaders do."""
     if isinstance(child, Process):
         child._is_daemon, child._config["daemon"] = child.daemon, False  # type: ignore[attr-defined]
 
@@ -142,7 +142,7 @@ def run_as_child(child: process.BaseProcess, parent_sentinel: int) -> int:
 
 @contextlib.contextmanager
 def bootstrapping() -> Iterator[None]:
-    """While this lasts, neither Roving nor the standard library will start a process."""
+    """Forbid starting processes, through Roving or the standard library, within the block."""
     current = _process.current_process()
     was_bootstrapping, current._inheriting = is_bootstrapping(), True
     try:
@@ -176,7 +176,7 @@ def register_manager_transport(serializer: str, listener: object, client: object
 
 
 def server_recipe(manager: Any) -> tuple[Callable[[], Any], list[object]]:
-    """What makes the manager's server, in any process; and the classes that it serves."""
+    """Return a callable that makes the manager's server anywhere, and the classes that it serves."""
     from multiprocessing.managers import State  # type: ignore[attr-defined]
 
     if manager._state.value != State.INITIAL:
@@ -201,7 +201,7 @@ def proxy_uses(proxy: Any, serializer: str) -> bool:
 
 
 def hold_proxy(proxy: Any) -> None:
-    """Count a proxy that was unpickled while its process was starting, which the standard omits."""
+    """Count a reference to a proxy that was unpickled at start-up, which the library omits."""
     if "_close" not in vars(proxy):
         proxy._incref()
 
@@ -213,7 +213,7 @@ def has_semaphores() -> bool:
 
 
 def semaphore_at(address: int, limit: int) -> Any:
-    """The C class behind the standard library's locks, on a `sem_t` that is already in memory."""
+    """Wrap a `sem_t` that is already in memory in the C class behind `multiprocessing`'s locks."""
     import _multiprocessing
 
     not_recursive, no_name = 1, None
@@ -238,7 +238,7 @@ class Process(process.BaseProcess):
         vars(process.BaseProcess)["daemon"].__set__(self, daemonic)
 
     def _start_with(self, popen: Callable[[Any], object]) -> None:
-        """The standard `start`, but for its poll of every other child: see `forget_child`."""
+        """Do as the standard `start` does, without polling the other children: see `forget_child`."""
         this: Any = self
         this._check_closed()
         if self._popen is not None:
@@ -258,4 +258,4 @@ class Process(process.BaseProcess):
 
     @staticmethod
     def _after_fork() -> None:
-        """Nothing was inherited, so there is nothing to reset."""
+        """Do nothing: a worker is not a fork, so it has nothing to reset."""

@@ -39,7 +39,7 @@ def places(tmp_path):
     run_at(folder, 5)
     mirror = Mirror(folder, str(store / "a"))
     mirror.update(state := MirrorState())
-    return folder, store, mirror, memory
+    return folder, store, mirror, state
 
 
 def test_another_programs_record_in_the_store_is_left_alone(places):
@@ -66,14 +66,14 @@ def test_an_older_copy_or_another_run_does_not_overwrite_it(places, other):
 
 
 def test_losing_the_run_folder_does_not_empty_the_mirror(places):
-    folder, store, mirror, memory = places
+    folder, store, mirror, state = places
     shutil.rmtree(folder)
     mirror.update(state)
     assert held(store) == {"a": "5"}
 
 
 def test_a_copy_of_a_running_run_can_be_taken_at_once_as_the_next_attempt(places):
-    folder, store, mirror, memory = places
+    folder, store, mirror, state = places
     Lease(folder).release()
     running = Lease(folder)
     mirror.update(state)

@@ -103,7 +103,7 @@ def test_when_others_have_used_up_the_limit_messages_go_on_or_say_why(scripts, d
     def start_stream():
         sockets.MOST_RETRIES = 3
         try:
-            mp._driver.node.Endpoint("elsewhere", "anything").connect()
+            mp._core.routing.Endpoint("elsewhere", "anything").connect()
         except mp.RovingError as error:
             return str(error)
 

@@ -29,7 +29,7 @@ def page_after(folder: Folder, name: str, start: int) -> dict[str, Any]:
 
 
 def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
-    """Search one step back from `end`. Returns the matching lines, newest first, and where it got."""
+    """Search one step back from `end`. Returns the matches, newest first, and where it stopped."""
     size, start, data = _read_before(folder, name, end, SEARCH_BYTES)
     wanted, lowered = text.encode().lower(), data.lower()
     # The first line is the next step's. If it is very long, the steps overlap instead.
@@ -46,7 +46,7 @@ def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, A
 
 
 def _read_before(folder: Folder, name: str, end: int | None, most: int) -> tuple[int, int, bytes]:
-    """Read up to `most` bytes before `end`. Returns the file's size, their offset, and the bytes."""
+    """Read up to `most` bytes before `end`. Returns the file's size, their offset, and them."""
     if end is None:
         size, data = folder.read(name, -most, most)
         return size, size - len(data), data

@@ -386,8 +386,8 @@ def _describe_failure(
         lines.append(f"Then {_list_names(others)} failed too.")
     if suspects:
         lines.append(
-            f"The cause may be in {_list_names(suspects)}, which printed a traceback before that but did "
-            "not exit."
+            f"The cause may be in {_list_names(suspects)}, which printed a traceback before "
+            "that but did not exit."
         )
     if first.last_lines and not first.exit.is_permanent:
         lines.append(f"All of its output: roving logs {shlex.quote(run)} --job {first.name}")

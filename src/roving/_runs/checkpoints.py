@@ -45,7 +45,7 @@ def file_name(attempt: int, iteration: int) -> str:
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
-    """Return a checkpoint's bytes, with a checksum that was taken while its own digits were zeros."""
+    """Return a checkpoint's bytes. The checksum is taken while its own digits are zeros."""
     from safetensors.numpy import save
 
     facts = json.dumps({"format": FORMAT, **checkpoint.facts}, allow_nan=False)

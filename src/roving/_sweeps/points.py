@@ -76,7 +76,7 @@ def fill(text: str, point: Point) -> str:
 
 
 def refuse_unused(point: Point, texts: Sequence[str]) -> None:
-    """Raise `UsageError` if a parameter is in none of `texts`, or a placeholder has no parameter."""
+    """Raise `UsageError` for a parameter with no placeholder in `texts`, or the reverse."""
     named = {name for text in texts for name in _PLACEHOLDER.findall(text)}
     if unused := [key for key in point if key not in named]:
         key = unused[0]

@@ -42,7 +42,7 @@ class Listener:
     """
 
     def __init__(self, address: Address, offers_tls: bool = True) -> None:
-        """Take the port. `offers_tls` says whether a warning may suggest the command's TLS flags."""
+        """Take the port. `offers_tls` says whether a warning may suggest the flags for TLS."""
         self._tls = _tls_context(address.certificate, address.key) if address.certificate else None
         self._socket = _listen(address.host, address.port)
         self._thread: threading.Thread | None = None

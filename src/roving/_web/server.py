@@ -137,7 +137,7 @@ class _QuickProtocol(_ReportsLoss, HttpToolsProtocol):
         super().connection_lost(exc)
 
     def _hand_over(self) -> None:
-        """Pass the connection to the slow parser, which rereads the request and declines upgrades."""
+        """Pass the client to the slow parser, which rereads the request and declines to upgrade."""
         self.connections.discard(self)
         slow = _SlowProtocol(self.config, self.server_state, self.app_state)
         slow.connection_made(self.transport)

@@ -1,4 +1,4 @@
-"""Every use of the standard library's private names, so that a new Python can break only this file."""
+"""Every use of the standard library's private names, so that a new Python breaks only this file."""
 
 import contextlib
 import functools
@@ -176,7 +176,7 @@ def register_manager_transport(serializer: str, listener: object, client: object
 
 
 def server_recipe(manager: Any) -> tuple[Callable[[], Any], list[object]]:
-    """Return a callable that makes the manager's server anywhere, and the classes that it serves."""
+    """Return a callable that makes the manager's server anywhere, and the classes it serves."""
     from multiprocessing.managers import State  # type: ignore[attr-defined]
 
     if manager._state.value != State.INITIAL:
@@ -238,7 +238,7 @@ class Process(process.BaseProcess):
         vars(process.BaseProcess)["daemon"].__set__(self, daemonic)
 
     def _start_with(self, popen: Callable[[Any], object]) -> None:
-        """Do as the standard `start` does, without polling the other children: see `forget_child`."""
+        """Do as the standard `start` does, but poll no other child: see `forget_child`."""
         this: Any = self
         this._check_closed()
         if self._popen is not None:

@@ -204,7 +204,7 @@ def test_a_run_that_failed_or_was_killed_goes_on_from_its_own_files(tmp_path):
         path = pathlib.Path("checkpoints/step")
         path.write_text(step := str(int(path.read_text()) + 1))
         if step == "2":
-            pathlib.Path(os.environ["SIGNS"], "keeper").write_text(str(os.getppid()))
+            pathlib.Path(os.environ["SIGNS"], "runner").write_text(str(os.getppid()))
             time.sleep(90)
         sys.exit(step == "1")
     """
@@ -212,8 +212,8 @@ def test_a_run_that_failed_or_was_killed_goes_on_from_its_own_files(tmp_path):
     words, step = ("--grid=n=1", "python", "train.py", "{n}"), Path("runs/s/n=1/checkpoints/step")
     sweep(*words, status=1)
     assert step.read_text() == "1"
-    process, keeper = start(*words), tmp_path / "keeper"
-    os.kill(int(wait_until(lambda: keeper.exists() and keeper.read_text())), signal.SIGKILL)
+    process, runner = start(*words), tmp_path / "runner"
+    os.kill(int(wait_until(lambda: runner.exists() and runner.read_text())), signal.SIGKILL)
     process.communicate(timeout=240)
     assert step.read_text() == "2"
     sweep(*words)

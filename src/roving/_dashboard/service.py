@@ -38,18 +38,18 @@ class DashboardService:
     def __init__(self, token: str) -> None:
         self.catalog = Catalog()
         self._token = token
-        self._whereabouts = Whereabouts()
+        self._folders = Whereabouts()
         self._curves_of = functools.lru_cache(_RUNS_WITH_CURVES)(lambda key: Curves())
         self._submission = threading.local()
         chroniclers.append(self._collect_warning)
 
     def close(self) -> None:
         chroniclers.remove(self._collect_warning)
-        self._whereabouts.close()
+        self._folders.close()
 
     def folder(self, key: str) -> Folder:
         entry, status = self.catalog.find(key)
-        return self._whereabouts.folder(entry, status.state)
+        return self._folders.folder(entry, status.state)
 
     def curves(self, key: str, axis: str, known: str) -> dict[str, Any]:
         """Return a run's curves, without their points if `known` is their present version."""

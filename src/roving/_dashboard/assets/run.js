@@ -23,7 +23,7 @@ const TABS = new Map([
   ["details", detailsTab],
 ]);
 
-/** How many seconds a tab should leave between questions. Each one to an engine is an `exec`. */
+/** How many seconds a tab should leave between questions. Each one to a cluster is an `exec`. */
 const pauseFor = (run) => (!mayChange(run) ? 5 : run.is_local ? 1 : 3);
 
 /** Why it failed is in its logs, and so is all there is to see of a run with no metrics. */

@@ -43,6 +43,8 @@ _T = TypeVar("_T")
 
 
 class FoundRun(NamedTuple):
+    """A run's entry in the index, and its latest status."""
+
     entry: Entry
     status: PolledStatus
 
@@ -132,7 +134,7 @@ class Catalog:
         entries: dict[str, Entry] = {}
         unended = defaultdict(list)
         for entry in self._discovery.entries():
-            # By its folder, so that a link outlives a resumption, and `clean --forget`.
+            # The key comes from the folder, so a link outlives resuming and `clean --forget`.
             key = hashlib.sha256(os.fsencode(entry.local)).hexdigest()[:12]
             entries[entry.id if key in entries else key] = entry
             if entry.id and not entry.ending:

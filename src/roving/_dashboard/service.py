@@ -117,7 +117,7 @@ class DashboardService:
 
     def submit(self, filled: form.Form) -> dict[str, Any]:
         self._submission.warnings = warnings = list[str]()
-        notice.cache_clear()  # Or a warning would reach only the first submission.
+        notice.cache_clear()  # Otherwise only the first submission would get a warning.
         run = form.send(filled, self.catalog.is_going)
         return {
             "name": run.name,

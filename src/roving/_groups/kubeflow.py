@@ -436,7 +436,7 @@ def _pod_settings(
     theirs = pod["containers"].pop(int(main.key))
     own = {key: value for key, value in theirs.items() if key not in _ROLE_KEYS}
     pod["containers"].insert(0, own | ({"env": env} if env else {}))
-    if "serviceAccount" in pod:  # Its older name, which would lose to Roving's use of the newer.
+    if "serviceAccount" in pod:  # This older key would lose to Roving's use of the newer one.
         pod.setdefault("serviceAccountName", pod.pop("serviceAccount"))
     keeps_user = bool(target.own_setting("user"))
     beneath = _as_under_kubeflow(pod, keeps_user), target.own_setting("pod_template")

@@ -1,4 +1,4 @@
-"""One driver at a time in a run folder, on file systems that have no working locks.
+"""The lease that admits one driver at a time to a run folder, even where locks do not work.
 
 Attempt N holds the folder from creating `attempts/N.json`, which only one process can do, until
 somebody creates N+1. Nobody does that while N's lease is live. A driver that was cut off for

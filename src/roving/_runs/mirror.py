@@ -26,7 +26,7 @@ from roving._runs.lease import attempts
 from roving._runs.record import Record, differences, read_record
 from roving._variables import RUN_DIR, WORK_DIR
 
-# In this order, so that the metrics are never behind a checkpoint for long.
+# Files are copied in this order, so that the metrics are never behind a checkpoint for long.
 _MIRRORED = (
     "checkpoints/**/*",
     "best.safetensors",

@@ -71,6 +71,8 @@ class HttpServer(uvicorn.Server):
 
 
 class _ReportsLoss(asyncio.Protocol):
+    """A mixin that tells admission control when the connection has closed."""
+
     app_state: dict[str, Any]
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -79,7 +81,7 @@ class _ReportsLoss(asyncio.Protocol):
 
 
 class _SlowProtocol(_ReportsLoss, H11Protocol):
-    pass
+    """Uvicorn's h11 protocol, for a client that has offered an upgrade."""
 
 
 class _QuickProtocol(_ReportsLoss, HttpToolsProtocol):

@@ -16,6 +16,8 @@ VARIABLE = "ROVING_TOKEN"
 
 
 class Token(NamedTuple):
+    """A server's token, and where it came from."""
+
     value: str
     file: Path | None
     """The file that keeps the token, if Roving made it."""

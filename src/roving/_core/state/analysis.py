@@ -79,7 +79,7 @@ def usage(code: types.CodeType, functions: bool = True) -> Usage:
         reads.update(re.findall(r"@(\w+)", texts))  # as in pandas' `query`
         for operation, index in _instructions(each):
             if operation == "LOAD_GLOBAL":
-                reads.add(each.co_names[index >> 1])  # Its lowest bit is a flag.
+                reads.add(each.co_names[index >> 1])  # The lowest bit is a flag.
             elif operation in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 reads.add(each.co_names[index])
             elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
@@ -196,8 +196,10 @@ def _assignments(statement: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None
     """Yield each target that a statement assigns, with its value where the source shows that."""
     if isinstance(statement, ast.AugAssign | ast.AnnAssign):
         yield statement.target, statement.value
-    for target in statement.targets if isinstance(statement, ast.Assign) else ():
-        value = statement.value  # type: ignore[attr-defined]
+    if not isinstance(statement, ast.Assign):
+        return
+    value = statement.value
+    for target in statement.targets:
         if isinstance(target, ast.Tuple):
             yield from itertools.zip_longest(target.elts, getattr(value, "elts", ()))
         else:
@@ -255,7 +257,8 @@ def rebuilding_code(script: Script, name: str) -> types.CodeType | None:
         if is_made or is_part_set or _prepares(statement, name):
             chosen.append(statement)
             parts |= bound_names(statement)
-    if not script.is_guarded:  # Its statements are the program's work, but for a lone definition.
+    if not script.is_guarded:
+        # With no guard, statements are the program's work, so only a lone definition may run.
         makers = [each for each in chosen if name in bound_names(each)]
         chosen = makers if len(makers) == 1 and isinstance(makers[0], _DEFINITIONS) else []
     if not chosen or any(map(_truncates, chosen)):
@@ -542,7 +545,9 @@ def _configured_by(statement: ast.stmt) -> str | None:
 def registered(source: str, main: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield a library and a definition for each decorator that has "register" in its name."""
     for name, paths in decorators(source).items():
-        for path in paths if name in main else ():
+        if name not in main:
+            continue
+        for path in paths:
             if "register" in ".".join(path) and (library := library_of(main.get(path[0]))):
                 yield library, name
 

@@ -304,7 +304,7 @@ def _sharing_objects(variables: list[PickledVariables]) -> list[list[PickledVari
                 theirs += ours
                 groups.update(dict.fromkeys(ours, theirs))
         holders.update(dict.fromkeys(objects, variable))
-    # In order of name, so that the same values always give the same pickle.
+    # Sort by name, so that the same values always give the same pickle.
     distinct = {id(group): group for group in groups.values()}.values()
     return [sorted(group, key=lambda each: each.keys) for group in distinct]
 
@@ -410,7 +410,7 @@ def reduce_definition(value: Any) -> Reduced:
     if by_value.home_of(value) != MAIN:
         return by_value.reduce_function(value)
 
-    # Its defaults and closure stay in the message, where they may share objects with arguments.
+    # Defaults and closures stay in the message, where they may share objects with arguments.
     code, state = value.__code__, by_value.function_state(value)
     needs, imports = needs_of(code)
     names = {id(each): name for name, each in vars(sys.modules[MAIN]).items()}

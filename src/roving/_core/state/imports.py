@@ -108,8 +108,8 @@ def _restore_module(module: types.ModuleType, owner: str) -> None:
         objects.never_finalize(own)
     for name, value in [*restore.take_all(owner)]:
         if module in _with_threads and type(value).__module__ in ("queue", "threading", "_thread"):
-            continue  # Its threads are waiting on its own.
-        # Its code may define other things on this machine than on the driver's.
+            continue  # The module's threads are waiting on the ones that it made here.
+        # The module may define other things on this machine than on the driver's.
         with contextlib.suppress(AttributeError, IndexError, TypeError):
             project.write(module, name, value)
     _restored.append(module)
@@ -165,7 +165,7 @@ def _without_side_effects(module: types.ModuleType) -> Iterator[None]:
         (shutil, "rmtree", files.change),
         (atexit, "register", _register_nothing), (warnings, "showwarning", _do_nothing),
     ]  # fmt: skip
-    # Not in `builtins`, where a library such as Numba must find the real one as it is imported.
+    # `print` is replaced in each module, since Numba and others must find the real builtin.
     projects = {module, *filter(None, map(sys.modules.get, _paths))}
     replacements += (
         (each, "print", _print_nothing) for each in projects if "print" not in vars(each)

@@ -202,6 +202,8 @@ def _take_record(reader: Reader) -> bool:
 
 
 class _FixedFormatter(logging.Formatter):
+    """A formatter that returns the text that the worker has already formatted."""
+
     def __init__(self, text: str) -> None:
         super().__init__()
         self._text = text

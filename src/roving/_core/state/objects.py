@@ -26,7 +26,7 @@ CachedCall = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 def never_finalize(value: object) -> None:
     """Keep `value` until the process ends, and do not run its `__del__` even then."""
-    import ctypes  # Here, since it would slow the start of every pool.
+    import ctypes  # Imported here, since it would slow the start of every pool.
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
@@ -67,7 +67,7 @@ def _new(kind: type, attributes: dict[str, Any]) -> Any:
 
 def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
     own = project.own_attributes(value)
-    own.clear()  # So that they come in their own order.
+    own.clear()  # This keeps the attributes in their original order.
     for name, each in attributes.items():
         if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
             object.__setattr__(value, name, each)
@@ -204,7 +204,7 @@ def cached_calls(cached: Any) -> list[CachedCall]:
     separator = [each for each in parts if type(each) is object][-1]
     results = [each for each in parts if type(each) is dict and each is not vars(cached)][-1]
     options = cached.cache_parameters()
-    if options["maxsize"] is not None:  # Its list comes first: each key, and then its result.
+    if options["maxsize"] is not None:  # The LRU list comes first: a key, then its result.
         keys = {id(key) for key in results}
         results, rest = {}, iter(parts)
         for part in rest:

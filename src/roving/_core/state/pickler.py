@@ -383,7 +383,7 @@ def needs_of(code: types.CodeType) -> tuple[set[str], set[str]]:
 def script_globals() -> dict[str, Any]:
     """Return the script's globals, less those of the import system and of IPython."""
     found = project.globals_of(sys.modules[MAIN])
-    if shell := found.get("get_ipython"):  # Its own names hold the output of every cell.
+    if shell := found.get("get_ipython"):  # IPython's names hold the output of every cell.
         hidden = shell().user_ns_hidden
         return {name: value for name, value in found.items() if name not in hidden}
     return found

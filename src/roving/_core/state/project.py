@@ -24,7 +24,7 @@ _IMPORT_SYSTEM_NAMES = {
     "__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__name__", "__package__",
     "__path__", "__spec__", "__annotations__", "__warningregistry__", "__getattr__", "__dir__",
 }  # fmt: skip
-# In place of an attribute's name, for state that has none.
+# These stand in a path for state that is not an attribute.
 _REGISTERED, _SUBCLASSES, _CACHED = "(registered)", "(subclasses)", "(cached)"
 _CONTAINERS = list, tuple, set, frozenset
 

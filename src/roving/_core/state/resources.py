@@ -408,7 +408,7 @@ REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
     "sqlite3.Connection": _reduce_database,
     "builtins.generator": _reduce_generator,
     "mmap.mmap": _reduce_mapping,
-    # As one string, so that a job with a copy of the project can put it in its own folder.
+    # A path goes as one string, so that a job with a copy of the project can relocate it.
     "pathlib.PurePath": lambda path: (type(path), (str(path),)),
     "pathlib._local.PurePath": lambda path: (type(path), (str(path),)),
 }

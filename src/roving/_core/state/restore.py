@@ -65,6 +65,8 @@ _replacing: set[Key] = set()
 
 
 class _ThreadState(threading.local):
+    """What one thread is in the middle of loading, since unpickling can nest."""
+
     def __init__(self) -> None:
         self.loading: list[SnapshotLoader] = []
         self.postponed: list[Callable[[], object]] = []
@@ -104,6 +106,8 @@ def when_idle(work: Callable[..., object], *arguments: object) -> None:
 
 
 class _RelocatingUnpickler(pickle.Unpickler):
+    """An unpickler that moves the paths that `PathPickler` marked to this job's folder."""
+
     def persistent_load(self, path: str) -> str:
         return relocate(path)
 
@@ -200,7 +204,7 @@ class SnapshotLoader(abc.ABC):
         else:
             parts = [group.parts[0], *map(_writable, group.parts[1:])]
         if group.keys == [ROOT]:
-            self.snapshot.groups[number] = group._replace(parts=())  # They may be large.
+            self.snapshot.groups[number] = group._replace(parts=())  # Free the pickle.
         import_all(group.imports)
         file = io.BytesIO(parts[0]) if type(parts[0]) is bytes else _BufferFile(parts[0])
         with collector_paused():
@@ -296,7 +300,7 @@ def _set(owner: Any, key: Key, value: Any) -> None:
     del _pending[key[0]][key[1]]
     if key[0] != MAIN:
         project.write(owner, key[1], value)
-    elif key in _replacing or key[1] not in vars(owner):  # Or else the worker has set it itself.
+    elif key in _replacing or key[1] not in vars(owner):  # Keep what the worker has set itself.
         vars(owner)[key[1]] = value
     _replacing.discard(key)
 

@@ -15,8 +15,8 @@ ROOT: Key = "", ""
 """The key of what a snapshot was taken for: a process, an initializer, a function or a class."""
 
 ASSIGNED, REGISTERED = ".", "@"
-"""Among a library's settings, these begin the name of an attribute that the script has assigned,
-and of a function or class that it has registered with a decorator."""
+"""Prefixes of names among a library's settings: for an attribute that the script has assigned, and
+for a function or class that it has registered with a decorator."""
 
 SnapshotEntry = bytes | tuple[bytes, int]
 """The pickle of a simple value; or a digest of the value, and the index of its `VariableGroup`."""

@@ -37,6 +37,8 @@ reducers.register()
 
 
 class _Payload(NamedTuple):
+    """The spawn data as it travels."""
+
     preparation: dict[str, Any]
     script: by_value.Script | None
     settings: dict[str, Any]
@@ -152,7 +154,7 @@ def load(endpoint: Endpoint) -> BaseProcess:
 
 
 def _inherit(packed: Parts, main_script: by_value.Script | None) -> None:
-    if main_script and main_script.module:  # For relative imports, and `spawn` in this worker.
+    if main_script and main_script.module:  # Relative imports and `spawn` need the spec.
         sys.modules["__main__"].__spec__ = ModuleSpec(main_script.module, None)
     loader = restore.inherit(pickling.unpack(packed), rebuild.RebuildingLoader)
     imports.start([startup for _, startup in restore.inherited])

@@ -29,6 +29,8 @@ _REUSE_UP_TO = 1 << 10
 
 
 class _PickleOutput:
+    """The file that a pickler writes to, which keeps large buffers apart and uncopied."""
+
     __slots__ = ("buffers", "stream", "write")
 
     def __init__(self) -> None:
@@ -74,7 +76,7 @@ class Pickler(pickle.Pickler):
 
             reduce = cloudpickle.Pickler.dispatch_table.get(kind)
         elif kind.__module__.startswith("torch"):
-            reduce = None  # It would move tensors to shared memory, which other hosts cannot see.
+            reduce = None  # PyTorch's would use shared memory, which other hosts cannot see.
         return reduce(value) if reduce else NotImplemented
 
     def reduce_definition(self, value: Any) -> Any:

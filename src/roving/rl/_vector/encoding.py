@@ -103,6 +103,8 @@ _INFO_TYPES = (bool, float, np.int32, np.int64, np.float32, np.float64, int)
 
 
 class _RecordLayout(NamedTuple):
+    """The observation's shape and type, and the infos' keys, which all rows of a table share."""
+
     shape: tuple[int, ...]
     dtype: str
     keys: tuple[str, ...]

@@ -64,7 +64,7 @@ class EpisodeTracker:
         for index, own in keywords.items():
             if own["seed"] is not None:
                 self._seeds[index], self._rebuilds[index] = own["seed"], 0
-        self._workers.drain()  # So that a worker that died meanwhile is replaced now.
+        self._workers.drain()  # This finds a worker that died meanwhile, to be replaced now.
         infos = self._begin_episodes(keywords)
         self._why_reset_is_needed = ""
         return infos
@@ -121,7 +121,7 @@ class EpisodeTracker:
         """Set an attribute of environments, and remember it for any that are built again."""
         self.call(setter, {index: (name, value) for index, value in values.items()})
         for index, value in values.items():
-            self._assigned[index].pop((setter, name), None)  # They are repeated in order.
+            self._assigned[index].pop((setter, name), None)  # A rebuild repeats them in order.
             self._assigned[index][setter, name] = value
 
     def close(self) -> None:

@@ -81,6 +81,8 @@ EnvResults = tuple[Mapping[int, Any], list[EnvFailure]]
 
 
 class _ExchangeState(Enum):
+    """Where a worker is in the exchange of one request and its reply."""
+
     IDLE = auto()
     AWAITING_REPLY = auto()
     MID_MESSAGE = auto()

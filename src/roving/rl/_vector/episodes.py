@@ -210,8 +210,7 @@ class EpisodeTracker:
             self._broken -= self._attempt("rebuild", calls).keys()
 
     def _fresh_keywords(self, index: int) -> dict[str, Any]:
-        """Return the `reset` arguments for a rebuilt environment, with a seed derived from its
-        last.
+        """Return `reset` arguments for a rebuilt environment, with a newly derived seed.
 
         A seeded run thus stays repeatable, and does not replay the episodes that led to the crash.
         """

@@ -1,5 +1,6 @@
 """Ordinary Python travels, from a script with a guard, a script with none, and a notebook."""
 
+import sys
 import textwrap
 
 import pytest
@@ -212,3 +213,28 @@ def test_what_a_library_helps_to_define_is_defined_again_and_registered(scripts,
     """
     assert scripts.output(source) == "(20, ['name'], 10)"
     assert (tmp_path / "requests").read_text() == "sent"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+@pytest.mark.parametrize("interactive", [False, True])
+def test_annotations_may_name_what_only_a_type_checker_imports(scripts, interactive):
+    source = """
+        import dataclasses, typing, roving
+        if typing.TYPE_CHECKING:
+            from decimal import Decimal
+        LIMIT: Decimal = 2
+        @dataclasses.dataclass
+        class Order:
+            count: int
+            price: Decimal = 3
+            def total(self, extra: Decimal) -> Decimal: return self.count * self.price + extra
+        class Pair(typing.NamedTuple):
+            left: Decimal
+        def work(order: Order, extra: Decimal = 1) -> Decimal:
+            fields = [field.name for field in dataclasses.fields(order)]
+            return order.total(extra) * LIMIT, fields, Order.__annotations__["count"], Pair(1)
+        with roving.Pool(1) as pool:
+            print(*pool.apply(work, (Order(2),)))
+    """
+    expected = "14 ['count', 'price'] <class 'int'> Pair(left=1)"
+    assert scripts.output(source, interactive=interactive) == expected

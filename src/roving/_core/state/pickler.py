@@ -244,7 +244,7 @@ class VariablePickler(pickling.Pickler):
     def send_by_value(self, value: Any) -> Any:
         if isinstance(value, type):
             self.classes[value] = by_value.attributes_of(value) | project.subclasses_of(value)
-            hints = vars(value).get("__annotations__", {}).values()
+            hints = self.classes[value].get("__annotations__", {}).values()
             self.needs.update(re.findall(r"\w+", " ".join(h for h in hints if type(h) is str)))
             # A library's metaclass may read the bases' attributes as it makes the class.
             is_ctypes = type(value).__module__ == "_ctypes"

@@ -23,6 +23,7 @@ from roving._core.wire import by_value
 _IMPORT_SYSTEM_NAMES = {
     "__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__name__", "__package__",
     "__path__", "__spec__", "__annotations__", "__warningregistry__", "__getattr__", "__dir__",
+    "__annotate__", "__conditional_annotations__",
 }  # fmt: skip
 # These stand in a path for state that is not an attribute.
 _REGISTERED, _SUBCLASSES, _CACHED = "(registered)", "(subclasses)", "(cached)"

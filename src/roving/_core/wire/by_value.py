@@ -44,13 +44,15 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CACHED_FUNCTION: Any = type(functools.cache(int))
 
 _FUNCTION_ATTRIBUTES = (
-    "__name__", "__qualname__", "__module__", "__doc__", "__annotations__", "__defaults__",
-    "__kwdefaults__", "__type_params__",
+    "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
+    "__type_params__",
 )  # fmt: skip
 # These shape a class as it is made. Its other attributes can be set afterwards.
 _IN_CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__"
 _IN_CTYPES_BODY = "_type_", "_length_", "_pack_", "_anonymous_"
 _MADE_WITH_CLASS = {*_IN_CLASS_BODY, "__dict__", "__weakref__", "_abc_impl", "__slotnames__"}
+# From Python 3.14, a class has these in place of `__annotations__`.
+_LAZY_ANNOTATIONS = {"__annotate__", "__annotate_func__", "__annotations_cache__"}
 _MADE_WITH_ENUM = {
     "__new__", "_new_member_", "_use_args_", "_member_names_", "_member_map_", "_member_type_",
     "_value2member_map_", "_unhashable_values_", "_unhashable_values_map_", "_hashable_values_",
@@ -233,7 +235,17 @@ def reduce_function(function: types.FunctionType) -> Reduced:
 
 def function_state(function: types.FunctionType) -> dict[str, Any]:
     present = (name for name in _FUNCTION_ATTRIBUTES if hasattr(function, name))
-    return {name: getattr(function, name) for name in present} | vars(function)
+    state = {name: getattr(function, name) for name in present}
+    return state | {"__annotations__": annotations_of(function)} | vars(function)
+
+
+def annotations_of(code: Any) -> dict[str, Any]:
+    """Evaluate a function's or class's annotations, which from 3.14 may use undefined names."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return annotationlib.get_annotations(code, format=annotationlib.Format.FORWARDREF)
+    return dict(code.__annotations__)
 
 
 def make_function(code: types.CodeType, home: str, closure: Any) -> types.FunctionType:
@@ -368,9 +380,12 @@ def attributes_of(kind: type) -> dict[str, Any]:
         name: value
         for name, value in vars(kind).items()
         if name not in _MADE_WITH_CLASS
+        and name not in _LAZY_ANNOTATIONS
         and not (isinstance(value, types.MemberDescriptorType) and value.__objclass__ is kind)
         and type(value).__name__ != "CField"
     }
+    if not _LAZY_ANNOTATIONS.isdisjoint(vars(kind)):
+        attributes["__annotations__"] = annotations_of(kind)
     if isinstance(kind, enum.EnumType):
         members: dict[str, Any] = dict(kind.__members__)
         for name in (*_MADE_WITH_ENUM, *members):
@@ -482,6 +497,10 @@ def _reduce_cached_property(value: Any) -> Reduced:
     return type(value), (value.func,), state
 
 
+def _reduce_partial_method(value: Any) -> Reduced:
+    return object.__new__, (type(value),), vars(value)  # From 3.14, its `__new__` takes arguments.
+
+
 def _reduce_dispatching_method(value: Any) -> Reduced:
     return type(value), (value.func,), {"dispatcher": value.dispatcher}
 
@@ -510,9 +529,11 @@ REDUCERS: dict[str, Callable[[Any], Reduced | None]] = {
     "builtins.classmethod": _reduce_method_wrapper,
     "builtins.staticmethod": _reduce_method_wrapper,
     "functools.cached_property": _reduce_cached_property,
+    "functools.partialmethod": _reduce_partial_method,
     "functools.singledispatchmethod": _reduce_dispatching_method,
     "typing.NewType": _reduce_new_type,
     "typing.ForwardRef": _reduce_forward_reference,
+    "annotationlib.ForwardRef": _reduce_forward_reference,
     "dataclasses._MISSING_TYPE": _reduce_dataclass_marker,
     "dataclasses._KW_ONLY_TYPE": _reduce_dataclass_marker,
     "dataclasses._HAS_DEFAULT_FACTORY_CLASS": _reduce_dataclass_marker,

@@ -87,6 +87,8 @@ class Pickler(pickle.Pickler):
             is_ours = by_value.is_written_in_python(value)
         else:
             is_ours = type(value) is not types.FunctionType or bool(by_value.home_of(value))
+            if not is_ours:  # cloudpickle would fail on an annotation that names nothing.
+                value.__annotations__ = by_value.annotations_of(value)
         return self.send_by_value(value) if is_ours else self._cloud().reducer_override(value)
 
     def send_by_value(self, value: Any) -> Any:

@@ -216,12 +216,12 @@ class Values:
     def _add_function(self, name: str, function: FunctionType, depth: int) -> None:
         code = function.__code__
         self._note_names(code)
-        numbers = [n for each in _nested(code) for n in _numbers_in(each.co_consts)]
+        numbers = [n for each in _nested(code) for n in _numbers_in(_constants(each))]
         # Code that is otherwise edited gets another name here, and is judged by what it does.
         form = _digest(f"{sys.version_info[:2]}{code.co_names}{code.co_varnames}{len(numbers)}")
         for index, number in enumerate(numbers):
             self.add(f"a number in {name}#{form}{index}", number, depth)
-        for key, parameter in inspect.signature(function).parameters.items():
+        for key, parameter in _signature(function).parameters.items():
             if parameter.default is not parameter.empty:
                 self.add(f"the default of {name}.{key}", parameter.default, depth)
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -265,9 +265,7 @@ def _is_users(module: str | None) -> bool:
 def _arguments(call: partial[Any]) -> dict[str, Any]:
     """By their names, where those are known."""
     try:
-        return dict(
-            inspect.signature(call.func).bind_partial(*call.args, **call.keywords).arguments
-        )
+        return dict(_signature(call.func).bind_partial(*call.args, **call.keywords).arguments)
     except (TypeError, ValueError):
         return {"args": call.args, **call.keywords}
 
@@ -279,10 +277,28 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Read a signature without evaluating its annotations, which may use undefined names."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def _constants(code: CodeType) -> tuple[Any, ...]:
+    """List the constants of code. From Python 3.14, small integers are in its instructions."""
+    steps = dis.get_instructions(code)
+    small = [step.argval for step in steps if step.opname == "LOAD_SMALL_INT"]
+    return *small, *code.co_consts
+
+
 def _numbers_in(constants: tuple[Any, ...]) -> Iterator[float]:
     for constant in constants:
         if isinstance(constant, tuple):
             yield from _numbers_in(constant)
+        elif isinstance(constant, slice):
+            yield from _numbers_in((constant.start, constant.stop, constant.step))
         elif type(constant) in (int, float):
             yield constant
 

@@ -9,10 +9,13 @@ PYTEST_AS_USER := tests/unprivileged $(PYTEST)
 CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 OF_TRANSPORT := $(addprefix tests/,driver objects pool processes state wire test_fiber.py)
+OF_PYTHON := $(addprefix tests/,state wire processes objects/test_managers.py pool/test_pool_calls.py \
+	pool/test_executor.py shipping/test_freezing.py shipping/test_library.py runs/test_local_runs.py \
+	rl/test_same_environment.py test_public_names.py test_settings.py)
 CASES := not long
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
-.PHONY: demo test test-direct test-supervised test-core test-conformance test-libraries
+.PHONY: demo check test test-slow test-supervised test-core test-conformance test-libraries
 .PHONY: test-install test-manual test-extras stress
 .PHONY: test-clusters test-hosts test-containers test-long test-own-cluster
 .PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
@@ -23,19 +26,26 @@ FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 demo: $(VENV)/.rl compiled
 	$(BIN)/roving train ars HalfCheetah-v5 --steps 3e6 --seconds 100 --out runs/demo
 
-## The tests, with workers as children; and those of the transport again, through supervisors and TLS.
-test: test-direct test-supervised
+## Lint, and the tests that start no process.
+check: lint compiled
+	$(BIN)/python -m pytest --quiet -m pure
 
-test-direct: $(VENV)/.learn compiled
-	ROVING_SUPERVISED=0 $(PYTEST_AS_USER)
+## The tests, with workers as children.
+test: $(VENV)/.learn compiled
+	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m "not slow and not long"
 
+## Those that take several seconds each: whole trainings, sweeps and installs.
+test-slow: $(VENV)/.learn compiled
+	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m "slow and not long"
+
+## The tests of the transport again, through supervisors and TLS.
 test-supervised: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=1 $(PYTEST_AS_USER) -m "not no_workers and not one_pass" $(OF_TRANSPORT) \
 		tests/rl/test_iterations.py tests/rl/test_vector_env.py
 
-## What depends on Python's version: the multiprocessing layer, and the programs that jobs run.
+## What depends on Python's version: pickling, bytecode, and the standard library's private names.
 test-core: $(VENV)/.dev compiled
-	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) $(OF_TRANSPORT) tests/shipping tests/runs
+	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m "not slow and not long" $(OF_PYTHON)
 
 ## The interpreter's own multiprocessing tests, both ways at once, since they mostly sleep.
 test-conformance: $(VENV)/.dev compiled
@@ -75,8 +85,9 @@ test-hosts: $(FRAMEWORKS) compiled
 test-containers: $(FRAMEWORKS) compiled
 	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet -m "$(CASES)" $(OF_CONTAINERS)
 
-## The slow cases of both labs, which those two leave out.
-test-long:
+## The slowest cases, here and in both labs, which CI leaves out.
+test-long: $(VENV)/.learn compiled
+	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m long
 	$(MAKE) --keep-going test-clusters CASES=long
 
 ## The same on your own engines: see docs/contributing.md.
@@ -114,7 +125,7 @@ install-tests: $(VENV)/.dev compiled
 
 # As an installed copy is: where Python may not write bytecode, each worker would compile anew.
 compiled: $(VENV)/.rl
-	@$(BIN)/python -m compileall -q src benchmarks
+	@$(BIN)/python -m compileall -q src benchmarks tests
 
 $(VENV)/.rl: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Roving needs Python 3.11 or later: run make with PYTHON=python3.11")'

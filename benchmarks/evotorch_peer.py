@@ -25,9 +25,9 @@ def make_env():
 
 def initial_parameters():
     """What a step costs depends on the actions, so both sides start from the same policy."""
-    from roving.rl._planning import make_plan
+    from roving.rl._training.configure import configure
 
-    return make_plan("es", "Humanoid-v5", {"hidden": HUMANOID_HIDDEN}).initial_parameters()
+    return configure("es", "Humanoid-v5", {"hidden": HUMANOID_HIDDEN}).build().initial_parameters()
 
 
 def rate() -> float:

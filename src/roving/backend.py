@@ -6,7 +6,7 @@ from roving._runner.ports import addresses
 __all__ = ["get_backend"]
 
 
-class _Backend:
+class _FiberBackend:
     def get_listen_addr(self) -> tuple[str, int, str]:
         """This process's address, port and interface. Outside a ring, the port is 0."""
         if rendezvous.own_address:
@@ -15,5 +15,5 @@ class _Backend:
         return address, 0, interface
 
 
-def get_backend() -> _Backend:
-    return _Backend()
+def get_backend() -> _FiberBackend:
+    return _FiberBackend()

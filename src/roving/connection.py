@@ -10,9 +10,9 @@ from multiprocessing import BufferTooShort
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from roving._core import in_flight
+from roving._core.in_flight import PATIENCE_SECONDS, Recipients
 from roving._core.routing import Endpoint
 from roving._core.shared import pipe
-from roving._core.shared.pipe import PATIENCE_SECONDS, Borrowers
 from roving._core.state import reducers
 from roving._core.wire import pickling, sockets
 from roving._core.wire.frames import Frame, Parts, Piece, Reader, send_if_small
@@ -41,13 +41,13 @@ class Connection(Handle):
         writable: bool = True,
         bridge: pipe.Bridge | None = None,
         same_host: bool = True,
-        borrowers: tuple[Borrowers, Borrowers] | None = None,
+        recipients: tuple[Recipients, Recipients] | None = None,
     ) -> None:
         self._sock, self._readable, self._writable, self._bridge = sock, readable, writable, bridge
         self._read = (bridge or Reader(sock)).read
         self._same_host = same_host and not bridge
         self._watched = False
-        self._borrowers, self._peers = borrowers or (Borrowers(), Borrowers())
+        self._recipients, self._peers = recipients or (Recipients(), Recipients())
 
     @property
     def closed(self) -> bool:
@@ -77,11 +77,11 @@ class Connection(Handle):
             self._bridge.close()
 
     def send(self, obj: Any) -> None:
-        parts, lent = in_flight.pack(obj)
+        parts, references = in_flight.pack(obj)
         try:
             self._send(parts)
         except BaseException:
-            in_flight.end(lent)
+            in_flight.end(references)
             raise
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
@@ -133,12 +133,15 @@ class Connection(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         self._check()
         if self._bridge:
-            outlet, loan = self._bridge.outlet, in_flight.InFlightReference(self._sock.dup().close)
+            endpoint, reference = (
+                self._bridge.endpoint,
+                in_flight.InFlightReference(self._sock.dup().close),
+            )
         else:
-            hosted = pipe.Outlet(self._sock)
-            outlet, loan = hosted.endpoint, in_flight.InFlightReference(hosted.release)
-        self._borrowers.add(loan)
-        return _rebuild, (outlet, loan.endpoint, self._readable, self._writable)
+            service = pipe.PipeService(self._sock)
+            endpoint, reference = service.endpoint, in_flight.InFlightReference(service.release)
+        self._recipients.add(reference)
+        return _rebuild, (endpoint, reference.endpoint, self._readable, self._writable)
 
     def _check(self, allowed: bool = True, otherwise: str = "") -> None:
         if self._sock.fileno() < 0:
@@ -153,7 +156,7 @@ class Connection(Handle):
     def _waitable(self) -> socket.socket:
         self._check()
         if self._bridge and self._readable:
-            self._bridge.look()
+            self._bridge.peek()
             return self._bridge.reads
         return self._sock
 
@@ -195,7 +198,7 @@ class Connection(Handle):
                 raise self._explain(EOFError, str(error))  # noqa: B904
             else:
                 if self._watched and self._bridge:
-                    self._bridge.look()
+                    self._bridge.peek()
                 return parts
 
     def _receive_bytes(self) -> Piece:
@@ -208,10 +211,10 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
     ends = sockets.pair()
     for end in ends:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-    of_first, of_second = Borrowers(waiter=ends[1]), Borrowers(waiter=ends[0])
+    of_first, of_second = Recipients(waiter=ends[1]), Recipients(waiter=ends[0])
     return (
-        Connection(ends[0], writable=duplex, borrowers=(of_first, of_second)),
-        Connection(ends[1], readable=duplex, borrowers=(of_second, of_first)),
+        Connection(ends[0], writable=duplex, recipients=(of_first, of_second)),
+        Connection(ends[1], readable=duplex, recipients=(of_second, of_first)),
     )
 
 
@@ -231,9 +234,9 @@ def wait(object_list: Iterable[_W], timeout: float | None = None) -> list[_W]:
             return list(dead)
 
 
-def _rebuild(outlet: Endpoint, loan: Endpoint, readable: bool, writable: bool) -> Connection:
-    sock, bridge = pipe.reach(outlet)
-    in_flight.claim(loan)
+def _rebuild(endpoint: Endpoint, reference: Endpoint, readable: bool, writable: bool) -> Connection:
+    sock, bridge = pipe.reach(endpoint)
+    in_flight.claim(reference)
     return Connection(sock, readable, writable, bridge)
 
 

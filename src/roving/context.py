@@ -3,6 +3,9 @@
 `import roving` imports this, so everything that it hands out is imported on first use.
 """
 
+# Roving's classes stand where the standard context has methods that return its own.
+# mypy: disable-error-code="assignment, override"
+
 from __future__ import annotations
 
 import importlib
@@ -17,10 +20,15 @@ from multiprocessing.context import (
 from typing import TYPE_CHECKING, Any
 
 from roving import _stdlib
-from roving._errors import UsageError, unknown
+from roving._core import start_method
+from roving._core.start_method import get_all_start_methods as get_all_start_methods
+from roving._core.start_method import get_start_method as get_start_method
+from roving._core.start_method import set_start_method as set_start_method
 
 if TYPE_CHECKING:
+    from roving import _cpus, connection, managers, pool, queues, sharedctypes, synchronize
     from roving.process import Process
+
 
 __all__ = [
     "AuthenticationError",
@@ -33,7 +41,7 @@ __all__ = [
 
 
 class _FromPackage:
-    """A context's attribute, which is the package's of the same name."""
+    """A context's attribute that is the package's of the same name, imported on first use."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -42,33 +50,56 @@ class _FromPackage:
         return getattr(sys.modules["roving"], self._name)
 
 
-class RovingContext(BaseContext):
-    """What `get_context` gives. Its processes and pools have the default start method."""
+class RovingContext(start_method.StartMethodContext):
+    """The package's classes and functions as attributes of one object, which `get_context` returns.
 
-    _name = "roving"
+    Pass it to a library that takes a `multiprocessing` context, and that library's processes run
+    on Roving. The processes and pools of this context have the default start method.
+    """
 
-    cpu_count: Any = _FromPackage()
-    Process: Any = _FromPackage()
-    Pipe: Any = _FromPackage()
-    Pool: Any = _FromPackage()
-    Manager: Any = _FromPackage()
-    Queue: Any = _FromPackage()
-    JoinableQueue: Any = _FromPackage()
-    SimpleQueue: Any = _FromPackage()
-    Lock: Any = _FromPackage()
-    RLock: Any = _FromPackage()
-    Condition: Any = _FromPackage()
-    Semaphore: Any = _FromPackage()
-    BoundedSemaphore: Any = _FromPackage()
-    Event: Any = _FromPackage()
-    Barrier: Any = _FromPackage()
-    Value: Any = _FromPackage()
-    Array: Any = _FromPackage()
-    RawValue: Any = _FromPackage()
-    RawArray: Any = _FromPackage()
+    if TYPE_CHECKING:
+        cpu_count = staticmethod(_cpus.cpu_count)
+        Process = Process
+        Pipe = staticmethod(connection.Pipe)
+        Pool = pool.Pool
+        Manager = staticmethod(managers.Manager)
+        Queue = queues.Queue
+        JoinableQueue = queues.JoinableQueue
+        SimpleQueue = queues.SimpleQueue
+        Lock = synchronize.Lock
+        RLock = synchronize.RLock
+        Condition = synchronize.Condition
+        Semaphore = synchronize.Semaphore
+        BoundedSemaphore = synchronize.BoundedSemaphore
+        Event = synchronize.Event
+        Barrier = synchronize.Barrier
+        Value = staticmethod(sharedctypes.Value)
+        Array = staticmethod(sharedctypes.Array)
+        RawValue = staticmethod(sharedctypes.RawValue)
+        RawArray = staticmethod(sharedctypes.RawArray)
+    else:
+        cpu_count = _FromPackage()
+        Process = _FromPackage()
+        Pipe = _FromPackage()
+        Pool = _FromPackage()
+        Manager = _FromPackage()
+        Queue = _FromPackage()
+        JoinableQueue = _FromPackage()
+        SimpleQueue = _FromPackage()
+        Lock = _FromPackage()
+        RLock = _FromPackage()
+        Condition = _FromPackage()
+        Semaphore = _FromPackage()
+        BoundedSemaphore = _FromPackage()
+        Event = _FromPackage()
+        Barrier = _FromPackage()
+        Value = _FromPackage()
+        Array = _FromPackage()
+        RawValue = _FromPackage()
+        RawArray = _FromPackage()
 
-    def get_context(self, method: str | None = None) -> Any:
-        _check_method(method)
+    def get_context(self, method: str | None = None) -> RovingContext:
+        start_method.check_method(method)
         return self if method is None else _contexts[method]
 
     def set_forkserver_preload(self, module_names: list[str]) -> None:
@@ -88,7 +119,7 @@ class _NamedContext(RovingContext):
         return getattr(importlib.import_module("roving.process"), self._process_class)
 
     def Pool(self, *args: Any, **options: Any) -> Any:
-        return _context.Pool(*args, **options, context=self)
+        return _context.Pool(*args, **options, context=self)  # type: ignore[misc]
 
     def Manager(self) -> Any:
         manager = importlib.import_module("roving.managers").SyncManager(ctx=self)
@@ -121,50 +152,14 @@ def _named(method: str) -> RovingContext:
     return _contexts[method]
 
 
-def _check_method(method: str | None) -> None:
-    if method is not None and method not in _contexts:
-        raise unknown("start method", str(method), _contexts)
-
-
-def check_context(ctx: object) -> str | None:
-    """For the classes whose standard twins take a context. Returns the start method it names."""
-    if not (ctx is None or isinstance(ctx, RovingContext) or ctx is sys.modules["roving"]):
-        raise UsageError(f"Roving's objects take Roving's context, not {ctx!r}. Leave it out.")
-    return ctx._name if isinstance(ctx, _NamedContext) else None
-
-
-def inherits(method: str | None) -> bool:
-    """Whether workers with this start method, or the default one, inherit the program's state."""
-    return (method or _chosen_method) not in ("spawn", "forkserver")
-
-
 _context = RovingContext()
 _contexts = {
     each._name: each for each in (_context, SpawnContext(), ForkContext(), ForkServerContext())
 }
 _stdlib.register_start_method(_context)
-_chosen_method: str | None = None
 
 get_context = _context.get_context
 set_forkserver_preload = _context.set_forkserver_preload
-
-
-def get_all_start_methods() -> list[str]:
-    return list(_contexts)
-
-
-def get_start_method(allow_none: bool = False) -> str | None:
-    """The name that was last set. "roving", the default, means the same as "fork"."""
-    return _chosen_method or (None if allow_none else _context._name)
-
-
-def set_start_method(method: str | None, force: bool = False) -> None:
-    """Choose whether workers inherit the program's state ("fork"), or run its script ("spawn")."""
-    global _chosen_method
-    _check_method(method)
-    if _chosen_method and not force:
-        raise RuntimeError("context has already been set")
-    _chosen_method = method
 
 
 def __getattr__(name: str) -> Any:

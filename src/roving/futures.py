@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from roving import _stdlib
 from roving._errors import UsageError
 from roving.pool._pool import Pool
-from roving.pool._tasks import Call
+from roving.pool._tasks import PoolCall
 
 __all__ = ["Executor"]
 
@@ -52,7 +52,7 @@ class Executor(concurrent.futures.Executor):
         call = _FutureCall(future, self._pool, fn, self._admit(fn))
         self._unfinished.add(call)
         self._pool._scheduler.submit_now(
-            self._pool._lone_chunk(call, args, kwargs), await_reply=False
+            self._pool._single_task(call, args, kwargs), await_reply=False
         )
         return future
 
@@ -91,7 +91,7 @@ def _run_chunk(function: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> lis
     return list(itertools.starmap(function, chunk))
 
 
-class _FutureCall(Call):
+class _FutureCall(PoolCall):
     _can_be_cancelled = True
     _unwanted = False
 

@@ -25,7 +25,7 @@ except ImportError as error:
 __all__: list[str] = []
 
 
-class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+class _JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     """Keywords given to `parallel_config`, such as `retries` or `gpu`, are passed to the `Pool`."""
 
     supports_retrieve_callback = True
@@ -79,4 +79,4 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self.terminate()
 
 
-register_parallel_backend("roving", _Backend)
+register_parallel_backend("roving", _JoblibBackend)

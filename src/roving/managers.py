@@ -29,14 +29,14 @@ from weakref import WeakValueDictionary
 from roving import _stdlib, synchronize
 from roving._config import resources as _resources
 from roving._core import in_flight, loop
+from roving._core.in_flight import blame
 from roving._core.routing import Endpoint, here
-from roving._core.shared.pipe import blame
+from roving._core.start_method import check_context
 from roving._core.wire import pickling
 from roving._core.wire.frames import snapshot
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
 from roving.connection import Connection, Pipe
-from roving.context import check_context
 from roving.pool import Pool
 from roving.process import Process
 
@@ -76,7 +76,7 @@ class _ClientEnd(Connection):
         return blame(servers.get(self._server), kind, "The proxy's manager has ended")
 
 
-class _Listener:
+class _ManagerListener:
     def __init__(self, address: None, backlog: int) -> None:
         """There is nothing to bind, and no limit on how many may wait."""
         self._callers: queue.SimpleQueue[tuple[socket.socket, str]] = queue.SimpleQueue()
@@ -87,7 +87,7 @@ class _Listener:
         return _ServerEnd(stream, same_host=here.shares_host_with(origin))
 
 
-class _Postponed:
+class _DeferredClient:
     """For a proxy that is collected on the I/O thread, which cannot wait for the manager."""
 
     def __init__(self, address: Endpoint, authkey: bytes) -> None:
@@ -109,7 +109,7 @@ class _Postponed:
 
 def _connect(address: Endpoint, authkey: bytes) -> Any:
     if loop.is_current():
-        return _Postponed(address, authkey)
+        return _DeferredClient(address, authkey)
     client = _ClientEnd(address.connect(), same_host=here.shares_host_with(address.address))
     client._server = address
     standard_connection.answer_challenge(client, authkey)  # type: ignore[arg-type]
@@ -136,14 +136,14 @@ def _let_go(held: list[object]) -> None:
         _kept_until_exit.append(held)
 
 
-def _rebuild_proxy(rebuild: Any, args: tuple[Any, ...], loan: Endpoint) -> Any:
+def _rebuild_proxy(rebuild: Any, args: tuple[Any, ...], reference: Endpoint) -> Any:
     proxy = rebuild(*args)
     _stdlib.hold_proxy(proxy)
-    in_flight.claim(loan)
+    in_flight.claim(reference)
     return proxy
 
 
-_stdlib.register_manager_transport(SERIALIZER, _Listener, _connect)
+_stdlib.register_manager_transport(SERIALIZER, _ManagerListener, _connect)
 pickling.reduce_with("multiprocessing.managers.BaseProxy", _reduce_proxy)
 
 
@@ -175,7 +175,7 @@ class BaseManager(standard.BaseManager):
             raise TypeError("initializer must be a callable")
         make_server, classes = _stdlib.server_recipe(self)
         near, far = Pipe()
-        target = _Serve(make_server, initializer, tuple(initargs))
+        target = _ServerMain(make_server, initializer, tuple(initargs))
         if needs := _resources.largest(filter(None, map(_resources.of, classes))):
             setattr(target, _resources.ATTRIBUTE, needs)
         process = Process(target=target, args=(far,))
@@ -195,7 +195,7 @@ class BaseManager(standard.BaseManager):
         _stdlib.mark_manager_started(self, process, address)
 
 
-class _Serve:
+class _ServerMain:
     def __init__(
         self, make_server: Callable[[], Any], initializer: Any, initargs: tuple[Any, ...]
     ) -> None:
@@ -211,7 +211,7 @@ class _Serve:
         server.serve_forever()
 
 
-class _Workshop:
+class _Factory:
     def make(self, kind: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return kind(*args, **kwargs)
 
@@ -222,7 +222,7 @@ def _made_in_manager(name: str) -> Any:
     def make(self: SyncManager, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_in_run:
             return getattr(standard.SyncManager, name)(self, *args, **kwargs)
-        return self._Workshop().make(getattr(synchronize, name), args, kwargs)
+        return self._Factory().make(getattr(synchronize, name), args, kwargs)
 
     make.__name__ = name
     return make
@@ -231,7 +231,7 @@ def _made_in_manager(name: str) -> Any:
 class SyncManager(BaseManager, standard.SyncManager):
     """The standard library's shared types."""
 
-    _Workshop: Any
+    _Factory: Any
 
     Lock = _made_in_manager("Lock")
     RLock = _made_in_manager("RLock")
@@ -242,7 +242,7 @@ class SyncManager(BaseManager, standard.SyncManager):
 
 
 SyncManager.register("Pool", Pool, standard.PoolProxy)  # type: ignore[attr-defined]
-SyncManager.register("_Workshop", _Workshop)
+SyncManager.register("_Factory", _Factory)
 
 
 def Manager() -> SyncManager:
@@ -302,7 +302,10 @@ class AsyncProxy:
             return method
 
         def call(*args: Any, **kwargs: Any) -> PendingCall:
-            now = [_Frozen(arg) for arg in args], {k: _Frozen(v) for k, v in kwargs.items()}
+            now = (
+                [_PickledArgument(arg) for arg in args],
+                {k: _PickledArgument(v) for k, v in kwargs.items()},
+            )
             return PendingCall(self._caller.submit(method, *now[0], **now[1]))
 
         return call
@@ -314,7 +317,7 @@ class AsyncProxy:
         return f"<AsyncProxy for {self._proxy!r}>"
 
 
-class _Frozen:
+class _PickledArgument:
     """An argument as it was at the call, however long it waits to be sent."""
 
     def __init__(self, value: object) -> None:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess, active_children, current_process, parent_process
 from typing import TYPE_CHECKING
 
-from roving import _stdlib, context
+from roving import _stdlib
 from roving._config import resources as _resources
-from roving._core import loop
+from roving._core import loop, start_method
 from roving._core.state import spawn_data
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Process(_stdlib.Process):
         self._start_with(self._Popen)
 
     def _start_in(self, worker_group: WorkerGroup, shared: Inheritance | None = None) -> None:
-        self._start_with(lambda process: _Started(process, worker_group, shared))
+        self._start_with(lambda process: _WorkerPopen(process, worker_group, shared))
 
     def _start_with(self, popen: Callable[[BaseProcess], object]) -> None:
         with contextlib.suppress(IndexError):
@@ -55,7 +55,7 @@ class Process(_stdlib.Process):
         self._worker.when_ended(functools.partial(_ended.append, weakref.ref(self)))
 
     @staticmethod
-    def _Popen(process: BaseProcess) -> _Started:
+    def _Popen(process: BaseProcess) -> _WorkerPopen:
         """The standard library calls this too, once its start method is set to `roving`."""
         from roving._core.worker_group import WorkerGroup
 
@@ -63,7 +63,7 @@ class Process(_stdlib.Process):
             _resources.of(_stdlib.target_of(process)) or _resources.Resources()
         )
         try:
-            return _Started(process, worker_group)
+            return _WorkerPopen(process, worker_group)
         finally:
             worker_group.close()
 
@@ -90,25 +90,26 @@ class ForkServerProcess(Process):
     _method = "forkserver"
 
 
-class _Started:
+class _WorkerPopen:
     """What `BaseProcess` asks of a started process."""
 
     def __init__(
         self, process: BaseProcess, worker_group: WorkerGroup, shared: Inheritance | None = None
     ) -> None:
         self._sentinel: socket.socket | None = None
-        inherits = context.inherits(getattr(process, "_method", None))
-        offer = spawn_data.SpawnData(process, worker_group, inherits, shared)
+        inherits = start_method.inherits(getattr(process, "_method", None))
+        data = spawn_data.SpawnData(process, worker_group, inherits, shared)
         try:
             self.worker = worker_group.start(
-                process.name, "roving._core.worker_main", list(offer.endpoint)
+                process.name, "roving._core.worker_main", list(data.endpoint)
             )
         except BaseException:
-            offer.withdraw()
+            data.withdraw()
             raise
-        for loan in () if getattr(process, "_is_replaced", False) else offer.references:
-            loan.borrower = self.worker
-        self.worker.when_ended(offer.withdraw)
+        if not getattr(process, "_is_replaced", False):
+            for reference in data.references:
+                reference.recipient = self.worker
+        self.worker.when_ended(data.withdraw)
 
     @property
     def pid(self) -> int | None:

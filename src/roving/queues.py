@@ -20,13 +20,22 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from roving._core import flush, in_flight
 from roving._core.shared import primitives, queue
 from roving._core.shared.client import Reference
-from roving._core.shared.queue import DONE, GOT, HANDED_OVER, PUT, SENT, WAITING, Broker, Ledger
+from roving._core.shared.queue import (
+    DONE,
+    GOT,
+    HANDED_OVER,
+    PUT,
+    SENT,
+    WAITING,
+    QueueCounters,
+    QueueState,
+)
+from roving._core.start_method import check_context
 from roving._core.state import reducers
 from roving._core.wire import sockets
 from roving._core.wire.frames import Parts
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
-from roving.context import check_context
 
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 
@@ -36,17 +45,17 @@ _PATIENCE_SECONDS = 0.1
 reducers.register()
 
 
-class _Direct:
+class _DirectAccess:
     """This process's own access to a queue on its host."""
 
     def __init__(self, index: int, fds: list[int]) -> None:
         shared = primitives.map_granted(fds)
         assert shared
-        self.ledger = Ledger(shared)
-        self.row = self.ledger.row(index)
+        self.counters = QueueCounters(shared)
+        self.row = self.counters.row(index)
         self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
         weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
-        self.sender = queue.Sender(self.inlet, self.outlet, self.ledger, SENT)
+        self.sender = queue.Sender(self.inlet, self.outlet, self.counters, SENT)
 
     def put(self, parts: Parts, limit: int, before_backlog: Callable[[], object]) -> bool:
         """Count an item and send it, if there is room. Ctrl-C leaves both done, or neither."""
@@ -55,7 +64,7 @@ class _Direct:
             try:
                 if not limit:
                     row[PUT] += 1
-                elif not self.ledger.reserve(row, limit):
+                elif not self.counters.reserve(row, limit):
                     return False
                 sender.send(parts, row, before_backlog)
             except BaseException:
@@ -69,10 +78,10 @@ class _Direct:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.row[WAITING] += 1
         try:
-            while self.ledger.size() >= limit or not self.put(parts, limit, before_backlog):
+            while self.counters.size() >= limit or not self.put(parts, limit, before_backlog):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                queue.wait_for_bell(self.inlet, min(left, _PATIENCE_SECONDS))
+                queue.wait_for_room(self.inlet, min(left, _PATIENCE_SECONDS))
         finally:
             self.row[WAITING] -= 1
         return True
@@ -96,7 +105,7 @@ class _Direct:
                 left = deadline - time.monotonic()
             else:
                 return True
-            if left <= 0 and self.ledger.on_their_way() > 0:
+            if left <= 0 and self.counters.on_their_way() > 0:
                 left += _PATIENCE_SECONDS  # A queue that has items is not empty.
             if left <= 0:
                 return False
@@ -114,10 +123,10 @@ class _BaseQueue(Reference, Generic[_T]):
     def __init__(self, maxsize: int, ctx: object) -> None:
         check_context(ctx)
         self._maxsize = max(0, operator.index(maxsize))
-        super().__init__(Broker())
+        super().__init__(QueueState())
 
-    def _attach(self, welcome: Any, fds: list[int]) -> None:
-        self._direct = _Direct(welcome, fds) if fds else None
+    def _attach(self, details: Any, fds: list[int]) -> None:
+        self._direct = _DirectAccess(details, fds) if fds else None
         self._closed = False
 
     def empty(self) -> bool:
@@ -130,14 +139,14 @@ class _BaseQueue(Reference, Generic[_T]):
         self._closed = True
 
     def _size(self) -> int:
-        size: int = self._direct.ledger.size() if self._direct else self._call("size")
+        size: int = self._direct.counters.size() if self._direct else self._call("size")
         return max(0, min(size, self._maxsize or size))  # A claim may be about to be withdrawn.
 
     def _put(self, item: _T, timeout: float | None) -> None:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
         try:
-            parts, lent = in_flight.pack(item)
+            parts, references = in_flight.pack(item)
         except Exception as error:
             self._on_queue_feeder_error(error, item)
             return
@@ -150,7 +159,7 @@ class _BaseQueue(Reference, Generic[_T]):
                 attempt, timeout, "read this full queue", bool(direct.row[GOT])
             )
         if not accepted:
-            in_flight.end(lent)
+            in_flight.end(references)
             raise Full
 
     def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
@@ -171,8 +180,8 @@ class _BaseQueue(Reference, Generic[_T]):
                     self._wait_for_others(
                         attempt, timeout, "write to this queue", bool(direct.row[PUT])
                     )
-                if taken and self._maxsize and direct.ledger.total(WAITING):
-                    queue.ring(direct.outlet)
+                if taken and self._maxsize and direct.counters.total(WAITING):
+                    queue.notify_writers(direct.outlet)
             elif parts := self._exchange("get", self._maxsize, timeout=timeout)[1]:
                 taken.append(parts)
             if not taken:
@@ -207,8 +216,8 @@ class _BaseQueue(Reference, Generic[_T]):
     # Undocumented, but libraries use them: the standard library's own pool and executor do.
 
     @property
-    def _reader(self) -> _End:
-        return _End(self)
+    def _reader(self) -> _QueueEnd:
+        return _QueueEnd(self)
 
     _writer = _reader
 
@@ -218,7 +227,7 @@ class _BaseQueue(Reference, Generic[_T]):
         return threading.Lock()
 
 
-class _End(NamedTuple):
+class _QueueEnd(NamedTuple):
     """A queue in the shape of a pipe's end."""
 
     queue: _BaseQueue[Any]
@@ -290,7 +299,7 @@ class Queue(_BaseQueue[_T]):
 
 class JoinableQueue(Queue[_T]):
     def task_done(self) -> None:
-        if self._direct and self._direct.ledger.unfinished() > 0:
+        if self._direct and self._direct.counters.unfinished() > 0:
             self._direct.row[DONE] += 1
         else:
             self._call("task_done")

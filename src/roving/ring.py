@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from roving._config import resources as _resources
 from roving._core import rendezvous
 from roving._errors import RovingError, UsageError, WorkerLost
-from roving._runner import ports as berth
+from roving._runner import ports
 from roving.connection import Connection, Pipe, wait
 from roving.process import Process
 
@@ -69,41 +69,41 @@ class Ring:
         self.members = [RingMember(rank) for rank in range(self.size)]
         worker_group = WorkerGroup(_resources.of(self.func) or _resources.Resources())
         worker_group.expect(self.size)
-        company = _Company(worker_group)
+        group = _ProcessGroup(worker_group)
         try:
             for rank in range(self.size):
-                company.start(self, rank)
-            self._introduce(company, worker_group)
-            company.join()
+                group.start(self, rank)
+            self._rendezvous(group, worker_group)
+            group.join()
         finally:
             worker_group.close()
-            company.end()
-            for member, process in zip(self.members, company.processes, strict=False):
+            group.end()
+            for member, process in zip(self.members, group.processes, strict=False):
                 member.exitcode = process.exitcode
 
-    def _introduce(self, company: _Company, worker_group: WorkerGroup) -> None:
+    def _rendezvous(self, group: _ProcessGroup, worker_group: WorkerGroup) -> None:
         needs, patience = worker_group.resources, rendezvous.seconds_to_gather(worker_group.backend)
         facts = bool(needs.gpu), math.ceil(needs.cpu or 0)
-        cards = company.hear_all(patience)
+        cards = group.receive_all(patience)
         members = [
             rendezvous.Member(process.name, "worker", process._worker.host, card, *facts)
-            for process, card in zip(company.processes, cards, strict=True)
+            for process, card in zip(group.processes, cards, strict=True)
         ]
-        meeting = rendezvous.Rendezvous(members, patience)
-        company.tell_each(lambda rank: (meeting.cards_for(rank), meeting.seconds))
-        meeting.settle(company.hear_all(math.inf))
-        for member, address, card in zip(self.members, meeting.addresses, cards, strict=True):
+        exchange = rendezvous.Rendezvous(members, patience)
+        group.send_each(lambda rank: (exchange.cards_for(rank), exchange.seconds))
+        exchange.settle(group.receive_all(math.inf))
+        for member, address, card in zip(self.members, exchange.addresses, cards, strict=True):
             member.connected, member.ip, member.port = True, address, card["ports"][-1]
-        company.tell_each(lambda n: (self.members, meeting.variables(n), meeting.interface(n)))
+        group.send_each(lambda n: (self.members, exchange.variables(n), exchange.interface(n)))
 
 
-class _Company:
-    """A ring's processes, and a line to each. Every wait ends when one of them fails."""
+class _ProcessGroup:
+    """A ring's processes, and a pipe to each. Every wait ends when one of them fails."""
 
     def __init__(self, worker_group: WorkerGroup) -> None:
         self._worker_group = worker_group
         self.processes: list[Process] = []
-        self._lines: list[Connection] = []
+        self._pipes: list[Connection] = []
         self._failing: set[int] = set()
         self._last_heard: dict[int, float] = {}
         """When each told of its error, or fell silent."""
@@ -111,22 +111,22 @@ class _Company:
     def start(self, ring: Ring, rank: int) -> None:
         settings = self._worker_group.backend.settings
         near, far = Pipe()
-        self._lines.append(near)
-        member = functools.partial(_take_part, ring, rank, far)
+        self._pipes.append(near)
+        member = functools.partial(_member_main, ring, rank, far)
         arguments = settings.replica_ports, settings.interface
         with far:
             process = Process(name=f"Rank {rank}", target=member, args=arguments)
             process._start_in(self._worker_group)
         self.processes.append(process)
 
-    def tell_each(self, message_for: Callable[[int], object]) -> None:
-        for rank, line in enumerate(self._lines):
+    def send_each(self, message_for: Callable[[int], object]) -> None:
+        for rank, pipe in enumerate(self._pipes):
             try:
-                line.send(message_for(rank))
+                pipe.send(message_for(rank))
             except (OSError, WorkerLost):
                 continue  # The next wait finds out why.
 
-    def hear_all(self, patience: float) -> list[Any]:
+    def receive_all(self, patience: float) -> list[Any]:
         """`patience` counts from the first answer, since until then no machine is held."""
         answers: dict[int, Any] = {}
         deadline = math.inf
@@ -159,28 +159,28 @@ class _Company:
             if process.is_alive():
                 process.kill()
                 process.join()
-        for line in self._lines:
-            line.close()
+        for pipe in self._pipes:
+            pipe.close()
 
     def _living(self) -> list[Process]:
         return [process for process in self.processes if process.exitcode is None]
 
     def _listen(self, seconds: float) -> dict[int, Any]:
-        lines = {line: rank for rank, line in enumerate(self._lines) if not line.closed}
-        sources = [*lines, *(process.sentinel for process in self._living())]
+        pipes = {pipe: rank for rank, pipe in enumerate(self._pipes) if not pipe.closed}
+        sources = [*pipes, *(process.sentinel for process in self._living())]
         answers = {}
-        for line in lines.keys() & wait(sources, max(0, min(seconds, 1))):
+        for pipe in pipes.keys() & wait(sources, max(0, min(seconds, 1))):
             try:
-                answer = line.recv()
+                answer = pipe.recv()
             except (EOFError, OSError, WorkerLost):
-                self._last_heard.setdefault(lines[line], time.monotonic())
-                line.close()
+                self._last_heard.setdefault(pipes[pipe], time.monotonic())
+                pipe.close()
                 continue
             if answer is None:
-                self._last_heard[lines[line]] = time.monotonic()
-                self._failing.add(lines[line])
+                self._last_heard[pipes[pipe]] = time.monotonic()
+                self._failing.add(pipes[pipe])
             else:
-                answers[lines[line]] = answer
+                answers[pipes[pipe]] = answer
         return answers
 
     def _raise_if_one_failed(self) -> None:
@@ -205,13 +205,13 @@ class _Company:
         return self._last_heard.get(rank, time.monotonic()) - _SECONDS_OF_HEAD_START * is_struck
 
 
-def _take_part(ring: Ring, rank: int, line: Connection, ports: str, interface: str) -> None:
+def _member_main(ring: Ring, rank: int, pipe: Connection, port_range: str, interface: str) -> None:
     try:
-        place = berth.PortReservation(rendezvous.ports_for(rank), ports, interface)
-        line.send(place.card)
-        line.send(berth.reach(*line.recv()))
-        ring.rank, (ring.members, variables, own_interface) = rank, line.recv()
-        place.hand_over()
+        reservation = ports.PortReservation(rendezvous.ports_for(rank), port_range, interface)
+        pipe.send(reservation.card)
+        pipe.send(ports.reach(*pipe.recv()))
+        ring.rank, (ring.members, variables, own_interface) = rank, pipe.recv()
+        reservation.hand_over()
         os.environ.update(variables)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", own_interface)
         own = ring.members[rank]
@@ -221,5 +221,5 @@ def _take_part(ring: Ring, rank: int, line: Connection, ports: str, interface: s
         ring.func(rank, ring.size)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            line.send(None)  # Now, since its peers may fail too, and be quicker to exit.
+            pipe.send(None)  # Now, since its peers may fail too, and be quicker to exit.
         raise

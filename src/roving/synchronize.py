@@ -33,8 +33,8 @@ from roving._core.shared.locks import (
     TAKEN,
     WAITING,
 )
+from roving._core.start_method import check_context
 from roving._errors import LockAbandoned, RovingError
-from roving.context import check_context
 
 __all__ = [
     "Barrier",
@@ -53,8 +53,8 @@ _T = TypeVar("_T")
 _SCRATCH = memory.cells(None, None)
 
 
-class _Permits(Reference):
-    """A holder's side of a lock or semaphore. `_hosted/permits.py` explains the shared cells.
+class _SemLock(Reference):
+    """A holder's side of a lock or semaphore. `_target/permits.py` explains the shared cells.
 
     Python runs a signal handler, or another thread, only at a call or a loop's turn. So neither
     comes between taking a permit and recording it: the permit is taken by stepping `_attempts`,
@@ -81,10 +81,10 @@ class _Permits(Reference):
         self._attempts: Iterator[bool] = itertools.repeat(False)
         self._own = self._shared = _SCRATCH
 
-    def _attach(self, welcome: Any, fds: list[int]) -> None:
-        if not welcome:
+    def _attach(self, details: Any, fds: list[int]) -> None:
+        if not details:
             return
-        semaphore_format, location, offset, own_offset, self._number = welcome
+        semaphore_format, location, offset, own_offset, self._number = details
         mapping = self._mapping = memory.map_offered(location, fds)
         if mapping is None or semaphore_format != locks.semaphore_format():
             return
@@ -108,7 +108,7 @@ class _Permits(Reference):
             if left and self._shared[QUEUED] == 1:
                 taken = self._ask_maker(how, left)
             else:
-                seconds = min(left, locks.SECONDS_BETWEEN_LOOKS)
+                seconds = min(left, locks.POLL_SECONDS)
                 taken = self._block(how, map(self._semaphore.acquire, [left > 0], [seconds]))
             if taken or (self._shared[SUSPECT] and self._ask_maker(how, 0)):
                 return True
@@ -150,7 +150,7 @@ class _Permits(Reference):
         return types.SimpleNamespace(_get_value=self._value, _is_zero=self.locked)
 
 
-class Semaphore(_Permits):
+class Semaphore(_SemLock):
     __slots__ = ("_debt", "_is_bounded", "_is_unlisted")
 
     def __init__(self, value: int = 1, *, ctx: object = None) -> None:
@@ -161,7 +161,7 @@ class Semaphore(_Permits):
             raise OverflowError(f"a semaphore's initial value must be at most {SEM_VALUE_MAX}")
         bounded = self._is_bounded
         self._limit = value if bounded else SEM_VALUE_MAX
-        super().__init__(locks.Semaphore(type(self).__name__, value, self._limit, bounded))
+        super().__init__(locks.SemaphoreState(type(self).__name__, value, self._limit, bounded))
 
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
@@ -277,7 +277,7 @@ def _hand_over_permits() -> None:
         _to_hand_over.pop()._hand_over()
 
 
-class Lock(_Permits):
+class Lock(_SemLock):
     __slots__ = ("_depth", "_is_recursive", "_owner", "_pin")
     _owner: int | None
     _pin: list[Lock | None]
@@ -285,7 +285,7 @@ class Lock(_Permits):
 
     def __init__(self, *, ctx: object = None) -> None:
         check_context(ctx)
-        super().__init__(locks.Mutex(type(self).__name__))
+        super().__init__(locks.LockState(type(self).__name__))
 
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
@@ -416,7 +416,7 @@ class Condition(Reference):
         if not isinstance(lock, Lock | None):
             raise TypeError(f"A Condition takes a roving.Lock or roving.RLock, not {lock!r}.")
         self._lock = lock or RLock()
-        super().__init__(primitives.Sleepers())
+        super().__init__(primitives.ConditionState())
 
     def acquire(self, *args: Any, **kwargs: Any) -> bool:
         return self._lock.acquire(*args, **kwargs)
@@ -488,9 +488,9 @@ class Event(Reference):
 
     def __init__(self, *, ctx: object = None) -> None:
         check_context(ctx)
-        super().__init__(primitives.Flag())
+        super().__init__(primitives.EventState())
 
-    def _attach(self, welcome: Any, fds: list[int]) -> None:
+    def _attach(self, details: Any, fds: list[int]) -> None:
         self._byte = primitives.map_granted(fds)
 
     def is_set(self) -> bool:
@@ -527,7 +527,7 @@ class Barrier(Reference):
         if operator.index(parties) < 1:
             raise ValueError("parties must be at least 1")
         self._parties, self._action, self._timeout = int(parties), action, timeout
-        super().__init__(primitives.Rounds(self._parties))
+        super().__init__(primitives.BarrierState(self._parties))
 
     @property
     def parties(self) -> int:

@@ -11,7 +11,7 @@ from support import announce_and_block, announced_pid, block, die, first_time, i
 import roving
 from roving.backends._base import JobStatus
 from roving.backends._local import LocalBackend
-from roving.pool._results import MOST_HOSTS_LOST
+from roving.pool._backlog import MOST_HOSTS_LOST
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 

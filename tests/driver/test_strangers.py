@@ -83,10 +83,10 @@ def test_a_job_does_not_trust_another_runs_driver(jobs):
 
 def test_a_crowd_of_silent_callers_neither_stalls_the_listener_nor_grows_it(jobs):
     with contextlib.ExitStack() as stack:
-        crowd = [stack.enter_context(call(jobs)) for _ in range(listener.MOST_STRANGERS + 50)]
+        crowd = [stack.enter_context(call(jobs)) for _ in range(listener.MOST_PENDING + 50)]
         with roving.Pool(1) as pool:
             assert pool.apply(square, (3,)) == 9
-        assert len(jobs._listener._strangers) <= listener.MOST_STRANGERS
+        assert len(jobs._listener._pending) <= listener.MOST_PENDING
         assert is_dropped(crowd[0])
 
 

@@ -61,9 +61,9 @@ def test_a_semaphore_used_as_a_signal_is_not_abandoned():
 
 
 def waiters(lock):
-    hosted = server._objects[lock._key]
-    blocked = sum(account.own[locks.WAITING] for account in list(hosted._accounts.values()))
-    return blocked + len(hosted.waiting)
+    state = server._objects[lock._key]
+    blocked = sum(account.own[locks.WAITING] for account in list(state._accounts.values()))
+    return blocked + len(state.waiting)
 
 
 def wait_for_parting(lock):
@@ -235,8 +235,8 @@ def test_locks_cost_no_descriptors_and_their_memory_is_used_again():
         for lock in locks:
             lock.release()
         made = [server._objects[lock._key] for lock in locks]
-        accounts = [account for hosted in made for account in hosted._accounts.values()]
-        return {hosted._offset for hosted in made} | {account.offset for account in accounts}
+        accounts = [account for state in made for account in state._accounts.values()]
+        return {state._offset for state in made} | {account.offset for account in accounts}
 
     roving.Lock()
     descriptors, objects = len(os.listdir("/proc/self/fd")), set(server._objects)

@@ -24,8 +24,8 @@ from support import (
 )
 
 import roving
-from roving._core.shared import queue as tube
-from roving._core.shared.pipe import PATIENCE_SECONDS
+from roving._core.in_flight import PATIENCE_SECONDS
+from roving._core.shared import queue as transport
 
 MANY = 5000  # more than a socket's buffer holds
 
@@ -156,7 +156,7 @@ def test_killing_readers_and_writers_never_jams_a_bounded_queue():
 def test_a_reader_killed_between_taking_and_counting_frees_its_place(direct):
     items = roving.Queue(1)
     items.put("taken")
-    start(lambda: (items._direct.outlet.recv(tube.LARGEST_DATAGRAM), die())).join()
+    start(lambda: (items._direct.outlet.recv(transport.LARGEST_DATAGRAM), die())).join()
     items.put("next", timeout=60)
     assert items.get() == "next"
 
@@ -237,13 +237,13 @@ def test_ctrl_c_in_a_writer_with_a_backlog_neither_loses_nor_repeats_items(direc
         for point in itertools.count():
             # Make room that the I/O thread cannot fill, so that the interrupted `put` does.
             with (sender := items._direct.sender).lock:
-                while len(sender.backlog) != tube._PUTS_BETWEEN_FLUSHES:
+                while len(sender.backlog) != transport._PUTS_BETWEEN_FLUSHES:
                     certain.append(next(numbers))
                     items.put((certain[-1], item))
                 taken += (items.get()[0] for _ in range(2) if items._reader.poll())
                 if not is_interrupted(point, items.put, (next(numbers), item)):
                     break
-            while len(sender.backlog) >= tube._PUTS_BETWEEN_FLUSHES:
+            while len(sender.backlog) >= transport._PUTS_BETWEEN_FLUSHES:
                 taken.append(items.get()[0])
         for _ in taken:
             items.task_done()

@@ -27,7 +27,7 @@ from support import (
 import roving
 from roving._core import large_values
 from roving.pool import TaskTimeout
-from roving.pool._speculation import Attempt, Pace, Referee
+from roving.pool._speculation import Attempt, LatencyEstimate, StragglerDetector
 
 
 def squares(items):
@@ -75,23 +75,26 @@ def test_results_are_flat_and_in_order_and_batches_are_bounded(pool):
 def test_evenly_gives_each_worker_its_whole_share(tmp_path):
     with roving.Pool(2) as pool:
         # On a busy machine a batch may be overdue, and go out again in other sizes.
-        with mock.patch.object(Pace, "allowance", return_value=PATIENCE):
+        with mock.patch.object(LatencyEstimate, "allowance", return_value=PATIENCE):
             assert pool.map_batches(sizes, range(9), evenly=True) == [5] * 5 + [4] * 4
         stalling = functools.partial(mishap_once, tmp_path, block)
         assert pool.map_batches(stalling, range(40), evenly=True) == SQUARES
 
 
 def test_a_worker_that_loses_a_rerun_is_not_taken_for_slow():
-    referee, call = Referee(print, may_reissue=True), mock.MagicMock(_function=squares, reissued=0)
-    referee.start(call, [0], batch_size=1, evenly=False)
-    race = referee.races[call]
-    race.pace.learn(1, 0.001, call, workers=2)
+    stragglers, call = (
+        StragglerDetector(print, may_reissue=True),
+        mock.MagicMock(_function=squares, reissued=0),
+    )
+    stragglers.start(call, [0], batch_size=1, evenly=False)
+    speculation = stragglers.speculations[call]
+    speculation.latency.learn(1, 0.001, call, worker_count=2)
     first, second = (mock.Mock(slowness=1.0, times_overtaken=0) for _ in range(2))
-    race.reissue(original := Attempt(race, race.cut(2, 1), first))
-    race.reissue(rerun := Attempt(race, race.cut(2, 1), second))
+    speculation.reissue(original := Attempt(speculation, speculation.cut(2, 1), first))
+    speculation.reissue(rerun := Attempt(speculation, speculation.cut(2, 1), second))
     rerun.began -= 1
-    referee.on_reply(original, workers=2)
-    referee.on_reply(rerun, workers=2)
+    stragglers.on_reply(original, worker_count=2)
+    stragglers.on_reply(rerun, worker_count=2)
     assert second.slowness == 1
 
 
@@ -215,8 +218,8 @@ def test_an_item_is_with_at_most_three_workers(tmp_path):
     with roving.Pool(4) as pool:
         result = pool.map_batches_async(answer, range(2), batch_size=1)
         wait_until(lambda: len(list(tmp_path.glob("run-*"))) == 3)
-        (race,) = pool._scheduler._races.values()
-        wait_until(lambda: all(attempt.was_overdue for attempt in list(race.attempts)))
+        (speculation,) = pool._scheduler._speculations.values()
+        wait_until(lambda: all(attempt.was_overdue for attempt in list(speculation.attempts)))
         pool.apply(os.getpid, timeout=PATIENCE)  # The fourth is still free.
         (tmp_path / "go").touch()
         assert result.get(PATIENCE) == [0, 1]
@@ -235,7 +238,7 @@ def test_workers_join_and_leave_in_mid_call(tmp_path):
         pool.resize(3)
         wait_until(lambda: len(list(tmp_path.glob("worker-*"))) == 3)
         pool.resize(1)
-        wait_until(lambda: len(pool._scheduler.crew.staying) == 1)
+        wait_until(lambda: len(pool._scheduler.worker_set.staying) == 1)
         (tmp_path / "go").touch()
         items, workers = zip(*result.get(PATIENCE), strict=True)
     assert items == tuple(range(60))
@@ -336,13 +339,13 @@ def test_a_share_crosses_to_each_job_once_and_is_freed(supervised, monkeypatch, 
 
 
 @pytest.mark.no_workers
-def test_the_pace_follows_episodes_that_vary_and_grow_longer():
-    pace, generator, worker = Pace(), random.Random(0), Unpicklable()
+def test_the_latency_estimate_follows_episodes_that_vary_and_grow_longer():
+    latency, generator, worker = LatencyEstimate(), random.Random(0), Unpicklable()
     overdue = 0
     for batch in range(2000):
         count, longest = generator.choice([1, 2, 8]), 40 + batch * 960 // 2000
         seconds = sum(generator.randint(20, longest) for _ in range(count)) / 1000
-        overdue += seconds > pace.allowance(count)
-        pace.learn(count, seconds, worker, workers=8)
+        overdue += seconds > latency.allowance(count)
+        latency.learn(count, seconds, worker, worker_count=8)
     assert overdue < 20
-    assert pace.allowance(8) < 3 * 8 * 0.51
+    assert latency.allowance(8) < 3 * 8 * 0.51

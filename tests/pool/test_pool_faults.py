@@ -308,10 +308,10 @@ def test_descriptors_and_threads_are_given_back():
 
 
 def test_a_worker_that_is_ready_after_its_pool_has_ended_leaves_no_socket():
-    from roving.pool._workers import Mailbox
+    from roving.pool._workers import Wakeup
 
-    mailbox, (before, after) = Mailbox(), socket.socketpair()
-    mailbox.ask(print, before)
-    mailbox.close()
-    mailbox.ask(print, after)
+    wakeup, (before, after) = Wakeup(), socket.socketpair()
+    wakeup.call_soon(print, before)
+    wakeup.close()
+    wakeup.call_soon(print, after)
     assert (before.fileno(), after.fileno()) == (-1, -1)

@@ -6,7 +6,7 @@ from support import wait_until
 
 import roving
 from roving._messages import notice
-from roving.pool._workers import _Look, warning_between
+from roving.pool._workers import _Sample, warning_between
 
 pytestmark = pytest.mark.one_pass
 
@@ -53,7 +53,7 @@ def test_a_pool_that_is_given_one_task_at_a_time_is_warned_of(caplog, earlier_ta
 )
 def test_the_work_of_those_who_come_and_go_is_not_overlooked(before, after, is_unused):
     idle = {"a": 0, "b": 0}
-    warning = warning_between(_Look(0, idle | before, 0), _Look(60, idle | after, 0), span=60)
+    warning = warning_between(_Sample(0, idle | before, 0), _Sample(60, idle | after, 0), span=60)
     assert ("not being used" in warning) == is_unused
 
 

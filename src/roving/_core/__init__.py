@@ -1,9 +1,12 @@
 """A live run: its processes, the streams between them, and the jobs that they run in.
 
-- The tree: `node` routes streams over a `channel` to a child or a `link` to a job, on the `loop`.
-- What travels on it: `loans`, `shares` and `stored` values.
-- Starting workers: a `team` makes each `worker` one of its `children`, or places it in a `job`.
-- Jobs: `jobs` submits an `invitation` through the `engine`. The job calls the `listener`, takes
-  `delivery` of its parcel, and becomes a `supervisor`.
-- From outside: the `control` socket, and the `volunteers` that it invites.
+- The process tree: `routing` carries streams between any two processes, on the I/O thread of
+  `loop`, and over a `link` between hosts.
+- What travels on it: `wire` frames and pickles, `in_flight` references, `large_values`, and calls
+  to `shared` objects.
+- Starting workers: a `worker_group` either has `spawn` start a child, or places the worker in one
+  of its `jobs`. The driver keeps a `worker_handle`; the worker runs `worker_main`, and inherits the
+  program's `state`.
+- Jobs: each calls the driver's `listener`, fetches the code bundle, and becomes a `supervisor`.
+- From outside: the `control` socket, and the `external_workers` that join by hand.
 """

@@ -1,15 +1,20 @@
 """Keeps an object that lives in one process alive while its pickle travels.
 
-Whoever pickles a pipe's end, a queue or a lock holds it on loan, until the unpickler has a hold of
-its own and claims the loan. A sender ends the loans of a pickle that will never arrive, since an
-unclaimed end would keep its pipe open for ever.
+Whoever pickles a pipe's end, a queue or a lock holds an in-flight reference to it, until the
+unpickler has a hold of its own and claims the reference. A sender ends the references of a pickle
+that will never arrive, since an unclaimed end would keep its pipe open for ever.
+
+The references also record which workers an object was sent to. So a wait that only those workers
+could end raises an error once they have died, and the error says how they died.
 """
 
 from __future__ import annotations
 
 import contextlib
 import socket
+import struct
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -17,21 +22,25 @@ from roving._core import loop
 from roving._core.routing import Endpoint, here
 from roving._core.wire import pickling
 from roving._core.wire.frames import Parts
+from roving._errors import WorkerLost
 
 if TYPE_CHECKING:
     from roving._core.worker_handle import Worker
 
 
 class InFlightReference:
-    """Calls `on_end` when it is claimed; or, if `reusable`, only when its sender ends it."""
+    """A hold on an object whose pickle has not arrived yet.
+
+    It calls `on_end` when it is claimed; or, if it is `reusable`, only when its sender ends it.
+    """
 
     def __init__(self, on_end: Callable[[], object]) -> None:
         self.reusable = False
-        self.borrower: Worker | None = None
+        self.recipient: Worker | None = None
         self._on_end: Callable[[], object] | None = on_end
         self.endpoint = here.serve(self._on_claim)
-        if _packing.loans is not None:
-            _packing.loans.append(self)
+        if _packing.references is not None:
+            _packing.references.append(self)
 
     def _on_claim(self, stream: socket.socket, origin: str) -> None:
         stream.close()
@@ -45,17 +54,19 @@ class InFlightReference:
             on_end()
 
 
-def claim(loan: Endpoint) -> None:
-    loan.connect().close()
+def claim(reference: Endpoint) -> None:
+    """In the unpickler: tell the sender that the object has arrived."""
+    reference.connect().close()
 
 
-def end(loans: Iterable[InFlightReference]) -> None:
-    for loan in loans:
-        loop.call(loan._end)
+def end(references: Iterable[InFlightReference]) -> None:
+    """In the sender: give up the references of a pickle that will not be unpickled again."""
+    for reference in references:
+        loop.call(reference._end)
 
 
 class _Packing(threading.local):
-    loans: list[InFlightReference] | None = None
+    references: list[InFlightReference] | None = None
 
 
 _packing = _Packing()
@@ -63,32 +74,102 @@ _packing = _Packing()
 
 @contextlib.contextmanager
 def recording(reusable: bool) -> Iterator[list[InFlightReference]]:
-    """The loans that are made while this lasts. They are ended if it ends in an error."""
-    outer = _packing.loans
-    _packing.loans = loans = list[InFlightReference]()
+    """Collect the references that are made within the block, and end them if it raises."""
+    outer = _packing.references
+    _packing.references = references = list[InFlightReference]()
     try:
-        yield loans
+        yield references
     except BaseException:
-        end(loans)
+        end(references)
         raise
     finally:
-        _packing.loans = outer
-    for loan in loans:
-        loan.reusable = reusable
+        _packing.references = outer
+    for reference in references:
+        reference.reusable = reusable
 
 
 def pack(value: object, reusable: bool = False) -> tuple[Parts, list[InFlightReference]]:
-    """`value` packed, and the loans that this made. `recording` would be too slow for this."""
-    outer = _packing.loans
-    loans: list[InFlightReference] = []
-    _packing.loans = loans
+    """Return `value` packed, and the references that this made. `recording` is too slow for this."""
+    outer = _packing.references
+    references: list[InFlightReference] = []
+    _packing.references = references
     try:
         parts = pickling.pack(value)
     except BaseException:
-        end(loans)
+        end(references)
         raise
     finally:
-        _packing.loans = outer
-    for loan in loans:
-        loan.reusable = reusable
-    return parts, loans
+        _packing.references = outer
+    for reference in references:
+        reference.reusable = reusable
+    return parts, references
+
+
+PATIENCE_SECONDS = 0.25
+"""How often a wait with no timeout checks whether anyone is left to end it."""
+# A process's sockets close a moment before its parent learns how it ended.
+_SECONDS_FOR_CAUSE = 0.5
+
+
+class Recipients:
+    """The workers that were given a pipe's end or a shared object, and what became of them."""
+
+    def __init__(self, waiter: socket.socket | None = None) -> None:
+        """Have waits on `waiter` wake now and then, once there is a recipient to check on."""
+        self._waiter = weakref.ref(waiter) if waiter else lambda: None
+        self._references: list[InFlightReference] = []
+        self._untraceable = False
+
+    def add(self, reference: InFlightReference) -> None:
+        self._untraceable |= any(earlier.recipient is None for earlier in self._references)
+        alive = [old for old in self._references if old.recipient and not old.recipient.ending]
+        self._references = [*self._failed()[:1], *alive, reference]
+        if waiter := self._waiter():
+            # A blocked call then raises `BlockingIOError`, which costs a quick one nothing.
+            patience = struct.pack("@ll", 0, int(PATIENCE_SECONDS * 1e6))
+            with contextlib.suppress(OSError):  # It is closed.
+                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                    waiter.setsockopt(socket.SOL_SOCKET, option, patience)
+
+    def may_be_lost(self) -> bool:
+        """Whether this is the main thread, and every recipient is a `Process` that it started.
+
+        Another thread may be waiting for the child that the main one will start next.
+        """
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        return bool(self._references) and not self._untraceable and in_main_thread
+
+    def have_all_died(self) -> bool:
+        """Whether the recipients have all ended, and at least one by failing."""
+        ended = all(
+            reference.recipient and reference.recipient.ending for reference in self._references
+        )
+        return ended and self.may_be_lost() and bool(self._failed())
+
+    def explain(self, kind: type[Exception], problem: str) -> Exception:
+        """Return an error about `problem` that says how a recipient ended, if one has."""
+        suspects = self._failed() if self.have_all_died() else self._references
+        error = blame(suspects[-1].recipient if suspects else None, kind, problem)
+        if not error.__cause__:
+            self._references = []  # It closed its end and lives on: do not wait for it again.
+        return error
+
+    def _failed(self) -> list[InFlightReference]:
+        return [
+            reference
+            for reference in self._references
+            if reference.recipient
+            and reference.recipient.ending
+            and reference.recipient.ending.exitcode
+        ]
+
+
+def blame(worker: Worker | None, kind: type[Exception], problem: str) -> Exception:
+    """Return an error of `kind`, whose cause is the worker's end if that has just come."""
+    if not worker or not worker.wait(_SECONDS_FOR_CAUSE):
+        error = kind(f"{problem}.")
+        error.__cause__ = None
+    else:
+        error = kind(f"{problem}: {worker.exit_message()}")
+        error.__cause__ = WorkerLost(worker.exit_message())
+    return error

@@ -378,9 +378,9 @@ class Jobs:
         if size > places:
             self._submit(worker_group, math.ceil((size - places) / worker_group.workers_per_job))
 
-    def place(self, worker: Worker) -> None:
-        roomy = (job for job in self._by_team.get(worker.worker_group, ()) if job.free_places)
-        (next(roomy, None) or self._submit(worker.worker_group, 1)[0]).place(worker)
+    def place(self, worker_group: WorkerGroup, worker: Worker) -> None:
+        roomy = (job for job in self._by_team.get(worker_group, ()) if job.free_places)
+        (next(roomy, None) or self._submit(worker_group, 1)[0]).place(worker)
 
     def release(self, worker_group: WorkerGroup) -> None:
         for job in list(self._by_team.get(worker_group, ())):

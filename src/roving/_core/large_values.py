@@ -137,9 +137,9 @@ class Shared(Handle):
 
     __slots__ = ("__weakref__", "endpoint")
 
-    def __init__(self, parts: Parts, lent: list[in_flight.InFlightReference]) -> None:
+    def __init__(self, parts: Parts, references: list[in_flight.InFlightReference]) -> None:
         self.endpoint = here.serve(Stored(parts).serve)
-        weakref.finalize(self, _withdraw, self.endpoint, lent).atexit = False
+        weakref.finalize(self, _withdraw, self.endpoint, references).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, tuple(self.endpoint)
@@ -149,9 +149,9 @@ class Shared(Handle):
         weakref.finalize(self, callback, tuple(self.endpoint)).atexit = False
 
 
-def _withdraw(endpoint: Endpoint, lent: list[in_flight.InFlightReference]) -> None:
+def _withdraw(endpoint: Endpoint, references: list[in_flight.InFlightReference]) -> None:
     here.withdraw(endpoint)
-    in_flight.end(lent)
+    in_flight.end(references)
 
 
 def fetch(endpoint: Endpoint) -> Parts:

@@ -40,7 +40,7 @@ class Link(asyncio.Protocol):
         self.writable = asyncio.Event()
         self.writable.set()
         self._parser = packets.Parser()
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _LinkStream] = {}
         self._numbers = itertools.count(1 if dialled else 2, 2)  # Each end has its own.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -77,7 +77,7 @@ class Link(asyncio.Protocol):
     def open(self, route: Route, stream: socket.socket) -> None:
         number = next(self._numbers)
         self.write(Kind.OPEN, number, json.dumps(route).encode())
-        self._streams[number] = _Stream(self, number, stream)
+        self._streams[number] = _LinkStream(self, number, stream)
 
     def flush_closed_streams(self) -> None:
         """Send all that is left in streams whose writer is gone, be their windows full or not."""
@@ -100,11 +100,11 @@ class Link(asyncio.Protocol):
         except OSError:  # Out of descriptors: lose this stream, not the whole job.
             self.write(Kind.END, number)
             return
-        self._streams[number] = _Stream(self, number, loop.private(near))
+        self._streams[number] = _LinkStream(self, number, loop.private(near))
         here.route(route, far)
 
 
-class _Stream:
+class _LinkStream:
     def __init__(self, link: Link, number: int, sock: socket.socket) -> None:
         self._link, self._number, self._sock = link, number, sock
         self._loop = loop.get()

@@ -71,7 +71,7 @@ _STEP_BYTES = 256 << 10
 _T = TypeVar("_T")
 
 
-async def deliver(
+async def upload_bundle(
     sock: socket.socket, context: ssl.SSLContext, bundles: Mapping[str, Bundle], patience: float
 ) -> socket.socket:
     """Takes over `sock`, and returns its successor. Raises `OSError` if the caller is not ours."""
@@ -104,7 +104,7 @@ async def _finish(secure: ssl.SSLSocket, step: Callable[..., _T], *arguments: ob
 
 
 HANDSHAKE_SECONDS = 10.0
-MOST_STRANGERS = 256
+MOST_PENDING = 256
 
 
 class Listener:
@@ -114,7 +114,7 @@ class Listener:
         self._owner = owner
         self._preamble = credentials.preamble
         self._context = credentials.context(server=True)
-        self._strangers: dict[socket.socket, bytes] = {}  # oldest first: what each has sent
+        self._pending: dict[socket.socket, bytes] = {}  # oldest first: what each has sent
         self.bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
         self.addresses: list[tuple[str, int]] = []
         if host:
@@ -136,40 +136,40 @@ class Listener:
             loop.get().call_later(0.1, self._listen)
             return
         # A job knocks at once, so a crowd of silent callers can only push out its own members.
-        if len(self._strangers) >= MOST_STRANGERS:
-            self._turn_away(next(iter(self._strangers)))
+        if len(self._pending) >= MOST_PENDING:
+            self._reject(next(iter(self._pending)))
         self.adopt(caller)
 
     def adopt(self, caller: socket.socket) -> None:
         caller.setblocking(False)
-        self._strangers[loop.private(caller)] = b""
-        loop.get().add_reader(caller, self._hear, caller)
-        loop.get().call_later(HANDSHAKE_SECONDS, self._turn_away, caller)
+        self._pending[loop.private(caller)] = b""
+        loop.get().add_reader(caller, self._read_preamble, caller)
+        loop.get().call_later(HANDSHAKE_SECONDS, self._reject, caller)
 
-    def _hear(self, caller: socket.socket) -> None:
+    def _read_preamble(self, caller: socket.socket) -> None:
         try:
-            data = caller.recv(tls.PREAMBLE_BYTES - len(self._strangers[caller]))
+            data = caller.recv(tls.PREAMBLE_BYTES - len(self._pending[caller]))
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        preamble = self._strangers[caller] = self._strangers[caller] + data
+        preamble = self._pending[caller] = self._pending[caller] + data
         if hmac.compare_digest(preamble, self._preamble):
             self._forget(caller)
-            loop.spawn(self._admit(caller))
+            loop.spawn(self._start_link(caller))
         elif hmac.compare_digest(preamble, self._preamble[::-1]):
             self._forget(caller)
-            loop.spawn(self._deliver(caller))
+            loop.spawn(self._upload(caller))
         elif not data or len(preamble) == tls.PREAMBLE_BYTES:
-            self._turn_away(caller)
+            self._reject(caller)
 
-    async def _deliver(self, caller: socket.socket) -> None:
+    async def _upload(self, caller: socket.socket) -> None:
         with contextlib.suppress(OSError), caller:
-            known = await deliver(caller, self._context, self.bundles, HANDSHAKE_SECONDS)
+            known = await upload_bundle(caller, self._context, self.bundles, HANDSHAKE_SECONDS)
             await routing.readable(known)  # Unpacking may take longer than a stranger is given.
             self.adopt(known)
 
-    async def _admit(self, caller: socket.socket) -> None:
+    async def _start_link(self, caller: socket.socket) -> None:
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: Link(self._owner, dialled=False),
@@ -179,10 +179,10 @@ class Listener:
             )
 
     def _forget(self, caller: socket.socket) -> None:
-        del self._strangers[caller]
+        del self._pending[caller]
         loop.get().remove_reader(caller)
 
-    def _turn_away(self, caller: socket.socket) -> None:
-        if caller in self._strangers:
+    def _reject(self, caller: socket.socket) -> None:
+        if caller in self._pending:
             self._forget(caller)
             caller.close()

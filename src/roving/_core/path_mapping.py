@@ -55,7 +55,7 @@ def adapt_start(
     found = [*filter(None, map(bundle.locate, preparation.pop("sys_path")))]
     del preparation["orig_dir"]
     moved = script and script._replace(path=bundle.locate(script.path) or script.path)
-    return preparation | {"parcel_path": found}, moved
+    return preparation | {"bundle_path": found}, moved
 
 
 def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
@@ -80,9 +80,9 @@ def complete_start(preparation: dict[str, Any], script: Script | None) -> Script
 
         frozen.install()
     sys.path[:0] = (entry for entry in preparation.get("added_path", ()) if entry not in sys.path)
-    if "parcel_path" not in preparation:
+    if "bundle_path" not in preparation:
         return script
     bundle = os.environ[BUNDLE]
-    search_path = (os.path.join(bundle, entry) for entry in preparation["parcel_path"])
+    search_path = (os.path.join(bundle, entry) for entry in preparation["bundle_path"])
     sys.path[:0] = filter(os.path.exists, search_path)
     return script and script._replace(path=os.path.join(bundle, script.path))

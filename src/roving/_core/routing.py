@@ -2,20 +2,18 @@
 
 The processes form a tree, and an address is a path in it: `5f3a` is a driver, `5f3a/w1` its child,
 and `5f3a/j2/w3` a worker in one of its jobs. To connect, a process makes a socket pair and sends
-one end along the tree. On one host the descriptor itself travels, and the two processes then talk
-directly; a link between hosts carries the stream's bytes instead.
+one end along the tree. On one host the descriptor itself travels, over a `Channel`, and the two
+processes then talk directly; a link between hosts carries the stream's bytes instead.
 
 So nothing on a host listens: there is no port or socket file to guard, or to leave behind.
 
-A child that `os.fork` or `multiprocessing` started is a *guest*. It is given a door to send streams
-through, and so can use its parent's locks and pipes, but no stream can be sent to it.
+A child that `os.fork` or `multiprocessing` started is outside the tree. It inherits its parent's
+*fork channel* to send streams through, and so can use its parent's locks and pipes, but no stream
+can be sent to it.
 
-The edge between a process and its child on one host. It passes streams by descriptor.
-
-Frames on the I/O thread, for services written as coroutines.
-
-A socket's blocking mode is shared by every copy of its descriptor, the user's included, so these
-leave it alone and ask not to wait on each call.
+The coroutines at the end read and write frames for services on the I/O thread. A socket's blocking
+mode is shared by every copy of its descriptor, the user's included, so they leave it alone and ask
+not to wait on each call.
 """
 
 import contextlib
@@ -41,16 +39,20 @@ from roving._messages import notice
 
 BUFFER_BYTES = 256 << 10
 _LARGEST_MESSAGE = 64 << 10
-_LAST_WORDS_CHARACTERS = 4000
+_TRACEBACK_CHARACTERS = 4000
 
 
 class Route(NamedTuple):
+    """Where a stream is going, as a process's address and a service's key, and where it is from."""
+
     address: str
     key: str
     origin: str
 
 
 class Channel:
+    """The edge between a process and its child on one host. It passes streams by descriptor."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.last_traceback = ""
         self.sock = sock
@@ -62,12 +64,13 @@ class Channel:
         loop.get().add_reader(self.sock, self._receive)
 
     def open(self, route: Route, stream: socket.socket) -> None:
+        """On the I/O thread: pass `stream` to the other process, now or when there is room."""
         self._backlog.append((route, stream))
         if len(self._backlog) == 1:
             self._flush()
 
     def open_and_wait(self, route: Route, stream: socket.socket) -> None:
-        """`open` for any other thread."""
+        """On any other thread: pass `stream` to the other process, and wait for room if need be."""
         refusals = 0
         while error := self._try_to_pass(route, stream, 0):
             refusals += sockets.is_over_limit(error)
@@ -79,7 +82,7 @@ class Channel:
     def report_traceback(self, text: str) -> None:
         """Tell the parent why this process is about to exit."""
         with contextlib.suppress(OSError):
-            self.sock.send(json.dumps(text[-_LAST_WORDS_CHARACTERS:]).encode())
+            self.sock.send(json.dumps(text[-_TRACEBACK_CHARACTERS:]).encode())
 
     def close(self) -> None:
         """Take in what the other process sent before it ended, and let go of the rest."""
@@ -130,6 +133,8 @@ Service = Callable[[socket.socket, str], Coroutine[Any, Any, None] | None]
 
 
 class Edge(Protocol):
+    """A connection to a neighbour in the tree: a `Channel` on one host, or a `Link` between two."""
+
     def open(self, route: Route, stream: socket.socket) -> None:
         """Take over `stream`, and pass it to the neighbour."""
 
@@ -151,11 +156,11 @@ class Endpoint(NamedTuple):
         return loop.private(near)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        door = here if _stdlib.is_starting_standard_process() else None
-        return _rebuild_endpoint, (door, *self)
+        fork_channel = here if _stdlib.is_starting_standard_process() else None
+        return _rebuild_endpoint, (fork_channel, *self)
 
 
-def _rebuild_endpoint(door: None, address: str, key: str) -> Endpoint:
+def _rebuild_endpoint(fork_channel: None, address: str, key: str) -> Endpoint:
     return Endpoint(address, key)
 
 
@@ -168,27 +173,33 @@ class Node:
         self.edges: dict[str, Edge] = {}
         self._services: dict[str, Service] = {}
         self._numbers = itertools.count(1)
-        self._door: Channel | None = None
-        self._unheard: Channel | None = None
+        self._fork_channel: Channel | None = None
+        self._not_listening: Channel | None = None
 
     def join(self, address: str, parent: Channel) -> None:
+        """Take the place in the tree that this process's parent has given it."""
         self.address = address
-        self.uplink = self._door = self._unheard = parent
+        self.uplink = self._fork_channel = self._not_listening = parent
 
-    def become_guest(self, parent: str, door: Channel | None) -> None:
-        self.edges, self._services, self._unheard = {}, {}, None
-        self.uplink = self._door = door
-        self.address = f"{parent}/g{os.getpid()}" if door else os.urandom(4).hex()
+    def become_forked_child(self, parent: str, fork_channel: Channel | None) -> None:
+        """Forget the parent's services and edges. With no channel, become the root of a new tree."""
+        self.edges, self._services, self._not_listening = {}, {}, None
+        self.uplink = self._fork_channel = fork_channel
+        self.address = f"{parent}/g{os.getpid()}" if fork_channel else os.urandom(4).hex()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a child that `multiprocessing` is starting: unpickling this makes it a guest."""
-        assert self._door
-        return _enter, (self.address, reduction.DupFd(self._door.sock.fileno()))
+        """Pickle for a child that `multiprocessing` is starting, which gets the fork channel."""
+        assert self._fork_channel
+        return _join_as_forked_child, (
+            self.address,
+            reduction.DupFd(self._fork_channel.sock.fileno()),
+        )
 
     def new_name(self, kind: str) -> str:
         return f"{kind}{next(self._numbers)}"
 
     def serve(self, service: Service, key: str = "") -> Endpoint:
+        """Have `service` called with each stream that is opened to the endpoint that this returns."""
         key = key or self.new_name("s")
         self._services[key] = service
         self.start_routing()
@@ -198,15 +209,19 @@ class Node:
         self._services.pop(endpoint.key, None)
 
     def start_routing(self) -> None:
-        """A process needs the I/O thread only once there is something for a stream to reach."""
-        if self.uplink is None and self._door is None:
+        """Start the I/O thread, which a process needs only once a stream has something to reach."""
+        if self.uplink is None and self._fork_channel is None:
             inside, outside = sockets.datagram_pair(BUFFER_BYTES)
-            self._door, self._unheard = Channel(outside), Channel(loop.private(inside))
-        unheard, self._unheard = self._unheard, None
-        if unheard:
-            loop.call(unheard.listen, self.route)
+            self._fork_channel, self._not_listening = (
+                Channel(outside),
+                Channel(loop.private(inside)),
+            )
+        channel, self._not_listening = self._not_listening, None
+        if channel:
+            loop.call(channel.listen, self.route)
 
     def is_above(self, address: str) -> bool:
+        """Whether `address` is this process or one of its descendants."""
         return f"{address}/".startswith(f"{self.address}/")
 
     def shares_host_with(self, address: str) -> bool:
@@ -231,8 +246,8 @@ class Node:
             stream.close()
 
 
-def _enter(parent: str, door: Any) -> None:
-    here.become_guest(parent, Channel(sockets.adopt(door.detach())))
+def _join_as_forked_child(parent: str, fork_channel: Any) -> None:
+    here.become_forked_child(parent, Channel(sockets.adopt(fork_channel.detach())))
 
 
 def job_of(address: str) -> str:
@@ -242,14 +257,16 @@ def job_of(address: str) -> str:
 
 
 here = Node()
-os.register_at_fork(after_in_child=lambda: here.become_guest(here.address, here._door))
+os.register_at_fork(
+    after_in_child=lambda: here.become_forked_child(here.address, here._fork_channel)
+)
 
 
 _F = TypeVar("_F", socket.socket, "select.epoll")
 
 
 async def readable(*socks: socket.socket) -> socket.socket:
-    """The first of `socks` that has data or is at its end."""
+    """Wait until one of `socks` has data or is at its end, and return that one."""
     return await _ready(socks, loop.get().add_reader, loop.get().remove_reader)
 
 

@@ -24,10 +24,10 @@ from roving._messages import describe_exit
 KERNEL_CAN_KILL = hasattr(fcntl, "F_SETSIG")
 
 
-def hold(fd: int) -> None:
+def die_with_parent(fd: int) -> None:
     os.set_inheritable(fd, False)
     if not KERNEL_CAN_KILL:
-        threading.Thread(target=_wait, args=(fd,), name="roving-lifeline", daemon=True).start()
+        threading.Thread(target=_wait, args=(fd,), name="roving-parent-pipe", daemon=True).start()
         return
     # The kernel sends the signal, so it works even in a long call that holds the GIL.
     fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
@@ -50,7 +50,7 @@ def _die() -> None:
 
 HAS_PIDFD = hasattr(os, "pidfd_open")
 _POLL_SECONDS = 0.01
-_LOOKS_BEFORE_LOST = 10
+_CHECKS_BEFORE_LOST = 10
 
 
 class Launch(NamedTuple):
@@ -78,9 +78,9 @@ class Ending(NamedTuple):
     never_scheduled: bool = False
 
 
-def join_parent(address: str, channel_fd: str, lifeline_fd: str) -> routing.Channel:
+def join_parent(address: str, channel_fd: str, parent_pipe_fd: str) -> routing.Channel:
     """In a new worker: take its place in the tree, from the first arguments of its `main`."""
-    hold(int(lifeline_fd))
+    die_with_parent(int(parent_pipe_fd))
     uplink = routing.Channel(sockets.adopt(int(channel_fd)))
     here.join(address, uplink)
     return uplink
@@ -98,17 +98,17 @@ class Child:
         output: int | None = None,
     ) -> None:
         self._name, self._lost_after, self._on_end = name, lost_after, on_end
-        self._looks_while_stopped = 0
+        self._checks_while_stopped = 0
         self._ended = False
         near, far = sockets.datagram_pair(routing.BUFFER_BYTES)
         self._channel = routing.Channel(loop.private(near))
         held, holder = os.pipe()
-        self._lifeline = loop.private(open(holder, "wb", 0))  # noqa: SIM115
+        self._parent_pipe = loop.private(open(holder, "wb", 0))  # noqa: SIM115
         try:
             self.process = self._start(launch, far.fileno(), held, output)
         except BaseException:
             near.close()
-            self._lifeline.close()
+            self._parent_pipe.close()
             raise
         finally:
             far.close()
@@ -121,10 +121,10 @@ class Child:
         loop.call(self._watch)
 
     def _start(
-        self, launch: Launch, channel_fd: int, lifeline_fd: int, output: int | None
+        self, launch: Launch, channel_fd: int, parent_pipe_fd: int, output: int | None
     ) -> subprocess.Popen[bytes]:
         command = python_command(launch.executable or sys.executable, launch.flags, launch.module)
-        command += f"{here.address}/{self._name}", str(channel_fd), str(lifeline_fd)
+        command += f"{here.address}/{self._name}", str(channel_fd), str(parent_pipe_fd)
         environment = {**os.environ, **launch.environment}
         # The worker inherits the mask, so Ctrl-C waits until it has chosen what to do with it.
         mask = signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})
@@ -134,7 +134,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=(channel_fd, lifeline_fd),
+                pass_fds=(channel_fd, parent_pipe_fd),
                 cwd=launch.folder,
                 env=cap_threads(environment, launch.threads) if launch.threads else environment,
             )
@@ -152,7 +152,7 @@ class Child:
             self._poll()
         else:
             loop.get().add_reader(self._pidfd, self._reap)
-        self._look_later()
+        self._check_later()
 
     def _poll(self) -> None:
         if self.process.poll() is None:
@@ -160,19 +160,19 @@ class Child:
         else:
             self._reap()
 
-    def _look_later(self) -> None:
+    def _check_later(self) -> None:
         # Counting looks, not seconds, forgives a stop that the parent shared, as after Ctrl-Z.
-        loop.get().call_later(self._lost_after / _LOOKS_BEFORE_LOST, self._look)
+        loop.get().call_later(self._lost_after / _CHECKS_BEFORE_LOST, self._check_if_stopped)
 
-    def _look(self) -> None:
+    def _check_if_stopped(self) -> None:
         if self._ended:
             return
         stopped = _is_stopped(self.process.pid)
-        self._looks_while_stopped = self._looks_while_stopped + 1 if stopped else 0
-        if self._looks_while_stopped > _LOOKS_BEFORE_LOST:
+        self._checks_while_stopped = self._checks_while_stopped + 1 if stopped else 0
+        if self._checks_while_stopped > _CHECKS_BEFORE_LOST:
             self.process.kill()
         else:
-            self._look_later()
+            self._check_later()
 
     def _reap(self) -> None:
         exitcode = self.process.wait()
@@ -182,9 +182,9 @@ class Child:
             os.close(self._pidfd)
         del here.edges[self._name]
         self._channel.close()
-        self._lifeline.close()
+        self._parent_pipe.close()
         cause = describe_exit(exitcode)
-        if self._looks_while_stopped > _LOOKS_BEFORE_LOST:
+        if self._checks_while_stopped > _CHECKS_BEFORE_LOST:
             cause = f"was stopped for over {self._lost_after:g} s (`lost_after`), and so was killed"
         self._on_end(Ending(exitcode, cause, self._channel.last_traceback))
 

@@ -53,7 +53,7 @@ def _warn(theirs: Mapping[str, str], host: str) -> None:
     ours = sysinfo.versions()
     if names := [name for name in differences(ours, theirs) if _is_in_use(name)]:
         said = [f"{name} {theirs[name]} (the driver has {ours[name]})" for name in names]
-        more = f", and {len(said) - _NAMED} more" * (len(said) > _NAMED)
+        more = f", and {len(said) - _NAMED} more" if len(said) > _NAMED else ""
         notice(
             f"Workers on {host} have {', '.join(said[:_NAMED])}{more}. "
             "`roving doctor --on TARGET` shows every difference."

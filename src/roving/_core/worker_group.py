@@ -183,7 +183,7 @@ class WorkerGroup:
 
     def _place(self, worker: Worker) -> None:
         if self._jobs:
-            loop.call(self._jobs.place, worker)
+            loop.call(self._jobs.place, self, worker)
         else:
             worker.start_as_child()
 

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from roving._core import loop
 from roving._core.routing import here
@@ -15,17 +15,44 @@ from roving._core.spawn import Child, Ending, Launch
 from roving._messages import trace
 
 if TYPE_CHECKING:
-    from roving._core.jobs import Job
-    from roving._core.worker_group import WorkerGroup
+    from roving._bundle.bundle import Bundle
+    from roving._core.link import Link
+    from roving.backends._base import Backend, JobStatus
+
+
+class GroupOfWorker(Protocol):
+    """What a worker's handle needs of the `WorkerGroup` that started it."""
+
+    @property
+    def backend(self) -> Backend: ...
+    @property
+    def bundle(self) -> Bundle | None: ...
+    @property
+    def role(self) -> str: ...
+
+
+class JobOfWorker(Protocol):
+    """The job in which a worker is placed, as the worker's handle and its owner use it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def id(self) -> str: ...
+    @property
+    def status(self) -> JobStatus: ...
+    @property
+    def link(self) -> Link | None: ...
+    def send_signal(self, worker: Worker, number: int) -> None: ...
+    def update_files(self, since: float, then: Callable[[], object]) -> None: ...
 
 
 class Worker:
-    def __init__(self, title: str, launch: Launch, worker_group: WorkerGroup) -> None:
+    def __init__(self, title: str, launch: Launch, worker_group: GroupOfWorker) -> None:
         self.title, self.launch, self.worker_group = title, launch, worker_group
         self.name = here.new_name("w")
         self.pid: int | None = None
         self.host = socket.gethostname()
-        self.job: Job | None = None
+        self.job: JobOfWorker | None = None
         self._child: Child | None = None
         self.tasks_done = 0
         self.ready_since = self.busy_since = self.busy_seconds = 0.0
@@ -68,17 +95,14 @@ class Worker:
 
     def advice(self, error: str) -> str:
         """What the driver can add to the text of an error in this worker."""
-        if not self.worker_group.bundle or not (
-            missing := re.findall(r"No module named '([\w.]+)'", error)
-        ):
+        backend, bundle = self.worker_group.backend, self.worker_group.bundle
+        missing = re.findall(r"No module named '([\w.]+)'", error)
+        if not (bundle and missing):
             return ""
         from roving._bundle.missing import explain
 
-        backend = self.worker_group.backend
         remedy = backend.remedy_for_packages()
-        return explain(
-            missing[-1], "The driver", backend.settings.image, self.worker_group.bundle.root, remedy
-        )
+        return explain(missing[-1], "The driver", backend.settings.image, bundle.root, remedy)
 
     def drain(self) -> None:
         """Its job is near its time limit, so it should be given no more work."""

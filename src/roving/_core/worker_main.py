@@ -11,8 +11,8 @@ from roving._core.routing import Endpoint
 from roving._core.state import spawn_data
 
 
-def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, key: str) -> None:
-    uplink = spawn.join_parent(address, channel_fd, lifeline_fd)
+def main(address: str, channel_fd: str, parent_pipe_fd: str, parent: str, key: str) -> None:
+    uplink = spawn.join_parent(address, channel_fd, parent_pipe_fd)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A killed worker's last lines matter most.
     try:
@@ -35,9 +35,9 @@ def main(address: str, channel_fd: str, lifeline_fd: str, parent: str, key: str)
             raise
 
     vars(process)["run"] = run_and_report
-    exitcode = _stdlib.run_as_child(process, int(lifeline_fd))
+    exitcode = _stdlib.run_as_child(process, int(parent_pipe_fd))
     flush.has_failed = exitcode != 0
     flush.finish()
-    if exitcode == 0 and (references := sys.modules.get("roving._core.shared.client")):
-        references.say_goodbye()
+    if exitcode == 0 and (client := sys.modules.get("roving._core.shared.client")):
+        client.report_clean_exit()
     sys.exit(exitcode)

@@ -1,8 +1,12 @@
 """A pool of workers, with the standard library's interface.
 
-`_pool` turns calls into `_tasks`. `_scheduler` takes those from the `_backlog`, from `_seats` or
-from the `_referee` of races, and sends them to the `_crew`, each of which runs `_worker`. The
-`_courier` takes the `_outcomes` back to `_results` and `_imap`.
+A task passes through these modules in turn:
+
+- `_pool` checks a call, and cuts it into the chunks that `_tasks` defines.
+- `_scheduler` takes chunks from `_backlog`, or from `_speculation` for `map_batches`, and sends
+  them in batches to the idle workers that `_workers` keeps track of.
+- `_worker_main` runs each batch. It is the only one of these that a worker imports.
+- `_results` delivers the replies to the result objects, and `_imap` to the iterators.
 """
 
 from typing import TYPE_CHECKING, Any

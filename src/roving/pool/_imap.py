@@ -8,14 +8,13 @@ import multiprocessing
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from roving._core.wire.frames import size_of, snapshot
 from roving.pool._results import refuse_to_wait_in_callback
-from roving.pool._tasks import ONE, PLAIN, Bulk, Call, Chunk, are_plain
-
-if TYPE_CHECKING:
-    from roving.pool._scheduler import Scheduler
+from roving.pool._scheduler import Scheduler
+from roving.pool._tasks import Chunk, MapState, PoolCall
+from roving.pool._worker_main import ONE, PLAIN, are_plain
 
 MOST_TASKS_AHEAD = 4096
 _MOST_BYTES_AHEAD = 256 << 20
@@ -24,15 +23,20 @@ _T = TypeVar("_T")
 _MISSING = object()
 
 
-class _Failure:
+class _TaskError:
+    """Holds a task's error among the results, where an exception could also be a return value."""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
 class IMapIterator(Generic[_T]):
-    """Results in the order of the input. A task's error is raised in its place."""
+    """The results of `Pool.imap`, in the order of the input.
 
-    def __init__(self, feed: Feed) -> None:
+    A task's error is raised in place of its result, and iteration can go on after it.
+    """
+
+    def __init__(self, feed: IMapCall) -> None:
         self._feed = feed
         weakref.finalize(self, feed.lose_consumer).atexit = False
 
@@ -40,17 +44,31 @@ class IMapIterator(Generic[_T]):
         return self
 
     def next(self, timeout: float | None = None) -> _T:
+        """Wait for the next result, and return it.
+
+        Args:
+            timeout: The most seconds to wait. With None, there is no limit.
+
+        Raises:
+            StopIteration: There are no more results.
+            multiprocessing.TimeoutError: No result came in time. The task goes on running.
+            Exception: Whatever `AsyncResult.get` would raise for this task.
+        """
         return self._feed.next(timeout)  # type: ignore[no-any-return]
 
     __next__ = next
 
 
 class IMapUnorderedIterator(IMapIterator[_T]):
-    """Results in the order in which they finish."""
+    """The results of `Pool.imap_unordered`, in the order in which the tasks finish."""
 
 
-class Feed(Call):
-    """A thread reads the input, since that may block, and stays a bounded way ahead."""
+class IMapCall(PoolCall):
+    """One call of `imap`: it submits the input, and stores results until they are consumed.
+
+    A feeder thread reads the input, since that may block, and stays a bounded way ahead of the
+    consumer.
+    """
 
     def __init__(
         self,
@@ -58,14 +76,19 @@ class Feed(Call):
         scheduler: Scheduler,
         function: Callable[[Any], Any],
         timeout: float | None,
-        bulk: Bulk,
+        map_state: MapState,
         chunksize: int,
         ordered: bool,
     ) -> None:
         self._ordered, self._has_consumer = ordered, True
-        self._pool, self._scheduler, self._bulk, self._chunksize = pool, scheduler, bulk, chunksize
+        self._pool, self._scheduler, self._map_state, self._chunksize = (
+            pool,
+            scheduler,
+            map_state,
+            chunksize,
+        )
         self._function, self._style, self._timeout = function, ONE, timeout
-        self._packed_function, self._may_split = bulk.function, False
+        self._packed_function, self._may_split = map_state.function, False
         self._lock = threading.Lock()
         self._arrived, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._results: dict[int, Any] = {}
@@ -85,7 +108,7 @@ class Feed(Call):
             self._consumed += 1
             if self._consumed == self._resume_at:
                 self._room.notify()
-        if type(value) is _Failure:
+        if type(value) is _TaskError:
             raise value.error
         return value
 
@@ -114,16 +137,17 @@ class Feed(Call):
         ).start()
 
     def lift_bound(self) -> None:
+        """Let the feeder read the rest of the input without waiting for the consumer."""
         with self._lock:
             self._unbounded = True
             self._room.notify()
 
     def lose_consumer(self) -> None:
-        """Runs in a finalizer, and so must take no lock."""
-        self._scheduler.courier.carry(self._go_on_alone)
+        """Note that the iterator has been collected. This runs in a finalizer, so it takes no lock."""
+        self._scheduler.result_handler.submit(self._go_on_alone)
 
     def _go_on_alone(self) -> None:
-        """The tasks still run, but not the rest of a generator that was left with `break`."""
+        """Go on running tasks with no consumer, except from a generator that was left by `break`."""
         self._has_consumer = False
         if self._consumed and self._may_be_endless:
             self._abandoned = StopIteration()
@@ -170,7 +194,8 @@ class Feed(Call):
         return not self._abandoned
 
     def _resize_window(self) -> None:
-        least = 2 * self._scheduler.crew.size * self._chunksize
+        """Work out how many tasks the feeder may be ahead, from the sizes of items and results."""
+        least = 2 * self._scheduler.worker_set.size * self._chunksize
         # Until a result has come, nothing is known of their size.
         affordable = self._bytes_out and _MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
         self._window = max(least, min(affordable, MOST_TASKS_AHEAD))
@@ -182,14 +207,14 @@ class Feed(Call):
         self._store(start, values, wake_feeder=is_first)
 
     def _fail(self, start: int, count: int, error: BaseException) -> None:
-        self._store(start, [_Failure(error)] * count)
+        self._store(start, [_TaskError(error)] * count)
 
     def _abandon(self, error: BaseException) -> None:
         self._abandoned = error
         self._store(0, [], wake_feeder=True)
 
     def _store(self, start: int, values: list[Any], wake_feeder: bool = False) -> None:
-        self._bulk.advance(len(values))
+        self._map_state.advance(len(values))
         with self._lock:
             self._results.update(enumerate(values, start if self._ordered else self._finished))
             self._finished += len(values)
@@ -197,7 +222,7 @@ class Feed(Call):
                 self._results.clear()
                 self._consumed, wake_feeder = self._finished, True
             if self._abandoned or (self._input_ended and self._finished == self._fed):
-                self._bulk.close()
+                self._map_state.close()
                 self._pool = None
                 self._drop_function()
             self._arrived.notify_all()

@@ -9,31 +9,26 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from roving import _fiber, _stdlib
 from roving._config import resources as _resources
 from roving._core import control, in_flight
+from roving._core.start_method import check_context, inherits
 from roving._core.state import spawn_data
 from roving._core.wire.frames import size_of
 from roving._cpus import cpu_count
 from roving._errors import UsageError
 from roving._messages import notice
-from roving.context import check_context, inherits
-from roving.pool import _tasks
 from roving.pool._backlog import LARGEST_BATCH
-from roving.pool._imap import Feed, IMapIterator, IMapUnorderedIterator
+from roving.pool._imap import IMapCall, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
 from roving.pool._tasks import (
-    KEYWORDS,
-    ONE,
-    PLAIN,
-    STAR,
-    TOGETHER,
-    Call,
     Chunk,
-    Functions,
-    are_plain,
+    FunctionCache,
+    MapState,
+    PoolCall,
     has_state,
+    share,
     share_state,
 )
-from roving.pool._worker_main import Setup
+from roving.pool._worker_main import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, WorkerSetup, are_plain
 
 if TYPE_CHECKING:
     from roving._core.worker_group import WorkerGroup
@@ -85,18 +80,15 @@ class Pool:
         self._worker_group = WorkerGroup(resources, self._size)
         preparation = initializer, tuple(initargs)
         if inherits(method):
-            setup = Setup(
-                None,
-                spawn_data.inheritance(preparation, self._worker_group, True),
-                maxtasksperchild,
-            )
+            inheritance = spawn_data.inheritance(preparation, self._worker_group, True)
+            setup = WorkerSetup(None, inheritance, maxtasksperchild)
         else:
-            setup = Setup(preparation, None, maxtasksperchild)
+            setup = WorkerSetup(preparation, None, maxtasksperchild)
         self._scheduler = scheduler = Scheduler(self._worker_group, self._size, setup, retries)
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
         self._started = False
-        self._functions = Functions()
+        self._functions = FunctionCache()
         self._last_size = 0
         if not self._worker_group.is_remote or any(resources):
             self._start_workers()
@@ -114,7 +106,7 @@ class Pool:
         result: AsyncResult[_T] = AsyncResult(
             self, func, STAR, self._admit(func, timeout), None, None
         )
-        self._scheduler.submit_now(self._lone_chunk(result, args, kwds), await_reply=True)
+        self._scheduler.submit_now(self._single_task(result, args, kwds), await_reply=True)
         return result.get()
 
     def apply_async(
@@ -135,12 +127,12 @@ class Pool:
         """
         result: AsyncResult[_T]
         result = AsyncResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)
-        chunk = self._lone_chunk(result, args, kwds)
+        chunk = self._single_task(result, args, kwds)
         if affinity is None:
             self._scheduler.submit_now(chunk, await_reply=False)
         else:
             chunk.affinity = _whole("affinity", affinity, least=0)
-            self._scheduler.submit_to_seat(chunk)
+            self._scheduler.submit_to_slot(chunk)
         return result
 
     def map(
@@ -264,11 +256,10 @@ class Pool:
         most = len(items) if batch_size is None else _whole("batch_size", batch_size, least=1)
         result: BatchResult[_T]
         result = BatchResult(self, func, TOGETHER, timeout, callback, error_callback)
-        result._expect(
-            len(items), _tasks.Bulk(func, len(items), progress, self._scheduler, keep=True)
-        )
+        map_state = MapState(func, len(items), progress, self._scheduler.drop_share, keep=True)
+        result._expect(len(items), map_state)
         if items:
-            self._scheduler.start_race(result, items, most, evenly)
+            self._scheduler.start_speculation(result, items, most, evenly)
         return result
 
     def share(self, value: _T) -> _T:
@@ -277,7 +268,8 @@ class Pool:
         The value is copied now, sent once to each job and unpickled once by each worker, whose
         tasks should not change it. It is freed when the handle is dropped.
         """
-        return _tasks.share(*in_flight.pack(value, True), self._scheduler)  # type: ignore[return-value]
+        parts, references = in_flight.pack(value, reusable=True)
+        return share(parts, references, self._scheduler.drop_share)  # type: ignore[return-value]
 
     def resize(self, processes: int) -> None:
         """Change the number of workers. One that is let go finishes what it is running first."""
@@ -308,7 +300,7 @@ class Pool:
         if self._running:
             raise ValueError("Pool is still running")
         for call in list(self._scheduler.feeding):
-            if isinstance(call, Feed):
+            if isinstance(call, IMapCall):
                 call.lift_bound()  # No one is going to consume its results until we return.
         self._scheduler.join()
 
@@ -329,10 +321,10 @@ class Pool:
     @property
     def _processes(self) -> int:
         """Libraries read this, as they do the standard library's."""
-        return self._size + sum(list(self._scheduler.crew.volunteers.values()))
+        return self._size + sum(list(self._scheduler.worker_set.external_groups.values()))
 
     def _welcome(self, worker_group: WorkerGroup, count: int) -> None:
-        self._scheduler.welcome(worker_group, count)
+        self._scheduler.add_external_group(worker_group, count)
 
     def _check_running(self) -> None:
         if not self._running:
@@ -365,7 +357,7 @@ class Pool:
                 notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
         return self._timeout if timeout is None else _seconds(timeout)
 
-    def _lone_chunk(self, call: Call, args: Iterable[Any], kwds: Mapping[str, Any]) -> Chunk:
+    def _single_task(self, call: PoolCall, args: Iterable[Any], kwds: Mapping[str, Any]) -> Chunk:
         call._style = KEYWORDS if kwds else STAR
         chunk = Chunk(call, 0, [(args, kwds) if kwds else args])
         call._packed_function = None
@@ -373,7 +365,7 @@ class Pool:
         if len(self._scheduler.waiting) * self._last_size < _MOST_BYTES_WAITING:
             try:
                 function = call._packed_function = self._functions.pack(call._function)
-                chunk.loans, self._last_size = function.loans, function.size
+                chunk.references, self._last_size = function.references, function.size
                 if not kwds and type(args) is tuple and (not args or are_plain(map(type, args))):
                     chunk.packed = PLAIN
                 else:
@@ -395,8 +387,10 @@ class Pool:
         else:
             chunksize = _whole("chunksize", chunksize, least=1)
             result._may_split = False
-        bulk = _tasks.Bulk(function, len(items), progress, self._scheduler, is_stateful)
-        result._expect(len(items), bulk)
+        map_state = MapState(
+            function, len(items), progress, self._scheduler.drop_share, is_stateful
+        )
+        result._expect(len(items), map_state)
         for start in range(0, len(items), chunksize):
             self._scheduler.submit(Chunk(result, start, items[start : start + chunksize]))
         return result
@@ -412,8 +406,10 @@ class Pool:
     ) -> IMapIterator[_T]:
         timeout, chunksize = self._admit(func, timeout), _whole("chunksize", chunksize, least=1)
         total = len(iterable) if progress and isinstance(iterable, Sized) else None
-        bulk = _tasks.Bulk(func, total, progress, self._scheduler, has_state(func))
-        feed = Feed(self, self._scheduler, func, timeout, bulk, chunksize, kind is IMapIterator)
+        map_state = MapState(func, total, progress, self._scheduler.drop_share, has_state(func))
+        feed = IMapCall(
+            self, self._scheduler, func, timeout, map_state, chunksize, kind is IMapIterator
+        )
         feed.start(iterable)
         return kind(feed)
 

@@ -1,12 +1,7 @@
-"""What `apply_async`, `map_async` and `map_batches_async` return.
+"""The result objects of a pool's calls, and the thread that delivers outcomes to them.
 
-What a reply, or a worker's death, means for each task of its batch.
-
-A task is delivered once, however often it runs: at any time its chunk is in exactly one place, the
-backlog or one worker's batch, and it leaves the last of them only with its outcome. The
-items of `map_batches` are the exception: see `_race`.
-
-The thread that unpickles results and runs callbacks, so that neither holds up the workers.
+The scheduler gives each reply to the `ResultHandler`, whose thread unpickles it in `deliver` and
+runs the callbacks. So neither a large result nor a slow callback holds up the workers.
 """
 
 from __future__ import annotations
@@ -15,20 +10,15 @@ import multiprocessing
 import queue
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from roving._core.wire.frames import size_of
 from roving._core.wire.pickling import unpack, unpack_error
 from roving._core.worker_handle import Worker
-from roving._errors import RovingError, WorkerLost
-from roving.pool._tasks import TOGETHER, Call, Chunk
+from roving._errors import RovingError
+from roving.pool._tasks import Chunk, MapState, PoolCall
 from roving.pool._worker_main import Outcome
-from roving.pool._workers import Member
-
-if TYPE_CHECKING:
-    from roving.pool._tasks import Bulk
 
 _T = TypeVar("_T")
 Callback = Callable[[Any], object] | None
@@ -37,16 +27,23 @@ Callback = Callable[[Any], object] | None
 _adding_waiter = threading.RLock()
 
 
+class TaskTimeout(RovingError, multiprocessing.TimeoutError):
+    """A task ran for longer than its `timeout`, and its worker was killed."""
+
+    __module__ = "roving.pool"
+
+
 def refuse_to_wait_in_callback(pool: Any) -> None:
-    if pool and pool._scheduler.courier.thread is threading.current_thread():
+    """Raise `RovingError` on the result handler's thread, where waiting would be a deadlock."""
+    if pool and pool._scheduler.result_handler.thread is threading.current_thread():
         raise RovingError(
             "A callback waited for a result of its own pool, which is delivered only once the "
             "callback returns. Give that task a callback of its own instead."
         )
 
 
-class AsyncResult(Call, Generic[_T]):
-    """The result of a task, once it has one."""
+class AsyncResult(PoolCall, Generic[_T]):
+    """The result of `Pool.apply_async`, which arrives when the task ends."""
 
     __slots__ = ("__weakref__", "_callback", "_error_callback", "_success", "_value", "_waiters")
 
@@ -70,14 +67,25 @@ class AsyncResult(Call, Generic[_T]):
         self._waiters: tuple[threading.Lock, ...] = ()
 
     def ready(self) -> bool:
+        """Return whether the task has ended, with a value or with an error."""
         return self._success is not None
 
     def successful(self) -> bool:
+        """Return whether the task ended without an error.
+
+        Raises:
+            ValueError: The task has not ended yet.
+        """
         if self._success is None:
             raise ValueError(f"{self!r} not ready")
         return self._success
 
     def wait(self, timeout: float | None = None) -> None:
+        """Wait until the task ends or `timeout` seconds have passed. Its error is not raised.
+
+        Raises:
+            RovingError: A callback of the same pool waited with no timeout, which could never end.
+        """
         if self._success is not None:
             return
         if timeout is None:
@@ -92,6 +100,18 @@ class AsyncResult(Call, Generic[_T]):
                 self._waiters = tuple(other for other in self._waiters if other is not waiter)
 
     def get(self, timeout: float | None = None) -> _T:
+        """Wait for the task, and return its value.
+
+        Args:
+            timeout: The most seconds to wait. With None, there is no limit.
+
+        Raises:
+            multiprocessing.TimeoutError: No result came in time. The task goes on running.
+            TaskTimeout: The task ran past the timeout of its call or its pool.
+            WorkerLost: The task's worker died more often than `retries` allows.
+            RovingError: The pool was terminated first, or its workers cannot start.
+            Exception: Whatever the task raised, with the worker's traceback as its cause.
+        """
         if self._success is None:
             self.wait(timeout)
         if self._success:
@@ -126,12 +146,16 @@ class AsyncResult(Call, Generic[_T]):
 
 
 class MapResult(AsyncResult[list[_T]]):
-    """The results of a map in order, or its first error, once all of its tasks have ended."""
+    """The result of `Pool.map_async` or `starmap_async`: a list in the order of the input.
+
+    It is ready once all of its tasks have ended. If any failed, `get` raises the error that arrived
+    first.
+    """
 
     _stops_at_error = True
 
-    def _expect(self, count: int, bulk: Bulk) -> None:
-        self._bulk, self._packed_function = bulk, bulk.function
+    def _expect(self, count: int, map_state: MapState) -> None:
+        self._map_state, self._packed_function = map_state, map_state.function
         self._values: list[Any] = [None] * count
         self._unfinished = count
         self._error: BaseException | None = None
@@ -147,15 +171,15 @@ class MapResult(AsyncResult[list[_T]]):
         self._count_off(count)
 
     def _abandon(self, error: BaseException) -> None:
-        self._bulk.close()
+        self._map_state.close()
         super()._abandon(error)
 
     def _count_off(self, count: int) -> None:
         self._unfinished -= count
-        self._bulk.advance(count)
+        self._map_state.advance(count)
         if self._unfinished:
             return
-        self._bulk.close()
+        self._map_state.close()
         if self._error is None:
             self._finish(True, self._values, self._callback)
         else:
@@ -163,14 +187,17 @@ class MapResult(AsyncResult[list[_T]]):
 
 
 class BatchResult(MapResult[_T]):
-    """The results of `map_batches` in order, or its first error as soon as there is one."""
+    """The result of `Pool.map_batches_async`: a list in the order of the input.
+
+    Unlike a `MapResult`, it is ready as soon as one batch fails, and `get` raises that error.
+    """
 
     reissued = 0
     """How many items were given out again, because their worker was slow or was lost."""
 
-    def _expect(self, count: int, bulk: Bulk) -> None:
+    def _expect(self, count: int, map_state: MapState) -> None:
         self._answered = bytearray(count)
-        super()._expect(count, bulk)
+        super()._expect(count, map_state)
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
         if self.ready():
@@ -189,43 +216,15 @@ class BatchResult(MapResult[_T]):
     def _finish(self, success: bool, value: Any, callback: Callback) -> None:
         pool: Any = self._pool
         if pool:
-            pool._scheduler.end_race(self)
+            pool._scheduler.end_speculation(self)
         super()._finish(success, value, callback)
 
 
 ApplyResult = AsyncResult
 
 
-MOST_HOSTS_LOST = 10
-
-
-class TaskTimeout(RovingError, multiprocessing.TimeoutError):
-    """A task ran for longer than its `timeout`, and its worker was killed."""
-
-    __module__ = "roving.pool"
-
-
-def take_first(chunks: deque[Chunk], outcomes: list[Outcome]) -> list[Chunk]:
-    """A chunk for each outcome."""
-    return [
-        chunks.popleft() if outcome[0] == len(chunks[0].items) else chunks[0].take(outcome[0])
-        for outcome in outcomes
-    ]
-
-
-def take_last(chunks: deque[Chunk], count: int) -> deque[Chunk]:
-    taken: deque[Chunk] = deque()
-    while count:
-        chunk = chunks.pop()
-        if len(chunk.items) > count:
-            chunks.append(chunk.take(len(chunk.items) - count))
-        taken.appendleft(chunk)
-        count -= len(chunk.items)
-    return taken
-
-
 def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: Worker) -> None:
-    """Runs user code: unpickling, and callbacks."""
+    """Unpickle each outcome and give it to its chunk's call. This runs the user's code."""
     for chunk, (_, failure, parts, values) in zip(chunks, outcomes, strict=True):
         if failure:
             raised = unpack_error(failure, str(worker))
@@ -241,89 +240,23 @@ def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: Worker) -> Non
                 error.add_note(f"The result of {chunk} could not be unpickled.")
                 fail(chunk, error)
                 continue
-        if chunk.loans:
-            chunk.end_loans()
+        if chunk.references:
+            chunk.release_references()
         chunk.call._succeed(chunk.start, values, size)
 
 
 def fail(chunk: Chunk, error: BaseException) -> None:
-    chunk.end_loans()
+    """End every task of `chunk` with `error`."""
+    chunk.release_references()
     chunk.call._fail(chunk.start, len(chunk.items), error)
-
-
-def rescue(
-    chunks: deque[Chunk], member: Member, retries: int
-) -> tuple[list[Chunk], list[tuple[Chunk, RovingError]]]:
-    """Sort a dead worker's tasks into those to run again, and those that end here."""
-    worker = member.worker
-    if member.blameless and (retries or not member.leaving):
-        return list(chunks), []
-    if not retries and not member.timed_out:
-        return [], [(chunk, _not_run_again(chunk, worker)) for chunk in chunks]
-    # Tasks that share state get a turn together, and are run apart only if that fails too.
-    parts = [
-        part
-        for chunk in chunks
-        for part in ([chunk] if chunk.shares_state and not chunk.alone else chunk.singles())
-    ]
-    is_one_task = len(parts) == 1 and len(parts[0].items) == 1
-    again: list[Chunk] = []
-    failed: list[tuple[Chunk, RovingError]] = []
-    for chunk in parts:
-        error: RovingError | None
-        if member.timed_out:
-            chunk.alone = True  # Of several, each has another turn, to show which is to blame.
-            error = _time_out(chunk, worker) if is_one_task or not retries else None
-        else:
-            error = _charge(chunk, worker, retries, only_suspect=is_one_task)
-        if error:
-            failed.append((chunk, error))
-        else:
-            again.append(chunk)
-    return again, failed
-
-
-def _not_run_again(chunk: Chunk, worker: Worker) -> WorkerLost:
-    others = len(chunk.items) - 1
-    is_chunk = others and chunk.call._style != TOGETHER
-    company = f", with the {others} after it in its chunk," if is_chunk else ""
-    return WorkerLost(
-        f"Task {chunk}{company} lost its worker once, and will not be run again (retries=0). "
-        f"{worker.exit_message()}\nCall it without the pool to see why."
-    )
-
-
-def _time_out(chunk: Chunk, worker: Worker) -> TaskTimeout:
-    limit = f"{chunk.call._timeout:g} s"
-    return TaskTimeout(f"Task {chunk} ran past its timeout of {limit}, so {worker} was killed.")
-
-
-def _charge(chunk: Chunk, worker: Worker, retries: int, only_suspect: bool) -> WorkerLost | None:
-    """Record that a task's worker died, and return its error if it may not run again."""
-    assert worker.ending
-    if worker.ending.host_lost:
-        chunk.hosts_lost += 1
-        if chunk.hosts_lost <= MOST_HOSTS_LOST:
-            return None
-        return WorkerLost(
-            f"Task {chunk} was on {chunk.hosts_lost} jobs that were lost, and will not be run "
-            f"again. The last time, {worker.exit_message()}"
-        )
-    chunk.alone = True  # Next time there will be no doubt.
-    chunk.deaths += only_suspect
-    if chunk.deaths <= retries:
-        return None
-    return WorkerLost(
-        f"Task {chunk} lost its worker {chunk.deaths} times, and will not be run again "
-        f"(retries={retries}). The last time, {worker.exit_message()}\n"
-        "Call it without the pool to see why."
-    )
 
 
 _MOST_BYTES = 256 << 20
 
 
-class Courier:
+class ResultHandler:
+    """The thread that unpickles results and runs callbacks, in the order of their arrival."""
+
     def __init__(
         self, on_room: Callable[[], None], on_fault: Callable[[BaseException], None]
     ) -> None:
@@ -335,10 +268,11 @@ class Courier:
 
     @property
     def is_full(self) -> bool:
-        """Callbacks are falling behind, and no more tasks should start until they catch up."""
+        """Whether callbacks have fallen so far behind that no more tasks should start."""
         return self._accepted - self._delivered > _MOST_BYTES
 
-    def carry(self, function: Callable[..., None], *args: object, size: int = 0) -> None:
+    def submit(self, function: Callable[..., None], *args: object, size: int = 0) -> None:
+        """Call `function(*args)` on the thread. `size` is the bytes of results that it holds."""
         if size:
             self._accepted += size
         self._deliveries.put((function, args, size))

@@ -1,10 +1,8 @@
 """The pool's thread: it hands batches to idle workers, and waits on replies and deaths together.
 
-All state is under one lock, which is never held during a wait; results go to a courier. A caller
-takes the lock to hand a lone task straight to an idle worker, and in `apply` to read a quick reply
-too. Each of those saves waking a thread, which is most of what a round trip costs.
-
-When each of a pool's workers is to be killed. All of this is under the scheduler's lock.
+All state is under one lock, which is never held during a wait; replies go to the result handler. A
+caller takes the lock to hand a single task straight to an idle worker, and in `apply` to read a
+quick reply too. Each of those saves waking a thread, which is most of what a round trip costs.
 """
 
 from __future__ import annotations
@@ -19,45 +17,19 @@ from typing import TYPE_CHECKING, Any
 from roving._core.wire.frames import size_of
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
-from roving._messages import notice
 from roving.pool import _results
-from roving.pool._backlog import Backlog, Batch, Seats
-from roving.pool._results import BatchResult, Courier
-from roving.pool._speculation import Referee
-from roving.pool._tasks import Call, Chunk
-from roving.pool._workers import SECONDS_TO_OBEY, Crew, Mailbox, Member
+from roving.pool._backlog import AffinitySlots, Backlog, rescue
+from roving.pool._results import BatchResult, ResultHandler
+from roving.pool._speculation import SpeculativeBatch, StragglerDetector
+from roving.pool._tasks import Batch, Chunk, PoolCall
+from roving.pool._worker_main import Outcome, WorkerSetup
+from roving.pool._workers import SECONDS_TO_OBEY, Deadlines, Wakeup, WorkerSet, WorkerState
 
 if TYPE_CHECKING:
     from roving._core.worker_group import WorkerGroup
-    from roving.pool._worker_main import Outcome, Setup
 
-    Reply = tuple[list[Chunk], list[Outcome], int]
-
-
-class Deadlines(dict[Member, float]):
-    earliest = math.inf
-    """No deadline is before this, so most of the scheduler's steps need look at none."""
-
-    def set(self, member: Member, seconds: float) -> None:
-        """It is killed in `seconds`, or sooner if that was settled already."""
-        deadline = self[member] = min(time.monotonic() + seconds, self.get(member, math.inf))
-        self.earliest = min(self.earliest, deadline)
-
-    def enforce(self) -> None:
-        now = time.monotonic()
-        if now < self.earliest:
-            return
-        for member in [member for member, deadline in self.items() if deadline <= now]:
-            del self[member]
-            member.timed_out = member.stream is not None
-            if member.timed_out and member.is_stale:
-                notice(
-                    f"{member.worker} is being replaced: it has spent "
-                    f"{time.perf_counter() - member.worker.busy_since:.0f} s on a batch that is no "
-                    "longer needed. If this recurs, look for a call that hangs in your function."
-                )
-            member.kill()
-        self.earliest = min(self.values(), default=math.inf)
+Reply = tuple[list[Chunk], list[Outcome], int]
+"""A worker's reply: the chunks that it answers, their outcomes, and its size in bytes."""
 
 
 # A selector refuses a wait of more than 24 days, which a `timeout` can ask for.
@@ -65,27 +37,33 @@ _LONGEST_WAIT_SECONDS = 86_400.0
 
 
 class Scheduler:
-    def __init__(self, worker_group: WorkerGroup, size: int, setup: Setup, retries: int) -> None:
+    """Matches a pool's waiting tasks with its idle workers. Start reading at `_step`."""
+
+    def __init__(
+        self, worker_group: WorkerGroup, size: int, setup: WorkerSetup, retries: int
+    ) -> None:
         # With no retries a death fails a whole batch, so that must hold nothing which can wait.
         self._one_chunk_a_batch = setup.most_batches is not None or not retries
         self._retries = retries
-        self._mailbox = Mailbox()
+        self._wakeup = Wakeup()
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._mailbox.bell, selectors.EVENT_READ)
-        self.crew = Crew(worker_group, size, setup, self._selector, self._mailbox, self._on_end)
-        self._idle = self.crew.idle
+        self._selector.register(self._wakeup.reader, selectors.EVENT_READ)
+        self.worker_set = WorkerSet(
+            worker_group, size, setup, self._selector, self._wakeup, self._on_end
+        )
+        self._idle = self.worker_set.idle
         self._lock = threading.Lock()
         self._backlog = Backlog(self._on_unpicklable)
         self.waiting = self._backlog.chunks
-        self._seats = Seats()
-        self._referee = Referee(self._on_unpicklable, may_reissue=retries > 0)
-        self._races = self._referee.races
-        self.feeding: set[Call] = set()
+        self._slots = AffinitySlots()
+        self._stragglers = StragglerDetector(self._on_unpicklable, may_reissue=retries > 0)
+        self._speculations = self._stragglers.speculations
+        self.feeding: set[PoolCall] = set()
         """Calls that may submit more chunks."""
         self.error: BaseException | None = None
         """Once set, the pool runs nothing more."""
         self._deadlines = Deadlines()
-        self.courier = Courier(self._mailbox.ring, self._fail)
+        self.result_handler = ResultHandler(self._wakeup.wake, self._fail)
         self._closing = self._dismissed = self._terminated = False
         self.thread = threading.Thread(target=self._run, name="roving-pool", daemon=True)
         self.thread.start()
@@ -95,33 +73,36 @@ class Scheduler:
     def start_workers(self) -> None:
         with self._lock:
             if not self.error:
-                self.crew.fill()
+                self.worker_set.fill()
 
     def wait_for_workers(self, count: int) -> None:
-        are_up = self.crew.wait_for(count)
+        """Wait until `count` workers are ready, or raise the reason why they will not be."""
+        are_up = self.worker_set.wait_for(count)
         if self.error:
             raise self.error
         if not are_up:
-            reason = self.crew.shortfall or "The pool has been closed."
+            reason = self.worker_set.shortfall or "The pool has been closed."
             raise RovingError(f"Not all of the pool's workers can start. {reason}")
 
     def submit(self, chunk: Chunk) -> None:
+        """Add a chunk to the backlog."""
         self.waiting.append(chunk)
         if self.error:
-            self._turn_away()
-        elif self._idle and not self._mailbox.rung:
-            self._mailbox.ring()
+            self._fail_waiting()
+        elif self._idle and not self._wakeup.is_pending:
+            self._wakeup.wake()
 
-    def submit_to_seat(self, chunk: Chunk) -> None:
-        self._seats.arriving.append(chunk)
+    def submit_to_slot(self, chunk: Chunk) -> None:
+        """Add a chunk that has an affinity to its slot's queue."""
+        self._slots.arriving.append(chunk)
         if self.error:
-            self._turn_away()
+            self._fail_waiting()
         else:
-            self._mailbox.ring()
+            self._wakeup.wake()
 
     def submit_now(self, chunk: Chunk, await_reply: bool) -> None:
-        """`submit`, but from this thread if a worker is idle."""
-        if not self._idle or self.waiting or self._lock.locked() or self.courier.is_full:
+        """Send a chunk from this thread if a worker is idle, and otherwise `submit` it."""
+        if not self._idle or self.waiting or self._lock.locked() or self.result_handler.is_full:
             return self.submit(chunk)
         batch = Batch()
         try:
@@ -130,108 +111,116 @@ class Scheduler:
             return self.submit(chunk)  # The pool's thread tries again, and reports it.
         if not batch.chunks:
             return None
-        member = reply = None
+        worker = reply = None
         try:
             with self._lock:
                 if self._idle and not self.error:
-                    member = self._idle[-1]
+                    worker = self._idle[-1]
                     if self._send(batch, watch=not await_reply) or self._deadlines:
-                        self._mailbox.ring()
-            if member and await_reply:
-                reply = self._await_reply(member, batch)
+                        self._wakeup.wake()
+            if worker and await_reply:
+                reply = self._await_reply(worker, batch)
         except BaseException:
-            if member:  # Ctrl-C may have left half a frame.
+            if worker:  # Ctrl-C may have left half a frame.
                 with self._lock:
-                    member.blameless = member.leaving = True
-                    self.crew.disconnect(member)
-                    member.kill()
+                    worker.blameless = worker.leaving = True
+                    self.worker_set.disconnect(worker)
+                    worker.kill()
             raise
-        if not member:
+        if not worker:
             return self.submit(chunk)
         if reply:
             chunks, outcomes, _ = reply
-            _results.deliver(chunks, outcomes, member.worker)
+            _results.deliver(chunks, outcomes, worker.handle)
         return None
 
-    def stop_feeding(self, call: Call) -> None:
+    def stop_feeding(self, call: PoolCall) -> None:
+        """Note that `call` will submit no more chunks."""
         self.feeding.discard(call)
-        self._mailbox.ring()
+        self._wakeup.wake()
 
-    def start_race(
+    def start_speculation(
         self, call: BatchResult[Any], items: list[Any], batch_size: int, evenly: bool
     ) -> None:
         self.feeding.add(call)
-        self._mailbox.ask(self._referee.start, call, items, batch_size, evenly)
+        self._wakeup.call_soon(self._stragglers.start, call, items, batch_size, evenly)
         if self.error:
-            self._turn_away_call(call)
+            self._fail_call(call)
 
-    def end_race(self, call: Call) -> None:
-        self._mailbox.ask(self._end_race, call)
+    def end_speculation(self, call: PoolCall) -> None:
+        self._wakeup.call_soon(self._end_speculation, call)
 
     def resize(self, size: int) -> None:
-        self._mailbox.ask(self.crew.resize, size)
+        self._wakeup.call_soon(self.worker_set.resize, size)
 
-    def welcome(self, worker_group: WorkerGroup, count: int) -> None:
-        self._mailbox.ask(self.crew.welcome, worker_group, count)
+    def add_external_group(self, worker_group: WorkerGroup, count: int) -> None:
+        self._wakeup.call_soon(self.worker_set.add_external_group, worker_group, count)
 
     def drop_share(self, share: tuple[str, ...]) -> None:
-        self._mailbox.ask(self.crew.drop_share, share)
+        self._wakeup.call_soon(self.worker_set.drop_share, share)
 
     def close(self) -> None:
+        """Have the workers exit once every task is done."""
         self._closing = True
-        self._mailbox.ring()
+        self._wakeup.wake()
 
     def join(self) -> None:
         self.thread.join()
-        if self.courier.thread is not threading.current_thread():  # A callback may end its pool.
-            self.courier.thread.join()
+        if (
+            self.result_handler.thread is not threading.current_thread()
+        ):  # A callback may end its pool.
+            self.result_handler.thread.join()
 
     def terminate(self) -> None:
+        """Have the workers stopped now, and every unfinished call abandoned. Does not wait."""
         if not self.error:
             self._terminated = True
             self.error = RovingError(
                 "The pool was terminated before this task finished. Get results inside its `with` "
                 "block, or call `close()` and `join()` first."
             )
-        self._mailbox.ring()
+        self._wakeup.wake()
 
     @property
     def _has_backlog(self) -> bool:
-        return bool(self.waiting) or self._seats.has_tasks
+        return bool(self.waiting) or self._slots.has_tasks
 
     @property
     def _has_work_to_come(self) -> bool:
         return not self._closing or bool(self.feeding) or self._has_backlog
 
-    def _await_reply(self, member: Member, batch: Batch) -> Reply | None:
-        member.wait_briefly()
+    def _await_reply(self, worker: WorkerState, batch: Batch) -> Reply | None:
+        """In a caller's thread: read a quick reply, or leave the worker to the pool's thread."""
+        worker.wait_briefly()
         with self._lock:
-            reply = self._read(member) if member.stream and member.batch is batch else None
-            if member.batch or self._has_backlog or self._races or self._closing:
-                member.watch()
-                self._mailbox.ring()
+            reply = self._read(worker) if worker.stream and worker.batch is batch else None
+            if worker.batch or self._has_backlog or self._speculations or self._closing:
+                worker.watch()
+                self._wakeup.wake()
         return reply
 
     def _fail(self, error: BaseException) -> None:
         self.error = self.error or error
-        self._mailbox.ring()
+        self._wakeup.wake()
 
-    def _turn_away(self) -> None:
+    def _fail_waiting(self) -> None:
+        """End every waiting task with the pool's error."""
         assert self.error
         while True:
             try:
-                chunk = (self.waiting or self._seats.arriving).popleft()
+                chunk = (self.waiting or self._slots.arriving).popleft()
             except IndexError:
-                if self.waiting or self._seats.arriving:  # Another thread took that one.
+                if self.waiting or self._slots.arriving:  # Another thread took that one.
                     continue
                 return
             if self._terminated:
-                chunk.end_loans()
+                chunk.release_references()
                 chunk.call._abandon(self.error)
             else:
                 _results.fail(chunk, self.error)
 
-    def _turn_away_call(self, call: Call) -> None:
+    def _fail_call(self, call: PoolCall) -> None:
+        """End a call that was still submitting chunks with the pool's error."""
         assert self.error
         if isinstance(call, BatchResult) and not self._terminated:
             call._fail(0, len(call._answered), self.error)
@@ -253,154 +242,161 @@ class Scheduler:
         events = self._selector.select(self._seconds_to_wait())
         with self._lock:
             for key, mask in events:
-                member = key.data
-                if member is None:
-                    self._mailbox.answer()
+                worker = key.data
+                if worker is None:
+                    self._wakeup.run_requests()
                     continue
-                if mask & selectors.EVENT_WRITE and member.stream:
-                    member.send_more()
-                    member.watch()
-                if mask & selectors.EVENT_READ and member.stream:
-                    self._forward(member)
+                if mask & selectors.EVENT_WRITE and worker.stream:
+                    worker.send_more()
+                    worker.watch()
+                if mask & selectors.EVENT_READ and worker.stream:
+                    self._forward(worker)
             if self._deadlines.earliest != math.inf:
                 self._deadlines.enforce()
             self._dispatch()
-            if self.crew.may_be_short and self._has_work_to_come and not self.error:
-                self.crew.fill()
+            if self.worker_set.may_be_short and self._has_work_to_come and not self.error:
+                self.worker_set.fill()
             return not self._has_work_to_come and self._wind_down()
 
     def _seconds_to_wait(self) -> float | None:
         wake = self._deadlines.earliest
-        if self._races and self._idle and not self.courier.is_full:
-            wake = min(wake, self._referee.next_look)
+        if self._speculations and self._idle and not self.result_handler.is_full:
+            wake = min(wake, self._stragglers.next_check)
         return None if wake == math.inf else min(wake - time.monotonic(), _LONGEST_WAIT_SECONDS)
 
     def _dispatch(self) -> None:
-        """Give work to the idle: tasks for their seats first, then the backlog, then races."""
-        idle, courier, workers = self._idle, self.courier, len(self.crew.members)
-        if idle and self._seats.has_tasks and not courier.is_full:
-            for member, chunk in self._seats.assign(idle, self.crew.full_size):
+        """Give work to idle workers: from their slots, then the backlog, then `map_batches`."""
+        idle, result_handler, worker_count = (
+            self._idle,
+            self.result_handler,
+            len(self.worker_set.workers),
+        )
+        if idle and self._slots.has_tasks and not result_handler.is_full:
+            for worker, chunk in self._slots.assign(idle, self.worker_set.full_size):
                 if batch := Batch.of(chunk, self._on_unpicklable):
-                    idle.remove(member)
-                    idle.append(member)
+                    idle.remove(worker)
+                    idle.append(worker)
                     self._send(batch)
-        while idle and self.waiting and not courier.is_full:
-            fair_share = -(-len(self.waiting) // workers)
+        while idle and self.waiting and not result_handler.is_full:
+            fair_share = -(-len(self.waiting) // worker_count)
             batch = self._backlog.next_batch(1 if self._one_chunk_a_batch else fair_share)
             if batch.chunks:
                 self._send(batch)
-        while idle and self._races and not courier.is_full:
-            if not (batch := self._referee.next_batch(idle[-1], workers)):
+        while idle and self._speculations and not result_handler.is_full:
+            if not (batch := self._stragglers.next_batch(idle[-1], worker_count)):
                 break
             self._send(batch)
 
     def _send(self, batch: Batch, watch: bool = True) -> bool:
-        """To the last of the idle, whose caches are the warmest. Returns as `Member.watch` does."""
-        member = self._idle.pop()
-        member.send(batch)
-        if (timeout := batch.chunks[0].call._timeout) is not None:
-            self._deadlines.set(member, timeout * len(batch.chunks[0].items))
-        return member.watch(watch)
+        """Send a batch to the last idle worker, whose caches are the warmest.
 
-    def _forward(self, member: Member) -> bool:
-        """Give a reply to the courier, and say whether there was one."""
-        if reply := self._read(member):
+        Returns whether the pool's thread now has something else to wait on.
+        """
+        worker = self._idle.pop()
+        worker.send(batch)
+        if (timeout := batch.chunks[0].call._timeout) is not None:
+            self._deadlines.set(worker, timeout * len(batch.chunks[0].items))
+        return worker.watch(watch)
+
+    def _forward(self, worker: WorkerState) -> bool:
+        """Give a worker's reply to the result handler, and return whether there was one."""
+        if reply := self._read(worker):
             chunks, outcomes, size = reply
-            self.courier.carry(_results.deliver, chunks, outcomes, member.worker, size=size)
+            self.result_handler.submit(_results.deliver, chunks, outcomes, worker.handle, size=size)
         return reply is not None
 
-    def _read(self, member: Member) -> Reply | None:
-        """Take in a reply, if there is one."""
+    def _read(self, worker: WorkerState) -> Reply | None:
+        """Read a worker's reply, if a whole one has come, and update its batch to match."""
         try:
-            parts = member.reader.read()
+            parts = worker.reader.read()
         except BlockingIOError:
             return None
         except (EOFError, OSError):
-            self.crew.disconnect(member)
-            self._deadlines.pop(member, None)
-            self._deadlines.set(member, SECONDS_TO_OBEY)
+            self.worker_set.disconnect(worker)
+            self._deadlines.pop(worker, None)
+            self._deadlines.set(worker, SECONDS_TO_OBEY)
             return None
         outcomes, unrun, seconds, finished = unpack(parts)
-        batch = member.batch
+        batch = worker.batch
         assert batch
-        chunks = _results.take_first(batch.chunks, outcomes)
+        chunks = batch.take_answered(outcomes)
         size = size_of(parts)
         if unrun:
-            self._backlog.put_back(_results.take_last(batch.chunks, unrun))
-        member.worker.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
-        if batch.attempt:
-            self._referee.on_reply(batch.attempt, len(self.crew.members))
+            self._backlog.put_back(batch.take_unstarted(unrun))
+        worker.handle.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
+        if isinstance(batch, SpeculativeBatch):
+            self._stragglers.on_reply(batch.attempt, len(self.worker_set.workers))
         else:
             self._backlog.learn(done, seconds, batch.size + size)
-        self.crew.failed_starts = 0
+        self.worker_set.failed_starts = 0
         if finished:
-            member.finish_batch()
-            if not member.timed_out:
-                self._deadlines.pop(member, None)
-                self.crew.rest(member)
+            worker.finish_batch()
+            if not worker.timed_out:
+                self._deadlines.pop(worker, None)
+                self.worker_set.on_idle(worker)
         return chunks, outcomes, size
 
-    def _on_end(self, member: Member) -> None:
-        while member.stream and not member.blameless and self._forward(member):
+    def _on_end(self, worker: WorkerState) -> None:
+        """Deal with a worker that has ended: take its last replies, and rescue its other tasks."""
+        while worker.stream and not worker.blameless and self._forward(worker):
             pass
-        self.crew.disconnect(member)
-        self._deadlines.pop(member, None)
-        member.blameless |= member.is_stale
-        batch, member.batch = member.batch, None
+        self.worker_set.disconnect(worker)
+        self._deadlines.pop(worker, None)
+        worker.blameless |= worker.is_stale
+        batch, worker.batch = worker.batch, None
         if batch:
-            self._rescue(batch, member)
-        self.crew.remove(member)
+            self._rescue(batch, worker)
+        self.worker_set.remove(worker)
 
-    def _rescue(self, batch: Batch, dead: Member) -> None:
-        again, failed = _results.rescue(batch.chunks, dead, self._retries)
-        if batch.attempt:
-            self._referee.on_death(batch.attempt, again)
+    def _rescue(self, batch: Batch, dead: WorkerState) -> None:
+        again, failed = rescue(batch.chunks, dead, self._retries)
+        if isinstance(batch, SpeculativeBatch):
+            self._stragglers.on_death(batch.attempt, again)
         elif again and again[0].affinity is not None:
-            self._seats.put_back(*again)
+            self._slots.put_back(*again)
         else:
             self._backlog.put_back(again)
         for chunk, error in failed:
-            self.courier.carry(_results.fail, chunk, error)
+            self.result_handler.submit(_results.fail, chunk, error)
 
     def _on_unpicklable(self, chunk: Chunk, error: Exception) -> None:
         error.add_note(f"Task {chunk} could not be pickled.")
-        self.courier.carry(_results.fail, chunk, error)
+        self.result_handler.submit(_results.fail, chunk, error)
 
-    def _end_race(self, call: Call) -> None:
+    def _end_speculation(self, call: PoolCall) -> None:
         self.feeding.discard(call)
-        for member, seconds in self._referee.end(
-            call, self.crew.worker_group.backend.settings.lost_after
-        ):
-            self._deadlines.set(member, seconds)
+        lost_after = self.worker_set.worker_group.backend.settings.lost_after
+        for worker, seconds in self._stragglers.end(call, lost_after):
+            self._deadlines.set(worker, seconds)
 
     def _wind_down(self) -> bool:
         """Let the workers go once no answer is awaited. Returns whether they have all gone."""
-        members = self.crew.members
-        if self.crew.connected or not self._dismissed:  # Not again as each of thousands ends.
-            if any(member.batch and not member.is_stale for member in members):
+        workers = self.worker_set.workers
+        if self.worker_set.connected or not self._dismissed:  # Not again as each of thousands ends.
+            if any(worker.batch and not worker.is_stale for worker in workers):
                 return False
-            for member in members:
-                if member.is_stale and member.stream:
-                    self._deadlines.set(member, SECONDS_TO_OBEY)
-            self.crew.dismiss()
+            for worker in workers:
+                if worker.is_stale and worker.stream:
+                    self._deadlines.set(worker, SECONDS_TO_OBEY)
+            self.worker_set.dismiss()
             self._dismissed = True
-        return not members
+        return not workers
 
     def _shut_down(self) -> None:
         try:
             with self._lock:
-                self._seats.break_lines()
-                for member in self.crew.members:
-                    batch, member.batch = member.batch, None
+                self._slots.requeue_all()
+                for worker in self.worker_set.workers:
+                    batch, worker.batch = worker.batch, None
                     self._backlog.put_back(batch.chunks if batch else ())
-                    self.crew.disconnect(member)
-            self.crew.stop()
+                    self.worker_set.disconnect(worker)
+            self.worker_set.stop()
         finally:
             if self.error:
-                self.courier.carry(self._turn_away)
+                self.result_handler.submit(self._fail_waiting)
                 for call in list(self.feeding):
-                    self.courier.carry(self._turn_away_call, call)
-            self.courier.finish()
+                    self.result_handler.submit(self._fail_call, call)
+            self.result_handler.finish()
             self._selector.close()
-            self._mailbox.close()
-            self.crew.end_waits()
+            self._wakeup.close()
+            self.worker_set.end_waits()

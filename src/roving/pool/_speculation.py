@@ -1,15 +1,10 @@
-"""One `map_batches` call: which of its items go out next, and which have been answered.
+"""Speculative execution for `map_batches`: items that are overdue go to a second worker too.
 
-Unlike other tasks, an item may be with several workers at once. So answers are recorded by the
-item's index, and the first one counts. Nothing of a race ever enters the pool's backlog. All of
-this is under the scheduler's lock.
-
-A pool's races: it finds work for idle workers, and judges which batches and workers are slow.
+Unlike other tasks, an item may be with several workers at once, so answers are recorded by the
+item's index, and the first one counts. These items never enter the pool's backlog.
 
 Overdue batches are looked for on a timer, and only while a worker has nothing else to do, so no
 reply costs more for there being many workers. All of this is under the scheduler's lock.
-
-How long a function takes for each item, and so when a batch of them is overdue.
 """
 
 from __future__ import annotations
@@ -20,16 +15,68 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from roving._messages import notice
-from roving.pool._backlog import Batch
-from roving.pool._tasks import Chunk
+from roving.pool._results import BatchResult
+from roving.pool._tasks import Batch, Chunk, PoolCall
+from roving.pool._workers import WorkerState
 
-if TYPE_CHECKING:
-    from roving.pool._results import BatchResult
-    from roving.pool._tasks import Call
-    from roving.pool._workers import Member
+_LEAST_ALLOWANCE_SECONDS = 0.05
+_MARGIN = 1.5
+_DEVIATIONS = 3
+# A few rounds: the quick batches of a round report first, and alone would flatter the function.
+_BATCHES_REMEMBERED, _MORE_FOR_EACH_WORKER = 32, 4
+
+
+class LatencyEstimate:
+    """How long a function takes for each item, and so when a batch of them is overdue.
+
+    Recent batches count most, since items may grow longer, as episodes do with learning.
+    """
+
+    def __init__(self) -> None:
+        self._batches = self._items = self._seconds = self._squares = 0.0
+        self._warm: weakref.WeakSet[object] = weakref.WeakSet()
+        self._is_provisional = True
+
+    @property
+    def is_known(self) -> bool:
+        return self._items > 0
+
+    @property
+    def seconds_an_item(self) -> float:
+        return self._seconds / self._items if self._items else 0.0
+
+    def allowance(self, count: int) -> float:
+        """The seconds after which a batch of `count` items is overdue."""
+        deviation = math.sqrt(count * self._squares / self._batches) if self._batches else 0.0
+        seconds = _MARGIN * count * self.seconds_an_item + _DEVIATIONS * deviation
+        return max(seconds, _LEAST_ALLOWANCE_SECONDS)
+
+    def learn(self, count: int, seconds: float, worker: object, worker_count: int) -> None:
+        """Record that `worker` took `seconds` over a batch of `count` items."""
+        # A worker's first batch pays for imports, so it counts only while there is no other kind.
+        if worker not in self._warm:
+            self._warm.add(worker)
+            if not self._is_provisional:
+                return
+        elif self._is_provisional:
+            self._is_provisional = False
+            self._batches = self._items = self._seconds = self._squares = 0.0
+        kept = 1 - 1 / (_BATCHES_REMEMBERED + _MORE_FOR_EACH_WORKER * worker_count)
+        self._batches = kept * self._batches + 1
+        self._items = kept * self._items + count
+        self._seconds = kept * self._seconds + seconds
+        self._squares = kept * self._squares + (seconds - count * self.seconds_an_item) ** 2 / count
+
+
+def kind_of(function: Callable[..., Any]) -> object:
+    """What calls must have in common to share a latency: the code, whatever is bound to it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))
+
 
 _MOST_REISSUES = 2
 
@@ -37,14 +84,14 @@ _MOST_REISSUES = 2
 class Attempt:
     """One worker's run of the items from `start` up to `stop`."""
 
-    __slots__ = ("began", "is_rerun", "member", "race", "start", "stop", "was_overdue")
+    __slots__ = ("began", "is_rerun", "speculation", "start", "stop", "was_overdue", "worker")
 
-    def __init__(self, race: Race, chunk: Chunk, member: Member) -> None:
-        self.race, self.member = race, member
+    def __init__(self, speculation: Speculation, chunk: Chunk, worker: WorkerState) -> None:
+        self.speculation, self.worker = speculation, worker
         self.start, self.stop = chunk.start, chunk.start + len(chunk.items)
         self.began = time.monotonic()
         self.was_overdue = False
-        self.is_rerun = race.reissues[self.start] > 0
+        self.is_rerun = speculation.reissues[self.start] > 0
 
     @property
     def count(self) -> int:
@@ -52,15 +99,35 @@ class Attempt:
 
     @property
     def is_stale(self) -> bool:
-        """Its answer is no longer wanted."""
-        return self.race.is_over or self.race.answered.find(0, self.start, self.stop) < 0
+        """Whether its answer is no longer wanted."""
+        return (
+            self.speculation.is_over or self.speculation.answered.find(0, self.start, self.stop) < 0
+        )
 
 
-class Race:
+class SpeculativeBatch(Batch):
+    """A batch of `map_batches`, whose items other workers may be running too."""
+
+    __slots__ = ("attempt",)
+    attempt: Attempt
+
+    @property
+    def is_stale(self) -> bool:
+        return self.attempt.is_stale
+
+
+class Speculation:
+    """One call of `map_batches`: which of its items go out next, and which have been answered."""
+
     def __init__(
-        self, call: BatchResult[Any], items: list[Any], most: int, evenly: bool, pace: Pace
+        self,
+        call: BatchResult[Any],
+        items: list[Any],
+        most: int,
+        evenly: bool,
+        latency: LatencyEstimate,
     ) -> None:
-        self.call, self.pace = call, pace
+        self.call, self.latency = call, latency
         self.attempts: dict[Attempt, None] = {}
         self.answered = bytearray(len(items))
         self.began = time.monotonic()
@@ -71,14 +138,17 @@ class Race:
         self._again: deque[Chunk] = deque()  # one item each
         self.reissues = bytearray(len(items))
 
-    def cut(self, workers: int, slowness: float) -> Chunk | None:
-        """Half a fair share of what is left, so that batches shrink and workers end together."""
+    def cut(self, worker_count: int, slowness: float) -> Chunk | None:
+        """Cut the next chunk, if any item is left to give out.
+
+        It is half a fair share of what is left, so that batches shrink and workers end together.
+        """
         while self._again and self.answered[self._again[0].start]:
-            self._again.popleft().end_loans()
+            self._again.popleft().release_references()
         fresh = len(self._items) - self._next
-        share = -(-(fresh + len(self._again)) // (2 * workers))
-        if self._evenly and self._cuts < workers and not self._again:
-            share = -(-len(self._items) // workers)
+        share = -(-(fresh + len(self._again)) // (2 * worker_count))
+        if self._evenly and self._cuts < worker_count and not self._again:
+            share = -(-len(self._items) // worker_count)
         size = max(1, int(min(share, self._most) / slowness))
         if self._again:
             chunk = self._join_again(size)
@@ -97,6 +167,7 @@ class Race:
         self.answered[start:stop] = b"\1" * (stop - start)
 
     def reissue(self, attempt: Attempt) -> None:
+        """Queue the unanswered items of an overdue attempt to be given out again."""
         attempt.was_overdue = True
         for index in range(attempt.start, attempt.stop):
             if not self.answered[index] and self.reissues[index] < _MOST_REISSUES:
@@ -104,180 +175,135 @@ class Race:
                 self._again.append(Chunk(self.call, index, [self._items[index]]))
 
     def end(self) -> list[Attempt]:
-        """Returns the attempts that are still running."""
+        """Give out nothing more, and return the attempts that are still running."""
         self.is_over = True
         while self._again:
-            self._again.pop().end_loans()
+            self._again.pop().release_references()
         self._items, running, self.attempts = [], list(self.attempts), {}
         return running
 
     def _join_again(self, size: int) -> Chunk:
-        """Neighbours go together, but not one that is suspected of killing a worker."""
+        """Join neighbouring items that are to run again, unless one may have killed a worker."""
         chunk, again = self._again.popleft(), self._again
         while again and len(chunk.items) < size and not (chunk.alone or again[0].alone):
             if again[0].start != chunk.start + len(chunk.items) or self.answered[again[0].start]:
                 break
             neighbour = again.popleft()
-            neighbour.end_loans()
+            neighbour.release_references()
             chunk.items += neighbour.items
             chunk.packed = None
             chunk.hosts_lost = max(chunk.hosts_lost, neighbour.hosts_lost)
         return chunk
 
 
-_LEAST_ALLOWANCE_SECONDS = 0.05
-_MARGIN = 1.5
-_DEVIATIONS = 3
-# A few rounds: the quick batches of a round report first, and alone would flatter the function.
-_BATCHES_REMEMBERED, _MORE_FOR_EACH_WORKER = 32, 4
-
-
-class Pace:
-    """Recent batches count most, since items may grow longer, as episodes do with learning."""
-
-    def __init__(self) -> None:
-        self._batches = self._items = self._seconds = self._squares = 0.0
-        self._warm: weakref.WeakSet[object] = weakref.WeakSet()
-        self._is_provisional = True
-
-    @property
-    def is_known(self) -> bool:
-        return self._items > 0
-
-    @property
-    def seconds_an_item(self) -> float:
-        return self._seconds / self._items if self._items else 0.0
-
-    def allowance(self, count: int) -> float:
-        """The seconds after which a batch of `count` items is overdue."""
-        spread = math.sqrt(count * self._squares / self._batches) if self._batches else 0.0
-        seconds = _MARGIN * count * self.seconds_an_item + _DEVIATIONS * spread
-        return max(seconds, _LEAST_ALLOWANCE_SECONDS)
-
-    def learn(self, count: int, seconds: float, worker: object, workers: int) -> None:
-        # A worker's first batch pays for imports, so it counts only while there is no other kind.
-        if worker not in self._warm:
-            self._warm.add(worker)
-            if not self._is_provisional:
-                return
-        elif self._is_provisional:
-            self._is_provisional = False
-            self._batches = self._items = self._seconds = self._squares = 0.0
-        kept = 1 - 1 / (_BATCHES_REMEMBERED + _MORE_FOR_EACH_WORKER * workers)
-        self._batches = kept * self._batches + 1
-        self._items = kept * self._items + count
-        self._seconds = kept * self._seconds + seconds
-        self._squares = kept * self._squares + (seconds - count * self.seconds_an_item) ** 2 / count
-
-
-def kind_of(function: Callable[..., Any]) -> object:
-    """What calls must have in common to share a pace: the code, whatever is bound to it."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))
-
-
-_SOONEST_LOOK_SECONDS, _LATEST_LOOK_SECONDS = 0.01, 0.25
-_LOOKS_AN_ITEM = 10
+_SOONEST_CHECK_SECONDS, _LATEST_CHECK_SECONDS = 0.01, 0.25
+_CHECKS_AN_ITEM = 10
 _SLOW = 2.0  # times the usual seconds
 _OVERTAKEN_BEFORE_NOTICE = 3
 _ALLOWANCES_BEFORE_STUCK = 30
 
 
-class Referee:
+class StragglerDetector:
+    """Finds `map_batches` work for idle workers, and judges which batches and workers are slow."""
+
     def __init__(
         self, on_unpicklable: Callable[[Chunk, Exception], None], may_reissue: bool
     ) -> None:
         self._may_reissue = may_reissue
-        self.races: dict[Call, Race] = {}
-        self.next_look = 0.0
+        self.speculations: dict[PoolCall, Speculation] = {}
+        self.next_check = 0.0
         self._on_unpicklable = on_unpicklable
-        self._paces: defaultdict[object, Pace] = defaultdict(Pace)
+        self._latencies: defaultdict[object, LatencyEstimate] = defaultdict(LatencyEstimate)
 
     def start(
         self, call: BatchResult[Any], items: list[Any], batch_size: int, evenly: bool
     ) -> None:
-        pace = self._paces[kind_of(call._function)]
-        self.races[call] = Race(call, items, batch_size, evenly, pace)
-        self.next_look = 0.0
+        latency = self._latencies[kind_of(call._function)]
+        self.speculations[call] = Speculation(call, items, batch_size, evenly, latency)
+        self.next_check = 0.0
 
-    def end(self, call: Call, least_patience: float) -> list[tuple[Member, float]]:
-        """The workers that are still on its items, and the seconds after which each is stuck."""
-        if not (race := self.races.pop(call, None)):
+    def end(self, call: PoolCall, least_patience: float) -> list[tuple[WorkerState, float]]:
+        """End a call. Return each worker still on its items, and the seconds until it is stuck."""
+        if not (speculation := self.speculations.pop(call, None)):
             return []
         # An item may really be long, but then the call has lasted as long.
-        least = max(least_patience, time.monotonic() - race.began)
+        least = max(least_patience, time.monotonic() - speculation.began)
         return [
-            (late.member, max(least, _ALLOWANCES_BEFORE_STUCK * race.pace.allowance(late.count)))
-            for late in race.end()
+            (
+                late.worker,
+                max(least, _ALLOWANCES_BEFORE_STUCK * speculation.latency.allowance(late.count)),
+            )
+            for late in speculation.end()
         ]
 
-    def next_batch(self, member: Member, workers: int) -> Batch | None:
-        batch = self._cut(member, workers)
-        if batch is None and time.monotonic() >= self.next_look:
+    def next_batch(self, worker: WorkerState, worker_count: int) -> Batch | None:
+        """Return a batch for an idle worker: of new items, or else of overdue ones."""
+        batch = self._cut(worker, worker_count)
+        if batch is None and time.monotonic() >= self.next_check:
             self._reissue_overdue()
-            batch = self._cut(member, workers)
+            batch = self._cut(worker, worker_count)
         return batch
 
-    def on_reply(self, attempt: Attempt, workers: int) -> None:
-        race, member = attempt.race, attempt.member
+    def on_reply(self, attempt: Attempt, worker_count: int) -> None:
+        """Record an attempt's answer, and what its time says of the worker or of the function."""
+        speculation, worker = attempt.speculation, attempt.worker
         seconds = time.monotonic() - attempt.began
         # A rerun began late, so losing says nothing of its worker.
         overtaken = attempt.was_overdue and attempt.is_stale and not attempt.is_rerun
-        race.attempts.pop(attempt, None)
-        race.record(attempt.start, attempt.stop)
-        usual = attempt.count * race.pace.seconds_an_item
-        if (overtaken or member.slowness > 1) and seconds > _SLOW * usual > 0:
-            member.slowness = seconds / usual
-            member.times_overtaken += overtaken
-            if overtaken and member.times_overtaken == _OVERTAKEN_BEFORE_NOTICE:
-                _report_slow(member)
+        speculation.attempts.pop(attempt, None)
+        speculation.record(attempt.start, attempt.stop)
+        usual = attempt.count * speculation.latency.seconds_an_item
+        if (overtaken or worker.slowness > 1) and seconds > _SLOW * usual > 0:
+            worker.slowness = seconds / usual
+            worker.times_overtaken += overtaken
+            if overtaken and worker.times_overtaken == _OVERTAKEN_BEFORE_NOTICE:
+                _report_slow(worker)
         else:
-            member.slowness = 1.0
-            if member.times_overtaken < _OVERTAKEN_BEFORE_NOTICE:  # One notice is enough.
-                member.times_overtaken = 0
-            race.pace.learn(attempt.count, seconds, member, workers)
+            worker.slowness = 1.0
+            if worker.times_overtaken < _OVERTAKEN_BEFORE_NOTICE:  # One notice is enough.
+                worker.times_overtaken = 0
+            speculation.latency.learn(attempt.count, seconds, worker, worker_count)
 
     def on_death(self, attempt: Attempt, again: list[Chunk]) -> None:
-        attempt.race.attempts.pop(attempt, None)
+        attempt.speculation.attempts.pop(attempt, None)
         if attempt.is_stale:
             for chunk in again:
-                chunk.end_loans()
+                chunk.release_references()
         else:
-            attempt.race.put_back(again)
+            attempt.speculation.put_back(again)
 
-    def _cut(self, member: Member, workers: int) -> Batch | None:
-        for race in self.races.values():
-            if chunk := race.cut(workers, member.slowness):
-                if batch := Batch.of(chunk, self._on_unpicklable):
-                    batch.attempt = Attempt(race, chunk, member)
-                    race.attempts[batch.attempt] = None
+    def _cut(self, worker: WorkerState, worker_count: int) -> Batch | None:
+        for speculation in self.speculations.values():
+            if chunk := speculation.cut(worker_count, worker.slowness):
+                if batch := SpeculativeBatch.of(chunk, self._on_unpicklable):
+                    batch.attempt = Attempt(speculation, chunk, worker)
+                    speculation.attempts[batch.attempt] = None
                 return batch
         return None
 
     def _reissue_overdue(self) -> None:
         now, quickest = time.monotonic(), math.inf
-        for race in self.races.values():
-            if not (self._may_reissue and race.pace.is_known):
+        for speculation in self.speculations.values():
+            if not (self._may_reissue and speculation.latency.is_known):
                 continue
-            quickest = min(quickest, race.pace.seconds_an_item)
-            for attempt in race.attempts:
+            quickest = min(quickest, speculation.latency.seconds_an_item)
+            for attempt in speculation.attempts:
                 if not attempt.was_overdue and _is_overdue(attempt, now):
-                    race.reissue(attempt)
-        pause = max(quickest / _LOOKS_AN_ITEM, _SOONEST_LOOK_SECONDS)
-        self.next_look = now + min(pause, _LATEST_LOOK_SECONDS)
+                    speculation.reissue(attempt)
+        pause = max(quickest / _CHECKS_AN_ITEM, _SOONEST_CHECK_SECONDS)
+        self.next_check = now + min(pause, _LATEST_CHECK_SECONDS)
 
 
 def _is_overdue(attempt: Attempt, now: float) -> bool:
-    """A worker that is known to be slow is not waited for, if it is going to be late."""
-    pace = attempt.race.pace
-    foreseen = attempt.member.slowness * attempt.count * pace.seconds_an_item
-    return max(now - attempt.began, foreseen) > pace.allowance(attempt.count)
+    """Whether an attempt is late, or is going to be because its worker is known to be slow."""
+    latency = attempt.speculation.latency
+    foreseen = attempt.worker.slowness * attempt.count * latency.seconds_an_item
+    return max(now - attempt.began, foreseen) > latency.allowance(attempt.count)
 
 
-def _report_slow(member: Member) -> None:
+def _report_slow(worker: WorkerState) -> None:
     notice(
-        f"{member.worker} is slow: others have finished {member.times_overtaken} of its batches "
-        f"before it, and its last took {member.slowness:.0f} times as long as is usual. It is "
+        f"{worker.handle} is slow: others have finished {worker.times_overtaken} of its batches "
+        f"before it, and its last took {worker.slowness:.0f} times as long as is usual. It is "
         "given less work. See what else is running on its host."
     )

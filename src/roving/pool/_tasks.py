@@ -1,11 +1,7 @@
-"""The pool's units of work.
+"""The pool's units of work, and how their function is pickled.
 
 A *call* is one `apply`, `map`, `imap` or `map_batches`. Its tasks are cut into *chunks*, whose
 items are pickled together; a *batch* is the chunks that go to a worker in one message.
-
-What the many tasks of a map or imap have in common: one function, and a progress bar.
-
-A task's function, pickled as it is when the call is made.
 
 The standard library pickles the function with each chunk, so what a task does to a bound method's
 object, or to the arguments of a `partial`, lasts for that chunk alone. Here a function that has
@@ -22,8 +18,9 @@ import opcode
 import operator
 import reprlib
 import types
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from roving._core import in_flight
 from roving._core.large_values import Shared, load_copy
@@ -31,24 +28,17 @@ from roving._core.wire import by_value
 from roving._core.wire.frames import LARGE, Parts, size_of
 from roving._core.wire.handles import Handle
 from roving._core.wire.pickling import class_names, pack
+from roving.pool._worker_main import FOR_EACH_CHUNK, KEYWORDS, STAR, TOGETHER, Outcome, WireChunk
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from roving.pool._scheduler import Scheduler
 
-# How an item becomes arguments: f(item), f(*item), f(*item[0], **item[1]), or f([item, ...]).
-ONE, STAR, KEYWORDS, TOGETHER = range(4)
+class PoolCall(abc.ABC):
+    """One call of a pool's method, which is told of each of its tasks' outcomes once.
 
-# Values that cannot fail to pickle, change, or be large. They need no pickle of their own.
-are_plain = frozenset({type(None), bool, int, float}).issuperset
-PLAIN: Parts = ()
-# In place of a function's token: each chunk is to have a new copy, and is not to be split.
-FOR_EACH_CHUNK = -1
-
-
-class Call(abc.ABC):
-    """It is told of each task's outcome once. The underscores hide this from a result's users."""
+    Result objects are calls too, so underscores hide these methods from their users.
+    """
 
     __slots__ = ("_function", "_packed_function", "_pool", "_style", "_timeout")
 
@@ -63,22 +53,23 @@ class Call(abc.ABC):
     _can_be_cancelled = False
 
     def _begin(self) -> bool:
-        """Asked, if it can be cancelled, as it goes to a worker: should it still go?"""
+        """Return whether a task that can be cancelled should still go to its worker."""
         return True
 
     @abc.abstractmethod
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
-        """Tasks from `start` on returned `values`, which took `size` bytes."""
+        """Record that the tasks from `start` on returned `values`, which took `size` bytes."""
 
     @abc.abstractmethod
-    def _fail(self, start: int, count: int, error: BaseException) -> None: ...
+    def _fail(self, start: int, count: int, error: BaseException) -> None:
+        """Record that `count` tasks from `start` on ended in `error`."""
 
     @abc.abstractmethod
     def _abandon(self, error: BaseException) -> None:
-        """The pool was terminated: end every wait, and call no callback."""
+        """End every wait with `error` and call no callback, since the pool was terminated."""
 
     def _drop_function(self) -> None:
-        """The call has ended, and whoever keeps its result does not mean to keep its function."""
+        """Let go of the function, which would otherwise live for as long as the result is kept."""
         self._function, self._packed_function = _ended, None
 
     def _describe(self, item: Any) -> str:
@@ -96,16 +87,19 @@ def _ended(*args: object, **keywords: object) -> None:
 
 
 class Chunk:
+    """Consecutive tasks of one call, from the index `start` on, whose items are pickled together."""
+
     __slots__ = (
-        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "loans", "packed", "start",
+        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "packed", "references",
+        "start",
     )  # fmt: skip
 
-    def __init__(self, call: Call, start: int, items: list[Any]) -> None:
+    def __init__(self, call: PoolCall, start: int, items: list[Any]) -> None:
         self.call = call
         self.start = start
         self.items = items
         self.packed: Parts | None = None
-        self.loans: Sequence[in_flight.InFlightReference] = ()
+        self.references: Sequence[in_flight.InFlightReference] = ()
         self.affinity: int | None = None
         self.alone = False
         self.deaths = self.hosts_lost = 0
@@ -120,17 +114,17 @@ class Chunk:
         return function is not None and function.has_state
 
     def pack(self) -> Parts:
-        self.packed, lent = in_flight.pack(self.items, True)  # reusable: the tasks may run again
-        if lent:
-            self.loans = [*self.loans, *lent]
+        self.packed, added = in_flight.pack(self.items, True)  # reusable: the tasks may run again
+        if added:
+            self.references = [*self.references, *added]
         return self.packed
 
-    def end_loans(self) -> None:
-        in_flight.end(self.loans)
-        self.loans = ()
+    def release_references(self) -> None:
+        in_flight.end(self.references)
+        self.references = ()
 
     def take(self, count: int) -> Chunk:
-        """Split off the first `count` tasks. The rest keep the loans, since they end last."""
+        """Split off the first `count` tasks. The rest keep the references, since they end last."""
         head = Chunk(self.call, self.start, self.items[:count])
         head.hosts_lost = self.hosts_lost
         self.start += count
@@ -139,12 +133,86 @@ class Chunk:
         return head
 
     def singles(self) -> list[Chunk]:
+        """Split the chunk into one for each task."""
         if len(self.items) == 1:
             return [self]
-        self.end_loans()
+        self.release_references()
         return [
             Chunk(self.call, index, [item]) for index, item in enumerate(self.items, self.start)
         ]
+
+
+class Batch:
+    """The chunks that go to a worker in one message, and that message's contents."""
+
+    __slots__ = ("_indices", "chunks", "functions", "on_wire", "size")
+
+    def __init__(self) -> None:
+        self.chunks: deque[Chunk] = deque()
+        self.functions: list[tuple[int, Parts]] = []
+        self.on_wire: list[WireChunk] = []
+        self.size = 0
+        self._indices: dict[PackedFunction, int] = {}
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its answer is no longer wanted. Only a speculative batch can go stale."""
+        return False
+
+    @classmethod
+    def of(cls, chunk: Chunk, on_unpicklable: Callable[[Chunk, Exception], None]) -> Self | None:
+        """Return a batch of one chunk, or None after telling `on_unpicklable` of its error."""
+        batch = cls()
+        try:
+            batch.add(chunk)
+        except Exception as error:
+            on_unpicklable(chunk, error)
+            return None
+        return batch
+
+    def add(self, chunk: Chunk) -> None:
+        """Add a chunk, unless it was cancelled. Raises if it or its function cannot be pickled."""
+        call = chunk.call
+        if call._can_be_cancelled and not call._begin():
+            chunk.release_references()
+            return
+        function = call._packed_function
+        if function is None:
+            function = PackedFunction(*in_flight.pack(call._function, True), keep=False)
+            chunk.references = [*chunk.references, *function.references]
+        index = self._indices.get(function)
+        if index is None:
+            index = self._indices[function] = len(self.functions)
+            self.functions.append(function.on_wire)
+            self.size += function.size
+        parts, items = chunk.packed, chunk.items
+        if parts is None:
+            parts = chunk.pack()
+        if parts:
+            self.size += size_of(parts)
+        self.on_wire.append(
+            (index, call._style, call._stops_at_error, len(items), parts, None if parts else items)
+        )
+        self.chunks.append(chunk)
+
+    def take_answered(self, outcomes: list[Outcome]) -> list[Chunk]:
+        """Remove and return the chunk of each outcome, splitting one that was answered in part."""
+        chunks = self.chunks
+        return [
+            chunks.popleft() if outcome[0] == len(chunks[0].items) else chunks[0].take(outcome[0])
+            for outcome in outcomes
+        ]
+
+    def take_unstarted(self, count: int) -> deque[Chunk]:
+        """Remove and return the last `count` tasks, which the worker has handed back."""
+        taken: deque[Chunk] = deque()
+        while count:
+            chunk = self.chunks.pop()
+            if len(chunk.items) > count:
+                self.chunks.append(chunk.take(len(chunk.items) - count))
+            taken.appendleft(chunk)
+            count -= len(chunk.items)
+        return taken
 
 
 _IMMUTABLE = {
@@ -160,25 +228,28 @@ _tokens = itertools.count(1)
 
 
 class PackedFunction:
-    """A worker keeps the last function that it loaded, for as long as it gets the same token."""
+    """A task's function, pickled as it was when the call was made.
 
-    __slots__ = ("has_state", "loans", "on_wire", "size")
+    A worker keeps the last function that it loaded, for as long as it is sent the same token.
+    """
+
+    __slots__ = ("has_state", "on_wire", "references", "size")
 
     def __init__(
         self,
         parts: Parts,
-        lent: Sequence[in_flight.InFlightReference],
+        references: Sequence[in_flight.InFlightReference],
         keep: bool,
         has_state: bool = False,
     ) -> None:
-        token = FOR_EACH_CHUNK if has_state else next(_tokens) if keep and not lent else 0
+        token = FOR_EACH_CHUNK if has_state else next(_tokens) if keep and not references else 0
         self.on_wire = token, parts
         self.has_state = has_state
         self.size = size_of(parts)
-        self.loans = lent
+        self.references = references
 
 
-class Functions:
+class FunctionCache:
     """Pickles a function anew for each call, unless it is certain to come out the same."""
 
     def __init__(self) -> None:
@@ -246,11 +317,12 @@ def share_state(first: Any, second: Any) -> bool:
 
 
 def _inputs(function: types.FunctionType) -> list[Any]:
-    """All that its pickle depends on, besides its code."""
+    """Return all that a function's pickle depends on, besides its code."""
     return [*map(function.__globals__.get, _names(function.__code__)), *_held_by(function)]
 
 
 def _held_by(function: types.FunctionType) -> list[Any]:
+    """Return a function's default arguments and the contents of its closure."""
     inputs = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         try:
@@ -271,14 +343,22 @@ def _cannot_change(value: object) -> bool:
     return type(value) in by_value.SCALARS or isinstance(value, types.ModuleType)
 
 
-def share(parts: Parts, lent: list[in_flight.InFlightReference], scheduler: Scheduler) -> Shared:
-    handle = Shared(parts, lent)
-    handle.when_dropped(scheduler.drop_share)
+OnDrop = Callable[[tuple[str, ...]], object]
+"""Tells the workers to forget the shared value at an endpoint."""
+
+
+def share(parts: Parts, references: list[in_flight.InFlightReference], on_drop: OnDrop) -> Shared:
+    """Return a handle on a packed value, which calls `on_drop` once it is collected."""
+    handle = Shared(parts, references)
+    handle.when_dropped(on_drop)
     return handle
 
 
 class _Unpacked:
-    """The function's pickle is shared, not the function: loading it is what sets its globals."""
+    """Stands for a large function, and is unpickled as a new copy of it.
+
+    The function's pickle is shared, not the function, since loading it is what sets its globals.
+    """
 
     def __init__(self, parts: Shared) -> None:
         self._parts = parts
@@ -287,29 +367,31 @@ class _Unpacked:
         return load_copy, (self._parts.endpoint,)
 
 
-class Bulk:
+class MapState:
+    """What the many tasks of a `map` or `imap` have in common: one function, and a progress bar."""
+
     def __init__(
         self,
         function: Callable[..., Any],
         total: int | None,
         progress: bool,
-        scheduler: Scheduler,
+        on_drop: OnDrop,
         has_state: bool = False,
         keep: bool = False,
     ) -> None:
         """With `has_state`, a worker unpickles the function for each chunk; with `keep`, once."""
         self.function: PackedFunction | None = None
-        self._loans: list[in_flight.InFlightReference] = []
+        self._references: list[in_flight.InFlightReference] = []
         self._shared: Shared | None = None
         try:
-            parts, self._loans = in_flight.pack(function, True)
+            parts, self._references = in_flight.pack(function, True)
         except Exception:
             pass  # Its tasks will fail with this error, in the same way as for `apply`.
         else:
             if is_large := size_of(parts) >= LARGE:
-                self._shared = share(parts, [], scheduler)
+                self._shared = share(parts, [], on_drop)
                 parts = pack(_Unpacked(self._shared))
-            self.function = PackedFunction(parts, self._loans, keep or is_large, has_state)
+            self.function = PackedFunction(parts, self._references, keep or is_large, has_state)
         self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
 
     def advance(self, count: int) -> None:
@@ -317,9 +399,9 @@ class Bulk:
             bar.advance(bar.task_ids[0], count)
 
     def close(self) -> None:
-        in_flight.end(self._loans)
+        in_flight.end(self._references)
         self.function = None
-        bar, self._bar, self._shared, self._loans = self._bar, None, None, []
+        bar, self._bar, self._shared, self._references = self._bar, None, None, []
         if bar:
             bar.stop()
 

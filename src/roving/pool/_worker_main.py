@@ -1,4 +1,8 @@
-"""A pool's worker: it runs one batch at a time, and gives back what a slow task is holding up."""
+"""What a pool's worker runs, and the format of the messages that it exchanges with its pool.
+
+A worker runs one batch at a time. If a slow task is holding up the rest of its batch, a watcher
+thread hands those back, for other workers to run.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,20 @@ from roving._core.state import spawn_data
 from roving._core.wire.frames import Parts, Reader, send, snapshot
 from roving._core.wire.pickling import PackedError, pack, pack_error, unpack
 from roving._errors import UsageError
-from roving.pool._tasks import FOR_EACH_CHUNK, KEYWORDS, ONE, PLAIN, STAR, TOGETHER, are_plain
 from roving.process import Process
 
 if TYPE_CHECKING:
     from roving._core.state.capture import Inheritance
+
+# How an item becomes arguments: f(item), f(*item), f(*item[0], **item[1]), or f([item, ...]).
+ONE, STAR, KEYWORDS, TOGETHER = range(4)
+
+# Values that cannot fail to pickle, change, or be large. They need no pickle of their own.
+are_plain = frozenset({type(None), bool, int, float}).issuperset
+PLAIN: Parts = ()
+# In place of a function's token: each chunk is to have a new copy, and is not to be split.
+FOR_EACH_CHUNK = -1
+
 
 _OVERDUE_SECONDS = 0.05
 
@@ -34,24 +47,29 @@ _count_of = itemgetter(3)
 Outcome = tuple[int, PackedError | None, Parts, Any]
 
 
-class Setup(NamedTuple):
+class WorkerSetup(NamedTuple):
+    """What all of a pool's workers are started with."""
+
     initializer: tuple[Callable[..., object] | None, tuple[Any, ...]] | None
-    """With its arguments; or None if they are the root of the `inheritance`."""
+    """The initializer and its arguments, or None if they are the root of the `inheritance`."""
     inheritance: Inheritance | None
     most_batches: int | None
-    """`maxtasksperchild`. With it a batch is one chunk, which is never handed back in part."""
+    """The pool's `maxtasksperchild`. With it a batch is one chunk, never handed back in part."""
 
 
 class PoolWorker(Process):
+    """The process of a pool's worker. Users see this class's name in the process's name."""
+
     _ignores_ctrl_c = _is_replaced = True
 
-    def __init__(self, pool: Endpoint, setup: Setup) -> None:
+    def __init__(self, pool: Endpoint, setup: WorkerSetup) -> None:
         arguments = pool, setup.initializer, not setup.most_batches
         super().__init__(target=_serve, args=arguments, daemon=True)
         self._method = "fork" if setup.inheritance else "spawn"
 
 
 def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
+    """Run the initializer, and then batches until the pool closes the stream."""
     faulthandler.enable(sys.__stderr__ or 2)
     try:
         initializer, arguments = preparation or spawn_data.inherited_root.pop()
@@ -62,7 +80,7 @@ def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
         here.uplink.report_traceback(traceback.format_exc())
         sys.exit(1)  # The pool reports it, once, for all its workers.
     with pool.connect() as stream:
-        runner = _Runner(stream, here.shares_host_with(pool.address), hands_back)
+        runner = _BatchRunner(stream, here.shares_host_with(pool.address), hands_back)
         reader = Reader(stream)
         while True:
             try:
@@ -71,8 +89,11 @@ def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
                 return
 
 
-class _Runner:
-    """The main thread holds the lock except while tasks run, which is when the watcher may act."""
+class _BatchRunner:
+    """Runs the batches that arrive on a stream, and replies to each.
+
+    The main thread holds the lock except while tasks run, which is when the watcher may act.
+    """
 
     def __init__(self, stream: socket.socket, same_host: bool, hands_back: bool) -> None:
         self._stream, self._same_host, self._hands_back = stream, same_host, hands_back
@@ -93,7 +114,7 @@ class _Runner:
         batch = unpack(reader.read())
         with self._lock:
             self._run_batch(*batch)
-            # Let go of the arguments first, so that their memory file can carry the next ones.
+            # Let go of the arguments first, so that their memory file can submit the next ones.
             del batch
             self._chunks = self._items = iter(())
             self._reply(0, finished=True)
@@ -198,6 +219,7 @@ class _Runner:
             self._watching.set()
 
     def _hand_back(self) -> None:
+        """In the watcher's thread: once a batch is overdue, send its results and unstarted tasks."""
         while self._watching.wait():
             time.sleep(_OVERDUE_SECONDS)
             with self._lock:
@@ -213,6 +235,7 @@ class _Runner:
 
 
 def _one_each(values: Any, count: int) -> list[Any]:
+    """Check that the function of `map_batches` returned one result for each item."""
     is_sequence = isinstance(values, Sized) and not isinstance(values, str | Mapping | Set)
     if is_sequence and len(values) == count:
         return list(values)
@@ -224,6 +247,7 @@ def _one_each(values: Any, count: int) -> list[Any]:
 
 
 def _pack_singly(value: object) -> Outcome:
+    """Pack one result, so that one which cannot be pickled fails only its own task."""
     from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 
     try:

@@ -1,17 +1,14 @@
 """A pool's workers: starting them, knowing which are idle, and letting them go.
 
-It knows nothing of tasks. All but its waits is under the scheduler's lock.
-
-One worker as its pool sees it: starting, then idle and busy by turns, then leaving.
-
-Noticing a pool that holds machines and gives them nothing to do.
-
-Requests from any thread to one that waits in a selector.
+Nothing here decides which task runs where. A `WorkerSet` has a `WorkerState` for each worker, and
+both are used under the scheduler's lock, except for their waits. The idle monitor, at the end, only
+reads them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import select
@@ -32,24 +29,30 @@ from roving._core.wire.pickling import pack
 from roving._errors import RovingError
 from roving._messages import notice, record_event
 from roving._variables import RUN_ID
-from roving.pool._backlog import Batch
-from roving.pool._worker_main import PoolWorker, Setup
+from roving.pool._tasks import Batch
+from roving.pool._worker_main import PoolWorker, WorkerSetup
 
 if TYPE_CHECKING:
     from roving._core.spawn import Ending
     from roving._core.worker_group import WorkerGroup
     from roving._core.worker_handle import Worker
+SECONDS_TO_OBEY = 2.0
+# Beyond one for each worker, since whatever killed one may have killed them all.
+_SPARE_FAILED_STARTS = 8
+
 
 _BRIEF_MILLISECONDS = 1
 
 
-class Member:
-    worker: Worker
+class WorkerState:
+    """One worker as its pool sees it: starting, then idle and busy by turns, then leaving."""
+
+    handle: Worker
     reader: Reader
     _selector: selectors.BaseSelector
 
-    def __init__(self, volunteer: WorkerGroup | None) -> None:
-        self.volunteer = volunteer
+    def __init__(self, external_group: WorkerGroup | None) -> None:
+        self.external_group = external_group
         self.stream: socket.socket | None = None
         self.was_ready = False
         self.leaving = False
@@ -68,8 +71,8 @@ class Member:
 
     @property
     def is_stale(self) -> bool:
-        """It is busy with a batch whose answer is no longer wanted."""
-        return bool(self.batch and self.batch.attempt and self.batch.attempt.is_stale)
+        """Whether it is busy with a batch whose answer is no longer wanted."""
+        return bool(self.batch and self.batch.is_stale)
 
     def connect(self, stream: socket.socket, origin: str, selector: selectors.BaseSelector) -> None:
         stream.setblocking(False)
@@ -78,10 +81,10 @@ class Member:
         self._poll = select.poll()
         self._poll.register(stream, select.POLLIN)
         self.was_ready = True
-        self.worker.ready_since = time.perf_counter()
+        self.handle.ready_since = time.perf_counter()
 
     def disconnect(self) -> None:
-        """An idle worker takes this as leave to exit."""
+        """Close the stream, which an idle worker takes as leave to exit."""
         if self.stream:
             self.watch(False)
             self.stream.close()
@@ -90,7 +93,7 @@ class Member:
     def send(self, batch: Batch) -> None:
         """Begin to send `batch`, without waiting."""
         self.batch = batch
-        self.worker.busy_since = time.perf_counter()
+        self.handle.busy_since = time.perf_counter()
         dropped, self.dropped_shares = self.dropped_shares, []
         parts = pack((batch.functions, batch.on_wire, dropped))
         assert self.stream
@@ -106,9 +109,9 @@ class Member:
     def finish_batch(self) -> None:
         self.batch = None
         self.batches_run += 1
-        worker = self.worker
-        began, worker.busy_since = worker.busy_since, 0.0
-        worker.busy_seconds += time.perf_counter() - began
+        handle = self.handle
+        began, handle.busy_since = handle.busy_since, 0.0
+        handle.busy_seconds += time.perf_counter() - began
 
     def wait_briefly(self) -> None:
         """Wait for a reply for as long as a quick task takes. Needs no lock."""
@@ -118,7 +121,7 @@ class Member:
             pass  # Another caller is still in it.
 
     def send_more(self) -> bool:
-        """Returns False if the worker is gone, which reading will find too."""
+        """Go on sending the batch. Returns False if the worker is gone, as reading will find too."""
         assert self.stream
         try:
             if self._unsent:
@@ -147,49 +150,336 @@ class Member:
         return True
 
     def kill(self) -> None:
-        self.worker.send_signal(signal.SIGKILL)
+        self.handle.send_signal(signal.SIGKILL)
 
 
-_LOOKS = 4
+class Deadlines(dict[WorkerState, float]):
+    """When each worker is to be killed, by `time.monotonic`."""
+
+    earliest = math.inf
+    """No deadline is before this, so most of the scheduler's steps need look at none."""
+
+    def set(self, worker: WorkerState, seconds: float) -> None:
+        """Have a worker killed in `seconds`, unless it has an earlier deadline already."""
+        deadline = self[worker] = min(time.monotonic() + seconds, self.get(worker, math.inf))
+        self.earliest = min(self.earliest, deadline)
+
+    def enforce(self) -> None:
+        """Kill the workers whose deadlines have passed."""
+        now = time.monotonic()
+        if now < self.earliest:
+            return
+        for worker in [worker for worker, deadline in self.items() if deadline <= now]:
+            del self[worker]
+            worker.timed_out = worker.stream is not None
+            if worker.timed_out and worker.is_stale:
+                notice(
+                    f"{worker.handle} is being replaced: it has spent "
+                    f"{time.perf_counter() - worker.handle.busy_since:.0f} s on a batch that is no "
+                    "longer needed. If this recurs, look for a call that hangs in your function."
+                )
+            worker.kill()
+        self.earliest = min(self.values(), default=math.inf)
+
+
+class Wakeup:
+    """Lets any thread wake the one that waits in a selector, and have it call a function.
+
+    It takes no lock, so it is safe in a finalizer or a signal handler.
+    """
+
+    def __init__(self) -> None:
+        self.reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        self.requests: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self.is_pending = self._is_closed = False
+
+    def call_soon(self, function: Callable[..., object], *args: object) -> None:
+        self.requests.append((function, args))
+        if self._is_closed:
+            self._discard()
+        self.wake()
+
+    def wake(self) -> None:
+        self.is_pending = True
+        with contextlib.suppress(OSError):  # The socket is full, or closed.
+            self._writer.send(b"!")
+
+    def run_requests(self) -> None:
+        self.reader.recv(4096)
+        self.is_pending = False
+        while self.requests:
+            function, args = self.requests.popleft()
+            function(*args)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._discard()
+        self.reader.close()
+        self._writer.close()
+
+    def _discard(self) -> None:
+        """Drop the requests, and close the socket of any worker that became ready too late."""
+        with contextlib.suppress(IndexError):
+            while True:
+                for argument in self.requests.popleft()[1]:
+                    if isinstance(argument, socket.socket):
+                        argument.close()
+
+
+class WorkerSet:
+    """All of a pool's workers. It keeps their number at `size`, and lists the idle ones."""
+
+    def __init__(
+        self,
+        worker_group: WorkerGroup,
+        size: int,
+        setup: WorkerSetup,
+        selector: selectors.BaseSelector,
+        wakeup: Wakeup,
+        on_end: Callable[[WorkerState], None],
+    ) -> None:
+        """`on_end` is to rescue a dead worker's tasks, and then `remove` it."""
+        self.worker_group, self.size = worker_group, size
+        self.workers: dict[WorkerState, None] = {}
+        self.idle: list[WorkerState] = []
+        self.connected = 0
+        self.external_groups: dict[WorkerGroup, int] = {}
+        """Machines that have joined by invitation, and their workers, who are beyond `size`."""
+        self.shortfall = ""
+        """Why the last worker that the engine did not start is missing."""
+        self.may_be_short = False
+        """Whether `fill` may have something to do."""
+        self.failed_starts = 0
+        self._setup, self._selector, self._wakeup, self._on_end = setup, selector, wakeup, on_end
+        self._has_started = self._has_ended = False
+        self._changed = threading.Condition(threading.Lock())
+
+    @property
+    def full_size(self) -> int:
+        return self.size + sum(self.external_groups.values())
+
+    @property
+    def staying(self) -> list[WorkerState]:
+        return [worker for worker in self.workers if not (worker.leaving or worker.external_group)]
+
+    def fill(self) -> None:
+        """Start workers until there are `size`."""
+        if not self._has_started:
+            start_idle_monitor(self)
+        self._has_started, self.may_be_short = True, False
+        if (missing := self.size - len(self.staying)) > 0:
+            self.worker_group.expect(self.size)
+            for _ in range(missing):
+                self._start(None)
+        for worker_group, count in self.external_groups.items():
+            present = sum(worker.external_group is worker_group for worker in self.workers)
+            for _ in range(count - present):
+                self._start(worker_group)
+
+    def add_external_group(self, worker_group: WorkerGroup, count: int) -> None:
+        """Take on `count` workers of a machine that has joined the run."""
+        self.external_groups[worker_group] = count
+        self.may_be_short = True
+
+    def resize(self, size: int) -> None:
+        """Set the size. Workers that have not started are the first to go, and busy ones the last."""
+        self.size = size
+        self.may_be_short |= self._has_started
+        for worker in sorted(self.staying, key=lambda w: (not w.was_ready, w.batch is None))[size:]:
+            self._retire(worker)
+            if not worker.was_ready:
+                worker.kill()
+
+    def on_idle(self, worker: WorkerState) -> None:
+        """Add a worker that has nothing to do to `idle`, or disconnect it if it is leaving."""
+        if worker.batches_run == self._setup.most_batches:
+            worker.leaving = True  # It is replaced when it has gone, and its memory with it.
+        if worker.leaving:
+            self.disconnect(worker)
+        elif worker.slowness > 1:
+            self.idle.insert(0, worker)  # the last to be chosen
+        else:
+            self.idle.append(worker)
+
+    def disconnect(self, worker: WorkerState) -> None:
+        if worker in self.idle:
+            self.idle.remove(worker)
+        self.connected -= worker.stream is not None
+        worker.disconnect()
+
+    def drop_share(self, share: tuple[str, ...]) -> None:
+        for worker in self.workers:
+            worker.dropped_shares.append(share)
+
+    def remove(self, worker: WorkerState) -> None:
+        """Forget a worker that has ended. Raises if it is plain that no worker can start."""
+        del self.workers[worker]
+        self.may_be_short = True
+        ending = worker.handle.ending
+        assert ending
+        if ending.exitcode and not worker.leaving:
+            record_event("error", worker.handle.exit_message())
+        if worker.external_group and (ending.host_lost or not worker.was_ready):
+            self._remove_external_group(worker.external_group, worker.handle.exit_message())
+        elif not (worker.was_ready or worker.leaving):
+            self._on_failed_start(worker, ending)
+
+    def dismiss(self) -> None:
+        """Have every worker exit by itself."""
+        self.idle.clear()
+        for worker in self.workers:
+            worker.leaving = True
+            self.disconnect(worker)
+            if worker.handle.pid is None:  # Its job may stay in the engine's queue for hours.
+                worker.kill()
+
+    def stop(self) -> None:
+        """End every worker now, and wait until they have."""
+        for worker in self.workers:
+            worker.handle.send_signal(signal.SIGTERM)
+        deadline = time.monotonic() + SECONDS_TO_OBEY
+        for worker in self.workers:
+            if not worker.handle.wait(deadline - time.monotonic()):
+                worker.kill()
+        for worker in self.workers:
+            worker.handle.wait()
+        self.workers.clear()
+        for worker_group in (self.worker_group, *self.external_groups):
+            worker_group.close()
+        if self._setup.inheritance:
+            self._setup.inheritance.close()
+
+    def wait_for(self, count: int) -> bool:
+        """Wait for `count` workers. Returns False if one is refused, or the pool ends, first."""
+        self.shortfall = ""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.connected >= count or self.shortfall or self._has_ended
+            )
+        return self.connected >= count
+
+    def end_waits(self) -> None:
+        self._has_ended = True
+        self._announce()
+
+    def _announce(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _start(self, external_group: WorkerGroup | None) -> None:
+        worker, call_soon = WorkerState(external_group), self._wakeup.call_soon
+        endpoint = here.serve(
+            lambda stream, origin: call_soon(self._on_ready, worker, stream, origin)
+        )
+
+        def on_end() -> None:
+            here.withdraw(endpoint)
+            worker.handle.on_drain = lambda: None  # Break the reference cycle.
+            call_soon(self._on_end, worker)
+
+        process = PoolWorker(endpoint, self._setup)
+        try:
+            process._start_in(external_group or self.worker_group, self._setup.inheritance)
+        except BaseException:
+            here.withdraw(endpoint)
+            raise
+        worker.handle = process._worker
+        self.workers[worker] = None
+        worker.handle.on_drain = lambda: call_soon(self._on_drain, worker)
+        if worker.handle.is_draining:
+            call_soon(self._on_drain, worker)
+        worker.handle.when_ended(on_end)
+
+    def _on_ready(self, worker: WorkerState, stream: socket.socket, origin: str) -> None:
+        worker.connect(stream, origin, self._selector)
+        self.connected += 1
+        self.failed_starts = 0
+        self.on_idle(worker)
+        self._announce()
+
+    def _on_drain(self, worker: WorkerState) -> None:
+        """Retire a worker whose job is near its end, and start a successor while it finishes."""
+        self._retire(worker)
+        self.may_be_short = True
+
+    def _retire(self, worker: WorkerState) -> None:
+        """Have a worker exit once it has finished its batch."""
+        worker.leaving = True
+        if worker.batch is None:
+            self.disconnect(worker)
+
+    def _on_failed_start(self, worker: WorkerState, ending: Ending) -> None:
+        """Deal with a worker that ended before it was ready. Raises if trying again is no use."""
+        if ending.never_scheduled:  # A full cluster: go on with the workers that there are.
+            permanent = not any(other.was_ready for other in self.workers)
+            self.shortfall = worker.handle.exit_message()
+            if not permanent:
+                notice(f"The pool goes on with fewer workers: {_without_names(ending.cause)}")
+        elif ending.exitcode >= 0 and not ending.host_lost:  # Its own code failed, and would again.
+            permanent = True
+        else:  # A signal or a lost host may be bad luck.
+            self.failed_starts += 1
+            permanent = self.failed_starts > self.size + _SPARE_FAILED_STARTS
+        if permanent:
+            raise RovingError(f"The pool's workers cannot start. {worker.handle.exit_message()}")
+        self._announce()
+
+    def _remove_external_group(self, worker_group: WorkerGroup, reason: str) -> None:
+        if self.external_groups.pop(worker_group, None):
+            notice(f"A machine that had joined has left the pool. {reason}")
+            worker_group.close(reason)
+
+
+def _without_names(cause: str) -> str:
+    """Remove jobs' names from a cause, so that a refusal that recurs makes one notice."""
+    return re.sub(r'^was lost: its job \S+( on \S+)?|"roving-[^"]+"', "a job", cause) + "."
+
+
+_SAMPLES = 4
 _LEAST_BUSY_SHARE = 0.05
 
 
-def watch_for_waste(crew: Crew) -> None:
-    """A script's or a notebook's own local pool costs nothing, and is left alone."""
-    backend = crew.worker_group.backend
+def start_idle_monitor(worker_set: WorkerSet) -> None:
+    """Warn later if a pool holds machines and gives them nothing to do.
+
+    A script's or a notebook's own local pool costs nothing, and is left alone.
+    """
+    backend = worker_set.worker_group.backend
     is_asked_for = "warn_after" in backend.settings.changed() or RUN_ID in os.environ
     if backend.settings.warn_after and (is_asked_for or not backend.is_here):
-        loop.call(_Watch(crew, backend.settings.warn_after).look)
+        loop.call(_IdleMonitor(worker_set, backend.settings.warn_after).sample)
 
 
-class _Look(NamedTuple):
+class _Sample(NamedTuple):
     time: float
     seconds_busy: dict[str, float]
     tasks_done: int
 
 
-class _Watch:
-    """Runs on the I/O thread, until it has warned or the pool has gone."""
+class _IdleMonitor:
+    """Samples how busy a pool is, on the I/O thread, until it has warned or the pool has gone."""
 
-    def __init__(self, crew: Crew, span: float) -> None:
-        self._crew, self._span = weakref.ref(crew), span
-        self._looks: deque[_Look] = deque(maxlen=_LOOKS + 1)
+    def __init__(self, worker_set: WorkerSet, span: float) -> None:
+        self._worker_set, self._span = weakref.ref(worker_set), span
+        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES + 1)
 
-    def look(self) -> None:
-        if not (crew := self._crew()):
+    def sample(self) -> None:
+        if not (worker_set := self._worker_set()):
             return
-        workers: list[Worker] = [m.worker for m in list(crew.members) if m.was_ready]
+        handles = [worker.handle for worker in list(worker_set.workers) if worker.was_ready]
         now = time.perf_counter()
-        busy = {worker.name: worker.seconds_busy(now) for worker in workers}
-        self._looks.append(_Look(now, busy, sum(worker.tasks_done for worker in workers)))
-        is_due = len(self._looks) > _LOOKS
-        if is_due and (warning := warning_between(self._looks[0], self._looks[-1], self._span)):
+        busy = {handle.name: handle.seconds_busy(now) for handle in handles}
+        self._samples.append(_Sample(now, busy, sum(handle.tasks_done for handle in handles)))
+        is_due = len(self._samples) > _SAMPLES
+        if is_due and (warning := warning_between(self._samples[0], self._samples[-1], self._span)):
             notice(f"{warning} To hear no more of this, set `warn_after` to 0.")
         else:
-            loop.get().call_later(self._span / _LOOKS, self.look)
+            loop.get().call_later(self._span / _SAMPLES, self.sample)
 
 
-def warning_between(first: _Look, last: _Look, span: float) -> str:
+def warning_between(first: _Sample, last: _Sample, span: float) -> str:
+    """Return the warning that two samples, `span` seconds apart, call for, or "" for none."""
     (then, before, done_before), (now, after, done) = first, last
     lasting = before.keys() & after.keys()
     if 2 * len(lasting) <= len(after):  # Workers that come and go are doing something.
@@ -213,253 +503,3 @@ def warning_between(first: _Look, last: _Look, span: float) -> str:
             "each), or make it smaller."
         )
     return ""
-
-
-class Mailbox:
-    """Takes no lock, so it is safe in a finalizer or a signal handler."""
-
-    def __init__(self) -> None:
-        self.bell, self._button = socket.socketpair()
-        self._button.setblocking(False)
-        self.requests: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self.rung = self._is_closed = False
-
-    def ask(self, function: Callable[..., object], *args: object) -> None:
-        self.requests.append((function, args))
-        if self._is_closed:
-            self._discard()
-        self.ring()
-
-    def ring(self) -> None:
-        self.rung = True
-        with contextlib.suppress(OSError):  # It is ringing already, or no one is left to hear.
-            self._button.send(b"!")
-
-    def answer(self) -> None:
-        self.bell.recv(4096)
-        self.rung = False
-        while self.requests:
-            function, args = self.requests.popleft()
-            function(*args)
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._discard()
-        self.bell.close()
-        self._button.close()
-
-    def _discard(self) -> None:
-        """A worker that became ready too late would leave its socket to the garbage collector."""
-        with contextlib.suppress(IndexError):
-            while True:
-                for argument in self.requests.popleft()[1]:
-                    if isinstance(argument, socket.socket):
-                        argument.close()
-
-
-SECONDS_TO_OBEY = 2.0
-# Beyond one for each worker, since whatever killed one may have killed them all.
-_SPARE_FAILED_STARTS = 8
-
-
-class Crew:
-    def __init__(
-        self,
-        worker_group: WorkerGroup,
-        size: int,
-        setup: Setup,
-        selector: selectors.BaseSelector,
-        mailbox: Mailbox,
-        on_end: Callable[[Member], None],
-    ) -> None:
-        """`on_end` is to rescue a dead worker's tasks, and then `remove` it."""
-        self.worker_group, self.size = worker_group, size
-        self.members: dict[Member, None] = {}
-        self.idle: list[Member] = []
-        self.connected = 0
-        self.volunteers: dict[WorkerGroup, int] = {}
-        """Machines that have joined by invitation, and their workers, who are beyond `size`."""
-        self.shortfall = ""
-        """Why the last worker that the engine did not start is missing."""
-        self.may_be_short = False
-        """Whether `fill` may have something to do."""
-        self.failed_starts = 0
-        self._setup, self._selector, self._mailbox, self._on_end = setup, selector, mailbox, on_end
-        self._has_started = self._has_ended = False
-        self._changed = threading.Condition(threading.Lock())
-
-    @property
-    def full_size(self) -> int:
-        return self.size + sum(self.volunteers.values())
-
-    @property
-    def staying(self) -> list[Member]:
-        return [member for member in self.members if not (member.leaving or member.volunteer)]
-
-    def fill(self) -> None:
-        """Start workers until there are `size`."""
-        if not self._has_started:
-            watch_for_waste(self)
-        self._has_started, self.may_be_short = True, False
-        if (missing := self.size - len(self.staying)) > 0:
-            self.worker_group.expect(self.size)
-            for _ in range(missing):
-                self._start(None)
-        for worker_group, count in self.volunteers.items():
-            for _ in range(
-                count - sum(member.volunteer is worker_group for member in self.members)
-            ):
-                self._start(worker_group)
-
-    def welcome(self, worker_group: WorkerGroup, count: int) -> None:
-        self.volunteers[worker_group] = count
-        self.may_be_short = True
-
-    def resize(self, size: int) -> None:
-        """The first to go are those that have not started, and the last the busy."""
-        self.size = size
-        self.may_be_short |= self._has_started
-        for member in sorted(self.staying, key=lambda m: (not m.was_ready, m.batch is None))[size:]:
-            self._let_go(member)
-            if not member.was_ready:
-                member.kill()
-
-    def rest(self, member: Member) -> None:
-        """It has nothing to do."""
-        if member.batches_run == self._setup.most_batches:
-            member.leaving = True  # It is replaced when it has gone, and its memory with it.
-        if member.leaving:
-            self.disconnect(member)
-        elif member.slowness > 1:
-            self.idle.insert(0, member)  # the last to be chosen
-        else:
-            self.idle.append(member)
-
-    def disconnect(self, member: Member) -> None:
-        if member in self.idle:
-            self.idle.remove(member)
-        self.connected -= member.stream is not None
-        member.disconnect()
-
-    def drop_share(self, share: tuple[str, ...]) -> None:
-        for member in self.members:
-            member.dropped_shares.append(share)
-
-    def remove(self, member: Member) -> None:
-        """Forget a worker that has ended. Raises if it is plain that no worker can start."""
-        del self.members[member]
-        self.may_be_short = True
-        ending = member.worker.ending
-        assert ending
-        if ending.exitcode and not member.leaving:
-            record_event("error", member.worker.exit_message())
-        if member.volunteer and (ending.host_lost or not member.was_ready):
-            self._part_with(member.volunteer, member.worker.exit_message())
-        elif not (member.was_ready or member.leaving):
-            self._on_failed_start(member, ending)
-
-    def dismiss(self) -> None:
-        """Have every worker exit by itself."""
-        self.idle.clear()
-        for member in self.members:
-            member.leaving = True
-            self.disconnect(member)
-            if member.worker.pid is None:  # Its job may stay in the engine's queue for hours.
-                member.kill()
-
-    def stop(self) -> None:
-        """End every worker now, and wait until they have."""
-        for member in self.members:
-            member.worker.send_signal(signal.SIGTERM)
-        deadline = time.monotonic() + SECONDS_TO_OBEY
-        for member in self.members:
-            if not member.worker.wait(deadline - time.monotonic()):
-                member.kill()
-        for member in self.members:
-            member.worker.wait()
-        self.members.clear()
-        for worker_group in (self.worker_group, *self.volunteers):
-            worker_group.close()
-        if self._setup.inheritance:
-            self._setup.inheritance.close()
-
-    def wait_for(self, count: int) -> bool:
-        """Whether `count` workers come up, before one is refused or the pool ends."""
-        self.shortfall = ""
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self.connected >= count or self.shortfall or self._has_ended
-            )
-        return self.connected >= count
-
-    def end_waits(self) -> None:
-        self._has_ended = True
-        self._announce()
-
-    def _announce(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
-
-    def _start(self, volunteer: WorkerGroup | None) -> None:
-        member, ask = Member(volunteer), self._mailbox.ask
-        endpoint = here.serve(lambda stream, origin: ask(self._on_ready, member, stream, origin))
-
-        def on_end() -> None:
-            here.withdraw(endpoint)
-            member.worker.on_drain = lambda: None  # Or the two would keep each other.
-            ask(self._on_end, member)
-
-        process = PoolWorker(endpoint, self._setup)
-        try:
-            process._start_in(volunteer or self.worker_group, self._setup.inheritance)
-        except BaseException:
-            here.withdraw(endpoint)
-            raise
-        member.worker = process._worker
-        self.members[member] = None
-        member.worker.on_drain = lambda: ask(self._on_drain, member)
-        if member.worker.is_draining:
-            ask(self._on_drain, member)
-        member.worker.when_ended(on_end)
-
-    def _on_ready(self, member: Member, stream: socket.socket, origin: str) -> None:
-        member.connect(stream, origin, self._selector)
-        self.connected += 1
-        self.failed_starts = 0
-        self.rest(member)
-        self._announce()
-
-    def _on_drain(self, member: Member) -> None:
-        """Its successor joins the engine's queue while it finishes what it has."""
-        self._let_go(member)
-        self.may_be_short = True
-
-    def _let_go(self, member: Member) -> None:
-        member.leaving = True
-        if member.batch is None:
-            self.disconnect(member)
-
-    def _on_failed_start(self, member: Member, ending: Ending) -> None:
-        if ending.never_scheduled:  # A full cluster: go on with the workers that there are.
-            permanent = not any(other.was_ready for other in self.members)
-            self.shortfall = member.worker.exit_message()
-            if not permanent:
-                notice(f"The pool goes on with fewer workers: {_without_names(ending.cause)}")
-        elif ending.exitcode >= 0 and not ending.host_lost:  # Its own code failed, and would again.
-            permanent = True
-        else:  # A signal or a lost host may be bad luck.
-            self.failed_starts += 1
-            permanent = self.failed_starts > self.size + _SPARE_FAILED_STARTS
-        if permanent:
-            raise RovingError(f"The pool's workers cannot start. {member.worker.exit_message()}")
-        self._announce()
-
-    def _part_with(self, worker_group: WorkerGroup, reason: str) -> None:
-        if self.volunteers.pop(worker_group, None):
-            notice(f"A machine that had joined has left the pool. {reason}")
-            worker_group.close(reason)
-
-
-def _without_names(cause: str) -> str:
-    """So that a refusal that recurs is one notice."""
-    return re.sub(r'^was lost: its job \S+( on \S+)?|"roving-[^"]+"', "a job", cause) + "."

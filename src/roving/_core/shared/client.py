@@ -1,4 +1,4 @@
-"""The calling side: a process's hold on a hosted object."""
+"""The calling side: a process's hold on a target object."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from multiprocessing import current_process
 from typing import Any, ClassVar, TypeVar
 
 from roving._core import flush, in_flight, loop
+from roving._core.in_flight import PATIENCE_SECONDS, Recipients
 from roving._core.routing import Endpoint, here
 from roving._core.shared import server
-from roving._core.shared.pipe import PATIENCE_SECONDS, Borrowers
 from roving._core.wire import frames, sockets
 from roving._core.wire.frames import Parts, Reader
 from roving._core.wire.handles import Handle
@@ -24,7 +24,7 @@ from roving._errors import LockAbandoned, RovingError, WorkerLost
 
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound="Reference")
-_OWN = ("_client", "_borrowers")
+_OWN = ("_client", "_recipients")
 _ERRORS = {
     kind.__name__: kind
     for kind in (ValueError, RovingError, LockAbandoned, WorkerLost, threading.BrokenBarrierError)
@@ -44,12 +44,12 @@ class _Client:
         self._idle: list[Reader] = []
         self._given_up: list[socket.socket] = []
         self._numbers = itertools.count()
-        self._anchor = Endpoint(address, server.ANCHOR).connect()
+        self._session = Endpoint(address, server.SESSION).connect()
         try:
-            frames.send(self._anchor, [marshal.dumps(_own_title())], False)
-            Reader(self._anchor).read()
+            frames.send(self._session, [marshal.dumps(_own_title())], False)
+            Reader(self._session).read()
         except BaseException:
-            self._anchor.close()
+            self._session.close()
             raise
 
     def call(self, request: tuple[Any, ...], parts: Parts) -> tuple[Any, Any, Parts, list[int]]:
@@ -58,31 +58,31 @@ class _Client:
         if self._given_up:
             self._wait_for_undoing()
         try:
-            line = self._idle.pop()
+            reader = self._idle.pop()
         except IndexError:
-            line = Reader(Endpoint(self._address, server.LINE).connect())
+            reader = Reader(Endpoint(self._address, server.CALLS).connect())
         number = next(self._numbers)
         message, is_half_sent = [marshal.dumps((number, *request)), *parts], False
         try:
-            if not frames.send_if_small(line.sock, message):
+            if not frames.send_if_small(reader.sock, message):
                 is_half_sent = True
-                frames.Frame(message, self._same_host).write(line.sock)
+                frames.Frame(message, self._same_host).write(reader.sock)
                 is_half_sent = False
-            head, *reply_parts = line.read()
-            value, refusal, has_fds = marshal.loads(head)
-            fds = sockets.receive_with(line.sock, 1)[1] if has_fds else []
+            head, *reply_parts = reader.read()
+            value, failure, has_fds = marshal.loads(head)
+            fds = sockets.receive_with(reader.sock, 1)[1] if has_fds else []
         except BaseException:
             # After Ctrl-C, a lock or an item may be on its way to a caller who will never see it.
-            self._given_up.append(line.sock)
+            self._given_up.append(reader.sock)
             with contextlib.suppress(OSError):
                 if is_half_sent:
-                    line.sock.shutdown(socket.SHUT_WR)
+                    reader.sock.shutdown(socket.SHUT_WR)
                 else:
-                    frames.send(line.sock, [marshal.dumps((server.GIVE_UP, number))], False)
+                    frames.send(reader.sock, [marshal.dumps((server.GIVE_UP, number))], False)
             raise
         # Ctrl-C is raised as a call returns, so `append` could lose the reply.
-        self._idle += (line,)
-        return value, refusal, reply_parts, fds
+        self._idle += (reader,)
+        return value, failure, reply_parts, fds
 
     def _wait_for_undoing(self) -> None:
         """Wait until the maker is done with interrupted calls, so as not to overtake them."""
@@ -94,10 +94,10 @@ class _Client:
 
     def tell(self, message: str) -> None:
         with contextlib.suppress(OSError):
-            frames.send(self._anchor, [marshal.dumps(message)], False)
+            frames.send(self._session, [marshal.dumps(message)], False)
 
     def has_ended(self) -> bool:
-        return sockets.is_readable(self._anchor)
+        return sockets.is_readable(self._session)
 
     def drop(self, key: str) -> None:
         if self._pid != os.getpid():
@@ -127,10 +127,10 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def say_goodbye() -> None:
+def report_clean_exit() -> None:
     """This process is ending as it meant to."""
     for client in list(_clients.values()):
-        client.tell(server.GOODBYE)
+        client.tell(server.CLEAN_EXIT)
 
 
 class _SetUpOnUse:
@@ -159,11 +159,11 @@ class Reference(Handle):
         for name in (*_OWN, *cls._OWN):
             setattr(cls, name, _SetUpOnUse(name))
 
-    def __init__(self, hosted: server.Hosted) -> None:
-        self._address, self._key, self._maker = here.address, hosted.key, _own_title()
+    def __init__(self, target: server.SharedObject) -> None:
+        self._address, self._key, self._maker = here.address, target.key, _own_title()
         self._hold()
 
-    def _attach(self, welcome: Any, fds: list[int]) -> None:
+    def _attach(self, details: Any, fds: list[int]) -> None:
         """Set up the attributes in `_OWN`."""
 
     def _detach(self) -> None:
@@ -174,10 +174,10 @@ class Reference(Handle):
             self._client = _connect(self._address)
         except (EOFError, ConnectionError):
             raise self._unreachable() from None
-        self._borrowers = Borrowers()
-        welcome, _, fds = self._exchange("hold")
+        self._recipients = Recipients()
+        details, _, fds = self._exchange("hold")
         weakref.finalize(self, self._client.drop, self._key).atexit = False
-        self._attach(welcome, fds)
+        self._attach(details, fds)
         _references[self._address, self._key] = self
 
     def _call(self, operation: str, *args: object, timeout: float | None = None) -> Any:
@@ -192,11 +192,11 @@ class Reference(Handle):
             flush.settle()
         request = self._key, operation, timeout, args
         try:
-            value, refusal, parts, fds = self._client.call(request, parts)
+            value, failure, parts, fds = self._client.call(request, parts)
         except (EOFError, ConnectionError):
             raise self._unreachable() from None
-        if refusal:
-            raise _ERRORS[refusal[0]](refusal[1])
+        if failure:
+            raise _ERRORS[failure[0]](failure[1])
         return value, parts, fds
 
     def _wait_for_others(
@@ -207,17 +207,17 @@ class Reference(Handle):
         own_threads_may: bool = True,
     ) -> _T:
         """`attempt(timeout)`, but a wait for ever raises once those who could help have ended."""
-        if timeout is not None or not self._borrowers.may_be_lost():
+        if timeout is not None or not self._recipients.may_be_lost():
             return attempt(timeout)
         while not (result := attempt(PATIENCE_SECONDS)):
             if (
-                self._borrowers.have_all_died()
+                self._recipients.have_all_died()
                 and not (own_threads_may and _has_other_threads())
                 and self._call("count_holders") == 1
             ):
                 if result := attempt(0):
                     break
-                raise self._borrowers.explain(WorkerLost, f"No one is left to {what}")
+                raise self._recipients.explain(WorkerLost, f"No one is left to {what}")
         return result
 
     def _unreachable(self) -> RovingError:
@@ -229,9 +229,9 @@ class Reference(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         own = (*_OWN, *self._OWN)
         state = {name: value for name, value in vars(self).items() if name not in own}
-        loan = in_flight.InFlightReference(lambda: self)
-        self._borrowers.add(loan)
-        return _rebuild, (loan.endpoint, type(self), state)
+        travelling = in_flight.InFlightReference(lambda: self)
+        self._recipients.add(travelling)
+        return _rebuild, (travelling.endpoint, type(self), state)
 
 
 def _has_other_threads() -> bool:
@@ -246,12 +246,12 @@ def _connect(address: str) -> _Client:
         return _clients[address]
 
 
-def _rebuild(loan: Endpoint, kind: type[_R], state: dict[str, Any]) -> _R:
+def _rebuild(travelling: Endpoint, kind: type[_R], state: dict[str, Any]) -> _R:
     with _connecting:
         reference: _R | None = _references.get((state["_address"], state["_key"]))
         if reference is None:
             reference = kind.__new__(kind)
             vars(reference).update(state)
             reference._hold()
-    in_flight.claim(loan)
+    in_flight.claim(travelling)
     return reference

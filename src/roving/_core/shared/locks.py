@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 from roving import _stdlib
 from roving._core import loop
 from roving._core.shared import memory, server
-from roving._core.shared.server import WAIT, Call, Holder, Hosted, Refusal
+from roving._core.shared.server import WAIT, Holder, Invocation, OperationError, SharedObject
 
 if TYPE_CHECKING:
     import asyncio
@@ -51,7 +51,7 @@ ONE_ACCESS = -1
 
 ENDING = 2
 
-SECONDS_BETWEEN_LOOKS = 0.1
+POLL_SECONDS = 0.1
 _LAST_AT_EXIT = -100
 
 
@@ -86,9 +86,9 @@ def _announce_exit(pid: int) -> None:
     """A lock must fail after its maker's end on this machine too, as it would on any other."""
 
     def announce() -> None:
-        for hosted in server.all_hosted():
-            if isinstance(hosted, _Permits):
-                hosted._shared[QUEUED] = ENDING
+        for target in server.all_objects():
+            if isinstance(target, _SemLockState):
+                target._shared[QUEUED] = ENDING
 
     _stdlib.finalize(None, announce, _LAST_AT_EXIT)
 
@@ -136,7 +136,7 @@ class _Account:
         return self[BORROWED] - self[RETURNED] + self[TAKEN] - self[GIVEN]
 
 
-class _Permits(Hosted):
+class _SemLockState(SharedObject):
     """What locks and semaphores have in common. They differ in how they record their holders."""
 
     def __init__(self, kind: str, value: int, limit: int) -> None:
@@ -159,7 +159,7 @@ class _Permits(Hosted):
         super().__init__()
         _announce_exit(os.getpid())
 
-    def welcome(self, call: Call) -> Any:
+    def add_holder(self, call: Invocation) -> Any:
         account = self._account(call.holder)
         account.by_call[HANDED_OVER] += account.debt  # that of a reference that it has just dropped
         if not self._arena or account.offset is None:
@@ -167,10 +167,10 @@ class _Permits(Hosted):
         location = self._arena.offer(call)
         return semaphore_format(), location, self._offset, account.offset, account.number
 
-    def part_with(self, holder: Holder) -> None:
+    def remove_holder(self, holder: Holder) -> None:
         account = self._accounts[holder]
         if holder.gone and account.own[PID] and os.path.exists(f"/proc/{account.own[PID]}/exe"):
-            loop.get().call_later(SECONDS_BETWEEN_LOOKS, self.part_with, holder)
+            loop.get().call_later(POLL_SECONDS, self.remove_holder, holder)
             return
         self._close_account(holder, account)
         del self._accounts[holder]
@@ -193,7 +193,7 @@ class _Permits(Hosted):
         self._shared[SUSPECT] = self._needs_audit or bool(self._dead_holder())
         self._set_queued(self._is_wanted or self._needs_audit)
 
-    def do_acquire(self, call: Call, how: int, may_wait: bool, is_direct: bool) -> Any:
+    def do_acquire(self, call: Invocation, how: int, may_wait: bool, is_direct: bool) -> Any:
         """Returns False to a caller with direct access once it can go back to waiting by itself."""
         if may_wait and not is_direct:
             self._set_queued(True)  # First, so that no release falls between the try and this.
@@ -204,7 +204,7 @@ class _Permits(Hosted):
             call.undo = lambda: self._undo(call, how)
             return True
         if self._is_abandoned():
-            raise Refusal(
+            raise OperationError(
                 "LockAbandoned",
                 f"{self._dead_holder()} ended while it held this {self._kind}, so what that guards "
                 "may be half changed. To go on regardless, call `release()`.",
@@ -212,17 +212,17 @@ class _Permits(Hosted):
         self._is_wanted |= may_wait and not is_direct
         return WAIT if may_wait and (self._shared[QUEUED] == 1 or not is_direct) else False
 
-    def do_release(self, call: Call, how: int) -> None:
+    def do_release(self, call: Invocation, how: int) -> None:
         raise NotImplementedError
 
-    def do_serve_queue(self, call: Call) -> Any:
+    def do_serve_queue(self, call: Invocation) -> Any:
         """Answers only after the calls before it have had their try at what was just released."""
         if call.has_waited:
             return True
         loop.get().call_soon(self.retry)
         return WAIT
 
-    def do_value(self, call: Call) -> int:
+    def do_value(self, call: Invocation) -> int:
         if self._needs_audit:
             self._audit()
         return self._free_permits()
@@ -237,26 +237,26 @@ class _Permits(Hosted):
             self._accounts[holder] = _Account(self._accounts_opened, offset, self._cells(offset))
         return self._accounts[holder]
 
-    def _undo(self, call: Call, how: int) -> None:
+    def _undo(self, call: Invocation, how: int) -> None:
         if call.holder in self._accounts:
-            with contextlib.suppress(Refusal):  # Another process has released it.
+            with contextlib.suppress(OperationError):  # Another process has released it.
                 self.do_release(call, GIVEN if how == TAKEN else RETURNED)
 
     def _post(self) -> None:
         try:
             self._semaphore.release()
         except ValueError as error:
-            raise Refusal("ValueError", str(error)) from None
+            raise OperationError("ValueError", str(error)) from None
 
     def _set_queued(self, queued: bool) -> None:
         if (was_queued := self._shared[QUEUED]) != ENDING:
             self._shared[QUEUED] = queued
         if queued and not self._timer:  # A process may die between releasing and saying so.
-            self._timer = loop.get().call_later(SECONDS_BETWEEN_LOOKS, self._look_again)
+            self._timer = loop.get().call_later(POLL_SECONDS, self._poll)
         if was_queued == 1 and not queued:
             super().retry()
 
-    def _look_again(self) -> None:
+    def _poll(self) -> None:
         self._timer = None
         self.retry()
 
@@ -302,18 +302,18 @@ class _Permits(Hosted):
         return self._dead_holder() is not None
 
 
-class Mutex(_Permits):
+class LockState(_SemLockState):
     """A lock. Whichever process releases it, OWNER says who has it."""
 
     def __init__(self, kind: str) -> None:
         self._last_dead: tuple[int, str] | None = None
         super().__init__(kind, 1, 1)
 
-    def do_release(self, call: Call | None, how: int = RETURNED) -> None:
+    def do_release(self, call: Invocation | None, how: int = RETURNED) -> None:
         self._shared[OWNER] = 0
         self._post()
 
-    def do_recover(self, call: Call) -> bool:
+    def do_recover(self, call: Invocation) -> bool:
         if abandoned := self._is_abandoned():
             self.do_release(call)
         return abandoned
@@ -336,7 +336,7 @@ class Mutex(_Permits):
         return None
 
 
-class Semaphore(_Permits):
+class SemaphoreState(_SemLockState):
     """A semaphore. A release by a process that has borrowed nothing pays a dead one's debt."""
 
     def __init__(self, kind: str, value: int, limit: int, is_bounded: bool) -> None:
@@ -346,11 +346,11 @@ class Semaphore(_Permits):
         self._debts: Counter[str] = Counter()
         super().__init__(kind, value, limit)
 
-    def do_release(self, call: Call, how: int) -> None:
+    def do_release(self, call: Invocation, how: int) -> None:
         self._post()
         self._record(self._account(call.holder), how)
 
-    def do_hand_over(self, call: Call, count: int) -> None:
+    def do_hand_over(self, call: Invocation, count: int) -> None:
         self._account(call.holder).by_call[HANDED_OVER] += count
 
     def _record(self, account: _Account, how: int) -> None:
@@ -366,7 +366,7 @@ class Semaphore(_Permits):
         debt = account.debt
         if self._is_bounded:  # Others may have released most of what it ever acquired.
             debt = min(debt, self._limit - self._free_permits() - self._debts.total())
-        if holder.gone and not holder.said_goodbye and debt > 0:
+        if holder.gone and not holder.exited_cleanly and debt > 0:
             self._debts[holder.title] += debt
 
     def _pay_debts(self) -> None:

@@ -15,7 +15,7 @@ import weakref
 from collections import deque
 
 from roving._core.routing import here
-from roving._core.shared.server import Call
+from roving._core.shared.server import Invocation
 
 Location = tuple[str, str]
 """A file's name, and its path under /proc or ""."""
@@ -41,7 +41,7 @@ class SharedFile:
         os.ftruncate(self._fd, max(size, 1))
         self.bytes = _mappings[self._name] = mmap.mmap(self._fd, 0)
 
-    def offer(self, call: Call) -> Location:
+    def offer(self, call: Invocation) -> Location:
         """Send the descriptor to a caller on this host, or say where another should look."""
         if here.shares_host_with(call.holder.address):
             call.reply_fds = [self._fd]

@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from roving._core.shared.memory import SharedFile
-from roving._core.shared.server import WAIT, Call, Holder, Hosted, Refusal
+from roving._core.shared.server import WAIT, Holder, Invocation, OperationError, SharedObject
 
 
-class Sleepers(Hosted):
+class ConditionState(SharedObject):
     """A condition's waiters, by ticket. A dead one never uses up a notification."""
 
     def __init__(self) -> None:
@@ -17,35 +17,35 @@ class Sleepers(Hosted):
         self._notified: dict[int, Holder] = {}
         super().__init__()
 
-    def do_enlist(self, call: Call) -> int:
+    def do_enlist(self, call: Invocation) -> int:
         ticket = self._enlisted = self._enlisted + 1
         self._asleep[ticket] = call.holder
         call.undo = lambda: self.do_leave(call, ticket)
         return ticket
 
-    def do_sleep(self, call: Call, ticket: int) -> Any:
+    def do_sleep(self, call: Invocation, ticket: int) -> Any:
         return WAIT if ticket in self._asleep else self.do_leave(call, ticket)
 
-    def do_leave(self, call: Call, ticket: int) -> bool:
+    def do_leave(self, call: Invocation, ticket: int) -> bool:
         """Whether it had been notified."""
         self._asleep.pop(ticket, None)
         return self._notified.pop(ticket, None) is not None
 
-    def do_notify(self, call: Call, count: int | None) -> None:
+    def do_notify(self, call: Invocation, count: int | None) -> None:
         for ticket in list(self._asleep)[:count]:
             self._notified[ticket] = self._asleep.pop(ticket)
 
-    def do_counts(self, call: Call) -> tuple[int, int, int]:
+    def do_counts(self, call: Invocation) -> tuple[int, int, int]:
         """How many have gone to sleep, have been woken, and have yet to learn of it."""
         return self._enlisted, self._enlisted - len(self._asleep), len(self._notified)
 
-    def part_with(self, holder: Holder) -> None:
+    def remove_holder(self, holder: Holder) -> None:
         for tickets in (self._asleep, self._notified):
             for ticket in [ticket for ticket, other in tickets.items() if other is holder]:
                 del tickets[ticket]
 
 
-class Memory(Hosted):
+class SharedBytes(SharedObject):
     """Bytes that this host's processes map, and that others read and write by call."""
 
     def __init__(self, size: int) -> None:
@@ -53,31 +53,31 @@ class Memory(Hosted):
         self._bytes = self._file.bytes
         super().__init__()
 
-    def welcome(self, call: Call) -> Any:
+    def add_holder(self, call: Invocation) -> Any:
         return self._file.offer(call)
 
     def close(self) -> None:
         self._file.close()
 
-    def do_read(self, call: Call, offset: int, size: int) -> bytes:
+    def do_read(self, call: Invocation, offset: int, size: int) -> bytes:
         return self._bytes[offset : offset + size]
 
-    def do_write(self, call: Call, offset: int, data: bytes) -> None:
+    def do_write(self, call: Invocation, offset: int, data: bytes) -> None:
         self._bytes[offset : offset + len(data)] = data
 
 
-class Flag(Memory):
+class EventState(SharedBytes):
     """An event. It is one byte, so that a loop on this host can check it for next to nothing."""
 
     def __init__(self) -> None:
         super().__init__(1)
 
-    def do_wait(self, call: Call) -> Any:
+    def do_wait(self, call: Invocation) -> Any:
         return True if self._bytes[0] else WAIT
 
 
 def map_granted(fds: list[int]) -> mmap.mmap | None:
-    """The bytes of a `Memory`, if this process was given them."""
+    """The bytes of a `SharedBytes`, if this process was given them."""
     if not fds:
         return None
     try:
@@ -86,7 +86,7 @@ def map_granted(fds: list[int]) -> mmap.mmap | None:
         os.close(fds[0])
 
 
-class Rounds(Hosted):
+class BarrierState(SharedObject):
     """A barrier. The last to arrive runs the action and then opens it, which ends the round."""
 
     def __init__(self, parties: int) -> None:
@@ -94,54 +94,54 @@ class Rounds(Hosted):
         self._round = self._arrived = 0
         self._broken: str | None = None
         self._failed_rounds: dict[int, str] = {}
-        self._casualty: str | None = None
+        self._pending_failure: str | None = None
         """A holder failed while no one was waiting."""
         super().__init__()
 
-    def do_arrive(self, call: Call) -> Any:
-        self._broken, self._casualty = self._broken or self._casualty, None
+    def do_arrive(self, call: Invocation) -> Any:
+        self._broken, self._pending_failure = self._broken or self._pending_failure, None
         if self._broken:
-            raise Refusal("BrokenBarrierError", self._broken)
+            raise OperationError("BrokenBarrierError", self._broken)
         if self._arrived == self._parties:
             return WAIT
         self._arrived += 1
         call.undo = lambda: self.do_break(call, "A party was interrupted.", None)
         return self._round, self._arrived - 1
 
-    def do_pass(self, call: Call, round_: int) -> Any:
+    def do_pass(self, call: Invocation, round_: int) -> Any:
         if round_ in self._failed_rounds:
-            raise Refusal("BrokenBarrierError", self._failed_rounds[round_])
+            raise OperationError("BrokenBarrierError", self._failed_rounds[round_])
         return WAIT if round_ == self._round else True
 
-    def do_open(self, call: Call, round_: int) -> None:
+    def do_open(self, call: Invocation, round_: int) -> None:
         if round_ == self._round:
             self._round, self._arrived = round_ + 1, 0
 
-    def do_break(self, call: Call | None, reason: str, round_: int | None) -> None:
+    def do_break(self, call: Invocation | None, reason: str, round_: int | None) -> None:
         """Unless `round_` is over already."""
         if round_ in (None, self._round):
             self._fail_round(reason)
             self._broken = self._broken or reason
 
-    def do_reset(self, call: Call) -> None:
+    def do_reset(self, call: Invocation) -> None:
         self._fail_round("The barrier was reset.")
-        self._broken = self._casualty = None
+        self._broken = self._pending_failure = None
 
-    def do_expect_newcomer(self, call: Call) -> None:
+    def do_expect_newcomer(self, call: Invocation) -> None:
         """If all who held it before are gone, as with a pool that was ended, it starts afresh."""
         if self._holders == 1:
-            self._casualty = None
+            self._pending_failure = None
 
-    def do_state(self, call: Call) -> tuple[int, bool]:
+    def do_state(self, call: Invocation) -> tuple[int, bool]:
         return self._arrived % self._parties, self._broken is not None
 
-    def part_with(self, holder: Holder) -> None:
-        if holder.gone and not holder.said_goodbye:
+    def remove_holder(self, holder: Holder) -> None:
+        if holder.gone and not holder.exited_cleanly:
             reason = f"{holder.title} failed, and may never arrive. To go on, call `reset()`."
             if self._arrived:
                 self.do_break(None, reason, None)
             else:
-                self._casualty = reason
+                self._pending_failure = reason
 
     def _fail_round(self, reason: str) -> None:
         if self._arrived:

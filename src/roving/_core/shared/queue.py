@@ -30,8 +30,8 @@ from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
 from roving._core import loop
-from roving._core.shared.primitives import Memory
-from roving._core.shared.server import WAIT, Call, Holder, Refusal
+from roving._core.shared.primitives import SharedBytes
+from roving._core.shared.server import WAIT, Holder, Invocation, OperationError
 from roving._core.wire import frames, sockets
 from roving._core.wire.frames import Files, Parts
 from roving._core.wire.sockets import CLOSE_ON_EXEC, DONT_WAIT, ROOM_FOR_FDS, TRUNCATED
@@ -54,7 +54,7 @@ SIZE = (_MOST_ROWS + 1) * _COLUMNS * 8  # The pages that are never touched cost 
 _fence = threading.Lock()
 
 
-class Ledger:
+class QueueCounters:
     def __init__(self, shared: mmap.mmap) -> None:
         self._cells = memoryview(shared).cast("q")
 
@@ -137,17 +137,17 @@ def _fits_in_datagram(parts: Parts) -> bool:
     return len(parts) == 1 and type(only := parts[0]) is bytes and len(only) <= LARGEST_DATAGRAM
 
 
-def ring(outlet: socket.socket) -> None:
+def notify_writers(outlet: socket.socket) -> None:
     """Tell a writer that waits that there is room. The socket's other direction is free for it."""
-    with contextlib.suppress(OSError):  # It is ringing already.
+    with contextlib.suppress(OSError):  # Notifications are waiting already.
         outlet.send(b"!", DONT_WAIT)
 
 
-def wait_for_bell(inlet: socket.socket, timeout: float) -> bool:
-    rung = sockets.is_readable(inlet, timeout)
+def wait_for_room(inlet: socket.socket, timeout: float) -> bool:
+    has_room = sockets.is_readable(inlet, timeout)
     with contextlib.suppress(BlockingIOError):  # Another writer answered it.
         inlet.recv(1, DONT_WAIT)
-    return rung
+    return has_room
 
 
 class Sender:
@@ -157,9 +157,9 @@ class Sender:
     """
 
     def __init__(
-        self, inlet: socket.socket, outlet: socket.socket, ledger: Ledger, column: int
+        self, inlet: socket.socket, outlet: socket.socket, counters: QueueCounters, column: int
     ) -> None:
-        self._inlet, self._outlet, self._ledger, self._column = inlet, outlet, ledger, column
+        self._inlet, self._outlet, self._counters, self._column = inlet, outlet, counters, column
         self.backlog: deque[tuple[Parts, memoryview]] = deque()
         self.lock = threading.RLock()
         self._stored: tuple[Parts, Files] | None = None
@@ -298,7 +298,7 @@ class Sender:
         """Whether the item's files are within the queue's share of descriptors in flight."""
         if not sockets.LIMITS_FDS_IN_FLIGHT:
             return True
-        in_flight = self._ledger.total(FILES)
+        in_flight = self._counters.total(FILES)
         if in_flight and not sockets.is_readable(self._outlet):
             row[FILES] -= in_flight  # A process was killed or interrupted before it counted.
             return True
@@ -306,16 +306,16 @@ class Sender:
 
 
 # Processes on this host change the counts without telling the maker.
-_SECONDS_BETWEEN_LOOKS = 0.005
+_POLL_SECONDS = 0.005
 _SECONDS_BETWEEN_AUDITS = 0.25
 
 
-class Broker(Memory):
+class QueueState(SharedBytes):
     def __init__(self) -> None:
         super().__init__(SIZE)
-        self._ledger = Ledger(self._bytes)
+        self._counters = QueueCounters(self._bytes)
         self._inlet, self._outlet = sockets.datagram_pair(BUFFER_BYTES)
-        self._sender = Sender(self._inlet, self._outlet, self._ledger, FORWARDED)
+        self._sender = Sender(self._inlet, self._outlet, self._counters, FORWARDED)
         self._rows: dict[Holder, int] = {}
         self._unfinished_before: dict[Holder, int] = {}
         self._free_rows: list[int] = []
@@ -323,19 +323,19 @@ class Broker(Memory):
         """By process: items that it took, and had not marked as done when it ended."""
         self._timer: asyncio.TimerHandle | None = None
 
-    def welcome(self, call: Call) -> int:
+    def add_holder(self, call: Invocation) -> int:
         if call.holder not in self._rows:
             settled = (index for index in self._free_rows if self._is_settled(index))
             if index := next(settled, 0):
                 self._free_rows.remove(index)
-            self._rows[call.holder] = index or self._ledger.add_row()
+            self._rows[call.holder] = index or self._counters.add_row()
             self._unfinished_before[call.holder] = self._unfinished_by(call.holder)
-        super().welcome(call)
+        super().add_holder(call)
         if call.reply_fds:
             call.reply_fds += self._inlet.fileno(), self._outlet.fileno()
         return self._rows[call.holder]
 
-    def part_with(self, holder: Holder) -> None:
+    def remove_holder(self, holder: Holder) -> None:
         row = self._row(holder)
         row[WAITING] = 0
         if lost := row[PUT] - row[SENT] - row[HANDED_OVER]:
@@ -346,7 +346,7 @@ class Broker(Memory):
         if holder.gone and owed > 0:
             self._owed[holder.title] = owed
         index = self._rows.pop(holder)
-        if holder.gone and not holder.said_goodbye:
+        if holder.gone and not holder.exited_cleanly:
             self._audit(index, holder.title, None)
         else:
             self._free_rows.append(index)
@@ -359,23 +359,23 @@ class Broker(Memory):
         self._inlet.close()
         self._outlet.close()
 
-    def do_put(self, call: Call, limit: int) -> Any:
+    def do_put(self, call: Invocation, limit: int) -> Any:
         row = self._row(call.holder)
         if not limit:
             row[PUT] += 1
-        elif not self._ledger.reserve(row, limit):
-            return self._look_again_soon()
+        elif not self._counters.reserve(row, limit):
+            return self._poll_soon()
         self.do_hand_over(call, [len(call.parts)])
         return True
 
-    def do_hand_over(self, call: Call, lengths: list[int]) -> None:
+    def do_hand_over(self, call: Invocation, lengths: list[int]) -> None:
         """Take on items that have been counted as put."""
         self._row(call.holder)[HANDED_OVER] += len(lengths)
         parts = iter(call.parts)
         for length in lengths:
             self._sender.send(_own(list(itertools.islice(parts, length))), self._row(call.holder))
 
-    def do_get(self, call: Call, limit: int) -> Any:
+    def do_get(self, call: Invocation, limit: int) -> Any:
         row = self._row(call.holder)
         taken: list[Parts] = []
         try:
@@ -384,36 +384,38 @@ class Broker(Memory):
             loop.get().add_reader(self._outlet, self._on_item)
             return WAIT
         except OSError as error:
-            raise Refusal("RovingError", f"The queue's maker lost an item: {error}") from None
-        if limit and self._ledger.total(WAITING):
-            ring(self._outlet)
+            raise OperationError(
+                "RovingError", f"The queue's maker lost an item: {error}"
+            ) from None
+        if limit and self._counters.total(WAITING):
+            notify_writers(self._outlet)
         call.reply_parts, call.undo = taken[0], lambda: self._put_back(taken[0], row)
         return True
 
-    def do_put_back(self, call: Call) -> None:
+    def do_put_back(self, call: Invocation) -> None:
         """Take back the item of a `get` that was interrupted."""
         self._put_back(_own(call.parts), self._row(call.holder))
 
-    def do_size(self, call: Call) -> int:
-        return self._ledger.size()
+    def do_size(self, call: Invocation) -> int:
+        return self._counters.size()
 
-    def do_task_done(self, call: Call) -> None:
-        if self._ledger.unfinished() <= 0:
-            raise Refusal("ValueError", "task_done() called too many times")
+    def do_task_done(self, call: Invocation) -> None:
+        if self._counters.unfinished() <= 0:
+            raise OperationError("ValueError", "task_done() called too many times")
         self._row(call.holder)[DONE] += 1
 
-    def do_join(self, call: Call) -> Any:
-        unfinished = self._ledger.unfinished()
+    def do_join(self, call: Invocation) -> Any:
+        unfinished = self._counters.unfinished()
         if unfinished <= 0:
             self._owed.clear()
             return True
         if unfinished <= sum(self._owed.values()):
-            raise Refusal(
+            raise OperationError(
                 "WorkerLost",
                 f"{', '.join(self._owed)} ended without calling `task_done()`, which leaves "
                 f"{unfinished} of the queue's items unfinished for good.",
             )
-        return self._look_again_soon()
+        return self._poll_soon()
 
     def _put_back(self, item: Parts, row: memoryview) -> None:
         if self._outlet.fileno() >= 0:
@@ -430,11 +432,11 @@ class Broker(Memory):
         if self._outlet.fileno() < 0:
             return
         missing = None
-        if not self._ledger.on_their_way():
-            counts = self._ledger.size(), self._ledger.total(PUT)
+        if not self._counters.on_their_way():
+            counts = self._counters.size(), self._counters.total(PUT)
             missing = None if sockets.is_readable(self._outlet) else counts
         if missing and missing[0] > 0 and missing == missing_before:
-            self._ledger.row(index)[GOT] += 1
+            self._counters.row(index)[GOT] += 1
             self._owed[title] = self._owed.get(title, 0) + 1
         elif not missing or missing[0] > 0:
             loop.get().call_later(_SECONDS_BETWEEN_AUDITS, self._audit, index, title, missing)
@@ -442,24 +444,24 @@ class Broker(Memory):
         self._free_rows.append(index)
 
     def _row(self, holder: Holder) -> memoryview:
-        return self._ledger.row(self._rows[holder])
+        return self._counters.row(self._rows[holder])
 
     def _unfinished_by(self, holder: Holder) -> int:
         return self._row(holder)[GOT] - self._row(holder)[DONE]
 
     def _is_settled(self, index: int) -> bool:
-        return self._ledger.row(index)[HANDED_OVER] == self._ledger.row(index)[FORWARDED]
+        return self._counters.row(index)[HANDED_OVER] == self._counters.row(index)[FORWARDED]
 
     def _on_item(self) -> None:
         loop.get().remove_reader(self._outlet)
         self.retry()
 
-    def _look_again_soon(self) -> Any:
+    def _poll_soon(self) -> Any:
         if self._timer is None:
-            self._timer = loop.get().call_later(_SECONDS_BETWEEN_LOOKS, self._look)
+            self._timer = loop.get().call_later(_POLL_SECONDS, self._poll)
         return WAIT
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         self._timer = None
         self.retry()
 

@@ -1,7 +1,7 @@
 """The serving side. Everything here runs on the I/O thread, so each operation is atomic.
 
-A process that uses objects here keeps one stream open as its *anchor*, whose end means that it has
-gone, and makes each call on a *line*. A call that cannot be answered yet waits in the object's
+A process that uses objects here keeps one stream open as its *session*, whose end means that it has
+gone, and makes each call on a *stream*. A call that cannot be answered yet waits in the object's
 queue, and is tried again, in order of arrival, after every change.
 """
 
@@ -23,14 +23,14 @@ from roving._core.wire.frames import Parts, Reader
 if TYPE_CHECKING:
     import asyncio
 
-ANCHOR, LINE = "anchor", "line"
-GOODBYE, GIVE_UP = "goodbye", "give up"
+SESSION, CALLS = "session", "calls"
+CLEAN_EXIT, GIVE_UP = "clean exit", "give up"
 
 WAIT: Any = object()
 """What an operation returns when it must be tried again."""
 
 
-class Refusal(Exception):
+class OperationError(Exception):
     """Raised in the caller, as the exception that its first argument names."""
 
 
@@ -41,10 +41,10 @@ class Holder:
         self.address, self.title = address, title
         self.holds: Counter[str] = Counter()
         self.gone = False
-        self.said_goodbye = False
+        self.exited_cleanly = False
 
 
-class Call:
+class Invocation:
     def __init__(self, holder: Holder, parts: Parts) -> None:
         self.holder = holder
         self.parts = parts
@@ -56,38 +56,38 @@ class Call:
         """Reverses the operation, should the caller turn out not to have taken the answer."""
 
 
-class Hosted:
+class SharedObject:
     """Lives while any process holds it. A method `do_x(call, ...)` is the operation `x`."""
 
     def __init__(self) -> None:
         self.key = here.new_name("o")
-        self.waiting: dict[_Line, Callable[[], Any]] = {}
+        self.waiting: dict[_CallStream, Callable[[], Any]] = {}
         self._holders = 0
         _objects[self.key] = self
-        here.serve(_serve_anchor, ANCHOR)
-        here.serve(_serve_line, LINE)
+        here.serve(_serve_session, SESSION)
+        here.serve(_serve_calls, CALLS)
 
-    def welcome(self, call: Call) -> Any:
+    def add_holder(self, call: Invocation) -> Any:
         """What a new holder is told; it may be given descriptors too."""
 
-    def part_with(self, holder: Holder) -> None:
+    def remove_holder(self, holder: Holder) -> None:
         """A process has dropped its last reference, or has gone."""
 
     def close(self) -> None:
         """No process holds this any more."""
 
-    def do_hold(self, call: Call) -> Any:
+    def do_hold(self, call: Invocation) -> Any:
         self._holders += not call.holder.holds[self.key]
         call.holder.holds[self.key] += 1
-        return self.welcome(call)
+        return self.add_holder(call)
 
-    def do_count_holders(self, call: Call) -> int:
+    def do_count_holders(self, call: Invocation) -> int:
         return self._holders
 
     def retry(self) -> None:
-        for line, attempt in list(self.waiting.items()):
-            if line in self.waiting:
-                line.attempt(attempt)
+        for stream, attempt in list(self.waiting.items()):
+            if stream in self.waiting:
+                stream.attempt(attempt)
 
     def drop(self, holder: Holder, count: int) -> None:
         holder.holds[self.key] -= count
@@ -95,20 +95,20 @@ class Hosted:
             return
         del holder.holds[self.key]
         self._holders -= 1
-        self.part_with(holder)
+        self.remove_holder(holder)
         self.retry()
         if not self._holders:
             del _objects[self.key]
             self.close()
 
 
-_objects: dict[str, Hosted] = {}
+_objects: dict[str, SharedObject] = {}
 _holders: dict[str, Holder] = {}
 os.register_at_fork(after_in_child=_objects.clear)
 os.register_at_fork(after_in_child=_holders.clear)
 
 
-def all_hosted() -> list[Hosted]:
+def all_objects() -> list[SharedObject]:
     """From any thread: the objects that live in this process."""
     return list(_objects.values())
 
@@ -117,7 +117,7 @@ def drop(key: str, address: str) -> None:
     _objects[key].drop(_holders[address], 1)
 
 
-async def _serve_anchor(stream: socket.socket, origin: str) -> None:
+async def _serve_session(stream: socket.socket, origin: str) -> None:
     reader = Reader(stream)
 
     async def hear() -> Any:
@@ -128,8 +128,8 @@ async def _serve_anchor(stream: socket.socket, origin: str) -> None:
         holder = _holders[origin] = Holder(origin, await hear())
         await routing.write(stream, [])
         while True:
-            if (key := await hear()) == GOODBYE:
-                holder.said_goodbye = True
+            if (key := await hear()) == CLEAN_EXIT:
+                holder.exited_cleanly = True
             else:
                 drop(key, origin)
     if holder:
@@ -139,19 +139,19 @@ async def _serve_anchor(stream: socket.socket, origin: str) -> None:
             _objects[key].drop(holder, count)
 
 
-def _serve_line(stream: socket.socket, origin: str) -> None:
+def _serve_calls(stream: socket.socket, origin: str) -> None:
     if holder := _holders.get(origin):
-        _Line(stream, holder)
+        _CallStream(stream, holder)
     else:
         stream.close()
 
 
-class _Line:
+class _CallStream:
     """Carries one call at a time."""
 
-    _call: Call
+    _call: Invocation
     _number = -1
-    _hosted: Hosted | None = None
+    _target: SharedObject | None = None
     _timer: asyncio.TimerHandle | None = None
 
     def __init__(self, stream: socket.socket, holder: Holder) -> None:
@@ -173,15 +173,15 @@ class _Line:
             self._close(undo=request[1] == self._number)
             return
         self._number, key, operation, timeout, args = request
-        call = self._call = Call(self._holder, parts)
-        hosted = self._hosted = _objects.get(key)
-        if hosted is None or self._holder.gone:
+        call = self._call = Invocation(self._holder, parts)
+        target = self._target = _objects.get(key)
+        if target is None or self._holder.gone:
             self._close(undo=False)
             return
-        method = getattr(hosted, f"do_{operation}")
-        attempt = hosted.waiting[self] = lambda: method(call, *args)
+        method = getattr(target, f"do_{operation}")
+        attempt = target.waiting[self] = lambda: method(call, *args)
         if self.attempt(attempt):
-            hosted.retry()
+            target.retry()
         elif timeout is not None:
             self._timer = loop.get().call_later(timeout, self._answer, None)
 
@@ -191,8 +191,8 @@ class _Line:
             return False
         try:
             value = operation()
-        except Refusal as refusal:
-            self._answer(None, refusal.args)
+        except OperationError as failure:
+            self._answer(None, failure.args)
             return True
         if value is WAIT:
             self._call.has_waited = True
@@ -201,16 +201,16 @@ class _Line:
         return value is not WAIT
 
     def _stop_waiting(self) -> None:
-        if self._hosted:
-            self._hosted.waiting.pop(self, None)
+        if self._target:
+            self._target.waiting.pop(self, None)
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
-    def _answer(self, value: Any, refusal: tuple[str, ...] = ()) -> None:
+    def _answer(self, value: Any, failure: tuple[str, ...] = ()) -> None:
         self._stop_waiting()
         call = self._call
-        reply = [marshal.dumps((value, refusal, bool(call.reply_fds))), *call.reply_parts]
+        reply = [marshal.dumps((value, failure, bool(call.reply_fds))), *call.reply_parts]
         call.parts = call.reply_parts = ()
         try:
             if not frames.send_if_small(self._stream, reply):
@@ -238,7 +238,7 @@ class _Line:
         if self._stream.fileno() >= 0:
             loop.get().remove_reader(self._stream)
             self._stream.close()
-        if undo and self._hosted and (reverse := self._call.undo):
+        if undo and self._target and (reverse := self._call.undo):
             self._call.undo = None
             reverse()
-            self._hosted.retry()
+            self._target.retry()

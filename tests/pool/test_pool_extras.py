@@ -11,7 +11,7 @@ from support import block, identity, is_gone, square, wait_for_file, wait_until
 
 import roving
 from roving._core import large_values
-from roving.pool import TaskTimeout
+from roving.pool import TaskTimeout, _share
 
 
 def test_resize_adds_workers_and_lets_busy_ones_finish(pool, tmp_path):
@@ -62,7 +62,7 @@ def test_a_dropped_share_is_freed_in_the_workers():
         for index in range(20):
             assert pool.apply(identity, (pool.share(index),)) == index
         gc.collect()
-        wait_until(lambda: pool.apply(lambda: len(large_values._loaded)) == 0)
+        wait_until(lambda: pool.apply(lambda: len(_share._loaded)) == 0)
 
 
 def test_a_task_past_its_timeout_ends_and_the_others_go_on():

@@ -89,7 +89,7 @@ def recording(reusable: bool) -> Iterator[list[InFlightReference]]:
 
 
 def pack(value: object, reusable: bool = False) -> tuple[Parts, list[InFlightReference]]:
-    """Return `value` packed, and the references that this made. `recording` is too slow for this."""
+    """Return `value` packed, and the references made. `recording` would be too slow."""
     outer = _packing.references
     references: list[InFlightReference] = []
     _packing.references = references

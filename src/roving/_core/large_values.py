@@ -3,8 +3,6 @@
 The owner keeps the packed value in a memory file. A worker on its host is handed that file. A
 worker elsewhere asks its supervisor, which fetches a copy and keeps it while any worker uses it.
 
-Packed values that wait to be fetched, from their owner or from a supervisor's cache.
-
 Nothing here unpickles, so a supervisor need not import what does.
 """
 
@@ -16,15 +14,12 @@ import os
 import socket
 import threading
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from roving._core import in_flight, loop, routing
+from roving._core import loop, routing
 from roving._core.routing import Endpoint, here, job_of
-from roving._core.wire import frames, pickling, sockets
+from roving._core.wire import frames, sockets
 from roving._core.wire.frames import Frame, Parts, Reader
-from roving._core.wire.handles import Handle
-from roving._errors import RovingError
 
 if TYPE_CHECKING:
     import asyncio
@@ -104,7 +99,7 @@ class _CacheClient:
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def fetch(self, endpoint: Endpoint) -> Parts:
-        """The value stored at `endpoint`. Raises `EOFError` or `ConnectionError` if it is gone."""
+        """Return the value at `endpoint`. Raises `EOFError` or `ConnectionError` if it is gone."""
         with self._lock:
             stream = self._stream = self._stream or Endpoint(job_of(here.address), CACHE).connect()
             try:
@@ -129,59 +124,9 @@ class _CacheClient:
 cache = _CacheClient()
 
 
-_loaded: dict[Endpoint, object] = {}
-
-
-class Shared(Handle):
-    """Stands for a value: it is unpickled as the value itself. The value lives as long as this."""
-
-    __slots__ = ("__weakref__", "endpoint")
-
-    def __init__(self, parts: Parts, references: list[in_flight.InFlightReference]) -> None:
-        self.endpoint = here.serve(Stored(parts).serve)
-        weakref.finalize(self, _withdraw, self.endpoint, references).atexit = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load, tuple(self.endpoint)
-
-    def when_dropped(self, callback: Callable[[tuple[str, ...]], object]) -> None:
-        """Call `callback` with what `forget` takes, once this handle is collected."""
-        weakref.finalize(self, callback, tuple(self.endpoint)).atexit = False
-
-
-def _withdraw(endpoint: Endpoint, references: list[in_flight.InFlightReference]) -> None:
-    here.withdraw(endpoint)
-    in_flight.end(references)
-
-
 def fetch(endpoint: Endpoint) -> Parts:
-    """A stored value's parts. In a job, the supervisor keeps a copy for its other workers."""
+    """Return a stored value's parts. In a job, the supervisor keeps a copy for other workers."""
     if job_of(here.address) and not here.shares_host_with(endpoint.address):
         return cache.fetch(endpoint)
     with endpoint.connect() as stream:
         return Reader(stream).read()
-
-
-def load_copy(endpoint: Endpoint) -> object:
-    """A new copy of a shared value, whose pages are copied only when they are written to."""
-    _loaded[endpoint] = None  # So that `forget` releases it.
-    return pickling.unpack(fetch(endpoint))
-
-
-def _load(address: str, key: str) -> object:
-    endpoint = Endpoint(address, key)
-    if endpoint not in _loaded:
-        try:
-            parts = fetch(endpoint)
-        except (EOFError, ConnectionError):
-            raise RovingError(
-                "A value from `pool.share` is gone. Keep its handle for as long as it is needed."
-            ) from None
-        _loaded[endpoint] = pickling.unpack(parts)
-    return _loaded[endpoint]
-
-
-def forget(endpoint: tuple[str, str]) -> None:
-    if (key := Endpoint(*endpoint)) in _loaded:
-        del _loaded[key]
-        cache.release(key)

@@ -182,7 +182,7 @@ class Node:
         self.uplink = self._fork_channel = self._not_listening = parent
 
     def become_forked_child(self, parent: str, fork_channel: Channel | None) -> None:
-        """Forget the parent's services and edges. With no channel, become the root of a new tree."""
+        """Forget the parent's services and edges. With no channel, start a new tree."""
         self.edges, self._services, self._not_listening = {}, {}, None
         self.uplink = self._fork_channel = fork_channel
         self.address = f"{parent}/g{os.getpid()}" if fork_channel else os.urandom(4).hex()
@@ -199,7 +199,7 @@ class Node:
         return f"{kind}{next(self._numbers)}"
 
     def serve(self, service: Service, key: str = "") -> Endpoint:
-        """Have `service` called with each stream that is opened to the endpoint that this returns."""
+        """Have `service` called with each stream that is opened to the returned endpoint."""
         key = key or self.new_name("s")
         self._services[key] = service
         self.start_routing()

@@ -143,11 +143,11 @@ class IMapCall(PoolCall):
             self._room.notify()
 
     def lose_consumer(self) -> None:
-        """Note that the iterator has been collected. This runs in a finalizer, so it takes no lock."""
+        """Note that the iterator was collected. This runs in a finalizer, so takes no lock."""
         self._scheduler.result_handler.submit(self._go_on_alone)
 
     def _go_on_alone(self) -> None:
-        """Go on running tasks with no consumer, except from a generator that was left by `break`."""
+        """Go on running tasks with no consumer, except from a generator left by `break`."""
         self._has_consumer = False
         if self._consumed and self._may_be_endless:
             self._abandoned = StopIteration()

@@ -19,13 +19,13 @@ from roving.pool._backlog import LARGEST_BATCH
 from roving.pool._imap import IMapCall, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
+from roving.pool._share import Shared
 from roving.pool._tasks import (
     Chunk,
     FunctionCache,
     MapState,
     PoolCall,
     has_state,
-    share,
     share_state,
 )
 from roving.pool._worker_main import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, WorkerSetup, are_plain
@@ -269,7 +269,7 @@ class Pool:
         tasks should not change it. It is freed when the handle is dropped.
         """
         parts, references = in_flight.pack(value, reusable=True)
-        return share(parts, references, self._scheduler.drop_share)  # type: ignore[return-value]
+        return Shared(parts, references, self._scheduler.drop_share)  # type: ignore[return-value]
 
     def resize(self, processes: int) -> None:
         """Change the number of workers. One that is let go finishes what it is running first."""

@@ -23,11 +23,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from roving._core import in_flight
-from roving._core.large_values import Shared, load_copy
 from roving._core.wire import by_value
 from roving._core.wire.frames import LARGE, Parts, size_of
 from roving._core.wire.handles import Handle
 from roving._core.wire.pickling import class_names, pack
+from roving.pool._share import OnDrop, Shared, SharedCopy
 from roving.pool._worker_main import FOR_EACH_CHUNK, KEYWORDS, STAR, TOGETHER, Outcome, WireChunk
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _ended(*args: object, **keywords: object) -> None:
 
 
 class Chunk:
-    """Consecutive tasks of one call, from the index `start` on, whose items are pickled together."""
+    """Consecutive tasks of one call, from index `start` on, whose items are pickled together."""
 
     __slots__ = (
         "affinity", "alone", "call", "deaths", "hosts_lost", "items", "packed", "references",
@@ -343,30 +343,6 @@ def _cannot_change(value: object) -> bool:
     return type(value) in by_value.SCALARS or isinstance(value, types.ModuleType)
 
 
-OnDrop = Callable[[tuple[str, ...]], object]
-"""Tells the workers to forget the shared value at an endpoint."""
-
-
-def share(parts: Parts, references: list[in_flight.InFlightReference], on_drop: OnDrop) -> Shared:
-    """Return a handle on a packed value, which calls `on_drop` once it is collected."""
-    handle = Shared(parts, references)
-    handle.when_dropped(on_drop)
-    return handle
-
-
-class _Unpacked:
-    """Stands for a large function, and is unpickled as a new copy of it.
-
-    The function's pickle is shared, not the function, since loading it is what sets its globals.
-    """
-
-    def __init__(self, parts: Shared) -> None:
-        self._parts = parts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_copy, (self._parts.endpoint,)
-
-
 class MapState:
     """What the many tasks of a `map` or `imap` have in common: one function, and a progress bar."""
 
@@ -389,8 +365,8 @@ class MapState:
             pass  # Its tasks will fail with this error, in the same way as for `apply`.
         else:
             if is_large := size_of(parts) >= LARGE:
-                self._shared = share(parts, [], on_drop)
-                parts = pack(_Unpacked(self._shared))
+                self._shared = Shared(parts, [], on_drop)
+                parts = pack(SharedCopy(self._shared))
             self.function = PackedFunction(parts, self._references, keep or is_large, has_state)
         self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
 

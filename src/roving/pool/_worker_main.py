@@ -17,12 +17,13 @@ from collections.abc import Callable, Iterator, Mapping, Set, Sized
 from operator import itemgetter, length_hint
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roving._core import flush, in_flight, large_values
+from roving._core import flush, in_flight
 from roving._core.routing import Channel, Endpoint, here
 from roving._core.state import spawn_data
 from roving._core.wire.frames import Parts, Reader, send, snapshot
 from roving._core.wire.pickling import PackedError, pack, pack_error, unpack
 from roving._errors import UsageError
+from roving.pool import _share
 from roving.process import Process
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class _BatchRunner:
         self, functions: list[tuple[int, Parts]], chunks: list[WireChunk], dropped: list[Any]
     ) -> None:
         for share in dropped:
-            large_values.forget(share)
+            _share.forget(share)
             self._token = 0
         loaded = None
         self._began = time.perf_counter()
@@ -219,7 +220,7 @@ class _BatchRunner:
             self._watching.set()
 
     def _hand_back(self) -> None:
-        """In the watcher's thread: once a batch is overdue, send its results and unstarted tasks."""
+        """In the watcher: once a batch is overdue, send its results and unstarted tasks."""
         while self._watching.wait():
             time.sleep(_OVERDUE_SECONDS)
             with self._lock:

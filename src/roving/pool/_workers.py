@@ -121,7 +121,7 @@ class WorkerState:
             pass  # Another caller is still in it.
 
     def send_more(self) -> bool:
-        """Go on sending the batch. Returns False if the worker is gone, as reading will find too."""
+        """Go on sending the batch. Returns False if the worker is gone."""
         assert self.stream
         try:
             if self._unsent:
@@ -283,7 +283,7 @@ class WorkerSet:
         self.may_be_short = True
 
     def resize(self, size: int) -> None:
-        """Set the size. Workers that have not started are the first to go, and busy ones the last."""
+        """Set the size. Workers that have not started go first, and busy ones last."""
         self.size = size
         self.may_be_short |= self._has_started
         for worker in sorted(self.staying, key=lambda w: (not w.was_ready, w.batch is None))[size:]:

@@ -13,8 +13,8 @@ from multiprocessing import spawn
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roving import _init, _stdlib, context
-from roving._core import in_flight, path_mapping
+from roving import _init, _stdlib
+from roving._core import in_flight, path_mapping, start_method
 from roving._core.large_values import Stored
 from roving._core.routing import Endpoint, here
 from roving._core.state import (
@@ -98,7 +98,7 @@ class SpawnData:
             preparation,
             main_script,
             settings,
-            context.get_start_method(allow_none=True),
+            start_method.get_start_method(allow_none=True),
             restore.depth + 1,
             (worker_group.bundle.root if worker_group.bundle else None, restore.moved),
             state.variables if state and worker_group.is_remote else {},
@@ -144,7 +144,7 @@ def load(endpoint: Endpoint) -> BaseProcess:
 
             versions.tell(endpoint.address)
         by_value.install(main_script, run=payload.snapshots is None)
-        context.set_start_method(payload.start_method, force=True)
+        start_method.set_start_method(payload.start_method, force=True)
         if payload.snapshots is None:
             restore.adopt_script((main_script and main_script.guarded_names) or ())
         else:

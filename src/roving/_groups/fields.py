@@ -1,6 +1,6 @@
 """Values that know their place in a file, so that one reading can report all of its mistakes.
 
-A reader walks a file as a tree of `Field`s. It records each mistake against its field and goes on,
+A reader walks a file as a tree of fields. It records each mistake against its field and goes on,
 and at the end `Diagnostics.conclude` raises one error that lists them all with their lines.
 """
 

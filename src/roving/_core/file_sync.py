@@ -37,7 +37,7 @@ from roving._variables import RUN_DIR
 if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle
     from roving._core.link import Link
-    from roving._core.worker_group import WorkerGroup
+    from roving._core.worker_handle import GroupOfWorker
 
 _THE_RUNS_OWN = "run.json", "events.jsonl"
 _MOST_WARNINGS = 10
@@ -118,7 +118,7 @@ def _program_began() -> float:
 class _Project:
     """The working folder that a bundle was packed from."""
 
-    def __init__(self, worker_group: WorkerGroup, bundle: Bundle, root: str) -> None:
+    def __init__(self, worker_group: GroupOfWorker, bundle: Bundle, root: str) -> None:
         self.root = root
         self.packed: dict[str, _Given | None] = dict(_contents(bundle.data))
         self._include, self._volumes = (
@@ -196,7 +196,7 @@ def _contents(bundle: bytes) -> Iterator[tuple[str, _Given]]:
 class JobFiles(transfer.Peer):
     """One job's files. Its public methods are for the I/O thread."""
 
-    def __init__(self, worker_group: WorkerGroup, link: Link, job: str) -> None:
+    def __init__(self, worker_group: GroupOfWorker, link: Link, job: str) -> None:
         super().__init__(lambda payload: loop.call(link.write, Kind.FILES, 0, payload))
         self._worker_group, self._job, self._transfers = worker_group, job, _transfers()
         self._project: _Project | None = None

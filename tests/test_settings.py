@@ -59,11 +59,19 @@ def test_pyproject_is_found_from_a_folder_below(tmp_path, monkeypatch):
     assert load().lost_after == 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_as_editors_save_it_reads_the_same(tmp_path, encoding, newline):
     (tmp_path / "roving.toml").write_text(FILE, encoding=encoding, newline=newline)
     assert load() == EXPECTED
+
+
+def test_a_file_in_a_legacy_encoding_is_refused_unless_it_is_another_tools(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("# café", encoding="cp1252")
+    assert load() == _config.Settings()
+    (tmp_path / "roving.toml").write_text(f"\n{FILE}", encoding="cp1252")
+    with pytest.raises(roving.UsageError, match=r"line 2 has the byte 0xe9\. Save it as UTF-8"):
+        load()
 
 
 @pytest.mark.parametrize(

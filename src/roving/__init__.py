@@ -1,4 +1,10 @@
-"""Roving: `multiprocessing` whose processes can run anywhere."""
+"""Roving: `multiprocessing` whose processes can run anywhere.
+
+`import roving as mp` gives the whole API of `multiprocessing`, and `init` or `roving.toml` chooses
+where its processes run. `submit` starts a whole program as a run, and `roving.rl` trains policies.
+
+Most names are imported on first use, so that importing this package is quick and starts nothing.
+"""
 
 from multiprocessing import (
     AuthenticationError,

@@ -4,42 +4,57 @@ from collections.abc import Iterable
 
 
 class RovingError(Exception):
-    """The base of every error that Roving itself raises."""
+    """The base class of every error that Roving itself raises.
+
+    An error raised by your own function in a worker keeps its own class. The command line prints a
+    `RovingError` without a traceback, and ends with status 1.
+    """
 
     __module__ = "roving"
 
 
 class UsageError(RovingError, ValueError):
-    """A wrong call, setting or file. The command line ends with status 2."""
+    """A call, a setting or a file is wrong, so trying again will not help.
+
+    The message names the mistake and how to mend it. It is a `ValueError` too. The command line
+    ends with status 2.
+    """
 
     __module__ = "roving"
 
 
 class Unreachable(RovingError):
-    """An engine or a host does not answer just now. Its jobs may well be going on."""
+    """A cluster or a host does not answer just now. Its jobs may well be going on."""
 
 
 class QueueFull(RovingError):
-    """An engine takes no more of this user's jobs until some have ended."""
+    """A cluster takes no more of this user's jobs until some have ended."""
 
 
 class WorkerLost(RovingError):
-    """A worker died: a task ran out of retries, or something was left waiting for it."""
+    """A worker died, and the work that it held cannot be finished.
+
+    A pool runs a lost task again, and raises this only when the task has used up its retries. A
+    process that was waiting for the dead one can get it too. The message says how the worker ended.
+    """
 
     __module__ = "roving"
 
 
 class LockAbandoned(RovingError):
-    """The process that holds a lock has ended, so waiting for it would never end."""
+    """The process that holds a lock has ended, so waiting for the lock would never end."""
 
     __module__ = "roving.synchronize"
 
 
 class Stopped(BaseException):
-    """A signal to the command line. Typer would make a silent exit of KeyboardInterrupt."""
+    """The command line got SIGINT or SIGTERM. It is not a `KeyboardInterrupt`, which Typer would
+    turn into a silent exit.
+    """
 
 
 class MissingExtra(RovingError, ImportError):
+    """A package of one of Roving's extras is not installed."""
     def __init__(self, package: str, extra: str, *others: str) -> None:
         super().__init__(
             f"{package} is not installed. It comes with Roving's {extra} extra: "
@@ -52,7 +67,7 @@ class MissingExtra(RovingError, ImportError):
 
 
 def require_extra(extra: str, *packages: str) -> None:
-    """Refuses before any work is done, and without the wait for an import."""
+    """Raise `MissingExtra` unless these packages are installed. They are not imported."""
     from importlib.util import find_spec
 
     for package in packages:
@@ -61,7 +76,7 @@ def require_extra(extra: str, *packages: str) -> None:
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
-    """The error for a name that is not among `choices`, with the nearest one that is."""
+    """Make the error for a name that is not among `choices`, suggesting the nearest one."""
     from difflib import get_close_matches
 
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}

@@ -1,4 +1,4 @@
-"""Fiber's spellings, so that its programs run with `import roving as fiber`."""
+"""Fiber's settings and arguments, so that its programs run with `import roving as fiber`."""
 
 import os
 import sys
@@ -32,26 +32,29 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
+OWN_KEYS = frozenset(_DEFAULTS) - {"backend", "image"}
+"""The keys that Fiber has and Roving does not."""
+
+
 def translate(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` with Fiber's keys put in Roving's words. Those for logging take effect now."""
-    theirs = {key: value for key, value in values.items() if key in _DEFAULTS and value is not None}
-    ours = {key: value for key, value in values.items() if key not in _DEFAULTS}
+    """Return Fiber's settings under Roving's keys. Those for logging take effect now."""
+    theirs = {key: value for key, value in values.items() if value is not None}
     for key in theirs.keys() & _WITHOUT_MEANING:
         notice(f"Fiber's setting {key} has no effect in Roving: {_WITHOUT_MEANING[key]}.")
-    ours |= {name: theirs[key] for key, name in _RENAMED.items() if theirs.get(key)}
+    ours = {name: theirs[key] for key, name in _RENAMED.items() if theirs.get(key)}
     if "cpu_per_job" in theirs:
-        ours.setdefault("workers_per_job", theirs["cpu_per_job"])
+        ours["workers_per_job"] = theirs["cpu_per_job"]
     if "mem_per_job" in theirs:
         per_job, workers = (
             _number(key, theirs.get(key, 1)) for key in ("mem_per_job", "cpu_per_job")
         )
-        ours.setdefault("worker_memory", max(1, round(per_job / workers)))
+        ours["worker_memory"] = max(1, round(per_job / workers))
     _set_up_logging(theirs)
     return ours
 
 
 def fallbacks(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """In Roving's words: what `FIBER_<KEY>` sets, and what `.fiberconfig` sets."""
+    """Return what `FIBER_<KEY>` sets and what `.fiberconfig` sets, under Roving's keys."""
     variables, file = _from_variables(), _from_file()
     everywhere = {**file, **variables, **arguments}
     defaults = {key: everywhere.get(f"default_{key}") for key in ("backend", "image")}
@@ -77,8 +80,8 @@ def _from_file() -> dict[str, Any]:
     if strays := [name for name in parser.sections() if name.lower() != "default"]:
         raise UsageError(f"{_FILE} has a section [{strays[0]}], but its keys go under [default].")
     values = {key: value for section in parser.values() for key, value in section.items()}
-    for key in values.keys() - _DEFAULTS:
-        raise UsageError(f"{unknown('setting', key, _DEFAULTS)} (in {_FILE})")
+    if strays := sorted(values.keys() - _DEFAULTS):
+        raise UsageError(f"{unknown('setting', strays[0], _DEFAULTS)} (in {_FILE})")
     return {key: value.strip("\"'") for key, value in values.items() if value}
 
 
@@ -117,15 +120,15 @@ def _set_up_logging(values: Mapping[str, Any]) -> None:
 
 def accept_pool_options(fifth: object, keywords: dict[str, object]) -> object:
     """Take Fiber's `error_handling`, and return the fifth argument if it is something else."""
-    for name in keywords.keys() - {"error_handling"}:
-        raise TypeError(f"Pool() got an unexpected keyword argument {name!r}")
+    if strays := sorted(keywords.keys() - {"error_handling"}):
+        raise TypeError(f"Pool() got an unexpected keyword argument {strays[0]!r}")
     if not keywords.get("error_handling", fifth is not False):
         notice("error_handling=False has no effect in Roving: lost tasks are always run again.")
     return None if isinstance(fifth, bool) else fifth
 
 
 def value_of(key: str, arguments: Mapping[str, Any]) -> Any:
-    """What `fiber.config` would have under this key."""
+    """Return what `fiber.config` would have under this key."""
     if key not in _DEFAULTS:
         raise AttributeError(str(unknown("setting", key, _DEFAULTS)))
     return {**_DEFAULTS, **_from_file(), **_from_variables(), **arguments}[key]

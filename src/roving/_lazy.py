@@ -9,9 +9,11 @@ from typing import Any
 def attributes(
     package: str, sources: dict[str, str], modules: Mapping[str, str] | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A module's `__getattr__` and `__dir__`.
+    """Make a module's `__getattr__` and `__dir__`.
 
-    `sources` maps a module to the names that it gives, and `modules` a name to the module it is.
+    `sources` maps a module to the names that it defines, between spaces. `modules` maps a name to
+    the module that it stands for. Hide the `__getattr__` from type checkers, which would otherwise
+    accept any misspelt name.
     """
     homes = {name: module for module, names in sources.items() for name in names.split()}
     children = modules or {}

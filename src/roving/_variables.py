@@ -1,27 +1,32 @@
-"""The variables by which a run's processes find each other. They are not settings."""
+"""The environment variables by which a run's processes find each other. They are not settings."""
 
 import os
 
 RUN_DIR = "ROVING_RUN_DIR"
+"""The path of the run folder."""
 RUN_ID = "ROVING_RUN_ID"
-"""Names one submission, however often its driver is started again."""
+"""The id of one submission, which stays the same when its driver is started again."""
 CONTROL = "ROVING_CONTROL"
 """The name of the driver's control socket."""
 SWAP = "ROVING_SWAP"
+"""Set when `import multiprocessing` is to give Roving."""
 POINT = "ROVING_POINT"
-"""In a sweep: this run's parameters, as JSON."""
+"""The parameters of this run of a sweep, as JSON."""
 
 # The standalone programs set these, and cannot import this module.
 BUNDLE = "ROVING_PARCEL"
+"""Set in a job that has a shipped code bundle."""
 SNAPSHOT = "ROVING_SNAPSHOT"
-"""On a shared disk, the folder of the job's frozen code."""
+"""The folder of the job's frozen code on a shared disk."""
 WORK_DIR = "ROVING_WORK_DIR"
 START = "ROVING_START"
-"""Counts the starts of a run's command."""
+"""How many times the run's command has been started."""
 HOST = "ROVING_NODE_NAME"
-"""The starter's `HOST_VARIABLE`, for workers: importing that would cost each of them `ssl`."""
+"""The name of the job's host. It repeats the bootstrap script's `HOST_VARIABLE`, since importing
+that would cost each worker `ssl`.
+"""
 
 
 def home() -> str:
-    """Where Roving keeps what belongs to no one project."""
+    """Return the folder in which Roving keeps what belongs to no one project."""
     return os.path.expanduser(os.environ.get("ROVING_HOME") or "~/.roving")

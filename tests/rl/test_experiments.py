@@ -13,8 +13,7 @@ from roving import rl
 from roving._cli.training import plan_of, provide_for, refuse_before_sending
 from roving._errors import RovingError, UsageError
 from roving._runs.submission import Submission
-from roving.rl._experiments import from_file, from_words
-from roving.rl._experiments.experiment import SUCCESSORS
+from roving.rl._experiments import SUCCESSORS, from_file, from_words
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "experiments"
 STARTER = (EXAMPLES / "swimmer-starter.json").read_text()

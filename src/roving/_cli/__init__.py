@@ -1,4 +1,4 @@
-"""The command line: parse, call the Python layer, print. One file a verb.
+"""The command line: parse, call the Python layer, print. Verbs share a file by subject.
 
 A verb imports what it needs when it runs, so that `--help` is quick and needs no extra.
 """
@@ -16,12 +16,35 @@ from roving._messages import say, show_notices
 if TYPE_CHECKING:
     from typer import Typer
 
-_NAMES = """train serve eval plot export run sweep ls status logs exec scale stop fetch clean cp
-invite worker up down doctor dashboard"""
-_VERBS = {verb: verb for verb in _NAMES.split()} | {"eval": "evaluate", "exec": "execute"}
+# Each verb's function, in the order of `roving --help`.
+_VERBS = {
+    "train": "training.train",
+    "serve": "serve.serve",
+    "eval": "policies.evaluate",
+    "plot": "policies.plot",
+    "export": "policies.export",
+    "run": "run.run",
+    "sweep": "sweep.sweep",
+    "ls": "manage.ls",
+    "status": "manage.status",
+    "logs": "manage.logs",
+    "exec": "manage.execute",
+    "scale": "manage.scale",
+    "stop": "manage.stop",
+    "fetch": "manage.fetch",
+    "clean": "manage.clean",
+    "cp": "manage.cp",
+    "invite": "manage.invite",
+    "worker": "manage.worker",
+    "up": "targets.up",
+    "down": "targets.down",
+    "doctor": "targets.doctor",
+    "dashboard": "manage.dashboard",
+}
 
 
 def main() -> None:
+    """Run the `roving` command. Roving's own errors become a message and an exit status."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:
@@ -68,13 +91,14 @@ def _application() -> "Typer":
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for verb, function in _VERBS.items():
+    for verb, path in _VERBS.items():
+        module, function = path.split(".")
         app.command(
             verb,
             no_args_is_help=verb in ("train", "serve", "eval", "plot", "export"),
             # Options after a command's first word are that command's own.
             context_settings={"allow_interspersed_args": verb not in ("run", "sweep")},
-        )(getattr(importlib.import_module(f"{__name__}.{verb}"), function))
+        )(getattr(importlib.import_module(f"{__name__}.{module}"), function))
 
     @app.callback()
     def _(

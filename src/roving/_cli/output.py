@@ -1,4 +1,4 @@
-"""Results go to standard output; notices and progress go to standard error."""
+"""What verbs print: results go to standard output, and notices and progress to standard error."""
 
 import json
 import os
@@ -35,6 +35,7 @@ def stray_output_to_stderr() -> Iterator[None]:
 
 
 def show_result(for_programs: object, for_people: str, *, as_json: bool) -> None:
+    """Print a verb's result, as JSON or as text."""
     text = json.dumps(for_programs) if as_json else for_people
     try:
         try:
@@ -52,12 +53,14 @@ def show_result(for_programs: object, for_people: str, *, as_json: bool) -> None
 
 
 def show_return(value: float | None) -> str:
+    """Format an episode's return."""
     if value is None:
         return "-"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Lay out rows in aligned columns."""
     cells = [heads, *([cell or "-" for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

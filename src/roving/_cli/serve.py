@@ -1,4 +1,4 @@
-"""`roving serve`"""
+"""`roving serve`: the policy server, in this process or as a job."""
 
 import os
 import shlex
@@ -103,11 +103,13 @@ def serve(
 
 
 def _refuse_with_policy(for_learning: list[str], launch: Launch) -> None:
-    for name in for_learning:
+    if for_learning:
+        name = for_learning[0]
         raise UsageError(f"{name} has no effect with --policy, which learns nothing. Drop it.")
-    for key in launch:
+    if launch:
+        flag = flag_of(next(iter(launch)))
         raise UsageError(
-            f"{flag_of(key)} has no effect with --policy, which starts no run. To serve it as a "
+            f"{flag} has no effect with --policy, which starts no run. To serve it as a "
             "job, use `roving run [OPTIONS] --secret ROVING_TOKEN -- roving serve --policy RUN`."
         )
 
@@ -115,8 +117,8 @@ def _refuse_with_policy(for_learning: list[str], launch: Launch) -> None:
 def _refuse_launch_options(launch: Launch) -> None:
     from roving._web.tokens import VARIABLE
 
-    for key in launch.keys() & _FOR_WORKERS:
-        raise UsageError(f"{flag_of(key)} has no effect here: a server has no workers. Drop it.")
+    if flags := [flag_of(key) for key in _FOR_WORKERS if key in launch]:
+        raise UsageError(f"{flags[0]} has no effect here: a server has no workers. Drop it.")
     if any(item.partition("=")[0] == VARIABLE for item in launch.get("env", ())):
         raise UsageError(
             f"-e would store {VARIABLE} with the run. Export it, and the job gets it as a secret."
@@ -196,7 +198,7 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
 def _provide_for(
     experiment: "Experiment", spaces: str | None, address: "Address", submission: "Submission"
 ) -> list[str]:
-    """See that the job has its packages, files and token. Returns its arguments."""
+    """See that the job has its packages, files and token, and return its arguments."""
     from roving._web.tokens import VARIABLE, token_for
 
     training.provide_for(experiment, submission)

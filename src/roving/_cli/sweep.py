@@ -1,4 +1,4 @@
-"""`roving sweep`"""
+"""`roving sweep`: running a command once for each set of parameters."""
 
 import os
 import sys
@@ -94,7 +94,9 @@ def _see_through(found: "Sweep", parallel: int | None) -> None:
 
 
 def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
-    """Where the engine does not hold runs back, a second copy of this command does."""
+    """Leave a sweep running. If the cluster has no queue to hold runs back, a second copy of this
+    command does so.
+    """
     if found.submission.launcher.queues:
         with found.taken():
             found.start(parallel)

@@ -1,20 +1,21 @@
-"""What `train` and `serve` share: their options, and running here or as a job."""
+"""`roving train`, and what `serve` shares with it: the options, and running here or as a job."""
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from typer import Option
+from typer import Argument, Option
 
-from roving._cli.attach import attach
-from roving._cli.launch import Launch, is_inside_a_run, key_and_value
-from roving._cli.output import show_result, stray_output_to_stderr
+from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
+from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
+from roving._cli.run import attach
 from roving._errors import MissingExtra, RovingError, UsageError
-from roving._messages import say
-from roving._variables import POINT, RUN_DIR
+from roving._messages import counted, say
+from roving._variables import BUNDLE, POINT, RUN_DIR
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
@@ -42,15 +43,15 @@ Planner = Callable[["Experiment", bool, str | None, str | None], "Plan"]
 """From an experiment, `fresh`, a name and a folder."""
 
 _TOTALS = "iteration", "steps", "episodes", "seconds"
-# What a driver cannot do for itself.
-_NEED_A_KEEPER = {
+# What a driver cannot do for itself, so that it must be started as a job.
+_NEED_A_JOB_RUNNER = {
     *("cpu", "gpu", "memory", "time"),
     *("requeue", "mirror", "detach", "dry_run", "up", "down"),
 }
 
 
 class Here(NamedTuple):
-    """This process is to be the driver."""
+    """The decision that this process is to be the driver, with the run's name and folder."""
 
     name: str | None
     out: str | None
@@ -72,6 +73,7 @@ def changes_in(assignments: list[str] | None) -> dict[str, str]:
 
 
 def place(launch: Launch, stem: str) -> "Here | Submission":
+    """Decide whether this process trains, or submits a job that does."""
     from roving._runs.submission import Submission
 
     if is_inside_a_run() and launch.keys() <= {"name", "out"}:
@@ -79,7 +81,7 @@ def place(launch: Launch, stem: str) -> "Here | Submission":
         return Here(launch.get("name"), launch.get("out", own_folder))
     submission = Submission(launch.pop("on", None), launch, stem, resumes=True)
     settings = submission.settings
-    if submission.backend.is_here and not _NEED_A_KEEPER & settings.changed().keys():
+    if submission.backend.is_here and not _NEED_A_JOB_RUNNER & settings.changed().keys():
         usual = settings.volume and submission.entry.local
         return Here(settings.name or None, usual or settings.out or None, submission)
     return submission
@@ -105,7 +107,10 @@ def plan_of(experiment: "Experiment", fresh: bool, name: str | None, out: str | 
 def refuse_before_sending(
     experiment: "Experiment", fresh: bool, submission: "Submission", plan: Planner = plan_of
 ) -> None:
-    """Whatever can be judged here. The user's own code may need what only the image has."""
+    """Raise for any mistake that can be found before the job is submitted.
+
+    The user's own code is not tried, since it may need what only the image has.
+    """
     settings, is_isolated = dict(experiment.settings), submission.backend.isolated
     named = f"{settings.get('wrappers')} {settings.get('network')}"
     if ":" in experiment.env or re.search(r"\w:\w", named):
@@ -141,7 +146,7 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
 
 
 def send_along(path: str, named_by: str, submission: "Submission") -> str:
-    """See that the job has a file that is here. Returns its path as the job knows it."""
+    """See that the job has a file that is here, and return its path as the job knows it."""
     settings = submission.settings
     if submission.storage.is_shared or not settings.ship:
         return path
@@ -159,9 +164,12 @@ def send_along(path: str, named_by: str, submission: "Submission") -> str:
 def run_elsewhere(
     submission: "Submission", verb: str, words: list[str], fresh: bool, as_json: bool
 ) -> None:
+    """Submit the same verb as a job and, unless it is detached, stay until it ends."""
     from roving._runs.record import read_record
 
-    own = [f"--name={submission.name}", f"--out={submission.entry.folder}"] + ["--fresh"] * fresh
+    own = [f"--name={submission.name}", f"--out={submission.entry.folder}"]
+    if fresh:
+        own.append("--fresh")
     run = submission.launch(submission.python("roving", verb, *own, *words))
     if submission.settings.dry_run:
         return
@@ -188,3 +196,76 @@ def summary_of(
 ) -> dict[str, Any]:
     totals = {key: metrics[-1].get(key, 0) if metrics else 0 for key in _TOTALS}
     return {"path": path, **totals, "return_mean": mean, "return_std": std}
+
+
+@with_launch_options
+def train(
+    algorithm_or_file: Annotated[
+        str,
+        Argument(
+            metavar="ALGO|FILE",
+            help="ars, es, pgpe, ppo, impala, appo or apex; or an experiment file.",
+        ),
+    ],
+    env: Annotated[
+        str | None,
+        Argument(
+            metavar="ENV", help="After ALGO: a Gymnasium id, or module:Id.", show_default=False
+        ),
+    ] = None,
+    workers: Annotated[str | None, Option(metavar="N", help="By default, one a CPU.")] = None,
+    seed: Seed = None,
+    steps: Steps = None,
+    seconds: Seconds = None,
+    until: Until = None,
+    assignments: Assignments = None,
+    log_to: LogTo = None,
+    fresh: Fresh = False,
+    as_json: JsonFlag = False,
+    *,
+    launch: Launch,
+) -> None:
+    """Train a policy. The same command resumes.
+
+    Unless you give a name, it is ALGO-ENV-seedS, or the file's name and -seedS.
+    """
+    from roving.rl._experiments import from_file, from_words
+
+    flags = flags_given(
+        log_to, workers=workers, seed=seed, steps=steps, seconds=seconds, until=until
+    )
+    changes = changes_in(assignments)
+    if env is None:
+        experiment = from_file(algorithm_or_file, flags, changes)
+    else:
+        experiment = from_words(algorithm_or_file, env, flags, changes)
+
+    stem = experiment.name or f"{experiment.algorithm}-{env}-seed{seed or 0}"
+    where = place(launch, stem)
+    if isinstance(where, Here):
+        plan = plan_of(experiment, fresh, where.name, where.out)
+        return _train_here(plan, as_json, lambda: where.register(plan))
+    refuse_before_sending(experiment, fresh, where)
+    provide_for(experiment, where)
+    return run_elsewhere(where, "train", experiment.words(), fresh, as_json)
+
+
+def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object]) -> None:
+    from roving._cli.progress import progress
+    from roving.rl._train import carry_out
+
+    with stray_output_to_stderr(), progress(plan.budget) as show:
+        result = carry_out(plan, show, on_start=register)
+    summary = summary_of(str(result.path), result.metrics, result.return_mean, result.return_std)
+    say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
+    episodes = counted(plan.settings.eval_episodes, "episode")
+    lines = [
+        f"Evaluation return: {show_return(result.return_mean)} "
+        f"(std {show_return(result.return_std)}, {episodes})",
+    ]
+    if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
+        lines += (
+            f"Files: {result.path}",
+            f"Evaluate again: roving eval {shlex.quote(summary['path'])}",
+        )
+    show_result(summary, "\n".join(lines), as_json=as_json)

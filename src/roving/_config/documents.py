@@ -1,4 +1,4 @@
-"""JSON, TOML and YAML as people write them, with the line of whatever is wrong."""
+"""Reading JSON, TOML and YAML as people write them, and finding the line of any key in them."""
 
 import functools
 import itertools
@@ -34,11 +34,11 @@ _LINE_MARK = "__at_line_"
 _TAG = "tag:yaml.org,2002:"
 
 Keys = Sequence[str | int]
-"""The way to a value, through tables and lists."""
+"""The path to a value, through tables and lists."""
 
 
 class _Twice(Exception):
-    """Its argument is a key that one table has more than once."""
+    """One table has a key more than once. The argument is that key."""
 
 
 _SYNTAX_ERRORS = (_Twice, ValueError, yaml.YAMLError, RecursionError)
@@ -46,15 +46,17 @@ _SYNTAX_ERRORS = (_Twice, ValueError, yaml.YAMLError, RecursionError)
 
 @dataclass(frozen=True)
 class Document:
+    """The text of a file, which can be parsed and can say where each key is."""
     path: str
     text: str
     kind: str
     keeps_spelling: bool = False
-    """Leave `1e-3` as text, and in YAML every other value too."""
+    """Whether `1e-3` is left as text, and in YAML every other value too."""
     holds_several: bool = False
-    """Parse to a list of all its documents, of which only YAML can have more than one."""
+    """Whether to parse to a list of documents, of which YAML can have many."""
 
     def parse(self) -> Any:
+        """Return the content, or raise a `UsageError` that quotes the wrong line."""
         try:
             return self._parse(self.text)
         except _Twice as twice:
@@ -65,12 +67,12 @@ class Document:
             raise UsageError(f"{self.path} is not valid {self.kind}: {self._why(error)}") from None
 
     def place_of(self, keys: Keys) -> str:
-        """The file, and if it can be found the line, of a key in nested tables."""
+        """Name the file and, if it can be found, the line of a key in nested tables."""
         line = self.line_of(keys)
         return f"{self.path}, line {line}" if line else self.path
 
     def line_of(self, keys: Keys) -> int | None:
-        """None if there is no such key. Only in YAML has an item of a list a line of its own."""
+        """Return a key's line, or None. A list's items have their own lines only in YAML."""
         with suppress(*_SYNTAX_ERRORS, LookupError, TypeError):
             if self.kind == "YAML":
                 return int(self._nodes_at(keys)[0].start_mark.line) + 1
@@ -81,7 +83,7 @@ class Document:
         return None
 
     def spelling_of(self, keys: Keys) -> Any:
-        """A value as `keeps_spelling` would have left it."""
+        """Return a value as `keeps_spelling` would have left it."""
         if self.kind == "YAML":
             return self._nodes_at(keys)[1].value
         return functools.reduce(lambda value, key: value[key], keys, self._spelled)
@@ -92,7 +94,9 @@ class Document:
 
     @functools.cached_property
     def _with_lines(self) -> Any:
-        """These parsers keep no positions. So each key is renamed to hold its line."""
+        """The content with each key renamed to hold its line, since the JSON and TOML parsers keep
+        no positions.
+        """
         mark = _marked_toml if self.kind == "TOML" else _marked_json
         return self._parse("\n".join(map(mark, self.text.split("\n"), itertools.count(1))))
 
@@ -102,7 +106,7 @@ class Document:
         return yaml.SequenceNode("", nodes) if self.holds_several else nodes[0]
 
     def _nodes_at(self, keys: Keys) -> tuple[Any, Any]:
-        """The last key's own node, and its value's."""
+        """Return the YAML nodes of the last key and of its value."""
         name = node = self._root
         for key in keys:
             if isinstance(node, yaml.MappingNode):
@@ -115,7 +119,7 @@ class Document:
         return name, node
 
     def _place_of_repeat(self, key: str) -> str:
-        """Rename each mention of the key, and see which of them end the repeat."""
+        """Find a repeated key's line, by seeing which mention's renaming ends the repeat."""
         mentions = re.finditer(rf"(?<!\w){re.escape(key)}(?!\w)", self.text)
         lines = []
         for mention in itertools.islice(mentions, _MOST_MENTIONS):
@@ -173,7 +177,7 @@ class Document:
 
 
 def read_table(path: str, advice: str) -> tuple[Document, dict[str, Any]]:
-    """A file of one table, in any of the three forms. `advice` says what it should hold."""
+    """Read a file that holds one table. `advice` says what the table should hold."""
     text = read_text(path, MOST_MEGABYTES)
     kind = None if "\0" in text else kind_of(path, text)
     document = Document(path, text, kind or "")
@@ -185,7 +189,7 @@ def read_table(path: str, advice: str) -> tuple[Document, dict[str, Any]]:
 
 
 def kind_of(path: str, text: str) -> str | None:
-    """What a file of one table is. How it begins counts for more than its name."""
+    """Tell JSON, TOML or YAML from how a file begins, or else from its name."""
     named = next((kind for end, kind in SUFFIXES.items() if path.lower().endswith(end)), None)
     start = re.sub(r"(?m)^[ \t]*#.*", "", text).lstrip()
     seen = next((kind for kind, sign in _BEGINNINGS.items() if re.match(sign, start)), None)
@@ -195,7 +199,7 @@ def kind_of(path: str, text: str) -> str | None:
 
 
 def _strict_json(text: str) -> str:
-    """Without comments and trailing commas, and with every line where it was."""
+    """Blank out comments and trailing commas, leaving every line where it was."""
     for extra in (r"//.*|/\*[\s\S]*?\*/", r",(?=\s*[]}])"):
         text = re.sub(f"({_JSON_STRING})|{extra}", lambda m: m[1] or re.sub(".", " ", m[0]), text)
     return text
@@ -209,7 +213,9 @@ def _marked_json(line: str, number: int) -> str:
 
 
 def _marked_toml(line: str, number: int) -> str:
-    """In a header only the last key is renamed, since the others may lead into a list."""
+    """Add the line's number to each key in it. In a header only the last key is marked, since the
+    others may lead into a list.
+    """
 
     def mark(found: re.Match[str]) -> str:
         key = found[1].rstrip("\"'")
@@ -221,7 +227,7 @@ def _marked_toml(line: str, number: int) -> str:
 
 
 def _marked(value: Any, key: str | int, line: int) -> list[tuple[int, Any]]:
-    """Each line at which `value` has this key, with what it holds there."""
+    """List each line at which `value` has this key, with what the key holds there."""
     if not isinstance(value, dict):
         return [(line, value[key])] if isinstance(value, list) and isinstance(key, int) else []
     parts = ((*name.partition(_LINE_MARK), inner) for name, inner in value.items())
@@ -238,7 +244,7 @@ def _table(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
 
 
 def _weight(node: Any, known: dict[int, int]) -> int:
-    """About how many values it holds once each alias is written out."""
+    """Estimate how many values a YAML node holds once each alias is written out."""
     if id(node) not in known:
         if isinstance(node, yaml.ScalarNode):
             return 1 + len(node.value) // 20
@@ -256,7 +262,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML follows YAML 1.1, where `1e-3` is text, `010` is 8 and the key `on` is True."""
+    """A loader that mends YAML 1.1, where `1e-3` is text, `010` is 8 and the key `on` is True."""
 
     def construct_document(self, node: Any) -> Any:
         _weight(node, {})

@@ -1,5 +1,6 @@
 """Finding and reading the files that users write."""
 
+import io
 import os
 import re
 import sys
@@ -9,16 +10,19 @@ from roving._errors import UsageError
 
 
 def find_table() -> tuple[dict[str, Any], str]:
-    """The table of the nearest `roving.toml` or `[tool.roving]`, here or in a folder above."""
+    """Return the settings of the nearest `roving.toml` or `[tool.roving]`, and its path.
+
+    The search goes from the working folder upwards. If it finds nothing, both are empty.
+    """
     folder = os.getcwd()
     while True:
         if os.path.isfile(path := os.path.join(folder, "roving.toml")):
             return parse_toml(read_text(path), path), path
         if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
-            text = read_text(path)
             # Most have no such table, and their mistakes are not ours to report.
+            text = read_text(path, errors="replace")
             if re.search(r"tool\.roving|(?m:^\s*roving\s*=)", text) and (
-                table := _tool_table(text, path)
+                table := _tool_table(read_text(path), path)
             ):
                 return table, path
         if folder == os.path.dirname(folder):
@@ -26,20 +30,25 @@ def find_table() -> tuple[dict[str, Any], str]:
         folder = os.path.dirname(folder)
 
 
-def read_text(path: str, megabytes: int | None = None) -> str:
-    """The text of a file as editors really save it: with a byte order mark, or as UTF-16."""
+def read_text(path: str, megabytes: int | None = None, *, errors: str = "strict") -> str:
+    """Read a file in UTF-8 or UTF-16, with or without a byte order mark, and with any line ends.
+
+    Pass `errors="replace"` for a file that belongs to another tool, whose bytes are not Roving's
+    to refuse.
+    """
     try:
         with open(path, "rb") as file:
-            return _decode(file, path, megabytes)
+            return _decode(file, path, megabytes, errors)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_standard_input(megabytes: int) -> str:
-    return _decode(sys.stdin.buffer, "Standard input", megabytes)
+    """Read standard input as `read_text` reads a file."""
+    return _decode(sys.stdin.buffer, "Standard input", megabytes, "strict")
 
 
-def _decode(file: BinaryIO, path: str, megabytes: int | None) -> str:
+def _decode(file: BinaryIO, path: str, megabytes: int | None, errors: str) -> str:
     from json import detect_encoding
 
     data = file.read((megabytes << 20) + 1 if megabytes else -1)
@@ -48,10 +57,13 @@ def _decode(file: BinaryIO, path: str, megabytes: int | None) -> str:
             f"{path} is over {megabytes} MB, far too much for settings. Check its name."
         )
     try:
-        text = data.decode(detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), detect_encoding(data), errors).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{path} is not UTF-8 text: line {line} has the byte "
+            f"{error.object[error.start]:#04x}. Save it as UTF-8."
+        ) from None
 
 
 def parse_toml(text: str, path: str) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Each backend's own settings. They are apart from the backends, which are slow to import."""
+"""The built-in backends' own settings, each with its type, default and help.
+
+They are apart from the backends, which are slow to import. After a change, run `tools/generate.py`.
+"""
 
 import os
 import re
@@ -6,7 +9,8 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from roving._config.schema import Rule, Seconds, Size, Switch, Text
+from roving._config.schema import FilePath, Seconds, Size, Switch, Text
+from roving._config.fields import Rule
 
 
 def _user(given: object) -> str:
@@ -33,7 +37,7 @@ def _hosts(given: Any) -> list[str]:
 
 
 def _flags(given: Any) -> list[str]:
-    """Each item is read as a shell would, so it is kept in a form that reads the same again."""
+    """Split each item as a shell would, and keep it in a form that splits the same way again."""
     items = [shlex.split(str(item)) for item in _list(given)]
     if not all(words and words[0].startswith("-") for words in items):
         raise ValueError(given)
@@ -41,12 +45,12 @@ def _flags(given: Any) -> list[str]:
 
 
 def words_of(flags: Iterable[str]) -> list[str]:
-    """A setting that is a list of options, as a command's arguments."""
+    """Turn a setting that is a list of options into a command's arguments."""
     return [word for item in flags for word in shlex.split(item)]
 
 
 def _word(given: object) -> str:
-    """An account or a QOS is often a number."""
+    """Accept a number as text, since an account or a QOS is often one."""
     return str(given) if type(given) is int else given  # type: ignore[return-value]
 
 
@@ -55,76 +59,145 @@ def _from_home(given: Any) -> str:
     return path if path.startswith(("/", "~")) else f"~/{path}"
 
 
-_OnHosts = Annotated[str, Rule("a path", read=_from_home)]
-_Word = Annotated[str, Rule("text", read=_word)]
-_Path = Annotated[str, Rule("a path", read=os.fspath)]
+_OnHosts = Annotated[str, Rule("a path", read=_from_home, accepts="str | os.PathLike[str]")]
+_Word = Annotated[str, Rule("text", read=_word, accepts="str | int")]
 _Flags = Annotated[tuple[str, ...], Rule('a list of options, as ["--exclusive"]', read=_flags)]
 _Name = Annotated[str, Rule("lower-case letters, digits and '-'", read=_name)]
-_User = Annotated[str, Rule('numbers, as "1000" or "1000:100"', read=_user)]
+_User = Annotated[str, Rule('numbers, as "1000" or "1000:100"', read=_user, accepts="str | int")]
 _Connect = Annotated[Literal["auto", "dial", "forward"], Rule('"auto", "dial" or "forward"')]
+_WorkersAs = Annotated[Literal["auto", "array", "steps"], Rule('"auto", "array" or "steps"')]
 _Table = Annotated[dict[str, str], Rule("a table of text, or KEY=VALUE,KEY=VALUE")]
+_Tolerations = Annotated[
+    tuple[str | dict[str, Any], ...], Rule("a list of KEY[=VALUE][:EFFECT], or of tables")
+]
 
 
 class NoOptions(NamedTuple):
-    pass
+    """The options of a backend that has none."""
 
 
 class DockerOptions(NamedTuple):
+    """The settings of the `docker` backend."""
+
     user: _User = ""
+    """The containers' user, as `UID` or `UID:GID`. By default it is you. With rootless Docker,
+    `0` is you."""
     connect: _Connect = "auto"
+    """With `dial`, containers call the driver at the network's gateway. With `forward`, the driver
+    calls them through the engine, which is slower, but works on a Mac, with a remote engine or
+    behind a firewall. `auto` dials if the gateway is this machine."""
     network: Text = "bridge"
+    """The network that containers join."""
     docker_host: Text = ""
+    """The engine's address. By default it is `DOCKER_HOST`, or the current context's."""
 
 
 class KubernetesOptions(NamedTuple):
+    """The settings of the `kubernetes` backend."""
+
     user: _User = ""
+    """The pods' user, as `UID` or `UID:GID`. By default it is you. With any but 0, pods meet the
+    `restricted` security standard."""
     connect: _Connect = "auto"
+    """With `dial`, pods call the driver. With `forward`, it calls them by port-forwarding. `auto`
+    dials if the driver is in a pod."""
     context: Text = ""
+    """The kubeconfig's context. By default it is the current one."""
     namespace: _Name = ""
+    """The namespace of all that Roving makes. By default it is the context's."""
     service_account: _Name = ""
+    """The account of all of a run's pods. By default Roving makes an account and a role for the
+    run."""
     pull_secrets: Annotated[tuple[str, ...], Rule("a list of names")] = ()
+    """The names of Secrets with which to pull images."""
     node_selector: _Table = {}  # noqa: RUF012
-    tolerations: Annotated[
-        tuple[str | dict[str, Any], ...], Rule("a list of KEY[=VALUE][:EFFECT], or of tables")
-    ] = ()
+    """A table of the labels that a pod's node must have."""
+    tolerations: _Tolerations = ()
+    """The taints that pods tolerate, each as `KEY[=VALUE][:EFFECT]` or as a table."""
     pod_template: Annotated[str | dict[str, Any], Rule("a YAML file's path, or a table")] = ""
+    """A YAML file or a table that is laid over every pod."""
     platform: Text = ""
+    """What images are built for, such as `linux/amd64`. By default it is the nodes' platform."""
     ttl: Seconds = 0
+    """How long an ended driver's Job is kept if no one removes it. Its files and its log stay on
+    their claim. By default there is no limit, or one of an hour with `--discard`."""
     storage_class: _Name = ""
+    """The class of a run's own claim, and of the claim for large code. By default it is the
+    cluster's default class."""
     claim_size: Size = 10_240
+    """The size of a run's own claim."""
 
 
 class SlurmOptions(NamedTuple):
+    """The settings of the `slurm` backend."""
+
     partition: _Word = ""
+    """The partition of the driver and its arrays. To give workers another, make a second target
+    and use `--workers-on`."""
     account: _Word = ""
+    """The account that is charged, as in `sbatch --account`."""
     qos: _Word = ""
+    """The quality of service, as in `sbatch --qos`."""
     constraint: Text = ""
+    """The features that nodes must have, as in `sbatch --constraint`."""
     gpu_type: _Word = ""
+    """The type in `--gres=gpu:TYPE:N`."""
     worker_time: Seconds = 0
+    """The time limit of a workers' job. By default it is `time`, or else the partition's."""
     setup: Annotated[tuple[str, ...], Rule("a list of shell lines", read=_list)] = ()
+    """Bash lines that run first in every job. One that fails ends the job, and is shown."""
     sbatch: _Flags = ()
+    """Any other options for batch jobs. They come last, and so win. Roving refuses those that it
+    must decide itself, such as `--array`, `--output` and `--signal`."""
     srun: _Flags = ()
+    """Any other options for job steps. They come last, and so win."""
     apptainer: _Flags = ()
-    workers_as: Annotated[Literal["auto", "array", "steps"], Rule('"auto", "array" or "steps"')] = (
-        "auto"
-    )
-    python: _Path = ""
-    job_folder: _Path = ""
+    """Further options for `apptainer exec`, which runs the `image`."""
+    workers_as: _WorkersAs = "auto"
+    """Whether workers are a job `array` or `steps` of the driver's allocation."""
+    python: FilePath = ""
+    """The jobs' interpreter. By default it is the one that is running, or an image's `python3`."""
+    job_folder: FilePath = ""
+    """The folder for scripts' logs and keys, which only you can read. All nodes must share it. By
+    default it is `slurm` in `ROVING_HOME`."""
 
 
 class SshOptions(NamedTuple):
+    """The settings of the `ssh` backend."""
+
     hosts: Annotated[tuple[str, ...], Rule("a list of hosts", read=_hosts)] = ()
+    """The hosts, by their names as `ssh` takes them."""
     ssh_options: _Flags = ()
-    python: _Path = ""
+    """Options for this machine's `ssh`, such as `"-F other-config"`."""
+    python: FilePath = ""
+    """The interpreter to use on the hosts, or to make the venv from."""
     environment: _Name = ""
+    """The venv's name, to use one that was made for other requirements. By default the name is a
+    hash of the requirements."""
     job_folder: _OnHosts = "~/.roving"
+    """The folder on each host for venvs and drivers' jobs. A relative path starts at the home
+    folder."""
 
 
 class RayOptions(NamedTuple):
+    """The settings of the `ray` backend."""
+
     address: Text = ""
+    """The cluster, as `HOST:6379` or `ray://HOST:10001`. If the first cannot be joined, as by
+    another user than Ray's, the second is tried. By default it is `RAY_ADDRESS`, or else `auto`."""
     dashboard: Text = ""
-    token_file: _Path = ""
+    """The address of the Jobs API. By default it is `RAY_API_SERVER_ADDRESS`, or else port 8265 of
+    the cluster's host."""
+    token_file: FilePath = ""
+    """A file that holds the cluster's token. By default Ray's own variables are used."""
     autoscale: Switch = False
+    """Wait for a node that does not exist yet."""
     pip: Switch = False
+    """Have Ray install the project's requirements and Roving's. It takes only a plain list, so
+    export a lock as `requirements.txt`. Write an index's password as `${NAME}`, which the nodes
+    must have set. Otherwise the nodes' Python must have the packages, though workers need only
+    what your code imports."""
     runtime_env: Annotated[dict[str, Any], Rule("a table")] = {}  # noqa: RUF012
+    """A table of anything else for Ray's runtime environment, except `working_dir`."""
     job_folder: _OnHosts = "~/.roving"
+    """The folder on each node for drivers' jobs."""

@@ -1,4 +1,4 @@
-"""`roving doctor`"""
+"""The verbs that act on a target: `up`, `down` and `doctor`."""
 
 import sys
 import textwrap
@@ -6,8 +6,25 @@ from typing import Annotated
 
 from typer import Option
 
-from roving._cli.launch import On, Options, registry_for_all, settings_in
+from roving._cli.launch import On, Options, Target, registry_for_all, settings_in
 from roving._cli.output import JsonFlag, show_result
+
+
+def up(target: Target, options: Options = None, as_json: JsonFlag = False) -> None:
+    """Ready a target for this project: a venv on each host, or an image."""
+    from roving._runs import provision
+
+    provision.up(target, registry_for_all | settings_in(options))
+    show_result({"target": target}, f"{target} is ready.", as_json=as_json)
+
+
+def down(target: Target, options: Options = None, as_json: JsonFlag = False) -> None:
+    """Remove what `up` put on a target's hosts. Run folders stay."""
+    from roving._runs import provision
+
+    removed = provision.down(target, settings_in(options))
+    text = "\n".join(f"Removed {name}." for name in removed) or "There was nothing to remove."
+    show_result({"removed": removed}, text, as_json=as_json)
 
 
 def doctor(
@@ -31,7 +48,9 @@ def doctor(
     findings = examine(on, {**registry_for_all, **settings_in(options), **given})
     lines = []
     for finding in findings:
-        text = f"{finding.topic}: {finding.text}" + f"\nFix: {finding.fix}" * bool(finding.fix)
+        text = f"{finding.topic}: {finding.text}"
+        if finding.fix:
+            text += f"\nFix: {finding.fix}"
         lines.append(f"{finding.level:<8}" + textwrap.indent(text, " " * 10).lstrip())
     show_result([finding._asdict() for finding in findings], "\n".join(lines), as_json=as_json)
     sys.exit(int(any(finding.level == "problem" for finding in findings)))

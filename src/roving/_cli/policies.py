@@ -1,11 +1,11 @@
-"""`roving eval`"""
+"""The verbs that look at what training has produced: `eval`, `plot` and `export`."""
 
 from typing import Annotated
 
 from typer import Argument, Option
 
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
-from roving._errors import UsageError
+from roving._errors import UsageError, require_extra
 from roving._messages import counted
 
 PolicyArgument = Annotated[
@@ -73,3 +73,62 @@ def evaluate(
     if video is not None:
         summary, facts["video"] = f"{summary}\nVideo: {video}", video
     show_result(facts, summary, as_json=as_json)
+
+
+def plot(
+    runs: Annotated[
+        list[str],
+        Argument(metavar="RUN...", help="Runs, sweeps or folders of runs.", show_default=False),
+    ],
+    metric: Annotated[
+        str | None, Option(metavar="KEY", help="By default, the evaluation return.")
+    ] = None,
+    x: Annotated[
+        str | None, Option("--x", metavar="KEY", help="By default, steps. Try seconds.")
+    ] = None,
+    title: Annotated[
+        str | None, Option(metavar="TEXT", help="By default, the environment.")
+    ] = None,
+    out: Annotated[
+        str, Option("--to", "--out", metavar="FILE", help="A .png, .svg or .pdf file.")
+    ] = "plot.png",
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw learning curves, with a band over seeds."""
+    from roving.rl._viz.plot import plot as draw
+
+    path, chart = draw(runs, out, metric=metric, x=x, title=title)
+    curves = [
+        {"environment": curve.environment or None, "label": curve.label, "runs": len(curve.seeds)}
+        for curve in chart.curves
+    ]
+    facts = {"path": str(path), "metric": chart.metric, "x": chart.x, "curves": curves}
+    show_result(facts, f"Drew {chart.metric} against {chart.x} in {path}", as_json=as_json)
+
+
+def export(
+    run: PolicyArgument,
+    out: Annotated[
+        str, Option("--to", "--out", metavar="FILE.onnx", help="The file to write.")
+    ] = "policy.onnx",
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a trained policy as an ONNX model."""
+    require_extra("onnx", "onnx", "onnxruntime")
+    from roving.rl._viz.export import CHECKED_OBSERVATIONS, write_model
+
+    path, saved, inputs, output = write_model(run, out)
+    environment = saved.rules.environment
+    lines = [f"Wrote {path}: the policy of iteration {saved.iteration:,} on {environment}"]
+    for kind, port in (*(("Input", port) for port in inputs), ("Output", output)):
+        shape = ", ".join(map(str, ("batch", *port.shape)))
+        lines.append(f"{kind}: {port.name}, {port.dtype} [{shape}]")
+    lines.append(f"Checked with onnxruntime on {CHECKED_OBSERVATIONS} observations.")
+    facts = {
+        "path": str(path),
+        "environment": environment,
+        "iteration": saved.iteration,
+        "inputs": [port._asdict() for port in inputs],
+        "output": output._asdict(),
+    }
+    show_result(facts, "\n".join(lines), as_json=as_json)

@@ -1,0 +1,319 @@
+"""The verbs that look after runs: `ls`, `status`, `logs`, `exec`, `scale`, `stop`, `fetch`,
+`clean`, `cp`, `invite`, `worker` and `dashboard`.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from typer import Argument, Option
+
+from roving._cli.launch import On, is_inside_a_run
+from roving._cli.output import JobOption, JsonFlag, RunArgument, show_result, table
+from roving._cli.run import show_output
+from roving._errors import RovingError, Stopped, UsageError, require_extra, unknown
+from roving._messages import counted, notice, say
+from roving._variables import home
+
+_COMMAND_WIDTH = 48
+
+
+def ls(on: On = None, as_json: JsonFlag = False) -> None:
+    """List the runs that began here. With --on, all that the target knows."""
+    from roving._runs import index, lookup
+    from roving._runs.tracker import Tracker
+
+    entries = {entry.id: entry for entry in (lookup.on_engine(on) if on else ())}
+    entries |= {entry.id: entry for entry in index.entries() if on in (None, entry.target)}
+    unreachable: set[str] = set()
+    runs = []
+    for entry in sorted(entries.values(), key=lambda entry: entry.created):
+        state = entry.ending.state if entry.ending else "unknown"
+        try:
+            if entry.target not in unreachable:
+                state = (tracker := Tracker(entry)).summary().state
+                entry = tracker.entry
+        except RovingError as error:
+            unreachable.add(entry.target)
+            notice(str(error))
+        facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
+        has_ended = state not in ("pending", "running", "unknown")
+        runs.append({**facts, "state": state, "needs_fetch": has_ended and entry.needs_fetch})
+    rows = [
+        (run["name"], run["target"], _state(run), _age(run["created"]), _brief(run["command"]))
+        for run in runs
+    ]
+    text = table(("NAME", "TARGET", "STATE", "AGE", "COMMAND"), rows) if rows else "No runs."
+    show_result(runs, text, as_json=as_json)
+
+
+def _state(run: dict[str, Any]) -> str:
+    return f"{run['state']}, to fetch" if run["needs_fetch"] else str(run["state"])
+
+
+def _age(created: float) -> str:
+    seconds = max(0, time.time() - created)
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _brief(command: list[str]) -> str:
+    words = [*map(os.path.basename, command[:1]), *command[1:]]
+    text = " ".join(shlex.join(words).split())
+    return text if len(text) <= _COMMAND_WIDTH else text[: _COMMAND_WIDTH - 3] + "..."
+
+
+def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
+    """Show how a run stands, and what each worker is doing."""
+    from roving._runs.run import Run
+
+    found = Run(run, on).status()
+    where = f"{found.target}, on {found.host}" if found.host else found.target
+    code = "" if found.exit_status is None else f" with status {found.exit_status}"
+    lines = [f"{found.name} ({where}): {found.state}{code}. {found.reason}".strip()]
+    if found.folder:
+        lines.append(f"Folder: {found.folder}")
+    if workers := found.workers:
+        pending = Counter(w["reason"] or "starting" for w in workers if w["state"] == "pending")
+        summary = f"{len(workers) - pending.total()} of {counted(len(workers), 'worker')} running"
+        lines.append(summary + "".join(f", {n} pending: {why}" for why, n in pending.items()))
+        heads = "WORKER", "JOB", "HOST", "STATE", "TASKS", "BUSY"
+        lines += "", table(heads, list(map(_row, workers)))
+    show_result(dataclasses.asdict(found), "\n".join(lines), as_json=as_json)
+
+
+def _row(worker: dict[str, Any]) -> list[str]:
+    in_pool = worker["tasks_done"] is not None
+    figures = [f"{worker['tasks_done']:,}", f"{worker['busy_share']:.0%}"] if in_pool else ["", ""]
+    return [*(worker[key] for key in ("name", "job", "host", "state")), *figures]
+
+
+def logs(
+    run: RunArgument,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    job: JobOption = None,
+    on: On = None,
+) -> None:
+    """Print a run's output, or that of one job's workers or one replica."""
+    from roving._runs.run import Run, jobs_with_output
+
+    found = Run(run, on)
+    if job and follow and job not in {worker["job"] for worker in found.status().workers}:
+        follow = False  # It has ended, or never was.
+    with contextlib.suppress(Stopped), found._tracker.batch():
+        if not show_output(found, follow, job):
+            whose = f"a job {job} of {found.name}" if job else found.name
+            others = ", ".join(jobs_with_output(found._tracker)) if job else ""
+            advice = f"These have some: {others}." if others else found._tracker.summary().reason
+            if not advice and found._tracker.entry.is_training:
+                advice = "A training in the foreground prints only to its terminal."
+            say(f"There is no output of {whose}. {advice}".strip())
+        if follow:
+            found._tracker.conclude()
+
+
+def execute(
+    run: RunArgument,
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    job: JobOption = None,
+    on: On = None,
+) -> None:
+    """Run a command in a live run's job, and end with its status."""
+    from roving._runs.run import Run
+    from roving.backends._base import Streams, WorkersJob
+
+    found = Run(run, on)
+    status = found.status() if job else found._tracker.summary()
+    if status.state != "running":
+        raise RovingError(f"{found.name} is {status.state}, so it has no job to enter.")
+    jobs = {
+        worker["job"]: WorkersJob(worker["job_id"] or worker["job"], worker["host"])
+        for worker in status.workers
+        if worker["job"] and worker["host"]
+    }
+    if job and job not in jobs:
+        raise unknown("job", job, jobs) if jobs else RovingError(f"{run} has no workers' jobs.")
+    launcher, worker = found._tracker.launcher, jobs.get(job or "")
+    terminal = os.isatty(0) and os.isatty(1) and launcher.has_terminals
+    with _raw_keys() if terminal else contextlib.nullcontext():
+        code = launcher.execute(
+            found._tracker.entry.job, command, Streams(0, 1, 2, terminal), worker
+        )
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+@contextlib.contextmanager
+def _raw_keys() -> Iterator[None]:
+    """Pass every key through, so that the job's own terminal echoes and acts on Ctrl-C."""
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+    tty.setraw(0)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def scale(
+    run: RunArgument,
+    workers: Annotated[int, Argument(metavar="N", show_default=False)],
+    on: On = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Change the number of workers in a live run's pool."""
+    from roving._runs.run import Run
+
+    found = Run(run, on)
+    found.scale(workers)
+    text = f"{found.name} is going to {counted(workers, 'worker')}."
+    show_result({"name": found.name, "workers": workers}, text, as_json=as_json)
+
+
+def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
+    """Ask a run, or all of a sweep's, to save its work and end, and wait until it has."""
+    from roving._runs.run import Run
+    from roving._sweeps import stopping
+
+    if (count := stopping.stop_by_name(run, on)) is not None:
+        text = f"{run} has stopped. {count} of its runs had not ended."
+        return show_result({"name": run, "state": "stopped"}, text, as_json=as_json)
+    found = Run(run, on)
+    found.stop()
+    state = found._tracker.summary().state
+    return show_result(
+        {"name": found.name, "state": state}, f"{found.name} has {state}.", as_json=as_json
+    )
+
+
+def fetch(
+    run: RunArgument,
+    folder: Annotated[str | None, Argument(metavar="[DIR]", help="By default, runs/NAME.")] = None,
+    on: On = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Bring a run's folder, and the files that it has written, to this machine."""
+    from roving._runs.run import Run
+
+    path = str(Run(run, on).fetch(folder))
+    show_result({"path": path}, path, as_json=as_json)
+
+
+def clean(
+    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="By default, all.")] = None,
+    on: On = None,
+    forget: Annotated[bool, Option("--forget", help="Drop ended runs from `ls` too.")] = False,
+    discard: Annotated[
+        bool, Option("--discard", help="Delete files that have not been fetched.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fetch ended runs' files, and remove what they have left on their engines."""
+    from roving._runs import provision
+
+    done = list(provision.clean(on, forget, discard, runs or ()))
+    show_result({"done": done}, "\n".join(done) or "There was nothing to remove.", as_json=as_json)
+
+
+def cp(
+    source: Annotated[str, Argument(metavar="SRC", show_default=False)],
+    destination: Annotated[str, Argument(metavar="DST", show_default=False)],
+    on: On = None,
+    image: Annotated[
+        str | None, Option(metavar="I", help="For the pod that mounts the claim. It needs Python.")
+    ] = None,
+) -> None:
+    """Copy a file or a folder. One side is CLAIM:/persistent/path, or HOST:PATH."""
+    from roving._runs.copying import copy
+
+    copy(source, destination, on, image)
+
+
+def invite(
+    run: RunArgument,
+    to: Annotated[str, Option(metavar="FILE", help="Only you will be able to read it.")],
+    on: On = None,
+) -> None:
+    """Write a file with which any machine or pod can join a live run's pool."""
+    import tempfile
+
+    from roving._runs.run import Run
+
+    join_script = Run(run, on)._tracker.ask("invite")["invitation"]
+    if os.path.isdir(to):
+        raise UsageError(f"Cannot write {to}: it is a folder.")
+    try:
+        # A new file, since others may have the old one open.
+        fd, partial = tempfile.mkstemp(prefix=".invitation-", dir=os.path.dirname(to) or ".")
+        with open(fd, "w") as file:
+            file.write(join_script)
+        os.replace(partial, to)
+    except OSError as error:
+        raise UsageError(f"Cannot write {to}: {error.strerror}.") from None
+    say(
+        f"Join with `roving worker --join {to}`, or where Roving is not installed, `python {to}`. "
+        "Whoever holds the file can run code in this run."
+    )
+
+
+def worker(
+    join: Annotated[str, Option(metavar="FILE", help="From `roving invite`.")],
+    workers: Annotated[int, Option(metavar="N", min=1, help="How many to add.")] = 1,
+) -> None:
+    """Add workers on this machine to a live run, until it ends."""
+    from roving._bundle.credentials import JOIN_SCRIPT
+    from roving._config import read_text
+    from roving._core.wire.frames import new_file
+
+    program = read_text(join).strip()
+    if not (program.startswith(JOIN_SCRIPT) and program.endswith("main(fields)")):
+        raise UsageError(f"{join} is not a whole invitation. Make one with `roving invite`.")
+    # In a new interpreter, since the run's own copy of Roving is to be used, and not this one.
+    os.dup2(new_file([program.encode()]), 0)
+    os.lseek(0, 0, os.SEEK_SET)
+    os.execv(sys.executable, [sys.executable, "-P", "-", str(workers)])
+
+
+def dashboard(
+    host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 for any.")] = 9800,
+) -> None:
+    """Watch, compare, stop and submit runs in a browser.
+
+    It prints a URL with its token, which is ROVING_TOKEN, or else one that is made.
+    """
+    from roving._web.listener import Address, Listener
+    from roving._web.tokens import VARIABLE, token_for
+
+    require_extra("web", "fastapi", "uvicorn", "httptools")
+    from roving._dashboard import app
+
+    token = token_for(Path(home(), "dashboard"))
+    with (
+        Listener(Address(host, port), offers_tls=False) as listener,
+        app.dashboard(token.value, host, listener.ip) as served,
+    ):
+        listener.serve(served)
+        url = f"{listener.url}/"
+        if is_inside_a_run():  # Its output is kept in the run folder.
+            say(f"The page asks for the token that is in {token.file or VARIABLE}.")
+        else:
+            say("Whoever has this URL can start programs as you. Ctrl-C ends only the dashboard.")
+            url += f"#token={quote(token.value, safe='')}"
+        try:
+            show_result(url, url, as_json=False)
+            while True:
+                listener.check(wait_seconds=0.5)
+        except Stopped:
+            return

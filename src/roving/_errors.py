@@ -55,6 +55,7 @@ class Stopped(BaseException):
 
 class MissingExtra(RovingError, ImportError):
     """A package of one of Roving's extras is not installed."""
+
     def __init__(self, package: str, extra: str, *others: str) -> None:
         super().__init__(
             f"{package} is not installed. It comes with Roving's {extra} extra: "

@@ -1,4 +1,8 @@
-"""The environment variables by which a run's processes find each other. They are not settings."""
+"""The environment variables by which a run's processes find each other. They are not settings.
+
+This file is shipped with the in-job programs, so it must run on Python 3.8 with the standard
+library alone.
+"""
 
 import os
 
@@ -13,7 +17,7 @@ SWAP = "ROVING_SWAP"
 POINT = "ROVING_POINT"
 """The parameters of this run of a sweep, as JSON."""
 
-# The standalone programs set these, and cannot import this module.
+# The in-job programs set these.
 BUNDLE = "ROVING_PARCEL"
 """Set in a job that has a shipped code bundle."""
 SNAPSHOT = "ROVING_SNAPSHOT"
@@ -22,9 +26,7 @@ WORK_DIR = "ROVING_WORK_DIR"
 START = "ROVING_START"
 """How many times the run's command has been started."""
 HOST = "ROVING_NODE_NAME"
-"""The name of the job's host. It repeats the bootstrap script's `HOST_VARIABLE`, since importing
-that would cost each worker `ssl`.
-"""
+"""The cluster's name for the machine that a job is on."""
 
 
 def home() -> str:

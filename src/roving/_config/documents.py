@@ -47,6 +47,7 @@ _SYNTAX_ERRORS = (_Twice, ValueError, yaml.YAMLError, RecursionError)
 @dataclass(frozen=True)
 class Document:
     """The text of a file, which can be parsed and can say where each key is."""
+
     path: str
     text: str
     kind: str

@@ -91,6 +91,17 @@ def values_of(settings: object) -> dict[str, Any]:
     return {key: getattr(settings, key) for key in fields_of(type(settings))}
 
 
+def as_text(value: object) -> str:
+    """Write a default as it would be typed after `--set KEY=`."""
+    if isinstance(value, tuple | list) and value:
+        return ",".join(map(as_text, value))
+    if value in (None, (), [], {}):
+        return "none"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
 def help_of(table: type) -> dict[str, str]:
     """Read the docstring under each field of a class and of its bases, as one line.
 

@@ -1,5 +1,4 @@
-"""`Resources`, which is what a worker or a driver needs, and `meta`, which sets it on a function.
-"""
+"""`Resources`, which is what a worker or a driver needs, and `meta`, which sets it on a function."""
 
 import math
 import re
@@ -21,6 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., object])
 
 class Resources(NamedTuple):
     """A request for CPUs, GPUs and memory. None means that no amount was asked for."""
+
     cpu: float | None = None
     gpu: int | None = None
     memory: int | None = None

@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from roving._config.schema import FilePath, Seconds, Size, Switch, Text
 from roving._config.fields import Rule
+from roving._config.schema import FilePath, Seconds, Size, Switch, Text
 
 
 def _user(given: object) -> str:

@@ -30,8 +30,7 @@ Table = dict[str, Any]
 
 
 def leaves(value: object, prefix: str = "") -> Iterator[str]:
-    """Yield the dotted keys of a table. A list adds no part, so a wrapper is reached by its name.
-    """
+    """Yield the dotted keys of a table. A list adds no part, so a wrapper is reached by its name."""
     for table in _tables_in(value):
         for key, inner in table.items():
             yield from list(leaves(inner, f"{prefix}{key}.")) or [prefix + key]
@@ -93,6 +92,7 @@ def _by_its_looks(text: str) -> Any:
 @dataclass(frozen=True)
 class Origins:
     """Where each of an experiment's keys was given: in the file, by a flag or by `--set`."""
+
     document: Document
     file_keys: list[str]
     flags: set[str]
@@ -341,6 +341,7 @@ _ADVICE = "An experiment needs an algorithm, such as ars, and an env, such as Ho
 @dataclass(frozen=True)
 class Experiment:
     """An algorithm, an environment, the run's options and the algorithm's unparsed settings."""
+
     algorithm: str
     env: str
     options: Table

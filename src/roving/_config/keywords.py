@@ -1,0 +1,185 @@
+"""The keywords of `roving.init` and `roving.submit`, for editors and type checkers.
+
+Made by tools/generate.py from the classes of settings. Change those, and run it again.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+
+class _Settings(TypedDict, total=False):
+    """The built-in settings."""
+
+    supervised: bool
+    """Run local workers as a cluster's would be run, as a rehearsal."""
+    workers_per_job: int
+    """How many of a pool's workers share one job."""
+    worker_cpu: float
+    """Each worker's CPUs, where `meta` or the pool does not say."""
+    worker_gpu: int
+    """Each worker's GPUs, where `meta` or the pool does not say."""
+    worker_memory: float | str
+    """Each worker's memory, where `meta` or the pool does not say."""
+    lost_after: float | str
+    """How long a worker may be stopped, or a job silent, before it counts as lost."""
+    start_timeout: float | str
+    """How long a job may take to call the driver, or an attached driver to start."""
+    interface: str
+    """The driver's network interface, by name or IPv4 address, at which Slurm's and Ray's jobs and
+    invited machines call it."""
+    ports: int | str
+    """The port or range that the driver listens in, as `50000-50100`."""
+    replica_ports: int | str
+    """The range from which replicas and a ring's members get their ports."""
+    warn_after: float | str
+    """How long machines may stand idle before Roving warns of the waste; 0 for never."""
+    image: str
+    """Use this image, and build none."""
+    base_image: str
+    """The image on which the project's packages are installed."""
+    registry: str
+    """Where built images are pushed."""
+    ship: bool
+    """Ship the working folder."""
+    ship_limit: float | str
+    """The largest working folder that is shipped."""
+    include: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+    """Ship this path, though it is ignored."""
+    volume: Sequence[str]
+    """A claim or a folder that jobs mount, at `/persistent` by default."""
+    env: Sequence[str] | Mapping[str, object]
+    """Set a variable in the driver and its workers, or pass on this shell's."""
+    secret: Sequence[str]
+    """Pass a variable on, and never print or store its value."""
+    workers_on: str
+    """Where the workers run."""
+    cpu: float
+    """The driver's CPUs."""
+    gpu: int
+    """The driver's GPUs."""
+    memory: float | str
+    """The driver's memory, as `4G`."""
+    time: float | str
+    """The driver's time limit, as `90m` or `1:30:00`."""
+    nodes: int
+    """The machines of the driver's allocation, where the engine has allocations."""
+    name: str
+    """The run's name."""
+    out: str | os.PathLike[str]
+    """The run folder."""
+    mirror: str
+    """Copy checkpoints and metrics to this fsspec store."""
+    requeue: int
+    """Start again up to this many times after a time limit, an eviction or a lost node."""
+    fetch_limit: float | str
+    """How much of a job's working folder comes home unasked."""
+    discard: bool
+    """The run's files need not be kept, so fetch none."""
+    detach: bool
+    """Return at once."""
+    dry_run: bool
+    """Print what would be sent, and send nothing."""
+    up: bool
+    """Ready the target first."""
+    down: bool
+    """Release the target afterwards."""
+    user: str | int
+    connect: Literal["auto", "dial", "forward"]
+    network: str
+    """The network that containers join."""
+    docker_host: str
+    """The engine's address."""
+    context: str
+    """The kubeconfig's context."""
+    namespace: str
+    """The namespace of all that Roving makes."""
+    service_account: str
+    """The account of all of a run's pods."""
+    pull_secrets: Sequence[str]
+    """The names of Secrets with which to pull images."""
+    node_selector: Mapping[str, str]
+    """A table of the labels that a pod's node must have."""
+    tolerations: Sequence[str | Mapping[str, Any]]
+    """The taints that pods tolerate, each as `KEY[=VALUE][:EFFECT]` or as a table."""
+    pod_template: str | Mapping[str, Any]
+    """A YAML file or a table that is laid over every pod."""
+    platform: str
+    """What images are built for, such as `linux/amd64`."""
+    ttl: float | str
+    """How long an ended driver's Job is kept if no one removes it."""
+    storage_class: str
+    """The class of a run's own claim, and of the claim for large code."""
+    claim_size: float | str
+    """The size of a run's own claim."""
+    partition: str | int
+    """The partition of the driver and its arrays."""
+    account: str | int
+    """The account that is charged, as in `sbatch --account`."""
+    qos: str | int
+    """The quality of service, as in `sbatch --qos`."""
+    constraint: str
+    """The features that nodes must have, as in `sbatch --constraint`."""
+    gpu_type: str | int
+    """The type in `--gres=gpu:TYPE:N`."""
+    worker_time: float | str
+    """The time limit of a workers' job."""
+    setup: Sequence[str]
+    """Bash lines that run first in every job."""
+    sbatch: Sequence[str]
+    """Any other options for batch jobs."""
+    srun: Sequence[str]
+    """Any other options for job steps."""
+    apptainer: Sequence[str]
+    """Further options for `apptainer exec`, which runs the `image`."""
+    workers_as: Literal["array", "auto", "steps"]
+    """Whether workers are a job `array` or `steps` of the driver's allocation."""
+    python: str | os.PathLike[str]
+    job_folder: str | os.PathLike[str]
+    hosts: Sequence[str]
+    """The hosts, by their names as `ssh` takes them."""
+    ssh_options: Sequence[str]
+    """Options for this machine's `ssh`, such as `"-F other-config"`."""
+    environment: str
+    """The venv's name, to use one that was made for other requirements."""
+    address: str
+    """The cluster, as `HOST:6379` or `ray://HOST:10001`."""
+    dashboard: str
+    """The address of the Jobs API."""
+    token_file: str | os.PathLike[str]
+    """A file that holds the cluster's token."""
+    autoscale: bool
+    """Wait for a node that does not exist yet."""
+    pip: bool
+    """Have Ray install the project's requirements and Roving's."""
+    runtime_env: Mapping[str, Any]
+    """A table of anything else for Ray's runtime environment, except `working_dir`."""
+    option: Mapping[str, Any]
+    """Any other settings, such as a plug-in's."""
+
+
+class InitSettings(_Settings, total=False):
+    """The keywords of `init`, with Fiber's."""
+
+    cpu_per_job: Any
+    debug: Any
+    default_backend: Any
+    default_image: Any
+    ipc_active: Any
+    ipc_admin_master_port: Any
+    ipc_admin_worker_port: Any
+    kubernetes_namespace: Any
+    log_file: Any
+    log_level: Any
+    mem_per_job: Any
+    merge_output: Any
+    use_bash: Any
+    use_push_queue: Any
+
+
+class LaunchOptions(_Settings, total=False):
+    """The keywords of `submit`, with a group's."""
+
+    replicas: int | None
+    restarts: int | None
+    roles: Mapping[str, Any] | None

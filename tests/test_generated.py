@@ -1,0 +1,41 @@
+"""The files that are made from the settings are current, and tell a type checker the truth."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.no_workers
+
+PROJECT = Path(__file__).parents[1]
+
+PROGRAM = """\
+from pathlib import Path
+import roving
+roving.init("slurm", partition="gpu", worker_memory="4G", include=[Path("data")], env={"A": 1})
+roving.init("plug-in", option={"queue": "all.q"}, cpu_per_job=2)
+roving.pool.ThreadPool, roving.util.Finalize, roving.UsageError, roving.RunStatus
+roving.Poool  # wrong
+roving.init(partiton="gpu")  # wrong
+roving.init(connect="phone")  # wrong
+"""
+
+
+def test_no_generated_file_is_stale():
+    files = runpy.run_path(str(PROJECT / "tools/generate.py"))["FILES"]
+    stale = [path for path, write in files.items() if (PROJECT / path).read_text() != write()]
+    assert not stale, "Run `python tools/generate.py`."
+
+
+def test_a_type_checker_finds_misspelt_names_and_settings():
+    # In the project's folder, so that it shares the cache of `make lint`.
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", PROGRAM]
+    variables = {**os.environ, "MYPYPATH": "src"}
+    done = subprocess.run(command, cwd=PROJECT, env=variables, capture_output=True, text=True)
+    lines = PROGRAM.splitlines()
+    refused = {lines[int(n) - 1] for n in re.findall(r"<string>:(\d+): error", done.stdout)}
+    assert refused == {line for line in lines if line.endswith("# wrong")}, done

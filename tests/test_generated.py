@@ -1,6 +1,5 @@
 """The files that are made from the settings are current, and tell a type checker the truth."""
 
-import os
 import re
 import runpy
 import subprocess
@@ -31,11 +30,11 @@ def test_no_generated_file_is_stale():
     assert not stale, "Run `python tools/generate.py`."
 
 
-def test_a_type_checker_finds_misspelt_names_and_settings():
+def test_a_type_checker_finds_misspelt_names_and_settings(tmp_path):
+    (path := tmp_path / "program.py").write_text(PROGRAM)
     # In the project's folder, so that it shares the cache of `make lint`.
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", PROGRAM]
-    variables = {**os.environ, "MYPYPATH": "src"}
-    done = subprocess.run(command, cwd=PROJECT, env=variables, capture_output=True, text=True)
+    command = [sys.executable, "-m", "mypy", path]
+    done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
     lines = PROGRAM.splitlines()
-    refused = {lines[int(n) - 1] for n in re.findall(r"<string>:(\d+): error", done.stdout)}
+    refused = {lines[int(n) - 1] for n in re.findall(r"program\.py:(\d+): error", done.stdout)}
     assert refused == {line for line in lines if line.endswith("# wrong")}, done

@@ -16,6 +16,7 @@ from msgspec import inspect as types
 
 from roving import _fiber, backends
 from roving._config.fields import Flag, Rule, as_text, fields_of, help_of, marker_of
+from roving._config.resources import megabytes, seconds
 from roving._config.schema import DRIVER_KEYS, SHARED, Settings
 
 PROJECT = Path(__file__).parents[1]
@@ -110,6 +111,8 @@ def default_of(setting: Setting) -> str:
         is_refused = rule.above is not None and setting.default <= rule.above
         if is_refused or setting.default in ("", (), {}):
             return ""
+        if unit := {megabytes: "MB", seconds: "s"}.get(rule.read):
+            return f"{as_text(setting.default)} {unit}"
     return "" if setting.default is None else f"`{as_text(setting.default)}`"
 
 

@@ -22,7 +22,6 @@ SAVED_AS = {
     "plainly": str.encode,
     "with a mark": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
     "as UTF-16": lambda text: text.encode("utf-16"),
-    "on old Windows": lambda text: text.encode("cp1252"),
 }
 
 
@@ -31,6 +30,13 @@ SAVED_AS = {
 def test_a_file_gives_the_text_that_was_written(name, how, tmp_path):
     (tmp_path / name).write_bytes(SAVED_AS[how](FILES[name]))
     assert points.gather([], str(tmp_path / name), None) == RUNS
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_in_a_legacy_code_page_is_refused_and_not_misread(name, tmp_path):
+    (tmp_path / name).write_bytes(FILES[name].encode("cp1252"))
+    with pytest.raises(UsageError, match=r"line \d has the byte 0xe9. Save it as UTF-8"):
+        points.gather([], str(tmp_path / name), None)
 
 
 def test_a_grid_is_every_combination(tmp_path):

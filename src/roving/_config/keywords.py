@@ -63,7 +63,7 @@ class _Settings(TypedDict, total=False):
     time: float | str
     """The driver's time limit, as `90m` or `1:30:00`."""
     nodes: int
-    """The machines of the driver's allocation, where the engine has allocations."""
+    """The machines of the driver's allocation, where the cluster has allocations."""
     name: str
     """The run's name."""
     out: str | os.PathLike[str]

@@ -177,7 +177,7 @@ class Settings(NamedTuple):
     time: Annotated[Seconds, _DRIVER, Flag("SPAN")] = 0
     """The driver's time limit, as `90m` or `1:30:00`. A bare number is seconds."""
     nodes: Annotated[Count, _DRIVER, Flag("N")] = 1
-    """The machines of the driver's allocation, where the engine has allocations."""
+    """The machines of the driver's allocation, where the cluster has allocations."""
     name: Annotated[Text, _DRIVER, Flag("N")] = ""
     """The run's name."""
     out: Annotated[FilePath, _DRIVER, Flag("DIR")] = ""

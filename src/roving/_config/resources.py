@@ -1,4 +1,4 @@
-"""`Resources`, which is what a worker or a driver needs, and `meta`, which sets it on a function."""
+"""`Resources`, which is what a process needs, and `meta`, which declares it on a function."""
 
 import math
 import re

@@ -15,9 +15,12 @@ from typing import Any, NamedTuple
 from msgspec import inspect as types
 
 from roving import _fiber, backends
+from roving._cli.training import PRESET_HELP
 from roving._config.fields import Flag, Rule, as_text, fields_of, help_of, marker_of
 from roving._config.resources import megabytes, seconds
 from roving._config.schema import DRIVER_KEYS, SHARED, Settings
+from roving.rl._algorithms import ALGORITHMS, load
+from roving.rl._settings import RunOptions, Saving
 
 PROJECT = Path(__file__).parents[1]
 NOTE = "Made by tools/generate.py from the classes of settings. Change those, and run it again."
@@ -27,6 +30,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 """
+
+# From Python these settings also take objects, which are stored by their names.
+ALSO_ACCEPTED = {
+    "init_from": "os.PathLike[str]",
+    "network": "Callable[..., Any]",
+    "wrappers": "Sequence[str | type | Mapping[Any, Any]]",
+}
 
 INTRODUCTION = """
 # Reference of settings
@@ -68,6 +78,13 @@ def backend_settings() -> dict[str, list[Setting]]:
     return {name: settings_of(table) for name, table in backends.option_types("local").items()}
 
 
+PRESET = Setting("preset", bool, True, PRESET_HELP)
+
+
+def algorithm_settings(name: str) -> list[Setting]:
+    return settings_of(load(name).Settings, load(name).Options)
+
+
 # The reference page.
 
 
@@ -86,6 +103,16 @@ def reference() -> str:
     for name, settings in backend_settings().items():
         if settings:
             sections += f"## The `{name}` backend", table(settings)
+    common = [PRESET, *settings_of(RunOptions)]
+    sections += (
+        "## Training with any algorithm",
+        "These and each algorithm's own are keywords of `rl.train`, and keys of `roving train "
+        "--set` and of\n[experiment files](experiments.md). A task's preset may change a default.",
+        table(common),
+    )
+    for name in ALGORITHMS:
+        settings = [setting for setting in algorithm_settings(name) if setting not in common]
+        sections += f"## The `{name}` algorithm", table(settings)
     return "\n\n".join(sections) + "\n"
 
 
@@ -134,6 +161,27 @@ def launch_keywords() -> str:
     )
 
 
+def training_keywords() -> str:
+    training = [setting for name in ALGORITHMS for setting in algorithm_settings(name)]
+    searches = [load(name) for name in ALGORITHMS if hasattr(load(name), "search_settings")]
+    search = [
+        setting
+        for algorithm in searches
+        for setting in settings_of(algorithm.Settings)
+        if setting.key in algorithm.search_settings()
+    ]
+    return module(
+        "The keywords of `rl.train` and `rl.maximize`",
+        typed_dict("TrainSettings", "TypedDict", "Every algorithm's keys.", [PRESET, *training]),
+        typed_dict(
+            "MaximizeSettings",
+            "TypedDict",
+            "The keys that apply without an environment.",
+            [*search, *settings_of(Saving)],
+        ),
+    )
+
+
 def module(subject: str, *parts: str) -> str:
     """Join the parts of a module, drop the imports that it does not use, and format it."""
     source = "\n".join([f'"""{subject}, for editors and type checkers.\n\n{NOTE}\n"""', IMPORTS])
@@ -166,6 +214,8 @@ def typed_dict(name: str, base: str, summary: str, settings: Iterable[Setting]) 
 def accepted(setting: Setting) -> Iterator[str]:
     """Yield, as source text, each type that a caller may pass for a setting."""
     rule = marker_of(setting.declared, Rule)
+    if setting.key in ALSO_ACCEPTED:
+        yield ALSO_ACCEPTED[setting.key]
     if rule and rule.accepts:
         yield from re.split(r" \| (?![^\[]*\])", rule.accepts)
     else:
@@ -192,6 +242,7 @@ def members_of(expected: types.Type, whole: str) -> list[str]:
 FILES = {
     "docs/reference.md": reference,
     "src/roving/_config/keywords.py": launch_keywords,
+    "src/roving/rl/_keywords.py": training_keywords,
 }
 
 if __name__ == "__main__":

@@ -250,6 +250,21 @@ def test_a_wrong_call_is_one_line_and_status_2(arguments, message, project):
 
 
 @pytest.mark.no_workers
+def test_help_lists_the_settings_of_the_named_algorithm_with_defaults_and_meanings(project):
+    (project / "own.py").write_text("""
+from roving.rl._algorithms.es import Es
+class Own(Es):
+    class Settings(Es.Settings, frozen=True, kw_only=True):
+        patience: int = 7
+        'How long to wait.'
+""")
+    text = " ".join(roving(project, "train", "--seed", "1", "own:Own", "--help").stdout.split())
+    assert "patience=7 How long to wait." in text
+    assert "activation=tanh The activation function" in text
+    assert "gamma=" not in text
+
+
+@pytest.mark.no_workers
 def test_without_the_extra_help_works_and_each_verb_says_what_to_install(project):
     script = "import sys; sys.modules['numpy'] = None; import roving._cli; roving._cli.main()"
     bare = [sys.executable, "-c", script]

@@ -10,7 +10,7 @@ import gymnasium
 import pytest
 
 from roving import rl
-from roving._cli.training import plan_of, provide_for, refuse_before_sending
+from roving._cli.training import config_of, provide_for, refuse_before_sending
 from roving._errors import RovingError, UsageError
 from roving._runs.submission import Submission
 from roving.rl._experiments import SUCCESSORS, from_file, from_words
@@ -66,7 +66,7 @@ def load(name, content, *assignments, **options):
 
 
 def plan(experiment):
-    return plan_of(experiment, False, None, None)
+    return config_of(experiment, False, None, None)
 
 
 def roving(*arguments, before=""):

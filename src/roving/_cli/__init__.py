@@ -81,7 +81,7 @@ def _application() -> "Typer":
     # Imported here, since every worker imports the `roving` script and so this module.
     import typer
 
-    from roving._cli import launch
+    from roving._cli import launch, training
 
     app = typer.Typer(
         help="Write it for your laptop, run it on any cluster.",
@@ -95,6 +95,7 @@ def _application() -> "Typer":
         module, function = path.split(".")
         app.command(
             verb,
+            cls=training.AlgorithmCommand if verb == "train" else None,
             no_args_is_help=verb in ("train", "serve", "eval", "plot", "export"),
             # Options after a command's first word are that command's own.
             context_settings={"allow_interspersed_args": verb not in ("run", "sweep")},

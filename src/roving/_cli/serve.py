@@ -14,14 +14,16 @@ from roving._cli.output import JsonFlag, show_result, show_return, stray_output_
 from roving._errors import UsageError, require_extra
 from roving._messages import say
 from roving._variables import BUNDLE
+from roving.rl._algorithms import ALGORITHMS
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
     from roving._web.listener import Address
     from roving._web.tokens import Token
     from roving.rl._experiments import Experiment
-    from roving.rl._learning.plan import LearningPlan
+    from roving.rl._training.algorithm import RunConfig
 
+_LEARNERS = ", ".join(name for name, entry in ALGORITHMS.items() if "learn" in entry.extras)
 _LOOPBACK = "127.0.0.1"
 _FOR_WORKERS = "workers_on", "worker_cpu", "worker_gpu", "worker_memory", "workers_per_job", "nodes"
 
@@ -29,7 +31,7 @@ _FOR_WORKERS = "workers_on", "worker_cpu", "worker_gpu", "worker_memory", "worke
 @with_launch_options
 def serve(
     algorithm: Annotated[
-        str | None, Argument(metavar="ALGO", help="ppo, impala, appo or apex.", show_default=False)
+        str | None, Argument(metavar="ALGO", help=f"{_LEARNERS}.", show_default=False)
     ] = None,
     env: Annotated[
         str | None,
@@ -93,11 +95,11 @@ def serve(
     _refuse_launch_options(launch)
     experiment = from_words(algorithm, env or "", flags, changes)
     stem = f"serve-{algorithm}-{env or Path(spaces or '').stem}-seed{seed or 0}"
-    planner, where = partial(_plan, spaces, stem), training.place(launch, stem)
+    configurer, where = partial(_configure, spaces, stem), training.place(launch, stem)
     if isinstance(where, training.Here):
-        plan = planner(experiment, fresh, where.name, where.out)
-        return _serve_here(plan, where, address, experiment, as_json)
-    training.refuse_before_sending(experiment, fresh, where, planner)
+        config = configurer(experiment, fresh, where.name, where.out)
+        return _serve_here(config, where, address, experiment, as_json)
+    training.refuse_before_sending(experiment, fresh, where, configurer)
     words = _provide_for(experiment, spaces, address, where)
     return training.run_elsewhere(where, "serve", words, fresh, as_json)
 
@@ -125,30 +127,30 @@ def _refuse_launch_options(launch: Launch) -> None:
         )
 
 
-def _plan(
+def _configure(
     spaces: str | None,
     stem: str,
     experiment: "Experiment",
     fresh: bool,
     name: str | None,
     out: str | None,
-) -> "LearningPlan":
+) -> "RunConfig":
     from roving._runs.files import safe_name
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(), stray_output_to_stderr():
-        from roving.rl._serving.planning import plan_to_serve
+        from roving.rl._serving.configure import configure_serving
 
         name = name or (None if out else safe_name(stem))
         options = {**experiment.options, "name": name, "out": out, "fresh": fresh}
         what = experiment.algorithm, experiment.env, spaces, experiment.settings
-        plan = plan_to_serve(*what, options)
+        config = configure_serving(*what, options)
     require_extra("web", "uvicorn", "httptools")
-    return plan
+    return config
 
 
 def _serve_here(
-    plan: "LearningPlan",
+    config: "RunConfig",
     here: training.Here,
     address: "Address",
     experiment: "Experiment",
@@ -156,18 +158,18 @@ def _serve_here(
 ) -> None:
     from roving._cli.progress import progress
     from roving._web.tokens import token_for
-    from roving.rl._serving.planning import server_settings
+    from roving.rl._serving.configure import server_settings
     from roving.rl._serving.server import Server, serve_and_learn
 
-    token = token_for(plan.path)
+    token = token_for(config.path)
     announce = partial(_announce, _about(token))
     server = Server(address, token.value, server_settings(experiment.settings), announce)
-    with stray_output_to_stderr(), progress(plan.budget) as show:
-        metrics, best = serve_and_learn(plan, server, show, lambda: here.register(plan))
-    summary = training.summary_of(str(plan.path), metrics, best, None)
+    with stray_output_to_stderr(), progress(config.budget) as show:
+        metrics, best = serve_and_learn(config, server, show, lambda: here.register(config))
+    summary = training.summary_of(str(config.path), metrics, best, None)
     lines = [f"Learnt from {summary['steps']:,} steps. Best evaluation: {show_return(best)}"]
     if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
-        lines.append(f"Serve it frozen: roving serve --policy {shlex.quote(str(plan.path))}")
+        lines.append(f"Serve it frozen: roving serve --policy {shlex.quote(str(config.path))}")
     show_result(summary, "\n".join(lines), as_json=as_json)
 
 
@@ -175,7 +177,7 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
     from roving._runs.files import find
     from roving._web.tokens import token_for
     from roving.rl._policy.files import load_policy
-    from roving.rl._serving.planning import frozen_settings
+    from roving.rl._serving.configure import frozen_settings
     from roving.rl._serving.server import Server, serve_frozen
 
     require_extra("web", "uvicorn", "httptools")

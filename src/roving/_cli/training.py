@@ -9,18 +9,21 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
 from roving._cli.run import attach
+from roving._config.fields import as_text, fields_of, help_of
 from roving._errors import MissingExtra, RovingError, UsageError
 from roving._messages import counted, say
 from roving._variables import BUNDLE, POINT, RUN_DIR
+from roving.rl._algorithms import ALGORITHMS, load
 
 if TYPE_CHECKING:
     from roving._runs.submission import Submission
     from roving.rl._experiments import Experiment
-    from roving.rl._training.plan import Plan
+    from roving.rl._training.algorithm import RunConfig
 
 # Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
 Seed = Annotated[str | None, Option(metavar="S", help="Decides the whole run. By default, 0.")]
@@ -39,9 +42,12 @@ LogTo = Annotated[
 ]
 Fresh = Annotated[bool, Option("--fresh", help="Replace the run in the folder.")]
 
-Planner = Callable[["Experiment", bool, str | None, str | None], "Plan"]
+PRESET_HELP = "Start from the settings that are known to learn this environment, if there are any."
+
+Configurer = Callable[["Experiment", bool, str | None, str | None], "RunConfig"]
 """From an experiment, `fresh`, a name and a folder."""
 
+_FILES = ".json", ".toml", ".yaml", ".yml"
 _TOTALS = "iteration", "steps", "episodes", "seconds"
 # What a driver cannot do for itself, so that it must be started as a job.
 _NEED_A_JOB_RUNNER = {
@@ -57,10 +63,38 @@ class Here(NamedTuple):
     out: str | None
     submission: "Submission | None" = None
 
-    def register(self, plan: "Plan") -> None:
+    def register(self, config: "RunConfig") -> None:
         """Put the run in the index, unless whatever started this process has."""
         if self.submission:
-            self.submission.adopt(plan.name, plan.path)
+            self.submission.adopt(config.name, config.path)
+
+
+class AlgorithmCommand(TyperCommand):
+    """A verb whose `--help` ends with the settings of the algorithm that was named."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # Help is shown before any argument has its value, so the algorithm is picked out here.
+        words, _, _ = self.make_parser(ctx).parse_args(list(args))
+        ctx.meta["algorithm"] = words.get("algorithm_or_file")
+        return super().parse_args(ctx, args)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        name = ctx.meta.get("algorithm")
+        if not isinstance(name, str) or os.path.isfile(name) or name.endswith(_FILES):
+            return
+        algorithm = load(name)
+        with formatter.section(f"Settings of {name}, for --set. A preset may change a default"):
+            formatter.write_dl([("preset=true", PRESET_HELP), *_help_rows(algorithm.Settings)])
+        with formatter.section("Settings that may change when a run resumes"):
+            formatter.write_dl(_help_rows(algorithm.Options))
+
+
+def _help_rows(table: type) -> list[tuple[str, str]]:
+    """List each field of a class of settings as KEY=DEFAULT, beside its meaning."""
+    return [
+        (f"{key}={as_text(field.default)}", help_of(table).get(key, "").replace("`", ""))
+        for key, field in fields_of(table).items()
+    ]
 
 
 def flags_given(log_to: list[str] | None, **flags: str | None) -> dict[str, str]:
@@ -87,17 +121,19 @@ def place(launch: Launch, stem: str) -> "Here | Submission":
     return submission
 
 
-def plan_of(experiment: "Experiment", fresh: bool, name: str | None, out: str | None) -> "Plan":
+def config_of(
+    experiment: "Experiment", fresh: bool, name: str | None, out: str | None
+) -> "RunConfig":
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(*sorted(experiment.extras() - {"rl"})), stray_output_to_stderr():
         from roving.rl._parsing import SettingError
-        from roving.rl._planning import make_plan
+        from roving.rl._training.configure import configure
 
         name = name or (None if out else experiment.name)
         what = experiment.algorithm, experiment.env, experiment.settings
         try:
-            return make_plan(*what, **experiment.options, name=name, out=out, fresh=fresh)
+            return configure(*what, **experiment.options, name=name, out=out, fresh=fresh)
         except SettingError as error:
             if experiment.origins:
                 raise experiment.origins.blame(error.key, error) from None
@@ -105,7 +141,10 @@ def plan_of(experiment: "Experiment", fresh: bool, name: str | None, out: str | 
 
 
 def refuse_before_sending(
-    experiment: "Experiment", fresh: bool, submission: "Submission", plan: Planner = plan_of
+    experiment: "Experiment",
+    fresh: bool,
+    submission: "Submission",
+    configure: Configurer = config_of,
 ) -> None:
     """Raise for any mistake that can be found before the job is submitted.
 
@@ -113,14 +152,14 @@ def refuse_before_sending(
     """
     settings, is_isolated = dict(experiment.settings), submission.backend.isolated
     named = f"{settings.get('wrappers')} {settings.get('network')}"
-    if ":" in experiment.env or re.search(r"\w:\w", named):
+    if ":" in experiment.algorithm + experiment.env or re.search(r"\w:\w", named):
         return
     if is_isolated and (submission.settings.volume or not submission.settings.ship):
         settings.pop("init_from", None)  # It may be on the volume, or in the image.
     options = {**experiment.options, "trains_here": submission.backend.is_here}
     judged = replace(experiment, settings=settings, options=options)
     try:
-        plan(judged, fresh, submission.name, submission.entry.folder)
+        configure(judged, fresh, submission.name, submission.entry.folder)
     except MissingExtra:
         if not is_isolated:
             raise
@@ -204,7 +243,7 @@ def train(
         str,
         Argument(
             metavar="ALGO|FILE",
-            help="ars, es, pgpe, ppo, impala, appo or apex; or an experiment file.",
+            help=f"{', '.join(ALGORITHMS)} or module:Class; or an experiment file.",
         ),
     ],
     env: Annotated[
@@ -228,6 +267,7 @@ def train(
     """Train a policy. The same command resumes.
 
     Unless you give a name, it is ALGO-ENV-seedS, or the file's name and -seedS.
+    `roving train ALGO --help` lists the settings that --set takes for that algorithm.
     """
     from roving.rl._experiments import from_file, from_words
 
@@ -243,22 +283,22 @@ def train(
     stem = experiment.name or f"{experiment.algorithm}-{env}-seed{seed or 0}"
     where = place(launch, stem)
     if isinstance(where, Here):
-        plan = plan_of(experiment, fresh, where.name, where.out)
-        return _train_here(plan, as_json, lambda: where.register(plan))
+        config = config_of(experiment, fresh, where.name, where.out)
+        return _train_here(config, as_json, lambda: where.register(config))
     refuse_before_sending(experiment, fresh, where)
     provide_for(experiment, where)
     return run_elsewhere(where, "train", experiment.words(), fresh, as_json)
 
 
-def _train_here(plan: "Plan", as_json: bool, register: Callable[[], object]) -> None:
+def _train_here(config: "RunConfig", as_json: bool, register: Callable[[], object]) -> None:
     from roving._cli.progress import progress
     from roving.rl._train import carry_out
 
-    with stray_output_to_stderr(), progress(plan.budget) as show:
-        result = carry_out(plan, show, on_start=register)
+    with stray_output_to_stderr(), progress(config.budget) as show:
+        result = carry_out(config, show, on_start=register)
     summary = summary_of(str(result.path), result.metrics, result.return_mean, result.return_std)
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
-    episodes = counted(plan.settings.eval_episodes, "episode")
+    episodes = counted(config.settings.eval_episodes, "episode")
     lines = [
         f"Evaluation return: {show_return(result.return_mean)} "
         f"(std {show_return(result.return_std)}, {episodes})",

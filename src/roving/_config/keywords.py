@@ -4,7 +4,7 @@ Made by tools/generate.py from the classes of settings. Change those, and run it
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 
@@ -86,7 +86,7 @@ class _Settings(TypedDict, total=False):
     """Release the target afterwards."""
     user: str | int
     connect: Literal["auto", "dial", "forward"]
-    network: str
+    network: Callable[..., Any] | str
     """The network that containers join."""
     docker_host: str
     """The engine's address."""

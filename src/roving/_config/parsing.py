@@ -55,8 +55,6 @@ class _NotAChoice(ValueError):
 
 def parse(name: str, value: object, declared: Any, source: str = "") -> Any:
     """Read the setting `name` into its declared type. `source` says where the value was found."""
-    if name == "cnn":
-        declared = tuple[Word, ...]
     try:
         return convert(value, declared)
     except Confidential:

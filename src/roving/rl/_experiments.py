@@ -22,15 +22,15 @@ from roving._errors import UsageError, unknown
 from roving._messages import notice
 from roving._runs.files import safe_name
 from roving._runs.record import read_record
+from roving.rl._algorithms import extras_of
 from roving.rl._extra import is_atari, is_hdf5
-from roving.rl._learning.settings import LEARNERS
 from roving.rl._settings import SinkName
 
 Table = dict[str, Any]
 
 
 def leaves(value: object, prefix: str = "") -> Iterator[str]:
-    """Yield the dotted keys of a table. A list adds no part, so a wrapper is reached by its name."""
+    """Yield a table's dotted keys. A list adds no part, so a wrapper is reached by its name."""
     for table in _tables_in(value):
         for key, inner in table.items():
             yield from list(leaves(inner, f"{prefix}{key}.")) or [prefix + key]
@@ -353,8 +353,7 @@ class Experiment:
         """Name the extras that a job needs to carry this out."""
         sinks = str(self.settings.get("log_to")).lower()
         needed = {
-            "rl": True,
-            "learn": self.algorithm in LEARNERS,
+            **dict.fromkeys(extras_of(self.algorithm), True),
             "atari": is_atari(self.env),
             "hdf5": is_hdf5(str(self.settings.get("init_from"))),
             **{name: name in sinks for name in get_args(SinkName)},

@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from roving._cpus import cpu_count
     from roving._init import config, init, reset
     from roving._runs.run import Run
-    from roving._runs.tracker import Status as RunStatus
+    from roving._runs.tracker import RunStatus
     from roving._submit import submit
     from roving.connection import Pipe
     from roving.futures import Executor

@@ -24,9 +24,7 @@ def attributes(
             return importlib.import_module(children[name])
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        namespace[name] = getattr(
-            importlib.import_module(homes[name]), {"RunStatus": "Status"}.get(name, name)
-        )
+        namespace[name] = getattr(importlib.import_module(homes[name]), name)
         return namespace[name]
 
     return get, lambda: sorted({*namespace, *homes, *children})

@@ -29,8 +29,10 @@ def submit(
     """
     options = {k: v for k, v in options.items() if v is not None or k not in _OF_GROUPS}
     if callable(what):
-        for key in options.keys() & _OF_GROUPS:
-            raise UsageError(f"{key} needs a command. For a function, submit `Ring(...).run`.")
+        if keys := options.keys() & _OF_GROUPS:
+            raise UsageError(
+                f"{min(keys)} needs a command. For a function, submit `Ring(...).run`."
+            )
         submission = Submission(on, options, getattr(what, "__name__", "function"))
         if submission.settings.discard and submission.entry.is_only_in_job:
             raise UsageError("discard would lose the function's value, which is one of its files.")

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import wait_until
 
-from roving.backends._base import Refusal
+from roving.backends._base import EngineError
 from roving.backends._kubernetes import api
-from roving.backends._kubernetes.states import Watcher
+from roving.backends._kubernetes.cluster import Watcher
 from roving.backends._options import KubernetesOptions
 
 pytestmark = pytest.mark.no_workers
@@ -63,7 +63,7 @@ def pod(name, version):
 def test_load_and_outages_are_ridden_out_and_a_refusal_is_not(server):
     server.answers += (429, {}), HANG_UP, (503, {}), (200, {"items": []}), (403, {"message": "no"})
     assert server.api.items("pods") == []
-    with pytest.raises(Refusal, match=r"Kubernetes says: no\. Ask the cluster's"):
+    with pytest.raises(EngineError, match=r"Kubernetes says: no\. Ask the cluster's"):
         server.api.items("pods")
 
 
@@ -78,14 +78,14 @@ def test_a_creation_whose_answer_was_lost_is_not_a_conflict(server):
         exists,
     )
     assert server.api.create(job) == pod("made", "1")
-    with pytest.raises(Refusal, match="exists"):
+    with pytest.raises(EngineError, match="exists"):
         server.api.create(job)
 
 
 def test_a_server_that_never_answers_is_named(server, monkeypatch):
     monkeypatch.setattr(api, "SECONDS_OF_FIRST_CONTACT", 0)
     server.answers.append(HANG_UP)
-    with pytest.raises(Refusal, match=r"does not answer at http://127\.0\.0\.1"):
+    with pytest.raises(EngineError, match=r"does not answer at http://127\.0\.0\.1"):
         server.api.items("pods")
 
 

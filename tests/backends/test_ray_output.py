@@ -4,24 +4,24 @@ import types
 
 import pytest
 
-from roving.backends._ray.drivers import _FIRST_LINE, RayLauncher
+from roving.backends._ray.drivers import _FIRST_LINE, RayDrivers
 
 pytestmark = pytest.mark.no_workers
 ANNOUNCEMENT = "Running entrypoint for job mine: exec python start.py\n"
 WRITES = ["Runtime env is setting up.\n", _FIRST_LINE, "one\n", "t", "wo\n"]
 
 
-def launcher_with_log(writes):
+def drivers_with_log(writes):
     async def tail(job):
         for text in writes:
             yield text
 
-    launcher = RayLauncher.__new__(RayLauncher)
-    launcher._dashboard = "http://head:8265"
-    launcher._client = types.SimpleNamespace(
+    drivers = RayDrivers.__new__(RayDrivers)
+    drivers._dashboard = "http://head:8265"
+    drivers._client = types.SimpleNamespace(
         tail_job_logs=tail, get_job_logs=lambda job: "".join(writes)
     )
-    return launcher
+    return drivers
 
 
 @pytest.mark.parametrize("follow", [False, True])
@@ -30,6 +30,6 @@ def test_output_is_the_commands_own_wherever_the_announcement_lands(place, follo
     writes = [*WRITES[:place], ANNOUNCEMENT, *WRITES[place:]]
     output, cursor = b"", {}
     for length in range(3, len(writes) + 1):  # Each look carries on from the last.
-        for _, news in launcher_with_log(writes[:length]).output("mine", follow, cursor):
+        for _, news in drivers_with_log(writes[:length]).output("mine", follow, cursor):
             output += news
     assert output == b"one\ntwo\n"

@@ -124,23 +124,65 @@ def test_the_doctor_says_that_ssh_needs_hosts(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_another_package_can_add_a_backend(tmp_path, scripts):
+PLUG_IN = """
+import functools, os, subprocess, sys
+from typing import NamedTuple
+import msgspec
+from roving.backends import INDEX_VARIABLE, Backend, JobStatus, WorkerJobs
+
+class Processes(WorkerJobs):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.jobs = {}
+    def listen_address(self):
+        return "127.0.0.1"
+    def submit(self, spec, count):
+        options = self.settings.options
+        for index in range(count):
+            own = {INDEX_VARIABLE: str(index), "GREETING": options.greeting * options.times}
+            job = subprocess.Popen(
+                [sys.executable, "-"], stdin=subprocess.PIPE, env=os.environ | own
+            )
+            with job.stdin:
+                job.stdin.write(spec.program)
+            self.jobs[str(job.pid)] = job
+        return list(self.jobs)[-count:]
+    def status(self, ids):
+        codes = {job: self.jobs[job].poll() for job in ids}
+        return {
+            job: JobStatus("running") if code is None else JobStatus.exited(code)
+            for job, code in codes.items()
+        }
+    def logs(self, job_id):
+        return ""
+    def cancel(self, ids):
+        for job in map(self.jobs.pop, ids):
+            job.kill()
+            job.wait()
+
+class Greeter(Backend):
+    class Options(BASE):
+        greeting: str = ""
+        times: int = 1
+    @functools.cached_property
+    def workers(self):
+        return Processes(self.settings)
+"""
+
+
+@pytest.mark.parametrize("base", ["NamedTuple", "msgspec.Struct, frozen=True"])
+def test_another_package_can_add_a_backend_with_plain_options(tmp_path, scripts, dry_run, base):
     (info := tmp_path / "extra-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[roving.backends]\ngreeter = extra:Greeter\n")
-    (tmp_path / "extra.py").write_text("""
-from typing import NamedTuple
-from roving.backends._local import LocalBackend
-from roving._config.schema import Text
-class Greeter(LocalBackend):
-    class Options(NamedTuple):
-        greeting: Text = ""
-    def equip(self, resources):
-        return {"GREETING": self.settings.options.greeting}, lambda: None
-""")
+    (tmp_path / "extra.py").write_text(PLUG_IN.replace("BASE", base))
     source = """
         import os, roving
-        roving.init("greeter", greeting="hello")
-        print(roving.Pool(1).apply(os.getenv, ("GREETING",)))
+        roving.init("greeter", greeting="hello", times="2")
+        with roving.Pool(1) as pool:
+            print(pool.apply(os.getenv, ("GREETING",)))
     """
-    assert scripts.output(source) == "hello"
+    assert scripts.output(source) == "hellohello"
+    assert "greeter runs only workers" in dry_run("--on", "greeter", status=2)
+    assert "times" in dry_run("--workers-on", "greeter", "--option", "times=x", status=2)
+    assert "ROVING_TIMES=3" in dry_run("--workers-on", "greeter", "--option", "times=3")

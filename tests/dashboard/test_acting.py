@@ -37,7 +37,7 @@ def test_an_ended_runs_name_is_free_at_once_and_each_submission_is_warned(client
     run = roving.Run("again")
     (project / "go").touch()
     # `status` would note the end in the index, and so tell the dashboard.
-    wait_until(lambda: not run._tracker.look(), "its job's end")
+    wait_until(lambda: not run._tracker.job_status(), "its job's end")
     assert client.call("runs", form)["warnings"] == first["warnings"] != []
 
 

@@ -12,32 +12,35 @@ from support import wait_until
 from roving._dashboard import futures, poller
 from roving._errors import Unreachable
 from roving._runs import index, lookup
-from roving.backends._base import JobStatus
-from roving.backends._local import LocalLauncher
+from roving.backends import InPlace, JobStatus, Settings
+from roving.backends._local.drivers import LocalDrivers
 
 pytestmark = pytest.mark.no_workers
 
 
-class Engine(LocalLauncher):
+class Engine(LocalDrivers):
     """It says what it is told to, and its jobs' errands really run."""
 
     def __init__(self):
-        self.status = JobStatus("running", host="node2")
+        self.settings = Settings()
+        self.answer = JobStatus("running", host="node2")
         self.is_answering = threading.Event()
         self.is_answering.set()
 
-    def look(self, job):
+    def status(self, job):
         self.is_answering.wait()
-        if isinstance(self.status, Exception):
-            raise self.status
-        return self.status
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        return self.answer
 
 
 @pytest.fixture
 def engine(project, monkeypatch):
     """With one run, `far`, whose folder is only in its job."""
     engine = Engine()
-    monkeypatch.setattr(lookup, "backend_of", lambda _: SimpleNamespace(launcher=lambda: engine))
+    monkeypatch.setattr(
+        lookup, "backend_of", lambda _: SimpleNamespace(drivers=engine, storage=InPlace())
+    )
     monkeypatch.setattr(poller, "_PAUSE_HERE", 0.01)
     monkeypatch.setattr(poller, "_SHORTEST_PAUSE", 0.01)
     folder = write_run("far", [{"step": 1, "loss": 2}], "from afar\n").rename(project / "in-job")
@@ -68,19 +71,19 @@ def test_folders_are_listed_as_they_stand_and_a_damaged_one_hides_no_other(clien
 
 
 def test_a_pending_run_has_its_engines_reason(client, engine):
-    engine.status = JobStatus("pending", "0/2 nodes are available: Insufficient cpu.")
+    engine.answer = JobStatus("pending", "0/2 nodes are available: Insufficient cpu.")
     far = client.when("far", "pending")
-    assert (far["target"], far["reason"]) == ("cluster", engine.status.reason)
+    assert (far["target"], far["reason"]) == ("cluster", engine.answer.reason)
     assert far["command"] == "python 'a b.py'"
     events = client.call(f"runs/{far['key']}/events")["events"]
     assert [each["text"] for each in events] == [
-        f"Pending: {engine.status.reason}",
+        f"Pending: {engine.answer.reason}",
         "Submitted to cluster.",
     ]
 
 
 def test_a_pending_run_does_not_show_its_predecessors_metrics(client, engine, project):
-    engine.status = JobStatus("pending")
+    engine.answer = JobStatus("pending")
     reused = {"local": str(project / "in-job"), "is_local": True, "earlier_logs": 1}
     index.save(replace(index.load("1"), **reused))
     far = client.when("far", "pending")
@@ -102,19 +105,19 @@ def test_a_folder_is_read_inside_its_job(client, engine, project):
     assert client.call(f"{run}/curves")["curves"][0]["y"] == [2]
     assert client.call(f"{run}/log", name="logs/output-000001.log")["lines"] == [[0, "from afar"]]
     client.call(f"{run}/log", name="link", status=404)
-    engine.status = JobStatus("ended", "was killed (OOMKilled)", exit_status=137)
+    engine.answer = JobStatus("ended", "was killed (OOMKilled)", exit_status=137)
     assert "OOMKilled" in client.when("far", "failed")["reason"]
     assert "The files of far are gone" in client.call(f"{run}/files")["note"]
 
 
 def test_a_run_on_a_target_that_is_down_is_not_said_to_be_running(client, engine):
     client.when("far", "running")
-    engine.status = Unreachable("The cluster cannot be reached.")
+    engine.answer = Unreachable("The cluster cannot be reached.")
     far = client.when("far", "unknown")
     assert (far["last_state"], far["reason"]) == ("running", "The cluster cannot be reached.")
     assert client.call("runs")["troubles"] == {"cluster": far["reason"]}
     client.call(f"runs/{far['key']}/stop", {}, status=503)
-    engine.status = JobStatus("running")
+    engine.answer = JobStatus("running")
     client.when("far", "running")
     assert client.call("runs")["troubles"] == {}
 

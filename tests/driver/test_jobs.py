@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 
 import psutil
@@ -9,8 +10,8 @@ import pytest
 from support import announce_and_block, announced_pid, block, die, first_time, is_gone, wait_until
 
 import roving
-from roving.backends._base import JobStatus
-from roving.backends._local import LocalBackend
+from roving.backends import JobStatus
+from roving.backends._local import LocalWorkers
 from roving.pool._backlog import MOST_HOSTS_LOST
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
@@ -74,7 +75,7 @@ def test_a_job_that_fails_before_it_calls_shows_its_log(monkeypatch, tmp_path):
     broken = tmp_path / "python"
     broken.write_text("#!/bin/sh\necho 'libpython: not found' >&2\nexit 127\n")
     broken.chmod(0o700)
-    monkeypatch.setattr(LocalBackend, "python", str(broken))
+    monkeypatch.setattr(sys, "executable", str(broken))
     message = r"(?s)cannot start.*exited with status 127.*libpython: not found"
     with roving.Pool(1) as pool, pytest.raises(roving.RovingError, match=message):
         pool.apply(abs, (1,))
@@ -91,9 +92,9 @@ def queue_that_never_moves(monkeypatch):
         return ids
 
     pending = JobStatus("pending", "insufficient cpu")
-    monkeypatch.setattr(LocalBackend, "submit", submit)
-    monkeypatch.setattr(LocalBackend, "watch", lambda self, ids: dict.fromkeys(ids, pending))
-    monkeypatch.setattr(LocalBackend, "stop", lambda self, ids: queued.difference_update(ids))
+    monkeypatch.setattr(LocalWorkers, "submit", submit)
+    monkeypatch.setattr(LocalWorkers, "status", lambda self, ids: dict.fromkeys(ids, pending))
+    monkeypatch.setattr(LocalWorkers, "cancel", lambda self, ids: queued.difference_update(ids))
     yield queued
     wait_until(lambda: not queued, "the pending jobs to be withdrawn")
 
@@ -146,11 +147,11 @@ def test_a_supervisor_imports_nothing_that_unpickles(scripts):
 def test_a_job_that_starts_after_its_driver_has_gone_ends_at_once(scripts, tmp_path):
     scripts.run("""
         import os, roving, support
-        from roving.backends._local import LocalBackend
+        from roving.backends._local import LocalWorkers
         def submit(self, spec, count):
             open("spec", "wb").write(spec.program)
             os._exit(0)
-        LocalBackend.submit = submit
+        LocalWorkers.submit = submit
         roving.Process(target=print).start()
         support.block()
     """)

@@ -178,7 +178,7 @@ def test_a_redone_point_has_only_its_own_metrics(monkeypatch):
     with RunFolder(Path(folder, "nested"), TRAINING) as training:
         training.append_metrics({"iteration": 7})
     with monkeypatch.context() as patch:
-        patch.setattr(type(Submission(None, {}, "a").launcher), "launch", lambda *_: "lost")
+        patch.setattr(type(Submission(None, {}, "a").drivers), "submit", lambda *_: "lost")
         assert sweep(command).metrics == {}
     Path("trial.sh").write_text(logs('{"new": 2}')[-1])
     assert (sweep(command).metrics, kept(folder)) == ({"new": 2}, ['{"old": 1}\n'])

@@ -130,7 +130,7 @@ def execute(
 ) -> None:
     """Run a command in a live run's job, and end with its status."""
     from roving._runs.run import Run
-    from roving.backends._base import Streams, WorkersJob
+    from roving.backends import Streams, WorkersJob
 
     found = Run(run, on)
     status = found.status() if job else found._tracker.summary()
@@ -143,10 +143,10 @@ def execute(
     }
     if job and job not in jobs:
         raise unknown("job", job, jobs) if jobs else RovingError(f"{run} has no workers' jobs.")
-    launcher, worker = found._tracker.launcher, jobs.get(job or "")
-    terminal = os.isatty(0) and os.isatty(1) and launcher.has_terminals
+    drivers, worker = found._tracker.drivers, jobs.get(job or "")
+    terminal = os.isatty(0) and os.isatty(1) and drivers.has_terminals
     with _raw_keys() if terminal else contextlib.nullcontext():
-        code = launcher.execute(
+        code = drivers.execute(
             found._tracker.entry.job, command, Streams(0, 1, 2, terminal), worker
         )
     sys.exit(code if code >= 0 else 128 - code)

@@ -97,7 +97,7 @@ def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
     """Leave a sweep running. If the cluster has no queue to hold runs back, a second copy of this
     command does so.
     """
-    if found.submission.launcher.queues:
+    if found.submission.drivers.queues:
         with found.taken():
             found.start(parallel)
         say("The same command without --detach waits for them, and makes the table.")

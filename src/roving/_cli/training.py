@@ -191,7 +191,7 @@ def send_along(path: str, named_by: str, submission: "Submission") -> str:
         return path
     if not (os.path.isabs(path) or os.path.relpath(path).startswith("..")):
         # Snapshots and runs are often ignored.
-        submission.backend.settings = settings._replace(include=(*settings.include, path))
+        submission.change_settings(include=(*settings.include, path))
     elif not settings.volume:
         raise UsageError(
             f"The job will not have {path}, which {named_by} names. Copy it into the working "

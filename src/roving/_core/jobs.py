@@ -33,7 +33,7 @@ from roving._core.worker_handle import Worker
 from roving._errors import RovingError
 from roving._messages import describe_exit, inform, notice, trace
 from roving._variables import RUN_DIR
-from roving.backends._base import Backend, JobSpec, JobStatus
+from roving.backends import Backend, JobSpec, JobStatus, WorkerJobs
 from roving.backends._remote_commands import write_all
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Job:
         name: str,
         worker_group: WorkerGroup,
         on_end: Callable[[Job], None] = lambda job: None,
-        engine: Engine | None = None,
+        poller: Poller | None = None,
     ) -> None:
         settings = worker_group.backend.settings
         self.name, self.worker_group, self._places = (
@@ -61,7 +61,7 @@ class Job:
         )
         self.workers: dict[str, Worker] = {}
         self.link: Link | None = None
-        self._settings, self._on_end, self._engine = settings, on_end, engine
+        self._settings, self._on_end, self._poller = settings, on_end, poller
         self._host = ""
         self._files: JobFiles | None = None
         self._submitted = time.time()
@@ -79,7 +79,7 @@ class Job:
 
     @property
     def id(self) -> str:
-        return self._engine.id_of(self.name) if self._engine else ""
+        return self._poller.id_of(self.name) if self._poller else ""
 
     @property
     def is_awaited(self) -> bool:
@@ -156,8 +156,8 @@ class Job:
     def on_link_closed(self, link: Link) -> None:
         self._closed = True
         self._timer.cancel()
-        if self._engine:
-            self._engine.hurry()
+        if self._poller:
+            self._poller.hurry()
         cause = "closed its connection"
         self._timer = loop.get().call_later(_SECONDS_FOR_ENGINES_REASON, self._lose, cause)
 
@@ -173,8 +173,8 @@ class Job:
         self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
         self.link.heard = False
         if self._silent_pings >= _PINGS_BEFORE_LOST:
-            if self._engine:
-                self._engine.suspect(self._host)
+            if self._poller:
+                self._poller.suspect(self._host)
             self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
             return
         self.link.send("ping")
@@ -233,17 +233,17 @@ _SHUTDOWN_SECONDS = 30
 _LONGEST_BETWEEN_CALLS = 5.0
 
 
-class Engine:
+class Poller:
     """Knows jobs by Roving's names. `on_status(name, status, log)` is called on the I/O thread."""
 
-    def __init__(self, backend: Backend, on_status: Callable[[str, JobStatus, str], None]) -> None:
-        self._backend, self._on_status = backend, on_status
+    def __init__(self, jobs: WorkerJobs, on_status: Callable[[str, JobStatus, str], None]) -> None:
+        self._jobs, self._on_status = jobs, on_status
         self._ids: dict[str, str] = {}
         self._statuses: dict[str, JobStatus] = {}
         self._unwanted: list[str] = []
-        self._last_look = self._last_news = 0.0
+        self._last_poll = self._last_news = 0.0
         self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="roving-engine", daemon=True).start()
+        threading.Thread(target=self._run, name="roving-poller", daemon=True).start()
 
     def submit(self, spec: JobSpec, names: list[str]) -> None:
         self._requests.put(lambda: self._submit(spec, names))
@@ -259,7 +259,7 @@ class Engine:
         self._requests.put(self._note_news)
 
     def suspect(self, host: str) -> None:
-        self._requests.put(lambda: self._backend.suspect(host))
+        self._requests.put(lambda: self._jobs.suspect(host))
 
     def call(
         self,
@@ -271,7 +271,7 @@ class Engine:
         """Open streams to a job that cannot call the driver, for as long as it has no link."""
 
         def keep_calling() -> None:
-            if stream := self._backend.stream(self.id_of(name)):
+            if stream := self._jobs.stream(self.id_of(name)):
                 return loop.call(adopt, stream)
             pause = 0.05
             while wanted() and (job_id := self._ids.get(name)):
@@ -279,7 +279,7 @@ class Engine:
                 loop.call(adopt, near)
                 try:
                     with loop.private(far):
-                        self._backend.relay(job_id, port, far)
+                        self._jobs.relay(job_id, port, far)
                 except OSError as error:
                     trace(f"No stream to the job {name}: {error}")
                 except RovingError as error:
@@ -299,24 +299,23 @@ class Engine:
     def _run(self) -> None:
         while True:
             try:
-                wait = max(0.0, self._next_look() - time.monotonic()) if self._ids else None
+                wait = max(0.0, self._next_poll() - time.monotonic()) if self._ids else None
                 request = self._requests.get(timeout=wait)
             except queue.Empty:
-                request = self._look
-                self._last_look = time.monotonic()
+                request = self._poll
+                self._last_poll = time.monotonic()
             try:
                 request()
                 if self._unwanted and self._requests.empty():  # Jobs often end together.
                     names, self._unwanted = self._unwanted, []
                     self._stop(names)
             except Exception as error:  # An engine that cannot answer says nothing of its jobs.
-                notice(f"The {self._backend.settings.backend} backend failed: {error}")
+                notice(f"The {self._jobs.settings.backend} backend failed: {error}")
 
-    def _next_look(self) -> float:
-        pause = min(
-            (self._last_look - self._last_news) / 2, self._backend.most_seconds_between_looks
-        )
-        return self._last_look + max(pause, self._backend.seconds_between_looks)
+    def _next_poll(self) -> float:
+        shortest, longest = self._jobs.poll_seconds
+        pause = min((self._last_poll - self._last_news) / 2, longest)
+        return self._last_poll + max(pause, shortest)
 
     def _note_news(self) -> None:
         self._last_news = time.monotonic()
@@ -324,7 +323,7 @@ class Engine:
     def _submit(self, spec: JobSpec, names: list[str]) -> None:
         self._note_news()
         try:
-            self._ids.update(zip(names, self._backend.submit(spec, len(names)), strict=True))
+            self._ids.update(zip(names, self._jobs.submit(spec, len(names)), strict=True))
         except Exception as error:
             refusal = JobStatus("ended", f"was refused. {error}", permanent=True)
             for name in names:
@@ -334,15 +333,15 @@ class Engine:
         for name in names:
             self._statuses.pop(name, None)
         if ids := [self._ids.pop(name) for name in names if name in self._ids]:
-            self._backend.stop(ids)
+            self._jobs.cancel(ids)
 
-    def _look(self) -> None:
-        statuses = self._backend.watch(list(self._ids.values()))
+    def _poll(self) -> None:
+        statuses = self._jobs.status(list(self._ids.values()))
         for name, job_id in self._ids.items():
             status = statuses.get(job_id)
             if status and status != self._statuses.get(name):
                 self._statuses[name] = status
-                log = self._backend.logs(job_id) if status.state == "ended" else ""
+                log = self._jobs.logs(job_id) if status.state == "ended" else ""
                 loop.call(self._on_status, name, status, "\n".join(log.splitlines()[-_LOG_LINES:]))
 
 
@@ -359,31 +358,31 @@ class Jobs:
     def __init__(self, backend: Backend) -> None:
         self._settings = backend.settings
         self._by_name: dict[str, Job] = {}
-        self._by_team: defaultdict[WorkerGroup, list[Job]] = defaultdict(list)
+        self._by_group: defaultdict[WorkerGroup, list[Job]] = defaultdict(list)
         self._refused: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
         self._explained: weakref.WeakKeyDictionary[WorkerGroup, str] = weakref.WeakKeyDictionary()
         own, self._job_credentials = tls.issue()
-        self._listener = Listener(backend.listen_address(), own, self, backend.settings)
+        self._listener = Listener(backend.workers.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
         if backend.isolated:
             file_sync.start()
-        self._engine = Engine(backend, self._on_status)
-        _stdlib.finalize(None, self._engine.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
+        self._poller = Poller(backend.workers, self._on_status)
+        _stdlib.finalize(None, self._poller.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
 
     def reserve(self, worker_group: WorkerGroup, size: int) -> None:
         """See that the team's jobs have places for `size` workers in all."""
         places = sum(
-            len(job.workers) + job.free_places for job in self._by_team.get(worker_group, ())
+            len(job.workers) + job.free_places for job in self._by_group.get(worker_group, ())
         )
         if size > places:
             self._submit(worker_group, math.ceil((size - places) / worker_group.workers_per_job))
 
     def place(self, worker_group: WorkerGroup, worker: Worker) -> None:
-        roomy = (job for job in self._by_team.get(worker_group, ()) if job.free_places)
+        roomy = (job for job in self._by_group.get(worker_group, ()) if job.free_places)
         (next(roomy, None) or self._submit(worker_group, 1)[0]).place(worker)
 
     def release(self, worker_group: WorkerGroup) -> None:
-        for job in list(self._by_team.get(worker_group, ())):
+        for job in list(self._by_group.get(worker_group, ())):
             job.release()
 
     def on_message(self, link: Link, message: Message) -> None:
@@ -401,9 +400,9 @@ class Jobs:
 
     def _submit(self, worker_group: WorkerGroup, count: int) -> list[Job]:
         name = here.new_name(f"{here.address.replace('/', '-')}-")
-        jobs = [Job(f"{name}-{n}", worker_group, self._on_end, self._engine) for n in range(count)]
+        jobs = [Job(f"{name}-{n}", worker_group, self._on_end, self._poller) for n in range(count)]
         self._by_name.update((job.name, job) for job in jobs)
-        self._by_team[worker_group] += jobs
+        self._by_group[worker_group] += jobs
         if worker_group.bundle:
             self._listener.bundles[worker_group.bundle.digest] = worker_group.bundle
         program = join_script.program(
@@ -430,10 +429,10 @@ class Jobs:
 
     def _hand_over(self, spec: JobSpec, jobs: list[Job]) -> None:
         if any(job.name in self._by_name for job in jobs):
-            self._engine.submit(spec, [job.name for job in jobs])
+            self._poller.submit(spec, [job.name for job in jobs])
             for job in jobs:
                 if job.name not in self._by_name:
-                    self._engine.stop(job.name)
+                    self._poller.stop(job.name)
 
     def _on_status(self, name: str, status: JobStatus, log: str) -> None:
         if not (job := self._by_name.get(name)):
@@ -444,7 +443,7 @@ class Jobs:
             self._explain_soon(job.worker_group)
         if status.state == "running" and self._first_port and job.status.state != "running":
             port = self._first_port + int(name.rpartition("-")[2])
-            self._engine.call(name, port, self._listener.adopt, lambda: job.is_awaited)
+            self._poller.call(name, port, self._listener.adopt, lambda: job.is_awaited)
         job.on_status(status, log)
 
     def _explain_soon(self, worker_group: WorkerGroup) -> None:
@@ -452,12 +451,12 @@ class Jobs:
 
     def _explain(self, worker_group: WorkerGroup, otherwise: str = "") -> None:
         waiting = [
-            job for job in self._by_team.get(worker_group, ()) if not job.link and job.workers
+            job for job in self._by_group.get(worker_group, ()) if not job.link and job.workers
         ]
         reasons = Counter(filter(None, (job.status.reason for job in waiting)))
         if not waiting or not (reasons or otherwise):
             return
-        total = sum(len(job.workers) for job in self._by_team[worker_group])
+        total = sum(len(job.workers) for job in self._by_group[worker_group])
         pending = sum(len(job.workers) for job in waiting)
         reason = reasons.most_common(1)[0][0] if reasons else otherwise
         kind = f"replicas of {worker_group.role}" if worker_group.role else "workers"
@@ -468,7 +467,7 @@ class Jobs:
 
     def _on_end(self, job: Job) -> None:
         del self._by_name[job.name]
-        self._by_team[job.worker_group].remove(job)
-        if not self._by_team[job.worker_group]:
-            del self._by_team[job.worker_group]
-        self._engine.stop(job.name)
+        self._by_group[job.worker_group].remove(job)
+        if not self._by_group[job.worker_group]:
+            del self._by_group[job.worker_group]
+        self._poller.stop(job.name)

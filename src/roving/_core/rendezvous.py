@@ -14,7 +14,7 @@ from roving._errors import RovingError
 from roving._runner.ports import SECONDS_TO_REACH
 
 if TYPE_CHECKING:
-    from roving.backends._base import Backend
+    from roving.backends import Backend
 
 _SECONDS_HALF_STARTED = 600.0
 

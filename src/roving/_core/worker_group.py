@@ -9,8 +9,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from roving import _init, _stdlib
-from roving import backends as _backends
+from roving import _init, _stdlib, backends
 from roving._config.resources import Resources
 from roving._core import control, loop, path_mapping
 from roving._core.spawn import Launch
@@ -18,7 +17,7 @@ from roving._core.worker_handle import Worker
 from roving._cpus import cpu_count
 from roving._errors import RovingError
 from roving._variables import RUN_DIR, SNAPSHOT
-from roving.backends._base import Backend, SharedDiskBackend
+from roving.backends import Backend, SharedDiskWorkerJobs
 
 if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle
@@ -52,19 +51,28 @@ def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
     settings, targets = (settings, []) if settings else _init.load(_init.arguments)
     with _connecting:
         if (key := repr(settings)) not in _connected:
-            backend, jobs = _backends.create(settings, targets), None
-            if not backend.direct:
+            backend, jobs = backends.create(settings, targets), None
+            if settings.supervised or not backend.is_here:
                 from roving._core import reporting, versions
                 from roving._core.jobs import Jobs
 
-                if backend.isolated and not isinstance(backend, SharedDiskBackend):
-                    bundle_for(backend)  # A refusal should not wait for an image to be built.
-                backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
+                backend = _prepare(backend)
                 jobs = Jobs(backend)
                 reporting.serve()
                 versions.serve()
             _connected[key] = backend, jobs
         return _connected[key]
+
+
+def _prepare(backend: Backend) -> Backend:
+    """Prepare a backend. The code is packed first, so a refusal need not wait for an image."""
+    ships_code = backend.isolated and not isinstance(backend.workers, SharedDiskWorkerJobs)
+    if ships_code:
+        bundle_for(backend)
+    prepared = backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
+    if ships_code:
+        _bundles[prepared] = _bundles.pop(backend)
+    return prepared
 
 
 def bundle_for(backend: Backend) -> Bundle:
@@ -83,7 +91,7 @@ def bundle_for(backend: Backend) -> Bundle:
         return bundle
 
 
-def _freeze_for(backend: SharedDiskBackend) -> FrozenCode | None:
+def _freeze_for(backend: Backend, jobs: SharedDiskWorkerJobs) -> FrozenCode | None:
     """The code for workers on a shared disk: the driver's own, or else fixed as a parcel's is."""
     from roving._bundle import freezing
     from roving._bundle.bundle import Bundle
@@ -95,14 +103,14 @@ def _freeze_for(backend: SharedDiskBackend) -> FrozenCode | None:
         is_stale = bundle and not (is_script or bundle.is_current())
         if backend.settings.ship and (not code or is_stale):
             bundle = Bundle.of_code(backend.settings, backend.host_folders())
-            folder = os.path.join(backend.shared_folder(), f"code-{os.urandom(4).hex()}")
+            folder = os.path.join(jobs.shared_folder(), f"code-{os.urandom(4).hex()}")
             try:
                 freezing.lay_out(bundle.data, bundle.manifest, folder)
             except OSError as error:
                 raise RovingError(f"Cannot write {folder}: {error.strerror}.") from None
             _frozen[backend] = bundle, (code := FrozenCode(folder))
         seen = [code.folder] if code else []
-        backend.expose(code.origins if code else {}, [*seen, os.environ.get(RUN_DIR, "")])
+        jobs.expose(code.origins if code else {}, [*seen, os.environ.get(RUN_DIR, "")])
         return code
 
 
@@ -124,8 +132,8 @@ class WorkerGroup:
         self.role = role
         self.resources = resources.or_else(self.backend.settings.worker_resources)
         self.workers_per_job = min(most, self.backend.settings.workers_per_job)
-        if isinstance(self.backend, SharedDiskBackend):
-            self._code = _freeze_for(self.backend)
+        if isinstance(self.backend.workers, SharedDiskWorkerJobs):
+            self._code = _freeze_for(self.backend, self.backend.workers)
         self.bundle = self._make_bundle() if self.backend.isolated else None
         self._share_of_cpus: int | None = None
         control.open_socket()
@@ -134,7 +142,7 @@ class WorkerGroup:
         from roving._bundle import library
         from roving._bundle.bundle import LibraryBundle
 
-        if isinstance(self.backend, SharedDiskBackend):
+        if isinstance(self.backend.workers, SharedDiskWorkerJobs):
             return LibraryBundle(library.for_workers(), self._code)
         return bundle_for(self.backend)
 
@@ -156,7 +164,9 @@ class WorkerGroup:
         variables = {**settings.variables(), **settings.secrets(), **variables}
         if self._code:
             variables[SNAPSHOT] = self._code.folder
-        environment, give_back = ({}, None) if self.bundle else self.backend.equip(self.resources)
+        environment, give_back = (
+            ({}, None) if self.bundle else self.backend.workers.equip(self.resources)
+        )
         launch = Launch(
             module,
             arguments,

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from roving import backends as _backends
+from roving import backends
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._groups.spec import MOST_REPLICAS
 from roving._runner.job_runner import problem_with
@@ -65,7 +65,7 @@ class Rejected(UsageError):
 
 def targets() -> dict[str, Any]:
     settings, named = lookup.settings_of(None)
-    names = dict.fromkeys([settings.target, *named, *_backends._BUILT_IN])
+    names = dict.fromkeys([settings.target, *named, *backends.names()])
     return {"default": settings.target, "targets": list(names)}
 
 

@@ -110,9 +110,10 @@ class StatusPoller:
             self._ask(watched)
 
     def _ask(self, watched: _Watched) -> None:
-        is_here = watched.entry.settings.get("backend", "local") == "local"
+        is_here = False
         self._asking_since = watched.asked = time.time()
         try:
+            is_here = watched.entry.backend_class.is_here
             summary = Tracker(watched.entry).summary()
         except Exception as error:  # Engines' own clients raise what they like.
             is_ours = isinstance(error, RovingError)

@@ -24,7 +24,7 @@ from roving._runs import outputs
 from roving._runs.index import Entry
 from roving._runs.record import Record, as_record
 from roving._runs.tracker import Tracker
-from roving.backends._base import Launcher, Streams
+from roving.backends import DriverJobs, Streams
 
 _NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 _LARGEST_RECORD = 1 << 20
@@ -94,16 +94,16 @@ class Folder:
 class FolderInJob(Folder):
     """Each call is one `exec` of the engine's, and only the bytes that were asked for travel."""
 
-    def __init__(self, root: str, launcher: Launcher, job: str) -> None:
+    def __init__(self, root: str, drivers: DriverJobs, job: str) -> None:
         super().__init__(root)
-        self._launcher, self._job = launcher, job
+        self._drivers, self._job = drivers, job
 
     def _have_reader_do(self, function: str, *arguments: Any) -> tuple[int, bytes]:
         source = resources.files(__package__).joinpath("reader.py").read_text()
-        command = [self._launcher.python, "-I", "-c", source, json.dumps([function, *arguments])]
+        command = [self._drivers.python, "-I", "-c", source, json.dumps([function, *arguments])]
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as said:
             streams = Streams(None, output.fileno(), said.fileno())
-            status = self._launcher.execute(self._job, command, streams)
+            status = self._drivers.execute(self._job, command, streams)
             output.seek(0)
             said.seek(0)
             if status or not (head := output.readline()):
@@ -131,9 +131,9 @@ class Whereabouts:
             return Folder(entry.local)
         run = Tracker(entry)
         if state in ("checking", "unknown"):
-            state = status.state if (status := run.look()) else "ended"
+            state = status.state if (status := run.job_status()) else "ended"
         if state == "running" and entry.folder:
-            return FolderInJob(entry.folder, run.launcher, entry.job)
+            return FolderInJob(entry.folder, run.drivers, entry.job)
         return self._copy_of(entry).folder(run, state)
 
     def close(self) -> None:
@@ -184,7 +184,7 @@ class _Copy:
     def _download(self, run: Tracker, destination: Path) -> None:
         try:
             # A single file would be sent even if it were a link out of the folder.
-            outputs.download(run.entry, run.launcher.storage, "", str(destination))
+            outputs.download(run.entry, run.backend.storage, "", str(destination))
             self._is_whole = True
         except Unreachable:
             raise
@@ -195,9 +195,9 @@ class _Copy:
         self._next_copy = time.monotonic() + _SECONDS_BETWEEN_COPIES
 
     def _take_output(self, run: Tracker, logs: Path) -> None:
-        if run.look():
+        if run.job_status():
             logs.mkdir(parents=True, exist_ok=True)
             with (logs / LOG_NAME.format(1)).open("ab") as log:
-                for _, data in run.launcher.output(run.entry.job, False, self._cursor):
+                for _, data in run.drivers.output(run.entry.job, False, self._cursor):
                     log.write(data)
         self._next_output = time.monotonic() + _SECONDS_BETWEEN_OUTPUTS

@@ -149,7 +149,7 @@ def _metadata(metadata: Field, target: Target) -> dict[str, Any]:
     if field := metadata["name"] or metadata["generateName"]:
         suffix = os.urandom(3).hex()[:5] if field.key == "generateName" else ""
         name = _label(field, suffix, "[a-z]")
-        options["name"] = target.launcher.valid_name(name)
+        options["name"] = target.drivers.valid_name(name)
         if options["name"] != name and "name" not in target.given:
             field.note(f"is too long for {target.name}, so the run is {options['name']}.")
     elif "name" not in target.given:
@@ -319,7 +319,7 @@ def _image(field: Field, target: Target) -> str:
     if field and not re.fullmatch(r"[\w.:-]+(/[a-z0-9._-]+)*(:[\w.-]+)?(@\w+:\w+)?", field.text()):
         field.must_be("an image's name, such as registry.example.com/team/app:1.0")
     if not target.takes_images:
-        target.cannot_honour(field, target.launcher.refuses["image"])
+        target.cannot_honour(field, target.drivers.refuses["image"])
         return ""
     # Every container has an image, so one that is given could never be a mere default.
     scheme = "docker://" if target.has_apptainer else ""
@@ -403,7 +403,7 @@ def _literal(word: str) -> str:
 
 def _workdir(field: Field, target: Target) -> str:
     folder = field.text()
-    is_here = target.launcher.storage.is_shared and os.path.isdir(folder)
+    is_here = target.backend.storage.is_shared and os.path.isdir(folder)
     if target.takes_images or is_here or not folder.startswith("/"):
         return folder
     target.cannot_honour(field, "it is a folder of the image. The working folder is used")

@@ -131,7 +131,7 @@ def _draft(field: Field, default_command: list[list[str]], target: Target) -> Dr
     else:
         program, arguments, folder = target.entrypoint_of(image, field)
         command, workdir = program + arguments, workdir or folder
-    if "volume" in values and not (target.launcher.has_images or image):
+    if "volume" in values and not (target.backend.has_images or image):
         target.cannot_honour(own["volume"], "nothing is mounted outside an image")
         del values["volume"]
     if "pod_template" in values:

@@ -8,19 +8,20 @@ from typing import Any
 
 import msgspec
 
-from roving import backends as _backends
+from roving import backends
+from roving._config.fields import values_of
 from roving._config.resources import Resources
+from roving._config.schema import DRIVER_KEYS
 from roving._errors import RovingError, UsageError
 from roving._groups import spec
 from roving._groups.spec import Group, Role
 from roving._messages import inform, notice
 from roving._runs import lookup, targets
 from roving._runs.submission import Submission, stem_of
-from roving.backends._base import Backend
+from roving.backends import Backend
 
 _CONDUCTOR = "roving._groups.controller"
 _MEGABYTES_UNLESS_TOLD = 1024
-_OF_AN_ALLOCATION = "partition", "account", "qos", "constraint", "gpu_type", "sbatch"
 
 
 class GroupSubmission(Submission):
@@ -31,14 +32,13 @@ class GroupSubmission(Submission):
         on, first = self._options.pop("on", None), group.roles[0]
         super().__init__(on, self._options, stem_of(first.command))
         self._shown_command = first.command
-        self.backend.builds_for_project = False
         self._role_backends = {role.name: self._backend_of(role) for role in group.roles}
-        self.backend.settings = self.settings._replace(**self._size_of_job())
+        self.change_settings(**self._size_of_job())
         if self.settings.nodes > 1:
             self._lift_settings_to_allocation()
 
     def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
-        return targets.Targets(given, cleared=["image"])
+        return targets.Targets(given, image="")
 
     @classmethod
     def ready(cls, group: Group, options: Mapping[str, Any]) -> "GroupSubmission":
@@ -46,7 +46,8 @@ class GroupSubmission(Submission):
         submission = cls(group, options)
         submission._prepare_roles()
         try:
-            submission.backend.prepare(submission.extras)
+            prepared = submission.backend.prepare(submission.extras, for_project=False)
+            submission.targets.driver = prepared
         except RovingError as error:
             target = submission.settings.target
             notice(
@@ -73,16 +74,16 @@ class GroupSubmission(Submission):
         given |= {"image": role.image} if role.image else {}
         if "volume" in role.settings:
             given["volume"] = [*workers.volume, *role.settings["volume"]]
-        return _backends.create(*targets.load(given))
+        return backends.create(*targets.load(given))
 
     def _prepare_roles(self) -> None:
         prepared: dict[str, Backend] = {}
         if self.settings.up and not self.settings.dry_run:
-            self.targets.workers.launcher().up()
+            self.targets.workers.drivers.up()
         for role in self._group.roles:
             backend = self._role_backends[role.name]
-            if prepared.setdefault(key := repr(backend.settings), backend) is backend:
-                backend.prepare(())
+            if (key := repr(backend.settings)) not in prepared:
+                prepared[key] = backend.prepare(())
             self._role_backends[role.name] = backend = prepared[key]
             self._roles[role.name] = backend.settings
 
@@ -94,9 +95,12 @@ class GroupSubmission(Submission):
                 inform(f"  {key}: {json.dumps(value)}")
 
     def _lift_settings_to_allocation(self) -> None:
-        """Its steps cannot have their own."""
-        for key in _OF_AN_ALLOCATION:
-            roles = [r for r in self._group.roles if key != "gpu_type" or self._needs(r).gpu]
+        """Give the allocation the options that the roles name, and cannot have for themselves."""
+        bound: dict[str, list[Role]] = {}
+        for role in self._group.roles:
+            for key in self.drivers.allocation_options(self._needs(role)):
+                bound.setdefault(key, []).append(role)
+        for key, roles in bound.items():
             if not any(key in role.settings for role in roles):
                 continue
             values = {getattr(self._role_backends[r.name].settings.options, key) for r in roles}
@@ -105,8 +109,8 @@ class GroupSubmission(Submission):
                     f"The roles differ in {key}, but --nodes makes one allocation for them all. "
                     "Give them the same, or leave --nodes out."
                 )
-            options = self.settings.options._replace(**{key: values.pop()})
-            self.backend.settings = self.settings._replace(options=options)
+            options = self.backend.Options(**values_of(self.settings.options) | {key: values.pop()})
+            self.change_settings(options=options)
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
         """The targets are `ready` already, since the plan that is packed names the images."""
@@ -117,7 +121,7 @@ class GroupSubmission(Submission):
         values["env"] = list(self.settings.variables())  # The conductor has the values.
         # Even on this machine a replica is a job, so that a laptop rehearses the real thing.
         values["supervised"] = True
-        return {k: v for k, v in values.items() if k not in targets.OF_THE_DRIVER}
+        return {k: v for k, v in values.items() if k not in DRIVER_KEYS}
 
     def _needs(self, role: Role) -> Resources:
         defaults = self._role_backends[role.name].settings.worker_resources

@@ -9,16 +9,16 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from roving import _init
-from roving import backends as _backends
-from roving._bundle.images import Entrypoint, look_up
+from roving import _init, backends
+from roving._bundle.images import Entrypoint
 from roving._config import Rule, Settings
+from roving._config.fields import fields_of
 from roving._config.sources import types_of
 from roving._errors import RovingError, UsageError
 from roving._groups.fields import Field, nearest
 from roving._groups.spec import CHIEFS, MOST_REPLICAS, SERVERS, Group, Restart, Role
 from roving._runs.files import safe_name
-from roving.backends._base import Backend
+from roving.backends import Backend
 
 SET_BY_ROVING = frozenset(
     {"TF_CONFIG", "JAX_COORDINATOR_ADDRESS"}
@@ -30,7 +30,6 @@ OF_A_ROLE = "cpu", "gpu", "memory", "image"
 
 _CHOOSERS = "on", "backend"
 _CHOOSER_OF_REPLICAS = "workers_on"
-_RUNSCRIPT = "/.singularity.d/runscript"
 
 
 class Target:
@@ -52,7 +51,7 @@ class Target:
             if (value := self._read(key, field)) is not None:
                 self.given[key] = value
         if "image" in self.given and not self.takes_images:
-            given["image"].wrong(f"cannot be set on {self.name}: {self.launcher.refuses['image']}.")
+            given["image"].wrong(f"cannot be set on {self.name}: {self.drivers.refuses['image']}.")
         variables = (*self.options.get("env", ()), *self.given.get("env", ()))
         self.options |= self.given | ({"env": _each_once(variables)} if variables else {})
         self._defaults = {key: self.options.pop(key) for key in OF_A_ROLE if key in self.options}
@@ -62,7 +61,7 @@ class Target:
     def _backend_by(self, chooser: Field | None, otherwise: str) -> Backend:
         name = chooser.text() if chooser else otherwise
         try:
-            return _backends.create(
+            return backends.create(
                 *_init.load(_init.arguments | ({"backend": name} if name else {}))
             )
         except UsageError as error:
@@ -70,16 +69,16 @@ class Target:
                 raise
             chooser.wrong(f"cannot be used: {error}")
             self._is_known = False
-            return _backends.create(Settings())
+            return backends.create(Settings())
 
     def _learn(self, backend: Backend) -> None:
         """Of the backend that is to run the replicas."""
-        self._settings, self.launcher = backend.settings, backend.launcher()
+        self.backend, self._settings, self.drivers = backend, backend.settings, backend.drivers
         self.name = self._settings.target
-        self.own_keys: tuple[str, ...] = backend.Options._fields
-        others = _backends.option_types(self._settings.backend).values()
+        self.own_keys = tuple(fields_of(backend.Options))
+        others = backends.option_types(self._settings.backend).values()
         self.types = types_of(*others, backend.Options)
-        self.takes_images = "image" not in self.launcher.refuses
+        self.takes_images = "image" not in self.drivers.refuses
         self.has_pods = "pod_template" in self.own_keys
         self.has_apptainer = "apptainer" in self.own_keys
 
@@ -96,8 +95,8 @@ class Target:
         return value
 
     def _can_honour(self, key: str, field: Field) -> bool:
-        if key in self.launcher.refuses:
-            self.cannot_honour(field, self.launcher.refuses[key])
+        if key in self.drivers.refuses:
+            self.cannot_honour(field, self.drivers.refuses[key])
         elif key not in (*Settings._fields, *self.own_keys):
             self.cannot_honour(field, "it is another backend's setting")
         else:
@@ -105,8 +104,8 @@ class Target:
         return False
 
     def _check_name(self, name: str, field: Field) -> None:
-        if (valid := self.launcher.valid_name(safe_name(name))) != name:
-            field.wrong(f"is {name!r}, but on {self.name}, {self.launcher.name_rule}: {valid!r}.")
+        if (valid := self.drivers.valid_name(safe_name(name))) != name:
+            field.wrong(f"is {name!r}, but on {self.name}, {self.drivers.name_rule}: {valid!r}.")
 
     def cannot_honour(self, field: Field, reason: str) -> None:
         field.note(f"is not honoured on {self.name}: {reason}.")
@@ -147,8 +146,6 @@ class Target:
             lack = f", and {self.name} runs no image" if field["image"] else ""
         elif not image:
             lack = ""
-        elif self.has_apptainer:
-            return Entrypoint([_RUNSCRIPT], [], "")
         elif isinstance(answer := self._look_up(image), RovingError):
             lack = f", and that of {image} is not known: {answer}"
         elif answer.program or answer.default_arguments or has_arguments:
@@ -161,9 +158,10 @@ class Target:
 
     def _look_up(self, image: str) -> Entrypoint | RovingError:
         if image not in self._entrypoints:
-            engine, platform = self.own_setting("docker_host"), self.own_setting("platform")
+            own = {key: self.own_setting(key) for key in self.own_keys}
+            backend = self.backend.replace(options=self.backend.Options(**own))
             try:
-                self._entrypoints[image] = look_up(image, engine, platform)
+                self._entrypoints[image] = backend.entrypoint_of(image)
             except RovingError as error:
                 self._entrypoints[image] = error
         return self._entrypoints[image]

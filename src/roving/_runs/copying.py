@@ -3,13 +3,15 @@
 import os
 import re
 
-from roving import backends as _backends
+from roving import backends
 from roving._config.sources import restore
 from roving._errors import UsageError
 from roving._runs import index, lookup
-from roving.backends._base import Launcher
+from roving.backends import Backend
 
 _ON_CLAIM = re.compile(r"([^/:.~][^/:]*):(.*)", re.DOTALL)
+_DEFAULT_TARGET = "kubernetes"
+"""What CLAIM:PATH means when nothing names a target, as it did in Fiber."""
 
 
 def copy(source: str, destination: str, on: str | None, image: str | None) -> None:
@@ -21,7 +23,7 @@ def copy(source: str, destination: str, on: str | None, image: str | None) -> No
             "Begin a local path that holds ':' with './'."
         )
     name, is_upload = remote[1], remote is sides[1]
-    storage = _launcher(name, on, image).storage
+    storage = _backend_for(name, on, image).storage
     missing = UsageError(f"Cannot copy {source}: there is no such file or folder.")
     if is_upload and not os.path.exists(source):
         raise missing
@@ -36,18 +38,18 @@ def copy(source: str, destination: str, on: str | None, image: str | None) -> No
             raise missing from None
 
 
-def _launcher(claim: str, on: str | None, image: str | None) -> Launcher:
-    """The last run that used the claim knows its cluster, and an image that can be pulled there."""
+def _backend_for(claim: str, on: str | None, image: str | None) -> Backend:
+    """Choose a backend. The claim's last run knows its cluster, and an image that works there."""
     settings, targets = lookup.settings_of(on)
     users = [
         entry
         for entry in index.entries()
         if entry.volume_source == claim and on in (None, entry.target)
     ]
-    last = restore(users[-1].settings, _backends.option_types) if users else None
-    if not on and settings.backend not in _backends.WITH_FILES:
-        settings = last or lookup.settings_of(_backends.WITH_FILES[0])[0]
+    last = restore(users[-1].settings, backends.option_types) if users else None
+    if not on and not backends.create(settings, targets).storage.opens_volumes:
+        settings = last or lookup.settings_of(_DEFAULT_TARGET)[0]
     settings = settings._replace(
         image=image or settings.image or ((last.image or last.base_image) if last else "")
     )
-    return _backends.create(settings, targets).launcher()
+    return backends.create(settings, targets)

@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from roving import _init
-from roving import backends as _backends
+from roving import _init, backends
 from roving._bundle.requirements import names_needed, release
 from roving._core import versions
 from roving._errors import RovingError, UsageError
 from roving._runner import probe
 from roving._runs import lookup
-from roving.backends._base import Backend
+from roving.backends import Backend
 from roving.connection import Pipe
 from roving.process import Process
 
@@ -32,7 +31,7 @@ class Finding(NamedTuple):
 
 def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
     settings, targets = lookup.settings_of(on, options)
-    backend = _backends.create(settings, targets)
+    backend = backends.create(settings, targets)
     ours = probe.facts([])  # Before an engine's client can add to the path.
     findings = [_can_launch(backend)]
     patience = min(backend.settings.start_timeout, _SECONDS_TO_WAIT)
@@ -61,22 +60,22 @@ def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
 
 def _can_launch(backend: Backend) -> Finding:
     try:
-        backend.launcher().check()
+        backend.drivers.check()
     except RovingError as error:
         return Finding("problem", "Access", str(error), _TRY_AGAIN)
     return Finding("ok", "Access", f"{backend.settings.target} answers, and lets you start runs.")
 
 
 def _visit(backend: Backend) -> list[Facts | str]:
-    launcher = backend.launcher()
     folders = [""] + [
-        launcher.storage.path_of(volume)
+        backend.storage.path_of(volume)
         for volume in backend.settings.volumes
         if not volume.read_only
     ]
-    folders += [os.getcwd()] * launcher.storage.is_shared * (not backend.isolated)
+    if backend.storage.is_shared and not backend.isolated:
+        folders.append(os.getcwd())
     visits = []
-    for _ in range(backend.unlike_hosts()):
+    for _ in range(backend.workers.count_host_kinds()):
         here, there = Pipe()
         visits.append(
             (Process(target=probe.answer, args=(there, folders), name="The worker"), here)

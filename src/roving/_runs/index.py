@@ -12,13 +12,14 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
+from roving import backends
+from roving._config import Settings
 from roving._errors import RovingError
 from roving._messages import notice
 from roving._runs.files import write_whole
 from roving._variables import home
 from roving.backends._storage import Place
 
-_NAME_A_CLUSTER = "backend", "context", "namespace", "hosts", "address"
 _LOCKS = 256
 
 
@@ -75,6 +76,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     slot: int | None = None
     images_of_roles: list[str] = []
     """A group's programs run in these, and not in that of its settings."""
+
+    @property
+    def backend_class(self) -> type[backends.Backend]:
+        return backends.find(self.settings.get("backend", Settings().backend))
 
     @property
     def place(self) -> Place:
@@ -244,10 +249,13 @@ def reserving(entry: Entry) -> Iterator[None]:
 
 
 def sharing_folder_with(new: Entry) -> list[Entry]:
+    """List the other runs that have the same run folder, here or on a cluster's volume."""
+    keys = ("backend", *new.backend_class.cluster_options) if new.is_on_remote_volume else ()
+
     def place(entry: Entry) -> object:
         if not entry.is_on_remote_volume:
             return entry.local or entry.id
-        cluster = [json.dumps(entry.settings.get(key)) for key in _NAME_A_CLUSTER]
+        cluster = [json.dumps(entry.settings.get(key)) for key in keys]
         return cluster, entry.volume, entry.folder
 
     return [entry for entry in entries() if entry.id != new.id and place(entry) == place(new)]

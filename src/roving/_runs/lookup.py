@@ -8,18 +8,14 @@ from typing import Any
 
 import msgspec
 
-from roving import _init
-from roving import backends as _backends
+from roving import _init, backends
 from roving._config import Settings
 from roving._config.sources import restore
 from roving._errors import UsageError, unknown
 from roving._runs import index
 from roving._runs.files import RUNS, as_path
 from roving._runs.index import Entry
-from roving.backends._base import Backend
-
-# Its submitter's way to the cluster may mean nothing on another machine.
-_OF_THE_CLIENT = "context", "docker_host", "ssh_options", "address", "dashboard", "token_file"
+from roving.backends import Backend
 
 
 def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
@@ -35,8 +31,9 @@ def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
         raise UsageError(
             f"{run} is a sweep. Name one of its runs, such as {members[0]}: see `roving ls`."
         )
-    for folder in () if on else folders:
-        if any(os.path.exists(f"{folder}/{name}") for name in ("run.json", "metrics.jsonl")):
+    for folder in folders:
+        files = f"{folder}/run.json", f"{folder}/metrics.jsonl"
+        if not on and any(map(os.path.exists, files)):
             name = os.path.basename(folder)
             return Entry(name=name, id="", created=0, command=[], local=folder, is_local=True)
     elsewhere = on_engine(on)
@@ -70,14 +67,16 @@ def is_used_here(entry: Entry) -> bool:
 def on_engine(on: str | None) -> list[Entry]:
     """The runs that a target's engine knows, whoever submitted them. Oldest first."""
     found = []
-    settings, targets = settings_of(on)
-    reach = {k: v for k, v in settings.changed().items() if k in (*_OF_THE_CLIENT, "namespace")}
-    for job, note in _backends.create(settings, targets).launcher().notes().items():
+    backend = backends.create(*settings_of(on))
+    # The submitter's way to the cluster may mean nothing on this machine.
+    of_client = backend.client_options
+    reach = {key: value for key, value in backend.settings.changed().items() if key in of_client}
+    for job, annotation in backend.drivers.annotations().items():
         try:
-            entry = msgspec.json.decode(note, type=Entry)
+            entry = msgspec.json.decode(annotation, type=Entry)
         except msgspec.DecodeError:
             continue
-        theirs = {key: value for key, value in entry.settings.items() if key not in _OF_THE_CLIENT}
+        theirs = {key: value for key, value in entry.settings.items() if key not in of_client}
         local = entry.local if entry.has_folder_here else free_folder(RUNS / entry.name, entry.id)
         changes = {"job": job, "is_foreign": True, "local": local, "settings": theirs | reach}
         if entry.has_changes_away:  # Its submitter's working folder is not ours to write in.
@@ -96,8 +95,8 @@ def settings_of(on: str | None, options: Mapping[str, Any] = {}) -> tuple[Settin
 
 
 def backend_of(entry: Entry) -> Backend:
-    settings = restore(entry.settings, _backends.option_types)
-    return _backends.create(settings._replace(target=entry.target))
+    settings = restore(entry.settings, backends.option_types)
+    return backends.create(settings._replace(target=entry.target))
 
 
 def free_folder(wanted: Path, run_id: str) -> str:

@@ -19,7 +19,7 @@ from roving._runner import changes, run_record
 from roving._runs.files import writing
 from roving._runs.index import Entry
 from roving._runs.record import read_record
-from roving.backends._base import Launcher
+from roving.backends import DriverJobs
 from roving.backends._remote_commands import NotThere
 from roving.backends._storage import Files, Gone, Storage
 
@@ -165,9 +165,9 @@ def _first_few(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
 
 
-def keep_engines_log(entry: Entry, launcher: Launcher) -> None:
+def keep_engines_log(entry: Entry, drivers: DriverJobs) -> None:
     """Save what a job printed before it had a run folder, which says why it got no further."""
-    if output := b"".join(data for _, data in launcher.output(entry.job, False, {})):
+    if output := b"".join(data for _, data in drivers.output(entry.job, False, {})):
         path = Path(entry.local, "logs", run_record.LOG_NAME.format(count_logs(entry.local) + 1))
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

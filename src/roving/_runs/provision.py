@@ -8,35 +8,35 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 
-from roving import backends as _backends
+from roving import backends
 from roving._config.sources import restore
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runs import index, lookup
 from roving._runs.tracker import Tracker
-from roving.backends._base import Backend
+from roving.backends import Backend
 
 
 def up(target: str, options: dict[str, str]) -> None:
     backend = _backend(target, options, "up")
-    backend.launcher().up()
+    backend.drivers.up()
     backend.prepare(())
 
 
 def down(target: str, options: dict[str, str]) -> list[str]:
-    return _backend(target, options, "down").launcher().down()
+    return _backend(target, options, "down").drivers.down()
 
 
 def _backend(target: str, options: dict[str, str], verb: str) -> Backend:
-    backend = _backends.create(*lookup.settings_of(target, options))
-    if reason := backend.launcher().refuses.get(verb):
+    backend = backends.create(*lookup.settings_of(target, options))
+    if reason := backend.drivers.refuses.get(verb):
         raise UsageError(f"There is nothing for `{verb}` to do on {target}: {reason}.")
     return backend
 
 
 def main(settings: str) -> None:
     try:
-        _backends.create(restore(json.loads(settings), _backends.option_types)).launcher().down()
+        backends.create(restore(json.loads(settings), backends.option_types)).drivers.down()
     except RovingError as error:
         sys.exit(f"--down is not complete. {error}")
 
@@ -56,14 +56,14 @@ def clean(
                 continue
             if discard and (runs or (entry.has_files_away and not entry.is_foreign)):
                 run.discard()  # Another machine's run must be named.
-            if not run.entry.is_foreign and (entry.needs_fetch or run.look()):
+            if not run.entry.is_foreign and (entry.needs_fetch or run.job_status()):
                 run.conclude()
                 if run.entry.needs_fetch:
                     continue
-                run.launcher.erase(entry.job)
+                run.drivers.erase(entry.job)
                 yield f"Removed the job of {entry.name}."
             if entry.works_in_copy and not (run.entry.is_foreign or run.entry.has_files_away):
-                run.launcher.storage.release(entry.job)  # It may have outlasted its job.
+                run.backend.storage.release(entry.job)  # It may have outlasted its job.
         except RovingError as error:
             notice(f"{entry.name} was left as it is. {error}")
             continue
@@ -74,5 +74,5 @@ def clean(
         return
     settings, targets = lookup.settings_of(on)
     with contextlib.suppress(*() if on else (RovingError,)):
-        for name in _backends.create(settings, targets).launcher().remove_leftovers():
+        for name in backends.create(settings, targets).drivers.remove_leftovers():
             yield f"Removed {name}."

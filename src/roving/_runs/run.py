@@ -19,7 +19,7 @@ from roving._runner import exec_helper, run_record
 from roving._runs import call, lookup, outputs
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending, Entry
-from roving._runs.tracker import Status, Tracker
+from roving._runs.tracker import RunStatus, Tracker
 from roving.backends import _remote_commands as remote_commands
 
 
@@ -27,11 +27,11 @@ def output(run: Tracker, follow: bool, job: str | None = None) -> Iterator[tuple
     """A run's output, by descriptor. With a `job`, only what its workers have printed."""
     entry, status = run.entry, None
     cursor: dict[str, Any] = {}
-    from_engine = not job and (run.launcher.keeps_output or not entry.keeps_folder)
-    for status in run.watch() if follow else filter(None, [run.look()]):
+    from_engine = not job and (run.drivers.keeps_output or not entry.keeps_folder)
+    for status in run.watch() if follow else filter(None, [run.job_status()]):
         is_live = follow and status.state == "running"
         if from_engine:
-            yield from run.launcher.output(entry.job, is_live, cursor)
+            yield from run.drivers.output(entry.job, is_live, cursor)
         elif is_live:
             is_remote = not (job or entry.has_folder_here)
             yield from _from_job(run, cursor) if is_remote else _from_folder(run, job, cursor)
@@ -48,7 +48,7 @@ def output(run: Tracker, follow: bool, job: str | None = None) -> Iterator[tuple
             raise
         notice(f"{error} This is what the engine has kept of its output.")
     if status and not (cursor or job or from_engine):
-        yield from run.launcher.output(entry.job, False, {})
+        yield from run.drivers.output(entry.job, False, {})
 
 
 def _from_job(run: Tracker, cursor: dict[str, int]) -> Iterator[tuple[int, bytes]]:
@@ -58,7 +58,7 @@ def _from_job(run: Tracker, cursor: dict[str, int]) -> Iterator[tuple[int, bytes
     with (
         contextlib.suppress(RovingError),
         remote_commands.piped(
-            lambda fd: remote_commands.run(run.launcher, entry.job, *errand, stdout=fd)
+            lambda fd: remote_commands.run(run.drivers, entry.job, *errand, stdout=fd)
         ) as stream,
     ):
         while (head := stream.readline()).endswith(b"\n"):
@@ -119,7 +119,7 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
 
-    def status(self) -> Status:
+    def status(self) -> RunStatus:
         """How it stands, and what each of its workers is doing."""
         status = self._tracker.summary(thorough=True)
         if status.state == "running":

@@ -35,17 +35,18 @@ from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
-from roving.backends._base import DriverSpec, Launcher
+from roving.backends import Backend, DriverJobs, DriverSpec, RunnerSpec
+from roving.backends._local.drivers import LocalDrivers
 from roving.backends._storage import Place, Storage
 
 
-def choose_name(settings: Settings, launcher: Launcher, default: str) -> str:
+def choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
     if not (name := settings.name):
         wanted = Path(settings.out).absolute().name if settings.out else default
-        return launcher.valid_name(safe_name(wanted))
-    if (valid := launcher.valid_name(name)) != name:
+        return drivers.valid_name(safe_name(wanted))
+    if (valid := drivers.valid_name(name)) != name:
         raise UsageError(
-            f"{name!r} cannot name a run on {settings.target}: {launcher.name_rule}. "
+            f"{name!r} cannot name a run on {settings.target}: {drivers.name_rule}. "
             f"Try --name {safe_name(valid)}."
         )
     refuse_as_name(name)
@@ -83,25 +84,22 @@ class Submission:
     """
 
     _own_options: tuple[str, ...] = ()
-    """Those that it honours even where the launcher refuses them."""
+    """Those that it honours even where the drivers refuses them."""
 
     def __init__(
         self, on: str | None, options: Mapping[str, Any], stem: str, resumes: bool = False
     ) -> None:
         """A run that `resumes` has the same name each time, and is started again if it is lost."""
         self.targets = self._choose_targets(lookup.arguments(on, options))
-        self.backend, self.launcher = self.targets.driver, self.targets.launcher
         settings = self.settings
-        self.storage = self.launcher.storage
-        of_launcher = {k: v for k, v in options.items() if k not in self._own_options}
-        validation.refuse_what_cannot_be(of_launcher, self.targets)
-        validation.refuse_what_would_do_nothing(options, settings, self.launcher)
+        of_backend = {k: v for k, v in options.items() if k not in self._own_options}
+        validation.refuse_what_cannot_be(of_backend, self.targets)
+        validation.refuse_what_would_do_nothing(options, self.backend)
         if resumes and settings.requeue < 0 and (settings.volume or self.storage.is_shared):
-            requeue = self.launcher.restarts_of_training or -1
-            self.backend.settings = settings._replace(requeue=requeue)
+            self.change_settings(requeue=self.drivers.default_requeue or -1)
         run_id = os.urandom(4).hex()
         default = stem if resumes else self._default_name(stem, run_id)
-        name = choose_name(settings, self.launcher, default)
+        name = choose_name(settings, self.drivers, default)
         self._wanted = Path(os.path.expanduser(settings.out or RUNS / name))
         self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
         validation.refuse_odd_path(self.entry.local, self.entry.folder)
@@ -132,24 +130,46 @@ class Submission:
             validation.refuse_name_of_sweep(self.entry)
 
     @property
+    def backend(self) -> Backend:
+        """The driver's backend. `prepare` and `change_settings` put another in its place."""
+        return self.targets.driver
+
+    @property
+    def drivers(self) -> DriverJobs:
+        return self.backend.drivers
+
+    @property
+    def storage(self) -> Storage:
+        return self.backend.storage
+
+    @property
     def settings(self) -> Settings:
         return self.backend.settings
+
+    def change_settings(self, **changes: Any) -> None:
+        """Change the driver's settings. This must come before `prepare`."""
+        self.targets.driver = self.backend.replace(**changes)
+
+    @property
+    def _local_drivers(self) -> LocalDrivers:
+        assert isinstance(self.drivers, LocalDrivers)
+        return self.drivers
 
     @property
     def name(self) -> str:
         return self.entry.name
 
     def python(self, module: str, *arguments: str) -> list[str]:
-        return [self.launcher.python, "-m", module, *arguments]
+        return [self.drivers.python, "-m", module, *arguments]
 
     def launch(self, command: list[str], files: Mapping[str, bytes] = {}) -> Run:
         with self._reserved(command, files) as spec:
             if self.settings.dry_run:
-                print(self.launcher.render(spec))
+                print(self.drivers.render(spec))
                 empty = self.entry.with_place(Place(self.entry.folder, here=self.entry.local), "")
-                return Run._of(Tracker(empty, self.launcher))
+                return Run._of(Tracker(empty, self.backend))
             with DeferredSignals():  # A job that the engine has taken must get into the index.
-                run = self.register(self.launcher.launch(spec))
+                run = self.register(self.drivers.submit(spec))
                 survives = what_survives(self.entry, self.storage, self.settings)
                 inform(f"Submitted {self.name} to {self.entry.target}. {survives}")
         run.gives_up = not self.settings.detach
@@ -164,7 +184,7 @@ class Submission:
                 reservation.close()
 
             spec = reservation.enter_context(self._reserved(command, files))
-            return self.launcher.run_here(spec, on_start=register)
+            return self._local_drivers.run_here(spec, on_start=register)
 
     def adopt(self, name: str, folder: Path) -> None:
         """Make this very process the run's driver, with no keeper."""
@@ -172,7 +192,7 @@ class Submission:
         self.entry = replace(self.entry, name=name, folder=place, local=place, command=sys.argv)
         os.environ.pop(_variables.START, None)  # Any keeper above this process is another run's.
         os.environ.update(self._for_driver() | self.variables)
-        self.register(self.launcher.this_process())
+        self.register(self._local_drivers.this_process())
 
     @contextlib.contextmanager
     def _reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
@@ -205,12 +225,12 @@ class Submission:
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
         self._pack(command, files)
-        self.targets.ready(self.extras)
+        self.targets.prepare(self.extras)
 
     def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
         if not command:
-            validation.refuse_without_a_command(self.settings, self.launcher)
-            self.backend.settings = self.settings._replace(ship=False)
+            validation.refuse_without_a_command(self.backend)
+            self.change_settings(ship=False)
         else:
             self.storage.check(self.settings)
         self.entry = replace(self.entry, packed=time.time())
@@ -250,14 +270,14 @@ class Submission:
             name=self.name,
             id=self.entry.id,
             command=command,
-            orders=self._orders(command),
+            runner=self._runner_spec(command),
             bundle=self._bundle.data if self._bundle else b"",
             files=self._files,
             variables={**own, "PYTHONUNBUFFERED": "1", **plain},
             secrets=private | self.secrets,
             resources=self.settings.driver_resources,
             workers=workers.settings if starts_jobs else None,
-            note=msgspec.json.encode(self.entry).decode(),
+            annotation=msgspec.json.encode(self.entry).decode(),
             slot=slot,
             roles=self._roles,
         )
@@ -273,7 +293,7 @@ class Submission:
             predecessors = index.sharing_folder_with(self.entry)
         succession.retire(predecessors)
         index.save(self.entry)
-        return Tracker(self.entry, self.launcher)
+        return Tracker(self.entry, self.backend)
 
     def _place(self, name: str, run_id: str, wanted: Path) -> Entry:
         target = self.settings.target
@@ -291,8 +311,8 @@ class Submission:
             _variables.RUN_DIR: self.entry.folder,
         }
 
-    def _orders(self, command: list[str]) -> dict[str, Any]:
-        settings, bundle, launcher = self.settings, self._bundle, self.launcher
+    def _runner_spec(self, command: list[str]) -> RunnerSpec:
+        settings, bundle, drivers = self.settings, self._bundle, self.drivers
         record = Record(
             name=self.name,
             submission=self.entry.id,
@@ -300,9 +320,9 @@ class Submission:
             code_hash=bundle.digest if bundle else "",
             packages={"roving": roving.__version__},
         )
-        python = [sys.executable if self.storage.is_shared else launcher.python, "-m"]
+        python = [sys.executable if self.storage.is_shared else drivers.python, "-m"]
         store = f"{settings.mirror.rstrip('/')}/{self.name}"
-        readied = {} if self.entry.sweep else self.targets.left_to_keeper()
+        released = {} if self.entry.sweep else self.targets.released_by_runner()
         return {
             "command": command,
             "users_commands": self._users_commands(command),
@@ -315,7 +335,7 @@ class Submission:
             "time": settings.time,
             "requeue": max(settings.requeue, 0) if settings.time else 0,
             "mirror": [*python, mirror.__name__, store] if settings.mirror else [],
-            "afterwards": [*python, provision.__name__, json.dumps(readied)] if readied else [],
+            "afterwards": [*python, provision.__name__, json.dumps(released)] if released else [],
             "stash": self.entry.place.stash,
             "known_submissions": succession.known_submissions(self.entry),
             "signals": {str(n.value): describe_exit(-n.value) for n in signal.Signals},

@@ -1,50 +1,58 @@
-"""A run's two targets, its driver's and its workers', and what the one is told of the other."""
+"""A run's two backends, its driver's and its workers', and what the one is told of the other."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from roving import _init
-from roving import backends as _backends
-from roving._config import Settings
-from roving.backends._base import Backend, Launcher
-
-OF_THE_DRIVER = Settings._fields[Settings._fields.index("workers_on") :]
+from roving import _init, backends
+from roving._config.fields import fields_of, values_of
+from roving._config.schema import DRIVER_KEYS
+from roving.backends import Backend, Settings
 
 
 def load(given: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+    """Return the settings that these launch options give, and the names of the targets."""
     return _init.load(dict(given), "the launch options")
 
 
 class Targets:
-    """They are often one."""
+    """The driver's backend and the workers'; usually the same object."""
 
-    def __init__(self, given: Mapping[str, Any], cleared: Collection[str] = ()) -> None:
-        """The `cleared` settings are empty here, whatever a target or a variable gives."""
+    def __init__(self, given: Mapping[str, Any], **fixed: Any) -> None:
+        """The `fixed` settings hold for both, whatever a target or a variable gives."""
+
+        def create(options: Mapping[str, Any]) -> Backend:
+            settings, targets = load(options)
+            return backends.create(settings._replace(**fixed), targets)
+
         self._given = given
-        given = {**given, **dict.fromkeys(cleared, " ")}
-        self.driver = self.workers = _backends.create(*load(given))
-        self.launcher = self.driver.launcher()
-        if workers_on := self.driver.settings.workers_on:
-            self.workers = _backends.create(*load({**given, "backend": workers_on}))
+        self.driver = create(given)
+        workers_on = self.driver.settings.workers_on
+        self._other = create({**given, "backend": workers_on}) if workers_on else None
 
-    def launchers(self) -> list[Launcher]:
-        others = [] if self.workers is self.driver else [self.workers.launcher()]
-        return [self.launcher, *others]
+    @property
+    def workers(self) -> Backend:
+        return self._other or self.driver
 
-    def ready(self, extras: Collection[str]) -> None:
-        driver, workers = self.driver, self.workers
-        if driver.settings.up and not driver.settings.dry_run:
-            self.launcher.places(driver.settings.driver_resources)  # A refusal should come first.
-            for launcher in self.launchers():
-                launcher.up()
-        driver.prepare(extras)
-        if workers.is_here or workers is driver:
+    @property
+    def distinct(self) -> list[Backend]:
+        """The driver's backend, and the workers' if that is another."""
+        return [self.driver, self._other] if self._other else [self.driver]
+
+    def prepare(self, extras: Collection[str]) -> None:
+        """Provision the targets if `up` is set, and replace each backend by its prepared one."""
+        settings = self.driver.settings
+        if settings.up and not settings.dry_run:
+            self.driver.drivers.capacity(settings.driver_resources)  # A refusal should come first.
+            for backend in self.distinct:
+                backend.drivers.up()
+        self.driver = driver = self.driver.prepare(extras)
+        if not (workers := self._other) or workers.is_here:
             return
-        if workers.settings.backend == driver.settings.backend:
-            image = workers.settings.image or driver.settings.image
-            workers.settings = workers.settings._replace(image=image)
-        if not driver.is_here or driver.settings.down:  # Otherwise the driver sees to it.
-            workers.prepare(extras)
+        if workers.settings.backend == settings.backend and not workers.settings.image:
+            workers = workers.replace(image=driver.settings.image)
+        if not driver.is_here or settings.down:  # Otherwise the driver sees to it.
+            workers = workers.prepare(extras)
+        self._other = workers
 
     def settings_for_driver(self) -> dict[str, Any]:
         """Those that tell it where its workers go."""
@@ -56,22 +64,22 @@ class Targets:
             values = self.as_seen_by_driver(self.workers)
         if "env" in values:  # The driver has the values, and passes them on.
             values["env"] = list(settings.variables())
-        return {key: value for key, value in values.items() if key not in OF_THE_DRIVER}
+        return {key: value for key, value in values.items() if key not in DRIVER_KEYS}
 
-    def left_to_keeper(self) -> dict[str, Any]:
+    def released_by_runner(self) -> dict[str, Any]:
         """The settings of a target that is to be released as the run ends, terminal or not."""
-        for backend in (self.driver, self.workers) if self.driver.settings.down else ():
-            if backend.launcher().leaves_things:
-                wanted = "backend", *backend.Options._fields
+        for backend in self.distinct if self.driver.settings.down else ():
+            if backend.drivers.installs:
+                wanted = "backend", *fields_of(backend.Options)
                 return {k: v for k, v in self.as_seen_by_driver(backend).items() if k in wanted}
         return {}
 
     def as_seen_by_driver(self, backend: Backend) -> dict[str, Any]:
         settings = backend.settings
         values = settings.changed() | {"backend": settings.backend}
-        if settings.backend != self.driver.settings.backend or not settings.options:
+        if settings.backend != self.driver.settings.backend or settings.options is None:
             return values
         # One that is cleared is named too, or a settings file that was shipped would bring it back.
-        adapted = self.launcher.for_drivers(settings)
-        cleared = {k: v for k, v in adapted.options._asdict().items() if k in values}
+        adapted = self.driver.drivers.settings_in_job(settings)
+        cleared = {k: v for k, v in values_of(adapted.options).items() if k in values}
         return values | cleared | adapted.changed()

@@ -29,10 +29,10 @@ from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.record import Record, read_metrics, read_record
+from roving.backends import Backend, DriverJobs, JobStatus
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import JobStatus, Launcher
 from roving.backends._remote_commands import NotThere
-from roving.backends._storage import Gone
+from roving.backends._storage import Gone, batch
 
 UNKNOWN = Ending("ended", "Its job is gone.")
 
@@ -65,25 +65,34 @@ _LONGEST_PAUSE = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Status:
+class RunStatus:
+    """How a run stands, as `Run.status` returns it."""
+
+    __module__ = "roving"
+
     name: str
     target: str
+    """The backend or target that it was submitted to."""
     state: str
     """`pending`, `running`, `finished`, `failed` or `stopped`; `ended` if it left no word how."""
     reason: str
+    """Why it is pending, or why it failed."""
     exit_status: int | None
+    """Its command's exit status, once that is known."""
     host: str
+    """The host of its driver, while the engine says."""
     folder: str
+    """Its run folder. One on a claim is written CLAIM:PATH."""
     workers: list[dict[str, Any]]
-    """Each has `name`, `job`, `job_id` (the engine's), `host`, `pid`, `state`, `reason`,
-    `tasks_done` and `busy_share`."""
+    """Its live workers. Each has `name`, `job`, `job_id` (the engine's), `host`, `pid`, `state`,
+    `reason`, `tasks_done` and `busy_share`."""
 
 
 class Tracker:
-    def __init__(self, entry: Entry, launcher: Launcher | None = None) -> None:
+    def __init__(self, entry: Entry, backend: Backend | None = None) -> None:
         self.name, self.entry = entry.name, entry
-        if launcher:
-            self.launcher = launcher
+        if backend:
+            self.backend = backend
         self.gives_up = False
         """Whether a run that does not start is withdrawn. That is for its attached submitter."""
         self._has_tried = False
@@ -91,8 +100,12 @@ class Tracker:
         self._concluding = threading.Lock()
 
     @functools.cached_property
-    def launcher(self) -> Launcher:
-        return lookup.backend_of(self.entry).launcher()
+    def backend(self) -> Backend:
+        return lookup.backend_of(self.entry)
+
+    @property
+    def drivers(self) -> DriverJobs:
+        return self.backend.drivers
 
     def update(self, **changes: Any) -> None:
         self._change(lambda entry: replace(entry, **changes))
@@ -112,22 +125,22 @@ class Tracker:
         """A path here for one file or folder of the run. If the run has none, it does not exist."""
         if self.entry.has_folder_here:
             return contextlib.nullcontext(Path(self.entry.local, name))
-        return outputs.reading(self.entry, self.launcher.storage, name)
+        return outputs.reading(self.entry, self.backend.storage, name)
 
     def batch(self) -> contextlib.AbstractContextManager[object]:
         """Within this block, reads of its files share what is slow to start."""
-        return self.launcher.storage.batch() if self.entry.job else contextlib.nullcontext()
+        return batch()
 
-    def look(self) -> JobStatus | None:
-        return self.launcher.look(self.entry.job) if self.entry.job else None
+    def job_status(self) -> JobStatus | None:
+        return self.drivers.status(self.entry.job) if self.entry.job else None
 
     def is_live(self) -> bool:
         return self.summary().state in ("pending", "running")
 
-    def summary(self, thorough: bool = False) -> Status:
+    def summary(self, thorough: bool = False) -> RunStatus:
         """Only if `thorough` may it take a new job to find out."""
         self._refresh()
-        entry, status = self.entry, None if self.entry.ending else self.look()
+        entry, status = self.entry, None if self.entry.ending else self.job_status()
         if status and status.state != "ended":
             ending = Ending(status.state, status.reason)
         elif not entry.job and live_holder(Path(entry.local)):
@@ -135,7 +148,7 @@ class Tracker:
         else:
             ending = entry.ending or self._learn_ending(status, thorough)
         facts = ending.state, ending.reason, ending.exit_status, status.host if status else ""
-        return Status(self.name, entry.target, *facts, entry.shown_folder, [])
+        return RunStatus(self.name, entry.target, *facts, entry.shown_folder, [])
 
     def _learn_ending(self, status: JobStatus | None, thorough: bool) -> Ending:
         self._refresh()
@@ -202,7 +215,7 @@ class Tracker:
         """Yield its job's status while it runs and as it ends, and explain each wait."""
         began = last_news = time.monotonic()
         said, patience = "", self.entry.settings.get("start_timeout", 600)
-        while status := self._look_through_outages():
+        while status := self._poll_through_outages():
             self.gives_up &= status.state == "pending" and not status.restarts
             if status.state != "pending":
                 before = time.monotonic()
@@ -223,11 +236,11 @@ class Tracker:
                 raise TimeoutError(f"{self.name} is still {status.state} after {timeout:g} s.")
             time.sleep(min(0.05 + (time.monotonic() - last_news) / 20, _LONGEST_PAUSE, left))
 
-    def _look_through_outages(self) -> JobStatus | None:
+    def _poll_through_outages(self) -> JobStatus | None:
         deadline = time.monotonic() + SECONDS_OF_OUTAGE
         while True:
             try:
-                return self.look()
+                return self.job_status()
             except Unreachable as error:
                 if time.monotonic() > deadline:
                     advice = f"It may be going on: try `roving logs -f {self.name}` later."
@@ -246,7 +259,7 @@ class Tracker:
             raise RovingError(f"{self.name} is {state}, and its driver cannot be asked.")
         errand = "ask", self.entry.control, json.dumps(request)
         try:
-            reply = json.loads(remote_commands.answer(self.launcher, self.entry.job, *errand))
+            reply = json.loads(remote_commands.answer(self.drivers, self.entry.job, *errand))
         except (FileNotFoundError, ValueError):
             raise RovingError(f"{self.name} has started no workers of Roving's yet.") from None
         if "error" in reply:
@@ -258,9 +271,9 @@ class Tracker:
             return
         if not self.entry.job:
             raise RovingError(f"{self.name} was not started by Roving here. End its process.")
-        status = self.look()
+        status = self.job_status()
         self.update(was_asked_to_stop=True)
-        self.launcher.stop(self.entry.job)
+        self.drivers.stop(self.entry.job)
         self.update(ending=Ending("stopped"))
         if status and status.state == "pending":
             self.expect_no_files(status)
@@ -286,7 +299,7 @@ class Tracker:
             else index.fetching(self.entry),
         ):
             self._refresh()
-            with self.batch():
+            with batch():
                 yield
 
     def fetch(self, destination: str) -> None:
@@ -304,12 +317,12 @@ class Tracker:
                 self._conclude()
 
     def _fetch_folder(self, destination: str, is_final: bool) -> None:
-        outputs.fetch_folder(self.entry, self.launcher.storage, destination)
+        outputs.fetch_folder(self.entry, self.backend.storage, destination)
         if is_final:
             self._change(lambda entry: entry.with_folder_fetched(destination))
 
     def _fetch_changes(self, is_final: bool, megabytes: float) -> None:
-        entry, storage = self.entry, self.launcher.storage
+        entry, storage = self.entry, self.backend.storage
         if not entry.has_changes_away:
             return
         outputs.fetch_changes(entry, storage, megabytes, is_final)
@@ -332,7 +345,7 @@ class Tracker:
         if is_over and not entry.has_files_away and (entry.folder or entry.settings.get("down")):
             self._remove()
         if entry.settings.get("down"):
-            self.launcher.remove_leftovers()
+            self.drivers.remove_leftovers()
         return Ending(status.state, status.reason, status.exit_status)
 
     def bring_home(self) -> None:
@@ -353,7 +366,7 @@ class Tracker:
                 try:
                     self._fetch_folder(self.entry.local, is_final=True)
                 except NotThere:  # It ended before it had one.
-                    outputs.keep_engines_log(self.entry, self.launcher)
+                    outputs.keep_engines_log(self.entry, self.drivers)
                     self._change(lambda entry: entry.with_folder_fetched(entry.local))
             limit = self.entry.settings.get("fetch_limit", Settings().fetch_limit)
             self._fetch_changes(True, limit)
@@ -373,11 +386,11 @@ class Tracker:
         if not self.entry.has_files_away:
             self._remove()
         elif not self.entry.is_foreign:
-            self.launcher.stop(self.entry.job)
+            self.drivers.stop(self.entry.job)
 
     def _remove(self) -> None:
         entry = self.entry
         if entry.job and not entry.is_foreign:
-            remove = self.launcher.erase if entry.settings.get("down") else self.launcher.remove
+            remove = self.drivers.erase if entry.settings.get("down") else self.drivers.remove
             remove(entry.job)
-            self.launcher.storage.release(entry.job)
+            self.backend.storage.release(entry.job)

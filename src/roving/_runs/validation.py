@@ -9,59 +9,64 @@ from typing import Any
 
 from roving import _init
 from roving._config import Settings
+from roving._config.fields import fields_of
+from roving._config.schema import DRIVER_KEYS
 from roving._errors import UsageError
 from roving._runner import run_record
 from roving._runs import index, mirror
 from roving._runs.files import RUNS
 from roving._runs.lease import LEASE_SECONDS
 from roving._runs.record import read_record
-from roving._runs.targets import OF_THE_DRIVER, Targets
+from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
 from roving._sweeps.record import refuse_folder_of_sweep
-from roving.backends._base import Backend, Launcher
+from roving.backends import Backend
 
 _OF_EITHER = "up", "down"
 
 
 def refuse_what_cannot_be(options: Mapping[str, Any], targets: Targets) -> None:
-    backend, launcher, workers = targets.driver, targets.launcher, targets.workers
-    settings = backend.settings
-    for key in options.keys() & settings.changed().keys() & launcher.refuses.keys():
-        if key in _OF_EITHER and key not in workers.launcher().refuses:
+    """Refuse launch options that the chosen backends cannot honour."""
+    backend, workers = targets.driver, targets.workers
+    settings, refused = backend.settings, backend.drivers.refuses
+    for key in options.keys() & settings.changed().keys() & refused.keys():
+        if key in _OF_EITHER and key not in workers.drivers.refuses:
             continue
-        if key in OF_THE_DRIVER or workers is backend or not workers.isolated:
-            raise UsageError(f"{key} cannot be set on {settings.target}: {launcher.refuses[key]}.")
-    own = [*Settings._fields, *backend.Options._fields, *workers.Options._fields]
-    for key in _init.translate(options).keys() - set(own):
-        raise UsageError(f"{key} is another backend's setting, and not one of {settings.target}.")
-    if not (launcher.storage.is_shared or workers.is_here) and _cluster(backend) != _cluster(
-        workers
-    ):
+        if key in DRIVER_KEYS or workers is backend or not workers.isolated:
+            raise UsageError(f"{key} cannot be set on {settings.target}: {refused[key]}.")
+    own = {*Settings._fields, *fields_of(backend.Options), *fields_of(workers.Options)}
+    if foreign := _init.translate(options).keys() - own:
+        raise UsageError(
+            f"{min(foreign)} is another backend's setting, and not one of {settings.target}."
+        )
+    if not backend.can_start_workers_on(workers):
         raise UsageError(
             f"A driver on {settings.target} cannot start workers on {settings.workers_on}. "
             "Use --on local, or --workers-on local."
         )
 
 
-def refuse_what_would_do_nothing(
-    options: Mapping[str, Any], settings: Settings, launcher: Launcher
-) -> None:
+def refuse_what_would_do_nothing(options: Mapping[str, Any], backend: Backend) -> None:
+    """Refuse launch options that would be accepted, but have no effect."""
+    settings = backend.settings
     folder = mirror.check(settings.mirror) if settings.mirror else None
-    if folder and not launcher.storage.keeps(folder, settings.volumes):
+    if folder and not backend.storage.keeps(folder, settings.volumes):
         raise UsageError(f"mirror is {folder}, which would end with the job. Give a store's URL.")
-    can_come_back = settings.time or launcher.restarts_of_training
+    can_come_back = settings.time or backend.drivers.default_requeue
     if "requeue" in options and settings.requeue > 0 and not can_come_back:
         raise UsageError(f"--requeue needs --time on {settings.target}, where no job is evicted.")
-    has_own_code = launcher.has_images and os.path.exists("Dockerfile")
+    has_own_code = backend.has_images and os.path.exists("Dockerfile")
     if "include" in options and not settings.ship and not has_own_code:
         raise UsageError("--include adds to what is shipped, and with --no-ship nothing is.")
 
 
-def refuse_without_a_command(settings: Settings, launcher: Launcher) -> None:
-    if launcher.storage.is_shared or not launcher.has_images:
+def refuse_without_a_command(backend: Backend) -> None:
+    """Refuse a run that has no command, unless an image can run its own."""
+    settings = backend.settings
+    if backend.storage.is_shared or not backend.has_images:
         raise UsageError("Give a command, as in `roving run -- python train.py`.")
-    for key in settings.changed().keys() & {"mirror", "time", "include", "out", "requeue"}:
-        raise UsageError(f"{key} needs a command. With none, the image runs as it is.")
+    if idle := settings.changed().keys() & {"mirror", "time", "include", "out", "requeue"}:
+        raise UsageError(f"{min(idle)} needs a command. With none, the image runs as it is.")
     if not settings.image and not os.path.exists("Dockerfile"):
         raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")
 
@@ -130,13 +135,13 @@ def refuse_if_running(new: index.Entry) -> None:
         if earlier.ending:
             continue
         run = Tracker(earlier)
-        if (status := run.look()) and status.state != "ended":
+        if (status := run.job_status()) and status.state != "ended":
             raise UsageError(
                 f"{earlier.name} is still {status.state} in {earlier.folder}. End it with "
                 f"`roving stop {earlier.name}`, or choose another --name or --out."
             )
         if status and earlier in sharing and not earlier.has_files_away:
-            run.launcher.remove(earlier.job)
+            run.drivers.remove(earlier.job)
 
 
 def refuse_unwritable(folder: Path) -> None:
@@ -146,10 +151,3 @@ def refuse_unwritable(folder: Path) -> None:
             f"Cannot write the run folder {folder}: {nearest} is not a folder that you can write. "
             "Choose another with --out."
         )
-
-
-def _cluster(backend: Backend) -> list[object]:
-    own = (
-        getattr(backend.settings.options, key, None) for key in ("context", "namespace", "address")
-    )
-    return [backend.settings.backend, *own]

@@ -57,11 +57,11 @@ def stop_all(runs: Sequence[Tracker]) -> int:
     pending = [run for run in runs if states[run] == "pending"]
     for run in pending:
         run.update(was_asked_to_stop=True)
-        if run.entry.has_files_away and (status := run.look()) and status.state == "pending":
+        if run.entry.has_files_away and (status := run.job_status()) and status.state == "pending":
             run.expect_no_files(status)
     for target in {run.entry.target for run in pending}:
         alike = [run for run in pending if run.entry.target == target]
-        alike[0].launcher.withdraw([run.entry.job for run in alike])
+        alike[0].drivers.cancel_pending([run.entry.job for run in alike])
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         list(threads.map(Tracker.stop, [run for run in runs if states[run] == "running"]))
         list(threads.map(Tracker.conclude, pending))

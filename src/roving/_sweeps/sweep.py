@@ -38,6 +38,7 @@ from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
 from roving._sweeps import points, record, results, stopping
 from roving._sweeps.points import Point
 from roving._variables import POINT
+from roving.backends import DriverJobs
 from roving.backends._base import DriverSpec, local_path
 
 
@@ -86,8 +87,9 @@ class SweepSubmission(Submission):
 
     def release(self) -> None:
         """Its runs leave `down` to its end."""
-        for launcher in self.targets.launchers() if self.settings.down else ():
-            launcher.down()
+        if self.settings.down:
+            for backend in self.targets.distinct:
+                backend.drivers.down()
 
 
 _LONGEST_PAUSE = 3.0
@@ -145,7 +147,6 @@ class Sweep:
             stem += record.digest(self._passed)[:4]
             self.submission = SweepSubmission(on, options, stem)
         self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
-        self._launcher = self.submission.launcher
         if self.submission.settings.discard and self.submission.entry.is_only_in_job:
             raise UsageError("discard would lose the sweep's results, which are its runs' files.")
         points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
@@ -153,6 +154,10 @@ class Sweep:
         self._members: list[_Member] = []
         self._at_once = 0
         self._lease: Lease | None = None
+
+    @property
+    def _drivers(self) -> DriverJobs:
+        return self.submission.drivers
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -194,7 +199,7 @@ class Sweep:
     def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
         """Have a process that outlives the terminal see it through, and say where it prints."""
         with self.taken():  # What can be refused now, is.
-            self._launcher.places(self.submission.settings.driver_resources)
+            self._drivers.capacity(self.submission.settings.driver_resources)
         taken_before = len(attempts(self.folder))
         with (path := self.folder / "sweep.log").open("wb") as log:
             process = subprocess.Popen(
@@ -217,7 +222,7 @@ class Sweep:
             return "Every run has finished, or is going."
         self.submission.prepare(self._command)
         specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
-        return self._launcher.render_all(specs, parallel or len(specs))
+        return self._drivers.render_all(specs, parallel or len(specs))
 
     def start(self, parallel: int | None) -> None:
         """Where the engine `queues`, that is all of the runs."""
@@ -229,8 +234,10 @@ class Sweep:
             return
         succession.fetch_ended_runs(self.submission.entry, os.getcwd())
         self.submission.prepare(self._command)
-        self._at_once = parallel or self._launcher.places(self.submission.settings.driver_resources)
-        if self._launcher.queues:
+        self._at_once = parallel or self._drivers.capacity(
+            self.submission.settings.driver_resources
+        )
+        if self._drivers.queues:
             self._queue(waiting)
 
     def _queue(self, waiting: list[_Member]) -> None:
@@ -240,7 +247,7 @@ class Sweep:
             specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
             try:
                 with DeferredSignals():
-                    jobs = self._launcher.launch_all(specs, self._at_once, going)
+                    jobs = self._drivers.submit_all(specs, self._at_once, going)
                     for member, job in zip(waiting, jobs, strict=True):
                         member.register(job)
                 return
@@ -295,13 +302,13 @@ class Sweep:
             known.setdefault(entry.local, []).append(entry)
         for point in self._points:
             folder = points.folder_of(point)
-            name = self._launcher.valid_name(f"{self.name}-{numbers[folder]}")
+            name = self._drivers.valid_name(f"{self.name}-{numbers[folder]}")
             path = os.path.join(self.submission.entry.local, folder)
             earlier = known.get(path, [])
             self._members.append(member := _Member(name, point, path, earlier))
             run = Tracker(earlier[-1]) if earlier else None
             if run and (not run.entry.ending or not run.entry.has_everything_here):
-                status = run.look()
+                status = run.job_status()
                 if status and status.state != "ended" and not run.entry.ending:
                     member.run = run
                     continue
@@ -325,7 +332,7 @@ class Sweep:
         return member.submission.spec(command, slot)
 
     def _start_more(self, going: list[_Member]) -> None:
-        if self._launcher.queues:
+        if self._drivers.queues:
             self._queue([] if going else self._waiting())
             return
         taken = {member.run.entry.slot for member in going if member.run}
@@ -333,7 +340,7 @@ class Sweep:
         for member in self._waiting()[: max(0, self._at_once - len(going))]:
             try:
                 with DeferredSignals():
-                    member.register(self._launcher.launch(self._spec(member, next(free))))
+                    member.register(self._drivers.submit(self._spec(member, next(free))))
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
 
@@ -341,7 +348,7 @@ class Sweep:
         """Why it is pending, nothing if it is running, and None once it has ended."""
         assert member.run
         try:
-            status = member.run.look()
+            status = member.run.job_status()
         except Unreachable as error:
             notice(str(error))
             return "" if time.monotonic() - member.last_seen < SECONDS_OF_OUTAGE else None

@@ -1,4 +1,21 @@
-"""One adapter for each engine, imported only when it is chosen."""
+"""The interface between Roving and an engine, such as Slurm or Kubernetes.
+
+This is not `roving.backend`, which only keeps the few calls of Fiber's `fiber.backend` working.
+Import this module to add an engine. The built-in backends are written against the same names.
+
+A `Backend` holds the settings and the engine's client, and has three parts:
+
+- `workers`, a `WorkerJobs`, runs jobs that end with the driver that submitted them.
+- `drivers`, a `DriverJobs`, runs jobs that outlive their submitter and can be found again.
+- `storage`, a `Storage`, says where a run's files are, and reaches them.
+
+Only the first is required. A package names its class in an entry point:
+
+    [project.entry-points."roving.backends"]
+    pbs = "roving_pbs:PbsBackend"
+
+The interface is provisional: a minor release may change it, and the changelog will say how.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +23,74 @@ import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from roving import _lazy
+from roving._config import Settings, Volume
+from roving._config.resources import Resources
+from roving._config.schema import Seconds, Size
 from roving._errors import unknown
 from roving.backends import _options as options
-from roving.backends._base import Backend
+from roving.backends._backend import Backend
+from roving.backends._base import (
+    EVERY_ADDRESS,
+    DriverJobs,
+    DriverSpec,
+    EngineError,
+    JobSpec,
+    JobStatus,
+    SharedDiskWorkerJobs,
+    Streams,
+    WorkerJobs,
+    WorkersJob,
+)
 
 if TYPE_CHECKING:
-    from roving._config import Settings
+    from roving._bundle.images import Entrypoint
+    from roving._runner.bootstrap import INDEX_VARIABLE
+    from roving._runner.common import RunnerSpec
+    from roving.backends._remote_commands import NotThere
+    from roving.backends._storage import Files, Gone, InPlace, Place, RemoteStorage, Storage
+else:  # A pool on this machine needs none of these.
+    __getattr__, __dir__ = _lazy.attributes(
+        __name__,
+        {
+            "roving._bundle.images": "Entrypoint",
+            "roving._runner.bootstrap": "INDEX_VARIABLE",
+            "roving._runner.common": "RunnerSpec",
+            "roving.backends._remote_commands": "NotThere",
+            "roving.backends._storage": "Files Gone InPlace Place RemoteStorage Storage",
+        },
+    )
 
-ENTRY_POINTS = "roving.backends"
-WITH_FILES = "kubernetes", "ssh", "ray"
-"""Where `roving cp` has work to do. It takes the first, if nothing else says."""
+__all__ = [
+    "EVERY_ADDRESS",
+    "INDEX_VARIABLE",
+    "Backend",
+    "DriverJobs",
+    "DriverSpec",
+    "EngineError",
+    "Entrypoint",
+    "Files",
+    "Gone",
+    "InPlace",
+    "JobSpec",
+    "JobStatus",
+    "NotThere",
+    "Place",
+    "RemoteStorage",
+    "Resources",
+    "RunnerSpec",
+    "Seconds",
+    "Settings",
+    "SharedDiskWorkerJobs",
+    "Size",
+    "Storage",
+    "Streams",
+    "Volume",
+    "WorkerJobs",
+    "WorkersJob",
+]
 
+_ENTRY_POINTS = "roving.backends"
 _BUILT_IN = {
     "local": options.NoOptions,
     "docker": options.DockerOptions,
@@ -28,24 +102,35 @@ _BUILT_IN = {
 
 
 def create(settings: Settings, targets: Iterable[str] = ()) -> Backend:
-    """Cheap: a backend reaches for its engine only when it is used."""
-    if settings.backend in _BUILT_IN:
-        make = importlib.import_module(f"{__name__}._{settings.backend}").create
-    elif not (make := _plug_in(settings.backend)):
-        from importlib.metadata import entry_points
+    """Make the backend that the settings choose. This does not contact its engine."""
+    return find(settings.backend, targets)(settings)
 
-        others = entry_points(group=ENTRY_POINTS).names
-        raise unknown("backend or target", settings.backend, {*_BUILT_IN, *others, *targets})
-    backend: Backend = make(settings)
-    return backend
+
+def find(name: str, targets: Iterable[str] = ()) -> type[Backend]:
+    """Import a backend's class by its name. `targets` are also suggested for an unknown one."""
+    if name in _BUILT_IN:
+        module = importlib.import_module(f"{__name__}._{name}")
+        built_in: type[Backend] = getattr(module, f"{name.capitalize()}Backend")
+        return built_in
+    if plug_in := _plug_in(name):
+        return plug_in
+    raise unknown("backend or target", name, {*names(), *targets})
+
+
+def names() -> list[str]:
+    """List the built-in backends, and then those of other packages."""
+    from importlib.metadata import entry_points
+
+    return list(dict.fromkeys([*_BUILT_IN, *sorted(entry_points(group=_ENTRY_POINTS).names)]))
 
 
 def option_types(backend: str) -> dict[str, Any]:
+    """Map each built-in backend, and this one, to its `Options` class."""
     plug_in = backend not in _BUILT_IN and _plug_in(backend)
     return {**_BUILT_IN, backend: plug_in.Options} if plug_in else _BUILT_IN
 
 
-def _plug_in(name: str) -> Any:
+def _plug_in(name: str) -> type[Backend] | None:
     from importlib.metadata import entry_points
 
-    return next((found.load() for found in entry_points(group=ENTRY_POINTS, name=name)), None)
+    return next((found.load() for found in entry_points(group=_ENTRY_POINTS, name=name)), None)

@@ -1,6 +1,8 @@
-"""What a driver asks of an engine. A backend moves opaque jobs, and knows no pickle.
+"""The two kinds of job that an engine runs for Roving, and how each is described.
 
-What the life of a run asks of an engine: a driver's job to start, look at, enter and end.
+Workers' jobs end with the driver that submitted them, and are known only to it. A driver's job
+outlives its submitter, and must be found again from any machine. Both are opaque to a backend:
+it moves bytes and commands, and never unpickles anything.
 """
 
 from __future__ import annotations
@@ -9,137 +11,143 @@ import abc
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, NamedTuple
 
-from roving._config import Settings
+from roving._config import Settings, Volume
 from roving._config.resources import Resources
 from roving._errors import RovingError
 from roving._messages import describe_container_exit
-from roving.backends._options import NoOptions
 
 if TYPE_CHECKING:
     import socket
 
-    from roving._config import Volume
-    from roving.backends._storage import Storage
+    from roving._runner.common import RunnerSpec
 
 EVERY_ADDRESS = "0.0.0.0"
+"""As a `listen_address`: jobs try each of the driver's addresses until one answers."""
+WORK = "/tmp/roving"
+"""The job runner's folder in a container."""
+HIDDEN = "(hidden)"
 _SECONDS_AVOIDED = 300.0
 
 
-class Refusal(RovingError):
-    """An engine's answer to a request, with its HTTP status; 0 if there was no answer."""
+class EngineError(RovingError):
+    """An engine refused a request, or did not answer it.
+
+    Args:
+        message: What failed, in the engine's words, and what the user can do.
+        status: The HTTP status of the answer, or 0 if there was none.
+    """
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
-class JobSpec(NamedTuple):
-    """A set of like jobs. Each finds its own number, from 0, in `starter.INDEX_VARIABLE`."""
-
-    name: str
-    program: bytes
-    """Python source. It holds a key, so it must reach no command line, log or shared file."""
-    resources: Resources
-    workers: int = 1
-    """In each job."""
-    role: str = ""
-    """In a group."""
-
-    @property
-    def needs(self) -> Resources:
-        """For an engine that must be told a number of CPUs: one a worker, if none is asked for."""
-        return self.resources._replace(cpu=self.resources.cpu or self.workers)
+def local_path(volume: Volume) -> str:
+    """Return the absolute path of a volume that is a folder of this machine."""
+    return os.path.abspath(os.path.expanduser(volume.source))
 
 
 class JobStatus(NamedTuple):
+    """What an engine says of one job, of either kind."""
+
     state: Literal["pending", "running", "ended"]
     reason: str = ""
-    """In the engine's own words. For an end, the rest of a sentence that begins with the job."""
+    """Why it is pending; or how it ended, as the rest of a sentence such as "Its job ..."."""
     permanent: bool = False
-    """Whether another job like it would end in the same way."""
+    """Whether another job like it would end in the same way, so that a retry is pointless."""
     exit_status: int | None = None
     host: str = ""
     restarts: int = 0
+    """How many times the engine has started the job again."""
 
     @classmethod
     def exited(cls, code: int, host: str = "", out_of_memory: bool = False) -> JobStatus:
-        """A signal may be given as its negative, or as 128 more than its number."""
+        """Describe a job whose program has exited.
+
+        Args:
+            code: Its exit status. A signal is its negative, or 128 more than its number.
+            host: Where it ran.
+            out_of_memory: Whether the engine killed it for its use of memory.
+        """
         status = 128 - code if code < 0 else code
         reason = describe_container_exit(status, out_of_memory)
         return cls("ended", reason, 0 < status < 128, status, host)
 
     @property
     def never_ran(self) -> bool:
+        """Whether the engine gave up on the job before its program started."""
         return self.permanent and self.exit_status is None
 
 
-class Backend(abc.ABC):
-    """The driver calls these methods from one thread of their own, so they may block."""
+class JobSpec(NamedTuple):
+    """A request for identical workers' jobs.
 
-    Options: Any = NoOptions
+    Each job must run `program` with Python, and with its own number, counted from 0, in the
+    environment variable that `INDEX_VARIABLE` names.
+    """
 
-    direct = False
-    """Whether workers are the driver's own children, with no job or supervisor between."""
+    name: str
+    """Unique to this request, and safe in a file's name."""
+    program: bytes
+    """Python source. It holds a key, so it must reach no command line, log or shared file."""
+    resources: Resources
+    """What each job asks for."""
+    workers: int = 1
+    """How many workers each job holds."""
+    role: str = ""
+    """The role of a group that the jobs are replicas of, if any."""
 
-    isolated = False
-    """Whether jobs see neither the driver's files nor its environment, so that code is shipped."""
+    @property
+    def needs(self) -> Resources:
+        """The `resources`, with one CPU for each worker if no CPUs were asked for."""
+        return self.resources._replace(cpu=self.resources.cpu or self.workers)
 
-    is_here = False
-    """Whether jobs are plain processes of this machine."""
 
-    counts_cpus = False
-    """Whether the engine sets a CPU aside even for a job that asks for none."""
+class WorkerJobs(abc.ABC):
+    """Runs the jobs that hold one driver's workers.
 
-    builds_for_project = True
-    """Whether an image that `prepare` builds has the project's packages, or only Roving's."""
+    The driver calls these methods from one thread that it keeps for them, so they may block.
+    A job ends by itself once it has lost its driver.
 
-    start_timeout = 600.0
-    """Unless the setting is given."""
+    Args:
+        settings: The backend's settings.
+    """
 
-    seconds_between_looks = 1.0
-    most_seconds_between_looks = 0.0
-    """Where a look costs the engine something, the pause grows to this while nothing happens."""
+    poll_seconds = 1.0, 1.0
+    """The shortest and longest pause between calls of `status`. It grows while nothing happens."""
 
     def __init__(self, settings: Settings) -> None:
-        patience = settings.start_timeout or self.start_timeout
-        self.settings = settings._replace(start_timeout=patience)
+        self.settings: Final = settings
         self._silent_since: dict[str, float] = {}
-
-    def prepare(self, extras: Collection[str]) -> None:  # noqa: B027
-        """Check the settings, and settle what they leave open, such as the image.
-
-        Jobs need these extras of Roving's. Afterwards `settings` means the same on any machine.
-        """
-
-    def host_folders(self) -> list[str]:
-        """The folders of this machine that jobs mount, and so need no copy of."""
-        return []
 
     @abc.abstractmethod
     def listen_address(self) -> str | None:
-        """Where jobs can call the driver. If None they cannot, and need `stream` or `relay`."""
+        """Return the address at which jobs can call the driver.
+
+        Return None if they cannot call it, and implement `stream` or `relay`.
+        """
 
     @abc.abstractmethod
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        """Hand `count` jobs to the engine, and return its ids for them, in order."""
+        """Hand `count` jobs to the engine, and return their ids in the order of their numbers.
+
+        Raises:
+            RovingError: The engine refused them. Their workers fail with this message.
+        """
 
     @abc.abstractmethod
-    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        """The state of all these jobs, from one query. Leave out those whose state is unknown."""
+    def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        """Ask about all these jobs in one query. Leave out any whose status is unknown."""
 
     @abc.abstractmethod
     def logs(self, job_id: str) -> str:
-        """What the job's own program has printed."""
+        """Return what an ended job's own program printed, to explain why it ended."""
 
     @abc.abstractmethod
-    def stop(self, ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         """End these jobs and forget them. Some may have ended already."""
-
-    @abc.abstractmethod
-    def launcher(self) -> Launcher:
-        """What runs drivers on this engine."""
 
     def stream(self, job_id: str) -> socket.socket | None:
         """Hand over the stream that a running job was started with, if it has one."""
@@ -148,183 +156,165 @@ class Backend(abc.ABC):
     def relay(self, job_id: str, port: int, stream: socket.socket) -> None:
         """Join `stream` to a port on a running job's loopback, until either end closes.
 
-        Each call has a thread of its own. After an `OSError` it is tried again.
+        Each call has a thread of its own.
+
+        Raises:
+            OSError: The job is not listening yet. The driver tries again.
+            RovingError: The job can never be reached.
         """
-        raise NotImplementedError
+        raise RovingError(f"The {self.settings.backend} backend has no way to reach its jobs.")
 
     def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
-        """The variables for a worker that starts now, and what to call when it has ended.
+        """Return the variables for a worker that starts now, and what to call when it has ended.
 
-        Called from any thread, and must not block.
+        It is called from any thread, and must not block. An isolated backend is not asked.
         """
         return {}, lambda: None
 
+    def count_host_kinds(self) -> int:
+        """Return how many jobs `roving doctor` must start to see each kind of host."""
+        return 1
+
     def suspect(self, host: str) -> None:
-        """It has fallen silent, which an engine can take minutes to notice."""
+        """Note that a host has fallen silent, which an engine can take minutes to notice."""
         self._silent_since[host] = time.monotonic()
 
     def hosts_to_avoid(self) -> set[str]:
+        """Return the hosts that fell silent lately. `submit` should prefer others."""
         recently = time.monotonic() - _SECONDS_AVOIDED
         return {host for host, since in self._silent_since.items() if since > recently}
 
-    def remedy_for_packages(self) -> str:
-        """How a user changes the packages that jobs have."""
-        return "Name it in requirements.txt or pyproject.toml, or add it to the image."
 
-    def unlike_hosts(self) -> int:
-        """How many jobs it takes to see each kind of place where one can run."""
-        return 1
+class SharedDiskWorkerJobs(WorkerJobs):
+    """Workers' jobs that wait in a queue, and then work in the driver's own folder.
 
-
-class SharedDiskBackend(Backend):
-    """A backend whose jobs wait in a queue, and then work in the driver's own folder."""
+    The driver puts a snapshot of its code on the shared disk, so that edits do not reach them.
+    """
 
     @abc.abstractmethod
     def shared_folder(self) -> str:
-        """A private folder that jobs see, which goes when the driver ends."""
+        """Return a private folder that jobs can see, which is removed when the driver ends."""
 
     @abc.abstractmethod
     def expose(self, origins: Mapping[str, str], folders: Iterable[str]) -> None:
-        """Let jobs in an image see a snapshot's origins, and these folders."""
-
-
-def local_path(volume: Volume) -> str:
-    """Of a volume that is a folder of this machine."""
-    return os.path.abspath(os.path.expanduser(volume.source))
-
-
-WORK = "/tmp/roving"
-"""In a container, the keeper's folder."""
-HIDDEN = "(hidden)"
+        """Let jobs that run in an image see a snapshot's origins, and these folders."""
 
 
 class DriverSpec(NamedTuple):
+    """A request for one driver's job. The job runs Roving's job runner, which runs `command`."""
+
     name: str
+    """The run's name."""
     id: str
     """Tells this submission from others of the same name."""
     command: list[str]
-    """Empty for the image's own, which runs with no keeper."""
-    orders: dict[str, Any]
-    """For the keeper. The launcher adds where things are, and what its engine needs."""
+    """The user's command. It is empty for an image's own, which runs with no job runner."""
+    runner: RunnerSpec
+    """The job runner's configuration. A backend adds where it has put the job's files."""
     bundle: bytes
+    """The archive of the user's code."""
     files: dict[str, bytes]
-    """For the keeper's work folder, where there is no parcel to hold them."""
+    """Files for the job runner's work folder, where there is no bundle to hold them."""
     variables: dict[str, str]
     secrets: dict[str, str]
+    """Variables whose values must not be visible to others who can list jobs."""
     resources: Resources
     workers: Settings | None
-    """Those of its workers, if they are jobs on the same engine."""
-    note: str
-    """Kept with the job, so that the run can be found from another machine."""
+    """The settings of its workers, if they are jobs on the same engine."""
+    annotation: str
+    """Text to keep with the job, from which another machine can find the run."""
     slot: int | None = None
     """In a sweep, a number that no other live run has. It stands for a share of the machines."""
     roles: Mapping[str, Settings] = {}
-    """In a group, those of each role's jobs."""
+    """In a group, the settings of each role's jobs."""
 
     @property
     def job_name(self) -> str:
+        """A name for the job that no other submission has."""
         return f"{self.name}-{self.id}"
 
     @property
     def hidden_secrets(self) -> dict[str, str]:
+        """The `secrets` without their values, for `render`."""
         return dict.fromkeys(self.secrets, HIDDEN)
 
 
 class WorkersJob(NamedTuple):
+    """One of a driver's workers' jobs, for `DriverJobs.execute` to enter."""
+
     id: str
-    """As `Backend.submit` gave it."""
+    """The id that `WorkerJobs.submit` returned."""
     host: str
 
 
 class Streams(NamedTuple):
-    """Descriptors, which stay the caller's to close."""
+    """The standard streams of a command in a job, as descriptors that the caller closes."""
 
     stdin: int | None
     stdout: int
     stderr: int
     terminal: bool = False
+    """Whether the command should be given a terminal."""
 
 
-class Launcher(abc.ABC):
-    """`job` is what `launch` returned."""
+class DriverJobs(abc.ABC):
+    """Runs drivers' jobs, and finds them again.
+
+    `job` is always the text that `submit` returned. It is stored, and may be passed to another
+    instance in another process. A method raises `RovingError` if the engine refuses it.
+
+    Args:
+        settings: The backend's settings.
+    """
 
     refuses: ClassVar[Mapping[str, str]] = {"nodes": "a driver's job is on one machine"}
-    """The launch options that it cannot honour, and why."""
+    """The launch options that cannot be honoured, each with the reason."""
 
     python = "python3"
-
-    storage: Storage
-    """Where its runs' files are."""
-
-    has_images = True
-    """Whether jobs run in containers, which mount volumes and may have code of their own."""
+    """The command that starts Python in a job."""
 
     keeps_output = True
     """Whether `output` has all that a job has printed. If not, the run folder is read for it."""
 
     queues = False
-    """Whether `launch_all` has the engine hold runs back, so that no one need stay to do it."""
+    """Whether `submit_all` is implemented, so that a sweep need not stay to start its runs."""
 
     has_terminals = True
+    """Whether `execute` can give a command a terminal."""
 
-    leaves_things = False
-    """Whether `up` leaves things that only `down` removes."""
+    installs = False
+    """Whether `up` installs things that only `down` removes."""
 
-    restarts_of_training = 0
-    """The default `requeue` of a run that resumes."""
+    default_requeue = 0
+    """The default `requeue` of a training. Leave it at 0 if the engine never evicts a job."""
 
     name_rule = "use letters, digits, '.', '_' and '-'"
+    """What `valid_name` demands, as advice to the user."""
 
-    def valid_name(self, name: str) -> str:
-        """The nearest name for a run that the engine takes."""
-        return name
+    def __init__(self, settings: Settings) -> None:
+        self.settings: Final = settings
 
-    def for_drivers(self, workers: Settings) -> Settings:
-        """The settings of workers on this engine, as a driver that it runs needs them."""
-        return workers
-
-    def places(self, needs: Resources) -> int:
-        """How many drivers that each need this much should run at once."""
-        return 32
-
-    def check(self) -> None:
-        """Raise with the reason if it is plain that no driver could be launched."""
-        self.notes()
-
-    def up(self) -> None:  # noqa: B027
-        """Ready the target."""
-
-    def down(self) -> list[str]:
-        """Undo that, and name what was removed."""
-        return self.remove_leftovers()
+    # The life of a job.
 
     @abc.abstractmethod
     def render(self, spec: DriverSpec) -> str:
-        """What `launch` would send, with secrets hidden."""
+        """Return what `submit` would send, with secrets hidden. `--dry-run` prints it."""
 
     @abc.abstractmethod
-    def launch(self, spec: DriverSpec) -> str: ...
-
-    def launch_all(
-        self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
-    ) -> list[str]:
-        """If it `queues`. They differ only in names, commands and variables. All go, or none.
-
-        The jobs that are `going` count towards `at_once`.
-        """
-        raise NotImplementedError
-
-    def render_all(self, specs: Sequence[DriverSpec], at_once: int) -> str:
-        return "\n\n".join(map(self.render, specs))
+    def submit(self, spec: DriverSpec) -> str:
+        """Hand a job to the engine, and return the text by which it can be found again."""
 
     @abc.abstractmethod
-    def look(self, job: str) -> JobStatus | None:
-        """None once the engine has forgotten it."""
+    def status(self, job: str) -> JobStatus | None:
+        """Return a job's status, or None once the engine has forgotten it."""
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        """What the engine has of a job's output, by descriptor, since the cursor's last use.
+        """Yield what the engine has kept of a job's output, as a descriptor and its bytes.
 
-        Following may end early, as when a connection breaks.
+        Args:
+            job: The job.
+            follow: Whether to wait for more. It may end early, as when a connection breaks.
+            cursor: Empty at first. Note in it how far the output has been read.
         """
         return iter(())
 
@@ -332,39 +322,77 @@ class Launcher(abc.ABC):
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        """Run a command in the driver's job, or in one of its workers', and return its status."""
+        """Run a command in the driver's job, or in a `worker`'s, and return its exit status."""
 
     @abc.abstractmethod
     def stop(self, job: str) -> None:
-        """Ask it to end and not to come back, and wait until it has."""
+        """Ask a job to save its work and end for good, and wait until it has."""
 
     @abc.abstractmethod
     def remove(self, job: str) -> None:
-        """Free what is held for a job that has ended, or will never start, its own disk too."""
-
-    def withdraw(self, jobs: Sequence[str]) -> None:
-        """Stop these, which are all pending."""
-        for job in jobs:
-            self.stop(job)
+        """Free what is held for a job that has ended or will never start, its own disk too."""
 
     def erase(self, job: str) -> None:
-        """`remove` it, and take it out of the engine's history too."""
+        """Remove a job, and take it out of the engine's history too."""
         self.remove(job)
 
-    def this_process(self) -> str:
-        """If its backend `is_here`: the caller, as a job."""
-        raise NotImplementedError
+    def annotations(self) -> dict[str, str]:
+        """Map each driver's job that the engine knows to its spec's `annotation`."""
+        return {}
 
-    def run_here(self, spec: DriverSpec, on_start: Callable[[str], object]) -> int:
-        """If its backend `is_here`: be the keeper, so that the command has this terminal.
+    # Many jobs at once, for sweeps and groups.
 
-        `on_start` is given the job, once nothing is left to refuse.
+    def capacity(self, needs: Resources) -> int:
+        """Return how many drivers that each need this much should run at once."""
+        return 32
+
+    def render_all(self, specs: Sequence[DriverSpec], at_once: int) -> str:
+        """Return what a sweep would send for these jobs."""
+        return "\n\n".join(map(self.render, specs))
+
+    def submit_all(
+        self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
+    ) -> list[str]:
+        """Queue all of these jobs, or none. It is called only if `queues` is true.
+
+        Args:
+            specs: They differ only in names, commands and variables.
+            at_once: How many the engine may run at a time.
+            going: Earlier jobs that count towards `at_once`.
         """
         raise NotImplementedError
 
-    def notes(self) -> dict[str, str]:
-        """The note of each driver's job that the engine knows."""
-        return {}
+    def cancel_pending(self, jobs: Sequence[str]) -> None:
+        """Stop these jobs, none of which has started."""
+        for job in jobs:
+            self.stop(job)
+
+    def allocation_options(self, needs: Resources) -> Collection[str]:
+        """Name the options that a job inside its driver's allocation cannot choose for itself."""
+        return ()
+
+    # Settings and names.
+
+    def valid_name(self, name: str) -> str:
+        """Return the nearest name for a run that the engine accepts."""
+        return name
+
+    def settings_in_job(self, workers: Settings) -> Settings:
+        """Adapt the settings of workers on this engine for a driver in one of its jobs."""
+        return workers
+
+    # The target as a whole.
+
+    def check(self) -> None:
+        """Raise the reason if no driver could be submitted. `roving doctor` calls it."""
+        self.annotations()
+
+    def up(self) -> None:  # noqa: B027
+        """Provision the target, for `roving up`."""
+
+    def down(self) -> list[str]:
+        """Undo `up`, and name what was removed."""
+        return self.remove_leftovers()
 
     def remove_leftovers(self) -> list[str]:
         """Remove the workers' jobs that dead drivers have left, and name them."""

@@ -88,7 +88,7 @@ exec "$@"
 
 def entry(spec: DriverSpec, bundle_path: str = "") -> list[str]:
     """A container's command. In an image with no Python, the shell itself stashes the changes."""
-    places = f"stash={shlex.quote(spec.orders['stash'])} parcel={shlex.quote(bundle_path)}"
+    places = f"stash={shlex.quote(spec.runner['stash'])} parcel={shlex.quote(bundle_path)}"
     script = f"{places}\n{_ENTRY}"
     return ["sh", "-c", script, "roving", *spec.command]
 
@@ -130,7 +130,7 @@ def inbox(spec: DriverSpec, bundle_path: str = "", **orders: Any) -> dict[str, b
         return {}
     parts = {} if bundle_path else _parts("parcel", spec.bundle)
     paths = [bundle_path] if bundle_path else [f"{INBOX}/{name}" for name in parts]
-    whole = {**spec.orders, "work": WORK, "parcel": paths, **orders}
+    whole = {**spec.runner, "work": WORK, "parcel": paths, **orders}
     return remote_commands.job_runner_files(whole) | parts
 
 

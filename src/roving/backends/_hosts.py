@@ -13,7 +13,7 @@ from roving._config import Settings, Volume
 from roving._config.schema import PERSISTENT
 from roving._errors import UsageError
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import Backend, DriverSpec, Launcher, Streams, WorkersJob
+from roving.backends._base import DriverJobs, DriverSpec, Streams, WorkersJob
 from roving.backends._storage import Files, Gone, OpenVolume, Place, RemoteStorage
 
 
@@ -51,8 +51,10 @@ def with_plain_volumes(settings: Settings) -> Settings:
 class OnHost(RemoteStorage):
     """The storage of plain hosts: a job's own folder there, or a folder that is called a volume."""
 
-    def __init__(self, launcher: Launcher, job_folder: str) -> None:
-        self.launcher, self.job_folder = launcher, job_folder
+    opens_volumes = True
+
+    def __init__(self, drivers: DriverJobs) -> None:
+        self.drivers, self.job_folder = drivers, drivers.settings.options.job_folder
 
     def own_place(self, name: str, run_id: str) -> Place:
         own = f"{self.job_folder}/jobs/{name}-{run_id}"
@@ -69,29 +71,28 @@ class OnHost(RemoteStorage):
 
     @contextlib.contextmanager
     def open(self, job: str, place: Place) -> Iterator[Files]:
-        if not (place.volume or self.launcher.look(job)):
+        if not (place.volume or self.drivers.status(job)):
             raise Gone(f"Its job, {job}, has been removed.")
-        yield Files(self.launcher, job)
+        yield Files(self.drivers, job)
 
     def open_volume(self, name: str, path: str, read_only: bool) -> OpenVolume:
         """`name` is a host."""
-        return contextlib.nullcontext((Files(self.launcher, f"@{name}"), posixpath.normpath(path)))
+        return contextlib.nullcontext((Files(self.drivers, f"@{name}"), posixpath.normpath(path)))
 
 
-class HostLauncher(Launcher):
+class HostDrivers(DriverJobs):
     """A job is NAME@HOST, and keeps its files on that host until it is removed."""
 
     refuses: ClassVar[Mapping[str, str]] = {
-        **Launcher.refuses,
+        **DriverJobs.refuses,
         **dict.fromkeys(
             ("image", "registry", "base_image"), "its jobs run on the hosts themselves"
         ),
     }
-    has_images = False
 
-    def __init__(self, backend: Backend) -> None:
-        self._options = backend.settings.options
-        self.storage = OnHost(self, self._options.job_folder)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._options = settings.options
 
     @abc.abstractmethod
     def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
@@ -116,8 +117,8 @@ def inbox(spec: DriverSpec, **more: object) -> dict[str, bytes]:
     own = {"work": "work", "parcel": ["parcel"], "leaves_status": True, "owns_group": True}
     return {
         **remote_commands.job_runner_files(
-            {**spec.orders, **own, "variables": spec.variables, **more}
+            {**spec.runner, **own, "variables": spec.variables, **more}
         ),
         "parcel": spec.bundle,
-        "note": spec.note.encode(),
+        "note": spec.annotation.encode(),
     }

@@ -13,7 +13,7 @@ from roving._bundle import programs
 from roving._errors import RovingError
 from roving._runner import exec_helper
 from roving._runner.common import RUNNER_FILE, SPEC_FILE
-from roving.backends._base import Launcher, Streams
+from roving.backends._base import DriverJobs, Streams
 
 
 class NotThere(FileNotFoundError):
@@ -33,11 +33,11 @@ def command(python: str, *arguments: object) -> list[str]:
     return programs.command(python, exec_helper.__name__, *arguments)
 
 
-def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:
+def run(drivers: DriverJobs, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:
     """Raises `NotThere` if what the errand is about is not there."""
     with tempfile.TemporaryFile() as said:
         streams = Streams(stdin, stdout, said.fileno())
-        status = launcher.execute(job, command(launcher.python, *errand), streams)
+        status = drivers.execute(job, command(drivers.python, *errand), streams)
         said.seek(0)
         if status == exec_helper.NOT_THERE:
             raise NotThere(errand[1])
@@ -47,15 +47,15 @@ def run(launcher: Launcher, job: str, *errand: str, stdin: int | None = None, st
             raise RovingError(f"{place}, `{errand[0]}` failed: {evidence}")
 
 
-def answer(launcher: Launcher, job: str, *errand: str, stdin: int | None = None) -> bytes:
+def answer(drivers: DriverJobs, job: str, *errand: str, stdin: int | None = None) -> bytes:
     with tempfile.TemporaryFile() as output:
-        run(launcher, job, *errand, stdin=stdin, stdout=output.fileno())
+        run(drivers, job, *errand, stdin=stdin, stdout=output.fileno())
         output.seek(0)
         return output.read()
 
 
 def upload(
-    launcher: Launcher, job: str, path: str, destination: str, exactly: bool = False
+    drivers: DriverJobs, job: str, path: str, destination: str, exactly: bool = False
 ) -> list[str]:
     """Copy as `cp -r` would, and say what was left out."""
 
@@ -65,7 +65,7 @@ def upload(
 
     with piped(pack) as stream:
         said = answer(
-            launcher, job, "receive", destination, "exactly" * exactly, stdin=stream.fileno()
+            drivers, job, "receive", destination, "exactly" * exactly, stdin=stream.fileno()
         )
     return said.decode(errors="replace").splitlines()
 

@@ -23,11 +23,32 @@ from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runner import exec_helper
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import Launcher, local_path
+from roving.backends._base import DriverJobs, local_path
 
 _T = TypeVar("_T")
 _batch: ContextVar[tuple[contextlib.ExitStack, dict[object, Any]] | None]
 _batch = ContextVar("batch", default=None)
+
+
+@contextlib.contextmanager
+def batch() -> Iterator[None]:
+    """Within this block, requests share what is slow to start, such as a helper's pod."""
+    if _batch.get():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.callback(_batch.reset, _batch.set((stack, {})))
+        yield
+
+
+def once_per_batch(key: object, start: Callable[[], contextlib.AbstractContextManager[_T]]) -> _T:
+    """Return what `start` gives. It is started once in the current batch, and ends with that."""
+    current = _batch.get()
+    assert current
+    stack, started = current
+    if key not in started:
+        started[key] = stack.enter_context(start())
+    return started[key]  # type: ignore[no-any-return]
 
 
 class Gone(RovingError):
@@ -49,8 +70,8 @@ class Place(NamedTuple):
 class Files:
     """The files that one job can see, reached through its engine's `exec`."""
 
-    def __init__(self, launcher: Launcher, job: str) -> None:
-        self.launcher, self.job = launcher, job
+    def __init__(self, drivers: DriverJobs, job: str) -> None:
+        self.drivers, self.job = drivers, job
 
     def download(self, path: str, destination: str, exactly: bool = True) -> None:
         """Copy a file or a folder here. Raises `NotThere` if there is none."""
@@ -58,17 +79,17 @@ class Files:
 
     def upload(self, source: str, path: str, exactly: bool = False) -> None:
         """Copy a file or a folder there, as `cp -r` would."""
-        for line in remote_commands.upload(self.launcher, self.job, source, path, exactly):
+        for line in remote_commands.upload(self.drivers, self.job, source, path, exactly):
             notice(line)
 
     def exists(self, path: str) -> bool:
-        return bool(remote_commands.answer(self.launcher, self.job, "exists", path))
+        return bool(remote_commands.answer(self.drivers, self.job, "exists", path))
 
     def delete(self, path: str) -> None:
-        remote_commands.answer(self.launcher, self.job, "delete", path)
+        remote_commands.answer(self.drivers, self.job, "delete", path)
 
     def _send(self, path: str, stream: int) -> None:
-        remote_commands.run(self.launcher, self.job, "send", path, stdout=stream)
+        remote_commands.run(self.drivers, self.job, "send", path, stdout=stream)
 
 
 def _receive(send: Callable[[int], object], destination: str, exactly: bool) -> None:
@@ -84,10 +105,13 @@ def _receive(send: Callable[[int], object], destination: str, exactly: bool) -> 
 
 
 class Storage(abc.ABC):
-    """One backend's way of keeping runs' files. `job` is what its launcher returned."""
+    """One backend's way of keeping runs' files. `job` is what its drivers returned."""
 
     is_shared = False
     """Whether jobs see this machine's files, and so work in the user's own folder."""
+
+    opens_volumes = False
+    """Whether `open_volume` is implemented, so that `roving cp` has work to do here."""
 
     @abc.abstractmethod
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
@@ -114,25 +138,6 @@ class Storage(abc.ABC):
 
     def release(self, job: str) -> None:  # noqa: B027
         """Delete what was kept for a job, beyond what goes when the job is removed."""
-
-    @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
-        """Within this block, requests share what is slow to start, such as a helper's pod."""
-        if _batch.get():
-            yield
-            return
-        with contextlib.ExitStack() as stack:
-            stack.callback(_batch.reset, _batch.set((stack, {})))
-            yield
-
-    def shared(self, key: object, start: Callable[[], contextlib.AbstractContextManager[_T]]) -> _T:
-        """What `start` gives. It is started once in the current batch, and ends with that."""
-        batch = _batch.get()
-        assert batch
-        stack, started = batch
-        if (self, key) not in started:
-            started[self, key] = stack.enter_context(start())
-        return started[self, key]  # type: ignore[no-any-return]
 
     def open_volume(self, name: str, path: str, read_only: bool) -> OpenVolume:
         """Reach a path that `roving cp` was given as NAME:PATH."""

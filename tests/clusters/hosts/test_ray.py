@@ -6,7 +6,7 @@ import pytest
 from engines import eventually, ray_actors, ray_api
 
 import roving
-from roving.backends._ray.drivers import RayLauncher
+from roving.backends._ray.drivers import RayDrivers
 
 
 def test_workers_are_actors_that_hold_their_resources_and_a_wait_is_explained(use, tasks, caplog):
@@ -90,9 +90,9 @@ def test_an_ended_runs_files_outlast_its_node(user, monkeypatch):
     script = "head -c 300000 /dev/zero > model.pt; echo 1 > $ROVING_RUN_DIR/score"
     user("run", "--on", "ray", "--name", "far", "--detach", "--", "sh", "-c", script)
     assert user.ended("far") == "finished"
-    host_of = RayLauncher._host_of
+    host_of = RayDrivers._host_of
     monkeypatch.setattr(
-        RayLauncher, "_host_of", lambda self, job: host_of(self, job) if "@" in job else "removed"
+        RayDrivers, "_host_of", lambda self, job: host_of(self, job) if "@" in job else "removed"
     )
     monkeypatch.chdir(user.folder)
     assert (roving.Run("far").fetch() / "score").read_text() == "1\n"

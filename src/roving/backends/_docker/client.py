@@ -1,6 +1,7 @@
 """The official client, with its errors in Roving's form and its raw streams made safe to read."""
 
 import contextlib
+import functools
 import os
 import select
 import socket
@@ -11,49 +12,64 @@ from typing import IO, Any
 
 from roving._errors import MissingExtra
 from roving._messages import inform
-from roving.backends._base import Refusal, Streams
+from roving.backends import EngineError, Streams
 from roving.backends._remote_commands import write_all
 
 _FRAME = struct.Struct(">B3xI")
 _READ_BYTES = 1 << 18
 
 
-class Engine:
+def _docker() -> Any:
+    try:
+        import docker
+    except ModuleNotFoundError:
+        raise MissingExtra("docker", "docker") from None
+    return docker
+
+
+class Client:
+    """A connection to one Docker engine, made at its first use."""
+
     def __init__(self, host: str) -> None:
-        environment = {**os.environ, **({"DOCKER_HOST": host} if host else {})}
-        self.host = environment.get("DOCKER_HOST", "")
-        try:
-            import docker
-        except ModuleNotFoundError:
-            raise MissingExtra("docker", "docker") from None
-        self._errors = docker.errors
+        self._environment = {**os.environ, **({"DOCKER_HOST": host} if host else {})}
+        self.host = self._environment.get("DOCKER_HOST", "")
+
+    @functools.cached_property
+    def api(self) -> Any:
         with self.asking("answer"):
-            self.api = docker.from_env(max_pool_size=16, environment=environment).api
+            return _docker().from_env(max_pool_size=16, environment=self._environment).api
+
+    def connect(self) -> None:
+        """Raise now if the engine does not answer."""
+        _ = self.api
 
     @contextlib.contextmanager
     def asking(self, what: str) -> Iterator[None]:
+        """Turn the client's errors into an `EngineError`: "Docker could not {what}"."""
+        errors = _docker().errors
         import requests
 
         try:
             yield
-        except self._errors.APIError as error:
+        except errors.APIError as error:
             reason = str(error.explanation or error).rstrip(".")
-            raise Refusal(f"Docker could not {what}: {reason}.", error.status_code) from None
-        except (self._errors.DockerException, requests.RequestException) as error:
+            raise EngineError(f"Docker could not {what}: {reason}.", error.status_code) from None
+        except (errors.DockerException, requests.RequestException) as error:
             where = self.host or "its usual socket"
-            raise Refusal(
+            raise EngineError(
                 f"Docker does not answer at {where}: {error}. Start it, or set DOCKER_HOST."
             ) from None
 
     def ensure_image(self, image: str, afresh: bool = False) -> None:
-        with contextlib.suppress(Refusal), self.asking("find the image"):
+        self.connect()
+        with contextlib.suppress(EngineError), self.asking("find the image"):
             if not afresh and self.api.inspect_image(image):
                 return
         inform(f"Pulling {image}.")
         with self.asking(f"pull the image {image}"):
             for step in self.api.pull(image, stream=True, decode=True):
                 if "error" in step:
-                    raise Refusal(f"Docker could not pull the image {image}: {step['error']}.")
+                    raise EngineError(f"Docker could not pull the image {image}: {step['error']}.")
 
     def create(self, name: str, config: dict[str, Any]) -> None:
         with self.asking(f"create the container {name}"):
@@ -67,7 +83,7 @@ class Engine:
         try:
             with self.asking(f"remove the container {name}"):
                 self.api.remove_container(name, v=True, force=True)
-        except Refusal as refusal:
+        except EngineError as refusal:
             if refusal.status not in (404, 409):  # It is gone, or going.
                 raise
 
@@ -85,7 +101,7 @@ class Engine:
             connection = Connection(self.api.exec_start(made, tty=streams.terminal, socket=True))
             if streams.terminal:
                 columns, rows = os.get_terminal_size(streams.stdout)
-                with contextlib.suppress(self._errors.APIError):  # It has ended already.
+                with contextlib.suppress(_docker().errors.APIError):  # It has ended already.
                     self.api.exec_resize(made, rows, columns)
         with contextlib.closing(connection), connection.fed_from(streams.stdin):
             for fd, data in connection.output(streams.terminal):

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from roving._config import Settings
-from roving._config.resources import Resources
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.sysinfo import share, visible_gpus
+from roving.backends import DriverSpec, JobSpec, Resources, Settings
 from roving.backends import _containers as containers
-from roving.backends._base import DriverSpec, JobSpec, local_path
+from roving.backends._base import local_path
 
 ROLE, OWNER, NOTE = "roving.role", "roving.owner", "roving.note"
 # In place of the engine's defaults, which may rotate the log or keep none.
@@ -46,7 +45,7 @@ def driver(settings: Settings, spec: DriverSpec, variables: dict[str, str]) -> d
         config["HostConfig"]["DeviceRequests"] = [chosen]
     if spec.command:
         config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
-    return config | {"Labels": {ROLE: "driver", NOTE: spec.note}}
+    return config | {"Labels": {ROLE: "driver", NOTE: spec.annotation}}
 
 
 def _container(settings: Settings, needs: Resources, variables: dict[str, str]) -> dict[str, Any]:

@@ -1,49 +1,135 @@
-"""Drivers in containers. One that has ended keeps its files until it is removed."""
+"""Drivers in containers, and their files. A container that has ended keeps them until removed."""
 
+import contextlib
 import io
 import json
+import os
+import shutil
 import tarfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from roving._bundle import credentials
-from roving._config.resources import Resources
 from roving._errors import UsageError
+from roving._runner import exec_helper
 from roving._runner.job_runner import SECONDS_TO_STOP
 from roving._runner.sysinfo import visible_gpus
+from roving.backends import (
+    DriverJobs,
+    DriverSpec,
+    EngineError,
+    Files,
+    Gone,
+    JobStatus,
+    NotThere,
+    Place,
+    RemoteStorage,
+    Resources,
+    Settings,
+    Streams,
+    Volume,
+    WorkersJob,
+)
 from roving.backends import _containers as containers
-from roving.backends._base import DriverSpec, JobStatus, Launcher, Refusal, Streams, WorkersJob
+from roving.backends._base import WORK, local_path
 from roving.backends._docker import configs, proxy
-from roving.backends._docker.storage import InContainer
-from roving.backends._docker.workers import DockerBackend
+from roving.backends._docker.client import Client
+from roving.backends._remote_commands import write_all
+
+
+class InContainer(RemoteStorage):
+    """Docker's storage. A volume is a folder of this machine, so a run folder on one is here."""
+
+    def __init__(self, drivers: DriverJobs, client: Client) -> None:
+        self._drivers, self._client = drivers, client
+
+    def own_place(self, name: str, run_id: str) -> Place:
+        return Place(f"{WORK}/runs/{name}", stash=f"{WORK}/stash")
+
+    def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        place = super().place(name, run_id, wanted, volumes)
+        if not place.volume:
+            return place
+        volume = Volume.parse(place.volume)
+        return place._replace(here=local_path(volume) + place.folder[len(volume.destination) :])
+
+    def waits_for_fetch(self) -> str:
+        return "in its container"
+
+    @contextlib.contextmanager
+    def open(self, job: str, place: Place) -> Iterator[Files]:
+        if place.volume:
+            yield _OnVolume(self._drivers, job, place)
+        elif self._drivers.status(job):
+            yield _OfContainer(self._drivers, job, self._client)
+        else:
+            raise Gone(f"Its container, {job}, has been removed.")
+
+
+class _OfContainer(Files):
+    """Read by the engine itself, since an ended container has no `exec`."""
+
+    def __init__(self, drivers: DriverJobs, job: str, client: Client) -> None:
+        super().__init__(drivers, job)
+        self._client = client
+
+    def _send(self, path: str, stream: int) -> None:
+        try:
+            with self._client.asking(f"give {path}"):
+                chunks = self._client.api.get_archive(self.job, path)[0]
+        except EngineError as refusal:
+            if refusal.status == 404:
+                raise NotThere(path) from None
+            raise
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                write_all(stream, chunk)
+
+
+class _OnVolume(Files):
+    """The files under a run folder that this machine has at another path."""
+
+    def __init__(self, drivers: DriverJobs, job: str, place: Place) -> None:
+        super().__init__(drivers, job)
+        self._place = place
+
+    def _here(self, path: str) -> str:
+        return self._place.here + path.removeprefix(self._place.folder)
+
+    def _send(self, path: str, stream: int) -> None:
+        if not os.path.exists(self._here(path)):
+            raise NotThere(path)
+        with open(stream, "wb", closefd=False) as file:
+            exec_helper.pack(self._here(path), file)
+
+    def delete(self, path: str) -> None:
+        shutil.rmtree(self._here(path), ignore_errors=True)  # The job's user may own it.
+
 
 _SECONDS_TO_START = 60
 
 
-class DockerLauncher(Launcher):
+class DockerDrivers(DriverJobs):
     name_rule = "use ASCII letters, digits, '.', '_' and '-'"
 
-    def __init__(self, backend: DockerBackend) -> None:
-        self._backend = backend
-        self.storage = InContainer(backend, self)
-
-    @property
-    def _api(self) -> Any:
-        return self._backend.engine.api
+    def __init__(self, settings: Settings, client: Client) -> None:
+        super().__init__(settings)
+        self._client = client
 
     def valid_name(self, name: str) -> str:
         return name.encode("ascii", "ignore").decode().lstrip("-.") or "run"
 
-    def places(self, needs: Resources) -> int:
-        with self._backend.engine.asking("describe itself"):
-            facts = self._api.info()
+    def capacity(self, needs: Resources) -> int:
+        with self._client.asking("describe itself"):
+            facts = self._client.api.info()
         gpus = len(visible_gpus()) or None  # Docker does not say, so this machine's must do.
         return max(1, needs.fits_in(Resources(facts["NCPU"], gpus, facts["MemTotal"] >> 20)))
 
     def up(self) -> None:
-        if image := self._backend.settings.image:
-            self._backend.engine.ensure_image(image, afresh=True)
+        if image := self.settings.image:
+            self._client.ensure_image(image, afresh=True)
 
     def render(self, spec: DriverSpec) -> str:
         files = {name: f"{len(data):,} bytes" for name, data in containers.inbox(spec).items()}
@@ -57,17 +143,17 @@ class DockerLauncher(Launcher):
                 "--secret needs a command on Docker, which would otherwise store the value."
             )
         variables = {proxy.VARIABLE: proxy.socket_of(_name(spec))} if spec.workers else {}
-        return configs.driver(self._backend.settings, spec, variables)
+        return configs.driver(self.settings, spec, variables)
 
-    def launch(self, spec: DriverSpec) -> str:
-        engine, name = self._backend.engine, _name(spec)
-        engine.create(name, self._config(spec))
+    def submit(self, spec: DriverSpec) -> str:
+        name = _name(spec)
+        self._client.create(name, self._config(spec))
         try:
-            with engine.asking("take the code"):
-                self._api.put_archive(name, "/", self._archive(spec))
-            engine.start(name)
+            with self._client.asking("take the code"):
+                self._client.api.put_archive(name, "/", self._archive(spec))
+            self._client.start(name)
         except BaseException:
-            engine.remove(name)
+            self._client.remove(name)
             raise
         if spec.workers:
             proxy.start(name, spec.roles or {"": spec.workers})
@@ -77,7 +163,7 @@ class DockerLauncher(Launcher):
         files: dict[str, bytes | None] = {"": None, **containers.inbox(spec)}
         if spec.secrets:
             files["secrets"] = containers.as_exports(spec.secrets)
-        owner = containers.user_and_group(self._backend.settings.options.user)
+        owner = containers.user_and_group(self.settings.options.user)
         data = io.BytesIO()
         with tarfile.open(fileobj=data, mode="w") as archive:
             for name, content in files.items():
@@ -88,11 +174,11 @@ class DockerLauncher(Launcher):
                 archive.addfile(member, io.BytesIO(content or b""))
         return data.getvalue()
 
-    def look(self, job: str) -> JobStatus | None:
+    def status(self, job: str) -> JobStatus | None:
         try:
-            with self._backend.engine.asking(f"inspect {job}"):
-                state = self._api.inspect_container(job)["State"]
-        except Refusal as refusal:
+            with self._client.asking(f"inspect {job}"):
+                state = self._client.api.inspect_container(job)["State"]
+        except EngineError as refusal:
             if refusal.status == 404:
                 return None
             raise
@@ -103,7 +189,7 @@ class DockerLauncher(Launcher):
         return JobStatus.exited(state["ExitCode"], out_of_memory=state["OOMKilled"])
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        for count, frame in enumerate(self._backend.engine.logs(job, follow), 1):
+        for count, frame in enumerate(self._client.logs(job, follow), 1):
             if count > cursor.get("frames", 0):
                 cursor["frames"] = count
                 yield frame
@@ -112,16 +198,16 @@ class DockerLauncher(Launcher):
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
         name = configs.container_of(worker.id) if worker else job
-        return self._backend.engine.execute(name, containers.in_project(command), streams)
+        return self._client.execute(name, containers.in_project(command), streams)
 
     def stop(self, job: str) -> None:
-        with self._backend.engine.asking(f"stop {job}"):
-            self._api.stop(job, timeout=SECONDS_TO_STOP)
+        with self._client.asking(f"stop {job}"):
+            self._client.api.stop(job, timeout=SECONDS_TO_STOP)
 
     def remove(self, job: str) -> None:
-        self._backend.engine.remove(job)
+        self._client.remove(job)
 
-    def notes(self) -> dict[str, str]:
+    def annotations(self) -> dict[str, str]:
         return {c["Names"][0][1:]: c["Labels"][configs.NOTE] for c in self._list("driver")}
 
     def remove_leftovers(self) -> list[str]:
@@ -134,8 +220,10 @@ class DockerLauncher(Launcher):
         return names
 
     def _list(self, role: str) -> Any:
-        with self._backend.engine.asking("list containers"):
-            return self._api.containers(all=True, filters={"label": f"{configs.ROLE}={role}"})
+        with self._client.asking("list containers"):
+            return self._client.api.containers(
+                all=True, filters={"label": f"{configs.ROLE}={role}"}
+            )
 
 
 def _name(spec: DriverSpec) -> str:

@@ -1,6 +1,6 @@
 """How a driver in a container gets containers for its workers.
 
-Docker's socket is root on its host, so no container is given it. A *steward* outside does the
+Docker's socket is root on its host, so no container is given it. A proxy outside does the
 driver's asking, and grants only containers with the run's own images, user and mounts. It lasts as
 long as the driver's container, and then removes them.
 """
@@ -18,24 +18,36 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from roving._config import Settings
-from roving._config.resources import Resources
 from roving._config.sources import restore
-from roving._errors import RovingError, UsageError
+from roving._errors import RovingError
 from roving._interpreter import python_command
 from roving._runner import exec_helper
+from roving.backends import (
+    JobSpec,
+    JobStatus,
+    Resources,
+    Settings,
+    Streams,
+    WorkerJobs,
+    option_types,
+)
 from roving.backends import _remote_commands as remote_commands
-from roving.backends import option_types
-from roving.backends._base import Backend, JobSpec, JobStatus, Launcher, Streams
-from roving.backends._docker.workers import DockerBackend
+from roving.backends._docker.client import Client
+from roving.backends._docker.workers import DockerWorkers
 
 VARIABLE = "ROVING_STEWARD"
 _SECONDS_TO_APPEAR = 60
 
 
-class StewardedBackend(Backend):
-    isolated = True
-    seconds_between_looks = 0.2
+def is_in_use() -> bool:
+    """Whether this process is in a driver's container, and so has a proxy."""
+    return VARIABLE in os.environ
+
+
+class ProxiedWorkers(WorkerJobs):
+    """The workers of a driver that is in a container. Each call is a request to its proxy."""
+
+    poll_seconds = 0.2, 0.2
 
     def listen_address(self) -> str:
         return socket.gethostbyname(socket.gethostname())
@@ -44,17 +56,14 @@ class StewardedBackend(Backend):
         request = spec.role, spec.name, spec.program.decode(), spec.resources, count
         return list(_ask("submit", *request))
 
-    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
+    def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         return {job: JobStatus(*status) for job, status in _ask("watch", list(ids)).items()}
 
     def logs(self, job_id: str) -> str:
         return str(_ask("logs", job_id))
 
-    def stop(self, ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         _ask("stop", list(ids))
-
-    def launcher(self) -> Launcher:
-        raise UsageError("A run in a container cannot submit others to Docker.")
 
 
 def _ask(*request: object) -> Any:
@@ -94,44 +103,43 @@ def start(container: str, by_role: Mapping[str, Settings]) -> None:
 
 
 def main(container: str, by_role: str) -> None:
-    backends = {
-        role: DockerBackend(restore(settings, option_types))
-        for role, settings in json.loads(by_role).items()
-    }
-    engine = next(iter(backends.values())).engine
+    settings = {role: restore(each, option_types) for role, each in json.loads(by_role).items()}
+    clients = {role: Client(each.options.docker_host) for role, each in settings.items()}
+    workers = {role: DockerWorkers(settings[role], clients[role]) for role in settings}
+    client = next(iter(clients.values()))
     answers, answer = os.pipe()
 
     def switchboard(fd: int) -> None:
         command = remote_commands.command("python3", "relay_requests", socket_of(container))
-        engine.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
+        client.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
 
     try:
         with remote_commands.piped(switchboard) as requests:
             for line in requests:
                 remote_commands.write_all(
-                    answer, json.dumps(_serve(backends, line)).encode() + b"\n"
+                    answer, json.dumps(_serve(workers, line)).encode() + b"\n"
                 )
     finally:
-        for backend in backends.values():
+        for each in workers.values():
             with contextlib.suppress(RovingError):
-                backend.stop_all()
+                each.cancel_all()
 
 
-def _serve(backends: Mapping[str, DockerBackend], line: bytes) -> dict[str, object]:
-    everyone = backends.values()
+def _serve(workers: Mapping[str, DockerWorkers], line: bytes) -> dict[str, object]:
+    everyone = workers.values()
     try:
         match json.loads(line):
             case ["submit", str(role), str(name), str(program), resources, int(count)]:
                 spec = JobSpec(name, program.encode(), Resources(*resources))
-                return {"value": backends[role].submit(spec, count)}
+                return {"value": workers[role].submit(spec, count)}
             case ["watch", ids]:
-                return {"value": dict(pair for b in everyone for pair in b.watch(ids).items())}
+                return {"value": dict(pair for b in everyone for pair in b.status(ids).items())}
             case ["logs", job]:
-                return {"value": "".join(backend.logs(job) for backend in everyone)}
+                return {"value": "".join(each.logs(job) for each in everyone)}
             case ["stop", ids]:
-                for backend in everyone:
-                    backend.stop(backend.watch(ids))  # Only its own.
+                for each in everyone:
+                    each.cancel(each.status(ids))  # Only its own.
                 return {"value": None}
-        return {"error": "The steward does not know that request."}
+        return {"error": "The Docker proxy does not know that request."}
     except Exception as error:
         return {"error": str(error)}

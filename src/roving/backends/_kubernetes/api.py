@@ -21,7 +21,7 @@ from urllib.parse import urlencode
 from roving import _stdlib
 from roving._errors import MissingExtra, UsageError, unknown
 from roving._messages import inform
-from roving.backends._base import Refusal, Streams
+from roving.backends import EngineError, Streams
 from roving.backends._options import KubernetesOptions
 from roving.backends._remote_commands import write_all
 
@@ -113,7 +113,7 @@ class Api:
     ) -> Object | None:
         try:
             return self.call(method, path, body, **query)
-        except Refusal as refusal:
+        except EngineError as refusal:
             if refusal.status == 404:
                 return None
             raise
@@ -138,7 +138,7 @@ class Api:
                 asked = response.headers.get("Retry-After", "")
                 pause = max(pause, float(asked)) if asked.isdecimal() else pause
             except ConnectionError as error:
-                failure = Refusal(f"{error} Check that `kubectl get pods` works here.")
+                failure = EngineError(f"{error} Check that `kubectl get pods` works here.")
             patience = SECONDS_OF_OUTAGE if self._has_answered else SECONDS_OF_FIRST_CONTACT
             waited = time.monotonic() - began
             if waited > patience:
@@ -212,7 +212,7 @@ class Api:
             raise ConnectionError(f"Kubernetes does not answer at {host}: {cause}.") from None
 
 
-def _refusal(status: int, body: bytes) -> Refusal:
+def _refusal(status: int, body: bytes) -> EngineError:
     try:
         message = json.loads(body)["message"]
     except (ValueError, KeyError, TypeError):
@@ -220,7 +220,7 @@ def _refusal(status: int, body: bytes) -> Refusal:
     advice = _ADVICE.get(status, "") if "quota" not in message else ""
     if message.startswith("namespaces ") and status == 404:
         advice = " Check its name, or create it with --up."
-    return Refusal(f"Kubernetes says: {message.rstrip('.')}.{advice}", status)
+    return EngineError(f"Kubernetes says: {message.rstrip('.')}.{advice}", status)
 
 
 def _has_kubeconfig() -> bool:
@@ -252,13 +252,13 @@ def execute(api: Api, pod: str, container: str, command: list[str], streams: Str
         elif channel in (_OUTPUT, _ERRORS):
             write_all(streams.stdout if channel == _OUTPUT else streams.stderr, data)
     if not report:
-        raise Refusal(f"The connection to the pod {pod} broke. Try again.")
+        raise EngineError(f"The connection to the pod {pod} broke. Try again.")
     status = json.loads(report)
     for cause in status.get("details", {}).get("causes", ()):
         if cause.get("reason") == "ExitCode":
             return int(cause["message"])
     if status.get("status") != "Success":  # It may be empty if the container has just ended.
-        raise Refusal(f"Kubernetes says: {status.get('message', 'the command was cut off')}.")
+        raise EngineError(f"Kubernetes says: {status.get('message', 'the command was cut off')}.")
     return 0
 
 

@@ -11,24 +11,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from roving._bundle import credentials, programs
-from roving._config import Volume
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runner.job_runner import SECONDS_TO_STOP
-from roving.backends import _containers as containers
-from roving.backends._base import (
-    HIDDEN,
+from roving.backends import (
+    DriverJobs,
     DriverSpec,
+    EngineError,
     JobStatus,
-    Launcher,
-    Refusal,
     Streams,
+    Volume,
     WorkersJob,
 )
+from roving.backends import _containers as containers
+from roving.backends._base import HIDDEN
 from roving.backends._kubernetes import manifests, states
 from roving.backends._kubernetes.api import Object, execute
+from roving.backends._kubernetes.cluster import Cluster
+from roving.backends._kubernetes.manifests import job_name
 from roving.backends._kubernetes.storage import CannotShare, OnClaim
-from roving.backends._kubernetes.workers import KubernetesBackend, job_name
 
 LONGEST_NAME = 48
 # Secrets lie in the cluster's own database, so more than this goes on a claim.
@@ -55,14 +56,15 @@ _NEEDED_TO_LAUNCH = (
 )
 
 
-class KubernetesLauncher(Launcher):
+class KubernetesDrivers(DriverJobs):
     keeps_output = False  # A node keeps only the last 10 MB of a pod's log.
-    restarts_of_training = 10
+    default_requeue = 10
     name_rule = f"use up to {LONGEST_NAME} lower-case letters, digits and '-', with a letter first"
 
-    def __init__(self, backend: KubernetesBackend) -> None:
-        self._backend = backend
-        self.storage: OnClaim = OnClaim(backend, self)
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster.settings)
+        self._cluster = cluster
+        self.claims = OnClaim(cluster, self)
 
     def valid_name(self, name: str) -> str:
         if len(name) <= LONGEST_NAME and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
@@ -73,7 +75,7 @@ class KubernetesLauncher(Launcher):
         return words if len(words) <= LONGEST_NAME else words[: LONGEST_NAME - 16] + words[-16:]
 
     def check(self) -> None:
-        api = self._backend.api
+        api = self._cluster.api
         denied = [f"{need[0]} {need[2]}" for need in _NEEDED_TO_LAUNCH if not self._may(*need)]
         if denied:
             raise RovingError(
@@ -82,28 +84,28 @@ class KubernetesLauncher(Launcher):
             )
 
     def _may(self, verb: str, group: str, resource: str) -> bool:
-        api, (kind, _, part) = self._backend.api, resource.partition("/")
+        api, (kind, _, part) = self._cluster.api, resource.partition("/")
         asked = {"verb": verb, "group": group, "resource": kind, "subresource": part}
         review = {"spec": {"resourceAttributes": {**asked, "namespace": api.namespace}}}
         return bool(api.call("POST", _REVIEWS, review)["status"]["allowed"])
 
     def up(self) -> None:
-        api = self._backend.api
+        api = self._cluster.api
         try:
             api.create(
                 {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": api.namespace}}
             )
-        except Refusal as refusal:
+        except EngineError as refusal:
             if refusal.status not in (403, 409):  # If we may not make one, it may still be there.
                 raise
 
     def render(self, spec: DriverSpec) -> str:
         import yaml
 
-        settings, shared = self._backend.settings, self._shared_place(spec)
+        settings, shared = self.settings, self._shared_place(spec)
         objects = self._manifests(spec, shared)
         if self._has_own_claim(spec, shared):
-            objects.append(manifests.own_claim(settings, spec.job_name, spec.note))
+            objects.append(manifests.own_claim(settings, spec.job_name, spec.annotation))
         if shared:
             objects.append(manifests.code_claim(settings, shared[0].source, len(spec.bundle)))
         for secret in (each for each in objects if each["kind"] == "Secret"):
@@ -111,35 +113,33 @@ class KubernetesLauncher(Launcher):
         return credentials.hidden(yaml.safe_dump_all(objects, sort_keys=False, allow_unicode=True))
 
     def _can_have_claim(self, spec: DriverSpec) -> bool:
-        has_no_volume = spec.orders["folder"].startswith(f"{manifests.OWN_FILES}/")
-        return has_no_volume and not self.storage.why_no_claim
+        has_no_volume = spec.runner["folder"].startswith(f"{manifests.OWN_FILES}/")
+        return has_no_volume and not self.claims.why_no_claim
 
     def _has_own_claim(self, spec: DriverSpec, shared: _CodePlace | None) -> bool:
         holds_code = len(spec.bundle) > MOST_BYTES_IN_SECRETS and not shared
-        return (holds_code or not self._backend.settings.discard) and self._can_have_claim(spec)
+        return (holds_code or not self.settings.discard) and self._can_have_claim(spec)
 
     def _manifests(self, spec: DriverSpec, shared: _CodePlace | None) -> list[Object]:
         """The Job, and then the Secrets and the account that it owns."""
-        name, settings = spec.job_name, self._backend.settings
-        _, *arguments = programs.command(
-            self.python, "roving.backends._kubernetes.no_restarts", name
-        )
+        name, settings = spec.job_name, self.settings
+        _, *arguments = programs.command(self.python, f"{__package__}.no_restarts", name)
         hook = arguments if settings.requeue > 0 else None
         place = shared or self._place_beside_folder(spec)
         files = containers.inbox(spec, place[1] if place else "", no_more_restarts=hook)
         is_large = not place and len(spec.bundle) > _MOST_BYTES_FOR_EACH_RUN
         inbox = manifests.inbox_of(name, files, is_large and self._may_share_secrets)
-        has_claim, packages = self._has_own_claim(spec, shared), self._backend.packages
+        has_claim, packages = self._has_own_claim(spec, shared), self._cluster.packages
         return manifests.driver(settings, name, spec, inbox, has_claim, packages, place)
 
     @functools.cached_property
     def _may_share_secrets(self) -> bool:
-        return self._backend.settings.dry_run or self._may("patch", "", "secrets")
+        return self.settings.dry_run or self._may("patch", "", "secrets")
 
     @functools.cached_property
     def _shares_claims(self) -> bool:
         """Whether to try a shared claim for code. A sweep stops trying at its first refusal."""
-        if self._backend.settings.dry_run or self._may("patch", "", "persistentvolumeclaims"):
+        if self.settings.dry_run or self._may("patch", "", "persistentvolumeclaims"):
             return True
         notice(_NOT_SHARED.format("You may not patch claims."))
         return False
@@ -148,14 +148,14 @@ class KubernetesLauncher(Launcher):
         """Where runs that have no volume share code that is too large for Secrets, if they can."""
         is_large = len(spec.bundle) > MOST_BYTES_IN_SECRETS
         if is_large and self._can_have_claim(spec) and self._shares_claims:
-            return self.storage.place_for_shared_code(spec.bundle)
+            return self.claims.place_for_shared_code(spec.bundle)
         return None
 
     def _place_beside_folder(self, spec: DriverSpec) -> _CodePlace | None:
         """Where such code goes otherwise: on the claim that has the run folder."""
         if len(spec.bundle) <= MOST_BYTES_IN_SECRETS:
             return None
-        folder, volumes = spec.orders["folder"], self._backend.settings.volumes
+        folder, volumes = spec.runner["folder"], self.settings.volumes
         if self._can_have_claim(spec):
             volumes = [Volume(spec.job_name, manifests.OWN_FILES)]
         if volume := next((volume for volume in volumes if volume.holds(folder)), None):
@@ -169,8 +169,8 @@ class KubernetesLauncher(Launcher):
             "the large files in .rovingignore."
         )
 
-    def launch(self, spec: DriverSpec) -> str:
-        api, name, shared = self._backend.api, spec.job_name, self._shared_place(spec)
+    def submit(self, spec: DriverSpec) -> str:
+        api, name, shared = self._cluster.api, spec.job_name, self._shared_place(spec)
         manifest, *belongings = self._manifests(spec, shared)
         # It is suspended, and comes first so that the claim for its code always has an owner.
         job = api.create(manifest)
@@ -179,17 +179,17 @@ class KubernetesLauncher(Launcher):
                 self._start(spec, shared, job, belongings)
                 return name
         except BaseException:
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(EngineError):
                 self.remove(name)
-                self.storage.release(name)
+                self.claims.release(name)
             raise
         self.remove(name)  # Its pod's claims cannot be changed.
-        return self.launch(spec)
+        return self.submit(spec)
 
     def _join(self, spec: DriverSpec, shared: _CodePlace, job: Object) -> bool:
         """Give a Job its share in the claim for its code. False if it must look elsewhere."""
         try:
-            return self.storage.share_code(spec.bundle, *shared, job)
+            return self.claims.share_code(spec.bundle, *shared, job)
         except CannotShare as error:
             notice(_NOT_SHARED.format(error))
             self._shares_claims = False
@@ -198,11 +198,11 @@ class KubernetesLauncher(Launcher):
     def _start(
         self, spec: DriverSpec, shared: _CodePlace | None, job: Object, belongings: list[Object]
     ) -> None:
-        api, name = self._backend.api, spec.job_name
+        api, name = self._cluster.api, spec.job_name
         if self._has_own_claim(spec, shared):
-            api.create(manifests.own_claim(self._backend.settings, name, spec.note))
+            api.create(manifests.own_claim(self.settings, name, spec.annotation))
         if not shared and (place := self._place_beside_folder(spec)):
-            self.storage.upload_code(spec.bundle, *place)
+            self.claims.upload_code(spec.bundle, *place)
         granted = [self._create_belonging(manifests.owned_by(each, job)) for each in belongings]
         # Without its role, a driver could not say that a failure is its own, and final.
         once = {} if all(granted) else {"backoffLimit": 0}
@@ -211,12 +211,12 @@ class KubernetesLauncher(Launcher):
     def _create_belonging(self, manifest: Object) -> bool:
         """A program that starts no pods can do without a role."""
         try:
-            self._backend.api.create(manifest)
-        except Refusal as refusal:
+            self._cluster.api.create(manifest)
+        except EngineError as refusal:
             name = manifest["metadata"]["name"]
             if refusal.status == 409 and name.startswith(manifests.SHARED_PREFIX):
                 owner = manifest["metadata"]["ownerReferences"][0]
-                is_shared = self._backend.api.add_owner(f"secrets/{name}", owner)
+                is_shared = self._cluster.api.add_owner(f"secrets/{name}", owner)
                 return is_shared or self._create_belonging(manifest)
             if not manifest["kind"].startswith("Role") or refusal.status not in (403, 404):
                 raise
@@ -228,13 +228,13 @@ class KubernetesLauncher(Launcher):
             return False
         return True
 
-    def look(self, job: str) -> JobStatus | None:
-        if not (found := self._backend.api.get(f"jobs/{job}")):
+    def status(self, job: str) -> JobStatus | None:
+        if not (found := self._cluster.api.get(f"jobs/{job}")):
             return None
-        return states.of_driver(found, self._pods(job), self._backend.warnings)
+        return states.of_driver(found, self._pods(job), self._cluster.warnings)
 
     def _pods(self, job: str, index: str = "") -> list[Object]:
-        pods = self._backend.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
+        pods = self._cluster.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
         if index:
             pods = [pod for pod in pods if pod["metadata"]["annotations"][manifests.INDEX] == index]
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
@@ -247,7 +247,7 @@ class KubernetesLauncher(Launcher):
                     yield from self._log(name, follow, cursor)
                 except ConnectionError:
                     continue
-                except Refusal as refusal:
+                except EngineError as refusal:
                     if refusal.status in (401, 403):
                         notice(f"The run's output cannot be shown. {refusal}")
 
@@ -256,7 +256,7 @@ class KubernetesLauncher(Launcher):
         query = {"container": states.CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         if seen:
             query["sinceTime"] = seen.decode()
-        for line in self._backend.api.lines(f"pods/{pod}/log", _SECONDS_OF_SILENCE, **query):
+        for line in self._cluster.api.lines(f"pods/{pod}/log", _SECONDS_OF_SILENCE, **query):
             stamp, _, text = line.partition(b" ")
             if stamp[:4].isdigit() and stamp > seen:
                 cursor[pod] = max(stamp, cursor.get(pod, b""))
@@ -272,12 +272,12 @@ class KubernetesLauncher(Launcher):
         pod, command = pods[-1]["metadata"]["name"], containers.in_project(command)
         try:
             return execute(
-                self._backend.api, pod, states.container_to_enter(pods[-1]), command, streams
+                self._cluster.api, pod, states.container_to_enter(pods[-1]), command, streams
             )
         except BrokenPipeError:
             raise
         except (ConnectionError, TimeoutError) as error:
-            raise Refusal(f"The connection to the pod {pod} broke: {error}") from None
+            raise EngineError(f"The connection to the pod {pod} broke: {error}") from None
 
     def stop(self, job: str) -> None:
         """Suspend it first, so that the driver keeps its account while it saves and tidies up.
@@ -290,7 +290,7 @@ class KubernetesLauncher(Launcher):
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
                 self.execute(job, ["sh", "-c", _STOP_KEEPER], streams)
         else:
-            self._backend.api.patch(f"jobs/{job}", {"spec": {"suspend": True}})
+            self._cluster.api.patch(f"jobs/{job}", {"spec": {"suspend": True}})
         deadline = time.monotonic() + SECONDS_TO_STOP + 15
         while time.monotonic() < deadline and any(map(states.is_live, self._pods(job))):
             time.sleep(0.25)
@@ -298,19 +298,19 @@ class KubernetesLauncher(Launcher):
             self.remove(job)
 
     def remove(self, job: str) -> None:
-        self._backend.api.delete(f"jobs/{job}")
+        self._cluster.api.delete(f"jobs/{job}")
 
-    def notes(self) -> dict[str, str]:
-        api, drivers = self._backend.api, f"{manifests.ROLE}=driver"
+    def annotations(self) -> dict[str, str]:
+        api, drivers = self._cluster.api, f"{manifests.ROLE}=driver"
         found = api.items("jobs", labelSelector=drivers)
-        with contextlib.suppress(Refusal):  # A run's claim may have outlasted its Job.
+        with contextlib.suppress(EngineError):  # A run's claim may have outlasted its Job.
             found += api.items("persistentvolumeclaims", labelSelector=drivers)
         live = (each["metadata"] for each in found if "deletionTimestamp" not in each["metadata"])
         return {each["name"]: each["annotations"][manifests.NOTE] for each in live}
 
     def remove_leftovers(self) -> list[str]:
         """Only those that have ended: another's driver may be waiting for the rest."""
-        jobs = self._backend.api.items(
+        jobs = self._cluster.api.items(
             "jobs", labelSelector=f"{manifests.ROLE} in (workers,helper)"
         )
         names = [

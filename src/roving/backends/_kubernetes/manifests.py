@@ -11,15 +11,14 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from roving._config import Settings, Volume, read_text
-from roving._config.resources import Resources
+from roving._config import read_text
 from roving._errors import UsageError
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.job_runner import SECONDS_TO_STOP
 from roving._variables import HOST
+from roving.backends import DriverSpec, JobSpec, Resources, Settings, Volume
 from roving.backends import _containers as containers
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import DriverSpec, JobSpec
 from roving.backends._kubernetes.api import Object
 from roving.backends._kubernetes.states import CONTAINER, HOLDER, INSTALLER
 
@@ -113,6 +112,10 @@ _RULES_FOR_WORKERS = [
 ]
 
 
+def job_name(name: str) -> str:
+    return f"roving-{name}"
+
+
 def workers(
     settings: Settings,
     name: str,
@@ -194,14 +197,14 @@ def driver(
         mount = str(bundle[0]._replace(read_only=True))
         settings = settings._replace(volume=(*settings.volume, mount))
     template = _template(settings, labels, spec.resources, container, pod, inbox, to_install)
-    if spec.orders["folder"].startswith(f"{OWN_FILES}/") and not has_claim:
+    if spec.runner["folder"].startswith(f"{OWN_FILES}/") and not has_claim:
         _keep_files_in_pod(template["spec"], is_held=not settings.discard)
     job = _job(name, template, suspend=True, backoffLimit=restarts)
     if containers.may_vanish(settings, spec) or (has_claim and settings.down and settings.detach):
         job["spec"]["ttlSecondsAfterFinished"] = 0
     elif ttl := settings.options.ttl or (_DISCARDED_TTL if settings.discard else 0):
         job["spec"]["ttlSecondsAfterFinished"] = int(ttl)
-    job["metadata"]["annotations"] = {NOTE: spec.note}
+    job["metadata"]["annotations"] = {NOTE: spec.annotation}
     return [
         job,
         *access,

@@ -22,17 +22,28 @@ import time
 from collections.abc import Iterator
 
 from roving._bundle.recipe import base_image
-from roving._config import Settings, Volume
 from roving._config.schema import PERSISTENT
 from roving._errors import RovingError, UsageError
 from roving._messages import inform
+from roving.backends import (
+    DriverJobs,
+    EngineError,
+    Files,
+    Gone,
+    JobStatus,
+    NotThere,
+    Place,
+    RemoteStorage,
+    Settings,
+    Volume,
+)
 from roving.backends import _containers as containers
-from roving.backends._base import JobStatus, Launcher, Refusal
 from roving.backends._kubernetes import manifests, states
 from roving.backends._kubernetes.api import Object
-from roving.backends._kubernetes.workers import KubernetesBackend, job_name
-from roving.backends._remote_commands import NotThere, write_all
-from roving.backends._storage import Files, Gone, Place, RemoteStorage
+from roving.backends._kubernetes.cluster import Cluster
+from roving.backends._kubernetes.manifests import job_name
+from roving.backends._remote_commands import write_all
+from roving.backends._storage import batch, once_per_batch
 
 _FILLED = "roving/filled"
 
@@ -42,10 +53,12 @@ class CannotShare(RovingError):
 
 
 class OnClaim(RemoteStorage):
-    """Kubernetes' storage."""
+    """Kubernetes' storage: claims, which are reached through a pod that mounts them."""
 
-    def __init__(self, backend: KubernetesBackend, launcher: Launcher) -> None:
-        self._backend, self._launcher = backend, launcher
+    opens_volumes = True
+
+    def __init__(self, cluster: Cluster, drivers: DriverJobs) -> None:
+        self._cluster, self._drivers = cluster, drivers
         self._uploaded: set[tuple[Volume, str]] = set()
 
     def own_place(self, name: str, run_id: str) -> Place:
@@ -57,13 +70,13 @@ class OnClaim(RemoteStorage):
 
         A trial creation tells, since few users may list a cluster's StorageClasses.
         """
-        settings = self._backend.settings
+        settings = self._cluster.settings
         if settings.dry_run:
             return ""
         trial = manifests.own_claim(settings, f"roving-trial-{os.urandom(4).hex()}", "")
         try:
-            made = self._backend.api.call("POST", "persistentvolumeclaims", trial, dryRun="All")
-        except Refusal as refusal:
+            made = self._cluster.api.call("POST", "persistentvolumeclaims", trial, dryRun="All")
+        except EngineError as refusal:
             if refusal.status == 404 and settings.up:  # Its namespace is yet to be made.
                 return ""
             if refusal.status != 403:
@@ -85,13 +98,13 @@ class OnClaim(RemoteStorage):
 
     def release(self, job: str) -> None:
         if self.claim_of(job):
-            self._backend.api.delete(f"persistentvolumeclaims/{job}")
+            self._cluster.api.delete(f"persistentvolumeclaims/{job}")
 
     def claim_of(self, job: str) -> Object | None:
         """The claim that was made for this job, if there is one."""
         try:
-            claim = self._backend.api.get(f"persistentvolumeclaims/{job}")
-        except Refusal as refusal:
+            claim = self._cluster.api.get(f"persistentvolumeclaims/{job}")
+        except EngineError as refusal:
             if refusal.status != 403:  # Whoever may not see claims has been given none.
                 raise
             return None
@@ -112,7 +125,7 @@ class OnClaim(RemoteStorage):
 
     def place_for_shared_code(self, bundle: bytes) -> tuple[Volume, str]:
         """The claim and the path that runs with this code share. It may be yet to be made."""
-        settings = self._backend.settings
+        settings = self._cluster.settings
         # Only the user who stored the code can read it.
         hashed = hashlib.sha256(repr(containers.user_and_group(settings.options.user)).encode())
         hashed.update(bundle)
@@ -124,7 +137,7 @@ class OnClaim(RemoteStorage):
 
     def _is_going(self, name: str) -> bool:
         """Whether a claim has lost its last owner. It keeps its name while a pod still has it."""
-        claim = self._backend.api.get(f"persistentvolumeclaims/{name}")
+        claim = self._cluster.api.get(f"persistentvolumeclaims/{name}")
         return bool(claim and "deletionTimestamp" in claim["metadata"])
 
     def share_code(self, bundle: bytes, volume: Volume, path: str, job: Object) -> bool:
@@ -132,12 +145,12 @@ class OnClaim(RemoteStorage):
 
         Returns False if the claim has just lost its last owner, so that another name is needed.
         """
-        api, claim = self._backend.api, f"persistentvolumeclaims/{volume.source}"
-        manifest = manifests.code_claim(self._backend.settings, volume.source, len(bundle))
+        api, claim = self._cluster.api, f"persistentvolumeclaims/{volume.source}"
+        manifest = manifests.code_claim(self._cluster.settings, volume.source, len(bundle))
         manifest = manifests.owned_by(manifest, job)
         try:
             api.create(manifest)
-        except Refusal as refusal:
+        except EngineError as refusal:
             if refusal.status == 403:
                 raise CannotShare(str(refusal).partition(" Ask the")[0]) from None
             if refusal.status != 409:
@@ -149,7 +162,7 @@ class OnClaim(RemoteStorage):
         if _FILLED not in found["metadata"].get("annotations", {}):
             try:
                 self._upload(bundle, volume, path)
-            except Refusal:  # That says nothing of the class.
+            except EngineError:  # That says nothing of the class.
                 raise
             except RovingError as error:
                 raise CannotShare(str(error)) from None
@@ -158,11 +171,11 @@ class OnClaim(RemoteStorage):
 
     def _refuse_unless_provided(self, name: str, status: JobStatus) -> None:
         """Give up on a claim for shared code once the cluster says that it has no such volume."""
-        api, failures = self._backend.api, []
+        api, failures = self._cluster.api, []
         claim = api.get(f"persistentvolumeclaims/{name}")
         if not claim or claim["status"].get("phase") != "Pending":
             return
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(EngineError):
             about = f"involvedObject.uid={claim['metadata']['uid']},reason=ProvisioningFailed"
             failures = [event["message"] for event in api.items("events", fieldSelector=about)]
         if failures or "didn't find available persistent volumes" in status.reason:
@@ -171,11 +184,11 @@ class OnClaim(RemoteStorage):
 
     @contextlib.contextmanager
     def open(self, job: str, place: Place) -> Iterator[Files]:
-        pods = self._backend.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
+        pods = self._cluster.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
         is_live = any(map(states.container_to_enter, pods))
         mount = functools.partial(self._mounted_again, job, place)
         if is_live:
-            yield _InPod(self._launcher, job, mount)
+            yield _InPod(self._drivers, job, mount)
         else:
             with mount() as files:
                 yield files
@@ -183,7 +196,7 @@ class OnClaim(RemoteStorage):
     def _mounted_again(self, job: str, place: Place) -> contextlib.AbstractContextManager[Files]:
         if place.volume:
             return self.mounted(Volume.parse(place.volume))
-        status = self._launcher.look(job)
+        status = self._drivers.status(job)
         if status and status.state == "pending" and not status.restarts:
             raise NotThere(place.folder)
         if not self.claim_of(job):
@@ -205,12 +218,12 @@ class OnClaim(RemoteStorage):
     @contextlib.contextmanager
     def mounted(self, volume: Volume) -> Iterator[Files]:
         """Reach a claim through a pod that does nothing else. It ends by itself when it is idle."""
-        with self.batch():
-            helpers = self.shared(volume, self._helpers)
-            status = self._launcher.look(helpers[-1]) if helpers else None
+        with batch():
+            helpers = once_per_batch((self, volume), self._helpers)
+            status = self._drivers.status(helpers[-1]) if helpers else None
             if not (status and status.state == "running"):
-                self._start_helper(volume, self._backend.settings.image, helpers)
-            yield Files(self._launcher, helpers[-1])
+                self._start_helper(volume, self._cluster.settings.image, helpers)
+            yield Files(self._drivers, helpers[-1])
 
     @contextlib.contextmanager
     def _helpers(self) -> Iterator[list[str]]:
@@ -219,18 +232,18 @@ class OnClaim(RemoteStorage):
             yield names
         finally:
             for name in names:
-                self._launcher.remove(name)
+                self._drivers.remove(name)
 
     def _start_helper(self, volume: Volume, image: str, helpers: list[str]) -> None:
-        self._backend.check_claim(volume)
-        settings = self._backend.settings
+        self._cluster.check_claim(volume)
+        settings = self._cluster.settings
         settings = settings._replace(image=image or base_image(settings))
         name = job_name(f"copy-{os.urandom(4).hex()}")
-        self._backend.api.create(manifests.helper(settings, name, volume))
+        self._cluster.api.create(manifests.helper(settings, name, volume))
         helpers.append(name)
         began, said = time.monotonic(), ""
         while True:
-            status = self._launcher.look(name) or JobStatus("ended", "was deleted")
+            status = self._drivers.status(name) or JobStatus("ended", "was deleted")
             if status.state == "running":
                 return None
             if status.never_ran and "python3" in status.reason and image:
@@ -258,11 +271,11 @@ class _InPod(Files):
 
     def __init__(
         self,
-        launcher: Launcher,
+        drivers: DriverJobs,
         job: str,
         mount: functools.partial[contextlib.AbstractContextManager[Files]],
     ) -> None:
-        super().__init__(launcher, job)
+        super().__init__(drivers, job)
         self._mount = mount
 
     def download(self, path: str, destination: str, exactly: bool = True) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 import ray
 
 from roving._runner.bootstrap import INDEX_VARIABLE
-from roving.backends._base import JobStatus
+from roving.backends import JobStatus
 from roving.backends._ray import actors
 from roving.backends._remote_commands import write_all
 

@@ -14,9 +14,9 @@ from importlib import util
 from typing import Any
 from urllib.parse import urlsplit
 
-from roving._config.resources import Resources
 from roving._errors import MissingExtra, RovingError, Unreachable, UsageError
 from roving._interpreter import python_command
+from roving.backends import Resources
 from roving.backends._options import RayOptions
 
 TOKEN_ADVICE = "Give the cluster's token by `token_file`, RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."

@@ -1,4 +1,4 @@
-"""Drivers by Ray's Jobs API. A job's files reach it as its runtime environment's working folder."""
+"""Drivers by Ray's Jobs API, and their files. Code travels as the job's runtime environment."""
 
 import asyncio
 import contextlib
@@ -13,18 +13,74 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from roving._bundle import credentials, programs
-from roving._config import Settings
-from roving._config.resources import Resources
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
 from roving._runner.job_runner import SECONDS_TO_STOP
+from roving.backends import (
+    DriverJobs,
+    DriverSpec,
+    Files,
+    JobStatus,
+    NotThere,
+    Place,
+    Resources,
+    Settings,
+    Streams,
+)
 from roving.backends import _hosts as hosts
-from roving.backends._base import DriverSpec, JobStatus, Streams
-from roving.backends._hosts import HostLauncher, name_of
+from roving.backends._hosts import HostDrivers, OnHost, name_of
 from roving.backends._ray import cluster
 from roving.backends._ray.backup import HEAD
-from roving.backends._ray.storage import OnNode, backup_name
-from roving.backends._ray.workers import RayBackend
+from roving.backends._storage import batch, once_per_batch
+
+
+def _backup_name(job: str) -> str:
+    """Its name differs from the job's, since nodes may share a home folder."""
+    return f"{job}.backup"
+
+
+def _backup_folder(job_folder: str, job: str) -> str:
+    """Return the folder on the head node that stands for a job's own."""
+    return f"{job_folder}/jobs/{_backup_name(job)}"
+
+
+class OnNode(OnHost):
+    """Ray's storage: a job's node, and once the job has ended, the head node too.
+
+    An autoscaler removes an idle node with its disk, but never the head.
+    """
+
+    def waits_for_fetch(self) -> str:
+        return "on the cluster"
+
+    @contextlib.contextmanager
+    def open(self, job: str, place: Place) -> Iterator[Files]:
+        with super().open(job, place) as files:
+            own = f"{self.job_folder}/jobs/{job}"
+            backup = _backup_folder(self.job_folder, job)
+            yield files if place.volume else _WithBackup(self.drivers, job, own, backup)
+
+
+class _WithBackup(Files):
+    def __init__(self, drivers: DriverJobs, job: str, own: str, backup: str) -> None:
+        super().__init__(drivers, job)
+        self._own, self._backup = own, backup
+
+    def download(self, path: str, destination: str, exactly: bool = True) -> None:
+        try:
+            super().download(path, destination, exactly)
+        except Unreachable:
+            raise
+        except RovingError as error:
+            head = Files(self.drivers, f"@{HEAD}")
+            try:
+                head.download(path.replace(self._own, self._backup, 1), destination, exactly)
+            except NotThere:
+                # Only a backup that is whole can say that the job had no such file.
+                if not head.exists(f"{self._backup}/complete"):
+                    raise error from None
+                raise
+
 
 _NOTE, _HAS_SECRETS = "roving.note", "roving.secrets"
 _CHATTY_LOGGERS = (
@@ -48,17 +104,12 @@ os.environ.update(json.loads(subprocess.check_output([sys.executable, "-c", take
 """
 
 
-class RayLauncher(HostLauncher):
+class RayDrivers(HostDrivers):
     refuses: ClassVar[Mapping[str, str]] = {
-        **HostLauncher.refuses,
+        **HostDrivers.refuses,
         "up": "Roving uses a Ray cluster as it is. For the project's requirements, set `pip`",
     }
     has_terminals = False
-
-    def __init__(self, backend: RayBackend) -> None:
-        super().__init__(backend)
-        self._backend = backend
-        self.storage: OnNode = OnNode(self, self._options.job_folder)
 
     @functools.cached_property
     def _client(self) -> Any:
@@ -90,15 +141,15 @@ class RayLauncher(HostLauncher):
                 raise Unreachable(f"Cannot reach {place}: {said}. {advice}") from None
             raise RovingError(f"{place}: {said}.") from None
 
-    def for_drivers(self, workers: Settings) -> Settings:
+    def settings_in_job(self, workers: Settings) -> Settings:
         """Ray gives a job its address and its token, and its actors its runtime environment."""
         unneeded = {"address": "", "dashboard": "", "token_file": "", "runtime_env": {}}
         return workers._replace(options=workers.options._replace(**unneeded))
 
-    def places(self, needs: Resources) -> int:
+    def capacity(self, needs: Resources) -> int:
         """Ray fails a job that has waited for a quarter of an hour."""
         room = sum(self._room_for(needs).values())
-        return max(room, super().places(needs)) if self._options.autoscale else room
+        return max(room, super().capacity(needs)) if self._options.autoscale else room
 
     def _room_for(self, needs: Resources) -> dict[str, int]:
         return cluster.room_for(needs, self._nodes, self._options.autoscale)
@@ -116,12 +167,12 @@ class RayLauncher(HostLauncher):
         return {node.node_name: node.resources_total for node in nodes if node.state == "ALIVE"}
 
     def _request(self, spec: DriverSpec, folder: str) -> dict[str, Any]:
-        given = self._backend.settings.options.runtime_env
+        given = self.settings.options.runtime_env
         if "working_dir" in given:
             raise UsageError(
                 "runtime_env cannot have a working_dir: the working folder is shipped."
             )
-        if self._backend.settings.down and self._backend.settings.detach:
+        if self.settings.down and self.settings.detach:
             raise UsageError("Only an attached run can be taken out of Ray's list as it ends.")
         grace = {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP)}
         own = {"working_dir": folder, "env_vars": {**given.get("env_vars", {}), **grace}}
@@ -130,7 +181,7 @@ class RayLauncher(HostLauncher):
             "submission_id": spec.job_name,
             "entrypoint": _ENTRYPOINT,
             "runtime_env": {**given, **own},
-            "metadata": {_NOTE: spec.note, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
+            "metadata": {_NOTE: spec.annotation, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
             # With no request at all, Ray would put it on the head node.
             "entrypoint_num_cpus": needs["CPU"],
             "entrypoint_num_gpus": needs.get("GPU"),
@@ -143,7 +194,7 @@ class RayLauncher(HostLauncher):
         sent.update(command=spec.command, variables=spec.variables, secrets=spec.hidden_secrets)
         return credentials.hidden(json.dumps(sent, indent=2, ensure_ascii=False))
 
-    def launch(self, spec: DriverSpec) -> str:
+    def submit(self, spec: DriverSpec) -> str:
         self._room_for(spec.resources)
         try:
             cluster.preamble(cluster.address_of(self._options))
@@ -167,9 +218,9 @@ class RayLauncher(HostLauncher):
 
     def _inbox(self, spec: DriverSpec) -> dict[str, bytes]:
         """With a program that backs up the job's files, unless they are safe or not wanted."""
-        if self._backend.settings.volumes or self._backend.settings.discard:
+        if self.settings.volumes or self.settings.discard:
             return hosts.inbox(spec)
-        place = self.storage.backup_of(spec.job_name)
+        place = _backup_folder(self._options.job_folder, spec.job_name)
         receiver = programs.script("roving._runner.exec_helper", "receive", place, "exactly")
         backup = programs.script("roving.backends._ray.backup", receiver, "run", "stash")
         return hosts.inbox(spec, backup="backup.py") | {"backup.py": backup.encode()}
@@ -178,8 +229,8 @@ class RayLauncher(HostLauncher):
         return hosts.program([self._options.job_folder, "", []], errand, *arguments)
 
     def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
-        with self.storage.batch():
-            line = self.storage.shared("liaison", self._connect_liaison)
+        with batch():
+            line = once_per_batch(self, self._connect_liaison)
             return line.ask(*request, descriptors=descriptors)
 
     def _connect_liaison(self) -> contextlib.closing[cluster.Line]:
@@ -198,7 +249,7 @@ class RayLauncher(HostLauncher):
         """Any node will do for a job that Ray has forgotten, whose files are on a volume."""
         return super()._host_of(job) or getattr(self._info(job), "driver_node_id", None) or ""
 
-    def look(self, job: str) -> JobStatus | None:
+    def status(self, job: str) -> JobStatus | None:
         if not (info := self._info(job)):
             return None
         message, code = (info.message or "").strip(), info.driver_exit_code
@@ -258,14 +309,14 @@ class RayLauncher(HostLauncher):
         with self._asking() as client:
             client.stop_job(job)
         deadline = time.monotonic() + SECONDS_TO_STOP + 15
-        while (status := self.look(job)) and status.state != "ended":
+        while (status := self.status(job)) and status.state != "ended":
             if time.monotonic() > deadline:
                 raise RovingError(f"Ray was asked to stop {job}, but it is still {status.state}.")
             if status.state == "pending":
-                self.withdraw([job])
+                self.cancel_pending([job])
             time.sleep(0.2)
 
-    def withdraw(self, jobs: Sequence[str]) -> None:
+    def cancel_pending(self, jobs: Sequence[str]) -> None:
         self._tell("withdraw", list(jobs))
         deadline = time.monotonic() + _SECONDS_TO_START
         while time.monotonic() < deadline and any(map(self._is_pending, jobs)):
@@ -292,9 +343,12 @@ class RayLauncher(HostLauncher):
         if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
             self._tell("discard", f"secrets-{job}")
         if info.driver_node_id:
-            with open(os.devnull, "w") as nowhere, self.storage.batch():
+            with open(os.devnull, "w") as nowhere, batch():
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
-                for node, folder in ((HEAD, backup_name(job)), (info.driver_node_id, name_of(job))):
+                for node, folder in (
+                    (HEAD, _backup_name(job)),
+                    (info.driver_node_id, name_of(job)),
+                ):
                     with contextlib.suppress(RovingError):  # Its node may be gone.
                         self._do(node, streams, "remove", folder)
 
@@ -304,7 +358,7 @@ class RayLauncher(HostLauncher):
             with self._asking() as client:
                 client.delete_job(job)
 
-    def notes(self) -> dict[str, str]:
+    def annotations(self) -> dict[str, str]:
         with self._asking() as client:
             jobs = client.list_jobs()
         return {j.submission_id: j.metadata[_NOTE] for j in jobs if _NOTE in (j.metadata or {})}

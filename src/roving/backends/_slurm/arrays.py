@@ -9,12 +9,11 @@ from collections.abc import Collection
 from roving._errors import RovingError, Unreachable
 from roving.backends._base import JobSpec, JobStatus
 from roving.backends._slurm import commands, scripts, states
-from roving.backends._slurm.workers import SlurmBackend
+from roving.backends._slurm.workers import SlurmWorkers, explained
 
 
-class Arrays(SlurmBackend):
-    seconds_between_looks = 1.0
-    most_seconds_between_looks = 60.0
+class Arrays(SlurmWorkers):
+    poll_seconds = 1.0, 60.0
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         folder, ids = self._deposit(spec), []
@@ -42,15 +41,17 @@ class Arrays(SlurmBackend):
             self._undertaker.stdin.write(f"{job}\n".encode())
         return job
 
-    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
+    def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         try:
             rows = states.queue()
         except Unreachable:
             return {}
         gone = JobStatus("ended", "has left Slurm's queue")
-        return {job: self.explained(rows[job].status) if job in rows else gone for job in ids}
+        return {
+            job: explained(rows[job].status, self.folder) if job in rows else gone for job in ids
+        }
 
-    def stop(self, ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         try:
             commands.cancel(ids)
         finally:

@@ -31,12 +31,12 @@ class Batch:
         self._settings, self._bundle = settings, first.bundle
         # The keeper stays outside an image, where Slurm's commands are.
         self._python = sys.executable if settings.image else os.path.expanduser(python)
-        self._name, self._outputs = first.name, first.orders["folder"]
+        self._name, self._outputs = first.name, first.runner["folder"]
         if first.slot is not None:
             self._name = self._name.rpartition("-")[0]
             self._outputs = os.path.dirname(self._outputs)
         self._snapshot = os.path.join(self._outputs, f"code-{first.id}")
-        self._manifest, self._code = first.orders["manifest"], os.getcwd()
+        self._manifest, self._code = first.runner["manifest"], os.getcwd()
         seen = [*scripts.around(self._manifest.get("origins", {})), self._outputs]
         self._in_image = scripts.in_image(settings._replace(worker_gpu=0), seen)
 
@@ -68,7 +68,11 @@ class Batch:
             for spec in specs:
                 os.makedirs(folder := self.folder_of(spec), 0o700)
                 orders, enter = json.dumps(self._orders(spec)), self._to_enter(spec)
-                for name, text in (("orders.json", orders), ("note", spec.note), ("enter", enter)):
+                for name, text in (
+                    ("orders.json", orders),
+                    ("note", spec.annotation),
+                    ("enter", enter),
+                ):
                     Path(folder, name).write_bytes(os.fsencode(text))
         except OSError as error:
             raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
@@ -87,7 +91,7 @@ class Batch:
         if self._in_image:  # An image has a PATH of its own.
             own["APPTAINERENV_APPEND_PATH"] = os.path.join(self._snapshot, "bin")
         return {
-            **spec.orders,
+            **spec.runner,
             "command": [*self._in_image, *spec.command],
             "variables": {**threads, **spec.variables, **own},
             "snapshot": self._snapshot if self._manifest else None,
@@ -104,7 +108,7 @@ class Batch:
         if self._manifest:
             variables[frozen.SNAPSHOT_VARIABLE] = self._snapshot
             search_path.insert(0, os.path.join(self._snapshot, frozen.HOOKS))
-            if spec.orders["is_apart"]:
-                folder = workspace.path_of(spec.orders["folder"], self._manifest["origins"])
+            if spec.runner["is_apart"]:
+                folder = workspace.path_of(spec.runner["folder"], self._manifest["origins"])
                 variables[frozen.WORKSPACE_VARIABLE] = folder
         return scripts.to_enter(self._settings, search_path, variables, folder, self._in_image)

@@ -15,63 +15,61 @@ from roving._config import Settings
 from roving._config.resources import Resources
 from roving._errors import RovingError
 from roving._runner import job_runner
-from roving.backends._base import DriverSpec, JobStatus, Launcher, Streams, WorkersJob
+from roving.backends._base import DriverJobs, DriverSpec, JobStatus, Streams, WorkersJob
 from roving.backends._slurm import commands, scripts, states
 from roving.backends._slurm.batch import Batch
-from roving.backends._slurm.workers import SlurmBackend
-from roving.backends._storage import InPlace
+from roving.backends._slurm.workers import explained, folder_of, python_of
 
 _LOG_LINES = 10
 
 _queue = states.Queue()
 
 
-class SlurmLauncher(Launcher):
+class SlurmDrivers(DriverJobs):
     refuses: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("up", "down"), "a Slurm cluster needs no readying"),
         **dict.fromkeys(("registry", "base_image"), "no image is built for Slurm"),
     }
     queues = True
     keeps_output = False
-    restarts_of_training = 100
+    default_requeue = 100
 
-    def __init__(self, backend: SlurmBackend) -> None:
-        self._backend, self.has_images = backend, backend.isolated
-        self.storage = InPlace(mounts=backend.isolated)
-        self.python = backend.python
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.python, self._folder = python_of(settings), folder_of(settings)
 
-    @property
-    def _settings(self) -> Settings:
-        return self._backend.settings
+    def allocation_options(self, needs: Resources) -> list[str]:
+        keys = ["partition", "account", "qos", "constraint", "sbatch"]
+        return [*keys, "gpu_type"] if needs.gpu else keys
 
-    def for_drivers(self, workers: Settings) -> Settings:
+    def settings_in_job(self, workers: Settings) -> Settings:
         """A driver's own allocation is for its workers only if it has several nodes."""
         options = workers.options._replace(worker_time=workers.options.worker_time or workers.time)
         if options.workers_as == "auto":
-            options = options._replace(workers_as="steps" if self._settings.nodes > 1 else "array")
+            options = options._replace(workers_as="steps" if self.settings.nodes > 1 else "array")
         return workers._replace(options=options)
 
-    def places(self, needs: Resources) -> int:
+    def capacity(self, needs: Resources) -> int:
         return sys.maxsize
 
     def check(self) -> None:
-        options = scripts.options_of_drivers(self._settings, "roving-doctor", self._backend.folder)
+        options = scripts.options_of_drivers(self.settings, "roving-doctor", self._folder)
         commands.run("sbatch", "--test-only", *options, script="#!/bin/sh\n")
 
     def render(self, spec: DriverSpec) -> str:
         return self.render_all([spec], 1)
 
     def render_all(self, specs: Sequence[DriverSpec], at_once: int) -> str:
-        return Batch(self._settings, self.python, specs[0]).render(specs, at_once)
+        return Batch(self.settings, self.python, specs[0]).render(specs, at_once)
 
-    def launch(self, spec: DriverSpec) -> str:
-        return self.launch_all([spec], 1)[0]
+    def submit(self, spec: DriverSpec) -> str:
+        return self.submit_all([spec], 1)[0]
 
-    def launch_all(
+    def submit_all(
         self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
     ) -> list[str]:
         """To keep the cap across arrays, each waits for those before it."""
-        batch, ids = Batch(self._settings, self.python, specs[0]), list[str]()
+        batch, ids = Batch(self.settings, self.python, specs[0]), list[str]()
         before = {job.partition(" ")[0].partition("_")[0] for job in going}
         is_capped = at_once < len(specs) + len(going)
         try:
@@ -96,11 +94,11 @@ class SlurmLauncher(Launcher):
         """Later on, too few nodes would more likely mean that some are down."""
         _queue.expire()
         status = row.status if (row := _queue.rows().get(job_id)) else JobStatus("pending")
-        if status.never_ran or (self._settings.nodes > 1 and states.TOO_FEW_NODES in status.reason):
+        if status.never_ran or (self.settings.nodes > 1 and states.TOO_FEW_NODES in status.reason):
             said = status.reason if status.never_ran else f"is held for {status.reason}"
             raise RovingError(f"Its job {said}. Ask for less, or for another partition.")
 
-    def look(self, job: str) -> JobStatus | None:
+    def status(self, job: str) -> JobStatus | None:
         job_id, _, folder = job.partition(" ")
         if not os.path.isdir(folder):
             return None
@@ -113,7 +111,7 @@ class SlurmLauncher(Launcher):
             status = states.from_accounts(job_id) or JobStatus("ended", "has left Slurm's queue")
         if status.exit_status and (said := _read(f"{folder}/log").splitlines()[-_LOG_LINES:]):
             status = status._replace(reason="\n".join([f"{status.reason} after this:", "", *said]))
-        return self._backend.explained(status)
+        return explained(status, self._folder)
 
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
@@ -139,31 +137,31 @@ class SlurmLauncher(Launcher):
     def stop(self, job: str) -> None:
         """The keeper is asked first, since `scancel` would give the command only seconds."""
         job_id, _, folder = job.partition(" ")
-        if (status := self.look(job)) and status.state == "running":
+        if (status := self.status(job)) and status.state == "running":
             with contextlib.suppress(RovingError):
                 commands.run("scancel", "--batch", "--signal=TERM", job_id)
             deadline = time.monotonic() + job_runner.SECONDS_TO_STOP
             while time.monotonic() < deadline and not os.path.exists(f"{folder}/status"):
-                if not (status := self.look(job)) or status.state != "running":
+                if not (status := self.status(job)) or status.state != "running":
                     break
                 time.sleep(0.1)
-        self.withdraw([job])
+        self.cancel_pending([job])
 
-    def withdraw(self, jobs: Sequence[str]) -> None:
+    def cancel_pending(self, jobs: Sequence[str]) -> None:
         commands.cancel(job.partition(" ")[0] for job in jobs)
         _queue.expire()
 
     def remove(self, job: str) -> None:
         job_id, _, folder = job.partition(" ")
-        if (status := self.look(job)) and (status.state != "ended" or status.never_ran):
+        if (status := self.status(job)) and (status.state != "ended" or status.never_ran):
             commands.cancel([job_id])
         shutil.rmtree(folder, ignore_errors=True)
 
-    def notes(self) -> dict[str, str]:
+    def annotations(self) -> dict[str, str]:
         comments = {row.comment for row in _queue.rows().values()}
         places = {c.removeprefix("roving:") for c in comments if c.startswith("roving:")}
         notes = {}
-        for place in {*places, self._backend.folder}:
+        for place in {*places, self._folder}:
             for folder in map(os.path.dirname, glob.glob(f"{glob.escape(place)}/*/id")):
                 notes[f"{_read(f'{folder}/id')} {folder}"] = _read(f"{folder}/note")
         return notes
@@ -171,9 +169,9 @@ class SlurmLauncher(Launcher):
     def remove_leftovers(self) -> list[str]:
         """A driver whose whole job was killed may leave its workers' folder."""
         removed = []
-        for folder in glob.glob(f"{glob.escape(self._backend.folder)}/workers-*"):
+        for folder in glob.glob(f"{glob.escape(self._folder)}/workers-*"):
             with contextlib.suppress(OSError):
-                if time.time() - os.path.getmtime(folder) > self._settings.start_timeout:
+                if time.time() - os.path.getmtime(folder) > self.settings.start_timeout:
                     shutil.rmtree(folder)
                     removed.append(folder)
         return removed

@@ -20,7 +20,7 @@ from roving._runner.sysinfo import FIRST_PLACE
 from roving.backends._base import JobSpec, JobStatus
 from roving.backends._options import words_of
 from roving.backends._slurm import commands, scripts
-from roving.backends._slurm.workers import SlurmBackend
+from roving.backends._slurm.workers import SlurmWorkers, explained
 
 _SECONDS_TO_START = 3.0
 
@@ -39,8 +39,8 @@ _nodes_of_replicas: dict[str, str] = {}
 _dealing = threading.Lock()
 
 
-class Steps(SlurmBackend):
-    seconds_between_looks = 0.1  # Each `srun` does the waiting, so a look asks Slurm nothing.
+class Steps(SlurmWorkers):
+    poll_seconds = 0.1, 0.1  # Each `srun` does the waiting, so a poll asks Slurm nothing.
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -56,7 +56,7 @@ class Steps(SlurmBackend):
         cpus = [int(count) for count, times in runs for _ in range(int(times or 1))]
         return dict(zip(nodes.split(), cpus or [1] * len(nodes), strict=False))
 
-    def unlike_hosts(self) -> int:
+    def count_host_kinds(self) -> int:
         return len(self._cpus_by_node)
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
@@ -119,7 +119,7 @@ class Steps(SlurmBackend):
         nodes = list(self._cpus_by_node)
         return [node for node in nodes if node not in self.hosts_to_avoid()] or nodes
 
-    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
+    def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         self._ending = [srun for srun in self._ending if srun.poll() is None]
         return {job: self._status(self._steps[job], self._logs[job]) for job in ids}
 
@@ -134,9 +134,9 @@ class Steps(SlurmBackend):
         status = JobStatus.exited(code, step.node, "oom" in said.lower())
         if "Unable to create step" in said:
             status = status._replace(reason=f"was refused. srun: {commands.reason_in(said)}")
-        return self.explained(status)
+        return explained(status, self.folder)
 
-    def stop(self, ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         for step in filter(None, (self._steps.pop(job, None) for job in ids)):
             step.srun.terminate()
             step.said.close()

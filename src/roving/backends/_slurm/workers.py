@@ -17,53 +17,36 @@ from roving.backends._base import (
     EVERY_ADDRESS,
     JobSpec,
     JobStatus,
-    Launcher,
-    SharedDiskBackend,
-    local_path,
+    SharedDiskWorkerJobs,
 )
-from roving.backends._options import SlurmOptions
 from roving.backends._slurm import commands, scripts
 
 # It waits for the driver's end, by SIGKILL too. Jobs that are running end by themselves.
 _UNDERTAKER = 'trap "" TERM; ids=$(cat); [ -z "$ids" ] || scancel $ids; rm -rf "$1"'
 
 
-class SlurmBackend(SharedDiskBackend):
-    Options = SlurmOptions
-    counts_cpus = True
-    start_timeout = 7 * 86400.0
+def python_of(settings: Settings) -> str:
+    return str(settings.options.python or ("python3" if settings.image else sys.executable))
 
+
+def folder_of(settings: Settings) -> str:
+    folder = os.path.expanduser(settings.options.job_folder) or os.path.join(home(), "slurm")
+    return str(os.path.abspath(folder))
+
+
+def explained(status: JobStatus, folder: str) -> JobStatus:
+    if status.exit_status != scripts.CANNOT_SEE:
+        return status
+    reason = f"could not write in {folder}. Set `job_folder` to one that all nodes share"
+    return status._replace(reason=reason)
+
+
+class SlurmWorkers(SharedDiskWorkerJobs):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.isolated = bool(settings.image)
-        self.python: str = settings.options.python or (
-            "python3" if self.isolated else sys.executable
-        )
-        folder = os.path.expanduser(settings.options.job_folder) or os.path.join(home(), "slurm")
-        self.folder = os.path.abspath(folder)
+        self.python, self.folder = python_of(settings), folder_of(settings)
         self._logs: dict[str, str] = {}
         self._seen: list[str] = []
-
-    def prepare(self, extras: Collection[str]) -> None:
-        settings = self.settings
-        scripts.refuse_rovings_own(settings)
-        image = settings.image
-        if image and "://" not in image:
-            image = os.path.abspath(os.path.expanduser(image))
-            if not os.path.exists(image):
-                raise UsageError(
-                    f"There is no image at {image}. Give an Apptainer image's path, or a URL "
-                    f"such as docker://{settings.image}."
-                )
-        volumes = [volume._replace(source=local_path(volume)) for volume in settings.volumes]
-        self.settings = settings._replace(
-            image=image,
-            volume=tuple(map(str, volumes)),
-            options=settings.options._replace(job_folder=self.folder),
-        )
-
-    def host_folders(self) -> list[str]:
-        return list(map(local_path, self.settings.volumes))
 
     def shared_folder(self) -> str:
         assert self._undertaker
@@ -76,16 +59,6 @@ class SlurmBackend(SharedDiskBackend):
     def expose(self, origins: Mapping[str, str], folders: Iterable[str]) -> None:
         self._seen = [*dict.fromkeys([*self._seen, *scripts.around(origins), *folders])]
 
-    def launcher(self) -> Launcher:
-        from roving.backends._slurm.drivers import SlurmLauncher
-
-        return SlurmLauncher(self)
-
-    def remedy_for_packages(self) -> str:
-        if self.isolated:
-            return "Add it to the image."
-        return "Submit from a venv on the shared disk that has it, or load its module in `setup`."
-
     def listen_address(self) -> str:
         return EVERY_ADDRESS
 
@@ -93,12 +66,6 @@ class SlurmBackend(SharedDiskBackend):
         with contextlib.suppress(OSError), open(self._logs[job_id], errors="replace") as file:
             return file.read()
         return ""
-
-    def explained(self, status: JobStatus) -> JobStatus:
-        if status.exit_status != scripts.CANNOT_SEE:
-            return status
-        reason = f"could not write in {self.folder}. Set `job_folder` to one that all nodes share"
-        return status._replace(reason=reason)
 
     @functools.cached_property
     def _own_folder(self) -> str:

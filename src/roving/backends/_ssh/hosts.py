@@ -8,13 +8,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import util
 from typing import Any, NamedTuple, TypeVar
 
 from roving._bundle import programs
-from roving._config.resources import Resources
+from roving._bundle.environment import Environment, for_project
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
 from roving._variables import HOST
+from roving.backends import Resources, Settings
 from roving.backends import _hosts as hosts
 from roving.backends._options import SshOptions, words_of
 
@@ -54,14 +56,32 @@ class Host(NamedTuple):
         return [each for claim in self.claims for each in claim[kind]]
 
 
-class Rack:
-    def __init__(self, options: SshOptions) -> None:
+class HostSet:
+    """The backend's client. It reads the project and contacts the hosts only when it is used."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @functools.cached_property
+    def options(self) -> SshOptions:
+        """The backend's options, with the name of the hosts' environment filled in."""
+        options: SshOptions = self._settings.options
         if not options.hosts:
             raise UsageError(
                 'SSH needs hosts. Set hosts = ["node1", "node2"] in a target, or give '
                 "--option hosts=node1,node2."
             )
-        self.options = options
+        return options._replace(environment=options.environment or self.usual_environment())
+
+    @functools.cached_property
+    def environment(self) -> Environment:
+        """What `up` installs. No command is known yet, so it can train if this machine can."""
+        can_train = util.find_spec("safetensors") and util.find_spec("gymnasium")
+        return for_project(os.getcwd(), self._settings, (), ["rl"] if can_train else [])
+
+    def usual_environment(self) -> str:
+        """Return the name that this project's environment has on the hosts."""
+        return self.environment.name_on_hosts(os.getcwd(), self._settings.options.python)
 
     def command(
         self, host: str, errand: str, *arguments: object, terminal: bool = False
@@ -103,6 +123,7 @@ class Rack:
     ) -> tuple[dict[str, _T], dict[str, RovingError]]:
         """What came of it on some hosts, and why it failed on the others."""
         done, failed = {}, {}
+        _ = self.options  # A mistake in them is raised once, and not for each host.
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             for name, future in {name: threads.submit(do, name) for name in names}.items():
                 try:
@@ -130,6 +151,10 @@ class Rack:
         for error in failed.values():
             notice(f"{error} The other hosts will do its work.")
         return found
+
+    def forget_facts(self) -> None:
+        """Have `reachable` ask the hosts again."""
+        vars(self).pop("reachable", None)
 
     def large_enough(self, needs: Resources) -> dict[str, Host]:
         found = {name: host for name, host in self.reachable.items() if needs.fits_in(host.size)}

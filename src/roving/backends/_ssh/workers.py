@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import select
 import socket
@@ -14,21 +13,13 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection
-from importlib import util
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
-from roving._config import Settings
-from roving._errors import UsageError
-from roving._messages import counted, inform
+from roving._messages import counted
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._variables import HOST
-from roving.backends._base import Backend, JobSpec, JobStatus, Launcher
-from roving.backends._hosts import with_plain_volumes
-from roving.backends._options import SshOptions
+from roving.backends import JobSpec, JobStatus, Settings, WorkerJobs
 from roving.backends._ssh import hosts
-
-if TYPE_CHECKING:
-    from roving._bundle.environment import Environment
 
 # By default, sshd begins to drop connections when ten have yet to log in.
 _STARTING_AT_ONCE = 6
@@ -56,99 +47,54 @@ class _Placements:
 
     def start_afresh(self) -> None:
         self.lock = threading.Lock()
-        self.backends: weakref.WeakSet[SshBackend] = weakref.WeakSet()
+        self.owners: weakref.WeakSet[SshWorkers] = weakref.WeakSet()
 
     def jobs(self) -> list[_Job]:
-        every = (job for backend in self.backends for job in list(backend._jobs.values()))
+        every = (job for owner in self.owners for job in list(owner._jobs.values()))
         return [job for job in every if job.process and job.status.state != "ended"]
 
 
 _placements = _Placements()
 
 
-class SshBackend(Backend):
-    Options = SshOptions
-    isolated = True
-    seconds_between_looks = 0.05  # A look asks only this machine's kernel.
+class SshWorkers(WorkerJobs):
+    poll_seconds = 0.05, 0.05  # A poll asks only this machine's kernel.
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(with_plain_volumes(settings))
+    def __init__(self, settings: Settings, host_set: hosts.HostSet) -> None:
+        super().__init__(settings)
+        self._hosts = host_set
         self._jobs: dict[str, _Job] = {}
         self._ending: list[subprocess.Popen[bytes]] = []
 
-    @functools.cached_property
-    def rack(self) -> hosts.Rack:
-        options = self.settings.options
-        return hosts.Rack(options._replace(environment=options.environment or self._usual_venv()))
-
-    @functools.cached_property
-    def environment(self) -> Environment:
-        """It is made before any command is known, so it can train if this machine can."""
-        from roving._bundle import environment
-
-        can_train = util.find_spec("safetensors") and util.find_spec("gymnasium")
-        return environment.for_project(os.getcwd(), self.settings, (), ["rl"] if can_train else [])
-
-    def _usual_venv(self) -> str:
-        return self.environment.name_on_hosts(os.getcwd(), self.settings.options.python)
-
-    def prepare(self, extras: Collection[str]) -> None:
-        named = self.settings.options.environment
-        self.settings = self.settings._replace(options=self.rack.options)
-        if self.settings.dry_run or HOST in os.environ:  # Its submitter has looked.
-            return
-        bare = {
-            name: host.python for name, host in self.rack.reachable.items() if not host.is_ready
-        }
-        # A group's conductor is given settings that were prepared once already.
-        if bare and named and named != self._usual_venv():
-            raise UsageError(f"There is no environment {named} on {', '.join(bare)}.")
-        if bare and not self.settings.options.python:
-            inform(
-                f"On {', '.join(bare)}, {' or '.join(set(bare.values()))} is used as it is. To "
-                f"install the project's requirements, run `roving up {self.settings.target}`."
-            )
-
-    def launcher(self) -> Launcher:
-        from roving.backends._ssh.drivers import SshLauncher
-
-        return SshLauncher(self)
-
-    def remedy_for_packages(self) -> str:
-        return (
-            "Name it in requirements.txt or pyproject.toml, and run "
-            f"`roving up {self.settings.target}`."
-        )
-
-    def unlike_hosts(self) -> int:
-        return len(self.rack.reachable)
+    def count_host_kinds(self) -> int:
+        return len(self._hosts.reachable)
 
     def listen_address(self) -> None:
         return None
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        self.rack.large_enough(spec.resources)
+        self._hosts.large_enough(spec.resources)
         jobs = {f"{spec.name}-{index}": _Job(spec, index) for index in range(count)}
         self._jobs |= jobs
         self._start_those_waiting()
         return list(jobs)
 
-    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
+    def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         self._ending = [process for process in self._ending if process.poll() is None]
         for job in self._jobs.values():
             if job.process and job.status.state != "ended":
-                self._look_at(job, job.process)
+                self._poll(job, job.process)
         self._start_those_waiting()
         return {job_id: self._jobs[job_id].status for job_id in ids}
 
-    def _look_at(self, job: _Job, process: subprocess.Popen[bytes]) -> None:
+    def _poll(self, job: _Job, process: subprocess.Popen[bytes]) -> None:
         host, is_new = job.status.host, job.status.state == "pending"
         if (code := process.poll()) is None:
             if is_new and job.link and _has_spoken(job.link):
                 job.status = JobStatus("running", host=host)
         elif code != hosts.SSH_FAILED:
             job.status = JobStatus.exited(code, host)
-        elif is_new and self.rack.large_enough(job.spec.resources).keys() - job.tried:
+        elif is_new and self._hosts.large_enough(job.spec.resources).keys() - job.tried:
             self.suspect(host)
             self._close(job)
             job.status = JobStatus("pending")
@@ -157,7 +103,7 @@ class SshBackend(Backend):
 
     def _start_those_waiting(self) -> None:
         with _placements.lock:
-            _placements.backends.add(self)
+            _placements.owners.add(self)
             self._start_each([job for job in self._jobs.values() if not job.process])
 
     def _start_each(self, waiting: list[_Job]) -> None:
@@ -175,26 +121,26 @@ class SshBackend(Backend):
 
     def _choose_host(self, job: _Job, placed: list[_Job]) -> str | None:
         """The least loaded. CPUs may be shared, and GPUs may not."""
-        hosts = self.rack.large_enough(job.spec.resources)
-        untried = [host for host in hosts if host not in job.tried]
+        sizes = self._hosts.large_enough(job.spec.resources)
+        untried = [host for host in sizes if host not in job.tried]
         wanted = [host for host in untried if host not in self.hosts_to_avoid()] or untried
         load: Counter[str] = Counter()
         for other in placed:
             load[other.status.host] += round(100 * (other.spec.resources.cpu or other.spec.workers))
         gpus = job.spec.resources.gpu or 0
         roomy = (host for host in wanted if len(self._free_gpus(host, placed)) >= gpus)
-        return min(roomy, key=lambda host: load[host] / (hosts[host].size.cpu or 1), default=None)
+        return min(roomy, key=lambda host: load[host] / (sizes[host].size.cpu or 1), default=None)
 
     def _free_gpus(self, host: str, placed: list[_Job]) -> list[str]:
         taken = {gpu for job in placed if job.status.host == host for gpu in job.gpus}
-        facts = self.rack.reachable[host]
+        facts = self._hosts.reachable[host]
         return [gpu for gpu in facts.gpus if gpu not in {*taken, *facts.claimed("gpus")}]
 
     def _start(self, job: _Job, host: str) -> None:
         variables = {INDEX_VARIABLE: str(job.index), HOST: host}
         if job.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
-        command = self.rack.command(host, "host", len(job.spec.program), variables)
+        command = self._hosts.command(host, "host", len(job.spec.program), variables)
         job.link, far = socket.socketpair()
         job.link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         job.log = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the job is known)
@@ -217,10 +163,10 @@ class SshBackend(Backend):
         said = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0)
         return said.replace(b"\0", b"").decode(errors="replace")
 
-    def stop(self, ids: Collection[str]) -> None:
+    def cancel(self, ids: Collection[str]) -> None:
         for job in filter(None, (self._jobs.pop(job_id, None) for job_id in ids)):
             self._close(job)
-        if not self._jobs:  # No later look will reap them.
+        if not self._jobs:  # No later poll will reap them.
             while self._ending:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._ending.pop().wait(_SECONDS_TO_END)

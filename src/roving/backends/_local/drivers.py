@@ -1,9 +1,4 @@
-"""This machine.
-
-Workers are the driver's children, unless `supervised` makes jobs of them.
-
-Drivers on this machine. A job is a keeper's process, which runs in the working folder itself.
-"""
+"""Drivers on this machine. A job is a job runner's process, in the working folder itself."""
 
 from __future__ import annotations
 
@@ -18,142 +13,46 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
-from typing import IO, Any, ClassVar, NamedTuple, cast
+from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 import psutil
 
 from roving._bundle import credentials, freezing
-from roving._config import Settings
-from roving._config.resources import Resources
 from roving._cpus import cap_threads, cpu_count
 from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
-from roving._messages import describe_exit, notice
 from roving._runner import job_runner, sysinfo
 from roving._runner.common import RunnerSpec, for_exec
 from roving._runner.frozen import WORKSPACE_VARIABLE
-from roving.backends._base import (
-    Backend,
+from roving.backends import (
+    DriverJobs,
     DriverSpec,
-    JobSpec,
     JobStatus,
-    Launcher,
+    Resources,
+    Settings,
     Streams,
+    WorkerJobs,
     WorkersJob,
 )
-from roving.backends._storage import InPlace
-
-
-class _Job(NamedTuple):
-    process: subprocess.Popen[bytes]
-    log: IO[bytes]
-
-
-class LocalBackend(Backend):
-    python = sys.executable
-    is_here = True
-    seconds_between_looks = 0.1
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.direct = not settings.supervised
-        self._jobs: dict[str, _Job] = {}
-        self._gpus_in_use: list[str] = []
-
-    def listen_address(self) -> str:
-        return "127.0.0.1"
-
-    def launcher(self) -> Launcher:
-
-        return LocalLauncher(self)
-
-    def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
-        """A worker gets the least used GPUs. Nothing is refused: a laptop rehearses a cluster."""
-        environment = dict(os.environ)
-        if resources.memory and resources.memory > sysinfo.memory():
-            notice(f"Workers ask for {resources.memory} MB, more than this machine has.")
-        if not resources.gpu:
-            return environment, lambda: None
-        gpus = sorted(sysinfo.visible_gpus(), key=self._gpus_in_use.count)[: resources.gpu]
-        if len(gpus) < resources.gpu:
-            notice(f"Workers ask for gpu={resources.gpu}, and this machine has {len(gpus)}.")
-        self._gpus_in_use += gpus
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-
-        def give_back() -> None:
-            for gpu in gpus:
-                self._gpus_in_use.remove(gpu)
-
-        return environment, give_back
-
-    def submit(self, spec: JobSpec, count: int) -> list[str]:
-        return [self._start(spec, index) for index in range(count)]
-
-    def _start(self, spec: JobSpec, index: int) -> str:
-        import tempfile
-
-        from roving._runner.bootstrap import INDEX_VARIABLE
-
-        log = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the job is known)
-        process = subprocess.Popen(
-            [self.python, "-P", "-"],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env={**os.environ, INDEX_VARIABLE: str(index)},
-            start_new_session=True,  # As on a cluster, the terminal's signals do not reach it.
-        )
-        assert process.stdin
-        with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(spec.program)
-        job_id = f"{spec.name}-{index}"
-        self._jobs[job_id] = _Job(process, log)
-        return job_id
-
-    def watch(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        codes = {job_id: self._jobs[job_id].process.poll() for job_id in ids}
-        return {
-            job_id: JobStatus("running")
-            if code is None
-            else JobStatus("ended", describe_exit(code))
-            for job_id, code in codes.items()
-        }
-
-    def logs(self, job_id: str) -> str:
-        log = self._jobs[job_id].log
-        return os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")
-
-    def stop(self, ids: Collection[str]) -> None:
-        for job_id in ids:
-            if job := self._jobs.pop(job_id, None):
-                job.process.kill()
-                job.process.wait()
-                job.log.close()
-
-
-create = LocalBackend
-
-__all__ = ["LocalBackend", "create"]
-
 
 _IN_PLACE = "a local run uses this machine's own Python and files"
 
 
-class LocalLauncher(Launcher):
+class LocalDrivers(DriverJobs):
     refuses: ClassVar[Mapping[str, str]] = {
-        **Launcher.refuses,
+        **DriverJobs.refuses,
         **dict.fromkeys(("up", "down"), "this machine needs no readying"),
         **dict.fromkeys(("image", "include", "ship", "registry", "base_image"), _IN_PLACE),
     }
     python = sys.executable
-    storage = InPlace()
-    has_images = has_terminals = keeps_output = False
+    has_terminals = keeps_output = False
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, settings: Settings, workers: WorkerJobs) -> None:
+        super().__init__(settings)
+        self._workers = workers
 
-    def places(self, needs: Resources) -> int:
+    def capacity(self, needs: Resources) -> int:
         machine = Resources(cpu_count(), len(sysinfo.visible_gpus()) or None, sysinfo.memory())
         return max(1, needs.fits_in(machine))
 
@@ -162,10 +61,11 @@ class LocalLauncher(Launcher):
         lines = [f"{key}={shlex.quote(value)}" for key, value in variables.items()]
         return credentials.hidden(" \\\n".join([*lines, shlex.join(spec.command)]))
 
-    def launch(self, spec: DriverSpec) -> str:
-        orders, environment = self._ready(spec)
-        with open(path := os.path.join(orders["work"], "orders.json"), "w") as file:
-            json.dump(orders, file)
+    def submit(self, spec: DriverSpec) -> str:
+        runner, environment = self._ready(spec)
+        assert runner["work"]
+        with open(path := os.path.join(runner["work"], "orders.json"), "w") as file:
+            json.dump(runner, file)
         process = subprocess.Popen(
             [*python_command(sys.executable, [], job_runner.__name__), path],
             stdin=subprocess.DEVNULL,
@@ -179,41 +79,46 @@ class LocalLauncher(Launcher):
         return job
 
     def this_process(self) -> str:
+        """Return the calling process as a job."""
         return _job_of(os.getpid())
 
     def run_here(self, spec: DriverSpec, on_start: Callable[[str], object]) -> int:
-        orders, environment = self._ready(spec)
+        """Be the job runner, so that the command has this terminal, and return its exit status.
+
+        `on_start` is given the job, once nothing is left to refuse.
+        """
+        runner, environment = self._ready(spec)
         on_start(self.this_process())
         os.environ.update(environment)
-        return job_runner.run(cast(RunnerSpec, orders))
+        return job_runner.run(runner)
 
-    def _ready(self, spec: DriverSpec) -> tuple[dict[str, Any], dict[str, str]]:
+    def _ready(self, spec: DriverSpec) -> tuple[RunnerSpec, dict[str, str]]:
         if problem := job_runner.problem_with(spec.command[0], spec.variables.get("PATH")):
             raise UsageError(problem)
         work = tempfile.mkdtemp(prefix="roving-")
         for name, content in spec.files.items():
             with open(os.path.join(work, name), "wb") as file:
                 file.write(content)
-        environment = self._backend.equip(spec.resources)[0]
+        environment = self._workers.equip(spec.resources)[0]
         if spec.resources.cpu:
             environment = cap_threads(environment, max(1, round(spec.resources.cpu)))
         environment |= {**spec.variables, **spec.secrets}
-        orders = {**spec.orders, "work": work, "snapshot": _snapshot_for(spec)}
+        runner: RunnerSpec = {**spec.runner, "work": work, "snapshot": _snapshot_for(spec)}
         if spec.slot is not None:
             cpus = math.ceil(spec.resources.cpu or 1)
-            orders["cpus"] = sysinfo.share(sysinfo.cpus(), cpus, spec.slot)
+            runner["cpus"] = sysinfo.share(sysinfo.cpus(), cpus, spec.slot)
             if spec.resources.gpu:
                 gpus = sysinfo.share(sysinfo.visible_gpus(), spec.resources.gpu, spec.slot)
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        return orders, environment
+        return runner, environment
 
-    def look(self, job: str) -> JobStatus | None:
+    def status(self, job: str) -> JobStatus | None:
         return JobStatus("running", host=os.uname().nodename) if _process(job) else None
 
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        if worker and self._backend.settings.workers_on not in ("", "local"):
+        if worker and self.settings.workers_on not in ("", "local"):
             raise RovingError(f"That job is on {worker.host}, as {worker.id}. Enter it there.")
         process = _process(job)
         try:
@@ -245,10 +150,10 @@ class LocalLauncher(Launcher):
 
 def _snapshot_for(spec: DriverSpec) -> str | None:
     """The frozen code of a sweep's run. The first run with that code puts it in the sweep."""
-    if not (manifest := spec.orders["manifest"]):
+    if not (manifest := spec.runner["manifest"]):
         return None
     digest = hashlib.sha256(spec.bundle + json.dumps(manifest).encode()).hexdigest()
-    folder = os.path.join(os.path.dirname(spec.orders["folder"]), f"code-{digest[:8]}")
+    folder = os.path.join(os.path.dirname(spec.runner["folder"]), f"code-{digest[:8]}")
     if not os.path.isdir(folder):
         try:
             freezing.lay_out(spec.bundle, manifest, folder)

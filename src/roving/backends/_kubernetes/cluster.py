@@ -1,0 +1,132 @@
+"""One namespace, as workers, drivers and storage all see it; and the watch on a driver's pods."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from roving._errors import UsageError, unknown
+from roving._messages import notice
+from roving.backends import EngineError, JobStatus, Settings, Volume
+from roving.backends._kubernetes import manifests, states
+from roving.backends._kubernetes.api import Api, Object
+
+_WATCH_SECONDS = 300
+
+
+class Cluster:
+    """The backend's client, which connects at its first use."""
+
+    def __init__(self, settings: Settings, packages: Mapping[str, bytes] = {}) -> None:
+        self.settings = settings
+        self.packages = packages
+        """What each pod installs as it starts, where no image has it."""
+
+    @functools.cached_property
+    def api(self) -> Api:
+        return Api(self.settings.options)
+
+    @functools.cached_property
+    def own_pod(self) -> Object | None:
+        """If the driver is in a pod of this namespace."""
+        if manifests.POD_UID in os.environ:
+            names = {"name": os.environ[manifests.POD_NAME], "uid": os.environ[manifests.POD_UID]}
+            found = [{"metadata": names, "status": {"podIP": os.environ[manifests.POD_IP]}}]
+        elif self.api.in_cluster:
+            found = self.api.items("pods", fieldSelector=f"metadata.name={socket.gethostname()}")
+        else:
+            return None
+        return {"apiVersion": "v1", "kind": "Pod", **found[0]} if found else None
+
+    def check_claim(self, volume: Volume) -> None:
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", volume.source):
+            raise UsageError(
+                f"{volume.source!r} cannot name a claim, and pods cannot mount a folder of this "
+                "machine. Copy it to a claim with `roving cp`, or ship it with --include."
+            )
+        if self.settings.dry_run or manifests.POD_UID in os.environ:
+            return
+        with contextlib.suppress(EngineError):  # If we may not look, the scheduler will tell.
+            claims = [each["metadata"]["name"] for each in self.api.items("persistentvolumeclaims")]
+            missing = f'persistentvolumeclaim "{volume.source}" not found in {self.api.namespace}.'
+            if not claims:
+                raise UsageError(f"{missing} Create it; docs/kubernetes.md shows how.")
+            if volume.source not in claims:
+                raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
+
+    def warnings(self) -> dict[str, JobStatus]:
+        """By the name of a pod or a Job. One request covers them all."""
+        with contextlib.suppress(EngineError):
+            events = self.api.items("events", fieldSelector="type=Warning")
+            events.sort(key=lambda event: event.get("lastTimestamp") or "")
+            about_now = (event for event in events if event["reason"] != "FailedScheduling")
+            return {each["involvedObject"]["name"]: states.of_warning(each) for each in about_now}
+        return {}
+
+
+class Watcher:
+    """Tells `on_pod` of each change, and of a pod's last state with a `deletionTimestamp`."""
+
+    def __init__(self, api: Api, selector: str, on_pod: Callable[[Object], None]) -> None:
+        self._api, self._selector, self._on_pod = api, selector, on_pod
+        self._pods: dict[str, Object] = {}
+        self._version = ""
+        self._list()  # Here, so that a forbidden verb is the caller's error.
+        threading.Thread(target=self._run, name="roving-pods", daemon=True).start()
+
+    def _list(self) -> None:
+        listing = self._api.call("GET", "pods", labelSelector=self._selector)
+        found = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
+        for uid in self._pods.keys() - found.keys():
+            self._on_event("DELETED", self._pods[uid])
+        for pod in found.values():
+            self._on_event("MODIFIED", pod)
+        self._version = listing["metadata"]["resourceVersion"]
+
+    def _run(self) -> None:
+        pause = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                if not self._version:
+                    self._list()
+                self._watch()
+            except (ConnectionError, ValueError):
+                pass  # It broke off, perhaps in mid-line, and goes on from the last whole one.
+            except EngineError as refusal:
+                if refusal.status in (401, 403):
+                    notice(str(refusal))
+                if refusal.status != 429:
+                    self._version = ""
+            pause = 0.0 if time.monotonic() - began > 10 else min(2 * pause + 0.1, 5)
+            time.sleep(pause)
+
+    def _watch(self) -> None:
+        for line in self._api.lines(
+            "pods",
+            _WATCH_SECONDS + 30,
+            watch="true",
+            labelSelector=self._selector,
+            resourceVersion=self._version,
+            allowWatchBookmarks="true",
+            timeoutSeconds=_WATCH_SECONDS,
+        ):
+            event = json.loads(line)
+            if event["type"] == "ERROR":  # 410, as a rule: the version is too old.
+                self._version = ""
+                return
+            self._version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                self._on_event(event["type"], event["object"])
+
+    def _on_event(self, kind: str, pod: Object) -> None:
+        self._pods[pod["metadata"]["uid"]] = pod
+        if kind == "DELETED":
+            del self._pods[pod["metadata"]["uid"]]
+            pod["metadata"].setdefault("deletionTimestamp", "")
+        self._on_pod(pod)

@@ -21,11 +21,24 @@ _FILES_OF_ROLES = ".yaml", ".yml", ".toml", ".json"
 def submit(
     what: Callable[[], object] | Sequence[str] | _Roles, /, *, on: str | None = None, **options: Any
 ) -> Run:
-    """Start a function, a command or a group of roles, and return at once.
+    """Start a function, a command or a group of roles as a run, and return at once.
 
-    The keywords are the launch options of `roving run`. Give a function its arguments with
-    `functools.partial`. A group is a roles file or a Kubeflow manifest, by its path or as a
-    table; or a command with `replicas` or `roles`.
+    Args:
+        what: A function that takes no arguments (see `functools.partial`); a command, as a list
+            or as text; or a group, as the path or the table of a roles file or Kubeflow manifest.
+        on: The backend or target. By default, the one that the settings choose.
+        **options: The launch options of `roving run`. `replicas` or `roles` makes a group.
+
+    Returns:
+        The run. Its `result` waits for the end.
+
+    Raises:
+        UsageError: An option is wrong, or cannot be honoured on that target.
+        RovingError: The engine refused the job, or could not be reached.
+
+    Example:
+        run = roving.submit(["python", "train.py"], on="slurm", gpu=1, time="2h")
+        run.result()
     """
     options = {k: v for k, v in options.items() if v is not None or k not in _OF_GROUPS}
     if callable(what):
@@ -51,7 +64,10 @@ def submit(
 def arrange(
     command: list[str], source: Any, options: Mapping[str, Any]
 ) -> tuple[Submission, list[str], dict[str, bytes]]:
-    """The submission, its driver's command, and the files for that. `source` describes roles."""
+    """Return the submission, its driver's command, and that command's files.
+
+    `source` describes a group's roles, or is None.
+    """
     given = dict(options)
     sources = [] if source is None else [source]
     if "replicas" in given:

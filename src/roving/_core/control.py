@@ -8,7 +8,8 @@ import os
 import socket
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from roving._core import loop
 from roving._core.routing import here
@@ -17,36 +18,39 @@ from roving._errors import RovingError
 from roving._messages import chroniclers
 from roving._variables import CONTROL
 
-if TYPE_CHECKING:
-    from roving._core.external_workers import ExternalWorkers
-    from roving._core.worker_group import WorkerGroup
-
 _SECONDS_TO_ASK = 5
 
 
-class Scalable(Protocol):
-    _running: bool
-    _worker_group: WorkerGroup
+class _Inviter(Protocol):
+    def invite(self, find_pool: Callable[[], Any]) -> bytes: ...
 
+
+class Scalable(Protocol):
+    """What the control socket needs of a pool."""
+
+    _running: bool
+
+    @property
+    def _worker_group(self) -> _Inviter: ...
     @property
     def _processes(self) -> int: ...
     def resize(self, processes: int) -> None: ...
-    def _welcome(self, worker_group: WorkerGroup, count: int) -> None: ...
 
 
 pools: weakref.WeakSet[Scalable] = weakref.WeakSet()
 _workers: dict[Worker, None] = {}
-_volunteers: ExternalWorkers | None = None
+_join_script = b""
 _opened = ""
 
 
 def enlist(worker: Worker) -> None:
+    """List a worker in `status` until it ends."""
     _workers[worker] = None
     worker.when_ended(lambda: _workers.pop(worker, None))
 
 
 def open_socket() -> None:
-    """If this is a run's driver. Of several programs in one run, the first has it."""
+    """Open the socket if this is a run's driver. Of several programs in a run, the first has it."""
     global _opened
     name = os.environ.get(CONTROL, "")
     if name == _opened or not name or here.uplink:
@@ -83,7 +87,7 @@ def _serve(server: socket.socket) -> None:
 
 
 def _answer(request: list[Any]) -> dict[str, Any]:
-    global _volunteers
+    global _join_script
     if request == ["status"]:
         return {"workers": [worker.report() for worker in list(_workers)]}
     try:
@@ -92,10 +96,8 @@ def _answer(request: list[Any]) -> dict[str, Any]:
             detail = ": it is a group, which keeps its size" if is_group else " just now"
             raise RovingError(f"The run has no pool{detail}.")
         if request == ["invite"]:
-            from roving._core.external_workers import ExternalWorkers
-
-            _volunteers = _volunteers or ExternalWorkers(pool._worker_group, _main_pool)
-            return {"invitation": _volunteers.invitation.decode()}
+            _join_script = _join_script or pool._worker_group.invite(_main_pool)
+            return {"invitation": _join_script.decode()}
         before = pool._processes
         pool.resize(request[1])
         return {"before": before, "after": pool._processes}

@@ -1,8 +1,8 @@
-"""All of a driver's jobs on one backend: submitting them, and placing workers in them.
+"""The driver's side of its workers' jobs.
 
-The driver's side of one job, from its submission to its end. Runs on the I/O thread.
-
-The thread that talks to a backend, so that a slow engine never stalls the I/O thread.
+`Jobs` submits jobs to one backend and places workers in them. Each `Job` lasts from its submission
+to its end. Both run on the I/O thread, and leave every call of the backend to the `Poller`'s
+thread, so that a slow engine stalls no link. `ExternalJobs` accepts jobs that no backend started.
 """
 
 from __future__ import annotations
@@ -19,46 +19,61 @@ import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from roving import _stdlib
-from roving._core import file_sync, join_script, loop, reporting
+from roving._core import file_sync, join_script, loop, reporting, versions
 from roving._core.file_sync import JobFiles
 from roving._core.link import Link, Message
 from roving._core.listener import Listener
 from roving._core.routing import here
 from roving._core.spawn import Ending, Launch
 from roving._core.wire import sockets, tls
-from roving._core.worker_handle import Worker
+from roving._core.worker_handle import GroupOfWorker, Worker
 from roving._errors import RovingError
 from roving._messages import describe_exit, inform, notice, trace
 from roving._variables import RUN_DIR
-from roving.backends import Backend, JobSpec, JobStatus, WorkerJobs
+from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Resources, WorkerJobs
 from roving.backends._remote_commands import write_all
 
 if TYPE_CHECKING:
-    from roving._core.worker_group import WorkerGroup
+    from roving._bundle.bundle import Bundle
 
 _PINGS_BEFORE_LOST = 10
 # Long enough for a pool to put a new worker in a dead one's place.
 _SECONDS_EMPTY = 1.0
 _SECONDS_FOR_ENGINES_REASON = 5.0
+_LOG_LINES = 20
+_SHUTDOWN_SECONDS = 30
+_LONGEST_BETWEEN_CALLS = 5.0
+_AFTER_CHILDREN_ARE_JOINED = -10
+_SECONDS_AFTER_REFUSAL = 10.0
+_SECONDS_TO_SETTLE = 2.0
+_SECONDS_UNEXPLAINED = 30.0
+_FORWARDED_PORTS = range(20_000, 30_000)
+
+
+class Group(GroupOfWorker, Protocol):
+    """What jobs need to know of the `WorkerGroup` whose workers they hold."""
+
+    @property
+    def resources(self) -> Resources: ...
+    @property
+    def workers_per_job(self) -> int: ...
 
 
 class Job:
+    """One job: its places for workers, and its link once its supervisor has called."""
+
     def __init__(
         self,
         name: str,
-        worker_group: WorkerGroup,
+        group: Group,
         on_end: Callable[[Job], None] = lambda job: None,
         poller: Poller | None = None,
     ) -> None:
-        settings = worker_group.backend.settings
-        self.name, self.worker_group, self._places = (
-            name,
-            worker_group,
-            worker_group.workers_per_job,
-        )
+        settings = group.backend.settings
+        self.name, self.group, self._places = name, group, group.workers_per_job
         self.workers: dict[str, Worker] = {}
         self.link: Link | None = None
         self._settings, self._on_end, self._poller = settings, on_end, poller
@@ -91,11 +106,11 @@ class Job:
             self._lose("had left")
         elif self.link and self._is_ready:
             worker.host = self._host
-            self.link.send("start", worker=worker.name, launch=self._launch_of(worker))
+            self.link.send("start", worker=worker.name, launch=self._launch_of(worker)._asdict())
 
     def _launch_of(self, worker: Worker) -> Launch:
-        """An empty `RUN_DIR` asks for the job's own. A script's is in the working folder."""
-        bundle, launch = self.worker_group.bundle, worker.launch
+        """Adapt a worker's launch. An empty `RUN_DIR` asks for a run folder of the job's own."""
+        bundle, launch = self.group.bundle, worker.launch
         if not bundle or bundle.is_in_place or (bundle.root and RUN_DIR not in os.environ):
             return launch
         return launch._replace(environment={RUN_DIR: "", **launch.environment})
@@ -116,18 +131,20 @@ class Job:
             self._worker_ended(worker.name, Ending(-number, describe_exit(-number)))
 
     def release(self) -> None:
+        """Let the job end as soon as it is empty."""
         self._wanted = False
         self._end_if_empty()
 
     def connect(self, link: Link, host: str) -> None:
+        """Adopt the link from the job's supervisor, send it files, and start its workers."""
         link.owner, self.link, self._host = self, link, host
         here.edges[f"j{self.name}"] = link
         self._timer.cancel()
         self._ping()
-        if self.worker_group.bundle or self.worker_group.role:
-            replica = next(iter(self.workers.values()), None) if self.worker_group.role else None
+        if self.group.bundle or self.group.role:
+            replica = next(iter(self.workers.values()), None) if self.group.role else None
             name = replica.title if replica else self.name
-            self._files = JobFiles(self.worker_group, link, name)
+            self._files = JobFiles(self.group, link, name)
             link.on_files = self._files.take
         self.update_files(self._submitted, self._start_workers)
 
@@ -168,7 +185,9 @@ class Job:
             self._lose(status.reason, log, never_scheduled=status.permanent and not self.link)
 
     def _ping(self) -> None:
-        """Counts pings, not seconds, so that a pause of the driver's own is not held against it."""
+        """Ping the job. Silence is counted in pings, so a pause of the driver's is not held against
+        it.
+        """
         assert self.link
         self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
         self.link.heard = False
@@ -228,13 +247,11 @@ def _print(fd: int, data: bytes) -> None:
         write_all(fd, data)
 
 
-_LOG_LINES = 20
-_SHUTDOWN_SECONDS = 30
-_LONGEST_BETWEEN_CALLS = 5.0
-
-
 class Poller:
-    """Knows jobs by Roving's names. `on_status(name, status, log)` is called on the I/O thread."""
+    """The thread that calls a backend's `WorkerJobs`. It knows jobs by Roving's names.
+
+    `on_status(name, status, log)` is called on the I/O thread.
+    """
 
     def __init__(self, jobs: WorkerJobs, on_status: Callable[[str, JobStatus, str], None]) -> None:
         self._jobs, self._on_status = jobs, on_status
@@ -255,8 +272,8 @@ class Poller:
         return self._ids.get(name, "")
 
     def hurry(self) -> None:
-        """Something has happened that the engine can explain."""
-        self._requests.put(self._note_news)
+        """Poll soon, since something has happened that the engine can explain."""
+        self._requests.put(self._reset_pause)
 
     def suspect(self, host: str) -> None:
         self._requests.put(lambda: self._jobs.suspect(host))
@@ -317,11 +334,11 @@ class Poller:
         pause = min((self._last_poll - self._last_news) / 2, longest)
         return self._last_poll + max(pause, shortest)
 
-    def _note_news(self) -> None:
+    def _reset_pause(self) -> None:
         self._last_news = time.monotonic()
 
     def _submit(self, spec: JobSpec, names: list[str]) -> None:
-        self._note_news()
+        self._reset_pause()
         try:
             self._ids.update(zip(names, self._jobs.submit(spec, len(names)), strict=True))
         except Exception as error:
@@ -345,22 +362,15 @@ class Poller:
                 loop.call(self._on_status, name, status, "\n".join(log.splitlines()[-_LOG_LINES:]))
 
 
-_AFTER_CHILDREN_ARE_JOINED = -10
-_SECONDS_AFTER_REFUSAL = 10.0
-_SECONDS_TO_SETTLE = 2.0
-_SECONDS_UNEXPLAINED = 30.0
-_FORWARDED_PORTS = range(20_000, 30_000)
-
-
 class Jobs:
-    """Made on any thread; its methods run on the I/O thread."""
+    """All of a driver's jobs on one backend. Any thread may make it; the I/O thread uses it."""
 
     def __init__(self, backend: Backend) -> None:
         self._settings = backend.settings
         self._by_name: dict[str, Job] = {}
-        self._by_group: defaultdict[WorkerGroup, list[Job]] = defaultdict(list)
-        self._refused: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
-        self._explained: weakref.WeakKeyDictionary[WorkerGroup, str] = weakref.WeakKeyDictionary()
+        self._by_group: defaultdict[Group, list[Job]] = defaultdict(list)
+        self._refused: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._explained: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
         own, self._job_credentials = tls.issue()
         self._listener = Listener(backend.workers.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
@@ -369,62 +379,57 @@ class Jobs:
         self._poller = Poller(backend.workers, self._on_status)
         _stdlib.finalize(None, self._poller.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
 
-    def reserve(self, worker_group: WorkerGroup, size: int) -> None:
-        """See that the team's jobs have places for `size` workers in all."""
-        places = sum(
-            len(job.workers) + job.free_places for job in self._by_group.get(worker_group, ())
-        )
+    def reserve(self, group: Group, size: int) -> None:
+        """See that the group's jobs have places for `size` workers in all."""
+        places = sum(len(job.workers) + job.free_places for job in self._by_group.get(group, ()))
         if size > places:
-            self._submit(worker_group, math.ceil((size - places) / worker_group.workers_per_job))
+            self._submit(group, math.ceil((size - places) / group.workers_per_job))
 
-    def place(self, worker_group: WorkerGroup, worker: Worker) -> None:
-        roomy = (job for job in self._by_group.get(worker_group, ()) if job.free_places)
-        (next(roomy, None) or self._submit(worker_group, 1)[0]).place(worker)
+    def place(self, group: Group, worker: Worker) -> None:
+        """Put a worker in a job that has room, or in a new one."""
+        roomy = (job for job in self._by_group.get(group, ()) if job.free_places)
+        (next(roomy, None) or self._submit(group, 1)[0]).place(worker)
 
-    def release(self, worker_group: WorkerGroup) -> None:
-        for job in list(self._by_group.get(worker_group, ())):
+    def release(self, group: Group) -> None:
+        for job in list(self._by_group.get(group, ())):
             job.release()
 
     def on_message(self, link: Link, message: Message) -> None:
-        """A new link's hello. An engine may start a job twice, and only the first one counts."""
+        """Take a new link's hello. An engine may start a job twice, and only the first counts."""
         job = self._by_name.get(message.get("job", ""))
         if job and not job.link:
             job.connect(link, message["host"])
-            if job.worker_group in self._explained:
-                self._explain_soon(job.worker_group)
+            if job.group in self._explained:
+                self._explain_soon(job.group)
         else:
             link.abort()
 
     def on_link_closed(self, link: Link) -> None:
-        """It never said which job it was, so there is nothing to undo."""
+        """The link never said which job it was, so there is nothing to undo."""
 
-    def _submit(self, worker_group: WorkerGroup, count: int) -> list[Job]:
+    def _submit(self, group: Group, count: int) -> list[Job]:
         name = here.new_name(f"{here.address.replace('/', '-')}-")
-        jobs = [Job(f"{name}-{n}", worker_group, self._on_end, self._poller) for n in range(count)]
+        jobs = [Job(f"{name}-{n}", group, self._on_end, self._poller) for n in range(count)]
         self._by_name.update((job.name, job) for job in jobs)
-        self._by_group[worker_group] += jobs
-        if worker_group.bundle:
-            self._listener.bundles[worker_group.bundle.digest] = worker_group.bundle
+        self._by_group[group] += jobs
+        if group.bundle:
+            self._listener.bundles[group.bundle.digest] = group.bundle
         program = join_script.program(
             self._job_credentials,
             self._settings.lost_after,
-            worker_group.bundle,
+            group.bundle,
             self._listener.addresses,
             name,
             self._first_port,
-            bool(worker_group.role),
+            bool(group.role),
         )
-        places = worker_group.workers_per_job
-        spec = JobSpec(
-            name, program, worker_group.resources.times(places), places, worker_group.role
-        )
-        if (
-            worker_group in self._refused
-        ):  # A pool replaces its workers at once, and would hammer away.
+        places = group.workers_per_job
+        spec = JobSpec(name, program, group.resources.times(places), places, group.role)
+        if group in self._refused:  # A pool replaces its workers at once, and would hammer away.
             loop.get().call_later(_SECONDS_AFTER_REFUSAL, self._hand_over, spec, jobs)
         else:
             self._hand_over(spec, jobs)
-        loop.get().call_later(_SECONDS_UNEXPLAINED, self._explain, worker_group, "still starting")
+        loop.get().call_later(_SECONDS_UNEXPLAINED, self._explain, group, "still starting")
         return jobs
 
     def _hand_over(self, spec: JobSpec, jobs: list[Job]) -> None:
@@ -438,36 +443,63 @@ class Jobs:
         if not (job := self._by_name.get(name)):
             return
         if status.permanent and job.workers and not job.link:
-            self._refused.add(job.worker_group)
+            self._refused.add(job.group)
         if status.state == "pending" and status.reason:
-            self._explain_soon(job.worker_group)
+            self._explain_soon(job.group)
         if status.state == "running" and self._first_port and job.status.state != "running":
             port = self._first_port + int(name.rpartition("-")[2])
             self._poller.call(name, port, self._listener.adopt, lambda: job.is_awaited)
         job.on_status(status, log)
 
-    def _explain_soon(self, worker_group: WorkerGroup) -> None:
-        loop.get().call_later(_SECONDS_TO_SETTLE, self._explain, worker_group)
+    def _explain_soon(self, group: Group) -> None:
+        loop.get().call_later(_SECONDS_TO_SETTLE, self._explain, group)
 
-    def _explain(self, worker_group: WorkerGroup, otherwise: str = "") -> None:
-        waiting = [
-            job for job in self._by_group.get(worker_group, ()) if not job.link and job.workers
-        ]
+    def _explain(self, group: Group, otherwise: str = "") -> None:
+        """Tell the user why a group's workers are pending, unless that has been said."""
+        waiting = [job for job in self._by_group.get(group, ()) if not job.link and job.workers]
         reasons = Counter(filter(None, (job.status.reason for job in waiting)))
         if not waiting or not (reasons or otherwise):
             return
-        total = sum(len(job.workers) for job in self._by_group[worker_group])
+        total = sum(len(job.workers) for job in self._by_group[group])
         pending = sum(len(job.workers) for job in waiting)
         reason = reasons.most_common(1)[0][0] if reasons else otherwise
-        kind = f"replicas of {worker_group.role}" if worker_group.role else "workers"
+        kind = f"replicas of {group.role}" if group.role else "workers"
         text = f"{total - pending} of {total} {kind} running, {pending} pending: {reason}"
-        if self._explained.get(worker_group) != text:
-            self._explained[worker_group] = text
+        if self._explained.get(group) != text:
+            self._explained[group] = text
             inform(text)
 
     def _on_end(self, job: Job) -> None:
         del self._by_name[job.name]
-        self._by_group[job.worker_group].remove(job)
-        if not self._by_group[job.worker_group]:
-            del self._by_group[job.worker_group]
+        self._by_group[job.group].remove(job)
+        if not self._by_group[job.group]:
+            del self._by_group[job.group]
         self._poller.stop(job.name)
+
+
+class ExternalJobs:
+    """Accepts jobs that no backend started: machines that run a join script.
+
+    They have a port and credentials of their own. `on_join(link, hello)` runs on the I/O thread.
+    """
+
+    def __init__(
+        self, backend: Backend, bundle: Bundle, on_join: Callable[[Link, Message], None]
+    ) -> None:
+        self._on_join = on_join
+        own, theirs = tls.issue()
+        listener = Listener(EVERY_ADDRESS, own, self, backend.settings)
+        listener.bundles[bundle.digest] = bundle
+        lost_after = backend.settings.lost_after
+        self.join_script = join_script.program(theirs, lost_after, bundle, listener.addresses)
+        reporting.serve()
+        versions.serve()
+
+    def on_message(self, link: Link, hello: Message) -> None:
+        if f"j{hello['job']}" in here.edges:
+            link.abort()
+        else:
+            self._on_join(link, hello)
+
+    def on_link_closed(self, link: Link) -> None:
+        """The link never said which job it was, so there is nothing to undo."""

@@ -1,4 +1,4 @@
-"""Where workers come from: the settings in force choose a backend, and a team starts them on it."""
+"""Where workers come from: the settings choose a backend, and a `WorkerGroup` starts them on it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Protocol
 
 from roving import _init, _stdlib, backends
 from roving._config.resources import Resources
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle
     from roving._config import Settings
     from roving._core.jobs import Jobs
+    from roving._core.link import Link, Message
     from roving._runner.frozen import FrozenCode
 
 # The extra that workers need if the driver has imported each of these.
@@ -47,7 +48,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
-    """The backend that the settings choose, and its jobs unless it starts workers directly."""
+    """Return the prepared backend, and its `Jobs` unless workers are the driver's own children."""
     settings, targets = (settings, []) if settings else _init.load(_init.arguments)
     with _connecting:
         if (key := repr(settings)) not in _connected:
@@ -68,15 +69,15 @@ def _prepare(backend: Backend) -> Backend:
     """Prepare a backend. The code is packed first, so a refusal need not wait for an image."""
     ships_code = backend.isolated and not isinstance(backend.workers, SharedDiskWorkerJobs)
     if ships_code:
-        bundle_for(backend)
+        _bundle_for(backend)
     prepared = backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
     if ships_code:
         _bundles[prepared] = _bundles.pop(backend)
     return prepared
 
 
-def bundle_for(backend: Backend) -> Bundle:
-    """A script's code is fixed when it first ships. A notebook's follows its edits."""
+def _bundle_for(backend: Backend) -> Bundle:
+    """Return the code to ship. A script's is fixed at first use; a notebook's follows its edits."""
     from roving._bundle import library
     from roving._bundle.bundle import Bundle
 
@@ -92,7 +93,7 @@ def bundle_for(backend: Backend) -> Bundle:
 
 
 def _freeze_for(backend: Backend, jobs: SharedDiskWorkerJobs) -> FrozenCode | None:
-    """The code for workers on a shared disk: the driver's own, or else fixed as a parcel's is."""
+    """Return the snapshot for workers on a shared disk: the driver's own, or else a new one."""
     from roving._bundle import freezing
     from roving._bundle.bundle import Bundle
     from roving._runner.frozen import FrozenCode
@@ -144,7 +145,7 @@ class WorkerGroup:
 
         if isinstance(self.backend.workers, SharedDiskWorkerJobs):
             return LibraryBundle(library.for_workers(), self._code)
-        return bundle_for(self.backend)
+        return _bundle_for(self.backend)
 
     @property
     def is_remote(self) -> bool:
@@ -198,6 +199,50 @@ class WorkerGroup:
             worker.start_as_child()
 
     def close(self, reason: str = "") -> None:
-        """No more workers will be started, so each job can go as soon as it is empty."""
+        """Say that no more workers will be started, so each job can go as soon as it is empty."""
         if self._jobs:
             loop.call(self._jobs.release, self)
+
+    def invite(self, find_pool: Callable[[], Joinable | None]) -> bytes:
+        """Accept machines from now on, and return the script by which they join a pool."""
+        from roving._core.jobs import ExternalJobs
+
+        bundle = _bundle_for(self.backend)
+
+        def on_join(link: Link, hello: Message) -> None:
+            if pool := find_pool():
+                group = _ExternalGroup(pool._worker_group, bundle, link, hello)
+                pool._welcome(group, group.workers_per_job)
+            else:
+                link.send("dismissed", reason="The run has no pool to join just now.")
+
+        return ExternalJobs(self.backend, bundle, on_join).join_script
+
+
+class Joinable(Protocol):
+    """A pool that external workers can join."""
+
+    @property
+    def _worker_group(self) -> WorkerGroup: ...
+    def _welcome(self, worker_group: WorkerGroup, count: int) -> None: ...
+
+
+class _ExternalGroup(WorkerGroup):
+    """The workers of one machine that has joined. It has brought the only job they will have."""
+
+    def __init__(self, model: WorkerGroup, bundle: Bundle, link: Link, hello: Message) -> None:
+        from roving._core.jobs import Job
+
+        self.backend, self.resources = model.backend, model.resources._replace(gpu=None)
+        self.bundle, self.workers_per_job = bundle, hello["places"]
+        self.role, self._jobs, self._share_of_cpus = "", None, None
+        self._job = Job(hello["job"], self)
+        self._job.connect(link, hello["host"])
+
+    def _place(self, worker: Worker) -> None:
+        loop.call(self._job.place, worker)
+
+    def close(self, reason: str = "") -> None:
+        if reason and self._job.link:
+            loop.call(lambda link=self._job.link: link.send("dismissed", reason=reason))
+        loop.call(self._job.release)

@@ -44,7 +44,7 @@ _FIELD_OF_A_LATE_ERROR = {
 
 
 class Form(msgspec.Struct, forbid_unknown_fields=True):
-    """As typed. A field that is empty is left to the target's settings."""
+    """The form's fields, as typed. One that is empty is left to the target's settings."""
 
     command: str = ""
     target: str = ""
@@ -58,18 +58,22 @@ class Form(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Rejected(UsageError):
+    """The form has mistakes. `errors` has a message for each field that is wrong."""
+
     def __init__(self, errors: dict[str, str]) -> None:
         super().__init__("Nothing was submitted.")
         self.errors = {field: _reworded(error) for field, error in errors.items()}
 
 
 def targets() -> dict[str, Any]:
+    """List the targets that the form offers, and name the default."""
     settings, named = lookup.settings_of(None)
     names = dict.fromkeys([settings.target, *named, *backends.names()])
     return {"default": settings.target, "targets": list(names)}
 
 
 def send(form: Form, is_going: Callable[[str, str], bool]) -> Run:
+    """Check the form and submit it. `is_going(target, name)` says whether a name is taken."""
     target, errors = form.target.strip() or None, {}
     options: dict[str, Any] = {key: getattr(form, key).strip() for key in _OPTIONS}
     options["env"] = [line.strip() for line in form.variables.splitlines() if line.strip()]
@@ -104,7 +108,7 @@ def send(form: Form, is_going: Callable[[str, str], bool]) -> Run:
 
 
 def _words(command: str) -> list[str]:
-    """One that was pasted may go on over several lines."""
+    """Split a command. One that was pasted may go on over several lines."""
     return shlex.split(command.replace("\\\n", " "))
 
 
@@ -126,8 +130,10 @@ def _problem_with(command: str, is_here: bool, search_path: str | None) -> str:
 
 
 def _field_of(error: RovingError, options: Collection[str]) -> str:
-    """Some things only the engine can refuse, and it does not say which field they came from."""
-    for field, pattern in () if isinstance(error, Unreachable) else _FIELD_OF_A_LATE_ERROR.items():
+    """Guess which field an engine's refusal is about, since the engine does not say."""
+    if isinstance(error, Unreachable):
+        return "target"
+    for field, pattern in _FIELD_OF_A_LATE_ERROR.items():
         if field in ("command", "name", *options) and re.search(pattern, str(error)):
             return field
     return "target"

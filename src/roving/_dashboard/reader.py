@@ -99,7 +99,3 @@ def main(request: str) -> None:
     except OSError as error:
         number, data = [error.errno, error.strerror], b""
     sys.stdout.buffer.write(json.dumps(number).encode() + b"\n" + data)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -1,7 +1,4 @@
-"""Where a run's files can be read just now: here, in its job, or in a copy made once it ended.
-
-A run's folder, read a piece at a time, whether it is here or in a driver's job.
-"""
+"""Reading a run's folder a piece at a time: here, in its job, or in a copy made once it ended."""
 
 import errno
 import json
@@ -10,12 +7,12 @@ import shutil
 import tempfile
 import threading
 import time
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from roving._bundle import programs
 from roving._dashboard import reader
 from roving._dashboard.columns import as_object
 from roving._errors import RovingError, Unreachable
@@ -28,6 +25,10 @@ from roving.backends import DriverJobs, Streams
 
 _NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 _LARGEST_RECORD = 1 << 20
+_MOST_COPIES = 16
+# A copy from a claim starts a job, so a failed one is not tried again at each refresh.
+_SECONDS_BETWEEN_COPIES = 60
+_SECONDS_BETWEEN_OUTPUTS = 3
 
 
 class Missing(RovingError):
@@ -47,7 +48,7 @@ class File(msgspec.Struct, array_like=True):
 
 
 class Folder:
-    """One on this machine."""
+    """A run folder on this machine."""
 
     def __init__(self, root: str, note: str = "") -> None:
         self.root = root
@@ -67,7 +68,7 @@ class Folder:
         return self._call("sample", name, count).data.split(b"\n")
 
     def files(self, below: str = "") -> tuple[list[File], bool]:
-        """And whether there are more than these."""
+        """List the files below a path, and say whether there are more than these."""
         has_more, data = self._call("listing", below)
         return msgspec.json.decode(data, type=list[File]), bool(has_more)
 
@@ -92,15 +93,15 @@ class Folder:
 
 
 class FolderInJob(Folder):
-    """Each call is one `exec` of the engine's, and only the bytes that were asked for travel."""
+    """A run folder in a live job. Each call is one `exec`, and only the bytes asked for travel."""
 
     def __init__(self, root: str, drivers: DriverJobs, job: str) -> None:
         super().__init__(root)
         self._drivers, self._job = drivers, job
 
     def _have_reader_do(self, function: str, *arguments: Any) -> tuple[int, bytes]:
-        source = resources.files(__package__).joinpath("reader.py").read_text()
-        command = [self._drivers.python, "-I", "-c", source, json.dumps([function, *arguments])]
+        request = json.dumps([function, *arguments])
+        command = programs.command(self._drivers.python, reader.__name__, request)
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as said:
             streams = Streams(None, output.fileno(), said.fileno())
             status = self._drivers.execute(self._job, command, streams)
@@ -112,12 +113,6 @@ class FolderInJob(Folder):
             if isinstance(number := json.loads(head), list):
                 raise OSError(*number)
             return number, output.read()
-
-
-_MOST_COPIES = 16
-# A copy from a claim starts a job, so a failed one is not tried again at each refresh.
-_SECONDS_BETWEEN_COPIES = 60
-_SECONDS_BETWEEN_OUTPUTS = 3
 
 
 class Whereabouts:
@@ -151,7 +146,7 @@ class Whereabouts:
 
 
 class _Copy:
-    """All of an ended run's folder; failing that, the output that its engine has kept."""
+    """A copy of an ended run's folder; failing that, of the output that its engine has kept."""
 
     def __init__(self) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="roving-dashboard-"))
@@ -175,7 +170,7 @@ class _Copy:
                 return earlier
             if time.monotonic() > self._next_output:
                 self._take_output(run, output / "logs")
-        kept = " Only the output that its engine has kept is shown." * bool(self._cursor)
+        kept = " Only the output that its engine has kept is shown." if self._cursor else ""
         return Folder(str(output), self._why_not + kept)
 
     def delete(self) -> None:

@@ -1,4 +1,4 @@
-"""From a group to the job of its conductor."""
+"""Submitting a group: one driver's job runs its controller, which starts the replicas."""
 
 import json
 import math
@@ -20,12 +20,15 @@ from roving._runs import lookup, targets
 from roving._runs.submission import Submission, stem_of
 from roving.backends import Backend
 
-_CONDUCTOR = "roving._groups.controller"
+_CONTROLLER = "roving._groups.controller"
 _MEGABYTES_UNLESS_TOLD = 1024
 
 
 class GroupSubmission(Submission):
-    """The conductor has a small image of its own, since a replica's need not be able to run it."""
+    """A group's submission.
+
+    The controller has a small image of its own, since a replica's need not be able to run it.
+    """
 
     def __init__(self, group: Group, options: Mapping[str, Any]) -> None:
         self._group, self._options = group, dict(options)
@@ -42,7 +45,7 @@ class GroupSubmission(Submission):
 
     @classmethod
     def ready(cls, group: Group, options: Mapping[str, Any]) -> "GroupSubmission":
-        """With every image built, so that all that can be refused has been."""
+        """Make a submission and build every image, so that nothing is left to refuse."""
         submission = cls(group, options)
         submission._prepare_roles()
         try:
@@ -51,8 +54,8 @@ class GroupSubmission(Submission):
         except RovingError as error:
             target = submission.settings.target
             notice(
-                "The group is conducted from this machine, and ends if that sleeps, since its "
-                f"conductor cannot run on {target}. {error}"
+                f"The group's controller cannot run on {target}, so it runs on this machine, and "
+                f"the group ends if this machine sleeps. {error}"
             )
             options = {"workers_on": target, "name": submission.name, **options, "on": "local"}
             (submission := cls(group, options))._prepare_roles()
@@ -61,9 +64,10 @@ class GroupSubmission(Submission):
         return submission
 
     def command_and_files(self) -> tuple[list[str], dict[str, bytes]]:
-        settings = {name: self._for_conductor(each) for name, each in self._role_backends.items()}
+        """Return the controller's command, and the file that describes the group to it."""
+        settings = {name: self._for_controller(each) for name, each in self._role_backends.items()}
         whole = spec.Plan(self.name, self._group, settings)
-        return self.python(_CONDUCTOR), {spec.FILE: msgspec.json.encode(whole)}
+        return self.python(_CONTROLLER), {spec.FILE: msgspec.json.encode(whole)}
 
     def _users_commands(self, command: list[str]) -> list[list[str]]:
         return [list(role.command) for role in self._group.roles]
@@ -113,12 +117,12 @@ class GroupSubmission(Submission):
             self.change_settings(options=options)
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
-        """The targets are `ready` already, since the plan that is packed names the images."""
+        """Only pack the code. `ready` has prepared the backends, whose images the plan names."""
         self._pack(command, files)
 
-    def _for_conductor(self, backend: Backend) -> dict[str, Any]:
+    def _for_controller(self, backend: Backend) -> dict[str, Any]:
         values = self.targets.as_seen_by_driver(backend)
-        values["env"] = list(self.settings.variables())  # The conductor has the values.
+        values["env"] = list(self.settings.variables())  # The controller has the values.
         # Even on this machine a replica is a job, so that a laptop rehearses the real thing.
         values["supervised"] = True
         return {k: v for k, v in values.items() if k not in DRIVER_KEYS}
@@ -128,10 +132,10 @@ class GroupSubmission(Submission):
         return Resources(role.cpu, role.gpu, role.memory).or_else(defaults)
 
     def _size_of_job(self) -> dict[str, Any]:
-        """Nothing, unless it is an allocation: then each node can hold the largest replicas."""
+        """Size the controller's job. In an allocation, each node can hold the largest replicas."""
         needs = [self._needs(role) for role in self._group.roles for _ in range(role.replicas)]
-        each_node = math.ceil(len(needs) / self.settings.nodes) * (self.settings.nodes > 1)
-        memory = _MEGABYTES_UNLESS_TOLD * any(need.memory for need in needs)
+        each_node = math.ceil(len(needs) / self.settings.nodes) if self.settings.nodes > 1 else 0
+        memory = _MEGABYTES_UNLESS_TOLD if any(need.memory for need in needs) else 0
         amounts = {
             "cpu": [math.ceil(need.cpu or 1) for need in needs],
             "gpu": [need.gpu or 0 for need in needs],

@@ -1,6 +1,6 @@
-"""What the chosen target can do, and the launch options that hold on it.
+"""Checking a group against its target, and assembling it from its roles.
 
-The rules of a group, whichever kind of file its roles came from.
+Both a roles file and a Kubeflow manifest are read through `Target`, and end in `assemble`.
 """
 
 import re
@@ -28,11 +28,20 @@ SET_BY_ROVING = frozenset(
 OF_A_ROLE = "cpu", "gpu", "memory", "image"
 """As launch options, these are the default of each role."""
 
+DEFAULT_RESTARTS = 3
+Whole = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
+
+_HELPERS = SERVERS, "evaluator"
 _CHOOSERS = "on", "backend"
 _CHOOSER_OF_REPLICAS = "workers_on"
 
 
 class Target:
+    """The backend that is to run a group's replicas, and the launch options that hold on it.
+
+    Options that are `given` win over those `from_file`. Mistakes are noted on their fields.
+    """
+
     def __init__(self, from_file: Mapping[str, Field], given: Mapping[str, Field]) -> None:
         layers, self._is_known = (given, from_file), True
         backend = self._backend_by(_first(layers, *_CHOOSERS), "")
@@ -72,7 +81,7 @@ class Target:
             return backends.create(Settings())
 
     def _learn(self, backend: Backend) -> None:
-        """Of the backend that is to run the replicas."""
+        """Note what the replicas' backend can do."""
         self.backend, self._settings, self.drivers = backend, backend.settings, backend.drivers
         self.name = self._settings.target
         self.own_keys = tuple(fields_of(backend.Options))
@@ -117,16 +126,16 @@ class Target:
 
     @property
     def given_variables(self) -> set[str]:
-        """The names of those that are given, which win over any role's own."""
+        """The names of the variables in the launch options, which win over any role's own."""
         items = (*self.given.get("env", ()), *self.given.get("secret", ()))
         return {item.partition("=")[0] for item in items}
 
     def own_setting(self, key: str) -> Any:
-        """One of the backend's, as the run will have it."""
+        """Return one of the backend's options, as the run will have it."""
         return self.options.get(key, getattr(self._settings.options, key, ""))
 
     def default(self, key: str) -> Any:
-        """For a role that does not have its own."""
+        """Return the launch option that a role takes if it does not have its own."""
         self._unused.pop(key, None)
         return self._defaults.get(key)
 
@@ -135,12 +144,12 @@ class Target:
             field.note("has no effect, since every role has its own.")
 
     def setting_of_role(self, key: str, field: Field) -> Any:
-        """None unless it is right, and holds on this target."""
+        """Read a role's setting. Returns None if it is wrong, or does not hold on this target."""
         value = field.setting(self.types[key])
         return value if value is not None and self._can_honour(key, field) else None
 
     def entrypoint_of(self, image: str, field: Field, has_arguments: bool = False) -> Entrypoint:
-        """For a field that has no command. It is empty after a mistake."""
+        """Find what to run for a field that has no command. After a mistake it is empty."""
         image = image or self._settings.image
         if not self.takes_images:
             lack = f", and {self.name} runs no image" if field["image"] else ""
@@ -175,13 +184,9 @@ def _each_once(assignments: tuple[str, ...]) -> tuple[str, ...]:
     return tuple({item.partition("=")[0]: item for item in assignments}.values())
 
 
-DEFAULT_RESTARTS = 3
-Whole = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
-
-_HELPERS = SERVERS, "evaluator"
-
-
 class Draft(NamedTuple):
+    """A role as its file gave it, before the group's defaults are filled in."""
+
     role: Role
     field: Field
     restart: Restart | None
@@ -210,7 +215,7 @@ def restart_of(field: Field | None) -> Restart | None:
 def assemble(
     drafts: list[Draft], roles: Field, rules: Mapping[str, Field], target: Target
 ) -> Group:
-    """`rules` may have `restart`, `restarts` and `succeeds_with`."""
+    """Make a group of its roles. `rules` may have `restart`, `restarts` and `succeeds_with`."""
     _check_names(drafts)
     kept = sorted((draft for draft in drafts if draft.role.replicas), key=_rank)
     total = sum(draft.role.replicas for draft in kept)
@@ -253,6 +258,7 @@ def _completed(draft: Draft, rule: Restart, target: Target) -> Role:
 
 
 def _deciders(ranked: list[Role], stated: Field | None, roles: Field) -> list[str]:
+    """Name the replicas whose success is the group's."""
     if not stated:
         if ranked[0].name in CHIEFS:
             return ranked[0].replica_names

@@ -22,6 +22,7 @@ RESULT = "result-{}.pickle"
 
 
 def pack(function: Callable[[], object]) -> bytes:
+    """Pickle a function, with what its job needs in order to import its modules."""
     try:
         return pickle.dumps(
             (sys.version_info[:2], os.getcwd(), sys.path, cloudpickle.dumps(function))
@@ -33,6 +34,7 @@ def pack(function: Callable[[], object]) -> bytes:
 
 
 def load_result(path: Path, name: str) -> Any:
+    """Return the value that a function's run has stored, or raise its exception."""
     failure, value = pickle.loads(path.read_bytes())
     if failure:
         raise unpack_error(failure, f"the run {name}")
@@ -40,6 +42,7 @@ def load_result(path: Path, name: str) -> Any:
 
 
 def main() -> None:
+    """Call the submitted function, in its job, and store the outcome in the run folder."""
     version, root, search_path, packed = pickle.loads(submitted_file(FILE).read_bytes())
     if BUNDLE not in os.environ:
         sys.path[:] = search_path

@@ -15,7 +15,7 @@ _DEFAULT_TARGET = "kubernetes"
 
 
 def copy(source: str, destination: str, on: str | None, image: str | None) -> None:
-    """As `cp -r` does. One side is CLAIM:/persistent/path, or HOST:PATH."""
+    """Copy as `cp -r` does. One side is CLAIM:/persistent/path, or HOST:PATH."""
     sides = [_ON_CLAIM.fullmatch(side) for side in (source, destination)]
     if not (remote := sides[0] or sides[1]) or all(sides) or not (source and destination):
         raise UsageError(

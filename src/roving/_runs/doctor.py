@@ -1,4 +1,4 @@
-"""Trying a target by the path that a real run takes, and judging what comes back."""
+"""`roving doctor`: trying a target by the path that a real run takes, and judging the result."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -23,6 +23,8 @@ Facts = Mapping[str, Any]
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     level: Literal["ok", "warning", "problem"]
     topic: str
     text: str
@@ -30,6 +32,7 @@ class Finding(NamedTuple):
 
 
 def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
+    """Check access to a target, start a worker there, and compare its machine with this one."""
     settings, targets = lookup.settings_of(on, options)
     backend = backends.create(settings, targets)
     ours = probe.facts([])  # Before an engine's client can add to the path.
@@ -67,6 +70,7 @@ def _can_launch(backend: Backend) -> Finding:
 
 
 def _visit(backend: Backend) -> list[Facts | str]:
+    """Start a probe on each kind of host, and return its facts, or why it failed."""
     folders = [""] + [
         backend.storage.path_of(volume)
         for volume in backend.settings.volumes

@@ -24,6 +24,8 @@ _LOCKS = 256
 
 
 class Ending(msgspec.Struct, frozen=True):
+    """How a run ended."""
+
     state: str
     reason: str = ""
     exit_status: int | None = None
@@ -193,16 +195,18 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def control(self) -> str:
+        """The name of its driver's control socket."""
         return f"roving-{self.name[:40]}-{self.id}"
 
 
 def entries() -> list[Entry]:
-    """Oldest first."""
+    """List the runs in the index, oldest first."""
     found = filter(None, (load(path.stem) for path in _folder().glob("*.json")))
     return sorted(found, key=lambda entry: entry.created)
 
 
 def load(run_id: str) -> Entry | None:
+    """Read a run's entry, or return None if it is missing or damaged."""
     try:
         return msgspec.json.decode((_folder() / f"{run_id}.json").read_bytes(), type=Entry)
     except (OSError, msgspec.DecodeError):
@@ -210,6 +214,7 @@ def load(run_id: str) -> Entry | None:
 
 
 def save(entry: Entry) -> None:
+    """Write a run's entry. A home that cannot be written costs only a notice."""
     try:
         _folder().mkdir(0o700, parents=True, exist_ok=True)
         write_whole(_path(entry), msgspec.json.format(msgspec.json.encode(entry)))

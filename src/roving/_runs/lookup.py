@@ -19,6 +19,7 @@ from roving.backends import Backend
 
 
 def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
+    """Find a run by its name, id or folder: in the index, then on disk, then on the engine."""
     given = as_path("run", run)
     known = [entry for entry in index.entries() if on in (None, entry.target)]
     folders = [os.path.abspath(path) for path in (given, RUNS / given)]
@@ -46,7 +47,7 @@ def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
 
 
 def launched_elsewhere(run: str | os.PathLike[str]) -> Entry | None:
-    """This project's latest run of that name or folder, if its job worked in a copy."""
+    """Find this project's latest run of that name or folder, if its job worked in a copy."""
     path, project = os.path.abspath(as_path("run", run)), RUNS.absolute()
     is_path = os.path.isfile(path) or os.path.exists(os.path.join(path, "run.json"))
     found = [
@@ -65,7 +66,7 @@ def is_used_here(entry: Entry) -> bool:
 
 
 def on_engine(on: str | None) -> list[Entry]:
-    """The runs that a target's engine knows, whoever submitted them. Oldest first."""
+    """List the runs that a target's engine knows, whoever submitted them, oldest first."""
     found = []
     backend = backends.create(*settings_of(on))
     # The submitter's way to the cluster may mean nothing on this machine.
@@ -86,21 +87,23 @@ def on_engine(on: str | None) -> list[Entry]:
 
 
 def arguments(on: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """These options, laid over those of `roving.init`."""
+    """Lay these options over those of `roving.init`."""
     return {**_init.arguments, **options, **({"backend": on} if on else {})}
 
 
 def settings_of(on: str | None, options: Mapping[str, Any] = {}) -> tuple[Settings, list[str]]:
+    """Return a target's settings with these options, and the names of all targets."""
     return _init.load(arguments(on, options), "the options")
 
 
 def backend_of(entry: Entry) -> Backend:
+    """Make the backend that a run was submitted to, from the settings in its entry."""
     settings = restore(entry.settings, backends.option_types)
     return backends.create(settings._replace(target=entry.target))
 
 
 def free_folder(wanted: Path, run_id: str) -> str:
-    """A fetch must not mix one run's files with another's."""
+    """Choose a folder to fetch a run to, in which its files will not mix with another's."""
     is_taken = wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir()))
     is_taken |= any(e.local == os.path.abspath(wanted) and e.id != run_id for e in index.entries())
     return os.path.abspath(f"{wanted}-{run_id}" if is_taken else wanted)

@@ -24,7 +24,6 @@ from roving.backends._remote_commands import NotThere
 from roving.backends._storage import Files, Gone, Storage
 
 OUTPUT = "output-*.log"
-_NAMED = 5
 _SCRATCH = ".fetching-"
 
 
@@ -34,7 +33,7 @@ class TooLarge(RovingError):
 
 @contextlib.contextmanager
 def reading(entry: Entry, storage: Storage, name: str) -> Iterator[Path]:
-    """A temporary copy of one file or folder of the run. If the run has none, it does not exist."""
+    """Give a temporary copy of a file or folder of the run. It may not exist."""
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         with contextlib.suppress(NotThere):
             download(entry, storage, name, f"{scratch}/{name}")
@@ -49,6 +48,7 @@ def download(entry: Entry, storage: Storage, name: str, destination: str) -> Non
 
 @contextlib.contextmanager
 def opened(entry: Entry, storage: Storage) -> Iterator[Files]:
+    """Reach a run's files. Raises `Gone`, with the run's name, if they are lost."""
     if not entry.folder:
         raise RovingError(f"{entry.name} ran its image's own command, and has no run folder.")
     try:
@@ -82,7 +82,7 @@ def fetch_folder(entry: Entry, storage: Storage, destination: str) -> None:
 def _delivering_folder(
     entry: Entry, destination: str
 ) -> contextlib.AbstractContextManager[merging.Delivery]:
-    """A folder on a volume is one sender, through all the runs that use it."""
+    """Open the receipts for a run folder. One on a volume keeps them through all of its runs."""
     sender = "volume" if entry.is_on_volume else f"folder of {entry.id}"
     return merging.delivering(destination, sender)
 
@@ -143,7 +143,7 @@ def _merge_changes(
         merge.add(os.path.join(copy, name), name, changed[name].shipped if name in changed else "")
     if merge.arrived and not entry.sweep:
         count = counted(len(merge.arrived), "file")
-        inform(f"Fetched {count} to {entry.home}: {_first_few(merge.arrived)}")
+        inform(f"Fetched {count} to {entry.home}: {merging.first_few(merge.arrived)}")
     for warning in merge.warnings():
         notice(warning)
 
@@ -151,18 +151,15 @@ def _merge_changes(
 def _repeat_deletions(
     entry: Entry, merge: Merge, deleted: dict[str, str], known: merging.Delivery
 ) -> None:
+    """Set aside the shipped files that the run has deleted in its copy."""
     fresh = sorted(deleted.keys() - known["deleted"], reverse=True)
     moved = [name for name in fresh if merge.remove_shipped(name, deleted[name])]
     known["deleted"] = sorted(deleted)
     if moved:
         inform(
             f"Moved {counted(len(moved), 'file')} that {entry.name} deleted or renamed to "
-            f"{os.path.join(entry.local, REPLACED)}: {_first_few(sorted(moved))}"
+            f"{os.path.join(entry.local, REPLACED)}: {merging.first_few(sorted(moved))}"
         )
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
 
 
 def keep_engines_log(entry: Entry, drivers: DriverJobs) -> None:
@@ -175,7 +172,7 @@ def keep_engines_log(entry: Entry, drivers: DriverJobs) -> None:
 
 
 def pack_folder(entry: Entry, megabytes: int) -> bytes:
-    """An archive of the run folder that is here, for a job that is to go on in it."""
+    """Archive the run folder that is here, for a job that is to go on in it."""
     folder = entry.local
     names = [name for name in _everything_in(folder) if _is_sent_back(folder, name)]
     files = {n: signature(f"{folder}/{n}") for n in names if not os.path.isdir(f"{folder}/{n}")}
@@ -206,7 +203,7 @@ def _is_sent_back(folder: str, name: str) -> bool:
 
 
 def _everything_in(folder: str) -> list[str]:
-    """Every path under a folder, relative to it, with each folder before what it holds."""
+    """List every path under a folder, relative to it, with each folder before its contents."""
     return [
         os.path.relpath(os.path.join(parent, name), folder)
         for parent, folders, files in os.walk(folder)
@@ -216,7 +213,7 @@ def _everything_in(folder: str) -> list[str]:
 
 @contextlib.contextmanager
 def _scratch_in(folder: str) -> Iterator[str]:
-    """An unused path on the folder's disk, from which files arrive by being renamed."""
+    """Give an unused path on the folder's disk, from which files arrive by being renamed."""
     missing = [path for path in (Path(folder), *Path(folder).parents) if not path.exists()]
     with writing(Path(folder)):
         os.makedirs(folder, exist_ok=True)
@@ -235,4 +232,5 @@ def _scratch_in(folder: str) -> Iterator[str]:
 
 
 def count_logs(folder: str) -> int:
+    """Count the starts that a run folder has seen."""
     return len(list(Path(folder, "logs").glob(OUTPUT)))

@@ -1,9 +1,5 @@
-"""`roving up` and `roving down`; and the same `down` from a run's keeper, as the run ends.
+"""Provisioning a target and tidying it: `roving up`, `roving down` and `roving clean`."""
 
-Removing what ended runs have left on their engines.
-"""
-
-import contextlib
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,12 +14,14 @@ from roving.backends import Backend
 
 
 def up(target: str, options: dict[str, str]) -> None:
+    """Provision a target, and build or pull what its jobs will need."""
     backend = _backend(target, options, "up")
     backend.drivers.up()
     backend.prepare(())
 
 
 def down(target: str, options: dict[str, str]) -> list[str]:
+    """Undo `up`, and name what was removed."""
     return _backend(target, options, "down").drivers.down()
 
 
@@ -32,17 +30,6 @@ def _backend(target: str, options: dict[str, str], verb: str) -> Backend:
     if reason := backend.drivers.refuses.get(verb):
         raise UsageError(f"There is nothing for `{verb}` to do on {target}: {reason}.")
     return backend
-
-
-def main(settings: str) -> None:
-    try:
-        backends.create(restore(json.loads(settings), backends.option_types)).drivers.down()
-    except RovingError as error:
-        sys.exit(f"--down is not complete. {error}")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
 
 
 def clean(
@@ -73,6 +60,21 @@ def clean(
     if runs:
         return
     settings, targets = lookup.settings_of(on)
-    with contextlib.suppress(*() if on else (RovingError,)):
+    try:
         for name in backends.create(settings, targets).drivers.remove_leftovers():
             yield f"Removed {name}."
+    except RovingError:
+        if on:  # The default target need not be reachable.
+            raise
+
+
+def main(settings: str) -> None:
+    """Take a target down from a job runner, as a run with `--down` ends."""
+    try:
+        backends.create(restore(json.loads(settings), backends.option_types)).drivers.down()
+    except RovingError as error:
+        sys.exit(f"--down is not complete. {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,6 +1,6 @@
-"""`Run`: a user's handle on one run.
+"""`Run`, a user's handle on one run; and reading what a run has printed.
 
-What a run has printed: from its engine while that has all of it, and else from its folder.
+Output comes from the engine while that has all of it, and otherwise from the run folder.
 """
 
 import contextlib
@@ -22,9 +22,11 @@ from roving._runs.index import Ending, Entry
 from roving._runs.tracker import RunStatus, Tracker
 from roving.backends import _remote_commands as remote_commands
 
+_LOG_LINES = 20
+
 
 def output(run: Tracker, follow: bool, job: str | None = None) -> Iterator[tuple[int, bytes]]:
-    """A run's output, by descriptor. With a `job`, only what its workers have printed."""
+    """Yield a run's output with its descriptors. With a `job`, yield only that job's workers'."""
     entry, status = run.entry, None
     cursor: dict[str, Any] = {}
     from_engine = not job and (run.drivers.keeps_output or not entry.keeps_folder)
@@ -52,13 +54,13 @@ def output(run: Tracker, follow: bool, job: str | None = None) -> Iterator[tuple
 
 
 def _from_job(run: Tracker, cursor: dict[str, int]) -> Iterator[tuple[int, bytes]]:
-    """What the logs in a running job gain, for a while. The job may end at any moment."""
+    """Yield what the logs in a running job gain, for a while. The job may end at any moment."""
     entry = run.entry
-    errand = "follow", entry.folder, entry.id, json.dumps(cursor)
+    operation = "follow", entry.folder, entry.id, json.dumps(cursor)
     with (
         contextlib.suppress(RovingError),
         remote_commands.piped(
-            lambda fd: remote_commands.run(run.drivers, entry.job, *errand, stdout=fd)
+            lambda fd: remote_commands.run(run.drivers, entry.job, *operation, stdout=fd)
         ) as stream,
     ):
         while (head := stream.readline()).endswith(b"\n"):
@@ -69,6 +71,7 @@ def _from_job(run: Tracker, cursor: dict[str, int]) -> Iterator[tuple[int, bytes
 
 
 def jobs_with_output(run: Tracker) -> list[str]:
+    """Name the workers' jobs that have printed something."""
     with run.reading("logs") as logs:
         return sorted(path.stem.removeprefix("job-") for path in logs.glob("job-*.log"))
 
@@ -76,7 +79,7 @@ def jobs_with_output(run: Tracker) -> list[str]:
 def _from_folder(
     run: Tracker, job: str | None, cursor: dict[str, int]
 ) -> Iterator[tuple[int, bytes]]:
-    """What the logs have gained since the cursor's last use."""
+    """Yield what the logs have gained since the cursor's last use."""
     with run.reading("logs") as logs:
         if job:
             paths = list(logs.glob(f"job-{glob.escape(job)}.log"))
@@ -91,18 +94,27 @@ def _from_folder(
 
 
 def _own_logs(logs: Path, entry: Entry) -> list[Path]:
-    """The logs of this submission, in a folder that earlier ones may have used."""
+    """List this submission's logs, in a folder that earlier ones may have used."""
     starts = exec_helper.starts_of(str(logs), entry.id)
     if starts or (entry.works_in_copy and not entry.has_folder_here):
         return [logs / run_record.LOG_NAME.format(start) for start in starts]
     return sorted(logs.glob(outputs.OUTPUT))[entry.earlier_logs :]
 
 
-_LOG_LINES = 20
-
-
 class Run:
-    """A run, by its name or its folder. One submitted elsewhere is found `on` a target."""
+    """A handle on a run, live or ended. `roving.submit` returns one.
+
+    Args:
+        name: The run's name, id or folder.
+        on: The target to search, for a run that was submitted from another machine.
+
+    Raises:
+        UsageError: There is no such run.
+
+    Example:
+        run = roving.Run("train-3f2a")
+        print(run.status().state, run.metrics()[-1])
+    """
 
     __module__ = "roving"
 
@@ -120,7 +132,7 @@ class Run:
         return f"Run({self.name!r})"
 
     def status(self) -> RunStatus:
-        """How it stands, and what each of its workers is doing."""
+        """Return the run's state, and what each of its workers is doing."""
         status = self._tracker.summary(thorough=True)
         if status.state == "running":
             with contextlib.suppress(RovingError):
@@ -128,15 +140,28 @@ class Run:
         return status
 
     def logs(self, job: str | None = None) -> str:
-        """All that it has printed so far, or all that one job's workers have."""
+        """Return all that the run has printed so far.
+
+        Args:
+            job: The name of a workers' job, to get only what its workers have printed.
+        """
         pieces = output(self._tracker, False, job)
         return b"".join(data for _, data in pieces).decode(errors="replace")
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Return what the run has passed to `roving.log`, one dictionary for each call."""
         return self._tracker.metrics()
 
     def result(self, timeout: float | None = None) -> Any:
-        """Wait for the end. Gives a function's value, or 0 for a command; a failure raises."""
+        """Wait for the run's end, and return its function's value, or 0 for a command.
+
+        Args:
+            timeout: How many seconds to wait. By default there is no limit.
+
+        Raises:
+            TimeoutError: The run is still going. It is not stopped.
+            RovingError: It failed or was stopped. A function's own exception is raised as it is.
+        """
         with self._tracker.batch():
             return self._result(self._tracker.wait(timeout))
 
@@ -154,19 +179,36 @@ class Run:
         raise RovingError(f"{self.name} {ending.state}. {ending.reason}\n\n{log}".strip())
 
     def stop(self) -> None:
-        """Ask it to save its work and end, and wait until it has."""
+        """Ask the run to save its work and end, and wait until it has.
+
+        Raises:
+            RovingError: Roving did not start it from here, or its engine cannot be reached.
+        """
         self._tracker.stop()
 
     def scale(self, workers: int) -> None:
-        """Resize its pool; the largest, if it has several."""
+        """Resize the run's pool; the largest, if it has several.
+
+        Args:
+            workers: How many workers the pool is to have, 1 or more.
+
+        Raises:
+            RovingError: The run is not running, or has no pool.
+        """
         if not isinstance(workers, int) or workers < 1:
             raise UsageError(f"A pool needs at least 1 worker, not {workers!r}.")
         self._tracker.ask("scale", workers)
 
     def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Bring its files to this machine, as they stand, and say where its run folder is.
+        """Bring the run's files to this machine as they stand, and return its run folder.
 
         What it has changed under its working folder arrives in yours, whatever `folder` is.
+
+        Args:
+            folder: Where to put the run folder. By default it is `runs/NAME`.
+
+        Raises:
+            RovingError: The files are gone, or cannot be written here.
         """
         tracker = self._tracker
         if not folder and not tracker.entry.has_folder_here and lookup.is_used_here(tracker.entry):
@@ -195,7 +237,7 @@ class Run:
 
 
 def up_to_date(run: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """The folder of a run that was launched elsewhere, fetched if the copy here is behind.
+    """Return the folder of a run that was launched elsewhere, fetching it if need be.
 
     Any other name or path is returned as it is.
     """

@@ -1,6 +1,7 @@
-"""From launch options to a driver's job.
+"""Turning launch options into a driver's job: its name, its folder, its code and its spec.
 
-What a run is called, and where its folder is, for its driver and for this machine.
+`Submission` checks the options, `prepare` packs the code and prepares the backends, `spec`
+describes the job, and `launch` submits it and records it in the index.
 """
 
 import contextlib
@@ -41,6 +42,7 @@ from roving.backends._storage import Place, Storage
 
 
 def choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
+    """Return the run's name: the one that was given, or a valid one made from `default`."""
     if not (name := settings.name):
         wanted = Path(settings.out).absolute().name if settings.out else default
         return drivers.valid_name(safe_name(wanted))
@@ -54,7 +56,7 @@ def choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
 
 
 def place(entry: Entry, storage: Storage, wanted: Path, volumes: Sequence[Volume]) -> Entry:
-    """Say in the entry where its files go, and where a fetch would put its run folder."""
+    """Return the entry with the place of its files, and the folder that a fetch would use."""
     chosen = storage.place(entry.name, entry.id, wanted, volumes)
     return entry.with_place(chosen, os.path.abspath(RUNS / entry.name if chosen.volume else wanted))
 
@@ -73,18 +75,20 @@ def what_survives(entry: Entry, storage: Storage, settings: Settings) -> str:
 
 
 def stem_of(command: Sequence[str]) -> str:
+    """Return the word of a command that a run is named after."""
     words = [word for word in command if word.endswith((".py", ".sh"))] or command or ["run"]
     return Path(words[0]).stem[:30]
 
 
 class Submission:
-    """All that can be refused is refused before anything is built or sent.
+    """One run, from its launch options until its job is submitted.
 
-    Until it is launched, a caller may add to its variables, secrets, extras and search path.
+    Whatever can be refused is refused before anything is built or sent. Until it is launched, a
+    caller may add to its variables, secrets, extras and search path.
     """
 
     _own_options: tuple[str, ...] = ()
-    """Those that it honours even where the drivers refuses them."""
+    """The options that it honours even where the backend refuses them."""
 
     def __init__(
         self, on: str | None, options: Mapping[str, Any], stem: str, resumes: bool = False
@@ -160,9 +164,11 @@ class Submission:
         return self.entry.name
 
     def python(self, module: str, *arguments: str) -> list[str]:
+        """Return the command that runs a module in the job."""
         return [self.drivers.python, "-m", module, *arguments]
 
     def launch(self, command: list[str], files: Mapping[str, bytes] = {}) -> Run:
+        """Submit the job, or with `dry_run` print it, and return the run."""
         with self._reserved(command, files) as spec:
             if self.settings.dry_run:
                 print(self.drivers.render(spec))
@@ -176,7 +182,7 @@ class Submission:
         return Run._of(run)
 
     def run_here(self, command: list[str], files: Mapping[str, bytes] = {}) -> int:
-        """For a backend that `is_here`: this process is the job."""
+        """Run the job in this process, on the local backend, and return its exit status."""
         with contextlib.ExitStack() as reservation:
 
             def register(job: str) -> None:
@@ -187,16 +193,18 @@ class Submission:
             return self._local_drivers.run_here(spec, on_start=register)
 
     def adopt(self, name: str, folder: Path) -> None:
-        """Make this very process the run's driver, with no keeper."""
+        """Make this very process the run's driver, with no job runner."""
         place = os.path.abspath(folder)
         self.entry = replace(self.entry, name=name, folder=place, local=place, command=sys.argv)
-        os.environ.pop(_variables.START, None)  # Any keeper above this process is another run's.
+        os.environ.pop(
+            _variables.START, None
+        )  # Any job runner above this process is another run's.
         os.environ.update(self._for_driver() | self.variables)
         self.register(self._local_drivers.this_process())
 
     @contextlib.contextmanager
     def _reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
-        """The driver's job. Within the block, its name and folder are free and stay so."""
+        """Give the driver's spec. Within the block, the run's name and folder stay free."""
         validation.refuse_odd_text(*command, *self.variables.values())
         earlier_folder = self._take_over() if command and not self.settings.dry_run else {}
         self.prepare(command, {**files, **earlier_folder})
@@ -215,7 +223,7 @@ class Submission:
             yield spec
 
     def _take_over(self) -> dict[str, bytes]:
-        """Fetch what earlier runs have left. Returns the run folder for the parcel, if any."""
+        """Fetch what earlier runs have left. Returns the run folder for the bundle, if any."""
         succession.fetch_ended_runs(self.entry, os.getcwd())
         self._goes_on = succession.goes_on_here(self.entry)
         if not (self._goes_on and os.path.isdir(self.entry.local)):
@@ -224,6 +232,7 @@ class Submission:
         return {EARLIER_RUN: outputs.pack_folder(self.entry, self.settings.ship_limit)}
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
+        """Pack the code, and prepare the backends."""
         self._pack(command, files)
         self.targets.prepare(self.extras)
 
@@ -246,6 +255,7 @@ class Submission:
                 self._bundle = Bundle.make(self.settings, as_zip(), volumes, files, words)
 
     def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
+        """Describe the driver's job, and complete the run's entry to match."""
         validation.refuse_odd_text(*command, *self.variables.values())
         has_folder = self.entry.has_folder_here or self._goes_on
         self.entry = replace(
@@ -287,7 +297,7 @@ class Submission:
         return {key: value for key, value in self.settings.changed().items() if key not in unneeded}
 
     def register(self, job: str, predecessors: Sequence[Entry] | None = None) -> Tracker:
-        """In the index it takes the place of the runs that had its folder."""
+        """Record the job in the index, in place of the runs that had its folder."""
         self.entry = replace(self.entry, job=job)
         if predecessors is None:
             predecessors = index.sharing_folder_with(self.entry)
@@ -300,11 +310,11 @@ class Submission:
         entry = Entry(name=name, id=run_id, created=time.time(), command=[], target=target)
         # Where only the workers are elsewhere, the volumes are theirs.
         are_ours = self.backend.isolated or not self.targets.workers.isolated
-        entry = place(entry, self.storage, wanted, self.settings.volumes * are_ours)
+        entry = place(entry, self.storage, wanted, self.settings.volumes if are_ours else [])
         return entry.without_changes_away() if self.settings.discard else entry
 
     def _for_driver(self) -> dict[str, str]:
-        """The variables that tell a driver what it is, and where its workers go."""
+        """Return the variables that tell a driver what it is, and where its workers go."""
         return as_variables(self.targets.settings_for_driver()) | {
             _variables.RUN_ID: self.entry.id,
             _variables.CONTROL: self.entry.control,
@@ -342,7 +352,7 @@ class Submission:
         }
 
     def _users_commands(self, command: list[str]) -> list[list[str]]:
-        """What is run in the user's folder, if `command` is the driver's."""
+        """List the commands that run in the user's folder, given the driver's."""
         return [command]
 
     def _search_paths(self) -> dict[str, list[str]]:

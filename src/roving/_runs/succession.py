@@ -57,7 +57,7 @@ def with_folder_here(new: Entry) -> Entry:
 
 
 def known_submissions(new: Entry) -> list[str]:
-    """For a folder on a volume, the runs of this machine's that may have it. Its keeper checks."""
+    """List this machine's runs that may have a folder on a volume. The job runner checks it."""
     if new.sweep or not new.is_on_remote_volume:
         return []
     return [new.id, *(entry.id for entry in index.sharing_folder_with(new))]

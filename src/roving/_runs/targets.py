@@ -55,7 +55,7 @@ class Targets:
         self._other = workers
 
     def settings_for_driver(self) -> dict[str, Any]:
-        """Those that tell it where its workers go."""
+        """Return the settings that tell the driver where its workers go."""
         settings = self.driver.settings
         if self.driver.is_here:
             target = settings.workers_on or settings.target
@@ -67,7 +67,7 @@ class Targets:
         return {key: value for key, value in values.items() if key not in DRIVER_KEYS}
 
     def released_by_runner(self) -> dict[str, Any]:
-        """The settings of a target that is to be released as the run ends, terminal or not."""
+        """Return the settings of a target that the job runner takes `down` as the run ends."""
         for backend in self.distinct if self.driver.settings.down else ():
             if backend.drivers.installs:
                 wanted = "backend", *fields_of(backend.Options)
@@ -75,6 +75,7 @@ class Targets:
         return {}
 
     def as_seen_by_driver(self, backend: Backend) -> dict[str, Any]:
+        """Return a backend's settings as the driver's job must be given them."""
         settings = backend.settings
         values = settings.changed() | {"backend": settings.backend}
         if settings.backend != self.driver.settings.backend or settings.options is None:

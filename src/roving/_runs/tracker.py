@@ -1,10 +1,8 @@
 """Following a run's job from outside, from its submission until nothing of it is on the engine.
 
-Three witnesses know of a run: the index, its engine and its folder. Any may be silent or stale, and
+Three sources know of a run: the index, its engine and its folder. Any may be silent or stale, and
 another terminal may be following the same run. So an ending is kept in the index once it is sure,
 and nothing is deleted on the engine until a copy of it is here.
-
-How a run ended, from what its engine and its folder say. Either may be silent or stale.
 """
 
 import contextlib
@@ -34,16 +32,20 @@ from roving.backends import _remote_commands as remote_commands
 from roving.backends._remote_commands import NotThere
 from roving.backends._storage import Gone, batch
 
+SECONDS_OF_OUTAGE = 120
+_LONGEST_PAUSE = 5.0
 UNKNOWN = Ending("ended", "Its job is gone.")
 
 
 def judge(status: JobStatus | None, record: Record | None) -> Ending:
+    """Decide how a run ended, from its job's status and its record. Either may be missing."""
     said = f"Its job {status.reason.rstrip('.')}." if status else ""
     if record and record.state != "running" and _is_of_the_last_start(record, status):
         code = record.exit_status
         if record.state == "finished":
             return Ending("failed" if code else "finished", "", code or 0)
-        return Ending(record.state, said if "OOMKilled" in said else record.error or "", code)
+        is_out_of_memory = status and status.reason.startswith("was OOMKilled")
+        return Ending(record.state, said if is_out_of_memory else record.error or "", code)
     if status and status.exit_status == 0:
         return Ending("finished", "", 0)
     if status:
@@ -56,12 +58,8 @@ def judge(status: JobStatus | None, record: Record | None) -> Ending:
 def _is_of_the_last_start(record: Record, status: JobStatus | None) -> bool:
     if not status or status.exit_status is not None:
         return not status or status.exit_status == record.exit_status
-    # To its keeper an eviction looks like `roving stop`, and there the engine knows better.
+    # To its job runner an eviction looks like `roving stop`, and there the engine knows better.
     return record.state != "stopped" and not status.permanent
-
-
-SECONDS_OF_OUTAGE = 120
-_LONGEST_PAUSE = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +87,8 @@ class RunStatus:
 
 
 class Tracker:
+    """Follows one run, and stops, fetches and removes it. `Run` is its public face."""
+
     def __init__(self, entry: Entry, backend: Backend | None = None) -> None:
         self.name, self.entry = entry.name, entry
         if backend:
@@ -108,6 +108,7 @@ class Tracker:
         return self.backend.drivers
 
     def update(self, **changes: Any) -> None:
+        """Change the run's entry, here and in the index."""
         self._change(lambda entry: replace(entry, **changes))
 
     def _change(self, change: Callable[[Entry], Entry]) -> None:
@@ -118,11 +119,11 @@ class Tracker:
                 index.save(self.entry)
 
     def _refresh(self) -> None:
-        """Another terminal may have stopped or fetched it."""
+        """Read the entry again, since another terminal may have stopped or fetched the run."""
         self.entry = index.load(self.entry.id) or self.entry
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
-        """A path here for one file or folder of the run. If the run has none, it does not exist."""
+        """Give a path on this machine for a file or folder of the run. It may not exist."""
         if self.entry.has_folder_here:
             return contextlib.nullcontext(Path(self.entry.local, name))
         return outputs.reading(self.entry, self.backend.storage, name)
@@ -132,13 +133,14 @@ class Tracker:
         return batch()
 
     def job_status(self) -> JobStatus | None:
+        """Ask the engine about the run's job."""
         return self.drivers.status(self.entry.job) if self.entry.job else None
 
     def is_live(self) -> bool:
         return self.summary().state in ("pending", "running")
 
     def summary(self, thorough: bool = False) -> RunStatus:
-        """Only if `thorough` may it take a new job to find out."""
+        """Say how the run stands. Only if `thorough` may it start a job to read its record."""
         self._refresh()
         entry, status = self.entry, None if self.entry.ending else self.job_status()
         if status and status.state != "ended":
@@ -171,7 +173,7 @@ class Tracker:
         return ending
 
     def _collect_workspace(self) -> None:
-        """Bring home what it wrote in a copy of the user's folder, if its keeper was killed."""
+        """Bring home what it wrote in a copy of the user's folder, if its job runner was killed."""
         if collecting.snapshot_of(self.entry.local).endswith(self.entry.id):
             with writing(Path(self.entry.local)):
                 for text in collecting.collect(self.entry.local):
@@ -198,6 +200,7 @@ class Tracker:
         return not (self._has_not_started() or self._is_anothers(record))
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Read the metrics that this submission has logged."""
         entry, record = self.entry, None
         if entry.has_folder_here and entry.id:
             aside = Path(entry.local, run_record.EARLIER).glob(f"*-{entry.id}/metrics.jsonl")
@@ -249,6 +252,7 @@ class Tracker:
                 time.sleep(_LONGEST_PAUSE)
 
     def wait(self, timeout: float | None = None) -> Ending:
+        """Wait for the run's end, and conclude it."""
         for _ in self.watch(timeout):
             pass
         return self.conclude()
@@ -257,9 +261,9 @@ class Tracker:
         """Put a request to its driver's control socket."""
         if (state := self.summary().state) != "running" or not self.entry.job:
             raise RovingError(f"{self.name} is {state}, and its driver cannot be asked.")
-        errand = "ask", self.entry.control, json.dumps(request)
+        operation = "ask", self.entry.control, json.dumps(request)
         try:
-            reply = json.loads(remote_commands.answer(self.drivers, self.entry.job, *errand))
+            reply = json.loads(remote_commands.answer(self.drivers, self.entry.job, *operation))
         except (FileNotFoundError, ValueError):
             raise RovingError(f"{self.name} has started no workers of Roving's yet.") from None
         if "error" in reply:
@@ -267,6 +271,7 @@ class Tracker:
         return dict(reply)
 
     def stop(self) -> None:
+        """Stop the run if it is live, and conclude it."""
         if not self.is_live():
             return
         if not self.entry.job:
@@ -333,7 +338,7 @@ class Tracker:
                 files.delete(entry.place.stash)
 
     def conclude(self) -> Ending:
-        """After the end: fetch what would be lost, and then leave nothing on the engine."""
+        """Fetch what an ended run would lose, and then remove its job."""
         with self._alone():
             return self._conclude()
 

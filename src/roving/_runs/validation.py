@@ -1,4 +1,4 @@
-"""What a submission is refused for."""
+"""The checks that refuse a submission, each of which raises `UsageError`."""
 
 import os
 import re
@@ -72,11 +72,13 @@ def refuse_without_a_command(backend: Backend) -> None:
 
 
 def refuse_odd_text(*words: str) -> None:
+    """Refuse arguments and variables that an engine could not carry."""
     if any(re.search("[\0\ud800-\udfff]", word) for word in words):
         raise UsageError("Arguments and variables must be UTF-8 text, with no null in it.")
 
 
 def refuse_odd_path(*paths: str) -> None:
+    """Refuse a run folder whose path could not be stored as text."""
     for path in paths:
         if re.search("[\ud800-\udfff]", path):
             raise UsageError(
@@ -86,7 +88,7 @@ def refuse_odd_path(*paths: str) -> None:
 
 
 def refuse_name_of_sweep(new: index.Entry) -> None:
-    """`roving stop NAME` would mean both, and in one folder their files would mix."""
+    """Refuse a sweep's name, since `roving stop NAME` would mean both and their files would mix."""
     refuse_folder_of_sweep(Path(new.local))
     if read_record(Path(new.local)) and new.is_training:
         return  # It has the name already, and is resuming.
@@ -99,7 +101,7 @@ def refuse_name_of_sweep(new: index.Entry) -> None:
 
 
 def refuse_folder_of_another(folder: Path) -> None:
-    """One that is another program's, or a live run's that this machine's index does not have."""
+    """Refuse a folder of another program's, or of a live run that the index does not have."""
     record = read_record(folder)
     if run_record.holds_foreign_record(str(folder)):
         raise UsageError(
@@ -119,7 +121,7 @@ def refuse_folder_of_another(folder: Path) -> None:
 
 
 def refuse_folder_of_training(new: index.Entry) -> None:
-    """The command's lines would be mixed into the training's metrics."""
+    """Refuse a training's folder for a command, whose lines would mix into the metrics."""
     if new.is_training or new.is_on_remote_volume or not Path(new.local, "checkpoints").exists():
         return
     if any(earlier.is_training for earlier in index.sharing_folder_with(new)):
@@ -127,7 +129,7 @@ def refuse_folder_of_training(new: index.Entry) -> None:
 
 
 def refuse_if_running(new: index.Entry) -> None:
-    """A live run has its name and folder to itself. An ended one's job is removed to make way."""
+    """Refuse the name or folder of a live run. An ended run's job is removed to make way."""
     sharing = index.sharing_folder_with(new)
     place = new.name, new.target, Path(new.local).parent
     namesakes = [e for e in index.entries() if (e.name, e.target, Path(e.local).parent) == place]
@@ -145,6 +147,7 @@ def refuse_if_running(new: index.Entry) -> None:
 
 
 def refuse_unwritable(folder: Path) -> None:
+    """Refuse a run folder that cannot be made."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UsageError(

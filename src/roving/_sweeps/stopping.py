@@ -19,7 +19,7 @@ _AT_ONCE = 16
 
 
 def stop_by_name(name: str, on: str | None) -> int | None:
-    """How many runs had not ended, or None if there is no such sweep."""
+    """Stop a sweep. Returns how many runs were live, or None if there is no such sweep."""
 
     def members() -> list[index.Entry]:
         known = [e for e in index.entries() if on in (None, e.target)]
@@ -52,7 +52,7 @@ def _stop_starting(folder: Path) -> None:
 
 
 def stop_all(runs: Sequence[Tracker]) -> int:
-    """Those that wait go first, or each would start as another ended."""
+    """Stop these runs, and count the live ones. Pending runs go first, or they would start."""
     states = {run: run.summary().state for run in runs}
     pending = [run for run in runs if states[run] == "pending"]
     for run in pending:

@@ -1,9 +1,7 @@
 """Starting a sweep's runs, and seeing them to their end.
 
-It keeps only its command and its runs' numbers. A run is finished if its folder says so, and live
-if the index of runs and its engine do, so the same command can take over from one that was cut off.
-
-From a sweep's launch options to those of each of its runs.
+A sweep stores only its command and its runs' numbers. A run is finished if its folder says so, and
+live if the index and its engine do, so the same command can take over from one that was cut off.
 """
 
 import contextlib
@@ -41,32 +39,37 @@ from roving._variables import POINT
 from roving.backends import DriverJobs
 from roving.backends._base import DriverSpec, local_path
 
+_LONGEST_PAUSE = 3.0
+_CONCLUDING_AT_ONCE = 4
+
 
 class SweepSubmission(Submission):
-    """It is never launched itself. Its runs are, and share what `prepare` has made."""
+    """The template of a sweep's runs. Each `member` is a copy, and shares its code and image."""
 
     _own_options = "ship", "include"
     _is_packed = False
 
     def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
-        """Each run keeps to one CPU unless told otherwise."""
+        """Keep each run to one CPU and to local workers, unless the options say otherwise."""
         settings, _ = targets.load(given)
         own = {"cpu": settings.cpu or 1, "workers_on": settings.workers_on or "local"}
         return targets.Targets(given | own)
 
     def _default_name(self, stem: str, run_id: str) -> str:
-        """The same each time, so that the same command takes it up again."""
+        """Use the same name each time, so that the same command takes the sweep up again."""
         return stem
 
     def _refuse_taken_name(self) -> None:
-        """The sweep that has this name may be this one."""
+        """Refuse nothing, since the sweep that has this name may be this one."""
 
     def pack(self, command: list[str]) -> None:
         """Take the code that all of its runs have, unless that has been done."""
         self._pack(command, {})
 
     def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
-        """Runs wait for their turn on this machine too, so their code is frozen here as well."""
+        """Pack the code once. Runs wait their turn on this machine too, so it is frozen here as
+        well.
+        """
         if self._is_packed:
             return
         super()._pack(command, files)
@@ -76,6 +79,7 @@ class SweepSubmission(Submission):
         self._is_packed = True
 
     def member(self, name: str, point: points.Point) -> Self:
+        """Return the submission of the run for one point."""
         member, folder = copy.copy(self), points.folder_of(point)
         entry = self._place(name, os.urandom(4).hex(), self._wanted / folder)
         local = os.path.join(self.entry.local, folder)
@@ -86,18 +90,16 @@ class SweepSubmission(Submission):
         return member
 
     def release(self) -> None:
-        """Its runs leave `down` to its end."""
+        """Take the targets down if `down` is set. The runs leave that to the sweep's end."""
         if self.settings.down:
             for backend in self.targets.distinct:
                 backend.drivers.down()
 
 
-_LONGEST_PAUSE = 3.0
-_CONCLUDING_AT_ONCE = 4
-
-
 @dataclasses.dataclass(eq=False)
 class _Member:
+    """One point of a sweep, and its run once it has one."""
+
     name: str
     point: Point
     folder: str
@@ -115,7 +117,7 @@ class _Member:
             self._make_room_for_fetch()
 
     def _make_room_for_fetch(self) -> None:
-        """What is here is a predecessor's, which the fetch would overwrite or mix with."""
+        """Set aside a predecessor's files, which the fetch would overwrite or mix with."""
         with writing(Path(self.folder)), contextlib.suppress(FileNotFoundError):
             if names := [name for name in os.listdir(self.folder) if name != run_record.EARLIER]:
                 run_record.set_aside(self.folder, names)
@@ -128,6 +130,8 @@ class _Member:
 
 
 class Sweep:
+    """One command, run once for each of the `chosen` points."""
+
     def __init__(
         self,
         command: list[str],
@@ -177,7 +181,7 @@ class Sweep:
             lease.release()
 
     def _disown_earlier_runs(self) -> None:
-        """The folder is new, so the runs that the index has for it are a deleted sweep's."""
+        """Forget the runs that the index has for this new folder: they are a deleted sweep's."""
         earlier = [e for e in index.entries() if e.sweep and Path(e.local).parent == self.folder]
         for run in map(Tracker, earlier):
             if run.is_live():
@@ -217,6 +221,7 @@ class Sweep:
         return path
 
     def render(self, parallel: int | None) -> str:
+        """Return what would be submitted for the runs that are left to start."""
         self._survey(self._record()["runs"])
         if not (waiting := self._waiting()):
             return "Every run has finished, or is going."
@@ -225,7 +230,7 @@ class Sweep:
         return self._drivers.render_all(specs, parallel or len(specs))
 
     def start(self, parallel: int | None) -> None:
-        """Where the engine `queues`, that is all of the runs."""
+        """Prepare the code and the backend. If the engine queues, submit all of the runs."""
         waiting, going = self._waiting(), self._going()
         done = len(self._members) - len(waiting) - len(going)
         to_start = counted(len(waiting), "run")
@@ -241,7 +246,7 @@ class Sweep:
             self._queue(waiting)
 
     def _queue(self, waiting: list[_Member]) -> None:
-        """As many as the site takes. The rest are tried again when those have ended."""
+        """Queue as many runs as the site takes. The rest are tried when those have ended."""
         going = [member.run.entry.job for member in self._going() if member.run]
         while waiting:
             specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
@@ -258,6 +263,7 @@ class Sweep:
                 waiting = waiting[: len(waiting) // 2]
 
     def see_through(self) -> None:
+        """Start runs as there is room, and conclude each, until all have ended."""
         news, said = time.monotonic(), ""
         concluding: dict[_Member, Future[Ending]] = {}
         with ThreadPoolExecutor(_CONCLUDING_AT_ONCE) as threads:
@@ -268,7 +274,7 @@ class Sweep:
                     if member in concluding:
                         if concluding[member].done():
                             self._end(member, concluding.pop(member).result())
-                    elif (why := self._look(member)) is None:
+                    elif (why := self._poll(member)) is None:
                         concluding[member] = threads.submit(self._conclude, member)
                         news = time.monotonic()
                     elif why:
@@ -282,6 +288,7 @@ class Sweep:
         stopping.stop_all([member.run for member in self._going() if member.run])
 
     def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.Row]:
+        """Rank the runs, write the table of results, and return its rows."""
         self._check_folder()
         rows = []
         for member in self._members:
@@ -296,6 +303,7 @@ class Sweep:
         return rows
 
     def _survey(self, folders: list[str]) -> None:
+        """Learn which points are finished, which are going, and which are left to start."""
         numbers = {folder: number for number, folder in enumerate(folders)}
         known: dict[str, list[index.Entry]] = {}
         for entry in index.entries():
@@ -344,8 +352,8 @@ class Sweep:
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
 
-    def _look(self, member: _Member) -> str | None:
-        """Why it is pending, nothing if it is running, and None once it has ended."""
+    def _poll(self, member: _Member) -> str | None:
+        """Return why a run is pending, "" if it is running, or None once it has ended."""
         assert member.run
         try:
             status = member.run.job_status()
@@ -360,7 +368,9 @@ class Sweep:
         assert run
         try:
             with writing(Path(member.folder)):
-                for text in collecting.collect(member.folder):  # Its keeper may have been killed.
+                for text in collecting.collect(
+                    member.folder
+                ):  # Its job runner may have been killed.
                     notice(f"{run.name}: {text}")
                 for text in collecting.take_warnings(member.folder):
                     notice(text)

@@ -68,13 +68,22 @@ class Place(NamedTuple):
 
 
 class Files:
-    """The files that one job can see, reached through its engine's `exec`."""
+    """The files that one job can see, reached through `DriverJobs.execute`.
+
+    Args:
+        drivers: What runs commands in the job.
+        job: A job that is running, and has Python.
+    """
 
     def __init__(self, drivers: DriverJobs, job: str) -> None:
         self.drivers, self.job = drivers, job
 
     def download(self, path: str, destination: str, exactly: bool = True) -> None:
-        """Copy a file or a folder here. Raises `NotThere` if there is none."""
+        """Copy a file or a folder here: as `destination` if `exactly`, or else as `cp -r` would.
+
+        Raises:
+            NotThere: The job has no such path.
+        """
         _receive(functools.partial(self._send, path), destination, exactly)
 
     def upload(self, source: str, path: str, exactly: bool = False) -> None:
@@ -83,9 +92,11 @@ class Files:
             notice(line)
 
     def exists(self, path: str) -> bool:
+        """Say whether the job has a file or folder at this path."""
         return bool(remote_commands.answer(self.drivers, self.job, "exists", path))
 
     def delete(self, path: str) -> None:
+        """Delete a file or a folder in the job."""
         remote_commands.answer(self.drivers, self.job, "delete", path)
 
     def _send(self, path: str, stream: int) -> None:
@@ -105,7 +116,10 @@ def _receive(send: Callable[[int], object], destination: str, exactly: bool) -> 
 
 
 class Storage(abc.ABC):
-    """One backend's way of keeping runs' files. `job` is what its drivers returned."""
+    """One backend's way of keeping runs' files. `job` is what `DriverJobs.submit` returned.
+
+    Use `InPlace` where jobs share this machine's disk, and otherwise subclass `RemoteStorage`.
+    """
 
     is_shared = False
     """Whether jobs see this machine's files, and so work in the user's own folder."""
@@ -122,18 +136,18 @@ class Storage(abc.ABC):
         """Reach a run's files, during the run or after it. Raises `Gone` if they are lost."""
 
     def path_of(self, volume: Volume) -> str:
-        """Where a job finds a volume's files."""
+        """Return the path at which a job finds a volume's files."""
         return volume.destination
 
     def keeps(self, path: str, volumes: Sequence[Volume]) -> bool:
-        """Whether what a job writes at this path outlasts the job."""
+        """Say whether what a job writes at this path outlasts the job."""
         return True
 
     def check(self, settings: Settings) -> None:  # noqa: B027
         """Refuse a run whose files could not be kept."""
 
     def waits_for_fetch(self) -> str:
-        """Where the files of a run that has no volume wait, as in "on its host"."""
+        """Say where the files of a run that has no volume wait, as in "on its host"."""
         return "in its job"
 
     def release(self, job: str) -> None:  # noqa: B027
@@ -149,12 +163,15 @@ OpenVolume = contextlib.AbstractContextManager[tuple[Files, str]]
 
 
 class InPlace(Storage):
-    """The storage of this machine, and of clusters that share its disk."""
+    """The storage of this machine, and of clusters that share its disk.
+
+    Args:
+        mounts: Whether jobs are in containers, which mount each volume at its destination.
+    """
 
     is_shared = True
 
     def __init__(self, mounts: bool = False) -> None:
-        """With `mounts`, jobs are in containers, which mount each volume at its destination."""
         self._mounts = mounts
 
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
@@ -174,7 +191,7 @@ class RemoteStorage(Storage):
 
     @abc.abstractmethod
     def own_place(self, name: str, run_id: str) -> Place:
-        """Where a job that has no volume keeps its files."""
+        """Choose where a job that has no volume keeps its files."""
 
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
         writable = [volume for volume in volumes if not volume.read_only]

@@ -9,15 +9,14 @@ from roving._bundle import images
 from roving._errors import UsageError
 from roving.backends import Backend, DriverJobs, Entrypoint, Storage, WorkerJobs
 from roving.backends._base import local_path
-from roving.backends._docker import proxy
 from roving.backends._docker.client import Client
 from roving.backends._docker.drivers import DockerDrivers, InContainer
-from roving.backends._docker.workers import DockerWorkers
+from roving.backends._docker.workers import DockerWorkers, ProxiedWorkers, has_proxy
 from roving.backends._options import DockerOptions
 
 
 class DockerBackend(Backend):
-    """Docker. A driver that is itself in a container reaches the engine only through `proxy`."""
+    """Docker. A driver that is itself in a container reaches the engine only through a proxy."""
 
     Options = DockerOptions
     client_options = ("docker_host",)
@@ -29,13 +28,13 @@ class DockerBackend(Backend):
 
     @functools.cached_property
     def workers(self) -> WorkerJobs:
-        if proxy.is_in_use():
-            return proxy.ProxiedWorkers(self.settings)
+        if has_proxy():
+            return ProxiedWorkers(self.settings)
         return DockerWorkers(self.settings, self._client)
 
     @functools.cached_property
     def drivers(self) -> DriverJobs:
-        if proxy.is_in_use():
+        if has_proxy():
             raise UsageError("A run in a container cannot submit others to Docker.")
         return DockerDrivers(self.settings, self._client)
 
@@ -44,7 +43,7 @@ class DockerBackend(Backend):
         return InContainer(self.drivers, self._client)
 
     def prepare(self, extras: Collection[str], for_project: bool = True) -> Self:
-        if proxy.is_in_use():  # The proxy has the settings that the submitter prepared.
+        if has_proxy():  # The proxy has the settings that the submitter prepared.
             return self
         volumes = [v._replace(source=local_path(v)) for v in self.settings.volumes]
         for volume in volumes:
@@ -78,7 +77,7 @@ class DockerBackend(Backend):
                 raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.") from None
 
     def host_folders(self) -> list[str]:
-        return [] if proxy.is_in_use() else list(map(local_path, self.settings.volumes))
+        return [] if has_proxy() else list(map(local_path, self.settings.volumes))
 
     def entrypoint_of(self, image: str) -> Entrypoint:
         return images.look_up(image, engine=self.settings.options.docker_host)

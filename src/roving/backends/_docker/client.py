@@ -61,6 +61,7 @@ class Client:
             ) from None
 
     def ensure_image(self, image: str, afresh: bool = False) -> None:
+        """Pull an image if the engine lacks it, or in any case if `afresh`."""
         self.connect()
         with contextlib.suppress(EngineError), self.asking("find the image"):
             if not afresh and self.api.inspect_image(image):
@@ -88,7 +89,7 @@ class Client:
                 raise
 
     def logs(self, name: str, follow: bool) -> Iterator[tuple[int, bytes]]:
-        """The client's own `logs` mixes the two descriptors."""
+        """Yield a container's output by descriptor. The client's own `logs` mixes the two."""
         url = f"{self.api.base_url}/v{self.api.api_version}/containers/{name}/logs"
         query = {"stdout": 1, "stderr": 1, "follow": int(follow)}
         with self.asking("give the log"), self.api.get(url, params=query, stream=True) as response:
@@ -164,6 +165,7 @@ class Connection:
 
 
 def frames(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Split Docker's multiplexed stream into descriptors and their bytes."""
     while len(header := stream.read(_FRAME.size)) == _FRAME.size:
         fd, size = _FRAME.unpack(header)
         yield fd, stream.read(size)

@@ -8,7 +8,7 @@ from roving.backends import DriverSpec, JobSpec, Resources, Settings
 from roving.backends import _containers as containers
 from roving.backends._base import local_path
 
-ROLE, OWNER, NOTE = "roving.role", "roving.owner", "roving.note"
+ROLE, OWNER, ANNOTATION = "roving.role", "roving.owner", "roving.note"
 # In place of the engine's defaults, which may rotate the log or keep none.
 _WHOLE_LOG = {
     "Type": "json-file",
@@ -21,7 +21,7 @@ def container_of(job: str) -> str:
 
 
 def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[str, Any]:
-    """Its program comes on standard input, which ends if the driver does."""
+    """Describe a workers' container. Its program comes on its input, which ends with the driver."""
     config = _container(settings, spec.resources, {INDEX_VARIABLE: str(index)})
     read = f"import sys; exec(sys.stdin.buffer.read({len(spec.program)}))"
     config["HostConfig"] |= {"AutoRemove": True, "Init": True, "LogConfig": {"Type": "none"}}
@@ -36,6 +36,7 @@ def worker(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[st
 
 
 def driver(settings: Settings, spec: DriverSpec, variables: dict[str, str]) -> dict[str, Any]:
+    """Describe a driver's container."""
     config = _container(settings, spec.resources, spec.variables | variables)
     config["HostConfig"]["AutoRemove"] = containers.may_vanish(settings, spec)
     config["HostConfig"]["LogConfig"] = _WHOLE_LOG
@@ -45,7 +46,7 @@ def driver(settings: Settings, spec: DriverSpec, variables: dict[str, str]) -> d
         config["HostConfig"]["DeviceRequests"] = [chosen]
     if spec.command:
         config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
-    return config | {"Labels": {ROLE: "driver", NOTE: spec.annotation}}
+    return config | {"Labels": {ROLE: "driver", ANNOTATION: spec.annotation}}
 
 
 def _container(settings: Settings, needs: Resources, variables: dict[str, str]) -> dict[str, Any]:

@@ -34,84 +34,17 @@ from roving.backends import (
 )
 from roving.backends import _containers as containers
 from roving.backends._base import WORK, local_path
-from roving.backends._docker import configs, proxy
+from roving.backends._docker import configs
 from roving.backends._docker.client import Client
+from roving.backends._docker.workers import PROXY_VARIABLE, proxy_socket, start_proxy
 from roving.backends._remote_commands import write_all
-
-
-class InContainer(RemoteStorage):
-    """Docker's storage. A volume is a folder of this machine, so a run folder on one is here."""
-
-    def __init__(self, drivers: DriverJobs, client: Client) -> None:
-        self._drivers, self._client = drivers, client
-
-    def own_place(self, name: str, run_id: str) -> Place:
-        return Place(f"{WORK}/runs/{name}", stash=f"{WORK}/stash")
-
-    def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
-        place = super().place(name, run_id, wanted, volumes)
-        if not place.volume:
-            return place
-        volume = Volume.parse(place.volume)
-        return place._replace(here=local_path(volume) + place.folder[len(volume.destination) :])
-
-    def waits_for_fetch(self) -> str:
-        return "in its container"
-
-    @contextlib.contextmanager
-    def open(self, job: str, place: Place) -> Iterator[Files]:
-        if place.volume:
-            yield _OnVolume(self._drivers, job, place)
-        elif self._drivers.status(job):
-            yield _OfContainer(self._drivers, job, self._client)
-        else:
-            raise Gone(f"Its container, {job}, has been removed.")
-
-
-class _OfContainer(Files):
-    """Read by the engine itself, since an ended container has no `exec`."""
-
-    def __init__(self, drivers: DriverJobs, job: str, client: Client) -> None:
-        super().__init__(drivers, job)
-        self._client = client
-
-    def _send(self, path: str, stream: int) -> None:
-        try:
-            with self._client.asking(f"give {path}"):
-                chunks = self._client.api.get_archive(self.job, path)[0]
-        except EngineError as refusal:
-            if refusal.status == 404:
-                raise NotThere(path) from None
-            raise
-        with contextlib.closing(chunks):
-            for chunk in chunks:
-                write_all(stream, chunk)
-
-
-class _OnVolume(Files):
-    """The files under a run folder that this machine has at another path."""
-
-    def __init__(self, drivers: DriverJobs, job: str, place: Place) -> None:
-        super().__init__(drivers, job)
-        self._place = place
-
-    def _here(self, path: str) -> str:
-        return self._place.here + path.removeprefix(self._place.folder)
-
-    def _send(self, path: str, stream: int) -> None:
-        if not os.path.exists(self._here(path)):
-            raise NotThere(path)
-        with open(stream, "wb", closefd=False) as file:
-            exec_helper.pack(self._here(path), file)
-
-    def delete(self, path: str) -> None:
-        shutil.rmtree(self._here(path), ignore_errors=True)  # The job's user may own it.
-
 
 _SECONDS_TO_START = 60
 
 
 class DockerDrivers(DriverJobs):
+    """Drivers in containers. A job is its container's name."""
+
     name_rule = "use ASCII letters, digits, '.', '_' and '-'"
 
     def __init__(self, settings: Settings, client: Client) -> None:
@@ -142,7 +75,7 @@ class DockerDrivers(DriverJobs):
             raise UsageError(
                 "--secret needs a command on Docker, which would otherwise store the value."
             )
-        variables = {proxy.VARIABLE: proxy.socket_of(_name(spec))} if spec.workers else {}
+        variables = {PROXY_VARIABLE: proxy_socket(_name(spec))} if spec.workers else {}
         return configs.driver(self.settings, spec, variables)
 
     def submit(self, spec: DriverSpec) -> str:
@@ -156,7 +89,7 @@ class DockerDrivers(DriverJobs):
             self._client.remove(name)
             raise
         if spec.workers:
-            proxy.start(name, spec.roles or {"": spec.workers})
+            start_proxy(name, spec.roles or {"": spec.workers})
         return name
 
     def _archive(self, spec: DriverSpec) -> bytes:
@@ -208,10 +141,10 @@ class DockerDrivers(DriverJobs):
         self._client.remove(job)
 
     def annotations(self) -> dict[str, str]:
-        return {c["Names"][0][1:]: c["Labels"][configs.NOTE] for c in self._list("driver")}
+        return {c["Names"][0][1:]: c["Labels"][configs.ANNOTATION] for c in self._list("driver")}
 
     def remove_leftovers(self) -> list[str]:
-        """The others remove themselves."""
+        """Remove workers' containers that never started. The rest have AutoRemove."""
         before = time.time() - _SECONDS_TO_START
         never_ran = [c for c in self._list("workers") if c["State"] == "created"]
         names = [c["Names"][0][1:] for c in never_ran if c["Created"] < before]
@@ -228,3 +161,72 @@ class DockerDrivers(DriverJobs):
 
 def _name(spec: DriverSpec) -> str:
     return configs.container_of(spec.job_name)
+
+
+class InContainer(RemoteStorage):
+    """Docker's storage. A volume is a folder of this machine, so a run folder on one is here."""
+
+    def __init__(self, drivers: DriverJobs, client: Client) -> None:
+        self._drivers, self._client = drivers, client
+
+    def own_place(self, name: str, run_id: str) -> Place:
+        return Place(f"{WORK}/runs/{name}", stash=f"{WORK}/stash")
+
+    def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        place = super().place(name, run_id, wanted, volumes)
+        if not place.volume:
+            return place
+        volume = Volume.parse(place.volume)
+        return place._replace(here=local_path(volume) + place.folder[len(volume.destination) :])
+
+    def waits_for_fetch(self) -> str:
+        return "in its container"
+
+    @contextlib.contextmanager
+    def open(self, job: str, place: Place) -> Iterator[Files]:
+        if place.volume:
+            yield _OnVolume(self._drivers, job, place)
+        elif self._drivers.status(job):
+            yield _OfContainer(self._drivers, job, self._client)
+        else:
+            raise Gone(f"Its container, {job}, has been removed.")
+
+
+class _OfContainer(Files):
+    """A container's files, read by the engine itself, since an ended container has no `exec`."""
+
+    def __init__(self, drivers: DriverJobs, job: str, client: Client) -> None:
+        super().__init__(drivers, job)
+        self._client = client
+
+    def _send(self, path: str, stream: int) -> None:
+        try:
+            with self._client.asking(f"give {path}"):
+                chunks = self._client.api.get_archive(self.job, path)[0]
+        except EngineError as refusal:
+            if refusal.status == 404:
+                raise NotThere(path) from None
+            raise
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                write_all(stream, chunk)
+
+
+class _OnVolume(Files):
+    """The files under a run folder that this machine has at another path."""
+
+    def __init__(self, drivers: DriverJobs, job: str, place: Place) -> None:
+        super().__init__(drivers, job)
+        self._place = place
+
+    def _here(self, path: str) -> str:
+        return self._place.here + path.removeprefix(self._place.folder)
+
+    def _send(self, path: str, stream: int) -> None:
+        if not os.path.exists(self._here(path)):
+            raise NotThere(path)
+        with open(stream, "wb", closefd=False) as file:
+            exec_helper.pack(self._here(path), file)
+
+    def delete(self, path: str) -> None:
+        shutil.rmtree(self._here(path), ignore_errors=True)  # The job's user may own it.

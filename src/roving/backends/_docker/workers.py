@@ -1,28 +1,52 @@
-"""Workers in containers, each of which removes itself when it ends."""
+"""Workers in containers, each of which removes itself when it ends; and the Docker proxy.
+
+Docker's socket is root on its host, so no container is given it. A driver in a container sends its
+requests to a proxy outside, which grants only containers with the run's own images, user and
+mounts. The proxy lasts as long as the driver's container, and then removes them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from roving._errors import UsageError
-from roving.backends import EngineError, JobSpec, JobStatus, Settings, Streams, WorkerJobs
+from roving._config.sources import restore
+from roving._errors import RovingError, UsageError
+from roving._interpreter import python_command
+from roving._runner import exec_helper
+from roving.backends import (
+    EngineError,
+    JobSpec,
+    JobStatus,
+    Resources,
+    Settings,
+    Streams,
+    WorkerJobs,
+    option_types,
+)
 from roving.backends import _remote_commands as remote_commands
 from roving.backends._docker import configs
 from roving.backends._docker.client import Client, Connection
 from roving.backends._docker.configs import container_of
 
 _AT_ONCE = 4
+PROXY_VARIABLE = "ROVING_STEWARD"
+_SECONDS_TO_APPEAR = 60
 
 
 class DockerWorkers(WorkerJobs):
+    """Workers' jobs as containers, for a process that can reach the engine."""
+
     poll_seconds = 0.1, 0.1
 
     def __init__(self, settings: Settings, client: Client) -> None:
@@ -35,7 +59,7 @@ class DockerWorkers(WorkerJobs):
         self._listening: threading.Thread | None = None
 
     def listen_address(self) -> str | None:
-        """The bridge's address, if it is this machine's. On a Mac it is a virtual machine's."""
+        """Return the bridge's address if it is this machine's. On a Mac it is a VM's."""
         options = self.settings.options
         if options.connect == "forward":
             return None
@@ -81,7 +105,7 @@ class DockerWorkers(WorkerJobs):
         return job
 
     def _listen(self, since: float) -> None:
-        """One stream of events covers every container."""
+        """Follow the engine's events. One stream covers every container."""
         wanted = {"label": f"{configs.OWNER}={self._owner}", "event": ["start", "oom", "die"]}
         since -= 3600  # The engine's clock may not be ours, and the label is new.
         while True:
@@ -130,3 +154,112 @@ class DockerWorkers(WorkerJobs):
                 self._client.execute(container_of(job_id), command, streams)
             except EngineError as refusal:
                 raise ConnectionError(str(refusal)) from None
+
+
+def has_proxy() -> bool:
+    """Whether this process is in a driver's container, and so has a proxy."""
+    return PROXY_VARIABLE in os.environ
+
+
+class ProxiedWorkers(WorkerJobs):
+    """The workers of a driver that is in a container. Each call is a request to its proxy."""
+
+    poll_seconds = 0.2, 0.2
+
+    def listen_address(self) -> str:
+        return socket.gethostbyname(socket.gethostname())
+
+    def submit(self, spec: JobSpec, count: int) -> list[str]:
+        request = spec.role, spec.name, spec.program.decode(), spec.resources, count
+        return list(_ask("submit", *request))
+
+    def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        return {job: JobStatus(*status) for job, status in _ask("status", list(ids)).items()}
+
+    def logs(self, job_id: str) -> str:
+        return str(_ask("logs", job_id))
+
+    def cancel(self, ids: Collection[str]) -> None:
+        _ask("cancel", list(ids))
+
+
+def _ask(*request: object) -> Any:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while True:
+        try:
+            reply = json.loads(
+                exec_helper.call(os.environ[PROXY_VARIABLE], json.dumps(request), None)
+            )
+            break
+        except (ConnectionError, ValueError):
+            if time.monotonic() > deadline:
+                raise RovingError(
+                    "The process that starts this run's containers, on the machine that "
+                    "submitted it, is gone. Submit the run again."
+                ) from None
+            time.sleep(0.05)
+    if "error" in reply:
+        raise RovingError(reply["error"])
+    return reply["value"]
+
+
+def proxy_socket(container: str) -> str:
+    return f"roving-steward-{container[-8:]}"
+
+
+def start_proxy(container: str, by_role: Mapping[str, Settings]) -> None:
+    """Start the proxy for a driver's container. A pool's workers are of the role with no name."""
+    wanted = {role: each._replace(env=(), secret=()).changed() for role, each in by_role.items()}
+    process = subprocess.Popen(
+        [*python_command(sys.executable, [], __name__), container, json.dumps(wanted)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+    )
+    threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+
+
+def main(container: str, by_role: str) -> None:
+    """Be the proxy: serve a container's requests until it ends."""
+    settings = {role: restore(each, option_types) for role, each in json.loads(by_role).items()}
+    clients = {role: Client(each.options.docker_host) for role, each in settings.items()}
+    workers = {role: DockerWorkers(settings[role], clients[role]) for role in settings}
+    client = next(iter(clients.values()))
+    answers, answer = os.pipe()
+
+    def relay_requests(fd: int) -> None:
+        command = remote_commands.command("python3", "relay_requests", proxy_socket(container))
+        client.execute(container, command, Streams(answers, fd, sys.stderr.fileno()))
+
+    try:
+        with remote_commands.piped(relay_requests) as requests:
+            for line in requests:
+                remote_commands.write_all(
+                    answer, json.dumps(_serve(workers, line)).encode() + b"\n"
+                )
+    finally:
+        for each in workers.values():
+            with contextlib.suppress(RovingError):
+                each.cancel_all()
+
+
+def _serve(workers: Mapping[str, DockerWorkers], line: bytes) -> dict[str, object]:
+    everyone = workers.values()
+    try:
+        match json.loads(line):
+            case ["submit", str(role), str(name), str(program), resources, int(count)]:
+                spec = JobSpec(name, program.encode(), Resources(*resources))
+                return {"value": workers[role].submit(spec, count)}
+            case ["status", ids]:
+                return {"value": dict(pair for b in everyone for pair in b.status(ids).items())}
+            case ["logs", job]:
+                return {"value": "".join(each.logs(job) for each in everyone)}
+            case ["cancel", ids]:
+                for each in everyone:
+                    each.cancel(each.status(ids))  # Only its own.
+                return {"value": None}
+        return {"error": "The Docker proxy does not know that request."}
+    except Exception as error:
+        return {"error": str(error)}

@@ -22,6 +22,8 @@ _MOST_BYTES_TO_INSTALL = 12 << 20
 
 
 class KubernetesBackend(Backend):
+    """Kubernetes. Pods run a given image, one that is built, or a base image that installs."""
+
     Options = KubernetesOptions
     cluster_options = "context", "namespace"
     client_options = ("context",)
@@ -64,7 +66,7 @@ class KubernetesBackend(Backend):
         return prepared
 
     def _image(self, extras: Collection[str], for_project: bool) -> str:
-        """Empty if pods are to start from `base_image`, and install their packages."""
+        """Find or build the pods' image. It is "" if they are to install their packages."""
         if not self.settings.dry_run and self._cluster.own_pod and "spec" in self._cluster.own_pod:
             return str(self._cluster.own_pod["spec"]["containers"][0]["image"])
         if not self.settings.registry:
@@ -104,7 +106,7 @@ class KubernetesBackend(Backend):
         return containers.packages(archive, wanted.logins.as_netrc(), wanted.indexes)
 
     def _platform(self) -> str:
-        """A laptop is often ARM where its cluster is not."""
+        """Choose the platform to build for. A laptop is often ARM where its cluster is not."""
         if self.settings.options.platform or platform.machine() == "x86_64":
             return str(self.settings.options.platform)
         with contextlib.suppress(EngineError, IndexError):

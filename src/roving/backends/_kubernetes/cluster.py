@@ -33,7 +33,7 @@ class Cluster:
 
     @functools.cached_property
     def own_pod(self) -> Object | None:
-        """If the driver is in a pod of this namespace."""
+        """The pod that this process is in, if it is in one of this namespace."""
         if manifests.POD_UID in os.environ:
             names = {"name": os.environ[manifests.POD_NAME], "uid": os.environ[manifests.POD_UID]}
             found = [{"metadata": names, "status": {"podIP": os.environ[manifests.POD_IP]}}]
@@ -44,6 +44,7 @@ class Cluster:
         return {"apiVersion": "v1", "kind": "Pod", **found[0]} if found else None
 
     def check_claim(self, volume: Volume) -> None:
+        """Refuse a volume that is not an existing claim."""
         if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", volume.source):
             raise UsageError(
                 f"{volume.source!r} cannot name a claim, and pods cannot mount a folder of this "
@@ -60,7 +61,7 @@ class Cluster:
                 raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
 
     def warnings(self) -> dict[str, JobStatus]:
-        """By the name of a pod or a Job. One request covers them all."""
+        """Return the latest warning about each pod or Job, by its name, from one request."""
         with contextlib.suppress(EngineError):
             events = self.api.items("events", fieldSelector="type=Warning")
             events.sort(key=lambda event: event.get("lastTimestamp") or "")

@@ -40,10 +40,10 @@ _NOT_SHARED = (
     "To store it once, add -v CLAIM, or set `storage_class` to one that several nodes can mount."
 )
 _CodePlace = tuple[Volume, str]
-"""A claim, and the path of a parcel on it."""
+"""A claim, and the path of a bundle on it."""
 _SECONDS_OF_SILENCE = 30
 # If the command has just ended, this runs in the other container, which has no inbox.
-_STOP_KEEPER = f"test ! -d {containers.INBOX} || kill -TERM 1"
+_STOP_RUNNER = f"test ! -d {containers.INBOX} || kill -TERM 1"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _NEEDED_TO_LAUNCH = (
     ("create", "batch", "jobs"),
@@ -57,6 +57,8 @@ _NEEDED_TO_LAUNCH = (
 
 
 class KubernetesDrivers(DriverJobs):
+    """Drivers in pods. A job is its Job's name."""
+
     keeps_output = False  # A node keeps only the last 10 MB of a pod's log.
     default_requeue = 10
     name_rule = f"use up to {LONGEST_NAME} lower-case letters, digits and '-', with a letter first"
@@ -121,7 +123,7 @@ class KubernetesDrivers(DriverJobs):
         return (holds_code or not self.settings.discard) and self._can_have_claim(spec)
 
     def _manifests(self, spec: DriverSpec, shared: _CodePlace | None) -> list[Object]:
-        """The Job, and then the Secrets and the account that it owns."""
+        """Return the Job, and then the Secrets and the account that it owns."""
         name, settings = spec.job_name, self.settings
         _, *arguments = programs.command(self.python, f"{__package__}.no_restarts", name)
         hook = arguments if settings.requeue > 0 else None
@@ -145,14 +147,14 @@ class KubernetesDrivers(DriverJobs):
         return False
 
     def _shared_place(self, spec: DriverSpec) -> _CodePlace | None:
-        """Where runs that have no volume share code that is too large for Secrets, if they can."""
+        """Find where runs with no volume can share code that is too large for Secrets."""
         is_large = len(spec.bundle) > MOST_BYTES_IN_SECRETS
         if is_large and self._can_have_claim(spec) and self._shares_claims:
             return self.claims.place_for_shared_code(spec.bundle)
         return None
 
     def _place_beside_folder(self, spec: DriverSpec) -> _CodePlace | None:
-        """Where such code goes otherwise: on the claim that has the run folder."""
+        """Find a place for large code that is not shared: on the claim of the run folder."""
         if len(spec.bundle) <= MOST_BYTES_IN_SECRETS:
             return None
         folder, volumes = spec.runner["folder"], self.settings.volumes
@@ -209,7 +211,7 @@ class KubernetesDrivers(DriverJobs):
         api.patch(f"jobs/{name}", {"spec": {"suspend": False, **once}})
 
     def _create_belonging(self, manifest: Object) -> bool:
-        """A program that starts no pods can do without a role."""
+        """Create what a Job owns. Returns False if a role is refused, which is not fatal."""
         try:
             self._cluster.api.create(manifest)
         except EngineError as refusal:
@@ -280,7 +282,7 @@ class KubernetesDrivers(DriverJobs):
             raise EngineError(f"The connection to the pod {pod} broke: {error}") from None
 
     def stop(self, job: str) -> None:
-        """Suspend it first, so that the driver keeps its account while it saves and tidies up.
+        """Suspend the Job, so that the driver keeps its account while it saves, and then remove it.
 
         A pod that holds its run's files must stay, so there only the command is stopped.
         """
@@ -288,7 +290,7 @@ class KubernetesDrivers(DriverJobs):
         if is_held:
             with open(os.devnull, "w") as nowhere, contextlib.suppress(RovingError):
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
-                self.execute(job, ["sh", "-c", _STOP_KEEPER], streams)
+                self.execute(job, ["sh", "-c", _STOP_RUNNER], streams)
         else:
             self._cluster.api.patch(f"jobs/{job}", {"spec": {"suspend": True}})
         deadline = time.monotonic() + SECONDS_TO_STOP + 15
@@ -306,10 +308,10 @@ class KubernetesDrivers(DriverJobs):
         with contextlib.suppress(EngineError):  # A run's claim may have outlasted its Job.
             found += api.items("persistentvolumeclaims", labelSelector=drivers)
         live = (each["metadata"] for each in found if "deletionTimestamp" not in each["metadata"])
-        return {each["name"]: each["annotations"][manifests.NOTE] for each in live}
+        return {each["name"]: each["annotations"][manifests.ANNOTATION] for each in live}
 
     def remove_leftovers(self) -> list[str]:
-        """Only those that have ended: another's driver may be waiting for the rest."""
+        """Remove workers' and helpers' Jobs that have ended. A live driver may await the rest."""
         jobs = self._cluster.api.items(
             "jobs", labelSelector=f"{manifests.ROLE} in (workers,helper)"
         )

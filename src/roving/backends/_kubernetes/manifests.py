@@ -1,7 +1,4 @@
-"""Every object that Roving creates. Nothing here talks to the cluster.
-
-The user's pod template, laid over Roving's.
-"""
+"""Every object that Roving creates on Kubernetes. Nothing here talks to the cluster."""
 
 import base64
 import copy
@@ -25,59 +22,9 @@ from roving.backends._kubernetes.states import CONTAINER, HOLDER, INSTALLER
 _APPENDED = {"tolerations", "envFrom", "hostAliases"}
 
 
-def read(given: str | Object) -> Object:
-    """A Pod's manifest, or just its `metadata` and `spec`."""
-    source = "pod_template"
-    content: Any = given or {}
-    if isinstance(given, str) and given:
-        import yaml
-
-        source = given
-        try:
-            content = yaml.safe_load(read_text(given)) or {}
-        except yaml.YAMLError as error:
-            raise UsageError(f"{given} is not valid YAML: {error}") from None
-    parts = ("metadata", "spec")
-    if (
-        not isinstance(content, dict)
-        or content.keys() - {"apiVersion", "kind", *parts}
-        or content.get("kind", "Pod") != "Pod"
-        or not all(isinstance(content.get(part, {}), dict) for part in parts)
-    ):
-        raise UsageError(f"{source} must be a Pod, or hold just a pod's `metadata` and `spec`.")
-    template = {part: dict(content[part]) for part in parts if part in content}
-    template.get("metadata", {}).pop("name", None)
-    if isinstance(listed := template.get("spec", {}).get("containers"), list):
-        template["spec"]["containers"] = list(map(_named, listed))
-    return template
-
-
-def _named(container: Any) -> Any:
-    """One with no image cannot be a sidecar, so it is Roving's."""
-    is_ours = isinstance(container, dict) and not ("image" in container and "name" in container)
-    return {**container, "name": CONTAINER} if is_ours else container
-
-
-def merge(ours: Any, theirs: Any, key: str = "") -> Any:
-    """Tables merge, as do lists of named tables. `null` removes; anything else replaces."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        merged = {**ours, **{k: merge(ours.get(k), v, k) for k, v in theirs.items()}}
-        return {k: v for k, v in merged.items() if v is not None}
-    if not (isinstance(ours, list) and isinstance(theirs, list)):
-        return theirs
-    if key in _APPENDED:
-        return theirs + ours
-    name = "mountPath" if key == "volumeMounts" else "name"
-    if not all(isinstance(item, dict) and name in item for item in ours + theirs):
-        return theirs
-    by_name = {item[name]: item for item in ours}
-    for item in theirs:
-        whole = key != "containers"
-        by_name[item[name]] = item if whole else merge(by_name.get(item[name]), item)
-    return list(by_name.values())
-
-
-ROLE, JOB, OWNER, RUN, NOTE = (f"roving/{key}" for key in ("role", "job", "owner", "run", "note"))
+ROLE, JOB, OWNER, RUN, ANNOTATION = (
+    f"roving/{key}" for key in ("role", "job", "owner", "run", "note")
+)
 INDEX = "batch.kubernetes.io/job-completion-index"
 POD_NAME, POD_UID, POD_IP = "ROVING_POD_NAME", "ROVING_POD_UID", "ROVING_POD_IP"
 POD_PACKAGES = "ROVING_POD_PACKAGES"
@@ -124,7 +71,7 @@ def workers(
     labels: Mapping[str, str],
     packages: Collection[str] = (),
 ) -> Object:
-    """With `packages`, the names of Secrets, each pod first installs what they hold."""
+    """Describe a Job of workers. Each pod first installs what the Secrets in `packages` hold."""
     command = ["python3", "-IS", f"{containers.INBOX}/start.py"]
     labels = {**labels, ROLE: "workers", JOB: name}
     container = {
@@ -164,7 +111,7 @@ def driver(
 ) -> list[Object]:
     """The Job, which is suspended, and then all that it is to own.
 
-    `has_claim` says whether it has a claim of its own, under the same name. `parcel` is the claim
+    `has_claim` says whether it has a claim of its own, under the same name. `bundle` is the claim
     and the path of code that is not in its inbox.
     """
     restarts = max(settings.requeue, 0)
@@ -204,7 +151,7 @@ def driver(
         job["spec"]["ttlSecondsAfterFinished"] = 0
     elif ttl := settings.options.ttl or (_DISCARDED_TTL if settings.discard else 0):
         job["spec"]["ttlSecondsAfterFinished"] = int(ttl)
-    job["metadata"]["annotations"] = {NOTE: spec.annotation}
+    job["metadata"]["annotations"] = {ANNOTATION: spec.annotation}
     return [
         job,
         *access,
@@ -225,11 +172,11 @@ def _keep_files_in_pod(pod: Object, is_held: bool) -> None:
         pod["containers"].append({"name": HOLDER, **alike, **own})
 
 
-def own_claim(settings: Settings, name: str, note: str) -> Object:
+def own_claim(settings: Settings, name: str, annotation: str) -> Object:
     """The claim of a run that has no volume. It has no owner, so that it outlasts the run's Job."""
     claim = _claim(settings, name, "ReadWriteOnce", settings.options.claim_size)
     claim["metadata"]["labels"] |= {ROLE: "driver", JOB: name}
-    claim["metadata"]["annotations"] = {NOTE: note}
+    claim["metadata"]["annotations"] = {ANNOTATION: annotation}
     return claim
 
 
@@ -260,7 +207,7 @@ def inbox_of(name: str, files: Mapping[str, bytes], shares_code: bool) -> Inbox:
 
 
 def helper(settings: Settings, name: str, volume: Volume) -> Object:
-    """It ends by itself soon after its last use."""
+    """Describe a Job that only mounts a claim. It ends by itself soon after its last use."""
     # A disk can be attached to one node only.
     beside = {
         "labelSelector": {"matchLabels": {_claim_label(volume): "mounted"}},
@@ -379,7 +326,7 @@ def _template(
 
 
 def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Object:
-    """It is a copy of the main container, so a `pod_template`'s proxy or pip.conf reaches it."""
+    """Add the installer. It copies the main container, so a template's proxy applies."""
     sources = [{"secret": {"name": name}} for name in secrets]
     volumes = [
         {"name": "roving-installed", "emptyDir": {}},
@@ -436,7 +383,9 @@ def _volumes(claims: list[Volume], secrets: list[str]) -> tuple[list[Object], li
 
 
 def _tolerations(settings: Settings, needs: Resources) -> list[Object]:
-    given = [*settings.options.tolerations, *["nvidia.com/gpu"] * bool(needs.gpu)]
+    given = list(settings.options.tolerations)
+    if needs.gpu:
+        given.append("nvidia.com/gpu")
     # By default, a pod waits five minutes for a node that is gone.
     brief = {"operator": "Exists", "effect": "NoExecute"}
     return [
@@ -478,5 +427,60 @@ def _field(name: str, path: str) -> Object:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)`, and makes one `$` of two."""
+    """Escape text, since Kubernetes expands `$(NAME)` and makes one `$` of two."""
     return text.replace("$", "$$")
+
+
+# The user's pod template, which is laid over Roving's.
+
+
+def read(given: str | Object) -> Object:
+    """Read a pod template: a Pod's manifest, or just its `metadata` and `spec`."""
+    source = "pod_template"
+    content: Any = given or {}
+    if isinstance(given, str) and given:
+        import yaml
+
+        source = given
+        try:
+            content = yaml.safe_load(read_text(given)) or {}
+        except yaml.YAMLError as error:
+            raise UsageError(f"{given} is not valid YAML: {error}") from None
+    parts = ("metadata", "spec")
+    if (
+        not isinstance(content, dict)
+        or content.keys() - {"apiVersion", "kind", *parts}
+        or content.get("kind", "Pod") != "Pod"
+        or not all(isinstance(content.get(part, {}), dict) for part in parts)
+    ):
+        raise UsageError(f"{source} must be a Pod, or hold just a pod's `metadata` and `spec`.")
+    template = {part: dict(content[part]) for part in parts if part in content}
+    template.get("metadata", {}).pop("name", None)
+    if isinstance(listed := template.get("spec", {}).get("containers"), list):
+        template["spec"]["containers"] = list(map(_named, listed))
+    return template
+
+
+def _named(container: Any) -> Any:
+    """Give Roving's name to a container that has no image, and so cannot be a sidecar."""
+    is_ours = isinstance(container, dict) and not ("image" in container and "name" in container)
+    return {**container, "name": CONTAINER} if is_ours else container
+
+
+def merge(ours: Any, theirs: Any, key: str = "") -> Any:
+    """Lay a template over ours. Tables merge, as do lists of named tables; `null` removes."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        merged = {**ours, **{k: merge(ours.get(k), v, k) for k, v in theirs.items()}}
+        return {k: v for k, v in merged.items() if v is not None}
+    if not (isinstance(ours, list) and isinstance(theirs, list)):
+        return theirs
+    if key in _APPENDED:
+        return theirs + ours
+    name = "mountPath" if key == "volumeMounts" else "name"
+    if not all(isinstance(item, dict) and name in item for item in ours + theirs):
+        return theirs
+    by_name = {item[name]: item for item in ours}
+    for item in theirs:
+        whole = key != "containers"
+        by_name[item[name]] = item if whole else merge(by_name.get(item[name]), item)
+    return list(by_name.values())

@@ -24,7 +24,7 @@ _NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 def of_driver(
     job: Object, pods: list[Object], warnings: Callable[[], Mapping[str, JobStatus]]
 ) -> JobStatus:
-    """The pods are oldest first. Warnings cost a request, so only an unexplained wait asks."""
+    """Judge a driver's Job and its pods, oldest first. Warnings explain a silent wait."""
     status = _judge(job, pods[-1] if pods else None, warnings)
     # The pod whose failure ended the Job is no restart.
     is_last = status.state == "ended" and status.exit_status != 0 and not status.never_ran
@@ -37,11 +37,12 @@ def of_driver(
 
 
 def of_pod(pod: Object) -> JobStatus:
+    """Judge one pod."""
     return _state(pod)._replace(host=pod["spec"].get("nodeName", ""))
 
 
 def of_warning(event: Object) -> JobStatus:
-    """For a job that has no pod, or a pod that does not say why it waits."""
+    """Judge a warning about a job that has no pod, or whose pod does not say why it waits."""
     message = event.get("message", "").removeprefix("Error creating: ")
     # The pod's name is new at each try.
     message = re.sub(r'^pods "[^"]+" is (forbidden: )?', "", message)
@@ -62,7 +63,9 @@ def _installer_state(pod: Object) -> Object:
 
 
 def is_live(pod: Object) -> bool:
-    """On a lost node a container still counts as running, and only the pod's readiness changes."""
+    """Whether a pod's command runs. On a lost node, only the pod's readiness shows that it does
+    not.
+    """
     conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
     is_lost = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
     return "running" in container_state(pod) and not is_lost
@@ -91,7 +94,7 @@ def _awaits_holder(pod: Object) -> bool:
 def _judge(
     job: Object, pod: Object | None, warnings: Callable[[], Mapping[str, JobStatus]]
 ) -> JobStatus:
-    """A pod that has ended is often deleted with its node, so the Job has the last word."""
+    """Judge a Job by its last pod. An ended pod often goes with its node, so the Job decides."""
     conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
     failure = conditions.get("Failed") or conditions.get("FailureTarget")
     status = of_pod(pod) if pod else JobStatus("pending")

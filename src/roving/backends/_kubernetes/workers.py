@@ -22,6 +22,8 @@ _LONGEST_BETWEEN_WARNINGS = 30.0
 
 
 class KubernetesWorkers(WorkerJobs):
+    """Workers' jobs as the pods of indexed Jobs, followed by one watch."""
+
     poll_seconds = 0.05, 0.05  # A poll reads what the watch has brought, and asks nothing.
 
     def __init__(self, cluster: Cluster) -> None:

@@ -16,6 +16,8 @@ from roving.backends import Backend, DriverJobs, JobSpec, JobStatus, Resources, 
 
 
 class LocalBackend(Backend):
+    """This machine, with its own Python and files."""
+
     is_here = True
 
     @functools.cached_property
@@ -35,6 +37,8 @@ class _Job(NamedTuple):
 
 
 class LocalWorkers(WorkerJobs):
+    """Workers' jobs as child processes, each of which reads its program from a pipe."""
+
     poll_seconds = 0.1, 0.1
 
     def __init__(self, settings: Settings) -> None:
@@ -46,7 +50,7 @@ class LocalWorkers(WorkerJobs):
         return "127.0.0.1"
 
     def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
-        """A worker gets the least used GPUs. Nothing is refused: a laptop rehearses a cluster."""
+        """Give a worker the least used GPUs. Nothing is refused: a laptop rehearses a cluster."""
         environment = dict(os.environ)
         if resources.memory and resources.memory > sysinfo.memory():
             notice(f"Workers ask for {resources.memory} MB, more than this machine has.")
@@ -58,11 +62,11 @@ class LocalWorkers(WorkerJobs):
         self._gpus_in_use += gpus
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
 
-        def give_back() -> None:
+        def release() -> None:
             for gpu in gpus:
                 self._gpus_in_use.remove(gpu)
 
-        return environment, give_back
+        return environment, release
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         return [self._start(spec, index) for index in range(count)]

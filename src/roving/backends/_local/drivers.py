@@ -40,9 +40,11 @@ _IN_PLACE = "a local run uses this machine's own Python and files"
 
 
 class LocalDrivers(DriverJobs):
+    """Drivers as processes. A job is "HOST PID START_TIME"."""
+
     refuses: ClassVar[Mapping[str, str]] = {
         **DriverJobs.refuses,
-        **dict.fromkeys(("up", "down"), "this machine needs no readying"),
+        **dict.fromkeys(("up", "down"), "this machine needs no provisioning"),
         **dict.fromkeys(("image", "include", "ship", "registry", "base_image"), _IN_PLACE),
     }
     python = sys.executable
@@ -93,6 +95,7 @@ class LocalDrivers(DriverJobs):
         return job_runner.run(runner)
 
     def _ready(self, spec: DriverSpec) -> tuple[RunnerSpec, dict[str, str]]:
+        """Write the job's files, and return its runner's configuration and its environment."""
         if problem := job_runner.problem_with(spec.command[0], spec.variables.get("PATH")):
             raise UsageError(problem)
         work = tempfile.mkdtemp(prefix="roving-")
@@ -145,11 +148,11 @@ class LocalDrivers(DriverJobs):
                     process.kill()
 
     def remove(self, job: str) -> None:
-        """A process leaves nothing."""
+        """Do nothing, since a process that has ended leaves nothing."""
 
 
 def _snapshot_for(spec: DriverSpec) -> str | None:
-    """The frozen code of a sweep's run. The first run with that code puts it in the sweep."""
+    """Return the frozen code of a sweep's run. The first run with that code lays it out."""
     if not (manifest := spec.runner["manifest"]):
         return None
     digest = hashlib.sha256(spec.bundle + json.dumps(manifest).encode()).hexdigest()
@@ -163,14 +166,14 @@ def _snapshot_for(spec: DriverSpec) -> str | None:
 
 
 def _environment_of(job: psutil.Process | None) -> dict[str, str] | None:
-    """Its command's, since a keeper that `roving run` became was not started with the run's."""
+    """Return the command's environment. A job runner that `roving run` became has another."""
     with contextlib.suppress(psutil.Error, IndexError):
         return job.children()[0].environ() if job else None
     return None
 
 
 def _folder_of(job: psutil.Process | None) -> str | None:
-    """Its command's working folder, unless it has just ended."""
+    """Return the command's working folder, unless it has just ended."""
     if os.path.isdir(workspace := (_environment_of(job) or {}).get(WORKSPACE_VARIABLE, "")):
         return workspace
     with contextlib.suppress(psutil.Error):
@@ -179,7 +182,7 @@ def _folder_of(job: psutil.Process | None) -> str | None:
 
 
 def _job_of(pid: int) -> str:
-    """Pids are reused, and a home folder may be shared between machines."""
+    """Name a process as a job. Pids are reused, and machines may share a home folder."""
     return f"{os.uname().nodename} {pid} {psutil.Process(pid).create_time():.0f}"
 
 

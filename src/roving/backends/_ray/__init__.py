@@ -24,6 +24,8 @@ from roving.backends._ray.drivers import OnNode, RayDrivers
 
 
 class RayBackend(Backend):
+    """Ray: workers are actors, and drivers are jobs of its Jobs API."""
+
     Options = RayOptions
     cluster_options = ("address",)
     client_options = "address", "dashboard", "token_file"
@@ -63,35 +65,37 @@ class RayWorkers(WorkerJobs):
     poll_seconds = 0.1, 2.0
 
     @functools.cached_property
-    def _line(self) -> cluster.Line:
+    def _client_process(self) -> cluster.ClientProcess:
         return cluster.connect(self.settings.options, self.settings.options.runtime_env)
 
     def listen_address(self) -> str:
-        assert self._line  # A wrong address or token is plainest now.
+        assert self._client_process  # A wrong address or token is plainest now.
         return EVERY_ADDRESS
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         needs = spec.needs
-        room = cluster.room_for(needs, self._line.ask("sizes"), self.settings.options.autoscale)
+        room = cluster.room_for(
+            needs, self._client_process.ask("sizes"), self.settings.options.autoscale
+        )
         avoid = self.hosts_to_avoid() if room.keys() - self.hosts_to_avoid() else ()
         request = spec.name, spec.program.decode(), cluster.in_rays_terms(needs), count, [*avoid]
-        return list(self._line.ask("submit", *request))
+        return list(self._client_process.ask("submit", *request))
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         try:
-            statuses = self._line.ask("watch", list(ids))
+            statuses = self._client_process.ask("status", list(ids))
         except RovingError as error:
             return dict.fromkeys(ids, JobStatus("ended", f"is out of reach. {error}"))
         return {job: JobStatus(*status) for job, status in statuses.items()}
 
     def logs(self, job_id: str) -> str:
         try:
-            return str(self._line.ask("logs", job_id))
+            return str(self._client_process.ask("logs", job_id))
         except RovingError:
             return ""
 
     def cancel(self, ids: Collection[str]) -> None:
-        self._line.ask("stop", list(ids))
+        self._client_process.ask("cancel", list(ids))
 
 
 def _requirements(extras: Collection[str]) -> list[str]:

@@ -39,14 +39,14 @@ class RovingJob:
         return code, self._log.read().decode(errors="replace")
 
     def stop(self) -> None:
-        """Gently, so that the job removes its copy of the code."""
+        """Stop the program gently, so that it removes its copy of the code."""
         if self._process:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_SECONDS_TO_END)
 
 
-class RovingErrand:
+class RovingCommand:
     """Runs a program on its node, for a caller that brings its input and takes its output."""
 
     def __init__(self, source: str) -> None:
@@ -55,7 +55,7 @@ class RovingErrand:
         self._outputs = {self._process.stdout: 1, self._process.stderr: 2}
 
     def write(self, data: bytes) -> None:
-        """Empty for the end."""
+        """Write to the program's input. Empty bytes close it."""
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(data)
             self._process.stdin.flush() if data else self._process.stdin.close()
@@ -65,7 +65,7 @@ class RovingErrand:
         self._process.wait()
 
     def read(self) -> tuple[int, bytes] | int:
-        """A descriptor and what came on it, or at last the exit status."""
+        """Return a descriptor and what came on it, or at last the exit status."""
         while self._outputs:
             pipe = select.select(list(self._outputs), [], [])[0][0]
             if data := os.read(pipe.fileno(), _READ_BYTES):

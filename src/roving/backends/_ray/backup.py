@@ -58,7 +58,7 @@ def main(receiver: str, *names: str) -> None:
         return
     options = {"label_selector": {"ray.io/node-id": heads[0]}, "num_cpus": 0, "max_concurrency": 3}
     # In a shipped program `actors` cannot be imported by name, so Ray pickles the class by value.
-    actor = ray.remote(actors.RovingErrand).options(**options).remote(receiver)
+    actor = ray.remote(actors.RovingCommand).options(**options).remote(receiver)
     folder = os.path.dirname(os.path.abspath(sys.argv[0]))
     open(os.path.join(folder, "complete"), "w").close()
     stream = io.BufferedWriter(_Sink(ray, actor), 1 << 20)

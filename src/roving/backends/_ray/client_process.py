@@ -55,7 +55,9 @@ class _Job:
             self.status = JobStatus.exited(code, host)
 
 
-class Liaison:
+class Requests:
+    """The requests that this process answers, each by the method of its name."""
+
     def __init__(self, descriptors: socket.socket) -> None:
         self._descriptors = descriptors
         self._jobs: dict[str, _Job] = {}
@@ -78,7 +80,7 @@ class Liaison:
             self._jobs[job] = _Job({**options, "name": f"roving-{job}"}, needs, program, index)
         return names
 
-    def watch(self, ids: list[str]) -> dict[str, JobStatus]:
+    def status(self, ids: list[str]) -> dict[str, JobStatus]:
         live = {job.awaited: job for job in self._jobs.values() if job.status.state != "ended"}
         for ready in ray.wait(list(live), num_returns=len(live), timeout=0)[0] if live else ():
             live[ready].advance()
@@ -96,7 +98,7 @@ class Liaison:
     def logs(self, job: str) -> str:
         return self._jobs[job].log
 
-    def stop(self, ids: list[str] | None = None) -> None:
+    def cancel(self, ids: list[str] | None = None) -> None:
         names = list(self._jobs) if ids is None else self._jobs.keys() & ids
         jobs = [self._jobs.pop(name) for name in names]
         if asked := [job.actor.stop.remote() for job in jobs if job.status.state == "running"]:
@@ -119,24 +121,24 @@ class Liaison:
         if not found:
             raise LookupError(f"Ray has no live node {host}.")
         options = {"label_selector": {"ray.io/node-id": found[0]["NodeID"]}, "max_concurrency": 3}
-        errand = ray.remote(actors.RovingErrand).options(**options, num_cpus=0).remote(source)
+        actor = ray.remote(actors.RovingCommand).options(**options, num_cpus=0).remote(source)
 
         def feed() -> None:
             with contextlib.suppress(ray.exceptions.RayError):
                 while data := stdin.read(1 << 20):
-                    ray.get(errand.write.remote(data))
-                errand.write.remote(b"")
+                    ray.get(actor.write.remote(data))
+                actor.write.remote(b"")
 
         def end_with_caller() -> None:
             requests = select.poll()
             requests.register(0, 0)
             requests.poll()
             with contextlib.suppress(Exception):  # It has ended, and Ray may be shutting down.
-                errand.stop.remote()
+                actor.stop.remote()
 
         for helper in (feed, end_with_caller):
             threading.Thread(target=helper, daemon=True).start()
-        while not isinstance(answer := ray.get(errand.read.remote()), int):
+        while not isinstance(answer := ray.get(actor.read.remote()), int):
             write_all(outputs[answer[0]], answer[1])
         return answer
 
@@ -148,8 +150,8 @@ class Liaison:
         with contextlib.suppress(ValueError):
             ray.kill(ray.get_actor(name, namespace))
 
-    def withdraw(self, jobs: list[str]) -> None:
-        """Ray's own stop waits for a job's supervisor, which a pending job does not have yet."""
+    def cancel_pending(self, jobs: list[str]) -> None:
+        """Kill pending jobs. Ray's own stop waits for a supervisor, which they do not have yet."""
         from ray.dashboard.modules.job import common
 
         for job in jobs:
@@ -175,13 +177,13 @@ def main(address: str, runtime_env: str, descriptors: str) -> None:
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
         ray.init(address, runtime_env=json.loads(runtime_env) or None, **quiet)
 
-    liaison = Liaison(socket.socket(fileno=int(descriptors)))
+    handler = Requests(socket.socket(fileno=int(descriptors)))
     answer(connect)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A driver that is stopping still needs it.
     for line in sys.stdin:
         verb, *arguments = json.loads(line)
-        answer(getattr(liaison, verb), *arguments)
+        answer(getattr(handler, verb), *arguments)
     if ray.is_initialized():
-        liaison.stop()
+        handler.cancel()
         ray.shutdown()
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Where a Ray cluster is, what lets one in, and a line to it through a liaison."""
+"""Finding a Ray cluster, getting in, and sending requests to it through a client process."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ def require_ray() -> None:
 
 
 def address_of(options: RayOptions) -> str:
-    """For actors."""
+    """Return the address by which actors are started."""
     address = options.address or os.environ.get("RAY_ADDRESS") or options.dashboard or "auto"
     return _ray_client_beside(address) if address.startswith("http") else address
 
@@ -40,8 +40,8 @@ def _ray_client_beside(address: str) -> str:
     return f"ray://{_host_and_port(address)[0]}:10001"
 
 
-def preamble(address: str) -> None:
-    """Ray takes minutes to give up on an address."""
+def check_reachable(address: str) -> None:
+    """Raise if nothing listens at an address. Ray itself takes minutes to give up."""
     if address != "auto":
         try:
             socket.create_connection(_host_and_port(address), 10).close()
@@ -50,8 +50,8 @@ def preamble(address: str) -> None:
             raise Unreachable(f"Cannot reach Ray at {address}: {error}. {advice}") from None
 
 
-def connect(options: RayOptions, runtime_env: object = None) -> "Line":
-    """Only Ray's own user, on one of its nodes, can join directly. Others need Ray Client."""
+def connect(options: RayOptions, runtime_env: object = None) -> "ClientProcess":
+    """Start a client process. Only Ray's user on a node joins directly; others need Ray Client."""
     require_ray()
     address, variables = address_of(options), credentials(options)
     try:
@@ -70,19 +70,19 @@ def connect(options: RayOptions, runtime_env: object = None) -> "Line":
             raise RovingError(f"{error}\n{second}") from None
 
 
-def _open(address: str, variables: dict[str, str], runtime_env: object) -> "Line":
-    """Ray Client forks a server for each caller, and now and then a race in gRPC kills it."""
+def _open(address: str, variables: dict[str, str], runtime_env: object) -> "ClientProcess":
+    """Connect, with retries: a race in gRPC now and then kills the server that Ray Client forks."""
     for _ in range(_RETRIES_OF_RAY_CLIENT):
         try:
-            return Line(address, variables, runtime_env)
+            return ClientProcess(address, variables, runtime_env)
         except RovingError as error:
             if "Starting Ray client server failed" not in str(error):
                 raise
-    return Line(address, variables, runtime_env)
+    return ClientProcess(address, variables, runtime_env)
 
 
 def dashboard_of(options: RayOptions) -> str:
-    """For the Jobs API."""
+    """Return the address of the Jobs API."""
     given = options.dashboard or (not options.address and os.environ.get("RAY_API_SERVER_ADDRESS"))
     if given:
         return given if "://" in given else f"http://{given}"
@@ -93,7 +93,7 @@ def dashboard_of(options: RayOptions) -> str:
 
 
 def credentials(options: RayOptions) -> dict[str, str]:
-    """As Ray's own variables."""
+    """Return the cluster's token as Ray's own variables."""
     if not options.token_file:
         return {}
     from roving._config import read_text
@@ -110,7 +110,7 @@ def in_rays_terms(needs: Resources) -> dict[str, float]:
 def room_for(
     needs: Resources, nodes: Mapping[str, Mapping[str, float]], may_grow: bool
 ) -> dict[str, int]:
-    """How many each node can hold. Ray itself would leave a request that none can pending."""
+    """Count how many jobs each node can hold. Ray would leave one that fits nowhere pending."""
     sizes = {
         host: Resources(has.get("CPU", 0), int(has.get("GPU", 0)), int(has.get("memory", 0)) >> 20)
         for host, has in nodes.items()
@@ -125,8 +125,8 @@ def room_for(
     return room
 
 
-class Line:
-    """Requests to a liaison of this process's own, one at a time."""
+class ClientProcess:
+    """Runs `client_process`, and sends it requests, one at a time."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class Line:
         runtime_env: object,
     ) -> None:
         self._address, self._lock = address, threading.Lock()
-        preamble(address)
+        check_reachable(address)
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
         command = python_command(sys.executable, [], f"{__package__}.client_process")
         self._descriptors, theirs = socket.socketpair()
@@ -187,7 +187,7 @@ class Line:
         return RovingError(f"Ray at {self._address}: {evidence}.{advice}")
 
     def close(self) -> None:
-        """It leaves by itself, which no one need wait for."""
+        """Close the pipes. The process then leaves by itself, and no one need wait for it."""
         assert self._process.stdin and self._process.stdout  # noqa: PT018
         for file in (self._process.stdin, self._process.stdout, self._said, self._descriptors):
             with contextlib.suppress(OSError):

@@ -33,56 +33,7 @@ from roving.backends._ray import cluster
 from roving.backends._ray.backup import HEAD
 from roving.backends._storage import batch, once_per_batch
 
-
-def _backup_name(job: str) -> str:
-    """Its name differs from the job's, since nodes may share a home folder."""
-    return f"{job}.backup"
-
-
-def _backup_folder(job_folder: str, job: str) -> str:
-    """Return the folder on the head node that stands for a job's own."""
-    return f"{job_folder}/jobs/{_backup_name(job)}"
-
-
-class OnNode(OnHost):
-    """Ray's storage: a job's node, and once the job has ended, the head node too.
-
-    An autoscaler removes an idle node with its disk, but never the head.
-    """
-
-    def waits_for_fetch(self) -> str:
-        return "on the cluster"
-
-    @contextlib.contextmanager
-    def open(self, job: str, place: Place) -> Iterator[Files]:
-        with super().open(job, place) as files:
-            own = f"{self.job_folder}/jobs/{job}"
-            backup = _backup_folder(self.job_folder, job)
-            yield files if place.volume else _WithBackup(self.drivers, job, own, backup)
-
-
-class _WithBackup(Files):
-    def __init__(self, drivers: DriverJobs, job: str, own: str, backup: str) -> None:
-        super().__init__(drivers, job)
-        self._own, self._backup = own, backup
-
-    def download(self, path: str, destination: str, exactly: bool = True) -> None:
-        try:
-            super().download(path, destination, exactly)
-        except Unreachable:
-            raise
-        except RovingError as error:
-            head = Files(self.drivers, f"@{HEAD}")
-            try:
-                head.download(path.replace(self._own, self._backup, 1), destination, exactly)
-            except NotThere:
-                # Only a backup that is whole can say that the job had no such file.
-                if not head.exists(f"{self._backup}/complete"):
-                    raise error from None
-                raise
-
-
-_NOTE, _HAS_SECRETS = "roving.note", "roving.secrets"
+_ANNOTATION, _HAS_SECRETS = "roving.note", "roving.secrets"
 _CHATTY_LOGGERS = (
     "dashboard.modules.dashboard_sdk",
     "dashboard.modules.job.sdk",
@@ -91,7 +42,7 @@ _CHATTY_LOGGERS = (
 _ENTRYPOINT = "exec python start.py"
 _FIRST_LINE = "Roving's keeper starts here.\n"
 _SECONDS_TO_START = 10
-# In a process of its own, since the keeper must not be connected to Ray.
+# In a process of its own, since the job runner must not be connected to Ray.
 _TAKE_SECRETS = """\
 import json, os, subprocess, sys
 take = '''
@@ -105,6 +56,8 @@ os.environ.update(json.loads(subprocess.check_output([sys.executable, "-c", take
 
 
 class RayDrivers(HostDrivers):
+    """Drivers as Ray's jobs. A job is its submission id."""
+
     refuses: ClassVar[Mapping[str, str]] = {
         **HostDrivers.refuses,
         "up": "Roving uses a Ray cluster as it is. For the project's requirements, set `pip`",
@@ -142,12 +95,14 @@ class RayDrivers(HostDrivers):
             raise RovingError(f"{place}: {said}.") from None
 
     def settings_in_job(self, workers: Settings) -> Settings:
-        """Ray gives a job its address and its token, and its actors its runtime environment."""
+        """Drop what Ray gives a job anyway: its address, its token and its runtime environment."""
         unneeded = {"address": "", "dashboard": "", "token_file": "", "runtime_env": {}}
         return workers._replace(options=workers.options._replace(**unneeded))
 
     def capacity(self, needs: Resources) -> int:
-        """Ray fails a job that has waited for a quarter of an hour."""
+        """Count what the nodes can hold, since Ray fails a job that has waited a quarter of an
+        hour.
+        """
         room = sum(self._room_for(needs).values())
         return max(room, super().capacity(needs)) if self._options.autoscale else room
 
@@ -181,7 +136,10 @@ class RayDrivers(HostDrivers):
             "submission_id": spec.job_name,
             "entrypoint": _ENTRYPOINT,
             "runtime_env": {**given, **own},
-            "metadata": {_NOTE: spec.annotation, **({_HAS_SECRETS: "yes"} if spec.secrets else {})},
+            "metadata": {
+                _ANNOTATION: spec.annotation,
+                **({_HAS_SECRETS: "yes"} if spec.secrets else {}),
+            },
             # With no request at all, Ray would put it on the head node.
             "entrypoint_num_cpus": needs["CPU"],
             "entrypoint_num_gpus": needs.get("GPU"),
@@ -197,7 +155,7 @@ class RayDrivers(HostDrivers):
     def submit(self, spec: DriverSpec) -> str:
         self._room_for(spec.resources)
         try:
-            cluster.preamble(cluster.address_of(self._options))
+            cluster.check_reachable(cluster.address_of(self._options))
         except Unreachable as error:
             notice(f"{error} Until it can be reached, a run's files cannot be fetched.")
         name = spec.job_name
@@ -217,7 +175,7 @@ class RayDrivers(HostDrivers):
             raise
 
     def _inbox(self, spec: DriverSpec) -> dict[str, bytes]:
-        """With a program that backs up the job's files, unless they are safe or not wanted."""
+        """Return the job's files, with a backup program unless its output is safe or not wanted."""
         if self.settings.volumes or self.settings.discard:
             return hosts.inbox(spec)
         place = _backup_folder(self._options.job_folder, spec.job_name)
@@ -225,15 +183,15 @@ class RayDrivers(HostDrivers):
         backup = programs.script("roving.backends._ray.backup", receiver, "run", "stash")
         return hosts.inbox(spec, backup="backup.py") | {"backup.py": backup.encode()}
 
-    def _program(self, errand: str, *arguments: object) -> str:
-        return hosts.program([self._options.job_folder, "", []], errand, *arguments)
+    def _program(self, operation: str, *arguments: object) -> str:
+        return hosts.program([self._options.job_folder, "", []], operation, *arguments)
 
     def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         with batch():
-            line = once_per_batch(self, self._connect_liaison)
-            return line.ask(*request, descriptors=descriptors)
+            process = once_per_batch(self, self._connect_client)
+            return process.ask(*request, descriptors=descriptors)
 
-    def _connect_liaison(self) -> contextlib.closing[cluster.Line]:
+    def _connect_client(self) -> contextlib.closing[cluster.ClientProcess]:
         return contextlib.closing(cluster.connect(self._options))
 
     def _info(self, job: str) -> Any:
@@ -246,7 +204,9 @@ class RayDrivers(HostDrivers):
         return None
 
     def _host_of(self, job: str) -> str:
-        """Any node will do for a job that Ray has forgotten, whose files are on a volume."""
+        """Return a job's node. Any will do for a job that Ray has forgotten, whose files are on a
+        volume.
+        """
         return super()._host_of(job) or getattr(self._info(job), "driver_node_id", None) or ""
 
     def status(self, job: str) -> JobStatus | None:
@@ -254,8 +214,9 @@ class RayDrivers(HostDrivers):
             return None
         message, code = (info.message or "").strip(), info.driver_exit_code
         if info.status == "PENDING":
+            reason = message.removeprefix("Job has not started yet. ")
             is_late = time.time() - (info.start_time or 0) / 1000 > _SECONDS_TO_START
-            return JobStatus("pending", message.removeprefix("Job has not started yet. ") * is_late)
+            return JobStatus("pending", reason if is_late else "")
         host = (info.driver_agent_http_address or "").removeprefix("http://").rpartition(":")[0]
         if info.status == "RUNNING":
             return JobStatus("running", host=host)
@@ -266,7 +227,7 @@ class RayDrivers(HostDrivers):
         return JobStatus.exited(code, host)
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
-        """Ray's own lines come first, but for one that it writes once the job has started."""
+        """Yield the job's log without Ray's own lines, all but one of which come first."""
         announcement = f"Running entrypoint for job {job}: {_ENTRYPOINT}\n"
         head, seen = "", -1
         for lines in self._follow(job) if follow else self._logs(job):
@@ -299,10 +260,10 @@ class RayDrivers(HostDrivers):
             while (text := runner.run(more())) is not None:
                 yield text
 
-    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
+    def _do(self, host: str, streams: Streams, operation: str, *arguments: object) -> int:
         with open(os.devnull) as nothing:
             stdin = nothing.fileno() if streams.stdin is None else streams.stdin
-            request = "execute", host, self._program(errand, *arguments)
+            request = "execute", host, self._program(operation, *arguments)
             return int(self._tell(*request, descriptors=[stdin, streams.stdout, streams.stderr]))
 
     def stop(self, job: str) -> None:
@@ -317,7 +278,7 @@ class RayDrivers(HostDrivers):
             time.sleep(0.2)
 
     def cancel_pending(self, jobs: Sequence[str]) -> None:
-        self._tell("withdraw", list(jobs))
+        self._tell("cancel_pending", list(jobs))
         deadline = time.monotonic() + _SECONDS_TO_START
         while time.monotonic() < deadline and any(map(self._is_pending, jobs)):
             time.sleep(0.2)
@@ -335,7 +296,7 @@ class RayDrivers(HostDrivers):
                 )
 
     def remove(self, job: str) -> None:
-        """Its record and its log stay, for Ray's own tools."""
+        """Remove a job's folders. Its record and its log stay, for Ray's own tools."""
         if not (info := self._info(job)):
             return
         if info.status == "PENDING":
@@ -361,11 +322,15 @@ class RayDrivers(HostDrivers):
     def annotations(self) -> dict[str, str]:
         with self._asking() as client:
             jobs = client.list_jobs()
-        return {j.submission_id: j.metadata[_NOTE] for j in jobs if _NOTE in (j.metadata or {})}
+        return {
+            j.submission_id: j.metadata[_ANNOTATION]
+            for j in jobs
+            if _ANNOTATION in (j.metadata or {})
+        }
 
 
 def _connect(kind: Any, address: str) -> Any:
-    """Without its own constructor, which would put RAY_ADDRESS before the address that it is given.
+    """Make a client without its constructor, which would prefer RAY_ADDRESS to `address`.
 
     To unset that variable meanwhile would hide it from other threads too.
     """
@@ -375,3 +340,53 @@ def _connect(kind: Any, address: str) -> Any:
     SubmissionClient.__init__(client, address)
     client._check_connection_and_version(min_version="2.0")
     return client
+
+
+def _backup_name(job: str) -> str:
+    """Name a job's backup. It differs from the job's name, since nodes may share a home folder."""
+    return f"{job}.backup"
+
+
+def _backup_folder(job_folder: str, job: str) -> str:
+    """Return the folder on the head node that stands for a job's own."""
+    return f"{job_folder}/jobs/{_backup_name(job)}"
+
+
+class OnNode(OnHost):
+    """Ray's storage: a job's node, and once the job has ended, the head node too.
+
+    An autoscaler removes an idle node with its disk, but never the head.
+    """
+
+    def waits_for_fetch(self) -> str:
+        return "on the cluster"
+
+    @contextlib.contextmanager
+    def open(self, job: str, place: Place) -> Iterator[Files]:
+        with super().open(job, place) as files:
+            own = f"{self.job_folder}/jobs/{job}"
+            backup = _backup_folder(self.job_folder, job)
+            yield files if place.volume else _WithBackup(self.drivers, job, own, backup)
+
+
+class _WithBackup(Files):
+    """A job's files, read from the head node's backup if the job's own node has gone."""
+
+    def __init__(self, drivers: DriverJobs, job: str, own: str, backup: str) -> None:
+        super().__init__(drivers, job)
+        self._own, self._backup = own, backup
+
+    def download(self, path: str, destination: str, exactly: bool = True) -> None:
+        try:
+            super().download(path, destination, exactly)
+        except Unreachable:
+            raise
+        except RovingError as error:
+            head = Files(self.drivers, f"@{HEAD}")
+            try:
+                head.download(path.replace(self._own, self._backup, 1), destination, exactly)
+            except NotThere:
+                # Only a backup that is whole can say that the job had no such file.
+                if not head.exists(f"{self._backup}/complete"):
+                    raise error from None
+                raise

@@ -17,6 +17,8 @@ from roving.backends._ssh.workers import SshWorkers
 
 
 class SshBackend(Backend):
+    """Plain hosts, reached by SSH, which need only Python."""
+
     Options = SshOptions
     cluster_options = ("hosts",)
     client_options = ("ssh_options",)
@@ -58,7 +60,7 @@ class SshBackend(Backend):
             )
 
     def can_start_workers_on(self, other: Backend) -> bool:
-        """A host can reach other hosts than those of its own target."""
+        """Allow any SSH target, since a host can reach others than those of its own."""
         return other.is_here or isinstance(other, SshBackend)
 
     def remedy_for_packages(self) -> str:

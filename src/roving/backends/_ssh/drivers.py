@@ -26,6 +26,8 @@ _SECONDS_FRESH = 0.5
 
 
 class SshDrivers(HostDrivers):
+    """Drivers on hosts. Roving itself chooses each one's host, CPUs and GPUs."""
+
     installs = True
 
     def __init__(self, settings: Settings, host_set: HostSet) -> None:
@@ -34,7 +36,7 @@ class SshDrivers(HostDrivers):
         self._surveys: dict[str, tuple[float, dict[str, Any]]] = {}
 
     def settings_in_job(self, workers: Settings) -> Settings:
-        """Those options are for this machine's `ssh`, and name its files."""
+        """Drop `ssh_options`, which are for this machine's `ssh` and name its files."""
         return workers._replace(options=workers.options._replace(ssh_options=()))
 
     def capacity(self, needs: Resources) -> int:
@@ -118,7 +120,7 @@ class SshDrivers(HostDrivers):
         return f"{name}@{host}"
 
     def _claim(self, spec: DriverSpec) -> tuple[str, dict[str, list[Any]]]:
-        """The host that has its folder already, or else the most room; and its share there."""
+        """Choose a host and a share of it: the one with the run folder, or else the most room."""
         describe = functools.partial(self._hosts.describe, run_folder=spec.runner["folder"])
         found, failed = self._hosts.on_each(self._hosts.large_enough(spec.resources), describe)
         if not found:
@@ -142,7 +144,7 @@ class SshDrivers(HostDrivers):
         return name, {kind: least_used[kind][:count] for kind, count in counts.items()}
 
     def _survey(self, host: str) -> dict[str, Any]:
-        """One connection covers all of a host's jobs."""
+        """Ask a host about all of its jobs, in one connection."""
         when, jobs = self._surveys.get(host, (-math.inf, {}))
         if time.monotonic() - when > _SECONDS_FRESH:
             jobs = self._hosts.ask(host, "survey")
@@ -172,8 +174,8 @@ class SshDrivers(HostDrivers):
                 ssh.terminate()
                 self._surveys.pop(host, None)
 
-    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
-        command = self._hosts.command(host, errand, *arguments, terminal=streams.terminal)
+    def _do(self, host: str, streams: Streams, operation: str, *arguments: object) -> int:
+        command = self._hosts.command(host, operation, *arguments, terminal=streams.terminal)
         stdin = subprocess.DEVNULL if streams.stdin is None else streams.stdin
         with start(command, stdin=stdin, stdout=streams.stdout, stderr=streams.stderr) as ssh:
             try:

@@ -1,4 +1,4 @@
-"""A target's hosts: running the resident on them, and what they are like."""
+"""A target's hosts: running the host helper on them, and what they are like."""
 
 import functools
 import json
@@ -39,6 +39,8 @@ _T = TypeVar("_T")
 
 
 class Host(NamedTuple):
+    """What the host helper reports of its machine."""
+
     cpus: list[int]
     gpus: list[str]
     memory: int
@@ -84,12 +86,13 @@ class HostSet:
         return self.environment.name_on_hosts(os.getcwd(), self._settings.options.python)
 
     def command(
-        self, host: str, errand: str, *arguments: object, terminal: bool = False
+        self, host: str, operation: str, *arguments: object, terminal: bool = False
     ) -> list[str]:
+        """Return the command that has a host's helper do an operation."""
         pythons = [sys.executable, "python{}.{}".format(*sys.version_info), "python3"]
         chosen = [self.options.python] if self.options.python else pythons
         place = [self.options.job_folder, self.options.environment, chosen]
-        code = programs.one_line(hosts.program(place, errand, *arguments))
+        code = programs.one_line(hosts.program(place, operation, *arguments))
         if host == os.environ.get(HOST):  # A driver needs no key to its own host.
             theirs = [key for key in os.environ if key.startswith(("ROVING_", "CUDA_VISIBLE"))]
             afresh = [f"-u{key}" for key in (*theirs, "PYTHONPATH")]
@@ -100,15 +103,16 @@ class HostSet:
         own = words_of(self.options.ssh_options)
         return ["ssh", *own, "-tt" if terminal else "-T", *(f"-o{o}" for o in _OPTIONS), "--", host]
 
-    def ask(self, host: str, errand: str, *arguments: object, given: bytes = b"") -> Any:
+    def ask(self, host: str, operation: str, *arguments: object, given: bytes = b"") -> Any:
+        """Have a host's helper do an operation, and return its answer."""
         # Not a pipe, which a ControlMaster that this call starts would hold open.
         with tempfile.TemporaryFile() as said:
-            command = self.command(host, errand, *arguments)
+            command = self.command(host, operation, *arguments)
             with start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said) as ssh:
                 answer = ssh.communicate(given)[0]
             said.seek(0)
             if ssh.returncode:
-                raise failure(host, errand, ssh.returncode, said.read().decode(errors="replace"))
+                raise failure(host, operation, ssh.returncode, said.read().decode(errors="replace"))
         try:
             return json.loads(answer or "null")
         except ValueError:
@@ -121,7 +125,7 @@ class HostSet:
     def on_each(
         self, names: Iterable[str], do: Callable[[str], _T]
     ) -> tuple[dict[str, _T], dict[str, RovingError]]:
-        """What came of it on some hosts, and why it failed on the others."""
+        """Call `do` for each host at once, and return the results and the errors, by host."""
         done, failed = {}, {}
         _ = self.options  # A mistake in them is raised once, and not for each host.
         with ThreadPoolExecutor(_AT_ONCE) as threads:
@@ -133,6 +137,7 @@ class HostSet:
         return done, failed
 
     def on_all(self, names: Iterable[str], do: Callable[[str], object]) -> None:
+        """Call `do` for each host at once, and raise all of the errors as one."""
         if failed := self.on_each(names, do)[1]:
             raise together(failed.values())
 
@@ -144,7 +149,7 @@ class HostSet:
 
     @functools.cached_property
     def reachable(self) -> dict[str, Host]:
-        """One that is down is done without. Anything else that fails is a mistake to mend."""
+        """The hosts that answer. One that is down is left out; any other failure is raised."""
         found, failed = self.on_each(self.options.hosts, self.describe)
         if not found or not all(isinstance(error, Unreachable) for error in failed.values()):
             raise together(failed.values())
@@ -171,17 +176,19 @@ def start(command: list[str], **streams: Any) -> subprocess.Popen[bytes]:
         raise RovingError("The ssh backend needs OpenSSH's `ssh` command. Install it.") from None
 
 
-def failure(host: str, errand: str, status: int, said: str) -> RovingError:
+def failure(host: str, operation: str, status: int, said: str) -> RovingError:
+    """Make the error for a failed `ssh` command, with advice if its cause is a known one."""
     evidence = "\n".join(said.strip().splitlines()[-_LOG_LINES:]) or f"status {status}"
     if status == _NOT_FOUND:
         return RovingError(f"Roving needs some python3 on the PATH of {host}: {evidence}")
     if status != SSH_FAILED:
-        return RovingError(f"On {host}, `{errand}` failed: {evidence}")
+        return RovingError(f"On {host}, `{operation}` failed: {evidence}")
     message = f"Cannot reach {host}: {evidence.rstrip('.')}."
     advice = [text.format(host=host) for sign, text in _ADVICE.items() if sign in said]
     return RovingError(f"{message} {advice[0]}") if advice else Unreachable(message)
 
 
 def together(errors: Iterable[RovingError]) -> RovingError:
+    """Join errors into one."""
     (first, *others) = errors
     return RovingError("\n".join(map(str, (first, *others)))) if others else first

@@ -58,6 +58,8 @@ _placements = _Placements()
 
 
 class SshWorkers(WorkerJobs):
+    """Workers' jobs as `ssh` processes. Roving itself chooses each one's host and GPUs."""
+
     poll_seconds = 0.05, 0.05  # A poll asks only this machine's kernel.
 
     def __init__(self, settings: Settings, host_set: hosts.HostSet) -> None:
@@ -120,7 +122,7 @@ class SshWorkers(WorkerJobs):
             self._start(job, host)
 
     def _choose_host(self, job: _Job, placed: list[_Job]) -> str | None:
-        """The least loaded. CPUs may be shared, and GPUs may not."""
+        """Choose the least loaded host that has room. CPUs may be shared, and GPUs may not."""
         sizes = self._hosts.large_enough(job.spec.resources)
         untried = [host for host in sizes if host not in job.tried]
         wanted = [host for host in untried if host not in self.hosts_to_avoid()] or untried
@@ -172,7 +174,7 @@ class SshWorkers(WorkerJobs):
                     self._ending.pop().wait(_SECONDS_TO_END)
 
     def _close(self, job: _Job) -> None:
-        """The far side ends when its input does."""
+        """Close a job's connection. The far side ends when its input does."""
         if job.process:
             job.process.terminate()
             self._ending.append(job.process)

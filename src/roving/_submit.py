@@ -5,8 +5,9 @@ import os
 import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
+from roving._config.keywords import LaunchOptions
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runs import call
@@ -19,7 +20,11 @@ _FILES_OF_ROLES = ".yaml", ".yml", ".toml", ".json"
 
 
 def submit(
-    what: Callable[[], object] | Sequence[str] | _Roles, /, *, on: str | None = None, **options: Any
+    what: Callable[[], object] | Sequence[str] | _Roles,
+    /,
+    *,
+    on: str | None = None,
+    **options: Unpack[LaunchOptions],
 ) -> Run:
     """Start a function, a command or a group of roles as a run, and return at once.
 
@@ -40,20 +45,22 @@ def submit(
         run = roving.submit(["python", "train.py"], on="slurm", gpu=1, time="2h")
         run.result()
     """
-    options = {k: v for k, v in options.items() if v is not None or k not in _OF_GROUPS}
+    given: dict[str, Any] = {
+        key: value for key, value in options.items() if value is not None or key not in _OF_GROUPS
+    }
     if callable(what):
-        if keys := options.keys() & _OF_GROUPS:
+        if keys := given.keys() & _OF_GROUPS:
             raise UsageError(
                 f"{min(keys)} needs a command. For a function, submit `Ring(...).run`."
             )
-        submission = Submission(on, options, getattr(what, "__name__", "function"))
+        submission = Submission(on, given, getattr(what, "__name__", "function"))
         if submission.settings.discard and submission.entry.is_only_in_job:
             raise UsageError("discard would lose the function's value, which is one of its files.")
         command, files = submission.python(call.__name__), {call.FILE: call.pack(what)}
     else:
-        options |= {"on": on} if on else {}
+        given |= {"on": on} if on else {}
         words, source = ([], what) if _describes_roles(what) else (_command(what), None)
-        submission, command, files = arrange(words, source, options)
+        submission, command, files = arrange(words, source, given)
     run = submission.launch(command, files)
     entry = run._tracker.entry
     if entry.job and entry.needs_fetch and not options.get("detach"):

@@ -15,14 +15,14 @@ DEATH = "RuntimeError: Starting Ray client server failed."
 def test_only_a_death_at_the_start_is_tried_again(monkeypatch, errors, is_opened):
     left = list(errors)
 
-    def line(*arguments):
+    def client_process(*arguments):
         if left:
             raise RovingError(left.pop())
-        return "the line"
+        return "the client_process"
 
-    monkeypatch.setattr(cluster, "Line", line)
+    monkeypatch.setattr(cluster, "ClientProcess", client_process)
     if is_opened:
-        assert cluster._open("ray://head:10001", {}, None) == "the line"
+        assert cluster._open("ray://head:10001", {}, None) == "the client_process"
     else:
         with pytest.raises(RovingError, match=errors[0]):
             cluster._open("ray://head:10001", {}, None)

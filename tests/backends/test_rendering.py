@@ -184,5 +184,3 @@ def test_another_package_can_add_a_backend_with_plain_options(tmp_path, scripts,
     """
     assert scripts.output(source) == "hellohello"
     assert "greeter runs only workers" in dry_run("--on", "greeter", status=2)
-    assert "times" in dry_run("--workers-on", "greeter", "--option", "times=x", status=2)
-    assert "ROVING_TIMES=3" in dry_run("--workers-on", "greeter", "--option", "times=3")

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 from roving import _lazy
 from roving._config import Settings, Volume
+from roving._config.fields import fields_of
 from roving._config.resources import Resources
 from roving._config.schema import Seconds, Size
 from roving._errors import unknown
@@ -124,10 +125,21 @@ def names() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *sorted(entry_points(group=_ENTRY_POINTS).names)]))
 
 
-def option_types(backend: str) -> dict[str, Any]:
-    """Map each built-in backend, and this one, to its `Options` class."""
-    plug_in = backend not in _BUILT_IN and _plug_in(backend)
-    return {**_BUILT_IN, backend: plug_in.Options} if plug_in else _BUILT_IN
+def option_types(backend: str, keys: Iterable[str] = ()) -> dict[str, Any]:
+    """Map each built-in backend, and this one, to its `Options` class.
+
+    If some of `keys` are none of theirs, the other plug-ins are loaded too: a run's driver and
+    its workers may be on different backends, and are given the same options.
+    """
+    known = {**_BUILT_IN, **_options_of_plug_ins([backend])}
+    if set(keys).difference(Settings._fields, *map(fields_of, known.values())):
+        known |= _options_of_plug_ins(names())
+    return known
+
+
+def _options_of_plug_ins(backends: Iterable[str]) -> dict[str, Any]:
+    found = {name: _plug_in(name) for name in backends if name not in _BUILT_IN}
+    return {name: plug_in.Options for name, plug_in in found.items() if plug_in}
 
 
 def _plug_in(name: str) -> type[Backend] | None:

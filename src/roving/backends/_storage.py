@@ -175,14 +175,17 @@ class InPlace(Storage):
         self._mounts = mounts
 
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        """Put the run folder where the user names it, or on the first writable volume."""
         writable = [volume for volume in volumes if not volume.read_only]
         folder = os.path.abspath(os.path.join(local_path(writable[0]) if writable else "", wanted))
         return Place(folder, here=folder)
 
     def open(self, job: str, place: Place) -> contextlib.AbstractContextManager[Files]:
+        """Raise `Gone`. Files in place are read directly, so these are another machine's."""
         raise Gone(f"{place.folder} is not on this machine.")
 
     def path_of(self, volume: Volume) -> str:
+        """Return the volume's destination if it is mounted, and otherwise its own path."""
         return volume.destination if self._mounts else local_path(volume)
 
 
@@ -194,6 +197,7 @@ class RemoteStorage(Storage):
         """Choose where a job that has no volume keeps its files."""
 
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
+        """Put the run folder on a writable volume if there is one, and otherwise in `own_place`."""
         writable = [volume for volume in volumes if not volume.read_only]
         if not writable:
             return self.own_place(name, run_id)
@@ -207,4 +211,5 @@ class RemoteStorage(Storage):
         return Place(folder, str(volume), stash=f"{folder}/{exec_helper.STASH_PREFIX}{run_id}")
 
     def keeps(self, path: str, volumes: Sequence[Volume]) -> bool:
+        """Say whether the path is on a writable volume."""
         return any(volume.holds(path) and not volume.read_only for volume in volumes)

@@ -66,7 +66,7 @@ def test_values_are_read_as_people_write_them(key, given, expected):
     ("arguments", "message"),
     [
         ({"algorithm": "arz"}, "Unknown algorithm 'arz'. Did you mean 'ars'?"),
-        ({"algorithm": "dqn"}, "Choose from: apex, appo, ars, es,"),
+        ({"algorithm": "muzero"}, "Choose from: apex, appo, ars,"),
         ({"env": "HalfCheeta-v5"}, "Did you mean 'HalfCheetah-v5'?"),
         ({"env": "cartpole-v1"}, "Did you mean 'CartPole-v1'?"),
         ({"env": "Hopper-v9"}, "Did you mean 'Hopper-v5'?"),
@@ -206,7 +206,7 @@ def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     keys = {
         key
         for algorithm in map(load, EVOLUTION)

@@ -201,7 +201,7 @@ def test_evolution_and_ppo_start_from_each_others_policies(tmp_path):
     es = rl.train("es", "Pendulum-v1", out=tmp_path / "es", hidden=8, directions=1, **common)
     rl.train("ars", "Pendulum-v1", out=tmp_path / "ars", directions=1, preset=False, **common)
     linear = configure("appo", "Pendulum-v1", {"hidden": (), "init_from": tmp_path / "ars"})
-    assert linear.starting_point()[0][:4].tolist() == [*linear.warm_start.parameters, 0]
+    assert linear.build().starting_point()[0][:4].tolist() == [*linear.warm_start.parameters, 0]
     still = {"learning_rate": 1e-12, "action_std": 50, **TINY_PPO, **common}
     ppo = rl.train("ppo", "Pendulum-v1", out=tmp_path / "ppo", init_from=es.path, **still)
     assert ppo.policy.parameters == pytest.approx(es.policy.parameters, abs=1e-9)

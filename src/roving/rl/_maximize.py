@@ -8,15 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack, overload
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
+from roving import RovingError, UsageError
 from roving._config.parsing import parse, parse_struct
-from roving._errors import RovingError, UsageError, unknown
+from roving._errors import unknown
 from roving._messages import notice
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import as_path, safe_name
@@ -34,6 +35,7 @@ from roving.rl._algorithms.evolution import (
 from roving.rl._collect.objective import Objective, Perturbation, fingerprints, measure, prepare
 from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._envs.fingerprint import Fingerprint, compare, refuse_to_resume
+from roving.rl._keywords import MaximizeSettings
 from roving.rl._math.randomness import NoiseTable, Stream, seeds
 from roving.rl._math.search import Scalars, SearchState
 from roving.rl._policy.spaces import Vector
@@ -59,6 +61,38 @@ class Maximum:
     """The run folder, if `out` was given."""
 
 
+@overload
+def maximize(
+    function: Objective,
+    start: ArrayLike,
+    *,
+    algorithm: str = "pgpe",
+    workers: int | None = None,
+    seed: int = 0,
+    iterations: int | None = None,
+    seconds: float | None = None,
+    until: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+    callback: Callback | None = None,
+    **settings: Unpack[MaximizeSettings],
+) -> Maximum: ...
+@overload
+def maximize(
+    function: Objective,
+    start: ArrayLike,
+    *,
+    algorithm: type[EvolutionAlgorithm[Any]],
+    workers: int | None = None,
+    seed: int = 0,
+    iterations: int | None = None,
+    seconds: float | None = None,
+    until: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> Maximum: ...
 def maximize(
     function: Objective,
     start: ArrayLike,

@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, overload
 
 import gymnasium
 import msgspec
 from threadpoolctl import threadpool_limits
 
-from roving._errors import RovingError, UsageError
+from roving import RovingError, UsageError
 from roving._runs.folder import RunFolder
 from roving._runs.signals import DeferredSignals
 from roving.pool import TaskTimeout
@@ -23,6 +23,7 @@ from roving.rl._collect.survey import Survey
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import EnvSource
 from roving.rl._envs.fingerprint import ROUNDS, Comparison, Fingerprint, compare, refuse_to_resume
+from roving.rl._keywords import TrainSettings
 from roving.rl._policy.files import latest_in
 from roving.rl._policy.policy import Policy
 from roving.rl._training.algorithm import Algorithm, RunConfig
@@ -52,6 +53,38 @@ class Result:
     """The standard deviation of those returns."""
 
 
+@overload
+def train(
+    algorithm: str,
+    env: EnvSource,
+    *,
+    workers: int | None = None,
+    seed: int = 0,
+    steps: float | None = None,
+    seconds: float | None = None,
+    until: float | None = None,
+    name: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+    callback: Callback | None = None,
+    **settings: Unpack[TrainSettings],
+) -> Result: ...
+@overload
+def train(
+    algorithm: type[Algorithm[Any, Any]],
+    env: EnvSource,
+    *,
+    workers: int | None = None,
+    seed: int = 0,
+    steps: float | None = None,
+    seconds: float | None = None,
+    until: float | None = None,
+    name: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> Result: ...
 def train(
     algorithm: str | type[Algorithm[Any, Any]],
     env: EnvSource,

@@ -13,7 +13,8 @@ This module needs no extra, since a machine that only submits a run reads it too
 import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roving._errors import UsageError, unknown
+from roving import UsageError
+from roving._errors import unknown
 
 if TYPE_CHECKING:
     from roving.rl._training.algorithm import Algorithm

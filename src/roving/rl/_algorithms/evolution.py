@@ -16,8 +16,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar
 import numpy as np
 from msgspec import Meta, structs
 
+from roving import RovingError, UsageError
 from roving._config.parsing import SettingError, refuse_idle
-from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runs.checkpoints import Checkpoint
 from roving.rl._algorithms import warm_start

@@ -19,8 +19,9 @@ import numpy as np
 from msgspec import Meta, structs
 
 import roving
+from roving import RovingError, UsageError
 from roving._config.parsing import SettingError, Word, parse, refuse_idle
-from roving._errors import RovingError, UsageError, require_extra
+from roving._errors import require_extra
 from roving._runs.checkpoints import Checkpoint
 from roving.rl._algorithms import warm_start
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit

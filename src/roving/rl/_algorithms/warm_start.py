@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving._errors import MissingExtra, UsageError
+from roving import UsageError
+from roving._errors import MissingExtra
 from roving._messages import notice
 from roving.rl._extra import is_hdf5
 from roving.rl._math.moments import Moments

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 import roving
-from roving._errors import RovingError
+from roving import RovingError
 from roving.pool import TaskTimeout
 from roving.rl._collect import actor
 from roving.rl._collect.actor import Answer, Bookmark, Order

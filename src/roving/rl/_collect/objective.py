@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving._errors import UsageError
+from roving import UsageError
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values
 from roving.rl._math.randomness import NoiseTable, seed_globals
 from roving.rl._policy.spaces import Vector

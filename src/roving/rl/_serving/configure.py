@@ -5,8 +5,9 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
+from roving import UsageError
 from roving._config.parsing import parse_struct
-from roving._errors import UsageError, unknown
+from roving._errors import unknown
 from roving.rl._algorithms import ALGORITHMS, load
 from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._serving.settings import ServerSettings

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import msgspec
 import psutil
 
-from roving._errors import RovingError, UsageError
+from roving import RovingError, UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.record import Record

@@ -8,8 +8,9 @@ import os
 from difflib import get_close_matches
 from typing import Any
 
+from roving import UsageError
 from roving._config.parsing import SettingError, parse, parse_struct
-from roving._errors import UsageError, require_extra, unknown
+from roving._errors import require_extra, unknown
 from roving._runs.files import as_path, folder_for, safe_name
 from roving.rl import _algorithms
 from roving.rl._envs.environment import Environment, EnvSource, resolve

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from roving._errors import RovingError
+from roving import RovingError
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
 

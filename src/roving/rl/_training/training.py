@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from roving._errors import RovingError
+from roving import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted

@@ -26,7 +26,8 @@ MODULES = {
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
     "ring": "Ring RingMember",
-    "rl": "EpisodeLost Maximum Policy PolicyClient Result VectorEnv load_policy maximize train",
+    "rl": "BatchEnv EpisodeLost Maximum Policy PolicyClient Result VectorEnv load_policy maximize "
+    "train",
     "shared_memory": "ShareableList SharedMemory",
     "sharedctypes": "Array RawArray RawValue Synchronized SynchronizedArray SynchronizedBase "
     "SynchronizedString Value copy synchronized",

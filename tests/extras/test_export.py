@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from roving import RovingError, rl
 from roving.rl._envs.environment import actions_of, observations_of
-from roving.rl._policy.layers import Convolution, DeepArchitecture
-from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.spaces import BinnedActions, scaled, shifted
 from roving.rl._viz import export
 from roving.rl._viz.onnx import to_onnx
@@ -96,8 +95,8 @@ def test_the_check_is_as_strict_in_a_narrow_or_a_distant_box(low, high):
 
 def test_observations_far_from_zero_are_taken_as_float64():
     near = random_policy(spaces.Box(-9, 9, (2,)), BOX)
-    space = shifted(near._architecture.observations, origin := np.array([1.7e9, 0]))
-    architecture = replace(near._architecture, observations=space)
+    space = shifted(near.architecture.observations, origin := np.array([1.7e9, 0]))
+    architecture = replace(near.architecture, observations=space)
     far = rl.Policy(architecture, near.parameters, near._mean, near._scale)
     export.check(model := to_onnx(far, {}), far)
     offsets = np.array([[0.0, 1], [0.5, 1], [2, -1]])
@@ -125,7 +124,7 @@ def test_an_exported_policy_balances_the_pole(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(7, 8, 2), (2, 7, 8)])
 def test_convolutions_and_memory_act_as_the_policy_does_over_an_episode(shape):
-    architecture = DeepArchitecture(
+    architecture = Architecture(
         observations=observations_of("test", spaces.Box(0, 1, shape)),
         actions=actions_of("test", BOX),
         hidden=(5,),

@@ -14,7 +14,7 @@ from support import wait_until
 from roving._runs import checkpoints
 from roving.rl._envs.environment import resolve
 from roving.rl._policy.files import Rules, SavedPolicy
-from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._viz.video import GifWriter
 

@@ -75,7 +75,7 @@ def board(high=2, shape=(3, 3)):
 
 def served(policy, observation):
     forms, agent = (
-        Forms(policy._architecture.observations, policy._architecture.actions),
+        Forms(policy.architecture.observations, policy.architecture.actions),
         Frozen(policy),
     )
     question = Question(agent.begin(False), forms.observation_row(observation), None)
@@ -147,7 +147,7 @@ def test_distant_actions_are_learnt_from_distant_observations(
         make_plan(algorithm, env, settings | {"eval_every": 2}, out=tmp_path / "a"),
         make_plan(algorithm, env, settings | {"init_from": tmp_path / "a"}, out=tmp_path / "b"),
     ):
-        assert plan.architecture == policy._architecture
+        assert plan.architecture == policy.architecture
 
 
 def test_a_board_of_bytes_is_learnt(tmp_path):
@@ -203,7 +203,7 @@ def test_a_server_learns_from_a_logged_action_as_from_its_own(tmp_path):
 @pytest.mark.no_workers
 def test_a_run_of_the_first_release_keeps_its_unscaled_spaces():
     policy, signs = rl.load_policy(KEPT / "unscaled"), board().signs
-    weights, (mean, scale) = policy.parameters, (policy._mean, policy._scale)
+    weights, (mean, scale) = policy.parameters, (policy.observation_mean, policy.observation_scale)
     assert_array_equal([mean, scale], np.float32([[0] * 9, [1 / 255] * 9]))
     for sign in signs:
         assert_allclose(policy.act(sign), weights[:9] @ sign.ravel() / 255 + weights[9], rtol=1e-5)
@@ -216,5 +216,5 @@ def test_a_run_of_the_first_release_resumes_unscaled(tmp_path):
     settings = {"cnn": (), "hidden": (), "batch_steps": 64, "episode_steps": 4, "eval_episodes": 1}
     result = rl.train("ppo", env, workers=1, steps=200, out=tmp_path, **settings)
     assert result.metrics[-1]["iteration"] > 2
-    assert result.policy._architecture == before._architecture
-    assert_array_equal(result.policy._scale, before._scale)
+    assert result.policy.architecture == before.architecture
+    assert_array_equal(result.policy.observation_scale, before.observation_scale)

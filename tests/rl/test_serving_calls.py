@@ -8,8 +8,7 @@ import pytest
 from served import SWITCH, Desk, WouldWait, call
 
 from roving.rl._collect.episodes import EpisodeSpec
-from roving.rl._policy.layers import Convolution, DeepArchitecture
-from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
 from roving.rl._serving.requests import Refusal, read_call
@@ -272,7 +271,7 @@ COMMON = {"observations": BoxObservations((4, 4)), "activation": "elu", "observa
     [
         Architecture(actions=BOX, hidden=(), bias=False, **COMMON),
         Architecture(actions=BinnedActions(BOX, (-1, 0, 1)), hidden=(5,), bias=True, **COMMON),
-        DeepArchitecture(
+        Architecture(
             actions=BOX, hidden=(5,), lstm=3, convolutions=(Convolution(2, 3, 1),), **COMMON
         ),
     ],

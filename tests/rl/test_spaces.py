@@ -4,7 +4,6 @@ import json
 import pickle
 from functools import partial
 
-import msgspec
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -19,7 +18,7 @@ from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy
 from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._planning import make_plan
-from roving.rl._policy.mlp import Architecture, Network
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import BinnedActions, decoder, encode, sampler
 
 BOX = spaces.Box(-1, 1, (1,))
@@ -74,10 +73,10 @@ def test_binary_actions_are_sampled_by_their_sigmoid():
 @pytest.mark.parametrize(("activation", "expected"), [("lrelu", -0.2), ("elu", np.exp(-1) - 1)])
 def test_activations_below_and_above_zero(activation, expected):
     settings = {"hidden": 1, "bias": False, "activation": activation}
-    network = Network(make_plan("es", partial(WithSpaces, BOX, BOX), settings).architecture)
-    network.load(vector(1, 1), vector(0), vector(1))
-    act = network.see_and_act(None, 0)
-    assert_allclose([act([-1], 0), act([0.5], 0)], [[expected], [0.5]], rtol=1e-6)
+    architecture = make_plan("es", partial(WithSpaces, BOX, BOX), settings).architecture
+    policy = rl.Policy(architecture, vector(1, 1), vector(0), vector(1))
+    for actions in [policy.act([-1]), policy.act([0.5])], policy.act_batch([[-1], [0.5]]):
+        assert_allclose(actions, [[expected], [0.5]], rtol=1e-6)
 
 
 @pytest.mark.no_workers
@@ -90,7 +89,7 @@ def test_activations_below_and_above_zero(activation, expected):
         ({"arm": [np.nan, 1]}, "NaN"),
     ],
 )
-def test_a_wrong_part_is_named_by_a_policy_and_by_a_player(change, message):
+def test_a_wrong_part_is_named_by_a_policy_and_by_an_evaluator(change, message):
     class Wrong(WithSpaces):
         def reset(self, *, seed=None, options=None):
             return OBSERVATION | change, {}
@@ -98,8 +97,8 @@ def test_a_wrong_part_is_named_by_a_policy_and_by_a_player(change, message):
     plan = make_plan("es", partial(Wrong, NESTED, BOX), {"episode_steps": 1})
     with pytest.raises(UsageError, match=message):
         random_policy(plan.architecture).act(OBSERVATION | change)
-    player = Evaluator(plan.environment.make, plan.architecture, plan.rules)
-    assert message in player.play(0).failure.summary
+    evaluator = Evaluator(plan.environment.make, plan.architecture, plan.rules)
+    assert message in evaluator.play(0).failure.summary
 
 
 @pytest.mark.parametrize(
@@ -110,15 +109,15 @@ def test_it_learns_with_nested_observations(actions, best, tmp_path):
     result = train("pgpe", env, tmp_path, episode_steps=2, steps=1200, workers=1)
     policy = pickle.loads(pickle.dumps(rl.load_policy(tmp_path)))
     assert policy.act(OBSERVATION).tolist() == best
-    stored = json.loads(json.dumps(msgspec.to_builtins(result.policy._architecture)))
-    assert msgspec.convert(stored, Architecture) == policy._architecture
+    stored = json.loads(json.dumps(result.policy.architecture.to_facts()))
+    assert Architecture.from_facts(stored) == policy.architecture
 
 
 def test_arguments_and_wrappers_apply_in_training_and_again_in_evaluation(tmp_path):
     wrappers = ["TimeAwareObservation", {"ClipReward": {"min_reward": 2, "max_reward": 3}}]
     changes = {"env_args": {"max_episode_steps": 7}, "wrappers": wrappers, "workers": 1}
     result = train("ars", "Pendulum-v1", tmp_path, steps=1, **changes)
-    assert result.policy._architecture.observations.size == 4
+    assert result.policy.architecture.observations.size == 4
     assert result.metrics[0]["return_mean"] == 14
     assert evaluate(tmp_path, episodes=1)[1].return_mean == 14
     with pytest.raises(UsageError, match="env_args was"):

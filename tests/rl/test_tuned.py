@@ -1,4 +1,4 @@
-"""The tuned path against Gymnasium itself, bit for bit."""
+"""The MuJoCo fast path against Gymnasium itself, bit for bit."""
 
 import gymnasium
 import numpy as np
@@ -9,7 +9,7 @@ from small_runs import bits, train
 
 from roving.rl._collect.episodes import EpisodeSpec, Population
 from roving.rl._collect.evaluator import Evaluator
-from roving.rl._collect.mujoco_evaluator import Mismatch, tune
+from roving.rl._collect.mujoco_evaluator import Mismatch, fast_evaluator
 from roving.rl._collect.survey import fingerprint, random_policy
 from roving.rl._envs.environment import without_bookkeeping
 from roving.rl._envs.mujoco import Simulations, task_of
@@ -29,18 +29,18 @@ ARGUMENTS = [
 ]
 
 
-def general_player(env, algorithm="ars", **settings):
+def general_evaluator(env, algorithm="ars", **settings):
     plan = make_plan(algorithm, env, settings)
     return Evaluator(plan.environment.make, plan.architecture, plan.rules)
 
 
-def population_of(player):
-    architecture = player.architecture
+def population_of(evaluator):
+    architecture = evaluator.architecture
     parameters = random_policy(architecture).parameters
     mean = np.linspace(-1, 1, architecture.observations.size, dtype=np.float32)
-    spread = np.linspace(0.5, 2, len(parameters), dtype=np.float32)
+    noise_scale = np.linspace(0.5, 2, len(parameters), dtype=np.float32)
     policy = Policy(architecture, parameters, mean, 2 + mean)
-    return Population(policy, spread, NoiseTable(0, len(parameters)))
+    return Population(policy, noise_scale, NoiseTable(0, len(parameters)))
 
 
 def outcomes(episodes):
@@ -55,9 +55,9 @@ def outcomes(episodes):
 def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
     make = make_plan("ars", env_id, {"env_args": arguments}).environment.make
     reference, bare = make(), without_bookkeeping(make())
-    simulations = Simulations(bare, task_of(bare)(bare), lanes=2, block=1000)
+    simulations = Simulations(bare, task_of(bare)(bare), count=2, block=1000)
     reference.action_space.seed(0)
-    for seed in range(2):  # The second finds a used lane.
+    for seed in range(2):  # The second finds a used simulation.
         observations, rewards = [reference.reset(seed=seed)[0]], []
         simulations.reset(1, seed)
         simulations.rewind()
@@ -68,8 +68,8 @@ def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
             assert simulations.step([1]) == [1] * int(terminated)
             observations.append(observation)
             rewards.append(reward)
-        seen, earned = simulations.trajectory(1)
-        assert_array_equal(seen, np.array(observations, np.float32))
+        observed, earned = simulations.trajectory(1)
+        assert_array_equal(observed, np.array(observations, np.float32))
         assert_array_equal(earned, rewards)
 
 
@@ -84,19 +84,19 @@ def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
     ],
 )
 def test_episodes_are_the_general_paths_however_they_are_batched(env_id, algorithm, settings):
-    general = general_player(env_id, algorithm, **settings)
-    tuned, population = tune(general), population_of(general)
+    general = general_evaluator(env_id, algorithm, **settings)
+    fast, population = fast_evaluator(general), population_of(general)
     cutoffs = [None, 9, 256, 1, 257, *[20] * 14]
-    trials = [
+    specs = [
         EpisodeSpec(i, 7 * i, 0.05 * (i % 3 - 1), True, c, 0.1 * (i % 2))
         for i, c in enumerate(cutoffs)
     ]
-    expected = outcomes(general.play_all(population, trials))
-    assert len({each[0] for each in expected}) == len(trials) > tuned.lanes
+    expected = outcomes(general.play_all(population, specs))
+    assert len({each[0] for each in expected}) == len(specs) > fast.width
     general.play_all = None  # Nothing may fall back to it.
-    assert outcomes(tuned.play_all(population, trials)) == expected
-    assert outcomes(tuned.play_all(population, trials[::-1]))[::-1] == expected
-    assert outcomes([tuned.play_all(population, [trial])[0] for trial in trials]) == expected
+    assert outcomes(fast.play_all(population, specs)) == expected
+    assert outcomes(fast.play_all(population, specs[::-1]))[::-1] == expected
+    assert outcomes([fast.play_all(population, [spec])[0] for spec in specs]) == expected
 
 
 class OwnHopper(HopperEnv):
@@ -109,26 +109,26 @@ class OwnHopper(HopperEnv):
     [("Hopper-v5", {"wrappers": "ClipAction"}), (OwnHopper, {}), ("Reacher-v5", {})],
 )
 def test_what_may_differ_from_gymnasiums_task_is_left_alone(env, settings):
-    assert tune(general_player(env, **settings)) is None
+    assert fast_evaluator(general_evaluator(env, **settings)) is None
 
 
 @pytest.mark.no_workers
 def test_a_gymnasium_that_has_renamed_something_is_found_out(monkeypatch):
-    general = general_player("Swimmer-v5")
+    general = general_evaluator("Swimmer-v5")
     monkeypatch.setattr(type(general.env.unwrapped), "control_cost", lambda self, action: 0)
     del general.env.unwrapped._ctrl_cost_weight
     with pytest.raises(
         Mismatch, match=r"raised AttributeError: .*_ctrl_cost_weight.* gymnasium \d"
     ):
-        tune(general)
+        fast_evaluator(general)
 
 
 @pytest.mark.no_workers
 def test_an_episode_that_goes_wrong_is_explained_as_on_the_general_path():
-    general = general_player("Hopper-v5")
-    tuned = tune(general)
+    general = general_evaluator("Hopper-v5")
+    fast = fast_evaluator(general)
     general.env.unwrapped._healthy_reward = float("nan")
-    (episode,) = tuned.play_all(population_of(general), [EpisodeSpec(5)])
+    (episode,) = fast.play_all(population_of(general), [EpisodeSpec(5)])
     assert episode.failure.summary == "gave a reward of NaN at step 1 of the episode with seed 5"
 
 
@@ -147,5 +147,8 @@ def test_a_run_is_the_same_on_either_path_and_may_change_on_resume(tmp_path, cap
 
 def test_other_numbers_than_gymnasiums_mean_a_notice_and_the_general_path(tmp_path, caplog):
     result = train("ars", changed_hopper, tmp_path, steps=1)
-    assert "The tuned path for Hopper-v5 does not give the same numbers as gymnasium" in caplog.text
+    assert (
+        "The MuJoCo fast path for Hopper-v5 does not give the same numbers as gymnasium"
+        in caplog.text
+    )
     assert result.metrics[0]["return_mean"] < 0.7 * result.metrics[0]["length_mean"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from roving import _old_names
 from roving._core.reporting import run_dir, submitted_file
 from roving._core.wire.pickling import pack_error, unpack_error
 from roving._errors import RovingError, UsageError
@@ -35,6 +36,7 @@ def pack(function: Callable[[], object]) -> bytes:
 
 def load_result(path: Path, name: str) -> Any:
     """Return the value that a function's run has stored, or raise its exception."""
+    _old_names.install()
     failure, value = pickle.loads(path.read_bytes())
     if failure:
         raise unpack_error(failure, f"the run {name}")

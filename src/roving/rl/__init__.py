@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from roving import _lazy
+from roving import _lazy, _old_names
 from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
+    from roving.rl._envs.batch import BatchEnv
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy.files import load_policy
     from roving.rl._policy.policy import Policy
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from roving.rl._vector import VectorEnv
 
 __all__ = [
+    "BatchEnv",
     "EpisodeLost",
     "Maximum",
     "Policy",
@@ -29,8 +31,9 @@ __all__ = [
 _get, __dir__ = _lazy.attributes(
     __name__,
     {
+        "roving.rl._envs.batch": "BatchEnv",
         "roving.rl._maximize": "Maximum maximize",
-        "roving.rl._policy.policy": "Policy",
+        "roving.rl._policy.policy": "Policy _restore_policy",
         "roving.rl._policy.files": "load_policy",
         "roving.rl._serving.client": "EpisodeLost PolicyClient",
         "roving.rl._train": "Result train",
@@ -39,6 +42,12 @@ _get, __dir__ = _lazy.attributes(
 )
 
 
-def __getattr__(name: str) -> Any:
-    with needs_rl_extra():
-        return _get(name)
+# Unpickling imports this package before it looks for a module in it.
+_old_names.install()
+
+# A type checker that saw this function would accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        with needs_rl_extra():
+            return _get(name)

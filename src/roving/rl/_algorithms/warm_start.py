@@ -117,7 +117,7 @@ def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Ve
 def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
     policy = load_policy(path)
     theirs = policy._architecture
-    if not isinstance(theirs, Architecture):
+    if not theirs.is_mlp:
         raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")
     if theirs.hidden and theirs.activation != architecture.activation:
         raise UsageError(

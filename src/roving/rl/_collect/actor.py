@@ -1,33 +1,34 @@
-"""An actor: some environments in a worker, whose episodes go on from one rollout to the next.
+"""A worker's side of collecting rollouts.
 
-The policy as it acts while it is being trained: on batches, in NumPy, and exploring.
-
-A worker's side of gathering rollouts: it keeps the actors of the seats that it holds.
+`Behaviour` is the policy as it acts in training: on batches, in NumPy, and exploring. An `Actor`
+steps a `BatchEnv` with it, and its episodes go on from one rollout to the next. `ActorHost` keeps a
+worker's actors between tasks, and rebuilds one that was lost by playing its actions again.
 """
 
 import atexit
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from roving._errors import RovingError
-from roving.rl._collect.episodes import BadAnswer, Episode, failed_episode
-from roving.rl._collect.mujoco_evaluator import Mismatch
+from roving.rl._collect.episodes import Episode, failed_episode
+from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, Score, Steps
-from roving.rl._envs.batch import End, Endings, Envs, GymnasiumEnvs, MujocoEnvs, tuned_task
-from roving.rl._envs.environment import Env, build
-from roving.rl._envs.mujoco import Task
+from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending
+from roving.rl._envs.environment import Env
 from roving.rl._math import distributions
 from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy.files import Rules
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Array, Layers
 from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.spaces import Actions, BoxActions, Discrete, decoder
+from roving.rl._policy.spaces import batch_decoder as batch_decoder  # OLD
 
 
 class Behaviour:
+    """The policy as it acts in training, with one version of the parameters."""
+
     def __init__(self, model: Model, spec: RolloutSpec, parameters: Parameters) -> None:
         self.version = parameters.version
         self._exploration = spec.exploration
@@ -38,13 +39,13 @@ class Behaviour:
         self._weights = model.weights(parameters.vector)
         self._normaliser = parameters.mean, parameters.scale
 
-    def outputs(self, observations: Array, memory: Array) -> tuple[Array, Array]:
-        """For flat, raw rows: the outputs, and the LSTM's next memory."""
+    def outputs(self, observations: Array, state: Array) -> tuple[Array, Array]:
+        """Map flat observations and the recurrent state to the outputs and the next state."""
         x = self._layers.normalise(observations, *self._normaliser)
-        return self._layers.outputs(self._weights, x, memory)
+        return self._layers.outputs(self._weights, x, state)
 
     def noise(self, rng: np.random.Generator, rows: int, epsilon: Array) -> Array:
-        """What to add to `rows` outputs in order to explore."""
+        """What to add to `rows` outputs in request to explore."""
         return self._exploration.noise(self._space, self._weights.get(LOG_STD), rng, rows, epsilon)
 
     def log_probs(self, outputs: Array, actions: Array) -> Array:
@@ -59,200 +60,208 @@ class Behaviour:
         return layers.dense(weights, self._head, x), layers.dense(weights, VALUE, x)
 
 
-def batch_decoder(space: Actions) -> Callable[[Array], Sequence[Any]]:
-    """From rows of outputs to their best actions, as environments take them."""
-    decode = decoder(space)
-    if isinstance(space, Discrete):
-        return lambda rows: (rows.argmax(axis=1) + space.start).tolist()
-    if isinstance(space, BoxActions) and space.shape:
-        return decode
-    return lambda rows: [decode(row) for row in rows]
-
-
 _MOST_FAILED_RESETS = 10
 
 
-class Bookmark(NamedTuple):
+class EpisodeCursor(NamedTuple):
     """Where an episode stands. With its actions so far, that is enough to play it again."""
 
     seed: int
     steps: int
-    memory: Array
+    state: Array
+    """The policy's recurrent state."""
 
 
-class _Lane:
+class _Running:
+    """An episode that is under way."""
+
     def __init__(self, spec: RolloutSpec, seed: int, row: int) -> None:
         self.seed = seed
-        self.score = Score(spec.gamma, spec.reward_clip)
+        self.returns = Score(spec.gamma, spec.reward_clip)
         self.row = row
-        """The first whose reward has not been entered."""
+        """The first row of the rollout whose reward has not been entered."""
 
 
 class Actor:
-    def __init__(self, envs: Envs, model: Model, spec: RolloutSpec, rules: Rules) -> None:
+    """Fills rollouts from some environments. rollout.py explains the grid."""
+
+    def __init__(self, envs: BatchEnv, model: Model, spec: RolloutSpec, rules: Rules) -> None:
         self._envs, self._spec, self._rules = envs, spec, rules
         self._space = model.architecture.actions
         self._decode = batch_decoder(self._space)
-        self._all = list(range(len(envs.seen)))
-        self._lanes: dict[int, _Lane] = {}
+        self._all = list(range(len(envs.observations)))
+        self._running: dict[int, _Running] = {}
         self._clock = self._soonest_limit = 0
         self._limits = [0] * len(self._all)
-        self._zeros = np.zeros(envs.seen.size, envs.seen.dtype)
-        self._memory = np.zeros((len(self._all), model.architecture.memory_size), np.float32)
-        self._cut: list[int] = []
-        """Lanes that show the last observation of an episode that was cut."""
+        self._zeros = np.zeros(envs.observations.size, envs.observations.dtype)
+        self._state = np.zeros((len(self._all), model.architecture.state_size), np.float32)
+        self._truncated: list[int] = []
+        """The environments that show the last observation of a truncated episode."""
 
     @np.errstate(all="ignore")  # A number that is not finite is reported as the environment's.
     def roll_out(
         self, behaviour: Behaviour, rngs: Sequence[np.random.Generator], epsilon: float
     ) -> Rollout:
-        """With a generator for each lane, none depends on which others are here. One is quicker."""
-        seen, rows = self._envs.seen, self._spec.steps
-        each = len(seen) // len(rngs)
+        """Collect one rollout.
+
+        With a generator for each environment, none depends on which others this actor has. One
+        generator for all of them is quicker.
+        """
+        envs, rows, count = self._envs, self._spec.steps, len(self._all)
+        each = count // len(rngs)
         drawn = [behaviour.noise(rng, rows * each, epsilon).reshape(rows, each, -1) for rng in rngs]
         noise = np.concatenate(drawn, axis=1)
-        outputs, observations = np.empty_like(noise), np.empty((rows + 1, *seen.shape), seen.dtype)
+        outputs = np.empty_like(noise)
+        observations = np.empty((rows + 1, *envs.observations.shape), envs.observations.dtype)
         self._rngs, self._episodes = [*rngs] * each, [list[Episode]() for _ in self._all]
-        self._rewards, self._discounted = np.zeros((2, rows, len(seen)), np.float32)
-        terminated, valid = np.zeros((rows, len(seen)), bool), np.ones((rows, len(seen)), bool)
-        for lane in self._all:
-            if lane not in self._lanes:
-                self._begin(lane, 0)
-        first_memory = self._memory[None].copy()
+        self._rewards, self._discounted = np.zeros((2, rows, count), np.float32)
+        terminated, valid = np.zeros((rows, count), bool), np.ones((rows, count), bool)
+        self._begin([index for index in self._all if index not in self._running], 0)
+        first_state = self._state[None].copy()
 
         for row in range(rows):
-            observations[row] = seen
-            outputs[row], self._memory = behaviour.outputs(seen, self._memory)
-            resting, self._cut = self._cut, []
-            lanes = [lane for lane in self._all if lane not in resting] if resting else self._all
-            for lane, ending in self._step(outputs[row] + noise[row], lanes).items():
-                terminated[row, lane] = ending is End.TERMINATED
-                valid[row, lane] = isinstance(ending, End)
-                self._end(lane, row, ending)
-            for lane in resting:
-                valid[row, lane] = False
-                self._begin(lane, row + 1)
-        observations[rows] = seen
+            observations[row] = envs.observations
+            outputs[row], self._state = behaviour.outputs(envs.observations, self._state)
+            paused, self._truncated = self._truncated, []
+            indices = [index for index in self._all if index not in paused] if paused else self._all
+            to_begin = []
+            for index, ending in self._step(outputs[row] + noise[row], indices).items():
+                terminated[row, index] = ending == "terminated"
+                valid[row, index] = not isinstance(ending, BaseException)
+                self._end(index, row, ending)
+                if ending == "truncated":
+                    self._truncated.append(index)
+                else:
+                    to_begin.append(index)
+            for index in paused:
+                valid[row, index] = False
+            if to_begin or paused:
+                self._begin(to_begin + paused, row + 1)
+        observations[rows] = envs.observations
 
-        for lane, standing in self._lanes.items():
-            if lane not in self._cut:
-                self._enter_rewards(lane, rows)
-            standing.row = 0
+        for index, running in self._running.items():
+            if index not in self._truncated:
+                self._enter_rewards(index, rows)
+            running.row = 0
         actions = chosen(self._space, outputs + noise)
         log_probs = behaviour.log_probs(outputs, actions)
         steps = Steps(
-            observations, actions, log_probs, self._rewards, terminated, valid, first_memory
+            observations, actions, log_probs, self._rewards, terminated, valid, first_state
         )
-        episodes = [episode for of_lane in self._episodes for episode in of_lane]
+        episodes = [episode for of_env in self._episodes for episode in of_env]
         return Rollout(
             steps, self._discounted, behaviour.version, episodes, behaviour.errors(steps)
         )
 
-    def bookmarks(self) -> list[Bookmark]:
-        lanes = [self._lanes[lane] for lane in self._all]
+    def cursors(self) -> list[EpisodeCursor]:
+        episodes = [self._running[index] for index in self._all]
         return [
-            Bookmark(lane.seed, lane.score.steps, memory)
-            for lane, memory in zip(lanes, self._memory, strict=True)
+            EpisodeCursor(running.seed, running.returns.steps, state)
+            for running, state in zip(episodes, self._state, strict=True)
         ]
 
     @np.errstate(all="ignore")
-    def catch_up(self, bookmarks: Sequence[Bookmark], actions: Sequence[Array]) -> None:
-        """Play each lane's episode again. One that goes otherwise this time is begun anew."""
-        longest, going = max(each.steps for each in bookmarks), list[int]()
+    def catch_up(self, cursors: Sequence[EpisodeCursor], actions: Sequence[Array]) -> None:
+        """Play each episode again, up to its cursor. One that goes otherwise is begun anew."""
+        longest, going = max(cursor.steps for cursor in cursors), list[int]()
         rows = np.zeros((longest, len(self._all), self._space.size), np.float32)
-        for lane, taken in enumerate(actions):
-            rows[longest - len(taken) :, lane] = taken
-        # They are timed to arrive together, since no lane may pause.
+        for index, taken in enumerate(actions):
+            rows[longest - len(taken) :, index] = taken
+        # They are timed to arrive together, since an episode cannot pause.
         for left in range(longest, -1, -1):
-            for lane, (seed, steps, _) in enumerate(bookmarks):
-                if steps == left and self._reset(lane, seed, 0) is None:
-                    going.append(lane)
-            for lane, ending in self._step(rows[-left], going).items() if left else ():
-                if ending is End.TRUNCATED and left == 1:
-                    self._cut.append(lane)
+            seeds = {index: each.seed for index, each in enumerate(cursors) if each.steps == left}
+            if seeds:
+                failed = self._reset(seeds, 0)
+                going += [index for index in seeds if index not in failed]
+            endings = self._step(rows[-left], going) if left else {}
+            for index, ending in endings.items():
+                if ending == "truncated" and left == 1:
+                    self._truncated.append(index)
                 else:
-                    going.remove(lane)
-                    del self._lanes[lane]
-                    self._envs.discard(lane)
-        for lane in going:
-            self._lanes[lane].score.add(self._envs.take_rewards(lane))
-            self._memory[lane] = bookmarks[lane].memory
+                    going.remove(index)
+                    del self._running[index]
+                    self._envs.discard(index)
+        for index in going:
+            self._running[index].returns.add(self._envs.take_rewards(index))
+            self._state[index] = cursors[index].state
 
     def close(self) -> None:
         self._envs.close()
 
-    def _step(self, noisy_outputs: Array, lanes: list[int]) -> Endings:
-        endings, seen = self._envs.step(self._decode(noisy_outputs), lanes), self._envs.seen
+    def _step(self, noisy_outputs: Array, indices: list[int]) -> dict[int, Ending]:
+        """Step the environments, then apply the time limit and check the observations."""
+        endings = self._envs.step(self._decode(noisy_outputs), indices)
+        observations = self._envs.observations
         self._clock += 1
         if self._clock >= self._soonest_limit:
             self._soonest_limit = min(self._limits)
-            late = [lane for lane in lanes if self._clock >= self._limits[lane]]
-            endings = dict.fromkeys(late, End.TRUNCATED) | endings
+            late: dict[int, Ending] = {
+                index: "truncated" for index in indices if self._clock >= self._limits[index]
+            }
+            endings = late | endings
         # Zero times any finite number is zero, and this is the quickest way to ask.
-        if seen.dtype.kind == "f" and self._zeros.dot(seen.ravel()) != 0:
-            bad = [lane for lane in lanes if not np.isfinite(seen[lane]).all()]
-            endings |= dict.fromkeys(bad, BadAnswer.observation())
+        if observations.dtype.kind == "f" and self._zeros.dot(observations.ravel()) != 0:
+            bad = [index for index in indices if not np.isfinite(observations[index]).all()]
+            endings |= dict.fromkeys(bad, BadEnvOutput.observation())
         return endings
 
-    def _end(self, lane: int, row: int, ending: End | BaseException) -> None:
-        score = self._lanes[lane].score
-        if isinstance(ending, End):
-            self._enter_rewards(lane, row + 1)
-            hit_limit = ending is End.TRUNCATED and score.steps == self._rules.episode_steps
-            self._episodes[lane].append(Episode(score.total, score.steps, hit_limit))
+    def _end(self, index: int, row: int, ending: Ending) -> None:
+        running = self._running[index]
+        returns = running.returns
+        if isinstance(ending, BaseException):
+            # The steps before it are sound, and are learnt from as if it had been truncated there.
+            self._enter_rewards(index, row)
+            self._episodes[index].append(failed_episode(ending, returns.steps + 1, running.seed))
+            self._envs.discard(index)
         else:
-            # The steps before it are sound, and are learnt from as if it had been cut there.
-            self._enter_rewards(lane, row)
-            self._episodes[lane].append(
-                failed_episode(ending, score.steps + 1, self._lanes[lane].seed)
-            )
-            self._envs.discard(lane)
-        if ending is End.TRUNCATED:
-            self._cut.append(lane)
-        else:
-            self._begin(lane, row + 1)
+            self._enter_rewards(index, row + 1)
+            hit_limit = ending == "truncated" and returns.steps == self._rules.episode_steps
+            self._episodes[index].append(Episode(returns.total, returns.steps, hit_limit))
 
-    def _enter_rewards(self, lane: int, stop: int) -> None:
-        standing = self._lanes[lane]
-        rewards = self._envs.take_rewards(lane)[: stop - standing.row]
-        span = slice(standing.row, stop)
-        self._rewards[span, lane], self._discounted[span, lane] = standing.score.add(rewards)
+    def _enter_rewards(self, index: int, stop: int) -> None:
+        running = self._running[index]
+        rewards = self._envs.take_rewards(index)[: stop - running.row]
+        span = slice(running.row, stop), index
+        self._rewards[span], self._discounted[span] = running.returns.add(rewards)
 
-    def _begin(self, lane: int, row: int) -> None:
+    def _begin(self, indices: list[int], row: int) -> None:
+        """Begin an episode in each of these environments, with a new seed after each failure."""
         for _ in range(_MOST_FAILED_RESETS):
-            failed = self._reset(lane, int(self._rngs[lane].integers(2**31)), row)
-            if failed is None:
+            seeds = {index: int(self._rngs[index].integers(2**31)) for index in indices}
+            failed = self._reset(seeds, row) if seeds else {}
+            if not failed:
                 return
-            self._episodes[lane].append(failed)
-        assert failed
-        assert failed.failure
+            for index, episode in failed.items():
+                self._episodes[index].append(episode)
+            indices = list(failed)
+        failure = failed[indices[0]].failure
+        assert failure
         raise RovingError(
-            f"Environment {self._rules.environment} {failed.failure.summary}. It failed to begin "
+            f"Environment {self._rules.environment} {failure.summary}. It failed to begin "
             f"{_MOST_FAILED_RESETS} episodes in a row. Mend it, then run the same command to "
-            f"resume.\n{failed.failure.traceback}".strip()
+            f"resume.\n{failure.traceback}".strip()
         )
 
-    def _reset(self, lane: int, seed: int, row: int) -> Episode | None:
-        """Returns the episode if it failed at once."""
-        try:
-            self._envs.reset(lane, seed)
-            if not np.isfinite(self._envs.seen[lane]).all():
-                raise BadAnswer.observation()
-        except RovingError:
-            raise
-        except (Exception, SystemExit) as error:
-            self._envs.discard(lane)
-            return failed_episode(error, 0, seed)
-        self._lanes[lane] = _Lane(self._spec, seed, row)
-        self._limits[lane], self._memory[lane] = self._clock + self._rules.episode_steps, 0
-        return None
+    def _reset(self, seeds: dict[int, int], row: int) -> dict[int, Episode]:
+        """Reset some environments, and return the episodes that failed at once."""
+        errors, failed = self._envs.reset(seeds), {}
+        for index, seed in seeds.items():
+            if index not in errors and not np.isfinite(self._envs.observations[index]).all():
+                errors[index] = BadEnvOutput.observation()
+            if index in errors:
+                self._envs.discard(index)
+                failed[index] = failed_episode(errors[index], 0, seed)
+            else:
+                self._running[index] = _Running(self._spec, seed, row)
+                self._limits[index], self._state[index] = self._clock + self._rules.episode_steps, 0
+        return failed
 
 
 # An actor that has missed this many turns has moved to another worker.
 _TURNS_KEPT = 10
 
 
-class Script(NamedTuple):
+class ActorConfig(NamedTuple):
     """What every actor of a run is told."""
 
     make: Callable[[], Env]
@@ -264,27 +273,28 @@ class Script(NamedTuple):
     tuned: bool
 
 
-class Order(NamedTuple):
-    """For one rollout."""
+class RolloutRequest(NamedTuple):
+    """What the driver asks of an actor: one rollout."""
 
     lanes: range
-    """Which of the run's environments."""
+    """The indices of the actor's environments, among all those of the run."""
     number: tuple[int, int]
-    """With the seed and the lane, it decides every random number."""
+    """Names the rollout. With the seed and an environment's index, it decides every random draw."""
     epsilon: float = 0.0
     retry: int = 0
     is_exact: bool = False
-    """Whether a lane must go the same way in any actor, and so needs a bookmark."""
+    """Whether an environment must go the same way in any actor, and so needs a cursor."""
     follows: tuple[int, int] | None = None
-    """The rollout that it must go on from, if it matters."""
-    trail: tuple[list[Bookmark], list[Array]] | None = None
-    """How to get to where that one ended."""
+    """The number of the rollout that this one must go on from, if it matters."""
+    trail: tuple[list[EpisodeCursor], list[Array]] | None = None
+    """The cursors and the actions that lead to where that rollout ended."""
 
 
-class Answer(NamedTuple):
+class RolloutResult(NamedTuple):
     rollout: Rollout
-    bookmarks: list[Bookmark]
+    bookmarks: list[EpisodeCursor]
     mismatch: str | None
+    """Why the MuJoCo fast path failed its check, if it did."""
 
 
 class _Kept(NamedTuple):
@@ -293,74 +303,77 @@ class _Kept(NamedTuple):
     turn: int
 
 
-class _Stage:
-    def __init__(self, script: Script) -> None:
-        self._script = script
+class ActorHost:
+    """Keeps a worker's actors, each under the range of its environments."""
+
+    def __init__(self, config: ActorConfig) -> None:
+        self._config = config
         self._kept: dict[range, _Kept] = {}
         self._turn = 0
-        self._is_checked = not script.tuned
-        self._task: Task | None = None
-        self._mismatch: str | None = None
+        self._make_envs = BatchEnvFactory(
+            config.make,
+            config.model.architecture,
+            config.rules,
+            pixels=config.pixels,
+            tuned=config.tuned,
+        )
 
-    def perform(self, order: Order, parameters: Parameters) -> Answer | None:
-        script, kept = self._script, self._kept.pop(order.lanes, None)
-        if kept and (order.retry or order.follows not in (None, kept.number)):
+    def collect(self, request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
+        config, kept = self._config, self._kept.pop(request.lanes, None)
+        if kept and (request.retry or request.follows not in (None, kept.number)):
             kept.actor.close()
             kept = None
-        if not kept and order.follows and not order.trail:
+        if not kept and request.follows and not request.trail:
             return None
-        key = *order.number, order.retry
-        own = order.lanes if order.is_exact else order.lanes[:1]
-        rngs = [generator(script.seed, Stream.ROLLOUTS, *key, lane) for lane in own]
-        actor = kept.actor if kept else self._new_actor(order)
-        seed_globals(hash((script.seed, *key, order.lanes.start)) % 2**32)
-        behaviour = Behaviour(script.model, script.spec, parameters)
-        rollout = actor.roll_out(behaviour, rngs, order.epsilon)
+        key = *request.number, request.retry
+        own = request.lanes if request.is_exact else request.lanes[:1]
+        rngs = [generator(config.seed, Stream.ROLLOUTS, *key, index) for index in own]
+        actor = kept.actor if kept else self._new_actor(request)
+        seed_globals(hash((config.seed, *key, request.lanes.start)) % 2**32)
+        behaviour = Behaviour(config.model, config.spec, parameters)
+        rollout = actor.roll_out(behaviour, rngs, request.epsilon)
         self._turn += 1
-        self._kept[order.lanes] = _Kept(actor, order.number, self._turn)
+        self._kept[request.lanes] = _Kept(actor, request.number, self._turn)
         self.close(before=self._turn - _TURNS_KEPT * len(self._kept))
-        return Answer(rollout, actor.bookmarks() if order.is_exact else [], self._mismatch)
+        return RolloutResult(
+            rollout, actor.cursors() if request.is_exact else [], self._make_envs.mismatch
+        )
 
     def close(self, before: float = np.inf) -> None:
-        for lanes in [lanes for lanes, kept in self._kept.items() if kept.turn < before]:
-            self._kept.pop(lanes).actor.close()
+        """Close the actors that were last used before this turn."""
+        for envs in [envs for envs, kept in self._kept.items() if kept.turn < before]:
+            self._kept.pop(envs).actor.close()
 
-    def _new_actor(self, order: Order) -> Actor:
-        script = self._script
-        actor = Actor(self._new_envs(len(order.lanes)), script.model, script.spec, script.rules)
-        if order.trail:
-            actor.catch_up(*order.trail)
+    def _new_actor(self, request: RolloutRequest) -> Actor:
+        config = self._config
+        actor = Actor(self._make_envs(len(request.lanes)), config.model, config.spec, config.rules)
+        if request.trail:
+            actor.catch_up(*request.trail)
         return actor
 
-    def _new_envs(self, count: int) -> Envs:
-        make, model, _, rules, *_ = script = self._script
-        if not self._is_checked:
-            try:
-                self._task = tuned_task(make, model.architecture, rules)
-            except Mismatch as mismatch:
-                self._mismatch = str(mismatch)
-            self._is_checked = True
-        space = model.architecture.observations
-        seen = np.zeros((count, space.size), np.uint8 if script.pixels else np.float32)
-        if self._task:
-            return MujocoEnvs(build(rules.environment, make), self._task, seen)
-        return GymnasiumEnvs(make, rules.environment, space, seen)
+
+_host: ActorHost
 
 
-_stage: _Stage
-
-
-def prepare(script: Script) -> None:
-    global _stage
-    _stage = _Stage(script)
-    atexit.register(_stage.close)
-    if script.model.architecture.network:
+def prepare(config: ActorConfig) -> None:
+    """Make this worker ready to host actors."""
+    global _host
+    _host = ActorHost(config)
+    atexit.register(_host.close)
+    if config.model.architecture.network:
         import jax
 
         # Each process would claim most of the learner's GPU.
         jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
 
 
-def perform(order: Order, parameters: Parameters) -> Answer | None:
-    """None if this worker needs the order's `trail`."""
-    return _stage.perform(order, parameters)
+def collect(request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
+    """Collect a rollout in this worker, or return None if the request must bring its `trail`."""
+    return _host.collect(request, parameters)
+
+
+Script = ActorConfig  # OLD
+Order = RolloutRequest  # OLD
+Answer = RolloutResult  # OLD
+Bookmark = EpisodeCursor  # OLD
+perform = collect  # OLD

@@ -1,20 +1,16 @@
-"""What is known of an episode once it is over, and the words for one that went wrong.
-
-What a worker is asked to play: a policy, and variations on it that are named by seeds.
-"""
+"""What a worker is asked to play, and what is known of an episode once it is over."""
 
 import math
 import traceback
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from roving.rl._envs.batch import BadEnvOutput
 from roving.rl._envs.environment import summarise
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable
-from roving.rl._policy.mlp import Network
-from roving.rl._policy.policy import AnyNetwork, Policy, load_into
-from roving.rl._policy.spaces import Composite, Observations, Vector
+from roving.rl._policy.mlp import FastMlp
+from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import Vector
 
 
 class Failure(NamedTuple):
@@ -34,22 +30,10 @@ class Episode(NamedTuple):
     worker: int = 0
 
 
-class BadAnswer(Exception):
-    """What the environment gave, as the rest of a sentence that begins "It gave"."""
-
-    @classmethod
-    def reward(cls, reward: Any) -> "BadAnswer":
-        return cls(f"a reward of {'NaN' if np.isnan(reward) else reward}")
-
-    @classmethod
-    def observation(cls) -> "BadAnswer":
-        return cls("an observation with NaN or infinity")
-
-
 def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
     where = f"at step {steps} of the episode with seed {seed}"
     lines = "".join(traceback.format_exception(error))
-    if isinstance(error, BadAnswer):
+    if isinstance(error, BadEnvOutput):
         failure = Failure(f"gave {error} {where}")
     elif _raised_here(error):
         failure = Failure(
@@ -61,23 +45,6 @@ def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
     else:
         failure = Failure(f"raised {summarise(error)} {where}", lines)
     return Episode(math.nan, steps, failure=failure)
-
-
-def first_observation(space: Observations, answer: Any) -> Any:
-    """Of what `reset` returned."""
-    # Gym's old reset gave the observation alone, and one of two numbers would unpack.
-    if not isinstance(answer, tuple | list) or len(answer) != 2 or np.isscalar(answer[1]):
-        raise BadAnswer(f"a {type(answer).__name__} from reset() in place of (observation, info)")
-    check_size(space, answer[0])
-    return answer[0]
-
-
-def check_size(space: Observations, observation: Any) -> None:
-    # NumPy would spread one number over a whole row. Checking every step would cost too much.
-    if not isinstance(space, Composite) and np.size(observation) != math.prod(space.shape):
-        raise BadAnswer(
-            f"an observation of shape {np.shape(observation)} in place of {space.shape}"
-        )
 
 
 def _raised_here(error: BaseException) -> bool:
@@ -98,17 +65,18 @@ class EpisodeSpec(NamedTuple):
 
 
 class Population(NamedTuple):
+    """A policy, and the noise that evolution makes variations of it with."""
+
     policy: Policy
-    spread: Vector | None = None
+    noise_scale: Vector | None = None
     """A factor on the noise for each parameter."""
     noise: NoiseTable | None = None
 
-    def load(self, network: AnyNetwork, trial: EpisodeSpec) -> None:
-        if not trial.distance:
-            return load_into(network, self.policy)
-        assert self.noise
-        assert isinstance(network, Network)
-        policy, direction = self.policy, self.noise.scaled(trial.direction, self.spread)
-        return network.load(
-            policy._parameters, policy._mean, policy._scale, direction, trial.distance
-        )
+    def load(self, mlp: FastMlp, spec: EpisodeSpec) -> None:
+        """Give `mlp` the variation that `spec` names."""
+        policy, direction = self.policy, None
+        if spec.distance:
+            assert self.noise
+            direction = self.noise.scaled(spec.direction, self.noise_scale)
+        normaliser = policy.observation_mean, policy.observation_scale
+        mlp.load(policy.parameters, *normaliser, direction, spec.distance)

@@ -18,7 +18,7 @@ from roving.rl._envs.fingerprint import compare
 from roving.rl._math.randomness import Stream, seeds
 from roving.rl._parsing import parse
 from roving.rl._policy.files import SPACES_PREFIX, SavedPolicy, load_saved
-from roving.rl._policy.policy import AnyArchitecture
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import plain_actions, plain_observations
 from roving.rl._settings import Batch
 
@@ -79,7 +79,7 @@ def evaluate(
     """
     count: int = parse("episodes", episodes, Batch)
     saved = load_saved(run)
-    rules, architecture = saved.rules, saved.policy._architecture
+    rules, architecture = saved.rules, saved.policy.architecture
     if rules.from_function and rules.environment.startswith(SPACES_PREFIX):
         raise UsageError(
             f"{run} learnt from clients with --spaces, so there is no environment to play it in. "
@@ -101,13 +101,16 @@ def evaluate(
                 f"{environment.name} is not the environment that {run} was trained on: "
                 f"{'; '.join(changes)}. Restore it, or add --anyway to play it as it is now."
             )
-    with threadpool_limits(1), closing(Evaluator(environment.make, architecture, rules)) as player:
-        player.load(saved.policy)
-        played = [player.play(seed, stochastic=stochastic) for seed in report_seeds(count)]
+    with (
+        threadpool_limits(1),
+        closing(Evaluator(environment.make, architecture, rules)) as evaluator,
+    ):
+        evaluator.load(saved.policy)
+        played = [evaluator.play(seed, stochastic=stochastic) for seed in report_seeds(count)]
     return saved, report(environment.name, played)
 
 
-def refuse_other_spaces(environment: Environment, trained: AnyArchitecture) -> None:
+def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:
     for kind, before, now in (
         (
             "observations",

@@ -3,48 +3,44 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from roving.rl._collect.episodes import (
-    BadAnswer,
-    Episode,
-    EpisodeSpec,
-    Population,
-    check_size,
-    failed_episode,
-    first_observation,
-)
+from roving.rl._collect.episodes import Episode, EpisodeSpec, Population, failed_episode
+from roving.rl._envs.batch import BadEnvOutput, check_size, first_observation
 from roving.rl._envs.environment import Env, build, without_bookkeeping
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy.files import Rules
-from roving.rl._policy.mlp import Network
-from roving.rl._policy.policy import AnyArchitecture, Policy, load_into, network_for
-from roving.rl._policy.spaces import Vector, output_std
+from roving.rl._policy.layers import Architecture
+from roving.rl._policy.mlp import Act, FastMlp
+from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
+from roving.rl._policy.spaces import Vector, decoder, encode, output_std, sampler
 
 # Observations are checked and summed up a block at a time, which is far cheaper than singly.
 BLOCK_STEPS = 256
 # Beyond this, the squares in a standard deviation would overflow.
 LARGEST_RETURN = 1e100
-_STOCHASTIC_ACTION_STD = 0.01
 
 
 class Evaluator:
-    """An environment and a network. `load` a policy, then `play`."""
+    """Plays whole episodes in one Gymnasium environment. `load` a policy, then `play`."""
 
-    def __init__(
-        self, make: Callable[[], Env], architecture: AnyArchitecture, rules: Rules
-    ) -> None:
-        self.network = network_for(architecture, slots=BLOCK_STEPS)
+    def __init__(self, make: Callable[[], Env], architecture: Architecture, rules: Rules) -> None:
         self.architecture = architecture
+        self.mlp = FastMlp(architecture, BLOCK_STEPS) if architecture.is_mlp else None
+        shape = BLOCK_STEPS, architecture.observations.size
+        self._observations = self.mlp.observations if self.mlp else np.zeros(shape, np.float32)
+        self._best_action = decoder(architecture.actions)
+        self._policy: Policy
         self._make = make
         self._rules = rules
         self._env: Env | None = None
         self._steps = 0
         self._learnt_std: Vector | None = None
         # NumPy would blame the network for an infinite observation, which is reported properly.
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module=Network.__module__)
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module=FastMlp.__module__)
 
     @property
     def env(self) -> Env:
@@ -54,18 +50,20 @@ class Evaluator:
         return self._env
 
     def load(self, policy: Policy) -> None:
-        load_into(self.network, policy)
-        self._learnt_std = policy._action_std
+        self._policy, self._learnt_std = policy, policy.action_std
+        if self.mlp:
+            self.mlp.load(policy.parameters, policy.observation_mean, policy.observation_scale)
 
     def limit(self, cutoff: int | None) -> int:
         return min(self._rules.episode_steps, cutoff or self._rules.episode_steps)
 
-    def play_all(self, population: Population, trials: Sequence[EpisodeSpec]) -> list[Episode]:
-        episodes = []
-        for trial in trials:
-            population.load(self.network, trial)
-            std = output_std(self.architecture.actions, trial.action_std)
-            episodes.append(self._attempt(trial, std))
+    def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        self._policy, episodes = population.policy, []
+        for spec in specs:
+            if self.mlp:  # Evolution varies no other kind of policy.
+                population.load(self.mlp, spec)
+            std = output_std(self.architecture.actions, spec.action_std)
+            episodes.append(self._attempt(spec, std))
         return episodes
 
     def play(
@@ -77,15 +75,15 @@ class Evaluator:
         cutoff: int | None = None,
     ) -> Episode:
         """One episode. The environment's exceptions and NaNs come back as its `failure`."""
-        std = _STOCHASTIC_ACTION_STD if stochastic else 0
+        std = DEFAULT_ACTION_STD if stochastic else 0
         return self._attempt(EpisodeSpec(seed, observe=observe, cutoff=cutoff, action_std=std), std)
 
-    def _attempt(self, trial: EpisodeSpec, std: float | Vector) -> Episode:
+    def _attempt(self, spec: EpisodeSpec, std: float | Vector) -> Episode:
         """`std` is that of the noise on the outputs, unless the policy has learnt its own."""
-        env, seed = self.env, trial.seed
+        env, seed = self.env, spec.seed
         seed_globals(seed)
         try:
-            episode = self._play(env, trial, std)
+            episode = self._play(env, spec, std)
         except (Exception, SystemExit) as error:
             episode = failed_episode(error, self._steps, seed)
         # After a failure, nothing in the environment can be trusted.
@@ -99,40 +97,57 @@ class Evaluator:
             with suppress(Exception):
                 env.close()
 
-    def _play(self, env: Env, trial: EpisodeSpec, std: float | Vector) -> Episode:
-        rng = generator(trial.seed, Stream.ACTIONS) if trial.action_std else None
-        std = std if self._learnt_std is None else self._learnt_std
-        act, seen = self.network.see_and_act(rng, std), self.network.seen
-        step, limit = without_bookkeeping(env).step, self.limit(trial.cutoff)
-        moments = Moments.empty(seen.shape[1]) if trial.observe else None
+    def _play(self, env: Env, spec: EpisodeSpec, std: float | Vector) -> Episode:
+        act, rows = self._acting(spec, std), self._observations
+        step, limit = without_bookkeeping(env).step, self.limit(spec.cutoff)
+        moments = Moments.empty(rows.shape[1]) if spec.observe else None
         total, signs, ended, self._steps = 0.0, 0, False, 0
-        observation = first_observation(self.architecture.observations, env.reset(seed=trial.seed))
+        observation = first_observation(self.architecture.observations, env.reset(seed=spec.seed))
         while not ended and self._steps < limit:
             filled = 0
             try:
-                for slot in range(min(BLOCK_STEPS, limit - self._steps)):
+                for row in range(min(BLOCK_STEPS, limit - self._steps)):
                     filled += 1
-                    observation, reward, terminated, truncated, _ = step(act(observation, slot))
+                    observation, reward, terminated, truncated, _ = step(act(observation, row))
                     gain = reward.item() if type(reward) is np.ndarray else float(reward)
                     total += gain
                     signs += (gain > 0) - (gain < 0)
                     if not abs(total) < LARGEST_RETURN:
-                        raise BadAnswer.reward(gain)
+                        raise BadEnvOutput.reward(gain)
                     if ended := terminated or truncated:
                         break
             finally:
                 # A bad observation comes before, and explains, anything raised above.
-                self._check_seen(filled)
+                self._check_observations(filled)
                 self._steps += filled
             if moments is not None:
-                moments = moments.merge(Moments.of(seen[:filled]))
+                moments = moments.merge(Moments.of(rows[:filled]))
         check_size(self.architecture.observations, observation)
-        self.network.see(observation)
-        self._check_seen(1)
+        encode(self.architecture.observations, observation, rows[0])
+        self._check_observations(1)
         return Episode(total, self._steps, not ended, moments, signs=signs)
 
-    def _check_seen(self, count: int) -> None:
-        finite = np.isfinite(self.network.seen[:count])
+    def _acting(self, spec: EpisodeSpec, std: float | Vector) -> Act:
+        """The function that chooses the actions of one episode."""
+        architecture, to_action = self.architecture, self._best_action
+        if spec.action_std:
+            std = std if self._learnt_std is None else self._learnt_std
+            to_action = sampler(architecture.actions, generator(spec.seed, Stream.ACTIONS), std)
+        if self.mlp:
+            return self.mlp.acting(to_action)
+        state = np.zeros((1, architecture.state_size), np.float32)
+
+        @np.errstate(all="ignore")  # A bad observation is reported as the environment's.
+        def act(observation: Any, row: int) -> Any:
+            nonlocal state
+            encode(architecture.observations, observation, self._observations[row])
+            outputs, state = self._policy.forward(self._observations[row : row + 1], state)
+            return to_action(outputs[0])
+
+        return act
+
+    def _check_observations(self, count: int) -> None:
+        finite = np.isfinite(self._observations[:count])
         if not finite.all():
             self._steps += int(finite.all(axis=1).argmin())
-            raise BadAnswer.observation()
+            raise BadEnvOutput.observation()

@@ -1,7 +1,7 @@
 """Episodes on many workers. Tasks carry seeds; answers carry scalars and statistics.
 
 The policy and the noise table are shared values: each crosses to a job once, and lies once in its
-memory. An episode depends on nothing but its trial, so any worker may play it, and more than once.
+memory. An episode depends on nothing but its spec, so any worker may play it, and more than once.
 """
 
 import atexit
@@ -16,14 +16,19 @@ from msgspec.structs import replace
 
 from roving.rl._collect.episodes import Episode, EpisodeSpec, Population
 from roving.rl._collect.evaluator import Evaluator
-from roving.rl._collect.mujoco_evaluator import Mismatch, MujocoEvaluator, report_mismatch, tune
+from roving.rl._collect.mujoco_evaluator import (
+    Mismatch,
+    MujocoEvaluator,
+    fast_evaluator,
+    report_mismatch,
+)
 from roving.rl._collect.survey import Repeats, Survey, repeats, survey
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import Env, Environment
 from roving.rl._math.randomness import NoiseTable
 from roving.rl._policy.files import Rules
-from roving.rl._policy.mlp import Architecture
-from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.layers import Architecture
+from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Vector
 
 notices = logging.getLogger("roving.rl")
@@ -31,18 +36,20 @@ notices = logging.getLogger("roving.rl")
 # The most episodes that a straggler or a lost worker can take with it.
 _LARGEST_BATCH = 64
 
-Centre = tuple[Policy, Vector | None]
+# A policy's parameters, mean and scale, and the scale of the noise. They are shared as plain
+# arrays, since an unpickled `Policy` would have a copy of its parameters in each worker.
+_Numbers = tuple[Vector, Vector, Vector, Vector | None]
 
 
 class Setup(NamedTuple):
     make: Callable[[], Env]
-    architecture: AnyArchitecture
+    architecture: Architecture
 
 
 class Findings(NamedTuple):
     repeats: Repeats
     mismatch: str | None
-    even_wave: int
+    even_batch: int
 
 
 def start_workers(
@@ -58,7 +65,7 @@ def start_workers(
 
 
 class EvaluatorPool:
-    """The driver's side. Each worker has a player."""
+    """The driver's side. Each worker has an evaluator."""
 
     def __init__(
         self, workers: Workers, rules: Rules, noise: NoiseTable | None, *, tuned: bool
@@ -66,15 +73,15 @@ class EvaluatorPool:
         self._workers = workers
         self.rules = rules
         self._tuned = tuned
-        self._even_wave = 0
+        self._even_batch = 0
         self._noise = noise and workers.share(noise)
-        self._centre: Centre | None = None
-        self._shared: Centre
+        self._source: tuple[Policy, Vector | None] | None = None
+        self._shared: _Numbers
 
     def probe(self) -> None:
         """Try the environment in a worker, and settle how its episodes are to be played."""
         (found,) = self._workers.map(_probe, [(self.rules, self._tuned)])
-        name, self._even_wave = self.rules.environment, found.even_wave
+        name, self._even_batch = self.rules.environment, found.even_batch
         if found.mismatch:
             self._tuned = False
             report_mismatch(name, found.mismatch)
@@ -96,18 +103,19 @@ class EvaluatorPool:
     def play(
         self,
         policy: Policy,
-        trials: Sequence[EpisodeSpec],
+        specs: Sequence[EpisodeSpec],
         spread: Vector | None = None,
         timeout: float | None = None,
     ) -> list[Episode]:
-        """An episode for each trial, in the same order."""
-        if not (self._centre and self._centre[0] is policy and self._centre[1] is spread):
-            self._centre = policy, spread
-            self._shared = self._workers.share(self._centre)
+        """An episode for each spec, in the same order."""
+        if not (self._source and self._source[0] is policy and self._source[1] is spread):
+            self._source = policy, spread
+            normaliser = policy.observation_mean, policy.observation_scale
+            self._shared = self._workers.share((policy.parameters, *normaliser, spread))
         play = partial(_play, self._shared, self._noise, self.rules, self._tuned)
-        evenly = len(trials) <= self._workers.count * self._even_wave
+        evenly = len(specs) <= self._workers.count * self._even_batch
         return self._workers.map(
-            play, trials, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
+            play, specs, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
         )
 
 
@@ -116,26 +124,26 @@ class _Worker:
         self.setup = setup
         self.token = secrets.randbits(62)
         self.mismatch: str | None = None
-        self._player: Evaluator | MujocoEvaluator | None = None
-        self._terms: tuple[Rules, bool] | None = None
+        self._evaluator: Evaluator | MujocoEvaluator | None = None
+        self._key: tuple[Rules, bool] | None = None
         atexit.register(self._close)
 
-    def player(self, rules: Rules, tuned: bool) -> Evaluator | MujocoEvaluator:
-        """Each worker checks the tuned path for itself, since hosts may differ."""
-        if self._player is None or self._terms != (rules, tuned):
+    def evaluator(self, rules: Rules, tuned: bool) -> Evaluator | MujocoEvaluator:
+        """Each worker checks the fast path for itself, since hosts may differ."""
+        if self._evaluator is None or self._key != (rules, tuned):
             self._close()
-            self._player = general = Evaluator(self.setup.make, self.setup.architecture, rules)
+            self._evaluator = general = Evaluator(self.setup.make, self.setup.architecture, rules)
             try:
                 if tuned and not rules.rebuild_env:
-                    self._player = tune(general) or general
+                    self._evaluator = fast_evaluator(general) or general
             except Mismatch as mismatch:
                 self.mismatch = str(mismatch)
-            self._terms = rules, tuned
-        return self._player
+            self._key = rules, tuned
+        return self._evaluator
 
     def _close(self) -> None:
-        if self._player:
-            self._player.close()
+        if self._evaluator:
+            self._evaluator.close()
 
 
 _worker: _Worker
@@ -149,13 +157,16 @@ def _prepare(setup: Setup, further: Callable[[], None] | None) -> None:
 
 
 def _play(
-    centre: Centre,
+    numbers: _Numbers,
     noise: NoiseTable | None,
     rules: Rules,
     tuned: bool,
-    trials: list[EpisodeSpec],
+    specs: list[EpisodeSpec],
 ) -> list[Episode]:
-    episodes = _worker.player(rules, tuned).play_all(Population(*centre, noise), trials)
+    parameters, mean, scale, noise_scale = numbers
+    policy = Policy(_worker.setup.architecture, parameters, mean, scale)
+    population = Population(policy, noise_scale, noise)
+    episodes = _worker.evaluator(rules, tuned).play_all(population, specs)
     return [episode._replace(worker=_worker.token) for episode in episodes]
 
 
@@ -167,8 +178,7 @@ def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:
 def _probe(batch: list[tuple[Rules, bool]]) -> list[Findings]:
     ((rules, tuned),) = batch
     make, architecture = _worker.setup
-    assert isinstance(architecture, Architecture)
     found = repeats(make, architecture, rules)
-    player = _worker.player(rules, tuned and found is Repeats.ALWAYS)
-    even_wave = player.even_wave if isinstance(player, MujocoEvaluator) else 0
-    return [Findings(found, _worker.mismatch, even_wave)]
+    evaluator = _worker.evaluator(rules, tuned and found is Repeats.ALWAYS)
+    even_batch = evaluator.even_batch if isinstance(evaluator, MujocoEvaluator) else 0
+    return [Findings(found, _worker.mismatch, even_batch)]

@@ -1,18 +1,15 @@
-"""The tuned path: episodes of a MuJoCo task played side by side, straight through MuJoCo.
+"""Whole episodes on the MuJoCo fast path, and the check that decides whether to take that path.
 
-It gives the very bits that `Player` gives through Gymnasium. `tune` checks that against the
-installed versions, and an episode that goes wrong is handed to `Player`, which can say why.
-
-The forward pass of several policies at once, one for each lane of the tuned path.
-
-A stacked product makes the same BLAS call for each lane as a lone `Network` makes, so a lane's
-actions do not depend on which others are beside it.
+The fast path gives the very bits that Gymnasium gives. `fast_evaluator` checks that against the
+installed versions, for evolution and for actors alike. An episode that goes wrong is played again
+by `Evaluator`, which can say why. Users turn the fast path off with `tuned=False`.
 """
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from importlib import metadata
 
 import numpy as np
@@ -20,82 +17,27 @@ import numpy as np
 from roving.rl._collect.episodes import Episode, EpisodeSpec, Population
 from roving.rl._collect.evaluator import BLOCK_STEPS, LARGEST_RETURN, Evaluator
 from roving.rl._collect.survey import fingerprint, random_policy
-from roving.rl._envs.environment import summarise, without_bookkeeping
-from roving.rl._envs.mujoco import Simulations, Task, task_of
+from roving.rl._envs.batch import BatchEnv, GymnasiumBatchEnv
+from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._envs.mujoco import MujocoBatchEnv, Simulations, Task, task_of
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.mlp import Architecture, Network, aligned
+from roving.rl._policy.files import Rules
+from roving.rl._policy.layers import Architecture
+from roving.rl._policy.mlp import StackedMlps
 from roving.rl._policy.spaces import (
     BinnedActions,
     BoxActions,
-    Vector,
     bin_chooser,
     decoder,
     is_plain_box,
     output_std,
 )
 
-
-class Networks:
-    """Their policies must share the normaliser of `like`, and differ only in parameters."""
-
-    def __init__(self, like: Network, lanes: int) -> None:
-        self._like = like
-        size = like.seen.shape[1]
-        self._rows = aligned(lanes, size + 1)
-        self._rows[:, size] = 1
-        self.seen = self._rows[:, :size]
-        self._normalised = aligned(lanes, size)
-        self._weights = [
-            aligned(lanes, stage.weight.size).reshape(lanes, *stage.weight.shape)
-            for stage in like.stages
-        ]
-        self._biases = [aligned(lanes, len(stage.weight)) for stage in like.stages]
-        self._outputs = [aligned(lanes, len(stage.weight)) for stage in like.stages]
-        self.is_folded = like.is_folded
-
-    def take(self, lane: int) -> None:
-        """Give `lane` the policy that `like` now has."""
-        for stage, weights, biases in zip(
-            self._like.stages, self._weights, self._biases, strict=True
-        ):
-            weights[lane] = stage.weight
-            if stage.bias is not None:
-                biases[lane] = stage.bias
-
-    def forward(self, lanes: int | slice) -> Callable[[], Vector]:
-        """A function that gives the outputs for `seen[lanes]`."""
-        seen, normalised = self.seen[lanes], self._normalised[lanes]
-        normalise = None if self.is_folded else self._like.normalise
-        x = self._rows[lanes] if self.is_folded else normalised
-        stages = []
-        for index, (_, bias, activate, _) in enumerate(self._like.stages):
-            output = self._outputs[index][lanes]
-            weights = self._weights[index][lanes]
-            product = partial(np.matmul, weights, x[..., None], output[..., None])
-            if isinstance(lanes, int):
-                product = partial(weights.dot, x, output)
-            biases = None if bias is None else self._biases[index][lanes]
-            stages.append((product, biases, activate, x := output))
-
-        def run() -> Vector:
-            if normalise:
-                normalise(seen, normalised)
-            for product, biases, activate, output in stages:
-                product()
-                if biases is not None:
-                    np.add(output, biases, output)
-                if activate is not None:
-                    activate(output, output)
-            return x
-
-        return run
-
-
 notices = logging.getLogger("roving.rl")
 
-_MOST_LANES = 16
-# Lanes save on calls, but each has its own parameters, and those should stay in the CPU's cache.
+_WIDEST_BATCH = 16
+# A wider batch saves calls, but each episode has its own parameters, which should stay cached.
 _CACHED_PARAMETERS = 1 << 18
 # Only `env_args` can make returns this large. Through Gymnasium, a learner checks each reward.
 _OUTLANDISH_RETURN = 1e9
@@ -103,14 +45,14 @@ _CHECK = [EpisodeSpec(seed, observe=True, cutoff=100) for seed in range(2)]
 
 
 class Mismatch(Exception):
-    """Why the tuned path cannot be used, as the rest of a sentence that begins with its name."""
+    """Why the fast path cannot be used, as the rest of a sentence that begins with its name."""
 
 
 @dataclass(slots=True)
-class _Tally:
+class _Progress:
     """An episode so far."""
 
-    trial: EpisodeSpec
+    spec: EpisodeSpec
     limit: int
     rng: np.random.Generator | None
     moments: Moments
@@ -121,16 +63,19 @@ class _Tally:
     is_sound: bool = True
 
     def episode(self) -> Episode | None:
-        seen = self.moments if self.trial.observe else None
-        episode = Episode(self.reward, self.steps, not self.fell, seen, signs=self.signs)
+        moments = self.moments if self.spec.observe else None
+        episode = Episode(self.reward, self.steps, not self.fell, moments, signs=self.signs)
         return episode if self.is_sound else None
 
 
-def tune(general: Evaluator) -> "MujocoEvaluator | None":
-    """None if the environment is not one of the tuned tasks as Gymnasium made it."""
+def fast_evaluator(general: Evaluator) -> "MujocoEvaluator | None":
+    """An evaluator on the fast path, or None if that does not cover the environment and policy.
+
+    Raises `Mismatch` if it should cover them, and does not give Gymnasium's numbers.
+    """
     env = without_bookkeeping(general.env)
     describe = task_of(env)
-    if describe is None or env.render_mode or not isinstance(general.architecture, Architecture):
+    if describe is None or env.render_mode or not general.mlp:
         return None
     if not is_plain_box(general.architecture.observations):
         return None
@@ -139,18 +84,61 @@ def tune(general: Evaluator) -> "MujocoEvaluator | None":
     if any(episode.failure or abs(episode.reward) > _OUTLANDISH_RETURN for episode in expected):
         return None
     try:
-        tuned = MujocoEvaluator(general, describe(env))
-        found = tuned.play_wave(population, _CHECK)
+        fast = MujocoEvaluator(general, describe(env))
+        found = fast.play_batch(population, _CHECK)
     except Exception as error:
         raise Mismatch(f"raised {summarise(error)} with {_versions()}") from error
     if [each and fingerprint(each) for each in found] != [fingerprint(each) for each in expected]:
         raise Mismatch(f"does not give the same numbers as {_versions()}")
-    return tuned
+    return fast
+
+
+class BatchEnvFactory:
+    """Makes an actor's `BatchEnv`: on the fast path where that is allowed and passes its check."""
+
+    def __init__(
+        self,
+        make: Callable[[], Env],
+        architecture: Architecture,
+        rules: Rules,
+        *,
+        pixels: bool,
+        tuned: bool,
+    ) -> None:
+        self._make, self._architecture, self._rules = make, architecture, rules
+        self._dtype = np.uint8 if pixels else np.float32
+        self._may_be_fast = tuned
+        self.mismatch: str | None = None
+
+    def __call__(self, count: int) -> BatchEnv:
+        name, space = self._rules.environment, self._architecture.observations
+        observations = np.zeros((count, space.size), self._dtype)
+        if self._may_be_fast and self._task:
+            return MujocoBatchEnv(build(name, self._make), self._task, observations)
+        return GymnasiumBatchEnv(self._make, name, space, observations)
+
+    @cached_property
+    def _task(self) -> Task | None:
+        linear = Architecture(
+            observations=self._architecture.observations,
+            actions=self._architecture.actions,
+            hidden=(),
+            activation="tanh",
+            bias=False,
+            observation_clip=None,
+        )
+        with closing(Evaluator(self._make, linear, self._rules)) as general:
+            try:
+                fast = fast_evaluator(general)
+            except Mismatch as mismatch:
+                self.mismatch = str(mismatch)
+                return None
+        return fast.task if fast else None
 
 
 def report_mismatch(environment: str, mismatch: str) -> None:
     notices.warning(
-        "The tuned path for %s %s, so Gymnasium steps it. Only speed is lost.",
+        "The MuJoCo fast path for %s %s, so Gymnasium steps it. Only speed is lost.",
         environment,
         mismatch,
     )
@@ -162,107 +150,110 @@ def _versions() -> str:
 
 class MujocoEvaluator:
     def __init__(self, general: Evaluator, task: Task) -> None:
-        assert isinstance(general.network, Network)
-        self._general, self._network, self.task = general, general.network, task
+        assert general.mlp
+        self._general, self._mlp, self.task = general, general.mlp, task
         architecture = general.architecture
-        self.lanes = max(2, min(_CACHED_PARAMETERS // architecture.parameter_count, _MOST_LANES))
+        self.width = max(2, min(_CACHED_PARAMETERS // architecture.parameter_count, _WIDEST_BATCH))
         env = without_bookkeeping(general.env)
-        self._simulations = Simulations(env, task, self.lanes, BLOCK_STEPS)
-        self._networks = Networks(self._network, self.lanes)
+        self._simulations = Simulations(env, task, self.width, BLOCK_STEPS)
+        self._mlps = StackedMlps(self._mlp, self.width)
         actions, self._choose_bins = architecture.actions, None
         if isinstance(actions, BinnedActions):
             self._choose_bins, actions = bin_chooser(actions), actions.box
         assert isinstance(actions, BoxActions)
         self._to_actions = decoder(actions)
-        self._noise = np.zeros((BLOCK_STEPS, self.lanes, actions.size))
+        self._noise = np.zeros((BLOCK_STEPS, self.width, actions.size))
 
     @property
-    def even_wave(self) -> int:
-        """How many episodes are best given at once. Those that vary in length need small batches,
-        or one worker would be left with the long ones."""
-        return 0 if self._simulations.may_fall else self.lanes
+    def even_batch(self) -> int:
+        """How many episodes are best given to a worker at once, or 0 if they vary in length.
 
-    def play_all(self, population: Population, trials: Sequence[EpisodeSpec]) -> list[Episode]:
+        Those need small batches, or one worker would be left with the long ones.
+        """
+        return 0 if self._simulations.may_fall else self.width
+
+    def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         episodes = []
-        for start in range(0, len(trials), self.lanes):
-            wave = trials[start : start + self.lanes]
+        for start in range(0, len(specs), self.width):
+            batch = specs[start : start + self.width]
             try:
-                found = self.play_wave(population, wave)
+                found = self.play_batch(population, batch)
             except self._simulations.FatalError:
-                found = [None] * len(wave)
-            for trial, episode in zip(wave, found, strict=True):
-                episodes.append(episode or self._general.play_all(population, [trial])[0])
+                found = [None] * len(batch)
+            for spec, episode in zip(batch, found, strict=True):
+                episodes.append(episode or self._general.play_all(population, [spec])[0])
         return episodes
 
     def close(self) -> None:
         self._general.close()
 
     @np.errstate(all="ignore")
-    def play_wave(
-        self, population: Population, trials: Sequence[EpisodeSpec]
+    def play_batch(
+        self, population: Population, specs: Sequence[EpisodeSpec]
     ) -> list[Episode | None]:
-        """A lane for each trial. An episode is None if it met a number that is not finite."""
-        tallies = [self._begin(lane, population, trial) for lane, trial in enumerate(trials)]
-        running = list(range(len(trials)))
+        """Play up to `width` episodes at once. One that met NaN or infinity is None."""
+        episodes = [self._begin(index, population, spec) for index, spec in enumerate(specs)]
+        running = list(range(len(specs)))
         while running:
-            running = self._play_block(tallies, running)
-        return [tally.episode() for tally in tallies]
+            running = self._play_block(episodes, running)
+        return [progress.episode() for progress in episodes]
 
-    def _begin(self, lane: int, population: Population, trial: EpisodeSpec) -> _Tally:
-        network = self._network
-        population.load(network, trial)
-        if network.is_folded != self._networks.is_folded:
-            self._networks = Networks(network, self.lanes)
-        self._networks.take(lane)
-        self._simulations.reset(lane, trial.seed)
-        rng = generator(trial.seed, Stream.ACTIONS) if trial.action_std else None
-        moments = Moments.empty(network.seen.shape[1])
-        return _Tally(trial, self._general.limit(trial.cutoff), rng, moments)
+    def _begin(self, index: int, population: Population, spec: EpisodeSpec) -> _Progress:
+        population.load(self._mlp, spec)
+        if self._mlp.is_folded != self._mlps.is_folded:
+            self._mlps = StackedMlps(self._mlp, self.width)
+        self._mlps.copy_to(index)
+        self._simulations.reset(index, spec.seed)
+        rng = generator(spec.seed, Stream.ACTIONS) if spec.action_std else None
+        moments = Moments.empty(self._mlp.observations.shape[1])
+        return _Progress(spec, self._general.limit(spec.cutoff), rng, moments)
 
-    def _play_block(self, tallies: list[_Tally], running: list[int]) -> list[int]:
-        """Returns the lanes whose episodes go on."""
-        noisy = self._draw_noise(tallies, running)
+    def _play_block(self, episodes: list[_Progress], running: list[int]) -> list[int]:
+        """Play up to `BLOCK_STEPS` steps, and return the indices of the episodes that go on."""
+        noisy = self._draw_noise(episodes, running)
         step, done = self._simulations.step, 0
         self._simulations.rewind()
         while running and done < BLOCK_STEPS:
-            act = self._actor(running, noisy)
-            pause = min(BLOCK_STEPS, *(tallies[i].limit - tallies[i].steps for i in running))
+            act = self._acting(running, noisy)
+            pause = min(BLOCK_STEPS, *(episodes[i].limit - episodes[i].steps for i in running))
             fallen: list[int] = []
             while done < pause and not fallen:
                 act(done)
                 fallen = step(running)
                 done += 1
             going_on = []
-            for lane in running:
-                tally = tallies[lane]
-                tally.fell = lane in fallen
-                is_over = tally.fell or tally.steps + done == tally.limit
+            for index in running:
+                progress = episodes[index]
+                progress.fell = index in fallen
+                is_over = progress.fell or progress.steps + done == progress.limit
                 if is_over or done == BLOCK_STEPS:
-                    self._count(lane, tally)
-                if not is_over and tally.is_sound:
-                    going_on.append(lane)
+                    self._count(index, progress)
+                if not is_over and progress.is_sound:
+                    going_on.append(index)
             running = going_on
         return running
 
-    def _draw_noise(self, tallies: list[_Tally], running: list[int]) -> bool:
-        if noisy := any(tallies[lane].rng for lane in running):
-            for lane in running:
-                rng, trial = tallies[lane].rng, tallies[lane].trial
-                std = output_std(self._general.architecture.actions, trial.action_std)
-                self._noise[:, lane] = rng.normal(0, std, self._noise[:, lane].shape) if rng else 0
+    def _draw_noise(self, episodes: list[_Progress], running: list[int]) -> bool:
+        if noisy := any(episodes[index].rng for index in running):
+            for index in running:
+                rng, spec = episodes[index].rng, episodes[index].spec
+                std = output_std(self._general.architecture.actions, spec.action_std)
+                self._noise[:, index] = (
+                    rng.normal(0, std, self._noise[:, index].shape) if rng else 0
+                )
         return noisy
 
-    def _actor(self, running: list[int], noisy: bool) -> Callable[[int], None]:
-        # Finished lanes between running ones act too, which is cheaper than closing the gaps.
-        # A lone lane gets flat arrays, on which NumPy's calls cost half as much.
-        lanes = slice(running[0], running[-1] + 1) if len(running) > 1 else running[0]
-        observe, raw = self._simulations.observe, self._simulations.raw_observations[lanes]
-        seen, forward = self._networks.seen[lanes], self._networks.forward(lanes)
-        actions, noise = self._simulations.actions[lanes], self._noise[:, lanes]
+    def _acting(self, running: list[int], noisy: bool) -> Callable[[int], None]:
+        # Finished episodes between running ones act too, which is cheaper than closing the gaps.
+        # A lone one gets flat arrays, on which NumPy's calls cost half as much.
+        which = slice(running[0], running[-1] + 1) if len(running) > 1 else running[0]
+        observe, raw = self._simulations.observe, self._simulations.raw_observations[which]
+        rows, forward = self._mlps.observations[which], self._mlps.forward(which)
+        actions, noise = self._simulations.actions[which], self._noise[:, which]
         choose_bins, to_actions = self._choose_bins, self._to_actions
 
         def act(step: int) -> None:
-            observe(raw, seen)
+            observe(raw, rows)
             outputs = choose_bins(forward()) if choose_bins else forward()
             if noisy:
                 np.add(outputs, noise[step], outputs)
@@ -270,16 +261,16 @@ class MujocoEvaluator:
 
         return act
 
-    def _count(self, lane: int, tally: _Tally) -> None:
-        observations, rewards = self._simulations.trajectory(lane)
+    def _count(self, index: int, progress: _Progress) -> None:
+        observations, rewards = self._simulations.trajectory(index)
         # One after another, as a loop over steps adds them.
-        totals = np.add.accumulate(np.concatenate(([tally.reward], rewards)))
-        tally.is_sound = bool(
+        totals = np.add.accumulate(np.concatenate(([progress.reward], rewards)))
+        progress.is_sound = bool(
             np.isfinite(observations).all() and abs(totals).max() < LARGEST_RETURN
         )
-        if tally.is_sound:
-            tally.reward = float(totals[-1])
-            tally.signs += int(np.sign(rewards).sum())
-            tally.steps += len(rewards)
-            if tally.trial.observe:
-                tally.moments = tally.moments.merge(Moments.of(observations[:-1]))
+        if progress.is_sound:
+            progress.reward = float(totals[-1])
+            progress.signs += int(np.sign(rewards).sum())
+            progress.steps += len(rewards)
+            if progress.spec.observe:
+                progress.moments = progress.moments.merge(Moments.of(observations[:-1]))

@@ -26,7 +26,7 @@ from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, check
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy.files import Rules
-from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
     BoxObservations,
@@ -216,14 +216,14 @@ class Repeats(Enum):
 
 def repeats(make: Callable[[], Env], architecture: Architecture, rules: Rules) -> Repeats:
     """Play one seed in a new environment, in a used one, and in another new one."""
-    with closing(Evaluator(make, architecture, rules)) as player:
-        player.load(random_policy(architecture))
+    with closing(Evaluator(make, architecture, rules)) as evaluator:
+        evaluator.load(random_policy(architecture))
 
         def play(seed: int) -> object:
-            return fingerprint(player.play(seed, observe=True, cutoff=_STEPS))
+            return fingerprint(evaluator.play(seed, observe=True, cutoff=_STEPS))
 
         new, _, used = play(0), play(1), play(0)
-        player.close()
+        evaluator.close()
         if play(0) != new:
             return Repeats.NEVER
         return Repeats.ALWAYS if used == new else Repeats.WHEN_REBUILT

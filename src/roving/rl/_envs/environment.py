@@ -207,8 +207,10 @@ class Environment:
 
     def as_in(self, policy: Policy) -> "Environment":
         """With observations and actions scaled as `policy` has them, so that it acts as it did."""
-        trained = policy._architecture
-        is_divided = not policy._mean.any() and np.allclose(policy._scale, 1 / 255)
+        trained = policy.architecture
+        is_divided = not policy.observation_mean.any() and np.allclose(
+            policy.observation_scale, 1 / 255
+        )
         return replace(
             self,
             observations=shifted(self.observations, origin_of(trained.observations)),

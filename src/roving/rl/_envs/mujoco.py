@@ -1,29 +1,31 @@
-"""Gymnasium's v5 locomotion tasks, restated over arrays of MuJoCo's own fields.
+"""The MuJoCo fast path: Gymnasium's v5 locomotion tasks, stepped with no Gymnasium in between.
 
-Every constant is read from the environment, so its arguments are honoured. The arithmetic keeps
-Gymnasium's order and precision, since the results must agree to the last bit.
+The first half restates each task over arrays of MuJoCo's own fields. Every constant is read from
+the environment, so its arguments are honoured. The arithmetic keeps Gymnasium's order and
+precision, since the results must agree to the last bit.
 
-Many simulations of one MuJoCo task, stepped side by side with no Gymnasium in between.
-
-Each has a *lane*: an `MjData`, and a row of `_rows` that mirrors the fields which matter. A step
-costs a lane only a few memory copies besides the physics. Rows are logged, so that rewards can be
-computed afterwards for hundreds of steps at once.
+The second half steps many simulations of a task side by side. Each has an `MjData`, and a row that
+mirrors the fields which matter, so a step costs only a few memory copies besides the physics. Rows
+are logged, and rewards are computed afterwards for hundreds of steps at once.
 """
 
 import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from roving.rl._envs.batch import BatchEnv, Ending, reset_each
+from roving.rl._envs.environment import Env, without_bookkeeping
 from roving.rl._policy.spaces import Vector
 
 Array = NDArray[Any]
 Numbers = Any  # A memory view of floats.
 
+_LOGGED_STEPS = 256
 _UNBOUNDED = (-math.inf, math.inf)
 _PLANAR_SPEED_RANGE = (-10.0, 10.0)
 
@@ -36,7 +38,7 @@ class Field(NamedTuple):
     clip: tuple[float, float] = _UNBOUNDED
 
 
-class Steps(NamedTuple):
+class RewardInputs(NamedTuple):
     """Consecutive steps of one episode, a row each."""
 
     fields: Mapping[str, Array]
@@ -49,7 +51,7 @@ class Task(NamedTuple):
     observed: list[Field]
     rewarded: list[str]
     """The fields that `rewards` reads."""
-    rewards: Callable[[Steps], Array]
+    rewards: Callable[[RewardInputs], Array]
     is_healthy: Callable[[Numbers, Numbers], bool] | None = None
     """Of `qpos` and `qvel`."""
     needs_contact_forces: bool = False
@@ -69,7 +71,7 @@ def _swimmer(env: Any) -> Task:
 
 
 def _never_falling(env: Any, coordinates: int) -> Task:
-    def rewards(steps: Steps) -> Any:
+    def rewards(steps: RewardInputs) -> Any:
         return _forward(env, steps.fields["qpos"][:, 0]) - _effort(env, steps.actions)
 
     return Task([_position(env, coordinates), Field("qvel")], ["qpos"], rewards)
@@ -81,7 +83,7 @@ def _walker(env: Any) -> Task:
     def is_healthy(qpos: Numbers, qvel: Numbers) -> bool:
         return bool(min_z < qpos[1] < max_z and min_angle < qpos[2] < max_angle)
 
-    def rewards(steps: Steps) -> Any:
+    def rewards(steps: RewardInputs) -> Any:
         gains = _forward(env, steps.fields["qpos"][:, 0]) + steps.healthy * env._healthy_reward
         return gains - _effort(env, steps.actions)
 
@@ -107,7 +109,7 @@ def _ant(env: Any) -> Task:
     (min_z, max_z), force_range = env._healthy_z_range, tuple(env._contact_force_range)
     torso = env.data.body(env._main_body).id
 
-    def rewards(steps: Steps) -> Any:
+    def rewards(steps: RewardInputs) -> Any:
         x = steps.fields["xpos"][:, 3 * torso]
         forces = np.clip(steps.fields["cfrc_ext"][1:], *force_range)
         costs = _effort(env, steps.actions) + env._contact_cost_weight * _squares(forces)
@@ -128,7 +130,7 @@ def _ant(env: Any) -> Task:
 def _humanoid(env: Any) -> Task:
     (min_z, max_z), masses = env._healthy_z_range, env.model.body_mass
 
-    def rewards(steps: Steps) -> Any:
+    def rewards(steps: RewardInputs) -> Any:
         bodies = np.ascontiguousarray(steps.fields["xipos"]).reshape(-1, len(masses), 3)
         x = np.einsum("b,tbj->tj", masses, bodies)[:, 0] / masses.sum()
         impact = env._contact_cost_weight * _squares(steps.fields["cfrc_ext"][1:])
@@ -179,7 +181,7 @@ _TASKS = {
 }
 
 
-class _Lane(NamedTuple):
+class _Simulation(NamedTuple):
     data: Any
     # Memory views, whose copies and items cost a fraction of NumPy's.
     ctrl: Any
@@ -191,9 +193,12 @@ class _Lane(NamedTuple):
 
 
 class Simulations:
-    """`reset` some lanes. After each `rewind`, set `actions` and `step` up to `block` times."""
+    """Simulations of one task, side by side.
 
-    def __init__(self, env: Any, task: Task, lanes: int, block: int) -> None:
+    `reset` some of them. Then, after each `rewind`, set `actions` and `step` up to `block` times.
+    """
+
+    def __init__(self, env: Any, task: Task, count: int, block: int) -> None:
         self._mujoco = importlib.import_module("mujoco")
         self.FatalError: type[Exception] = self._mujoco.FatalError
         self._env, self._task = env, task
@@ -213,34 +218,34 @@ class Simulations:
             bounds = np.array([field.clip for field in task.observed], np.float32)
             self._clip = tuple(np.repeat(bounds, sizes[:observed], axis=0).T.copy())
 
-        self._rows = np.zeros((lanes, self._action.stop + 1))
+        self._rows = np.zeros((count, self._action.stop + 1))
         self._log = np.zeros((block + 1, *self._rows.shape))
         self._logged = 0
-        self._since = [0] * lanes
+        self._since = [0] * count
         self.actions = self._rows[:, self._action]
         self.raw_observations = self._rows[:, self._observation]
-        self._lanes = [self._new_lane(row, fields, places) for row in self._rows]
+        self._simulations = [self._new_simulation(row, fields, places) for row in self._rows]
 
-    def _new_lane(self, row: Array, fields: list[Field], places: list[slice]) -> _Lane:
+    def _new_simulation(self, row: Array, fields: list[Field], places: list[slice]) -> _Simulation:
         data = self._mujoco.MjData(self._env.model)
         copies = [
             (row[place].data, _numbers(data, field).data)
             for field, place in zip(fields, places, strict=True)
         ]
         views = data.ctrl.data, row[self._action].data, copies, data.qpos.data, data.qvel.data
-        return _Lane(data, *views, row.data)
+        return _Simulation(data, *views, row.data)
 
-    def reset(self, lane: int, seed: int) -> None:
-        """Gymnasium itself draws the first state, into the lane's data."""
-        own, self._env.data = self._env.data, self._lanes[lane].data
+    def reset(self, index: int, seed: int) -> None:
+        """Gymnasium itself draws the first state, into the simulation's data."""
+        own, self._env.data = self._env.data, self._simulations[index].data
         try:
             self._env.reset(seed=seed)
         finally:
             self._env.data = own
-        for target, source in self._lanes[lane].copies:
+        for target, source in self._simulations[index].copies:
             target[:] = source
-        self._log[self._logged, lane] = self._rows[lane]
-        self._since[lane] = self._logged
+        self._log[self._logged, index] = self._rows[index]
+        self._since[index] = self._logged
 
     def rewind(self) -> None:
         """Begin the log anew, from the present state."""
@@ -259,13 +264,13 @@ class Simulations:
             np.maximum(out, self._clip[0], out=out)
             np.minimum(out, self._clip[1], out=out)
 
-    def step(self, lanes: list[int]) -> list[int]:
+    def step(self, indices: list[int]) -> list[int]:
         """Returns those that fell."""
         model, frames, is_healthy = self._env.model, self._env.frame_skip, self._task.is_healthy
         mj_step, needs_forces = self._mujoco.mj_step, self._task.needs_contact_forces
         fallen = []
-        for lane in lanes:
-            data, ctrl, action, copies, qpos, qvel, row = self._lanes[lane]
+        for index in indices:
+            data, ctrl, action, copies, qpos, qvel, row = self._simulations[index]
             ctrl[:] = action
             mj_step(model, data, frames)
             if needs_forces:
@@ -275,28 +280,67 @@ class Simulations:
             if is_healthy:
                 row[-1] = healthy = is_healthy(qpos, qvel)
                 if not healthy and self.may_fall:
-                    fallen.append(lane)
+                    fallen.append(index)
         self._logged += 1
         self._log[self._logged] = self._rows
         return fallen
 
-    def trajectory(self, lane: int) -> tuple[Vector, Array]:
+    def trajectory(self, index: int) -> tuple[Vector, Array]:
         """Since `rewind` or `reset`: the observations, the first one included, and the rewards."""
-        log = self._log[self._since[lane] : self._logged + 1, lane]
+        log = self._log[self._since[index] : self._logged + 1, index]
         raw = log[:, self._observation]
         observations = np.empty(raw.shape, np.float32)
         self.observe(raw, observations)
         fields = {name: log[:, place] for name, place in self._rewarded.items()}
-        steps = Steps(fields, log[1:, self._action].astype(np.float32), log[1:, -1])
+        steps = RewardInputs(fields, log[1:, self._action].astype(np.float32), log[1:, -1])
         return observations, self._task.rewards(steps)
 
-    def take_rewards(self, lane: int) -> Array:
+    def take_rewards(self, index: int) -> Array:
         """Those of `trajectory`, which then begins here."""
-        if self._since[lane] == self._logged:
+        if self._since[index] == self._logged:
             return np.zeros(0)
-        _, rewards = self.trajectory(lane)
-        self._since[lane] = self._logged
+        _, rewards = self.trajectory(index)
+        self._since[index] = self._logged
         return rewards
+
+
+class MujocoBatchEnv(BatchEnv):
+    """Simulations of one task. Rewards are computed only when they are taken."""
+
+    def __init__(self, env: Env, task: Task, observations: Array) -> None:
+        self.observations, count = observations, len(observations)
+        self._env = env
+        self._simulations = Simulations(without_bookkeeping(env), task, count, _LOGGED_STEPS)
+        self._rewards: list[list[float]] = [[] for _ in range(count)]
+
+    def reset(self, seeds: Mapping[int, int]) -> dict[int, BaseException]:
+        return reset_each(self._reset, seeds)
+
+    def _reset(self, index: int, seed: int) -> None:
+        simulations = self._simulations
+        simulations.reset(index, seed)
+        simulations.observe(simulations.raw_observations[index], self.observations[index])
+        self._rewards[index] = []
+
+    def step(self, actions: Sequence[Any], indices: list[int]) -> dict[int, Ending]:
+        simulations = self._simulations
+        if simulations.is_full:
+            self._rewards = [self.take_rewards(index) for index in range(len(self._rewards))]
+            simulations.rewind()
+        simulations.actions[...] = actions
+        try:
+            endings: dict[int, Ending] = dict.fromkeys(simulations.step(indices), "terminated")
+        except simulations.FatalError as error:  # It does not say whose fault it was.
+            return dict.fromkeys(indices, error)
+        simulations.observe(simulations.raw_observations, self.observations)
+        return endings
+
+    def take_rewards(self, index: int) -> list[float]:
+        taken, self._rewards[index] = self._rewards[index], []
+        return [*taken, *self._simulations.take_rewards(index).tolist()]
+
+    def close(self) -> None:
+        self._env.close()
 
 
 def _numbers(data: Any, field: Field) -> Any:

@@ -1,145 +1,80 @@
-"""A linear or MLP policy as a flat vector of parameters, and its forward pass in NumPy."""
+"""A faster forward pass for MLPs, which evolution spends much of its time in.
+
+It is only an optimisation of `layers.Layers`, and tests hold the two equal. Between two steps of a
+simulator the caches are cold, and each NumPy call costs a few percent of a MuJoCo step whatever its
+size. So there are as few calls as possible, and they write into buffers that are made once. The
+buffers are aligned because some BLAS libraries sum in an order that depends on the address.
+"""
 
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
-from roving.rl._policy.spaces import (
-    Actions,
-    Observations,
-    Vector,
-    decoder,
-    encode,
-    is_plain_box,
-    sampler,
-)
+from roving.rl._policy.layers import LRELU_SLOPE
+from roving.rl._policy.layers import Architecture as Architecture  # OLD
+from roving.rl._policy.layers import Layer as Layer  # OLD
+from roving.rl._policy.spaces import Decoder, Vector, encode, is_plain_box
 from roving.rl._settings import Activation
 
-LRELU_SLOPE = 0.2
 # With a mean this many deviations from zero, subtracting it late would lose float32's digits.
 _FOLDING_LIMIT = 1000
 
-
-class Layer(NamedTuple):
-    weight: Vector  # (outputs, inputs)
-    bias: Vector | None
+Act = Callable[[Any, int], Any]
+"""Gives the action for a raw observation, which it first writes, flat, into the numbered row."""
 
 
-class Stage(NamedTuple):
-    """A layer as a `Network` runs it."""
-
+class _BufferedLayer(NamedTuple):
     weight: Vector
     bias: Vector | None
     activate: Callable[[Vector, Vector], object] | None
     output: Vector
 
 
-class Architecture(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
-    """All that a policy is, apart from its numbers. It is stored in every checkpoint."""
+class FastMlp:
+    """One MLP, run on one observation at a time. `load` its numbers, then call `forward`.
 
-    observations: Observations
-    actions: Actions
-    hidden: tuple[int, ...]
-    activation: Activation
-    bias: bool
-    observation_clip: float | None
-
-    # What only a `DeepArchitecture` can have.
-    network: ClassVar[None] = None
-    convolutions: ClassVar[tuple[()]] = ()
-    lstm: ClassVar[None] = None
-    memory_size: ClassVar[int] = 0
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return (self.observations.size, *self.hidden, self.actions.size)
-
-    @property
-    def parameter_count(self) -> int:
-        return sum((inputs + self.bias) * outputs for inputs, outputs in pairwise(self.widths))
-
-    def layers(self, parameters: Vector) -> list[Layer]:
-        """Views into `parameters`."""
-        layers = []
-        for inputs, outputs in pairwise(self.widths):
-            weight, parameters = np.split(parameters, [outputs * inputs])
-            bias = None
-            if self.bias:
-                bias, parameters = np.split(parameters, [outputs])
-            layers.append(Layer(weight.reshape(outputs, inputs), bias))
-        return layers
-
-    def tensors(self, parameters: Vector) -> dict[str, Vector]:
-        """Views into `parameters`, by their names in a checkpoint."""
-        return {
-            f"layers.{index}.{part}": view
-            for index, layer in enumerate(self.layers(parameters))
-            for part, view in layer._asdict().items()
-            if view is not None
-        }
-
-    def initial_parameters(self, rng: np.random.Generator) -> Vector:
-        """Zero for a linear policy. An MLP gets rows of unit length, and actions near zero."""
-        parameters = np.zeros(self.parameter_count, np.float32)
-        if self.hidden:
-            layers = self.layers(parameters)
-            for weight, _ in layers:
-                rows = rng.standard_normal(weight.shape)
-                weight[:] = rows / np.sqrt(np.square(rows).sum(axis=1, keepdims=True))
-            layers[-1].weight[:] *= 0.01
-        return parameters
-
-
-class Network:
-    """The forward pass, in buffers that it owns: `load` a policy, then `see` and `act` in turn.
-
-    Between two steps of a simulator the caches are cold, and each NumPy call costs a few percent
-    of a MuJoCo step whatever its size. So there are as few as possible. The buffers are aligned
-    because some BLAS libraries sum in an order that depends on the address.
+    `observations` has `rows` rows, so that a caller can check and sum up many of them at once.
     """
 
-    def __init__(self, architecture: Architecture, slots: int = 1) -> None:
-        observations, size = architecture.observations, architecture.observations.size
-        self._observations = observations
-        self._actions = architecture.actions
-        self._to_action = decoder(architecture.actions)
+    def __init__(self, architecture: Architecture, rows: int = 1) -> None:
+        self._space = space = architecture.observations
+        size = space.size
 
         # Each row is an observation and then a 1, which a folded first layer has its bias for.
-        rows = aligned(slots, size + 1)
-        rows[:, size] = 1
-        self.seen = rows[:, :size]
-        self._rows = list(rows)
-        self._boxes = None
-        if is_plain_box(observations):
-            self._boxes = [row.reshape(observations.shape) for row in self.seen]
+        padded = _aligned(rows, size + 1)
+        padded[:, size] = 1
+        self.observations = padded[:, :size]
+        self._rows = list(padded)
+        self._boxes: list[Vector] = []
+        if is_plain_box(space):
+            self._boxes = [row.reshape(space.shape) for row in self.observations]
 
-        self._mean, self._scale, self._normalised = aligned(3, size)
+        self._mean, self._scale, self._normalised = _aligned(3, size)
         self._clip = None
         if (clip := architecture.observation_clip) is not None:
             self._clip = np.full(size, -clip, np.float32), np.full(size, clip, np.float32)
 
-        (self._parameters,) = aligned(1, architecture.parameter_count)
+        (self._parameters,) = _aligned(1, architecture.parameter_count)
         layers = architecture.layers(self._parameters)
         activation = _ACTIVATIONS[architecture.activation]
         activations: list[Any] = [activation] * len(architecture.hidden) + [None]
         self._plain = [
-            Stage(weight, bias, activate, aligned(1, len(weight))[0])
+            _BufferedLayer(weight, bias, activate, _aligned(1, len(weight))[0])
             for (weight, bias), activate in zip(layers, activations, strict=True)
         ]
         self._first = layers[0]
         outputs = len(self._first.weight)
-        self._folded_weight = aligned(1, outputs * (size + 1)).reshape(outputs, size + 1)
+        self._folded_weight = _aligned(1, outputs * (size + 1)).reshape(outputs, size + 1)
         self._folded = [self._plain[0]._replace(weight=self._folded_weight, bias=None)]
         self._folded += self._plain[1:]
-        self.stages = self._plain
+        self.layers = self._plain
 
     @property
     def is_folded(self) -> bool:
-        """Whether the first stage normalises, and so takes a raw observation and then a 1."""
-        return self.stages is self._folded
+        """Whether the first layer normalises, and so takes a raw observation and then a 1."""
+        return self.layers is self._folded
 
     def load(
         self,
@@ -149,72 +84,123 @@ class Network:
         direction: Vector | None = None,
         distance: float = 0.0,
     ) -> None:
-        """Take on a policy, with its parameters moved by `distance * direction`."""
+        """Take on a policy's numbers, with its parameters moved by `distance * direction`."""
         if direction is None:
             self._parameters[:] = parameters
         else:
             np.multiply(direction, np.float32(distance), self._parameters)
             self._parameters += parameters
         self._mean[:], self._scale[:] = mean, scale
-        self.stages = self._plain
+        self.layers = self._plain
         if self._clip is None and np.abs(mean * scale).max() < _FOLDING_LIMIT:
             # Normalising is affine, so the first layer can do it at no cost.
             weight, bias = self._first
             scaled = np.multiply(weight, scale, self._folded_weight[:, :-1])
             shift = (scaled * mean).sum(axis=1)
             self._folded_weight[:, -1] = -shift if bias is None else bias - shift
-            self.stages = self._folded
+            self.layers = self._folded
 
-    def see(self, observation: Any, slot: int = 0) -> None:
-        """Put `observation`, flat or one-hot, into `seen[slot]`."""
-        if self._boxes:
-            self._boxes[slot][...] = observation
-        else:
-            encode(self._observations, observation, self.seen[slot])
+    def acting(self, to_action: Decoder) -> Act:
+        """A function from an observation to its action, which is good until the next `load`."""
+        space, flat, forward = self._space, self.observations, self.forward
+        boxes, rows = self._boxes, self._rows
+        weigh, output = self.layers[0].weight.dot, self.layers[0].output
 
-    def act(self) -> Any:
-        """The best action for `seen[0]`."""
-        return self._to_action(self._forward(0))
+        def linear(observation: Any, row: int) -> Any:
+            boxes[row][...] = observation
+            return to_action(weigh(rows[row], output))
 
-    def see_and_act(self, rng: np.random.Generator | None, std: Any) -> Callable[[Any, int], Any]:
-        """Both as one function of an observation and a slot, good until the next `load`.
+        def general(observation: Any, row: int) -> Any:
+            if boxes:
+                boxes[row][...] = observation
+            else:
+                encode(space, observation, flat[row])
+            return to_action(forward(row))
 
-        With `rng`, its actions are samples.
-        """
-        to_action = sampler(self._actions, rng, std) if rng else self._to_action
-        boxes, rows = self._boxes or [], self._rows
-        weigh, output = self.stages[0].weight.dot, self.stages[0].output
+        return linear if boxes and self.is_folded and len(self.layers) == 1 else general
 
-        def linear(observation: Any, slot: int) -> Any:
-            boxes[slot][...] = observation
-            return to_action(weigh(rows[slot], output))
-
-        def general(observation: Any, slot: int) -> Any:
-            self.see(observation, slot)
-            return to_action(self._forward(slot))
-
-        return linear if boxes and self.is_folded and len(self.stages) == 1 else general
-
-    def normalise(self, seen: Vector, out: Vector) -> Vector:
-        np.subtract(seen, self._mean, out)
+    def normalise(self, observations: Vector, out: Vector) -> Vector:
+        np.subtract(observations, self._mean, out)
         np.multiply(out, self._scale, out)
         if self._clip is not None:
             np.maximum(out, self._clip[0], out=out)
             np.minimum(out, self._clip[1], out=out)
         return out
 
-    def _forward(self, slot: int) -> Vector:
-        folded = self.stages is self._folded
-        x: Vector = (
-            self._rows[slot] if folded else self.normalise(self.seen[slot], self._normalised)
-        )
-        for weight, bias, activate, output in self.stages:
+    def forward(self, row: int) -> Vector:
+        """The outputs for `observations[row]`, in a buffer that the next call overwrites."""
+        if self.layers is self._folded:
+            x: Vector = self._rows[row]
+        else:
+            x = self.normalise(self.observations[row], self._normalised)
+        for weight, bias, activate, output in self.layers:
             x = weight.dot(x, output)
             if bias is not None:
                 np.add(x, bias, x)
             if activate is not None:
                 activate(x, x)
         return x
+
+
+class StackedMlps:
+    """Several MLPs that share the normaliser of `source`, each with one row of `observations`.
+
+    A stacked product makes the same BLAS call for each as a `FastMlp` makes, so an MLP's outputs
+    do not depend on which others are beside it.
+    """
+
+    def __init__(self, source: FastMlp, count: int) -> None:
+        self._source = source
+        size = source.observations.shape[1]
+        self._rows = _aligned(count, size + 1)
+        self._rows[:, size] = 1
+        self.observations = self._rows[:, :size]
+        self._normalised = _aligned(count, size)
+        self._weights = [
+            _aligned(count, layer.weight.size).reshape(count, *layer.weight.shape)
+            for layer in source.layers
+        ]
+        self._biases = [_aligned(count, len(layer.weight)) for layer in source.layers]
+        self._outputs = [_aligned(count, len(layer.weight)) for layer in source.layers]
+        self.is_folded = source.is_folded
+
+    def copy_to(self, index: int) -> None:
+        """Give one MLP the parameters that `source` now has."""
+        for layer, weights, biases in zip(
+            self._source.layers, self._weights, self._biases, strict=True
+        ):
+            weights[index] = layer.weight
+            if layer.bias is not None:
+                biases[index] = layer.bias
+
+    def forward(self, which: int | slice) -> Callable[[], Vector]:
+        """A function that gives the outputs for `observations[which]`."""
+        observations, normalised = self.observations[which], self._normalised[which]
+        normalise = None if self.is_folded else self._source.normalise
+        x = self._rows[which] if self.is_folded else normalised
+        layers = []
+        for index, (_, bias, activate, _) in enumerate(self._source.layers):
+            output = self._outputs[index][which]
+            weights = self._weights[index][which]
+            product = partial(np.matmul, weights, x[..., None], output[..., None])
+            if isinstance(which, int):
+                product = partial(weights.dot, x, output)
+            biases = None if bias is None else self._biases[index][which]
+            layers.append((product, biases, activate, output))
+            x = output
+
+        def run() -> Vector:
+            if normalise:
+                normalise(observations, normalised)
+            for product, biases, activate, output in layers:
+                product()
+                if biases is not None:
+                    np.add(output, biases, output)
+                if activate is not None:
+                    activate(output, output)
+            return x
+
+        return run
 
 
 _ACTIVATIONS: dict[Activation, Callable[[Vector, Vector], object]] = {
@@ -225,7 +211,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Vector, Vector], object]] = {
 }
 
 
-def aligned(rows: int, size: int) -> Vector:
+def _aligned(rows: int, size: int) -> Vector:
     """Zeros, with each row starting on a cache line of 16 floats."""
     stride = size + -size % 16
     memory = np.zeros(rows * stride + 16, np.float32)

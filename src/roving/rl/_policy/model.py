@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from roving.rl._policy.layers import Array, DeepArchitecture, Shapes, split
+from roving.rl._policy.layers import Architecture, Array, Shapes, split
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BoxActions, Vector
 
@@ -19,7 +19,7 @@ _LARGEST_LOG_STD = 80
 
 @dataclass(frozen=True)
 class Model:
-    architecture: DeepArchitecture
+    architecture: Architecture
     shares_layers: bool
     """Whether the value is read from the policy's last layer, or has layers of its own."""
 
@@ -49,7 +49,7 @@ class Model:
         log_std = self.weights(parameters).get(LOG_STD)
         own = parameters[: self.architecture.parameter_count]
         action_std = None if log_std is None else np.exp(log_std)
-        return Policy(self.architecture.simplified(), own, mean, scale, action_std)
+        return Policy(self.architecture, own, mean, scale, action_std)
 
     def initial_parameters(self, rng: np.random.Generator, action_std: float | None) -> Vector:
         """Orthogonal weights, and a first policy that hardly depends on what it sees.

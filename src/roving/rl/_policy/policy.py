@@ -1,39 +1,83 @@
-"""A trained policy, as users hold it."""
+"""`rl.Policy`: an architecture and its numbers, which map observations to actions."""
 
 import threading
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from roving._errors import UsageError
-from roving.rl._policy.layers import DeepArchitecture, DeepNetwork
-from roving.rl._policy.mlp import Architecture, Network
-from roving.rl._policy.spaces import Composite, Vector
+from roving.rl._math import distributions
+from roving.rl._policy.layers import BY_ROWS, Architecture, Layers, Weights
+from roving.rl._policy.mlp import FastMlp
+from roving.rl._policy.spaces import (
+    BinnedActions,
+    BoxActions,
+    Composite,
+    Decoder,
+    Vector,
+    batch_decoder,
+    bin_chooser,
+    decoder,
+    encode,
+    encode_batch,
+)
 
-AnyArchitecture = Architecture | DeepArchitecture
-AnyNetwork = Network | DeepNetwork
+DEFAULT_ACTION_STD = 0.01
+"""The noise in the sampled outputs of a policy that has not learnt a deviation of its own."""
+
+Tensors = Mapping[str, NDArray[Any]]
+Extras = dict[str, NDArray[np.float32]]
+
+
+class _PerThread(threading.local):
+    mlp: FastMlp | None = None
+    state: Vector | None = None
+    """The recurrent state, with a row for each episode. It is None until the first action."""
 
 
 class Policy:
-    """Maps observations to actions. It can be pickled, and shared between threads.
+    """Maps observations to actions, one at a time or in batches.
 
-    One with an LSTM remembers what it has seen, for each thread apart, until `reset`.
+    Get one from `rl.train(...).policy` or `rl.load_policy`. It takes observations as the
+    environment gives them, normalises them itself, and gives members of the action space. It can
+    be pickled, and shared between threads. It needs JAX only if it has a network of your own.
+
+    A policy with an LSTM keeps a recurrent state between calls, for each thread apart and for each
+    row of a batch. Call `reset` when an episode begins.
+
+    Attributes:
+        architecture: Its spaces and layers, as the checkpoint describes them.
+        observation_mean: What is subtracted from a flat observation.
+        observation_scale: What the difference is then multiplied by.
+        action_std: The deviation that it learnt to explore `Box` actions with, or None.
+
+    Example:
+        policy = rl.load_policy("runs/cartpole")
+        envs = gymnasium.make_vec("CartPole-v1", 8)
+        observations, _ = envs.reset(seed=0)
+        observations, rewards, *_ = envs.step(policy.act_batch(observations))
     """
 
+    # Pickles of Roving 0.1.0 call this with five arguments, by position.
     def __init__(
         self,
-        architecture: AnyArchitecture,
+        architecture: Architecture,
         parameters: Vector,
-        mean: Vector,
-        scale: Vector,
+        observation_mean: Vector,
+        observation_scale: Vector,
         action_std: Vector | None = None,
     ) -> None:
-        self._architecture = architecture
+        self.architecture = architecture
         self._parameters = parameters
-        self._mean = mean
-        self._scale = scale
-        self._action_std = action_std
-        self._of_thread = threading.local()
+        self.observation_mean = observation_mean
+        self.observation_scale = observation_scale
+        self.action_std = action_std
+        self._thread = _PerThread()
+        self._architecture, self._action_std = architecture, action_std  # OLD
+        self._mean, self._scale = observation_mean, observation_scale  # OLD
 
     @property
     def parameters(self) -> Vector:
@@ -43,51 +87,219 @@ class Policy:
         return view
 
     def act(self, observation: Any) -> Any:
-        """The action for one raw observation. It is deterministic, and within the action space."""
-        space = self._architecture.observations
-        shape = space.shape
-        form = f"parts {space.keys}" if isinstance(space, Composite) else f"shape {shape}"
+        """Return the best action for one observation.
+
+        Raises:
+            UsageError: The observation does not fit the space, or is not finite.
+        """
+        space, mlp = self.architecture.observations, self._fast_mlp()
+        rows = mlp.observations if mlp else np.empty((1, space.size), np.float32)
         try:
-            if not isinstance(space, Composite) and np.shape(observation) != shape:
+            if not isinstance(space, Composite) and np.shape(observation) != space.shape:
                 raise ValueError(f"it has shape {np.shape(observation)}")
-            network = self._network()
-            network.see(observation)
-            if not np.isfinite(network.seen).all():
+            encode(space, observation, rows[0])
+            if not np.isfinite(rows).all():
                 raise ValueError("it holds NaN or infinity")
         except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"The policy cannot act on this observation: {error}. "
-                f"Pass one observation of {form}, as the environment gives it."
+                f"Pass one observation of {self._observation_form}, as the environment gives it."
             ) from None
-        return network.act()
+        return self._decode(mlp.forward(0) if mlp else self._advance(rows)[0])
 
-    def reset(self) -> None:
-        """Forget the episode so far. Only a policy with an LSTM has anything to forget."""
-        if isinstance(network := self._network(), DeepNetwork):
-            network.forget()
+    @overload
+    def act_batch(
+        self,
+        observations: Any,
+        *,
+        deterministic: bool = True,
+        rng: np.random.Generator | None = None,
+        return_extras: Literal[False] = False,
+    ) -> NDArray[Any]: ...
 
-    def _network(self) -> AnyNetwork:
-        if not hasattr(self._of_thread, "network"):
-            self._of_thread.network = network_for(self._architecture)
-            load_into(self._of_thread.network, self)
-        network: AnyNetwork = self._of_thread.network
-        return network
+    @overload
+    def act_batch(
+        self,
+        observations: Any,
+        *,
+        deterministic: bool = True,
+        rng: np.random.Generator | None = None,
+        return_extras: Literal[True],
+    ) -> tuple[NDArray[Any], Extras]: ...
+
+    def act_batch(
+        self,
+        observations: Any,
+        *,
+        deterministic: bool = True,
+        rng: np.random.Generator | None = None,
+        return_extras: bool = False,
+    ) -> NDArray[Any] | tuple[NDArray[Any], Extras]:
+        """Return an array with an action for each observation.
+
+        The best action for a row does not depend on the other rows, and is the one that `act`
+        gives, up to rounding.
+
+        Args:
+            observations: A list of observations, or a batch as a Gymnasium vector environment
+                gives it: an array with one more dimension, or a dict or tuple of those.
+            deterministic: Take the best actions. With False, draw choices from the softmax or
+                sigmoid of the outputs, and add Gaussian noise of `action_std` to the outputs for a
+                `Box`, or of 0.01 if the policy has none.
+            rng: The generator to draw with. By default, a new one that is not seeded.
+            return_extras: Return `(actions, extras)`. `extras["outputs"]` has the network's logits
+                or means, and `extras["log_probs"]` the log-probability of each action. That of a
+                `Box` action is the density of the noisy outputs, before scaling and clipping.
+
+        Raises:
+            UsageError: An observation does not fit the space or is not finite, or the policy has an
+                LSTM and the size of the batch has changed since `reset()`.
+        """
+        try:
+            rows = encode_batch(self.architecture.observations, observations)
+            if not np.isfinite(rows).all():
+                raise ValueError("it holds NaN or infinity")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(
+                f"The policy cannot act on this batch: {error}. "
+                f"Pass one or more observations of {self._observation_form}."
+            ) from None
+        space, outputs = self.architecture.actions, self._advance(rows)
+        centre = outputs
+        if isinstance(space, BinnedActions):
+            centre = bin_chooser(space)(outputs)
+            space = space.box
+        log_std = None
+        if isinstance(space, BoxActions):
+            std = DEFAULT_ACTION_STD if self.action_std is None else self.action_std
+            log_std = np.log(std, dtype=np.float32)
+        noisy = centre
+        if not deterministic:
+            noisy = centre + distributions.noise(
+                space, log_std, np.random.default_rng(rng), len(rows)
+            )
+        actions = np.asarray(batch_decoder(space)(noisy))
+        if not return_extras:
+            return actions
+        log_probs = distributions.log_probs(
+            space, centre, log_std, distributions.chosen(space, noisy)
+        )
+        return actions, {"outputs": outputs, "log_probs": log_probs}
+
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Clear this thread's recurrent state. Only a policy with an LSTM has any.
+
+        Args:
+            rows: The rows of the batch whose next observation begins an episode, as indices or as
+                a mask. By default all of them, after which the batch may have another size.
+
+        Raises:
+            UsageError: `rows` does not fit the last batch.
+        """
+        state = self._thread.state
+        if rows is None:
+            self._thread.state = None
+        elif state is not None and np.size(rows):
+            try:
+                state[np.asarray(rows)] = 0
+            except IndexError as error:
+                raise UsageError(
+                    f"These rows do not fit the last batch, of {len(state)}: {error}. "
+                    "Pass their indices, or a boolean for each row."
+                ) from None
+
+    @np.errstate(all="ignore")  # A bad observation is reported by whoever gave it.
+    def forward(self, rows: Vector, state: Vector) -> tuple[Vector, Vector]:
+        """Map flat observations and their recurrent states to the outputs and the next states.
+
+        This is for callers that keep the states themselves. An episode's state begins as zeros.
+
+        Args:
+            rows: An array of shape (batch, `architecture.observations.size`), with choices one-hot.
+            state: An array of shape (batch, `architecture.state_size`).
+        """
+        x = self._layers.normalise(rows, self.observation_mean, self.observation_scale)
+        return self._layers.outputs(self._weights, x, state)
+
+    def _advance(self, rows: Vector) -> Vector:
+        """Run `forward` with this thread's recurrent state."""
+        state = self._thread.state
+        if state is None:
+            state = np.zeros((len(rows), self.architecture.state_size), np.float32)
+        elif len(state) != len(rows):
+            raise UsageError(
+                f"The policy has the recurrent state of {len(state)} episodes, and was given "
+                f"{len(rows)}. Keep the size of the batch, or call policy.reset() first."
+            )
+        outputs, state = self.forward(rows, state)
+        if self.architecture.lstm:
+            self._thread.state = state
+        return outputs
+
+    def _fast_mlp(self) -> FastMlp | None:
+        if self._thread.mlp is None and self.architecture.is_mlp:
+            mlp = FastMlp(self.architecture)
+            mlp.load(self._parameters, self.observation_mean, self.observation_scale)
+            self._thread.mlp = mlp
+        return self._thread.mlp
+
+    @cached_property
+    def _layers(self) -> Layers:
+        return Layers(self.architecture, BY_ROWS)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return self.architecture.tensors(self._parameters)
+
+    @cached_property
+    def _decode(self) -> Decoder:
+        return decoder(self.architecture.actions)
+
+    @property
+    def _observation_form(self) -> str:
+        space = self.architecture.observations
+        return f"parts {space.keys}" if isinstance(space, Composite) else f"shape {space.shape}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        numbers = self._parameters, self._mean, self._scale, self._action_std
-        return Policy, (self._architecture, *numbers)
+        own = self.architecture.network
+        arguments = self.architecture.to_facts(), policy_tensors(self), own.source if own else None
+        return _restore_policy, arguments
 
     def __repr__(self) -> str:
-        kinds = [k for k in ("network", "convolutions", "lstm") if getattr(self._architecture, k)]
+        kinds = [k for k in ("network", "convolutions", "lstm") if getattr(self.architecture, k)]
         extras = f" with {' and '.join(kinds)}" if kinds else ""
-        return f"<Policy {'x'.join(map(str, self._architecture.widths))}{extras}>"
+        return f"<Policy {'x'.join(map(str, self.architecture.widths))}{extras}>"
 
 
-def network_for(architecture: AnyArchitecture, slots: int = 1) -> AnyNetwork:
-    if isinstance(architecture, Architecture):
-        return Network(architecture, slots)
-    return DeepNetwork(architecture, slots)
+def policy_tensors(policy: Policy, prefix: str = "policy") -> Tensors:
+    """A policy's numbers, by their names in a checkpoint."""
+    tensors = {
+        "observation_mean": policy.observation_mean,
+        "observation_scale": policy.observation_scale,
+        "action_std": policy.action_std,
+        **policy.architecture.tensors(policy.parameters),
+    }
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def load_into(network: AnyNetwork, policy: Policy) -> None:
-    network.load(policy._parameters, policy._mean, policy._scale)
+def policy_from(architecture: Architecture, tensors: Tensors, prefix: str = "policy") -> Policy:
+    """The policy whose numbers `policy_tensors` gave."""
+    parameters = np.empty(architecture.parameter_count, np.float32)
+    for name, view in architecture.tensors(parameters).items():
+        view[...] = tensors[f"{prefix}.{name}"]
+    mean, scale = tensors[f"{prefix}.observation_mean"], tensors[f"{prefix}.observation_scale"]
+    return Policy(architecture, parameters, mean, scale, tensors.get(f"{prefix}.action_std"))
+
+
+def _restore_policy(facts: Mapping[str, Any], tensors: Tensors, network: object) -> Policy:
+    """Unpickle a policy from a checkpoint's form of it, and the user's own network if it has one.
+
+    Pickles name only this function, as `roving.rl._restore_policy`, so keep that name and these
+    arguments. Everything else is free to move.
+    """
+    return policy_from(Architecture.from_facts(facts).with_network(network), tensors)
+
+
+_restore_policy.__module__ = "roving.rl"
+
+AnyArchitecture = Architecture  # OLD

@@ -13,7 +13,7 @@ Both are chosen when a run starts, and from then on are part of its policy.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -137,11 +137,37 @@ def encode(space: Observations, observation: Any, out: Vector) -> None:
                 encode(part, choice, out[span])
         case Composite():
             for (part, span), key in zip(spans(space), space.keys, strict=True):
-                try:
-                    value = observation[key]
-                except (LookupError, TypeError):
-                    raise ValueError(f"the observation has no part {key!r}") from None
-                encode(part, value, out[span])
+                encode(part, _part(observation, key), out[span])
+
+
+@np.errstate(over="ignore")  # The caller refuses what is not finite.
+def encode_batch(space: Observations, batch: Any) -> Vector:
+    """Flat rows for a list of observations, or for a batch in the form that Gymnasium gives."""
+    if isinstance(space, Composite):
+        columns = []
+        for part, key in zip(space.parts, space.keys, strict=True):
+            values = (
+                [_part(o, key) for o in batch] if isinstance(batch, list) else _part(batch, key)
+            )
+            if part.size:
+                columns.append(encode_batch(part, values))
+        return np.concatenate(columns, axis=1)
+    batch = np.asarray(batch)
+    if not batch.ndim or not len(batch) or batch.shape[1:] != space.shape:
+        raise ValueError(f"it has shape {batch.shape}, and each row must have {space.shape}")
+    if is_plain_box(space):
+        return np.array(batch, np.float32).reshape(len(batch), space.size)
+    rows = np.empty((len(batch), space.size), np.float32)
+    for observation, row in zip(batch, rows, strict=True):
+        encode(space, observation, row)
+    return rows
+
+
+def _part(observation: Any, key: str | int) -> Any:
+    try:
+        return observation[key]
+    except (LookupError, TypeError):
+        raise ValueError(f"the observation has no part {key!r}") from None
 
 
 def is_plain_box(space: Observations) -> bool:
@@ -173,6 +199,16 @@ def decoder(space: Actions) -> Decoder:
             return lambda outputs: to_box(choose(outputs))
         case BoxActions():
             return _box_decoder(space)
+
+
+def batch_decoder(space: Actions) -> Callable[[Vector], Sequence[Any]]:
+    """A function from rows of outputs to their best actions."""
+    decode = decoder(space)
+    if isinstance(space, Discrete):
+        return lambda rows: (rows.argmax(axis=1) + space.start).tolist()
+    if isinstance(space, BoxActions) and space.shape:
+        return decode
+    return lambda rows: [decode(row) for row in rows]
 
 
 def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:

@@ -18,7 +18,6 @@ from roving._web.listener import Address, Listener
 from roving.rl._collect.rollout import Score
 from roving.rl._collect.survey import first_observations
 from roving.rl._learning.plan import LearningPlan
-from roving.rl._policy.layers import BY_ROWS, DeepArchitecture, Layers
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import decoder
 from roving.rl._serving.app import App
@@ -36,26 +35,17 @@ from roving.rl._training.training import Training
 
 class Frozen:
     def __init__(self, policy: Policy) -> None:
-        architecture = policy._architecture
-        self._weights = architecture.tensors(policy._parameters)
-        if not isinstance(architecture, DeepArchitecture):
-            # An MLP's own network takes one observation at a time, and may have no biases.
-            for index, width in enumerate(architecture.widths[1:]):
-                self._weights.setdefault(f"layers.{index}.bias", np.zeros(width, np.float32))
-            architecture = DeepArchitecture.of(architecture)
-        # An action must not depend on who else has called.
-        self._layers = Layers(architecture, BY_ROWS)
-        self._normaliser = policy._mean, policy._scale
-        self._decode = decoder(architecture.actions)
-        self._no_memory = np.zeros(architecture.memory_size, np.float32)
+        self._policy = policy
+        self._decode = decoder(policy.architecture.actions)
+        self._no_memory = np.zeros(policy.architecture.state_size, np.float32)
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
         return OpenEpisode(Score(1, None), trains=False, memory=self._no_memory)
 
     def decide(self, questions: Sequence[Question]) -> list[Decision]:
-        x = self._layers.normalise(np.array([q.observation for q in questions]), *self._normaliser)
+        observations = np.array([question.observation for question in questions])
         memories = np.array([question.episode.memory for question in questions])
-        outputs, memories = self._layers.outputs(self._weights, x, memories)
+        outputs, memories = self._policy.forward(observations, memories)
         for question, memory in zip(questions, memories, strict=True):
             question.episode.memory = memory.copy()
         return [
@@ -86,7 +76,7 @@ class _OutOfTime(Exception):
 
 
 def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
-    forms = Forms(policy._architecture.observations, policy._architecture.actions)
+    forms = Forms(policy.architecture.observations, policy.architecture.actions)
     service = Service(Frozen(policy), forms, server.settings)
     with Listener(server.address) as listener, threadpool_limits(1):
         listener.serve(App(service, server.token, title))

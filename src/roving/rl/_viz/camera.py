@@ -27,7 +27,7 @@ Viewer = Callable[[int, Draw], bool]
 
 
 class _Cut(BaseException):
-    """Ends an episode from within. A player would blame an Exception on the environment."""
+    """Ends an episode from within. An evaluator would blame an Exception on the environment."""
 
 
 class Camera:
@@ -62,12 +62,12 @@ class Camera:
             if not go_on:
                 raise _Cut(None)
 
-        player = Evaluator(lambda: _Watched(drawable.make(), look), policy._architecture, rules)
-        with threadpool_limits(1), closing(player):
-            player.load(policy)
+        evaluator = Evaluator(lambda: _Watched(drawable.make(), look), policy.architecture, rules)
+        with threadpool_limits(1), closing(evaluator):
+            evaluator.load(policy)
             try:
                 for seed in seeds:
-                    if failure := player.play(seed, stochastic=stochastic).failure:
+                    if failure := evaluator.play(seed, stochastic=stochastic).failure:
                         raise RovingError(
                             f"Environment {rules.environment} failed while it was being drawn. "
                             f"It {failure.summary}. Mend it, then run this again."

@@ -51,7 +51,7 @@ def write_model(run: str, out: str) -> Export:
         partial.write_bytes(model)
     if saved.rules.wrappers:
         notices.warning("The run's wrappers are not in the model. Put them around its environment.")
-    architecture = saved.policy._architecture
+    architecture = saved.policy.architecture
     inputs = [port for port, _ in inputs_of(architecture.observations)]
     inputs += filter(None, [memory_of(saved.policy)])
     return Export(path, saved, inputs, output_of(architecture.actions))
@@ -59,11 +59,11 @@ def write_model(run: str, out: str) -> Export:
 
 def check(model: bytes, policy: Policy) -> None:
     """On made-up observations, so that the environment need not be installed."""
-    space, rng = policy._architecture.observations, np.random.default_rng(0)
+    space, rng = policy.architecture.observations, np.random.default_rng(0)
     feed, start = {}, 0
     for port, leaf in inputs_of(space):
         span = slice(start, start := start + leaf.size)
-        values = _sample(leaf, policy._mean[span], policy._scale[span], rng)
+        values = _sample(leaf, policy.observation_mean[span], policy.observation_scale[span], rng)
         feed[port.name] = values.reshape(-1, *port.shape).astype(port.dtype)
     actions = []
     for row in zip(*feed.values(), strict=True):
@@ -79,7 +79,7 @@ def check(model: bytes, policy: Policy) -> None:
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     actual = session.run([OUTPUT], feed)[0].astype(np.float64)
 
-    differs = _differ(actual, expected, policy._architecture.actions)
+    differs = _differ(actual, expected, policy.architecture.actions)
     if (count := differs.sum(axis=0).max()) > _TIES_ALLOWED:
         raise RovingError(
             f"Nothing was written: onnxruntime {onnxruntime.__version__} acts unlike the policy "

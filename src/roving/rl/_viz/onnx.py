@@ -12,8 +12,7 @@ from onnx import helper, numpy_helper
 
 import roving
 from roving._errors import UsageError
-from roving.rl._policy.layers import DeepArchitecture, Weights
-from roving.rl._policy.mlp import LRELU_SLOPE
+from roving.rl._policy.layers import LRELU_SLOPE, Architecture, Weights
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
     Actions,
@@ -75,9 +74,9 @@ def integers(values: Any) -> Any:
 
 
 def add_layers(graph: Graph, x: str, policy: Policy) -> str:
-    architecture = policy._architecture
-    weights = architecture.tensors(policy._parameters)
-    if isinstance(architecture, DeepArchitecture) and architecture.convolutions:
+    architecture = policy.architecture
+    weights = architecture.tensors(policy.parameters)
+    if architecture.convolutions:
         x = _look(graph, x, architecture, weights)
     for index in range(len(architecture.hidden)):
         x = _activate(graph, _dense(graph, x, weights, f"layers.{index}"), architecture.activation)
@@ -96,9 +95,9 @@ def _activate(graph: Graph, x: str, activation: str) -> str:
     return graph.add(operator, x, **attributes)
 
 
-def _look(graph: Graph, x: str, architecture: DeepArchitecture, weights: Weights) -> str:
+def _look(graph: Graph, x: str, architecture: Architecture, weights: Weights) -> str:
     """ONNX has the channels first, and the policy's next layer expects them last."""
-    height, width, channels = architecture.pictures[0]
+    height, width, channels = architecture.image_shapes[0]
     if architecture.channels_first:
         x = graph.reshape(x, (channels, height, width))
     else:
@@ -164,12 +163,12 @@ def output_of(space: Actions) -> Port:
 
 
 def memory_of(policy: Policy) -> Port | None:
-    size = policy._architecture.memory_size
+    size = policy.architecture.state_size
     return Port(MEMORY, "float32", (size,)) if size else None
 
 
 def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
-    architecture, graph = policy._architecture, Graph()
+    architecture, graph = policy.architecture, Graph()
     if own := architecture.network:
         raise UsageError(
             f"The network {own.name} is Python code, which ONNX cannot hold. Play the policy with "
@@ -178,7 +177,7 @@ def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
     inputs, output = inputs_of(architecture.observations), output_of(architecture.actions)
 
     x = graph.add("Concat", *(_encode(graph, port.name, leaf) for port, leaf in inputs), axis=1)
-    x = graph.add("Mul", graph.add("Sub", x, policy._mean), policy._scale)
+    x = graph.add("Mul", graph.add("Sub", x, policy.observation_mean), policy.observation_scale)
     if (clip := architecture.observation_clip) is not None:
         x = graph.add("Clip", x, np.float32(-clip), np.float32(clip))
     x = _decode(graph, add_layers(graph, x, policy), architecture.actions)

@@ -26,8 +26,8 @@ MODULES = {
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
     "ring": "Ring RingMember",
-    "rl": "BatchEnv EpisodeLost Maximum Policy PolicyClient Result VectorEnv load_policy maximize "
-    "train",
+    "rl": "Algorithm BatchEnv EpisodeLost EvolutionAlgorithm GradientAlgorithm Iteration Maximum "
+    "Policy PolicyClient Preset Result VectorEnv load_policy maximize train",
     "shared_memory": "ShareableList SharedMemory",
     "sharedctypes": "Array RawArray RawValue Synchronized SynchronizedArray SynchronizedBase "
     "SynchronizedString Value copy synchronized",

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from roving._web.listener import Address, Listener
 from roving.rl._collect.rollout import Parameters
 from roving.rl._serving.app import App
+from roving.rl._serving.configure import configure_serving, server_settings
 from roving.rl._serving.experience import Clients
-from roving.rl._serving.planning import plan_to_serve, server_settings
 from roving.rl._serving.requests import Refusal, read_call
 from roving.rl._serving.schemas import Forms
 from roving.rl._serving.service import Service
@@ -29,15 +29,15 @@ class Desk:
         file.write_text(json.dumps({"observations": observations, "actions": actions}))
         shape = {"rollout_steps": 4, "envs_per_worker": 2}
         settings = ({"batch_steps": 8, "envs": 2} if algorithm == "ppo" else shape) | settings
-        self.plan = plan_to_serve(algorithm, "", str(file), settings, {"out": folder / "run"})
-        self.clients = Clients(self.plan, lambda: None, self._never_wait)
+        self.config = configure_serving(algorithm, "", str(file), settings, {"out": folder / "run"})
+        self.clients = Clients(self.config, lambda: None, self._never_wait)
         self.publish(0)
-        self.now, env = 0.0, self.plan.environment
+        self.now, env = 0.0, self.config.environment
         forms = Forms(env.observations, env.actions, env.pixels)
         self.service = Service(self.clients, forms, server_settings(settings), lambda: self.now)
 
     def publish(self, version):
-        vector, moments = self.plan.starting_point()
+        vector, moments = self.config.build().starting_point()
         self.parameters = Parameters(vector, *moments.normaliser(0.01), version)
         self.clients.publish(self.parameters)
 

@@ -14,7 +14,7 @@ from roving.rl._collect.actor import RolloutRequest
 from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
 from roving.rl._collect.rollout import Parameters, side_by_side
 from roving.rl._envs.mujoco import MujocoBatchEnv
-from roving.rl._planning import make_plan
+from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 
@@ -33,13 +33,21 @@ class Worker:
 
     def __init__(self, env, rows, envs=1, tuned=True, **settings):
         sizes = {"envs": envs, "batch_steps": rows * envs, "preset": False}
-        plan = make_plan("ppo", env, sizes | settings, workers=1)
-        env, size = plan.environment, plan.environment.observations.size
+        config = configure("ppo", env, sizes | settings, workers=1)
+        env, size = config.environment, config.environment.observations.size
         self.config = actor.ActorConfig(
-            env.make, plan.model, plan.settings.rollouts, plan.rules, 0, env.pixels, tuned
+            env.make,
+            config.build().model,
+            config.build().rollouts,
+            config.build().rules,
+            0,
+            env.pixels,
+            tuned,
         )
         self.host, self.envs = actor.ActorHost(self.config), range(envs)
-        vector = np.random.default_rng(0).normal(0, 0.1, plan.model.size).astype(np.float32)
+        vector = (
+            np.random.default_rng(0).normal(0, 0.1, config.build().model.size).astype(np.float32)
+        )
         self.parameters = Parameters(vector, np.zeros(size, "f"), np.ones(size, "f"), 0)
 
     def result(self, number=0, envs=None, **more):

@@ -12,7 +12,6 @@ from toy_envs import Endless, Faulty, Follow, WithSpaces
 from roving import RovingError, rl
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._envs.environment import actions_of, observations_of
-from roving.rl._planning import make_plan
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.mlp import FastMlp, StackedMlps
 from roving.rl._policy.spaces import (
@@ -23,6 +22,7 @@ from roving.rl._policy.spaces import (
     scaled,
     shifted,
 )
+from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 
@@ -41,9 +41,9 @@ def policy(parameters, mean=(0, 0), scale=(1, 1), **changes):
 
 
 def evaluator(env, **settings):
-    plan = make_plan("ars", env, settings)
-    made = Evaluator(env, plan.architecture, plan.rules)
-    made.load(arbitrary(plan.architecture))
+    config = configure("ars", env, settings)
+    made = Evaluator(env, config.build().architecture, config.build().rules)
+    made.load(arbitrary(config.build().architecture))
     return made
 
 

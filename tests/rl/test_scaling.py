@@ -17,12 +17,12 @@ from toy_envs import WithSpaces
 from roving import rl
 from roving.rl._collect.survey import first_observations, survey
 from roving.rl._envs.environment import actions_of
-from roving.rl._planning import make_plan
 from roving.rl._policy.spaces import BinnedActions, decoder, origin_of, scaled
 from roving.rl._serving.client import _array_maker
 from roving.rl._serving.episodes import Question
 from roving.rl._serving.schemas import Forms
 from roving.rl._serving.server import Frozen
+from roving.rl._training.configure import configure
 
 KEPT = Path(__file__).parent / "format-1"
 LINE, SWITCH = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
@@ -118,8 +118,11 @@ def test_bins_keep_their_digits_in_a_distant_box():
 @pytest.mark.no_workers
 @pytest.mark.parametrize(("settings", "expected"), [({}, 1), ({"action_std": 25}, 0.25)])
 def test_a_deviation_that_is_given_is_in_the_units_of_the_actions(settings, expected):
-    plan = make_plan("ppo", partial(WithSpaces, LINE, box([-100], [100])), settings)
-    assert_allclose(plan.model.weights(plan.starting_point()[0])["log_std"], math.log(expected))
+    config = configure("ppo", partial(WithSpaces, LINE, box([-100], [100])), settings)
+    assert_allclose(
+        config.build().model.weights(config.build().starting_point()[0])["log_std"],
+        math.log(expected),
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,11 +146,11 @@ def test_distant_actions_are_learnt_from_distant_observations(
         as_json = {"mode": 0, "time": [sign["time"][0].tolist()]}
         assert_allclose(served(policy, as_json) - wanted, action - wanted, atol=1e-5, rtol=1e-4)
 
-    for plan in (
-        make_plan(algorithm, env, settings | {"eval_every": 2}, out=tmp_path / "a"),
-        make_plan(algorithm, env, settings | {"init_from": tmp_path / "a"}, out=tmp_path / "b"),
+    for config in (
+        configure(algorithm, env, settings | {"eval_every": 2}, out=tmp_path / "a"),
+        configure(algorithm, env, settings | {"init_from": tmp_path / "a"}, out=tmp_path / "b"),
     ):
-        assert plan.architecture == policy.architecture
+        assert config.build().architecture == policy.architecture
 
 
 def test_a_board_of_bytes_is_learnt(tmp_path):
@@ -168,8 +171,11 @@ def test_a_board_of_bytes_is_learnt(tmp_path):
     ],
 )
 def test_only_a_picture_goes_without_a_running_normaliser(env, is_picture):
-    plan = make_plan("ppo", env, {})
-    assert plan.fitted_to(survey(plan.environment, 1).sample).tracks_observations != is_picture
+    config = configure("ppo", env, {})
+    assert (
+        config.fitted_to(survey(config.environment, 1).sample).build().tracks_observations
+        != is_picture
+    )
 
 
 @pytest.mark.no_workers
@@ -185,8 +191,8 @@ def test_only_a_picture_goes_without_a_running_normaliser(env, is_picture):
 )
 def test_only_numbers_that_float32_would_blur_get_an_origin(look, dtype, settings, is_shifted):
     signs = np.array([[EPOCH, 500, -EPOCH], [EPOCH + 30, 501, EPOCH]], dtype)
-    plan = make_plan("es", partial(Signal, spaces.Box(-2e9, 2e9, (3,), dtype), signs), settings)
-    origin = origin_of(plan.fitted_to(look(plan.environment)).architecture.observations)
+    config = configure("es", partial(Signal, spaces.Box(-2e9, 2e9, (3,), dtype), signs), settings)
+    origin = origin_of(config.fitted_to(look(config.environment)).build().architecture.observations)
     assert_allclose(origin, [EPOCH * is_shifted, 0, 0], atol=30, rtol=0)
 
 

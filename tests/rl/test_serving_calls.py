@@ -222,7 +222,7 @@ def test_a_box_is_learnt_from_unclipped_and_a_logged_action_as_it_was(tmp_path):
 
 def test_without_training_actions_are_the_best_and_nothing_is_kept(tmp_path):
     desk = Desk(tmp_path, actions=THROTTLE)
-    policy = desk.plan.model.policy(*desk.parameters[:3])
+    policy = desk.config.build().model.policy(*desk.parameters[:3])
     desk("start_episode", training_enabled=False)
     for seen in range(10):
         action = desk("get_action", observation=[seen])["action"]

@@ -17,9 +17,9 @@ from roving.rl._collect.evaluation import evaluate
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy
 from roving.rl._envs.environment import actions_of, observations_of
-from roving.rl._planning import make_plan
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import BinnedActions, decoder, encode, sampler
+from roving.rl._training.configure import configure
 
 BOX = spaces.Box(-1, 1, (1,))
 NESTED = spaces.Dict(
@@ -73,7 +73,7 @@ def test_binary_actions_are_sampled_by_their_sigmoid():
 @pytest.mark.parametrize(("activation", "expected"), [("lrelu", -0.2), ("elu", np.exp(-1) - 1)])
 def test_activations_below_and_above_zero(activation, expected):
     settings = {"hidden": 1, "bias": False, "activation": activation}
-    architecture = make_plan("es", partial(WithSpaces, BOX, BOX), settings).architecture
+    architecture = configure("es", partial(WithSpaces, BOX, BOX), settings).build().architecture
     policy = rl.Policy(architecture, vector(1, 1), vector(0), vector(1))
     for actions in [policy.act([-1]), policy.act([0.5])], policy.act_batch([[-1], [0.5]]):
         assert_allclose(actions, [[expected], [0.5]], rtol=1e-6)
@@ -94,10 +94,12 @@ def test_a_wrong_part_is_named_by_a_policy_and_by_an_evaluator(change, message):
         def reset(self, *, seed=None, options=None):
             return OBSERVATION | change, {}
 
-    plan = make_plan("es", partial(Wrong, NESTED, BOX), {"episode_steps": 1})
+    config = configure("es", partial(Wrong, NESTED, BOX), {"episode_steps": 1})
     with pytest.raises(UsageError, match=message):
-        random_policy(plan.architecture).act(OBSERVATION | change)
-    evaluator = Evaluator(plan.environment.make, plan.architecture, plan.rules)
+        random_policy(config.build().architecture).act(OBSERVATION | change)
+    evaluator = Evaluator(
+        config.environment.make, config.build().architecture, config.build().rules
+    )
     assert message in evaluator.play(0).failure.summary
 
 

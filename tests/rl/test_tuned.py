@@ -14,8 +14,8 @@ from roving.rl._collect.survey import fingerprint, random_policy
 from roving.rl._envs.environment import without_bookkeeping
 from roving.rl._envs.mujoco import Simulations, task_of
 from roving.rl._math.randomness import NoiseTable
-from roving.rl._planning import make_plan
 from roving.rl._policy.policy import Policy
+from roving.rl._training.configure import configure
 
 TASKS = ["Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "Swimmer-v5", "Walker2d-v5"]
 ARGUMENTS = [
@@ -30,8 +30,8 @@ ARGUMENTS = [
 
 
 def general_evaluator(env, algorithm="ars", **settings):
-    plan = make_plan(algorithm, env, settings)
-    return Evaluator(plan.environment.make, plan.architecture, plan.rules)
+    config = configure(algorithm, env, settings)
+    return Evaluator(config.environment.make, config.build().architecture, config.build().rules)
 
 
 def population_of(evaluator):
@@ -53,7 +53,7 @@ def outcomes(episodes):
 @pytest.mark.no_workers
 @pytest.mark.parametrize(("env_id", "arguments"), [(task, {}) for task in TASKS] + ARGUMENTS)
 def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
-    make = make_plan("ars", env_id, {"env_args": arguments}).environment.make
+    make = configure("ars", env_id, {"env_args": arguments}).environment.make
     reference, bare = make(), without_bookkeeping(make())
     simulations = Simulations(bare, task_of(bare)(bare), count=2, block=1000)
     reference.action_space.seed(0)

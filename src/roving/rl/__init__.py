@@ -1,4 +1,9 @@
-"""Reinforcement learning on Roving's pool. See docs/training.md."""
+"""Reinforcement learning on Roving's pool. See docs/training.md.
+
+`train` runs an `Algorithm` on an environment and gives a `Policy`, which `load_policy` reads back.
+Workers step their environments as a `BatchEnv`. `maximize` runs evolution on any function,
+`VectorEnv` lends workers to another library's learner, and `PolicyClient` calls `roving serve`.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,20 +11,29 @@ from roving import _lazy, _old_names
 from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
+    from roving.rl._algorithms.evolution import EvolutionAlgorithm
+    from roving.rl._algorithms.gradient import GradientAlgorithm
     from roving.rl._envs.batch import BatchEnv
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy.files import load_policy
     from roving.rl._policy.policy import Policy
     from roving.rl._serving.client import EpisodeLost, PolicyClient
+    from roving.rl._settings import Preset
     from roving.rl._train import Result, train
+    from roving.rl._training.algorithm import Algorithm, Iteration
     from roving.rl._vector import VectorEnv
 
 __all__ = [
+    "Algorithm",
     "BatchEnv",
     "EpisodeLost",
+    "EvolutionAlgorithm",
+    "GradientAlgorithm",
+    "Iteration",
     "Maximum",
     "Policy",
     "PolicyClient",
+    "Preset",
     "Result",
     "VectorEnv",
     "load_policy",
@@ -31,11 +45,15 @@ __all__ = [
 _get, __dir__ = _lazy.attributes(
     __name__,
     {
+        "roving.rl._algorithms.evolution": "EvolutionAlgorithm",
+        "roving.rl._algorithms.gradient": "GradientAlgorithm",
         "roving.rl._envs.batch": "BatchEnv",
         "roving.rl._maximize": "Maximum maximize",
         "roving.rl._policy.policy": "Policy _restore_policy",
         "roving.rl._policy.files": "load_policy",
         "roving.rl._serving.client": "EpisodeLost PolicyClient",
+        "roving.rl._settings": "Preset",
+        "roving.rl._training.algorithm": "Algorithm Iteration",
         "roving.rl._train": "Result train",
         "roving.rl._vector": "VectorEnv",
     },

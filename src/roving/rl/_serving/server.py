@@ -17,7 +17,6 @@ from roving._runs.signals import DeferredSignals
 from roving._web.listener import Address, Listener
 from roving.rl._collect.rollout import Score
 from roving.rl._collect.survey import first_observations
-from roving.rl._learning.plan import LearningPlan
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import decoder
 from roving.rl._serving.app import App
@@ -27,9 +26,9 @@ from roving.rl._serving.requests import Json
 from roving.rl._serving.schemas import Forms
 from roving.rl._serving.service import Service
 from roving.rl._serving.settings import ServerSettings
-from roving.rl._train import open_folder
+from roving.rl._train import for_folder, open_folder
+from roving.rl._training.algorithm import RunConfig
 from roving.rl._training.loop import Callback, Row
-from roving.rl._training.preparing import for_folder
 from roving.rl._training.training import Training
 
 
@@ -86,13 +85,13 @@ def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
 
 
 def serve_and_learn(
-    plan: LearningPlan, server: Server, callback: Callback, on_start: Callable[[], object]
+    config: RunConfig, server: Server, callback: Callback, on_start: Callable[[], object]
 ) -> tuple[list[Row], float | None]:
     """Returns the metrics and the best evaluation. `on_start` is as `carry_out` has it."""
     deadline = math.inf
 
     def open_up() -> None:
-        listener.serve(App(service, server.token, f"Roving: {plan.algorithm} on {env.name}"))
+        listener.serve(App(service, server.token, f"Roving: {config.algorithm} on {env.name}"))
         server.announce(listener.url)
 
     def check_stop() -> None:
@@ -104,22 +103,22 @@ def serve_and_learn(
     with ExitStack() as stack:
         signals = stack.enter_context(DeferredSignals())
         listener = stack.enter_context(Listener(server.address))
-        folder = stack.enter_context(open_folder(plan))
+        folder = stack.enter_context(open_folder(config))
         on_start()
         if folder.resumed:
-            plan = for_folder(plan, folder)
+            config = for_folder(config, folder)
         else:
-            plan = plan.fitted_to(first_observations(plan.environment))
-        env = plan.environment
-        clients = Clients(plan, open_up, check_stop)
+            config = config.fitted_to(first_observations(config.environment))
+        env = config.environment
+        clients = Clients(config, open_up, check_stop)
         forms = Forms(env.observations, env.actions, env.pixels)
         service = Service(clients, forms, server.settings)
         before = (folder.metrics() or [{}])[-1]
-        learner = plan.learner(clients)
+        learner = clients.learner()
         stack.enter_context(threadpool_limits(1))
-        training = Training(plan, folder, learner, partial(_metrics_of, service, before))
-        if plan.budget.seconds:
-            deadline = time.monotonic() + plan.budget.seconds - before.get("seconds", 0)
+        training = Training(config, folder, learner, partial(_metrics_of, service, before))
+        if config.budget.seconds:
+            deadline = time.monotonic() + config.budget.seconds - before.get("seconds", 0)
         with suppress(_OutOfTime):
             training.run(callback, check_stop)
         metrics = folder.metrics()

@@ -19,8 +19,7 @@ from roving._runs import index
 from roving._runs.files import RUNS, as_path, matching
 from roving._runs.record import read_metrics, read_record
 from roving._runs.run import up_to_date
-from roving.rl._evolution.settings import ALGORITHMS
-from roving.rl._learning.settings import LEARNERS
+from roving.rl._algorithms import ALGORITHMS, load
 
 notices = logging.getLogger("roving.rl")
 
@@ -141,7 +140,8 @@ def _read(folder: Path) -> _Run:
     if not record or not record.algorithm:
         return _Run(folder, rows, "", None, {})
     # The run may be older than some settings.
-    if kind := {**ALGORITHMS, **LEARNERS}.get(record.algorithm):
+    if record.algorithm in ALGORITHMS:
+        kind = load(record.algorithm).Settings
         record = replace(record, settings=msgspec.to_builtins(kind()) | record.settings)
     experiment = {key: value for key, value in record.identity().items() if key != "seed"}
     return _Run(folder, rows, record.environment or "", record.seed, experiment)

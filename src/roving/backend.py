@@ -8,7 +8,7 @@ __all__ = ["get_backend"]
 
 class _FiberBackend:
     def get_listen_addr(self) -> tuple[str, int, str]:
-        """This process's address, port and interface. Outside a ring, the port is 0."""
+        """Return this process's address, port and interface. Outside a ring, the port is 0."""
         if rendezvous.own_address:
             return rendezvous.own_address
         address, interface = next(iter(addresses("").items()))
@@ -16,4 +16,5 @@ class _FiberBackend:
 
 
 def get_backend() -> _FiberBackend:
+    """Return an object whose `get_listen_addr()` gives this process's address, as in Fiber."""
     return _FiberBackend()

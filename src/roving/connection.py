@@ -1,4 +1,8 @@
-"""Pipes. An end is a real socket, wherever it is sent."""
+"""Pipes, whose ends can be sent to any process of a run.
+
+On the host where a pipe was made, an end is its real socket. Elsewhere it is a bridge to that
+socket: see `_core/shared/pipe.py`.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,11 @@ reducers.register()
 
 
 class Connection(Handle):
-    """One end of a `Pipe`."""
+    """One end of a `Pipe`, which sends and receives whole messages.
+
+    It can be passed to a process or a task, or sent through another pipe. Leaving a `with` block
+    closes it. To use an end that is closed, or in a direction that it lacks, raises `OSError`.
+    """
 
     def __init__(
         self,
@@ -51,22 +59,26 @@ class Connection(Handle):
 
     @property
     def closed(self) -> bool:
+        """Whether this copy of the end has been closed."""
         return self._sock.fileno() < 0
 
     @property
     def readable(self) -> bool:
+        """Whether this end can receive."""
         return self._readable
 
     @property
     def writable(self) -> bool:
+        """Whether this end can send."""
         return self._writable
 
     def fileno(self) -> int:
-        """A descriptor to wait on. Use `send` and `recv` for the data."""
+        """Return a descriptor to wait on. Use `send` and `recv` for the data."""
         self._watched = True
         return self._waitable().fileno()
 
     def close(self) -> None:
+        """Close this copy of the end. Once every copy is closed, the other end sees `EOFError`."""
         if self._bridge:
             self._bridge.settle()
         self._let_go()
@@ -77,6 +89,11 @@ class Connection(Handle):
             self._bridge.close()
 
     def send(self, obj: Any) -> None:
+        """Pickle `obj` and send it, waiting for the reader if the pipe is full.
+
+        Raises:
+            BrokenPipeError: The other end is closed, or the processes that held it have died.
+        """
         parts, references = in_flight.pack(obj)
         try:
             self._send(parts)
@@ -85,6 +102,17 @@ class Connection(Handle):
             raise
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
+        """Send bytes as one message, without pickling them.
+
+        Args:
+            buf: Any bytes-like object.
+            offset: The first byte to send.
+            size: How many bytes to send. The default is all the rest.
+
+        Raises:
+            ValueError: `offset` and `size` do not fit in `buf`.
+            BrokenPipeError: The other end is closed, or the processes that held it have died.
+        """
         view = memoryview(buf).cast("B")
         end = len(view) if size is None else offset + size
         if not 0 <= offset <= end <= len(view):
@@ -92,9 +120,24 @@ class Connection(Handle):
         self._send([view[offset:end]])
 
     def recv(self) -> Any:
+        """Wait for the next message, and return the object that was sent.
+
+        Raises:
+            EOFError: No message is left, and the other end is closed or its holders have died. If a
+                process died, the error says how.
+        """
         return pickling.unpack(self._receive())
 
     def recv_bytes(self, maxlength: int | None = None) -> bytes:
+        """Wait for the next message, and return its bytes.
+
+        Args:
+            maxlength: The most bytes to accept.
+
+        Raises:
+            OSError: The message was longer than `maxlength`. This end can then receive no more.
+            EOFError: No message is left, and none can come.
+        """
         if maxlength is not None and maxlength < 0:
             raise ValueError("negative maxlength")
         data = self._receive_bytes()
@@ -106,6 +149,16 @@ class Connection(Handle):
         return bytes(data)
 
     def recv_bytes_into(self, buf: Any, offset: int = 0) -> int:
+        """Wait for the next message, copy it into a buffer, and return its length in bytes.
+
+        Args:
+            buf: A writable bytes-like object.
+            offset: The byte of `buf` at which to put the message.
+
+        Raises:
+            BufferTooShort: The message does not fit. It is the error's first argument.
+            EOFError: No message is left, and none can come.
+        """
         with memoryview(buf) as whole, whole.cast("B") as view:
             if not 0 <= offset <= len(view):
                 raise ValueError(f"offset {offset} does not fit in {len(view)} bytes")
@@ -116,6 +169,11 @@ class Connection(Handle):
         return len(data)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
+        """Return whether there is a message to receive, or the other end is closed.
+
+        Args:
+            timeout: The most seconds to wait for that. With None, there is no limit.
+        """
         self._check(self._readable, "write-only")
         if timeout is None:
             return bool(wait([self]))
@@ -150,7 +208,7 @@ class Connection(Handle):
             raise OSError(f"connection is {otherwise}")
 
     def _explain(self, kind: type[Exception], problem: str) -> Exception:
-        """The error comes with its own `__cause__`."""
+        """Return the error to raise about `problem`, with a peer's death as its `__cause__`."""
         return self._peers.explain(kind, problem)
 
     def _waitable(self) -> socket.socket:
@@ -207,7 +265,20 @@ class Connection(Handle):
 
 
 def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
-    """Two connected ends. Unless `duplex`, the first only receives and the second only sends."""
+    """Return the two ends of a new pipe.
+
+    Args:
+        duplex: Whether both ends send and receive. If not, the first only receives and the second
+            only sends.
+
+    Example:
+        >>> near, far = roving.Pipe()
+        >>> process = roving.Process(target=far.send, args=([1, 2],))
+        >>> process.start()
+        >>> near.recv()
+        [1, 2]
+        >>> process.join()
+    """
     ends = sockets.pair()
     for end in ends:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
@@ -219,7 +290,13 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 
 
 def wait(object_list: Iterable[_W], timeout: float | None = None) -> list[_W]:
-    """Those of the connections, sockets and sentinels that are ready, once any is."""
+    """Wait until any of the objects is ready to read, and return all those that are.
+
+    Args:
+        object_list: Connections, sockets and the `sentinel`s of processes.
+        timeout: The most seconds to wait, after which the list is empty. With None there is no
+            limit, and a connection whose peers have all died counts as ready.
+    """
     from multiprocessing.connection import wait as wait_for_descriptors
 
     objects = list(object_list)
@@ -241,7 +318,7 @@ def _rebuild(endpoint: Endpoint, reference: Endpoint, readable: bool, writable: 
 
 
 def __getattr__(name: str) -> Any:
-    """`Listener` and `Client` speak to addresses of the user's choosing, as they always did."""
+    """Give the standard library's other names, such as `Listener` and `Client`, as they are."""
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import multiprocessing.connection

@@ -1,6 +1,7 @@
-"""The context, whose methods are the package's functions; and the start method `roving`.
+"""Contexts, which offer the package's classes and functions with a chosen start method.
 
-`import roving` imports this, so everything that it hands out is imported on first use.
+Importing this registers the start method `roving` with the standard library. `import roving`
+imports it, so everything that it hands out is imported on first use.
 """
 
 # Roving's classes stand where the standard context has methods that return its own.
@@ -99,11 +100,25 @@ class RovingContext(start_method.StartMethodContext):
         RawArray = _FromPackage()
 
     def get_context(self, method: str | None = None) -> RovingContext:
+        """Return a context, which has the package's classes and functions as its attributes.
+
+        Args:
+            method: The start method of its processes and pools: "fork", "spawn" or "forkserver".
+                With None or "roving", they follow `set_start_method`.
+
+        Raises:
+            UsageError: There is no such method.
+
+        Example:
+            >>> with roving.get_context("spawn").Pool(1) as pool:
+            ...     pool.apply(abs, (-1,))
+            1
+        """
         start_method.check_method(method)
         return self if method is None else _contexts[method]
 
     def set_forkserver_preload(self, module_names: list[str]) -> None:
-        """Only a hint in the standard library too. There is no fork server to take it."""
+        """Accept a hint of which modules to preload. Roving has no fork server to act on it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self._name,)
@@ -116,31 +131,34 @@ class _NamedContext(RovingContext):
 
     @property
     def Process(self) -> Any:
+        """The `Process` class that has this context's start method."""
         return getattr(importlib.import_module("roving.process"), self._process_class)
 
     def Pool(self, *args: Any, **options: Any) -> Any:
+        """Return a `Pool`, with the same arguments, whose workers have this start method."""
         return _context.Pool(*args, **options, context=self)  # type: ignore[misc]
 
     def Manager(self) -> Any:
+        """Return a started `SyncManager` whose server has this start method."""
         manager = importlib.import_module("roving.managers").SyncManager(ctx=self)
         manager.start()
         return manager
 
 
 class ForkContext(_NamedContext):
-    """Its workers inherit the program's state."""
+    """The context whose workers inherit the program's state."""
 
     _name, _process_class = "fork", "ForkProcess"
 
 
 class SpawnContext(_NamedContext):
-    """Its workers run the script again, and inherit only their arguments."""
+    """The context whose workers run the script again, and inherit only their arguments."""
 
     _name, _process_class = "spawn", "SpawnProcess"
 
 
 class ForkServerContext(_NamedContext):
-    """The same as `SpawnContext`."""
+    """A context that behaves as `SpawnContext`, since Roving has no fork server."""
 
     _name, _process_class = "forkserver", "ForkServerProcess"
 

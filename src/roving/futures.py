@@ -25,9 +25,23 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 class Executor(concurrent.futures.Executor):
-    """Like `ProcessPoolExecutor`, but a lost worker is replaced and breaks nothing.
+    """A `concurrent.futures.Executor` on a `Pool`. A lost worker is replaced, and breaks nothing.
 
-    The other keywords are those of `Pool`: `retries`, `timeout`, `cpu`, `gpu` and `memory`.
+    Args:
+        max_workers: How many workers to start. The default is that of `Pool`.
+        mp_context: A context from `get_context`, which fixes the workers' start method.
+        initializer: A function that each worker calls before its first task.
+        initargs: The arguments of `initializer`.
+        max_tasks_per_child: How many tasks a worker runs before it is replaced.
+        **pool_options: `retries`, `timeout`, `cpu`, `gpu` and `memory`, as for `Pool`.
+
+    Raises:
+        UsageError: An argument is out of range, or the context is not Roving's.
+
+    Example:
+        >>> with roving.Executor(2) as executor:
+        ...     executor.submit(pow, 2, 10).result()
+        1024
     """
 
     def __init__(
@@ -48,6 +62,11 @@ class Executor(concurrent.futures.Executor):
         _pools.add(self._pool)
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+        """Submit the task `fn(*args, **kwargs)`, and return its future.
+
+        Raises:
+            RuntimeError: The executor has been shut down.
+        """
         future: Future[_T] = Future()
         call = _FutureCall(future, self._pool, fn, self._admit(fn))
         self._unfinished.add(call)
@@ -63,6 +82,19 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         chunksize: int = 1,
     ) -> Iterator[_T]:
+        """Submit a task for each item, and return an iterator over the results in order.
+
+        Args:
+            fn: The function to call, with one argument from each iterable.
+            *iterables: The items, which are all read at once, up to the end of the shortest.
+            timeout: The seconds from now after which the iterator raises `TimeoutError` in place of
+                waiting.
+            chunksize: How many items make one task.
+
+        Raises:
+            UsageError: `chunksize` is less than 1.
+            RuntimeError: The executor has been shut down.
+        """
         if chunksize < 1:
             raise UsageError(f"chunksize must be at least 1, not {chunksize}.")
         if chunksize == 1:
@@ -74,6 +106,12 @@ class Executor(concurrent.futures.Executor):
         return itertools.chain.from_iterable(results)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more tasks, and let the workers exit once all are done.
+
+        Args:
+            wait: Return only when the workers have exited.
+            cancel_futures: Cancel the tasks that have not started.
+        """
         self._pool.close()
         if cancel_futures:
             for call in list(self._unfinished):
@@ -92,6 +130,8 @@ def _run_chunk(function: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> lis
 
 
 class _FutureCall(PoolCall):
+    """A call of one task, whose outcome goes to a future."""
+
     _can_be_cancelled = True
     _unwanted = False
 
@@ -122,7 +162,7 @@ class _FutureCall(PoolCall):
 
 
 def _finish_at_exit() -> None:
-    """As with the standard executors, a program does not end while futures are pending."""
+    """Wait for pending futures before the program ends, as the standard executors do."""
     for pool in list(_pools):
         pool.close()
         pool.join()

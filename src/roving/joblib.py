@@ -26,7 +26,7 @@ __all__: list[str] = []
 
 
 class _JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """Keywords given to `parallel_config`, such as `retries` or `gpu`, are passed to the `Pool`."""
+    """Runs joblib's tasks on a `Pool`, to which the keywords of `parallel_config` are passed."""
 
     supports_retrieve_callback = True
     supports_timeout = True
@@ -45,7 +45,7 @@ class _JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         return n_jobs if n_jobs > 0 else max(1, cpu_count() + 1 + n_jobs)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **hints: Any) -> int:
-        """`hints` are about memory maps and temporary folders, for joblib's own pools."""
+        """Set the pool's size. `hints` are about memory maps, for joblib's own pools."""
         self.parallel, self._size = parallel, self.effective_n_jobs(n_jobs)
         return self._size
 
@@ -75,7 +75,7 @@ class _JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self.reset_batch_stats()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        """The next task starts a new pool, so this is always ready."""
+        """Terminate the pool. The next task starts a new one, so the backend is always ready."""
         self.terminate()
 
 

@@ -1,12 +1,8 @@
 """Managers: a worker that holds Python objects, and proxies that call them from any host.
 
-`BaseManager` and `SyncManager`, whose server is a Roving process.
-
-The standard library's server and proxies, on Roving's streams.
-
-They look their listener and client up by the name of a serializer, which is the seam used here.
-
-`AsyncManager`, whose proxies' calls return at once.
+The server and the proxies are the standard library's. They look up their listener and client by the
+name of a serializer, so the first half of this file registers one that uses Roving's streams. The
+managers follow, and start their server as a Roving process.
 """
 
 from __future__ import annotations
@@ -44,14 +40,14 @@ if TYPE_CHECKING:
     from roving._core.worker_handle import Worker
 
 servers: WeakValueDictionary[Endpoint, Worker] = WeakValueDictionary()
-"""The managers that this process started."""
+"""The workers of the managers that this process started, by address."""
 
 
 _kept_until_exit: list[object] = []
 
 
 class _Serializer(str):
-    """Unpickling it imports this module, so a proxy works wherever it lands."""
+    """The transport's name. Unpickling it imports this module, so a proxy works anywhere."""
 
     __slots__ = ()
 
@@ -78,7 +74,7 @@ class _ClientEnd(Connection):
 
 class _ManagerListener:
     def __init__(self, address: None, backlog: int) -> None:
-        """There is nothing to bind, and no limit on how many may wait."""
+        """Take the standard listener's arguments. Nothing is bound, and any number may wait."""
         self._callers: queue.SimpleQueue[tuple[socket.socket, str]] = queue.SimpleQueue()
         self.address = here.serve(lambda *caller: self._callers.put(caller))
 
@@ -88,7 +84,7 @@ class _ManagerListener:
 
 
 class _DeferredClient:
-    """For a proxy that is collected on the I/O thread, which cannot wait for the manager."""
+    """The connection of a proxy that is collected on the I/O thread, which must not wait."""
 
     def __init__(self, address: Endpoint, authkey: bytes) -> None:
         self._manager = address, authkey
@@ -118,7 +114,7 @@ def _connect(address: Endpoint, authkey: bytes) -> Any:
 
 
 def _reduce_proxy(proxy: Any) -> Any:
-    """The standard pickle holds nothing, so the object can be freed before the pickle arrives."""
+    """Pickle a proxy with an in-flight reference, so that its object outlives the journey."""
     if not _stdlib.proxy_uses(proxy, SERIALIZER):
         return NotImplemented
     held = [proxy]
@@ -129,7 +125,7 @@ def _reduce_proxy(proxy: Any) -> Any:
 
 
 def _let_go(held: list[object]) -> None:
-    """Dropping the last proxy calls its manager, which the I/O thread must not wait for."""
+    """Drop a proxy on a new thread, since dropping the last one waits for its manager."""
     try:
         threading.Thread(target=held.clear, name="roving-proxy", daemon=True).start()
     except RuntimeError:
@@ -148,9 +144,16 @@ pickling.reduce_with("multiprocessing.managers.BaseProxy", _reduce_proxy)
 
 
 class BaseManager(standard.BaseManager):
-    """With no `address`, it serves the processes of this run, on any host, and opens no port.
+    """A process that holds objects of the classes given to `register`, for proxies to call.
 
-    With one, it listens there for any program that has the `authkey`, as the standard one does.
+    Args:
+        address: With None, the manager serves the processes of this run, on any host, and opens no
+            port. With an address, it listens there for any program that has the `authkey`, as the
+            standard one does.
+        authkey: The key that clients must have. The default is the current process's.
+        serializer: "pickle", or "xmlrpclib" for the standard library's other transport.
+        ctx: A context from `get_context`, which fixes the server's start method.
+        shutdown_timeout: The seconds that `shutdown` waits before it terminates the server.
     """
 
     def __init__(
@@ -170,7 +173,16 @@ class BaseManager(standard.BaseManager):
     def start(
         self, initializer: Callable[..., object] | None = None, initargs: Iterable[Any] = ()
     ) -> None:
-        """Start the server, sized by the `meta` of a registered class, and wait until it is up."""
+        """Start the server, sized by the `meta` of the registered classes, and wait for it.
+
+        Args:
+            initializer: A function that the server calls first.
+            initargs: The arguments of `initializer`.
+
+        Raises:
+            ProcessError: The manager has been started before.
+            RovingError: The server ended before it was ready.
+        """
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         make_server, classes = _stdlib.server_recipe(self)
@@ -212,12 +224,17 @@ class _ServerMain:
 
 
 class _Factory:
+    """Makes an object in the manager's process, so that it lives as long as the manager."""
+
     def make(self, kind: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return kind(*args, **kwargs)
 
 
 def _made_in_manager(name: str) -> Any:
-    """The standard manager's locks are threading's, which cannot know that a holder has died."""
+    """Return a method that makes one of Roving's locks, conditions or barriers in the manager.
+
+    The standard manager's are those of `threading`, which cannot know that a holder has died.
+    """
 
     def make(self: SyncManager, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_in_run:
@@ -225,11 +242,16 @@ def _made_in_manager(name: str) -> Any:
         return self._Factory().make(getattr(synchronize, name), args, kwargs)
 
     make.__name__ = name
+    make.__doc__ = f"Make a `{name}` that lives in the manager. It takes that class's arguments."
     return make
 
 
 class SyncManager(BaseManager, standard.SyncManager):
-    """The standard library's shared types."""
+    """A manager of the standard library's shared types, such as `dict`, `list` and `Queue`.
+
+    It takes the arguments of `BaseManager`. Its locks, conditions and barriers are Roving's own,
+    not proxies, unless it has an `address`.
+    """
 
     _Factory: Any
 
@@ -246,20 +268,44 @@ SyncManager.register("_Factory", _Factory)
 
 
 def Manager() -> SyncManager:
-    """A `SyncManager` that has been started."""
+    """Start a `SyncManager` and return it. Leaving a `with` block shuts it down.
+
+    Raises:
+        RovingError: The manager's process could not start.
+
+    Example:
+        >>> with roving.Manager() as manager, roving.Pool(1) as pool:
+        ...     scores = manager.dict()
+        ...     pool.apply(scores.update, ({"a": 1},))
+        ...     scores["a"]
+        1
+    """
     manager = SyncManager()
     manager.start()
     return manager
 
 
 class AsyncManager(SyncManager):
-    """Subclass it and `register` a class. Each call on a proxy returns a handle with `get()`.
+    """A manager whose proxies' calls return at once, each with a handle that has `get()`.
 
-    Calls on one proxy run in order; calls on different proxies run side by side.
+    Subclass it and `register` a class. Calls on one proxy run in order; calls on different proxies
+    run side by side.
+
+    Example:
+        >>> class Texts(roving.managers.AsyncManager): ...
+        >>> Texts.register("Text", str)
+        >>> with Texts() as manager:
+        ...     calls = [manager.Text(word).upper() for word in ("a", "b")]
+        ...     [call.get() for call in calls]
+        ['A', 'B']
     """
 
     @classmethod
     def register(cls, typeid: str, *args: Any, **kwargs: Any) -> None:
+        """Add the method `typeid`, which makes an object and returns an `AsyncProxy` for it.
+
+        The arguments are those of the standard `BaseManager.register`.
+        """
         super().register(typeid, *args, **kwargs)
         if create := vars(cls).get(typeid):
 
@@ -271,17 +317,26 @@ class AsyncManager(SyncManager):
 
 
 class PendingCall:
+    """A call on an `AsyncProxy`, which may not have returned yet."""
+
     def __init__(self, future: futures.Future[Any]) -> None:
         self._future = future
 
     def ready(self) -> bool:
+        """Return whether the call has ended, with a value or with an error."""
         return self._future.done()
 
     def wait(self, timeout: float | None = None) -> None:
+        """Wait until the call ends or `timeout` seconds have passed. Its error is not raised."""
         futures.wait([self._future], timeout)
 
     def get(self, timeout: float | None = None) -> Any:
-        """The call's result, or its exception."""
+        """Wait for the call, and return its value.
+
+        Raises:
+            multiprocessing.TimeoutError: The call did not end within `timeout` seconds.
+            Exception: Whatever the method raised.
+        """
         self.wait(timeout)
         if not self.ready():
             raise multiprocessing.TimeoutError(f"No result after {timeout:g} s")
@@ -289,6 +344,8 @@ class PendingCall:
 
 
 class AsyncProxy:
+    """A proxy whose methods return a `PendingCall` in place of waiting."""
+
     def __init__(self, proxy: Any) -> None:
         self._proxy = proxy
         # A proxy has a connection for each thread, and the server a thread for each connection.
@@ -340,7 +397,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The proxy classes, such as `DictProxy` and `NamespaceProxy`, are the standard library's."""
+    """Give the standard library's proxy classes, such as `DictProxy`, as they are."""
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(standard, name)

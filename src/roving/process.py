@@ -30,18 +30,43 @@ _ended: list[weakref.ref[Process]] = []
 
 
 class Process(_stdlib.Process):
-    """`multiprocessing.Process`, but `start` never waits, and a daemon may have children.
+    """A `multiprocessing.Process` that runs on the backend in force, here or on a cluster.
 
-    Until a remote job runs, the process is alive and its `pid` is None.
+    `start` never waits: until a remote job runs, the process is alive and its `pid` is None. A
+    process never outlives its parent, and a daemon may have children. Decorate `target` with `meta`
+    to say what it needs.
+
+    Args:
+        group: Must be None, as in the standard library.
+        target: The function to call in the process. A subclass may override `run` instead.
+        name: The name by which messages refer to the process.
+        args: The positional arguments of `target`.
+        kwargs: The keyword arguments of `target`.
+        daemon: Terminate the process when its parent exits, in place of waiting for it.
+
+    Example:
+        >>> results = roving.Queue()
+        >>> process = roving.Process(target=results.put, args=("hello",))
+        >>> process.start()
+        >>> results.get()
+        'hello'
+        >>> process.join()
+        >>> process.exitcode
+        0
     """
 
     _method: str | None = None
-    """Its start method, if that is not the default one."""
+    """The process's start method, if that is not the default one."""
     _is_replaced = False
-    """If so, its death is no reason to stop waiting for what it holds."""
+    """Whether another takes its place if it dies, so that a wait for what it holds goes on."""
 
     def start(self) -> None:
-        """Start the process, without waiting for it to be scheduled."""
+        """Start the process, without waiting for it to be scheduled.
+
+        Raises:
+            AssertionError: It has been started before.
+            RovingError: The backend cannot start it.
+        """
         self._start_with(self._Popen)
 
     def _start_in(self, worker_group: WorkerGroup, shared: Inheritance | None = None) -> None:
@@ -56,7 +81,7 @@ class Process(_stdlib.Process):
 
     @staticmethod
     def _Popen(process: BaseProcess) -> _WorkerPopen:
-        """The standard library calls this too, once its start method is set to `roving`."""
+        """Start `process`. The standard library calls this too, if its start method is `roving`."""
         from roving._core.worker_group import WorkerGroup
 
         worker_group = WorkerGroup(
@@ -85,13 +110,13 @@ class SpawnProcess(Process):
 
 
 class ForkServerProcess(Process):
-    """The same as `SpawnProcess`."""
+    """A process that behaves as a `SpawnProcess`, since Roving has no fork server."""
 
     _method = "forkserver"
 
 
 class _WorkerPopen:
-    """What `BaseProcess` asks of a started process."""
+    """A started worker, behind the interface that `BaseProcess` expects of its `Popen`."""
 
     def __init__(
         self, process: BaseProcess, worker_group: WorkerGroup, shared: Inheritance | None = None

@@ -87,7 +87,7 @@ class _DirectAccess:
         return True
 
     def put_back(self, parts: Parts, before_backlog: Callable[[], object]) -> None:
-        """Send an item that was taken again. It is still counted as put."""
+        """Send an item that was taken back into the queue. It is still counted as put."""
         with self.sender.lock:
             self.row[SENT] -= 1
             self.row[GOT] -= 1
@@ -118,6 +118,8 @@ def _close(*socks: socket.socket) -> None:
 
 
 class _BaseQueue(Reference, Generic[_T]):
+    """What the three kinds of queue share. `_core/shared/queue.py` explains how items travel."""
+
     _OWN = ("_direct", "_closed")
 
     def __init__(self, maxsize: int, ctx: object) -> None:
@@ -130,12 +132,13 @@ class _BaseQueue(Reference, Generic[_T]):
         self._closed = False
 
     def empty(self) -> bool:
+        """Return whether the queue has no items. Another process may change that at once."""
         if self._closed and self._direct and self._direct.row[PUT]:  # As the standard one does.
             raise OSError(f"Queue {self!r} is closed")
         return not self._size()
 
     def close(self) -> None:
-        """This process will not use the queue again. What it has put still arrives."""
+        """Give up this process's use of the queue. What it has put still arrives."""
         self._closed = True
 
     def _size(self) -> int:
@@ -163,7 +166,7 @@ class _BaseQueue(Reference, Generic[_T]):
             raise Full
 
     def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
-        """The standard library's hook for an item that cannot be pickled, where it is dropped."""
+        """Raise the error of an item that cannot be pickled. Subclasses override this hook."""
         raise error
 
     def _get(self, timeout: float | None) -> _T:
@@ -223,7 +226,7 @@ class _BaseQueue(Reference, Generic[_T]):
 
     @property
     def _rlock(self) -> threading.Lock:
-        """Its holder would keep readers from the middle of an item, and here there is none."""
+        """A lock that guards nothing, since no reader is ever in the middle of an item."""
         return threading.Lock()
 
 
@@ -245,7 +248,7 @@ class _QueueEnd(NamedTuple):
         self.queue._put(item, None)
 
     def close(self) -> None:
-        """Both directions share their sockets, which close when the queue is dropped."""
+        """Do nothing: both directions share sockets, which close when the queue is dropped."""
 
     def _outlet(self) -> socket.socket:
         if self.queue._direct is None:
@@ -254,38 +257,99 @@ class _QueueEnd(NamedTuple):
 
 
 class SimpleQueue(_BaseQueue[_T]):
+    """A queue with no size limit and no timeouts, for any processes of a run.
+
+    It lives in the process that made it, which must outlive its users.
+
+    Args:
+        ctx: A context of Roving's, or None. It makes no difference.
+    """
+
     def __init__(self, *, ctx: object = None) -> None:
         super().__init__(0, ctx)
 
     def put(self, obj: _T) -> None:
+        """Pickle `obj` and add it to the queue. This never waits for a reader.
+
+        Raises:
+            ValueError: This process has closed the queue.
+        """
         self._put(obj, None)
 
     def get(self) -> _T:
+        """Wait for an item, and remove and return it.
+
+        Raises:
+            WorkerLost: The processes that could put one have died.
+            ValueError: This process has closed the queue.
+        """
         return self._get(None)
 
 
 class Queue(_BaseQueue[_T]):
-    """An item is pickled by `put` itself, so a failure raises there and later changes are safe."""
+    """A first-in, first-out queue for any processes of a run, on any host.
+
+    It lives in the process that made it, which must outlive its users. `put` pickles an item
+    itself, so a failure is raised there, and later changes to the item are not sent.
+
+    Args:
+        maxsize: The most items that it holds. With 0, there is no limit.
+        ctx: A context of Roving's, or None. It makes no difference.
+
+    Example:
+        >>> results = roving.Queue()
+        >>> with roving.Pool(1) as pool:
+        ...     pool.apply(results.put, (42,))
+        >>> results.get()
+        42
+    """
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         super().__init__(maxsize, ctx)
 
     def put(self, obj: _T, block: bool = True, timeout: float | None = None) -> None:
+        """Pickle `obj` and add it to the queue.
+
+        Args:
+            obj: The item.
+            block: Whether to wait for room if the queue is full.
+            timeout: The most seconds to wait. With None, there is no limit.
+
+        Raises:
+            queue.Full: There was no room in time.
+            WorkerLost: There is no room, and the processes that could make some have died.
+            ValueError: This process has closed the queue.
+        """
         self._put(obj, timeout if block else 0)
 
     def put_nowait(self, obj: _T) -> None:
+        """Add `obj` to the queue if there is room now, and otherwise raise `queue.Full`."""
         self.put(obj, False)
 
     def get(self, block: bool = True, timeout: float | None = None) -> _T:
+        """Remove the next item from the queue, and return it.
+
+        Args:
+            block: Whether to wait for an item if the queue is empty.
+            timeout: The most seconds to wait. With None, there is no limit.
+
+        Raises:
+            queue.Empty: No item came in time.
+            WorkerLost: There is no item, and the processes that could put one have died.
+            ValueError: This process has closed the queue.
+        """
         return self._get(timeout if block else 0)
 
     def get_nowait(self) -> _T:
+        """Remove and return an item if there is one now, and otherwise raise `queue.Empty`."""
         return self.get(False)
 
     def qsize(self) -> int:
+        """Return the number of items. Another process may change that at once."""
         return self._size()
 
     def full(self) -> bool:
+        """Return whether the queue has `maxsize` items. Another process may change that at once."""
         return 0 < self._maxsize <= self._size()
 
     def join_thread(self) -> None:
@@ -294,18 +358,30 @@ class Queue(_BaseQueue[_T]):
             self._hand_over()
 
     def cancel_join_thread(self) -> None:
-        """Has nothing to cancel: a process never waits for a reader before it exits."""
+        """Do nothing, since a process never waits for a reader before it exits."""
 
 
 class JoinableQueue(Queue[_T]):
+    """A `Queue`, with the same arguments, that also counts the items that are not done yet."""
+
     def task_done(self) -> None:
+        """Record that the work on one item from `get` is done.
+
+        Raises:
+            ValueError: It has been called more often than items were put.
+        """
         if self._direct and self._direct.counters.unfinished() > 0:
             self._direct.row[DONE] += 1
         else:
             self._call("task_done")
 
     def join(self) -> None:
-        """Raises `WorkerLost` if the items that are left were taken by processes that ended."""
+        """Wait until `task_done` has been called for every item that was put.
+
+        Raises:
+            WorkerLost: The items that are left were taken by processes that have ended, or no
+                process is left to take them.
+        """
         self._wait_for_others(
             lambda seconds: self._call("join", timeout=seconds), None, "finish this queue's items"
         )

@@ -31,20 +31,41 @@ _SECONDS_OF_HEAD_START = 0.5
 
 @dataclasses.dataclass
 class RingMember:
+    """One process of a `Ring`, as `ring.members` lists it."""
+
     rank: int
+    """The member's number, from 0."""
     connected: bool = False
+    """Whether the members have found each other, and so `ip` and `port` are set."""
     ip: str | None = None
+    """The address at which the other members can reach it."""
     port: int | None = None
-    """Free for the member's own use. The first member's is `MASTER_PORT`."""
+    """A port that is free for the member's own use. The first member's is `MASTER_PORT`."""
     exitcode: int | None = None
-    """In the process that called `run`, once it has ended: as `Process.exitcode`."""
+    """Its `Process.exitcode`, which is set in the process that called `run` when that ends."""
 
 
 class Ring:
-    """Each of `processes` members calls `initializer(ring)`, and then `func(rank, size)`.
+    """Runs a function in several processes that start together and know each other's addresses.
 
-    By then torchrun's variables are set, so `torch.distributed.init_process_group()` needs no
-    arguments. `initargs` is kept as `ring.initargs`. Members are sized by the `meta` of `func`.
+    torchrun's variables are set in each member, so `torch.distributed.init_process_group()` needs
+    no arguments. In a member, `ring.rank` is its own number, and `ring.members` lists them all.
+
+    Args:
+        processes: How many members to start.
+        func: Each member calls `func(rank, size)`. Its `meta` says what a member needs.
+        initializer: Each member first calls `initializer(ring)`.
+        initargs: Any value, which is kept as `ring.initargs`.
+
+    Raises:
+        UsageError: `processes` is not a whole number of at least 1.
+        TypeError: `func` or `initializer` is not callable.
+
+    Example:
+        >>> ranks = roving.Queue()
+        >>> roving.Ring(2, lambda rank, size: ranks.put(rank)).run()
+        >>> sorted([ranks.get(), ranks.get()])
+        [0, 1]
     """
 
     def __init__(
@@ -63,7 +84,12 @@ class Ring:
         self.members = [RingMember(rank) for rank in range(processes)]
 
     def run(self) -> None:
-        """Wait for every member. If one fails, end the rest, and raise `WorkerLost` about it."""
+        """Start the members, and wait until they have all ended.
+
+        Raises:
+            WorkerLost: A member failed. The others are ended, and the error is about the first.
+            RovingError: Not all of the members started in time, or they cannot reach each other.
+        """
         from roving._core.worker_group import WorkerGroup
 
         self.members = [RingMember(rank) for rank in range(self.size)]
@@ -82,6 +108,7 @@ class Ring:
                 member.exitcode = process.exitcode
 
     def _rendezvous(self, group: _ProcessGroup, worker_group: WorkerGroup) -> None:
+        """Have the members find addresses that work, and tell each one of all the others."""
         needs, patience = worker_group.resources, rendezvous.seconds_to_gather(worker_group.backend)
         facts = bool(needs.gpu), math.ceil(needs.cpu or 0)
         cards = group.receive_all(patience)
@@ -127,7 +154,10 @@ class _ProcessGroup:
                 continue  # The next wait finds out why.
 
     def receive_all(self, patience: float) -> list[Any]:
-        """`patience` counts from the first answer, since until then no machine is held."""
+        """Return one message from each process.
+
+        `patience` is in seconds from the first of them, since until then no machine is held.
+        """
         answers: dict[int, Any] = {}
         deadline = math.inf
         while len(answers) < len(self.processes):
@@ -197,6 +227,7 @@ class _ProcessGroup:
         raise WorkerLost(f"The ring failed, and this came first: {first._worker.exit_message()}")
 
     def _failed_at(self, rank: int) -> float:
+        """Estimate when a process failed, so that the cause is told from its effects."""
         code = self.processes[rank].exitcode
         if rank not in self._failing and code == -signal.SIGKILL:  # A lost job is noticed late.
             return -math.inf
@@ -206,6 +237,7 @@ class _ProcessGroup:
 
 
 def _member_main(ring: Ring, rank: int, pipe: Connection, port_range: str, interface: str) -> None:
+    """In a member: take part in the rendezvous, and then run the ring's functions."""
     try:
         reservation = ports.PortReservation(rendezvous.ports_for(rank), port_range, interface)
         pipe.send(reservation.card)

@@ -1,8 +1,8 @@
 """Values and arrays that processes share.
 
-On the host of their maker they are ctypes objects in shared memory. On any other host they stand
-for those: each read and write goes to the maker, unless that is on the same machine after all,
-and there is no memory to view.
+On the machine of the process that made them, they are ctypes objects in shared memory. On any
+other, a `_RemoteView` stands for one: each read and write is a call to the maker, and there is no
+memory to view.
 """
 
 from __future__ import annotations
@@ -39,12 +39,22 @@ _T = TypeVar("_T")
 
 
 def RawValue(typecode_or_type: Any, *args: Any) -> Any:
-    """A ctypes object in shared memory."""
+    """Return a ctypes object in shared memory, with no lock.
+
+    Args:
+        typecode_or_type: A ctypes type, or a typecode of the `array` module such as "i" or "d".
+        *args: The arguments of the type's constructor, such as the first value.
+    """
     return _new(typecode_to_type.get(typecode_or_type, typecode_or_type), *args)
 
 
 def RawArray(typecode_or_type: Any, size_or_initializer: Any) -> Any:
-    """A ctypes array in shared memory."""
+    """Return a ctypes array in shared memory, with no lock.
+
+    Args:
+        typecode_or_type: The items' ctypes type, or a typecode of the `array` module.
+        size_or_initializer: The length of an array of zeros, or a sequence of the first values.
+    """
     element = typecode_to_type.get(typecode_or_type, typecode_or_type)
     if hasattr(size_or_initializer, "__len__"):
         return _new(element * len(size_or_initializer), *size_or_initializer)
@@ -52,7 +62,26 @@ def RawArray(typecode_or_type: Any, size_or_initializer: Any) -> Any:
 
 
 def Value(typecode_or_type: Any, *args: Any, lock: Any = True, ctx: object = None) -> Any:
-    """A `RawValue` behind a lock, unless `lock` is False."""
+    """Return a shared value, whose `value` any process of the run can read and write.
+
+    Each read or write takes the lock, so `+=` is two steps: hold `get_lock()` around it.
+
+    Args:
+        typecode_or_type: A ctypes type, or a typecode of the `array` module such as "i" or "d".
+        *args: The arguments of the type's constructor, such as the first value.
+        lock: The lock to use. With True it is a new `RLock`; with False this is `RawValue`.
+        ctx: A context of Roving's, or None. It makes no difference.
+
+    Example:
+        >>> def count(counter):
+        ...     with counter.get_lock():
+        ...         counter.value += 1
+        >>> counter = roving.Value("i", 0)
+        >>> with roving.Pool(2) as pool:
+        ...     _ = pool.map(count, [counter] * 10)
+        >>> counter.value
+        10
+    """
     raw = RawValue(typecode_or_type, *args)
     return raw if lock is False else synchronized(raw, None if lock is True else lock, ctx)
 
@@ -60,20 +89,33 @@ def Value(typecode_or_type: Any, *args: Any, lock: Any = True, ctx: object = Non
 def Array(
     typecode_or_type: Any, size_or_initializer: Any, *, lock: Any = True, ctx: object = None
 ) -> Any:
-    """A `RawArray` behind a lock, unless `lock` is False."""
+    """Return a shared array, which any process of the run can read and write by index or slice.
+
+    Args:
+        typecode_or_type: The items' ctypes type, or a typecode of the `array` module.
+        size_or_initializer: The length of an array of zeros, or a sequence of the first values.
+        lock: The lock to use. With True it is a new `RLock`; with False this is `RawArray`.
+        ctx: A context of Roving's, or None. It makes no difference.
+    """
     raw = RawArray(typecode_or_type, size_or_initializer)
     return raw if lock is False else synchronized(raw, None if lock is True else lock, ctx)
 
 
 def copy(obj: Any) -> Any:
-    """A copy of a ctypes object, in shared memory."""
+    """Return a copy of the ctypes object `obj` in shared memory, with no lock."""
     shared = _new(type(obj))
     ctypes.memmove(ctypes.addressof(shared), ctypes.addressof(obj), ctypes.sizeof(obj))
     return shared
 
 
 def synchronized(obj: Any, lock: Any = None, ctx: object = None) -> SynchronizedBase:
-    """`obj`, with each access made under a lock."""
+    """Return a wrapper that makes each access to a shared ctypes object under a lock.
+
+    Args:
+        obj: An object from `RawValue`, `RawArray` or `copy`.
+        lock: The lock to use. The default is a new `RLock`.
+        ctx: A context of Roving's, or None. It makes no difference.
+    """
     check_context(ctx)
     kind = obj._kind if isinstance(obj, _RemoteView) else type(obj)
     if issubclass(kind, ctypes.Array):
@@ -109,17 +151,25 @@ class SynchronizedBase(Handle):
         )
 
     def get_obj(self) -> Any:
+        """Return the ctypes object itself, which takes no lock.
+
+        Raises:
+            RovingError: Its memory is on another machine.
+        """
         if isinstance(self._obj, _RemoteView):
             raise RovingError(f"`get_obj()` cannot be used here. {_NO_VIEW}")
         return self._obj
 
     def get_lock(self) -> Any:
+        """Return the lock, which can be held around several accesses."""
         return self._lock
 
     def acquire(self, *args: Any, **kwargs: Any) -> bool:
+        """Take the lock. The arguments and the result are those of `Lock.acquire`."""
         return bool(self._lock.acquire(*args, **kwargs))
 
     def release(self) -> None:
+        """Release the lock."""
         self._lock.release()
 
     def __enter__(self) -> bool:
@@ -136,8 +186,11 @@ class SynchronizedBase(Handle):
 
 
 class Synchronized(SynchronizedBase, Generic[_T]):
+    """A shared value with a lock, as `Value` returns."""
+
     @property
     def value(self) -> _T:
+        """The value, which is read and assigned under the lock."""
         return self._under_lock(getattr, self._obj, "value")  # type: ignore[no-any-return]
 
     @value.setter
@@ -165,6 +218,8 @@ class _SynchronizedStructure(_Forwarding, Synchronized[Any]):
 
 
 class SynchronizedArray(_Forwarding, Generic[_T]):
+    """A shared array with a lock, as `Array` returns. Each index or slice takes the lock."""
+
     def __len__(self) -> int:
         return len(self._obj)
 
@@ -176,6 +231,8 @@ class SynchronizedArray(_Forwarding, Generic[_T]):
 
 
 class SynchronizedString(SynchronizedArray[bytes]):
+    """A shared array of characters, whose `value` and `raw` are its contents as bytes."""
+
     value: bytes
     raw: bytes
 
@@ -188,6 +245,8 @@ _NO_VIEW = (
 
 
 class _Block(Reference):
+    """A hold on shared bytes. Its `mapping` is None if they are on another machine."""
+
     _OWN = ("mapping",)
 
     def __init__(self, size: int) -> None:
@@ -198,6 +257,7 @@ class _Block(Reference):
 
 
 def _view(block: _Block, kind: Any, offset: int = 0) -> Any:
+    """Return part of a block as a ctypes object of `kind`, or as a stand-in for one."""
     if block.mapping is None:
         return _RemoteView(block, kind, offset)
     shared = kind.from_buffer(block.mapping, offset)
@@ -212,13 +272,13 @@ class _OwnReducer:
 
 
 def _with_own_reducer(shared: Any) -> Any:
-    """`multiprocessing`'s pickler takes every instance of a type that it has shared for its own."""
+    """Wrap a shared object, which `multiprocessing`'s pickler would take for one of its own."""
     reduce = getattr(shared, "__dict__", {}).get("__reduce_ex__")
     return _OwnReducer(reduce) if reduce else shared
 
 
 def _describe(kind: Any) -> Any:
-    """Array types have no name to be pickled by."""
+    """Describe a ctypes type in a form that can be pickled, as array types cannot be."""
     return (_describe(kind._type_), kind._length_) if issubclass(kind, ctypes.Array) else kind
 
 
@@ -239,7 +299,10 @@ def _is_text(kind: Any) -> bool:
 
 
 class _RemoteView(Handle):
-    """Writes only the bytes that are assigned to, since others may be writing beside them."""
+    """Stands for a ctypes object on another machine, and reads and writes it by calls.
+
+    It writes only the bytes that are assigned to, since others may be writing beside them.
+    """
 
     _block: _Block
     _kind: Any

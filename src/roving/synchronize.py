@@ -1,4 +1,9 @@
-"""Locks and their kin. Each lives in the process that made it, and works from any host."""
+"""Locks, semaphores, conditions, events and barriers, for any processes of a run.
+
+Each lives in the process that made it, its *maker*, and works from any host. Once the maker has
+ended, using one raises `RovingError`. All take `ctx`, as the standard library's do: it must be a
+context of Roving's or None, and makes no difference.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +59,7 @@ _SCRATCH = memory.cells(None, None)
 
 
 class _SemLock(Reference):
-    """A holder's side of a lock or semaphore. `_target/permits.py` explains the shared cells.
+    """A holder's side of a lock or semaphore. `_core/shared/locks.py` explains the shared cells.
 
     Python runs a signal handler, or another thread, only at a call or a loop's turn. So neither
     comes between taking a permit and recording it: the permit is taken by stepping `_attempts`,
@@ -70,13 +75,14 @@ class _SemLock(Reference):
         return new
 
     def locked(self) -> bool:
+        """Return whether `acquire` would have to wait for another holder just now."""
         return not self._value()
 
     def __repr__(self) -> str:
         return f"<roving.{type(self).__name__} of {self._maker}>"
 
     def _detach(self) -> None:
-        """Without the shared memory every quick attempt fails, and the maker is called."""
+        """Forget the shared memory, so that every quick attempt fails and the maker is called."""
         self._semaphore: Any = None
         self._attempts: Iterator[bool] = itertools.repeat(False)
         self._own = self._shared = _SCRATCH
@@ -125,7 +131,7 @@ class _SemLock(Reference):
         return True
 
     def _tell_maker(self) -> None:
-        """After a release that found QUEUED set."""
+        """Tell the maker of a release, since it has calls waiting for one."""
         if self._shared[QUEUED] != ENDING:
             self._call("serve_queue")
         elif self._client.has_ended():
@@ -136,7 +142,7 @@ class _SemLock(Reference):
         raise NotImplementedError
 
     def _note_grant(self, how: int) -> None:
-        """The maker has taken and recorded a permit for this process."""
+        """Note that the maker has taken and recorded a permit for this process."""
         raise NotImplementedError
 
     def _value(self) -> int:
@@ -151,6 +157,16 @@ class _SemLock(Reference):
 
 
 class Semaphore(_SemLock):
+    """A count of permits, which `acquire` takes and `release` gives. It is a context manager.
+
+    Args:
+        value: How many permits there are at first.
+        ctx: A context of Roving's, or None.
+
+    Raises:
+        ValueError: `value` is negative.
+    """
+
     __slots__ = ("_debt", "_is_bounded", "_is_unlisted")
 
     def __init__(self, value: int = 1, *, ctx: object = None) -> None:
@@ -166,9 +182,16 @@ class Semaphore(_SemLock):
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
     ) -> bool:
-        """Take a permit. Raises `LockAbandoned` if the processes that have them have all died.
+        """Take a permit, and return whether that succeeded.
 
-        `blocking` is the spelling of `threading`, and of a manager's locks.
+        Args:
+            block: Whether to wait if none is free.
+            timeout: The most seconds to wait. With None, there is no limit.
+            blocking: Another spelling of `block`, that of `threading` and of a manager's locks.
+
+        Raises:
+            LockAbandoned: The processes that have the permits have all died.
+            WorkerLost: None is free, and the processes that could release one have died.
         """
         if self._is_unlisted:
             self._list_for_handover()
@@ -176,9 +199,15 @@ class Semaphore(_SemLock):
         return self._take(how, timeout if block and blocking else 0)
 
     def release(self) -> None:
+        """Add a permit, which wakes one process that waits for it.
+
+        Raises:
+            ValueError: It is a `BoundedSemaphore`, and has all of its permits already.
+        """
         self._give(self._is_bounded)
 
     def get_value(self) -> int:
+        """Return how many permits are free just now."""
         return self._value()
 
     def __enter__(self) -> bool:
@@ -265,19 +294,33 @@ class Semaphore(_SemLock):
 
 
 class BoundedSemaphore(Semaphore):
-    """A semaphore that refuses to be released beyond its initial value."""
+    """A `Semaphore`, with the same arguments, that cannot be released beyond its first value."""
 
 
 _to_hand_over: weakref.WeakSet[Semaphore] = weakref.WeakSet()
 
 
 def _hand_over_permits() -> None:
-    """A task or process that ends well with permits out has left them for others to release."""
+    """Leave this process's permits for others to release, if its task has ended well."""
     while _to_hand_over and not flush.has_failed:
         _to_hand_over.pop()._hand_over()
 
 
 class Lock(_SemLock):
+    """A lock that one thread of one process holds at a time, and that any may release.
+
+    If its holder dies, those who wait get `LockAbandoned` in place of waiting for ever.
+
+    Args:
+        ctx: A context of Roving's, or None.
+
+    Example:
+        >>> lock = roving.Lock()
+        >>> with roving.Pool(1) as pool, lock:
+        ...     pool.apply(lock.acquire, (False,))
+        False
+    """
+
     __slots__ = ("_depth", "_is_recursive", "_owner", "_pin")
     _owner: int | None
     _pin: list[Lock | None]
@@ -290,9 +333,15 @@ class Lock(_SemLock):
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
     ) -> bool:
-        """Take the lock. Raises `LockAbandoned` if the process that holds it has ended.
+        """Take the lock, and return whether that succeeded.
 
-        `blocking` is the spelling of `threading`, and of a manager's locks.
+        Args:
+            block: Whether to wait if it is held.
+            timeout: The most seconds to wait. With None, there is no limit.
+            blocking: Another spelling of `block`, that of `threading` and of a manager's locks.
+
+        Raises:
+            LockAbandoned: The process that holds it has ended. Call `release` to go on regardless.
         """
         thread, own = get_ident(), self._own
         own[BUSY] = 1
@@ -312,6 +361,12 @@ class Lock(_SemLock):
     __enter__ = acquire
 
     def release(self) -> None:
+        """Release the lock. An `RLock` is free once it has been released as often as acquired.
+
+        Raises:
+            ValueError: It is a `Lock` that is not held.
+            AssertionError: It is an `RLock` that this thread does not hold, and is not abandoned.
+        """
         if self._is_recursive:
             if self._owner != get_ident():
                 if not self._call("recover"):
@@ -407,10 +462,20 @@ class Lock(_SemLock):
 
 
 class RLock(Lock):
-    """A lock that the thread that holds it may acquire again."""
+    """A `Lock` that the thread that holds it may acquire again, and only that thread releases."""
 
 
 class Condition(Reference):
+    """A lock whose holders can wait until another notifies them. It is a context manager.
+
+    Args:
+        lock: The `Lock` or `RLock` to use. The default is a new `RLock`.
+        ctx: A context of Roving's, or None.
+
+    Raises:
+        TypeError: `lock` is not one of Roving's.
+    """
+
     def __init__(self, lock: Lock | None = None, *, ctx: object = None) -> None:
         check_context(ctx)
         if not isinstance(lock, Lock | None):
@@ -419,9 +484,11 @@ class Condition(Reference):
         super().__init__(primitives.ConditionState())
 
     def acquire(self, *args: Any, **kwargs: Any) -> bool:
+        """Take the lock. The arguments and the result are those of `Lock.acquire`."""
         return self._lock.acquire(*args, **kwargs)
 
     def release(self) -> None:
+        """Release the lock."""
         self._lock.release()
 
     def __enter__(self) -> bool:
@@ -432,6 +499,14 @@ class Condition(Reference):
             self._lock.release()
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Release the lock, wait to be notified, and take the lock again.
+
+        Returns False if `timeout` seconds passed first, and otherwise True.
+
+        Raises:
+            AssertionError: This thread does not hold the lock.
+            WorkerLost: The processes that could notify have died.
+        """
         self._check_held("wait")
         ticket, depth = self._call("enlist"), self._lock._depth
 
@@ -450,6 +525,11 @@ class Condition(Reference):
         return bool(notified)
 
     def wait_for(self, predicate: Callable[[], _T], timeout: float | None = None) -> _T:
+        """Wait until `predicate()` is true or `timeout` seconds pass, and return its last value.
+
+        The lock must be held, and is held whenever `predicate` is called. The errors are those of
+        `wait`.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         while not (result := predicate()):
             left = None if deadline is None else deadline - time.monotonic()
@@ -459,10 +539,20 @@ class Condition(Reference):
         return result
 
     def notify(self, n: int = 1) -> None:
+        """Wake up to `n` waiters, those that have waited longest.
+
+        Raises:
+            AssertionError: This thread does not hold the lock.
+        """
         self._check_held("notify")
         self._call("notify", max(0, operator.index(n)))
 
     def notify_all(self) -> None:
+        """Wake every waiter.
+
+        Raises:
+            AssertionError: This thread does not hold the lock.
+        """
         self._check_held("notify_all")
         self._call("notify", None)
 
@@ -484,6 +574,20 @@ class Condition(Reference):
 
 
 class Event(Reference):
+    """A flag, clear at first, that any process can set and others can wait for.
+
+    Args:
+        ctx: A context of Roving's, or None.
+
+    Example:
+        >>> done = roving.Event()
+        >>> process = roving.Process(target=done.set)
+        >>> process.start()
+        >>> done.wait()
+        True
+        >>> process.join()
+    """
+
     _OWN = ("_byte",)
 
     def __init__(self, *, ctx: object = None) -> None:
@@ -494,15 +598,24 @@ class Event(Reference):
         self._byte = primitives.map_granted(fds)
 
     def is_set(self) -> bool:
+        """Return whether the event is set."""
         return bool((self._byte or self._call("read", 0, 1))[0])
 
     def set(self) -> None:
+        """Set the event, and wake everyone who waits for it."""
         self._call("write", 0, b"\1")
 
     def clear(self) -> None:
+        """Clear the event, so that `wait` waits again."""
         self._call("write", 0, b"\0")
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the event is set. Returns False if `timeout` seconds passed first.
+
+        Raises:
+            WorkerLost: The processes that could set it have died.
+        """
+
         def attempt(seconds: float | None) -> bool:
             return bool((self._byte and self._byte[0]) or self._call("wait", timeout=seconds))
 
@@ -513,7 +626,19 @@ class Event(Reference):
 
 
 class Barrier(Reference):
-    """It breaks if a process that holds it fails, since that party may never arrive."""
+    """Makes a number of processes wait until all have arrived. It can be used again and again.
+
+    It breaks if a process that holds it fails, since that party may never arrive.
+
+    Args:
+        parties: How many must call `wait` before any goes on.
+        action: A function that the last to arrive calls, before the others go on.
+        timeout: The default of `wait`'s timeout, in seconds.
+        ctx: A context of Roving's, or None.
+
+    Raises:
+        ValueError: `parties` is less than 1.
+    """
 
     def __init__(
         self,
@@ -531,17 +656,29 @@ class Barrier(Reference):
 
     @property
     def parties(self) -> int:
+        """How many must call `wait` before any goes on."""
         return self._parties
 
     @property
     def n_waiting(self) -> int:
+        """How many are waiting just now."""
         return int(self._call("state")[0])
 
     @property
     def broken(self) -> bool:
+        """Whether the barrier is broken, so that `wait` raises until `reset` is called."""
         return bool(self._call("state")[1])
 
     def wait(self, timeout: float | None = None) -> int:
+        """Wait for all of the parties, and return this one's place in their order, from 0.
+
+        Args:
+            timeout: The seconds after which to break the barrier. The default is the barrier's.
+
+        Raises:
+            threading.BrokenBarrierError: A party failed or timed out, or the barrier was aborted or
+                reset.
+        """
         timeout = self._timeout if timeout is None else timeout
         round_, index = self._call("arrive")
         try:
@@ -558,9 +695,11 @@ class Barrier(Reference):
         return int(index)
 
     def reset(self) -> None:
+        """Make the barrier as new. Parties that are waiting get `BrokenBarrierError`."""
         self._call("reset")
 
     def abort(self) -> None:
+        """Break the barrier, so that every `wait`, now or later, raises `BrokenBarrierError`."""
         self._call("break", "The barrier was aborted.", None)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -30,15 +30,17 @@ class _Unsettled(threading.local):
 
 unsettled = _Unsettled()
 has_bridges = False
-"""Whether a pipe on another host was ever reached. A lock reads this, which costs less."""
+"""Whether a pipe on another host was ever reached. Locks test this, since it is cheap."""
 
 
 def settle() -> None:
+    """Wait until what this thread has written to pipes on other hosts is in those pipes."""
     while unsettled.pipes:
         unsettled.pipes.pop()()
 
 
 def add(work: Callable[[], None]) -> None:
+    """Have `work` called by the next `finish`, or when this process exits."""
     if not pending:
         _finish_at_exit(os.getpid())
     pending.add(work)
@@ -46,7 +48,7 @@ def add(work: Callable[[], None]) -> None:
 
 @functools.cache
 def _finish_at_exit(pid: int) -> None:
-    """For a child of `multiprocessing` itself, which knows nothing of `finish`."""
+    """Call `finish` at exit, for a child of `multiprocessing` itself, which would not."""
 
     def finish_process() -> None:
         global has_failed
@@ -58,7 +60,7 @@ def _finish_at_exit(pid: int) -> None:
 
 
 def finish() -> None:
-    """Called when a process's function returns, and when a pool's task does."""
+    """Do all that is pending. This is called when a process's function or a task returns."""
     settle()
     while pending:
         with contextlib.suppress(KeyError):  # Another thread took the last.

@@ -28,11 +28,15 @@ Message = dict[str, Any]
 
 
 class Owner(Protocol):
+    """What receives a link's messages: a job in the driver, or the supervisor in a job."""
+
     def on_message(self, link: "Link", message: Message) -> None: ...
     def on_link_closed(self, link: "Link") -> None: ...
 
 
 class Link(asyncio.Protocol):
+    """One end of a job's TLS connection, which carries messages, files and streams."""
+
     def __init__(self, owner: Owner, *, dialled: bool) -> None:
         self.owner = owner
         self.heard = False
@@ -105,6 +109,8 @@ class Link(asyncio.Protocol):
 
 
 class _LinkStream:
+    """Copies between one stream's socket and the link, within the stream's window."""
+
     def __init__(self, link: Link, number: int, sock: socket.socket) -> None:
         self._link, self._number, self._sock = link, number, sock
         self._loop = loop.get()

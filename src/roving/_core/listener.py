@@ -1,13 +1,8 @@
-"""The driver's one port. A caller must knock, and then pass TLS, before it is heard at all.
+"""The driver's one port, at which its jobs call.
 
-A knock sent backwards asks for a parcel first. Streams that the driver itself has opened to its
-jobs come in by the same door.
-
-Where a driver listens for its jobs.
-
-Sending a parcel to a starter, in a TLS session that leaves the connection usable afterwards.
-
-asyncio's own TLS closes its socket, so this steps the session by hand, on the I/O thread.
+A caller must send a secret preamble, and then pass TLS, before it is heard at all. The preamble
+sent backwards asks for the code bundle first. Streams that the driver itself has opened to its jobs
+are adopted, and pass the same checks.
 """
 
 import asyncio
@@ -31,7 +26,7 @@ from roving.backends._base import EVERY_ADDRESS
 
 
 def listen(host: str, interface: str, ports: str) -> tuple[socket.socket, list[tuple[str, int]]]:
-    """A listening socket, and the addresses at which to try it, the likeliest first."""
+    """Return a listening socket, and the addresses at which to try it, the likeliest first."""
     hosts = _own_addresses(interface) if host == EVERY_ADDRESS else [host]
     if interface and host == EVERY_ADDRESS:
         host, hosts = hosts[0], hosts[:1]
@@ -49,7 +44,7 @@ def listen(host: str, interface: str, ports: str) -> tuple[socket.socket, list[t
 
 
 def _own_addresses(interface: str) -> list[str]:
-    """Loopback last, since on another machine it means that machine."""
+    """List this machine's addresses, loopback last, since elsewhere it means another machine."""
     import psutil
 
     found = {
@@ -74,7 +69,11 @@ _T = TypeVar("_T")
 async def upload_bundle(
     sock: socket.socket, context: ssl.SSLContext, bundles: Mapping[str, Bundle], patience: float
 ) -> socket.socket:
-    """Takes over `sock`, and returns its successor. Raises `OSError` if the caller is not ours."""
+    """Send a job the bundle that it asks for, in a TLS session that leaves `sock` connected.
+
+    asyncio's own TLS closes its socket, so this steps the session by hand. It takes over `sock`,
+    and returns a plain socket on the same connection. Raises `OSError` if the caller is not ours.
+    """
     tune(sock)
     with loop.private(context.wrap_socket(sock, True, do_handshake_on_connect=False)) as secure:
         async with asyncio.timeout(patience):
@@ -108,6 +107,8 @@ MOST_PENDING = 256
 
 
 class Listener:
+    """Accepts connections, and gives `owner` a `Link` for each caller that is one of its jobs."""
+
     def __init__(
         self, host: str | None, credentials: tls.Credentials, owner: Owner, settings: Settings
     ) -> None:
@@ -135,12 +136,13 @@ class Listener:
             loop.get().remove_reader(self._sock)
             loop.get().call_later(0.1, self._listen)
             return
-        # A job knocks at once, so a crowd of silent callers can only push out its own members.
+        # A job sends its preamble at once, so silent callers can only push out each other.
         if len(self._pending) >= MOST_PENDING:
             self._reject(next(iter(self._pending)))
         self.adopt(caller)
 
     def adopt(self, caller: socket.socket) -> None:
+        """Take a new connection, which is pending until it has sent the preamble."""
         caller.setblocking(False)
         self._pending[loop.private(caller)] = b""
         loop.get().add_reader(caller, self._read_preamble, caller)
@@ -166,7 +168,7 @@ class Listener:
     async def _upload(self, caller: socket.socket) -> None:
         with contextlib.suppress(OSError), caller:
             known = await upload_bundle(caller, self._context, self.bundles, HANDSHAKE_SECONDS)
-            await routing.readable(known)  # Unpacking may take longer than a stranger is given.
+            await routing.readable(known)  # Unpacking may take longer than a new caller is given.
             self.adopt(known)
 
     async def _start_link(self, caller: socket.socket) -> None:

@@ -33,6 +33,7 @@ _inherited: list[object] = []
 
 
 def get() -> asyncio.AbstractEventLoop:
+    """Return the I/O thread's event loop, and start that thread if need be."""
     global _loop, _thread
     if _loop is None:
         with _starting:
@@ -48,7 +49,7 @@ def get() -> asyncio.AbstractEventLoop:
 
 
 def raise_descriptor_limit() -> None:
-    """A worker or a hosted object costs a handful, and macOS starts with 256."""
+    """Raise `ulimit -n`: each worker or queue needs a handful, and macOS starts with 256."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -59,7 +60,7 @@ def raise_descriptor_limit() -> None:
 
 
 def is_current() -> bool:
-    """The garbage collector runs finalizers on any thread, this one too."""
+    """Whether this is the I/O thread, on which the garbage collector may run finalizers too."""
     return threading.get_ident() == _thread
 
 

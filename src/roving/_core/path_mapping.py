@@ -1,6 +1,7 @@
-"""A worker whose job has a copy of the code, and nothing else of its driver's machine.
+"""Paths for a worker whose job has a copy of the code, and nothing else of the driver's machine.
 
-The driver gives paths within the parcel, and the job completes them.
+In the driver, the `adapt_` functions make paths relative to the code bundle. In the job, the
+`complete_` functions make them absolute again.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def adapt_launch(launch: Launch, bundle: Bundle, settings: Settings, needs: Resources) -> Launch:
-    """It is given no settings, so its own workers stay in its job."""
+    """Fit a launch to a job with a bundle. It gets no settings, so its own workers stay there."""
     passed = arithmetic_variables()
     if swap := os.environ.get(SWAP):
         passed[SWAP] = swap
@@ -39,7 +40,7 @@ def adapt_launch(launch: Launch, bundle: Bundle, settings: Settings, needs: Reso
 
 
 def complete_launch(launch: Launch) -> Launch:
-    """In the supervisor."""
+    """In the supervisor: make a launch's folder and search path absolute."""
     bundle, environment = os.environ[BUNDLE], dict(launch.environment)
     search_path = [os.path.join(bundle, entry) for entry in launch.search_path]
     search_path += filter(None, [environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
@@ -52,6 +53,7 @@ def complete_launch(launch: Launch) -> Launch:
 def adapt_start(
     preparation: dict[str, Any], script: Script | None, bundle: Bundle
 ) -> tuple[dict[str, Any], Script | None]:
+    """Make the driver's `sys.path` and main script relative to the bundle."""
     found = [*filter(None, map(bundle.locate, preparation.pop("sys_path")))]
     del preparation["orig_dir"]
     moved = script and script._replace(path=bundle.locate(script.path) or script.path)
@@ -59,7 +61,7 @@ def adapt_start(
 
 
 def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
-    """For a job that shares the driver's files, but has a Python and modules of its own."""
+    """Keep only the program's own additions to `sys.path`, for a job with its own Python."""
     import site
 
     given = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), site.getusersitepackages()]
@@ -74,7 +76,7 @@ def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
 
 
 def complete_start(preparation: dict[str, Any], script: Script | None) -> Script | None:
-    """In the worker: take the search path that either of those left, if one did."""
+    """In the worker: add the search path from `adapt_start` or `keep_own_packages`, if any."""
     if os.environ.get(SNAPSHOT):
         from roving._runner import frozen
 

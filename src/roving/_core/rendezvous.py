@@ -19,31 +19,38 @@ if TYPE_CHECKING:
 _SECONDS_HALF_STARTED = 600.0
 
 own_address: tuple[str, int, str] | None = None
-"""In a ring's member: its address, port and interface."""
+"""In a ring's member, its address, port and interface."""
 
 
 class Member(NamedTuple):
+    """One process of a group, as the rendezvous knows it."""
+
     name: str
     role: str
     host: str
     card: dict[str, Any]
-    """What its `Berth` says of it."""
+    """The `card` of its port reservation: its addresses, ports, network and machine."""
     has_own_gpus: bool
     threads: int | None
 
 
 def ports_for(rank: int) -> int:
-    """TensorFlow has a server in each member. JAX and PyTorch have one more in the first."""
+    """Return how many ports a member needs: one for TensorFlow, and in the first two more.
+
+    Those two are for the coordinators of JAX and PyTorch.
+    """
     return 1 if rank else 3
 
 
 def seconds_to_gather(backend: "Backend") -> float:
-    """How long those that have their machines are kept waiting for the rest."""
+    """Return how long the members that have their machines are kept waiting for the rest."""
     given = backend.settings.start_timeout
     return given if given != backend.start_timeout else min(given, _SECONDS_HALF_STARTED)
 
 
 class Rendezvous:
+    """Decides who calls whom, chooses each member's address, and gives each its variables."""
+
     def __init__(self, members: Sequence[Member], patience: float) -> None:
         self._members = members
         self.seconds = min(patience, SECONDS_TO_REACH)
@@ -60,11 +67,11 @@ class Rendezvous:
         self.addresses = ["127.0.0.1"] * len(members)
 
     def cards_for(self, rank: int) -> list[dict[str, Any]]:
-        """Whom that member is to call."""
+        """Return the endpoints of the members that this one is to call."""
         return [self._members[callee].card for callee in self._callees[rank]]
 
     def settle(self, answers: Sequence[list[list[str]]]) -> None:
-        """Choose each one's address, given what each reached."""
+        """Choose each member's address from those that its callers reached, or raise."""
         usable: dict[int, list[str]] = {}
         for caller, callees, reached in zip(self._members, self._callees, answers, strict=True):
             for rank, found in zip(callees, reached, strict=True):
@@ -75,6 +82,7 @@ class Rendezvous:
                 self.addresses[rank] = usable[rank][0]
 
     def variables(self, rank: int, restarts: int = 0) -> dict[str, str]:
+        """Return the variables by which TensorFlow, PyTorch and JAX find a member's peers."""
         members, own = self._members, self._members[rank]
         cluster: dict[str, list[str]] = {}
         for member, address in zip(members, self.addresses, strict=True):
@@ -113,7 +121,7 @@ class Rendezvous:
         return {key: str(value) for key, value in values.items()}
 
     def defaults(self, rank: int) -> dict[str, str]:
-        """The variables for which the user's own choice stands."""
+        """Return the variables that a member gets only if the user has not set them."""
         own = self._members[rank]
         neighbours = Counter(member.card["machine"] for member in self._members)
         threads = own.threads or max(1, own.card["cpus"] // neighbours[own.card["machine"]])

@@ -36,7 +36,19 @@ _training = ContextVar("training", default=None)
 
 
 def run_dir() -> Path:
-    """The run folder, where outputs survive. It exists once this has returned."""
+    """Return the run's folder, where outputs survive, and make it if need be.
+
+    Under `roving run` it is that run's folder. Otherwise it is a new one under `runs/`, named for
+    the script.
+
+    Raises:
+        RovingError: The folder cannot be made.
+
+    Example:
+        >>> checkpoint = roving.run_dir() / "checkpoint.txt"
+        >>> checkpoint.write_text("step 100")
+        8
+    """
     global _default
     if given := os.environ.get(RUN_DIR):
         folder = Path(given)
@@ -52,7 +64,7 @@ def run_dir() -> Path:
 
 
 def known_run_dir() -> str:
-    """The run folder, if this process has one yet."""
+    """Return the run's folder, or "" if this process has none yet."""
     return os.environ.get(RUN_DIR) or str(_default or "")
 
 
@@ -60,6 +72,17 @@ def log(**metrics: object) -> None:
     """Add a line to the run's `metrics.jsonl`, from the driver or any worker.
 
     In a training's callback, the line goes to that training's metrics.
+
+    Args:
+        **metrics: Numbers, text, None, or lists, dictionaries and arrays of them. NaN and the
+            infinities are written as null.
+
+    Raises:
+        UsageError: A value is of another type.
+        RovingError: The file cannot be written.
+
+    Example:
+        >>> roving.log(step=100, loss=0.25)
     """
     row = {key: _plain(key, value) for key, value in metrics.items()}
     if training := _training.get():
@@ -90,9 +113,15 @@ def logging_to(folder: Path, take: Callable[[dict[str, Any]], None]) -> Iterator
 
 
 def should_stop() -> bool:
-    """Whether a time limit, an eviction or `roving stop` has been announced.
+    """Return whether a time limit, an eviction or `roving stop` has been announced.
 
-    A program that has asked once is left to end by itself, where another would get SIGTERM.
+    A program that has asked once is left to end by itself, where another would get SIGTERM. Outside
+    a launched run this is always False.
+
+    Example:
+        >>> for step in range(3):
+        ...     if roving.should_stop():
+        ...         break  # Save a checkpoint, and exit.
     """
     if not (work := os.environ.get(WORK_DIR)):
         return False
@@ -104,7 +133,7 @@ def should_stop() -> bool:
 
 
 def _take_sigterm_as_a_request() -> None:
-    """Slurm and Ray signal every process of a job, and not only the keeper."""
+    """Catch SIGTERM, which Slurm and Ray send to every process of a job, not only its runner."""
     own = os.getpid()
 
     def note(number: int, frame: object) -> None:
@@ -133,13 +162,14 @@ def serve() -> None:
 
 
 def keep_output(job: str, data: bytes) -> None:
+    """Append what a job printed to its log in the run's folder."""
     if folder := os.environ.get(RUN_DIR):
         with contextlib.suppress(OSError), open(f"{folder}/logs/job-{job}.log", "ab") as file:
             file.write(data)
 
 
 def keep_event(level: str, text: str) -> None:
-    """`events.jsonl` is what a run's driver has had to say, with the time of each."""
+    """Append one of the driver's messages, with its time, to the run's `events.jsonl`."""
     if folder := os.environ.get(RUN_DIR):
         line = json.dumps({"time": round(time.time(), 3), "level": level, "text": text})
         with contextlib.suppress(OSError), open(f"{folder}/events.jsonl", "ab") as file:
@@ -151,13 +181,13 @@ def _driver() -> str:
 
 
 def submitted_file(name: str) -> Path:
-    """One that came with this driver's job."""
+    """Return the path of a file that was submitted with this driver's job."""
     paths = (Path(os.environ.get(key, ""), name) for key in (WORK_DIR, BUNDLE))
     return next(filter(Path.exists, paths))
 
 
 def append_metrics(lines: bytearray) -> None:
-    """If it raises, `lines` is left with those that were not written."""
+    """Append lines to the metrics. If this raises, `lines` keeps those that were not written."""
     from roving._runner import run_record  # Few workers log, and all would pay for it.
 
     path = Path(os.environ.get(WORK_DIR) or os.devnull, "metrics.jsonl")  # A replica has one.
@@ -175,6 +205,7 @@ def append_metrics(lines: bytearray) -> None:
 
 
 def _plain(key: str, value: Any) -> object:
+    """Convert a metric to what JSON can hold."""
     if hasattr(value, "tolist"):  # NumPy, PyTorch or JAX
         value = value.tolist()
     if isinstance(value, float):

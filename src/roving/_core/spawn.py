@@ -25,6 +25,7 @@ KERNEL_CAN_KILL = hasattr(fcntl, "F_SETSIG")
 
 
 def die_with_parent(fd: int) -> None:
+    """Have this process killed once the pipe `fd`, whose other end its parent holds, closes."""
     os.set_inheritable(fd, False)
     if not KERNEL_CAN_KILL:
         threading.Thread(target=_wait, args=(fd,), name="roving-parent-pipe", daemon=True).start()
@@ -64,12 +65,14 @@ class Launch(NamedTuple):
     environment: dict[str, str]
     threads: int | None
     search_path: Sequence[str] = ()
-    """For a worker that is `abroad`."""
+    """The worker's `PYTHONPATH` within the code bundle, if its job has one."""
     gpus: int = 0
-    """How many of its job's are its own."""
+    """How many of its job's GPUs are its own."""
 
 
 class Ending(NamedTuple):
+    """How a worker ended."""
+
     exitcode: int
     cause: str
     """The rest of a sentence that begins with the worker's name."""
@@ -87,7 +90,10 @@ def join_parent(address: str, channel_fd: str, parent_pipe_fd: str) -> routing.C
 
 
 class Child:
-    """Can be made and signalled from any thread. `on_end` is called on the I/O thread."""
+    """A worker that this process starts, watches and reaps.
+
+    It can be made and signalled from any thread. `on_end` is called on the I/O thread.
+    """
 
     def __init__(
         self,
@@ -161,7 +167,7 @@ class Child:
             self._reap()
 
     def _check_later(self) -> None:
-        # Counting looks, not seconds, forgives a stop that the parent shared, as after Ctrl-Z.
+        # Counting checks, not seconds, forgives a stop that the parent shared, as after Ctrl-Z.
         loop.get().call_later(self._lost_after / _CHECKS_BEFORE_LOST, self._check_if_stopped)
 
     def _check_if_stopped(self) -> None:
@@ -190,7 +196,7 @@ class Child:
 
 
 def _is_stopped(pid: int) -> bool:
-    """The kernel's word: a heartbeat would also stop in a long call, or under a debugger."""
+    """Ask the kernel whether a process is stopped. A heartbeat would stop in a long call too."""
     if sys.platform == "linux":  # A job's image need not have psutil.
         with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b") ")[2].startswith(b"T")

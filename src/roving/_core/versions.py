@@ -1,4 +1,4 @@
-"""The cheap part of `roving doctor`: a worker in a job tells its parent its versions."""
+"""Warns when a job's packages differ from its driver's: the cheap part of `roving doctor`."""
 
 import contextlib
 import json
@@ -25,18 +25,21 @@ _seen: list[Mapping[str, str]] = []
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """The packages, Python among them, that both have in different versions."""
+    """List the packages, Python among them, that both have in different versions."""
     shared = (ours.keys() & theirs.keys()) - UNIMPORTANT
     return sorted(name for name in shared if ours[name] != theirs[name])
 
 
 def tell(parent: str) -> None:
+    """In a worker: send this Python's versions to the process at the address `parent`."""
     host = os.environ.get(HOST) or socket.gethostname()
     with contextlib.suppress(OSError), Endpoint(parent, _SERVICE).connect() as stream:
         frames.send(stream, [json.dumps([sysinfo.versions(), host]).encode()], False)
 
 
 def serve() -> None:
+    """In the driver: take workers' versions, and warn once of each set that differs."""
+
     async def take(stream: socket.socket, origin: str) -> None:
         # A program that is ending can start no thread.
         with stream, contextlib.suppress(EOFError, OSError, RuntimeError):

@@ -47,6 +47,8 @@ class JobOfWorker(Protocol):
 
 
 class Worker:
+    """A worker as its parent sees it: a child on this host, or a place in a job."""
+
     def __init__(self, title: str, launch: Launch, worker_group: GroupOfWorker) -> None:
         self.title, self.launch, self.worker_group = title, launch, worker_group
         self.name = here.new_name("w")
@@ -56,13 +58,13 @@ class Worker:
         self._child: Child | None = None
         self.tasks_done = 0
         self.ready_since = self.busy_since = self.busy_seconds = 0.0
-        """A pool keeps these, by `time.perf_counter`."""
+        """A pool keeps these times up to date, by `time.perf_counter`."""
         self.ending: Ending | None = None
         self.is_draining = False
         self.on_drain: Callable[[], object] = lambda: None
         self.on_news: Callable[[str, dict[str, Any]], object] = lambda kind, fields: None
         self.facts: dict[str, object] = {}
-        """What its owner knows better than `report` would."""
+        """Fields that its owner adds to `report`, or overrides in it."""
         self._ended = threading.Event()
         self._callbacks: list[Callable[[], object]] = []
         trace(f"{title} is starting.")
@@ -71,7 +73,7 @@ class Worker:
         return self.title if self.pid is None else f"{self.title} (pid {self.pid} on {self.host})"
 
     def start_as_child(self) -> None:
-        """In place of being placed in a job."""
+        """Start the worker on this host, in place of placing it in a job."""
         self._child = Child(
             self.name, self.launch, self.worker_group.backend.settings.lost_after, self.end
         )
@@ -88,13 +90,14 @@ class Worker:
             self.job.send_signal(self, number)
 
     def exit_message(self) -> str:
+        """Return a sentence that says how the worker ended, with its last traceback if any."""
         assert self.ending
         if words := self.ending.last_traceback:
             return f"{self} {self.ending.cause} after this error:\n\n{words}{self.advice(words)}"
         return f"{self} {self.ending.cause}."
 
     def advice(self, error: str) -> str:
-        """What the driver can add to the text of an error in this worker."""
+        """Return what the driver can add to `error`: why a module is missing from the job."""
         backend, bundle = self.worker_group.backend, self.worker_group.bundle
         missing = re.findall(r"No module named '([\w.]+)'", error)
         if not (bundle and missing):
@@ -105,7 +108,7 @@ class Worker:
         return explain(missing[-1], "The driver", backend.settings.image, bundle.root, remedy)
 
     def drain(self) -> None:
-        """Its job is near its time limit, so it should be given no more work."""
+        """Tell its owner to give it no more work, since its job is near its time limit."""
         self.is_draining = True
         self.on_drain()
 
@@ -114,6 +117,7 @@ class Worker:
         return self.busy_seconds + (now - since if since else 0)
 
     def report(self) -> dict[str, object]:
+        """Return the worker's row in `roving status`."""
         busy = self.seconds_busy(now := time.perf_counter())
         if self.ready_since:
             state = "busy" if self.busy_since else "idle"

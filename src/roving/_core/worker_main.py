@@ -1,4 +1,4 @@
-"""A worker's first steps: join its parent, fetch its orders, and run them."""
+"""A worker's first steps: join its parent, fetch its spawn data, and run its process."""
 
 import io
 import signal

@@ -1,4 +1,4 @@
-"""`Pool`: checks each call, and turns it into chunks for the scheduler."""
+"""`Pool`, which checks each call and turns it into chunks for the scheduler."""
 
 from __future__ import annotations
 
@@ -40,12 +40,35 @@ _BEFORE_CHILDREN_ARE_JOINED = 15
 
 
 class Pool:
-    """`multiprocessing.Pool`, whose lost workers are replaced and their tasks run again.
+    """A `multiprocessing.Pool` whose workers can run anywhere, and are replaced if they are lost.
 
-    A task whose worker dies more than `retries` times ends in `WorkerLost`; with `retries=0`, no
-    task runs twice. One that runs for more than `timeout` seconds has its worker killed, and ends
-    in `TaskTimeout`; each call may set its own. `cpu`, `gpu` and `memory` say what each worker
-    needs, as `meta` does.
+    The tasks of a lost worker run again, so a task should be safe to run twice. Leaving a `with`
+    block terminates the pool, so collect results inside it.
+
+    Args:
+        processes: How many workers to start. The default is `cpu_count()`, divided by `cpu`.
+        initializer: A function that each worker calls before its first task.
+        initargs: The arguments of `initializer`.
+        maxtasksperchild: How many chunks of tasks a worker runs before it is replaced.
+        context: A context from `get_context`, which fixes the workers' start method.
+        retries: How often a task may lose its worker and run again, before it ends in `WorkerLost`.
+            With 0, no task runs twice.
+        timeout: The seconds that a task may run, before its worker is killed and it ends in
+            `TaskTimeout`. Each call may set its own.
+        cpu: The CPUs that each worker needs.
+        gpu: The GPUs that each worker needs.
+        memory: The memory that each worker needs, in MB or as a size such as "4G".
+        **older_spellings: Fiber's keywords, which are accepted for programs written for it.
+
+    Raises:
+        UsageError: An argument is out of range, or the context is not Roving's.
+        TypeError: `initializer` is not callable.
+        RovingError: The backend cannot start workers.
+
+    Example:
+        >>> with roving.Pool(2) as pool:
+        ...     pool.map(abs, [-1, -2, -3])
+        [1, 2, 3]
     """
 
     def __init__(
@@ -102,7 +125,18 @@ class Pool:
         *,
         timeout: float | None = None,
     ) -> _T:
-        """`func(*args, **kwds)`, in a worker."""
+        """Call `func(*args, **kwds)` in a worker, wait for it, and return its value.
+
+        Args:
+            func: The function to call.
+            args: Its positional arguments.
+            kwds: Its keyword arguments.
+            timeout: The seconds that the task may run. The default is the pool's.
+
+        Raises:
+            ValueError: The pool has been closed.
+            Exception: Whatever the task raised, or another error of `AsyncResult.get`.
+        """
         result: AsyncResult[_T] = AsyncResult(
             self, func, STAR, self._admit(func, timeout), None, None
         )
@@ -120,10 +154,27 @@ class Pool:
         timeout: float | None = None,
         affinity: int | None = None,
     ) -> AsyncResult[_T]:
-        """`apply`, without waiting.
+        """Submit the task `func(*args, **kwds)`, and return its `AsyncResult` without waiting.
 
-        Tasks with the same `affinity` run in order on one worker, and change worker only when
-        workers come or go. Those from 0 to below the pool's size each get a worker of their own.
+        Args:
+            func: The function to call.
+            args: Its positional arguments.
+            kwds: Its keyword arguments.
+            callback: Is called with the task's value. Callbacks share one thread, so keep it short.
+            error_callback: Is called with the task's error, if it fails.
+            timeout: The seconds that the task may run. The default is the pool's.
+            affinity: Tasks with the same number run in order on one worker, and change worker only
+                when workers come or go. The numbers from 0 to below the pool's size each get a
+                worker of their own.
+
+        Raises:
+            ValueError: The pool has been closed.
+
+        Example:
+            >>> with roving.Pool(2) as pool:
+            ...     result = pool.apply_async(pow, (2, 10))
+            ...     result.get()
+            1024
         """
         result: AsyncResult[_T]
         result = AsyncResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)
@@ -144,7 +195,20 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> list[_T]:
-        """`[func(item) for item in iterable]`, in parallel."""
+        """Return `[func(item) for item in iterable]`, computed in parallel.
+
+        Args:
+            func: The function to call on each item.
+            iterable: The items, which are all read at once.
+            chunksize: How many tasks travel together. By default the pool chooses, by their speed.
+            timeout: The seconds that each task may run. The default is the pool's.
+            progress: Show a progress bar on standard error.
+
+        Raises:
+            ValueError: The pool has been closed.
+            Exception: The first error to arrive from a task, once all have ended. See
+                `AsyncResult.get`.
+        """
         return self.map_async(func, iterable, chunksize, timeout=timeout, progress=progress).get()
 
     def map_async(
@@ -158,7 +222,14 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> MapResult[_T]:
-        """`map`, without waiting."""
+        """Submit a `map`, and return its `MapResult` without waiting.
+
+        It takes the arguments of `map`, and these.
+
+        Args:
+            callback: Is called once, with the whole list of results.
+            error_callback: Is called once, with the first error, if any task fails.
+        """
         result: MapResult[_T]
         result = MapResult(self, func, ONE, self._admit(func, timeout), callback, error_callback)
         return self._submit_map(result, iterable, chunksize, progress)
@@ -172,7 +243,10 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> list[_T]:
-        """`[func(*item) for item in iterable]`, in parallel."""
+        """Return `[func(*item) for item in iterable]`, computed in parallel.
+
+        The arguments and errors are those of `map`.
+        """
         result = self.starmap_async(func, iterable, chunksize, timeout=timeout, progress=progress)
         return result.get()
 
@@ -187,7 +261,10 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> MapResult[_T]:
-        """`starmap`, without waiting."""
+        """Submit a `starmap`, and return its `MapResult` without waiting.
+
+        The arguments are those of `map_async`.
+        """
         result: MapResult[_T]
         result = MapResult(self, func, STAR, self._admit(func, timeout), callback, error_callback)
         return self._submit_map(result, iterable, chunksize, progress)
@@ -201,7 +278,27 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> IMapIterator[_T]:
-        """A lazy `map`. It reads only a bounded way ahead, so the input may be endless."""
+        """Return an iterator over `func(item)` for each item, in the order of the input.
+
+        A task's error is raised when the iteration reaches it.
+
+        Args:
+            func: The function to call on each item.
+            iterable: The items. They are read only a bounded way ahead, so they may be endless.
+            chunksize: How many tasks are pickled together.
+            timeout: The seconds that each task may run. The default is the pool's.
+            progress: Show a progress bar on standard error.
+
+        Raises:
+            ValueError: The pool has been closed.
+
+        Example:
+            >>> import itertools
+            >>> with roving.Pool(2) as pool:
+            ...     squares = pool.imap(lambda n: n * n, itertools.count())
+            ...     list(itertools.islice(squares, 4))
+            [0, 1, 4, 9]
+        """
         return self._submit_imap(IMapIterator, func, iterable, chunksize, timeout, progress)
 
     def imap_unordered(
@@ -213,7 +310,10 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> IMapIterator[_T]:
-        """`imap`, with results in the order in which they finish."""
+        """Return an iterator like that of `imap`, whose results come in the order they finish.
+
+        The arguments and errors are those of `imap`.
+        """
         return self._submit_imap(
             IMapUnorderedIterator, func, iterable, chunksize, timeout, progress
         )
@@ -228,12 +328,30 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> list[_T]:
-        """`func(list(iterable))`, in parallel, and without waiting for a slow worker.
+        """Return `func(list(iterable))`, computed in batches, without waiting for a slow worker.
 
-        `func` takes a list of at most `batch_size` items and returns a result for each. An item
-        that is overdue is given to another worker too, and the first answer counts, so `func` must
-        be safe to run twice. `timeout` is in seconds for each item of a batch. Batches shrink
-        towards the end; with `evenly`, each worker begins with its whole share.
+        An item that is overdue is given to another worker too, and the first answer counts, so
+        `func` must be safe to run twice.
+
+        Args:
+            func: Takes a list of items, and returns a sequence with one result for each.
+            iterable: The items, which are all read at once.
+            batch_size: The most items in one batch. Batches shrink towards the end.
+            evenly: Begin by giving each worker its whole share, for a `func` that is much slower on
+                small batches.
+            timeout: The seconds that a batch may run for each of its items. The default is the
+                pool's.
+            progress: Show a progress bar on standard error.
+
+        Raises:
+            ValueError: The pool has been closed.
+            UsageError: `func` did not return one result for each item.
+            Exception: The first error of any batch, as soon as it arrives. See `AsyncResult.get`.
+
+        Example:
+            >>> with roving.Pool(2) as pool:
+            ...     pool.map_batches(lambda batch: [2 * n for n in batch], range(5), batch_size=2)
+            [0, 2, 4, 6, 8]
         """
         return self.map_batches_async(
             func, iterable, batch_size=batch_size, evenly=evenly, timeout=timeout, progress=progress
@@ -251,7 +369,10 @@ class Pool:
         timeout: float | None = None,
         progress: bool = False,
     ) -> BatchResult[_T]:
-        """`map_batches`, without waiting."""
+        """Submit a `map_batches`, and return its `BatchResult` without waiting.
+
+        It takes the arguments of `map_batches`, and the callbacks of `map_async`.
+        """
         timeout, items = self._admit(func, timeout), list(iterable)
         most = len(items) if batch_size is None else _whole("batch_size", batch_size, least=1)
         result: BatchResult[_T]
@@ -263,22 +384,40 @@ class Pool:
         return result
 
     def share(self, value: _T) -> _T:
-        """A handle that is sent in place of `value`, and arrives in tasks as the value itself.
+        """Return a handle that is sent in place of `value`, and arrives as the value itself.
 
         The value is copied now, sent once to each job and unpickled once by each worker, whose
         tasks should not change it. It is freed when the handle is dropped.
+
+        Example:
+            >>> with roving.Pool(2) as pool:
+            ...     table = pool.share({"a": 1, "b": 2})
+            ...     pool.starmap(dict.get, [(table, "a"), (table, "b")])
+            [1, 2]
         """
         parts, references = in_flight.pack(value, reusable=True)
         return Shared(parts, references, self._scheduler.drop_share)  # type: ignore[return-value]
 
     def resize(self, processes: int) -> None:
-        """Change the number of workers. One that is let go finishes what it is running first."""
+        """Change the number of workers to `processes`, without waiting.
+
+        A worker that is let go first finishes what it is running.
+
+        Raises:
+            UsageError: `processes` is not a whole number of at least 1.
+            ValueError: The pool has been closed.
+        """
         self._check_running()
         self._size = _whole("processes", processes, least=1)
         self._scheduler.resize(self._size)
 
     def wait_until_workers_up(self) -> None:
-        """Wait until every worker has run its initializer. Raises if they cannot start."""
+        """Wait until every worker has started and run its initializer.
+
+        Raises:
+            RovingError: Not all of the workers can start.
+            ValueError: The pool has been closed.
+        """
         self._check_running()
         if not self._started:
             self._start_workers()
@@ -296,7 +435,11 @@ class Pool:
         self.join()
 
     def join(self) -> None:
-        """Wait for the workers to exit, after `close` or `terminate`."""
+        """Wait for the workers to exit.
+
+        Raises:
+            ValueError: Neither `close` nor `terminate` has been called.
+        """
         if self._running:
             raise ValueError("Pool is still running")
         for call in list(self._scheduler.feeding):
@@ -320,7 +463,7 @@ class Pool:
 
     @property
     def _processes(self) -> int:
-        """Libraries read this, as they do the standard library's."""
+        """The number of workers. Libraries read this, as they do the standard library's."""
         return self._size + sum(list(self._scheduler.worker_set.external_groups.values()))
 
     def _welcome(self, worker_group: WorkerGroup, count: int) -> None:
@@ -358,6 +501,7 @@ class Pool:
         return self._timeout if timeout is None else _seconds(timeout)
 
     def _single_task(self, call: PoolCall, args: Iterable[Any], kwds: Mapping[str, Any]) -> Chunk:
+        """Return the chunk of a call that has one task."""
         call._style = KEYWORDS if kwds else STAR
         chunk = Chunk(call, 0, [(args, kwds) if kwds else args])
         call._packed_function = None

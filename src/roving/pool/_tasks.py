@@ -102,6 +102,7 @@ class Chunk:
         self.references: Sequence[in_flight.InFlightReference] = ()
         self.affinity: int | None = None
         self.alone = False
+        """Whether it needs a batch to itself, because it may be what killed a worker."""
         self.deaths = self.hosts_lost = 0
 
     def __str__(self) -> str:

@@ -245,7 +245,7 @@ class WorkerSet:
         self.idle: list[WorkerState] = []
         self.connected = 0
         self.external_groups: dict[WorkerGroup, int] = {}
-        """Machines that have joined by invitation, and their workers, who are beyond `size`."""
+        """For each machine that has joined the run, its number of workers beyond `size`."""
         self.shortfall = ""
         """Why the last worker that the engine did not start is missing."""
         self.may_be_short = False

@@ -1,4 +1,4 @@
-"""The calling side: a process's hold on a target object."""
+"""The calling side of shared objects: a process's hold on one, and its calls to the maker."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _own_title() -> str:
 
 
 class _Client:
-    """This process's streams to one other."""
+    """This process's streams to one maker: a session, and one for each call in progress."""
 
     def __init__(self, address: str) -> None:
         self._address, self._pid = address, os.getpid()
@@ -128,7 +128,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def report_clean_exit() -> None:
-    """This process is ending as it meant to."""
+    """Tell each maker that this process is ending as it meant to, and has not failed."""
     for client in list(_clients.values()):
         client.tell(server.CLEAN_EXIT)
 
@@ -149,10 +149,13 @@ class _SetUpOnUse:
 
 
 class Reference(Handle):
-    """A process has one reference to an object, however often it is sent there."""
+    """A process's hold on a shared object, and the base of the public queues and locks.
+
+    A process has one reference to an object, however often it is sent there.
+    """
 
     _OWN: ClassVar[tuple[str, ...]] = ()
-    """Attributes that belong to this process, and do not travel."""
+    """The attributes that belong to this process, and are not pickled."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -181,7 +184,7 @@ class Reference(Handle):
         _references[self._address, self._key] = self
 
     def _call(self, operation: str, *args: object, timeout: float | None = None) -> Any:
-        """The operation's answer, or None if there is none within `timeout`."""
+        """Return the operation's answer, or None if there is none within `timeout`."""
         return self._exchange(operation, *args, timeout=timeout)[0]
 
     def _exchange(
@@ -206,7 +209,7 @@ class Reference(Handle):
         what: str,
         own_threads_may: bool = True,
     ) -> _T:
-        """`attempt(timeout)`, but a wait for ever raises once those who could help have ended."""
+        """Return `attempt(timeout)`, but end an endless wait once all who could help have died."""
         if timeout is not None or not self._recipients.may_be_lost():
             return attempt(timeout)
         while not (result := attempt(PATIENCE_SECONDS)):

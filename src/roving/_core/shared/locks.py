@@ -83,7 +83,7 @@ def _libc() -> ctypes.PyDLL:
 
 @functools.cache
 def _announce_exit(pid: int) -> None:
-    """A lock must fail after its maker's end on this machine too, as it would on any other."""
+    """Mark this process's locks at its exit, so that they fail on this machine as on others."""
 
     def announce() -> None:
         for target in server.all_objects():
@@ -94,7 +94,7 @@ def _announce_exit(pid: int) -> None:
 
 
 class _PrivateSemaphore:
-    """Stands in where none can be shared, so that every holder calls the maker."""
+    """Stands in for a semaphore where none can be shared, so every holder calls the maker."""
 
     def __init__(self, value: int, limit: int) -> None:
         self._value, self._limit = value, limit
@@ -194,7 +194,7 @@ class _SemLockState(SharedObject):
         self._set_queued(self._is_wanted or self._needs_audit)
 
     def do_acquire(self, call: Invocation, how: int, may_wait: bool, is_direct: bool) -> Any:
-        """Returns False to a caller with direct access once it can go back to waiting by itself."""
+        """Take a permit for the caller. False sends one with direct access back to its own wait."""
         if may_wait and not is_direct:
             self._set_queued(True)  # First, so that no release falls between the try and this.
         if self._needs_audit and not call.has_waited:
@@ -216,7 +216,7 @@ class _SemLockState(SharedObject):
         raise NotImplementedError
 
     def do_serve_queue(self, call: Invocation) -> Any:
-        """Answers only after the calls before it have had their try at what was just released."""
+        """Answer once the calls before this have had their try at what was just released."""
         if call.has_waited:
             return True
         loop.get().call_soon(self.retry)
@@ -261,6 +261,7 @@ class _SemLockState(SharedObject):
         self.retry()
 
     def _audit(self) -> None:
+        """Put back any permit that is neither free nor recorded, if that can be told just now."""
         self._shared[RELEASED] = 0
         first, second = self._count(), self._count()
         if first is None or first != second or self._shared[RELEASED]:
@@ -271,7 +272,7 @@ class _SemLockState(SharedObject):
                 self._semaphore.release()
 
     def _count(self) -> tuple[int, int] | None:
-        """How many permits are free and how many are recorded, unless some may be neither."""
+        """Count the free permits and the recorded ones, or return None if some may be neither."""
         free = self._free_permits()
         if any(account.is_marked for account in self._accounts.values()):
             return None
@@ -298,12 +299,12 @@ class _SemLockState(SharedObject):
         raise NotImplementedError
 
     def _is_abandoned(self) -> bool:
-        """Asked when no permit is free."""
+        """Whether a wait could never end, given that no permit is free."""
         return self._dead_holder() is not None
 
 
 class LockState(_SemLockState):
-    """A lock. Whichever process releases it, OWNER says who has it."""
+    """The state of a lock. Whichever process releases it, OWNER says who has it."""
 
     def __init__(self, kind: str) -> None:
         self._last_dead: tuple[int, str] | None = None
@@ -337,7 +338,7 @@ class LockState(_SemLockState):
 
 
 class SemaphoreState(_SemLockState):
-    """A semaphore. A release by a process that has borrowed nothing pays a dead one's debt."""
+    """The state of a semaphore. A release by one that borrowed nothing pays a dead one's debt."""
 
     def __init__(self, kind: str, value: int, limit: int, is_bounded: bool) -> None:
         self._is_bounded = is_bounded

@@ -1,10 +1,8 @@
 """A pipe's end, used from another host.
 
 The real socket stays where it is, and two streams reach it: one carries writes, the other reads.
-Reads are on demand, and looking does not take. A process may be handed both ends of a pipe, or
+Reads are on demand, and peeking does not take. A process may be handed both ends of a pipe, or
 share one with others, and must never swallow a message that it does not itself receive.
-
-Which workers were given a pipe's end or a queue, so that a wait can say what became of them.
 """
 
 from __future__ import annotations
@@ -21,7 +19,7 @@ from roving._errors import RovingError
 
 # What a new stream is for.
 _SOCKET, _WRITES, _READS = b"s", b"w", b"r"
-# Requests on the stream for reads, and the answers to a look. After _EMPTY, _READY comes unasked.
+# Requests on the stream for reads, and the answers to a peek. After _EMPTY, _READY comes unasked.
 _TAKE, _PEEK, _EMPTY, _READY = b"t", b"l", b"0", b"1"
 # The answer to each write. Writers collect these long before a socket's buffer is full of them.
 _WRITTEN = b"!"
@@ -40,7 +38,7 @@ class PipeService:
         self.endpoint = here.serve(self._on_stream)
 
     def release(self) -> None:
-        """On the I/O thread."""
+        """On the I/O thread: let go of one hold, and close the end if that was the last."""
         self._holders -= 1
         if not self._holders:
             here.withdraw(self.endpoint)
@@ -88,7 +86,7 @@ async def _serve_reads(sock: socket.socket, stream: socket.socket) -> None:
 
 
 class Bridge:
-    """The far side of an endpoint's two streams."""
+    """A pipe's end on another host: the far side of a `PipeService`'s two streams."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -125,7 +123,7 @@ class Bridge:
             pass  # At its end, it is readable.
 
     def read(self) -> list[Piece]:
-        """A read that was interrupted goes on where it stopped."""
+        """Take the next message. A read that was interrupted goes on where it stopped."""
         try:
             if not self._taking:
                 self.reads.send(_TAKE)

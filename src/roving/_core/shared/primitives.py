@@ -27,7 +27,7 @@ class ConditionState(SharedObject):
         return WAIT if ticket in self._asleep else self.do_leave(call, ticket)
 
     def do_leave(self, call: Invocation, ticket: int) -> bool:
-        """Whether it had been notified."""
+        """Stop waiting, and return whether the ticket had been notified."""
         self._asleep.pop(ticket, None)
         return self._notified.pop(ticket, None) is not None
 
@@ -67,7 +67,7 @@ class SharedBytes(SharedObject):
 
 
 class EventState(SharedBytes):
-    """An event. It is one byte, so that a loop on this host can check it for next to nothing."""
+    """An event's state: one byte, so that a loop on this host can check it for next to nothing."""
 
     def __init__(self) -> None:
         super().__init__(1)
@@ -87,7 +87,7 @@ def map_granted(fds: list[int]) -> mmap.mmap | None:
 
 
 class BarrierState(SharedObject):
-    """A barrier. The last to arrive runs the action and then opens it, which ends the round."""
+    """A barrier's state. The last to arrive runs the action and opens it, which ends the round."""
 
     def __init__(self, parties: int) -> None:
         self._parties = parties
@@ -118,7 +118,7 @@ class BarrierState(SharedObject):
             self._round, self._arrived = round_ + 1, 0
 
     def do_break(self, call: Invocation | None, reason: str, round_: int | None) -> None:
-        """Unless `round_` is over already."""
+        """Break the barrier, unless `round_` is over already."""
         if round_ in (None, self._round):
             self._fail_round(reason)
             self._broken = self._broken or reason
@@ -128,7 +128,7 @@ class BarrierState(SharedObject):
         self._broken = self._pending_failure = None
 
     def do_expect_newcomer(self, call: Invocation) -> None:
-        """If all who held it before are gone, as with a pool that was ended, it starts afresh."""
+        """Forget a failure if all earlier holders are gone, as when their pool was terminated."""
         if self._holders == 1:
             self._pending_failure = None
 

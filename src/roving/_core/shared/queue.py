@@ -1,18 +1,13 @@
-"""A queue's items on the host of its maker: datagrams in a socket that all its users share.
+"""How a queue's items travel, and how they are counted.
 
-A datagram is written and read whole, so no lock is needed, and a process that is killed leaves no
-half item behind. A large item is in memory files, which its datagram carries.
+On the maker's host, items are datagrams in a socket that all users share. A datagram is written and
+read whole, so no lock is needed, and a process that is killed leaves no half item behind. A large
+item is in memory files, which its datagram carries. The maker's `QueueState` does the same for
+processes on other hosts, and for those that have ended.
 
 Ctrl-C must not come between a system call and its count. CPython raises `KeyboardInterrupt` only as
 a function starts, a loop goes round, or a call to C returns, which is before its result is stored.
 So the system call is made by unpacking a `starmap`, and nothing is called until it is counted.
-
-A queue's counts, in shared memory.
-
-Each process has a row that only it writes to, or that the queue's maker writes to for it. So no
-lock is needed, and there is none for a process to die or be stopped with.
-
-The maker's part in a queue: it acts for processes on other hosts, and for the departed.
 """
 
 from __future__ import annotations
@@ -55,6 +50,12 @@ _fence = threading.Lock()
 
 
 class QueueCounters:
+    """A queue's counts, in shared memory.
+
+    Each process has a row that only it writes to, or that the queue's maker writes to for it. So no
+    lock is needed, and there is none for a process to die or be stopped with.
+    """
+
     def __init__(self, shared: mmap.mmap) -> None:
         self._cells = memoryview(shared).cast("q")
 
@@ -172,7 +173,10 @@ class Sender:
     def send(
         self, parts: Parts, row: memoryview, before_backlog: Callable[[], object] | None = None
     ) -> None:
-        """With the lock held. If this raises, the item is sent and counted, queued, or neither."""
+        """Send an item, or add it to the backlog. The caller holds the lock.
+
+        If this raises, the item is either sent and counted, or in the backlog, or neither.
+        """
         backlog = self.backlog
         try:
             # The I/O thread seldom gets the GIL from a busy writer, so that lends a hand.
@@ -203,7 +207,7 @@ class Sender:
             return items
 
     def stop_waiting(self) -> None:
-        """On the I/O thread."""
+        """On the I/O thread: stop watching for room."""
         if self._inlet.fileno() >= 0:
             loop.get().remove_writer(self._inlet)
         if watch := self._watch:
@@ -311,6 +315,8 @@ _SECONDS_BETWEEN_AUDITS = 0.25
 
 
 class QueueState(SharedBytes):
+    """The maker's part in a queue: it acts for processes on other hosts, and for ended ones."""
+
     def __init__(self) -> None:
         super().__init__(SIZE)
         self._counters = QueueCounters(self._bytes)
@@ -467,7 +473,7 @@ class QueueState(SharedBytes):
 
 
 def _own(parts: Parts) -> Parts:
-    """A small item as bytes, so that it goes in a datagram and does not pin its whole frame."""
+    """Copy a small item to bytes, so that it goes in a datagram and does not pin its frame."""
     if len(parts) == 1 and len(view := PickleBuffer(parts[0]).raw()) <= LARGEST_DATAGRAM:
         return [bytes(view)]
     return parts

@@ -1,7 +1,7 @@
-"""The serving side. Everything here runs on the I/O thread, so each operation is atomic.
+"""The maker's side of shared objects. It all runs on the I/O thread, so each operation is atomic.
 
 A process that uses objects here keeps one stream open as its *session*, whose end means that it has
-gone, and makes each call on a *stream*. A call that cannot be answered yet waits in the object's
+gone, and makes each call on another. A call that cannot be answered yet waits in the object's
 queue, and is tried again, in order of arrival, after every change.
 """
 
@@ -31,7 +31,7 @@ WAIT: Any = object()
 
 
 class OperationError(Exception):
-    """Raised in the caller, as the exception that its first argument names."""
+    """An operation's failure. The caller raises the exception that its first argument names."""
 
 
 class Holder:
@@ -45,6 +45,8 @@ class Holder:
 
 
 class Invocation:
+    """One call of an operation: who made it, and what is to go back with the answer."""
+
     def __init__(self, holder: Holder, parts: Parts) -> None:
         self.holder = holder
         self.parts = parts
@@ -57,7 +59,10 @@ class Invocation:
 
 
 class SharedObject:
-    """Lives while any process holds it. A method `do_x(call, ...)` is the operation `x`."""
+    """The maker's state of one object, which lives while any process holds it.
+
+    A method `do_x(call, ...)` is the operation `x`.
+    """
 
     def __init__(self) -> None:
         self.key = here.new_name("o")
@@ -68,13 +73,13 @@ class SharedObject:
         here.serve(_serve_calls, CALLS)
 
     def add_holder(self, call: Invocation) -> Any:
-        """What a new holder is told; it may be given descriptors too."""
+        """Return what a new holder is to be told. It may be given descriptors too."""
 
     def remove_holder(self, holder: Holder) -> None:
-        """A process has dropped its last reference, or has gone."""
+        """Deal with a process that has dropped its last reference, or has gone."""
 
     def close(self) -> None:
-        """No process holds this any more."""
+        """Free the object's resources, since no process holds it any more."""
 
     def do_hold(self, call: Invocation) -> Any:
         self._holders += not call.holder.holds[self.key]
@@ -85,6 +90,7 @@ class SharedObject:
         return self._holders
 
     def retry(self) -> None:
+        """Try each waiting call again, in order of arrival."""
         for stream, attempt in list(self.waiting.items()):
             if stream in self.waiting:
                 stream.attempt(attempt)
@@ -147,7 +153,7 @@ def _serve_calls(stream: socket.socket, origin: str) -> None:
 
 
 class _CallStream:
-    """Carries one call at a time."""
+    """A stream from a holder, which carries one call at a time."""
 
     _call: Invocation
     _number = -1

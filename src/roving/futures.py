@@ -6,7 +6,11 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
+import operator
+import signal
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
@@ -81,29 +85,39 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[_T]:
         """Submit a task for each item, and return an iterator over the results in order.
 
         Args:
             fn: The function to call, with one argument from each iterable.
-            *iterables: The items, which are all read at once, up to the end of the shortest.
+            *iterables: The items, up to the end of the shortest.
             timeout: The seconds from now after which the iterator raises `TimeoutError` in place of
                 waiting.
             chunksize: How many items make one task.
+            buffersize: The most tasks to submit ahead of the results that have been taken. With
+                None, all of the items are read and submitted at once.
 
         Raises:
-            UsageError: `chunksize` is less than 1.
+            UsageError: `chunksize` or `buffersize` is less than 1.
             RuntimeError: The executor has been shut down.
         """
         if chunksize < 1:
             raise UsageError(f"chunksize must be at least 1, not {chunksize}.")
-        if chunksize == 1:
+        if buffersize is not None and operator.index(buffersize) < 1:
+            raise UsageError(f"buffersize must be at least 1, or None, not {buffersize}.")
+        if chunksize == 1 and buffersize is None:
             return super().map(fn, *iterables, timeout=timeout)
         self._admit(fn)
         items = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
-        results = super().map(functools.partial(_run_chunk, fn), chunks, timeout=timeout)
-        return itertools.chain.from_iterable(results)
+        run_chunk = functools.partial(_run_chunk, fn)
+        if buffersize is None:
+            return itertools.chain.from_iterable(super().map(run_chunk, chunks, timeout=timeout))
+        deadline = None if timeout is None else time.monotonic() + timeout
+        unsubmitted = (self.submit(run_chunk, chunk) for chunk in chunks)
+        submitted = deque(itertools.islice(unsubmitted, buffersize))
+        return _buffered_results(submitted, unsubmitted, deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and let the workers exit once all are done.
@@ -119,6 +133,21 @@ class Executor(concurrent.futures.Executor):
         if wait:
             self._pool.join()
 
+    def terminate_workers(self) -> None:
+        """Shut down now, and send every worker SIGTERM, without waiting for them to exit.
+
+        Tasks that have not started are cancelled, and those that have end in `RovingError`.
+        """
+        self._stop_workers(signal.SIGTERM)
+
+    def kill_workers(self) -> None:
+        """Do as `terminate_workers` does, but with SIGKILL."""
+        self._stop_workers(signal.SIGKILL)
+
+    def _stop_workers(self, number: int) -> None:
+        self.shutdown(wait=False, cancel_futures=True)
+        self._pool._scheduler.terminate(number)
+
     def _admit(self, function: Callable[..., Any]) -> float | None:
         if not self._pool._running:
             raise RuntimeError("cannot schedule new futures after shutdown")
@@ -127,6 +156,23 @@ class Executor(concurrent.futures.Executor):
 
 def _run_chunk(function: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
     return list(itertools.starmap(function, chunk))
+
+
+def _buffered_results(
+    submitted: deque[Future[list[_T]]],
+    unsubmitted: Iterator[Future[list[_T]]],
+    deadline: float | None,
+) -> Iterator[_T]:
+    """Yield each chunk's results, and submit another chunk for each one that is taken."""
+    try:
+        while submitted:
+            results = submitted[0].result(None if deadline is None else deadline - time.monotonic())
+            submitted.popleft()
+            submitted.extend(itertools.islice(unsubmitted, 1))
+            yield from results
+    finally:
+        for future in submitted:
+            future.cancel()
 
 
 class _FutureCall(PoolCall):

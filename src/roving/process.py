@@ -69,6 +69,15 @@ class Process(_stdlib.Process):
         """
         self._start_with(self._Popen)
 
+    def interrupt(self) -> None:
+        """Send the process SIGINT, which by default raises `KeyboardInterrupt` in it.
+
+        Raises:
+            ValueError: The process has been closed.
+        """
+        if self.is_alive():
+            self._popen.interrupt()
+
     def _start_in(self, worker_group: WorkerGroup, shared: Inheritance | None = None) -> None:
         self._start_with(lambda process: _WorkerPopen(process, worker_group, shared))
 
@@ -154,6 +163,9 @@ class _WorkerPopen:
     def wait(self, timeout: float | None = None) -> int | None:
         self.worker.wait(timeout)
         return self.poll()
+
+    def interrupt(self) -> None:
+        self.worker.send_signal(signal.SIGINT)
 
     def terminate(self) -> None:
         self.worker.send_signal(signal.SIGTERM)

@@ -1,9 +1,19 @@
 import asyncio
 import concurrent.futures
+import itertools
 import operator
+import signal
 
 import pytest
-from support import die, first_time, square, wait_for_file, wait_until
+from support import (
+    announce_and_block,
+    announced_pid,
+    die,
+    first_time,
+    square,
+    wait_for_file,
+    wait_until,
+)
 
 import roving
 
@@ -24,6 +34,34 @@ def test_it_is_an_executor():
         assert asyncio.run(in_a_loop(executor)) == 36
     with pytest.raises(RuntimeError, match="after shutdown"):
         executor.submit(square, 1)
+
+
+@pytest.mark.parametrize("chunksize", [1, 3])
+def test_a_map_with_a_buffer_reads_only_that_far_ahead(chunksize):
+    endless = itertools.count()
+    with roving.Executor(1) as executor:
+        assert list(executor.map(pow, range(9), [2] * 5, buffersize=2)) == [0, 1, 4, 9, 16]
+        with pytest.raises(ValueError, match="buffersize must be at least 1"):
+            executor.map(square, [1], buffersize=0)
+        squares = executor.map(square, endless, chunksize=chunksize, buffersize=2)
+        assert next(squares) == 0
+        assert next(endless) == 3 * chunksize
+
+
+@pytest.mark.parametrize(
+    ("method", "number"), [("terminate_workers", signal.SIGTERM), ("kill_workers", signal.SIGKILL)]
+)
+def test_stopping_the_workers_ends_every_future(tmp_path, method, number):
+    executor = roving.Executor(1)
+    running = executor.submit(announce_and_block, tmp_path / "pid")
+    pid = announced_pid(tmp_path / "pid")
+    (worker,) = [child for child in roving.active_children() if child.pid == pid]
+    waiting = executor.submit(square, 2)
+    getattr(executor, method)()
+    assert waiting.cancelled()
+    assert isinstance(running.exception(60), roving.RovingError)
+    executor.shutdown()
+    assert worker.exitcode == -number
 
 
 def test_a_lost_worker_breaks_nothing(tmp_path):

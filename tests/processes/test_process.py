@@ -42,6 +42,23 @@ class Doubler(roving.Process):
         self.connection.send(2 * self.connection.recv())
 
 
+def test_an_interrupt_is_raised_in_the_process():
+    def wait_for_interrupt(connection):
+        try:
+            connection.send("waiting")
+            block()
+        except KeyboardInterrupt:
+            sys.exit(7)
+
+    here, there = roving.Pipe()
+    process = roving.Process(target=wait_for_interrupt, args=(there,))
+    process.start()
+    here.recv()
+    process.interrupt()
+    process.join()
+    assert process.exitcode == 7
+
+
 def test_a_subclass_runs_and_gets_what_was_sent_before_it_started():
     here, there = roving.Pipe()
     here.send(21)

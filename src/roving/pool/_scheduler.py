@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import selectors
+import signal
 import threading
 import time
 from operator import itemgetter
@@ -65,6 +66,7 @@ class Scheduler:
         self._deadlines = Deadlines()
         self.result_handler = ResultHandler(self._wakeup.wake, self._fail)
         self._closing = self._dismissed = self._terminated = False
+        self._first_signal: int = signal.SIGTERM
         self.thread = threading.Thread(target=self._run, name="roving-pool", daemon=True)
         self.thread.start()
 
@@ -171,10 +173,10 @@ class Scheduler:
         ):  # A callback may end its pool.
             self.result_handler.thread.join()
 
-    def terminate(self) -> None:
+    def terminate(self, first_signal: int = signal.SIGTERM) -> None:
         """Have the workers stopped now, and every unfinished call abandoned. Does not wait."""
         if not self.error:
-            self._terminated = True
+            self._terminated, self._first_signal = True, first_signal
             self.error = RovingError(
                 "The pool was terminated before this task finished. Get results inside its `with` "
                 "block, or call `close()` and `join()` first."
@@ -390,7 +392,7 @@ class Scheduler:
                     batch, worker.batch = worker.batch, None
                     self._backlog.put_back(batch.chunks if batch else ())
                     self.worker_set.disconnect(worker)
-            self.worker_set.stop()
+            self.worker_set.stop(self._first_signal)
         finally:
             if self.error:
                 self.result_handler.submit(self._fail_waiting)

@@ -334,10 +334,10 @@ class WorkerSet:
             if worker.handle.pid is None:  # Its job may stay in the engine's queue for hours.
                 worker.kill()
 
-    def stop(self) -> None:
-        """End every worker now, and wait until they have."""
+    def stop(self, first_signal: int) -> None:
+        """Signal every worker, kill those that do not obey, and wait until all have ended."""
         for worker in self.workers:
-            worker.handle.send_signal(signal.SIGTERM)
+            worker.handle.send_signal(first_signal)
         deadline = time.monotonic() + SECONDS_TO_OBEY
         for worker in self.workers:
             if not worker.handle.wait(deadline - time.monotonic()):

@@ -267,9 +267,6 @@ class RunConfig:
         """Make the algorithm for this configuration. That starts nothing."""
         return self.algorithm_class(self)
 
-    def learner(self, clients: Any) -> Any:
-        return clients.learner()
-
     def with_scaled_actions(self) -> Self:
         """Scale the actions as in the policy that the run continues, or else by their bounds."""
         if is_hdf5(self.starts_from or ""):  # The ES starter scaled nothing.

@@ -1,1 +1,0 @@
-"""Former names, until their importers have switched."""

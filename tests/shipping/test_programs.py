@@ -61,7 +61,7 @@ def test_a_program_is_ascii_and_has_the_syntax_of_python_3_8(module):
 
 def test_the_ray_backup_pickles_its_actor_for_a_node_that_lacks_roving():
     dump = "import cloudpickle; print(cloudpickle.dumps(main.__globals__['actors'].{}).hex())"
-    dump = dump.format(actors.RovingErrand.__name__)
+    dump = dump.format(actors.RovingCommand.__name__)
     data = run(sys.executable, "-", input=programs.definition("roving.backends._ray.backup") + dump)
     load = (
         "import pickle, sys; pickle.loads(bytes.fromhex(input())); print('roving' in sys.modules)"
@@ -112,7 +112,7 @@ def start_job(python, folder, command):
         archive.addfile(member, io.BytesIO(b"hello"))
     spec = {
         "command": ["sh", "-c", command], "folder": str(folder / "run"), "work": "work",
-        "parcel": ["bundle"], "record": {"packages": {}}, "search_paths": {}, "time": 0,
+        "bundle": ["bundle"], "record": {"packages": {}}, "search_paths": {}, "time": 0,
         "requeue": 0, "mirror": [], "afterwards": [], "signals": {}, "owns_group": True,
     }  # fmt: skip
     (folder / "spec.json").write_text(json.dumps(spec))

@@ -259,7 +259,7 @@ def _files(wanted: Requirements, logins: Logins) -> tuple[dict[str, bytes], dict
     if wanted.is_dynamic:
         tree = {p for p in _tree(wanted.root) if os.path.getsize(p) <= _LARGEST_FOR_METADATA}
         own = [p for name in _BUILD_FILES if os.path.isfile(p := os.path.join(wanted.root, name))]
-        text = "".join(map(read_text, own))
+        text = "".join(read_text(path, errors="replace") for path in own)
         lists = (p for p in tree if p.endswith((".txt", ".in")))
         paths.update(own, (p for p in lists if Path(p).stem in text or "requirements" in p))
     inputs = {path: _content(path, logins, wanted.paths) for path in paths}
@@ -288,7 +288,9 @@ def _content(path: str, logins: Logins, sent: Collection[str]) -> bytes:
         key = "path" if found[1] == "url" else found[1]
         return f'{key} = "{os.path.relpath(place, os.path.dirname(path))}"'
 
-    text = read_text(path) if path.endswith(_TEXT_FILES) else text_with_logins(path)
+    text = (
+        read_text(path, errors="replace") if path.endswith(_TEXT_FILES) else text_with_logins(path)
+    )
     if text is None:
         return Path(path).read_bytes()
     return logins.take(_WHOLE_PATH.sub(relative, text), path).encode()

@@ -47,7 +47,10 @@ class Project:
         folder = self.folder
         while "project" in self.table and folder != os.path.dirname(folder):
             if found := existing(folder := os.path.dirname(folder), "pyproject.toml"):
-                if "tool.uv" in read_text(found[0]) and self.folder in Project(folder).members():
+                if (
+                    "tool.uv" in read_text(found[0], errors="replace")
+                    and self.folder in Project(folder).members()
+                ):
                     return Project(folder)
                 break
         return self
@@ -151,7 +154,9 @@ class Project:
 
     def _search(self, patterns: dict[str, str]) -> Iterator[tuple[str, re.Match[str]]]:
         for path in existing(self.folder, *patterns):
-            if found := re.search(patterns[os.path.basename(path)], read_text(path)):
+            if found := re.search(
+                patterns[os.path.basename(path)], read_text(path, errors="replace")
+            ):
                 yield path, found
 
 

@@ -101,7 +101,9 @@ def fill(folder: Path, root: str, context: Context) -> None:
         source, copy, text = os.path.join(root, name), folder / name, context.rewritten.get(name)
         copy.parent.mkdir(parents=True, exist_ok=True)
         if _REQUIREMENTS.fullmatch(name) and os.path.isfile(source):
-            text = without_roving(read_text(source) if text is None else text, name)[0]
+            text = without_roving(
+                read_text(source, errors="replace") if text is None else text, name
+            )[0]
         if text is not None:
             copy.write_bytes(text.encode())
             continue
@@ -115,7 +117,11 @@ def _extras_copied(root: str, names: Collection[str]) -> set[str]:
     """Return the extras of Roving that these files ask for."""
     listed = (name for name in names if _REQUIREMENTS.fullmatch(name))
     paths = (path for name in listed if os.path.isfile(path := os.path.join(root, name)))
-    return {extra for path in paths for extra in without_roving(read_text(path), path)[1]}
+    return {
+        extra
+        for path in paths
+        for extra in without_roving(read_text(path, errors="replace"), path)[1]
+    }
 
 
 class Recipe(NamedTuple):
@@ -150,7 +156,9 @@ def _for_dockerfile(
     root: str, settings: Settings, extras: Collection[str], platform: str, volumes: Collection[str]
 ) -> Recipe:
     logins = environment.logins_of(settings)
-    text = re.sub(r"[ \t]+\n", "\n", read_text(os.path.join(root, "Dockerfile"))).rstrip()
+    text = re.sub(
+        r"[ \t]+\n", "\n", read_text(os.path.join(root, "Dockerfile"), errors="replace")
+    ).rstrip()
     if "Dockerfile" not in map(os.path.normpath, settings.include):
         text = logins.take(text, "Dockerfile")
     given = of_project(root, settings, volumes, logins)

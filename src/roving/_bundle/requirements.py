@@ -170,7 +170,7 @@ class Requirements:
     def _read(self, path: str, into: list[str]) -> None:
         if os.path.realpath(path) not in self._seen:
             self._seen.add(os.path.realpath(path))
-            lines = read_text(path).replace("\\\n", " ").split("\n")
+            lines = read_text(path, errors="replace").replace("\\\n", " ").split("\n")
             self._take((re.sub(r"(^|\s)#.*", "", line).strip() for line in lines), path, into)
 
     def _take(self, lines: Iterable[str], source: str, into: list[str]) -> None:
@@ -268,7 +268,7 @@ class Requirements:
         elif found := project.build_files():
             self.project_file, self.is_dynamic = os.path.basename(found[0]), True
             for path in found:
-                self._note_extras(_ROVING_IN_CODE.findall(read_text(path)), path)
+                self._note_extras(_ROVING_IN_CODE.findall(read_text(path, errors="replace")), path)
         if self.project_file:
             self._take_sources(project)
         self.lines[:] = dict.fromkeys(self.lines)
@@ -284,7 +284,7 @@ class Requirements:
         """Read environment.yml. Beside other lists, it needs a sign that it is in use."""
         if not (found := existing(self.root, "environment.yml", "environment.yaml")):
             return
-        text = read_text(path := found[0])
+        text = read_text(path := found[0], errors="replace")
         # Conda's base environment, which has `condabin`, is no project's.
         is_in_conda = {"conda-meta", "condabin"} & {*os.listdir(sys.prefix)} == {"conda-meta"}
         leads_to_others = re.search(
@@ -346,7 +346,7 @@ def names_pinned(root: str, paths: Iterable[str], text: str) -> set[str]:
         if os.path.basename(path) in LOCKS:
             names.update(Lock(path).versions())
         else:
-            names.update(_PINNED.findall(read_text(path)))
+            names.update(_PINNED.findall(read_text(path, errors="replace")))
     return {canonical(name) for name in names}
 
 

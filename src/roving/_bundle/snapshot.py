@@ -121,7 +121,7 @@ def _read(folder: str, name: str) -> list[tuple[str, str, Any]]:
         return []
     from pathspec import GitIgnoreSpec
 
-    lines = read_text(path).split("\n")
+    lines = read_text(path, errors="replace").split("\n")
     if name == ".dockerignore":
         lines = [line.strip() for line in lines if line.strip("! \t") and line[0] != "#"]
         if {"*", "**"} & set(lines):  # It lists what an image needs, which the code is not.
@@ -301,7 +301,7 @@ class Snapshot:
 
     def _asked_for_by_image(self) -> Iterator[str]:
         if os.path.isfile(path := os.path.join(self.root, "Dockerfile")):
-            return self._copied_though_ignored(read_text(path))
+            return self._copied_though_ignored(read_text(path, errors="replace"))
         try:
             paths = Requirements(self.root).paths
         except UsageError:  # No image can be built, and perhaps none is wanted.

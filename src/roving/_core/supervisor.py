@@ -127,9 +127,7 @@ class _Supervisor:
             case {"kind": "ping"}:
                 link.send("pong")
             case {"kind": "start", "worker": name, "launch": launch}:
-                self._start(
-                    link, name, Launch(*launch) if isinstance(launch, list) else Launch(**launch)
-                )
+                self._start(link, name, Launch(**launch))
             case {"kind": "signal", "worker": name, "number": number} if name in self._children:
                 self._children[name].send_signal(number)
             case {"kind": "dismissed", "reason": reason}:

@@ -69,10 +69,10 @@ class RunnerSpec(_FromSubmission, total=False):
     """Added to the command's environment, where the engine cannot set them unchanged."""
     work: str | None
     """The job runner's private folder, which may be relative to the file. By default a new one."""
-    parcel: list[str]
+    bundle: list[str]
     """The files that make up the code bundle, in order. They may be relative to the file."""
     snapshot: str | None
-    """On a shared disk, the folder of the frozen code. It takes the place of `parcel`."""
+    """On a shared disk, the folder of the frozen code. It takes the place of `bundle`."""
     cpus: list[int] | None
     """The CPUs to which the job is pinned."""
     owns_group: bool

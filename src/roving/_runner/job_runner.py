@@ -369,8 +369,8 @@ def run(spec: RunnerSpec) -> int:
     if (cpus := spec.get("cpus")) and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
     try:
-        if spec.get("parcel"):
-            _join_and_enter_bundle(spec["parcel"], work)
+        if spec.get("bundle"):
+            _join_and_enter_bundle(spec["bundle"], work)
         return JobRunner(spec, work).run()
     finally:
         if os.getpid() != 1:
@@ -385,7 +385,7 @@ def main(path: str, seconds_used: str = "0") -> None:
     spec["seconds_used"] = int(seconds_used)
     if work := spec.get("work"):
         spec["work"] = os.path.join(folder, work)
-    spec["parcel"] = [os.path.join(folder, part) for part in spec.get("parcel", ())]
+    spec["bundle"] = [os.path.join(folder, part) for part in spec.get("bundle", ())]
     if spec.get("owns_group") and os.getpgrp() == os.getpid():
         Watchdog(os.getpid())
     status = run(spec)

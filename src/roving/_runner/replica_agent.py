@@ -34,7 +34,6 @@ from roving._runner.transfer import PIECE_BYTES, RUN
 _SECONDS_TO_DIE = 120.0
 _SECONDS_BETWEEN_METRICS = 0.5
 
-_POSITIONS = "", "arguments", "", "", "folder", "environment", "", "search_path", "gpus"
 _TICK = 0.02
 _LAST_READS = 32
 _MOST_CALLS = 1000
@@ -198,10 +197,8 @@ class ReplicaAgent:
     def _on_ping(self) -> None:
         self.send("pong")
 
-    def _on_start(self, worker: str, launch: Any) -> None:
-        """Note the command and its setting. `launch` has the fields of `_core.spawn.Launch`."""
-        if isinstance(launch, list):
-            launch = dict(zip(_POSITIONS, launch))
+    def _on_start(self, worker: str, launch: dict[str, Any]) -> None:
+        """Note the command and its environment. `launch` has the fields of `_core.spawn.Launch`."""
         command, folder, variables = launch["arguments"], launch["folder"], launch["environment"]
         search_path, gpus = launch["search_path"], launch["gpus"]
         environment = {k: v for k, v in os.environ.items() if k not in _MISLEADING}

@@ -1,4 +1,4 @@
-"""What Docker and Kubernetes have in common: the inside of a container."""
+"""What Docker and Kubernetes have in common: the files and shell scripts inside a container."""
 
 import os
 import shlex
@@ -11,11 +11,11 @@ from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import WORK, DriverSpec
 
 INBOX = "/roving"
-"""What a driver's job is sent."""
+"""The folder of the files that a driver's job is sent."""
 PACKAGES = "/roving-packages"
-"""What a pod installs its packages from, where no image has them."""
+"""The folder from which a pod installs its packages, where no image has them."""
 INSTALLED = "/roving-installed"
-"""The folder that it installs them in."""
+"""The folder in which a pod installs them."""
 
 # Kubernetes holds a megabyte in a Secret.
 _PART_BYTES = 960 << 10
@@ -87,7 +87,10 @@ exec "$@"
 
 
 def entry(spec: DriverSpec, bundle_path: str = "") -> list[str]:
-    """A container's command. In an image with no Python, the shell itself stashes the changes."""
+    """Return a driver container's command, which starts the job runner.
+
+    In an image with no Python, the shell itself runs the command and stashes its changes.
+    """
     places = f"stash={shlex.quote(spec.runner['stash'])} parcel={shlex.quote(bundle_path)}"
     script = f"{places}\n{_ENTRY}"
     return ["sh", "-c", script, "roving", *spec.command]
@@ -102,19 +105,22 @@ def may_vanish(settings: Settings, spec: DriverSpec) -> bool:
 
 
 def in_project(command: list[str]) -> list[str]:
+    """Wrap a command so that it runs in the container's copy of the project."""
     return ["sh", "-c", _ENTER_PROJECT, "roving", *command]
 
 
 def with_packages(command: list[str]) -> list[str]:
+    """Wrap a command so that it finds the packages that its pod has installed."""
     return ["sh", "-c", f'{_ACTIVATE}\nexec "$@"', "roving", *command]
 
 
 def install() -> list[str]:
+    """Return the command that installs the packages of `PACKAGES` in `INSTALLED`."""
     return ["sh", "-c", _INSTALL]
 
 
 def packages(archive: bytes, netrc: str, variables: dict[str, str]) -> dict[str, bytes]:
-    """The files of `PACKAGES`."""
+    """Return the files of `PACKAGES`."""
     exports = as_exports({**variables, "NETRC": f"{PACKAGES}/netrc"} if netrc else variables)
     return {"variables": exports, "netrc": netrc.encode(), **_parts("archive", archive)}
 
@@ -124,22 +130,26 @@ def _parts(name: str, data: bytes) -> dict[str, bytes]:
     return {f"{name}-{n:04d}": data[at : at + _PART_BYTES] for n, at in enumerate(starts)}
 
 
-def inbox(spec: DriverSpec, bundle_path: str = "", **orders: Any) -> dict[str, bytes]:
-    """The files of `INBOX`. The parcel is among them, unless the job finds it at a path."""
+def inbox(spec: DriverSpec, bundle_path: str = "", **more: Any) -> dict[str, bytes]:
+    """Return the files of `INBOX`. `more` is added to the job's `RunnerSpec`.
+
+    The code bundle is among them, unless the job finds it at `bundle_path`.
+    """
     if not spec.command:
         return {}
     parts = {} if bundle_path else _parts("parcel", spec.bundle)
     paths = [bundle_path] if bundle_path else [f"{INBOX}/{name}" for name in parts]
-    whole = {**spec.runner, "work": WORK, "parcel": paths, **orders}
+    whole = {**spec.runner, "work": WORK, "bundle": paths, **more}
     return remote_commands.job_runner_files(whole) | parts
 
 
 def as_exports(variables: dict[str, str]) -> bytes:
+    """Return a shell script that exports these variables."""
     return os.fsencode("".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
 
 
 def user_and_group(setting: str) -> tuple[int, int]:
-    """By default the caller's, who then owns the files that jobs leave."""
+    """Return the ids that a container runs as: by default the caller's, who owns its files."""
     if not setting:
         return os.getuid(), os.getgid()
     user, _, group = setting.partition(":")
@@ -147,5 +157,5 @@ def user_and_group(setting: str) -> tuple[int, int]:
 
 
 def identity(user: int) -> dict[str, str]:
-    """An image has no account for the user, and libraries look for a name and a home."""
+    """Return a name and a home for a user who has no account in the image, as libraries expect."""
     return {"HOME": "/tmp", "USER": "roving"} if user else {}

@@ -1,4 +1,4 @@
-"""What SSH and Ray have in common: plain hosts, on which `resident` does an engine's chores."""
+"""What SSH and Ray have in common: plain hosts, where the host helper is the engine."""
 
 import abc
 import contextlib
@@ -23,6 +23,7 @@ def program(place: list[Any], action: str, *arguments: object) -> str:
 
 
 def archive_of(files: Mapping[str, bytes]) -> bytes:
+    """Return a tar archive of these files."""
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w") as archive:
         for name, content in files.items():
@@ -33,7 +34,7 @@ def archive_of(files: Mapping[str, bytes]) -> bytes:
 
 
 def with_plain_volumes(settings: Settings) -> Settings:
-    """Nothing is mounted, so a volume's folder is at its own path."""
+    """Check the volumes, and give each its own path, since a host mounts nothing."""
     for volume in settings.volumes:
         if volume.read_only or volume.destination not in (PERSISTENT, volume.source.rstrip("/")):
             raise UsageError(
@@ -76,12 +77,12 @@ class OnHost(RemoteStorage):
         yield Files(self.drivers, job)
 
     def open_volume(self, name: str, path: str, read_only: bool) -> OpenVolume:
-        """`name` is a host."""
+        """Open a folder on the host `name`."""
         return contextlib.nullcontext((Files(self.drivers, f"@{name}"), posixpath.normpath(path)))
 
 
 class HostDrivers(DriverJobs):
-    """A job is NAME@HOST, and keeps its files on that host until it is removed."""
+    """Drivers on plain hosts. A job is NAME@HOST, and its files stay there until it is removed."""
 
     refuses: ClassVar[Mapping[str, str]] = {
         **DriverJobs.refuses,
@@ -95,8 +96,8 @@ class HostDrivers(DriverJobs):
         self._options = settings.options
 
     @abc.abstractmethod
-    def _do(self, host: str, streams: Streams, errand: str, *arguments: object) -> int:
-        """Have the resident on that host do an errand, and return its status."""
+    def _do(self, host: str, streams: Streams, action: str, *arguments: object) -> int:
+        """Call a method of the host helper on that host, and return its exit status."""
 
     def _host_of(self, job: str) -> str:
         return job.partition("@")[2]
@@ -109,16 +110,20 @@ class HostDrivers(DriverJobs):
 
 
 def name_of(job: str) -> str:
+    """Return a job's name, without its host."""
     return job.partition("@")[0]
 
 
 def inbox(spec: DriverSpec, **more: object) -> dict[str, bytes]:
-    """The files of a driver's job. Its variables go by its orders, where nothing expands them."""
-    own = {"work": "work", "parcel": ["parcel"], "leaves_status": True, "owns_group": True}
+    """Return the files of a driver's job. `more` is added to its `RunnerSpec`.
+
+    The variables go in the specification too, where nothing expands them.
+    """
+    own = {"work": "work", "bundle": ["bundle"], "leaves_status": True, "owns_group": True}
     return {
         **remote_commands.job_runner_files(
             {**spec.runner, **own, "variables": spec.variables, **more}
         ),
-        "parcel": spec.bundle,
+        "bundle": spec.bundle,
         "note": spec.annotation.encode(),
     }

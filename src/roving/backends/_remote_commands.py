@@ -1,4 +1,7 @@
-"""Having `agent` do something inside a job."""
+"""The caller's side of the exec helper: running one of its functions inside a job.
+
+A *request* is the name of a function of `_runner.exec_helper`, and then its arguments.
+"""
 
 import contextlib
 import contextvars
@@ -33,23 +36,26 @@ def command(python: str, *arguments: object) -> list[str]:
     return programs.command(python, exec_helper.__name__, *arguments)
 
 
-def run(drivers: DriverJobs, job: str, *errand: str, stdin: int | None = None, stdout: int) -> None:
-    """Raises `NotThere` if what the errand is about is not there."""
+def run(
+    drivers: DriverJobs, job: str, *request: str, stdin: int | None = None, stdout: int
+) -> None:
+    """Run a request in a job. Raise `NotThere` if the file or driver that it names is missing."""
     with tempfile.TemporaryFile() as said:
         streams = Streams(stdin, stdout, said.fileno())
-        status = drivers.execute(job, command(drivers.python, *errand), streams)
+        status = drivers.execute(job, command(drivers.python, *request), streams)
         said.seek(0)
         if status == exec_helper.NOT_THERE:
-            raise NotThere(errand[1])
+            raise NotThere(request[1])
         if status:
             evidence = said.read().decode(errors="replace").strip() or f"status {status}"
             place = f"On {job[1:]}" if job.startswith("@") else f"In the job {job}"
-            raise RovingError(f"{place}, `{errand[0]}` failed: {evidence}")
+            raise RovingError(f"{place}, `{request[0]}` failed: {evidence}")
 
 
-def answer(drivers: DriverJobs, job: str, *errand: str, stdin: int | None = None) -> bytes:
+def answer(drivers: DriverJobs, job: str, *request: str, stdin: int | None = None) -> bytes:
+    """Run a request in a job, and return what it printed."""
     with tempfile.TemporaryFile() as output:
-        run(drivers, job, *errand, stdin=stdin, stdout=output.fileno())
+        run(drivers, job, *request, stdin=stdin, stdout=output.fileno())
         output.seek(0)
         return output.read()
 
@@ -57,22 +63,24 @@ def answer(drivers: DriverJobs, job: str, *errand: str, stdin: int | None = None
 def upload(
     drivers: DriverJobs, job: str, path: str, destination: str, exactly: bool = False
 ) -> list[str]:
-    """Copy as `cp -r` would, and say what was left out."""
+    """Copy a file or a folder into a job as `cp -r` would, and return what was left out."""
 
     def pack(fd: int) -> None:
         with open(fd, "wb", closefd=False) as stream:
             exec_helper.pack(path, stream)
 
     with piped(pack) as stream:
-        said = answer(
-            drivers, job, "receive", destination, "exactly" * exactly, stdin=stream.fileno()
-        )
+        mode = "exactly" if exactly else ""
+        said = answer(drivers, job, "receive", destination, mode, stdin=stream.fileno())
     return said.decode(errors="replace").splitlines()
 
 
 @contextlib.contextmanager
 def piped(write: Callable[[int], object]) -> Iterator[IO[bytes]]:
-    """What `write` puts in a descriptor, on a thread. Its failure outranks the reader's."""
+    """Yield a stream of what `write` puts in a descriptor, on a thread.
+
+    If both `write` and the reader fail, the failure of `write` is the one that is raised.
+    """
     reader, writer = os.pipe()
     failures: list[Exception] = []
 
@@ -105,6 +113,7 @@ def piped(write: Callable[[int], object]) -> Iterator[IO[bytes]]:
 
 
 def write_all(fd: int, data: bytes) -> None:
+    """Write all of `data` to a descriptor, which may take it in parts."""
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]

@@ -22,7 +22,7 @@ _BYTECODE_HEADER = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + byt
 # Later versions record which objects are shared, which differs from one process to the next.
 _MARSHAL = 2
 _OF_DRIVERS = "backends", "_bundle", "_cli", "_dashboard", "_web"
-_OF_TRAINING = "rl", "_runs", "_groups", "_sweeps"
+_OF_TRAINING = "rl", "_runs", "_groups", "_sweeps", "_submit.py"
 
 
 def for_workers() -> bytes:
@@ -32,7 +32,7 @@ def for_workers() -> bytes:
 
 @functools.cache
 def as_zip(uncompiled: tuple[str, ...] = ()) -> bytes:
-    """Return the zip. The `uncompiled` packages have only source, and so import more slowly."""
+    """Return the zip. The `uncompiled` folders and files have only source, so import slowly."""
     if os.path.isfile(HOME):  # This copy was itself shipped.
         return Path(HOME).read_bytes()
     data = io.BytesIO()

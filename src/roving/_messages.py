@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 
-chroniclers: list[Callable[[str, str], object]] = []
+event_listeners: list[Callable[[str, str], object]] = []
 """Callbacks that are given the level and the text of every event."""
 
 
@@ -38,7 +38,7 @@ def inform(message: str) -> None:
 
 def record_event(level: str, text: str) -> None:
     """Pass an event to the listeners, one of which writes a run's `events.jsonl`."""
-    for listener in chroniclers:
+    for listener in event_listeners:
         listener(level, text)
 
 

@@ -132,7 +132,7 @@ def forget_child(child: process.BaseProcess | None) -> None:
 
 def let_daemon_have_children(child: process.BaseProcess) -> None:
     """Clear the flag that keeps a daemon from starting processes, as PyTorch's loaders do."""
-    if isinstance(child, Process):
+    if isinstance(child, ProcessBase):
         child._is_daemon, child._config["daemon"] = child.daemon, False  # type: ignore[attr-defined]
 
 
@@ -220,7 +220,7 @@ def semaphore_at(address: int, limit: int) -> Any:
     return _multiprocessing.SemLock._rebuild(address, not_recursive, limit, no_name)
 
 
-class Process(process.BaseProcess):
+class ProcessBase(process.BaseProcess):
     """`BaseProcess`, free to have children even as a daemon, and with a sentinel made on demand."""
 
     _start_method = None

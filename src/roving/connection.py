@@ -19,8 +19,8 @@ from roving._core.routing import Endpoint
 from roving._core.shared import pipe
 from roving._core.state import reducers
 from roving._core.wire import pickling, sockets
-from roving._core.wire.frames import Frame, Parts, Piece, Reader, send_if_small
-from roving._core.wire.handles import Handle
+from roving._core.wire.frames import Frame, FrameReader, Parts, Piece, send_if_small
+from roving._core.wire.pickling import Handle
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Client, Listener
@@ -52,7 +52,7 @@ class Connection(Handle):
         recipients: tuple[Recipients, Recipients] | None = None,
     ) -> None:
         self._sock, self._readable, self._writable, self._bridge = sock, readable, writable, bridge
-        self._read = (bridge or Reader(sock)).read
+        self._read = (bridge or FrameReader(sock)).read
         self._same_host = same_host and not bridge
         self._watched = False
         self._recipients, self._peers = recipients or (Recipients(), Recipients())

@@ -37,9 +37,9 @@ from roving.pool import Pool
 from roving.process import Process
 
 if TYPE_CHECKING:
-    from roving._core.worker_handle import Worker
+    from roving._core.worker_handle import WorkerHandle
 
-servers: WeakValueDictionary[Endpoint, Worker] = WeakValueDictionary()
+servers: WeakValueDictionary[Endpoint, WorkerHandle] = WeakValueDictionary()
 """The workers of the managers that this process started, by address."""
 
 

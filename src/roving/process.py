@@ -19,7 +19,7 @@ from roving._core.state import spawn_data
 if TYPE_CHECKING:
     from roving._core.state.capture import Inheritance
     from roving._core.worker_group import WorkerGroup
-    from roving._core.worker_handle import Worker
+    from roving._core.worker_handle import WorkerHandle
 
 __all__ = ["BaseProcess", "Process", "active_children", "current_process", "parent_process"]
 
@@ -29,7 +29,7 @@ _SECONDS_TO_OBEY_AT_EXIT = 5.0
 _ended: list[weakref.ref[Process]] = []
 
 
-class Process(_stdlib.Process):
+class Process(_stdlib.ProcessBase):
     """A `multiprocessing.Process` that runs on the backend in force, here or on a cluster.
 
     `start` never waits: until a remote job runs, the process is alive and its `pid` is None. A
@@ -102,7 +102,7 @@ class Process(_stdlib.Process):
             worker_group.close()
 
     @property
-    def _worker(self) -> Worker:
+    def _worker(self) -> WorkerHandle:
         return self._popen.worker  # type: ignore[no-any-return]
 
 

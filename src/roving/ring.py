@@ -111,16 +111,18 @@ class Ring:
         """Have the members find addresses that work, and tell each one of all the others."""
         needs, patience = worker_group.resources, rendezvous.seconds_to_gather(worker_group.backend)
         facts = bool(needs.gpu), math.ceil(needs.cpu or 0)
-        cards = group.receive_all(patience)
+        endpoints = group.receive_all(patience)
         members = [
-            rendezvous.Member(process.name, "worker", process._worker.host, card, *facts)
-            for process, card in zip(group.processes, cards, strict=True)
+            rendezvous.Participant(process.name, "worker", process._worker.host, endpoint, *facts)
+            for process, endpoint in zip(group.processes, endpoints, strict=True)
         ]
         exchange = rendezvous.Rendezvous(members, patience)
-        group.send_each(lambda rank: (exchange.cards_for(rank), exchange.seconds))
+        group.send_each(lambda rank: (exchange.endpoints_for(rank), exchange.seconds))
         exchange.settle(group.receive_all(math.inf))
-        for member, address, card in zip(self.members, exchange.addresses, cards, strict=True):
-            member.connected, member.ip, member.port = True, address, card["ports"][-1]
+        for member, address, endpoint in zip(
+            self.members, exchange.addresses, endpoints, strict=True
+        ):
+            member.connected, member.ip, member.port = True, address, endpoint["ports"][-1]
         group.send_each(lambda n: (self.members, exchange.variables(n), exchange.interface(n)))
 
 
@@ -240,7 +242,7 @@ def _member_main(ring: Ring, rank: int, pipe: Connection, port_range: str, inter
     """In a member: take part in the rendezvous, and then run the ring's functions."""
     try:
         reservation = ports.PortReservation(rendezvous.ports_for(rank), port_range, interface)
-        pipe.send(reservation.card)
+        pipe.send(reservation.endpoint)
         pipe.send(ports.reach(*pipe.recv()))
         ring.rank, (ring.members, variables, own_interface) = rank, pipe.recv()
         reservation.hand_over()

@@ -18,7 +18,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from roving._core.shared import memory, primitives
 from roving._core.shared.client import Reference
 from roving._core.start_method import check_context
-from roving._core.wire.handles import Handle
+from roving._core.wire.pickling import Handle
 from roving._errors import RovingError
 from roving.synchronize import Lock, RLock
 

@@ -13,7 +13,7 @@ from roving._dashboard import app
 from roving._runs import index
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
-from roving._web.listener import Address, Listener
+from roving._web.listener import Address, HttpListener
 
 TOKEN = "the-token"
 POOL = """
@@ -70,7 +70,7 @@ class Client:
 @contextlib.contextmanager
 def serving(port=0):
     with (
-        Listener(Address("127.0.0.1", port)) as listener,
+        HttpListener(Address("127.0.0.1", port)) as listener,
         app.dashboard(TOKEN, "127.0.0.1", listener.ip) as served,
     ):
         listener.serve(served)

@@ -3,7 +3,7 @@
 import json
 from contextlib import contextmanager
 
-from roving._web.listener import Address, Listener
+from roving._web.listener import Address, HttpListener
 from roving.rl._collect.rollout import Parameters
 from roving.rl._serving.app import App
 from roving.rl._serving.configure import configure_serving, server_settings
@@ -66,7 +66,7 @@ def call(verb, episode_id, **fields):
 
 @contextmanager
 def listening(app, port=0, **tls):
-    with Listener(Address("127.0.0.1", port, **tls)) as listener:
+    with HttpListener(Address("127.0.0.1", port, **tls)) as listener:
         listener.serve(App(app, TOKEN, "A test") if isinstance(app, Service) else app)
         yield listener.url
 

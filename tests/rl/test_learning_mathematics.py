@@ -11,7 +11,7 @@ from pytest import approx  # noqa: PT013
 from roving.rl._algorithms.apex import ApexExploration, ApexSettings
 from roving.rl._algorithms.jax_model import JaxModel, Sequences, UpdateInputs
 from roving.rl._collect.replay import Replay, SumTree
-from roving.rl._collect.rollout import Score, Steps
+from roving.rl._collect.rollout import ReturnAccumulator, RolloutArrays
 from roving.rl._math import distributions, losses
 from roving.rl._math.returns import duelling, gae, n_step_errors, n_steps, vtrace
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Convolution, DeepArchitecture, Layers
@@ -78,7 +78,7 @@ def test_n_steps_stop_at_a_termination_a_cut_and_the_rollouts_end():
 def steps_of(offset=0):
     observations = np.arange(offset, offset + 7, dtype=np.float32).reshape(7, 1, 1)
     second = np.tile(np.float32([0, 1]), (6, 1, 1))
-    return Steps(observations, second, None, REWARDS, TERMINATED, VALID, None)
+    return RolloutArrays(observations, second, None, REWARDS, TERMINATED, VALID, None)
 
 
 def test_an_actors_errors_are_against_the_best_later_value():
@@ -117,7 +117,7 @@ def test_rows_that_are_not_valid_count_for_nothing():
 
 
 def test_a_score_clips_what_is_learnt_from_and_not_what_is_reported():
-    score = Score(gamma=0.5, clip=2)
+    score = ReturnAccumulator(gamma=0.5, clip=2)
     assert score.add([1.0, 8.0]) == ([1, 2], [1, 2.5])
     assert score.add([-3.0]) == ([-2], [-0.75])
     assert (score.total, score.steps) == (6, 3)

@@ -17,7 +17,7 @@ from served import LINE, TOKEN, Desk, listening, self_signed
 
 from roving import RovingError, rl
 from roving._errors import UsageError
-from roving._web.listener import Address, Listener, warn_if_exposed
+from roving._web.listener import Address, HttpListener, warn_if_exposed
 from roving.rl._serving import client as connections
 from roving.rl._serving.app import App
 
@@ -311,12 +311,12 @@ def test_tls_is_verified(tmp_path):
         with pytest.raises(RovingError, match="not trusted"):
             rl.PolicyClient(url, TOKEN).start_episode()
     with pytest.raises(UsageError, match="--tls-key"):
-        Listener(Address("127.0.0.1", 0, certificate))
+        HttpListener(Address("127.0.0.1", 0, certificate))
 
 
 def test_a_port_in_use_is_refused(url):
     with pytest.raises(UsageError, match="another --port"):
-        Listener(Address("127.0.0.1", int(url.rpartition(":")[2])))
+        HttpListener(Address("127.0.0.1", int(url.rpartition(":")[2])))
 
 
 def test_only_plain_http_beyond_loopback_is_warned_of(monkeypatch):

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import roving
-from roving._core.rendezvous import Member, Rendezvous, ports_for
+from roving._core.rendezvous import Participant, Rendezvous, ports_for
 from roving._runner import ports
 
 pytestmark = pytest.mark.no_workers
@@ -15,14 +15,24 @@ pytestmark = pytest.mark.no_workers
 def member(rank, host, gpus=False):
     addresses = {"172.17.0.1": "docker0", f"10.0.0.{host}": "ib0", "127.0.0.1": "lo"}
     ports = [100 * rank + 100 + n for n in range(ports_for(rank))]
-    card = {"ports": ports, "door": 9, "addresses": addresses, "network": host, "machine": host}
-    return Member(f"worker-{rank}", "worker", f"node{host}", card | {"cpus": 8}, gpus, None)
+    endpoint = {
+        "ports": ports,
+        "probe_port": 9,
+        "addresses": addresses,
+        "network": host,
+        "machine": host,
+    }
+    return Participant(
+        f"worker-{rank}", "worker", f"node{host}", endpoint | {"cpus": 8}, gpus, None
+    )
 
 
 def meet(members, works=lambda address: address.startswith("10.")):
     meeting = Rendezvous(members, 1)
-    calls = map(meeting.cards_for, range(len(members)))
-    meeting.settle([[[*filter(works, card["addresses"])] for card in cards] for cards in calls])
+    calls = map(meeting.endpoints_for, range(len(members)))
+    meeting.settle(
+        [[[*filter(works, endpoint["addresses"])] for endpoint in endpoints] for endpoints in calls]
+    )
     return meeting
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roving._core.wire import frames, sockets
-from roving._core.wire.frames import HEADER, Frame, FrameError, Reader
+from roving._core.wire.frames import HEADER, Frame, FrameError, FrameReader
 from roving._runner import packets
 from roving._runner.packets import Kind, PacketError
 
@@ -40,7 +40,7 @@ def drain(reader, into):
 def test_frames_are_read_back_however_the_stream_is_cut(sent, cuts):
     data, received = b"".join(map(on_the_wire, sent)), []
     with pair() as (writer, sock):
-        reader = Reader(sock)
+        reader = FrameReader(sock)
         for cut in [*cuts, len(data)]:
             writer.sendall(data[:cut])
             data = data[cut:]
@@ -56,7 +56,7 @@ def test_a_frame_cut_short_is_never_delivered(parts, data):
         writer.sendall(whole[: data.draw(st.integers(1, len(whole) - 1))])
         writer.close()
         with pytest.raises(EOFError, match="in the middle of a message"):
-            Reader(sock).read()
+            FrameReader(sock).read()
 
 
 sizes = st.integers(0, 600) | st.integers(2**50, 2**64 - 1)
@@ -70,7 +70,7 @@ def test_garbage_is_a_frame_error_or_parts_within_the_stated_size(size, count, i
         writer.sendall(HEADER.pack(size, count, in_file, rest) + rest)
         writer.close()
         with contextlib.suppress(FrameError, EOFError):
-            parts = Reader(sock).read()
+            parts = FrameReader(sock).read()
             assert len(parts) == count
             assert sum(map(len, parts)) <= size
 
@@ -79,7 +79,7 @@ def test_a_reader_leaves_the_next_frame_in_the_socket():
     with pair() as (writer, sock):
         for parts in ([b"a"], [b"b" * 1000], [b"c", b"d"]):
             Frame(parts, True).write(writer)
-        assert [bytes(Reader(sock).read()[0][:1]) for _ in range(3)] == [b"a", b"b", b"c"]
+        assert [bytes(FrameReader(sock).read()[0][:1]) for _ in range(3)] == [b"a", b"b", b"c"]
 
 
 def test_thousands_of_parts_fit_in_one_frame():
@@ -87,7 +87,7 @@ def test_thousands_of_parts_fit_in_one_frame():
     with pair() as (writer, sock):
         writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         Frame(parts, False).write(writer)
-        assert list(map(bytes, Reader(sock).read())) == parts
+        assert list(map(bytes, FrameReader(sock).read())) == parts
 
 
 @pytest.mark.skipif(not frames.RECYCLES, reason="only Linux has memory files")
@@ -102,7 +102,7 @@ def test_a_memory_file_is_reused_only_when_no_one_can_read_it():
         fd, first = store(b"a")
         Frame.of_file(fd, size, 1).write(writer)
         in_flight, second = store(b"b")
-        (view,) = Reader(sock).read()
+        (view,) = FrameReader(sock).read()
         viewed, third = store(b"c")
         assert len({first, second, third}) == 3
         assert bytes(view) == b"a" * size
@@ -116,7 +116,7 @@ def test_a_memory_file_is_reused_only_when_no_one_can_read_it():
 def test_keeping_many_large_messages_does_not_use_up_descriptors():
     before = len(os.listdir("/dev/fd"))
     with pair() as (writer, sock):
-        reader, kept = Reader(sock), []
+        reader, kept = FrameReader(sock), []
         for index in range(400):
             Frame([bytes([index % 256]) * frames.LARGE], True).write(writer)
             kept.append(reader.read()[0])

@@ -293,7 +293,7 @@ def dashboard(
 
     It prints a URL with its token, which is ROVING_TOKEN, or else one that is made.
     """
-    from roving._web.listener import Address, Listener
+    from roving._web.listener import Address, HttpListener
     from roving._web.tokens import VARIABLE, token_for
 
     require_extra("web", "fastapi", "uvicorn", "httptools")
@@ -301,7 +301,7 @@ def dashboard(
 
     token = token_for(Path(home(), "dashboard"))
     with (
-        Listener(Address(host, port), offers_tls=False) as listener,
+        HttpListener(Address(host, port), offers_tls=False) as listener,
         app.dashboard(token.value, host, listener.ip) as served,
     ):
         listener.serve(served)

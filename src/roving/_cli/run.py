@@ -58,14 +58,16 @@ def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) 
 
 
 def _explain_missing(module: str, run: "Run") -> str:
-    from roving._bundle.missing import explain
+    from roving._bundle.requirements import explain_missing_module
     from roving._runs.lookup import backend_of
 
     backend = backend_of(run._tracker.entry)
     remedy = backend.remedy_for_packages()
     of_roles = run._tracker.entry.images_of_roles
     image = " or ".join(filter(None, of_roles)) if of_roles else backend.settings.image
-    return explain(module, "This machine", image, os.getcwd(), remedy, runs_roving=not of_roles)
+    return explain_missing_module(
+        module, "This machine", image, os.getcwd(), remedy, runs_roving=not of_roles
+    )
 
 
 @with_launch_options

@@ -12,7 +12,7 @@ from roving._errors import RovingError, Stopped, UsageError
 from roving._messages import counted, say
 
 if TYPE_CHECKING:
-    from roving._sweeps.results import Row
+    from roving._sweeps.results import SweepResult
     from roving._sweeps.sweep import Sweep
 
 _METRICS_SHOWN = 6
@@ -107,7 +107,7 @@ def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
     show_result({"name": found.name, "folder": str(found.folder)}, found.name, as_json=as_json)
 
 
-def _table(rows: "list[Row]", metric: str | None, names: list[str]) -> str:
+def _table(rows: "list[SweepResult]", metric: str | None, names: list[str]) -> str:
     names = sorted(names, key=lambda name: name != metric)[:_METRICS_SHOWN]
     lines = [
         [row.run, row.state, *map(_brief, [*row.parameters.values(), *map(row.metrics.get, names)])]

@@ -292,10 +292,10 @@ def train(
 
 def _train_here(config: "RunConfig", as_json: bool, register: Callable[[], object]) -> None:
     from roving._cli.progress import progress
-    from roving.rl._train import carry_out
+    from roving.rl._train import run_training
 
     with stray_output_to_stderr(), progress(config.budget) as show:
-        result = carry_out(config, show, on_start=register)
+        result = run_training(config, show, on_start=register)
     summary = summary_of(str(result.path), result.metrics, result.return_mean, result.return_std)
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
     episodes = counted(config.settings.eval_episodes, "episode")

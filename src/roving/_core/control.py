@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 from roving._core import loop
 from roving._core.routing import here
-from roving._core.worker_handle import Worker
+from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError
-from roving._messages import chroniclers
+from roving._messages import event_listeners
 from roving._variables import CONTROL
 
 _SECONDS_TO_ASK = 5
@@ -38,12 +38,12 @@ class Scalable(Protocol):
 
 
 pools: weakref.WeakSet[Scalable] = weakref.WeakSet()
-_workers: dict[Worker, None] = {}
+_workers: dict[WorkerHandle, None] = {}
 _join_script = b""
 _opened = ""
 
 
-def enlist(worker: Worker) -> None:
+def enlist(worker: WorkerHandle) -> None:
     """List a worker in `status` until it ends."""
     _workers[worker] = None
     worker.when_ended(lambda: _workers.pop(worker, None))
@@ -68,7 +68,7 @@ def open_socket() -> None:
     except OSError:
         server.close()
         return
-    chroniclers.append(reporting.keep_event)
+    event_listeners.append(reporting.keep_event)
     server.settimeout(None)
     server.listen()
     threading.Thread(target=_serve, args=(server,), name="roving-control", daemon=True).start()

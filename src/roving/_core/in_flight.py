@@ -25,7 +25,7 @@ from roving._core.wire.frames import Parts
 from roving._errors import WorkerLost
 
 if TYPE_CHECKING:
-    from roving._core.worker_handle import Worker
+    from roving._core.worker_handle import WorkerHandle
 
 
 class InFlightReference:
@@ -36,7 +36,7 @@ class InFlightReference:
 
     def __init__(self, on_end: Callable[[], object]) -> None:
         self.reusable = False
-        self.recipient: Worker | None = None
+        self.recipient: WorkerHandle | None = None
         self._on_end: Callable[[], object] | None = on_end
         self.endpoint = here.serve(self._on_claim)
         if _packing.references is not None:
@@ -164,7 +164,7 @@ class Recipients:
         ]
 
 
-def blame(worker: Worker | None, kind: type[Exception], problem: str) -> Exception:
+def blame(worker: WorkerHandle | None, kind: type[Exception], problem: str) -> Exception:
     """Return an error of `kind`, whose cause is the worker's end if that has just come."""
     if not worker or not worker.wait(_SECONDS_FOR_CAUSE):
         error = kind(f"{problem}.")

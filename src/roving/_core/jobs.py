@@ -25,11 +25,11 @@ from roving import _stdlib
 from roving._core import file_sync, join_script, loop, reporting, versions
 from roving._core.file_sync import JobFiles
 from roving._core.link import Link, Message
-from roving._core.listener import Listener
+from roving._core.listener import JobListener
 from roving._core.routing import here
-from roving._core.spawn import Ending, Launch
+from roving._core.spawn import Launch, WorkerExit
 from roving._core.wire import sockets, tls
-from roving._core.worker_handle import GroupOfWorker, Worker
+from roving._core.worker_handle import GroupOfWorker, WorkerHandle
 from roving._errors import RovingError
 from roving._messages import describe_exit, inform, notice, trace
 from roving._variables import RUN_DIR
@@ -74,7 +74,7 @@ class Job:
     ) -> None:
         settings = group.backend.settings
         self.name, self.group, self._places = name, group, group.workers_per_job
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, WorkerHandle] = {}
         self.link: Link | None = None
         self._settings, self._on_end, self._poller = settings, on_end, poller
         self._host = ""
@@ -100,7 +100,7 @@ class Job:
     def is_awaited(self) -> bool:
         return not (self.link or self._ended)
 
-    def place(self, worker: Worker) -> None:
+    def place(self, worker: WorkerHandle) -> None:
         self.workers[worker.name], worker.job = worker, self
         if self._ended:
             self._lose("had left")
@@ -108,7 +108,7 @@ class Job:
             worker.host = self._host
             self.link.send("start", worker=worker.name, launch=self._launch_of(worker)._asdict())
 
-    def _launch_of(self, worker: Worker) -> Launch:
+    def _launch_of(self, worker: WorkerHandle) -> Launch:
         """Adapt a worker's launch. An empty `RUN_DIR` asks for a run folder of the job's own."""
         bundle, launch = self.group.bundle, worker.launch
         if not bundle or bundle.is_in_place or (bundle.root and RUN_DIR not in os.environ):
@@ -122,13 +122,13 @@ class Job:
         else:
             then()
 
-    def send_signal(self, worker: Worker, number: int) -> None:
+    def send_signal(self, worker: WorkerHandle, number: int) -> None:
         if worker.name not in self.workers:
             return
         if self.link and self._is_ready:
             self.link.send("signal", worker=worker.name, number=number)
         else:
-            self._worker_ended(worker.name, Ending(-number, describe_exit(-number)))
+            self._worker_ended(worker.name, WorkerExit(-number, describe_exit(-number)))
 
     def release(self) -> None:
         """Let the job end as soon as it is empty."""
@@ -158,7 +158,7 @@ class Job:
             case {"kind": "started", "worker": name, "pid": pid} if name in self.workers:
                 self.workers[name].pid = pid
             case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
-                self._worker_ended(name, Ending(*ending))
+                self._worker_ended(name, WorkerExit(*ending))
             case {"kind": "news", "worker": name, "news": news} if name in self.workers:
                 self.workers[name].on_news(news, message["fields"])
             case {"kind": "output", "fd": fd, "text": text}:
@@ -206,7 +206,7 @@ class Job:
         reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
         self._lose(reason, never_scheduled=True)
 
-    def _worker_ended(self, name: str, ending: Ending) -> None:
+    def _worker_ended(self, name: str, ending: WorkerExit) -> None:
         worker = self.workers.pop(name)
         if self._wanted:
             self._end_if_empty_later()
@@ -227,7 +227,7 @@ class Job:
         cause = f"was lost: its job {self.name}{where} {reason.rstrip('.')}"
         while self.workers:
             _, worker = self.workers.popitem()
-            worker.end(Ending(-signal.SIGKILL, cause, log, True, never_scheduled))
+            worker.end(WorkerExit(-signal.SIGKILL, cause, log, True, never_scheduled))
 
     def _end(self) -> None:
         if self._ended:
@@ -372,7 +372,7 @@ class Jobs:
         self._refused: weakref.WeakSet[Group] = weakref.WeakSet()
         self._explained: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
         own, self._job_credentials = tls.issue()
-        self._listener = Listener(backend.workers.listen_address(), own, self, backend.settings)
+        self._listener = JobListener(backend.workers.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
         if backend.isolated:
             file_sync.start()
@@ -385,7 +385,7 @@ class Jobs:
         if size > places:
             self._submit(group, math.ceil((size - places) / group.workers_per_job))
 
-    def place(self, group: Group, worker: Worker) -> None:
+    def place(self, group: Group, worker: WorkerHandle) -> None:
         """Put a worker in a job that has room, or in a new one."""
         roomy = (job for job in self._by_group.get(group, ()) if job.free_places)
         (next(roomy, None) or self._submit(group, 1)[0]).place(worker)
@@ -488,7 +488,7 @@ class ExternalJobs:
     ) -> None:
         self._on_join = on_join
         own, theirs = tls.issue()
-        listener = Listener(EVERY_ADDRESS, own, self, backend.settings)
+        listener = JobListener(EVERY_ADDRESS, own, self, backend.settings)
         listener.bundles[bundle.digest] = bundle
         lost_after = backend.settings.lost_after
         self.join_script = join_script.program(theirs, lost_after, bundle, listener.addresses)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from roving._core import loop, routing
 from roving._core.routing import Endpoint, here, job_of
 from roving._core.wire import frames, sockets
-from roving._core.wire.frames import Frame, Parts, Reader
+from roving._core.wire.frames import Frame, FrameReader, Parts
 
 if TYPE_CHECKING:
     import asyncio
@@ -70,10 +70,10 @@ def serve_cache() -> None:
 
     async def fetch(endpoint: Endpoint) -> Stored:
         with endpoint.connect() as stream:
-            return Stored(await routing.read(Reader(stream)))
+            return Stored(await routing.read(FrameReader(stream)))
 
     async def serve(stream: socket.socket, origin: str) -> None:
-        reader = Reader(stream)
+        reader = FrameReader(stream)
         needed: dict[Endpoint, asyncio.Task[Stored]] = {}
         with stream, contextlib.suppress(EOFError, OSError):
             while True:
@@ -104,7 +104,7 @@ class _CacheClient:
             stream = self._stream = self._stream or Endpoint(job_of(here.address), CACHE).connect()
             try:
                 frames.send(stream, [json.dumps(endpoint).encode()], False)
-                return Reader(stream).read()
+                return FrameReader(stream).read()
             except BaseException:
                 self._stream = None
                 stream.close()
@@ -129,4 +129,4 @@ def fetch(endpoint: Endpoint) -> Parts:
     if job_of(here.address) and not here.shares_host_with(endpoint.address):
         return cache.fetch(endpoint)
     with endpoint.connect() as stream:
-        return Reader(stream).read()
+        return FrameReader(stream).read()

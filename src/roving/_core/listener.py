@@ -106,7 +106,7 @@ HANDSHAKE_SECONDS = 10.0
 MOST_PENDING = 256
 
 
-class Listener:
+class JobListener:
     """Accepts connections, and gives `owner` a `Link` for each caller that is one of its jobs."""
 
     def __init__(

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from roving._config import Settings
     from roving._config.resources import Resources
     from roving._core.spawn import Launch
-    from roving._core.wire.by_value import Script
+    from roving._core.wire.by_value import MainScript
 
 
 def adapt_launch(launch: Launch, bundle: Bundle, settings: Settings, needs: Resources) -> Launch:
@@ -51,8 +51,8 @@ def complete_launch(launch: Launch) -> Launch:
 
 
 def adapt_start(
-    preparation: dict[str, Any], script: Script | None, bundle: Bundle
-) -> tuple[dict[str, Any], Script | None]:
+    preparation: dict[str, Any], script: MainScript | None, bundle: Bundle
+) -> tuple[dict[str, Any], MainScript | None]:
     """Make the driver's `sys.path` and main script relative to the bundle."""
     found = [*filter(None, map(bundle.locate, preparation.pop("sys_path")))]
     del preparation["orig_dir"]
@@ -75,7 +75,7 @@ def keep_own_packages(preparation: dict[str, Any]) -> dict[str, Any]:
     return preparation | {"added_path": added}
 
 
-def complete_start(preparation: dict[str, Any], script: Script | None) -> Script | None:
+def complete_start(preparation: dict[str, Any], script: MainScript | None) -> MainScript | None:
     """In the worker: add the search path from `adapt_start` or `keep_own_packages`, if any."""
     if os.environ.get(SNAPSHOT):
         from roving._runner import frozen

@@ -22,14 +22,14 @@ own_address: tuple[str, int, str] | None = None
 """In a ring's member, its address, port and interface."""
 
 
-class Member(NamedTuple):
+class Participant(NamedTuple):
     """One process of a group, as the rendezvous knows it."""
 
     name: str
     role: str
     host: str
-    card: dict[str, Any]
-    """The `card` of its port reservation: its addresses, ports, network and machine."""
+    endpoint: dict[str, Any]
+    """The `endpoint` of its port reservation: its addresses, ports, network and machine."""
     has_own_gpus: bool
     threads: int | None
 
@@ -51,11 +51,11 @@ def seconds_to_gather(backend: "Backend") -> float:
 class Rendezvous:
     """Decides who calls whom, chooses each member's address, and gives each its variables."""
 
-    def __init__(self, members: Sequence[Member], patience: float) -> None:
+    def __init__(self, members: Sequence[Participant], patience: float) -> None:
         self._members = members
         self.seconds = min(patience, SECONDS_TO_REACH)
         self._callees: list[list[int]] = [[] for _ in members]
-        networks = [member.card["network"] for member in members]
+        networks = [member.endpoint["network"] for member in members]
         for rank, network in enumerate(networks):
             others = [n % len(members) for n in range(rank, rank + len(members))]
             others = [other for other in others if networks[other] != network]
@@ -63,19 +63,19 @@ class Rendezvous:
             others.sort(key=lambda other: members[other].host == members[rank].host)
             for caller in others[:1] if rank else others:
                 self._callees[caller].append(rank)
-        self.ports = [port for member in members for port in member.card["ports"]]
+        self.ports = [port for member in members for port in member.endpoint["ports"]]
         self.addresses = ["127.0.0.1"] * len(members)
 
-    def cards_for(self, rank: int) -> list[dict[str, Any]]:
+    def endpoints_for(self, rank: int) -> list[dict[str, Any]]:
         """Return the endpoints of the members that this one is to call."""
-        return [self._members[callee].card for callee in self._callees[rank]]
+        return [self._members[callee].endpoint for callee in self._callees[rank]]
 
     def settle(self, answers: Sequence[list[list[str]]]) -> None:
         """Choose each member's address from those that its callers reached, or raise."""
         usable: dict[int, list[str]] = {}
         for caller, callees, reached in zip(self._members, self._callees, answers, strict=True):
             for rank, found in zip(callees, reached, strict=True):
-                known = usable.get(rank, self._members[rank].card["addresses"])
+                known = usable.get(rank, self._members[rank].endpoint["addresses"])
                 usable[rank] = [address for address in known if address in found]
                 if not usable[rank]:
                     raise RovingError(_out_of_reach(caller, self._members[rank]))
@@ -86,12 +86,12 @@ class Rendezvous:
         members, own = self._members, self._members[rank]
         cluster: dict[str, list[str]] = {}
         for member, address in zip(members, self.addresses, strict=True):
-            cluster.setdefault(member.role, []).append(f"{address}:{member.card['ports'][0]}")
+            cluster.setdefault(member.role, []).append(f"{address}:{member.endpoint['ports'][0]}")
         index = sum(member.role == own.role for member in members[:rank])
         # One that has GPUs of its own sees no others, so its device is always number 0.
-        nodes = [n if m.has_own_gpus else m.card["network"] for n, m in enumerate(members)]
+        nodes = [n if m.has_own_gpus else m.endpoint["network"] for n, m in enumerate(members)]
         node = list(dict.fromkeys(nodes)).index(nodes[rank])
-        leader, (_, jax_port, torch_port) = self.addresses[0], members[0].card["ports"]
+        leader, (_, jax_port, torch_port) = self.addresses[0], members[0].endpoint["ports"]
         values = {
             "TF_CONFIG": json.dumps(
                 {"cluster": cluster, "task": {"type": own.role, "index": index}}
@@ -123,19 +123,19 @@ class Rendezvous:
     def defaults(self, rank: int) -> dict[str, str]:
         """Return the variables that a member gets only if the user has not set them."""
         own = self._members[rank]
-        neighbours = Counter(member.card["machine"] for member in self._members)
-        threads = own.threads or max(1, own.card["cpus"] // neighbours[own.card["machine"]])
+        neighbours = Counter(member.endpoint["machine"] for member in self._members)
+        threads = own.threads or max(1, own.endpoint["cpus"] // neighbours[own.endpoint["machine"]])
         # Gloo would use the address of the host's name, which is often a loopback's.
         values = {"GLOO_SOCKET_IFNAME": self.interface(rank), "PYTHONUNBUFFERED": "1"}
         return values | cap_threads({}, threads)
 
     def interface(self, rank: int) -> str:
-        return str(self._members[rank].card["addresses"].get(self.addresses[rank], "lo"))
+        return str(self._members[rank].endpoint["addresses"].get(self.addresses[rank], "lo"))
 
 
-def _out_of_reach(caller: Member, callee: Member) -> str:
-    hosts = [host for host in callee.card["addresses"] if not host.startswith("127.")]
-    where = f"at port {callee.card['door']} of {' or '.join(hosts)}"
+def _out_of_reach(caller: Participant, callee: Participant) -> str:
+    hosts = [host for host in callee.endpoint["addresses"] if not host.startswith("127.")]
+    where = f"at port {callee.endpoint['probe_port']} of {' or '.join(hosts)}"
     return (
         f"{caller.name} on {caller.host} cannot reach {callee.name} on {callee.host}"
         f"{f' {where}' if hosts else ', which has no IPv4 address'}. A firewall or a network "

@@ -152,7 +152,7 @@ def serve() -> None:
 
     async def take(stream: socket.socket, origin: str) -> None:
         with stream, contextlib.suppress(EOFError, OSError):
-            (line,) = await routing.read(frames.Reader(stream))
+            (line,) = await routing.read(frames.FrameReader(stream))
             try:
                 append_metrics(bytearray(line))
             except RovingError as error:

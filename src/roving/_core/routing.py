@@ -32,7 +32,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from roving import _stdlib
 from roving._core import loop
 from roving._core.wire import sockets
-from roving._core.wire.frames import Frame, Parts, Piece, Reader
+from roving._core.wire.frames import Frame, FrameReader, Parts, Piece
 from roving._core.wire.sockets import DONT_WAIT
 from roving._errors import RovingError
 from roving._messages import notice
@@ -291,7 +291,7 @@ async def _ready(socks: tuple[_F, ...], add: Callable[..., Any], remove: Callabl
             remove(sock)
 
 
-async def read(reader: Reader) -> list[Piece]:
+async def read(reader: FrameReader) -> list[Piece]:
     while True:
         try:
             return reader.read(DONT_WAIT)

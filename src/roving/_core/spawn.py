@@ -70,7 +70,7 @@ class Launch(NamedTuple):
     """How many of its job's GPUs are its own."""
 
 
-class Ending(NamedTuple):
+class WorkerExit(NamedTuple):
     """How a worker ended."""
 
     exitcode: int
@@ -100,7 +100,7 @@ class Child:
         name: str,
         launch: Launch,
         lost_after: float,
-        on_end: Callable[[Ending], None],
+        on_end: Callable[[WorkerExit], None],
         output: int | None = None,
     ) -> None:
         self._name, self._lost_after, self._on_end = name, lost_after, on_end
@@ -192,7 +192,7 @@ class Child:
         cause = describe_exit(exitcode)
         if self._checks_while_stopped > _CHECKS_BEFORE_LOST:
             cause = f"was stopped for over {self._lost_after:g} s (`lost_after`), and so was killed"
-        self._on_end(Ending(exitcode, cause, self._channel.last_traceback))
+        self._on_end(WorkerExit(exitcode, cause, self._channel.last_traceback))
 
 
 def _is_stopped(pid: int) -> bool:

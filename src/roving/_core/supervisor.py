@@ -20,7 +20,7 @@ from typing import IO, Any
 from roving._core import large_values, loop, path_mapping
 from roving._core.link import Link, Message, Owner
 from roving._core.routing import here
-from roving._core.spawn import Child, Ending, Launch
+from roving._core.spawn import Child, Launch, WorkerExit
 from roving._messages import describe_container_exit
 from roving._runner import bootstrap, sysinfo
 from roving._runner.file_sync import HOOK, FileSync
@@ -140,7 +140,7 @@ class _Supervisor:
         self.finished.set()
 
     def _start(self, link: Link, name: str, launch: Launch) -> None:
-        def on_end(ending: Ending) -> None:
+        def on_end(ending: WorkerExit) -> None:
             del self._children[name], self._slots[name]
             # By the time the driver hears of the end, it has all that the worker sent and printed.
             for output in self._outputs.pop(name):
@@ -164,14 +164,14 @@ class _Supervisor:
                 launch.environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(slot, launch.gpus)
             child = Child(name, launch, self._join["lost_after"], on_end, output=PIPE)
         except OSError as error:
-            link.send("ended", worker=name, ending=Ending(1, f"could not be started: {error}"))
+            link.send("ended", worker=name, ending=WorkerExit(1, f"could not be started: {error}"))
             return
         self._children[name], self._slots[name] = child, slot
         pipes = {1: child.process.stdout, 2: child.process.stderr}
         self._outputs[name] = [_Output(link, fd, pipe) for fd, pipe in pipes.items() if pipe]
         link.send("started", worker=name, pid=child.process.pid)
 
-    def _blame_memory(self, ending: Ending) -> Ending:
+    def _blame_memory(self, ending: WorkerExit) -> WorkerExit:
         """Give lack of memory as the cause, if the kernel has just killed for that."""
         if ending.exitcode != -signal.SIGKILL or sysinfo.oom_kills() <= self._oom_kills:
             return ending

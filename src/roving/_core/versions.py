@@ -43,7 +43,7 @@ def serve() -> None:
     async def take(stream: socket.socket, origin: str) -> None:
         # A program that is ending can start no thread.
         with stream, contextlib.suppress(EOFError, OSError, RuntimeError):
-            (report,) = await routing.read(frames.Reader(stream))
+            (report,) = await routing.read(frames.FrameReader(stream))
             theirs, host = json.loads(bytes(report))
             if is_wanted and theirs not in _seen:
                 _seen.append(theirs)

@@ -13,7 +13,7 @@ from roving import _init, _stdlib, backends
 from roving._config.resources import Resources
 from roving._core import control, loop, path_mapping
 from roving._core.spawn import Launch
-from roving._core.worker_handle import Worker
+from roving._core.worker_handle import WorkerHandle
 from roving._cpus import cpu_count
 from roving._errors import RovingError
 from roving._variables import RUN_DIR, SNAPSHOT
@@ -159,7 +159,7 @@ class WorkerGroup:
 
     def start(
         self, title: str, module: str, arguments: list[str], variables: Mapping[str, str] = {}
-    ) -> Worker:
+    ) -> WorkerHandle:
         """Start a worker that calls `module.main`. Does not wait for its job."""
         settings = self.backend.settings
         variables = {**settings.variables(), **settings.secrets(), **variables}
@@ -180,7 +180,7 @@ class WorkerGroup:
         )
         if self.bundle:
             launch = path_mapping.adapt_launch(launch, self.bundle, settings, self.resources)
-        worker = Worker(title, launch, self)
+        worker = WorkerHandle(title, launch, self)
         if give_back:
             worker.when_ended(give_back)
         try:
@@ -192,7 +192,7 @@ class WorkerGroup:
         control.enlist(worker)
         return worker
 
-    def _place(self, worker: Worker) -> None:
+    def _place(self, worker: WorkerHandle) -> None:
         if self._jobs:
             loop.call(self._jobs.place, self, worker)
         else:
@@ -239,7 +239,7 @@ class _ExternalGroup(WorkerGroup):
         self._job = Job(hello["job"], self)
         self._job.connect(link, hello["host"])
 
-    def _place(self, worker: Worker) -> None:
+    def _place(self, worker: WorkerHandle) -> None:
         loop.call(self._job.place, worker)
 
     def close(self, reason: str = "") -> None:

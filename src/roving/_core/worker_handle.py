@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from roving._core import loop
 from roving._core.routing import here
-from roving._core.spawn import Child, Ending, Launch
+from roving._core.spawn import Child, Launch, WorkerExit
 from roving._messages import trace
 
 if TYPE_CHECKING:
@@ -42,11 +42,11 @@ class JobOfWorker(Protocol):
     def status(self) -> JobStatus: ...
     @property
     def link(self) -> Link | None: ...
-    def send_signal(self, worker: Worker, number: int) -> None: ...
+    def send_signal(self, worker: WorkerHandle, number: int) -> None: ...
     def update_files(self, since: float, then: Callable[[], object]) -> None: ...
 
 
-class Worker:
+class WorkerHandle:
     """A worker as its parent sees it: a child on this host, or a place in a job."""
 
     def __init__(self, title: str, launch: Launch, worker_group: GroupOfWorker) -> None:
@@ -59,7 +59,7 @@ class Worker:
         self.tasks_done = 0
         self.ready_since = self.busy_since = self.busy_seconds = 0.0
         """A pool keeps these times up to date, by `time.perf_counter`."""
-        self.ending: Ending | None = None
+        self.ending: WorkerExit | None = None
         self.is_draining = False
         self.on_drain: Callable[[], object] = lambda: None
         self.on_news: Callable[[str, dict[str, Any]], object] = lambda kind, fields: None
@@ -102,10 +102,12 @@ class Worker:
         missing = re.findall(r"No module named '([\w.]+)'", error)
         if not (bundle and missing):
             return ""
-        from roving._bundle.missing import explain
+        from roving._bundle.requirements import explain_missing_module
 
         remedy = backend.remedy_for_packages()
-        return explain(missing[-1], "The driver", backend.settings.image, bundle.root, remedy)
+        return explain_missing_module(
+            missing[-1], "The driver", backend.settings.image, bundle.root, remedy
+        )
 
     def drain(self) -> None:
         """Tell its owner to give it no more work, since its job is near its time limit."""
@@ -136,7 +138,7 @@ class Worker:
             **self.facts,
         }
 
-    def wait(self, timeout: float | None = None) -> Ending | None:
+    def wait(self, timeout: float | None = None) -> WorkerExit | None:
         self._ended.wait(timeout)
         return self.ending
 
@@ -146,7 +148,7 @@ class Worker:
         if self.ending:
             self._call_back()
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: WorkerExit) -> None:
         if self.ending is None:
             self.ending = ending
             trace(self.exit_message())

@@ -21,7 +21,7 @@ from roving._dashboard.curves import AXES
 from roving._dashboard.futures import BackgroundCall, BackgroundCalls
 from roving._dashboard.guard import Guard, is_same, signature
 from roving._dashboard.service import DashboardService
-from roving._dashboard.storage import Missing, Piece
+from roving._dashboard.storage import FilePiece, Missing
 from roving._errors import RovingError, Unreachable, UsageError, unknown
 from roving._web.admission import trust
 
@@ -160,12 +160,12 @@ def _add_downloads(
             return _json({"error": "This link is not one that the dashboard made."}, 401)
         trust(request.scope)
 
-        async def read(offset: int, length: int) -> Piece:
+        async def read(offset: int, length: int) -> FilePiece:
             call = calls.start(
                 service.catalog.target_of_files(key),
                 lambda: service.folder(key).read(name, offset, length),
             )
-            piece: Piece = await calls.collect(call)
+            piece: FilePiece = await calls.collect(call)
             return piece
 
         return await downloads.response(name, request.headers.get("range", ""), read)

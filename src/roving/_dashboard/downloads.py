@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from starlette.responses import Response, StreamingResponse
 
-from roving._dashboard.storage import Piece
+from roving._dashboard.storage import FilePiece
 
 _BYTES_A_PIECE = 4 << 20
 _SHOWN = {
@@ -31,7 +31,7 @@ def kind_of(name: str) -> str:
 
 
 async def response(
-    name: str, wanted: str, read: Callable[[int, int], Awaitable[Piece]]
+    name: str, wanted: str, read: Callable[[int, int], Awaitable[FilePiece]]
 ) -> Response:
     """Stream a file, or the part that the Range header `wanted` asks for, as in seeking a video."""
     size = (await read(0, 0)).size

@@ -16,9 +16,9 @@ from roving._dashboard.catalog import Catalog
 from roving._dashboard.curves import Curves
 from roving._dashboard.guard import signature
 from roving._dashboard.poller import LIVE, PolledStatus
-from roving._dashboard.storage import Folder, Whereabouts
+from roving._dashboard.storage import Folder, FolderLocator
 from roving._errors import RovingError
-from roving._messages import chroniclers, notice
+from roving._messages import event_listeners, notice
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.run import Run
@@ -38,13 +38,13 @@ class DashboardService:
     def __init__(self, token: str) -> None:
         self.catalog = Catalog()
         self._token = token
-        self._folders = Whereabouts()
+        self._folders = FolderLocator()
         self._curves_of = functools.lru_cache(_RUNS_WITH_CURVES)(lambda key: Curves())
         self._submission = threading.local()
-        chroniclers.append(self._collect_warning)
+        event_listeners.append(self._collect_warning)
 
     def close(self) -> None:
-        chroniclers.remove(self._collect_warning)
+        event_listeners.remove(self._collect_warning)
         self._folders.close()
 
     def folder(self, key: str) -> Folder:

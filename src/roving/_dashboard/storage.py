@@ -35,7 +35,7 @@ class Missing(RovingError):
     """There is no such run, or no such file inside its folder."""
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     size: int
     """Of the whole file."""
     data: bytes
@@ -55,14 +55,14 @@ class Folder:
         self.note = note
         """What a reader should know, if this is not the run's own, whole folder."""
 
-    def read(self, name: str, offset: int, length: int) -> Piece:
+    def read(self, name: str, offset: int, length: int) -> FilePiece:
         return self._call("read", name, offset, length)
 
-    def read_or_nothing(self, name: str, offset: int, length: int) -> Piece:
+    def read_or_nothing(self, name: str, offset: int, length: int) -> FilePiece:
         try:
             return self.read(name, offset, length)
         except Missing:
-            return Piece(0, b"")
+            return FilePiece(0, b"")
 
     def sample(self, name: str, count: int) -> list[bytes]:
         return self._call("sample", name, count).data.split(b"\n")
@@ -79,9 +79,9 @@ class Folder:
             return None
         return as_record(content, Path("run.json"))
 
-    def _call(self, function: str, name: str, *arguments: int) -> Piece:
+    def _call(self, function: str, name: str, *arguments: int) -> FilePiece:
         try:
-            return Piece(*self._have_reader_do(function, self.root, name, *arguments))
+            return FilePiece(*self._have_reader_do(function, self.root, name, *arguments))
         except OSError as error:
             if error.errno in _NOT_THERE:
                 raise Missing(f"The run's folder has no file {name}.") from None
@@ -115,7 +115,7 @@ class FolderInJob(Folder):
             return number, output.read()
 
 
-class Whereabouts:
+class FolderLocator:
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
         self._lock = threading.Lock()

@@ -34,7 +34,7 @@ from roving._core import rendezvous, reporting
 from roving._core.worker_group import WorkerGroup
 from roving._errors import RovingError
 from roving._groups.replica import SECONDS_OF_DYING, Replica, ReplicaExit, write_metrics
-from roving._groups.spec import FILE, SERVERS, Plan
+from roving._groups.spec import FILE, SERVERS, GroupPlan
 from roving._messages import inform, notice, record_event, say, show_notices
 from roving._runner.job_runner import GRACE_SECONDS, REASON
 from roving._runner.sysinfo import visible_gpus
@@ -60,7 +60,7 @@ class _StopRequested(Exception):
 class GroupController:
     """Runs one group to its end, through as many attempts as its restart rules allow."""
 
-    def __init__(self, plan: Plan, marker: Path) -> None:
+    def __init__(self, plan: GroupPlan, marker: Path) -> None:
         """Make the replicas. One that can see the file `marker` has the run folder on its disk."""
         self._name, self._group, self._marker = plan.name, plan.group, marker
         self._wakeup = threading.Event()
@@ -157,7 +157,7 @@ class GroupController:
                     interface=settings.interface,
                     workdir=replica.role.workdir,
                 )
-            return all(replica.card for replica in replicas)
+            return all(replica.endpoint for replica in replicas)
 
         if not self._wait(lambda: prepare_started_replicas() or self._failed(), seconds):
             raise RovingError(_describe_start_timeout(replicas, seconds))
@@ -165,11 +165,11 @@ class GroupController:
 
     def _rendezvous(self) -> rendezvous.Rendezvous | None:
         members = [
-            rendezvous.Member(
+            rendezvous.Participant(
                 replica.name,
                 replica.role.name,
                 replica.host,
-                replica.card or {},
+                replica.endpoint or {},
                 bool(replica.worker_group.resources.gpu),
                 math.ceil(replica.worker_group.resources.cpu or 0),
             )
@@ -177,7 +177,9 @@ class GroupController:
         ]
         addresses = rendezvous.Rendezvous(members, self._settings.start_timeout)
         for rank, replica in enumerate(self._replicas):
-            replica.send("reach", cards=addresses.cards_for(rank), seconds=addresses.seconds)
+            replica.send(
+                "reach", endpoints=addresses.endpoints_for(rank), seconds=addresses.seconds
+            )
         self._wait(lambda: all(r.reached is not None or r.exit for r in self._replicas))
         if self._failed():
             return None
@@ -395,7 +397,7 @@ def _describe_failure(
 
 
 def _describe_start_timeout(replicas: Sequence[Replica], seconds: float) -> str:
-    missing = [replica for replica in replicas if not replica.card]
+    missing = [replica for replica in replicas if not replica.endpoint]
     reason = next(filter(None, (replica.why_pending for replica in missing)), "still starting")
     return (
         f"The group cannot start: {len(replicas) - len(missing)} of {len(replicas)} replicas have "
@@ -421,7 +423,7 @@ def _placement_warnings(replicas: Sequence[Replica], is_here: bool) -> Iterator[
         return
     ((host, count),) = Counter(replica.host for replica in replicas).most_common(1)
     crowd = [r for r in replicas if r.host == host and not r.worker_group.resources.cpu]
-    cpus = max((replica.card["cpus"] for replica in crowd if replica.card), default=0)
+    cpus = max((replica.endpoint["cpus"] for replica in crowd if replica.endpoint), default=0)
     is_lopsided = count >= _FEWEST_CROWDED and count > 3 / 4 * len(replicas)
     if (
         is_lopsided
@@ -456,7 +458,7 @@ def _write_reason(text: str) -> None:
 def main() -> None:
     show_notices()
     reporting.should_stop()  # From now on the job runner leaves the stopping to this process.
-    plan = msgspec.json.decode(reporting.submitted_file(FILE).read_bytes(), type=Plan)
+    plan = msgspec.json.decode(reporting.submitted_file(FILE).read_bytes(), type=GroupPlan)
     marker = reporting.run_dir() / f".group-{os.urandom(4).hex()}"
     try:
         marker.touch()

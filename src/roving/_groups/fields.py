@@ -41,8 +41,8 @@ class Diagnostics:
     """
 
     def __init__(self) -> None:
-        self.mistakes: dict[Field, str] = {}
-        self.notices: list[tuple[Field, str]] = []
+        self.mistakes: dict[FileField, str] = {}
+        self.notices: list[tuple[FileField, str]] = []
 
     def conclude(self) -> list[str]:
         """Raise a `UsageError` that lists the mistakes, or return the notices if there are none."""
@@ -55,14 +55,14 @@ class Diagnostics:
         raise UsageError("\n  ".join([heading, *lines]) if count > 1 else lines[0])
 
 
-def _in_order(diagnostics: list[tuple["Field", str]]) -> list[str]:
+def _in_order(diagnostics: list[tuple["FileField", str]]) -> list[str]:
     placed = sorted(((field.line, field, text) for field, text in diagnostics), key=lambda f: f[0])
     sentences = (f"{field.place}{field.path} {text}" for _, field, text in placed)
     return list(dict.fromkeys(sentences))
 
 
 @dataclass(frozen=True, eq=False)
-class Field:
+class FileField:
     """A value in a file, with its place there. It is false if the value is missing or null.
 
     A method that finds a mistake records it, and returns an empty value.
@@ -83,13 +83,16 @@ class Field:
         return hash(self.keys)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Field) and (self.keys, self.origin) == (other.keys, other.origin)
+        return isinstance(other, FileField) and (self.keys, self.origin) == (
+            other.keys,
+            other.origin,
+        )
 
-    def __getitem__(self, key: str) -> "Field":
+    def __getitem__(self, key: str) -> "FileField":
         return self._inner(key, self.value.get(key) if isinstance(self.value, Mapping) else None)
 
-    def _inner(self, key: str | int, value: Any) -> "Field":
-        return Field(value, self.diagnostics, self.document, (*self.keys, key), self.origin)
+    def _inner(self, key: str | int, value: Any) -> "FileField":
+        return FileField(value, self.diagnostics, self.document, (*self.keys, key), self.origin)
 
     @property
     def key(self) -> str:
@@ -134,7 +137,7 @@ class Field:
     def is_not_among(self, known: Collection[str], kind: str = "key") -> None:
         self.wrong(f"is not a known {kind}. {nearest(self.key, known)}".strip())
 
-    def table(self, known: Collection[str] | None = None) -> dict[str, "Field"]:
+    def table(self, known: Collection[str] | None = None) -> dict[str, "FileField"]:
         """Return a table's fields by key. If `known` is given, any other key is a mistake."""
         if not isinstance(self.value, Mapping):
             if self:
@@ -145,14 +148,14 @@ class Field:
             fields.pop(key).is_not_among(known or ())
         return fields
 
-    def items(self) -> list["Field"]:
+    def items(self) -> list["FileField"]:
         if not isinstance(self.value, list | tuple):
             if self:
                 self.must_be("a list")
             return []
         return [self._inner(index, value) for index, value in enumerate(self.value)]
 
-    def leaves(self) -> Iterator["Field"]:
+    def leaves(self) -> Iterator["FileField"]:
         if not isinstance(self.value, Mapping | list | tuple):
             yield self
             return
@@ -221,7 +224,7 @@ def placeholders_in(text: str) -> list[tuple[int, str]]:
     return [(number, match[0]) for number, match in enumerate(found, 1) if match]
 
 
-def refuse_unfilled(manifest: Field) -> None:
+def refuse_unfilled(manifest: FileField) -> None:
     """Record a mistake for each placeholder that is left in a manifest.
 
     Where a program or a shell may be meant to read the braces, only those of known tools count.

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from roving._config import Rule
 from roving._config.resources import Resources
 from roving._groups import fields, pod_fields
-from roving._groups.fields import Field, nearest
+from roving._groups.fields import FileField, nearest
 from roving._groups.roles_file import check_program, command_of
 from roving._groups.spec import CHIEFS, Group, Restart, Role
 from roving._groups.target import (
@@ -108,7 +108,7 @@ _MOST_OF_EACH = {"cpu": 1e6, "memory": 2.0**49, _GPU: 1e6}
 _Amounts = dict[str, float]
 
 
-def read_manifest(root: Field, given: Mapping[str, Field]) -> tuple[Group, Target]:
+def read_manifest(root: FileField, given: Mapping[str, FileField]) -> tuple[Group, Target]:
     """Read a manifest, with the caller's options `given` overriding it."""
     kind, spec, target = KINDS[root["kind"].value], root["spec"], Target({}, given)
     fields.refuse_unfilled(root)
@@ -138,7 +138,7 @@ def read_manifest(root: Field, given: Mapping[str, Field]) -> tuple[Group, Targe
     return group, target
 
 
-def _metadata(metadata: Field, target: Target) -> dict[str, Any]:
+def _metadata(metadata: FileField, target: Target) -> dict[str, Any]:
     tags = pod_fields.conform(metadata, pod_fields.METADATA)
     for key in ("labels", "annotations"):
         if tags.get(key, {}).keys() - {_LAST_APPLIED}:
@@ -163,7 +163,7 @@ def _metadata(metadata: Field, target: Target) -> dict[str, Any]:
     return options
 
 
-def _label(field: Field, ending: str, first: str) -> str:
+def _label(field: FileField, ending: str, first: str) -> str:
     """Return a name, checked by Kubernetes' rule on every target so that a laptop can test it."""
     name = field.text()
     if len(name + ending) > _LONGEST_NAME or not re.fullmatch(
@@ -180,7 +180,7 @@ def _label(field: Field, ending: str, first: str) -> str:
     return name + ending
 
 
-def _run_policy(stated: Mapping[str, Field], target: Target) -> dict[str, Any]:
+def _run_policy(stated: Mapping[str, FileField], target: Target) -> dict[str, Any]:
     options = {}
     for key, field in stated.items():
         if shape := (_RUN_POLICY | {"elasticPolicy": _ELASTIC}).get(key):
@@ -202,7 +202,9 @@ def _run_policy(stated: Mapping[str, Field], target: Target) -> dict[str, Any]:
     return options
 
 
-def _draft(field: Field, kind: _JobKind, target: Target, given: Mapping[str, Field]) -> Draft:
+def _draft(
+    field: FileField, kind: _JobKind, target: Target, given: Mapping[str, FileField]
+) -> Draft:
     name = field.key.lower()
     if name not in map(str.lower, kind.roles):
         field.is_not_among(kind.roles, "role")
@@ -219,7 +221,7 @@ def _draft(field: Field, kind: _JobKind, target: Target, given: Mapping[str, Fie
     return Draft(replace(role, replicas=replicas_of(field)), field, restart)
 
 
-def _note_host_names(root: Field) -> None:
+def _note_host_names(root: FileField) -> None:
     host = rf"(?<![\w/.-]){re.escape(root['metadata']['name'].text())}-(master|chief|worker|ps)-\d+"
     for leaf in root["spec"].leaves():
         if found := re.search(host, str(leaf.value)):
@@ -229,7 +231,7 @@ def _note_host_names(root: Field) -> None:
             )
 
 
-def _with_success_policy(group: Group, policy: Field) -> Group:
+def _with_success_policy(group: Group, policy: FileField) -> Group:
     needs_all = policy.choice(["AllWorkers", ""])
     has_chief = any(role.name in CHIEFS for role in group.roles)
     if needs_all and has_chief:
@@ -237,7 +239,7 @@ def _with_success_policy(group: Group, policy: Field) -> Group:
     return group if needs_all else replace(group, succeeds_with=group.succeeds_with[:1])
 
 
-def _with_processes(group: Group, spec: Field, target: Target) -> Group:
+def _with_processes(group: Group, spec: FileField, target: Target) -> Group:
     """Set torchrun's processes per node. Kubeflow's default, `auto`, is one for each GPU."""
     field = spec["nprocPerNode"] or spec["elasticPolicy"]["nProcPerNode"]
     if field and not re.fullmatch(r"auto|cpu|gpu|[1-9]\d*", field.text()):
@@ -254,7 +256,11 @@ def _with_processes(group: Group, spec: Field, target: Target) -> Group:
 
 
 def _role_of(
-    name: str, template: Field, container_name: str, target: Target, given: Mapping[str, Field]
+    name: str,
+    template: FileField,
+    container_name: str,
+    target: Target,
+    given: Mapping[str, FileField],
 ) -> Role:
     """Make the role that one pod template describes."""
     whole = pod_fields.conform(template, pod_fields.TEMPLATE)
@@ -287,7 +293,7 @@ def _role_of(
     )
 
 
-def _main_container(listed: Field, name: str) -> Field | None:
+def _main_container(listed: FileField, name: str) -> FileField | None:
     containers = listed.items()
     for container in containers:
         for key in ("name", "image"):
@@ -306,7 +312,7 @@ def _main_container(listed: Field, name: str) -> Field | None:
     return None
 
 
-def _check_mounts(pod: Field) -> None:
+def _check_mounts(pod: FileField) -> None:
     volumes = [volume["name"].text() for volume in pod["volumes"].items()]
     for container in (*pod["containers"].items(), *pod["initContainers"].items()):
         for mount in container["volumeMounts"].items():
@@ -315,7 +321,7 @@ def _check_mounts(pod: Field) -> None:
                 mount["name"].must_be("the name of one of the pod's volumes", advice)
 
 
-def _image(field: Field, target: Target) -> str:
+def _image(field: FileField, target: Target) -> str:
     if field and not re.fullmatch(r"[\w.:-]+(/[a-z0-9._-]+)*(:[\w.-]+)?(@\w+:\w+)?", field.text()):
         field.must_be("an image's name, such as registry.example.com/team/app:1.0")
     if not target.takes_images:
@@ -327,7 +333,7 @@ def _image(field: Field, target: Target) -> str:
 
 
 def _variables(
-    listed: Field, target: Target
+    listed: FileField, target: Target
 ) -> tuple[dict[str, str], dict[str, str], list[dict[str, Any]]]:
     """Split a container's variables by when their values are known.
 
@@ -375,11 +381,11 @@ def _expanded(text: str, variables: Mapping[str, str]) -> str:
 
 
 def _command(
-    container: Field,
+    container: FileField,
     image: str,
     variables: Mapping[str, str],
     target: Target,
-    given: Mapping[str, Field],
+    given: Mapping[str, FileField],
 ) -> list[str]:
     command, arguments = (
         [_expanded(word.text(), variables) for word in container[key].items()]
@@ -401,7 +407,7 @@ def _literal(word: str) -> str:
     return word.replace("$", "$$")
 
 
-def _workdir(field: Field, target: Target) -> str:
+def _workdir(field: FileField, target: Target) -> str:
     folder = field.text()
     is_here = target.backend.storage.is_shared and os.path.isdir(folder)
     if target.takes_images or is_here or not folder.startswith("/"):
@@ -410,8 +416,8 @@ def _workdir(field: Field, target: Target) -> str:
     return ""
 
 
-def _note_unused_pod_fields(template: Field, main: Field, target: Target) -> None:
-    def rest(table: Field, *honoured: str) -> list[Field]:
+def _note_unused_pod_fields(template: FileField, main: FileField, target: Target) -> None:
+    def rest(table: FileField, *honoured: str) -> list[FileField]:
         return [
             f for key, f in table.table().items() if key not in honoured and f.value not in _EMPTY
         ]
@@ -429,7 +435,7 @@ def _note_unused_pod_fields(template: Field, main: Field, target: Target) -> Non
 
 
 def _pod_settings(
-    whole: dict[str, Any], main: Field, env: list[Any], target: Target
+    whole: dict[str, Any], main: FileField, env: list[Any], target: Target
 ) -> dict[str, Any]:
     """Return, as settings for Roving's own pod, all of a template that the role does not hold."""
     pod = {key: value for key, value in whole["spec"].items() if key != "restartPolicy"}
@@ -465,7 +471,7 @@ def _as_under_kubeflow(pod: dict[str, Any], keeps_user: bool) -> dict[str, Any]:
 # A container's requests and limits.
 
 
-def _resources_of(resources: Field, target: Target) -> Resources:
+def _resources_of(resources: FileField, target: Target) -> Resources:
     requests = _amounts(resources["requests"], target)
     limits = _amounts(resources["limits"], target)
     for key in requests.keys() & limits.keys():
@@ -485,7 +491,7 @@ def _resources_of(resources: Field, target: Target) -> Resources:
 
 
 def _one_amount_each(
-    requests: _Amounts, limits: _Amounts, resources: Field, target: Target
+    requests: _Amounts, limits: _Amounts, resources: FileField, target: Target
 ) -> _Amounts:
     """Choose between request and limit, since a role has one number to reserve or to enforce."""
     amounts, asked = limits | requests, resources["requests"]
@@ -509,7 +515,7 @@ def _one_amount_each(
     return amounts
 
 
-def _amounts(table: Field, target: Target) -> _Amounts:
+def _amounts(table: FileField, target: Target) -> _Amounts:
     amounts = {}
     for key, field in table.table().items():
         if key in _QUANTITY_EXAMPLES:
@@ -525,7 +531,7 @@ def _amounts(table: Field, target: Target) -> _Amounts:
     return amounts
 
 
-def _amount(key: str, field: Field) -> float | None:
+def _amount(key: str, field: FileField) -> float | None:
     found = re.fullmatch(_QUANTITY, field.text().strip())
     amount = float(found[1]) * _UNITS[found[2]] if found else math.inf
     if amount >= _MOST_OF_EACH.get(key, math.inf) or (key == _GPU and amount % 1):

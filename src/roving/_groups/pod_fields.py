@@ -7,7 +7,7 @@ A *shape* describes a value. It is a table of shapes, a list of one shape, `str`
 from typing import Any
 
 from roving._errors import UsageError
-from roving._groups.fields import Field
+from roving._groups.fields import FileField
 
 TEXTS = dict[str, str]
 
@@ -20,7 +20,7 @@ def shape(texts: str = "", others: str = "", **nested: Any) -> dict[str, Any]:
     return dict.fromkeys(texts.split(), str) | dict.fromkeys(others.split(), object) | nested
 
 
-def conform(field: Field, wanted: Any) -> Any:
+def conform(field: FileField, wanted: Any) -> Any:
     """Check a field against a shape. Returns its value without nulls, and with text as text."""
     if isinstance(wanted, dict):
         inner = field.table(wanted)
@@ -162,7 +162,7 @@ _POD = shape(
 TEMPLATE = shape(metadata=METADATA, spec=_POD)
 
 
-def layered(field: Field, *templates: Any) -> dict[str, Any]:
+def layered(field: FileField, *templates: Any) -> dict[str, Any]:
     """Merge pod templates, each a table or a file's path, so that the last one wins."""
     from roving.backends._kubernetes import manifests
 

@@ -9,7 +9,7 @@ from roving._config.documents import MOST_MEGABYTES, Document, kind_of
 from roving._config.files import read_standard_input, read_text
 from roving._errors import UsageError
 from roving._groups import fields, kubeflow, roles_file
-from roving._groups.fields import Diagnostics, Field
+from roving._groups.fields import Diagnostics, FileField
 from roving._groups.spec import Group
 
 _ADVICE = "It needs `roles`, or to be a TFJob or a PyTorchJob."
@@ -32,7 +32,7 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str,
     """
     diagnostics = Diagnostics()
     if isinstance(source, Mapping):
-        parts = [Field(source, diagnostics)]
+        parts = [FileField(source, diagnostics)]
     elif isinstance(source, str | os.PathLike):
         parts = _parts(_document(os.fspath(source)), diagnostics)
     else:
@@ -41,7 +41,7 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str,
         key: value for key, value in _init.translate(given).items() if value not in (None, [])
     }
     origin = "In the options" if parts[0].document else ""
-    options = roles_file.fields_by_key(Field(stated, diagnostics, origin=origin))
+    options = roles_file.fields_by_key(FileField(stated, diagnostics, origin=origin))
     job = _the_job(parts)
     if job is None:
         diagnostics.conclude()
@@ -63,7 +63,7 @@ def _document(path: str) -> Document:
     return Document(path, text, kind_of(path, text) or "YAML", holds_several=True)
 
 
-def _parts(document: Document, diagnostics: Diagnostics) -> list[Field]:
+def _parts(document: Document, diagnostics: Diagnostics) -> list[FileField]:
     try:
         content = document.parse() if document.text.strip() else []
     except UsageError:
@@ -73,12 +73,12 @@ def _parts(document: Document, diagnostics: Diagnostics) -> list[Field]:
         lines = (f"{document.path}, line {line}: {found[:80]}" for line, found in placeholders)
         heading = f"{document.path} is still a template. {fields.PLACEHOLDER_ADVICE}"
         raise UsageError("\n  ".join([heading, *lines])) from None
-    if parts := [part for part in Field(content, diagnostics, document).items() if part]:
+    if parts := [part for part in FileField(content, diagnostics, document).items() if part]:
         return parts
     raise UsageError(f"{document.path} is empty. {_ADVICE}")
 
 
-def _the_job(parts: list[Field]) -> Field | None:
+def _the_job(parts: list[FileField]) -> FileField | None:
     """Find the one job in a file, which may hold other objects or a list from `kubectl get`."""
     objects = [
         each
@@ -101,7 +101,7 @@ def _the_job(parts: list[Field]) -> Field | None:
     return next(iter(jobs), None)
 
 
-def _is_job(part: Field) -> bool:
+def _is_job(part: FileField) -> bool:
     is_manifest = any(part[key] for key in ("apiVersion", "kind", "spec"))
     is_roles_file = isinstance(part.value, Mapping) and not is_manifest
     return is_roles_file or part["kind"].text() in kubeflow.KINDS

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from roving._core import loop, reporting
 from roving._core.worker_group import WorkerGroup
-from roving._core.worker_handle import Worker
+from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError
 from roving._groups.spec import Role
 from roving._messages import describe_container_exit, notice
@@ -61,7 +61,7 @@ class Replica:
             worker_group,
             on_change,
         )
-        self._worker: Worker | None = None
+        self._worker: WorkerHandle | None = None
         self._unfinished = {1: b"", 2: b""}
         self._metrics = b""
         self.has_listened = False
@@ -94,7 +94,7 @@ class Replica:
         return self.traceback_at if is_its_last else self.ended_at
 
     def _forget_attempt(self) -> None:
-        self.card: dict[str, Any] | None = None
+        self.endpoint: dict[str, Any] | None = None
         self.reached: list[list[str]] | None = None
         self.exit: ReplicaExit | None = None
         self.is_running = False
@@ -156,9 +156,9 @@ class Replica:
         if kind not in ("printed", "logged"):
             self._on_change()
 
-    def _on_prepared(self, card: dict[str, Any]) -> None:
+    def _on_prepared(self, endpoint: dict[str, Any]) -> None:
         self._set_state("waiting")
-        self.card = card
+        self.endpoint = endpoint
 
     def _on_refused(self, reason: str) -> None:
         self._end(ReplicaExit(2, f"could not start: {reason.rstrip('.')}", is_permanent=True))
@@ -178,8 +178,8 @@ class Replica:
     def _on_exited(self, code: int, was_halted: bool, out_of_memory: bool) -> None:
         status = 128 - code if code < 0 else code
         cause = describe_container_exit(status, out_of_memory and status == 128 + signal.SIGKILL)
-        if status == 128 + signal.SIGILL and self.card and self.card["cpu"]:
-            cause += f". That machine has: {self.card['cpu']}"
+        if status == 128 + signal.SIGILL and self.endpoint and self.endpoint["cpu"]:
+            cause += f". That machine has: {self.endpoint['cpu']}"
         self._set_state("stopped" if was_halted else "failed" if status else "finished")
         self._end(ReplicaExit(status, cause, 128 < status < 160, was_halted))
 

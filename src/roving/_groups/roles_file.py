@@ -8,7 +8,7 @@ from typing import Any
 from roving._config import Settings
 from roving._errors import UsageError
 from roving._groups import pod_fields
-from roving._groups.fields import Field
+from roving._groups.fields import FileField
 from roving._groups.spec import Group, Role
 from roving._groups.target import OF_A_ROLE, Draft, Target, assemble, replicas_of, restart_of
 
@@ -26,12 +26,12 @@ _LONGEST_NAME = 30
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
 
-def fields_by_key(table: Field) -> dict[str, Field]:
+def fields_by_key(table: FileField) -> dict[str, FileField]:
     """Return a table's fields under the usual spelling of each key.
 
     A key that begins with `x-` or `.` only holds a YAML anchor, and is left out.
     """
-    fields: dict[str, Field] = {}
+    fields: dict[str, FileField] = {}
     own = table.table()
     settings = own.pop("option").table() if "option" in own else {}
     for spelled, field in (*own.items(), *settings.items()):
@@ -43,7 +43,7 @@ def fields_by_key(table: Field) -> dict[str, Field]:
     return fields
 
 
-def known_fields(fields: Mapping[str, Field], known: Collection[str]) -> dict[str, Field]:
+def known_fields(fields: Mapping[str, FileField], known: Collection[str]) -> dict[str, FileField]:
     """Return the fields that are known and have a value. Any unknown one is a mistake."""
     for key, field in fields.items():
         if key not in known:
@@ -51,7 +51,7 @@ def known_fields(fields: Mapping[str, Field], known: Collection[str]) -> dict[st
     return {key: field for key, field in fields.items() if key in known and field}
 
 
-def read_roles(root: Field, given: Mapping[str, Field]) -> tuple[Group, Target]:
+def read_roles(root: FileField, given: Mapping[str, FileField]) -> tuple[Group, Target]:
     """Read a roles file, with the caller's options `given` overriding its top level."""
     top = fields_by_key(root)
     target = Target({key: field for key, field in top.items() if field}, given)
@@ -68,7 +68,7 @@ def read_roles(root: Field, given: Mapping[str, Field]) -> tuple[Group, Target]:
     return assemble(drafts, roles, {**top, **given}, target), target
 
 
-def command_of(field: Field) -> list[str]:
+def command_of(field: FileField) -> list[str]:
     """Return the words of a command, which may be written as a list or as one line."""
     if isinstance(field.value, list | tuple):
         words = [word.text() for word in field.items()]
@@ -82,13 +82,13 @@ def command_of(field: Field) -> list[str]:
     return words
 
 
-def check_program(field: Field, words: list[str]) -> None:
+def check_program(field: FileField, words: list[str]) -> None:
     """Record a mistake if a command's first item seems to hold several words."""
     if words and re.match(r"[\w.-]+ ", words[0]):
         field.wrong(f"would look for a program named {words[0][:80]!r}. Make each word an item.")
 
 
-def _split(field: Field) -> list[str]:
+def _split(field: FileField) -> list[str]:
     """Split a line into words. Shell syntax is a mistake, since no shell will read it."""
     line = re.sub(r"\\[ \t]*\n", "", field.text()).strip()
     try:
@@ -106,7 +106,7 @@ def _split(field: Field) -> list[str]:
     return words
 
 
-def _draft(field: Field, default_command: list[list[str]], target: Target) -> Draft:
+def _draft(field: FileField, default_command: list[list[str]], target: Target) -> Draft:
     name = _name_of(field)
     if field and not isinstance(field.value, Mapping):
         field.must_be("a table", "Write, say, {replicas: 2}.")
@@ -150,7 +150,7 @@ def _draft(field: Field, default_command: list[list[str]], target: Target) -> Dr
     return Draft(role, field, restart_of(own.get("restart")))
 
 
-def _name_of(role: Field) -> str:
+def _name_of(role: FileField) -> str:
     """Return a role's name, which must not end in a number as a replica's name does."""
     name = role.key.lower()
     if not re.fullmatch(rf"[a-z][a-z0-9_-]{{0,{_LONGEST_NAME - 1}}}", name) or re.search(
@@ -164,7 +164,7 @@ def _name_of(role: Field) -> str:
     return name
 
 
-def _variables(field: Field, target: Target) -> dict[str, str]:
+def _variables(field: FileField, target: Target) -> dict[str, str]:
     try:
         variables = Settings(env=field.setting(target.types["env"]) or ()).variables()
     except UsageError as error:
@@ -173,7 +173,7 @@ def _variables(field: Field, target: Target) -> dict[str, str]:
     return {key: value for key, value in variables.items() if target.may_set(key, field)}
 
 
-def _pod_template(field: Field, own: Any, beneath: Any) -> dict[str, Any]:
+def _pod_template(field: FileField, own: Any, beneath: Any) -> dict[str, Any]:
     if isinstance(field.value, Mapping):
         pod_fields.conform(field, {**pod_fields.TEMPLATE, "apiVersion": str, "kind": str})
     return pod_fields.layered(field, beneath, own)

@@ -55,7 +55,7 @@ class Group(Struct, frozen=True):
     restarts: int = 0
 
 
-class Plan(Struct):
+class GroupPlan(Struct):
     """All that the group controller is told by the submitter."""
 
     name: str

@@ -66,7 +66,7 @@ class GroupSubmission(Submission):
     def command_and_files(self) -> tuple[list[str], dict[str, bytes]]:
         """Return the controller's command, and the file that describes the group to it."""
         settings = {name: self._for_controller(each) for name, each in self._role_backends.items()}
-        whole = spec.Plan(self.name, self._group, settings)
+        whole = spec.GroupPlan(self.name, self._group, settings)
         return self.python(_CONTROLLER), {spec.FILE: msgspec.json.encode(whole)}
 
     def _users_commands(self, command: list[str]) -> list[list[str]]:

@@ -15,7 +15,7 @@ from roving._config import Rule, Settings
 from roving._config.fields import fields_of
 from roving._config.sources import types_of
 from roving._errors import RovingError, UsageError
-from roving._groups.fields import Field, nearest
+from roving._groups.fields import FileField, nearest
 from roving._groups.spec import CHIEFS, MOST_REPLICAS, SERVERS, Group, Restart, Role
 from roving._runs.files import safe_name
 from roving.backends import Backend
@@ -42,7 +42,7 @@ class Target:
     Options that are `given` win over those `from_file`. Mistakes are noted on their fields.
     """
 
-    def __init__(self, from_file: Mapping[str, Field], given: Mapping[str, Field]) -> None:
+    def __init__(self, from_file: Mapping[str, FileField], given: Mapping[str, FileField]) -> None:
         layers, self._is_known = (given, from_file), True
         backend = self._backend_by(_first(layers, *_CHOOSERS), "")
         self.options: dict[str, Any] = {"on": backend.settings.target}
@@ -67,7 +67,7 @@ class Target:
         if name := self.options.get("name"):
             self._check_name(name, given.get("name") or from_file["name"])
 
-    def _backend_by(self, chooser: Field | None, otherwise: str) -> Backend:
+    def _backend_by(self, chooser: FileField | None, otherwise: str) -> Backend:
         name = chooser.text() if chooser else otherwise
         try:
             return backends.create(
@@ -91,7 +91,7 @@ class Target:
         self.has_pods = "pod_template" in self.own_keys
         self.has_apptainer = "apptainer" in self.own_keys
 
-    def _read(self, key: str, field: Field) -> Any:
+    def _read(self, key: str, field: FileField) -> Any:
         if key not in self.types or key in _CHOOSERS:
             return None
         if key.removeprefix("worker_") in OF_A_ROLE and key not in OF_A_ROLE:
@@ -103,7 +103,7 @@ class Target:
             return tuple(v for v in value if self.may_set(v.partition("=")[0], field)) or None
         return value
 
-    def _can_honour(self, key: str, field: Field) -> bool:
+    def _can_honour(self, key: str, field: FileField) -> bool:
         if key in self.drivers.refuses:
             self.cannot_honour(field, self.drivers.refuses[key])
         elif key not in (*Settings._fields, *self.own_keys):
@@ -112,14 +112,14 @@ class Target:
             return True
         return False
 
-    def _check_name(self, name: str, field: Field) -> None:
+    def _check_name(self, name: str, field: FileField) -> None:
         if (valid := self.drivers.valid_name(safe_name(name))) != name:
             field.wrong(f"is {name!r}, but on {self.name}, {self.drivers.name_rule}: {valid!r}.")
 
-    def cannot_honour(self, field: Field, reason: str) -> None:
+    def cannot_honour(self, field: FileField, reason: str) -> None:
         field.note(f"is not honoured on {self.name}: {reason}.")
 
-    def may_set(self, variable: str, field: Field) -> bool:
+    def may_set(self, variable: str, field: FileField) -> bool:
         if variable in SET_BY_ROVING:
             field.note(f"sets {variable}, but Roving sets it for each replica, and its value wins.")
         return variable not in SET_BY_ROVING
@@ -143,12 +143,14 @@ class Target:
         for field in self._unused.values():
             field.note("has no effect, since every role has its own.")
 
-    def setting_of_role(self, key: str, field: Field) -> Any:
+    def setting_of_role(self, key: str, field: FileField) -> Any:
         """Read a role's setting. Returns None if it is wrong, or does not hold on this target."""
         value = field.setting(self.types[key])
         return value if value is not None and self._can_honour(key, field) else None
 
-    def entrypoint_of(self, image: str, field: Field, has_arguments: bool = False) -> Entrypoint:
+    def entrypoint_of(
+        self, image: str, field: FileField, has_arguments: bool = False
+    ) -> Entrypoint:
         """Find what to run for a field that has no command. After a mistake it is empty."""
         image = image or self._settings.image
         if not self.takes_images:
@@ -176,7 +178,7 @@ class Target:
         return self._entrypoints[image]
 
 
-def _first(layers: Iterable[Mapping[str, Field]], *keys: str) -> Field | None:
+def _first(layers: Iterable[Mapping[str, FileField]], *keys: str) -> FileField | None:
     return next((layer[key] for layer in layers for key in keys if key in layer), None)
 
 
@@ -188,12 +190,12 @@ class Draft(NamedTuple):
     """A role as its file gave it, before the group's defaults are filled in."""
 
     role: Role
-    field: Field
+    field: FileField
     restart: Restart | None
     """None if the role leaves it to the group."""
 
 
-def replicas_of(role: Field) -> int:
+def replicas_of(role: FileField) -> int:
     count: int | None = (field := role["replicas"]).setting(Whole)
     if count and count > MOST_REPLICAS:
         field.must_be(f"at most {MOST_REPLICAS}")
@@ -202,7 +204,7 @@ def replicas_of(role: Field) -> int:
     return 1 if count is None or field.is_wrong else count
 
 
-def restart_of(field: Field | None) -> Restart | None:
+def restart_of(field: FileField | None) -> Restart | None:
     if not field:
         return None
     rules: dict[str, Restart] = {rule.replace("-", ""): rule for rule in get_args(Restart)}
@@ -213,7 +215,7 @@ def restart_of(field: Field | None) -> Restart | None:
 
 
 def assemble(
-    drafts: list[Draft], roles: Field, rules: Mapping[str, Field], target: Target
+    drafts: list[Draft], roles: FileField, rules: Mapping[str, FileField], target: Target
 ) -> Group:
     """Make a group of its roles. `rules` may have `restart`, `restarts` and `succeeds_with`."""
     _check_names(drafts)
@@ -239,7 +241,7 @@ def _rank(draft: Draft) -> int:
 
 
 def _check_names(drafts: list[Draft]) -> None:
-    seen: dict[str, Field] = {}
+    seen: dict[str, FileField] = {}
     for role, field, _ in drafts:
         is_chief = role.name in CHIEFS and role.replicas
         if (first := seen.setdefault(CHIEFS[0] if is_chief else role.name, field)) is not field:
@@ -257,7 +259,7 @@ def _completed(draft: Draft, rule: Restart, target: Target) -> Role:
     return replace(role, restart=draft.restart or rule, env=env, **needs)
 
 
-def _deciders(ranked: list[Role], stated: Field | None, roles: Field) -> list[str]:
+def _deciders(ranked: list[Role], stated: FileField | None, roles: FileField) -> list[str]:
     """Name the replicas whose success is the group's."""
     if not stated:
         if ranked[0].name in CHIEFS:

@@ -38,9 +38,9 @@ class PortReservation:
         self._claims: list[socket.socket] = []
         *self._held, self._probe = self._reserve(count + 1, ports)
         self.ports = [sock.getsockname()[1] for sock in self._held]
-        self.card: dict[str, Any] = {
+        self.endpoint: dict[str, Any] = {
             "ports": self.ports,
-            "door": self._probe.getsockname()[1],
+            "probe_port": self._probe.getsockname()[1],
             "password": os.urandom(8).hex(),
             "addresses": addresses(interface),
             "machine": _machine(),
@@ -70,7 +70,7 @@ class PortReservation:
             while True:
                 caller = self._probe.accept()[0]
                 with contextlib.suppress(OSError), caller:
-                    caller.sendall(self.card["password"].encode())
+                    caller.sendall(self.endpoint["password"].encode())
 
     def hand_over(self) -> None:
         """Release the ports to the program. Other groups still keep away from them."""
@@ -181,12 +181,12 @@ def _network() -> str:
     return socket.gethostname()
 
 
-def reach(cards: list[dict[str, Any]], seconds: float) -> list[list[str]]:
+def reach(endpoints: list[dict[str, Any]], seconds: float) -> list[list[str]]:
     """Return, for each of these peers, the addresses at which its probe port answers."""
-    reached: list[list[str]] = [[] for _ in cards]
+    reached: list[list[str]] = [[] for _ in endpoints]
 
-    def call(card: dict[str, Any], host: str, found: list[str]) -> None:
-        address, password = (host, card["door"]), card["password"].encode()
+    def call(endpoint: dict[str, Any], host: str, found: list[str]) -> None:
+        address, password = (host, endpoint["probe_port"]), endpoint["password"].encode()
         with contextlib.suppress(OSError):  # noqa: SIM117
             with socket.create_connection(address, _SECONDS_FOR_A_CALL) as sock:
                 # Many machines have a Docker bridge at one address, so an answer is not enough.
@@ -196,9 +196,9 @@ def reach(cards: list[dict[str, Any]], seconds: float) -> list[list[str]]:
     deadline = time.monotonic() + seconds
     while True:
         calls = [
-            threading.Thread(target=call, args=(card, host, found), daemon=True)
-            for card, found in zip(cards, reached)
-            for host in card["addresses"]
+            threading.Thread(target=call, args=(endpoint, host, found), daemon=True)
+            for endpoint, found in zip(endpoints, reached)
+            for host in endpoint["addresses"]
             if not found and not host.startswith("127.")
         ]
         for each in calls:

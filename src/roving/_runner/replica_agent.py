@@ -250,12 +250,14 @@ class ReplicaAgent:
             self._reservation = PortReservation(count, ports, interface)
         except OSError as error:
             return self._tell("refused", reason=str(error))
-        return self._tell("prepared", card={**self._reservation.card, "cpu": sysinfo.cpu_model()})
+        return self._tell(
+            "prepared", endpoint={**self._reservation.endpoint, "cpu": sysinfo.cpu_model()}
+        )
 
-    def _on_reach(self, cards: list[dict[str, Any]], seconds: float) -> None:
+    def _on_reach(self, endpoints: list[dict[str, Any]], seconds: float) -> None:
         """Probe the peers, on a thread, since pings must be answered meanwhile."""
         threading.Thread(
-            target=lambda: self._reached.append(reach(cards, seconds)), daemon=True
+            target=lambda: self._reached.append(reach(endpoints, seconds)), daemon=True
         ).start()
 
     def _on_run(

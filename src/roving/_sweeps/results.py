@@ -17,7 +17,7 @@ FILE = "results.csv"
 _OWN_COLUMNS = "run", "state", "folder"
 
 
-class Row(NamedTuple):
+class SweepResult(NamedTuple):
     """One run's line in the table of results."""
 
     run: str
@@ -55,18 +55,20 @@ def _last_in(folder: Path) -> dict[str, Any]:
     return last | {key: result[key] for key in result if key.startswith(("return_", "length_"))}
 
 
-def metric_names(rows: Sequence[Row]) -> list[str]:
+def metric_names(rows: Sequence[SweepResult]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row.metrics))
 
 
-def ranked(rows: Sequence[Row], metric: str | None, lowest_first: bool) -> list[Row]:
+def ranked(
+    rows: Sequence[SweepResult], metric: str | None, lowest_first: bool
+) -> list[SweepResult]:
     """Sort the rows by `metric`, with those that lack it last."""
     if not metric:
         return list(rows)
     if metric not in (names := metric_names(rows)):
         notice(str(unknown("metric", metric, names)) if names else f"No run logged {metric}.")
 
-    def rank(row: Row) -> tuple[bool, float]:
+    def rank(row: SweepResult) -> tuple[bool, float]:
         if not isinstance(value := row.metrics.get(metric), int | float):
             return True, 0
         return False, value if lowest_first else -value
@@ -74,7 +76,7 @@ def ranked(rows: Sequence[Row], metric: str | None, lowest_first: bool) -> list[
     return sorted(rows, key=rank)
 
 
-def write_csv(rows: Sequence[Row], path: Path) -> None:
+def write_csv(rows: Sequence[SweepResult], path: Path) -> None:
     keys, names = list(rows[0].parameters), metric_names(rows)
     heads = [f"parameter.{key}" if key in _OWN_COLUMNS else key for key in keys]
     heads += [f"metric.{name}" if name in (*keys, *_OWN_COLUMNS) else name for name in names]

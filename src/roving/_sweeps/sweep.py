@@ -287,7 +287,7 @@ class Sweep:
     def stop(self) -> None:
         stopping.stop_all([member.run for member in self._going() if member.run])
 
-    def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.Row]:
+    def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.SweepResult]:
         """Rank the runs, write the table of results, and return its rows."""
         self._check_folder()
         rows = []
@@ -297,7 +297,9 @@ class Sweep:
             )
             name = member.run.name if member.run else member.name
             metrics = member.metrics()
-            rows.append(results.Row(name, state, reason, member.folder, member.point, metrics))
+            rows.append(
+                results.SweepResult(name, state, reason, member.folder, member.point, metrics)
+            )
         rows = results.ranked(rows, metric, lowest_first)
         results.write_csv(rows, self.folder / results.FILE)
         return rows

@@ -35,7 +35,7 @@ class Address(NamedTuple):
     """The key's file, unless the key is in the certificate's file."""
 
 
-class Listener:
+class HttpListener:
     """A listening port, and the thread that serves an application on it.
 
     The port is taken at once, so that a wrong one is refused before a run folder is touched.

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from roving._core.worker_handle import Worker
+from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError, WorkerLost
 from roving.pool._results import TaskTimeout
 from roving.pool._tasks import Batch, Chunk
@@ -187,7 +187,7 @@ def rescue(
     return again, failed
 
 
-def _not_run_again(chunk: Chunk, handle: Worker) -> WorkerLost:
+def _not_run_again(chunk: Chunk, handle: WorkerHandle) -> WorkerLost:
     others = len(chunk.items) - 1
     is_chunk = others and chunk.call._style != TOGETHER
     neighbours = f", with the {others} after it in its chunk," if is_chunk else ""
@@ -197,12 +197,14 @@ def _not_run_again(chunk: Chunk, handle: Worker) -> WorkerLost:
     )
 
 
-def _time_out(chunk: Chunk, handle: Worker) -> TaskTimeout:
+def _time_out(chunk: Chunk, handle: WorkerHandle) -> TaskTimeout:
     limit = f"{chunk.call._timeout:g} s"
     return TaskTimeout(f"Task {chunk} ran past its timeout of {limit}, so {handle} was killed.")
 
 
-def _charge(chunk: Chunk, handle: Worker, retries: int, only_suspect: bool) -> WorkerLost | None:
+def _charge(
+    chunk: Chunk, handle: WorkerHandle, retries: int, only_suspect: bool
+) -> WorkerLost | None:
     """Record that a task's worker died, and return its error if it may not run again."""
     assert handle.ending
     if handle.ending.host_lost:

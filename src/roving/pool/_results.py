@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from roving._core.wire.frames import size_of
 from roving._core.wire.pickling import unpack, unpack_error
-from roving._core.worker_handle import Worker
+from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError
 from roving.pool._tasks import Chunk, MapState, PoolCall
 from roving.pool._worker_main import Outcome
@@ -223,7 +223,7 @@ class BatchResult(MapResult[_T]):
 ApplyResult = AsyncResult
 
 
-def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: Worker) -> None:
+def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: WorkerHandle) -> None:
     """Unpickle each outcome and give it to its chunk's call. This runs the user's code."""
     for chunk, (_, failure, parts, values) in zip(chunks, outcomes, strict=True):
         if failure:

@@ -14,7 +14,7 @@ from roving._core.large_values import Stored, cache, fetch
 from roving._core.routing import Endpoint, here
 from roving._core.wire import pickling
 from roving._core.wire.frames import Parts
-from roving._core.wire.handles import Handle
+from roving._core.wire.pickling import Handle
 from roving._errors import RovingError
 
 OnDrop = Callable[[tuple[str, ...]], object]

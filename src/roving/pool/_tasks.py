@@ -25,8 +25,7 @@ from typing import TYPE_CHECKING, Any, Self
 from roving._core import in_flight
 from roving._core.wire import by_value
 from roving._core.wire.frames import LARGE, Parts, size_of
-from roving._core.wire.handles import Handle
-from roving._core.wire.pickling import class_names, pack
+from roving._core.wire.pickling import Handle, class_names, pack
 from roving.pool._share import OnDrop, Shared, SharedCopy
 from roving.pool._worker_main import FOR_EACH_CHUNK, KEYWORDS, STAR, TOGETHER, Outcome, WireChunk
 

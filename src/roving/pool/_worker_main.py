@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from roving._core import flush, in_flight
 from roving._core.routing import Channel, Endpoint, here
 from roving._core.state import spawn_data
-from roving._core.wire.frames import Parts, Reader, send, snapshot
+from roving._core.wire.frames import FrameReader, Parts, send, snapshot
 from roving._core.wire.pickling import PackedError, pack, pack_error, unpack
 from roving._errors import UsageError
 from roving.pool import _share
@@ -82,7 +82,7 @@ def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
         sys.exit(1)  # The pool reports it, once, for all its workers.
     with pool.connect() as stream:
         runner = _BatchRunner(stream, here.shares_host_with(pool.address), hands_back)
-        reader = Reader(stream)
+        reader = FrameReader(stream)
         while True:
             try:
                 runner.run(reader)
@@ -110,7 +110,7 @@ class _BatchRunner:
         self._watching = threading.Event()
         self._watcher: threading.Thread | None = None
 
-    def run(self, reader: Reader) -> None:
+    def run(self, reader: FrameReader) -> None:
         """Wait for a batch, run it and reply."""
         batch = unpack(reader.read())
         with self._lock:

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from roving._core import loop
 from roving._core.routing import here
-from roving._core.wire.frames import Frame, Reader, send_if_small
+from roving._core.wire.frames import Frame, FrameReader, send_if_small
 from roving._core.wire.pickling import pack
 from roving._errors import RovingError
 from roving._messages import notice, record_event
@@ -33,9 +33,9 @@ from roving.pool._tasks import Batch
 from roving.pool._worker_main import PoolWorker, WorkerSetup
 
 if TYPE_CHECKING:
-    from roving._core.spawn import Ending
+    from roving._core.spawn import WorkerExit
     from roving._core.worker_group import WorkerGroup
-    from roving._core.worker_handle import Worker
+    from roving._core.worker_handle import WorkerHandle
 SECONDS_TO_OBEY = 2.0
 # Beyond one for each worker, since whatever killed one may have killed them all.
 _SPARE_FAILED_STARTS = 8
@@ -47,8 +47,8 @@ _BRIEF_MILLISECONDS = 1
 class WorkerState:
     """One worker as its pool sees it: starting, then idle and busy by turns, then leaving."""
 
-    handle: Worker
-    reader: Reader
+    handle: WorkerHandle
+    reader: FrameReader
     _selector: selectors.BaseSelector
 
     def __init__(self, external_group: WorkerGroup | None) -> None:
@@ -76,7 +76,7 @@ class WorkerState:
 
     def connect(self, stream: socket.socket, origin: str, selector: selectors.BaseSelector) -> None:
         stream.setblocking(False)
-        self.stream, self.reader, self._selector = stream, Reader(stream), selector
+        self.stream, self.reader, self._selector = stream, FrameReader(stream), selector
         self._same_host = here.shares_host_with(origin)
         self._poll = select.poll()
         self._poll.register(stream, select.POLLIN)
@@ -409,7 +409,7 @@ class WorkerSet:
         if worker.batch is None:
             self.disconnect(worker)
 
-    def _on_failed_start(self, worker: WorkerState, ending: Ending) -> None:
+    def _on_failed_start(self, worker: WorkerState, ending: WorkerExit) -> None:
         """Deal with a worker that ended before it was ready. Raises if trying again is no use."""
         if ending.never_scheduled:  # A full cluster: go on with the workers that there are.
             permanent = not any(other.was_ready for other in self.workers)

@@ -152,10 +152,10 @@ def train(
         out=out,
         fresh=fresh,
     )
-    return carry_out(config, callback)
+    return run_training(config, callback)
 
 
-def carry_out(
+def run_training(
     config: RunConfig, callback: Callback | None, on_start: Callable[[], object] = lambda: None
 ) -> Result:
     """Train as configured. `on_start` is called once the folder is locked, before workers start."""

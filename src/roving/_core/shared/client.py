@@ -18,8 +18,8 @@ from roving._core.in_flight import PATIENCE_SECONDS, Recipients
 from roving._core.routing import Endpoint, here
 from roving._core.shared import server
 from roving._core.wire import frames, sockets
-from roving._core.wire.frames import Parts, Reader
-from roving._core.wire.handles import Handle
+from roving._core.wire.frames import FrameReader, Parts
+from roving._core.wire.pickling import Handle
 from roving._errors import LockAbandoned, RovingError, WorkerLost
 
 _T = TypeVar("_T")
@@ -41,13 +41,13 @@ class _Client:
     def __init__(self, address: str) -> None:
         self._address, self._pid = address, os.getpid()
         self._same_host = here.shares_host_with(address)
-        self._idle: list[Reader] = []
+        self._idle: list[FrameReader] = []
         self._given_up: list[socket.socket] = []
         self._numbers = itertools.count()
         self._session = Endpoint(address, server.SESSION).connect()
         try:
             frames.send(self._session, [marshal.dumps(_own_title())], False)
-            Reader(self._session).read()
+            FrameReader(self._session).read()
         except BaseException:
             self._session.close()
             raise
@@ -60,7 +60,7 @@ class _Client:
         try:
             reader = self._idle.pop()
         except IndexError:
-            reader = Reader(Endpoint(self._address, server.CALLS).connect())
+            reader = FrameReader(Endpoint(self._address, server.CALLS).connect())
         number = next(self._numbers)
         message, is_half_sent = [marshal.dumps((number, *request)), *parts], False
         try:

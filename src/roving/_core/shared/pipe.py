@@ -14,7 +14,7 @@ import threading
 from roving._core import flush, loop, routing
 from roving._core.routing import Endpoint, here
 from roving._core.wire import sockets
-from roving._core.wire.frames import Piece, Reader
+from roving._core.wire.frames import FrameReader, Piece
 from roving._errors import RovingError
 
 # What a new stream is for.
@@ -62,7 +62,7 @@ class PipeService:
 
 
 async def _serve_writes(sock: socket.socket, stream: socket.socket) -> None:
-    reader = Reader(stream)
+    reader = FrameReader(stream)
     while True:
         await routing.write(sock, await routing.read(reader), same_host=True)
         with contextlib.suppress(OSError):  # A writer that has gone may have more on its way.
@@ -70,7 +70,7 @@ async def _serve_writes(sock: socket.socket, stream: socket.socket) -> None:
 
 
 async def _serve_reads(sock: socket.socket, stream: socket.socket) -> None:
-    reader = Reader(sock)
+    reader = FrameReader(sock)
     while True:
         request = await routing.read_byte(stream)
         ready = sockets.is_readable(sock)
@@ -92,7 +92,7 @@ class Bridge:
         self.endpoint = endpoint
         self.writes = _open(endpoint, _WRITES)[0]
         self.reads = _open(endpoint, _READS)[0]
-        self._reader = Reader(self.reads)
+        self._reader = FrameReader(self.reads)
         self._answer_due = self._taking = False
         self._unanswered = 0
         self._settling = threading.Lock()

@@ -28,7 +28,7 @@ from roving._core import loop
 from roving._core.shared.primitives import SharedBytes
 from roving._core.shared.server import WAIT, Holder, Invocation, OperationError
 from roving._core.wire import frames, sockets
-from roving._core.wire.frames import Files, Parts
+from roving._core.wire.frames import MemoryFiles, Parts
 from roving._core.wire.sockets import CLOSE_ON_EXEC, DONT_WAIT, ROOM_FOR_FDS, TRUNCATED
 from roving._messages import notice
 
@@ -163,7 +163,7 @@ class Sender:
         self._inlet, self._outlet, self._counters, self._column = inlet, outlet, counters, column
         self.backlog: deque[tuple[Parts, memoryview]] = deque()
         self.lock = threading.RLock()
-        self._stored: tuple[Parts, Files] | None = None
+        self._stored: tuple[Parts, MemoryFiles] | None = None
         """An item that found no room, and its files, so as not to copy it again."""
         self._waiting = False
         self._watch: select.epoll | None = None
@@ -287,10 +287,10 @@ class Sender:
             self._close_files()
         return True
 
-    def _store(self, parts: Parts) -> Files:
+    def _store(self, parts: Parts) -> MemoryFiles:
         if not self._stored or self._stored[0] is not parts:
             self._close_files()
-            self._stored = parts, Files.of(frames.group(parts))
+            self._stored = parts, MemoryFiles.of(frames.group(parts))
         return self._stored[1]
 
     def _close_files(self) -> None:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from roving._core import loop, routing
 from roving._core.routing import here
 from roving._core.wire import frames
-from roving._core.wire.frames import Parts, Reader
+from roving._core.wire.frames import FrameReader, Parts
 
 if TYPE_CHECKING:
     import asyncio
@@ -124,7 +124,7 @@ def drop(key: str, address: str) -> None:
 
 
 async def _serve_session(stream: socket.socket, origin: str) -> None:
-    reader = Reader(stream)
+    reader = FrameReader(stream)
 
     async def hear() -> Any:
         return marshal.loads((await routing.read(reader))[0])
@@ -161,7 +161,7 @@ class _CallStream:
     _timer: asyncio.TimerHandle | None = None
 
     def __init__(self, stream: socket.socket, holder: Holder) -> None:
-        self._stream, self._reader, self._holder = stream, Reader(stream), holder
+        self._stream, self._reader, self._holder = stream, FrameReader(stream), holder
         self._same_host = here.shares_host_with(holder.address)
         stream.setblocking(False)
         loop.get().add_reader(stream, self._on_readable)

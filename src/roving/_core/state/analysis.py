@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from roving._core.state import project
 from roving._core.wire.by_value import (
     MAIN_NAMES,
-    Script,
+    MainScript,
     bound_names,
     is_guard,
     outside_functions,
@@ -154,7 +154,7 @@ def _outside_guard(source: str) -> Iterator[ast.stmt]:
 
 
 @functools.lru_cache(256)
-def compile_only(script: Script, positions: frozenset[Position]) -> types.CodeType:
+def compile_only(script: MainScript, positions: frozenset[Position]) -> types.CodeType:
     """Compile only the statements at `positions`, each within its own conditions and loops."""
 
     def prune(body: list[ast.stmt]) -> list[ast.stmt]:
@@ -245,7 +245,7 @@ def only_called(source: str) -> frozenset[str]:
 
 
 @functools.lru_cache(256)
-def rebuilding_code(script: Script, name: str) -> types.CodeType | None:
+def rebuilding_code(script: MainScript, name: str) -> types.CodeType | None:
     """Compile the statements that make one of the script's globals, if they are safe to repeat."""
     if name in (script.guarded_names or ()):
         return None
@@ -377,7 +377,7 @@ def decorators(source: str) -> dict[str, list[list[str]]]:
 
 
 @functools.lru_cache(4)
-def read_by_definitions(script: Script) -> frozenset[str]:
+def read_by_definitions(script: MainScript) -> frozenset[str]:
     """The globals that the functions and classes outside the guard read."""
     definitions = (each for each in _outside_guard(script.source) if isinstance(each, _DEFINITIONS))
     return frozenset(
@@ -418,7 +418,7 @@ def instances_at_home(kind: type) -> dict[int, tuple[str, str]]:
     return found
 
 
-def imports(script: Script) -> Iterator[str]:
+def imports(script: MainScript) -> Iterator[str]:
     """Yield the modules that a worker imports at once, in case importing them registers something.
 
     These are all the imports outside a main guard. Elsewhere they are only the project's modules,
@@ -485,7 +485,7 @@ def _assigned_attributes(source: str) -> list[list[str]]:
     ]
 
 
-def settings(script: Script, main: dict[str, Any]) -> Iterator[tuple[str, Position]]:
+def settings(script: MainScript, main: dict[str, Any]) -> Iterator[tuple[str, Position]]:
     """Yield the statements that have run and that configure a library, like `cv2.setNumThreads(0)`.
 
     That state lives in the library, where no snapshot sees it, so a worker runs them again.

@@ -62,7 +62,7 @@ from roving._core.state.snapshot import (
     settings_owner,
 )
 from roving._core.wire import by_value, pickling
-from roving._core.wire.by_value import Reduced, Script
+from roving._core.wire.by_value import MainScript, Reduced
 from roving._core.wire.frames import LARGE, Parts, size_of
 from roving._core.wire.pickling import summarise
 
@@ -357,7 +357,7 @@ def _add_program(capture: Capture) -> Startup:
     return Startup([*dict.fromkeys(analysis.imports(source))], statements, paths)
 
 
-def _add_script(capture: Capture, source: Script) -> None:
+def _add_script(capture: Capture, source: MainScript) -> None:
     """Add the script's globals that a task could name. Each brings in the globals that it reads."""
     main = sys.modules[MAIN]
     # Functions that this worker has yet to load may read any, as may a module that imports it.
@@ -372,7 +372,7 @@ def _add_script(capture: Capture, source: Script) -> None:
             capture.add_globals([name])
 
 
-def _add_changes_to_libraries(capture: Capture, source: Script) -> list[tuple[str, Position]]:
+def _add_changes_to_libraries(capture: Capture, source: MainScript) -> list[tuple[str, Position]]:
     """Add what the script has registered with libraries, and return its calls to configure them."""
     main = vars(sys.modules[MAIN])
     for library, name in analysis.registered(source.source, main):

@@ -16,7 +16,7 @@ from roving._core import loop
 from roving._core.routing import Endpoint, here
 from roving._core.wire import frames, pickling
 from roving._core.wire.by_value import SCALARS, Reduced
-from roving._core.wire.frames import Reader
+from roving._core.wire.frames import FrameReader
 
 _SERVICE = "log records"
 
@@ -131,8 +131,8 @@ class _ForwardingHandler(logging.Handler):
 
 
 @functools.cache
-def _connect(endpoint: Endpoint, pid: int) -> tuple[Reader, threading.RLock]:
-    return Reader(endpoint.connect()), threading.RLock()
+def _connect(endpoint: Endpoint, pid: int) -> tuple[FrameReader, threading.RLock]:
+    return FrameReader(endpoint.connect()), threading.RLock()
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
@@ -176,7 +176,7 @@ class _LogReceiver:
                 if key.data is None:
                     self._woken.recv(1)
                     stream = self._arrivals.popleft()
-                    selector.register(stream, selectors.EVENT_READ, Reader(stream))
+                    selector.register(stream, selectors.EVENT_READ, FrameReader(stream))
                 elif not _take_record(key.data):
                     selector.unregister(key.fileobj)
                     key.data.sock.close()
@@ -187,7 +187,7 @@ def _receiver(pid: int) -> _LogReceiver:
     return _LogReceiver()
 
 
-def _take_record(reader: Reader) -> bool:
+def _take_record(reader: FrameReader) -> bool:
     """Handle a worker's next record, and say whether its stream can still be used."""
     try:
         number, fields, text = pickling.unpack(reader.read())

@@ -25,7 +25,7 @@ from roving import _stdlib
 from roving._core.state import analysis, objects, project, resources, restore
 from roving._core.state.snapshot import MAIN, ROOT, Key
 from roving._core.wire import by_value, pickling
-from roving._core.wire.by_value import Reduced, Script
+from roving._core.wire.by_value import MainScript, Reduced
 from roving._core.wire.frames import Parts
 
 _SMALL_ARRAY = 1 << 20  # bytes
@@ -94,7 +94,7 @@ class Program:
         return any(value is each for each in (*self._main.values(), *self.values.values()))
 
 
-def _made_by_libraries(source: Script | None, main: dict[str, Any]) -> dict[int, str]:
+def _made_by_libraries(source: MainScript | None, main: dict[str, Any]) -> dict[int, str]:
     """Find the script's definitions that a library helped to make, which a worker runs again."""
     if not source:
         return {}
@@ -106,7 +106,7 @@ def _made_by_libraries(source: Script | None, main: dict[str, Any]) -> dict[int,
 
 
 @functools.lru_cache(4096)
-def _is_made_by_library(source: Script, name: str, identity: int) -> bool:
+def _is_made_by_library(source: MainScript, name: str, identity: int) -> bool:
     """Whether a library's decorator or metaclass made this definition, and it can be run again.
 
     `identity` is only part of the cache's key, in case the script has replaced the value.

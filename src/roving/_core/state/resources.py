@@ -26,8 +26,8 @@ from roving._core.routing import Endpoint, here
 from roving._core.state import project
 from roving._core.wire import frames, pickling, sockets
 from roving._core.wire.by_value import Reduced
-from roving._core.wire.frames import Reader
-from roving._core.wire.handles import Handle
+from roving._core.wire.frames import FrameReader
+from roving._core.wire.pickling import Handle
 from roving._errors import RovingError
 
 _STANDARD_STREAMS = "stdin", "stdout", "stderr"
@@ -235,7 +235,7 @@ def _serve_file(fd: int) -> tuple[Endpoint, Endpoint]:
 
     async def serve(stream: socket.socket, own: int) -> None:
         with stream, open(own, "rb", 0), contextlib.suppress(EOFError, OSError):
-            reader = Reader(stream)
+            reader = FrameReader(stream)
             while True:
                 await routing.write(stream, [_operate(own, *await routing.read(reader))])
 
@@ -262,7 +262,7 @@ class _RelayedFile(io.RawIOBase):
 
     def __init__(self, endpoint: Endpoint, name: str, mode: str) -> None:
         self.name, self.mode = name, mode
-        self._reader, self._lock = Reader(endpoint.connect()), threading.Lock()
+        self._reader, self._lock = FrameReader(endpoint.connect()), threading.Lock()
         self._position = 0
         self._call("size")  # The sender holds the file for this process from now on.
 

@@ -26,7 +26,7 @@ from roving._core.state import (
     restore,
 )
 from roving._core.wire import by_value, pickling
-from roving._core.wire.frames import Parts, Reader
+from roving._core.wire.frames import FrameReader, Parts
 from roving._variables import BUNDLE
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class _Payload(NamedTuple):
     """The spawn data as it travels."""
 
     preparation: dict[str, Any]
-    script: by_value.Script | None
+    script: by_value.MainScript | None
     settings: dict[str, Any]
     start_method: str | None
     depth: int
@@ -129,7 +129,7 @@ inherited_root: list[Any] = []
 def load(endpoint: Endpoint) -> BaseProcess:
     """Fetch the spawn data, make this worker like its parent, and return the process to run."""
     with endpoint.connect() as stream:
-        payload: _Payload = pickling.unpack(Reader(stream).read())
+        payload: _Payload = pickling.unpack(FrameReader(stream).read())
     _init.arguments.update(payload.settings)
     main_script = path_mapping.complete_start(payload.preparation, payload.script)
     restore.depth, (folder, restore.moved) = payload.depth, payload.folders
@@ -153,7 +153,7 @@ def load(endpoint: Endpoint) -> BaseProcess:
         return pickling.unpack(payload.process) if payload.process else inherited_root.pop()  # type: ignore[no-any-return]
 
 
-def _inherit(packed: Parts, main_script: by_value.Script | None) -> None:
+def _inherit(packed: Parts, main_script: by_value.MainScript | None) -> None:
     if main_script and main_script.module:  # Relative imports and `spawn` need the spec.
         sys.modules["__main__"].__spec__ = ModuleSpec(main_script.module, None)
     loader = restore.inherit(pickling.unpack(packed), rebuild.RebuildingLoader)

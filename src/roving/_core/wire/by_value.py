@@ -69,7 +69,7 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 # The user's script.
 
 
-class Script(NamedTuple):
+class MainScript(NamedTuple):
     """The user's main script.
 
     Its source is sent to workers, so they need no shared disk and later edits cannot reach them.
@@ -88,10 +88,10 @@ class Script(NamedTuple):
         return self.guarded_names is not None
 
 
-_known: tuple[types.ModuleType, Script | None] | None = None
+_known: tuple[types.ModuleType, MainScript | None] | None = None
 
 
-def current() -> Script | None:
+def current() -> MainScript | None:
     """Return the script, or None if this program is a notebook or was given with `python -c`."""
     global _known
     main = sys.modules["__main__"]
@@ -101,7 +101,7 @@ def current() -> Script | None:
     return _known[1]
 
 
-def install(script: Script | None, run: bool) -> dict[str, Any]:
+def install(script: MainScript | None, run: bool) -> dict[str, Any]:
     """Give this worker its `__main__`, and return that module's globals.
 
     With `run`, a script that has a guard is run under the name `__mp_main__`, as `spawn` does.
@@ -175,7 +175,7 @@ def bound_names(statement: ast.AST) -> set[str]:
     return names
 
 
-def _inspect(main: types.ModuleType) -> Script | None:
+def _inspect(main: types.ModuleType) -> MainScript | None:
     path, module = getattr(main, "__file__", None), getattr(main.__spec__, "name", None)
     if not path:
         return None
@@ -185,7 +185,7 @@ def _inspect(main: types.ModuleType) -> Script | None:
     except (SyntaxError, ValueError):
         source, guards = "", []
     guarded = frozenset().union(*map(bound_names, guards)) if guards else None
-    return Script(source, path, main.__package__, module, guarded)
+    return MainScript(source, path, main.__package__, module, guarded)
 
 
 # Which functions and classes go by value.

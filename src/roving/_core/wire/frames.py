@@ -269,7 +269,7 @@ def group(parts: Parts) -> list[Parts]:
     return [parts[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-class Files:
+class MemoryFiles:
     """Memory files that hold a message on its way out. They are closed if it is dropped."""
 
     def __init__(self) -> None:
@@ -280,7 +280,7 @@ class Files:
         self._finalizer.atexit = False
 
     @classmethod
-    def of(cls, groups: list[Parts]) -> "Files":
+    def of(cls, groups: list[Parts]) -> "MemoryFiles":
         files = cls()
         for parts in groups:
             pieces, size = join(parts)
@@ -312,7 +312,7 @@ class Frame:
     __slots__ = ("_files", "_pieces")
 
     def __init__(self, parts: Parts, same_host: bool) -> None:
-        self._files: Files | None = None
+        self._files: MemoryFiles | None = None
         pieces, size = join(parts)
         place, small = _IN_SOCKET, b""
         if size <= _SMALL:
@@ -320,7 +320,7 @@ class Frame:
         elif same_host and size >= LARGE and RECYCLES:
             # With no descriptor, no /proc or a limit on file size, the socket still works.
             with contextlib.suppress(OSError):
-                self._files = Files.of(group(parts))
+                self._files = MemoryFiles.of(group(parts))
                 place, small, pieces = _IN_OWN_FILES, self._files.layout, []
         header = HEADER.pack(size, len(parts), place, small)
         self._pieces: list[Piece] = [header, *filter(len, pieces)]
@@ -329,7 +329,10 @@ class Frame:
     def of_file(cls, fd: int, size: int, count: int) -> "Frame":
         """Make a frame whose body is in a file that its readers share. It takes over `fd`."""
         frame = cls([], False)
-        frame._files, frame._pieces = Files(), [HEADER.pack(size, count, _IN_SHARED_FILE, b"")]
+        frame._files, frame._pieces = (
+            MemoryFiles(),
+            [HEADER.pack(size, count, _IN_SHARED_FILE, b"")],
+        )
         frame._files.fds.append(fd)
         frame._files.layout = _FILE.pack(size, count)
         return frame
@@ -350,7 +353,7 @@ class Frame:
                 sent = sock.sendmsg(pieces[:_PIECES_PER_CALL], (), flags)
             _advance(pieces, sent)
 
-    def _send_files(self, files: Files, sock: socket.socket, flags: int) -> int:
+    def _send_files(self, files: MemoryFiles, sock: socket.socket, flags: int) -> int:
         """Send the header and its files, or else turn this into a frame that needs none."""
         try:
             sent = sockets.send_with(sock, bytes(self._pieces[0]), files.fds, flags)
@@ -394,7 +397,7 @@ def send(sock: socket.socket, parts: Parts, same_host: bool) -> None:
         Frame(parts, same_host).write(sock)
 
 
-class Reader:
+class FrameReader:
     """Reads frames from one socket. After `BlockingIOError`, it goes on where it stopped."""
 
     __slots__ = ("_fds", "_header", "_parts", "_table", "_unfilled", "sock")

@@ -21,7 +21,7 @@ from roving.rl._algorithms.gradient import (
 )
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
 from roving.rl._collect.replay import Replay, Transitions
-from roving.rl._collect.rollout import EpsilonGreedy, Heads, Rollout, RolloutSpec, Steps
+from roving.rl._collect.rollout import EpsilonGreedy, Heads, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._math.randomness import Stream, generator
@@ -103,7 +103,7 @@ class ApexExploration(EpsilonGreedy):
         exponent = 1 + self.settings.epsilon_exponent * actor / max(actors - 1, 1)
         return float(self.settings.epsilon**exponent)
 
-    def errors(self, steps: Steps, heads: Heads) -> Array:
+    def errors(self, steps: RolloutArrays, heads: Heads) -> Array:
         """The first priorities of `steps`, which spare the learner a pass over them."""
         *grid, size = steps.observations.shape
         advantages, values = heads(steps.observations.reshape(-1, size))
@@ -111,7 +111,7 @@ class ApexExploration(EpsilonGreedy):
         return n_step_errors(q, steps.actions, _targets(self.settings, steps))
 
 
-def _targets(settings: ApexSettings, steps: Steps) -> NSteps:
+def _targets(settings: ApexSettings, steps: RolloutArrays) -> NSteps:
     return n_steps(steps.rewards, steps.terminated, steps.valid, settings.gamma, settings.n_step)
 
 

@@ -11,7 +11,7 @@ from roving.rl._algorithms.impala import ImpalaSettings, VTraceAlgorithm
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import in_whole_minibatches, locomotion_presets
 from roving.rl._algorithms.ppo import Samples, clipped_epochs, shuffle, shuffling_need
-from roving.rl._collect.rollout import Rollout, Steps
+from roving.rl._collect.rollout import Rollout, RolloutArrays
 from roving.rl._math.arrays import Array
 from roving.rl._settings import Count, Given, Positive
 from roving.rl._training.algorithm import MemoryNeed
@@ -59,7 +59,11 @@ class Appo(VTraceAlgorithm[AppoSettings]):
         return state._replace(train_state=train_state), metrics
 
     def update(
-        self, train_state: TrainState, inputs: UpdateInputs, steps: Steps, minibatches: Array
+        self,
+        train_state: TrainState,
+        inputs: UpdateInputs,
+        steps: RolloutArrays,
+        minibatches: Array,
     ) -> tuple[TrainState, Metrics]:
         model, sequences = self.jax_model, Sequences.of(steps)
         weights = model.weights(train_state.parameters)

@@ -14,7 +14,7 @@ from roving.rl._algorithms.policy_gradient import (
     in_whole_rollouts,
     locomotion_presets,
 )
-from roving.rl._collect.rollout import Rollout, RolloutSpec, Steps
+from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax
 from roving.rl._math.returns import vtrace
@@ -66,7 +66,7 @@ class VTraceAlgorithm(PolicyGradient[S]):
         return self.settings.iteration_steps
 
     def advantages_and_targets(
-        self, inputs: UpdateInputs, steps: Steps, values: Array, log_probs: Array
+        self, inputs: UpdateInputs, steps: RolloutArrays, values: Array, log_probs: Array
     ) -> tuple[Array, Array]:
         """V-trace, from the present policy's `values` and `log_probs`. No gradient flows back."""
         values, log_ratios = jax.lax.stop_gradient((values, log_probs - steps.log_probs))
@@ -100,7 +100,7 @@ class Impala(VTraceAlgorithm[ImpalaSettings]):
         return state._replace(train_state=train_state), metrics
 
     def update(
-        self, train_state: TrainState, inputs: UpdateInputs, steps: Steps
+        self, train_state: TrainState, inputs: UpdateInputs, steps: RolloutArrays
     ) -> tuple[TrainState, Metrics]:
         settings, model = self.settings, self.jax_model
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from roving.rl._collect.rollout import Steps
+from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math import distributions
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._policy.layers import Arithmetic, Layers, Weights
@@ -46,7 +46,7 @@ class Sequences(NamedTuple):
     memory: Array
 
     @classmethod
-    def of(cls, steps: Steps) -> "Sequences":
+    def of(cls, steps: RolloutArrays) -> "Sequences":
         ends = steps.terminated | ~steps.valid
         begins = jnp.concatenate([jnp.zeros_like(ends[:1]), ends])
         return cls(steps.observations, begins, steps.memory)

@@ -20,7 +20,7 @@ from roving.rl._algorithms.policy_gradient import (
     in_whole_rollouts,
     locomotion_presets,
 )
-from roving.rl._collect.rollout import Rollout, RolloutSpec, Steps
+from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax
 from roving.rl._math.randomness import Stream, generator
@@ -91,7 +91,11 @@ class Ppo(PolicyGradient[PpoSettings]):
         return state._replace(train_state=train_state), metrics
 
     def update(
-        self, train_state: TrainState, inputs: UpdateInputs, steps: Steps, minibatches: Array
+        self,
+        train_state: TrainState,
+        inputs: UpdateInputs,
+        steps: RolloutArrays,
+        minibatches: Array,
     ) -> tuple[TrainState, Metrics]:
         settings, model, sequences = self.settings, self.jax_model, Sequences.of(steps)
         _, values = model.unroll(model.weights(train_state.parameters), inputs, sequences)
@@ -146,7 +150,7 @@ class Samples(NamedTuple):
     valid: Array
 
 
-def shuffle(settings: EpochSettings, seed: int, version: int, steps: Steps) -> Array:
+def shuffle(settings: EpochSettings, seed: int, version: int, steps: RolloutArrays) -> Array:
     """Draw minibatches, as indices of shape (epochs, minibatches, size).
 
     They index steps, or with an LSTM whole columns.

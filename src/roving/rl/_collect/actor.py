@@ -14,7 +14,13 @@ import numpy as np
 from roving._errors import RovingError
 from roving.rl._collect.episodes import Episode, failed_episode
 from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
-from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, Score, Steps
+from roving.rl._collect.rollout import (
+    Parameters,
+    ReturnAccumulator,
+    Rollout,
+    RolloutArrays,
+    RolloutSpec,
+)
 from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending
 from roving.rl._envs.environment import Env
 from roving.rl._math import distributions
@@ -51,7 +57,7 @@ class Behaviour:
     def log_probs(self, outputs: Array, actions: Array) -> Array:
         return distributions.log_probs(self._space, outputs, self._weights.get(LOG_STD), actions)
 
-    def errors(self, steps: Steps) -> Array | None:
+    def errors(self, steps: RolloutArrays) -> Array | None:
         return self._exploration.errors(steps, self._heads)
 
     def _heads(self, observations: Array) -> tuple[Array, Array]:
@@ -77,7 +83,7 @@ class _Running:
 
     def __init__(self, spec: RolloutSpec, seed: int, row: int) -> None:
         self.seed = seed
-        self.returns = Score(spec.gamma, spec.reward_clip)
+        self.returns = ReturnAccumulator(spec.gamma, spec.reward_clip)
         self.row = row
         """The first row of the rollout whose reward has not been entered."""
 
@@ -145,7 +151,7 @@ class Actor:
             running.row = 0
         actions = chosen(self._space, outputs + noise)
         log_probs = behaviour.log_probs(outputs, actions)
-        steps = Steps(
+        steps = RolloutArrays(
             observations, actions, log_probs, self._rewards, terminated, valid, first_state
         )
         episodes = [episode for of_env in self._episodes for episode in of_env]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.rollout import Steps
+from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array
 from roving.rl._math.returns import NSteps
 
@@ -57,7 +57,7 @@ class Replay:
     With a `priority_exponent` of 0, it draws uniformly.
     """
 
-    def __init__(self, size: int, like: Steps, priority_exponent: float) -> None:
+    def __init__(self, size: int, like: RolloutArrays, priority_exponent: float) -> None:
         rows, self._columns, width = like.observations.shape
         self._block = rows * self._columns
         slots = self._block * -(-size // like.valid.size)
@@ -69,7 +69,7 @@ class Replay:
         self._next = self.size = 0
         self.is_full = False
 
-    def add(self, steps: Steps, targets: NSteps, errors: Array) -> None:
+    def add(self, steps: RolloutArrays, targets: NSteps, errors: Array) -> None:
         """Store a rollout in place of the oldest. `errors`, (T, N), give the priorities."""
         start, self._next = self._next, (self._next + self._block) % len(self._actions)
         self.is_full |= self._next == 0

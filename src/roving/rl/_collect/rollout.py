@@ -23,7 +23,7 @@ from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Actions, Vector
 
 
-class Steps(NamedTuple):
+class RolloutArrays(NamedTuple):
     """The grid of a rollout, as the arrays that an update takes."""
 
     observations: Array
@@ -42,7 +42,7 @@ class Steps(NamedTuple):
 class Rollout(NamedTuple):
     """A grid of steps, and what else the actor knows of them."""
 
-    steps: Steps
+    steps: RolloutArrays
     discounted: Array
     """(T, N): each episode's discounted sum so far, by whose deviation rewards are scaled."""
     version: float
@@ -83,7 +83,7 @@ class Exploration:
         """What to add to `rows` outputs, so that the best of each row is the action to take."""
         return distributions.noise(space, log_std, rng, rows)
 
-    def errors(self, steps: Steps, heads: Heads) -> Array | None:
+    def errors(self, steps: RolloutArrays, heads: Heads) -> Array | None:
         """The value of `Rollout.errors`, which is computed where the steps were taken."""
         return None
 
@@ -142,7 +142,7 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
         return rollouts[0]
     steps, discounted, versions, episodes, errors = zip(*rollouts, strict=True)
     return Rollout(
-        Steps(*(np.concatenate(parts, axis=1) for parts in zip(*steps, strict=True))),
+        RolloutArrays(*(np.concatenate(parts, axis=1) for parts in zip(*steps, strict=True))),
         np.concatenate(discounted, axis=1),
         sum(versions) / len(versions),
         [episode for each in episodes for episode in each],
@@ -150,7 +150,7 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     )
 
 
-class Score:
+class ReturnAccumulator:
     """Adds up the rewards of one episode."""
 
     def __init__(self, gamma: float, clip: float | None) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from roving.rl._collect.episodes import Episode
-from roving.rl._collect.rollout import Rollout, Score, Steps
+from roving.rl._collect.rollout import ReturnAccumulator, Rollout, RolloutArrays
 from roving.rl._policy.layers import Array
 from roving.rl._serving.requests import LARGEST, Json, Refusal
 
@@ -127,13 +127,13 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
         else:
             observations[end, column] = outcomes[-1]
     no_memory = np.zeros((1, columns, 0), np.float32)
-    grid = Steps(observations, actions, log_probs, rewards, terminated, valid, no_memory)
+    grid = RolloutArrays(observations, actions, log_probs, rewards, terminated, valid, no_memory)
     return Rollout(grid, discounted, float(versions[valid].mean(dtype=np.float64)), episodes)
 
 
 class OpenEpisode:
     def __init__(
-        self, score: Score, *, trains: bool, epsilon: float = 0.0, memory: Array = None
+        self, score: ReturnAccumulator, *, trains: bool, epsilon: float = 0.0, memory: Array = None
     ) -> None:
         self.score, self.trains, self.epsilon = score, trains, epsilon
         self.memory = memory

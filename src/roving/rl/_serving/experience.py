@@ -11,7 +11,7 @@ import numpy as np
 from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._collect.actor import Behaviour, batch_decoder
 from roving.rl._collect.episodes import Episode, EpisodeSpec
-from roving.rl._collect.rollout import Parameters, Rollout, Score
+from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
 from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.policy import Policy
@@ -89,7 +89,7 @@ class Clients:
     # For the service.
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
-        score = Score(self._rollouts.gamma, self._rollouts.reward_clip)
+        score = ReturnAccumulator(self._rollouts.gamma, self._rollouts.reward_clip)
         epsilon = self._epsilon(next(self._actors)) if training_enabled else 0.0
         return OpenEpisode(score, trains=training_enabled, epsilon=epsilon)
 

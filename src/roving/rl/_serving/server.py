@@ -14,8 +14,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from roving._runs.signals import DeferredSignals
-from roving._web.listener import Address, Listener
-from roving.rl._collect.rollout import Score
+from roving._web.listener import Address, HttpListener
+from roving.rl._collect.rollout import ReturnAccumulator
 from roving.rl._collect.survey import first_observations
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import decoder
@@ -39,7 +39,7 @@ class Frozen:
         self._no_memory = np.zeros(policy.architecture.state_size, np.float32)
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
-        return OpenEpisode(Score(1, None), trains=False, memory=self._no_memory)
+        return OpenEpisode(ReturnAccumulator(1, None), trains=False, memory=self._no_memory)
 
     def decide(self, questions: Sequence[Question]) -> list[Decision]:
         observations = np.array([question.observation for question in questions])
@@ -77,7 +77,7 @@ class _OutOfTime(Exception):
 def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
     forms = Forms(policy.architecture.observations, policy.architecture.actions)
     service = Service(Frozen(policy), forms, server.settings)
-    with Listener(server.address) as listener, threadpool_limits(1):
+    with HttpListener(server.address) as listener, threadpool_limits(1):
         listener.serve(App(service, server.token, title))
         server.announce(listener.url)
         while True:
@@ -102,7 +102,7 @@ def serve_and_learn(
 
     with ExitStack() as stack:
         signals = stack.enter_context(DeferredSignals())
-        listener = stack.enter_context(Listener(server.address))
+        listener = stack.enter_context(HttpListener(server.address))
         folder = stack.enter_context(open_folder(config))
         on_start()
         if folder.resumed:

@@ -17,7 +17,7 @@ _SPACES = {name: f"roving.rl._policy.spaces:{name}" for name in _KINDS.split()}
 
 # The old module, below `roving` -> the old name -> today's "module:name".
 _MOVED = {
-    "_backends.base": {"Refusal": "roving.backends._base:Refusal"},
+    "_backends.base": {"Refusal": "roving.backends._base:EngineError"},
     "_settings.keys": {"Confidential": "roving._config.schema:Confidential"},
     "_wire.exceptions": {"_rebuild": "roving._core.wire.pickling:_rebuild"},
     "_wire.frames": {"FrameError": "roving._core.wire.frames:FrameError"},

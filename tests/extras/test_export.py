@@ -15,7 +15,7 @@ from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.spaces import BinnedActions, scaled, shifted
 from roving.rl._viz import export
-from roving.rl._viz.onnx import to_onnx
+from roving.rl._viz.export import to_onnx
 
 BOX = spaces.Box(-9, 9, (2, 3))
 CHOICES = spaces.MultiDiscrete([[2, 3], [4, 2]], np.int32, start=[[0, -1], [5, 0]])

@@ -10,7 +10,7 @@ from toy_envs import Follow
 
 import roving
 from roving import rl
-from roving.rl._viz.curves import chart
+from roving.rl._viz.plot import chart
 
 SHORT = {"workers": 1, "steps": 400}
 

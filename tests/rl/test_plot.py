@@ -10,8 +10,7 @@ import pytest
 
 from roving._errors import UsageError
 from roving._runs.record import Record
-from roving.rl._viz.curves import chart
-from roving.rl._viz.plot import draw, plot
+from roving.rl._viz.plot import chart, draw, plot
 
 pytestmark = pytest.mark.no_workers
 

@@ -1,4 +1,4 @@
-"""What calls for an extra, and one line in place of an ImportError when `rl` is missing."""
+"""Tell which extra a training needs, and name it in place of an ImportError."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,11 @@ _PACKAGES = {
 
 @contextmanager
 def needs_rl_extra(*others: str) -> Iterator[None]:
-    """The `others` will be needed next, and are named with it so that one install is enough."""
+    """Turn the failed import of one of the `rl` extra's packages into `MissingExtra`.
+
+    The message also names the extras `others`, which will be needed next, so that one install is
+    enough.
+    """
     try:
         yield
     except ModuleNotFoundError as error:

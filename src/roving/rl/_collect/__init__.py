@@ -1,9 +1,13 @@
-"""Whole episodes of a policy, for evolution and for every evaluation.
+"""Collecting experience on workers: rollouts for learners, and whole episodes for evaluation.
 
-trials.py  episodes.py      what is asked for, and what comes back
-player.py                   one episode at a time, through Gymnasium
-tuned.py                    the same bits, many at a time, straight through MuJoCo,
-  with networks.py, simulations.py and mujoco_tasks.py
-players.py  probe.py        a player in each worker, and finding out which kind it can be
-evaluation.py               the returns that are reported
+rollout.py            the grid of steps that actors send to a learner
+actor.py              a worker's side of collecting rollouts
+collectors.py         the driver's side, synchronous or asynchronous
+replay.py             the replay buffer
+evaluator.py          whole episodes through Gymnasium, one at a time
+mujoco_evaluator.py   the same episodes on the MuJoCo fast path, many at a time
+evaluator_pool.py     an evaluator in each worker
+evaluation.py         the returns that are reported, and `roving eval`
+survey.py             a short look at an environment before it is trained on
+workers.py            the pool that all of this runs on
 """

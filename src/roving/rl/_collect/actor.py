@@ -374,7 +374,7 @@ def prepare(config: ActorConfig) -> None:
 
 
 def collect(request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
-    """Collect a rollout in this worker, or return None if the request must bring its `trail`."""
+    """Collect a rollout here, or return None if the request must bring its `trail`."""
     return _host.collect(request, parameters)
 
 

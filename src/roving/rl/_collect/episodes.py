@@ -14,12 +14,16 @@ from roving.rl._policy.spaces import Vector
 
 
 class Failure(NamedTuple):
+    """Why an episode failed."""
+
     summary: str
     """The rest of a sentence that begins with the environment's name."""
     traceback: str = ""
 
 
 class Episode(NamedTuple):
+    """What is known of an episode once it is over. One that failed has a reward of NaN."""
+
     reward: float
     steps: int
     hit_limit: bool = False
@@ -31,6 +35,7 @@ class Episode(NamedTuple):
 
 
 def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
+    """Describe the episode that `error` ended, in words for the environment's author."""
     where = f"at step {steps} of the episode with seed {seed}"
     lines = "".join(traceback.format_exception(error))
     if isinstance(error, BadEnvOutput):

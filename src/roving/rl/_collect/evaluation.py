@@ -1,4 +1,4 @@
-"""Measuring a policy on episodes that played no part in training or choosing it."""
+"""Measure a policy on episodes that played no part in training or choosing it."""
 
 import logging
 import os
@@ -52,11 +52,12 @@ def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
 
 
 def report_seeds(count: int) -> list[int]:
-    """The same for every run, so that policies are compared on equal terms."""
+    """The seeds of the reported episodes. Every run has the same, so that it compares fairly."""
     return seeds(0, Stream.REPORT, 0, count)
 
 
 def report(environment: str, episodes: Sequence[Episode]) -> Returns:
+    """Summarise `episodes`, with a warning if some failed, or an error if all did."""
     returns = summarise_returns(episodes)
     if failures := [episode.failure for episode in episodes if episode.failure]:
         evidence = (
@@ -73,9 +74,10 @@ def report(environment: str, episodes: Sequence[Episode]) -> Returns:
 def evaluate(
     run: str | os.PathLike[str], *, episodes: object, stochastic: bool = False, anyway: bool = False
 ) -> tuple[SavedPolicy, Returns]:
-    """Plays in this process, and reseeds its global random generators.
+    """Load a run's best policy and measure it, as `roving eval` does.
 
-    An environment that has changed since the training is refused, unless `anyway`.
+    It plays in this process, and reseeds the global random generators. An environment that has
+    changed since the training is refused, unless `anyway`.
     """
     count: int = parse("episodes", episodes, Batch)
     saved = load_saved(run)
@@ -87,8 +89,9 @@ def evaluate(
         )
     if rules.from_function:
         raise UsageError(
-            f"{run} was trained on {rules.environment} from a Python function, which a checkpoint "
-            "cannot hold. Play it from Python, with rl.load_policy(...).act(observation)."
+            f"{run} was trained on {rules.environment} from a Python function, which a "
+            "checkpoint cannot hold. Play it from Python, with "
+            "rl.load_policy(...).act(observation)."
         )
     if own := architecture.network:
         own.check()
@@ -111,6 +114,7 @@ def evaluate(
 
 
 def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:
+    """Raise `UsageError` if the environment's spaces are not those that `trained` has."""
     for kind, before, now in (
         (
             "observations",

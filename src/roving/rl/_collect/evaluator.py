@@ -55,9 +55,11 @@ class Evaluator:
             self.mlp.load(policy.parameters, policy.observation_mean, policy.observation_scale)
 
     def limit(self, cutoff: int | None) -> int:
+        """The most steps that an episode with this cutoff may have."""
         return min(self._rules.episode_steps, cutoff or self._rules.episode_steps)
 
     def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        """Play an episode for each spec, with the variation of the policy that it names."""
         self._policy, episodes = population.policy, []
         for spec in specs:
             if self.mlp:  # Evolution varies no other kind of policy.
@@ -74,12 +76,15 @@ class Evaluator:
         stochastic: bool = False,
         cutoff: int | None = None,
     ) -> Episode:
-        """One episode. The environment's exceptions and NaNs come back as its `failure`."""
+        """Play one episode. The environment's exceptions and NaNs come back as its `failure`."""
         std = DEFAULT_ACTION_STD if stochastic else 0
         return self._attempt(EpisodeSpec(seed, observe=observe, cutoff=cutoff, action_std=std), std)
 
     def _attempt(self, spec: EpisodeSpec, std: float | Vector) -> Episode:
-        """`std` is that of the noise on the outputs, unless the policy has learnt its own."""
+        """Play one episode, and turn an exception into its failure.
+
+        `std` is the deviation of the noise on the outputs, unless the policy has learnt its own.
+        """
         env, seed = self.env, spec.seed
         seed_globals(seed)
         try:

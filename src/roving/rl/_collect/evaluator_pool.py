@@ -1,7 +1,7 @@
-"""Episodes on many workers. Tasks carry seeds; answers carry scalars and statistics.
+"""Play episodes on many workers. Tasks carry seeds, and results carry scalars and statistics.
 
 The policy and the noise table are shared values: each crosses to a job once, and lies once in its
-memory. An episode depends on nothing but its spec, so any worker may play it, and more than once.
+memory. An episode depends only on its spec, so any worker may play it, and more than once.
 """
 
 import atexit
@@ -42,11 +42,15 @@ _Numbers = tuple[Vector, Vector, Vector, Vector | None]
 
 
 class Setup(NamedTuple):
+    """What a worker needs in order to build its evaluator."""
+
     make: Callable[[], Env]
     architecture: Architecture
 
 
 class Findings(NamedTuple):
+    """What a worker found out by trying the environment."""
+
     repeats: Repeats
     mismatch: str | None
     even_batch: int
@@ -59,13 +63,13 @@ def start_workers(
     check_stop: Callable[[], None],
     prepare: Callable[[], None] | None = None,
 ) -> Workers:
-    """`prepare` readies each for other tasks than episodes."""
+    """Start a pool whose workers can play episodes. Each also runs `prepare`, if it is given."""
     subject, sent = f"Environment {name}", f"The function that makes {name}"
     return Workers(count, partial(_prepare, setup, prepare), check_stop, subject=subject, sent=sent)
 
 
 class EvaluatorPool:
-    """The driver's side. Each worker has an evaluator."""
+    """The driver's side of playing episodes. Each worker has an evaluator."""
 
     def __init__(
         self, workers: Workers, rules: Rules, noise: NoiseTable | None, *, tuned: bool
@@ -104,14 +108,14 @@ class EvaluatorPool:
         self,
         policy: Policy,
         specs: Sequence[EpisodeSpec],
-        spread: Vector | None = None,
+        noise_scale: Vector | None = None,
         timeout: float | None = None,
     ) -> list[Episode]:
-        """An episode for each spec, in the same order."""
-        if not (self._source and self._source[0] is policy and self._source[1] is spread):
-            self._source = policy, spread
+        """Return an episode for each spec, in the same order."""
+        if not (self._source and self._source[0] is policy and self._source[1] is noise_scale):
+            self._source = policy, noise_scale
             normaliser = policy.observation_mean, policy.observation_scale
-            self._shared = self._workers.share((policy.parameters, *normaliser, spread))
+            self._shared = self._workers.share((policy.parameters, *normaliser, noise_scale))
         play = partial(_play, self._shared, self._noise, self.rules, self._tuned)
         evenly = len(specs) <= self._workers.count * self._even_batch
         return self._workers.map(
@@ -120,6 +124,8 @@ class EvaluatorPool:
 
 
 class _Worker:
+    """A worker's side, which keeps its evaluator from one task to the next."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.token = secrets.randbits(62)
@@ -129,7 +135,7 @@ class _Worker:
         atexit.register(self._close)
 
     def evaluator(self, rules: Rules, tuned: bool) -> Evaluator | MujocoEvaluator:
-        """Each worker checks the fast path for itself, since hosts may differ."""
+        """Return the evaluator. Each worker checks the fast path itself, since hosts may differ."""
         if self._evaluator is None or self._key != (rules, tuned):
             self._close()
             self._evaluator = general = Evaluator(self.setup.make, self.setup.architecture, rules)
@@ -171,7 +177,7 @@ def _play(
 
 
 def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:
-    """The environment comes without its `make`, which this worker has."""
+    """Survey an environment here. It is sent without its `make`, which this worker has."""
     return [survey(dataclasses.replace(env, make=_worker.setup.make), n) for env, n in batch]
 
 

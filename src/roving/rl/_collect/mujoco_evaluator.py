@@ -137,6 +137,7 @@ class BatchEnvFactory:
 
 
 def report_mismatch(environment: str, mismatch: str) -> None:
+    """Warn that the fast path failed its check."""
     notices.warning(
         "The MuJoCo fast path for %s %s, so Gymnasium steps it. Only speed is lost.",
         environment,
@@ -149,6 +150,8 @@ def _versions() -> str:
 
 
 class MujocoEvaluator:
+    """Plays up to `width` episodes side by side, each with its own variation of an MLP."""
+
     def __init__(self, general: Evaluator, task: Task) -> None:
         assert general.mlp
         self._general, self._mlp, self.task = general, general.mlp, task

@@ -1,8 +1,8 @@
-"""A short look at an environment before it is trained on: its fingerprint, and its observations.
+"""A short look at an environment before it is trained on.
 
-It steps the environment, which may crash or hang, so a training has it done in a worker.
-
-Finding out whether an environment gives the same episode for the same seed.
+`survey` takes its fingerprint and a sample of its observations, and `repeats` finds out whether it
+gives the same episode for the same seed. Both step the environment, which may crash or hang, so a
+training has them done in a worker.
 """
 
 import math
@@ -47,7 +47,7 @@ _ONLY_WATCHING = "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics
 # This many deviations from 0, float32 has only some 40 values to a deviation.
 _FAR = 2**18
 # Bytes that all stay below this are labels or counts, and would be next to nothing over 255.
-_DARKEST_PICTURE = 32
+_DARKEST_IMAGE = 32
 
 
 class Sample:
@@ -72,13 +72,13 @@ class Sample:
         return np.asarray(row)
 
     def fit(self, environment: Environment, min_std: float) -> Environment:
-        """`environment`, as observations like these are best normalised."""
+        """A copy of `environment` with the normalisation that suits observations like these."""
         std = np.sqrt(self.moments.squared_deviations / max(self.moments.samples, 1))
         is_far = self.is_wide & (np.abs(self.first) > _FAR * np.maximum(std, min_std))
         return replace(
             environment,
             observations=shifted(environment.observations, np.where(is_far, self.first, 0)),
-            is_picture=environment.is_picture and not 0 < self.largest < _DARKEST_PICTURE,
+            is_picture=environment.is_picture and not 0 < self.largest < _DARKEST_IMAGE,
         )
 
 
@@ -88,7 +88,10 @@ class Survey(NamedTuple):
 
 
 def survey(environment: Environment, rounds: int) -> Survey:
-    """Each round has new copies. It reseeds the global random generators."""
+    """Fingerprint an environment, and sample its observations, with a new copy in each round.
+
+    It reseeds the global random generators.
+    """
     sample, taken = Sample(environment.observations.size), list[Fingerprint]()
     seeds = list(range(len(_EPISODE_STEPS)))
     for _ in range(rounds):
@@ -101,7 +104,11 @@ def survey(environment: Environment, rounds: int) -> Survey:
 
 
 def first_observations(environment: Environment) -> Sample:
-    """A sample without a step, and only of wide numbers: `reset` may be all but unused."""
+    """Sample the observations that `reset` gives, without a step.
+
+    The sample is empty unless they are wider than float32, since a server's environment may have a
+    `reset` that is all but unused.
+    """
     space = plain_observations(environment.observations)
     sample = Sample(space.size)
     with suppress(Exception), _built(environment) as env:
@@ -143,7 +150,10 @@ def _values_of(env: Env, environment: Environment) -> Values:
 
 
 def _stock_versions(env: Env, environment: Environment) -> str:
-    """Empty unless it is a library's own, which its id and its arguments fully describe."""
+    """The versions of the library whose own environment this is, or "" for any other.
+
+    A library's own environment is fully described by its id and its arguments.
+    """
     packages = {type(layer).__module__.partition(".")[0] for layer in _layers(env)}
     arguments = getattr(env.unwrapped.spec, "kwargs", {})
     if environment.from_function or packages - {*_STOCK_PACKAGES} or "xml_file" in arguments:
@@ -209,6 +219,8 @@ _STEPS = 1000
 
 
 class Repeats(Enum):
+    """When an environment gives the same episode for the same seed."""
+
     ALWAYS = auto()
     WHEN_REBUILT = auto()
     NEVER = auto()
@@ -236,6 +248,6 @@ def random_policy(architecture: Architecture) -> Policy:
 
 
 def fingerprint(episode: Episode) -> object:
-    """Of an episode that was observed. All failed ones have the same."""
-    seen = episode.observations
-    return seen and (episode.reward, episode.steps, episode.hit_limit, seen.mean.tobytes())
+    """A value to compare observed episodes by. All failed episodes have the same."""
+    moments = episode.observations
+    return moments and (episode.reward, episode.steps, episode.hit_limit, moments.mean.tobytes())

@@ -23,9 +23,10 @@ _CLOSING_SECONDS = 10
 
 
 class Workers:
-    """Each worker first runs `prepare`. While it waits it calls `check_stop`, which may raise.
+    """A pool whose workers first run `prepare`, and whose waits call `check_stop`, which may raise.
 
-    Errors call the user's code that workers run `subject`, and what is sent to them `sent`.
+    In error messages, `subject` names the user's code that the workers run, and `sent` names what
+    is pickled to them.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Workers:
 
     @property
     def count(self) -> int:
-        """`roving scale` and machines that join change it."""
+        """The number of workers now. `roving scale` and machines that join change it."""
         return self._pool._processes
 
     def __enter__(self) -> Self:
@@ -85,6 +86,7 @@ class Workers:
             self._pool.apply_async(function, args, **options)
 
     def explained(self, error: roving.WorkerLost) -> roving.WorkerLost:
+        """A copy of `error` that names the user's code as the cause."""
         return roving.WorkerLost(f"{self._subject} keeps killing its worker. {error}")
 
     @contextmanager
@@ -99,6 +101,7 @@ class Workers:
 
 
 def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
+    """The number of workers to start, with a warning if there are more than `tasks`."""
     given: int | None = parse("workers", asked, Count | None)
     if given and given > tasks:
         notices.warning(

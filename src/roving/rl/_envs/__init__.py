@@ -1,1 +1,7 @@
-"""From what a user names to an environment, and to its spaces as a policy has them."""
+"""Environments: building them from what a user names, and stepping many at once.
+
+environment.py   from an id or a function to an environment and its spaces
+batch.py         `rl.BatchEnv`, and its implementation for Gymnasium
+mujoco.py        its implementation on the MuJoCo fast path
+fingerprint.py   whether an environment is still the one that a run was made with
+"""

@@ -1,8 +1,7 @@
-"""From an id or a function to an environment that any worker can build.
+"""Turn an id or a function into an `Environment` that any worker can build.
 
-Wrappers by name, so that a file or a checkpoint can hold them.
-
-From Gymnasium's spaces to Roving's own, refusing those that a policy cannot have.
+Wrappers are given by name, so that a file or a checkpoint can hold them. Gymnasium's spaces become
+Roving's own, and those that a policy cannot have are refused.
 """
 
 import importlib
@@ -44,7 +43,7 @@ Env = gymnasium.Env[Any, Any]
 def wrapping(
     make: Callable[[], Env], wrappers: Sequence[str | Mapping[str, Any]]
 ) -> Callable[[], Env]:
-    """`make`, with each wrapper put around its result in turn."""
+    """A function that calls `make`, and puts each wrapper around the result in turn."""
     for wrapper in wrappers:
         table = {wrapper: {}} if isinstance(wrapper, str) else wrapper
         if len(table) != 1:
@@ -64,7 +63,7 @@ def raised_in_wrapper(error: BaseException) -> bool:
 
 
 def _for_gymnasium(key: str, value: Any) -> Any:
-    """Its wrappers insist on tuples for shapes and arrays for bounds, and files have only lists."""
+    """Convert a wrapper's argument from a file's list to the type that Gymnasium needs."""
     if isinstance(value, list) and key.startswith(("min_", "max_")):
         return np.array(value, np.float32)
     return tuple(value) if isinstance(value, list) and key == "shape" else value
@@ -83,7 +82,7 @@ def _put_on(env: Env, wrapper: Callable[..., Env], arguments: dict[str, Any]) ->
 
 
 def _find(name: str) -> Any:
-    """`Name` among Gymnasium's own, or `module:Name`, or `module.Name`."""
+    """Find a wrapper's class: `Name` among Gymnasium's own, or `module:Name`, or `module.Name`."""
     module_name, _, class_name = name.rpartition(":" if ":" in name else ".")
     try:
         module = importlib.import_module(module_name or "gymnasium.wrappers")
@@ -112,7 +111,7 @@ def _refusal(message: str) -> SettingError:
 
 _Space = TypeVar("_Space", bound=Observations | Actions)
 
-_SMALLEST_PICTURE_SIDE = 8
+_SMALLEST_IMAGE_SIDE = 8
 
 
 def observations_of(name: str, space: object) -> Observations:
@@ -128,10 +127,10 @@ def has_pixels(space: object) -> bool:
 
 
 def is_picture(space: Any) -> bool:
-    """Whether it is a picture by its type, bounds and size. A board or a vector is none."""
+    """Whether a space holds images, by its type, bounds and size. A board or a vector does not."""
     if not has_pixels(space) or len(space.shape) < 2:
         return False
-    return bool((space.high == 255).all()) and sorted(space.shape)[-2] >= _SMALLEST_PICTURE_SIDE
+    return bool((space.high == 255).all()) and sorted(space.shape)[-2] >= _SMALLEST_IMAGE_SIDE
 
 
 def _observations(name: str, space: object) -> Observations:
@@ -192,6 +191,8 @@ _REFUSALS = (TypeError, ValueError, KeyError, AssertionError)
 
 @dataclass(frozen=True)
 class Environment:
+    """A picklable description of an environment, with the function that builds it."""
+
     name: str
     make: Callable[[], Env]
     from_function: bool
@@ -203,10 +204,10 @@ class Environment:
     pixels: bool = False
     """Whether observations are a Box of uint8."""
     is_picture: bool = False
-    """Whether they are also a picture, which a gradient learner only divides by 255."""
+    """Whether they are also images, which a gradient learner only divides by 255."""
 
     def as_in(self, policy: Policy) -> "Environment":
-        """With observations and actions scaled as `policy` has them, so that it acts as it did."""
+        """A copy with its spaces scaled as `policy` has them, so that the policy acts as it did."""
         trained = policy.architecture
         is_divided = not policy.observation_mean.any() and np.allclose(
             policy.observation_scale, 1 / 255
@@ -224,7 +225,7 @@ def resolve(
     args: Mapping[str, Any] | None = None,
     wrappers: Sequence[str | Mapping[str, Any]] = (),
 ) -> Environment:
-    """Builds the environment once, so that a wrong one is refused before any worker starts."""
+    """Describe an environment. It is built once, so a wrong one is refused before workers start."""
     if isinstance(source, str):
         module, spec = _find_spec(source)
         name = f"{module}:{spec.id}" if ":" in source else spec.id
@@ -270,6 +271,7 @@ def resolve(
 
 
 def build(name: str, make: Callable[[], Env]) -> Env:
+    """Call `make`, and turn its failure into an error that says what to do."""
     try:
         with needs_rl_extra():
             env = make()
@@ -296,7 +298,7 @@ def build(name: str, make: Callable[[], Env]) -> Env:
 
 
 def without_bookkeeping(env: Env) -> Env:
-    """What lies under the outer wrappers that only check calls and count steps, as players do."""
+    """Strip the outer wrappers that only check calls and count steps, which Roving does itself."""
     while isinstance(env, gymnasium.Wrapper) and type(env) in _BOOKKEEPING:
         env = env.env
     return env
@@ -334,7 +336,7 @@ def _find_spec(given: str) -> tuple[str, EnvSpec]:
 
 
 def _newest_id(spec: EnvSpec) -> str:
-    """Older versions are often registered only to say that they no longer work."""
+    """The id of the newest version. Older ones are often registered only to raise an error."""
     return get_env_id(spec.namespace, spec.name, find_highest_version(spec.namespace, spec.name))
 
 
@@ -363,7 +365,7 @@ def _quiet_mujoco() -> Iterator[None]:
 
 
 def _time_limit(env: Env) -> int | None:
-    """The limit that `without_bookkeeping` leaves to players, or else a wrapped one."""
+    """The shortest limit of any `TimeLimit` wrapper."""
     limits = []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, TimeLimit):

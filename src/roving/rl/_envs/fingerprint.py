@@ -1,14 +1,12 @@
-"""Telling whether an environment or an objective is the one that a run was made with.
+"""Tell whether an environment or an objective is the one that a run was made with.
 
 Its name cannot tell, and nor can its source, most edits of which change nothing that matters. So a
-run keeps the values that it holds, and what it answers to fixed inputs. Only what is the same each
+run keeps the values that it holds, and its outputs for fixed inputs. Only what is the same each
 time counts, and only what both sides have is compared.
 
-The values that make an environment or an objective what it is, found by looking inside it.
-
-They are attributes, arguments, closures, the globals that its code reads and the numbers written in
-that code, each under a name that is the same in any process. What says only where or how long a
-program runs is left out, since the same program must still resume: paths, ports, times, and
+The values are attributes, arguments, closures, the globals that its code reads and the numbers
+written in that code, each under a name that is the same in any process. What says only where or how
+long a program runs is left out, since the same program must still resume: paths, ports, times, and
 whatever its code never reads of a configuration that it holds.
 """
 
@@ -39,7 +37,7 @@ from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 
 Value = int | float | str | bool | None
-"""Text is only ever a digest, since it may be a secret."""
+"""One value that was found. Text is kept only as a digest, since it may be a secret."""
 
 _MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH = 1000, 32, 8
 _MOST_NUMBERS = 1 << 20
@@ -60,10 +58,10 @@ _BUDGET_KEYS = {"steps", "seconds", "until", "iterations", "workers", "fresh", "
 
 
 class Values:
-    """`add` the things to look into, and read `found`."""
+    """Collects the values inside objects. `add` the things to look into, and read `found`."""
 
     def __init__(self, open_types: tuple[type, ...] = ()) -> None:
-        """Of libraries' objects, only those of `open_types` are looked into."""
+        """Begin with no values. Of libraries' objects, only `open_types` are looked into."""
         self._found: dict[str, Value] = {}
         self._open_types = (Namespace, SimpleNamespace, *open_types)
         self._visited: dict[int, object] = {}
@@ -87,7 +85,7 @@ class Values:
                 self._add(name, value, depth + 1)
 
     def add_attributes(self, owners: Mapping[str, object]) -> None:
-        """All those of these named objects, whether or not their code reads them."""
+        """Add every attribute of these named objects, whether or not their code reads it."""
         self._visited |= {id(owner): owner for owner in owners.values()}
         tables = {name: self._attributes(owner) for name, owner in owners.items()}
         members = [(f"{name}.{k}", v) for name, table in tables.items() for k, v in table.items()]
@@ -150,7 +148,11 @@ class Values:
         return None
 
     def _add_table(self, name: str, table: dict[str, Any], depth: int) -> None:
-        """One whose keys the code names is taken for a configuration, which has others' too."""
+        """Add a mapping's items.
+
+        One whose keys the code names is taken for a configuration, which also holds other programs'
+        keys.
+        """
         read = sorted(table.keys() & self._read)
         budget = _BUDGET_KEYS - self._looked_up
         keys = [key for key in read or sorted(table) if key not in budget]
@@ -184,7 +186,7 @@ class Values:
         return isinstance(value, self._open_types) or _is_users(type(value).__module__)
 
     def _attributes(self, owner: Any) -> dict[str, Any]:
-        """Those of an object or a class that are data. Its methods are added on the way."""
+        """The data attributes of an object or a class. Its methods are added on the way."""
         attributes: dict[str, Any] = {}
         for kind in reversed((owner if isinstance(owner, type) else type(owner)).__mro__):
             for key, member in vars(kind).items() if _is_users(kind.__module__) else ():
@@ -263,7 +265,7 @@ def _is_users(module: str | None) -> bool:
 
 
 def _arguments(call: partial[Any]) -> dict[str, Any]:
-    """By their names, where those are known."""
+    """The arguments of a partial, by their names where those are known."""
     try:
         return dict(_signature(call.func).bind_partial(*call.args, **call.keywords).arguments)
     except (TypeError, ValueError):
@@ -315,7 +317,7 @@ def _names_read(code: CodeType, *operations: str) -> set[str]:
 ROUNDS = 2
 """How often a fingerprint is taken, to see what repeats."""
 PLAY_SECONDS = 1
-"""A slow environment or objective is asked less."""
+"""The time for a fingerprint's episodes or calls. A slow environment or objective gets fewer."""
 
 # A coin may come up the same twice, so a difference is believed only after this many rounds.
 _ROUNDS_TO_BE_SURE = 8
@@ -327,11 +329,16 @@ _MOST_SHOWN = 3
 
 
 class Fingerprint(msgspec.Struct, frozen=True):
+    """The values and the outputs that identify an environment or an objective."""
+
     values: dict[str, Value]
     answers: dict[str, list[float]]
     """Series of numbers, such as an episode's rewards. One that is cut short is still good."""
     versions: str = ""
-    """For a library's own environment, which stays itself in another version."""
+    """The versions of the library whose own environment it is, if it is one.
+
+    Such an environment counts as the same in another version.
+    """
     noise: float = 0.0
     """How far its answers differ from one time to the next, as a share of their size."""
 
@@ -341,7 +348,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
     @classmethod
     def of_rounds(cls, rounds: Sequence["Fingerprint"]) -> "Fingerprint":
-        """What is the same in all. Where chance shows in one answer, it may be as large in any."""
+        """Keep what is the same in every round. Noise in one output may be as large in any."""
         first, *others = rounds
         values = {
             name: value
@@ -380,7 +387,10 @@ class Comparison(NamedTuple):
 
 
 def compare(stored: Fingerprint | None, take: Callable[[int], Fingerprint]) -> Comparison:
-    """`take` makes a fingerprint in so many rounds. Runs of the first release stored none."""
+    """Take a fingerprint, and list how it differs from `stored`.
+
+    `take` makes one in a given number of rounds. Runs of the first release stored none.
+    """
     now = take(ROUNDS)
     if stored and stored.changes(now):
         now = take(_ROUNDS_TO_BE_SURE)
@@ -388,7 +398,7 @@ def compare(stored: Fingerprint | None, take: Callable[[int], Fingerprint]) -> C
 
 
 def refuse_to_resume(folder: RunFolder, kind: str, changes: list[str]) -> UsageError:
-    """The error to raise. The folder stays as the last attempt left it."""
+    """The error for a run that cannot resume. The folder stays as the last attempt left it."""
     folder.withdraw()
     return UsageError(
         f"{folder.path} holds a run on another {kind}: {'; '.join(changes)}. Choose another folder "

@@ -39,26 +39,31 @@ class Field(NamedTuple):
 
 
 class RewardInputs(NamedTuple):
-    """Consecutive steps of one episode, a row each."""
+    """What rewards are computed from: consecutive steps of one episode, a row each."""
 
     fields: Mapping[str, Array]
-    """With one more row, at the front, for the state before the first step."""
+    """MuJoCo's fields, with one more row at the front for the state before the first step."""
     actions: Array
     healthy: Array
 
 
 class Task(NamedTuple):
+    """What one of Gymnasium's tasks observes, rewards, and ends an episode for."""
+
     observed: list[Field]
     rewarded: list[str]
     """The fields that `rewards` reads."""
     rewards: Callable[[RewardInputs], Array]
     is_healthy: Callable[[Numbers, Numbers], bool] | None = None
-    """Of `qpos` and `qvel`."""
+    """Whether the robot is still up, given `qpos` and `qvel`."""
     needs_contact_forces: bool = False
 
 
 def task_of(env: Any) -> Callable[[Any], Task] | None:
-    """By the exact class: a subclass or a wrapper may change anything."""
+    """The function that restates this environment's task, if there is one.
+
+    It goes by the exact class, since a subclass or a wrapper may change anything.
+    """
     return _TASKS.get(f"{type(env).__module__}.{type(env).__qualname__}")
 
 
@@ -236,7 +241,7 @@ class Simulations:
         return _Simulation(data, *views, row.data)
 
     def reset(self, index: int, seed: int) -> None:
-        """Gymnasium itself draws the first state, into the simulation's data."""
+        """Begin an episode. Gymnasium itself draws the first state, into the simulation's data."""
         own, self._env.data = self._env.data, self._simulations[index].data
         try:
             self._env.reset(seed=seed)
@@ -257,7 +262,7 @@ class Simulations:
         return self._logged + 1 == len(self._log)
 
     def observe(self, raw: Array, out: Vector) -> None:
-        """From rows of `raw_observations` to what a policy is given."""
+        """Write rows of `raw_observations` into `out`, as a policy is given them."""
         out[...] = raw
         if self._clip is not None:
             # `clip` goes through Python, and so costs more than both of these.
@@ -265,7 +270,7 @@ class Simulations:
             np.minimum(out, self._clip[1], out=out)
 
     def step(self, indices: list[int]) -> list[int]:
-        """Returns those that fell."""
+        """Step these simulations, and return the indices of those whose robot fell."""
         model, frames, is_healthy = self._env.model, self._env.frame_skip, self._task.is_healthy
         mj_step, needs_forces = self._mujoco.mj_step, self._task.needs_contact_forces
         fallen = []
@@ -286,7 +291,7 @@ class Simulations:
         return fallen
 
     def trajectory(self, index: int) -> tuple[Vector, Array]:
-        """Since `rewind` or `reset`: the observations, the first one included, and the rewards."""
+        """The observations, the first one included, and the rewards since `rewind` or `reset`."""
         log = self._log[self._since[index] : self._logged + 1, index]
         raw = log[:, self._observation]
         observations = np.empty(raw.shape, np.float32)
@@ -296,7 +301,7 @@ class Simulations:
         return observations, self._task.rewards(steps)
 
     def take_rewards(self, index: int) -> Array:
-        """Those of `trajectory`, which then begins here."""
+        """Return the rewards of `trajectory`, which then begins here."""
         if self._since[index] == self._logged:
             return np.zeros(0)
         _, rewards = self.trajectory(index)

@@ -18,7 +18,7 @@ from roving.rl._policy.policy import policy_tensors as policy_tensors  # OLD
 from roving.rl._settings import Wrapper
 
 SPACES_PREFIX = "spaces:"
-"""Of the environment's name in a run that knew only its spaces, and was played by clients."""
+"""The start of the environment's name in a run that knew only its spaces."""
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,11 +33,13 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SavedPolicy(NamedTuple):
+    """A policy, with what its checkpoint says about its training."""
+
     policy: Policy
     rules: Rules
     iteration: int
     fingerprint: Fingerprint | None = None
-    """Of the environment that it was trained on."""
+    """The fingerprint of the environment that it was trained on."""
 
     def to_checkpoint(self) -> Checkpoint:
         facts = {
@@ -83,6 +85,7 @@ def with_network(policy: Policy, network: object) -> Policy:
 
 
 def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
+    """Read the best policy of a run, or the policy in one checkpoint file."""
     from roving._runs.run import up_to_date  # It imports the backends, which training does not.
 
     path = find(up_to_date(run))
@@ -98,10 +101,12 @@ def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
 
 
 def latest_in(checkpoint: Checkpoint) -> SavedPolicy:
+    """The policy that training had reached at this checkpoint."""
     return _saved(checkpoint, "policy", checkpoint.facts["iteration"])
 
 
 def best_in(checkpoint: Checkpoint) -> SavedPolicy | None:
+    """The best policy that had been evaluated by this checkpoint, if any had."""
     best = checkpoint.facts.get("best")
     return _saved(checkpoint, "best", best["iteration"]) if best else None
 

@@ -19,6 +19,10 @@ _LARGEST_LOG_STD = 80
 
 @dataclass(frozen=True)
 class Model:
+    """The layout of a learner's parameters: the policy, its action deviation, and the value
+    function.
+    """
+
     architecture: Architecture
     shares_layers: bool
     """Whether the value is read from the policy's last layer, or has layers of its own."""
@@ -42,10 +46,12 @@ class Model:
         return split(parameters, self.shapes)
 
     def is_sound(self, parameters: Vector) -> bool:
+        """Whether these parameters are finite, and give a deviation that does not overflow."""
         log_std = self.weights(parameters).get(LOG_STD, 0)
         return bool(np.isfinite(parameters).all() and np.abs(log_std).max() < _LARGEST_LOG_STD)
 
     def policy(self, parameters: Vector, mean: Vector, scale: Vector) -> Policy:
+        """The part of these parameters that acts."""
         log_std = self.weights(parameters).get(LOG_STD)
         own = parameters[: self.architecture.parameter_count]
         action_std = None if log_std is None else np.exp(log_std)

@@ -1,4 +1,4 @@
-"""Running the user's own network, whose tree of parameters is kept as arrays by name."""
+"""Run the user's own network with JAX. Its tree of parameters is kept as arrays by name."""
 
 import importlib
 import math
@@ -15,8 +15,10 @@ _FORM = "an object with the methods init(key, x) and apply(parameters, x)"
 
 
 class OwnLayers:
+    """The user's own network, which has been checked and can be applied."""
+
     def __init__(self, name: str, given: Any, takes: tuple[int, ...]) -> None:
-        """Tries the network on shapes alone."""
+        """Import the network if it is given by name, and try it on shapes alone."""
         self._source: Any = _import(given) if isinstance(given, str) else given
         self._example = np.zeros((2, *takes), np.float32)
         if not all(callable(getattr(self._source, method, None)) for method in ("init", "apply")):
@@ -48,7 +50,7 @@ class OwnLayers:
         return self._source.apply(self._structure.unflatten(map(weights.get, self.shapes)), x)
 
     def apply_by_rows(self, weights: Mapping[str, Any], x: Any) -> Any:
-        """For NumPy's arrays. A row's features do not depend on which others are in its batch."""
+        """Apply it to NumPy's arrays, so that a row's features do not depend on the other rows."""
         return np.asarray(self._by_rows({name: weights[name] for name in self.shapes}, x))
 
 

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """As a checkpoint describes it. JAX is imported only when it is run."""
+    """The user's own network, as a checkpoint describes it. JAX is imported only to run it."""
 
     name: str
-    """`module:name` if it can be imported."""
+    """Its name, which is `module:name` if it can be imported."""
     takes: tuple[int, ...]
     features: int
     shapes: dict[str, tuple[int, ...]]
@@ -24,7 +24,9 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def of(cls, given: object, takes: tuple[int, ...]) -> "OwnNetwork":
-        """`given` is the object, or `module:name`."""
+        """Describe `given`, which is the object or `module:name`, for observations of shape
+        `takes`.
+        """
         layers, source = _layers(given, takes), None if isinstance(given, str) else given
         facts: dict[str, Any] = {"features": layers.features, "shapes": layers.shapes}
         return cls(name=name_of(given), takes=takes, source=source, **facts)
@@ -45,7 +47,7 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.layers.apply_by_rows(weights, x)
 
     def check(self) -> None:
-        """That the object is there, and is still the one that the weights were made for."""
+        """Raise `UsageError` unless the object is there, and still fits the weights."""
         if (now := self.layers.shapes) != self.shapes:
             raise UsageError(
                 f"The policy was trained with a network whose parameters were {self.shapes}, and "

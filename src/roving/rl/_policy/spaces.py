@@ -3,13 +3,10 @@
 `size` is the number of a network's inputs or outputs that a space takes. None of this needs
 Gymnasium, so a trained policy runs without it.
 
-Bringing a Box's numbers to where a network works: near 0, and about 1 in size.
-
-A network starts with outputs near 0, explores by about 1, and computes in float32. So actions are
-mapped from there onto their bounds, and observations too far from 0 for float32 have an origin
-subtracted first. Spaces that need neither are left as they are, to the last bit.
-
-Both are chosen when a run starts, and from then on are part of its policy.
+A network starts with outputs near 0, explores by about 1, and computes in float32. So a Box's
+actions are mapped from there onto their bounds, and observations too far from 0 for float32 have an
+origin subtracted first. Both are chosen when a run starts, and from then on are part of its policy.
+Spaces that need neither are left as they are, to the last bit.
 """
 
 import math
@@ -49,7 +46,7 @@ class MultiDiscrete(_Shaped, frozen=True, tag="multi_discrete"):
 
 
 class MultiBinary(_Shaped, frozen=True, tag="multi_binary"):
-    """As observations, these are just numbers in a box."""
+    """Actions that are bits. As observations, bits are just numbers in a box."""
 
 
 class BoxObservations(_Shaped, frozen=True, tag="box"):
@@ -57,7 +54,7 @@ class BoxObservations(_Shaped, frozen=True, tag="box"):
 
 
 class ShiftedObservations(BoxObservations, frozen=True, tag="shifted_box"):
-    """`origin` is subtracted in float64, before the numbers are rounded to float32."""
+    """A box whose `origin` is subtracted in float64, before the numbers are rounded to float32."""
 
     origin: tuple[float, ...]
 
@@ -80,7 +77,7 @@ class BoxActions(_Shaped, frozen=True, tag="box"):
     high: tuple[float, ...]
 
     def centre_and_scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """An action is `centre + scale * outputs`, within the bounds."""
+        """The numbers that make an action `centre + scale * outputs`, within the bounds."""
         return np.zeros(self.size), np.ones(self.size)
 
     def as_outputs(self, action: NDArray[Any]) -> Vector:
@@ -91,6 +88,8 @@ class BoxActions(_Shaped, frozen=True, tag="box"):
 
 
 class ScaledActions(BoxActions, frozen=True, tag="scaled_box"):
+    """A box whose bounds do not suit a network's outputs as they are."""
+
     centre: tuple[float, ...]
     scale: tuple[float, ...]
 
@@ -99,7 +98,7 @@ class ScaledActions(BoxActions, frozen=True, tag="scaled_box"):
 
 
 class BinnedActions(msgspec.Struct, frozen=True, tag="binned"):
-    """Each number of a box is chosen among `bins`, where -1 and 1 stand for its bounds."""
+    """A box whose every number is chosen among `bins`, where -1 and 1 stand for its bounds."""
 
     box: BoxActions | ScaledActions
     bins: tuple[float, ...]
@@ -176,14 +175,14 @@ def is_plain_box(space: Observations) -> bool:
 
 
 def spans(space: MultiDiscrete | Composite) -> Iterator[tuple[Observations, slice]]:
-    """Each part, and its place in the flat vector."""
+    """Yield each part of a space, and its place in the flat vector."""
     start = 0
     for part in space.parts:
         yield part, slice(start, start := start + part.size)
 
 
 def decoder(space: Actions) -> Decoder:
-    """From a network's outputs to the best action, which is a new member of the space."""
+    """A function from a network's outputs to the best action, as a new member of the space."""
     match space:
         case Discrete(start=start):
             return lambda outputs: start + int(outputs.argmax())
@@ -212,7 +211,9 @@ def batch_decoder(space: Actions) -> Callable[[Vector], Sequence[Any]]:
 
 
 def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:
-    """Like `decoder`, with Gaussian noise of `std` on outputs, and choices drawn by their odds."""
+    """A function like `decoder`'s, which adds Gaussian noise of `std` or draws choices by their
+    odds.
+    """
     if isinstance(space, BinnedActions):
         choose, to_box = bin_chooser(space), sampler(space.box, rng, std)
         return lambda outputs: to_box(choose(outputs))
@@ -225,13 +226,13 @@ def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> De
 
 
 def output_std(space: Actions, std: float) -> float | Vector:
-    """From a deviation in the units of the actions, to one of the outputs."""
+    """Convert a deviation from the units of the actions to those of the outputs."""
     box = space.box if isinstance(space, BinnedActions) else space
     return (std / np.array(box.scale)).astype(np.float32) if isinstance(box, ScaledActions) else std
 
 
 def bin_chooser(space: BinnedActions) -> Callable[[Vector], Vector]:
-    """From outputs, or rows of them, to the value of each number's best bin."""
+    """A function from outputs, or rows of them, to the value of each number's best bin."""
     values, numbers = space.values(), np.arange(space.box.size)
     return lambda outputs: values[
         numbers, outputs.reshape(*outputs.shape[:-1], *values.shape).argmax(axis=-1)
@@ -239,7 +240,7 @@ def bin_chooser(space: BinnedActions) -> Callable[[Vector], Vector]:
 
 
 def _box_decoder(space: BoxActions) -> Decoder:
-    """It takes rows of outputs too. fmax makes a member of the box even of NaN."""
+    """The `decoder` of a box, which takes rows of outputs too. fmax maps even NaN into the box."""
     shape, dtype, fmin, fmax = space.shape, np.dtype(space.dtype), np.fmin, np.fmax
     is_scaled, (centre, scale) = isinstance(space, ScaledActions), space.centre_and_scale()
     if dtype == np.float32 and len(shape) == 1 and not is_scaled:

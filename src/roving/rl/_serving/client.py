@@ -1,7 +1,4 @@
-"""`rl.PolicyClient`. It needs no extra.
-
-A client's requests: on connections that are kept open, and sent again until time runs out.
-"""
+"""`rl.PolicyClient`, and the connections that it keeps open and retries on. It needs no extra."""
 
 import functools
 import http.client
@@ -40,7 +37,7 @@ _jitter = random.SystemRandom()
 
 
 class Connections:
-    """Each is used by one thread at a time."""
+    """A client's connections to one server. Each is used by one thread at a time."""
 
     def __init__(
         self, url: str, token: str | None, ca_file: str | None, retry_seconds: float
@@ -70,7 +67,11 @@ class Connections:
             self._headers["Authorization"] = f"Bearer {token}"
 
     def post(self, path: str, body: bytes) -> tuple[int, bytes]:
-        """Time counts from the first failure, or one that is a long silence would use it all."""
+        """Send a request until it is answered, and return the status and the body.
+
+        `retry_seconds` counts from the first failure, since one long silence would otherwise use it
+        all.
+        """
         deadline, attempts, pause = math.inf, 0, _FIRST_PAUSE
         while True:
             was_idle, refusal = bool(self._idle), None
@@ -154,7 +155,7 @@ class _Episode:
         # At random, so that another client's start with the same id is not taken for a retry.
         self.sequence = secrets.randbits(48)
         self.reward = 0.0
-        """Not sent yet. The server could not use it before the next observation anyway."""
+        """The reward that is not sent yet. The server cannot use it before the next observation."""
         self.is_truncated = False
         """Whether the last action's `info` said so."""
 
@@ -175,6 +176,22 @@ class PolicyClient:
         token: By default, `ROVING_TOKEN`.
         ca_file: For https, a certificate to trust in place of the system's.
         retry_seconds: How long a call is sent again after it first fails.
+
+    Raises:
+        UsageError: An argument is wrong. Every call also raises this if the server refuses it, as
+            for a wrong token or observation; its episode can then go on. A call that gets no
+            answer within `retry_seconds` raises `RovingError`, and its episode is lost.
+
+    Example:
+        with rl.PolicyClient("http://127.0.0.1:9900") as client:
+            episode = client.start_episode()
+            observation, _ = env.reset()
+            terminated = truncated = False
+            while not (terminated or truncated):
+                action = client.get_action(episode, observation)
+                observation, reward, terminated, truncated, _ = env.step(action)
+                client.log_returns(episode, reward)
+            client.end_episode(episode, observation, truncated=not terminated)
     """
 
     __module__ = "roving.rl"
@@ -214,7 +231,15 @@ class PolicyClient:
         )
 
     def start_episode(self, episode_id: Hashable = None, training_enabled: bool = True) -> Any:
-        """Returns its id. Without training, it gets the best actions and is not learnt from."""
+        """Begin an episode, and return its id.
+
+        Args:
+            episode_id: A string, a number or a UUID. By default, a random string.
+            training_enabled: With False, the episode gets the best actions and is not learnt from.
+
+        Raises:
+            UsageError: The id is open already, or the server has as many episodes as it may.
+        """
         if episode_id is None:
             episode_id = uuid.uuid4().hex
         if not isinstance(episode_id, str | numbers.Real | uuid.UUID):
@@ -226,9 +251,19 @@ class PolicyClient:
         return episode_id
 
     def get_action(self, episode_id: Hashable | Sequence[Hashable], observation: Any) -> Any:
-        """An int for a Discrete space. Otherwise a NumPy array, or without NumPy a list.
+        """Ask the server for the action to take.
 
-        With a list of ids, `observation` and the result are dicts by id.
+        Args:
+            episode_id: What `start_episode` returned, or a list of those.
+            observation: As the environment gives it. With a list of ids, a dict of them by id.
+
+        Returns:
+            An int for a `Discrete` space, and otherwise a NumPy array, or without NumPy a list.
+            With a list of ids, a dict of actions by id.
+
+        Raises:
+            UsageError: The observation does not fit the server's space.
+            EpisodeLost: The episode is not open.
         """
         if isinstance(episode_id, list | tuple):
             return self._get_actions(episode_id, observation)
@@ -236,7 +271,12 @@ class PolicyClient:
         return action if isinstance(action, int) else _array_maker()(action)
 
     def log_action(self, episode_id: Hashable, observation: Any, action: Any) -> None:
-        """In place of `get_action`, for an action that something else chose."""
+        """Report an action that something else chose, in place of calling `get_action`.
+
+        Raises:
+            UsageError: The observation or the action does not fit the server's space.
+            EpisodeLost: The episode is not open.
+        """
         self._step("/log_action", episode_id, {"observation": observation, "action": action})
 
     def log_returns(
@@ -248,7 +288,16 @@ class PolicyClient:
     ) -> None:
         """Add to the reward for the last action. It travels with the episode's next call.
 
-        `info` is not sent. Its "TimeLimit.truncated" is the default for `end_episode`.
+        Args:
+            episode_id: What `start_episode` returned.
+            reward: A finite number.
+            info: The step's info, which is not sent. Its "TimeLimit.truncated" is the default for
+                `truncated` in `end_episode`.
+            multiagent_done_dict: RLlib's. Any but None is refused.
+
+        Raises:
+            UsageError: The reward is not one finite number, or is too large.
+            EpisodeLost: The episode is not open.
         """
         episode = self._find(episode_id)
         if multiagent_done_dict is not None or isinstance(reward, Mapping):
@@ -277,7 +326,17 @@ class PolicyClient:
     def end_episode(
         self, episode_id: Hashable, observation: Any, truncated: bool | None = None
     ) -> None:
-        """Give `truncated` if it was cut short, as by a time limit, and could have gone on."""
+        """End an episode.
+
+        Args:
+            episode_id: What `start_episode` returned.
+            observation: The last observation. It may be None unless the episode was truncated.
+            truncated: True if it was cut short, as by a time limit, and could have gone on.
+
+        Raises:
+            UsageError: The observation does not fit the server's space.
+            EpisodeLost: The episode is not open.
+        """
         if truncated is None:
             truncated = self._find(episode_id).is_truncated
         fields = {"observation": observation, "truncated": _as_flag("truncated", truncated)}
@@ -298,7 +357,7 @@ class PolicyClient:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker gets a client of its own, with no episodes."""
+        """Pickle as a new client of the same server, with no episodes."""
         return self._copy, ()
 
     def __repr__(self) -> str:

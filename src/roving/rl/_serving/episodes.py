@@ -1,10 +1,8 @@
-"""What a service asks of the policy behind it.
+"""Clients' episodes, from their open steps to the rollouts that a learner takes.
 
-An open episode: its return so far, and the step whose reward is still coming in.
-
-The steps that wait for the learner, and their packing into the grid that `rollout.py` explains.
-
-It is bounded by dropping the oldest, since a game that runs in real time cannot wait for a learner.
+An `OpenEpisode` has its return so far, and the step whose reward is still coming in. Finished steps
+wait in a `Backlog`, which packs them into the grid that `rollout.py` explains. `Agent` is what the
+service asks of the policy behind it.
 """
 
 import threading
@@ -33,6 +31,8 @@ class Move(NamedTuple):
 
 
 class Step(NamedTuple):
+    """A step whose reward and outcome are known."""
+
     move: Move
     reward: float
     discounted: float
@@ -51,6 +51,12 @@ class _Piece(NamedTuple):
 
 
 class Backlog:
+    """The steps that wait for the learner. The server's thread adds, and the learner's takes.
+
+    It is bounded by dropping the oldest, since a game that runs in real time cannot wait for a
+    learner.
+    """
+
     def __init__(self, shape: tuple[int, int], most_rollouts: int) -> None:
         self._shape = shape
         self._rollout_size = shape[0] * shape[1]
@@ -58,7 +64,7 @@ class Backlog:
         self._lock = threading.Lock()
         self._filled = threading.Condition(self._lock)
         self._trails: deque[Trail] = deque()
-        """Each that is not empty."""
+        """The queue of each episode that has steps waiting."""
         self._episodes: deque[Episode] = deque(maxlen=_MOST_EPISODES)
         self.size = self.dropped = 0
 
@@ -80,6 +86,7 @@ class Backlog:
                 self._filled.notify()
 
     def take(self, check_stop: Callable[[], None]) -> Rollout:
+        """Wait for enough steps, and return them as a rollout."""
         while True:
             check_stop()
             with self._lock:
@@ -95,8 +102,8 @@ class Backlog:
             row = 0
             while row < rows:
                 pieces.append(_Piece(row, column, steps := self._pop(rows - row)))
-                is_cut = steps[-1].outcome is not None
-                row += len(steps) + is_cut
+                is_truncated = steps[-1].outcome is not None
+                row += len(steps) + is_truncated
         return pieces
 
     def _pop(self, most: int) -> list[Step]:
@@ -132,12 +139,14 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
 
 
 class OpenEpisode:
+    """An episode that a client is playing."""
+
     def __init__(
         self, score: ReturnAccumulator, *, trains: bool, epsilon: float = 0.0, memory: Array = None
     ) -> None:
         self.score, self.trains, self.epsilon = score, trains, epsilon
         self.memory = memory
-        """A frozen LSTM's."""
+        """The recurrent state, if the policy has an LSTM."""
         self.has_logged_actions = False
         self.trail = Trail()
         self.move: Move | None = None
@@ -156,7 +165,7 @@ class OpenEpisode:
         self._reward += reward
 
     def close_step(self, outcome: Array | None) -> Step | None:
-        """The next observation has come, or None at termination."""
+        """Finish the pending step with the next observation, or with None at termination."""
         move, reward, self.move, self._reward = self.move, self._reward, None, 0.0
         if move is None:
             self.score.total += reward  # It came before any action, so none has earned it.
@@ -166,6 +175,8 @@ class OpenEpisode:
 
 
 class Question(NamedTuple):
+    """An observation that waits for the policy."""
+
     episode: OpenEpisode
     observation: Array
     logged: Array | None
@@ -173,18 +184,22 @@ class Question(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """The policy's action for one observation."""
+
     action: Any
-    """As an environment takes it."""
+    """The action as an environment takes it."""
     move: Move
 
 
 class Agent(Protocol):
+    """The policy behind a service, which may or may not be learning."""
+
     def begin(self, training_enabled: bool) -> OpenEpisode: ...
 
     def decide(self, questions: Sequence[Question]) -> list[Decision]:
-        """In one pass of the network. No two are of the same episode."""
+        """Choose all the actions in one pass of the network. No two are of the same episode."""
 
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
-        """Called only for an episode that `trains`."""
+        """Keep a finished step. It is called only for an episode that `trains`."""
 
     def figures(self) -> Json: ...

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 LARGEST = 1e9
-"""Of any number that is sent. Its square, summed over a batch, still fits a float32."""
+"""The limit on any number that is sent. Its square, summed over a batch, still fits a float32."""
 
 EpisodeId = Annotated[str, Meta(min_length=1, max_length=200)]
 Reward = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
@@ -78,6 +78,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def read_call(path: str, body: bytes) -> Call:
+    """Parse the body that was posted to `path`, or raise `Refusal`."""
     try:
         return msgspec.json.decode(body.removeprefix(_BYTE_ORDER_MARK) or b"{}", type=CALLS[path])
     except msgspec.ValidationError as error:

@@ -30,7 +30,7 @@ _ROUNDING = 1e-6
 
 
 class Numbers:
-    """One number, or nested lists of them."""
+    """The schema of one number, or of nested lists of them."""
 
     def __init__(
         self, shape: tuple[int, ...], low: Any = -LARGEST, high: Any = LARGEST, whole: bool = False
@@ -88,7 +88,7 @@ class Numbers:
 
 
 class Parts:
-    """A Dict as an object, or a Tuple as a list."""
+    """The schema of a Dict as an object, or of a Tuple as a list."""
 
     def __init__(self, space: Composite) -> None:
         self._forms = dict(zip(space.keys, map(_form_of, space.parts), strict=True))
@@ -126,7 +126,7 @@ class Parts:
 
 
 class Forms:
-    """Those of one policy. It reads values into the flat rows that a network and a learner take."""
+    """The schemas of one policy's spaces, which read JSON into a network's flat rows."""
 
     def __init__(self, observations: Observations, actions: Actions, pixels: bool = False) -> None:
         self._observations, self._pixels = observations, pixels

@@ -1,7 +1,4 @@
-"""A server from start to end: one that learns, and one that is frozen.
-
-Any saved policy, acting as `Policy.act` does, on batches and with memory for each episode.
-"""
+"""`roving serve` from start to end: a server that learns, or one that only serves a policy."""
 
 import math
 import time
@@ -33,6 +30,8 @@ from roving.rl._training.training import Training
 
 
 class Frozen:
+    """Serves any saved policy without training it, with a recurrent state for each episode."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._decode = decoder(policy.architecture.actions)
@@ -63,6 +62,8 @@ _TOTALS = "dropped_steps", "abandoned_episodes"
 
 
 class Server(NamedTuple):
+    """Where and how a server listens."""
+
     address: Address
     token: str
     settings: ServerSettings
@@ -71,10 +72,11 @@ class Server(NamedTuple):
 
 
 class _OutOfTime(Exception):
-    """`Training` looks at its budget between iterations, and without clients none would end."""
+    """Ends a wait at the time budget. `Training` checks that only between iterations."""
 
 
 def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
+    """Answer calls with a saved policy, until the process is stopped."""
     forms = Forms(policy.architecture.observations, policy.architecture.actions)
     service = Service(Frozen(policy), forms, server.settings)
     with HttpListener(server.address) as listener, threadpool_limits(1):
@@ -87,7 +89,10 @@ def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
 def serve_and_learn(
     config: RunConfig, server: Server, callback: Callback, on_start: Callable[[], object]
 ) -> tuple[list[Row], float | None]:
-    """Returns the metrics and the best evaluation. `on_start` is as `carry_out` has it."""
+    """Learn from clients until the budget is spent, and return the metrics and the best evaluation.
+
+    `on_start` is called once the run's folder is open.
+    """
     deadline = math.inf
 
     def open_up() -> None:
@@ -135,7 +140,7 @@ def serve_and_learn(
 
 
 def _metrics_of(service: Service, before: Row) -> Row:
-    """`before` is the last row of earlier attempts, whose totals go on."""
+    """The server's columns of a metrics row. Totals go on from the row `before`."""
     now = service.figures()
     totals = {key: before.get(key, 0) + now[key] for key in _TOTALS}
     return totals | {"open_episodes": now["open_episodes"]}

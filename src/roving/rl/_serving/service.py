@@ -37,7 +37,7 @@ _NEW = "Start a new one."
 
 
 class Stamp(NamedTuple):
-    """What a call is known by, if it comes again."""
+    """What a call is recognised by, if it comes again."""
 
     sequence: int
     digest: int
@@ -51,13 +51,15 @@ class _Receipt(NamedTuple):
 @dataclass(slots=True)
 class _Entry(Generic[T]):
     episode: T | None
-    """None once it has closed."""
+    """The episode, or None once it has closed."""
     heard: float
     receipt: _Receipt | None = None
     was_abandoned: bool = False
 
 
 class Ledger(Generic[T]):
+    """Which episodes are open, how the others closed, and the last reply to each."""
+
     def __init__(
         self, settings: ServerSettings, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -151,6 +153,8 @@ class _Asked(NamedTuple):
 
 
 class Service:
+    """Answers calls, in batches."""
+
     def __init__(
         self,
         agent: Agent,
@@ -163,7 +167,7 @@ class Service:
         self._actions = self._batches = self._ended = 0
 
     def answer(self, calls: Sequence[Call]) -> list[Answer]:
-        """As if one by one, but with one pass of the network for as many as can share it."""
+        """Answer as if one by one, but with one pass of the network for as many as can share it."""
         self._ledger.close_abandoned()
         answers: dict[int, Answer] = {}
         batch: dict[str | None, tuple[int, _Asked]] = {}
@@ -190,7 +194,7 @@ class Service:
         return [answers[index] for index in range(len(calls))]
 
     def figures(self) -> Json:
-        """Since the server started. Any thread may ask."""
+        """The totals since the server started. Any thread may ask."""
         return self._agent.figures() | {
             "open_episodes": len(self._ledger),
             "ended_episodes": self._ended,
@@ -204,6 +208,7 @@ class Service:
         return self.figures()
 
     def _admit(self, call: Call) -> Json | _Asked:
+        """Check a call, and answer it at once unless it needs the network."""
         name, stamp = call.episode_id or uuid.uuid4().hex, _stamp_of(call)
         if (reply := self._ledger.earlier_reply(name, stamp)) is not None:
             return reply

@@ -112,9 +112,7 @@ class _Reader:
                 message = f"{key} has no effect on observations, which are normalised. Drop it."
                 raise self._error((*keys, key), message)
             if dtype != np.float32 and (dtype != np.uint8 or len(keys) > 1):
-                message = (
-                    "dtype has an effect only as uint8, on a picture that is no part. Drop it."
-                )
+                message = "dtype has an effect only as uint8, on an image that is no part. Drop it."
                 raise self._error((*keys, "dtype"), message)
             return spaces.Box(0, 255, shape, dtype.type)
         low, high = (self._bound(table, keys, key, shape, dtype) for key in ("low", "high"))

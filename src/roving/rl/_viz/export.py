@@ -1,4 +1,8 @@
-"""Writing a policy as ONNX, once onnxruntime has been seen to act as the policy does."""
+"""`roving export`: a policy as an ONNX graph, from a batch of raw observations to actions.
+
+The graph restates `_policy.layers` and `_policy.spaces` in ONNX's operators. It is written only
+once onnxruntime has been seen to act as the policy does.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -6,25 +10,265 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import onnxruntime
 from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 
-from roving._errors import RovingError
+import roving
+from roving._errors import RovingError, UsageError
 from roving.rl._policy.files import SavedPolicy, load_saved
+from roving.rl._policy.layers import LRELU_SLOPE, Architecture, Weights
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
     Actions,
     BinnedActions,
+    BoxActions,
     BoxObservations,
     Composite,
     Discrete,
+    MultiBinary,
+    MultiDiscrete,
     Observations,
     ScaledActions,
+    ShiftedObservations,
     Vector,
     origin_of,
+    spans,
 )
-from roving.rl._viz.onnx import OUTPUT, Leaf, Port, inputs_of, memory_of, output_of, to_onnx
 from roving.rl._viz.out_files import out_path, replacing
+
+STATE, NEXT_STATE = "memory", "next_memory"
+
+_ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+    "tanh": ("Tanh", {}),
+    "relu": ("Relu", {}),
+    "lrelu": ("LeakyRelu", {"alpha": LRELU_SLOPE}),
+    "elu": ("Elu", {}),
+}
+
+
+class Graph:
+    """The nodes and constants of an ONNX graph that is being built."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node, and return the name of its result. Each input is a value's name, or a
+        constant.
+        """
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        result = f"{operator.lower()}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, names, [result], **attributes))
+        return result
+
+    def reshape(self, x: str, shape: tuple[int, ...]) -> str:
+        return self.add("Reshape", x, integers([-1, *shape]))
+
+    def cast(self, x: str, dtype: str) -> str:
+        return self.add("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def columns(self, x: str, start: int, stop: int) -> str:
+        return self.add("Slice", x, *map(integers, ([start], [stop], [1])))
+
+    def name(self, x: str, name: str) -> None:
+        self.nodes.append(helper.make_node("Identity", [x], [name]))
+
+    def _constant(self, value: Any) -> str:
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.array(value), name))
+        return name
+
+
+def integers(values: Any) -> Any:
+    return np.array(values, np.int64)
+
+
+def add_layers(graph: Graph, x: str, policy: Policy) -> str:
+    """Add the nodes from normalised observations to the outputs."""
+    architecture = policy.architecture
+    weights = architecture.tensors(policy.parameters)
+    if architecture.convolutions:
+        x = _convolutions(graph, x, architecture, weights)
+    for index in range(len(architecture.hidden)):
+        x = _activate(graph, _dense(graph, x, weights, f"layers.{index}"), architecture.activation)
+    if size := architecture.lstm:
+        x = _lstm(graph, x, size, weights)
+    return _dense(graph, x, weights, f"layers.{len(architecture.hidden)}")
+
+
+def _dense(graph: Graph, x: str, weights: Weights, name: str) -> str:
+    bias = [weights[f"{name}.bias"]] if f"{name}.bias" in weights else []
+    return graph.add("Gemm", x, weights[f"{name}.weight"], *bias, transB=1)
+
+
+def _activate(graph: Graph, x: str, activation: str) -> str:
+    operator, attributes = _ACTIVATIONS[activation]
+    return graph.add(operator, x, **attributes)
+
+
+def _convolutions(graph: Graph, x: str, architecture: Architecture, weights: Weights) -> str:
+    """Add the convolutions. ONNX has the channels first, and the next layer expects them last."""
+    height, width, channels = architecture.image_shapes[0]
+    if architecture.channels_first:
+        x = graph.reshape(x, (channels, height, width))
+    else:
+        x = graph.add("Transpose", graph.reshape(x, (height, width, channels)), perm=[0, 3, 1, 2])
+    for index, each in enumerate(architecture.convolutions):
+        weight, bias = (weights[f"convolutions.{index}.{part}"] for part in ("weight", "bias"))
+        x = graph.add("Conv", x, weight.transpose(0, 3, 1, 2), bias, strides=[each.stride] * 2)
+        x = _activate(graph, x, architecture.activation)
+    return graph.add("Flatten", graph.add("Transpose", x, perm=[0, 2, 3, 1]))
+
+
+def _lstm(graph: Graph, x: str, size: int, weights: Weights) -> str:
+    last, cell = graph.columns(STATE, 0, size), graph.columns(STATE, size, 2 * size)
+    gates = _dense(graph, graph.add("Concat", x, last, axis=1), weights, "lstm")
+    write, keep, read, new = (
+        graph.add(operator, graph.columns(gates, index * size, (index + 1) * size))
+        for index, operator in enumerate(["Sigmoid"] * 3 + ["Tanh"])
+    )
+    cell = graph.add("Add", graph.add("Mul", keep, cell), graph.add("Mul", write, new))
+    output = graph.add("Mul", read, graph.add("Tanh", cell))
+    graph.name(graph.add("Concat", output, cell, axis=1), NEXT_STATE)
+    return output
+
+
+OUTPUT = "action"
+
+# Old enough for the runtimes of 2022. Left alone, onnx writes versions that none can read yet.
+_OPSET, _IR_VERSION = 17, 8
+
+Leaf = BoxObservations | Discrete | MultiDiscrete
+
+_INPUT_TYPES: dict[type, str] = {BoxObservations: "float32", ShiftedObservations: "float64"}
+
+
+class Port(NamedTuple):
+    """An input or output of the model. Its shape is that of one member of the batch."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def inputs_of(space: Observations) -> list[tuple[Port, Leaf]]:
+    """The model's inputs for a space, in the order of the network's inputs."""
+    found: dict[str, tuple[Port, Leaf]] = {}
+    for name, leaf in _leaves(space, "observation"):
+        while name in found:  # A key may have a dot in it.
+            name += "_"
+        dtype = _INPUT_TYPES.get(type(leaf), "int64")
+        found[name] = Port(name, dtype, leaf.shape), leaf
+    return list(found.values())
+
+
+def output_of(space: Actions) -> Port:
+    match space:
+        case Discrete():
+            return Port(OUTPUT, "int64", ())
+        case MultiBinary():
+            return Port(OUTPUT, "int8", space.shape)
+        case BinnedActions():
+            return output_of(space.box)
+    return Port(OUTPUT, space.dtype, space.shape)
+
+
+def state_port(policy: Policy) -> Port | None:
+    """The input for the recurrent state, if the policy has an LSTM."""
+    size = policy.architecture.state_size
+    return Port(STATE, "float32", (size,)) if size else None
+
+
+def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
+    """The serialised model, with `facts` as its metadata."""
+    architecture, graph = policy.architecture, Graph()
+    if own := architecture.network:
+        raise UsageError(
+            f"The network {own.name} is Python code, which ONNX cannot hold. Play the policy with "
+            "rl.load_policy, or `roving serve --policy`."
+        )
+    inputs, output = inputs_of(architecture.observations), output_of(architecture.actions)
+
+    x = graph.add("Concat", *(_encode(graph, port.name, leaf) for port, leaf in inputs), axis=1)
+    x = graph.add("Mul", graph.add("Sub", x, policy.observation_mean), policy.observation_scale)
+    if (clip := architecture.observation_clip) is not None:
+        x = graph.add("Clip", x, np.float32(-clip), np.float32(clip))
+    x = _decode(graph, add_layers(graph, x, policy), architecture.actions)
+    graph.name(graph.cast(graph.reshape(x, output.shape), output.dtype), OUTPUT)
+
+    ports = [_describe(port) for port, _ in inputs], [_describe(output)]
+    if state := state_port(policy):
+        ports[0].append(_describe(state))
+        ports[1].append(_describe(state._replace(name=NEXT_STATE)))
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", *ports, graph.constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="roving",
+        producer_version=roving.__version__,
+    )
+    helper.set_model_props(model, facts)
+    onnx.checker.check_model(model, full_check=True)
+    return bytes(model.SerializeToString())
+
+
+def _leaves(space: Observations, name: str) -> Iterator[tuple[str, Leaf]]:
+    if isinstance(space, Composite):
+        for key, part in zip(space.keys, space.parts, strict=True):
+            yield from _leaves(part, f"{name}.{key}")
+    else:
+        yield name, space
+
+
+def _encode(graph: Graph, x: str, space: Leaf) -> str:
+    if isinstance(space, ShiftedObservations):
+        x = graph.add("Sub", graph.reshape(x, (space.size,)), np.array(space.origin))
+        return graph.cast(x, "float32")
+    if isinstance(space, BoxObservations):
+        return graph.reshape(x, (space.size,))
+    # One-hot: repeat each choice once for each of its values, and compare.
+    parts = (space,) if isinstance(space, Discrete) else space.parts
+    columns = [index for index, part in enumerate(parts) for _ in range(part.size)]
+    values = [part.start + offset for part in parts for offset in range(part.size)]
+    repeated = graph.add("Gather", graph.reshape(x, (len(parts),)), integers(columns), axis=1)
+    return graph.cast(graph.add("Equal", repeated, integers(values)), "float32")
+
+
+def _decode(graph: Graph, x: str, space: Actions) -> str:
+    """Add what `spaces.decoder` does, with a row for each member of the batch."""
+    match space:
+        case Discrete():
+            return graph.add("Add", graph.add("ArgMax", x, axis=1), integers(space.start))
+        case MultiDiscrete():
+            choices = []
+            for part, (_, span) in zip(space.parts, spans(space), strict=True):
+                choices.append(_decode(graph, graph.columns(x, span.start, span.stop), part))
+            return graph.add("Concat", *choices, axis=1)
+        case MultiBinary():
+            return graph.add("Greater", x, np.float32(0))
+        case BinnedActions():
+            values = space.values()
+            best = graph.add("ArgMax", graph.reshape(x, values.shape), axis=2, keepdims=0)
+            places = graph.add("Add", best, integers(range(0, values.size, len(space.bins))))
+            return _decode(graph, graph.add("Gather", values.ravel(), places), space.box)
+        case BoxActions():
+            dtype = "float32" if space.dtype == "float32" else "float64"
+            if isinstance(space, ScaledActions):
+                dtype, (centre, scale) = "float64", space.centre_and_scale()
+                x = graph.add("Add", graph.add("Mul", graph.cast(x, dtype), scale), centre)
+            if np.dtype(space.dtype).kind != "f":
+                x = graph.add("Round", x)
+            x = graph.add("Max", graph.cast(x, dtype), np.array(space.low, dtype))
+            return graph.add("Min", x, np.array(space.high, dtype))
+
+
+def _describe(port: Port) -> Any:
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+    return helper.make_tensor_value_info(port.name, dtype, ["batch", *port.shape])
+
 
 notices = logging.getLogger("roving.rl")
 
@@ -42,6 +286,7 @@ class Export(NamedTuple):
 
 
 def write_model(run: str, out: str) -> Export:
+    """Export a run's best policy to the file `out`."""
     path = out_path("--to", out, (".onnx",))
     saved = load_saved(run)
     facts = {"environment": saved.rules.environment, "iteration": str(saved.iteration)}
@@ -53,12 +298,15 @@ def write_model(run: str, out: str) -> Export:
         notices.warning("The run's wrappers are not in the model. Put them around its environment.")
     architecture = saved.policy.architecture
     inputs = [port for port, _ in inputs_of(architecture.observations)]
-    inputs += filter(None, [memory_of(saved.policy)])
+    inputs += filter(None, [state_port(saved.policy)])
     return Export(path, saved, inputs, output_of(architecture.actions))
 
 
 def check(model: bytes, policy: Policy) -> None:
-    """On made-up observations, so that the environment need not be installed."""
+    """Raise unless onnxruntime acts as the policy does.
+
+    The observations are made up, so that the environment need not be installed.
+    """
     space, rng = policy.architecture.observations, np.random.default_rng(0)
     feed, start = {}, 0
     for port, leaf in inputs_of(space):
@@ -70,8 +318,8 @@ def check(model: bytes, policy: Policy) -> None:
         policy.reset()
         actions.append(policy.act(_assemble(space, iter(row))))
     expected = np.array(actions, np.float64)
-    if memory := memory_of(policy):
-        feed[memory.name] = np.zeros((CHECKED_OBSERVATIONS, *memory.shape), memory.dtype)
+    if state := state_port(policy):
+        feed[state.name] = np.zeros((CHECKED_OBSERVATIONS, *state.shape), state.dtype)
 
     options = onnxruntime.SessionOptions()
     # By default it pins a thread to each core, and complains where it may not, as in a job.
@@ -90,7 +338,9 @@ def check(model: bytes, policy: Policy) -> None:
 
 
 def _differ(actual: NDArray[Any], expected: NDArray[Any], space: Actions) -> NDArray[np.bool_]:
-    """A Box is judged by its outputs, or any action would pass in a narrow or a distant one."""
+    """Which actions differ. A scaled box is judged by its outputs, or a narrow one would always
+    pass.
+    """
     box = space.box if isinstance(space, BinnedActions) else space
     if not isinstance(box, ScaledActions):
         return np.asarray(~np.isclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE))

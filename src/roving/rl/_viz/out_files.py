@@ -11,6 +11,7 @@ from roving._runs.files import as_path
 
 
 def out_path(option: str, given: object, suffixes: Sequence[str]) -> Path:
+    """The path that an option names, which must end in one of `suffixes`."""
     path = as_path(option, given)
     if path.suffix.lower() not in suffixes or os.path.isdir(path):
         raise UsageError(
@@ -21,7 +22,7 @@ def out_path(option: str, given: object, suffixes: Sequence[str]) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a hidden file to write, which takes the place of `path` if all goes well."""
+    """Give a hidden file to write, which takes the place of `path` if all goes well."""
     partial = path.absolute().with_name(f".{os.urandom(4).hex()}.roving-partial{path.suffix}")
     target = path.absolute()  # An environment may change the working folder.
     is_only_copy = False

@@ -1,32 +1,213 @@
-"""What `roving eval --video` and `--watch` do beyond measuring returns."""
+"""`roving eval --video` and `--watch`: play episodes again, and draw them.
 
+Returns are measured on other copies of the environment, so drawing cannot change them.
+"""
+
+import importlib
+import itertools
 import math
 import os
-from contextlib import closing
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from msgspec import Meta
+from PIL import Image
+from threadpoolctl import threadpool_limits
 
-from roving._errors import RovingError, require_extra
-from roving._messages import notice
+from roving._errors import MissingExtra, RovingError, UsageError, require_extra
+from roving._messages import describe_exit, notice
 from roving.rl._collect.evaluation import Returns, evaluate, report_seeds
+from roving.rl._collect.evaluator import Evaluator
+from roving.rl._envs.environment import Env, build, resolve, summarise
 from roving.rl._parsing import parse
-from roving.rl._policy.files import SavedPolicy, load_saved
+from roving.rl._policy.files import Rules, SavedPolicy, load_saved
 from roving.rl._settings import Batch
-from roving.rl._viz.camera import Camera, Draw
-from roving.rl._viz.graphics import choose_gl
 from roving.rl._viz.out_files import out_path
 from roving.rl._viz.video import MOST_FPS, open_video
 
 if TYPE_CHECKING:
     from roving.rl._viz.window import Window
 
+_GL_VARIABLE = "MUJOCO_GL"
+_GL_PACKAGES = {"egl": "libegl1 libgl1-mesa-dri", "osmesa": "libosmesa6", "glfw": "libgl1"}
+_GL_PROBE_SECONDS = 60
+_GL_PROBE = """
+import sys
+sys.unraisablehook = lambda error: None  # A half-made context's complaints would hide the cause.
+import mujoco
+context = mujoco.GLContext(8, 8)
+context.make_current()
+mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100).free()
+context.free()
+"""
+
+
+def choose_gl() -> str | None:
+    """Choose the OpenGL library that MuJoCo draws with, or return why none works.
+
+    MuJoCo reads the choice once, as it is imported, so call this before that. A wrong choice can
+    abort the process, so each is tried in a process of its own.
+    """
+    if theirs := os.environ.get(_GL_VARIABLE):
+        if theirs not in _GL_PACKAGES:
+            return (
+                f"{_GL_VARIABLE} cannot be {theirs!r}. Unset it, or use {', '.join(_GL_PACKAGES)}."
+            )
+        if failure := _gl_failure(theirs):
+            return (
+                f"MuJoCo cannot draw with {_GL_VARIABLE}={theirs} ({failure}). Unset it, or install "
+                f"its library: on Debian or Ubuntu, `apt install {_GL_PACKAGES[theirs]}`."
+            )
+        return None
+    candidates = list(_GL_PACKAGES) if sys.platform == "linux" else ["glfw"]
+    for name in candidates:
+        if not _gl_failure(name):
+            os.environ[_GL_VARIABLE] = name
+            return None
+    return (
+        f"MuJoCo found no OpenGL library to draw with (it tried {', '.join(candidates)}). "
+        f"Install OSMesa: on Debian or Ubuntu, `apt install {_GL_PACKAGES['osmesa']}`."
+    )
+
+
+def _gl_failure(name: str) -> str | None:
+    """Why MuJoCo cannot draw with this library, or None if it can."""
+    try:
+        # -P: a mujoco.py in the working folder is not the one that Gymnasium will get.
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", _GL_PROBE],
+            env={**os.environ, _GL_VARIABLE: name},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_GL_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_GL_PROBE_SECONDS} s"
+    if not done.returncode:
+        return None
+    return done.stderr.strip().rpartition("\n")[2][:200] or f"it {describe_exit(done.returncode)}"
+
+
+_USUAL_FPS = 30
+
+Draw = Callable[[], Image.Image]
+Viewer = Callable[[int, Draw], bool]
+"""Gets the number of each step, and a function that draws it. Returns whether to go on."""
+
+
+class _EndEpisode(BaseException):
+    """Ends an episode from within. An evaluator would blame an Exception on the environment."""
+
+
+class Camera:
+    """Plays a saved policy in an environment that can be drawn."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        self._saved = saved
+        rules = saved.rules
+        plain = resolve(rules.environment, rules.env_args, rules.wrappers)
+        env = build(plain.name, plain.make)
+        metadata = env.metadata
+        self.is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
+        with suppress(Exception):
+            env.close()
+        if "rgb_array" not in metadata.get("render_modes", ()):
+            raise UsageError(
+                f"Environment {plain.name} cannot be drawn: its metadata has no 'rgb_array' in "
+                "render_modes. Add that, and a render() that returns the image."
+            )
+        self.fps = float(metadata.get("render_fps") or _USUAL_FPS)
+        """The number of steps in a second of the simulated world."""
+
+    def play(self, seeds: Sequence[int], stochastic: bool, viewer: Viewer) -> None:
+        """Play an episode for each seed, and call `viewer` after each reset and step."""
+        policy, rules = self._saved.policy, self._saved.rules
+        arguments = {**rules.env_args, "render_mode": "rgb_array"}
+        drawable = resolve(rules.environment, arguments, rules.wrappers)
+        steps = itertools.count()
+
+        def look(env: Env) -> None:
+            try:
+                go_on = viewer(next(steps), lambda: _draw(env, rules))
+            except Exception as error:
+                raise _EndEpisode(error) from None
+            if not go_on:
+                raise _EndEpisode(None)
+
+        evaluator = Evaluator(lambda: _Watched(drawable.make(), look), policy.architecture, rules)
+        with threadpool_limits(1), closing(evaluator):
+            evaluator.load(policy)
+            try:
+                for seed in seeds:
+                    if failure := evaluator.play(seed, stochastic=stochastic).failure:
+                        raise RovingError(
+                            f"Environment {rules.environment} failed while it was being drawn. "
+                            f"It {failure.summary}. Mend it, then run this again."
+                        )
+            except _EndEpisode as end:
+                if error := end.args[0]:
+                    raise error from error.__cause__
+
+
+class _Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, look: Callable[[Env], None]) -> None:
+        super().__init__(env)
+        self._look = look
+        _follow_the_robot(env)
+
+    def reset(self, **arguments: Any) -> Any:
+        returned = self.env.reset(**arguments)
+        self._look(self.env)
+        return returned
+
+    def step(self, action: Any) -> Any:
+        returned = self.env.step(action)
+        self._look(self.env)
+        return returned
+
+
+def _follow_the_robot(env: Env) -> None:
+    """Choose MuJoCo's tracking camera. A good policy soon leaves the standing one's sight."""
+    inner: Any = env.unwrapped
+    if hasattr(inner, "mujoco_renderer") and inner.camera_name is None and inner.camera_id is None:
+        mujoco = importlib.import_module("mujoco")
+        # With no such camera this is -1, the standing one.
+        camera = mujoco.mj_name2id(inner.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
+        inner.mujoco_renderer.camera_id = camera
+
+
+def _draw(env: Env, rules: Rules) -> Image.Image:
+    try:
+        frame = np.asarray(env.render())
+    except Exception as error:
+        if isinstance(error, gymnasium.error.DependencyNotInstalled) and "pygame" in str(error):
+            raise MissingExtra("pygame", "video") from None
+        raise RovingError(
+            f"Environment {rules.environment} could not be drawn: {summarise(error)}. "
+            "Check that its render() works outside Roving."
+        ) from error
+    if frame.dtype != np.uint8 or frame.shape[2:] not in ((3,), (4,)) or not frame.size:
+        raise RovingError(
+            f"Environment {rules.environment} drew {frame.dtype} of shape {frame.shape}. "
+            "Its render() must return uint8 of shape (height, width, 3)."
+        )
+    return Image.fromarray(frame).convert("RGB")
+
+
 _MOST_FPS_IN_A_WINDOW = 60
 
 
 class Video(NamedTuple):
+    """What `--video` and its options ask for."""
+
     path: Path
     width: int | None
     seconds: float | None
@@ -52,6 +233,7 @@ def evaluate_and_show(
     watch: bool,
     anyway: bool = False,
 ) -> tuple[SavedPolicy, Returns]:
+    """Evaluate a run's best policy, then record it or show it in a window."""
     seeds = report_seeds(parse("episodes", episodes, Batch))
     rules = load_saved(run).rules
     window = _ready_pygame(rules.environment, watch)
@@ -65,7 +247,7 @@ def evaluate_and_show(
     if no_gl and camera.is_mujoco:
         raise RovingError(no_gl)
     if video:
-        _film(camera, seeds if video.seconds else seeds[:1], stochastic, video)
+        _record(camera, seeds if video.seconds else seeds[:1], stochastic, video)
     if window:
         with closing(window):
             _watch(camera, seeds, stochastic, window)
@@ -73,7 +255,7 @@ def evaluate_and_show(
 
 
 def _ready_pygame(title: str, watch: bool) -> "Window | None":
-    """Environments that draw with pygame start all of it, and it would look for a sound card."""
+    """Keep pygame from looking for a sound card or a display, and make the window for `--watch`."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not watch:
@@ -86,34 +268,34 @@ def _ready_pygame(title: str, watch: bool) -> "Window | None":
 
 
 def _may_be_mujoco(environment: str) -> bool:
-    """It must be judged unseen: importing a user's module may import MuJoCo."""
+    """Guess from the registry alone, since importing a user's module may import MuJoCo."""
     entry_point = str(getattr(gymnasium.registry.get(environment), "entry_point", ""))
     return "mujoco" in entry_point or not entry_point.startswith("gymnasium.envs.")
 
 
-def _film(camera: Camera, seeds: list[int], stochastic: bool, video: Video) -> None:
+def _record(camera: Camera, seeds: list[int], stochastic: bool, video: Video) -> None:
     stride = math.ceil(camera.fps / MOST_FPS[video.path.suffix.lower()])
-    filmed = 0.0
+    recorded = 0.0
     with open_video(video.path, camera.fps / stride, video.width) as write:
 
-        def viewer(moment: int, draw: Draw) -> bool:
-            nonlocal filmed
-            filmed = (moment + 1) / camera.fps
-            if moment % stride == 0:
+        def viewer(step: int, draw: Draw) -> bool:
+            nonlocal recorded
+            recorded = (step + 1) / camera.fps
+            if step % stride == 0:
                 write(draw())
-            return filmed < (video.seconds or math.inf)
+            return recorded < (video.seconds or math.inf)
 
-        camera.roll(seeds, stochastic, viewer)
-    if video.seconds and filmed < video.seconds:
-        notice(f"The episodes ended after {filmed:.1f} s of video. For more, raise --episodes.")
+        camera.play(seeds, stochastic, viewer)
+    if video.seconds and recorded < video.seconds:
+        notice(f"The episodes ended after {recorded:.1f} s of video. For more, raise --episodes.")
 
 
 def _watch(camera: Camera, seeds: list[int], stochastic: bool, window: "Window") -> None:
     stride = math.ceil(camera.fps / _MOST_FPS_IN_A_WINDOW)
 
-    def viewer(moment: int, draw: Draw) -> bool:
-        if moment % stride == 0 and not window.is_behind(moment / camera.fps):
-            window.show(draw(), moment / camera.fps)
+    def viewer(step: int, draw: Draw) -> bool:
+        if step % stride == 0 and not window.is_behind(step / camera.fps):
+            window.show(draw(), step / camera.fps)
         return not window.is_closed
 
-    camera.roll(seeds, stochastic, viewer)
+    camera.play(seeds, stochastic, viewer)

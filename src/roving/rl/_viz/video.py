@@ -1,7 +1,4 @@
-"""Video files, written as their frames come.
-
-Writing a small GIF a frame at a time. Pillow's own writer holds every frame until the end.
-"""
+"""Write GIF and MP4 files as their frames come."""
 
 import struct
 import subprocess
@@ -33,6 +30,8 @@ _LOOP_FOR_EVER = b"!\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
 
 
 class GifWriter:
+    """Writes a small GIF a frame at a time. Pillow's own writer holds every frame until the end."""
+
     def __init__(self, file: BinaryIO, fps: float) -> None:
         self._file, self._fps = file, fps
         self._count = 0
@@ -40,17 +39,17 @@ class GifWriter:
         self._first_error = -np.inf
         self._shown: Pixels | None = None
 
-    def write(self, picture: Image.Image) -> None:
-        pixels = np.asarray(picture)
+    def write(self, image: Image.Image) -> None:
+        pixels = np.asarray(image)
         indices = self._nearest(pixels)
         errors = _distance(self._palette[indices], pixels)
         if (errors > _FAR).mean() > _SHARE_TOO_FAR or errors.mean() > self._first_error + _DRIFT:
-            self._palette = _palette_for(picture)
+            self._palette = _palette_for(image)
             indices = self._nearest(pixels)
             self._first_error = _distance(self._palette[indices], pixels).mean()
         drawn = self._palette[indices]
         if self._shown is None:
-            self._file.write(b"GIF89a" + struct.pack("<HH3x", *picture.size) + _LOOP_FOR_EVER)
+            self._file.write(b"GIF89a" + struct.pack("<HH3x", *image.size) + _LOOP_FOR_EVER)
             self._shown = drawn
         else:
             stays = _distance(self._shown, pixels) <= np.maximum(_distance(drawn, pixels), _NEAR)
@@ -88,12 +87,12 @@ class GifWriter:
         )
 
 
-def _palette_for(picture: Image.Image) -> Pixels:
+def _palette_for(image: Image.Image) -> Pixels:
     # By count alone, the sky would get the colours that the robot needs. By coverage, it has bands.
     common = _COLOURS // 3
     parts = (
-        picture.quantize(common, Image.Quantize.MEDIANCUT),
-        picture.quantize(_COLOURS - common, Image.Quantize.MAXCOVERAGE, kmeans=1),
+        image.quantize(common, Image.Quantize.MEDIANCUT),
+        image.quantize(_COLOURS - common, Image.Quantize.MAXCOVERAGE, kmeans=1),
     )
     return np.concatenate([np.array(p.getpalette(), np.uint8).reshape(-1, 3) for p in parts])
 
@@ -110,18 +109,18 @@ Write = Callable[[Image.Image], None]
 
 @contextmanager
 def open_video(path: Path, fps: float, width: int | None) -> Iterator[Write]:
-    """The first frame decides the shape, and unless `width` does, the size."""
+    """Give a function that appends a frame. The first decides the shape, and `width` the size."""
     is_gif = path.suffix.lower() == ".gif"
     with replacing(path) as partial, (_gif if is_gif else _mp4)(partial, fps) as append:
         sizes: list[tuple[int, int]] = []
 
-        def write(picture: Image.Image) -> None:
+        def write(image: Image.Image) -> None:
             if not sizes:
-                across = width or picture.width
-                down = max(1, round(picture.height * across / picture.width))
+                across = width or image.width
+                down = max(1, round(image.height * across / image.width))
                 # The form of H.264 that every player takes has only even sizes.
                 sizes.append((across, down) if is_gif else (across + across % 2, down + down % 2))
-            append(picture.resize(sizes[0], Image.Resampling.HAMMING))
+            append(image.resize(sizes[0], Image.Resampling.HAMMING))
 
         yield write
 
@@ -160,7 +159,7 @@ def _mp4(path: Path, fps: float) -> Iterator[Write]:
         pipe = ffmpeg.stdin
         assert pipe
         with suppress(BrokenPipeError):  # It has given up, and will have said why.
-            yield lambda picture: picture.save(pipe, "PPM")
+            yield lambda image: image.save(pipe, "PPM")
         pipe.close()
         if status := ffmpeg.wait():
             complaints.seek(0)

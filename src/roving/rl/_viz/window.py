@@ -14,8 +14,10 @@ _LONGEST_GAP_SECONDS = 0.1
 
 
 class Window:
+    """The window of `roving eval --watch`."""
+
     def __init__(self, title: str) -> None:
-        """Refuses at once where there is no display, and opens with the first frame."""
+        """Refuse at once where there is no display. The window opens with the first frame."""
         self._title = title
         self._origin: float | None = None
         self._last_shown = 0.0
@@ -39,17 +41,17 @@ class Window:
         is_late = self._origin is not None and now > self._origin + seconds
         return is_late and now - self._last_shown < _LONGEST_GAP_SECONDS
 
-    def show(self, picture: Image.Image, seconds: float) -> None:
+    def show(self, image: Image.Image, seconds: float) -> None:
         # An environment that draws with pygame shuts the display when it is closed.
         screen = pygame.display.get_surface() if pygame.display.get_init() else None
         if screen is None:
             pygame.display.init()
             pygame.display.set_caption(self._title)
-            screen = pygame.display.set_mode(picture.size)
+            screen = pygame.display.set_mode(image.size)
         if self._origin is None:
             self._origin = time.monotonic() - seconds
         time.sleep(max(0, self._origin + seconds - time.monotonic()))
-        frame = pygame.image.frombuffer(picture.tobytes(), picture.size, "RGB")
+        frame = pygame.image.frombuffer(image.tobytes(), image.size, "RGB")
         screen.blit(frame, (0, 0))
         pygame.display.flip()
         self._last_shown = time.monotonic()

@@ -15,6 +15,7 @@ from roving._runs.call import load_result
 pytestmark = pytest.mark.no_workers
 
 KEPT = Path(__file__).parent / "format-1/pickles"
+RENAMED = {"Refusal": "EngineError"}
 RECORDED = json.loads((KEPT / "actions.json").read_text())
 
 
@@ -60,7 +61,8 @@ def test_a_new_process_needs_no_import_to_load_either_kind(tmp_path):
 def test_the_error_of_an_old_run_is_raised_with_its_type(path):
     with pytest.raises(Exception, match=r"\w") as raised:
         load_result(path, "old")
-    assert f"result-{raised.type.__name__}" == path.stem, "Add its move to roving._old_names."
+    old = path.stem.removeprefix("result-")
+    assert raised.type.__name__ == RENAMED.get(old, old), "Add its move to roving._old_names."
 
 
 def test_an_old_error_loads_without_rl():

@@ -61,8 +61,8 @@ def choose_gl() -> str | None:
             )
         if failure := _gl_failure(theirs):
             return (
-                f"MuJoCo cannot draw with {_GL_VARIABLE}={theirs} ({failure}). Unset it, or install "
-                f"its library: on Debian or Ubuntu, `apt install {_GL_PACKAGES[theirs]}`."
+                f"MuJoCo cannot draw with {_GL_VARIABLE}={theirs} ({failure}). Unset it, or "
+                f"install its library: on Debian or Ubuntu, `apt install {_GL_PACKAGES[theirs]}`."
             )
         return None
     candidates = list(_GL_PACKAGES) if sys.platform == "linux" else ["glfw"]

@@ -37,6 +37,7 @@ ALGORITHMS = {
     "impala": Entry("roving.rl._algorithms.impala:Impala", _JAX),
     "appo": Entry("roving.rl._algorithms.appo:Appo", _JAX),
     "apex": Entry("roving.rl._algorithms.apex:Apex", _JAX),
+    "dqn": Entry("roving.rl._algorithms.dqn:Dqn", _JAX),
 }
 
 

@@ -1,0 +1,207 @@
+"""Double DQN (Mnih et al., 2015; van Hasselt et al., 2016, arXiv:1509.06461).
+
+Actors take the action with the highest value, or with a chance that falls during training a random
+one. Their steps go into a replay buffer. The learner draws from it uniformly, and moves each
+action's value towards its rewards plus what a slow copy of the network, the target, expects next.
+Values are the sum of the model's two heads, as in the duelling network of Wang et al., 2016.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from roving._config.parsing import SettingError
+from roving.rl._algorithms.gradient import (
+    GradientAlgorithm,
+    GradientSettings,
+    LearnerState,
+    atari_preset,
+    constrain,
+)
+from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
+from roving.rl._collect.replay import Replay, Transitions
+from roving.rl._collect.rollout import EpsilonGreedy, Rollout, RolloutSpec
+from roving.rl._math import losses
+from roving.rl._math.arrays import Array, jax, jnp, optax
+from roving.rl._math.randomness import Stream, generator
+from roving.rl._math.returns import duelling, n_steps
+from roving.rl._policy.layers import Weights
+from roving.rl._policy.spaces import Discrete
+from roving.rl._settings import Activation, Batch, Count, Given, Positive, Preset, Share
+from roving.rl._training.algorithm import MemoryNeed
+
+
+class DqnSettings(GradientSettings, frozen=True, kw_only=True):
+    envs: Batch = 8
+    """The environments in all, which are shared out among the workers."""
+    rollout_steps: Count = 32
+    """The steps that each environment takes in a rollout."""
+    iteration_steps: Count = 5_000
+    """The steps between lines of metrics."""
+    minibatch_size: Count = 128
+    """The samples in one gradient step."""
+    replay_size: Count = 100_000
+    """The steps that the replay buffer holds in the driver's memory. It is not saved."""
+    replay_ratio: Positive = 16.0
+    """The samples drawn for each step that comes in."""
+    warmup_steps: Count = 1_000
+    """The steps in the replay buffer before learning begins."""
+    n_step: Count = 3
+    """The rewards in each target before it bootstraps. It is at most rollout_steps."""
+    target_every: Count = 200
+    """The gradient steps between copies to the target network."""
+    initial_epsilon: Share = 1.0
+    """The chance of a random action at the start."""
+    final_epsilon: Share = 0.05
+    """The chance of a random action after epsilon_steps."""
+    epsilon_steps: Count = 100_000
+    """The steps over which that chance moves in a line from the first value to the second."""
+
+    learning_rate: Positive = 5e-4
+    max_gradient_norm: Positive = 10.0
+    activation: Activation = "relu"
+    eval_every: Count | None = 2
+
+    @property
+    def minibatches(self) -> int:
+        """The gradient steps for each rollout."""
+        samples = self.replay_ratio * self.rollout_steps * self.envs
+        return max(round(samples / self.minibatch_size), 1)
+
+
+PRESETS = {
+    # Rewards come only at the goal, so long targets carry the news of it back sooner.
+    "Acrobot": Preset.of(
+        2e5,
+        n_step=16,
+        learning_rate=1e-3,
+        anneal_steps=200_000,
+        final_epsilon=0.1,
+        epsilon_steps=10_000,
+    ),
+    "CartPole": Preset.of(
+        1e5, n_step=10, learning_rate=1e-3, anneal_steps=60_000, epsilon_steps=20_000
+    ),
+    "ALE": atari_preset(
+        replay_ratio=8,
+        warmup_steps=20_000,
+        learning_rate=1e-4,
+        target_every=500,
+        final_epsilon=0.01,
+        epsilon_steps=1_000_000,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class EpsilonSchedule(EpsilonGreedy):
+    """One epsilon for all actors, which follows the steps collected so far."""
+
+    settings: DqnSettings
+
+    def epsilon(self, actor: int, actors: int, version: int) -> float:
+        settings = self.settings
+        # Each version of the parameters acts for one rollout.
+        progress = min(version * settings.rollout_steps * settings.envs / settings.epsilon_steps, 1)
+        return (1 - progress) * settings.initial_epsilon + progress * settings.final_epsilon
+
+
+Networks = tuple[TrainState, Array]
+"""The online network with its optimizer, and the target network's parameters."""
+
+
+class Dqn(GradientAlgorithm[DqnSettings]):
+    """Double DQN: action values, learnt from a replay buffer against a target network."""
+
+    Settings = DqnSettings
+    presets = PRESETS
+
+    _replay: Replay | None = None
+    """Checkpoints do not hold it, so a run that resumes fills it again."""
+
+    @classmethod
+    def rollout_spec(cls, settings: DqnSettings) -> RolloutSpec:
+        shape, exploration = (settings.rollout_steps, settings.envs), EpsilonSchedule(settings)
+        return RolloutSpec(*shape, settings.gamma, settings.reward_clip, exploration=exploration)
+
+    @property
+    def iteration_steps(self) -> int:
+        return self.settings.iteration_steps
+
+    def initial_extra(self, train_state: TrainState) -> Mapping[str, Array]:
+        return {"target": train_state.parameters}
+
+    def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
+        settings, steps = self.settings, rollout.steps
+        replay = self._replay or Replay(settings.replay_size, steps, priority_exponent=0)
+        self._replay = replay
+        targets = n_steps(
+            steps.rewards, steps.terminated, steps.valid, settings.gamma, settings.n_step
+        )
+        replay.add(steps, targets, errors=np.zeros_like(steps.rewards))
+        epsilon = self.rollouts.exploration.epsilon(0, 1, state.version)
+        progress = {"replay_size": replay.size, "epsilon": epsilon}
+        if replay.size < (1 if replay.is_full else settings.warmup_steps):
+            return state, progress
+
+        rng = generator(self.config.seed, Stream.MINIBATCHES, state.version)
+        shape = settings.minibatches, settings.minibatch_size
+        _, minibatches = replay.draw(rng, shape, importance_exponent=0)
+        inputs, networks = self.update_inputs(state), (state.train_state, state.extra["target"])
+        (train_state, target), metrics = self.jitted_update(networks, inputs, minibatches)
+        metrics = {**progress, **metrics, "learning_rate": inputs.learning_rate}
+        return state._replace(train_state=train_state, extra={"target": target}), metrics
+
+    def update(
+        self, networks: Networks, inputs: UpdateInputs, minibatches: Transitions
+    ) -> tuple[Networks, Metrics]:
+        def step(networks: Networks, transitions: Transitions) -> tuple[Networks, Metrics]:
+            train_state, target = networks
+            loss = partial(self._loss, inputs, transitions, self.jax_model.weights(target))
+            train_state, metrics = self.jax_model.gradient_step(train_state, inputs, loss)
+            is_due = train_state.adam.count % self.settings.target_every == 0
+            return (train_state, jnp.where(is_due, train_state.parameters, target)), metrics
+
+        networks, metrics = jax.lax.scan(step, networks, minibatches)
+        return networks, {name: values.mean() for name, values in metrics.items()}
+
+    def _loss(
+        self, inputs: UpdateInputs, transitions: Transitions, target: Weights, weights: Weights
+    ) -> tuple[Array, Metrics]:
+        def q_of(weights: Weights, observations: Array) -> Array:
+            advantages, values = self.jax_model.heads(weights, inputs, observations)
+            return duelling(values, advantages)
+
+        q = q_of(weights, transitions.observations)
+        errors = losses.double_q_errors(
+            q,
+            transitions.actions,
+            transitions.rewards,
+            transitions.discounts,
+            later_q=q_of(jax.lax.stop_gradient(weights), transitions.later_observations),
+            target_q=q_of(target, transitions.later_observations),
+        )
+        loss = optax.huber_loss(errors).mean()
+        return loss, {"q_loss": loss, "q_mean": q.max(axis=-1).mean()}
+
+    def resolve_settings(self, given: Given) -> DqnSettings:
+        if not isinstance(self.environment.actions, Discrete):
+            raise SettingError(
+                "algorithm",
+                f"dqn needs Discrete actions, which {self.environment.name} does not have. Use "
+                "ppo, or a wrapper such as Gymnasium's DiscretizeAction.",
+            )
+        settings = super().resolve_settings(given)
+        most = min(settings.n_step, settings.rollout_steps)
+        settings = constrain(settings, given, "n_step", most, "at most rollout_steps")
+        most = min(settings.warmup_steps, settings.replay_size)
+        return constrain(settings, given, "warmup_steps", most, "at most replay_size")
+
+    def memory_needs(self) -> Iterator[MemoryNeed]:
+        yield from super().memory_needs()
+        settings, size = self.settings, self.step_bytes
+        yield MemoryNeed("The replay", size * settings.replay_size, "Lower replay_size.")
+        drawn = settings.minibatches * settings.minibatch_size
+        yield MemoryNeed("An update", 4 * size * drawn, "Lower minibatch_size or replay_ratio.")

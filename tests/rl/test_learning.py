@@ -44,7 +44,7 @@ def play(policy, env, seed):
     return total
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "impala", "appo", "apex"])
+@pytest.mark.parametrize("algorithm", ["ppo", "impala", "appo", "apex", "dqn"])
 def test_it_learns_cartpole_and_resumes_where_it_stood(algorithm, tmp_path):
     """A random policy lasts 22 steps, and one whose updates have the wrong sign lasts 9."""
     quick = {"eval_every": 1, "eval_episodes": 3, "workers": 2, "out": tmp_path}
@@ -60,7 +60,19 @@ def test_it_learns_cartpole_and_resumes_where_it_stood(algorithm, tmp_path):
     before = load_file(saved)
     assert all(np.array_equal(before[name], tensor) for name, tensor in again.tensors.items())
     assert again.facts["updates"] == first.metrics[-1]["updates"] > 0
-    assert ("learner.target" in again.tensors) == (algorithm == "apex")
+    assert ("learner.target" in again.tensors) == (algorithm in ("apex", "dqn"))
+
+
+def test_dqn_follows_its_schedule_and_repeats_on_any_number_of_workers(tmp_path):
+    settings = {"envs": 2, "rollout_steps": 10, "iteration_steps": 20, "epsilon_steps": 80}
+    settings |= {"final_epsilon": 0.2, "warmup_steps": 30, "hidden": 8, "eval_every": None}
+    one, two = (
+        rl.train("dqn", "CartPole-v1", out=tmp_path / str(n), workers=n, steps=120, **settings)
+        for n in (1, 2)
+    )
+    assert bits(one) == bits(two)
+    assert [row["epsilon"] for row in one.metrics] == pytest.approx([1, 0.8, 0.6, 0.4, 0.2, 0.2])
+    assert ["q_loss" in row for row in one.metrics] == [False] + [True] * 5
 
 
 def test_ppo_repeats_whatever_befalls_its_workers(tmp_path, monkeypatch):

@@ -68,6 +68,8 @@ def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
     ("algorithm", "env", "settings", "message"),
     [
         ("apex", Follow, {}, "apex needs Discrete actions"),
+        ("dqn", Follow, {}, "dqn needs Discrete actions"),
+        ("dqn", "CartPole-v1", {"n_step": 33}, "at most rollout_steps"),
         ("apex", "CartPole-v1", {"lstm": 8}, "Unknown apex setting 'lstm'"),
         ("apex", "CartPole-v1", {"replay_size": 1e13}, "Lower replay_size"),
         ("apex", "CartPole-v1", {"minibatch_size": 1e12}, "Lower minibatch_size"),

@@ -169,6 +169,12 @@ class TrainSettings(TypedDict, total=False):
     """The first actor's chance of a random action."""
     epsilon_exponent: float
     """The last actor's chance is epsilon to the power of 1 plus this."""
+    initial_epsilon: float
+    """The chance of a random action at the start."""
+    final_epsilon: float
+    """The chance of a random action after epsilon_steps."""
+    epsilon_steps: int | float
+    """The steps over which that chance moves in a line from the first value to the second."""
 
 
 class MaximizeSettings(TypedDict, total=False):

@@ -2,7 +2,7 @@
 
     es.py  ars.py  pgpe.py        learn from returns alone, and share evolution.py
     ppo.py  impala.py  appo.py    follow the policy gradient, and share policy_gradient.py
-    apex.py                       learns action values from a replay buffer
+    apex.py  dqn.py               learn action values from a replay buffer
 
 The last two groups build on gradient.py and jax_model.py. To add an algorithm, write its file and
 give it a line in `ALGORITHMS`. Importing an algorithm's file must not import JAX.

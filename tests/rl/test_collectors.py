@@ -1,4 +1,4 @@
-"""How many actors act at once, on a simulated clock."""
+"""What collectors ask of actors, and how many act at once, on a simulated clock."""
 
 import heapq
 import itertools
@@ -9,7 +9,7 @@ import pytest
 from toy_envs import Follow
 
 from roving.rl._collect.actor import Answer
-from roving.rl._collect.collectors import AsyncCollector, CollectorConfig
+from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
 from roving.rl._collect.rollout import Parameters
 from roving.rl._training.configure import configure
 
@@ -62,6 +62,22 @@ def test_with_a_slow_learner_further_workers_add_no_lag(count):
     # Four rollouts are under way during an update, and two may wait.
     assert max(*lags, *depths) <= 9
     assert rate > 0.98 * 4
+
+
+def test_synchronous_actors_are_sent_the_epsilon_of_the_parameters_version():
+    dqn = configure("dqn", "CartPole-v1", {"epsilon_steps": 1024, "final_epsilon": 0}).build()
+
+    class Sent(Exception):
+        pass
+
+    def submit(function, request, parameters, **options):
+        raise Sent(request.epsilon)
+
+    config = CollectorConfig(dqn.rollouts, dqn.rules, tuned=True, stall_seconds=600)
+    collector = SyncCollector(config, SimpleNamespace(count=1, submit=submit), lambda: None)
+    collector.publish(Parameters(np.zeros(1), None, None, version=3))
+    with pytest.raises(Sent, match=r"^0\.25$"):
+        collector.take()
 
 
 def test_with_a_quick_learner_every_worker_is_kept_busy():

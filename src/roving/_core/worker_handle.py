@@ -17,7 +17,7 @@ from roving._messages import trace
 if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle
     from roving._core.link import Link
-    from roving.backends._base import Backend, JobStatus
+    from roving.backends import Backend, JobStatus
 
 
 class GroupOfWorker(Protocol):

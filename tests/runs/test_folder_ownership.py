@@ -18,8 +18,8 @@ from roving._runs.folder import RunFolder
 from roving._runs.record import Record
 from roving._runs.submission import Submission
 from roving._runs.tracker import Tracker
-from roving._sweeps import results, stopping
-from roving._sweeps.sweep import Sweep
+from roving._sweeps import results
+from roving._sweeps.sweep import Sweep, stop_by_name
 from roving.backends._storage import Place
 
 pytestmark = pytest.mark.one_pass
@@ -223,9 +223,9 @@ def test_stopping_a_run_spares_another_projects_sweep_of_its_name(tmp_path, monk
     sweep(["true"], name="s")
     (tmp_path / "other").mkdir()
     monkeypatch.chdir("other")
-    assert stopping.stop_by_name("s", None) == 0
+    assert stop_by_name("s", None) == 0
     roving.submit("true", name="s").result()
-    assert stopping.stop_by_name("s", None) is None
+    assert stop_by_name("s", None) is None
 
 
 def test_a_sweep_stops_when_its_folder_is_deleted_and_its_runs_are_not_the_next_ones():

@@ -184,9 +184,9 @@ def scale(
 def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     """Ask a run, or all of a sweep's, to save its work and end, and wait until it has."""
     from roving._runs.run import Run
-    from roving._sweeps import stopping
+    from roving._sweeps.sweep import stop_by_name
 
-    if (count := stopping.stop_by_name(run, on)) is not None:
+    if (count := stop_by_name(run, on)) is not None:
         text = f"{run} has stopped. {count} of its runs had not ended."
         return show_result({"name": run, "state": "stopped"}, text, as_json=as_json)
     found = Run(run, on)
@@ -235,7 +235,7 @@ def cp(
     ] = None,
 ) -> None:
     """Copy a file or a folder. One side is CLAIM:/persistent/path, or HOST:PATH."""
-    from roving._runs.copying import copy
+    from roving._runs.provision import copy
 
     copy(source, destination, on, image)
 

@@ -8,5 +8,5 @@
   of its `jobs`. The driver keeps a `worker_handle`; the worker runs `worker_main`, and inherits the
   program's `state`.
 - Jobs: each calls the driver's `listener`, fetches the code bundle, and becomes a `supervisor`.
-- From outside: the `control` socket, and the `external_workers` that join by hand.
+- From outside: the `control` socket, which also invites machines to join a pool.
 """

@@ -328,8 +328,7 @@ def _image(field: FileField, target: Target) -> str:
         target.cannot_honour(field, target.drivers.refuses["image"])
         return ""
     # Every container has an image, so one that is given could never be a mere default.
-    scheme = "docker://" if target.has_apptainer else ""
-    return target.default("image") or scheme + field.text()
+    return target.default("image") or target.backend.registry_scheme + field.text()
 
 
 def _variables(
@@ -498,16 +497,16 @@ def _one_amount_each(
     if target.has_pods:
         return amounts
     enforced = []
-    if target.has_apptainer:
+    if target.reserves_for_images:
         enforced = ["memory"]
     elif target.takes_images:
         enforced = ["cpu", "memory"]
     for key in ("cpu", "memory"):
         if key in limits and key in enforced:
             amounts[key] = limits[key]
-        elif key in limits and not (target.has_apptainer and amounts[key] == limits[key]):
+        elif key in limits and not (target.reserves_for_images and amounts[key] == limits[key]):
             target.cannot_honour(resources["limits"][key], "nothing holds a replica to it")
-        elif key in requests and key in enforced and target.has_apptainer:
+        elif key in requests and key in enforced and target.reserves_for_images:
             asked[key].note(f"is a limit too on {target.name}. To allow more, add a limit.")
         elif key in requests and key in enforced:
             target.cannot_honour(asked[key], "it reserves nothing, and a request is no limit")

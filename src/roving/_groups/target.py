@@ -89,7 +89,8 @@ class Target:
         self.types = types_of(*others, backend.Options)
         self.takes_images = "image" not in self.drivers.refuses
         self.has_pods = "pod_template" in self.own_keys
-        self.has_apptainer = "apptainer" in self.own_keys
+        self.reserves_for_images = self.takes_images and backend.counts_cpus
+        """Whether a scheduler reserves what a container asks for, and holds it to its memory."""
 
     def _read(self, key: str, field: FileField) -> Any:
         if key not in self.types or key in _CHOOSERS:

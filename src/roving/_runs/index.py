@@ -45,12 +45,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     command: list[str]
     target: str = "local"
     settings: dict[str, Any] = {}
-    """Enough to reach its engine again."""
+    """The settings that were not at their defaults, which are enough to reach its engine again."""
     job: str = ""
     folder: str = ""
     """The run folder, as the driver sees it. The image's own command has none."""
     volume: str = ""
-    """The one that holds that folder."""
+    """The volume that holds that folder."""
     local: str = ""
     """Where the folder is on this machine, or is to be fetched to."""
     is_local: bool = False
@@ -68,7 +68,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     is_foreign: bool = False
     """Whether it was found on an engine. Only `stop` may then remove its job."""
     was_asked_to_stop: bool = False
-    """To whoever else is watching, its end would look like a failure."""
+    """Whether `stop` was called. Without this, other watchers would see a failure."""
     ending: Ending | None = None
     earlier_logs: int = 0
     """How many starts its folder had seen before it was submitted."""
@@ -77,7 +77,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     sweep: str = ""
     slot: int | None = None
     images_of_roles: list[str] = []
-    """A group's programs run in these, and not in that of its settings."""
+    """The images in which a group's replicas run."""
 
     @property
     def backend_class(self) -> type[backends.Backend]:
@@ -168,7 +168,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.volume_source}:{self.folder}" if is_claim else self.folder
 
     def with_place(self, place: Place, fetch_to: str) -> Self:
-        """This run with its files in `place`. `fetch_to` is for a run folder that is not here."""
+        """Return the entry with its files in `place`. `fetch_to` is for a folder elsewhere."""
         return replace(
             self,
             folder=place.folder,
@@ -180,17 +180,17 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def with_folder_fetched(self, destination: str) -> Self:
-        """This run, once it has ended and its run folder has been copied to `destination`."""
+        """Return the entry of an ended run whose folder has been copied to `destination`."""
         if self.is_only_in_job:
             return replace(self, local=destination, is_local=True)
         return replace(self, is_fetched=True) if destination == self.local else self
 
     def without_changes_away(self) -> Self:
-        """This run, once the changes to its working folder have come home or been given up."""
+        """Return the entry once its changed files have come home or been given up."""
         return replace(self, stash="")
 
     def without_files_away(self) -> Self:
-        """This run, once it is known that its job holds nothing to fetch."""
+        """Return the entry once it is known that its job holds nothing to fetch."""
         return replace(self, stash="", is_local=self.has_folder_here or self.is_only_in_job)
 
     @property

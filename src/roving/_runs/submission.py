@@ -25,13 +25,13 @@ from roving._bundle.library import as_zip
 from roving._config import Settings, Volume
 from roving._config.sources import as_variables
 from roving._cpus import arithmetic_variables
-from roving._errors import UsageError
-from roving._messages import describe_exit, inform
+from roving._errors import RovingError, UsageError
+from roving._messages import describe_exit, inform, notice
 from roving._runner.job_runner import EARLIER_RUN
-from roving._runs import index, lookup, mirror, outputs, provision, succession, validation
+from roving._runs import index, lookup, mirror, outputs, provision, validation
 from roving._runs.files import RUNS, refuse_as_name, safe_name
 from roving._runs.index import Entry
-from roving._runs.record import Record
+from roving._runs.record import Record, read_record
 from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
 from roving._runs.targets import Targets
@@ -39,6 +39,9 @@ from roving._runs.tracker import Tracker
 from roving.backends import Backend, DriverJobs, DriverSpec, RunnerSpec
 from roving.backends._local.drivers import LocalDrivers
 from roving.backends._storage import Place, Storage
+
+# Each costs a request, and a loop may submit hundreds of runs.
+_LATEST_ASKED_ABOUT = 8
 
 
 def choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
@@ -211,7 +214,7 @@ class Submission:
         with contextlib.nullcontext() if self.settings.dry_run else index.reserving(self.entry):
             if not (self.entry.has_folder_here or self._goes_on):
                 placed = replace(self.entry, settings=self._settings_to_record())
-                self.entry = succession.with_folder_here(placed)
+                self.entry = with_folder_here(placed)
             spec = self.spec(command)
             if not self.settings.dry_run:
                 validation.refuse_folder_of_training(self.entry)
@@ -224,8 +227,8 @@ class Submission:
 
     def _take_over(self) -> dict[str, bytes]:
         """Fetch what earlier runs have left. Returns the run folder for the bundle, if any."""
-        succession.fetch_ended_runs(self.entry, os.getcwd())
-        self._goes_on = succession.goes_on_here(self.entry)
+        fetch_ended_runs(self.entry, os.getcwd())
+        self._goes_on = goes_on_here(self.entry)
         if not (self._goes_on and os.path.isdir(self.entry.local)):
             return {}
         validation.refuse_folder_of_another(Path(self.entry.local))
@@ -301,7 +304,7 @@ class Submission:
         self.entry = replace(self.entry, job=job)
         if predecessors is None:
             predecessors = index.sharing_folder_with(self.entry)
-        succession.retire(predecessors)
+        retire(predecessors)
         index.save(self.entry)
         return Tracker(self.entry, self.backend)
 
@@ -347,7 +350,7 @@ class Submission:
             "mirror": [*python, mirror.__name__, store] if settings.mirror else [],
             "afterwards": [*python, provision.__name__, json.dumps(released)] if released else [],
             "stash": self.entry.place.stash,
-            "known_submissions": succession.known_submissions(self.entry),
+            "known_submissions": known_submissions(self.entry),
             "signals": {str(n.value): describe_exit(-n.value) for n in signal.Signals},
         }
 
@@ -367,3 +370,62 @@ class Submission:
         if bundle.manifest:  # They are imported by their own paths.
             sources = [*filter(None, map(bundle.origin_of, sources))]
         return {"PYTHONPATH": [*own, "lib", *sources], "PATH": ["bin"]}
+
+
+# What a new run takes over from earlier ones whose jobs worked in copies of the folder. On one
+# machine, a run finds the files that the last one wrote, and a run of the same name goes on in the
+# same run folder. Here those files are first brought home, and then sent with the new job.
+
+
+def fetch_ended_runs(new: Entry, folder: str) -> None:
+    """Bring home the files of the runs from this working folder that ended with no one attached."""
+    waiting = [entry for entry in index.entries() if entry.needs_fetch and not entry.sweep]
+    latest = [entry for entry in waiting if entry.home == folder][-_LATEST_ASKED_ABOUT:]
+    unreachable = set()
+    for earlier in waiting:
+        if (earlier in latest or earlier.local == new.local) and earlier.target not in unreachable:
+            try:
+                if not (run := Tracker(earlier)).is_live():
+                    run.conclude()
+            except RovingError as error:
+                unreachable.add(earlier.target)
+                notice(f"This run will not see the files that {earlier.name} has written. {error}")
+
+
+def goes_on_here(new: Entry) -> bool:
+    """Whether a job with no volume is to be given the run folder that is here under its name."""
+    if not new.is_only_in_job:
+        return False
+    for earlier in index.sharing_folder_with(new):
+        if earlier.is_only_in_job and earlier.needs_fetch and not Tracker(earlier).is_live():
+            raise UsageError(
+                f"The files of the last {earlier.name} are not here yet. Get them with `roving "
+                f"fetch {earlier.id}`, or give them up with `roving clean --discard {earlier.id}`."
+            )
+    return read_record(Path(new.local)) is not None or bool(index.sharing_folder_with(new))
+
+
+def with_folder_here(new: Entry) -> Entry:
+    """Choose where a new run's folder is fetched to: where its predecessor's was, or a free one."""
+    earlier = [entry for entry in index.sharing_folder_with(new) if entry.is_on_volume]
+    if earlier and not lookup.is_used_here(earlier[-1]):
+        return replace(new, local=earlier[-1].local)
+    return replace(new, local=lookup.free_folder(Path(new.local), new.id))
+
+
+def known_submissions(new: Entry) -> list[str]:
+    """List this machine's runs that may have a folder on a volume. The job runner checks it."""
+    if new.sweep or not new.is_on_remote_volume:
+        return []
+    return [new.id, *(entry.id for entry in index.sharing_folder_with(new))]
+
+
+def retire(predecessors: Sequence[Entry]) -> None:
+    """Drop runs from the index, but for those that have files to be fetched."""
+    for earlier in filter(None, (index.load(entry.id) for entry in predecessors)):
+        if not earlier.needs_fetch:
+            index.forget(earlier)
+        elif earlier.is_only_in_job or earlier.sweep:  # Its folder here is now another's.
+            aside = f"{earlier.local}-{earlier.id}"
+            home = aside if earlier.home == earlier.local else earlier.home
+            index.save(replace(earlier, local=aside, home=home))

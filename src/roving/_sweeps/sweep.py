@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 from collections import Counter
@@ -25,20 +26,21 @@ from roving._bundle.bundle import Bundle
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving._messages import counted, inform, notice
 from roving._runner import collecting, run_record
-from roving._runs import index, succession, targets, validation
-from roving._runs.files import writing
+from roving._runs import index, targets, validation
+from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending
-from roving._runs.lease import Lease, attempts
+from roving._runs.lease import Lease, attempts, live_holder
 from roving._runs.record import read_record
 from roving._runs.signals import DeferredSignals
-from roving._runs.submission import Submission, stem_of
+from roving._runs.submission import Submission, fetch_ended_runs, retire, stem_of
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
-from roving._sweeps import points, record, results, stopping
+from roving._sweeps import points, record, results
 from roving._sweeps.points import Point
 from roving._variables import POINT
 from roving.backends import DriverJobs
 from roving.backends._base import DriverSpec, local_path
 
+_STOPPING_AT_ONCE = 16
 _LONGEST_PAUSE = 3.0
 _CONCLUDING_AT_ONCE = 4
 
@@ -189,7 +191,7 @@ class Sweep:
                     f"{self.folder} was deleted, but its run {run.name} goes on. End it with "
                     f"`roving stop {run.entry.sweep}`, or choose another --name."
                 )
-        succession.retire(earlier)  # Or their results would be fetched as this sweep's.
+        retire(earlier)  # Or their results would be fetched as this sweep's.
 
     def _record(self) -> dict[str, Any]:
         runs = map(points.folder_of, self._points)
@@ -237,7 +239,7 @@ class Sweep:
         inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.")
         if not waiting:
             return
-        succession.fetch_ended_runs(self.submission.entry, os.getcwd())
+        fetch_ended_runs(self.submission.entry, os.getcwd())
         self.submission.prepare(self._command)
         self._at_once = parallel or self._drivers.capacity(
             self.submission.settings.driver_resources
@@ -285,7 +287,7 @@ class Sweep:
                 time.sleep(min(0.02 + (time.monotonic() - news) / 20, _LONGEST_PAUSE))
 
     def stop(self) -> None:
-        stopping.stop_all([member.run for member in self._going() if member.run])
+        stop_all([member.run for member in self._going() if member.run])
 
     def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.SweepResult]:
         """Rank the runs, write the table of results, and return its rows."""
@@ -399,3 +401,53 @@ def _copy_results(run: Tracker, folder: Path) -> None:
             if path.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, folder / name)
+
+
+def stop_by_name(name: str, on: str | None) -> int | None:
+    """Stop a sweep. Returns how many runs were live, or None if there is no such sweep."""
+
+    def members() -> list[index.Entry]:
+        known = [e for e in index.entries() if on in (None, e.target)]
+        found = [e for e in known if e.sweep == name]
+        # A name is often used in several projects, and this one's is meant.
+        here = [e for e in found if Path(e.local).parents[1] == RUNS.absolute()]
+        is_a_run = any(e.name == name and Path(e.local).parent == RUNS.absolute() for e in known)
+        return here if here or is_a_run else found
+
+    folders = {Path(entry.local).parent for entry in members()}
+    if (RUNS / name / record.FILE).exists():
+        folders.add(RUNS / name)
+    if not folders:
+        return None
+    for folder in folders:
+        _stop_starting(folder)
+    return stop_all([Tracker(entry) for entry in members() if not entry.ending])
+
+
+def _stop_starting(folder: Path) -> None:
+    if holder := live_holder(folder):
+        if not holder.is_here():
+            raise RovingError(
+                f"Process {holder.pid} on {holder.host} has the sweep. Stop it there."
+            )
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(holder.pid, signal.SIGTERM)
+        while live_holder(folder):
+            time.sleep(0.05)
+
+
+def stop_all(runs: Sequence[Tracker]) -> int:
+    """Stop these runs, and count the live ones. Pending runs go first, or they would start."""
+    states = {run: run.summary().state for run in runs}
+    pending = [run for run in runs if states[run] == "pending"]
+    for run in pending:
+        run.update(was_asked_to_stop=True)
+        if run.entry.has_files_away and (status := run.job_status()) and status.state == "pending":
+            run.expect_no_files(status)
+    for target in {run.entry.target for run in pending}:
+        alike = [run for run in pending if run.entry.target == target]
+        alike[0].drivers.cancel_pending([run.entry.job for run in alike])
+    with ThreadPoolExecutor(_STOPPING_AT_ONCE) as threads:
+        list(threads.map(Tracker.stop, [run for run in runs if states[run] == "running"]))
+        list(threads.map(Tracker.conclude, pending))
+    return sum(state in ("pending", "running") for state in states.values())

@@ -58,6 +58,9 @@ class Backend(abc.ABC):
     counts_cpus = False
     """Whether the engine sets a CPU aside even for a job that asks for none."""
 
+    registry_scheme = ""
+    """What `image` needs before the name of an image in a registry, such as "docker://"."""
+
     start_timeout = 600.0
     """The default of the setting `start_timeout`, in seconds."""
 

@@ -1,4 +1,4 @@
-"""The official client, with its errors in Roving's form and its raw streams made safe to read."""
+"""Talking to Docker: the official client, its raw streams, and what all containers have alike."""
 
 import contextlib
 import functools
@@ -12,9 +12,12 @@ from typing import IO, Any
 
 from roving._errors import MissingExtra
 from roving._messages import inform
-from roving.backends import EngineError, Streams
+from roving.backends import EngineError, Resources, Settings, Streams
+from roving.backends import _containers as containers
+from roving.backends._base import local_path
 from roving.backends._remote_commands import write_all
 
+ROLE, OWNER, ANNOTATION = "roving.role", "roving.owner", "roving.note"
 _FRAME = struct.Struct(">B3xI")
 _READ_BYTES = 1 << 18
 
@@ -169,3 +172,42 @@ def frames(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     while len(header := stream.read(_FRAME.size)) == _FRAME.size:
         fd, size = _FRAME.unpack(header)
         yield fd, stream.read(size)
+
+
+def container_of(job: str) -> str:
+    return f"roving-{job}"
+
+
+def container_config(
+    settings: Settings, needs: Resources, variables: dict[str, str]
+) -> dict[str, Any]:
+    """Describe what every container has: its image, user, limits and mounts."""
+    user, group = containers.user_and_group(settings.options.user)
+    host: dict[str, Any] = {
+        "CapDrop": ["ALL"],
+        "SecurityOpt": ["no-new-privileges"],
+        "NetworkMode": settings.options.network,
+        # PyTorch's loaders need more than Docker's 64 MB. What is unused costs nothing.
+        "ShmSize": (needs.memory or 2048) << 20,
+        "Mounts": [
+            {
+                "Type": "bind",
+                "Source": local_path(v),
+                "Target": v.destination,
+                "ReadOnly": v.read_only,
+            }
+            for v in settings.volumes
+        ],
+    }
+    if needs.cpu:
+        host["NanoCpus"] = round(needs.cpu * 1e9)
+    if needs.memory:
+        host["Memory"] = host["MemorySwap"] = needs.memory << 20
+    if needs.gpu:
+        host["DeviceRequests"] = [{"Count": needs.gpu, "Capabilities": [["gpu"]]}]
+    return {
+        "Image": settings.image,
+        "User": f"{user}:{group}",
+        "Env": [f"{key}={value}" for key, value in (containers.identity(user) | variables).items()],
+        "HostConfig": host,
+    }

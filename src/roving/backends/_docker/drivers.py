@@ -15,7 +15,7 @@ from roving._bundle import credentials
 from roving._errors import UsageError
 from roving._runner import exec_helper
 from roving._runner.job_runner import SECONDS_TO_STOP
-from roving._runner.sysinfo import visible_gpus
+from roving._runner.sysinfo import share, visible_gpus
 from roving.backends import (
     DriverJobs,
     DriverSpec,
@@ -34,12 +34,16 @@ from roving.backends import (
 )
 from roving.backends import _containers as containers
 from roving.backends._base import WORK, local_path
-from roving.backends._docker import configs
-from roving.backends._docker.client import Client
+from roving.backends._docker.client import ANNOTATION, ROLE, Client, container_config, container_of
 from roving.backends._docker.workers import PROXY_VARIABLE, proxy_socket, start_proxy
 from roving.backends._remote_commands import write_all
 
 _SECONDS_TO_START = 60
+# In place of the engine's defaults, which may rotate the log or keep none.
+_WHOLE_LOG = {
+    "Type": "json-file",
+    "Config": {"max-size": "1000g", "max-file": "1", "compress": "false"},
+}
 
 
 class DockerDrivers(DriverJobs):
@@ -76,7 +80,7 @@ class DockerDrivers(DriverJobs):
                 "--secret needs a command on Docker, which would otherwise store the value."
             )
         variables = {PROXY_VARIABLE: proxy_socket(_name(spec))} if spec.workers else {}
-        return configs.driver(self.settings, spec, variables)
+        return _driver_config(self.settings, spec, variables)
 
     def submit(self, spec: DriverSpec) -> str:
         name = _name(spec)
@@ -130,7 +134,7 @@ class DockerDrivers(DriverJobs):
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        name = configs.container_of(worker.id) if worker else job
+        name = container_of(worker.id) if worker else job
         return self._client.execute(name, containers.in_project(command), streams)
 
     def stop(self, job: str) -> None:
@@ -141,7 +145,7 @@ class DockerDrivers(DriverJobs):
         self._client.remove(job)
 
     def annotations(self) -> dict[str, str]:
-        return {c["Names"][0][1:]: c["Labels"][configs.ANNOTATION] for c in self._list("driver")}
+        return {c["Names"][0][1:]: c["Labels"][ANNOTATION] for c in self._list("driver")}
 
     def remove_leftovers(self) -> list[str]:
         """Remove workers' containers that never started. The rest have AutoRemove."""
@@ -154,13 +158,11 @@ class DockerDrivers(DriverJobs):
 
     def _list(self, role: str) -> Any:
         with self._client.asking("list containers"):
-            return self._client.api.containers(
-                all=True, filters={"label": f"{configs.ROLE}={role}"}
-            )
+            return self._client.api.containers(all=True, filters={"label": f"{ROLE}={role}"})
 
 
 def _name(spec: DriverSpec) -> str:
-    return configs.container_of(spec.job_name)
+    return container_of(spec.job_name)
 
 
 class InContainer(RemoteStorage):
@@ -230,3 +232,19 @@ class _OnVolume(Files):
 
     def delete(self, path: str) -> None:
         shutil.rmtree(self._here(path), ignore_errors=True)  # The job's user may own it.
+
+
+def _driver_config(
+    settings: Settings, spec: DriverSpec, variables: dict[str, str]
+) -> dict[str, Any]:
+    """Describe a driver's container."""
+    config = container_config(settings, spec.resources, spec.variables | variables)
+    config["HostConfig"]["AutoRemove"] = containers.may_vanish(settings, spec)
+    config["HostConfig"]["LogConfig"] = _WHOLE_LOG
+    if spec.slot is not None and (count := spec.resources.gpu) and (gpus := visible_gpus()):
+        # Asked only for a count, Docker gives every container the same ones.
+        chosen = {"DeviceIDs": share(gpus, count, spec.slot), "Capabilities": [["gpu"]]}
+        config["HostConfig"]["DeviceRequests"] = [chosen]
+    if spec.command:
+        config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
+    return config | {"Labels": {ROLE: "driver", ANNOTATION: spec.annotation}}

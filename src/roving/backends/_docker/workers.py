@@ -24,6 +24,7 @@ from roving._config.sources import restore
 from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
 from roving._runner import exec_helper
+from roving._runner.bootstrap import INDEX_VARIABLE
 from roving.backends import (
     EngineError,
     JobSpec,
@@ -35,9 +36,14 @@ from roving.backends import (
     option_types,
 )
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._docker import configs
-from roving.backends._docker.client import Client, Connection
-from roving.backends._docker.configs import container_of
+from roving.backends._docker.client import (
+    OWNER,
+    ROLE,
+    Client,
+    Connection,
+    container_config,
+    container_of,
+)
 
 _AT_ONCE = 4
 PROXY_VARIABLE = "ROVING_STEWARD"
@@ -91,7 +97,7 @@ class DockerWorkers(WorkerJobs):
         name = container_of(job)
         self._statuses[job] = JobStatus("pending")
         try:
-            self._client.create(name, configs.worker(self.settings, spec, index, self._owner))
+            self._client.create(name, _worker_config(self.settings, spec, index, self._owner))
             with self._client.asking(f"attach to the container {name}"):
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
                 self._connections[job] = Connection(self._client.api.attach_socket(name, streams))
@@ -106,7 +112,7 @@ class DockerWorkers(WorkerJobs):
 
     def _listen(self, since: float) -> None:
         """Follow the engine's events. One stream covers every container."""
-        wanted = {"label": f"{configs.OWNER}={self._owner}", "event": ["start", "oom", "die"]}
+        wanted = {"label": f"{OWNER}={self._owner}", "event": ["start", "oom", "die"]}
         since -= 3600  # The engine's clock may not be ours, and the label is new.
         while True:
             with contextlib.suppress(Exception):  # The engine is restarting.
@@ -263,3 +269,18 @@ def _serve(workers: Mapping[str, DockerWorkers], line: bytes) -> dict[str, objec
         return {"error": "The Docker proxy does not know that request."}
     except Exception as error:
         return {"error": str(error)}
+
+
+def _worker_config(settings: Settings, spec: JobSpec, index: int, owner: str) -> dict[str, Any]:
+    """Describe a workers' container. Its program comes on its input, which ends with the driver."""
+    config = container_config(settings, spec.resources, {INDEX_VARIABLE: str(index)})
+    read = f"import sys; exec(sys.stdin.buffer.read({len(spec.program)}))"
+    config["HostConfig"] |= {"AutoRemove": True, "Init": True, "LogConfig": {"Type": "none"}}
+    return config | {
+        "Entrypoint": ["python3", "-IS", "-c", read],
+        "Labels": {ROLE: "workers", OWNER: owner},
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "AttachStdin": True,
+        "Healthcheck": {"Test": ["NONE"]},
+    }

@@ -44,6 +44,8 @@ _ADVICE = {
 
 
 class Api:
+    """A client for one namespace of the API server."""
+
     def __init__(self, options: KubernetesOptions) -> None:
         try:
             from kubernetes import client
@@ -100,7 +102,7 @@ class Api:
         self._unless_missing("PATCH", path, changes)
 
     def add_owner(self, path: str, owner: Object) -> bool:
-        """Have one more object own this one. False if it has gone, or is going."""
+        """Give an object one more owner. Returns False if it has gone, or is going."""
         owned = self._unless_missing("PATCH", path, {"metadata": {"ownerReferences": [owner]}})
         return bool(owned and "deletionTimestamp" not in owned["metadata"])
 
@@ -149,7 +151,9 @@ class Api:
             pause, is_repeat = min(2 * pause, 5), True
 
     def lines(self, path: str, seconds: float, **query: Any) -> Iterator[bytes]:
-        """A stream, tried once. It raises `ConnectionError` after `seconds` of silence."""
+        """Yield a stream's lines, with no retry. Raises `ConnectionError` after `seconds` of
+        silence.
+        """
         response = self._send("GET", self._url(path, query), None, seconds, preload_content=False)
         with self._as_connection_error(), contextlib.closing(response):
             if response.status >= 300:
@@ -182,7 +186,7 @@ class Api:
         return f"{self._configuration.host}/{group}/{scope}{path}?{urlencode(query, doseq=True)}"
 
     def _login(self) -> dict[str, str]:
-        """Asked each time, since tokens expire."""
+        """Return the login's headers. They are read each time, since tokens expire."""
         logins: Any = self._configuration.auth_settings().values()
         return {login["key"]: login["value"] for login in logins if login["value"]}
 

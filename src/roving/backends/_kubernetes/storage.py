@@ -101,7 +101,7 @@ class OnClaim(RemoteStorage):
             self._cluster.api.delete(f"persistentvolumeclaims/{job}")
 
     def claim_of(self, job: str) -> Object | None:
-        """The claim that was made for this job, if there is one."""
+        """Return the claim that was made for this job, if there is one."""
         try:
             claim = self._cluster.api.get(f"persistentvolumeclaims/{job}")
         except EngineError as refusal:
@@ -124,7 +124,7 @@ class OnClaim(RemoteStorage):
                 files.upload(copy.name, path)
 
     def place_for_shared_code(self, bundle: bytes) -> tuple[Volume, str]:
-        """The claim and the path that runs with this code share. It may be yet to be made."""
+        """Name the claim and the path that runs with this code share. It may not exist yet."""
         settings = self._cluster.settings
         # Only the user who stored the code can read it.
         hashed = hashlib.sha256(repr(containers.user_and_group(settings.options.user)).encode())

@@ -19,6 +19,7 @@ from roving.backends._slurm.workers import folder_of
 class SlurmBackend(Backend):
     Options = SlurmOptions
     counts_cpus = True
+    registry_scheme = "docker://"
     start_timeout = 7 * 86400.0
 
     def __init__(self, settings: Settings) -> None:

@@ -329,16 +329,16 @@ def sleep_on(condition, asleep, woken):
 
 def test_a_dead_sleeper_does_not_use_up_a_notification():
     condition, asleep, woken = roving.Condition(), roving.Semaphore(0), roving.Semaphore(0)
-    sleepers = []
+    waiters = []
     for _ in range(2):
-        sleepers.append(start(sleep_on, condition, asleep, woken))
+        waiters.append(start(sleep_on, condition, asleep, woken))
         asleep.acquire()
     with condition:
-        sleepers[0].kill()
+        waiters[0].kill()
         wait_until(lambda: repr(condition).endswith(", 1)>"))
         condition.notify()
     assert woken.acquire(timeout=60)
-    finish(sleepers[1])
+    finish(waiters[1])
 
 
 def test_an_event_is_seen_set_and_cleared_from_afar():

@@ -29,9 +29,9 @@ def wait_unless_first(folder):
         wait_for_file(folder / "late")
 
 
-def pids(pool, seats, gate):
+def pids(pool, slots, gate):
     """No task ends before all have been submitted."""
-    results = [pool.apply_async(pid_once_there_is, (gate,), affinity=n) for n in range(seats)]
+    results = [pool.apply_async(pid_once_there_is, (gate,), affinity=n) for n in range(slots)]
     gate.touch()
     found = [result.get(PATIENCE) for result in results]
     gate.unlink()
@@ -47,7 +47,7 @@ def test_each_affinity_keeps_a_worker_of_its_own_and_its_order():
     assert [result.get(0) for result in results[-3:]] == [list(range(n, 30, 3)) for n in range(3)]
 
 
-def test_a_busy_seat_holds_up_neither_other_seats_nor_other_tasks(pool, tmp_path):
+def test_a_busy_slot_holds_up_neither_other_slots_nor_other_tasks(pool, tmp_path):
     pool.wait_until_workers_up()
     first, second = (
         pool.apply_async(pid_once_there_is, (tmp_path / "go",), affinity=0) for _ in range(2)
@@ -58,7 +58,7 @@ def test_a_busy_seat_holds_up_neither_other_seats_nor_other_tasks(pool, tmp_path
     assert first.get(PATIENCE) == second.get(PATIENCE) != other
 
 
-def test_seats_spread_out_again_after_a_loss_and_a_resize(tmp_path):
+def test_slots_spread_out_again_after_a_loss_and_a_resize(tmp_path):
     gate = tmp_path / "go"
     with roving.Pool(2) as pool:
         pool.wait_until_workers_up()
@@ -69,7 +69,7 @@ def test_seats_spread_out_again_after_a_loss_and_a_resize(tmp_path):
             wait_until(lambda size=size: len(set(pids(pool, size, gate))) == size, "a worker each")
 
 
-def test_a_late_worker_gets_its_seat_at_once_even_from_an_idle_one(tmp_path):
+def test_a_late_worker_gets_its_slot_at_once_even_from_an_idle_one(tmp_path):
     with roving.Pool(2, wait_unless_first, (tmp_path,)) as pool:
 
         def one_by_one():

@@ -53,8 +53,8 @@ def start_with_mishap(pool, folder, mishap):
 
 def all_pids(pool, count):
     """Returns only once `count` workers are free at the same time."""
-    meeting = roving.Barrier(count)
-    return set(pool.map(lambda _: (meeting.wait(), os.getpid())[1], range(count), chunksize=1))
+    barrier = roving.Barrier(count)
+    return set(pool.map(lambda _: (barrier.wait(), os.getpid())[1], range(count), chunksize=1))
 
 
 SQUARES = squares(range(40))
@@ -317,9 +317,9 @@ def test_a_pool_that_ends_ends_the_call(tmp_path):
 
 @pytest.mark.one_pass
 def test_a_share_crosses_to_each_job_once_and_is_freed(supervised, monkeypatch, tmp_path):
-    def lengths(big, meeting, items):
-        if items[0] < 4 and first_time(meeting / str(items[0])):
-            wait_until(lambda: len(list(meeting.iterdir())) == 4)
+    def lengths(big, arrivals, items):
+        if items[0] < 4 and first_time(arrivals / str(items[0])):
+            wait_until(lambda: len(list(arrivals.iterdir())) == 4)
         return [len(big)] * len(items)
 
     sent, send = [], large_values.Stored.send

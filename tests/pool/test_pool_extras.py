@@ -16,12 +16,12 @@ from roving.pool import TaskTimeout, _share
 
 def test_resize_adds_workers_and_lets_busy_ones_finish(pool, tmp_path):
     pool.resize(4)
-    meeting = roving.Barrier(5)
+    barrier = roving.Barrier(5)
     busy = [
-        pool.apply_async(lambda: (meeting.wait(), wait_for_file(tmp_path / "go"), os.getpid()))
+        pool.apply_async(lambda: (barrier.wait(), wait_for_file(tmp_path / "go"), os.getpid()))
         for _ in range(4)
     ]
-    meeting.wait()
+    barrier.wait()
     pool.resize(1)
     (tmp_path / "go").touch()
     pids = {result.get()[-1] for result in busy}
@@ -50,9 +50,9 @@ def test_a_shared_value_crosses_to_each_job_once(supervised, monkeypatch):
         monkeypatch.setattr(
             large_values.Stored, "send", lambda *args: sent.append(args) or send(*args)
         )
-        handle, meeting = pool.share(bytes(1 << 20)), roving.Barrier(4)
+        handle, barrier = pool.share(bytes(1 << 20)), roving.Barrier(4)
         for _ in range(3):
-            sizes = pool.map(lambda big: (meeting.wait(), len(big))[1], [handle] * 4, chunksize=1)
+            sizes = pool.map(lambda big: (barrier.wait(), len(big))[1], [handle] * 4, chunksize=1)
             assert sizes == [1 << 20] * 4
     assert len(sent) == 2
 
@@ -103,9 +103,9 @@ def four_gpus(monkeypatch):
 
 
 def test_each_worker_gets_its_threads_and_gpus_of_its_own(four_gpus):
-    meeting = roving.Barrier(2)
+    barrier = roving.Barrier(2)
     with roving.Pool(2, cpu=3, gpu=2) as pool:
-        found = pool.map(lambda _: (meeting.wait(), equipment())[1], range(2))
+        found = pool.map(lambda _: (barrier.wait(), equipment())[1], range(2))
     assert sorted(found) == [("3", "4,5"), ("3", "6,7")]
 
 

@@ -65,7 +65,7 @@ def load(name, content, *assignments, **options):
     return from_file(name, options, dict(text.split("=", 1) for text in assignments))
 
 
-def plan(experiment):
+def config(experiment):
     return config_of(experiment, False, None, None)
 
 
@@ -122,7 +122,7 @@ def test_every_format_means_the_same_however_it_is_saved(kind, name, encoding):
 )
 def test_a_wrong_file_is_refused_with_its_line_and_the_cause(name, text, message):
     with pytest.raises(UsageError, match=message) as refusal:
-        plan(load(name, "{}" * 2**20 if text == "huge" else text))
+        config(load(name, "{}" * 2**20 if text == "huge" else text))
     assert name in str(refusal.value)
 
 
@@ -136,7 +136,7 @@ def test_what_is_no_file_is_refused(path, message):
 @no_workers
 def test_the_command_line_beats_the_file_and_the_seed_is_in_the_name():
     text = OWN["yaml"] + "name: My swing\nseed: 010\nwrappers: [{ClipReward: {max_reward: 1}}]"
-    assert plan(load("a.yaml", text)).name == "My-swing-seed10"
+    assert config(load("a.yaml", text)).name == "My-swing-seed10"
     changes = (
         "env_args.g=2",
         "env_args.a.b=[1e-2, no]",
@@ -152,9 +152,9 @@ def test_the_command_line_beats_the_file_and_the_seed_is_in_the_name():
     assert experiment.settings["wrappers"] == [{"ClipReward": {"max_reward": 0}}]
     assert experiment.settings["bias"] == "yes"
     with pytest.raises(UsageError, match=r"^steps cannot be '0'"):
-        plan(load("a.yaml", text, steps="0"))
+        config(load("a.yaml", text, steps="0"))
     with pytest.raises(UsageError, match=r"^a.yaml, line 9, with --set env_args.gg: "):
-        plan(load("a.yaml", OWN["yaml"], "env_args.gg=1"))
+        config(load("a.yaml", OWN["yaml"], "env_args.gg=1"))
 
 
 @no_workers
@@ -185,9 +185,9 @@ def test_the_starters_keys_become_settings():
         "hidden": (32, 32),
         "action_bins": (-1, -0.5, 0, 0.5, 1),
     }
-    made = plan(experiment)
+    made = config(experiment)
     assert {key: getattr(made.settings, key) for key in expected} == expected
-    assert (made.run_options.snapshot_every, made.run_options.starter_table) == (10, True)
+    assert (made.options.snapshot_every, made.options.starter_table) == (10, True)
 
 
 @no_workers
@@ -211,7 +211,7 @@ def test_the_starters_keys_become_settings():
     ],
 )
 def test_set_takes_the_starters_keys_and_rovings(assignments, expected):
-    settings = plan(load("a.json", STARTER, *assignments.split())).settings
+    settings = config(load("a.json", STARTER, *assignments.split())).settings
     assert {key: getattr(settings, key) for key in expected} == expected
 
 
@@ -240,7 +240,7 @@ def test_set_takes_the_starters_keys_and_rovings(assignments, expected):
 )
 def test_a_wrong_starter_file_is_refused_by_its_own_key(old, new, message):
     with pytest.raises(UsageError, match=f"^a.json.*{message}"):
-        plan(load("a.json", STARTER.replace(old, new)))
+        config(load("a.json", STARTER.replace(old, new)))
 
 
 @no_workers
@@ -257,7 +257,7 @@ def test_a_wrong_starter_file_is_refused_by_its_own_key(old, new, message):
 )
 def test_a_wrong_set_is_not_blamed_on_the_file(assignment, message):
     with pytest.raises(UsageError, match=message):
-        plan(load("a.json", STARTER, assignment))
+        config(load("a.json", STARTER, assignment))
 
 
 @no_workers
@@ -286,10 +286,10 @@ def test_an_example_is_the_same_run_from_its_file_and_from_a_jobs_words(path):
     *words, _, algorithm, env = experiment.words()
     options = dict(w[2:].split("=") for w in words if not w.startswith("--set="))
     changes = dict(w.split("=", 2)[1:] for w in words if w.startswith("--set="))
-    here, there = plan(experiment), plan(from_words(algorithm, env, options, changes))
-    assert (there.settings, there.run_options, there.budget) == (
+    here, there = config(experiment), config(from_words(algorithm, env, options, changes))
+    assert (there.settings, there.options, there.budget) == (
         here.settings,
-        here.run_options,
+        here.options,
         here.budget,
     )
 
@@ -383,13 +383,13 @@ def test_a_short_name_is_rovings_setting_and_never_an_argument_of_the_environmen
     settings = load("a.yaml", text % "noise_std", "noise_std=3").settings
     assert settings == {"env_args": {"noise_std": 5}, "noise_std": "3"}
     with pytest.raises(UsageError, match=r"Did you mean 'env_args\.g'"):
-        plan(load("a.yaml", text % "g", "g=3"))
+        config(load("a.yaml", text % "g", "g=3"))
 
 
 @no_workers
 def test_the_two_kinds_of_file_are_not_mistaken_for_each_other():
     with pytest.raises(UsageError, match="line 3: Unknown es setting 'policy'"):
-        plan(load("a.yaml", "algorithm: es\nenv: Pendulum-v1\npolicy: {hidden: [8]}"))
+        config(load("a.yaml", "algorithm: es\nenv: Pendulum-v1\npolicy: {hidden: [8]}"))
     with pytest.raises(UsageError, match=r"line 1: .* Give it as --steps"):
         load("a.json", STARTER.replace("{", '{"steps": 5,', 1))
     with pytest.raises(UsageError, match="use --set env=Hopper-v5"):

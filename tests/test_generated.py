@@ -18,6 +18,12 @@ import roving
 roving.init("slurm", partition="gpu", worker_memory="4G", include=[Path("data")], env={"A": 1})
 roving.init("plug-in", option={"queue": "all.q"}, cpu_per_job=2)
 roving.pool.ThreadPool, roving.util.Finalize, roving.UsageError, roving.RunStatus
+roving.submit(["python", "x.py"], on="slurm", time="90m", replicas=2).status().state
+roving.rl.train("ppo", "CartPole-v1", hidden=(32, 32), batch_steps=1e4, wrappers=["ClipAction"])
+roving.submit("python x.py", memroy="4G")  # wrong
+roving.rl.train("ppo", "CartPole-v1", hiden=(32, 32))  # wrong
+roving.rl.maximize(sum, [0.0], gamma=0.9)  # wrong
+roving.rl.trian  # wrong
 roving.Poool  # wrong
 roving.init(partiton="gpu")  # wrong
 roving.init(connect="phone")  # wrong

@@ -87,6 +87,7 @@ def test_a_file_in_a_legacy_encoding_is_refused_unless_it_is_another_tools(tmp_p
         ("[targets.a]\nsupervised = 'maybe'", "target a, but must be true or false"),
         ("targets = 3", "each target must be a table"),
         ("backend = local", "not valid TOML.*line 1"),
+        ("lost_after =\xa030", "line 1: .* a no-break space"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, text, message):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -88,7 +89,8 @@ def load(given: dict[str, Any], source: str = "roving.init()") -> tuple[Settings
     from roving._config import sources
 
     older = _fiber.fallbacks(given)
-    return sources.load(_in_our_keys(given), backends.option_types, *older, source)
+    option_types = functools.partial(backends.option_types, keys=translate(given))
+    return sources.load(_in_our_keys(given), option_types, *older, source)
 
 
 def translate(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -127,7 +127,7 @@ def config_of(
     from roving.rl._extra import needs_rl_extra
 
     with needs_rl_extra(*sorted(experiment.extras() - {"rl"})), stray_output_to_stderr():
-        from roving.rl._parsing import SettingError
+        from roving._config.parsing import SettingError
         from roving.rl._training.configure import configure
 
         name = name or (None if out else experiment.name)

@@ -1,33 +1,10 @@
-"""Finding and reading the files that users write."""
+"""Reading the files that users write as text."""
 
 import io
-import os
-import re
 import sys
 from typing import Any, BinaryIO
 
 from roving._errors import UsageError
-
-
-def find_table() -> tuple[dict[str, Any], str]:
-    """Return the settings of the nearest `roving.toml` or `[tool.roving]`, and its path.
-
-    The search goes from the working folder upwards. If it finds nothing, both are empty.
-    """
-    folder = os.getcwd()
-    while True:
-        if os.path.isfile(path := os.path.join(folder, "roving.toml")):
-            return parse_toml(read_text(path), path), path
-        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
-            # Most have no such table, and their mistakes are not ours to report.
-            text = read_text(path, errors="replace")
-            if re.search(r"tool\.roving|(?m:^\s*roving\s*=)", text) and (
-                table := _tool_table(read_text(path), path)
-            ):
-                return table, path
-        if folder == os.path.dirname(folder):
-            return {}, ""
-        folder = os.path.dirname(folder)
 
 
 def read_text(path: str, megabytes: int | None = None, *, errors: str = "strict") -> str:
@@ -73,11 +50,3 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-
-
-def _tool_table(text: str, path: str) -> Any:
-    tools = parse_toml(text, path).get("tool")
-    table = tools.get("roving", {}) if isinstance(tools, dict) else {}
-    if not isinstance(table, dict):
-        raise UsageError(f"In {path}, tool.roving must be a table.")
-    return table

@@ -10,9 +10,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
-from roving._config.fields import Confidential as Confidential
-from roving._config.fields import DriverOnly, Flag, fields_of, marker_of, values_of
-from roving._config.fields import Rule as Rule
+from roving._config.fields import (
+    Confidential,
+    DriverOnly,
+    Flag,
+    Rule,
+    fields_of,
+    marker_of,
+    values_of,
+)
 from roving._config.resources import Resources, megabytes, seconds
 from roving._errors import UsageError
 

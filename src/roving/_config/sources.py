@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from roving._config.fields import REQUIRED, fields_of
-from roving._config.files import find_table
+from roving._config.files import parse_toml, read_text
 from roving._config.schema import SHARED, Settings
 from roving._errors import UsageError, unknown
 from roving._variables import BUNDLE
@@ -32,7 +32,7 @@ def load(
     `older_variables` and `older_file` hold Fiber's settings. Each ranks just below Roving's own.
     `source` names the arguments in messages.
     """
-    table, path = find_table()
+    table, path = _find_table()
     targets = table.pop("targets", {})
     if not isinstance(targets, dict) or not all(isinstance(t, dict) for t in targets.values()):
         raise UsageError(f"In {path}, each target must be a table, such as [targets.rack].")
@@ -84,6 +84,46 @@ def types_of(*tables: Any) -> dict[str, Any]:
     return {key: field.type for fields in groups for key, field in fields.items()}
 
 
+def _find_table() -> tuple[dict[str, Any], str]:
+    """Return the settings of the nearest `roving.toml` or `[tool.roving]`, and its path.
+
+    The search goes from the working folder upwards. If it finds nothing, both are empty.
+    """
+    folder = os.getcwd()
+    while True:
+        if os.path.isfile(path := os.path.join(folder, "roving.toml")):
+            return _read_toml(path), path
+        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+            # Most have no such table, and their mistakes are not ours to report.
+            text = read_text(path, errors="replace")
+            if re.search(r"tool\.roving|(?m:^\s*roving\s*=)", text) and (
+                table := _tool_table(path)
+            ):
+                return table, path
+        if folder == os.path.dirname(folder):
+            return {}, ""
+        folder = os.path.dirname(folder)
+
+
+def _tool_table(path: str) -> dict[str, Any]:
+    tools = _read_toml(path).get("tool")
+    table = tools.get("roving", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise UsageError(f"In {path}, tool.roving must be a table.")
+    return table
+
+
+def _read_toml(path: str) -> Any:
+    text = read_text(path)
+    try:
+        return parse_toml(text, path)
+    except UsageError:
+        # This reader quotes the line and names the likely cause, but is slow to import.
+        from roving._config.documents import Document
+
+        return Document(path, text, "TOML").parse()
+
+
 def _build(values: Mapping[str, Any], own: Any) -> Settings:
     fields = fields_of(own) if own else {}
     for key, field in fields.items():
@@ -119,12 +159,6 @@ def _parse(values: Mapping[str, Any], types: Mapping[str, Any], source: str) -> 
     from roving._config.parsing import parse
 
     return {key: parse(key, value, types[key], source) for key, value in flat.items()}
-
-
-def convert(value: Any, declared: Any) -> Any:
-    from roving._config import parsing
-
-    return parsing.convert(value, declared)
 
 
 def _from_environment(types: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ Everyone has the same environments, batch, minibatch and epochs, separate 64x64 
 policy and the value, and normalised observations. Nobody evaluates. A step counts once, however
 often it is gone over, and the clock starts after two iterations, which start up and compile.
 
-RLlib's APPO is set up like `appo` for one figure, and like `impala`, with one step down the
-gradient for a batch, for the other. It keeps a target network, which Roving does not. Its batches
+RLlib's APPO is set up like `appo` for one figure, and like `impala`, with one gradient step
+for a batch, for the other. It keeps a target network, which Roving does not. Its batches
 run about 2% over 512 steps and count as 512, and the rows that it adds at the ends of episodes make
 a fifth minibatch where `appo` has four.
 

@@ -32,7 +32,7 @@ THREADS = {
 
 
 class Meter:
-    """Running totals, and their growth in each iteration. Its own time is left out."""
+    """Keeps running totals, and their growth in each iteration. Its own time is left out."""
 
     def __init__(self, nursery: int, iterations: int) -> None:
         self.rows: list[dict[str, float]] = []
@@ -43,7 +43,7 @@ class Meter:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        send, start, end = Stored.send, Scheduler.start_race, Scheduler.end_race
+        send, start, end = Stored.send, Scheduler.start_speculation, Scheduler.end_speculation
 
         def count_bytes(stored, *arguments):
             self._counts["shared bytes"] += stored._size
@@ -59,7 +59,9 @@ class Meter:
 
         with (
             mock.patch.object(Stored, "send", count_bytes),
-            mock.patch.multiple(Scheduler, start_race=start_clock, end_race=stop_clock),
+            mock.patch.multiple(
+                Scheduler, start_speculation=start_clock, end_speculation=stop_clock
+            ),
         ):
             yield
 
@@ -71,13 +73,13 @@ class Meter:
             return False
         others = self._others()
         if row["iteration"] > WARM_UP:
-            crew = [member.worker for member in pool._scheduler.crew.members]
+            handles = [worker.handle for worker in pool._scheduler.worker_set.workers]
             grown = {k: v - self._before.get(k, 0) for k, v in (after | others).items()}
             self.rows.append(
                 grown
                 | {
-                    "workers at work": sum(worker.tasks_done > 0 for worker in crew),
-                    "jobs": len({worker.job for worker in crew}),
+                    "workers at work": sum(handle.tasks_done > 0 for handle in handles),
+                    "jobs": len({handle.job for handle in handles}),
                     "failed": row["failed_episodes"],
                     "memory used": self._free - psutil.virtual_memory().available,
                 }
@@ -105,7 +107,7 @@ class Meter:
 
 
 def cpu_seconds(processes) -> float:
-    """By each process's own clock: a worker uses less in an iteration than one tick of `times`."""
+    """Sum the processes' own CPU clocks. A worker's iteration is under one tick of `times`."""
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import time
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
 
 from roving.rl._collect import evaluator_pool
-from roving.rl._collect.episodes import Episode
+from roving.rl._collect.evaluator import Episode
 from roving.rl._math.moments import Moments
 
 OBSERVATIONS, ACTIONS = 348, 17
@@ -34,31 +35,31 @@ class Sleeper(gymnasium.Env):
         return self._seen, float(action @ self._seen[:ACTIONS]), True, False, {}
 
 
-class SleepingPlayer:
-    """Simulates the policy's part of an episode too. It is sent, and answers, all that it would be.
+class SleepingEvaluator:
+    """Simulates the policy's part of an episode too. Its tasks and results have their real sizes.
 
     Perturbing 160,000 parameters is under a thousandth of a 1 s episode on a core of its own, but
     for 2,048 workers on two cores it would be most of what is measured.
     """
 
-    def __init__(self, make, architecture, rules) -> None:
+    def __init__(self, make, architecture, env_spec) -> None:
         self._seconds = make().seconds
 
-    def play_all(self, population, trials) -> list[Episode]:
-        return [self._play(population.noise, trial) for trial in trials]
+    def play_all(self, population, specs) -> list[Episode]:
+        return [self._play(population.noise, spec) for spec in specs]
 
-    def _play(self, noise, trial) -> Episode:
+    def _play(self, noise, spec) -> Episode:
         time.sleep(self._seconds)
-        seen = Moments.of(np.ones((1, OBSERVATIONS), np.float32)) if trial.observe else None
-        return Episode(trial.distance * float(noise[trial.direction][0]), 1, observations=seen)
+        seen = Moments.of(np.ones((1, OBSERVATIONS), np.float32)) if spec.observe else None
+        return Episode(spec.distance * float(noise[spec.direction][0]), 1, observations=seen)
 
     def close(self) -> None:
         pass
 
 
 def without_policies() -> None:
-    """For a worker. The driver's side is left as it is."""
-    evaluator_pool.Evaluator = SleepingPlayer
+    """Make this process's workers simulate policies. The driver's side is left as it is."""
+    mock.patch.object(evaluator_pool, "Evaluator", SleepingEvaluator).start()
 
 
 _taken: set[Path] = set()

@@ -43,7 +43,10 @@ def forked_workers(kind: str) -> Iterator[int]:
     """In the driver: jobs that start meanwhile get their workers here. Yields the nursery's pid."""
 
     def program(*arguments) -> bytes:
-        return usual(*arguments).replace(supervisor.__name__.encode(), __name__.encode())
+        field, script = "'then': {!r}".format, usual(*arguments).decode()
+        if script.count(field(supervisor.__name__)) != 1:
+            raise RuntimeError("The join script does not name the supervisor as expected.")
+        return script.replace(field(supervisor.__name__), field(__name__)).encode()
 
     usual = join_script.program
     with tempfile.TemporaryDirectory() as folder, listening(f"{folder}/nursery") as server:
@@ -74,25 +77,27 @@ def listening(path: str) -> socket.socket:
 
 
 def supervise(*arguments):
-    """In a job, whose starter calls this in place of the supervisor's own."""
-    spawn.Child._start = lambda child, launch, channel, lifeline, output: Forked(
-        launch, f"{here.address}/{child._name}", channel, lifeline
-    )
-    return supervisor.supervise(*arguments)
+    """Run a supervisor whose workers come from the nursery. A job's bootstrap calls this."""
+
+    def start(child, launch, channel, parent_pipe, output) -> Forked:
+        return Forked(launch, f"{here.address}/{child._name}", channel, parent_pipe)
+
+    with mock.patch.object(spawn.Child, "_start", start):
+        return supervisor.supervise(*arguments)
 
 
 class Forked:
-    """What a supervisor asks of `subprocess.Popen`."""
+    """A forked worker, with as much of `subprocess.Popen` as a supervisor uses."""
 
     stderr = None
 
-    def __init__(self, launch: spawn.Launch, address: str, channel: int, lifeline: int) -> None:
+    def __init__(self, launch: spawn.Launch, address: str, channel: int, parent_pipe: int) -> None:
         reader, writer = os.pipe()
         self.stdout = open(reader, "rb", 0)  # noqa: SIM115  (the supervisor closes it)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as nursery:
             nursery.connect(os.environ[ADDRESS])
             request = json.dumps([launch.module, address, launch.arguments]).encode()
-            socket.send_fds(nursery, [request], [channel, lifeline, writer])
+            socket.send_fds(nursery, [request], [channel, parent_pipe, writer])
             os.close(writer)
             if not (answer := nursery.recv(64)):
                 raise OSError("the nursery has ended")
@@ -104,17 +109,17 @@ class Forked:
             os.kill(self.pid, number)
 
     def wait(self) -> int:
-        """Only its real parent could tell. A pool reads it only of a worker that ends early."""
+        """Return a failure, since only the real parent knows. A pool reads it of early exits."""
         return 1
 
 
 def warm_up(kind: str) -> None:
-    """Whatever a worker would import for itself is memory that it could not share."""
+    """Import all that a worker needs, since what it imported itself would not be shared."""
     for name in WORKERS_MODULES:
         importlib.import_module(name)
     # Two surveys of what is installed are most of a worker's start, and no part of an iteration.
-    sys.modules["roving._core.versions"].tell = lambda driver: None
-    sys.modules["roving.rl._collect.workers"].threadpool_limits = lambda count: None
+    mock.patch("roving._core.versions.tell", lambda parent: None).start()
+    mock.patch("roving.rl._collect.workers.threadpool_limits", lambda count: None).start()
     if kind != POLICIES:
         sys.modules["benchmarks.scale_env"].without_policies()
     gc.collect()
@@ -172,11 +177,11 @@ def fork(function: Callable[..., None], *arguments: object) -> int:
 
 
 def become_worker(
-    module: str, address: str, arguments: list[str], channel: int, lifeline: int, output: int
+    module: str, address: str, arguments: list[str], channel: int, parent_pipe: int, output: int
 ) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
-    importlib.import_module(module).main(address, str(channel), str(lifeline), *arguments)
+    importlib.import_module(module).main(address, str(channel), str(parent_pipe), *arguments)
 
 
 if __name__ == "__main__":

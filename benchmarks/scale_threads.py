@@ -10,13 +10,15 @@ import os
 import socket
 import threading
 
-from roving._core import large_values, orders, spawn
+from roving._core import spawn
 from roving._core.routing import Endpoint
+from roving._core.state import spawn_data
+from roving.pool import _share
 
 
 def host(inbox: socket.socket) -> None:
     """Start a thread for each request that the nursery passes on. Ends when they all have."""
-    starting, loading, load = threading.Lock(), threading.Lock(), large_values._load
+    starting, loading, load = threading.Lock(), threading.Lock(), _share._load
     running: set[str] = set()
 
     @functools.wraps(load)
@@ -24,22 +26,22 @@ def host(inbox: socket.socket) -> None:
         with loading:
             return load(*endpoint)
 
-    def work(address: str, offer: list[str]) -> None:
+    def work(address: str, endpoint: list[str]) -> None:
         try:
             with starting:
-                process = orders.load(Endpoint(*offer))
+                process = spawn_data.load(Endpoint(*endpoint))
             process.run()
         finally:
             running.remove(address)
         if not running:
             os._exit(0)
 
-    large_values._load = load_in_turn
+    _share._load = load_in_turn
     while True:
-        request, (channel, lifeline, output), _, _ = socket.recv_fds(inbox, 1 << 16, 3)
-        _, address, offer = json.loads(request)
+        request, (channel, parent_pipe, output), _, _ = socket.recv_fds(inbox, 1 << 16, 3)
+        _, address, endpoint = json.loads(request)
         if not running:
-            spawn.join_parent(address, str(channel), str(lifeline))
+            spawn.join_parent(address, str(channel), str(parent_pipe))
             os.dup2(output, 2)
         running.add(address)
-        threading.Thread(target=work, args=(address, offer)).start()
+        threading.Thread(target=work, args=(address, endpoint)).start()

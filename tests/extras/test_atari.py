@@ -13,4 +13,4 @@ def test_pong_runs_as_it_is_named(tmp_path):
     assert (result.metrics[0]["steps"], result.metrics[0]["updates"]) == (32, 2)
     assert repr(result.policy) == "<Policy 3136x512x6 with convolutions>"
     assert result.policy.act(np.zeros((4, 84, 84), np.uint8)) in range(6)
-    assert load_saved(tmp_path).rules.wrappers[0] == "AtariPreprocessing"
+    assert load_saved(tmp_path).env_spec.wrappers[0] == "AtariPreprocessing"

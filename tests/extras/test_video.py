@@ -13,7 +13,7 @@ from support import wait_until
 
 from roving._runs import checkpoints
 from roving.rl._envs.environment import resolve
-from roving.rl._policy.files import Rules, SavedPolicy
+from roving.rl._policy.files import EnvSpec, SavedPolicy
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._viz.video import GifWriter
@@ -54,7 +54,7 @@ def idle_policy(name, episode_steps=1000, **env_args):
     )
     ones = np.ones(architecture.observations.size, np.float32)
     policy = Policy(architecture, np.zeros(architecture.parameter_count, np.float32), ones, ones)
-    rules = Rules(
+    env_spec = EnvSpec(
         environment=name,
         from_function=False,
         episode_steps=episode_steps,
@@ -62,7 +62,7 @@ def idle_policy(name, episode_steps=1000, **env_args):
         env_args=env_args,
     )
     path = Path("../idle.safetensors")
-    path.write_bytes(checkpoints.encode(SavedPolicy(policy, rules, 0).to_checkpoint()))
+    path.write_bytes(checkpoints.encode(SavedPolicy(policy, env_spec, 0).to_checkpoint()))
     return path
 
 

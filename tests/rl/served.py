@@ -8,8 +8,8 @@ from roving.rl._collect.rollout import Parameters
 from roving.rl._serving.app import App
 from roving.rl._serving.configure import configure_serving, server_settings
 from roving.rl._serving.experience import Clients
-from roving.rl._serving.requests import Refusal, read_call
-from roving.rl._serving.schemas import Forms
+from roving.rl._serving.requests import RequestError, read_call
+from roving.rl._serving.schemas import Schemas
 from roving.rl._serving.service import Service
 
 TOKEN = "open-sesame"
@@ -33,8 +33,8 @@ class Desk:
         self.clients = Clients(self.config, lambda: None, self._never_wait)
         self.publish(0)
         self.now, env = 0.0, self.config.environment
-        forms = Forms(env.observations, env.actions, env.pixels)
-        self.service = Service(self.clients, forms, server_settings(settings), lambda: self.now)
+        schemas = Schemas(env.observations, env.actions, env.pixels)
+        self.service = Service(self.clients, schemas, server_settings(settings), lambda: self.now)
 
     def publish(self, version):
         vector, moments = self.config.build().starting_point()
@@ -43,7 +43,7 @@ class Desk:
 
     def __call__(self, verb, episode_id="a", **fields):
         (answer,) = self.service.answer([call(verb, episode_id, **fields)])
-        if isinstance(answer, Refusal):
+        if isinstance(answer, RequestError):
             raise answer
         return answer
 

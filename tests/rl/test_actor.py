@@ -39,7 +39,7 @@ class Worker:
             env.make,
             config.build().model,
             config.build().rollouts,
-            config.build().rules,
+            config.build().env_spec,
             0,
             env.pixels,
             tuned,
@@ -156,21 +156,23 @@ def test_actors_that_split_and_catch_up_go_on_as_the_unbroken_one_does(env, sett
                 other = actor.ActorHost(unbroken.config._replace(tuned=number == 2))
                 request = RolloutRequest(envs, (0, number), is_exact=True, follows=(0, number - 1))
                 assert other.collect(request, unbroken.parameters) is None
-                trail = trail_of(history, envs)
+                action_log = action_log_of(history, envs)
                 parts.append(
-                    other.collect(request._replace(trail=trail), unbroken.parameters).rollout
+                    other.collect(
+                        request._replace(action_log=action_log), unbroken.parameters
+                    ).rollout
                 )
             assert bits(side_by_side(parts)) == bits(result.rollout)
         history.append(result)
 
 
-def trail_of(history, envs):
+def action_log_of(history, envs):
     actions = np.concatenate([result.rollout.steps.actions for result in history])
     valid = np.concatenate([result.rollout.steps.valid for result in history])
-    bookmarks = [history[-1].bookmarks[index] for index in envs]
+    cursors = [history[-1].cursors[index] for index in envs]
     taken = [actions[valid[:, index], index] for index in envs]
-    return bookmarks, [
-        each[len(each) - cursor.steps :] for each, cursor in zip(taken, bookmarks, strict=True)
+    return cursors, [
+        each[len(each) - cursor.steps :] for each, cursor in zip(taken, cursors, strict=True)
     ]
 
 
@@ -207,8 +209,8 @@ class BatchedStops(rl.BatchEnv):
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_an_actor_can_step_any_batch_env(ending):
     worker = Worker(partial(Stops, ending == "terminated", True), rows=5, envs=3)
-    _, model, spec, rules, *_ = worker.config
-    own = actor.Actor(BatchedStops(3, ending), model, spec, rules)
+    _, model, spec, env_spec, *_ = worker.config
+    own = actor.Actor(BatchedStops(3, ending), model, spec, env_spec)
     behaviour = actor.Behaviour(model, spec, worker.parameters)
     for number in range(2):
         rollout = own.roll_out(behaviour, [np.random.default_rng(0)], 0)
@@ -217,8 +219,8 @@ def test_an_actor_can_step_any_batch_env(ending):
 
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_batch_env_plays_gymnasiums_episodes(tuned):
-    make, model, _, rules, *_ = Worker("Hopper-v5", rows=1).config
-    envs = BatchEnvFactory(make, model.architecture, rules, pixels=False, tuned=tuned)(3)
+    make, model, _, env_spec, *_ = Worker("Hopper-v5", rows=1).config
+    envs = BatchEnvFactory(make, model.architecture, env_spec, pixels=False, tuned=tuned)(3)
     assert isinstance(envs, rl.BatchEnv)
     assert isinstance(envs, MujocoBatchEnv) == tuned
     actions = np.float32([[1, 1, 1], [0, 0, 0], [-0.5, 0.2, 0]])

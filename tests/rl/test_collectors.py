@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from toy_envs import Follow
 
-from roving.rl._collect.actor import Answer
+from roving.rl._collect.actor import RolloutResult
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
 from roving.rl._collect.rollout import Parameters
 from roving.rl._training.configure import configure
@@ -23,17 +23,17 @@ class TimedWorkers:
         self.count, self.now, self.slots = count, 0.0, set()
         self._due, self._numbers, self._rng = [], itertools.count(), np.random.default_rng(0)
 
-    def submit(self, function, order, parameters, affinity, callback, **options):
+    def submit(self, function, request, parameters, affinity, callback, **options):
         self.slots.add(affinity)
-        answer = Answer(SimpleNamespace(version=parameters.version), [], None)
+        result = RolloutResult(SimpleNamespace(version=parameters.version), [], None)
         ends = self.now + self._rng.uniform(0.9, 1.1)
-        heapq.heappush(self._due, (ends, next(self._numbers), callback, answer))
+        heapq.heappush(self._due, (ends, next(self._numbers), callback, result))
 
     def run(self, seconds):
         end = self.now + seconds
         while self._due and self._due[0][0] <= end:
-            self.now, _, callback, answer = heapq.heappop(self._due)
-            callback(answer)
+            self.now, _, callback, result = heapq.heappop(self._due)
+            callback(result)
         self.now = end
 
 
@@ -41,7 +41,7 @@ def simulate(count, update_seconds):
     """The lags and queue depths once it has settled, and the updates a second."""
     workers = TimedWorkers(count)
     impala = configure("impala", Follow, {}).build()
-    config = CollectorConfig(impala.rollouts, impala.rules, tuned=True, stall_seconds=600)
+    config = CollectorConfig(impala.rollouts, impala.env_spec, tuned=True, stall_seconds=600)
     actors = AsyncCollector(config, workers, lambda: None)
     actors._changed.wait = lambda seconds: workers.run(0.005)
     lags, depths, times = [], [], []
@@ -73,7 +73,7 @@ def test_synchronous_actors_are_sent_the_epsilon_of_the_parameters_version():
     def submit(function, request, parameters, **options):
         raise Sent(request.epsilon)
 
-    config = CollectorConfig(dqn.rollouts, dqn.rules, tuned=True, stall_seconds=600)
+    config = CollectorConfig(dqn.rollouts, dqn.env_spec, tuned=True, stall_seconds=600)
     collector = SyncCollector(config, SimpleNamespace(count=1, submit=submit), lambda: None)
     collector.publish(Parameters(np.zeros(1), None, None, version=3))
     with pytest.raises(Sent, match=r"^0\.25$"):

@@ -20,8 +20,8 @@ from examples.toy_tasks import Catch, Recall
 from roving import RovingError, WorkerLost, rl
 from roving._core import control
 from roving._runs import checkpoints
-from roving.rl._collect.episodes import EpisodeSpec
 from roving.rl._collect.evaluation import evaluate
+from roving.rl._collect.evaluator import EpisodeSpec
 from roving.rl._training.configure import configure
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.

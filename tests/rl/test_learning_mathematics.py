@@ -14,7 +14,7 @@ from roving.rl._collect.replay import Replay, SumTree
 from roving.rl._collect.rollout import ReturnAccumulator, RolloutArrays
 from roving.rl._math import distributions, losses
 from roving.rl._math.returns import duelling, gae, n_step_errors, n_steps, vtrace
-from roving.rl._policy.layers import BY_ROWS, NUMPY, Convolution, DeepArchitecture, Layers
+from roving.rl._policy.layers import BY_ROWS, NUMPY, Architecture, Convolution, Layers
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import (
     BoxActions,
@@ -186,7 +186,7 @@ def test_replay_keeps_the_newest_valid_steps_and_weighs_them_against_their_prior
 
 @pytest.mark.parametrize("shape", [(9, 8, 2), (2, 9, 8), (9, 8)])
 def test_actors_compute_what_the_learner_does(shape):
-    architecture = DeepArchitecture(
+    architecture = Architecture(
         observations=BoxObservations(shape),
         actions=Discrete(3),
         hidden=(7,),
@@ -204,8 +204,8 @@ def test_actors_compute_what_the_learner_does(shape):
         weights, UpdateInputs(0.5, 0.7, 1, 1), Sequences(observations, begins, first)
     )
     for arithmetic in (NUMPY, BY_ROWS):
-        layers, memory = Layers(architecture, arithmetic), first[0]
+        layers, lstm_state = Layers(architecture, arithmetic), first[0]
         for row, seen in enumerate(observations):
             x = layers.normalise(seen, 0.5, 0.7)
-            outputs, memory = layers.outputs(weights, x, memory * ~begins[row, :, None])
+            outputs, lstm_state = layers.outputs(weights, x, lstm_state * ~begins[row, :, None])
             assert outputs == approx(np.asarray(expected[row]), abs=1e-5)

@@ -42,7 +42,7 @@ def policy(parameters, mean=(0, 0), scale=(1, 1), **changes):
 
 def evaluator(env, **settings):
     config = configure("ars", env, settings)
-    made = Evaluator(env, config.build().architecture, config.build().rules)
+    made = Evaluator(env, config.build().architecture, config.build().env_spec)
     made.load(arbitrary(config.build().architecture))
     return made
 

@@ -19,9 +19,9 @@ from roving.rl._collect.survey import first_observations, survey
 from roving.rl._envs.environment import actions_of
 from roving.rl._policy.spaces import BinnedActions, decoder, origin_of, scaled
 from roving.rl._serving.client import _array_maker
-from roving.rl._serving.episodes import Question
-from roving.rl._serving.schemas import Forms
-from roving.rl._serving.server import Frozen
+from roving.rl._serving.episodes import ActionRequest
+from roving.rl._serving.schemas import Schemas
+from roving.rl._serving.server import InferenceOnly
 from roving.rl._training.configure import configure
 
 KEPT = Path(__file__).parent / "format-1"
@@ -74,12 +74,12 @@ def board(high=2, shape=(3, 3)):
 
 
 def served(policy, observation):
-    forms, agent = (
-        Forms(policy.architecture.observations, policy.architecture.actions),
-        Frozen(policy),
+    schemas, policy = (
+        Schemas(policy.architecture.observations, policy.architecture.actions),
+        InferenceOnly(policy),
     )
-    question = Question(agent.begin(False), forms.observation_row(observation), None)
-    return _array_maker()(agent.decide([question])[0].action.tolist())
+    request = ActionRequest(policy.begin(False), schemas.observation_row(observation), None)
+    return _array_maker()(policy.act([request])[0].action.tolist())
 
 
 @pytest.mark.no_workers
@@ -160,7 +160,7 @@ def test_a_board_of_bytes_is_learnt(tmp_path):
 
 @pytest.mark.no_workers
 @pytest.mark.parametrize(
-    ("env", "is_picture"),
+    ("env", "is_image"),
     [
         (board, False),
         (partial(board, 255), False),
@@ -170,11 +170,11 @@ def test_a_board_of_bytes_is_learnt(tmp_path):
         (partial(WithSpaces, spaces.Box(0, 255, (8, 8, 3), np.uint8), SWITCH), True),
     ],
 )
-def test_only_a_picture_goes_without_a_running_normaliser(env, is_picture):
+def test_only_an_image_goes_without_a_running_normaliser(env, is_image):
     config = configure("ppo", env, {})
     assert (
         config.fitted_to(survey(config.environment, 1).sample).build().tracks_observations
-        != is_picture
+        != is_image
     )
 
 

@@ -165,7 +165,7 @@ def test_clients_that_displace_one_another_lose_and_double_no_step(tmp_path, log
             client.log_returns(number, number * steps)
         list(threads.map(play, range(count)))
     assert any(f"Over {TRUSTED_ROOM} clients" in message for message in logged)
-    assert desk.service.figures()["actions"] == count * steps
+    assert desk.service.metrics()["actions"] == count * steps
     learnt = desk.clients.take().steps
     assert sorted(learnt.rewards.ravel()) == list(range(count * steps))
     assert (learnt.rewards == learnt.observations[:-1, :, 0]).all()

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from served import SWITCH, Desk, WouldWait, call
 
-from roving.rl._collect.episodes import EpisodeSpec
+from roving.rl._collect.evaluator import EpisodeSpec
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
-from roving.rl._serving.requests import Refusal, read_call
-from roving.rl._serving.schemas import Forms
-from roving.rl._serving.server import Frozen
-from roving.rl._serving.service import Service
-from roving.rl._serving.settings import ServerSettings
+from roving.rl._serving.requests import RequestError, read_call
+from roving.rl._serving.schemas import Schemas
+from roving.rl._serving.server import InferenceOnly
+from roving.rl._serving.service import ServerSettings, Service
 
 pytestmark = pytest.mark.no_workers
 
@@ -28,7 +27,7 @@ def desk(tmp_path):
 
 
 def refused(desk, *arguments, **fields):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(RequestError) as caught:
         desk(*arguments, **fields)
     return caught.value.status, caught.value.code
 
@@ -44,7 +43,7 @@ def test_episodes_are_packed_down_the_columns(desk):
     assert steps.rewards.T.tolist() == [[10, 11, 20, 21], [22, 0, 30, 31]]
     assert discounted.T.tolist() == [[10, 16, 20, 31], [37.5, 0, 30, 46]]
     assert [(each.reward, each.steps) for each in episodes] == [(21, 2), (63, 3), (93, 3)]
-    assert desk.clients.backlog.size == 1
+    assert desk.clients.buffer.size == 1
 
 
 @pytest.mark.parametrize("takes_every", [1, 40])
@@ -65,7 +64,7 @@ def test_each_step_of_overlapping_episodes_arrives_once_or_is_counted_as_dropped
                 desk("get_action", name, observation=[seen], reward=-seen)["action"],
             )
             sent |= {before[0]: (before[1], -seen, seen)} if before else {}
-        assert desk.clients.backlog.size <= 16
+        assert desk.clients.buffer.size <= 16
         while seen % takes_every == 0 and desk.clients.queue_depth:
             steps = desk.clients.take().steps
             for row, column in np.argwhere(steps.valid):
@@ -73,10 +72,10 @@ def test_each_step_of_overlapping_episodes_arrives_once_or_is_counted_as_dropped
                 assert now not in learnt
                 outcome = None if steps.terminated[at] else later
                 learnt[now] = steps.actions[at].argmax(), steps.rewards[at], outcome
-    backlog = desk.clients.backlog
+    buffer = desk.clients.buffer
     assert learnt.items() <= sent.items()
-    assert len(learnt) + backlog.size + backlog.dropped == len(sent)
-    assert bool(backlog.dropped) == (takes_every > 1)
+    assert len(learnt) + buffer.size + buffer.dropped == len(sent)
+    assert bool(buffer.dropped) == (takes_every > 1)
 
 
 def test_a_slow_learner_gets_the_newest_steps(desk):
@@ -84,7 +83,7 @@ def test_a_slow_learner_gets_the_newest_steps(desk):
     desk.publish(7)
     desk.play("new", 100, 16)
     assert desk.clients.take().version == 7
-    assert desk.service.figures()["dropped_steps"] == 100
+    assert desk.service.metrics()["dropped_steps"] == 100
 
 
 def test_a_step_waits_for_its_next_observation_and_sums_its_rewards(tmp_path):
@@ -112,7 +111,7 @@ def test_a_retry_counts_once_even_in_the_same_batch(desk):
     answers = desk.service.answer([each for each in calls for _ in range(2)])
     assert answers[::2] == answers[1::2]
     assert answers[-1] == {"return": 7, "steps": 2}
-    assert desk.clients.backlog.size == 2
+    assert desk.clients.buffer.size == 2
 
 
 def test_an_old_or_reused_sequence_is_refused(desk):
@@ -145,7 +144,7 @@ def test_empty_unknown_abandoned_and_twice_ended_episodes(tmp_path):
     assert rollout.steps.observations[:4, 0, 0].tolist() == [1, 2, 1, 2]
     assert rollout.steps.valid[:, 0].tolist() == [1, 0, 1, 0]
     assert [episode.steps for episode in rollout.episodes] == [6]
-    assert desk.service.figures()["abandoned_episodes"] == 1
+    assert desk.service.metrics()["abandoned_episodes"] == 1
 
 
 @pytest.mark.parametrize(
@@ -174,10 +173,10 @@ def test_a_bad_call_is_refused_and_changes_nothing(desk, verb, fields, words):
     desk("start_episode")
     desk("get_action", observation=[0])
     desk("log_returns", reward=5)
-    with pytest.raises(Refusal, match=words) as caught:
+    with pytest.raises(RequestError, match=words) as caught:
         desk(verb, **{"reward": 1, "sequence": 1} | fields)
     assert caught.value.status in (400, 422)
-    assert desk.clients.backlog.size == 0
+    assert desk.clients.buffer.size == 0
     assert desk("end_episode", sequence=1) == {"return": 5, "steps": 1}
 
 
@@ -186,24 +185,24 @@ def test_a_bad_call_is_refused_and_changes_nothing(desk, verb, fields, words):
 )
 def test_a_body_that_is_no_call_is_refused(body):
     for wrapped in (body, b'{"observation": ' + body):
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestError):
             read_call("/get_action", wrapped)
 
 
-def test_parts_and_pictures_become_the_learners_rows(tmp_path):
+def test_parts_and_images_become_the_learners_rows(tmp_path):
     pair = {"type": "Tuple", "spaces": [SWITCH, {"type": "MultiDiscrete", "nvec": [2, 3]}]}
     parts = {"type": "Dict", "spaces": {"z": {"type": "MultiBinary", "n": 2}, "pair": pair}}
-    forms = Desk(tmp_path, observations=parts).service.forms
-    row = forms.observation_row({"z": [True, 0], "pair": [1.0, [0, 2]]})
+    schemas = Desk(tmp_path, observations=parts).service.schemas
+    row = schemas.observation_row({"z": [True, 0], "pair": [1.0, [0, 2]]})
     assert row.tolist() == [0, 1, 1, 0, 0, 0, 1, 1, 0]
     for wrong in ({"z": [0, 0]}, {"z": [0, 0], "pair": [1]}, {"z": [0, 0], "pair": [1, [2, 2]]}, 3):
-        with pytest.raises(Refusal):
-            forms.observation_row(wrong)
-    picture = {"type": "Box", "shape": [1, 2], "dtype": "uint8"}
-    forms = Desk(tmp_path, observations=picture).service.forms
-    assert forms.observation_row([[0, 255]]).dtype == np.uint8
-    with pytest.raises(Refusal, match="from 0 to 255"):
-        forms.observation_row([[0, 256]])
+        with pytest.raises(RequestError):
+            schemas.observation_row(wrong)
+    image = {"type": "Box", "shape": [1, 2], "dtype": "uint8"}
+    schemas = Desk(tmp_path, observations=image).service.schemas
+    assert schemas.observation_row([[0, 255]]).dtype == np.uint8
+    with pytest.raises(RequestError, match="from 0 to 255"):
+        schemas.observation_row([[0, 256]])
 
 
 def test_a_box_is_learnt_from_unclipped_and_a_logged_action_as_it_was(tmp_path):
@@ -228,7 +227,7 @@ def test_without_training_actions_are_the_best_and_nothing_is_kept(tmp_path):
         action = desk("get_action", observation=[seen])["action"]
         assert action == pytest.approx(policy.act([seen]), abs=1e-6)
     assert desk("end_episode", reward=3) == {"return": 3, "steps": 10}
-    assert desk.clients.backlog.size == 0
+    assert desk.clients.buffer.size == 0
     assert desk.clients.play(policy, [EpisodeSpec(0)]) == []
 
 
@@ -276,12 +275,12 @@ COMMON = {"observations": BoxObservations((4, 4)), "activation": "elu", "observa
         ),
     ],
 )
-def test_a_frozen_policy_acts_in_batches_as_it_does_alone(architecture):
+def test_an_inference_only_policy_acts_in_batches_as_it_does_alone(architecture):
     rng = np.random.default_rng(0)
     numbers = [rng.normal(0, 0.5, n).astype("f4") for n in (architecture.parameter_count, 16, 16)]
     alone = {name: Policy(architecture, *numbers) for name in "abc"}
-    forms = Forms(architecture.observations, architecture.actions)
-    service = Service(Frozen(alone["a"]), forms, ServerSettings())
+    schemas = Schemas(architecture.observations, architecture.actions)
+    service = Service(InferenceOnly(alone["a"]), schemas, ServerSettings())
     started = service.answer([call("start_episode", name) for name in alone])
     assert not any(reply["training_enabled"] for reply in started)
     for names in ("abc", "ca", "bcb"):
@@ -290,4 +289,4 @@ def test_a_frozen_policy_acts_in_batches_as_it_does_alone(architecture):
         for each, reply in zip(calls, service.answer(calls), strict=True):
             expected = alone[each.episode_id].act(each.observation)
             assert reply["action"] == pytest.approx(expected, abs=1e-5)
-    assert (service.figures()["actions"], service.figures()["batches"]) == (8, 4)
+    assert (service.metrics()["actions"], service.metrics()["batches"]) == (8, 4)

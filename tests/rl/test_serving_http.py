@@ -134,7 +134,7 @@ def test_a_call_whose_reply_is_lost_is_sent_again_and_counts_once(tmp_path):
         client.end_episode(episode, [8], truncated=np.True_)
     assert len(paths) == 20
     assert [(each.reward, each.steps) for each in desk.clients.take().episodes] == [(8, 8)]
-    assert desk.clients.backlog.size == 0
+    assert desk.clients.buffer.size == 0
 
 
 def test_a_call_that_meets_silence_is_sent_again(url, monkeypatch):

@@ -98,7 +98,7 @@ def test_a_wrong_part_is_named_by_a_policy_and_by_an_evaluator(change, message):
     with pytest.raises(UsageError, match=message):
         random_policy(config.build().architecture).act(OBSERVATION | change)
     evaluator = Evaluator(
-        config.environment.make, config.build().architecture, config.build().rules
+        config.environment.make, config.build().architecture, config.build().env_spec
     )
     assert message in evaluator.play(0).failure.summary
 

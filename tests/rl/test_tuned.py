@@ -7,8 +7,7 @@ from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 from numpy.testing import assert_array_equal
 from small_runs import bits, train
 
-from roving.rl._collect.episodes import EpisodeSpec, Population
-from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.evaluator import EpisodeSpec, Evaluator, Population
 from roving.rl._collect.mujoco_evaluator import Mismatch, fast_evaluator
 from roving.rl._collect.survey import fingerprint, random_policy
 from roving.rl._envs.environment import without_bookkeeping
@@ -31,7 +30,7 @@ ARGUMENTS = [
 
 def general_evaluator(env, algorithm="ars", **settings):
     config = configure(algorithm, env, settings)
-    return Evaluator(config.environment.make, config.build().architecture, config.build().rules)
+    return Evaluator(config.environment.make, config.build().architecture, config.build().env_spec)
 
 
 def population_of(evaluator):

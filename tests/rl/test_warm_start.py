@@ -14,8 +14,8 @@ from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
 from roving._runs.record import Record
 from roving.rl._algorithms.warm_start import grow_mlp
-from roving.rl._policy.files import Rules, SavedPolicy, load_policy
-from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.files import EnvSpec, SavedPolicy, load_policy
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
 from roving.rl._training.configure import configure
@@ -134,9 +134,11 @@ def test_a_snapshot_that_cannot_be_read_is_one_message(tmp_path, monkeypatch):
 
 def test_a_checkpoint_acts_as_it_did(tmp_path):
     policy = started(snapshot(tmp_path, variables(3, 4, 2)), shaped(3, 4))
-    rules = Rules(environment="Any-v0", from_function=False, episode_steps=1, rebuild_env=False)
+    env_spec = EnvSpec(
+        environment="Any-v0", from_function=False, episode_steps=1, rebuild_env=False
+    )
     path = tmp_path / "policy.safetensors"
-    path.write_bytes(checkpoints.encode(SavedPolicy(policy, rules, 1).to_checkpoint()))
+    path.write_bytes(checkpoints.encode(SavedPolicy(policy, env_spec, 1).to_checkpoint()))
     observation = np.array([0.3, -2, 1])
     assert started(str(path), shaped(3, 4)).act(observation) == pytest.approx(
         policy.act(observation), abs=1e-5
@@ -150,7 +152,7 @@ def test_a_checkpoint_acts_as_it_did(tmp_path):
 
 def test_another_way_of_normalising_is_pointed_out(tmp_path, caplog):
     start = str(Path(__file__).with_name("format-1") / "es")
-    saved = load_policy(start)._architecture
+    saved = load_policy(start).architecture
     settings = {"init_from": start, "hidden": saved.hidden}
     configure("es", "Pendulum-v1", settings, out=tmp_path)
     assert not caplog.text

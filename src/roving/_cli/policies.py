@@ -61,7 +61,7 @@ def evaluate(
             saved, returns = evaluation.evaluate(
                 run, episodes=episodes, stochastic=stochastic, anyway=anyway
             )
-    environment = saved.rules.environment
+    environment = saved.env_spec.environment
     summary = (
         f"Evaluation return: {show_return(returns.return_mean)} "
         f"(std {show_return(returns.return_std)}, {counted(returns.episodes, 'episode')})\n"
@@ -118,7 +118,7 @@ def export(
     from roving.rl._viz.export import CHECKED_OBSERVATIONS, write_model
 
     path, saved, inputs, output = write_model(run, out)
-    environment = saved.rules.environment
+    environment = saved.env_spec.environment
     lines = [f"Wrote {path}: the policy of iteration {saved.iteration:,} on {environment}"]
     for kind, port in (*(("Input", port) for port in inputs), ("Output", output)):
         shape = ", ".join(map(str, ("batch", *port.shape)))

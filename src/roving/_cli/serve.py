@@ -177,11 +177,11 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
     from roving._runs.files import find
     from roving._web.tokens import token_for
     from roving.rl._policy.files import load_policy
-    from roving.rl._serving.configure import frozen_settings
-    from roving.rl._serving.server import Server, serve_frozen
+    from roving.rl._serving.configure import inference_only_settings
+    from roving.rl._serving.server import Server, serve_inference_only
 
     require_extra("web", "uvicorn", "httptools")
-    settings = frozen_settings(changes)
+    settings = inference_only_settings(changes)
     with stray_output_to_stderr():
         policy = load_policy(run)
     token = token_for(find(run))
@@ -192,7 +192,7 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
             file = token.file and str(token.file)
             show_result({"url": url, "token_file": file}, "", as_json=True)
 
-    serve_frozen(
+    serve_inference_only(
         policy, "Roving: a frozen policy", Server(address, token.value, settings, announce)
     )
 

@@ -188,7 +188,7 @@ def for_folder(config: RunConfig, folder: RunFolder) -> RunConfig:
         return config
     policy = latest_in(folder.resumed).policy
     try:
-        refuse_other_spaces(config.environment, policy._architecture)
+        refuse_other_spaces(config.environment, policy.architecture)
     except UsageError:
         folder.withdraw()
         raise

@@ -21,14 +21,14 @@ from roving._config.parsing import SettingError, refuse_idle
 from roving._messages import notice
 from roving._runs.checkpoints import Checkpoint
 from roving.rl._algorithms import warm_start
-from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
 from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seeds
 from roving.rl._math.search import Scalars, SearchState, adam, clipup, norm, sgd
-from roving.rl._policy.files import Rules, latest_in
-from roving.rl._policy.mlp import Architecture
+from roving.rl._policy.files import EnvSpec, latest_in
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, ScaledActions, Vector
 from roving.rl._settings import (
@@ -330,7 +330,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
     def _next_cutoff(self, cutoff: int | None, episodes: Sequence[Episode]) -> int | None:
         if cutoff is None:
             return None
-        longest = self.rules.episode_steps
+        longest = self.env_spec.episode_steps
         reached = sum(episode.steps == cutoff for episode in episodes) / len(episodes)
         if reached >= self.settings.cutoff_share and self.settings.cutoff_growth > 1:
             return int(min(max(self.settings.cutoff_growth * cutoff, cutoff + 1), longest))
@@ -363,7 +363,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
     # Workers.
 
     _evaluators: EvaluatorPool
-    _probed_rules: Rules | None = None
+    _probed_env_spec: EnvSpec | None = None
 
     @classmethod
     def choose_workers(cls, asked: object, settings: S) -> int:
@@ -378,9 +378,9 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         self._workers = workers
         self._noise = NoiseTable(self.config.seed, self.architecture.parameter_count)
         tuned = self.config.options.tuned
-        self._evaluators = EvaluatorPool(workers, self.rules, self._noise, tuned=tuned)
+        self._evaluators = EvaluatorPool(workers, self.env_spec, self._noise, tuned=tuned)
         self._evaluators.probe()
-        self._probed_rules = self._evaluators.rules
+        self._probed_env_spec = self._evaluators.env_spec
         yield
 
     @property
@@ -388,9 +388,9 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         return self._workers.count
 
     @property
-    def rules(self) -> Rules:
-        asked = structs.replace(super().rules, rebuild_env=self.settings.rebuild_env)
-        return self._probed_rules or asked
+    def env_spec(self) -> EnvSpec:
+        asked = structs.replace(super().env_spec, rebuild_env=self.settings.rebuild_env)
+        return self._probed_env_spec or asked
 
     # Before the run starts.
 

@@ -27,7 +27,7 @@ from roving.rl._algorithms import warm_start
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit
 from roving.rl._collect import actor
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
-from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import Setup, start_workers
 from roving.rl._collect.rollout import Collector, Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import Workers, worker_count
@@ -37,10 +37,10 @@ from roving.rl._math.arrays import jax, jnp
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.files import latest_in, load_saved
-from roving.rl._policy.layers import Convolution, DeepArchitecture
+from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.own_network import OwnNetwork
-from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BoxObservations, Vector
 from roving.rl._settings import (
     DEFAULT_PRESET,
@@ -254,7 +254,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
                     "learning_rate, or with observations and rewards normalised."
                 )
             mean, scale = state.observations.normaliser(self.settings.observation_min_std)
-            if self.environment.is_picture and self.settings.normalize:
+            if self.environment.is_image and self.settings.normalize:
                 scale = scale / np.float32(255)
             self._latest = Parameters(vector, mean, scale, state.version)
         return self._latest
@@ -313,7 +313,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     def model(self) -> Model:
         """The layout of the parameters. By default, both heads read the same layers."""
         settings = self.settings
-        architecture = DeepArchitecture(
+        architecture = Architecture(
             observations=self.environment.observations,
             actions=self.environment.actions,
             hidden=settings.hidden,
@@ -325,13 +325,13 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         return Model(architecture, shares_layers=True)
 
     @property
-    def architecture(self) -> AnyArchitecture:
-        return self.model.architecture.simplified()
+    def architecture(self) -> Architecture:
+        return self.model.architecture
 
     @property
     def tracks_observations(self) -> bool:
         """Whether observations are normalised by running statistics. Images are only rescaled."""
-        return self.settings.normalize and not self.environment.is_picture
+        return self.settings.normalize and not self.environment.is_image
 
     @cached_property
     def rollouts(self) -> RolloutSpec:
@@ -360,12 +360,14 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         observations = Moments.empty(self.environment.observations.size)
         if policy := self.config.warm_start:
             weights = self.model.weights(parameters)
-            for name, tensor in policy._architecture.tensors(policy.parameters).items():
+            for name, tensor in policy.architecture.tensors(policy.parameters).items():
                 weights[name][...] = tensor  # A bias that it lacks stays at zero.
-            if policy._action_std is not None and LOG_STD in weights:
-                weights[LOG_STD][...] = np.log(policy._action_std)
-            if not self.environment.is_picture:
-                observations = warm_start.as_moments(policy._mean, 1 / policy._scale)
+            if policy.action_std is not None and LOG_STD in weights:
+                weights[LOG_STD][...] = np.log(policy.action_std)
+            if not self.environment.is_image:
+                observations = warm_start.as_moments(
+                    policy.observation_mean, 1 / policy.observation_scale
+                )
         return parameters, observations
 
     # Workers.
@@ -378,11 +380,11 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         env, config = self.environment, self.config
-        script = actor.Script(
+        script = actor.ActorConfig(
             env.make,
             self.model,
             self.rollouts,
-            self.rules,
+            self.env_spec,
             config.seed,
             env.pixels,
             config.options.tuned,
@@ -393,7 +395,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
         options = self.config.options
-        config = CollectorConfig(self.rollouts, self.rules, options.tuned, options.stall_seconds)
+        config = CollectorConfig(self.rollouts, self.env_spec, options.tuned, options.stall_seconds)
         kind = SyncCollector if self.rollouts.is_synchronous else AsyncCollector
         with closing(kind(config, workers, check_stop)) as collector:
             self.attach(collector)
@@ -468,8 +470,8 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
 
     def _refuse_misfit(self) -> None:
         architecture = self.model.architecture
-        if architecture.convolutions and min(map(min, architecture.pictures)) < 1:
-            height, width, _ = architecture.pictures[0]
+        if architecture.convolutions and min(map(min, architecture.image_shapes)) < 1:
+            height, width, _ = architecture.image_shapes[0]
             message = f"Pictures of {height}x{width} are too small for cnn. Give smaller kernels."
             raise SettingError("cnn", message)
         self.refuse_oversized()
@@ -482,15 +484,17 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             warm_start.refuse_other_layers(policy, self.architecture, f"The policy in {path}")
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None
-        activation = policy._architecture.activation
+        activation = policy.architecture.activation
         if activation != self.settings.activation and (self.settings.hidden or self.settings.cnn):
             message = f"The policy in {path} was trained with {activation}. Set that activation."
             raise SettingError("init_from", message)
-        if self.environment.is_picture:
+        if self.environment.is_image:
             if not self.settings.normalize:
                 message = f"The policy in {path} divides its pixels by 255. Set normalize=true."
                 raise SettingError("init_from", message)
-        elif (theirs := policy._mean.size) != (ours := self.environment.observations.size):
+        elif (theirs := policy.observation_mean.size) != (
+            ours := self.environment.observations.size
+        ):
             # Convolutions, or the user's own layers, may fit observations of several sizes.
             raise SettingError(
                 "init_from",
@@ -498,10 +502,10 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
                 "Use the environment that it was trained with.",
             )
         warm_start.warn_of_clip(
-            path, policy._architecture.observation_clip, self.architecture.observation_clip
+            path, policy.architecture.observation_clip, self.architecture.observation_clip
         )
         if self.tracks_observations:
-            moments = warm_start.as_moments(policy._mean, 1 / policy._scale)
+            moments = warm_start.as_moments(policy.observation_mean, 1 / policy.observation_scale)
             warm_start.warn_of_min_std(path, moments, self.settings.observation_min_std)
         return policy
 

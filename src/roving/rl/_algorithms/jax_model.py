@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math import distributions
 from roving.rl._math.arrays import Array, jax, jnp, optax
-from roving.rl._policy.layers import Arithmetic, Layers, Weights
+from roving.rl._policy.layers import ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.own_network import OwnNetwork
 
@@ -43,17 +43,17 @@ class Sequences(NamedTuple):
     observations: Array
     begins: Array
     """(T, N): whether an episode begins there, and so the recurrent state is cleared."""
-    memory: Array
+    lstm_state: Array
 
     @classmethod
     def of(cls, steps: RolloutArrays) -> "Sequences":
         ends = steps.terminated | ~steps.valid
         begins = jnp.concatenate([jnp.zeros_like(ends[:1]), ends])
-        return cls(steps.observations, begins, steps.memory)
+        return cls(steps.observations, begins, steps.lstm_state)
 
     def but_last(self) -> "Sequences":
         """Drop the last row, which a rollout has only to bootstrap from."""
-        return Sequences(self.observations[:-1], self.begins[:-1], self.memory)
+        return Sequences(self.observations[:-1], self.begins[:-1], self.lstm_state)
 
 
 class JaxModel:
@@ -88,12 +88,14 @@ class JaxModel:
         features = self._layers.features(weights, x)
         if self._architecture.lstm:
 
-            def step(memory: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-                output, memory = self._layers.remember(weights, row[0], memory * ~row[1][:, None])
-                return memory, output
+            def step(lstm_state: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+                output, lstm_state = self._layers.lstm_step(
+                    weights, row[0], lstm_state * ~row[1][:, None]
+                )
+                return lstm_state, output
 
             rows = features.reshape(*grid, -1), sequences.begins
-            features = jax.lax.scan(step, sequences.memory[0], rows)[1].reshape(len(x), -1)
+            features = jax.lax.scan(step, sequences.lstm_state[0], rows)[1].reshape(len(x), -1)
         outputs, values = self._heads(weights, x, features)
         return outputs.reshape(*grid, -1), values.reshape(grid)
 
@@ -146,4 +148,4 @@ def _convolve(images: Array, weight: Array, stride: int) -> Any:
     return jax.lax.conv_general_dilated(images, weight, strides, "VALID", dimension_numbers=layout)
 
 
-_JAX = Arithmetic(jnp, lambda x, weight: x @ weight.T, _convolve, OwnNetwork.apply)
+_JAX = ArrayBackend(jnp, lambda x, weight: x @ weight.T, _convolve, OwnNetwork.apply)

@@ -182,7 +182,7 @@ def clipped_epochs(
     if not settings.lstm:
         # Each step becomes a column of its own.
         count = samples.valid.size
-        samples = samples._replace(sequences=samples.sequences._replace(memory=None))
+        samples = samples._replace(sequences=samples.sequences._replace(lstm_state=None))
         samples = jax.tree.map(lambda x: x.reshape(1, count, *x.shape[2:]), samples)
 
     def minibatch(train_state: TrainState, columns: Array) -> tuple[TrainState, Metrics]:

@@ -16,9 +16,8 @@ from roving._messages import notice
 from roving.rl._extra import is_hdf5
 from roving.rl._math.moments import Moments
 from roving.rl._policy.files import load_policy
-from roving.rl._policy.layers import Shapes
-from roving.rl._policy.mlp import Architecture, Layer
-from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.layers import Architecture, Layer, Shapes
+from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Vector
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.
@@ -57,10 +56,10 @@ def _warn_of_change(path: str, remedy: str) -> None:
     )
 
 
-def refuse_other_layers(policy: Policy, architecture: AnyArchitecture, where: str) -> None:
+def refuse_other_layers(policy: Policy, architecture: Architecture, where: str) -> None:
     """Raise `UsageError` unless `policy` has the layers of `architecture`. It may lack biases."""
-    theirs, ours = _shapes(policy._architecture), _shapes(architecture)
-    if not policy._architecture.bias:
+    theirs, ours = _shapes(policy.architecture), _shapes(architecture)
+    if not policy.architecture.bias:
         ours = {name: shape for name, shape in ours.items() if not name.endswith(".bias")}
     for name in {**ours, **theirs}:
         if (was := theirs.get(name, "missing")) != (now := ours.get(name, "missing")):
@@ -70,7 +69,7 @@ def refuse_other_layers(policy: Policy, architecture: AnyArchitecture, where: st
             )
 
 
-def _shapes(architecture: AnyArchitecture) -> Shapes:
+def _shapes(architecture: Architecture) -> Shapes:
     views = architecture.tensors(np.broadcast_to(np.float32(0), architecture.parameter_count))
     return {name: view.shape for name, view in views.items()}
 
@@ -116,7 +115,7 @@ def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Ve
 
 def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
     policy = load_policy(path)
-    theirs = policy._architecture
+    theirs = policy.architecture
     if not theirs.is_mlp:
         raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")
     if theirs.hidden and theirs.activation != architecture.activation:
@@ -131,7 +130,11 @@ def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
             f"Set action_bins={','.join(map(str, bins)) or 'none'}."
         )
     warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
-    return _SavedMlp(theirs.layers(policy._parameters), policy._mean, np.reciprocal(policy._scale))
+    return _SavedMlp(
+        theirs.layers(policy.parameters),
+        policy.observation_mean,
+        np.reciprocal(policy.observation_scale),
+    )
 
 
 def _from_snapshot(path: str) -> _SavedMlp:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roving._errors import RovingError
-from roving.rl._collect.episodes import Episode, failed_episode
+from roving.rl._collect.evaluator import Episode, failed_episode
 from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
 from roving.rl._collect.rollout import (
     Parameters,
@@ -24,12 +24,13 @@ from roving.rl._collect.rollout import (
 from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending
 from roving.rl._envs.environment import Env
 from roving.rl._math import distributions
+from roving.rl._math.arrays import Array
 from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator, seed_globals
-from roving.rl._policy.files import Rules
-from roving.rl._policy.layers import BY_ROWS, NUMPY, Array, Layers
+from roving.rl._policy.files import EnvSpec
+from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
 from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.spaces import batch_decoder as batch_decoder  # OLD
+from roving.rl._policy.spaces import batch_decoder
 
 
 class Behaviour:
@@ -91,8 +92,8 @@ class _Running:
 class Actor:
     """Fills rollouts from some environments. rollout.py explains the grid."""
 
-    def __init__(self, envs: BatchEnv, model: Model, spec: RolloutSpec, rules: Rules) -> None:
-        self._envs, self._spec, self._rules = envs, spec, rules
+    def __init__(self, envs: BatchEnv, model: Model, spec: RolloutSpec, env_spec: EnvSpec) -> None:
+        self._envs, self._spec, self._env_spec = envs, spec, env_spec
         self._space = model.architecture.actions
         self._decode = batch_decoder(self._space)
         self._all = list(range(len(envs.observations)))
@@ -221,7 +222,7 @@ class Actor:
             self._envs.discard(index)
         else:
             self._enter_rewards(index, row + 1)
-            hit_limit = ending == "truncated" and returns.steps == self._rules.episode_steps
+            hit_limit = ending == "truncated" and returns.steps == self._env_spec.episode_steps
             self._episodes[index].append(Episode(returns.total, returns.steps, hit_limit))
 
     def _enter_rewards(self, index: int, stop: int) -> None:
@@ -243,7 +244,7 @@ class Actor:
         failure = failed[indices[0]].failure
         assert failure
         raise RovingError(
-            f"Environment {self._rules.environment} {failure.summary}. It failed to begin "
+            f"Environment {self._env_spec.environment} {failure.summary}. It failed to begin "
             f"{_MOST_FAILED_RESETS} episodes in a row. Mend it, then run the same command to "
             f"resume.\n{failure.traceback}".strip()
         )
@@ -259,7 +260,10 @@ class Actor:
                 failed[index] = failed_episode(errors[index], 0, seed)
             else:
                 self._running[index] = _Running(self._spec, seed, row)
-                self._limits[index], self._state[index] = self._clock + self._rules.episode_steps, 0
+                self._limits[index], self._state[index] = (
+                    self._clock + self._env_spec.episode_steps,
+                    0,
+                )
         return failed
 
 
@@ -273,7 +277,7 @@ class ActorConfig(NamedTuple):
     make: Callable[[], Env]
     model: Model
     spec: RolloutSpec
-    rules: Rules
+    env_spec: EnvSpec
     seed: int
     pixels: bool
     tuned: bool
@@ -282,7 +286,7 @@ class ActorConfig(NamedTuple):
 class RolloutRequest(NamedTuple):
     """What the driver asks of an actor: one rollout."""
 
-    lanes: range
+    indices: range
     """The indices of the actor's environments, among all those of the run."""
     number: tuple[int, int]
     """Names the rollout. With the seed and an environment's index, it decides every random draw."""
@@ -292,13 +296,13 @@ class RolloutRequest(NamedTuple):
     """Whether an environment must go the same way in any actor, and so needs a cursor."""
     follows: tuple[int, int] | None = None
     """The number of the rollout that this one must go on from, if it matters."""
-    trail: tuple[list[EpisodeCursor], list[Array]] | None = None
+    action_log: tuple[list[EpisodeCursor], list[Array]] | None = None
     """The cursors and the actions that lead to where that rollout ended."""
 
 
 class RolloutResult(NamedTuple):
     rollout: Rollout
-    bookmarks: list[EpisodeCursor]
+    cursors: list[EpisodeCursor]
     mismatch: str | None
     """Why the MuJoCo fast path failed its check, if it did."""
 
@@ -319,27 +323,27 @@ class ActorHost:
         self._make_envs = BatchEnvFactory(
             config.make,
             config.model.architecture,
-            config.rules,
+            config.env_spec,
             pixels=config.pixels,
             tuned=config.tuned,
         )
 
     def collect(self, request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
-        config, kept = self._config, self._kept.pop(request.lanes, None)
+        config, kept = self._config, self._kept.pop(request.indices, None)
         if kept and (request.retry or request.follows not in (None, kept.number)):
             kept.actor.close()
             kept = None
-        if not kept and request.follows and not request.trail:
+        if not kept and request.follows and not request.action_log:
             return None
         key = *request.number, request.retry
-        own = request.lanes if request.is_exact else request.lanes[:1]
+        own = request.indices if request.is_exact else request.indices[:1]
         rngs = [generator(config.seed, Stream.ROLLOUTS, *key, index) for index in own]
         actor = kept.actor if kept else self._new_actor(request)
-        seed_globals(hash((config.seed, *key, request.lanes.start)) % 2**32)
+        seed_globals(hash((config.seed, *key, request.indices.start)) % 2**32)
         behaviour = Behaviour(config.model, config.spec, parameters)
         rollout = actor.roll_out(behaviour, rngs, request.epsilon)
         self._turn += 1
-        self._kept[request.lanes] = _Kept(actor, request.number, self._turn)
+        self._kept[request.indices] = _Kept(actor, request.number, self._turn)
         self.close(before=self._turn - _TURNS_KEPT * len(self._kept))
         return RolloutResult(
             rollout, actor.cursors() if request.is_exact else [], self._make_envs.mismatch
@@ -352,9 +356,11 @@ class ActorHost:
 
     def _new_actor(self, request: RolloutRequest) -> Actor:
         config = self._config
-        actor = Actor(self._make_envs(len(request.lanes)), config.model, config.spec, config.rules)
-        if request.trail:
-            actor.catch_up(*request.trail)
+        actor = Actor(
+            self._make_envs(len(request.indices)), config.model, config.spec, config.env_spec
+        )
+        if request.action_log:
+            actor.catch_up(*request.action_log)
         return actor
 
 
@@ -374,12 +380,5 @@ def prepare(config: ActorConfig) -> None:
 
 
 def collect(request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
-    """Collect a rollout here, or return None if the request must bring its `trail`."""
+    """Collect a rollout here, or return None if the request must bring its `action_log`."""
     return _host.collect(request, parameters)
-
-
-Script = ActorConfig  # OLD
-Order = RolloutRequest  # OLD
-Answer = RolloutResult  # OLD
-Bookmark = EpisodeCursor  # OLD
-perform = collect  # OLD

@@ -20,14 +20,14 @@ import roving
 from roving import RovingError
 from roving.pool import TaskTimeout
 from roving.rl._collect import actor
-from roving.rl._collect.actor import Answer, Bookmark, Order
-from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.actor import EpisodeCursor, RolloutRequest, RolloutResult
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool
 from roving.rl._collect.mujoco_evaluator import report_mismatch
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import POLL_SECONDS, Workers
-from roving.rl._policy.files import Rules
-from roving.rl._policy.layers import Array
+from roving.rl._math.arrays import Array
+from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.policy import Policy
 
 notices = logging.getLogger("roving.rl")
@@ -43,7 +43,7 @@ class CollectorConfig(NamedTuple):
     """What a collector is told of the run."""
 
     rollouts: RolloutSpec
-    rules: Rules
+    env_spec: EnvSpec
     tuned: bool
     stall_seconds: float
 
@@ -58,7 +58,7 @@ class _PoolCollector(ABC):
         self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
     ) -> None:
         self._config, self._workers, self._check_stop = config, workers, check_stop
-        self._evaluators = EvaluatorPool(workers, config.rules, None, tuned=config.tuned)
+        self._evaluators = EvaluatorPool(workers, config.env_spec, None, tuned=config.tuned)
         self._changed = threading.Condition()
         self._published: Parameters | None = None
         self._parameters: Parameters
@@ -89,22 +89,24 @@ class _PoolCollector(ABC):
             self._is_closed = True
 
     @abstractmethod
-    def _on_answer(self, slot: int, order: Order, answer: Answer | None) -> None: ...
+    def _on_result(
+        self, slot: int, request: RolloutRequest, result: RolloutResult | None
+    ) -> None: ...
 
     def _epsilon(self, slot: int, actors: int) -> float:
         assert self._published
         return self._config.rollouts.exploration.epsilon(slot, actors, self._published.version)
 
-    def _send(self, slot: int, order: Order) -> None:
+    def _send(self, slot: int, request: RolloutRequest) -> None:
         if not self._is_closed:
             self._workers.submit(
-                actor.perform,
-                order,
+                actor.collect,
+                request,
                 self._parameters,
                 affinity=slot,
                 timeout=self._config.stall_seconds,
-                callback=partial(self._receive, self._accept, slot, order),
-                error_callback=partial(self._receive, self._recover, slot, order),
+                callback=partial(self._receive, self._accept, slot, request),
+                error_callback=partial(self._receive, self._recover, slot, request),
             )
 
     def _receive(self, handle: Callable[..., None], *outcome: object) -> None:
@@ -115,26 +117,26 @@ class _PoolCollector(ABC):
                 self._error = self._error or error
             self._changed.notify()
 
-    def _accept(self, slot: int, order: Order, answer: Answer | None) -> None:
-        if answer and answer.mismatch and not self._has_reported:
+    def _accept(self, slot: int, request: RolloutRequest, result: RolloutResult | None) -> None:
+        if result and result.mismatch and not self._has_reported:
             self._has_reported = True
-            report_mismatch(self._config.rules.environment, answer.mismatch)
-        self._on_answer(slot, order, answer)
+            report_mismatch(self._config.env_spec.environment, result.mismatch)
+        self._on_result(slot, request, result)
 
-    def _recover(self, slot: int, order: Order, error: BaseException) -> None:
+    def _recover(self, slot: int, request: RolloutRequest, error: BaseException) -> None:
         if isinstance(error, roving.WorkerLost):
             raise self._workers.explained(error) from error
         if not isinstance(error, TaskTimeout):
             raise error
-        stalls, evidence = order.retry + 1, self._stalled("a rollout")
+        stalls, evidence = request.retry + 1, self._stalled("a rollout")
         if stalls == _MOST_STALLS:
             raise RovingError(f"{evidence}, {stalls} times in a row. {_ADVICE}") from error
         notices.warning(f"{evidence}, so its worker and its episodes are replaced. {_ADVICE}")
         # The same seeds might hang again.
-        self._send(slot, order._replace(retry=stalls, follows=None, trail=None))
+        self._send(slot, request._replace(retry=stalls, follows=None, action_log=None))
 
     def _stalled(self, work: str) -> str:
-        name, seconds = self._config.rules.environment, self._config.stall_seconds
+        name, seconds = self._config.env_spec.environment, self._config.stall_seconds
         return f"Environment {name} took more than {seconds:g} s over {work}"
 
     def _wait(self) -> None:
@@ -158,39 +160,43 @@ class SyncCollector(_PoolCollector):
     ) -> None:
         super().__init__(config, workers, check_stop)
         self._last: tuple[int, int] | None = None
-        self._bookmarks: list[Bookmark] = []
+        self._cursors: list[EpisodeCursor] = []
         self._actions: list[Array] = []
-        self._answers: dict[int, Answer] = {}
+        self._results: dict[int, RolloutResult] = {}
 
     def take(self) -> Rollout:
         envs = self._config.rollouts.envs
         count = min(self.workers, envs)
         number = self._first_version, self._last[1] + 1 if self._last else 0
         with self._changed:
-            self._answers = {}
+            self._results = {}
             for slot, ends in enumerate(pairwise(envs * n // count for n in range(count + 1))):
                 epsilon = self._epsilon(slot, count)
-                order = Order(range(*ends), number, epsilon, is_exact=True, follows=self._last)
-                self._send(slot, order)
-            while len(self._answers) < count:
+                request = RolloutRequest(
+                    range(*ends), number, epsilon, is_exact=True, follows=self._last
+                )
+                self._send(slot, request)
+            while len(self._results) < count:
                 self._wait()
-        answers = [self._answers[slot] for slot in range(count)]
-        rollout = side_by_side([answer.rollout for answer in answers])
+        results = [self._results[slot] for slot in range(count)]
+        rollout = side_by_side([result.rollout for result in results])
         self._last = number
-        self._bookmarks = [bookmark for answer in answers for bookmark in answer.bookmarks]
+        self._cursors = [cursor for result in results for cursor in result.cursors]
         self._actions = self._actions or [rollout.steps.actions[:0, 0]] * envs
-        for lane, bookmark in enumerate(self._bookmarks):
-            taken = rollout.steps.actions[rollout.steps.valid[:, lane], lane]
-            actions = np.concatenate([self._actions[lane], taken])
-            self._actions[lane] = actions[len(actions) - bookmark.steps :]
+        for index, cursor in enumerate(self._cursors):
+            taken = rollout.steps.actions[rollout.steps.valid[:, index], index]
+            actions = np.concatenate([self._actions[index], taken])
+            self._actions[index] = actions[len(actions) - cursor.steps :]
         return rollout
 
-    def _on_answer(self, slot: int, order: Order, answer: Answer | None) -> None:
-        if answer:
-            self._answers[slot] = answer
+    def _on_result(self, slot: int, request: RolloutRequest, result: RolloutResult | None) -> None:
+        if result:
+            self._results[slot] = result
         else:
-            lanes = slice(order.lanes.start, order.lanes.stop)
-            self._send(slot, order._replace(trail=(self._bookmarks[lanes], self._actions[lanes])))
+            indices = slice(request.indices.start, request.indices.stop)
+            self._send(
+                slot, request._replace(action_log=(self._cursors[indices], self._actions[indices]))
+            )
 
 
 class AsyncCollector(_PoolCollector):
@@ -237,9 +243,9 @@ class AsyncCollector(_PoolCollector):
             self._wake()
         return rollout
 
-    def _on_answer(self, slot: int, order: Order, answer: Answer | None) -> None:
-        assert answer
-        self._queue.append(answer.rollout)
+    def _on_result(self, slot: int, request: RolloutRequest, result: RolloutResult | None) -> None:
+        assert result
+        self._queue.append(result.rollout)
         self._idle.append(slot)
         self._wake()
 
@@ -255,7 +261,7 @@ class AsyncCollector(_PoolCollector):
             if (slot := self._idle.popleft()) >= count:
                 self._slots.remove(slot)
                 continue
-            lanes = range(slot * envs, (slot + 1) * envs)
+            indices = range(slot * envs, (slot + 1) * envs)
             epsilon = self._epsilon(slot, count)
             self._sent += 1
-            self._send(slot, Order(lanes, (self._first_version, self._sent), epsilon))
+            self._send(slot, RolloutRequest(indices, (self._first_version, self._sent), epsilon))

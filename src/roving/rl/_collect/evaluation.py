@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from roving._config.parsing import parse
 from roving._errors import RovingError, UsageError
-from roving.rl._collect.episodes import Episode
-from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.evaluator import Episode, Evaluator
 from roving.rl._collect.survey import survey
 from roving.rl._envs.environment import Environment, resolve
 from roving.rl._envs.fingerprint import compare
 from roving.rl._math.randomness import Stream, seeds
-from roving.rl._parsing import parse
 from roving.rl._policy.files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import plain_actions, plain_observations
@@ -81,21 +80,21 @@ def evaluate(
     """
     count: int = parse("episodes", episodes, Batch)
     saved = load_saved(run)
-    rules, architecture = saved.rules, saved.policy.architecture
-    if rules.from_function and rules.environment.startswith(SPACES_PREFIX):
+    env_spec, architecture = saved.env_spec, saved.policy.architecture
+    if env_spec.from_function and env_spec.environment.startswith(SPACES_PREFIX):
         raise UsageError(
             f"{run} learnt from clients with --spaces, so there is no environment to play it in. "
             f"Run `roving serve --policy {run}`, and play it from your simulator."
         )
-    if rules.from_function:
+    if env_spec.from_function:
         raise UsageError(
-            f"{run} was trained on {rules.environment} from a Python function, which a "
+            f"{run} was trained on {env_spec.environment} from a Python function, which a "
             "checkpoint cannot hold. Play it from Python, with "
             "rl.load_policy(...).act(observation)."
         )
     if own := architecture.network:
         own.check()
-    environment = resolve(rules.environment, rules.env_args, rules.wrappers)
+    environment = resolve(env_spec.environment, env_spec.env_args, env_spec.wrappers)
     refuse_other_spaces(environment, architecture)
     if saved.fingerprint and not anyway:
         _, changes = compare(saved.fingerprint, lambda n: survey(environment, n).fingerprint)
@@ -106,7 +105,7 @@ def evaluate(
             )
     with (
         threadpool_limits(1),
-        closing(Evaluator(environment.make, architecture, rules)) as evaluator,
+        closing(Evaluator(environment.make, architecture, env_spec)) as evaluator,
     ):
         evaluator.load(saved.policy)
         played = [evaluator.play(seed, stochastic=stochastic) for seed in report_seeds(count)]

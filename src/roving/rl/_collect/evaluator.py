@@ -1,22 +1,102 @@
-"""Playing episodes so that each depends on its policy and seed, and on nothing played before."""
+"""Play whole episodes through Gymnasium, for evolution and for every evaluation.
 
+An `EpisodeSpec` asks for an episode, and an `Episode` reports it. Each depends only on its policy
+and its seed, and on nothing played before, so any worker may play it.
+"""
+
+import math
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.episodes import Episode, EpisodeSpec, Population, failed_episode
 from roving.rl._envs.batch import BadEnvOutput, check_size, first_observation
-from roving.rl._envs.environment import Env, build, without_bookkeeping
+from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
 from roving.rl._math.moments import Moments
-from roving.rl._math.randomness import Stream, generator, seed_globals
-from roving.rl._policy.files import Rules
+from roving.rl._math.randomness import NoiseTable, Stream, generator, seed_globals
+from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import Act, FastMlp
 from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
 from roving.rl._policy.spaces import Vector, decoder, encode, output_std, sampler
+
+
+class Failure(NamedTuple):
+    """Why an episode failed."""
+
+    summary: str
+    """The rest of a sentence that begins with the environment's name."""
+    traceback: str = ""
+
+
+class Episode(NamedTuple):
+    """What is known of an episode once it is over. One that failed has a reward of NaN."""
+
+    reward: float
+    steps: int
+    hit_limit: bool = False
+    observations: Moments | None = None
+    failure: Failure | None = None
+    signs: int = 0
+    """How many more of its rewards were above zero than below."""
+    worker: int = 0
+
+
+def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
+    """Describe the episode that `error` ended, in words for the environment's author."""
+    where = f"at step {steps} of the episode with seed {seed}"
+    lines = "".join(traceback.format_exception(error))
+    if isinstance(error, BadEnvOutput):
+        failure = Failure(f"gave {error} {where}")
+    elif _raised_here(error):
+        failure = Failure(
+            f"broke Gymnasium's interface ({error}) {where}. It must take reset(seed=...), "
+            "and step must return (observation, reward, terminated, truncated, info), "
+            "with an observation that fits its space and one number as the reward",
+            lines,
+        )
+    else:
+        failure = Failure(f"raised {summarise(error)} {where}", lines)
+    return Episode(math.nan, steps, failure=failure)
+
+
+def _raised_here(error: BaseException) -> bool:
+    """Whether calling the environment or reading its answer failed, and not a line of its own."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).startswith("roving.rl.")
+
+
+class EpisodeSpec(NamedTuple):
+    """One episode of the policy, with its parameters moved by `distance * noise[direction]`."""
+
+    seed: int
+    direction: int = 0
+    distance: float = 0.0
+    observe: bool = False
+    cutoff: int | None = None
+    action_std: float = 0.0
+
+
+class Population(NamedTuple):
+    """A policy, and the noise that evolution makes variations of it with."""
+
+    policy: Policy
+    noise_scale: Vector | None = None
+    """A factor on the noise for each parameter."""
+    noise: NoiseTable | None = None
+
+    def load(self, mlp: FastMlp, spec: EpisodeSpec) -> None:
+        """Give `mlp` the variation that `spec` names."""
+        policy, direction = self.policy, None
+        if spec.distance:
+            assert self.noise
+            direction = self.noise.scaled(spec.direction, self.noise_scale)
+        normaliser = policy.observation_mean, policy.observation_scale
+        mlp.load(policy.parameters, *normaliser, direction, spec.distance)
+
 
 # Observations are checked and summed up a block at a time, which is far cheaper than singly.
 BLOCK_STEPS = 256
@@ -27,7 +107,9 @@ LARGEST_RETURN = 1e100
 class Evaluator:
     """Plays whole episodes in one Gymnasium environment. `load` a policy, then `play`."""
 
-    def __init__(self, make: Callable[[], Env], architecture: Architecture, rules: Rules) -> None:
+    def __init__(
+        self, make: Callable[[], Env], architecture: Architecture, env_spec: EnvSpec
+    ) -> None:
         self.architecture = architecture
         self.mlp = FastMlp(architecture, BLOCK_STEPS) if architecture.is_mlp else None
         shape = BLOCK_STEPS, architecture.observations.size
@@ -35,7 +117,7 @@ class Evaluator:
         self._best_action = decoder(architecture.actions)
         self._policy: Policy
         self._make = make
-        self._rules = rules
+        self._env_spec = env_spec
         self._env: Env | None = None
         self._steps = 0
         self._learnt_std: Vector | None = None
@@ -46,7 +128,7 @@ class Evaluator:
     def env(self) -> Env:
         if self._env is None:
             seed_globals(0)
-            self._env = build(self._rules.environment, self._make)
+            self._env = build(self._env_spec.environment, self._make)
         return self._env
 
     def load(self, policy: Policy) -> None:
@@ -56,7 +138,7 @@ class Evaluator:
 
     def limit(self, cutoff: int | None) -> int:
         """The most steps that an episode with this cutoff may have."""
-        return min(self._rules.episode_steps, cutoff or self._rules.episode_steps)
+        return min(self._env_spec.episode_steps, cutoff or self._env_spec.episode_steps)
 
     def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode for each spec, with the variation of the policy that it names."""
@@ -92,7 +174,7 @@ class Evaluator:
         except (Exception, SystemExit) as error:
             episode = failed_episode(error, self._steps, seed)
         # After a failure, nothing in the environment can be trusted.
-        if episode.failure or self._rules.rebuild_env:
+        if episode.failure or self._env_spec.rebuild_env:
             self.close()
         return episode
 

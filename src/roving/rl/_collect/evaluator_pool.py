@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from roving.rl._collect.episodes import Episode, EpisodeSpec, Population
-from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Population
 from roving.rl._collect.mujoco_evaluator import (
     Mismatch,
     MujocoEvaluator,
@@ -26,7 +25,7 @@ from roving.rl._collect.survey import Repeats, Survey, repeats, survey
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import Env, Environment
 from roving.rl._math.randomness import NoiseTable
-from roving.rl._policy.files import Rules
+from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Vector
@@ -72,10 +71,10 @@ class EvaluatorPool:
     """The driver's side of playing episodes. Each worker has an evaluator."""
 
     def __init__(
-        self, workers: Workers, rules: Rules, noise: NoiseTable | None, *, tuned: bool
+        self, workers: Workers, env_spec: EnvSpec, noise: NoiseTable | None, *, tuned: bool
     ) -> None:
         self._workers = workers
-        self.rules = rules
+        self.env_spec = env_spec
         self._tuned = tuned
         self._even_batch = 0
         self._noise = noise and workers.share(noise)
@@ -84,13 +83,13 @@ class EvaluatorPool:
 
     def probe(self) -> None:
         """Try the environment in a worker, and settle how its episodes are to be played."""
-        (found,) = self._workers.map(_probe, [(self.rules, self._tuned)])
-        name, self._even_batch = self.rules.environment, found.even_batch
+        (found,) = self._workers.map(_probe, [(self.env_spec, self._tuned)])
+        name, self._even_batch = self.env_spec.environment, found.even_batch
         if found.mismatch:
             self._tuned = False
             report_mismatch(name, found.mismatch)
         if found.repeats is Repeats.WHEN_REBUILT:
-            self.rules = replace(self.rules, rebuild_env=True)
+            self.env_spec = replace(self.env_spec, rebuild_env=True)
             notices.warning(
                 "Environment %s carries state from one episode to the next, so it is built anew "
                 "for each. That keeps the run repeatable; clearing the state in reset() would be "
@@ -116,7 +115,7 @@ class EvaluatorPool:
             self._source = policy, noise_scale
             normaliser = policy.observation_mean, policy.observation_scale
             self._shared = self._workers.share((policy.parameters, *normaliser, noise_scale))
-        play = partial(_play, self._shared, self._noise, self.rules, self._tuned)
+        play = partial(_play, self._shared, self._noise, self.env_spec, self._tuned)
         evenly = len(specs) <= self._workers.count * self._even_batch
         return self._workers.map(
             play, specs, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
@@ -131,20 +130,22 @@ class _Worker:
         self.token = secrets.randbits(62)
         self.mismatch: str | None = None
         self._evaluator: Evaluator | MujocoEvaluator | None = None
-        self._key: tuple[Rules, bool] | None = None
+        self._key: tuple[EnvSpec, bool] | None = None
         atexit.register(self._close)
 
-    def evaluator(self, rules: Rules, tuned: bool) -> Evaluator | MujocoEvaluator:
+    def evaluator(self, env_spec: EnvSpec, tuned: bool) -> Evaluator | MujocoEvaluator:
         """Return the evaluator. Each worker checks the fast path itself, since hosts may differ."""
-        if self._evaluator is None or self._key != (rules, tuned):
+        if self._evaluator is None or self._key != (env_spec, tuned):
             self._close()
-            self._evaluator = general = Evaluator(self.setup.make, self.setup.architecture, rules)
+            self._evaluator = general = Evaluator(
+                self.setup.make, self.setup.architecture, env_spec
+            )
             try:
-                if tuned and not rules.rebuild_env:
+                if tuned and not env_spec.rebuild_env:
                     self._evaluator = fast_evaluator(general) or general
             except Mismatch as mismatch:
                 self.mismatch = str(mismatch)
-            self._key = rules, tuned
+            self._key = env_spec, tuned
         return self._evaluator
 
     def _close(self) -> None:
@@ -165,14 +166,14 @@ def _prepare(setup: Setup, further: Callable[[], None] | None) -> None:
 def _play(
     numbers: _Numbers,
     noise: NoiseTable | None,
-    rules: Rules,
+    env_spec: EnvSpec,
     tuned: bool,
     specs: list[EpisodeSpec],
 ) -> list[Episode]:
     parameters, mean, scale, noise_scale = numbers
     policy = Policy(_worker.setup.architecture, parameters, mean, scale)
     population = Population(policy, noise_scale, noise)
-    episodes = _worker.evaluator(rules, tuned).play_all(population, specs)
+    episodes = _worker.evaluator(env_spec, tuned).play_all(population, specs)
     return [episode._replace(worker=_worker.token) for episode in episodes]
 
 
@@ -181,10 +182,10 @@ def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:
     return [survey(dataclasses.replace(env, make=_worker.setup.make), n) for env, n in batch]
 
 
-def _probe(batch: list[tuple[Rules, bool]]) -> list[Findings]:
-    ((rules, tuned),) = batch
+def _probe(batch: list[tuple[EnvSpec, bool]]) -> list[Findings]:
+    ((env_spec, tuned),) = batch
     make, architecture = _worker.setup
-    found = repeats(make, architecture, rules)
-    evaluator = _worker.evaluator(rules, tuned and found is Repeats.ALWAYS)
+    found = repeats(make, architecture, env_spec)
+    evaluator = _worker.evaluator(env_spec, tuned and found is Repeats.ALWAYS)
     even_batch = evaluator.even_batch if isinstance(evaluator, MujocoEvaluator) else 0
     return [Findings(found, _worker.mismatch, even_batch)]

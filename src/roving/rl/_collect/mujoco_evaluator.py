@@ -14,15 +14,21 @@ from importlib import metadata
 
 import numpy as np
 
-from roving.rl._collect.episodes import Episode, EpisodeSpec, Population
-from roving.rl._collect.evaluator import BLOCK_STEPS, LARGEST_RETURN, Evaluator
+from roving.rl._collect.evaluator import (
+    BLOCK_STEPS,
+    LARGEST_RETURN,
+    Episode,
+    EpisodeSpec,
+    Evaluator,
+    Population,
+)
 from roving.rl._collect.survey import fingerprint, random_policy
 from roving.rl._envs.batch import BatchEnv, GymnasiumBatchEnv
 from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
 from roving.rl._envs.mujoco import MujocoBatchEnv, Simulations, Task, task_of
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.files import Rules
+from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import StackedMlps
 from roving.rl._policy.spaces import (
@@ -100,18 +106,18 @@ class BatchEnvFactory:
         self,
         make: Callable[[], Env],
         architecture: Architecture,
-        rules: Rules,
+        env_spec: EnvSpec,
         *,
         pixels: bool,
         tuned: bool,
     ) -> None:
-        self._make, self._architecture, self._rules = make, architecture, rules
+        self._make, self._architecture, self._env_spec = make, architecture, env_spec
         self._dtype = np.uint8 if pixels else np.float32
         self._may_be_fast = tuned
         self.mismatch: str | None = None
 
     def __call__(self, count: int) -> BatchEnv:
-        name, space = self._rules.environment, self._architecture.observations
+        name, space = self._env_spec.environment, self._architecture.observations
         observations = np.zeros((count, space.size), self._dtype)
         if self._may_be_fast and self._task:
             return MujocoBatchEnv(build(name, self._make), self._task, observations)
@@ -127,7 +133,7 @@ class BatchEnvFactory:
             bias=False,
             observation_clip=None,
         )
-        with closing(Evaluator(self._make, linear, self._rules)) as general:
+        with closing(Evaluator(self._make, linear, self._env_spec)) as general:
             try:
                 fast = fast_evaluator(general)
             except Mismatch as mismatch:

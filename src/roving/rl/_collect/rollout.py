@@ -16,9 +16,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._math import distributions
-from roving.rl._policy.layers import Array
+from roving.rl._math.arrays import Array
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Actions, Vector
 
@@ -35,7 +35,7 @@ class RolloutArrays(NamedTuple):
     rewards: Array
     terminated: Array
     valid: Array
-    memory: Array
+    lstm_state: Array
     """(1, N, size): the LSTM's state before the first row."""
 
 

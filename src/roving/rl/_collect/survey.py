@@ -19,13 +19,12 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from roving.rl._collect.episodes import Episode
-from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.evaluator import Episode, Evaluator
 from roving.rl._envs.environment import Env, Environment, build
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
-from roving.rl._policy.files import Rules
+from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
@@ -78,7 +77,7 @@ class Sample:
         return replace(
             environment,
             observations=shifted(environment.observations, np.where(is_far, self.first, 0)),
-            is_picture=environment.is_picture and not 0 < self.largest < _DARKEST_IMAGE,
+            is_image=environment.is_image and not 0 < self.largest < _DARKEST_IMAGE,
         )
 
 
@@ -226,9 +225,9 @@ class Repeats(Enum):
     NEVER = auto()
 
 
-def repeats(make: Callable[[], Env], architecture: Architecture, rules: Rules) -> Repeats:
+def repeats(make: Callable[[], Env], architecture: Architecture, env_spec: EnvSpec) -> Repeats:
     """Play one seed in a new environment, in a used one, and in another new one."""
-    with closing(Evaluator(make, architecture, rules)) as evaluator:
+    with closing(Evaluator(make, architecture, env_spec)) as evaluator:
         evaluator.load(random_policy(architecture))
 
         def play(seed: int) -> object:

@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 from threadpoolctl import threadpool_limits
 
 import roving
+from roving._config.parsing import parse
 from roving._errors import UsageError
-from roving.rl._parsing import parse
 from roving.rl._settings import Count
 
 T = TypeVar("T")

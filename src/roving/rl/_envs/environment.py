@@ -18,9 +18,9 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from roving._config.parsing import SettingError
 from roving._errors import MissingExtra, RovingError, UsageError, require_extra, unknown
 from roving.rl._extra import is_atari, needs_rl_extra
-from roving.rl._parsing import SettingError
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
     Actions,
@@ -126,7 +126,7 @@ def has_pixels(space: object) -> bool:
     return isinstance(space, spaces.Box) and space.dtype == np.uint8
 
 
-def is_picture(space: Any) -> bool:
+def is_image(space: Any) -> bool:
     """Whether a space holds images, by its type, bounds and size. A board or a vector does not."""
     if not has_pixels(space) or len(space.shape) < 2:
         return False
@@ -203,7 +203,7 @@ class Environment:
     source_code: str
     pixels: bool = False
     """Whether observations are a Box of uint8."""
-    is_picture: bool = False
+    is_image: bool = False
     """Whether they are also images, which a gradient learner only divides by 255."""
 
     def as_in(self, policy: Policy) -> "Environment":
@@ -216,7 +216,7 @@ class Environment:
             self,
             observations=shifted(self.observations, origin_of(trained.observations)),
             actions=scaled_like(self.actions, trained.actions),
-            is_picture=self.pixels and bool(is_divided),
+            is_image=self.pixels and bool(is_divided),
         )
 
 
@@ -263,7 +263,7 @@ def resolve(
             actions=actions_of(name, getattr(env, "action_space", None)),
             source_code=source_code(type(env.unwrapped)) + source_code(source),
             pixels=has_pixels(env.observation_space),
-            is_picture=is_picture(env.observation_space),
+            is_image=is_image(env.observation_space),
         )
     finally:
         with suppress(Exception):

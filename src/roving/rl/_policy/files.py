@@ -13,15 +13,14 @@ from roving._runs.files import find
 from roving._runs.folder import read_best
 from roving.rl._envs.fingerprint import Fingerprint
 from roving.rl._policy.layers import Architecture
-from roving.rl._policy.policy import Policy, policy_from
-from roving.rl._policy.policy import policy_tensors as policy_tensors  # OLD
+from roving.rl._policy.policy import Policy, policy_from, policy_tensors
 from roving.rl._settings import Wrapper
 
 SPACES_PREFIX = "spaces:"
 """The start of the environment's name in a run that knew only its spaces."""
 
 
-class Rules(msgspec.Struct, frozen=True, kw_only=True):
+class EnvSpec(msgspec.Struct, frozen=True, kw_only=True):
     """How a policy's episodes were played, so that they can be played that way again."""
 
     environment: str
@@ -36,7 +35,7 @@ class SavedPolicy(NamedTuple):
     """A policy, with what its checkpoint says about its training."""
 
     policy: Policy
-    rules: Rules
+    env_spec: EnvSpec
     iteration: int
     fingerprint: Fingerprint | None = None
     """The fingerprint of the environment that it was trained on."""
@@ -45,7 +44,7 @@ class SavedPolicy(NamedTuple):
         facts = {
             "iteration": self.iteration,
             "policy": self.policy.architecture.to_facts(),
-            "rules": self.rules,
+            "rules": self.env_spec,
             "fingerprint": self.fingerprint,
         }
         return Checkpoint(policy_tensors(self.policy), msgspec.to_builtins(facts))
@@ -119,5 +118,5 @@ def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
         )
     architecture = Architecture.from_facts(checkpoint.facts["policy"])
     policy = policy_from(architecture, checkpoint.tensors, prefix)
-    rules = msgspec.convert(checkpoint.facts["rules"], Rules)
-    return SavedPolicy(policy, rules, iteration, Fingerprint.stored_in(checkpoint))
+    env_spec = msgspec.convert(checkpoint.facts["rules"], EnvSpec)
+    return SavedPolicy(policy, env_spec, iteration, Fingerprint.stored_in(checkpoint))

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
 from roving._errors import UsageError
-from roving.rl._math.arrays import Array as Array  # OLD
+from roving.rl._math.arrays import Array
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.spaces import Actions, Observations, Vector
 from roving.rl._settings import Activation
@@ -173,11 +173,6 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
             layers[-1].weight[:] *= 0.01
         return parameters
 
-    pictures = image_shapes  # OLD
-
-    def simplified(self) -> "Architecture":  # OLD
-        return self  # OLD
-
 
 def split(vector: Array, shapes: Shapes) -> dict[str, Array]:
     """Cut `vector` into consecutive views of these shapes."""
@@ -248,8 +243,6 @@ class Layers:
         output = read * xp.tanh(cell)
         return output, xp.concatenate([output, cell], axis=1)
 
-    remember = lstm_step  # OLD
-
     def dense(self, weights: Weights, name: str, x: Array) -> Array:
         x = self._dot(x, weights[f"{name}.weight"])
         return x + weights[f"{name}.bias"] if self._architecture.bias else x
@@ -292,6 +285,3 @@ def _dot_by_rows(x: Array, weight: Array) -> Array:
 NUMPY = ArrayBackend(np, lambda x, weight: x.dot(weight.T), _convolve, OwnNetwork.apply_by_rows)
 BY_ROWS = NUMPY._replace(dot=_dot_by_rows)
 """NumPy, with a row's outputs independent of the rest of its batch. Wide layers are slower."""
-
-DeepArchitecture = Architecture  # OLD
-Arithmetic = ArrayBackend  # OLD

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving.rl._policy.layers import LRELU_SLOPE
-from roving.rl._policy.layers import Architecture as Architecture  # OLD
-from roving.rl._policy.layers import Layer as Layer  # OLD
+from roving.rl._policy.layers import LRELU_SLOPE, Architecture
 from roving.rl._policy.spaces import Decoder, Vector, encode, is_plain_box
 from roving.rl._settings import Activation
 

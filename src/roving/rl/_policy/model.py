@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from roving.rl._policy.layers import Architecture, Array, Shapes, split
+from roving.rl._math.arrays import Array
+from roving.rl._policy.layers import Architecture, Shapes, split
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BoxActions, Vector
 

@@ -76,8 +76,6 @@ class Policy:
         self.observation_scale = observation_scale
         self.action_std = action_std
         self._thread = _PerThread()
-        self._architecture, self._action_std = architecture, action_std  # OLD
-        self._mean, self._scale = observation_mean, observation_scale  # OLD
 
     @property
     def parameters(self) -> Vector:
@@ -301,5 +299,3 @@ def _restore_policy(facts: Mapping[str, Any], tensors: Tensors, network: object)
 
 
 _restore_policy.__module__ = "roving.rl"
-
-AnyArchitecture = Architecture  # OLD

@@ -16,8 +16,8 @@ import msgspec
 
 import roving
 from roving._web.admission import trust
-from roving.rl._serving.requests import CALLS, LARGEST, Call, Json, Refusal, read_call
-from roving.rl._serving.schemas import Forms
+from roving.rl._serving.requests import CALLS, LARGEST, Call, Json, RequestError, read_call
+from roving.rl._serving.schemas import Schemas
 from roving.rl._serving.service import Service
 
 _MEANINGS = {
@@ -44,7 +44,7 @@ _REFUSALS = {
 _LARGEST_EXAMPLE_BYTES = 2000
 
 
-def _openapi(forms: Forms, title: str) -> Json:
+def _openapi(schemas: Schemas, title: str) -> Json:
     """The server's OpenAPI description, with the spaces that it really has."""
     text, error = {"type": "string"}, _reference("schemas", "Error")
     replies = {
@@ -58,7 +58,7 @@ def _openapi(forms: Forms, title: str) -> Json:
             "post": {
                 "operationId": path[1:],
                 "summary": call.__doc__,
-                "requestBody": {"required": True, **_request(call, forms)},
+                "requestBody": {"required": True, **_request(call, schemas)},
                 "responses": {"200": _response("Done.", replies.get(path, _object())), **refusals},
             }
         }
@@ -76,7 +76,7 @@ def _openapi(forms: Forms, title: str) -> Json:
             "version": roving.__version__,
             "description": "Start an episode, ask for an action at each observation, report "
             "rewards, and end it. Send the header `Authorization: Bearer TOKEN` with each call. "
-            f"A body may have up to {forms.body_limit:,} bytes, and a number may be up to "
+            f"A body may have up to {schemas.body_limit:,} bytes, and a number may be up to "
             f"{LARGEST:g} either way. A call that is refused changes nothing.",
         },
         "security": [{"token": []}],
@@ -84,8 +84,8 @@ def _openapi(forms: Forms, title: str) -> Json:
         "components": {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
             "schemas": {
-                "Observation": forms.observation.schema(),
-                "Action": forms.action.schema(),
+                "Observation": schemas.observation.schema(),
+                "Action": schemas.action.schema(),
                 "Error": _object(error=text, code=text),
             },
             "responses": {key: _response(meaning, error) for key, meaning in _REFUSALS.items()},
@@ -93,13 +93,13 @@ def _openapi(forms: Forms, title: str) -> Json:
     }
 
 
-def _request(call: type[Call], forms: Forms) -> Json:
+def _request(call: type[Call], schemas: Schemas) -> Json:
     schema = msgspec.json.schema(call)["$defs"][call.__name__]
     examples = {"episode_id": "first", "reward": 1.0}
-    for name, form in (("observation", forms.observation), ("action", forms.action)):
+    for name, schema in (("observation", schemas.observation), ("action", schemas.action)):
         if name in schema["properties"]:
             schema["properties"][name] = _reference("schemas", name.title())
-            examples[name] = form.example()
+            examples[name] = schema.example()
     fields = schema["properties"]
     schema["properties"] = {
         name: fields[name] | {"description": meaning}
@@ -203,9 +203,9 @@ class App:
 
     def __init__(self, service: Service, token: str, title: str) -> None:
         self._service, self._token = service, token.encode()
-        self._limit = service.forms.body_limit
+        self._limit = service.schemas.body_limit
         self._waiting: list[tuple[Call, asyncio.Future[Json | Exception]]] = []
-        description = _openapi(service.forms, title)
+        description = _openapi(service.schemas, title)
         html = _HTML, _docs_page(description).encode()
         # These need no token, which a browser could not send. They show only the spaces.
         self._pages = {
@@ -221,7 +221,7 @@ class App:
         status, path, more = 200, scope["path"], []
         try:
             kind, body = await self._respond(scope, receive)
-        except Refusal as refusal:
+        except RequestError as refusal:
             status, kind = refusal.status, _JSON
             body = msgspec.json.encode({"error": str(refusal), "code": refusal.code})
             if status == 401:
@@ -236,7 +236,7 @@ class App:
         path, headers = scope["path"], dict(scope["headers"])
         try:
             self._refuse_unread(scope["method"], path, headers)
-        except Refusal:
+        except RequestError:
             if b"expect" not in headers:  # With that, the client sends no body until it is asked.
                 await _discard_body(receive)
             raise
@@ -257,7 +257,7 @@ class App:
             if not (
                 hmac.compare_digest(token.strip(), self._token) and scheme.lower() == b"bearer"
             ):
-                raise Refusal(
+                raise RequestError(
                     401,
                     "unauthorized",
                     f"The token is {'wrong' if token else 'missing'}. Send the header "
@@ -266,9 +266,9 @@ class App:
                 )
         if (wanted := self._methods.get(path)) is None:
             message = f"There is nothing at {path[:100]}. Use one of {', '.join(self._methods)}."
-            raise Refusal(404, "unknown_path", message)
+            raise RequestError(404, "unknown_path", message)
         if method != wanted:
-            raise Refusal(405, "wrong_method", f"{path} does not take {method}. Use {wanted}.")
+            raise RequestError(405, "wrong_method", f"{path} does not take {method}. Use {wanted}.")
         if int(headers.get(b"content-length", 0)) > self._limit:
             raise self._too_large()
 
@@ -286,11 +286,13 @@ class App:
                     if is_whole:
                         return bytes(body)
         evidence = f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} s."
-        raise Refusal(408, "incomplete", f"{evidence} Check Content-Length, and send it again.")
+        raise RequestError(
+            408, "incomplete", f"{evidence} Check Content-Length, and send it again."
+        )
 
-    def _too_large(self) -> Refusal:
+    def _too_large(self) -> RequestError:
         message = f"The body is over the limit of {self._limit:,} bytes. Send one observation."
-        return Refusal(413, "too_large", message)
+        return RequestError(413, "too_large", message)
 
     def _in_next_batch(self, call: Call) -> Awaitable[Json | Exception]:
         """Queue a call for the loop's next turn, with whatever else has arrived. A lone one never

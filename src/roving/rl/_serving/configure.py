@@ -10,7 +10,7 @@ from roving._config.parsing import parse_struct
 from roving._errors import unknown
 from roving.rl._algorithms import ALGORITHMS, load
 from roving.rl._algorithms.gradient import GradientAlgorithm
-from roving.rl._serving.settings import ServerSettings
+from roving.rl._serving.service import ServerSettings
 from roving.rl._serving.spaces_file import read_spaces
 from roving.rl._settings import Budget, Given
 from roving.rl._training.algorithm import RunConfig
@@ -63,7 +63,7 @@ def server_settings(settings: Given) -> ServerSettings:
     return parse_struct(ServerSettings, settings)
 
 
-def frozen_settings(settings: Given) -> ServerSettings:
+def inference_only_settings(settings: Given) -> ServerSettings:
     """The settings of a server that does not learn."""
     if idle := [key for key in settings if key not in _OF_THE_SERVER]:
         choices = " or ".join(_OF_THE_SERVER)

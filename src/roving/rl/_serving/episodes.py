@@ -1,7 +1,7 @@
 """Clients' episodes, from their open steps to the rollouts that a learner takes.
 
 An `OpenEpisode` has its return so far, and the step whose reward is still coming in. Finished steps
-wait in a `Backlog`, which packs them into the grid that `rollout.py` explains. `Agent` is what the
+wait in a `StepBuffer`, which packs them into the grid that `rollout.py` explains. `ServedPolicy` is what the
 service asks of the policy behind it.
 """
 
@@ -12,16 +12,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from roving.rl._collect.episodes import Episode
+from roving.rl._collect.evaluator import Episode
 from roving.rl._collect.rollout import ReturnAccumulator, Rollout, RolloutArrays
-from roving.rl._policy.layers import Array
-from roving.rl._serving.requests import LARGEST, Json, Refusal
+from roving.rl._math.arrays import Array
+from roving.rl._serving.requests import LARGEST, Json, RequestError
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _MOST_EPISODES = 100_000
 
 
-class Move(NamedTuple):
+class PendingStep(NamedTuple):
     """A step whose reward may still grow."""
 
     observation: Array
@@ -33,14 +33,14 @@ class Move(NamedTuple):
 class Step(NamedTuple):
     """A step whose reward and outcome are known."""
 
-    move: Move
+    pending: PendingStep
     reward: float
     discounted: float
     outcome: Array | None
     """The next observation, or None if the episode terminated."""
 
 
-Trail = deque[Step]
+StepQueue = deque[Step]
 """One episode's waiting steps. They leave from the front, so they are always consecutive."""
 
 
@@ -50,7 +50,7 @@ class _Piece(NamedTuple):
     steps: list[Step]
 
 
-class Backlog:
+class StepBuffer:
     """The steps that wait for the learner. The server's thread adds, and the learner's takes.
 
     It is bounded by dropping the oldest, since a game that runs in real time cannot wait for a
@@ -63,7 +63,7 @@ class Backlog:
         self._limit = most_rollouts * self._rollout_size
         self._lock = threading.Lock()
         self._filled = threading.Condition(self._lock)
-        self._trails: deque[Trail] = deque()
+        self._queues: deque[StepQueue] = deque()
         """The queue of each episode that has steps waiting."""
         self._episodes: deque[Episode] = deque(maxlen=_MOST_EPISODES)
         self.size = self.dropped = 0
@@ -72,11 +72,11 @@ class Backlog:
     def rollouts(self) -> int:
         return self.size // self._rollout_size
 
-    def add(self, trail: Trail, step: Step, finished: Episode | None = None) -> None:
+    def add(self, queue: StepQueue, step: Step, finished: Episode | None = None) -> None:
         with self._lock:
-            if not trail:
-                self._trails.append(trail)
-            trail.append(step)
+            if not queue:
+                self._queues.append(queue)
+            queue.append(step)
             self.size += 1
             if finished:
                 self._episodes.append(finished)
@@ -107,16 +107,16 @@ class Backlog:
         return pieces
 
     def _pop(self, most: int) -> list[Step]:
-        trail = self._trails[0]
-        steps = [trail.popleft() for _ in range(min(most, len(trail)))]
-        if not trail:
-            self._trails.popleft()
+        queue = self._queues[0]
+        steps = [queue.popleft() for _ in range(min(most, len(queue)))]
+        if not queue:
+            self._queues.popleft()
         self.size -= len(steps)
         return steps
 
 
 def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode]) -> Rollout:
-    (rows, columns), like = shape, pieces[0].steps[0].move
+    (rows, columns), like = shape, pieces[0].steps[0].pending
     observations = np.zeros((rows + 1, columns, like.observation.size), like.observation.dtype)
     actions = np.zeros((*shape, like.action.size), np.float32)
     log_probs, rewards, discounted, versions = np.zeros((4, *shape), np.float32)
@@ -124,17 +124,17 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
     for row, column, steps in pieces:
         end = row + len(steps)
         span = slice(row, end), column
-        moves, rewards[span], discounted[span], outcomes = zip(*steps, strict=True)
+        taken, rewards[span], discounted[span], outcomes = zip(*steps, strict=True)
         observations[span], actions[span], log_probs[span], versions[span] = zip(
-            *moves, strict=True
+            *taken, strict=True
         )
         valid[span] = True
         if outcomes[-1] is None:
             terminated[end - 1, column] = True
         else:
             observations[end, column] = outcomes[-1]
-    no_memory = np.zeros((1, columns, 0), np.float32)
-    grid = RolloutArrays(observations, actions, log_probs, rewards, terminated, valid, no_memory)
+    no_state = np.zeros((1, columns, 0), np.float32)
+    grid = RolloutArrays(observations, actions, log_probs, rewards, terminated, valid, no_state)
     return Rollout(grid, discounted, float(versions[valid].mean(dtype=np.float64)), episodes)
 
 
@@ -142,19 +142,24 @@ class OpenEpisode:
     """An episode that a client is playing."""
 
     def __init__(
-        self, score: ReturnAccumulator, *, trains: bool, epsilon: float = 0.0, memory: Array = None
+        self,
+        score: ReturnAccumulator,
+        *,
+        trains: bool,
+        epsilon: float = 0.0,
+        lstm_state: Array = None,
     ) -> None:
         self.score, self.trains, self.epsilon = score, trains, epsilon
-        self.memory = memory
+        self.lstm_state = lstm_state
         """The recurrent state, if the policy has an LSTM."""
         self.has_logged_actions = False
-        self.trail = Trail()
-        self.move: Move | None = None
+        self.queue = StepQueue()
+        self.pending: PendingStep | None = None
         self._reward = 0.0
 
     def refuse_excess(self, reward: float) -> None:
         if abs(total := self._reward + reward) > LARGEST:
-            raise Refusal(
+            raise RequestError(
                 422,
                 "invalid",
                 f"The rewards for one action would add up to {total:g}, and the limit is "
@@ -166,15 +171,15 @@ class OpenEpisode:
 
     def close_step(self, outcome: Array | None) -> Step | None:
         """Finish the pending step with the next observation, or with None at termination."""
-        move, reward, self.move, self._reward = self.move, self._reward, None, 0.0
-        if move is None:
+        pending, reward, self.pending, self._reward = self.pending, self._reward, None, 0.0
+        if pending is None:
             self.score.total += reward  # It came before any action, so none has earned it.
             return None
         (learnt,), (discounted,) = self.score.add([reward])
-        return Step(move, learnt, discounted, outcome)
+        return Step(pending, learnt, discounted, outcome)
 
 
-class Question(NamedTuple):
+class ActionRequest(NamedTuple):
     """An observation that waits for the policy."""
 
     episode: OpenEpisode
@@ -183,23 +188,23 @@ class Question(NamedTuple):
     """The action, if the client has chosen it."""
 
 
-class Decision(NamedTuple):
+class ActionResponse(NamedTuple):
     """The policy's action for one observation."""
 
     action: Any
     """The action as an environment takes it."""
-    move: Move
+    pending: PendingStep
 
 
-class Agent(Protocol):
+class ServedPolicy(Protocol):
     """The policy behind a service, which may or may not be learning."""
 
     def begin(self, training_enabled: bool) -> OpenEpisode: ...
 
-    def decide(self, questions: Sequence[Question]) -> list[Decision]:
+    def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
         """Choose all the actions in one pass of the network. No two are of the same episode."""
 
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
         """Keep a finished step. It is called only for an episode that `trains`."""
 
-    def figures(self) -> Json: ...
+    def metrics(self) -> Json: ...

@@ -1,4 +1,4 @@
-"""A server's clients as a learner's `Collector`. To the service, this is the `Agent`."""
+"""A server's clients as a learner's `Collector`. To the service, this is the `ServedPolicy`."""
 
 import itertools
 import threading
@@ -9,13 +9,21 @@ from typing import Any
 import numpy as np
 
 from roving.rl._algorithms.gradient import GradientAlgorithm
-from roving.rl._collect.actor import Behaviour, batch_decoder
-from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.actor import Behaviour
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
 from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.policy import Policy
-from roving.rl._serving.episodes import Backlog, Decision, Move, OpenEpisode, Question, Step
+from roving.rl._policy.spaces import batch_decoder
+from roving.rl._serving.episodes import (
+    ActionRequest,
+    ActionResponse,
+    OpenEpisode,
+    PendingStep,
+    Step,
+    StepBuffer,
+)
 from roving.rl._serving.requests import Json
 from roving.rl._training.algorithm import RunConfig
 
@@ -40,7 +48,7 @@ class Clients:
         self._decode = batch_decoder(self._space)
         # One more than may wait, so that nothing is dropped while the learner wakes.
         room = (self._rollouts.queue_size or 1) + 1
-        self.backlog = Backlog((self._rollouts.steps, self._rollouts.envs), room)
+        self.buffer = StepBuffer((self._rollouts.steps, self._rollouts.envs), room)
         self._behaviour: Behaviour
         self._rng: np.random.Generator
         self._is_ready = False
@@ -60,7 +68,7 @@ class Clients:
 
     @property
     def queue_depth(self) -> int:
-        return self.backlog.rollouts
+        return self.buffer.rollouts
 
     def publish(self, parameters: Parameters) -> None:
         self._behaviour = Behaviour(self._algorithm.model, self._rollouts, parameters)
@@ -70,7 +78,7 @@ class Clients:
             self._on_ready()
 
     def take(self) -> Rollout:
-        rollout = self.backlog.take(self._check_stop)
+        rollout = self.buffer.take(self._check_stop)
         return rollout._replace(errors=self._behaviour.errors(rollout.steps))
 
     def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
@@ -93,9 +101,9 @@ class Clients:
         epsilon = self._epsilon(next(self._actors)) if training_enabled else 0.0
         return OpenEpisode(score, trains=training_enabled, epsilon=epsilon)
 
-    def decide(self, questions: Sequence[Question]) -> list[Decision]:
+    def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
         behaviour = self._behaviour  # The learner may publish another meanwhile.
-        episodes, observations, logged = zip(*questions, strict=True)
+        episodes, observations, logged = zip(*requests, strict=True)
         outputs, _ = behaviour.outputs(np.array(observations), None)
         epsilons = np.array([episode.epsilon for episode in episodes])
         noise = behaviour.noise(self._rng, len(episodes), epsilons)
@@ -109,7 +117,7 @@ class Clients:
                 actions[index] = action
         log_probs = behaviour.log_probs(outputs, actions).tolist()
         return [
-            Decision(reply, Move(observation, action, log_prob, behaviour.version))
+            ActionResponse(reply, PendingStep(observation, action, log_prob, behaviour.version))
             for reply, observation, action, log_prob in zip(
                 replies, observations, actions, log_probs, strict=True
             )
@@ -125,12 +133,12 @@ class Clients:
         ):
             with self._judging:
                 self._judged.append(finished)
-        self.backlog.add(episode.trail, step, finished)
+        self.buffer.add(episode.queue, step, finished)
 
-    def figures(self) -> Json:
+    def metrics(self) -> Json:
         return {
             "training": True,
             "policy_version": self._behaviour.version,
-            "waiting_steps": self.backlog.size,
-            "dropped_steps": self.backlog.dropped,
+            "waiting_steps": self.buffer.size,
+            "dropped_steps": self.buffer.dropped,
         }

@@ -13,7 +13,7 @@ Reward = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
 Json = dict[str, Any]
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """A call that was turned down, and so has changed nothing."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
@@ -78,14 +78,14 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def read_call(path: str, body: bytes) -> Call:
-    """Parse the body that was posted to `path`, or raise `Refusal`."""
+    """Parse the body that was posted to `path`, or raise `RequestError`."""
     try:
         return msgspec.json.decode(body.removeprefix(_BYTE_ORDER_MARK) or b"{}", type=CALLS[path])
     except msgspec.ValidationError as error:
         fields = ", ".join(CALLS[path].__struct_fields__)
         message = f"The body does not fit {path}: {str(error)[:200]}. It takes {fields}."
-        raise Refusal(422, "invalid", message) from None
+        raise RequestError(422, "invalid", message) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         is_not_finite = b"nan" in body.lower() or b"inf" in body.lower()
         advice = "JSON has no NaN or infinity." if is_not_finite else "Send one object, in UTF-8."
-        raise Refusal(400, "not_json", f"The body cannot be read: {error}. {advice}") from None
+        raise RequestError(400, "not_json", f"The body cannot be read: {error}. {advice}") from None

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from roving.rl._policy.layers import Array
+from roving.rl._math.arrays import Array
 from roving.rl._policy.spaces import (
     Actions,
     BinnedActions,
@@ -20,7 +20,7 @@ from roving.rl._policy.spaces import (
     ShiftedObservations,
     encode,
 )
-from roving.rl._serving.requests import LARGEST, Json, Refusal
+from roving.rl._serving.requests import LARGEST, Json, RequestError
 
 _LEAST_BODY_LIMIT = 1 << 20
 # A double at full length, with a comma and some indentation.
@@ -80,7 +80,7 @@ class Numbers:
             return array | {"items": self._schema(low[0], high[0])}
         return array | {"prefixItems": list(map(self._schema, low, high))}
 
-    def _refusal(self, name: str, evidence: str) -> Refusal:
+    def _refusal(self, name: str, evidence: str) -> RequestError:
         wanted = f"lists of numbers of shape {list(self._shape)}" if self._shape else "one number"
         if len(self._shape) == 1:
             wanted = f"a list of {self._shape[0]} numbers"
@@ -91,7 +91,7 @@ class Parts:
     """The schema of a Dict as an object, or of a Tuple as a list."""
 
     def __init__(self, space: Composite) -> None:
-        self._forms = dict(zip(space.keys, map(_form_of, space.parts), strict=True))
+        self._schemas = dict(zip(space.keys, map(_schema_of, space.parts), strict=True))
         self._names = [str(key) for key in space.keys]
         self._is_list = space.keys == tuple(range(len(space.keys)))
 
@@ -106,11 +106,12 @@ class Parts:
                 f"Give {f'a list of {len(self._names)} parts' if self._is_list else wanted}."
             )
         return {
-            key: form.read(value[str(key)], f"{name}[{key!r}]") for key, form in self._forms.items()
+            key: schema.read(value[str(key)], f"{name}[{key!r}]")
+            for key, schema in self._schemas.items()
         }
 
     def schema(self) -> Json:
-        parts, count = [form.schema() for form in self._forms.values()], len(self._forms)
+        parts, count = [schema.schema() for schema in self._schemas.values()], len(self._schemas)
         if self._is_list:
             return {"type": "array", "prefixItems": parts, "minItems": count, "maxItems": count}
         return {
@@ -121,20 +122,20 @@ class Parts:
         }
 
     def example(self) -> Any:
-        parts = [form.example() for form in self._forms.values()]
+        parts = [schema.example() for schema in self._schemas.values()]
         return parts if self._is_list else dict(zip(self._names, parts, strict=True))
 
 
-class Forms:
+class Schemas:
     """The schemas of one policy's spaces, which read JSON into a network's flat rows."""
 
     def __init__(self, observations: Observations, actions: Actions, pixels: bool = False) -> None:
         self._observations, self._pixels = observations, pixels
         self._actions = actions.box if isinstance(actions, BinnedActions) else actions
-        self.observation = _form_of(observations)
+        self.observation = _schema_of(observations)
         if pixels:
             self.observation = Numbers(observations.shape, 0, 255, whole=True)
-        self.action = _form_of(self._actions)
+        self.action = _schema_of(self._actions)
         numbers = observations.size + self._actions.size
         self.body_limit = max(_LEAST_BODY_LIMIT, _BYTES_A_NUMBER * numbers)
 
@@ -153,7 +154,7 @@ class Forms:
         return row
 
 
-def _form_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Parts:
+def _schema_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Parts:
     match space:
         case Composite():
             return Parts(space)
@@ -176,5 +177,5 @@ def _form_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Parts:
     return Numbers(space.shape)
 
 
-def _invalid(message: str) -> Refusal:
-    return Refusal(422, "invalid", message)
+def _invalid(message: str) -> RequestError:
+    return RequestError(422, "invalid", message)

@@ -17,44 +17,49 @@ from roving.rl._collect.survey import first_observations
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import decoder
 from roving.rl._serving.app import App
-from roving.rl._serving.episodes import Decision, Move, OpenEpisode, Question, Step
+from roving.rl._serving.episodes import (
+    ActionRequest,
+    ActionResponse,
+    OpenEpisode,
+    PendingStep,
+    Step,
+)
 from roving.rl._serving.experience import Clients
 from roving.rl._serving.requests import Json
-from roving.rl._serving.schemas import Forms
-from roving.rl._serving.service import Service
-from roving.rl._serving.settings import ServerSettings
+from roving.rl._serving.schemas import Schemas
+from roving.rl._serving.service import ServerSettings, Service
 from roving.rl._train import for_folder, open_folder
 from roving.rl._training.algorithm import RunConfig
 from roving.rl._training.loop import Callback, Row
 from roving.rl._training.training import Training
 
 
-class Frozen:
+class InferenceOnly:
     """Serves any saved policy without training it, with a recurrent state for each episode."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._decode = decoder(policy.architecture.actions)
-        self._no_memory = np.zeros(policy.architecture.state_size, np.float32)
+        self._first_state = np.zeros(policy.architecture.state_size, np.float32)
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
-        return OpenEpisode(ReturnAccumulator(1, None), trains=False, memory=self._no_memory)
+        return OpenEpisode(ReturnAccumulator(1, None), trains=False, lstm_state=self._first_state)
 
-    def decide(self, questions: Sequence[Question]) -> list[Decision]:
-        observations = np.array([question.observation for question in questions])
-        memories = np.array([question.episode.memory for question in questions])
-        outputs, memories = self._policy.forward(observations, memories)
-        for question, memory in zip(questions, memories, strict=True):
-            question.episode.memory = memory.copy()
+    def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
+        observations = np.array([request.observation for request in requests])
+        lstm_states = np.array([request.episode.lstm_state for request in requests])
+        outputs, lstm_states = self._policy.forward(observations, lstm_states)
+        for request, lstm_state in zip(requests, lstm_states, strict=True):
+            request.episode.lstm_state = lstm_state.copy()
         return [
-            Decision(self._decode(row), Move(question.observation, row, 0.0, 0))
-            for question, row in zip(questions, outputs, strict=True)
+            ActionResponse(self._decode(row), PendingStep(request.observation, row, 0.0, 0))
+            for request, row in zip(requests, outputs, strict=True)
         ]
 
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
         raise AssertionError("None of its episodes trains.")
 
-    def figures(self) -> Json:
+    def metrics(self) -> Json:
         return {"training": False}
 
 
@@ -75,10 +80,10 @@ class _OutOfTime(Exception):
     """Ends a wait at the time budget. `Training` checks that only between iterations."""
 
 
-def serve_frozen(policy: Policy, title: str, server: Server) -> NoReturn:
+def serve_inference_only(policy: Policy, title: str, server: Server) -> NoReturn:
     """Answer calls with a saved policy, until the process is stopped."""
-    forms = Forms(policy.architecture.observations, policy.architecture.actions)
-    service = Service(Frozen(policy), forms, server.settings)
+    schemas = Schemas(policy.architecture.observations, policy.architecture.actions)
+    service = Service(InferenceOnly(policy), schemas, server.settings)
     with HttpListener(server.address) as listener, threadpool_limits(1):
         listener.serve(App(service, server.token, title))
         server.announce(listener.url)
@@ -116,8 +121,8 @@ def serve_and_learn(
             config = config.fitted_to(first_observations(config.environment))
         env = config.environment
         clients = Clients(config, open_up, check_stop)
-        forms = Forms(env.observations, env.actions, env.pixels)
-        service = Service(clients, forms, server.settings)
+        schemas = Schemas(env.observations, env.actions, env.pixels)
+        service = Service(clients, schemas, server.settings)
         before = (folder.metrics() or [{}])[-1]
         learner = clients.learner()
         stack.enter_context(threadpool_limits(1))
@@ -141,6 +146,6 @@ def serve_and_learn(
 
 def _metrics_of(service: Service, before: Row) -> Row:
     """The server's columns of a metrics row. Totals go on from the row `before`."""
-    now = service.figures()
+    now = service.metrics()
     totals = {key: before.get(key, 0) + now[key] for key in _TOTALS}
     return totals | {"open_episodes": now["open_episodes"]}

@@ -1,8 +1,8 @@
-"""What each call does. It knows no HTTP, and one thread makes every call.
+"""What each call to the server does, and the table of episodes that the calls change.
 
-A call is checked in full before it changes anything, so one that is refused can be sent again.
-
-Which episodes are open, how the others closed, and which calls have been answered already.
+It knows no HTTP, and one thread makes every call. A call is checked in full before it changes
+anything, so one that is refused can be sent again. One that has been answered is recognised if it
+comes again, and gets the same reply.
 """
 
 import time
@@ -14,9 +14,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 
-from roving.rl._policy.layers import Array
-from roving.rl._serving.episodes import Agent, OpenEpisode, Question
+from roving.rl._math.arrays import Array
+from roving.rl._serving.episodes import ActionRequest, OpenEpisode, ServedPolicy
 from roving.rl._serving.requests import (
     Call,
     EndEpisode,
@@ -24,11 +25,19 @@ from roving.rl._serving.requests import (
     Json,
     LogAction,
     LogReturns,
-    Refusal,
+    RequestError,
     StartEpisode,
 )
-from roving.rl._serving.schemas import Forms
-from roving.rl._serving.settings import ServerSettings
+from roving.rl._serving.schemas import Schemas
+from roving.rl._settings import Count, Positive
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    """What can be set for a server, whether it learns or not. These may change on a resume."""
+
+    abandon_seconds: Positive = 600.0
+    max_open_episodes: Count = 10_000
+
 
 T = TypeVar("T")
 
@@ -36,15 +45,15 @@ _MOST_REMEMBERED = 20_000
 _NEW = "Start a new one."
 
 
-class Stamp(NamedTuple):
+class CallId(NamedTuple):
     """What a call is recognised by, if it comes again."""
 
     sequence: int
     digest: int
 
 
-class _Receipt(NamedTuple):
-    stamp: Stamp
+class _LastCall(NamedTuple):
+    call_id: CallId
     reply: Json
 
 
@@ -53,11 +62,11 @@ class _Entry(Generic[T]):
     episode: T | None
     """The episode, or None once it has closed."""
     heard: float
-    receipt: _Receipt | None = None
+    last_call: _LastCall | None = None
     was_abandoned: bool = False
 
 
-class Ledger(Generic[T]):
+class EpisodeTable(Generic[T]):
     """Which episodes are open, how the others closed, and the last reply to each."""
 
     def __init__(
@@ -72,18 +81,23 @@ class Ledger(Generic[T]):
     def __len__(self) -> int:
         return len(self._open)
 
-    def earlier_reply(self, name: str, stamp: Stamp | None) -> Json | None:
+    def earlier_reply(self, name: str, call_id: CallId | None) -> Json | None:
         entry = self._open.get(name) or self._closed.get(name)
-        if entry and not entry.was_abandoned and entry.receipt and entry.receipt.stamp == stamp:
-            return entry.receipt.reply
+        if (
+            entry
+            and not entry.was_abandoned
+            and entry.last_call
+            and entry.last_call.call_id == call_id
+        ):
+            return entry.last_call.reply
         return None
 
     def open(self, name: str, begin: Callable[[], T]) -> None:
         if name in self._open:
             message = f"Episode {name!r} is open already. End it, or start one with another id."
-            raise Refusal(409, "episode_open", message)
+            raise RequestError(409, "episode_open", message)
         if len(self._open) >= self._settings.max_open_episodes:
-            raise Refusal(
+            raise RequestError(
                 429,
                 "too_many_episodes",
                 f"{len(self._open):,} episodes are open, which is the limit. End some, or start "
@@ -92,26 +106,30 @@ class Ledger(Generic[T]):
         self._closed.pop(name, None)
         self._open[name] = _Entry(begin(), self._clock())
 
-    def find(self, name: str, stamp: Stamp | None) -> T:
+    def find(self, name: str, call_id: CallId | None) -> T:
         """The open episode that a new call is for."""
         if (entry := self._open.get(name)) is None:
             raise self._not_open(name)
-        if stamp and entry.receipt and stamp.sequence <= (last := entry.receipt.stamp.sequence):
-            raise Refusal(
+        if (
+            call_id
+            and entry.last_call
+            and call_id.sequence <= (last := entry.last_call.call_id.sequence)
+        ):
+            raise RequestError(
                 409,
                 "out_of_sequence",
                 f"Episode {name!r} has had sequence {last}, and this is another call with "
-                f"{stamp.sequence}. Give a new call a higher number, and send a retry unchanged.",
+                f"{call_id.sequence}. Give a new call a higher number, and send a retry unchanged.",
             )
         assert entry.episode is not None
         return entry.episode
 
-    def record(self, name: str, stamp: Stamp | None, reply: Json) -> None:
+    def record(self, name: str, call_id: CallId | None, reply: Json) -> None:
         entry = self._open[name]
         self._open.move_to_end(name)
         entry.heard = self._clock()
-        if stamp:
-            entry.receipt = _Receipt(stamp, reply)
+        if call_id:
+            entry.last_call = _LastCall(call_id, reply)
 
     def close(self, name: str) -> None:
         entry = self._closed[name] = self._open.pop(name)
@@ -129,27 +147,29 @@ class Ledger(Generic[T]):
             self.abandoned += 1
             self.close(name)
 
-    def _not_open(self, name: str) -> Refusal:
+    def _not_open(self, name: str) -> RequestError:
         if (entry := self._closed.get(name)) is None:
             cause = "It was never started, or the server has restarted since"
-            return Refusal(404, "unknown_episode", f"There is no episode {name!r}. {cause}. {_NEW}")
+            return RequestError(
+                404, "unknown_episode", f"There is no episode {name!r}. {cause}. {_NEW}"
+            )
         if entry.was_abandoned:
             cause = f"it had no call for abandon_seconds, {self._settings.abandon_seconds:g} s"
-            return Refusal(
+            return RequestError(
                 410, "episode_abandoned", f"Episode {name!r} was closed: {cause}. {_NEW}"
             )
-        return Refusal(409, "episode_ended", f"Episode {name!r} has ended already. {_NEW}")
+        return RequestError(409, "episode_ended", f"Episode {name!r} has ended already. {_NEW}")
 
 
-Answer = Json | Refusal
+Reply = Json | RequestError
 
 
-class _Asked(NamedTuple):
+class _Waiting(NamedTuple):
     """A call that is sound, and waits for the network."""
 
     call: GetAction | LogAction
-    stamp: Stamp | None
-    question: Question
+    call_id: CallId | None
+    request: ActionRequest
 
 
 class Service:
@@ -157,101 +177,101 @@ class Service:
 
     def __init__(
         self,
-        agent: Agent,
-        forms: Forms,
+        policy: ServedPolicy,
+        schemas: Schemas,
         settings: ServerSettings,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.forms, self._agent = forms, agent
-        self._ledger = Ledger[OpenEpisode](settings, clock)
+        self.schemas, self._policy = schemas, policy
+        self._episodes = EpisodeTable[OpenEpisode](settings, clock)
         self._actions = self._batches = self._ended = 0
 
-    def answer(self, calls: Sequence[Call]) -> list[Answer]:
+    def answer(self, calls: Sequence[Call]) -> list[Reply]:
         """Answer as if one by one, but with one pass of the network for as many as can share it."""
-        self._ledger.close_abandoned()
-        answers: dict[int, Answer] = {}
-        batch: dict[str | None, tuple[int, _Asked]] = {}
+        self._episodes.close_abandoned()
+        answers: dict[int, Reply] = {}
+        batch: dict[str | None, tuple[int, _Waiting]] = {}
 
-        def decide() -> None:
-            indices, asked = zip(*batch.values(), strict=True)
-            answers.update(zip(indices, self._decide(asked), strict=True))
+        def act() -> None:
+            indices, waiting = zip(*batch.values(), strict=True)
+            answers.update(zip(indices, self._act(waiting), strict=True))
             batch.clear()
 
         for index, call in enumerate(calls):
             if call.episode_id in batch:  # It may be a retry of the one that is waiting.
-                decide()
+                act()
             try:
                 outcome = self._admit(call)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 answers[index] = refusal
                 continue
-            if isinstance(outcome, _Asked):
+            if isinstance(outcome, _Waiting):
                 batch[call.episode_id] = index, outcome
             else:
                 answers[index] = outcome
         if batch:
-            decide()
+            act()
         return [answers[index] for index in range(len(calls))]
 
-    def figures(self) -> Json:
+    def metrics(self) -> Json:
         """The totals since the server started. Any thread may ask."""
-        return self._agent.figures() | {
-            "open_episodes": len(self._ledger),
+        return self._policy.metrics() | {
+            "open_episodes": len(self._episodes),
             "ended_episodes": self._ended,
-            "abandoned_episodes": self._ledger.abandoned,
+            "abandoned_episodes": self._episodes.abandoned,
             "actions": self._actions,
             "batches": self._batches,
         }
 
     def status(self) -> Json:
-        self._ledger.close_abandoned()
-        return self.figures()
+        self._episodes.close_abandoned()
+        return self.metrics()
 
-    def _admit(self, call: Call) -> Json | _Asked:
+    def _admit(self, call: Call) -> Json | _Waiting:
         """Check a call, and answer it at once unless it needs the network."""
-        name, stamp = call.episode_id or uuid.uuid4().hex, _stamp_of(call)
-        if (reply := self._ledger.earlier_reply(name, stamp)) is not None:
+        name, call_id = call.episode_id or uuid.uuid4().hex, _call_id_of(call)
+        if (reply := self._episodes.earlier_reply(name, call_id)) is not None:
             return reply
         if isinstance(call, StartEpisode):
-            return self._start(name, stamp, call.training_enabled)
-        episode = self._ledger.find(name, stamp)
+            return self._start(name, call_id, call.training_enabled)
+        episode = self._episodes.find(name, call_id)
         episode.refuse_excess(call.reward)
         if isinstance(call, EndEpisode):
-            return self._end(call, stamp, episode)
+            return self._end(call, call_id, episode)
         if isinstance(call, LogReturns):
             episode.add_reward(call.reward)
-            return self._record(name, stamp, {})
-        observation = self.forms.observation_row(call.observation)
-        logged = self.forms.action_row(call.action) if isinstance(call, LogAction) else None
-        return _Asked(call, stamp, Question(episode, observation, logged))
+            return self._record(name, call_id, {})
+        observation = self.schemas.observation_row(call.observation)
+        logged = self.schemas.action_row(call.action) if isinstance(call, LogAction) else None
+        return _Waiting(call, call_id, ActionRequest(episode, observation, logged))
 
-    def _start(self, name: str, stamp: Stamp | None, training_enabled: bool) -> Json:
-        self._ledger.open(name, lambda: self._agent.begin(training_enabled))
-        trains = self._ledger.find(name, None).trains
-        return self._record(name, stamp, {"episode_id": name, "training_enabled": trains})
+    def _start(self, name: str, call_id: CallId | None, training_enabled: bool) -> Json:
+        self._episodes.open(name, lambda: self._policy.begin(training_enabled))
+        trains = self._episodes.find(name, None).trains
+        return self._record(name, call_id, {"episode_id": name, "training_enabled": trains})
 
-    def _decide(self, asked: Sequence[_Asked]) -> list[Json]:
-        decisions, replies = self._agent.decide([each.question for each in asked]), []
-        for (call, stamp, question), (action, move) in zip(asked, decisions, strict=True):
-            episode, is_logged = question.episode, question.logged is not None
-            self._close_step(episode, call.reward, question.observation, is_last=False)
-            episode.move = move
+    def _act(self, waiting: Sequence[_Waiting]) -> list[Json]:
+        responses, replies = self._policy.act([each.request for each in waiting]), []
+        for (call, call_id, request), (action, pending) in zip(waiting, responses, strict=True):
+            episode, is_logged = request.episode, request.logged is not None
+            self._close_step(episode, call.reward, request.observation, is_last=False)
+            episode.pending = pending
             episode.has_logged_actions |= is_logged
             reply = {} if is_logged else {"action": _plain(action)}
-            replies.append(self._record(call.episode_id, stamp, reply))
-        self._actions += len(asked)
+            replies.append(self._record(call.episode_id, call_id, reply))
+        self._actions += len(waiting)
         self._batches += 1
         return replies
 
-    def _end(self, call: EndEpisode, stamp: Stamp | None, episode: OpenEpisode) -> Json:
+    def _end(self, call: EndEpisode, call_id: CallId | None, episode: OpenEpisode) -> Json:
         if call.truncated and call.observation is None:
             message = "A truncated episode is valued by where it stood. Give its last observation."
-            raise Refusal(422, "invalid", message)
-        last = None if call.observation is None else self.forms.observation_row(call.observation)
+            raise RequestError(422, "invalid", message)
+        last = None if call.observation is None else self.schemas.observation_row(call.observation)
         self._close_step(episode, call.reward, last if call.truncated else None, is_last=True)
         reply = {"return": episode.score.total, "steps": episode.score.steps}
-        self._record(call.episode_id, stamp, reply)
-        self._ledger.close(call.episode_id)
+        self._record(call.episode_id, call_id, reply)
+        self._episodes.close(call.episode_id)
         self._ended += 1
         return reply
 
@@ -260,17 +280,17 @@ class Service:
     ) -> None:
         episode.add_reward(reward)
         if (step := episode.close_step(outcome)) and episode.trains:
-            self._agent.learn_from(episode, step, is_last)
+            self._policy.learn_from(episode, step, is_last)
 
-    def _record(self, name: str, stamp: Stamp | None, reply: Json) -> Json:
-        self._ledger.record(name, stamp, reply)
+    def _record(self, name: str, call_id: CallId | None, reply: Json) -> Json:
+        self._episodes.record(name, call_id, reply)
         return reply
 
 
-def _stamp_of(call: Call) -> Stamp | None:
+def _call_id_of(call: Call) -> CallId | None:
     if call.sequence is None:
         return None
-    return Stamp(call.sequence, hash((type(call), msgspec.json.encode(call, order="sorted"))))
+    return CallId(call.sequence, hash((type(call), msgspec.json.encode(call, order="sorted"))))
 
 
 def _plain(action: Any) -> Any:

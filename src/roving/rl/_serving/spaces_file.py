@@ -10,15 +10,15 @@ from gymnasium import spaces
 from msgspec import Meta
 
 from roving._config.documents import Document, read_table
+from roving._config.parsing import parse
 from roving._errors import RovingError, UsageError, unknown
 from roving.rl._envs.environment import (
     Environment,
     actions_of,
     has_pixels,
-    is_picture,
+    is_image,
     observations_of,
 )
-from roving.rl._parsing import parse
 from roving.rl._policy.files import SPACES_PREFIX
 
 Keys = tuple[str, ...]
@@ -58,7 +58,7 @@ def read_spaces(path: str) -> Environment:
         actions=actions_of(name, actions),
         source_code="",
         pixels=has_pixels(observations),
-        is_picture=is_picture(observations),
+        is_image=is_image(observations),
     )
 
 

@@ -14,14 +14,15 @@ from roving import RovingError, UsageError
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.record import Record
-from roving.rl._collect.episodes import Episode, EpisodeSpec
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.survey import Sample
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_hdf5
-from roving.rl._policy.files import Rules, latest_in, load_saved
+from roving.rl._policy.files import EnvSpec, latest_in, load_saved
+from roving.rl._policy.layers import Architecture
 from roving.rl._policy.own_network import OwnNetwork
-from roving.rl._policy.policy import AnyArchitecture, Policy
+from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import scaled
 from roving.rl._provenance import record_of
 from roving.rl._settings import DEFAULT_PRESET, AlgorithmSettings, Budget, Given, Preset, RunOptions
@@ -151,7 +152,7 @@ class Algorithm(ABC, Generic[S, State]):
 
     @property
     @abstractmethod
-    def architecture(self) -> AnyArchitecture:
+    def architecture(self) -> Architecture:
         """The layers of the policy."""
 
     @abstractmethod
@@ -193,9 +194,9 @@ class Algorithm(ABC, Generic[S, State]):
         return None
 
     @property
-    def rules(self) -> Rules:
+    def env_spec(self) -> EnvSpec:
         """How episodes are played. Checkpoints keep this, so that `roving eval` does the same."""
-        return Rules(
+        return EnvSpec(
             environment=self.environment.name,
             from_function=self.environment.from_function,
             episode_steps=self.config.episode_limit or FALLBACK_EPISODE_STEPS,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.episodes import Episode
 from roving.rl._collect.evaluation import summarise_returns
+from roving.rl._collect.evaluator import Episode
 
 Row = Mapping[str, Any]
 

@@ -10,12 +10,12 @@ from roving import RovingError
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.folder import RunFolder
 from roving._runs.signals import Interrupted
-from roving.rl._collect.episodes import Episode, EpisodeSpec
 from roving.rl._collect.evaluation import Returns, report, report_seeds, summarise_returns
+from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._envs.fingerprint import Comparison, Fingerprint
 from roving.rl._math.randomness import Stream, seeds
-from roving.rl._policy.files import SavedPolicy, best_in, policy_tensors, with_network
-from roving.rl._policy.policy import Policy
+from roving.rl._policy.files import SavedPolicy, best_in, with_network
+from roving.rl._policy.policy import Policy, policy_tensors
 from roving.rl._training import starter_table
 from roving.rl._training.algorithm import FALLBACK_EPISODE_STEPS, Algorithm, Evaluation, RunConfig
 from roving.rl._training.loop import Callback, Loop, Row
@@ -215,13 +215,13 @@ class Training(Loop[Progress]):
     def _latest(self) -> SavedPolicy:
         policy = self._algorithm.policy(self._now.state)
         return SavedPolicy(
-            policy, self._algorithm.rules, self._now.totals.iteration, self._fingerprint
+            policy, self._algorithm.env_spec, self._now.totals.iteration, self._fingerprint
         )
 
     def _best_or_latest(self, best: Best | None) -> SavedPolicy:
         if best is None:
             return self._latest()
-        return SavedPolicy(best.policy, self._algorithm.rules, best.iteration, self._fingerprint)
+        return SavedPolicy(best.policy, self._algorithm.env_spec, best.iteration, self._fingerprint)
 
     def _write_checkpoint(self) -> None:
         totals, state, best = self._now

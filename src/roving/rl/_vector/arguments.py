@@ -13,9 +13,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 import roving
 from roving import RovingError
+from roving._config.parsing import parse
 from roving._errors import UsageError, unknown
 from roving.rl._collect.workers import notices
-from roving.rl._parsing import parse
 from roving.rl._settings import Count
 from roving.rl._vector.encoding import Env, EnvDescription
 

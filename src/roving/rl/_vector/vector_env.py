@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 from numpy.typing import NDArray
 
+from roving._config.parsing import parse
 from roving._errors import UsageError
-from roving.rl._parsing import parse
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
 from roving.rl._vector.arguments import batch

@@ -289,12 +289,12 @@ def write_model(run: str, out: str) -> Export:
     """Export a run's best policy to the file `out`."""
     path = out_path("--to", out, (".onnx",))
     saved = load_saved(run)
-    facts = {"environment": saved.rules.environment, "iteration": str(saved.iteration)}
+    facts = {"environment": saved.env_spec.environment, "iteration": str(saved.iteration)}
     model = to_onnx(saved.policy, facts)
     check(model, saved.policy)
     with replacing(path) as partial:
         partial.write_bytes(model)
-    if saved.rules.wrappers:
+    if saved.env_spec.wrappers:
         notices.warning("The run's wrappers are not in the model. Put them around its environment.")
     architecture = saved.policy.architecture
     inputs = [port for port, _ in inputs_of(architecture.observations)]

@@ -20,13 +20,13 @@ from msgspec import Meta
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
+from roving._config.parsing import parse
 from roving._errors import MissingExtra, RovingError, UsageError, require_extra
 from roving._messages import describe_exit, notice
 from roving.rl._collect.evaluation import Returns, evaluate, report_seeds
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._envs.environment import Env, build, resolve, summarise
-from roving.rl._parsing import parse
-from roving.rl._policy.files import Rules, SavedPolicy, load_saved
+from roving.rl._policy.files import EnvSpec, SavedPolicy, load_saved
 from roving.rl._settings import Batch
 from roving.rl._viz.out_files import out_path
 from roving.rl._viz.video import MOST_FPS, open_video
@@ -112,8 +112,8 @@ class Camera:
 
     def __init__(self, saved: SavedPolicy) -> None:
         self._saved = saved
-        rules = saved.rules
-        plain = resolve(rules.environment, rules.env_args, rules.wrappers)
+        env_spec = saved.env_spec
+        plain = resolve(env_spec.environment, env_spec.env_args, env_spec.wrappers)
         env = build(plain.name, plain.make)
         metadata = env.metadata
         self.is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
@@ -129,27 +129,29 @@ class Camera:
 
     def play(self, seeds: Sequence[int], stochastic: bool, viewer: Viewer) -> None:
         """Play an episode for each seed, and call `viewer` after each reset and step."""
-        policy, rules = self._saved.policy, self._saved.rules
-        arguments = {**rules.env_args, "render_mode": "rgb_array"}
-        drawable = resolve(rules.environment, arguments, rules.wrappers)
+        policy, env_spec = self._saved.policy, self._saved.env_spec
+        arguments = {**env_spec.env_args, "render_mode": "rgb_array"}
+        drawable = resolve(env_spec.environment, arguments, env_spec.wrappers)
         steps = itertools.count()
 
         def look(env: Env) -> None:
             try:
-                go_on = viewer(next(steps), lambda: _draw(env, rules))
+                go_on = viewer(next(steps), lambda: _draw(env, env_spec))
             except Exception as error:
                 raise _EndEpisode(error) from None
             if not go_on:
                 raise _EndEpisode(None)
 
-        evaluator = Evaluator(lambda: _Watched(drawable.make(), look), policy.architecture, rules)
+        evaluator = Evaluator(
+            lambda: _Watched(drawable.make(), look), policy.architecture, env_spec
+        )
         with threadpool_limits(1), closing(evaluator):
             evaluator.load(policy)
             try:
                 for seed in seeds:
                     if failure := evaluator.play(seed, stochastic=stochastic).failure:
                         raise RovingError(
-                            f"Environment {rules.environment} failed while it was being drawn. "
+                            f"Environment {env_spec.environment} failed while it was being drawn. "
                             f"It {failure.summary}. Mend it, then run this again."
                         )
             except _EndEpisode as end:
@@ -184,19 +186,19 @@ def _follow_the_robot(env: Env) -> None:
         inner.mujoco_renderer.camera_id = camera
 
 
-def _draw(env: Env, rules: Rules) -> Image.Image:
+def _draw(env: Env, env_spec: EnvSpec) -> Image.Image:
     try:
         frame = np.asarray(env.render())
     except Exception as error:
         if isinstance(error, gymnasium.error.DependencyNotInstalled) and "pygame" in str(error):
             raise MissingExtra("pygame", "video") from None
         raise RovingError(
-            f"Environment {rules.environment} could not be drawn: {summarise(error)}. "
+            f"Environment {env_spec.environment} could not be drawn: {summarise(error)}. "
             "Check that its render() works outside Roving."
         ) from error
     if frame.dtype != np.uint8 or frame.shape[2:] not in ((3,), (4,)) or not frame.size:
         raise RovingError(
-            f"Environment {rules.environment} drew {frame.dtype} of shape {frame.shape}. "
+            f"Environment {env_spec.environment} drew {frame.dtype} of shape {frame.shape}. "
             "Its render() must return uint8 of shape (height, width, 3)."
         )
     return Image.fromarray(frame).convert("RGB")
@@ -235,9 +237,9 @@ def evaluate_and_show(
 ) -> tuple[SavedPolicy, Returns]:
     """Evaluate a run's best policy, then record it or show it in a window."""
     seeds = report_seeds(parse("episodes", episodes, Batch))
-    rules = load_saved(run).rules
-    window = _ready_pygame(rules.environment, watch)
-    may_be_mujoco = not rules.from_function and _may_be_mujoco(rules.environment)
+    env_spec = load_saved(run).env_spec
+    window = _ready_pygame(env_spec.environment, watch)
+    may_be_mujoco = not env_spec.from_function and _may_be_mujoco(env_spec.environment)
     no_gl = choose_gl() if may_be_mujoco else None
     # With any other wrong value, MuJoCo cannot even be imported.
     if no_gl and os.environ.get("MUJOCO_GL", "") not in ("", "disable", "disabled", "off", "0"):

@@ -76,10 +76,10 @@ test-extras: $(VENV)/.extras compiled
 ## Real engines, in the labs. Needs root.
 test-clusters: test-hosts test-containers
 
-## Slurm, SSH and Ray.
+## Slurm, Grid Engine, SSH and Ray.
 test-hosts: $(FRAMEWORKS) compiled
 	lab/run-hosts $(BIN)/python python -m pytest --quiet -p no:cacheprovider -m "$(CASES)" \
-		tests/clusters/test_*.py tests/clusters/hosts/test_*.py
+		tests/clusters/test_*.py tests/clusters/hosts/test_*.py examples/gridengine/tests
 
 ## Docker and Kubernetes.
 test-containers: $(FRAMEWORKS) compiled

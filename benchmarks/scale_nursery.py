@@ -118,8 +118,8 @@ def warm_up(kind: str) -> None:
     for name in WORKERS_MODULES:
         importlib.import_module(name)
     # Two surveys of what is installed are most of a worker's start, and no part of an iteration.
-    mock.patch("roving._core.versions.tell", lambda parent: None).start()
-    mock.patch("roving.rl._collect.workers.threadpool_limits", lambda count: None).start()
+    mock.patch("roving._core.versions.tell").start()
+    mock.patch("roving.rl._collect.workers.threadpool_limits").start()
     if kind != POLICIES:
         sys.modules["benchmarks.scale_env"].without_policies()
     gc.collect()

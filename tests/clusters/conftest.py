@@ -1,15 +1,9 @@
 """Real engines only. One that is missing fails these tests; nothing here is ever skipped."""
 
-import contextlib
-import dataclasses
 import os
-import shutil
-import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
-import engines
 import pytest
 from engines import (
     BASE_IMAGE,
@@ -19,13 +13,13 @@ from engines import (
     NAMESPACE,
     REGISTRY,
     VENV_CLAIM,
+    LabEngines,
     apply,
-    eventually,
     kubectl,
 )
 
 import roving
-from roving._runs import index, provision
+from roving.backends.testing import User
 
 PROJECT = Path(__file__).with_name("project")
 
@@ -92,15 +86,9 @@ def namespace(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_on_the_engines(namespace):
-    before = engines.jobs()
-    yield
-    try:
-        eventually(lambda: engines.jobs() <= before, "the engines to be clear", 90)
-    except AssertionError:
-        left = engines.jobs() - before
-        engines.command("scancel", "--me") if IS_HOSTS_LAB else engines.clear_kubernetes()
-        pytest.fail(f"Left behind: {left}")
+def nothing_is_left_on_the_engine(namespace):
+    with LabEngines().left_clear():
+        yield
 
 
 @pytest.fixture
@@ -123,76 +111,7 @@ def tasks(use):
     return tasks
 
 
-class User:
-    """Someone at a terminal, in a project's folder."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.started = []
-        self.volume = CLAIM
-        if IS_HOSTS_LAB:
-            self.volume = str(folder.parent / "shared disk")
-            os.mkdir(self.volume)
-
-    def write(self, name, text):
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / name).write_text(textwrap.dedent(text))
-
-    def start(self, *words, python=("-m", "roving"), **variables):
-        process = subprocess.Popen(
-            [sys.executable, *python, *words],
-            cwd=self.folder,
-            env=os.environ | variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        self.started.append(process)
-        return process
-
-    def __call__(self, *words, status=0, input="", **options):
-        process = self.start(*words, **options)
-        out, err = process.communicate(input, timeout=800)
-        assert process.returncode == status, out + err
-        return subprocess.CompletedProcess(words, status, out, err)
-
-    def status(self, run):
-        """Asked in this process: to start another for each look would starve what is awaited."""
-        with contextlib.chdir(self.folder):
-            return dataclasses.asdict(roving.Run(run).status())
-
-    def ended(self, run):
-        """How the run ends."""
-        eventually(lambda: self.status(run)["state"] not in ("pending", "running"), f"{run} to end")
-        return self.status(run)["state"]
-
-    def working(self, run, count):
-        """The run's workers, once there are `count` and each has done a task."""
-
-        def look():
-            status = self.status(run)
-            assert status["state"] in ("pending", "running"), self("logs", run).stdout
-            workers = status["workers"]
-            return len(workers) == count and all(w["tasks_done"] for w in workers) and workers
-
-        return eventually(look, f"{count} workers to work")
-
-
 @pytest.fixture
-def user(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
-    name = """my "project's" 100%j"""
-    (tmp_path / name).mkdir()
-    shutil.copy(PROJECT / "roving.toml", tmp_path)
-    user = User(tmp_path / name)
-    yield user
-    for process in user.started:
-        with process:
-            process.kill()
-    roving.init()
-    with contextlib.chdir(user.folder):
-        for entry in index.entries():
-            if user.status(entry.id)["state"] in ("pending", "running"):
-                user("stop", entry.id)
-        list(provision.clean(on=None, forget=False))
+def user(tmp_path):
+    with User.at(LabEngines(), tmp_path) as user:
+        yield user

@@ -4,11 +4,14 @@ import json
 import os
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
 import psutil
+
+from roving.backends.testing import Engine
+from roving.backends.testing import eventually as eventually
+from roving.backends.testing._contract import BUSY as BUSY
 
 IS_HOSTS_LAB = "LAB_SSH_CONFIG" in os.environ
 """There are two labs, and the tests that they share run on the backends of the one they are in."""
@@ -24,22 +27,6 @@ WITH_NODES = ["kubernetes", *HOSTS]
 REMOTE = HOSTS if IS_HOSTS_LAB else CONTAINERS
 BACKENDS = ["local", *REMOTE] if IS_HOSTS_LAB else REMOTE
 """`local` would be the same in both labs, so it runs in the one whose user is not root."""
-
-BUSY = """
-    import time, roving
-    def work(x):
-        if x == 0:
-            print("from a worker")
-            roving.log(by="worker")
-        time.sleep(0.02)
-    if __name__ == "__main__":
-        print("begun")
-        with roving.Pool(2) as pool:
-            pool.apply(work, (0,))
-            while not roving.should_stop():
-                pool.map(work, range(1, 17), chunksize=1)
-        (roving.run_dir() / "saved").write_text("in time")
-"""
 
 
 def command(*words, **options):
@@ -70,11 +57,6 @@ def roving_objects():
     kinds = "jobs,secrets,persistentvolumeclaims,serviceaccounts,roles,rolebindings"
     owned = objects(kinds, "app.kubernetes.io/managed-by=roving") + objects("pods")
     return [f"{each['kind']}/{each['metadata']['name']}" for each in owned]
-
-
-def to_spread(backend):
-    """Slurm fills one node before it begins on the next."""
-    return {"worker_memory": 2500} if backend == "slurm" else {}
 
 
 def to_lend(backend, folder="lib/python3.11/site-packages"):
@@ -122,9 +104,22 @@ def jobs():
     return {*squeue("--format=job %i %j"), *actors, *(f"pid {n}" for n in processes_of_jobs())}
 
 
-def records():
-    """What the engines show to anyone who asks."""
-    return [command("scontrol", "show", "jobs"), ray_api("jobs/")] if IS_HOSTS_LAB else []
+class LabEngines(Engine):
+    """All of this lab's engines together."""
+
+    config = Path(__file__).with_name("project").joinpath("roving.toml").read_text()
+
+    def jobs(self):
+        return jobs()
+
+    def public_records(self):
+        return repr([command("scontrol", "show", "jobs"), ray_api("jobs/")] if IS_HOSTS_LAB else [])
+
+    def volume(self, folder):
+        return super().volume(folder) if IS_HOSTS_LAB else CLAIM
+
+    def clear(self):
+        command("scancel", "--me") if IS_HOSTS_LAB else clear_kubernetes()
 
 
 def last_parameters(folder):
@@ -136,14 +131,6 @@ def last_parameters(folder):
 
 def lab(*words):
     command(os.environ["LAB"], *words)
-
-
-def eventually(condition, what="a condition", seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.3)
-    return value
 
 
 def evict(pod):

@@ -1,160 +1,64 @@
-"""What every backend must do for a driver that is outside it."""
+"""The contract of `roving.backends.testing`, on each built-in backend."""
 
-import os
-
-import engines
 import pytest
-from engines import BACKENDS, CONTAINERS, REMOTE, WITH_NODES, eventually
+from engines import BACKENDS, BASE_IMAGE, CONTAINERS, WITH_NODES, LabEngines
 
-import roving
+from roving.backends.testing import RunsContract, WorkersContract
 
-AWKWARD = """a "b" 'c' $(HOME) $$ ${X} `id` \\ % ; 日本語\nsecond line"""
-
-
-@pytest.fixture(params=BACKENDS)
-def backend(request, use):
-    use(request.param, env={"AWKWARD": AWKWARD}, **engines.to_spread(request.param))
-    return request.param
-
-
-def test_a_process_with_a_pipe(backend, tasks, capfd):
-    here, there = roving.Pipe()
-    process = roving.Process(target=tasks.echo, args=(there,))
-    process.start()
-    there.close()
-    for message in ("sent before it runs", os.urandom(20 << 20)):
-        here.send(message)
-        assert here.recv() == message
-    here.send(None)
-    with pytest.raises(EOFError):
-        here.recv()
-    process.join()
-    assert process.exitcode == 7
-    assert "said in a worker" in capfd.readouterr().out
+# These ask about an engine that is apart from the user's machine.
+NOT_FOR_LOCAL = {
+    "test_nothing_outlives_a_drivers_sigkill",
+    "test_a_run_outlives_its_terminal_and_is_found_from_another_machine",
+    "test_a_sweep_redoes_only_what_did_not_finish",
+    "test_the_doctor_finds_nothing_wrong_with_a_sound_target",
+}
+# The backends on which only `make test-long` runs each test. Grid Engine runs them all, elsewhere.
+LONG_ON = {
+    "test_a_process_with_a_pipe": "docker ssh ray",
+    "test_workers_inherit_the_programs_state": "docker ray",
+    "test_files_end_up_where_they_would_on_a_laptop": "ray",
+    "test_queues_between_workers": "docker slurm ssh ray",
+    "test_a_lock_and_a_manager_across_jobs_and_nodes": "ray",
+    "test_from_submission_to_results": "local ray",
+    "test_text_arrives_unchanged_and_a_secret_is_never_shown": "local",
+    "test_submit_gives_a_functions_value_or_its_error": "kubernetes slurm ssh ray",
+    "test_a_run_outlives_its_terminal_and_is_found_from_another_machine": "docker ray",
+    "test_a_sweep_redoes_only_what_did_not_finish": "docker ssh ray",
+    "test_the_doctor_finds_nothing_wrong_with_a_sound_target": "ray",
+}
 
 
-def test_a_pool(backend, tasks, monkeypatch):
-    monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
-    with roving.Pool(2) as pool:
-        assert pool.map(tasks.closure(3), range(1000)) == list(range(0, 3000, 3))
-        assert pool.apply(len, (pool.share(bytes(3 << 20)),)) == 3 << 20
-        assert pool.apply(tasks.read_data) == "hello\n"
-        assert pool.apply(tasks.variable, ("AWKWARD",)) == AWKWARD
-        assert pool.apply(tasks.variable, ("MKL_CBWR",)) == "COMPATIBLE"
-        assert pool.apply(tasks.nested, (2,)) == [2, 1]
-        assert pool.apply(tasks.die_first_time, (roving.Semaphore(1),)) == "second try"
-        with pytest.raises(KeyError, match="its own words") as caught:
-            pool.apply(tasks.fail, ("its own words",))
-        assert "in fail" in str(caught.value.__cause__)
+class BuiltIn(LabEngines):
+    def __init__(self, backend):
+        self.backend = backend
+        self.nodes = 2 if backend in WITH_NODES else 1
+        self.sweeps_on_volume = backend == "kubernetes"
+        self.jobs_left_by_stop = 1 if backend == "docker" else 0
+        if backend in CONTAINERS:
+            self.variables, self.hostnames = {"ROVING_IMAGE": BASE_IMAGE}, 4
+        if backend == "slurm":  # It fills one node before it begins on the next.
+            self.variables = {"ROVING_WORKER_MEMORY": "2500"}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_workers_inherit_the_programs_state(backend, user):
-    user.write("data/words.txt", "from the project")
-    user.write(
-        "settings.py", "import pathlib\nDATA, RATE = pathlib.Path(__file__).parent / 'data', 1"
-    )
-    user.write(
-        "script.py",
-        """
-        import logging, os, roving, settings
-        print("once")
-        WORDS = {"path": os.path.abspath("data/words.txt")}
-        TABLE, COUNTS, results = None, {"done": roving.Value("i", 0)}, open("results.csv", "w")
-        def work(index):
-            with COUNTS["done"].get_lock():
-                COUNTS["done"].value += 1
-            print(index, file=results)
-            logging.info("task %d", index)
-            texts = open(WORDS["path"]).read(), (settings.DATA / "words.txt").read_text()
-            return TABLE[index] * settings.RATE, os.environ["MODE"], *{*texts}
-        if __name__ == "__main__":
-            logging.basicConfig(filename="run.log", format="%(message)s")
-            logging.root.setLevel("INFO")
-            TABLE, settings.RATE, os.environ["MODE"] = list(range(100_000)), 10, "fast"
-            with roving.Pool(1) as pool:
-                print(pool.map(work, [1, 2]), COUNTS["done"].value)
-        """,
-    )
-    image = {"ROVING_IMAGE": engines.BASE_IMAGE} if backend in CONTAINERS else {}
-    done = user(python=("script.py",), ROVING_BACKEND=backend, **image)
-    results = [(number, "fast", "from the project") for number in (10, 20)]
-    assert done.stdout == f"once\n{results} 2\n"
-    assert (user.folder / "results.csv").read_text() == "1\n2\n"
-    assert (user.folder / "run.log").read_text().endswith("task 1\ntask 2\n")
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_files_end_up_where_they_would_on_a_laptop(backend, user):
-    user.write("model.txt", "old")
-    user.write(
-        "script.py",
-        """
-        import os, roving, subprocess
-        from pathlib import Path
-        def save(index, barrier):
-            barrier.wait()
-            os.makedirs("out", exist_ok=True)
-            subprocess.run(f"head -c 5000000 /dev/zero > out/{index}", shell=True)
-            with open("results.csv", "a") as file:
-                print(index, file=file)
-            (roving.run_dir() / f"note-{index}").touch()
-            return f"out/{index}"
-        def train():
-            text = Path("model.txt").read_text() + Path("rate.txt").read_text()
-            global model  # It is still open as the worker is terminated.
-            model = open("model.txt", "w")
-            print(text, os.path.getsize("out/1"), "." * (2 << 20), file=model, flush=True)
-        if __name__ == "__main__":
-            with roving.Pool(2) as pool:
-                names = pool.starmap(save, enumerate([roving.Barrier(2)] * 2), chunksize=1)
-                print(*map(os.path.getsize, names), *sorted(open("results.csv").read().split()))
-                print(*sorted(os.listdir(roving.run_dir())))
-            Path("rate.txt").write_text(" and new")
-            with roving.Pool(1) as pool:
-                pool.apply(train)
-            print(Path("model.txt").read_text().rstrip(". \\n"))
-        """,
-    )
-    image = {"ROVING_IMAGE": engines.BASE_IMAGE} if backend in CONTAINERS else {}
-    done = user(python=("script.py",), ROVING_BACKEND=backend, **image)
-    assert done.stdout == "5000000 5000000 0 1\nnote-0 note-1\nold and new 5000000\n"
-
-
-def test_queues_between_workers(backend, tasks):
-    first, middle, last = roving.Queue(), roving.SimpleQueue(), roving.Queue(4)
-    stages = [
-        roving.Process(target=tasks.double_each, args=a) for a in [(first, middle), (middle, last)]
+def pytest_generate_tests(metafunc):
+    test = metafunc.function.__name__
+    slow = LONG_ON.get(test, "").split()
+    cases = [
+        pytest.param(backend, marks=[pytest.mark.long] if backend in slow else [])
+        for backend in BACKENDS
+        if backend != "local" or test not in NOT_FOR_LOCAL
     ]
-    for stage in stages:
-        stage.start()
-    for item in [*range(50), None]:
-        first.put(item)
-    assert [last.get(timeout=120) for _ in range(50)] == list(range(0, 200, 4))
-    middle.put(None)
-    for stage in stages:
-        stage.join()
-        assert stage.exitcode == 0
+    metafunc.parametrize("backend", cases)
 
 
-def test_a_lock_and_a_manager_across_jobs_and_nodes(backend, tasks):
-    with roving.Manager() as manager, roving.Pool(4) as pool:
-        places = pool.map(tasks.meet, [roving.Barrier(4)] * 4, chunksize=1)
-        shared = manager.dict(count=0)
-        pool.starmap(tasks.count_up, [(roving.Lock(), shared, 20)] * 4, chunksize=1)
-        assert shared["count"] == 80
-    nodes, hosts, _ = map(set, zip(*places, strict=True))
-    assert len(hosts) == 4 or backend not in CONTAINERS
-    assert len(nodes) > 1 or backend not in WITH_NODES
+@pytest.fixture
+def engine(backend):
+    return BuiltIn(backend)
 
 
-@pytest.mark.parametrize("backend", REMOTE)
-def test_nothing_outlives_a_drivers_sigkill(backend, user):
-    program = "import roving; p = roving.Pool(2); p.wait_until_workers_up(); print(); input()"
-    before = engines.jobs()
-    image = {"ROVING_IMAGE": engines.BASE_IMAGE} if backend in CONTAINERS else {}
-    driver = user.start(python=("-c", program), ROVING_BACKEND=backend, **image)
-    assert driver.stdout.readline() == "\n"
-    assert len(engines.jobs() - before) >= 2
-    driver.kill()
-    eventually(lambda: engines.jobs() <= before, "its jobs to end", 60)
+class TestWorkers(WorkersContract):
+    pass
+
+
+class TestRuns(RunsContract):
+    pass

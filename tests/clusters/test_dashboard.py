@@ -8,7 +8,7 @@ from engines import BUSY, REMOTE, eventually
 
 
 @pytest.mark.parametrize("backend", REMOTE)
-@pytest.mark.long_on("ray")
+@pytest.mark.long_on("docker", "ssh", "ray")
 def test_a_run_is_submitted_watched_scaled_and_stopped(backend, user, monkeypatch):
     monkeypatch.chdir(user.folder)
     monkeypatch.setenv("ROVING_VOLUME", user.volume)

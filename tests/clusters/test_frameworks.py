@@ -31,12 +31,14 @@ def run(user):
     return on_two_nodes
 
 
-def test_pytorchs_ddp_gives_the_weights_of_a_single_process(run, user):
+@pytest.mark.parametrize("backend", [BACKEND])
+@pytest.mark.long_on("kubernetes")
+def test_pytorchs_ddp_gives_the_weights_of_a_single_process(backend, run, user):
     import torch
 
     alone = user.start(python=["torch_ddp.py"], ROVING_RUN_DIR="runs/alone")
     words = "--replicas", "2", "python", "torch_ddp.py"
-    lines, metrics = run("ddp", engines.to_lend(BACKEND), *words)
+    lines, metrics = run("ddp", engines.to_lend(backend), *words)
     assert any(line.startswith("[worker-1] Rank 1 of 2 ends") for line in lines)
     assert metrics[-1]["loss"] < metrics[0]["loss"] / 5
     assert alone.wait(120) == 0, alone.stderr.read()

@@ -61,6 +61,7 @@ def client_killed(user, words):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.long_on("ray")
 def test_each_run_goes_on_from_the_files_of_the_last(backend, user):
     user.write("train.py", TRAIN)
     user.write(".gitignore", "*.pt\n")
@@ -88,7 +89,7 @@ def test_each_run_goes_on_from_the_files_of_the_last(backend, user):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.long_on("ray")
+@pytest.mark.long_on("kubernetes", "ssh", "ray")
 def test_each_run_of_a_sweep_keeps_its_files_apart(backend, user):
     user.write("trial.py", "import sys\nopen('model.pt', 'w').write(sys.argv[1])")
     user.write("model.pt", "the project's")
@@ -98,7 +99,7 @@ def test_each_run_of_a_sweep_keeps_its_files_apart(backend, user):
 
 
 @pytest.mark.parametrize("backend", [name for name in REMOTE if name not in IN_PLACE])
-@pytest.mark.long_on("ray")
+@pytest.mark.long_on("kubernetes", "ssh", "ray")
 def test_nothing_is_overwritten_or_deleted_while_it_is_the_only_copy(backend, user):
     user.write("notes.txt", "shipped")
     script = "echo job > notes.txt; head -c 2000000 /dev/zero > large.bin"
@@ -133,7 +134,7 @@ def test_a_second_fetch_from_a_volume_updates_the_first(backend, user):
 
 
 @pytest.mark.parametrize("backend", REMOTE)
-@pytest.mark.long_on("ray")
+@pytest.mark.long_on("kubernetes", "ssh", "ray")
 def test_a_job_from_a_subfolder_has_the_projects_packages(backend, user):
     user.write(".git/HEAD", "")
     user.write("facts.txt", "beside it")
@@ -145,6 +146,7 @@ def test_a_job_from_a_subfolder_has_the_projects_packages(backend, user):
 
 
 @pytest.mark.parametrize("backend", ["ssh"] if engines.IS_HOSTS_LAB else ["docker"])
+@pytest.mark.long_on("ssh")
 def test_two_terminals_at_a_runs_end_lose_nothing(backend, user):
     script = "echo begun; sleep 3; for n in $(seq 300); do echo $n > $n.txt; done"
     words = "--on", backend, "-v", user.volume, "--name", "both", "--", "sh", "-c", script
@@ -156,6 +158,7 @@ def test_two_terminals_at_a_runs_end_lose_nothing(backend, user):
 
 
 @pytest.mark.parametrize("backend", ["ssh" if IS_HOSTS_LAB else "docker"])
+@pytest.mark.long_on("ssh")
 def test_files_in_a_folder_that_a_job_makes_unreadable_stay_at_home(backend, user):
     """Root could read it, and so this needs an engine whose jobs have another user."""
     user.write("data/shipped", "old")

@@ -36,7 +36,7 @@ def to_spread(backend):
 
 
 @pytest.mark.parametrize("backend", REMOTE)
-@pytest.mark.long_on("ray")
+@pytest.mark.long_on("docker", "ssh", "ray")
 def test_a_group_meets_restarts_and_leaves_its_work(backend, user, tmp_path):
     go = f"/tmp/go-{tmp_path.name}" if backend in CONTAINERS else str(tmp_path / "go")
     roles = {"chief": None, "worker": {"replicas": 2}, "ps": {"cpu": 0.2}}
@@ -74,6 +74,7 @@ def test_a_group_meets_restarts_and_leaves_its_work(backend, user, tmp_path):
 
 
 @pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long_on("ssh", "ray")
 def test_a_rings_members_reach_each_other(backend, user):
     source = """
         import os, socket, time, roving
@@ -96,9 +97,11 @@ def test_a_rings_members_reach_each_other(backend, user):
     assert sorted((user.folder / "members").read_text().split()) == ["0", "1"]
 
 
-def test_a_group_that_cannot_start_whole_runs_nothing_and_says_why(user):
+@pytest.mark.parametrize("backend", ["slurm" if IS_HOSTS_LAB else "kubernetes"])
+@pytest.mark.long_on("kubernetes")
+def test_a_group_that_cannot_start_whole_runs_nothing_and_says_why(backend, user):
     """Each node holds one of them."""
-    backend, size = ("slurm", "--gpu=2") if IS_HOSTS_LAB else ("kubernetes", "--memory=14G")
+    size = "--gpu=2" if IS_HOSTS_LAB else "--memory=14G"
     options = "--on", "local", "--workers-on", backend, size, "--option", "start_timeout=15"
     image = () if IS_HOSTS_LAB else ("--image", BASE_IMAGE)
     done = user("run", *options, *image, "--replicas", "3", "--", "echo", "begun", status=1)

@@ -9,7 +9,9 @@ A `Backend` holds the settings and the engine's client, and has three parts:
 - `drivers`, a `DriverJobs`, runs jobs that outlive their submitter and can be found again.
 - `storage`, a `Storage`, says where a run's files are, and reaches them.
 
-Only the first is required. A package names its class in an entry point:
+Only the first is required. For a scheduler with a shared disk, `BatchBackend` has all three, and
+`roving.backends.testing` has the tests that any backend must pass. A package names its class in an
+entry point:
 
     [project.entry-points."roving.backends"]
     pbs = "roving_pbs:PbsBackend"
@@ -48,6 +50,10 @@ if TYPE_CHECKING:
     from roving._bundle.images import Entrypoint
     from roving._runner.bootstrap import INDEX_VARIABLE
     from roving._runner.common import RunnerSpec
+    from roving.backends._batch import BatchBackend
+    from roving.backends._batch.drivers import BatchDriverJobs
+    from roving.backends._batch.scheduler import BatchRequest
+    from roving.backends._batch.workers import BatchWorkerJobs
     from roving.backends._remote_commands import NotThere
     from roving.backends._storage import Files, Gone, InPlace, Place, RemoteStorage, Storage
 else:  # A pool on this machine needs none of these.
@@ -57,6 +63,10 @@ else:  # A pool on this machine needs none of these.
             "roving._bundle.images": "Entrypoint",
             "roving._runner.bootstrap": "INDEX_VARIABLE",
             "roving._runner.common": "RunnerSpec",
+            "roving.backends._batch": "BatchBackend",
+            "roving.backends._batch.drivers": "BatchDriverJobs",
+            "roving.backends._batch.scheduler": "BatchRequest",
+            "roving.backends._batch.workers": "BatchWorkerJobs",
             "roving.backends._remote_commands": "NotThere",
             "roving.backends._storage": "Files Gone InPlace Place RemoteStorage Storage",
         },
@@ -66,6 +76,10 @@ __all__ = [
     "EVERY_ADDRESS",
     "INDEX_VARIABLE",
     "Backend",
+    "BatchBackend",
+    "BatchDriverJobs",
+    "BatchRequest",
+    "BatchWorkerJobs",
     "DriverJobs",
     "DriverSpec",
     "EngineError",

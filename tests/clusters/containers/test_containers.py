@@ -70,6 +70,7 @@ def nearly_ready(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)
+@pytest.mark.long_on("docker")
 def test_an_image_has_the_projects_requirements_and_rovings(backend, user, nearly_ready):
     user.write("requirements.txt", "h11\n")
     words = "run", "--on", backend, "python", "-c", "import h11, pathspec; print('both')"
@@ -77,6 +78,7 @@ def test_an_image_has_the_projects_requirements_and_rovings(backend, user, nearl
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)
+@pytest.mark.long_on("kubernetes")
 def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user, nearly_ready):
     steps = "COPY requirements.txt /", "RUN pip install -r /requirements.txt", "COPY . /app"
     user.write("Dockerfile", "\n".join([f"FROM {nearly_ready}", *steps]))

@@ -34,10 +34,12 @@ class TestOnBoth:
         done = user("run", *options, "python", "-c", "b'x' * 10**9", status=137)
         assert "OOMKilled" in done.stderr
 
+    @pytest.mark.long_on("kubernetes")
     def test_an_illegal_instruction(self, backend, use, tasks):
         use(backend)
         assert "this CPU lacks a feature" in failure_of(tasks.illegal_instruction)
 
+    @pytest.mark.long_on("kubernetes")
     def test_a_missing_module(self, backend, use, tasks, user):
         use(backend)
         lack = f"has pytest {pytest.__version__}; the image {BASE_IMAGE} has none"
@@ -46,6 +48,7 @@ class TestOnBoth:
         assert lack in user("run", *words, "import pytest", status=1).stderr
         assert "base_image" in user("run", *words, "import roving; roving.Pool()", status=1).stderr
 
+    @pytest.mark.long_on("kubernetes")
     def test_another_python(self, backend, user):
         program = """
             import sys, roving

@@ -40,13 +40,17 @@ def cut(node):
             lab("up", engine)
 
 
-@pytest.mark.parametrize("way", [*HOSTS, "steps"])
-def test_cutting_a_node_loses_no_result(way, user):
+@pytest.mark.parametrize("backend", [*HOSTS, "steps"])
+@pytest.mark.long_on("ray", "steps")
+def test_cutting_a_node_loses_no_result(backend, user):
     user.write("main.py", THROUGH_A_CUT)
-    settings = {"ROVING_BACKEND": "slurm" if way == "steps" else way, "ROVING_LOST_AFTER": "4"}
-    settings |= {"ROVING_WORKER_CPU": "2"} if way == "slurm" else {}
+    settings = {
+        "ROVING_BACKEND": "slurm" if backend == "steps" else backend,
+        "ROVING_LOST_AFTER": "4",
+    }
+    settings |= {"ROVING_WORKER_CPU": "2"} if backend == "slurm" else {}
     words = ["main.py"]
-    if way == "steps":
+    if backend == "steps":
         words = ["-c", "import os; os.execvp('salloc', 'salloc -k -N2 python main.py'.split())"]
     driver = user.start(python=words, **settings)
     assert driver.stdout.readline() == "node1 node2\n"
@@ -117,6 +121,7 @@ def test_a_bad_request_gets_the_engines_reason(backend, settings, reason, use, u
 
 
 @pytest.mark.parametrize("backend", HOSTS)
+@pytest.mark.long_on("ray")
 def test_a_command_that_is_not_there_is_named(backend, user):
     done = user("run", "--on", backend, "no-such-program", status=2)
     assert "Cannot run 'no-such-program'" in done.stdout + done.stderr

@@ -15,7 +15,7 @@ from engines import command, eventually, last_parameters, squeue
 
 import roving
 from roving import rl
-from roving.backends._slurm import scripts
+from roving.backends._slurm import requeue_command
 
 EXAMPLE = Path(__file__).parents[3] / "examples/sb3_sweep/train.py"
 PLACES = """
@@ -240,7 +240,7 @@ def test_runs_and_workers_outlive_their_limits_a_requeue_and_a_preemption(user):
     before = len(counts())
     eventually(lambda: len(counts()) > before)
     first_start = f"SLURM_JOB_ID={job_of('count')}", "SLURM_RESTART_COUNT=0"
-    command("env", *first_start, *scripts.to_requeue(3), "time")  # As if it had been cut off.
+    command("env", *first_start, *requeue_command(3), "time")  # As if it had been cut off.
     assert restarts("count") == 1
     command("scancel", "--batch", "--signal=USR1", job_of("count"))  # As before a limit.
     assert draining.communicate(timeout=300)[0] == "each task ran once\n"

@@ -1,24 +1,18 @@
-"""What the contract's workers run. Their image has Python and nothing else."""
+"""What the labs' workers run. Their image has Python and nothing else."""
 
 import os
 import signal
 import socket
 import time
 
-import roving
 
-
-def whereabouts(_=None):
+def location(_=None):
     return os.environ.get("ROVING_NODE_NAME"), socket.gethostname(), os.getpid()
-
-
-def closure(factor):
-    return lambda x: factor * x
 
 
 def meet(barrier):
     barrier.wait(120)
-    return whereabouts()
+    return location()
 
 
 def echo(connection):
@@ -26,32 +20,6 @@ def echo(connection):
     while (message := connection.recv()) is not None:
         connection.send(message)
     raise SystemExit(7)
-
-
-def double_each(inbox, outbox):
-    for item in iter(inbox.get, None):
-        outbox.put(2 * item)
-
-
-def count_up(lock, shared, times):
-    for _ in range(times):
-        with lock:
-            shared["count"] += 1
-
-
-def die_first_time(first):
-    if first.acquire(False):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return "second try"
-
-
-def fail(message):
-    raise KeyError(message)
-
-
-def nested(count):
-    with roving.Pool(1) as pool:
-        return pool.map(abs, range(-count, 0))
 
 
 def variable(name):

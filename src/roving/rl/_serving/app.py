@@ -96,10 +96,10 @@ def _openapi(schemas: Schemas, title: str) -> Json:
 def _request(call: type[Call], schemas: Schemas) -> Json:
     schema = msgspec.json.schema(call)["$defs"][call.__name__]
     examples = {"episode_id": "first", "reward": 1.0}
-    for name, schema in (("observation", schemas.observation), ("action", schemas.action)):
+    for name, space in (("observation", schemas.observation), ("action", schemas.action)):
         if name in schema["properties"]:
             schema["properties"][name] = _reference("schemas", name.title())
-            examples[name] = schema.example()
+            examples[name] = space.example()
     fields = schema["properties"]
     schema["properties"] = {
         name: fields[name] | {"description": meaning}

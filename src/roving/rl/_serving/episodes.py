@@ -1,8 +1,8 @@
 """Clients' episodes, from their open steps to the rollouts that a learner takes.
 
 An `OpenEpisode` has its return so far, and the step whose reward is still coming in. Finished steps
-wait in a `StepBuffer`, which packs them into the grid that `rollout.py` explains. `ServedPolicy` is what the
-service asks of the policy behind it.
+wait in a `StepBuffer`, which packs them into the grid that `rollout.py` explains. `ServedPolicy` is
+what the service asks of the policy behind it.
 """
 
 import threading

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING
 
 from roving import _lazy
 from roving._errors import RovingError, UsageError, WorkerLost
+from roving._version import __version__ as __version__
 from roving.context import (
     get_all_start_methods,
     get_context,
@@ -80,7 +81,6 @@ if TYPE_CHECKING:
         Semaphore,
     )
 
-__version__ = "0.1.0"
 __all__ = [
     "Array", "AuthenticationError", "Barrier", "BoundedSemaphore", "BufferTooShort", "Condition",
     "Event", "Executor", "JoinableQueue", "Lock", "Manager", "Pipe", "Pool", "Process",

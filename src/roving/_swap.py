@@ -29,8 +29,7 @@ def variables(packages: Sequence[str]) -> dict[str, str]:
 
 def install() -> None:
     """Replace `__import__`, so that the chosen modules get Roving for `multiprocessing`."""
-    import roving
-
+    roving = sys.modules["roving"]
     project, packages = json.loads(os.environ[SWAP])
     if os.environ.get(SNAPSHOT):
         project = os.environ.get("ROVING_WORKSPACE") or project

@@ -30,7 +30,7 @@ from roving._runs.record import (
     trim_metrics,
 )
 from roving._runs.signals import Interrupted
-from roving._sweeps.record import refuse_folder_of_sweep
+from roving._runs.sweep_record import refuse_folder_of_sweep
 from roving._variables import RUN_ID
 
 BEST = "best.safetensors"

@@ -17,7 +17,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-import roving
 from roving import _variables
 from roving._bundle import credentials
 from roving._bundle.bundle import Bundle
@@ -36,6 +35,7 @@ from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
+from roving._version import __version__
 from roving.backends import Backend, DriverJobs, DriverSpec, RunnerSpec
 from roving.backends._local.drivers import LocalDrivers
 from roving.backends._storage import Place, Storage
@@ -331,7 +331,7 @@ class Submission:
             submission=self.entry.id,
             command=self.entry.command,
             code_hash=bundle.digest if bundle else "",
-            packages={"roving": roving.__version__},
+            packages={"roving": __version__},
         )
         python = [sys.executable if self.storage.is_shared else drivers.python, "-m"]
         store = f"{settings.mirror.rstrip('/')}/{self.name}"

@@ -17,9 +17,9 @@ from roving._runs import index, mirror
 from roving._runs.files import RUNS
 from roving._runs.lease import LEASE_SECONDS
 from roving._runs.record import read_record
+from roving._runs.sweep_record import refuse_folder_of_sweep
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
-from roving._sweeps.record import refuse_folder_of_sweep
 from roving.backends import Backend
 
 _OF_EITHER = "up", "down"

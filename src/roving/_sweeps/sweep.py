@@ -26,7 +26,7 @@ from roving._bundle.bundle import Bundle
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving._messages import counted, inform, notice
 from roving._runner import collecting, run_record
-from roving._runs import index, targets, validation
+from roving._runs import index, sweep_record, targets, validation
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts, live_holder
@@ -34,7 +34,7 @@ from roving._runs.record import read_record
 from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission, fetch_ended_runs, retire, stem_of
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
-from roving._sweeps import points, record, results
+from roving._sweeps import points, results
 from roving._sweeps.points import Point
 from roving._variables import POINT
 from roving.backends import DriverJobs
@@ -143,14 +143,16 @@ class Sweep:
     ) -> None:
         if not command:
             raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
-        stem = f"sweep-{stem_of(command)}-{record.digest([command, options.get('env')])[:4]}"
+        stem = f"sweep-{stem_of(command)}-{sweep_record.digest([command, options.get('env')])[:4]}"
         self._command = command
         self.submission = SweepSubmission(on, options, stem)
-        self._passed = record.passed_values(self.submission.settings.env, self.submission.variables)
+        self._passed = sweep_record.passed_values(
+            self.submission.settings.env, self.submission.variables
+        )
         # The first release left these values out of the name, and its sweeps keep theirs.
-        earlier = record.read(Path(self.submission.entry.local))
+        earlier = sweep_record.read(Path(self.submission.entry.local))
         if self._passed and not (earlier and earlier.get("passed", self._passed) == self._passed):
-            stem += record.digest(self._passed)[:4]
+            stem += sweep_record.digest(self._passed)[:4]
             self.submission = SweepSubmission(on, options, stem)
         self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
         if self.submission.settings.discard and self.submission.entry.is_only_in_job:
@@ -176,7 +178,7 @@ class Sweep:
             self._disown_earlier_runs()
         lease = self._lease = Lease(self.folder)
         try:
-            record.write(self.folder, latest := self._record())
+            sweep_record.write(self.folder, latest := self._record())
             self._survey(latest["runs"])
             yield
         finally:
@@ -196,7 +198,7 @@ class Sweep:
     def _record(self) -> dict[str, Any]:
         runs = map(points.folder_of, self._points)
         env = self.submission.settings.env
-        return record.extended(self.folder, self._command, env, self._passed, runs)
+        return sweep_record.extended(self.folder, self._command, env, self._passed, runs)
 
     def _check_folder(self) -> None:
         assert self._lease
@@ -415,7 +417,7 @@ def stop_by_name(name: str, on: str | None) -> int | None:
         return here if here or is_a_run else found
 
     folders = {Path(entry.local).parent for entry in members()}
-    if (RUNS / name / record.FILE).exists():
+    if (RUNS / name / sweep_record.FILE).exists():
         folders.add(RUNS / name)
     if not folders:
         return None

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from roving._dashboard import logs
+from roving._dashboard import files
 from roving._dashboard.storage import Folder
 
 pytestmark = pytest.mark.no_workers
@@ -16,7 +16,7 @@ quickly = settings(max_examples=60, deadline=None, suppress_health_check=list(He
 @pytest.fixture
 def folder(project, monkeypatch):
     for name, value in {"PAGE_BYTES": 32, "SEARCH_BYTES": 80, "MOST_MATCHES": 3}.items():
-        monkeypatch.setattr(logs, name, value)
+        monkeypatch.setattr(files, name, value)
     return Folder(str(project))
 
 
@@ -32,7 +32,7 @@ def texts(page):
 def found(folder, text):
     matches, end = [], None
     while end != 0:
-        step = logs.search(folder, "log", text, end)
+        step = files.search_log(folder, "log", text, end)
         matches, end = matches + step["matches"], step["start"]
     return matches
 
@@ -41,16 +41,16 @@ def found(folder, text):
 @given(LINES)
 def test_pages_make_up_the_log_in_either_direction(folder, lines):
     write("".join(f"{line}\n" for line in lines))
-    page = logs.page_before(folder, "log", None)
+    page = files.page_before(folder, "log", None)
     seen = texts(page)
     while page["start"]:
-        page = logs.page_before(folder, "log", page["start"])
+        page = files.page_before(folder, "log", page["start"])
         seen = texts(page) + seen
     assert seen == lines
-    page = logs.page_after(folder, "log", 0)
+    page = files.page_after(folder, "log", 0)
     seen = texts(page)
     while page["end"] < page["size"]:
-        page = logs.page_after(folder, "log", page["next"])
+        page = files.page_after(folder, "log", page["next"])
         seen += texts(page)
     assert seen == lines
 
@@ -71,11 +71,11 @@ def test_a_search_finds_a_word_anywhere_in_an_endless_line(folder):
 
 def test_a_line_that_is_still_growing_is_sent_again(folder):
     write("one\ntw")
-    page = logs.page_before(folder, "log", None)
+    page = files.page_before(folder, "log", None)
     write("one\ntwo\n")
-    assert logs.page_after(folder, "log", page["next"])["lines"] == [(4, "two")]
+    assert files.page_after(folder, "log", page["next"])["lines"] == [(4, "two")]
 
 
 def test_lines_are_shown_as_a_terminal_would(folder, project):
     (project / "log").write_bytes(b"1%\r9%\r\n\x1b[31mred\x1b[0m\n\xff\0\n")
-    assert texts(logs.page_after(folder, "log", 0)) == ["9%", "red", "\ufffd"]
+    assert texts(files.page_after(folder, "log", 0)) == ["9%", "red", "\ufffd"]

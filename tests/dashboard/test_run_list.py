@@ -9,7 +9,7 @@ from dashboard.serving import write_run
 from msgspec.structs import replace
 from support import wait_until
 
-from roving._dashboard import futures, poller
+from roving._dashboard import app, catalog
 from roving._errors import Unreachable
 from roving._runs import index, lookup
 from roving.backends import InPlace, JobStatus, Settings
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.no_workers
 
 
 class Engine(LocalDrivers):
-    """It says what it is told to, and its jobs' errands really run."""
+    """It says what it is told to, and its jobs' commands really run."""
 
     def __init__(self):
         self.settings = Settings()
@@ -41,8 +41,8 @@ def engine(project, monkeypatch):
     monkeypatch.setattr(
         lookup, "backend_of", lambda _: SimpleNamespace(drivers=engine, storage=InPlace())
     )
-    monkeypatch.setattr(poller, "_PAUSE_HERE", 0.01)
-    monkeypatch.setattr(poller, "_SHORTEST_PAUSE", 0.01)
+    monkeypatch.setattr(catalog, "_PAUSE_HERE", 0.01)
+    monkeypatch.setattr(catalog, "_SHORTEST_PAUSE", 0.01)
     folder = write_run("far", [{"step": 1, "loss": 2}], "from afar\n").rename(project / "in-job")
     places = {"folder": str(folder), "local": str(project / "runs/far")}
     facts = {"name": "far", "id": "1", "created": 1.0, "command": ["/venv/bin/python", "a b.py"]}
@@ -123,14 +123,14 @@ def test_a_run_on_a_target_that_is_down_is_not_said_to_be_running(client, engine
 
 
 def test_a_target_that_hangs_holds_up_no_other(client, engine, monkeypatch):
-    monkeypatch.setattr(futures, "SECONDS_TO_WAIT", 0.01)
-    monkeypatch.setattr(poller, "SECONDS_OF_SILENCE", 0.01)
+    monkeypatch.setattr(app, "SECONDS_TO_WAIT", 0.01)
+    monkeypatch.setattr(catalog, "SECONDS_OF_SILENCE", 0.01)
     write_run("near", [{"step": 1, "loss": 3}])
     engine.is_answering.clear()
     far = f"/api/runs/{client.when('far', 'unknown')['key']}/record"
     waiting = json.loads(client.send(far).body)
     assert waiting["waiting_for"] == "cluster"
-    monkeypatch.setattr(futures, "MOST_CALLS_PER_TARGET", 3)
+    monkeypatch.setattr(app, "MOST_CALLS_PER_TARGET", 3)
     wait_until(lambda: client.send(far).status == 503, "the target's calls to reach their limit")
     assert client.call(f"{client.path_of('near')}/curves")["curves"][0]["y"] == [3]
     engine.is_answering.set()

@@ -1,24 +1,28 @@
 """The dashboard's HTTP routes. They serve its own page, and are not an API for other programs."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import os
+import secrets
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from importlib import resources
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.requests import ClientDisconnect
 
-from roving._dashboard import downloads, form, logs
+from roving._dashboard import form
 from roving._dashboard.catalog import DISK
-from roving._dashboard.columns import MOST_KEYS
-from roving._dashboard.curves import AXES
-from roving._dashboard.futures import BackgroundCall, BackgroundCalls
+from roving._dashboard.curves import AXES, MOST_KEYS
+from roving._dashboard.files import file_response, page_after, page_before, search_log
 from roving._dashboard.guard import Guard, is_same, signature
 from roving._dashboard.service import DashboardService
 from roving._dashboard.storage import FilePiece, Missing
@@ -34,6 +38,78 @@ _ASSET_TYPES = {
 _STATUSES = (Missing, 404), (UsageError, 400), (Unreachable, 503), (RovingError, 409)
 
 _Offset = Annotated[int | None, Query(ge=0, lt=1 << 62)]
+
+SECONDS_TO_WAIT = 1.5
+MOST_CALLS_PER_TARGET = 24
+_SECONDS_TO_COLLECT = 60
+
+
+class BackgroundCall(NamedTuple):
+    """A call in a thread of its own, and the target that it may be waiting for."""
+
+    id: str
+    target: str
+    outcome: "asyncio.Future[Any]"
+
+
+class BackgroundCalls:
+    """Runs calls that may wait on a cluster or a disk, and keeps their results until collected.
+
+    A browser opens six connections to a server, and six that hang would freeze the page. So a slow
+    call is answered with an id, with which the page asks again. Only the event loop uses this.
+
+    Each target has its own limit on calls, so a dead one cannot hold up the others.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[str, BackgroundCall] = {}
+        self._asked: dict[str, float] = {}
+
+    def start(self, target: str, work: Callable[[], Any]) -> BackgroundCall:
+        self._drop_abandoned()
+        waiting = sum(c.target == target and not c.outcome.done() for c in self._calls.values())
+        if waiting >= MOST_CALLS_PER_TARGET:
+            raise Unreachable(f"{target} has not answered the last {waiting} questions.")
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def carry_out() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        # An executor's threads would hold up the exit for as long as a cluster hangs.
+        threading.Thread(target=carry_out, name="roving-dashboard", daemon=True).start()
+        call = BackgroundCall(secrets.token_hex(8), target, asyncio.wrap_future(future))
+        self._calls[call.id], self._asked[call.id] = call, time.monotonic()
+        return call
+
+    def find(self, call_id: str) -> BackgroundCall:
+        if call_id not in self._calls:
+            raise Missing("The dashboard has lost track of this request. It may have been done.")
+        self._asked[call_id] = time.monotonic()
+        return self._calls[call_id]
+
+    async def is_ready(self, call: BackgroundCall) -> bool:
+        done, _ = await asyncio.wait([call.outcome], timeout=SECONDS_TO_WAIT)
+        return bool(done)
+
+    async def collect(self, call: BackgroundCall) -> Any:
+        await asyncio.wait([call.outcome])
+        self._drop(call)
+        return call.outcome.result()
+
+    def _drop_abandoned(self) -> None:
+        for call in list(self._calls.values()):
+            is_old = time.monotonic() - self._asked[call.id] > _SECONDS_TO_COLLECT
+            if is_old and call.outcome.done():
+                call.outcome.exception()  # Otherwise asyncio would log it.
+                self._drop(call)
+
+    def _drop(self, call: BackgroundCall) -> None:
+        self._calls.pop(call.id, None)
+        self._asked.pop(call.id, None)
 
 
 @contextlib.contextmanager
@@ -124,12 +200,10 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
     @app.get("/api/runs/{key}/log")
     async def log(key: str, name: str, before: _Offset = None, after: _Offset = None) -> Response:
         if after is None:
-            return await with_files(
-                key, lambda key: logs.page_before(service.folder(key), name, before)
-            )
+            return await with_files(key, lambda key: page_before(service.folder(key), name, before))
         if before is not None:
             raise UsageError("Give before or after, and not both.")
-        return await with_files(key, lambda key: logs.page_after(service.folder(key), name, after))
+        return await with_files(key, lambda key: page_after(service.folder(key), name, after))
 
     @app.get("/api/runs/{key}/search")
     async def search(
@@ -139,7 +213,7 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
         before: _Offset = None,
     ) -> Response:
         return await with_files(
-            key, lambda key: logs.search(service.folder(key), name, text, before)
+            key, lambda key: search_log(service.folder(key), name, text, before)
         )
 
     @app.post("/api/runs/{key}/stop")
@@ -168,7 +242,7 @@ def _add_downloads(
             piece: FilePiece = await calls.collect(call)
             return piece
 
-        return await downloads.response(name, request.headers.get("range", ""), read)
+        return await file_response(name, request.headers.get("range", ""), read)
 
 
 def _add_assets(app: FastAPI) -> None:

@@ -11,11 +11,11 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from roving._dashboard import downloads, form
-from roving._dashboard.catalog import Catalog
+from roving._dashboard import form
+from roving._dashboard.catalog import LIVE, Catalog, PolledStatus
 from roving._dashboard.curves import Curves
+from roving._dashboard.files import kind_of
 from roving._dashboard.guard import signature
-from roving._dashboard.poller import LIVE, PolledStatus
 from roving._dashboard.storage import Folder, FolderLocator
 from roving._errors import RovingError
 from roving._messages import event_listeners, notice
@@ -98,7 +98,7 @@ class DashboardService:
                 "name": file.name,
                 "size": file.size,
                 "modified": file.modified,
-                "kind": downloads.kind_of(file.name),
+                "kind": kind_of(file.name),
                 "url": self._link(key, file.name),
             }
             for file in files

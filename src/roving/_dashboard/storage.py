@@ -14,7 +14,6 @@ import msgspec
 
 from roving._bundle import programs
 from roving._dashboard import reader
-from roving._dashboard.columns import as_object
 from roving._errors import RovingError, Unreachable
 from roving._runner.run_record import LOG_NAME
 from roving._runs import outputs
@@ -196,3 +195,12 @@ class _Copy:
                 for _, data in run.drivers.output(run.entry.job, False, self._cursor):
                     log.write(data)
         self._next_output = time.monotonic() + _SECONDS_BETWEEN_OUTPUTS
+
+
+def as_object(line: bytes) -> dict[str, Any] | None:
+    """Parse one JSON object, or return None if the bytes are anything else."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None

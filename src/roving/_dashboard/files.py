@@ -1,9 +1,18 @@
-"""Page through a log, and search it in steps. Places are byte offsets, so size does not matter."""
+"""Show a run's files: page through a log, search it in steps, and send any file whole.
 
+Places in a log are byte offsets, so its size does not matter. Of the other files, a browser may
+show only pictures and videos, since a run may write HTML or SVG.
+"""
+
+import os
 import re
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
+from urllib.parse import quote
 
-from roving._dashboard.storage import Folder
+from starlette.responses import Response, StreamingResponse
+
+from roving._dashboard.storage import FilePiece, Folder
 
 PAGE_BYTES = 64 << 10
 SEARCH_BYTES = 8 << 20
@@ -12,6 +21,18 @@ _AROUND_A_MATCH = 200
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\0-\x08\x0b-\x1f]"
 )
+
+_BYTES_A_PIECE = 4 << 20
+_SHOWN = {
+    ".mp4": "video/mp4",
+    ".webm": "video/webm",
+    ".gif": "image/gif",
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".webp": "image/webp",
+}
+_CHECKPOINTS = ".safetensors", ".pt", ".pth", ".ckpt", ".onnx", ".keras", ".h5"
 
 
 def page_before(folder: Folder, name: str, end: int | None) -> dict[str, Any]:
@@ -28,7 +49,7 @@ def page_after(folder: Folder, name: str, start: int) -> dict[str, Any]:
     return _page(size, start, data)
 
 
-def search(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
+def search_log(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
     """Search one step back from `end`. Returns the matches, newest first, and where it stopped."""
     size, start, data = _read_before(folder, name, end, SEARCH_BYTES)
     wanted, lowered = text.encode().lower(), data.lower()
@@ -78,3 +99,45 @@ def _excerpt(data: bytes, start: int, end: int) -> str:
     after = re.split(rb"[\r\n]", data[end : end + _AROUND_A_MATCH])[0]
     opening, closing = ("…" if len(part) == _AROUND_A_MATCH else "" for part in (before, after))
     return opening + _as_a_terminal_shows(before + data[start:end] + after) + closing
+
+
+def kind_of(name: str) -> str:
+    if shown := _SHOWN.get(_ending(name)):
+        return shown.partition("/")[0]
+    return (
+        "checkpoint" if name.startswith("checkpoints/") or name.endswith(_CHECKPOINTS) else "file"
+    )
+
+
+async def file_response(
+    name: str, wanted: str, read: Callable[[int, int], Awaitable[FilePiece]]
+) -> Response:
+    """Stream a file, or the part that the Range header `wanted` asks for, as in seeking a video."""
+    size = (await read(0, 0)).size
+    start, end, status = 0, size, 200
+    shown = _SHOWN.get(_ending(name))
+    file_name = f"filename*=UTF-8''{quote(os.path.basename(name), safe='')}"
+    headers = {
+        "accept-ranges": "bytes",
+        "content-disposition": f"{'inline' if shown else 'attachment'}; {file_name}",
+        "content-security-policy": "default-src 'none'; media-src 'self'; sandbox",
+    }
+    if (asked := re.fullmatch(r"bytes=(\d{0,18})-(\d{0,18})", wanted)) and any(asked.groups()):
+        if asked[1]:
+            start, end = int(asked[1]), min(size, int(asked[2] or size) + 1)
+        else:
+            start = max(0, size - int(asked[2]))
+        if start >= end:
+            return Response(status_code=416, headers={"content-range": f"bytes */{size}"})
+        headers["content-range"], status = f"bytes {start}-{end - 1}/{size}", 206
+    headers["content-length"] = str(end - start)
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for offset in range(start, end, _BYTES_A_PIECE):
+            yield (await read(offset, min(_BYTES_A_PIECE, end - offset))).data
+
+    return StreamingResponse(pieces(), status, headers, shown or "application/octet-stream")
+
+
+def _ending(name: str) -> str:
+    return os.path.splitext(name)[1].lower()

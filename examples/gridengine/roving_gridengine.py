@@ -7,10 +7,10 @@ import getpass
 import math
 import os
 import re
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 from xml.etree import ElementTree
 
-from roving.backends import BatchBackend, BatchRequest, JobStatus, Resources, Seconds
+from roving.backends import BatchBackend, BatchRequest, JobStatus, PerRole, Resources, Seconds
 
 # Roving stops a run at its time limit. Grid Engine's SIGKILL must leave it time to say so.
 SECONDS_OF_GRACE = 30
@@ -25,7 +25,7 @@ JOB_VARIABLES = re.compile(
 class GridEngineOptions(NamedTuple):
     """The settings of the `gridengine` backend. `BatchBackend` itself honours the last four."""
 
-    queue: str = ""
+    queue: Annotated[str, PerRole()] = ""
     """The queue, as in `qsub -q`."""
     project: str = ""
     """The project that is charged, as in `qsub -P`."""
@@ -35,7 +35,7 @@ class GridEngineOptions(NamedTuple):
     """The site's consumable resource for memory. It is counted for each slot."""
     gpu_resource: str = "gpu"
     """The site's consumable resource for GPUs. It is counted for each job."""
-    resources: tuple[str, ...] = ()
+    resources: Annotated[tuple[str, ...], PerRole()] = ()
     """Any other requests, each as in `qsub -l`."""
     setup: tuple[str, ...] = ()
     """Bash lines that run first in every job."""

@@ -170,12 +170,51 @@ class Greeter(Backend):
 """
 
 
-@pytest.mark.parametrize("base", ["NamedTuple", "msgspec.Struct, frozen=True"])
-def test_another_package_can_add_a_backend_with_plain_options(tmp_path, scripts, dry_run, base):
-    (info := tmp_path / "extra-1.dist-info").mkdir()
+BATCH_PLUG_IN = """
+from typing import Annotated, NamedTuple
+from roving.backends import BatchBackend, PerRole
+
+class Greeter(BatchBackend):
+    class Options(NamedTuple):
+        queue: Annotated[str, PerRole()] = "short"
+        site: str = ""
+    index_variable, cancel_command = "INDEX", ("cancel",)
+    def submit_command(self, request):
+        return ["enqueue", self.settings.options.queue]
+    def job_id(self, output):
+        return output
+    def query(self):
+        return {}
+"""
+
+
+def install_plug_in(folder, source):
+    (info := folder / "extra-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[roving.backends]\ngreeter = extra:Greeter\n")
-    (tmp_path / "extra.py").write_text(PLUG_IN.replace("BASE", base))
+    (folder / "extra.py").write_text(source)
+
+
+def test_a_role_can_give_those_options_of_a_plug_in_that_are_per_role(tmp_path, dry_run):
+    install_plug_in(tmp_path, BATCH_PLUG_IN)
+    (tmp_path / "job.yaml").write_text("{on: greeter, roles: {a: {queue: long}, b: {}}}")
+    command = [sys.executable, "-m", "roving", "run", "--dry-run", "-f", "job.yaml", "true"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stderr.count('queue: "long"') == 1
+    assert "enqueue short" in done.stdout
+    (tmp_path / "job.yaml").write_text("{on: greeter, roles: {a: {site: north}}}")
+    assert "roles.a.site is the whole group's" in dry_run("-f", "job.yaml", status=2)
+
+
+@pytest.mark.parametrize("base", ["msgspec.Struct", "object"])
+def test_a_plug_ins_options_must_be_frozen(tmp_path, dry_run, base):
+    install_plug_in(tmp_path, PLUG_IN.replace("BASE", base))
+    assert "Change that class in extra." in dry_run("--on", "greeter", status=2)
+
+
+@pytest.mark.parametrize("base", ["NamedTuple", "msgspec.Struct, frozen=True"])
+def test_another_package_can_add_a_backend_with_plain_options(tmp_path, scripts, dry_run, base):
+    install_plug_in(tmp_path, PLUG_IN.replace("BASE", base))
     source = """
         import os, roving
         roving.init("greeter", greeting="hello", times="2")

@@ -106,11 +106,12 @@ def logs(
 ) -> None:
     """Print a run's output, or that of one job's workers or one replica."""
     from roving._runs.run import Run, jobs_with_output
+    from roving.backends import storage_session
 
     found = Run(run, on)
     if job and follow and job not in {worker["job"] for worker in found.status().workers}:
         follow = False  # It has ended, or never was.
-    with contextlib.suppress(Stopped), found._tracker.batch():
+    with contextlib.suppress(Stopped), storage_session():
         if not show_output(found, follow, job):
             whose = f"a job {job} of {found.name}" if job else found.name
             others = ", ".join(jobs_with_output(found._tracker)) if job else ""

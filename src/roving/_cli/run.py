@@ -21,8 +21,10 @@ _TAIL_BYTES = 4096
 
 def attach(run: "Run", results_to: int = 1) -> int:
     """Show a run's output as it comes, say how it ended, and return its exit status."""
+    from roving.backends import storage_session
+
     try:
-        with run._tracker.batch():
+        with storage_session():
             tail = show_output(run, True, None, results_to)
             ending = run._tracker.conclude()
     except Stopped:
@@ -43,8 +45,8 @@ def attach(run: "Run", results_to: int = 1) -> int:
 
 def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) -> bytes:
     """Copy a run's output to this process's, and return the last few thousand bytes."""
+    from roving._runner.disk import write_all
     from roving._runs.run import output
-    from roving.backends._remote_commands import write_all
 
     tail = b""
     for fd, data in output(run._tracker, follow, job):

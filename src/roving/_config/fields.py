@@ -43,6 +43,17 @@ class DriverOnly:
     """In a field's `Annotated` type: the setting launches a driver, which does not inherit it."""
 
 
+class PerRole:
+    """Marks a setting that each role of a group may give for itself, such as its queue.
+
+    Any other setting is the whole group's.
+
+    Example:
+        class Options(NamedTuple):
+            queue: Annotated[str, PerRole()] = ""
+    """
+
+
 class Confidential(UsageError):
     """A rule's own error, raised in place of the usual message, which would show the value."""
 

@@ -14,6 +14,7 @@ from roving._config.fields import (
     Confidential,
     DriverOnly,
     Flag,
+    PerRole,
     Rule,
     fields_of,
     marker_of,
@@ -44,6 +45,11 @@ class Volume(NamedTuple):
     def __str__(self) -> str:
         mount = f"{self.source}:{self.destination}"
         return f"{mount}:ro" if self.read_only else mount
+
+    @property
+    def local_path(self) -> str:
+        """The absolute path of a volume that is a folder of this machine."""
+        return os.path.abspath(os.path.expanduser(self.source))
 
     def holds(self, path: str) -> bool:
         """Whether a path in a job is on this volume."""
@@ -164,7 +170,7 @@ class Settings(NamedTuple):
     """The largest working folder that is shipped."""
     include: Annotated[_Paths, Flag("PATH")] = ()
     """Ship this path, though it is ignored."""
-    volume: Annotated[_Volumes, Flag("SRC[:DEST][:ro]", ("--volume", "-v"))] = ()
+    volume: Annotated[_Volumes, Flag("SRC[:DEST][:ro]", ("--volume", "-v")), PerRole()] = ()
     """A claim or a folder that jobs mount, at `/persistent` by default. It keeps the run folder."""
     env: Annotated[_Variables, Flag("KEY[=VALUE]", ("--env", "-e"))] = ()
     """Set a variable in the driver and its workers, or pass on this shell's."""

@@ -32,9 +32,9 @@ from roving._core.wire import sockets, tls
 from roving._core.worker_handle import GroupOfWorker, WorkerHandle
 from roving._errors import RovingError
 from roving._messages import describe_exit, inform, notice, trace
+from roving._runner.disk import write_all
 from roving._variables import RUN_DIR
 from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Resources, WorkerJobs
-from roving.backends._remote_commands import write_all
 
 if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle

@@ -22,7 +22,7 @@ from roving._core.link import Link, Owner
 from roving._core.wire import tls
 from roving._errors import RovingError, unknown
 from roving._runner.bootstrap import SIZE_BYTES, tune
-from roving.backends._base import EVERY_ADDRESS
+from roving.backends import EVERY_ADDRESS
 
 
 def listen(host: str, interface: str, ports: str) -> tuple[socket.socket, list[tuple[str, int]]]:

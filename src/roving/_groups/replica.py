@@ -19,7 +19,7 @@ from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError
 from roving._groups.spec import Role
 from roving._messages import describe_container_exit, notice
-from roving.backends._remote_commands import write_all
+from roving._runner.disk import write_all
 
 _LAST_LINES = 12
 _LONGEST_LINE = 64 << 10

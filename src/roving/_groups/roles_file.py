@@ -16,12 +16,6 @@ GROUP_KEYS = "on", "command", "restart", "restarts", "succeeds_with"
 """The keys, besides settings, that a file's top level or the caller can give."""
 
 _ROLE_KEYS = *OF_A_ROLE, "replicas", "command", "restart", "env", "workdir"
-_PLACEMENT_KEYS = (
-    *("volume", "user", "python", "hosts", "runtime_env"),
-    *("service_account", "pull_secrets", "node_selector", "tolerations", "pod_template"),
-    *("partition", "account", "qos", "constraint", "gpu_type"),
-    *("setup", "sbatch", "srun", "apptainer"),
-)
 _LONGEST_NAME = 30
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
@@ -111,13 +105,13 @@ def _draft(field: FileField, default_command: list[list[str]], target: Target) -
     if field and not isinstance(field.value, Mapping):
         field.must_be("a table", "Write, say, {replicas: 2}.")
     own = fields_by_key(field)
-    for key in own.keys() & {*target.types, *GROUP_KEYS} - {*_ROLE_KEYS, *_PLACEMENT_KEYS}:
+    for key in own.keys() & {*target.types, *GROUP_KEYS} - {*_ROLE_KEYS, *target.role_keys}:
         own.pop(key).wrong("is the whole group's, and not a role's. Move it to the top level.")
-    own = known_fields(own, [*_ROLE_KEYS, *_PLACEMENT_KEYS])
+    own = known_fields(own, [*_ROLE_KEYS, *target.role_keys])
     values = {
         key: value
         for key in own
-        if key in (*OF_A_ROLE, *_PLACEMENT_KEYS)
+        if key in (*OF_A_ROLE, *target.role_keys)
         and (value := target.setting_of_role(key, own[key])) is not None
     }
     needs = {key: values.pop(key, None) for key in ("cpu", "gpu", "memory")}

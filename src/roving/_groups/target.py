@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from roving import _init, backends
 from roving._bundle.images import Entrypoint
 from roving._config import Rule, Settings
-from roving._config.fields import fields_of
+from roving._config.fields import PerRole, fields_of, marker_of
 from roving._config.sources import types_of
 from roving._errors import RovingError, UsageError
 from roving._groups.fields import FileField, nearest
@@ -87,6 +87,8 @@ class Target:
         self.own_keys = tuple(fields_of(backend.Options))
         others = backends.option_types(self._settings.backend).values()
         self.types = types_of(*others, backend.Options)
+        self.role_keys = _role_keys(Settings, *others, backend.Options)
+        """The settings that a role may give for itself, on this backend or another."""
         self.takes_images = "image" not in self.drivers.refuses
         self.has_pods = "pod_template" in self.own_keys
         self.reserves_for_images = self.takes_images and backend.counts_cpus
@@ -177,6 +179,11 @@ class Target:
             except RovingError as error:
                 self._entrypoints[image] = error
         return self._entrypoints[image]
+
+
+def _role_keys(*tables: Any) -> tuple[str, ...]:
+    fields = (item for table in tables for item in fields_of(table).items())
+    return tuple({key: None for key, field in fields if marker_of(field.type, PerRole)})
 
 
 def _first(layers: Iterable[Mapping[str, FileField]], *keys: str) -> FileField | None:

@@ -1,4 +1,4 @@
-"""Writes that lose nothing to a crash, a full disk or a failed rename."""
+"""Writes that lose nothing to a crash, a full disk, a failed rename or a short write."""
 
 from __future__ import annotations
 
@@ -79,3 +79,10 @@ def _blank_out(fd: int, count: int) -> None:
             os.ftruncate(fd, end - count)
     finally:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    """Write all of `data` to a descriptor, which may take it in parts."""
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]

@@ -92,8 +92,7 @@ def relay(port: str) -> None:
     while True:
         for source in select.select([0, sock.fileno()], [], [])[0]:
             data = os.read(source, 1 << 18) or sys.exit()
-            while data:
-                data = data[os.write(1 if source else sock.fileno(), data) :]
+            disk.write_all(1 if source else sock.fileno(), data)
 
 
 def hold() -> None:

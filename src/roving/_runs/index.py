@@ -18,7 +18,7 @@ from roving._errors import RovingError
 from roving._messages import notice
 from roving._runs.files import write_whole
 from roving._variables import home
-from roving.backends._storage import Place
+from roving.backends import Place
 
 _LOCKS = 256
 

@@ -19,9 +19,7 @@ from roving._runner import changes, run_record
 from roving._runs.files import writing
 from roving._runs.index import Entry
 from roving._runs.record import read_record
-from roving.backends import DriverJobs
-from roving.backends._remote_commands import NotThere
-from roving.backends._storage import Files, Gone, Storage
+from roving.backends import DriverJobs, Files, Gone, NotThere, Storage
 
 OUTPUT = "output-*.log"
 _SCRATCH = ".fetching-"

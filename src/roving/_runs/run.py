@@ -21,6 +21,7 @@ from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending, Entry
 from roving._runs.tracker import RunStatus, Tracker
 from roving.backends import _remote_commands as remote_commands
+from roving.backends import storage_session
 
 _LOG_LINES = 20
 
@@ -162,7 +163,7 @@ class Run:
             TimeoutError: The run is still going. It is not stopped.
             RovingError: It failed or was stopped. A function's own exception is raised as it is.
         """
-        with self._tracker.batch():
+        with storage_session():
             return self._result(self._tracker.wait(timeout))
 
     def _result(self, ending: Ending) -> Any:

@@ -36,9 +36,8 @@ from roving._runs.signals import DeferredSignals
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
 from roving._version import __version__
-from roving.backends import Backend, DriverJobs, DriverSpec, RunnerSpec
+from roving.backends import Backend, DriverJobs, DriverSpec, Place, RunnerSpec, Storage
 from roving.backends._local.drivers import LocalDrivers
-from roving.backends._storage import Place, Storage
 
 # Each costs a request, and a loop may submit hundreds of runs.
 _LATEST_ASKED_ABOUT = 8

@@ -27,10 +27,8 @@ from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.record import Record, read_metrics, read_record
-from roving.backends import Backend, DriverJobs, JobStatus
+from roving.backends import Backend, DriverJobs, Gone, JobStatus, NotThere, storage_session
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._remote_commands import NotThere
-from roving.backends._storage import Gone, batch
 
 SECONDS_OF_OUTAGE = 120
 _LONGEST_PAUSE = 5.0
@@ -127,10 +125,6 @@ class Tracker:
         if self.entry.has_folder_here:
             return contextlib.nullcontext(Path(self.entry.local, name))
         return outputs.reading(self.entry, self.backend.storage, name)
-
-    def batch(self) -> contextlib.AbstractContextManager[object]:
-        """Within this block, reads of its files share what is slow to start."""
-        return batch()
 
     def job_status(self) -> JobStatus | None:
         """Ask the engine about the run's job."""
@@ -304,7 +298,7 @@ class Tracker:
             else index.fetching(self.entry),
         ):
             self._refresh()
-            with batch():
+            with storage_session():
                 yield
 
     def fetch(self, destination: str) -> None:

@@ -37,8 +37,7 @@ from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
 from roving._sweeps import points, results
 from roving._sweeps.points import Point
 from roving._variables import POINT
-from roving.backends import DriverJobs
-from roving.backends._base import DriverSpec, local_path
+from roving.backends import DriverJobs, DriverSpec, storage_session
 
 _STOPPING_AT_ONCE = 16
 _LONGEST_PAUSE = 3.0
@@ -76,7 +75,7 @@ class SweepSubmission(Submission):
             return
         super()._pack(command, files)
         if self.backend.is_here and self.settings.ship:
-            volumes = map(local_path, self.settings.volumes)
+            volumes = (volume.local_path for volume in self.settings.volumes)
             self._bundle = Bundle.of_code(self.settings, volumes, command=command)
         self._is_packed = True
 
@@ -380,7 +379,7 @@ class Sweep:
                     notice(f"{run.name}: {text}")
                 for text in collecting.take_warnings(member.folder):
                     notice(text)
-            with run.batch():
+            with storage_session():
                 if run.entry.is_on_remote_volume:
                     _copy_results(run, Path(member.folder))
                 return run.conclude()

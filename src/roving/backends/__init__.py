@@ -27,14 +27,15 @@ from typing import TYPE_CHECKING, Any
 
 from roving import _lazy
 from roving._config import Settings, Volume
-from roving._config.fields import fields_of
+from roving._config.fields import PerRole, fields_of
 from roving._config.resources import Resources
 from roving._config.schema import Seconds, Size
-from roving._errors import unknown
+from roving._errors import UsageError, unknown
 from roving.backends import _options as options
 from roving.backends._backend import Backend
 from roving.backends._base import (
     EVERY_ADDRESS,
+    HIDDEN,
     DriverJobs,
     DriverSpec,
     EngineError,
@@ -55,7 +56,17 @@ if TYPE_CHECKING:
     from roving.backends._batch.scheduler import BatchRequest
     from roving.backends._batch.workers import BatchWorkerJobs
     from roving.backends._remote_commands import NotThere
-    from roving.backends._storage import Files, Gone, InPlace, Place, RemoteStorage, Storage
+    from roving.backends._storage import (
+        Files,
+        Gone,
+        InPlace,
+        OpenVolume,
+        Place,
+        RemoteStorage,
+        Storage,
+        once_per_session,
+        storage_session,
+    )
 else:  # A pool on this machine needs none of these.
     __getattr__, __dir__ = _lazy.attributes(
         __name__,
@@ -68,12 +79,14 @@ else:  # A pool on this machine needs none of these.
             "roving.backends._batch.scheduler": "BatchRequest",
             "roving.backends._batch.workers": "BatchWorkerJobs",
             "roving.backends._remote_commands": "NotThere",
-            "roving.backends._storage": "Files Gone InPlace Place RemoteStorage Storage",
+            "roving.backends._storage": "Files Gone InPlace OpenVolume Place RemoteStorage Storage "
+            "once_per_session storage_session",
         },
     )
 
 __all__ = [
     "EVERY_ADDRESS",
+    "HIDDEN",
     "INDEX_VARIABLE",
     "Backend",
     "BatchBackend",
@@ -90,6 +103,8 @@ __all__ = [
     "JobSpec",
     "JobStatus",
     "NotThere",
+    "OpenVolume",
+    "PerRole",
     "Place",
     "RemoteStorage",
     "Resources",
@@ -103,6 +118,8 @@ __all__ = [
     "Volume",
     "WorkerJobs",
     "WorkersJob",
+    "once_per_session",
+    "storage_session",
 ]
 
 _ENTRY_POINTS = "roving.backends"
@@ -159,4 +176,16 @@ def _options_of_plug_ins(backends: Iterable[str]) -> dict[str, Any]:
 def _plug_in(name: str) -> type[Backend] | None:
     from importlib.metadata import entry_points
 
-    return next((found.load() for found in entry_points(group=_ENTRY_POINTS, name=name)), None)
+    found = (entry.load() for entry in entry_points(group=_ENTRY_POINTS, name=name))
+    plug_in: type[Backend] | None = next(found, None)
+    if plug_in and not _is_frozen(plug_in.Options):
+        raise UsageError(
+            f"The Options of the backend {name} must be a NamedTuple, or a msgspec.Struct with "
+            f"frozen=True. Change that class in {plug_in.__module__}."
+        )
+    return plug_in
+
+
+def _is_frozen(table: type) -> bool:
+    config = getattr(table, "__struct_config__", None)
+    return config.frozen if config else hasattr(table, "_fields")

@@ -8,12 +8,11 @@ it moves bytes and commands, and never unpickles anything.
 from __future__ import annotations
 
 import abc
-import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, NamedTuple
 
-from roving._config import Settings, Volume
+from roving._config import Settings
 from roving._config.resources import Resources
 from roving._errors import RovingError
 from roving._messages import describe_container_exit
@@ -25,9 +24,8 @@ if TYPE_CHECKING:
 
 EVERY_ADDRESS = "0.0.0.0"
 """As a `listen_address`: jobs try each of the driver's addresses until one answers."""
-WORK = "/tmp/roving"
-"""The job runner's folder in a container."""
 HIDDEN = "(hidden)"
+"""What `DriverJobs.render` shows in place of a secret."""
 _SECONDS_AVOIDED = 300.0
 
 
@@ -42,11 +40,6 @@ class EngineError(RovingError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
-
-
-def local_path(volume: Volume) -> str:
-    """Return the absolute path of a volume that is a folder of this machine."""
-    return os.path.abspath(os.path.expanduser(volume.source))
 
 
 class JobStatus(NamedTuple):

@@ -7,9 +7,11 @@ from typing import Any
 from roving._config import Settings
 from roving._runner.changes import FILES, MANIFEST
 from roving._runner.common import RUNNER_FILE, SPEC_FILE
+from roving.backends import DriverSpec
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import WORK, DriverSpec
 
+WORK = "/tmp/roving"
+"""The job runner's folder in a container."""
 INBOX = "/roving"
 """The folder of the files that a driver's job is sent."""
 PACKAGES = "/roving-packages"

@@ -12,9 +12,18 @@ from roving._bundle import programs
 from roving._config import Settings, Volume
 from roving._config.schema import PERSISTENT
 from roving._errors import UsageError
+from roving.backends import (
+    DriverJobs,
+    DriverSpec,
+    Files,
+    Gone,
+    OpenVolume,
+    Place,
+    RemoteStorage,
+    Streams,
+    WorkersJob,
+)
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import DriverJobs, DriverSpec, Streams, WorkersJob
-from roving.backends._storage import Files, Gone, OpenVolume, Place, RemoteStorage
 
 
 def program(place: list[Any], action: str, *arguments: object) -> str:

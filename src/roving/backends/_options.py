@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from roving._config.fields import Rule
+from roving._config.fields import PerRole, Rule
 from roving._config.schema import FilePath, Seconds, Size, Switch, Text
 
 
@@ -59,6 +59,7 @@ def _from_home(given: Any) -> str:
     return path if path.startswith(("/", "~")) else f"~/{path}"
 
 
+_PER_ROLE = PerRole()
 _OnHosts = Annotated[str, Rule("a path", read=_from_home, accepts="str | os.PathLike[str]")]
 _Word = Annotated[str, Rule("text", read=_word, accepts="str | int")]
 _Flags = Annotated[tuple[str, ...], Rule('a list of options, as ["--exclusive"]', read=_flags)]
@@ -79,7 +80,7 @@ class NoOptions(NamedTuple):
 class DockerOptions(NamedTuple):
     """The settings of the `docker` backend."""
 
-    user: _User = ""
+    user: Annotated[_User, _PER_ROLE] = ""
     """The containers' user, as `UID` or `UID:GID`. By default it is you. With rootless Docker,
     `0` is you."""
     connect: _Connect = "auto"
@@ -95,7 +96,7 @@ class DockerOptions(NamedTuple):
 class KubernetesOptions(NamedTuple):
     """The settings of the `kubernetes` backend."""
 
-    user: _User = ""
+    user: Annotated[_User, _PER_ROLE] = ""
     """The pods' user, as `UID` or `UID:GID`. By default it is you. With any but 0, pods meet the
     `restricted` security standard."""
     connect: _Connect = "auto"
@@ -105,16 +106,18 @@ class KubernetesOptions(NamedTuple):
     """The kubeconfig's context. By default it is the current one."""
     namespace: _Name = ""
     """The namespace of all that Roving makes. By default it is the context's."""
-    service_account: _Name = ""
+    service_account: Annotated[_Name, _PER_ROLE] = ""
     """The account of all of a run's pods. By default Roving makes an account and a role for the
     run."""
-    pull_secrets: Annotated[tuple[str, ...], Rule("a list of names")] = ()
+    pull_secrets: Annotated[tuple[str, ...], Rule("a list of names"), _PER_ROLE] = ()
     """The names of Secrets with which to pull images."""
-    node_selector: _Table = {}  # noqa: RUF012
+    node_selector: Annotated[_Table, _PER_ROLE] = {}  # noqa: RUF012
     """A table of the labels that a pod's node must have."""
-    tolerations: _Tolerations = ()
+    tolerations: Annotated[_Tolerations, _PER_ROLE] = ()
     """The taints that pods tolerate, each as `KEY[=VALUE][:EFFECT]` or as a table."""
-    pod_template: Annotated[str | dict[str, Any], Rule("a YAML file's path, or a table")] = ""
+    pod_template: Annotated[
+        str | dict[str, Any], Rule("a YAML file's path, or a table"), _PER_ROLE
+    ] = ""
     """A YAML file or a table that is laid over every pod."""
     platform: Text = ""
     """What images are built for, such as `linux/amd64`. By default it is the nodes' platform."""
@@ -131,31 +134,31 @@ class KubernetesOptions(NamedTuple):
 class SlurmOptions(NamedTuple):
     """The settings of the `slurm` backend."""
 
-    partition: _Word = ""
+    partition: Annotated[_Word, _PER_ROLE] = ""
     """The partition of the driver and its arrays. To give workers another, make a second target
     and use `--workers-on`."""
-    account: _Word = ""
+    account: Annotated[_Word, _PER_ROLE] = ""
     """The account that is charged, as in `sbatch --account`."""
-    qos: _Word = ""
+    qos: Annotated[_Word, _PER_ROLE] = ""
     """The quality of service, as in `sbatch --qos`."""
-    constraint: Text = ""
+    constraint: Annotated[Text, _PER_ROLE] = ""
     """The features that nodes must have, as in `sbatch --constraint`."""
-    gpu_type: _Word = ""
+    gpu_type: Annotated[_Word, _PER_ROLE] = ""
     """The type in `--gres=gpu:TYPE:N`."""
     worker_time: Seconds = 0
     """The time limit of a workers' job. By default it is `time`, or else the partition's."""
-    setup: Annotated[tuple[str, ...], Rule("a list of shell lines", read=_list)] = ()
+    setup: Annotated[tuple[str, ...], Rule("a list of shell lines", read=_list), _PER_ROLE] = ()
     """Bash lines that run first in every job. One that fails ends the job, and is shown."""
-    sbatch: _Flags = ()
+    sbatch: Annotated[_Flags, _PER_ROLE] = ()
     """Any other options for batch jobs. They come last, and so win. Roving refuses those that it
     must decide itself, such as `--array`, `--output` and `--signal`."""
-    srun: _Flags = ()
+    srun: Annotated[_Flags, _PER_ROLE] = ()
     """Any other options for job steps. They come last, and so win."""
-    apptainer: _Flags = ()
+    apptainer: Annotated[_Flags, _PER_ROLE] = ()
     """Further options for `apptainer exec`, which runs the `image`."""
     workers_as: _WorkersAs = "auto"
     """Whether workers are a job `array` or `steps` of the driver's allocation."""
-    python: FilePath = ""
+    python: Annotated[FilePath, _PER_ROLE] = ""
     """The jobs' interpreter. By default it is the one that is running, or an image's `python3`."""
     job_folder: FilePath = ""
     """The folder for scripts' logs and keys, which only you can read. All nodes must share it. By
@@ -165,11 +168,11 @@ class SlurmOptions(NamedTuple):
 class SshOptions(NamedTuple):
     """The settings of the `ssh` backend."""
 
-    hosts: Annotated[tuple[str, ...], Rule("a list of hosts", read=_hosts)] = ()
+    hosts: Annotated[tuple[str, ...], Rule("a list of hosts", read=_hosts), _PER_ROLE] = ()
     """The hosts, by their names as `ssh` takes them."""
     ssh_options: _Flags = ()
     """Options for this machine's `ssh`, such as `"-F other-config"`."""
-    python: FilePath = ""
+    python: Annotated[FilePath, _PER_ROLE] = ""
     """The interpreter to use on the hosts, or to make the venv from."""
     environment: _Name = ""
     """The venv's name, to use one that was made for other requirements. By default the name is a
@@ -197,7 +200,7 @@ class RayOptions(NamedTuple):
     export a lock as `requirements.txt`. Write an index's password as `${NAME}`, which the nodes
     must have set. Otherwise the nodes' Python must have the packages, though workers need only
     what your code imports."""
-    runtime_env: Annotated[dict[str, Any], Rule("a table")] = {}  # noqa: RUF012
+    runtime_env: Annotated[dict[str, Any], Rule("a table"), _PER_ROLE] = {}  # noqa: RUF012
     """A table of anything else for Ray's runtime environment, except `working_dir`."""
     job_folder: _OnHosts = "~/.roving"
     """The folder on each node for drivers' jobs."""

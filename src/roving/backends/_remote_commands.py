@@ -110,10 +110,3 @@ def piped(write: Callable[[int], object]) -> Iterator[IO[bytes]]:
             thread.join()
     if failures:
         raise failures[0]
-
-
-def write_all(fd: int, data: bytes) -> None:
-    """Write all of `data` to a descriptor, which may take it in parts."""
-    view = memoryview(data)
-    while view:
-        view = view[os.write(fd, view) :]

@@ -35,7 +35,6 @@ from roving.backends import (
     Settings,
     WorkerJobs,
 )
-from roving.backends._batch.scheduler import missing_program, reason_in
 from roving.backends._options import SlurmOptions, words_of
 
 _ROVINGS_FLAGS = (
@@ -393,7 +392,7 @@ class Steps(BatchWorkerJobs):
                 start_new_session=True,
             )
         except FileNotFoundError:
-            raise missing_program("srun") from None
+            raise self.scheduler.missing_program("srun") from None
         self._steps[job] = _Step(process, output, node, needs.cpu or 1, places, time.monotonic())
         self.log_paths[job] = f"{folder}/{index}.log"
         return job
@@ -437,7 +436,7 @@ class Steps(BatchWorkerJobs):
             return JobStatus("pending", reason)
         status = JobStatus.exited(code, step.node, bool(_OUT_OF_MEMORY.search(said)))
         if "Unable to create step" in said:
-            status = status._replace(reason=f"was refused. srun: {reason_in(said)}")
+            status = status._replace(reason=f"was refused. srun: {self.scheduler.reason_in(said)}")
         return self.scheduler.explain(status)
 
     def cancel(self, ids: Collection[str]) -> None:

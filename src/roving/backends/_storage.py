@@ -23,27 +23,35 @@ from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runner import exec_helper
 from roving.backends import _remote_commands as remote_commands
-from roving.backends._base import DriverJobs, local_path
+from roving.backends._base import DriverJobs
 
 _T = TypeVar("_T")
-_batch: ContextVar[tuple[contextlib.ExitStack, dict[object, Any]] | None]
-_batch = ContextVar("batch", default=None)
+_session: ContextVar[tuple[contextlib.ExitStack, dict[object, Any]] | None]
+_session = ContextVar("storage_session", default=None)
 
 
 @contextlib.contextmanager
-def batch() -> Iterator[None]:
-    """Within this block, requests share what is slow to start, such as a helper's pod."""
-    if _batch.get():
+def storage_session() -> Iterator[None]:
+    """Open a block in which requests for files share what is slow to start, such as a helper pod.
+
+    A block inside another joins that one. See `once_per_session`.
+    """
+    if _session.get():
         yield
         return
     with contextlib.ExitStack() as stack:
-        stack.callback(_batch.reset, _batch.set((stack, {})))
+        stack.callback(_session.reset, _session.set((stack, {})))
         yield
 
 
-def once_per_batch(key: object, start: Callable[[], contextlib.AbstractContextManager[_T]]) -> _T:
-    """Return what `start` gives. It is started once in the current batch, and ends with that."""
-    current = _batch.get()
+def once_per_session(key: object, start: Callable[[], contextlib.AbstractContextManager[_T]]) -> _T:
+    """Start something once in the current `storage_session`, and return it.
+
+    Args:
+        key: Tells it from the other things that the session has started.
+        start: Returns a context manager, which is left when the session ends.
+    """
+    current = _session.get()
     assert current
     stack, started = current
     if key not in started:
@@ -177,7 +185,7 @@ class InPlace(Storage):
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
         """Put the run folder where the user names it, or on the first writable volume."""
         writable = [volume for volume in volumes if not volume.read_only]
-        folder = os.path.abspath(os.path.join(local_path(writable[0]) if writable else "", wanted))
+        folder = os.path.abspath(os.path.join(writable[0].local_path if writable else "", wanted))
         return Place(folder, here=folder)
 
     def open(self, job: str, place: Place) -> contextlib.AbstractContextManager[Files]:
@@ -186,7 +194,7 @@ class InPlace(Storage):
 
     def path_of(self, volume: Volume) -> str:
         """Return the volume's destination if it is mounted, and otherwise its own path."""
-        return volume.destination if self._mounts else local_path(volume)
+        return volume.destination if self._mounts else volume.local_path
 
 
 class RemoteStorage(Storage):

@@ -8,11 +8,11 @@ import functools
 
 from roving.backends._base import DriverJobs, WorkerJobs
 from roving.backends._batch.drivers import BatchDriverJobs
-from roving.backends._batch.scheduler import Scheduler
+from roving.backends._batch.scheduler import BatchScheduler
 from roving.backends._batch.workers import BatchWorkerJobs
 
 
-class BatchBackend(Scheduler):
+class BatchBackend(BatchScheduler):
     """A backend for a scheduler that runs shell scripts on nodes that share the user's disk.
 
     A subclass gives `submit_command`, `job_id`, `query`, `cancel_command` and `index_variable`.

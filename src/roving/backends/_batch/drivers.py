@@ -33,9 +33,8 @@ from roving.backends._batch.scheduler import (
     CANNOT_SEE,
     ENVIRONMENT_FILE,
     BatchRequest,
-    Scheduler,
+    BatchScheduler,
     folders_around,
-    missing_program,
     with_options,
 )
 
@@ -101,7 +100,7 @@ class BatchDriverJobs(DriverJobs):
     Without one, each job looks once a second for a file that asks it to stop.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: BatchScheduler) -> None:
         super().__init__(scheduler.settings)
         self.scheduler, self.python = scheduler, scheduler.python
         cluster = repr([self.settings.backend, *map(scheduler.option, scheduler.cluster_options)])
@@ -214,7 +213,7 @@ class BatchDriverJobs(DriverJobs):
                 env=self.scheduler.environment(),
             )
         except FileNotFoundError:
-            raise missing_program(words[0]) from None
+            raise self.scheduler.missing_program(words[0]) from None
 
     def stop(self, job: str) -> None:
         """Ask the job runner first, since a cancelled job has only seconds to save its work."""

@@ -24,7 +24,7 @@ from roving._config.resources import Resources
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving._variables import HOST, home
 from roving.backends._backend import Backend
-from roving.backends._base import JobStatus, local_path
+from roving.backends._base import JobStatus
 from roving.backends._options import words_of
 from roving.backends._storage import InPlace, Storage
 
@@ -58,7 +58,7 @@ class BatchRequest(NamedTuple):
     """Whether the tasks are runs. Otherwise they hold workers."""
 
 
-class Scheduler(Backend):
+class BatchScheduler(Backend):
     """The half of `BatchBackend` that its workers' and drivers' jobs call."""
 
     counts_cpus = True
@@ -172,20 +172,37 @@ class Scheduler(Backend):
                 start_new_session=True,  # Whether Ctrl-C ends it is for its caller to say.
             )
         except FileNotFoundError:
-            raise missing_program(command[0]) from None
+            raise self.missing_program(command[0]) from None
         except subprocess.TimeoutExpired:
             raise Unreachable(
                 f"`{command[0]}` had no answer from {self.name} in {_SECONDS_TO_ANSWER} s."
             ) from None
         if not done.returncode:
             return os.fsdecode(done.stdout)
-        reason = reason_in(done.stderr.decode(errors="replace")) or f"status {done.returncode}"
+        reason = self.reason_in(done.stderr.decode(errors="replace"))
+        reason = reason or f"status {done.returncode}"
         message = f"{command[0]}: {reason}."
         if self.unreachable_pattern and re.search(self.unreachable_pattern, reason):
             raise Unreachable(message)
         if self.queue_full_pattern and re.search(self.queue_full_pattern, reason):
             raise QueueFull(message)
         raise RovingError(message)
+
+    @staticmethod
+    def missing_program(program: str) -> UsageError:
+        """Return the error for one of the scheduler's commands that is not installed here."""
+        if {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"} & os.environ.keys():
+            return UsageError(
+                f"This driver is in an image, which has no `{program}`. Use --workers-on local, or "
+                "give the image only to the workers' target."
+            )
+        return UsageError(f"There is no `{program}` here. Run this on a login node of the cluster.")
+
+    @staticmethod
+    def reason_in(errors: str) -> str:
+        """Join a command's error lines into one, without the program's name before each."""
+        lines = (re.sub(r"^\w+: (error: )?", "", line).strip(" .") for line in errors.splitlines())
+        return "; ".join(filter(None, lines))
 
     def cancel(self, ids: Iterable[str]) -> None:
         """Cancel these jobs. Some may have ended already."""
@@ -302,13 +319,13 @@ class Scheduler(Backend):
                     f"There is no image at {image}. Give an Apptainer image's path, or a URL "
                     f"such as docker://{settings.image}."
                 )
-        volumes = [volume._replace(source=local_path(volume)) for volume in settings.volumes]
+        volumes = [volume._replace(source=volume.local_path) for volume in settings.volumes]
         options = with_options(settings, job_folder=self.folder).options
         return self.replace(image=image, volume=tuple(map(str, volumes)), options=options)
 
     def host_folders(self) -> list[str]:
         """List the volumes, which are all folders of the shared disk."""
-        return list(map(local_path, self.settings.volumes))
+        return [volume.local_path for volume in self.settings.volumes]
 
     def entrypoint_of(self, image: str) -> Entrypoint:
         """Return the run script that every Apptainer image has."""
@@ -341,19 +358,3 @@ def write_private(path: str, content: bytes) -> None:
     """Write a new file that only its user can read."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         file.write(content)
-
-
-def missing_program(program: str) -> UsageError:
-    """Return the error for one of the scheduler's commands that is not installed here."""
-    if {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"} & os.environ.keys():
-        return UsageError(
-            f"This driver is in an image, which has no `{program}`. Use --workers-on local, or "
-            "give the image only to the workers' target."
-        )
-    return UsageError(f"There is no `{program}` here. Run this on a login node of the cluster.")
-
-
-def reason_in(errors: str) -> str:
-    """Join a command's error lines into one, without the program's name before each."""
-    lines = (re.sub(r"^\w+: (error: )?", "", line).strip(" .") for line in errors.splitlines())
-    return "; ".join(filter(None, lines))

@@ -22,7 +22,7 @@ from roving.backends._batch.scheduler import (
     CANNOT_SEE,
     ENVIRONMENT_FILE,
     BatchRequest,
-    Scheduler,
+    BatchScheduler,
     folders_around,
     write_private,
 )
@@ -47,7 +47,7 @@ class BatchWorkerJobs(SharedDiskWorkerJobs):
 
     poll_seconds = 1.0, 60.0
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: BatchScheduler) -> None:
         super().__init__(scheduler.settings)
         self.scheduler = scheduler
         self.log_paths: dict[str, str] = {}

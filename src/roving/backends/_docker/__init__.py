@@ -8,7 +8,6 @@ from typing import Self
 from roving._bundle import images
 from roving._errors import UsageError
 from roving.backends import Backend, DriverJobs, Entrypoint, Storage, WorkerJobs
-from roving.backends._base import local_path
 from roving.backends._docker.client import Client
 from roving.backends._docker.drivers import DockerDrivers, InContainer
 from roving.backends._docker.workers import DockerWorkers, ProxiedWorkers, has_proxy
@@ -45,7 +44,7 @@ class DockerBackend(Backend):
     def prepare(self, extras: Collection[str], for_project: bool = True) -> Self:
         if has_proxy():  # The proxy has the settings that the submitter prepared.
             return self
-        volumes = [v._replace(source=local_path(v)) for v in self.settings.volumes]
+        volumes = [v._replace(source=v.local_path) for v in self.settings.volumes]
         for volume in volumes:
             if volume.read_only and not os.path.exists(volume.source):
                 raise UsageError(f"Cannot mount {volume.source}: there is no such folder.")
@@ -77,7 +76,7 @@ class DockerBackend(Backend):
                 raise UsageError(f"Cannot make the folder {folder}: {error.strerror}.") from None
 
     def host_folders(self) -> list[str]:
-        return [] if has_proxy() else list(map(local_path, self.settings.volumes))
+        return [] if has_proxy() else [volume.local_path for volume in self.settings.volumes]
 
     def entrypoint_of(self, image: str) -> Entrypoint:
         return images.look_up(image, engine=self.settings.options.docker_host)

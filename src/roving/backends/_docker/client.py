@@ -12,10 +12,9 @@ from typing import IO, Any
 
 from roving._errors import MissingExtra
 from roving._messages import inform
+from roving._runner.disk import write_all
 from roving.backends import EngineError, Resources, Settings, Streams
 from roving.backends import _containers as containers
-from roving.backends._base import local_path
-from roving.backends._remote_commands import write_all
 
 ROLE, OWNER, ANNOTATION = "roving.role", "roving.owner", "roving.note"
 _FRAME = struct.Struct(">B3xI")
@@ -192,7 +191,7 @@ def container_config(
         "Mounts": [
             {
                 "Type": "bind",
-                "Source": local_path(v),
+                "Source": v.local_path,
                 "Target": v.destination,
                 "ReadOnly": v.read_only,
             }

@@ -14,6 +14,7 @@ from typing import Any
 from roving._bundle import credentials
 from roving._errors import UsageError
 from roving._runner import exec_helper
+from roving._runner.disk import write_all
 from roving._runner.job_runner import SECONDS_TO_STOP
 from roving._runner.sysinfo import share, visible_gpus
 from roving.backends import (
@@ -33,10 +34,8 @@ from roving.backends import (
     WorkersJob,
 )
 from roving.backends import _containers as containers
-from roving.backends._base import WORK, local_path
 from roving.backends._docker.client import ANNOTATION, ROLE, Client, container_config, container_of
 from roving.backends._docker.workers import PROXY_VARIABLE, proxy_socket, start_proxy
-from roving.backends._remote_commands import write_all
 
 _SECONDS_TO_START = 60
 # In place of the engine's defaults, which may rotate the log or keep none.
@@ -172,14 +171,14 @@ class InContainer(RemoteStorage):
         self._drivers, self._client = drivers, client
 
     def own_place(self, name: str, run_id: str) -> Place:
-        return Place(f"{WORK}/runs/{name}", stash=f"{WORK}/stash")
+        return Place(f"{containers.WORK}/runs/{name}", stash=f"{containers.WORK}/stash")
 
     def place(self, name: str, run_id: str, wanted: Path, volumes: Sequence[Volume]) -> Place:
         place = super().place(name, run_id, wanted, volumes)
         if not place.volume:
             return place
         volume = Volume.parse(place.volume)
-        return place._replace(here=local_path(volume) + place.folder[len(volume.destination) :])
+        return place._replace(here=volume.local_path + place.folder[len(volume.destination) :])
 
     def waits_for_fetch(self) -> str:
         return "in its container"

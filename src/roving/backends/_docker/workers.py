@@ -25,6 +25,7 @@ from roving._errors import RovingError, UsageError
 from roving._interpreter import python_command
 from roving._runner import exec_helper
 from roving._runner.bootstrap import INDEX_VARIABLE
+from roving._runner.disk import write_all
 from roving.backends import (
     EngineError,
     JobSpec,
@@ -242,9 +243,7 @@ def main(container: str, by_role: str) -> None:
     try:
         with remote_commands.piped(relay_requests) as requests:
             for line in requests:
-                remote_commands.write_all(
-                    answer, json.dumps(_serve(workers, line)).encode() + b"\n"
-                )
+                write_all(answer, json.dumps(_serve(workers, line)).encode() + b"\n")
     finally:
         for each in workers.values():
             with contextlib.suppress(RovingError):

@@ -21,9 +21,9 @@ from urllib.parse import urlencode
 from roving import _stdlib
 from roving._errors import MissingExtra, UsageError, unknown
 from roving._messages import inform
+from roving._runner.disk import write_all
 from roving.backends import EngineError, Streams
 from roving.backends._options import KubernetesOptions
-from roving.backends._remote_commands import write_all
 
 Object = dict[str, Any]
 

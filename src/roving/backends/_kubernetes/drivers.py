@@ -15,6 +15,7 @@ from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runner.job_runner import SECONDS_TO_STOP
 from roving.backends import (
+    HIDDEN,
     DriverJobs,
     DriverSpec,
     EngineError,
@@ -24,7 +25,6 @@ from roving.backends import (
     WorkersJob,
 )
 from roving.backends import _containers as containers
-from roving.backends._base import HIDDEN
 from roving.backends._kubernetes import manifests, states
 from roving.backends._kubernetes.api import Object, execute
 from roving.backends._kubernetes.cluster import Cluster

@@ -25,6 +25,7 @@ from roving._bundle.recipe import base_image
 from roving._config.schema import PERSISTENT
 from roving._errors import RovingError, UsageError
 from roving._messages import inform
+from roving._runner.disk import write_all
 from roving.backends import (
     DriverJobs,
     EngineError,
@@ -36,14 +37,14 @@ from roving.backends import (
     RemoteStorage,
     Settings,
     Volume,
+    once_per_session,
+    storage_session,
 )
 from roving.backends import _containers as containers
 from roving.backends._kubernetes import manifests, states
 from roving.backends._kubernetes.api import Object
 from roving.backends._kubernetes.cluster import Cluster
 from roving.backends._kubernetes.manifests import job_name
-from roving.backends._remote_commands import write_all
-from roving.backends._storage import batch, once_per_batch
 
 _FILLED = "roving/filled"
 
@@ -218,8 +219,8 @@ class OnClaim(RemoteStorage):
     @contextlib.contextmanager
     def mounted(self, volume: Volume) -> Iterator[Files]:
         """Reach a claim through a pod that does nothing else. It ends by itself when it is idle."""
-        with batch():
-            helpers = once_per_batch((self, volume), self._helpers)
+        with storage_session():
+            helpers = once_per_session((self, volume), self._helpers)
             status = self._drivers.status(helpers[-1]) if helpers else None
             if not (status and status.state == "running"):
                 self._start_helper(volume, self._cluster.settings.image, helpers)

@@ -21,9 +21,9 @@ from typing import Any
 import ray
 
 from roving._runner.bootstrap import INDEX_VARIABLE
+from roving._runner.disk import write_all
 from roving.backends import JobStatus
 from roving.backends._ray import actors
-from roving.backends._remote_commands import write_all
 
 NAMESPACE = "roving"
 _SECONDS_TO_START = 10.0

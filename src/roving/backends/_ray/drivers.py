@@ -26,12 +26,13 @@ from roving.backends import (
     Resources,
     Settings,
     Streams,
+    once_per_session,
+    storage_session,
 )
 from roving.backends import _hosts as hosts
 from roving.backends._hosts import HostDrivers, OnHost, name_of
 from roving.backends._ray import cluster
 from roving.backends._ray.backup import HEAD
-from roving.backends._storage import batch, once_per_batch
 
 _ANNOTATION, _HAS_SECRETS = "roving.note", "roving.secrets"
 _CHATTY_LOGGERS = (
@@ -187,8 +188,8 @@ class RayDrivers(HostDrivers):
         return hosts.program([self._options.job_folder, "", []], operation, *arguments)
 
     def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
-        with batch():
-            process = once_per_batch(self, self._connect_client)
+        with storage_session():
+            process = once_per_session(self, self._connect_client)
             return process.ask(*request, descriptors=descriptors)
 
     def _connect_client(self) -> contextlib.closing[cluster.ClientProcess]:
@@ -304,7 +305,7 @@ class RayDrivers(HostDrivers):
         if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
             self._tell("discard", f"secrets-{job}")
         if info.driver_node_id:
-            with open(os.devnull, "w") as nowhere, batch():
+            with open(os.devnull, "w") as nowhere, storage_session():
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
                 for node, folder in (
                     (HEAD, _backup_name(job)),

@@ -25,7 +25,7 @@ def make_env():
 
 def initial_parameters():
     """What a step costs depends on the actions, so both sides start from the same policy."""
-    from roving.rl._training.configure import configure
+    from roving.rl._configure import configure
 
     return configure("es", "Humanoid-v5", {"hidden": HUMANOID_HIDDEN}).build().initial_parameters()
 

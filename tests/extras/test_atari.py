@@ -3,7 +3,7 @@
 import numpy as np
 
 from roving import rl
-from roving.rl._policy.files import load_saved
+from roving.rl._policy_files import load_saved
 
 
 def test_pong_runs_as_it_is_named(tmp_path):

@@ -13,9 +13,10 @@ from support import wait_until
 
 from roving._runs import checkpoints
 from roving.rl._envs.environment import resolve
-from roving.rl._policy.files import EnvSpec, SavedPolicy
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
+from roving.rl._policy_files import SavedPolicy
+from roving.rl._settings import EnvSpec
 from roving.rl._viz.video import GifWriter
 
 # Every process that starts with this on its path finds no GL library but those in ALLOWED_GL.

@@ -13,8 +13,8 @@ from roving.rl._collect import actor
 from roving.rl._collect.actor import RolloutRequest
 from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
 from roving.rl._collect.rollout import Parameters, side_by_side
+from roving.rl._configure import configure
 from roving.rl._envs.mujoco import MujocoBatchEnv
-from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 

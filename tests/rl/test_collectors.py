@@ -11,7 +11,7 @@ from toy_envs import Follow
 from roving.rl._collect.actor import RolloutResult
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
 from roving.rl._collect.rollout import Parameters
-from roving.rl._training.configure import configure
+from roving.rl._configure import configure
 
 pytestmark = pytest.mark.no_workers
 

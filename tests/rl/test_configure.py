@@ -19,8 +19,8 @@ from roving import RovingError, rl
 from roving._errors import UsageError
 from roving._runs.submission import Submission
 from roving.rl._algorithms import load
+from roving.rl._configure import configure
 from roving.rl._settings import Budget
-from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 

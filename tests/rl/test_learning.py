@@ -22,7 +22,7 @@ from roving._core import control
 from roving._runs import checkpoints
 from roving.rl._collect.evaluation import evaluate
 from roving.rl._collect.evaluator import EpisodeSpec
-from roving.rl._training.configure import configure
+from roving.rl._configure import configure
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]

@@ -14,7 +14,7 @@ from toy_envs import Follow, WithSpaces
 
 from roving._errors import UsageError
 from roving.rl._algorithms import ALGORITHMS, load
-from roving.rl._training.configure import configure
+from roving.rl._configure import configure
 
 pytestmark = pytest.mark.no_workers
 
@@ -120,7 +120,7 @@ def test_the_manual_lists_every_setting():
 def test_workers_and_planning_do_without_jax_and_its_absence_is_one_line():
     script = """if True:
         import sys
-        from roving.rl._training.configure import configure
+        from roving.rl._configure import configure
         configure("ppo", "CartPole-v1", {"lstm": 4})
         assert "jax" not in sys.modules
         sys.modules["jax"] = None

@@ -12,8 +12,9 @@ from roving.rl._algorithms.apex import ApexExploration, ApexSettings
 from roving.rl._algorithms.jax_model import JaxModel, Sequences, UpdateInputs
 from roving.rl._collect.replay import Replay, SumTree
 from roving.rl._collect.rollout import ReturnAccumulator, RolloutArrays
-from roving.rl._math import distributions, losses
+from roving.rl._math import losses
 from roving.rl._math.returns import duelling, gae, n_step_errors, n_steps, vtrace
+from roving.rl._policy import distributions
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Architecture, Convolution, Layers
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import (

@@ -17,8 +17,8 @@ from roving._config.fields import help_of
 from roving._runs import checkpoints
 from roving.rl._algorithms import ALGORITHMS, extras_of, load
 from roving.rl._algorithms.ppo import Ppo
+from roving.rl._configure import configure
 from roving.rl._train import open_folder
-from roving.rl._training.configure import configure
 from roving.rl._training.training import Training
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]

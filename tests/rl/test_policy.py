@@ -11,6 +11,7 @@ from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving.rl._collect.evaluator import Evaluator
+from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.mlp import FastMlp, StackedMlps
@@ -22,7 +23,6 @@ from roving.rl._policy.spaces import (
     scaled,
     shifted,
 )
-from roving.rl._training.configure import configure
 
 pytestmark = pytest.mark.no_workers
 

@@ -16,13 +16,13 @@ from toy_envs import WithSpaces
 
 from roving import rl
 from roving.rl._collect.survey import first_observations, survey
+from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of
 from roving.rl._policy.spaces import BinnedActions, decoder, origin_of, scaled
 from roving.rl._serving.client import _array_maker
 from roving.rl._serving.episodes import ActionRequest
 from roving.rl._serving.schemas import Schemas
 from roving.rl._serving.server import InferenceOnly
-from roving.rl._training.configure import configure
 
 KEPT = Path(__file__).parent / "format-1"
 LINE, SWITCH = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)

@@ -16,10 +16,10 @@ from roving._errors import UsageError
 from roving.rl._collect.evaluation import evaluate
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy
+from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import BinnedActions, decoder, encode, sampler
-from roving.rl._training.configure import configure
 
 BOX = spaces.Box(-1, 1, (1,))
 NESTED = spaces.Dict(

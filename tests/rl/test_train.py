@@ -23,6 +23,7 @@ from toy_envs import (
 import roving
 from roving import RovingError, rl
 from roving.rl._math.randomness import Stream, seeds
+from roving.rl._policy_files import load_saved
 
 
 def state(folder):
@@ -83,7 +84,7 @@ def test_the_number_of_workers_changes_nothing_and_the_seed_does(unbroken, tmp_p
 def test_mujoco_repeats_whatever_the_number_of_workers(algorithm, env, settings, tmp_path):
     one, two = (train(algorithm, env, tmp_path / str(n), workers=n, **settings) for n in (1, 2))
     assert bits(one) == bits(two)
-    assert not rl._policy_files.load_saved(one.path).env_spec.rebuild_env
+    assert not load_saved(one.path).env_spec.rebuild_env
 
 
 def test_workers_killed_in_mid_episode_change_nothing(unbroken, tmp_path):

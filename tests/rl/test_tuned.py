@@ -10,11 +10,11 @@ from small_runs import bits, train
 from roving.rl._collect.evaluator import EpisodeSpec, Evaluator, Population
 from roving.rl._collect.mujoco_evaluator import Mismatch, fast_evaluator
 from roving.rl._collect.survey import fingerprint, random_policy
+from roving.rl._configure import configure
 from roving.rl._envs.environment import without_bookkeeping
 from roving.rl._envs.mujoco import Simulations, task_of
 from roving.rl._math.randomness import NoiseTable
 from roving.rl._policy.policy import Policy
-from roving.rl._training.configure import configure
 
 TASKS = ["Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "Swimmer-v5", "Walker2d-v5"]
 ARGUMENTS = [

@@ -14,11 +14,12 @@ from roving._errors import MissingExtra, UsageError
 from roving._runs import checkpoints
 from roving._runs.record import Record
 from roving.rl._algorithms.warm_start import grow_mlp
-from roving.rl._policy.files import EnvSpec, SavedPolicy, load_policy
+from roving.rl._configure import configure
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
-from roving.rl._training.configure import configure
+from roving.rl._policy_files import SavedPolicy, load_policy
+from roving.rl._settings import EnvSpec
 
 pytestmark = pytest.mark.no_workers
 

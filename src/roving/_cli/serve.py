@@ -176,7 +176,7 @@ def _serve_here(
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
     from roving._runs.files import find
     from roving._web.tokens import token_for
-    from roving.rl._policy.files import load_policy
+    from roving.rl._policy_files import load_policy
     from roving.rl._serving.configure import inference_only_settings
     from roving.rl._serving.server import Server, serve_inference_only
 

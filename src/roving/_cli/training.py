@@ -128,7 +128,7 @@ def config_of(
 
     with needs_rl_extra(*sorted(experiment.extras() - {"rl"})), stray_output_to_stderr():
         from roving._config.parsing import SettingError
-        from roving.rl._training.configure import configure
+        from roving.rl._configure import configure
 
         name = name or (None if out else experiment.name)
         what = experiment.algorithm, experiment.env, experiment.settings

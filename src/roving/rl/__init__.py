@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from roving.rl._algorithms.gradient import GradientAlgorithm
     from roving.rl._envs.batch import BatchEnv
     from roving.rl._maximize import Maximum, maximize
-    from roving.rl._policy.files import load_policy
     from roving.rl._policy.policy import Policy
+    from roving.rl._policy_files import load_policy
     from roving.rl._serving.client import EpisodeLost, PolicyClient
     from roving.rl._settings import Preset
     from roving.rl._train import Result, train
@@ -50,7 +50,7 @@ _get, __dir__ = _lazy.attributes(
         "roving.rl._envs.batch": "BatchEnv",
         "roving.rl._maximize": "Maximum maximize",
         "roving.rl._policy.policy": "Policy _restore_policy",
-        "roving.rl._policy.files": "load_policy",
+        "roving.rl._policy_files": "load_policy",
         "roving.rl._serving.client": "EpisodeLost PolicyClient",
         "roving.rl._settings": "Preset",
         "roving.rl._training.algorithm": "Algorithm Iteration",

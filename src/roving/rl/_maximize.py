@@ -34,15 +34,14 @@ from roving.rl._algorithms.evolution import (
 )
 from roving.rl._collect.objective import Objective, Perturbation, fingerprints, measure, prepare
 from roving.rl._collect.workers import Workers, worker_count
-from roving.rl._envs.fingerprint import Fingerprint, compare, refuse_to_resume
+from roving.rl._configure import find_algorithm
+from roving.rl._envs.fingerprint import Fingerprint, compare, source_code
 from roving.rl._keywords import MaximizeSettings
+from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import NoiseTable, Stream, seeds
 from roving.rl._math.search import Scalars, SearchState
-from roving.rl._policy.spaces import Vector
-from roving.rl._provenance import record_of, source_code
 from roving.rl._settings import Count, Given, Positive, Saving, Seed
-from roving.rl._training.configure import find_algorithm
-from roving.rl._training.loop import Callback, Loop, Row
+from roving.rl._training.loop import Callback, Loop, Row, record_of, refuse_to_resume
 
 _ITERATIONS = 100
 
@@ -274,7 +273,7 @@ class _SearchLoop(Loop[Progress]):
         self._fingerprint = self._identify(folder, start) if folder else None
         if folder and folder.resumed:
             self._now = self._restore(folder.resumed)
-            if self._fingerprint == Fingerprint.stored_in(folder.resumed):
+            if self._fingerprint == Fingerprint.stored_in(folder.resumed.facts):
                 self._saved = self._now
 
     def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> Best:
@@ -289,7 +288,7 @@ class _SearchLoop(Loop[Progress]):
 
     def _identify(self, folder: RunFolder, start: Vector) -> Fingerprint:
         """Take the function's fingerprint, and refuse another function than the folder's."""
-        stored = Fingerprint.stored_in(folder.resumed) if folder.resumed else None
+        stored = Fingerprint.stored_in(folder.resumed.facts) if folder.resumed else None
         take = partial(fingerprints, start)
         now, changes = compare(stored, lambda rounds: self._workers.map(take, [rounds])[0])
         if changes and not self._saving.resume_anyway and self.metrics:

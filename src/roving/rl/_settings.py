@@ -88,6 +88,17 @@ class AlgorithmSettings(Struct, frozen=True, kw_only=True):
     """The episodes in an evaluation."""
 
 
+class EnvSpec(Struct, frozen=True, kw_only=True):
+    """How a policy's episodes were played, so that they can be played that way again."""
+
+    environment: str
+    from_function: bool
+    episode_steps: int
+    rebuild_env: bool
+    env_args: dict[str, Any] = {}
+    wrappers: tuple[Wrapper, ...] = ()
+
+
 class Preset(NamedTuple):
     """Settings that learn a task, and the steps to train for when the user gives no budget."""
 

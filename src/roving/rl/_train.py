@@ -21,14 +21,14 @@ from roving.rl._collect.evaluation import refuse_other_spaces
 from roving.rl._collect.evaluator_pool import survey_in_worker
 from roving.rl._collect.survey import Survey
 from roving.rl._collect.workers import Workers
+from roving.rl._configure import configure
 from roving.rl._envs.environment import EnvSource
-from roving.rl._envs.fingerprint import ROUNDS, Comparison, Fingerprint, compare, refuse_to_resume
+from roving.rl._envs.fingerprint import ROUNDS, Comparison, Fingerprint, compare
 from roving.rl._keywords import TrainSettings
-from roving.rl._policy.files import latest_in
 from roving.rl._policy.policy import Policy
+from roving.rl._policy_files import latest_in
 from roving.rl._training.algorithm import Algorithm, RunConfig
-from roving.rl._training.configure import configure
-from roving.rl._training.loop import Callback
+from roving.rl._training.loop import Callback, refuse_to_resume
 from roving.rl._training.training import Training
 
 _MOST_STALLS = 3
@@ -205,7 +205,7 @@ def _started(
     space fitted to what was seen.
     """
     config, resumed = for_folder(config, folder), folder.resumed
-    stored = Fingerprint.stored_in(resumed) if resumed else None
+    stored = Fingerprint.stored_in(resumed.facts) if resumed else None
     algorithm = config.build()
     with algorithm.start_workers(check_stop) as workers:
         survey = cache(partial(_survey, algorithm, workers))

@@ -1,11 +1,16 @@
 """The algorithms, one to a file, and the registry that finds them by name.
 
-    es.py  ars.py  pgpe.py        learn from returns alone, and share evolution.py
-    ppo.py  impala.py  appo.py    follow the policy gradient, and share policy_gradient.py
-    apex.py  dqn.py               learn action values from a replay buffer
+The other files are what several of them share:
 
-The last two groups build on gradient.py and jax_model.py. To add an algorithm, write its file and
-give it a line in `ALGORITHMS`. Importing an algorithm's file must not import JAX.
+    evolution.py          the base of those that learn from returns alone
+    gradient.py           the base of those that learn from rollouts by gradient descent
+    policy_gradient.py    the base of the actor-critic ones among those
+    jax_model.py          the model and its optimizer in JAX
+    warm_start.py         starting from another run's policy
+    starter_table.py      the table that OpenAI's ES starter prints
+
+To add an algorithm, write its file and give it a line in `ALGORITHMS`. Importing an algorithm's
+file must not import JAX.
 
 This module needs no extra, since a machine that only submits a run reads it too.
 """

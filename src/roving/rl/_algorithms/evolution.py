@@ -7,11 +7,11 @@ uses it on any function.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Meta, structs
@@ -20,22 +20,24 @@ from roving import RovingError, UsageError
 from roving._config.parsing import SettingError, refuse_idle
 from roving._messages import notice
 from roving._runs.checkpoints import Checkpoint
-from roving.rl._algorithms import warm_start
+from roving.rl._algorithms import starter_table, warm_start
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
 from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seeds
 from roving.rl._math.search import Scalars, SearchState, adam, clipup, norm, sgd
-from roving.rl._policy.files import EnvSpec, latest_in
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import BinnedActions, BoxActions, ScaledActions, Vector
+from roving.rl._policy.spaces import BinnedActions, BoxActions, ScaledActions
+from roving.rl._policy_files import latest_in
 from roving.rl._settings import (
     LARGEST_BATCH,
     AlgorithmSettings,
     Batch,
     Count,
+    EnvSpec,
     Fraction,
     Given,
     NotNegative,
@@ -43,7 +45,6 @@ from roving.rl._settings import (
     RunOptions,
     Share,
 )
-from roving.rl._training import starter_table
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
 
 Optimizer = Literal["adam", "sgd", "clipup"]
@@ -346,6 +347,9 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
     @property
     def evaluates_alongside(self) -> bool:
         return self.settings.eval_alongside
+
+    def table(self, rows: Sequence[Mapping[str, Any]]) -> str:
+        return starter_table.as_text(rows)
 
     def to_checkpoint(self, state: EvolutionState) -> Checkpoint:
         search, observations = save_search(state.search), state.observations

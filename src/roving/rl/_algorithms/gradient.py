@@ -33,15 +33,15 @@ from roving.rl._collect.rollout import Collector, Parameters, Rollout, RolloutSp
 from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari
-from roving.rl._math.arrays import jax, jnp
+from roving.rl._math.arrays import Vector, jax, jnp
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.files import latest_in, load_saved
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import BoxObservations, Vector
+from roving.rl._policy.spaces import BoxObservations
+from roving.rl._policy_files import latest_in, load_saved
 from roving.rl._settings import (
     DEFAULT_PRESET,
     AlgorithmSettings,

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from roving.rl._collect.rollout import RolloutArrays
-from roving.rl._math import distributions
 from roving.rl._math.arrays import Array, jax, jnp, optax
+from roving.rl._policy import distributions
 from roving.rl._policy.layers import ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.own_network import OwnNetwork

@@ -11,8 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings, Optimizer
+from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, pgpe_mean_gradient, pgpe_sigma_gradient
-from roving.rl._policy.spaces import Vector
 from roving.rl._settings import Count, Fraction, Given, NotNegative, Positive, Preset
 
 # The search radius in longest steps, from Toklu et al., 2020 (arXiv:2008.02387, section 3.2).

@@ -23,14 +23,14 @@ from roving.rl._collect.rollout import (
 )
 from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending
 from roving.rl._envs.environment import Env
-from roving.rl._math import distributions
 from roving.rl._math.arrays import Array
-from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator, seed_globals
-from roving.rl._policy.files import EnvSpec
+from roving.rl._policy import distributions
+from roving.rl._policy.distributions import chosen
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
 from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.spaces import batch_decoder
+from roving.rl._settings import EnvSpec
 
 
 class Behaviour:

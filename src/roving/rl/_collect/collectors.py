@@ -27,8 +27,8 @@ from roving.rl._collect.mujoco_evaluator import report_mismatch
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import POLL_SECONDS, Workers
 from roving.rl._math.arrays import Array
-from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.policy import Policy
+from roving.rl._settings import EnvSpec
 
 notices = logging.getLogger("roving.rl")
 

@@ -16,9 +16,9 @@ from roving.rl._collect.survey import survey
 from roving.rl._envs.environment import Environment, resolve
 from roving.rl._envs.fingerprint import compare
 from roving.rl._math.randomness import Stream, seeds
-from roving.rl._policy.files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import plain_actions, plain_observations
+from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._settings import Batch
 
 notices = logging.getLogger("roving.rl")

@@ -15,13 +15,14 @@ import numpy as np
 
 from roving.rl._envs.batch import BadEnvOutput, check_size, first_observation
 from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seed_globals
-from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import Act, FastMlp
 from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
-from roving.rl._policy.spaces import Vector, decoder, encode, output_std, sampler
+from roving.rl._policy.spaces import decoder, encode, output_std, sampler
+from roving.rl._settings import EnvSpec
 
 
 class Failure(NamedTuple):

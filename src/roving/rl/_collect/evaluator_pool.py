@@ -24,11 +24,11 @@ from roving.rl._collect.mujoco_evaluator import (
 from roving.rl._collect.survey import Repeats, Survey, repeats, survey
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import Env, Environment
+from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import NoiseTable
-from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import Vector
+from roving.rl._settings import EnvSpec
 
 notices = logging.getLogger("roving.rl")
 

@@ -28,7 +28,6 @@ from roving.rl._envs.environment import Env, build, summarise, without_bookkeepi
 from roving.rl._envs.mujoco import MujocoBatchEnv, Simulations, Task, task_of
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import StackedMlps
 from roving.rl._policy.spaces import (
@@ -39,6 +38,7 @@ from roving.rl._policy.spaces import (
     is_plain_box,
     output_std,
 )
+from roving.rl._settings import EnvSpec
 
 notices = logging.getLogger("roving.rl")
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from roving import UsageError
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values
+from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import NoiseTable, seed_globals
-from roving.rl._policy.spaces import Vector
 
 Objective = Callable[[Vector], Any]
 

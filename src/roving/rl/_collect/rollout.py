@@ -17,10 +17,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._math import distributions
-from roving.rl._math.arrays import Array
+from roving.rl._math.arrays import Array, Vector
+from roving.rl._policy import distributions
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import Actions, Vector
+from roving.rl._policy.spaces import Actions
 
 
 class RolloutArrays(NamedTuple):

@@ -24,7 +24,6 @@ from roving.rl._envs.environment import Env, Environment, build
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
-from roving.rl._policy.files import EnvSpec
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
@@ -38,6 +37,7 @@ from roving.rl._policy.spaces import (
     scaled,
     shifted,
 )
+from roving.rl._settings import EnvSpec
 
 # By seed. Longer ones would let the rounding of another processor grow past any tolerance.
 _EPISODE_STEPS = (100, 10, 10, 10, 100, 10, 10, 10)

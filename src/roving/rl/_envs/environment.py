@@ -20,6 +20,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving._config.parsing import SettingError
 from roving._errors import MissingExtra, RovingError, UsageError, require_extra, unknown
+from roving.rl._envs.fingerprint import source_code
 from roving.rl._extra import is_atari, needs_rl_extra
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
@@ -35,7 +36,6 @@ from roving.rl._policy.spaces import (
     scaled_like,
     shifted,
 )
-from roving.rl._provenance import source_code
 
 Env = gymnasium.Env[Any, Any]
 

@@ -32,10 +32,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from roving._errors import UsageError
-from roving._runs.checkpoints import Checkpoint
-from roving._runs.folder import RunFolder
-
 Value = int | float | str | bool | None
 """One value that was found. Text is kept only as a digest, since it may be a secret."""
 
@@ -343,8 +339,9 @@ class Fingerprint(msgspec.Struct, frozen=True):
     """How far its answers differ from one time to the next, as a share of their size."""
 
     @classmethod
-    def stored_in(cls, checkpoint: Checkpoint) -> "Fingerprint | None":
-        return msgspec.convert(checkpoint.facts.get("fingerprint"), cls | None)
+    def stored_in(cls, facts: Mapping[str, Any]) -> "Fingerprint | None":
+        """Read the fingerprint among a checkpoint's facts, if it has one."""
+        return msgspec.convert(facts.get("fingerprint"), cls | None)
 
     @classmethod
     def of_rounds(cls, rounds: Sequence["Fingerprint"]) -> "Fingerprint":
@@ -397,16 +394,6 @@ def compare(stored: Fingerprint | None, take: Callable[[int], Fingerprint]) -> C
     return Comparison(now, stored.changes(now) if stored else [])
 
 
-def refuse_to_resume(folder: RunFolder, kind: str, changes: list[str]) -> UsageError:
-    """The error for a run that cannot resume. The folder stays as the last attempt left it."""
-    folder.withdraw()
-    return UsageError(
-        f"{folder.path} holds a run on another {kind}: {'; '.join(changes)}. Choose another folder "
-        "(--out or --name) to keep it, or add --fresh to replace it. If the change does not "
-        "matter, set resume_anyway=true."
-    )
-
-
 def _is_same(was: Value, now: Value) -> bool:
     if (
         isinstance(was, int | float)
@@ -421,3 +408,15 @@ def _in_words(name: str, was: Value, now: Value) -> str:
     if isinstance(was, str) or isinstance(now, str) or name.endswith(" (checksum)"):
         return f"{name.removesuffix(' (checksum)').removesuffix(' (keys)')} has changed"
     return f"{name.partition('#')[0]} was {was} and is now {now}"
+
+
+def source_code(definition: Any) -> str:
+    """Read the module around a definition, or in a script only the definition itself.
+
+    A script holds the budget too, which may change when the run resumes.
+    """
+    module = getattr(definition, "__module__", "__main__")
+    try:
+        return inspect.getsource(definition if module == "__main__" else sys.modules[module])
+    except (KeyError, OSError, TypeError):
+        return ""

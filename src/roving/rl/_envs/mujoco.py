@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from roving.rl._envs.batch import BatchEnv, Ending, reset_each
 from roving.rl._envs.environment import Env, without_bookkeeping
-from roving.rl._policy.spaces import Vector
+from roving.rl._math.arrays import Vector
 
 Array = NDArray[Any]
 Numbers = Any  # A memory view of floats.

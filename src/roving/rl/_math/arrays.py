@@ -1,4 +1,4 @@
-"""JAX and Optax under their usual names, but imported only when an attribute is first used.
+"""The types of arrays, and JAX and Optax, which are imported only when they are first used.
 
 An algorithm's file holds both its settings and its loss. The command line and some workers read
 the first, and must not pay the second's time and memory, or even have JAX installed.
@@ -7,10 +7,14 @@ the first, and must not pay the second's time and memory, or even have JAX insta
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Array", "jax", "jnp", "optax"]
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["Array", "Vector", "jax", "jnp", "optax"]
 
 Array = Any
 """An array of NumPy's or of JAX's."""
+Vector = NDArray[np.float32]
 
 
 class _LazyModule:

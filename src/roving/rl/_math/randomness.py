@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from roving.rl._policy.spaces import Vector
+from roving.rl._math.arrays import Vector
 
 
 class Stream(IntEnum):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from roving.rl._policy.spaces import Vector
+from roving.rl._math.arrays import Vector
 
 Scalars = NDArray[np.float64]
 

@@ -1,12 +1,12 @@
-"""Policies: their networks, their spaces, and their form in checkpoints.
+"""Policies: their networks and their spaces. `rl/_policy_files.py` keeps them in checkpoints.
 
-spaces.py        observation and action spaces, and their form as flat vectors
-layers.py        `Architecture`, and the forward pass for NumPy and JAX
-mlp.py           the same forward pass, made faster for MLPs
-own_network.py   the user's own first layers, which own_layers.py runs with JAX
-policy.py        `rl.Policy`: an architecture and its numbers
-model.py         a policy together with the value function that a learner trains
-files.py         policies in checkpoints, and `rl.load_policy`
+spaces.py          observation and action spaces, and their form as flat vectors
+distributions.py   sampling actions, and their log-probabilities and entropies
+layers.py          `Architecture`, and the forward pass for NumPy and JAX
+mlp.py             the same forward pass, made faster for MLPs
+own_network.py     the user's own first layers, which own_layers.py runs with JAX
+policy.py          `rl.Policy`: an architecture and its numbers
+model.py           a policy together with the value function that a learner trains
 """
 
 from roving import _old_names

@@ -18,9 +18,9 @@ from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
 from roving._errors import UsageError
-from roving.rl._math.arrays import Array
+from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy.own_network import OwnNetwork
-from roving.rl._policy.spaces import Actions, Observations, Vector
+from roving.rl._policy.spaces import Actions, Observations
 from roving.rl._settings import Activation
 
 LRELU_SLOPE = 0.2

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roving.rl._math.arrays import Vector
 from roving.rl._policy.layers import LRELU_SLOPE, Architecture
-from roving.rl._policy.spaces import Decoder, Vector, encode, is_plain_box
+from roving.rl._policy.spaces import Decoder, encode, is_plain_box
 from roving.rl._settings import Activation
 
 # With a mean this many deviations from zero, subtracting it late would lose float32's digits.

@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from roving.rl._math.arrays import Array
+from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy.layers import Architecture, Shapes, split
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import BoxActions, Vector
+from roving.rl._policy.spaces import BoxActions
 
 VALUE = "value"
 """The name of the value's head, and the prefix of its own layers."""

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from roving._errors import UsageError
-from roving.rl._math import distributions
+from roving.rl._math.arrays import Vector
+from roving.rl._policy import distributions
 from roving.rl._policy.layers import BY_ROWS, Architecture, Layers, Weights
 from roving.rl._policy.mlp import FastMlp
 from roving.rl._policy.spaces import (
@@ -17,7 +18,6 @@ from roving.rl._policy.spaces import (
     BoxActions,
     Composite,
     Decoder,
-    Vector,
     batch_decoder,
     bin_chooser,
     decoder,

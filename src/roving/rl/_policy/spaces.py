@@ -18,7 +18,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-Vector = NDArray[np.float32]
+from roving.rl._math.arrays import Vector
+
 Decoder = Callable[[Vector], Any]
 
 

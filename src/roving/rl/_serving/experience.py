@@ -12,8 +12,8 @@ from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._collect.actor import Behaviour
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
-from roving.rl._math.distributions import chosen
 from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.distributions import chosen
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import batch_decoder
 from roving.rl._serving.episodes import (

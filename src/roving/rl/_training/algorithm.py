@@ -19,13 +19,21 @@ from roving.rl._collect.survey import Sample
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_hdf5
-from roving.rl._policy.files import EnvSpec, latest_in, load_saved
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import scaled
-from roving.rl._provenance import record_of
-from roving.rl._settings import DEFAULT_PRESET, AlgorithmSettings, Budget, Given, Preset, RunOptions
+from roving.rl._policy_files import latest_in, load_saved
+from roving.rl._settings import (
+    DEFAULT_PRESET,
+    AlgorithmSettings,
+    Budget,
+    EnvSpec,
+    Given,
+    Preset,
+    RunOptions,
+)
+from roving.rl._training.loop import record_of
 
 # A deterministic policy can go round in circles for ever where there is no time limit.
 FALLBACK_EPISODE_STEPS = 10_000
@@ -229,6 +237,10 @@ class Algorithm(ABC, Generic[S, State]):
     @abstractmethod
     def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode of `policy` for each of `specs`, without exploring."""
+
+    def table(self, rows: Sequence[Mapping[str, Any]]) -> str:
+        """Format lines of metrics for `logs/table.log`. By default, there is no such file."""
+        return ""
 
     @abstractmethod
     def to_checkpoint(self, state: State) -> Checkpoint:

@@ -1,16 +1,26 @@
-"""The loop of every run: iterate, save now and then, and save however it ends."""
+"""The loop of every run: iterate, save now and then, and save however it ends.
 
+`rl.train` and `rl.maximize` share it, and with it how a run is recorded and refused a resume.
+"""
+
+import hashlib
+import platform
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
+from importlib import metadata
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from roving import RovingError
+import roving
+from roving import RovingError, UsageError
 from roving._runs.folder import RunFolder
+from roving._runs.record import Record
 from roving._runs.signals import Interrupted
 
 Row = dict[str, Any]
@@ -100,3 +110,25 @@ class Loop(ABC, Generic[P]):
 def _says_stop(answer: object) -> bool:
     """Whether a callback returned True itself. `file.write` returns a true value by accident."""
     return answer is True or answer is np.True_
+
+
+def record_of(users_code: str, *further_packages: str, **facts: Any) -> Record:
+    """Describe a run: `facts`, the command, a hash of the code, and the packages' versions."""
+    code = hashlib.sha256(users_code.encode())
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        code.update(file.read_bytes())
+    packages = {"python": platform.python_version(), "roving": roving.__version__}
+    for package in ("gymnasium", "mujoco", "numpy", *further_packages):
+        with suppress(metadata.PackageNotFoundError):
+            packages[package] = metadata.version(package)
+    return Record(command=sys.orig_argv, code_hash=code.hexdigest(), packages=packages, **facts)
+
+
+def refuse_to_resume(folder: RunFolder, kind: str, changes: list[str]) -> UsageError:
+    """The error for a run that cannot resume. The folder stays as the last attempt left it."""
+    folder.withdraw()
+    return UsageError(
+        f"{folder.path} holds a run on another {kind}: {'; '.join(changes)}. Choose another folder "
+        "(--out or --name) to keep it, or add --fresh to replace it. If the change does not "
+        "matter, set resume_anyway=true."
+    )

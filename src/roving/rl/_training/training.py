@@ -14,9 +14,8 @@ from roving.rl._collect.evaluation import Returns, report, report_seeds, summari
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._envs.fingerprint import Comparison, Fingerprint
 from roving.rl._math.randomness import Stream, seeds
-from roving.rl._policy.files import SavedPolicy, best_in, with_network
 from roving.rl._policy.policy import Policy, policy_tensors
-from roving.rl._training import starter_table
+from roving.rl._policy_files import SavedPolicy, best_in, with_network
 from roving.rl._training.algorithm import FALLBACK_EPISODE_STEPS, Algorithm, Evaluation, RunConfig
 from roving.rl._training.loop import Callback, Loop, Row
 from roving.rl._training.sinks import open_sinks
@@ -78,7 +77,7 @@ class Training(Loop[Progress]):
             self._now = self._saved = self._restore(folder.resumed)
         else:
             self._now = Progress(Totals(), self._algorithm.initial_state(), best=None)
-        stored = Fingerprint.stored_in(folder.resumed) if folder.resumed else None
+        stored = Fingerprint.stored_in(folder.resumed.facts) if folder.resumed else None
         self._fingerprint = comparison.now if comparison else stored
         if comparison and comparison.changes:
             self._now = self._now._replace(best=self._measured_again(self._now.best))
@@ -87,7 +86,7 @@ class Training(Loop[Progress]):
         """Iterate until the budget is met, or `callback` says to stop."""
         self._announce()
         names, history = self._config.options.log_to, self._folder.metrics()
-        self._folder.rewrite_table(starter_table.as_text(history))
+        self._folder.rewrite_table(self._algorithm.table(history))
         with open_sinks(names, self._folder.path, self._folder.record, history) as self._log:
             self._save()
             seconds, every = self._now.totals.seconds, self._config.options.checkpoint_seconds
@@ -163,7 +162,7 @@ class Training(Loop[Progress]):
         return row
 
     def _publish(self, row: Row) -> None:
-        if table := starter_table.as_text([row]):
+        if table := self._algorithm.table([row]):
             self._folder.append_table(table)
         if (every := self._config.options.snapshot_every) and row["iteration"] % every == 0:
             self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())

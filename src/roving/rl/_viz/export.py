@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 import roving
 from roving._errors import RovingError, UsageError
-from roving.rl._policy.files import SavedPolicy, load_saved
+from roving.rl._math.arrays import Vector
 from roving.rl._policy.layers import LRELU_SLOPE, Architecture, Weights
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
@@ -32,10 +32,10 @@ from roving.rl._policy.spaces import (
     Observations,
     ScaledActions,
     ShiftedObservations,
-    Vector,
     origin_of,
     spans,
 )
+from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._viz.out_files import out_path, replacing
 
 STATE, NEXT_STATE = "memory", "next_memory"

@@ -26,8 +26,8 @@ from roving._messages import describe_exit, notice
 from roving.rl._collect.evaluation import Returns, evaluate, report_seeds
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._envs.environment import Env, build, resolve, summarise
-from roving.rl._policy.files import EnvSpec, SavedPolicy, load_saved
-from roving.rl._settings import Batch
+from roving.rl._policy_files import SavedPolicy, load_saved
+from roving.rl._settings import Batch, EnvSpec
 from roving.rl._viz.out_files import out_path
 from roving.rl._viz.video import MOST_FPS, open_video
 

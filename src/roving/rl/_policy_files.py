@@ -1,7 +1,7 @@
 """Policies in checkpoints. docs/run-folder.md lists the tensors and facts."""
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import safetensors  # noqa: F401 (so that its absence is reported as the missing extra)
@@ -14,21 +14,10 @@ from roving._runs.folder import read_best
 from roving.rl._envs.fingerprint import Fingerprint
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy, policy_from, policy_tensors
-from roving.rl._settings import Wrapper
+from roving.rl._settings import EnvSpec
 
 SPACES_PREFIX = "spaces:"
 """The start of the environment's name in a run that knew only its spaces."""
-
-
-class EnvSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """How a policy's episodes were played, so that they can be played that way again."""
-
-    environment: str
-    from_function: bool
-    episode_steps: int
-    rebuild_env: bool
-    env_args: dict[str, Any] = {}
-    wrappers: tuple[Wrapper, ...] = ()
 
 
 class SavedPolicy(NamedTuple):
@@ -119,4 +108,4 @@ def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
     architecture = Architecture.from_facts(checkpoint.facts["policy"])
     policy = policy_from(architecture, checkpoint.tensors, prefix)
     env_spec = msgspec.convert(checkpoint.facts["rules"], EnvSpec)
-    return SavedPolicy(policy, env_spec, iteration, Fingerprint.stored_in(checkpoint))
+    return SavedPolicy(policy, env_spec, iteration, Fingerprint.stored_in(checkpoint.facts))

@@ -28,6 +28,10 @@ MODULES = {
     "ring": "Ring RingMember",
     "rl": "Algorithm BatchEnv EpisodeLost EvolutionAlgorithm GradientAlgorithm Iteration Maximum "
     "Policy PolicyClient Preset Result VectorEnv load_policy maximize train",
+    "runs": "Checkpoint DeferredSignals Interrupted Record RunFolder as_path best_checkpoint "
+    "checkpoint_paths find_run find_runs folder_for notice read_checkpoint read_metrics "
+    "read_record replacing safe_name",
+    "settings": "Document SettingError parse parse_struct read_table refuse_idle unknown",
     "shared_memory": "ShareableList SharedMemory",
     "sharedctypes": "Array RawArray RawValue Synchronized SynchronizedArray SynchronizedBase "
     "SynchronizedString Value copy synchronized",

@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from roving import queues as queues
     from roving import ring as ring
     from roving import rl as rl
+    from roving import runs as runs
+    from roving import settings as settings
     from roving import shared_memory as shared_memory
     from roving import sharedctypes as sharedctypes
     from roving import synchronize as synchronize
@@ -99,6 +101,7 @@ _MIRRORED = (
     "sharedctypes", "synchronize",
 )  # fmt: skip
 _BORROWED = ("reduction", "resource_tracker", "spawn", "util")
+_OWN = ("backend", "backends", "experimental", "futures", "ring", "rl", "runs", "settings")
 
 _getattr, __dir__ = _lazy.attributes(
     __name__,
@@ -120,10 +123,7 @@ _getattr, __dir__ = _lazy.attributes(
         "roving.sharedctypes": "Array RawArray RawValue Value",
         "roving.synchronize": "Barrier BoundedSemaphore Condition Event Lock RLock Semaphore",
     },
-    {
-        name: f"roving.{name}"
-        for name in (*_MIRRORED, "backend", "backends", "experimental", "futures", "ring", "rl")
-    }
+    {name: f"roving.{name}" for name in (*_MIRRORED, *_OWN)}
     | {name: f"multiprocessing.{name}" for name in _BORROWED},
 )
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one that this supplies.

@@ -26,9 +26,6 @@ from roving._errors import UsageError, unknown
 
 _Table = TypeVar("_Table")
 
-Word = Annotated[str, msgspec.Meta(pattern="^[^,]*$")]
-"""Text with no comma, so that a list of it can be written as `a,b`."""
-
 _LARGEST_NUMBER = 10**9
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)

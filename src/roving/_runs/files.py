@@ -112,6 +112,7 @@ def _runs_folder() -> Path:
 
 
 def as_path(what: str, given: object) -> Path:
+    """Read the argument named `what` as a path, with `~` expanded, or raise `UsageError`."""
     # An empty path is usually a shell variable that was never set.
     if not isinstance(given, str | os.PathLike) or given == "":
         raise UsageError(f"{what} cannot be {given!r}. Give a path.")
@@ -119,6 +120,7 @@ def as_path(what: str, given: object) -> Path:
 
 
 def safe_name(text: str) -> str:
+    """Turn any text into a name that a run can have."""
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:200] or "run"
 
 

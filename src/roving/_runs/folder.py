@@ -101,6 +101,7 @@ class RunFolder:
 
     @property
     def record(self) -> Record:
+        """The record, as `run.json` now has it."""
         return self._record
 
     def __enter__(self) -> Self:
@@ -142,6 +143,7 @@ class RunFolder:
         write_whole(self.path / "run.json", self._record.encode())
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
+        """Add a line to `metrics.jsonl`. Its `iteration` says whether a resume keeps it."""
         self._lease.check()
         self._metrics.append(row)
 
@@ -171,6 +173,7 @@ class RunFolder:
                 old.unlink(missing_ok=True)
 
     def save_best(self, checkpoint: Checkpoint) -> None:
+        """Replace `best.safetensors`. Save a checkpoint first, or the run cannot resume."""
         self._lease.check()
         write_whole(self.path / BEST, checkpoints.encode(checkpoint))
 
@@ -191,6 +194,7 @@ class RunFolder:
             self.append_table(text)
 
     def append_table(self, text: str) -> None:
+        """Add text to `logs/table.log`."""
         self._append(self.path / _TABLE, text)
 
     def log(self, text: str) -> Path:

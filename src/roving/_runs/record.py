@@ -49,6 +49,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return identity
 
     def encode(self) -> bytes:
+        """Return the bytes of `run.json`."""
         return json.dumps(msgspec.to_builtins(self), indent=2).encode() + b"\n"
 
 

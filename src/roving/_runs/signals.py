@@ -25,6 +25,7 @@ class DeferredSignals:
         self._previous: dict[signal.Signals, Any] = {}
 
     def check(self) -> None:
+        """Raise `Interrupted` if a signal has come."""
         if self._received:
             raise Interrupted(f"Stopped by {self._received.name}. Run the same command to resume.")
 

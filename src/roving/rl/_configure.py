@@ -9,14 +9,14 @@ from difflib import get_close_matches
 from typing import Any
 
 from roving import UsageError
-from roving._config.parsing import SettingError, parse, parse_struct
-from roving._errors import require_extra, unknown
-from roving._runs.files import as_path, folder_for, safe_name
 from roving.rl import _algorithms
 from roving.rl._envs.environment import Environment, EnvSource, resolve
+from roving.rl._extra import require_extra
 from roving.rl._policy.own_network import name_of
 from roving.rl._settings import Budget, Given, Seed
 from roving.rl._training.algorithm import Algorithm, RunConfig
+from roving.runs import as_path, folder_for, safe_name
+from roving.settings import SettingError, parse, parse_struct, unknown
 
 _OPTIONS = ("workers", "seed", "steps", "seconds", "until", "name", "out", "fresh")
 

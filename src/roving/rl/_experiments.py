@@ -17,14 +17,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from roving._config.documents import Document, read_table
-from roving._errors import UsageError, unknown
-from roving._messages import notice
-from roving._runs.files import safe_name
-from roving._runs.record import read_record
+from roving import UsageError
 from roving.rl._algorithms import extras_of
 from roving.rl._extra import is_atari, is_hdf5
 from roving.rl._settings import SinkName
+from roving.runs import notice, read_record, safe_name
+from roving.settings import Document, read_table, unknown
 
 Table = dict[str, Any]
 

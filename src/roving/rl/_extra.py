@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from roving._errors import MissingExtra
+from roving._errors import MissingExtra, require_extra
+
+__all__ = ["MissingExtra", "is_atari", "is_hdf5", "needs_rl_extra", "require_extra"]
 
 _PACKAGES = {
     "PIL",

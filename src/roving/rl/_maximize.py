@@ -16,13 +16,6 @@ from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
 from roving import RovingError, UsageError
-from roving._config.parsing import parse, parse_struct
-from roving._errors import unknown
-from roving._messages import notice
-from roving._runs.checkpoints import Checkpoint
-from roving._runs.files import as_path, safe_name
-from roving._runs.folder import RunFolder
-from roving._runs.signals import DeferredSignals
 from roving.rl._algorithms import ALGORITHMS, load
 from roving.rl._algorithms.evolution import (
     EvolutionAlgorithm,
@@ -42,6 +35,8 @@ from roving.rl._math.randomness import NoiseTable, Stream, seeds
 from roving.rl._math.search import Scalars, SearchState
 from roving.rl._settings import Count, Given, Positive, Saving, Seed
 from roving.rl._training.loop import Callback, Loop, Row, record_of, refuse_to_resume
+from roving.runs import Checkpoint, DeferredSignals, RunFolder, as_path, notice, safe_name
+from roving.settings import parse, parse_struct, unknown
 
 _ITERATIONS = 100
 

@@ -6,15 +6,12 @@ from typing import NamedTuple
 import msgspec
 import safetensors  # noqa: F401 (so that its absence is reported as the missing extra)
 
-from roving._errors import UsageError
-from roving._runs import checkpoints
-from roving._runs.checkpoints import Checkpoint
-from roving._runs.files import find
-from roving._runs.folder import read_best
+from roving import UsageError
 from roving.rl._envs.fingerprint import Fingerprint
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy, policy_from, policy_tensors
 from roving.rl._settings import EnvSpec
+from roving.runs import Checkpoint, best_checkpoint, find_run, read_checkpoint
 
 SPACES_PREFIX = "spaces:"
 """The start of the environment's name in a run that knew only its spaces."""
@@ -74,15 +71,11 @@ def with_network(policy: Policy, network: object) -> Policy:
 
 def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
     """Read the best policy of a run, or the policy in one checkpoint file."""
-    from roving._runs.run import up_to_date  # It imports the backends, which training does not.
-
-    path = find(up_to_date(run))
+    path = find_run(run)
     if not path.is_dir():
-        return latest_in(checkpoints.read(path))
-    if best := read_best(path):
-        return latest_in(best)
-    if newest := checkpoints.newest_good(path):
-        return best_in(newest[1]) or latest_in(newest[1])
+        return latest_in(read_checkpoint(path))
+    if checkpoint := best_checkpoint(path):
+        return best_in(checkpoint) or latest_in(checkpoint)
     raise UsageError(
         f"{path} holds no policy. Name a folder that `roving train` wrote, or a checkpoint in one."
     )

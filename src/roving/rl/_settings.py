@@ -19,6 +19,8 @@ NotNegative = Annotated[float, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Seed = Annotated[int, Meta(ge=0)]
+Word = Annotated[str, Meta(pattern="^[^,]*$")]
+"""Text with no comma, so that a list of it can be written as `a,b`."""
 Activation = Literal["tanh", "relu", "lrelu", "elu"]
 SinkName = Literal["tensorboard", "wandb"]
 Wrapper = str | dict[str, dict[str, Any]]

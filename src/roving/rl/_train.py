@@ -14,8 +14,6 @@ import msgspec
 from threadpoolctl import threadpool_limits
 
 from roving import RovingError, UsageError
-from roving._runs.folder import RunFolder
-from roving._runs.signals import DeferredSignals
 from roving.pool import TaskTimeout
 from roving.rl._collect.evaluation import refuse_other_spaces
 from roving.rl._collect.evaluator_pool import survey_in_worker
@@ -30,6 +28,7 @@ from roving.rl._policy_files import latest_in
 from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.rl._training.loop import Callback, refuse_to_resume
 from roving.rl._training.training import Training
+from roving.runs import DeferredSignals, RunFolder
 
 _MOST_STALLS = 3
 

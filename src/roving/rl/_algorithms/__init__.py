@@ -19,7 +19,7 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from roving import UsageError
-from roving._errors import unknown
+from roving.settings import unknown
 
 if TYPE_CHECKING:
     from roving.rl._training.algorithm import Algorithm

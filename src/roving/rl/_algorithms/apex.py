@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 
-from roving._config.parsing import SettingError
 from roving.rl._algorithms.gradient import (
     GradientAlgorithm,
     GradientSettings,
@@ -39,6 +38,7 @@ from roving.rl._settings import (
     Share,
 )
 from roving.rl._training.algorithm import MemoryNeed
+from roving.settings import SettingError
 
 
 class ApexSettings(GradientSettings, frozen=True, kw_only=True):

@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving._config.parsing import SettingError
 from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings, Optimizer
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, ars_weights, weighted_sum
 from roving.rl._settings import Batch, Count, Fraction, Given, NotNegative, Positive, Preset
+from roving.settings import SettingError
 
 
 class ArsSettings(EvolutionSettings, frozen=True, kw_only=True):

@@ -12,7 +12,6 @@ from functools import partial
 
 import numpy as np
 
-from roving._config.parsing import SettingError
 from roving.rl._algorithms.gradient import (
     GradientAlgorithm,
     GradientSettings,
@@ -31,6 +30,7 @@ from roving.rl._policy.layers import Weights
 from roving.rl._policy.spaces import Discrete
 from roving.rl._settings import Activation, Batch, Count, Given, Positive, Preset, Share
 from roving.rl._training.algorithm import MemoryNeed
+from roving.settings import SettingError
 
 
 class DqnSettings(GradientSettings, frozen=True, kw_only=True):

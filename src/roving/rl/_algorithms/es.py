@@ -7,12 +7,12 @@ follows their sum. `evolution.py` plays the episodes.
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from roving._config.parsing import SettingError
 from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings
 from roving.rl._collect.evaluator import Episode
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, es_weights, weighted_sum
 from roving.rl._settings import Given, Preset
+from roving.settings import SettingError
 
 
 class EsSettings(EvolutionSettings, frozen=True, kw_only=True):

@@ -17,9 +17,6 @@ import numpy as np
 from msgspec import Meta, structs
 
 from roving import RovingError, UsageError
-from roving._config.parsing import SettingError, refuse_idle
-from roving._messages import notice
-from roving._runs.checkpoints import Checkpoint
 from roving.rl._algorithms import starter_table, warm_start
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
@@ -46,6 +43,8 @@ from roving.rl._settings import (
     Share,
 )
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
+from roving.runs import Checkpoint, notice
+from roving.settings import SettingError, refuse_idle
 
 Optimizer = Literal["adam", "sgd", "clipup"]
 

@@ -20,9 +20,6 @@ from msgspec import Meta, structs
 
 import roving
 from roving import RovingError, UsageError
-from roving._config.parsing import SettingError, Word, parse, refuse_idle
-from roving._errors import require_extra
-from roving._runs.checkpoints import Checkpoint
 from roving.rl._algorithms import warm_start
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit
 from roving.rl._collect import actor
@@ -32,7 +29,7 @@ from roving.rl._collect.evaluator_pool import Setup, start_workers
 from roving.rl._collect.rollout import Collector, Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._envs.environment import Environment
-from roving.rl._extra import is_atari
+from roving.rl._extra import is_atari, require_extra
 from roving.rl._math.arrays import Vector, jax, jnp
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
@@ -51,8 +48,11 @@ from roving.rl._settings import (
     Preset,
     RunOptions,
     Share,
+    Word,
 )
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
+from roving.runs import Checkpoint
+from roving.settings import SettingError, parse, refuse_idle
 
 notices = logging.getLogger("roving.rl")
 

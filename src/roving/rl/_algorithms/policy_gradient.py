@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from roving._config.parsing import SettingError, refuse_idle
 from roving.rl._algorithms.gradient import (
     GradientAlgorithm,
     GradientSettings,
@@ -19,6 +18,7 @@ from roving.rl._math.arrays import Array
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import BoxActions, ScaledActions
 from roving.rl._settings import Count, Given, NotNegative, Positive, Preset, Share
+from roving.settings import SettingError, refuse_idle
 
 _LARGEST_SCALED_REWARD = 10.0
 _LOCOMOTION = "Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Swimmer", "Walker2d"

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roving import UsageError
-from roving._errors import MissingExtra
-from roving._messages import notice
-from roving.rl._extra import is_hdf5
+from roving.rl._extra import MissingExtra, is_hdf5
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._policy.layers import Architecture, Layer, Shapes
 from roving.rl._policy.policy import Policy
 from roving.rl._policy_files import load_policy
+from roving.runs import notice
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.
 _SAMPLES = 100_000

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roving._errors import RovingError
+from roving import RovingError
 from roving.rl._collect.evaluator import Episode, failed_episode
 from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
 from roving.rl._collect.rollout import (

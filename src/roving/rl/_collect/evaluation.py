@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from roving._config.parsing import parse
-from roving._errors import RovingError, UsageError
+from roving import RovingError, UsageError
 from roving.rl._collect.evaluator import Episode, Evaluator
 from roving.rl._collect.survey import survey
 from roving.rl._envs.environment import Environment, resolve
@@ -20,6 +19,7 @@ from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import plain_actions, plain_observations
 from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._settings import Batch
+from roving.settings import parse
 
 notices = logging.getLogger("roving.rl")
 

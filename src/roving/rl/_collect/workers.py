@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar
 from threadpoolctl import threadpool_limits
 
 import roving
-from roving._config.parsing import parse
-from roving._errors import UsageError
+from roving import UsageError
 from roving.rl._settings import Count
+from roving.settings import parse
 
 T = TypeVar("T")
 

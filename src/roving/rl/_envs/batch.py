@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from roving._errors import RovingError
+from roving import RovingError
 from roving.rl._envs.environment import Env, build, without_bookkeeping
 from roving.rl._policy.spaces import Composite, Observations, encode, is_plain_box
 

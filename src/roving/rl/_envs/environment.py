@@ -18,10 +18,9 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from roving._config.parsing import SettingError
-from roving._errors import MissingExtra, RovingError, UsageError, require_extra, unknown
+from roving import RovingError, UsageError
 from roving.rl._envs.fingerprint import source_code
-from roving.rl._extra import is_atari, needs_rl_extra
+from roving.rl._extra import MissingExtra, is_atari, needs_rl_extra, require_extra
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
     Actions,
@@ -36,6 +35,7 @@ from roving.rl._policy.spaces import (
     scaled_like,
     shifted,
 )
+from roving.settings import SettingError, unknown
 
 Env = gymnasium.Env[Any, Any]
 

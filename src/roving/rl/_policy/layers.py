@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
-from roving._errors import UsageError
+from roving import UsageError
 from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.spaces import Actions, Observations

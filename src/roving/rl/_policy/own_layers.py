@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr, tree_leaves_with_path
 
-from roving._errors import UsageError
+from roving import UsageError
 
 _FORM = "an object with the methods init(key, x) and apply(parameters, x)"
 

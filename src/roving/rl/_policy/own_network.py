@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from roving._errors import UsageError, require_extra
+from roving import UsageError
+from roving.rl._extra import require_extra
 
 if TYPE_CHECKING:
     from roving.rl._policy.own_layers import OwnLayers

@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from roving._errors import UsageError
+from roving import UsageError
 from roving.rl._math.arrays import Vector
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import BY_ROWS, Architecture, Layers, Weights

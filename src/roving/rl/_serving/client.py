@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from roving._errors import RovingError, Unreachable, UsageError
+from roving import RovingError, UsageError
 from roving._web.tokens import given_token
 from roving.rl._serving.requests import LARGEST, Json
 
@@ -95,7 +95,7 @@ class Connections:
             if (left := deadline - time.monotonic()) <= 0:
                 if refusal:
                     return refusal
-                raise Unreachable(
+                raise RovingError(
                     f"No answer from {self._url} in {self._retry_seconds:g} s: {cause}. Check "
                     "that `roving serve` is running there, and whether it is http or https."
                 )

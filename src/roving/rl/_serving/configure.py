@@ -12,9 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from msgspec import Meta
 
-from roving._config.documents import Document, read_table
-from roving._config.parsing import parse, parse_struct
-from roving._errors import RovingError, UsageError, unknown
+from roving import RovingError, UsageError
 from roving.rl._algorithms import ALGORITHMS, load
 from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._configure import configure
@@ -29,6 +27,7 @@ from roving.rl._policy_files import SPACES_PREFIX
 from roving.rl._serving.service import ServerSettings
 from roving.rl._settings import Budget, Given
 from roving.rl._training.algorithm import RunConfig
+from roving.settings import Document, parse, parse_struct, read_table, unknown
 
 _OF_THE_SERVER = ServerSettings.__struct_fields__
 _IDLE = {

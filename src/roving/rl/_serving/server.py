@@ -10,7 +10,6 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from roving._runs.signals import DeferredSignals
 from roving._web.listener import Address, HttpListener
 from roving.rl._collect.rollout import ReturnAccumulator
 from roving.rl._collect.survey import first_observations
@@ -32,6 +31,7 @@ from roving.rl._train import for_folder, open_folder
 from roving.rl._training.algorithm import RunConfig
 from roving.rl._training.loop import Callback, Row
 from roving.rl._training.training import Training
+from roving.runs import DeferredSignals
 
 
 class InferenceOnly:

@@ -11,9 +11,6 @@ import msgspec
 import psutil
 
 from roving import RovingError, UsageError
-from roving._runs import checkpoints
-from roving._runs.checkpoints import Checkpoint
-from roving._runs.record import Record
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.survey import Sample
 from roving.rl._collect.workers import Workers
@@ -34,6 +31,7 @@ from roving.rl._settings import (
     RunOptions,
 )
 from roving.rl._training.loop import record_of
+from roving.runs import Checkpoint, Record, checkpoint_paths, read_checkpoint
 
 # A deterministic policy can go round in circles for ever where there is no time limit.
 FALLBACK_EPISODE_STEPS = 10_000
@@ -308,7 +306,7 @@ class RunConfig:
     @property
     def starts_from(self) -> str | None:
         """`init_from`, unless the run resumes: then it is not needed, and may be gone."""
-        return None if checkpoints.paths(self.path) and not self.fresh else self.settings.init_from
+        return None if checkpoint_paths(self.path) and not self.fresh else self.settings.init_from
 
     def record(self) -> Record:
         """Describe the run for `run.json`."""
@@ -328,7 +326,7 @@ class RunConfig:
         if self.starts_from:
             with suppress(RovingError):
                 return load_saved(self.starts_from).policy
-        for path in [] if self.fresh else sorted(checkpoints.paths(self.path), reverse=True):
+        for path in [] if self.fresh else sorted(checkpoint_paths(self.path), reverse=True):
             with suppress(RovingError):
-                return latest_in(checkpoints.read(path)).policy
+                return latest_in(read_checkpoint(path)).policy
         return None

@@ -19,9 +19,7 @@ import numpy as np
 
 import roving
 from roving import RovingError, UsageError
-from roving._runs.folder import RunFolder
-from roving._runs.record import Record
-from roving._runs.signals import Interrupted
+from roving.runs import Interrupted, Record, RunFolder
 
 Row = dict[str, Any]
 Callback = Callable[[Row], object]

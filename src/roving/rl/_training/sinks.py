@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from roving._runs.record import Record
 from roving.rl._settings import SinkName
 from roving.rl._training.loop import Row
+from roving.runs import Record
 
 notices = logging.getLogger("roving.rl")
 

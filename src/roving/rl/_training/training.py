@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from roving import RovingError
-from roving._runs.checkpoints import Checkpoint
-from roving._runs.folder import RunFolder
-from roving._runs.signals import Interrupted
 from roving.rl._collect.evaluation import Returns, report, report_seeds, summarise_returns
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._envs.fingerprint import Comparison, Fingerprint
@@ -19,6 +16,7 @@ from roving.rl._policy_files import SavedPolicy, best_in, with_network
 from roving.rl._training.algorithm import FALLBACK_EPISODE_STEPS, Algorithm, Evaluation, RunConfig
 from roving.rl._training.loop import Callback, Loop, Row
 from roving.rl._training.sinks import open_sinks
+from roving.runs import Checkpoint, Interrupted, RunFolder
 
 notices = logging.getLogger("roving.rl")
 

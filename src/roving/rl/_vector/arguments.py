@@ -12,12 +12,11 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 import roving
-from roving import RovingError
-from roving._config.parsing import parse
-from roving._errors import UsageError, unknown
+from roving import RovingError, UsageError
 from roving.rl._collect.workers import notices
 from roving.rl._settings import Count
 from roving.rl._vector.encoding import Env, EnvDescription
+from roving.settings import parse, unknown
 
 _EXAMPLE = "`[lambda: gymnasium.make('CartPole-v1')] * 8`"
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from roving._errors import UsageError
+from roving import UsageError
 
 # Loading this module is also what puts the rl extra in the workers' image.
 from roving.rl._collect.workers import notices

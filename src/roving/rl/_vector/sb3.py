@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common.vec_env import VecEnv
 
-from roving._errors import UsageError
+from roving import UsageError
 from roving.rl._collect.workers import notices
 from roving.rl._vector import arguments
 from roving.rl._vector.arguments import batch

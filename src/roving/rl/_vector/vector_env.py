@@ -10,13 +10,13 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 from numpy.typing import NDArray
 
-from roving._config.parsing import parse
-from roving._errors import UsageError
+from roving import UsageError
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
 from roving.rl._vector.arguments import batch
 from roving.rl._vector.encoding import Env, Info, ResetResult, StepTable
 from roving.rl._vector.episodes import EpisodeTracker
+from roving.settings import parse
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv

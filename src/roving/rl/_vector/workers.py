@@ -16,8 +16,7 @@ from itertools import pairwise
 from typing import Any
 
 import roving
-from roving import RovingError, WorkerLost
-from roving._errors import UsageError
+from roving import RovingError, UsageError, WorkerLost
 from roving._messages import describe_exit
 from roving.connection import wait
 from roving.rl._vector import encoding

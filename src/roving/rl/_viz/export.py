@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 import roving
-from roving._errors import RovingError, UsageError
+from roving import RovingError, UsageError
 from roving.rl._math.arrays import Vector
 from roving.rl._policy.layers import LRELU_SLOPE, Architecture, Weights
 from roving.rl._policy.policy import Policy
@@ -36,7 +36,8 @@ from roving.rl._policy.spaces import (
     spans,
 )
 from roving.rl._policy_files import SavedPolicy, load_saved
-from roving.rl._viz.out_files import out_path, replacing
+from roving.rl._viz import out_path
+from roving.runs import replacing
 
 STATE, NEXT_STATE = "memory", "next_memory"
 

@@ -24,13 +24,11 @@ from matplotlib.ticker import FuncFormatter
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from roving._errors import UsageError, unknown
-from roving._runs import index
-from roving._runs.files import RUNS, as_path, matching
-from roving._runs.record import read_metrics, read_record
-from roving._runs.run import up_to_date
+from roving import UsageError
 from roving.rl._algorithms import ALGORITHMS, load
-from roving.rl._viz.out_files import out_path, replacing
+from roving.rl._viz import out_path
+from roving.runs import find_runs, read_metrics, read_record, replacing
+from roving.settings import unknown
 
 notices = logging.getLogger("roving.rl")
 
@@ -41,7 +39,6 @@ _METRICS = "metrics.jsonl"
 _USUAL_X = "steps", "step", "iteration", "epoch", LINE
 _USUAL_METRICS = "eval_return_mean", "return_mean", "fitness"
 _LONGEST_LABEL = 60
-_VISIBLE = re.compile(r"[^.].*")
 
 
 class Series(NamedTuple):
@@ -99,7 +96,7 @@ class _Run(NamedTuple):
 
 def chart(names: Sequence[str], metric: str | None = None, x: str | None = None) -> Chart:
     """Read the named runs, and group their series into curves."""
-    folders = {folder.resolve(): folder for name in names for folder in _folders(name)}
+    folders = {folder.resolve(): folder for name in names for folder in find_runs(name)}
     runs = _keep(list(map(_read, folders.values())), (), "no metrics yet")
     logged = list(dict.fromkeys(key for run in runs for row in run.rows for key in row))
     for kind, key in (("metric", metric), ("x axis", x)):
@@ -114,37 +111,6 @@ def chart(names: Sequence[str], metric: str | None = None, x: str | None = None)
         for group, label in zip(groups, _labels(groups), strict=True)
     ]
     return Chart(x, metric, curves)
-
-
-def _folders(name: str) -> list[Path]:
-    """A run's folder, or those of the runs in a sweep or any other folder."""
-    given = as_path("run", up_to_date(name))
-    for path in (given, RUNS / given):
-        if found := _runs_in(path):
-            return found
-    entries = index.entries()
-    named = [entry for entry in entries if name in (entry.name, entry.id)][-1:]
-    named = named or [entry for entry in entries if entry.sweep == name]
-    if found := [folder for entry in named for folder in _runs_in(Path(entry.local))]:
-        return found
-    if elsewhere := [entry.name for entry in named if not entry.has_folder_here]:
-        raise UsageError(f"{name} has no metrics here. Run `roving fetch {elsewhere[0]}` first.")
-    if named or os.path.exists(given) or os.path.exists(RUNS / given):
-        raise UsageError(
-            f"{name} holds no {_METRICS}. Name a run that has logged some, or a folder of runs."
-        )
-    nearby = [path.name for path in matching(RUNS, _VISIBLE) if _runs_in(path)]
-    nearby += [str(path) for path in matching(given.parent, _VISIBLE) if _runs_in(path)]
-    if nearby:
-        raise unknown("run", name, nearby)
-    raise UsageError(f"There is no run at {name}. Make one with `roving train`.")
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    if os.path.exists(folder / _METRICS):
-        return [folder]
-    inside = matching(folder, _VISIBLE) if os.access(folder, os.R_OK) else []
-    return [path for path in inside if os.path.exists(path / _METRICS)]
 
 
 def _read(folder: Path) -> _Run:

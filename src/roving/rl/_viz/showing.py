@@ -20,16 +20,18 @@ from msgspec import Meta
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from roving._config.parsing import parse
-from roving._errors import MissingExtra, RovingError, UsageError, require_extra
-from roving._messages import describe_exit, notice
+from roving import RovingError, UsageError
+from roving._messages import describe_exit
 from roving.rl._collect.evaluation import Returns, evaluate, report_seeds
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._envs.environment import Env, build, resolve, summarise
+from roving.rl._extra import MissingExtra, require_extra
 from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._settings import Batch, EnvSpec
-from roving.rl._viz.out_files import out_path
+from roving.rl._viz import out_path
 from roving.rl._viz.video import MOST_FPS, open_video
+from roving.runs import notice
+from roving.settings import parse
 
 if TYPE_CHECKING:
     from roving.rl._viz.window import Window

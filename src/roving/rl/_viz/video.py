@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import GifImagePlugin, Image
 
-from roving._errors import RovingError
+from roving import RovingError
 from roving._messages import describe_exit
-from roving.rl._viz.out_files import replacing
+from roving.runs import replacing
 
 Pixels = NDArray[np.uint8]
 

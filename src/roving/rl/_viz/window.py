@@ -7,7 +7,7 @@ import time
 import pygame
 from PIL import Image
 
-from roving._errors import UsageError
+from roving import UsageError
 
 _UNSEEN_DRIVERS = "dummy", "offscreen"
 _LONGEST_GAP_SECONDS = 0.1

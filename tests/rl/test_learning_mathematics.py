@@ -118,10 +118,10 @@ def test_rows_that_are_not_valid_count_for_nothing():
 
 
 def test_a_score_clips_what_is_learnt_from_and_not_what_is_reported():
-    score = ReturnAccumulator(gamma=0.5, clip=2)
-    assert score.add([1.0, 8.0]) == ([1, 2], [1, 2.5])
-    assert score.add([-3.0]) == ([-2], [-0.75])
-    assert (score.total, score.steps) == (6, 3)
+    accumulator = ReturnAccumulator(gamma=0.5, clip=2)
+    assert accumulator.add([1.0, 8.0]) == ([1, 2], [1, 2.5])
+    assert accumulator.add([-3.0]) == ([-2], [-0.75])
+    assert (accumulator.total, accumulator.steps) == (6, 3)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Algorithms that are not in the registry, and what every one that is must keep to."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,12 +25,18 @@ from roving.rl._training.training import Training
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]
 
 
+def example(name):
+    """The source of the manual's example that defines the class `name`."""
+    manual = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    (source,) = (text for _, text in BLOCK.findall(manual) if f"class {name}(" in text)
+    assert re.findall(r".*\broving\b.*", source) == ["from roving import rl"]
+    assert not re.search(r"(rl|self|model)\._", source)
+    return source
+
+
 @pytest.fixture
 def greedy(tmp_path, monkeypatch):
-    """The manual's example, as an importable module."""
-    manual = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
-    (source,) = (text for kind, text in BLOCK.findall(manual) if kind == "python")
-    (tmp_path / "greedy_module.py").write_text(source)
+    (tmp_path / "greedy_module.py").write_text(example("Greedy"))
     monkeypatch.syspath_prepend(tmp_path)
     yield load("greedy_module:Greedy")
     del sys.modules["greedy_module"]
@@ -42,6 +49,15 @@ def test_the_manuals_algorithm_is_the_same_by_class_or_name_and_resumes(greedy, 
     assert bits(resumed) == bits(whole)
     observation, _ = gymnasium.make("CartPole-v1").reset(seed=0)
     assert rl.load_policy(whole.path).act(observation) == whole.policy.act(observation)
+
+
+@pytest.mark.parametrize("name", ["Greedy", "ActorCritic"])
+def test_the_manuals_algorithms_learn_with_public_names_alone(name, tmp_path, monkeypatch):
+    (tmp_path / f"own_{name}.py").write_text(example(name))
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {"steps": 100_000, "until": 200, "workers": 1, "out": tmp_path / "run"}
+    # A policy that has learnt nothing gets about 10 or 20.
+    assert rl.train(f"own_{name}:{name}", "CartPole-v1", **options).return_mean > 100
 
 
 def test_maximize_takes_it_with_its_own_settings(greedy):

@@ -13,6 +13,7 @@ from roving.rl._extra import needs_rl_extra
 if TYPE_CHECKING:
     from roving.rl._algorithms.evolution import EvolutionAlgorithm
     from roving.rl._algorithms.gradient import GradientAlgorithm
+    from roving.rl._collect.rollout import EpsilonGreedy, Exploration, RolloutSpec
     from roving.rl._envs.batch import BatchEnv
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy.policy import Policy
@@ -27,7 +28,9 @@ __all__ = [
     "Algorithm",
     "BatchEnv",
     "EpisodeLost",
+    "EpsilonGreedy",
     "EvolutionAlgorithm",
+    "Exploration",
     "GradientAlgorithm",
     "Iteration",
     "Maximum",
@@ -35,6 +38,7 @@ __all__ = [
     "PolicyClient",
     "Preset",
     "Result",
+    "RolloutSpec",
     "VectorEnv",
     "load_policy",
     "maximize",
@@ -47,6 +51,7 @@ _get, __dir__ = _lazy.attributes(
     {
         "roving.rl._algorithms.evolution": "EvolutionAlgorithm",
         "roving.rl._algorithms.gradient": "GradientAlgorithm",
+        "roving.rl._collect.rollout": "EpsilonGreedy Exploration RolloutSpec",
         "roving.rl._envs.batch": "BatchEnv",
         "roving.rl._maximize": "Maximum maximize",
         "roving.rl._policy.policy": "Policy _restore_policy",

@@ -1,4 +1,4 @@
-"""From what the user asked for to a `RunConfig`: the algorithm, the environment and the settings.
+"""Turn the user's arguments into a `RunConfig`: the algorithm, environment and settings.
 
 A setting comes from the user, or else from the task's preset, or else from the algorithm's default.
 """

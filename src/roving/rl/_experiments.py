@@ -326,7 +326,7 @@ def todays_id(env: str) -> str:
     """Return the successor of a retired environment id, with a notice, or else the id itself."""
     if successor := SUCCESSORS.get(env):
         notice(
-            f"{env} is retired, so this run uses {successor}. The tasks differ, and their scores "
+            f"{env} is retired, so this run uses {successor}. The tasks differ, and their returns "
             "are not comparable."
         )
     return successor or env

@@ -234,7 +234,7 @@ class Best(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """All that a search's checkpoint holds."""
+    """A search's progress, which is all that its checkpoint holds."""
 
     iteration: int
     seconds: float

@@ -266,8 +266,8 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         """
         policy, sigma = self.policy(state), state.search.sigma
         specs = self._pairs(state, iteration, 0, self.settings.directions)
-        answers = self._evaluators.play(policy, [*alongside, *specs], sigma)
-        beside, episodes = answers[: len(alongside)], answers[len(alongside) :]
+        played = self._evaluators.play(policy, [*alongside, *specs], sigma)
+        beside, episodes = played[: len(alongside)], played[len(alongside) :]
         while more := self._pairs_lacking(episodes):
             further = self._pairs(state, iteration, len(specs) // 2, more)
             specs += further
@@ -447,6 +447,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         return max(self.settings.action_noise_std, _DITHER_STD if is_rounded else 0.0)
 
     def initial_parameters(self) -> Vector:
+        """Draw the parameters of a new run from its seed."""
         rng = generator(self.config.seed, Stream.INITIAL_PARAMETERS)
         return self.architecture.initial_parameters(rng)
 
@@ -493,7 +494,7 @@ def _optimizer_step(
 
 
 def perturbation_scale(settings: EvolutionSettings, search: SearchState) -> float:
-    """What to multiply a direction by. A learnt `sigma` is applied apart, in the workers."""
+    """The factor on a direction. A learnt `sigma` is applied apart, in the workers."""
     return settings.noise_std if search.sigma is None else 1.0
 
 

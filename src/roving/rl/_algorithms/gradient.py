@@ -125,6 +125,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
 
     A subclass defines `rollout_spec`, `learn` and `update`. For further settings, set `Settings` to
     a subclass of `GradientAlgorithm.Settings`. The model has a policy head and a value head.
+    docs/algorithms.md has a whole example, and lists what `learn` is given and can use.
     """
 
     Settings: ClassVar[type[GradientSettings]] = GradientSettings
@@ -244,7 +245,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         return state._replace(observations=observations, steps=steps, version=state.version + 1)
 
     def _parameters(self, state: LearnerState) -> Parameters:
-        """What actors need of `state`. It is copied from the device once for each version."""
+        """Copy the part of `state` that actors need from the device, once for each version."""
         if not self._latest or self._latest.version != state.version:
             vector = np.asarray(state.train_state.parameters)
             if not self.model.is_sound(vector):
@@ -380,7 +381,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         env, config = self.environment, self.config
-        script = actor.ActorConfig(
+        actor_config = actor.ActorConfig(
             env.make,
             self.model,
             self.rollouts,
@@ -389,7 +390,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             env.pixels,
             config.options.tuned,
         )
-        setup, prepare = Setup(env.make, self.architecture), partial(actor.prepare, script)
+        setup, prepare = Setup(env.make, self.architecture), partial(actor.prepare, actor_config)
         return start_workers(config.workers, setup, env.name, check_stop, prepare)
 
     @contextmanager
@@ -472,7 +473,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         architecture = self.model.architecture
         if architecture.convolutions and min(map(min, architecture.image_shapes)) < 1:
             height, width, _ = architecture.image_shapes[0]
-            message = f"Pictures of {height}x{width} are too small for cnn. Give smaller kernels."
+            message = f"Images of {height}x{width} are too small for cnn. Give smaller kernels."
             raise SettingError("cnn", message)
         self.refuse_oversized()
 

@@ -31,7 +31,7 @@ class UpdateInputs(NamedTuple):
     """The values that change between updates, and stay fixed within one."""
 
     mean: Array
-    """With `scale`, the normaliser of observations."""
+    """The mean of the observations' normaliser, whose other half is `scale`."""
     scale: Array
     reward_scale: Array
     learning_rate: Array

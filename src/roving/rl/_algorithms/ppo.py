@@ -157,8 +157,10 @@ def shuffle(settings: EpochSettings, seed: int, version: int, steps: RolloutArra
     """
     rng, total = generator(seed, Stream.MINIBATCHES, version), steps.valid.size
     count = steps.valid.shape[1] if settings.lstm else total
-    orders = [rng.permutation(count) for _ in range(settings.epochs)]
-    return np.reshape(orders, (settings.epochs, total // settings.minibatch_size, -1)).astype("i4")
+    permutations = [rng.permutation(count) for _ in range(settings.epochs)]
+    return np.reshape(permutations, (settings.epochs, total // settings.minibatch_size, -1)).astype(
+        "i4"
+    )
 
 
 def shuffling_need(epochs: int, batch_steps: int) -> MemoryNeed:

@@ -12,7 +12,7 @@ Row = Mapping[str, Any]
 
 
 class Details(NamedTuple):
-    """What the table says of an iteration, and its other metrics do not."""
+    """The facts of an iteration that the table has and the other metrics lack."""
 
     episodes: Sequence[Episode]
     evaluated: Sequence[Episode]
@@ -31,7 +31,7 @@ def columns(details: Details, row: Row, seconds: float) -> dict[str, Any]:
         np.sort([episode.reward for episode in played]),
         [episode.reward for episode in evaluated if not episode.failure],
     )
-    answers = len(episodes) + len(evaluated)
+    results = len(episodes) + len(evaluated)
     workers = len({episode.worker for episode in (*episodes, *evaluated)})
     return {
         "EpRewMean": row["return_mean"],
@@ -51,8 +51,8 @@ def columns(details: Details, row: Row, seconds: float) -> dict[str, Any]:
         "TimestepsThisIter": sum(episode.steps for episode in played),
         "TimestepsSoFar": row["steps"],
         "UniqueWorkers": workers,
-        "UniqueWorkersFrac": workers / answers,
-        "ResultsSkippedFrac": reissued / (answers + reissued),
+        "UniqueWorkersFrac": workers / results,
+        "ResultsSkippedFrac": reissued / (results + reissued),
         "ObCount": observed,
         "TimeElapsedThisIter": round(seconds, 6),
         "TimeElapsed": row["seconds"],

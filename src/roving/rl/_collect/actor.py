@@ -41,8 +41,8 @@ class Behaviour:
         self._exploration = spec.exploration
         self._space = model.architecture.actions
         self._head = model.architecture.head
-        arithmetic = BY_ROWS if spec.is_synchronous else NUMPY
-        self._layers = Layers(model.architecture, arithmetic)
+        backend = BY_ROWS if spec.is_synchronous else NUMPY
+        self._layers = Layers(model.architecture, backend)
         self._weights = model.weights(parameters.vector)
         self._normaliser = parameters.mean, parameters.scale
 
@@ -52,7 +52,7 @@ class Behaviour:
         return self._layers.outputs(self._weights, x, state)
 
     def noise(self, rng: np.random.Generator, rows: int, epsilon: Array) -> Array:
-        """What to add to `rows` outputs in request to explore."""
+        """Draw the exploration noise for `rows` outputs."""
         return self._exploration.noise(self._space, self._weights.get(LOG_STD), rng, rows, epsilon)
 
     def log_probs(self, outputs: Array, actions: Array) -> Array:
@@ -71,7 +71,7 @@ _MOST_FAILED_RESETS = 10
 
 
 class EpisodeCursor(NamedTuple):
-    """Where an episode stands. With its actions so far, that is enough to play it again."""
+    """An episode's position. With its actions so far, that is enough to play it again."""
 
     seed: int
     steps: int
@@ -272,7 +272,7 @@ _TURNS_KEPT = 10
 
 
 class ActorConfig(NamedTuple):
-    """What every actor of a run is told."""
+    """The configuration that all of a run's actors share."""
 
     make: Callable[[], Env]
     model: Model
@@ -284,7 +284,7 @@ class ActorConfig(NamedTuple):
 
 
 class RolloutRequest(NamedTuple):
-    """What the driver asks of an actor: one rollout."""
+    """The driver's request to an actor for one rollout."""
 
     indices: range
     """The indices of the actor's environments, among all those of the run."""

@@ -40,7 +40,7 @@ _POLLS_BEFORE_WIDENING = 20
 
 
 class CollectorConfig(NamedTuple):
-    """What a collector is told of the run."""
+    """The part of a run's configuration that a collector needs."""
 
     rollouts: RolloutSpec
     env_spec: EnvSpec

@@ -34,7 +34,7 @@ class Failure(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """What is known of an episode once it is over. One that failed has a reward of NaN."""
+    """The result of an episode. One that failed has a reward of NaN."""
 
     reward: float
     steps: int
@@ -65,7 +65,7 @@ def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
 
 
 def _raised_here(error: BaseException) -> bool:
-    """Whether calling the environment or reading its answer failed, and not a line of its own."""
+    """Whether calling the environment or reading its result failed, and not a line of its own."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return str(frame.f_globals.get("__name__")).startswith("roving.rl.")
 

@@ -41,14 +41,14 @@ _Numbers = tuple[Vector, Vector, Vector, Vector | None]
 
 
 class Setup(NamedTuple):
-    """What a worker needs in order to build its evaluator."""
+    """The arguments from which a worker builds its evaluator."""
 
     make: Callable[[], Env]
     architecture: Architecture
 
 
 class Findings(NamedTuple):
-    """What a worker found out by trying the environment."""
+    """A worker's findings from trying the environment."""
 
     repeats: Repeats
     mismatch: str | None
@@ -82,7 +82,7 @@ class EvaluatorPool:
         self._shared: _Numbers
 
     def probe(self) -> None:
-        """Try the environment in a worker, and settle how its episodes are to be played."""
+        """Try the environment in a worker, and decide how its episodes are to be played."""
         (found,) = self._workers.map(_probe, [(self.env_spec, self._tuned)])
         name, self._even_batch = self.env_spec.environment, found.even_batch
         if found.mismatch:

@@ -56,17 +56,17 @@ def fingerprints(start: Vector, batch: list[int]) -> list[Fingerprint]:
 def _fingerprint(start: Vector) -> Fingerprint:
     values = Values()
     values.add("function", _objective)
-    answers: dict[str, list[float]] = {}
+    outputs: dict[str, list[float]] = {}
     deadline = time.monotonic() + PLAY_SECONDS
     # Not at the start itself, which is often zeros, where many functions agree.
     for index, distance in enumerate(_FINGERPRINT_DISTANCES):
         offset = distance * np.cos(np.arange(start.size) + index)
         with suppress(Exception):  # The search reports it, if it comes there.
             if math.isfinite(value := _call((start + offset).astype(np.float32), index)):
-                answers[f"values at {distance} from the start"] = [value]
+                outputs[f"values at {distance} from the start"] = [value]
         if time.monotonic() > deadline:
             break
-    return Fingerprint(values.found, answers)
+    return Fingerprint(values.found, outputs)
 
 
 def _call(x: Vector, seed: int) -> float:

@@ -1,14 +1,15 @@
-"""What actors and learners send each other.
+"""Rollouts and parameters, which actors and learners send each other.
 
 A rollout is a grid of T steps by N environments, whose episodes follow one another down each
 column. The value of a step's outcome is always that of the next row's observation, or nothing if it
-`terminated`. To keep that so, an episode that is *cut* (by a time limit, say) leaves its true last
-observation in a row of its own, which is not `valid`: it is looked at, and never learnt from.
+`terminated`. To keep that so, an episode that is truncated (by a time limit, say) leaves its true
+last observation in a row of its own, which is not `valid`: it gives a value, and is never learnt
+from.
 
     row           0    1    2    3    4    5
     observation   a0   a1   b0   b1   b2   c0
     terminated    .    yes  .    .    .          a ends at its second step
-    valid         yes  yes  yes  yes  .          b is cut after its second step
+    valid         yes  yes  yes  yes  .          b is truncated after its second step
 """
 
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ class Rollout(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """What the learner sends to actors: the model's vector and the normaliser."""
+    """The model's vector and the normaliser, as the learner sends them to actors."""
 
     vector: Vector
     mean: Vector
@@ -64,13 +65,14 @@ class Parameters(NamedTuple):
 
 
 Heads = Callable[[Array], tuple[Array, Array]]
-"""From rows of raw observations to the policy's outputs and the values."""
+"""A function from rows of raw observations to the policy's outputs and the values."""
 
 
 class Exploration:
     """How actors choose actions in training. This one samples from the policy's distribution.
 
-    An algorithm may subclass it. The object is pickled to workers, so it must not need JAX.
+    An algorithm may subclass it, and gives an instance in its `RolloutSpec`. That is pickled to
+    workers, so it must not need JAX.
     """
 
     def epsilon(self, actor: int, actors: int, version: int) -> float:
@@ -80,7 +82,7 @@ class Exploration:
     def noise(
         self, space: Actions, log_std: Array, rng: np.random.Generator, rows: int, epsilon: Array
     ) -> Array:
-        """What to add to `rows` outputs, so that the best of each row is the action to take."""
+        """Draw the noise to add to `rows` outputs. The best of each noisy row is the action."""
         return distributions.noise(space, log_std, rng, rows)
 
     def errors(self, steps: RolloutArrays, heads: Heads) -> Array | None:
@@ -89,7 +91,10 @@ class Exploration:
 
 
 class EpsilonGreedy(Exploration):
-    """Takes the best `Discrete` action, or with the chance `epsilon` a random one."""
+    """Takes the best `Discrete` action, or with the chance `epsilon` a random one.
+
+    Subclass it and define `epsilon`, which is otherwise 0.
+    """
 
     def noise(
         self, space: Actions, log_std: Array, rng: np.random.Generator, rows: int, epsilon: Array
@@ -98,21 +103,26 @@ class EpsilonGreedy(Exploration):
 
 
 class RolloutSpec(NamedTuple):
-    """The rollouts that an algorithm wants. Actors and collectors know nothing else of it."""
+    """The rollouts that an algorithm wants. Actors and collectors know nothing else of it.
+
+    `GradientAlgorithm.rollout_spec` returns one.
+    """
 
     steps: int
     """T, the rows of a rollout."""
     envs: int
     """N, its columns: in all if it is synchronous, and otherwise for each worker."""
     gamma: float
+    """The discount of the running returns, by whose deviation rewards may be scaled."""
     reward_clip: float | None
+    """The bound on the rewards in a rollout, if any."""
     queue_size: int | None = None
     """How many rollouts may wait for the learner. With None, the actors wait for it instead."""
     exploration: Exploration = Exploration()
 
     @property
     def is_synchronous(self) -> bool:
-        """If so, a rollout must not depend on how its environments are divided among workers."""
+        """Whether actors wait. A rollout then must not depend on how workers share its columns."""
         return self.queue_size is None
 
 

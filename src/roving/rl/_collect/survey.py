@@ -1,4 +1,4 @@
-"""A short look at an environment before it is trained on.
+"""Try an environment briefly before it is trained on.
 
 `survey` takes its fingerprint and a sample of its observations, and `repeats` finds out whether it
 gives the same episode for the same seed. Both step the environment, which may crash or hang, so a
@@ -50,7 +50,7 @@ _DARKEST_IMAGE = 32
 
 
 class Sample:
-    """What is known of the observations so far, as flat rows."""
+    """The statistics of the observations so far, as flat rows."""
 
     def __init__(self, size: int) -> None:
         self.moments = Moments.empty(size)
@@ -96,8 +96,8 @@ def survey(environment: Environment, rounds: int) -> Survey:
     for _ in range(rounds):
         with _built(environment) as env:
             values, versions = _values_of(env, environment), _stock_versions(env, environment)
-            answers = {} if versions else _play(env, environment, seeds, sample)
-        taken.append(Fingerprint(values.found, answers, versions))
+            outputs = {} if versions else _play(env, environment, seeds, sample)
+        taken.append(Fingerprint(values.found, outputs, versions))
         seeds.reverse()  # An episode that depends on those before it proves nothing.
     return Survey(Fingerprint.of_rounds(taken), sample)
 
@@ -164,7 +164,7 @@ def _stock_versions(env: Env, environment: Environment) -> str:
 def _play(
     env: Env, environment: Environment, seeds: list[int], sample: Sample
 ) -> dict[str, list[float]]:
-    answers: dict[str, list[float]] = {}
+    outputs: dict[str, list[float]] = {}
     space, deadline = plain_observations(environment.observations), time.monotonic() + PLAY_SECONDS
     # Training reports a failure, and after one nothing in the environment can be trusted.
     with suppress(Exception, SystemExit), np.errstate(all="ignore"):
@@ -175,12 +175,12 @@ def _play(
                 if not (environment.pixels and len(space.shape) > 1):  # Renderers differ.
                     numbers["observations"] = checksum(row)
                 if not all(map(math.isfinite, numbers.values())):
-                    return answers
+                    return outputs
                 for name, number in numbers.items():
-                    answers.setdefault(f"{name} for seed {seed}", []).append(float(f"{number:.7g}"))
-                if time.monotonic() > deadline and len(answers[f"rewards for seed {seed}"]) > 1:
-                    return answers
-    return answers
+                    outputs.setdefault(f"{name} for seed {seed}", []).append(float(f"{number:.7g}"))
+                if time.monotonic() > deadline and len(outputs[f"rewards for seed {seed}"]) > 1:
+                    return outputs
+    return outputs
 
 
 def _episode(env: Env, environment: Environment, seed: int) -> Iterator[tuple[Any, float, float]]:
@@ -218,7 +218,7 @@ _STEPS = 1000
 
 
 class Repeats(Enum):
-    """When an environment gives the same episode for the same seed."""
+    """The condition under which an environment gives the same episode for the same seed."""
 
     ALWAYS = auto()
     WHEN_REBUILT = auto()

@@ -169,7 +169,7 @@ class GymnasiumBatchEnv(BatchEnv):
 
 
 class BadEnvOutput(Exception):
-    """What the environment gave, as the rest of a sentence that begins "It gave"."""
+    """Describe the environment's output, as the rest of a sentence that begins "It gave"."""
 
     @classmethod
     def reward(cls, reward: Any) -> "BadEnvOutput":

@@ -64,9 +64,9 @@ class Values:
         self._read: set[str] = set()
         """The attributes and keys that the code so far may read."""
         self._looked_up: set[str] = set()
-        """Those of them that it reads from something other than `self`."""
+        """The names that the code reads from something other than `self`."""
         self._assigned: set[str] = set()
-        """The globals and class attributes that it assigns, such as a count or a high score."""
+        """The globals and class attributes that the code assigns, such as a counter."""
 
     @property
     def found(self) -> dict[str, Value]:
@@ -318,8 +318,8 @@ PLAY_SECONDS = 1
 # A coin may come up the same twice, so a difference is believed only after this many rounds.
 _ROUNDS_TO_BE_SURE = 8
 # Another processor rounds otherwise, and a simulation lets that grow.
-_VALUE_TOLERANCE, _ANSWER_TOLERANCE = 1e-6, 1e-4
-# Answers with a little noise still count, where they differ by many times as much.
+_VALUE_TOLERANCE, _OUTPUT_TOLERANCE = 1e-6, 1e-4
+# Outputs with a little noise still count, where they differ by many times as much.
 _MOST_NOISE, _NOISE_MARGIN = 0.1, 10
 _MOST_SHOWN = 3
 
@@ -329,14 +329,17 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
     values: dict[str, Value]
     answers: dict[str, list[float]]
-    """Series of numbers, such as an episode's rewards. One that is cut short is still good."""
+    """The outputs, under the key that checkpoints have for them.
+
+    Each is a series of numbers, such as an episode's rewards. One that ends early still counts.
+    """
     versions: str = ""
     """The versions of the library whose own environment it is, if it is one.
 
     Such an environment counts as the same in another version.
     """
     noise: float = 0.0
-    """How far its answers differ from one time to the next, as a share of their size."""
+    """How far its outputs differ from one time to the next, as a share of their size."""
 
     @classmethod
     def stored_in(cls, facts: Mapping[str, Any]) -> "Fingerprint | None":
@@ -363,12 +366,12 @@ class Fingerprint(msgspec.Struct, frozen=True):
             for name, was in self.values.items()
             if name in now.values and not _is_same(was, now.values[name])
         ]
-        slack = _ANSWER_TOLERANCE + _NOISE_MARGIN * max(self.noise, now.noise)
+        slack = _OUTPUT_TOLERANCE + _NOISE_MARGIN * max(self.noise, now.noise)
         others = [f"it gives other {name}" for name, gap in self._gaps(now).items() if gap > slack]
         return list(dict.fromkeys(found))[:_MOST_SHOWN] or others[:1]
 
     def _gaps(self, now: "Fingerprint") -> dict[str, float]:
-        """For each series, its largest difference as a share of its largest number."""
+        """Measure each series' largest difference as a share of its largest number."""
 
         def gap(before: list[float], after: list[float]) -> float:
             pairs = list(zip(before, after, strict=False))

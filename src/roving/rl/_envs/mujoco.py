@@ -39,7 +39,7 @@ class Field(NamedTuple):
 
 
 class RewardInputs(NamedTuple):
-    """What rewards are computed from: consecutive steps of one episode, a row each."""
+    """The inputs of rewards: consecutive steps of one episode, a row each."""
 
     fields: Mapping[str, Array]
     """MuJoCo's fields, with one more row at the front for the state before the first step."""
@@ -48,7 +48,7 @@ class RewardInputs(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What one of Gymnasium's tasks observes, rewards, and ends an episode for."""
+    """The observations, rewards and termination of one of Gymnasium's tasks."""
 
     observed: list[Field]
     rewarded: list[str]

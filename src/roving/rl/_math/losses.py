@@ -59,11 +59,11 @@ def squared_error(values: Array, targets: Array) -> Array:
 def double_q_errors(
     q: Array, actions: Array, rewards: Array, discounts: Array, later_q: Array, target_q: Array
 ) -> Array:
-    """Double Q-learning's target less the action's value (van Hasselt et al., 2016,
-    arXiv:1509.06461).
+    """Double Q-learning's target less the action's value (van Hasselt et al., 2016).
 
     The online network's `later_q` chooses the later action, and the target network's `target_q`
-    values it. The three sets of values have shape (B, choices), and all else (B,).
+    values it (arXiv:1509.06461). The three sets of values have shape (B, choices), and all else
+    (B,).
     """
     later = _pick(target_q, later_q.argmax(axis=-1))
     return jax.lax.stop_gradient(rewards + discounts * later) - _pick(q, actions)

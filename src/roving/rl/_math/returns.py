@@ -49,7 +49,7 @@ def vtrace(
 
 
 def _sum_backwards(terms: Array, factors: Array) -> Array:
-    """sums[t] = terms[t] + factors[t] * sums[t + 1]"""
+    """Compute `sums[t] = terms[t] + factors[t] * sums[t + 1]`, from the last row back."""
 
     def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         total = row[0] + row[1] * later
@@ -59,8 +59,9 @@ def _sum_backwards(terms: Array, factors: Array) -> Array:
 
 
 class NSteps(NamedTuple):
-    """The parts of n-step targets. The target for row t is `rewards + discounts * value[t +
-    spans]`.
+    """The parts of n-step targets.
+
+    The target for row t is `rewards + discounts * value[t + spans]`.
     """
 
     rewards: Array

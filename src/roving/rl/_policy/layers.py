@@ -48,7 +48,7 @@ class Layer(NamedTuple):
 
 
 class Architecture(msgspec.Struct, frozen=True, kw_only=True):
-    """All that a policy is, apart from its numbers. It is stored in every checkpoint."""
+    """A policy's spaces and layers, without its numbers. It is stored in every checkpoint."""
 
     observations: Observations
     actions: Actions
@@ -160,7 +160,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     def initial_parameters(self, rng: np.random.Generator) -> Vector:
-        """Where evolution starts an MLP: rows of unit length, and actions near zero.
+        """Draw evolution's first MLP: rows of unit length, and actions near zero.
 
         A linear policy starts at zero.
         """

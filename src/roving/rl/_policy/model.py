@@ -1,4 +1,4 @@
-"""All that a learner trains, as one vector: the policy first, and then what it learns by."""
+"""The parameters that a learner trains, as one vector: the policy, then the value function."""
 
 import math
 from dataclasses import dataclass
@@ -20,9 +20,7 @@ _LARGEST_LOG_STD = 80
 
 @dataclass(frozen=True)
 class Model:
-    """The layout of a learner's parameters: the policy, its action deviation, and the value
-    function.
-    """
+    """The layout of a learner's parameters: policy, action deviation and value function."""
 
     architecture: Architecture
     shares_layers: bool

@@ -16,7 +16,7 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The user's own network, as a checkpoint describes it. JAX is imported only to run it."""
 
     name: str
-    """Its name, which is `module:name` if it can be imported."""
+    """The network's name, which is `module:name` if it can be imported."""
     takes: tuple[int, ...]
     features: int
     shapes: dict[str, tuple[int, ...]]
@@ -25,9 +25,7 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def of(cls, given: object, takes: tuple[int, ...]) -> "OwnNetwork":
-        """Describe `given`, which is the object or `module:name`, for observations of shape
-        `takes`.
-        """
+        """Describe `given`, an object or `module:name`, for observations of shape `takes`."""
         layers, source = _layers(given, takes), None if isinstance(given, str) else given
         facts: dict[str, Any] = {"features": layers.features, "shapes": layers.shapes}
         return cls(name=name_of(given), takes=takes, source=source, **facts)

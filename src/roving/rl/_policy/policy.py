@@ -163,24 +163,24 @@ class Policy:
                 f"Pass one or more observations of {self._observation_form}."
             ) from None
         space, outputs = self.architecture.actions, self._advance(rows)
-        centre = outputs
+        means = outputs
         if isinstance(space, BinnedActions):
-            centre = bin_chooser(space)(outputs)
+            means = bin_chooser(space)(outputs)
             space = space.box
         log_std = None
         if isinstance(space, BoxActions):
             std = DEFAULT_ACTION_STD if self.action_std is None else self.action_std
             log_std = np.log(std, dtype=np.float32)
-        noisy = centre
+        noisy = means
         if not deterministic:
-            noisy = centre + distributions.noise(
+            noisy = means + distributions.noise(
                 space, log_std, np.random.default_rng(rng), len(rows)
             )
         actions = np.asarray(batch_decoder(space)(noisy))
         if not return_extras:
             return actions
         log_probs = distributions.log_probs(
-            space, centre, log_std, distributions.chosen(space, noisy)
+            space, means, log_std, distributions.chosen(space, noisy)
         )
         return actions, {"outputs": outputs, "log_probs": log_probs}
 

@@ -212,9 +212,7 @@ def batch_decoder(space: Actions) -> Callable[[Vector], Sequence[Any]]:
 
 
 def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:
-    """A function like `decoder`'s, which adds Gaussian noise of `std` or draws choices by their
-    odds.
-    """
+    """Make a `decoder` that adds Gaussian noise of `std`, or draws choices by their odds."""
     if isinstance(space, BinnedActions):
         choose, to_box = bin_chooser(space), sampler(space.box, rng, std)
         return lambda outputs: to_box(choose(outputs))
@@ -309,7 +307,7 @@ def _with_scale(space: BoxActions, centre: NDArray[Any], scale: NDArray[Any]) ->
 
 
 def origin_of(space: Observations) -> NDArray[np.float64]:
-    """What is subtracted from each number of a flat observation."""
+    """The origin that is subtracted from a flat observation."""
     if isinstance(space, Composite):
         return np.concatenate([np.zeros(0), *map(origin_of, space.parts)])
     if isinstance(space, ShiftedObservations):

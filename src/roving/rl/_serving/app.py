@@ -245,10 +245,10 @@ class App:
         trust(scope)
         if path == "/status":
             return _JSON, msgspec.json.encode(self._service.status())
-        answer = await self._in_next_batch(read_call(path, await self._read_body(receive)))
-        if isinstance(answer, Exception):
-            raise answer
-        return _JSON, msgspec.json.encode(answer)
+        reply = await self._in_next_batch(read_call(path, await self._read_body(receive)))
+        if isinstance(reply, Exception):
+            raise reply
+        return _JSON, msgspec.json.encode(reply)
 
     def _refuse_unread(self, method: str, path: str, headers: Headers) -> None:
         """Refuse a request for what its headers show, before its body is read."""
@@ -295,9 +295,7 @@ class App:
         return RequestError(413, "too_large", message)
 
     def _in_next_batch(self, call: Call) -> Awaitable[Json | Exception]:
-        """Queue a call for the loop's next turn, with whatever else has arrived. A lone one never
-        waits.
-        """
+        """Queue a call for the loop's next turn, with any others. A lone one never waits."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._answer_batch)
@@ -306,14 +304,14 @@ class App:
 
     def _answer_batch(self) -> None:
         (calls, futures), self._waiting = zip(*self._waiting, strict=True), []
-        answers: Sequence[Json | Exception]
+        replies: Sequence[Json | Exception]
         try:
-            answers = self._service.answer(calls)
+            replies = self._service.answer(calls)
         except Exception as error:  # As from a user's own network. Each caller gets a 500.
-            answers = [error] * len(calls)
-        for future, answer in zip(futures, answers, strict=True):
+            replies = [error] * len(calls)
+        for future, reply in zip(futures, replies, strict=True):
             if not future.cancelled():
-                future.set_result(answer)
+                future.set_result(reply)
 
 
 async def _discard_body(receive: Receive) -> None:

@@ -143,13 +143,13 @@ class OpenEpisode:
 
     def __init__(
         self,
-        score: ReturnAccumulator,
+        accumulator: ReturnAccumulator,
         *,
         trains: bool,
         epsilon: float = 0.0,
         lstm_state: Array = None,
     ) -> None:
-        self.score, self.trains, self.epsilon = score, trains, epsilon
+        self.accumulator, self.trains, self.epsilon = accumulator, trains, epsilon
         self.lstm_state = lstm_state
         """The recurrent state, if the policy has an LSTM."""
         self.has_logged_actions = False
@@ -173,9 +173,9 @@ class OpenEpisode:
         """Finish the pending step with the next observation, or with None at termination."""
         pending, reward, self.pending, self._reward = self.pending, self._reward, None, 0.0
         if pending is None:
-            self.score.total += reward  # It came before any action, so none has earned it.
+            self.accumulator.total += reward  # It came before any action, so none has earned it.
             return None
-        (learnt,), (discounted,) = self.score.add([reward])
+        (learnt,), (discounted,) = self.accumulator.add([reward])
         return Step(pending, learnt, discounted, outcome)
 
 

@@ -97,9 +97,9 @@ class Clients:
     # For the service.
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
-        score = ReturnAccumulator(self._rollouts.gamma, self._rollouts.reward_clip)
+        accumulator = ReturnAccumulator(self._rollouts.gamma, self._rollouts.reward_clip)
         epsilon = self._epsilon(next(self._actors)) if training_enabled else 0.0
-        return OpenEpisode(score, trains=training_enabled, epsilon=epsilon)
+        return OpenEpisode(accumulator, trains=training_enabled, epsilon=epsilon)
 
     def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
         behaviour = self._behaviour  # The learner may publish another meanwhile.
@@ -124,7 +124,9 @@ class Clients:
         ]
 
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
-        finished = Episode(episode.score.total, episode.score.steps) if is_last else None
+        finished = (
+            Episode(episode.accumulator.total, episode.accumulator.steps) if is_last else None
+        )
         # The actors that explore most say little of the policy.
         if (
             finished

@@ -1,4 +1,4 @@
-"""What a client may send, and how it is turned down. The docstrings are the OpenAPI page's."""
+"""The requests that a client may send, and the refusals. The docstrings are the OpenAPI page's."""
 
 from typing import Annotated, Any
 

@@ -33,7 +33,7 @@ from roving.rl._settings import Count, Positive
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
-    """What can be set for a server, whether it learns or not. These may change on a resume."""
+    """The settings of a server, whether it learns or not. They may change on a resume."""
 
     abandon_seconds: Positive = 600.0
     max_open_episodes: Count = 10_000
@@ -46,7 +46,7 @@ _NEW = "Start a new one."
 
 
 class CallId(NamedTuple):
-    """What a call is recognised by, if it comes again."""
+    """The key by which a repeated call is recognised."""
 
     sequence: int
     digest: int
@@ -67,7 +67,7 @@ class _Entry(Generic[T]):
 
 
 class EpisodeTable(Generic[T]):
-    """Which episodes are open, how the others closed, and the last reply to each."""
+    """The open episodes, how the others closed, and the last reply to each."""
 
     def __init__(
         self, settings: ServerSettings, clock: Callable[[], float] = time.monotonic
@@ -189,12 +189,12 @@ class Service:
     def answer(self, calls: Sequence[Call]) -> list[Reply]:
         """Answer as if one by one, but with one pass of the network for as many as can share it."""
         self._episodes.close_abandoned()
-        answers: dict[int, Reply] = {}
+        replies: dict[int, Reply] = {}
         batch: dict[str | None, tuple[int, _Waiting]] = {}
 
         def act() -> None:
             indices, waiting = zip(*batch.values(), strict=True)
-            answers.update(zip(indices, self._act(waiting), strict=True))
+            replies.update(zip(indices, self._act(waiting), strict=True))
             batch.clear()
 
         for index, call in enumerate(calls):
@@ -203,15 +203,15 @@ class Service:
             try:
                 outcome = self._admit(call)
             except RequestError as refusal:
-                answers[index] = refusal
+                replies[index] = refusal
                 continue
             if isinstance(outcome, _Waiting):
                 batch[call.episode_id] = index, outcome
             else:
-                answers[index] = outcome
+                replies[index] = outcome
         if batch:
             act()
-        return [answers[index] for index in range(len(calls))]
+        return [replies[index] for index in range(len(calls))]
 
     def metrics(self) -> Json:
         """The totals since the server started. Any thread may ask."""
@@ -269,7 +269,7 @@ class Service:
             raise RequestError(422, "invalid", message)
         last = None if call.observation is None else self.schemas.observation_row(call.observation)
         self._close_step(episode, call.reward, last if call.truncated else None, is_last=True)
-        reply = {"return": episode.score.total, "steps": episode.score.steps}
+        reply = {"return": episode.accumulator.total, "steps": episode.accumulator.steps}
         self._record(call.episode_id, call_id, reply)
         self._episodes.close(call.episode_id)
         self._ended += 1

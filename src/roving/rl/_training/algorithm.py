@@ -85,7 +85,8 @@ class Algorithm(ABC, Generic[S, State]):
     checkpoints and resuming. This interface is provisional, and may change between releases.
 
     Most algorithms should subclass `EvolutionAlgorithm` or `GradientAlgorithm`, which implement all
-    of it but the update. A run calls the methods in this order:
+    of it but the update. A direct subclass needs some types that are still private, such as the
+    pool of workers. A run calls the methods in this order:
 
     1. The class methods and `resolve`, before anything has started. They may run on a machine that
        only submits the run, so they must be quick and must not need a GPU.
@@ -268,11 +269,11 @@ class RunConfig:
     path: Path
     fresh: bool
     trains_here: bool
-    """If not, it is made only to find mistakes before the run is sent elsewhere."""
+    """Whether this process trains, and does not only check the run before sending it elsewhere."""
     network: OwnNetwork | None = None
     """The user's own layers, once the algorithm's `resolve` has tried them."""
     warm_start: Any = None
-    """What the algorithm's `resolve` read from `init_from`."""
+    """The starting point that the algorithm's `resolve` read from `init_from`."""
 
     def build(self) -> Algorithm[Any, Any]:
         """Make the algorithm for this configuration. That starts nothing."""
@@ -291,7 +292,7 @@ class RunConfig:
         return replace(self, environment=self.environment.as_in(policy))
 
     def fitted_to(self, sample: Sample) -> Self:
-        """For a new run, fit the observation space to a sample of observations."""
+        """Fit a new run's observation space to a sample of observations."""
         if self.settings.init_from or not self.settings.normalize:
             return self
         environment = sample.fit(self.environment, self.settings.observation_min_std)

@@ -105,9 +105,9 @@ class Loop(ABC, Generic[P]):
         self._add_metrics(line)
 
 
-def _says_stop(answer: object) -> bool:
+def _says_stop(returned: object) -> bool:
     """Whether a callback returned True itself. `file.write` returns a true value by accident."""
-    return answer is True or answer is np.True_
+    return returned is True or returned is np.True_
 
 
 def record_of(users_code: str, *further_packages: str, **facts: Any) -> Record:

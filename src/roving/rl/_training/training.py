@@ -1,4 +1,4 @@
-"""What surrounds an algorithm: budget, evaluation, the best policy, metrics and checkpoints."""
+"""Train with any algorithm: the budget, evaluation, the best policy, metrics and checkpoints."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ class Best(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """All that a checkpoint holds."""
+    """A run's progress, which is all that a checkpoint holds."""
 
     totals: Totals
     state: Any
@@ -259,7 +259,7 @@ class _FailureMonitor:
         ):
             self._warn_of_truncation = False
             notices.warning(
-                "Environment %s has no time limit, so episodes are cut at %d steps. "
+                "Environment %s has no time limit, so episodes are truncated at %d steps. "
                 "To choose another limit, set episode_steps and add --fresh.",
                 self._name,
                 FALLBACK_EPISODE_STEPS,

@@ -28,11 +28,11 @@ ResetResult = tuple[Any, Info]
 
 
 StepResult = tuple[Any, float, bool, bool, Info, ResetResult | None]
-"""What `Env.step` gives, and the last observation and info if a new episode has already begun."""
+"""The result of `Env.step`, and the last observation and info if a new episode has begun."""
 
 
 class EnvDescription(NamedTuple):
-    """What the driver needs to know about an environment once it has been built."""
+    """The facts that the driver needs about an environment once it has been built."""
 
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]

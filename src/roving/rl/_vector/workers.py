@@ -40,7 +40,7 @@ _DOING = {
 
 @dataclass(frozen=True)
 class EnvFailure:
-    """What went wrong with some environments, from which an error or a warning is made."""
+    """A failure of some environments, from which an error or a warning is made."""
 
     suspects: Sequence[int]
     """The environment that failed, or all those that it may have been."""
@@ -80,7 +80,7 @@ EnvResults = tuple[Mapping[int, Any], list[EnvFailure]]
 
 
 class _ExchangeState(Enum):
-    """Where a worker is in the exchange of one request and its reply."""
+    """A worker's state in the exchange of one request and its reply."""
 
     IDLE = auto()
     AWAITING_REPLY = auto()

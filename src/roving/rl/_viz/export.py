@@ -57,9 +57,7 @@ class Graph:
         self.constants: list[Any] = []
 
     def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """Add a node, and return the name of its result. Each input is a value's name, or a
-        constant.
-        """
+        """Add a node, and return its result's name. Each input is a value's name or a constant."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         result = f"{operator.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, names, [result], **attributes))
@@ -339,8 +337,9 @@ def check(model: bytes, policy: Policy) -> None:
 
 
 def _differ(actual: NDArray[Any], expected: NDArray[Any], space: Actions) -> NDArray[np.bool_]:
-    """Which actions differ. A scaled box is judged by its outputs, or a narrow one would always
-    pass.
+    """Mark the actions that differ.
+
+    A scaled box is judged by its outputs, or a narrow one would always pass.
     """
     box = space.box if isinstance(space, BinnedActions) else space
     if not isinstance(box, ScaledActions):

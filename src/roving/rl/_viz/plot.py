@@ -197,7 +197,7 @@ def _name(folder: Path) -> str:
 
 
 def _labels(groups: list[list[_Run]]) -> list[str]:
-    """For each curve, the shortest label that tells it from the others of its environment."""
+    """Give each curve the shortest label that tells it from the others of its environment."""
     firsts = [group[0] for group in groups]
     labels = [_settings_label(run, firsts) or _name(run.folder) for run in firsts]
     longer_names: list[Callable[[_Run], str]] = [
@@ -320,20 +320,20 @@ def describe(curve: Curve) -> str:
 
 def _draw_curve(axes: Axes, curve: Curve, number: int) -> Line2D:
     colour = _COLOURS[number % len(_COLOURS)]
-    look: dict[str, Any] = {
+    appearance: dict[str, Any] = {
         "color": colour,
         "linestyle": _DASHES[number // len(_COLOURS) % len(_DASHES)],
         "markersize": 4,
     }
     band = curve.band()
-    (line,) = axes.plot(band.x, band.mean, linewidth=1.8, marker=_marker(band.x), **look)
+    (line,) = axes.plot(band.x, band.mean, linewidth=1.8, marker=_marker(band.x), **appearance)
     if len(curve.seeds) == 1:
         return line
     axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.18, linewidth=0)
     for seed in curve.seeds:
         # What a seed did after the others had ended is drawn thin, and by itself.
         x, y = seed.after(band.x[-1]) if len(band.x) > 1 else seed
-        axes.plot(x, y, linewidth=0.8, alpha=0.6, marker=_marker(seed.x), **look)
+        axes.plot(x, y, linewidth=0.8, alpha=0.6, marker=_marker(seed.x), **appearance)
     return line
 
 

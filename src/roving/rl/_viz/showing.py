@@ -136,7 +136,7 @@ class Camera:
         drawable = resolve(env_spec.environment, arguments, env_spec.wrappers)
         steps = itertools.count()
 
-        def look(env: Env) -> None:
+        def on_step(env: Env) -> None:
             try:
                 go_on = viewer(next(steps), lambda: _draw(env, env_spec))
             except Exception as error:
@@ -145,7 +145,7 @@ class Camera:
                 raise _EndEpisode(None)
 
         evaluator = Evaluator(
-            lambda: _Watched(drawable.make(), look), policy.architecture, env_spec
+            lambda: _Watched(drawable.make(), on_step), policy.architecture, env_spec
         )
         with threadpool_limits(1), closing(evaluator):
             evaluator.load(policy)
@@ -162,19 +162,19 @@ class Camera:
 
 
 class _Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, look: Callable[[Env], None]) -> None:
+    def __init__(self, env: Env, on_step: Callable[[Env], None]) -> None:
         super().__init__(env)
-        self._look = look
+        self._on_step = on_step
         _follow_the_robot(env)
 
     def reset(self, **arguments: Any) -> Any:
         returned = self.env.reset(**arguments)
-        self._look(self.env)
+        self._on_step(self.env)
         return returned
 
     def step(self, action: Any) -> Any:
         returned = self.env.step(action)
-        self._look(self.env)
+        self._on_step(self.env)
         return returned
 
 
@@ -210,7 +210,7 @@ _MOST_FPS_IN_A_WINDOW = 60
 
 
 class Video(NamedTuple):
-    """What `--video` and its options ask for."""
+    """The arguments of `--video` and its options."""
 
     path: Path
     width: int | None

@@ -27,6 +27,7 @@ _MOVED = {
     },
     "rl._network": {"Architecture": "roving.rl._policy.layers:Architecture", **_SPACES},
     "rl._own_network": {"OwnNetwork": "roving.rl._policy.own_network:OwnNetwork"},
+    "rl._parsing": {"SettingError": "roving._config.parsing:SettingError"},
     "rl._policy": {"Policy": "roving.rl._policy.policy:Policy"},
     "rl._spaces": _SPACES,
 }

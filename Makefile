@@ -26,7 +26,7 @@ FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 demo: $(VENV)/.rl compiled
 	$(BIN)/roving train ars HalfCheetah-v5 --steps 3e6 --seconds 100 --out runs/demo
 
-## Lint, and the tests that start no process.
+## Lint, and the tests that start no worker.
 check: lint compiled
 	$(BIN)/python -m pytest --quiet -m pure
 

@@ -5,7 +5,7 @@ import pytest
 import roving
 from roving import _cpus
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def quotas(folder, cgroup, mount, files):

@@ -8,7 +8,7 @@ import pytest
 
 import roving
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def public_modules(package):

@@ -6,7 +6,7 @@ from benchmarks import page
 from benchmarks.__main__ import IN_A_LAB, SUITES
 from benchmarks.harness import Figure
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 OLD = """\
 Before.
 <!-- suite: pool -->

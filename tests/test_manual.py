@@ -10,7 +10,7 @@ from manual.reading import BLOCK
 
 from roving._cli import _application
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 PAGES = [*reading.PAGES, reading.PROJECT / "lab/README.md"]
 
 

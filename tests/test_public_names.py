@@ -9,7 +9,7 @@ import pytest
 
 import roving
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 MODULES = {
     "backend": "get_backend",

@@ -9,7 +9,7 @@ import roving
 from roving import _config, _init
 from roving._config.sources import restore
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 FILE = """\
 backend = "rehearsal"  # café

@@ -8,7 +8,7 @@ import pytest
 
 from roving._runner import exec_helper
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def archive(*members):

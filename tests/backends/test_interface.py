@@ -8,7 +8,7 @@ from roving._runs.record import Record
 from roving._runs.tracker import judge
 from roving.backends import JobStatus
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def backend(name, **options):

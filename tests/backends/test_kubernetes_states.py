@@ -5,7 +5,7 @@ import pytest
 from roving.backends._base import JobStatus
 from roving.backends._kubernetes import states
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 RUNNING = {"running": {}}
 FAILED = {"terminated": {"exitCode": 3}}

@@ -5,7 +5,7 @@ import pytest
 from roving import RovingError
 from roving.backends._ray import cluster
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 DEATH = "RuntimeError: Starting Ray client server failed."
 
 

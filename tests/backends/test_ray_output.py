@@ -6,7 +6,7 @@ import pytest
 
 from roving.backends._ray.drivers import _FIRST_LINE, RayDrivers
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 ANNOUNCEMENT = "Running entrypoint for job mine: exec python start.py\n"
 WRITES = ["Runtime env is setting up.\n", _FIRST_LINE, "one\n", "t", "wo\n"]
 

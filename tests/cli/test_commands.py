@@ -109,6 +109,7 @@ def copy(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_training_prints_plain_lines_then_the_return_that_eval_confirms(trained):
     output = (trained / "output").read_text()
     assert "iteration 1  steps 320" in output
@@ -154,6 +155,7 @@ def test_a_terminal_gets_a_live_display(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_without_waiting_for_the_iteration(number, project, trained):
     with hanging_driver(project) as driver:
         os.killpg(driver.pid, number)
@@ -176,6 +178,7 @@ def test_sigterm_still_ends_a_script_once_the_checkpoint_is_written(project):
 
 
 @pytest.mark.parametrize(("seconds", "saved"), [(0, 3), (1000, 0)])
+@pytest.mark.slow
 def test_a_second_driver_is_refused_until_the_first_is_killed(seconds, saved, project, trained):
     with hanging_driver(project, "--set", f"checkpoint_seconds={seconds}") as driver:
         second = roving(project, *TRAIN, "--fresh")
@@ -198,6 +201,7 @@ def test_an_edited_environment_is_a_warning(copy):
     assert (done.returncode, "Warning: The code has changed" in done.stderr) == (0, True)
 
 
+@pytest.mark.slow
 def test_an_environment_that_raises_is_named_with_its_line(copy):
     (copy / "break").touch()
     for arguments in (["eval", RUN], [*TRAIN, "--fresh"]):
@@ -208,6 +212,7 @@ def test_an_environment_that_raises_is_named_with_its_line(copy):
         assert f"RuntimeError: the rope broke ({copy / 'swing.py'}, line 13)" in last_line
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_is_one_message_and_the_run_resumes(project, trained):
     def fill_the_disk():
         # Room for the first checkpoint, and not for one with the optimizer's state.

@@ -8,7 +8,7 @@ from dashboard.serving import append_metrics, write_run
 from roving._dashboard.curves import MOST_BUCKETS, Curves
 from roving._dashboard.storage import Folder
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def drawn(curves, folder, seconds=math.inf):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from roving._dashboard import files
 from roving._dashboard.storage import Folder
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 LINES = st.lists(st.text("abAé ", max_size=12), max_size=40)
 quickly = settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))

@@ -304,6 +304,7 @@ def test_an_invited_machine_returns_its_files(run):
     assert run(program) == ""
 
 
+@pytest.mark.slow
 def test_a_group_that_restarts_finds_its_checkpoint_though_its_job_was_lost(run, tmp_path):
     replica = """
         import os, signal, sys, time

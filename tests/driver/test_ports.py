@@ -6,7 +6,7 @@ import roving
 from roving._core import listener
 from roving._runner import bootstrap
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def test_a_port_that_is_taken_is_passed_over_and_a_full_range_is_said():

@@ -77,6 +77,7 @@ def test_what_tasks_put_keeps_its_order_and_outlives_their_pool():
     assert [items.get(timeout=60) for _ in expected] == expected
 
 
+@pytest.mark.slow
 def test_large_items_are_copied_by_put():
     def put_arrays(items):
         array = np.zeros(50_000)

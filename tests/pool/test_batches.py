@@ -175,6 +175,7 @@ def test_a_stopped_worker_holds_up_neither_the_call_nor_join(tmp_path):
     assert is_gone(pid)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stuck_on_stale_work_is_replaced(tmp_path, caplog):
     roving.init(lost_after=2)
     with roving.Pool(2) as pool:
@@ -208,6 +209,7 @@ def test_a_slow_worker_gets_smaller_batches_and_one_notice(pool, tmp_path, caplo
     assert caplog.text.count(f"(pid {slow} on ") == caplog.text.count("is slow") == 1
 
 
+@pytest.mark.slow
 def test_an_item_is_with_at_most_three_workers(tmp_path):
     def answer(items):
         if items == [0]:

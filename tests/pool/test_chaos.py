@@ -19,6 +19,7 @@ def work(index):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_every_result_comes_exactly_once(seed):
     generator, delivered, blows = random.Random(seed), [], []
     moments = set(generator.sample(range(TASKS - 500), 20))

@@ -16,7 +16,7 @@ from roving.rl._collect.rollout import Parameters, side_by_side
 from roving.rl._configure import configure
 from roving.rl._envs.mujoco import MujocoBatchEnv
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 class Stops(Endless):

@@ -13,7 +13,7 @@ from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncC
 from roving.rl._collect.rollout import Parameters
 from roving.rl._configure import configure
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 class TimedWorkers:

@@ -22,7 +22,7 @@ from roving.rl._algorithms import load
 from roving.rl._configure import configure
 from roving.rl._settings import Budget
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 EVOLUTION = "ars", "es", "pgpe"
 

@@ -356,6 +356,7 @@ def test_a_machine_without_numpy_can_submit_a_file():
 
 
 @pytest.mark.one_pass
+@pytest.mark.slow
 def test_a_starter_file_trains_resumes_and_starts_a_sweep():
     shutil.copy(EXAMPLES / "swimmer-starter.json", "a.json")
     small = (

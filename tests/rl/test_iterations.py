@@ -19,6 +19,7 @@ def each_iteration(rows, key):
     return np.diff([0, *(row[key] for row in rows)]).tolist()
 
 
+@pytest.mark.slow
 def test_an_iteration_goes_on_to_min_steps_whatever_the_workers(tmp_path):
     one, two = (train("pgpe", Follow, tmp_path / str(n), min_steps=500, workers=n) for n in (1, 2))
     assert bits(one) == bits(two)
@@ -96,6 +97,7 @@ def test_the_starters_table_and_snapshots_follow_a_rewound_run(tmp_path):
     assert not [*tmp_path.glob("snapshots/*"), *tmp_path.glob("logs/table.log")]
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_and_workers_that_come_and_go_change_nothing(tmp_path):
     (orders := tmp_path / "orders").mkdir()
 

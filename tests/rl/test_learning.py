@@ -45,6 +45,7 @@ def play(policy, env, seed):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "appo", "apex", "dqn"])
+@pytest.mark.slow
 def test_it_learns_cartpole_and_resumes_where_it_stood(algorithm, tmp_path):
     """A random policy lasts 22 steps, and one whose updates have the wrong sign lasts 9."""
     quick = {"eval_every": 1, "eval_episodes": 3, "workers": 2, "out": tmp_path}
@@ -95,6 +96,7 @@ def test_ppo_repeats_whatever_befalls_its_workers(tmp_path, monkeypatch):
     assert bits(disturbed) == bits(calm)
 
 
+@pytest.mark.slow
 def test_impala_goes_on_through_failures_a_death_a_hang_and_a_resume(tmp_path, caplog):
     (deaths := tmp_path / "deaths").mkdir()
     (hangs := tmp_path / "hangs").mkdir()
@@ -125,6 +127,7 @@ def test_impala_goes_on_through_failures_a_death_a_hang_and_a_resume(tmp_path, c
     assert resumed[-1]["updates"] == last["updates"] + 4
 
 
+@pytest.mark.slow
 def test_an_environment_that_always_kills_its_worker_is_named(tmp_path):
     class Deadly(Follow):
         def step(self, action):
@@ -157,6 +160,7 @@ def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):
     assert all(row["failed_episodes"] and not row["episodes"] for row in rows[:4])
 
 
+@pytest.mark.slow
 def test_an_lstm_solves_what_an_mlp_cannot(tmp_path):
     settings = {"workers": 2, "eval_every": 2, "eval_episodes": 20, "hidden": 32, "until": 1}
     env = partial(Recall, delay=4)
@@ -174,6 +178,7 @@ def test_an_lstm_solves_what_an_mlp_cannot(tmp_path):
     assert [policy.act(seen) for seen in (4, 4, 4, 5)][-1] == 2
 
 
+@pytest.mark.slow
 def test_a_cnn_is_chosen_for_pixels_and_learns_and_plays_without_jax(tmp_path):
     env = "examples.toy_tasks:Catch-v0"
     settings = {"env_args": {"size": 5}, "eval_every": 1, "eval_episodes": 20, "workers": 2}
@@ -186,6 +191,7 @@ def test_a_cnn_is_chosen_for_pixels_and_learns_and_plays_without_jax(tmp_path):
     assert json.loads(done.stdout)["return_mean"] == result.return_mean
 
 
+@pytest.mark.slow
 def test_the_users_own_network_learns_and_is_asked_for_when_loading(tmp_path):
     network = SimpleNamespace(
         init=lambda key, x: {"mix": [jax.random.normal(key, (x.shape[1], 8))]},
@@ -208,6 +214,7 @@ def test_a_run_that_diverges_says_so_and_keeps_its_last_good_state(tmp_path):
     assert np.isfinite(rl.load_policy(tmp_path).parameters).all()
 
 
+@pytest.mark.slow
 def test_evolution_and_ppo_start_from_each_others_policies(tmp_path):
     common = {"workers": 1, "steps": 1, "eval_episodes": 2, "observation_clip": 5}
     es = rl.train("es", "Pendulum-v1", out=tmp_path / "es", hidden=8, directions=1, **common)

@@ -16,7 +16,7 @@ from roving._errors import UsageError
 from roving.rl._algorithms import ALGORITHMS, load
 from roving.rl._configure import configure
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 LEARNERS = [name for name, entry in ALGORITHMS.items() if "learn" in entry.extras]
 KEPT = Path(__file__).with_name("format-1")

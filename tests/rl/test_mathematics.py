@@ -21,7 +21,7 @@ from roving.rl._math.search import (
     sgd,
 )
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def vector(*values):

@@ -42,6 +42,7 @@ def greedy(tmp_path, monkeypatch):
     del sys.modules["greedy_module"]
 
 
+@pytest.mark.slow
 def test_the_manuals_algorithm_is_the_same_by_class_or_name_and_resumes(greedy, tmp_path):
     whole = train(greedy, "CartPole-v1", tmp_path / "whole", kept=3)
     train("greedy_module:Greedy", "CartPole-v1", tmp_path / "parts", kept=3, steps=400)
@@ -60,6 +61,7 @@ def test_the_manuals_algorithms_learn_with_public_names_alone(name, tmp_path, mo
     assert rl.train(f"own_{name}:{name}", "CartPole-v1", **options).return_mean > 100
 
 
+@pytest.mark.slow
 def test_maximize_takes_it_with_its_own_settings(greedy):
     options = {"algorithm": greedy, "kept": 4, "step_size": 0.1, "workers": 1, "iterations": 60}
     best = rl.maximize(lambda x: -((x - 1) ** 2).sum(), np.zeros(2), **options)

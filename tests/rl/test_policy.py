@@ -24,7 +24,7 @@ from roving.rl._policy.spaces import (
     shifted,
 )
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 WIDE = BoxActions((1,), "float32", (-100.0,), (100.0,))
 

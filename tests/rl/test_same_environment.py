@@ -194,6 +194,7 @@ def test_an_id_that_is_registered_with_other_arguments_is_another(monkeypatch):
     assert "PendulumEnv.g was 1 and is now 2" in compare(take(1), partial(take, 2)).changes
 
 
+@pytest.mark.slow
 def test_a_refusal_changes_nothing_and_can_be_overruled(tmp_path):
     def paying(wage):
         return gymnasium.wrappers.TransformReward(Follow(), lambda reward: reward + wage)

@@ -133,6 +133,7 @@ def test_a_deviation_that_is_given_is_in_the_units_of_the_actions(settings, expe
         ("ppo", MIXED, MIXED_BEST, {"batch_steps": 256, "learning_rate": 3e-3, "hidden": 16}),
     ],
 )
+@pytest.mark.slow
 def test_distant_actions_are_learnt_from_distant_observations(
     algorithm, actions, best, settings, tmp_path
 ):
@@ -153,6 +154,7 @@ def test_distant_actions_are_learnt_from_distant_observations(
         assert config.build().architecture == policy.architecture
 
 
+@pytest.mark.slow
 def test_a_board_of_bytes_is_learnt(tmp_path):
     settings = {"batch_steps": 256, "steps": 1500, "workers": 1}
     assert rl.train("ppo", board, out=tmp_path, **settings).return_mean == 0

@@ -85,6 +85,7 @@ def metrics():
     return [json.loads(line) for line in (RUN / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_it_learns_across_a_restart_and_is_then_served_frozen(start, tmp_path):
     certificate, key = self_signed(tmp_path)
     words = "ppo", "--spaces=signs.toml", *SMALL, f"--tls-cert={certificate}", f"--tls-key={key}"
@@ -131,6 +132,7 @@ def test_it_learns_across_a_restart_and_is_then_served_frozen(start, tmp_path):
         assert [client.get_action(episode, [seen]) for seen in (1, -1)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_budget_of_seconds_ends_it_though_no_client_comes(monkeypatch):
     monkeypatch.setenv("ROVING_TOKEN", "my-own")
     words = "serve", "apex", "CartPole-v1", "--port=0", "--seconds=1", "--json"

@@ -16,7 +16,7 @@ from roving.rl._serving.schemas import Schemas
 from roving.rl._serving.server import InferenceOnly
 from roving.rl._serving.service import ServerSettings, Service
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 THROTTLE = {"type": "Box", "shape": [2], "low": -0.7, "high": 0.7}
 

@@ -185,6 +185,7 @@ def test_an_id_registered_only_in_the_driver_and_without_a_time_limit(tmp_path, 
     assert "toys/Endless-v0 has no time limit" in caplog.text
 
 
+@pytest.mark.slow
 def test_failed_episodes_are_named_and_leave_no_mark(tmp_path, caplog):
     faults = ("raise", "reward", "inf")
     results = [train("ars", partial(Faulty, f, 0.1), tmp_path / f, steps=6000) for f in faults]

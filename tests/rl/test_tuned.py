@@ -137,6 +137,7 @@ def changed_hopper():
     return env
 
 
+@pytest.mark.slow
 def test_a_run_is_the_same_on_either_path_and_may_change_on_resume(tmp_path, caplog):
     general = train("pgpe", "Hopper-v5", tmp_path / "a", tuned=False)
     train("pgpe", "Hopper-v5", tmp_path / "b", tuned=False, steps=1)

@@ -21,7 +21,7 @@ from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
 from roving.rl._policy_files import SavedPolicy, load_policy
 from roving.rl._settings import EnvSpec
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def shaped(observations, *hidden, actions=2, activation="tanh", bias=True):

@@ -53,6 +53,7 @@ def test_logs_of_replicas_that_are_gone(terminal):
     assert "worker-0, worker-1" in terminal("logs", "mnist", "--job", "worker-7").stderr
 
 
+@pytest.mark.slow
 def test_a_worker_dies_without_a_word_on_an_old_cpu(terminal):
     program = """
         import os, signal, time
@@ -91,6 +92,7 @@ def test_a_short_job_is_warned_at_its_end_unless_that_is_pointless(terminal, opt
     assert terminal("run", *options, "true").stderr.count(ALONE) == warnings
 
 
+@pytest.mark.slow
 def test_replicas_that_meet_late_on_a_port_of_their_own_are_cleared(terminal):
     source = """
         import os, pathlib, socket, time

@@ -71,6 +71,7 @@ def test_replicas_with_no_chief_are_all_waited_for(terminal):
     assert process.wait(60) == 7
 
 
+@pytest.mark.slow
 def test_a_failure_restarts_everyone_until_it_passes(terminal):
     script = """
         echo start $TORCHELASTIC_RESTART_COUNT
@@ -147,6 +148,7 @@ def test_ports_that_are_taken_are_refused_by_name(terminal):
     assert "Widen `replica_ports`" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_lost_job_is_replaced_and_takes_its_command_with_it(terminal):
     script = f"[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exit; {WAIT}"
     process = terminal.start(*shell(script, "--replicas", "2", "--restarts", "1"))
@@ -235,6 +237,7 @@ def outlast(seconds):
     ],
     ids=["slow", "stuck", "segfault"],
 )
+@pytest.mark.slow
 def test_a_victim_is_not_blamed(terminal, culprit, victim, report):
     source = f"""
 if os.environ["RANK"] == "1":

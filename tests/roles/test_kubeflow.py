@@ -14,7 +14,7 @@ from roving._groups.spec import Group, Role
 from roving.backends._base import JobSpec
 from roving.backends._kubernetes import manifests
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "kubeflow"
 FULL = """\

@@ -11,7 +11,7 @@ from roving._errors import UsageError
 from roving._groups.reading import read
 from roving._groups.spec import Group, Role
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 YAML = """\
 name: words

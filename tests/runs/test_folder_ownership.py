@@ -171,6 +171,7 @@ def test_a_folder_whose_name_is_not_text_is_refused():
         roving.submit("true", name="a", out=os.fsdecode(b"caf\xe9"))
 
 
+@pytest.mark.slow
 def test_a_redone_point_has_only_its_own_metrics(monkeypatch):
     command = "sh", "trial.sh"
     Path("trial.sh").write_text(logs('{"old": 1}', "exit 1")[-1])
@@ -196,6 +197,7 @@ def test_a_point_that_is_fetched_sets_its_predecessors_copy_aside(monkeypatch):
     assert (results.last_metrics(folder), kept(folder)) == ({}, ['{"old": 1}\n'])
 
 
+@pytest.mark.slow
 def test_a_sweep_with_another_value_of_a_passed_variable_is_another_sweep(monkeypatch):
     command = logs("""{"data": "'$DATA'"}""")
     monkeypatch.setenv("DATA", "a")
@@ -268,6 +270,7 @@ def first_release(tmp_path):
     Path("runs/queued/code-8e66d282/code/runs").symlink_to(tmp_path / "runs")
 
 
+@pytest.mark.slow
 def test_the_verbs_delete_nothing_of_the_first_releases(first_release, tmp_path, monkeypatch):
     def verb(*words):
         return subprocess.check_output([sys.executable, "-m", "roving", *words], text=True)

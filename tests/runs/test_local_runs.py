@@ -48,6 +48,7 @@ def working(run, count):
     return wait_until(look, f"{count} workers to work")
 
 
+@pytest.mark.slow
 def test_a_run_is_watched_scaled_joined_and_stopped(tmp_path):
     run = roving.submit("python busy.py", name="busy")
     try:
@@ -83,6 +84,7 @@ def test_a_run_is_watched_scaled_joined_and_stopped(tmp_path):
     assert (cli("clean", "--forget"), cli("ls")) == ("Forgot busy.\n", "No runs.\n")
 
 
+@pytest.mark.slow
 def test_a_time_limit_is_announced_and_the_command_requeued():
     program = (
         "import roving, time\nwhile not roving.should_stop(): time.sleep(0.01)\nprint('saved')"
@@ -115,6 +117,7 @@ def test_a_command_dies_with_its_killed_keeper_and_the_run_says_so():
         roving.Run("killed").result()
 
 
+@pytest.mark.slow
 def test_training_is_a_run_too_and_can_be_mirrored(tmp_path):
     train = "train", "ars", "Pendulum-v1", "--workers", "1", "--name", "swing"
     with subprocess.Popen([*ROVING, *train, "--seconds", "100"]) as driver:
@@ -148,6 +151,7 @@ def test_a_script_logs_outside_any_run(tmp_path, monkeypatch, supervised):
         roving.log(model=set())
 
 
+@pytest.mark.slow
 def test_a_training_and_a_command_are_refused_each_others_folder(tmp_path):
     logs = "--", "python", "-c", "import roving; roving.log(iteration=1, loss=2)"
     train = "train", "ars", "CartPole-v1", "--steps=10", "--workers=1", "--name=shared"

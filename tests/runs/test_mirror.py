@@ -10,7 +10,7 @@ from roving._runs.mirror import Mirror, MirrorState
 from roving._runs.record import Record
 from roving._runs.submission import Submission
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def run_at(folder, iteration, created="2026-01-01T00:00:00+00:00", **settings):

@@ -24,7 +24,7 @@ from roving._runs.folder import RunFolder, read_best
 from roving._runs.record import MetricsWriter, Record
 from roving._runs.signals import DeferredSignals, Interrupted
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 def record(**changes):

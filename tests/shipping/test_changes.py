@@ -9,7 +9,7 @@ from support import wait_until
 from roving._runner import changes, disk
 from roving._runner.changes import Stash, Watcher
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 
 @pytest.fixture

@@ -260,6 +260,7 @@ def test_a_dry_run_shows_no_password(project, target):
     assert FAKE not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_ray_is_sent_no_login_and_no_list_that_it_would_misread(project):
     def dry_run(files):
         project(files)

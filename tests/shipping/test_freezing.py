@@ -149,6 +149,7 @@ def output_of(name, script):
     return Path(f"runs/{name}/logs/output-000001.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_queued_job_has_frozen_code_and_works_in_the_users_folder(project):
     scripts = {f"r{n}": submit(f"r{n}", *words.split()) for n, words in enumerate(COMMANDS)}
     function = "import roving, pkg.cli; roving.submit(pkg.cli.main, on='slurm', name='f')"
@@ -172,6 +173,7 @@ def test_a_job_reads_the_settings_that_it_writes_itself(project):
     assert json.loads(output_of("r", script))[0] == ["old", "own"]
 
 
+@pytest.mark.slow
 def test_a_local_sweeps_waiting_runs_have_frozen_code_and_keep_their_files(project, tmp_path):
     saves = "import pathlib\npathlib.Path(__file__).with_name('made').write_text('')"
     write(project, {"src/pkg/__init__.py": saves, "config.yaml": "old"})

@@ -191,6 +191,7 @@ def test_a_member_of_a_workspace(project, is_locked):
 
 
 @pytest.mark.parametrize("lock", ["uv.lock", pytest.param("pylock.toml", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_lock_is_installed_from_its_addresses_or_by_hash_from_a_mirror(project, lock):
     project.write({"pyproject.toml": f'{HEAD}dependencies = ["solver", "roving"]'})
     shutil.copytree(project.top / "public", project.top / "origin")
@@ -239,6 +240,7 @@ def test_poetry_with_and_without_its_lock(project):
     assert "Hash mismatch for `solver==1`" in project.install()
 
 
+@pytest.mark.slow
 def test_a_lock_that_poetry_wrote(project):
     projects.stock(project.top / "private")
     projects.write("poetry.lock", project.root, project.private)
@@ -343,6 +345,7 @@ def test_a_pylock_with_extras_and_groups(project):
         project.write({"requirements.txt": ".[old]"}).plan()
 
 
+@pytest.mark.slow
 def test_a_lock_as_pip_writes_it_has_files_of_this_machine_and_of_two_indexes(project):
     def entry(wheel, folder, table="[packages.wheels]"):
         name, version = wheel.name.split("-")[:2]
@@ -417,6 +420,7 @@ def test_ray_is_sent_only_a_list_that_says_everything(tmp_path, files, listed):
             Requirements(str(tmp_path)).as_list()
 
 
+@pytest.mark.slow
 def test_dependencies_that_only_the_build_tool_knows(project):
     project.write({**source_tree(".", "study", "legacy roving"), "main.py": "", ".env": PASSWORD})
     project.write({"setup.py": "import setuptools; open('needs.txt')"})
@@ -499,6 +503,7 @@ def test_a_lock_of_poetrys_may_use_the_public_index_beside_another(project):
         "",
     ],
 )
+@pytest.mark.slow
 def test_an_index_that_is_given_to_uv_comes_before_the_public_one(project, settings, monkeypatch):
     make_wheel(project.top / "private", "arrays", "2.1")
     if not settings:
@@ -521,6 +526,7 @@ def test_lines_that_pip_reads_and_uv_does_not(project):
     assert b"--allow-insecure-host=127.0.0.1" in project.plan().files["plan.json"]
 
 
+@pytest.mark.slow
 def test_the_lock_of_a_workspace_that_is_no_project(project):
     project.write(source_tree("libs/sim", "sim", "arrays"))
     project.write({"pyproject.toml": '[tool.uv.workspace]\nmembers = ["libs/*"]'})

@@ -10,7 +10,7 @@ import pytest
 from roving._bundle.merging import LiveMerge, Merge
 from roving._runner.changes import digest
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 BEFORE_ALL, AFTER_ALL = 0, math.inf
 

@@ -9,7 +9,7 @@ from roving._bundle.recipe import for_project
 from roving._config import Settings
 from roving._errors import UsageError
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 LIST = "project/roving-requirements.txt"
 

@@ -5,7 +5,7 @@ import pytest
 from roving._errors import UsageError
 from roving._sweeps import points
 
-pytestmark = pytest.mark.no_workers
+pytestmark = pytest.mark.pure
 
 RUNS = [{"lr": "1e-3", "name": "café"}, {"lr": "0.10", "name": "no"}]
 FILES = {

@@ -114,6 +114,7 @@ def test_what_a_run_writes_is_in_its_own_folder_and_never_in_the_project():
     assert not [*Path("runs").rglob(".env"), *Path("runs").rglob("set.csv")]
 
 
+@pytest.mark.slow
 def test_what_is_too_large_to_copy_is_linked_and_is_not_written_through():
     write(
         {
@@ -157,6 +158,7 @@ def test_what_is_too_large_to_copy_is_linked_and_is_not_written_through():
     assert os.listdir("runs/s/n=1/outputs/more") == ["model.safetensors"]
 
 
+@pytest.mark.slow
 def test_a_walk_finds_all_of_a_data_set_that_is_linked():
     program = """
         import glob, os, pathlib, pickle, shutil
@@ -198,6 +200,7 @@ def test_a_credential_is_read_in_place():
     assert not copies & {f"./{name}" for name in secrets}
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_or_was_killed_goes_on_from_its_own_files(tmp_path):
     program = """
         import os, pathlib, sys, time
@@ -220,6 +223,7 @@ def test_a_run_that_failed_or_was_killed_goes_on_from_its_own_files(tmp_path):
     assert (step.read_text(), Path("checkpoints/step").read_text()) == ("3", "0")
 
 
+@pytest.mark.slow
 def test_a_redone_run_does_not_get_back_what_it_deleted():
     script = "test -e saves/10 && exec ls saves; rm -r saves; mkdir saves; touch saves/10; exit 1"
     write({"run.sh": script, "saves/900": ""})
@@ -239,6 +243,7 @@ def test_the_users_links_are_entered_only_to_keep_a_few_files_apart(project):
     assert Path("runs/s/n=1/results/model").read_text() == "1\n"
 
 
+@pytest.mark.slow
 def test_a_redone_run_has_the_users_corrections_and_all_of_its_run_folder():
     script = """
         grep right settings.yaml && exec cmp step "$ROVING_RUN_DIR/step"
@@ -252,6 +257,7 @@ def test_a_redone_run_has_the_users_corrections_and_all_of_its_run_folder():
     assert Path("runs/s/n=1/conflicts/settings.yaml").read_text() == "wrong\n# tried\n"
 
 
+@pytest.mark.slow
 def test_other_programs_find_all_of_the_data_and_write_none_of_the_projects():
     script = """
         frames=outputs/frames

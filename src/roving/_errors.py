@@ -18,6 +18,11 @@ class UsageError(RovingError, ValueError):
 
     The message names the mistake and how to mend it. It is a `ValueError` too. The command line
     ends with status 2.
+
+    Example:
+        >>> roving.init(worker_cpus=2)
+        Traceback (most recent call last):
+        roving.UsageError: Unknown setting 'worker_cpus'. Did you mean 'worker_cpu'? ...
     """
 
     __module__ = "roving"

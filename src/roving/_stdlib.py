@@ -230,6 +230,7 @@ class ProcessBase(process.BaseProcess):
 
     @property
     def daemon(self) -> bool:
+        """Whether the process is terminated when its parent exits. Set it before `start`."""
         return self._is_daemon or super().daemon
 
     @daemon.setter

@@ -263,6 +263,12 @@ class SimpleQueue(_BaseQueue[_T]):
 
     Args:
         ctx: A context of Roving's, or None. It makes no difference.
+
+    Example:
+        >>> results = roving.SimpleQueue()
+        >>> roving.Process(target=results.put, args=(42,)).start()
+        >>> results.get()
+        42
     """
 
     def __init__(self, *, ctx: object = None) -> None:
@@ -362,7 +368,16 @@ class Queue(_BaseQueue[_T]):
 
 
 class JoinableQueue(Queue[_T]):
-    """A `Queue`, with the same arguments, that also counts the items that are not done yet."""
+    """A `Queue`, with the same arguments, that also counts the items that are not done yet.
+
+    Example:
+        >>> tasks = roving.JoinableQueue()
+        >>> tasks.put("a")
+        >>> tasks.get()
+        'a'
+        >>> tasks.task_done()
+        >>> tasks.join()
+    """
 
     def task_done(self) -> None:
         """Record that the work on one item from `get` is done.

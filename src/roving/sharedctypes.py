@@ -96,6 +96,13 @@ def Array(
         size_or_initializer: The length of an array of zeros, or a sequence of the first values.
         lock: The lock to use. With True it is a new `RLock`; with False this is `RawArray`.
         ctx: A context of Roving's, or None. It makes no difference.
+
+    Example:
+        >>> counts = roving.Array("i", 3)
+        >>> with counts.get_lock():
+        ...     counts[0] += 1
+        >>> counts[:]
+        [1, 0, 0]
     """
     raw = RawArray(typecode_or_type, size_or_initializer)
     return raw if lock is False else synchronized(raw, None if lock is True else lock, ctx)

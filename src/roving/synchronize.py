@@ -165,6 +165,11 @@ class Semaphore(_SemLock):
 
     Raises:
         ValueError: `value` is negative.
+
+    Example:
+        >>> downloads = roving.Semaphore(4)
+        >>> with downloads:  # At most four processes are in this block.
+        ...     fetch(url)
     """
 
     __slots__ = ("_debt", "_is_bounded", "_is_unlisted")
@@ -474,6 +479,11 @@ class Condition(Reference):
 
     Raises:
         TypeError: `lock` is not one of Roving's.
+
+    Example:
+        >>> changed, count = roving.Condition(), roving.Value("i", 0)
+        >>> with changed:  # Until another process sets `count`, and calls `notify`.
+        ...     changed.wait_for(lambda: count.value > 0)
     """
 
     def __init__(self, lock: Lock | None = None, *, ctx: object = None) -> None:
@@ -638,6 +648,13 @@ class Barrier(Reference):
 
     Raises:
         ValueError: `parties` is less than 1.
+
+    Example:
+        >>> barrier = roving.Barrier(4)
+        >>> workers = [roving.Process(target=barrier.wait) for _ in range(3)]
+        >>> for worker in workers:
+        ...     worker.start()
+        >>> arrival = barrier.wait()  # It returns once all three are waiting too.
     """
 
     def __init__(

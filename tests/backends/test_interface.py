@@ -52,7 +52,15 @@ def test_where_a_driver_can_start_workers(driver, workers, can):
 
 
 def test_only_the_engine_can_say_that_a_run_was_out_of_memory():
-    record = Record(name="a", state="failed", exit_status=137, error="Its own error.")
+    record = Record(
+        name="a",
+        command=[],
+        code_hash="",
+        packages={},
+        state="failed",
+        exit_status=137,
+        error="Its own error.",
+    )
     killed = JobStatus.exited(137, out_of_memory=True)
     assert "OOMKilled" in judge(killed, record).reason
     quoting = killed._replace(reason="was killed after this:\n\nA pod was OOMKilled")

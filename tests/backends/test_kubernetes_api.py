@@ -9,7 +9,7 @@ from support import wait_until
 
 from roving.backends._base import EngineError
 from roving.backends._kubernetes import api
-from roving.backends._kubernetes.cluster import Watcher
+from roving.backends._kubernetes.cluster import PodWatcher
 from roving.backends._options import KubernetesOptions
 
 pytestmark = pytest.mark.no_workers
@@ -103,7 +103,7 @@ def test_an_expired_watch_lists_again_and_misses_no_deletion(server, expiry):
         listing("9", pod("b", "2")),
     )
     deleted = {}
-    Watcher(
+    PodWatcher(
         server.api,
         "x=y",
         lambda p: deleted.update({p["metadata"]["uid"]: "deletionTimestamp" in p["metadata"]}),

@@ -1,6 +1,6 @@
 """What workers and replicas write in their jobs' copies of the working folder.
 
-Local jobs are given a parcel here, so each has a copy as it would in a container.
+Local jobs are given a code bundle here, so each has a copy as it would in a container.
 """
 
 import os

@@ -166,7 +166,7 @@ def test_without_s3fs_nothing_starts(store):
 
 
 def test_an_outage_is_reported_once_and_made_good(store, tmp_path):
-    """These are the passes that a keeper makes 30 s apart."""
+    """These are the passes that a job runner makes 30 s apart."""
     folder = tmp_path / "runs/swing"
     train(1)
     record = json.loads((folder / "run.json").read_text())

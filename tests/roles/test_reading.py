@@ -259,10 +259,11 @@ def test_messages_read_well_without_a_file():
     [
         ("# nothing\n", "job.yaml is empty"),
         ("just words", "must be a table"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "not a text file"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "is not UTF-8 text"),
+        (b"\x7fELF\x02\x01\x01\0", "not a text file"),
         ("#" * (1 << 21), "over 1 MB"),
     ],
-    ids=["empty", "prose", "picture", "huge"],
+    ids=["empty", "prose", "picture", "program", "huge"],
 )
 def test_what_is_no_roles_file(content, expected):
     assert expected in mistakes(content)

@@ -48,7 +48,7 @@ def sweep(command, **options):
 
 
 def start(submission, folder="runs/a"):
-    """What a keeper does as its job starts."""
+    """What a job runner does as its job starts."""
     record = json.loads(TRAINING.encode()) | {"algorithm": None, "submission": submission}
     written = RunRecord({"folder": folder, "record": record})
     os.close(written.log)

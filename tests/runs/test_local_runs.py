@@ -107,11 +107,11 @@ def test_a_folder_that_cannot_be_written_is_refused_at_submission():
     assert "is not a folder" in cli("run", "--detach", "--out", "busy.py/x", "true", status=2)
 
 
-def test_a_command_dies_with_its_killed_keeper_and_the_run_says_so():
+def test_a_command_dies_with_its_killed_runner_and_the_run_says_so():
     command = "sh", "-c", "echo $$ > pid.new; mv pid.new pid; exec sleep 600"
-    with subprocess.Popen([*ROVING, "run", "--name", "killed", *command]) as keeper:
+    with subprocess.Popen([*ROVING, "run", "--name", "killed", *command]) as runner:
         pid = announced_pid("pid")
-        keeper.send_signal(signal.SIGKILL)
+        runner.send_signal(signal.SIGKILL)
     wait_until(lambda: is_gone(pid))
     with pytest.raises(roving.RovingError, match=r"killed failed\. Its driver was killed"):
         roving.Run("killed").result()

@@ -41,7 +41,7 @@ def lend(text: str, arguments: Mapping[str, str], has_netrc: bool) -> str:
 
 
 def _instructions(text: str) -> Iterator[str]:
-    """Each instruction with the lines that continue it, and each comment between them."""
+    """Yield each instruction with the lines that continue it, and each comment between them."""
     lines = iter(text.splitlines(keepends=True))
     for instruction in lines:
         if not _is_blank(instruction):

@@ -65,7 +65,7 @@ _NO_STEPS: Mapping[str, Any] = {
 }
 
 
-class Environment(NamedTuple):
+class InstallPlan(NamedTuple):
     """All that the installer needs to install one project's packages."""
 
     origin: str
@@ -97,7 +97,7 @@ class Environment(NamedTuple):
 
 def for_project(
     root: str, settings: Settings, extras: Collection[str], optional: Collection[str] = ()
-) -> Environment:
+) -> InstallPlan:
     """Plan the project's packages, Roving's `extras`, and those `optional` ones that fit."""
     wanted, logins = Requirements(root), logins_of(settings)
     extras = {*extras, *wanted.extras}
@@ -120,7 +120,7 @@ def for_project(
     return _environment(plan["origin"], plan, inputs, others, settings, logins)
 
 
-def for_roving(settings: Settings, extras: Collection[str]) -> Environment:
+def for_roving(settings: Settings, extras: Collection[str]) -> InstallPlan:
     """Plan only the packages that Roving itself needs."""
     plan = {**_NO_STEPS, "needs": of_roving(extras, pinned=True), "optional": []}
     return _environment("", plan, {}, {}, settings, logins_of(settings))
@@ -157,13 +157,13 @@ def _environment(
     others: dict[str, bytes],
     settings: Settings,
     logins: Logins,
-) -> Environment:
+) -> InstallPlan:
     inputs = {**inputs, PLAN: json.dumps(plan, indent=1).encode()}
     hashes = sorted((name, hashlib.sha256(data).digest()) for name, data in inputs.items())
     digest = hashlib.sha256(repr(hashes).encode()).hexdigest()
     installer = resources.files("roving._runner").joinpath(INSTALLER).read_bytes()
     files = {**others, **inputs, INSTALLER: installer}
-    return Environment(
+    return InstallPlan(
         origin, files, digest, bool(plan["conda"]), logins, indexes_of(settings, logins)
     )
 

@@ -49,7 +49,7 @@ def _wanted(project: ProjectPackage, extras: Collection[str]) -> Iterator[Depend
 
 
 def _locked_for_here(packages: list[Table], extras: Collection[str]) -> dict[str, Table]:
-    """By name, the lock's entries, less those that are for another machine or other extras."""
+    """Map names to the lock's entries, less those for another machine or other extras."""
     found: dict[str, Table] = {}
     names = [canonicalize_name(package["name"]) for package in packages]
     for name, package in zip(names, packages, strict=True):
@@ -106,7 +106,7 @@ def _pin(name: str, package: Table) -> str:
 
 
 def _indexes(sources: list[Table], locked: list[Table]) -> list[Table]:
-    """As `tool.uv.index`. With a lock, each package is asked of its own index alone."""
+    """Translate sources to `tool.uv.index`. A locked package is asked of its own index alone."""
     for source in sources:
         is_second = source.get("priority") in ("supplemental", "secondary") or source.get(
             "secondary"

@@ -79,13 +79,13 @@ class Project:
 
         return {m for m in matches("members") - matches("exclude") if existing(m, "pyproject.toml")}
 
-    def lock(self) -> "Lock | None":
+    def lock(self) -> "LockFile | None":
         """The first of `LOCKS` that the project can have, and has."""
         is_for_uv = self.table.keys() & {"project", "dependency-groups"} or "workspace" in self.uv
         found = existing(self.workspace.folder, "uv.lock") if is_for_uv else []
         found += existing(self.folder, "poetry.lock") if self.table else []
         found += existing(self.folder, "pylock.toml")
-        return Lock(found[0]) if found else None
+        return LockFile(found[0]) if found else None
 
     def build_files(self) -> list[str]:
         """Return the files from which only a build tool can tell the dependencies.
@@ -160,7 +160,7 @@ class Project:
                 yield path, found
 
 
-class Lock:
+class LockFile:
     """A lock file, which is one of `LOCKS`."""
 
     def __init__(self, path: str) -> None:
@@ -170,7 +170,7 @@ class Lock:
         self.packages: list[Table] = table.get("package") or table.get("packages", [])
 
     def versions(self) -> dict[str, list[str]]:
-        """By name, each version that is locked for some machine."""
+        """Map each package's name to the versions that are locked for some machine."""
         found: dict[str, list[str]] = {}
         for package in self.packages:
             found.setdefault(canonical(package["name"]), []).append(package.get("version", ""))
@@ -189,7 +189,7 @@ class Lock:
         return [f"{n}=={versions[n][0]}" for n in names if len(versions[n]) == 1 and versions[n][0]]
 
     def places(self) -> Iterator[tuple[str, str]]:
-        """Each path that uv.lock or pylock.toml names, after uv's word for what is there."""
+        """Yield each path that uv.lock or pylock.toml names, after uv's word for what is there."""
         for package in (each for each in self.packages if canonical(each["name"]) != "roving"):
             if self.name == "uv.lock":
                 found = list(package.get("source", {}).items())

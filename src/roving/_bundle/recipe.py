@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from roving._bundle import credentials, dockerfile, environment
 from roving._bundle.credentials import Logins, text_with_logins
-from roving._bundle.environment import INSTALLER, Environment
+from roving._bundle.environment import INSTALLER, InstallPlan
 from roving._bundle.requirements import names_pinned, of_roving, without_roving
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._config import Settings, read_text
@@ -184,7 +184,7 @@ def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Re
     return _for_environment(environment.for_roving(settings, extras), settings, platform)
 
 
-def _for_environment(wanted: Environment, settings: Settings, platform: str) -> Recipe:
+def _for_environment(wanted: InstallPlan, settings: Settings, platform: str) -> Recipe:
     base = base_image(settings)
     # A job's user cannot write bytecode there, so each start would compile anew.
     install = f"UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 python3 -I {_SENT}/{INSTALLER}"

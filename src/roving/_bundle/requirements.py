@@ -15,7 +15,7 @@ from importlib import metadata, util
 from typing import Any
 from urllib.parse import unquote
 
-from roving._bundle.pyproject import LOCKS, Lock, Project, existing
+from roving._bundle.pyproject import LOCKS, LockFile, Project, existing
 from roving._config.files import read_text
 from roving._errors import UsageError, unknown
 from roving._runner.installer import canonical
@@ -72,7 +72,7 @@ class Requirements:
         self.is_dynamic = False
         """Whether only the project's build tool knows them."""
         self.is_poetry = False
-        self.lock: Lock | None = None
+        self.lock: LockFile | None = None
         self.conda: dict[str, Any] = {}
         self._seen: set[str] = set()
         self._has_read_project = False
@@ -126,7 +126,7 @@ class Requirements:
             for folder in (self.root, self.project.workspace.folder):
                 self.settings.update(existing(folder, "pyproject.toml", "uv.toml"))
 
-    def _read_lock(self, lock: Lock) -> None:
+    def _read_lock(self, lock: LockFile) -> None:
         self.lock, self.is_poetry = lock, lock.name == "poetry.lock"
         workspace = self.project.workspace
         self.origins.append(lock.name)
@@ -148,7 +148,7 @@ class Requirements:
         if lock.name != "pylock.toml":
             self._check_is_current(lock)
 
-    def _check_is_current(self, lock: Lock) -> None:
+    def _check_is_current(self, lock: LockFile) -> None:
         uv, versions = self.project.uv, lock.versions()
         overrides = [*uv.get("override-dependencies", ()), *uv.get("exclude-dependencies", ())]
         exempt = {self.project.name, *names_in(x for x in overrides if isinstance(x, str))}
@@ -160,7 +160,7 @@ class Requirements:
                     f"Run `{lock.name.replace('.', ' ')}`."
                 )
 
-    def _check_has_extras(self, lock: Lock) -> None:
+    def _check_has_extras(self, lock: LockFile) -> None:
         asked, main = (_names(self.project.dependencies(each)) for each in (self.own_extras, ()))
         known = {*main, *lock.versions(), *names_in(self.lines), self.project.name}
         if missing := sorted(asked.keys() - known):
@@ -346,7 +346,7 @@ def names_pinned(root: str, paths: Iterable[str], text: str) -> set[str]:
     names = set(_PINNED.findall(text))
     for path in (os.path.join(root, path) for path in paths):
         if os.path.basename(path) in LOCKS:
-            names.update(Lock(path).versions())
+            names.update(LockFile(path).versions())
         else:
             names.update(_PINNED.findall(read_text(path, errors="replace")))
     return {canonical(name) for name in names}
@@ -430,7 +430,8 @@ def explain_missing_module(
 ) -> str:
     """Explain why a job lacks `module`, by where this machine has it, and say what to do."""
     top = module.partition(".")[0]
-    for package in metadata.packages_distributions().get(top, ()):
+    if packages := metadata.packages_distributions().get(top):
+        package = packages[0]
         place = f"the image {image}" if image else "the job's machine"
         facts = f"{this_side} has {package} {metadata.version(package)}; {place} has none."
         if image and runs_roving and package.lower() in _needed_by_drivers():

@@ -156,7 +156,7 @@ class Snapshot:
         volumes: Iterable[str] = (),
         results: Iterable[str] = (),
     ) -> None:
-        """`results` are files that runs have brought here, in the order in which to take them."""
+        """Choose the files. `results` are those that runs brought here, in order of priority."""
         self.root = os.path.realpath(root)
         self.paths: dict[str, None] = {}
         self.links: dict[str, str] = {}

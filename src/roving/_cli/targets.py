@@ -11,7 +11,7 @@ from roving._cli.output import JsonFlag, show_result
 
 
 def up(target: Target, options: Options = None, as_json: JsonFlag = False) -> None:
-    """Ready a target for this project: a venv on each host, or an image."""
+    """Provision a target for this project: a venv on each host, or an image."""
     from roving._runs import provision
 
     provision.up(target, registry_for_all | settings_in(options))

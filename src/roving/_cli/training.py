@@ -178,10 +178,11 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     submission.extras |= experiment.extras()
     start = str(experiment.settings.get("init_from") or "")
     # A path that is not here may well be on the job's volume.
-    for path in filter(os.path.exists, (start, os.path.join(RUNS, start)) if start else ()):
-        if (sent := send_along(path, "init_from", submission)) != path:
+    path = start if os.path.exists(start) else os.path.join(RUNS, start)
+    if start and os.path.exists(path):
+        sent = send_along(path, "init_from", submission)
+        if sent != path:
             experiment.settings["init_from"] = sent
-        break
 
 
 def send_along(path: str, named_by: str, submission: "Submission") -> str:

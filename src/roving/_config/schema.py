@@ -35,6 +35,11 @@ class Volume(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Volume":
+        """Read SRC[:DEST][:ro].
+
+        Raises:
+            UsageError: The text is not of that form, or DEST is not an absolute path.
+        """
         source, *rest = text.split(":")
         read_only = rest[-1:] == ["ro"]
         destination, *extra = (rest[:-1] if read_only else rest) or [PERSISTENT]
@@ -219,16 +224,19 @@ class Settings(NamedTuple):
 
     @property
     def worker_resources(self) -> Resources:
+        """What each worker needs, where neither `meta` nor its pool says."""
         return Resources(
             self.worker_cpu or None, self.worker_gpu or None, self.worker_memory or None
         )
 
     @property
     def driver_resources(self) -> Resources:
+        """What the driver's job needs."""
         return Resources(self.cpu or None, self.gpu or None, self.memory or None)
 
     @property
     def volumes(self) -> list[Volume]:
+        """The setting `volume`, with each item parsed."""
         return list(map(Volume.parse, self.volume))
 
     def variables(self) -> dict[str, str]:

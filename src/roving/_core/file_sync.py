@@ -106,7 +106,7 @@ def start() -> None:
 
 @functools.cache
 def _program_began() -> float:
-    """When this process started. What has been written here since is its own, or the user's."""
+    """Return when this process started. What was written here since is its own, or the user's."""
     import psutil
 
     began: float = psutil.Process().create_time()

@@ -53,7 +53,7 @@ _SECONDS_UNEXPLAINED = 30.0
 _FORWARDED_PORTS = range(20_000, 30_000)
 
 
-class Group(GroupOfWorker, Protocol):
+class GroupOfJob(GroupOfWorker, Protocol):
     """What jobs need to know of the `WorkerGroup` whose workers they hold."""
 
     @property
@@ -68,7 +68,7 @@ class Job:
     def __init__(
         self,
         name: str,
-        group: Group,
+        group: GroupOfJob,
         on_end: Callable[[Job], None] = lambda job: None,
         poller: Poller | None = None,
     ) -> None:
@@ -368,9 +368,9 @@ class Jobs:
     def __init__(self, backend: Backend) -> None:
         self._settings = backend.settings
         self._by_name: dict[str, Job] = {}
-        self._by_group: defaultdict[Group, list[Job]] = defaultdict(list)
-        self._refused: weakref.WeakSet[Group] = weakref.WeakSet()
-        self._explained: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
+        self._by_group: defaultdict[GroupOfJob, list[Job]] = defaultdict(list)
+        self._refused: weakref.WeakSet[GroupOfJob] = weakref.WeakSet()
+        self._explained: weakref.WeakKeyDictionary[GroupOfJob, str] = weakref.WeakKeyDictionary()
         own, self._job_credentials = tls.issue()
         self._listener = JobListener(backend.workers.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
@@ -379,18 +379,18 @@ class Jobs:
         self._poller = Poller(backend.workers, self._on_status)
         _stdlib.finalize(None, self._poller.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
 
-    def reserve(self, group: Group, size: int) -> None:
+    def reserve(self, group: GroupOfJob, size: int) -> None:
         """See that the group's jobs have places for `size` workers in all."""
         places = sum(len(job.workers) + job.free_places for job in self._by_group.get(group, ()))
         if size > places:
             self._submit(group, math.ceil((size - places) / group.workers_per_job))
 
-    def place(self, group: Group, worker: WorkerHandle) -> None:
+    def place(self, group: GroupOfJob, worker: WorkerHandle) -> None:
         """Put a worker in a job that has room, or in a new one."""
         roomy = (job for job in self._by_group.get(group, ()) if job.free_places)
         (next(roomy, None) or self._submit(group, 1)[0]).place(worker)
 
-    def release(self, group: Group) -> None:
+    def release(self, group: GroupOfJob) -> None:
         for job in list(self._by_group.get(group, ())):
             job.release()
 
@@ -407,7 +407,7 @@ class Jobs:
     def on_link_closed(self, link: Link) -> None:
         """The link never said which job it was, so there is nothing to undo."""
 
-    def _submit(self, group: Group, count: int) -> list[Job]:
+    def _submit(self, group: GroupOfJob, count: int) -> list[Job]:
         name = here.new_name(f"{here.address.replace('/', '-')}-")
         jobs = [Job(f"{name}-{n}", group, self._on_end, self._poller) for n in range(count)]
         self._by_name.update((job.name, job) for job in jobs)
@@ -451,10 +451,10 @@ class Jobs:
             self._poller.call(name, port, self._listener.adopt, lambda: job.is_awaited)
         job.on_status(status, log)
 
-    def _explain_soon(self, group: Group) -> None:
+    def _explain_soon(self, group: GroupOfJob) -> None:
         loop.get().call_later(_SECONDS_TO_SETTLE, self._explain, group)
 
-    def _explain(self, group: Group, otherwise: str = "") -> None:
+    def _explain(self, group: GroupOfJob, otherwise: str = "") -> None:
         """Tell the user why a group's workers are pending, unless that has been said."""
         waiting = [job for job in self._by_group.get(group, ()) if not job.link and job.workers]
         reasons = Counter(filter(None, (job.status.reason for job in waiting)))

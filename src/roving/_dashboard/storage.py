@@ -120,7 +120,7 @@ class FolderLocator:
         self._lock = threading.Lock()
 
     def folder(self, entry: Entry, state: str) -> Folder:
-        """It may wait for the engine."""
+        """Return a run's folder, wherever it is now. This may wait for the engine."""
         if entry.has_folder_here:
             return Folder(entry.local)
         run = Tracker(entry)

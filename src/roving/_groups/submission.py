@@ -117,7 +117,7 @@ class GroupSubmission(Submission):
             self.change_settings(options=options)
 
     def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
-        """Only pack the code. `ready` has prepared the backends, whose images the plan names."""
+        """Pack the code. `ready` has prepared the backends already, since the plan names images."""
         self._pack(command, files)
 
     def _for_controller(self, backend: Backend) -> dict[str, Any]:

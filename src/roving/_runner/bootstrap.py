@@ -21,11 +21,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from roving import _variables
 from roving._runner.common import STREAM_VARIABLE, enter_bundle
 
 INDEX_VARIABLE = "ROVING_JOB_INDEX"
-HOST_VARIABLE = _variables.HOST
 SIZE_BYTES = 8
 
 _DIAL_SECONDS = 20.0

@@ -145,7 +145,7 @@ class FrozenCode:
 
     @functools.cached_property
     def copies(self) -> dict[str, str]:
-        """For each file of the snapshot that is whole, the one that it is a copy of."""
+        """Map each file of the snapshot that is whole to the one that it is a copy of."""
         return {
             os.path.join(self.folder, name, file): os.path.join(origin, file)
             for name, origin in self.origins.items()

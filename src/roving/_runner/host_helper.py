@@ -47,7 +47,7 @@ class HostHelper:
     """One host's job folder. Each public method is a command, which prints its answer."""
 
     def __init__(self, folder: str, environment: str, pythons: list[str]) -> None:
-        """`pythons` are tried in order, where the environment has not been made."""
+        """Work in `folder`. If the environment has not been made, try `pythons` in order."""
         self._folder, self._pythons = os.path.expanduser(folder), pythons
         self._environment = environment and f"{self._folder}/environments/{environment}"
         self._project = self._environment.rpartition("-")[0]

@@ -71,7 +71,7 @@ if login:
 """
 
 
-class Failure(Exception):
+class CommandFailed(Exception):
     """What a program said as it failed."""
 
 
@@ -89,7 +89,7 @@ class Installer:
         self._uv = self._find_uv()
 
     def install(self, prefix: str, has_system_packages: bool) -> None:
-        """With no `prefix`, the packages go to the Python that runs this."""
+        """Install the packages under `prefix`, or with none, in the Python that runs this."""
         if prefix:
             self._python = os.path.join(prefix, "bin", "python")
         with contextlib.ExitStack() as stack:
@@ -118,7 +118,7 @@ class Installer:
         if plan["optional"]:
             try:
                 self._add(plan["optional"])
-            except Failure as failure:
+            except CommandFailed as failure:
                 print(f"Roving's `rl` extra is left out. {failure}")
 
     def _make_conda_environment(self, prefix: str) -> None:
@@ -161,8 +161,10 @@ class Installer:
         plan, library = self._plan, os.path.join(self._scratch, "poetry")
         try:
             self._run_install("--target", library, _POETRY_CORE, folder=self._scratch)
-        except Failure as failure:
-            raise Failure(f"{failure}\n\nRoving reads Poetry's files with poetry-core.") from None
+        except CommandFailed as failure:
+            raise CommandFailed(
+                f"{failure}\n\nRoving reads Poetry's files with poetry-core."
+            ) from None
         command = self._python, "-S", os.path.join(_HERE, FROM_POETRY), *plan["poetry"]
         found = json.loads(self._run(*command, PYTHONPATH=library))
         plan["constraints"].append(found["pins"])
@@ -187,12 +189,12 @@ class Installer:
         self._run_install("-r", lock, *extras)
 
     def _install_from_mirror(self, pins: list[str]) -> None:
-        """Those that it lacks, such as private packages, are left out."""
+        """Install those pins that the machine's mirror has. It may lack private packages."""
         while pins:
             try:
                 self._run_install("--no-deps", "-r", self._write("locked.txt", pins))
                 return
-            except Failure as failure:
+            except CommandFailed as failure:
                 named = re.findall(r"([\w.-]+)(?:\{.*?\})?==", str(failure))
             rest = [pin for pin in pins if canonical(pin.partition("==")[0]) not in named]
             pins = rest if rest != pins else []
@@ -203,28 +205,28 @@ class Installer:
         arguments = [*self._project_indexes(), *plan["sources"], *self._limits(bounds)]
         try:
             self._run_install(*arguments)
-        except Failure as failure:
+        except CommandFailed as failure:
             raise self._explained(failure, plan["needs"]) from None
 
     def _add(self, needs: list[str]) -> None:
-        """From the project's index, or else the machine's: PyTorch's has none of these."""
+        """Install from the project's index, or else the machine's: PyTorch's has none of these."""
         arguments = [*self._limits([]), *needs]
         try:
             try:
                 self._run_install(*self._project_indexes(), *arguments)
-            except Failure:
+            except CommandFailed:
                 if not self._plan["has_own_index"]:
                     raise
                 self._run_install(*arguments, folder=self._scratch)
-        except Failure as failure:
+        except CommandFailed as failure:
             raise self._explained(failure, needs) from None
 
-    def _explained(self, failure: Failure, needs: list[str]) -> Failure:
+    def _explained(self, failure: CommandFailed, needs: list[str]) -> CommandFailed:
         said = " ".join(str(failure).split())
         named = [need for need in needs if re.sub(r"\[.*\]", "", need) in said]
         if not named or "Because" not in said:
             return failure
-        return Failure(
+        return CommandFailed(
             f"{failure}\n\nRoving needs {', '.join(named)}, and changes no version that the "
             f"project has chosen. If they conflict, change the pin in {self._plan['origin']}."
         )
@@ -314,11 +316,13 @@ class Installer:
             try:
                 command = sys.executable, "-c", _GET_MICROMAMBA, prefix, channel
                 self._run(*command, PYTHONPATH=library)
-            except Failure as failure:
+            except CommandFailed as failure:
                 said.append(f"{channel}: {failure}")
             else:
                 return os.path.join(prefix, "bin", "micromamba")
-        raise Failure("\n".join([*said, "No channel gave micromamba. Put it on the PATH there."]))
+        raise CommandFailed(
+            "\n".join([*said, "No channel gave micromamba. Put it on the PATH there."])
+        )
 
     def _fetch(self, tool: str) -> str:
         """Return the folder that now holds a tool's wheel, unpacked."""
@@ -329,11 +333,13 @@ class Installer:
         for indexes in filter(None, (self._project_indexes(), ["--no-input"])):
             try:
                 self._run(*command, *indexes, PIP_USER="0", PIP_REQUIRE_HASHES="0")
-            except Failure as failure:
+            except CommandFailed as failure:
                 said = str(failure)
             else:
                 return folder
-        raise Failure(f"{said}\n\nRoving installs packages with {tool}, which pip could not get.")
+        raise CommandFailed(
+            f"{said}\n\nRoving installs packages with {tool}, which pip could not get."
+        )
 
     def _lend_logins_to_git(self) -> None:
         count = int(os.environ.get("GIT_CONFIG_COUNT", 0))
@@ -359,7 +365,7 @@ class Installer:
         )
         if done.returncode:
             said = done.stderr.strip() or done.stdout.strip()
-            raise Failure(said or f"{command[0]} ended with status {done.returncode}.")
+            raise CommandFailed(said or f"{command[0]} ended with status {done.returncode}.")
         return done.stdout
 
 
@@ -415,7 +421,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         try:
             Installer(plan, scratch).install(given.prefix, given.system_site_packages)
-        except Failure as failure:
+        except CommandFailed as failure:
             sys.exit(str(failure))
 
 

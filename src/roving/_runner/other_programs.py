@@ -103,7 +103,7 @@ class OtherPrograms:
 
     @functools.cached_property
     def _lines(self) -> list[str]:
-        """Each simple command: the run's own, those that its modules start, and its scripts'."""
+        """List the simple commands: the run's own, those its modules start, and its scripts'."""
         lines: list[str] = []
         for command in self._commands:
             whole = " ".join(command)

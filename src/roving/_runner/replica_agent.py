@@ -143,7 +143,7 @@ class ReplicaAgent:
     """Carries out the group controller's messages. Kind `x` goes to the method `_on_x`."""
 
     def __init__(self, link: socket.socket, work: str, folder: str) -> None:
-        """`folder` holds the job's own run folder, and its copy of the code if it has one."""
+        """Serve `link`. `folder` holds the job's own run folder, and any copy of the code."""
         self._link, self._parser, self._work = link, packets.Parser(), work
         self._launch: dict[str, Any] = {}
         self._name = ""

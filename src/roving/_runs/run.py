@@ -133,7 +133,11 @@ class Run:
         return f"Run({self.name!r})"
 
     def status(self) -> RunStatus:
-        """Return the run's state, and what each of its workers is doing."""
+        """Return the run's state, and what each of its workers is doing.
+
+        Raises:
+            RovingError: Its engine cannot be reached.
+        """
         status = self._tracker.summary(thorough=True)
         if status.state == "running":
             with contextlib.suppress(RovingError):
@@ -194,6 +198,7 @@ class Run:
             workers: How many workers the pool is to have, 1 or more.
 
         Raises:
+            UsageError: `workers` is not a whole number above 0.
             RovingError: The run is not running, or has no pool.
         """
         if not isinstance(workers, int) or workers < 1:

@@ -18,7 +18,7 @@ class Targets:
     """The driver's backend and the workers'; usually the same object."""
 
     def __init__(self, given: Mapping[str, Any], **fixed: Any) -> None:
-        """The `fixed` settings hold for both, whatever a target or a variable gives."""
+        """Make both backends. The `fixed` settings win over a target's or a variable's."""
 
         def create(options: Mapping[str, Any]) -> Backend:
             settings, targets = load(options)

@@ -62,11 +62,18 @@ def _is_of_the_last_start(record: Record, status: JobStatus | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class RunStatus:
-    """How a run stands, as `Run.status` returns it."""
+    """How a run stands, as `Run.status` returns it.
+
+    Example:
+        status = roving.Run("train-3f2a").status()
+        if status.state == "pending":
+            print(status.reason)
+    """
 
     __module__ = "roving"
 
     name: str
+    """The run's name."""
     target: str
     """The backend or target that it was submitted to."""
     state: str

@@ -245,7 +245,7 @@ class SlurmDrivers(BatchDriverJobs):
 
     scheduler: SlurmBackend
     refuses: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("up", "down"), "a Slurm cluster needs no readying"),
+        **dict.fromkeys(("up", "down"), "a Slurm cluster needs no provisioning"),
         **dict.fromkeys(("registry", "base_image"), "no image is built for Slurm"),
     }
     default_requeue = 100

@@ -355,7 +355,7 @@ class MapState:
         has_state: bool = False,
         keep: bool = False,
     ) -> None:
-        """With `has_state`, a worker unpickles the function for each chunk; with `keep`, once."""
+        """Wrap a function. Workers unpickle it for each chunk if `has_state`; once if `keep`."""
         self.function: PackedFunction | None = None
         self._references: list[in_flight.InFlightReference] = []
         self._shared: Shared | None = None

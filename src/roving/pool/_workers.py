@@ -239,7 +239,7 @@ class WorkerSet:
         wakeup: Wakeup,
         on_end: Callable[[WorkerState], None],
     ) -> None:
-        """`on_end` is to rescue a dead worker's tasks, and then `remove` it."""
+        """Manage `size` workers. `on_end` must rescue a dead one's tasks, and `remove` it."""
         self.worker_group, self.size = worker_group, size
         self.workers: dict[WorkerState, None] = {}
         self.idle: list[WorkerState] = []

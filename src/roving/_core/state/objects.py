@@ -55,7 +55,7 @@ def reduce_attributes(value: Any, postponed: deque[Any] | None = None) -> Reduce
     first = {name: each for name, each in attributes.items() if type(each) in SCALARS}
     if postponed is None:
         return _new, (type(value), first), attributes, None, None, _set_attributes
-    postponed.append(Invocation(_set_attributes, value, attributes))
+    postponed.append(CallOnLoad(_set_attributes, value, attributes))
     return _new, (type(value), first)
 
 
@@ -75,7 +75,7 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
             own[name] = each
 
 
-class Invocation:
+class CallOnLoad:
     """Unpickles as the result of `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:

@@ -87,7 +87,7 @@ class BatchDriverJobs(DriverJobs):
 
     refuses: ClassVar[Mapping[str, str]] = {
         **DriverJobs.refuses,
-        **dict.fromkeys(("up", "down"), "a batch cluster needs no readying"),
+        **dict.fromkeys(("up", "down"), "a batch cluster needs no provisioning"),
         **dict.fromkeys(("registry", "base_image"), "no image is built for a batch cluster"),
         "requeue": "its backend cannot requeue a job",
     }

@@ -101,7 +101,7 @@ class Client:
         with self.asking(f"run a command in {name}"):
             has_input = streams.stdin is not None
             made = self.api.exec_create(name, command, stdin=has_input, tty=streams.terminal)
-            connection = Connection(self.api.exec_start(made, tty=streams.terminal, socket=True))
+            connection = Attachment(self.api.exec_start(made, tty=streams.terminal, socket=True))
             if streams.terminal:
                 columns, rows = os.get_terminal_size(streams.stdout)
                 with contextlib.suppress(_docker().errors.APIError):  # It has ended already.
@@ -114,7 +114,7 @@ class Client:
         return 1 if status is None else int(status)
 
 
-class Connection:
+class Attachment:
     """A container's or a command's standard streams."""
 
     def __init__(self, raw: Any) -> None:

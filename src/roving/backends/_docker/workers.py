@@ -40,8 +40,8 @@ from roving.backends import _remote_commands as remote_commands
 from roving.backends._docker.client import (
     OWNER,
     ROLE,
+    Attachment,
     Client,
-    Connection,
     container_config,
     container_of,
 )
@@ -61,7 +61,7 @@ class DockerWorkers(WorkerJobs):
         self._client = client
         self._owner = os.urandom(6).hex()
         self._statuses: dict[str, JobStatus] = {}
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, Attachment] = {}
         self._out_of_memory: set[str] = set()
         self._listening: threading.Thread | None = None
 
@@ -101,7 +101,7 @@ class DockerWorkers(WorkerJobs):
             self._client.create(name, _worker_config(self.settings, spec, index, self._owner))
             with self._client.asking(f"attach to the container {name}"):
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-                self._connections[job] = Connection(self._client.api.attach_socket(name, streams))
+                self._connections[job] = Attachment(self._client.api.attach_socket(name, streams))
             self._client.start(name)
             with contextlib.suppress(OSError):  # It has ended, and the engine will say how.
                 self._connections[job].send(spec.program)

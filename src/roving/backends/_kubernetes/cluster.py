@@ -70,7 +70,7 @@ class Cluster:
         return {}
 
 
-class Watcher:
+class PodWatcher:
     """Tells `on_pod` of each change, and of a pod's last state with a `deletionTimestamp`."""
 
     def __init__(self, api: Api, selector: str, on_pod: Callable[[Object], None]) -> None:

@@ -14,7 +14,7 @@ from roving._variables import RUN_ID
 from roving.backends import EVERY_ADDRESS, EngineError, JobSpec, JobStatus, WorkerJobs
 from roving.backends._kubernetes import api, manifests, states
 from roving.backends._kubernetes.api import Object
-from roving.backends._kubernetes.cluster import Cluster, Watcher
+from roving.backends._kubernetes.cluster import Cluster, PodWatcher
 from roving.backends._kubernetes.manifests import job_name
 
 _SECONDS_UNEXPLAINED = 2.0
@@ -32,7 +32,7 @@ class KubernetesWorkers(WorkerJobs):
         self._labels = {manifests.OWNER: os.urandom(6).hex()}
         if run := os.environ.get(RUN_ID):
             self._labels[manifests.RUN] = run
-        self._watcher: Watcher | None = None
+        self._watcher: PodWatcher | None = None
         self._wanted: defaultdict[str, set[str]] = defaultdict(set)
         self._on_trial: set[str] = set()
         self._statuses: dict[str, JobStatus] = {}
@@ -53,7 +53,7 @@ class KubernetesWorkers(WorkerJobs):
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         if not self._watcher:
             selector = f"{manifests.OWNER}={self._labels[manifests.OWNER]}"
-            self._watcher = Watcher(self._cluster.api, selector, self._on_pod)
+            self._watcher = PodWatcher(self._cluster.api, selector, self._on_pod)
         name, ids = job_name(spec.name), [f"{spec.name}-{index}" for index in range(count)]
         secrets = manifests.package_secrets(name, self._cluster.packages)
         packages = [*secrets] or os.environ.get(manifests.POD_PACKAGES, "").split()

@@ -41,6 +41,7 @@ _CHATTY_LOGGERS = (
     "_private.runtime_env.packaging",
 )
 _ENTRYPOINT = "exec python start.py"
+# Ray has stored this line in the logs of earlier jobs, so its words cannot change.
 _FIRST_LINE = "Roving's keeper starts here.\n"
 _SECONDS_TO_START = 10
 # In a process of its own, since the job runner must not be connected to Ray.

@@ -12,7 +12,7 @@ from importlib import util
 from typing import Any, NamedTuple, TypeVar
 
 from roving._bundle import programs
-from roving._bundle.environment import Environment, for_project
+from roving._bundle.environment import InstallPlan, for_project
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
 from roving._variables import HOST
@@ -76,7 +76,7 @@ class HostSet:
         return options._replace(environment=options.environment or self.usual_environment())
 
     @functools.cached_property
-    def environment(self) -> Environment:
+    def environment(self) -> InstallPlan:
         """What `up` installs. No command is known yet, so it can train if this machine can."""
         can_train = util.find_spec("safetensors") and util.find_spec("gymnasium")
         return for_project(os.getcwd(), self._settings, (), ["rl"] if can_train else [])

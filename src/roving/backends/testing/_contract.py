@@ -91,6 +91,7 @@ class WorkersContract(_Fixtures):
     """What a backend must do for a driver outside it. A subclass needs an `engine` fixture."""
 
     def test_a_process_with_a_pipe(self, engine: Engine, user: User) -> None:
+        """A `Process` runs in a job, and talks to its driver through a `Pipe`."""
         user.write(
             "script.py",
             """
@@ -115,6 +116,7 @@ class WorkersContract(_Fixtures):
         assert sorted(lines) == ["it ended with 7", "said in a worker"]
 
     def test_a_pool(self, engine: Engine, user: User) -> None:
+        """A pool's workers run in jobs, and see the project's code and data."""
         user.write("data/greeting.txt", "hello")
         user.write(
             "script.py",
@@ -140,6 +142,7 @@ class WorkersContract(_Fixtures):
         assert _drive(engine, user, " ; ".join(_AWKWARD)).stdout == "'its own words' True\n"
 
     def test_workers_inherit_the_programs_state(self, engine: Engine, user: User) -> None:
+        """Workers see the driver's globals, as they would after a fork."""
         user.write("data/words.txt", "from the project")
         user.write(
             "settings.py", "import pathlib\nDATA, RATE = pathlib.Path(__file__).parent / 'data', 1"
@@ -173,6 +176,7 @@ class WorkersContract(_Fixtures):
         assert (user.folder / "run.log").read_text().endswith("task 1\ntask 2\n")
 
     def test_files_end_up_where_they_would_on_a_laptop(self, engine: Engine, user: User) -> None:
+        """Files that workers write arrive in the driver's folder."""
         user.write("model.txt", "old")
         user.write(
             "script.py",
@@ -207,6 +211,7 @@ class WorkersContract(_Fixtures):
         assert done.stdout == "5000000 5000000 0 1\nnote-0 note-1\nold and new 5000000\n"
 
     def test_queues_between_workers(self, engine: Engine, user: User) -> None:
+        """Queues carry items from one job to another."""
         user.write(
             "script.py",
             """
@@ -229,6 +234,7 @@ class WorkersContract(_Fixtures):
         assert _drive(engine, user).stdout == f"{list(range(0, 200, 4))}\n0\n0\n"
 
     def test_a_lock_and_a_manager_across_jobs_and_nodes(self, engine: Engine, user: User) -> None:
+        """A lock guards a manager's object against workers in several jobs."""
         user.write(
             "script.py",
             """
@@ -247,6 +253,7 @@ class WorkersContract(_Fixtures):
         assert hostnames >= engine.hostnames
 
     def test_nothing_outlives_a_drivers_sigkill(self, engine: Engine, user: User) -> None:
+        """The engine has none of a driver's jobs left after the driver is killed."""
         program = "import roving; p = roving.Pool(2); p.wait_until_workers_up(); print(); input()"
         before = engine.jobs()
         driver = user.start(
@@ -263,6 +270,7 @@ class RunsContract(_Fixtures):
     """What a backend must do for `roving run`. A subclass needs an `engine` fixture."""
 
     def test_from_submission_to_results(self, engine: Engine, user: User) -> None:
+        """The commands that look after a run work at each stage of its life."""
         before = engine.jobs()
         user.write("busy.py", BUSY)
         name = f"busy-{os.urandom(2).hex()}"
@@ -317,6 +325,7 @@ class RunsContract(_Fixtures):
     def test_text_arrives_unchanged_and_a_secret_is_never_shown(
         self, engine: Engine, user: User
     ) -> None:
+        """Arguments and variables survive quoting, and a secret stays hidden."""
         user.write(
             "show.py",
             """
@@ -345,6 +354,7 @@ class RunsContract(_Fixtures):
         assert word not in repr((shown, done, kept, engine.public_records()))
 
     def test_submit_gives_a_functions_value_or_its_error(self, engine: Engine, user: User) -> None:
+        """`roving.submit` brings a function's value or exception back."""
         user.write(
             "script.py",
             """
@@ -371,6 +381,7 @@ class RunsContract(_Fixtures):
     def test_a_run_outlives_its_terminal_and_is_found_from_another_machine(
         self, engine: Engine, user: User
     ) -> None:
+        """A run goes on without its submitter, and is found without the index."""
         user.write("busy.py", BUSY)
         terminal = user.start(
             "run", "--on", engine.backend, "--name", "lasting", "python", "busy.py"
@@ -389,6 +400,7 @@ class RunsContract(_Fixtures):
         assert (user.folder / "runs/lasting/saved").read_text() == "in time"
 
     def test_a_sweep_redoes_only_what_did_not_finish(self, engine: Engine, user: User) -> None:
+        """A sweep that is run again keeps the results that it has."""
         user.write("trial.py", "import roving, sys\nroving.log(score=6 / int(sys.argv[1]))")
         words = ["sweep", "--on", engine.backend, "--grid", "n=0..2", "--metric", "score", "--json"]
         if engine.sweeps_on_volume:
@@ -411,6 +423,7 @@ class RunsContract(_Fixtures):
     def test_the_doctor_finds_nothing_wrong_with_a_sound_target(
         self, engine: Engine, user: User
     ) -> None:
+        """`roving doctor` passes on an engine that works."""
         findings = json.loads(
             user("doctor", "--on", engine.backend, "-v", user.volume, "--json").stdout
         )

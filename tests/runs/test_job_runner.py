@@ -6,7 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.no_workers
 
-KEEP = "import sys; from roving._runner import job_runner; job_runner.main(sys.argv[1])"
+RUN = "import sys; from roving._runner import job_runner; job_runner.main(sys.argv[1])"
 A_SUCCESSOR_STARTS = "touch run/logs/output-000002.log;"
 
 
@@ -21,8 +21,8 @@ def test_a_failure_ends_the_job_unless_a_successor_has_taken_over(tmp_path, mean
         **dict.fromkeys(("requeue", "time", "mirror", "afterwards"), 0),
     }
     (tmp_path / "orders.json").write_text(json.dumps(orders))
-    keeper = subprocess.run([sys.executable, "-c", KEEP, "orders.json"], cwd=tmp_path)
-    assert (keeper.returncode, (tmp_path / "final").exists()) == (9, is_final)
+    runner = subprocess.run([sys.executable, "-c", RUN, "orders.json"], cwd=tmp_path)
+    assert (runner.returncode, (tmp_path / "final").exists()) == (9, is_final)
 
 
 @pytest.mark.parametrize(("known", "status"), [(["new"], 2), (["new", "other"], 0)])
@@ -41,6 +41,6 @@ def test_a_folder_on_a_volume_is_refused_while_a_strangers_run_has_it(tmp_path, 
         **dict.fromkeys(("requeue", "time", "mirror", "afterwards"), 0),
     }
     (tmp_path / "orders.json").write_text(json.dumps(orders))
-    keeper = subprocess.run([sys.executable, "-c", KEEP, "orders.json"], cwd=tmp_path)
-    assert keeper.returncode == status
+    runner = subprocess.run([sys.executable, "-c", RUN, "orders.json"], cwd=tmp_path)
+    assert runner.returncode == status
     assert ((tmp_path / "run/run.json").read_text() == theirs) == bool(status)

@@ -25,6 +25,9 @@ roving.rl.train("ppo", "CartPole-v1", hiden=(32, 32))  # wrong
 roving.rl.maximize(sum, [0.0], gamma=0.9)  # wrong
 roving.rl.trian  # wrong
 roving.Poool  # wrong
+roving.pool.Poool  # wrong
+roving.Pool(2, error_handling=True)
+roving.Pool(2, memroy="4G")  # wrong
 roving.init(partiton="gpu")  # wrong
 roving.init(connect="phone")  # wrong
 """

@@ -118,7 +118,7 @@ def _set_up_logging(values: Mapping[str, Any]) -> None:
         logger.addHandler(new)
 
 
-def accept_pool_options(fifth: object, keywords: dict[str, object]) -> object:
+def accept_pool_options(fifth: object, keywords: Mapping[str, object]) -> object:
     """Take Fiber's `error_handling`, and return the fifth argument if it is something else."""
     if strays := sorted(keywords.keys() - {"error_handling"}):
         raise TypeError(f"Pool() got an unexpected keyword argument {strays[0]!r}")

@@ -5,13 +5,13 @@ import pytest
 # Add a module here only if every worker needs it. Otherwise import it where it is used.
 OF_EVERY_WORKER = {
     "roving": "_config _core _cpus _errors _fiber _init _interpreter _lazy _messages _stdlib "
-    "_variables context pool process",
+    "_variables _version context pool process",
     "roving._config": "resources",
     "roving._core": "flush in_flight large_values loop path_mapping routing spawn start_method "
     "state wire worker_main",
     "roving._core.state": "imports libraries project rebuild reducers resources restore snapshot "
     "spawn_data",
-    "roving._core.wire": "by_value frames handles pickling sockets",
+    "roving._core.wire": "by_value frames pickling sockets",
     "roving.pool": "_share _worker_main",
 }
 ALSO_IN_A_JOB = {"roving._core.versions", "roving._runner", "roving._runner.sysinfo"}

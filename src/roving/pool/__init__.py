@@ -37,13 +37,13 @@ __all__ = [
     "ThreadPool",
 ]
 
-# Workers import this package, and need none of these.
-__getattr__, __dir__ = _lazy.attributes(
-    __name__,
-    {
-        "multiprocessing.pool": "MaybeEncodingError RemoteTraceback ThreadPool",
-        "roving.pool._imap": "IMapIterator IMapUnorderedIterator",
-        "roving.pool._pool": "Pool",
-        "roving.pool._results": "ApplyResult AsyncResult BatchResult MapResult TaskTimeout",
-    },
-)
+if not TYPE_CHECKING:  # Workers import this package, and need none of these.
+    __getattr__, __dir__ = _lazy.attributes(
+        __name__,
+        {
+            "multiprocessing.pool": "MaybeEncodingError RemoteTraceback ThreadPool",
+            "roving.pool._imap": "IMapIterator IMapUnorderedIterator",
+            "roving.pool._pool": "Pool",
+            "roving.pool._results": "ApplyResult AsyncResult BatchResult MapResult TaskTimeout",
+        },
+    )

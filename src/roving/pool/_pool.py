@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from roving import _fiber, _stdlib
 from roving._config import resources as _resources
@@ -37,6 +37,10 @@ _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _MOST_BYTES_WAITING = 256 << 20
 _BEFORE_CHILDREN_ARE_JOINED = 15
+
+
+class _FiberKeywords(TypedDict, total=False):
+    error_handling: bool
 
 
 class Pool:
@@ -84,7 +88,7 @@ class Pool:
         cpu: float | None = None,
         gpu: int | None = None,
         memory: float | str | None = None,
-        **older_spellings: object,
+        **older_spellings: Unpack[_FiberKeywords],
     ) -> None:
         from roving._core.worker_group import WorkerGroup
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -223,3 +225,70 @@ def test_another_package_can_add_a_backend_with_plain_options(tmp_path, scripts,
     """
     assert scripts.output(source) == "hellohello"
     assert "greeter runs only workers" in dry_run("--on", "greeter", status=2)
+
+
+def test_the_manuals_backend_runs_a_pool(tmp_path, scripts):
+    page = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+    (example,) = (b for b in re.findall(r"(?s)```python\n(.*?)```", page) if "(Backend)" in b)
+    install_plug_in(tmp_path, f"{example}\nGreeter = ProcessBackend")
+    source = """
+        import roving
+        roving.init("greeter")
+        with roving.Pool(2) as pool:
+            print(pool.map(abs, [-1, -2]))
+    """
+    assert scripts.output(source) == "[1, 2]"
+
+
+PLUG_IN_WITH_DRIVERS = """
+import contextlib, functools, os, shutil, subprocess, sys
+from pathlib import Path
+from roving.backends import *
+
+JOBS = Path(os.environ["ROVING_HOME"], "jobs")
+
+class Drivers(DriverJobs):
+    python, keeps_output = sys.executable, False
+    def render(self, spec):
+        return spec.job_name
+    def submit(self, spec):
+        own = {"work": "work", "bundle": ["bundle"], "leaves_status": True}
+        (folder := JOBS / spec.job_name).mkdir(parents=True)
+        for name, data in (job_runner_files(spec.runner | own) | {"bundle": spec.bundle}).items():
+            (folder / name).write_bytes(data)
+        variables = os.environ | spec.variables | spec.secrets
+        subprocess.run([self.python, "job_runner.py", "orders.json"], cwd=folder, env=variables)
+        return spec.job_name
+    def status(self, job):
+        if (status := JOBS / job / "status").exists():
+            return JobStatus.exited(int(status.read_text()))
+    def execute(self, job, command, streams, worker=None):
+        stdin, stdout, stderr, _ = streams
+        return subprocess.call(command, stdin=stdin, stdout=stdout, stderr=stderr)
+    def stop(self, job): ...
+    def remove(self, job):
+        shutil.rmtree(JOBS / job)
+
+class InJobs(RemoteStorage):
+    def __init__(self, drivers):
+        self.drivers = drivers
+    def own_place(self, name, run_id):
+        return Place(f"{JOBS}/{name}-{run_id}/run", stash=f"{JOBS}/{name}-{run_id}/stash")
+    def open(self, job, place):
+        return contextlib.nullcontext(Files(self.drivers, job))
+
+class Greeter(Backend):
+    workers = None
+    drivers = functools.cached_property(lambda self: Drivers(self.settings))
+    storage = functools.cached_property(lambda self: InJobs(self.drivers))
+"""
+
+
+def test_a_plug_in_can_run_a_driver_in_a_copy_with_public_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
+    (project := tmp_path / "project").mkdir()
+    install_plug_in(project, PLUG_IN_WITH_DRIVERS)
+    (project / "main.py").write_text("import os; open('where.txt', 'w').write(os.getcwd())")
+    command = [sys.executable, "-m", "roving", "run", "--on", "greeter", sys.executable, "main.py"]
+    subprocess.run(command, cwd=project, check=True)
+    assert (project / "where.txt").read_text().startswith(str(tmp_path / "home/jobs"))

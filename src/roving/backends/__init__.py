@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from roving.backends._batch.drivers import BatchDriverJobs
     from roving.backends._batch.scheduler import BatchRequest
     from roving.backends._batch.workers import BatchWorkerJobs
-    from roving.backends._remote_commands import NotThere
+    from roving.backends._remote_commands import NotThere, job_runner_files
     from roving.backends._storage import (
         Files,
         Gone,
@@ -78,7 +78,7 @@ else:  # A pool on this machine needs none of these.
             "roving.backends._batch.drivers": "BatchDriverJobs",
             "roving.backends._batch.scheduler": "BatchRequest",
             "roving.backends._batch.workers": "BatchWorkerJobs",
-            "roving.backends._remote_commands": "NotThere",
+            "roving.backends._remote_commands": "NotThere job_runner_files",
             "roving.backends._storage": "Files Gone InPlace OpenVolume Place RemoteStorage Storage "
             "once_per_session storage_session",
         },
@@ -118,6 +118,7 @@ __all__ = [
     "Volume",
     "WorkerJobs",
     "WorkersJob",
+    "job_runner_files",
     "once_per_session",
     "storage_session",
 ]

@@ -7,8 +7,7 @@ from typing import Any
 from roving._config import Settings
 from roving._runner.changes import FILES, MANIFEST
 from roving._runner.common import RUNNER_FILE, SPEC_FILE
-from roving.backends import DriverSpec
-from roving.backends import _remote_commands as remote_commands
+from roving.backends import DriverSpec, job_runner_files
 
 WORK = "/tmp/roving"
 """The job runner's folder in a container."""
@@ -142,7 +141,7 @@ def inbox(spec: DriverSpec, bundle_path: str = "", **more: Any) -> dict[str, byt
     parts = {} if bundle_path else _parts("parcel", spec.bundle)
     paths = [bundle_path] if bundle_path else [f"{INBOX}/{name}" for name in parts]
     whole = {**spec.runner, "work": WORK, "bundle": paths, **more}
-    return remote_commands.job_runner_files(whole) | parts
+    return job_runner_files(whole) | parts
 
 
 def as_exports(variables: dict[str, str]) -> bytes:

@@ -22,8 +22,8 @@ from roving.backends import (
     RemoteStorage,
     Streams,
     WorkersJob,
+    job_runner_files,
 )
-from roving.backends import _remote_commands as remote_commands
 
 
 def program(place: list[Any], action: str, *arguments: object) -> str:
@@ -130,9 +130,7 @@ def inbox(spec: DriverSpec, **more: object) -> dict[str, bytes]:
     """
     own = {"work": "work", "bundle": ["bundle"], "leaves_status": True, "owns_group": True}
     return {
-        **remote_commands.job_runner_files(
-            {**spec.runner, **own, "variables": spec.variables, **more}
-        ),
+        **job_runner_files({**spec.runner, **own, "variables": spec.variables, **more}),
         "bundle": spec.bundle,
         "note": spec.annotation.encode(),
     }

@@ -24,7 +24,18 @@ class NotThere(FileNotFoundError):
 
 
 def job_runner_files(spec: Mapping[str, object]) -> dict[str, bytes]:
-    """Return the files that start a driver's job: the job runner, and its `RunnerSpec`."""
+    """Return the files that start a driver's job: the job runner, and its `RunnerSpec`.
+
+    Put them in one folder of the job, and run `python job_runner.py orders.json` there. Any
+    Python from 3.8 will do, and it needs no packages.
+
+    Args:
+        spec: A `DriverSpec.runner`, with the keys that say where the job's other files are.
+
+    Example:
+        files = job_runner_files({**spec.runner, "work": "work", "bundle": ["bundle"]})
+        files["bundle"] = spec.bundle
+    """
     return {
         RUNNER_FILE: programs.script("roving._runner.job_runner").encode(),
         SPEC_FILE: json.dumps(spec).encode(),

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from roving.rl._settings import Preset
     from roving.rl._train import Result, train
     from roving.rl._training.algorithm import Algorithm, Iteration
-    from roving.rl._vector import VectorEnv
+    from roving.rl._vector.vector_env import VectorEnv
 
 __all__ = [
     "Algorithm",
@@ -60,7 +60,7 @@ _get, __dir__ = _lazy.attributes(
         "roving.rl._settings": "Preset",
         "roving.rl._training.algorithm": "Algorithm Iteration",
         "roving.rl._train": "Result train",
-        "roving.rl._vector": "VectorEnv",
+        "roving.rl._vector.vector_env": "VectorEnv",
     },
 )
 

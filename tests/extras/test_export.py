@@ -97,7 +97,7 @@ def test_observations_far_from_zero_are_taken_as_float64():
     near = random_policy(spaces.Box(-9, 9, (2,)), BOX)
     space = shifted(near.architecture.observations, origin := np.array([1.7e9, 0]))
     architecture = replace(near.architecture, observations=space)
-    far = rl.Policy(architecture, near.parameters, near._mean, near._scale)
+    far = rl.Policy(architecture, near.parameters, near.observation_mean, near.observation_scale)
     export.check(model := to_onnx(far, {}), far)
     offsets = np.array([[0.0, 1], [0.5, 1], [2, -1]])
     (actions,) = onnxruntime.InferenceSession(model).run(None, {"observation": origin + offsets})

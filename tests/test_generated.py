@@ -6,10 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-pytestmark = pytest.mark.no_workers
-
 PROJECT = Path(__file__).parents[1]
 
 PROGRAM = """\
@@ -26,6 +22,8 @@ roving.rl.maximize(sum, [0.0], gamma=0.9)  # wrong
 roving.rl.trian  # wrong
 roving.Poool  # wrong
 roving.pool.Poool  # wrong
+roving.connection.Listener
+roving.connection.Listner  # wrong
 roving.Pool(2, error_handling=True)
 roving.Pool(2, memroy="4G")  # wrong
 roving.init(partiton="gpu")  # wrong

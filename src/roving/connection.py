@@ -317,10 +317,12 @@ def _rebuild(endpoint: Endpoint, reference: Endpoint, readable: bool, writable: 
     return Connection(sock, readable, writable, bridge)
 
 
-def __getattr__(name: str) -> Any:
-    """Give the standard library's other names, such as `Listener` and `Client`, as they are."""
-    if name.startswith("_"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import multiprocessing.connection
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one that this supplies.
 
-    return getattr(multiprocessing.connection, name)
+    def __getattr__(name: str) -> Any:
+        """Give the standard library's other names, such as `Listener` and `Client`, as they are."""
+        if name.startswith("_"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import multiprocessing.connection
+
+        return getattr(multiprocessing.connection, name)

@@ -4,10 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-
-pytestmark = pytest.mark.no_workers
-
 
 def test_a_job_is_started_followed_fetched_and_removed(tmp_path, monkeypatch):
     monkeypatch.setenv("ROVING_NODE_NAME", "here")

@@ -12,8 +12,6 @@ from roving.backends._kubernetes import api
 from roving.backends._kubernetes.cluster import PodWatcher
 from roving.backends._options import KubernetesOptions
 
-pytestmark = pytest.mark.no_workers
-
 HANG_UP, SILENCE = None, "silence"
 
 

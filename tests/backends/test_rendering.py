@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-pytestmark = pytest.mark.no_workers
-
 
 @pytest.fixture
 def dry_run(tmp_path):

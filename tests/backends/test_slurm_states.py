@@ -10,8 +10,6 @@ from roving.backends import JobSpec, Resources
 from roving.backends._options import SlurmOptions
 from roving.backends._slurm import parse_queue
 
-pytestmark = pytest.mark.no_workers
-
 
 @pytest.fixture
 def program(tmp_path, monkeypatch):

@@ -232,7 +232,6 @@ def test_the_demos_robot_leaves_only_its_run_folder(tmp_path):
     assert os.listdir(tmp_path) == ["runs"]
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -254,7 +253,6 @@ def test_a_wrong_call_is_one_line_and_status_2(arguments, message, project):
     assert message in line
 
 
-@pytest.mark.no_workers
 def test_help_lists_the_settings_of_the_named_algorithm_with_defaults_and_meanings(project):
     (project / "own.py").write_text("""
 from roving.rl._algorithms.es import Es
@@ -269,7 +267,6 @@ class Own(Es):
     assert "gamma=" not in text
 
 
-@pytest.mark.no_workers
 def test_without_the_extra_help_works_and_each_verb_says_what_to_install(project):
     script = "import sys; sys.modules['numpy'] = None; import roving._cli; roving._cli.main()"
     bare = [sys.executable, "-c", script]
@@ -281,13 +278,11 @@ def test_without_the_extra_help_works_and_each_verb_says_what_to_install(project
     assert "'.[rl,learn]'" in roving(project, "train", "ppo", "Ant-v5", command=bare).stderr
 
 
-@pytest.mark.no_workers
 def test_the_sparkline_averages_a_long_run_into_its_width():
     assert sparkline([0, 0, 2, 4, 7, 7], width=3) == "▁▄█"
     assert sparkline([5], width=3) == "▁"
 
 
-@pytest.mark.no_workers
 def test_a_narrow_terminal_shows_every_figure_in_full():
     display = _Display(Budget(steps=10**9), draw_curve=True)
     for iteration in range(100):
@@ -299,12 +294,10 @@ def test_a_narrow_terminal_shows_every_figure_in_full():
     assert "…" not in screen.get()
 
 
-@pytest.mark.no_workers
 def test_the_version_is_the_packages(project):
     assert roving(project, "--version").stdout == f"roving {version('roving')}\n"
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("algorithm", "theirs", "ours"),
     [("ppo", "lr", "learning_rate"), ("ars", "lr", "step_size"), ("ppo", "clip_range", "clip")],

@@ -1,13 +1,10 @@
 """Submitting, scaling and stopping real runs."""
 
-import pytest
 from dashboard.serving import POOL
 from support import wait_until
 
 import roving
 from roving._runs import index
-
-pytestmark = pytest.mark.one_pass
 
 
 def test_a_form_has_all_its_errors_at_once_and_starts_nothing(client):

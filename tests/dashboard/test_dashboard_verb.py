@@ -8,14 +8,11 @@ import subprocess
 import sys
 
 import psutil
-import pytest
 from dashboard.serving import Client
 from support import wait_until
 
 import roving
 from roving._runs import index
-
-pytestmark = pytest.mark.one_pass
 
 
 def refusal(*arguments, hidden=None):

@@ -5,13 +5,10 @@ import re
 from importlib import resources
 from urllib.parse import urlencode
 
-import pytest
 from dashboard.serving import TOKEN, write_run
 
 from roving._dashboard.guard import Guard, signature
 from roving._runs import index
-
-pytestmark = pytest.mark.no_workers
 
 
 def test_every_call_needs_the_token(client):

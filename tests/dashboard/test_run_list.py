@@ -15,8 +15,6 @@ from roving._runs import index, lookup
 from roving.backends import InPlace, JobStatus, Settings
 from roving.backends._local.drivers import LocalDrivers
 
-pytestmark = pytest.mark.no_workers
-
 
 class Engine(LocalDrivers):
     """It says what it is told to, and its jobs' commands really run."""

@@ -5,12 +5,9 @@ import logging
 import socket
 from contextlib import ExitStack, closing
 
-import pytest
 from dashboard.serving import TOKEN, serving, write_run
 
 from roving._web import admission
-
-pytestmark = pytest.mark.no_workers
 
 
 def test_they_break_neither_a_page_nor_a_download_and_log_no_error(monkeypatch, caplog):

@@ -52,7 +52,6 @@ env_args:
 }
 """,
 }
-no_workers = pytest.mark.no_workers
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +77,6 @@ def roving(*arguments, before=""):
     return done
 
 
-@no_workers
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("name", ["a.{}", "a", "a.txt", "a.toml"])
 @pytest.mark.parametrize("kind", OWN)
@@ -90,7 +88,6 @@ def test_every_format_means_the_same_however_it_is_saved(kind, name, encoding):
     assert experiment.settings == settings
 
 
-@no_workers
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -126,14 +123,12 @@ def test_a_wrong_file_is_refused_with_its_line_and_the_cause(name, text, message
     assert name in str(refusal.value)
 
 
-@no_workers
 @pytest.mark.parametrize(("path", "message"), [(".", "Is a directory"), ("ars", "an environment")])
 def test_what_is_no_file_is_refused(path, message):
     with pytest.raises(UsageError, match=message):
         from_file(path, {}, {})
 
 
-@no_workers
 def test_the_command_line_beats_the_file_and_the_seed_is_in_the_name():
     text = OWN["yaml"] + "name: My swing\nseed: 010\nwrappers: [{ClipReward: {max_reward: 1}}]"
     assert config(load("a.yaml", text)).name == "My-swing-seed10"
@@ -157,7 +152,6 @@ def test_the_command_line_beats_the_file_and_the_seed_is_in_the_name():
         config(load("a.yaml", OWN["yaml"], "env_args.gg=1"))
 
 
-@no_workers
 def test_the_starters_keys_become_settings():
     experiment = load("a.json", STARTER)
     assert (experiment.algorithm, experiment.env) == ("es", "Swimmer-v5")
@@ -190,7 +184,6 @@ def test_the_starters_keys_become_settings():
     assert (made.options.snapshot_every, made.options.starter_table) == (10, True)
 
 
-@no_workers
 @pytest.mark.parametrize(
     ("assignments", "expected"),
     [
@@ -215,7 +208,6 @@ def test_set_takes_the_starters_keys_and_rovings(assignments, expected):
     assert {key: getattr(settings, key) for key in expected} == expected
 
 
-@no_workers
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -243,7 +235,6 @@ def test_a_wrong_starter_file_is_refused_by_its_own_key(old, new, message):
         config(load("a.json", STARTER.replace(old, new)))
 
 
-@no_workers
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
@@ -260,7 +251,6 @@ def test_a_wrong_set_is_not_blamed_on_the_file(assignment, message):
         config(load("a.json", STARTER, assignment))
 
 
-@no_workers
 def test_a_retired_id_is_replaced_in_a_file_only(caplog):
     assert load("a.yaml", "{algorithm: ars, env: RoboschoolHopper-v1}").env == "Hopper-v5"
     assert "not comparable" in caplog.text
@@ -268,7 +258,6 @@ def test_a_retired_id_is_replaced_in_a_file_only(caplog):
     assert set(SUCCESSORS.values()) <= gymnasium.registry.keys()
 
 
-@no_workers
 def test_init_from_is_beside_the_file_if_it_is_there(tmp_path):
     Path("sub").mkdir()
     text = STARTER.replace('"policy": {', '"policy": {"init_from": "old.h5",')
@@ -279,7 +268,6 @@ def test_init_from_is_beside_the_file_if_it_is_there(tmp_path):
     assert load("sub/a.json", text, "init_from=old.h5").settings["init_from"] == "old.h5"
 
 
-@no_workers
 @pytest.mark.parametrize("path", sorted(EXAMPLES.iterdir()), ids=lambda path: path.name)
 def test_an_example_is_the_same_run_from_its_file_and_from_a_jobs_words(path):
     experiment = from_file(str(path), {}, {})
@@ -294,7 +282,6 @@ def test_an_example_is_the_same_run_from_its_file_and_from_a_jobs_words(path):
     )
 
 
-@no_workers
 def test_a_job_gets_the_extras_and_the_snapshot_that_it_needs(tmp_path, monkeypatch):
     Path("old.h5").touch()
     experiment = load("a.json", STARTER, "init_from=old.h5", "log_to=wandb")
@@ -307,7 +294,6 @@ def test_a_job_gets_the_extras_and_the_snapshot_that_it_needs(tmp_path, monkeypa
         provide_for(from_words("es", "", {}, {"init_from": "../old.h5"}), submission)
 
 
-@no_workers
 def test_only_a_volume_excuses_an_init_from_that_is_not_here():
     experiment = load("a.json", STARTER, "init_from=/data/old.h5")
     refuse_before_sending(experiment, False, Submission("docker", {"volume": ["v:/data"]}, "a"))
@@ -315,7 +301,6 @@ def test_only_a_volume_excuses_an_init_from_that_is_not_here():
         refuse_before_sending(experiment, False, Submission("docker", {}, "a"))
 
 
-@no_workers
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -335,7 +320,6 @@ def test_memory_is_judged_where_the_training_runs(algorithm, settings):
         refuse_before_sending(experiment, False, Submission("local", {}, "a"))
 
 
-@no_workers
 def test_an_environment_may_need_a_package_that_only_the_job_has(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Elsewhere-v0", "only_in_the_image:Env")
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
@@ -345,7 +329,6 @@ def test_an_environment_may_need_a_package_that_only_the_job_has(monkeypatch):
         refuse_before_sending(experiment, False, Submission("local", {}, "a"))
 
 
-@no_workers
 def test_a_machine_without_numpy_can_submit_a_file():
     shutil.copy(EXAMPLES / "swimmer-starter.json", "a.json")
     train = "train a.json --set l2coeff=0.25 --log-to wandb --on docker --image mine --dry-run"
@@ -355,7 +338,6 @@ def test_a_machine_without_numpy_can_submit_a_file():
         assert word in rendered
 
 
-@pytest.mark.one_pass
 @pytest.mark.slow
 def test_a_starter_file_trains_resumes_and_starts_a_sweep():
     shutil.copy(EXAMPLES / "swimmer-starter.json", "a.json")
@@ -378,7 +360,6 @@ def test_a_starter_file_trains_resumes_and_starts_a_sweep():
     assert after.parameters == pytest.approx(before.parameters, abs=1e-6)
 
 
-@no_workers
 def test_a_short_name_is_rovings_setting_and_never_an_argument_of_the_environment():
     text = "algorithm: es\nenv: Pendulum-v1\nenv_args: {%s: 5}"
     settings = load("a.yaml", text % "noise_std", "noise_std=3").settings
@@ -387,7 +368,6 @@ def test_a_short_name_is_rovings_setting_and_never_an_argument_of_the_environmen
         config(load("a.yaml", text % "g", "g=3"))
 
 
-@no_workers
 def test_the_two_kinds_of_file_are_not_mistaken_for_each_other():
     with pytest.raises(UsageError, match="line 3: Unknown es setting 'policy'"):
         config(load("a.yaml", "algorithm: es\nenv: Pendulum-v1\npolicy: {hidden: [8]}"))

@@ -32,7 +32,6 @@ def metrics_of(name):
     return list(map(json.loads, (KEPT / name / "metrics.jsonl").read_text().splitlines()))
 
 
-@pytest.mark.no_workers
 def test_its_policy_acts_as_the_specification_says():
     tensors = {k.removeprefix("policy."): v for k, v in load_file(RUN / "best.safetensors").items()}
     observation = np.array([0.6, -0.8, 7.0])
@@ -43,7 +42,6 @@ def test_its_policy_acts_as_the_specification_says():
     np.testing.assert_allclose(rl.load_policy(RUN).act(observation), expected, rtol=1e-4)
 
 
-@pytest.mark.no_workers
 def test_a_policy_runs_without_gymnasium():
     script = (
         "import sys; sys.modules.update(gymnasium=None, mujoco=None, threadpoolctl=None);"
@@ -53,7 +51,6 @@ def test_a_policy_runs_without_gymnasium():
     assert float(printed) == rl.load_policy(RUN).act([1, 0, 0])[0]
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize("name", TRAINED)
 def test_its_policy_earns_what_it_did(name):
     result = record_of(name)["result"]
@@ -84,7 +81,6 @@ def test_a_search_resumes(tmp_path):
     assert found.metrics[-1]["fitness"] == pytest.approx(record_of("maximize")["result"]["fitness"])
 
 
-@pytest.mark.no_workers
 def test_a_setting_that_is_newer_than_it_cannot_be_changed_unnoticed(tmp_path):
     shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
     settings = record_of("es")["settings"]

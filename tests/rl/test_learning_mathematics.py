@@ -25,8 +25,6 @@ from roving.rl._policy.spaces import (
     MultiDiscrete,
 )
 
-pytestmark = pytest.mark.no_workers
-
 
 def column(*values, dtype=np.float32):
     return np.array(values, dtype)[:, None]

@@ -108,7 +108,6 @@ def test_a_function_that_goes_wrong(function, kind, message):
         rl.maximize(function, START, workers=1)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -12,8 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from roving._runs.call import load_result
 
-pytestmark = pytest.mark.no_workers
-
 KEPT = Path(__file__).parent / "format-1/pickles"
 RENAMED = {"Refusal": "EngineError"}
 RECORDED = json.loads((KEPT / "actions.json").read_text())

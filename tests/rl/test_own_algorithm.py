@@ -22,7 +22,7 @@ from roving.rl._configure import configure
 from roving.rl._train import open_folder
 from roving.rl._training.training import Training
 
-pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("direct")]
+pytestmark = pytest.mark.usefixtures("direct")
 
 
 def example(name):

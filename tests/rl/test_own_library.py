@@ -11,8 +11,6 @@ import pytest
 import roving
 from roving import runs
 
-pytestmark = pytest.mark.no_workers
-
 
 def example(module):
     return textwrap.dedent(module.__doc__.partition("::\n")[2])

@@ -12,8 +12,6 @@ from roving._errors import UsageError
 from roving._runs.record import Record
 from roving.rl._viz.plot import chart, draw, plot
 
-pytestmark = pytest.mark.no_workers
-
 
 @pytest.fixture(autouse=True)
 def in_a_project(tmp_path, monkeypatch):

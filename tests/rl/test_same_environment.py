@@ -125,7 +125,6 @@ def changes(before, after):
     return "; ".join(compare(take(before, 2), partial(take, after)).changes)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("before", "after", "named"),
     [
@@ -155,7 +154,6 @@ def test_another_environment_is_noticed(before, after, named):
     assert named in changes(before, after)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -177,12 +175,10 @@ def test_the_same_environment_passes(before, after):
     assert changes(before, after) == ""
 
 
-@pytest.mark.no_workers
 def test_where_and_when_it_runs_does_not_count(tmp_path):
     assert changes(partial(Incidental, tmp_path), partial(Incidental, str(tmp_path))) == ""
 
 
-@pytest.mark.no_workers
 def test_an_id_that_is_registered_with_other_arguments_is_another(monkeypatch):
     def take(gravity, rounds=2):
         spec = gymnasium.envs.registration.EnvSpec(

@@ -82,7 +82,6 @@ def served(policy, observation):
     return _array_maker()(policy.act([request])[0].action.tolist())
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("space", "actions"),
     [
@@ -102,20 +101,17 @@ def test_outputs_from_minus_one_to_one_span_a_box(space, actions):
     assert all(decode(row) in space for row in 9 * outputs)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize("reach", [0.4, 1, 2, 3, np.inf])
 def test_the_boxes_of_the_presets_are_not_scaled(reach):
     space = actions_of("env", spaces.Box(-reach, reach, (2,)))
     assert scaled(space) == space
 
 
-@pytest.mark.no_workers
 def test_bins_keep_their_digits_in_a_distant_box():
     binned = BinnedActions(scaled(actions_of("env", box([1e9], [1e9 + 2]))), (-1, 0.5))
     assert decoder(binned)(np.float32([0, 1])).tolist() == [1e9 + 1.5]
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(("settings", "expected"), [({}, 1), ({"action_std": 25}, 0.25)])
 def test_a_deviation_that_is_given_is_in_the_units_of_the_actions(settings, expected):
     config = configure("ppo", partial(WithSpaces, LINE, box([-100], [100])), settings)
@@ -160,7 +156,6 @@ def test_a_board_of_bytes_is_learnt(tmp_path):
     assert rl.train("ppo", board, out=tmp_path, **settings).return_mean == 0
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("env", "is_image"),
     [
@@ -180,7 +175,6 @@ def test_only_an_image_goes_without_a_running_normaliser(env, is_image):
     )
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize("look", [first_observations, lambda env: survey(env, 1).sample])
 @pytest.mark.parametrize(
     ("dtype", "settings", "is_shifted"),
@@ -198,7 +192,6 @@ def test_only_numbers_that_float32_would_blur_get_an_origin(look, dtype, setting
     assert_allclose(origin, [EPOCH * is_shifted, 0, 0], atol=30, rtol=0)
 
 
-@pytest.mark.no_workers
 def test_a_server_learns_from_a_logged_action_as_from_its_own(tmp_path):
     desk = Desk(tmp_path, actions={"type": "Box", "shape": [1], "low": 10, "high": 30})
     desk("start_episode")
@@ -208,7 +201,6 @@ def test_a_server_learns_from_a_logged_action_as_from_its_own(tmp_path):
     assert_allclose((20 + 10 * outputs).clip(10, 30), [[25], *given[:7]], rtol=1e-6)
 
 
-@pytest.mark.no_workers
 def test_a_run_of_the_first_release_keeps_its_unscaled_spaces():
     policy, signs = rl.load_policy(KEPT / "unscaled"), board().signs
     weights, (mean, scale) = policy.parameters, (policy.observation_mean, policy.observation_scale)

@@ -27,8 +27,6 @@ from roving.rl._experiments import from_words
 from roving.rl._policy.spaces import BoxActions, BoxObservations, Composite, Discrete
 from roving.rl._serving.configure import read_spaces
 
-pytestmark = pytest.mark.no_workers
-
 SPACES = """\
 [observations]
 type = "Box"

@@ -19,8 +19,6 @@ from roving._messages import notice
 from roving._web import admission, server
 from roving.rl._serving.app import App
 
-pytestmark = pytest.mark.no_workers
-
 ROOM, TRUSTED_ROOM = 6, 4
 AUTHORIZED = f"Authorization: Bearer {TOKEN}\r\n".encode()
 STALLS = {

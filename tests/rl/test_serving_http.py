@@ -21,8 +21,6 @@ from roving._web.listener import Address, HttpListener, warn_if_exposed
 from roving.rl._serving import client as connections
 from roving.rl._serving.app import App
 
-pytestmark = pytest.mark.no_workers
-
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):

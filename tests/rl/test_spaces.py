@@ -34,7 +34,6 @@ def vector(*values):
     return np.array(values, np.float32)
 
 
-@pytest.mark.no_workers
 def test_parts_lie_end_to_end_with_choices_one_hot():
     space = observations_of("env", NESTED)
     encode(space, OBSERVATION, out := np.full(space.size, np.nan, np.float32))
@@ -42,7 +41,6 @@ def test_parts_lie_end_to_end_with_choices_one_hot():
     assert_array_equal(out, [number for key in NESTED for number in flat[key]])
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("space", "outputs", "action"),
     [
@@ -57,19 +55,16 @@ def test_the_best_action(space, outputs, action):
     assert (decoded.tolist(), decoded.dtype) == (action, space.dtype)
 
 
-@pytest.mark.no_workers
 def test_bins_are_scaled_to_each_actions_bounds():
     box = actions_of("env", spaces.Box(vector(0, -4), vector(10, 4)))
     assert_allclose(decoder(BinnedActions(box, (-1, 0.5, 1)))(vector(0, 1, 0, 1, 0, 0)), [7.5, -4])
 
 
-@pytest.mark.no_workers
 def test_binary_actions_are_sampled_by_their_sigmoid():
     sample = sampler(actions_of("env", spaces.MultiBinary(2)), np.random.default_rng(0), 0)
     assert_allclose(np.mean([sample(vector(0, 1)) for _ in range(2000)], 0), [0.5, 0.73], atol=0.03)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(("activation", "expected"), [("lrelu", -0.2), ("elu", np.exp(-1) - 1)])
 def test_activations_below_and_above_zero(activation, expected):
     settings = {"hidden": 1, "bias": False, "activation": activation}
@@ -79,7 +74,6 @@ def test_activations_below_and_above_zero(activation, expected):
         assert_allclose(actions, [[expected], [0.5]], rtol=1e-6)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("change", "message"),
     [

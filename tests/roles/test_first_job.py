@@ -9,8 +9,6 @@ import pytest
 from groups import MEET
 from support import wait_until
 
-pytestmark = pytest.mark.one_pass
-
 ALONE = "may be doing the whole job alone"
 TFJOB = """
     apiVersion: kubeflow.org/v1

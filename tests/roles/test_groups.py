@@ -12,8 +12,6 @@ from support import announced_pid, is_gone, wait_until
 
 import roving
 
-pytestmark = pytest.mark.one_pass
-
 WAIT = "echo $$ > pid-$RANK.new; mv pid-$RANK.new pid-$RANK; exec sleep 600"
 
 

@@ -11,8 +11,6 @@ import pytest
 from roving._errors import UsageError
 from roving._groups.reading import read
 
-pytestmark = pytest.mark.no_workers
-
 LOGIN = base64.b64encode(b"ada:secret").decode()
 CONFIG = {"Entrypoint": ["python", "main.py"], "Cmd": ["--help"], "WorkingDir": "/app"}
 PAGES = {

@@ -9,8 +9,6 @@ import roving
 from roving._core.rendezvous import Participant, Rendezvous, ports_for
 from roving._runner import ports
 
-pytestmark = pytest.mark.no_workers
-
 
 def member(rank, host, gpus=False):
     addresses = {"172.17.0.1": "docker0", f"10.0.0.{host}": "ib0", "127.0.0.1": "lo"}

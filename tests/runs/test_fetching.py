@@ -23,8 +23,6 @@ from roving._runs.index import Entry
 from roving.backends._remote_commands import NotThere
 from roving.backends._storage import Files, Place, RemoteStorage
 
-pytestmark = pytest.mark.no_workers
-
 
 class OtherFolder(Files):
     def _send(self, path, stream):

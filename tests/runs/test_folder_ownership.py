@@ -22,8 +22,6 @@ from roving._sweeps import results
 from roving._sweeps.sweep import Sweep, stop_by_name
 from roving.backends._storage import Place
 
-pytestmark = pytest.mark.one_pass
-
 TRAINING = Record(name="a", command=[], code_hash="", packages={}, algorithm="es")
 WAITS = "sh", "-c", "echo $$ > pid.new; mv pid.new pid; exec sleep 600"
 

@@ -4,8 +4,6 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.no_workers
-
 RUN = "import sys; from roving._runner import job_runner; job_runner.main(sys.argv[1])"
 A_SUCCESSOR_STARTS = "touch run/logs/output-000002.log;"
 

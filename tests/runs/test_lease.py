@@ -15,8 +15,6 @@ from roving._runs.folder import RunFolder
 from roving._runs.lease import Lease
 from roving._runs.record import Record
 
-pytestmark = pytest.mark.no_workers
-
 
 def leave_lease(folder, **changes):
     """A first attempt that is this process's, but for `changes`."""

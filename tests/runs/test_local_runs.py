@@ -13,8 +13,6 @@ from support import announced_pid, is_gone, wait_until
 import roving
 from roving._core import reporting
 
-pytestmark = pytest.mark.one_pass
-
 BUSY = """
 import os, time, roving, helper
 if __name__ == "__main__":

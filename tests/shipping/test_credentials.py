@@ -16,8 +16,6 @@ from roving._bundle.snapshot import Snapshot
 from roving._config import Settings
 from roving._errors import UsageError
 
-pytestmark = pytest.mark.no_workers
-
 FAKE = "MadeUp" * 20
 INDEX = f"https://me:{FAKE}@index.invalid/simple"
 BARE_INDEX = "https://index.invalid/simple"

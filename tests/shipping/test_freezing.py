@@ -18,8 +18,6 @@ import pytest
 
 import roving
 
-pytestmark = pytest.mark.one_pass
-
 PROJECT = {
     ".git/HEAD": "",
     ".gitignore": "data\n",

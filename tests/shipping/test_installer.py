@@ -20,8 +20,6 @@ from roving._bundle.requirements import Requirements, names_needed
 from roving._config import Settings
 from roving._errors import UsageError
 
-pytestmark = pytest.mark.no_workers
-
 HEAD = '[project]\nname = "study"\nversion = "1"\nrequires-python = ">=3.11"\n'
 LOCK = '[[package]]\nname = "a"\nversion = "1"\nsource = {registry = "https://a.invalid"}'
 PASSWORD = made_up.password()

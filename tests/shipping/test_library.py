@@ -7,8 +7,6 @@ import pytest
 
 from roving._bundle import library
 
-pytestmark = pytest.mark.no_workers
-
 IMPORTS = """
 import sys
 sys.path.insert(0, sys.argv[1])

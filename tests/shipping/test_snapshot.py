@@ -13,8 +13,6 @@ from roving._bundle.snapshot import Snapshot
 from roving._config import Settings
 from roving._errors import UsageError
 
-pytestmark = pytest.mark.no_workers
-
 
 def make(root, files):
     for name, content in files.items():

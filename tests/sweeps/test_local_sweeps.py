@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 from support import is_gone, wait_until
 
-pytestmark = pytest.mark.one_pass
-
 TRIAL = """
 import os, sys, time, roving
 word = sys.argv[1]

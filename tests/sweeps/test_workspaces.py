@@ -14,8 +14,6 @@ from support import wait_until
 
 from roving._runner import workspace
 
-pytestmark = pytest.mark.one_pass
-
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):

@@ -115,7 +115,7 @@ class _BatchRunner:
         batch = unpack(reader.read())
         with self._lock:
             self._run_batch(*batch)
-            # Let go of the arguments first, so that their memory file can submit the next ones.
+            # Let go of the arguments first, so that their memory file can carry the next ones.
             del batch
             self._chunks = self._items = iter(())
             self._reply(0, finished=True)

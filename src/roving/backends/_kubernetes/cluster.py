@@ -56,7 +56,7 @@ class Cluster:
             claims = [each["metadata"]["name"] for each in self.api.items("persistentvolumeclaims")]
             missing = f'persistentvolumeclaim "{volume.source}" not found in {self.api.namespace}.'
             if not claims:
-                raise UsageError(f"{missing} Create it; docs/kubernetes.md shows how.")
+                raise UsageError(f"{missing} Create it, as Roving's manual shows for Kubernetes.")
             if volume.source not in claims:
                 raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
 

@@ -82,7 +82,7 @@ class KubernetesDrivers(DriverJobs):
         if denied:
             raise RovingError(
                 f"In {api.namespace} you may not {', '.join(denied)}. "
-                "Ask for the role that docs/kubernetes.md lists."
+                "Ask for the role that Roving's manual lists for Kubernetes."
             )
 
     def _may(self, verb: str, group: str, resource: str) -> bool:
@@ -224,8 +224,8 @@ class KubernetesDrivers(DriverJobs):
                 raise
             notice(
                 "You may not give the driver a role, so it can start no pods, and will not be "
-                "requeued. Set `service_account` to one that has the rights in "
-                "docs/kubernetes.md, or use --workers-on local."
+                "requeued. Set `service_account` to one that has the rights that Roving's manual "
+                "lists for Kubernetes, or use --workers-on local."
             )
             return False
         return True

@@ -49,7 +49,6 @@ def outcomes(episodes):
     ]
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(("env_id", "arguments"), [(task, {}) for task in TASKS] + ARGUMENTS)
 def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
     make = configure("ars", env_id, {"env_args": arguments}).environment.make
@@ -72,7 +71,6 @@ def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
         assert_array_equal(earned, rewards)
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("env_id", "algorithm", "settings"),
     [
@@ -102,7 +100,6 @@ class OwnHopper(HopperEnv):
     pass
 
 
-@pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("env", "settings"),
     [("Hopper-v5", {"wrappers": "ClipAction"}), (OwnHopper, {}), ("Reacher-v5", {})],
@@ -111,7 +108,6 @@ def test_what_may_differ_from_gymnasiums_task_is_left_alone(env, settings):
     assert fast_evaluator(general_evaluator(env, **settings)) is None
 
 
-@pytest.mark.no_workers
 def test_a_gymnasium_that_has_renamed_something_is_found_out(monkeypatch):
     general = general_evaluator("Swimmer-v5")
     monkeypatch.setattr(type(general.env.unwrapped), "control_cost", lambda self, action: 0)
@@ -122,7 +118,6 @@ def test_a_gymnasium_that_has_renamed_something_is_found_out(monkeypatch):
         fast_evaluator(general)
 
 
-@pytest.mark.no_workers
 def test_an_episode_that_goes_wrong_is_explained_as_on_the_general_path():
     general = general_evaluator("Hopper-v5")
     fast = fast_evaluator(general)

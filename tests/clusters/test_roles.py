@@ -158,7 +158,7 @@ else:
     def test_a_manifest_runs_with_no_registry_and_crowded_pods_are_explained(user):
         user.write("job.yaml", MANIFEST.format(image=BASE_IMAGE))
         done = user("run", "--on", "kubernetes", "-f", "job.yaml", ROVING_REGISTRY="")
-        assert "The group is conducted from this machine" in done.stderr
+        assert "so it runs on this machine, and the group ends if" in done.stderr
         assert "[worker-3] rank 4 of 5 on node1 as 0" in done.stdout
         assert "5 of 5 replicas are on node1" in done.stderr
         assert "Give each role the `cpu`" in done.stderr

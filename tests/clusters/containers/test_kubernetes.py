@@ -127,7 +127,7 @@ def test_a_driver_can_still_log_in_as_it_exits(user):
         import roving
         pool = roving.Pool(1)
         pool.wait_until_workers_up()
-        pool._team.backend.api._pool.clear()  # Its connections have timed out.
+        pool._worker_group.backend._cluster.api._pool.clear()  # As if they had timed out.
     """
     chosen = {"ROVING_BACKEND": "kubernetes", "ROVING_IMAGE": BASE_IMAGE}
     assert "Waiting" not in user(python=("-c", program), **chosen).stderr

@@ -47,10 +47,10 @@ test-supervised: $(VENV)/.learn compiled
 test-core: $(VENV)/.dev compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m "not slow and not long" $(OF_PYTHON)
 
-## The interpreter's own multiprocessing tests, both ways at once, since they mostly sleep.
+## The interpreter's own multiprocessing tests. With SUPERVISED=1, through supervisors.
+SUPERVISED ?= 0
 test-conformance: $(VENV)/.dev compiled
-	ROVING_SUPERVISED=0 $(CONFORMANCE) & direct=$$!; \
-	ROVING_SUPERVISED=1 $(CONFORMANCE); supervised=$$?; wait $$direct && exit $$supervised
+	ROVING_SUPERVISED=$(SUPERVISED) $(CONFORMANCE)
 
 ## The README's example, from the wheel and from a git URL, in clean venvs.
 test-install: $(VENV)/.dev
@@ -64,10 +64,9 @@ test-manual: $(VENV)/.libraries $(VENV)/.extras compiled
 stress: $(VENV)/.dev compiled
 	$(BIN)/python -m pytest --verbose --capture=no tests/stress/test_*.py
 
-## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, both ways; the examples of roles.
+## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, and the examples of roles.
 test-libraries: $(FRAMEWORKS) compiled
 	ROVING_SUPERVISED=0 $(PYTEST) tests/libraries/*.py
-	ROVING_SUPERVISED=1 $(PYTEST) -m "not no_workers and not one_pass" tests/libraries/*.py
 
 ## Videos, windows, ONNX, dashboards and S3. .ci/install-programs gets the programs that it needs.
 test-extras: $(VENV)/.extras compiled

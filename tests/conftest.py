@@ -60,6 +60,17 @@ def nothing_is_left_running():
     wait_until(lambda: set(roving.active_children()) <= before, "the test's workers to end")
 
 
+@pytest.fixture(scope="session")
+def compilation_cache(pytestconfig):
+    """Keep what JAX compiles in this process for the next run of the tests."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.set_cache_dir(str(pytestconfig.cache.mkdir("jax")))
+    compilation_cache.reset_cache()
+
+
 @pytest.fixture
 def supervised(monkeypatch):
     """Workers go through a supervisor and TLS, whichever pass this is."""

@@ -42,10 +42,9 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("launcher", "start_method"),
     [
-        pytest.param(
+        (
             ["-m", "roving", "run", "--swap-in", "stable_baselines3", sys.executable],
             "",
-            marks=pytest.mark.one_pass,
         ),
         ([], "roving"),
     ],
@@ -153,7 +152,6 @@ def test_workers_inherit_a_model_and_the_modes_of_pytorch_and_jax(scripts):
     ]
 
 
-@pytest.mark.one_pass
 def test_the_example_evolves_a_pytorch_module():
     example = Path(__file__).parents[2] / "examples/evolve_torch.py"
     output = subprocess.check_output([sys.executable, example], text=True)
@@ -177,7 +175,6 @@ def test_maximize_seeds_pytorch_though_the_function_itself_imports_it():
     assert row["fitness"] == torch.rand(1).item()
 
 
-@pytest.mark.one_pass
 def test_torch_saves_a_sweeps_model_beside_one_that_is_too_large_to_copy(tmp_path):
     with open(tmp_path / "model.pt", "wb") as file:
         file.truncate(size := workspace.MOST_BYTES + 1)

@@ -11,7 +11,7 @@ import torch
 
 import roving
 
-pytestmark = [pytest.mark.one_pass, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 EXAMPLES = Path(__file__).parents[2] / "examples/roles"
 TENSORFLOW = os.path.join(sys.prefix, "tensorflow")
 

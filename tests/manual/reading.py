@@ -30,6 +30,11 @@ NOT_RUN = {
     "roving up ": "it needs hosts, as tests/clusters/hosts/test_ssh.py has",
     "roving down ": "it needs hosts, as tests/clusters/hosts/test_ssh.py has",
     "tensorboard --logdir": "tests/extras/test_sinks.py reads the same files",
+    "[project.entry-points.": "examples/gridengine is installed so, in the lab",
+    "from typing import Annotated, NamedTuple": "tests/backends has plug-ins with such options",
+    "import functools\nimport os": "tests/backends/test_rendering.py runs this backend",
+    "files = job_runner_files": "tests/backends/test_rendering.py has a plug-in that does this",
+    "import subprocess\n\nimport pytest": "it needs PBS; examples/gridengine/tests is the same",
 }
 
 # All that differs between a page and what is run, but for a test's own `instead`.

@@ -74,7 +74,16 @@ def test_learning(reader):
     reader.follow("import jax")
     reader.save("my_module.py")
     reader.follow()
-    assert len(files(reader, "runs/*/best.safetensors")) == 4
+    assert len(files(reader, "runs/*/best.safetensors")) == 5
+
+
+def test_algorithms(reader):
+    reader.instead |= {" --steps 1e5 --until 200": ""}
+    reader.save("my_module.py")
+    reader.follow("import jax")
+    reader.save("my_critic.py")
+    reader.follow()
+    assert len(files(reader, "runs/*/best.safetensors")) == 2
 
 
 def test_serving(reader):

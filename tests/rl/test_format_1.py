@@ -19,6 +19,8 @@ from roving import rl
 from roving._errors import UsageError
 from roving.rl._collect.evaluation import evaluate
 
+pytestmark = pytest.mark.usefixtures("compilation_cache")
+
 KEPT = Path(__file__).parent / "format-1"
 RUN = KEPT / "es"
 TRAINED = "es", "pgpe", "ppo", "appo", "apex"

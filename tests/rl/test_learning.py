@@ -25,7 +25,7 @@ from roving.rl._collect.evaluator import EpisodeSpec
 from roving.rl._configure import configure
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
-pytestmark = pytest.mark.usefixtures("direct")
+pytestmark = [pytest.mark.usefixtures("direct"), pytest.mark.usefixtures("compilation_cache")]
 
 TINY_PPO = {"envs": 4, "batch_steps": 64, "minibatch_size": 32, "epochs": 2, "hidden": 8}
 

@@ -22,7 +22,7 @@ from roving.rl._configure import configure
 from roving.rl._train import open_folder
 from roving.rl._training.training import Training
 
-pytestmark = pytest.mark.usefixtures("direct")
+pytestmark = [pytest.mark.usefixtures("direct"), pytest.mark.usefixtures("compilation_cache")]
 
 
 def example(name):

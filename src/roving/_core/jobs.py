@@ -1,7 +1,7 @@
 """The driver's side of its workers' jobs.
 
 `Jobs` submits jobs to one backend and places workers in them. Each `Job` lasts from its submission
-to its end. Both run on the I/O thread, and leave every call of the backend to the `Poller`'s
+to its end. Both run on the I/O thread, and leave submitting and polling to the `Poller`'s
 thread, so that a slow engine stalls no link. `ExternalJobs` accepts jobs that no backend started.
 """
 

@@ -32,8 +32,8 @@ class Loop(ABC, Generic[P]):
     """The base of the loops of `rl.train` and `rl.maximize`.
 
     After each iteration, all of a run's progress is one immutable value, `_now`. Whatever
-    interrupts the next iteration, that value is saved, and is exactly where an unbroken run once
-    stood.
+    interrupts the next iteration, that value is saved, so a checkpoint never holds part of an
+    iteration.
     """
 
     _now: P

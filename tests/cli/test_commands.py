@@ -188,6 +188,7 @@ def test_a_second_driver_is_refused_until_the_first_is_killed(seconds, saved, pr
     assert outcome(project) == outcome(trained)
 
 
+@pytest.mark.slow
 def test_other_settings_need_fresh(copy):
     other = [*TRAIN, "--set", "noise_std=0.5", "--steps", "1"]
     done = roving(copy, *other)
@@ -226,6 +227,7 @@ def test_a_disk_that_fills_is_one_message_and_the_run_resumes(project, trained):
     assert outcome(project) == outcome(trained)
 
 
+@pytest.mark.slow
 def test_the_demos_robot_leaves_only_its_run_folder(tmp_path):
     done = roving(tmp_path, "train", "ars", "HalfCheetah-v5", "--steps=1", "--set=episode_steps=5")
     assert (done.returncode, "warning" in done.stderr.lower()) == (0, False)
@@ -307,6 +309,7 @@ def test_another_librarys_name_for_a_setting_leads_to_ours(project, algorithm, t
     assert f"Did you mean {ours!r}?" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_in_place_of_a_file_gives_the_command_that_resumes_it(project):
     roving(project, "train", "ars", "CartPole-v1", "--steps=10", "--out=short")
     assert (

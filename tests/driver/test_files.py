@@ -54,6 +54,7 @@ def kept(folder, kind):
     return {path.name: path.read_text() for path in folder.glob(f"runs/*/{kind}/*")}
 
 
+@pytest.mark.slow
 def test_files_are_there_when_the_result_or_the_message_is(run):
     program = """
         def produce(queue):

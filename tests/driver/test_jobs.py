@@ -53,6 +53,7 @@ def test_a_lost_job_is_not_blamed_on_its_tasks(how, tmp_path):
         wait_until(lambda: is_gone(worker))
 
 
+@pytest.mark.slow
 def test_a_task_that_takes_down_each_job_ends_too():
     with roving.Pool(2) as pool, pytest.raises(roving.WorkerLost) as caught:
         pool.apply(lambda: (os.kill(os.getppid(), signal.SIGKILL), block()))
@@ -99,6 +100,7 @@ def queue_that_never_moves(monkeypatch):
     wait_until(lambda: not queued, "the pending jobs to be withdrawn")
 
 
+@pytest.mark.slow
 def test_start_does_not_wait_for_the_job(queue_that_never_moves):
     processes = [roving.Process(target=block) for _ in range(100)]
     for process in processes:

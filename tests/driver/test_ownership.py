@@ -81,6 +81,7 @@ def test_a_pool_works_on_after_interrupts_at_any_point(scripts):
     assert scripts.run(source).stdout == "done\n"
 
 
+@pytest.mark.slow
 def test_a_paused_driver_loses_nothing(scripts, tmp_path):
     """As under a debugger, for three times as long as a job may be silent."""
     driver = scripts.start("""

@@ -127,6 +127,7 @@ def test_a_reader_that_is_not_asking_is_given_nothing(tmp_path):
     process.kill()
 
 
+@pytest.mark.slow
 def test_killing_readers_and_writers_never_jams_a_bounded_queue():
     items, running = roving.Queue(1), roving.Semaphore(0)
 

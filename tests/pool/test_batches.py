@@ -163,6 +163,7 @@ def test_the_first_answer_stands_while_the_call_goes_on(tmp_path):
         assert result.get(PATIENCE) == ["early", "late", "late"]
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_holds_up_neither_the_call_nor_join(tmp_path):
     roving.init(lost_after=10 * PATIENCE)
     pool = roving.Pool(2)
@@ -228,6 +229,7 @@ def test_an_item_is_with_at_most_three_workers(tmp_path):
     assert len(list(tmp_path.glob("run-*"))) == 3
 
 
+@pytest.mark.slow
 def test_workers_join_and_leave_in_mid_call(tmp_path):
     def pids(items):
         (tmp_path / f"worker-{os.getpid()}").touch()
@@ -264,6 +266,7 @@ def test_a_draining_worker_finishes_its_batch_and_its_successor_does_the_rest(su
     assert workers[0] not in workers[2:]
 
 
+@pytest.mark.slow
 def test_a_death_is_charged_only_to_the_item_that_caused_it(tmp_path):
     with roving.Pool(1, retries=1) as pool:
         result = start_with_mishap(pool, tmp_path, die)
@@ -284,6 +287,7 @@ def test_a_lost_jobs_items_are_run_again_in_batches(supervised, tmp_path):
         assert pool.map_batches(answer, range(16))[:8] == [8] * 8
 
 
+@pytest.mark.slow
 def test_a_timeout_is_for_each_item_and_names_the_one_to_blame():
     with roving.Pool(1, squares, ([],)) as pool:
         assert pool.map_batches(

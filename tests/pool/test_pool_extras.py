@@ -65,6 +65,7 @@ def test_a_dropped_share_is_freed_in_the_workers():
         wait_until(lambda: pool.apply(lambda: len(_share._loaded)) == 0)
 
 
+@pytest.mark.slow
 def test_a_task_past_its_timeout_ends_and_the_others_go_on():
     # Importing this module would count against a worker's first task.
     with roving.Pool(2, importlib.import_module, (__name__,), timeout=1) as pool:

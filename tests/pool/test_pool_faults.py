@@ -216,6 +216,7 @@ def hold_the_gil(seconds):
     return os.getpid()
 
 
+@pytest.mark.slow
 def test_a_long_call_that_holds_the_gil_is_not_death():
     roving.init(lost_after=1)
     with roving.Pool(1, retries=0) as pool:

@@ -62,6 +62,7 @@ def test_its_policy_earns_what_it_did(name):
 
 
 @pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.slow
 def test_it_resumes(name, tmp_path):
     shutil.copytree(KEPT / name, tmp_path, dirs_exist_ok=True)
     record, before = record_of(name), metrics_of(name)

@@ -68,6 +68,7 @@ def test_evaluating_alongside_changes_no_update_and_judges_the_earlier_policy(tm
         assert ([r[key] for r in after.metrics] == [r[key] for r in beside.metrics]) is same
 
 
+@pytest.mark.slow
 def test_the_starters_table_and_snapshots_follow_a_rewound_run(tmp_path):
     settings = {
         "starter_table": True,

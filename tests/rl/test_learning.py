@@ -64,6 +64,7 @@ def test_it_learns_cartpole_and_resumes_where_it_stood(algorithm, tmp_path):
     assert ("learner.target" in again.tensors) == (algorithm in ("apex", "dqn"))
 
 
+@pytest.mark.slow
 def test_dqn_follows_its_schedule_and_repeats_on_any_number_of_workers(tmp_path):
     settings = {"envs": 2, "rollout_steps": 10, "iteration_steps": 20, "epsilon_steps": 80}
     settings |= {"final_epsilon": 0.2, "warmup_steps": 30, "hidden": 8, "eval_every": None}
@@ -149,6 +150,7 @@ def test_a_hang_in_an_evaluation_ends_the_run_with_its_cause(tmp_path):
         ppo.evaluate(ppo.policy(ppo.initial_state()), [EpisodeSpec(0)])
 
 
+@pytest.mark.slow
 def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):
     class Flaky(Endless):
         def step(self, action):
@@ -207,6 +209,7 @@ def test_the_users_own_network_learns_and_is_asked_for_when_loading(tmp_path):
     assert policy.act([0.5, -0.5]).tolist() == result.policy.act([0.5, -0.5]).tolist()
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_says_so_and_keeps_its_last_good_state(tmp_path):
     settings = {"learning_rate": 1e30, "activation": "relu", "workers": 1, **TINY_PPO}
     with pytest.raises(RovingError, match=r"diverged.*lower learning_rate"):

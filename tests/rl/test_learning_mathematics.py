@@ -88,6 +88,7 @@ def test_an_actors_errors_are_against_the_best_later_value():
     assert errors[VALID].tolist() == [1, 1, 5 + 0.25 * 6 - 1, 4 + 3 - 1, 5 + 5 - 1]
 
 
+@pytest.mark.slow
 def test_double_q_chooses_by_one_network_judges_by_the_other_and_holds_its_target_still():
     def error(q, later_q, target_q):
         return losses.double_q_errors(q, np.array([0]), 1.0, 0.5, later_q, target_q).sum()

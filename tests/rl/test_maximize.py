@@ -39,6 +39,7 @@ def test_it_finds_a_peak_and_writes_nothing(algorithm, settings, tmp_path, monke
     assert (len(result.metrics), result.path, list(tmp_path.iterdir())) == (100, None, [])
 
 
+@pytest.mark.slow
 def test_a_resumed_search_on_other_workers_equals_an_unbroken_one(tmp_path):
     unbroken = rl.maximize(noisy_hill, START, iterations=9, workers=1)
     stopped = rl.maximize(noisy_hill, START, out=tmp_path, callback=lambda r: r["iteration"] == 4)
@@ -51,6 +52,7 @@ def test_a_resumed_search_on_other_workers_equals_an_unbroken_one(tmp_path):
         rl.load_policy(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_resumed_search_does_not_keep_the_value_of_another_function(tmp_path):
     rl.maximize(lambda x: 100.0, START, iterations=1, workers=1, out=tmp_path)
     with pytest.raises(UsageError, match="function was <lambda> and is now hill"):
@@ -61,6 +63,7 @@ def test_a_resumed_search_does_not_keep_the_value_of_another_function(tmp_path):
     assert rl.maximize(lambda x: 1.0, START, resume_anyway=True, **again).fitness == 1
 
 
+@pytest.mark.slow
 def test_a_search_resumes_only_with_the_same_arguments_and_answers(tmp_path):
     def near(peak, x):
         return -abs(x - peak).sum()

@@ -126,6 +126,7 @@ def test_the_ending_chooses_the_format(out, start):
     assert Path(out).read_bytes().startswith(start)
 
 
+@pytest.mark.slow
 def test_the_command_draws_names_as_they_are_and_each_environment_apart():
     odd = r"_cost $\nope$"
     logged(odd, [{"steps": 1, "return_mean": 1}])

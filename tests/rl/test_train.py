@@ -71,6 +71,7 @@ def test_the_best_policy_is_kept_when_later_ones_are_worse(tmp_path):
     assert np.linalg.norm(last) == pytest.approx(result.metrics[-1]["parameter_norm"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_number_of_workers_changes_nothing_and_the_seed_does(unbroken, tmp_path):
     assert bits(train("es", Follow, tmp_path / "a", workers=3)) == bits(unbroken)
     assert bits(train("es", Follow, tmp_path / "b", seed=1))[2] != bits(unbroken)[2]
@@ -81,6 +82,7 @@ def test_the_number_of_workers_changes_nothing_and_the_seed_does(unbroken, tmp_p
     ("algorithm", "env", "settings"),
     [("ars", "Hopper-v5", {}), ("es", "Humanoid-v5", {"hidden": (256, 256)})],
 )
+@pytest.mark.slow
 def test_mujoco_repeats_whatever_the_number_of_workers(algorithm, env, settings, tmp_path):
     one, two = (train(algorithm, env, tmp_path / str(n), workers=n, **settings) for n in (1, 2))
     assert bits(one) == bits(two)
@@ -164,6 +166,7 @@ def test_a_budget_of_seconds(tmp_path):
 
 
 @pytest.mark.parametrize(("env", "rebuilt"), [(Remembers, True), (DrawsGlobally, False)])
+@pytest.mark.slow
 def test_an_untidy_environment_repeats_too(env, rebuilt, tmp_path, caplog):
     one, two = (train("ars", env, tmp_path / str(n), workers=n) for n in (1, 2))
     assert bits(one) == bits(two)

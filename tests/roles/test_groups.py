@@ -250,6 +250,7 @@ sys.exit("a peer has gone")
     assert f"\n{report}" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_traceback_that_was_survived_is_no_failure(terminal):
     source = """
 if os.environ["RANK"] == "1":

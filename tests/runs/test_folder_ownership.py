@@ -246,6 +246,7 @@ def test_a_sweep_stops_when_its_folder_is_deleted_and_its_runs_are_not_the_next_
     assert sweep(["true"], name="s").state == "finished"
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_and_prints_letters_that_the_locale_lacks():
     Path("runs.json").write_text('[{"word": "\\u00fc"}]')
     words = "sweep", "--from=runs.json", "-e", "W={word}", "sh", "-c", 'echo "$0$W" > got', "{word}"
@@ -301,6 +302,7 @@ def test_the_verbs_delete_nothing_of_the_first_releases(first_release, tmp_path,
     assert ("copy" / model).read_text() == ("runs/queued" / model).read_text() == "trained"
 
 
+@pytest.mark.slow
 def test_what_the_first_release_stored_opens_whole(first_release, monkeypatch):
     run = roving.Run("kept")
     assert (run.status().state, run.metrics()) == ("finished", [{"old": 0}])

@@ -106,6 +106,7 @@ def project(tmp_path, monkeypatch, poetry_core):
         yield Project(tmp_path, first, second)
 
 
+@pytest.mark.slow
 def test_a_pin_binds_rovings_needs_and_a_conflict_is_named(project):
     project.write({"requirements.txt": "--pre\n--use-feature=x\nsolver -C a=b\narrays==1.0\n"})
     assert project.install(optional=["rl"]) == {"arrays": "1.0", "base": "1", "solver": "1"}
@@ -173,6 +174,7 @@ def test_a_source_in_git(project):
 
 
 @pytest.mark.parametrize("is_locked", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_member_of_a_workspace(project, is_locked):
     project.root = project.top / "all/study"
     workspace = '[tool.uv.workspace]\nmembers = ["study", "libs/*"]\n'
@@ -318,6 +320,7 @@ def test_poetrys_lock_says_where_the_dependencies_of_an_extra_are(project):
     assert project.install() == marks
 
 
+@pytest.mark.slow
 def test_a_pylock_with_extras_and_groups(project):
     def entry(pattern, marker):
         wheel = next(project.top.glob(f"public/{pattern}*"))
@@ -510,6 +513,7 @@ def test_an_index_that_is_given_to_uv_comes_before_the_public_one(project, setti
     assert project.write({"pyproject.toml": table}).install()["sim"] == "private"
 
 
+@pytest.mark.slow
 def test_lines_that_pip_reads_and_uv_does_not(project):
     wheel = make_wheel(project.top / "private", "plots", "2")
     lines = [

@@ -51,6 +51,7 @@ def starts():
         return [line.split() for line in file]
 
 
+@pytest.mark.slow
 def test_it_redoes_what_failed_and_what_is_new_and_ends_in_a_table(tmp_path):
     (tmp_path / "broken").touch()
     options = "sweep", "--name", "s", "--metric", "length", "--lowest", "--grid"
@@ -101,6 +102,7 @@ def test_the_same_command_takes_over_from_one_that_was_cut_off(number, tmp_path)
     assert [word for word, _ in starts()] == ["a"] * (1 + (number == signal.SIGINT)) + ["b"]
 
 
+@pytest.mark.slow
 def test_a_detached_sweep_is_stopped_by_its_name_or_goes_on_to_its_table(tmp_path):
     (tmp_path / "hold").touch()
     words = "sweep", "--grid", "word=a,b", "--parallel", "1", "--name", "far", "--detach", *COMMAND
@@ -135,6 +137,7 @@ if __name__ == "__main__":
     "command",
     ["python train.py {size}", "roving train ars CartPole-v1 --steps 1000 --set step_size={size}"],
 )
+@pytest.mark.slow
 def test_trainings_have_a_folder_each_and_the_table_has_their_results(tmp_path, command):
     (tmp_path / "train.py").write_text(SCRIPT)
     words = command.replace("roving", "python -m roving").split()

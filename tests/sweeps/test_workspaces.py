@@ -230,6 +230,7 @@ def test_a_redone_run_does_not_get_back_what_it_deleted():
     assert os.listdir("saves") == ["900"]
 
 
+@pytest.mark.slow
 def test_the_users_links_are_entered_only_to_keep_a_few_files_apart(project):
     write({"../scratch/results/model": "old"})
     fill("../scratch/images")
@@ -281,6 +282,7 @@ def test_other_programs_find_all_of_the_data_and_write_none_of_the_projects():
     assert not os.path.exists("outputs/frames/new")
 
 
+@pytest.mark.slow
 def test_a_run_that_writes_through_a_link_fails_and_one_that_does_not_is_only_warned(project):
     make_large("model1.bin", "model2.bin")
     write({"run.sh": 'test $1 = 2 && cd "$2"; echo >"$(printf model%s.bin $1)"'})
@@ -291,6 +293,7 @@ def test_a_run_that_writes_through_a_link_fails_and_one_that_does_not_is_only_wa
     assert "Warning: model2.bin has changed in" in said
 
 
+@pytest.mark.slow
 def test_a_script_above_the_working_folder_is_frozen_too(project):
     write({".git/HEAD": "", "common/setup.sh": "WORD=old", "common/other": "kept"})
     edit = f'echo WORD=new >"{project}/common/setup.sh"'

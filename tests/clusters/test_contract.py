@@ -19,11 +19,12 @@ LONG_ON = {
     "test_files_end_up_where_they_would_on_a_laptop": "ray",
     "test_queues_between_workers": "docker slurm ssh ray",
     "test_a_lock_and_a_manager_across_jobs_and_nodes": "ray",
+    "test_nothing_outlives_a_drivers_sigkill": "kubernetes",
     "test_from_submission_to_results": "local ray",
     "test_text_arrives_unchanged_and_a_secret_is_never_shown": "local",
     "test_submit_gives_a_functions_value_or_its_error": "kubernetes slurm ssh ray",
-    "test_a_run_outlives_its_terminal_and_is_found_from_another_machine": "docker ray",
-    "test_a_sweep_redoes_only_what_did_not_finish": "docker ssh ray",
+    "test_a_run_outlives_its_terminal_and_is_found_from_another_machine": "docker ssh ray",
+    "test_a_sweep_redoes_only_what_did_not_finish": "docker kubernetes ssh ray",
     "test_the_doctor_finds_nothing_wrong_with_a_sound_target": "ray",
 }
 

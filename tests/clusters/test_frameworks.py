@@ -32,7 +32,7 @@ def run(user):
 
 
 @pytest.mark.parametrize("backend", [BACKEND])
-@pytest.mark.long_on("kubernetes")
+@pytest.mark.long
 def test_pytorchs_ddp_gives_the_weights_of_a_single_process(backend, run, user):
     import torch
 

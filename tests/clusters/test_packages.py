@@ -12,7 +12,7 @@ pytestmark = pytest.mark.lab
 
 PLACES = ["ssh"] if IS_HOSTS_LAB else CONTAINERS
 FORMS = "poetry.lock", "pylock.toml", "uv.lock", "setup.py", "setup.cfg", "environment.yml"
-QUICK = {("kubernetes", "poetry.lock"), ("ssh", "pylock.toml")}
+QUICK = {("kubernetes", "poetry.lock")}
 SHOW = """
 import importlib, importlib.util, msgspec
 names = "arrays", "plots", "sibling", "solver", "study"

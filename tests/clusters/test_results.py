@@ -61,7 +61,7 @@ def client_killed(user, words):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.long_on("ray")
+@pytest.mark.long_on("kubernetes", "ssh", "ray")
 def test_each_run_goes_on_from_the_files_of_the_last(backend, user):
     user.write("train.py", TRAIN)
     user.write(".gitignore", "*.pt\n")
@@ -118,7 +118,7 @@ def test_nothing_is_overwritten_or_deleted_while_it_is_the_only_copy(backend, us
 
 
 @pytest.mark.parametrize("backend", ["ssh"] if engines.IS_HOSTS_LAB else ["kubernetes"])
-@pytest.mark.long_on("kubernetes")
+@pytest.mark.long
 def test_a_second_fetch_from_a_volume_updates_the_first(backend, user):
     name = f"pole-{os.urandom(2).hex()}"
     train = "train", "es", "CartPole-v1", "--on", backend, "--workers-on", "local", "--workers", "1"

@@ -98,7 +98,7 @@ def test_a_rings_members_reach_each_other(backend, user):
 
 
 @pytest.mark.parametrize("backend", ["slurm" if IS_HOSTS_LAB else "kubernetes"])
-@pytest.mark.long_on("kubernetes")
+@pytest.mark.long
 def test_a_group_that_cannot_start_whole_runs_nothing_and_says_why(backend, user):
     """Each node holds one of them."""
     size = "--gpu=2" if IS_HOSTS_LAB else "--memory=14G"
@@ -163,6 +163,7 @@ else:
         assert "5 of 5 replicas are on node1" in done.stderr
         assert "Give each role the `cpu`" in done.stderr
 
+    @pytest.mark.long
     def test_eight_pods_are_spread_and_stop_removes_them(user):
         options = "--on", "kubernetes", "--image", BASE_IMAGE, "--name", "wide", "--detach"
         user("run", *options, "--replicas", "8", "--", "sleep", "600")

@@ -29,6 +29,7 @@ def test_a_runs_own_claim_outlasts_its_job_and_goes_once_it_is_fetched(user, tmp
 
 
 @pytest.mark.lab
+@pytest.mark.long
 def test_with_no_storage_class_a_pod_keeps_its_files_until_they_are_fetched(user, no_storage_class):
     refusal = user(*RUN, "--detach", "true", status=2).stderr
     assert all(way in refusal for way in ("StorageClass", "-v", "attached", "--discard"))
@@ -69,6 +70,7 @@ def test_large_code_is_stored_once(user):
 
 
 @pytest.mark.lab
+@pytest.mark.long
 def test_runs_with_no_volume_share_a_claim_for_large_code_until_the_last_has_gone(user):
     (user.folder / "table.bin").write_bytes(os.urandom(13 << 20))
     command = "--detach", "--", "sh", "-c", "wc -c < table.bin"

@@ -78,7 +78,7 @@ def test_an_image_has_the_projects_requirements_and_rovings(backend, user, nearl
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)
-@pytest.mark.long_on("kubernetes")
+@pytest.mark.long
 def test_a_code_edit_builds_nothing_and_a_new_requirement_does(backend, user, nearly_ready):
     steps = "COPY requirements.txt /", "RUN pip install -r /requirements.txt", "COPY . /app"
     user.write("Dockerfile", "\n".join([f"FROM {nearly_ready}", *steps]))
@@ -106,6 +106,7 @@ def private_index(tmp_path):
 
 
 @pytest.mark.lab
+@pytest.mark.long
 def test_pods_install_a_locked_project_with_no_registry_and_no_docker(
     user, private_index, tmp_path
 ):
@@ -156,6 +157,7 @@ def test_a_dockerfiles_pin_binds_rovings_needs(user, nearly_ready):
     ("backend", "named_in"),
     [("docker", "requirements"), ("docker", "a variable"), ("kubernetes", "a copied file")],
 )
+@pytest.mark.long_on("kubernetes")
 def test_a_build_uses_a_password_and_no_credential_is_in_its_image(
     backend, named_in, user, nearly_ready, private_index, tmp_path
 ):
@@ -239,6 +241,7 @@ def test_docker_leaves_files_to_the_user_and_mounts_nothing_else(user):
     assert [mount["Destination"] for mount in container["Mounts"]] == ["/persistent"]
 
 
+@pytest.mark.long
 def test_a_deployment_joins_a_pool(user):
     user.write("busy.py", BUSY)
     user("run", "--on", "kubernetes", "--name", "host", "--detach", "python", "busy.py")

@@ -32,6 +32,7 @@ def test_ray_client_with_a_token_from_a_file(use, tasks, monkeypatch):
     monkeypatch.undo()
 
 
+@pytest.mark.long
 def test_a_driver_is_a_job_off_the_head_node_with_its_runtime_environment(user):
     user.write("requirements.txt", "attrs\n")
     user.write(
@@ -53,6 +54,7 @@ def test_a_driver_is_a_job_off_the_head_node_with_its_runtime_environment(user):
     assert job["runtime_env"]["working_dir"].startswith("gcs://")
 
 
+@pytest.mark.long
 def test_rays_announcement_stays_out_of_the_output_however_late_it_comes(user):
     """A busy node writes it after the job's first lines, so the job repeats it there."""
     script = """

@@ -155,6 +155,7 @@ def path(tmp_path):
     return {"PATH": f"{hook.parent}:{os.environ['PATH']}"}
 
 
+@pytest.mark.long
 def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folder(user, path):
     options = "run", "--on", "ssh", "-v", f"/run/scratch/{os.urandom(4).hex()}", "--gpu", "1"
     say = "echo $(hostname) $CUDA_VISIBLE_DEVICES"

@@ -19,8 +19,9 @@ from roving._interpreter import HOME
 ROVING = os.path.realpath(os.path.join(HOME, "roving"))
 # Flags for "do not compare with the source", and a hash that is therefore never read.
 _BYTECODE_HEADER = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
-# Later versions record which objects are shared, which differs from one process to the next.
-_MARSHAL = 2
+# Later versions record which objects are shared, which differs from one process to the next. Python
+# 3.14's code has slices among its constants, which only its own version can write.
+_MARSHAL = 2 if sys.version_info < (3, 14) else marshal.version
 _OF_DRIVERS = "backends", "_bundle", "_cli", "_dashboard", "_web"
 _OF_TRAINING = "rl", "_runs", "_groups", "_sweeps", "_submit.py"
 

@@ -1,5 +1,6 @@
 """What an unprivileged user with `ulimit -n 1024` can do, however many messages are unread."""
 
+import os
 import sys
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_large_item_does_not_wait_for_small_ones_to_be_read(scripts):
     assert run(scripts, source).stdout == "0\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no memory files")
 def test_writers_wait_for_unread_pipes_and_hold_up_nothing_else(scripts):
     source = """
     import fcntl, struct, termios

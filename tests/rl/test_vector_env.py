@@ -362,3 +362,15 @@ def test_a_table_gives_gymnasiums_infos_and_the_same_steps_or_declines(infos, is
         expected = reference._add_info(expected, info, index)
     assert_same(encoding.StepTable(range(2), packed).infos(), expected)
     assert_same(list(encoding.StepTable(range(2), packed).values()), steps)
+
+
+@pytest.mark.no_workers
+@pytest.mark.parametrize("name", ["VectorEnv", "maximize", "train"])
+def test_an_image_for_its_workers_is_given_the_rl_extra(name, scripts):
+    source = f"""
+        import sys
+        from roving._core.worker_group import _EXTRAS
+        from roving.rl import {name}
+        print(*(extra for module, extra in _EXTRAS.items() if module in sys.modules))
+    """
+    assert scripts.output(source) == "rl"

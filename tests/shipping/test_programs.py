@@ -137,3 +137,24 @@ def test_what_a_command_left_behind_ends_when_the_job_runner_is_killed(python, t
         return state.strip() in (b"", b"Z")
 
     wait_until(has_ended)
+
+
+def test_threads_build_programs_and_parse_scripts_at_once(scripts):
+    """A collection inside Python 3.11's `ast.parse` can switch threads, which breaks it."""
+    source = """
+        import gc, time
+        from concurrent.futures import ThreadPoolExecutor
+        from roving._bundle import programs
+        from roving._core.wire import by_value
+
+        def work(depth, number):
+            if depth:
+                return work(depth - 1, number)
+            programs.definition.__wrapped__("roving._runner.host_helper")
+            return len(by_value.parse("x = [[1, 2], f(3)]\\n" * 500 + f"y = {number}").body)
+
+        gc.callbacks.append(lambda phase, info: time.sleep(0.001))
+        with ThreadPoolExecutor(4) as threads:
+            print(*set(threads.map(work, range(8), range(8))))
+    """
+    assert scripts.output(source) == "501"

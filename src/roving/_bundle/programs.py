@@ -9,14 +9,16 @@ A script can be a file, come on standard input, or be the argument of `python -c
 machine can read the last, so a program that is given a secret travels in one of the other two ways.
 """
 
-import ast
 import base64
 import functools
+import re
 import zlib
 from collections.abc import Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 
+# Threads build programs at once, and Python 3.11's `ast.parse` can fail when two call it.
+_IMPORT = re.compile(r"^from (roving\b[\w.]*) import (\([^)]*\)|[\w, ]+)", re.MULTILINE)
 # The modules leave `sys.modules` again, since the bootstrap goes on to import the real package.
 _LOADER = """\
 import sys
@@ -85,14 +87,11 @@ def _collect(module: str, sources: dict[str, str]) -> None:
 
 def _imports(source: str) -> Iterator[str]:
     """Yield the modules of Roving's that `source` names in its top-level `from` statements."""
-    for node in ast.parse(source).body:
-        if isinstance(node, ast.ImportFrom) and node.module:
-            if node.module.partition(".")[0] != "roving":
-                continue
-            if _file_of(node.module).is_file():
-                yield node.module
-            else:
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for module, names in _IMPORT.findall(source):
+        if _file_of(module).is_file():
+            yield module
+        else:
+            yield from (f"{module}.{name}" for name in re.findall(r"(\w+)(?: as \w+)?", names))
 
 
 def _file_of(module: str) -> Traversable:

@@ -23,6 +23,7 @@ import marshal
 import operator
 import os
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -131,12 +132,16 @@ def defines(qualified_name: str) -> bool:
     return qualified_name.partition(".")[0] not in script.guarded_names
 
 
+_parsing = threading.RLock()  # Python 3.11's `ast.parse` can fail when two threads call it.
+
+
 @functools.lru_cache(32)
 def parse(source: str) -> ast.Module:
     """Parse a module's source. The tree is cached and shared, so it must not be changed."""
     import ast  # Workers are told about the script, and so need not import it.
 
-    return ast.parse(source)
+    with _parsing:
+        return ast.parse(source)
 
 
 def is_guard(node: ast.AST) -> bool:

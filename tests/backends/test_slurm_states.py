@@ -8,7 +8,7 @@ from roving._config import Settings
 from roving._errors import Unreachable
 from roving.backends import JobSpec, Resources
 from roving.backends._options import SlurmOptions
-from roving.backends._slurm import parse_queue
+from roving.backends._slurm.states import parse_queue
 
 
 @pytest.fixture

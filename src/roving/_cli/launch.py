@@ -8,10 +8,11 @@ from typing import Annotated, Any, get_origin
 
 from typer import Argument, Option
 
-from roving._config.fields import Flag, help_of, marker_of
+from roving._config.fields import Flag, fields_of, help_of, marker_of
 from roving._config.schema import SHARED, Settings
 from roving._errors import UsageError
 from roving._variables import RUN_ID
+from roving.backends._options import KubernetesOptions
 
 Launch = dict[str, Any]
 """The options that were given, by their settings' keys. They stay text for the parser to read."""
@@ -55,8 +56,9 @@ def with_launch_options(verb: Callable[..., None]) -> Callable[..., None]:
 @functools.cache
 def _annotations() -> dict[str, Any]:
     """Describe to Typer each setting that has a `Flag`, and `--option` for all the others."""
-    meanings, found = help_of(Settings), {}
-    for key, field in SHARED.items():
+    meanings, found = help_of(KubernetesOptions) | help_of(Settings), {}
+    meanings["queue"] = "The queue in which jobs wait: Kueue's, or on Slurm the partition."
+    for key, field in (SHARED | dict(fields_of(KubernetesOptions))).items():
         if not (flag := marker_of(field.type, Flag)):
             continue
         kind: Any = bool if field.type.__origin__ is bool else str

@@ -72,6 +72,8 @@ class _Settings(TypedDict, total=False):
     """Copy checkpoints and metrics to this fsspec store."""
     requeue: int
     """Start again up to this many times after a time limit, an eviction or a lost node."""
+    signal: str
+    """The signal, such as `USR1`, that warns the command of a time limit or a preemption."""
     fetch_limit: float | str
     """How much of a job's working folder comes home unasked."""
     discard: bool
@@ -112,8 +114,15 @@ class _Settings(TypedDict, total=False):
     """The class of a run's own claim, and of the claim for large code."""
     claim_size: float | str
     """The size of a run's own claim."""
+    queue: str | int
+    cpu_limit: float
+    """The CPU limit of each pod."""
+    secret_from: Sequence[str]
+    """A Secret of the namespace, as `NAME` or `NAME:KEY`, whose keys become variables."""
     partition: str | int
     """The partition of the driver and its arrays."""
+    clusters: str | int
+    """The cluster that takes the jobs, or several to choose from, as in `sbatch --clusters`."""
     account: str | int
     """The account that is charged, as in `sbatch --account`."""
     qos: str | int
@@ -150,6 +159,8 @@ class _Settings(TypedDict, total=False):
     """A file that holds the cluster's token."""
     autoscale: bool
     """Wait for a node that does not exist yet."""
+    resources: Mapping[str, float]
+    """The custom resources that each worker needs, such as `{ TPU = 4 }`."""
     pip: bool
     """Have Ray install the project's requirements and Roving's."""
     runtime_env: Mapping[str, Any]

@@ -97,6 +97,13 @@ def _ports(given: object) -> str:
     return f"{int(first)}-{int(last or first)}"
 
 
+def _signal(given: object) -> str:
+    name = str(given).upper().removeprefix("SIG")
+    if name not in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "URG", "XCPU", "ALRM"):
+        raise ValueError(given)
+    return name
+
+
 def _paths(given: Iterable[str]) -> list[str]:
     return list(map(os.fspath, given))
 
@@ -117,6 +124,7 @@ _ZeroOrMore = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
 _SecondsOrNever = Annotated[float, Rule('a span such as "5m", or 0 for never', -1, seconds, _SPAN)]
 _Target = Annotated[str, Rule("a backend's or a target's name")]
 _Ports = Annotated[str, Rule('a port or a range, as "50000-50100"', None, _ports, "int | str")]
+_Signal = Annotated[str, Rule("a signal's name, such as USR1", read=_signal)]
 _Texts = tuple[str, ...]
 _Paths = Annotated[_Texts, Rule("paths", None, _paths, f"{_PATH} | Sequence[{_PATH}]")]
 _Volumes = Annotated[
@@ -203,6 +211,9 @@ class Settings(NamedTuple):
     """Copy checkpoints and metrics to this fsspec store."""
     requeue: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = -1
     """Start again up to this many times after a time limit, an eviction or a lost node."""
+    signal: Annotated[_Signal, _DRIVER, Flag("NAME")] = ""
+    """The signal, such as `USR1`, that warns the command of a time limit or a preemption. By
+    default it is `TERM`."""
     fetch_limit: Annotated[Size, _DRIVER] = 2048
     """How much of a job's working folder comes home unasked."""
     discard: Annotated[Switch, _DRIVER, Flag()] = False

@@ -54,6 +54,10 @@ class JobStatus(NamedTuple):
     host: str = ""
     restarts: int = 0
     """How many times the engine has started the job again."""
+    out_of_memory: bool = False
+    """Whether the engine killed it for its use of memory."""
+    granted: Resources | None = None
+    """What the engine holds for it and charges for, where that may be more than was asked for."""
 
     @classmethod
     def exited(cls, code: int, host: str = "", out_of_memory: bool = False) -> JobStatus:
@@ -66,7 +70,7 @@ class JobStatus(NamedTuple):
         """
         status = 128 - code if code < 0 else code
         reason = describe_container_exit(status, out_of_memory)
-        return cls("ended", reason, 0 < status < 128, status, host)
+        return cls("ended", reason, 0 < status < 128, status, host, out_of_memory=out_of_memory)
 
     @property
     def never_ran(self) -> bool:
@@ -91,6 +95,8 @@ class JobSpec(NamedTuple):
     """How many workers each job holds."""
     role: str = ""
     """The role of a group that the jobs are replicas of, if any."""
+    run: str = ""
+    """The name of the driver's run, if it has one, for the engine's listings and accounts."""
 
     @property
     def needs(self) -> Resources:
@@ -126,7 +132,11 @@ class WorkerJobs(abc.ABC):
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         """Hand `count` jobs to the engine, and return their ids in the order of their numbers.
 
+        If the site's limit on jobs leaves room for only some, submit the first of them and return
+        their ids. The driver asks for the others again later.
+
         Raises:
+            QueueFull: That limit leaves room for none at present.
             RovingError: The engine refused them. Their workers fail with this message.
         """
 
@@ -163,6 +173,14 @@ class WorkerJobs(abc.ABC):
         It is called from any thread, and must not block. An isolated backend is not asked.
         """
         return {}, lambda: None
+
+    def workers_per_job(self, resources: Resources) -> int:
+        """Return how many workers that each need this much should share a job.
+
+        It is asked only if the user has not set `workers_per_job`, and may block. An engine that
+        gives out whole machines returns the number that fill one.
+        """
+        return 1
 
     def count_host_kinds(self) -> int:
         """Return how many jobs `roving doctor` must start to see each kind of host."""

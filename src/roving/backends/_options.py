@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from roving._config.fields import PerRole, Rule
+from roving._config.fields import Flag, PerRole, Rule
 from roving._config.schema import FilePath, Seconds, Size, Switch, Text
 
 
@@ -54,6 +54,20 @@ def _word(given: object) -> str:
     return str(given) if type(given) is int else given  # type: ignore[return-value]
 
 
+def _secret_names(given: Any) -> list[str]:
+    names = _list(given)
+    if not all(re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:[\w.-]+)?", name) for name in names):
+        raise ValueError(given)
+    return names
+
+
+def _amounts(given: Any) -> dict[str, float]:
+    amounts = {str(name): float(amount) for name, amount in dict(given).items()}
+    if not all(0 < amount < float("inf") for amount in amounts.values()):
+        raise ValueError(given)
+    return amounts
+
+
 def _from_home(given: Any) -> str:
     path: str = os.fspath(given)
     return path if path.startswith(("/", "~")) else f"~/{path}"
@@ -68,6 +82,9 @@ _User = Annotated[str, Rule('numbers, as "1000" or "1000:100"', read=_user, acce
 _Connect = Annotated[Literal["auto", "dial", "forward"], Rule('"auto", "dial" or "forward"')]
 _WorkersAs = Annotated[Literal["auto", "array", "steps"], Rule('"auto", "array" or "steps"')]
 _Table = Annotated[dict[str, str], Rule("a table of text, or KEY=VALUE,KEY=VALUE")]
+_CpuLimit = Annotated[float, Rule("a number above 0", above=0)]
+_SecretNames = Annotated[tuple[str, ...], Rule("NAME or NAME:KEY", read=_secret_names)]
+_Amounts = Annotated[dict[str, float], Rule('a table of amounts, as {"TPU": 4}', read=_amounts)]
 _Tolerations = Annotated[
     tuple[str | dict[str, Any], ...], Rule("a list of KEY[=VALUE][:EFFECT], or of tables")
 ]
@@ -129,6 +146,12 @@ class KubernetesOptions(NamedTuple):
     cluster's default class."""
     claim_size: Size = 10_240
     """The size of a run's own claim."""
+    queue: Annotated[_Name, Flag("NAME")] = ""
+    """The Kueue `LocalQueue` in which jobs wait to be admitted."""
+    cpu_limit: Annotated[_CpuLimit, Flag("N"), _PER_ROLE] = 0
+    """The CPU limit of each pod. By default there is none, unless the namespace demands one."""
+    secret_from: Annotated[_SecretNames, Flag("NAME[:KEY]"), _PER_ROLE] = ()
+    """A Secret of the namespace, as `NAME` or `NAME:KEY`, whose keys become variables."""
 
 
 class SlurmOptions(NamedTuple):
@@ -137,6 +160,10 @@ class SlurmOptions(NamedTuple):
     partition: Annotated[_Word, _PER_ROLE] = ""
     """The partition of the driver and its arrays. To give workers another, make a second target
     and use `--workers-on`."""
+    queue: Annotated[_Word, _PER_ROLE] = ""
+    """Another name for `partition`."""
+    clusters: _Word = ""
+    """The cluster that takes the jobs, or several to choose from, as in `sbatch --clusters`."""
     account: Annotated[_Word, _PER_ROLE] = ""
     """The account that is charged, as in `sbatch --account`."""
     qos: Annotated[_Word, _PER_ROLE] = ""
@@ -195,6 +222,8 @@ class RayOptions(NamedTuple):
     """A file that holds the cluster's token. By default Ray's own variables are used."""
     autoscale: Switch = False
     """Wait for a node that does not exist yet."""
+    resources: Annotated[_Amounts, _PER_ROLE] = {}  # noqa: RUF012
+    """The custom resources that each worker needs, such as `{ TPU = 4 }`."""
     pip: Switch = False
     """Have Ray install the project's requirements and Roving's. It takes only a plain list, so
     export a lock as `requirements.txt`. Write an index's password as `${NAME}`, which the nodes

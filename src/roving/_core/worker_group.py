@@ -131,13 +131,21 @@ class WorkerGroup:
             )
         self.backend, self._jobs = _connect(settings)
         self.role = role
-        self.resources = resources.or_else(self.backend.settings.worker_resources)
-        self.workers_per_job = min(most, self.backend.settings.workers_per_job)
+        self.plan(resources.or_else(self.backend.settings.worker_resources), most)
         if isinstance(self.backend.workers, SharedDiskWorkerJobs):
             self._code = _freeze_for(self.backend, self.backend.workers)
         self.bundle = self._make_bundle() if self.backend.isolated else None
         self._share_of_cpus: int | None = None
         control.open_socket()
+
+    def plan(self, resources: Resources, most: int) -> None:
+        """Size the jobs to come for up to `most` workers, each with `resources`. This may block."""
+        settings = self.backend.settings
+        if most == 1 or "workers_per_job" in settings.changed():
+            fitting = settings.workers_per_job or 1
+        else:
+            fitting = self.backend.workers.workers_per_job(resources)
+        self.resources, self.workers_per_job = resources, min(most, fitting)
 
     def _make_bundle(self) -> Bundle:
         from roving._bundle import library

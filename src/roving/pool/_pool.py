@@ -491,7 +491,7 @@ class Pool:
         needs = _resources.of(func)
         if not self._started:
             if needs:
-                self._worker_group.resources = needs.or_else(self._worker_group.resources)
+                self._worker_group.plan(needs.or_else(self._worker_group.resources), self._size)
             self._start_workers()
         if needs and needs.exceed(self._worker_group.resources):
             name = getattr(func, "__qualname__", func)

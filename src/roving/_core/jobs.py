@@ -182,7 +182,7 @@ class Job:
         self.status = status
         self._host = self._host or status.host
         if status.state == "ended":
-            self._lose(status.reason, log, never_scheduled=status.permanent and not self.link)
+            self._lose(status.reason, log, status.permanent and not self.link)
 
     def _ping(self) -> None:
         """Ping the job. Silence is counted in pings, so a pause of the driver's is not held against
@@ -225,9 +225,12 @@ class Job:
         self._end()
         where = f" on {self._host}" if self._host else ""
         cause = f"was lost: its job {self.name}{where} {reason.rstrip('.')}"
+        out_of_memory = self.status.out_of_memory
         while self.workers:
             _, worker = self.workers.popitem()
-            worker.end(WorkerExit(-signal.SIGKILL, cause, log, True, never_scheduled))
+            worker.end(
+                WorkerExit(-signal.SIGKILL, cause, log, True, never_scheduled, out_of_memory)
+            )
 
     def _end(self) -> None:
         if self._ended:

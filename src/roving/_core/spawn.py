@@ -79,6 +79,8 @@ class WorkerExit(NamedTuple):
     last_traceback: str = ""
     host_lost: bool = False
     never_scheduled: bool = False
+    out_of_memory: bool = False
+    """Whether the engine killed its whole job for its use of memory. `host_lost` is true too."""
 
 
 def join_parent(address: str, channel_fd: str, parent_pipe_fd: str) -> routing.Channel:

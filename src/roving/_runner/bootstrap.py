@@ -17,6 +17,7 @@ import ssl
 import sys
 import tempfile
 import threading
+import time
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -59,6 +60,15 @@ def main(join: dict[str, Any]) -> None:
             sys.modules["roving"] = package = types.ModuleType("roving")
             package.__path__ = [os.path.join(home, "roving")]
         sys.exit(importlib.import_module(join["then"]).supervise(join, sock))
+
+
+def process_age() -> float:
+    """Return the seconds since this process began, as the job's script perhaps, or 0 if unknown."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open("/proc/self/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b") ")[2].split()[19])
+            return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return 0.0
 
 
 def tune(sock: socket.socket) -> None:

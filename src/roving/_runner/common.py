@@ -81,6 +81,8 @@ class RunnerSpec(_FromSubmission, total=False):
     """Write the exit status to `status` beside the file, where the engine may forget it."""
     start_again: list[str] | None
     """A command that asks the engine to requeue the job. It is given `time` or `signal`."""
+    granted: list[str]
+    """A command that prints the job's CPUs and GPUs, where they may be more than it asked for."""
     no_more_restarts: list[str] | None
     """Python's arguments for a program that stops the engine from restarting a failed command."""
     backup: str

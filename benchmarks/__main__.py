@@ -13,7 +13,7 @@ from benchmarks import conditions, page
 from benchmarks.harness import Figure
 
 SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector")
-SUITES += ("gradients", "serving", "returns", "humanoid", "dashboard", "startup")
+SUITES += ("gradients", "serving", "returns", "humanoid", "dashboard", "startup", "distance")
 IN_A_LAB = {"clusters", "hosts"}
 ISOLATED = "BENCHMARKS_ISOLATED"
 

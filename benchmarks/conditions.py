@@ -24,6 +24,7 @@ PACKAGES = {
     "returns": (*_SIMULATION, "jax"),
     "humanoid": (*_SIMULATION, "jax"),
     "dashboard": ("fastapi", "uvicorn"),
+    "distance": ("gymnasium", "jax"),
     "hosts": ("ray",),
 }
 

@@ -11,9 +11,9 @@ A child that `os.fork` or `multiprocessing` started is outside the tree. It inhe
 *fork channel* to send streams through, and so can use its parent's locks and pipes, but no stream
 can be sent to it.
 
-The coroutines at the end read and write frames for services on the I/O thread. A socket's blocking
-mode is shared by every copy of its descriptor, the user's included, so they leave it alone and ask
-not to wait on each call.
+The coroutines at the end read and write frames for services on the I/O thread. macOS ignores a
+send's request not to wait, so a stream that they write to is made non-blocking. That mode is shared
+by every copy of a descriptor, so a socket that the user also holds goes to `write_to_shared`.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ import json
 import os
 import select
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -105,12 +106,19 @@ class Channel:
 
     def _try_to_pass(self, route: Route, stream: socket.socket, flags: int) -> OSError | None:
         """Pass on `stream` and close it, or return an error that may go away."""
+        receipt: list[int] = []
         try:
-            sockets.send_with(self.sock, json.dumps(route).encode(), [stream.fileno()], flags)
+            receipt += os.pipe() if sockets.LOSES_SOCKETS_IN_FLIGHT else ()
+            fds = [stream.fileno(), *receipt[1:]]
+            sockets.send_with(self.sock, json.dumps(route).encode(), fds, flags)
         except OSError as error:
+            sockets.close_all(receipt)
             if sockets.is_congested(error) or sockets.is_over_limit(error):
                 return error
-        stream.close()
+        if receipt:
+            _close_once_received(stream, *receipt)
+        else:
+            stream.close()
         return None
 
     def _receive(self) -> None:
@@ -123,9 +131,30 @@ class Channel:
             if not data:
                 return
             if fds:
-                self._on_stream(Route(*json.loads(data)), sockets.adopt(fds[0]))
+                stream = sockets.adopt(fds.pop(0))
+                sockets.close_all(fds)
+                self._on_stream(Route(*json.loads(data)), stream)
             else:
                 self.last_traceback = json.loads(data)
+
+
+def _close_once_received(stream: socket.socket, watched: int, sent: int) -> None:
+    """Close a stream that is in flight once the pipe whose end went with it has been closed."""
+    os.close(sent)
+
+    def close() -> None:
+        if loop.is_current():
+            loop.get().remove_reader(watched)
+        os.close(watched)
+        stream.close()
+
+    if loop.is_current():
+        loop.get().add_reader(watched, close)
+        return
+    try:
+        os.read(watched, 1)
+    finally:
+        close()
 
 
 Service = Callable[[socket.socket, str], Coroutine[Any, Any, None] | None]
@@ -311,19 +340,65 @@ async def write(sock: socket.socket, parts: Parts, same_host: bool = False) -> N
 
 
 async def send(sock: socket.socket, frame: Frame) -> None:
+    await _wait_for_reader(sock, frame)
+    await _when_writable(sock, frame.write, sock)
+
+
+async def write_byte(sock: socket.socket, byte: bytes) -> None:
+    await _when_writable(sock, sock.send, byte)
+
+
+async def write_to_shared(sock: socket.socket, parts: Parts) -> None:
+    """Write to a blocking socket that others hold too. A write that may wait gets a thread."""
+    frame = Frame(parts, same_host=True)
+    await _wait_for_reader(sock, frame)
+    if sockets.takes_at_once(sock, frame.size):
+        return frame.write(sock)
+    import asyncio
+    from concurrent.futures import Future
+
+    written: Future[None] = Future()
+
+    def write_and_wait() -> None:
+        try:
+            written.set_result(frame.write(sock))
+        except OSError as error:
+            written.set_exception(error)
+
+    # An executor's thread would be joined at exit, though no one may ever read.
+    threading.Thread(target=write_and_wait, name="roving-pipe", daemon=True).start()
+    return await asyncio.wrap_future(written)
+
+
+async def _wait_for_reader(sock: socket.socket, frame: Frame) -> None:
     while frame.must_wait_for_reader(sock):
         with sockets.watch_reads(sock) as watch:
             if frame.must_wait_for_reader(sock):  # It may have read before the watch began.
                 await _ready((watch,), loop.get().add_reader, loop.get().remove_reader)
+
+
+async def _when_writable(sock: socket.socket, send: Callable[..., object], *args: object) -> None:
+    if sock.getblocking():
+        sock.setblocking(False)
     while True:
         try:
-            return frame.write(sock, DONT_WAIT)
+            send(*args)
+            return
         except BlockingIOError:
             await writable(sock)
 
 
+async def lend_descriptors(sock: socket.socket, fds: list[int]) -> None:
+    """Send `fds`, and wait until the receiver has closed `sock`, which shows that it has them."""
+    await send_descriptors(sock, fds)
+    await readable(sock)
+
+
 async def send_descriptors(sock: socket.socket, fds: list[int]) -> None:
-    """Send one byte with `fds`, waiting a while if the user has too many in flight."""
+    """Send one byte with `fds`, waiting a while if the user has too many in flight.
+
+    The caller must keep a socket open until it has been received: see `LOSES_SOCKETS_IN_FLIGHT`.
+    """
     import asyncio
 
     for _ in range(sockets.MOST_RETRIES):

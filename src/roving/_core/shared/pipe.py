@@ -51,10 +51,10 @@ class PipeService:
     async def _serve(self, stream: socket.socket) -> None:
         with stream, contextlib.suppress(EOFError, OSError):
             purpose = await routing.read_byte(stream)
-            await routing.send_descriptors(
-                stream, [self._sock.fileno()] if purpose == _SOCKET else []
-            )
-            if purpose != _SOCKET:
+            if purpose == _SOCKET:
+                await routing.lend_descriptors(stream, [self._sock.fileno()])
+            else:
+                await routing.send_descriptors(stream, [])
                 # A copy of its own, since the loop allows one waiter for each descriptor.
                 with loop.private(self._sock.dup()) as sock:
                     await (_serve_writes if purpose == _WRITES else _serve_reads)(sock, stream)
@@ -64,9 +64,9 @@ class PipeService:
 async def _serve_writes(sock: socket.socket, stream: socket.socket) -> None:
     reader = FrameReader(stream)
     while True:
-        await routing.write(sock, await routing.read(reader), same_host=True)
+        await routing.write_to_shared(sock, await routing.read(reader))
         with contextlib.suppress(OSError):  # A writer that has gone may have more on its way.
-            stream.send(_WRITTEN, sockets.DONT_WAIT)
+            await routing.write_byte(stream, _WRITTEN)
 
 
 async def _serve_reads(sock: socket.socket, stream: socket.socket) -> None:

@@ -145,7 +145,7 @@ def borrow_resource_tracker(parent: str) -> None:
 async def _send_descriptor(stream: socket.socket, fd: int) -> None:
     """Send `fd`, and close it."""
     with stream, contextlib.suppress(OSError):
-        await routing.send_descriptors(stream, [fd])
+        await routing.lend_descriptors(stream, [fd])
     os.close(fd)
 
 

@@ -337,26 +337,31 @@ class Frame:
         frame._files.layout = _FILE.pack(size, count)
         return frame
 
+    @property
+    def size(self) -> int:
+        """The bytes that are still to go through the socket."""
+        return sum(map(len, self._pieces))
+
     def must_wait_for_reader(self, sock: socket.socket) -> bool:
         """Whether its files would put more descriptors in flight than the socket's share."""
         return self._files is not None and not sockets.has_room_for(sock, len(self._files.fds))
 
-    def write(self, sock: socket.socket, flags: int = 0) -> None:
+    def write(self, sock: socket.socket) -> None:
         """Send what is left. After `BlockingIOError`, call it again."""
         pieces = self._pieces
         while pieces:
             if self._files:
-                sent = self._send_files(self._files, sock, flags)
+                sent = self._send_files(self._files, sock)
             elif len(pieces) == 1:
-                sent = sock.send(pieces[0], flags)
+                sent = sock.send(pieces[0])
             else:
-                sent = sock.sendmsg(pieces[:_PIECES_PER_CALL], (), flags)
+                sent = sock.sendmsg(pieces[:_PIECES_PER_CALL])
             _advance(pieces, sent)
 
-    def _send_files(self, files: MemoryFiles, sock: socket.socket, flags: int) -> int:
+    def _send_files(self, files: MemoryFiles, sock: socket.socket) -> int:
         """Send the header and its files, or else turn this into a frame that needs none."""
         try:
-            sent = sockets.send_with(sock, bytes(self._pieces[0]), files.fds, flags)
+            sent = sockets.send_with(sock, bytes(self._pieces[0]), files.fds)
         except OSError as error:
             if not sockets.is_over_limit(error):
                 raise

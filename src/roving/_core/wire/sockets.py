@@ -23,7 +23,10 @@ ROOM_FOR_FDS = socket.CMSG_SPACE(MOST_FDS_A_MESSAGE * _FD)
 CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 TRUNCATED = int(socket.MSG_CTRUNC)
 DONT_WAIT = int(socket.MSG_DONTWAIT)
+"""For any receive, and for a datagram's send. macOS ignores it in a stream's send."""
 
+LOSES_SOCKETS_IN_FLIGHT = os.uname().sysname == "Darwin"
+"""Whether a socket that no process has open may be taken for garbage, and emptied, in flight."""
 LIMITS_FDS_IN_FLIGHT = sys.platform == "linux"
 RETRY_SECONDS = 0.005
 MOST_RETRIES = 2000
@@ -70,6 +73,16 @@ def is_readable(sock: socket.socket, timeout: float | None = 0) -> bool:
 
 def is_writable(sock: socket.socket) -> bool:
     return bool(events(sock, select.POLLOUT, 0))
+
+
+def takes_at_once(sock: socket.socket, size: int) -> bool:
+    """Whether a blocking send of `size` bytes would return without waiting for the reader."""
+    # Linux calls a socket writable while most of its buffer is free, and macOS at a low-water mark.
+    if sys.platform == "linux":
+        room = sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) // 4
+    else:
+        room = sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDLOWAT)
+    return size <= room and is_writable(sock)
 
 
 def events(sock: socket.socket, wanted: int, timeout: float | None) -> int:

@@ -9,15 +9,16 @@ PYTEST_AS_USER := tests/unprivileged $(PYTEST)
 CONFORMANCE := $(BIN)/python tests/conformance/cpython_suite.py
 OF_CONTAINERS := tests/clusters/test_*.py tests/clusters/containers/test_*.py
 OF_TRANSPORT := $(addprefix tests/,driver objects pool processes state wire test_fiber.py)
+OF_SOCKETS := $(addprefix tests/,objects processes wire pool/test_pool_calls.py)
 OF_PYTHON := $(addprefix tests/,state wire processes objects/test_managers.py pool/test_pool_calls.py \
 	pool/test_executor.py shipping/test_freezing.py shipping/test_library.py runs/test_local_runs.py \
 	rl/test_same_environment.py test_public_names.py test_settings.py)
 CASES := not long
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
-.PHONY: demo check test test-slow test-supervised test-core test-conformance test-libraries
+.PHONY: demo check test test-slow test-supervised test-macos test-core test-conformance test-libraries
 .PHONY: test-install test-manual test-extras stress
-.PHONY: test-clusters test-hosts test-containers test-long test-own-cluster
+.PHONY: test-clusters test-hosts test-containers test-long test-oldest test-own-cluster
 .PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
@@ -42,6 +43,13 @@ test-slow: $(VENV)/.learn compiled
 test-supervised: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=1 $(PYTEST_AS_USER) -m "not no_workers and not one_pass" $(OF_TRANSPORT) \
 		tests/rl/test_iterations.py tests/rl/test_vector_env.py
+
+## The core again, under an imitation of macOS's sockets. XNU= names another.
+XNU ?= tests/wire/xnu.c
+test-macos: $(VENV)/.dev compiled
+	$(CC) -shared -fPIC -o $(VENV)/xnu.so $(XNU)
+	ROVING_SUPERVISED=1 tests/unprivileged env LD_PRELOAD=$(abspath $(VENV))/xnu.so $(PYTEST) \
+		-m "not slow and not long and not no_workers" $(OF_SOCKETS)
 
 ## What depends on Python's version: pickling, bytecode, and the standard library's private names.
 test-core: $(VENV)/.dev compiled

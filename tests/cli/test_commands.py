@@ -315,3 +315,15 @@ def test_a_run_in_place_of_a_file_gives_the_command_that_resumes_it(project):
     assert (
         "train ars CartPole-v1 --steps=10 --out=short" in roving(project, "train", "short").stderr
     )
+
+
+@pytest.mark.slow
+def test_a_learner_that_was_given_a_gpu_does_not_train_on_the_cpu(tmp_path):
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "0", "JAX_PLATFORMS": "cpu"}
+    words = "train", "ppo", "CartPole-v1", "--steps", "1", "--gpu", "1"
+    done = subprocess.run(
+        [*ROVING, *words], cwd=tmp_path, env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "was given a GPU, but JAX" in done.stderr + done.stdout
+    assert not list(tmp_path.glob("runs/*/checkpoints/*"))

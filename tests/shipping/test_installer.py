@@ -48,7 +48,7 @@ class Project:
     def plan(self, extras=(), optional=()):
         return environment.for_project(str(self.root), Settings(), extras, optional)
 
-    def install(self, extras=(), optional=(), python=sys.executable):
+    def install(self, extras=(), optional=(), python=sys.executable, flags=()):
         """The mark of each package that is installed, or the installer's complaint."""
         wanted, folder = self.plan(extras, optional), self.top / "elsewhere"
         assert PASSWORD.encode() not in b"".join(wanted.files.values())
@@ -60,7 +60,7 @@ class Project:
         # Nothing may be read from where it is on the user's machine.
         self.root.rename(away := self.top / "away")
         done = subprocess.run(
-            [python, "-I", "installer.py", "--system-site-packages", folder / "venv"],
+            [python, "-I", "installer.py", "--system-site-packages", folder / "venv", *flags],
             cwd=folder,
             env={**elsewhere, "NETRC": str(folder / "netrc")},
             capture_output=True,
@@ -112,6 +112,24 @@ def test_a_pin_binds_rovings_needs_and_a_conflict_is_named(project):
     assert project.install(optional=["rl"]) == {"arrays": "1.0", "base": "1", "solver": "1"}
     for text in ("arrays==1.0\nroving[rl]", "legacy\nroving[rl]"):
         assert "Roving needs arrays>=2" in project.write({"requirements.txt": text}).install()
+
+
+@pytest.mark.slow
+def test_cuda_goes_into_an_image_unless_the_project_has_its_own_kind(project, monkeypatch):
+    plugins = [f'jax_cuda{n}_plugin; extra == "cuda{n}"' for n in (12, 13)]
+    make_wheel(project.top / "public", "jax", "1", plugins)
+    for n in (12, 13):
+        make_wheel(project.top / "public", f"jax_cuda{n}_plugin", "1")
+    monkeypatch.setattr(environment, "of_roving", lambda *_, **__: ["jax", "jax[cuda12]>=1"])
+
+    def plugins_for(requirements, *flags):
+        installed = project.write({"requirements.txt": requirements}).install(flags=flags)
+        return installed.keys() - {"base", "jax"}
+
+    assert plugins_for("base", "--image") == {"jax_cuda12_plugin"}
+    assert plugins_for("jax_cuda13_plugin", "--image") == {"jax_cuda13_plugin"}
+    if not os.path.exists("/dev/nvidiactl"):  # As in a worker's pod, which installs for itself.
+        assert plugins_for("base") == set()
 
 
 def test_neither_roving_nor_the_project_is_asked_of_an_index(project):

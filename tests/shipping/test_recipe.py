@@ -1,4 +1,5 @@
 import json
+import subprocess
 import tomllib
 from importlib import metadata
 
@@ -56,6 +57,16 @@ def test_the_project_itself_stands_for_its_dependencies(recipe):
 def test_training_with_no_requirements_gets_this_machines_versions(recipe):
     assert f"numpy=={metadata.version('numpy')}" in needs(recipe({}, extras=["rl"]))
     assert "numpy==" not in needs(recipe({"requirements.txt": "numpy<3"}, extras=["rl"]))
+
+
+@pytest.mark.parametrize(("has", "is_added"), [("six==1", True), ("jax-cuda13-plugin==1", False)])
+def test_a_dockerfile_gets_cuda_unless_its_jax_has_a_gpu(recipe, tmp_path, has, is_added):
+    made = recipe({"Dockerfile": "FROM python"}, extras=["learn", "cuda"])
+    step = made.dockerfile.partition("RUN ")[2].replace("/tmp/", f"{tmp_path}/")
+    python3 = f'python3() {{ case $3 in list) echo {has};; install) printf "%s\\n" "$@";; esac; }}'
+    installed = subprocess.check_output(["sh", "-c", f"{python3}; {step}"], text=True).split("\n")
+    assert "optax>=0.2.4" in installed
+    assert ("jax[cuda12]>=0.6" in installed) == is_added
 
 
 def test_a_dockerfile_depends_on_code_only_if_that_is_not_shipped(recipe):

@@ -22,6 +22,7 @@ from roving._bundle.environment import INSTALLER, InstallPlan
 from roving._bundle.requirements import names_pinned, of_roving, without_roving
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._config import Settings, read_text
+from roving._runner.installer import JAX_FOR_CUDA, JAX_PLUGIN
 
 _REQUIREMENTS = re.compile(r"(.*/)?(.*requirements.*\.txt|requirements/.*\.txt|pyproject\.toml)")
 
@@ -39,7 +40,7 @@ RUN python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
  elif command -v uv >/dev/null; then pip='uv pip'; export UV_PYTHON=$(command -v python3); \\
  else exit 0; fi; \\
  $pip list --format=freeze | grep -iE {pinned} >/tmp/pins.txt; \\
- PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 \\
+ {choose}PIP_BREAK_SYSTEM_PACKAGES=1 UV_BREAK_SYSTEM_PACKAGES=1 \\
  $pip install --no-cache-dir -c /tmp/pins.txt {needs} && rm /tmp/pins.txt
 """
 
@@ -172,11 +173,21 @@ def _for_dockerfile(
     files["."] = repr(sorted(settings.include)).encode()
     pinned = names_pinned(root, names & {*_matches(root, _DEPENDENCY_FILES)}, text)
     pattern = f"^({'|'.join(sorted(pinned)).replace('-', '[-_.]')})=="
-    text += "\n" + _ADD_ROVINGS_NEEDS.format(pinned=shlex.quote(pattern), needs=shlex.join(own))
+    text += "\n" + _step_that_adds(own, pattern)
     indexes = environment.indexes_of(settings, logins)
     text = dockerfile.lend(text, indexes, bool(logins.hosts))
     digest = _digest(text, platform, sorted(files.items()))
     return Recipe("the Dockerfile", text, given, files, platform, logins, digest)
+
+
+def _step_that_adds(own: list[str], pinned: str) -> str:
+    """Write the step that adds Roving's needs to a Dockerfile, whose image may have a GPU's JAX."""
+    for_cuda = [need for need in own if need.startswith(JAX_FOR_CUDA)]
+    needs, choose = shlex.join(need for need in own if need not in for_cuda), ""
+    if for_cuda:
+        has_one = f"$pip list --format=freeze | grep -qiE '^{JAX_PLUGIN}'"
+        needs, choose = f'{needs} "$@"', f"{has_one} || set -- {shlex.join(for_cuda)}; \\\n "
+    return _ADD_ROVINGS_NEEDS.format(pinned=shlex.quote(pinned), choose=choose, needs=needs)
 
 
 def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Recipe:
@@ -187,7 +198,7 @@ def for_roving(settings: Settings, extras: Collection[str], platform: str) -> Re
 def _for_environment(wanted: InstallPlan, settings: Settings, platform: str) -> Recipe:
     base = base_image(settings)
     # A job's user cannot write bytecode there, so each start would compile anew.
-    install = f"UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 python3 -I {_SENT}/{INSTALLER}"
+    install = f"UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 python3 -I {_SENT}/{INSTALLER} --image"
     if wanted.is_conda:
         install += f" {_CONDA_PREFIX}"
     # The image may become another's base, whose installer must not find these files.

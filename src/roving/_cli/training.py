@@ -15,9 +15,9 @@ from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_laun
 from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
-from roving._errors import MissingExtra, RovingError, UsageError
+from roving._errors import MissingExtra, RovingError, UsageError, require_extra
 from roving._messages import counted, say
-from roving._variables import BUNDLE, POINT, RUN_DIR
+from roving._variables import BUNDLE, DRIVER_GPUS, POINT, RUN_DIR
 from roving.rl._algorithms import ALGORITHMS, load
 
 if TYPE_CHECKING:
@@ -176,6 +176,10 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     from roving._runs.files import RUNS
 
     submission.extras |= experiment.extras()
+    if submission.settings.gpu and "learn" in experiment.extras():
+        submission.extras.add("cuda")
+    elif submission.settings.gpu:
+        say(f"{experiment.algorithm} itself uses no GPU. Drop --gpu, unless your own code does.")
     start = str(experiment.settings.get("init_from") or "")
     # A path that is not here may well be on the job's volume.
     path = start if os.path.exists(start) else os.path.join(RUNS, start)
@@ -183,6 +187,25 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
         sent = send_along(path, "init_from", submission)
         if sent != path:
             experiment.settings["init_from"] = sent
+
+
+def refuse_learner_on_cpu(experiment: "Experiment") -> None:
+    """In a job that was given a GPU, raise unless JAX can use it."""
+    if not (os.environ.get(DRIVER_GPUS) and "learn" in experiment.extras()):
+        return
+    require_extra("learn", "jax")
+    import jax
+
+    try:
+        if jax.default_backend() != "cpu":
+            return
+        evidence = f"JAX {jax.__version__} finds only the CPU"
+    except RuntimeError as error:
+        evidence = f"JAX cannot start: {error}"
+    raise RovingError(
+        f"This run was given a GPU, but {evidence.rstrip('.')}. Add `jax[cuda12]` to the job's "
+        "packages, and check that its machine has NVIDIA's driver; or drop --gpu."
+    )
 
 
 def send_along(path: str, named_by: str, submission: "Submission") -> str:
@@ -285,6 +308,7 @@ def train(
     where = place(launch, stem)
     if isinstance(where, Here):
         config = config_of(experiment, fresh, where.name, where.out)
+        refuse_learner_on_cpu(experiment)
         return _train_here(config, as_json, lambda: where.register(config))
     refuse_before_sending(experiment, fresh, where)
     provide_for(experiment, where)

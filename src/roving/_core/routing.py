@@ -353,7 +353,8 @@ async def write_to_shared(sock: socket.socket, parts: Parts) -> None:
     frame = Frame(parts, same_host=True)
     await _wait_for_reader(sock, frame)
     if sockets.takes_at_once(sock, frame.size):
-        return frame.write(sock)
+        frame.write(sock)
+        return
     import asyncio
     from concurrent.futures import Future
 
@@ -361,13 +362,14 @@ async def write_to_shared(sock: socket.socket, parts: Parts) -> None:
 
     def write_and_wait() -> None:
         try:
-            written.set_result(frame.write(sock))
+            frame.write(sock)
+            written.set_result(None)
         except OSError as error:
             written.set_exception(error)
 
     # An executor's thread would be joined at exit, though no one may ever read.
     threading.Thread(target=write_and_wait, name="roving-pipe", daemon=True).start()
-    return await asyncio.wrap_future(written)
+    await asyncio.wrap_future(written)
 
 
 async def _wait_for_reader(sock: socket.socket, frame: Frame) -> None:

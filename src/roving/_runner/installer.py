@@ -61,6 +61,9 @@ except Exception as error:
     os._exit(1)
 os._exit(0)  # Its threads can crash an interpreter that is shutting down.
 """
+JAX_FOR_CUDA = "jax[cuda"
+JAX_PLUGIN = "jax[-_](cuda|rocm)"
+"""The start of the name of a package with which JAX uses a GPU. Two of them would clash."""
 # Git reads no netrc file but the one at home.
 _GIT_HELPER = """\
 import netrc, os, sys
@@ -76,8 +79,8 @@ class CommandFailed(Exception):
 
 
 class Installer:
-    def __init__(self, plan: dict[str, Any], scratch: str) -> None:
-        self._plan, self._scratch = plan, scratch
+    def __init__(self, plan: dict[str, Any], scratch: str, may_have_gpu: bool) -> None:
+        self._plan, self._scratch, self._may_have_gpu = plan, scratch, may_have_gpu
         self._variables = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         self._variables["PROJECT_ROOT"] = os.getcwd()  # uv knows it, and pip must be told.
         self._python = sys.executable
@@ -114,12 +117,20 @@ class Installer:
         if plan["sources"]:
             self._install_requirements()
         self._hold(before, plan["named"])
-        self._add(plan["needs"])
+        self._add(self._needs())
         if plan["optional"]:
             try:
                 self._add(plan["optional"])
             except CommandFailed as failure:
                 print(f"Roving's `rl` extra is left out. {failure}")
+
+    def _needs(self) -> list[str]:
+        """Return Roving's needs, less the gigabytes of CUDA where they would be of no use."""
+        needs: list[str] = self._plan["needs"]
+        others = [need for need in needs if not need.startswith(JAX_FOR_CUDA)]
+        if others == needs or not self._may_have_gpu:
+            return others
+        return others if any(re.match(JAX_PLUGIN, name) for name in self._installed()) else needs
 
     def _make_conda_environment(self, prefix: str) -> None:
         conda = self._plan["conda"]
@@ -413,14 +424,16 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("prefix", nargs="?", default="")
     parser.add_argument("--system-site-packages", action="store_true")
+    parser.add_argument("--image", action="store_true", help="it will run on other machines")
     given = parser.parse_args()
+    may_have_gpu = given.image or os.path.exists("/dev/nvidiactl")
     with open(os.path.join(_HERE, PLAN)) as file:
         plan = json.load(file)
     os.makedirs(project := os.path.join(_HERE, plan["folder"]), exist_ok=True)
     os.chdir(project)
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         try:
-            Installer(plan, scratch).install(given.prefix, given.system_site_packages)
+            Installer(plan, scratch, may_have_gpu).install(given.prefix, given.system_site_packages)
         except CommandFailed as failure:
             sys.exit(str(failure))
 

@@ -317,7 +317,10 @@ class Submission:
 
     def _for_driver(self) -> dict[str, str]:
         """Return the variables that tell a driver what it is, and where its workers go."""
-        return as_variables(self.targets.settings_for_driver()) | {
+        variables = as_variables(self.targets.settings_for_driver())
+        if self.settings.gpu or _variables.DRIVER_GPUS in os.environ:  # Another run's is replaced.
+            variables[_variables.DRIVER_GPUS] = str(self.settings.gpu or "")
+        return variables | {
             _variables.RUN_ID: self.entry.id,
             _variables.CONTROL: self.entry.control,
             _variables.RUN_DIR: self.entry.folder,

@@ -117,6 +117,9 @@ class WorkerJobs(abc.ABC):
     poll_seconds = 1.0, 1.0
     """The shortest and longest pause between calls of `status`. It grows while nothing happens."""
 
+    inside_drivers_job = False
+    """Whether the jobs use what the driver's own job holds, so that they cost nothing more."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings: Final = settings
         self._silent_since: dict[str, float] = {}
@@ -181,6 +184,13 @@ class WorkerJobs(abc.ABC):
         gives out whole machines returns the number that fill one.
         """
         return 1
+
+    def room_for(self, resources: Resources) -> int | None:
+        """Return how many such workers fit on machines that the driver holds already, or None.
+
+        It is the size of a pool that was given none, and may block.
+        """
+        return None
 
     def count_host_kinds(self) -> int:
         """Return how many jobs `roving doctor` must start to see each kind of host."""

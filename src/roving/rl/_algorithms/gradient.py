@@ -6,6 +6,7 @@ averages the metrics, and saves the state.
 """
 
 import logging
+import os
 import re
 from abc import abstractmethod
 from collections import deque
@@ -410,6 +411,8 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
         if (device := jax.devices()[0]).platform != "cpu":
             notices.info(f"The learner is on {device.device_kind}.")
+        elif os.path.exists("/dev/nvidiactl") and "JAX_PLATFORMS" not in os.environ:
+            notices.info("The learner is on the CPU. To use the GPU, install `jax[cuda12]`.")
 
     @property
     def worker_count(self) -> int:

@@ -17,7 +17,7 @@ class _Settings(TypedDict, total=False):
     """How many of a pool's workers share one job."""
     worker_cpu: float
     """Each worker's CPUs, where `meta` or the pool does not say."""
-    worker_gpu: int
+    worker_gpu: float
     """Each worker's GPUs, where `meta` or the pool does not say."""
     worker_memory: float | str
     """Each worker's memory, where `meta` or the pool does not say."""
@@ -56,7 +56,7 @@ class _Settings(TypedDict, total=False):
     """Where the workers run."""
     cpu: float
     """The driver's CPUs."""
-    gpu: int
+    gpu: float
     """The driver's GPUs."""
     memory: float | str
     """The driver's memory, as `4G`."""

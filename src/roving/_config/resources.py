@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeVar
 from roving._errors import UsageError
 
 ATTRIBUTE = "__roving_meta__"
+GPUS_WANTED = "a whole number, 0 or more, or a fraction below 1"
+_GPU_DIGITS = 4  # Ray counts no finer.
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "": 1, "g": 1024, "t": 1024**2}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
@@ -22,7 +24,8 @@ class Resources(NamedTuple):
     """A request for CPUs, GPUs and memory. None means that no amount was asked for."""
 
     cpu: float | None = None
-    gpu: int | None = None
+    gpu: float | None = None
+    """A whole number of GPUs, which is an `int`, or a fraction of one."""
     memory: int | None = None
     """The memory in MB."""
 
@@ -36,7 +39,12 @@ class Resources(NamedTuple):
 
     def times(self, workers: int) -> "Resources":
         """Return what this many workers need together."""
-        return Resources(*(None if each is None else each * workers for each in self))  # type: ignore[arg-type]
+        cpu, gpu, memory = self
+        if gpu and gpu < 1 and workers > _shares_in_one(gpu):
+            gpu = math.ceil(workers / _shares_in_one(gpu))  # A share cannot span two GPUs.
+        elif gpu:
+            gpu = gpus(round(gpu * workers, _GPU_DIGITS))
+        return Resources(cpu and cpu * workers, gpu, memory and memory * workers)
 
     def exceed(self, other: "Resources") -> bool:
         """Whether this asks for more of anything than `other`, which has at least one CPU."""
@@ -45,17 +53,35 @@ class Resources(NamedTuple):
 
     def fits_in(self, machine: "Resources") -> int:
         """Count how many times this fits in a machine. An amount that it lacks is no limit."""
-        pairs = zip(self._replace(cpu=self.cpu or 1), machine, strict=True)
+        needs = self._replace(cpu=self.cpu or 1)
+        if self.gpu and self.gpu < 1 and machine.gpu:
+            needs = needs._replace(gpu=1)
+            machine = machine._replace(gpu=machine.gpu * _shares_in_one(self.gpu))
+        pairs = zip(needs, machine, strict=True)
         return min(int(has / own) for own, has in pairs if own and has is not None)
 
 
-def parse(cpu: float | None, gpu: int | None, memory: float | str | None) -> Resources:
+def _shares_in_one(fraction: float) -> int:
+    return int(round(1 / fraction, _GPU_DIGITS))
+
+
+def parse(cpu: float | None, gpu: float | None, memory: float | str | None) -> Resources:
     """Check a request as the user gave it."""
     if cpu is not None and not (isinstance(cpu, int | float) and 0 < cpu < math.inf):
         raise UsageError(f"cpu must be a number above 0, not {cpu!r}.")
-    if gpu is not None and not (isinstance(gpu, int) and gpu >= 0):
-        raise UsageError(f"gpu must be a whole number, 0 or more, not {gpu!r}.")
+    if gpu is not None:
+        gpu = gpus(gpu)
     return Resources(cpu, gpu, None if memory is None else megabytes(memory))
+
+
+def gpus(amount: float) -> float:
+    """Check an amount of GPUs. A whole number comes back as an `int`, as commands need it."""
+    if isinstance(amount, int | float) and 0 <= amount < math.inf:
+        if amount == int(amount):
+            return int(amount)
+        if 10**-_GPU_DIGITS <= amount < 1:
+            return amount
+    raise UsageError(f"gpu must be {GPUS_WANTED}, not {amount!r}.")
 
 
 def megabytes(size: float | str) -> int:
@@ -76,7 +102,7 @@ def seconds(span: float | str) -> float | str:
 
 
 def meta(
-    *, cpu: float | None = None, gpu: int | None = None, memory: float | str | None = None
+    *, cpu: float | None = None, gpu: float | None = None, memory: float | str | None = None
 ) -> Callable[[_F], _F]:
     """Declare what each worker that runs the decorated function needs.
 
@@ -84,7 +110,7 @@ def meta(
 
     Args:
         cpu: The number of CPUs, which may be a fraction.
-        gpu: The number of GPUs.
+        gpu: The number of GPUs. On Ray and on this machine it may be a fraction of one.
         memory: A number of MB, or a size such as "4G".
 
     Raises:

@@ -20,7 +20,7 @@ from roving._config.fields import (
     marker_of,
     values_of,
 )
-from roving._config.resources import Resources, megabytes, seconds
+from roving._config.resources import GPUS_WANTED, Resources, gpus, megabytes, seconds
 from roving._errors import UsageError
 
 PERSISTENT = "/persistent"
@@ -104,6 +104,12 @@ def _signal(given: object) -> str:
     return name
 
 
+def _gpus(given: Any) -> float:
+    if isinstance(given, bool):
+        raise ValueError(given)
+    return gpus(float(given))
+
+
 def _paths(given: Iterable[str]) -> list[str]:
     return list(map(os.fspath, given))
 
@@ -120,6 +126,7 @@ Seconds = Annotated[
 Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes, "float | str")]
 FilePath = Annotated[str, Rule("a path", read=os.fspath, accepts=_PATH)]
 _Cpus = Annotated[float, Rule("a number above 0", above=0)]
+_Gpus = Annotated[int | float, Rule(GPUS_WANTED, read=_gpus, accepts="float")]
 _ZeroOrMore = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
 _SecondsOrNever = Annotated[float, Rule('a span such as "5m", or 0 for never', -1, seconds, _SPAN)]
 _Target = Annotated[str, Rule("a backend's or a target's name")]
@@ -145,12 +152,12 @@ class Settings(NamedTuple):
     name or a target's."""
     supervised: Switch = False
     """Run local workers as a cluster's would be run, as a rehearsal."""
-    workers_per_job: Count = 1
-    """How many of a pool's workers share one job."""
+    workers_per_job: Count = 0
+    """How many of a pool's workers share one job. By default the backend chooses."""
     worker_cpu: Annotated[_Cpus, Flag("N")] = 0
     """Each worker's CPUs, where `meta` or the pool does not say."""
-    worker_gpu: Annotated[_ZeroOrMore, Flag("N")] = 0
-    """Each worker's GPUs, where `meta` or the pool does not say."""
+    worker_gpu: Annotated[_Gpus, Flag("N")] = 0
+    """Each worker's GPUs, where `meta` or the pool does not say. Ray takes a fraction of one."""
     worker_memory: Annotated[Size, Flag("SIZE")] = 0
     """Each worker's memory, where `meta` or the pool does not say."""
     lost_after: Seconds = 15.0
@@ -195,8 +202,8 @@ class Settings(NamedTuple):
     """Where the workers run. By default they run where the driver does."""
     cpu: Annotated[_Cpus, _DRIVER, Flag("N")] = 0
     """The driver's CPUs."""
-    gpu: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = 0
-    """The driver's GPUs."""
+    gpu: Annotated[_Gpus, _DRIVER, Flag("N")] = 0
+    """The driver's GPUs. Ray takes a fraction of one."""
     memory: Annotated[Size, _DRIVER, Flag("SIZE")] = 0
     """The driver's memory, as `4G`. A bare number is MB."""
     time: Annotated[Seconds, _DRIVER, Flag("SPAN")] = 0

@@ -28,6 +28,8 @@ class Targets:
         self.driver = create(given)
         workers_on = self.driver.settings.workers_on
         self._other = create({**given, "backend": workers_on}) if workers_on else None
+        self.driver.check_resources(self.driver.settings.driver_resources)
+        self.workers.check_resources(self.workers.settings.worker_resources)
 
     @property
     def workers(self) -> Backend:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Self
 
 from roving._config import Settings
+from roving._config.resources import Resources
 from roving._errors import UsageError
 from roving.backends._base import DriverJobs, WorkerJobs
 from roving.backends._options import NoOptions
@@ -58,6 +59,9 @@ class Backend(abc.ABC):
     counts_cpus = False
     """Whether the engine sets a CPU aside even for a job that asks for none."""
 
+    splits_gpus = False
+    """Whether a job may ask for a fraction of a GPU. If not, `Resources.gpu` is always an `int`."""
+
     registry_scheme = ""
     """What `image` needs before the name of an image in a registry, such as "docker://"."""
 
@@ -93,6 +97,18 @@ class Backend(abc.ABC):
     def replace(self, **changes: Any) -> Self:
         """Return a backend like this one, with some of its settings changed."""
         return type(self)(self.settings._replace(**changes))
+
+    def check_resources(self, needs: Resources) -> None:
+        """Refuse a request that the engine has no way to express. It does not contact the engine.
+
+        Raises:
+            UsageError: It asks for a fraction of a GPU, and `splits_gpus` is false.
+        """
+        if needs.gpu and needs.gpu < 1 and not self.splits_gpus:
+            raise UsageError(
+                f"gpu={needs.gpu} is a fraction, and {self.settings.target} gives out only whole "
+                "GPUs. Ask for gpu=1, or use Ray."
+            )
 
     def prepare(self, extras: Collection[str], for_project: bool = True) -> Self:
         """Check the settings, build what jobs need, and return the backend that is to run them.

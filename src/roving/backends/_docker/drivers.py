@@ -242,7 +242,7 @@ def _driver_config(
     config["HostConfig"]["LogConfig"] = _WHOLE_LOG
     if spec.slot is not None and (count := spec.resources.gpu) and (gpus := visible_gpus()):
         # Asked only for a count, Docker gives every container the same ones.
-        chosen = {"DeviceIDs": share(gpus, count, spec.slot), "Capabilities": [["gpu"]]}
+        chosen = {"DeviceIDs": share(gpus, int(count), spec.slot), "Capabilities": [["gpu"]]}
         config["HostConfig"]["DeviceRequests"] = [chosen]
     if spec.command:
         config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ class LocalBackend(Backend):
     """This machine, with its own Python and files."""
 
     is_here = True
+    splits_gpus = True
 
     @functools.cached_property
     def workers(self) -> WorkerJobs:
@@ -56,7 +58,9 @@ class LocalWorkers(WorkerJobs):
             notice(f"Workers ask for {resources.memory} MB, more than this machine has.")
         if not resources.gpu:
             return environment, lambda: None
-        gpus = sorted(sysinfo.visible_gpus(), key=self._gpus_in_use.count)[: resources.gpu]
+        gpus = sorted(sysinfo.visible_gpus(), key=self._gpus_in_use.count)[
+            : math.ceil(resources.gpu)
+        ]
         if len(gpus) < resources.gpu:
             notice(f"Workers ask for gpu={resources.gpu}, and this machine has {len(gpus)}.")
         self._gpus_in_use += gpus

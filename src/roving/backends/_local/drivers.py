@@ -111,7 +111,9 @@ class LocalDrivers(DriverJobs):
             cpus = math.ceil(spec.resources.cpu or 1)
             runner["cpus"] = sysinfo.share(sysinfo.cpus(), cpus, spec.slot)
             if spec.resources.gpu:
-                gpus = sysinfo.share(sysinfo.visible_gpus(), spec.resources.gpu, spec.slot)
+                gpus = sysinfo.share(
+                    sysinfo.visible_gpus(), math.ceil(spec.resources.gpu), spec.slot
+                )
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         return runner, environment
 

@@ -29,7 +29,7 @@ class RayBackend(Backend):
     Options = RayOptions
     cluster_options = ("address",)
     client_options = "address", "dashboard", "token_file"
-    isolated = counts_cpus = True
+    isolated = counts_cpus = splits_gpus = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(with_plain_volumes(settings))

@@ -125,7 +125,7 @@ class SshDrivers(HostDrivers):
         found, failed = self._hosts.on_each(self._hosts.large_enough(spec.resources), describe)
         if not found:
             raise together(failed.values())
-        counts = {"gpus": spec.resources.gpu or 0, "cpus": math.ceil(spec.resources.cpu or 1)}
+        counts = {"gpus": int(spec.resources.gpu or 0), "cpus": math.ceil(spec.resources.cpu or 1)}
 
         def lack_of_gpus(host: Host) -> int:
             return max(0, counts["gpus"] - len({*host.gpus} - {*host.claimed("gpus")}))

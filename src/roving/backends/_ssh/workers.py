@@ -112,13 +112,13 @@ class SshWorkers(WorkerJobs):
         for job in waiting:
             placed = _placements.jobs()
             if not (host := self._choose_host(job, placed)):
-                gpus = counted(job.spec.resources.gpu or 0, "GPU")
+                gpus = counted(int(job.spec.resources.gpu or 0), "GPU")
                 job.status = JobStatus("pending", f"no host has {gpus} free")
                 continue
             starting = sum(j.status == JobStatus("pending", host=host) for j in placed)
             if starting >= _STARTING_AT_ONCE:
                 return
-            job.gpus = self._free_gpus(host, placed)[: job.spec.resources.gpu or 0]
+            job.gpus = self._free_gpus(host, placed)[: int(job.spec.resources.gpu or 0)]
             self._start(job, host)
 
     def _choose_host(self, job: _Job, placed: list[_Job]) -> str | None:
@@ -129,7 +129,7 @@ class SshWorkers(WorkerJobs):
         load: Counter[str] = Counter()
         for other in placed:
             load[other.status.host] += round(100 * (other.spec.resources.cpu or other.spec.workers))
-        gpus = job.spec.resources.gpu or 0
+        gpus = int(job.spec.resources.gpu or 0)
         roomy = (host for host in wanted if len(self._free_gpus(host, placed)) >= gpus)
         return min(roomy, key=lambda host: load[host] / (sizes[host].size.cpu or 1), default=None)
 

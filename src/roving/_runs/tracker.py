@@ -89,6 +89,10 @@ class RunStatus:
     workers: list[dict[str, Any]]
     """Its live workers. Each has `name`, `job`, `job_id` (the engine's), `host`, `pid`, `state`,
     `reason`, `tasks_done` and `busy_share`."""
+    core_hours: float | None = None
+    """The CPUs that its jobs have held, times the hours. None if it has kept no account."""
+    gpu_hours: float | None = None
+    """The same for GPUs."""
 
 
 class Tracker:

@@ -177,12 +177,16 @@ class Endpoint(NamedTuple):
     def connect(self) -> socket.socket:
         """A stream to the service. If that or its process is gone, the stream is at its end."""
         near, far = sockets.pair()
+        self.open(far)
+        return loop.private(near)
+
+    def open(self, stream: socket.socket) -> None:
+        """Take over `stream`, and pass it to the service."""
         route = Route(self.address, self.key, here.address)
         if isinstance(here.uplink, Channel) and not here.is_above(self.address):
-            here.uplink.open_and_wait(route, far)
+            here.uplink.open_and_wait(route, stream)
         else:
-            loop.call(here.route, route, far)
-        return loop.private(near)
+            loop.call(here.route, route, stream)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fork_channel = here if _stdlib.is_starting_standard_process() else None

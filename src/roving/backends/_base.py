@@ -54,6 +54,9 @@ class JobStatus(NamedTuple):
     host: str = ""
     restarts: int = 0
     """How many times the engine has started the job again."""
+    queued: bool = False
+    """Whether it is pending only until others free what it needs. That time counts towards
+    `start_timeout` only if the user has set one."""
     out_of_memory: bool = False
     """Whether the engine killed it for its use of memory."""
     granted: Resources | None = None

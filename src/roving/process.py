@@ -140,7 +140,8 @@ class _WorkerPopen:
         except BaseException:
             data.withdraw()
             raise
-        if not getattr(process, "_is_replaced", False):
+        self.worker.is_replaced = getattr(process, "_is_replaced", False)
+        if not self.worker.is_replaced:
             for reference in data.references:
                 reference.recipient = self.worker
         self.worker.when_ended(data.withdraw)

@@ -96,6 +96,7 @@ def queue_that_never_moves(monkeypatch):
     monkeypatch.setattr(LocalWorkers, "submit", submit)
     monkeypatch.setattr(LocalWorkers, "status", lambda self, ids: dict.fromkeys(ids, pending))
     monkeypatch.setattr(LocalWorkers, "cancel", lambda self, ids: queued.difference_update(ids))
+    monkeypatch.setattr(LocalWorkers, "logs", lambda self, job_id: "")
     yield queued
     wait_until(lambda: not queued, "the pending jobs to be withdrawn")
 
@@ -137,6 +138,56 @@ def test_a_wait_for_queued_workers_ends_if_their_pool_is_closed(queue_that_never
     with pytest.raises(roving.RovingError, match="has been closed"):
         pool.wait_until_workers_up()
     closer.join()
+
+
+def test_jobs_that_are_cancelled_together_are_told_of_in_one_line(
+    queue_that_never_moves, monkeypatch, caplog
+):
+    monkeypatch.setenv("ROVING_RUN_NAME", "my run")
+    roving.init(env="TEST=cancelled")  # Other tests' losses would put off its notice.
+    with roving.Pool(30, cpu=1):
+        wait_until(lambda: len(queue_that_never_moves) == 30)
+        ended = dict.fromkeys(queue_that_never_moves, JobStatus("ended", "was cancelled"))
+        monkeypatch.setattr(LocalWorkers, "status", lambda self, ids: ended)
+        (line,) = wait_until(lambda: [line for line in caplog.messages if "cancelled" in line])
+        wait_until(lambda: len(queue_that_never_moves - ended.keys()) == 30)
+    assert line.split()[3] in ended
+    assert line.endswith(
+        "was cancelled, and 29 others ended too. The pool replaces them. To stop or shrink the "
+        "run, use `roving stop 'my run'` or `roving scale 'my run' N`."
+    )
+
+
+def test_a_jobs_lack_of_memory_reaches_its_process_though_the_link_closes_first(
+    monkeypatch, tmp_path
+):
+    process = roving.Process(target=announce_and_block, args=(tmp_path / "pid",))
+    process.start()
+    pid = announced_pid(tmp_path / "pid")
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalWorkers, "status", lambda self, ids: {})
+        os.kill(psutil.Process(pid).ppid(), signal.SIGKILL)
+        wait_until(lambda: process._worker.job._has_hung_up)
+        killed = JobStatus.exited(137, out_of_memory=True)
+        patch.setattr(LocalWorkers, "status", lambda self, ids: dict.fromkeys(ids, killed))
+        process.join()
+    assert (process.exitcode, process._worker.ending.out_of_memory) == (-signal.SIGKILL, True)
+    assert "was OOMKilled" in process._worker.exit_message()
+
+
+def test_jobs_carry_the_name_of_their_run_or_script(scripts):
+    source = """
+        import os, roving, support
+        from roving.backends._local import LocalWorkers
+        def submit(self, spec, count):
+            print(spec.run)
+            raise roving.RovingError("No.")
+        LocalWorkers.submit = submit
+        support.start(print).join()
+        os.environ["ROVING_RUN_NAME"] = "walker"
+        support.start(print).join()
+    """
+    assert scripts.output(source).split() == ["script", "walker"]
 
 
 def test_a_supervisor_imports_nothing_that_unpickles(scripts):

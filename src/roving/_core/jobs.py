@@ -1,368 +1,148 @@
-"""The driver's side of its workers' jobs.
+"""All of a driver's workers' jobs on one backend.
 
-`Jobs` submits jobs to one backend and places workers in them. Each `Job` lasts from its submission
-to its end. Both run on the I/O thread, and leave submitting and polling to the `Poller`'s
-thread, so that a slow engine stalls no link. `ExternalJobs` accepts jobs that no backend started.
+`Jobs` asks for jobs, places workers in them, and submits them as the site's limit allows. It runs
+on the I/O thread, and leaves calls of the engine to the `Poller`. `ExternalJobs` accepts jobs that
+no backend started.
 """
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import math
 import os
-import queue
+import re
 import secrets
-import signal
-import socket
-import threading
+import sys
 import time
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from roving import _stdlib
 from roving._core import file_sync, join_script, loop, reporting, versions
-from roving._core.file_sync import JobFiles
+from roving._core.job import GroupOfJob
+from roving._core.job import Job as Job
+from roving._core.job_notices import LostJobs, PendingJobs
 from roving._core.link import Link, Message
 from roving._core.listener import JobListener
+from roving._core.poller import Poller
 from roving._core.routing import here
-from roving._core.spawn import Launch, WorkerExit
-from roving._core.wire import sockets, tls
-from roving._core.worker_handle import GroupOfWorker, WorkerHandle
-from roving._errors import RovingError
-from roving._messages import describe_exit, inform, notice, trace
-from roving._runner.disk import write_all
-from roving._variables import RUN_DIR
-from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Resources, WorkerJobs
+from roving._core.wire import tls
+from roving._core.worker_handle import WorkerHandle
+from roving._variables import RUN_NAME
+from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus
 
 if TYPE_CHECKING:
+    import asyncio
+
     from roving._bundle.bundle import Bundle
 
-_PINGS_BEFORE_LOST = 10
-# Long enough for a pool to put a new worker in a dead one's place.
-_SECONDS_EMPTY = 1.0
-_SECONDS_FOR_ENGINES_REASON = 5.0
-_LOG_LINES = 20
-_SHUTDOWN_SECONDS = 30
-_LONGEST_BETWEEN_CALLS = 5.0
 _AFTER_CHILDREN_ARE_JOINED = -10
 _SECONDS_AFTER_REFUSAL = 10.0
-_SECONDS_TO_SETTLE = 2.0
-_SECONDS_UNEXPLAINED = 30.0
+_FIRST_PAUSE_WHEN_FULL = 2.0
+_LONGEST_PAUSE_WHEN_FULL = 60.0
 _FORWARDED_PORTS = range(20_000, 30_000)
+_UNSUBMITTED = "(unsubmitted)"
+_AT_THE_LIMIT = JobStatus(
+    "pending", "the site's limit on submitted jobs is reached, so they are submitted as others end"
+)
 
 
-class GroupOfJob(GroupOfWorker, Protocol):
-    """What jobs need to know of the `WorkerGroup` whose workers they hold."""
-
-    @property
-    def resources(self) -> Resources: ...
-    @property
-    def workers_per_job(self) -> int: ...
-
-
-class Job:
-    """One job: its places for workers, and its link once its supervisor has called."""
-
-    def __init__(
-        self,
-        name: str,
-        group: GroupOfJob,
-        on_end: Callable[[Job], None] = lambda job: None,
-        poller: Poller | None = None,
-    ) -> None:
-        settings = group.backend.settings
-        self.name, self.group, self._places = name, group, group.workers_per_job
-        self.workers: dict[str, WorkerHandle] = {}
-        self.link: Link | None = None
-        self._settings, self._on_end, self._poller = settings, on_end, poller
-        self._host = ""
-        self._files: JobFiles | None = None
-        self._submitted = time.time()
-        self._is_ready = False
-        self.status = JobStatus("pending")
-        self._silent_pings = 0
-        self._wanted = True
-        self._closed = self._ended = False
-        self._timer = loop.get().call_later(settings.start_timeout, self._give_up)
-        self._end_if_empty_later()
-
-    @property
-    def free_places(self) -> int:
-        return 0 if self._closed else self._places - len(self.workers)
-
-    @property
-    def id(self) -> str:
-        return self._poller.id_of(self.name) if self._poller else ""
-
-    @property
-    def is_awaited(self) -> bool:
-        return not (self.link or self._ended)
-
-    def place(self, worker: WorkerHandle) -> None:
-        self.workers[worker.name], worker.job = worker, self
-        if self._ended:
-            self._lose("had left")
-        elif self.link and self._is_ready:
-            worker.host = self._host
-            self.link.send("start", worker=worker.name, launch=self._launch_of(worker)._asdict())
-
-    def _launch_of(self, worker: WorkerHandle) -> Launch:
-        """Adapt a worker's launch. An empty `RUN_DIR` asks for a run folder of the job's own."""
-        bundle, launch = self.group.bundle, worker.launch
-        if not bundle or bundle.is_in_place or (bundle.root and RUN_DIR not in os.environ):
-            return launch
-        return launch._replace(environment={RUN_DIR: "", **launch.environment})
-
-    def update_files(self, since: float, then: Callable[[], object]) -> None:
-        """Call `then` once the job has the files that the driver had at `since`."""
-        if self._files:
-            self._files.update(since, then)
-        else:
-            then()
-
-    def send_signal(self, worker: WorkerHandle, number: int) -> None:
-        if worker.name not in self.workers:
-            return
-        if self.link and self._is_ready:
-            self.link.send("signal", worker=worker.name, number=number)
-        else:
-            self._worker_ended(worker.name, WorkerExit(-number, describe_exit(-number)))
-
-    def release(self) -> None:
-        """Let the job end as soon as it is empty."""
-        self._wanted = False
-        self._end_if_empty()
-
-    def connect(self, link: Link, host: str) -> None:
-        """Adopt the link from the job's supervisor, send it files, and start its workers."""
-        link.owner, self.link, self._host = self, link, host
-        here.edges[f"j{self.name}"] = link
-        self._timer.cancel()
-        self._ping()
-        if self.group.bundle or self.group.role:
-            replica = next(iter(self.workers.values()), None) if self.group.role else None
-            name = replica.title if replica else self.name
-            self._files = JobFiles(self.group, link, name)
-            link.on_files = self._files.take
-        self.update_files(self._submitted, self._start_workers)
-
-    def _start_workers(self) -> None:
-        self._is_ready = True
-        for worker in list(self.workers.values()):
-            self.place(worker)
-
-    def on_message(self, link: Link, message: Message) -> None:
-        match message:
-            case {"kind": "started", "worker": name, "pid": pid} if name in self.workers:
-                self.workers[name].pid = pid
-            case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
-                self._worker_ended(name, WorkerExit(*ending))
-            case {"kind": "news", "worker": name, "news": news} if name in self.workers:
-                self.workers[name].on_news(news, message["fields"])
-            case {"kind": "output", "fd": fd, "text": text}:
-                _print(fd, data := text.encode("latin-1"))
-                reporting.keep_output(self.name, data)
-            case {"kind": "draining"}:
-                self._closed = True
-                for worker in list(self.workers.values()):
-                    worker.drain()
-                self.release()
-
-    def on_link_closed(self, link: Link) -> None:
-        self._closed = True
-        self._timer.cancel()
-        if self._poller:
-            self._poller.hurry()
-        cause = "closed its connection"
-        self._timer = loop.get().call_later(_SECONDS_FOR_ENGINES_REASON, self._lose, cause)
-
-    def on_status(self, status: JobStatus, log: str) -> None:
-        self.status = status
-        self._host = self._host or status.host
-        if status.state == "ended":
-            self._lose(status.reason, log, status.permanent and not self.link)
-
-    def _ping(self) -> None:
-        """Ping the job. Silence is counted in pings, so a pause of the driver's is not held against
-        it.
-        """
-        assert self.link
-        self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
-        self.link.heard = False
-        if self._silent_pings >= _PINGS_BEFORE_LOST:
-            if self._poller:
-                self._poller.suspect(self._host)
-            self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
-            return
-        self.link.send("ping")
-        seconds = self._settings.lost_after / _PINGS_BEFORE_LOST
-        self._timer = loop.get().call_later(seconds, self._ping)
-
-    def _give_up(self) -> None:
-        state = ": ".join(filter(None, (self.status.state, self.status.reason)))
-        seconds = self._settings.start_timeout
-        reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
-        self._lose(reason, never_scheduled=True)
-
-    def _worker_ended(self, name: str, ending: WorkerExit) -> None:
-        worker = self.workers.pop(name)
-        if self._wanted:
-            self._end_if_empty_later()
-        else:
-            self._end_if_empty()
-        worker.end(ending)
-
-    def _end_if_empty_later(self) -> None:
-        loop.get().call_later(_SECONDS_EMPTY, self._end_if_empty)
-
-    def _end_if_empty(self) -> None:
-        if not self.workers:
-            self._end()
-
-    def _lose(self, reason: str, log: str = "", never_scheduled: bool = False) -> None:
-        self._end()
-        where = f" on {self._host}" if self._host else ""
-        cause = f"was lost: its job {self.name}{where} {reason.rstrip('.')}"
-        out_of_memory = self.status.out_of_memory
-        while self.workers:
-            _, worker = self.workers.popitem()
-            worker.end(
-                WorkerExit(-signal.SIGKILL, cause, log, True, never_scheduled, out_of_memory)
-            )
-
-    def _end(self) -> None:
-        if self._ended:
-            return
-        self._closed = self._ended = True
-        self._timer.cancel()
-        if self.link:
-            del here.edges[f"j{self.name}"]
-            self.link.abort()
-        if self._files:
-            self._files.close()
-        self._on_end(self)
+def _run_name() -> str:
+    """Return the name of the driver's run, or else one made from its script's."""
+    if name := os.environ.get(RUN_NAME):
+        return name
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "python")
+    stem = script.parent.name if script.stem == "__main__" else script.stem
+    return re.sub(r"[^A-Za-z0-9]+", "-", stem)[:30].strip("-") or "python"
 
 
-def _print(fd: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):
-        write_all(fd, data)
+class _SubmitQueue:
+    """The jobs that the engine has yet to take. They go to it in one request at a time.
 
-
-class Poller:
-    """The thread that calls a backend's `WorkerJobs`. It knows jobs by Roving's names.
-
-    `on_status(name, status, log)` is called on the I/O thread.
+    Once a site's limit has left some out, one is sent for each of this driver's jobs that ends.
+    The user's other jobs make room too, so all are tried again after a pause that grows.
     """
 
-    def __init__(self, jobs: WorkerJobs, on_status: Callable[[str, JobStatus, str], None]) -> None:
-        self._jobs, self._on_status = jobs, on_status
-        self._ids: dict[str, str] = {}
-        self._statuses: dict[str, JobStatus] = {}
-        self._unwanted: list[str] = []
-        self._last_poll = self._last_news = 0.0
-        self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="roving-poller", daemon=True).start()
+    def __init__(self, send: Callable[[list[Job]], None], on_hold: Callable[[Job], None]) -> None:
+        self._send, self._on_hold = send, on_hold
+        self._waiting: dict[GroupOfJob, dict[Job, None]] = {}
+        self._taken: dict[GroupOfJob, set[Job]] = {}
+        self._sent: dict[Job, None] | None = None
+        self._freed = 0
+        self._pause = 0.0
+        self._retry: asyncio.TimerHandle | None = None
+        """Set for as long as the limit is thought to be reached."""
 
-    def submit(self, spec: JobSpec, names: list[str]) -> None:
-        self._requests.put(lambda: self._submit(spec, names))
+    def add(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.is_awaited:
+                self._waiting.setdefault(job.group, {})[job] = None
+                if self._retry:
+                    self._hold(job)
+        self._send_next()
 
-    def stop(self, name: str) -> None:
-        self._requests.put(lambda: self._unwanted.append(name))
+    def remove(self, job: Job) -> None:
+        """Forget a job that has ended, and use its room."""
+        self._stop_waiting(job)
+        if self._sent:
+            self._sent.pop(job, None)
+        if job in (taken := self._taken.get(job.group, set())):
+            taken.remove(job)
+            if not taken:
+                del self._taken[job.group]
+            self._freed += 1
+            loop.call(self._send_next)  # Jobs often end together.
 
-    def id_of(self, name: str) -> str:
-        return self._ids.get(name, "")
+    def on_answer(self, is_full: bool) -> None:
+        """Take the answer to the last request. Jobs that did not fit have lost their names."""
+        sent, self._sent = self._sent or {}, None
+        taken = [job for job in sent if job.name != _UNSUBMITTED]
+        for job in taken:
+            self._stop_waiting(job)
+            self._taken.setdefault(job.group, set()).add(job)
+            job.submitted_at, job.status = time.monotonic(), JobStatus("pending")
+        if taken:
+            self._pause = 0.0
+        if is_full:
+            for jobs in self._waiting.values():
+                for job in jobs:
+                    self._hold(job)
+            if self._retry:  # An engine may be slow to count a job as ended.
+                self._retry.cancel()
+                self._pause = 0.0
+            self._pause = min(2 * self._pause or _FIRST_PAUSE_WHEN_FULL, _LONGEST_PAUSE_WHEN_FULL)
+            self._retry = loop.get().call_later(self._pause, self._try_all)
+        self._send_next()
 
-    def hurry(self) -> None:
-        """Poll soon, since something has happened that the engine can explain."""
-        self._requests.put(self._reset_pause)
+    def _hold(self, job: Job) -> None:
+        if job.status is not _AT_THE_LIMIT:
+            job.status = _AT_THE_LIMIT
+            self._on_hold(job)
 
-    def suspect(self, host: str) -> None:
-        self._requests.put(lambda: self._jobs.suspect(host))
+    def _stop_waiting(self, job: Job) -> None:
+        if job in (jobs := self._waiting.get(job.group, {})):
+            del jobs[job]
+            if not jobs:
+                del self._waiting[job.group]
 
-    def call(
-        self,
-        name: str,
-        port: int,
-        adopt: Callable[[socket.socket], None],
-        wanted: Callable[[], bool],
-    ) -> None:
-        """Open streams to a job that cannot call the driver, for as long as it has no link."""
+    def _try_all(self) -> None:
+        self._retry = None
+        self._send_next()
 
-        def keep_calling() -> None:
-            if stream := self._jobs.stream(self.id_of(name)):
-                return loop.call(adopt, stream)
-            pause = 0.05
-            while wanted() and (job_id := self._ids.get(name)):
-                near, far = sockets.pair()
-                loop.call(adopt, near)
-                try:
-                    with loop.private(far):
-                        self._jobs.relay(job_id, port, far)
-                except OSError as error:
-                    trace(f"No stream to the job {name}: {error}")
-                except RovingError as error:
-                    status = JobStatus("ended", f"cannot be called. {error}", permanent=True)
-                    return loop.call(self._on_status, name, status, "")
-                time.sleep(pause := min(2 * pause, _LONGEST_BETWEEN_CALLS))
-            return None
-
-        threading.Thread(target=keep_calling, name="roving-relay", daemon=True).start()
-
-    def stop_all_and_wait(self) -> None:
-        done = threading.Event()
-        self._requests.put(lambda: self._stop(list(self._ids)))
-        self._requests.put(done.set)
-        done.wait(_SHUTDOWN_SECONDS)
-
-    def _run(self) -> None:
-        while True:
-            try:
-                wait = max(0.0, self._next_poll() - time.monotonic()) if self._ids else None
-                request = self._requests.get(timeout=wait)
-            except queue.Empty:
-                request = self._poll
-                self._last_poll = time.monotonic()
-            try:
-                request()
-                if self._unwanted and self._requests.empty():  # Jobs often end together.
-                    names, self._unwanted = self._unwanted, []
-                    self._stop(names)
-            except Exception as error:  # An engine that cannot answer says nothing of its jobs.
-                notice(f"The {self._jobs.settings.backend} backend failed: {error}")
-
-    def _next_poll(self) -> float:
-        shortest, longest = self._jobs.poll_seconds
-        pause = min((self._last_poll - self._last_news) / 2, longest)
-        return self._last_poll + max(pause, shortest)
-
-    def _reset_pause(self) -> None:
-        self._last_news = time.monotonic()
-
-    def _submit(self, spec: JobSpec, names: list[str]) -> None:
-        self._reset_pause()
-        try:
-            self._ids.update(zip(names, self._jobs.submit(spec, len(names)), strict=True))
-        except Exception as error:
-            refusal = JobStatus("ended", f"was refused. {error}", permanent=True)
-            for name in names:
-                loop.call(self._on_status, name, refusal, "")
-
-    def _stop(self, names: list[str]) -> None:
-        for name in names:
-            self._statuses.pop(name, None)
-        if ids := [self._ids.pop(name) for name in names if name in self._ids]:
-            self._jobs.cancel(ids)
-
-    def _poll(self) -> None:
-        statuses = self._jobs.status(list(self._ids.values()))
-        for name, job_id in self._ids.items():
-            status = statuses.get(job_id)
-            if status and status != self._statuses.get(name):
-                self._statuses[name] = status
-                log = self._jobs.logs(job_id) if status.state == "ended" else ""
-                loop.call(self._on_status, name, status, "\n".join(log.splitlines()[-_LOG_LINES:]))
+    def _send_next(self) -> None:
+        if self._sent is not None or not self._waiting or (self._retry and not self._freed):
+            return
+        # A group that has no job goes first, or a large pool would keep a `Process` out for ever.
+        empty_handed = (group for group in self._waiting if group not in self._taken)
+        jobs = self._waiting[next(empty_handed, None) or next(iter(self._waiting))]
+        first = next(iter(jobs))
+        alike = (j for j in jobs if (j.places, j.resources) == (first.places, first.resources))
+        self._sent = dict.fromkeys(itertools.islice(alike, self._freed if self._retry else None))
+        self._freed = self._freed - len(self._sent) if self._retry else 0
+        self._send(list(self._sent))
 
 
 class Jobs:
@@ -373,7 +153,8 @@ class Jobs:
         self._by_name: dict[str, Job] = {}
         self._by_group: defaultdict[GroupOfJob, list[Job]] = defaultdict(list)
         self._refused: weakref.WeakSet[GroupOfJob] = weakref.WeakSet()
-        self._explained: weakref.WeakKeyDictionary[GroupOfJob, str] = weakref.WeakKeyDictionary()
+        self._pending, self._lost = PendingJobs(self._by_group), LostJobs()
+        self._queue = _SubmitQueue(self._submit, self._pending.explain_soon)
         own, self._job_credentials = tls.issue()
         self._listener = JobListener(backend.workers.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
@@ -381,17 +162,18 @@ class Jobs:
             file_sync.start()
         self._poller = Poller(backend.workers, self._on_status)
         _stdlib.finalize(None, self._poller.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
+        _stdlib.finalize(None, self._lost.tell, _AFTER_CHILDREN_ARE_JOINED)
 
     def reserve(self, group: GroupOfJob, size: int) -> None:
         """See that the group's jobs have places for `size` workers in all."""
         places = sum(len(job.workers) + job.free_places for job in self._by_group.get(group, ()))
         if size > places:
-            self._submit(group, math.ceil((size - places) / group.workers_per_job))
+            self._request(group, math.ceil((size - places) / group.workers_per_job))
 
     def place(self, group: GroupOfJob, worker: WorkerHandle) -> None:
         """Put a worker in a job that has room, or in a new one."""
         roomy = (job for job in self._by_group.get(group, ()) if job.free_places)
-        (next(roomy, None) or self._submit(group, 1)[0]).place(worker)
+        (next(roomy, None) or self._request(group, 1)[0]).place(worker)
 
     def release(self, group: GroupOfJob) -> None:
         for job in list(self._by_group.get(group, ())):
@@ -402,19 +184,31 @@ class Jobs:
         job = self._by_name.get(message.get("job", ""))
         if job and not job.link:
             job.connect(link, message["host"])
-            if job.group in self._explained:
-                self._explain_soon(job.group)
+            self._refused.discard(job.group)
+            self._pending.on_start(job)
         else:
             link.abort()
 
     def on_link_closed(self, link: Link) -> None:
         """The link never said which job it was, so there is nothing to undo."""
 
-    def _submit(self, group: GroupOfJob, count: int) -> list[Job]:
-        name = here.new_name(f"{here.address.replace('/', '-')}-")
-        jobs = [Job(f"{name}-{n}", group, self._on_end, self._poller) for n in range(count)]
-        self._by_name.update((job.name, job) for job in jobs)
+    def _request(self, group: GroupOfJob, count: int) -> list[Job]:
+        jobs = [Job(_UNSUBMITTED, group, self._on_end, self._poller) for _ in range(count)]
         self._by_group[group] += jobs
+        if group in self._refused:  # A pool replaces its workers at once, and would hammer away.
+            loop.get().call_later(_SECONDS_AFTER_REFUSAL, self._queue.add, jobs)
+        else:
+            self._queue.add(jobs)
+        self._pending.explain_if_slow(jobs)
+        return jobs
+
+    def _submit(self, jobs: list[Job]) -> None:
+        """Make one request of like jobs. They are named now, since each knows only its number."""
+        name, first = here.new_name(f"{here.address.replace('/', '-')}-"), jobs[0]
+        group = first.group
+        for number, job in enumerate(jobs):
+            job.name = f"{name}-{number}"
+            self._by_name[job.name] = job
         if group.bundle:
             self._listener.bundles[group.bundle.digest] = group.bundle
         program = join_script.program(
@@ -426,21 +220,14 @@ class Jobs:
             self._first_port,
             bool(group.role),
         )
-        places = group.workers_per_job
-        spec = JobSpec(name, program, group.resources.times(places), places, group.role)
-        if group in self._refused:  # A pool replaces its workers at once, and would hammer away.
-            loop.get().call_later(_SECONDS_AFTER_REFUSAL, self._hand_over, spec, jobs)
-        else:
-            self._hand_over(spec, jobs)
-        loop.get().call_later(_SECONDS_UNEXPLAINED, self._explain, group, "still starting")
-        return jobs
+        spec = JobSpec(name, program, first.resources, first.places, group.role, _run_name())
+        self._poller.submit(spec, [job.name for job in jobs], self._on_answer)
 
-    def _hand_over(self, spec: JobSpec, jobs: list[Job]) -> None:
-        if any(job.name in self._by_name for job in jobs):
-            self._poller.submit(spec, [job.name for job in jobs])
-            for job in jobs:
-                if job.name not in self._by_name:
-                    self._poller.stop(job.name)
+    def _on_answer(self, left_out: list[str]) -> None:
+        for name in left_out:
+            if job := self._by_name.pop(name, None):
+                job.name = _UNSUBMITTED
+        self._queue.on_answer(is_full=bool(left_out))
 
     def _on_status(self, name: str, status: JobStatus, log: str) -> None:
         if not (job := self._by_name.get(name)):
@@ -448,36 +235,21 @@ class Jobs:
         if status.permanent and job.workers and not job.link:
             self._refused.add(job.group)
         if status.state == "pending" and status.reason:
-            self._explain_soon(job.group)
+            self._pending.explain_soon(job)
         if status.state == "running" and self._first_port and job.status.state != "running":
             port = self._first_port + int(name.rpartition("-")[2])
             self._poller.call(name, port, self._listener.adopt, lambda: job.is_awaited)
+        if status.state == "ended":
+            self._lost.add(job, status)
         job.on_status(status, log)
 
-    def _explain_soon(self, group: GroupOfJob) -> None:
-        loop.get().call_later(_SECONDS_TO_SETTLE, self._explain, group)
-
-    def _explain(self, group: GroupOfJob, otherwise: str = "") -> None:
-        """Tell the user why a group's workers are pending, unless that has been said."""
-        waiting = [job for job in self._by_group.get(group, ()) if not job.link and job.workers]
-        reasons = Counter(filter(None, (job.status.reason for job in waiting)))
-        if not waiting or not (reasons or otherwise):
-            return
-        total = sum(len(job.workers) for job in self._by_group[group])
-        pending = sum(len(job.workers) for job in waiting)
-        reason = reasons.most_common(1)[0][0] if reasons else otherwise
-        kind = f"replicas of {group.role}" if group.role else "workers"
-        text = f"{total - pending} of {total} {kind} running, {pending} pending: {reason}"
-        if self._explained.get(group) != text:
-            self._explained[group] = text
-            inform(text)
-
     def _on_end(self, job: Job) -> None:
-        del self._by_name[job.name]
         self._by_group[job.group].remove(job)
         if not self._by_group[job.group]:
             del self._by_group[job.group]
-        self._poller.stop(job.name)
+        if self._by_name.pop(job.name, None):
+            self._poller.stop(job.name)
+        self._queue.remove(job)
 
 
 class ExternalJobs:

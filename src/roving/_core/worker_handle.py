@@ -60,6 +60,8 @@ class WorkerHandle:
         self.ready_since = self.busy_since = self.busy_seconds = 0.0
         """A pool keeps these times up to date, by `time.perf_counter`."""
         self.ending: WorkerExit | None = None
+        self.is_replaced = False
+        """Whether its owner starts another if it dies, as a pool does."""
         self.is_draining = False
         self.on_drain: Callable[[], object] = lambda: None
         self.on_news: Callable[[str, dict[str, Any]], object] = lambda kind, fields: None

@@ -1,0 +1,247 @@
+"""One workers' job as its driver sees it, from the request for it to its end.
+
+A `Job` is used only on the I/O thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from roving._core import loop, reporting
+from roving._core.file_sync import JobFiles
+from roving._core.link import Link, Message
+from roving._core.poller import Poller
+from roving._core.routing import here
+from roving._core.spawn import Launch, WorkerExit
+from roving._core.worker_handle import GroupOfWorker, WorkerHandle
+from roving._messages import describe_exit
+from roving._runner.disk import write_all
+from roving._variables import RUN_DIR
+from roving.backends import JobStatus, Resources
+
+_PINGS_BEFORE_LOST = 10
+# Long enough for a pool to put a new worker in a dead one's place.
+_SECONDS_EMPTY = 1.0
+_LEAST_SECONDS_FOR_ENGINES_REASON = 5.0
+
+
+class GroupOfJob(GroupOfWorker, Protocol):
+    """What jobs need to know of the `WorkerGroup` whose workers they hold."""
+
+    @property
+    def resources(self) -> Resources: ...
+    @property
+    def workers_per_job(self) -> int: ...
+
+
+class Job:
+    """One job: its places for workers, and its link once its supervisor has called."""
+
+    def __init__(
+        self,
+        name: str,
+        group: GroupOfJob,
+        on_end: Callable[[Job], None] = lambda job: None,
+        poller: Poller | None = None,
+    ) -> None:
+        settings = group.backend.settings
+        self.name, self.group, self.places = name, group, group.workers_per_job
+        self.resources = group.resources.times(self.places)
+        self.workers: dict[str, WorkerHandle] = {}
+        self.link: Link | None = None
+        self._settings, self._on_end, self._poller = settings, on_end, poller
+        self.host = ""
+        self.submitted_at = 0.0
+        """When the engine took it, by `time.monotonic`, or 0 if it has not."""
+        self._last_worker: WorkerHandle | None = None
+        self._files: JobFiles | None = None
+        self._requested = time.time()
+        self._is_ready = False
+        self.status = JobStatus("pending")
+        self._silent_pings = 0
+        self._wanted = True
+        self._closed = self._has_hung_up = self._ended = False
+        self._timer = loop.get().call_later(settings.start_timeout, self._give_up)
+        self._end_if_empty_later()
+
+    @property
+    def free_places(self) -> int:
+        return 0 if self._closed else self.places - len(self.workers)
+
+    @property
+    def id(self) -> str:
+        return self._poller.id_of(self.name) if self._poller else ""
+
+    @property
+    def is_awaited(self) -> bool:
+        return not (self.link or self._ended)
+
+    @property
+    def is_of_pool(self) -> bool:
+        return bool(self._last_worker and self._last_worker.is_replaced)
+
+    def place(self, worker: WorkerHandle) -> None:
+        self.workers[worker.name], worker.job = worker, self
+        self._last_worker = worker
+        if self._ended:
+            self._lose("had left")
+        elif self.link and self._is_ready:
+            worker.host = self.host
+            self.link.send("start", worker=worker.name, launch=self._launch_of(worker)._asdict())
+
+    def _launch_of(self, worker: WorkerHandle) -> Launch:
+        """Adapt a worker's launch. An empty `RUN_DIR` asks for a run folder of the job's own."""
+        bundle, launch = self.group.bundle, worker.launch
+        if not bundle or bundle.is_in_place or (bundle.root and RUN_DIR not in os.environ):
+            return launch
+        return launch._replace(environment={RUN_DIR: "", **launch.environment})
+
+    def update_files(self, since: float, then: Callable[[], object]) -> None:
+        """Call `then` once the job has the files that the driver had at `since`."""
+        if self._files:
+            self._files.update(since, then)
+        else:
+            then()
+
+    def send_signal(self, worker: WorkerHandle, number: int) -> None:
+        if worker.name not in self.workers:
+            return
+        if self.link and self._is_ready:
+            self.link.send("signal", worker=worker.name, number=number)
+        else:
+            self._worker_ended(worker.name, WorkerExit(-number, describe_exit(-number)))
+
+    def release(self) -> None:
+        """Let the job end as soon as it is empty."""
+        self._wanted = False
+        self._end_if_empty()
+
+    def connect(self, link: Link, host: str) -> None:
+        """Adopt the link from the job's supervisor, send it files, and start its workers."""
+        link.owner, self.link, self.host = self, link, host
+        here.edges[f"j{self.name}"] = link
+        self._timer.cancel()
+        self._ping()
+        if self.group.bundle or self.group.role:
+            replica = next(iter(self.workers.values()), None) if self.group.role else None
+            name = replica.title if replica else self.name
+            self._files = JobFiles(self.group, link, name)
+            link.on_files = self._files.take
+        self.update_files(self._requested, self._start_workers)
+
+    def _start_workers(self) -> None:
+        self._is_ready = True
+        for worker in list(self.workers.values()):
+            self.place(worker)
+
+    def on_message(self, link: Link, message: Message) -> None:
+        match message:
+            case {"kind": "started", "worker": name, "pid": pid} if name in self.workers:
+                self.workers[name].pid = pid
+            case {"kind": "ended", "worker": name, "ending": ending} if name in self.workers:
+                self._worker_ended(name, WorkerExit(*ending))
+            case {"kind": "news", "worker": name, "news": news} if name in self.workers:
+                self.workers[name].on_news(news, message["fields"])
+            case {"kind": "output", "fd": fd, "text": text}:
+                _print(fd, data := text.encode("latin-1"))
+                reporting.keep_output(self.name, data)
+            case {"kind": "draining"}:
+                self._closed = True
+                for worker in list(self.workers.values()):
+                    worker.drain()
+                self.release()
+
+    def on_link_closed(self, link: Link) -> None:
+        """Wait for the engine to say why, since that decides whether a task is to blame."""
+        if self._ended:
+            return
+        self._closed = self._has_hung_up = True
+        self._timer.cancel()
+        seconds = _LEAST_SECONDS_FOR_ENGINES_REASON
+        if self._poller:
+            self._poller.hurry()
+            seconds = max(seconds, self._settings.lost_after)
+        self._timer = loop.get().call_later(seconds, self._lose, "closed its connection")
+
+    def on_status(self, status: JobStatus, log: str) -> None:
+        self.status = status
+        self.host = self.host or status.host
+        if status.state == "ended":
+            self._lose(status.reason, log, status.permanent and not self.link)
+
+    def _ping(self) -> None:
+        """Ping the job. Silence is counted in pings, so a pause of the driver's is not held against
+        it.
+        """
+        assert self.link
+        self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
+        self.link.heard = False
+        if self._silent_pings >= _PINGS_BEFORE_LOST:
+            if self._poller:
+                self._poller.suspect(self.host)
+            self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
+            return
+        self.link.send("ping")
+        seconds = self._settings.lost_after / _PINGS_BEFORE_LOST
+        self._timer = loop.get().call_later(seconds, self._ping)
+
+    def _give_up(self) -> None:
+        """End a job that has not called. One that waits its turn stays while others get theirs."""
+        seconds = self._settings.start_timeout
+        since = self.submitted_at or (self._poller.last_accepted if self._poller else 0)
+        if since and (left := since + seconds - time.monotonic()) > 0:
+            self._timer = loop.get().call_later(left, self._give_up)
+            return
+        state = ": ".join(filter(None, (self.status.state, self.status.reason)))
+        reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
+        self._lose(reason, never_scheduled=True)
+
+    def _worker_ended(self, name: str, ending: WorkerExit) -> None:
+        worker = self.workers.pop(name)
+        if self._wanted:
+            self._end_if_empty_later()
+        else:
+            self._end_if_empty()
+        worker.end(ending)
+
+    def _end_if_empty_later(self) -> None:
+        loop.get().call_later(_SECONDS_EMPTY, self._end_if_empty)
+
+    def _end_if_empty(self) -> None:
+        # A job that is cancelled may report its workers' ends first. The user is still told why.
+        if not (self.workers or (self._wanted and self._has_hung_up)):
+            self._end()
+
+    def _lose(self, reason: str, log: str = "", never_scheduled: bool = False) -> None:
+        self._end()
+        where = f" on {self.host}" if self.host else ""
+        cause = f"was lost: its job {self.name}{where} {reason.rstrip('.')}"
+        out_of_memory = self.status.out_of_memory
+        while self.workers:
+            _, worker = self.workers.popitem()
+            worker.end(
+                WorkerExit(-signal.SIGKILL, cause, log, True, never_scheduled, out_of_memory)
+            )
+
+    def _end(self) -> None:
+        if self._ended:
+            return
+        self._closed = self._ended = True
+        self._timer.cancel()
+        if self.link:
+            del here.edges[f"j{self.name}"]
+            self.link.abort()
+        if self._files:
+            self._files.close()
+        self._on_end(self)
+        self._last_worker = None  # Break the reference cycle.
+
+
+def _print(fd: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        write_all(fd, data)

@@ -173,13 +173,12 @@ def test_a_newer_format_is_left_alone(run, fresh):
 
 
 def test_fresh_deletes_only_what_a_driver_wrote(run):
-    (run / "logs").mkdir()
     theirs = {"notes.txt", "checkpoints/mine.safetensors", "logs/mine.log"}
     for name in theirs:
         (run / name).write_text("keep")
     with RunFolder(run, record(seed=5), fresh=True) as folder:
         assert (folder.resumed, folder.metrics()) == (None, [])
-    left = {name for name in contents(run) if not name.startswith("attempts/")}
+    left = {name for name in contents(run) if not name.startswith(("attempts/", "logs/.usage/"))}
     assert left == theirs | {"run.json", "metrics.jsonl"}
 
 

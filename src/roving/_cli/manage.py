@@ -83,6 +83,9 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     lines = [f"{found.name} ({where}): {found.state}{code}. {found.reason}".strip()]
     if found.folder:
         lines.append(f"Folder: {found.folder}")
+    if found.core_hours is not None:
+        gpus = f" and {_hours(found.gpu_hours)} GPU-hours" if found.gpu_hours else ""
+        lines.append(f"Used: {_hours(found.core_hours)} core-hours{gpus}")
     if workers := found.workers:
         pending = Counter(w["reason"] or "starting" for w in workers if w["state"] == "pending")
         summary = f"{len(workers) - pending.total()} of {counted(len(workers), 'worker')} running"
@@ -90,6 +93,10 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
         heads = "WORKER", "JOB", "HOST", "STATE", "TASKS", "BUSY"
         lines += "", table(heads, list(map(_row, workers)))
     show_result(dataclasses.asdict(found), "\n".join(lines), as_json=as_json)
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.{1 if hours >= 10 else 2 if hours >= 0.1 else 4}f}"
 
 
 def _row(worker: dict[str, Any]) -> list[str]:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from roving._core import loop, reporting
+from roving._core import loop, reporting, usage
 from roving._core.file_sync import JobFiles
 from roving._core.link import Link, Message
 from roving._core.poller import Poller
@@ -28,13 +28,12 @@ _PINGS_BEFORE_LOST = 10
 # Long enough for a pool to put a new worker in a dead one's place.
 _SECONDS_EMPTY = 1.0
 _LEAST_SECONDS_FOR_ENGINES_REASON = 5.0
+_SECONDS_QUEUED = 7 * 86400.0
 
 
 class GroupOfJob(GroupOfWorker, Protocol):
     """What jobs need to know of the `WorkerGroup` whose workers they hold."""
 
-    @property
-    def resources(self) -> Resources: ...
     @property
     def workers_per_job(self) -> int: ...
 
@@ -52,15 +51,16 @@ class Job:
         settings = group.backend.settings
         self.name, self.group, self.places = name, group, group.workers_per_job
         self.resources = group.resources.times(self.places)
+        self.granted: Resources | None = None
+        """What the engine charges for it, if that is known and may differ from `resources`."""
         self.workers: dict[str, WorkerHandle] = {}
         self.link: Link | None = None
         self._settings, self._on_end, self._poller = settings, on_end, poller
         self.host = ""
-        self.submitted_at = 0.0
-        """When the engine took it, by `time.monotonic`, or 0 if it has not."""
         self._last_worker: WorkerHandle | None = None
         self._files: JobFiles | None = None
-        self._requested = time.time()
+        self._requested = self._left_queue_at = time.time()
+        self._holding: usage.Holding | None = None
         self._is_ready = False
         self.status = JobStatus("pending")
         self._silent_pings = 0
@@ -121,8 +121,9 @@ class Job:
         self._wanted = False
         self._end_if_empty()
 
-    def connect(self, link: Link, host: str) -> None:
-        """Adopt the link from the job's supervisor, send it files, and start its workers."""
+    def connect(self, link: Link, host: str, age: float = 0) -> None:
+        """Adopt the link from a job that began `age` seconds ago, and start its workers."""
+        self._count(min(age, time.time() - self._requested))
         link.owner, self.link, self.host = self, link, host
         here.edges[f"j{self.name}"] = link
         self._timer.cancel()
@@ -133,6 +134,17 @@ class Job:
             self._files = JobFiles(self.group, link, name)
             link.on_files = self._files.take
         self.update_files(self._requested, self._start_workers)
+
+    def _count(self, age: float = 0) -> None:
+        """Count what a running job holds towards the run's core-hours."""
+        backend = self.group.backend
+        is_inside = self._poller and (backend.is_here or backend.workers.inside_drivers_job)
+        if is_inside and usage.is_counted_as_a_whole():
+            return
+        asked = self.resources._replace(cpu=self.resources.cpu or self.places)
+        cpus, gpus, _ = self.granted.or_else(asked) if self.granted else asked
+        self._holding = self._holding or usage.Holding(cpus or 0, gpus or 0)
+        self._holding.correct(cpus or 0, gpus or 0, time.monotonic() - age)
 
     def _start_workers(self) -> None:
         self._is_ready = True
@@ -168,9 +180,14 @@ class Job:
             seconds = max(seconds, self._settings.lost_after)
         self._timer = loop.get().call_later(seconds, self._lose, "closed its connection")
 
-    def on_status(self, status: JobStatus, log: str) -> None:
+    def on_status(self, status: JobStatus, log: str = "") -> None:
+        if self.status.queued:
+            self._left_queue_at = time.time()
         self.status = status
         self.host = self.host or status.host
+        self.granted = status.granted or self.granted
+        if status.state == "running" or self._holding:
+            self._count()
         if status.state == "ended":
             self._lose(status.reason, log, status.permanent and not self.link)
 
@@ -191,12 +208,16 @@ class Job:
         self._timer = loop.get().call_later(seconds, self._ping)
 
     def _give_up(self) -> None:
-        """End a job that has not called. One that waits its turn stays while others get theirs."""
+        """End a job that has not called. Only a timeout that the user set covers its queueing."""
         seconds = self._settings.start_timeout
-        since = self.submitted_at or (self._poller.last_accepted if self._poller else 0)
-        if since and (left := since + seconds - time.monotonic()) > 0:
-            self._timer = loop.get().call_later(left, self._give_up)
-            return
+        if seconds == self.group.backend.start_timeout:
+            since = self._left_queue_at
+            if self.status.queued:
+                since, seconds = self._requested, max(seconds, _SECONDS_QUEUED)
+            if (left := since + seconds - time.time()) > 0:
+                pause = min(left, self._settings.start_timeout)
+                self._timer = loop.get().call_later(pause, self._give_up)
+                return
         state = ": ".join(filter(None, (self.status.state, self.status.reason)))
         reason = f"did not call the driver in {seconds:g} s (`start_timeout`), and was {state}"
         self._lose(reason, never_scheduled=True)
@@ -238,6 +259,8 @@ class Job:
             self.link.abort()
         if self._files:
             self._files.close()
+        if self._holding:
+            self._holding.release()
         self._on_end(self)
         self._last_worker = None  # Break the reference cycle.
 

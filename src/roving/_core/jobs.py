@@ -13,7 +13,6 @@ import os
 import re
 import secrets
 import sys
-import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -32,7 +31,7 @@ from roving._core.routing import here
 from roving._core.wire import tls
 from roving._core.worker_handle import WorkerHandle
 from roving._variables import RUN_NAME
-from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus
+from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Resources
 
 if TYPE_CHECKING:
     import asyncio
@@ -46,7 +45,9 @@ _LONGEST_PAUSE_WHEN_FULL = 60.0
 _FORWARDED_PORTS = range(20_000, 30_000)
 _UNSUBMITTED = "(unsubmitted)"
 _AT_THE_LIMIT = JobStatus(
-    "pending", "the site's limit on submitted jobs is reached, so they are submitted as others end"
+    "pending",
+    "the site's limit on submitted jobs is reached, so they are submitted as others end",
+    queued=True,
 )
 
 
@@ -103,7 +104,7 @@ class _SubmitQueue:
         for job in taken:
             self._stop_waiting(job)
             self._taken.setdefault(job.group, set()).add(job)
-            job.submitted_at, job.status = time.monotonic(), JobStatus("pending")
+            job.on_status(JobStatus("pending"))
         if taken:
             self._pause = 0.0
         if is_full:
@@ -119,7 +120,7 @@ class _SubmitQueue:
 
     def _hold(self, job: Job) -> None:
         if job.status is not _AT_THE_LIMIT:
-            job.status = _AT_THE_LIMIT
+            job.on_status(_AT_THE_LIMIT)
             self._on_hold(job)
 
     def _stop_waiting(self, job: Job) -> None:
@@ -153,6 +154,8 @@ class Jobs:
         self._by_name: dict[str, Job] = {}
         self._by_group: defaultdict[GroupOfJob, list[Job]] = defaultdict(list)
         self._refused: weakref.WeakSet[GroupOfJob] = weakref.WeakSet()
+        self._granted: dict[tuple[Resources, int], Resources | None] = {}
+        """What the last job of each size was given. A short one may end between two polls."""
         self._pending, self._lost = PendingJobs(self._by_group), LostJobs()
         self._queue = _SubmitQueue(self._submit, self._pending.explain_soon)
         own, self._job_credentials = tls.issue()
@@ -183,7 +186,10 @@ class Jobs:
         """Take a new link's hello. An engine may start a job twice, and only the first counts."""
         job = self._by_name.get(message.get("job", ""))
         if job and not job.link:
-            job.connect(link, message["host"])
+            if (size := (job.resources, job.places)) not in self._granted:
+                self._poller.poll_now()
+            job.granted = job.granted or self._granted.setdefault(size, None)
+            job.connect(link, message["host"], message.get("age", 0))
             self._refused.discard(job.group)
             self._pending.on_start(job)
         else:
@@ -239,6 +245,8 @@ class Jobs:
         if status.state == "running" and self._first_port and job.status.state != "running":
             port = self._first_port + int(name.rpartition("-")[2])
             self._poller.call(name, port, self._listener.adopt, lambda: job.is_awaited)
+        if status.state == "running":
+            self._granted[job.resources, job.places] = status.granted
         if status.state == "ended":
             self._lost.add(job, status)
         job.on_status(status, log)

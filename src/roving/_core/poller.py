@@ -31,8 +31,6 @@ class Poller:
         self._statuses: dict[str, JobStatus] = {}
         self._unwanted: list[str] = []
         self._last_poll = self._last_news = 0.0
-        self.last_accepted = 0.0
-        """When the engine last took a job, by `time.monotonic`."""
         self._requests: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="roving-poller", daemon=True).start()
 
@@ -50,6 +48,9 @@ class Poller:
     def hurry(self) -> None:
         """Poll soon, since something has happened that the engine can explain."""
         self._requests.put(self._reset_pause)
+
+    def poll_now(self) -> None:
+        self._requests.put(self._poll)
 
     def suspect(self, host: str) -> None:
         self._requests.put(lambda: self._jobs.suspect(host))
@@ -96,7 +97,6 @@ class Poller:
                 request = self._requests.get(timeout=wait)
             except queue.Empty:
                 request = self._poll
-                self._last_poll = time.monotonic()
             try:
                 request()
                 if self._requests.empty():  # Jobs often end together.
@@ -125,7 +125,7 @@ class Poller:
             return []
         if ids:
             self._ids.update(zip(names, ids, strict=False))
-            self._last_news = self.last_accepted = time.monotonic()
+            self._reset_pause()
         return names[len(ids) :]
 
     def _stop_unwanted(self) -> None:
@@ -139,7 +139,8 @@ class Poller:
             self._jobs.cancel(ids)
 
     def _poll(self) -> None:
-        statuses = self._jobs.status(list(self._ids.values()))
+        self._last_poll = time.monotonic()
+        statuses = self._jobs.status(list(self._ids.values())) if self._ids else {}
         for name, job_id in self._ids.items():
             status = statuses.get(job_id)
             if status and status != self._statuses.get(name):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from roving._core import loop
+from roving._core import loop, usage
 from roving._core.routing import here
 from roving._core.spawn import Child, Launch, WorkerExit
 from roving._messages import trace
@@ -17,7 +17,7 @@ from roving._messages import trace
 if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle
     from roving._core.link import Link
-    from roving.backends import Backend, JobStatus
+    from roving.backends import Backend, JobStatus, Resources
 
 
 class GroupOfWorker(Protocol):
@@ -29,6 +29,8 @@ class GroupOfWorker(Protocol):
     def bundle(self) -> Bundle | None: ...
     @property
     def role(self) -> str: ...
+    @property
+    def resources(self) -> Resources: ...
 
 
 class JobOfWorker(Protocol):
@@ -80,6 +82,9 @@ class WorkerHandle:
             self.name, self.launch, self.worker_group.backend.settings.lost_after, self.end
         )
         self.pid = self._child.process.pid
+        if not usage.is_counted_as_a_whole():
+            cpus, gpus, _ = self.worker_group.resources
+            self.when_ended(usage.Holding(cpus or 1, gpus or 0).release)
 
     def send_signal(self, number: int) -> None:
         if self._child:

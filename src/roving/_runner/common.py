@@ -81,6 +81,12 @@ class RunnerSpec(_FromSubmission, total=False):
     """Write the exit status to `status` beside the file, where the engine may forget it."""
     start_again: list[str] | None
     """A command that asks the engine to requeue the job. It is given `time` or `signal`."""
+    signal: str
+    """The name, such as USR1, of the signal that warns the command. By default it is TERM."""
+    grace: float
+    """How long the command then has to save its work, if not the usual time."""
+    is_cancelled: list[str]
+    """A command that succeeds if the SIGTERM was for a cancellation, and not for a preemption."""
     granted: list[str]
     """A command that prints the job's CPUs and GPUs, where they may be more than it asked for."""
     no_more_restarts: list[str] | None

@@ -20,7 +20,7 @@ import tempfile
 import time
 from typing import IO, Any
 
-from roving._runner import disk
+from roving._runner import disk, usage
 
 NOT_THERE = 3
 """The exit status when there is no such file, or no driver listening."""
@@ -67,6 +67,14 @@ def ask(name: str, request: str) -> None:
         sys.stdout.buffer.write(call(name, request, timeout=30))
     except (ConnectionError, FileNotFoundError):
         sys.exit(NOT_THERE)
+
+
+def status(name: str, folder: str, submission: str) -> None:
+    """Print a run's `hours`, with what its driver says of its workers if it has started any."""
+    answer = {}
+    with contextlib.suppress(OSError, ValueError):
+        answer = json.loads(call(name, '["status"]', timeout=30))
+    print(json.dumps({**answer, "hours": usage.hours_in(folder, submission)}))
 
 
 def relay_requests(name: str) -> None:

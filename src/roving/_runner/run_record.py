@@ -2,7 +2,7 @@
 
 A folder belongs to one submission, however often that is started. The next submission moves the
 metrics to `earlier/`. Training is the exception: it resumes, and keeps its metrics and `run.json`
-itself, so there the job runner adds only how the command ended.
+itself, so there the job runner adds only how the command ended, and the last count of its hours.
 """
 
 from __future__ import annotations
@@ -15,11 +15,13 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 import time
 from typing import Any
 
-from roving._runner import disk
+from roving._runner import disk, usage
 from roving._runner.common import RunnerSpec
+from roving._variables import DRIVER_SIZE
 
 LOG_NAME = "output-{:06d}.log"
 EARLIER = "earlier"
@@ -72,6 +74,13 @@ class RunRecord:
                 break
         with open(self._mark, "a") as mark:
             mark.write(f"{self.start}\n")
+        self._began = time.monotonic() - (0 if is_requeued else spec.get("seconds_used", 0))
+        self._size, self._account = (
+            _size_of_job(spec),
+            usage.Account(self._folder, self._submission),
+        )
+        self._count()
+        self._written: dict[str, Any] = {}
         # The command may keep a run.json of its own here.
         if not earlier.get("algorithm") and not is_other_json(self._folder):
             keep_damaged_record(self._folder)
@@ -87,14 +96,18 @@ class RunRecord:
         return is_taken(self._folder, self._submission)
 
     def heartbeat(self) -> None:
-        """Touch the mark now and then, to show other submissions that this run is alive."""
+        """Now and then, count the job's hours, and show other submissions that it is alive."""
+        if time.monotonic() > self._account.due:
+            self._count()
         if time.monotonic() - self._touched > MARK_SECONDS:
             self._touched = time.monotonic()
             with contextlib.suppress(OSError):
                 os.utime(self._mark)
+                self._refresh_hours()
 
     def end(self, state: str, status: int, reason: str) -> None:
         """Record how the command ended, unless the folder is no longer this start's."""
+        self._count(is_held=False)
         if self.has_successor() or self.is_taken():
             return
         with contextlib.suppress(OSError):
@@ -103,6 +116,28 @@ class RunRecord:
             if not record.get("algorithm") or record["state"] == "running":
                 record.update(state=state, error=reason or None)
             self._write({**record, "exit_status": status})
+
+    def _count(self, is_held: bool = True) -> None:
+        seconds, (cpus, gpus) = time.monotonic() - self._began, self._size
+        self._account.write(seconds * cpus, seconds * gpus, *(self._size if is_held else (0, 0)))
+
+    def _refresh_hours(self) -> None:
+        """Bring the hours in `run.json` up to date, unless another writer may have that file."""
+
+        def is_ours() -> bool:
+            return not _has_lease(self._folder) and _json_in(self._folder) == self._written
+
+        if not (self._written and is_ours()):
+            return
+        # The slow part comes before a second look, so that a newcomer's file is not replaced.
+        record = _brought_up_to_date(self._folder, self._written)
+        draft = os.path.join(self._folder, f".{_RECORD}.{os.urandom(4).hex()}.roving-partial")
+        disk.write_whole(draft, _encode(record))
+        if is_ours():
+            disk.rename(draft, self._path)
+            self._written = record
+        else:
+            os.unlink(draft)
 
     def _end_torn_line(self) -> None:
         """End a line of metrics that a crash cut short, which would spoil the next."""
@@ -117,8 +152,40 @@ class RunRecord:
         return os.path.join(self._folder, "logs", LOG_NAME.format(start))
 
     def _write(self, record: dict[str, Any]) -> None:
-        text = json.dumps({**record, "updated": _now()}, indent=2) + "\n"
-        disk.write_whole(self._path, text.encode())
+        self._written = _brought_up_to_date(self._folder, record)
+        disk.write_whole(self._path, _encode(self._written))
+
+
+def record_killed(folder: str, submission: str, status: int, reason: str) -> bool:
+    """Record the end of a run whose job runner was killed with it. False if there is no need."""
+    record = _record_in(folder)
+    if record.get("state") != "running" or record.get("submission") != submission:
+        return False
+    record.update(state="failed", error=reason, exit_status=status)
+    disk.write_whole(os.path.join(folder, _RECORD), _encode(_brought_up_to_date(folder, record)))
+    return True
+
+
+def _brought_up_to_date(folder: str, record: dict[str, Any]) -> dict[str, Any]:
+    # A training is one run through all of its submissions.
+    whose = "" if record.get("algorithm") else record.get("submission", "")
+    return {**record, **usage.hours_in(folder, whose), "updated": _now()}
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    return (json.dumps(record, indent=2) + "\n").encode()
+
+
+def _size_of_job(spec: RunnerSpec) -> tuple[float, float]:
+    """Return the CPUs and GPUs that this job was given, or else those that it asked for."""
+    cpus = gpus = 0.0
+    if command := spec.get("granted"):
+        with contextlib.suppress(OSError):
+            cpus, gpus = usage.parse_size(
+                subprocess.run(command, capture_output=True, text=True).stdout
+            )
+    asked = usage.parse_size({**os.environ, **spec.get("variables", {})}.get(DRIVER_SIZE, ""))
+    return cpus or asked[0] or 1, gpus or asked[1]
 
 
 def mark_of(folder: str, submission: str) -> str:

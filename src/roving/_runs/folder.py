@@ -5,6 +5,7 @@ Every write checks the lease first, so a driver that has been replaced changes n
 
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
@@ -15,8 +16,9 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from roving._core.reporting import logging_to
+from roving._core.usage import Meter
 from roving._errors import RovingError, UsageError
-from roving._runner import disk, run_record
+from roving._runner import disk, run_record, usage
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import PARTIAL, matching, notices, write_whole, writing
@@ -31,12 +33,13 @@ from roving._runs.record import (
 )
 from roving._runs.signals import Interrupted
 from roving._runs.sweep_record import refuse_folder_of_sweep
-from roving._variables import RUN_ID
+from roving._variables import RUN_ID, START
 
 BEST = "best.safetensors"
 
 _METRICS = "metrics.jsonl"
 _TABLE = "logs/table.log"
+_SECONDS_BETWEEN_COUNTS = 10.0
 _SNAPSHOT = re.compile(r"(\d{9,})\.safetensors")
 # Everything that a driver writes and --fresh deletes, by subfolder.
 _OWN_FILES = {
@@ -80,6 +83,7 @@ class RunFolder:
         self._record = replace(record, submission=os.environ.get(RUN_ID, ""))
         self._earlier: Record | None = None
         self._is_withdrawn = False
+        self._meter: Meter | None = None
         # Refuse before taking the lease, so that a refusal changes nothing.
         refuse_folder_of_sweep(self.path)
         _refuse_other_files(self.path)
@@ -96,6 +100,7 @@ class RunFolder:
             self._begin_attempt()
             self._metrics = MetricsWriter(self.path / _METRICS)
         except BaseException:
+            self._stop_counting()
             self._lease.release()
             raise
 
@@ -114,6 +119,7 @@ class RunFolder:
         traceback: TracebackType | None,
     ) -> None:
         try:
+            self._stop_counting()
             if self._is_withdrawn:
                 return
             if error is None:
@@ -139,8 +145,12 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         """Change fields of the record, and write `run.json`."""
         self._lease.check()
+        if self._meter:
+            self._meter.write()
+        changes = usage.hours_in(str(self.path)) | changes
         self._record = replace(self._record, updated=_now(), **changes)
         write_whole(self.path / "run.json", self._record.encode())
+        self._updated = time.monotonic()
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         """Add a line to `metrics.jsonl`. Its `iteration` says whether a resume keeps it."""
@@ -171,6 +181,8 @@ class RunFolder:
             write_whole(path, checkpoints.encode(Checkpoint(checkpoint.tensors, facts)))
             for old in checkpoints.paths(self.path)[:-keep]:
                 old.unlink(missing_ok=True)
+        if time.monotonic() - self._updated > _SECONDS_BETWEEN_COUNTS:
+            self.update()
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         """Replace `best.safetensors`. Save a checkpoint first, or the run cannot resume."""
@@ -210,6 +222,10 @@ class RunFolder:
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
 
+    def _stop_counting(self) -> None:
+        if self._meter:
+            self._meter.close()
+
     def _finish_renames(self) -> None:
         """Restore files whose rename failed after deleting its target, leaving a hidden copy."""
         with writing(self.path):
@@ -225,6 +241,9 @@ class RunFolder:
         unwanted = [path for sub in _OWN_FILES for path in matching(self.path / sub, PARTIAL)]
         if everything:
             unwanted += _own_files(self.path)
+            usage.start_afresh(
+                str(self.path), self._record.submission if START in os.environ else ""
+            )
         with writing(self.path):
             for path in unwanted:
                 path.unlink(missing_ok=True)
@@ -266,6 +285,7 @@ class RunFolder:
             notices.warning("%s is damaged or missing. Writing it again.", self.path / "run.json")
         with writing(self.path):
             run_record.keep_damaged_record(str(self.path))
+        self._meter = Meter.of_training(str(self.path))
         self.update(attempt=self._lease.attempt, created=earlier.created if earlier else _now())
 
     def _refuse_other_run(self, identity: Mapping[str, Any]) -> None:

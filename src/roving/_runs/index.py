@@ -70,6 +70,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     was_asked_to_stop: bool = False
     """Whether `stop` was called. Without this, other watchers would see a failure."""
     ending: Ending | None = None
+    hours: dict[str, float] | None = None
+    """An ended run's `core_hours` and `gpu_hours`, once they have been read from far away."""
     earlier_logs: int = 0
     """How many starts its folder had seen before it was submitted."""
     is_training: bool = False

@@ -38,6 +38,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     result: dict[str, Any] | None = None
     error: str | None = None
     exit_status: int | None = None
+    core_hours: float | None = None
+    gpu_hours: float | None = None
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same for an attempt to continue this run, as JSON has it."""

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from roving._errors import RovingError, UsageError
 from roving._messages import inform, notice
-from roving._runner import exec_helper, run_record
+from roving._runner import exec_helper, run_record, usage
 from roving._runs import call, lookup, outputs
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending, Entry
@@ -102,6 +102,23 @@ def _own_logs(logs: Path, entry: Entry) -> list[Path]:
     return sorted(logs.glob(outputs.OUTPUT))[entry.earlier_logs :]
 
 
+def _whose_hours(entry: Entry) -> str:
+    """Return the submission whose hours are the run's, or "" for a training, which has all."""
+    return "" if entry.is_training else entry.id
+
+
+def _stored_hours(run: Tracker, state: str) -> dict[str, float]:
+    """Read a run's hours from its folder. One that is far away is read once, after the end."""
+    entry = run.entry
+    if entry.has_folder_here or entry.is_fetched:
+        return usage.hours_in(entry.local, _whose_hours(entry))
+    has_ended = state not in ("pending", "running")
+    if entry.hours is None and has_ended and entry.keeps_folder and not entry.is_lost:
+        with contextlib.suppress(RovingError), run.reading(usage.FOLDER) as accounts:
+            run.update(hours=usage.hours_in(str(accounts.parents[1]), _whose_hours(entry)))
+    return run.entry.hours or {}
+
+
 class Run:
     """A handle on a run, live or ended. `roving.submit` returns one.
 
@@ -133,16 +150,20 @@ class Run:
         return f"Run({self.name!r})"
 
     def status(self) -> RunStatus:
-        """Return the run's state, and what each of its workers is doing.
+        """Return the run's state, its core-hours so far, and what each of its workers is doing.
 
         Raises:
             RovingError: Its engine cannot be reached.
         """
         status = self._tracker.summary(thorough=True)
-        if status.state == "running":
-            with contextlib.suppress(RovingError):
-                return dataclasses.replace(status, workers=self._tracker.ask("status")["workers"])
-        return status
+        entry, answer = self._tracker.entry, {}
+        if status.state == "running" and entry.job and entry.folder:
+            request = "status", entry.control, entry.folder, _whose_hours(entry)
+            with contextlib.suppress(RovingError, ValueError):
+                drivers = self._tracker.drivers
+                answer = json.loads(remote_commands.answer(drivers, entry.job, *request))
+        hours: dict[str, Any] = answer.get("hours") or _stored_hours(self._tracker, status.state)
+        return dataclasses.replace(status, workers=answer.get("workers", []), **hours)
 
     def logs(self, job: str | None = None) -> str:
         """Return all that the run has printed so far.

@@ -120,7 +120,7 @@ class User:
             init()
             with contextlib.chdir(user.folder):
                 for entry in index.entries():
-                    if user.status(entry.id)["state"] in _NOT_ENDED:
+                    if user.state(entry.id) in _NOT_ENDED:
                         user("stop", entry.id)
                 list(provision.clean(on=None, forget=False))
 
@@ -159,10 +159,15 @@ class User:
         with contextlib.chdir(self.folder):
             return dataclasses.asdict(Run(run).status())
 
+    def state(self, run: str) -> str:
+        """Return a run's state alone, which costs the engine less than its `status`."""
+        with contextlib.chdir(self.folder):
+            return Run(run)._tracker.summary(thorough=True).state
+
     def ended(self, run: str) -> str:
         """Wait for a run to end, and return its state."""
-        eventually(lambda: self.status(run)["state"] not in _NOT_ENDED, f"{run} to end")
-        return str(self.status(run)["state"])
+        eventually(lambda: self.state(run) not in _NOT_ENDED, f"{run} to end")
+        return self.state(run)
 
     def working(self, run: str, count: int) -> list[dict[str, Any]]:
         """Wait until a run has `count` workers that have each done a task, and return them."""

@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures._base import PENDING, RUNNING
 from typing import Any, TypeVar
 
 from roving import _stdlib
@@ -195,6 +196,11 @@ class _FutureCall(PoolCall):
             self._future.set_exception(CancelledError())
             return False
         return self._future.running() or self._future.set_running_or_notify_cancel()
+
+    def _put_off(self) -> None:
+        with self._future._condition:  # A future has no public way back to where `cancel` works.
+            if self._future._state == RUNNING and not self._unwanted:
+                self._future._state = PENDING
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
         self._future.set_result(values[0])

@@ -1,8 +1,11 @@
-"""The pool's thread: it hands batches to idle workers, and waits on replies and deaths together.
+"""The pool's thread: it hands batches to workers, and waits on replies and deaths together.
 
 All state is under one lock, which is never held during a wait; replies go to the result handler. A
 caller takes the lock to hand a single task straight to an idle worker, and in `apply` to read a
 quick reply too. Each of those saves waking a thread, which is most of what a round trip costs.
+
+A distant worker is also sent batches while it is busy, so that it never waits for the link. They
+count as not begun until it has answered the one before, and come back if that one is slow.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import selectors
 import signal
 import threading
 import time
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +23,14 @@ from roving._core.wire.frames import size_of
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
 from roving.pool import _results
-from roving.pool._backlog import AffinitySlots, Backlog, rescue
+from roving.pool._backlog import AffinitySlots, Backlog, Pace
+from roving.pool._rescue import rescue
 from roving.pool._results import BatchResult, ResultHandler
 from roving.pool._speculation import SpeculativeBatch, StragglerDetector
 from roving.pool._tasks import Batch, Chunk, PoolCall
 from roving.pool._worker_main import Outcome, WorkerSetup
-from roving.pool._workers import SECONDS_TO_OBEY, Deadlines, Wakeup, WorkerSet, WorkerState
+from roving.pool._worker_set import WorkerSet
+from roving.pool._workers import SECONDS_TO_OBEY, Deadlines, Wakeup, WorkerState
 
 if TYPE_CHECKING:
     from roving._core.worker_group import WorkerGroup
@@ -38,13 +44,12 @@ _LONGEST_WAIT_SECONDS = 86_400.0
 
 
 class Scheduler:
-    """Matches a pool's waiting tasks with its idle workers. Start reading at `_step`."""
+    """Matches a pool's waiting tasks with its workers. Start reading at `_step`."""
 
     def __init__(
         self, worker_group: WorkerGroup, size: int, setup: WorkerSetup, retries: int
     ) -> None:
-        # With no retries a death fails a whole batch, so that must hold nothing which can wait.
-        self._one_chunk_a_batch = setup.most_batches is not None or not retries
+        self._pace = Pace(hands_back=setup.most_batches is None, may_run_twice=retries > 0)
         self._retries = retries
         self._wakeup = Wakeup()
         self._selector = selectors.DefaultSelector()
@@ -52,9 +57,9 @@ class Scheduler:
         self.worker_set = WorkerSet(
             worker_group, size, setup, self._selector, self._wakeup, self._on_end
         )
-        self._idle = self.worker_set.idle
+        self._idle, self._roomy = self.worker_set.idle, self.worker_set.roomy
         self._lock = threading.Lock()
-        self._backlog = Backlog(self._on_unpicklable)
+        self._backlog = Backlog(self._pace, self._on_unpicklable)
         self.waiting = self._backlog.chunks
         self._slots = AffinitySlots()
         self._stragglers = StragglerDetector(self._on_unpicklable, may_reissue=retries > 0)
@@ -91,7 +96,7 @@ class Scheduler:
         self.waiting.append(chunk)
         if self.error:
             self._fail_waiting()
-        elif self._idle and not self._wakeup.is_pending:
+        elif (self._idle or self._roomy) and not self._wakeup.is_pending:
             self._wakeup.wake()
 
     def submit_to_slot(self, chunk: Chunk) -> None:
@@ -118,7 +123,7 @@ class Scheduler:
             with self._lock:
                 if self._idle and not self.error:
                     worker = self._idle[-1]
-                    if self._send(batch, watch=not await_reply) or self._deadlines:
+                    if self._send(worker, batch, watch=not await_reply) or self._deadlines:
                         self._wakeup.wake()
             if worker and await_reply:
                 reply = self._await_reply(worker, batch)
@@ -195,8 +200,9 @@ class Scheduler:
         """In a caller's thread: read a quick reply, or leave the worker to the pool's thread."""
         worker.wait_briefly()
         with self._lock:
-            reply = self._read(worker) if worker.stream and worker.batch is batch else None
-            if worker.batch or self._has_backlog or self._speculations or self._closing:
+            is_awaited = worker.stream and worker.batches and worker.batches[0] is batch
+            reply = self._read(worker) if is_awaited else None
+            if worker.batches or self._has_backlog or self._speculations or self._closing:
                 worker.watch()
                 self._wakeup.wake()
         return reply
@@ -267,37 +273,53 @@ class Scheduler:
         return None if wake == math.inf else min(wake - time.monotonic(), _LONGEST_WAIT_SECONDS)
 
     def _dispatch(self) -> None:
-        """Give work to idle workers: from their slots, then the backlog, then `map_batches`."""
-        idle, result_handler, worker_count = (
-            self._idle,
-            self.result_handler,
-            len(self.worker_set.workers),
-        )
-        if idle and self._slots.has_tasks and not result_handler.is_full:
-            for worker, chunk in self._slots.assign(idle, self.worker_set.full_size):
-                if batch := Batch.of(chunk, self._on_unpicklable):
-                    idle.remove(worker)
-                    idle.append(worker)
-                    self._send(batch)
-        while idle and self.waiting and not result_handler.is_full:
-            fair_share = -(-len(self.waiting) // worker_count)
-            batch = self._backlog.next_batch(1 if self._one_chunk_a_batch else fair_share)
-            if batch.chunks:
-                self._send(batch)
-        while idle and self._speculations and not result_handler.is_full:
-            if not (batch := self._stragglers.next_batch(idle[-1], worker_count)):
-                break
-            self._send(batch)
+        """Give work to workers: from their slots, then the backlog, then `map_batches`.
 
-    def _send(self, batch: Batch, watch: bool = True) -> bool:
-        """Send a batch to the last idle worker, whose caches are the warmest.
-
-        Returns whether the pool's thread now has something else to wait on.
+        The last idle worker goes first, since its caches are the warmest.
         """
-        worker = self._idle.pop()
+        idle, roomy, waiting = self._idle, self._roomy, self.waiting
+        if not (idle or roomy) or self.result_handler.is_full:
+            return
+        count = len(self.worker_set.workers)
+        if self._slots.has_tasks:
+            for worker, chunk in self._slots.assign(idle, roomy, self.worker_set.full_size):
+                if batch := Batch.of(chunk, self._on_unpicklable):
+                    self._send(worker, batch)
+        while idle and waiting:
+            self._send_from_backlog(idle[-1], -(-len(waiting) // count))
+        fair_share = -(-len(waiting) // count)
+        while roomy and waiting:
+            worker = next(iter(roomy))
+            # The last few tasks are better kept for whichever worker is free first.
+            are_few = len(waiting) * len(waiting[0].items) < count
+            if are_few and worker.batches[0].expected_seconds > worker.round_trip:
+                return
+            self._send_from_backlog(worker, fair_share or 1)
+        while self._speculations and (idle or roomy):
+            worker = idle[-1] if idle else next(iter(roomy))
+            if not (batch := self._stragglers.next_batch(worker, count)):
+                break
+            self._send(worker, batch)
+
+    def _send_from_backlog(self, worker: WorkerState, most_chunks: int) -> None:
+        batch = self._backlog.next_batch(most_chunks)
+        if batch.chunks:
+            self._send(worker, batch)
+
+    def _send(self, worker: WorkerState, batch: Batch, watch: bool = True) -> bool:
+        """Send a batch. Returns whether the pool's thread now has something else to wait on."""
+        self._pace.plan(batch, worker)
+        if not worker.batches:
+            if self._idle[-1] is worker:
+                self._idle.pop()
+            else:
+                self._idle.remove(worker)
+        worker.batches.append(batch)
         worker.send(batch)
-        if (timeout := batch.chunks[0].call._timeout) is not None:
-            self._deadlines.set(worker, timeout * len(batch.chunks[0].items))
+        if batch.limit != math.inf and not batch.was_queued:
+            self._deadlines.set(worker, batch.limit + worker.round_trip)
+        if not worker.same_host:
+            self.worker_set.check_room(worker)
         return worker.watch(watch)
 
     def _forward(self, worker: WorkerState) -> bool:
@@ -318,25 +340,66 @@ class Scheduler:
             self._deadlines.pop(worker, None)
             self._deadlines.set(worker, SECONDS_TO_OBEY)
             return None
-        outcomes, unrun, seconds, finished = unpack(parts)
-        batch = worker.batch
-        assert batch
+        outcomes, unrun, times = unpack(parts)
+        seconds, _, task_seconds = times
+        batch, size = worker.batches[0], size_of(parts)
         chunks = batch.take_answered(outcomes)
-        size = size_of(parts)
-        if unrun:
-            self._backlog.put_back(batch.take_unstarted(unrun))
         worker.handle.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
+        self._pace.learn(worker, done, size, times)
+        self.worker_set.failed_starts = 0
+        if worker.timed_out and done:  # It is being killed, and not for the task that it has now.
+            worker.blameless = True
+        if task_seconds is None:
+            self._on_finished(worker, batch, seconds)
+        else:
+            self._on_overdue(worker, batch, unrun, task_seconds)
+        if not worker.same_host:
+            self.worker_set.check_room(worker)
+        return chunks, outcomes, size
+
+    def _on_finished(self, worker: WorkerState, batch: Batch, seconds: float) -> None:
+        worker.finish_batch(seconds)
         if isinstance(batch, SpeculativeBatch):
             self._stragglers.on_reply(batch.attempt, len(self.worker_set.workers))
-        else:
-            self._backlog.learn(done, seconds, batch.size + size)
-        self.worker_set.failed_starts = 0
-        if finished:
-            worker.finish_batch()
-            if not worker.timed_out:
-                self._deadlines.pop(worker, None)
-                self.worker_set.on_idle(worker)
-        return chunks, outcomes, size
+        if worker.timed_out:
+            worker.blameless = True
+            return
+        self._deadlines.pop(worker, None)
+        if not worker.batches:
+            self.worker_set.on_idle(worker)
+            return
+        following = worker.batches[0]
+        if following.limit != math.inf:
+            self._deadlines.set(worker, following.limit + worker.round_trip)
+        if isinstance(following, SpeculativeBatch):  # Others' times include a round trip too.
+            following.attempt.began = time.monotonic() - worker.round_trip
+
+    def _on_overdue(
+        self, worker: WorkerState, batch: Batch, unrun: int, task_seconds: float
+    ) -> None:
+        """Take back all but the task that a worker has been running for `task_seconds`."""
+        self._take_back(worker)
+        self._put_back(batch.take_unstarted(unrun), have_run=False)
+        if batch.task_timeout is not None and not worker.timed_out:
+            self._deadlines.pop(worker, None)
+            self._deadlines.set(worker, batch.task_timeout - task_seconds + worker.round_trip)
+
+    def _take_back(self, worker: WorkerState) -> None:
+        for batch in reversed(worker.take_back()):
+            if isinstance(batch, SpeculativeBatch):
+                self._stragglers.put_back(batch.attempt, batch.chunks)
+            else:
+                self._put_back(batch.chunks, have_run=False)
+
+    def _put_back(self, chunks: Sequence[Chunk], have_run: bool) -> None:
+        """Return a batch's chunks to the front of their slot's queue, or of the backlog."""
+        for chunk in reversed(chunks):
+            if chunk.call._can_be_cancelled and not have_run:
+                chunk.call._put_off()
+            if chunk.affinity is None:
+                self.waiting.appendleft(chunk)
+            else:
+                self._slots.put_back(chunk)
 
     def _on_end(self, worker: WorkerState) -> None:
         """Deal with a worker that has ended: take its last replies, and rescue its other tasks."""
@@ -344,20 +407,18 @@ class Scheduler:
             pass
         self.worker_set.disconnect(worker)
         self._deadlines.pop(worker, None)
-        worker.blameless |= worker.is_stale
-        batch, worker.batch = worker.batch, None
-        if batch:
-            self._rescue(batch, worker)
+        if worker.batches:
+            self._take_back(worker)
+            self._rescue(worker.batches.pop(), worker)
         self.worker_set.remove(worker)
 
     def _rescue(self, batch: Batch, dead: WorkerState) -> None:
+        dead.blameless |= batch.is_stale
         again, failed = rescue(batch.chunks, dead, self._retries)
         if isinstance(batch, SpeculativeBatch):
-            self._stragglers.on_death(batch.attempt, again)
-        elif again and again[0].affinity is not None:
-            self._slots.put_back(*again)
+            self._stragglers.put_back(batch.attempt, again)
         else:
-            self._backlog.put_back(again)
+            self._put_back(again, have_run=True)
         for chunk, error in failed:
             self.result_handler.submit(_results.fail, chunk, error)
 
@@ -368,14 +429,18 @@ class Scheduler:
     def _end_speculation(self, call: PoolCall) -> None:
         self.feeding.discard(call)
         lost_after = self.worker_set.worker_group.backend.settings.lost_after
-        for worker, seconds in self._stragglers.end(call, lost_after):
-            self._deadlines.set(worker, seconds)
+        for attempt, seconds in self._stragglers.end(call, lost_after):
+            for index, batch in enumerate(attempt.worker.batches):
+                if isinstance(batch, SpeculativeBatch) and batch.attempt is attempt:
+                    batch.limit = min(batch.limit, seconds)
+                    if not index:
+                        self._deadlines.set(attempt.worker, seconds)
 
     def _wind_down(self) -> bool:
         """Let the workers go once no answer is awaited. Returns whether they have all gone."""
         workers = self.worker_set.workers
         if self.worker_set.connected or not self._dismissed:  # Not again as each of thousands ends.
-            if any(worker.batch and not worker.is_stale for worker in workers):
+            if any(worker.batches and not worker.is_stale for worker in workers):
                 return False
             for worker in workers:
                 if worker.is_stale and worker.stream:
@@ -389,8 +454,8 @@ class Scheduler:
             with self._lock:
                 self._slots.requeue_all()
                 for worker in self.worker_set.workers:
-                    batch, worker.batch = worker.batch, None
-                    self._backlog.put_back(batch.chunks if batch else ())
+                    while worker.batches:
+                        self._backlog.put_back(worker.batches.pop().chunks)
                     self.worker_set.disconnect(worker)
             self.worker_set.stop(self._first_signal)
         finally:

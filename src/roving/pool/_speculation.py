@@ -9,7 +9,6 @@ reply costs more for there being many workers. All of this is under the schedule
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 import weakref
@@ -19,7 +18,7 @@ from typing import Any
 
 from roving._messages import notice
 from roving.pool._results import BatchResult
-from roving.pool._tasks import Batch, Chunk, PoolCall
+from roving.pool._tasks import Batch, Chunk, PoolCall, kind_of
 from roving.pool._workers import WorkerState
 
 _LEAST_ALLOWANCE_SECONDS = 0.05
@@ -71,13 +70,6 @@ class LatencyEstimate:
         self._squares = kept * self._squares + (seconds - count * self.seconds_an_item) ** 2 / count
 
 
-def kind_of(function: Callable[..., Any]) -> object:
-    """What calls must have in common to share a latency: the code, whatever is bound to it."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))
-
-
 _MOST_REISSUES = 2
 
 
@@ -89,7 +81,8 @@ class Attempt:
     def __init__(self, speculation: Speculation, chunk: Chunk, worker: WorkerState) -> None:
         self.speculation, self.worker = speculation, worker
         self.start, self.stop = chunk.start, chunk.start + len(chunk.items)
-        self.began = time.monotonic()
+        self.began = time.monotonic() + sum(batch.expected_seconds for batch in worker.batches)
+        """When it began or, while it waits behind other batches, when it is expected to."""
         self.was_overdue = False
         self.is_rerun = speculation.reissues[self.start] > 0
 
@@ -108,7 +101,6 @@ class Attempt:
 class SpeculativeBatch(Batch):
     """A batch of `map_batches`, whose items other workers may be running too."""
 
-    __slots__ = ("attempt",)
     attempt: Attempt
 
     @property
@@ -159,6 +151,10 @@ class Speculation:
         self._cuts += 1
         start, self._next = self._next, self._next + min(size, fresh)
         return Chunk(self.call, start, self._items[start : self._next])
+
+    def has_plenty(self, worker_count: int) -> bool:
+        """Whether its next items may wait in a busy worker: they are new, and not the last."""
+        return not self._again and len(self._items) - self._next >= worker_count
 
     def put_back(self, chunks: Iterable[Chunk]) -> None:
         self._again.extend(single for chunk in chunks for single in chunk.singles())
@@ -222,24 +218,24 @@ class StragglerDetector:
         self.speculations[call] = Speculation(call, items, batch_size, evenly, latency)
         self.next_check = 0.0
 
-    def end(self, call: PoolCall, least_patience: float) -> list[tuple[WorkerState, float]]:
-        """End a call. Return each worker still on its items, and the seconds until it is stuck."""
+    def end(self, call: PoolCall, least_patience: float) -> list[tuple[Attempt, float]]:
+        """End a call. Return each attempt that goes on, and the seconds until it is stuck."""
         if not (speculation := self.speculations.pop(call, None)):
             return []
         # An item may really be long, but then the call has lasted as long.
         least = max(least_patience, time.monotonic() - speculation.began)
         return [
             (
-                late.worker,
+                late,
                 max(least, _ALLOWANCES_BEFORE_STUCK * speculation.latency.allowance(late.count)),
             )
             for late in speculation.end()
         ]
 
     def next_batch(self, worker: WorkerState, worker_count: int) -> Batch | None:
-        """Return a batch for an idle worker: of new items, or else of overdue ones."""
+        """Return a batch for a worker: of new items or else, if it is idle, of overdue ones."""
         batch = self._cut(worker, worker_count)
-        if batch is None and time.monotonic() >= self.next_check:
+        if batch is None and not worker.batches and time.monotonic() >= self.next_check:
             self._reissue_overdue()
             batch = self._cut(worker, worker_count)
         return batch
@@ -264,7 +260,8 @@ class StragglerDetector:
                 worker.times_overtaken = 0
             speculation.latency.learn(attempt.count, seconds, worker, worker_count)
 
-    def on_death(self, attempt: Attempt, again: list[Chunk]) -> None:
+    def put_back(self, attempt: Attempt, again: Iterable[Chunk]) -> None:
+        """End an attempt that will have no answer, and have `again` given out if it is wanted."""
         attempt.speculation.attempts.pop(attempt, None)
         if attempt.is_stale:
             for chunk in again:
@@ -274,6 +271,8 @@ class StragglerDetector:
 
     def _cut(self, worker: WorkerState, worker_count: int) -> Batch | None:
         for speculation in self.speculations.values():
+            if worker.batches and (worker.slowness > 1 or not speculation.has_plenty(worker_count)):
+                continue
             if chunk := speculation.cut(worker_count, worker.slowness):
                 if batch := SpeculativeBatch.of(chunk, self._on_unpicklable):
                     batch.attempt = Attempt(speculation, chunk, worker)

@@ -14,6 +14,7 @@ import abc
 import enum
 import functools
 import itertools
+import math
 import opcode
 import operator
 import reprlib
@@ -55,6 +56,9 @@ class PoolCall(abc.ABC):
         """Return whether a task that can be cancelled should still go to its worker."""
         return True
 
+    def _put_off(self) -> None:  # noqa: B027
+        """Note that a task which can be cancelled has come back from its worker without running."""
+
     @abc.abstractmethod
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
         """Record that the tasks from `start` on returned `values`, which took `size` bytes."""
@@ -89,8 +93,8 @@ class Chunk:
     """Consecutive tasks of one call, from index `start` on, whose items are pickled together."""
 
     __slots__ = (
-        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "packed", "references",
-        "start",
+        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "needs_job", "packed",
+        "references", "start",
     )  # fmt: skip
 
     def __init__(self, call: PoolCall, start: int, items: list[Any]) -> None:
@@ -102,6 +106,8 @@ class Chunk:
         self.affinity: int | None = None
         self.alone = False
         """Whether it needs a batch to itself, because it may be what killed a worker."""
+        self.needs_job = False
+        """Whether it needs a job to itself, because it may be what used up a job's memory."""
         self.deaths = self.hosts_lost = 0
 
     def __str__(self) -> str:
@@ -145,7 +151,21 @@ class Chunk:
 class Batch:
     """The chunks that go to a worker in one message, and that message's contents."""
 
-    __slots__ = ("_indices", "chunks", "functions", "on_wire", "size")
+    # `Pace.plan` sets these, where they differ.
+    patience = 0.0
+    """After how many seconds its worker hands back what it has not begun. With 0, it never does."""
+    limit = math.inf
+    """After how many seconds from its start its worker is killed."""
+    task_timeout: float | None = None
+    """The timeout of each task, if it has several that run in turn."""
+    may_be_followed = False
+    """Whether another batch may wait behind it."""
+    expected_seconds = expected_bytes = 0.0
+    kind: object = None
+
+    was_queued = False
+    """Whether it went to a worker that was busy."""
+    tasks_done = 0
 
     def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
@@ -279,6 +299,13 @@ class FunctionCache:
         if function not in self._by_name:
             self._by_name[function] = PackedFunction(*in_flight.pack(function), keep=True)
         return self._by_name[function]
+
+
+def kind_of(function: Callable[..., Any]) -> object:
+    """What calls must have in common to share a speed: the code, whatever is bound to it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))
 
 
 def has_state(value: Any, levels: int = 4) -> bool:

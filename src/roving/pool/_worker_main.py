@@ -1,7 +1,9 @@
 """What a pool's worker runs, and the format of the messages that it exchanges with its pool.
 
-A worker runs one batch at a time. If a slow task is holding up the rest of its batch, a watcher
-thread hands those back, for other workers to run.
+A worker runs one batch at a time, and more may wait in its stream. If a slow task is holding up the
+rest, a watcher thread hands them back, for other workers to run. That covers every batch which the
+pool sent before it heard of this: each says how many hand-backs the pool knew of, and the worker
+skips those that are out of date.
 """
 
 from __future__ import annotations
@@ -39,13 +41,17 @@ PLAIN: Parts = ()
 FOR_EACH_CHUNK = -1
 
 
-_OVERDUE_SECONDS = 0.05
+WATCH_SECONDS = 0.05
+"""How often the watcher looks at a batch."""
 
 # Its function's index, style, whether it stops at an error, count, and items (packed, or plain).
 WireChunk = tuple[int, int, bool, int, Parts, Any]
 _count_of = itemgetter(3)
 # How many tasks, and the first that is there of: their error, packed values, plain values.
 Outcome = tuple[int, PackedError | None, Parts, Any]
+# The seconds since a batch began; those of them that went on settling what its tasks had sent; and
+# the age of the task that is still running, or None if the batch is finished.
+Times = tuple[float, float, float | None]
 
 
 class WorkerSetup(NamedTuple):
@@ -64,12 +70,12 @@ class PoolWorker(Process):
     _ignores_ctrl_c = _is_replaced = True
 
     def __init__(self, pool: Endpoint, setup: WorkerSetup) -> None:
-        arguments = pool, setup.initializer, not setup.most_batches
+        arguments = pool, setup.initializer
         super().__init__(target=_serve, args=arguments, daemon=True)
         self._method = "fork" if setup.inheritance else "spawn"
 
 
-def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
+def _serve(pool: Endpoint, preparation: Any) -> None:
     """Run the initializer, and then batches until the pool closes the stream."""
     faulthandler.enable(sys.__stderr__ or 2)
     try:
@@ -81,7 +87,7 @@ def _serve(pool: Endpoint, preparation: Any, hands_back: bool) -> None:
         here.uplink.report_traceback(traceback.format_exc())
         sys.exit(1)  # The pool reports it, once, for all its workers.
     with pool.connect() as stream:
-        runner = _BatchRunner(stream, here.shares_host_with(pool.address), hands_back)
+        runner = _BatchRunner(stream, here.shares_host_with(pool.address))
         reader = FrameReader(stream)
         while True:
             try:
@@ -96,8 +102,8 @@ class _BatchRunner:
     The main thread holds the lock except while tasks run, which is when the watcher may act.
     """
 
-    def __init__(self, stream: socket.socket, same_host: bool, hands_back: bool) -> None:
-        self._stream, self._same_host, self._hands_back = stream, same_host, hands_back
+    def __init__(self, stream: socket.socket, same_host: bool) -> None:
+        self._stream, self._same_host = stream, same_host
         self._function: Any = None
         self._token = 0
         self._lock = threading.Lock()
@@ -105,33 +111,34 @@ class _BatchRunner:
         self._items: Iterator[Any] = iter(())
         self._values: list[Any] = []
         self._outcomes: list[Outcome] = []
-        self._began = 0.0
-        self._watched = False
+        self._began = self._task_began = self._patience = 0.0
+        self._is_timed = self._is_together = False
+        self._hand_backs = 0
         self._watching = threading.Event()
         self._watcher: threading.Thread | None = None
 
     def run(self, reader: FrameReader) -> None:
         """Wait for a batch, run it and reply."""
-        batch = unpack(reader.read())
+        functions, chunks, dropped, hand_backs, patience, is_timed = unpack(reader.read())
         with self._lock:
-            self._run_batch(*batch)
+            for share in dropped:
+                _share.forget(share)
+                self._token = 0
+            if hand_backs != self._hand_backs:
+                return
+            self._is_timed = is_timed
+            if patience:
+                self._watch(patience)
+            self._run_batch(functions, chunks)
             # Let go of the arguments first, so that their memory file can carry the next ones.
-            del batch
+            del functions, chunks
             self._chunks = self._items = iter(())
             self._reply(0, finished=True)
 
-    def _run_batch(
-        self, functions: list[tuple[int, Parts]], chunks: list[WireChunk], dropped: list[Any]
-    ) -> None:
-        for share in dropped:
-            _share.forget(share)
-            self._token = 0
+    def _run_batch(self, functions: list[tuple[int, Parts]], chunks: list[WireChunk]) -> None:
         loaded = None
         self._began = time.perf_counter()
         self._chunks = iter(chunks)
-        _, style, _, count, _, _ = chunks[0]
-        if self._hands_back and (len(chunks) > 1 or count > 1) and style != TOGETHER:
-            self._watch()
         for index, style, stops_at_error, count, parts, items in self._chunks:
             try:
                 if index != loaded:
@@ -153,8 +160,11 @@ class _BatchRunner:
             self._function, self._token = unpack(parts), token
 
     def _run_items(self, function: Callable[..., Any], style: int, stops_at_error: bool) -> None:
-        keep, failing = self._values.append, 1
+        keep, failing = self._keep_timed if self._is_timed else self._values.append, 1
+        self._is_together = style == TOGETHER
         while True:
+            if self._is_timed:
+                self._task_began = time.perf_counter()
             self._lock.release()
             try:
                 if style == STAR:
@@ -183,6 +193,10 @@ class _BatchRunner:
             skipped = len(list(self._items)) if stops_at_error else 0
             self._outcomes.append((failing + skipped, failure, PLAIN, None))
 
+    def _keep_timed(self, value: object) -> None:
+        self._task_began = time.perf_counter()
+        self._values.append(value)
+
     def _pack_values(self) -> None:
         values = self._values[:]  # The main thread may still be adding to it.
         if not values:
@@ -202,15 +216,18 @@ class _BatchRunner:
 
     def _reply(self, handed_back: int, finished: bool) -> None:
         # The pool may be terminated as soon as it has this reply.
+        now = ran_until = time.perf_counter()
         if flush.pending or flush.unsettled.pipes:
             flush.finish()
+            now = time.perf_counter()
         outcomes, self._outcomes = self._outcomes, []
-        self._watched = False
-        reply = pack((outcomes, handed_back, time.perf_counter() - self._began, finished))
+        self._patience = 0.0
+        task_seconds = None if finished else now - self._task_began
+        reply = pack((outcomes, handed_back, (now - self._began, now - ran_until, task_seconds)))
         send(self._stream, reply, self._same_host)
 
-    def _watch(self) -> None:
-        self._watched = True
+    def _watch(self, patience: float) -> None:
+        self._patience = patience
         if self._watcher is None:
             self._watcher = threading.Thread(
                 target=self._hand_back, name="roving-batch", daemon=True
@@ -222,16 +239,17 @@ class _BatchRunner:
     def _hand_back(self) -> None:
         """In the watcher: once a batch is overdue, send its results and unstarted tasks."""
         while self._watching.wait():
-            time.sleep(_OVERDUE_SECONDS)
+            time.sleep(WATCH_SECONDS)
             with self._lock:
-                if not self._watched:
+                if not self._patience:
                     self._watching.clear()
-                elif time.perf_counter() - self._began > _OVERDUE_SECONDS:
+                elif time.perf_counter() - self._began > self._patience:
                     # `list` drains an iterator in one step, so each task is run or handed back.
                     unstarted = sum(map(_count_of, self._chunks))
-                    if self._token != FOR_EACH_CHUNK:
+                    if self._token != FOR_EACH_CHUNK and not self._is_together:
                         unstarted += len(list(self._items))
                         self._pack_values()
+                    self._hand_backs += 1
                     self._reply(unstarted, finished=False)
 
 

@@ -1,0 +1,92 @@
+"""Which of a dead worker's tasks run again, and how the one that killed it is found.
+
+A death is charged only to a task that was the sole suspect. The others run again apart: each in a
+batch of its own or, if a job that several workers shared ran out of memory, in a job of its own.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from roving._core.worker_handle import WorkerHandle
+from roving._errors import RovingError, WorkerLost
+from roving.pool._results import TaskTimeout
+from roving.pool._tasks import Chunk
+from roving.pool._worker_main import TOGETHER
+from roving.pool._workers import WorkerState
+
+MOST_HOSTS_LOST = 10
+"""How often a task is run again after losing its whole job, which does not count against `retries`.
+"""
+
+
+def rescue(
+    chunks: deque[Chunk], worker: WorkerState, retries: int
+) -> tuple[list[Chunk], list[tuple[Chunk, RovingError]]]:
+    """Sort a dead worker's tasks into those to run again, and those that end here."""
+    handle = worker.handle
+    if worker.blameless and (retries or not worker.leaving):
+        return list(chunks), []
+    if not retries and not worker.timed_out:
+        return [], [(chunk, _not_run_again(chunk, handle)) for chunk in chunks]
+    # Tasks that share state get a turn together, and are run apart only if that fails too.
+    parts = [
+        part
+        for chunk in chunks
+        for part in ([chunk] if chunk.shares_state and not chunk.alone else chunk.singles())
+    ]
+    is_one_task = len(parts) == 1 and len(parts[0].items) == 1
+    again: list[Chunk] = []
+    failed: list[tuple[Chunk, RovingError]] = []
+    for chunk in parts:
+        error: RovingError | None
+        if worker.timed_out:
+            chunk.alone = True  # Of several, each has another turn, to show which is to blame.
+            error = _time_out(chunk, handle) if is_one_task or not retries else None
+        else:
+            error = _charge(chunk, handle, retries, only_suspect=is_one_task)
+        if error:
+            failed.append((chunk, error))
+        else:
+            again.append(chunk)
+    return again, failed
+
+
+def _not_run_again(chunk: Chunk, handle: WorkerHandle) -> WorkerLost:
+    others = len(chunk.items) - 1
+    is_chunk = others and chunk.call._style != TOGETHER
+    neighbours = f", with the {others} after it in its chunk," if is_chunk else ""
+    return WorkerLost(
+        f"Task {chunk}{neighbours} lost its worker once, and will not be run again (retries=0). "
+        f"{handle.exit_message()}\nCall it without the pool to see why."
+    )
+
+
+def _time_out(chunk: Chunk, handle: WorkerHandle) -> TaskTimeout:
+    limit = f"{chunk.call._timeout:g} s"
+    return TaskTimeout(f"Task {chunk} ran past its timeout of {limit}, so {handle} was killed.")
+
+
+def _charge(
+    chunk: Chunk, handle: WorkerHandle, retries: int, only_suspect: bool
+) -> WorkerLost | None:
+    """Record that a task's worker died, and return its error if it may not run again."""
+    assert handle.ending
+    if handle.ending.host_lost:
+        chunk.hosts_lost += 1
+        chunk.alone |= chunk.hosts_lost > 1  # It may be no accident.
+        if chunk.hosts_lost <= MOST_HOSTS_LOST:
+            return None
+        return WorkerLost(
+            f"Task {chunk} was on {chunk.hosts_lost} jobs that were lost, and will not be run "
+            f"again. The last time, {handle.exit_message()}"
+        )
+    chunk.alone = True  # Next time there will be no doubt.
+    chunk.deaths += only_suspect
+    if chunk.deaths <= retries:
+        return None
+    return WorkerLost(
+        f"Task {chunk} lost its worker {chunk.deaths} times, and will not be run again "
+        f"(retries={retries}). The last time, {handle.exit_message()}\n"
+        "Call it without the pool to see why."
+    )

@@ -89,7 +89,7 @@ def test_a_worker_that_loses_a_rerun_is_not_taken_for_slow():
     stragglers.start(call, [0], batch_size=1, evenly=False)
     speculation = stragglers.speculations[call]
     speculation.latency.learn(1, 0.001, call, worker_count=2)
-    first, second = (mock.Mock(slowness=1.0, times_overtaken=0) for _ in range(2))
+    first, second = (mock.Mock(slowness=1.0, times_overtaken=0, batches=()) for _ in range(2))
     speculation.reissue(original := Attempt(speculation, speculation.cut(2, 1), first))
     speculation.reissue(rerun := Attempt(speculation, speculation.cut(2, 1), second))
     rerun.began -= 1

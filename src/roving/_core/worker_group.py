@@ -115,6 +115,13 @@ def _freeze_for(backend: Backend, jobs: SharedDiskWorkerJobs) -> FrozenCode | No
         return code
 
 
+def default_size(resources: Resources) -> int:
+    """Return how many workers to start when the user has not said. This may block."""
+    backend, _ = _connect(None)
+    room = backend.workers.room_for(resources.or_else(backend.settings.worker_resources))
+    return room or max(1, int(cpu_count() / max(resources.cpu or 1, 1)))
+
+
 class WorkerGroup:
     """Workers that are alike: they may share a job, and one may take a dead one's place."""
 
@@ -140,6 +147,7 @@ class WorkerGroup:
 
     def plan(self, resources: Resources, most: int) -> None:
         """Size the jobs to come for up to `most` workers, each with `resources`. This may block."""
+        self.backend.check_resources(resources)
         settings = self.backend.settings
         if most == 1 or "workers_per_job" in settings.changed():
             fitting = settings.workers_per_job or 1
@@ -184,7 +192,7 @@ class WorkerGroup:
             os.getcwd(),
             environment | variables,
             math.ceil(self.resources.cpu or 0) or self._share_of_cpus,
-            gpus=0 if self.backend.is_here else self.resources.gpu or 0,
+            gpus=0 if self.backend.is_here else math.ceil(self.resources.gpu or 0),
         )
         if self.bundle:
             launch = path_mapping.adapt_launch(launch, self.bundle, settings, self.resources)

@@ -12,7 +12,6 @@ from roving._core import control, in_flight
 from roving._core.start_method import check_context, inherits
 from roving._core.state import spawn_data
 from roving._core.wire.frames import size_of
-from roving._cpus import cpu_count
 from roving._errors import UsageError
 from roving._messages import notice
 from roving.pool._backlog import LARGEST_BATCH
@@ -50,7 +49,8 @@ class Pool:
     block terminates the pool, so collect results inside it.
 
     Args:
-        processes: How many workers to start. The default is `cpu_count()`, divided by `cpu`.
+        processes: How many workers to start. The default is `cpu_count()`, divided by `cpu`; or
+            as many as fit in the allocation, if the workers are to run in the driver's own.
         initializer: A function that each worker calls before its first task.
         initargs: The arguments of `initializer`.
         maxtasksperchild: How many chunks of tasks a worker runs before it is replaced.
@@ -86,16 +86,16 @@ class Pool:
         retries: int = 3,
         timeout: float | None = None,
         cpu: float | None = None,
-        gpu: int | None = None,
+        gpu: float | None = None,
         memory: float | str | None = None,
         **older_spellings: Unpack[_FiberKeywords],
     ) -> None:
-        from roving._core.worker_group import WorkerGroup
+        from roving._core.worker_group import WorkerGroup, default_size
 
         method = check_context(_fiber.accept_pool_options(context, older_spellings))
         resources = _resources.parse(cpu, gpu, memory)
         if processes is None:
-            processes = max(1, int(cpu_count() / max(cpu or 1, 1)))
+            processes = default_size(resources)
         self._size = _whole("processes", processes, least=1)
         self._maxtasksperchild = maxtasksperchild
         if maxtasksperchild is not None:

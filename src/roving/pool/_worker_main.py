@@ -222,7 +222,7 @@ class _BatchRunner:
             now = time.perf_counter()
         outcomes, self._outcomes = self._outcomes, []
         self._patience = 0.0
-        task_seconds = None if finished else now - self._task_began
+        task_seconds = None if finished else ran_until - self._task_began
         reply = pack((outcomes, handed_back, (now - self._began, now - ran_until, task_seconds)))
         send(self._stream, reply, self._same_host)
 

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
+from roving.pool._rescue import MOST_HOSTS_LOST as MOST_HOSTS_LOST
 from roving.pool._tasks import Batch, Chunk, kind_of
 from roving.pool._worker_main import TOGETHER, WATCH_SECONDS, Times
 from roving.pool._workers import WorkerState

@@ -13,12 +13,16 @@ OF_SOCKETS := $(addprefix tests/,objects processes wire pool/test_pool_calls.py)
 OF_PYTHON := $(addprefix tests/,state wire processes objects/test_managers.py pool/test_pool_calls.py \
 	pool/test_executor.py shipping/test_freezing.py shipping/test_library.py runs/test_local_runs.py \
 	rl/test_same_environment.py test_public_names.py test_settings.py)
+OF_DEPENDENCIES := $(addprefix tests/,cli dashboard wire pool/test_pool_calls.py test_settings.py \
+	backends/test_kubernetes_api.py backends/test_rendering.py shipping/test_snapshot.py \
+	runs/test_local_runs.py rl/test_learning.py rl/test_mujoco.py rl/test_plot.py rl/test_serving_http.py \
+	rl/test_vector_env.py rl/test_warm_start.py extras/test_atari.py extras/test_export.py extras/test_sinks.py)
 CASES := not long
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo check test test-slow test-supervised test-macos test-core test-conformance test-libraries
 .PHONY: test-install test-manual test-extras stress
-.PHONY: test-clusters test-hosts test-containers test-long test-oldest test-own-cluster
+.PHONY: test-clusters test-hosts test-containers test-site test-long test-oldest test-own-cluster
 .PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
@@ -92,10 +96,22 @@ test-hosts: $(FRAMEWORKS) compiled
 test-containers: $(FRAMEWORKS) compiled
 	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet -m "$(CASES)" $(OF_CONTAINERS)
 
+## Today's Slurm, with accounting, limits and two clusters. CI leaves it out.
+test-site: $(VENV)/.dev compiled
+	lab/run-site $(BIN)/python python -m pytest --quiet -p no:cacheprovider tests/clusters/site/test_*.py
+
 ## The slowest cases, here and in both labs, which CI leaves out.
 test-long: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m long
-	$(MAKE) --keep-going test-clusters CASES=long
+	$(MAKE) --keep-going test-oldest test-clusters test-site CASES=long
+
+## Each dependency at the lowest version that pyproject.toml allows.
+test-oldest: $(VENV)/.dev compiled
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)-oldest
+	$(BIN)/uv pip install --quiet --python $(VENV)-oldest --compile-bytecode --resolution lowest-direct \
+		--editable ".[all,atari,hdf5,onnx,s3,tensorboard,video,wandb]"
+	$(BIN)/uv pip install --quiet --python $(VENV)-oldest hypothesis pytest-timeout pytest-xdist
+	$(VENV)-oldest/bin/python -m pytest --quiet --numprocesses 3 -m "not long" $(OF_DEPENDENCIES)
 
 ## The same on your own engines: see docs/contributing.md.
 test-own-cluster: $(VENV)/.libraries compiled

@@ -122,7 +122,7 @@ class _Settings(TypedDict, total=False):
     partition: str | int
     """The partition of the driver and its arrays."""
     clusters: str | int
-    """The cluster that takes the jobs, or several to choose from, as in `sbatch --clusters`."""
+    """The cluster that takes the jobs, as in `sbatch --clusters`."""
     account: str | int
     """The account that is charged, as in `sbatch --account`."""
     qos: str | int

@@ -386,6 +386,18 @@ class DriverJobs(abc.ABC):
         """
         raise NotImplementedError
 
+    def submit_recurring(self, name: str, command: list[str]) -> str:
+        """Submit a small job that runs a command on the shared disk again and again.
+
+        A detached sweep uses it to submit the runs that a limit on queued jobs has kept back.
+        To be run again, the command exits with `os.EX_TEMPFAIL`, and prints a line for each job
+        whose end is worth waking for. `status` and `remove` take the text that this returns.
+
+        Returns:
+            "" if the engine cannot do this. The sweep then leaves a process on this machine.
+        """
+        return ""
+
     def cancel_pending(self, jobs: Sequence[str]) -> None:
         """Stop these jobs, none of which has started."""
         for job in jobs:

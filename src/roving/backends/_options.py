@@ -162,9 +162,10 @@ class SlurmOptions(NamedTuple):
     """The partition of the driver and its arrays. To give workers another, make a second target
     and use `--workers-on`."""
     queue: Annotated[_Word, _PER_ROLE] = ""
-    """Another name for `partition`."""
+    """Another name for `partition`. It wins if both are set."""
     clusters: _Word = ""
-    """The cluster that takes the jobs, or several to choose from, as in `sbatch --clusters`."""
+    """The cluster that takes the jobs, as in `sbatch --clusters`. Of several, a run takes the one
+    where it would start first. By default it is `SLURM_CLUSTERS` or `SBATCH_CLUSTERS`."""
     account: Annotated[_Word, _PER_ROLE] = ""
     """The account that is charged, as in `sbatch --account`."""
     qos: Annotated[_Word, _PER_ROLE] = ""
@@ -178,8 +179,8 @@ class SlurmOptions(NamedTuple):
     setup: Annotated[tuple[str, ...], Rule("a list of shell lines", read=_list), _PER_ROLE] = ()
     """Bash lines that run first in every job. One that fails ends the job, and is shown."""
     sbatch: Annotated[_Flags, _PER_ROLE] = ()
-    """Any other options for batch jobs. They come last, and so win. Roving refuses those that it
-    must decide itself, such as `--array`, `--output` and `--signal`."""
+    """Any other options for batch jobs. They win over Roving's own. It refuses those that it must
+    decide itself, such as `--array` and `--output`."""
     srun: Annotated[_Flags, _PER_ROLE] = ()
     """Any other options for job steps. They come last, and so win."""
     apptainer: Annotated[_Flags, _PER_ROLE] = ()

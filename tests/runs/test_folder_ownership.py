@@ -90,10 +90,11 @@ def test_a_training_stops_when_its_folder_is_deleted_and_made_anew(tmp_path):
     old = RunFolder(tmp_path / "a", TRAINING)
     shutil.rmtree(old.path)
     with RunFolder(old.path, TRAINING):
-        before = {path: path.read_bytes() for path in old.path.rglob("*.json")}
+        records = old.path / "run.json", *old.path.glob("attempts/*.json")
+        before = [path.read_bytes() for path in records]
         with pytest.raises(roving.RovingError, match="was deleted"), old:
             old.append_metrics({"iteration": 1})
-        assert {path: path.read_bytes() for path in old.path.rglob("*.json")} == before
+        assert [path.read_bytes() for path in records] == before
 
 
 def test_a_command_is_ended_when_its_folder_is_deleted_and_made_anew(monkeypatch):

@@ -41,7 +41,9 @@ def advance(folder, iterations, size=4):
 
 
 def contents(path):
-    return {str(p.relative_to(path)): p.read_bytes() for p in path.rglob("*") if p.is_file()}
+    """The files of a folder, less the accounts of its hours, which grow by themselves."""
+    files = (p for p in path.rglob("*") if p.is_file() and p.parent.name != ".usage")
+    return {str(p.relative_to(path)): p.read_bytes() for p in files}
 
 
 def names(path):
@@ -178,7 +180,7 @@ def test_fresh_deletes_only_what_a_driver_wrote(run):
         (run / name).write_text("keep")
     with RunFolder(run, record(seed=5), fresh=True) as folder:
         assert (folder.resumed, folder.metrics()) == (None, [])
-    left = {name for name in contents(run) if not name.startswith(("attempts/", "logs/.usage/"))}
+    left = {name for name in contents(run) if not name.startswith("attempts/")}
     assert left == theirs | {"run.json", "metrics.jsonl"}
 
 

@@ -4,6 +4,9 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 
+from roving._messages import notice
+from roving._variables import STEP_OF
+
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -50,6 +53,18 @@ def _slurm_allocations() -> Iterator[int]:
         if value.isdecimal() and int(value):
             yield int(value)
             return
+
+
+def warn_of_idle_nodes() -> None:
+    """Tell the user, once, that local workers leave the other nodes of a Slurm allocation idle."""
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    # A program that `srun` has started on every node uses them all.
+    if nodes not in ("", "1", os.environ.get("SLURM_STEP_NUM_NODES")) and STEP_OF not in os.environ:
+        notice(
+            f"This Slurm allocation has {nodes} nodes, but the backend is local, so all workers "
+            "run on this machine. To use every node, set ROVING_BACKEND=slurm, or give "
+            "`roving run` the option --workers-on slurm."
+        )
 
 
 def cgroup_quotas(proc: str = "/proc/self") -> Iterator[int]:

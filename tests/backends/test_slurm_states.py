@@ -85,8 +85,7 @@ def test_only_slurms_own_words_mean_that_a_step_ran_out_of_memory(
     printed, is_out_of_memory, program, slurm, monkeypatch
 ):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setenv("SLURM_JOB_NODELIST", "bloom1")
-    program("scontrol", "echo bloom1")
+    program("scontrol", "echo JobId=7 Nodes=bloom1 CPU_IDs=0 Mem=0 GRES=")
     program("srun", f"echo '{printed}' >&2; exit 1")
     steps = slurm.workers
     (job,) = steps.submit(JobSpec("w", b"", Resources()), 1)

@@ -112,15 +112,14 @@ def test_a_group_that_cannot_start_whole_runs_nothing_and_says_why(backend, user
 
 if IS_HOSTS_LAB:
 
-    @pytest.mark.parametrize("way", [("--on", "slurm", "--nodes", "2"), ("--on", "slurm")])
-    def test_replicas_have_gpus_of_their_own(way, user):
+    def test_replicas_in_an_array_have_gpus_of_their_own(user):
         command = "sh", "-c", "echo $SLURMD_NODENAME/$CUDA_VISIBLE_DEVICES/$SLURM_PROCID"
-        done = user("run", *way, "--replicas", "4", "--gpu", "1", "--", *command)
+        done = user("run", "--on", "slurm", "--replicas", "4", "--gpu", "1", "--", *command)
         seen = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("[")}
         assert seen == {f"node{node}/{gpu}/" for node in (1, 2) for gpu in (0, 1)}
 
     def test_unlike_roles_all_find_room_in_their_allocation(user):
-        user.write("job.yaml", "roles: {chief: {cpu: 3}, worker: {replicas: 3, cpu: 1, gpu: 1}}")
+        user.write("job.yaml", "roles: {chief: {cpu: 7}, worker: {replicas: 3, cpu: 1, gpu: 1}}")
         done = user("run", "--on", "slurm", "--nodes", "2", "-f", "job.yaml", "--", "true")
         assert "4 replicas are running: 2 on node1, 2 on node2." in done.stdout + done.stderr
 

@@ -388,6 +388,6 @@ def supervise(join: dict[str, Any], sock: socket.socket) -> object:
         job = f"{join['jobs_name']}-{os.environ[bootstrap.INDEX_VARIABLE]}"
         host = os.environ.get(_variables.HOST) or socket.gethostname()
         with contextlib.suppress(ConnectionError, TimeoutError):  # The group controller is gone.
-            agent.send("hello", job=job, host=host)
+            agent.send("hello", job=job, host=host, age=bootstrap.process_age())
             agent.serve()
         return 128 + signal.SIGTERM if agent.is_evicted else 0

@@ -9,9 +9,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-FIRST_PLACE = "ROVING_FIRST_PLACE"
-"""How many workers' shares of a job's GPUs are other jobs'."""
-
 _T = TypeVar("_T")
 
 
@@ -76,7 +73,6 @@ def gpus_of(slot: int, count: int) -> str:
 
     In a container, the job's GPUs are numbered from 0.
     """
-    slot += int(os.environ.get(FIRST_PLACE, 0))
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = given.split(",") if given else [str(n) for n in range((slot + 1) * count)]
     return ",".join(share(gpus, count, slot))

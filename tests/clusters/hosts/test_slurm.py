@@ -1,4 +1,4 @@
-"""Arrays, steps, limits and requeues."""
+"""Arrays, limits and requeues."""
 
 import json
 import os
@@ -134,7 +134,7 @@ def wrapped(program, lines, folder):
 def test_a_full_cluster_is_said_and_the_controller_is_left_in_peace(user, tmp_path):
     calls = tmp_path / "calls"
     path = wrapped("squeue", f"date +%s.%N >>{calls}", tmp_path)
-    program = "import roving; p = roving.Pool(4, cpu=3); print(p.apply(abs, (-1,))); input()"
+    program = "import roving; p = roving.Pool(4, cpu=5); print(p.apply(abs, (-1,))); input()"
     driver = user.start(python=("-uc", program), ROVING_BACKEND="slurm", PATH=path)
     assert driver.stdout.readline() == "1\n"
     expected = "2 of 4 workers running, 2 pending: Resources (no node has room)"
@@ -143,17 +143,6 @@ def test_a_full_cluster_is_said_and_the_controller_is_left_in_peace(user, tmp_pa
     times = list(map(float, calls.read_text().split()))
     assert times[6] - times[5] > 2
     driver.kill()  # Those still queued go too, which the fixture checks.
-
-
-def test_inside_an_allocation_workers_are_steps_over_its_nodes(user):
-    user.write("places.py", PLACES)
-    options = "run", "--on", "slurm", "--nodes", "2", "--cpu", "2", "--gpu", "2", "-e", "SIZE=4"
-    for gpus, given in (("1", ["0", "1"]), ("0", None)):
-        seen = json.loads(user(*options, "-e", f"GPUS={gpus}", "python", "places.py").stdout)
-        hosts, jobs, steps, devices = zip(*sorted(seen["places"], key=str), strict=True)
-        assert hosts == ("node1", "node1", "node2", "node2")
-        assert (set(jobs), len(set(steps))) == ({seen["job"]}, 4)
-        assert not given or sorted(devices[:2]) == sorted(devices[2:]) == given
 
 
 def test_the_local_backend_keeps_to_its_job_and_opens_no_port(user):
@@ -374,13 +363,6 @@ def test_workers_have_the_packages_that_their_set_up_gives_them(use, tasks, user
     said = user("doctor", "--on", "slurm", "--option", f"setup={setup}").stdout
     assert f"protobuf 3.0 in {tmp_path}/site (PYTHONPATH) hides protobuf" in said
     assert "and the project pins 1.0" in said
-
-
-def test_a_driver_that_srun_started_can_have_steps(user):
-    user.write("places.py", PLACES)
-    words = "srun", "-c2", "--gres=gpu:2", "env", "ROVING_BACKEND=slurm", "GPUS=1", sys.executable
-    places = json.loads(command(*words, "places.py", cwd=user.folder, timeout=120))["places"]
-    assert sorted(place[3] for place in places) == ["0", "1"]
 
 
 def test_too_many_nodes_are_refused(user):

@@ -1,22 +1,23 @@
-"""Workers' jobs as steps of the allocation that their driver is in."""
+"""Workers' jobs as steps of the allocation that their driver is in.
+
+A step waits here until it has a claim on a node, and only then is its `srun` started.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import math
 import os
 import re
 import subprocess
 import tempfile
-import threading
 import time
-from collections import Counter
 from collections.abc import Collection
 from typing import IO, NamedTuple
 
-from roving._errors import UsageError
-from roving._runner.sysinfo import FIRST_PLACE
+from roving._errors import RovingError
+from roving._variables import STEP_OF
 from roving.backends import (
     BatchBackend,
     BatchWorkerJobs,
@@ -25,10 +26,14 @@ from roving.backends import (
     Resources,
 )
 from roving.backends._options import words_of
+from roving.backends._slurm.allocation import Allocation, Claim, Request
 
 # Whole phrases, since `srun` also prints the names of nodes and jobs.
 _OUT_OF_MEMORY = re.compile(r"Detected \d+ oom[-_]kill event|: tasks? [\d,-]+: Out Of Memory")
-_SECONDS_TO_START_A_STEP = 3.0
+# A step says this through `srun`. NFS can deny for a minute that its new log exists.
+_BEGUN = "The step has begun."
+_SECONDS_BETWEEN_CLAIMS = 1.0
+_SECONDS_TO_END = 5.0
 
 
 def size_flags(needs: Resources, gpu_type: str) -> list[str]:
@@ -40,129 +45,161 @@ def size_flags(needs: Resources, gpu_type: str) -> list[str]:
     return flags
 
 
+class _Waiting(NamedTuple):
+    """A step that has no room yet."""
+
+    spec: JobSpec
+    request: Request
+    script: str
+
+
 class _Step(NamedTuple):
     """One running `srun`, and the file that takes what it prints."""
 
     srun: subprocess.Popen[bytes]
     output: IO[bytes]
     node: str
-    cpus: float
-    places: range
-    began: float
-
-
-# Roles whose settings differ have a backend each, with a thread of its own.
-_nodes_of_replicas: dict[str, str] = {}
-_dealing = threading.Lock()
 
 
 class Steps(BatchWorkerJobs):
     """Workers' jobs as steps of the allocation that the driver is in."""
 
     poll_seconds = 0.1, 0.1  # Each `srun` does the waiting, so a poll asks Slurm nothing.
+    inside_drivers_job = True
 
     def __init__(self, scheduler: BatchBackend) -> None:
         super().__init__(scheduler)
+        self._waiting: dict[str, _Waiting] = {}
         self._steps: dict[str, _Step] = {}
         self._ending: list[subprocess.Popen[bytes]] = []
+        self._claim_at = 0.0
 
     @functools.cached_property
-    def _cpus_by_node(self) -> dict[str, int]:
-        if "SLURM_JOB_ID" not in os.environ:
-            raise UsageError('workers_as is "steps", but this driver is in no allocation.')
-        node_list = os.environ["SLURM_JOB_NODELIST"]
-        nodes = self.scheduler.run(["scontrol", "show", "hostnames", node_list])
-        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
-        cpus = [int(count) for count, times in runs for _ in range(int(times or 1))]
-        return dict(zip(nodes.split(), cpus or [1] * len(nodes), strict=False))
+    def _allocation(self) -> Allocation:
+        return Allocation(self.scheduler)
 
     def count_host_kinds(self) -> int:
-        return len(self._cpus_by_node)
+        return len(self._allocation.nodes)
+
+    def workers_per_job(self, resources: Resources) -> int:
+        return 1
+
+    def room_for(self, resources: Resources) -> int | None:
+        if self._is_nested:
+            return None
+        needs = resources._replace(cpu=max(resources.cpu or 1, 1))
+        return self._allocation.room_for(Request(needs, self.settings.options.gpu_type))
+
+    @property
+    def _is_nested(self) -> bool:
+        """Whether this driver is itself a worker or a replica in one of the allocation's steps."""
+        return os.environ.get(STEP_OF) == self._allocation.id
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        assert self._cpus_by_node
-        folder = self.write_program(spec)
-        return [self._start(spec, folder, index) for index in range(count)]
+        request = self._request_for(spec)
+        self._allocation.refuse_if_too_large(request)
+        folder, ids = self.write_program(spec), [f"{spec.name}-{n}" for n in range(count)]
+        for index, job in enumerate(ids):
+            script = self.script(spec, folder, range(index, index + 1))
+            self._waiting[job] = _Waiting(spec, request, script)
+            self.log_paths[job] = f"{folder}/{index}.log"
+        try:
+            self._start_those_that_fit()
+        except RovingError:
+            self.cancel(ids)
+            raise
+        return ids
 
-    def _start(self, spec: JobSpec, folder: str, index: int) -> str:
-        job, options = f"{spec.name}-{index}", self.settings.options
-        node = self._deal(job) if spec.role else self._least_loaded()
+    def _request_for(self, spec: JobSpec) -> Request:
         needs = spec.needs
-        # A driver that `srun` started has a step of its own, which would keep theirs waiting.
-        is_exact = any(spec.resources) and "SLURM_STEP_ID" not in os.environ
-        if is_exact:
-            size = ["--exact", "--mem=0", "--gres=none", *size_flags(needs, options.gpu_type)]
-        else:  # Like local workers, they share what there is, and never wait for each other.
-            size = ["--overlap", "--whole", "--mem=0"]
-        srun = ["srun", f"--job-name=roving-{job}", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
-        srun += "--export=ALL", "--mpi=none", *size, *words_of(options.srun)
+        if not any(spec.resources):  # Like local workers, they share what there is.
+            needs = Resources()
+        elif self._is_nested:  # They would wait for ever for the CPUs that their parent holds.
+            needs = Resources(gpu=needs.gpu)
+        gpu_type = self.settings.options.gpu_type if needs.gpu else ""
+        return Request(needs, gpu_type, spec.needs.cpu or 1, bool(spec.role))
+
+    def _start_those_that_fit(self) -> None:
+        self._claim_at = time.monotonic() + _SECONDS_BETWEEN_CLAIMS
+        requests = [(job, waiting.request) for job, waiting in self._waiting.items()]
+        try:
+            claims = self._allocation.claim(self.shared_folder(), requests, self.hosts_to_avoid())
+        except OSError as error:
+            raise self._unwritable(error) from None
+        for job, claim in claims.items():
+            self._steps[job] = self._start(job, self._waiting[job], claim)
+            del self._waiting[job]
+
+    def _start(self, job: str, waiting: _Waiting, claim: Claim) -> _Step:
+        lines = [f"echo {_BEGUN}", "unset SLURM_ARRAY_TASK_ID"]
+        lines.append(f"export {STEP_OF}={self._allocation.id}")
+        if any(waiting.spec.resources):
+            lines.append(f"export SLURM_CPUS_PER_TASK={math.ceil(claim.weight)}")
+        if claim.gpus:  # Slurm has numbered them as the node's devices are numbered in this job.
+            own = ",".join(f"${{gpus[{place}]:-{place}}}" for place in claim.gpus)
+            lines.append('IFS=, read -ra gpus <<<"$CUDA_VISIBLE_DEVICES"')
+            lines.append(f"export CUDA_VISIBLE_DEVICES={own}")
+        script = "\n".join([*lines, waiting.script])
         output = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the step is known)
-        places = self._free_places(node, spec.workers) if needs.gpu and not is_exact else range(0)
-        script = f"unset SLURM_ARRAY_TASK_ID; export {FIRST_PLACE}={places.start}\n"
-        script += self.script(spec, folder, range(index, index + 1))
         try:
             process = subprocess.Popen(
-                [*srun, "bash", "-c", script],
+                [*self._srun(job, waiting.spec, claim), "bash", "-c", script],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=self.scheduler.environment() | {"SLURM_JOB_ID": os.environ["SLURM_JOB_ID"]},
+                env=self.scheduler.environment() | {"SLURM_JOB_ID": self._allocation.id},
                 start_new_session=True,
             )
         except FileNotFoundError:
+            output.close()
             raise self.scheduler.missing_program("srun") from None
-        self._steps[job] = _Step(process, output, node, needs.cpu or 1, places, time.monotonic())
-        self.log_paths[job] = f"{folder}/{index}.log"
-        return job
+        return _Step(process, output, claim.node)
 
-    def _free_places(self, node: str, count: int) -> range:
-        """Choose the numbers by which overlapping steps divide their node's GPUs."""
-        taken = {n for step in self._steps.values() if step.node == node for n in step.places}
-        runs = (range(first, first + count) for first in itertools.count())
-        return next(places for places in runs if taken.isdisjoint(places))
-
-    def _least_loaded(self) -> str:
-        """Choose the node with the most room. Slurm would fill one before it began the next."""
-        cpus, load = self._cpus_by_node, Counter[str]()
-        for step in self._steps.values():
-            load[step.node] += round(100 * step.cpus)
-        return min(self._usable_nodes(), key=lambda node: load[node] / cpus[node])
-
-    def _deal(self, job: str) -> str:
-        """Choose the node with the fewest replicas, since a group's nodes are sized alike."""
-        with _dealing:
-            counts = Counter(_nodes_of_replicas.values())
-            _nodes_of_replicas[job] = node = min(self._usable_nodes(), key=counts.__getitem__)
-        return node
-
-    def _usable_nodes(self) -> list[str]:
-        nodes = list(self._cpus_by_node)
-        return [node for node in nodes if node not in self.hosts_to_avoid()] or nodes
+    def _srun(self, job: str, spec: JobSpec, claim: Claim) -> list[str]:
+        words = ["srun", f"--job-name={spec.run or 'roving'}-{job}", "--export=ALL", "--mpi=none"]
+        words += "--nodes=1", "--ntasks=1", f"--nodelist={claim.node}"
+        # A site that binds tasks would put every step's one task on the node's first core.
+        words += "--overlap", "--whole", "--cpu-bind=none", f"--mem={spec.resources.memory or 0}M"
+        # It has all of the node's GPUs or none. The job's own request may be for several nodes.
+        if count := len(self._allocation.nodes[claim.node].gpus):
+            has_gpus = claim.gpus or not any(spec.resources)
+            words.append(f"--gres=gpu:{count}" if has_gpus else "--gres=none")
+        return [*words, *words_of(self.settings.options.srun)]
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         self._ending = [srun for srun in self._ending if srun.poll() is None]
-        return {job: self._status(self._steps[job], self.log_paths[job]) for job in ids}
+        if self._waiting and time.monotonic() >= self._claim_at:
+            self._start_those_that_fit()
+        return {job: self._status(job) for job in ids}
 
-    def _status(self, step: _Step, log: str) -> JobStatus:
+    def _status(self, job: str) -> JobStatus:
+        if waiting := self._waiting.get(job):
+            return JobStatus("pending", f"the allocation has no room for {waiting.request.needs}")
+        step = self._steps[job]
         code = step.srun.poll()
         said = os.pread(step.output.fileno(), 4096, 0).decode(errors="replace")
         if code is None:
-            if os.path.exists(log):
+            if _BEGUN in said:
                 return JobStatus("running", host=step.node)
-            is_late = time.monotonic() - step.began > _SECONDS_TO_START_A_STEP
-            reason = f"the allocation has no room on {step.node}" if is_late else ""
-            return JobStatus("pending", reason)
+            return JobStatus("pending", self.scheduler.reason_in(said))
         status = JobStatus.exited(code, step.node, bool(_OUT_OF_MEMORY.search(said)))
         if "Unable to create step" in said:
             status = status._replace(reason=f"was refused. srun: {self.scheduler.reason_in(said)}")
         return self.scheduler.explain(status)
 
     def cancel(self, ids: Collection[str]) -> None:
-        for step in filter(None, (self._steps.pop(job, None) for job in ids)):
+        for job in ids:
+            self._waiting.pop(job, None)
+        steps = [self._steps.pop(job) for job in ids if job in self._steps]
+        for step in steps:
             step.srun.terminate()
             step.output.close()
             self._ending.append(step.srun)
-        with _dealing:
-            for job in ids:
-                _nodes_of_replicas.pop(job, None)
+        # A GPU is free only once its step has ended, which on a silent node takes minutes.
+        deadline, silent = time.monotonic() + _SECONDS_TO_END, self.hosts_to_avoid()
+        for step in (step for step in steps if step.node not in silent):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                step.srun.wait(deadline - time.monotonic())
         self.forget(ids)
+        self._allocation.release(self.shared_folder(), ids)
+        self._claim_at = 0

@@ -17,7 +17,6 @@ def main():
     jax.distributed.initialize(  # JAX reads JAX_COORDINATOR_ADDRESS itself, but not these two.
         num_processes=int(os.environ["JAX_NUM_PROCESSES"]),
         process_id=int(os.environ["JAX_PROCESS_ID"]),
-        cluster_detection_method="deactivate",
     )
     rank, size = jax.process_index(), jax.process_count()
     spread = NamedSharding(Mesh(jax.devices(), "devices"), PartitionSpec("devices"))

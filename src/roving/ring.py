@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from roving._config import resources as _resources
 from roving._core import rendezvous
 from roving._errors import RovingError, UsageError, WorkerLost
-from roving._runner import ports
+from roving._runner import ports, sysinfo
 from roving.connection import Connection, Pipe, wait
 from roving.process import Process
 
@@ -110,20 +110,22 @@ class Ring:
     def _rendezvous(self, group: _ProcessGroup, worker_group: WorkerGroup) -> None:
         """Have the members find addresses that work, and tell each one of all the others."""
         needs, patience = worker_group.resources, rendezvous.seconds_to_gather(worker_group.backend)
-        facts = bool(needs.gpu), math.ceil(needs.cpu or 0)
+        facts = math.ceil(needs.gpu or 0), math.ceil(needs.cpu or 0)
         endpoints = group.receive_all(patience)
         members = [
             rendezvous.Participant(process.name, "worker", process._worker.host, endpoint, *facts)
             for process, endpoint in zip(group.processes, endpoints, strict=True)
         ]
-        exchange = rendezvous.Rendezvous(members, patience)
+        exchange = rendezvous.Rendezvous(members, patience, worker_group.backend.settings.interface)
         group.send_each(lambda rank: (exchange.endpoints_for(rank), exchange.seconds))
         exchange.settle(group.receive_all(math.inf))
         for member, address, endpoint in zip(
             self.members, exchange.addresses, endpoints, strict=True
         ):
             member.connected, member.ip, member.port = True, address, endpoint["ports"][-1]
-        group.send_each(lambda n: (self.members, exchange.variables(n), exchange.interface(n)))
+        group.send_each(
+            lambda n: (self.members, exchange.variables(n), exchange.network_defaults(n))
+        )
 
 
 class _ProcessGroup:
@@ -244,12 +246,13 @@ def _member_main(ring: Ring, rank: int, pipe: Connection, port_range: str, inter
         reservation = ports.PortReservation(rendezvous.ports_for(rank), port_range, interface)
         pipe.send(reservation.endpoint)
         pipe.send(ports.reach(*pipe.recv()))
-        ring.rank, (ring.members, variables, own_interface) = rank, pipe.recv()
+        ring.rank, (ring.members, variables, defaults) = rank, pipe.recv()
         reservation.hand_over()
-        os.environ.update(variables)
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", own_interface)
+        os.environ.update({**defaults, **os.environ, **variables})
+        for name in sysinfo.misleading_variables():
+            os.environ.pop(name, None)
         own = ring.members[rank]
-        rendezvous.own_address = own.ip or "", own.port or 0, own_interface
+        rendezvous.own_address = own.ip or "", own.port or 0, defaults["GLOO_SOCKET_IFNAME"]
         if ring.initializer:
             ring.initializer(ring)
         ring.func(rank, ring.size)

@@ -1,7 +1,5 @@
 """Dividing allocations that the labs do not have."""
 
-import types
-
 import pytest
 
 from roving import RovingError
@@ -25,7 +23,7 @@ JobId=7 ArrayJobId=7 ArrayTaskId=1 JobName=mine
 def allocation(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_CPUS_PER_NODE", "4(x4),8")
-    return Allocation(types.SimpleNamespace(folder=str(tmp_path), run=lambda words: LISTING))
+    return Allocation(lambda words: LISTING, str(tmp_path))
 
 
 def test_an_arrays_last_task_reads_its_own_nodes(allocation):

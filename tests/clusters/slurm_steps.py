@@ -25,15 +25,16 @@ PLACES = """
         with roving.Pool(size, **needs) as pool:
             places = pool.map(place, [roving.Barrier(running)] * running, chunksize=1)
             assert size in (None, running) or full.wait(120)
-            steps = subprocess.check_output(["squeue", "-hs", "--format=%i %j"], text=True)
-        print(json.dumps({"places": sorted(places, key=str), "steps": steps.splitlines()}))
+            steps = subprocess.check_output(["squeue", "-hs", "--format=%j"], text=True).split()
+        steps = [name for name in steps if name.endswith(".workers")]
+        print(json.dumps({"places": sorted(places, key=str), "steps": steps}))
 """
 EACH_GPU = [[node, gpu] for node in ("node1", "node2") for gpu in "01"]
 PYTHON = "env", "ROVING_BACKEND=slurm", sys.executable, "-c"
 
 
 def shell(user, *words):
-    done = subprocess.run(words, cwd=user.folder, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(words, cwd=user.folder, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -58,17 +59,17 @@ def test_a_pool_with_no_size_has_a_worker_on_every_thread_of_every_node(user):
     nodes, _, jobs, steps, cpus = zip(*seen["places"], strict=True)
     assert nodes == ("node1", "node1", "node2", "node2")
     assert (len(set(jobs)), len(set(steps)), set(cpus)) == (1, 4, {"1"})
-    assert sum(" wide-" in step for step in seen["steps"]) == 4
+    assert seen["steps"] == ["wide.workers"] * 4
 
 
 def test_in_a_batch_script_workers_take_no_more_gpus_than_there_are(user):
     user.write("places.py", PLACES)
     script = shlex.join([*PYTHON, "import places; places.report(4, 6, gpu=1)"])
     size = "--nodes=2", "--ntasks-per-node=4", "--gres=gpu:2"
-    shell(user, "sbatch", "--wait", "--output=out", *size, f"--wrap={script}")
+    shell(user, "sbatch", "--wait", "-o/dev/null", *size, f"--wrap={script} >out")
     (seen,) = reports((user.folder / "out").read_text())
     assert [place[:2] for place in seen["places"]] == EACH_GPU
-    assert sum(" roving-" in step for step in seen["steps"]) == 4
+    assert len(seen["steps"]) == 4
 
 
 @pytest.mark.long
@@ -84,7 +85,7 @@ def test_workers_take_no_more_cpus_or_memory_than_there_are(user):
     """
     size = "--nodes=2", "--ntasks-per-node=4", "--mem=1000"
     found = reports(shell(user, "salloc", *size, *PYTHON, program).stdout)
-    assert [sum(" roving-" in step for step in seen["steps"]) for seen in found] == [8, 2, 4]
+    assert [len(seen["steps"]) for seen in found] == [8, 2, 4]
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
-"""The examples of roles, with the real PyTorch and TensorFlow, over two nodes."""
+"""The examples of roles, with the real PyTorch, JAX and TensorFlow, over two nodes."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -19,10 +20,10 @@ TRUTH = "2.00 -3.00 0.50"
 def run(user):
     shutil.copytree(EXAMPLES, user.folder, dirs_exist_ok=True)
 
-    def on_two_nodes(name, lent, *words):
+    def on_two_nodes(name, lent, *words, on=BACKEND):
         options = [f"--{key}={value}" for key, value in lent.items()]
-        options += ["--nodes", "2"] * (BACKEND == "slurm")
-        done = user("run", "--on", BACKEND, "--name", name, *options, *words)
+        options += ["--nodes", "2"] * (on == "slurm")
+        done = user("run", "--on", on, "--name", name, *options, *words)
         said = done.stdout + done.stderr
         (places,) = re.findall(r"replicas are running: (.*)", said)
         assert set(re.findall(r"on (node\d)", places)) == {"node1", "node2"}
@@ -44,6 +45,26 @@ def test_pytorchs_ddp_gives_the_weights_of_a_single_process(backend, run, user):
     assert alone.wait(120) == 0, alone.stderr.read()
     weights = (torch.load(user.folder / "runs" / name / "weights.pt") for name in ("ddp", "alone"))
     torch.testing.assert_close(*weights)
+
+
+@pytest.mark.long
+def test_torchrun_meets_by_an_elastic_policy(run, user):
+    container = {"name": "pytorch", "image": "any"}
+    container["command"] = ["python3", "-m", "torch.distributed.run", "torch_ddp.py"]
+    specs = {"Worker": {"replicas": 2, "template": {"spec": {"containers": [container]}}}}
+    spec = {"elasticPolicy": {"minReplicas": 2, "maxReplicas": 2}, "pytorchReplicaSpecs": specs}
+    head = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "elastic"}}
+    user.write("job.json", json.dumps(head | {"spec": spec}))
+    on = "ssh" if engines.IS_HOSTS_LAB else BACKEND  # Slurm would pull the manifest's image.
+    lines, _ = run("elastic", engines.to_lend(on), "--ship", "-f", "job.json", on=on)
+    assert sum(bool(re.search(r"Rank \d of 2 ends", line)) for line in lines) == 2
+
+
+@pytest.mark.long
+def test_jax_takes_its_ranks_from_the_group_and_not_from_the_engine(run):
+    lines, metrics = run("sum", engines.to_lend(BACKEND), "--replicas", "2", "python", "jax_sum.py")
+    assert "[worker-1] Process 1 of 2 has the sum 3." in lines
+    assert metrics == [{"total": 3}]
 
 
 @pytest.mark.long

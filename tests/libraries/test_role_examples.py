@@ -30,21 +30,24 @@ def python(*words, **variables):
     return done.stdout
 
 
-def replicate(name, count, *command):
-    return python("-m", "roving", "run", "--name", name, "--replicas", str(count), "--", *command)
+def replicate(name, count, *command, gpu=0):
+    options = "--name", name, "--replicas", str(count), "--gpu", str(gpu)
+    return python("-m", "roving", "run", *options, "--", *command)
 
 
 def test_ddp_gives_the_weights_of_a_single_process_also_under_torchrun():
     python("torch_ddp.py", ROVING_RUN_DIR="runs/alone")
     expected = torch.load("runs/alone/weights.pt")
-    for name, launcher in (("plain", "python"), ("launched", "torchrun")):
-        assert "[worker-1] Rank 1 of 2 ends" in replicate(name, 2, launcher, "torch_ddp.py")
+    for name, launcher, gpu, ranks in (("plain", "python", 0, 2), ("launched", "torchrun", 2, 4)):
+        output = replicate(name, 2, launcher, "torch_ddp.py", gpu=gpu)
+        assert f"[worker-1] Rank {ranks - 1} of {ranks} ends" in output
         torch.testing.assert_close(torch.load(f"runs/{name}/weights.pt"), expected)
         losses = [row["loss"] for row in roving.Run(name).metrics()]
         assert (len(losses), losses[-1] < losses[0] / 5) == (100, True)
 
 
-def test_jax_sums_over_processes():
+def test_jax_sums_over_processes_though_it_seems_to_be_in_a_pod(monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     lines = replicate("sum", 3, "python", "jax_sum.py").splitlines()
     assert {f"[worker-{n}] Process {n} of 3 has the sum 6." for n in range(3)} <= set(lines)
     assert roving.Run("sum").metrics() == [{"total": 6}]
@@ -59,12 +62,13 @@ def test_a_ring_reduces_with_pytorch():
     ("manifest", "line"),
     [
         ("pytorchjob.yaml", "[worker-1] Rank 2 of 3 ends"),
+        pytest.param("trainjob.yaml", "[node-1] Rank 1 of 2 ends", marks=pytest.mark.long),
         (
             "tfjob.yaml",
             "[chief-0] Weights on /job:ps/replica:0/task:0/device:CPU:0: 2.00 -3.00 0.50",
         ),
     ],
-    ids=["PyTorchJob", "TFJob"],
+    ids=["PyTorchJob", "TrainJob", "TFJob"],
 )
 def test_kubeflows_manifests_run_as_they_are(manifest, line, tmp_path):
     shutil.copytree(EXAMPLES.parent, tmp_path / "examples")

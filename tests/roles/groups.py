@@ -10,7 +10,7 @@ MEET = """
 import json, os, socket, time
 config = json.loads(os.environ["TF_CONFIG"])
 task, cluster = config["task"], config["cluster"]
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+rank, size = int(os.environ["RANK"]), sum(map(len, cluster.values()))
 def split(address):
     host, port = address.rsplit(":", 1)
     return host, int(port)

@@ -24,7 +24,8 @@ def test_roles_meet_and_the_chiefs_end_stops_the_server(terminal, monkeypatch):
     report = """
 import roving
 keys = "RANK", "LOCAL_RANK", "JAX_PROCESS_ID", "CUDA_VISIBLE_DEVICES", "WORD"
-roving.log(task=task, **{key: os.environ[key] for key in keys})
+keys += "WORLD_SIZE", "PET_NNODES", "PET_NPROC_PER_NODE"
+roving.log(task=task, **{key: os.environ.get(key) for key in keys})
 print("I am", task["type"])
 open(f"met-{rank}", "w").close()
 while task["type"] == "ps" or not all(os.path.exists(f"met-{n}") for n in range(size)):
@@ -50,6 +51,9 @@ while task["type"] == "ps" or not all(os.path.exists(f"met-{n}") for n in range(
     ]  # fmt: skip
     assert [line["JAX_PROCESS_ID"] for line in seen] == [*"0123"]
     assert [line["CUDA_VISIBLE_DEVICES"] for line in seen] == ["4,5", "6", "7", ""]
+    assert {line["WORLD_SIZE"] for line in seen} == {"3"}
+    assert [line["PET_NNODES"] for line in seen] == ["3", "3", "3", None]
+    assert [line["PET_NPROC_PER_NODE"] for line in seen] == ["2", "1", "1", None]
     assert {line["LOCAL_RANK"] for line in seen} == {"0"}
     assert [line["WORD"] for line in seen] == ["all", "all", "all", "own"]
     assert "[worker-1] I am worker\n" in done.stdout

@@ -208,15 +208,60 @@ def test_a_tfjob_succeeds_with_its_first_worker_unless_told_otherwise():
     assert group.succeeds_with == ["worker-0", "worker-1"]
 
 
-def test_torchrun_starts_a_process_for_each_gpu():
-    manifest = job("PyTorchJob", container={"resources": {"limits": {"nvidia.com/gpu": 4}}})
-    assert read(manifest, {}).group.roles[0].env == {"PET_NPROC_PER_NODE": "4"}
+def for_torchrun(roles=("Worker",), replicas=2, **spec):
+    replica = {"replicas": replicas}
+    role = read(job("PyTorchJob", roles, replica, **spec), {}).group.roles[-1]
+    return role.env | role.templates
+
+
+def test_the_world_is_counted_in_processes_where_the_operator_counts_it():
+    both = "Master", "Worker"
+    assert for_torchrun(both, 1, nprocPerNode=4) == {"PET_NPROC_PER_NODE": "4", "WORLD_SIZE": "8"}
+    assert for_torchrun(both, 1, nprocPerNode="auto") == {"PET_NPROC_PER_NODE": "auto"}
+    assert for_torchrun(nprocPerNode=4) == {"PET_NPROC_PER_NODE": "4"}
+
+
+def test_an_elastic_policy_gives_torchrun_a_rendezvous():
+    assert for_torchrun(elasticPolicy={"rdzvHost": "job-worker-0"}) == {
+        "PET_NNODES": "2:2",
+        "PET_RDZV_BACKEND": "c10d",
+        "PET_RDZV_ENDPOINT": "$(MASTER_ADDR):$(MASTER_PORT)",
+        "PET_RDZV_CONF": "is_host=$(ROVING_IS_LEADER)",
+    }
+    policy = {"rdzvBackend": "etcd", "rdzvHost": "etcd", "rdzvPort": 2379, "rdzvId": "$(a)"}
+    policy |= {"minReplicas": 1, "maxReplicas": 3, "maxRestarts": 0, "nProcPerNode": 2}
+    assert for_torchrun(elasticPolicy=policy | {"rdzvConf": [{"key": "timeout", "value": 9}]}) == {
+        "PET_NNODES": "1:3",
+        "PET_NPROC_PER_NODE": "2",
+        "PET_MAX_RESTARTS": "0",
+        "PET_RDZV_BACKEND": "etcd",
+        "PET_RDZV_ENDPOINT": "etcd:2379",
+        "PET_RDZV_ID": "$$(a)",
+        "PET_RDZV_CONF": "timeout=9",
+    }
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [
+        ({"maxReplicas": 3}, "wait for 3 replicas, but the job has 2"),
+        ({"minReplicas": 2, "maxReplicas": 1}, "at most maxReplicas"),
+        ({"standalone": True}, "keeps each replica apart"),
+        ({"rdzvBackend": "etcd"}, "the host of a server for etcd"),
+    ],
+)
+def test_an_elastic_policy_that_could_never_meet_is_a_mistake(policy, expected):
+    with pytest.raises(UsageError, match=expected):
+        for_torchrun(elasticPolicy=policy)
 
 
 @pytest.mark.parametrize(
     ("manifest", "expected"),
     [
-        (job("PyTorchJob", elasticPolicy={"maxReplicas": 3}, backoffLimit=1), "elasticPolicy"),
+        (
+            job("PyTorchJob", elasticPolicy={"minReplicas": 1, "maxReplicas": 3}, backoffLimit=1),
+            "keeps its size",
+        ),
         (job("PyTorchJob"), "backoffLimit is not set"),
         (job(runPolicy={"suspend": True}), "suspend"),
         (job(runPolicy={"cleanPodPolicy": "None"}), "cleanPodPolicy"),
@@ -268,7 +313,7 @@ def test_all_mistakes_come_at_once_on_every_target(on):
     ("old", "new", "expected"),
     [
         ("PyTorchJob", "PytorchJob", "Did you mean 'PyTorchJob'?"),
-        ("PyTorchJob", "MPIJob", "must be TFJob or PyTorchJob"),
+        ("PyTorchJob", "MPIJob", "must be TFJob, PyTorchJob or TrainJob"),
         ("kubeflow.org/v1", "v1", "kubeflow.org/v1"),
         ("Worker:", "Workers:", "Did you mean 'Worker'?"),
         ("Worker:", "Master:", "one chief"),

@@ -129,6 +129,13 @@ def test_who_decides_success():
     assert group_of(roles, succeeds_with=["b-1", "a"]).succeeds_with == ["b-1", "a-0"]
 
 
+def test_a_side_role_comes_last_and_decides_nothing():
+    group = group_of({"board": {"side": True}, "ps": {"side": False}, "worker": {}})
+    sides = [(role.name, role.is_side) for role in group.roles]
+    assert sides == [("worker", False), ("ps", False), ("board", True)]
+    assert group.succeeds_with == ["worker-0"]
+
+
 def test_options_are_laid_over_the_file_and_sizes_are_defaults_for_roles():
     text = """\
         on: docker
@@ -201,7 +208,8 @@ def test_all_mistakes_come_at_once_with_their_place(file, text, lines):
     first, second, third = (f"  {file}, line {line}:" for line in lines)
     assert mistakes(text.replace("name", "nmae"), file, gpu="x").split("\n") == [
         "There are 4 mistakes:",
-        "  In the options: gpu is 'x', but must be a whole number, 0 or more.",
+        "  In the options: gpu is 'x', but must be a whole number, 0 or more, or a fraction "
+        "below 1.",
         f"{first} nmae is not a known key. Did you mean 'name'?",
         f"{second} roles.ps.memory is 'lots', but must be a number of MB, or a size "
         'such as "4G".',

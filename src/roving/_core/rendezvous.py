@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from roving._cpus import cap_threads
 from roving._errors import RovingError
 from roving._runner.ports import SECONDS_TO_REACH
+from roving._variables import IS_LEADER
 
 if TYPE_CHECKING:
     from roving.backends import Backend
@@ -30,8 +31,10 @@ class Participant(NamedTuple):
     host: str
     endpoint: dict[str, Any]
     """The `endpoint` of its port reservation: its addresses, ports, network and machine."""
-    has_own_gpus: bool
+    gpus: int
     threads: int | None
+    is_side: bool = False
+    """Whether it is left out of the ranks of PyTorch and JAX. Such members come last."""
 
 
 def ports_for(rank: int) -> int:
@@ -51,8 +54,12 @@ def seconds_to_gather(backend: "Backend") -> float:
 class Rendezvous:
     """Decides who calls whom, chooses each member's address, and gives each its variables."""
 
-    def __init__(self, members: Sequence[Participant], patience: float) -> None:
-        self._members = members
+    def __init__(
+        self, members: Sequence[Participant], patience: float, interface: str = ""
+    ) -> None:
+        """`interface` is the setting, if the user has chosen one."""
+        self._members, self._is_interface_chosen = members, bool(interface)
+        self._size = sum(not member.is_side for member in members) or len(members)
         self.seconds = min(patience, SECONDS_TO_REACH)
         self._callees: list[list[int]] = [[] for _ in members]
         networks = [member.endpoint["network"] for member in members]
@@ -83,13 +90,13 @@ class Rendezvous:
 
     def variables(self, rank: int, restarts: int = 0) -> dict[str, str]:
         """Return the variables by which TensorFlow, PyTorch and JAX find a member's peers."""
-        members, own = self._members, self._members[rank]
+        members, own, size = self._members, self._members[rank], self._size
         cluster: dict[str, list[str]] = {}
         for member, address in zip(members, self.addresses, strict=True):
             cluster.setdefault(member.role, []).append(f"{address}:{member.endpoint['ports'][0]}")
         index = sum(member.role == own.role for member in members[:rank])
-        # One that has GPUs of its own sees no others, so its device is always number 0.
-        nodes = [n if m.has_own_gpus else m.endpoint["network"] for n, m in enumerate(members)]
+        # One that has GPUs of its own uses no others, so its first device is always number 0.
+        nodes = [n if m.gpus or n >= size else m.endpoint["network"] for n, m in enumerate(members)]
         node = list(dict.fromkeys(nodes)).index(nodes[rank])
         leader, (_, jax_port, torch_port) = self.addresses[0], members[0].endpoint["ports"]
         values = {
@@ -97,11 +104,11 @@ class Rendezvous:
                 {"cluster": cluster, "task": {"type": own.role, "index": index}}
             ),
             "RANK": rank,
-            "WORLD_SIZE": len(members),
+            "WORLD_SIZE": size,
             "LOCAL_RANK": nodes[:rank].count(nodes[rank]),
             "LOCAL_WORLD_SIZE": nodes.count(nodes[rank]),
             "GROUP_RANK": node,
-            "GROUP_WORLD_SIZE": len(set(nodes)),
+            "GROUP_WORLD_SIZE": len(set(nodes[:size])),
             "NODE_RANK": node,
             "ROLE_NAME": own.role,
             "ROLE_RANK": index,
@@ -109,15 +116,18 @@ class Rendezvous:
             "MASTER_ADDR": leader,
             "MASTER_PORT": torch_port,
             "TORCHELASTIC_RESTART_COUNT": restarts,
-            # These are for a command that is `torchrun` itself.
-            "PET_MASTER_ADDR": leader,
-            "PET_MASTER_PORT": torch_port,
-            "PET_NNODES": len(members),
-            "PET_NODE_RANK": rank,
             "JAX_COORDINATOR_ADDRESS": f"{leader}:{jax_port}",
-            "JAX_NUM_PROCESSES": len(members),
+            "JAX_NUM_PROCESSES": size,
             "JAX_PROCESS_ID": rank,
+            IS_LEADER: int(rank == 0),
         }
+        if rank < size:  # These are for a command that is `torchrun` itself.
+            values |= {
+                "PET_MASTER_ADDR": leader,
+                "PET_MASTER_PORT": torch_port,
+                "PET_NNODES": size,
+                "PET_NODE_RANK": rank,
+            }
         return {key: str(value) for key, value in values.items()}
 
     def defaults(self, rank: int) -> dict[str, str]:
@@ -125,9 +135,25 @@ class Rendezvous:
         own = self._members[rank]
         neighbours = Counter(member.endpoint["machine"] for member in self._members)
         threads = own.threads or max(1, own.endpoint["cpus"] // neighbours[own.endpoint["machine"]])
+        # Without its own address, torchrun gives its peers the host's name, which no pod can find.
+        values = {"PYTHONUNBUFFERED": "1", "PET_LOCAL_ADDR": self.addresses[rank]}
+        if own.gpus:
+            values["PET_NPROC_PER_NODE"] = str(own.gpus)
+        return values | self.network_defaults(rank) | cap_threads({}, threads)
+
+    def network_defaults(self, rank: int) -> dict[str, str]:
+        """Return those of the `defaults` that tell Gloo and NCCL how to reach a member's peers."""
+        own = self._members[rank]
         # Gloo would use the address of the host's name, which is often a loopback's.
-        values = {"GLOO_SOCKET_IFNAME": self.interface(rank), "PYTHONUNBUFFERED": "1"}
-        return values | cap_threads({}, threads)
+        values = {"GLOO_SOCKET_IFNAME": self.interface(rank)}
+        if self._is_interface_chosen:  # Otherwise NCCL is left to look for the fastest network.
+            values["NCCL_SOCKET_IFNAME"] = f"={self.interface(rank)}"  # A bare name is a prefix.
+        # Slurm hides one job's GPUs from another. NCCL fails to open them, unless it takes the two
+        # jobs for different hosts.
+        near = (m for m in self._members if m.endpoint["network"] == own.endpoint["network"])
+        if own.gpus and any(m.gpus and m.endpoint["job"] != own.endpoint["job"] for m in near):
+            values["NCCL_HOSTID"] = f"{own.host}-{own.endpoint['job']}"
+        return values
 
     def interface(self, rank: int) -> str:
         return str(self._members[rank].endpoint["addresses"].get(self.addresses[rank], "lo"))

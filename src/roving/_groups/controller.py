@@ -170,12 +170,14 @@ class GroupController:
                 replica.role.name,
                 replica.host,
                 replica.endpoint or {},
-                bool(replica.worker_group.resources.gpu),
+                math.ceil(replica.worker_group.resources.gpu or 0),
                 math.ceil(replica.worker_group.resources.cpu or 0),
+                replica.role.is_side,
             )
             for replica in self._replicas
         ]
-        addresses = rendezvous.Rendezvous(members, self._settings.start_timeout)
+        settings = self._settings
+        addresses = rendezvous.Rendezvous(members, settings.start_timeout, settings.interface)
         for rank, replica in enumerate(self._replicas):
             replica.send(
                 "reach", endpoints=addresses.endpoints_for(rank), seconds=addresses.seconds

@@ -207,6 +207,43 @@ class FileField:
         return self.text()
 
 
+@dataclass(frozen=True, eq=False)
+class _Composed(FileField):
+    """A table or list whose parts come from several places in a file, and keep their own lines."""
+
+    parts: Mapping[Any, FileField] | None = None
+
+    def _inner(self, key: str | int, value: Any) -> FileField:
+        return self.parts[key] if self.parts and key in self.parts else super()._inner(key, value)
+
+
+def compose(place: FileField, parts: Mapping[str, FileField] | list[FileField]) -> FileField:
+    """Make a table or a list of these fields. A mistake in it as a whole is shown at `place`."""
+    by_key: dict[Any, FileField] = dict(enumerate(parts) if isinstance(parts, list) else parts)
+    values = {key: part.value for key, part in by_key.items()}
+    value = list(values.values()) if isinstance(parts, list) else values
+    return _Composed(value, place.diagnostics, place.document, place.keys, place.origin, by_key)
+
+
+def overlay(base: FileField, top: FileField) -> FileField:
+    """Lay one field over another as Kubernetes does, merging tables and lists of named ones."""
+    if not (base and top):
+        return top if top or not base else base
+    if isinstance(base.value, Mapping) and isinstance(top.value, Mapping):
+        keys = {**base.table(), **top.table()}
+        return compose(top, {key: overlay(base[key], top[key]) for key in keys})
+    if not (isinstance(base.value, list) and isinstance(top.value, list)):
+        return top
+    merged: dict[str, FileField] = {}
+    for item in (*base.items(), *top.items()):
+        if not (name := (item["mountPath"] or item["name"]).text()):
+            return top
+        # A variable has a value or a source, and a volume has one kind.
+        is_merged = name in merged and top.key.lower().endswith("containers")
+        merged[name] = overlay(merged[name], item) if is_merged else item
+    return compose(top, list(merged.values()))
+
+
 def nearest(name: str, choices: Collection[str]) -> str:
     """Suggest the choice nearest to `name`, or list the choices if they are few."""
     advice = str(unknown("", name[:80], filter(None, choices)))

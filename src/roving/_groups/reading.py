@@ -8,11 +8,12 @@ from roving import _init
 from roving._config.documents import MOST_MEGABYTES, Document, kind_of
 from roving._config.files import read_standard_input, read_text
 from roving._errors import UsageError
-from roving._groups import fields, kubeflow, roles_file
+from roving._groups import fields, kubeflow, roles_file, trainjob
 from roving._groups.fields import Diagnostics, FileField
 from roving._groups.spec import Group
 
-_ADVICE = "It needs `roles`, or to be a TFJob or a PyTorchJob."
+_ADVICE = "It needs `roles`, or to be a TFJob, a PyTorchJob or a TrainJob."
+_KINDS = *kubeflow.KINDS, trainjob.KIND
 
 
 class GroupFile(NamedTuple):
@@ -42,12 +43,16 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any], given: Mapping[str,
     }
     origin = "In the options" if parts[0].document else ""
     options = roles_file.fields_by_key(FileField(stated, diagnostics, origin=origin))
-    job = _the_job(parts)
+    job, runtime = _the_job(parts)
     if job is None:
         diagnostics.conclude()
         raise UsageError(f"{parts[0].place}there is no job to run. {_ADVICE}")
-    reader = kubeflow.read_manifest if job["kind"] else roles_file.read_roles
-    group, target = reader(job, options)
+    if job["kind"].value == trainjob.KIND:
+        group, target = trainjob.read_manifest(job, runtime, options)
+    elif job["kind"]:
+        group, target = kubeflow.read_manifest(job, options)
+    else:
+        group, target = roles_file.read_roles(job, options)
     roles_file.known_fields(options, [*target.types, *roles_file.GROUP_KEYS])
     target.note_unused_defaults()
     return GroupFile(group, target.options, diagnostics.conclude())
@@ -78,8 +83,11 @@ def _parts(document: Document, diagnostics: Diagnostics) -> list[FileField]:
     raise UsageError(f"{document.path} is empty. {_ADVICE}")
 
 
-def _the_job(parts: list[FileField]) -> FileField | None:
-    """Find the one job in a file, which may hold other objects or a list from `kubectl get`."""
+def _the_job(parts: list[FileField]) -> tuple[FileField | None, FileField | None]:
+    """Find the one job in a file, and the runtime that it refers to, if that is there too.
+
+    The file may hold other objects, or a list from `kubectl get`.
+    """
     objects = [
         each
         for part in parts
@@ -88,20 +96,23 @@ def _the_job(parts: list[FileField]) -> FileField | None:
     jobs = [each for each in objects if _is_job(each)]
     for second in jobs[1:]:
         (second["kind"] or second).wrong("begins a second job. Keep one job in a file.")
-    for other in (each for each in objects if not _is_job(each)):
+    runtime = trainjob.runtime_of(jobs[0], objects) if jobs else None
+    for other in (each for each in objects if not _is_job(each) and each is not runtime):
         kind, name = other["kind"], other["metadata"]["name"].text()
         if not isinstance(other.value, Mapping):
             other.must_be("a table of TOML, YAML or JSON", _ADVICE)
         elif jobs and kind:
             what = f"{kind.text()} {name}".strip()
             kind.note(f"is {what}, which is not applied. If it is needed, use `kubectl apply`.")
+        elif kind.value in trainjob.RUNTIMES:
+            kind.wrong(f"is {kind.value}, which runs nothing by itself. Add its TrainJob.")
         elif "kubeflow" in other["apiVersion"].text().lower() or len(objects) == 1 or not kind:
-            kind.choice(kubeflow.KINDS)
-            kind.must_be(" or ".join(kubeflow.KINDS))
-    return next(iter(jobs), None)
+            kind.choice(_KINDS)
+            kind.must_be("TFJob, PyTorchJob or TrainJob")
+    return next(iter(jobs), None), runtime
 
 
 def _is_job(part: FileField) -> bool:
     is_manifest = any(part[key] for key in ("apiVersion", "kind", "spec"))
     is_roles_file = isinstance(part.value, Mapping) and not is_manifest
-    return is_roles_file or part["kind"].text() in kubeflow.KINDS
+    return is_roles_file or part["kind"].text() in _KINDS

@@ -6,16 +6,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from roving._config import Settings
+from roving._config.schema import Switch
 from roving._errors import UsageError
 from roving._groups import pod_fields
 from roving._groups.fields import FileField
-from roving._groups.spec import Group, Role
+from roving._groups.spec import CHIEFS, Group, Role
 from roving._groups.target import OF_A_ROLE, Draft, Target, assemble, replicas_of, restart_of
 
 GROUP_KEYS = "on", "command", "restart", "restarts", "succeeds_with"
 """The keys, besides settings, that a file's top level or the caller can give."""
 
-_ROLE_KEYS = *OF_A_ROLE, "replicas", "command", "restart", "env", "workdir"
+_ROLE_KEYS = *OF_A_ROLE, "replicas", "command", "restart", "env", "workdir", "side"
 _LONGEST_NAME = 30
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 
@@ -49,7 +50,7 @@ def read_roles(root: FileField, given: Mapping[str, FileField]) -> tuple[Group, 
     """Read a roles file, with the caller's options `given` overriding its top level."""
     top = fields_by_key(root)
     target = Target({key: field for key, field in top.items() if field}, given)
-    for key in top.keys() & {"replicas", "workdir"}:
+    for key in top.keys() & {"replicas", "workdir", "side"}:
         top.pop(key).wrong("is a role's own. Move it into one, under `roles`.")
     top = known_fields(top, [*target.types, *GROUP_KEYS, "roles"])
     if "pod_template" in target.options:
@@ -131,6 +132,8 @@ def _draft(field: FileField, default_command: list[list[str]], target: Target) -
     if "pod_template" in values:
         beneath = target.own_setting("pod_template")
         values["pod_template"] = _pod_template(own["pod_template"], values["pod_template"], beneath)
+    if (side := field["side"].setting(Switch)) and name in CHIEFS:
+        field["side"].wrong("is true, but a chief has rank 0. Take it out, or rename the role.")
     role = Role(
         name,
         command,
@@ -140,6 +143,7 @@ def _draft(field: FileField, default_command: list[list[str]], target: Target) -
         image=image,
         workdir=workdir,
         settings=values,
+        side=side,
     )
     return Draft(role, field, restart_of(own.get("restart")))
 

@@ -14,6 +14,8 @@ MOST_REPLICAS = 1024
 CHIEFS = "chief", "master"
 SERVERS = "ps"
 """The role of parameter servers, which never end by themselves."""
+HELPERS = SERVERS, "evaluator"
+"""The roles that wait for others, and are side roles unless their file says otherwise."""
 
 Restart = Literal["never", "on-failure", "if-killed"]
 """Which of a replica's failures start the group again. `if-killed` is a signal or a lost job."""
@@ -26,7 +28,7 @@ class Role(Struct, frozen=True):
     command: list[str]
     replicas: int = 1
     cpu: float | None = None
-    gpu: int | None = None
+    gpu: int | float | None = None
     memory: int | None = None
     """The memory of each replica, in MB."""
     restart: Restart = "never"
@@ -39,6 +41,12 @@ class Role(Struct, frozen=True):
     """Variables whose values use `$(NAME)` for those that Roving sets, such as `MASTER_ADDR`."""
     settings: dict[str, Any] = {}
     """Settings that override the run's for this role, such as `partition` or `pod_template`."""
+    side: bool | None = None
+
+    @property
+    def is_side(self) -> bool:
+        """Whether it runs beside the ranks of PyTorch or JAX, and is not counted among them."""
+        return self.name in HELPERS if self.side is None else self.side
 
     @property
     def replica_names(self) -> list[str]:

@@ -36,6 +36,8 @@ class GroupSubmission(Submission):
         super().__init__(on, self._options, stem_of(first.command))
         self._shown_command = first.command
         self._role_backends = {role.name: self._backend_of(role) for role in group.roles}
+        for role in group.roles:
+            self._role_backends[role.name].check_resources(self._needs(role))
         self.change_settings(**self._size_of_job())
         if self.settings.nodes > 1:
             self._lift_settings_to_allocation()
@@ -138,7 +140,7 @@ class GroupSubmission(Submission):
         memory = _MEGABYTES_UNLESS_TOLD if any(need.memory for need in needs) else 0
         amounts = {
             "cpu": [math.ceil(need.cpu or 1) for need in needs],
-            "gpu": [need.gpu or 0 for need in needs],
+            "gpu": [math.ceil(need.gpu or 0) for need in needs],
             "memory": [need.memory or memory for need in needs],
         }
         return {key: sum(sorted(each, reverse=True)[:each_node]) for key, each in amounts.items()}

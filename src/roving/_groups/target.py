@@ -16,7 +16,7 @@ from roving._config.fields import PerRole, fields_of, marker_of
 from roving._config.sources import types_of
 from roving._errors import RovingError, UsageError
 from roving._groups.fields import FileField, nearest
-from roving._groups.spec import CHIEFS, MOST_REPLICAS, SERVERS, Group, Restart, Role
+from roving._groups.spec import CHIEFS, HELPERS, MOST_REPLICAS, Group, Restart, Role
 from roving._runs.files import safe_name
 from roving.backends import Backend
 
@@ -31,7 +31,6 @@ OF_A_ROLE = "cpu", "gpu", "memory", "image"
 DEFAULT_RESTARTS = 3
 Whole = Annotated[int, Rule("a whole number, 0 or more", above=-1)]
 
-_HELPERS = SERVERS, "evaluator"
 _CHOOSERS = "on", "backend"
 _CHOOSER_OF_REPLICAS = "workers_on"
 
@@ -244,8 +243,8 @@ def assemble(
     return Group(ranked, deciders, DEFAULT_RESTARTS if limit is None else limit)
 
 
-def _rank(draft: Draft) -> int:
-    return (draft.role.name in _HELPERS) - (draft.role.name in CHIEFS)
+def _rank(draft: Draft) -> tuple[bool, ...]:
+    return draft.role.is_side, draft.role.name in HELPERS, draft.role.name not in CHIEFS
 
 
 def _check_names(drafts: list[Draft]) -> None:
@@ -272,7 +271,8 @@ def _deciders(ranked: list[Role], stated: FileField | None, roles: FileField) ->
     if not stated:
         if ranked[0].name in CHIEFS:
             return ranked[0].replica_names
-        names = [name for r in ranked if r.name not in _HELPERS for name in r.replica_names]
+        working = [role for role in ranked if not (role.is_side or role.name in HELPERS)]
+        names = [name for role in working for name in role.replica_names]
         if not names:
             roles.wrong("has only roles that wait for others, so it would never end. Add a worker.")
         return names

@@ -45,6 +45,7 @@ class PortReservation:
             "addresses": addresses(interface),
             "machine": _machine(),
             "network": _network(),
+            "job": os.environ.get("SLURM_JOB_ID", ""),
             "cpus": len(sysinfo.cpus()),
         }
         self._probe.listen(socket.SOMAXCONN)

@@ -37,8 +37,6 @@ _SECONDS_BETWEEN_METRICS = 0.5
 _TICK = 0.02
 _LAST_READS = 32
 _MOST_CALLS = 1000
-# Frameworks that see these take their ranks from Slurm, where each replica is a task 0 of 1.
-_MISLEADING = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NODEID"
 
 
 class Command:
@@ -201,8 +199,8 @@ class ReplicaAgent:
         """Note the command and its environment. `launch` has the fields of `_core.spawn.Launch`."""
         command, folder, variables = launch["arguments"], launch["folder"], launch["environment"]
         search_path, gpus = launch["search_path"], launch["gpus"]
-        environment = {k: v for k, v in os.environ.items() if k not in _MISLEADING}
-        environment.update({k: v for k, v in variables.items() if k not in _MISLEADING})
+        misleading = sysinfo.misleading_variables()
+        environment = {k: v for k, v in {**os.environ, **variables}.items() if k not in misleading}
         if bundle := os.environ.get(_variables.BUNDLE):
             folder = os.path.join(bundle, folder) if folder else os.getcwd()
             commands = ["bin", *self._folders_of_python(environment.get("PATH"))]

@@ -9,6 +9,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+_SLURMS_RANKS = "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NODEID"
+_POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+
 _T = TypeVar("_T")
 
 
@@ -59,6 +62,14 @@ def oom_kills() -> int:
         with contextlib.suppress(OSError, IndexError), open(f"/sys/fs/cgroup/{name}") as file:
             return int(re.findall(r"oom_kill (\d+)", file.read())[0])
     return 0
+
+
+def misleading_variables() -> list[str]:
+    """Name the variables that make frameworks ask the engine, and not the group, for their ranks.
+
+    To Slurm, each member is task 0 of 1. In a pod JAX calls the API, and fails if it has no token.
+    """
+    return [*_SLURMS_RANKS, *([] if os.path.exists(_POD_TOKEN) else ["KUBERNETES_SERVICE_HOST"])]
 
 
 def visible_gpus() -> list[str]:

@@ -152,7 +152,7 @@ def test_the_local_backend_keeps_to_its_job_and_opens_no_port(user):
         "sbatch", "--parsable", "-N2", "--gres=gpu:1", "-o/dev/null", "--wrap=sleep 600"
     )
     eventually(lambda: squeue("--states=running"))
-    words = "srun", "-c1", "--gres=gpu:1", "env", "GPUS=1", sys.executable, "places.py"
+    words = "srun", "-n1", "-c1", "--gres=gpu:1", "env", "GPUS=1", sys.executable, "places.py"
     seen = json.loads(command(*words, cwd=user.folder))
     command("scancel", other.strip())
     assert ([place[3] for place in seen["places"]], seen["ports"]) == (["1"], 0)

@@ -1,3 +1,7 @@
 """Steps of an allocation, on this lab's Slurm."""
 
-from slurm_steps import *  # noqa: F403
+import pytest
+
+pytest.register_assert_rewrite("slurm_steps")
+
+from slurm_steps import *  # noqa: E402, F403

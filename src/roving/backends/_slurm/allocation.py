@@ -17,13 +17,13 @@ import os
 import re
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from roving._errors import RovingError, UsageError
-from roving.backends import BatchBackend, Resources
+from roving.backends import Resources
 
-_NODES = re.compile(r"\sNodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)")
+_NODES = re.compile(r"\sNodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES=(\S*)")
 _GPUS = re.compile(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?:\(IDX:(\d+))?")
 _SECONDS_UNTIL_STALE = 86400
 # The roles of a group have a thread each, and not every disk has locks.
@@ -64,15 +64,19 @@ class Request(NamedTuple):
 class Allocation:
     """The Slurm allocation that this process is in.
 
+    Args:
+        run: Runs one of Slurm's commands, and returns what it printed.
+        folder: Where the ledger is kept.
+
     Raises:
         UsageError: It is in none.
     """
 
-    def __init__(self, scheduler: BatchBackend) -> None:
+    def __init__(self, run: Callable[[list[str]], str], folder: str) -> None:
         if "SLURM_JOB_ID" not in os.environ:
             raise UsageError('workers_as is "steps", but this driver is in no allocation.')
         self.id = os.environ["SLURM_JOB_ID"]
-        listing = scheduler.run(["scontrol", "--details", "show", "job", self.id])
+        listing = run(["scontrol", "--details", "show", "job", self.id])
         # The id of an array, or of a heterogeneous job, brings the records of all its parts.
         records = re.split(r"(?m)^(?=JobId=)", listing)
         record = next((each for each in records if each.startswith(f"JobId={self.id} ")), "")
@@ -84,8 +88,8 @@ class Allocation:
             )
         # A job that is requeued keeps its id, and may have left its claims behind.
         restarts = "".join(re.findall(r"\sRestarts=(\d+)", record)[:1])
-        self._ledger = os.path.join(scheduler.folder, f"claims-{self.id}-{restarts}")
-        for ledger in glob.glob(f"{glob.escape(scheduler.folder)}/claims-*"):
+        self._ledger = os.path.join(folder, f"claims-{self.id}-{restarts}")
+        for ledger in glob.glob(f"{glob.escape(folder)}/claims-*"):
             with contextlib.suppress(OSError):  # A job that was killed has not removed its own.
                 if time.time() - os.path.getmtime(ledger) > _SECONDS_UNTIL_STALE:
                     with _claims_in(ledger):
@@ -153,7 +157,7 @@ class Allocation:
         for name in sorted(held, key=load):
             if _fits(self.nodes[name], request, held[name]):
                 cpus, count, memory = request.needs
-                gpus = _free_gpus(self.nodes[name], request, held[name])[: count or 0]
+                gpus = _free_gpus(self.nodes[name], request, held[name])[: int(count or 0)]
                 return Claim(name, cpus or 0, memory or 0, gpus, request.weight)
         return None
 
@@ -207,12 +211,11 @@ def _free_gpus(node: Node, request: Request, held: list[Claim]) -> list[int]:
 
 
 def _fits(node: Node, request: Request, held: list[Claim]) -> bool:
-    cpus, gpus, memory = (amount or 0 for amount in request.needs)
-    return (
-        round(cpus + sum(claim.cpus for claim in held), 6) <= node.cpus
-        and memory + sum(claim.memory for claim in held) <= (node.memory or math.inf)
-        and gpus <= len(_free_gpus(node, request, held))
-    )
+    cpus, gpus, memory = request.needs
+    free_cpus = round(node.cpus - sum(claim.cpus for claim in held), 6)
+    free_memory = (node.memory or math.inf) - sum(claim.memory for claim in held)
+    pairs = (cpus, free_cpus), (memory, free_memory), (gpus, len(_free_gpus(node, request, held)))
+    return all(wanted <= free for wanted, free in pairs if wanted)
 
 
 def _describe(node: Node) -> str:
@@ -222,26 +225,28 @@ def _describe(node: Node) -> str:
 def _read_nodes(record: str, cpus_per_node: str) -> dict[str, Node]:
     """Read a job's nodes from its record, and their CPUs from a text such as "8(x2),4".
 
-    The record's own CPUs include the threads that `--hint=nomultithread` leaves unused.
+    A step may lack that text. The record's own CPUs are second best, since they include the
+    threads that `--hint=nomultithread` leaves unused.
     """
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", cpus_per_node)
     cpus = (int(count) for count, times in runs for _ in range(int(times or 1)))
-    nodes = {}
-    for names, memory, resources in _NODES.findall(record):
+    nodes: dict[str, Node] = {}
+    for names, ids, memory, resources in _NODES.findall(record):
+        threads = len(list(_numbers(ids)))
         kinds = sorted(_GPUS.findall(resources), key=lambda found: int(found[2] or 0))
         gpus = [kind for kind, count, _ in kinds for _ in range(int(count))]
-        nodes |= {name: Node(next(cpus, 1), int(memory), gpus) for name in _expand(names)}
+        nodes |= {name: Node(next(cpus, threads), int(memory), gpus) for name in _expand(names)}
     return nodes
 
 
 def _expand(hosts: str) -> Iterator[str]:
     """Yield the names in a list such as "gpu[08-10,15],big"."""
-
-    def numbers(spans: str) -> Iterator[str]:
-        for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans):
-            yield from (str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1))
-
     for pattern in re.findall(r"(?:\[.*?\]|[^,])+", hosts):
         parts = enumerate(re.split(r"[][]", pattern))
-        choices = (numbers(part) if n % 2 else [part] for n, part in parts)
+        choices = (_numbers(part) if n % 2 else [part] for n, part in parts)
         yield from map("".join, itertools.product(*choices))
+
+
+def _numbers(spans: str) -> Iterator[str]:
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", spans):
+        yield from (str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1))

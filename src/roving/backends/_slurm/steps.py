@@ -76,7 +76,7 @@ class Steps(BatchWorkerJobs):
 
     @functools.cached_property
     def _allocation(self) -> Allocation:
-        return Allocation(self.scheduler)
+        return Allocation(self.scheduler.run, self.scheduler.folder)
 
     def count_host_kinds(self) -> int:
         return len(self._allocation.nodes)
@@ -156,7 +156,8 @@ class Steps(BatchWorkerJobs):
         return _Step(process, output, claim.node)
 
     def _srun(self, job: str, spec: JobSpec, claim: Claim) -> list[str]:
-        words = ["srun", f"--job-name={spec.run or 'roving'}-{job}", "--export=ALL", "--mpi=none"]
+        name = f"{spec.run}.{spec.role or 'workers'}" if spec.run else f"roving-{job}"
+        words = ["srun", f"--job-name={name}", "--export=ALL", "--mpi=none"]
         words += "--nodes=1", "--ntasks=1", f"--nodelist={claim.node}"
         # A site that binds tasks would put every step's one task on the node's first core.
         words += "--overlap", "--whole", "--cpu-bind=none", f"--mem={spec.resources.memory or 0}M"

@@ -60,7 +60,7 @@ class Graph:
         """Add a node, and return its result's name. Each input is a value's name or a constant."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         result = f"{operator.lower()}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, names, [result], **attributes))
+        self.nodes.append(helper.make_node(operator, names, [result], result, **attributes))
         return result
 
     def reshape(self, x: str, shape: tuple[int, ...]) -> str:

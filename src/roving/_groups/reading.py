@@ -105,7 +105,8 @@ def _the_job(parts: list[FileField]) -> tuple[FileField | None, FileField | None
             what = f"{kind.text()} {name}".strip()
             kind.note(f"is {what}, which is not applied. If it is needed, use `kubectl apply`.")
         elif kind.value in trainjob.RUNTIMES:
-            kind.wrong(f"is {kind.value}, which runs nothing by itself. Add its TrainJob.")
+            if all(each["kind"].value in trainjob.RUNTIMES for each in objects):
+                kind.wrong(f"is {kind.value}, which runs nothing by itself. Add its TrainJob.")
         elif "kubeflow" in other["apiVersion"].text().lower() or len(objects) == 1 or not kind:
             kind.choice(_KINDS)
             kind.must_be("TFJob, PyTorchJob or TrainJob")

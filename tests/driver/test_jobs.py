@@ -12,7 +12,7 @@ from support import announce_and_block, announced_pid, block, die, first_time, i
 import roving
 from roving.backends import JobStatus
 from roving.backends._local import LocalWorkers
-from roving.pool._backlog import MOST_HOSTS_LOST
+from roving.pool._rescue import MOST_HOSTS_LOST
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 

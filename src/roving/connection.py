@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from multiprocessing import BufferTooShort
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from roving._core import in_flight
+from roving._core import flush, in_flight
 from roving._core.in_flight import PATIENCE_SECONDS, Recipients
 from roving._core.routing import Endpoint
 from roving._core.shared import pipe
@@ -220,6 +220,8 @@ class Connection(Handle):
 
     def _send(self, parts: Parts) -> None:
         self._check(self._writable, "read-only")
+        if flush.posts:
+            flush.settle_posts()
         try:
             sent = send_if_small(self._sock, parts) or self._send_frame(parts)
         except ConnectionError:

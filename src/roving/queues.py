@@ -1,12 +1,14 @@
 """Queues. An item goes to a reader that asks for it, on any host.
 
-On the host of a queue's maker, processes read and write it directly. Others call the maker.
+On the host of a queue's maker, processes read and write it directly. Others go through the
+maker, and seldom wait for its answer: see `_core/shared/queue_state.py`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import socket
@@ -20,19 +22,24 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from roving._core import flush, in_flight
 from roving._core.shared import primitives, queue
 from roving._core.shared.client import Reference
+from roving._core.shared.loans import Borrower
 from roving._core.shared.queue import (
     DONE,
     GOT,
     HANDED_OVER,
+    HAS_FRONT,
+    HAS_LENT,
     PUT,
+    READING,
     SENT,
     WAITING,
     QueueCounters,
-    QueueState,
+    fence,
 )
+from roving._core.shared.queue_state import QueueState
 from roving._core.start_method import check_context
 from roving._core.state import reducers
-from roving._core.wire import sockets
+from roving._core.wire import frames, sockets
 from roving._core.wire.frames import Parts
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
@@ -41,6 +48,8 @@ __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 0.1
+# A larger item takes longer to send than its answer to come, and is not worth copying.
+_LARGEST_POST = 4 << 20
 
 reducers.register()
 
@@ -52,7 +61,8 @@ class _DirectAccess:
         shared = primitives.map_granted(fds)
         assert shared
         self.counters = QueueCounters(shared)
-        self.row = self.counters.row(index)
+        self.header, self.row = self.counters.header, self.counters.row(index)
+        self.is_watched = False
         self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
         weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
         self.sender = queue.Sender(self.inlet, self.outlet, self.counters, SENT)
@@ -78,7 +88,7 @@ class _DirectAccess:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.row[WAITING] += 1
         try:
-            while self.counters.size() >= limit or not self.put(parts, limit, before_backlog):
+            while self.counters.room(limit) <= 0 or not self.put(parts, limit, before_backlog):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
                 queue.wait_for_room(self.inlet, min(left, _PATIENCE_SECONDS))
@@ -112,6 +122,23 @@ class _DirectAccess:
             sockets.is_readable(self.outlet, left)
 
 
+class _RemoteAccess:
+    """What a process on another host has on loan from a queue, and owes it."""
+
+    def __init__(self, maker: str) -> None:
+        self.items: Borrower[Parts] = Borrower(maker)
+        self.room: Borrower[None] = Borrower(maker)
+        self.unfinished = 0
+        """The items that it has got, less its calls of `task_done`."""
+
+
+@functools.cache
+def _always_readable() -> socket.socket:
+    sock, other = sockets.pair()
+    other.close()
+    return sock
+
+
 def _close(*socks: socket.socket) -> None:
     for sock in socks:
         sock.close()
@@ -120,7 +147,7 @@ def _close(*socks: socket.socket) -> None:
 class _BaseQueue(Reference, Generic[_T]):
     """What the three kinds of queue share. `_core/shared/queue.py` explains how items travel."""
 
-    _OWN = ("_direct", "_closed")
+    _OWN = ("_direct", "_remote", "_closed")
 
     def __init__(self, maxsize: int, ctx: object) -> None:
         check_context(ctx)
@@ -129,20 +156,28 @@ class _BaseQueue(Reference, Generic[_T]):
 
     def _attach(self, details: Any, fds: list[int]) -> None:
         self._direct = _DirectAccess(details, fds) if fds else None
+        self._remote = None if fds else _RemoteAccess(self._address)
         self._closed = False
 
     def empty(self) -> bool:
         """Return whether the queue has no items. Another process may change that at once."""
         if self._closed and self._direct and self._direct.row[PUT]:  # As the standard one does.
             raise OSError(f"Queue {self!r} is closed")
-        return not self._size()
+        return not (self._remote and self._remote.items.has_any()) and not self._size()
 
     def close(self) -> None:
         """Give up this process's use of the queue. What it has put still arrives."""
         self._closed = True
+        if self._remote:
+            self._remote.items.give_back()
+            self._remote.room.give_back()
 
     def _size(self) -> int:
-        size: int = self._direct.counters.size() if self._direct else self._call("size")
+        if self._remote:
+            self._remote.items.give_back()  # The maker would wait for the loan's end.
+        size: int = self._direct.counters.size() if self._direct else 0
+        if not self._direct or self._direct.header[HAS_LENT]:
+            size = self._call("size")
         return max(0, min(size, self._maxsize or size))  # A claim may be about to be withdrawn.
 
     def _put(self, item: _T, timeout: float | None) -> None:
@@ -155,15 +190,62 @@ class _BaseQueue(Reference, Generic[_T]):
             return
         direct, limit = self._direct, self._maxsize
         if direct is None:
-            accepted = self._exchange("put", limit, timeout=timeout, parts=parts)[0]
-        elif not (accepted := direct.put(parts, limit, self._guard_backlog)):
-            attempt = functools.partial(direct.put_within, parts, limit, self._guard_backlog)
-            accepted = self._wait_for_others(
-                attempt, timeout, "read this full queue", bool(direct.row[GOT])
-            )
+            accepted = self._put_remotely(parts, timeout)
+        else:
+            if flush.posts:
+                flush.settle_posts()
+            if not (accepted := direct.put(parts, limit, self._guard_backlog)):
+                accepted = self._put_when_room(direct, parts, timeout)
         if not accepted:
             in_flight.end(references)
             raise Full
+
+    def _put_when_room(self, direct: _DirectAccess, parts: Parts, timeout: float | None) -> bool:
+        attempt = functools.partial(direct.put_within, parts, self._maxsize, self._guard_backlog)
+        if self._wait_for_others(attempt, timeout, "read this full queue", bool(direct.row[GOT])):
+            return True
+        if not direct.header[HAS_LENT]:
+            return False
+        direct.row[WAITING] += 1  # No more room is lent meanwhile.
+        try:
+            self._call("await_loans")
+            return attempt(0)
+        finally:
+            direct.row[WAITING] -= 1
+
+    def _put_remotely(self, parts: Parts, timeout: float | None) -> bool:
+        assert self._remote
+        room, limit = self._remote.room, self._maxsize
+        may_post = frames.size_of(parts) <= _LARGEST_POST
+        if may_post and not limit:
+            self._post("add", parts=parts)
+            return True
+        room.begin_use()
+        if not may_post:
+            room.give_back()
+        elif self._post_in_lent_room(room, parts):
+            room.end_use()
+            return True
+        request, receipts = room.ask(self._client.round_trip) if may_post else (None, None)
+        lent = self._exchange("put", limit, request, timeout=timeout, parts=parts)[0]
+        if receipts:
+            room.accept(receipts, [None] * (lent or 0))
+        room.end_use()
+        return lent is not None
+
+    def _post_in_lent_room(self, room: Borrower[None], parts: Parts) -> bool:
+        place: list[None] = []
+        with room.lock:
+            try:
+                room.take(place)
+                if place:
+                    self._post("add", parts=parts)
+            except BaseException:
+                if place and room.receipts:  # The maker would keep the place for ever.
+                    room.give_back()
+                    self._post("return_room", room.receipts.ticket)
+                raise
+        return bool(place)
 
     def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
         """Raise the error of an item that cannot be pickled. Subclasses override this hook."""
@@ -172,25 +254,34 @@ class _BaseQueue(Reference, Generic[_T]):
     def _get(self, timeout: float | None) -> _T:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        direct = self._direct
+        direct, remote = self._direct, self._remote
         taken: list[Parts] = []
         try:
             if direct:
+                row = direct.row
+                row[READING] += 1
                 try:
-                    queue.take(direct.outlet, sockets.DONT_WAIT, direct.row, taken)
+                    with fence:
+                        pass
+                    if direct.header[HAS_FRONT] and (
+                        parts := self._exchange("get", None, timeout=0)[1]
+                    ):
+                        taken += (parts,)
+                    else:
+                        queue.take(direct.outlet, sockets.DONT_WAIT, row, taken)
                 except BlockingIOError:
                     attempt = functools.partial(direct.take_within, taken)
-                    self._wait_for_others(
-                        attempt, timeout, "write to this queue", bool(direct.row[PUT])
-                    )
+                    self._wait_for_others(attempt, timeout, "write to this queue", bool(row[PUT]))
+                finally:
+                    row[READING] -= 1
                 if taken and self._maxsize and direct.counters.total(WAITING):
                     queue.notify_writers(direct.outlet)
-            elif parts := self._exchange("get", self._maxsize, timeout=timeout)[1]:
-                taken.append(parts)
+            elif remote:
+                self._take_remotely(remote.items, taken, timeout)
             if not taken:
                 raise Empty
             try:
-                return unpack(taken[0])  # type: ignore[no-any-return]
+                item: _T = unpack(taken[0])
             except (Exception, SystemExit):
                 taken.clear()  # It would fail its next reader too.
                 raise
@@ -201,6 +292,24 @@ class _BaseQueue(Reference, Generic[_T]):
             elif taken:
                 self._exchange("put_back", parts=taken[0])
             raise
+        if remote:
+            remote.unfinished += 1
+        return item
+
+    def _take_remotely(
+        self, items: Borrower[Parts], taken: list[Parts], timeout: float | None
+    ) -> None:
+        items.begin_use()
+        items.take(taken)
+        if not taken:
+            request, receipts = items.ask(self._client.round_trip)
+            lengths, parts, _ = self._exchange("get", request, timeout=timeout)
+            if lengths:
+                taken += (parts[: lengths[0]],)
+            if receipts:
+                ends = itertools.pairwise(itertools.accumulate(lengths or ()))
+                items.accept(receipts, (parts[start:end] for start, end in ends))
+        items.end_use()
 
     def _guard_backlog(self) -> None:
         assert self._direct
@@ -251,9 +360,13 @@ class _QueueEnd(NamedTuple):
         """Do nothing: both directions share sockets, which close when the queue is dropped."""
 
     def _outlet(self) -> socket.socket:
-        if self.queue._direct is None:
+        if (direct := self.queue._direct) is None:
             raise RovingError("A queue can be waited on only on its maker's host. Use `get`.")
-        return self.queue._direct.outlet
+        if not direct.is_watched:  # No items are lent from now on.
+            with fence:
+                direct.is_watched = True
+                direct.row[READING] += 1
+        return _always_readable() if direct.header[HAS_FRONT] else direct.outlet
 
 
 class SimpleQueue(_BaseQueue[_T]):
@@ -387,6 +500,9 @@ class JoinableQueue(Queue[_T]):
         """
         if self._direct and self._direct.counters.unfinished() > 0:
             self._direct.row[DONE] += 1
+        elif self._remote and self._remote.unfinished > 0:
+            self._remote.unfinished -= 1
+            self._post("task_done")
         else:
             self._call("task_done")
 

@@ -4,6 +4,11 @@ Items may wait in their writer for room in a queue; they are handed over before 
 may be on their way to a pipe on another host; they are *settled* before their thread so much as
 releases a lock, since its next holder may write to the same pipe. A bounded semaphore's permits are
 handed over too, for another process to release, unless this one has failed.
+
+*Posts*, such as a queue's items and lines of metrics, may be on their way to another host too. They
+are settled before the process says anything by another route. That takes a round trip, except in
+the usual case, in which a job posts to the process at the other end of its link. The link itself
+then keeps the order: one end sends posts first, and the other has them carried out first.
 """
 
 import contextlib
@@ -30,13 +35,51 @@ class _Unsettled(threading.local):
 
 unsettled = _Unsettled()
 has_bridges = False
-"""Whether a pipe on another host was ever reached. Locks test this, since it is cheap."""
+"""Whether a pipe on another host was reached, or a post made. Locks test this, since it is cheap.
+"""
+
+posts: set[Callable[[], None]] = set()
+"""What settles the posts of all this process's threads, for each place to which some have gone."""
+posts_in_order: set[Callable[[], None]] = set()
+"""The same, for those that only a lock in this machine's memory could overtake."""
+
+SESSION, RECEIPTS = "session", "receipts"
+"""The services whose streams a link sends first."""
+session_readers: dict[str, Callable[[], bool]] = {}
+"""By its origin: what reads some of a session here, and says whether there may be more."""
+
+for _state in (posts, posts_in_order, session_readers):
+    os.register_at_fork(after_in_child=_state.clear)
 
 
 def settle() -> None:
-    """Wait until what this thread has written to pipes on other hosts is in those pipes."""
+    """Wait until this thread's messages are in their pipes, and this process's posts are done."""
+    settle_pipes()
+    for wait in (*posts, *posts_in_order):
+        wait()
+
+
+def settle_pipes() -> None:
     while unsettled.pipes:
         unsettled.pipes.pop()()
+
+
+def settle_posts(except_for: Callable[[], None] | None = None) -> None:
+    """Wait for the posts that a message from this process could overtake."""
+    for wait in tuple(posts):
+        if wait != except_for:
+            wait()
+
+
+def note_post(wait: Callable[[], None], is_in_order: bool = False) -> None:
+    """Have `wait` called before the post is overtaken. It removes itself from its set."""
+    global has_bridges
+    has_bridges = True
+    if is_in_order:
+        posts_in_order.add(wait)
+    else:
+        posts.add(wait)
+        add(settle_posts)
 
 
 def add(work: Callable[[], None]) -> None:
@@ -61,7 +104,8 @@ def _finish_at_exit(pid: int) -> None:
 
 def finish() -> None:
     """Do all that is pending. This is called when a process's function or a task returns."""
-    settle()
+    settle_pipes()
+    settle_posts()  # Another thread may have taken it from `pending`, and be waiting still.
     while pending:
         with contextlib.suppress(KeyError):  # Another thread took the last.
             pending.pop()()

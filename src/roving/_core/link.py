@@ -2,6 +2,10 @@
 
 At each end a stream is a Unix socket, whose bytes the link copies. Each stream has a window of its
 own, so one that nobody reads holds up no other, and holds no more than its window in memory.
+
+Posts and receipts wait for no answer, so nothing that was written after them may overtake them. The
+link sends their streams first, and has the posts that are for this process carried out before it
+passes anything else on.
 """
 
 import asyncio
@@ -14,8 +18,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
-from roving._core import loop
+from roving._core import flush, loop
 from roving._core.routing import Route, here
+from roving._core.shared import loans
 from roving._core.wire import sockets
 from roving._runner import packets
 from roving._runner.bootstrap import tune
@@ -46,6 +51,12 @@ class Link(asyncio.Protocol):
         self._parser = packets.Parser()
         self._streams: dict[int, _LinkStream] = {}
         self._numbers = itertools.count(1 if dialled else 2, 2)  # Each end has its own.
+        self._ahead = {flush.RECEIPTS: _StreamsAhead(), flush.SESSION: _StreamsAhead()}
+        """By service, the streams that are sent ahead of the rest, in this order."""
+        self._sessions: dict[int, str] = {}
+        """The origins of the sessions that end in this process, by number."""
+        self._unread: dict[_LinkStream, str] = {}
+        loans.serve_expiry()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -54,6 +65,9 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self.heard = True
         for kind, number, payload in self._parser.feed(data):
+            is_session = kind in (Kind.DATA, Kind.END) and number in self._sessions
+            if self._unread and not is_session:
+                self._read_sessions()
             if kind is Kind.MESSAGE:
                 self.owner.on_message(self, json.loads(payload))
             elif kind is Kind.FILES:
@@ -61,7 +75,10 @@ class Link(asyncio.Protocol):
             elif kind is Kind.OPEN:
                 self._accept(number, Route(*json.loads(payload)))
             elif stream := self._streams.get(number):
+                if is_session:
+                    self._unread[stream] = self._sessions[number]
                 stream.on_packet(kind, payload)
+        self._read_sessions()
 
     def connection_lost(self, exc: Exception | None) -> None:
         for stream in list(self._streams.values()):
@@ -81,12 +98,23 @@ class Link(asyncio.Protocol):
     def open(self, route: Route, stream: socket.socket) -> None:
         number = next(self._numbers)
         self.write(Kind.OPEN, number, json.dumps(route).encode())
-        self._streams[number] = _LinkStream(self, number, stream)
+        self._streams[number] = _LinkStream(self, number, stream, route.key)
+        if ahead := self._ahead.get(route.key):
+            ahead.add(stream.fileno(), self._streams[number])
+
+    def send_ahead_of(self, service: str) -> None:
+        """Send the posts and receipts that what was just read for `service` must not overtake."""
+        for key, ahead in self._ahead.items():
+            if key == service:
+                return
+            ahead.flush()
 
     def flush_closed_streams(self) -> None:
         """Send all that is left in streams whose writer is gone, be their windows full or not."""
-        for stream in list(self._streams.values()):
-            stream.flush_if_closed()
+        self.send_ahead_of("")
+        for number in list(self._streams):
+            if stream := self._streams.get(number):  # One may have been sent ahead of another.
+                stream.flush_if_closed()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -95,8 +123,17 @@ class Link(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(packets.encode(kind, number, payload))
 
-    def forget(self, number: int) -> None:
+    def forget(self, number: int, fd: int) -> None:
         self._streams.pop(number, None)
+        self._sessions.pop(number, None)
+        for ahead in self._ahead.values():
+            ahead.discard(fd)
+
+    def _read_sessions(self) -> None:
+        while self._unread:
+            stream, origin = self._unread.popitem()
+            while (read := flush.session_readers.get(origin)) and read():
+                stream.write_more()
 
     def _accept(self, number: int, route: Route) -> None:
         try:
@@ -105,14 +142,37 @@ class Link(asyncio.Protocol):
             self.write(Kind.END, number)
             return
         self._streams[number] = _LinkStream(self, number, loop.private(near))
+        if route[:2] == (here.address, flush.SESSION):
+            self._sessions[number] = route.origin
         here.route(route, far)
+
+
+class _StreamsAhead:
+    """Streams that can be flushed together, with one system call if they have nothing to send."""
+
+    def __init__(self) -> None:
+        self._streams: dict[int, _LinkStream] = {}
+        self._poll = select.poll()
+
+    def add(self, fd: int, stream: "_LinkStream") -> None:
+        self._streams[fd] = stream
+        self._poll.register(fd, select.POLLIN)
+
+    def discard(self, fd: int) -> None:
+        if self._streams.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def flush(self) -> None:
+        if self._streams:
+            for fd, _ in self._poll.poll(0):
+                self._streams[fd].flush()
 
 
 class _LinkStream:
     """Copies between one stream's socket and the link, within the stream's window."""
 
-    def __init__(self, link: Link, number: int, sock: socket.socket) -> None:
-        self._link, self._number, self._sock = link, number, sock
+    def __init__(self, link: Link, number: int, sock: socket.socket, service: str = "") -> None:
+        self._link, self._number, self._sock, self._service = link, number, sock, service
         self._loop = loop.get()
         self._credit = _WINDOW
         self._passed_on = 0
@@ -132,39 +192,45 @@ class _LinkStream:
             self._backlog.append(memoryview(payload))
         else:
             self._ending = True
-            self._link.forget(self._number)
+            self._link.forget(self._number, self._sock.fileno())
             self._loop.remove_reader(self._sock)
             # A writer that is blocked would never get round to reading the backlog.
             with contextlib.suppress(OSError):
                 self._sock.shutdown(socket.SHUT_RD)
         if not stalled and not self._write():
-            self._loop.add_writer(self._sock, self._write_more)
+            self._loop.add_writer(self._sock, self.write_more)
+
+    def flush(self) -> None:
+        """Send what has been written so far, be the window full or not."""
+        while self._read() == _READ_BYTES:
+            pass
 
     def flush_if_closed(self) -> None:
         if sockets.events(self._sock, select.POLLIN, 0) & select.POLLHUP:
             while self._read():
                 pass
 
-    def _read(self) -> bool:
+    def write_more(self) -> None:
+        if self._backlog and self._write() and not self._ending:
+            self._loop.remove_writer(self._sock)
+
+    def _read(self) -> int:
         try:
             data = self._sock.recv(_READ_BYTES)
         except BlockingIOError:
-            return False
+            return 0
         except OSError:
             data = b""
+        self._link.send_ahead_of(self._service)
         if not data:
             self._link.write(Kind.END, self._number)
             self._close()
-            return False
+            return 0
         self._link.write(Kind.DATA, self._number, data)
         self._credit -= len(data)
         if self._credit <= 0:
             self._loop.remove_reader(self._sock)
-        return True
-
-    def _write_more(self) -> None:
-        if self._write() and not self._ending:
-            self._loop.remove_writer(self._sock)
+        return len(data)
 
     def _write(self) -> bool:
         """Pass on the backlog, and say whether all of it went."""
@@ -187,7 +253,7 @@ class _LinkStream:
         return True
 
     def _close(self) -> None:
-        self._link.forget(self._number)
+        self._link.forget(self._number, self._sock.fileno())
         self._loop.remove_reader(self._sock)
         self._loop.remove_writer(self._sock)
         self._sock.close()

@@ -11,7 +11,6 @@ import math
 import os
 import re
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,14 +18,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from roving._core import routing
-from roving._core.routing import Endpoint, here, job_of
-from roving._core.wire import frames
+from roving._core.routing import here, job_of
 from roving._errors import RovingError, UsageError
 from roving._runner import disk
 from roving._variables import BUNDLE, RUN_DIR, RUN_ID, START, WORK_DIR
-
-_METRICS = "metrics"
 
 _default: Path | None = None
 _was_signalled = False
@@ -79,7 +74,8 @@ def log(**metrics: object) -> None:
 
     Raises:
         UsageError: A value is of another type.
-        RovingError: The file cannot be written.
+        RovingError: The file cannot be written. In a job, whose calls after the first do not wait
+            for that, it may be a later call that raises.
 
     Example:
         >>> roving.log(step=100, loss=0.25)
@@ -95,11 +91,9 @@ def log(**metrics: object) -> None:
     line = json.dumps(row).encode() + b"\n"
     if not job_of(here.address):
         return append_metrics(bytearray(line))
-    with Endpoint(_driver(), _METRICS).connect() as stream:
-        frames.send(stream, [line], False)
-        if failure := stream.recv(4096):
-            raise RovingError(failure.decode(errors="replace"))
-    return None
+    from roving._core.shared import metrics as remote  # Few workers log, and all would pay for it.
+
+    return remote.send(here.address.partition("/j")[0], line)
 
 
 @contextlib.contextmanager
@@ -149,16 +143,9 @@ def _take_sigterm_as_a_request() -> None:
 
 def serve() -> None:
     """Take the lines of workers that cannot see the folder."""
+    from roving._core.shared import metrics
 
-    async def take(stream: socket.socket, origin: str) -> None:
-        with stream, contextlib.suppress(EOFError, OSError):
-            (line,) = await routing.read(frames.FrameReader(stream))
-            try:
-                append_metrics(bytearray(line))
-            except RovingError as error:
-                stream.send(str(error).encode())
-
-    here.serve(take, _METRICS)
+    metrics.serve(append_metrics)
 
 
 def keep_output(job: str, data: bytes) -> None:

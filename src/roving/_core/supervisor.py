@@ -101,7 +101,7 @@ class _Supervisor:
             return
         here.uplink = link
         host = os.environ.get(HOST) or socket.gethostname()
-        link.send("hello", job=self._job, host=host, places=places)
+        link.send("hello", job=self._job, host=host, places=places, age=bootstrap.process_age())
 
     def drain(self) -> None:
         """Tell the driver that this job's time is nearly up."""

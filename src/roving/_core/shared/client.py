@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import itertools
 import marshal
+import math
 import os
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from multiprocessing import current_process
+from pickle import PickleBuffer
 from typing import Any, ClassVar, TypeVar
 
 from roving._core import flush, in_flight, loop
 from roving._core.in_flight import PATIENCE_SECONDS, Recipients
-from roving._core.routing import Endpoint, here
-from roving._core.shared import server
+from roving._core.routing import Endpoint, here, job_of
+from roving._core.shared import server, session
 from roving._core.wire import frames, sockets
 from roving._core.wire.frames import FrameReader, Parts
 from roving._core.wire.pickling import Handle
@@ -35,7 +38,7 @@ def _own_title() -> str:
     return f"{current_process().name} (pid {os.getpid()} on {socket.gethostname()})"
 
 
-class _Client:
+class Client:
     """This process's streams to one maker: a session, and one for each call in progress."""
 
     def __init__(self, address: str) -> None:
@@ -44,25 +47,64 @@ class _Client:
         self._idle: list[FrameReader] = []
         self._given_up: list[socket.socket] = []
         self._numbers = itertools.count()
-        self._session = Endpoint(address, server.SESSION).connect()
-        try:
-            frames.send(self._session, [marshal.dumps(_own_title())], False)
-            FrameReader(self._session).read()
-        except BaseException:
-            self._session.close()
-            raise
+        self.round_trip = math.inf
+        """The seconds that the quickest call has taken."""
+        self._is_in_order = job_of(here.address).rpartition("/")[0] == address
+        self._settling = threading.RLock()
+        self.session = session.Writer(Endpoint(address, flush.SESSION).connect())
+        self.tell(server.TITLE, _own_title())
 
-    def call(self, request: tuple[Any, ...], parts: Parts) -> tuple[Any, Any, Parts, list[int]]:
+    def post(self, key: str, operation: str, *args: object, parts: Parts = ()) -> None:
+        """Have an operation carried out, and wait for no answer."""
+        self._settle_others()
+        pieces = [part if type(part) is bytes else PickleBuffer(part).raw() for part in parts]
+        try:
+            self.session.send((server.POST, key, operation, args, pieces))
+        finally:
+            with self._settling:
+                flush.note_post(self.settle, self._is_in_order)
+
+    def settle(self) -> None:
+        """Wait until the maker has carried out this process's posts, or has gone."""
+        try:
+            self._call(("", "", None, ()), ())
+        except (EOFError, ConnectionError):
+            self._note_settled(self.session.position)
+
+    def call(
+        self, key: str, operation: str, *args: object, timeout: float | None, parts: Parts = ()
+    ) -> tuple[Any, Parts, list[int]]:
+        """Return an operation's answer, with its parts and descriptors, or raise its error."""
+        self._settle_others()
+        value, failure, parts, fds = self._call((key, operation, timeout, args), parts)
+        if failure:
+            raise _ERRORS[failure[0]](failure[1])
+        return value, parts, fds
+
+    def _settle_others(self) -> None:
+        if flush.unsettled.pipes:
+            flush.settle_pipes()
+        if flush.posts:
+            flush.settle_posts(except_for=self.settle)
+
+    def _note_settled(self, position: int) -> None:
+        with self._settling:
+            if position == self.session.position:
+                (flush.posts_in_order if self._is_in_order else flush.posts).discard(self.settle)
+
+    def _call(self, request: tuple[Any, ...], parts: Parts) -> tuple[Any, Any, Parts, list[int]]:
         if loop.is_current():
             loop.refuse_to_wait()
         if self._given_up:
             self._wait_for_undoing()
+        position = self.session.position
+        self.session.flush()
         try:
             reader = self._idle.pop()
         except IndexError:
             reader = FrameReader(Endpoint(self._address, server.CALLS).connect())
-        number = next(self._numbers)
-        message, is_half_sent = [marshal.dumps((number, *request)), *parts], False
+        number, began = next(self._numbers), time.monotonic()
+        message, is_half_sent = [marshal.dumps((number, position, *request)), *parts], False
         try:
             if not frames.send_if_small(reader.sock, message):
                 is_half_sent = True
@@ -71,12 +113,16 @@ class _Client:
             head, *reply_parts = reader.read()
             value, failure, has_fds = marshal.loads(head)
             fds = sockets.receive_with(reader.sock, 1)[1] if has_fds else []
+            if not self._same_host:
+                self.round_trip = min(self.round_trip, time.monotonic() - began)
+                self._note_settled(position)
         except BaseException:
             # After Ctrl-C, a lock or an item may be on its way to a caller who will never see it.
             self._given_up.append(reader.sock)
             with contextlib.suppress(OSError):
                 if is_half_sent:
                     reader.sock.shutdown(socket.SHUT_WR)
+                    self.tell(server.GIVE_UP, number)  # A link may be carrying all of it still.
                 else:
                     frames.send(reader.sock, [marshal.dumps((server.GIVE_UP, number))], False)
             raise
@@ -92,12 +138,12 @@ class _Client:
                     while sock.recv(frames.LARGE):
                         pass
 
-    def tell(self, message: str) -> None:
+    def tell(self, kind: str, value: object = None) -> None:
         with contextlib.suppress(OSError):
-            frames.send(self._session, [marshal.dumps(message)], False)
+            self.session.send((kind, value))
 
     def has_ended(self) -> bool:
-        return sockets.is_readable(self._session)
+        return self.session.poll()
 
     def drop(self, key: str) -> None:
         if self._pid != os.getpid():
@@ -105,10 +151,10 @@ class _Client:
         if self._address == here.address:  # The I/O thread may be the one that collected it.
             loop.call(server.drop, key, here.address)
         else:
-            self.tell(key)
+            self.tell(server.DROP, key)
 
 
-_clients: dict[str, _Client] = {}
+_clients: dict[str, Client] = {}
 _references: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()
 _connecting = threading.RLock()
 
@@ -173,10 +219,7 @@ class Reference(Handle):
         """In a forked child: forget whatever else belonged to the parent."""
 
     def _hold(self) -> None:
-        try:
-            self._client = _connect(self._address)
-        except (EOFError, ConnectionError):
-            raise self._unreachable() from None
+        self._client = connect(self._address)
         self._recipients = Recipients()
         details, _, fds = self._exchange("hold")
         weakref.finalize(self, self._client.drop, self._key).atexit = False
@@ -191,16 +234,16 @@ class Reference(Handle):
         self, operation: str, *args: object, timeout: float | None = None, parts: Parts = ()
     ) -> tuple[Any, Parts, list[int]]:
         timeout = None if timeout is None else min(max(0.0, float(timeout)), threading.TIMEOUT_MAX)
-        if flush.unsettled.pipes:
-            flush.settle()
-        request = self._key, operation, timeout, args
         try:
-            value, failure, parts, fds = self._client.call(request, parts)
+            return self._client.call(self._key, operation, *args, timeout=timeout, parts=parts)
         except (EOFError, ConnectionError):
             raise self._unreachable() from None
-        if failure:
-            raise _ERRORS[failure[0]](failure[1])
-        return value, parts, fds
+
+    def _post(self, operation: str, *args: object, parts: Parts = ()) -> None:
+        try:
+            self._client.post(self._key, operation, *args, parts=parts)
+        except ConnectionError:
+            raise self._unreachable() from None
 
     def _wait_for_others(
         self,
@@ -242,10 +285,10 @@ def _has_other_threads() -> bool:
     return sum(not thread.name.startswith("roving-") for thread in threads) > 1
 
 
-def _connect(address: str) -> _Client:
+def connect(address: str) -> Client:
     with _connecting:
         if address not in _clients:
-            _clients[address] = _Client(address)
+            _clients[address] = Client(address)
         return _clients[address]
 
 

@@ -2,7 +2,7 @@
 
 On the maker's host, items are datagrams in a socket that all users share. A datagram is written and
 read whole, so no lock is needed, and a process that is killed leaves no half item behind. A large
-item is in memory files, which its datagram carries. The maker's `QueueState` does the same for
+item is in memory files, which its datagram carries. In `queue_state`, the maker does the same for
 processes on other hosts, and for those that have ended.
 
 Ctrl-C must not come between a system call and its count. CPython raises `KeyboardInterrupt` only as
@@ -13,7 +13,6 @@ So the system call is made by unpacking a `starmap`, and nothing is called until
 from __future__ import annotations
 
 import contextlib
-import itertools
 import mmap
 import select
 import socket
@@ -21,32 +20,33 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from itertools import starmap
-from pickle import PickleBuffer
-from typing import TYPE_CHECKING, Any
 
 from roving._core import loop
-from roving._core.shared.primitives import SharedBytes
-from roving._core.shared.server import WAIT, Holder, Invocation, OperationError
 from roving._core.wire import frames, sockets
 from roving._core.wire.frames import MemoryFiles, Parts
 from roving._core.wire.sockets import CLOSE_ON_EXEC, DONT_WAIT, ROOM_FOR_FDS, TRUNCATED
 from roving._messages import notice
 
-if TYPE_CHECKING:
-    import asyncio
-
-PUT, SENT, HANDED_OVER, FORWARDED, GOT, DONE, WAITING, FILES = range(8)
+PUT, SENT, HANDED_OVER, FORWARDED, GOT, DONE, WAITING, FILES, READING = range(9)
 """An item that is put is then sent, or is handed over to the maker, who forwards it.
 
 WAITING counts a process's threads that wait for room. FILES is the memory files that it has
-sent, less those that it has taken.
+sent, less those that it has taken. READING counts its threads that may take from the socket.
 """
 
-_COLUMNS = 8  # a cache line
+_ROWS, HAS_FRONT, HAS_LENT, ROOM_LENT = range(4)
+"""The header, which only the maker writes to.
+
+HAS_FRONT says that the first items are with the maker, and not in the socket. HAS_LENT says that it
+has ever made a loan, so that only it can vouch for the counts.
+"""
+
+_COLUMNS = 16  # whole cache lines
 _MOST_ROWS = 1 << 16
 SIZE = (_MOST_ROWS + 1) * _COLUMNS * 8  # The pages that are never touched cost nothing.
 
-_fence = threading.Lock()
+fence = threading.Lock()
+"""Leaving this lock publishes a write to the counts before any later read of them."""
 
 
 class QueueCounters:
@@ -58,22 +58,23 @@ class QueueCounters:
 
     def __init__(self, shared: mmap.mmap) -> None:
         self._cells = memoryview(shared).cast("q")
+        self.header = self.row(0)
 
     def add_row(self) -> int:
-        self._cells[0] += 1
-        return self._cells[0]
+        self._cells[_ROWS] += 1
+        return self._cells[_ROWS]
 
     def row(self, index: int) -> memoryview:
         return self._cells[index * _COLUMNS : (index + 1) * _COLUMNS]
 
     def total(self, column: int) -> int:
-        return sum(self._cells[_COLUMNS + column : (self._cells[0] + 1) * _COLUMNS : _COLUMNS])
+        return sum(self._cells[_COLUMNS + column : (self._cells[_ROWS] + 1) * _COLUMNS : _COLUMNS])
 
     # What leaves is read before what enters, so a race can only make these too high.
 
     def size(self) -> int:
         cells = self._cells
-        end = (cells[0] + 1) * _COLUMNS
+        end = (cells[_ROWS] + 1) * _COLUMNS
         got = sum(cells[_COLUMNS + GOT : end : _COLUMNS])
         return sum(cells[_COLUMNS + PUT : end : _COLUMNS]) - got
 
@@ -87,13 +88,16 @@ class QueueCounters:
     def reserve(self, row: memoryview, limit: int) -> bool:
         """Count one more item, unless that would make more than `limit`."""
         while True:
-            with _fence:  # Leaving it publishes the claim before the others' are read.
+            with fence:
                 row[PUT] += 1
-            if self.size() <= limit:
+            if self._cells[ROOM_LENT] + self.size() <= limit:
                 return True
             row[PUT] -= 1
-            if self.size() >= limit:  # Otherwise two claims met, and both were withdrawn.
+            if self.room(limit) <= 0:  # Otherwise two claims met, and both were withdrawn.
                 return False
+
+    def room(self, limit: int) -> int:
+        return limit - self._cells[ROOM_LENT] - self.size()
 
 
 BUFFER_BYTES = 1 << 20
@@ -307,173 +311,3 @@ class Sender:
             row[FILES] -= in_flight  # A process was killed or interrupted before it counted.
             return True
         return in_flight + len(frames.group(parts)) <= sockets.share_in_flight()
-
-
-# Processes on this host change the counts without telling the maker.
-_POLL_SECONDS = 0.005
-_SECONDS_BETWEEN_AUDITS = 0.25
-
-
-class QueueState(SharedBytes):
-    """The maker's part in a queue: it acts for processes on other hosts, and for ended ones."""
-
-    def __init__(self) -> None:
-        super().__init__(SIZE)
-        self._counters = QueueCounters(self._bytes)
-        self._inlet, self._outlet = sockets.datagram_pair(BUFFER_BYTES)
-        self._sender = Sender(self._inlet, self._outlet, self._counters, FORWARDED)
-        self._rows: dict[Holder, int] = {}
-        self._unfinished_before: dict[Holder, int] = {}
-        self._free_rows: list[int] = []
-        self._owed: dict[str, int] = {}
-        """By process: items that it took, and had not marked as done when it ended."""
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add_holder(self, call: Invocation) -> int:
-        if call.holder not in self._rows:
-            settled = (index for index in self._free_rows if self._is_settled(index))
-            if index := next(settled, 0):
-                self._free_rows.remove(index)
-            self._rows[call.holder] = index or self._counters.add_row()
-            self._unfinished_before[call.holder] = self._unfinished_by(call.holder)
-        super().add_holder(call)
-        if call.reply_fds:
-            call.reply_fds += self._inlet.fileno(), self._outlet.fileno()
-        return self._rows[call.holder]
-
-    def remove_holder(self, holder: Holder) -> None:
-        row = self._row(holder)
-        row[WAITING] = 0
-        if lost := row[PUT] - row[SENT] - row[HANDED_OVER]:
-            row[PUT] -= lost
-            if lost > 1:  # One may just be the `put` that it was killed in.
-                notice(f"{holder.title} was killed with {lost} items not yet in their queue.")
-        owed = self._unfinished_by(holder) - self._unfinished_before.pop(holder)
-        if holder.gone and owed > 0:
-            self._owed[holder.title] = owed
-        index = self._rows.pop(holder)
-        if holder.gone and not holder.exited_cleanly:
-            self._audit(index, holder.title, None)
-        else:
-            self._free_rows.append(index)
-
-    def close(self) -> None:
-        super().close()
-        self._sender.take_backlog()
-        self._sender.stop_waiting()
-        loop.get().remove_reader(self._outlet)
-        self._inlet.close()
-        self._outlet.close()
-
-    def do_put(self, call: Invocation, limit: int) -> Any:
-        row = self._row(call.holder)
-        if not limit:
-            row[PUT] += 1
-        elif not self._counters.reserve(row, limit):
-            return self._poll_soon()
-        self.do_hand_over(call, [len(call.parts)])
-        return True
-
-    def do_hand_over(self, call: Invocation, lengths: list[int]) -> None:
-        """Take on items that have been counted as put."""
-        self._row(call.holder)[HANDED_OVER] += len(lengths)
-        parts = iter(call.parts)
-        for length in lengths:
-            self._sender.send(_own(list(itertools.islice(parts, length))), self._row(call.holder))
-
-    def do_get(self, call: Invocation, limit: int) -> Any:
-        row = self._row(call.holder)
-        taken: list[Parts] = []
-        try:
-            take(self._outlet, sockets.DONT_WAIT, row, taken)
-        except BlockingIOError:
-            loop.get().add_reader(self._outlet, self._on_item)
-            return WAIT
-        except OSError as error:
-            raise OperationError(
-                "RovingError", f"The queue's maker lost an item: {error}"
-            ) from None
-        if limit and self._counters.total(WAITING):
-            notify_writers(self._outlet)
-        call.reply_parts, call.undo = taken[0], lambda: self._put_back(taken[0], row)
-        return True
-
-    def do_put_back(self, call: Invocation) -> None:
-        """Take back the item of a `get` that was interrupted."""
-        self._put_back(_own(call.parts), self._row(call.holder))
-
-    def do_size(self, call: Invocation) -> int:
-        return self._counters.size()
-
-    def do_task_done(self, call: Invocation) -> None:
-        if self._counters.unfinished() <= 0:
-            raise OperationError("ValueError", "task_done() called too many times")
-        self._row(call.holder)[DONE] += 1
-
-    def do_join(self, call: Invocation) -> Any:
-        unfinished = self._counters.unfinished()
-        if unfinished <= 0:
-            self._owed.clear()
-            return True
-        if unfinished <= sum(self._owed.values()):
-            raise OperationError(
-                "WorkerLost",
-                f"{', '.join(self._owed)} ended without calling `task_done()`, which leaves "
-                f"{unfinished} of the queue's items unfinished for good.",
-            )
-        return self._poll_soon()
-
-    def _put_back(self, item: Parts, row: memoryview) -> None:
-        if self._outlet.fileno() >= 0:
-            row[GOT] -= 1
-            row[FORWARDED] -= 1
-            self._sender.send(item, row)
-
-    def _audit(self, index: int, title: str, missing_before: tuple[int, int] | None) -> None:
-        """Write off an item that a killed reader took but did not count: it would stay for ever.
-
-        That shows only once the socket is empty; and twice running, since a live reader may be
-        between the same two steps.
-        """
-        if self._outlet.fileno() < 0:
-            return
-        missing = None
-        if not self._counters.on_their_way():
-            counts = self._counters.size(), self._counters.total(PUT)
-            missing = None if sockets.is_readable(self._outlet) else counts
-        if missing and missing[0] > 0 and missing == missing_before:
-            self._counters.row(index)[GOT] += 1
-            self._owed[title] = self._owed.get(title, 0) + 1
-        elif not missing or missing[0] > 0:
-            loop.get().call_later(_SECONDS_BETWEEN_AUDITS, self._audit, index, title, missing)
-            return
-        self._free_rows.append(index)
-
-    def _row(self, holder: Holder) -> memoryview:
-        return self._counters.row(self._rows[holder])
-
-    def _unfinished_by(self, holder: Holder) -> int:
-        return self._row(holder)[GOT] - self._row(holder)[DONE]
-
-    def _is_settled(self, index: int) -> bool:
-        return self._counters.row(index)[HANDED_OVER] == self._counters.row(index)[FORWARDED]
-
-    def _on_item(self) -> None:
-        loop.get().remove_reader(self._outlet)
-        self.retry()
-
-    def _poll_soon(self) -> Any:
-        if self._timer is None:
-            self._timer = loop.get().call_later(_POLL_SECONDS, self._poll)
-        return WAIT
-
-    def _poll(self) -> None:
-        self._timer = None
-        self.retry()
-
-
-def _own(parts: Parts) -> Parts:
-    """Copy a small item to bytes, so that it goes in a datagram and does not pin its frame."""
-    if len(parts) == 1 and len(view := PickleBuffer(parts[0]).raw()) <= LARGEST_DATAGRAM:
-        return [bytes(view)]
-    return parts

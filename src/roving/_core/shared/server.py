@@ -2,12 +2,12 @@
 
 A process that uses objects here keeps one stream open as its *session*, whose end means that it has
 gone, and makes each call on another. A call that cannot be answered yet waits in the object's
-queue, and is tried again, in order of arrival, after every change.
+queue, and is tried again, in order of arrival, after every change. A *post* is an operation that
+needs no answer, and comes on the session. A call never overtakes its process's posts.
 """
 
 from __future__ import annotations
 
-import contextlib
 import marshal
 import os
 import socket
@@ -15,16 +15,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from roving._core import loop, routing
+from roving._core import flush, loop, routing
 from roving._core.routing import here
+from roving._core.shared import session
+from roving._core.shared.loans import Loan
 from roving._core.wire import frames
 from roving._core.wire.frames import FrameReader, Parts
+from roving._messages import notice
 
 if TYPE_CHECKING:
     import asyncio
 
-SESSION, CALLS = "session", "calls"
-CLEAN_EXIT, GIVE_UP = "clean exit", "give up"
+CALLS = "calls"
+TITLE, POST, DROP, CLEAN_EXIT, GIVE_UP = "title", "post", "drop", "clean exit", "give up"
 
 WAIT: Any = object()
 """What an operation returns when it must be tried again."""
@@ -35,13 +38,74 @@ class OperationError(Exception):
 
 
 class Holder:
-    """A process that holds objects here."""
+    """A process that holds objects here, and the reading of its session."""
 
-    def __init__(self, address: str, title: str) -> None:
-        self.address, self.title = address, title
+    def __init__(self, stream: socket.socket, address: str) -> None:
+        self.address = self.title = address
         self.holds: Counter[str] = Counter()
         self.gone = False
         self.exited_cleanly = False
+        self.unused_loans: dict[bytes, Loan] = {}
+        self.given_up: set[int] = set()
+        """The numbers of calls that were interrupted as they were sent, and may come late."""
+        self.session = session.Reader(stream)
+        self._behind: list[tuple[int, Callable[[], None]]] = []
+        _holders[address], flush.session_readers[address] = self, self._read
+        loop.get().add_reader(stream, self._read)
+
+    def after(self, position: int, work: Callable[[], None]) -> None:
+        """Call `work` once the session has been read up to `position`, or has ended."""
+        if position <= self.session.position or self.gone:
+            work()
+        else:
+            self._behind.append((position, work))
+
+    def _read(self) -> bool:
+        changed: set[SharedObject] = set()
+        try:
+            for kind, *details in self.session.read():
+                if kind == POST:
+                    changed.add(self._carry_out(*details))
+                else:
+                    self._note(kind, *details)
+        except BlockingIOError:
+            return False
+        except EOFError:
+            self._end()
+        for target in changed:
+            target.after_posts()
+        behind, self._behind = self._behind, []
+        for position, work in behind:
+            self.after(position, work)
+        return not self.gone
+
+    def _carry_out(self, key: str, operation: str, args: list[Any], parts: Parts) -> SharedObject:
+        target = _objects[key]
+        try:
+            getattr(target, f"do_{operation}")(Invocation(self, parts), *args)
+        except OperationError as failure:
+            notice(f"In {self.title}: {failure.args[1]}")
+        return target
+
+    def _note(self, kind: str, value: Any) -> None:
+        if kind == TITLE:
+            self.title = value
+        elif kind == DROP:
+            drop(value, self.address)
+        elif kind == GIVE_UP:
+            self.given_up.add(value)
+        else:
+            self.exited_cleanly = True
+
+    def _end(self) -> None:
+        self.gone = True
+        loop.get().remove_reader(self.session.sock)
+        self.session.sock.close()
+        del _holders[self.address], flush.session_readers[self.address]
+        for loan in list(self.unused_loans.values()):
+            loan.close()
+        for key, count in list(self.holds.items()):
+            _objects[key].drop(self, count)
 
 
 class Invocation:
@@ -52,6 +116,8 @@ class Invocation:
         self.parts = parts
         """What came with the request."""
         self.has_waited = False
+        self.may_time_out = True
+        """False while the operation waits to learn the answer, and not for it to change."""
         self.reply_parts: Parts = ()
         self.reply_fds: list[int] = []
         self.undo: Callable[[], object] | None = None
@@ -64,12 +130,13 @@ class SharedObject:
     A method `do_x(call, ...)` is the operation `x`.
     """
 
-    def __init__(self) -> None:
-        self.key = here.new_name("o")
+    def __init__(self, key: str = "") -> None:
+        self.key = key or here.new_name("o")
         self.waiting: dict[_CallStream, Callable[[], Any]] = {}
         self._holders = 0
         _objects[self.key] = self
-        here.serve(_serve_session, SESSION)
+        here.serve(_serve_session, flush.SESSION)
+        here.serve(_serve_receipts, flush.RECEIPTS)
         here.serve(_serve_calls, CALLS)
 
     def add_holder(self, call: Invocation) -> Any:
@@ -88,6 +155,10 @@ class SharedObject:
 
     def do_count_holders(self, call: Invocation) -> int:
         return self._holders
+
+    def after_posts(self) -> None:
+        """Finish with the posts that have come together."""
+        self.retry()
 
     def retry(self) -> None:
         """Try each waiting call again, in order of arrival."""
@@ -123,26 +194,15 @@ def drop(key: str, address: str) -> None:
     _objects[key].drop(_holders[address], 1)
 
 
-async def _serve_session(stream: socket.socket, origin: str) -> None:
-    reader = FrameReader(stream)
+def _serve_session(stream: socket.socket, origin: str) -> None:
+    Holder(stream, origin)
 
-    async def hear() -> Any:
-        return marshal.loads((await routing.read(reader))[0])
 
-    holder = None
-    with stream, contextlib.suppress(EOFError, OSError):
-        holder = _holders[origin] = Holder(origin, await hear())
-        await routing.write(stream, [])
-        while True:
-            if (key := await hear()) == CLEAN_EXIT:
-                holder.exited_cleanly = True
-            else:
-                drop(key, origin)
-    if holder:
-        holder.gone = True
-        del _holders[origin]
-        for key, count in list(holder.holds.items()):
-            _objects[key].drop(holder, count)
+def _serve_receipts(stream: socket.socket, origin: str) -> None:
+    if holder := _holders.get(origin):
+        Loan(stream, holder.unused_loans)
+    else:
+        stream.close()
 
 
 def _serve_calls(stream: socket.socket, origin: str) -> None:
@@ -157,6 +217,7 @@ class _CallStream:
 
     _call: Invocation
     _number = -1
+    _is_overdue = False
     _target: SharedObject | None = None
     _timer: asyncio.TimerHandle | None = None
 
@@ -178,10 +239,18 @@ class _CallStream:
         if request[0] == GIVE_UP:
             self._close(undo=request[1] == self._number)
             return
-        self._number, key, operation, timeout, args = request
-        call = self._call = Invocation(self._holder, parts)
+        self._number, position, *details = request
+        self._call, self._is_overdue = Invocation(self._holder, parts), False
+        self._holder.after(position, lambda: self._begin(*details))
+
+    def _begin(self, key: str, operation: str, timeout: float | None, args: list[Any]) -> None:
+        call, holder = self._call, self._holder
+        if not key and self._stream.fileno() >= 0:  # It asks only whether its posts are done.
+            self._answer(True)
+            return
         target = self._target = _objects.get(key)
-        if target is None or self._holder.gone:
+        is_unwanted = holder.gone or self._number in holder.given_up or self._stream.fileno() < 0
+        if target is None or is_unwanted:
             self._close(undo=False)
             return
         method = getattr(target, f"do_{operation}")
@@ -189,7 +258,12 @@ class _CallStream:
         if self.attempt(attempt):
             target.retry()
         elif timeout is not None:
-            self._timer = loop.get().call_later(timeout, self._answer, None)
+            self._timer = loop.get().call_later(timeout, self._time_out)
+
+    def _time_out(self) -> None:
+        self._is_overdue = True
+        if self._call.may_time_out:
+            self._answer(None)
 
     def attempt(self, operation: Callable[[], Any]) -> bool:
         if self._holder.gone:
@@ -202,6 +276,8 @@ class _CallStream:
             return True
         if value is WAIT:
             self._call.has_waited = True
+            if self._is_overdue:
+                self._time_out()
         else:
             self._answer(value)
         return value is not WAIT

@@ -220,8 +220,8 @@ class Connection(Handle):
 
     def _send(self, parts: Parts) -> None:
         self._check(self._writable, "read-only")
-        if flush.posts:
-            flush.settle_posts()
+        if flush.has_bridges:
+            flush.settle_posts(by_link=bool(self._bridge))
         try:
             sent = send_if_small(self._sock, parts) or self._send_frame(parts)
         except ConnectionError:

@@ -192,8 +192,8 @@ class _BaseQueue(Reference, Generic[_T]):
         if direct is None:
             accepted = self._put_remotely(parts, timeout)
         else:
-            if flush.posts:
-                flush.settle_posts()
+            if flush.has_bridges:
+                flush.settle_posts(by_link=False)
             if not (accepted := direct.put(parts, limit, self._guard_backlog)):
                 accepted = self._put_when_room(direct, parts, timeout)
         if not accepted:

@@ -7,7 +7,7 @@ handed over too, for another process to release, unless this one has failed.
 
 *Posts*, such as a queue's items and lines of metrics, may be on their way to another host too. They
 are settled before the process says anything by another route. That takes a round trip, except in
-the usual case, in which a job posts to the process at the other end of its link. The link itself
+the usual case, in which a worker posts to the process at the other end of its link. The link itself
 then keeps the order: one end sends posts first, and the other has them carried out first.
 """
 
@@ -41,7 +41,7 @@ has_bridges = False
 posts: set[Callable[[], None]] = set()
 """What settles the posts of all this process's threads, for each place to which some have gone."""
 posts_in_order: set[Callable[[], None]] = set()
-"""The same, for those that only a lock in this machine's memory could overtake."""
+"""The same, for those that a link keeps ahead of whatever else it carries."""
 
 SESSION, RECEIPTS = "session", "receipts"
 """The services whose streams a link sends first."""
@@ -55,8 +55,7 @@ for _state in (posts, posts_in_order, session_readers):
 def settle() -> None:
     """Wait until this thread's messages are in their pipes, and this process's posts are done."""
     settle_pipes()
-    for wait in (*posts, *posts_in_order):
-        wait()
+    settle_posts(by_link=False)
 
 
 def settle_pipes() -> None:
@@ -64,9 +63,9 @@ def settle_pipes() -> None:
         unsettled.pipes.pop()()
 
 
-def settle_posts(except_for: Callable[[], None] | None = None) -> None:
-    """Wait for the posts that a message from this process could overtake."""
-    for wait in tuple(posts):
+def settle_posts(by_link: bool = True, except_for: Callable[[], None] | None = None) -> None:
+    """Wait for the posts that a message could overtake. A link keeps it behind some of them."""
+    for wait in (*posts, *(() if by_link else posts_in_order)):
         if wait != except_for:
             wait()
 

@@ -38,6 +38,10 @@ def _own_title() -> str:
     return f"{current_process().name} (pid {os.getpid()} on {socket.gethostname()})"
 
 
+def _parent(address: str) -> str:
+    return address.rpartition("/")[0]
+
+
 class Client:
     """This process's streams to one maker: a session, and one for each call in progress."""
 
@@ -49,14 +53,16 @@ class Client:
         self._numbers = itertools.count()
         self.round_trip = math.inf
         """The seconds that the quickest call has taken."""
-        self._is_in_order = job_of(here.address).rpartition("/")[0] == address
+        # A process that its supervisor started sends its results, too, over the link.
+        job = job_of(here.address)
+        self._is_in_order = (job, address) == (_parent(here.address), _parent(job))
         self._settling = threading.RLock()
         self.session = session.Writer(Endpoint(address, flush.SESSION).connect())
         self.tell(server.TITLE, _own_title())
 
     def post(self, key: str, operation: str, *args: object, parts: Parts = ()) -> None:
         """Have an operation carried out, and wait for no answer."""
-        self._settle_others()
+        self._settle_others(by_link=False)  # A link keeps no order among sessions.
         pieces = [part if type(part) is bytes else PickleBuffer(part).raw() for part in parts]
         try:
             self.session.send((server.POST, key, operation, args, pieces))
@@ -75,17 +81,16 @@ class Client:
         self, key: str, operation: str, *args: object, timeout: float | None, parts: Parts = ()
     ) -> tuple[Any, Parts, list[int]]:
         """Return an operation's answer, with its parts and descriptors, or raise its error."""
-        self._settle_others()
+        if flush.has_bridges:
+            self._settle_others(by_link=not self._same_host)
         value, failure, parts, fds = self._call((key, operation, timeout, args), parts)
         if failure:
             raise _ERRORS[failure[0]](failure[1])
         return value, parts, fds
 
-    def _settle_others(self) -> None:
-        if flush.unsettled.pipes:
-            flush.settle_pipes()
-        if flush.posts:
-            flush.settle_posts(except_for=self.settle)
+    def _settle_others(self, by_link: bool) -> None:
+        flush.settle_pipes()
+        flush.settle_posts(by_link, except_for=self.settle)
 
     def _note_settled(self, position: int) -> None:
         with self._settling:

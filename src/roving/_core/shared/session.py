@@ -35,7 +35,7 @@ class Writer:
         self.was_warned = False
         """Whether `poll` has found that the maker could not carry out a post."""
 
-    def send(self, message: object) -> None:
+    def send(self, message: tuple[Any, ...]) -> None:
         body = marshal.dumps(message)
         data = _LENGTH.pack(len(body)) + body
         size = len(data)

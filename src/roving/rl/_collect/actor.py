@@ -6,6 +6,7 @@ worker's actors between tasks, and rebuilds one that was lost by playing its act
 """
 
 import atexit
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -305,6 +306,8 @@ class RolloutResult(NamedTuple):
     cursors: list[EpisodeCursor]
     mismatch: str | None
     """Why the MuJoCo fast path failed its check, if it did."""
+    seconds: float
+    """How long the actor took."""
 
 
 class _Kept(NamedTuple):
@@ -329,6 +332,7 @@ class ActorHost:
         )
 
     def collect(self, request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
+        began = time.monotonic()
         config, kept = self._config, self._kept.pop(request.indices, None)
         if kept and (request.retry or request.follows not in (None, kept.number)):
             kept.actor.close()
@@ -345,9 +349,8 @@ class ActorHost:
         self._turn += 1
         self._kept[request.indices] = _Kept(actor, request.number, self._turn)
         self.close(before=self._turn - _TURNS_KEPT * len(self._kept))
-        return RolloutResult(
-            rollout, actor.cursors() if request.is_exact else [], self._make_envs.mismatch
-        )
+        cursors = actor.cursors() if request.is_exact else []
+        return RolloutResult(rollout, cursors, self._make_envs.mismatch, time.monotonic() - began)
 
     def close(self, before: float = np.inf) -> None:
         """Close the actors that were last used before this turn."""

@@ -6,7 +6,10 @@ on with the newest, as far as the learner keeps up.
 
 import itertools
 import logging
+import math
+import statistics
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -37,6 +40,12 @@ _SHARED_FROM_BYTES = 1 << 18
 _MOST_STALLS = 3
 _ADVICE = "Look for a call that hangs, or raise stall_seconds."
 _POLLS_BEFORE_WIDENING = 20
+_FEWEST_TIMINGS, _MOST_TIMINGS = 4, 16
+# A request costs about this much with no network, which is not worth an older policy.
+_NEAR_SECONDS = 0.002
+_IDLE_SHARE = 0.1
+_ALLOWANCE_FOR_JITTER = 1.25
+_MOST_AT_ONCE = 32
 
 
 class CollectorConfig(NamedTuple):
@@ -199,12 +208,46 @@ class SyncCollector(_PoolCollector):
             )
 
 
+class _Pipeline:
+    """The requests that one actor has, and how many it needs so as never to wait for the next.
+
+    That is one, unless the link's round trip is long beside a rollout. The round trip is timed on
+    requests that found the actor idle, since the others also wait for their turn.
+    """
+
+    def __init__(self) -> None:
+        self.depth = 1
+        self.under_way = self.turns = 0
+        """`turns` is how often the actor is in the line for a request."""
+        self._timed: tuple[RolloutRequest, float] | None = None
+        self._round_trips: deque[float] = deque(maxlen=_MOST_TIMINGS)
+        self._seconds: deque[float] = deque(maxlen=_MOST_TIMINGS)
+
+    def on_request(self, request: RolloutRequest) -> None:
+        if not self.under_way:
+            self._timed = request, time.monotonic()
+        self.under_way += 1
+
+    def on_result(self, request: RolloutRequest, seconds: float) -> None:
+        self.under_way -= 1
+        self._seconds.append(seconds)
+        if self._timed and self._timed[0] is request:
+            self._round_trips.append(time.monotonic() - self._timed[1] - seconds)
+        if len(self._round_trips) >= _FEWEST_TIMINGS:
+            idle = (min(self._round_trips) - _NEAR_SECONDS) / max(
+                statistics.median(self._seconds), 1e-6
+            )
+            more = math.ceil(_ALLOWANCE_FOR_JITTER * idle) if idle > _IDLE_SHARE else 0
+            self.depth = min(1 + more, _MOST_AT_ONCE)
+
+
 class AsyncCollector(_PoolCollector):
     """Keeps actors acting while the learner learns, and queues their rollouts.
 
     Only a *window* of rollouts are under way or waiting, so that actors which a slow learner has no
     use for add no lag. It widens each time that the learner has to wait. After each window's worth,
-    it narrows by what has stood in the queue throughout, beyond `queue_size`.
+    it narrows by what has stood in the queue throughout, beyond `queue_size`. It has room for
+    a rollout from each actor, or for several from one that is far away.
     """
 
     def __init__(
@@ -214,8 +257,9 @@ class AsyncCollector(_PoolCollector):
         assert config.rollouts.queue_size
         self._queue_size = config.rollouts.queue_size
         self._queue: deque[Rollout] = deque()
-        self._idle: deque[int] = deque()
-        self._slots: set[int] = set()
+        self._line: deque[int] = deque()
+        """A slot for each request that an actor has room for."""
+        self._pipelines: dict[int, _Pipeline] = {}
         self._count = self._sent = self._taken = 0
         self._window = self._queue_size + 1
         self._depths: list[int] = []
@@ -246,22 +290,34 @@ class AsyncCollector(_PoolCollector):
     def _on_result(self, slot: int, request: RolloutRequest, result: RolloutResult | None) -> None:
         assert result
         self._queue.append(result.rollout)
-        self._idle.append(slot)
+        self._pipelines[slot].on_result(request, result.seconds)
+        self._line_up(slot)
         self._wake()
 
+    def _line_up(self, slot: int) -> None:
+        pipeline = self._pipelines.setdefault(slot, _Pipeline())
+        room = max(pipeline.depth - pipeline.under_way - pipeline.turns, 0)
+        pipeline.turns += room
+        self._line += [slot] * room
+
     def _wake(self) -> None:
-        """Follow the pool's size, and give idle actors work as far as the window allows."""
+        """Follow the pool's size, and give actors work as far as the window allows."""
         count, envs = self.workers, self._config.rollouts.envs
-        if count != self._count:
-            self._count, joined = count, sorted(set(range(count)) - self._slots)
-            self._slots.update(joined)
-            self._idle += joined
-        self._window = min(self._window, count + self._queue_size)
-        while self._idle and self._sent - self._taken < self._window:
-            if (slot := self._idle.popleft()) >= count:
-                self._slots.remove(slot)
+        for slot in range(self._count, count):
+            self._line_up(slot)
+        self._count = count
+        under_way = self._sent - self._taken - len(self._queue)
+        self._window = min(self._window, under_way + len(self._line) + self._queue_size)
+        while self._line and self._sent - self._taken < self._window:
+            pipeline = self._pipelines[slot := self._line.popleft()]
+            pipeline.turns -= 1
+            if slot >= count:
                 continue
-            indices = range(slot * envs, (slot + 1) * envs)
-            epsilon = self._epsilon(slot, count)
             self._sent += 1
-            self._send(slot, RolloutRequest(indices, (self._first_version, self._sent), epsilon))
+            indices, number = (
+                range(slot * envs, (slot + 1) * envs),
+                (self._first_version, self._sent),
+            )
+            request = RolloutRequest(indices, number, self._epsilon(slot, count))
+            pipeline.on_request(request)
+            self._send(slot, request)

@@ -1,16 +1,15 @@
 import contextlib
 import gc
-import inspect
 import itertools
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 
 import numpy as np
 import pytest
+from interrupting import is_interrupted
 from support import (
     PATIENCE,
     Unloadable,
@@ -35,13 +34,6 @@ def put_all(items, source, count):
         items.put((source, index))
 
 
-def finish_writer(writer, items, count):
-    """From another host each `put` is a round trip, so patience is spent only on a standstill."""
-    for size in range(0, count, count // 10):
-        wait_until(lambda size=size: items.qsize() >= size, f"{size} items")
-    finish(writer)
-
-
 def move(source, sink):
     for item in iter(source.get, None):
         sink.put(item)
@@ -62,7 +54,7 @@ def test_each_item_reaches_exactly_one_reader(make):
 
 def test_a_writer_can_be_joined_before_its_items_are_read():
     items = roving.Queue()
-    finish_writer(start(put_all, items, "a", MANY), items, MANY)
+    finish(start(put_all, items, "a", MANY))
     assert items.qsize() == MANY
     assert [items.get_nowait()[1] for _ in range(MANY)] == list(range(MANY))
     with pytest.raises(queue.Empty):
@@ -86,7 +78,7 @@ def test_large_items_are_copied_by_put():
             items.put(array)
 
     items = roving.Queue()
-    finish_writer(start(put_arrays, items), items, 1000)
+    finish(start(put_arrays, items))
     assert [items.get()[-1] for _ in range(1000)] == list(range(1000))
 
 
@@ -161,27 +153,6 @@ def test_a_reader_killed_between_taking_and_counting_frees_its_place(direct):
     start(lambda: (items._direct.outlet.recv(transport.LARGEST_DATAGRAM), die())).join()
     items.put("next", timeout=60)
     assert items.get() == "next"
-
-
-def is_interrupted(point, function, *args):
-    """Raise Ctrl-C at one of the points where Python does: a function's start or a C call's end."""
-    points = itertools.count()
-
-    def profile(frame, event, arg):
-        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
-            return  # It may only be being closed.
-        if event in ("call", "c_return") and arg is not sys.setprofile and next(points) == point:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(profile)
-        function(*args)
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    assert next(points) <= point, "Ctrl-C was swallowed"
-    return False
 
 
 def drain(items):

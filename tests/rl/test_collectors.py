@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from toy_envs import Follow
 
+from roving.rl._collect import collectors
 from roving.rl._collect.actor import RolloutResult
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
 from roving.rl._collect.rollout import Parameters
@@ -17,17 +18,18 @@ pytestmark = pytest.mark.pure
 
 
 class TimedWorkers:
-    """Each rollout takes about a second."""
+    """Each rollout takes about a second, and begins when its worker has finished the one before."""
 
     def __init__(self, count):
-        self.count, self.now, self.slots = count, 0.0, set()
+        self.count, self.now, self.round_trip, self.busy_until = count, 0.0, 0.0, {}
         self._due, self._numbers, self._rng = [], itertools.count(), np.random.default_rng(0)
 
     def submit(self, function, request, parameters, affinity, callback, **options):
-        self.slots.add(affinity)
-        result = RolloutResult(SimpleNamespace(version=parameters.version), [], None)
-        ends = self.now + self._rng.uniform(0.9, 1.1)
-        heapq.heappush(self._due, (ends, next(self._numbers), callback, result))
+        seconds, one_way = self._rng.uniform(0.9, 1.1), self.round_trip / 2
+        result = RolloutResult(SimpleNamespace(version=parameters.version), [], None, seconds)
+        ends = max(self.now + one_way, self.busy_until.get(affinity, 0)) + seconds
+        self.busy_until[affinity] = ends
+        heapq.heappush(self._due, (ends + one_way, next(self._numbers), callback, result))
 
     def run(self, seconds):
         end = self.now + seconds
@@ -37,27 +39,33 @@ class TimedWorkers:
         self.now = end
 
 
-def simulate(count, update_seconds):
-    """The lags and queue depths once it has settled, and the updates a second."""
-    workers = TimedWorkers(count)
-    impala = configure("impala", Follow, {}).build()
-    config = CollectorConfig(impala.rollouts, impala.env_spec, tuned=True, stall_seconds=600)
-    actors = AsyncCollector(config, workers, lambda: None)
-    actors._changed.wait = lambda seconds: workers.run(0.005)
-    lags, depths, times = [], [], []
-    for version in range(1000):
-        actors.publish(Parameters(np.zeros(1), None, None, version))
-        depths.append(actors.queue_depth)
-        lags.append(version - actors.take().version)
-        workers.run(update_seconds)
-        times.append(workers.now)
-    assert workers.slots == set(range(count))
-    assert max(depths) <= count + 2
-    return lags[500:], depths[500:], 499 / (times[-1] - times[500])
+@pytest.fixture
+def simulate(monkeypatch):
+    def simulate(count, update_seconds, round_trip=lambda version: 0, updates=1000):
+        """The lags and queue depths of the last 500 updates, and the updates a second."""
+        workers = TimedWorkers(count)
+        monkeypatch.setattr(collectors, "time", SimpleNamespace(monotonic=lambda: workers.now))
+        impala = configure("impala", Follow, {}).build()
+        config = CollectorConfig(impala.rollouts, impala.env_spec, tuned=True, stall_seconds=600)
+        actors = AsyncCollector(config, workers, lambda: None)
+        actors._changed.wait = lambda seconds: workers.run(0.005)
+        lags, depths, times = [], [], []
+        for version in range(updates):
+            workers.round_trip = round_trip(version)
+            actors.publish(Parameters(np.zeros(1), None, None, version))
+            depths.append(actors.queue_depth)
+            lags.append(version - actors.take().version)
+            workers.run(update_seconds)
+            times.append(workers.now)
+        assert set(workers.busy_until) == set(range(count))
+        assert max(depths) <= count + 2
+        return lags[-500:], depths[-500:], 499 / (times[-1] - times[-500])
+
+    return simulate
 
 
 @pytest.mark.parametrize("count", [8, 128])
-def test_with_a_slow_learner_further_workers_add_no_lag(count):
+def test_with_a_slow_learner_further_workers_add_no_lag(simulate, count):
     lags, depths, rate = simulate(count, update_seconds=0.25)
     # Four rollouts are under way during an update, and two may wait.
     assert max(*lags, *depths) <= 9
@@ -80,5 +88,17 @@ def test_synchronous_actors_are_sent_the_epsilon_of_the_parameters_version():
         collector.take()
 
 
-def test_with_a_quick_learner_every_worker_is_kept_busy():
+def test_with_a_quick_learner_every_worker_is_kept_busy(simulate):
     assert simulate(32, update_seconds=0.01)[2] > 0.95 * 32
+
+
+@pytest.mark.parametrize("round_trip", [0.3, 4])
+def test_actors_that_are_far_away_do_not_wait_between_rollouts(simulate, round_trip):
+    lags, _, rate = simulate(4, 0.01, lambda version: round_trip)
+    assert rate > 0.95 * 4
+    assert np.mean(lags) < 4 * (2 + 1.25 * round_trip)
+
+
+def test_an_actor_that_is_near_has_one_request_even_if_it_was_once_far(simulate):
+    lags, _, _ = simulate(2, 0.01, lambda version: 4 if version < 50 else 0.01, updates=1200)
+    assert max(lags) <= 3

@@ -46,6 +46,7 @@ _NEAR_SECONDS = 0.002
 _IDLE_SHARE = 0.1
 _ALLOWANCE_FOR_JITTER = 1.25
 _MOST_AT_ONCE = 32
+_ROLLOUTS_BETWEEN_TIMINGS = 256
 
 
 class CollectorConfig(NamedTuple):
@@ -106,12 +107,15 @@ class _PoolCollector(ABC):
         assert self._published
         return self._config.rollouts.exploration.epsilon(slot, actors, self._published.version)
 
+    def _parameters_for(self, slot: int) -> Parameters:
+        return self._parameters
+
     def _send(self, slot: int, request: RolloutRequest) -> None:
         if not self._is_closed:
             self._workers.submit(
                 actor.collect,
                 request,
-                self._parameters,
+                self._parameters_for(slot),
                 affinity=slot,
                 timeout=self._config.stall_seconds,
                 callback=partial(self._receive, self._accept, slot, request),
@@ -212,7 +216,8 @@ class _Pipeline:
     """The requests that one actor has, and how many it needs so as never to wait for the next.
 
     That is one, unless the link's round trip is long beside a rollout. The round trip is timed on
-    requests that found the actor idle, since the others also wait for their turn.
+    requests that found the actor idle, since the others also wait for their turn. So now and then
+    the actor is left to run out of them.
     """
 
     def __init__(self) -> None:
@@ -220,6 +225,7 @@ class _Pipeline:
         self.under_way = self.turns = 0
         """`turns` is how often the actor is in the line for a request."""
         self._timed: tuple[RolloutRequest, float] | None = None
+        self._untimed = 0
         self._round_trips: deque[float] = deque(maxlen=_MOST_TIMINGS)
         self._seconds: deque[float] = deque(maxlen=_MOST_TIMINGS)
 
@@ -231,14 +237,16 @@ class _Pipeline:
     def on_result(self, request: RolloutRequest, seconds: float) -> None:
         self.under_way -= 1
         self._seconds.append(seconds)
+        self._untimed += 1
         if self._timed and self._timed[0] is request:
             self._round_trips.append(time.monotonic() - self._timed[1] - seconds)
-        if len(self._round_trips) >= _FEWEST_TIMINGS:
-            idle = (min(self._round_trips) - _NEAR_SECONDS) / max(
-                statistics.median(self._seconds), 1e-6
-            )
-            more = math.ceil(_ALLOWANCE_FOR_JITTER * idle) if idle > _IDLE_SHARE else 0
-            self.depth = min(1 + more, _MOST_AT_ONCE)
+            self._untimed = 0
+        self.depth = 1
+        if len(self._round_trips) >= _FEWEST_TIMINGS and self._untimed < _ROLLOUTS_BETWEEN_TIMINGS:
+            rollout_seconds = max(statistics.median(self._seconds), 1e-6)
+            idle_share = (min(self._round_trips) - _NEAR_SECONDS) / rollout_seconds
+            if idle_share > _IDLE_SHARE:
+                self.depth = min(1 + math.ceil(_ALLOWANCE_FOR_JITTER * idle_share), _MOST_AT_ONCE)
 
 
 class AsyncCollector(_PoolCollector):
@@ -293,6 +301,11 @@ class AsyncCollector(_PoolCollector):
         self._pipelines[slot].on_result(request, result.seconds)
         self._line_up(slot)
         self._wake()
+
+    def _parameters_for(self, slot: int) -> Parameters:
+        assert self._published
+        # An actor would stand idle for a round trip to fetch those that are shared.
+        return self._published if self._pipelines[slot].depth > 1 else self._parameters
 
     def _line_up(self, slot: int) -> None:
         pipeline = self._pipelines.setdefault(slot, _Pipeline())

@@ -20,9 +20,9 @@ from queue import Empty, Full
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from roving._core import flush, in_flight
+from roving._core.loans import Borrower
 from roving._core.shared import primitives, queue
 from roving._core.shared.client import Reference
-from roving._core.shared.loans import Borrower
 from roving._core.shared.queue import (
     DONE,
     GOT,

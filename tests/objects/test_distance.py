@@ -27,8 +27,8 @@ from support import (
 )
 
 import roving
-from roving._core import loop
-from roving._core.shared import loans, server
+from roving._core import loans, loop
+from roving._core.shared import server
 from roving._core.shared.queue_state import QueueState
 
 COUNT = 200

@@ -18,9 +18,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
-from roving._core import flush, loop
+from roving._core import flush, loans, loop
 from roving._core.routing import Route, here
-from roving._core.shared import loans
 from roving._core.wire import sockets
 from roving._runner import packets
 from roving._runner.bootstrap import tune

@@ -2,7 +2,7 @@
 
 A process on another host posts its items and its `task_done`, and waits for no answer. To get
 items, or to put them in a queue that has a `maxsize`, it calls, and may be given a loan with the
-answer. `loans` says why none is lost or used twice. These rules keep loans from being seen:
+answer. `_core/loans.py` says why none is lost or used twice. These rules keep loans unseen:
 
 - **Items leave in order.** Lent items stay at the *front* of the queue, in the maker, until their
   receipts come. While any are on loan no one else is given an item, so no reader gets a sentinel
@@ -24,10 +24,9 @@ from functools import partial
 from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
-from roving._core import loop
+from roving._core import loans, loop
+from roving._core.loans import Loan, Request
 from roving._core.routing import here
-from roving._core.shared import loans
-from roving._core.shared.loans import Loan, Request
 from roving._core.shared.primitives import SharedBytes
 from roving._core.shared.queue import (
     BUFFER_BYTES,

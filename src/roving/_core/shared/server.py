@@ -16,9 +16,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from roving._core import flush, loop, routing
+from roving._core.loans import Loan
 from roving._core.routing import here
 from roving._core.shared import session
-from roving._core.shared.loans import Loan
 from roving._core.wire import frames
 from roving._core.wire.frames import FrameReader, Parts
 from roving._messages import notice

@@ -38,7 +38,8 @@ class Executor(concurrent.futures.Executor):
         initializer: A function that each worker calls before its first task.
         initargs: The arguments of `initializer`.
         max_tasks_per_child: How many tasks a worker runs before it is replaced.
-        **pool_options: `retries`, `timeout`, `cpu`, `gpu` and `memory`, as for `Pool`.
+        **pool_options: `min_workers`, `idle_timeout`, `retries`, `timeout`, `cpu`, `gpu` and
+            `memory`, as for `Pool`.
 
     Raises:
         UsageError: An argument is out of range, or the context is not Roving's.
@@ -131,6 +132,7 @@ class Executor(concurrent.futures.Executor):
         if cancel_futures:
             for call in list(self._unfinished):
                 call.cancel()
+            self._pool.close()  # Have it look again, in case it has no worker to wake it.
         if wait:
             self._pool.join()
 
@@ -196,6 +198,9 @@ class _FutureCall(PoolCall):
             self._future.set_exception(CancelledError())
             return False
         return self._future.running() or self._future.set_running_or_notify_cancel()
+
+    def _is_cancelled(self) -> bool:
+        return self._future.cancelled()
 
     def _put_off(self) -> None:
         with self._future._condition:  # A future has no public way back to where `cancel` works.

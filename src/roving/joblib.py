@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 from roving._core.state.capture import WithCurrentGlobals
-from roving._cpus import cpu_count
 from roving._errors import RovingError, UsageError
 from roving.pool import AsyncResult, Pool
 
@@ -40,9 +39,12 @@ class _JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
-            raise UsageError("n_jobs=0 has no meaning. Use -1 for all of this machine's CPUs.")
+            raise UsageError("n_jobs=0 has no meaning. Use -1 for all of the CPUs.")
         n_jobs = self.default_n_jobs if n_jobs is None else n_jobs
-        return n_jobs if n_jobs > 0 else max(1, cpu_count() + 1 + n_jobs)
+        if n_jobs > 0:
+            return n_jobs
+        needs = map(self._pool_options.get, ("cpu", "gpu", "memory"))
+        return max(1, Pool._default_size(*needs) + 1 + n_jobs)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **hints: Any) -> int:
         """Set the pool's size. `hints` are about memory maps, for joblib's own pools."""

@@ -6,7 +6,7 @@ from support import wait_until
 
 import roving
 from roving._messages import notice
-from roving.pool._worker_set import _Sample, warning_between
+from roving.pool._scaling import _Sample, warning_between
 
 pytestmark = pytest.mark.one_pass
 

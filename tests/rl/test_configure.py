@@ -157,7 +157,7 @@ def test_the_presets_budget_applies_only_when_none_is_given():
 
 
 def test_workers_that_could_only_be_idle(monkeypatch, caplog):
-    monkeypatch.setattr("roving.cpu_count", lambda: 64)
+    monkeypatch.setattr("roving._core.worker_group.cpu_count", lambda: 64)
     assert configure("es", Follow, {"directions": 3}).workers == 6
     assert configure("es", Follow, {"directions": 3}, workers=8).workers == 8
     assert "2 of 8 workers will be idle" in caplog.text

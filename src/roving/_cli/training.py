@@ -276,7 +276,12 @@ def train(
             metavar="ENV", help="After ALGO: a Gymnasium id, or module:Id.", show_default=False
         ),
     ] = None,
-    workers: Annotated[str | None, Option(metavar="N", help="By default, one a CPU.")] = None,
+    workers: Annotated[
+        str | None,
+        Option(
+            metavar="N|MIN:MAX", help="By default, one a CPU. With a range, as many as have work."
+        ),
+    ] = None,
     seed: Seed = None,
     steps: Steps = None,
     seconds: Seconds = None,

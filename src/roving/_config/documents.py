@@ -283,7 +283,9 @@ class _Loader(yaml.SafeLoader):
         self.flatten_mapping(node)  # After the check, since a merged key may be given again.
         return {str(key.value): self.construct_object(value, True) for key, value in node.value}
 
-    def _integer(self, node: Any) -> int:
+    def _integer(self, node: Any) -> int | str:
+        if node.value.count(":") == 1:  # The range 2:8, which YAML 1.1 takes for 128 in base 60.
+            return str(node.value)
         return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
     def _text(self, node: Any) -> str:

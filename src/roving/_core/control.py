@@ -34,7 +34,10 @@ class Scalable(Protocol):
     def _worker_group(self) -> _Inviter: ...
     @property
     def _processes(self) -> int: ...
-    def resize(self, processes: int) -> None: ...
+    @property
+    def _is_live(self) -> bool: ...
+    def _scale(self, processes: int, min_workers: int | None = None) -> None: ...
+    def _report(self) -> dict[str, object]: ...
 
 
 pools: weakref.WeakSet[Scalable] = weakref.WeakSet()
@@ -89,7 +92,8 @@ def _serve(server: socket.socket) -> None:
 def _answer(request: list[Any]) -> dict[str, Any]:
     global _join_script
     if request == ["status"]:
-        return {"workers": [worker.report() for worker in list(_workers)]}
+        pool, workers = _main_pool(), [worker.report() for worker in list(_workers)]
+        return {"workers": workers, "pool": pool._report() if pool else None}
     try:
         if not (pool := _main_pool()):
             is_group = any(worker.worker_group.role for worker in list(_workers))
@@ -98,13 +102,13 @@ def _answer(request: list[Any]) -> dict[str, Any]:
         if request == ["invite"]:
             _join_script = _join_script or pool._worker_group.invite(_main_pool)
             return {"invitation": _join_script.decode()}
-        before = pool._processes
-        pool.resize(request[1])
-        return {"before": before, "after": pool._processes}
+        pool._scale(*request[1:])
+        return pool._report()
     except Exception as error:
         return {"error": str(error)}
 
 
 def _main_pool() -> Scalable | None:
-    running = (pool for pool in list(pools) if pool._running)
-    return max(running, key=lambda pool: pool._processes, default=None)
+    """Return the largest pool that is open or, failing that, is still finishing its tasks."""
+    live = (pool for pool in list(pools) if pool._is_live)
+    return max(live, key=lambda pool: (pool._running, pool._processes), default=None)

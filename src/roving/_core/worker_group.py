@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Protocol
 from roving import _init, _stdlib, backends
 from roving._config.resources import Resources
 from roving._core import control, loop, path_mapping
+from roving._core.routing import here
 from roving._core.spawn import Launch
 from roving._core.worker_handle import WorkerHandle
-from roving._cpus import cpu_count
+from roving._cpus import cpu_count, warn_of_idle_nodes
 from roving._errors import RovingError
 from roving._variables import RUN_DIR, SNAPSHOT
 from roving.backends import Backend, SharedDiskWorkerJobs
@@ -117,7 +118,7 @@ def _freeze_for(backend: Backend, jobs: SharedDiskWorkerJobs) -> FrozenCode | No
 
 def default_size(resources: Resources) -> int:
     """Return how many workers to start when the user has not said. This may block."""
-    backend, _ = _connect(None)
+    backend = backends.create(*_init.load(_init.arguments))  # Preparing it could build an image.
     room = backend.workers.room_for(resources.or_else(backend.settings.worker_resources))
     return room or max(1, int(cpu_count() / max(resources.cpu or 1, 1)))
 
@@ -137,6 +138,8 @@ class WorkerGroup:
                 'Move the code that starts them under `if __name__ == "__main__":`.'
             )
         self.backend, self._jobs = _connect(settings)
+        if self.backend.is_here and not here.uplink:
+            warn_of_idle_nodes()
         self.role = role
         self.plan(resources.or_else(self.backend.settings.worker_resources), most)
         if isinstance(self.backend.workers, SharedDiskWorkerJobs):
@@ -153,7 +156,7 @@ class WorkerGroup:
             fitting = settings.workers_per_job or 1
         else:
             fitting = self.backend.workers.workers_per_job(resources)
-        self.resources, self.workers_per_job = resources, min(most, fitting)
+        self.resources, self.most, self.workers_per_job = resources, most, min(most, fitting)
 
     def _make_bundle(self) -> Bundle:
         from roving._bundle import library
@@ -167,9 +170,9 @@ class WorkerGroup:
     def is_remote(self) -> bool:
         return self._jobs is not None
 
-    def expect(self, size: int) -> None:
-        """Ask for room for `size` workers in one request, and give each its share of the CPUs."""
-        self._share_of_cpus = max(1, cpu_count() // size) if self.backend.is_here else 1
+    def expect(self, size: int, most: int = 0) -> None:
+        """Ask for room for `size` workers in one request. They and up to `most` share the CPUs."""
+        self._share_of_cpus = max(1, cpu_count() // max(size, most)) if self.backend.is_here else 1
         if self._jobs:
             loop.call(self._jobs.reserve, self, size)
 
@@ -247,7 +250,7 @@ class _ExternalGroup(WorkerGroup):
     """The workers of one machine that has joined. It has brought the only job they will have."""
 
     def __init__(self, model: WorkerGroup, bundle: Bundle, link: Link, hello: Message) -> None:
-        from roving._core.jobs import Job
+        from roving._core.job import Job
 
         self.backend, self.resources = model.backend, model.resources._replace(gpu=None)
         self.bundle, self.workers_per_job = bundle, hello["places"]

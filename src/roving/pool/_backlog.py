@@ -7,9 +7,11 @@ The items of `map_batches` are the exception: see `_speculation`.
 
 from __future__ import annotations
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from roving.pool._rescue import MOST_HOSTS_LOST as MOST_HOSTS_LOST
 from roving.pool._tasks import Batch, Chunk, kind_of
@@ -20,6 +22,7 @@ LARGEST_BATCH = 4096
 _BATCH_SECONDS, _MOST_BATCH_SECONDS = 0.02, 1.0
 _BATCH_BYTES = 1 << 20
 _GROWTH = 8
+_CHUNKS_COUNTED = 256
 _NEGLIGIBLE_SECONDS = 0.001
 _ROUND_TRIPS_A_BATCH, _ROUND_TRIPS_TO_DWARF_A_WAIT = 0.5, 8
 # Beside a batch that takes longer than this, the wait for the next one costs little.
@@ -120,6 +123,19 @@ class Backlog:
         """Return chunks to the front of the backlog, in their order."""
         self.chunks.extendleft(reversed(list(chunks)))
 
+    def count(self) -> tuple[int, int]:
+        """Estimate how many tasks wait, and into how many parts they can be cut."""
+        chunks = self.chunks
+        with suppress(IndexError):  # If the pool has failed, another thread may be emptying it.
+            while chunks[0].call._is_cancelled():  # No worker need start in order to find that out.
+                (chunk := chunks.popleft()).call._begin()
+                chunk.release_references()
+        if not (first := list(islice(chunks, _CHUNKS_COUNTED))):
+            return 0, 0
+        tasks = sum(len(chunk.items) for chunk in first)
+        parts = sum(len(chunk.items) if chunk.call._may_split else 1 for chunk in first)
+        return tasks * len(chunks) // len(first), parts * len(chunks) // len(first)
+
     def next_batch(self, most_chunks: int) -> Batch:
         """Take the next batch, of at most `most_chunks` chunks that have one timeout.
 
@@ -179,6 +195,7 @@ class AffinitySlots:
         self._queues: dict[int, deque[Chunk]] = {}
         self._holders: dict[int, WorkerState] = {}
         self._held: Counter[WorkerState] = Counter()
+        self._last_used: dict[int, float] = {}
 
     @property
     def has_tasks(self) -> bool:
@@ -197,6 +214,31 @@ class AffinitySlots:
         self, idle: list[WorkerState], roomy: Collection[WorkerState], count: int
     ) -> Iterator[tuple[WorkerState, Chunk]]:
         """Yield each task that can be sent, with its worker. The caller updates the two lists."""
+        self._sort_arrivals(count)
+        for slot, queue in list(self._queues.items()):
+            while queue and (idle or roomy) and (worker := self._choose(slot, idle, roomy)):
+                self._give(slot, worker)
+                yield worker, queue.popleft()
+            if not queue:
+                del self._queues[slot]
+
+    def count_in_use(self, count: int, since: float) -> int:
+        """Return how many of the `count` slots have a task, or have been given one `since`."""
+        self._sort_arrivals(count)
+        return sum(
+            slot in self._queues
+            or self._last_used.get(slot, since) > since
+            or self._is_running(slot)
+            for slot in {*self._queues, *self._holders}
+        )
+
+    def count_without_worker(self, count: int) -> int:
+        """Return how many of the `count` slots have a task, and no worker to run it."""
+        self._sort_arrivals(count)
+        holders = map(self._holders.get, self._queues)
+        return sum(not holder or holder.leaving or not holder.stream for holder in holders)
+
+    def _sort_arrivals(self, count: int) -> None:
         if count != self._count:
             self._count = count
             self._holders = {slot: by for slot, by in self._holders.items() if slot < count}
@@ -206,12 +248,6 @@ class AffinitySlots:
             while self.arriving:
                 chunk = self.arriving.popleft()
                 self._queues.setdefault(self._slot_of(chunk), deque()).append(chunk)
-        for slot, queue in list(self._queues.items()):
-            while queue and (idle or roomy) and (worker := self._choose(slot, idle, roomy)):
-                self._give(slot, worker)
-                yield worker, queue.popleft()
-            if not queue:
-                del self._queues[slot]
 
     def _slot_of(self, chunk: Chunk) -> int:
         return -1 if chunk.affinity is None else chunk.affinity % self._count
@@ -240,5 +276,5 @@ class AffinitySlots:
             self._held[last] -= 1
             if not self._held[last]:
                 del self._held[last]
-        self._holders[slot] = worker
+        self._holders[slot], self._last_used[slot] = worker, time.monotonic()
         self._held[worker] += 1

@@ -195,7 +195,7 @@ class IMapCall(PoolCall):
 
     def _resize_window(self) -> None:
         """Work out how many tasks the feeder may be ahead, from the sizes of items and results."""
-        least = 2 * self._scheduler.worker_set.size * self._chunksize
+        least = 2 * self._scheduler.worker_set.bounds.most * self._chunksize
         # Until a result has come, nothing is known of their size.
         affordable = self._bytes_out and _MOST_BYTES_AHEAD // (self._bytes_in + self._bytes_out)
         self._window = max(least, min(affordable, MOST_TASKS_AHEAD))

@@ -28,6 +28,7 @@ from roving.pool._tasks import (
     share_state,
 )
 from roving.pool._worker_main import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, WorkerSetup, are_plain
+from roving.pool._worker_set import Bounds
 
 if TYPE_CHECKING:
     from roving._core.worker_group import WorkerGroup
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _MOST_BYTES_WAITING = 256 << 20
+_IDLE_SECONDS = 60
 _BEFORE_CHILDREN_ARE_JOINED = 15
 
 
@@ -55,6 +57,10 @@ class Pool:
         initargs: The arguments of `initializer`.
         maxtasksperchild: How many chunks of tasks a worker runs before it is replaced.
         context: A context from `get_context`, which fixes the workers' start method.
+        min_workers: Makes the pool elastic. It keeps at least this many workers, and grows with its
+            backlog up to `processes`.
+        idle_timeout: How long an elastic pool keeps a worker that has nothing to do, in seconds or
+            as a span such as "5m". The default is a minute. On its own, it implies `min_workers=0`.
         retries: How often a task may lose its worker and run again, before it ends in `WorkerLost`.
             With 0, no task runs twice.
         timeout: The seconds that a task may run, before its worker is killed and it ends in
@@ -83,6 +89,8 @@ class Pool:
         maxtasksperchild: int | None = None,
         context: object = None,
         *,
+        min_workers: int | None = None,
+        idle_timeout: float | str | None = None,
         retries: int = 3,
         timeout: float | None = None,
         cpu: float | None = None,
@@ -90,13 +98,18 @@ class Pool:
         memory: float | str | None = None,
         **older_spellings: Unpack[_FiberKeywords],
     ) -> None:
-        from roving._core.worker_group import WorkerGroup, default_size
+        from roving._core.worker_group import WorkerGroup
 
         method = check_context(_fiber.accept_pool_options(context, older_spellings))
         resources = _resources.parse(cpu, gpu, memory)
+        if min_workers is None and idle_timeout is not None:
+            min_workers = 0
+        self._min_workers = None if min_workers is None else _whole("min_workers", min_workers, 0)
         if processes is None:
-            processes = default_size(resources)
+            processes = max(self._default_size(cpu, gpu, memory), self._min_workers or 0)
         self._size = _whole("processes", processes, least=1)
+        _check_range(self._min_workers, self._size)
+        idle_seconds = _idle_seconds(idle_timeout)
         self._maxtasksperchild = maxtasksperchild
         if maxtasksperchild is not None:
             _whole("maxtasksperchild", maxtasksperchild, least=1)
@@ -111,10 +124,12 @@ class Pool:
             setup = WorkerSetup(None, inheritance, maxtasksperchild)
         else:
             setup = WorkerSetup(preparation, None, maxtasksperchild)
-        self._scheduler = scheduler = Scheduler(self._worker_group, self._size, setup, retries)
+        self._scheduler = scheduler = Scheduler(
+            self._worker_group, self._bounds(), idle_seconds, setup, retries
+        )
         self._terminate = _stdlib.finalize(self, scheduler.terminate, _BEFORE_CHILDREN_ARE_JOINED)
         self._running = True
-        self._started = False
+        self._started = self._has_paused_itself = False
         self._functions = FunctionCache()
         self._last_size = 0
         if not self._worker_group.is_remote or any(resources):
@@ -402,21 +417,28 @@ class Pool:
         parts, references = in_flight.pack(value, reusable=True)
         return Shared(parts, references, self._scheduler.drop_share)  # type: ignore[return-value]
 
-    def resize(self, processes: int) -> None:
-        """Change the number of workers to `processes`, without waiting.
+    def resize(self, processes: int, *, min_workers: int | None = None) -> None:
+        """Change the number of workers, without waiting.
 
         A worker that is let go first finishes what it is running.
 
+        Args:
+            processes: How many workers to have or, in an elastic pool, to have at most. With 0 the
+                pool is paused: its tasks wait until it is resized again, or closed.
+            min_workers: A new least number of workers, which makes the pool elastic.
+
         Raises:
-            UsageError: `processes` is not a whole number of at least 1.
+            UsageError: A number is not whole or is below 0, or `min_workers` is above `processes`.
             ValueError: The pool has been closed.
         """
         self._check_running()
-        self._size = _whole("processes", processes, least=1)
-        self._scheduler.resize(self._size)
+        self._scale(processes, min_workers)
+        self._has_paused_itself = not processes
 
     def wait_until_workers_up(self) -> None:
         """Wait until every worker has started and run its initializer.
+
+        An elastic pool waits only for its `min_workers`, and a paused one for none.
 
         Raises:
             RovingError: Not all of the workers can start.
@@ -425,12 +447,14 @@ class Pool:
         self._check_running()
         if not self._started:
             self._start_workers()
-        self._scheduler.wait_for_workers(self._size)
+        self._scheduler.wait_for_workers()
 
     def close(self) -> None:
         """Take no more tasks, and let the workers exit once all are done."""
         self._running = False
         self._scheduler.close()
+        if self._has_paused_itself:  # Nothing could resume it now, and `join` would never return.
+            self._scale(self._size)
 
     def terminate(self) -> None:
         """Stop the workers now. Waiting for an unfinished task then raises."""
@@ -465,10 +489,44 @@ class Pool:
         state = "RUN" if self._running else "TERMINATE" if self._scheduler.error else "CLOSE"
         return f"<roving.pool.{type(self).__name__} state={state} pool_size={self._processes}>"
 
+    @staticmethod
+    def _default_size(
+        cpu: float | None = None, gpu: float | None = None, memory: float | str | None = None
+    ) -> int:
+        from roving._core.worker_group import default_size
+
+        return default_size(_resources.parse(cpu, gpu, memory))
+
     @property
     def _processes(self) -> int:
-        """The number of workers. Libraries read this, as they do the standard library's."""
-        return self._size + sum(list(self._scheduler.worker_set.external_groups.values()))
+        """The number of workers at full size. Libraries read it, as the standard library has it."""
+        return self._scheduler.worker_set.full_size
+
+    @property
+    def _is_live(self) -> bool:
+        """Whether it may still run tasks, as one that is closed does until they are done."""
+        return self._scheduler.thread.is_alive() and not self._scheduler.error
+
+    def _bounds(self, is_paused: bool = False) -> Bounds:
+        least = self._size if self._min_workers is None else min(self._min_workers, self._size)
+        return Bounds(least, self._size, is_paused)
+
+    def _scale(self, processes: int, min_workers: int | None = None) -> None:
+        """Resize the pool, even if it is closed. A pause that begins here outlasts `close`."""
+        processes = _whole("processes", processes, least=0)
+        if min_workers is not None:
+            _check_range(min_workers := _whole("min_workers", min_workers, least=0), processes)
+        if processes > self._worker_group.most:
+            self._worker_group.plan(self._worker_group.resources, processes)
+        if processes:
+            self._size = processes
+            self._min_workers = self._min_workers if min_workers is None else min_workers
+        self._has_paused_itself = False
+        self._scheduler.resize(self._bounds(is_paused=not processes))
+
+    def _report(self) -> dict[str, object]:
+        least, most, is_paused = self._scheduler.worker_set.bounds
+        return {"min_workers": least, "max_workers": most, "paused": is_paused}
 
     def _welcome(self, worker_group: WorkerGroup, count: int) -> None:
         self._scheduler.add_external_group(worker_group, count)
@@ -568,6 +626,22 @@ def _whole(name: str, value: Any, least: int) -> int:
     if value < least:
         raise UsageError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)
+
+
+def _check_range(min_workers: int | None, processes: int) -> None:
+    if min_workers is not None and min_workers > processes:
+        raise UsageError(
+            f"min_workers must be at most the pool's size, {processes}, not {min_workers}."
+        )
+
+
+def _idle_seconds(span: float | str | None) -> float:
+    seconds = _IDLE_SECONDS if span is None else _resources.seconds(span)
+    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0):
+        raise UsageError(
+            f'idle_timeout must be a number of seconds, or a span such as "5m", not {span!r}.'
+        )
+    return seconds
 
 
 def _seconds(timeout: float | None) -> float | None:

@@ -7,12 +7,14 @@ batch of its own or, if a job that several workers shared ran out of memory, in 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError, WorkerLost
 from roving.pool._results import TaskTimeout
-from roving.pool._tasks import Chunk
+from roving.pool._tasks import Batch, Chunk
 from roving.pool._worker_main import TOGETHER
+from roving.pool._worker_set import WorkerSet
 from roving.pool._workers import WorkerState
 
 MOST_HOSTS_LOST = 10
@@ -21,7 +23,7 @@ MOST_HOSTS_LOST = 10
 
 
 def rescue(
-    chunks: deque[Chunk], worker: WorkerState, retries: int
+    chunks: deque[Chunk], worker: WorkerState, retries: int, job_is_shared: bool
 ) -> tuple[list[Chunk], list[tuple[Chunk, RovingError]]]:
     """Sort a dead worker's tasks into those to run again, and those that end here."""
     handle = worker.handle
@@ -36,6 +38,7 @@ def rescue(
         for part in ([chunk] if chunk.shares_state and not chunk.alone else chunk.singles())
     ]
     is_one_task = len(parts) == 1 and len(parts[0].items) == 1
+    has_filled_job = job_is_shared and handle.ending and handle.ending.out_of_memory
     again: list[Chunk] = []
     failed: list[tuple[Chunk, RovingError]] = []
     for chunk in parts:
@@ -43,6 +46,9 @@ def rescue(
         if worker.timed_out:
             chunk.alone = True  # Of several, each has another turn, to show which is to blame.
             error = _time_out(chunk, handle) if is_one_task or not retries else None
+        elif has_filled_job and not chunk.needs_job:
+            chunk.alone = chunk.needs_job = True  # Another of the job's workers may be to blame.
+            error = None
         else:
             error = _charge(chunk, handle, retries, only_suspect=is_one_task)
         if error:
@@ -72,7 +78,7 @@ def _charge(
 ) -> WorkerLost | None:
     """Record that a task's worker died, and return its error if it may not run again."""
     assert handle.ending
-    if handle.ending.host_lost:
+    if handle.ending.host_lost and not handle.ending.out_of_memory:
         chunk.hosts_lost += 1
         chunk.alone |= chunk.hosts_lost > 1  # It may be no accident.
         if chunk.hosts_lost <= MOST_HOSTS_LOST:
@@ -90,3 +96,40 @@ def _charge(
         f"(retries={retries}). The last time, {handle.exit_message()}\n"
         "Call it without the pool to see why."
     )
+
+
+class Isolation:
+    """Gives a batch the whole of its worker's job, by keeping the job's other workers from work."""
+
+    def __init__(self, worker_set: WorkerSet, send: Callable[[WorkerState, Batch], object]) -> None:
+        self.batches: dict[Batch, WorkerState] = {}
+        self._worker_set, self._send = worker_set, send
+        self._set_aside: list[WorkerState] = []
+
+    def add(self, worker: WorkerState, batch: Batch) -> None:
+        """Hold the last of a worker's batches, and send it once nothing else runs in the job."""
+        batch.is_held, self.batches[batch] = True, worker
+        self.advance()
+
+    def advance(self) -> None:
+        """Catch up with what the workers have done. Call it before any is given work."""
+        worker_set = self._worker_set
+        self.batches = {batch: by for batch, by in self.batches.items() if batch in by.batches}
+        jobs = {worker.handle.job for worker in self.batches.values()}
+        were_set_aside, self._set_aside = self._set_aside, []
+        for worker in were_set_aside:
+            if worker.stream:
+                worker_set.on_idle(worker)
+        mates = [worker for worker in worker_set.workers if worker.handle.job in jobs]
+        for worker in mates:
+            worker_set.roomy.pop(worker, None)
+            if worker in worker_set.idle:
+                worker_set.idle.remove(worker)
+                self._set_aside.append(worker)
+        for batch, worker in self.batches.items():
+            in_job = sum(
+                len(mate.batches) for mate in mates if mate.handle.job is worker.handle.job
+            )
+            if batch.is_held and in_job == 1 and worker.stream:
+                batch.is_held = False
+                self._send(worker, batch)

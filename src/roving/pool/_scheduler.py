@@ -24,12 +24,13 @@ from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
 from roving.pool import _results
 from roving.pool._backlog import AffinitySlots, Backlog, Pace
-from roving.pool._rescue import rescue
+from roving.pool._rescue import Isolation, rescue
 from roving.pool._results import BatchResult, ResultHandler
+from roving.pool._scaling import Autoscaler, start_idle_monitor
 from roving.pool._speculation import SpeculativeBatch, StragglerDetector
 from roving.pool._tasks import Batch, Chunk, PoolCall
 from roving.pool._worker_main import Outcome, WorkerSetup
-from roving.pool._worker_set import WorkerSet
+from roving.pool._worker_set import Bounds, WorkerSet
 from roving.pool._workers import SECONDS_TO_OBEY, Deadlines, Wakeup, WorkerState
 
 if TYPE_CHECKING:
@@ -47,7 +48,12 @@ class Scheduler:
     """Matches a pool's waiting tasks with its workers. Start reading at `_step`."""
 
     def __init__(
-        self, worker_group: WorkerGroup, size: int, setup: WorkerSetup, retries: int
+        self,
+        worker_group: WorkerGroup,
+        bounds: Bounds,
+        idle_timeout: float,
+        setup: WorkerSetup,
+        retries: int,
     ) -> None:
         self._pace = Pace(hands_back=setup.most_batches is None, may_run_twice=retries > 0)
         self._retries = retries
@@ -55,7 +61,7 @@ class Scheduler:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wakeup.reader, selectors.EVENT_READ)
         self.worker_set = WorkerSet(
-            worker_group, size, setup, self._selector, self._wakeup, self._on_end
+            worker_group, bounds, setup, self._selector, self._wakeup, self._on_end
         )
         self._idle, self._roomy = self.worker_set.idle, self.worker_set.roomy
         self._lock = threading.Lock()
@@ -64,6 +70,10 @@ class Scheduler:
         self._slots = AffinitySlots()
         self._stragglers = StragglerDetector(self._on_unpicklable, may_reissue=retries > 0)
         self._speculations = self._stragglers.speculations
+        self._isolation = Isolation(self.worker_set, self._transmit)
+        self._autoscaler = Autoscaler(
+            self.worker_set, idle_timeout, self._pace, self._slots, self._count_waiting
+        )
         self.feeding: set[PoolCall] = set()
         """Calls that may submit more chunks."""
         self.error: BaseException | None = None
@@ -80,11 +90,15 @@ class Scheduler:
     def start_workers(self) -> None:
         with self._lock:
             if not self.error:
+                start_idle_monitor(self.worker_set)
+                self._autoscaler.apply_bounds()
                 self.worker_set.fill()
+        if self._autoscaler.is_active:
+            self._wakeup.wake()
 
-    def wait_for_workers(self, count: int) -> None:
-        """Wait until `count` workers are ready, or raise the reason why they will not be."""
-        are_up = self.worker_set.wait_for(count)
+    def wait_for_workers(self) -> None:
+        """Wait until the workers are ready, or raise the reason why they will not be."""
+        are_up = self.worker_set.wait_until_up()
         if self.error:
             raise self.error
         if not are_up:
@@ -96,7 +110,9 @@ class Scheduler:
         self.waiting.append(chunk)
         if self.error:
             self._fail_waiting()
-        elif (self._idle or self._roomy) and not self._wakeup.is_pending:
+        elif not self._wakeup.is_pending and (
+            self._idle or self._roomy or not self.worker_set.workers
+        ):
             self._wakeup.wake()
 
     def submit_to_slot(self, chunk: Chunk) -> None:
@@ -121,7 +137,7 @@ class Scheduler:
         worker = reply = None
         try:
             with self._lock:
-                if self._idle and not self.error:
+                if self._idle and not (self.error or self._isolation.batches):
                     worker = self._idle[-1]
                     if self._send(worker, batch, watch=not await_reply) or self._deadlines:
                         self._wakeup.wake()
@@ -135,6 +151,8 @@ class Scheduler:
                     worker.kill()
             raise
         if not worker:
+            if chunk.call._can_be_cancelled:
+                chunk.call._put_off()
             return self.submit(chunk)
         if reply:
             chunks, outcomes, _ = reply
@@ -157,8 +175,9 @@ class Scheduler:
     def end_speculation(self, call: PoolCall) -> None:
         self._wakeup.call_soon(self._end_speculation, call)
 
-    def resize(self, size: int) -> None:
-        self._wakeup.call_soon(self.worker_set.resize, size)
+    def resize(self, bounds: Bounds) -> None:
+        self.worker_set.bounds = bounds
+        self._wakeup.call_soon(self._autoscaler.apply_bounds)
 
     def add_external_group(self, worker_group: WorkerGroup, count: int) -> None:
         self._wakeup.call_soon(self.worker_set.add_external_group, worker_group, count)
@@ -190,7 +209,7 @@ class Scheduler:
 
     @property
     def _has_backlog(self) -> bool:
-        return bool(self.waiting) or self._slots.has_tasks
+        return bool(self.waiting or self._isolation.batches) or self._slots.has_tasks
 
     @property
     def _has_work_to_come(self) -> bool:
@@ -261,13 +280,17 @@ class Scheduler:
                     self._forward(worker)
             if self._deadlines.earliest != math.inf:
                 self._deadlines.enforce()
+            if self._isolation.batches:
+                self._isolation.advance()
             self._dispatch()
+            if self._autoscaler.is_active:
+                self._autoscaler.check()
             if self.worker_set.may_be_short and self._has_work_to_come and not self.error:
                 self.worker_set.fill()
             return not self._has_work_to_come and self._wind_down()
 
     def _seconds_to_wait(self) -> float | None:
-        wake = self._deadlines.earliest
+        wake = min(self._deadlines.earliest, self._autoscaler.next_check)
         if self._speculations and self._idle and not self.result_handler.is_full:
             wake = min(wake, self._stragglers.next_check)
         return None if wake == math.inf else min(wake - time.monotonic(), _LONGEST_WAIT_SECONDS)
@@ -280,7 +303,8 @@ class Scheduler:
         idle, roomy, waiting = self._idle, self._roomy, self.waiting
         if not (idle or roomy) or self.result_handler.is_full:
             return
-        count = len(self.worker_set.workers)
+        # Leave their shares for the workers that an elastic pool may yet start.
+        count = max(len(self.worker_set.workers), self.worker_set.bounds.most)
         if self._slots.has_tasks:
             for worker, chunk in self._slots.assign(idle, roomy, self.worker_set.full_size):
                 if batch := Batch.of(chunk, self._on_unpicklable):
@@ -315,12 +339,25 @@ class Scheduler:
             else:
                 self._idle.remove(worker)
         worker.batches.append(batch)
+        if batch.chunks[0].needs_job:
+            self._isolation.add(worker, batch)
+            return True
+        return self._transmit(worker, batch, watch)
+
+    def _transmit(self, worker: WorkerState, batch: Batch, watch: bool = True) -> bool:
         worker.send(batch)
         if batch.limit != math.inf and not batch.was_queued:
             self._deadlines.set(worker, batch.limit + worker.round_trip)
         if not worker.same_host:
             self.worker_set.check_room(worker)
         return worker.watch(watch)
+
+    def _count_waiting(self) -> tuple[int, int]:
+        """Return how many tasks have no worker, and how many workers could share them."""
+        tasks, parts = self._backlog.count()
+        others = sum(speculation.waiting for speculation in self._speculations.values())
+        others += self._slots.count_without_worker(self.worker_set.full_size)
+        return tasks + others, parts + others
 
     def _forward(self, worker: WorkerState) -> bool:
         """Give a worker's reply to the result handler, and return whether there was one."""
@@ -369,7 +406,7 @@ class Scheduler:
             self.worker_set.on_idle(worker)
             return
         following = worker.batches[0]
-        if following.limit != math.inf:
+        if following.limit != math.inf and not following.is_held:
             self._deadlines.set(worker, following.limit + worker.round_trip)
         if isinstance(following, SpeculativeBatch):  # Others' times include a round trip too.
             following.attempt.began = time.monotonic() - worker.round_trip
@@ -413,8 +450,9 @@ class Scheduler:
         self.worker_set.remove(worker)
 
     def _rescue(self, batch: Batch, dead: WorkerState) -> None:
-        dead.blameless |= batch.is_stale
-        again, failed = rescue(batch.chunks, dead, self._retries)
+        dead.blameless |= batch.is_stale or batch.is_held
+        group = dead.external_group or self.worker_set.worker_group
+        again, failed = rescue(batch.chunks, dead, self._retries, group.workers_per_job > 1)
         if isinstance(batch, SpeculativeBatch):
             self._stragglers.put_back(batch.attempt, again)
         else:

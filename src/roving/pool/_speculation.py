@@ -138,7 +138,7 @@ class Speculation:
         while self._again and self.answered[self._again[0].start]:
             self._again.popleft().release_references()
         fresh = len(self._items) - self._next
-        share = -(-(fresh + len(self._again)) // (2 * worker_count))
+        share = -(-self.waiting // (2 * worker_count))
         if self._evenly and self._cuts < worker_count and not self._again:
             share = -(-len(self._items) // worker_count)
         size = max(1, int(min(share, self._most) / slowness))
@@ -152,9 +152,14 @@ class Speculation:
         start, self._next = self._next, self._next + min(size, fresh)
         return Chunk(self.call, start, self._items[start : self._next])
 
+    @property
+    def waiting(self) -> int:
+        """How many items are yet to be given out."""
+        return len(self._items) - self._next + len(self._again)
+
     def has_plenty(self, worker_count: int) -> bool:
         """Whether its next items may wait in a busy worker: they are new, and not the last."""
-        return not self._again and len(self._items) - self._next >= worker_count
+        return not self._again and self.waiting >= worker_count
 
     def put_back(self, chunks: Iterable[Chunk]) -> None:
         self._again.extend(single for chunk in chunks for single in chunk.singles())

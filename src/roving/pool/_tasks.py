@@ -56,6 +56,9 @@ class PoolCall(abc.ABC):
         """Return whether a task that can be cancelled should still go to its worker."""
         return True
 
+    def _is_cancelled(self) -> bool:
+        return False
+
     def _put_off(self) -> None:  # noqa: B027
         """Note that a task which can be cancelled has come back from its worker without running."""
 
@@ -165,6 +168,8 @@ class Batch:
 
     was_queued = False
     """Whether it went to a worker that was busy."""
+    is_held = False
+    """Whether it has a worker, but is not sent until that has its job to itself."""
     tasks_done = 0
 
     def __init__(self) -> None:

@@ -1,36 +1,43 @@
 """All of a pool's workers: starting them, knowing which can take work, and letting them go.
 
-A `WorkerSet` is used under the scheduler's lock, except for its waits. The idle monitor, at the
-end, only reads it.
+A `WorkerSet` is used under the scheduler's lock, except for its waits and its `bounds`.
 """
 
 from __future__ import annotations
 
-import os
 import re
 import selectors
 import socket
 import threading
 import time
-import weakref
-from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from roving._core import loop
 from roving._core.routing import here
 from roving._errors import RovingError
 from roving._messages import notice, record_event
-from roving._variables import RUN_ID
 from roving.pool._worker_main import PoolWorker, WorkerSetup
 from roving.pool._workers import SECONDS_TO_OBEY, Wakeup, WorkerState
 
 if TYPE_CHECKING:
     from roving._core.spawn import WorkerExit
     from roving._core.worker_group import WorkerGroup
+    from roving._core.worker_handle import WorkerHandle
 
 # Beyond one for each worker, since whatever killed one may have killed them all.
 _SPARE_FAILED_STARTS = 8
+
+
+class Bounds(NamedTuple):
+    """How many workers a pool may have. It is *elastic* if the two numbers differ."""
+
+    least: int
+    most: int
+    is_paused: bool = False
+    """Whether it is to have none for now. It keeps its bounds, and so its affinity slots."""
+
+    def clamp(self, count: int) -> int:
+        return 0 if self.is_paused else max(self.least, min(count, self.most))
 
 
 class WorkerSet:
@@ -39,14 +46,14 @@ class WorkerSet:
     def __init__(
         self,
         worker_group: WorkerGroup,
-        size: int,
+        bounds: Bounds,
         setup: WorkerSetup,
         selector: selectors.BaseSelector,
         wakeup: Wakeup,
         on_end: Callable[[WorkerState], None],
     ) -> None:
-        """Manage `size` workers. `on_end` must rescue a dead one's tasks, and `remove` it."""
-        self.worker_group, self.size = worker_group, size
+        """Manage the workers. `on_end` must rescue a dead one's tasks, and `remove` it."""
+        self.worker_group, self.bounds, self.size = worker_group, bounds, bounds.least
         self.workers: dict[WorkerState, None] = {}
         self.idle: list[WorkerState] = []
         self.roomy: dict[WorkerState, None] = {}
@@ -59,13 +66,18 @@ class WorkerSet:
         self.may_be_short = False
         """Whether `fill` may have something to do."""
         self.failed_starts = 0
+        self.seconds_to_start = 0.0
+        """How long the latest worker took to become ready."""
+        self._refusal: WorkerHandle | None = None
+        """A worker that the engine did not start, for as long as no other has started either."""
         self._setup, self._selector, self._wakeup, self._on_end = setup, selector, wakeup, on_end
         self._has_started = self._has_ended = False
         self._changed = threading.Condition(threading.Lock())
 
     @property
     def full_size(self) -> int:
-        return self.size + sum(self.external_groups.values())
+        """How many workers there are when the pool is at its largest."""
+        return self.bounds.most + sum(list(self.external_groups.values()))
 
     @property
     def staying(self) -> list[WorkerState]:
@@ -73,11 +85,9 @@ class WorkerSet:
 
     def fill(self) -> None:
         """Start workers until there are `size`."""
-        if not self._has_started:
-            start_idle_monitor(self)
         self._has_started, self.may_be_short = True, False
-        if (missing := self.size - len(self.staying)) > 0:
-            self.worker_group.expect(self.size)
+        if (missing := self.size - len(self.staying)) > 0 and not self._refusal:
+            self.worker_group.expect(self.size, self.bounds.most)
             for _ in range(missing):
                 self._start(None)
         for worker_group, count in self.external_groups.items():
@@ -90,17 +100,30 @@ class WorkerSet:
         self.external_groups[worker_group] = count
         self.may_be_short = True
 
-    def resize(self, size: int) -> None:
-        """Set the size. Workers that have not started go first, and busy ones last."""
+    def by_job(self) -> list[list[WorkerState]]:
+        """Return the staying workers of each job, with the jobs that are least needed last."""
+        jobs: dict[object, list[WorkerState]] = {}
+        for worker in sorted(self.staying, key=lambda w: (not w.was_ready, not w.batches)):
+            jobs.setdefault(worker.handle.job or worker, []).append(worker)
+        return list(jobs.values())
+
+    def resize(self, size: int, leaving: Iterable[WorkerState] | None = None) -> None:
+        """Set the size. Unless told who is `leaving`, it empties whole jobs, and busy ones last."""
         self.size = size
         self.may_be_short |= self._has_started
-        for worker in sorted(self.staying, key=lambda w: (not w.was_ready, not w.batches))[size:]:
+        if leaving is None:
+            leaving = [worker for job in self.by_job() for worker in job][size:]
+        for worker in leaving:
             self._retire(worker)
             if not worker.was_ready:
                 worker.kill()
+        if not self.staying:
+            self._refusal = None
+        self._announce()
 
     def on_idle(self, worker: WorkerState) -> None:
         """Add a worker that has nothing to do to `idle`, or disconnect it if it is leaving."""
+        worker.idle_since = time.monotonic()
         if worker.batches_run == self._setup.most_batches:
             worker.leaving = True  # It is replaced when it has gone, and its memory with it.
         if worker.leaving:
@@ -139,10 +162,13 @@ class WorkerSet:
             self._remove_external_group(worker.external_group, worker.handle.exit_message())
         elif not (worker.was_ready or worker.leaving):
             self._on_failed_start(worker, ending)
+        if self._refusal and not self.staying:
+            self._give_up(self._refusal)
 
     def dismiss(self) -> None:
         """Have every worker exit by itself."""
         self.idle.clear()
+        self._refusal = None
         for worker in self.workers:
             worker.leaving = True
             self.disconnect(worker)
@@ -165,14 +191,16 @@ class WorkerSet:
         if self._setup.inheritance:
             self._setup.inheritance.close()
 
-    def wait_for(self, count: int) -> bool:
-        """Wait for `count` workers. Returns False if one is refused, or the pool ends, first."""
+    def wait_until_up(self) -> bool:
+        """Wait for the workers that are always kept. Returns False if they will not come."""
+
+        def are_up() -> bool:
+            return self.connected >= self.bounds.clamp(0)
+
         self.shortfall = ""
         with self._changed:
-            self._changed.wait_for(
-                lambda: self.connected >= count or self.shortfall or self._has_ended
-            )
-        return self.connected >= count
+            self._changed.wait_for(lambda: are_up() or self.shortfall or self._has_ended)
+        return are_up()
 
     def end_waits(self) -> None:
         self._has_ended = True
@@ -210,6 +238,10 @@ class WorkerSet:
         worker.connect(stream, origin, self._selector)
         self.connected += 1
         self.failed_starts = 0
+        if not worker.external_group:
+            self.seconds_to_start = time.monotonic() - worker.idle_since
+        if self._refusal:
+            self._go_on_without(self._refusal)
         self.on_idle(worker)
         self._announce()
 
@@ -227,19 +259,26 @@ class WorkerSet:
 
     def _on_failed_start(self, worker: WorkerState, ending: WorkerExit) -> None:
         """Deal with a worker that ended before it was ready. Raises if trying again is no use."""
-        if ending.never_scheduled:  # A full cluster: go on with the workers that there are.
-            permanent = not any(other.was_ready for other in self.workers)
-            self.shortfall = worker.handle.exit_message()
-            if not permanent:
-                notice(f"The pool goes on with fewer workers: {_without_names(ending.cause)}")
+        if ending.never_scheduled:  # A full cluster, or a quota: others may start all the same.
+            if any(other.was_ready for other in self.workers):
+                self._go_on_without(worker.handle)
+            else:
+                self._refusal = worker.handle
         elif ending.exitcode >= 0 and not ending.host_lost:  # Its own code failed, and would again.
-            permanent = True
+            self._give_up(worker.handle)
         else:  # A signal or a lost host may be bad luck.
             self.failed_starts += 1
-            permanent = self.failed_starts > self.size + _SPARE_FAILED_STARTS
-        if permanent:
-            raise RovingError(f"The pool's workers cannot start. {worker.handle.exit_message()}")
+            if self.failed_starts > self.size + _SPARE_FAILED_STARTS:
+                self._give_up(worker.handle)
+
+    def _go_on_without(self, refused: WorkerHandle) -> None:
+        assert refused.ending
+        self.shortfall, self._refusal, self.may_be_short = refused.exit_message(), None, True
+        notice(f"The pool goes on with fewer workers: {_without_names(refused.ending.cause)}")
         self._announce()
+
+    def _give_up(self, failed: WorkerHandle) -> NoReturn:
+        raise RovingError(f"The pool's workers cannot start. {failed.exit_message()}")
 
     def _remove_external_group(self, worker_group: WorkerGroup, reason: str) -> None:
         if self.external_groups.pop(worker_group, None):
@@ -250,72 +289,3 @@ class WorkerSet:
 def _without_names(cause: str) -> str:
     """Remove jobs' names from a cause, so that a refusal that recurs makes one notice."""
     return re.sub(r'^was lost: its job \S+( on \S+)?|"roving-[^"]+"', "a job", cause) + "."
-
-
-_SAMPLES = 4
-_LEAST_BUSY_SHARE = 0.05
-
-
-def start_idle_monitor(worker_set: WorkerSet) -> None:
-    """Warn later if a pool holds machines and gives them nothing to do.
-
-    A script's or a notebook's own local pool costs nothing, and is left alone.
-    """
-    backend = worker_set.worker_group.backend
-    is_asked_for = "warn_after" in backend.settings.changed() or RUN_ID in os.environ
-    if backend.settings.warn_after and (is_asked_for or not backend.is_here):
-        loop.call(_IdleMonitor(worker_set, backend.settings.warn_after).sample)
-
-
-class _Sample(NamedTuple):
-    time: float
-    seconds_busy: dict[str, float]
-    tasks_done: int
-
-
-class _IdleMonitor:
-    """Samples how busy a pool is, on the I/O thread, until it has warned or the pool has gone."""
-
-    def __init__(self, worker_set: WorkerSet, span: float) -> None:
-        self._worker_set, self._span = weakref.ref(worker_set), span
-        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES + 1)
-
-    def sample(self) -> None:
-        if not (worker_set := self._worker_set()):
-            return
-        handles = [worker.handle for worker in list(worker_set.workers) if worker.was_ready]
-        now = time.perf_counter()
-        busy = {handle.name: handle.seconds_busy(now) for handle in handles}
-        self._samples.append(_Sample(now, busy, sum(handle.tasks_done for handle in handles)))
-        is_due = len(self._samples) > _SAMPLES
-        if is_due and (warning := warning_between(self._samples[0], self._samples[-1], self._span)):
-            notice(f"{warning} To hear no more of this, set `warn_after` to 0.")
-        else:
-            loop.get().call_later(self._span / _SAMPLES, self.sample)
-
-
-def warning_between(first: _Sample, last: _Sample, span: float) -> str:
-    """Return the warning that two samples, `span` seconds apart, call for, or "" for none."""
-    (then, before, done_before), (now, after, done) = first, last
-    lasting = before.keys() & after.keys()
-    if 2 * len(lasting) <= len(after):  # Workers that come and go are doing something.
-        return ""
-    share = sum(after[name] - before[name] for name in lasting) / (now - then) / len(lasting)
-    unused = sum(after[name] == before[name] for name in lasting)
-    if done - done_before <= len(lasting) - unused:  # This may be the end of a long `map`.
-        unused = sum(not after[name] for name in lasting)
-    if share < _LEAST_BUSY_SHARE:
-        if before.keys() != after.keys():  # One that came or went may have had all the work.
-            return ""
-        return (
-            f"A pool of {len(after)} is not being used: its workers have been idle for "
-            f"{1 - share:.0%} of the last {span:g} s. Give it the program's work with "
-            "`map` or `imap_unordered`, or close it until there is some."
-        )
-    if 2 * unused >= len(after):
-        return (
-            f"{unused} of a pool's {len(after)} workers have had no task in {span:g} s. "
-            "Give it more tasks at a time (`map` or `apply_async`, where `apply` waits for "
-            "each), or make it smaller."
-        )
-    return ""

@@ -51,6 +51,8 @@ class WorkerState:
         self.batches: deque[Batch] = deque()
         """The batch that it is running, and then those that wait behind that one."""
         self.batches_run = 0
+        self.idle_since = time.monotonic()
+        """When it last became idle or, until it is ready, when it was asked for."""
         self.same_host = False
         self.round_trip = 0.0
         """The seconds that a batch and its reply spend on the way. On this host it is left at 0."""

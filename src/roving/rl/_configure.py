@@ -10,6 +10,7 @@ from typing import Any
 
 from roving import UsageError
 from roving.rl import _algorithms
+from roving.rl._collect.workers import split_range
 from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._extra import require_extra
 from roving.rl._policy.own_network import name_of
@@ -73,6 +74,9 @@ def configure(
     if name is None:
         usual = f"{algorithm.rpartition(':')[2]}-{env.name}-seed{run_seed}"
         name = safe_name(usual if out is None else as_path("out", out).absolute().name)
+    min_workers, workers = split_range(workers)
+    if workers is None and not trains_here:
+        workers = 1  # The default depends on the machines that train, so they decide it.
     config = RunConfig(
         algorithm=algorithm,
         algorithm_class=algorithm_class,
@@ -86,6 +90,7 @@ def configure(
         path=folder_for(name, out),
         fresh=parse("fresh", fresh, bool),
         trains_here=trains_here,
+        min_workers=min_workers,
     )
     return config.with_scaled_actions().build().resolve(settings, defaults)
 

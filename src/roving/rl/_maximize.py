@@ -26,7 +26,7 @@ from roving.rl._algorithms.evolution import (
     search_metrics,
 )
 from roving.rl._collect.objective import Objective, Perturbation, fingerprints, measure, prepare
-from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._collect.workers import Workers, split_range, worker_count
 from roving.rl._configure import find_algorithm
 from roving.rl._envs.fingerprint import Fingerprint, compare, source_code
 from roving.rl._keywords import MaximizeSettings
@@ -61,7 +61,7 @@ def maximize(
     start: ArrayLike,
     *,
     algorithm: str = "pgpe",
-    workers: int | None = None,
+    workers: int | str | None = None,
     seed: int = 0,
     iterations: int | None = None,
     seconds: float | None = None,
@@ -77,7 +77,7 @@ def maximize(
     start: ArrayLike,
     *,
     algorithm: type[EvolutionAlgorithm[Any]],
-    workers: int | None = None,
+    workers: int | str | None = None,
     seed: int = 0,
     iterations: int | None = None,
     seconds: float | None = None,
@@ -92,7 +92,7 @@ def maximize(
     start: ArrayLike,
     *,
     algorithm: str | type[EvolutionAlgorithm[Any]] = "pgpe",
-    workers: int | None = None,
+    workers: int | str | None = None,
     seed: int = 0,
     iterations: int | None = None,
     seconds: float | None = None,
@@ -112,8 +112,8 @@ def maximize(
             called twice for the same point. A point that gives NaN is left out.
         start: The first `x`.
         algorithm: "pgpe", "es" or "ars"; or a subclass of `EvolutionAlgorithm`.
-        workers: How many workers to start. By default, there is one for each CPU. The result does
-            not depend on it.
+        workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
+            default, there is one for each CPU. The result does not depend on it.
         seed: Decides every random number of the search.
         iterations: The iterations to search for.
         seconds: The time to search for.
@@ -153,7 +153,8 @@ def maximize(
             "fresh, resume_anyway and the checkpoint settings need a run folder. Give one as out."
         )
     path = None if out is None else as_path("out", out)
-    count = worker_count(workers, 2 * search.directions + 1, "calls", "directions")
+    least, most = split_range(workers)
+    count = worker_count(most, 2 * search.directions + 1, "calls", "directions")
     name = getattr(function, "__name__", type(function).__name__)
 
     with ExitStack() as stack:
@@ -173,7 +174,9 @@ def maximize(
             )
             folder = stack.enter_context(RunFolder(path, record, fresh=fresh))
         subject, setup = f"Function {name}", partial(prepare, function, x.shape)
-        pool = Workers(count, setup, signals.check, subject=subject, sent=subject)
+        pool = Workers(
+            count, setup, signals.check, subject=subject, sent=subject, min_workers=least
+        )
         stack.enter_context(pool)
         stack.enter_context(threadpool_limits(1))
         loop = _SearchLoop(algorithm_class, x.ravel(), search, seed, pool, folder, saving, limits)

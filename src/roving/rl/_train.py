@@ -57,7 +57,7 @@ def train(
     algorithm: str,
     env: EnvSource,
     *,
-    workers: int | None = None,
+    workers: int | str | None = None,
     seed: int = 0,
     steps: float | None = None,
     seconds: float | None = None,
@@ -73,7 +73,7 @@ def train(
     algorithm: type[Algorithm[Any, Any]],
     env: EnvSource,
     *,
-    workers: int | None = None,
+    workers: int | str | None = None,
     seed: int = 0,
     steps: float | None = None,
     seconds: float | None = None,
@@ -88,7 +88,7 @@ def train(
     algorithm: str | type[Algorithm[Any, Any]],
     env: EnvSource,
     *,
-    workers: int | None = None,
+    workers: int | str | None = None,
     seed: int = 0,
     steps: float | None = None,
     seconds: float | None = None,
@@ -108,8 +108,9 @@ def train(
         algorithm: A name such as "ars", "es" or "ppo", which `roving train --help` lists; or a
             subclass of `Algorithm`, as itself or as "module:Class".
         env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
-        workers: How many workers to start. By default, there is one for each CPU. The result of
-            evolution or PPO does not depend on it.
+        workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
+            default, there is one for each CPU. The result of evolution or PPO does not depend
+            on it.
         seed: Decides every random number of the run.
         steps: The environment steps to train for.
         seconds: The time to train for.

@@ -374,7 +374,8 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         setup = Setup(self.environment.make, self.architecture)
-        return start_workers(self.config.workers, setup, self.environment.name, check_stop)
+        config, name = self.config, self.environment.name
+        return start_workers(config.workers, config.min_workers, setup, name, check_stop)
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:

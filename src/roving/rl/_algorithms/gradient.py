@@ -19,7 +19,6 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from msgspec import Meta, structs
 
-import roving
 from roving import RovingError, UsageError
 from roving.rl._algorithms import warm_start
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit
@@ -28,7 +27,7 @@ from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncC
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import Setup, start_workers
 from roving.rl._collect.rollout import Collector, Parameters, Rollout, RolloutSpec, side_by_side
-from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._collect.workers import Workers, default_count, worker_count
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari, require_extra
 from roving.rl._math.arrays import Vector, jax, jnp
@@ -378,7 +377,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     def choose_workers(cls, asked: object, settings: S) -> int:
         if (spec := cls.rollout_spec(settings)).is_synchronous:
             return worker_count(asked, spec.envs, "environments", "envs")
-        return int(parse("workers", asked, Count | None) or roving.cpu_count())
+        return int(parse("workers", asked, Count | None) or default_count())
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         env, config = self.environment, self.config
@@ -392,7 +391,9 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             config.options.tuned,
         )
         setup, prepare = Setup(env.make, self.architecture), partial(actor.prepare, actor_config)
-        return start_workers(config.workers, setup, env.name, check_stop, prepare)
+        return start_workers(
+            config.workers, config.min_workers, setup, env.name, check_stop, prepare
+        )
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:

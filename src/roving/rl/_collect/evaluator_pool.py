@@ -57,6 +57,7 @@ class Findings(NamedTuple):
 
 def start_workers(
     count: int,
+    min_workers: int | None,
     setup: Setup,
     name: str,
     check_stop: Callable[[], None],
@@ -64,7 +65,8 @@ def start_workers(
 ) -> Workers:
     """Start a pool whose workers can play episodes. Each also runs `prepare`, if it is given."""
     subject, sent = f"Environment {name}", f"The function that makes {name}"
-    return Workers(count, partial(_prepare, setup, prepare), check_stop, subject=subject, sent=sent)
+    prepare = partial(_prepare, setup, prepare)
+    return Workers(count, prepare, check_stop, subject=subject, sent=sent, min_workers=min_workers)
 
 
 class EvaluatorPool:

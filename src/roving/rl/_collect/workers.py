@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from threadpoolctl import threadpool_limits
 import roving
 from roving import UsageError
 from roving.rl._settings import Count
-from roving.settings import parse
+from roving.settings import SettingError, parse
 
 T = TypeVar("T")
 
@@ -37,17 +38,18 @@ class Workers:
         *,
         subject: str,
         sent: str,
+        min_workers: int | None = None,
     ) -> None:
         self.reissued = 0
         """How many items were given to a second worker because the first was late."""
         self._check_stop = check_stop
         self._subject, self._sent = subject, sent
         with self._sending():
-            self._pool = roving.Pool(count, _start, (prepare,))
+            self._pool = roving.Pool(count, _start, (prepare,), min_workers=min_workers)
 
     @property
     def count(self) -> int:
-        """The number of workers now. `roving scale` and machines that join change it."""
+        """The number of workers at full size. `roving scale` and machines that join change it."""
         return self._pool._processes
 
     def __enter__(self) -> Self:
@@ -100,6 +102,25 @@ class Workers:
             ) from error
 
 
+def split_range(asked: object) -> tuple[int | None, object]:
+    """The least and the most workers of "MIN:MAX". Anything else has no least, and is the most."""
+    if not isinstance(asked, str) or ":" not in asked:
+        return None, asked
+    ends = re.fullmatch(r"(\d+):(\d+)", asked.strip())
+    if not ends or int(ends[2]) < max(int(ends[1]), 1):
+        raise SettingError(
+            "workers",
+            "workers must be a number, or a range from the least to the most such as 0:64, "
+            f"not {asked!r}.",
+        )
+    return int(ends[1]), int(ends[2])
+
+
+def default_count() -> int:
+    """The number of workers that a pool has if it is given no size."""
+    return roving.Pool._default_size()
+
+
 def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
     """The number of workers to start, with a warning if there are more than `tasks`."""
     given: int | None = parse("workers", asked, Count | None)
@@ -108,7 +129,7 @@ def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
             f"An iteration has {tasks} {unit}, so {given - tasks} of {given} workers will "
             f"be idle. Raise {setting} to use them."
         )
-    return given or min(roving.cpu_count(), tasks)
+    return given or min(default_count(), tasks)
 
 
 def _start(prepare: Callable[[], None]) -> None:

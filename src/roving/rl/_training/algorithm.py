@@ -274,6 +274,8 @@ class RunConfig:
     """The user's own layers, once the algorithm's `resolve` has tried them."""
     warm_start: Any = None
     """The starting point that the algorithm's `resolve` read from `init_from`."""
+    min_workers: int | None = None
+    """The fewest workers to keep, if the pool is to grow and shrink. `workers` is then the most."""
 
     def build(self) -> Algorithm[Any, Any]:
         """Make the algorithm for this configuration. That starts nothing."""

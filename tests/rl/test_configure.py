@@ -20,6 +20,7 @@ from roving._errors import UsageError
 from roving._runs.submission import Submission
 from roving.rl._algorithms import load
 from roving.rl._configure import configure
+from roving.rl._experiments import from_file
 from roving.rl._settings import Budget
 
 pytestmark = pytest.mark.pure
@@ -161,6 +162,15 @@ def test_workers_that_could_only_be_idle(monkeypatch, caplog):
     assert configure("es", Follow, {"directions": 3}).workers == 6
     assert configure("es", Follow, {"directions": 3}, workers=8).workers == 8
     assert "2 of 8 workers will be idle" in caplog.text
+
+
+def test_workers_may_be_a_range(tmp_path):
+    (file := tmp_path / "range.yaml").write_text("{algorithm: es, env: Swimmer-v5, workers: 2:8}")
+    config = configure("es", Follow, {}, **from_file(str(file), {}, {}).options)
+    assert (config.min_workers, config.workers) == (2, 8)
+    for wrong in ("8:2", "0:0", "-1:4", ":4", "1:2:3"):
+        with pytest.raises(UsageError, match="a range from the least to the most"):
+            configure("es", Follow, {}, workers=wrong)
 
 
 def test_settings_override_a_preset_which_a_function_gets_too():

@@ -141,7 +141,7 @@ class Autoscaler:
         def is_spare(worker: WorkerState) -> bool:
             if worker.was_ready:
                 return not worker.batches and now - worker.idle_since >= self._idle_timeout
-            return worker.handle.pid is None and now - self._last_backlog >= patience
+            return worker.handle.pid is None and now - self._last_backlog > patience
 
         jobs = self._worker_set.by_job()
         size, leaving = sum(map(len, jobs)), []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
@@ -14,6 +13,7 @@ from roving._core.state import spawn_data
 from roving._core.wire.frames import size_of
 from roving._errors import UsageError
 from roving._messages import notice
+from roving.pool._arguments import check_range, parse_idle_timeout, parse_timeout, whole
 from roving.pool._backlog import LARGEST_BATCH
 from roving.pool._imap import IMapCall, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _MOST_BYTES_WAITING = 256 << 20
-_IDLE_SECONDS = 60
 _BEFORE_CHILDREN_ARE_JOINED = 15
 
 
@@ -104,19 +103,19 @@ class Pool:
         resources = _resources.parse(cpu, gpu, memory)
         if min_workers is None and idle_timeout is not None:
             min_workers = 0
-        self._min_workers = None if min_workers is None else _whole("min_workers", min_workers, 0)
+        self._min_workers = None if min_workers is None else whole("min_workers", min_workers, 0)
         if processes is None:
             processes = max(self._default_size(cpu, gpu, memory), self._min_workers or 0)
-        self._size = _whole("processes", processes, least=1)
-        _check_range(self._min_workers, self._size)
-        idle_seconds = _idle_seconds(idle_timeout)
+        self._size = whole("processes", processes, least=1)
+        check_range(self._min_workers, self._size)
+        idle_seconds = parse_idle_timeout(idle_timeout)
         self._maxtasksperchild = maxtasksperchild
         if maxtasksperchild is not None:
-            _whole("maxtasksperchild", maxtasksperchild, least=1)
+            whole("maxtasksperchild", maxtasksperchild, least=1)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        _whole("retries", retries, least=0)
-        self._timeout = _seconds(timeout)
+        whole("retries", retries, least=0)
+        self._timeout = parse_timeout(timeout)
         self._worker_group = WorkerGroup(resources, self._size)
         preparation = initializer, tuple(initargs)
         if inherits(method):
@@ -201,7 +200,7 @@ class Pool:
         if affinity is None:
             self._scheduler.submit_now(chunk, await_reply=False)
         else:
-            chunk.affinity = _whole("affinity", affinity, least=0)
+            chunk.affinity = whole("affinity", affinity, least=0)
             self._scheduler.submit_to_slot(chunk)
         return result
 
@@ -393,7 +392,7 @@ class Pool:
         It takes the arguments of `map_batches`, and the callbacks of `map_async`.
         """
         timeout, items = self._admit(func, timeout), list(iterable)
-        most = len(items) if batch_size is None else _whole("batch_size", batch_size, least=1)
+        most = len(items) if batch_size is None else whole("batch_size", batch_size, least=1)
         result: BatchResult[_T]
         result = BatchResult(self, func, TOGETHER, timeout, callback, error_callback)
         map_state = MapState(func, len(items), progress, self._scheduler.drop_share, keep=True)
@@ -513,9 +512,9 @@ class Pool:
 
     def _scale(self, processes: int, min_workers: int | None = None) -> None:
         """Resize the pool, even if it is closed. A pause that begins here outlasts `close`."""
-        processes = _whole("processes", processes, least=0)
+        processes = whole("processes", processes, least=0)
         if min_workers is not None:
-            _check_range(min_workers := _whole("min_workers", min_workers, least=0), processes)
+            check_range(min_workers := whole("min_workers", min_workers, least=0), processes)
         if processes > self._worker_group.most:
             self._worker_group.plan(self._worker_group.resources, processes)
         if processes:
@@ -560,7 +559,7 @@ class Pool:
                 raise UsageError(f"{problem} Give it a pool of its own, or use Pool({needs}).")
             if needs.gpu:
                 notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
-        return self._timeout if timeout is None else _seconds(timeout)
+        return self._timeout if timeout is None else parse_timeout(timeout)
 
     def _single_task(self, call: PoolCall, args: Iterable[Any], kwds: Mapping[str, Any]) -> Chunk:
         """Return the chunk of a call that has one task."""
@@ -591,7 +590,7 @@ class Pool:
             if not is_stateful:
                 chunksize = min(chunksize, LARGEST_BATCH)
         else:
-            chunksize = _whole("chunksize", chunksize, least=1)
+            chunksize = whole("chunksize", chunksize, least=1)
             result._may_split = False
         map_state = MapState(
             function, len(items), progress, self._scheduler.drop_share, is_stateful
@@ -610,7 +609,7 @@ class Pool:
         timeout: float | None,
         progress: bool,
     ) -> IMapIterator[_T]:
-        timeout, chunksize = self._admit(func, timeout), _whole("chunksize", chunksize, least=1)
+        timeout, chunksize = self._admit(func, timeout), whole("chunksize", chunksize, least=1)
         total = len(iterable) if progress and isinstance(iterable, Sized) else None
         map_state = MapState(func, total, progress, self._scheduler.drop_share, has_state(func))
         feed = IMapCall(
@@ -618,33 +617,3 @@ class Pool:
         )
         feed.start(iterable)
         return kind(feed)
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if not hasattr(value, "__index__"):
-        raise UsageError(f"{name} must be a whole number, not {value!r}.")
-    if value < least:
-        raise UsageError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
-
-
-def _check_range(min_workers: int | None, processes: int) -> None:
-    if min_workers is not None and min_workers > processes:
-        raise UsageError(
-            f"min_workers must be at most the pool's size, {processes}, not {min_workers}."
-        )
-
-
-def _idle_seconds(span: float | str | None) -> float:
-    seconds = _IDLE_SECONDS if span is None else _resources.seconds(span)
-    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0):
-        raise UsageError(
-            f'idle_timeout must be a number of seconds, or a span such as "5m", not {span!r}.'
-        )
-    return seconds
-
-
-def _seconds(timeout: float | None) -> float | None:
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
-        raise UsageError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
-    return timeout

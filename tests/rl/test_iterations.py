@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from small_runs import bits, train
+from support import wait_until
 from toy_envs import Endless, Follow, Stalls, WithSpaces
 
+import roving
 from roving import rl
 from roving._core import control
 
@@ -113,3 +115,18 @@ def test_a_worker_that_hangs_and_workers_that_come_and_go_change_nothing(tmp_pat
     assert not list(orders.iterdir())
     assert {row["workers"] for row in disturbed.metrics} == {2, 3}
     assert bits(disturbed) == bits(calm)
+
+
+@pytest.mark.slow
+def test_an_elastic_pool_and_a_pause_change_nothing(tmp_path):
+    def pause(row):
+        (pool,) = (pool for pool in control.pools if pool._running)
+        assert pool._report() == {"min_workers": 0, "max_workers": 2, "paused": False}
+        if row["iteration"] == 2:
+            pool.resize(0)
+            wait_until(lambda: not roving.active_children())
+            pool.resize(2)
+
+    calm = train("pgpe", Follow, tmp_path / "calm", **ONE)
+    elastic = train("pgpe", Follow, tmp_path / "elastic", workers="0:2", callback=pause)
+    assert bits(elastic) == bits(calm)

@@ -1,10 +1,11 @@
 """The host helper: it does on a plain host what a cluster's engine would do.
 
 It starts jobs, keeps their output and enters them. It is sent anew with each command, over SSH or
-by Ray, and nothing of it stays running.
+by Ray, and stays running only for a job that waits for GPUs.
 
 Under the setting `job_folder` are `environments/NAME`, each a venv, and `jobs/NAME`, each a
-driver's job. Locks say what is alive, since the kernel frees them however a process ends.
+driver's job. Hosts may share that folder, so a job's `placement` names its machine. Locks say what
+is alive, since the kernel frees them however a process ends.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import glob
 import io
 import json
 import os
+import random
 import select
 import shlex
 import shutil
@@ -26,9 +28,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
-from roving._runner import sysinfo
+from roving import _variables
+from roving._runner import gpu_claims, sysinfo
 from roving._runner.common import (
     IN_USE_VARIABLE,
     RUN_STDIN,
@@ -38,9 +41,27 @@ from roving._runner.common import (
     unpack,
 )
 
+QUEUED = ".queued"
+"""Ends the name of the job that stands for a driver's job until that has its GPUs."""
+NO_GPUS_FREE = 75  # EX_TEMPFAIL
+HOST_GPUS = "ROVING_HOST_GPUS"
+"""In a driver's job: the host's own CUDA_VISIBLE_DEVICES, if it has one."""
+HELD_GPUS = "ROVING_HELD_GPUS"
+"""In a driver's job: how many of its host's GPUs it holds."""
+
 _READ_BYTES = 1 << 18
 _SECONDS_BETWEEN_PROBES = 20.0
 _SECONDS_TO_END = 5.0
+
+
+class Share(TypedDict):
+    """What a driver's job wants of a host."""
+
+    host: str
+    """The name by which the host was reached."""
+    gpus: int
+    cpus: int
+    is_pinned: bool
 
 
 class HostHelper:
@@ -53,18 +74,21 @@ class HostHelper:
         self._project = self._environment.rpartition("-")[0]
 
     def describe(self, run_folder: str) -> None:
-        """Print the host's resources, and what its live jobs have claimed of them."""
-        live = (job["claim"] for job in self._jobs().values() if job["is_alive"] and job["claim"])
+        """Print the host's resources, and which CPUs its live jobs were given."""
         facts = {
             "cpus": sysinfo.cpus(),
             "gpus": sysinfo.visible_gpus(),
             "memory": sysinfo.memory(),
-            "claims": list(map(json.loads, live)),
+            "cpus_given": self._cpus_given(),
             "python": self._python(),
             "is_ready": self._is_ready(),
             "has_folder": os.path.isdir(run_folder),
         }
         print(json.dumps(facts))
+
+    def _cpus_given(self) -> list[int]:
+        live = (job for job in self._jobs().values() if job["is_alive"] and job["is_here"])
+        return [cpu for job in live for cpu in job["placement"].get("cpus", ())]
 
     def check(self) -> None:
         """Exit with the reason if a job's folder cannot be made."""
@@ -104,18 +128,24 @@ class HostHelper:
     def down(self) -> None:
         """Remove all of the project's environments, but for those that a job is using."""
         removed = {}
-        if folders := glob.glob(f"{glob.escape(self._project)}-{'[0-9a-f]' * 16}"):
+        if has_any := os.path.isdir(os.path.dirname(self._project)):
             _lock(f"{self._project}.lock", fcntl.LOCK_EX)
-        for folder in folders:
+        for folder in glob.glob(f"{glob.escape(self._project)}-{'[0-9a-f]' * 16}"):
             removed[folder] = _wait_until_free(f"{folder}/ready", _SECONDS_TO_END, fcntl.LOCK_EX)
             if removed[folder]:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{folder}/ready")
                 shutil.rmtree(folder, ignore_errors=True)
+        if has_any:
+            os.unlink(f"{self._project}.lock")
         print(json.dumps(removed))
 
-    def host(self, size: int, variables: dict[str, str]) -> None:
+    def host(self, size: int, variables: dict[str, str], gpus: int) -> None:
         """Run a workers' job. Its join script comes first on standard input, and then its link."""
+        if (claims := gpu_claims.claim_all(sysinfo.visible_gpus(), gpus)) is None:
+            sys.exit(NO_GPUS_FREE)
+        if claims:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(claims)
         program = b""
         while len(program) < size:
             program += os.read(0, size - len(program)) or sys.exit(1)
@@ -126,7 +156,7 @@ class HostHelper:
                 [self._python(), "-c", RUN_STDIN],
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[each.fileno() for each in (theirs, *claims.values())],
                 env={**os.environ, **variables, STREAM_VARIABLE: str(theirs.fileno())},
             )
         for ends in ((0, ours.fileno()), (ours.fileno(), 1)):
@@ -141,30 +171,81 @@ class HostHelper:
                     os.write(2, b"\0")  # Only by sending does sshd learn that its client is gone.
         _exit_as(bootstrap)
 
-    def start(self, job: str) -> None:
-        """Start a driver's job that outlives the connection. Its secrets come first, on a line."""
-        secrets = json.loads(sys.stdin.buffer.readline())
-        unpack(io.BytesIO(sys.stdin.buffer.read()), folder := self._make(job))
-        alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
-        command, variables = self._job_runner_command(job)
-        in_use = variables.get(IN_USE_VARIABLE)
+    def start(self, job: str, share: Share, waits: bool = False) -> None:
+        """Start a driver's job that outlives the connection, and print whether it has its GPUs.
+
+        Its secrets come on a line of standard input, and then its files. If it `waits` for GPUs,
+        those are to be sent only after that answer, and the input's end calls it off.
+        """
+        in_use = self._lock_environment()
+        while (claims := gpu_claims.claim_all(sysinfo.visible_gpus(), share["gpus"])) is None:
+            # At odd times, or two that each claim a part might always meet.
+            if not waits or select.select([0], [], [], random.uniform(0.2, 0.4))[0]:
+                print("false")
+                return
+        print("true", flush=True)
+        if not (secrets := sys.stdin.buffer.readline()):
+            return
+        files = io.BytesIO(sys.stdin.buffer.read())
+        unpack(files, folder := self._make(job))
+        cpus = sorted(sysinfo.cpus(), key=self._cpus_given().count)[: share["cpus"]]
+        if share["is_pinned"] and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cpus)
+        _write_placement(folder, cpus=cpus)
+        variables = self._variables(job)
+        variables.update({_variables.HOST: share["host"], HELD_GPUS: str(len(claims))})
+        if "CUDA_VISIBLE_DEVICES" in variables:
+            variables[HOST_GPUS] = variables["CUDA_VISIBLE_DEVICES"]
+        if claims:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(claims)
+        held = [alive := _lock(f"{folder}/alive", fcntl.LOCK_EX)]
+        held += (each.fileno() for each in claims.values())
+        if in_use is not None:
+            variables[IN_USE_VARIABLE] = str(in_use)
+            held.append(in_use)
         with open(f"{folder}/output", "ab") as output:
             runner = subprocess.Popen(
-                command,
+                self._job_runner_command(job),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[alive, int(in_use)] if in_use else [alive],
-                env={**variables, **secrets},
+                pass_fds=held,
+                env={**variables, **json.loads(secrets)},
                 start_new_session=True,
             )
         os.write(alive, str(runner.pid).encode())
 
+    def queue(self, job: str) -> None:
+        """Keep a driver's job, and give it to the first host that has GPUs for it.
+
+        A line of standard input has its annotation, and each host's command for a `start` that
+        waits. The rest is that command's input, which stays in memory since it holds secrets.
+        """
+        request, given = json.loads(sys.stdin.buffer.readline()), sys.stdin.buffer.read()
+        self._make_folder(folder := self._job(job))
+        with open(f"{folder}/note", "w", encoding="utf-8") as file:
+            file.write(request["note"])
+        _write_placement(folder, hosts=list(request["commands"]), gpus=request["gpus"])
+        alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        if pid := os.fork():
+            os.write(alive, str(pid).encode())
+            return
+        os.setsid()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        with open(os.devnull) as nothing, open(f"{folder}/output", "ab") as output:
+            for fd, stream in enumerate((nothing, output, output)):
+                os.dup2(stream.fileno(), fd)
+        if _give_to_first(request["commands"], given, f"{folder}/lost"):
+            self.remove(job)
+        else:
+            with open(f"{folder}/status", "w") as file:
+                file.write("1")
+
     def become(self, job: str) -> None:
         """Become a driver's job, whose files an engine has brought to the working folder."""
         shutil.copytree(".", self._make(job), dirs_exist_ok=True)
-        command, variables = self._job_runner_command(job)
-        os.execve(command[0], command, variables)
+        os.execve(sys.executable, self._job_runner_command(job), self._variables(job))
 
     def survey(self) -> None:
         """Print the state of each driver's job."""
@@ -175,7 +256,9 @@ class HostHelper:
         for path in glob.glob(f"{glob.escape(self._folder)}/jobs/*/alive"):
             folder = os.path.dirname(path)
             facts: dict[str, Any] = {"is_alive": not _wait_until_free(path, 0)}
-            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note", "claim"))
+            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note", "lost"))
+            facts["placement"] = placement = json.loads(_read(f"{folder}/placement") or "{}")
+            facts["is_here"] = placement.get("machine") in (None, socket.gethostname())
             jobs[os.path.basename(folder)] = facts
         return jobs
 
@@ -238,12 +321,9 @@ class HostHelper:
                 file.write(f'#!/bin/sh\nexec {shlex.quote(self._python())} "$@"\n')
         return self._job(job)
 
-    def _job_runner_command(self, job: str) -> tuple[list[str], dict[str, str]]:
-        """Return the command and the variables that start a job's runner."""
-        folder, variables = self._job(job), self._variables(job)
-        if (in_use := self._lock_environment()) is not None:
-            variables[IN_USE_VARIABLE] = str(in_use)
-        return [sys.executable, "-I", f"{folder}/{RUNNER_FILE}", f"{folder}/{SPEC_FILE}"], variables
+    def _job_runner_command(self, job: str) -> list[str]:
+        folder = self._job(job)
+        return [sys.executable, "-I", f"{folder}/{RUNNER_FILE}", f"{folder}/{SPEC_FILE}"]
 
     def _variables(self, job: str) -> dict[str, str]:
         # Its own Python may have been removed since it ended.
@@ -256,13 +336,49 @@ class HostHelper:
 
     def _lock_environment(self) -> int | None:
         """Mark the environment as in use, and return the lock's descriptor."""
-        return _lock(f"{self._environment}/ready", fcntl.LOCK_SH) if self._is_ready() else None
+        if not self._is_ready():
+            return None
+        fd = os.open(f"{self._environment}/ready", os.O_RDWR)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        return fd
 
     def _python(self) -> str:
         if self._is_ready():
             return f"{self._environment}/bin/python"
         found = (shutil.which(os.path.expanduser(python)) for python in self._pythons)
         return next(filter(None, found), "") if self._pythons else sys.executable
+
+
+def _write_placement(folder: str, **facts: object) -> None:
+    with open(f"{folder}/placement", "w") as file:
+        json.dump({"machine": socket.gethostname(), **facts}, file)
+
+
+def _give_to_first(commands: dict[str, list[str]], given: bytes, lost: str) -> bool:
+    """Run each host's command, send `given` to the first that answers, and say whether it took it.
+
+    A host whose command ends without an answer is added to the file `lost`.
+    """
+    waiting = {}
+    for host, command in commands.items():
+        with contextlib.suppress(FileNotFoundError):  # This host has no `ssh`.
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            assert process.stdout
+            waiting[process.stdout] = host, process
+    while waiting:
+        with open(lost, "w", encoding="utf-8") as file:
+            file.write(" ".join(commands.keys() - {host for host, _ in waiting.values()}))
+        answer = select.select(list(waiting), [], [])[0][0]
+        process = waiting.pop(answer)[1]
+        if answer.readline().strip() == b"true":
+            # `stop` must find the job either here or there.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            for _, other in waiting.values():
+                other.terminate()
+            process.communicate(given)
+            return not process.returncode
+        process.terminate()
+    return False
 
 
 @contextlib.contextmanager
@@ -305,9 +421,13 @@ def _exit_as(child: subprocess.Popen[bytes]) -> None:
 
 
 def _lock(path: str, kind: int) -> int:
-    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(fd, kind)
-    return fd
+    while True:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(fd, kind)
+        with contextlib.suppress(FileNotFoundError):  # Its last holder may have deleted it.
+            if os.path.samestat(os.fstat(fd), os.stat(path)):
+                return fd
+        os.close(fd)
 
 
 def _wait_until_free(path: str, seconds: float, kind: int = fcntl.LOCK_SH) -> bool:

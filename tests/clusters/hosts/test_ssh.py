@@ -3,13 +3,14 @@
 import json
 import os
 import shlex
+import subprocess
 import time
 from pathlib import Path
 
 import made_up
 import psutil
 import pytest
-from engines import command, eventually
+from engines import command, eventually, lab
 
 import roving
 
@@ -147,9 +148,10 @@ def test_a_driver_on_a_host_is_not_given_the_laptops_own_options(user):
 
 @pytest.fixture
 def path(tmp_path):
-    """One on which `ssh` gives each host a GPU."""
+    """One on which `ssh` gives each host a GPU. The hosts' own `ssh` then does so too."""
     (hook := tmp_path / "bin/ssh").parent.mkdir()
-    give_gpus = 'exec /usr/bin/ssh "${@:1:$#-1}" "export CUDA_VISIBLE_DEVICES=5; ${@: -1}"'
+    variables = f"CUDA_VISIBLE_DEVICES=5 PATH={hook.parent}:\\$PATH"
+    give_gpus = f'exec /usr/bin/ssh "${{@:1:$#-1}}" "export {variables}; ${{@: -1}}"'
     hook.write_text(f"#!/bin/bash\n{give_gpus}\n")
     hook.chmod(0o755)
     return {"PATH": f"{hook.parent}:{os.environ['PATH']}"}
@@ -164,6 +166,107 @@ def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folde
     assert user(*options, "--name", "second", "sh", "-c", say, **path).stdout == "node2 5\n"
     user("stop", "first")
     assert user(*options, "--name", "second", "sh", "-c", say, **path).stdout == "node2 5\n"
+
+
+HOLD = "sh", "-c", "echo $(hostname)/$CUDA_VISIBLE_DEVICES $WORD; exec sleep 600"
+
+
+def test_a_full_rack_makes_a_run_wait_for_whichever_host_is_freed(user, path, monkeypatch):
+    """The hosts share their job folder, as with a home folder on NFS."""
+    monkeypatch.setenv("PATH", path["PATH"])
+    monkeypatch.setenv("WORD", "secret")
+    monkeypatch.chdir(user.folder)
+    folder = f"{user.volume}/jobs"
+    options = {"on": "ssh", "gpu": 1, "secret": "WORD", "job_folder": folder}
+
+    def place(run):
+        return eventually(lambda: run.status().state == "running" and run.logs())
+
+    first, second, third = (roving.submit(HOLD, **options) for _ in range(3))
+    assert [place(first), place(second)] == ["node1/5 secret\n", "node2/5 secret\n"]
+    assert (third.status().state, third.status().reason) == ("pending", "no host has 1 GPU free")
+    second.stop()
+    assert place(third) == "node2/5 secret\n"
+    first.stop()
+    third.stop()
+    assert os.listdir(f"{folder}/jobs") == []
+
+
+@pytest.mark.long
+def test_a_run_that_waits_can_be_stopped_or_followed(user, path):
+    options = "run", "--on", "ssh", "--option", "hosts=node2", "--gpu", "1"
+    assert user.start(*options, "--name", "first", *HOLD, **path).stdout.readline() == "node2/5\n"
+    said = user(*options, "--name", "second", "--detach", *HOLD, **path).stderr
+    assert "second is pending: node2 does not have 1 GPU free" in said
+    third = user.start(*options, "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exit 3", **path)
+    assert any("is pending" in line for line in third.stderr)
+    user("stop", "second")
+    user("stop", "first")
+    assert (third.communicate()[0], third.returncode) == ("5\n", 3)
+    assert on("node2", "find", FOLDER, "-name", "*.queued") == ""
+
+
+def test_a_pool_waits_for_the_gpus_of_another_program_until_that_is_killed(user, path):
+    program = """
+        import os, roving, sys
+        with roving.Pool(1, gpu=1) as pool:
+            print(pool.apply(os.getenv, ["CUDA_VISIBLE_DEVICES"]), flush=True)
+            sys.stdin.read()
+    """
+    user.write("main.py", program)
+    settings = {"python": ["main.py"], "ROVING_BACKEND": "ssh", "ROVING_HOSTS": "node1", **path}
+    first = user.start(**settings)
+    assert first.stdout.readline() == "5\n"
+    second = user.start(**settings)
+    assert any("1 pending: node1 does not have 1 GPU free" in line for line in second.stderr)
+    first.kill()
+    assert second.communicate("")[0] == "5\n"
+
+
+@pytest.mark.long
+def test_what_could_never_have_its_gpus_is_refused(user, path):
+    options = "run", "--on", "ssh", "--option", "hosts=node1"
+    assert "No host is large enough" in user(*options, "--gpu=2", "true", status=2, **path).stderr
+    program = "python", "-c", "import roving; roving.Pool(1, gpu=1).apply(abs, [1])"
+    user(*options, *program, **path)
+    assert "The driver holds" in user(*options, "--gpu=1", *program, status=1, **path).stdout
+    group = "run", "--workers-on", "ssh", "--replicas", "3", "--gpu", "1", "true"
+    assert "need more GPUs than there are" in user(*group, status=1, **path).stderr
+
+
+@pytest.fixture
+def through_master():
+    """Options with which only a ControlMaster can reach node1, as with a second factor."""
+    control = f"-oControlPath=/run/scratch/{os.urandom(4).hex()}"
+    with subprocess.Popen(["ssh", "-MN", control, "node1"]) as master:
+        eventually(lambda: os.path.exists(control.partition("=")[2]), "the master")
+        yield {"hosts": "node1", "ssh_options": f"{control} -oPubkeyAuthentication=no"}
+        master.terminate()
+
+
+@pytest.mark.long
+def test_more_workers_than_a_control_master_has_sessions(use, tasks, through_master, caplog):
+    use("ssh", **through_master)
+    with roving.Pool(13) as pool:
+        assert len(set(pool.map(tasks.meet, [roving.Barrier(13)] * 13, chunksize=1))) == 13
+    use("ssh", **through_master, workers_per_job=1)
+    with roving.Pool(11) as pool:
+        assert pool.map(abs, [-1, -2]) == [1, 2]
+        eventually(lambda: "10 of 11 workers running, 1 pending: sshd on node1" in caplog.text)
+        assert "Raise `workers_per_job`" in caplog.text
+
+
+@pytest.mark.long
+def test_up_and_down_go_on_without_a_host_that_is_down(user):
+    options = "--on", "ssh", "--option", "python=/usr/bin/python3", "--up", "--down"
+    program = "import roving, sys; print(roving.Pool(2).apply(abs, [-1]), 'environ' in sys.prefix)"
+    lab("cut", "node2")
+    try:
+        done = user("run", *options, "python", "-c", program)
+    finally:
+        lab("mend", "node2")
+    assert (done.stdout, done.stderr.count("Cannot reach node2")) == ("1 True\n", 1)
+    assert on("node1", "find", f"{FOLDER}/environments", "-mindepth", "1") == ""
 
 
 def test_roles_whose_settings_differ_do_not_share_a_gpu(user, path):

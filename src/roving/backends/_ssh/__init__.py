@@ -41,10 +41,13 @@ class SshBackend(Backend):
         return OnHost(self.drivers)
 
     def prepare(self, extras: Collection[str], for_project: bool = True) -> Self:
-        prepared = self.replace(options=self._hosts.options)
-        prepared._hosts = self._hosts
+        options = self._hosts.options
         if not (self.settings.dry_run or HOST in os.environ):  # Else it has been checked.
             self._check_environments()
+            if self.settings.up:  # A host that was down has no environment, should it come back.
+                options = options._replace(hosts=tuple(self._hosts.reachable))
+        prepared = self.replace(options=options)
+        prepared._hosts = self._hosts
         return prepared
 
     def _check_environments(self) -> None:

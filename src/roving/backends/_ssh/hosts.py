@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import util
 from typing import Any, NamedTuple, TypeVar
@@ -14,13 +14,16 @@ from typing import Any, NamedTuple, TypeVar
 from roving._bundle import programs
 from roving._bundle.environment import InstallPlan, for_project
 from roving._errors import RovingError, Unreachable, UsageError
-from roving._messages import notice
+from roving._messages import counted, notice
+from roving._runner.host_helper import HOST_GPUS
 from roving._variables import HOST
 from roving.backends import Resources, Settings
 from roving.backends import _hosts as hosts
 from roving.backends._options import SshOptions, words_of
 
 SSH_FAILED = 255
+NO_MORE_SESSIONS = "Session open refused by peer"
+"""What `ssh` says when its ControlMaster's connection has as many sessions as sshd allows."""
 _NOT_FOUND = 127
 _AT_ONCE = 32
 _LOG_LINES = 30
@@ -30,6 +33,8 @@ _OPTIONS = (
     "ClearAllForwardings=yes", "RemoteCommand=none",
 )  # fmt: skip
 _ADVICE = {
+    NO_MORE_SESSIONS: "Its ControlMaster has all the sessions that sshd's MaxSessions allows. "
+    "Raise `workers_per_job`, so that workers need fewer.",
     "Host key verification failed": "Run `ssh {host}` once yourself, and check its key.",
     "Permission denied": "Roving cannot type a password: use a key, an agent or a ControlMaster.",
     "Could not resolve": "Check the setting `hosts`.",
@@ -44,8 +49,8 @@ class Host(NamedTuple):
     cpus: list[int]
     gpus: list[str]
     memory: int
-    claims: list[dict[str, list[Any]]]
-    """The `cpus` and `gpus` of each driver that is running there."""
+    cpus_given: list[int]
+    """The CPUs of the drivers that are running there, with repeats."""
     python: str
     is_ready: bool
     has_folder: bool
@@ -53,9 +58,6 @@ class Host(NamedTuple):
     @property
     def size(self) -> Resources:
         return Resources(len(self.cpus), len(self.gpus), self.memory)
-
-    def claimed(self, kind: str) -> list[Any]:
-        return [each for claim in self.claims for each in claim[kind]]
 
 
 class HostSet:
@@ -89,15 +91,35 @@ class HostSet:
         self, host: str, operation: str, *arguments: object, terminal: bool = False
     ) -> list[str]:
         """Return the command that has a host's helper do an operation."""
+        code = self.code(operation, *arguments)
+        if host != os.environ.get(HOST):
+            return self.through_ssh(host, code, terminal)
+        # A driver needs no key to its own host, but must see it as a login would.
+        theirs = [key for key in os.environ if key.startswith(("ROVING_", "CUDA_VISIBLE"))]
+        afresh = [f"-u{key}" for key in (*theirs, "PYTHONPATH")]
+        if HOST_GPUS in os.environ:
+            afresh.append(f"CUDA_VISIBLE_DEVICES={os.environ[HOST_GPUS]}")
+        return ["env", *afresh, "sh", "-c", 'cd; exec "$@"', "sh", sys.executable, "-Ic", code]
+
+    def code(self, operation: str, *arguments: object) -> str:
+        """Return one line of Python that does an operation of the host helper's."""
         pythons = [sys.executable, "python{}.{}".format(*sys.version_info), "python3"]
         chosen = [self.options.python] if self.options.python else pythons
         place = [self.options.job_folder, self.options.environment, chosen]
-        code = programs.one_line(hosts.program(place, operation, *arguments))
-        if host == os.environ.get(HOST):  # A driver needs no key to its own host.
-            theirs = [key for key in os.environ if key.startswith(("ROVING_", "CUDA_VISIBLE"))]
-            afresh = [f"-u{key}" for key in (*theirs, "PYTHONPATH")]
-            return ["env", *afresh, "sh", "-c", 'cd; exec "$@"', "sh", sys.executable, "-Ic", code]
+        return programs.one_line(hosts.program(place, operation, *arguments))
+
+    def through_ssh(self, host: str, code: str, terminal: bool = False) -> list[str]:
         return [*self.ssh(host, terminal), f"exec python3 -Ic '{code}'"]
+
+    def has_master(self, host: str) -> bool:
+        """Whether `ssh` is set up to reach a host through a ControlMaster's one connection."""
+        if host == os.environ.get(HOST):
+            return False
+        ssh, *arguments = self.ssh(host)
+        with start(
+            [ssh, "-G", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        ) as asked:
+            return b"\ncontrolpath " in asked.communicate()[0]
 
     def ssh(self, host: str, terminal: bool = False) -> list[str]:
         own = words_of(self.options.ssh_options)
@@ -150,16 +172,19 @@ class HostSet:
     @functools.cached_property
     def reachable(self) -> dict[str, Host]:
         """The hosts that answer. One that is down is left out; any other failure is raised."""
-        found, failed = self.on_each(self.options.hosts, self.describe)
+        return self._describe_all(self.options.hosts)
+
+    def _describe_all(self, names: Iterable[str]) -> dict[str, Host]:
+        found, failed = self.on_each(names, self.describe)
         if not found or not all(isinstance(error, Unreachable) for error in failed.values()):
             raise together(failed.values())
         for error in failed.values():
             notice(f"{error} The other hosts will do its work.")
         return found
 
-    def forget_facts(self) -> None:
-        """Have `reachable` ask the hosts again."""
-        vars(self).pop("reachable", None)
+    def describe_again(self) -> None:
+        """Renew `reachable`. A host that was down is not waited for a second time."""
+        self.reachable = self._describe_all(self.reachable)
 
     def large_enough(self, needs: Resources) -> dict[str, Host]:
         found = {name: host for name, host in self.reachable.items() if needs.fits_in(host.size)}
@@ -186,6 +211,12 @@ def failure(host: str, operation: str, status: int, said: str) -> RovingError:
     message = f"Cannot reach {host}: {evidence.rstrip('.')}."
     advice = [text.format(host=host) for sign, text in _ADVICE.items() if sign in said]
     return RovingError(f"{message} {advice[0]}") if advice else Unreachable(message)
+
+
+def no_gpus_free(count: int, names: Collection[str]) -> str:
+    """Say why a job waits."""
+    lack = f"{', '.join(names)} does not have" if len(names) == 1 else "no host has"
+    return f"{lack} {counted(count, 'GPU')} free"
 
 
 def together(errors: Iterable[RovingError]) -> RovingError:

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import select
 import socket
 import subprocess
 import tempfile
 import threading
+import time
 import weakref
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import IO
 
-from roving._messages import counted
+from roving._errors import UsageError
 from roving._runner.bootstrap import INDEX_VARIABLE
+from roving._runner.host_helper import HELD_GPUS, NO_GPUS_FREE
 from roving._variables import HOST
-from roving.backends import JobSpec, JobStatus, Settings, WorkerJobs
+from roving.backends import JobSpec, JobStatus, Resources, Settings, WorkerJobs
 from roving.backends._ssh import hosts
 
 # By default, sshd begins to drop connections when ten have yet to log in.
 _STARTING_AT_ONCE = 6
+# By default, sshd allows a connection ten sessions. The user's own shells need some.
+_JOBS_ON_A_MASTER = 7
 _SECONDS_TO_END = 3
+_LONGEST_PAUSE_FOR_GPUS = 15.0
+# With no session left, `ssh` tries a login of its own, and hosts ban those who fail too often.
+_LONGEST_PAUSE_FOR_SESSIONS = 600.0
 
 
 @dataclasses.dataclass
@@ -31,11 +39,28 @@ class _Job:
     spec: JobSpec
     index: int
     status: JobStatus = JobStatus("pending")  # noqa: RUF009
-    gpus: list[str] = dataclasses.field(default_factory=list)
     tried: set[str] = dataclasses.field(default_factory=set)
     process: subprocess.Popen[bytes] | None = None
     link: socket.socket | None = None
     log: IO[bytes] | None = None
+
+    @property
+    def gpus(self) -> int:
+        return int(self.spec.resources.gpu or 0)
+
+
+@dataclasses.dataclass
+class _Refusal:
+    """A host's lack of room. Jobs that it applies to try that host one at a time, after a pause."""
+
+    gpus: int
+    """It applies to jobs that need this many or more. With none, the host lacked a session."""
+    pause: float
+    since: float = dataclasses.field(default_factory=time.monotonic)
+
+    @property
+    def is_recent(self) -> bool:
+        return time.monotonic() < self.since + self.pause
 
 
 class _Placements:
@@ -58,7 +83,7 @@ _placements = _Placements()
 
 
 class SshWorkers(WorkerJobs):
-    """Workers' jobs as `ssh` processes. Roving itself chooses each one's host and GPUs."""
+    """Workers' jobs as `ssh` processes. Roving chooses each one's host, and the host its GPUs."""
 
     poll_seconds = 0.05, 0.05  # A poll asks only this machine's kernel.
 
@@ -67,6 +92,7 @@ class SshWorkers(WorkerJobs):
         self._hosts = host_set
         self._jobs: dict[str, _Job] = {}
         self._ending: list[subprocess.Popen[bytes]] = []
+        self._refusals: dict[str, _Refusal] = {}
 
     def count_host_kinds(self) -> int:
         return len(self._hosts.reachable)
@@ -74,8 +100,22 @@ class SshWorkers(WorkerJobs):
     def listen_address(self) -> None:
         return None
 
+    def workers_per_job(self, resources: Resources) -> int:
+        """Put several workers in a job where the sessions of one connection must hold them all."""
+        sizes = self._hosts.large_enough(resources)
+        if resources.gpu or not any(map(self._hosts.has_master, sizes)):
+            return 1
+        fits = [resources.fits_in(host.size) for host in sizes.values()]
+        wanted = max(2, math.ceil(max(fits) / _JOBS_ON_A_MASTER))
+        return min(wanted, *fits) if resources.cpu or resources.memory else wanted
+
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        self._hosts.large_enough(spec.resources)
+        gpus = spec.resources.gpu or 0
+        if all(self._gpus_of(host) < gpus for host in self._hosts.large_enough(spec.resources)):
+            raise UsageError(
+                f"The driver holds the GPUs that a job of gpu={gpus} would need. Lower `--gpu`, "
+                "or use --workers-on local, so that workers share the driver's."
+            )
         jobs = {f"{spec.name}-{index}": _Job(spec, index) for index in range(count)}
         self._jobs |= jobs
         self._start_those_waiting()
@@ -87,6 +127,7 @@ class SshWorkers(WorkerJobs):
             if job.process and job.status.state != "ended":
                 self._poll(job, job.process)
         self._start_those_waiting()
+        self._end_hopeless_replicas()
         return {job_id: self._jobs[job_id].status for job_id in ids}
 
     def _poll(self, job: _Job, process: subprocess.Popen[bytes]) -> None:
@@ -94,6 +135,11 @@ class SshWorkers(WorkerJobs):
         if (code := process.poll()) is None:
             if is_new and job.link and _has_spoken(job.link):
                 job.status = JobStatus("running", host=host)
+                self._try_again_soon(host)
+        elif is_new and code == NO_GPUS_FREE:
+            self._turn_away(job, job.gpus)
+        elif is_new and code == hosts.SSH_FAILED and hosts.NO_MORE_SESSIONS in _read(job.log):
+            self._turn_away(job, 0)
         elif code != hosts.SSH_FAILED:
             job.status = JobStatus.exited(code, host)
         elif is_new and self._hosts.large_enough(job.spec.resources).keys() - job.tried:
@@ -103,46 +149,87 @@ class SshWorkers(WorkerJobs):
         else:
             job.status = JobStatus("ended", "lost its SSH connection", is_new, host=host)
 
+    def _turn_away(self, job: _Job, gpus: int) -> None:
+        """Put a job back among those that wait, since its host lacked GPUs or else a session."""
+        host, last = job.status.host, self._refusals.get(job.status.host)
+        job.tried.discard(host)
+        self._close(job)
+        job.status = job.status._replace(host="")
+        if not (last and last.is_recent and last.gpus <= gpus):
+            pause = last.pause if last else 0
+            if gpus:
+                pause = min(2 * pause + 1, _LONGEST_PAUSE_FOR_GPUS)
+            else:
+                pause = min(10 * pause + 3, _LONGEST_PAUSE_FOR_SESSIONS)
+            self._refusals[host] = _Refusal(gpus, pause)
+
+    def _try_again_soon(self, host: str) -> None:
+        if refusal := self._refusals.get(host):
+            refusal.pause = 0
+
     def _start_those_waiting(self) -> None:
         with _placements.lock:
             _placements.owners.add(self)
-            self._start_each([job for job in self._jobs.values() if not job.process])
-
-    def _start_each(self, waiting: list[_Job]) -> None:
-        for job in waiting:
             placed = _placements.jobs()
-            if not (host := self._choose_host(job, placed)):
-                gpus = counted(int(job.spec.resources.gpu or 0), "GPU")
-                job.status = JobStatus("pending", f"no host has {gpus} free")
-                continue
-            starting = sum(j.status == JobStatus("pending", host=host) for j in placed)
-            if starting >= _STARTING_AT_ONCE:
-                return
-            job.gpus = self._free_gpus(host, placed)[: int(job.spec.resources.gpu or 0)]
-            self._start(job, host)
+            for job in self._waiting():
+                if not (host := self._choose_host(job, placed)):
+                    job.status = JobStatus("pending", self._explain_wait(job), queued=True)
+                elif _count_starting(host, placed) >= _STARTING_AT_ONCE:
+                    return
+                else:
+                    self._start(job, host)
+                    placed.append(job)
+
+    def _waiting(self) -> list[_Job]:
+        return [j for j in self._jobs.values() if not j.process and j.status.state == "pending"]
+
+    def _end_hopeless_replicas(self) -> None:
+        """End the replicas whose GPUs their own group holds, since it starts only as a whole."""
+        with _placements.lock:
+            running = [j for j in _placements.jobs() if j.status.state == "running"]
+        for job in self._waiting():
+            sizes = self._hosts.large_enough(job.spec.resources)
+            if job.spec.role and all(self._gpus_of(host, running) < job.gpus for host in sizes):
+                counts = ", ".join(f"{host} has {self._gpus_of(host)}" for host in sizes)
+                reason = f"can never start: the replicas need more GPUs than there are ({counts})"
+                job.status = JobStatus("ended", reason, permanent=True)
 
     def _choose_host(self, job: _Job, placed: list[_Job]) -> str | None:
-        """Choose the least loaded host that has room. CPUs may be shared, and GPUs may not."""
+        """Choose the least loaded host that may have room. CPUs may be shared, and GPUs may not."""
         sizes = self._hosts.large_enough(job.spec.resources)
         untried = [host for host in sizes if host not in job.tried]
         wanted = [host for host in untried if host not in self.hosts_to_avoid()] or untried
         load: Counter[str] = Counter()
         for other in placed:
             load[other.status.host] += round(100 * (other.spec.resources.cpu or other.spec.workers))
-        gpus = int(job.spec.resources.gpu or 0)
-        roomy = (host for host in wanted if len(self._free_gpus(host, placed)) >= gpus)
+        roomy = (host for host in wanted if self._may_have_room(host, job, placed))
         return min(roomy, key=lambda host: load[host] / (sizes[host].size.cpu or 1), default=None)
 
-    def _free_gpus(self, host: str, placed: list[_Job]) -> list[str]:
-        taken = {gpu for job in placed if job.status.host == host for gpu in job.gpus}
-        facts = self._hosts.reachable[host]
-        return [gpu for gpu in facts.gpus if gpu not in {*taken, *facts.claimed("gpus")}]
+    def _may_have_room(self, host: str, job: _Job, placed: list[_Job]) -> bool:
+        refusal = self._refusals.get(host)
+        applies = refusal and job.gpus >= refusal.gpus
+        if refusal and applies and (refusal.is_recent or _count_starting(host, placed)):
+            return False
+        return self._gpus_of(host, placed) >= job.gpus
+
+    def _gpus_of(self, host: str, placed: Iterable[_Job] = ()) -> int:
+        """Count a host's GPUs, less those that this driver and these jobs hold."""
+        taken = sum(job.gpus for job in placed if job.status.host == host)
+        if host == os.environ.get(HOST):
+            taken += int(os.environ.get(HELD_GPUS, 0))
+        return len(self._hosts.reachable[host].gpus) - taken
+
+    def _explain_wait(self, job: _Job) -> str:
+        if full := [host for host, refusal in self._refusals.items() if not refusal.gpus]:
+            return (
+                f"sshd on {', '.join(full)} allows its ControlMaster no more sessions "
+                "(MaxSessions). Raise `workers_per_job`, so that workers need fewer"
+            )
+        return hosts.no_gpus_free(job.gpus, self._hosts.large_enough(job.spec.resources))
 
     def _start(self, job: _Job, host: str) -> None:
         variables = {INDEX_VARIABLE: str(job.index), HOST: host}
-        if job.gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
-        command = self._hosts.command(host, "host", len(job.spec.program), variables)
+        command = self._hosts.command(host, "host", len(job.spec.program), variables, job.gpus)
         job.link, far = socket.socketpair()
         job.link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         job.log = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the job is known)
@@ -151,7 +238,7 @@ class SshWorkers(WorkerJobs):
             job.process = hosts.start(command, **streams, start_new_session=True)
             job.link.sendall(job.spec.program)
         job.tried.add(host)
-        job.status = JobStatus("pending", host=host)
+        job.status = job.status._replace(host=host)
 
     def stream(self, job_id: str) -> socket.socket | None:
         if not (job := self._jobs.get(job_id)):
@@ -160,13 +247,11 @@ class SshWorkers(WorkerJobs):
         return link
 
     def logs(self, job_id: str) -> str:
-        if not (log := self._jobs[job_id].log):
-            return ""
-        said = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0)
-        return said.replace(b"\0", b"").decode(errors="replace")
+        return _read(self._jobs[job_id].log)
 
     def cancel(self, ids: Collection[str]) -> None:
         for job in filter(None, (self._jobs.pop(job_id, None) for job_id in ids)):
+            self._try_again_soon(job.status.host)
             self._close(job)
         if not self._jobs:  # No later poll will reap them.
             while self._ending:
@@ -182,6 +267,15 @@ class SshWorkers(WorkerJobs):
             if each:
                 each.close()
         job.process = job.link = job.log = None
+
+
+def _count_starting(host: str, placed: list[_Job]) -> int:
+    return sum(job.status.state == "pending" and job.status.host == host for job in placed)
+
+
+def _read(log: IO[bytes] | None) -> str:
+    said = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0) if log else b""
+    return said.replace(b"\0", b"").decode(errors="replace")
 
 
 def _has_spoken(link: socket.socket) -> bool:

@@ -1,10 +1,14 @@
 """Fractions of a GPU, and who is given which GPU. None of these GPUs exists."""
 
+import sys
+
 import pytest
 
 import roving
+from roving._config import Settings
 from roving._config.resources import Resources, parse
 from roving._runs.targets import Targets
+from roving.backends._local import LocalWorkers
 
 
 @pytest.mark.pure
@@ -44,3 +48,41 @@ def test_a_backend_that_cannot_split_a_gpu_refuses_a_fraction(backend):
         with pytest.raises(roving.UsageError, match=f"gpu=0.5 is a fraction, and {backend} gives"):
             Targets(given)
     assert Targets({"backend": backend, "workers_on": "ray", "worker_gpu": 0.5}).workers.splits_gpus
+
+
+@pytest.fixture
+def equip(monkeypatch):
+    """Give a local worker some of two GPUs, as a pool of its own would, and say which."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "11,12")
+    roving._messages.notice.cache_clear()
+    endings = []
+
+    def equip(gpu):
+        variables, give_back = LocalWorkers(Settings()).equip(Resources(gpu=gpu))
+        endings.append(give_back)
+        return variables["CUDA_VISIBLE_DEVICES"]
+
+    yield equip
+    for give_back in endings:
+        give_back()
+
+
+@pytest.mark.pure
+def test_local_workers_share_a_gpu_only_by_fractions_or_with_a_warning(equip, caplog):
+    assert [equip(0.5), equip(1), equip(0.5), caplog.text] == ["11", "12", "11", ""]
+    assert equip(1) == "11"
+    assert "Too few GPUs are free" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has claims, or CUDA.")
+def test_local_runs_and_workers_keep_off_the_gpus_of_another_run(equip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exec sleep 600"]
+    first = roving.submit(command, gpu=1)
+    try:
+        second = roving.submit(["printenv", "CUDA_VISIBLE_DEVICES"], gpu=1)
+        second.result()
+        assert (second.logs(), equip(1)) == ("12\n", "12")
+    finally:
+        first.stop()
+    assert equip(1) == "11"

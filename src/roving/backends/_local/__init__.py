@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Collection
 from typing import IO, NamedTuple
 
-from roving._messages import describe_exit, notice
-from roving._runner import sysinfo
+from roving._messages import describe_exit
 from roving.backends import Backend, DriverJobs, JobSpec, JobStatus, Resources, Settings, WorkerJobs
+from roving.backends._local import machine
 
 
 class LocalBackend(Backend):
@@ -30,7 +29,7 @@ class LocalBackend(Backend):
     def drivers(self) -> DriverJobs:
         from roving.backends._local.drivers import LocalDrivers  # A pool has no use for it.
 
-        return LocalDrivers(self.settings, self.workers)
+        return LocalDrivers(self.settings)
 
 
 class _Job(NamedTuple):
@@ -46,31 +45,18 @@ class LocalWorkers(WorkerJobs):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._jobs: dict[str, _Job] = {}
-        self._gpus_in_use: list[str] = []
 
     def listen_address(self) -> str:
         return "127.0.0.1"
 
     def equip(self, resources: Resources) -> tuple[dict[str, str], Callable[[], object]]:
-        """Give a worker the least used GPUs. Nothing is refused: a laptop rehearses a cluster."""
-        environment = dict(os.environ)
-        if resources.memory and resources.memory > sysinfo.memory():
-            notice(f"Workers ask for {resources.memory} MB, more than this machine has.")
+        """Give a worker its GPUs. Nothing is refused, since a laptop rehearses a cluster."""
+        environment = machine.environment_for(resources)
         if not resources.gpu:
             return environment, lambda: None
-        gpus = sorted(sysinfo.visible_gpus(), key=self._gpus_in_use.count)[
-            : math.ceil(resources.gpu)
-        ]
-        if len(gpus) < resources.gpu:
-            notice(f"Workers ask for gpu={resources.gpu}, and this machine has {len(gpus)}.")
-        self._gpus_in_use += gpus
+        gpus = machine.workers_gpus.take(resources.gpu)
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-
-        def release() -> None:
-            for gpu in gpus:
-                self._gpus_in_use.remove(gpu)
-
-        return environment, release
+        return environment, functools.partial(machine.workers_gpus.give_back, gpus, resources.gpu)
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         return [self._start(spec, index) for index in range(count)]

@@ -30,11 +30,10 @@ from roving.backends import (
     DriverSpec,
     JobStatus,
     Resources,
-    Settings,
     Streams,
-    WorkerJobs,
     WorkersJob,
 )
+from roving.backends._local import machine
 
 _IN_PLACE = "a local run uses this machine's own Python and files"
 
@@ -50,13 +49,9 @@ class LocalDrivers(DriverJobs):
     python = sys.executable
     has_terminals = keeps_output = False
 
-    def __init__(self, settings: Settings, workers: WorkerJobs) -> None:
-        super().__init__(settings)
-        self._workers = workers
-
     def capacity(self, needs: Resources) -> int:
-        machine = Resources(cpu_count(), len(sysinfo.visible_gpus()) or None, sysinfo.memory())
-        return max(1, needs.fits_in(machine))
+        size = Resources(cpu_count(), len(sysinfo.visible_gpus()) or None, sysinfo.memory())
+        return max(1, needs.fits_in(size))
 
     def render(self, spec: DriverSpec) -> str:
         variables = {**spec.variables, **spec.hidden_secrets}
@@ -68,14 +63,16 @@ class LocalDrivers(DriverJobs):
         assert runner["work"]
         with open(path := os.path.join(runner["work"], "orders.json"), "w") as file:
             json.dump(runner, file)
-        process = subprocess.Popen(
-            [*python_command(sys.executable, [], job_runner.__name__), path],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={key: for_exec(value) for key, value in environment.items()},
-            start_new_session=True,
-        )
+        with machine.drivers_gpus(spec, environment) as claims:
+            process = subprocess.Popen(
+                [*python_command(sys.executable, [], job_runner.__name__), path],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=claims,
+                env={key: for_exec(value) for key, value in environment.items()},
+                start_new_session=True,
+            )
         job = _job_of(process.pid)
         threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
         return job
@@ -91,8 +88,9 @@ class LocalDrivers(DriverJobs):
         """
         runner, environment = self._ready(spec)
         on_start(self.this_process())
-        os.environ.update(environment)
-        return job_runner.run(runner)
+        with machine.drivers_gpus(spec, environment):
+            os.environ.update(environment)
+            return job_runner.run(runner)
 
     def _ready(self, spec: DriverSpec) -> tuple[RunnerSpec, dict[str, str]]:
         """Write the job's files, and return its runner's configuration and its environment."""
@@ -102,7 +100,7 @@ class LocalDrivers(DriverJobs):
         for name, content in spec.files.items():
             with open(os.path.join(work, name), "wb") as file:
                 file.write(content)
-        environment = self._workers.equip(spec.resources)[0]
+        environment = machine.environment_for(spec.resources)
         if spec.resources.cpu:
             environment = cap_threads(environment, max(1, round(spec.resources.cpu)))
         environment |= {**spec.variables, **spec.secrets}
@@ -110,11 +108,6 @@ class LocalDrivers(DriverJobs):
         if spec.slot is not None:
             cpus = math.ceil(spec.resources.cpu or 1)
             runner["cpus"] = sysinfo.share(sysinfo.cpus(), cpus, spec.slot)
-            if spec.resources.gpu:
-                gpus = sysinfo.share(
-                    sysinfo.visible_gpus(), math.ceil(spec.resources.gpu), spec.slot
-                )
-                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         return runner, environment
 
     def status(self, job: str) -> JobStatus | None:

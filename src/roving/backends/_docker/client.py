@@ -15,8 +15,10 @@ from roving._messages import inform
 from roving._runner.disk import write_all
 from roving.backends import EngineError, Resources, Settings, Streams
 from roving.backends import _containers as containers
+from roving.backends._docker.tunnel import Tunnel
 
 ROLE, OWNER, ANNOTATION = "roving.role", "roving.owner", "roving.note"
+RUN = "roving.run"
 _FRAME = struct.Struct(">B3xI")
 _READ_BYTES = 1 << 18
 
@@ -35,11 +37,28 @@ class Client:
     def __init__(self, host: str) -> None:
         self._environment = {**os.environ, **({"DOCKER_HOST": host} if host else {})}
         self.host = self._environment.get("DOCKER_HOST", "")
+        self._tunnel: Tunnel | None = None
 
     @functools.cached_property
     def api(self) -> Any:
         with self.asking("answer"):
-            return _docker().from_env(max_pool_size=16, environment=self._environment).api
+            environment = self._environment
+            if self._address.startswith("ssh://"):
+                self._tunnel = Tunnel(self._address)
+                environment = {"DOCKER_HOST": self._tunnel.address}
+            return _docker().from_env(max_pool_size=16, environment=environment).api
+
+    @functools.cached_property
+    def _address(self) -> str:
+        if self.host:
+            return self.host
+        context = _docker().ContextAPI.kwargs_from_context(environment=self._environment)
+        return str(context.get("base_url", ""))
+
+    @property
+    def is_by_socket(self) -> bool:
+        """Whether the engine is reached by its own socket, and so is on this machine or its VM."""
+        return self.api.base_url.startswith("http+docker://localhost") and not self._tunnel
 
     def connect(self) -> None:
         """Raise now if the engine does not answer."""
@@ -57,6 +76,12 @@ class Client:
             reason = str(error.explanation or error).rstrip(".")
             raise EngineError(f"Docker could not {what}: {reason}.", error.status_code) from None
         except (errors.DockerException, requests.RequestException) as error:
+            if self._tunnel:
+                said = self._tunnel.last_failure or error
+                raise EngineError(
+                    f"Docker does not answer at {self._address}: {said}. `ssh` must reach that "
+                    "host with no prompt, and `docker` must work there."
+                ) from None
             where = self.host or "its usual socket"
             raise EngineError(
                 f"Docker does not answer at {where}: {error}. Start it, or set DOCKER_HOST."
@@ -89,6 +114,21 @@ class Client:
         except EngineError as refusal:
             if refusal.status not in (404, 409):  # It is gone, or going.
                 raise
+
+    def inspect(self, name: str) -> Any:
+        """Describe a container, or return None if there is none of that name."""
+        try:
+            with self.asking(f"inspect {name}"):
+                return self.api.inspect_container(name)
+        except EngineError as refusal:
+            if refusal.status == 404:
+                return None
+            raise
+
+    def labelled(self, label: str) -> Any:
+        """List the containers, in any state, that have a label: KEY, or KEY=VALUE."""
+        with self.asking("list containers"):
+            return self.api.containers(all=True, filters={"label": label})
 
     def logs(self, name: str, follow: bool) -> Iterator[tuple[int, bytes]]:
         """Yield a container's output by descriptor. The client's own `logs` mixes the two."""

@@ -13,10 +13,10 @@ from typing import Any
 
 from roving._bundle import credentials
 from roving._errors import UsageError
+from roving._messages import inform
 from roving._runner import exec_helper
 from roving._runner.disk import write_all
 from roving._runner.job_runner import SECONDS_TO_STOP
-from roving._runner.sysinfo import share, visible_gpus
 from roving.backends import (
     DriverJobs,
     DriverSpec,
@@ -34,8 +34,17 @@ from roving.backends import (
     WorkersJob,
 )
 from roving.backends import _containers as containers
-from roving.backends._docker.client import ANNOTATION, ROLE, Client, container_config, container_of
-from roving.backends._docker.workers import PROXY_VARIABLE, proxy_socket, start_proxy
+from roving.backends._docker import starting
+from roving.backends._docker.client import (
+    ANNOTATION,
+    ROLE,
+    RUN,
+    Client,
+    container_config,
+    container_of,
+)
+from roving.backends._docker.gpus import Gpus, none_free
+from roving.backends._docker.workers import PROXY_VARIABLE, for_proxy, proxy_socket
 
 _SECONDS_TO_START = 60
 # In place of the engine's defaults, which may rotate the log or keep none.
@@ -53,6 +62,7 @@ class DockerDrivers(DriverJobs):
     def __init__(self, settings: Settings, client: Client) -> None:
         super().__init__(settings)
         self._client = client
+        self._gpus = Gpus(client, settings.image)
 
     def valid_name(self, name: str) -> str:
         return name.encode("ascii", "ignore").decode().lstrip("-.") or "run"
@@ -60,8 +70,14 @@ class DockerDrivers(DriverJobs):
     def capacity(self, needs: Resources) -> int:
         with self._client.asking("describe itself"):
             facts = self._client.api.info()
-        gpus = len(visible_gpus()) or None  # Docker does not say, so this machine's must do.
+        # Counting GPUs may take a container, and so an image.
+        gpus = len(self._gpus.all) if needs.gpu and self._has_image() else None
         return max(1, needs.fits_in(Resources(facts["NCPU"], gpus, facts["MemTotal"] >> 20)))
+
+    def _has_image(self) -> bool:
+        with contextlib.suppress(EngineError), self._client.asking("find the image"):
+            return bool(self.settings.image and self._client.api.inspect_image(self.settings.image))
+        return False
 
     def up(self) -> None:
         if image := self.settings.image:
@@ -82,18 +98,15 @@ class DockerDrivers(DriverJobs):
         return _driver_config(self.settings, spec, variables)
 
     def submit(self, spec: DriverSpec) -> str:
-        name = _name(spec)
-        self._client.create(name, self._config(spec))
-        try:
-            with self._client.asking("take the code"):
-                self._client.api.put_archive(name, "/", self._archive(spec))
-            self._client.start(name)
-        except BaseException:
-            self._client.remove(name)
-            raise
-        if spec.workers:
-            start_proxy(name, spec.roles or {"": spec.workers})
-        return name
+        if gpus := int(spec.resources.gpu or 0):
+            self._gpus.refuse_too_many(gpus)
+        proxy = for_proxy(spec.roles or {"": spec.workers}) if spec.workers else ""
+        driver = starting.Driver(_name(spec), self._config(spec), proxy, self._archive(spec))
+        if not starting.start(self._client, self._gpus, driver):
+            starting.enqueue(self._client, self._gpus, driver)
+            if self.settings.detach:
+                inform(f"{spec.name} is pending: {none_free(gpus)}")
+        return driver.name
 
     def _archive(self, spec: DriverSpec) -> bytes:
         files: dict[str, bytes | None] = {"": None, **containers.inbox(spec)}
@@ -111,18 +124,7 @@ class DockerDrivers(DriverJobs):
         return data.getvalue()
 
     def status(self, job: str) -> JobStatus | None:
-        try:
-            with self._client.asking(f"inspect {job}"):
-                state = self._client.api.inspect_container(job)["State"]
-        except EngineError as refusal:
-            if refusal.status == 404:
-                return None
-            raise
-        if state["Running"]:
-            return JobStatus("running")
-        if state["Status"] == "created":
-            return JobStatus("ended", "was never started", permanent=True)
-        return JobStatus.exited(state["ExitCode"], out_of_memory=state["OOMKilled"])
+        return starting.status(self._client, job)
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         for count, frame in enumerate(self._client.logs(job, follow), 1):
@@ -137,27 +139,32 @@ class DockerDrivers(DriverJobs):
         return self._client.execute(name, containers.in_project(command), streams)
 
     def stop(self, job: str) -> None:
-        with self._client.asking(f"stop {job}"):
-            self._client.api.stop(job, timeout=SECONDS_TO_STOP)
+        self._client.remove(job + starting.QUEUED)
+        try:
+            with self._client.asking(f"stop {job}"):
+                self._client.api.stop(job, timeout=SECONDS_TO_STOP)
+        except EngineError as refusal:
+            if refusal.status != 404:  # It was still waiting for GPUs.
+                raise
 
     def remove(self, job: str) -> None:
+        self._client.remove(job + starting.QUEUED)
         self._client.remove(job)
 
     def annotations(self) -> dict[str, str]:
-        return {c["Names"][0][1:]: c["Labels"][ANNOTATION] for c in self._list("driver")}
+        return {
+            each["Names"][0][1:].removesuffix(starting.QUEUED): each["Labels"][ANNOTATION]
+            for each in self._client.labelled(f"{ROLE}=driver")
+        }
 
     def remove_leftovers(self) -> list[str]:
         """Remove workers' containers that never started. The rest have AutoRemove."""
         before = time.time() - _SECONDS_TO_START
-        never_ran = [c for c in self._list("workers") if c["State"] == "created"]
+        never_ran = [c for c in self._client.labelled(f"{ROLE}=workers") if c["State"] == "created"]
         names = [c["Names"][0][1:] for c in never_ran if c["Created"] < before]
         for name in names:
             self.remove(name)
         return names
-
-    def _list(self, role: str) -> Any:
-        with self._client.asking("list containers"):
-            return self._client.api.containers(all=True, filters={"label": f"{ROLE}={role}"})
 
 
 def _name(spec: DriverSpec) -> str:
@@ -240,10 +247,6 @@ def _driver_config(
     config = container_config(settings, spec.resources, spec.variables | variables)
     config["HostConfig"]["AutoRemove"] = containers.may_vanish(settings, spec)
     config["HostConfig"]["LogConfig"] = _WHOLE_LOG
-    if spec.slot is not None and (count := spec.resources.gpu) and (gpus := visible_gpus()):
-        # Asked only for a count, Docker gives every container the same ones.
-        chosen = {"DeviceIDs": share(gpus, int(count), spec.slot), "Capabilities": [["gpu"]]}
-        config["HostConfig"]["DeviceRequests"] = [chosen]
     if spec.command:
         config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
-    return config | {"Labels": {ROLE: "driver", ANNOTATION: spec.annotation}}
+    return config | {"Labels": {ROLE: "driver", RUN: spec.name, ANNOTATION: spec.annotation}}

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import os
 import socket
 import subprocess
@@ -40,26 +41,37 @@ from roving.backends import _remote_commands as remote_commands
 from roving.backends._docker.client import (
     OWNER,
     ROLE,
+    RUN,
     Attachment,
     Client,
     container_config,
     container_of,
 )
+from roving.backends._docker.gpus import Gpus, none_free
 
 _AT_ONCE = 4
+_SECONDS_BETWEEN_LOOKS = 1.0
+_PROCESS = os.urandom(6).hex()
 PROXY_VARIABLE = "ROVING_STEWARD"
 _SECONDS_TO_APPEAR = 60
 
 
 class DockerWorkers(WorkerJobs):
-    """Workers' jobs as containers, for a process that can reach the engine."""
+    """Workers' jobs as containers, for a process that can reach the engine.
+
+    A job that needs GPUs has no container until they are free.
+    """
 
     poll_seconds = 0.1, 0.1
 
-    def __init__(self, settings: Settings, client: Client) -> None:
+    def __init__(self, settings: Settings, client: Client, driver: str = "") -> None:
+        """`driver` names the driver's container, if it has one."""
         super().__init__(settings)
-        self._client = client
-        self._owner = os.urandom(6).hex()
+        self._client, self._driver = client, driver
+        self._owner = f"{_PROCESS}-{os.urandom(4).hex()}"
+        self._gpus = Gpus(client, settings.image)
+        self._waiting: dict[str, tuple[JobSpec, int]] = {}
+        self._next_look = 0.0
         self._statuses: dict[str, JobStatus] = {}
         self._connections: dict[str, Attachment] = {}
         self._out_of_memory: set[str] = set()
@@ -74,7 +86,7 @@ class DockerWorkers(WorkerJobs):
             ranges = self._client.api.inspect_network(options.network)["IPAM"]["Config"] or [{}]
         subnet = ranges[0].get("Subnet", "").partition("/")[0]
         gateway: str = ranges[0].get("Gateway") or subnet.rpartition(".")[0] + ".1"
-        if self._client.api.base_url.startswith("http+docker://localhost"):
+        if self._client.is_by_socket:
             with contextlib.suppress(OSError), socket.create_server((gateway, 0)):
                 return gateway
         if options.connect == "dial":
@@ -85,20 +97,53 @@ class DockerWorkers(WorkerJobs):
         return None
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
+        if gpus := int(spec.resources.gpu or 0):
+            self._gpus.refuse_too_many(gpus, self._driver)
         if not self._listening:
             self._listening = threading.Thread(
                 target=self._listen, args=(time.time(),), name="roving-docker", daemon=True
             )
             self._listening.start()
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            return list(threads.map(functools.partial(self._start, spec), range(count)))
+        jobs = {f"{spec.name}-{index}": (spec, index) for index in range(count)}
+        self._statuses |= dict.fromkeys(jobs, JobStatus("pending"))
+        if gpus:
+            self._waiting |= jobs
+            self._next_look = 0.0
+        else:
+            with ThreadPoolExecutor(_AT_ONCE) as threads:
+                list(threads.map(functools.partial(self._start, spec), range(count)))
+        return list(jobs)
 
-    def _start(self, spec: JobSpec, index: int) -> str:
+    def _start_those_waiting(self) -> None:
+        if not self._waiting or time.monotonic() < self._next_look:
+            return
+        too_many = math.inf
+        for job, (spec, index) in list(self._waiting.items()):
+            gpus = int(spec.resources.gpu or 0)
+            if gpus < too_many and self._start(spec, index):
+                del self._waiting[job]
+            elif spec.role and self._is_hopeless(gpus):
+                del self._waiting[job]
+                reason = f"the replicas need more GPUs than Docker's {len(self._gpus.all)}"
+                self._statuses[job] = JobStatus("ended", f"can never start: {reason}", True)
+            else:
+                too_many = min(too_many, gpus)
+                self._statuses[job] = JobStatus("pending", none_free(gpus), queued=True)
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    def _is_hopeless(self, gpus: int) -> bool:
+        """Whether a replica's own group, which starts only as a whole, holds the GPUs it needs."""
+        ours = [c for c in self._gpus.claims() if c.owner.startswith(_PROCESS)]
+        return len(self._gpus.all) - sum(len(claim.gpus) for claim in ours) < gpus
+
+    def _start(self, spec: JobSpec, index: int) -> bool:
+        """Start a job, or note that it was refused. Return False if it must wait for GPUs."""
         job = f"{spec.name}-{index}"
         name = container_of(job)
-        self._statuses[job] = JobStatus("pending")
         try:
-            self._client.create(name, _worker_config(self.settings, spec, index, self._owner))
+            if not self._gpus.create(name, _worker_config(self.settings, spec, index, self._owner)):
+                return False
+            self._statuses[job] = JobStatus("pending")
             with self._client.asking(f"attach to the container {name}"):
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
                 self._connections[job] = Attachment(self._client.api.attach_socket(name, streams))
@@ -109,7 +154,7 @@ class DockerWorkers(WorkerJobs):
             self._statuses[job] = JobStatus("ended", f"was refused. {refusal}", permanent=True)
             if connection := self._connections.pop(job, None):
                 connection.close()
-        return job
+        return True
 
     def _listen(self, since: float) -> None:
         """Follow the engine's events. One stream covers every container."""
@@ -131,10 +176,12 @@ class DockerWorkers(WorkerJobs):
         elif action == "oom":
             self._out_of_memory.add(job)
         else:
-            code, out_of_memory = int(facts["exitCode"]), job in self._out_of_memory
+            code = int(facts["exitCode"])  # A job outlives a worker that is killed alone.
+            out_of_memory = code != 0 and job in self._out_of_memory
             self._statuses[job] = JobStatus.exited(code, out_of_memory=out_of_memory)
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        self._start_those_waiting()
         return {job: self._statuses[job] for job in ids if job in self._statuses}
 
     def logs(self, job_id: str) -> str:
@@ -144,7 +191,8 @@ class DockerWorkers(WorkerJobs):
 
     def cancel(self, ids: Collection[str]) -> None:
         for job in ids:
-            self._statuses.pop(job, None)
+            if self._statuses.pop(job, None) is None or self._waiting.pop(job, None) is not None:
+                continue
             self._out_of_memory.discard(job)
             if connection := self._connections.pop(job, None):
                 connection.close()
@@ -177,7 +225,7 @@ class ProxiedWorkers(WorkerJobs):
         return socket.gethostbyname(socket.gethostname())
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        request = spec.role, spec.name, spec.program.decode(), spec.resources, count
+        request = spec.role, spec.name, spec.program.decode(), spec.resources, spec.run, count
         return list(_ask("submit", *request))
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
@@ -214,25 +262,34 @@ def proxy_socket(container: str) -> str:
     return f"roving-steward-{container[-8:]}"
 
 
-def start_proxy(container: str, by_role: Mapping[str, Settings]) -> None:
-    """Start the proxy for a driver's container. A pool's workers are of the role with no name."""
-    wanted = {role: each._replace(env=(), secret=()).changed() for role, each in by_role.items()}
+def for_proxy(by_role: Mapping[str, Settings]) -> str:
+    """Return the settings as `main` takes them. A pool's workers are of the role with no name."""
+    return json.dumps(
+        {r: each._replace(env=(), secret=()).changed() for r, each in by_role.items()}
+    )
+
+
+def start_apart(
+    module: str, *arguments: str, stdin: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
+    """Run a module's `main` in a process that outlives this one and its terminal."""
     process = subprocess.Popen(
-        [*python_command(sys.executable, [], __name__), container, json.dumps(wanted)],
-        stdin=subprocess.DEVNULL,
+        [*python_command(sys.executable, [], module), *arguments],
+        stdin=stdin,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
         start_new_session=True,
     )
     threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+    return process
 
 
 def main(container: str, by_role: str) -> None:
     """Be the proxy: serve a container's requests until it ends."""
     settings = {role: restore(each, option_types) for role, each in json.loads(by_role).items()}
     clients = {role: Client(each.options.docker_host) for role, each in settings.items()}
-    workers = {role: DockerWorkers(settings[role], clients[role]) for role in settings}
+    workers = {role: DockerWorkers(settings[role], clients[role], container) for role in settings}
     client = next(iter(clients.values()))
     answers, answer = os.pipe()
 
@@ -254,8 +311,8 @@ def _serve(workers: Mapping[str, DockerWorkers], line: bytes) -> dict[str, objec
     everyone = workers.values()
     try:
         match json.loads(line):
-            case ["submit", str(role), str(name), str(program), resources, int(count)]:
-                spec = JobSpec(name, program.encode(), Resources(*resources))
+            case ["submit", str(role), str(name), str(program), resources, str(run), int(count)]:
+                spec = JobSpec(name, program.encode(), Resources(*resources), role=role, run=run)
                 return {"value": workers[role].submit(spec, count)}
             case ["status", ids]:
                 return {"value": dict(pair for b in everyone for pair in b.status(ids).items())}
@@ -263,7 +320,7 @@ def _serve(workers: Mapping[str, DockerWorkers], line: bytes) -> dict[str, objec
                 return {"value": "".join(each.logs(job) for each in everyone)}
             case ["cancel", ids]:
                 for each in everyone:
-                    each.cancel(each.status(ids))  # Only its own.
+                    each.cancel(ids)  # Each ends only its own.
                 return {"value": None}
         return {"error": "The Docker proxy does not know that request."}
     except Exception as error:
@@ -277,7 +334,7 @@ def _worker_config(settings: Settings, spec: JobSpec, index: int, owner: str) ->
     config["HostConfig"] |= {"AutoRemove": True, "Init": True, "LogConfig": {"Type": "none"}}
     return config | {
         "Entrypoint": ["python3", "-IS", "-c", read],
-        "Labels": {ROLE: "workers", OWNER: owner},
+        "Labels": {ROLE: "workers", OWNER: owner, **({RUN: spec.run} if spec.run else {})},
         "OpenStdin": True,
         "StdinOnce": True,
         "AttachStdin": True,

@@ -1,6 +1,8 @@
 """Jobs that are Ray's own."""
 
 import os
+import signal
+from pathlib import Path
 
 import pytest
 from engines import eventually, ray_actors, ray_api
@@ -87,15 +89,128 @@ def test_a_setting_wins_over_rays_variables_which_other_threads_never_miss(user,
         assert not unset
 
 
-def test_an_ended_runs_files_outlast_its_node(user, monkeypatch):
-    """The run is told of a node that Ray does not have, as after an autoscaler has removed it."""
-    script = "head -c 300000 /dev/zero > model.pt; echo 1 > $ROVING_RUN_DIR/score"
-    user("run", "--on", "ray", "--name", "far", "--detach", "--", "sh", "-c", script)
-    assert user.ended("far") == "finished"
+def lose_the_node(monkeypatch):
+    """Tell runs of a node that Ray does not have, as after an autoscaler has removed theirs."""
     host_of = RayDrivers._host_of
     monkeypatch.setattr(
         RayDrivers, "_host_of", lambda self, job: host_of(self, job) if "@" in job else "removed"
     )
+
+
+def test_an_ended_runs_files_outlast_its_node(user, monkeypatch):
+    script = "head -c 300000 /dev/zero > model.pt; echo 1 > $ROVING_RUN_DIR/score"
+    user("run", "--on", "ray", "--name", "far", "--detach", "--", "sh", "-c", script)
+    assert user.ended("far") == "finished"
+    lose_the_node(monkeypatch)
     monkeypatch.chdir(user.folder)
     assert (roving.Run("far").fetch() / "score").read_text() == "1\n"
     assert (user.folder / "model.pt").stat().st_size == 300_000
+
+
+@pytest.mark.long
+def test_a_killed_runs_node_is_kept_in_use_until_its_files_are_off_it(user, monkeypatch):
+    script = "echo 1 > $ROVING_RUN_DIR/score; echo $PPID; sleep 600"
+    terminal = user.start("run", "--on", "ray", "--name", "far", "--", "sh", "-c", script)
+    runner = int(terminal.stdout.readline())
+    terminal.kill()
+    (guard,) = eventually(lambda: [a for a in ray_actors() if a["state"] == "ALIVE"], "a guard")
+    assert list(guard["required_resources"].values()) == [0.001]
+    os.kill(runner, signal.SIGKILL)
+    eventually(lambda: not ray_actors(), "the guard to let go")
+    lose_the_node(monkeypatch)
+    monkeypatch.chdir(user.folder)
+    assert (roving.Run("far").fetch() / "score").read_text() == "1\n"
+
+
+@pytest.mark.long
+def test_a_node_whose_files_could_not_be_copied_is_not_idle_until_they_are_fetched(user):
+    Path(folder := f"/run/scratch/{os.urandom(4).hex()}").touch()  # Only the head has this file.
+    options = "--on", "ray", "--option", f"job_folder={folder}", "--name", "far", "--detach"
+    user("run", *options, "touch", "model.pt")
+    assert user.ended("far") == "finished"
+    as_an_autoscaler_sees_it = """if True:
+        import os, ray, time
+        from ray.autoscaler.v2.sdk import get_cluster_status
+        address = ray.init().address_info["gcs_address"]
+        def busy():
+            nodes = get_cluster_status(address).active_nodes
+            return sum(node.ip_address not in address for node in nodes)
+        while busy() != 1:
+            time.sleep(0.2)
+        print("one", flush=True)
+        while busy():
+            time.sleep(0.2)
+    """
+    watcher = user.start(python=["-c", as_an_autoscaler_sees_it])
+    assert watcher.stdout.readline() == "one\n"
+    assert ([each["class_name"] for each in ray_actors()], watcher.poll()) == (
+        ["RovingGuard"],
+        None,
+    )
+    user("fetch", "far")
+    assert watcher.wait(120) == 0
+    assert (user.folder / "model.pt").exists()
+
+
+def test_workers_share_a_gpu_on_the_node_that_has_a_custom_resource(use, tasks):
+    use("ray", resources={"node2": 30})
+    with roving.Pool(2, gpu=0.5) as pool:
+        assert len(set(pool.map(tasks.gpus_after, [roving.Barrier(2)] * 2, chunksize=1))) == 1
+        assert pool.apply(tasks.location)[0] == "node2"
+        held = [actor["required_resources"] for actor in ray_actors() if actor["state"] == "ALIVE"]
+    assert held == [{"CPU": 1, "GPU": 0.5, "node2": 30}] * 2
+
+
+@pytest.mark.long
+def test_a_run_with_a_fraction_of_a_gpu_names_its_actors_and_a_missing_resource(user):
+    program = """
+        import os, ray, roving
+        with roving.Pool(3) as pool:
+            seen = pool.map(lambda b: (b.wait(), os.getenv("CUDA_VISIBLE_DEVICES"))[1],
+                            [roving.Barrier(3)] * 3, chunksize=1)
+            ray.init()
+            print("seen", sorted(map(seen.count, set(seen))), ray.available_resources()["GPU"])
+            print(ray.util.list_named_actors(all_namespaces=True))
+    """
+    user.write("main.py", program)
+    options = "run", "--on", "ray", "--name", "half", "--gpu", "0.25", "--worker-gpu", "0.5"
+    said = user(*options, "--option=workers_per_job=3", "python", "main.py").stdout
+    assert "seen [1, 2] 1.75" in said
+    assert "'roving-half-" in said
+    said = user(*options, '--option=resources={"TPU": 4}', "python", "main.py", status=1).stdout
+    assert "is large enough for cpu=1, gpu=0.5, TPU=4" in said
+
+
+RAY_PROGRAM = """
+    import os, pathlib, ray, beside
+    from study import model
+
+    DATA = pathlib.Path(__file__).parent.parent / "data.txt"
+
+    def look():
+        return model.NAME, beside.NAME, open("data.txt").read(), DATA.read_text(), os.environ["A"]
+
+    @ray.remote
+    class Writer:
+        def write(self):
+            pathlib.Path("out.txt").write_text(model.NAME)
+
+    ray.init({})
+    for node in ("node1", "node2"):
+        print("saw", *ray.get(ray.remote(look).options(resources={{node: 1}}).remote()))
+        ray.get(Writer.options(resources={{node: 1}}).remote().write.remote())
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments", ["", pytest.param("runtime_env={'working_dir': '.'}", marks=pytest.mark.long)]
+)
+def test_a_ray_programs_tasks_have_the_project_on_every_node(user, arguments):
+    user.write("data.txt", "data")
+    user.write("study/model.py", "NAME = 'model'")
+    user.write("beside.py" if arguments else "scripts/beside.py", "NAME = 'beside'")
+    user.write("scripts/main.py", RAY_PROGRAM.format(arguments))
+    options = "--on", "ray", "-e", "A=given", "-e", "PYTHONPATH=."
+    said = user("run", *options, "python", "scripts/main.py").stdout
+    assert said.count("saw model beside data data given\n") == 2
+    assert arguments or (user.folder / "out.txt").read_text() == "model"

@@ -48,6 +48,8 @@ class RayBackend(Backend):
 
     def prepare(self, extras: Collection[str], for_project: bool = True) -> Self:
         options = self.settings.options
+        if own := options.resources.keys() & {"CPU", "GPU", "memory"}:
+            raise UsageError(f"resources cannot have {min(own)}. Set `worker_{min(own).lower()}`.")
         if not self.settings.dry_run:
             cluster.require_ray()
         if not options.pip:
@@ -73,12 +75,14 @@ class RayWorkers(WorkerJobs):
         return EVERY_ADDRESS
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        needs = spec.needs
-        room = cluster.room_for(
-            needs, self._client_process.ask("sizes"), self.settings.options.autoscale
-        )
+        options, sizes = self.settings.options, self._client_process.ask("sizes")
+        custom = {
+            name: cluster.times(each, spec.workers) for name, each in options.resources.items()
+        }
+        room = cluster.room_for(spec.needs, sizes, options.autoscale, custom)
         avoid = self.hosts_to_avoid() if room.keys() - self.hosts_to_avoid() else ()
-        request = spec.name, spec.program.decode(), cluster.in_rays_terms(needs), count, [*avoid]
+        needs = cluster.in_rays_terms(spec.needs) | custom
+        request = spec.name, spec.run, spec.program.decode(), needs, count, [*avoid]
         return list(self._client_process.ask("submit", *request))
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:

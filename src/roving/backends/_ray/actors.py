@@ -7,8 +7,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 
 _SECONDS_TO_END = 3
+_SECONDS_BETWEEN_COPIES = 60
 _READ_BYTES = 1 << 20
 
 
@@ -72,6 +75,32 @@ class RovingCommand:
                 return self._outputs[pipe], data
             del self._outputs[pipe]
         return int(self._process.wait())
+
+
+class RovingGuard:
+    """Keeps a driver's node in use until the job's files have been copied off it, or removed."""
+
+    def __init__(self, backup: str, saved: str, runner: int, address: str) -> None:
+        """Run the script `backup` once the process `runner` has gone, until `saved` exists."""
+        self._backup, self._saved, self._runner, self._address = backup, saved, runner, address
+        self._actor = sys.modules["ray"].get_runtime_context().current_actor
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def has_started(self) -> bool:
+        return True
+
+    def _watch(self) -> None:
+        next_try = 0.0
+        while os.path.exists(self._backup) and not os.path.exists(self._saved):
+            time.sleep(1)
+            with contextlib.suppress(OSError):
+                os.kill(self._runner, 0)
+                continue
+            if time.monotonic() > next_try and not os.path.exists(self._saved):
+                variables = {**os.environ, "RAY_ADDRESS": self._address}
+                subprocess.run([sys.executable, self._backup], env=variables, cwd="/")
+                next_try = time.monotonic() + _SECONDS_BETWEEN_COPIES
+        sys.modules["ray"].kill(self._actor)
 
 
 class RovingSecrets:

@@ -23,7 +23,7 @@ import ray
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.disk import write_all
 from roving.backends import JobStatus
-from roving.backends._ray import actors
+from roving.backends._ray import actors, entry
 
 NAMESPACE = "roving"
 _SECONDS_TO_START = 10.0
@@ -69,15 +69,24 @@ class Requests:
         return {node["NodeManagerHostname"]: node["Resources"] for node in self.nodes()}
 
     def submit(
-        self, name: str, program: str, needs: dict[str, float], count: int, avoid: list[str]
+        self,
+        name: str,
+        run: str,
+        program: str,
+        needs: dict[str, float],
+        count: int,
+        avoid: list[str],
     ) -> list[str]:
-        options: dict[str, Any] = {"scheduling_strategy": "SPREAD", "num_cpus": needs["CPU"]}
-        options |= {"num_gpus": needs.get("GPU"), "memory": needs.get("memory")}
+        custom = dict(needs)
+        options: dict[str, Any] = {"scheduling_strategy": "SPREAD", "num_cpus": custom.pop("CPU")}
+        options |= {"num_gpus": custom.pop("GPU", None), "memory": custom.pop("memory", None)}
+        options["resources"] = custom
         if ids := [n["NodeID"] for n in self.nodes() if n["NodeManagerHostname"] in avoid]:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(ids)})"}
         names = [f"{name}-{index}" for index in range(count)]
         for index, job in enumerate(names):
-            self._jobs[job] = _Job({**options, "name": f"roving-{job}"}, needs, program, index)
+            title = "-".join(filter(None, ["roving", run, job]))
+            self._jobs[job] = _Job({**options, "name": title}, needs, program, index)
         return names
 
     def status(self, ids: list[str]) -> dict[str, JobStatus]:
@@ -173,6 +182,7 @@ def main(address: str, runtime_env: str, descriptors: str) -> None:
             print(json.dumps(reply), file=answers)
 
     def connect() -> None:
+        entry.leave_out_the_project()
         ray.cloudpickle.register_pickle_by_value(actors)
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
         ray.init(address, runtime_env=json.loads(runtime_env) or None, **quiet)

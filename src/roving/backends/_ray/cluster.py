@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import select
 import socket
@@ -107,19 +108,38 @@ def in_rays_terms(needs: Resources) -> dict[str, float]:
     return {key: amount for key, amount in amounts.items() if amount}
 
 
+def times(amount: float, workers: int) -> float:
+    """Return what some workers need of a custom resource. Above 1, Ray takes only whole amounts."""
+    total = round(amount * workers, 4)
+    return total if total < 1 else math.ceil(total)
+
+
 def room_for(
-    needs: Resources, nodes: Mapping[str, Mapping[str, float]], may_grow: bool
+    needs: Resources,
+    nodes: Mapping[str, Mapping[str, float]],
+    may_grow: bool,
+    custom: Mapping[str, float] = {},
 ) -> dict[str, int]:
     """Count how many jobs each node can hold. Ray would leave one that fits nowhere pending."""
     sizes = {
         host: Resources(has.get("CPU", 0), int(has.get("GPU", 0)), int(has.get("memory", 0)) >> 20)
         for host, has in nodes.items()
     }
-    room = {host: count for host, size in sizes.items() if (count := needs.fits_in(size))}
+    counts = {
+        host: min(
+            [needs.fits_in(size), *(int(nodes[host].get(k, 0) / v) for k, v in custom.items())]
+        )
+        for host, size in sizes.items()
+    }
+    room = {host: count for host, count in counts.items() if count}
     if not (room or may_grow):
-        said = "; ".join(f"{host} has {size}" for host, size in sorted(sizes.items())[:6])
+
+        def describe(plain: Resources, amounts: Mapping[str, float]) -> str:
+            return ", ".join([str(plain), *(f"{key}={amounts.get(key, 0):g}" for key in custom)])
+
+        said = "; ".join(f"{h} has {describe(sizes[h], nodes[h])}" for h in sorted(sizes)[:6])
         raise UsageError(
-            f"No node of Ray's is large enough for {needs}: {said}. "
+            f"No node of Ray's is large enough for {describe(needs, custom)}: {said}. "
             "If the cluster can add one, set `autoscale = true`."
         )
     return room

@@ -31,7 +31,7 @@ from roving.backends import (
 )
 from roving.backends import _hosts as hosts
 from roving.backends._hosts import HostDrivers, OnHost, name_of
-from roving.backends._ray import cluster
+from roving.backends._ray import cluster, entry
 from roving.backends._ray.backup import HEAD
 
 _ANNOTATION, _HAS_SECRETS = "roving.note", "roving.secrets"
@@ -44,17 +44,6 @@ _ENTRYPOINT = "exec python start.py"
 # Ray has stored this line in the logs of earlier jobs, so its words cannot change.
 _FIRST_LINE = "Roving's keeper starts here.\n"
 _SECONDS_TO_START = 10
-# In a process of its own, since the job runner must not be connected to Ray.
-_TAKE_SECRETS = """\
-import json, os, subprocess, sys
-take = '''
-import json, os, sys, ray
-answer = open(os.dup(1), "w"); os.dup2(2, 1)
-ray.init(log_to_driver=False); holder = ray.get_actor(sys.argv[1], "roving")
-json.dump(ray.get(holder.take.remote()), answer); answer.close(); ray.kill(holder)
-'''
-os.environ.update(json.loads(subprocess.check_output([sys.executable, "-c", take, {name!r}])))
-"""
 
 
 class RayDrivers(HostDrivers):
@@ -161,11 +150,13 @@ class RayDrivers(HostDrivers):
         except Unreachable as error:
             notice(f"{error} Until it can be reached, a run's files cannot be fetched.")
         name = spec.job_name
-        start = _TAKE_SECRETS.format(name=f"secrets-{name}") if spec.secrets else ""
-        start += f"print(end={_FIRST_LINE!r}, flush=True)\n" + self._program("become", name)
-        files = {**self._inbox(spec), "start.py": start.encode()}
+        secrets = f"secrets-{name}" if spec.secrets else ""
+        start = programs.script(entry.__name__, self._place, name, secrets, _FIRST_LINE)
+        setup = programs.definition("roving.backends._ray.task_setup")
+        setup += f"import os\nmain(os.path.dirname(__file__), {entry.JOB_FOLDER!r})\n"
+        files = self._inbox(spec) | {"start.py": start.encode(), "sitecustomize.py": setup.encode()}
         if spec.secrets:
-            self._tell("deposit", f"secrets-{name}", spec.secrets)
+            self._tell("deposit", secrets, spec.secrets)
         try:
             with tempfile.TemporaryDirectory(prefix="roving-") as folder, self._asking() as client:
                 for file, content in files.items():
@@ -173,7 +164,7 @@ class RayDrivers(HostDrivers):
                 return str(client.submit_job(**self._request(spec, folder)))
         except RovingError:
             if spec.secrets:
-                self._tell("discard", f"secrets-{name}")
+                self._tell("discard", secrets)
             raise
 
     def _inbox(self, spec: DriverSpec) -> dict[str, bytes]:
@@ -182,11 +173,15 @@ class RayDrivers(HostDrivers):
             return hosts.inbox(spec)
         place = _backup_folder(self._options.job_folder, spec.job_name)
         receiver = programs.script("roving._runner.exec_helper", "receive", place, "exactly")
-        backup = programs.script("roving.backends._ray.backup", receiver, "run", "stash")
-        return hosts.inbox(spec, backup="backup.py") | {"backup.py": backup.encode()}
+        backup = programs.script("roving.backends._ray.backup", receiver)
+        return hosts.inbox(spec, backup=entry.BACKUP_FILE) | {entry.BACKUP_FILE: backup.encode()}
+
+    @property
+    def _place(self) -> list[Any]:
+        return [self._options.job_folder, "", []]
 
     def _program(self, operation: str, *arguments: object) -> str:
-        return hosts.program([self._options.job_folder, "", []], operation, *arguments)
+        return hosts.program(self._place, operation, *arguments)
 
     def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         with storage_session():
@@ -309,8 +304,8 @@ class RayDrivers(HostDrivers):
             with open(os.devnull, "w") as nowhere, storage_session():
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
                 for node, folder in (
+                    (info.driver_node_id, name_of(job)),  # First, or it might be copied again.
                     (HEAD, _backup_name(job)),
-                    (info.driver_node_id, name_of(job)),
                 ):
                     with contextlib.suppress(RovingError):  # Its node may be gone.
                         self._do(node, streams, "remove", folder)

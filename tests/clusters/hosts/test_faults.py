@@ -48,7 +48,7 @@ def test_cutting_a_node_loses_no_result(backend, user):
         "ROVING_BACKEND": "slurm" if backend == "steps" else backend,
         "ROVING_LOST_AFTER": "4",
     }
-    settings |= {"ROVING_WORKER_CPU": "2"} if backend == "slurm" else {}
+    settings |= {"ROVING_WORKER_CPU": "4"} if backend == "slurm" else {}
     words = ["main.py"]
     if backend == "steps":
         words = ["-c", "import os; os.execvp('salloc', 'salloc -k -N2 python main.py'.split())"]
@@ -65,7 +65,7 @@ def test_cutting_a_node_loses_no_result(backend, user):
 @pytest.mark.long
 def test_impala_learns_over_two_nodes_while_a_worker_is_killed(user):
     words = "train", "impala", "CartPole-v1", "--workers", "2", "--name", "pole", "--steps", "1e9"
-    user(*words, "--detach", "--on", "slurm", "--worker-cpu", "3", "--set", "eval_every=2")
+    user(*words, "--detach", "--on", "slurm", "--worker-cpu", "5", "--set", "eval_every=2")
     workers = user.working("pole", 2)
     assert {worker["host"] for worker in workers} == {"node1", "node2"}
     os.kill(workers[0]["pid"], signal.SIGKILL)

@@ -93,6 +93,8 @@ class RunStatus:
     """The CPUs that its jobs have held, times the hours. None if it has kept no account."""
     gpu_hours: float | None = None
     """The same for GPUs."""
+    pool: dict[str, Any] | None = None
+    """If it has a live pool: that pool's `min_workers` and `max_workers`, and whether `paused`."""
 
 
 class Tracker:

@@ -49,7 +49,7 @@ def test_a_pool_is_submitted_scaled_and_stopped(client, project):
 
     wait_until(lambda: working(1), "a worker to work")
     assert "still going" in client.call("runs", form, 400)["fields"]["name"]
-    for wrong in (0, "2", True):
+    for wrong in (-1, "2", True):
         client.call(f"{run}/scale", {"workers": wrong}, 400)
     client.call(f"{run}/scale", {"workers": 2})
     wait_until(lambda: working(2), "two workers to work")

@@ -203,9 +203,12 @@ def test_a_pool_is_scaled_and_stopped(page, visit, project):
     expect(page.locator(".host header")).to_have_text(
         re.compile(rf"{re.escape(os.uname().nodename)}1 worker · \d+% busy")
     )
+    page.get_by_label("Pool size").fill("-1")
+    page.keyboard.press("Enter")
+    expect(page.locator(".scale .error")).to_contain_text("0 or more")
     page.get_by_label("Pool size").fill("0")
     page.keyboard.press("Enter")
-    expect(page.locator(".scale .error")).to_contain_text("at least 1 worker")
+    expect(page.get_by_text("0 of 0 workers running")).to_be_visible()
     page.get_by_label("Pool size").fill("2")
     page.keyboard.press("Enter")
     expect(page.get_by_text("2 of 2 workers running")).to_be_visible()

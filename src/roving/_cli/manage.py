@@ -5,6 +5,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shlex
 import sys
 import time
@@ -176,17 +177,29 @@ def _raw_keys() -> Iterator[None]:
 
 def scale(
     run: RunArgument,
-    workers: Annotated[int, Argument(metavar="N", show_default=False)],
+    workers: Annotated[str, Argument(metavar="N|MIN:MAX", show_default=False)],
     on: On = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change the number of workers in a live run's pool."""
+    """Change the number of workers in a live run's pool. With 0 it is paused."""
     from roving._runs.run import Run
 
+    if not (match := re.fullmatch(r"(?:(\d+):)?(\d+)", workers)):
+        raise UsageError(f"Give a number such as 8, or a range such as 0:64, not {workers!r}.")
+    least, most = None if match[1] is None else int(match[1]), int(match[2])
     found = Run(run, on)
-    found.scale(workers)
-    text = f"{found.name} is going to {counted(workers, 'worker')}."
-    show_result({"name": found.name, "workers": workers}, text, as_json=as_json)
+    found.scale(most, min_workers=least)
+    if not most:
+        text = f"{found.name} is pausing. {_how_to_resume(found.name)}"
+    elif least is None:
+        text = f"{found.name} is going to {counted(most, 'worker')}."
+    else:
+        text = f"{found.name} will have between {least:,} and {counted(most, 'worker')}."
+    show_result({"name": found.name, "workers": most, "min_workers": least}, text, as_json=as_json)
+
+
+def _how_to_resume(name: str) -> str:
+    return f"Resume it with `roving scale {shlex.quote(name)} N`."
 
 
 def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:

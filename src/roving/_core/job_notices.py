@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from roving._core import loop
 from roving._core.job import GroupOfJob, Job
 from roving._messages import counted, inform, notice
-from roving._variables import RUN_NAME
+from roving._variables import RUN_NAME, WORK_DIR
 from roving.backends import JobStatus
 
 _SECONDS_TO_SETTLE = 2.0
@@ -88,7 +88,8 @@ class LostJobs:
 
     def tell(self) -> None:
         lost, self._untold = self._untold, []
-        if not lost:
+        work = os.environ.get(WORK_DIR)
+        if not lost or (work and os.path.exists(f"{work}/stop")):  # The whole run is ending.
             return
         self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_LOSSES
         others = f", and {counted(len(lost) - 1, 'other')} ended too" if lost[1:] else ""

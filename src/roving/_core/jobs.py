@@ -21,8 +21,7 @@ from typing import TYPE_CHECKING
 
 from roving import _stdlib
 from roving._core import file_sync, join_script, loop, reporting, versions
-from roving._core.job import GroupOfJob
-from roving._core.job import Job as Job
+from roving._core.job import GroupOfJob, Job
 from roving._core.job_notices import LostJobs, PendingJobs
 from roving._core.link import Link, Message
 from roving._core.listener import JobListener

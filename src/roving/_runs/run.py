@@ -212,19 +212,25 @@ class Run:
         """
         self._tracker.stop()
 
-    def scale(self, workers: int) -> None:
+    def scale(self, workers: int, *, min_workers: int | None = None) -> None:
         """Resize the run's pool; the largest, if it has several.
 
         Args:
-            workers: How many workers the pool is to have, 1 or more.
+            workers: How many workers the pool is to have; if it is elastic, at most. With 0 it is
+                paused: it gives up its jobs, and its tasks wait for a later call.
+            min_workers: Makes the pool elastic, and is the fewest workers that it keeps.
 
         Raises:
-            UsageError: `workers` is not a whole number above 0.
+            UsageError: A number is not whole or is below 0, or `min_workers` is above `workers`.
             RovingError: The run is not running, or has no pool.
         """
-        if not isinstance(workers, int) or workers < 1:
-            raise UsageError(f"A pool needs at least 1 worker, not {workers!r}.")
-        self._tracker.ask("scale", workers)
+        least = 0 if min_workers is None else min_workers
+        for count in workers, least:
+            if not isinstance(count, int) or count < 0:
+                raise UsageError(f"A number of workers is whole and 0 or more, not {count!r}.")
+        if least > workers:
+            raise UsageError(f"A pool cannot have at least {least} workers and at most {workers}.")
+        self._tracker.ask("scale", workers, min_workers)
 
     def fetch(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Bring the run's files to this machine as they stand, and return its run folder.

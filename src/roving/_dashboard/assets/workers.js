@@ -10,12 +10,12 @@ import { keepFresh } from "./refreshing.js";
 const SECONDS_BETWEEN_ASKS = 2;
 
 /** A group's replicas are named for their jobs. They have no tasks, and no pool to resize. */
-const areReplicas = (workers) => workers.every((worker) => worker.name === worker.job);
+const areReplicas = (workers) => workers.length > 0 && workers.every((worker) => worker.name === worker.job);
 const counted = (workers) => plural(workers.length, areReplicas(workers) ? "replica" : "worker");
 
 export function workersTab({ signal, ask, path, run }) {
   const [summary, hosts, nothing] = [h("p.summary"), h("div.hosts"), h("div")];
-  const size = h("input", { type: "number", min: 1, id: "size", "aria-describedby": "scaled" });
+  const size = h("input", { type: "number", min: 0, id: "size", "aria-describedby": "scaled" });
   const outcome = h("p", { id: "scaled", role: "status" });
   const scale = h("form.scale", { onsubmit, novalidate: true }, outcome, h("label.inline", "Pool size", size), h("button", "Scale"));
   const toolbar = h("div.toolbar", { hidden: true }, summary, scale);
@@ -47,7 +47,8 @@ export function workersTab({ signal, ask, path, run }) {
     const pending = workers.filter((worker) => worker.state === "pending").length;
     const places = byHost.filter(([host]) => host).length;
     fill(summary, h("b", `${count(workers.length - pending)} of ${counted(workers)} running`), places > 0 && ` on ${plural(places, "host")}`);
-    toolbar.hidden = !workers.length;
+    // A pool that is paused or idle has no workers, and can still be scaled.
+    toolbar.hidden = !workers.length && (Boolean(note) || run.state !== "running");
     scale.hidden = areReplicas(workers);
     size.placeholder = workers.length;
     redraw(nothing, [workers.length, note, run.state], () => !workers.length && whyNone(run, note));

@@ -2,6 +2,7 @@
 
 It runs the user's command as a `RunnerSpec` says, logs its output, enforces its time limit, and
 records how it ended. SIGTERM asks it to stop, and SIGUSR1 says that the job's time is nearly up.
+Either way the command is warned, by SIGTERM or the spec's `signal`, and is killed a while later.
 
 It talks to the command through a private *work folder*, where a file's existence is a message. The
 command makes `listening` when it calls `should_stop`, and the job runner makes `stop` when the
@@ -41,6 +42,7 @@ _RESTART_ME = 75  # EX_TEMPFAIL
 _MIRROR_SECONDS = 30.0
 _SECONDS_FOR_LAST_MIRROR = 600.0
 _FOLDER_SECONDS = 0.5
+_SECONDS_TO_ANSWER = 5.0
 _TICK = 0.02
 
 
@@ -183,21 +185,27 @@ class JobRunner:
         """Relay the command's output until it ends. Return its code, and whether it timed out."""
         limit = self._spec["time"] or float("inf")
         kill_at = time.monotonic() + limit - self._spec.get("seconds_used", 0)
-        warn_at = kill_at - min(GRACE_SECONDS, limit / 4)
+        grace = self._spec.get("grace", GRACE_SECONDS)
+        warn_at = kill_at - min(grace, limit / (2 if "grace" in self._spec else 4))
         mirror_at = time.monotonic() + _MIRROR_SECONDS
         poll_at = time.monotonic() + _FOLDER_SECONDS
         asked = timed_out = False
         tree = ProcessTree(child.pid)
-        while child.poll() is None or (asked and tree.living()):
+        saving: set[int] = set()
+        while child.poll() is None or (tree.living() if asked else self._shares_sigterm(child)):
             tee.relay(5 * _TICK if asked else _TICK)
             now = time.monotonic()
             if not asked and (self._signalled or self._time_is_up or now >= warn_at):
                 asked, timed_out = True, not self._signalled
-                kill_at = min(kill_at, now + GRACE_SECONDS)
-                open(self._path("stop"), "w").close()
-                tree.living()
-                if not os.path.exists(self._path("listening")):
-                    tree.send_signal(signal.SIGTERM)
+                kill_at = min(kill_at, now + grace)
+                if self._signalled:  # Slurm signals every process, which ends a shell at once.
+                    tree.adopt(
+                        {_variables.WORK_DIR: self._work, _variables.START: str(record.start)}
+                    )
+                saving = self._warn(tree)
+            if saving and child.poll() is not None and saving.isdisjoint(tree.living()):
+                saving = set()
+                tree.send_signal(signal.SIGTERM)  # What is left was never warned.
             if now >= poll_at:
                 poll_at = now + _FOLDER_SECONDS
                 record.heartbeat()
@@ -210,6 +218,26 @@ class JobRunner:
                 self._mirror(last=False)
             reap_orphans([*filter(None, (child, self._mirroring))])
         return child.returncode, timed_out
+
+    def _shares_sigterm(self, child: subprocess.Popen[bytes]) -> bool:
+        """Whether the command was ended by a SIGTERM that an engine sent to this process too."""
+        if child.returncode != -signal.SIGTERM:
+            return False
+        time.sleep(5 * _TICK)  # This process may be the last to be sent it.
+        return self._signalled
+
+    def _warn(self, tree: ProcessTree) -> set[int]:
+        """Ask the command to stop. Return the processes that were sent the spec's own `signal`."""
+        open(self._path("stop"), "w").close()
+        tree.living()
+        name, is_cancelled = self._spec.get("signal") or "TERM", self._spec.get("is_cancelled")
+        # A script that requeues its job on that signal would undo the cancellation.
+        if name != "TERM" and self._signalled and is_cancelled and _succeeds(is_cancelled):
+            name = "TERM"
+        warned = set() if name == "TERM" else tree.warn(signal.Signals[f"SIG{name}"])
+        if not warned and not os.path.exists(self._path("listening")):
+            tree.send_signal(signal.SIGTERM)
+        return warned
 
     def _mirror(self, last: bool) -> None:
         """Start a pass of the mirror unless one is running. The `last` pass is waited for."""
@@ -322,6 +350,12 @@ def _finish(mirroring: subprocess.Popen[bytes]) -> None:
         mirroring.kill()
         mirroring.wait()
         print("The mirror's store did not answer, so it is not up to date.", file=sys.stderr)
+
+
+def _succeeds(command: list[str]) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return not subprocess.run(command, timeout=_SECONDS_TO_ANSWER).returncode
+    return False
 
 
 def problem_with(program: str, search_path: str | None) -> str:

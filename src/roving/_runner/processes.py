@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import select
 import subprocess
 import sys
@@ -15,6 +16,9 @@ from collections.abc import Iterator
 _READ_BYTES = 1 << 16
 # Enough to empty a pipe, and no more: a process that the command left behind may write for ever.
 _LAST_READS = 32
+# A signal would end these, or they would pass it on and the program would have it twice.
+_WRAPPERS = {"sh", "bash", "dash", "busybox", "zsh", "tcsh", "fish", "timeout", "uv"}
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 class ProcessTree:
@@ -38,6 +42,66 @@ class ProcessTree:
         for pid in self.living():
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
+
+    def adopt(self, variables: dict[str, str]) -> None:
+        """Add the processes that have these variables, whose parents may have ended unseen."""
+        marks = {os.fsencode(f"{key}={value}") for key, value in variables.items()}
+        for pid, _ in _processes():
+            if marks <= set(_read(pid, "environ").split(b"\0")):
+                self._members.add(pid)
+
+    def warn(self, number: int) -> set[int]:
+        """Signal the programs that handle this signal, and return them. It would end any other.
+
+        A worker or a fork that has only inherited a handler is left out, or it would save over its
+        parent's files. So is a shell around a program that has one.
+        """
+        living, parents = self.living(), dict(_processes())
+
+        def above(pid: int) -> Iterator[int]:
+            while (pid := parents.get(pid, 0)) in living:
+                yield pid
+
+        handlers = {pid for pid in living if _handles(pid, number)}
+        wrappers = {pid for pid in handlers if _program_of(pid) in _WRAPPERS}
+        heirs = {pid for pid in handlers if _inherits(pid) and parents.get(pid) in handlers}
+        handlers -= {pid for pid in heirs if pid in wrappers or parents[pid] not in wrappers}
+        handlers -= wrappers.intersection(outer for pid in handlers for outer in above(pid))
+        for pid in handlers:
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+        return handlers
+
+
+def _handles(pid: int, number: int) -> bool:
+    if sys.platform != "linux":  # Only Linux tells, so any program is taken to.
+        return True
+    mask = re.search(rb"SigCgt:\s*(\w+)", _read(pid, "status"))
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+
+
+def _inherits(pid: int) -> bool:
+    """Whether a process began with its parent's handlers, as forks and Roving's workers do."""
+    if sys.platform != "linux":
+        return True
+    flags = _read(pid, "stat").rpartition(b") ")[2].split()[6:7]
+    is_fork = any(int(flag) & _FORKED_WITHOUT_EXEC for flag in flags)
+    return is_fork or b"from roving._core." in _read(pid, "cmdline")
+
+
+def _program_of(pid: int) -> str:
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        if sys.platform == "linux":
+            return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        listing = subprocess.check_output(["ps", "-o", "comm=", "-p", str(pid)], text=True)
+        return os.path.basename(listing.strip())
+    return ""
+
+
+def _read(pid: int, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+    return b""
 
 
 def _processes() -> Iterator[tuple[int, int]]:

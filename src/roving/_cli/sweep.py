@@ -94,16 +94,15 @@ def _see_through(found: "Sweep", parallel: int | None) -> None:
 
 
 def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
-    """Leave a sweep running. If the cluster has no queue to hold runs back, a second copy of this
-    command does so.
-    """
-    if found.submission.drivers.queues:
+    """Leave a sweep running. If the cluster cannot hold its runs, a copy of this command does."""
+    if is_handed_over := found.submission.drivers.queues:
         with found.taken():
-            found.start(parallel)
+            is_handed_over = found.hand_to_engine(parallel)
+    if is_handed_over:
         say("The same command without --detach waits for them, and makes the table.")
     else:
         log = found.leave_to([sys.executable, "-m", "roving", *sys.argv[1:]], {_DETACHED: "1"})
-        say(f"Its progress goes to {log}.")
+        say(f"A process on this machine starts its runs. Its progress goes to {log}.")
     show_result({"name": found.name, "folder": str(found.folder)}, found.name, as_json=as_json)
 
 

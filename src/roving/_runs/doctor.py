@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple
 from roving import _init, backends
 from roving._bundle.requirements import names_needed, release
 from roving._core import versions
+from roving._core.worker_group import WorkerGroup
 from roving._errors import RovingError, UsageError
 from roving._runner import probe
 from roving._runs import lookup
-from roving.backends import Backend
+from roving.backends import Backend, Resources
 from roving.connection import Pipe
 from roving.process import Process
 
@@ -43,6 +44,7 @@ def examine(on: str | None, options: Mapping[str, Any]) -> list[Finding]:
     versions.is_wanted = False
     try:
         answers = _visit(backend)
+        findings += _sharing()
     except RovingError as error:
         answers = [str(error)]
     failures = dict.fromkeys(answer for answer in answers if isinstance(answer, str))
@@ -67,6 +69,18 @@ def _can_launch(backend: Backend) -> Finding:
     except RovingError as error:
         return Finding("problem", "Access", str(error), _TRY_AGAIN)
     return Finding("ok", "Access", f"{backend.settings.target} answers, and lets you start runs.")
+
+
+def _sharing() -> Iterator[Finding]:
+    """Say how many workers share a job, where the engine gives out only whole machines."""
+    group = WorkerGroup(Resources())
+    fitting = group.backend.workers.workers_per_job(group.resources)
+    text = f"each job is given a whole machine, a driver's too, and {fitting} workers fit in one."
+    if 0 < (chosen := group.backend.settings.workers_per_job) < fitting:
+        text += f" workers_per_job is {chosen}, so the rest is paid for and idle."
+        yield Finding("warning", "Nodes", text, "Leave workers_per_job unset.")
+    elif fitting > 1:
+        yield Finding("ok", "Nodes", f"{text} A pool fills each.")
 
 
 def _visit(backend: Backend) -> list[Facts | str]:
@@ -180,7 +194,7 @@ def _cpu(ours: Facts, theirs: Facts) -> Finding:
     return Finding("ok", "CPU", f"{', '.join([theirs['machine'], *features])}.")
 
 
-def _gpus(theirs: Facts, wanted: int) -> Finding:
+def _gpus(theirs: Facts, wanted: float) -> Finding:
     gpus, given = theirs["gpus"], ",".join(theirs["gpus_given"])
     if not isinstance(gpus, str):
         return Finding("ok", "GPUs", f"{'; '.join(gpus)}. The job is given {given or 'none'}.")

@@ -25,7 +25,7 @@ from roving._config import Settings, Volume
 from roving._config.sources import as_variables
 from roving._cpus import arithmetic_variables
 from roving._errors import RovingError, UsageError
-from roving._messages import describe_exit, inform, notice
+from roving._messages import counted, describe_exit, inform, notice
 from roving._runner.job_runner import EARLIER_RUN
 from roving._runs import index, lookup, mirror, outputs, provision, validation
 from roving._runs.files import RUNS, refuse_as_name, safe_name
@@ -74,6 +74,18 @@ def what_survives(entry: Entry, storage: Storage, settings: Settings) -> str:
         return f"Its files are kept {storage.waits_for_fetch()}, and come here {when}."
     others = f" Other files that it writes come here {when}." if entry.has_changes_away else ""
     return f"Its run folder is {entry.shown_folder}.{others}"
+
+
+def in_words(seconds: float) -> str:
+    """Spell out a time limit, since a bare 60 is a minute to Roving and an hour to `sbatch`."""
+    parts = []
+    for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        count, seconds = divmod(seconds, size)
+        if count:
+            parts.append(counted(int(count), unit))
+    if seconds:
+        parts.append("1 second" if seconds == 1 else f"{seconds:g} seconds")
+    return " ".join(parts)
 
 
 def stem_of(command: Sequence[str]) -> str:
@@ -179,7 +191,9 @@ class Submission:
             with DeferredSignals():  # A job that the engine has taken must get into the index.
                 run = self.register(self.drivers.submit(spec))
                 survives = what_survives(self.entry, self.storage, self.settings)
-                inform(f"Submitted {self.name} to {self.entry.target}. {survives}")
+                limit = self.settings.time
+                limited = f", with a time limit of {in_words(limit)}" if limit else ""
+                inform(f"Submitted {self.name} to {self.entry.target}{limited}. {survives}")
         run.gives_up = not self.settings.detach
         return Run._of(run)
 
@@ -320,8 +334,12 @@ class Submission:
         variables = as_variables(self.targets.settings_for_driver())
         if self.settings.gpu or _variables.DRIVER_GPUS in os.environ:  # Another run's is replaced.
             variables[_variables.DRIVER_GPUS] = str(self.settings.gpu or "")
+        size = self.settings.driver_resources
+        cpus = size.cpu or (0 if self.backend.is_here else 1)
         return variables | {
             _variables.RUN_ID: self.entry.id,
+            _variables.RUN_NAME: self.entry.name,
+            _variables.DRIVER_SIZE: f"{cpus:g} {size.gpu or 0}",
             _variables.CONTROL: self.entry.control,
             _variables.RUN_DIR: self.entry.folder,
         }
@@ -348,6 +366,7 @@ class Submission:
             "manifest": bundle.manifest if bundle else {},
             "is_apart": bool(self.entry.sweep),
             "time": settings.time,
+            "signal": settings.signal,
             "requeue": max(settings.requeue, 0) if settings.time else 0,
             "mirror": [*python, mirror.__name__, store] if settings.mirror else [],
             "afterwards": [*python, provision.__name__, json.dumps(released)] if released else [],

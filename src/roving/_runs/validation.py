@@ -65,7 +65,14 @@ def refuse_without_a_command(backend: Backend) -> None:
     settings = backend.settings
     if backend.storage.is_shared or not backend.has_images:
         raise UsageError("Give a command, as in `roving run -- python train.py`.")
-    if idle := settings.changed().keys() & {"mirror", "time", "include", "out", "requeue"}:
+    if idle := settings.changed().keys() & {
+        "mirror",
+        "time",
+        "include",
+        "out",
+        "requeue",
+        "signal",
+    }:
         raise UsageError(f"{min(idle)} needs a command. With none, the image runs as it is.")
     if not settings.image and not os.path.exists("Dockerfile"):
         raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")

@@ -5,10 +5,9 @@ live if the index and its engine do, so the same command can take over from one 
 """
 
 import contextlib
-import copy
 import dataclasses
 import itertools
-import json
+import math
 import os
 import shutil
 import signal
@@ -18,83 +17,29 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from msgspec.structs import replace
-
-from roving._bundle.bundle import Bundle
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving._messages import counted, inform, notice
 from roving._runner import collecting, run_record
-from roving._runs import index, sweep_record, targets, validation
+from roving._runs import index, sweep_record, validation
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts, live_holder
 from roving._runs.record import read_record
 from roving._runs.signals import DeferredSignals
-from roving._runs.submission import Submission, fetch_ended_runs, retire, stem_of
+from roving._runs.submission import Submission, fetch_ended_runs, in_words, retire, stem_of
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
-from roving._sweeps import points, results
+from roving._sweeps import backlog, points, results
+from roving._sweeps.backlog import Backlog, UnsentRun
 from roving._sweeps.points import Point
-from roving._variables import POINT
+from roving._sweeps.submission import SweepSubmission
 from roving.backends import DriverJobs, DriverSpec, storage_session
 
 _STOPPING_AT_ONCE = 16
 _LONGEST_PAUSE = 3.0
 _CONCLUDING_AT_ONCE = 4
-
-
-class SweepSubmission(Submission):
-    """The template of a sweep's runs. Each `member` is a copy, and shares its code and image."""
-
-    _own_options = "ship", "include"
-    _is_packed = False
-
-    def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
-        """Keep each run to one CPU and to local workers, unless the options say otherwise."""
-        settings, _ = targets.load(given)
-        own = {"cpu": settings.cpu or 1, "workers_on": settings.workers_on or "local"}
-        return targets.Targets(given | own)
-
-    def _default_name(self, stem: str, run_id: str) -> str:
-        """Use the same name each time, so that the same command takes the sweep up again."""
-        return stem
-
-    def _refuse_taken_name(self) -> None:
-        """Refuse nothing, since the sweep that has this name may be this one."""
-
-    def pack(self, command: list[str]) -> None:
-        """Take the code that all of its runs have, unless that has been done."""
-        self._pack(command, {})
-
-    def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
-        """Pack the code once. Runs wait their turn on this machine too, so it is frozen here as
-        well.
-        """
-        if self._is_packed:
-            return
-        super()._pack(command, files)
-        if self.backend.is_here and self.settings.ship:
-            volumes = (volume.local_path for volume in self.settings.volumes)
-            self._bundle = Bundle.of_code(self.settings, volumes, command=command)
-        self._is_packed = True
-
-    def member(self, name: str, point: points.Point) -> Self:
-        """Return the submission of the run for one point."""
-        member, folder = copy.copy(self), points.folder_of(point)
-        entry = self._place(name, os.urandom(4).hex(), self._wanted / folder)
-        local = os.path.join(self.entry.local, folder)
-        home = local if entry.works_in_copy else ""  # Each run keeps its files apart.
-        member.entry = replace(entry, local=local, home=home, packed=time.time(), sweep=self.name)
-        member.variables = {key: points.fill(text, point) for key, text in self.variables.items()}
-        member.variables[POINT] = json.dumps(point)
-        return member
-
-    def release(self) -> None:
-        """Take the targets down if `down` is set. The runs leave that to the sweep's end."""
-        if self.settings.down:
-            for backend in self.targets.distinct:
-                backend.drivers.down()
+_SECONDS_AFTER_REFUSAL = 20.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,8 +58,11 @@ class _Member:
 
     def register(self, job: str) -> None:
         assert self.submission
-        self.run, self.last_seen = self.submission.register(job, self.earlier), time.monotonic()
-        if not self.run.entry.has_folder_here:
+        self.follow(self.submission.register(job, self.earlier))
+
+    def follow(self, run: Tracker) -> None:
+        self.run, self.last_seen = run, time.monotonic()
+        if not run.entry.has_folder_here:
             self._make_room_for_fetch()
 
     def _make_room_for_fetch(self) -> None:
@@ -160,6 +108,8 @@ class Sweep:
         self._points = chosen
         self._members: list[_Member] = []
         self._at_once = 0
+        self._backlog = Backlog(self.folder)
+        self._refused_at, self._going_at_refusal = -math.inf, 0
         self._lease: Lease | None = None
 
     @property
@@ -175,10 +125,12 @@ class Sweep:
         self._record()  # So that another sweep's folder is refused untouched.
         if not attempts(self.folder):
             self._disown_earlier_runs()
+        backlog.let_job_finish(self.folder)
         lease = self._lease = Lease(self.folder)
         try:
             sweep_record.write(self.folder, latest := self._record())
             self._survey(latest["runs"])
+            self._backlog = Backlog.of(self.folder)
             yield
         finally:
             lease.release()
@@ -192,6 +144,7 @@ class Sweep:
                     f"{self.folder} was deleted, but its run {run.name} goes on. End it with "
                     f"`roving stop {run.entry.sweep}`, or choose another --name."
                 )
+        backlog.discard(self.folder)
         retire(earlier)  # Or their results would be fetched as this sweep's.
 
     def _record(self) -> dict[str, Any]:
@@ -208,7 +161,7 @@ class Sweep:
         with self.taken():  # What can be refused now, is.
             self._drivers.capacity(self.submission.settings.driver_resources)
         taken_before = len(attempts(self.folder))
-        with (path := self.folder / "sweep.log").open("wb") as log:
+        with (path := self.folder / backlog.LOG).open("wb") as log:
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -233,37 +186,59 @@ class Sweep:
         return self._drivers.render_all(specs, parallel or len(specs))
 
     def start(self, parallel: int | None) -> None:
-        """Prepare the code and the backend. If the engine queues, submit all of the runs."""
+        """Prepare the code and the backend. If the engine queues, submit all the runs that fit."""
+        self._prepare(parallel)
+        self._top_up()
+        self._announce_limit()
+
+    def hand_to_engine(self, parallel: int | None) -> bool:
+        """Start the sweep, and say whether the engine will see it through by itself."""
+        self._prepare(parallel)
+        if len(self._backlog.folders) > 1:  # First, since the runs may leave it no room.
+            self._backlog.start_job(self.name)
+        try:
+            self._top_up()
+        finally:
+            # With no run going, the job may be taking the only place that there is.
+            if not (self._backlog.folders and self._going()):
+                self._backlog.dismiss_job()
+        self._announce_limit()
+        return self._backlog.has_job or not self._backlog.folders
+
+    def _prepare(self, parallel: int | None) -> None:
         waiting, going = self._waiting(), self._going()
         done = len(self._members) - len(waiting) - len(going)
-        to_start = counted(len(waiting), "run")
-        inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.")
-        if not waiting:
+        to_start, limit = counted(len(waiting), "run"), self.submission.settings.time
+        each = f" Each has a time limit of {in_words(limit)}." if limit and waiting else ""
+        inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.{each}")
+        unsent = self._backlog.folders
+        if not (fresh := [member for member in waiting if member.folder not in unsent]):
             return
         fetch_ended_runs(self.submission.entry, os.getcwd())
         self.submission.prepare(self._command)
-        self._at_once = parallel or self._drivers.capacity(
-            self.submission.settings.driver_resources
-        )
+        settings = self.submission.settings
+        self._at_once = parallel or self._drivers.capacity(settings.driver_resources)
         if self._drivers.queues:
-            self._queue(waiting)
+            runs = [self._unsent(member, slot) for slot, member in enumerate(fresh)]
+            self._backlog.add(settings, self._at_once, runs)
 
-    def _queue(self, waiting: list[_Member]) -> None:
-        """Queue as many runs as the site takes. The rest are tried when those have ended."""
-        going = [member.run.entry.job for member in self._going() if member.run]
-        while waiting:
-            specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
-            try:
-                with DeferredSignals():
-                    jobs = self._drivers.submit_all(specs, self._at_once, going)
-                    for member, job in zip(waiting, jobs, strict=True):
-                        member.register(job)
-                return
-            except QueueFull as error:
-                if len(waiting) == 1 and not going:
-                    raise
-                notice(f"{error} The runs go in parts, so the sweep must stay attached to end.")
-                waiting = waiting[: len(waiting) // 2]
+    def _unsent(self, member: _Member, slot: int) -> UnsentRun:
+        spec = self._spec(member, slot)
+        assert member.submission
+        return UnsentRun(spec, member.submission.entry, member.earlier)
+
+    def _top_up(self) -> None:
+        members = {member.folder: member for member in self._waiting()}
+        for run in self._backlog.top_up([member.run for member in self._going() if member.run]):
+            if member := members.get(run.entry.local):  # An earlier command may have had more.
+                member.follow(run)
+
+    def _announce_limit(self) -> None:
+        if (unsent := len(self._backlog.folders)) and self._going():
+            inform(
+                f"The site's limit on queued jobs keeps back {counted(unsent, 'run')}, to be "
+                "submitted as others end."
+            )
 
     def see_through(self) -> None:
         """Start runs as there is room, and conclude each, until all have ended."""
@@ -345,8 +320,19 @@ class Sweep:
         return member.submission.spec(command, slot)
 
     def _start_more(self, going: list[_Member]) -> None:
-        if self._drivers.queues:
-            self._queue([] if going else self._waiting())
+        """Start what there is room for. After a refusal, wait for a run's end or for a while."""
+        is_soon = time.monotonic() - self._refused_at < _SECONDS_AFTER_REFUSAL
+        if not self._waiting() or (is_soon and len(self._going()) >= self._going_at_refusal):
+            return
+        if self._backlog.folders:
+            try:
+                self._top_up()
+            except Unreachable as error:
+                notice(str(error))
+            if self._backlog.folders:
+                self._note_refusal()
+            else:
+                self._backlog.dismiss_job()
             return
         taken = {member.run.entry.slot for member in going if member.run}
         free = (slot for slot in itertools.count() if slot not in taken)
@@ -356,6 +342,16 @@ class Sweep:
                     member.register(self._drivers.submit(self._spec(member, next(free))))
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
+            except QueueFull as error:
+                if not self._going():
+                    raise
+                if not self._going_at_refusal:
+                    notice(f"{error} The other runs start as there is room.")
+                self._note_refusal()
+                return
+
+    def _note_refusal(self) -> None:
+        self._refused_at, self._going_at_refusal = time.monotonic(), len(self._going())
 
     def _poll(self, member: _Member) -> str | None:
         """Return why a run is pending, "" if it is running, or None once it has ended."""
@@ -420,9 +416,10 @@ def stop_by_name(name: str, on: str | None) -> int | None:
         folders.add(RUNS / name)
     if not folders:
         return None
+    unsent = sum(map(backlog.discard, folders))
     for folder in folders:
         _stop_starting(folder)
-    return stop_all([Tracker(entry) for entry in members() if not entry.ending])
+    return unsent + stop_all([Tracker(entry) for entry in members() if not entry.ending])
 
 
 def _stop_starting(folder: Path) -> None:
@@ -435,6 +432,7 @@ def _stop_starting(folder: Path) -> None:
             os.kill(holder.pid, signal.SIGTERM)
         while live_holder(folder):
             time.sleep(0.05)
+        backlog.discard(folder)  # That process may have stored it again.
 
 
 def stop_all(runs: Sequence[Tracker]) -> int:

@@ -7,6 +7,7 @@ a snapshot of the code, so that later edits do not reach them. They work in the 
 
 import contextlib
 import glob
+import hashlib
 import json
 import math
 import os
@@ -94,7 +95,7 @@ class BatchDriverJobs(DriverJobs):
     queues = True
     keeps_output = False
 
-    stop_command: ClassVar[tuple[str, ...]] = ()
+    stop_command: tuple[str, ...] = ()
     """The command that sends SIGTERM to the script alone of the job whose id follows it.
 
     Without one, each job looks once a second for a file that asks it to stop.
@@ -114,6 +115,9 @@ class BatchDriverJobs(DriverJobs):
         The job runner adds "time" or "signal", for why it stopped. It exits 0 if it has requeued.
         """
         return None
+
+    def adapt_runner(self, runner: RunnerSpec) -> None:
+        """Add to the job runner's configuration what only this scheduler knows."""
 
     def refuse_if_held(self, status: JobStatus) -> None:
         """Raise if the status of a job that was just submitted shows that it will never start."""
@@ -150,29 +154,33 @@ class BatchDriverJobs(DriverJobs):
     def submit_all(
         self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
     ) -> list[str]:
-        """Submit the jobs as arrays. To keep to `at_once`, each array waits for those before it."""
+        """Submit those that fit, as arrays. To keep to `at_once`, each waits for the one before."""
         scheduler, submission, ids = self.scheduler, _Submission(self, specs[0]), list[str]()
         before = [job.partition(" ")[0] for job in going]
         is_capped = at_once < len(specs) + len(going)
+
+        def submit_part(part: range) -> None:
+            submission.write(some := specs[part.start : part.stop])
+            command = submission.command(some, at_once, after=before if is_capped else [])
+            job = scheduler.submit(command, submission.script(some), specs[0].secrets)
+            ids.extend(scheduler.task_ids(job, len(some)))
+            before[:] = [job]
+
         try:
-            submission.write(specs)
-            for part in scheduler.split_into_arrays(len(specs)):
-                some = specs[part.start : part.stop]
-                command = submission.command(some, at_once, after=before if is_capped else [])
-                job = scheduler.submit(command, submission.script(some), specs[0].secrets)
-                ids += scheduler.task_ids(job, len(some))
-                before = [job]
+            scheduler.submit_what_fits(submit_part, len(specs))
             self._cache.expire()
             self.refuse_if_held(self._listed().get(ids[0]) or JobStatus("pending"))
-            for spec, job in zip(specs, ids, strict=True):
-                Path(submission.folder_of(spec), "id").write_text(job)
+            for spec, job in zip(specs, ids, strict=False):
+                submission.confirm(spec, job)
         except BaseException:
-            try:
-                scheduler.cancel(ids)
-            finally:
-                submission.remove(specs)
+            sent, ids = ids, []
+            scheduler.cancel(sent)
             raise
-        return [f"{job} {submission.folder_of(spec)}" for spec, job in zip(specs, ids, strict=True)]
+        finally:
+            submission.remove(specs[len(ids) :], with_snapshot=not ids)
+        return [
+            f"{job} {submission.folder_of(spec)}" for spec, job in zip(specs, ids, strict=False)
+        ]
 
     def status(self, job: str) -> JobStatus | None:
         """Ask the queue, then the job's own files, and then the site's accounts."""
@@ -289,10 +297,17 @@ class _Submission:
         self._drivers, self._scheduler = drivers, drivers.scheduler
         self._bundle, self._manifest = first.bundle, first.runner["manifest"]
         self._name, self._outputs = first.name, first.runner["folder"]
+        code = first.id
         if first.slot is not None:
             self._name = self._name.rpartition("-")[0]
             self._outputs = os.path.dirname(self._outputs)
-        self._snapshot = os.path.join(self._outputs, f"code-{first.id}")
+            # A sweep that is submitted in many parts has one snapshot for all of them.
+            code = hashlib.sha256(self._bundle + json.dumps(self._manifest).encode()).hexdigest()[
+                :8
+            ]
+        self._snapshot = os.path.join(self._outputs, f"code-{code}")
+        self._is_snapshot_new = not os.path.exists(self._snapshot)
+        self._written: set[str] = set()
         self._working_folder = os.getcwd()
         mounts = [*folders_around(self._manifest.get("origins", {})), self._outputs]
         self._image_prefix = self._scheduler.image_prefix(mounts, bool(drivers.settings.gpu))
@@ -351,10 +366,12 @@ class _Submission:
         return credentials.hidden("\n\n".join(parts))
 
     def write(self, specs: Sequence[DriverSpec]) -> None:
-        """Write the snapshot, and each job's folder."""
+        """Write the snapshot and each job's folder, unless that has been done."""
         try:
-            freezing.lay_out(self._bundle, self._manifest, self._snapshot)
-            for spec in specs:
+            if not os.path.exists(self._snapshot):
+                freezing.lay_out(self._bundle, self._manifest, self._snapshot)
+            for spec in [spec for spec in specs if spec.id not in self._written]:
+                self._written.add(spec.id)
                 os.makedirs(folder := self.folder_of(spec), 0o700)
                 files = {
                     "orders.json": json.dumps(self._runner_spec(spec)),
@@ -367,12 +384,23 @@ class _Submission:
         except OSError as error:
             raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
 
-    def remove(self, specs: Sequence[DriverSpec]) -> None:
+    def confirm(self, spec: DriverSpec, job_id: str) -> None:
+        """Write what only a run that has been submitted has."""
+        Path(self.folder_of(spec), "id").write_text(job_id)
+        # NFS remembers for a minute that a name was missing. So a reader of the logs must not look
+        # for their folder before a node has made it.
+        with contextlib.suppress(OSError):  # The job runner says what is wrong.
+            os.makedirs(os.path.join(spec.runner["folder"], "logs"), exist_ok=True)
+
+    def remove(self, specs: Sequence[DriverSpec], with_snapshot: bool) -> None:
         """Undo `write`."""
-        for folder in (self._snapshot, *map(self.folder_of, specs)):
-            shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.rmdir(self._outputs)
+        for spec in specs:
+            if spec.id in self._written:
+                shutil.rmtree(self.folder_of(spec), ignore_errors=True)
+        if with_snapshot and self._is_snapshot_new:
+            shutil.rmtree(self._snapshot, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.rmdir(self._outputs)
 
     def _runner_spec(self, spec: DriverSpec) -> RunnerSpec:
         capped = cap_threads(os.environ, math.ceil(spec.resources.cpu or 1))
@@ -383,7 +411,7 @@ class _Submission:
             # An image has a PATH of its own, and may not see the node's temporary folder.
             variables["APPTAINERENV_APPEND_PATH"] = os.path.join(self._snapshot, "bin")
             work = os.path.join(self._snapshot, f"work-{spec.id}")
-        return {
+        runner: RunnerSpec = {
             **spec.runner,
             "command": [*self._image_prefix, *spec.command],
             "variables": variables,
@@ -393,6 +421,8 @@ class _Submission:
             "leaves_status": True,
             "work": work,
         }
+        self._drivers.adapt_runner(runner)
+        return runner
 
     def _exec_script(self, spec: DriverSpec) -> str:
         """Return a script that runs its arguments as the run's command was run."""

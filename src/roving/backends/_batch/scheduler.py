@@ -14,7 +14,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from roving._bundle.images import Entrypoint
@@ -74,7 +74,7 @@ class BatchScheduler(Backend):
     first_index: ClassVar[int] = 0
     """The index of an array's first task."""
 
-    cancel_command: ClassVar[tuple[str, ...]]
+    cancel_command: tuple[str, ...]
     """The command that cancels the jobs, whole arrays and tasks whose ids follow it."""
 
     host_expression: ClassVar[str] = "$(hostname)"
@@ -150,7 +150,11 @@ class BatchScheduler(Backend):
     # Running the scheduler's commands.
 
     def run(
-        self, command: Sequence[str], stdin: str = "", variables: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str],
+        stdin: str = "",
+        variables: Mapping[str, str] | None = None,
+        errors: bool = False,
     ) -> str:
         """Run one of the scheduler's commands, and return what it printed.
 
@@ -158,6 +162,7 @@ class BatchScheduler(Backend):
             command: The program and its arguments.
             stdin: The text for its standard input.
             variables: Variables to add to `environment`.
+            errors: Whether to return what it printed on standard error too.
 
         Raises:
             RovingError: It is not installed, failed, or did not answer in two minutes.
@@ -178,14 +183,14 @@ class BatchScheduler(Backend):
                 f"`{command[0]}` had no answer from {self.name} in {_SECONDS_TO_ANSWER} s."
             ) from None
         if not done.returncode:
-            return os.fsdecode(done.stdout)
+            return os.fsdecode(done.stdout + done.stderr if errors else done.stdout)
         reason = self.reason_in(done.stderr.decode(errors="replace"))
         reason = reason or f"status {done.returncode}"
         message = f"{command[0]}: {reason}."
         if self.unreachable_pattern and re.search(self.unreachable_pattern, reason):
             raise Unreachable(message)
         if self.queue_full_pattern and re.search(self.queue_full_pattern, reason):
-            raise QueueFull(message)
+            raise QueueFull(f"The site lets you queue no more jobs for now. {message}")
         raise RovingError(message)
 
     @staticmethod
@@ -214,10 +219,32 @@ class BatchScheduler(Backend):
             except RovingError:
                 pass  # Some had ended.
 
-    def split_into_arrays(self, count: int) -> list[range]:
-        """Divide so many tasks among as few arrays as the site allows."""
-        size = self.largest_array() if count > 1 else 1
-        return [range(first, min(first + size, count)) for first in range(0, count, size)]
+    def submit_what_fits(
+        self, submit: Callable[[range], object], count: int, was_full: bool = False
+    ) -> None:
+        """Submit as many of `count` jobs as the site takes, in few arrays.
+
+        No scheduler says how much room is left, so an array that is refused is halved.
+
+        Args:
+            submit: Submits the jobs that have these numbers, as one array.
+            count: The number of jobs.
+            was_full: Whether there was no room last time. One refusal then shows if there is now.
+
+        Raises:
+            QueueFull: There is room for none.
+        """
+        done, largest = 0, self.largest_array() if count > 1 else 1
+        while done < count:
+            size = 1 if was_full and not done else min(largest, count - done)
+            try:
+                submit(range(done, done + size))
+                done += size
+            except QueueFull:
+                if size == 1 and not done:
+                    raise
+                if not (largest := size // 2):
+                    return
 
     def task_ids(self, job: str, count: int) -> list[str]:
         """List the ids of what one request of `count` tasks has submitted."""

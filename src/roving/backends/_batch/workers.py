@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -53,26 +54,36 @@ class BatchWorkerJobs(SharedDiskWorkerJobs):
         self.log_paths: dict[str, str] = {}
         self._own_folder = os.path.join(scheduler.folder, f"workers-{os.urandom(4).hex()}")
         self._exposed: list[str] = []
+        self._was_full = False
 
     def listen_address(self) -> str:
         """Listen on every interface, since only the nodes know which one they can reach."""
         return EVERY_ADDRESS
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        """Submit the jobs in as few arrays as the site allows. All go, or none."""
+        """Submit as many jobs as the site's limit leaves room for, in few arrays."""
         scheduler, folder, ids = self.scheduler, self.write_program(spec), list[str]()
-        seconds = scheduler.option("worker_time") or self.settings.time
+
+        def submit_part(part: range) -> None:
+            job = self._submit(self.request(spec, len(part)), self.script(spec, folder, part))
+            ids.extend(scheduler.task_ids(job, len(part)))
+
         try:
-            for part in scheduler.split_into_arrays(count):
-                request = BatchRequest(f"roving-{spec.name}", spec.needs, seconds, len(part))
-                job = self._submit(request, self.script(spec, folder, part))
-                ids += scheduler.task_ids(job, len(part))
+            scheduler.submit_what_fits(submit_part, count, self._was_full)
         except RovingError:
             scheduler.cancel(ids)
             shutil.rmtree(folder, ignore_errors=True)
             raise
+        finally:
+            self._was_full = len(ids) < count
         self.log_paths |= {job: f"{folder}/{index}.log" for index, job in enumerate(ids)}
         return ids
+
+    def request(self, spec: JobSpec, tasks: int) -> BatchRequest:
+        """Return the request for an array. Its name is the run's, for the site's accounts."""
+        name = f"{spec.run}.workers" if spec.run else f"roving-{spec.name}"
+        seconds = self.scheduler.option("worker_time") or self.settings.time
+        return BatchRequest(re.sub(r"[^\w.-]", "-", name, flags=re.A), spec.needs, seconds, tasks)
 
     def _submit(self, request: BatchRequest, script: str) -> str:
         scheduler, job = self.scheduler, ""
@@ -86,11 +97,15 @@ class BatchWorkerJobs(SharedDiskWorkerJobs):
             self._watchdog.stdin.write(f"{job}\n".encode())
         return job
 
+    def query(self) -> Mapping[str, JobStatus]:
+        """Map the user's jobs to their statuses. A subclass may know more of its own jobs."""
+        return self.scheduler.query()
+
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
         """Ask the scheduler once. While its controller is away, no status is known."""
         scheduler = self.scheduler
         try:
-            listed = scheduler.query()
+            listed = self.query()
         except Unreachable:
             return {}
         return {

@@ -1,0 +1,69 @@
+"""The submission that all of a sweep's runs are copies of."""
+
+import copy
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from roving._bundle.bundle import Bundle
+from roving._runs import targets
+from roving._runs.submission import Submission
+from roving._sweeps import points
+from roving._variables import POINT
+
+
+class SweepSubmission(Submission):
+    """The template of a sweep's runs. Each `member` is a copy, and shares its code and image."""
+
+    _own_options = "ship", "include"
+    _is_packed = False
+
+    def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
+        """Keep each run to one CPU and to local workers, unless the options say otherwise."""
+        settings, _ = targets.load(given)
+        own = {"cpu": settings.cpu or 1, "workers_on": settings.workers_on or "local"}
+        return targets.Targets(given | own)
+
+    def _default_name(self, stem: str, run_id: str) -> str:
+        """Use the same name each time, so that the same command takes the sweep up again."""
+        return stem
+
+    def _refuse_taken_name(self) -> None:
+        """Refuse nothing, since the sweep that has this name may be this one."""
+
+    def pack(self, command: list[str]) -> None:
+        """Take the code that all of its runs have, unless that has been done."""
+        self._pack(command, {})
+
+    def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
+        """Pack the code once. Runs wait their turn on this machine too, so it is frozen here as
+        well.
+        """
+        if self._is_packed:
+            return
+        super()._pack(command, files)
+        if self.backend.is_here and self.settings.ship:
+            volumes = (volume.local_path for volume in self.settings.volumes)
+            self._bundle = Bundle.of_code(self.settings, volumes, command=command)
+        self._is_packed = True
+
+    def member(self, name: str, point: points.Point) -> Self:
+        """Return the submission of the run for one point."""
+        member, folder = copy.copy(self), points.folder_of(point)
+        entry = self._place(name, os.urandom(4).hex(), self._wanted / folder)
+        local = os.path.join(self.entry.local, folder)
+        home = local if entry.works_in_copy else ""  # Each run keeps its files apart.
+        member.entry = replace(entry, local=local, home=home, packed=time.time(), sweep=self.name)
+        member.variables = {key: points.fill(text, point) for key, text in self.variables.items()}
+        member.variables[POINT] = json.dumps(point)
+        return member
+
+    def release(self) -> None:
+        """Take the targets down if `down` is set. The runs leave that to the sweep's end."""
+        if self.settings.down:
+            for backend in self.targets.distinct:
+                backend.drivers.down()

@@ -47,6 +47,23 @@ def working(run, count):
 
 
 @pytest.mark.slow
+def test_status_explains_a_paused_or_elastic_pool():
+    run = roving.submit("python busy.py", name="busy")
+    try:
+        working(run, 1)
+        assert "is pausing" in cli("scale", "busy", "0")
+        wait_until(lambda: not run.status().workers)
+        assert "paused. Resume it with `roving scale busy N`." in cli("status", "busy")
+        with pytest.raises(roving.UsageError, match="at least 3 workers and at most 2"):
+            run.scale(2, min_workers=3)
+        cli("scale", "busy", "0:2")
+        assert run.status().pool == {"min_workers": 0, "max_workers": 2, "paused": False}
+        assert "between 0 and 2 workers" in cli("status", "busy")
+    finally:
+        run.stop()
+
+
+@pytest.mark.slow
 def test_a_run_is_watched_scaled_joined_and_stopped(tmp_path):
     run = roving.submit("python busy.py", name="busy")
     try:

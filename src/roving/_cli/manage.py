@@ -87,6 +87,12 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     if found.core_hours is not None:
         gpus = f" and {_hours(found.gpu_hours)} GPU-hours" if found.gpu_hours else ""
         lines.append(f"Used: {_hours(found.core_hours)} core-hours{gpus}")
+    if (pool := found.pool) and pool["paused"]:
+        lines.append(f"Its pool is paused. {_how_to_resume(found.name)}")
+    elif pool and pool["min_workers"] < pool["max_workers"]:
+        most = counted(pool["max_workers"], "worker")
+        now = "" if found.workers else " It holds none just now."
+        lines.append(f"Its pool has between {pool['min_workers']:,} and {most}, as needed.{now}")
     if workers := found.workers:
         pending = Counter(w["reason"] or "starting" for w in workers if w["state"] == "pending")
         summary = f"{len(workers) - pending.total()} of {counted(len(workers), 'worker')} running"

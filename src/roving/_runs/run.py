@@ -163,7 +163,8 @@ class Run:
                 drivers = self._tracker.drivers
                 answer = json.loads(remote_commands.answer(drivers, entry.job, *request))
         hours: dict[str, Any] = answer.get("hours") or _stored_hours(self._tracker, status.state)
-        return dataclasses.replace(status, workers=answer.get("workers", []), **hours)
+        workers, pool = answer.get("workers", []), answer.get("pool")
+        return dataclasses.replace(status, workers=workers, pool=pool, **hours)
 
     def logs(self, job: str | None = None) -> str:
         """Return all that the run has printed so far.

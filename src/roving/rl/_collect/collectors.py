@@ -11,7 +11,7 @@ import statistics
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -40,9 +40,9 @@ _SHARED_FROM_BYTES = 1 << 18
 _MOST_STALLS = 3
 _ADVICE = "Look for a call that hangs, or raise stall_seconds."
 _POLLS_BEFORE_WIDENING = 20
-_FEWEST_TIMINGS, _MOST_TIMINGS = 4, 16
+_TIMINGS = 16  # The first few are of a driver that is starting workers and compiling.
 # A request costs about this much with no network, which is not worth an older policy.
-_NEAR_SECONDS = 0.002
+_NEAR_SECONDS = 0.003
 _IDLE_SHARE = 0.1
 _ALLOWANCE_FOR_JITTER = 1.25
 _MOST_AT_ONCE = 32
@@ -226,8 +226,8 @@ class _Pipeline:
         """`turns` is how often the actor is in the line for a request."""
         self._timed: tuple[RolloutRequest, float] | None = None
         self._untimed = 0
-        self._round_trips: deque[float] = deque(maxlen=_MOST_TIMINGS)
-        self._seconds: deque[float] = deque(maxlen=_MOST_TIMINGS)
+        self._round_trips: deque[float] = deque(maxlen=_TIMINGS)
+        self._seconds: deque[float] = deque(maxlen=_TIMINGS)
 
     def on_request(self, request: RolloutRequest) -> None:
         if not self.under_way:
@@ -242,7 +242,7 @@ class _Pipeline:
             self._round_trips.append(time.monotonic() - self._timed[1] - seconds)
             self._untimed = 0
         self.depth = 1
-        if len(self._round_trips) >= _FEWEST_TIMINGS and self._untimed < _ROLLOUTS_BETWEEN_TIMINGS:
+        if len(self._round_trips) == _TIMINGS and self._untimed < _ROLLOUTS_BETWEEN_TIMINGS:
             rollout_seconds = max(statistics.median(self._seconds), 1e-6)
             idle_share = (min(self._round_trips) - _NEAR_SECONDS) / rollout_seconds
             if idle_share > _IDLE_SHARE:
@@ -267,7 +267,7 @@ class AsyncCollector(_PoolCollector):
         self._queue: deque[Rollout] = deque()
         self._line: deque[int] = deque()
         """A slot for each request that an actor has room for."""
-        self._pipelines: dict[int, _Pipeline] = {}
+        self._pipelines: defaultdict[int, _Pipeline] = defaultdict(_Pipeline)
         self._count = self._sent = self._taken = 0
         self._window = self._queue_size + 1
         self._depths: list[int] = []
@@ -308,7 +308,7 @@ class AsyncCollector(_PoolCollector):
         return self._published if self._pipelines[slot].depth > 1 else self._parameters
 
     def _line_up(self, slot: int) -> None:
-        pipeline = self._pipelines.setdefault(slot, _Pipeline())
+        pipeline = self._pipelines[slot]
         room = max(pipeline.depth - pipeline.under_way - pipeline.turns, 0)
         pipeline.turns += room
         self._line += [slot] * room

@@ -220,7 +220,7 @@ class Connection(Handle):
 
     def _send(self, parts: Parts) -> None:
         self._check(self._writable, "read-only")
-        if flush.has_bridges:
+        if flush.may_be_unsettled:
             flush.settle_posts(by_link=bool(self._bridge))
         try:
             sent = send_if_small(self._sock, parts) or self._send_frame(parts)

@@ -8,38 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import math
 import operator
 import socket
 import threading
-import time
-import weakref
-from collections.abc import Callable
 from queue import Empty, Full
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from roving._core import flush, in_flight
-from roving._core.loans import Borrower
-from roving._core.shared import primitives, queue
+from roving._core.shared import queue
 from roving._core.shared.client import Reference
 from roving._core.shared.queue import (
     DONE,
     GOT,
-    HANDED_OVER,
     HAS_FRONT,
     HAS_LENT,
     PUT,
     READING,
-    SENT,
     WAITING,
-    QueueCounters,
     fence,
 )
+from roving._core.shared.queue_access import DirectAccess, RemoteAccess
 from roving._core.shared.queue_state import QueueState
 from roving._core.start_method import check_context
 from roving._core.state import reducers
-from roving._core.wire import frames, sockets
+from roving._core.wire import sockets
 from roving._core.wire.frames import Parts
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
@@ -47,101 +39,8 @@ from roving._errors import RovingError
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 
 _T = TypeVar("_T")
-_PATIENCE_SECONDS = 0.1
-# A larger item takes longer to send than its answer to come, and is not worth copying.
-_LARGEST_POST = 4 << 20
 
 reducers.register()
-
-
-class _DirectAccess:
-    """This process's own access to a queue on its host."""
-
-    def __init__(self, index: int, fds: list[int]) -> None:
-        shared = primitives.map_granted(fds)
-        assert shared
-        self.counters = QueueCounters(shared)
-        self.header, self.row = self.counters.header, self.counters.row(index)
-        self.is_watched = False
-        self.inlet, self.outlet = sockets.adopt(fds[1]), sockets.adopt(fds[2])
-        weakref.finalize(self, _close, self.inlet, self.outlet).atexit = False
-        self.sender = queue.Sender(self.inlet, self.outlet, self.counters, SENT)
-
-    def put(self, parts: Parts, limit: int, before_backlog: Callable[[], object]) -> bool:
-        """Count an item and send it, if there is room. Ctrl-C leaves both done, or neither."""
-        row, sender = self.row, self.sender
-        with sender.lock:
-            try:
-                if not limit:
-                    row[PUT] += 1
-                elif not self.counters.reserve(row, limit):
-                    return False
-                sender.send(parts, row, before_backlog)
-            except BaseException:
-                row[PUT] = row[SENT] + row[HANDED_OVER] + len(sender.backlog)
-                raise
-        return True
-
-    def put_within(
-        self, parts: Parts, limit: int, before_backlog: Callable[[], object], timeout: float | None
-    ) -> bool:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self.row[WAITING] += 1
-        try:
-            while self.counters.room(limit) <= 0 or not self.put(parts, limit, before_backlog):
-                if (left := deadline - time.monotonic()) <= 0:
-                    return False
-                queue.wait_for_room(self.inlet, min(left, _PATIENCE_SECONDS))
-        finally:
-            self.row[WAITING] -= 1
-        return True
-
-    def put_back(self, parts: Parts, before_backlog: Callable[[], object]) -> None:
-        """Send an item that was taken back into the queue. It is still counted as put."""
-        with self.sender.lock:
-            self.row[SENT] -= 1
-            self.row[GOT] -= 1
-            self.sender.send(parts, self.row, before_backlog)
-
-    def take_within(self, taken: list[Parts], timeout: float | None) -> bool:
-        if timeout is None:
-            queue.take(self.outlet, 0, self.row, taken)
-            return True
-        deadline = time.monotonic() + timeout
-        while True:
-            try:
-                queue.take(self.outlet, sockets.DONT_WAIT, self.row, taken)
-            except BlockingIOError:
-                left = deadline - time.monotonic()
-            else:
-                return True
-            if left <= 0 and self.counters.on_their_way() > 0:
-                left += _PATIENCE_SECONDS  # A queue that has items is not empty.
-            if left <= 0:
-                return False
-            sockets.is_readable(self.outlet, left)
-
-
-class _RemoteAccess:
-    """What a process on another host has on loan from a queue, and owes it."""
-
-    def __init__(self, maker: str) -> None:
-        self.items: Borrower[Parts] = Borrower(maker)
-        self.room: Borrower[None] = Borrower(maker)
-        self.unfinished = 0
-        """The items that it has got, less its calls of `task_done`."""
-
-
-@functools.cache
-def _always_readable() -> socket.socket:
-    sock, other = sockets.pair()
-    other.close()
-    return sock
-
-
-def _close(*socks: socket.socket) -> None:
-    for sock in socks:
-        sock.close()
 
 
 class _BaseQueue(Reference, Generic[_T]):
@@ -155,8 +54,8 @@ class _BaseQueue(Reference, Generic[_T]):
         super().__init__(QueueState())
 
     def _attach(self, details: Any, fds: list[int]) -> None:
-        self._direct = _DirectAccess(details, fds) if fds else None
-        self._remote = None if fds else _RemoteAccess(self._address)
+        self._direct = DirectAccess(details, fds) if fds else None
+        self._remote = None if fds else RemoteAccess(self._address)
         self._closed = False
 
     def empty(self) -> bool:
@@ -190,9 +89,10 @@ class _BaseQueue(Reference, Generic[_T]):
             return
         direct, limit = self._direct, self._maxsize
         if direct is None:
-            accepted = self._put_remotely(parts, timeout)
+            assert self._remote
+            accepted = self._remote.put(self, parts, limit, timeout)
         else:
-            if flush.has_bridges:
+            if flush.may_be_unsettled:
                 flush.settle_posts(by_link=False)
             if not (accepted := direct.put(parts, limit, self._guard_backlog)):
                 accepted = self._put_when_room(direct, parts, timeout)
@@ -200,7 +100,7 @@ class _BaseQueue(Reference, Generic[_T]):
             in_flight.end(references)
             raise Full
 
-    def _put_when_room(self, direct: _DirectAccess, parts: Parts, timeout: float | None) -> bool:
+    def _put_when_room(self, direct: DirectAccess, parts: Parts, timeout: float | None) -> bool:
         attempt = functools.partial(direct.put_within, parts, self._maxsize, self._guard_backlog)
         if self._wait_for_others(attempt, timeout, "read this full queue", bool(direct.row[GOT])):
             return True
@@ -212,40 +112,6 @@ class _BaseQueue(Reference, Generic[_T]):
             return attempt(0)
         finally:
             direct.row[WAITING] -= 1
-
-    def _put_remotely(self, parts: Parts, timeout: float | None) -> bool:
-        assert self._remote
-        room, limit = self._remote.room, self._maxsize
-        may_post = frames.size_of(parts) <= _LARGEST_POST
-        if may_post and not limit:
-            self._post("add", parts=parts)
-            return True
-        room.begin_use()
-        if not may_post:
-            room.give_back()
-        elif self._post_in_lent_room(room, parts):
-            room.end_use()
-            return True
-        request, receipts = room.ask(self._client.round_trip) if may_post else (None, None)
-        lent = self._exchange("put", limit, request, timeout=timeout, parts=parts)[0]
-        if receipts:
-            room.accept(receipts, [None] * (lent or 0))
-        room.end_use()
-        return lent is not None
-
-    def _post_in_lent_room(self, room: Borrower[None], parts: Parts) -> bool:
-        place: list[None] = []
-        with room.lock:
-            try:
-                room.take(place)
-                if place:
-                    self._post("add", parts=parts)
-            except BaseException:
-                if place and room.receipts:  # The maker would keep the place for ever.
-                    room.give_back()
-                    self._post("return_room", room.receipts.ticket)
-                raise
-        return bool(place)
 
     def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
         """Raise the error of an item that cannot be pickled. Subclasses override this hook."""
@@ -277,7 +143,7 @@ class _BaseQueue(Reference, Generic[_T]):
                 if taken and self._maxsize and direct.counters.total(WAITING):
                     queue.notify_writers(direct.outlet)
             elif remote:
-                self._take_remotely(remote.items, taken, timeout)
+                remote.take(self, taken, timeout)
             if not taken:
                 raise Empty
             try:
@@ -295,21 +161,6 @@ class _BaseQueue(Reference, Generic[_T]):
         if remote:
             remote.unfinished += 1
         return item
-
-    def _take_remotely(
-        self, items: Borrower[Parts], taken: list[Parts], timeout: float | None
-    ) -> None:
-        items.begin_use()
-        items.take(taken)
-        if not taken:
-            request, receipts = items.ask(self._client.round_trip)
-            lengths, parts, _ = self._exchange("get", request, timeout=timeout)
-            if lengths:
-                taken += (parts[: lengths[0]],)
-            if receipts:
-                ends = itertools.pairwise(itertools.accumulate(lengths or ()))
-                items.accept(receipts, (parts[start:end] for start, end in ends))
-        items.end_use()
 
     def _guard_backlog(self) -> None:
         assert self._direct
@@ -362,11 +213,7 @@ class _QueueEnd(NamedTuple):
     def _outlet(self) -> socket.socket:
         if (direct := self.queue._direct) is None:
             raise RovingError("A queue can be waited on only on its maker's host. Use `get`.")
-        if not direct.is_watched:  # No items are lent from now on.
-            with fence:
-                direct.is_watched = True
-                direct.row[READING] += 1
-        return _always_readable() if direct.header[HAS_FRONT] else direct.outlet
+        return direct.watch()
 
 
 class SimpleQueue(_BaseQueue[_T]):

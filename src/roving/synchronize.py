@@ -243,7 +243,7 @@ class Semaphore(_SemLock):
         )
 
     def _give(self, is_return: bool) -> None:
-        if flush.has_bridges:
+        if flush.may_be_unsettled:
             flush.settle()
         how = GIVEN
         if is_return and self._debt:
@@ -380,7 +380,7 @@ class Lock(_SemLock):
             if self._depth > 1:
                 self._depth -= 1
                 return
-        if flush.has_bridges:
+        if flush.may_be_unsettled:
             flush.settle()
         self._owner = self._pin[0] = None
         if self._semaphore is None:
@@ -404,7 +404,7 @@ class Lock(_SemLock):
         thread = get_ident()
         if self._is_recursive and self._owner == thread:
             return function(*args)
-        if flush.has_bridges:
+        if flush.may_be_unsettled:
             flush.settle()
         own, shared = self._own, self._shared
         own[BUSY] = 1

@@ -34,9 +34,8 @@ class _Unsettled(threading.local):
 
 
 unsettled = _Unsettled()
-has_bridges = False
-"""Whether a pipe on another host was reached, or a post made. Locks test this, since it is cheap.
-"""
+may_be_unsettled = False
+"""Whether this process has reached a pipe on another host, or posted. It is cheap to test."""
 
 posts: set[Callable[[], None]] = set()
 """What settles the posts of all this process's threads, for each place to which some have gone."""
@@ -72,8 +71,8 @@ def settle_posts(by_link: bool = True, except_for: Callable[[], None] | None = N
 
 def note_post(wait: Callable[[], None], is_in_order: bool = False) -> None:
     """Have `wait` called before the post is overtaken. It removes itself from its set."""
-    global has_bridges
-    has_bridges = True
+    global may_be_unsettled
+    may_be_unsettled = True
     if is_in_order:
         posts_in_order.add(wait)
     else:

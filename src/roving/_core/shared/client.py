@@ -81,7 +81,7 @@ class Client:
         self, key: str, operation: str, *args: object, timeout: float | None, parts: Parts = ()
     ) -> tuple[Any, Parts, list[int]]:
         """Return an operation's answer, with its parts and descriptors, or raise its error."""
-        if flush.has_bridges:
+        if flush.may_be_unsettled:
             self._settle_others(by_link=not self._same_host)
         value, failure, parts, fds = self._call((key, operation, timeout, args), parts)
         if failure:

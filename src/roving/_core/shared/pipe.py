@@ -21,9 +21,9 @@ from roving._errors import RovingError
 _SOCKET, _WRITES, _READS = b"s", b"w", b"r"
 # Requests on the stream for reads, and the answers to a peek. After _EMPTY, _READY comes unasked.
 _TAKE, _PEEK, _EMPTY, _READY = b"t", b"l", b"0", b"1"
-# The answer to each write. Writers collect these long before a socket's buffer is full of them.
+# The answer to each write. A writer goes on without them for what may be a long round trip's worth.
 _WRITTEN = b"!"
-_MOST_UNANSWERED = 64
+_MOST_UNANSWERED = 512
 
 
 class PipeService:
@@ -96,7 +96,7 @@ class Bridge:
         self._answer_due = self._taking = False
         self._unanswered = 0
         self._settling = threading.Lock()
-        flush.has_bridges = True
+        flush.may_be_unsettled = True
 
     def wrote(self) -> None:
         self._unanswered += 1

@@ -97,7 +97,7 @@ class QueueState(SharedBytes):
         self._readers: set[Holder] = set()
         self._writers: set[Holder] = set()
         self._got_here = 0
-        self._last_taken = -math.inf
+        self._last_loan_ended = -math.inf
 
     def add_holder(self, call: Invocation) -> int:
         if call.holder not in self._rows:
@@ -237,16 +237,13 @@ class QueueState(SharedBytes):
         finally:
             row[FILES] += counts[FILES]
         self._front += taken
-        self._last_taken = time.monotonic()
         return True
 
     def _wait_for_item(self, call: Invocation) -> Any:
         loop.get().add_reader(self._outlet, self._on_item)
         # A loan may have emptied the socket faster than a writer with a backlog can fill it.
-        if (
-            self._counters.on_their_way()
-            and time.monotonic() < self._last_taken + _SECONDS_TO_REFILL
-        ):
+        is_refilling = time.monotonic() < self._last_loan_ended + _SECONDS_TO_REFILL
+        if is_refilling and self._counters.on_their_way():
             call.may_time_out = False
             return self._poll_soon()
         return WAIT
@@ -294,6 +291,7 @@ class QueueState(SharedBytes):
         self._count_as_got(self._row(holder), count)
         if not loan.is_open:
             self._loan = self._borrower = None
+            self._last_loan_ended = time.monotonic()
             self._awaiting_loan.clear()
             self._header[HAS_FRONT] = bool(self._front)
             if self.key not in holder.holds:

@@ -58,6 +58,9 @@ class Writer:
                     continue
                 except BlockingIOError:
                     pass
+                except ConnectionError:
+                    self._unsent.clear()
+                    raise
                 finally:
                     self._is_sending = False
             if loop.is_current():  # It may be the thread that has to make room.

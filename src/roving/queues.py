@@ -22,6 +22,7 @@ from roving._core.shared.queue import (
     GOT,
     HAS_FRONT,
     HAS_LENT,
+    MAY_LEND,
     PUT,
     READING,
     WAITING,
@@ -127,13 +128,9 @@ class _BaseQueue(Reference, Generic[_T]):
                 row = direct.row
                 row[READING] += 1
                 try:
-                    with fence:
-                        pass
-                    if direct.header[HAS_FRONT] and (
-                        parts := self._exchange("get", None, timeout=0)[1]
-                    ):
-                        taken += (parts,)
-                    else:
+                    if direct.header[MAY_LEND]:
+                        self._take_from_front(direct, taken)
+                    if not taken:
                         queue.take(direct.outlet, sockets.DONT_WAIT, row, taken)
                 except BlockingIOError:
                     attempt = functools.partial(direct.take_within, taken)
@@ -161,6 +158,13 @@ class _BaseQueue(Reference, Generic[_T]):
         if remote:
             remote.unfinished += 1
         return item
+
+    def _take_from_front(self, direct: DirectAccess, taken: list[Parts]) -> None:
+        """Take the first item from the maker, if a loan has left it there."""
+        with fence:
+            pass
+        if direct.header[HAS_FRONT] and (parts := self._exchange("get", None, timeout=0)[1]):
+            taken += (parts,)
 
     def _guard_backlog(self) -> None:
         assert self._direct

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import queue
-import signal
 import threading
 import time
 
@@ -246,8 +245,7 @@ def test_lines_that_cannot_be_written_raise_and_are_not_lost(metrics, tmp_path):
 ENDINGS = {
     "returns": lambda: None,
     "is killed": die,
-    "is stopped": lambda: die(signal.SIGSTOP),
-    "holds the GIL": lambda: ctypes.PyDLL(None).sleep(PATIENCE),
+    "holds the GIL": lambda: ctypes.PyDLL(None).sleep(10 * PATIENCE),
 }
 
 

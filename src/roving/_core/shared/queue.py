@@ -34,11 +34,12 @@ WAITING counts a process's threads that wait for room. FILES is the memory files
 sent, less those that it has taken. READING counts its threads that may take from the socket.
 """
 
-_ROWS, HAS_FRONT, HAS_LENT, ROOM_LENT = range(4)
+_ROWS, MAY_LEND, HAS_FRONT, HAS_LENT, ROOM_LENT = range(5)
 """The header, which only the maker writes to.
 
-HAS_FRONT says that the first items are with the maker, and not in the socket. HAS_LENT says that it
-has ever made a loan, so that only it can vouch for the counts.
+MAY_LEND says that a process on another host has held the queue. HAS_FRONT says that the first items
+are with the maker, and not in the socket. HAS_LENT says that it has ever made a loan, so that only
+it can vouch for the counts. ROOM_LENT counts the places that writers have on loan.
 """
 
 _COLUMNS = 16  # whole cache lines

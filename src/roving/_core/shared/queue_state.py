@@ -38,6 +38,7 @@ from roving._core.shared.queue import (
     HAS_FRONT,
     HAS_LENT,
     LARGEST_DATAGRAM,
+    MAY_LEND,
     PUT,
     READING,
     ROOM_LENT,
@@ -109,6 +110,8 @@ class QueueState(SharedBytes):
         super().add_holder(call)
         if call.reply_fds:
             call.reply_fds += self._inlet.fileno(), self._outlet.fileno()
+        else:
+            self._header[MAY_LEND] = 1
         return self._rows[call.holder]
 
     def remove_holder(self, holder: Holder) -> None:

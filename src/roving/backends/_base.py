@@ -377,12 +377,17 @@ class DriverJobs(abc.ABC):
     def submit_all(
         self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
     ) -> list[str]:
-        """Queue all of these jobs, or none. It is called only if `queues` is true.
+        """Queue these jobs, and return their ids. It is called only if `queues` is true.
+
+        If the site's limit on jobs leaves room for only some, queue the first of them.
 
         Args:
             specs: They differ only in names, commands and variables.
             at_once: How many the engine may run at a time.
             going: Earlier jobs that count towards `at_once`.
+
+        Raises:
+            QueueFull: That limit leaves room for none at present.
         """
         raise NotImplementedError
 

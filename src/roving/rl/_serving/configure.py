@@ -61,6 +61,7 @@ def configure_serving(
     server_settings(settings)
     # An evaluation costs nothing here, since it only looks at episodes that have been played.
     own = {"eval_every": 1} | {k: v for k, v in settings.items() if k not in _OF_THE_SERVER}
+    options = {"workers": 1, **options}  # It starts none, so no backend need say how many fit.
     config = configure(algorithm, read_spaces(spaces) if spaces else env, own, **options)
     if config.build().architecture.lstm:
         raise UsageError(

@@ -200,7 +200,7 @@ class Sweep:
             self._top_up()
         finally:
             # With no run going, the job may be taking the only place that there is.
-            if not (self._backlog.folders and self._going()):
+            if not self._going():
                 self._backlog.dismiss_job()
         self._announce_limit()
         return self._backlog.has_job or not self._backlog.folders
@@ -232,6 +232,8 @@ class Sweep:
         for run in self._backlog.top_up([member.run for member in self._going() if member.run]):
             if member := members.get(run.entry.local):  # An earlier command may have had more.
                 member.follow(run)
+        if not self._backlog.folders:
+            self._backlog.dismiss_job()
 
     def _announce_limit(self) -> None:
         if (unsent := len(self._backlog.folders)) and self._going():
@@ -329,10 +331,7 @@ class Sweep:
                 self._top_up()
             except Unreachable as error:
                 notice(str(error))
-            if self._backlog.folders:
-                self._note_refusal()
-            else:
-                self._backlog.dismiss_job()
+            self._note_refusal()
             return
         taken = {member.run.entry.slot for member in going if member.run}
         free = (slot for slot in itertools.count() if slot not in taken)
@@ -352,6 +351,12 @@ class Sweep:
 
     def _note_refusal(self) -> None:
         self._refused_at, self._going_at_refusal = time.monotonic(), len(self._going())
+        idle = self._refused_at - max(member.last_seen for member in self._members)
+        if not self._going() and idle > (patience := self.submission.settings.start_timeout):
+            raise RovingError(
+                f"The site's limit on queued jobs has left no room for a run in {patience:g} s "
+                "(`start_timeout`). The same command takes the sweep up again."
+            )
 
     def _poll(self, member: _Member) -> str | None:
         """Return why a run is pending, "" if it is running, or None once it has ended."""

@@ -85,6 +85,17 @@ def test_a_sweep_keeps_the_queue_full(user, tmp_path):
     assert len(list(user.folder.glob("runs/s/code-*"))) == 1
 
 
+def test_a_sweep_waits_for_room_that_other_jobs_take_until_its_timeout(user):
+    other = other_job("--qos=submit1", "--hold")
+    words = "sweep", "--on=slurm", "--option=qos=submit1", "--grid=n=0,1"
+    said = user(*words, "--option=start_timeout=1", "echo", "{n}", status=1).stderr
+    assert "no room for a run in 1 s" in said
+    sweep = user.start(*words, "echo", "{n}")
+    assert any("waits for room" in line for line in sweep.stderr)
+    command("scancel", other)
+    assert sweep.communicate(timeout=200)[0].count("finished") == 2
+
+
 def on_login_host():
     """The `roving sweep` commands that are running outside any job."""
     everyone = (process.info for process in psutil.process_iter(["pid", "cmdline", "environ"]))

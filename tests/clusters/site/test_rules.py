@@ -19,7 +19,8 @@ SAVES = """
         sys.exit()
     if os.path.exists("saved"):
         sys.exit(print("resumed"))
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    # The lab has no cgroups, and so loses track of a process whose parent has ended.
+    signal.signal(signal.SIGTERM, lambda number, frame: signal.alarm(15))
     signal.signal(signal.SIGUSR1, save)
     signal.signal(signal.SIGUSR2, save)
     pathlib.Path("ready").touch()
@@ -121,7 +122,7 @@ def test_of_several_clusters_the_one_with_room_is_taken(user):
 
 
 def test_the_watchdog_cancels_on_the_right_cluster(user):
-    program = "import roving; roving.Pool(6, cpu=4).apply(print, ('up',)); input()"
+    program = "import roving; (p := roving.Pool(6, cpu=4)).apply(print, ('up',)); input()"
     driver = user.start(python=("-uc", program), ROVING_BACKEND="slurm", SLURM_CLUSTERS="annex")
     assert driver.stdout.readline() == "up\n"
     assert squeue("--clusters=annex", "--states=pending", "--Format=Cluster")

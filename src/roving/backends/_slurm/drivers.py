@@ -40,7 +40,6 @@ trap '' TERM
 after=$(echo "$jobs" | sed -n 's/^\\([0-9_][0-9_]*\\) .*/afterany:\\1/p' | paste -sd '?')
 scontrol requeue "$SLURM_JOB_ID" && scontrol update job="$SLURM_JOB_ID" dependency="$after"
 """
-_SECONDS_TO_RECUR = 600
 
 
 class SlurmDrivers(BatchDriverJobs):
@@ -78,16 +77,21 @@ class SlurmDrivers(BatchDriverJobs):
 
     def submit_recurring(self, name: str, command: list[str]) -> str:
         """Submit a job that requeues itself, and so keeps its place under a limit on jobs."""
-        # It has nothing to do at first, and is often cancelled at once.
-        options = self.settings.options
-        options = options._replace(sbatch=("--begin=now+15", *options.sbatch))
-        scheduler = self.scheduler.replace(nodes=1, requeue=1, options=options)
-        seconds = min(self.settings.time, _SECONDS_TO_RECUR)
-        request = BatchRequest(name, Resources(), seconds, is_driver=True)
+        settings = self.settings
+
+        def with_last(*options: str) -> SlurmScheduler:
+            # It has nothing to do at first, and is often cancelled at once.
+            sbatch = "--begin=now+15", *settings.options.sbatch, "--mail-type=NONE", *options
+            changed = settings.options._replace(sbatch=sbatch)
+            return self.scheduler.replace(nodes=1, requeue=1, options=changed)
+
+        scheduler = with_last("--time=10")  # A short job finds a gap sooner.
+        request = BatchRequest(name, Resources(), is_driver=True)
         try:
             scheduler.trial(request)
         except RovingError:  # A partition may take no job that lacks a GPU, for example.
-            request = request._replace(needs=self.settings.driver_resources)
+            scheduler = with_last()
+            request = request._replace(needs=settings.driver_resources, seconds=settings.time)
         folder = os.path.join(scheduler.folder, f"{name}-{os.urandom(4).hex()}")
         run = f"jobs=$({shlex.join(command)}) && exec rmdir {shlex.quote(folder)}"
         script = scheduler.script(run, f"[ $? = {os.EX_TEMPFAIL} ] || exit", _RUN_AGAIN)

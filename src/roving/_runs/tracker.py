@@ -31,7 +31,9 @@ from roving.backends import Backend, DriverJobs, Gone, JobStatus, NotThere, stor
 from roving.backends import _remote_commands as remote_commands
 
 SECONDS_OF_OUTAGE = 120
+_SECONDS_QUEUED = 7 * 86400.0
 _LONGEST_PAUSE = 5.0
+_OUT_OF_MEMORY = "Its job was OOMKilled"
 UNKNOWN = Ending("ended", "Its job is gone.")
 
 
@@ -42,7 +44,7 @@ def judge(status: JobStatus | None, record: Record | None) -> Ending:
         code = record.exit_status
         if record.state == "finished":
             return Ending("failed" if code else "finished", "", code or 0)
-        is_out_of_memory = status and status.reason.startswith("was OOMKilled")
+        is_out_of_memory = said.startswith(_OUT_OF_MEMORY)
         return Ending(record.state, said if is_out_of_memory else record.error or "", code)
     if status and status.exit_status == 0:
         return Ending("finished", "", 0)
@@ -225,8 +227,11 @@ class Tracker:
         """Yield its job's status while it runs and as it ends, and explain each wait."""
         began = last_news = time.monotonic()
         said, patience = "", self.entry.settings.get("start_timeout", 600)
+        give_up_at = began + patience
         while status := self._poll_through_outages():
             self.gives_up &= status.state == "pending" and not status.restarts
+            if status.queued and patience == self.backend.start_timeout:  # The user has set none.
+                give_up_at = min(time.monotonic() + patience, began + _SECONDS_QUEUED)
             if status.state != "pending":
                 before = time.monotonic()
                 yield status
@@ -234,8 +239,9 @@ class Tracker:
                     return
                 if time.monotonic() - before > 1 or said:
                     last_news, said = time.monotonic(), ""
-            elif self.gives_up and time.monotonic() - began > patience:
-                reason = f"It did not start in {patience:g} s (`start_timeout`): {status.reason}"
+            elif self.gives_up and time.monotonic() > give_up_at:
+                seconds = round(give_up_at - began, 3)
+                reason = f"It did not start in {seconds:g} s (`start_timeout`): {status.reason}"
                 self.update(ending=Ending("failed", reason))
                 self._withdraw(status)
                 return
@@ -329,6 +335,7 @@ class Tracker:
                 self._conclude()
 
     def _fetch_folder(self, destination: str, is_final: bool) -> None:
+        self._record_lack_of_memory()
         outputs.fetch_folder(self.entry, self.backend.storage, destination)
         if is_final:
             self._change(lambda entry: entry.with_folder_fetched(destination))
@@ -353,12 +360,26 @@ class Tracker:
         self._bring_home()
         status, entry = self.summary(thorough=True), self.entry
         is_over = status.state not in ("pending", "running")
+        self._record_lack_of_memory()
         # Of an image's own command, the engine's log is all that there is.
         if is_over and not entry.has_files_away and (entry.folder or entry.settings.get("down")):
             self._remove()
         if entry.settings.get("down"):
             self.drivers.remove_leftovers()
         return Ending(status.state, status.reason, status.exit_status)
+
+    def _record_lack_of_memory(self) -> None:
+        """Write the run's end in its `run.json`, if the kernel has killed its job runner too."""
+        entry, ending = self.entry, self.entry.ending
+        if not (ending and ending.exit_status and ending.reason.startswith(_OUT_OF_MEMORY)):
+            return
+        if entry.is_foreign or not (entry.has_folder_here or entry.is_on_volume):
+            return
+        facts = entry.id, ending.exit_status, ending.reason
+        with contextlib.suppress(RovingError, OSError), self.reading("run.json") as path:
+            if run_record.record_killed(str(path.parent), *facts) and not entry.has_folder_here:
+                with outputs.opened(entry, self.backend.storage) as files:
+                    files.upload(str(path), f"{entry.folder}/run.json", exactly=True)
 
     def bring_home(self) -> None:
         """Fetch what an ended run has nowhere else. What cannot come stays, with a notice."""

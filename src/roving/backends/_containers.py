@@ -18,9 +18,25 @@ PACKAGES = "/roving-packages"
 INSTALLED = "/roving-installed"
 """The folder in which a pod installs them."""
 
+FIRST = "first.py"
+"""A program in `INBOX` that runs before the job runner. By exiting with 137 it ends the job."""
+# GKE mounts the GPU's driver here, and leaves it to the image to search there.
+_NVIDIA = "/usr/local/nvidia"
+FIND_GPU_DRIVER = f"""\
+import os
+for key, folder in ("LD_LIBRARY_PATH", "{_NVIDIA}/lib64"), ("PATH", "{_NVIDIA}/bin"):
+    if os.path.isdir(folder) and folder not in os.environ.get(key, ""):
+        os.environ[key] = ":".join(filter(None, (os.environ.get(key), folder)))
+""".encode()
+"""Python source that lets a job's children find that driver, in an image that may have no shell."""
+
 # Kubernetes holds a megabyte in a Secret.
 _PART_BYTES = 960 << 10
 _ACTIVATE = f"""\
+if [ -d {_NVIDIA}/bin ]; then export PATH="$PATH:{_NVIDIA}/bin"; fi
+if [ -d {_NVIDIA}/lib64 ]; then
+  export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}{_NVIDIA}/lib64"
+fi
 if [ -d {INSTALLED}/python ]; then export PATH="{INSTALLED}/python/bin:$PATH"; fi
 if [ -d {INSTALLED}/python/conda-meta ]; then export CONDA_PREFIX={INSTALLED}/python; fi"""
 _INSTALL = f"""\
@@ -32,6 +48,7 @@ _ENTRY = f"""\
 {_ACTIVATE}
 if [ -f {INBOX}/secrets ]; then . {INBOX}/secrets; rm {INBOX}/secrets; fi
 if python3 -c 'import sys; sys.exit(sys.version_info < (3, 8))' 2>/dev/null; then
+  if [ -f {INBOX}/{FIRST} ]; then python3 -I {INBOX}/{FIRST}; [ $? != 137 ] || exit 137; fi
   exec python3 -I {INBOX}/{RUNNER_FILE} {INBOX}/{SPEC_FILE}
 fi
 echo 'Roving: the image has no python3, so there is no run folder.' >&2

@@ -1,24 +1,25 @@
 """Pods of plain Jobs, in one namespace."""
 
-import contextlib
 import functools
 import os
 import platform
+from collections import Counter
 from collections.abc import Collection
 from typing import Self
 
 from roving._bundle import environment, images, recipe
 from roving._errors import UsageError
-from roving._messages import inform
-from roving.backends import Backend, EngineError, Entrypoint, Settings, Storage, WorkerJobs
+from roving._messages import inform, notice
+from roving.backends import Backend, Entrypoint, Settings, Storage, WorkerJobs
 from roving.backends import _containers as containers
-from roving.backends._kubernetes import manifests
+from roving.backends._kubernetes import kueue, limits, manifests, pod_template
 from roving.backends._kubernetes.cluster import Cluster
 from roving.backends._kubernetes.drivers import KubernetesDrivers
 from roving.backends._kubernetes.workers import KubernetesWorkers
 from roving.backends._options import KubernetesOptions
 
 _MOST_BYTES_TO_INSTALL = 12 << 20
+_USUAL_PLATFORM = "linux/amd64"
 
 
 class KubernetesBackend(Backend):
@@ -51,39 +52,64 @@ class KubernetesBackend(Backend):
     def prepare(self, extras: Collection[str], for_project: bool = True) -> Self:
         settings, cluster = self.settings, self._cluster
         options = settings.options
-        options = options._replace(pod_template=manifests.read(options.pod_template))
+        options = options._replace(pod_template=pod_template.read(options.pod_template))
         for volume in settings.volumes:
             cluster.check_claim(volume)
+        for secret in options.secret_from:
+            cluster.check_secret(secret)
         if not settings.dry_run:
             options = options._replace(context=cluster.api.context, namespace=cluster.api.namespace)
-        image = settings.image or self._image(extras, for_project)
+        if not cluster.is_checked:
+            options = options._replace(queue=self._check_queue(settings._replace(options=options)))
+            if advice := limits.advice(cluster.rules.bounds, options.cpu_limit):
+                notice(advice)
+        image = settings.image or self._image_of_own_pod()
+        if not image and settings.registry:
+            options = options._replace(platform=options.platform or self._platform_of_nodes())
+            image = self._build(extras, for_project, options.platform)
+        elif not image:
+            self._refuse_without_registry(for_project)
         base_image = settings.base_image if image else recipe.base_image(settings)
         prepared = self.replace(image=image, base_image=base_image, options=options)
         packages = {} if image else self._packages(prepared.settings, extras)
         prepared._cluster = Cluster(prepared.settings, packages)
         if not settings.dry_run:
-            prepared._cluster.api = cluster.api
+            prepared._cluster.api, prepared._cluster.rules = cluster.api, cluster.rules
         return prepared
 
-    def _image(self, extras: Collection[str], for_project: bool) -> str:
-        """Find or build the pods' image. It is "" if they are to install their packages."""
-        if not self.settings.dry_run and self._cluster.own_pod and "spec" in self._cluster.own_pod:
-            return str(self._cluster.own_pod["spec"]["containers"][0]["image"])
-        if not self.settings.registry:
-            advice = "Set `registry` to one that the cluster can pull from, and Roving builds it"
-            if not for_project:
-                raise UsageError(f"Pods need an image. {advice}.")
-            if os.path.isfile("Dockerfile") and manifests.POD_PACKAGES not in os.environ:
-                raise UsageError(
-                    f"Pods need the Dockerfile's image. {advice}; or name one with --image or "
-                    "ROVING_IMAGE."
-                )
-            return ""
+    def _check_queue(self, settings: Settings) -> str:
+        """Refuse to queue jobs where none would start, and return the setting `queue`."""
+        cluster = self._cluster
+        if named := kueue.queue_of(settings):
+            kueue.check(cluster.api, named)
+            return str(settings.options.queue)
+        if cluster.queue_policy.holds and not cluster.queue_policy.default_queue:
+            kueue.check(cluster.api, "")
+        return cluster.queue_policy.default_queue
+
+    def _image_of_own_pod(self) -> str:
+        pod = None if self.settings.dry_run else self._cluster.own_pod
+        return str(pod["spec"]["containers"][0]["image"]) if pod and "spec" in pod else ""
+
+    def _refuse_without_registry(self, for_project: bool) -> None:
+        """Refuse pods that could not simply install their packages."""
+        advice = "Set `registry` to one that the cluster can pull from, and Roving builds it"
+        if not for_project:
+            raise UsageError(f"Pods need an image. {advice}.")
+        if os.path.isfile("Dockerfile") and manifests.POD_PACKAGES not in os.environ:
+            raise UsageError(
+                f"Pods need the Dockerfile's image. {advice}; or name one with --image or "
+                "ROVING_IMAGE."
+            )
+
+    def _build(self, extras: Collection[str], for_project: bool, target: str) -> str:
+        # A build for this machine is not told its platform, so that Docker's jobs share it.
+        is_native = (target, platform.machine()) == (_USUAL_PLATFORM, "x86_64")
         return images.provide(
             self.settings,
             {*extras, "kubernetes"},
             push=True,
-            platform=self._platform(),
+            platform="" if is_native and not self.settings.options.platform else target,
             bare=not for_project,
         )
 
@@ -105,11 +131,16 @@ class KubernetesBackend(Backend):
         )
         return containers.packages(archive, wanted.logins.as_netrc(), wanted.indexes)
 
-    def _platform(self) -> str:
-        """Choose the platform to build for. A laptop is often ARM where its cluster is not."""
-        if self.settings.options.platform or platform.machine() == "x86_64":
-            return str(self.settings.options.platform)
-        with contextlib.suppress(EngineError, IndexError):
-            node = self._cluster.api.items("nodes", limit=1)[0]
-            return f"linux/{node['status']['nodeInfo']['architecture']}"
-        return "linux/amd64"
+    def _platform_of_nodes(self) -> str:
+        """Return the platform of most of the nodes that pods may get."""
+        selector = self.settings.options.node_selector
+        if manifests.ARCHITECTURE in selector:
+            return f"linux/{selector[manifests.ARCHITECTURE]}"
+        nodes = None if self.settings.dry_run else self._cluster.api.visible("nodes")
+        # An autoscaler may have left the selected pool with no node.
+        chosen = [n for n in nodes or () if selector.items() <= n["metadata"]["labels"].items()]
+        untainted = [node for node in chosen if not node["spec"].get("taints")]
+        candidates = untainted or chosen or nodes or ()
+        kinds = Counter(node["status"]["nodeInfo"]["architecture"] for node in candidates)
+        # A tie goes by name, so that every run builds the same image.
+        return f"linux/{max(sorted(kinds), key=kinds.__getitem__)}" if kinds else _USUAL_PLATFORM

@@ -14,22 +14,26 @@ import random
 import select
 import socket
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from roving import _stdlib
-from roving._errors import MissingExtra, UsageError, unknown
+from roving._errors import MissingExtra, QueueFull, UsageError, unknown
 from roving._messages import inform
 from roving._runner.disk import write_all
 from roving.backends import EngineError, Streams
 from roving.backends._options import KubernetesOptions
 
 Object = dict[str, Any]
+_T = TypeVar("_T")
 
 SECONDS_OF_OUTAGE = 300.0
 # A server that has never answered is more likely a wrong address than an outage.
 SECONDS_OF_FIRST_CONTACT = 10.0
+# A login that has worked may fail for a moment as it is renewed, or be mended in another terminal.
+SECONDS_TO_LOG_IN_AGAIN = 60.0
+_ITEMS_IN_PAGE = 500
 _AFTER_JOBS_ARE_STOPPED = -20
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 _GROUPS = {
@@ -48,52 +52,69 @@ class Api:
 
     def __init__(self, options: KubernetesOptions) -> None:
         try:
-            from kubernetes import client
-            from kubernetes.client.rest import RESTClientObject
+            from kubernetes import config
         except ModuleNotFoundError:
             raise MissingExtra("kubernetes", "kubernetes") from None
-        self._configuration = client.Configuration()
-        self._configuration.connection_pool_maxsize = 8
         self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not _has_kubeconfig()
-        self.context = ""
+        self._kubeconfig = os.environ.get("KUBECONFIG") or "~/.kube/config"
+        self.context = "" if self.in_cluster else options.context
         try:
-            default = self._log_in_as_pod() if self.in_cluster else self._log_in(options.context)
+            default = self._log_in()
         except Exception as error:
             raise UsageError(
                 f"Cannot log in to Kubernetes: {str(error).rstrip('.')}. "
                 "Check that `kubectl get pods` works here."
             ) from None
+        _stdlib.finalize(None, config.kube_config._cleanup_temp_files, _AFTER_JOBS_ARE_STOPPED)
         self.namespace = options.namespace or default
-        self._pool = RESTClientObject(self._configuration).pool_manager
-        self._has_answered = False
+        self._has_answered = self._was_accepted = False
 
-    def _log_in_as_pod(self) -> str:
-        from kubernetes import config
+    def _log_in(self) -> str:
+        """Read the login, which runs its plugin anew, and return the default namespace."""
+        from kubernetes import client, config
+        from kubernetes.client.rest import RESTClientObject
 
-        config.load_incluster_config(self._configuration)
-        with open(f"{_ACCOUNT}/namespace") as file:
-            return file.read().strip()
-
-    def _log_in(self, context: str) -> str:
-        from kubernetes import config
-
-        path = os.environ.get("KUBECONFIG") or "~/.kube/config"
-        listed, current = config.list_kube_config_contexts(path)
-        contexts = {each["name"]: each["context"] for each in listed}
-        self.context = context or current["name"]
-        if self.context not in contexts:
-            raise unknown("context", context, contexts)
-        config.load_kube_config(path, self.context, self._configuration)
-        # The client would delete its copies of the keys at exit, before our jobs have been stopped.
-        atexit.unregister(tidy_up := config.kube_config._cleanup_temp_files)
-        _stdlib.finalize(None, tidy_up, _AFTER_JOBS_ARE_STOPPED)
-        return str(contexts[self.context].get("namespace") or "default")
+        configuration = client.Configuration()
+        configuration.connection_pool_maxsize = 8
+        if self.in_cluster:
+            config.load_incluster_config(configuration)
+            with open(f"{_ACCOUNT}/namespace") as file:
+                namespace = file.read().strip()
+        else:
+            listed, current = config.list_kube_config_contexts(self._kubeconfig)
+            contexts = {each["name"]: each["context"] for each in listed}
+            self.context = self.context or current["name"]
+            if self.context not in contexts:
+                raise unknown("context", self.context, contexts)
+            config.load_kube_config(self._kubeconfig, self.context, configuration)
+            # It would delete its copies of the keys at exit, before our jobs have been stopped.
+            atexit.unregister(config.kube_config._cleanup_temp_files)
+            namespace = contexts[self.context].get("namespace") or "default"
+        self._configuration = configuration
+        self._pool = RESTClientObject(configuration).pool_manager
+        return namespace
 
     def get(self, path: str, **query: Any) -> Object | None:
         return self._unless_missing("GET", path, **query)
 
     def items(self, kind: str, **query: Any) -> list[Object]:
-        return list(self.call("GET", kind, **query)["items"])
+        """List objects, a page at a time."""
+        found, rest = [], dict[str, Any]()
+        while True:
+            page = self.call("GET", kind, limit=_ITEMS_IN_PAGE, **query, **rest)
+            found += page["items"]
+            if not (token := page.get("metadata", {}).get("continue")):
+                return found
+            rest = {"continue": token}
+
+    def visible(self, kind: str, **query: Any) -> list[Object] | None:
+        """List objects, or return None if this user may not."""
+        try:
+            return self.items(kind, **query)
+        except EngineError as refusal:
+            if refusal.status != 403:
+                raise
+            return None
 
     def create(self, manifest: Object) -> Object:
         return self.call("POST", f"{manifest['kind'].lower()}s", manifest, fieldValidation="Strict")
@@ -126,6 +147,7 @@ class Api:
             try:
                 response = self._send(method, self._url(path, query), body, seconds=30)
                 self._has_answered = True
+                self._was_accepted |= response.status != 401
                 if response.status < 300:
                     return dict(json.loads(response.data))
                 # The other kind of 409 is a race for a quota, which is worth another try.
@@ -135,13 +157,15 @@ class Api:
                     name = body["metadata"]["name"]
                     return body if path == "secrets" else self.call("GET", f"{path}/{name}")
                 failure = _refusal(response.status, response.data)
-                if exists or (response.status not in (409, 429) and response.status < 500):
+                if exists or (response.status not in (401, 409, 429) and response.status < 500):
                     raise failure
                 asked = response.headers.get("Retry-After", "")
                 pause = max(pause, float(asked)) if asked.isdecimal() else pause
             except ConnectionError as error:
                 failure = EngineError(f"{error} Check that `kubectl get pods` works here.")
             patience = SECONDS_OF_OUTAGE if self._has_answered else SECONDS_OF_FIRST_CONTACT
+            if failure.status == 401:
+                patience = SECONDS_TO_LOG_IN_AGAIN if self._was_accepted or not is_repeat else 0
             waited = time.monotonic() - began
             if waited > patience:
                 raise failure
@@ -149,15 +173,35 @@ class Api:
                 inform(f"Waiting for Kubernetes. {failure}")
             time.sleep(pause * random.uniform(1, 1.2))
             pause, is_repeat = min(2 * pause, 5), True
+            if failure.status == 401:
+                with contextlib.suppress(Exception):  # The next answer says whether it has helped.
+                    self._log_in()
+
+    def _logged_in(self, connect: Callable[[], _T]) -> _T:
+        """Open a stream. If its login is refused, renew that by a request, and try again."""
+        try:
+            return connect()
+        except EngineError as refusal:
+            if refusal.status != 401:
+                raise
+        self.call("GET", "/api")
+        return connect()
 
     def lines(self, path: str, seconds: float, **query: Any) -> Iterator[bytes]:
         """Yield a stream's lines, with no retry. Raises `ConnectionError` after `seconds` of
         silence.
         """
-        response = self._send("GET", self._url(path, query), None, seconds, preload_content=False)
-        with self._as_connection_error(), contextlib.closing(response):
+
+        def connect() -> Any:
+            url = self._url(path, query)
+            response = self._send("GET", url, None, seconds, preload_content=False)
             if response.status >= 300:
-                raise _refusal(response.status, response.data)
+                with self._as_connection_error(), contextlib.closing(response):
+                    raise _refusal(response.status, response.data)
+            return response
+
+        response = self._logged_in(connect)
+        with self._as_connection_error(), contextlib.closing(response):
             rest = b""
             for chunk in response.stream(1 << 16):
                 *whole, rest = (rest + chunk).split(b"\n")
@@ -169,21 +213,24 @@ class Api:
         from kubernetes.stream.ws_client import create_websocket
         from websocket import WebSocketBadStatusException, WebSocketException
 
-        url = self._url(path, query).replace("http", "ws", 1)
-        headers = {**self._login(), "sec-websocket-protocol": protocols}
-        try:
-            return create_websocket(self._configuration, url, headers)
-        except WebSocketBadStatusException as error:
-            raise _refusal(error.status_code, error.resp_body or b"") from None
-        except (WebSocketException, OSError) as error:
-            raise ConnectionError(f"Kubernetes does not answer: {error}.") from None
+        def connect() -> Any:
+            url = self._url(path, query).replace("http", "ws", 1)
+            headers = {**self._login(), "sec-websocket-protocol": protocols}
+            try:
+                return create_websocket(self._configuration, url, headers)
+            except WebSocketBadStatusException as error:
+                raise _refusal(error.status_code, error.resp_body or b"") from None
+            except (WebSocketException, OSError) as error:
+                raise ConnectionError(f"Kubernetes does not answer: {error}.") from None
+
+        return self._logged_in(connect)
 
     def _url(self, path: str, query: dict[str, object]) -> str:
-        if path.startswith("/"):
-            return f"{self._configuration.host}{path}"
-        group = _GROUPS.get(path.partition("/")[0], "api/v1")
-        scope = "" if path in ("nodes", "namespaces") else f"namespaces/{self.namespace}/"
-        return f"{self._configuration.host}/{group}/{scope}{path}?{urlencode(query, doseq=True)}"
+        if not path.startswith("/"):
+            group = _GROUPS.get(path.partition("/")[0], "api/v1")
+            scope = "" if path in ("nodes", "namespaces") else f"namespaces/{self.namespace}/"
+            path = f"/{group}/{scope}{path}"
+        return f"{self._configuration.host}{path}?{urlencode(query, doseq=True)}"
 
     def _login(self) -> dict[str, str]:
         """Return the login's headers. They are read each time, since tokens expire."""
@@ -225,6 +272,21 @@ def _refusal(status: int, body: bytes) -> EngineError:
     if message.startswith("namespaces ") and status == 404:
         advice = " Check its name, or create it with --up."
     return EngineError(f"Kubernetes says: {message.rstrip('.')}.{advice}", status)
+
+
+@contextlib.contextmanager
+def quota_as_full_queue() -> Iterator[None]:
+    """Raise `QueueFull` where a quota has no room for one more Job, Secret or claim."""
+    try:
+        yield
+    except EngineError as refusal:
+        if is_over_quota(refusal):
+            raise QueueFull(f"{refusal} `roving clean` removes what ended runs hold.") from None
+        raise
+
+
+def is_over_quota(refusal: EngineError) -> bool:
+    return refusal.status == 403 and "exceeded quota" in str(refusal)
 
 
 def _has_kubeconfig() -> bool:

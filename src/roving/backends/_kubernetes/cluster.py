@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import re
 import socket
@@ -13,10 +14,11 @@ from collections.abc import Callable, Mapping
 from roving._errors import UsageError, unknown
 from roving._messages import notice
 from roving.backends import EngineError, JobStatus, Settings, Volume
-from roving.backends._kubernetes import manifests, states
+from roving.backends._kubernetes import kueue, limits, manifests, states
 from roving.backends._kubernetes.api import Api, Object
 
 _WATCH_SECONDS = 300
+_SECONDS_OF_SAME_WARNINGS = 2.0
 
 
 class Cluster:
@@ -26,6 +28,7 @@ class Cluster:
         self.settings = settings
         self.packages = packages
         """What each pod installs as it starts, where no image has it."""
+        self._warnings: tuple[float, dict[str, JobStatus]] = -math.inf, {}
 
     @functools.cached_property
     def api(self) -> Api:
@@ -43,6 +46,37 @@ class Cluster:
             return None
         return {"apiVersion": "v1", "kind": "Pod", **found[0]} if found else None
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether nothing is to be looked up: in a dry run, or where the submitter has done so."""
+        return self.settings.dry_run or manifests.POD_UID in os.environ
+
+    @functools.cached_property
+    def rules(self) -> manifests.Rules:
+        """What the namespace demands of pods. A driver may not look, and has been told."""
+        if self.is_checked:
+            return manifests.Rules.parse(os.environ.get(manifests.POD_RULES, "[{}, []]"))
+        ranges, quotas, claims = (
+            self.api.visible(kind) or ()
+            for kind in ("limitranges", "resourcequotas", "persistentvolumeclaims")
+        )
+        disks = [
+            claim["metadata"]["name"]
+            for claim in claims
+            if all("Once" in mode for mode in claim["spec"]["accessModes"])
+        ]
+        return manifests.Rules(limits.bounds_of(ranges, quotas), disks)
+
+    @functools.cached_property
+    def queue_policy(self) -> kueue.Policy:
+        return kueue.Policy() if self.is_checked else kueue.policy(self.api)
+
+    def helper(self, settings: Settings, name: str, volume: Volume | None) -> Object:
+        """Describe a helper's Job. It joins a queue only if it must, since someone is waiting."""
+        must_queue = self.queue_policy.holds or self.queue_policy.refuses
+        queue = kueue.queue_of(settings) if must_queue else ""
+        return manifests.helper(settings, name, volume, queue, self.rules)
+
     def check_claim(self, volume: Volume) -> None:
         """Refuse a volume that is not an existing claim."""
         if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", volume.source):
@@ -50,24 +84,49 @@ class Cluster:
                 f"{volume.source!r} cannot name a claim, and pods cannot mount a folder of this "
                 "machine. Copy it to a claim with `roving cp`, or ship it with --include."
             )
-        if self.settings.dry_run or manifests.POD_UID in os.environ:
+        # If we may not look, the scheduler will tell.
+        if self.is_checked or (found := self.api.visible("persistentvolumeclaims")) is None:
             return
-        with contextlib.suppress(EngineError):  # If we may not look, the scheduler will tell.
-            claims = [each["metadata"]["name"] for each in self.api.items("persistentvolumeclaims")]
-            missing = f'persistentvolumeclaim "{volume.source}" not found in {self.api.namespace}.'
-            if not claims:
-                raise UsageError(f"{missing} Create it, as Roving's manual shows for Kubernetes.")
-            if volume.source not in claims:
-                raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
+        claims = [each["metadata"]["name"] for each in found]
+        missing = f'persistentvolumeclaim "{volume.source}" not found in {self.api.namespace}.'
+        if not claims:
+            raise UsageError(f"{missing} Create it, as Roving's manual shows for Kubernetes.")
+        if volume.source not in claims:
+            raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
+
+    def check_secret(self, wanted: str) -> None:
+        """Refuse a `secret_from` whose Secret or key does not exist."""
+        name, _, key = wanted.partition(":")
+        only = f"metadata.name={name}"
+        # If we may not look, the kubelet will tell.
+        if self.is_checked or (found := self.api.visible("secrets", fieldSelector=only)) is None:
+            return
+        if not found:
+            raise UsageError(
+                f'secret "{name}" not found in {self.api.namespace}. Create it with '
+                f"`kubectl create secret generic {name} --from-literal={key or 'KEY'}=VALUE`."
+            )
+        if not (keys := list(found[0].get("data", ()))):
+            raise UsageError(f"The Secret {name} is empty, so it would give no variable.")
+        if key and key not in keys:
+            raise UsageError(f"The Secret {name} has no such key. {unknown('key', key, keys)}")
 
     def warnings(self) -> dict[str, JobStatus]:
-        """Return the latest warning about each pod or Job, by its name, from one request."""
-        with contextlib.suppress(EngineError):
-            events = self.api.items("events", fieldSelector="type=Warning")
-            events.sort(key=lambda event: event.get("lastTimestamp") or "")
-            about_now = (event for event in events if event["reason"] != "FailedScheduling")
-            return {each["involvedObject"]["name"]: states.of_warning(each) for each in about_now}
-        return {}
+        """Return the latest warning about each pod or Job, by its name. A sweep's runs share it."""
+        if time.monotonic() - self._warnings[0] > _SECONDS_OF_SAME_WARNINGS:
+            events = []
+            with contextlib.suppress(EngineError):
+                # A pod's own status says why it is not scheduled.
+                wanted = "type=Warning,reason!=FailedScheduling,reason!=Unhealthy,reason!=BackOff"
+                events = sorted(self.api.items("events", fieldSelector=wanted), key=_last_seen)
+            latest = {kueue.subject_of(each): states.of_warning(each) for each in events}
+            self._warnings = time.monotonic(), latest
+        return self._warnings[1]
+
+
+def _last_seen(event: Object) -> str:
+    repeated = (event.get("series") or {}).get("lastObservedTime")
+    return str(repeated or event.get("lastTimestamp") or event.get("eventTime") or "")
 
 
 class PodWatcher:

@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import posixpath
 import re
+import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from roving._bundle import credentials, programs
 from roving._errors import RovingError, UsageError
-from roving._messages import notice
+from roving._messages import inform, notice
 from roving._runner.job_runner import SECONDS_TO_STOP
 from roving.backends import (
     HIDDEN,
@@ -25,11 +27,12 @@ from roving.backends import (
     WorkersJob,
 )
 from roving.backends import _containers as containers
-from roving.backends._kubernetes import manifests, states
-from roving.backends._kubernetes.api import Object, execute
+from roving.backends._kubernetes import kueue, limits, manifests, no_restarts, states
+from roving.backends._kubernetes.access import Access
+from roving.backends._kubernetes.api import Object, execute, quota_as_full_queue
 from roving.backends._kubernetes.cluster import Cluster
 from roving.backends._kubernetes.manifests import job_name
-from roving.backends._kubernetes.storage import CannotShare, OnClaim
+from roving.backends._kubernetes.storage import CannotShare, OnClaim, code_claim, own_claim
 
 LONGEST_NAME = 48
 # Secrets lie in the cluster's own database, so more than this goes on a claim.
@@ -44,16 +47,9 @@ _CodePlace = tuple[Volume, str]
 _SECONDS_OF_SILENCE = 30
 # If the command has just ended, this runs in the other container, which has no inbox.
 _STOP_RUNNER = f"test ! -d {containers.INBOX} || kill -TERM 1"
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-_NEEDED_TO_LAUNCH = (
-    ("create", "batch", "jobs"),
-    ("create", "", "secrets"),
-    ("create", "", "serviceaccounts"),
-    ("create", "rbac.authorization.k8s.io", "roles"),
-    ("create", "rbac.authorization.k8s.io", "rolebindings"),
-    ("get", "", "pods/log"),
-    ("create", "", "pods/exec"),
-)
+_SECONDS_FOR_OWN_POD, _SECONDS_FOR_PULL = 6.0, 20.0
+_SECONDS_OF_SAME_LISTING = 1.0
+_MOST_JOBS_IN_LISTING = 100
 
 
 class KubernetesDrivers(DriverJobs):
@@ -62,10 +58,13 @@ class KubernetesDrivers(DriverJobs):
     keeps_output = False  # A node keeps only the last 10 MB of a pod's log.
     default_requeue = 10
     name_rule = f"use up to {LONGEST_NAME} lower-case letters, digits and '-', with a letter first"
+    _tried_images: ClassVar[set[tuple[object, ...]]] = set()
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster.settings)
         self._cluster = cluster
+        self._access = Access(cluster)
+        self._listing = _Listing(cluster)
         self.claims = OnClaim(cluster, self)
 
     def valid_name(self, name: str) -> str:
@@ -77,19 +76,7 @@ class KubernetesDrivers(DriverJobs):
         return words if len(words) <= LONGEST_NAME else words[: LONGEST_NAME - 16] + words[-16:]
 
     def check(self) -> None:
-        api = self._cluster.api
-        denied = [f"{need[0]} {need[2]}" for need in _NEEDED_TO_LAUNCH if not self._may(*need)]
-        if denied:
-            raise RovingError(
-                f"In {api.namespace} you may not {', '.join(denied)}. "
-                "Ask for the role that Roving's manual lists for Kubernetes."
-            )
-
-    def _may(self, verb: str, group: str, resource: str) -> bool:
-        api, (kind, _, part) = self._cluster.api, resource.partition("/")
-        asked = {"verb": verb, "group": group, "resource": kind, "subresource": part}
-        review = {"spec": {"resourceAttributes": {**asked, "namespace": api.namespace}}}
-        return bool(api.call("POST", _REVIEWS, review)["status"]["allowed"])
+        self._access.check()
 
     def up(self) -> None:
         api = self._cluster.api
@@ -107,9 +94,9 @@ class KubernetesDrivers(DriverJobs):
         settings, shared = self.settings, self._shared_place(spec)
         objects = self._manifests(spec, shared)
         if self._has_own_claim(spec, shared):
-            objects.append(manifests.own_claim(settings, spec.job_name, spec.annotation))
+            objects.append(own_claim(settings, spec.job_name, spec.annotation))
         if shared:
-            objects.append(manifests.code_claim(settings, shared[0].source, len(spec.bundle)))
+            objects.append(code_claim(settings, shared[0].source, len(spec.bundle)))
         for secret in (each for each in objects if each["kind"] == "Secret"):
             secret["data"] = dict.fromkeys(secret["data"], HIDDEN)
         return credentials.hidden(yaml.safe_dump_all(objects, sort_keys=False, allow_unicode=True))
@@ -123,25 +110,51 @@ class KubernetesDrivers(DriverJobs):
         return (holds_code or not self.settings.discard) and self._can_have_claim(spec)
 
     def _manifests(self, spec: DriverSpec, shared: _CodePlace | None) -> list[Object]:
-        """Return the Job, and then the Secrets and the account that it owns."""
-        name, settings = spec.job_name, self.settings
-        _, *arguments = programs.command(self.python, f"{__package__}.no_restarts", name)
-        hook = arguments if settings.requeue > 0 else None
-        place = shared or self._place_beside_folder(spec)
-        files = containers.inbox(spec, place[1] if place else "", no_more_restarts=hook)
-        is_large = not place and len(spec.bundle) > _MOST_BYTES_FOR_EACH_RUN
-        inbox = manifests.inbox_of(name, files, is_large and self._may_share_secrets)
-        has_claim, packages = self._has_own_claim(spec, shared), self._cluster.packages
-        return manifests.driver(settings, name, spec, inbox, has_claim, packages, place)
+        """Return the Job, and then the account and the Secrets that it owns.
+
+        Its own files come last. Its pod waits for them, even if Kueue admits the Job at once.
+        """
+        name, place = spec.job_name, shared or self._place_beside_folder(spec)
+        account, access = self._access.account_for(spec)
+        hook, first = None, {}
+        if account and self.settings.requeue > 0:
+            _, *hook = programs.command(self.python, no_restarts.__name__, name)
+            reason = JobStatus.exited(no_restarts.KILLED, out_of_memory=True).reason
+            facts = name, spec.runner["folder"], spec.id, f"Its job {reason.rstrip('.')}."
+            first = {containers.FIRST: programs.script(no_restarts.__name__, *facts).encode()}
+        files = containers.inbox(spec, place[1] if place else "", no_more_restarts=hook) | first
+        inbox = self._in_secrets(name, files, "parcel-")
+        packages = self._in_secrets(f"{name}-packages", self._cluster.packages, "archive-")
+        job = manifests.driver(
+            self.settings,
+            spec,
+            self._cluster.rules,
+            account=account,
+            inbox=inbox,
+            packages=packages,
+            has_claim=self._has_own_claim(spec, shared),
+            bundle=place,
+        )
+        values = {f"{name}-secrets": {k: os.fsencode(v) for k, v in spec.secrets.items()}}
+        secrets = (values | packages | inbox).items()
+        return [job, *access, *(manifests.secret(*secret) for secret in secrets if secret[1])]
+
+    def _in_secrets(
+        self, name: str, files: Mapping[str, bytes], parts: str
+    ) -> dict[str, dict[str, bytes]]:
+        """Divide files among Secrets. Runs share an archive's `parts` if those are large."""
+        size = sum(len(data) for key, data in files.items() if key.startswith(parts))
+        is_shared = size > _MOST_BYTES_FOR_EACH_RUN and self._may_share_secrets
+        return manifests.in_secrets(name, files, parts if is_shared else "")
 
     @functools.cached_property
     def _may_share_secrets(self) -> bool:
-        return self.settings.dry_run or self._may("patch", "", "secrets")
+        return self._access.may("patch", "", "secrets")
 
     @functools.cached_property
     def _shares_claims(self) -> bool:
         """Whether to try a shared claim for code. A sweep stops trying at its first refusal."""
-        if self.settings.dry_run or self._may("patch", "", "persistentvolumeclaims"):
+        if self._access.may("patch", "", "persistentvolumeclaims"):
             return True
         notice(_NOT_SHARED.format("You may not patch claims."))
         return False
@@ -171,6 +184,7 @@ class KubernetesDrivers(DriverJobs):
             "the large files in .rovingignore."
         )
 
+    @quota_as_full_queue()
     def submit(self, spec: DriverSpec) -> str:
         api, name, shared = self._cluster.api, spec.job_name, self._shared_place(spec)
         manifest, *belongings = self._manifests(spec, shared)
@@ -179,6 +193,8 @@ class KubernetesDrivers(DriverJobs):
         try:
             if not shared or self._join(spec, shared, job):
                 self._start(spec, shared, job, belongings)
+                if self.settings.detach:
+                    self._try_image(spec, job)
                 return name
         except BaseException:
             with contextlib.suppress(EngineError):
@@ -202,44 +218,79 @@ class KubernetesDrivers(DriverJobs):
     ) -> None:
         api, name = self._cluster.api, spec.job_name
         if self._has_own_claim(spec, shared):
-            api.create(manifests.own_claim(self.settings, name, spec.annotation))
+            api.create(own_claim(self.settings, name, spec.annotation))
         if not shared and (place := self._place_beside_folder(spec)):
             self.claims.upload_code(spec.bundle, *place)
-        granted = [self._create_belonging(manifests.owned_by(each, job)) for each in belongings]
-        # Without its role, a driver could not say that a failure is its own, and final.
-        once = {} if all(granted) else {"backoffLimit": 0}
-        api.patch(f"jobs/{name}", {"spec": {"suspend": False, **once}})
+        for belonging in belongings:
+            self._create_belonging(manifests.owned_by(belonging, job))
+        if not kueue.queue_of_job(job):
+            api.patch(f"jobs/{name}", {"spec": {"suspend": False}})
 
-    def _create_belonging(self, manifest: Object) -> bool:
-        """Create what a Job owns. Returns False if a role is refused, which is not fatal."""
-        try:
-            self._cluster.api.create(manifest)
-        except EngineError as refusal:
-            name = manifest["metadata"]["name"]
-            if refusal.status == 409 and name.startswith(manifests.SHARED_PREFIX):
-                owner = manifest["metadata"]["ownerReferences"][0]
-                is_shared = self._cluster.api.add_owner(f"secrets/{name}", owner)
-                return is_shared or self._create_belonging(manifest)
-            if not manifest["kind"].startswith("Role") or refusal.status not in (403, 404):
-                raise
-            notice(
-                "You may not give the driver a role, so it can start no pods, and will not be "
-                "requeued. Set `service_account` to one that has the rights that Roving's manual "
-                "lists for Kubernetes, or use --workers-on local."
-            )
-            return False
-        return True
+    def _create_belonging(self, manifest: Object) -> None:
+        """Create what a Job owns, or give it a share in a Secret that another run has made."""
+        api, name = self._cluster.api, manifest["metadata"]["name"]
+        (owner,) = manifest["metadata"]["ownerReferences"]
+        is_shared = name.startswith(manifests.SHARED_PREFIX)
+        while not (is_shared and api.add_owner(f"secrets/{name}", owner)):
+            try:
+                api.create(manifest)
+                return
+            except EngineError as refusal:
+                if not (is_shared and refusal.status == 409):
+                    raise
+
+    def _try_image(self, spec: DriverSpec, job: Object) -> None:
+        """Refuse a detached run whose image cannot be pulled.
+
+        Kubernetes would try for ever while the pod holds its node, and a Job's deadline would count
+        an honest wait too. If the driver is slow to get a node, a small pod tries in its place.
+        """
+        api, settings, options = self._cluster.api, self.settings, self.settings.options
+        image = settings.image or settings.base_image
+        tried = api.context, api.namespace, image, *options.pull_secrets
+        if tried in self._tried_images:
+            return
+        name, trial = spec.job_name, job_name(f"pull-{spec.id}")
+        options = options._replace(
+            service_account=job["spec"]["template"]["spec"].get("serviceAccountName", ""),
+            tolerations=(*options.tolerations, limits.GPU),
+        )
+        with contextlib.suppress(EngineError), contextlib.ExitStack() as stack:
+            if not self._await_pull([name], 0 if kueue.queue_of_job(job) else _SECONDS_FOR_OWN_POD):
+                inform(f"Checking that the cluster can pull {image}.")
+                api.create(self._cluster.helper(settings._replace(options=options), trial, None))
+                stack.callback(self.remove, trial)
+                self._await_pull([name, trial], _SECONDS_FOR_PULL)
+        self._tried_images.add(tried)
+
+    def _await_pull(self, jobs: list[str], seconds: float) -> bool:
+        """Wait until one of these Jobs is past its pull. Raises if the first can never start."""
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < seconds:
+            for job in jobs:
+                status = self.status(job) or JobStatus("ended")
+                if status.never_ran and (job == jobs[0] or states.NO_IMAGE in status.reason):
+                    raise RovingError(f"The run was withdrawn, since its job {status.reason}.")
+                if status.state != "pending" or status.reason == states.INSTALLING:
+                    return True
+            time.sleep(0.1 + waited / 10)
+        return False
 
     def status(self, job: str) -> JobStatus | None:
-        if not (found := self._cluster.api.get(f"jobs/{job}")):
-            return None
-        return states.of_driver(found, self._pods(job), self._cluster.warnings)
+        found = self._listing.take(job)
+        status = states.of_driver(*found, self._cluster.warnings) if found else None
+        if not (found and status and status.state != "ended"):  # A listing may be out of date.
+            if not (manifest := self._cluster.api.get(f"jobs/{job}")):
+                return None
+            found = manifest, self._pods(job)
+            status = states.of_driver(*found, self._cluster.warnings)
+        if status.state != "ended" and found[0]["metadata"]["labels"][manifests.ROLE] == "driver":
+            self._listing.follow(job)
+        return status
 
-    def _pods(self, job: str, index: str = "") -> list[Object]:
-        pods = self._cluster.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
-        if index:
-            pods = [pod for pod in pods if pod["metadata"]["annotations"][manifests.INDEX] == index]
-        return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+    def _pods(self, job: str, number: str = "") -> list[Object]:
+        pods = _pods_of(self._cluster, [job])
+        return [pod for pod in pods if not number or manifests.number_of(pod) == number]
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         for pod in self._pods(job):
@@ -255,7 +306,11 @@ class KubernetesDrivers(DriverJobs):
 
     def _log(self, pod: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         seen = cursor.get(pod, b"")
-        query = {"container": states.CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
+        query = {
+            "container": no_restarts.CONTAINER,
+            "timestamps": "true",
+            "follow": str(follow).lower(),
+        }
         if seen:
             query["sinceTime"] = seen.decode()
         for line in self._cluster.api.lines(f"pods/{pod}/log", _SECONDS_OF_SILENCE, **query):
@@ -267,8 +322,8 @@ class KubernetesDrivers(DriverJobs):
     def execute(
         self, job: str, command: list[str], streams: Streams, worker: WorkersJob | None = None
     ) -> int:
-        name, _, index = job_name(worker.id).rpartition("-") if worker else (job, "", "")
-        pods = list(filter(states.container_to_enter, self._pods(name, index)))
+        name, _, number = job_name(worker.id).rpartition("-") if worker else (job, "", "")
+        pods = list(filter(states.container_to_enter, self._pods(name, number)))
         if not pods:
             raise RovingError(f"The job {worker.id if worker else job} has no running pod.")
         pod, command = pods[-1]["metadata"]["name"], containers.in_project(command)
@@ -282,17 +337,19 @@ class KubernetesDrivers(DriverJobs):
             raise EngineError(f"The connection to the pod {pod} broke: {error}") from None
 
     def stop(self, job: str) -> None:
-        """Suspend the Job, so that the driver keeps its account while it saves, and then remove it.
+        """End the Job's pod, so that the driver keeps its account while it saves, and then the Job.
 
-        A pod that holds its run's files must stay, so there only the command is stopped.
+        It is left with room for no pod, since Kueue would undo a suspension. A pod that holds its
+        run's files must stay, so there only the command is stopped.
         """
+        self._listing.forget(job)
         is_held = any(map(states.has_started_with_holder, self._pods(job)))
         if is_held:
             with open(os.devnull, "w") as nowhere, contextlib.suppress(RovingError):
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
                 self.execute(job, ["sh", "-c", _STOP_RUNNER], streams)
         else:
-            self._cluster.api.patch(f"jobs/{job}", {"spec": {"suspend": True}})
+            self._cluster.api.patch(f"jobs/{job}", {"spec": {"parallelism": 0}})
         deadline = time.monotonic() + SECONDS_TO_STOP + 15
         while time.monotonic() < deadline and any(map(states.is_live, self._pods(job))):
             time.sleep(0.25)
@@ -300,6 +357,7 @@ class KubernetesDrivers(DriverJobs):
             self.remove(job)
 
     def remove(self, job: str) -> None:
+        self._listing.forget(job)
         self._cluster.api.delete(f"jobs/{job}")
 
     def annotations(self) -> dict[str, str]:
@@ -323,3 +381,52 @@ class KubernetesDrivers(DriverJobs):
         for name in names:
             self.remove(name)
         return names
+
+
+class _Listing:
+    """The live Jobs that one process follows, so that a sweep's round costs two requests in all."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._lock = cluster, threading.Lock()
+        self._followed: dict[str, None] = {}  # In the order in which they will be asked about.
+        self._found: dict[str, tuple[Object, list[Object]]] = {}
+        self._made = -math.inf
+
+    def follow(self, job: str) -> None:
+        with self._lock:
+            self._followed[job] = None
+
+    def forget(self, job: str) -> None:
+        with self._lock:
+            self._followed.pop(job, None)
+
+    def take(self, job: str) -> tuple[Object, list[Object]] | None:
+        """Return a followed Job and its pods, if others are followed too, and follow it no more."""
+        with self._lock:
+            if job not in self._followed:
+                return None
+            del self._followed[job]
+            is_old = time.monotonic() - self._made > _SECONDS_OF_SAME_LISTING
+            if is_old or job not in self._found:
+                self._found = self._list(job) if self._followed else {}
+                self._made = time.monotonic()
+            return self._found.pop(job, None)
+
+    def _list(self, job: str) -> dict[str, tuple[Object, list[Object]]]:
+        names = [job, *self._followed][:_MOST_JOBS_IN_LISTING]
+        jobs = self._cluster.api.visible("jobs", labelSelector=_selector(names)) or ()
+        found = {each["metadata"]["name"]: (each, list[Object]()) for each in jobs}
+        for pod in _pods_of(self._cluster, names):
+            if (name := pod["metadata"]["labels"][manifests.JOB]) in found:
+                found[name][1].append(pod)
+        return found
+
+
+def _selector(jobs: list[str]) -> str:
+    return f"{manifests.JOB} in ({','.join(jobs)})"
+
+
+def _pods_of(cluster: Cluster, jobs: list[str]) -> list[Object]:
+    """List the pods of these Jobs, oldest first."""
+    pods = cluster.api.items("pods", labelSelector=_selector(jobs))
+    return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])

@@ -3,64 +3,82 @@
 import base64
 import copy
 import hashlib
+import json
 import math
-import os
+import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import NamedTuple, Self
 
-from roving._config import read_text
-from roving._errors import UsageError
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.job_runner import SECONDS_TO_STOP
-from roving._variables import HOST
+from roving._variables import DRIVER_SIZE, HOST
 from roving.backends import DriverSpec, JobSpec, Resources, Settings, Volume
 from roving.backends import _containers as containers
 from roving.backends import _remote_commands as remote_commands
+from roving.backends._kubernetes import kueue, limits
 from roving.backends._kubernetes.api import Object
-from roving.backends._kubernetes.states import CONTAINER, HOLDER, INSTALLER
+from roving.backends._kubernetes.no_restarts import CONTAINER
+from roving.backends._kubernetes.no_restarts import JOB as JOB
+from roving.backends._kubernetes.pod_template import merge as merge
+from roving.backends._kubernetes.pod_template import read as read
+from roving.backends._kubernetes.states import HOLDER, INSTALLER
 
-_APPENDED = {"tolerations", "envFrom", "hostAliases"}
-
-
-ROLE, JOB, OWNER, RUN, ANNOTATION = (
-    f"roving/{key}" for key in ("role", "job", "owner", "run", "note")
+ROLE, OWNER, RUN, RUN_NAME, ANNOTATION, _NUMBER = (
+    f"roving/{key}" for key in ("role", "owner", "run", "run-name", "note", "number")
 )
-INDEX = "batch.kubernetes.io/job-completion-index"
+_INDEX = "batch.kubernetes.io/job-completion-index"
+ARCHITECTURE = "kubernetes.io/arch"
 POD_NAME, POD_UID, POD_IP = "ROVING_POD_NAME", "ROVING_POD_UID", "ROVING_POD_IP"
 POD_PACKAGES = "ROVING_POD_PACKAGES"
 """Names the Secrets from which a driver's pod installed its packages. Its workers use them too."""
+POD_RULES = "ROVING_POD_RULES"
+"""Holds the `Rules` that a driver's submitter found."""
 
 SHARED_PREFIX = "roving-code-"
 """Begins the name of a Secret or a claim that every run with the same code owns."""
-Inbox = dict[str, dict[str, bytes]]
-"""A driver's files, by the name of their Secret."""
 OWN_FILES = "/roving-files"
 """Where a driver that has no volume keeps its files."""
 SHARED_CODE = "/roving-code"
 """Where it mounts the claim that has its code, if that is too large for Secrets."""
 
-# Without a request, the scheduler sees no reason to use a second node.
-_LEAST_CPU = 0.1
 # Long enough for the driver to read the log of a job that failed.
 _WORKERS_TTL = 20
 _DISCARDED_TTL = 3600
 _SECRET_BYTES = 1000 << 10
 _HELPER_NEEDS = Resources(memory=256)
+_HELPER_CPUS = 0.5
 _HOLDER_NEEDS = Resources(cpu=0.01, memory=128)
 _MEGABYTES_TO_INSTALL = 512
 _HELPER_SECONDS = 12 * 3600
+_TRIAL_SECONDS = 60
+# An autoscaler judges a node by its pods' requests, so it would take a busy one for idle.
+_NOT_TO_BE_MOVED = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 
-_RULES_FOR_WORKERS = [
-    {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "patch", "delete"]},
-    {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch", "delete"]},
-    {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
-    {"apiGroups": [""], "resources": ["events"], "verbs": ["list"]},
-    {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create"]},
-]
+
+class Rules(NamedTuple):
+    """What a namespace demands of pods, and what its claims allow."""
+
+    bounds: Mapping[str, limits.Bounds] = {}
+    disks: Collection[str] = ()
+    """The claims that only one node can mount."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        bounds, disks = json.loads(text)
+        return cls({name: limits.Bounds(*each) for name, each in bounds.items()}, disks)
 
 
 def job_name(name: str) -> str:
     return f"roving-{name}"
+
+
+def number_of(pod: Object) -> str:
+    """Return a workers' pod's number in its request."""
+    notes = pod["metadata"]["annotations"]
+    return str(notes.get(_NUMBER) or notes[_INDEX])
 
 
 def workers(
@@ -70,13 +88,19 @@ def workers(
     count: int,
     labels: Mapping[str, str],
     packages: Collection[str] = (),
+    rules: Rules = Rules(),  # noqa: B008
+    number: int | None = None,
 ) -> Object:
-    """Describe a Job of workers. Each pod first installs what the Secrets in `packages` hold."""
+    """Describe a Job of workers, or with a `number` the Job of just that one of the request.
+
+    Each pod first installs what the Secrets in `packages` hold.
+    """
     command = ["python3", "-IS", f"{containers.INBOX}/start.py"]
-    labels = {**labels, ROLE: "workers", JOB: name}
+    labels = {**labels, ROLE: "workers", JOB: name, **_named_for(spec.run)}
+    source = _INDEX if number is None else _NUMBER
     container = {
         "command": list(map(_literal, containers.with_packages(command) if packages else command)),
-        "env": [_field(INDEX_VARIABLE, f"metadata.annotations['{INDEX}']")],
+        "env": [_field(INDEX_VARIABLE, f"metadata.annotations['{source}']")],
     }
     # A group's roles can have settings, and so owners, of their own.
     peers = {key: labels[key] for key in ((RUN, ROLE) if RUN in labels else (OWNER,))}
@@ -87,187 +111,189 @@ def workers(
         "labelSelector": {"matchLabels": peers},
     }
     pod = {"terminationGracePeriodSeconds": 0, "topologySpreadConstraints": [spread]}
+    template = _template(settings, labels, spec.resources, container, pod, rules, [name], packages)
+    _fit(template, rules, limits.usual(spec.resources, spec.workers))
+    if number is not None:
+        template = merge(template, {"metadata": {"annotations": {_NUMBER: str(number)}}})
     return _job(
-        name,
-        _template(settings, labels, spec.resources, container, pod, [name], packages),
+        name if number is None else f"{name}-{number}",
+        template,
+        kueue.queue_of(settings),
         completionMode="Indexed",
         completions=count,
         parallelism=count,
         backoffLimitPerIndex=0,  # The driver replaces what it still needs.
         ttlSecondsAfterFinished=_WORKERS_TTL,
-        # Lifted once all have started. It ends those that a dead driver left in the queue.
-        activeDeadlineSeconds=math.ceil(settings.start_timeout) + 120,
+        activeDeadlineSeconds=deadline(settings),
     )
+
+
+def deadline(settings: Settings, age: float = 0) -> int:
+    """Return a workers' Job's deadline, which ends the pods that a dead driver left waiting."""
+    return math.ceil(age + settings.start_timeout) + 120
 
 
 def driver(
     settings: Settings,
-    name: str,
     spec: DriverSpec,
-    inbox: Inbox,
+    rules: Rules,
+    *,
+    account: str,
+    inbox: Collection[str],
+    packages: Collection[str],
     has_claim: bool,
-    packages: Mapping[str, bytes],
     bundle: tuple[Volume, str] | None,
-) -> list[Object]:
-    """The Job, which is suspended, and then all that it is to own.
+) -> Object:
+    """Describe a driver's Job, which is suspended.
 
-    `has_claim` says whether it has a claim of its own, under the same name. `bundle` is the claim
-    and the path of code that is not in its inbox.
+    Args:
+        account: The account whose token it gets. Without one it is never started again, since it
+            could not say that a failure is its own, and final.
+        inbox: The Secrets that hold its files.
+        packages: The Secrets from which it installs its packages.
+        has_claim: Whether it has a claim of its own, under the Job's name.
+        bundle: The claim and the path of code that is not in its inbox.
     """
-    restarts = max(settings.requeue, 0)
-    values = {f"{name}-secrets": {k: os.fsencode(v) for k, v in spec.secrets.items()}}
-    to_install = package_secrets(name, packages)
-    env = _variables(spec.variables | ({POD_PACKAGES: " ".join(to_install)} if packages else {}))
-    env += [_field(POD_NAME, "metadata.name"), _field(POD_UID, "metadata.uid")]
-    env += [_field(POD_IP, "status.podIP")]
-    for key in spec.secrets:
-        source = {"name": f"{name}-secrets", "key": key}
-        env.append({"name": key, "valueFrom": {"secretKeyRef": source}})
+    name, variables = spec.job_name, dict(spec.variables)
+    if packages:
+        variables[POD_PACKAGES] = " ".join(packages)
+    if spec.workers:
+        used = {v.source for each in (spec.workers, *spec.roles.values()) for v in each.volumes}
+        variables[POD_RULES] = json.dumps([rules.bounds, sorted(used.intersection(rules.disks))])
+    env = [*_variables(variables), _field(POD_NAME, "metadata.name")]
+    env += [_field(POD_UID, "metadata.uid"), _field(POD_IP, "status.podIP")]
+    env += [_from_secret(f"{name}-secrets", key) for key in spec.secrets]
     container: Object = {"env": env}
     if spec.command:
         container["command"] = list(
             map(_literal, containers.entry(spec, bundle[1] if bundle else ""))
         )
-    rules = _RULES_FOR_WORKERS if spec.workers else []
-    if restarts and spec.command and not rules:
-        rules = [{**_RULES_FOR_WORKERS[0], "verbs": ["patch"], "resourceNames": [name]}]
     pod: Object = {"terminationGracePeriodSeconds": SECONDS_TO_STOP}
-    access = []
-    if rules:
-        pod["automountServiceAccountToken"] = True
-    if rules and not settings.options.service_account:
-        pod["serviceAccountName"], access = name, _access(name, rules)
-    labels = {ROLE: "driver", JOB: name, RUN: spec.id}
+    if account:
+        pod |= {"automountServiceAccountToken": True, "serviceAccountName": account}
+    labels = {ROLE: "driver", JOB: name, RUN: spec.id, **_named_for(spec.name)}
     if has_claim:
         settings = settings._replace(volume=(*settings.volume, f"{name}:{OWN_FILES}"))
     if bundle and bundle[0] not in settings.volumes:
         mount = str(bundle[0]._replace(read_only=True))
         settings = settings._replace(volume=(*settings.volume, mount))
-    template = _template(settings, labels, spec.resources, container, pod, inbox, to_install)
+    template = _template(settings, labels, spec.resources, container, pod, rules, inbox, packages)
     if spec.runner["folder"].startswith(f"{OWN_FILES}/") and not has_claim:
-        _keep_files_in_pod(template["spec"], is_held=not settings.discard)
-    job = _job(name, template, suspend=True, backoffLimit=restarts)
+        _keep_files_in_pod(template["spec"], settings)
+    _fit(template, rules, limits.usual(spec.resources))
+    for variable in _main(template["spec"]).get("env", ()):
+        if variable["name"] == DRIVER_SIZE:
+            variable["value"] = "{:g} {:g}".format(*limits.held_by(template["spec"]))
+    restarts = max(settings.requeue, 0) if account or not spec.command else 0
+    job = _job(name, template, kueue.queue_of(settings), suspend=True, backoffLimit=restarts)
     if containers.may_vanish(settings, spec) or (has_claim and settings.down and settings.detach):
         job["spec"]["ttlSecondsAfterFinished"] = 0
     elif ttl := settings.options.ttl or (_DISCARDED_TTL if settings.discard else 0):
         job["spec"]["ttlSecondsAfterFinished"] = int(ttl)
     job["metadata"]["annotations"] = {ANNOTATION: spec.annotation}
-    return [
-        job,
-        *access,
-        *(secret(n, data) for n, data in (values | inbox | to_install).items() if data),
-    ]
+    return job
 
 
-def _keep_files_in_pod(pod: Object, is_held: bool) -> None:
-    """Give a driver a folder in place of a claim. One that `is_held` outlasts its command."""
-    driver = next(each for each in pod["containers"] if each["name"] == CONTAINER)
-    mount = {"name": "roving-files", "mountPath": OWN_FILES}
+def _keep_files_in_pod(pod: Object, settings: Settings) -> None:
+    """Give a driver a folder in place of a claim. Unless discarded, it outlasts the command."""
+    driver = _main(pod)
+    mount: Object = {"name": "roving-files", "mountPath": OWN_FILES}
     pod["volumes"].append({"name": "roving-files", "emptyDir": {}})
     driver["volumeMounts"].append(mount)
-    if is_held:
-        alike = {key: driver[key] for key in ("image", "securityContext") if key in driver}
+    if not settings.discard:
+        alike: Object = {key: driver[key] for key in ("image", "securityContext") if key in driver}
         command = ["sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]
-        own = {"command": command, "resources": _resources(_HOLDER_NEEDS), "volumeMounts": [mount]}
+        resources = limits.resources(_HOLDER_NEEDS, min(settings.options.cpu_limit, _HELPER_CPUS))
+        own: Object = {"command": command, "resources": resources, "volumeMounts": [mount]}
         pod["containers"].append({"name": HOLDER, **alike, **own})
 
 
-def own_claim(settings: Settings, name: str, annotation: str) -> Object:
-    """The claim of a run that has no volume. It has no owner, so that it outlasts the run's Job."""
-    claim = _claim(settings, name, "ReadWriteOnce", settings.options.claim_size)
-    claim["metadata"]["labels"] |= {ROLE: "driver", JOB: name}
-    claim["metadata"]["annotations"] = {ANNOTATION: annotation}
-    return claim
+def helper(
+    settings: Settings, name: str, volume: Volume | None, queue: str, rules: Rules
+) -> Object:
+    """Describe a Job that only mounts a claim, or with none only pulls the image.
 
-
-def code_claim(settings: Settings, name: str, size: int) -> Object:
-    """The claim for code of `size` bytes. Drivers on any node mount it, and their Jobs own it."""
-    claim = _claim(settings, name, "ReadWriteMany", 1024 + (size >> 20))
-    claim["metadata"]["labels"][ROLE] = "code"
-    return claim
-
-
-def _claim(settings: Settings, name: str, mode: str, megabytes: int) -> Object:
-    claim = _head("v1", "PersistentVolumeClaim", name)
-    size = {"storage": f"{megabytes}Mi"}
-    claim["spec"] = {"accessModes": [mode], "resources": {"requests": size}}
-    if settings.options.storage_class:
-        claim["spec"]["storageClassName"] = settings.options.storage_class
-    return claim
-
-
-def inbox_of(name: str, files: Mapping[str, bytes], shares_code: bool) -> Inbox:
-    """Divide a driver's files among Secrets. With `shares_code`, code is named by content."""
-    parts = {key: data for key, data in files.items() if shares_code and key.startswith("parcel-")}
-    own = _in_secrets({key: data for key, data in files.items() if key not in parts})
-    inbox = {f"{name}-{number}": group for number, group in enumerate(own)}
-    for key, data in parts.items():
-        inbox[SHARED_PREFIX + hashlib.sha256(key.encode() + data).hexdigest()[:32]] = {key: data}
-    return inbox
-
-
-def helper(settings: Settings, name: str, volume: Volume) -> Object:
-    """Describe a Job that only mounts a claim. It ends by itself soon after its last use."""
-    # A disk can be attached to one node only.
-    beside = {
-        "labelSelector": {"matchLabels": {_claim_label(volume): "mounted"}},
-        "topologyKey": "kubernetes.io/hostname",
-    }
-    preferred = [{"weight": 100, "podAffinityTerm": beside}]
-    pod = {
-        "terminationGracePeriodSeconds": 0,
-        "affinity": {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}},
-    }
-    container = {"command": list(map(_literal, remote_commands.command("python3", "hold")))}
-    settings = settings._replace(volume=(str(volume),))
-    template = _template(settings, {ROLE: "helper", JOB: name}, _HELPER_NEEDS, container, pod)
+    It ends by itself soon after its last use.
+    """
+    pod: Object = {"terminationGracePeriodSeconds": 0}
+    command = ["true"]
+    if volume:
+        # A disk can be attached to one node only.
+        beside = {
+            "labelSelector": {"matchLabels": {_claim_label(volume): "mounted"}},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+        preferred = [{"weight": 100, "podAffinityTerm": beside}]
+        rule = {"preferredDuringSchedulingIgnoredDuringExecution": preferred}
+        pod["affinity"] = {"podAffinity": rule}
+        command = remote_commands.command("python3", "hold")
+    cpu_limit = min(settings.options.cpu_limit, _HELPER_CPUS)
+    options = settings.options._replace(secret_from=(), cpu_limit=cpu_limit)
+    settings = settings._replace(volume=(str(volume),) if volume else (), options=options)
+    container = {"command": list(map(_literal, command))}
+    labels = {ROLE: "helper", JOB: name}
+    template = _template(settings, labels, _HELPER_NEEDS, container, pod, rules)
+    _fit(template, rules, limits.usual(Resources(cpu=_HELPER_CPUS)))
     return _job(
         name,
         template,
+        queue,
         backoffLimit=0,
         ttlSecondsAfterFinished=0,
-        activeDeadlineSeconds=_HELPER_SECONDS,
+        activeDeadlineSeconds=_HELPER_SECONDS if volume else _TRIAL_SECONDS,
     )
 
 
-def package_secrets(name: str, files: Mapping[str, bytes]) -> dict[str, dict[str, bytes]]:
-    """The contents, by name, of the Secrets from which a Job's pods install their packages."""
-    return {f"{name}-packages-{number}": part for number, part in enumerate(_in_secrets(files))}
+def in_secrets(
+    name: str, files: Mapping[str, bytes], shared: str = ""
+) -> dict[str, dict[str, bytes]]:
+    """Divide files among Secrets. Those whose names begin with `shared` are named by content."""
+    groups: list[dict[str, bytes]] = []
+    by_content = {}
+    for key, data in files.items():
+        if shared and key.startswith(shared):
+            digest = hashlib.sha256(key.encode() + data).hexdigest()[:32]
+            by_content[SHARED_PREFIX + digest] = {key: data}
+        elif groups and sum(map(len, groups[-1].values())) + len(data) <= _SECRET_BYTES:
+            groups[-1][key] = data
+        else:
+            groups.append({key: data})
+    return by_content | {f"{name}-{number}": group for number, group in enumerate(groups)}
 
 
 def secret(name: str, files: Mapping[str, bytes]) -> Object:
     data = {key: base64.b64encode(value).decode() for key, value in files.items()}
-    return {**_head("v1", "Secret", name), "immutable": True, "data": data}
+    return {**head("v1", "Secret", name), "immutable": True, "data": data}
 
 
-def owned_by(manifest: Object, owner: Object) -> Object:
-    reference = {key: owner[key] for key in ("apiVersion", "kind")}
-    reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
-    return {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [reference]}}
+def owned_by(manifest: Object, *owners: Object) -> Object:
+    references = [
+        {key: owner[key] for key in ("apiVersion", "kind")}
+        | {key: owner["metadata"][key] for key in ("name", "uid")}
+        for owner in owners
+    ]
+    return {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": references}}
 
 
-def _head(version: str, kind: str, name: str) -> Object:
+def head(version: str, kind: str, name: str) -> Object:
     labels = {"app.kubernetes.io/managed-by": "roving"}
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}
 
 
-def _job(name: str, template: Object, **spec: object) -> Object:
-    job = {**_head("batch/v1", "Job", name), "spec": {**spec, "template": template}}
+def _job(name: str, template: Object, queue: str, **spec: object) -> Object:
+    job = {**head("batch/v1", "Job", name), "spec": {**spec, "template": template}}
+    template["metadata"]["labels"].pop(kueue.LABEL, None)  # Kueue admits the Job, not its pods.
     job["metadata"]["labels"] |= template["metadata"]["labels"]
+    if queue:
+        job["metadata"]["labels"][kueue.LABEL] = queue
+        job["spec"]["suspend"] = True
     return job
 
 
-def _access(name: str, rules: list[Object]) -> list[Object]:
-    group = "rbac.authorization.k8s.io"
-    binding = {
-        "subjects": [{"kind": "ServiceAccount", "name": name}],
-        "roleRef": {"apiGroup": group, "kind": "Role", "name": name},
-    }
-    return [
-        _head("v1", "ServiceAccount", name),
-        {**_head(f"{group}/v1", "Role", name), "rules": rules},
-        {**_head(f"{group}/v1", "RoleBinding", name), **binding},
-    ]
+def _named_for(run: str) -> dict[str, str]:
+    """Return the label that names a run, with only the characters that a label may have."""
+    value = re.sub(r"[^A-Za-z0-9_.-]+", "-", run)[:63].strip("_.-")
+    return {RUN_NAME: value} if value else {}
 
 
 def _template(
@@ -276,22 +302,27 @@ def _template(
     needs: Resources,
     container: Object,
     pod: Object,
+    rules: Rules,
     inbox: Iterable[str] = (),
     packages: Collection[str] = (),
 ) -> Object:
     options = settings.options
     user, group = containers.user_and_group(options.user)
     volumes, mounts = _volumes(settings.volumes, list(inbox))
+    secrets = [wanted.partition(":") for wanted in options.secret_from]
     env = [*_variables(containers.identity(user)), _field(HOST, "spec.nodeName")]
+    env += [_from_secret(name, key) for name, _, key in secrets if key]
     container = {
         "name": CONTAINER,
         "image": settings.image or settings.base_image,
         **container,
         "env": list({each["name"]: each for each in env + container.get("env", [])}.values()),
-        "resources": _resources(needs),
+        "resources": limits.resources(needs, options.cpu_limit),
         "volumeMounts": mounts,
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
+    if whole := [{"secretRef": {"name": name}} for name, _, key in secrets if not key]:
+        container["envFrom"] = whole
     security = {
         "runAsUser": user,
         "runAsGroup": group,
@@ -309,7 +340,7 @@ def _template(
         "enableServiceLinks": False,
         "serviceAccountName": options.service_account,
         "imagePullSecrets": [{"name": name} for name in options.pull_secrets],
-        "nodeSelector": options.node_selector,
+        "nodeSelector": _architecture(settings) | options.node_selector,
         "tolerations": _tolerations(settings, needs),
         "securityContext": security,
         "containers": [container],
@@ -318,11 +349,31 @@ def _template(
     }
     labels = {**labels, **{_claim_label(volume): "mounted" for volume in settings.volumes}}
     spec = {key: value for key, value in spec.items() if value not in ("", [], {})}
-    ours = {"metadata": {"labels": labels}, "spec": spec}
-    merged = merge(ours, read(options.pod_template))
+    ours = {"metadata": {"labels": labels, "annotations": _NOT_TO_BE_MOVED}, "spec": spec}
+    merged = merge(ours, theirs := copy.deepcopy(read(options.pod_template)))
+    if "fsGroup" not in (theirs.get("spec", {}).get("securityContext") or {}):
+        own = [v.source for v in settings.volumes if v.destination in (OWN_FILES, SHARED_CODE)]
+        _spare_shared_claims(merged["spec"], {*own, *rules.disks})
     if packages:
         merged["spec"] = _with_installer(merged["spec"], packages, needs)
     return dict(merge(merged, {"metadata": {"labels": labels}}))
+
+
+def _spare_shared_claims(pod: Object, private: set[str]) -> None:
+    """Keep a pod's `fsGroup` from the claims that may hold a whole team's files.
+
+    A new disk is writable only with one, but the kubelet then changes the group of every file on
+    each of the pod's claims, unless the claim itself is read-only.
+    """
+    claims = {v["name"]: c for v in pod.get("volumes", ()) if (c := v.get("persistentVolumeClaim"))}
+    shared = {name: c for name, c in claims.items() if c.get("claimName") not in private}
+    mounts = [mount for each in pod["containers"] for mount in each.get("volumeMounts", ())]
+    written = {mount["name"] for mount in mounts if not mount.get("readOnly")}
+    if shared.keys() & written or (shared and shared == claims):
+        pod.get("securityContext", {}).pop("fsGroup", None)
+    else:
+        for volume in (volume for volume in pod.get("volumes", ()) if volume["name"] in shared):
+            volume["persistentVolumeClaim"]["readOnly"] = True
 
 
 def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Object:
@@ -334,7 +385,7 @@ def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Ob
     ]
     installed = {"name": "roving-installed", "mountPath": containers.INSTALLED}
     given = {"name": "roving-packages", "mountPath": containers.PACKAGES, "readOnly": True}
-    (main,) = (each for each in pod["containers"] if each["name"] == CONTAINER)
+    main = _main(pod)
     main["volumeMounts"] = [*main.get("volumeMounts", ()), installed]
     inherited = "image", "imagePullPolicy", "env", "envFrom", "resources", "securityContext"
     installer = {
@@ -354,14 +405,25 @@ def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Ob
     }
 
 
-def _resources(needs: Resources) -> Object:
-    limits: Object = {}
-    if needs.memory:
-        limits["memory"] = f"{needs.memory}Mi"
-    if needs.gpu:
-        limits["nvidia.com/gpu"] = str(needs.gpu)
-    cpu = f"{math.ceil(round((needs.cpu or _LEAST_CPU) * 1000, 6))}m"
-    return {"requests": {"cpu": cpu, **limits}, "limits": limits}
+def _main(pod: Object) -> Object:
+    listed: list[Object] = pod["containers"]
+    return next(each for each in listed if each["name"] == CONTAINER)
+
+
+def _fit(template: Object, rules: Rules, usual: Mapping[str, float]) -> None:
+    """Give Roving's containers the requests and limits that the namespace demands."""
+    pod = template["spec"]
+    for each in (*pod.get("initContainers", ()), *pod["containers"]):
+        if rules.bounds and each["name"] in (CONTAINER, INSTALLER, HOLDER):
+            own = {**usual, "cpu": _HELPER_CPUS} if each["name"] == HOLDER else usual
+            each["resources"] = limits.fitted(each.get("resources", {}), rules.bounds, own)
+
+
+def _architecture(settings: Settings) -> dict[str, str]:
+    """Select the nodes that can run an image of the project's registry, which has one platform."""
+    is_built = settings.registry and settings.image.startswith(settings.registry)
+    platform = re.fullmatch(r"linux/(\w+)(/\w+)?", settings.options.platform)
+    return {ARCHITECTURE: platform[1]} if is_built and platform else {}
 
 
 def _volumes(claims: list[Volume], secrets: list[str]) -> tuple[list[Object], list[Object]]:
@@ -385,7 +447,7 @@ def _volumes(claims: list[Volume], secrets: list[str]) -> tuple[list[Object], li
 def _tolerations(settings: Settings, needs: Resources) -> list[Object]:
     given = list(settings.options.tolerations)
     if needs.gpu:
-        given.append("nvidia.com/gpu")
+        given.append(limits.GPU)
     # By default, a pod waits five minutes for a node that is gone.
     brief = {"operator": "Exists", "effect": "NoExecute"}
     return [
@@ -405,15 +467,6 @@ def _toleration(taint: str) -> Object:
     return {"key": key, **match, **({"effect": effect} if effect else {})}
 
 
-def _in_secrets(files: Mapping[str, bytes]) -> list[dict[str, bytes]]:
-    groups: list[dict[str, bytes]] = []
-    for name, content in files.items():
-        if not groups or sum(map(len, groups[-1].values())) + len(content) > _SECRET_BYTES:
-            groups.append({})
-        groups[-1][name] = content
-    return groups
-
-
 def _claim_label(volume: Volume) -> str:
     return f"roving/claim-{hashlib.sha256(volume.source.encode()).hexdigest()[:12]}"
 
@@ -426,61 +479,10 @@ def _field(name: str, path: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
+def _from_secret(name: str, key: str) -> Object:
+    return {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
+
+
 def _literal(text: str) -> str:
     """Escape text, since Kubernetes expands `$(NAME)` and makes one `$` of two."""
     return text.replace("$", "$$")
-
-
-# The user's pod template, which is laid over Roving's.
-
-
-def read(given: str | Object) -> Object:
-    """Read a pod template: a Pod's manifest, or just its `metadata` and `spec`."""
-    source = "pod_template"
-    content: Any = given or {}
-    if isinstance(given, str) and given:
-        import yaml
-
-        source = given
-        try:
-            content = yaml.safe_load(read_text(given)) or {}
-        except yaml.YAMLError as error:
-            raise UsageError(f"{given} is not valid YAML: {error}") from None
-    parts = ("metadata", "spec")
-    if (
-        not isinstance(content, dict)
-        or content.keys() - {"apiVersion", "kind", *parts}
-        or content.get("kind", "Pod") != "Pod"
-        or not all(isinstance(content.get(part, {}), dict) for part in parts)
-    ):
-        raise UsageError(f"{source} must be a Pod, or hold just a pod's `metadata` and `spec`.")
-    template = {part: dict(content[part]) for part in parts if part in content}
-    template.get("metadata", {}).pop("name", None)
-    if isinstance(listed := template.get("spec", {}).get("containers"), list):
-        template["spec"]["containers"] = list(map(_named, listed))
-    return template
-
-
-def _named(container: Any) -> Any:
-    """Give Roving's name to a container that has no image, and so cannot be a sidecar."""
-    is_ours = isinstance(container, dict) and not ("image" in container and "name" in container)
-    return {**container, "name": CONTAINER} if is_ours else container
-
-
-def merge(ours: Any, theirs: Any, key: str = "") -> Any:
-    """Lay a template over ours. Tables merge, as do lists of named tables; `null` removes."""
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        merged = {**ours, **{k: merge(ours.get(k), v, k) for k, v in theirs.items()}}
-        return {k: v for k, v in merged.items() if v is not None}
-    if not (isinstance(ours, list) and isinstance(theirs, list)):
-        return theirs
-    if key in _APPENDED:
-        return theirs + ours
-    name = "mountPath" if key == "volumeMounts" else "name"
-    if not all(isinstance(item, dict) and name in item for item in ours + theirs):
-        return theirs
-    by_name = {item[name]: item for item in ours}
-    for item in theirs:
-        whole = key != "containers"
-        by_name[item[name]] = item if whole else merge(by_name.get(item[name]), item)
-    return list(by_name.values())

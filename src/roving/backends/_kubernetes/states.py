@@ -2,35 +2,44 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 
 from roving.backends import JobStatus
+from roving.backends._kubernetes import kueue, limits
 from roving.backends._kubernetes.api import Object
+from roving.backends._kubernetes.no_restarts import CONTAINER, JOB, ran_out_of_memory
 
-CONTAINER = "roving"
 HOLDER = "roving-files"
 """The container that keeps a pod, and so its files, where the run has no claim."""
 INSTALLER = "roving-install"
+INSTALLING, NO_IMAGE = "installing the project's packages", "has no image"
 
-_NO_SUCH_IMAGE = re.compile(
-    r"not found|denied|unauthorized|authoriz|manifest unknown|no match for platform|no such host"
-    r"|InvalidImageName|ErrImageNeverPull",
+_IMAGE_IS_REFUSED = re.compile(
+    r"not found|denied|unauthorized|forbidden|authorization failed|no basic auth|manifest unknown"
+    r"|no match for platform|no such host|InvalidImageName|ErrImageNeverPull",
+    re.IGNORECASE,
+)
+_REGISTRY_IS_AWAY = re.compile(
+    r"time.?out|deadline exceeded|connection (refused|reset)|unreachable|\bEOF\b"
+    r"|too ?many ?requests|\b5\d\d [A-Z]|temporar",
     re.IGNORECASE,
 )
 _NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
+_NO_SUCH_SECRET = re.compile(r"""secret "[^"]+" not found|couldn't find key \S+ in Secret \S+""")
+_DELETED = "was deleted"
+_Warnings = Callable[[], dict[str, JobStatus]]
 
 
-def of_driver(
-    job: Object, pods: list[Object], warnings: Callable[[], Mapping[str, JobStatus]]
-) -> JobStatus:
+def of_driver(job: Object, pods: list[Object], warnings: _Warnings) -> JobStatus:
     """Judge a driver's Job and its pods, oldest first. Warnings explain a silent wait."""
-    status = _judge(job, pods[-1] if pods else None, warnings)
+    status = _judge(job, pods, warnings)
     # The pod whose failure ended the Job is no restart.
     is_last = status.state == "ended" and status.exit_status != 0 and not status.never_ran
     failed = job["status"].get("failed", 0) - is_last
     # Suspending deletes a pod and leaves no count. The first two versions are the launch's own.
-    was_suspended = status.state == "pending" and job["metadata"].get("generation", 0) > 2
+    is_waiting = status.state == "pending" or status.never_ran
+    was_suspended = is_waiting and job["metadata"].get("generation", 0) > 2
     if status[:2] == ("pending", "") and was_suspended and job["spec"]["suspend"]:
         status = status._replace(reason="its Job is suspended")
     return status._replace(restarts=max(0, failed, len(pods) - 1, int(was_suspended)))
@@ -38,7 +47,8 @@ def of_driver(
 
 def of_pod(pod: Object) -> JobStatus:
     """Judge one pod."""
-    return _state(pod)._replace(host=pod["spec"].get("nodeName", ""))
+    spec = pod["spec"]
+    return _state(pod)._replace(host=spec.get("nodeName", ""), granted=limits.held_by(spec))
 
 
 def of_warning(event: Object) -> JobStatus:
@@ -46,10 +56,20 @@ def of_warning(event: Object) -> JobStatus:
     message = event.get("message", "").removeprefix("Error creating: ")
     # The pod's name is new at each try.
     message = re.sub(r'^pods "[^"]+" is (forbidden: )?', "", message)
-    lasting = event["reason"] == "FailedCreate" and re.search("violates|must |invalid", message)
-    if lasting or re.search("serviceaccount .* not found|(maximum|minimum) .* per ", message):
-        return JobStatus("ended", f"was refused: {message}", permanent=True)
-    return JobStatus("pending", message)
+    # Kueue may admit a Job in the moment before its own account is made.
+    is_early = f'serviceaccount "{event["involvedObject"]["name"]}" not found' in message
+    if "exceeded quota" in message:
+        return JobStatus("pending", message, queued=limits.could_fit(message))
+    if event.get("reason") != "FailedCreate" or is_early:
+        return JobStatus("pending", message)
+    if re.search(
+        r"must specify|No limit is specified|(maximum|minimum|max limit) .* per ", message
+    ):
+        advice = "Ask for amounts that it allows, with --cpu, --cpu-limit and --memory"
+        message = f"{message.rstrip('.')}. {advice}, or --worker-cpu and --worker-memory"
+    elif not re.search("violates|must |invalid|serviceaccount .* not found", message):
+        return JobStatus("pending", message)
+    return JobStatus("ended", f"was refused: {message}", permanent=True)
 
 
 def container_state(pod: Object, name: str = CONTAINER) -> Object:
@@ -91,10 +111,9 @@ def _awaits_holder(pod: Object) -> bool:
     return "terminated" in container_state(pod) and "waiting" in container_state(pod, HOLDER)
 
 
-def _judge(
-    job: Object, pod: Object | None, warnings: Callable[[], Mapping[str, JobStatus]]
-) -> JobStatus:
+def _judge(job: Object, pods: list[Object], warnings: _Warnings) -> JobStatus:
     """Judge a Job by its last pod. An ended pod often goes with its node, so the Job decides."""
+    pod = pods[-1] if pods else None
     conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
     failure = conditions.get("Failed") or conditions.get("FailureTarget")
     status = of_pod(pod) if pod else JobStatus("pending")
@@ -104,11 +123,20 @@ def _judge(
         return JobStatus("running", host=status.host)  # It may be saving its work.
     if pod and _awaits_holder(pod) and "deletionTimestamp" not in pod["metadata"]:
         return JobStatus("running", host=status.host)
+    if killed := next(filter(ran_out_of_memory, pods), None):
+        return of_pod(killed)  # Any later pod only ends the Job.
     if failure and status.state != "ended":
         return JobStatus("ended", f"failed, and its pod is gone: {failure['message']}")
+    if not failure and job["spec"].get("parallelism") == 0:
+        return JobStatus("pending", "it is being stopped")
+    if not failure and job["spec"]["suspend"]:
+        name, queue = job["metadata"]["name"], kueue.queue_of_job(job)
+        return kueue.waiting(name, queue, warnings()) if queue else JobStatus("pending")
+    if not failure and status.reason == _DELETED:
+        return JobStatus("pending")  # If that was not for a suspension, the Job will say so.
     if status[:2] == ("pending", "") and _is_old(job):
         return warnings().get((pod or job)["metadata"]["name"], status)
-    may_restart = job["spec"]["backoffLimit"] and not (failure or job["spec"]["suspend"])
+    may_restart = job["spec"]["backoffLimit"] and not failure
     has_failed = status.state == "ended" and status.exit_status != 0 and not status.never_ran
     if has_failed and may_restart and not (pod and _is_held(pod)):
         return JobStatus("pending", f"its pod {status.reason}, and another will take over")
@@ -129,10 +157,10 @@ def _state(pod: Object) -> JobStatus:
         cause = (status.get("message") or disruption.get("message") or "").strip().rstrip(".")
         return JobStatus("ended", f"was evicted: {cause}")
     if "deletionTimestamp" in pod["metadata"]:
-        return JobStatus("ended", "was deleted")
+        return JobStatus("ended", _DELETED)
     installer = _installer_state(pod)
     if "running" in installer and status.get("phase") != "Failed":
-        return JobStatus("pending", "installing the project's packages")
+        return JobStatus("pending", INSTALLING)
     if (failure := installer.get("terminated", {})).get("exitCode"):
         said = (failure.get("message") or failure.get("reason", "")).strip().rstrip(".")
         said = "it ran out of memory" if failure.get("reason") == "OOMKilled" else said
@@ -148,14 +176,29 @@ def _state(pod: Object) -> JobStatus:
         return JobStatus("running")
     if waiting := installer.get("waiting") or state.get("waiting"):
         reason = ": ".join(filter(None, (waiting.get("reason"), waiting.get("message"))))
-        if "Image" in waiting.get("reason", "") and _NO_SUCH_IMAGE.search(reason):
+        if "Image" in waiting.get("reason", "") and _is_final(reason):
             advice = "Check its name, and that the cluster may pull it (`pull_secrets`)"
-            return JobStatus("ended", f"has no image: {reason}. {advice}", permanent=True)
+            return JobStatus("ended", f"{NO_IMAGE}: {reason}. {advice}", permanent=True)
+        if (lack := _NO_SUCH_SECRET.search(reason)) and not _is_being_made(lack[0], pod):
+            advice = "Create it, or correct `secret_from`"
+            return JobStatus("ended", f"lacks a Secret: {lack[0]}. {advice}", permanent=True)
         return JobStatus("pending", reason if waiting.get("message") else "")
     why = conditions.get("PodScheduled", {}).get("message", "")
-    if missing := _NO_SUCH_CLAIM.search(why):
+    if (missing := _NO_SUCH_CLAIM.search(why)) and not _is_being_made(missing[0], pod):
         return JobStatus("ended", f"cannot be placed: {missing[0]}", permanent=True)
     why = re.split(r"\.? (?:no new claims|preemption:)", why)[0]
     if short := re.findall(r"Insufficient [\w./-]*\w", why):
         why = f"{', '.join(short).lower()} ({why})"
     return JobStatus("pending", why)
+
+
+def _is_final(failed_pull: str) -> bool:
+    """Whether a registry has refused an image, and has not merely failed to answer."""
+    words = re.sub(r'"[^"]*"|\S+/\S{2,}', "", failed_pull)  # An image may be called anything.
+    return bool(_IMAGE_IS_REFUSED.search(words)) and not _REGISTRY_IS_AWAY.search(words)
+
+
+def _is_being_made(complaint: str, pod: Object) -> bool:
+    """Whether what a pod lacks is Roving's own. Kueue may admit a Job before that is made."""
+    job = pod["metadata"].get("labels", {}).get(JOB)
+    return any(own in complaint for own in (f'"{job}"', f'"{job}-secrets"', '"roving-code-'))

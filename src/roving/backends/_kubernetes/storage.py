@@ -53,6 +53,30 @@ class CannotShare(RovingError):
     """The cluster gives no claim for code that runs on several nodes could mount."""
 
 
+def own_claim(settings: Settings, name: str, annotation: str) -> Object:
+    """Describe the claim of a run that has no volume. It has no owner, and so outlasts the Job."""
+    claim = _claim(settings, name, "ReadWriteOnce", settings.options.claim_size)
+    claim["metadata"]["labels"] |= {manifests.ROLE: "driver", manifests.JOB: name}
+    claim["metadata"]["annotations"] = {manifests.ANNOTATION: annotation}
+    return claim
+
+
+def code_claim(settings: Settings, name: str, size: int) -> Object:
+    """Describe the claim for code of `size` bytes. Drivers on any node mount it."""
+    claim = _claim(settings, name, "ReadWriteMany", 1024 + (size >> 20))
+    claim["metadata"]["labels"][manifests.ROLE] = "code"
+    return claim
+
+
+def _claim(settings: Settings, name: str, mode: str, megabytes: int) -> Object:
+    claim = manifests.head("v1", "PersistentVolumeClaim", name)
+    size = {"storage": f"{megabytes}Mi"}
+    claim["spec"] = {"accessModes": [mode], "resources": {"requests": size}}
+    if settings.options.storage_class:
+        claim["spec"]["storageClassName"] = settings.options.storage_class
+    return claim
+
+
 class OnClaim(RemoteStorage):
     """Kubernetes' storage: claims, which are reached through a pod that mounts them."""
 
@@ -74,7 +98,7 @@ class OnClaim(RemoteStorage):
         settings = self._cluster.settings
         if settings.dry_run:
             return ""
-        trial = manifests.own_claim(settings, f"roving-trial-{os.urandom(4).hex()}", "")
+        trial = own_claim(settings, f"roving-trial-{os.urandom(4).hex()}", "")
         try:
             made = self._cluster.api.call("POST", "persistentvolumeclaims", trial, dryRun="All")
         except EngineError as refusal:
@@ -147,7 +171,7 @@ class OnClaim(RemoteStorage):
         Returns False if the claim has just lost its last owner, so that another name is needed.
         """
         api, claim = self._cluster.api, f"persistentvolumeclaims/{volume.source}"
-        manifest = manifests.code_claim(self._cluster.settings, volume.source, len(bundle))
+        manifest = code_claim(self._cluster.settings, volume.source, len(bundle))
         manifest = manifests.owned_by(manifest, job)
         try:
             api.create(manifest)
@@ -240,7 +264,7 @@ class OnClaim(RemoteStorage):
         settings = self._cluster.settings
         settings = settings._replace(image=image or base_image(settings))
         name = job_name(f"copy-{os.urandom(4).hex()}")
-        self._cluster.api.create(manifests.helper(settings, name, volume))
+        self._cluster.api.create(self._cluster.helper(settings, name, volume))
         helpers.append(name)
         began, said = time.monotonic(), ""
         while True:

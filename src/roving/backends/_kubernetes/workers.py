@@ -1,4 +1,8 @@
-"""Workers in pods. Each submission is one indexed Job, which owns its pods and its Secret."""
+"""Workers in pods. Each submission is one indexed Job, which owns its pods and its Secret.
+
+Kueue admits a Job whole, and holds its quota until all of it has ended. So in a queue each pod has
+a Job of its own, and a pool runs with what fits. A role's replicas need each other, and share one.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,24 @@ import contextlib
 import os
 import socket
 import time
-from collections import defaultdict
 from collections.abc import Collection
 
 from roving._messages import notice
 from roving._variables import RUN_ID
 from roving.backends import EVERY_ADDRESS, EngineError, JobSpec, JobStatus, WorkerJobs
-from roving.backends._kubernetes import api, manifests, states
+from roving.backends import _containers as containers
+from roving.backends._kubernetes import api, kueue, manifests, states
 from roving.backends._kubernetes.api import Object
 from roving.backends._kubernetes.cluster import Cluster, PodWatcher
 from roving.backends._kubernetes.manifests import job_name
+from roving.backends._kubernetes.no_restarts import CONTAINER
 
 _SECONDS_UNEXPLAINED = 2.0
 _LONGEST_BETWEEN_WARNINGS = 30.0
+_BEHIND_DRIVER = (
+    ". The driver holds some of that quota. If it cannot fit the workers too, ask for less, "
+    "run fewer drivers at once, or use --workers-on local"
+)
 
 
 class KubernetesWorkers(WorkerJobs):
@@ -33,8 +42,15 @@ class KubernetesWorkers(WorkerJobs):
         if run := os.environ.get(RUN_ID):
             self._labels[manifests.RUN] = run
         self._watcher: PodWatcher | None = None
-        self._wanted: defaultdict[str, set[str]] = defaultdict(set)
-        self._on_trial: set[str] = set()
+        self._job_of: dict[str, str] = {}
+        """The name of the Job that holds each wanted id."""
+        self._wanted: dict[str, set[str]] = {}
+        """The same, by Job."""
+        self._queues: dict[str, str] = {}
+        self._strays: set[str] = set()
+        """Pods that were made for ids that had been cancelled, as when a quota gains room."""
+        self._on_trial: dict[str, tuple[float, float]] = {}
+        """For each Job that has a deadline, when it was made and when that was last set."""
         self._statuses: dict[str, JobStatus] = {}
         self._pods: dict[str, str] = {}
         self._warned: dict[str, JobStatus] = {}
@@ -50,65 +66,111 @@ class KubernetesWorkers(WorkerJobs):
             else EVERY_ADDRESS
         )
 
+    @api.quota_as_full_queue()
     def submit(self, spec: JobSpec, count: int) -> list[str]:
         if not self._watcher:
             selector = f"{manifests.OWNER}={self._labels[manifests.OWNER]}"
             self._watcher = PodWatcher(self._cluster.api, selector, self._on_pod)
-        name, ids = job_name(spec.name), [f"{spec.name}-{index}" for index in range(count)]
-        secrets = manifests.package_secrets(name, self._cluster.packages)
+        name, ids = job_name(spec.name), [f"{spec.name}-{number}" for number in range(count)]
+        secrets = manifests.in_secrets(f"{name}-packages", self._cluster.packages)
         packages = [*secrets] or os.environ.get(manifests.POD_PACKAGES, "").split()
-        manifest = manifests.workers(
-            self.settings, name, spec, count, self._labels, () if self.settings.image else packages
-        )
-        self._wanted[name].update(ids)
+        secrets[name] = {"start.py": containers.FIND_GPU_DRIVER + spec.program}
         try:
-            job = self._cluster.api.create(
-                manifests.owned_by(manifest, self._cluster.own_pod)
-                if self._cluster.own_pod
-                else manifest
-            )
-            for secret, files in (secrets | {name: {"start.py": spec.program}}).items():
-                self._cluster.api.create(manifests.owned_by(manifests.secret(secret, files), job))
+            jobs = self._create_jobs(spec, ids, () if self.settings.image else packages)
+            for secret in secrets.items():
+                self._cluster.api.create(manifests.owned_by(manifests.secret(*secret), *jobs))
         except EngineError as refusal:
             if refusal.status:
                 with contextlib.suppress(EngineError):
                     self.cancel(ids)
             raise
-        self._on_trial.add(name)
+        now = time.monotonic()
+        self._on_trial.update((job["metadata"]["name"], (now, now)) for job in jobs)
         self._pause = _SECONDS_UNEXPLAINED
         self._ask_at = time.monotonic() + self._pause
-        return ids
+        return [job for job in ids if job in self._job_of]
+
+    def _create_jobs(
+        self, spec: JobSpec, ids: list[str], packages: Collection[str]
+    ) -> list[Object]:
+        """Create the Jobs of a request, or as many of them as a quota has room for."""
+        cluster, jobs = self._cluster, list[Object]()
+        is_divided = kueue.queue_of(self.settings) and not spec.role
+        for number, held in enumerate([[job] for job in ids] if is_divided else [ids]):
+            manifest = manifests.workers(
+                self.settings,
+                job_name(spec.name),
+                spec,
+                len(held),
+                self._labels,
+                packages,
+                cluster.rules,
+                number if is_divided else None,
+            )
+            if cluster.own_pod:  # It is no controller, or Kueue would count them as part of it.
+                manifest = manifests.owned_by(manifest, cluster.own_pod)
+            name = manifest["metadata"]["name"]
+            self._wanted[name] = set(held)
+            self._job_of.update(dict.fromkeys(held, name))
+            try:
+                jobs.append(cluster.api.create(manifest))
+            except EngineError as refusal:
+                if not (jobs and api.is_over_quota(refusal)):
+                    raise
+                self.cancel(held)
+                break
+            self._queues[name] = kueue.queue_of_job(jobs[-1])
+        return jobs
 
     def _on_pod(self, pod: Object) -> None:
-        name = pod["metadata"]["labels"][manifests.JOB]
-        job = f"{name.removeprefix(job_name(''))}-{pod['metadata']['annotations'][manifests.INDEX]}"
-        has_ended = job in self._statuses and self._statuses[job].state == "ended"
-        if job in self._wanted.get(name, ()) and not has_ended:
-            self._pods[job], self._statuses[job] = pod["metadata"]["name"], states.of_pod(pod)
+        request, name = pod["metadata"]["labels"][manifests.JOB], pod["metadata"]["name"]
+        job = f"{request.removeprefix(job_name(''))}-{manifests.number_of(pod)}"
+        status, before = states.of_pod(pod), self._statuses.get(job)
+        if job not in self._job_of:
+            if request in self._wanted and "deletionTimestamp" not in pod["metadata"]:
+                self._strays.add(name)
+        elif not before or before.state != "ended":
+            self._pods[job], self._statuses[job] = name, status
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        while self._strays:
+            self._cluster.api.delete(f"pods/{self._strays.pop()}")
         known = {job: self._statuses.get(job, JobStatus("pending")) for job in ids}
         silent = [job for job, status in known.items() if status[:2] == ("pending", "")]
         if silent and time.monotonic() > self._ask_at:
             self._pause = min(2 * self._pause, _LONGEST_BETWEEN_WARNINGS)
             self._ask_at = time.monotonic() + self._pause
             self._warned = self._cluster.warnings()
+        is_starved = not any(status.state == "running" for status in known.values())
+        is_behind_driver = is_starved and manifests.POD_UID in os.environ
         for job in silent:
-            subject = self._pods.get(job) or job_name(job.rpartition("-")[0])
-            known[job] = self._warned.get(subject, known[job])
-        for name in list(self._on_trial):
+            known[job] = status = self._explain(job) or known[job]
+            if is_behind_driver and status.queued and "quota" in status.reason:
+                known[job] = status._replace(reason=status.reason + _BEHIND_DRIVER)
+        for name, (made, renewed) in list(self._on_trial.items()):
             if all(job in known and known[job].state != "pending" for job in self._wanted[name]):
-                self._lift_deadline(name)
+                self._set_deadline(name, None)
+                del self._on_trial[name]
+            elif (now := time.monotonic()) > renewed + self.settings.start_timeout:
+                # A wait for quota may last longer, and the deadline would end running pods too.
+                self._set_deadline(name, manifests.deadline(self.settings, now - made))
+                self._on_trial[name] = made, now
         return known
 
-    def _lift_deadline(self, name: str) -> None:
+    def _explain(self, job: str) -> JobStatus | None:
+        """Say why a job waits, when it has no pod or its pod does not say."""
+        name, pod = self._job_of[job], self._pods.get(job)
+        queue = "" if pod else self._queues.get(name)
+        in_queue = kueue.waiting(name, queue, self._warned) if queue else None
+        return self._warned.get(pod or name, in_queue)
+
+    def _set_deadline(self, name: str, seconds: int | None) -> None:
         try:
-            self._cluster.api.patch(f"jobs/{name}", {"spec": {"activeDeadlineSeconds": None}})
+            self._cluster.api.patch(f"jobs/{name}", {"spec": {"activeDeadlineSeconds": seconds}})
         except EngineError as refusal:
             if refusal.status != 403:
                 raise
             notice(f"Workers will be ended two minutes after `start_timeout`. {refusal}")
-        self._on_trial.remove(name)
 
     def logs(self, job_id: str) -> str:
         # A pod that was taken away may be on a node that does not answer.
@@ -116,23 +178,26 @@ class KubernetesWorkers(WorkerJobs):
             return ""
         path = f"pods/{self._pods[job_id]}/log"
         with contextlib.suppress(EngineError, ConnectionError):
-            lines = self._cluster.api.lines(path, 5, container=states.CONTAINER, tailLines=50)
+            lines = self._cluster.api.lines(path, 5, container=CONTAINER, tailLines=50)
             return b"".join(lines).decode(errors="replace")
         return ""
 
     def cancel(self, ids: Collection[str]) -> None:
-        names = {job: job_name(job.rpartition("-")[0]) for job in ids}
+        names = {job: self._job_of.pop(job) for job in ids if job in self._job_of}
+        doomed = []
         for job, name in names.items():
-            self._wanted[name].discard(job)
-        for name in set(names.values()):
+            self._wanted[name].remove(job)
             if not self._wanted[name]:
                 del self._wanted[name]
-                self._on_trial.discard(name)
-                self._cluster.api.delete(f"jobs/{name}")
+                self._queues.pop(name, None)
+                self._on_trial.pop(name, None)
+                doomed.append(f"jobs/{name}")
         for job, name in names.items():
             self._statuses.pop(job, None)
             if (pod := self._pods.pop(job, None)) and name in self._wanted:
-                self._cluster.api.delete(f"pods/{pod}")
+                doomed.append(f"pods/{pod}")
+        for path in doomed:
+            self._cluster.api.delete(path)
 
     def relay(self, job_id: str, port: int, stream: socket.socket) -> None:
         try:

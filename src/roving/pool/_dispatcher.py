@@ -26,6 +26,7 @@ from roving.pool._workers import SECONDS_TO_OBEY, Deadlines, WorkerState
 
 Reply = tuple[list[Chunk], list[Outcome], int]
 """A worker's reply: the chunks that it answers, their outcomes, and its size in bytes."""
+_count_of = itemgetter(0)
 
 
 class Dispatcher:
@@ -123,7 +124,7 @@ class Dispatcher:
             )
         return reply is not None
 
-    def read(self, worker: WorkerState) -> Reply | None:
+    def read(self, worker: WorkerState, learn: bool = True) -> Reply | None:
         """Read a worker's reply, if a whole one has come, and update its batch to match."""
         try:
             parts = worker.reader.read()
@@ -138,8 +139,9 @@ class Dispatcher:
         seconds, _, task_seconds = times
         batch, size = worker.batches[0], size_of(parts)
         chunks = batch.take_answered(outcomes)
-        worker.handle.tasks_done += (done := sum(map(itemgetter(0), outcomes)))
-        self._pace.learn(worker, done, size, times)
+        worker.handle.tasks_done += (done := sum(map(_count_of, outcomes)))
+        if learn:
+            self._pace.learn(worker, done, size, times)
         self._worker_set.failed_starts = 0
         if worker.timed_out and done:  # It is being killed, and not for the task that it has now.
             worker.blameless = True

@@ -206,7 +206,10 @@ class Scheduler:
         worker.wait_briefly()
         with self._lock:
             is_awaited = worker.stream and worker.batches and worker.batches[0] is batch
-            reply = self._dispatcher.read(worker) if is_awaited else None
+            # Here every microsecond shows, and a lone task says little about the size of batches.
+            reply = (
+                self._dispatcher.read(worker, learn=not worker.same_host) if is_awaited else None
+            )
             if (
                 worker.batches
                 or self._dispatcher.has_backlog

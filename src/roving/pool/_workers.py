@@ -109,8 +109,10 @@ class WorkerState:
         else:
             self.handle.busy_since = time.perf_counter()
         dropped, self.dropped_shares = self.dropped_shares, []
-        terms = self._hand_backs, batch.patience or 0, batch.task_timeout is not None
-        parts = pack((batch.functions, batch.on_wire, dropped, *terms))
+        patience, is_timed = batch.patience, batch.task_timeout is not None
+        parts = pack(
+            (batch.functions, batch.on_wire, dropped, self._hand_backs, patience, is_timed)
+        )
         assert self.stream
         try:
             if not self._unsent and send_if_small(self.stream, parts):

@@ -1,6 +1,7 @@
 """Pools that grow with their backlog, give machines back, pause, or get only part of their size."""
 
 import os
+import weakref
 
 import psutil
 import pytest
@@ -113,7 +114,12 @@ def test_a_paused_pool_keeps_its_tasks_until_it_is_resized_or_closed(tmp_path):
         assert waiting.get(0) == 9
 
 
-def test_a_pause_from_outside_outlasts_close_and_can_still_be_ended():
+@pytest.fixture
+def no_other_pool(monkeypatch):
+    monkeypatch.setattr(control, "pools", weakref.WeakSet())
+
+
+def test_a_pause_from_outside_outlasts_close_and_can_still_be_ended(no_other_pool):
     with roving.Pool(1, min_workers=0) as pool:
         assert control._answer(["scale", 0])["paused"]
         result = pool.apply_async(square, (3,))
@@ -126,7 +132,7 @@ def test_a_pause_from_outside_outlasts_close_and_can_still_be_ended():
         assert result.get(0) == 9
 
 
-def test_cancelled_futures_need_no_worker():
+def test_cancelled_futures_need_no_worker(no_other_pool):
     executor = roving.Executor(2, min_workers=0)
     control._answer(["scale", 0])
     future = executor.submit(square, 2)

@@ -192,6 +192,26 @@ def test_from_python_a_group_is_asked_to_stop_and_saves_its_work(terminal):
     assert {path.name for path in Path("runs/job").glob("saved-*")} == {"saved-0", "saved-1"}
 
 
+def test_a_replica_that_handles_the_chosen_signal_gets_it_once_and_another_is_ended(terminal):
+    source = """
+        import os, signal, time
+        heard = []
+        if os.environ["RANK"] == "0":
+            signal.signal(signal.SIGUSR1, lambda *_: heard.append("warned"))
+        open("up-" + os.environ["RANK"], "w").close()
+        while not heard:
+            time.sleep(0.02)
+        time.sleep(0.5)
+        print(*heard)
+    """
+    terminal.write("save.py", source)
+    run = roving.submit("python save.py", replicas=2, name="job", signal="USR1")
+    wait_until(lambda: Path("up-0").exists() and Path("up-1").exists())
+    run.stop()
+    assert run.logs("worker-0") == "warned\n"
+    assert "had to be killed" not in run.logs()
+
+
 def test_a_table_or_a_file_is_a_group_and_its_words_stay_as_they_are(terminal):
     words = ["printf", "%s|", "$(RANK)", "$$", "a 'b'\n"]
     table = {"roles": {"solo": {"command": words}}}

@@ -63,6 +63,7 @@ class GroupController:
     def __init__(self, plan: GroupPlan, marker: Path) -> None:
         """Make the replicas. One that can see the file `marker` has the run folder on its disk."""
         self._name, self._group, self._marker = plan.name, plan.group, marker
+        self._signal = plan.signal
         self._wakeup = threading.Event()
         self._replicas: list[Replica] = []
         self._restarts = 0
@@ -205,6 +206,7 @@ class GroupController:
                 marker=str(self._marker),
                 expands=replica.role.expands,
                 templates=replica.role.templates,
+                warning=self._signal,
             )
 
     def _watch(self) -> None:

@@ -71,3 +71,5 @@ class GroupPlan(Struct):
     group: Group
     settings: dict[str, dict[str, Any]]
     """The settings for each role's jobs, by the role's name."""
+    signal: str = ""
+    """The setting `signal`, which warns the replicas that the run is to stop."""

@@ -18,7 +18,7 @@ from roving._groups.spec import Group, Role
 from roving._messages import inform, notice
 from roving._runs import lookup, targets
 from roving._runs.submission import Submission, stem_of
-from roving.backends import Backend
+from roving.backends import Backend, RunnerSpec
 
 _CONTROLLER = "roving._groups.controller"
 _MEGABYTES_UNLESS_TOLD = 1024
@@ -68,8 +68,12 @@ class GroupSubmission(Submission):
     def command_and_files(self) -> tuple[list[str], dict[str, bytes]]:
         """Return the controller's command, and the file that describes the group to it."""
         settings = {name: self._for_controller(each) for name, each in self._role_backends.items()}
-        whole = spec.GroupPlan(self.name, self._group, settings)
+        whole = spec.GroupPlan(self.name, self._group, settings, self.settings.signal)
         return self.python(_CONTROLLER), {spec.FILE: msgspec.json.encode(whole)}
+
+    def _runner_spec(self, command: list[str]) -> RunnerSpec:
+        # The controller passes the signal on, since replicas may be beyond the job runner's reach.
+        return {**super()._runner_spec(command), "signal": ""}
 
     def _users_commands(self, command: list[str]) -> list[list[str]]:
         return [list(role.command) for role in self._group.roles]

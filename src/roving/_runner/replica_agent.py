@@ -68,6 +68,8 @@ class Command:
         self.pipes = {stream: fd for fd, stream in streams if stream}
         self.tree = ProcessTree(self.process.pid)
         self.is_halted = False
+        self.saving: set[int] = set()
+        """Those of its processes that were sent the setting `signal`."""
         self.kill_at = float("inf")
         self.poll_at = time.monotonic()
         """When to see next whether it listens on its ports; 0 once it has."""
@@ -89,6 +91,10 @@ class Command:
             sys.exit("The command does not end even on SIGKILL, as when a disk or a GPU hangs.")
         if time.monotonic() > self.kill_at:
             self.tree.send_signal(signal.SIGKILL)
+        is_over = self.saving and self.process.poll() is not None
+        if is_over and self.saving.isdisjoint(self.tree.living()):
+            self.saving = set()
+            self.tree.send_signal(signal.SIGTERM)  # What is left was never warned.
         reap_orphans([self.process, self._watchdog.process] if self._watchdog else [self.process])
         return self.process.poll() is not None and not (self.is_halted and self.tree.living())
 
@@ -144,7 +150,7 @@ class ReplicaAgent:
         """Serve `link`. `folder` holds the job's own run folder, and any copy of the code."""
         self._link, self._parser, self._work = link, packets.Parser(), work
         self._launch: dict[str, Any] = {}
-        self._name = ""
+        self._name = self._warning = ""
         self._reservation: PortReservation | None = None
         self._command: Command | None = None
         self._reached: list[list[list[str]]] = []
@@ -266,6 +272,7 @@ class ReplicaAgent:
         marker: str,
         expands: bool,
         templates: dict[str, str],
+        warning: str,
     ) -> None:
         """Start the command. `variables` override the job's own, and `defaults` do not."""
         assert self._reservation
@@ -287,7 +294,7 @@ class ReplicaAgent:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._work, message))
         self._reservation.hand_over()
-        self._ports_of_group = set(ports)
+        self._ports_of_group, self._warning = set(ports), warning
         try:
             self._command = Command(words, environment)
         except OSError as error:
@@ -296,7 +303,8 @@ class ReplicaAgent:
     def _on_halt(self, seconds: float, number: int, politely: bool) -> None:
         """Signal the command, and kill it after `seconds`.
 
-        If it is asked `politely`, a program that calls `should_stop` is spared the signal.
+        If it is asked `politely`, a program that handles the setting `signal` gets that instead,
+        and one that calls `should_stop` is spared.
         """
         if not (command := self._command):
             return
@@ -306,7 +314,12 @@ class ReplicaAgent:
         command.is_halted = True
         open(os.path.join(self._work, "stop"), "w").close()
         command.tree.living()
-        if not (politely and os.path.exists(os.path.join(self._work, "listening"))):
+        # Slurm's SIGTERM has reached the program too, which might answer a warning with a requeue.
+        is_too_late = self.is_evicted and "SLURM_JOB_ID" in os.environ
+        if politely and self._warning not in ("", "TERM") and not is_too_late:
+            command.saving = command.tree.warn(signal.Signals[f"SIG{self._warning}"])
+        is_listening = politely and os.path.exists(os.path.join(self._work, "listening"))
+        if not (command.saving or is_listening):
             command.tree.send_signal(number)
 
     def _watch(self, command: Command) -> None:

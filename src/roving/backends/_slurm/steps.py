@@ -182,7 +182,8 @@ class Steps(BatchWorkerJobs):
         if code is None:
             if _BEGUN in said:
                 return JobStatus("running", host=step.node)
-            return JobStatus("pending", self.scheduler.reason_in(said))
+            is_held = "step creation" in said  # As an option in the setting `srun` may cause.
+            return JobStatus("pending", self.scheduler.reason_in(said) if is_held else "")
         status = JobStatus.exited(code, step.node, bool(_OUT_OF_MEMORY.search(said)))
         if "Unable to create step" in said:
             status = status._replace(reason=f"was refused. srun: {self.scheduler.reason_in(said)}")

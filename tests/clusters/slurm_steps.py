@@ -138,6 +138,20 @@ def test_a_waiting_worker_has_the_gpu_of_one_that_ends_and_a_worker_can_have_wor
     assert done.stdout == "0 1\n0 1\n", done.stderr
 
 
+@pytest.mark.long
+def test_a_cancelled_step_is_reported_and_replaced(user):
+    program = """if True:
+        import os, subprocess, roving
+        with roving.Pool(1, gpu=1) as pool:
+            step = pool.apply(os.getenv, ("SLURM_STEP_ID",))
+            subprocess.run(["scancel", os.environ["SLURM_JOB_ID"] + "." + step])
+            while pool.apply(os.getenv, ("SLURM_STEP_ID",)) == step:
+                pass
+    """
+    said = shell(user, "salloc", "--gres=gpu:1", *PYTHON, program).stderr
+    assert "was cancelled" in said
+
+
 def test_a_local_pool_says_that_it_leaves_nodes_idle(user):
     program = "import roving; roving.Pool(1).apply(abs, (1,))"
     said = shell(user, "salloc", "--nodes=2", sys.executable, "-c", program).stderr

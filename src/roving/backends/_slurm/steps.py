@@ -30,6 +30,7 @@ from roving.backends._slurm.allocation import Allocation, Claim, Request
 
 # Whole phrases, since `srun` also prints the names of nodes and jobs.
 _OUT_OF_MEMORY = re.compile(r"Detected \d+ oom[-_]kill event|: tasks? [\d,-]+: Out Of Memory")
+_CANCELLED = re.compile(r"\*\*\* STEP \S+ ON \S+ CANCELLED AT \S+ (?:(DUE .*?) )?\*\*\*")
 # A step says this through `srun`. NFS can deny for a minute that its new log exists.
 _BEGUN = "The step has begun."
 _SECONDS_BETWEEN_CLAIMS = 1.0
@@ -80,9 +81,6 @@ class Steps(BatchWorkerJobs):
 
     def count_host_kinds(self) -> int:
         return len(self._allocation.nodes)
-
-    def workers_per_job(self, resources: Resources) -> int:
-        return 1
 
     def room_for(self, resources: Resources) -> int | None:
         if self._is_nested:
@@ -136,8 +134,8 @@ class Steps(BatchWorkerJobs):
         if any(waiting.spec.resources):
             lines.append(f"export SLURM_CPUS_PER_TASK={math.ceil(claim.weight)}")
         if claim.gpus:  # Slurm has numbered them as the node's devices are numbered in this job.
-            own = ",".join(f"${{gpus[{place}]:-{place}}}" for place in claim.gpus)
-            lines.append('IFS=, read -ra gpus <<<"$CUDA_VISIBLE_DEVICES"')
+            own = ",".join(f"${{roving_gpus[{place}]:-{place}}}" for place in claim.gpus)
+            lines.append('IFS=, read -ra roving_gpus <<<"$CUDA_VISIBLE_DEVICES"')
             lines.append(f"export CUDA_VISIBLE_DEVICES={own}")
         script = "\n".join([*lines, waiting.script])
         output = tempfile.TemporaryFile()  # noqa: SIM115  (open for as long as the step is known)
@@ -187,6 +185,9 @@ class Steps(BatchWorkerJobs):
         status = JobStatus.exited(code, step.node, bool(_OUT_OF_MEMORY.search(said)))
         if "Unable to create step" in said:
             status = status._replace(reason=f"was refused. srun: {self.scheduler.reason_in(said)}")
+        elif not status.out_of_memory and (found := _CANCELLED.search(said)):
+            because = f" ({found[1].lower()})" if found[1] else ""
+            status = JobStatus("ended", f"was cancelled{because}", host=step.node)
         return self.scheduler.explain(status)
 
     def cancel(self, ids: Collection[str]) -> None:

@@ -86,6 +86,9 @@ class Allocation:
                 f"Slurm lists no nodes for the job {self.id}, which SLURM_JOB_ID names. If it has "
                 "ended, unset that variable."
             )
+        # Slurm 22.05 refuses --gres in a job that gave a total, and not every site allows --gpus.
+        self.gpus_option = "--gpus=" if re.search(r"\sTresPerJob=\S*gpu", record) else "--gres=gpu:"
+        """The start of the option by which a step asks for a number of GPUs."""
         # A job that is requeued keeps its id, and may have left its claims behind.
         restarts = "".join(re.findall(r"\sRestarts=(\d+)", record)[:1])
         self._ledger = os.path.join(folder, f"claims-{self.id}-{restarts}")

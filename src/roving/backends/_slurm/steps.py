@@ -162,7 +162,7 @@ class Steps(BatchWorkerJobs):
         # It has all of the node's GPUs or none. The job's own request may be for several nodes.
         if count := len(self._allocation.nodes[claim.node].gpus):
             has_gpus = claim.gpus or not any(spec.resources)
-            words.append(f"--gres=gpu:{count}" if has_gpus else "--gres=none")
+            words.append(f"{self._allocation.gpus_option}{count}" if has_gpus else "--gres=none")
         return [*words, *words_of(self.settings.options.srun)]
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:

@@ -37,15 +37,6 @@ _SECONDS_BETWEEN_CLAIMS = 1.0
 _SECONDS_TO_END = 5.0
 
 
-def size_flags(needs: Resources, gpu_type: str) -> list[str]:
-    flags = [f"--cpus-per-task={math.ceil(needs.cpu or 1)}"]
-    if needs.memory:
-        flags.append(f"--mem={needs.memory}M")
-    if needs.gpu:
-        flags.append("--gres=" + ":".join(filter(None, ["gpu", gpu_type, str(needs.gpu)])))
-    return flags
-
-
 class _Waiting(NamedTuple):
     """A step that has no room yet."""
 

@@ -65,7 +65,7 @@ def test_a_pool_with_no_size_has_a_worker_on_every_thread_of_every_node(user):
 def test_in_a_batch_script_workers_take_no_more_gpus_than_there_are(user):
     user.write("places.py", PLACES)
     script = shlex.join([*PYTHON, "import places; places.report(4, 6, gpu=1)"])
-    size = "--nodes=2", "--ntasks-per-node=4", "--gres=gpu:2"
+    size = "--nodes=2", "--gres=gpu:2"
     shell(user, "sbatch", "--wait", "-o/dev/null", *size, f"--wrap={script} >out")
     (seen,) = reports((user.folder / "out").read_text())
     assert [place[:2] for place in seen["places"]] == EACH_GPU

@@ -100,10 +100,9 @@ class Steps(BatchWorkerJobs):
         return ids
 
     def _request_for(self, spec: JobSpec) -> Request:
-        needs = spec.needs
-        if not any(spec.resources):  # Like local workers, they share what there is.
-            needs = Resources()
-        elif self._is_nested:  # They would wait for ever for the CPUs that their parent holds.
+        """Claim what was asked for. The rest is shared, as local workers share a laptop."""
+        needs = spec.resources
+        if self._is_nested:  # They would wait for ever for the CPUs that their parent holds.
             needs = Resources(gpu=needs.gpu)
         gpu_type = self.settings.options.gpu_type if needs.gpu else ""
         return Request(needs, gpu_type, spec.needs.cpu or 1, bool(spec.role))
@@ -124,7 +123,7 @@ class Steps(BatchWorkerJobs):
         lines.append(f"export {STEP_OF}={self._allocation.id}")
         if any(waiting.spec.resources):
             lines.append(f"export SLURM_CPUS_PER_TASK={math.ceil(claim.weight)}")
-        if claim.gpus:  # Slurm has numbered them as the node's devices are numbered in this job.
+        if claim.gpus:  # Only on the node is it known what numbers Slurm has given its GPUs.
             own = ",".join(f"${{roving_gpus[{place}]:-{place}}}" for place in claim.gpus)
             lines.append('IFS=, read -ra roving_gpus <<<"$CUDA_VISIBLE_DEVICES"')
             lines.append(f"export CUDA_VISIBLE_DEVICES={own}")

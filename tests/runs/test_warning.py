@@ -49,6 +49,7 @@ def start(tmp_path, monkeypatch):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.one_pass
 @pytest.mark.parametrize("ends_the_shell", [False, True])
 def test_only_the_program_that_handles_the_signal_gets_it(start, tmp_path, ends_the_shell):

@@ -44,11 +44,16 @@ class ProcessTree:
                 os.kill(pid, number)
 
     def adopt(self, variables: dict[str, str]) -> None:
-        """Add the processes that have these variables, whose parents may have ended unseen."""
+        """Add the processes that have these variables, whose parents may have ended unseen.
+
+        One that has left this session, as a detached run does, is no longer the command's.
+        """
         marks = {os.fsencode(f"{key}={value}") for key, value in variables.items()}
         for pid, _ in _processes():
-            if marks <= set(_read(pid, "environ").split(b"\0")):
-                self._members.add(pid)
+            with contextlib.suppress(OSError):
+                is_near = os.getsid(pid) == os.getsid(0)
+                if is_near and marks <= set(_read(pid, "environ").split(b"\0")):
+                    self._members.add(pid)
 
     def warn(self, number: int) -> set[int]:
         """Signal the programs that handle this signal, and return them. It would end any other.

@@ -1,7 +1,7 @@
 """The runs of a sweep that are still to be queued, since a site limits the jobs that a user has.
 
 An attached sweep submits them as room appears. A detached one stores them, with the code that they
-were given, and a small recurring job does the same. So it needs no process on the login node.
+were given, and a recurring job does the same. So it needs no process on the login node.
 Whoever reads or changes the backlog holds the lease of the sweep's folder.
 """
 

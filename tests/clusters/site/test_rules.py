@@ -38,6 +38,7 @@ def test_a_job_that_one_of_its_partitions_refuses_runs_in_the_other(user):
     user("run", "--on=slurm", "--queue=main,short", "--time=1h", "--name=r", "--detach", "true")
     eventually(lambda: "one of which has PartitionTimeLimit" in user.status("r")["reason"])
     assert "pending" in user("ls").stdout
+    assert (user.folder / "runs/r/logs").is_dir()  # Or NFS would remember that it is missing.
     command("scancel", other)
     assert user.ended("r") == "finished"
 

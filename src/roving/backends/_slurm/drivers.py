@@ -76,22 +76,18 @@ class SlurmDrivers(BatchDriverJobs):
         return super().submit_all(specs, at_once, going)
 
     def submit_recurring(self, name: str, command: list[str]) -> str:
-        """Submit a job that requeues itself, and so keeps its place under a limit on jobs."""
+        """Submit a job that requeues itself, and so keeps its place under a limit on jobs.
+
+        It is as large as a run, since a site may hold a smaller job for ever, as for lack of a GPU.
+        """
         settings = self.settings
-
-        def with_last(*options: str) -> SlurmScheduler:
-            # It has nothing to do at first, and is often cancelled at once.
-            sbatch = "--begin=now+15", *settings.options.sbatch, "--mail-type=NONE", *options
-            changed = settings.options._replace(sbatch=sbatch)
-            return self.scheduler.replace(nodes=1, requeue=1, options=changed)
-
-        scheduler = with_last("--time=10")  # A short job finds a gap sooner.
-        request = BatchRequest(name, Resources(), is_driver=True)
-        try:
-            scheduler.trial(request)
-        except RovingError:  # A partition may take no job that lacks a GPU, for example.
-            scheduler = with_last()
-            request = request._replace(needs=settings.driver_resources, seconds=settings.time)
+        # It has nothing to do at first, and is often cancelled at once.
+        sbatch = ["--begin=now+15", *settings.options.sbatch, "--mail-type=NONE"]
+        if settings.time > 600:  # A short job finds a gap sooner.
+            sbatch.append("--time=10")
+        options = settings.options._replace(sbatch=tuple(sbatch))
+        scheduler = self.scheduler.replace(requeue=1, options=options)
+        request = BatchRequest(name, settings.driver_resources, settings.time, is_driver=True)
         folder = os.path.join(scheduler.folder, f"{name}-{os.urandom(4).hex()}")
         run = f"jobs=$({shlex.join(command)}) && exec rmdir {shlex.quote(folder)}"
         script = scheduler.script(run, f"[ $? = {os.EX_TEMPFAIL} ] || exit", _RUN_AGAIN)

@@ -12,7 +12,6 @@ from roving._errors import QueueFull, RovingError
 from roving.backends import DriverJobs, WorkerJobs
 from roving.backends._slurm.arrays import Arrays
 from roving.backends._slurm.drivers import SlurmDrivers
-from roving.backends._slurm.drivers import requeue_command as requeue_command
 from roving.backends._slurm.limits import Limits
 from roving.backends._slurm.scheduler import SlurmScheduler
 from roving.backends._slurm.steps import Steps

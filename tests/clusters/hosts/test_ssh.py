@@ -206,6 +206,7 @@ def test_a_run_that_waits_can_be_stopped_or_followed(user, path):
     assert on("node2", "find", FOLDER, "-name", "*.queued") == ""
 
 
+@pytest.mark.long
 def test_a_pool_waits_for_the_gpus_of_another_program_until_that_is_killed(user, path):
     program = """
         import os, roving, sys

@@ -58,5 +58,7 @@ def leave_out_the_project() -> None:
     config = json.loads(os.environ.get(JOB_CONFIG, "{}"))
     given = config.get("runtime_env", {})
     if given.get("env_vars", {}).pop(JOB_FOLDER, None):
-        given["working_dir"] = given["py_modules"].pop(0)  # Requirements may refer to it.
+        given["working_dir"], *others = given.pop("py_modules")
+        if others:  # Ray fails on an empty list.
+            given["py_modules"] = others
         os.environ[JOB_CONFIG] = json.dumps(config)

@@ -20,7 +20,7 @@ def cancel_workers(backend):
 def test_the_user_is_told_in_one_line_and_the_pool_goes_on(backend, use, caplog):
     use(backend)
     # On Slurm each takes most of a node, so the third is cancelled while it is pending.
-    size, cpu = (3, 3) if backend == "slurm" else (2, None)
+    size, cpu = (3, 5) if backend == "slurm" else (2, None)
     with roving.Pool(size, cpu=cpu) as pool:
         pool.map(roving.Barrier(2).wait, [120] * 2, chunksize=1)
         assert backend != "slurm" or squeue("--states=pending")

@@ -49,6 +49,8 @@ _SECONDS_TO_SAVE = GRACE_SECONDS - _SECONDS_FOR_JOBS_TO_END
 # A killed process's peers know of it a little before its agent does.
 _SECONDS_OF_HEAD_START = 0.5
 _KILLED = 128 + signal.SIGKILL
+# Such a queue admits the group again, so that is a wait and no failure.
+_PREEMPTED = "was preempted in the queue"
 _MOST_NAMED = 4
 _FEWEST_CROWDED = 4
 
@@ -66,7 +68,7 @@ class GroupController:
         self._signal = plan.signal
         self._wakeup = threading.Event()
         self._replicas: list[Replica] = []
-        self._restarts = 0
+        self._restarts = self._preemptions = 0
         for role in plan.group.roles:
             settings = restore(plan.settings[role.name], backends.option_types)
             worker_group = WorkerGroup(
@@ -213,7 +215,8 @@ class GroupController:
         """Wait until the group succeeds or a replica fails, and warn if they never connect."""
 
         def is_over() -> bool:
-            if self._restarts == self._group.restarts:  # No finished replica will run again.
+            # No finished replica will run again, short of a preemption.
+            if self._restarts - self._preemptions == self._group.restarts:
                 for replica in self._replicas:
                     if replica.exit and not replica.exit.status:
                         replica.release()
@@ -259,13 +262,19 @@ class GroupController:
         """Say what failed, and return whether the group is to start again."""
         first, limit = failed[0], self._group.restarts
         ending = first.exit or ReplicaExit(1, "")
+        if ending.was_lost and _PREEMPTED in ending.cause:
+            self._preemptions += 1
+            say(text := f"{first.name} {ending.cause}. The group starts again.")
+            record_event("warning", text)
+            return True
+        used = self._restarts - self._preemptions
         rule = first.role.restart
         may = rule == "on-failure" or (rule == "if-killed" and ending.was_killed)
-        restarts = may and not ending.is_permanent and self._restarts < limit
+        restarts = may and not ending.is_permanent and used < limit
         summary = _summarise_failure(failed, len(self._replicas))
         if restarts:
-            next_step = f"The group starts again ({self._restarts + 1} of {limit})."
-        elif may and self._restarts:
+            next_step = f"The group starts again ({used + 1} of {limit})."
+        elif may and used:
             next_step = f"The group has used all of its restarts ({limit})."
         elif limit and not may:
             next_step = f"The group does not start again, since that role has `restart: {rule}`."

@@ -164,13 +164,15 @@ TEMPLATE = shape(metadata=METADATA, spec=_POD)
 
 def layered(field: FileField, *templates: Any) -> dict[str, Any]:
     """Merge pod templates, each a table or a file's path, so that the last one wins."""
-    from roving.backends._kubernetes import manifests
+    from roving.backends._kubernetes import pod_template
 
     merged: Any = {}
     try:
         for template in templates:
             # A null must outlast this merge, to remove its key in the last one.
-            merged = manifests.merge(merged, _swapped(manifests.read(template), None, _REMOVED))
+            merged = pod_template.merge(
+                merged, _swapped(pod_template.read(template), None, _REMOVED)
+            )
     except UsageError as error:
         field.wrong(f"cannot be used: {error}")
     return dict(_swapped(merged, _REMOVED, None))

@@ -21,7 +21,7 @@ CASES := not long
 FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 
 .PHONY: demo check test test-slow test-supervised test-macos test-core test-conformance test-libraries
-.PHONY: test-install test-manual test-extras stress
+.PHONY: test-install test-manual test-extras test-simulators stress
 .PHONY: test-clusters test-hosts test-containers test-site test-long test-oldest test-own-cluster
 .PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
@@ -83,6 +83,10 @@ test-libraries: $(FRAMEWORKS) compiled
 ## Videos, windows, ONNX, dashboards and S3. .ci/install-programs gets the programs that it needs.
 test-extras: $(VENV)/.extras compiled
 	PATH="$$PATH:$(abspath $(VENV))/seaweedfs/bin" $(PYTEST) tests/extras/test_*.py
+
+## gymnax and EnvPool. They have a venv of their own, since gymnax holds Gymnasium back.
+test-simulators: $(VENV)-simulators/.simulators compiled
+	$(VENV)-simulators/bin/python -m pytest --quiet -m "$(CASES)" tests/simulators/test_*.py
 
 ## Real engines, in the labs. Needs root.
 test-clusters: test-hosts test-containers
@@ -184,4 +188,9 @@ $(VENV)/.extras: requirements/extras.txt $(VENV)/.learn
 
 $(VENV)/.peers: requirements/peers.txt $(VENV)/.rl
 	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)-simulators/.simulators: requirements/simulators.txt $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[rl,learn]" --requirement $<
 	touch $@

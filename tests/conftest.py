@@ -20,6 +20,7 @@ OTHER_TARGETS = {
     "install": "test-install",
     "libraries": "test-libraries",
     "manual": "test-manual",
+    "simulators": "test-simulators",
     "stress": "stress",
 }
 collect_ignore = list(OTHER_TARGETS)

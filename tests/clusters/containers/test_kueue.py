@@ -84,14 +84,20 @@ def test_workers_say_that_their_driver_holds_the_quota(kueue, user):
 
 
 @pytest.mark.long
-def test_a_roles_replicas_are_admitted_together(kueue, user):
+def test_a_roles_replicas_are_admitted_together_and_start_again_after_a_preemption(kueue, user):
     kueue.cpus = 1
     words = "run", "--on", "kubernetes", "--queue", "team", "--replicas", "2"
-    assert user(*words, "echo", "met").stdout.count("met") == 2
-    replicas = [
-        j for j in kueue.seen.values() if j["metadata"]["labels"]["roving/role"] == "workers"
-    ]
-    assert [job["spec"]["parallelism"] for job in replicas] == [2]
+    script = "echo met; [ $TORCHELASTIC_RESTART_COUNT = 1 ] || sleep 600"
+    terminal = user.start(*words, "sh", "-c", script)
+    assert any("met" in line for line in terminal.stdout)
+    (replicas,) = objects("jobs", "roving/role=workers")
+    assert replicas["spec"]["parallelism"] == 2
+    kueue.cpus = 0.1
+    kueue.preempt(replicas["metadata"]["name"])
+    assert any("was preempted in the queue team" in line for line in terminal.stdout)
+    kueue.cpus = 1
+    output = terminal.stdout.read()
+    assert (terminal.wait(300), output.count("met")) == (0, 2), output
 
 
 @pytest.mark.long

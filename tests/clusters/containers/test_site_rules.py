@@ -106,6 +106,14 @@ def test_a_quota_of_jobs_is_a_full_queue():
 
 
 @pytest.mark.long
+def test_a_sweep_larger_than_a_quota_of_jobs_leaves_room_to_fetch_its_files(user):
+    words = "sweep", *BARE[1:], "--workers-on", "local", "--name", "s", "--grid", "n=1,2,3"
+    with rule("ResourceQuota", hard={"count/jobs.batch": "3"}):
+        assert "as there is room" in user(*words, "--", "touch", "made-{n}").stderr
+    assert len(list(user.folder.glob("runs/s/*/made-*"))) == 3
+
+
+@pytest.mark.long
 def test_cancelled_workers_leave_nothing_even_if_their_pods_come_later():
     workers, program = worker_jobs(), b"import time; time.sleep(600)"
     spec = backends.JobSpec("some", program, backends.Resources(), run="My run!")
@@ -153,7 +161,7 @@ def test_a_user_with_only_edit_gets_a_manifest_and_then_pools(user, tmp_path):
         assert here.stdout == "1\n"
 
         said = user(*RUN, "python", "-c", program, status=1, **login).stderr
-        manifest = said[said.index("---") :].partition("\n\n")[0]
+        manifest = said[said.index("apiVersion") :].partition("\n\n")[0]
         kubectl("apply", "--filename=-", input=manifest)
         try:
             done = user(*RUN, "python", "-c", program, **login)
@@ -186,7 +194,7 @@ def test_a_driver_whose_whole_container_runs_out_of_memory_ends(user):
     words = *BARE, "--workers-on", "local", "--memory", "150", "-v", CLAIM
     user(*words, "--name", "alone", "--requeue", "10", "--detach", *command)
     kubectl("wait", "job", "--all", "--for=condition=Failed", "--timeout=200s")
-    assert len(objects("pods", "roving/role=driver")) == 2, user("logs", "alone").stdout
+    assert objects("jobs")[0]["status"]["failed"] == 2  # The second pod only ends the Job.
     user(*words, "--name", "watched", *command, status=137)
     for name in ("alone", "watched"):
         user("cp", f"{CLAIM}:/persistent/runs/{name}", name, "--on", "kubernetes")

@@ -57,7 +57,7 @@ class Access:
             )
         is_named = self._settings.options.service_account
         if not (is_named or self._can_grant(has_workers=True) or self._has_shared_account()):
-            raise RovingError(self._request_to_administrator())
+            raise RovingError(self._request_to_administrator(has_workers=True))
 
     def account_for(self, spec: DriverSpec) -> tuple[str, list[Object]]:
         """Return the account whose token a driver gets, if any, and what must be made for it."""
@@ -70,7 +70,7 @@ class Access:
             return spec.job_name, _account(spec.job_name, _rules(spec.job_name, has_workers))
         if self._has_shared_account():
             return SHARED_ACCOUNT, []
-        notice(self._request_to_administrator())
+        notice(self._request_to_administrator(has_workers))
         return "", []
 
     def _can_grant(self, has_workers: bool) -> bool:
@@ -98,19 +98,21 @@ class Access:
         only = f"metadata.name={SHARED_ACCOUNT}"
         return bool(self._cluster.api.visible("serviceaccounts", fieldSelector=only))
 
-    def _request_to_administrator(self) -> str:
+    def _request_to_administrator(self, has_workers: bool) -> str:
         import yaml
 
         objects = _account(SHARED_ACCOUNT, _RULES_FOR_WORKERS)
         for each in objects:
             each["metadata"] = {"name": SHARED_ACCOUNT, "namespace": self._cluster.api.namespace}
-        manifest = yaml.safe_dump_all(
-            objects, sort_keys=False, default_flow_style=None, explicit_start=True
-        )
+        # One document stays valid however it is indented.
+        whole = {"apiVersion": "v1", "kind": "List", "items": objects}
+        manifest = yaml.safe_dump(whole, sort_keys=False, default_flow_style=None)
+        lack = "can start no pods, and " if has_workers else ""
+        step = "Use --workers-on local, or ask" if has_workers else "Ask"
         return (
-            "You may not give a driver a role, so it can start no pods, and will not be requeued. "
-            "Use --workers-on local, or ask the cluster's administrator to apply this once. It "
-            f"grants nothing that the `edit` role lacks.\n\n{manifest}"
+            f"You may not give a driver a role, so it {lack}will not be requeued. {step} the "
+            "cluster's administrator to apply this once. It grants nothing that the `edit` role "
+            f"lacks.\n\n{manifest}"
         )
 
 

@@ -58,6 +58,11 @@ class Api:
         self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not _has_kubeconfig()
         self._kubeconfig = os.environ.get("KUBECONFIG") or "~/.kube/config"
         self.context = "" if self.in_cluster else options.context
+        if self.in_cluster and not os.path.exists(f"{_ACCOUNT}/token"):
+            raise UsageError(
+                "This pod has no account's token, so it can start no pods. A worker never has one. "
+                "For a driver, `roving doctor` says what to ask of the cluster's administrator."
+            )
         try:
             default = self._log_in()
         except Exception as error:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from roving._bundle import credentials, programs
-from roving._errors import RovingError, UsageError
+from roving._errors import QueueFull, RovingError, UsageError
 from roving._messages import inform, notice
 from roving._runner.job_runner import SECONDS_TO_STOP
 from roving.backends import (
@@ -187,6 +187,11 @@ class KubernetesDrivers(DriverJobs):
     @quota_as_full_queue()
     def submit(self, spec: DriverSpec) -> str:
         api, name, shared = self._cluster.api, spec.job_name, self._shared_place(spec)
+        if any(map(limits.has_one_job_left, api.visible("resourcequotas") or ())):
+            raise QueueFull(
+                f"The quota of {api.namespace} has room for just one more Job, and a run needs "
+                "another for its workers or to fetch its files. `roving clean` removes ended runs."
+            )
         manifest, *belongings = self._manifests(spec, shared)
         # It is suspended, and comes first so that the claim for its code always has an owner.
         job = api.create(manifest)

@@ -144,6 +144,15 @@ def held_by(pod: Object) -> Resources:
     return Resources(round(cpu, 3), int(gpu))
 
 
+def has_one_job_left(quota: Object) -> bool:
+    """Whether other Jobs have left room for just one more in a quota."""
+    status = quota.get("status", {})
+    hard, used = (
+        _number(status.get(key, {}).get("count/jobs.batch", 0)) for key in ("hard", "used")
+    )
+    return used > 0 and hard - used == 1
+
+
 def could_fit(refusal: str) -> bool:
     """Whether a pod that has exceeded a quota would fit in it if no other pod were there."""
     match = re.search(r"requested: (\S+), used: \S+, limited: (\S+)", refusal)

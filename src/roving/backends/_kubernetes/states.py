@@ -27,7 +27,7 @@ _REGISTRY_IS_AWAY = re.compile(
 )
 _NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 _NO_SUCH_SECRET = re.compile(r"""secret "[^"]+" not found|couldn't find key \S+ in Secret \S+""")
-_DELETED = "was deleted"
+DELETED = "was deleted"
 _Warnings = Callable[[], dict[str, JobStatus]]
 
 
@@ -132,7 +132,7 @@ def _judge(job: Object, pods: list[Object], warnings: _Warnings) -> JobStatus:
     if not failure and job["spec"]["suspend"]:
         name, queue = job["metadata"]["name"], kueue.queue_of_job(job)
         return kueue.waiting(name, queue, warnings()) if queue else JobStatus("pending")
-    if not failure and status.reason == _DELETED:
+    if not failure and status.reason == DELETED:
         return JobStatus("pending")  # If that was not for a suspension, the Job will say so.
     if status[:2] == ("pending", "") and _is_old(job):
         return warnings().get((pod or job)["metadata"]["name"], status)
@@ -157,7 +157,7 @@ def _state(pod: Object) -> JobStatus:
         cause = (status.get("message") or disruption.get("message") or "").strip().rstrip(".")
         return JobStatus("ended", f"was evicted: {cause}")
     if "deletionTimestamp" in pod["metadata"]:
-        return JobStatus("ended", _DELETED)
+        return JobStatus("ended", DELETED)
     installer = _installer_state(pod)
     if "running" in installer and status.get("phase") != "Failed":
         return JobStatus("pending", INSTALLING)

@@ -24,7 +24,7 @@ from collections.abc import Iterator
 from roving._bundle.recipe import base_image
 from roving._config.schema import PERSISTENT
 from roving._errors import RovingError, UsageError
-from roving._messages import inform
+from roving._messages import inform, notice
 from roving._runner.disk import write_all
 from roving.backends import (
     DriverJobs,
@@ -42,7 +42,7 @@ from roving.backends import (
 )
 from roving.backends import _containers as containers
 from roving.backends._kubernetes import manifests, states
-from roving.backends._kubernetes.api import Object
+from roving.backends._kubernetes.api import Object, is_over_quota
 from roving.backends._kubernetes.cluster import Cluster
 from roving.backends._kubernetes.manifests import job_name
 
@@ -264,7 +264,7 @@ class OnClaim(RemoteStorage):
         settings = self._cluster.settings
         settings = settings._replace(image=image or base_image(settings))
         name = job_name(f"copy-{os.urandom(4).hex()}")
-        self._cluster.api.create(self._cluster.helper(settings, name, volume))
+        self._create_when_there_is_room(self._cluster.helper(settings, name, volume))
         helpers.append(name)
         began, said = time.monotonic(), ""
         while True:
@@ -281,6 +281,19 @@ class OnClaim(RemoteStorage):
             if status.reason not in ("", said):
                 inform(f"Waiting for a pod to mount {volume.source}: {(said := status.reason)}")
             time.sleep(min(0.1 + waited / 10, 3))
+
+    def _create_when_there_is_room(self, job: Object) -> None:
+        """Create a helper's Job. A sweep's helpers may have to take turns in a quota of Jobs."""
+        deadline = time.monotonic() + self._cluster.settings.start_timeout
+        while True:
+            try:
+                self._cluster.api.create(job)
+                return
+            except EngineError as refusal:
+                if not is_over_quota(refusal) or time.monotonic() > deadline:
+                    raise
+                notice("A pod is needed to reach a claim, and waits for room in the quota of Jobs.")
+            time.sleep(2)
 
 
 def _cannot_mount(volume: Volume, status: JobStatus) -> RovingError:

@@ -136,6 +136,7 @@ class KubernetesWorkers(WorkerJobs):
         while self._strays:
             self._cluster.api.delete(f"pods/{self._strays.pop()}")
         known = {job: self._statuses.get(job, JobStatus("pending")) for job in ids}
+        self._name_preemptions(known)
         silent = [job for job, status in known.items() if status[:2] == ("pending", "")]
         if silent and time.monotonic() > self._ask_at:
             self._pause = min(2 * self._pause, _LONGEST_BETWEEN_WARNINGS)
@@ -156,6 +157,20 @@ class KubernetesWorkers(WorkerJobs):
                 self._set_deadline(name, manifests.deadline(self.settings, now - made))
                 self._on_trial[name] = made, now
         return known
+
+    def _name_preemptions(self, known: dict[str, JobStatus]) -> None:
+        """Tell a pod that Kueue took back from one that someone deleted. Only its Job shows it."""
+        deleted = [job for job, status in known.items() if status.reason == states.DELETED]
+        for name in {self._job_of[job] for job in deleted}:
+            queue = self._queues.get(name)
+            if (
+                queue
+                and (found := self._cluster.api.get(f"jobs/{name}"))
+                and found["spec"]["suspend"]
+            ):
+                for job in self._wanted[name].intersection(deleted):
+                    status = known[job]._replace(reason=f"was preempted in the queue {queue}")
+                    known[job] = self._statuses[job] = status
 
     def _explain(self, job: str) -> JobStatus | None:
         """Say why a job waits, when it has no pod or its pod does not say."""

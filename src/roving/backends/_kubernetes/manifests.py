@@ -19,8 +19,7 @@ from roving.backends._kubernetes import kueue, limits
 from roving.backends._kubernetes.api import Object
 from roving.backends._kubernetes.no_restarts import CONTAINER
 from roving.backends._kubernetes.no_restarts import JOB as JOB
-from roving.backends._kubernetes.pod_template import merge as merge
-from roving.backends._kubernetes.pod_template import read as read
+from roving.backends._kubernetes.pod_template import merge, read
 from roving.backends._kubernetes.states import HOLDER, INSTALLER
 
 ROLE, OWNER, RUN, RUN_NAME, ANNOTATION, _NUMBER = (

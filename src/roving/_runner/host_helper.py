@@ -244,7 +244,10 @@ class HostHelper:
 
     def become(self, job: str) -> None:
         """Become a driver's job, whose files an engine has brought to the working folder."""
-        shutil.copytree(".", self._make(job), dirs_exist_ok=True)
+        shutil.copytree(".", folder := self._make(job), dirs_exist_ok=True)
+        # Not `alive`, which marks the jobs that have no engine but this helper.
+        os.set_inheritable(lock := _lock(f"{folder}/runner", fcntl.LOCK_EX), True)
+        os.write(lock, str(os.getpid()).encode())
         os.execve(sys.executable, self._job_runner_command(job), self._variables(job))
 
     def survey(self) -> None:
@@ -274,9 +277,9 @@ class HostHelper:
                 if is_last or select.select([0], [], [], 0.05)[0]:  # Its reader has gone.
                     return
 
-    def stop(self, job: str, seconds: float) -> None:
-        """Ask a job to stop, and kill it if it has not after `seconds`."""
-        alive = f"{self._job(job)}/alive"
+    def stop(self, job: str, seconds: float, lock: str = "alive") -> None:
+        """Ask the holder of a job's `lock` to stop, and kill it if it has not after `seconds`."""
+        alive = f"{self._job(job)}/{lock}"
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not _wait_until_free(alive, 0):
                 os.kill(int(_read(alive)), number)

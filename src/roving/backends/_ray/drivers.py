@@ -264,6 +264,11 @@ class RayDrivers(HostDrivers):
             return int(self._tell(*request, descriptors=[stdin, streams.stdout, streams.stderr]))
 
     def stop(self, job: str) -> None:
+        if self.settings.signal and (status := self.status(job)) and status.state == "running":
+            # Ray's own stop sends SIGTERM to every process, before the job runner can warn them.
+            with contextlib.suppress(RovingError), open(os.devnull, "w") as nowhere:
+                streams = Streams(None, nowhere.fileno(), nowhere.fileno())
+                self._do(self._host_of(job), streams, "stop", job, SECONDS_TO_STOP, "runner")
         with self._asking() as client:
             client.stop_job(job)
         deadline = time.monotonic() + SECONDS_TO_STOP + 15

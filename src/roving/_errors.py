@@ -33,7 +33,10 @@ class Unreachable(RovingError):
 
 
 class QueueFull(RovingError):
-    """A cluster takes no more of this user's jobs until some have ended."""
+    """A cluster takes no more of this user's jobs until some have ended.
+
+    A backend's `submit` raises it, and Roving tries again later.
+    """
 
 
 class WorkerLost(RovingError):

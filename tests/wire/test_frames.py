@@ -148,3 +148,18 @@ def test_damaged_packets_are_refused_or_stay_within_what_was_sent(sent, data):
 def test_an_oversized_packet_is_refused_on_its_header():
     with pytest.raises(PacketError):
         list(packets.Parser().feed(packets.HEADER.pack(Kind.DATA, 1, packets.LARGEST + 1)))
+
+
+def test_a_message_in_a_reference_cycle_can_be_collected(scripts):
+    source = """
+    import gc
+    from roving._core.wire import frames
+
+    view = memoryview(bytearray(1000))
+    cycle = [view, frames.snapshot([b"first", view])]
+    cycle += frames.Frame(cycle[1], False), frames.Frame([view], False), cycle
+    del view, cycle
+    gc.collect()
+    print(len(frames._lenders))
+    """
+    assert scripts.output(source) == "0"

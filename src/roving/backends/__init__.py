@@ -30,7 +30,7 @@ from roving._config import Settings, Volume
 from roving._config.fields import PerRole, fields_of
 from roving._config.resources import Resources
 from roving._config.schema import Seconds, Size
-from roving._errors import UsageError, unknown
+from roving._errors import QueueFull, UsageError, unknown
 from roving.backends import _options as options
 from roving.backends._backend import Backend
 from roving.backends._base import (
@@ -106,6 +106,7 @@ __all__ = [
     "OpenVolume",
     "PerRole",
     "Place",
+    "QueueFull",
     "RemoteStorage",
     "Resources",
     "RunnerSpec",

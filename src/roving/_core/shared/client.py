@@ -13,7 +13,6 @@ import time
 import weakref
 from collections.abc import Callable
 from multiprocessing import current_process
-from pickle import PickleBuffer
 from typing import Any, ClassVar, TypeVar
 
 from roving._core import flush, in_flight, loop
@@ -63,7 +62,7 @@ class Client:
     def post(self, key: str, operation: str, *args: object, parts: Parts = ()) -> None:
         """Have an operation carried out, and wait for no answer."""
         self._settle_others(by_link=False)  # A link keeps no order among sessions.
-        pieces = [part if type(part) is bytes else PickleBuffer(part).raw() for part in parts]
+        pieces = list(map(frames.flat, parts))
         try:
             self.session.send((server.POST, key, operation, args, pieces))
         finally:

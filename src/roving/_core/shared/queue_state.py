@@ -21,7 +21,6 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
 from roving._core import loans, loop
@@ -392,6 +391,6 @@ class QueueState(SharedBytes):
 
 def _own(parts: Parts) -> Parts:
     """Copy a small item to bytes, so that it goes in a datagram and does not pin its frame."""
-    if len(parts) == 1 and len(view := PickleBuffer(parts[0]).raw()) <= LARGEST_DATAGRAM:
+    if len(parts) == 1 and len(view := frames.flat(parts[0])) <= LARGEST_DATAGRAM:
         return [bytes(view)]
     return parts

@@ -195,9 +195,34 @@ def size_of(parts: Parts) -> int:
     return sum(memoryview(part).nbytes for part in parts)
 
 
+# Before 3.13, CPython crashes when it collects a cycle in which a memoryview has lent its buffer,
+# and any exception's traceback may make a cycle. So `flat` borrows from none, and what `lend`
+# borrows from is held here, where the collector takes it for alive.
+_lenders: dict[weakref.ref[PickleBuffer], Piece] = {}
+
+
+def flat(part: Piece | PickleBuffer) -> Piece:
+    """Return a part's bytes in one dimension, without copying them."""
+    if type(part) is bytes:
+        return part
+    view = memoryview(part)
+    if type(part) is PickleBuffer and type(view.obj) is memoryview:
+        view = view.obj
+    if not view.nbytes:
+        return b""
+    return view.cast("B") if view.c_contiguous else PickleBuffer(part).raw()
+
+
+def lend(view: Piece) -> PickleBuffer:
+    """Wrap a view so that pickle can send it out of band."""
+    buffer = PickleBuffer(view)
+    _lenders[weakref.ref(buffer, _lenders.pop)] = view
+    return buffer
+
+
 def join(parts: Parts) -> tuple[list[Piece], int]:
     """Lay out `parts` as the pieces of a body, without copying them. Returns those and the size."""
-    views: list[Piece] = [p if type(p) is bytes else PickleBuffer(p).raw() for p in parts]
+    views = [part if type(part) is bytes else flat(part) for part in parts]
     if len(views) == 1:
         return views, len(views[0])
     table = struct.pack(f"<{len(views)}Q", *map(len, views))
@@ -303,7 +328,7 @@ def snapshot(parts: Parts) -> Parts:
         with contextlib.suppress(OSError):
             copies = read_file(store(pieces, size), size, len(parts) - 1)
     copies = copies or split(bytearray().join(pieces), len(parts) - 1)
-    return [parts[0], *map(PickleBuffer, copies)]
+    return [parts[0], *map(lend, copies)]
 
 
 class Frame:

@@ -17,7 +17,7 @@ from typing import Any
 
 from roving import _stdlib
 from roving._core.wire import by_value
-from roving._core.wire.frames import Parts
+from roving._core.wire.frames import Parts, flat, lend
 from roving._errors import RovingError
 
 DEFINITIONS = "functions and classes"
@@ -39,10 +39,10 @@ class _PickleOutput:
         self.write = self.stream.append
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        raw = buffer.raw()
+        raw = flat(buffer)
         if len(raw) < _OUT_OF_BAND:
             return True
-        self.buffers.append(pickle.PickleBuffer(raw))
+        self.buffers.append(lend(raw))
         return False
 
 

@@ -1,10 +1,17 @@
-"""Checkpoints: safetensors files that carry their own facts and checksum."""
+"""Checkpoints: safetensors files that carry their own facts and checksum.
+
+What is large and changes only by growing, such as a replay buffer, goes in *segments*. These are
+files of the same form in a folder beside the checkpoints. Each is written once, before the first
+checkpoint that names it, and is deleted after the last.
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +22,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 NAME = re.compile(r"\d{6}-\d{9,}\.safetensors")
+SEGMENTS = "checkpoints/segments"
+SEGMENT_NAME = re.compile(r"\w[\w-]*\.safetensors")
 
 _CHECKSUM = re.compile(rb'"sha256": ?"([0-9a-f]{64})"')
 _BLANK = b"0" * 64
@@ -26,6 +35,13 @@ class Checkpoint:
 
     tensors: Mapping[str, "NDArray[Any]"]
     facts: Mapping[str, Any]
+    segments: Mapping[str, Callable[[], "Checkpoint"]] = field(default_factory=dict)
+    """Large parts that several checkpoints share, each as a function that gives its contents.
+
+    A name is of letters, digits and hyphens, and must never stand for other contents: a segment
+    that the folder has is not written again. Reading one that is damaged or missing raises
+    `UsageError`.
+    """
 
 
 class Damaged(UsageError):
@@ -48,7 +64,8 @@ def encode(checkpoint: Checkpoint) -> bytes:
     """Return a checkpoint's bytes. The checksum is taken while its own digits are zeros."""
     from safetensors.numpy import save
 
-    facts = json.dumps({"format": FORMAT, **checkpoint.facts}, allow_nan=False)
+    named = {"segments": list(checkpoint.segments)} if checkpoint.segments else {}
+    facts = json.dumps({"format": FORMAT, **checkpoint.facts, **named}, allow_nan=False)
     # safetensors writes an array's memory as it lies, whatever its strides.
     tensors = {name: tensor.copy(order="C") for name, tensor in checkpoint.tensors.items()}
     blank = save(tensors, {"roving": facts, "sha256": _BLANK.decode()})
@@ -73,9 +90,34 @@ def read(path: Path) -> Checkpoint:
     blank = content[: found.start(1)] + _BLANK + content[found.end(1) :]
     if hashlib.sha256(blank).hexdigest().encode() != found[1]:
         raise Damaged(path, f"its {len(content):,} bytes do not match their checksum")
-    facts = json.loads(json.loads(content[8:header_end])["__metadata__"]["roving"])
+    facts = _facts(content[8:header_end])
     refuse_newer_format(path, facts.pop("format"))
-    return Checkpoint(load(content), facts)
+    run = path.absolute().parent.parent
+    segments = {name: partial(read, segment_path(run, name)) for name in facts.pop("segments", ())}
+    return Checkpoint(load(content), facts, segments)
+
+
+def _facts(header: bytes) -> Any:
+    return json.loads(json.loads(header)["__metadata__"]["roving"])
+
+
+def segment_path(folder: Path, name: str) -> Path:
+    """Return the file of a run folder's segment."""
+    if not SEGMENT_NAME.fullmatch(file := f"{name}.safetensors"):
+        raise UsageError(f"{name!r} cannot name a segment. Use letters, digits and hyphens.")
+    return folder / SEGMENTS / file
+
+
+def unneeded_segments(folder: Path) -> list[Path]:
+    """List the segments of a run folder that none of its checkpoints names."""
+    unneeded = {path.stem: path for path in matching(folder / SEGMENTS, SEGMENT_NAME)}
+    for path in paths(folder) if unneeded else ():
+        # A checkpoint whose header is damaged will never be resumed from.
+        with suppress(ValueError, LookupError, TypeError), path.open("rb") as file:
+            length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+            for name in _facts(file.read(length))["segments"]:
+                unneeded.pop(name, None)
+    return list(unneeded.values())
 
 
 def paths(folder: Path) -> list[Path]:

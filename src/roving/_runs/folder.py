@@ -44,6 +44,7 @@ _SNAPSHOT = re.compile(r"(\d{9,})\.safetensors")
 # Everything that a driver writes and --fresh deletes, by subfolder.
 _OWN_FILES = {
     "checkpoints": re.compile(rf"{checkpoints.NAME.pattern}(\.damaged)?"),
+    checkpoints.SEGMENTS: checkpoints.SEGMENT_NAME,
     "logs": re.compile(r"driver-\d{6}\.log|table\.log"),
     "snapshots": _SNAPSHOT,
     ".": re.compile(r"run\.json|metrics\.jsonl|best\.safetensors"),
@@ -83,6 +84,7 @@ class RunFolder:
         self._record = replace(record, submission=os.environ.get(RUN_ID, ""))
         self._earlier: Record | None = None
         self._is_withdrawn = False
+        self._writes_segments = True
         self._meter: Meter | None = None
         # Refuse before taking the lease, so that a refusal changes nothing.
         refuse_folder_of_sweep(self.path)
@@ -170,7 +172,11 @@ class RunFolder:
         return logging_to(self.path, take)
 
     def save_checkpoint(self, iteration: int, checkpoint: Checkpoint, *, keep: int) -> None:
-        """Write a checkpoint, and delete all but the newest `keep`."""
+        """Write a checkpoint and its new segments, and delete all but the newest `keep`.
+
+        If the segments cannot be written, as on a full disk, this attempt warns and writes no more
+        of them, since the checkpoints matter more.
+        """
         self._lease.check()
         # A checkpoint must never be ahead of the metrics that led to it.
         self._metrics.sync()
@@ -178,11 +184,43 @@ class RunFolder:
         path = self.path / "checkpoints" / checkpoints.file_name(self._lease.attempt, iteration)
         with writing(path):
             path.parent.mkdir(exist_ok=True)
-            write_whole(path, checkpoints.encode(Checkpoint(checkpoint.tensors, facts)))
+            self._write_checkpoint(path, Checkpoint(checkpoint.tensors, facts, checkpoint.segments))
+            # Segments can take long enough for the lease to run out.
+            self._lease.check()
             for old in checkpoints.paths(self.path)[:-keep]:
+                old.unlink(missing_ok=True)
+            for old in checkpoints.unneeded_segments(self.path):
                 old.unlink(missing_ok=True)
         if time.monotonic() - self._updated > _SECONDS_BETWEEN_COUNTS:
             self.update()
+
+    def _write_checkpoint(self, path: Path, checkpoint: Checkpoint) -> None:
+        """Write the segments that the folder lacks, and then the checkpoint that names them."""
+        present = set(matching(self.path / checkpoints.SEGMENTS, checkpoints.SEGMENT_NAME))
+        files = {name: checkpoints.segment_path(self.path, name) for name in checkpoint.segments}
+        new = {name: file for name, file in files.items() if file not in present}
+        if new and self._writes_segments:
+            try:
+                for name, file in new.items():
+                    file.parent.mkdir(exist_ok=True)
+                    write_whole(file, checkpoints.encode(checkpoint.segments[name]()))
+                write_whole(path, checkpoints.encode(checkpoint))
+                return
+            except (OSError, RovingError) as error:
+                self._writes_segments = False
+                for file in new.values():
+                    with suppress(OSError):
+                        file.unlink()
+                notices.warning(
+                    "Could not add to %s: %s. The run goes on without it, and would lack that "
+                    "part of its state if it resumed. Make room, and start it again.",
+                    self.path / checkpoints.SEGMENTS,
+                    getattr(error.__cause__ or error, "strerror", error),
+                )
+        kept = {name: read for name, read in checkpoint.segments.items() if name not in new}
+        write_whole(
+            path, checkpoints.encode(Checkpoint(checkpoint.tensors, checkpoint.facts, kept))
+        )
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         """Replace `best.safetensors`. Save a checkpoint first, or the run cannot resume."""

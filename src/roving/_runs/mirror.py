@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,7 @@ _MIRRORED = (
     "logs/table.log",
     "snapshots/*",
 )
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
 _EXTRAS = {"s3": "s3", "s3a": "s3"}
 
 
@@ -101,18 +103,29 @@ class Mirror:
             state.copied = {name: [] for name in self._take_over(state)}
         copied = state.copied
         self._copy_attempt(copied)
-        for name, version in self._files():
-            if copied.get(name) != version and self._put(name):
-                copied[name] = version
+        # Segments come last, since a run can resume without some of them.
+        self._copy(copied, segments=False)
+        self._copy(copied, segments=True)
         # Delete old checkpoints last, and never all, so that the store always has one.
         kept = [name for name in copied if name.startswith("checkpoints/")]
         gone = [name for name in kept if not (self._folder / name).exists()]
-        if len(gone) == len(kept):
+        if all(map(_is_segment, set(kept) - set(gone))):
             return
-        for name in gone:
+        for name in sorted(gone, key=_is_segment):
             with suppress(FileNotFoundError):
                 self._store.rm_file(f"{self._root}/{name}")
             del copied[name]
+
+    def _copy(self, copied: dict[str, list[int]], *, segments: bool) -> None:
+        """Copy either the segments or the other files, as far as they have changed."""
+        since = time.monotonic()
+        for name, version in self._files():
+            if _is_segment(name) == segments and copied.get(name) != version and self._put(name):
+                copied[name] = version
+            if segments and time.monotonic() - since > _SECONDS_BETWEEN_CHECKPOINTS:
+                # Gigabytes of segments must not hold back the checkpoints written meanwhile.
+                self._copy(copied, segments=False)
+                since = time.monotonic()
 
     def _take_over(self, state: MirrorState) -> list[str]:
         """Return the checkpoints that earlier starts of this run left in the store.
@@ -201,6 +214,10 @@ class Mirror:
 
     def _make_parent_of(self, target: str) -> None:
         self._store.makedirs(target.rpartition("/")[0], exist_ok=True)
+
+
+def _is_segment(name: str) -> bool:
+    return name.startswith(f"{checkpoints.SEGMENTS}/")
 
 
 def _last_iteration(names: list[str]) -> int:

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["Array", "Vector", "jax", "jnp", "optax"]
+__all__ = ["FORBIDDEN", "Array", "Vector", "jax", "jnp", "optax"]
 
 Array = Any
 """An array of NumPy's or of JAX's."""
 Vector = NDArray[np.float32]
+
+FORBIDDEN = -1e30
+"""A policy's output for an action that its mask forbids. Unlike infinity, zero times it is zero."""
 
 
 class _LazyModule:

@@ -2,13 +2,16 @@
 
     observation -> normaliser -> own network or convolutions -> hidden layers -> LSTM -> outputs
 
+Each image in a Dict has its own convolutions, whose features take its place in the row. An action
+mask goes past all the layers, and is applied to the outputs.
+
 The parameters are one flat vector, and *weights* are views into it by name. The layers are written
 by hand because a library of them would put JAX into every worker. mlp.py has a faster forward pass
 for the plainest architectures, and tests hold it equal to this one.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,8 +22,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from roving import UsageError
 from roving.rl._math.arrays import Array, Vector
+from roving.rl._policy import masks
 from roving.rl._policy.own_network import OwnNetwork
-from roving.rl._policy.spaces import Actions, Observations
+from roving.rl._policy.spaces import (
+    Actions,
+    BoxObservations,
+    Composite,
+    Masked,
+    Observations,
+    SquashedActions,
+    images_in,
+    leaves,
+    seen,
+    unpacked,
+)
 from roving.rl._settings import Activation
 
 LRELU_SLOPE = 0.2
@@ -38,6 +53,44 @@ class Convolution(msgspec.Struct, frozen=True):
     channels: int
     kernel: int
     stride: int
+
+
+# For an image that is too small for the convolutions of one beside it. Checkpoints rely on this.
+_SMALL_IMAGE_CONVOLUTIONS = (Convolution(16, 3, 1),)
+
+
+class ImageLayers(NamedTuple):
+    """One image of an observation, and the convolutions that it goes through."""
+
+    prefix: str
+    """The start of its weights' names."""
+    span: slice
+    """Its place in the flat row."""
+    shape: tuple[int, ...]
+    convolutions: tuple[Convolution, ...]
+
+    @property
+    def channels_first(self) -> bool:
+        """Whether its channels come first. They are the smaller end of its shape."""
+        return len(self.shape) == 3 and self.shape[0] < self.shape[2]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The (height, width, channels) before the convolutions, and after each."""
+        shape = self.shape
+        sizes = [(*shape[1:], shape[0]) if self.channels_first else (*shape, 1)[:3]]
+        for each in self.convolutions:
+            sides = [(side - each.kernel) // each.stride + 1 for side in sizes[-1][:2]]
+            sizes.append((*sides, each.channels))
+        return sizes
+
+    @property
+    def fits(self) -> bool:
+        """Whether it is large enough for its convolutions."""
+        return min(map(min, self.shapes)) >= 1
+
+    def name(self, index: int) -> str:
+        return f"{self.prefix}convolutions.{index}"
 
 
 class Layer(NamedTuple):
@@ -90,27 +143,41 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         return not (self.convolutions or self.lstm or self.network)
 
     @property
-    def channels_first(self) -> bool:
-        """Whether an image's channels come first. They are the smaller end of its shape."""
-        shape = self.observations.shape
-        return len(shape) == 3 and shape[0] < shape[2]
+    def images(self) -> list[ImageLayers]:
+        """What the convolutions apply to: the images, or with none each Box that is a grid."""
+        space = self.observations
+        if not self.convolutions:
+            return []
+        boxes = [
+            (leaf, span)
+            for leaf, span in leaves(space)
+            if isinstance(leaf, BoxObservations) and len(leaf.shape) in (2, 3)
+        ]
+        grids: Sequence[tuple[BoxObservations, slice]] = images_in(space)
+        has_parts = isinstance(seen(space), Composite)
+        images = [
+            ImageLayers(f"images.{n}." if has_parts else "", span, leaf.shape, self.convolutions)
+            for n, (leaf, span) in enumerate(grids or boxes)
+        ]
+        if not any(image.fits for image in images):
+            return images
+        small = _SMALL_IMAGE_CONVOLUTIONS
+        return [image if image.fits else image._replace(convolutions=small) for image in images]
 
     @property
     def image_shapes(self) -> list[tuple[int, ...]]:
-        """The (height, width, channels) before the convolutions, and after each."""
-        shape = self.observations.shape
-        sizes = [(*shape[1:], shape[0]) if self.channels_first else (*shape, 1)[:3]]
-        for each in self.convolutions:
-            sides = [(side - each.kernel) // each.stride + 1 for side in sizes[-1][:2]]
-            sizes.append((*sides, each.channels))
-        return sizes
+        return self.images[0].shapes
+
+    @property
+    def output_size(self) -> int:
+        return self.actions.size * (2 if isinstance(self.actions, SquashedActions) else 1)
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The width of each vector, from the one that the hidden layers take to the outputs."""
-        first = self.network.features if self.network else self.observations.size
-        first = math.prod(self.image_shapes[-1]) if self.convolutions else first
-        return (first, *self.hidden, *filter(None, [self.lstm]), self.actions.size)
+        first = self.network.features if self.network else seen(self.observations).size
+        first += sum(math.prod(each.shapes[-1]) - math.prod(each.shape) for each in self.images)
+        return (first, *self.hidden, *filter(None, [self.lstm]), self.output_size)
 
     @property
     def head(self) -> str:
@@ -132,15 +199,16 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
             if self.bias:
                 shapes[f"{name}.bias"] = shape[:1]
 
-        for index, each in enumerate(self.convolutions):
-            inputs = self.image_shapes[index][2]
-            add(f"convolutions.{index}", each.channels, each.kernel, each.kernel, inputs)
+        for image in self.images:
+            for index, each in enumerate(image.convolutions):
+                inputs = image.shapes[index][2]
+                add(image.name(index), each.channels, each.kernel, each.kernel, inputs)
         widths = self.widths[: len(self.hidden) + 1]
         for index, (inputs, outputs) in enumerate(pairwise(widths)):
             add(f"layers.{index}", outputs, inputs)
         if self.lstm:
             add("lstm", 4 * self.lstm, widths[-1] + self.lstm)
-        add(self.head, self.actions.size, self.widths[-2])
+        add(self.head, self.output_size, self.widths[-2])
         return shapes
 
     @property
@@ -206,28 +274,45 @@ class Layers:
         self._xp, self._dot, self._convolve, self._apply = backend
         self._activate = _activation(architecture.activation, backend.xp)
         self._hidden = [f"layers.{index}" for index in range(len(architecture.hidden))]
+        self._space, self._images = architecture.observations, architecture.images
+        self._seen = seen(self._space)
+        self._has_parts = isinstance(self._seen, Composite)
+        self._is_masked = isinstance(self._space, Masked)
 
     def normalise(self, observations: Array, mean: Array, scale: Array) -> Array:
-        x, clip = (observations - mean) * scale, self._architecture.observation_clip
-        return x if clip is None else self._xp.minimum(self._xp.maximum(x, -clip), clip)
+        """Normalise flat rows, which may be packed. Their masks stay as they are."""
+        rows = unpacked(self._space, observations) if self._has_parts else observations
+        x, clip = (rows - mean) * scale, self._architecture.observation_clip
+        x = x if clip is None else self._xp.minimum(self._xp.maximum(x, -clip), clip)
+        if not self._is_masked:
+            return x
+        size = self._seen.size
+        return self._xp.concatenate([x[..., :size], rows[..., size:]], axis=-1)
 
     def outputs(self, weights: Weights, x: Array, state: Array) -> tuple[Array, Array]:
         """Map normalised observations and the recurrent state to the outputs and the next state."""
-        x = self.features(weights, x)
+        features = self.features(weights, x)
         if self._architecture.lstm:
-            x, state = self.lstm_step(weights, x, state)
-        return self.dense(weights, self._architecture.head, x), state
+            features, state = self.lstm_step(weights, features, state)
+        return self.head(weights, features, x), state
+
+    def head(self, weights: Weights, features: Array, x: Array) -> Array:
+        """Compute the outputs, and apply the masks of the normalised observations `x`."""
+        outputs = self.dense(weights, self._architecture.head, features)
+        return masks.apply(self._space, x, outputs, self._xp)
 
     def features(self, weights: Weights, x: Array) -> Array:
         """Run all that comes between the normaliser and the LSTM."""
         architecture = self._architecture
+        if self._is_masked:
+            x = x[:, : self._seen.size]
         if architecture.network:
-            shape = architecture.observations.shape
+            shape = self._seen.shape
             if math.prod(shape) == x.shape[1]:
                 x = x.reshape(len(x), *shape or [1])
             x = self._apply(architecture.network, weights, x).reshape(len(x), -1)
-        if architecture.convolutions:
-            x = self._convolutions(weights, x)
+        if self._images:
+            x = self._with_image_features(weights, x)
         for name in self._hidden:
             x = self._activate(self.dense(weights, name, x))
         return x
@@ -247,15 +332,23 @@ class Layers:
         x = self._dot(x, weights[f"{name}.weight"])
         return x + weights[f"{name}.bias"] if self._architecture.bias else x
 
-    def _convolutions(self, weights: Weights, x: Array) -> Array:
-        height, width, channels = self._architecture.image_shapes[0]
-        if self._architecture.channels_first:
-            x = x.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
+    def _with_image_features(self, weights: Weights, x: Array) -> Array:
+        parts, start = [], 0
+        for image in self._images:
+            parts += [x[:, start : image.span.start], self._convolutions(weights, image, x)]
+            start = image.span.stop
+        parts = [part for part in (*parts, x[:, start:]) if part.shape[1]]
+        return parts[0] if len(parts) == 1 else self._xp.concatenate(parts, axis=1)
+
+    def _convolutions(self, weights: Weights, image: ImageLayers, rows: Array) -> Array:
+        x, (height, width, channels) = rows[:, image.span], image.shapes[0]
+        if image.channels_first:
+            x = self._xp.moveaxis(x.reshape(-1, channels, height, width), 1, 3)
         x = x.reshape(-1, height, width, channels)
-        for index, each in enumerate(self._architecture.convolutions):
-            x = self._convolve(x, weights[f"convolutions.{index}.weight"], each.stride)
-            x = self._activate(x + weights[f"convolutions.{index}.bias"])
-        return x.reshape(len(x), -1)
+        for index, each in enumerate(image.convolutions):
+            x = self._convolve(x, weights[f"{image.name(index)}.weight"], each.stride)
+            x = self._activate(x + weights[f"{image.name(index)}.bias"])
+        return x.reshape(x.shape[0], -1)
 
 
 def _activation(name: Activation, xp: Any) -> Callable[[Array], Array]:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from roving.rl._math.arrays import Vector
+from roving.rl._policy import masks
 from roving.rl._policy.layers import LRELU_SLOPE, Architecture
-from roving.rl._policy.spaces import Decoder, encode, is_plain_box
+from roving.rl._policy.spaces import Decoder, Masked, encode, is_plain_box, seen
 from roving.rl._settings import Activation
 
 # With a mean this many deviations from zero, subtracting it late would lose float32's digits.
@@ -39,12 +40,13 @@ class FastMlp:
 
     def __init__(self, architecture: Architecture, rows: int = 1) -> None:
         self._space = space = architecture.observations
-        size = space.size
+        self._is_masked = isinstance(space, Masked)
+        self._inputs = size = seen(space).size
 
         # Each row is an observation and then a 1, which a folded first layer has its bias for.
-        padded = _aligned(rows, size + 1)
-        padded[:, size] = 1
-        self.observations = padded[:, :size]
+        padded = _aligned(rows, space.size + 1)
+        padded[:, -1] = 1
+        self.observations = padded[:, :-1]
         self._rows = list(padded)
         self._boxes: list[Vector] = []
         if is_plain_box(space):
@@ -64,8 +66,9 @@ class FastMlp:
             for (weight, bias), activate in zip(layers, activations, strict=True)
         ]
         self._first = layers[0]
-        outputs = len(self._first.weight)
-        self._folded_weight = _aligned(1, outputs * (size + 1)).reshape(outputs, size + 1)
+        # The weights of a mask's numbers stay at zero.
+        outputs, width = len(self._first.weight), padded.shape[1]
+        self._folded_weight = _aligned(1, outputs * width).reshape(outputs, width)
         self._folded = [self._plain[0]._replace(weight=self._folded_weight, bias=None)]
         self._folded += self._plain[1:]
         self.layers = self._plain
@@ -89,12 +92,13 @@ class FastMlp:
         else:
             np.multiply(direction, np.float32(distance), self._parameters)
             self._parameters += parameters
+        mean, scale = mean[: self._inputs], scale[: self._inputs]
         self._mean[:], self._scale[:] = mean, scale
         self.layers = self._plain
         if self._clip is None and np.abs(mean * scale).max() < _FOLDING_LIMIT:
             # Normalising is affine, so the first layer can do it at no cost.
             weight, bias = self._first
-            scaled = np.multiply(weight, scale, self._folded_weight[:, :-1])
+            scaled = np.multiply(weight, scale, self._folded_weight[:, : self._inputs])
             shift = (scaled * mean).sum(axis=1)
             self._folded_weight[:, -1] = -shift if bias is None else bias - shift
             self.layers = self._folded
@@ -131,13 +135,15 @@ class FastMlp:
         if self.layers is self._folded:
             x: Vector = self._rows[row]
         else:
-            x = self.normalise(self.observations[row], self._normalised)
+            x = self.normalise(self.observations[row, : self._inputs], self._normalised)
         for weight, bias, activate, output in self.layers:
             x = weight.dot(x, output)
             if bias is not None:
                 np.add(x, bias, x)
             if activate is not None:
                 activate(x, x)
+        if self._is_masked:
+            x = masks.apply(self._space, self.observations[row], x)
         return x
 
 
@@ -145,7 +151,7 @@ class StackedMlps:
     """Several MLPs that share the normaliser of `source`, each with one row of `observations`.
 
     A stacked product makes the same BLAS call for each as a `FastMlp` makes, so an MLP's outputs
-    do not depend on which others are beside it.
+    do not depend on which others are beside it. They are for MuJoCo, and take no masks.
     """
 
     def __init__(self, source: FastMlp, count: int) -> None:

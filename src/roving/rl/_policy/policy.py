@@ -2,27 +2,41 @@
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, overload
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from roving import UsageError
 from roving.rl._math.arrays import Vector
-from roving.rl._policy import distributions
+from roving.rl._policy import distributions, masks
 from roving.rl._policy.layers import BY_ROWS, Architecture, Layers, Weights
 from roving.rl._policy.mlp import FastMlp
+from roving.rl._policy.normalising import PIXEL_SCALE
 from roving.rl._policy.spaces import (
+    MASK_KEY,
     BinnedActions,
     BoxActions,
+    Choices,
     Composite,
     Decoder,
+    Image,
+    Masked,
+    Observations,
     batch_decoder,
     bin_chooser,
     decoder,
     encode,
     encode_batch,
+    origin_of,
+    seen,
+    shifted,
+    spans,
+    unmasked,
+    with_images,
 )
 
 DEFAULT_ACTION_STD = 0.01
@@ -84,26 +98,38 @@ class Policy:
         view.flags.writeable = False
         return view
 
-    def act(self, observation: Any) -> Any:
+    def act(self, observation: Any, mask: Any = None) -> Any:
         """Return the best action for one observation.
 
+        Args:
+            observation: As the environment gives it. If the policy was trained with a mask under
+                its key `action_mask`, that is honoured.
+            mask: The actions that are allowed, as `info["action_mask"]` or `action_masks()` gives
+                them. A policy that was trained with one of those needs it.
+
         Raises:
-            UsageError: The observation does not fit the space, or is not finite.
+            UsageError: The observation does not fit the space or is not finite, or the mask is
+                missing, does not fit the actions, or allows none.
         """
-        space, mlp = self.architecture.observations, self._fast_mlp()
-        rows = mlp.observations if mlp else np.empty((1, space.size), np.float32)
+        whole, mlp = self.architecture.observations, self._fast_mlp()
+        rows = mlp.observations if mlp else np.empty((1, whole.size), np.float32)
+        space = seen(whole)
         try:
             if not isinstance(space, Composite) and np.shape(observation) != space.shape:
                 raise ValueError(f"it has shape {np.shape(observation)}")
-            encode(space, observation, rows[0])
-            if not np.isfinite(rows).all():
+            encode(space, observation, row := rows[0, : space.size])
+            if not np.isfinite(row).all():
                 raise ValueError("it holds NaN or infinity")
         except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"The policy cannot act on this observation: {error}. "
                 f"Pass one observation of {self._observation_form}, as the environment gives it."
             ) from None
-        return self._decode(mlp.forward(0) if mlp else self._advance(rows)[0])
+        allowed = self._allowed(observation, mask, None)
+        if isinstance(whole, Masked):
+            rows[0, space.size :] = allowed
+        outputs = mlp.forward(0) if mlp else self._advance(rows)[0]
+        return self._decode(self._within(allowed, outputs))
 
     @overload
     def act_batch(
@@ -113,6 +139,7 @@ class Policy:
         deterministic: bool = True,
         rng: np.random.Generator | None = None,
         return_extras: Literal[False] = False,
+        mask: Any = None,
     ) -> NDArray[Any]: ...
 
     @overload
@@ -123,6 +150,7 @@ class Policy:
         deterministic: bool = True,
         rng: np.random.Generator | None = None,
         return_extras: Literal[True],
+        mask: Any = None,
     ) -> tuple[NDArray[Any], Extras]: ...
 
     def act_batch(
@@ -132,6 +160,7 @@ class Policy:
         deterministic: bool = True,
         rng: np.random.Generator | None = None,
         return_extras: bool = False,
+        mask: Any = None,
     ) -> NDArray[Any] | tuple[NDArray[Any], Extras]:
         """Return an array with an action for each observation.
 
@@ -143,18 +172,20 @@ class Policy:
                 gives it: an array with one more dimension, or a dict or tuple of those.
             deterministic: Take the best actions. With False, draw choices from the softmax or
                 sigmoid of the outputs, and add Gaussian noise of `action_std` to the outputs for a
-                `Box`, or of 0.01 if the policy has none.
+                `Box`, or of 0.01 if the policy has none. A policy of `sac` has its deviations
+                among its outputs.
             rng: The generator to draw with. By default, a new one that is not seeded.
             return_extras: Return `(actions, extras)`. `extras["outputs"]` has the network's logits
                 or means, and `extras["log_probs"]` the log-probability of each action. That of a
                 `Box` action is the density of the noisy outputs, before scaling and clipping.
+            mask: A mask for each observation, as in `act`: a list of them, or a batch.
 
         Raises:
-            UsageError: An observation does not fit the space or is not finite, or the policy has an
+            UsageError: An observation or a mask would be refused by `act`, or the policy has an
                 LSTM and the size of the batch has changed since `reset()`.
         """
         try:
-            rows = encode_batch(self.architecture.observations, observations)
+            rows = encode_batch(seen(self.architecture.observations), observations)
             if not np.isfinite(rows).all():
                 raise ValueError("it holds NaN or infinity")
         except (TypeError, ValueError, OverflowError) as error:
@@ -162,7 +193,10 @@ class Policy:
                 f"The policy cannot act on this batch: {error}. "
                 f"Pass one or more observations of {self._observation_form}."
             ) from None
-        space, outputs = self.architecture.actions, self._advance(rows)
+        allowed = self._allowed(observations, mask, len(rows))
+        if allowed is not None and isinstance(self.architecture.observations, Masked):
+            rows = np.concatenate([rows, allowed], axis=1)
+        space, outputs = self.architecture.actions, self._within(allowed, self._advance(rows))
         means = outputs
         if isinstance(space, BinnedActions):
             means = bin_chooser(space)(outputs)
@@ -171,11 +205,10 @@ class Policy:
         if isinstance(space, BoxActions):
             std = DEFAULT_ACTION_STD if self.action_std is None else self.action_std
             log_std = np.log(std, dtype=np.float32)
-        noisy = means
+        noisy = means[:, : space.size]
         if not deterministic:
-            noisy = means + distributions.noise(
-                space, log_std, np.random.default_rng(rng), len(rows)
-            )
+            noise = distributions.noise(space, log_std, np.random.default_rng(rng), len(rows))
+            noisy = distributions.noisy(space, means, noise)
         actions = np.asarray(batch_decoder(space)(noisy))
         if not return_extras:
             return actions
@@ -213,11 +246,63 @@ class Policy:
         This is for callers that keep the states themselves. An episode's state begins as zeros.
 
         Args:
-            rows: An array of shape (batch, `architecture.observations.size`), with choices one-hot.
+            rows: An array of shape (batch, `architecture.observations.size`), with choices one-hot,
+                and at the end the mask, if the policy was trained with one.
             state: An array of shape (batch, `architecture.state_size`).
         """
         x = self._layers.normalise(rows, self.observation_mean, self.observation_scale)
         return self._layers.outputs(self._weights, x, state)
+
+    def for_observations(self, space: Observations) -> "Policy":
+        """The same policy for `space`, if that differs from its own only in having a mask."""
+        own, size = self.architecture.observations, seen(space).size
+        if own.size == space.size or seen(own).size != size:
+            return self
+        added = 0, space.size - size
+        mean = np.pad(self.observation_mean[:size], added)
+        scale = np.pad(self.observation_scale[:size], added, constant_values=1)
+        architecture = replace(self.architecture, observations=space)
+        return Policy(architecture, self._parameters, mean, scale, self.action_std)
+
+    def _allowed(self, observed: Any, mask: Any, count: int | None) -> masks.Allowed | None:
+        """The flat mask for one observation, or for `count` of them, if there is any."""
+        space, actions = self.architecture.observations, self.architecture.actions
+        if mask is None and not isinstance(space, Masked):
+            return None
+        if not isinstance(actions, Choices):
+            raise UsageError("A mask needs actions that are choices, and these are a Box. Drop it.")
+        given = [] if mask is None else [mask]
+        if isinstance(space, Masked) and space.source == "observation":
+            with suppress(KeyError):
+                is_list = isinstance(observed, list)
+                given.append([o[MASK_KEY] for o in observed] if is_list else observed[MASK_KEY])
+        if not given:
+            assert isinstance(space, Masked)
+            raise UsageError(
+                "The policy was trained with an action mask, and could take a forbidden action "
+                f"without one. Pass mask={masks.PLACES[space.source]}."
+            )
+        try:
+            read = masks.read if count is None else masks.read_batch
+            each = [read(actions, one) for one in given]
+            if count is not None and any(one.shape[:-1] != (count,) for one in each):
+                raise masks.BadMask(f"masks that are not one for each of {count} observations")
+            allowed = each[0] & each[-1]
+            if masks.allow_nothing(actions, allowed).any():
+                raise masks.BadMask.empty()
+        except ValueError as error:
+            raise UsageError(
+                f"The policy cannot act on {error}. Give 1 for each action that is allowed and 0 "
+                "for each other, and allow at least one."
+            ) from None
+        return allowed
+
+    def _within(self, allowed: masks.Allowed | None, outputs: Vector) -> Vector:
+        """Apply a mask that the policy was not trained with. The forward pass applies any other."""
+        space, actions = self.architecture.observations, self.architecture.actions
+        if allowed is not None and isinstance(actions, Choices) and not isinstance(space, Masked):
+            outputs = masks.forbid(actions, allowed, outputs)
+        return outputs
 
     def _advance(self, rows: Vector) -> Vector:
         """Run `forward` with this thread's recurrent state."""
@@ -255,7 +340,7 @@ class Policy:
 
     @property
     def _observation_form(self) -> str:
-        space = self.architecture.observations
+        space = unmasked(self.architecture.observations)
         return f"parts {space.keys}" if isinstance(space, Composite) else f"shape {space.shape}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -267,6 +352,31 @@ class Policy:
         kinds = [k for k in ("network", "convolutions", "lstm") if getattr(self.architecture, k)]
         extras = f" with {' and '.join(kinds)}" if kinds else ""
         return f"<Policy {'x'.join(map(str, self.architecture.widths))}{extras}>"
+
+
+def observations_like(space: Observations, policy: Policy, *, resumes: bool) -> Observations:
+    """An environment's `space`, set to be read as `policy` reads it, so that it acts as it did.
+
+    A run that `resumes` has a mask only if the policy had. Any other keeps the environment's.
+    """
+    trained = policy.architecture.observations
+    if resumes and isinstance(trained, Masked):
+        space = replace(trained, whole=unmasked(space))
+    elif resumes:
+        space = unmasked(space)
+    elif isinstance(space, Masked) and MASK_KEY in getattr(seen(trained), "keys", ()):
+        space = replace(space, is_input=True)
+    # The normaliser has no place for a part that is only a mask.
+    hidden = slice(0, 0)
+    if isinstance(whole := unmasked(trained), Composite) and seen(trained).size < whole.size:
+        hidden = list(spans(whole))[whole.keys.index(MASK_KEY)][1]
+    is_divided = (policy.observation_mean == 0) & np.isclose(policy.observation_scale, PIXEL_SCALE)
+    is_divided = np.insert(is_divided, hidden.start, [False] * (hidden.stop - hidden.start))
+
+    def is_rescaled(image: Image, span: slice) -> bool:
+        return bool(is_divided[span].all())
+
+    return with_images(shifted(space, origin_of(trained)), is_rescaled)
 
 
 def policy_tensors(policy: Policy, prefix: str = "policy") -> Tensors:

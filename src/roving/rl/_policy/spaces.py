@@ -10,17 +10,23 @@ Spaces that need neither are left as they are, to the last bit.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from roving.rl._math.arrays import Vector
+from roving.rl._math.arrays import Array, Vector
 
 Decoder = Callable[[Vector], Any]
+
+MASK_KEY = "action_mask"
+MaskSource = Literal["observation", "info", "method"]
+LOG_STD_BOUNDS = -20.0, 2.0
+"""The bounds on the log-deviations of `SquashedActions`, as in Haarnoja et al.'s own code."""
 
 
 class _Shaped(msgspec.Struct, frozen=True):
@@ -60,6 +66,13 @@ class ShiftedObservations(BoxObservations, frozen=True, tag="shifted_box"):
     origin: tuple[float, ...]
 
 
+class Image(BoxObservations, frozen=True, tag="image"):
+    """A part of a Dict or a Tuple that is a grid of bytes, and so suits convolutions."""
+
+    is_rescaled: bool
+    """Whether a gradient learner only divides it by 255. A board of labels is normalised."""
+
+
 class Composite(msgspec.Struct, frozen=True, tag="composite"):
     """A Dict, or a Tuple, whose keys are its indices."""
 
@@ -70,6 +83,45 @@ class Composite(msgspec.Struct, frozen=True, tag="composite"):
     @property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
+
+
+Choices = Discrete | MultiDiscrete | MultiBinary
+
+
+class Masked(msgspec.Struct, frozen=True, tag="masked", dict=True):
+    """Observations that come with an action mask. masks.py explains them.
+
+    A member is the pair of an observation and its flat mask. Its row has what is `seen`, and then
+    the mask.
+    """
+
+    whole: "Observations"
+    """The environment's own space, which has the mask as a part if that is its source."""
+    source: MaskSource
+    actions: Choices
+    is_input: bool = False
+    """Whether the network sees such a part too."""
+
+    @cached_property
+    def seen(self) -> "Observations":
+        """The observations that the network takes."""
+        whole = self.whole
+        if self.source != "observation" or self.is_input or not isinstance(whole, Composite):
+            return whole
+        kept = [index for index, key in enumerate(whole.keys) if key != MASK_KEY]
+        return Composite(tuple(whole.keys[i] for i in kept), tuple(whole.parts[i] for i in kept))
+
+    @cached_property
+    def mask_size(self) -> int:
+        return mask_size(self.actions)
+
+    @property
+    def size(self) -> int:
+        return self.seen.size + self.mask_size
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole.shape
 
 
 class BoxActions(_Shaped, frozen=True, tag="box"):
@@ -114,8 +166,52 @@ class BinnedActions(msgspec.Struct, frozen=True, tag="binned"):
         return self.box.as_outputs(low + (np.array(self.bins)[:, None] + 1) / 2 * (high - low)).T
 
 
-Observations = BoxObservations | ShiftedObservations | Discrete | MultiDiscrete | Composite
-Actions = BoxActions | ScaledActions | BinnedActions | Discrete | MultiDiscrete | MultiBinary
+class SquashedActions(msgspec.Struct, frozen=True, tag="squashed"):
+    """A box that tanh squashes numbers into, where -1 and 1 stand for its bounds.
+
+    A network has two outputs for each number: first all the means, and then all the log-deviations.
+    """
+
+    box: BoxActions | ScaledActions
+
+    @property
+    def size(self) -> int:
+        return self.box.size
+
+    @property
+    def unit_box(self) -> ScaledActions:
+        """The box that takes the numbers once they are squashed."""
+        low, high = np.array(self.box.low), np.array(self.box.high)
+        return _with_scale(self.box, (low + high) / 2, np.where(high > low, (high - low) / 2, 1))
+
+
+Observations = (
+    BoxObservations | ShiftedObservations | Image | Discrete | MultiDiscrete | Composite | Masked
+)
+Actions = BoxActions | ScaledActions | BinnedActions | SquashedActions | Choices
+
+
+def seen(space: Observations) -> Observations:
+    """The observations that a network takes, which begin each flat row."""
+    return space.seen if isinstance(space, Masked) else space
+
+
+def unmasked(space: Observations) -> Observations:
+    """`space` with no mask. One that is a part of the observations becomes an input."""
+    return space.whole if isinstance(space, Masked) else space
+
+
+def choice_spans(space: Choices) -> list[slice]:
+    """The place of each choice's values in a flat mask."""
+    if isinstance(space, MultiBinary):
+        return [slice(start, start + 2) for start in range(0, 2 * space.size, 2)]
+    if isinstance(space, MultiDiscrete):
+        return [span for _, span in spans(space)]
+    return [slice(0, space.size)]
+
+
+def mask_size(space: Choices) -> int:
+    return 2 * space.size if isinstance(space, MultiBinary) else space.size
 
 
 def encode(space: Observations, observation: Any, out: Vector) -> None:
@@ -138,6 +234,9 @@ def encode(space: Observations, observation: Any, out: Vector) -> None:
         case Composite():
             for (part, span), key in zip(spans(space), space.keys, strict=True):
                 encode(part, _part(observation, key), out[span])
+        case Masked():
+            observation, out[-space.mask_size :] = observation
+            encode(space.seen, observation, out[: -space.mask_size])
 
 
 @np.errstate(over="ignore")  # The caller refuses what is not finite.
@@ -157,9 +256,18 @@ def encode_batch(space: Observations, batch: Any) -> Vector:
         raise ValueError(f"it has shape {batch.shape}, and each row must have {space.shape}")
     if is_plain_box(space):
         return np.array(batch, np.float32).reshape(len(batch), space.size)
-    rows = np.empty((len(batch), space.size), np.float32)
-    for observation, row in zip(batch, rows, strict=True):
-        encode(space, observation, row)
+    flat = batch.reshape(len(batch), -1)
+    if isinstance(space, ShiftedObservations):
+        return np.asarray(flat.astype(np.float64) - space.origin, np.float32)
+    assert isinstance(space, Discrete | MultiDiscrete), "A mask is no part of a batch."
+    parts = (space,) if isinstance(space, Discrete) else space.parts
+    sizes, starts = np.array([(part.size, part.start) for part in parts]).T
+    indices = flat - starts
+    if not (fits := (indices >= 0) & (indices < sizes)).all():
+        row, column = np.argwhere(~fits)[0]
+        raise ValueError(f"observation {flat[row, column]} is outside {parts[column]}")
+    rows = np.zeros((len(batch), space.size), np.float32)
+    np.put_along_axis(rows, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
     return rows
 
 
@@ -172,7 +280,7 @@ def _part(observation: Any, key: str | int) -> Any:
 
 def is_plain_box(space: Observations) -> bool:
     """Whether an observation can be copied into its row, which is quicker than `encode`."""
-    return type(space) is BoxObservations
+    return type(space) in (BoxObservations, Image)
 
 
 def spans(space: MultiDiscrete | Composite) -> Iterator[tuple[Observations, slice]]:
@@ -180,6 +288,76 @@ def spans(space: MultiDiscrete | Composite) -> Iterator[tuple[Observations, slic
     start = 0
     for part in space.parts:
         yield part, slice(start, start := start + part.size)
+
+
+def leaves(space: Observations, start: int = 0) -> Iterator[tuple[Observations, slice]]:
+    """Yield each part that a network sees and that has no parts, and its place in the flat row."""
+    if isinstance(space := seen(space), Composite):
+        for part, span in spans(space):
+            yield from leaves(part, start + span.start)
+    else:
+        yield space, slice(start, start + space.size)
+
+
+def images_in(space: Observations) -> list[tuple[Image, slice]]:
+    """The parts that are images, and their places in the flat row."""
+    return [(leaf, span) for leaf, span in leaves(space) if isinstance(leaf, Image)]
+
+
+def with_images(
+    space: Observations, is_rescaled: Callable[[Image, slice], object], start: int = 0
+) -> Observations:
+    """`space`, with each image rescaled if the function says so of it and its place.
+
+    Places are in a row of the `unmasked` space.
+    """
+    match space:
+        case Masked():
+            return replace(space, whole=with_images(space.whole, is_rescaled))
+        case Composite():
+            parts = (with_images(p, is_rescaled, start + span.start) for p, span in spans(space))
+            return replace(space, parts=tuple(parts))
+        case Image():
+            return Image(space.shape, bool(is_rescaled(space, slice(start, start + space.size))))
+    return space
+
+
+def packed(space: Observations, rows: Array) -> Array:
+    """Flat rows as rollouts keep them, which is as they are unless some part is an image.
+
+    Then they are bytes: one for each pixel, and four for each other number.
+    """
+    runs = _runs(space)
+    if not runs:
+        return rows
+    parts = [
+        rows[..., span].astype(np.uint8 if is_image else np.float32, order="C").view(np.uint8)
+        for is_image, span in runs
+    ]
+    return np.concatenate(parts, axis=-1)
+
+
+def unpacked(space: Observations, rows: Array) -> Array:
+    """Undo `packed`, for NumPy or JAX. Other rows are returned as they are."""
+    if rows.shape[-1] == space.size:
+        return rows
+    parts, stop = [], 0
+    for is_image, span in _runs(space):
+        start, stop = stop, stop + (span.stop - span.start) * (1 if is_image else 4)
+        part = rows[..., start:stop]
+        parts.append(part.astype(np.float32) if is_image else part.view(np.float32))
+    return rows.__array_namespace__().concatenate(parts, axis=-1)
+
+
+def _runs(space: Observations) -> list[tuple[bool, slice]]:
+    """Cut a row into its images and what lies between them. With no image, there are no runs."""
+    runs, start = [], 0
+    for _, span in images_in(space):
+        runs += [(False, slice(start, span.start)), (True, span)]
+        start = span.stop
+    if runs:
+        runs.append((False, slice(start, space.size)))
+    return [(is_image, span) for is_image, span in runs if span.stop > span.start]
 
 
 def decoder(space: Actions) -> Decoder:
@@ -197,18 +375,28 @@ def decoder(space: Actions) -> Decoder:
         case BinnedActions():
             choose, to_box = bin_chooser(space), decoder(space.box)
             return lambda outputs: to_box(choose(outputs))
+        case SquashedActions(size=size):
+            to_box = _box_decoder(space.unit_box)
+            return lambda outputs: to_box(np.tanh(outputs[..., :size]))
         case BoxActions():
             return _box_decoder(space)
 
 
-def batch_decoder(space: Actions) -> Callable[[Vector], Sequence[Any]]:
-    """A function from rows of outputs to their best actions."""
-    decode = decoder(space)
-    if isinstance(space, Discrete):
-        return lambda rows: (rows.argmax(axis=1) + space.start).tolist()
-    if isinstance(space, BoxActions) and space.shape:
-        return decode
-    return lambda rows: [decode(row) for row in rows]
+def batch_decoder(space: Actions) -> Decoder:
+    """A function from rows of outputs to an array of their best actions."""
+    match space:
+        case Discrete(start=start):
+            return lambda rows: rows.argmax(axis=1) + start
+        case MultiDiscrete(shape=shape, dtype=dtype):
+            parts = list(zip(map(batch_decoder, space.parts), choice_spans(space), strict=True))
+            return lambda rows: (
+                np.stack([choose(rows[:, span]) for choose, span in parts], axis=1)
+                .astype(dtype)
+                .reshape(len(rows), *shape)
+            )
+        case MultiBinary(shape=shape):
+            return lambda rows: (rows > 0).astype(np.int8).reshape(len(rows), *shape)
+    return decoder(space)  # Those of boxes take rows too.
 
 
 def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:
@@ -217,6 +405,10 @@ def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> De
         choose, to_box = bin_chooser(space), sampler(space.box, rng, std)
         return lambda outputs: to_box(choose(outputs))
     decode, size = decoder(space), space.size
+    if isinstance(space, SquashedActions):  # It has deviations of its own.
+        return lambda outputs: decode(
+            rng.normal(outputs[:size], np.exp(outputs[size:].clip(*LOG_STD_BOUNDS))).astype("f4")
+        )
     if isinstance(space, BoxActions):
         return lambda outputs: decode(np.add(outputs, rng.normal(0, std, size), outputs))
     # The best of the outputs plus this noise is a sample from their sigmoid or softmax.
@@ -295,7 +487,7 @@ def scaled_like(space: Actions, trained: Actions) -> Actions:
 
 def plain_actions(space: Actions) -> Actions:
     """The space as the environment has it."""
-    space = space.box if isinstance(space, BinnedActions) else space
+    space = space.box if isinstance(space, BinnedActions | SquashedActions) else space
     if isinstance(space, BoxActions):
         return BoxActions(space.shape, space.dtype, space.low, space.high)
     return space
@@ -307,8 +499,8 @@ def _with_scale(space: BoxActions, centre: NDArray[Any], scale: NDArray[Any]) ->
 
 
 def origin_of(space: Observations) -> NDArray[np.float64]:
-    """The origin that is subtracted from a flat observation."""
-    if isinstance(space, Composite):
+    """The origin that is subtracted from a flat observation of the `unmasked` space."""
+    if isinstance(space := unmasked(space), Composite):
         return np.concatenate([np.zeros(0), *map(origin_of, space.parts)])
     if isinstance(space, ShiftedObservations):
         return np.array(space.origin)
@@ -317,9 +509,11 @@ def origin_of(space: Observations) -> NDArray[np.float64]:
 
 def shifted(space: Observations, origin: NDArray[np.float64]) -> Observations:
     """`space` with this flat origin, of which what is missing is 0."""
+    if isinstance(space, Masked):
+        return replace(space, whole=shifted(space.whole, origin))
     if isinstance(space, Composite):
         return replace(space, parts=tuple(shifted(p, origin[span]) for p, span in spans(space)))
-    if not isinstance(space, BoxObservations):
+    if not isinstance(space, BoxObservations) or isinstance(space, Image):
         return space
     own = origin[: space.size].tolist()
     if not any(own):
@@ -329,4 +523,6 @@ def shifted(space: Observations, origin: NDArray[np.float64]) -> Observations:
 
 def plain_observations(space: Observations) -> Observations:
     """The space as the environment has it."""
-    return shifted(space, np.zeros(0))
+    if isinstance(space := unmasked(space), Composite):
+        return replace(space, parts=tuple(map(plain_observations, space.parts)))
+    return BoxObservations(space.shape) if isinstance(space, BoxObservations) else space

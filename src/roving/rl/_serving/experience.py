@@ -13,7 +13,7 @@ from roving.rl._collect.actor import Behaviour
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.distributions import chosen
+from roving.rl._policy import distributions
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import batch_decoder
 from roving.rl._serving.episodes import (
@@ -44,7 +44,7 @@ class Clients:
         assert isinstance(algorithm, GradientAlgorithm)
         self._algorithm, self._rollouts = algorithm, algorithm.rollouts
         self._seed, self._on_ready, self._check_stop = config.seed, on_ready, check_stop
-        self._space = config.environment.actions
+        self._space = algorithm.architecture.actions
         self._decode = batch_decoder(self._space)
         # One more than may wait, so that nothing is dropped while the learner wakes.
         room = (self._rollouts.queue_size or 1) + 1
@@ -110,8 +110,8 @@ class Clients:
         for index, episode in enumerate(episodes):
             if not episode.trains:
                 noise[index] = 0
-        noisy = outputs + noise
-        replies, actions = self._decode(noisy), chosen(self._space, noisy)
+        noisy = distributions.noisy(self._space, outputs, noise)
+        replies, actions = self._decode(noisy), distributions.chosen(self._space, noisy)
         for index, action in enumerate(logged):
             if action is not None:
                 actions[index] = action

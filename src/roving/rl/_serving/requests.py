@@ -38,6 +38,7 @@ class GetAction(_Call, kw_only=True):
     episode_id: EpisodeId
     observation: Any
     reward: Reward = 0.0
+    mask: Any = None
 
 
 class LogAction(_Call, kw_only=True):
@@ -47,6 +48,7 @@ class LogAction(_Call, kw_only=True):
     observation: Any
     action: Any
     reward: Reward = 0.0
+    mask: Any = None
 
 
 class LogReturns(_Call, kw_only=True):
@@ -63,6 +65,7 @@ class EndEpisode(_Call, kw_only=True):
     observation: Any = None
     reward: Reward = 0.0
     truncated: bool = False
+    mask: Any = None
 
 
 Call = StartEpisode | GetAction | LogAction | LogReturns | EndEpisode

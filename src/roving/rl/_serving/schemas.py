@@ -8,17 +8,25 @@ import msgspec
 import numpy as np
 
 from roving.rl._math.arrays import Array
+from roving.rl._policy import masks
 from roving.rl._policy.spaces import (
+    MASK_KEY,
     Actions,
     BinnedActions,
     BoxActions,
     Composite,
     Discrete,
+    Image,
+    Masked,
     MultiBinary,
     MultiDiscrete,
     Observations,
     ShiftedObservations,
+    SquashedActions,
     encode,
+    packed,
+    unmasked,
+    unpacked,
 )
 from roving.rl._serving.requests import LARGEST, Json, RequestError
 
@@ -27,6 +35,8 @@ _LEAST_BODY_LIMIT = 1 << 20
 _BYTES_A_NUMBER = 40
 # A bound of 0.7 is a little less than 0.7 as a float32.
 _ROUNDING = 1e-6
+# An action on its bound would be infinite before tanh.
+_LARGEST_SQUASHED = 1 - 1e-6
 
 
 class Numbers:
@@ -131,27 +141,79 @@ class Schemas:
 
     def __init__(self, observations: Observations, actions: Actions, pixels: bool = False) -> None:
         self._observations, self._pixels = observations, pixels
+        self._is_squashed = isinstance(actions, SquashedActions)
+        actions = actions.unit_box if isinstance(actions, SquashedActions) else actions
         self._actions = actions.box if isinstance(actions, BinnedActions) else actions
-        self.observation = _schema_of(observations)
+        self.observation = _schema_of(unmasked(observations))
         if pixels:
             self.observation = Numbers(observations.shape, 0, 255, whole=True)
         self.action = _schema_of(self._actions)
+        self.mask = None
+        """The schema of the field `mask`, if calls need it."""
+        if isinstance(observations, Masked) and observations.source != "observation":
+            self.mask = Numbers((observations.mask_size,), 0, 1, whole=True)
         numbers = observations.size + self._actions.size
         self.body_limit = max(_LEAST_BODY_LIMIT, _BYTES_A_NUMBER * numbers)
 
-    def observation_row(self, value: object) -> Array:
-        row = np.empty(self._observations.size, np.float32)
-        encode(self._observations, self.observation.read(value, "observation"), row)
-        return row.astype(np.uint8) if self._pixels else row
+    def observation_row(self, value: object, mask: object = None, is_last: bool = False) -> Array:
+        """The row that a rollout would hold. An episode's last observation needs no mask."""
+        space, observation = self._observations, self.observation.read(value, "observation")
+        if mask is not None and not self.mask:
+            raise _invalid(
+                f"The mask is read from observation[{MASK_KEY!r}]. Leave out mask."
+                if isinstance(space, Masked)
+                else "The server's policy has no action mask, so it cannot honour one. Leave out "
+                "mask, or serve an environment or a file of spaces that has one."
+            )
+        if isinstance(space, Masked):
+            if not self.mask:
+                assert isinstance(value, dict)
+                mask = value[MASK_KEY]
+            observation = observation, _read_mask(space, mask, is_last)
+        encode(space, observation, row := np.empty(space.size, np.float32))
+        return row.astype(np.uint8) if self._pixels else packed(space, row)
+
+    def refuse_forbidden(self, observation: Array, action: Array) -> None:
+        """Refuse the row of an action that the mask in the row `observation` does not allow."""
+        if not isinstance(space := self._observations, Masked):
+            return
+        if isinstance(space.actions, MultiBinary):
+            action = np.stack([1 - action, action], axis=1).ravel()
+        if (action > unpacked(space, observation)[-space.mask_size :]).any():
+            raise _invalid("action is one that its mask forbids. Give one that the mask allows.")
 
     def action_row(self, value: object) -> Array:
         numbers: Array = self.action.read(value, "action")
         if isinstance(self._actions, BoxActions):
-            return self._actions.as_outputs(numbers.ravel())
+            outputs = self._actions.as_outputs(numbers.ravel())
+            if self._is_squashed:
+                return np.arctanh(outputs.clip(-_LARGEST_SQUASHED, _LARGEST_SQUASHED))
+            return outputs
         if isinstance(self._actions, MultiBinary):
             return numbers.astype(np.float32).ravel()
         encode(self._actions, numbers, row := np.empty(self._actions.size, np.float32))
         return row
+
+
+def _read_mask(space: Masked, given: object, is_last: bool) -> masks.Allowed:
+    if given is None:
+        if is_last:
+            return np.ones(space.mask_size, bool)
+        raise _invalid(
+            f"The policy needs an action mask. Give mask, from {masks.PLACES[space.source]}, or "
+            "train with action_masks=false."
+        )
+    try:
+        allowed = masks.read(space.actions, given)
+        if not is_last and masks.allow_nothing(space.actions, allowed):
+            raise masks.BadMask.empty()
+    except (masks.BadMask, RecursionError) as error:
+        found = error if isinstance(error, masks.BadMask) else "a mask that is nested too deeply"
+        raise _invalid(
+            f"The call has {found}. Give a list of {space.mask_size} numbers, with 1 for each "
+            "action that is allowed and 0 for each other."
+        ) from None
+    return allowed
 
 
 def _schema_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Parts:
@@ -171,6 +233,8 @@ def _schema_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Part
             limits = centre - LARGEST * scale, centre + LARGEST * scale
             low, high = np.clip([space.low, space.high], *limits).reshape(2, *space.shape)
             return Numbers(space.shape, low, high, whole=np.dtype(space.dtype).kind != "f")
+        case Image():
+            return Numbers(space.shape, 0, 255, whole=True)
         case ShiftedObservations():
             origin = np.reshape(space.origin, space.shape)
             return Numbers(space.shape, origin - LARGEST, origin + LARGEST)

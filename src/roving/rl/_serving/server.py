@@ -121,7 +121,7 @@ def serve_and_learn(
             config = config.fitted_to(first_observations(config.environment))
         env = config.environment
         clients = Clients(config, open_up, check_stop)
-        schemas = Schemas(env.observations, env.actions, env.pixels)
+        schemas = Schemas(env.observations, config.build().architecture.actions, env.pixels)
         service = Service(clients, schemas, server.settings)
         before = (folder.metrics() or [{}])[-1]
         learner = clients.learner()

@@ -241,8 +241,10 @@ class Service:
         if isinstance(call, LogReturns):
             episode.add_reward(call.reward)
             return self._record(name, call_id, {})
-        observation = self.schemas.observation_row(call.observation)
-        logged = self.schemas.action_row(call.action) if isinstance(call, LogAction) else None
+        observation, logged = self.schemas.observation_row(call.observation, call.mask), None
+        if isinstance(call, LogAction):
+            logged = self.schemas.action_row(call.action)
+            self.schemas.refuse_forbidden(observation, logged)
         return _Waiting(call, call_id, ActionRequest(episode, observation, logged))
 
     def _start(self, name: str, call_id: CallId | None, training_enabled: bool) -> Json:
@@ -267,7 +269,9 @@ class Service:
         if call.truncated and call.observation is None:
             message = "A truncated episode is valued by where it stood. Give its last observation."
             raise RequestError(422, "invalid", message)
-        last = None if call.observation is None else self.schemas.observation_row(call.observation)
+        last = None
+        if call.observation is not None:
+            last = self.schemas.observation_row(call.observation, call.mask, is_last=True)
         self._close_step(episode, call.reward, last if call.truncated else None, is_last=True)
         reply = {"return": episode.accumulator.total, "steps": episode.accumulator.steps}
         self._record(call.episode_id, call_id, reply)

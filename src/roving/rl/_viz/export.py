@@ -17,22 +17,30 @@ from onnx import helper, numpy_helper
 
 import roving
 from roving import RovingError, UsageError
-from roving.rl._math.arrays import Vector
-from roving.rl._policy.layers import LRELU_SLOPE, Architecture, Weights
+from roving.rl._math.arrays import FORBIDDEN, Vector
+from roving.rl._policy.layers import LRELU_SLOPE, Architecture, ImageLayers, Weights
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
+    MASK_KEY,
     Actions,
     BinnedActions,
     BoxActions,
     BoxObservations,
     Composite,
     Discrete,
+    Image,
+    Masked,
     MultiBinary,
     MultiDiscrete,
     Observations,
     ScaledActions,
     ShiftedObservations,
+    SquashedActions,
+    choice_spans,
+    decoder,
+    encode,
     origin_of,
+    seen,
     spans,
 )
 from roving.rl._policy_files import SavedPolicy, load_saved
@@ -90,7 +98,7 @@ def add_layers(graph: Graph, x: str, policy: Policy) -> str:
     architecture = policy.architecture
     weights = architecture.tensors(policy.parameters)
     if architecture.convolutions:
-        x = _convolutions(graph, x, architecture, weights)
+        x = _with_image_features(graph, x, architecture, weights)
     for index in range(len(architecture.hidden)):
         x = _activate(graph, _dense(graph, x, weights, f"layers.{index}"), architecture.activation)
     if size := architecture.lstm:
@@ -108,17 +116,31 @@ def _activate(graph: Graph, x: str, activation: str) -> str:
     return graph.add(operator, x, **attributes)
 
 
-def _convolutions(graph: Graph, x: str, architecture: Architecture, weights: Weights) -> str:
+def _with_image_features(graph: Graph, x: str, architecture: Architecture, weights: Weights) -> str:
+    parts, start = [], 0
+    for image in architecture.images:
+        if start < image.span.start:
+            parts.append(graph.columns(x, start, image.span.start))
+        pixels, start = graph.columns(x, image.span.start, image.span.stop), image.span.stop
+        parts.append(_convolutions(graph, pixels, image, weights, architecture.activation))
+    if start < (size := seen(architecture.observations).size):
+        parts.append(graph.columns(x, start, size))
+    return graph.add("Concat", *parts, axis=1)
+
+
+def _convolutions(
+    graph: Graph, x: str, image: ImageLayers, weights: Weights, activation: str
+) -> str:
     """Add the convolutions. ONNX has the channels first, and the next layer expects them last."""
-    height, width, channels = architecture.image_shapes[0]
-    if architecture.channels_first:
+    height, width, channels = image.shapes[0]
+    if image.channels_first:
         x = graph.reshape(x, (channels, height, width))
     else:
         x = graph.add("Transpose", graph.reshape(x, (height, width, channels)), perm=[0, 3, 1, 2])
-    for index, each in enumerate(architecture.convolutions):
-        weight, bias = (weights[f"convolutions.{index}.{part}"] for part in ("weight", "bias"))
+    for index, each in enumerate(image.convolutions):
+        weight, bias = (weights[f"{image.name(index)}.{part}"] for part in ("weight", "bias"))
         x = graph.add("Conv", x, weight.transpose(0, 3, 1, 2), bias, strides=[each.stride] * 2)
-        x = _activate(graph, x, architecture.activation)
+        x = _activate(graph, x, activation)
     return graph.add("Flatten", graph.add("Transpose", x, perm=[0, 2, 3, 1]))
 
 
@@ -142,7 +164,11 @@ _OPSET, _IR_VERSION = 17, 8
 
 Leaf = BoxObservations | Discrete | MultiDiscrete
 
-_INPUT_TYPES: dict[type, str] = {BoxObservations: "float32", ShiftedObservations: "float64"}
+_INPUT_TYPES: dict[type, str] = {
+    BoxObservations: "float32",
+    Image: "float32",
+    ShiftedObservations: "float64",
+}
 
 
 class Port(NamedTuple):
@@ -170,9 +196,15 @@ def output_of(space: Actions) -> Port:
             return Port(OUTPUT, "int64", ())
         case MultiBinary():
             return Port(OUTPUT, "int8", space.shape)
-        case BinnedActions():
+        case BinnedActions() | SquashedActions():
             return output_of(space.box)
     return Port(OUTPUT, space.dtype, space.shape)
+
+
+def mask_port(policy: Policy) -> Port | None:
+    """The input for the action mask, if the policy was trained with one."""
+    space = policy.architecture.observations
+    return Port(MASK_KEY, "bool", (space.mask_size,)) if isinstance(space, Masked) else None
 
 
 def state_port(policy: Policy) -> Port | None:
@@ -189,16 +221,24 @@ def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
             f"The network {own.name} is Python code, which ONNX cannot hold. Play the policy with "
             "rl.load_policy, or `roving serve --policy`."
         )
-    inputs, output = inputs_of(architecture.observations), output_of(architecture.actions)
+    space = architecture.observations
+    inputs, output = inputs_of(space), output_of(architecture.actions)
 
     x = graph.add("Concat", *(_encode(graph, port.name, leaf) for port, leaf in inputs), axis=1)
-    x = graph.add("Mul", graph.add("Sub", x, policy.observation_mean), policy.observation_scale)
+    size = seen(space).size
+    mean, scale = policy.observation_mean[:size], policy.observation_scale[:size]
+    x = graph.add("Mul", graph.add("Sub", x, mean), scale)
     if (clip := architecture.observation_clip) is not None:
         x = graph.add("Clip", x, np.float32(-clip), np.float32(clip))
-    x = _decode(graph, add_layers(graph, x, policy), architecture.actions)
+    x = add_layers(graph, x, policy)
+    if isinstance(space, Masked):
+        x = _forbid(graph, x, space)
+    x = _decode(graph, x, architecture.actions)
     graph.name(graph.cast(graph.reshape(x, output.shape), output.dtype), OUTPUT)
 
     ports = [_describe(port) for port, _ in inputs], [_describe(output)]
+    if mask := mask_port(policy):
+        ports[0].append(_describe(mask))
     if state := state_port(policy):
         ports[0].append(_describe(state))
         ports[1].append(_describe(state._replace(name=NEXT_STATE)))
@@ -215,7 +255,9 @@ def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
 
 
 def _leaves(space: Observations, name: str) -> Iterator[tuple[str, Leaf]]:
-    if isinstance(space, Composite):
+    if isinstance(space, Masked):
+        yield from _leaves(space.seen, name)
+    elif isinstance(space, Composite):
         for key, part in zip(space.keys, space.parts, strict=True):
             yield from _leaves(part, f"{name}.{key}")
     else:
@@ -236,6 +278,18 @@ def _encode(graph: Graph, x: str, space: Leaf) -> str:
     return graph.cast(graph.add("Equal", repeated, integers(values)), "float32")
 
 
+def _forbid(graph: Graph, x: str, space: Masked) -> str:
+    """Add what `masks.forbid` does, for masks that allow something."""
+    forbidden = np.float32(FORBIDDEN)
+    if not isinstance(space.actions, MultiBinary):
+        return graph.add("Where", MASK_KEY, x, forbidden)
+    zero, one = (
+        graph.add("Gather", MASK_KEY, integers(range(value, space.mask_size, 2)), axis=1)
+        for value in (0, 1)
+    )
+    return graph.add("Where", one, graph.add("Where", zero, x, -forbidden), forbidden)
+
+
 def _decode(graph: Graph, x: str, space: Actions) -> str:
     """Add what `spaces.decoder` does, with a row for each member of the batch."""
     match space:
@@ -253,6 +307,9 @@ def _decode(graph: Graph, x: str, space: Actions) -> str:
             best = graph.add("ArgMax", graph.reshape(x, values.shape), axis=2, keepdims=0)
             places = graph.add("Add", best, integers(range(0, values.size, len(space.bins))))
             return _decode(graph, graph.add("Gather", values.ravel(), places), space.box)
+        case SquashedActions():
+            means = graph.columns(x, 0, space.size)
+            return _decode(graph, graph.add("Tanh", means), space.unit_box)
         case BoxActions():
             dtype = "float32" if space.dtype == "float32" else "float64"
             if isinstance(space, ScaledActions):
@@ -297,7 +354,7 @@ def write_model(run: str, out: str) -> Export:
         notices.warning("The run's wrappers are not in the model. Put them around its environment.")
     architecture = saved.policy.architecture
     inputs = [port for port, _ in inputs_of(architecture.observations)]
-    inputs += filter(None, [state_port(saved.policy)])
+    inputs += filter(None, [mask_port(saved.policy), state_port(saved.policy)])
     return Export(path, saved, inputs, output_of(architecture.actions))
 
 
@@ -312,13 +369,16 @@ def check(model: bytes, policy: Policy) -> None:
         span = slice(start, start := start + leaf.size)
         values = _sample(leaf, policy.observation_mean[span], policy.observation_scale[span], rng)
         feed[port.name] = values.reshape(-1, *port.shape).astype(port.dtype)
-    actions = []
-    for row in zip(*feed.values(), strict=True):
-        policy.reset()
-        actions.append(policy.act(_assemble(space, iter(row))))
-    expected = np.array(actions, np.float64)
+    rows, inputs = np.empty((CHECKED_OBSERVATIONS, space.size), np.float32), seen(space)
+    for row, *parts in zip(rows, *feed.values(), strict=True):
+        encode(inputs, _assemble(inputs, iter(parts)), row[: inputs.size])
+    if isinstance(space, Masked):
+        feed[MASK_KEY] = rows[:, inputs.size :] = _sample_masks(space, rng)
+    states = np.zeros((CHECKED_OBSERVATIONS, policy.architecture.state_size), np.float32)
+    decode = decoder(policy.architecture.actions)
+    expected = np.array([decode(row) for row in policy.forward(rows, states)[0]], np.float64)
     if state := state_port(policy):
-        feed[state.name] = np.zeros((CHECKED_OBSERVATIONS, *state.shape), state.dtype)
+        feed[state.name] = states
 
     options = onnxruntime.SessionOptions()
     # By default it pins a thread to each core, and complains where it may not, as in a job.
@@ -342,6 +402,7 @@ def _differ(actual: NDArray[Any], expected: NDArray[Any], space: Actions) -> NDA
     A scaled box is judged by its outputs, or a narrow one would always pass.
     """
     box = space.box if isinstance(space, BinnedActions) else space
+    box = box.unit_box if isinstance(box, SquashedActions) else box
     if not isinstance(box, ScaledActions):
         return np.asarray(~np.isclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE))
     centre, scale = (numbers.reshape(box.shape) for numbers in box.centre_and_scale())
@@ -360,6 +421,13 @@ def _sample(leaf: Leaf, mean: Vector, scale: Vector, rng: np.random.Generator) -
     parts = (leaf,) if isinstance(leaf, Discrete) else leaf.parts
     choices = [part.start + rng.integers(part.size, size=CHECKED_OBSERVATIONS) for part in parts]
     return np.stack(choices, axis=1)
+
+
+def _sample_masks(space: Masked, rng: np.random.Generator) -> NDArray[np.bool_]:
+    allowed = rng.random((CHECKED_OBSERVATIONS, space.mask_size)) < 0.5
+    for span in choice_spans(space.actions):
+        allowed[range(len(allowed)), rng.integers(span.start, span.stop, len(allowed))] = True
+    return allowed
 
 
 def _assemble(space: Observations, leaves: Iterator[Any]) -> Any:

@@ -1,19 +1,26 @@
 """What an actor puts in a rollout at each way that an episode can end. No learner is needed."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from msgspec.structs import asdict
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
 from roving.rl._collect import actor
+from roving.rl._collect.action_log import ActionLog
 from roving.rl._collect.actor import RolloutRequest
-from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
+from roving.rl._collect.batch_envs import BatchEnvFactory
+from roving.rl._collect.behaviour import Draws
+from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.rollout import Parameters, side_by_side
+from roving.rl._collect.survey import random_policy
 from roving.rl._configure import configure
+from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.mujoco import MujocoBatchEnv
 
 pytestmark = pytest.mark.pure
@@ -141,39 +148,91 @@ def test_the_fast_path_gives_gymnasiums_rollouts(task):
     for number in range(2):
         assert bits(rollout := tuned.rollout(number)) == bits(general.rollout(number))
     assert not rollout.steps.valid.all()
-    assert isinstance(tuned.host._kept[tuned.envs].actor._envs, MujocoBatchEnv)
+    assert isinstance(tuned.host._kept[tuned.envs].actor.envs, MujocoBatchEnv)
 
 
-@pytest.mark.parametrize(("env", "settings"), [(Follow, {"lstm": 4}), ("Hopper-v5", {})])
-def test_actors_that_split_and_catch_up_go_on_as_the_unbroken_one_does(env, settings):
-    unbroken = Worker(env, rows=7, envs=6, episode_steps=10 if settings else 14, **settings)
-    history = []
+class Scaled(Follow):
+    """Its episodes depend on what calls have set, both when they begin and at each step."""
+
+    scale = 1
+
+    def grow(self, by):
+        self.scale += by
+
+    def draw(self):
+        return self.scale * super().draw()
+
+
+@pytest.mark.parametrize(
+    ("env", "envs", "settings"),
+    [
+        (Follow, 6, {"lstm": 4, "episode_steps": 10}),
+        (Scaled, 6, {"episode_steps": 10}),
+        ("Hopper-v5", 6, {"episode_steps": 14}),
+        ("CartPole-v1", 40, {"episode_steps": 14}),
+    ],
+)
+def test_actors_that_split_and_catch_up_go_on_as_the_unbroken_one_does(env, envs, settings):
+    unbroken, log, calls = Worker(env, rows=7, envs=envs, **settings), ActionLog(), ()
     for number in range(6):
-        result = unbroken.result(number)
-        if history:
+        if env is Scaled:
+            calls += (EnvCall(number + 1, "grow", (0.5,)),)
+        result = unbroken.result(number, calls=calls)
+        if number:
             parts = []
-            for envs in (range(1), range(1, 6)):
+            for part in (range(1), range(1, 3), range(3, envs)):
                 other = actor.ActorHost(unbroken.config._replace(tuned=number == 2))
-                request = RolloutRequest(envs, (0, number), is_exact=True, follows=(0, number - 1))
-                assert other.collect(request, unbroken.parameters) is None
-                action_log = action_log_of(history, envs)
-                parts.append(
-                    other.collect(
-                        request._replace(action_log=action_log), unbroken.parameters
-                    ).rollout
+                request = RolloutRequest(
+                    part, (0, number), is_exact=True, follows=(0, number - 1), calls=calls
                 )
+                assert other.collect(request, unbroken.parameters) is None
+                request = request._replace(action_log=log.replay(part))
+                parts.append(other.collect(request, unbroken.parameters).rollout)
             assert bits(side_by_side(parts)) == bits(result.rollout)
-        history.append(result)
+        log.add(result.rollout.steps.actions, [result.cursors], len(calls))
+        assert len(log._grids) <= 3
 
 
-def action_log_of(history, envs):
-    actions = np.concatenate([result.rollout.steps.actions for result in history])
-    valid = np.concatenate([result.rollout.steps.valid for result in history])
-    cursors = [history[-1].cursors[index] for index in envs]
-    taken = [actions[valid[:, index], index] for index in envs]
-    return cursors, [
-        each[len(each) - cursor.steps :] for each, cursor in zip(taken, cursors, strict=True)
-    ]
+def test_a_call_reaches_through_wrappers_and_into_environments_that_are_built_again():
+    class Breaks(Stops):
+        gain = 1
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, self.gain / (2 - int(observation[0])), *rest
+
+    worker = Worker(lambda: gymnasium.wrappers.TimeLimit(Breaks(False, False), 9), rows=4)
+    assert rows_of(worker.rollout(0))[1] == [1, 0, 1, 0]
+    calls = (EnvCall(1, "gain", (7,), sets=True),)
+    assert rows_of(worker.rollout(1, calls=calls))[1] == [7, 0, 7, 0]
+    with pytest.raises(RovingError, match="Setting gian in an environment raised AttributeError"):
+        worker.rollout(2, calls=(*calls, EnvCall(2, "gian", (7,), sets=True)))
+
+
+def test_a_call_takes_an_actor_off_the_fast_path():
+    worker = Worker("Hopper-v5", rows=3)
+    worker.rollout(0)
+    calls = (EnvCall(1, "_healthy_reward", (1000,), sets=True),)
+    assert worker.rollout(1, calls=calls).steps.rewards.min() > 900
+
+
+def test_an_episode_has_the_numbers_in_the_info_of_its_last_step():
+    class Tells(Stops):
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            info = {"is_success": np.True_, "count": self.count, "other": 1, "word": "a"}
+            return *outcome, info
+
+    config = Worker(partial(Tells, True, False), rows=2).config
+    env_spec = SimpleNamespace(
+        **asdict(config.env_spec) | {"info_keys": ("count", "word", "absent")}
+    )
+    worker = Worker(partial(Tells, True, False), rows=2)
+    worker.host = actor.ActorHost(config._replace(env_spec=env_spec))
+    evaluator = Evaluator(config.make, config.model.architecture, env_spec)
+    evaluator.load(random_policy(config.model.architecture))
+    for episode in *worker.rollout().episodes, evaluator.play(0):
+        assert episode.info == {"is_success": 1, "count": 2}
 
 
 @pytest.mark.parametrize("argument", ["ctrl_cost_weight", "healthy_reward"])
@@ -188,19 +247,20 @@ class BatchedStops(rl.BatchEnv):
 
     def __init__(self, count, ending):
         self.observations = np.zeros((count, 1), np.float32)
-        self.taken, self.ending = np.zeros(count, int), ending
+        self.rewards, self.ending = [], ending
 
     def reset(self, seeds):
-        self.observations[list(seeds)] = self.taken[list(seeds)] = 0
+        self.observations[list(seeds)] = 0
         return {}
 
-    def step(self, actions, indices):
-        self.observations[indices] += 1
-        return {index: self.ending for index in indices if self.observations[index] == 2}
+    def step(self, actions, idle):
+        self.observations += 1
+        self.rewards.append(10.0 * self.observations[:, 0])
+        return dict.fromkeys(np.flatnonzero(self.observations == 2).tolist(), self.ending)
 
-    def take_rewards(self, index):
-        first, self.taken[index] = self.taken[index], self.observations[index, 0]
-        return [10.0 * (step + 1) for step in range(first, self.taken[index])]
+    def take_rewards(self):
+        taken, self.rewards = self.rewards, []
+        return np.array(taken)
 
     def close(self):
         self.observations = None
@@ -213,7 +273,7 @@ def test_an_actor_can_step_any_batch_env(ending):
     own = actor.Actor(BatchedStops(3, ending), model, spec, env_spec)
     behaviour = actor.Behaviour(model, spec, worker.parameters)
     for number in range(2):
-        rollout = own.roll_out(behaviour, [np.random.default_rng(0)], 0)
+        rollout = own.roll_out(behaviour, Draws(0, (0,), spec, range(3), is_exact=False), 0)
         assert rows_of(rollout) == rows_of(worker.rollout(number))
 
 
@@ -225,14 +285,14 @@ def test_a_batch_env_plays_gymnasiums_episodes(tuned):
     assert isinstance(envs, MujocoBatchEnv) == tuned
     actions = np.float32([[1, 1, 1], [0, 0, 0], [-0.5, 0.2, 0]])
     assert envs.reset({0: 5, 2: 6}) == {}
-    envs.step(actions, [0, 2])  # The next reset drops these rewards.
+    envs.step(actions, {1})
     assert envs.reset({0: 7, 2: 8}) == {}
     references = {0: make(), 2: make()}
     rewards = {0: [], 2: []}
     for index, seed in (0, 7), (2, 8):
         assert (envs.observations[index] == np.float32(references[index].reset(seed=seed)[0])).all()
     while references:
-        endings = envs.step(actions, list(references))
+        endings = envs.step(actions, {0, 1, 2} - references.keys())
         for index, env in list(references.items()):
             observation, reward, terminated, *_ = env.step(actions[index])
             rewards[index].append(reward)
@@ -240,6 +300,8 @@ def test_a_batch_env_plays_gymnasiums_episodes(tuned):
             assert endings.get(index) == ("terminated" if terminated else None)
             if terminated:
                 del references[index]
-                assert envs.take_rewards(index) == rewards[index]
-                assert envs.take_rewards(index) == []
+    taken = envs.take_rewards()
+    for index, expected in rewards.items():
+        assert taken[1 : 1 + len(expected), index].tolist() == expected
+    assert envs.take_rewards().shape == (0, 3)
     envs.close()

@@ -1,248 +1,193 @@
 """A worker's side of collecting rollouts.
 
-`Behaviour` is the policy as it acts in training: on batches, in NumPy, and exploring. An `Actor`
-steps a `BatchEnv` with it, and its episodes go on from one rollout to the next. `ActorHost` keeps a
-worker's actors between tasks, and rebuilds one that was lost by playing its actions again.
+An `Actor` steps a `BatchEnv` with a policy, and its episodes go on from one rollout to the next. It
+works on whole arrays, and turns to a single environment only when an episode ends. `ActorHost`
+keeps a worker's actors between tasks, and rebuilds one that was lost by playing its actions again.
 """
 
 import atexit
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from roving import RovingError
+from roving.rl._collect.action_log import Cursors, Replay
+from roving.rl._collect.batch_envs import BatchEnvFactory
+from roving.rl._collect.behaviour import Acting, Draws
+from roving.rl._collect.behaviour import Behaviour as Behaviour
 from roving.rl._collect.evaluator import Episode, failed_episode
-from roving.rl._collect.mujoco_evaluator import BatchEnvFactory
-from roving.rl._collect.rollout import (
-    Parameters,
-    ReturnAccumulator,
-    Rollout,
-    RolloutArrays,
-    RolloutSpec,
-)
-from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending
+from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec, RunningReturns
+from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending, EnvCall, NotBegun, reported_info
 from roving.rl._envs.environment import Env
 from roving.rl._math.arrays import Array
-from roving.rl._math.randomness import Stream, generator, seed_globals
-from roving.rl._policy import distributions
-from roving.rl._policy.distributions import chosen
-from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
-from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.spaces import batch_decoder
+from roving.rl._math.randomness import seed_globals
+from roving.rl._policy.model import Model
 from roving.rl._settings import EnvSpec
-
-
-class Behaviour:
-    """The policy as it acts in training, with one version of the parameters."""
-
-    def __init__(self, model: Model, spec: RolloutSpec, parameters: Parameters) -> None:
-        self.version = parameters.version
-        self._exploration = spec.exploration
-        self._space = model.architecture.actions
-        self._head = model.architecture.head
-        backend = BY_ROWS if spec.is_synchronous else NUMPY
-        self._layers = Layers(model.architecture, backend)
-        self._weights = model.weights(parameters.vector)
-        self._normaliser = parameters.mean, parameters.scale
-
-    def outputs(self, observations: Array, state: Array) -> tuple[Array, Array]:
-        """Map flat observations and the recurrent state to the outputs and the next state."""
-        x = self._layers.normalise(observations, *self._normaliser)
-        return self._layers.outputs(self._weights, x, state)
-
-    def noise(self, rng: np.random.Generator, rows: int, epsilon: Array) -> Array:
-        """Draw the exploration noise for `rows` outputs."""
-        return self._exploration.noise(self._space, self._weights.get(LOG_STD), rng, rows, epsilon)
-
-    def log_probs(self, outputs: Array, actions: Array) -> Array:
-        return distributions.log_probs(self._space, outputs, self._weights.get(LOG_STD), actions)
-
-    def errors(self, steps: RolloutArrays) -> Array | None:
-        return self._exploration.errors(steps, self._heads)
-
-    def _heads(self, observations: Array) -> tuple[Array, Array]:
-        layers, weights = self._layers, self._weights
-        x = layers.features(weights, layers.normalise(observations, *self._normaliser))
-        return layers.dense(weights, self._head, x), layers.dense(weights, VALUE, x)
-
 
 _MOST_FAILED_RESETS = 10
 
 
-class EpisodeCursor(NamedTuple):
-    """An episode's position. With its actions so far, that is enough to play it again."""
+class _End(NamedTuple):
+    """The end of an episode, whose return is not known until the end of the rollout."""
 
+    column: int
+    row: int | None
+    """The row of its last step, or None if it failed to begin."""
+    ending: Ending
     seed: int
-    steps: int
-    state: Array
-    """The policy's recurrent state."""
-
-
-class _Running:
-    """An episode that is under way."""
-
-    def __init__(self, spec: RolloutSpec, seed: int, row: int) -> None:
-        self.seed = seed
-        self.returns = ReturnAccumulator(spec.gamma, spec.reward_clip)
-        self.row = row
-        """The first row of the rollout whose reward has not been entered."""
+    info: Mapping[str, float] = {}
 
 
 class Actor:
     """Fills rollouts from some environments. rollout.py explains the grid."""
 
     def __init__(self, envs: BatchEnv, model: Model, spec: RolloutSpec, env_spec: EnvSpec) -> None:
-        self._envs, self._spec, self._env_spec = envs, spec, env_spec
-        self._space = model.architecture.actions
-        self._decode = batch_decoder(self._space)
-        self._all = list(range(len(envs.observations)))
-        self._running: dict[int, _Running] = {}
+        self.envs, self._spec, self._env_spec = envs, spec, env_spec
+        count = len(envs.observations)
+        self.last_call = 0
+        """The number of the last call that was made in the environments."""
+        self._unbegun = list(range(count))
+        """The environments to reset before the next rollout."""
+        self._idle: list[int] = []
+        """Those to reset after the next step, as one that shows a truncated episode's end."""
+        self._returns = RunningReturns(count, spec.gamma, spec.reward_clip)
         self._clock = self._soonest_limit = 0
-        self._limits = [0] * len(self._all)
+        self._limits, self._seeds, self._lengths = np.zeros((3, count), np.int64)
         self._zeros = np.zeros(envs.observations.size, envs.observations.dtype)
-        self._state = np.zeros((len(self._all), model.architecture.state_size), np.float32)
-        self._truncated: list[int] = []
-        """The environments that show the last observation of a truncated episode."""
+        self._state = np.zeros((count, model.architecture.state_size), np.float32)
 
     @np.errstate(all="ignore")  # A number that is not finite is reported as the environment's.
-    def roll_out(
-        self, behaviour: Behaviour, rngs: Sequence[np.random.Generator], epsilon: float
-    ) -> Rollout:
-        """Collect one rollout.
-
-        With a generator for each environment, none depends on which others this actor has. One
-        generator for all of them is quicker.
-        """
-        envs, rows, count = self._envs, self._spec.steps, len(self._all)
-        each = count // len(rngs)
-        drawn = [behaviour.noise(rng, rows * each, epsilon).reshape(rows, each, -1) for rng in rngs]
-        noise = np.concatenate(drawn, axis=1)
-        outputs = np.empty_like(noise)
+    def roll_out(self, acting: Acting, draws: Draws, epsilon: float) -> Rollout:
+        """Collect one rollout."""
+        envs, rows, count = self.envs, self._spec.steps, len(self._state)
+        acting.begin(draws, epsilon)
+        self._spare_seeds, self._seeds_used = draws.seeds(rows + _MOST_FAILED_RESETS), [0] * count
+        self._ends = list[_End]()
+        self._last_observations = list[tuple[int, int, Array]]()
         observations = np.empty((rows + 1, *envs.observations.shape), envs.observations.dtype)
-        self._rngs, self._episodes = [*rngs] * each, [list[Episode]() for _ in self._all]
-        self._rewards, self._discounted = np.zeros((2, rows, count), np.float32)
-        terminated, valid = np.zeros((rows, count), bool), np.ones((rows, count), bool)
-        self._begin([index for index in self._all if index not in self._running], 0)
-        first_state = self._state[None].copy()
+        valid = np.ones((rows, count), bool)
+        self._begin(self._unbegun)
+        self._unbegun, first_state = [], self._state[None].copy()
 
         for row in range(rows):
             observations[row] = envs.observations
-            outputs[row], self._state = behaviour.outputs(envs.observations, self._state)
-            paused, self._truncated = self._truncated, []
-            indices = [index for index in self._all if index not in paused] if paused else self._all
-            to_begin = []
-            for index, ending in self._step(outputs[row] + noise[row], indices).items():
-                terminated[row, index] = ending == "terminated"
-                valid[row, index] = not isinstance(ending, BaseException)
-                self._end(index, row, ending)
-                if ending == "truncated":
-                    self._truncated.append(index)
-                else:
-                    to_begin.append(index)
-            for index in paused:
-                valid[row, index] = False
-            if to_begin or paused:
-                self._begin(to_begin + paused, row + 1)
+            actions, self._state = acting.act(envs.observations, self._state)
+            idle = self._idle
+            endings = self._step(actions, set(idle))
+            if idle:
+                valid[row, idle], self._idle = False, []
+            if endings or idle:
+                self._go_on(row, endings, idle)
         observations[rows] = envs.observations
+        return self._rollout(acting, observations, valid, first_state)
 
-        for index, running in self._running.items():
-            if index not in self._truncated:
-                self._enter_rewards(index, rows)
-            running.row = 0
-        actions = chosen(self._space, outputs + noise)
-        log_probs = behaviour.log_probs(outputs, actions)
-        steps = RolloutArrays(
-            observations, actions, log_probs, self._rewards, terminated, valid, first_state
-        )
-        episodes = [episode for of_env in self._episodes for episode in of_env]
-        return Rollout(
-            steps, self._discounted, behaviour.version, episodes, behaviour.errors(steps)
-        )
+    def call(self, calls: Sequence[EnvCall], up_to: float = np.inf) -> None:
+        """Make those of `calls` that have not been made yet."""
+        for call in calls:
+            if self.last_call < call.number <= up_to:
+                self.envs.call(call)
+                self.last_call = call.number
 
-    def cursors(self) -> list[EpisodeCursor]:
-        episodes = [self._running[index] for index in self._all]
-        return [
-            EpisodeCursor(running.seed, running.returns.steps, state)
-            for running, state in zip(episodes, self._state, strict=True)
-        ]
+    def cursors(self) -> Cursors:
+        return Cursors(self._seeds.copy(), self._lengths, self._state.copy())
 
     @np.errstate(all="ignore")
-    def catch_up(self, cursors: Sequence[EpisodeCursor], actions: Sequence[Array]) -> None:
+    def catch_up(self, acting: Acting, replay: Replay, calls: Sequence[EnvCall]) -> None:
         """Play each episode again, up to its cursor. One that goes otherwise is begun anew."""
-        longest, going = max(cursor.steps for cursor in cursors), list[int]()
-        rows = np.zeros((longest, len(self._all), self._space.size), np.float32)
-        for index, taken in enumerate(actions):
-            rows[longest - len(taken) :, index] = taken
+        (seeds, lengths, states), rows = replay.cursors, len(replay.actions)
+        idle, goes_on = set(self._unbegun), np.zeros((rows, len(seeds)), bool)
         # They are timed to arrive together, since an episode cannot pause.
-        for left in range(longest, -1, -1):
-            seeds = {index: each.seed for index, each in enumerate(cursors) if each.steps == left}
-            if seeds:
-                failed = self._reset(seeds, 0)
-                going += [index for index in seeds if index not in failed]
-            endings = self._step(rows[-left], going) if left else {}
-            for index, ending in endings.items():
-                if ending == "truncated" and left == 1:
-                    self._truncated.append(index)
-                else:
-                    going.remove(index)
-                    del self._running[index]
-                    self._envs.discard(index)
-        for index in going:
-            self._running[index].returns.add(self._envs.take_rewards(index))
-            self._state[index] = cursors[index].state
+        for row in range(-1, rows):
+            self.call(calls, up_to=replay.last_calls[row + 1])
+            if row >= 0:
+                for index, ending in self._step(acting.decode(replay.actions[row]), idle).items():
+                    idle.add(index)
+                    if ending == "truncated" and row == rows - 1:
+                        self._idle.append(index)
+                    else:
+                        self.envs.discard(index)
+                goes_on[row] = True
+                goes_on[row, list(idle)] = False
+            if due := np.flatnonzero(lengths == rows - 1 - row).tolist():
+                idle -= {*due} - self._reset({index: int(seeds[index]) for index in due}).keys()
+        self._returns.add(np.where(goes_on, self.envs.take_rewards(), 0), goes_on)
+        self._unbegun, self._state = sorted(idle - {*self._idle}), states.copy()
 
     def close(self) -> None:
-        self._envs.close()
+        self.envs.close()
 
-    def _step(self, noisy_outputs: Array, indices: list[int]) -> dict[int, Ending]:
+    def _step(self, actions: Array, idle: Collection[int]) -> dict[int, Ending]:
         """Step the environments, then apply the time limit and check the observations."""
-        endings = self._envs.step(self._decode(noisy_outputs), indices)
-        observations = self._envs.observations
+        endings = self.envs.step(actions, idle)
         self._clock += 1
         if self._clock >= self._soonest_limit:
-            self._soonest_limit = min(self._limits)
-            late: dict[int, Ending] = {
-                index: "truncated" for index in indices if self._clock >= self._limits[index]
-            }
-            endings = late | endings
-        # Zero times any finite number is zero, and this is the quickest way to ask.
-        if observations.dtype.kind == "f" and self._zeros.dot(observations.ravel()) != 0:
-            bad = [index for index in indices if not np.isfinite(observations[index]).all()]
-            endings |= dict.fromkeys(bad, BadEnvOutput.observation())
+            self._soonest_limit = int(self._limits.min())
+            for index in np.flatnonzero(self._limits <= self._clock).tolist():
+                if index not in idle:
+                    endings.setdefault(index, "truncated")
+        for index in self._clear_unsound_rows():
+            if index not in idle:
+                endings[index] = BadEnvOutput.observation()
         return endings
 
-    def _end(self, index: int, row: int, ending: Ending) -> None:
-        running = self._running[index]
-        returns = running.returns
-        if isinstance(ending, BaseException):
-            # The steps before it are sound, and are learnt from as if it had been truncated there.
-            self._enter_rewards(index, row)
-            self._episodes[index].append(failed_episode(ending, returns.steps + 1, running.seed))
-            self._envs.discard(index)
-        else:
-            self._enter_rewards(index, row + 1)
-            hit_limit = ending == "truncated" and returns.steps == self._env_spec.episode_steps
-            self._episodes[index].append(Episode(returns.total, returns.steps, hit_limit))
+    def _clear_unsound_rows(self) -> list[int]:
+        """Find the observations that are not finite, and keep their numbers from the learner."""
+        observations = self.envs.observations
+        # Zero times any finite number is zero, and this is the quickest way to ask.
+        if observations.dtype.kind != "f" or self._zeros.dot(observations.ravel()) == 0:
+            return []
+        is_unsound = ~np.isfinite(observations)
+        observations[is_unsound] = 0
+        rows: list[int] = np.flatnonzero(is_unsound.any(axis=1)).tolist()
+        return rows
 
-    def _enter_rewards(self, index: int, stop: int) -> None:
-        running = self._running[index]
-        rewards = self._envs.take_rewards(index)[: stop - running.row]
-        span = slice(running.row, stop), index
-        self._rewards[span], self._discounted[span] = running.returns.add(rewards)
+    def _go_on(self, row: int, endings: dict[int, Ending], idle: list[int]) -> None:
+        """Note the episodes that ended in this row, and begin the next ones."""
+        envs, keys, to_begin, shown = (
+            self.envs,
+            getattr(self._env_spec, "info_keys", ()),
+            [*idle],
+            {},
+        )
+        for index, ending in endings.items():
+            info = {}
+            if isinstance(ending, BaseException):
+                envs.discard(index)
+            elif ending != "dropped":
+                info = reported_info(envs.last_info(index), keys)
+            self._ends.append(_End(index, row, ending, self._seeds.item(index), info))
+            if ending != "truncated":
+                to_begin.append(index)
+            elif envs.is_independent:
+                self._idle.append(index)
+            else:
+                shown[index] = envs.observations[index].copy()
+                to_begin.append(index)
+        self._begin(to_begin)
+        if shown:
+            begun = shown.keys() - self._idle
+            self._last_observations += [(row + 1, index, shown[index]) for index in begun]
 
-    def _begin(self, indices: list[int], row: int) -> None:
+    def _begin(self, indices: list[int]) -> None:
         """Begin an episode in each of these environments, with a new seed after each failure."""
+        spare, used = self._spare_seeds, self._seeds_used
         for _ in range(_MOST_FAILED_RESETS):
-            seeds = {index: int(self._rngs[index].integers(2**31)) for index in indices}
-            failed = self._reset(seeds, row) if seeds else {}
-            if not failed:
+            seeds = {index: spare.item(used[index] % len(spare), index) for index in indices}
+            for index in indices:
+                used[index] += 1
+            indices = []
+            for index, reason in self._reset(seeds).items():
+                if isinstance(reason, BaseException):
+                    self._ends.append(_End(index, None, error := reason, seed := seeds[index]))
+                    indices.append(index)
+                else:
+                    self._idle.append(index)
+            if not indices:
                 return
-            for index, episode in failed.items():
-                self._episodes[index].append(episode)
-            indices = list(failed)
-        failure = failed[indices[0]].failure
+        failure = failed_episode(error, 0, seed).failure
         assert failure
         raise RovingError(
             f"Environment {self._env_spec.environment} {failure.summary}. It failed to begin "
@@ -250,22 +195,67 @@ class Actor:
             f"resume.\n{failure.traceback}".strip()
         )
 
-    def _reset(self, seeds: dict[int, int], row: int) -> dict[int, Episode]:
-        """Reset some environments, and return the episodes that failed at once."""
-        errors, failed = self._envs.reset(seeds), {}
+    def _reset(self, seeds: dict[int, int]) -> dict[int, NotBegun]:
+        """Reset some environments, and return those that have not begun."""
+        if not seeds:
+            return {}
+        unsound: dict[int, NotBegun] = dict(self.envs.reset(seeds))
+        for index in self._clear_unsound_rows():
+            unsound.setdefault(index, BadEnvOutput.observation())
+        limit, is_recurrent = self._clock + self._env_spec.episode_steps, self._state.size
         for index, seed in seeds.items():
-            if index not in errors and not np.isfinite(self._envs.observations[index]).all():
-                errors[index] = BadEnvOutput.observation()
-            if index in errors:
-                self._envs.discard(index)
-                failed[index] = failed_episode(errors[index], 0, seed)
-            else:
-                self._running[index] = _Running(self._spec, seed, row)
-                self._limits[index], self._state[index] = (
-                    self._clock + self._env_spec.episode_steps,
-                    0,
-                )
-        return failed
+            if index not in unsound:
+                self._seeds[index], self._limits[index] = seed, limit
+                if is_recurrent:
+                    self._state[index] = 0
+            elif isinstance(unsound[index], BaseException):
+                self.envs.discard(index)
+        return unsound
+
+    def _rollout(self, acting: Acting, observations: Array, valid: Array, state: Array) -> Rollout:
+        """Work out the rest of the grid, and the episodes' returns, from the ends and rewards."""
+        terminated, truncated = np.zeros((2, *valid.shape), bool)
+        for index, row, ending, _, _ in self._ends:
+            if ending == "terminated":
+                terminated[row, index] = True
+            elif ending == "truncated":
+                truncated[row, index] = True
+            elif row is not None:
+                # The steps before it are learnt from as if it had been truncated there.
+                valid[row, index] = False
+        goes_on = valid & ~(terminated | truncated)
+        rewards, totals, discounted, lengths = self._returns.add(
+            np.where(valid, self.envs.take_rewards(), 0), goes_on
+        )
+        self._lengths = lengths[-1] * (goes_on[-1] | truncated[-1])
+        rewards, discounted = rewards.astype(np.float32), np.where(valid, discounted, 0).astype("f")
+        actions, log_probs, extras = acting.taken()
+
+        flags = rewards, discounted, terminated, truncated, valid
+        # An environment that cannot be idle had no row for the end of a truncated episode. The
+        # rest of its column moves down to make one, and so its last step is not learnt from.
+        for row, index, last in reversed(self._last_observations):
+            for grid in observations, actions, log_probs, *extras.values(), *flags:
+                grid[row + 1 :, index] = grid[row:-1, index]
+            observations[row, index] = last
+            for grid in flags:
+                grid[row : row + 1, index] = 0
+
+        steps = RolloutArrays(observations, actions, log_probs, rewards, terminated, valid, state)
+        episodes, errors = self._episodes(totals, lengths), acting.errors(steps)
+        return Rollout(steps, discounted, acting.version, episodes, errors, truncated, extras)
+
+    def _episodes(self, totals: Array, lengths: Array) -> list[Episode]:
+        """The episodes that ended, by column, so that their order is the same on any workers."""
+        episodes, limit = [], self._env_spec.episode_steps
+        for index, row, ending, seed, info in sorted(self._ends, key=attrgetter("column")):
+            steps = 0 if row is None else lengths.item(row, index)
+            if isinstance(ending, BaseException):
+                episodes.append(failed_episode(ending, steps, seed))
+            elif ending != "dropped":
+                hit_limit = ending == "truncated" and steps == limit
+                episodes.append(Episode(totals.item(row, index), steps, hit_limit, info=info))
+        return episodes
 
 
 # An actor that has missed this many turns has moved to another worker.
@@ -282,6 +272,8 @@ class ActorConfig(NamedTuple):
     seed: int
     pixels: bool
     tuned: bool
+    acting: Callable[[Model, RolloutSpec, Any], Acting] = Behaviour
+    """Makes the policy that acts, from what the driver sends with each request."""
 
 
 class RolloutRequest(NamedTuple):
@@ -297,13 +289,16 @@ class RolloutRequest(NamedTuple):
     """Whether an environment must go the same way in any actor, and so needs a cursor."""
     follows: tuple[int, int] | None = None
     """The number of the rollout that this one must go on from, if it matters."""
-    action_log: tuple[list[EpisodeCursor], list[Array]] | None = None
-    """The cursors and the actions that lead to where that rollout ended."""
+    action_log: Any = None
+    """The episodes and the actions that lead to where that rollout ended."""
+    calls: tuple[EnvCall, ...] = ()
+    """The run's calls into its environments. The actor first makes those that it has not."""
 
 
 class RolloutResult(NamedTuple):
     rollout: Rollout
-    cursors: list[EpisodeCursor]
+    cursors: Any
+    """Where the episodes stand, if the request is exact and they can be played again."""
     mismatch: str | None
     """Why the MuJoCo fast path failed its check, if it did."""
     seconds: float
@@ -331,25 +326,27 @@ class ActorHost:
             tuned=config.tuned,
         )
 
-    def collect(self, request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
+    def collect(self, request: RolloutRequest, parameters: Any) -> RolloutResult | None:
         began = time.monotonic()
         config, kept = self._config, self._kept.pop(request.indices, None)
-        if kept and (request.retry or request.follows not in (None, kept.number)):
+        if kept and self._is_outdated(kept, request):
             kept.actor.close()
             kept = None
-        if not kept and request.follows and not request.action_log:
+        can_replay = self._make_envs.is_independent
+        if not kept and can_replay and request.follows and not request.action_log:
             return None
         key = *request.number, request.retry
-        own = request.indices if request.is_exact else request.indices[:1]
-        rngs = [generator(config.seed, Stream.ROLLOUTS, *key, index) for index in own]
-        actor = kept.actor if kept else self._new_actor(request)
+        acting = config.acting(config.model, config.spec, parameters)
+        actor = kept.actor if kept else self._new_actor(request, acting)
+        actor.call(request.calls)
         seed_globals(hash((config.seed, *key, request.indices.start)) % 2**32)
-        behaviour = Behaviour(config.model, config.spec, parameters)
-        rollout = actor.roll_out(behaviour, rngs, request.epsilon)
+        draws = Draws(config.seed, key, config.spec, request.indices, is_exact=request.is_exact)
+        rollout = actor.roll_out(acting, draws, request.epsilon)
         self._turn += 1
         self._kept[request.indices] = _Kept(actor, request.number, self._turn)
         self.close(before=self._turn - _TURNS_KEPT * len(self._kept))
-        cursors = actor.cursors() if request.is_exact else []
+        cursors = actor.cursors() if request.is_exact and can_replay else None
+        cursors = cursors and _Listed(cursors)  # type: ignore
         return RolloutResult(rollout, cursors, self._make_envs.mismatch, time.monotonic() - began)
 
     def close(self, before: float = np.inf) -> None:
@@ -357,14 +354,42 @@ class ActorHost:
         for envs in [envs for envs, kept in self._kept.items() if kept.turn < before]:
             self._kept.pop(envs).actor.close()
 
-    def _new_actor(self, request: RolloutRequest) -> Actor:
+    def _is_outdated(self, kept: _Kept, request: RolloutRequest) -> bool:
+        if request.calls and self._make_envs.is_tuned(kept.actor.envs):
+            return True
+        return bool(request.retry) or request.follows not in (None, kept.number)
+
+    def _new_actor(self, request: RolloutRequest, acting: Acting) -> Actor:
         config = self._config
-        actor = Actor(
-            self._make_envs(len(request.indices)), config.model, config.spec, config.env_spec
-        )
+        envs = self._make_envs(len(request.indices), takes_calls=bool(request.calls))
+        actor = Actor(envs, config.model, config.spec, config.env_spec)
         if request.action_log:
-            actor.catch_up(*request.action_log)
+            actor.catch_up(acting, _as_replay(request.action_log), request.calls)
         return actor
+
+
+class EpisodeCursor(NamedTuple):
+    seed: int
+    steps: int
+    state: Array
+
+
+class _Listed(list[EpisodeCursor]):
+    """Cursors one by one, until `SyncCollector` keeps an `ActionLog`."""
+
+    def __init__(self, arrays: Cursors) -> None:
+        super().__init__(map(EpisodeCursor, *arrays))
+        self.arrays = arrays
+
+
+def _as_replay(log: Any) -> Replay:
+    if isinstance(log, Replay):
+        return log
+    cursors = Cursors(*map(np.array, zip(*log[0], strict=True)))
+    rows = np.zeros((cursors.steps.max(), len(log[1]), *log[1][0].shape[1:]), np.float32)
+    for index, taken in enumerate(log[1]):
+        rows[len(rows) - len(taken) :, index] = taken
+    return Replay(cursors, rows, [0] * (len(rows) + 1))
 
 
 _host: ActorHost
@@ -382,6 +407,6 @@ def prepare(config: ActorConfig) -> None:
         jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
 
 
-def collect(request: RolloutRequest, parameters: Parameters) -> RolloutResult | None:
+def collect(request: RolloutRequest, parameters: Any) -> RolloutResult | None:
     """Collect a rollout here, or return None if the request must bring its `action_log`."""
     return _host.collect(request, parameters)

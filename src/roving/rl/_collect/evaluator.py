@@ -7,13 +7,13 @@ and its seed, and on nothing played before, so any worker may play it.
 import math
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving.rl._envs.batch import BadEnvOutput, check_size, first_observation
+from roving.rl._envs.batch import BadEnvOutput, check_size, first_observation, reported_info
 from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
@@ -44,6 +44,8 @@ class Episode(NamedTuple):
     signs: int = 0
     """How many more of its rewards were above zero than below."""
     worker: int = 0
+    info: Mapping[str, float] = {}
+    """The numbers under `info_keys` and `is_success` in the info of its last step."""
 
 
 def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
@@ -118,7 +120,7 @@ class Evaluator:
         self._best_action = decoder(architecture.actions)
         self._policy: Policy
         self._make = make
-        self._env_spec = env_spec
+        self.env_spec = env_spec
         self._env: Env | None = None
         self._steps = 0
         self._learnt_std: Vector | None = None
@@ -129,7 +131,7 @@ class Evaluator:
     def env(self) -> Env:
         if self._env is None:
             seed_globals(0)
-            self._env = build(self._env_spec.environment, self._make)
+            self._env = build(self.env_spec.environment, self._make)
         return self._env
 
     def load(self, policy: Policy) -> None:
@@ -139,7 +141,7 @@ class Evaluator:
 
     def limit(self, cutoff: int | None) -> int:
         """The most steps that an episode with this cutoff may have."""
-        return min(self._env_spec.episode_steps, cutoff or self._env_spec.episode_steps)
+        return min(self.env_spec.episode_steps, cutoff or self.env_spec.episode_steps)
 
     def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode for each spec, with the variation of the policy that it names."""
@@ -175,7 +177,7 @@ class Evaluator:
         except (Exception, SystemExit) as error:
             episode = failed_episode(error, self._steps, seed)
         # After a failure, nothing in the environment can be trusted.
-        if episode.failure or self._env_spec.rebuild_env:
+        if episode.failure or self.env_spec.rebuild_env:
             self.close()
         return episode
 
@@ -196,7 +198,7 @@ class Evaluator:
             try:
                 for row in range(min(BLOCK_STEPS, limit - self._steps)):
                     filled += 1
-                    observation, reward, terminated, truncated, _ = step(act(observation, row))
+                    observation, reward, terminated, truncated, info = step(act(observation, row))
                     gain = reward.item() if type(reward) is np.ndarray else float(reward)
                     total += gain
                     signs += (gain > 0) - (gain < 0)
@@ -213,7 +215,8 @@ class Evaluator:
         check_size(self.architecture.observations, observation)
         encode(self.architecture.observations, observation, rows[0])
         self._check_observations(1)
-        return Episode(total, self._steps, not ended, moments, signs=signs)
+        reported = reported_info(info, getattr(self.env_spec, "info_keys", ()))
+        return Episode(total, self._steps, not ended, moments, signs=signs, info=reported)
 
     def _acting(self, spec: EpisodeSpec, std: float | Vector) -> Act:
         """The function that chooses the actions of one episode."""

@@ -7,9 +7,7 @@ by `Evaluator`, which can say why. Users turn the fast path off with `tuned=Fals
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import metadata
 
 import numpy as np
@@ -23,12 +21,10 @@ from roving.rl._collect.evaluator import (
     Population,
 )
 from roving.rl._collect.survey import fingerprint, random_policy
-from roving.rl._envs.batch import BatchEnv, GymnasiumBatchEnv
-from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
-from roving.rl._envs.mujoco import MujocoBatchEnv, Simulations, Task, task_of
+from roving.rl._envs.environment import summarise, without_bookkeeping
+from roving.rl._envs.mujoco import Simulations, Task, task_of
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import StackedMlps
 from roving.rl._policy.spaces import (
     BinnedActions,
@@ -38,7 +34,6 @@ from roving.rl._policy.spaces import (
     is_plain_box,
     output_std,
 )
-from roving.rl._settings import EnvSpec
 
 notices = logging.getLogger("roving.rl")
 
@@ -81,7 +76,12 @@ def fast_evaluator(general: Evaluator) -> "MujocoEvaluator | None":
     """
     env = without_bookkeeping(general.env)
     describe = task_of(env)
-    if describe is None or env.render_mode or not general.mlp:
+    if (
+        describe is None
+        or env.render_mode
+        or not general.mlp
+        or getattr(general.env_spec, "info_keys", None)
+    ):
         return None
     if not is_plain_box(general.architecture.observations):
         return None
@@ -97,49 +97,6 @@ def fast_evaluator(general: Evaluator) -> "MujocoEvaluator | None":
     if [each and fingerprint(each) for each in found] != [fingerprint(each) for each in expected]:
         raise Mismatch(f"does not give the same numbers as {_versions()}")
     return fast
-
-
-class BatchEnvFactory:
-    """Makes an actor's `BatchEnv`: on the fast path where that is allowed and passes its check."""
-
-    def __init__(
-        self,
-        make: Callable[[], Env],
-        architecture: Architecture,
-        env_spec: EnvSpec,
-        *,
-        pixels: bool,
-        tuned: bool,
-    ) -> None:
-        self._make, self._architecture, self._env_spec = make, architecture, env_spec
-        self._dtype = np.uint8 if pixels else np.float32
-        self._may_be_fast = tuned
-        self.mismatch: str | None = None
-
-    def __call__(self, count: int) -> BatchEnv:
-        name, space = self._env_spec.environment, self._architecture.observations
-        observations = np.zeros((count, space.size), self._dtype)
-        if self._may_be_fast and self._task:
-            return MujocoBatchEnv(build(name, self._make), self._task, observations)
-        return GymnasiumBatchEnv(self._make, name, space, observations)
-
-    @cached_property
-    def _task(self) -> Task | None:
-        linear = Architecture(
-            observations=self._architecture.observations,
-            actions=self._architecture.actions,
-            hidden=(),
-            activation="tanh",
-            bias=False,
-            observation_clip=None,
-        )
-        with closing(Evaluator(self._make, linear, self._env_spec)) as general:
-            try:
-                fast = fast_evaluator(general)
-            except Mismatch as mismatch:
-                self.mismatch = str(mismatch)
-                return None
-        return fast.task if fast else None
 
 
 def report_mismatch(environment: str, mismatch: str) -> None:

@@ -12,7 +12,7 @@ from.
     valid         yes  yes  yes  yes  .          b is truncated after its second step
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -52,6 +52,10 @@ class Rollout(NamedTuple):
     """The episodes that ended in it."""
     errors: Array | None = None
     """(T, N): how wrong the actor's own values were, if the `Exploration` says."""
+    truncated: Array | None = None
+    """(T, N): whether the step was the last of a truncated episode. Actors always give it."""
+    extras: Mapping[str, Array] = {}
+    """(T, N, ...): whatever else a policy of the user's own said of each step."""
 
 
 class Parameters(NamedTuple):
@@ -150,13 +154,15 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     """Join rollouts of one length into one with all their columns."""
     if len(rollouts) == 1:
         return rollouts[0]
-    steps, discounted, versions, episodes, errors = zip(*rollouts, strict=True)
+    steps, discounted, versions, episodes, errors, truncated, extras = zip(*rollouts, strict=True)
     return Rollout(
         RolloutArrays(*(np.concatenate(parts, axis=1) for parts in zip(*steps, strict=True))),
         np.concatenate(discounted, axis=1),
         sum(versions) / len(versions),
         [episode for each in episodes for episode in each],
         None if errors[0] is None else np.concatenate(errors, axis=1),
+        None if truncated[0] is None else np.concatenate(truncated, axis=1),
+        {name: np.concatenate([each[name] for each in extras], axis=1) for name in extras[0]},
     )
 
 
@@ -180,3 +186,24 @@ class ReturnAccumulator:
         self.total, self._discounted = total, running
         self.steps += len(rewards)
         return rewards, discounted
+
+
+class RunningReturns:
+    """Adds up the rewards of many environments' episodes, as `ReturnAccumulator` does for one."""
+
+    def __init__(self, count: int, gamma: float, clip: float | None) -> None:
+        self._factors, self._clip = np.array([[1], [gamma], [1]]), clip or np.inf
+        self._carried = np.zeros((3, count))
+
+    def add(self, rewards: Array, goes_on: Array) -> tuple[Array, Array, Array, Array]:
+        """Count a grid of rewards, with whether each step's episode goes on after it.
+
+        Returns grids of the rewards clipped for learning, and of each episode's return, discounted
+        sum and length so far.
+        """
+        clipped = rewards.clip(-self._clip, self._clip)
+        sums, carried = np.stack([rewards, clipped, np.ones_like(rewards)], axis=1), self._carried
+        for row, factors in zip(sums, goes_on[:, None] * self._factors, strict=True):
+            row += carried
+            np.multiply(row, factors, carried)
+        return clipped, sums[:, 0], sums[:, 1], sums[:, 2].astype(np.int64)

@@ -2,83 +2,131 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roving import RovingError
-from roving.rl._envs.environment import Env, build, without_bookkeeping
-from roving.rl._policy.spaces import Composite, Observations, encode, is_plain_box
+from roving import RovingError, UsageError
+from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._policy.spaces import (
+    Actions,
+    Composite,
+    Discrete,
+    Observations,
+    encode,
+    is_plain_box,
+)
 
 # The learner works in float32, and squares what it is given.
 LARGEST_REWARD = 1e15
 
-Ending = Literal["terminated", "truncated"] | BaseException
+Ending = Literal["terminated", "truncated", "dropped"] | BaseException
+NotBegun = Literal["later"] | BaseException
+
+
+class EnvCall(NamedTuple):
+    """A call of a method of every environment, or an assignment to an attribute of each."""
+
+    number: int
+    """Its place among the calls of a run, from 1."""
+    name: str
+    arguments: tuple[Any, ...] = ()
+    keywords: Mapping[str, Any] = {}
+    sets: bool = False
+    """Whether it sets the attribute `name` to its one argument."""
+
+    def make_in(self, env: Any) -> None:
+        """Make the call in the outermost wrapper of `env` that has the name, or in `env` itself."""
+        while self.name not in dir(env) and hasattr(env, "env"):
+            env = env.env
+        try:
+            found = getattr(env, self.name)  # Setting a misspelt name would do nothing.
+            if self.sets:
+                setattr(env, self.name, *self.arguments)
+            else:
+                found(*self.arguments, **self.keywords)
+        except Exception as error:
+            raise RovingError(
+                f"{'Setting' if self.sets else 'Calling'} {self.name} in an environment raised "
+                f"{summarise(error)}. It must work in an environment that has just been built."
+            ) from error
 
 
 class BatchEnv(ABC):
     """Many environments that are stepped at once. Each is known by its index.
 
     Roving's actors collect rollouts through this interface alone. It is implemented for copies of
-    a Gymnasium environment, and for MuJoCo stepped directly. Its form lets an implementation do
-    little for each environment on a step: observations are written in place, `step` reports only
-    the episodes that ended, and rewards are asked for later, many at a time.
+    a Gymnasium environment, for batched simulators, and for MuJoCo stepped directly. Its form
+    needs no Python for each environment on a step: observations are written in place, `step`
+    reports only the episodes that ended, and rewards are asked for later, many steps at a time.
 
-    An environment never resets itself. One that fails is reported, and the others go on. The
-    caller applies the time limit, and checks that observations are finite. If an episode depends
-    only on its seed and actions, an actor that is lost can be replaced without changing the run.
+    The caller resets each environment whose episode has ended. One that fails is reported, and the
+    others go on. The caller applies the time limit, and checks that observations are finite.
 
     Attributes:
         observations: An array with the latest observation of each environment as a flat row, in
             float32 or, for pixels, uint8. A choice is one-hot, and the parts of a `Dict` or
-            `Tuple` lie end to end.
+            `Tuple` lie end to end. An action mask, if there is one, comes last.
+        is_independent: Whether an episode depends only on its seed and actions, and any
+            environment can be left idle. A lost actor is then replaced without changing the run.
+            Otherwise an environment is idle only when `reset` has answered "later".
 
     Example:
         envs.reset({0: 11, 1: 12})
-        while not (endings := envs.step(choose(envs.observations), [0, 1])):
+        while not envs.step(choose(envs.observations), idle=()):
             pass
-        returns = {index: sum(envs.take_rewards(index)) for index in endings}
+        returns_so_far = envs.take_rewards().sum(axis=0)
     """
 
     observations: NDArray[Any]
+    is_independent: bool = True
 
     @abstractmethod
-    def reset(self, seeds: Mapping[int, int]) -> dict[int, BaseException]:
-        """Begin an episode in some environments, and drop their rewards that were not taken.
+    def reset(self, seeds: Mapping[int, int]) -> Mapping[int, NotBegun]:
+        """Begin an episode in some environments, and write its first observation.
 
         Args:
             seeds: A seed for the index of each environment to reset.
 
         Returns:
-            The exception that each environment raised, for those that failed.
+            For each environment that has not begun: the exception that it raised, or "later" if it
+            is to be idle for a step and then asked again. Its row is left as it was.
 
         Raises:
             RovingError: Trying again cannot help, as when an environment cannot be built.
         """
 
     @abstractmethod
-    def step(self, actions: Sequence[Any], indices: list[int]) -> dict[int, Ending]:
-        """Step some environments, and write their next observations into `observations`.
+    def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:
+        """Step the environments, and write their next observations into `observations`.
 
         Args:
-            actions: An action for every environment, stepped or not.
-            indices: The environments to step. Each of the others has ended its episode, or has not
-                begun one, and is reset before it is stepped again.
+            actions: An action for every environment, idle or not.
+            idle: The environments that are between episodes. Nothing is reported of them.
 
         Returns:
-            For each environment whose episode ended: "terminated", "truncated", or the exception
-            that it raised. After either of the first two, its row has the last observation.
+            For each environment whose episode ended: "terminated" or "truncated", and its row then
+            has the last observation; or the exception that it raised; or "dropped", if the episode
+            was given up through no fault of its own. The step counts only in the first two cases.
         """
 
     @abstractmethod
-    def take_rewards(self, index: int) -> list[float]:
-        """Return one environment's reward for each step since the last call, or since `reset`.
+    def take_rewards(self) -> NDArray[np.float64]:
+        """Return the rewards since the last call, in an array of shape (steps, environments).
 
-        A step that failed may or may not have left a reward at the end.
+        Those of idle environments, and of steps that do not count, may be anything.
         """
+
+    def last_info(self, index: int) -> Mapping[str, Any]:
+        """The info of the step that has just ended this environment's episode."""
+        return {}
+
+    def call(self, call: EnvCall) -> None:
+        """Make a call in every environment, and in each that is built from now on."""
+        raise UsageError(f"{type(self).__name__} takes no calls, such as this one of {call.name}.")
 
     def discard(self, index: int) -> None:  # noqa: B027
         """Drop an environment that has failed, so that `reset` starts from a new one.
@@ -110,13 +158,21 @@ class GymnasiumBatchEnv(BatchEnv):
     """Copies of a Gymnasium environment, stepped in turn. Each is built at its first reset."""
 
     def __init__(
-        self, make: Callable[[], Env], name: str, space: Observations, observations: NDArray[Any]
+        self,
+        make: Callable[[], Env],
+        name: str,
+        space: Observations,
+        actions: Actions,
+        observations: NDArray[Any],
     ) -> None:
+        self._split = splitter(actions)
         self.observations, count = observations, len(observations)
         self._make, self._name, self._space = make, name, space
         self._envs: list[Env | None] = [None] * count
         self._steppers: list[Any] = [None] * count
-        self._rewards: list[list[float]] = [[] for _ in range(count)]
+        self._infos: list[Any] = [None] * count
+        self._rewards: list[float] = []
+        self._calls: list[EnvCall] = []
         self._boxes = []
         if is_plain_box(space):
             self._boxes = list(observations.reshape(count, 1, *space.shape))
@@ -129,16 +185,20 @@ class GymnasiumBatchEnv(BatchEnv):
         if env is None:
             env = self._envs[index] = build(self._name, self._make)
             self._steppers[index] = without_bookkeeping(env).step
-        self._rewards[index] = []
+            for call in self._calls:
+                call.make_in(env)
         observation = first_observation(self._space, env.reset(seed=seed))
         encode(self._space, observation, self.observations[index])
 
-    def step(self, actions: Sequence[Any], indices: list[int]) -> dict[int, Ending]:
+    def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:
         endings: dict[int, Ending] = {}
-        steppers, rewards, boxes = self._steppers, self._rewards, self._boxes
-        for index in indices:
+        boxes, infos, gains = self._boxes, self._infos, [0.0] * len(self._envs)
+        each = self._split(np.asarray(actions))
+        for index, (step, action) in enumerate(zip(self._steppers, each, strict=True)):
+            if index in idle:
+                continue
             try:
-                observation, reward, terminated, truncated, _ = steppers[index](actions[index])
+                observation, reward, terminated, truncated, infos[index] = step(action)
                 gain = reward.item() if type(reward) is np.ndarray else float(reward)
                 if not math.fabs(gain) < LARGEST_REWARD:
                     raise BadEnvOutput.reward(gain)
@@ -146,16 +206,27 @@ class GymnasiumBatchEnv(BatchEnv):
                     boxes[index][0] = observation
                 else:
                     encode(self._space, observation, self.observations[index])
-                rewards[index].append(gain)
+                gains[index] = gain
                 if terminated or truncated:
                     endings[index] = "terminated" if terminated else "truncated"
             except (Exception, SystemExit) as error:
                 endings[index] = error
+        self._rewards += gains
         return endings
 
-    def take_rewards(self, index: int) -> list[float]:
-        taken, self._rewards[index] = self._rewards[index], []
-        return taken
+    def take_rewards(self) -> NDArray[np.float64]:
+        taken, self._rewards = self._rewards, []
+        return np.array(taken, np.float64).reshape(-1, len(self._envs))
+
+    def last_info(self, index: int) -> Mapping[str, Any]:
+        info: Mapping[str, Any] = self._infos[index]
+        return info
+
+    def call(self, call: EnvCall) -> None:
+        self._calls.append(call)
+        for env in self._envs:
+            if env is not None:
+                call.make_in(env)
 
     def discard(self, index: int) -> None:
         env, self._envs[index] = self._envs[index], None
@@ -166,6 +237,24 @@ class GymnasiumBatchEnv(BatchEnv):
     def close(self) -> None:
         for index in range(len(self._envs)):
             self.discard(index)
+
+
+def splitter(space: Actions) -> Callable[[NDArray[Any]], Iterable[Any]]:
+    """A function from an array of actions to each of them, in the type that its space has."""
+    if isinstance(space, Discrete):
+        return np.ndarray.tolist
+    return iter if getattr(space, "shape", True) else lambda actions: map(np.asarray, actions)
+
+
+def reported_info(info: object, keys: Iterable[str]) -> dict[str, float]:
+    """The finite numbers under `keys`, and under `is_success`, in the info of a last step."""
+    found = {}
+    if isinstance(info, dict):
+        for key in filter(info.__contains__, ("is_success", *keys)):
+            with suppress(TypeError, ValueError):
+                if math.isfinite(number := np.asarray(info[key]).item()):
+                    found[key] = float(number)
+    return found
 
 
 class BadEnvOutput(Exception):

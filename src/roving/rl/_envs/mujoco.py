@@ -11,7 +11,7 @@ are logged, and rewards are computed afterwards for hundreds of steps at once.
 
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -225,7 +225,7 @@ class Simulations:
 
         self._rows = np.zeros((count, self._action.stop + 1))
         self._log = np.zeros((block + 1, *self._rows.shape))
-        self._logged = 0
+        self.logged = 0
         self._since = [0] * count
         self.actions = self._rows[:, self._action]
         self.raw_observations = self._rows[:, self._observation]
@@ -249,17 +249,17 @@ class Simulations:
             self._env.data = own
         for target, source in self._simulations[index].copies:
             target[:] = source
-        self._log[self._logged, index] = self._rows[index]
-        self._since[index] = self._logged
+        self._log[self.logged, index] = self._rows[index]
+        self._since[index] = self.logged
 
     def rewind(self) -> None:
         """Begin the log anew, from the present state."""
-        self._log[0], self._logged = self._rows, 0
+        self._log[0], self.logged = self._rows, 0
         self._since = [0] * len(self._since)
 
     @property
     def is_full(self) -> bool:
-        return self._logged + 1 == len(self._log)
+        return self.logged + 1 == len(self._log)
 
     def observe(self, raw: Array, out: Vector) -> None:
         """Write rows of `raw_observations` into `out`, as a policy is given them."""
@@ -286,13 +286,13 @@ class Simulations:
                 row[-1] = healthy = is_healthy(qpos, qvel)
                 if not healthy and self.may_fall:
                     fallen.append(index)
-        self._logged += 1
-        self._log[self._logged] = self._rows
+        self.logged += 1
+        self._log[self.logged] = self._rows
         return fallen
 
     def trajectory(self, index: int) -> tuple[Vector, Array]:
         """The observations, the first one included, and the rewards since `rewind` or `reset`."""
-        log = self._log[self._since[index] : self._logged + 1, index]
+        log = self._log[self._since[index] : self.logged + 1, index]
         raw = log[:, self._observation]
         observations = np.empty(raw.shape, np.float32)
         self.observe(raw, observations)
@@ -302,10 +302,10 @@ class Simulations:
 
     def take_rewards(self, index: int) -> Array:
         """Return the rewards of `trajectory`, which then begins here."""
-        if self._since[index] == self._logged:
+        if self._since[index] == self.logged:
             return np.zeros(0)
         _, rewards = self.trajectory(index)
-        self._since[index] = self._logged
+        self._since[index] = self.logged
         return rewards
 
 
@@ -316,33 +316,44 @@ class MujocoBatchEnv(BatchEnv):
         self.observations, count = observations, len(observations)
         self._env = env
         self._simulations = Simulations(without_bookkeeping(env), task, count, _LOGGED_STEPS)
-        self._rewards: list[list[float]] = [[] for _ in range(count)]
+        self._all = list(range(count))
+        self._logged_rewards = np.zeros((_LOGGED_STEPS, count))
+        self._rewards: list[Array] = []
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, BaseException]:
         return reset_each(self._reset, seeds)
 
     def _reset(self, index: int, seed: int) -> None:
         simulations = self._simulations
+        self._enter_rewards(index)
         simulations.reset(index, seed)
         simulations.observe(simulations.raw_observations[index], self.observations[index])
-        self._rewards[index] = []
 
-    def step(self, actions: Sequence[Any], indices: list[int]) -> dict[int, Ending]:
+    def step(self, actions: Array, idle: Collection[int]) -> dict[int, Ending]:
         simulations = self._simulations
         if simulations.is_full:
-            self._rewards = [self.take_rewards(index) for index in range(len(self._rewards))]
-            simulations.rewind()
+            self._rewards = [self.take_rewards()]
         simulations.actions[...] = actions
+        indices = [index for index in self._all if index not in idle] if idle else self._all
         try:
             endings: dict[int, Ending] = dict.fromkeys(simulations.step(indices), "terminated")
         except simulations.FatalError as error:  # It does not say whose fault it was.
+            simulations.step([])  # The step still needs its row of rewards.
             return dict.fromkeys(indices, error)
         simulations.observe(simulations.raw_observations, self.observations)
         return endings
 
-    def take_rewards(self, index: int) -> list[float]:
-        taken, self._rewards[index] = self._rewards[index], []
-        return [*taken, *self._simulations.take_rewards(index).tolist()]
+    def take_rewards(self) -> Array:
+        for index in self._all:
+            self._enter_rewards(index)
+        taken = np.concatenate([*self._rewards, self._logged_rewards[: self._simulations.logged]])
+        self._rewards = []
+        self._simulations.rewind()
+        return taken
+
+    def _enter_rewards(self, index: int) -> None:
+        rewards, stop = self._simulations.take_rewards(index), self._simulations.logged
+        self._logged_rewards[stop - len(rewards) : stop, index] = rewards
 
     def close(self) -> None:
         self._env.close()

@@ -1,6 +1,6 @@
 """The model in JAX: outputs and values for whole rollouts, and a step down a loss's gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,6 +35,10 @@ class UpdateInputs(NamedTuple):
     scale: Array
     reward_scale: Array
     learning_rate: Array
+    varying: Mapping[str, Array] = {}
+    """The present values of the settings that a schedule or the callback has changed."""
+    steps: Array | None = None
+    """The steps so far, as a float, if there is an extra loss to tell."""
 
 
 class Sequences(NamedTuple):
@@ -61,7 +65,7 @@ class JaxModel:
 
     def __init__(self, model: Model, max_gradient_norm: float, adam_epsilon: float) -> None:
         self._model, self._architecture = model, model.architecture
-        self._layers = Layers(model.architecture, _JAX)
+        self.layers = Layers(model.architecture, _JAX)
         self._clip = optax.clip_by_global_norm(max_gradient_norm)
         self._adam = optax.scale_by_adam(eps=adam_epsilon)
         self.weights = model.weights
@@ -74,22 +78,22 @@ class JaxModel:
         self, weights: Weights, inputs: UpdateInputs, observations: Array
     ) -> tuple[Array, Array]:
         """Compute outputs and values for rows of raw observations. It cannot run an LSTM."""
-        x = self._layers.normalise(observations, inputs.mean, inputs.scale)
-        return self._heads(weights, x, self._layers.features(weights, x))
+        x = self.layers.normalise(observations, inputs.mean, inputs.scale)
+        return self._heads(weights, x, self.layers.features(weights, x))
 
     def unroll(
         self, weights: Weights, inputs: UpdateInputs, sequences: Sequences
     ) -> tuple[Array, Array]:
         """Compute outputs of shape (T, N, size), and values of shape (T, N)."""
         *grid, size = sequences.observations.shape
-        x = self._layers.normalise(
+        x = self.layers.normalise(
             sequences.observations.reshape(-1, size), inputs.mean, inputs.scale
         )
-        features = self._layers.features(weights, x)
+        features = self.layers.features(weights, x)
         if self._architecture.lstm:
 
             def step(lstm_state: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-                output, lstm_state = self._layers.lstm_step(
+                output, lstm_state = self.layers.lstm_step(
                     weights, row[0], lstm_state * ~row[1][:, None]
                 )
                 return lstm_state, output
@@ -121,12 +125,12 @@ class JaxModel:
         return moved, metrics | {"gradient_norm": jnp.linalg.norm(gradient)}
 
     def _heads(self, weights: Weights, x: Array, features: Array) -> tuple[Array, Array]:
-        outputs = self._layers.dense(weights, self._architecture.head, features)
+        outputs = self.layers.head(weights, features, x)
         if not self._model.shares_layers:
             prefix = f"{VALUE}."
             own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-            features = self._layers.features(own, x)
-        return outputs, self._layers.dense(weights, VALUE, features)
+            features = self.layers.features(own, x)
+        return outputs, self.layers.dense(weights, VALUE, features)
 
 
 def jit(update: Callable[..., Any]) -> Any:

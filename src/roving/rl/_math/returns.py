@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roving.rl._math.arrays import Array, jax, jnp
+from roving.rl._math.arrays import FORBIDDEN, Array, jax, jnp
 
 
 def gae(
@@ -100,6 +100,9 @@ def n_step_errors(q: Array, actions: Array, targets: NSteps) -> Array:
 def duelling(values: Array, advantages: Array) -> Array:
     """Action values, from values and advantages (Wang et al., 2016, equation 9).
 
-    `values` has shape (..., 1), and `advantages` (..., choices).
+    `values` has shape (..., 1), and `advantages` (..., choices). The advantages are centred over
+    the actions that a mask allows.
     """
-    return values + advantages - advantages.mean(axis=-1, keepdims=True)
+    allowed = advantages > FORBIDDEN / 2
+    total = (advantages * allowed).sum(axis=-1, keepdims=True)
+    return values + advantages - total / allowed.sum(axis=-1, keepdims=True).astype(total.dtype)

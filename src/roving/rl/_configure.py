@@ -5,6 +5,7 @@ A setting comes from the user, or else from the task's preset, or else from the 
 
 import inspect
 import os
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,6 +15,7 @@ from roving.rl._collect.workers import split_range
 from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._extra import require_extra
 from roving.rl._policy.own_network import name_of
+from roving.rl._policy.spaces import unmasked
 from roving.rl._settings import Budget, Given, Seed
 from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.runs import as_path, folder_for, safe_name
@@ -65,6 +67,8 @@ def configure(
     asked = parse_struct(algorithm_class.Settings, plain)
     if not isinstance(env, Environment):
         env = resolve(env, asked.env_args, asked.wrappers)
+    if not asked.action_masks:
+        env = replace(env, observations=unmasked(env.observations))
     preset = algorithm_class.preset_for(env)
     defaults = algorithm_class.adapt_preset(preset.settings, asked, settings) if has_preset else {}
     parsed = parse_struct(algorithm_class.Settings, {**defaults, **plain})

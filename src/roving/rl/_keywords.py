@@ -33,6 +33,8 @@ class TrainSettings(TypedDict, total=False):
     """Wrappers to put on the environment, in order: Gymnasium's by name, or module:Class."""
     episode_steps: int | float | None
     """A limit on the length of episodes, on top of the environment's own."""
+    action_masks: bool
+    """Take only the actions that the environment's action mask allows, if it has one."""
     eval_every: int | float | None
     """The iterations between evaluations."""
     eval_episodes: int | float
@@ -91,7 +93,9 @@ class TrainSettings(TypedDict, total=False):
     log_to: Sequence[Literal["tensorboard", "wandb"]]
     """Send the metrics to tensorboard or wandb too."""
     tuned: bool
-    """Step the MuJoCo locomotion tasks directly, which is faster and gives the same numbers."""
+    """Step CartPole and the MuJoCo locomotion tasks in batches: the same numbers, but faster."""
+    info_keys: Sequence[str]
+    """Report the mean of these keys of an episode's last info, beside is_success."""
     starter_table: bool
     """Add the table of OpenAI's ES starter to the metrics and to logs/table.log."""
     shaping: Literal["centered_rank", "centered_sign_rank", "sign"]

@@ -57,7 +57,9 @@ class RunOptions(Saving, frozen=True, kw_only=True):
     log_to: tuple[SinkName, ...] = ()
     """Send the metrics to tensorboard or wandb too."""
     tuned: bool = True
-    """Step the MuJoCo locomotion tasks directly, which is faster and gives the same numbers."""
+    """Step CartPole and the MuJoCo locomotion tasks in batches: the same numbers, but faster."""
+    info_keys: tuple[Word, ...] = ()
+    """Report the mean of these keys of an episode's last info, beside is_success."""
 
 
 class AlgorithmSettings(Struct, frozen=True, kw_only=True):
@@ -83,6 +85,8 @@ class AlgorithmSettings(Struct, frozen=True, kw_only=True):
     """Wrappers to put on the environment, in order: Gymnasium's by name, or module:Class."""
     episode_steps: Count | None = None
     """A limit on the length of episodes, on top of the environment's own."""
+    action_masks: bool = True
+    """Take only the actions that the environment's action mask allows, if it has one."""
 
     eval_every: Count | None = 10
     """The iterations between evaluations. With none, there is one at the end only."""
@@ -99,6 +103,7 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     rebuild_env: bool
     env_args: dict[str, Any] = {}
     wrappers: tuple[Wrapper, ...] = ()
+    info_keys: tuple[str, ...] = ()
 
 
 class Preset(NamedTuple):

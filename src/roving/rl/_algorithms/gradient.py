@@ -35,9 +35,10 @@ from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.model import LOG_STD, Model
+from roving.rl._policy.normalising import moments_of, normaliser
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import BoxObservations
+from roving.rl._policy.spaces import BoxObservations, images_in, packed, seen
 from roving.rl._policy_files import latest_in, load_saved
 from roving.rl._settings import (
     DEFAULT_PRESET,
@@ -169,11 +170,12 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
 
     def resolve_settings(self, given: Given) -> S:
         """Fill in the defaults that follow from other settings, and refuse any that conflict."""
-        settings, space = self.settings, self.environment.observations
-        if settings.cnn and not (isinstance(space, BoxObservations) and len(space.shape) in (2, 3)):
-            name = self.environment.name
+        settings = self.settings
+        if settings.cnn and not self.architecture.images:
             raise SettingError(
-                "cnn", f"cnn needs observations in a Box of 2 or 3 dimensions, which {name} lacks."
+                "cnn",
+                "cnn needs observations in a Box of 2 or 3 dimensions, or such a part of a Dict or "
+                f"Tuple, which {self.environment.name} lacks.",
             )
         need = "normalize, and observations that are not pixels", self.tracks_observations
         refuse_idle(settings, given, {"observation_clip": need, "observation_min_std": need})
@@ -240,7 +242,8 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         """Count a rollout's steps after the update, which must normalise as the actors did."""
         observations, valid = state.observations, rollout.steps.valid
         if self.tracks_observations and valid.any():
-            observations = observations.merge(Moments.of(rollout.steps.observations[:-1][valid]))
+            rows = rollout.steps.observations[:-1][valid]
+            observations = observations.merge(moments_of(self.environment.observations, rows))
         steps = state.steps + int(valid.sum())
         return state._replace(observations=observations, steps=steps, version=state.version + 1)
 
@@ -254,7 +257,11 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
                     "finite. The last good iteration is saved. Start again with a lower "
                     "learning_rate, or with observations and rewards normalised."
                 )
-            mean, scale = state.observations.normaliser(self.settings.observation_min_std)
+            space, min_std = self.environment.observations, self.settings.observation_min_std
+            if self.settings.normalize:
+                mean, scale = normaliser(space, state.observations, min_std)
+            else:
+                mean, scale = state.observations.normaliser(min_std)
             if self.environment.is_image and self.settings.normalize:
                 scale = scale / np.float32(255)
             self._latest = Parameters(vector, mean, scale, state.version)
@@ -347,7 +354,8 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     @property
     def step_bytes(self) -> int:
         """About how much memory one step takes."""
-        return self.environment.observations.size * (1 if self.environment.pixels else 4) + 40
+        space, dtype = self.environment.observations, "u1" if self.environment.pixels else "f4"
+        return int(packed(space, np.zeros(space.size, dtype)).nbytes) + 40
 
     @property
     def initial_action_std(self) -> float | None:
@@ -440,9 +448,13 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         """The task's own preset, on top of the layers that suit its observations."""
         task = "ALE" if is_atari(environment.name) else environment.task
         steps, settings = cls.presets.get(task or "", DEFAULT_PRESET)
-        sides = sorted(getattr(environment.observations, "shape", ()))
-        if environment.pixels and len(sides) in (2, 3) and sides[-2] >= 3:
-            layers = _LARGE_IMAGES if sides[-2] >= _LEAST_LARGE_SIDE else _SMALL_IMAGES
+        space = environment.observations
+        shapes = [image.shape for image, _ in images_in(space)]
+        if environment.pixels and not shapes:
+            shapes = [getattr(seen(space), "shape", ())]
+        side = max((sorted(shape)[-2] for shape in shapes if len(shape) in (2, 3)), default=0)
+        if side >= 3:
+            layers = _LARGE_IMAGES if side >= _LEAST_LARGE_SIDE else _SMALL_IMAGES
             settings = layers | settings
         return Preset(steps, settings)
 
@@ -455,7 +467,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         require_extra("learn", "jax", "optax")
         config = replace(self.config, settings=self.resolve_settings(given))
         if self.settings.network:
-            space = self.environment.observations
+            space = seen(self.environment.observations)
             takes = space.shape or (1,) if isinstance(space, BoxObservations) else (space.size,)
             try:
                 config = replace(config, network=OwnNetwork.of(given["network"], takes))
@@ -474,18 +486,18 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         yield MemoryNeed("A batch", 8 * self.step_bytes * self.batch_steps, "Give it fewer steps.")
 
     def _refuse_misfit(self) -> None:
-        architecture = self.model.architecture
-        if architecture.convolutions and min(map(min, architecture.image_shapes)) < 1:
-            height, width, _ = architecture.image_shapes[0]
-            message = f"Images of {height}x{width} are too small for cnn. Give smaller kernels."
-            raise SettingError("cnn", message)
+        for image in self.architecture.images:
+            if not image.fits:
+                height, width, _ = image.shapes[0]
+                message = f"Images of {height}x{width} are too small for cnn. Give smaller kernels."
+                raise SettingError("cnn", message)
         self.refuse_oversized()
 
     def _read_warm_start(self) -> Policy | None:
         if (path := self.config.starts_from) is None:
             return None
         try:
-            policy = load_saved(path).policy
+            policy = load_saved(path).policy.for_observations(self.environment.observations)
             warm_start.refuse_other_layers(policy, self.architecture, f"The policy in {path}")
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None

@@ -210,6 +210,7 @@ class Algorithm(ABC, Generic[S, State]):
             rebuild_env=False,
             env_args=self.settings.env_args,
             wrappers=self.settings.wrappers,
+            info_keys=self.config.options.info_keys,
         )
 
     # Training.

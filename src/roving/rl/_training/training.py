@@ -229,7 +229,8 @@ class Training(Loop[Progress]):
             tensors.update(policy_tensors(best.policy, "best"))
             facts["best"] = {"iteration": best.iteration, "return_mean": best.return_mean}
         keep = self._config.options.keep_checkpoints
-        self._folder.save_checkpoint(totals.iteration, Checkpoint(tensors, facts), keep=keep)
+        checkpoint = Checkpoint(tensors, facts, learnt.segments)
+        self._folder.save_checkpoint(totals.iteration, checkpoint, keep=keep)
         self._folder.save_best(self._best_or_latest(best).to_checkpoint())
 
     def _restore(self, checkpoint: Checkpoint) -> Progress:

@@ -5,7 +5,17 @@ from contextlib import contextmanager
 
 from roving._errors import MissingExtra, require_extra
 
-__all__ = ["MissingExtra", "is_atari", "is_hdf5", "needs_rl_extra", "require_extra"]
+__all__ = [
+    "GYMNAX",
+    "MissingExtra",
+    "is_atari",
+    "is_gymnax",
+    "is_hdf5",
+    "needs_rl_extra",
+    "require_extra",
+]
+
+GYMNAX = "gymnax:"
 
 _PACKAGES = {
     "PIL",
@@ -37,6 +47,10 @@ def needs_rl_extra(*others: str) -> Iterator[None]:
 
 def is_atari(source: object) -> bool:
     return isinstance(source, str) and source.rpartition(":")[2].startswith("ALE/")
+
+
+def is_gymnax(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(GYMNAX)
 
 
 def is_hdf5(path: str) -> bool:

@@ -1,9 +1,18 @@
-"""The model in JAX: outputs and values for whole rollouts, and a step down a loss's gradient."""
+"""The model in JAX: outputs and values for whole rollouts, and a step down a loss's gradient.
 
+With several GPUs, each has a copy of the parameters and of the batch, and works on its share of
+the rows that go into any layer. `split` says so, and the compiler adds the sums across them.
+"""
+
+import math
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import roving
+from roving import RovingError
+from roving._variables import DRIVER_GPUS
 from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._policy import distributions
@@ -14,6 +23,7 @@ from roving.rl._policy.own_network import OwnNetwork
 Metrics = dict[str, Array]
 """Numbers to log, by name."""
 
+_BATCH = "batch"
 _SERIAL_SCHEDULER_OPTIONS: list[dict[str, Any]] = [
     {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     {"xla_cpu_enable_concurrency_optimized_scheduler": False},
@@ -65,7 +75,7 @@ class JaxModel:
 
     def __init__(self, model: Model, max_gradient_norm: float, adam_epsilon: float) -> None:
         self._model, self._architecture = model, model.architecture
-        self.layers = Layers(model.architecture, _JAX)
+        self.layers = Layers(model.architecture, JAX)
         self._clip = optax.clip_by_global_norm(max_gradient_norm)
         self._adam = optax.scale_by_adam(eps=adam_epsilon)
         self.weights = model.weights
@@ -133,12 +143,45 @@ class JaxModel:
         return outputs, self.layers.dense(weights, VALUE, features)
 
 
+def devices() -> list[Any]:
+    """The learner's devices: one for each GPU that the driver was given, and at least one."""
+    # A worker inherits its driver's variables, but not its GPUs.
+    asked = None if roving.parent_process() else os.environ.get(DRIVER_GPUS)
+    count, found = max(math.ceil(float(asked or 1)), 1), jax.local_devices()
+    if len(found) < count:
+        raise RovingError(
+            f"This run was given {count} GPUs, but JAX finds only {len(found)}: "
+            f"{', '.join(device.device_kind for device in found)}. Check that the job has "
+            "`jax[cuda12]` and that CUDA_VISIBLE_DEVICES hides none of them; or lower --gpu."
+        )
+    return list(found[:count])
+
+
+def split(arrays: Any) -> Any:
+    """Divide the rows of each array among the devices, in a function that `jit` compiles.
+
+    What is computed from the arrays is divided too. The shares need not be equal.
+    """
+    sharding = _sharding(_BATCH)
+    return jax.lax.with_sharding_constraint(arrays, sharding) if sharding else arrays
+
+
+def _sharding(*axes: str | None) -> Any:
+    """The way to lay out an array that has these axes, or None if there is only one device."""
+    if len(own := devices()) == 1:
+        return None
+    mesh = jax.sharding.Mesh(own, (_BATCH,))
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+
+
 def jit(update: Callable[..., Any]) -> Any:
     """Compile an update, to run its operations one after another if it is on a CPU.
 
     XLA would hand the small operations from thread to thread, which takes half as long again. The
     option against that has had two names, and may lose both.
     """
+    if whole := _sharding():
+        return jax.jit(update, out_shardings=whole)
     for options in _SERIAL_SCHEDULER_OPTIONS if jax.default_backend() == "cpu" else ():
         with suppress(jax.errors.JaxRuntimeError):
             jax.jit(lambda: 0, compiler_options=options).lower().compile()
@@ -149,7 +192,12 @@ def jit(update: Callable[..., Any]) -> Any:
 def _convolve(images: Array, weight: Array, stride: int) -> Any:
     layout = "NHWC", "OHWI", "NHWC"
     strides = stride, stride
+    images = split(images)
     return jax.lax.conv_general_dilated(images, weight, strides, "VALID", dimension_numbers=layout)
 
 
-_JAX = ArrayBackend(jnp, lambda x, weight: x @ weight.T, _convolve, OwnNetwork.apply)
+def _apply(network: OwnNetwork, weights: Weights, x: Array) -> Array:
+    return network.apply(weights, split(x))
+
+
+JAX = ArrayBackend(jnp, lambda x, weight: split(x) @ weight.T, _convolve, _apply)

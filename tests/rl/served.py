@@ -24,9 +24,12 @@ class WouldWait(Exception):
 class Desk:
     """Takes calls as their JSON would have them. Rollouts are 4 steps by 2 columns."""
 
-    def __init__(self, folder, algorithm="ppo", observations=LINE, actions=SWITCH, **settings):
+    def __init__(
+        self, folder, algorithm="ppo", observations=LINE, actions=SWITCH, mask=False, **settings
+    ):
         file = folder / "spaces.json"
-        file.write_text(json.dumps({"observations": observations, "actions": actions}))
+        spaces = {"observations": observations, "actions": actions, "action_mask": mask}
+        file.write_text(json.dumps(spaces))
         shape = {"rollout_steps": 4, "envs_per_worker": 2}
         settings = ({"batch_steps": 8, "envs": 2} if algorithm == "ppo" else shape) | settings
         self.config = configure_serving(algorithm, "", str(file), settings, {"out": folder / "run"})

@@ -298,3 +298,18 @@ def test_an_answer_of_the_wrong_form_is_described(method, answer, evidence):
 def test_an_environment_that_exits_fails_only_its_episode():
     quitter = type("Quitter", (Follow,), {"step": lambda *_: sys.exit(3)})
     assert evaluator(quitter).play(7).failure.summary.startswith("raised SystemExit: 3 (")
+
+
+class FirstAllowed(rl.Policy):
+    def __init__(self, offset):
+        self.offset = offset
+
+    def act_batch(self, observations, *, mask, **how):
+        return mask.argmax(axis=1) + observations["x"][:, 0] + self.offset
+
+
+def test_a_policy_of_ones_own_needs_only_act_batch():
+    own = pickle.loads(pickle.dumps(FirstAllowed(100)))
+    own.reset()
+    assert own.act({"x": [10]}, mask=[0, 1, 1]) == 111
+    assert "FirstAllowed" in repr(own)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal, overload
+from typing import Any, Literal, SupportsIndex, overload
 
 import numpy as np
 from msgspec.structs import replace
@@ -62,6 +62,10 @@ class Policy:
     A policy with an LSTM keeps a recurrent state between calls, for each thread apart and for each
     row of a batch. Call `reset` when an episode begins.
 
+    For a policy of your own, which `rl.Collector` can act with, subclass this with your own
+    `__init__` and define `act_batch`, and `reset` if it has a memory. It has none of the attributes
+    below.
+
     Attributes:
         architecture: Its spaces and layers, as the checkpoint describes them.
         observation_mean: What is subtracted from a flat observation.
@@ -74,6 +78,9 @@ class Policy:
         observations, _ = envs.reset(seed=0)
         observations, rewards, *_ = envs.step(policy.act_batch(observations))
     """
+
+    _has_network = False
+    """Whether `__init__` has run, which a user's own subclass does not call."""
 
     # Pickles of Roving 0.1.0 call this with five arguments, by position.
     def __init__(
@@ -90,6 +97,7 @@ class Policy:
         self.observation_scale = observation_scale
         self.action_std = action_std
         self._thread = _PerThread()
+        self._has_network = True
 
     @property
     def parameters(self) -> Vector:
@@ -111,6 +119,9 @@ class Policy:
             UsageError: The observation does not fit the space or is not finite, or the mask is
                 missing, does not fit the actions, or allows none.
         """
+        if not self._has_network:
+            masked = {} if mask is None else {"mask": _batch_of_one(mask)}
+            return self.act_batch(_batch_of_one(observation), **masked)[0]
         whole, mlp = self.architecture.observations, self._fast_mlp()
         rows = mlp.observations if mlp else np.empty((1, whole.size), np.float32)
         space = seen(whole)
@@ -184,6 +195,8 @@ class Policy:
             UsageError: An observation or a mask would be refused by `act`, or the policy has an
                 LSTM and the size of the batch has changed since `reset()`.
         """
+        if not self._has_network:
+            raise UsageError(f"{type(self).__name__} is an rl.Policy, and must define act_batch.")
         try:
             rows = encode_batch(seen(self.architecture.observations), observations)
             if not np.isfinite(rows).all():
@@ -227,6 +240,8 @@ class Policy:
         Raises:
             UsageError: `rows` does not fit the last batch.
         """
+        if not self._has_network:
+            return
         state = self._thread.state
         if rows is None:
             self._thread.state = None
@@ -343,15 +358,28 @@ class Policy:
         space = unmasked(self.architecture.observations)
         return f"parts {space.keys}" if isinstance(space, Composite) else f"shape {space.shape}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if not self._has_network:
+            return super().__reduce_ex__(protocol)
         own = self.architecture.network
         arguments = self.architecture.to_facts(), policy_tensors(self), own.source if own else None
         return _restore_policy, arguments
 
     def __repr__(self) -> str:
+        if not self._has_network:
+            return super().__repr__()
         kinds = [k for k in ("network", "convolutions", "lstm") if getattr(self.architecture, k)]
         extras = f" with {' and '.join(kinds)}" if kinds else ""
         return f"<Policy {'x'.join(map(str, self.architecture.widths))}{extras}>"
+
+
+def _batch_of_one(member: Any) -> Any:
+    """One observation or mask, as a Gymnasium vector environment of one would give it."""
+    if isinstance(member, Mapping):
+        return {key: _batch_of_one(part) for key, part in member.items()}
+    if isinstance(member, tuple):
+        return tuple(map(_batch_of_one, member))
+    return np.asarray(member)[None]
 
 
 def observations_like(space: Observations, policy: Policy, *, resumes: bool) -> Observations:

@@ -16,7 +16,15 @@ import msgspec
 
 import roving
 from roving._web.admission import trust
-from roving.rl._serving.requests import CALLS, LARGEST, Call, Json, RequestError, read_call
+from roving.rl._serving.requests import (
+    CALLS,
+    LARGEST,
+    Call,
+    EndEpisode,
+    Json,
+    RequestError,
+    read_call,
+)
 from roving.rl._serving.schemas import Schemas
 from roving.rl._serving.service import Service
 
@@ -27,6 +35,7 @@ _MEANINGS = {
     "action": "The action for that observation.",
     "reward": "Added to the reward for the action before this call.",
     "truncated": "True if the episode was cut short, as by a time limit, and could have gone on.",
+    "mask": "A 1 for each action that is allowed, and a 0 for each other.",
     "sequence": "Higher with each call of an episode. Its last call, sent again unchanged, "
     "counts once and gets the same reply. A start needs an episode_id for that.",
 }
@@ -101,6 +110,9 @@ def _request(call: type[Call], schemas: Schemas) -> Json:
             schema["properties"][name] = _reference("schemas", name.title())
             examples[name] = space.example()
     fields = schema["properties"]
+    if fields.pop("mask", None) is not None and schemas.mask:
+        fields["mask"], examples["mask"] = schemas.mask.schema(), schemas.mask.example(1)
+        schema["required"] += [] if call is EndEpisode else ["mask"]
     schema["properties"] = {
         name: fields[name] | {"description": meaning}
         for name, meaning in _MEANINGS.items()

@@ -250,34 +250,42 @@ class PolicyClient:
         self._episodes[episode_id] = episode
         return episode_id
 
-    def get_action(self, episode_id: Hashable | Sequence[Hashable], observation: Any) -> Any:
+    def get_action(
+        self, episode_id: Hashable | Sequence[Hashable], observation: Any, *, mask: Any = None
+    ) -> Any:
         """Ask the server for the action to take.
 
         Args:
             episode_id: What `start_episode` returned, or a list of those.
             observation: As the environment gives it. With a list of ids, a dict of them by id.
+            mask: The actions that are allowed, if the environment gives them in its info or from
+                `action_masks()`. With a list of ids, a dict of them by id.
 
         Returns:
             An int for a `Discrete` space, and otherwise a NumPy array, or without NumPy a list.
             With a list of ids, a dict of actions by id.
 
         Raises:
-            UsageError: The observation does not fit the server's space.
+            UsageError: The observation or the mask does not fit the server's spaces, or the policy
+                needs a mask and there is none.
             EpisodeLost: The episode is not open.
         """
         if isinstance(episode_id, list | tuple):
-            return self._get_actions(episode_id, observation)
-        action = self._step("/get_action", episode_id, {"observation": observation})["action"]
+            return self._get_actions(episode_id, observation, mask)
+        action = self._step("/get_action", episode_id, _observed(observation, mask))["action"]
         return action if isinstance(action, int) else _array_maker()(action)
 
-    def log_action(self, episode_id: Hashable, observation: Any, action: Any) -> None:
+    def log_action(
+        self, episode_id: Hashable, observation: Any, action: Any, *, mask: Any = None
+    ) -> None:
         """Report an action that something else chose, in place of calling `get_action`.
 
         Raises:
-            UsageError: The observation or the action does not fit the server's space.
+            UsageError: The observation, the action or the mask does not fit the server's spaces,
+                or the mask forbids the action.
             EpisodeLost: The episode is not open.
         """
-        self._step("/log_action", episode_id, {"observation": observation, "action": action})
+        self._step("/log_action", episode_id, _observed(observation, mask) | {"action": action})
 
     def log_returns(
         self,
@@ -324,7 +332,12 @@ class PolicyClient:
             episode.is_truncated |= bool(facts.get("TimeLimit.truncated"))
 
     def end_episode(
-        self, episode_id: Hashable, observation: Any, truncated: bool | None = None
+        self,
+        episode_id: Hashable,
+        observation: Any,
+        truncated: bool | None = None,
+        *,
+        mask: Any = None,
     ) -> None:
         """End an episode.
 
@@ -332,6 +345,8 @@ class PolicyClient:
             episode_id: What `start_episode` returned.
             observation: The last observation. It may be None unless the episode was truncated.
             truncated: True if it was cut short, as by a time limit, and could have gone on.
+            mask: The last observation's action mask, by which a truncated episode is valued.
+                Without it, every action counts as allowed.
 
         Raises:
             UsageError: The observation does not fit the server's space.
@@ -339,7 +354,7 @@ class PolicyClient:
         """
         if truncated is None:
             truncated = self._find(episode_id).is_truncated
-        fields = {"observation": observation, "truncated": _as_flag("truncated", truncated)}
+        fields = _observed(observation, mask) | {"truncated": _as_flag("truncated", truncated)}
         self._step("/end_episode", episode_id, fields)
         self._episodes.pop(episode_id, None)
 
@@ -363,14 +378,18 @@ class PolicyClient:
     def __repr__(self) -> str:
         return f"<PolicyClient {self.address}>"
 
-    def _get_actions(self, names: Sequence[Hashable], observations: Any) -> dict[Hashable, Any]:
+    def _get_actions(
+        self, names: Sequence[Hashable], observations: Any, masks: Any
+    ) -> dict[Hashable, Any]:
         episodes = {name: self._find(name) for name in names}
-        if not (isinstance(observations, Mapping) and episodes.keys() <= observations.keys()):
-            raise UsageError("With a list of ids, observation must be a dict that has each id.")
+        masks = dict.fromkeys(episodes) if masks is None else masks
+        for what, given in ("observation", observations), ("mask", masks):
+            if not (isinstance(given, Mapping) and episodes.keys() <= given.keys()):
+                raise UsageError(f"With a list of ids, {what} must be a dict that has each id.")
         actions = {}
         try:
             for name in episodes:
-                actions[name] = self.get_action(name, observations[name])
+                actions[name] = self.get_action(name, observations[name], mask=masks[name])
         except BaseException:
             # The caller never gets these actions, so their episodes cannot go on.
             for name in actions:
@@ -420,6 +439,10 @@ class PolicyClient:
             f"{self.address} answered {path} with status {status}: {text[:200]!r}. "
             "Check that it is `roving serve`, and look at its output."
         )
+
+
+def _observed(observation: Any, mask: Any) -> Json:
+    return {"observation": observation} | ({} if mask is None else {"mask": mask})
 
 
 def _given_once(name: str, by_position: str | None, by_name: str | None) -> str | None:

@@ -23,6 +23,8 @@ from roving.rl._envs.environment import (
     is_image,
     observations_of,
 )
+from roving.rl._policy import masks
+from roving.rl._policy.spaces import MASK_KEY
 from roving.rl._policy_files import SPACES_PREFIX
 from roving.rl._serving.service import ServerSettings
 from roving.rl._settings import Budget, Given
@@ -109,20 +111,22 @@ def read_spaces(path: str) -> Environment:
     """Read a file of spaces, as an environment that cannot be built."""
     document, table = read_table(path, f"It needs, say, {_EXAMPLE}.")
     reader, sides = _Reader(document), ("observations", "actions")
-    reader.refuse_other_keys(table, sides, ())
+    reader.refuse_other_keys(table, (*sides, MASK_KEY), ())
     for side in sides:
         if side not in table:
             raise UsageError(f"{path} has no {side}. It needs, say, {_EXAMPLE}.")
     observations, actions = (reader.space(table[side], (side,)) for side in sides)
     name = SPACES_PREFIX + Path(path).stem
+    observed, taken = observations_of(name, observations), actions_of(name, actions)
+    source = masks.source_of(observed, taken, reader.mask_info(table, actions))
     return Environment(
         name=name,
         make=_no_environment,
         from_function=True,
         task=None,
         time_limit=None,
-        observations=observations_of(name, observations),
-        actions=actions_of(name, actions),
+        observations=masks.masked(observed, taken, source),
+        actions=taken,
         source_code="",
         pixels=has_pixels(observations),
         is_image=is_image(observations),
@@ -157,6 +161,14 @@ class _Reader:
                 return spaces.MultiBinary(self._sizes(table, keys, "n", math.prod))
         return self._composite(kind, table["spaces"], (*keys, "spaces"))
 
+    def mask_info(self, table: dict[str, Any], actions: Space) -> dict[str, bool]:
+        """An info that has a mask, if the file says that clients send one."""
+        if not self._value(table, (), MASK_KEY, bool, False):
+            return {}
+        if isinstance(actions, spaces.Box):
+            raise self._error((MASK_KEY,), f"{MASK_KEY} needs actions that are choices. Drop it.")
+        return {MASK_KEY: True}
+
     def refuse_other_keys(self, table: dict[str, Any], known: Keys, keys: Keys) -> None:
         for key in table:
             if key not in known:
@@ -178,8 +190,9 @@ class _Reader:
             for key in table.keys() & {"low", "high"}:
                 message = f"{key} has no effect on observations, which are normalised. Drop it."
                 raise self._error((*keys, key), message)
-            if dtype != np.float32 and (dtype != np.uint8 or len(keys) > 1):
-                message = "dtype has an effect only as uint8, on an image that is no part. Drop it."
+            takes_bytes = len(keys) == 1 or len(shape) in (2, 3)
+            if dtype != np.float32 and not (dtype == np.uint8 and takes_bytes):
+                message = "dtype has an effect only as uint8, on an image. Drop it."
                 raise self._error((*keys, "dtype"), message)
             return spaces.Box(0, 255, shape, dtype.type)
         low, high = (self._bound(table, keys, key, shape, dtype) for key in ("low", "high"))

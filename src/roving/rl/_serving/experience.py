@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from roving.rl._algorithms.gradient import GradientAlgorithm
-from roving.rl._collect.actor import Behaviour
+from roving.rl._collect.behaviour import Behaviour
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
 from roving.rl._math.randomness import Stream, generator

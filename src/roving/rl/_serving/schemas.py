@@ -78,8 +78,8 @@ class Numbers:
     def schema(self) -> Json:
         return self._schema(self._low, self._high)
 
-    def example(self) -> Any:
-        return np.clip(0, self._low, self._high).astype(int if self._whole else float).tolist()
+    def example(self, near: int = 0) -> Any:
+        return np.clip(near, self._low, self._high).astype(int if self._whole else float).tolist()
 
     def _schema(self, low: Array, high: Array) -> Json:
         if not low.ndim:
@@ -131,8 +131,9 @@ class Parts:
             "additionalProperties": False,
         }
 
-    def example(self) -> Any:
-        parts = [schema.example() for schema in self._schemas.values()]
+    def example(self, near: int = 0) -> Any:
+        # A mask of zeros would be refused.
+        parts = [s.example(1 if key == MASK_KEY else near) for key, s in self._schemas.items()]
         return parts if self._is_list else dict(zip(self._names, parts, strict=True))
 
 

@@ -15,21 +15,20 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, Protocol
 
 import roving
 from roving import RovingError
 from roving.pool import TaskTimeout
 from roving.rl._collect import actor
-from roving.rl._collect.actor import EpisodeCursor, RolloutRequest, RolloutResult
+from roving.rl._collect.action_log import ActionLog
+from roving.rl._collect.actor import RolloutRequest, RolloutResult
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool
 from roving.rl._collect.mujoco_evaluator import report_mismatch
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import POLL_SECONDS, Workers
-from roving.rl._math.arrays import Array
+from roving.rl._envs.batch import EnvCall
 from roving.rl._policy.policy import Policy
 from roving.rl._settings import EnvSpec
 
@@ -56,6 +55,15 @@ class CollectorConfig(NamedTuple):
     env_spec: EnvSpec
     tuned: bool
     stall_seconds: float
+    collect: Callable[[RolloutRequest, Any], RolloutResult | None] = actor.collect
+    """The task that a worker runs for each request."""
+
+
+class Published(Protocol):
+    """What actors act with: a learner's `Parameters`, or the user's own policy."""
+
+    @property
+    def version(self) -> int: ...
 
 
 class _PoolCollector(ABC):
@@ -70,9 +78,10 @@ class _PoolCollector(ABC):
         self._config, self._workers, self._check_stop = config, workers, check_stop
         self._evaluators = EvaluatorPool(workers, config.env_spec, None, tuned=config.tuned)
         self._changed = threading.Condition()
-        self._published: Parameters | None = None
-        self._parameters: Parameters
-        self._first_version = 0
+        self._published: Published | None = None
+        self._parameters: Published
+        self._first_version = self.last_call = 0
+        self._calls: tuple[EnvCall, ...] = ()
         self._error: BaseException | None = None
         self._is_closed = self._has_reported = False
 
@@ -80,12 +89,20 @@ class _PoolCollector(ABC):
     def workers(self) -> int:
         return self._workers.count
 
-    def publish(self, parameters: Parameters) -> None:
+    def publish(self, parameters: Published) -> None:
         if self._published is None:
             self._first_version = parameters.version
         if parameters is not self._published:
-            self._published, is_large = parameters, parameters.vector.nbytes >= _SHARED_FROM_BYTES
-            self._parameters = self._workers.share(parameters) if is_large else parameters
+            size = parameters.vector.nbytes if isinstance(parameters, Parameters) else 0
+            sent = self._workers.share(parameters) if size >= _SHARED_FROM_BYTES else parameters
+            with self._changed:
+                self._published, self._parameters = parameters, sent
+
+    def call(self, call: EnvCall) -> None:
+        """Make a call in every environment before its next rollout, unless it has been made."""
+        if call.number > self.last_call:
+            self.last_call = call.number
+            self._calls = without_overridden((*self._calls, call), self._oldest_call())
 
     def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         seconds = self._config.stall_seconds
@@ -103,17 +120,21 @@ class _PoolCollector(ABC):
         self, slot: int, request: RolloutRequest, result: RolloutResult | None
     ) -> None: ...
 
+    def _oldest_call(self) -> float:
+        """The number of the earliest call after which an actor may have to take a step again."""
+        return math.inf
+
     def _epsilon(self, slot: int, actors: int) -> float:
         assert self._published
         return self._config.rollouts.exploration.epsilon(slot, actors, self._published.version)
 
-    def _parameters_for(self, slot: int) -> Parameters:
-        return self._parameters
+    @abstractmethod
+    def _parameters_for(self, slot: int) -> Published: ...
 
     def _send(self, slot: int, request: RolloutRequest) -> None:
         if not self._is_closed:
             self._workers.submit(
-                actor.collect,
+                self._config.collect,
                 request,
                 self._parameters_for(slot),
                 affinity=slot,
@@ -149,14 +170,31 @@ class _PoolCollector(ABC):
         self._send(slot, request._replace(retry=stalls, follows=None, action_log=None))
 
     def _stalled(self, work: str) -> str:
-        name, seconds = self._config.env_spec.environment, self._config.stall_seconds
-        return f"Environment {name} took more than {seconds:g} s over {work}"
+        seconds = self._config.stall_seconds
+        return f"{self._workers.subject} took more than {seconds:g} s over {work}"
 
     def _wait(self) -> None:
         if self._error:
             raise self._error
         self._check_stop()
         self._changed.wait(POLL_SECONDS)
+
+
+def without_overridden(calls: Sequence[EnvCall], up_to: float) -> tuple[EnvCall, ...]:
+    """Drop each assignment that one numbered `up_to` or less overrides before any method is called.
+
+    Every request carries all the calls, so a curriculum would otherwise make them ever longer.
+    """
+    kept, overridden = [], set[str]()
+    for call in reversed(calls):
+        if not call.sets:
+            overridden.clear()
+        elif call.name in overridden:
+            continue
+        elif call.number <= up_to:
+            overridden.add(call.name)
+        kept.append(call)
+    return tuple(reversed(kept))
 
 
 class SyncCollector(_PoolCollector):
@@ -173,43 +211,55 @@ class SyncCollector(_PoolCollector):
     ) -> None:
         super().__init__(config, workers, check_stop)
         self._last: tuple[int, int] | None = None
-        self._cursors: list[EpisodeCursor] = []
-        self._actions: list[Array] = []
+        self._log = ActionLog()
+        self._asked_with: Published
+        self._requests: list[RolloutRequest] = []
         self._results: dict[int, RolloutResult] = {}
 
     def take(self) -> Rollout:
-        envs = self._config.rollouts.envs
-        count = min(self.workers, envs)
-        number = self._first_version, self._last[1] + 1 if self._last else 0
         with self._changed:
-            self._results = {}
-            for slot, ends in enumerate(pairwise(envs * n // count for n in range(count + 1))):
-                epsilon = self._epsilon(slot, count)
-                request = RolloutRequest(
-                    range(*ends), number, epsilon, is_exact=True, follows=self._last
-                )
-                self._send(slot, request)
-            while len(self._results) < count:
+            if not self._requests:  # Otherwise a wait for these was interrupted.
+                self._request()
+            while len(self._results) < len(self._requests):
                 self._wait()
-        results = [self._results[slot] for slot in range(count)]
+        results = [self._results[slot] for slot in range(len(self._requests))]
         rollout = side_by_side([result.rollout for result in results])
-        self._last = number
-        self._cursors = [cursor for result in results for cursor in result.cursors]
-        self._actions = self._actions or [rollout.steps.actions[:0, 0]] * envs
-        for index, cursor in enumerate(self._cursors):
-            taken = rollout.steps.actions[rollout.steps.valid[:, index], index]
-            actions = np.concatenate([self._actions[index], taken])
-            self._actions[index] = actions[len(actions) - cursor.steps :]
+        first, self._requests, self._results = self._requests[0], [], {}
+        self._last, last_call = first.number, first.calls[-1].number if first.calls else 0
+        self._log.add(rollout.steps.actions, [result.cursors for result in results], last_call)
         return rollout
+
+    def _request(self) -> None:
+        envs = self._config.rollouts.envs
+        while not (count := min(self.workers, envs)):  # The pool is paused.
+            self._wait()
+        number = self._first_version, self._last[1] + 1 if self._last else 0
+        self._requests = [
+            RolloutRequest(
+                range(*ends),
+                number,
+                self._epsilon(slot, count),
+                is_exact=True,
+                follows=self._last,
+                calls=self._calls,
+            )
+            for slot, ends in enumerate(pairwise(envs * n // count for n in range(count + 1)))
+        ]
+        self._asked_with = self._parameters
+        for slot, request in enumerate(self._requests):
+            self._send(slot, request)
+
+    def _parameters_for(self, slot: int) -> Published:
+        return self._asked_with
+
+    def _oldest_call(self) -> float:
+        return getattr(self._log, "first_call", 0)
 
     def _on_result(self, slot: int, request: RolloutRequest, result: RolloutResult | None) -> None:
         if result:
             self._results[slot] = result
         else:
-            indices = slice(request.indices.start, request.indices.stop)
-            self._send(
-                slot, request._replace(action_log=(self._cursors[indices], self._actions[indices]))
-            )
+            self._send(slot, request._replace(action_log=self._log.replay(request.indices)))
 
 
 class _Pipeline:
@@ -302,7 +352,7 @@ class AsyncCollector(_PoolCollector):
         self._line_up(slot)
         self._wake()
 
-    def _parameters_for(self, slot: int) -> Parameters:
+    def _parameters_for(self, slot: int) -> Published:
         assert self._published
         # An actor would stand idle for a round trip to fetch those that are shared.
         return self._published if self._pipelines[slot].depth > 1 else self._parameters
@@ -331,6 +381,6 @@ class AsyncCollector(_PoolCollector):
                 range(slot * envs, (slot + 1) * envs),
                 (self._first_version, self._sent),
             )
-            request = RolloutRequest(indices, number, self._epsilon(slot, count))
+            request = RolloutRequest(indices, number, self._epsilon(slot, count), calls=self._calls)
             pipeline.on_request(request)
             self._send(slot, request)

@@ -23,6 +23,7 @@ from roving.rl._collect.mujoco_evaluator import (
 )
 from roving.rl._collect.survey import Repeats, Survey, repeats, survey
 from roving.rl._collect.workers import Workers
+from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Env, Environment
 from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import NoiseTable
@@ -111,14 +112,18 @@ class EvaluatorPool:
         specs: Sequence[EpisodeSpec],
         noise_scale: Vector | None = None,
         timeout: float | None = None,
+        calls: Sequence[EnvCall] = (),
     ) -> list[Episode]:
-        """Return an episode for each spec, in the same order."""
+        """Return an episode for each spec, in the same order.
+
+        They are played in environments in which all the `calls` have been made, and no others.
+        """
         if not (self._source and self._source[0] is policy and self._source[1] is noise_scale):
             self._source = policy, noise_scale
             normaliser = policy.observation_mean, policy.observation_scale
             self._shared = self._workers.share((policy.parameters, *normaliser, noise_scale))
-        play = partial(_play, self._shared, self._noise, self.env_spec, self._tuned)
-        evenly = len(specs) <= self._workers.count * self._even_batch
+        play = partial(_play, self._shared, self._noise, self.env_spec, self._tuned, tuple(calls))
+        evenly = not calls and len(specs) <= self._workers.count * self._even_batch
         return self._workers.map(
             play, specs, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
         )
@@ -131,28 +136,40 @@ class _Worker:
         self.setup = setup
         self.token = secrets.randbits(62)
         self.mismatch: str | None = None
-        self._evaluator: Evaluator | MujocoEvaluator | None = None
-        self._key: tuple[EnvSpec, bool] | None = None
+        self._kept: dict[bool, tuple[object, Evaluator | MujocoEvaluator]] = {}
+        """An evaluator for episodes with calls and one for those without, each after its key."""
         atexit.register(self._close)
 
-    def evaluator(self, env_spec: EnvSpec, tuned: bool) -> Evaluator | MujocoEvaluator:
+    def evaluator(
+        self, env_spec: EnvSpec, tuned: bool, calls: Sequence[EnvCall] = ()
+    ) -> Evaluator | MujocoEvaluator:
         """Return the evaluator. Each worker checks the fast path itself, since hosts may differ."""
-        if self._evaluator is None or self._key != (env_spec, tuned):
-            self._close()
-            self._evaluator = general = Evaluator(
-                self.setup.make, self.setup.architecture, env_spec
-            )
-            try:
-                if tuned and not env_spec.rebuild_env:
-                    self._evaluator = fast_evaluator(general) or general
-            except Mismatch as mismatch:
-                self.mismatch = str(mismatch)
-            self._key = env_spec, tuned
-        return self._evaluator
+        key = env_spec, tuned, calls[-1].number if calls else 0
+        if kept := self._kept.get(bool(calls)):
+            if kept[0] == key:
+                return kept[1]
+            self._kept.pop(bool(calls))[1].close()
+        make = partial(_make_and_call, self.setup.make, calls) if calls else self.setup.make
+        general = Evaluator(make, self.setup.architecture, env_spec)
+        fast = None
+        try:
+            if tuned and not env_spec.rebuild_env and not calls:
+                fast = fast_evaluator(general)
+        except Mismatch as mismatch:
+            self.mismatch = str(mismatch)
+        self._kept[bool(calls)] = key, fast or general
+        return fast or general
 
     def _close(self) -> None:
-        if self._evaluator:
-            self._evaluator.close()
+        for _, evaluator in self._kept.values():
+            evaluator.close()
+
+
+def _make_and_call(make: Callable[[], Env], calls: Sequence[EnvCall]) -> Env:
+    env = make()
+    for call in calls:
+        call.make_in(env)
+    return env
 
 
 _worker: _Worker
@@ -170,12 +187,13 @@ def _play(
     noise: NoiseTable | None,
     env_spec: EnvSpec,
     tuned: bool,
+    calls: Sequence[EnvCall],
     specs: list[EpisodeSpec],
 ) -> list[Episode]:
     parameters, mean, scale, noise_scale = numbers
     policy = Policy(_worker.setup.architecture, parameters, mean, scale)
     population = Population(policy, noise_scale, noise)
-    episodes = _worker.evaluator(env_spec, tuned).play_all(population, specs)
+    episodes = _worker.evaluator(env_spec, tuned, calls).play_all(population, specs)
     return [episode._replace(worker=_worker.token) for episode in episodes]
 
 

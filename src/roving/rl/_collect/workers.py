@@ -43,7 +43,7 @@ class Workers:
         self.reissued = 0
         """How many items were given to a second worker because the first was late."""
         self._check_stop = check_stop
-        self._subject, self._sent = subject, sent
+        self.subject, self._sent = subject, sent
         with self._sending():
             self._pool = roving.Pool(count, _start, (prepare,), min_workers=min_workers)
 
@@ -89,7 +89,7 @@ class Workers:
 
     def explained(self, error: roving.WorkerLost) -> roving.WorkerLost:
         """A copy of `error` that names the user's code as the cause."""
-        return roving.WorkerLost(f"{self._subject} keeps killing its worker. {error}")
+        return roving.WorkerLost(f"{self.subject} keeps killing its worker. {error}")
 
     @contextmanager
     def _sending(self) -> Iterator[None]:

@@ -1,13 +1,11 @@
 """What an actor puts in a rollout at each way that an episode can end. No learner is needed."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from msgspec.structs import asdict
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
@@ -223,12 +221,8 @@ def test_an_episode_has_the_numbers_in_the_info_of_its_last_step():
             info = {"is_success": np.True_, "count": self.count, "other": 1, "word": "a"}
             return *outcome, info
 
-    config = Worker(partial(Tells, True, False), rows=2).config
-    env_spec = SimpleNamespace(
-        **asdict(config.env_spec) | {"info_keys": ("count", "word", "absent")}
-    )
-    worker = Worker(partial(Tells, True, False), rows=2)
-    worker.host = actor.ActorHost(config._replace(env_spec=env_spec))
+    worker = Worker(partial(Tells, True, False), rows=2, info_keys=["count", "word", "absent"])
+    config, env_spec = worker.config, worker.config.env_spec
     evaluator = Evaluator(config.make, config.model.architecture, env_spec)
     evaluator.load(random_policy(config.model.architecture))
     for episode in *worker.rollout().episodes, evaluator.play(0):
@@ -270,7 +264,7 @@ class BatchedStops(rl.BatchEnv):
 def test_an_actor_can_step_any_batch_env(ending):
     worker = Worker(partial(Stops, ending == "terminated", True), rows=5, envs=3)
     _, model, spec, env_spec, *_ = worker.config
-    own = actor.Actor(BatchedStops(3, ending), model, spec, env_spec)
+    own = actor.Actor(BatchedStops(3, ending), 0, spec, env_spec)
     behaviour = actor.Behaviour(model, spec, worker.parameters)
     for number in range(2):
         rollout = own.roll_out(behaviour, Draws(0, (0,), spec, range(3), is_exact=False), 0)

@@ -51,6 +51,11 @@ class ActionLog:
         while self._rows - len(self._grids[0][0]) > longest:
             self._rows -= len(self._grids.popleft()[0])
 
+    @property
+    def first_call(self) -> int:
+        """The number of the last call before all that is logged, or -1 if nothing is."""
+        return self._grids[0][1] if self._grids else -1
+
     def replay(self, indices: range) -> Replay:
         columns = slice(indices.start, indices.stop)
         cursors = Cursors(*(part[columns] for part in self._cursors))

@@ -16,8 +16,7 @@ import numpy as np
 from roving import RovingError
 from roving.rl._collect.action_log import Cursors, Replay
 from roving.rl._collect.batch_envs import BatchEnvFactory
-from roving.rl._collect.behaviour import Acting, Draws
-from roving.rl._collect.behaviour import Behaviour as Behaviour
+from roving.rl._collect.behaviour import Acting, Behaviour, Draws
 from roving.rl._collect.evaluator import Episode, failed_episode
 from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec, RunningReturns
 from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending, EnvCall, NotBegun, reported_info
@@ -44,7 +43,9 @@ class _End(NamedTuple):
 class Actor:
     """Fills rollouts from some environments. rollout.py explains the grid."""
 
-    def __init__(self, envs: BatchEnv, model: Model, spec: RolloutSpec, env_spec: EnvSpec) -> None:
+    def __init__(
+        self, envs: BatchEnv, state_size: int, spec: RolloutSpec, env_spec: EnvSpec
+    ) -> None:
         self.envs, self._spec, self._env_spec = envs, spec, env_spec
         count = len(envs.observations)
         self.last_call = 0
@@ -57,7 +58,7 @@ class Actor:
         self._clock = self._soonest_limit = 0
         self._limits, self._seeds, self._lengths = np.zeros((3, count), np.int64)
         self._zeros = np.zeros(envs.observations.size, envs.observations.dtype)
-        self._state = np.zeros((count, model.architecture.state_size), np.float32)
+        self._state = np.zeros((count, state_size), np.float32)
 
     @np.errstate(all="ignore")  # A number that is not finite is reported as the environment's.
     def roll_out(self, acting: Acting, draws: Draws, epsilon: float) -> Rollout:
@@ -67,13 +68,14 @@ class Actor:
         self._spare_seeds, self._seeds_used = draws.seeds(rows + _MOST_FAILED_RESETS), [0] * count
         self._ends = list[_End]()
         self._last_observations = list[tuple[int, int, Array]]()
-        observations = np.empty((rows + 1, *envs.observations.shape), envs.observations.dtype)
         valid = np.ones((rows, count), bool)
         self._begin(self._unbegun)
         self._unbegun, first_state = [], self._state[None].copy()
+        first = acting.stored(envs.observations)
+        observations = np.empty((rows + 1, *first.shape), first.dtype)
+        observations[0] = first
 
         for row in range(rows):
-            observations[row] = envs.observations
             actions, self._state = acting.act(envs.observations, self._state)
             idle = self._idle
             endings = self._step(actions, set(idle))
@@ -81,7 +83,7 @@ class Actor:
                 valid[row, idle], self._idle = False, []
             if endings or idle:
                 self._go_on(row, endings, idle)
-        observations[rows] = envs.observations
+            observations[row + 1] = acting.stored(envs.observations)
         return self._rollout(acting, observations, valid, first_state)
 
     def call(self, calls: Sequence[EnvCall], up_to: float = np.inf) -> None:
@@ -146,12 +148,7 @@ class Actor:
 
     def _go_on(self, row: int, endings: dict[int, Ending], idle: list[int]) -> None:
         """Note the episodes that ended in this row, and begin the next ones."""
-        envs, keys, to_begin, shown = (
-            self.envs,
-            getattr(self._env_spec, "info_keys", ()),
-            [*idle],
-            {},
-        )
+        envs, keys, to_begin, shown = self.envs, self._env_spec.info_keys, [*idle], {}
         for index, ending in endings.items():
             info = {}
             if isinstance(ending, BaseException):
@@ -237,7 +234,7 @@ class Actor:
         for row, index, last in reversed(self._last_observations):
             for grid in observations, actions, log_probs, *extras.values(), *flags:
                 grid[row + 1 :, index] = grid[row:-1, index]
-            observations[row, index] = last
+            observations[row, index] = acting.stored(last[None])[0]
             for grid in flags:
                 grid[row : row + 1, index] = 0
 
@@ -274,6 +271,8 @@ class ActorConfig(NamedTuple):
     tuned: bool
     acting: Callable[[Model, RolloutSpec, Any], Acting] = Behaviour
     """Makes the policy that acts, from what the driver sends with each request."""
+    wide: bool = False
+    """Whether flat observations are float64, so that no number of the environment's is rounded."""
 
 
 class RolloutRequest(NamedTuple):
@@ -324,6 +323,7 @@ class ActorHost:
             config.env_spec,
             pixels=config.pixels,
             tuned=config.tuned,
+            wide=config.wide,
         )
 
     def collect(self, request: RolloutRequest, parameters: Any) -> RolloutResult | None:
@@ -362,7 +362,7 @@ class ActorHost:
     def _new_actor(self, request: RolloutRequest, acting: Acting) -> Actor:
         config = self._config
         envs = self._make_envs(len(request.indices), takes_calls=bool(request.calls))
-        actor = Actor(envs, config.model, config.spec, config.env_spec)
+        actor = Actor(envs, acting.state_size, config.spec, config.env_spec)
         if request.action_log:
             actor.catch_up(acting, _as_replay(request.action_log), request.calls)
         return actor

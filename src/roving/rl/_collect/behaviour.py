@@ -17,7 +17,7 @@ from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
 from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.spaces import batch_decoder
+from roving.rl._policy.spaces import batch_decoder, images_in, packed
 
 _BLOCK = 16
 # Up to this many environments, each is a block of its own, since an actor has only a few.
@@ -33,7 +33,8 @@ class Draws:
     def __init__(
         self, seed: int, key: tuple[int, ...], spec: RolloutSpec, indices: range, *, is_exact: bool
     ) -> None:
-        self.rows, self._count = spec.steps, len(indices)
+        self.seed, self.key, self.indices, self.is_exact = seed, key, indices, is_exact
+        self.rows = spec.steps
         self.block, self.offset = len(indices), 0
         """The width of a block, and how far into one the first column is."""
         if is_exact:
@@ -45,7 +46,7 @@ class Draws:
     def grid(self, draw: Callable[[np.random.Generator, int], Array], rows: int) -> Array:
         """Fill a grid of shape (rows, columns, size), from a function that draws so many cells."""
         blocks = [draw(rng, rows * self.block).reshape(rows, self.block, -1) for rng in self.rngs]
-        return np.concatenate(blocks, axis=1)[:, self.offset : self.offset + self._count]
+        return np.concatenate(blocks, axis=1)[:, self.offset : self.offset + len(self.indices)]
 
     def seeds(self, rows: int) -> Array:
         """Draw so many seeds for each column."""
@@ -56,6 +57,8 @@ class Acting(Protocol):
     """What an actor needs of a policy. One object acts in one rollout."""
 
     version: int
+    state_size: int
+    """The width of each environment's recurrent state."""
 
     def begin(self, draws: Draws, epsilon: float) -> None:
         """Make ready for a rollout."""
@@ -65,6 +68,9 @@ class Acting(Protocol):
 
         `observations` are flat rows, in an array that the next step writes over.
         """
+
+    def stored(self, observations: Array) -> Array:
+        """Flat rows of observations, as a rollout keeps them."""
 
     def taken(self) -> tuple[Array, Array, dict[str, Array]]:
         """The rollout's grids of actions, of log-probabilities and of anything further."""
@@ -80,7 +86,9 @@ class Behaviour:
     """Roving's own policy as it acts in training, with one version of the parameters."""
 
     def __init__(self, model: Model, spec: RolloutSpec, parameters: Parameters) -> None:
-        self.version = parameters.version
+        self.version, self.state_size = parameters.version, model.architecture.state_size
+        space = model.architecture.observations
+        self._packed = space if images_in(space) else None
         self._architecture, self._spec = model.architecture, spec
         self._exploration = spec.exploration
         self._space = model.architecture.actions
@@ -120,6 +128,9 @@ class Behaviour:
         self._outputs.append(outputs)
         self._noisy.append(noisy)
         return self.decode(noisy), state
+
+    def stored(self, observations: Array) -> Array:
+        return packed(self._packed, observations) if self._packed else observations
 
     def taken(self) -> tuple[Array, Array, dict[str, Array]]:
         actions = distributions.chosen(self._space, np.array(self._noisy))

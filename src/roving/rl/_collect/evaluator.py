@@ -19,6 +19,7 @@ from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seed_globals
 from roving.rl._policy.layers import Architecture
+from roving.rl._policy.masks import BadMask, with_masks
 from roving.rl._policy.mlp import Act, FastMlp
 from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
 from roving.rl._policy.spaces import decoder, encode, output_std, sampler
@@ -52,7 +53,7 @@ def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
     """Describe the episode that `error` ended, in words for the environment's author."""
     where = f"at step {steps} of the episode with seed {seed}"
     lines = "".join(traceback.format_exception(error))
-    if isinstance(error, BadEnvOutput):
+    if isinstance(error, BadEnvOutput | BadMask):
         failure = Failure(f"gave {error} {where}")
     elif _raised_here(error):
         failure = Failure(
@@ -189,10 +190,11 @@ class Evaluator:
 
     def _play(self, env: Env, spec: EpisodeSpec, std: float | Vector) -> Episode:
         act, rows = self._acting(spec, std), self._observations
-        step, limit = without_bookkeeping(env).step, self.limit(spec.cutoff)
+        space, limit = self.architecture.observations, self.limit(spec.cutoff)
+        step = with_masks(space, without_bookkeeping(env)).step
         moments = Moments.empty(rows.shape[1]) if spec.observe else None
         total, signs, ended, self._steps = 0.0, 0, False, 0
-        observation = first_observation(self.architecture.observations, env.reset(seed=spec.seed))
+        observation = first_observation(space, with_masks(space, env).reset(seed=spec.seed))
         while not ended and self._steps < limit:
             filled = 0
             try:
@@ -212,10 +214,10 @@ class Evaluator:
                 self._steps += filled
             if moments is not None:
                 moments = moments.merge(Moments.of(rows[:filled]))
-        check_size(self.architecture.observations, observation)
-        encode(self.architecture.observations, observation, rows[0])
+        check_size(space, observation)
+        encode(space, observation, rows[0])
         self._check_observations(1)
-        reported = reported_info(info, getattr(self.env_spec, "info_keys", ()))
+        reported = reported_info(info, self.env_spec.info_keys)
         return Episode(total, self._steps, not ended, moments, signs=signs, info=reported)
 
     def _acting(self, spec: EpisodeSpec, std: float | Vector) -> Act:

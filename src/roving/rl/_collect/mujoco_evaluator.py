@@ -76,12 +76,7 @@ def fast_evaluator(general: Evaluator) -> "MujocoEvaluator | None":
     """
     env = without_bookkeeping(general.env)
     describe = task_of(env)
-    if (
-        describe is None
-        or env.render_mode
-        or not general.mlp
-        or getattr(general.env_spec, "info_keys", None)
-    ):
+    if describe is None or env.render_mode or not general.mlp or general.env_spec.info_keys:
         return None
     if not is_plain_box(general.architecture.observations):
         return None

@@ -130,7 +130,7 @@ class RolloutSpec(NamedTuple):
         return self.queue_size is None
 
 
-class Collector(Protocol):
+class RolloutSource(Protocol):
     """Where a learner's rollouts come from: actors on a pool, or a server's clients."""
 
     @property
@@ -148,6 +148,9 @@ class Collector(Protocol):
 
     def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Return episodes to evaluate `policy` by."""
+
+
+Collector = RolloutSource
 
 
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:

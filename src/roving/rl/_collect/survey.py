@@ -20,15 +20,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roving.rl._collect.evaluator import Episode, Evaluator
+from roving.rl._envs.batched import OPEN_TYPES
 from roving.rl._envs.environment import Env, Environment, build
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
+from roving.rl._policy import masks
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
     BoxObservations,
     Composite,
+    Masked,
     Observations,
     decoder,
     encode,
@@ -36,6 +39,7 @@ from roving.rl._policy.spaces import (
     plain_observations,
     scaled,
     shifted,
+    with_images,
 )
 from roving.rl._settings import EnvSpec
 
@@ -57,7 +61,7 @@ class Sample:
         self.first = np.zeros(size)
         self.is_wide = np.zeros(size, bool)
         """Whether each number came in a type with more digits than float32."""
-        self.largest = 0.0
+        self.largest = np.zeros(size)
 
     def add(self, space: Observations, observation: Any) -> NDArray[np.float64]:
         row: Any = np.empty(space.size)
@@ -67,18 +71,24 @@ class Sample:
                 self.first = row
             self.is_wide |= _is_wide(space, observation)
             self.moments = self.moments.merge(Moments.of(row[None]))
-            self.largest = max(self.largest, row.max())
+            self.largest = np.maximum(self.largest, row)
         return np.asarray(row)
 
     def fit(self, environment: Environment, min_std: float) -> Environment:
         """A copy of `environment` with the normalisation that suits observations like these."""
         std = np.sqrt(self.moments.squared_deviations / max(self.moments.samples, 1))
         is_far = self.is_wide & (np.abs(self.first) > _FAR * np.maximum(std, min_std))
+        space = shifted(environment.observations, np.where(is_far, self.first, 0))
         return replace(
             environment,
-            observations=shifted(environment.observations, np.where(is_far, self.first, 0)),
-            is_image=environment.is_image and not 0 < self.largest < _DARKEST_IMAGE,
+            observations=with_images(
+                space, lambda image, span: image.is_rescaled and not self._is_dark(span)
+            ),
+            is_image=environment.is_image and not self._is_dark(slice(None)),
         )
+
+    def _is_dark(self, span: slice) -> bool:
+        return bool(0 < self.largest[span].max() < _DARKEST_IMAGE)
 
 
 class Survey(NamedTuple):
@@ -91,7 +101,7 @@ def survey(environment: Environment, rounds: int) -> Survey:
 
     It reseeds the global random generators.
     """
-    sample, taken = Sample(environment.observations.size), list[Fingerprint]()
+    sample, taken = Sample(plain_observations(environment.observations).size), list[Fingerprint]()
     seeds = list(range(len(_EPISODE_STEPS)))
     for _ in range(rounds):
         with _built(environment) as env:
@@ -135,7 +145,7 @@ def _layers(env: Env) -> list[Env]:
 
 
 def _values_of(env: Env, environment: Environment) -> Values:
-    values = Values(open_types=(gymnasium.Env, gymnasium.Space))
+    values = Values(open_types=(gymnasium.Env, gymnasium.Space, *OPEN_TYPES))
     names = [type(layer).__name__ for layer in _layers(env)]
     values.add("the list of its wrappers", " ".join(names[1:]))
     values.add_attributes(
@@ -188,13 +198,17 @@ def _episode(env: Env, environment: Environment, seed: int) -> Iterator[tuple[An
     # Python promises these numbers for every version, and NumPy does not.
     draw, decode = random.Random(seed).random, decoder(actions)
     seed_globals(seed)
-    yield env.reset(seed=seed)[0], 0, 0
-    for _ in range(_EPISODE_STEPS[seed]):
+    space, player = environment.observations, masks.with_masks(environment.observations, env)
+    observation, reward, terminated, truncated = player.reset(seed=seed)[0], 0, False, False
+    for left in range(_EPISODE_STEPS[seed], -1, -1):
         outputs = np.array([2 * draw() - 1 for _ in range(actions.size)], np.float32)
-        observation, reward, terminated, truncated, _ = env.step(decode(outputs))
+        if isinstance(space, Masked):
+            observation, allowed = observation
+            outputs = masks.forbid(space.actions, allowed, outputs)
         yield observation, float(np.asarray(reward).item()), bool(terminated) + 2 * bool(truncated)
-        if terminated or truncated:
+        if terminated or truncated or not left:
             return
+        observation, reward, terminated, truncated, _ = player.step(decode(outputs))
 
 
 def _has_wide_box(space: Any) -> bool:

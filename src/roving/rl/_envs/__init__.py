@@ -3,5 +3,8 @@
 environment.py   from an id or a function to an environment and its spaces
 batch.py         `rl.BatchEnv`, and its implementation for Gymnasium
 mujoco.py        its implementation on the MuJoCo fast path
+cartpole.py      its implementation on CartPole's fast path
+batched.py       `rl.Batched`: a simulator that steps many environments itself
+vector.py        such a simulator as a `BatchEnv`
 fingerprint.py   whether an environment is still the one that a run was made with
 """

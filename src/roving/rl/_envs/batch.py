@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from roving import RovingError, UsageError
 from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._policy.masks import with_masks
 from roving.rl._policy.spaces import (
     Actions,
     Composite,
     Discrete,
+    Masked,
     Observations,
     encode,
     is_plain_box,
@@ -42,12 +44,18 @@ class EnvCall(NamedTuple):
         """Make the call in the outermost wrapper of `env` that has the name, or in `env` itself."""
         while self.name not in dir(env) and hasattr(env, "env"):
             env = env.env
-        try:
+        with self.explained():
             found = getattr(env, self.name)  # Setting a misspelt name would do nothing.
             if self.sets:
                 setattr(env, self.name, *self.arguments)
             else:
                 found(*self.arguments, **self.keywords)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn the failure of this call into an error that names it."""
+        try:
+            yield
         except Exception as error:
             raise RovingError(
                 f"{'Setting' if self.sets else 'Calling'} {self.name} in an environment raised "
@@ -108,7 +116,7 @@ class BatchEnv(ABC):
             idle: The environments that are between episodes. Nothing is reported of them.
 
         Returns:
-            For each environment whose episode ended: "terminated" or "truncated", and its row then
+            For each environment whose episode ended: "terminated"; or "truncated", and its row then
             has the last observation; or the exception that it raised; or "dropped", if the episode
             was given up through no fault of its own. The step counts only in the first two cases.
         """
@@ -184,10 +192,10 @@ class GymnasiumBatchEnv(BatchEnv):
         env = self._envs[index]
         if env is None:
             env = self._envs[index] = build(self._name, self._make)
-            self._steppers[index] = without_bookkeeping(env).step
+            self._steppers[index] = with_masks(self._space, without_bookkeeping(env)).step
             for call in self._calls:
                 call.make_in(env)
-        observation = first_observation(self._space, env.reset(seed=seed))
+        observation = first_observation(self._space, with_masks(self._space, env).reset(seed=seed))
         encode(self._space, observation, self.observations[index])
 
     def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:
@@ -243,7 +251,7 @@ def splitter(space: Actions) -> Callable[[NDArray[Any]], Iterable[Any]]:
     """A function from an array of actions to each of them, in the type that its space has."""
     if isinstance(space, Discrete):
         return np.ndarray.tolist
-    return iter if getattr(space, "shape", True) else lambda actions: map(np.asarray, actions)
+    return lambda actions: actions if actions.ndim > 1 else map(np.asarray, actions)
 
 
 def reported_info(info: object, keys: Iterable[str]) -> dict[str, float]:
@@ -282,6 +290,8 @@ def first_observation(space: Observations, returned: Any) -> Any:
 
 def check_size(space: Observations, observation: Any) -> None:
     # NumPy would spread one number over a whole row. Checking every step would cost too much.
+    if isinstance(space, Masked):
+        space, observation = space.whole, observation[0]
     if not isinstance(space, Composite) and np.size(observation) != math.prod(space.shape):
         raise BadEnvOutput(
             f"an observation of shape {np.shape(observation)} in place of {space.shape}"

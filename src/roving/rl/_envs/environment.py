@@ -19,21 +19,32 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving import RovingError, UsageError
+from roving.rl._envs.batched import (
+    ENVPOOL_PREFIX,
+    Batched,
+    MakeOne,
+    OneEnv,
+    UnfitSimulator,
+    envpool_named,
+)
 from roving.rl._envs.fingerprint import source_code
-from roving.rl._extra import MissingExtra, is_atari, needs_rl_extra, require_extra
-from roving.rl._policy.policy import Policy
+from roving.rl._extra import MissingExtra, is_atari, is_gymnax, needs_rl_extra, require_extra
+from roving.rl._jax_simulator import JaxEnv, adapted, make_gymnax
+from roving.rl._policy import masks
+from roving.rl._policy.policy import Policy, observations_like
 from roving.rl._policy.spaces import (
     Actions,
     BoxActions,
     BoxObservations,
+    Choices,
     Composite,
     Discrete,
+    Image,
+    MaskSource,
     MultiBinary,
     MultiDiscrete,
     Observations,
-    origin_of,
     scaled_like,
-    shifted,
 )
 from roving.settings import SettingError, unknown
 
@@ -70,7 +81,7 @@ def _for_gymnasium(key: str, value: Any) -> Any:
 
 
 def _wrap(make: Callable[[], Env], wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
-    return _put_on(make(), wrapper, arguments)
+    return _put_on(adapted(make()), wrapper, arguments)
 
 
 def _put_on(env: Env, wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
@@ -141,12 +152,18 @@ def _observations(name: str, space: object) -> Observations:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
         if all(isinstance(key, str | int) for key in parts):
-            return Composite(tuple(parts), tuple(_observations(name, p) for p in parts.values()))
+            return Composite(tuple(parts), tuple(_part(name, p) for p in parts.values()))
     raise UsageError(
         f"Environment {name} has observations in {space}, and only Box, Discrete, MultiDiscrete, "
         "MultiBinary, and Dict and Tuple of those are supported. Wrap it in a "
         "gymnasium.ObservationWrapper that gives one of those."
     )
+
+
+def _part(name: str, space: Any) -> Observations:
+    if has_pixels(space) and len(space.shape) in (2, 3) and sorted(space.shape)[-2] >= 3:
+        return Image(tuple(map(int, space.shape)), is_rescaled=is_image(space))
+    return _observations(name, space)
 
 
 def _actions(name: str, space: object) -> Actions:
@@ -182,8 +199,9 @@ def _refuse_empty(name: str, kind: str, space: object, converted: _Space) -> _Sp
     return converted
 
 
-EnvSource = str | Callable[..., Env]
+EnvSource = str | Callable[..., Env] | Batched
 
+_RESETS_TRIED = 3
 _BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 # How environments and wrappers turn down an argument.
 _REFUSALS = (TypeError, ValueError, KeyError, AssertionError)
@@ -205,16 +223,21 @@ class Environment:
     """Whether observations are a Box of uint8."""
     is_image: bool = False
     """Whether they are also images, which a gradient learner only divides by 255."""
+    is_jax: bool = False
+    """Whether it is a JAX simulator. It may be inside wrappers of Gymnasium's."""
 
-    def as_in(self, policy: Policy) -> "Environment":
-        """A copy with its spaces scaled as `policy` has them, so that the policy acts as it did."""
+    def as_in(self, policy: Policy, *, resumes: bool = True) -> "Environment":
+        """A copy with its spaces scaled as `policy` has them, so that the policy acts as it did.
+
+        Unless the policy's own run `resumes`, masks stay on even if it was trained without them.
+        """
         trained = policy.architecture
         is_divided = not policy.observation_mean.any() and np.allclose(
             policy.observation_scale, 1 / 255
         )
         return replace(
             self,
-            observations=shifted(self.observations, origin_of(trained.observations)),
+            observations=observations_like(self.observations, policy, resumes=resumes),
             actions=scaled_like(self.actions, trained.actions),
             is_image=self.pixels and bool(is_divided),
         )
@@ -226,18 +249,11 @@ def resolve(
     wrappers: Sequence[str | Mapping[str, Any]] = (),
 ) -> Environment:
     """Describe an environment. It is built once, so a wrong one is refused before workers start."""
-    if isinstance(source, str):
-        module, spec = _find_spec(source)
-        name = f"{module}:{spec.id}" if ":" in source else spec.id
-        # Workers get the whole spec, since the id may be registered in this process only.
-        make: Callable[[], Env] = partial(_make_from_spec, module, spec, args or {})
-    elif callable(source):
-        name = getattr(source, "__name__", type(source).__name__)
-        make = partial(source, **args) if args else source
-    else:
-        raise UsageError(
-            f"Each worker builds its own environment, so a {type(source).__name__} will not do. "
-            "Pass an id, or a function such as `lambda: gymnasium.make('CartPole-v1')`."
+    name, make = _maker(source, args or {})
+    if wrappers and isinstance(make, MakeOne):
+        raise _refusal(
+            "wrappers go around one environment, and this is a batched simulator. Put "
+            "Gymnasium's vector wrappers on it in a function, and give that to rl.Batched."
         )
     make = wrapping(make, wrappers)
     try:
@@ -250,32 +266,84 @@ def resolve(
             ) from cause
         raise
     try:
-        made = env.unwrapped.spec
+        made, inner = env.unwrapped.spec, _simulator_in(env)
+        task = made.name if made and made.namespace is None else None
         if not isinstance(source, str):
-            name = made.id if made else type(env.unwrapped).__name__
+            name = made.id if made else type(inner).__name__
+        elif source.startswith(ENVPOOL_PREFIX):
+            is_game = type(inner).__name__.startswith("Atari")
+            task = "ALE" if is_game else name.removeprefix(ENVPOOL_PREFIX).rpartition("-v")[0]
+        observations = observations_of(name, getattr(env, "observation_space", None))
+        actions = actions_of(name, getattr(env, "action_space", None))
         return Environment(
             name=name,
             make=make,
             from_function=not isinstance(source, str),
-            task=made.name if made and made.namespace is None else None,
+            task=task,
             time_limit=_time_limit(env),
-            observations=observations_of(name, getattr(env, "observation_space", None)),
-            actions=actions_of(name, getattr(env, "action_space", None)),
-            source_code=source_code(type(env.unwrapped)) + source_code(source),
+            observations=masks.masked(
+                observations, actions, _mask_source(env, observations, actions)
+            ),
+            actions=actions,
+            source_code=source_code(type(inner))
+            + source_code(source.make if isinstance(source, Batched) else source),
             pixels=has_pixels(env.observation_space),
             is_image=is_image(env.observation_space),
+            is_jax=isinstance(env.unwrapped, JaxEnv),
         )
     finally:
         with suppress(Exception):
             env.close()
 
 
+def _maker(source: object, args: Mapping[str, Any]) -> tuple[str, Callable[[], Env]]:
+    """A name for an environment that is not built yet, and the function that builds it."""
+    if isinstance(source, str):
+        if is_gymnax(source):
+            return source, partial(make_gymnax, source, args)
+        if source.startswith(ENVPOOL_PREFIX):
+            return source, _maker(envpool_named(source), args)[1]
+        module, spec = _find_spec(source)
+        # Workers get the whole spec, since the id may be registered in this process only.
+        make = partial(_make_from_spec, module, spec, args)
+        return f"{module}:{spec.id}" if ":" in source else spec.id, make
+    function = source.make if isinstance(source, Batched) else source
+    if not callable(function):
+        raise UsageError(
+            f"Each worker builds its own environment, so a {type(source).__name__} will not do. "
+            "Pass an id, or a function such as `lambda: gymnasium.make('CartPole-v1')`."
+        )
+    name = getattr(function, "__name__", type(function).__name__)
+    function = partial(function, **args) if args else function
+    return name, MakeOne(function) if isinstance(source, Batched) else function
+
+
+def _simulator_in(env: Env) -> object:
+    """The user's own object, inside any wrappers and any adapter of Roving's."""
+    inner = env.unwrapped
+    if isinstance(inner, OneEnv):
+        return inner.simulator.env.unwrapped
+    return inner.simulator if isinstance(inner, JaxEnv) else inner
+
+
+def _mask_source(env: Env, observations: Observations, actions: Actions) -> MaskSource | None:
+    """Find where an environment keeps its action mask. Only a reset shows one in the info."""
+    source = masks.source_of(observations, actions, env=env)
+    has_info = not isinstance(env.unwrapped, JaxEnv)
+    if isinstance(actions, Choices) and source != "observation" and has_info:
+        # Training reports a reset that fails, and a server's environment may have none.
+        for seed in range(_RESETS_TRIED):
+            with suppress(Exception, SystemExit):
+                return masks.source_of(observations, actions, env.reset(seed=seed)[1], env)
+    return source
+
+
 def build(name: str, make: Callable[[], Env]) -> Env:
     """Call `make`, and turn its failure into an error that says what to do."""
     try:
         with needs_rl_extra():
-            env = make()
-    except MissingExtra:
+            env = adapted(make())
+    except (MissingExtra, SettingError, UnfitSimulator):
         raise
     except gymnasium.error.DependencyNotInstalled as error:
         raise RovingError(f"Environment {name} lacks a package: {error}") from error
@@ -290,10 +358,13 @@ def build(name: str, make: Callable[[], Env]) -> Env:
             f"Environment {name} could not be built: {summarise(error)}. "
             "Check that it can be built outside Roving."
         ) from error
-    if not isinstance(env, gymnasium.Env):
+    if isinstance(env, gymnasium.vector.VectorEnv):
         raise UsageError(
-            f"{name} gave a {type(env).__name__}. Return one gymnasium.Env, not a vector of them."
+            f"{name} gave a {type(env).__name__}. Return one gymnasium.Env, not a vector of them, "
+            "or give rl.Batched a function from the count to a vector environment."
         )
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(f"{name} gave a {type(env).__name__}. Return one gymnasium.Env.")
     return env
 
 
@@ -365,10 +436,13 @@ def _quiet_mujoco() -> Iterator[None]:
 
 
 def _time_limit(env: Env) -> int | None:
-    """The shortest limit of any `TimeLimit` wrapper."""
+    """The shortest limit of any `TimeLimit` wrapper, or of a simulator itself."""
     limits = []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, TimeLimit):
             limits.append(int(env._max_episode_steps))
         env = env.env
+    own = env.simulator if isinstance(env, OneEnv) else env if isinstance(env, JaxEnv) else None
+    if own and own.time_limit:
+        limits.append(own.time_limit)
     return min(limits, default=None)

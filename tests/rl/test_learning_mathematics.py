@@ -10,7 +10,7 @@ from pytest import approx  # noqa: PT013
 
 from roving.rl._algorithms.apex import ApexExploration, ApexSettings
 from roving.rl._algorithms.jax_model import JaxModel, Sequences, UpdateInputs
-from roving.rl._collect.replay import Replay, SumTree
+from roving.rl._collect.replay import Replay, Steps, SumTree, priorities_of
 from roving.rl._collect.rollout import ReturnAccumulator, RolloutArrays
 from roving.rl._math import losses
 from roving.rl._math.returns import duelling, gae, n_step_errors, n_steps, vtrace
@@ -166,14 +166,18 @@ def test_a_sum_tree_draws_in_proportion():
 
 
 def test_replay_keeps_the_newest_valid_steps_and_weighs_them_against_their_priority():
-    replay, rng = Replay(12, steps_of(), priority_exponent=0.5), np.random.default_rng(0)
+    def kept(offset):
+        return Steps(steps_of(offset).observations, column(*range(6)), REWARDS, TERMINATED, VALID)
+
+    replay, rng = Replay(12, kept(0), priority_exponent=0.5), np.random.default_rng(0)
     for offset in (0, 100, 200):
         targets = n_steps(REWARDS, TERMINATED, VALID, 0.5, 3)
-        replay.add(steps_of(offset), targets, errors=column(1, 1, -16, 1, 99, 1))
+        replay.add(kept(offset), targets, priorities_of(column(1, 1, -16, 1, 99, 1), 0.5))
     slots, drawn = replay.draw(rng, (1, 8000), importance_exponent=0.5)
     seen, later = drawn.observations.ravel(), drawn.later_observations.ravel()
     spans = {0: 2, 1: 2, 2: 4, 3: 4, 5: 6}
     assert replay.size == 10
+    assert (drawn.actions.ravel() == seen % 100).all()
     assert set(zip(seen, later, strict=True)) == {
         (offset + row, offset + end) for offset in (100, 200) for row, end in spans.items()
     }

@@ -11,20 +11,15 @@ from functools import partial
 
 import numpy as np
 
-from roving.rl._algorithms.gradient import (
-    GradientAlgorithm,
-    GradientSettings,
-    LearnerState,
-    atari_preset,
-    constrain,
-)
+from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
-from roving.rl._collect.replay import Replay, Transitions
+from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings, targets_of
+from roving.rl._collect.replay import Transitions, priorities_of
 from roving.rl._collect.rollout import EpsilonGreedy, Heads, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._math.returns import NSteps, duelling, n_step_errors, n_steps
+from roving.rl._math.returns import duelling, n_step_errors
 from roving.rl._policy.layers import Weights
 from roving.rl._policy.spaces import Discrete
 from roving.rl._settings import (
@@ -41,25 +36,13 @@ from roving.rl._training.algorithm import MemoryNeed
 from roving.settings import SettingError
 
 
-class ApexSettings(GradientSettings, frozen=True, kw_only=True):
+class ApexSettings(OffPolicySettings, frozen=True, kw_only=True):
     envs_per_worker: Batch = 8
     """The environments that each worker steps together."""
-    rollout_steps: Count = 32
-    """The steps that each environment takes in a rollout."""
     queue_size: Count = 2
     """Actors are held back if more rollouts than this stay waiting for the learner."""
-    iteration_steps: Count = 10_000
-    """The steps between lines of metrics."""
-    minibatch_size: Count = 128
-    """The samples in one gradient step."""
-    replay_size: Count = 200_000
-    """The steps that the replay buffer holds in the driver's memory. It is not saved."""
     replay_ratio: Positive = 4.0
     """The samples drawn for each step that comes in."""
-    warmup_steps: Count = 5_000
-    """The steps in the replay buffer before learning begins."""
-    n_step: Count = 3
-    """The rewards in each target before it bootstraps. It is at most rollout_steps."""
     target_every: Count = 200
     """The gradient steps between copies to the target network."""
     priority_exponent: Share = 0.6
@@ -71,6 +54,9 @@ class ApexSettings(GradientSettings, frozen=True, kw_only=True):
     epsilon_exponent: NotNegative = 7.0
     """The last actor's chance is epsilon to the power of 1 plus this. The others lie between."""
 
+    iteration_steps: Count = 10_000
+    replay_size: Count = 200_000
+    warmup_steps: Count = 5_000
     learning_rate: Positive = 5e-4
     max_gradient_norm: Positive = 10.0
     activation: Activation = "relu"
@@ -108,25 +94,18 @@ class ApexExploration(EpsilonGreedy):
         *grid, size = steps.observations.shape
         advantages, values = heads(steps.observations.reshape(-1, size))
         q = duelling(values, advantages).reshape(*grid, -1)
-        return n_step_errors(q, steps.actions, _targets(self.settings, steps))
-
-
-def _targets(settings: ApexSettings, steps: RolloutArrays) -> NSteps:
-    return n_steps(steps.rewards, steps.terminated, steps.valid, settings.gamma, settings.n_step)
+        return n_step_errors(q, steps.actions, targets_of(self.settings, steps))
 
 
 Networks = tuple[TrainState, Array]
 """The online network with its optimizer, and the target network's parameters."""
 
 
-class Apex(GradientAlgorithm[ApexSettings]):
+class Apex(OffPolicy[ApexSettings]):
     """Ape-X: many actors fill a prioritised replay buffer, each with its own epsilon."""
 
     Settings = ApexSettings
     presets = PRESETS
-
-    _replay: Replay | None = None
-    """Checkpoints do not hold it, so a run that resumes fills it again."""
 
     @classmethod
     def rollout_spec(cls, settings: ApexSettings) -> RolloutSpec:
@@ -140,18 +119,19 @@ class Apex(GradientAlgorithm[ApexSettings]):
         )
 
     @property
-    def iteration_steps(self) -> int:
-        return self.settings.iteration_steps
+    def priority_exponent(self) -> float:
+        return self.settings.priority_exponent
 
     def initial_extra(self, train_state: TrainState) -> Mapping[str, Array]:
         return {"target": train_state.parameters}
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         settings, steps = self.settings, rollout.steps
-        replay = self._replay or Replay(settings.replay_size, steps, settings.priority_exponent)
-        self._replay = replay
-        replay.add(steps, _targets(settings, steps), rollout.errors)
-        if replay.size < (1 if replay.is_full else settings.warmup_steps):
+        priorities = priorities_of(rollout.errors, settings.priority_exponent)
+        replay = self.store(
+            state, steps, steps.actions.argmax(axis=-1).astype(np.int32), priorities
+        )
+        if not self.is_warm(replay):
             return state, {"replay_size": replay.size}
 
         rng = generator(self.config.seed, Stream.MINIBATCHES, state.version)
@@ -205,15 +185,10 @@ class Apex(GradientAlgorithm[ApexSettings]):
                 f"apex needs Discrete actions, which {self.environment.name} does not have. Use "
                 "appo or ppo, or a wrapper such as Gymnasium's DiscretizeAction.",
             )
-        settings = super().resolve_settings(given)
-        most = min(settings.n_step, settings.rollout_steps)
-        settings = constrain(settings, given, "n_step", most, "at most rollout_steps")
-        most = min(settings.warmup_steps, settings.replay_size)
-        return constrain(settings, given, "warmup_steps", most, "at most replay_size")
+        return super().resolve_settings(given)
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()
         settings, size = self.settings, self.step_bytes
-        yield MemoryNeed("The replay", size * settings.replay_size, "Lower replay_size.")
         drawn = settings.minibatches * settings.minibatch_size
         yield MemoryNeed("An update", 4 * size * drawn, "Lower minibatch_size or replay_ratio.")

@@ -12,20 +12,15 @@ from functools import partial
 
 import numpy as np
 
-from roving.rl._algorithms.gradient import (
-    GradientAlgorithm,
-    GradientSettings,
-    LearnerState,
-    atari_preset,
-    constrain,
-)
+from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
-from roving.rl._collect.replay import Replay, Transitions
+from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
+from roving.rl._collect.replay import Transitions
 from roving.rl._collect.rollout import EpsilonGreedy, Rollout, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._math.returns import duelling, n_steps
+from roving.rl._math.returns import duelling
 from roving.rl._policy.layers import Weights
 from roving.rl._policy.spaces import Discrete
 from roving.rl._settings import Activation, Batch, Count, Given, Positive, Preset, Share
@@ -33,23 +28,11 @@ from roving.rl._training.algorithm import MemoryNeed
 from roving.settings import SettingError
 
 
-class DqnSettings(GradientSettings, frozen=True, kw_only=True):
+class DqnSettings(OffPolicySettings, frozen=True, kw_only=True):
     envs: Batch = 8
     """The environments in all, which are shared out among the workers."""
-    rollout_steps: Count = 32
-    """The steps that each environment takes in a rollout."""
-    iteration_steps: Count = 5_000
-    """The steps between lines of metrics."""
-    minibatch_size: Count = 128
-    """The samples in one gradient step."""
-    replay_size: Count = 100_000
-    """The steps that the replay buffer holds in the driver's memory. It is not saved."""
     replay_ratio: Positive = 16.0
     """The samples drawn for each step that comes in."""
-    warmup_steps: Count = 1_000
-    """The steps in the replay buffer before learning begins."""
-    n_step: Count = 3
-    """The rewards in each target before it bootstraps. It is at most rollout_steps."""
     target_every: Count = 200
     """The gradient steps between copies to the target network."""
     initial_epsilon: Share = 1.0
@@ -112,43 +95,31 @@ Networks = tuple[TrainState, Array]
 """The online network with its optimizer, and the target network's parameters."""
 
 
-class Dqn(GradientAlgorithm[DqnSettings]):
+class Dqn(OffPolicy[DqnSettings]):
     """Double DQN: action values, learnt from a replay buffer against a target network."""
 
     Settings = DqnSettings
     presets = PRESETS
-
-    _replay: Replay | None = None
-    """Checkpoints do not hold it, so a run that resumes fills it again."""
 
     @classmethod
     def rollout_spec(cls, settings: DqnSettings) -> RolloutSpec:
         shape, exploration = (settings.rollout_steps, settings.envs), EpsilonSchedule(settings)
         return RolloutSpec(*shape, settings.gamma, settings.reward_clip, exploration=exploration)
 
-    @property
-    def iteration_steps(self) -> int:
-        return self.settings.iteration_steps
-
     def initial_extra(self, train_state: TrainState) -> Mapping[str, Array]:
         return {"target": train_state.parameters}
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         settings, steps = self.settings, rollout.steps
-        replay = self._replay or Replay(settings.replay_size, steps, priority_exponent=0)
-        self._replay = replay
-        targets = n_steps(
-            steps.rewards, steps.terminated, steps.valid, settings.gamma, settings.n_step
-        )
-        replay.add(steps, targets, errors=np.zeros_like(steps.rewards))
+        replay = self.store(state, steps, steps.actions.argmax(axis=-1).astype(np.int32))
         epsilon = self.rollouts.exploration.epsilon(0, 1, state.version)
         progress = {"replay_size": replay.size, "epsilon": epsilon}
-        if replay.size < (1 if replay.is_full else settings.warmup_steps):
+        if not self.is_warm(replay):
             return state, progress
 
         rng = generator(self.config.seed, Stream.MINIBATCHES, state.version)
         shape = settings.minibatches, settings.minibatch_size
-        _, minibatches = replay.draw(rng, shape, importance_exponent=0)
+        _, minibatches = replay.draw(rng, shape)
         inputs, networks = self.update_inputs(state), (state.train_state, state.extra["target"])
         (train_state, target), metrics = self.jitted_update(networks, inputs, minibatches)
         metrics = {**progress, **metrics, "learning_rate": inputs.learning_rate}
@@ -193,15 +164,10 @@ class Dqn(GradientAlgorithm[DqnSettings]):
                 f"dqn needs Discrete actions, which {self.environment.name} does not have. Use "
                 "ppo, or a wrapper such as Gymnasium's DiscretizeAction.",
             )
-        settings = super().resolve_settings(given)
-        most = min(settings.n_step, settings.rollout_steps)
-        settings = constrain(settings, given, "n_step", most, "at most rollout_steps")
-        most = min(settings.warmup_steps, settings.replay_size)
-        return constrain(settings, given, "warmup_steps", most, "at most replay_size")
+        return super().resolve_settings(given)
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()
         settings, size = self.settings, self.step_bytes
-        yield MemoryNeed("The replay", size * settings.replay_size, "Lower replay_size.")
         drawn = settings.minibatches * settings.minibatch_size
         yield MemoryNeed("An update", 4 * size * drawn, "Lower minibatch_size or replay_ratio.")

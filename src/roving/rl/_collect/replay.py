@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array
 from roving.rl._math.returns import NSteps
 
@@ -12,12 +11,22 @@ from roving.rl._math.returns import NSteps
 _LEAST_ERROR = 1e-6
 
 
+class Steps(NamedTuple):
+    """What a replay buffer keeps of a rollout, whose grid rollout.py explains."""
+
+    observations: Array
+    actions: Array
+    """In whatever form the algorithm wants them back, such as the indices of choices."""
+    rewards: Array
+    terminated: Array
+    valid: Array
+
+
 class Transitions(NamedTuple):
     """Minibatches from the replay buffer. Each array's shape begins (minibatches, size)."""
 
     observations: Array
     actions: Array
-    """The indices of the choices."""
     rewards: Array
     discounts: Array
     later_observations: Array
@@ -54,54 +63,78 @@ class SumTree:
 class Replay:
     """A replay buffer. It is a ring of whole rollouts, so that each observation is held once.
 
-    With a `priority_exponent` of 0, it draws uniformly.
+    Rollouts are numbered as they come. With a `priority_exponent` of 0, it draws uniformly.
     """
 
-    def __init__(self, size: int, like: RolloutArrays, priority_exponent: float) -> None:
-        rows, self._columns, width = like.observations.shape
-        self._block = rows * self._columns
-        slots = self._block * -(-size // like.valid.size)
-        self._observations = np.zeros((slots, width), like.observations.dtype)
-        self._actions = np.zeros(slots, np.int32)
-        self._rewards, self._discounts = np.zeros((2, slots), np.float32)
-        self._later = np.zeros(slots, np.int64)
-        self._tree, self._exponent = SumTree(slots), priority_exponent
-        self._next = self.size = 0
-        self.is_full = False
+    def __init__(self, size: int, like: Steps, priority_exponent: float) -> None:
+        self.capacity = -(-size // like.valid.size)
+        """How many rollouts it holds."""
+        self._ring = Steps(*(np.zeros((self.capacity, *part.shape), part.dtype) for part in like))
+        shape = self._ring.valid.shape
+        self._targets = NSteps(*np.zeros((2, *shape), np.float32), np.zeros(shape, np.int32))
+        self._tree, self._exponent = SumTree(self._ring.valid.size), priority_exponent
+        self._priorities = self._tree.weights[: self._ring.valid.size].reshape(shape)
+        self._added = 0
+        self.size = 0
+        """How many steps there are to draw."""
+        self.count = 0
+        """The number of the next rollout."""
 
-    def add(self, steps: RolloutArrays, targets: NSteps, errors: Array) -> None:
-        """Store a rollout in place of the oldest. `errors`, (T, N), give the priorities."""
-        start, self._next = self._next, (self._next + self._block) % len(self._actions)
-        self.is_full |= self._next == 0
-        self._observations[start : start + self._block] = steps.observations.reshape(
-            self._block, -1
-        )
-        slots, valid = start + np.arange(steps.valid.size), steps.valid.ravel()
-        self._actions[slots] = steps.actions.argmax(axis=-1).ravel()
-        self._rewards[slots] = targets.rewards.ravel()
-        self._discounts[slots] = targets.discounts.ravel()
-        self._later[slots] = slots + self._columns * targets.spans.ravel()
-        self.size += int(valid.sum()) - int(np.count_nonzero(self._tree.weights[slots]))
-        self._tree.set(slots, self._priorities(errors.ravel()) * valid)
+    @property
+    def is_full(self) -> bool:
+        return self._added >= self.capacity
+
+    def fits(self, steps: Steps) -> bool:
+        """Whether `steps` have the shape of the rollouts that it holds."""
+        pairs = zip(steps, self._ring, strict=True)
+        return all(new.shape == old.shape[1:] and new.dtype == old.dtype for new, old in pairs)
+
+    def add(self, steps: Steps, targets: NSteps, priorities: Array = 1.0) -> None:
+        """Store a rollout in place of the oldest. `priorities` have the shape (T, N)."""
+        # Counted first, so that the oldest is never saved half overwritten.
+        place, self.count, self._added = self.count % self.capacity, self.count + 1, self._added + 1
+        self.size += int(steps.valid.sum()) - int(self._ring.valid[place].sum())
+        for ring, part in zip((*self._ring, *self._targets), (*steps, *targets), strict=True):
+            ring[place] = part
+        slots = place * steps.valid.size + np.arange(steps.valid.size)
+        self._tree.set(slots, (priorities * steps.valid).ravel())
 
     def draw(
-        self, rng: np.random.Generator, shape: tuple[int, int], importance_exponent: float
+        self, rng: np.random.Generator, shape: tuple[int, int], importance_exponent: float = 0
     ) -> tuple[Array, Transitions]:
         """Draw `shape`, (minibatches, size), transitions. Their slots are for `reprioritise`."""
         slots = self._tree.draw(rng, shape[0] * shape[1]).reshape(shape)
         weights = self._tree.weights[slots] ** -importance_exponent
+        where = place, row, column = np.unravel_index(slots, self._priorities.shape)
         return slots, Transitions(
-            self._observations[slots],
-            self._actions[slots],
-            self._rewards[slots],
-            self._discounts[slots],
-            self._observations[self._later[slots]],
+            self._ring.observations[where],
+            self._ring.actions[where],
+            self._targets.rewards[where],
+            self._targets.discounts[where],
+            self._ring.observations[place, row + self._targets.spans[where], column],
             (weights / weights.max(axis=1, keepdims=True)).astype(np.float32),
         )
 
     def reprioritise(self, slots: Array, errors: Array) -> None:
         """Give the transitions in `slots` the priorities of their new errors."""
-        self._tree.set(slots.ravel(), self._priorities(errors.ravel()))
+        self._tree.set(slots.ravel(), priorities_of(errors.ravel(), self._exponent))
 
-    def _priorities(self, errors: Array) -> Array:
-        return (np.abs(errors) + _LEAST_ERROR) ** self._exponent
+    def held(self, numbers: range) -> range:
+        """Those of these rollouts that have not been overwritten."""
+        return range(max(numbers.start, self.count - self.capacity), numbers.stop)
+
+    def rollouts(self, numbers: range) -> Steps:
+        """Copy those of these rollouts that it holds, stacked along a first axis."""
+        return Steps(*(ring[self._places(numbers)] for ring in self._ring))
+
+    def priorities(self, numbers: range) -> Array:
+        """Copy their priorities likewise."""
+        return self._priorities[self._places(numbers)].astype(np.float32)
+
+    def _places(self, numbers: range) -> Array:
+        return np.array(self.held(numbers), np.int64) % self.capacity
+
+
+def priorities_of(errors: Array, exponent: float) -> Array:
+    """The priorities of steps with these errors (Schaul et al., 2016, section 3.3)."""
+    return (np.abs(errors) + _LEAST_ERROR) ** exponent

@@ -18,8 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from roving.rl._algorithms.gradient import LearnerState
-from roving.rl._algorithms.jax_model import _JAX as JAX
-from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs
+from roving.rl._algorithms.jax_model import JAX, JaxModel, Metrics, TrainState, UpdateInputs
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
 from roving.rl._collect.replay import Transitions
 from roving.rl._collect.rollout import Rollout, RolloutSpec
@@ -265,7 +264,9 @@ class Sac(OffPolicy[SacSettings]):
     ) -> Array:
         """What the target critics expect of the policy, from where the transitions lead."""
         weights = self.model.weights(networks.policy.parameters)
-        x = self._layers.normalise(transitions.later_observations, inputs.mean, inputs.scale)
+        x = self.jax_model.layers.normalise(
+            transitions.later_observations, inputs.mean, inputs.scale
+        )
         _, actions, log_probs = self._draw(weights, x, noise)
         q = self.critics.values(self.critics.weights(networks.target), x, actions)
         return soft_values(q, log_probs, self._temperature(weights))
@@ -273,7 +274,7 @@ class Sac(OffPolicy[SacSettings]):
     def _critics_loss(
         self, inputs: UpdateInputs, transitions: Transitions, later_values: Array, weights: Weights
     ) -> tuple[Array, Metrics]:
-        x = self._layers.normalise(transitions.observations, inputs.mean, inputs.scale)
+        x = self.jax_model.layers.normalise(transitions.observations, inputs.mean, inputs.scale)
         q = self.critics.values(weights, x, transitions.actions)
         loss = critic_losses(q, transitions.rewards, transitions.discounts, later_values).mean()
         return loss, {"q_loss": loss, "q_mean": q.mean()}
@@ -286,7 +287,7 @@ class Sac(OffPolicy[SacSettings]):
         critics: Weights,
         weights: Weights,
     ) -> tuple[Array, Metrics]:
-        x = self._layers.normalise(transitions.observations, inputs.mean, inputs.scale)
+        x = self.jax_model.layers.normalise(transitions.observations, inputs.mean, inputs.scale)
         outputs, actions, log_probs = self._draw(weights, x, noise)
         temperature = self._temperature(weights)
         values = soft_values(self.critics.values(critics, x, actions), log_probs, temperature)
@@ -299,7 +300,10 @@ class Sac(OffPolicy[SacSettings]):
 
     def _draw(self, weights: Weights, x: Array, noise: Array) -> tuple[Array, Array, Array]:
         """The outputs, actions from -1 to 1 that gradients go through, and their log-densities."""
-        space, (outputs, _) = self.architecture.actions, self._layers.outputs(weights, x, None)
+        space, (outputs, _) = (
+            self.architecture.actions,
+            self.jax_model.layers.outputs(weights, x, None),
+        )
         drawn = distributions.noisy(space, outputs, noise)
         return outputs, jnp.tanh(drawn), distributions.log_probs(space, outputs, None, drawn)
 
@@ -307,10 +311,6 @@ class Sac(OffPolicy[SacSettings]):
         if not self.settings.learn_temperature:
             return jnp.asarray(self.settings.temperature)
         return jnp.exp(jax.lax.stop_gradient(weights[_LOG_TEMPERATURE]))
-
-    @cached_property
-    def _layers(self) -> Layers:
-        return Layers(self.architecture, JAX)
 
     @property
     def _updates_a_call(self) -> int:
@@ -337,6 +337,10 @@ class Sac(OffPolicy[SacSettings]):
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()
         size = self.critics.size
-        yield MemoryNeed(f"Critics of {size:,} parameters", 60 * size, "Give smaller sizes for hidden.")
+        yield MemoryNeed(
+            f"Critics of {size:,} parameters", 60 * size, "Give smaller sizes for hidden."
+        )
         widest = max(self.step_bytes, *self.architecture.widths)
-        yield MemoryNeed("An update", 16 * widest * self.settings.minibatch_size, "Lower minibatch_size.")
+        yield MemoryNeed(
+            "An update", 16 * widest * self.settings.minibatch_size, "Lower minibatch_size."
+        )

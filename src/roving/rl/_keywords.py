@@ -157,12 +157,12 @@ class TrainSettings(TypedDict, total=False):
     """V-trace's bound on importance weights."""
     replay_size: int | float
     """The steps that the replay buffer holds in the driver's memory."""
-    replay_ratio: float
-    """The samples drawn for each step that comes in."""
     warmup_steps: int | float
     """The steps in the replay buffer before learning begins."""
     n_step: int | float
     """The rewards in each target before it bootstraps."""
+    replay_ratio: float
+    """The samples drawn for each step that comes in."""
     target_every: int | float
     """The gradient steps between copies to the target network."""
     priority_exponent: float
@@ -173,6 +173,8 @@ class TrainSettings(TypedDict, total=False):
     """The first actor's chance of a random action."""
     epsilon_exponent: float
     """The last actor's chance is epsilon to the power of 1 plus this."""
+    save_replay: bool
+    """Save the replay buffer with checkpoints, so that a run that resumes learns at once."""
     initial_epsilon: float
     """The chance of a random action at the start."""
     final_epsilon: float

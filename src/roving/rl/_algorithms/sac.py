@@ -3,7 +3,7 @@
 Actors draw from a Gaussian whose mean and deviation the policy gives, and squash that into the
 actions' bounds. Their steps go into a replay buffer. From it two critics learn what each action is
 worth, with a bonus for the policy's entropy later on, and the policy moves towards the actions that
-the more cautious critic likes. The temperature weighs that bonus, and keeps the entropy at a target.
+the lower critic likes. The temperature weighs that bonus, and keeps the entropy at a target.
 
 A new policy is close to uniform, so the steps before learning begins are random.
 """
@@ -59,8 +59,6 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
     """Move the temperature so as to keep the policy's entropy at target_entropy."""
     target_entropy: float | None = None
     """For actions scaled to between -1 and 1. By default, it is -1 for each number in an action."""
-    extra_loss: str | None = None
-    """A JAX function to add to the loss, or its module:name."""
 
     hidden: tuple[Count, ...] = (256, 256)
     activation: Activation = "relu"
@@ -165,7 +163,7 @@ class Critics(Model):
         return shapes | {name + k: v for name in _TWINS for k, v in self.twin.shapes.items()}
 
     def initial_parameters(self, rng: np.random.Generator, action_std: float | None) -> Vector:
-        drawn = {}
+        drawn: dict[str, Array] = {}
         for prefix, architecture in (("", self.encoder), *((name, self.twin) for name in _TWINS)):
             model = Model(architecture, shares_layers=True)
             weights = model.weights(model.initial_parameters(rng, None))
@@ -234,8 +232,8 @@ class Sac(OffPolicy[SacSettings]):
             shape = min(settings.minibatches - done, self._updates_a_call), settings.minibatch_size
             _, minibatches = replay.draw(rng, shape)
             noise = rng.standard_normal((*shape, 2, self.architecture.actions.size), np.float32)
-            # Only one call's minibatches wait in memory.
-            jax.block_until_ready(networks)
+            # Wait for the last call, so that drawn minibatches do not pile up in memory.
+            np.asarray(networks.policy.adam.count)
             networks, metrics = self.jitted_update(networks, inputs, (minibatches, noise))
         extra = {"critics": networks.critics, "target": networks.target}
         metrics = {"replay_size": replay.size, **metrics, "learning_rate": inputs.learning_rate}
@@ -288,7 +286,7 @@ class Sac(OffPolicy[SacSettings]):
         weights: Weights,
     ) -> tuple[Array, Metrics]:
         x = self.jax_model.layers.normalise(transitions.observations, inputs.mean, inputs.scale)
-        outputs, actions, log_probs = self._draw(weights, x, noise)
+        _, actions, log_probs = self._draw(weights, x, noise)
         temperature = self._temperature(weights)
         values = soft_values(self.critics.values(critics, x, actions), log_probs, temperature)
         loss = -values.mean()

@@ -67,11 +67,11 @@ class Replay:
     """
 
     def __init__(self, size: int, like: Steps, priority_exponent: float) -> None:
-        self.capacity = -(-size // like.valid.size)
+        self.capacity: int = -(-size // like.valid.size)
         """How many rollouts it holds."""
         self._ring = Steps(*(np.zeros((self.capacity, *part.shape), part.dtype) for part in like))
         shape = self._ring.valid.shape
-        self._targets = NSteps(*np.zeros((2, *shape), np.float32), np.zeros(shape, np.int32))
+        self._targets = NSteps(*(np.zeros(shape, dtype) for dtype in ("f4", "f4", "i4")))
         self._tree, self._exponent = SumTree(self._ring.valid.size), priority_exponent
         self._priorities = self._tree.weights[: self._ring.valid.size].reshape(shape)
         self._added = 0

@@ -49,6 +49,7 @@ __all__ = [
     "find_run",
     "find_runs",
     "folder_for",
+    "newest_checkpoint",
     "notice",
     "read_checkpoint",
     "read_metrics",
@@ -123,8 +124,15 @@ def best_checkpoint(folder: Path) -> Checkpoint | None:
     Raises:
         UsageError: All of them are damaged, or they are from a newer release.
     """
-    if best := read_best(folder):
-        return best
+    return read_best(folder) or newest_checkpoint(folder)
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    """Read a run's newest undamaged checkpoint, or return None if it has none.
+
+    Raises:
+        UsageError: All of them are damaged, or they are from a newer release.
+    """
     newest = newest_good(folder)
     return newest[1] if newest else None
 

@@ -1,67 +1,115 @@
 """Steps learnt from in a second by the gradient learners, against other libraries' on two cores.
 
 Everyone has the same environments, batch, minibatch and epochs, separate 64x64 networks for the
-policy and the value, and normalised observations. Nobody evaluates. A step counts once, however
-often it is gone over, and the clock starts after two iterations, which start up and compile.
+policy and the value, and normalised observations. On Pong, the two share Mnih et al.'s convolutions.
+Nobody evaluates. A step counts once, however often it is gone over, and the clock starts after two
+iterations, which start up and compile.
+
+The one-function PPO is jax_peer.py, and always steps gymnax's CartPole. It normalises nothing.
 
 RLlib's APPO is set up like `appo` for one figure, and like `impala`, with one gradient step
 for a batch, for the other. It keeps a target network, which Roving does not. Its batches
 run about 2% over 512 steps and count as 512, and the rows that it adds at the ends of episodes make
 a fifth minibatch where `appo` has four.
 
-Each peer runs in the first of its `SETUPS`: Stable-Baselines3 and SBX with DummyVecEnv and one
+Each peer runs in the first of its `setups`: Stable-Baselines3 and SBX with DummyVecEnv and one
 PyTorch thread, RLlib's PPO with no env runner, and its APPO with two and the learner in the driver.
 With BENCHMARKS_TRY_SETUPS=1, each set-up is timed once first, and the fastest is used.
+BENCHMARKS_WORKS="ppo impala" chooses among the `TARGETS`.
 """
 
-import importlib.util
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from benchmarks.gradients_probe import TASKS
-from benchmarks.harness import OURS, Figure, apart, compare, number
+from benchmarks.gradients_probe import WORKS
+from benchmarks.harness import OURS, Figure, apart, compare, number, python_of
 
-SB3, SBX, RLLIB_PPO, RLLIB_APPO = "Stable-Baselines3", "SBX", "RLlib's PPO", "RLlib's APPO"
+
+class Peer(NamedTuple):
+    name: str
+    package: str
+    module: str
+    setups: tuple[tuple, ...] = ((),)
+    """Its probe's arguments. "{}" stands for the work."""
+    venv: str | None = None
+
+
+ONE_FUNCTION = Peer("one-function PPO", "gymnax", "jax_peer", venv="simulators")
+# The activation, and BLAS's threads.
+RLTOOLS = Peer(
+    "RLtools", "rltools", "rltools_peer", (("FAST_TANH", 1), ("TANH", 1), ("FAST_TANH", 2))
+)
+# The halves that a worker's environments take turns in, or everything in one process.
+SAMPLE_FACTORY = Peer(
+    "Sample Factory",
+    "sample_factory",
+    "sample_factory_peer",
+    (("{}", "serial"), ("{}", 1), ("{}", 2)),
+    "sample-factory",
+)
+# The vector environment, and PyTorch's threads.
+_VECTORS = ("DummyVecEnv", 1), ("SubprocVecEnv", 1), ("DummyVecEnv", 2)
+SB3 = Peer(
+    "Stable-Baselines3",
+    "stable_baselines3",
+    "sb3_peer",
+    tuple(("stable_baselines3", *each) for each in _VECTORS),
+)
+SBX = Peer("SBX", "sbx", "sb3_peer", tuple(("sbx", *each) for each in _VECTORS[:2]))
+# Env runners, and learners outside the driver.
+RLLIB_PPO = Peer("RLlib's PPO", "ray", "rllib_peer", (("{}", 0, 0), ("{}", 1, 0), ("{}", 2, 0)))
+RLLIB_APPO = Peer(
+    "RLlib's APPO",
+    "ray",
+    "rllib_peer",
+    (("{}", 2, 0), ("{}", 2, 1), ("{}", 1, 1), ("{}", 1, 0), ("{}", 0, 0)),
+)
 TARGETS = {
-    "ppo": {SB3: 6, SBX: 3, RLLIB_PPO: 8},
+    "ppo-gymnax": {ONE_FUNCTION: 0.9},
+    "ppo-cartpole": {ONE_FUNCTION: 0.5},
+    "ppo": {RLTOOLS: 1.7, SBX: 3, SB3: 6, RLLIB_PPO: 8},
     "appo": {RLLIB_APPO: 15},
-    "impala": {RLLIB_APPO: 15},
-}
-LIBRARIES = {SB3: "stable_baselines3", SBX: "sbx", RLLIB_PPO: "ray", RLLIB_APPO: "ray"}
-SETUPS = {
-    # The vector environment, and PyTorch's threads.
-    SB3: [("DummyVecEnv", 1), ("DummyVecEnv", 2), ("SubprocVecEnv", 1)],
-    SBX: [("DummyVecEnv", 1), ("SubprocVecEnv", 1)],
-    # Env runners, and learners outside the driver.
-    RLLIB_PPO: [(0, 0), (1, 0), (2, 0)],
-    RLLIB_APPO: [(2, 0), (2, 1), (1, 1), (1, 0), (0, 0)],
+    "impala": {SAMPLE_FACTORY: 20, RLLIB_APPO: 15},
+    "impala-pong": {SAMPLE_FACTORY: 1},
 }
 
 
 def figures() -> Iterator[Figure]:
-    for algorithm, targets in TARGETS.items():
-        contenders = {OURS: apart("benchmarks.gradients_probe", algorithm)}
-        for peer in targets:
-            if importlib.util.find_spec(LIBRARIES[peer]):
-                contenders[peer] = probe(peer, algorithm, choose_setup(peer, algorithm))
-            else:
-                print(f"{peer} is not installed, so its figure is left out.", file=sys.stderr)
-        name = f"{algorithm} steps learnt from a second, {TASKS[algorithm]}"
+    for work in os.environ.get("BENCHMARKS_WORKS", "").split() or TARGETS:
+        algorithm, task, _ = WORKS[work]
+        peers = list(filter(is_installed, TARGETS[work]))
+        if not peers:
+            continue
+        python = python_of("simulators" if task.startswith("gymnax:") else None)
+        contenders = {OURS: apart("benchmarks.gradients_probe", work, python=python)}
+        contenders |= {peer.name: probe(peer, work, choose_setup(peer, work)) for peer in peers}
+        targets = {peer.name: target for peer, target in TARGETS[work].items()}
+        name = f"{algorithm} steps learnt from a second, {task}"
         yield from compare(name, "steps/s", contenders, at_least=targets, rounds=3)
 
 
-def probe(peer: str, algorithm: str, setup: tuple) -> Callable[[], float]:
-    if LIBRARIES[peer] == "ray":
-        return apart("benchmarks.rllib_peer", algorithm, *setup)
-    return apart("benchmarks.sb3_peer", LIBRARIES[peer], *setup)
+def is_installed(peer: Peer) -> bool:
+    python = python_of(peer.venv)
+    code = f"import importlib.util as u; exit(not u.find_spec({peer.package!r}))"
+    found = os.path.exists(python) and subprocess.run([python, "-c", code]).returncode == 0
+    if not found:
+        print(f"{python} lacks {peer.package}, so its figure is left out.", file=sys.stderr)
+    return found
 
 
-def choose_setup(peer: str, algorithm: str) -> tuple:
+def probe(peer: Peer, work: str, setup: tuple) -> Callable[[], float]:
+    arguments = (str(each).format(work) for each in setup)
+    return apart(f"benchmarks.{peer.module}", *arguments, python=python_of(peer.venv))
+
+
+def choose_setup(peer: Peer, work: str) -> tuple:
     def rate(setup: tuple) -> float:
-        measured = probe(peer, algorithm, setup)()
-        print(f"{peer} against {algorithm}, {setup}: {number(measured)} steps/s", file=sys.stderr)
+        measured = probe(peer, work, setup)()
+        print(f"{peer.name} on {work}, {setup}: {number(measured)} steps/s", file=sys.stderr)
         return measured
 
-    setups = SETUPS[peer]
-    return max(setups, key=rate) if os.environ.get("BENCHMARKS_TRY_SETUPS") else setups[0]
+    tries = os.environ.get("BENCHMARKS_TRY_SETUPS") and len(peer.setups) > 1
+    return max(peer.setups, key=rate) if tries else peer.setups[0]

@@ -3,15 +3,34 @@
 import sys
 import tempfile
 import time
+from typing import Any, NamedTuple
+
+
+class Work(NamedTuple):
+    algorithm: str
+    task: str
+    settings: dict[str, Any]
+
 
 WORKERS = 2
 HIDDEN = (64, 64)
-TASKS = {"ppo": "HalfCheetah-v5", "appo": "CartPole-v1", "impala": "CartPole-v1"}
 _ACTORS = {"envs_per_worker": 16, "rollout_steps": 32, "batch_steps": 512}
-SETTINGS = {
-    "ppo": {"envs": 8, "batch_steps": 2048, "minibatch_size": 64, "epochs": 10},
-    "appo": {**_ACTORS, "minibatch_size": 256, "epochs": 2},
-    "impala": _ACTORS,
+_WIDE = {"envs": 256, "batch_steps": 8192, "minibatch_size": 2048, "epochs": 1}
+WORKS = {
+    "ppo": Work(
+        "ppo",
+        "HalfCheetah-v5",
+        {"envs": 8, "batch_steps": 2048, "minibatch_size": 64, "epochs": 10},
+    ),
+    "ppo-gymnax": Work("ppo", "gymnax:CartPole-v1", _WIDE),
+    "ppo-cartpole": Work("ppo", "CartPole-v1", _WIDE),
+    "appo": Work("appo", "CartPole-v1", {**_ACTORS, "minibatch_size": 256, "epochs": 2}),
+    "impala": Work("impala", "CartPole-v1", _ACTORS),
+    "impala-pong": Work(
+        "impala",
+        "ALE/Pong-v5",
+        {**_ACTORS, "envs_per_worker": 8, "hidden": (512,), "iteration_steps": 1024},
+    ),
 }
 WARM_UP_ITERATIONS = 2
 LEAST_SECONDS = 4.0
@@ -35,21 +54,20 @@ class Stopwatch:
         return (after - before) / (end - start)
 
 
-def rate(algorithm: str) -> float:
+def rate(work: str) -> float:
     from roving import rl
 
-    stopwatch = Stopwatch()
+    (algorithm, task, settings), stopwatch = WORKS[work], Stopwatch()
     with tempfile.TemporaryDirectory() as out:
         rl.train(
             algorithm,
-            TASKS[algorithm],
-            workers=WORKERS,
+            task,
+            workers=None if task.startswith("gymnax:") else WORKERS,
             seconds=600,  # in place of the preset's steps, which might run out first
             out=out,
             callback=lambda row: stopwatch.mark(row["steps"]),
             eval_every=None,
-            hidden=HIDDEN,
-            **SETTINGS[algorithm],
+            **{"hidden": HIDDEN, **settings},
         )
     return stopwatch.rate
 

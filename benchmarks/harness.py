@@ -5,6 +5,7 @@ back, so the ratio of each round is taken first and the median of those ratios i
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -81,11 +82,20 @@ def compare(
             )
 
 
-def apart(module: str, *arguments: object) -> Callable[[], float]:
+def python_of(venv: str | None) -> str:
+    """The interpreter in a venv that `make bench` keeps beside the usual one, or else this one."""
+    return (
+        f"{os.environ.get('BENCHMARKS_VENV', '.venv')}-{venv}/bin/python"
+        if venv
+        else sys.executable
+    )
+
+
+def apart(module: str, *arguments: object, python: str = sys.executable) -> Callable[[], float]:
     """A measurement in a fresh interpreter: `python -m module`, whose last line is the number."""
 
     def measure() -> float:
-        command = [sys.executable, "-m", module, *map(str, arguments)]
+        command = [python, "-m", module, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=900)
         if done.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")

@@ -10,7 +10,7 @@ import os
 import sys
 
 from benchmarks.__main__ import ISOLATED
-from benchmarks.gradients_probe import HIDDEN, SETTINGS, TASKS, WORKERS, Stopwatch
+from benchmarks.gradients_probe import HIDDEN, WORKERS, WORKS, Stopwatch
 
 BATCHES_LEARNT = "batches_learnt"
 
@@ -53,12 +53,12 @@ def configure(algorithm: str, runners: int, learners: int):
     from ray.rllib.connectors.env_to_module import MeanStdFilter
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-    settings = SETTINGS[algorithm]
+    settings = WORKS[algorithm].settings
     network = DefaultModelConfig(fcnet_hiddens=list(HIDDEN), vf_share_layers=False)
     config = (ppo_config if algorithm == "ppo" else appo_config)(settings, runners)
     learner_class = counting_batches(config.get_default_learner_class())
     return (
-        config.environment(TASKS[algorithm], disable_env_checking=True)
+        config.environment(WORKS[algorithm].task, disable_env_checking=True)
         .env_runners(
             num_env_runners=runners,
             env_to_module_connector=lambda env, spaces, device: MeanStdFilter(),
@@ -79,7 +79,7 @@ def rate(algorithm: str, runners: int, learners: int) -> float:
         stopwatch = Stopwatch()
         while True:
             counts = trainer.train().get("learners", {}).get("__all_modules__", {})
-            steps = counts.get(BATCHES_LEARNT, 0) * SETTINGS[algorithm]["batch_steps"]
+            steps = counts.get(BATCHES_LEARNT, 0) * WORKS[algorithm].settings["batch_steps"]
             if steps > 0 and stopwatch.mark(steps):
                 return stopwatch.rate
     finally:

@@ -6,7 +6,7 @@ python -m benchmarks.sb3_peer stable_baselines3|sbx DummyVecEnv|SubprocVecEnv TO
 import importlib
 import sys
 
-from benchmarks.gradients_probe import HIDDEN, SETTINGS, TASKS, Stopwatch
+from benchmarks.gradients_probe import HIDDEN, WORKS, Stopwatch
 
 
 def rate(library: str, vector_class: str, torch_threads: int) -> float:
@@ -14,9 +14,9 @@ def rate(library: str, vector_class: str, torch_threads: int) -> float:
     from stable_baselines3.common import env_util, vec_env
 
     torch.set_num_threads(torch_threads)
-    settings = SETTINGS["ppo"]
+    _, task, settings = WORKS["ppo"]
     envs = env_util.make_vec_env(
-        TASKS["ppo"],
+        task,
         settings["envs"],
         env_kwargs={"disable_env_checker": True},
         vec_env_cls=getattr(vec_env, vector_class),

@@ -1,7 +1,7 @@
 """Steps learnt from in a second by the gradient learners, against other libraries' on two cores.
 
 Everyone has the same environments, batch, minibatch and epochs, separate 64x64 networks for the
-policy and the value, and normalised observations. On Pong, the two share Mnih et al.'s convolutions.
+policy and the value, and normalised observations. On Pong, the two share the usual convolutions.
 Nobody evaluates. A step counts once, however often it is gone over, and the clock starts after two
 iterations, which start up and compile.
 

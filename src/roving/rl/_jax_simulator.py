@@ -5,6 +5,7 @@ Nothing here imports gymnax but `make_gymnax`, so any object with its methods wi
 """
 
 import dataclasses
+import importlib
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -100,8 +101,7 @@ def make_gymnax(name: str, args: Mapping[str, Any]) -> JaxEnv:
     require_extra("gymnax", "gymnax")
     if roving.parent_process():  # Each worker would claim most of the learner's GPU.
         jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
-    import gymnax
-
+    gymnax = importlib.import_module("gymnax")
     env_id = name.removeprefix(GYMNAX)
     if env_id not in gymnax.registered_envs:
         raise SettingError(
@@ -122,9 +122,7 @@ def make_gymnax(name: str, args: Mapping[str, Any]) -> JaxEnv:
 @cache
 def _registered(env_id: str) -> Any:
     """One simulator for all copies, since JAX compiles anew for each object."""
-    import gymnax
-
-    return gymnax.make(env_id)[0]
+    return importlib.import_module("gymnax").make(env_id)[0]
 
 
 @cache

@@ -163,15 +163,15 @@ def split(arrays: Any) -> Any:
     What is computed from the arrays is divided too. The shares need not be equal.
     """
     sharding = _sharding(_BATCH)
-    return jax.lax.with_sharding_constraint(arrays, sharding) if sharding else arrays
+    return jax.lax.with_sharding_constraint(arrays, sharding) if sharding else arrays  # type: ignore[no-untyped-call]
 
 
 def _sharding(*axes: str | None) -> Any:
     """The way to lay out an array that has these axes, or None if there is only one device."""
     if len(own := devices()) == 1:
         return None
-    mesh = jax.sharding.Mesh(own, (_BATCH,))
-    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+    layouts: Any = jax.sharding
+    return layouts.NamedSharding(layouts.Mesh(own, (_BATCH,)), layouts.PartitionSpec(*axes))
 
 
 def jit(update: Callable[..., Any]) -> Any:

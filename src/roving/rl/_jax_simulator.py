@@ -32,17 +32,21 @@ class JaxEnv(gymnasium.Env[Any, Any]):
         self.action_space = _space(simulator.action_space(params))
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *_fields(self.params)]
+        return [*super().__dir__(), *self.parameter_names]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _fields(vars(self).get("params")):
+        if name not in self.parameter_names:
             raise AttributeError(f"{type(self).__name__} has no attribute or parameter {name!r}")
         return getattr(self.params, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _fields(vars(self).get("params")):
+        if name in self.parameter_names:
             name, value = "params", dataclasses.replace(self.params, **{name: value})
         super().__setattr__(name, value)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return _fields(vars(self).get("params"))
 
     @property
     def time_limit(self) -> int | None:

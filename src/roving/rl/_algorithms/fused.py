@@ -15,14 +15,16 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from msgspec.structs import replace
 
+from roving import UsageError
 from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs, jit, split
 from roving.rl._algorithms.ppo import Ppo, PpoSettings, shuffle
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.jax_actor import Acting, Columns, Endings, JaxActor
-from roving.rl._collect.rollout import Collector, Parameters, RolloutArrays
+from roving.rl._collect.rollout import Parameters, RolloutArrays
 from roving.rl._collect.survey import survey
 from roving.rl._collect.workers import Workers
+from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment, build
 from roving.rl._jax_simulator import JaxEnv
 from roving.rl._math.arrays import Array, jax, jnp
@@ -120,7 +122,6 @@ class FusedPpo(Ppo):
     packages = (*Ppo.packages, "gymnax")
 
     _columns: Columns | None = None
-    _calls_made = 0
 
     def resolve_settings(self, given: Given) -> PpoSettings:
         settings = super().resolve_settings(given)
@@ -256,13 +257,22 @@ class FusedPpo(Ppo):
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        self.attach(cast(Collector, workers))
+        self.attach(cast(Any, workers))
         env = self.environment
         self._env = cast(JaxEnv, build(env.name, env.make))
         self._first_params = self._env.params
         spaces, layers = (env.observations, env.actions), self.jax_model.layers
         self._actor = JaxActor(self._env.simulator, layers, spaces, self.rollouts, self.env_spec)
         yield
+
+    def call_environments(self, call: EnvCall) -> None:
+        if not call.sets or call.name not in self._env.parameter_names:
+            raise UsageError(
+                f"The JAX simulator {self.environment.name} is compiled, so {call.name} cannot be "
+                "called or set in it. Use set_attr on one of its parameters: "
+                f"{', '.join(self._env.parameter_names) or 'it has none'}."
+            )
+        call.make_in(self._env)
 
 
 class _NoWorkers:

@@ -271,8 +271,9 @@ def _finite(rows: Array) -> Array:
 
 def _like(tree: Any, model: Any) -> Any:
     """`tree` with the types of `model`, since what a loop carries must keep its types."""
-    return jax.tree.map(
-        lambda x, y: x if x.dtype == y.dtype and not jax.typeof(x).weak_type else x.astype(y.dtype),
-        tree,
-        model,
-    )
+
+    def convert(array: Array, like: Array) -> Array:
+        is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+        return array if is_key else array.astype(like.dtype)
+
+    return jax.tree.map(convert, tree, model)

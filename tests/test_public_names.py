@@ -26,7 +26,7 @@ MODULES = {
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
     "ring": "Ring RingMember",
-    "rl": "Algorithm BatchEnv EpisodeLost EpsilonGreedy EvolutionAlgorithm Exploration "
+    "rl": "Algorithm BatchEnv Batched EpisodeLost EpsilonGreedy EvolutionAlgorithm Exploration "
     "GradientAlgorithm Iteration Maximum Policy PolicyClient Preset Result RolloutSpec VectorEnv "
     "load_policy maximize train",
     "runs": "Checkpoint DeferredSignals Interrupted Record RunFolder as_path best_checkpoint "

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from roving.rl._algorithms.gradient import GradientAlgorithm
     from roving.rl._collect.rollout import EpsilonGreedy, Exploration, RolloutSpec
     from roving.rl._envs.batch import BatchEnv
+    from roving.rl._envs.batched import Batched
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy.policy import Policy
     from roving.rl._policy_files import load_policy
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "BatchEnv",
+    "Batched",
     "EpisodeLost",
     "EpsilonGreedy",
     "EvolutionAlgorithm",
@@ -53,6 +55,7 @@ _get, __dir__ = _lazy.attributes(
         "roving.rl._algorithms.gradient": "GradientAlgorithm",
         "roving.rl._collect.rollout": "EpsilonGreedy Exploration RolloutSpec",
         "roving.rl._envs.batch": "BatchEnv",
+        "roving.rl._envs.batched": "Batched",
         "roving.rl._maximize": "Maximum maximize",
         "roving.rl._policy.policy": "Policy _restore_policy",
         "roving.rl._policy_files": "load_policy",

@@ -8,8 +8,10 @@ import safetensors  # noqa: F401 (so that its absence is reported as the missing
 
 from roving import UsageError
 from roving.rl._envs.fingerprint import Fingerprint
+from roving.rl._policy.from_sb3 import read_sb3_policy
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy, policy_from, policy_tensors
+from roving.rl._policy.spaces import Actions, Observations
 from roving.rl._settings import EnvSpec
 from roving.runs import Checkpoint, best_checkpoint, find_run, read_checkpoint
 
@@ -44,8 +46,8 @@ def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Polic
 
     Args:
         run: A run's name, its folder, or a `.safetensors` file in it.
-        network: Your own network, if the run was given it as an object, which a checkpoint cannot
-            hold.
+        network: Your own network, if it is in JAX and the run was given it as an object, which a
+            checkpoint cannot hold.
 
     Raises:
         UsageError: There is no such run, it has no policy, its checkpoints are damaged or from a
@@ -79,6 +81,13 @@ def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
     raise UsageError(
         f"{path} holds no policy. Name a folder that `roving train` wrote, or a checkpoint in one."
     )
+
+
+def load_start(path: str, observations: Observations, actions: Actions) -> Policy:
+    """Read the policy that `init_from` names, for an environment that has these spaces."""
+    if path.lower().endswith(".zip"):
+        return read_sb3_policy(path, observations, actions).for_observations(observations)
+    return load_saved(path).policy.for_observations(observations)
 
 
 def latest_in(checkpoint: Checkpoint) -> SavedPolicy:

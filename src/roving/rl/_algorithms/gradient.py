@@ -38,8 +38,8 @@ from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.normalising import moments_of, normaliser
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import BoxObservations, images_in, packed, seen
-from roving.rl._policy_files import latest_in, load_saved
+from roving.rl._policy.spaces import images_in, packed, seen
+from roving.rl._policy_files import latest_in, load_start
 from roving.rl._settings import (
     DEFAULT_PRESET,
     AlgorithmSettings,
@@ -467,10 +467,9 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         require_extra("learn", "jax", "optax")
         config = replace(self.config, settings=self.resolve_settings(given))
         if self.settings.network:
-            space = seen(self.environment.observations)
-            takes = space.shape or (1,) if isinstance(space, BoxObservations) else (space.size,)
+            seeing = self.environment.observations, self.environment.is_image
             try:
-                config = replace(config, network=OwnNetwork.of(given["network"], takes))
+                config = replace(config, network=OwnNetwork.of(given["network"], *seeing))
             except UsageError as error:
                 raise SettingError("network", str(error)) from error.__cause__
         resolved = type(self)(config)
@@ -497,7 +496,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         if (path := self.config.starts_from) is None:
             return None
         try:
-            policy = load_saved(path).policy.for_observations(self.environment.observations)
+            policy = load_start(path, self.environment.observations, self.environment.actions)
             warm_start.refuse_other_layers(policy, self.architecture, f"The policy in {path}")
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None

@@ -16,7 +16,7 @@ from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._policy.layers import Architecture, Layer, Shapes
 from roving.rl._policy.policy import Policy
-from roving.rl._policy_files import load_policy
+from roving.rl._policy_files import load_start
 from roving.runs import notice
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.
@@ -113,7 +113,7 @@ def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Ve
 
 
 def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
-    policy = load_policy(path)
+    policy = load_start(path, architecture.observations, architecture.actions)
     theirs = policy.architecture
     if not theirs.is_mlp:
         raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")

@@ -400,7 +400,7 @@ def prepare(config: ActorConfig) -> None:
     global _host
     _host = ActorHost(config)
     atexit.register(_host.close)
-    if config.model.architecture.network:
+    if (own := config.model.architecture.network) and own.needs_jax:
         import jax
 
         # Each process would claim most of the learner's GPU.

@@ -71,7 +71,7 @@ class Model:
         if network := self.architecture.network:
             for prefix in ("",) if self.shares_layers else ("", f"{VALUE}."):
                 seed = int(rng.integers(2**31))
-                for name, values in network.layers.initial_weights(seed).items():
+                for name, values in network.initial_weights(seed).items():
                     weights[prefix + name][...] = values
         if size := self.architecture.lstm:
             # It keeps what it has, until it learns better.

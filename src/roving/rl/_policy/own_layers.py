@@ -1,6 +1,5 @@
 """Run the user's own network with JAX. Its tree of parameters is kept as arrays by name."""
 
-import importlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,11 +17,11 @@ class OwnLayers:
     """The user's own network, which has been checked and can be applied."""
 
     def __init__(self, name: str, given: Any, takes: tuple[int, ...]) -> None:
-        """Import the network if it is given by name, and try it on shapes alone."""
-        self._source: Any = _import(given) if isinstance(given, str) else given
+        """Try the network on shapes alone."""
+        self._source = given
         self._example = np.zeros((2, *takes), np.float32)
         if not all(callable(getattr(self._source, method, None)) for method in ("init", "apply")):
-            raise UsageError(f"network cannot be {name}. Give {_FORM}.")
+            raise UsageError(f"network cannot be {name}. Give a PyTorch module, or {_FORM}.")
         try:
             tree = jax.eval_shape(self._source.init, jax.random.key(0), self._example)
             features = jax.eval_shape(self._source.apply, tree, self._example)
@@ -52,19 +51,6 @@ class OwnLayers:
     def apply_by_rows(self, weights: Mapping[str, Any], x: Any) -> Any:
         """Apply it to NumPy's arrays, so that a row's features do not depend on the other rows."""
         return np.asarray(self._by_rows({name: weights[name] for name in self.shapes}, x))
-
-
-def _import(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    if not attribute:
-        raise UsageError(f"network cannot be {name}. Give module:name, as in {module}:network.")
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (Exception, SystemExit) as error:
-        raise UsageError(
-            f"Could not import the network {name}: {error}. Give module:name, of a module that "
-            "Python can import from this folder."
-        ) from error
 
 
 def _named(tree: Any) -> dict[str, Any]:

@@ -1,18 +1,26 @@
-"""The user's own first layers: any object with `init(key, x)` and `apply(parameters, x)`."""
+"""The user's own first layers, in JAX or PyTorch.
 
+One in JAX is any object with `init(key, x)` and `apply(parameters, x)`, and own_layers.py runs it.
+A PyTorch module is traced by from_torch.py into steps, which are all that is kept of it.
+"""
+
+import importlib.util
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from roving import UsageError
 from roving.rl._extra import require_extra
+from roving.rl._policy.spaces import BoxObservations, Observations, seen
+from roving.rl._policy.traced import JaxOperations, Operations, Program, Step
 
 if TYPE_CHECKING:
     from roving.rl._policy.own_layers import OwnLayers
 
 
-class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     """The user's own network, as a checkpoint describes it. JAX is imported only to run it."""
 
     name: str
@@ -22,13 +30,29 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     shapes: dict[str, tuple[int, ...]]
     source: Any = None
     """The object, if it was given as one. A checkpoint cannot hold it."""
+    steps: tuple[Step, ...] = ()
+    """The computation, if it is a PyTorch module's."""
 
     @classmethod
-    def of(cls, given: object, takes: tuple[int, ...]) -> "OwnNetwork":
-        """Describe `given`, an object or `module:name`, for observations of shape `takes`."""
-        layers, source = _layers(given, takes), None if isinstance(given, str) else given
-        facts: dict[str, Any] = {"features": layers.features, "shapes": layers.shapes}
-        return cls(name=name_of(given), takes=takes, source=source, **facts)
+    def of(cls, given: object, observations: Observations, is_image: bool = False) -> "OwnNetwork":
+        """Describe `given`, an object or `module:name`, for these observations."""
+        space, name = seen(observations), name_of(given)
+        takes = space.shape or (1,) if isinstance(space, BoxObservations) else (space.size,)
+        found = _import(given) if isinstance(given, str) else given
+        facts: dict[str, Any]
+        if callable(found) and not hasattr(found, "init"):
+            module = _trace(name, found, space, is_image)
+            facts = {"source": module, "steps": tuple(module.steps)}
+            facts |= {"features": module.features, "shapes": module.shapes}
+        else:
+            layers, source = _layers(given, takes), None if isinstance(given, str) else given
+            facts = {"source": source, "features": layers.features, "shapes": layers.shapes}
+        return cls(name=name, takes=takes, **facts)
+
+    @property
+    def needs_jax(self) -> bool:
+        """Whether even acting with it imports JAX."""
+        return not self.steps
 
     @property
     def layers(self) -> "OwnLayers":
@@ -39,15 +63,32 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             )
         return _layers(self.name if self.source is None else self.source, self.takes)
 
+    def initial_weights(self, seed: int) -> dict[str, Any]:
+        weights: dict[str, Any] = (self.source if self.steps else self.layers).initial_weights(seed)
+        return weights
+
     def apply(self, weights: Mapping[str, Any], x: Any) -> Any:
-        return self.layers.apply(weights, x)
+        return self._in_jax(weights, x) if self.steps else self.layers.apply(weights, x)
 
     def apply_by_rows(self, weights: Mapping[str, Any], x: Any) -> Any:
-        return self.layers.apply_by_rows(weights, x)
+        if not self.steps:
+            return self.layers.apply_by_rows(weights, x)
+        return self._in_numpy(weights, x).astype("float32", copy=False)
+
+    @cached_property
+    def _in_numpy(self) -> Program:
+        return Operations().program(self.steps)
+
+    @cached_property
+    def _in_jax(self) -> Program:
+        return JaxOperations().program(self.steps)
 
     def check(self) -> None:
         """Raise `UsageError` unless the object is there, and still fits the weights."""
-        if (now := self.layers.shapes) != self.shapes:
+        if self.steps:
+            if self.source is not None:
+                raise UsageError(f"The checkpoint holds all of {self.name}. Drop network.")
+        elif (now := self.layers.shapes) != self.shapes:
             raise UsageError(
                 f"The policy was trained with a network whose parameters were {self.shapes}, and "
                 f"now they are {now}. Restore the network, or train again."
@@ -59,14 +100,40 @@ def name_of(given: object) -> str:
 
 
 # By identity, since the object may not be hashable. Each holds its object, so no id is reused.
-_traced: dict[tuple[object, tuple[int, ...]], "OwnLayers"] = {}
+_checked: dict[tuple[object, tuple[int, ...]], "OwnLayers"] = {}
 
 
 def _layers(given: object, takes: tuple[int, ...]) -> "OwnLayers":
     key = given if isinstance(given, str) else id(given), takes
-    if key not in _traced:
+    if key not in _checked:
         require_extra("learn", "jax")
         from roving.rl._policy.own_layers import OwnLayers
 
-        _traced[key] = OwnLayers(name_of(given), given, takes)
-    return _traced[key]
+        found = _import(given) if isinstance(given, str) else given
+        _checked[key] = OwnLayers(name_of(given), found, takes)
+    return _checked[key]
+
+
+def _trace(name: str, given: object, space: Observations, is_image: bool) -> Any:
+    require_extra("learn", "jax")
+    if not importlib.util.find_spec("torch"):
+        raise UsageError(
+            f"network cannot be {name}. A function must return a PyTorch module, and PyTorch is "
+            "not installed. A network in JAX has the methods init(key, x) and apply(parameters, x)."
+        )
+    from roving.rl._policy.from_torch import TracedModule
+
+    return TracedModule(name, given, space, is_image)
+
+
+def _import(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if not attribute:
+        raise UsageError(f"network cannot be {name}. Give module:name, as in {module}:network.")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"Could not import the network {name}: {error}. Give module:name, of a module that "
+            "Python can import from this folder."
+        ) from error

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any, Literal, SupportsIndex, overload
 
 import numpy as np
@@ -267,6 +268,27 @@ class Policy:
         """
         x = self._layers.normalise(rows, self.observation_mean, self.observation_scale)
         return self._layers.outputs(self._weights, x, state)
+
+    def to_torch(self) -> Any:
+        """Return a copy of the policy as a `torch.nn.Module`, which has the same outputs.
+
+        The module takes a batch of raw observations as tensors, and returns the logits or means.
+        Its method `actions` turns those into the best actions. With an LSTM, it takes `state=`
+        and returns the next state too. The weights of your own network are under its `network`.
+
+        Raises:
+            UsageError: PyTorch is not installed, or the policy has a network that is in JAX.
+
+        Example:
+            module = rl.load_policy("runs/cheetah").to_torch()
+            actions = module.actions(module(torch.as_tensor(observations)))
+        """
+        if not find_spec("torch"):
+            raise UsageError("to_torch needs PyTorch. Install it with `pip install torch`.")
+        from roving.rl._policy.to_torch import TorchPolicy
+
+        normaliser = self.observation_mean, self.observation_scale
+        return TorchPolicy(self.architecture, self._weights, *normaliser, self.action_std)
 
     def for_observations(self, space: Observations) -> "Policy":
         """The same policy for `space`, if that differs from its own only in having a mask."""

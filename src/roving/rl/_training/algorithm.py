@@ -20,7 +20,7 @@ from roving.rl._policy.layers import Architecture
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import scaled
-from roving.rl._policy_files import latest_in, load_saved
+from roving.rl._policy_files import latest_in, load_start
 from roving.rl._settings import (
     DEFAULT_PRESET,
     AlgorithmSettings,
@@ -329,7 +329,8 @@ class RunConfig:
         # A policy that cannot be read is reported when the run comes to need it.
         if self.starts_from:
             with suppress(RovingError):
-                return load_saved(self.starts_from).policy
+                spaces = self.environment.observations, self.environment.actions
+                return load_start(self.starts_from, *spaces)
         for path in [] if self.fresh else sorted(checkpoint_paths(self.path), reverse=True):
             with suppress(RovingError):
                 return latest_in(read_checkpoint(path)).policy

@@ -136,9 +136,9 @@ figures:
 
 ## Roving against its peers. Choose with SUITES="pool messages".
 ## They have a venv of their own, since RLlib holds Gymnasium back.
-bench:
+bench: $(VENV)-simulators/.simulators $(VENV)-sample-factory/.installed
 	$(MAKE) VENV=$(VENV)-peers $(VENV)-peers/.peers compiled
-	$(VENV)-peers/bin/python -m benchmarks $(SUITES)
+	BENCHMARKS_VENV=$(VENV) $(VENV)-peers/bin/python -m benchmarks $(SUITES)
 
 ## Against bare kubectl, in the lab. Needs root.
 bench-clusters: $(VENV)/.dev compiled
@@ -193,4 +193,10 @@ $(VENV)/.peers: requirements/peers.txt $(VENV)/.rl
 $(VENV)-simulators/.simulators: requirements/simulators.txt $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[rl,learn]" --requirement $<
+	touch $@
+
+# Sample Factory needs NumPy 1 and Gymnasium 0.29.
+$(VENV)-sample-factory/.installed: requirements/sample-factory.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@

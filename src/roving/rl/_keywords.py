@@ -181,6 +181,16 @@ class TrainSettings(TypedDict, total=False):
     """The chance of a random action after epsilon_steps."""
     epsilon_steps: int | float
     """The steps over which that chance moves in a line from the first value to the second."""
+    updates_per_step: float
+    """The updates of the critics and the policy for each step that comes in."""
+    target_rate: float
+    """How far the target critics move towards the critics in each update."""
+    temperature: float
+    """The weight of entropy beside rewards, at the start."""
+    learn_temperature: bool
+    """Move the temperature so as to keep the policy's entropy at target_entropy."""
+    target_entropy: float | None
+    """For actions scaled to between -1 and 1."""
 
 
 class MaximizeSettings(TypedDict, total=False):

@@ -5,6 +5,7 @@ The other files are what several of them share:
     evolution.py          the base of those that learn from returns alone
     gradient.py           the base of those that learn from rollouts by gradient descent
     policy_gradient.py    the base of the actor-critic ones among those
+    off_policy.py         the base of those that learn from a replay buffer, and its saving
     jax_model.py          the model and its optimizer in JAX
     warm_start.py         starting from another run's policy
     starter_table.py      the table that OpenAI's ES starter prints
@@ -43,6 +44,7 @@ ALGORITHMS = {
     "appo": Entry("roving.rl._algorithms.appo:Appo", _JAX),
     "apex": Entry("roving.rl._algorithms.apex:Apex", _JAX),
     "dqn": Entry("roving.rl._algorithms.dqn:Dqn", _JAX),
+    "sac": Entry("roving.rl._algorithms.sac:Sac", _JAX),
 }
 
 

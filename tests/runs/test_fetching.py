@@ -18,7 +18,7 @@ from roving._config import Settings
 from roving._errors import UsageError
 from roving._runner import exec_helper, run_record
 from roving._runner.changes import Stash
-from roving._runs import outputs
+from roving._runs import checkpoints, outputs
 from roving._runs.index import Entry
 from roving.backends._remote_commands import NotThere
 from roving.backends._storage import Files, Place, RemoteStorage
@@ -274,6 +274,39 @@ def test_packing_a_folder_sends_no_credential_and_gives_no_other_run_a_claim_on_
     assert sent == {"run/run.json", "run/notes", "run/logs/.submission-a"}
     job.fetch_folder()
     assert {"notes", "replaced/results.csv", "prod.env"} <= files("runs/fit").keys()
+
+
+def with_segments(job, iteration, *names, size=1):
+    shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)
+    (job.folder / checkpoints.SEGMENTS).mkdir(parents=True)
+    checkpoint = checkpoints.encode(checkpoints.Checkpoint({}, {}, dict.fromkeys(names)))
+    (job.folder / "checkpoints" / checkpoints.file_name(1, iteration)).write_bytes(checkpoint)
+    for name in names:
+        checkpoints.segment_path(job.folder, name).write_bytes(bytes(size))
+        os.utime(checkpoints.segment_path(job.folder, name), (1, 1))
+
+
+def test_fetched_segments_go_with_the_last_checkpoint_that_needs_them(submit):
+    job = submit("a")
+    job.start()
+    with_segments(job, 1, "a", "b")
+    job.fetch_folder()
+    with_segments(job, 2, "b", "c")
+    checkpoints.segment_path(job.folder, "b").unlink()
+    job.fetch_folder()
+    assert sorted(path.stem for path in Path("runs").rglob("segments/*")) == ["b", "c"]
+
+
+@pytest.mark.parametrize(("megabytes", "is_sent"), [(1, False), (2, True)])
+def test_a_replay_buffer_past_the_limit_stays_behind(submit, caplog, megabytes, is_sent):
+    job = submit("a")
+    job.start()
+    with_segments(job, 1, "a", size=1 << 20)
+    job.fetch_folder()
+    packed = outputs.pack_folder(submit("b").entry, megabytes)
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        assert sum(name.endswith(".safetensors") for name in archive.getnames()) == 1 + is_sent
+    assert ("without its replay buffer" in caplog.text) != is_sent
 
 
 def test_a_folder_of_the_users_choice_is_not_emptied_for_another_run(submit):

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from starlette.responses import Response, StreamingResponse
 
 from roving._dashboard.storage import FilePiece, Folder
+from roving._runs.checkpoints import is_segment
 
 PAGE_BYTES = 64 << 10
 SEARCH_BYTES = 8 << 20
@@ -104,9 +105,8 @@ def _excerpt(data: bytes, start: int, end: int) -> str:
 def kind_of(name: str) -> str:
     if shown := _SHOWN.get(_ending(name)):
         return shown.partition("/")[0]
-    return (
-        "checkpoint" if name.startswith("checkpoints/") or name.endswith(_CHECKPOINTS) else "file"
-    )
+    is_checkpoint = name.startswith("checkpoints/") or name.endswith(_CHECKPOINTS)
+    return "checkpoint" if is_checkpoint and not is_segment(name) else "file"
 
 
 async def file_response(

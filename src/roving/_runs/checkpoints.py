@@ -108,6 +108,11 @@ def segment_path(folder: Path, name: str) -> Path:
     return folder / SEGMENTS / file
 
 
+def is_segment(name: str) -> bool:
+    """Whether a path, relative to a run folder, is that of a segment."""
+    return name.startswith(f"{SEGMENTS}/")
+
+
 def unneeded_segments(folder: Path) -> list[Path]:
     """List the segments of a run folder that none of its checkpoints names."""
     unneeded = {path.stem: path for path in matching(folder / SEGMENTS, SEGMENT_NAME)}

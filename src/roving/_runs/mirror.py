@@ -22,6 +22,7 @@ from roving._errors import MissingExtra, UsageError
 from roving._messages import say
 from roving._runner import disk
 from roving._runs import checkpoints
+from roving._runs.checkpoints import is_segment
 from roving._runs.files import write_whole
 from roving._runs.lease import attempts
 from roving._runs.record import Record, differences, read_record
@@ -109,9 +110,9 @@ class Mirror:
         # Delete old checkpoints last, and never all, so that the store always has one.
         kept = [name for name in copied if name.startswith("checkpoints/")]
         gone = [name for name in kept if not (self._folder / name).exists()]
-        if all(map(_is_segment, set(kept) - set(gone))):
+        if all(map(is_segment, set(kept) - set(gone))):
             return
-        for name in sorted(gone, key=_is_segment):
+        for name in sorted(gone, key=is_segment):
             with suppress(FileNotFoundError):
                 self._store.rm_file(f"{self._root}/{name}")
             del copied[name]
@@ -120,7 +121,7 @@ class Mirror:
         """Copy either the segments or the other files, as far as they have changed."""
         since = time.monotonic()
         for name, version in self._files():
-            if _is_segment(name) == segments and copied.get(name) != version and self._put(name):
+            if is_segment(name) == segments and copied.get(name) != version and self._put(name):
                 copied[name] = version
             if segments and time.monotonic() - since > _SECONDS_BETWEEN_CHECKPOINTS:
                 # Gigabytes of segments must not hold back the checkpoints written meanwhile.
@@ -214,10 +215,6 @@ class Mirror:
 
     def _make_parent_of(self, target: str) -> None:
         self._store.makedirs(target.rpartition("/")[0], exist_ok=True)
-
-
-def _is_segment(name: str) -> bool:
-    return name.startswith(f"{checkpoints.SEGMENTS}/")
 
 
 def _last_iteration(names: list[str]) -> int:

@@ -16,6 +16,7 @@ from roving._bundle.merging import CONFLICTS, REPLACED, Merge, signature
 from roving._errors import RovingError, UsageError
 from roving._messages import counted, describe_size, inform, notice
 from roving._runner import changes, run_record
+from roving._runs.checkpoints import is_segment, unneeded_segments
 from roving._runs.files import writing
 from roving._runs.index import Entry
 from roving._runs.record import read_record
@@ -68,11 +69,18 @@ def fetch_folder(entry: Entry, storage: Storage, destination: str) -> None:
         since = entry.created if known["files"] else math.inf
         merge = Merge(destination, since, lambda: destination, known["files"])
         names = _everything_in(copy)
-        if not entry.is_foreign:  # Its owner may be deleting it just now.
-            for name in set(merge.receipts).difference(names):
+        # The owner of a foreign run may be deleting it just now.
+        gone = set() if entry.is_foreign else set(merge.receipts).difference(names)
+        for name in gone:
+            if not is_segment(name):
                 merge.remove(name)
         for name in names:
             merge.add(os.path.join(copy, name), name)
+        # Old segments are too large to set aside, and of no use without their checkpoints.
+        for path in unneeded_segments(Path(destination)):
+            if (name := os.path.relpath(path, destination)) in gone and merge.is_unchanged(name):
+                path.unlink()
+                del merge.receipts[name]
     for warning in merge.warnings():
         notice(warning)
 
@@ -174,10 +182,17 @@ def pack_folder(entry: Entry, megabytes: int) -> bytes:
     folder = entry.local
     names = [name for name in _everything_in(folder) if _is_sent_back(folder, name)]
     files = {n: signature(f"{folder}/{n}") for n in names if not os.path.isdir(f"{folder}/{n}")}
-    if (size := sum(size for size, _ in files.values())) > megabytes << 20:
+    segments = sum(size for name, (size, _) in files.items() if is_segment(name))
+    if (size := sum(size for size, _ in files.values()) - segments) > megabytes << 20:
         raise UsageError(
             f"The run would go on in {folder}, which has {describe_size(size)}, and `ship_limit` "
             f"is {megabytes:,} MB. Raise that, keep the run on a volume, or choose another --name."
+        )
+    if size + segments > megabytes << 20:
+        names = [name for name in names if not is_segment(name)]
+        notice(
+            f"The run goes on without its replay buffer of {describe_size(segments)}, since "
+            f"`ship_limit` is {megabytes:,} MB. To send it, raise that, or keep runs on a volume."
         )
     data = io.BytesIO()
     with (

@@ -34,7 +34,16 @@ from roving.rl._policy.spaces import (
     SquashedActions,
     plain_actions,
 )
-from roving.rl._settings import Activation, Batch, Count, Given, Positive, Preset, Share
+from roving.rl._settings import (
+    Activation,
+    Batch,
+    Count,
+    Given,
+    NotNegative,
+    Positive,
+    Preset,
+    Share,
+)
 from roving.rl._training.algorithm import MemoryNeed
 from roving.settings import SettingError, refuse_idle
 
@@ -53,12 +62,12 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
     """The updates of the critics and the policy for each step that comes in."""
     target_rate: Share = 0.005
     """How far the target critics move towards the critics in each update."""
-    temperature: Positive = 1.0
-    """The weight of entropy beside rewards, at the start."""
-    learn_temperature: bool = True
-    """Move the temperature so as to keep the policy's entropy at target_entropy."""
+    temperature: NotNegative | None = None
+    """The weight of entropy beside rewards. By default, it is learnt."""
+    initial_temperature: Positive = 1.0
+    """Where a learnt temperature starts."""
     target_entropy: float | None = None
-    """For actions scaled to between -1 and 1. By default, it is -1 for each number in an action."""
+    """The entropy that a learnt temperature keeps. By default, -1 for each number in an action."""
 
     hidden: tuple[Count, ...] = (256, 256)
     activation: Activation = "relu"
@@ -205,7 +214,9 @@ class Sac(OffPolicy[SacSettings]):
         box = plain_actions(self.environment.actions)
         assert isinstance(box, BoxActions)
         architecture = replace(super().model.architecture, actions=SquashedActions(box))
-        return PolicyModel(architecture, shares_layers=True, temperature=self.settings.temperature)
+        return PolicyModel(
+            architecture, shares_layers=True, temperature=self.settings.initial_temperature
+        )
 
     @cached_property
     def critics(self) -> Critics:
@@ -222,7 +233,7 @@ class Sac(OffPolicy[SacSettings]):
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         settings = self.settings
-        replay = self.store(state, rollout.steps, np.tanh(rollout.steps.actions))
+        replay = self.store(state, rollout.steps, rollout.steps.actions)
         if not self.is_warm(replay):
             return state, {"replay_size": replay.size}
 
@@ -273,7 +284,7 @@ class Sac(OffPolicy[SacSettings]):
         self, inputs: UpdateInputs, transitions: Transitions, later_values: Array, weights: Weights
     ) -> tuple[Array, Metrics]:
         x = self.jax_model.layers.normalise(transitions.observations, inputs.mean, inputs.scale)
-        q = self.critics.values(weights, x, transitions.actions)
+        q = self.critics.values(weights, x, jnp.tanh(transitions.actions))
         loss = critic_losses(q, transitions.rewards, transitions.discounts, later_values).mean()
         return loss, {"q_loss": loss, "q_mean": q.mean()}
 
@@ -291,7 +302,7 @@ class Sac(OffPolicy[SacSettings]):
         values = soft_values(self.critics.values(critics, x, actions), log_probs, temperature)
         loss = -values.mean()
         metrics = {"policy_loss": loss, "entropy": -log_probs.mean(), "temperature": temperature}
-        if self.settings.learn_temperature:
+        if self.settings.temperature is None:
             target = self.settings.target_entropy
             loss += temperature_losses(weights[_LOG_TEMPERATURE], log_probs, target).mean()
         return loss, metrics
@@ -306,7 +317,7 @@ class Sac(OffPolicy[SacSettings]):
         return outputs, jnp.tanh(drawn), distributions.log_probs(space, outputs, None, drawn)
 
     def _temperature(self, weights: Weights) -> Array:
-        if not self.settings.learn_temperature:
+        if self.settings.temperature is not None:
             return jnp.asarray(self.settings.temperature)
         return jnp.exp(jax.lax.stop_gradient(weights[_LOG_TEMPERATURE]))
 
@@ -326,8 +337,8 @@ class Sac(OffPolicy[SacSettings]):
                 "its action_space finite bounds, or use ppo.",
             )
         settings = super().resolve_settings(given)
-        learns = "learn_temperature", settings.learn_temperature
-        refuse_idle(settings, given, {"target_entropy": learns})
+        need = "a learnt temperature", settings.temperature is None
+        refuse_idle(settings, given, {"initial_temperature": need, "target_entropy": need})
         if settings.target_entropy is None:
             settings = replace(settings, target_entropy=-float(actions.size))
         return settings

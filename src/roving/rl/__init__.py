@@ -2,7 +2,7 @@
 
 `train` runs an `Algorithm` on an environment and gives a `Policy`, which `load_policy` reads back.
 Workers step their environments as a `BatchEnv`. `maximize` runs evolution on any function,
-`VectorEnv` lends workers to another library's learner, and `PolicyClient` calls `roving serve`.
+`Collector` and `VectorEnv` lend workers to other learners, and `PolicyClient` calls `roving serve`.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from roving.rl._extra import needs_rl_extra
 if TYPE_CHECKING:
     from roving.rl._algorithms.evolution import EvolutionAlgorithm
     from roving.rl._algorithms.gradient import GradientAlgorithm
+    from roving.rl._collect.own_learner import CollectedRollout, Collector
     from roving.rl._collect.rollout import EpsilonGreedy, Exploration, RolloutSpec
     from roving.rl._envs.batch import BatchEnv
     from roving.rl._envs.batched import Batched
@@ -29,6 +30,8 @@ __all__ = [
     "Algorithm",
     "BatchEnv",
     "Batched",
+    "CollectedRollout",
+    "Collector",
     "EpisodeLost",
     "EpsilonGreedy",
     "EvolutionAlgorithm",
@@ -53,6 +56,7 @@ _get, __dir__ = _lazy.attributes(
     {
         "roving.rl._algorithms.evolution": "EvolutionAlgorithm",
         "roving.rl._algorithms.gradient": "GradientAlgorithm",
+        "roving.rl._collect.own_learner": "CollectedRollout Collector",
         "roving.rl._collect.rollout": "EpsilonGreedy Exploration RolloutSpec",
         "roving.rl._envs.batch": "BatchEnv",
         "roving.rl._envs.batched": "Batched",

@@ -2,7 +2,13 @@
 
 rollout.py            the grid of steps that actors send to a learner
 actor.py              a worker's side of collecting rollouts
+behaviour.py          Roving's own policy as it acts in training
+batch_envs.py         choosing an actor's `BatchEnv`
+jax_actor.py          acting in a JAX simulator, as one compiled function
 collectors.py         the driver's side, synchronous or asynchronous
+action_log.py         the driver's log of actions, from which a lost actor is rebuilt
+own_learner.py        `rl.Collector`, which is all of this for the user's own learner
+own_policy.py         the user's own policy, as it reaches workers and acts there
 replay.py             the replay buffer
 evaluator.py          whole episodes through Gymnasium, one at a time
 mujoco_evaluator.py   the same episodes on the MuJoCo fast path, many at a time

@@ -253,7 +253,7 @@ class SyncCollector(_PoolCollector):
         return self._asked_with
 
     def _oldest_call(self) -> float:
-        return getattr(self._log, "first_call", 0)
+        return self._log.first_call
 
     def _on_result(self, slot: int, request: RolloutRequest, result: RolloutResult | None) -> None:
         if result:

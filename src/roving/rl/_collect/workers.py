@@ -5,7 +5,7 @@ import pickle
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -67,7 +67,8 @@ class Workers:
             self._pool.terminate()
 
     def share(self, value: T) -> T:
-        return self._pool.share(value)
+        with self._sending():
+            return self._pool.share(value)
 
     def map(
         self, function: Callable[[list[Any]], list[T]], items: Sequence[Any], **batching: Any
@@ -91,15 +92,18 @@ class Workers:
         """A copy of `error` that names the user's code as the cause."""
         return roving.WorkerLost(f"{self.subject} keeps killing its worker. {error}")
 
-    @contextmanager
-    def _sending(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, pickle.PicklingError) as error:
-            raise UsageError(
-                f"{self._sent} cannot be sent to workers: {error}. Create such objects inside the "
-                "function, so that each worker has its own."
-            ) from error
+    def _sending(self) -> AbstractContextManager[None]:
+        advice = "Create such objects inside the function, so that each worker has its own."
+        return sending(self._sent, advice)
+
+
+@contextmanager
+def sending(what: str, advice: str) -> Iterator[None]:
+    """Turn a failure to pickle into an error that names `what` it was."""
+    try:
+        yield
+    except (TypeError, pickle.PicklingError) as error:
+        raise UsageError(f"{what} cannot be sent to workers: {error}. {advice}") from error
 
 
 def split_range(asked: object) -> tuple[int | None, object]:

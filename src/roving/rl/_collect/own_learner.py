@@ -1,0 +1,486 @@
+"""`rl.Collector`: the actors that the built-in algorithms use, under a learner of the user's own.
+
+It sends the user's policy where a built-in learner sends its parameters, and hands out each grid of
+steps as a `CollectedRollout`, in the environment's own shapes and types.
+"""
+
+import copy
+import logging
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Self
+
+import gymnasium
+import msgspec
+import numpy as np
+
+from roving import RovingError, UsageError
+from roving.rl._collect import own_policy
+from roving.rl._collect.actor import ActorConfig, ActorHost, RolloutRequest, RolloutResult
+from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
+from roving.rl._collect.evaluator import Episode
+from roving.rl._collect.own_policy import STATE, ForWorkers, Layout, OwnActing, Versioned
+from roving.rl._collect.rollout import Rollout, RolloutSpec, side_by_side
+from roving.rl._collect.workers import Workers, sending, split_range, worker_count
+from roving.rl._envs.batch import EnvCall
+from roving.rl._envs.environment import Environment, EnvSource, build, resolve
+from roving.rl._math.arrays import Array
+from roving.rl._policy.layers import Architecture
+from roving.rl._policy.model import Model
+from roving.rl._settings import Count, EnvSpec, Positive, Seed, Wrapper
+from roving.settings import parse, parse_struct
+
+notices = logging.getLogger("roving.rl")
+
+_PATIENCE = 3
+FALLBACK_EPISODE_STEPS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class CollectedRollout:
+    """The steps that an `rl.Collector` gives at once, as NumPy arrays of shape (steps, envs, ...).
+
+    Episodes follow one another down each column. Learn only from the steps that are `valid`: any
+    other shows a truncated episode's last observation, or a step in which the environment failed.
+    With `Dict` or `Tuple` observations, each part has such an array.
+
+    Example:
+        values, next_values = critic(rollout.observations), critic(rollout.next_observations)
+        advantages, returns = rollout.gae(values, next_values, gamma=0.99, lambda_=0.95)
+        learn(rollout.observations[rollout.valid], advantages[rollout.valid])
+    """
+
+    observations: Any = field(repr=False)
+    """What the policy acted on."""
+    next_observations: Any = field(repr=False)
+    """What each step led to, which after a truncation is the episode's true last observation.
+
+    After a termination it is the next episode's first. It shares its memory with `observations`.
+    """
+    actions: Array = field(repr=False)
+    """As the policy gave them. The environment got those of a `Box` clipped to its bounds."""
+    log_probs: Array | None = field(repr=False)
+    """The policy's extra of that name, if it gave one."""
+    rewards: Array = field(repr=False)
+    terminated: Array = field(repr=False)
+    truncated: Array = field(repr=False)
+    valid: Array = field(repr=False)
+    extras: dict[str, Array] = field(repr=False)
+    """Everything that the policy gave beside its actions."""
+    masks: Array | None = field(repr=False)
+    """The actions that were allowed, if the environment has an action mask."""
+    next_masks: Array | None = field(repr=False)
+    """Those that are allowed in `next_observations`."""
+    states: Array | None = field(repr=False)
+    """The state that a recurrent policy acted with. `extras["state"]` has the next."""
+    episodes: list[Episode] = field(repr=False)
+    """The episodes that ended in it, each with its `reward`, `steps` and `info`."""
+    failures: list[Episode] = field(repr=False)
+    """The episodes that an error ended, each with a `failure` that describes it."""
+    version: int
+    """The version of the policy that acted, or the oldest if several did."""
+
+    def gae(
+        self, values: Any, next_values: Any, gamma: float = 0.99, lambda_: float = 0.95
+    ) -> tuple[Array, Array]:
+        """Estimate advantages and returns by GAE (Schulman et al., 2016, arXiv:1506.02438).
+
+        It bootstraps at a truncation and at the rollout's end, and not at a termination. A step
+        that is not valid has no advantage.
+
+        Args:
+            values: The values of `observations`, of shape (steps, envs) or (steps, envs, 1), as an
+                array or a tensor.
+            next_values: The values of `next_observations`, in the same form.
+            gamma: The discount.
+            lambda_: How far ahead to trust rewards over values. With 1 there is no bias.
+
+        Returns:
+            The advantages and the targets for the values, as float32 of shape (steps, envs).
+
+        Raises:
+            UsageError: The values have another shape.
+        """
+        now, later = self._grid("values", values), self._grid("next_values", next_values)
+        errors = self.rewards + gamma * np.where(self.terminated, 0, later) - now
+        advantages = np.where(self.valid, errors, 0).astype(np.float32)
+        carried = gamma * lambda_ * (self.valid & ~self.terminated & ~self.truncated)
+        for row in reversed(range(len(advantages) - 1)):
+            advantages[row] += carried[row] * advantages[row + 1]
+        return advantages, (advantages + now).astype(np.float32)
+
+    def _grid(self, name: str, given: Any) -> Array:
+        values, shape = own_policy.to_numpy(given), self.valid.shape
+        if values.shape not in (shape, (*shape, 1)):
+            raise UsageError(
+                f"{name} has shape {values.shape}, and must have {shape}. Give the value of each "
+                f"of rollout.{name.replace('values', 'observations')}, valid or not."
+            )
+        return values.reshape(shape)
+
+
+class Collector:
+    """Collects rollouts on Roving's workers, for a learner of your own in any framework.
+
+    Iterate over it for one `CollectedRollout` after another, without end, and call `update` when
+    the policy has learnt. Close it, or use it in a `with` block. Lost workers and hung environments
+    are replaced. docs/own-learner.md says what repeats exactly.
+
+    Args:
+        env: A Gymnasium id, a function that returns an environment, or an `rl.Batched`.
+        policy: An object whose `act_batch(observations)` returns actions, or them and a dict of
+            extras such as `log_probs`. It is also given `mask`, `state` and `rng` if it names them.
+            Workers act with a copy. A `torch.nn.Module` is given tensors, and acts on the CPU, in
+            evaluation mode and without gradients.
+        workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
+            default, there is one for each CPU.
+        envs: The columns of a rollout, which the workers share.
+        steps: The rows of a rollout.
+        asynchronous: Let workers go on while you learn. A rollout may then be of an older policy,
+            and a column does not go on from the same column of the rollout before.
+        seed: Decides the episodes, and the policy's random numbers.
+        env_args: Keyword arguments for `gymnasium.make`, or for your function.
+        wrappers: Wrappers to put on the environment, by name, as `rl.train` takes them.
+        episode_steps: A limit on the length of episodes, on top of the environment's own. Where
+            there is neither, it is 10,000.
+        info_keys: Numbers to copy from the info of an episode's last step, beside `is_success`.
+        batch_size: The observations in a call of `act_batch` in a synchronous rollout. By default
+            it is up to 64, and fewer the larger they are.
+        stall_seconds: A worker that takes longer than this over a rollout is replaced.
+
+    Attributes:
+        observation_space: The space of one environment's observations.
+        action_space: The space of its actions.
+        version: How many times `update` has been called.
+
+    Raises:
+        UsageError: An argument is wrong, or the policy lacks `act_batch` or cannot be pickled.
+
+    Example:
+        with rl.Collector("CartPole-v1", agent, workers=4, envs=64, steps=32) as collector:
+            for rollout in itertools.islice(collector, 100):
+                learn(agent, rollout)
+                collector.update(agent)
+    """
+
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    version: int
+
+    def __init__(
+        self,
+        env: EnvSource,
+        policy: Any,
+        *,
+        workers: int | str | None = None,
+        envs: int = 16,
+        steps: int = 128,
+        asynchronous: bool = False,
+        seed: int = 0,
+        env_args: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Wrapper] = (),
+        episode_steps: int | None = None,
+        info_keys: Sequence[str] = (),
+        batch_size: int | None = None,
+        stall_seconds: float = 600.0,
+    ) -> None:
+        wrappers = parse("wrappers", wrappers, tuple[Wrapper, ...])
+        environment = resolve(env, env_args, wrappers)
+        own_policy.refuse_unfit(policy, environment)
+        limits = parse("episode_steps", episode_steps, Count | None), environment.time_limit
+        env_spec = EnvSpec(
+            environment=environment.name,
+            from_function=environment.from_function,
+            episode_steps=min(filter(None, limits), default=FALLBACK_EPISODE_STEPS),
+            rebuild_env=False,
+            info_keys=parse("info_keys", info_keys, tuple[str, ...]),
+        )
+        shape = _Shape.of(envs=envs, steps=steps, asynchronous=asynchronous, batch_size=batch_size)
+        seed, seconds = parse("seed", seed, Seed), parse("stall_seconds", stall_seconds, Positive)
+        least, most = split_range(workers)
+        with ExitStack() as stack:
+            pool = Workers(
+                worker_count(most, shape.envs, "environments", "envs"),
+                own_policy.keep_jax_on_cpu,
+                _go_on,
+                subject=f"Environment {environment.name} or the policy",
+                sent=f"The function that makes {environment.name}",
+                min_workers=least,
+            )
+            stack.enter_context(pool)
+            self._start(pool, environment, env_spec, shape, seed, _go_on, True, seconds)
+            self._publish(policy, version=0)
+            self._owned = stack.pop_all()
+        self._monitor: _Monitor | None = _Monitor(environment.name, has_limit=any(limits))
+
+    @classmethod
+    def _on(
+        cls,
+        workers: Workers,
+        environment: Environment,
+        env_spec: EnvSpec,
+        policy: Any,
+        *,
+        seed: int,
+        envs: int,
+        steps: int,
+        check_stop: Callable[[], None],
+        asynchronous: bool = False,
+        tuned: bool = True,
+        stall_seconds: float = 600.0,
+        version: int = 0,
+    ) -> Self:
+        """Make a collector on a run's pool. The run closes the pool, and reports failures."""
+        self = cls.__new__(cls)
+        shape = _Shape.of(envs=envs, steps=steps, asynchronous=asynchronous)
+        self._start(workers, environment, env_spec, shape, seed, check_stop, tuned, stall_seconds)
+        self._publish(policy, version)
+        self._owned, self._monitor = ExitStack(), None
+        return self
+
+    def _start(
+        self,
+        workers: Workers,
+        environment: Environment,
+        env_spec: EnvSpec,
+        shape: "_Shape",
+        seed: int,
+        check_stop: Callable[[], None],
+        tuned: bool,
+        stall_seconds: float,
+    ) -> None:
+        self._workers, self._environment, self._is_closed = workers, environment, False
+        with closing(build(environment.name, environment.make)) as env:
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+        self._layout = layout = Layout(environment, self.observation_space)
+        self._pieces = shape.pieces(workers.count)
+        self._taken: list[Rollout] = []
+        spec = RolloutSpec(
+            shape.steps,
+            shape.envs // self._pieces,
+            gamma=1,
+            reward_clip=None,
+            queue_size=self._pieces if shape.asynchronous else None,
+        )
+        # An actor reads only the spaces of its model, since the user's policy is what acts.
+        spaces = Architecture(
+            observations=layout.flat,
+            actions=environment.actions,
+            hidden=(),
+            activation="tanh",
+            observation_clip=None,
+        )
+        batch_size = shape.batch_size or own_policy.default_batch_size(layout)
+        actors = ActorConfig(
+            environment.make,
+            Model(spaces, shares_layers=True),
+            spec,
+            env_spec,
+            seed,
+            environment.pixels,
+            tuned,
+            partial(OwnActing, layout, self.action_space, batch_size),
+            layout.is_wide,
+        )
+        collect = partial(_collect, workers.share(_Actors(actors)))
+        config = CollectorConfig(spec, env_spec, tuned, stall_seconds, collect)
+        kind = AsyncCollector if shape.asynchronous else SyncCollector
+        self._source = kind(config, workers, check_stop)
+
+    @property
+    def workers(self) -> int:
+        """The number of workers at full size. `roving scale` and machines that join change it."""
+        return self._workers.count
+
+    def update(self, policy: Any) -> None:
+        """Act with a copy of `policy`, as it is now, in every rollout that has not begun.
+
+        It crosses once to each job, however many workers that has.
+
+        Raises:
+            UsageError: It lacks `act_batch`, cannot be pickled, or has another `state_size`.
+        """
+        self._check_open()
+        if (size := own_policy.state_size_of(policy)) != self._state_size:
+            raise UsageError(
+                f"This policy has a recurrent state of {size} numbers, and the episodes under way "
+                f"have {self._state_size}. Make a new rl.Collector for it."
+            )
+        self._publish(policy, self.version + 1)
+
+    def call(self, name: str, /, *arguments: Any, **keywords: Any) -> None:
+        """Call a method of every environment, before each rollout that has not begun.
+
+        An environment that is built later gets all the calls so far, in order. Nothing comes back,
+        and an error in the method is raised when the next rollout is asked for.
+        """
+        self._call(name, arguments, keywords, sets=False)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute of every environment, in the way of `call`. They must have it."""
+        self._call(name, (value,), {}, sets=True)
+
+    def close(self) -> None:
+        """Close the environments and end the workers."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._is_closed = True
+        self._source.close()
+        self._owned.__exit__(*details)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> CollectedRollout:
+        """Wait for the next rollout.
+
+        Raises:
+            UsageError: What the policy gave does not fit.
+            WorkerLost: The environment or the policy keeps killing its worker.
+            RovingError: The policy raised, or the environments keep hanging or failing.
+        """
+        self._check_open()
+        while len(self._taken) < self._pieces:
+            self._taken.append(self._source.take())
+        pieces, self._taken = self._taken, []
+        rollout = self._collected(side_by_side(pieces), int(min(p.version for p in pieces)))
+        if self._monitor:
+            self._monitor.review(rollout)
+        return rollout
+
+    def _publish(self, policy: Any, version: int) -> None:
+        own_policy.refuse_unfit(policy, self._environment)
+        with sending("The policy", "Leave it out in the policy's __getstate__."):
+            copied = ForWorkers(policy)
+        self._source.publish(Versioned(self._workers.share(copied), version))
+        self.version, self._state_size = version, own_policy.state_size_of(policy)
+
+    def _call(self, name: str, arguments: Any, keywords: Any, *, sets: bool) -> None:
+        self._check_open()
+        with sending(f"What is given to {name}", "Give plain values."):
+            arguments, keywords = copy.deepcopy((arguments, keywords))
+        self._source.call(EnvCall(self._source.last_call + 1, name, arguments, keywords, sets))
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("This rl.Collector is closed. Use it inside its `with` block.")
+
+    def _collected(self, rollout: Rollout, version: int) -> CollectedRollout:
+        steps, extras = rollout.steps, dict(rollout.extras)
+        grids = self._layout.observations(steps.observations, np.asarray)
+        masks, states = self._layout.masks(steps.observations), None
+        if self._state_size:
+            goes_on = (steps.valid & ~steps.terminated)[..., None]
+            states = np.concatenate([steps.lstm_state, np.where(goes_on, extras[STATE], 0)[:-1]])
+        return CollectedRollout(
+            observations=_rows(grids, slice(-1)),
+            next_observations=_rows(grids, slice(1, None)),
+            actions=steps.actions.copy(),  # The log of actions keeps the original.
+            log_probs=extras.get("log_probs"),
+            rewards=steps.rewards,
+            terminated=steps.terminated,
+            truncated=rollout.truncated,
+            valid=steps.valid,
+            extras=extras,
+            masks=None if masks is None else masks[:-1],
+            next_masks=None if masks is None else masks[1:],
+            states=states,
+            episodes=[episode for episode in rollout.episodes if not episode.failure],
+            failures=[episode for episode in rollout.episodes if episode.failure],
+            version=version,
+        )
+
+
+class _Shape(msgspec.Struct, frozen=True):
+    """The shape of the rollouts that the user asked for."""
+
+    envs: Count
+    steps: Count
+    asynchronous: bool
+    batch_size: Count | None = None
+
+    @classmethod
+    def of(cls, **given: object) -> "_Shape":
+        shape = parse_struct(cls, given)
+        if shape.asynchronous and shape.batch_size:
+            raise UsageError(
+                "batch_size is for synchronous rollouts. An asynchronous worker acts on all its "
+                "environments at once, so drop it."
+            )
+        return shape
+
+    def pieces(self, workers: int) -> int:
+        """How many of the actors' rollouts, all of one width, make one of the user's."""
+        if not self.asynchronous:
+            return 1
+        least = min(max(workers, 1), self.envs)
+        return next(count for count in range(least, self.envs + 1) if self.envs % count == 0)
+
+
+class _Monitor:
+    """Tells the user about episodes that went wrong, and gives up when most of them do."""
+
+    def __init__(self, name: str, *, has_limit: bool) -> None:
+        self._name, self._warns_of_limit = name, not has_limit
+        self._failed = self._bad_rollouts = 0
+        self._next_notice = 1
+
+    def review(self, rollout: CollectedRollout) -> None:
+        if self._warns_of_limit and any(episode.hit_limit for episode in rollout.episodes):
+            self._warns_of_limit = False
+            notices.warning(
+                f"Environment {self._name} has no time limit, so episodes are truncated at "
+                f"{FALLBACK_EPISODE_STEPS:,} steps. To choose another limit, set episode_steps."
+            )
+        failures = [episode.failure for episode in rollout.failures if episode.failure]
+        is_bad = len(failures) > len(rollout.episodes) + rollout.valid.shape[1]
+        self._bad_rollouts = self._bad_rollouts + 1 if is_bad else 0
+        if not failures:
+            return
+        self._failed += len(failures)
+        evidence = f"Environment {self._name} {failures[0].summary}."
+        if self._bad_rollouts >= _PATIENCE:
+            raise RovingError(
+                f"{evidence} Such failures spoiled most of {_PATIENCE} rollouts in a row. Mend the "
+                f"environment.\n{failures[0].traceback}".strip()
+            )
+        if self._failed >= self._next_notice:
+            self._next_notice = 10 * self._failed
+            notices.warning(
+                f"{evidence} Steps that fail are not valid ({self._failed} so far); see "
+                "rollout.failures."
+            )
+
+
+def _rows(grids: Any, rows: slice) -> Any:
+    if isinstance(grids, dict):
+        return {key: _rows(part, rows) for key, part in grids.items()}
+    return tuple(_rows(part, rows) for part in grids) if isinstance(grids, tuple) else grids[rows]
+
+
+def _go_on() -> None:
+    """Let a wait go on. Only an exception, such as that of Ctrl-C, stops a user's learner."""
+
+
+class _Actors:
+    """A collector's actors in one worker. It is a shared value, so any pool can have them."""
+
+    def __init__(self, config: ActorConfig) -> None:
+        self._config = config
+
+    @cached_property
+    def host(self) -> ActorHost:
+        host = ActorHost(self._config)
+        weakref.finalize(self, host.close)
+        return host
+
+
+def _collect(actors: _Actors, request: RolloutRequest, sent: Versioned) -> RolloutResult | None:
+    return actors.host.collect(request, sent)

@@ -30,8 +30,8 @@ MODULES = {
     "EvolutionAlgorithm Exploration GradientAlgorithm Iteration Maximum Policy PolicyClient Preset "
     "Result RolloutSpec VectorEnv load_policy maximize train",
     "runs": "Checkpoint DeferredSignals Interrupted Record RunFolder as_path best_checkpoint "
-    "checkpoint_paths find_run find_runs folder_for notice read_checkpoint read_metrics "
-    "read_record replacing safe_name",
+    "checkpoint_paths find_run find_runs folder_for newest_checkpoint notice read_checkpoint "
+    "read_metrics read_record replacing safe_name",
     "settings": "Document SettingError parse parse_struct read_table refuse_idle unknown",
     "shared_memory": "ShareableList SharedMemory",
     "sharedctypes": "Array RawArray RawValue Synchronized SynchronizedArray SynchronizedBase "

@@ -22,6 +22,8 @@ from roving.rl._policy.spaces import batch_decoder, images_in, packed
 _BLOCK = 16
 # Up to this many environments, each is a block of its own, since an actor has only a few.
 _MOST_UNBLOCKED = 32
+# A larger array costs more to copy for each rollout than a better layout saves.
+_MOST_COPIED = 1 << 16
 
 
 class Draws:
@@ -113,17 +115,25 @@ class Behaviour:
         return self._exploration.errors(steps, self._heads)
 
     def begin(self, draws: Draws, epsilon: float) -> None:
-        if self._spec.is_synchronous and draws.block > 1:
+        count, is_by_rows = len(draws.indices), self._spec.is_synchronous and draws.block == 1
+        layers = self._layers
+        if self._spec.is_synchronous and not is_by_rows:
             dot = partial(_dot_in_blocks, draws.block, draws.offset)
-            self._acting_layers = Layers(self._architecture, NUMPY._replace(dot=dot))
-        else:
-            self._acting_layers = self._layers
+            layers = Layers(self._architecture, NUMPY._replace(dot=dot))
+        weights = dict(self._weights)
+        for name in [name for name in self._architecture.shapes if name.startswith("layers.")]:
+            if weights[name].ndim == 1:
+                weights[name] = _tiled(weights[name], count)
+            elif weights[name].size <= _MOST_COPIED and not is_by_rows:
+                weights[name] = np.asfortranarray(weights[name])  # Products with it are quicker.
+        self._forward = partial(layers.outputs, weights)
+        self._tiled_normaliser = [_tiled(each, count) for each in self._normaliser]
         self._noise = iter(draws.grid(partial(self.noise, epsilon=epsilon), draws.rows))
         self._outputs, self._noisy = list[Array](), list[Array]()
 
     def act(self, observations: Array, state: Array) -> tuple[Array, Array]:
-        x = self._layers.normalise(observations, *self._normaliser)
-        outputs, state = self._acting_layers.outputs(self._weights, x, state)
+        x = self._layers.normalise(observations, *self._tiled_normaliser)
+        outputs, state = self._forward(x, state)
         noisy = distributions.noisy(self._space, outputs, next(self._noise))
         self._outputs.append(outputs)
         self._noisy.append(noisy)
@@ -146,10 +156,16 @@ class Behaviour:
         return layers.head(weights, features, x), layers.dense(weights, VALUE, features)
 
 
+def _tiled(vector: Array, rows: int) -> Array:
+    """Repeat a vector for each row, since NumPy is slow to broadcast a short one."""
+    return vector[None].repeat(rows, axis=0) if rows * vector.size <= _MOST_COPIED else vector
+
+
 def _dot_in_blocks(block: int, offset: int, x: Array, weight: Array) -> Array:
     """Multiply rows by a weight, with each at its own place in a product of a fixed shape."""
     count = len(x)
     if offset or count % block:
-        x = np.pad(x, ((offset, -(offset + count) % block), (0, 0)))
+        padded = np.zeros((offset + count + -(offset + count) % block, x.shape[1]), x.dtype)
+        padded[offset : offset + count], x = x, padded
     products = np.matmul(x.reshape(-1, block, x.shape[1]), weight.T)
     return products.reshape(len(x), -1)[offset : offset + count]

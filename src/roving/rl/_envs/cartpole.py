@@ -1,10 +1,12 @@
 """CartPole's fast path: Gymnasium's own batched form of it, with each episode seeded apart.
 
 Left to itself, that form draws all first states from one generator, and takes a step to reset. Here
-the ordinary environment draws each first state, so that the episodes are its own, to the last bit.
+each first state is drawn from its own seed, so that episodes are the ordinary environment's, to the
+last bit.
 """
 
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,7 @@ def has_batched_form(env: Env) -> bool:
     try:
         batch = CartPoleBatchEnv(env, np.zeros((1, 4), np.float32))
         batch.reset({0: 0})
+        single.reset(seed=0)
         for action in [0, 1, 0] * (_CHECKED_STEPS // 3):
             endings = batch.step(np.array([action]), ())
             observation, reward, terminated, truncated, info = single.step(action)
@@ -57,6 +60,8 @@ class CartPoleBatchEnv(BatchEnv):
                 setattr(self._batch, name, value)
         self._batch.max_episode_steps = np.iinfo(np.int32).max
         self._batch.reset(seed=0)
+        # Checking the actions, which are always valid, would take much of a step.
+        self._batch.action_space = SimpleNamespace(contains=lambda actions: True)
         self._rewards: list[NDArray[Any]] = []
 
     @property
@@ -64,10 +69,10 @@ class CartPoleBatchEnv(BatchEnv):
         return self._batch.state
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, BaseException]:
-        single, states = self._single, self.states
+        batch = self._batch
         for index, seed in seeds.items():
-            self.observations[index] = single.reset(seed=seed)[0]
-            states[:, index] = single.state
+            first = np.random.default_rng(seed).uniform(batch.low, batch.high, 4)
+            self.observations[index] = batch.state[:, index] = first
         return {}
 
     def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:

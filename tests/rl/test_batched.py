@@ -7,16 +7,18 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from test_actor import Worker, bits
 
-from roving import RovingError, UsageError
+from roving import RovingError, UsageError, rl
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy, survey
 from roving.rl._envs.batch import EnvCall, GymnasiumBatchEnv
 from roving.rl._envs.batched import Batched
 from roving.rl._envs.cartpole import CartPoleBatchEnv
 from roving.rl._envs.environment import resolve
+from roving.rl._envs.vector import VectorBatchEnv
+from roving.rl._policy.spaces import BoxObservations
 from roving.rl._train import train
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
@@ -291,16 +293,29 @@ def test_cartpoles_batched_form_is_used_only_where_it_gives_the_same_numbers(env
 
 
 @pytest.mark.slow
-def test_a_simulator_of_rovings_own_workers_trains_and_resumes(tmp_path):
+def test_rovings_own_vector_environment_is_a_simulator():
     def make(count):
-        from roving import rl
+        makers = [partial(gymnasium.make, "CartPole-v1")] * count
+        return rl.VectorEnv(makers, workers=1, autoreset_mode=SAME)
 
-        return rl.VectorEnv([partial(gymnasium.make, "CartPole-v1")] * count, workers=1)
+    envs = VectorBatchEnv(make, BoxObservations((4,)), np.zeros((2, 4), np.float32))
+    with closing(envs):
+        assert envs.reset({0: 3, 1: 4}) == {}
+        assert envs.step(np.array([0, 1]), ()) == {}
+        other = envs.observations[0].copy()
+        assert envs.reset({1: 5}) == {}
+        assert (envs.observations[0] == other).all()
+        assert np.abs(envs.observations[1]).max() < 0.05 < np.abs(other).max()
 
-    settings = {"envs": 4, "batch_steps": 128, "epochs": 1, "eval_episodes": 1, "workers": 1}
-    result = train("ppo", Batched(make), steps=100, out=tmp_path, **settings)
-    assert result.metrics[0]["episodes"]
-    assert result.metrics[0]["failed_episodes"] == 0
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [partial(rl.VectorEnv, workers=1), AsyncVectorEnv])
+def test_a_simulator_may_start_processes_in_a_worker(kind, tmp_path):
+    source = Batched(lambda count: kind([partial(gymnasium.make, "CartPole-v1")] * count))
+    settings = {"envs": 2, "batch_steps": 128, "epochs": 1, "eval_episodes": 1, "workers": 1}
+    (row,) = train("ppo", source, steps=100, out=tmp_path, **settings).metrics
+    assert row["episodes"]
+    assert row["failed_episodes"] == 0
 
 
 @pytest.mark.long

@@ -41,7 +41,7 @@ class ActionLog:
 
         `last_call` is the number of the last call into the environments that came before it.
         """
-        if not (given := [getattr(each, "arrays", each) for each in cursors if each]):
+        if not (given := [each for each in cursors if each]):
             return
         self._cursors = Cursors(*map(np.concatenate, zip(*given, strict=True)))
         self._grids.append((actions, last_call))

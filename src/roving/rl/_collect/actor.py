@@ -288,7 +288,7 @@ class RolloutRequest(NamedTuple):
     """Whether an environment must go the same way in any actor, and so needs a cursor."""
     follows: tuple[int, int] | None = None
     """The number of the rollout that this one must go on from, if it matters."""
-    action_log: Any = None
+    action_log: Replay | None = None
     """The episodes and the actions that lead to where that rollout ended."""
     calls: tuple[EnvCall, ...] = ()
     """The run's calls into its environments. The actor first makes those that it has not."""
@@ -296,7 +296,7 @@ class RolloutRequest(NamedTuple):
 
 class RolloutResult(NamedTuple):
     rollout: Rollout
-    cursors: Any
+    cursors: Cursors | None
     """Where the episodes stand, if the request is exact and they can be played again."""
     mismatch: str | None
     """Why the MuJoCo fast path failed its check, if it did."""
@@ -346,7 +346,6 @@ class ActorHost:
         self._kept[request.indices] = _Kept(actor, request.number, self._turn)
         self.close(before=self._turn - _TURNS_KEPT * len(self._kept))
         cursors = actor.cursors() if request.is_exact and can_replay else None
-        cursors = cursors and _Listed(cursors)  # type: ignore
         return RolloutResult(rollout, cursors, self._make_envs.mismatch, time.monotonic() - began)
 
     def close(self, before: float = np.inf) -> None:
@@ -364,32 +363,8 @@ class ActorHost:
         envs = self._make_envs(len(request.indices), takes_calls=bool(request.calls))
         actor = Actor(envs, acting.state_size, config.spec, config.env_spec)
         if request.action_log:
-            actor.catch_up(acting, _as_replay(request.action_log), request.calls)
+            actor.catch_up(acting, request.action_log, request.calls)
         return actor
-
-
-class EpisodeCursor(NamedTuple):
-    seed: int
-    steps: int
-    state: Array
-
-
-class _Listed(list[EpisodeCursor]):
-    """Cursors one by one, until `SyncCollector` keeps an `ActionLog`."""
-
-    def __init__(self, arrays: Cursors) -> None:
-        super().__init__(map(EpisodeCursor, *arrays))
-        self.arrays = arrays
-
-
-def _as_replay(log: Any) -> Replay:
-    if isinstance(log, Replay):
-        return log
-    cursors = Cursors(*map(np.array, zip(*log[0], strict=True)))
-    rows = np.zeros((cursors.steps.max(), len(log[1]), *log[1][0].shape[1:]), np.float32)
-    for index, taken in enumerate(log[1]):
-        rows[len(rows) - len(taken) :, index] = taken
-    return Replay(cursors, rows, [0] * (len(rows) + 1))
 
 
 _host: ActorHost

@@ -34,7 +34,7 @@ def rollout_in(mode, frames, **settings):
 
 
 @pytest.mark.slow
-def test_each_way_of_truncating_gives_the_same_frames():
+def test_each_way_of_truncating_keeps_the_last_observation():
     first, *others = (
         rollout_in("NextStep", 16),
         rollout_in("SameStep", 16),
@@ -43,7 +43,8 @@ def test_each_way_of_truncating_gives_the_same_frames():
     for rollout in first, *others:
         assert rollout.steps.valid.ravel().tolist() == [1, 1, 1, 1, 0, 1, 1]
         assert [episode.steps for episode in rollout.episodes] == [4]
-        assert (rollout.steps.observations[:6] == first.steps.observations[:6]).all()
-    frames = first.steps.observations.reshape(8, 4, -1)
-    assert (frames[4, :3] == frames[3, 1:]).all()
-    assert not frames[5, :3].any()
+        frames = rollout.steps.observations.reshape(8, 4, -1)
+        assert (frames[:4].ravel() == first.steps.observations[:4].ravel()).all()
+        # The last observation goes on from the one before, and the next begins with an empty stack.
+        assert (frames[4, :3] == frames[3, 1:]).all()
+        assert frames[5].any(axis=1).tolist() == [0, 0, 0, 1]

@@ -14,7 +14,7 @@ from roving import RovingError, UsageError, rl
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy, survey
 from roving.rl._envs.batch import EnvCall, GymnasiumBatchEnv
-from roving.rl._envs.batched import Batched
+from roving.rl._envs.batched import Batched, info_of
 from roving.rl._envs.cartpole import CartPoleBatchEnv
 from roving.rl._envs.environment import resolve
 from roving.rl._envs.vector import VectorBatchEnv
@@ -151,7 +151,7 @@ def test_an_exception_ends_every_episode_and_a_nan_only_its_own(mode, fault, oth
     rollout = Worker(simulator(mode, (3, fault), (99, None)), rows=4, envs=2).rollout()
     assert [column(rollout, 0), column(rollout, 1)] == ["0+10 1+20 2- 0+10 1", other]
     assert words in rollout.episodes[0].failure.summary
-    assert "at step 3" in rollout.episodes[0].failure.summary
+    assert "at step 3 of an episode" in rollout.episodes[0].failure.summary
 
 
 @pure
@@ -253,6 +253,12 @@ class Silent(SyncVectorEnv):
 def test_what_cannot_be_stepped_is_refused(source, wrappers, words):
     with pytest.raises(UsageError, match=words):
         resolve(source, {}, wrappers)
+
+
+@pure
+def test_infos_that_are_not_batches_are_passed_over():
+    infos = {"a": np.arange(2), "_a": [False, True], "ended": [], "time": 3.5, "b": {"c": [7, 8]}}
+    assert [info_of(infos, 0), info_of(infos, 1)] == [{"b": {"c": 7}}, {"a": 1, "b": {"c": 8}}]
 
 
 @pure

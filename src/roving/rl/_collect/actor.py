@@ -184,7 +184,7 @@ class Actor:
                     self._idle.append(index)
             if not indices:
                 return
-        failure = failed_episode(error, 0, seed).failure
+        failure = self._failed(error, 0, seed).failure
         assert failure
         raise RovingError(
             f"Environment {self._env_spec.environment} {failure.summary}. It failed to begin "
@@ -244,15 +244,21 @@ class Actor:
 
     def _episodes(self, totals: Array, lengths: Array) -> list[Episode]:
         """The episodes that ended, by column, so that their order is the same on any workers."""
-        episodes, limit = [], self._env_spec.episode_steps
+        episodes, failed, limit = [], dict[int, Episode](), self._env_spec.episode_steps
         for index, row, ending, seed, info in sorted(self._ends, key=attrgetter("column")):
             steps = 0 if row is None else lengths.item(row, index)
             if isinstance(ending, BaseException):
-                episodes.append(failed_episode(ending, steps, seed))
+                # A simulator that fails as a whole gives every column the same exception.
+                if id(ending) not in failed:
+                    failed[id(ending)] = self._failed(ending, steps, seed)
+                episodes.append(failed[id(ending)]._replace(steps=steps))
             elif ending != "dropped":
                 hit_limit = ending == "truncated" and steps == limit
                 episodes.append(Episode(totals.item(row, index), steps, hit_limit, info=info))
         return episodes
+
+    def _failed(self, error: BaseException, steps: int, seed: int) -> Episode:
+        return failed_episode(error, steps, seed if self.envs.is_independent else None)
 
 
 # An actor that has missed this many turns has moved to another worker.

@@ -49,9 +49,10 @@ class Episode(NamedTuple):
     """The numbers under `info_keys` and `is_success` in the info of its last step."""
 
 
-def failed_episode(error: BaseException, steps: int, seed: int) -> Episode:
+def failed_episode(error: BaseException, steps: int, seed: int | None) -> Episode:
     """Describe the episode that `error` ended, in words for the environment's author."""
-    where = f"at step {steps} of the episode with seed {seed}"
+    episode = "an episode" if seed is None else f"the episode with seed {seed}"
+    where = f"at step {steps} of {episode}"
     lines = "".join(traceback.format_exception(error))
     if isinstance(error, BadEnvOutput | BadMask):
         failure = Failure(f"gave {error} {where}")

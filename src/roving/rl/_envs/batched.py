@@ -20,8 +20,8 @@ from roving import RovingError, UsageError
 from roving.settings import SettingError, unknown
 
 ENVPOOL_PREFIX = "envpool:"
-# Others may ignore `reset_mask` and reset every environment, as Gymnasium's own CartPole does.
-_TAKE_RESET_MASKS = "SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv"
+_HOLD_COPIES = {"gymnasium.SyncVectorEnv", "gymnasium.AsyncVectorEnv", "roving.VectorEnv"}
+_ALE = "ale_py.AtariVectorEnv"
 _FINAL_OBSERVATION_KEYS = "final_obs", "final_observation"
 
 
@@ -141,7 +141,8 @@ class Simulator:
                 f"resets an environment: its metadata['autoreset_mode'] is {mode!r}. Set that to "
                 "a member of gymnasium.vector.AutoresetMode."
             ) from None
-        is_known = type(inner).__name__ in _TAKE_RESET_MASKS or hasattr(inner, "as_sb3")
+        # Others may ignore `reset_mask` and reset all, as Gymnasium's own CartPole does.
+        is_known = _name_of(type(inner)) in {*_HOLD_COPIES, _ALE}
         # A wrapper may take any reset for a reset of all.
         self.resets_alone = self.mode is AutoresetMode.DISABLED or (
             env is inner and (is_known or self._is_envpool)
@@ -155,7 +156,7 @@ class Simulator:
             limit = inner.config["max_episode_steps"]
             return limit if limit < np.iinfo(np.int32).max else None
         arguments = getattr(inner.spec, "kwargs", {})
-        if type(inner).__name__ == "AtariVectorEnv" and "max_num_frames_per_episode" in arguments:
+        if _name_of(type(inner)) == _ALE and "max_num_frames_per_episode" in arguments:
             return -(-int(arguments["max_num_frames_per_episode"]) // int(arguments["frameskip"]))
         limit = arguments.get("max_episode_steps", getattr(inner.spec, "max_episode_steps", None))
         return limit if limit and limit > 0 else None
@@ -220,13 +221,13 @@ class Simulator:
 
 def info_of(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
     """One environment's part of a simulator's infos, in which `_key` says who has `key`."""
-    return {
-        key: _item(values, index)
-        for key, values in infos.items()
-        if not key.startswith("_")
-        and (isinstance(values, list | tuple | dict) or np.ndim(values))
-        and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }
+    info = {}
+    for key, values in infos.items():
+        has_it, is_marker = infos.get(f"_{key}"), str(key).startswith("_") and key[1:] in infos
+        with suppress(LookupError, TypeError):  # It is not a batch.
+            if not is_marker and (has_it is None or has_it[index]):
+                info[key] = _item(values, index)
+    return info
 
 
 def _item(batch: Any, index: int) -> Any:
@@ -290,7 +291,11 @@ OPEN_TYPES = VectorEnv, Simulator, MakeOne, _EnvPoolTask
 
 def holds_copies(env: Any) -> bool:
     """Whether a simulator is made of ordinary environments, which `call` and `set_attr` reach."""
-    return hasattr(env.unwrapped, "call") and hasattr(env.unwrapped, "set_attr")
+    return not _HOLD_COPIES.isdisjoint(map(_name_of, type(env.unwrapped).__mro__))
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
 def has_mask_method(env: Any) -> bool:

@@ -72,7 +72,7 @@ class CartPoleBatchEnv(BatchEnv):
         batch = self._batch
         for index, seed in seeds.items():
             first = np.random.default_rng(seed).uniform(batch.low, batch.high, 4)
-            self.observations[index] = batch.state[:, index] = first
+            self.observations[index], batch.state[:, index] = first.astype(np.float32), first
         return {}
 
     def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:

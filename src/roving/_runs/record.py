@@ -33,6 +33,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     settings: dict[str, Any] = {}
     budget: dict[str, Any] = {}
+    given: list[str] | None = None
+    """The settings and limits that the user gave. The others keep their values on a resume."""
     code_hash: str
     packages: dict[str, str]
     result: dict[str, Any] | None = None
@@ -45,9 +47,10 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         """Return what must stay the same for an attempt to continue this run, as JSON has it."""
         fixed = {"algorithm": self.algorithm, "environment": self.environment, "seed": self.seed}
         identity = dict(json.loads(json.dumps(fixed | self.settings)))
-        if start := identity.get("init_from"):
-            # The rest of the path depends on where a run is resumed from.
-            identity["init_from"] = Path(start).name
+        for key in ("init_from", "resume_from"):
+            if start := identity.get(key):
+                # The rest of the path depends on where a run is resumed from.
+                identity[key] = Path(start).name
         return identity
 
     def encode(self) -> bytes:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
+import msgspec
+
 from roving import UsageError
 from roving.rl import _algorithms
 from roving.rl._collect.workers import split_range
@@ -16,12 +18,15 @@ from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._extra import require_extra
 from roving.rl._policy.own_network import name_of
 from roving.rl._policy.spaces import unmasked
-from roving.rl._settings import Budget, Given, Seed
+from roving.rl._settings import AlgorithmSettings, Budget, Given, Seed
+from roving.rl._training import resuming
 from roving.rl._training.algorithm import Algorithm, RunConfig
-from roving.runs import as_path, folder_for, safe_name
+from roving.rl._training.functions import EXTRA_LOSS, scheduled, take_functions
+from roving.runs import as_path, checkpoint_paths, folder_for, safe_name
 from roving.settings import SettingError, parse, parse_struct, unknown
 
 _OPTIONS = ("workers", "seed", "steps", "seconds", "until", "name", "out", "fresh")
+_OF_THE_ENVIRONMENT = "env_args", "wrappers", "action_masks"
 
 # What users of RLlib, Stable-Baselines3 and CleanRL type, where it is too unlike ours to guess.
 _NAMES_ELSEWHERE = {
@@ -59,25 +64,54 @@ def configure(
         require_extra(sink, sink)
 
     has_preset = parse("preset", settings.get("preset", True), bool)
-    plain = dict(
-        algorithm_class.with_environment_defaults(env, settings) if has_preset else settings
+    is_fresh: bool = parse("fresh", fresh, bool)
+    struct, adjustable = algorithm_class.Settings, algorithm_class.adjustable
+    plain, functions = take_functions(
+        struct,
+        adjustable,
+        algorithm_class.with_environment_defaults(env, settings) if has_preset else settings,
     )
     if plain.get("network") is not None:
         plain["network"] = name_of(plain["network"])
-    asked = parse_struct(algorithm_class.Settings, plain)
-    if not isinstance(env, Environment):
-        env = resolve(env, asked.env_args, asked.wrappers)
-    if not asked.action_masks:
-        env = replace(env, observations=unmasked(env.observations))
-    preset = algorithm_class.preset_for(env)
-    defaults = algorithm_class.adapt_preset(preset.settings, asked, settings) if has_preset else {}
-    parsed = parse_struct(algorithm_class.Settings, {**defaults, **plain})
-    if budget.until is not None and parsed.eval_every is None:
-        raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
-
+    asked = parse_struct(struct, plain)
+    source, env = env, _environment(env, asked)
     if name is None:
         usual = f"{algorithm.rpartition(':')[2]}-{env.name}-seed{run_seed}"
         name = safe_name(usual if out is None else as_path("out", out).absolute().name)
+    path = folder_for(name, out)
+
+    earlier = None if is_fresh else resuming.of_own_folder(path, algorithm, has_preset)
+    if asked.resume_from and (is_fresh or not checkpoint_paths(path)):
+        earlier = resuming.of_other_run(asked.resume_from, path, algorithm, settings)
+    if earlier:
+        plain |= {key: value for key, value in earlier.settings.items() if key not in settings}
+        before, asked = asked, parse_struct(struct, plain)
+        if any(getattr(before, key) != getattr(asked, key) for key in _OF_THE_ENVIRONMENT):
+            env = _environment(source, asked)
+
+    preset = algorithm_class.preset_for(env)
+    defaults = algorithm_class.adapt_preset(preset.settings, asked, settings) if has_preset else {}
+    if earlier:
+        defaults = {key: defaults[key] for key in defaults.keys() & earlier.others}
+        defaults |= earlier.settings
+    defaults, theirs = take_functions(
+        struct, adjustable, {key: value for key, value in defaults.items() if key not in functions}
+    )
+    functions |= {key: function for key, function in theirs.items() if key not in plain}
+    parsed = msgspec.structs.replace(
+        parse_struct(struct, {**defaults, **plain}),
+        **{key: function.label for key, function in functions.items() if key == EXTRA_LOSS},
+        **scheduled(struct, functions, steps=0),
+    )
+    if budget.until is not None and parsed.eval_every is None:
+        raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
+
+    given = [key for key in settings if key in struct.__struct_fields__]
+    given += [key for key in Budget.__struct_fields__ if getattr(budget, key) is not None]
+    continues = earlier.checkpoint if earlier else None
+    if budget == Budget():
+        so_far = continues.facts["steps"] if continues else 0
+        budget = (earlier and earlier.budget) or Budget(steps=so_far + preset.steps)
     min_workers, workers = split_range(workers)
     if workers is None and not trains_here:
         workers = 1  # The default depends on the machines that train, so they decide it.
@@ -87,16 +121,32 @@ def configure(
         environment=env,
         settings=parsed,
         options=options,
-        budget=Budget(steps=preset.steps) if budget == Budget() else budget,
+        budget=budget,
         seed=run_seed,
         workers=algorithm_class.choose_workers(workers, parsed),
         name=name,
-        path=folder_for(name, out),
-        fresh=parse("fresh", fresh, bool),
+        path=path,
+        fresh=is_fresh,
         trains_here=trains_here,
         min_workers=min_workers,
+        functions=functions,
+        given=given if has_preset else [*given, resuming.NO_PRESET],
+        continues=continues,
     )
-    return config.with_scaled_actions().build().resolve(settings, defaults)
+    if continues:
+        resuming.refuse_other_environment(config)
+    config = config.with_scaled_actions().build().resolve(settings, defaults)
+    if continues:
+        resuming.refuse_other_settings(config)
+    return config
+
+
+def _environment(source: EnvSource | Environment, settings: AlgorithmSettings) -> Environment:
+    if not isinstance(source, Environment):
+        source = resolve(source, settings.env_args, settings.wrappers)
+    if settings.action_masks:
+        return source
+    return replace(source, observations=unmasked(source.observations))
 
 
 def find_algorithm(given: object) -> tuple[str, type[Algorithm[Any, Any]]]:

@@ -54,6 +54,9 @@ class RunOptions(Saving, frozen=True, kw_only=True):
 
     snapshot_every: Count | None = None
     """Keep the policy of every such iteration in snapshots/."""
+    report_episodes: Batch | None = None
+    """The episodes that the final return is measured on. By default, as many as take a tenth of
+    the training's steps, from eval_episodes up to 100."""
     log_to: tuple[SinkName, ...] = ()
     """Send the metrics to tensorboard or wandb too."""
     tuned: bool = True
@@ -71,6 +74,8 @@ class AlgorithmSettings(Struct, frozen=True, kw_only=True):
     """The activation function of the hidden layers."""
     init_from: str | None = None
     """Start from the policy in this run or checkpoint."""
+    resume_from: str | None = None
+    """Continue this run or checkpoint, with all that it learnt, and its settings as defaults."""
 
     normalize: bool = True
     """Normalise observations by their running mean and standard deviation."""

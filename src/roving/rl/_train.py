@@ -26,7 +26,8 @@ from roving.rl._keywords import TrainSettings
 from roving.rl._policy.policy import Policy
 from roving.rl._policy_files import latest_in
 from roving.rl._training.algorithm import Algorithm, RunConfig
-from roving.rl._training.loop import Callback, refuse_to_resume
+from roving.rl._training.controls import TrainingCallback
+from roving.rl._training.loop import refuse_to_resume
 from roving.rl._training.training import Training
 from roving.runs import DeferredSignals, RunFolder
 
@@ -50,6 +51,12 @@ class Result:
     """The policy's mean return on episodes that played no part in choosing it."""
     return_std: float
     """The standard deviation of those returns."""
+    return_stderr: float | None = None
+    """The standard error of `return_mean`. One episode has none."""
+    episodes: int = 0
+    """How many such episodes there were."""
+    info: dict[str, float] = field(default_factory=dict)
+    """Their mean of `is_success` and of each of `info_keys`."""
 
 
 @overload
@@ -65,7 +72,7 @@ def train(
     name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
-    callback: Callback | None = None,
+    callback: TrainingCallback | None = None,
     **settings: Unpack[TrainSettings],
 ) -> Result: ...
 @overload
@@ -81,7 +88,7 @@ def train(
     name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
-    callback: Callback | None = None,
+    callback: TrainingCallback | None = None,
     **settings: Any,
 ) -> Result: ...
 def train(
@@ -96,7 +103,7 @@ def train(
     name: str | None = None,
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
-    callback: Callback | None = None,
+    callback: TrainingCallback | None = None,
     **settings: Any,
 ) -> Result:
     """Train a policy, or resume the run that is in the folder.
@@ -119,8 +126,10 @@ def train(
         out: The run folder. By default, it is `runs/NAME`.
         fresh: Replace the run in the folder, and do not resume it.
         callback: Gets each iteration's metrics as a dict. It may return True to end the run.
+            If it has a second parameter, that gets `Controls`, with which to change the run.
         **settings: Override the task's preset, as in `hidden=(256, 256)`.
-            `roving train ALGORITHM --help` lists them.
+            `roving train ALGORITHM --help` lists them. Some numbers, such as `learning_rate`, may
+            be a function of the steps so far.
 
     Returns:
         The best policy, its return, the metrics and the run folder.
@@ -156,7 +165,7 @@ def train(
 
 
 def run_training(
-    config: RunConfig, callback: Callback | None, on_start: Callable[[], object] = lambda: None
+    config: RunConfig, callback: TrainingCallback | None, on_start: Callable[[], object] = lambda: None
 ) -> Result:
     """Train as configured. `on_start` is called once the folder is locked, before workers start."""
     with ExitStack() as stack:
@@ -171,8 +180,9 @@ def run_training(
         training = Training(algorithm.config, folder, algorithm, comparison=comparison)
         training.run(callback, signals.check)
         policy, returns = training.conclude()
+        spread = returns.return_std, returns.return_stderr, returns.episodes
         return Result(
-            policy, folder.metrics(), config.path, returns.return_mean, returns.return_std
+            policy, folder.metrics(), config.path, returns.return_mean, *spread, returns.info
         )
 
 
@@ -205,7 +215,8 @@ def _started(
     space fitted to what was seen.
     """
     config, resumed = for_folder(config, folder), folder.resumed
-    stored = Fingerprint.stored_in(resumed.facts) if resumed else None
+    earlier = resumed or config.continues
+    stored = Fingerprint.stored_in(earlier.facts) if earlier else None
     algorithm = config.build()
     with algorithm.start_workers(check_stop) as workers:
         survey = cache(partial(_survey, algorithm, workers))
@@ -213,7 +224,7 @@ def _started(
         has_learnt = resumed and resumed.facts["steps"]
         if comparison.changes and has_learnt and not config.options.resume_anyway:
             raise refuse_to_resume(folder, "environment", comparison.changes)
-        fitted = config if resumed else config.fitted_to(survey(ROUNDS).sample)
+        fitted = config if earlier else config.fitted_to(survey(ROUNDS).sample)
         if fitted is config:
             yield algorithm, workers, comparison
             return

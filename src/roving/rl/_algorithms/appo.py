@@ -24,6 +24,8 @@ class AppoSettings(ImpalaSettings, frozen=True, kw_only=True):
     """The steps in one gradient step. It must divide batch_steps."""
     clip: Positive = 0.2
     """How far from 1 the ratio of the new policy to the old may go."""
+    target_kl: Positive | None = None
+    """A batch's epochs end early once the KL divergence passes 1.5 times this."""
 
     learning_rate: Positive = 5e-4
     normalize_advantages: bool = True
@@ -48,6 +50,7 @@ class Appo(VTraceAlgorithm[AppoSettings]):
 
     Settings = AppoSettings
     presets = PRESETS
+    adjustable = (*VTraceAlgorithm.adjustable, "clip", "target_kl")
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         inputs = self.update_inputs(state)
@@ -73,7 +76,7 @@ class Appo(VTraceAlgorithm[AppoSettings]):
         samples = Samples(
             sequences.but_last(), steps.actions, log_probs, advantages, targets, steps.valid
         )
-        return clipped_epochs(model, self.settings, train_state, inputs, samples, minibatches)
+        return clipped_epochs(self, train_state, inputs, samples, minibatches)
 
     def resolve_settings(self, given: Given) -> AppoSettings:
         settings = super().resolve_settings(given)

@@ -18,9 +18,11 @@ from msgspec import Meta, structs
 
 from roving import RovingError, UsageError
 from roving.rl._algorithms import starter_table, warm_start
+from roving.rl._collect.collectors import without_overridden
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
+from roving.rl._collect.evaluator_pool import EvaluatorPool
 from roving.rl._collect.workers import Workers, worker_count
+from roving.rl._envs.batch import EnvCall
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seeds
@@ -141,6 +143,11 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
 
     Settings: ClassVar[type[EvolutionSettings]] = EvolutionSettings
     Options = EvolutionOptions
+    adjustable: ClassVar[tuple[str, ...]] = ("step_size", "noise_std", "weight_decay")
+    structural: ClassVar[tuple[str, ...]] = (
+        *Algorithm.structural,
+        *("bias", "action_bins", "optimizer", "cutoff_steps"),
+    )
     takes_infinity: ClassVar[bool] = False
     """Whether a fitness may be infinite, as it may where only its rank counts."""
 
@@ -266,12 +273,16 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         """
         policy, sigma = self.policy(state), state.search.sigma
         specs = self._pairs(state, iteration, 0, self.settings.directions)
-        played = self._evaluators.play(policy, [*alongside, *specs], sigma)
-        beside, episodes = played[: len(alongside)], played[len(alongside) :]
+        play = partial(self._evaluators.play, policy, noise_scale=sigma, calls=self._calls)
+        if self._calls and alongside:  # An evaluation's environments get no calls.
+            beside, episodes = self.evaluate(policy, alongside), play(specs)
+        else:
+            played = play([*alongside, *specs])
+            beside, episodes = played[: len(alongside)], played[len(alongside) :]
         while more := self._pairs_lacking(episodes):
             further = self._pairs(state, iteration, len(specs) // 2, more)
             specs += further
-            episodes += self._evaluators.play(policy, further, sigma)
+            episodes += play(further)
         return specs, episodes, beside
 
     def _pairs(
@@ -340,9 +351,6 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         mean, scale = state.observations.normaliser(self.settings.observation_min_std)
         return Policy(self.architecture, state.search.parameters, mean, scale)
 
-    def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
-        return self._evaluators.play(policy, specs)
-
     @property
     def evaluates_alongside(self) -> bool:
         return self.settings.eval_alongside
@@ -365,17 +373,12 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
 
     # Workers.
 
-    _evaluators: EvaluatorPool
+    _calls: tuple[EnvCall, ...] = ()
     _probed_env_spec: EnvSpec | None = None
 
     @classmethod
     def choose_workers(cls, asked: object, settings: S) -> int:
         return worker_count(asked, 2 * settings.directions, "episodes", "directions")
-
-    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
-        setup = Setup(self.environment.make, self.architecture)
-        config, name = self.config, self.environment.name
-        return start_workers(config.workers, config.min_workers, setup, name, check_stop)
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
@@ -387,9 +390,8 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         self._probed_env_spec = self._evaluators.env_spec
         yield
 
-    @property
-    def worker_count(self) -> int:
-        return self._workers.count
+    def call_environments(self, call: EnvCall) -> None:
+        self._calls = without_overridden((*self._calls, call), up_to=math.inf)
 
     @property
     def env_spec(self) -> EnvSpec:

@@ -5,6 +5,7 @@ algorithm's `learn`. This module does all that surrounds that call: it keeps the
 averages the metrics, and saves the state.
 """
 
+import copy
 import logging
 import os
 import re
@@ -20,7 +21,7 @@ import numpy as np
 from msgspec import Meta, structs
 
 from roving import RovingError, UsageError
-from roving.rl._algorithms import warm_start
+from roving.rl._algorithms import extra_loss, warm_start
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit
 from roving.rl._collect import actor
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
@@ -28,12 +29,13 @@ from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import Setup, start_workers
 from roving.rl._collect.rollout import Collector, Parameters, Rollout, RolloutSpec, side_by_side
 from roving.rl._collect.workers import Workers, default_count, worker_count
+from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari, require_extra
-from roving.rl._math.arrays import Vector, jax, jnp
+from roving.rl._math.arrays import Array, Vector, jax, jnp
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
-from roving.rl._policy.layers import Architecture, Convolution
+from roving.rl._policy.layers import Architecture, Convolution, Weights
 from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.normalising import moments_of, normaliser
 from roving.rl._policy.own_network import OwnNetwork
@@ -52,6 +54,7 @@ from roving.rl._settings import (
     Word,
 )
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
+from roving.rl._training.functions import EXTRA_LOSS
 from roving.runs import Checkpoint
 from roving.settings import SettingError, parse, refuse_idle
 
@@ -132,6 +135,8 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     Settings: ClassVar[type[GradientSettings]] = GradientSettings
     Options = GradientOptions
     packages = ("jax", "optax")
+    adjustable: ClassVar[tuple[str, ...]] = ("learning_rate",)
+    structural: ClassVar[tuple[str, ...]] = (*Algorithm.structural, "cnn", "network")
 
     _latest: Parameters | None = None
 
@@ -181,6 +186,11 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         refuse_idle(settings, given, {"observation_clip": need, "observation_min_std": need})
         if settings.cnn and settings.network:
             raise SettingError("cnn", "network takes the place of cnn. Give only one of them.")
+        if "learning_rate" in self.config.functions:
+            if "anneal_steps" in given and settings.anneal_steps:
+                message = "anneal_steps has no effect on a schedule of learning_rate. Drop one."
+                raise SettingError("anneal_steps", message)
+            settings = structs.replace(settings, anneal_steps=None)
         return settings
 
     # For `learn` to use.
@@ -188,14 +198,45 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     @cached_property
     def jitted_update(self) -> Any:
         """`update`, compiled."""
-        return jit(self.update)
+        return jit(self.pure_update)
+
+    def pure_update(self, *arguments: Any, **keywords: Any) -> tuple[Any, Metrics]:
+        """`update`, with the settings that vary taken from the `UpdateInputs` that it is given.
+
+        `update` reads them from `self.settings` like the others, and yet is compiled only once.
+        """
+        traced = copy.copy(self)
+        for each in (*arguments, *keywords.values()):
+            if isinstance(each, UpdateInputs):
+                traced.settings = structs.replace(self.settings, **each.varying)
+        return traced.update(*arguments, **keywords)
+
+    def with_extra_loss(
+        self,
+        loss: Array,
+        metrics: Metrics,
+        weights: Weights,
+        inputs: UpdateInputs,
+        rows: extra_loss.Rows,
+    ) -> tuple[Array, Metrics]:
+        """Add the user's `extra_loss`, if there is one, to a loss and its metrics."""
+        if not (function := self.config.functions.get(EXTRA_LOSS)):
+            return loss, metrics
+        has_lstm = bool(self.architecture.lstm)
+        batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, has_lstm)
+        return extra_loss.added(function.call, batch, loss, metrics)
 
     def update_inputs(self, state: LearnerState) -> UpdateInputs:
-        """The normaliser and the learning rate for the next update."""
+        """The normaliser, the learning rate and the settings that vary, for the next update."""
+        self.adjust(state.steps)
         settings, (_, mean, scale, _) = self.settings, self._parameters(state)
-        annealed = min(state.steps / settings.anneal_steps, 1) if settings.anneal_steps else 0
-        rate = settings.learning_rate * (1 - annealed * (1 - _FINAL_RATE_SHARE))
-        return UpdateInputs(mean, scale, np.float32(1), np.float32(rate))
+        rate = settings.learning_rate
+        if settings.anneal_steps and "learning_rate" not in self.varying:
+            rate *= 1 - min(state.steps / settings.anneal_steps, 1) * (1 - _FINAL_RATE_SHARE)
+        varying = jax.tree.map(np.float32, {**self.varying})
+        varying.pop("learning_rate", None)
+        steps = np.float32(state.steps) if EXTRA_LOSS in self.config.functions else None
+        return UpdateInputs(mean, scale, np.float32(1), np.float32(rate), varying, steps)
 
     # An iteration.
 
@@ -215,18 +256,15 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             depth = self._collector.queue_depth
             rollout = side_by_side([self._collector.take() for _ in range(self.rollouts_per_batch)])
             lag = state.version - rollout.version
+            self.adjust(state.steps)
             state, metrics = self.learn(_with_returns_of(rollout, state), rollout)
             state = self._with_steps_of(rollout, state)
             episodes += rollout.episodes
             reports.append({"policy_lag": lag, "queue_depth": depth, **metrics})
-        policy = self.policy(state)
         self._collector.publish(self._parameters(state))
 
         finished = [episode for episode in episodes if not episode.failure]
         self._recent += finished
-        evaluated = None
-        if evaluation:
-            evaluated = Evaluation(policy, iteration, self.evaluate(policy, evaluation))
         return Iteration(
             state,
             steps=state.steps - before.steps,
@@ -235,7 +273,6 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             # Unfinished episodes count too, or failures would be all that a short iteration had.
             lost_share=(len(episodes) - len(finished)) / (len(episodes) + self.rollouts.envs),
             metrics={"updates": int(state.train_state.adam.count), **_means(reports)},
-            evaluation=evaluated,
         )
 
     def _with_steps_of(self, rollout: Rollout, state: LearnerState) -> LearnerState:
@@ -332,7 +369,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         )
         return Model(architecture, shares_layers=True)
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
         return self.model.architecture
 
@@ -385,7 +422,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     def choose_workers(cls, asked: object, settings: S) -> int:
         if (spec := cls.rollout_spec(settings)).is_synchronous:
             return worker_count(asked, spec.envs, "environments", "envs")
-        return int(parse("workers", asked, Count | None) or default_count())
+        return super().choose_workers(asked, settings)
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         env, config = self.environment, self.config
@@ -427,6 +464,9 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     def worker_count(self) -> int:
         return self._collector.workers
 
+    def call_environments(self, call: EnvCall) -> None:
+        self._collector.call(call)
+
     @property
     def stall_seconds(self) -> float:
         return float(self.config.options.stall_seconds)
@@ -467,9 +507,10 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         require_extra("learn", "jax", "optax")
         config = replace(self.config, settings=self.resolve_settings(given))
         if self.settings.network:
+            network = given.get("network", self.settings.network)
             seeing = self.environment.observations, self.environment.is_image
             try:
-                config = replace(config, network=OwnNetwork.of(given["network"], *seeing))
+                config = replace(config, network=OwnNetwork.of(network, *seeing))
             except UsageError as error:
                 raise SettingError("network", str(error)) from error.__cause__
         resolved = type(self)(config)

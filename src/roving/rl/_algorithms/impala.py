@@ -6,6 +6,7 @@ corrects for that. The learner takes one step along the policy gradient for each
 
 from typing import TypeVar
 
+from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import (
@@ -117,6 +118,8 @@ class Impala(VTraceAlgorithm[ImpalaSettings]):
                 entropy=model.entropies(weights, outputs[:-1]),
                 kl_divergence=losses.divergence(log_probs - steps.log_probs),
             )
-            return losses.total(metrics, settings.value_weight, settings.entropy_weight), metrics
+            observations = steps.observations[:-1]
+            grid = Rows(observations, steps.actions, outputs[:-1], values[:-1], steps.valid)
+            return self.total_loss(metrics, weights, inputs, grid)
 
         return model.gradient_step(train_state, inputs, loss)

@@ -75,6 +75,9 @@ class Pgpe(EvolutionAlgorithm[PgpeSettings]):
 
     Settings = PgpeSettings
     presets = PRESETS
+    # The noise is learnt, so its setting is only where it starts.
+    adjustable = "step_size", "weight_decay", "noise_std_step"
+    structural = (*EvolutionAlgorithm.structural, "noise_std")
     takes_infinity = True
 
     @classmethod

@@ -2,19 +2,22 @@
 
 import math
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
+from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import (
     GradientAlgorithm,
     GradientSettings,
     LearnerState,
     constrain,
 )
-from roving.rl._algorithms.jax_model import UpdateInputs
+from roving.rl._algorithms.jax_model import Metrics, UpdateInputs
+from roving.rl._math import losses
 from roving.rl._math.arrays import Array
+from roving.rl._policy.layers import Weights
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import BoxActions, ScaledActions
 from roving.rl._settings import Count, Given, NotNegative, Positive, Preset, Share
@@ -43,6 +46,8 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     """The size of an LSTM after the hidden layers."""
     share_layers: bool = False
     """Whether the value is read from the policy's layers. With an LSTM it always is."""
+    extra_loss: str | None = None
+    """A JAX function to add to the loss, or its module:name."""
 
 
 def locomotion_presets(steps: float, **settings: Any) -> dict[str, Preset]:
@@ -56,6 +61,15 @@ S = TypeVar("S", bound=PolicyGradientSettings)
 
 class PolicyGradient(GradientAlgorithm[S]):
     """An actor-critic algorithm that learns from each batch once, and then drops it."""
+
+    adjustable: ClassVar[tuple[str, ...]] = (
+        *GradientAlgorithm.adjustable,
+        *("entropy_weight", "value_weight", "gae_lambda"),
+    )
+    structural: ClassVar[tuple[str, ...]] = (
+        *GradientAlgorithm.structural,
+        *("lstm", "share_layers", "action_std", "normalize_rewards"),
+    )
 
     @cached_property
     def model(self) -> Model:
@@ -77,6 +91,14 @@ class PolicyGradient(GradientAlgorithm[S]):
         if not self.settings.normalize_rewards:
             return rewards
         return (rewards * inputs.reward_scale).clip(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
+
+    def total_loss(
+        self, means: Metrics, weights: Weights, inputs: UpdateInputs, grid: Rows
+    ) -> tuple[Array, Metrics]:
+        """Weigh the terms of the loss, and add the user's. `grid` has the shape (T, N, ...)."""
+        loss = losses.total(means, self.settings.value_weight, self.settings.entropy_weight)
+        rows = Rows(*(x.reshape(-1, *x.shape[2:]) for x in grid if x is not None))
+        return self.with_extra_loss(loss, means, weights, inputs, rows)
 
     def resolve_settings(self, given: Given) -> S:
         settings, actions = super().resolve_settings(given), self.environment.actions

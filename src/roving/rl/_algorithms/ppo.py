@@ -5,12 +5,13 @@ their advantages with GAE, and goes over them several times in minibatches, whil
 keeps the policy near the one that acted. An iteration is one such batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import (
@@ -22,12 +23,15 @@ from roving.rl._algorithms.policy_gradient import (
 )
 from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
-from roving.rl._math.arrays import Array, jax
+from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._math.returns import gae
 from roving.rl._policy.layers import Weights
 from roving.rl._settings import Batch, Count, Given, Positive, Preset
 from roving.rl._training.algorithm import MemoryNeed
+
+# As in Spinning Up and Stable-Baselines3, so that their values of target_kl mean the same here.
+_KL_ALLOWANCE = 1.5
 
 
 class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
@@ -39,6 +43,8 @@ class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
     """The steps in one gradient step. It must divide batch_steps."""
     clip: Positive = 0.2
     """How far from 1 the ratio of the new policy to the old may go."""
+    target_kl: Positive | None = None
+    """A batch's epochs end early once the KL divergence passes 1.5 times this."""
 
 
 PRESETS = {
@@ -75,6 +81,7 @@ class Ppo(PolicyGradient[PpoSettings]):
 
     Settings = PpoSettings
     presets = PRESETS
+    adjustable = (*PolicyGradient.adjustable, "clip", "target_kl")
 
     @classmethod
     def rollout_spec(cls, settings: PpoSettings) -> RolloutSpec:
@@ -106,7 +113,7 @@ class Ppo(PolicyGradient[PpoSettings]):
         samples = Samples(
             sequences.but_last(), steps.actions, steps.log_probs, advantages, targets, steps.valid
         )
-        return clipped_epochs(model, settings, train_state, inputs, samples, minibatches)
+        return clipped_epochs(self, train_state, inputs, samples, minibatches)
 
     def resolve_settings(self, given: Given) -> PpoSettings:
         settings = super().resolve_settings(given)
@@ -120,20 +127,12 @@ class Ppo(PolicyGradient[PpoSettings]):
 
 
 class EpochSettings(Protocol):
-    """The settings that the functions below read. APPO has them too."""
+    """The settings that `shuffle` reads. APPO has them too."""
 
     @property
     def epochs(self) -> int: ...
     @property
     def minibatch_size(self) -> int: ...
-    @property
-    def clip(self) -> float: ...
-    @property
-    def value_weight(self) -> float: ...
-    @property
-    def entropy_weight(self) -> float: ...
-    @property
-    def normalize_advantages(self) -> bool: ...
     @property
     def lstm(self) -> int | None: ...
 
@@ -169,14 +168,14 @@ def shuffling_need(epochs: int, batch_steps: int) -> MemoryNeed:
 
 
 def clipped_epochs(
-    model: JaxModel,
-    settings: EpochSettings,
+    algorithm: PolicyGradient[Any],
     train_state: TrainState,
     inputs: UpdateInputs,
     samples: Samples,
     minibatches: Array,
 ) -> tuple[TrainState, Metrics]:
     """Take a gradient step on the clipped loss for each of `minibatches` in turn."""
+    model, settings = algorithm.jax_model, algorithm.settings
     if settings.normalize_advantages:
         samples = samples._replace(
             advantages=losses.standardised(samples.advantages, samples.valid)
@@ -189,23 +188,44 @@ def clipped_epochs(
 
     def minibatch(train_state: TrainState, columns: Array) -> tuple[TrainState, Metrics]:
         chosen = jax.tree.map(lambda x: x.take(columns, axis=1, mode="clip"), samples)
-        return model.gradient_step(
-            train_state, inputs, partial(_loss, model, settings, inputs, chosen)
-        )
+        return model.gradient_step(train_state, inputs, partial(_loss, algorithm, inputs, chosen))
 
-    train_state, metrics = jax.lax.scan(
-        minibatch, train_state, minibatches.reshape(-1, minibatches.shape[-1])
-    )
+    minibatches = minibatches.reshape(-1, minibatches.shape[-1])
+    if settings.target_kl is not None:
+        return _while_near(_KL_ALLOWANCE * settings.target_kl, minibatch, train_state, minibatches)
+    train_state, metrics = jax.lax.scan(minibatch, train_state, minibatches)
     return train_state, {name: values.mean() for name, values in metrics.items()}
 
 
+def _while_near(
+    largest_kl: float,
+    step: Callable[[TrainState, Array], tuple[TrainState, Metrics]],
+    train_state: TrainState,
+    minibatches: Array,
+) -> tuple[TrainState, Metrics]:
+    """Take steps until a minibatch finds the policy too far from the old one. It takes none."""
+
+    def go_on(carry: tuple[Any, ...]) -> Any:
+        _, _, tried, is_near = carry
+        return is_near & (tried < len(minibatches))
+
+    def try_next(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        before, sums, tried, _ = carry
+        after, metrics = step(before, jnp.asarray(minibatches)[tried])
+        # The first is always taken, or rounding could keep a run from learning at all.
+        is_near = (tried == 0) | (metrics["kl_divergence"] <= largest_kl)
+        kept = jax.tree.map(partial(jnp.where, is_near), after, before)
+        return kept, jax.tree.map(jnp.add, sums, metrics), tried + 1, is_near
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, train_state, minibatches[0])[1])
+    train_state, sums, tried, _ = jax.lax.while_loop(go_on, try_next, (train_state, zeros, 0, True))
+    return train_state, {name: total / tried for name, total in sums.items()}
+
+
 def _loss(
-    model: JaxModel,
-    settings: EpochSettings,
-    inputs: UpdateInputs,
-    samples: Samples,
-    weights: Weights,
+    algorithm: PolicyGradient[Any], inputs: UpdateInputs, samples: Samples, weights: Weights
 ) -> tuple[Array, Metrics]:
+    model, settings = algorithm.jax_model, algorithm.settings
     outputs, values = model.unroll(weights, inputs, samples.sequences)
     log_ratios = model.log_probs(weights, outputs, samples.actions) - samples.log_probs
     metrics = losses.means(
@@ -215,4 +235,5 @@ def _loss(
         entropy=model.entropies(weights, outputs),
         kl_divergence=losses.divergence(log_ratios),
     )
-    return losses.total(metrics, settings.value_weight, settings.entropy_weight), metrics
+    grid = Rows(samples.sequences.observations, samples.actions, outputs, values, samples.valid)
+    return algorithm.total_loss(metrics, weights, inputs, grid)

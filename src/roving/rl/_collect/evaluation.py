@@ -25,14 +25,19 @@ notices = logging.getLogger("roving.rl")
 
 
 class Returns(NamedTuple):
-    """A summary of the episodes that did not fail."""
+    """A summary of the episodes that did not fail, as `rl.evaluate` returns it."""
 
     episodes: int
     return_mean: float
     return_std: float
+    """The standard deviation of one episode's return."""
     return_min: float
     return_max: float
     length_mean: float
+    return_stderr: float | None
+    """The standard error of `return_mean`. One episode has none."""
+    info: dict[str, float]
+    """The mean of `is_success` and of each of `info_keys`, over the episodes that ended with it."""
 
 
 def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
@@ -40,6 +45,7 @@ def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
     if not played:
         return None
     returns = np.array([episode.reward for episode in played])
+    keys = sorted({key for episode in played for key in episode.info})
     return Returns(
         episodes=len(played),
         return_mean=float(returns.mean()),
@@ -47,6 +53,8 @@ def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
         return_min=float(returns.min()),
         return_max=float(returns.max()),
         length_mean=sum(episode.steps for episode in played) / len(played),
+        return_stderr=float(returns.std(ddof=1) / len(played) ** 0.5) if played[1:] else None,
+        info={k: float(np.mean([e.info[k] for e in played if k in e.info])) for k in keys},
     )
 
 

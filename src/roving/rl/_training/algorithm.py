@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -12,9 +13,12 @@ import psutil
 
 from roving import RovingError, UsageError
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
+from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
 from roving.rl._collect.survey import Sample
-from roving.rl._collect.workers import Workers
+from roving.rl._collect.workers import Workers, default_count
+from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment
+from roving.rl._envs.fingerprint import source_code
 from roving.rl._extra import is_hdf5
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.own_network import OwnNetwork
@@ -25,13 +29,16 @@ from roving.rl._settings import (
     DEFAULT_PRESET,
     AlgorithmSettings,
     Budget,
+    Count,
     EnvSpec,
     Given,
     Preset,
     RunOptions,
 )
+from roving.rl._training.functions import Function, scheduled
 from roving.rl._training.loop import record_of
 from roving.runs import Checkpoint, Record, checkpoint_paths, read_checkpoint
+from roving.settings import parse
 
 # A deterministic policy can go round in circles for ever where there is no time limit.
 FALLBACK_EPISODE_STEPS = 10_000
@@ -56,15 +63,16 @@ class Iteration(Generic[State]):
     state: State
     steps: int
     """The environment steps that it took, which count towards the budget."""
-    episodes: Sequence[Episode]
+    episodes: Sequence[Episode] = ()
     """The training episodes that ended in it, failed ones too."""
-    recent: Sequence[Episode]
-    """The episodes that its returns are reported from."""
-    lost_share: float
+    recent: Sequence[Episode] | None = None
+    """The episodes that its returns are reported from, if not from `episodes`."""
+    lost_share: float = 0.0
     """The share of it that failures spoiled. Over half, three times in a row, ends the run."""
-    metrics: dict[str, Any]
+    metrics: dict[str, Any] = field(default_factory=dict)
     """The algorithm's own metrics."""
-    evaluation: Evaluation | None
+    evaluation: Evaluation | None = None
+    """The evaluation that was asked for. With None, Roving evaluates the new state's policy."""
     columns: Callable[[dict[str, Any], float], dict[str, Any]] | None = None
     """Computes further metrics from the finished line and the seconds that the iteration took."""
 
@@ -85,8 +93,8 @@ class Algorithm(ABC, Generic[S, State]):
     checkpoints and resuming. This interface is provisional, and may change between releases.
 
     Most algorithms should subclass `EvolutionAlgorithm` or `GradientAlgorithm`, which implement all
-    of it but the update. A direct subclass needs some types that are still private, such as the
-    pool of workers. A run calls the methods in this order:
+    of it but the update. A direct subclass defines `initial_state`, `iterate`, `policy`,
+    `to_checkpoint` and `from_checkpoint`. A run calls the methods in this order:
 
     1. The class methods and `resolve`, before anything has started. They may run on a machine that
        only submits the run, so they must be quick and must not need a GPU.
@@ -122,10 +130,29 @@ class Algorithm(ABC, Generic[S, State]):
     packages: ClassVar[tuple[str, ...]] = ()
     """Packages whose versions affect the result, beyond those that every run records."""
 
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """The numbers among the settings that may follow a schedule, or be changed by a callback.
+
+    `self.settings` has their present values, so read them there each time.
+    """
+    structural: ClassVar[tuple[str, ...]] = ("hidden", "activation", "normalize", "action_masks")
+    """The settings that the state depends on, and that `resume_from` therefore cannot change."""
+
     def __init__(self, config: "RunConfig") -> None:
         self.config = config
         self.settings: S = config.settings
         self.environment = config.environment
+        self.changed: Mapping[str, Any] = {}
+        """The settings that a callback has changed."""
+        self.varying: Mapping[str, Any] = {}
+        """The present values of those, and of the schedules."""
+
+    def adjust(self, steps: int) -> None:
+        """Bring `settings` up to date after so many steps. Roving does, before each iteration."""
+        schedules = {k: v for k, v in self.config.functions.items() if k not in self.changed}
+        self.varying = {**scheduled(self.Settings, schedules, steps), **self.changed}
+        if self.varying:
+            self.settings = msgspec.structs.replace(self.config.settings, **self.varying)
 
     # Before the run starts.
 
@@ -145,26 +172,35 @@ class Algorithm(ABC, Generic[S, State]):
         return preset
 
     @classmethod
-    @abstractmethod
     def choose_workers(cls, asked: object, settings: S) -> int:
         """Decide how many workers to start. `asked` is what the user gave, or None."""
+        return int(parse("workers", asked, Count | None) or default_count())
 
-    @abstractmethod
     def resolve(self, given: Given, preset: Given) -> "RunConfig":
         """Return the configuration with the defaults that follow from other settings filled in.
 
         Raises:
             UsageError: If the settings conflict, or do not suit the environment.
         """
+        self.refuse_oversized()
+        if self.settings.init_from:
+            raise UsageError(f"{self.config.algorithm} does not read init_from. Drop it.")
+        return self.config
 
-    @property
-    @abstractmethod
+    @cached_property
     def architecture(self) -> Architecture:
-        """The layers of the policy."""
+        """The layers of the policy. By default, it is an MLP that follows the settings."""
+        return Architecture(
+            observations=self.environment.observations,
+            actions=self.environment.actions,
+            hidden=self.settings.hidden,
+            activation=self.settings.activation,
+            observation_clip=self.settings.observation_clip if self.settings.normalize else None,
+        )
 
-    @abstractmethod
     def memory_needs(self) -> Iterator[MemoryNeed]:
         """List the large things that the driver will hold."""
+        return iter(())
 
     def refuse_oversized(self) -> None:
         """Raise `UsageError` if any of `memory_needs` is more than this machine has."""
@@ -180,20 +216,28 @@ class Algorithm(ABC, Generic[S, State]):
 
     # Workers.
 
-    @abstractmethod
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         """Start the pool. Call `check_stop` during any wait: it raises if the run must stop."""
+        setup, config = Setup(self.environment.make, self.architecture), self.config
+        name = self.environment.name
+        return start_workers(config.workers, config.min_workers, setup, name, check_stop)
 
-    @abstractmethod
-    def connect(
-        self, workers: Workers, check_stop: Callable[[], None]
-    ) -> AbstractContextManager[None]:
+    @contextmanager
+    def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
         """Use `workers` for as long as the returned context lasts."""
+        tuned = self.config.options.tuned
+        self._workers = workers
+        self._evaluators = EvaluatorPool(workers, self.env_spec, None, tuned=tuned)
+        yield
 
     @property
-    @abstractmethod
     def worker_count(self) -> int:
         """How many workers there are now."""
+        return self._workers.count
+
+    def call_environments(self, call: EnvCall) -> None:
+        """Make a callback's call in every training environment, now and whenever one is built."""
+        raise UsageError(f"{self.config.algorithm} cannot call into its environments.")
 
     @property
     def stall_seconds(self) -> float | None:
@@ -223,7 +267,7 @@ class Algorithm(ABC, Generic[S, State]):
     def iterate(
         self, state: State, iteration: int, evaluation: Sequence[EpisodeSpec]
     ) -> Iteration[State]:
-        """Make one iteration, and evaluate a policy on the episodes in `evaluation`, if any."""
+        """Make one iteration. It may play the episodes in `evaluation`, or leave them to Roving."""
 
     @property
     def evaluates_alongside(self) -> bool:
@@ -234,9 +278,9 @@ class Algorithm(ABC, Generic[S, State]):
     def policy(self, state: State) -> Policy:
         """Take the policy out of a state."""
 
-    @abstractmethod
     def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode of `policy` for each of `specs`, without exploring."""
+        return self._evaluators.play(policy, specs)
 
     def table(self, rows: Sequence[Mapping[str, Any]]) -> str:
         """Format lines of metrics for `logs/table.log`. By default, there is no such file."""
@@ -277,6 +321,12 @@ class RunConfig:
     """The starting point that the algorithm's `resolve` read from `init_from`."""
     min_workers: int | None = None
     """The fewest workers to keep, if the pool is to grow and shrink. `workers` is then the most."""
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    """The settings that are functions. `settings` has a schedule's first value."""
+    given: Sequence[str] = ()
+    """The names of the settings and limits that the user gave."""
+    continues: Checkpoint | None = None
+    """The checkpoint that `resume_from` names, unless the run has one of its own."""
 
     def build(self) -> Algorithm[Any, Any]:
         """Make the algorithm for this configuration. That starts nothing."""
@@ -296,7 +346,7 @@ class RunConfig:
 
     def fitted_to(self, sample: Sample) -> Self:
         """Fit a new run's observation space to a sample of observations."""
-        if self.settings.init_from or not self.settings.normalize:
+        if self.settings.init_from or self.continues or not self.settings.normalize:
             return self
         environment = sample.fit(self.environment, self.settings.observation_min_std)
         return self if environment == self.environment else replace(self, environment=environment)
@@ -314,19 +364,23 @@ class RunConfig:
 
     def record(self) -> Record:
         """Describe the run for `run.json`."""
+        functions = self.functions.items()
         return record_of(
-            self.environment.source_code,
+            self.environment.source_code + "".join(source_code(f.call) for _, f in functions),
             *self.algorithm_class.packages,
             name=self.name,
             algorithm=self.algorithm,
             environment=self.environment.name,
             seed=self.seed,
-            settings=msgspec.to_builtins(self.settings),
+            settings=msgspec.to_builtins(self.settings) | {key: f.label for key, f in functions},
             budget=msgspec.to_builtins(self.budget),
+            given=list(self.given),
         )
 
     def _earlier_policy(self) -> Policy | None:
         # A policy that cannot be read is reported when the run comes to need it.
+        if self.continues:
+            return latest_in(self.continues).policy
         if self.starts_from:
             with suppress(RovingError):
                 spaces = self.environment.observations, self.environment.actions

@@ -72,11 +72,13 @@ class Loop(ABC, Generic[P]):
             while not self._is_done():
                 check_stop()
                 row = self._advance(lambda: round(time.monotonic() - origin, 6))
-                if time.monotonic() - last_save >= checkpoint_seconds:
+                if is_due := time.monotonic() - last_save >= checkpoint_seconds:
                     self._save()
                     last_save = time.monotonic()
                 if callback and _says_stop(self._call(callback, row)):
                     break
+                if is_due:  # Again, if the callback has changed the run.
+                    self._save()
         except Interrupted:
             self._save()
             raise

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,7 +15,9 @@ from roving.rl._math.randomness import Stream, seeds
 from roving.rl._policy.policy import Policy, policy_tensors
 from roving.rl._policy_files import SavedPolicy, best_in, with_network
 from roving.rl._training.algorithm import FALLBACK_EPISODE_STEPS, Algorithm, Evaluation, RunConfig
+from roving.rl._training.controls import Changes, Controls, TrainingCallback, call_back
 from roving.rl._training.loop import Callback, Loop, Row
+from roving.rl._training.resuming import taken_over
 from roving.rl._training.sinks import open_sinks
 from roving.runs import Checkpoint, Interrupted, RunFolder
 
@@ -24,6 +27,10 @@ _RETURN_METRICS = ("return_mean", "return_std", "return_min", "return_max", "len
 
 # One bad iteration can be chance, when it has few directions.
 _PATIENCE = 3
+
+# The final return is measured on up to this many episodes, within this share of the run's steps.
+_MOST_REPORTED_EPISODES = 100
+_REPORTING_SHARE = 0.1
 
 
 class Totals(msgspec.Struct, frozen=True):
@@ -49,6 +56,7 @@ class Progress(NamedTuple):
     totals: Totals
     state: Any
     best: Best | None
+    changes: Changes = Changes()
 
 
 class Training(Loop[Progress]):
@@ -73,6 +81,9 @@ class Training(Loop[Progress]):
         self._failures = _FailureMonitor(config, folder)
         if folder.resumed:
             self._now = self._saved = self._restore(folder.resumed)
+        elif config.continues:
+            is_same = not (comparison and comparison.changes)
+            self._now = self._restore(taken_over(config, is_same))
         else:
             self._now = Progress(Totals(), self._algorithm.initial_state(), best=None)
         stored = Fingerprint.stored_in(folder.resumed.facts) if folder.resumed else None
@@ -80,7 +91,7 @@ class Training(Loop[Progress]):
         if comparison and comparison.changes:
             self._now = self._now._replace(best=self._measured_again(self._now.best))
 
-    def run(self, callback: Callback | None, check_stop: Callable[[], None]) -> None:
+    def run(self, callback: TrainingCallback | None, check_stop: Callable[[], None]) -> None:
         """Iterate until the budget is met, or `callback` says to stop."""
         self._announce()
         names, history = self._config.options.log_to, self._folder.metrics()
@@ -89,7 +100,7 @@ class Training(Loop[Progress]):
             self._save()
             seconds, every = self._now.totals.seconds, self._config.options.checkpoint_seconds
             try:
-                self._run_loop(seconds, every, callback, check_stop)
+                self._run_loop(seconds, every, callback and partial(self._ask, callback), check_stop)
             except Interrupted:
                 iteration = self._now.totals.iteration
                 notices.info(f"Saved iteration {iteration:,} in {self._config.path}.")
@@ -101,19 +112,39 @@ class Training(Loop[Progress]):
         The last policy gets its chance even between scheduled evaluations. That stays out of
         the checkpoint, where it would make a longer run depend on where it had paused.
         """
-        totals, state, best = self._now
+        totals, state, best, _ = self._now
         if self._algorithm.evaluates_alongside or not self._is_evaluated(totals.iteration):
             policy = self._algorithm.policy(state)
             episodes = self._algorithm.evaluate(policy, self._evaluation(totals.iteration))
             best, _ = self._keep_better(best, Evaluation(policy, totals.iteration, episodes))
         saved = self._best_or_latest(best)
         self._folder.save_best(saved.to_checkpoint())
-        specs = [EpisodeSpec(seed) for seed in report_seeds(self._config.settings.eval_episodes)]
-        returns = report(
-            self._config.environment.name, self._algorithm.evaluate(saved.policy, specs)
-        )
+        returns = report(self._config.environment.name, self._reported_episodes(saved.policy))
         self._folder.update(result={"iteration": saved.iteration, **returns._asdict()})
         return saved.policy, returns
+
+    def _reported_episodes(self, policy: Policy) -> list[Episode]:
+        def play(first: int, end: int) -> list[Episode]:
+            specs = [EpisodeSpec(seed) for seed in report_seeds(end)[first:]]
+            return self._algorithm.evaluate(policy, specs) if specs else []
+
+        if asked := self._config.options.report_episodes:
+            return play(0, asked)
+        episodes = play(0, count := self._config.settings.eval_episodes)
+        if not (returns := summarise_returns(episodes)):
+            return episodes
+        affordable = int(_REPORTING_SHARE * self._now.totals.steps / returns.length_mean)
+        return episodes + play(count, min(affordable, _MOST_REPORTED_EPISODES))
+
+    def _ask(self, callback: TrainingCallback, row: Row) -> object:
+        """Call the callback, and keep what it changes."""
+        now = self._now
+        returned, changes = call_back(
+            callback, row, Controls(self._algorithm, now.state, now.changes)
+        )
+        if changes != now.changes:
+            self._now = now._replace(changes=changes)
+        return returned
 
     def _announce(self) -> None:
         config, totals = self._config, self._now.totals
@@ -127,12 +158,21 @@ class Training(Loop[Progress]):
             notices.info(f"The budget was met at {reached}. Raise it to go on, or add --fresh.")
         elif self._saved:
             notices.info(f"Resuming from {reached}.")
+        elif config.continues:
+            notices.info(f"Continuing {config.settings.resume_from} from {reached}.")
 
     def _advance(self, clock: Callable[[], float]) -> Row:
-        before, state, best = self._now
+        before, state, best, changes = self._now
         iteration = before.iteration + 1
         specs = self._evaluation(iteration) if self._is_evaluated(iteration) else []
+        self._algorithm.changed = changes.settings
+        self._algorithm.adjust(before.steps)
+        varying = self._algorithm.varying
         done = self._algorithm.iterate(state, iteration, specs)
+        evaluation = done.evaluation
+        if specs and not evaluation:
+            policy = self._algorithm.policy(done.state)
+            evaluation = Evaluation(policy, iteration, self._algorithm.evaluate(policy, specs))
         self._failures.review(iteration, done.episodes, done.lost_share)
         failed = sum(episode.failure is not None for episode in done.episodes)
         totals = Totals(
@@ -141,21 +181,27 @@ class Training(Loop[Progress]):
             episodes=before.episodes + len(done.episodes) - failed,
             seconds=clock(),
         )
-        returns = summarise_returns(done.recent)
+        returns = summarise_returns(done.episodes if done.recent is None else done.recent)
+        self._failures.review_info(returns)
         row = {
             **msgspec.structs.asdict(totals),
             **{key: getattr(returns, key, None) for key in _RETURN_METRICS},
             "workers": self._algorithm.worker_count,
             "failed_episodes": failed,
+            **_info_metrics("info", returns),
+            **varying,
             **done.metrics,
             **self._further_metrics(),
         }
-        if done.evaluation:
-            best, row["eval_return_mean"] = self._keep_better(best, done.evaluation)
+        if evaluation:
+            best, returns = self._keep_better(best, evaluation)
+            row["eval_return_mean"] = returns and returns.return_mean
+            row["eval_return_stderr"] = returns and returns.return_stderr
+            row |= _info_metrics("eval_info", returns)
         if done.columns:
             row |= done.columns(row, totals.seconds - before.seconds)
         self._folder.append_metrics(row)
-        self._now = Progress(totals, done.state, best)
+        self._now = Progress(totals, done.state, best, changes)
         self._publish(row)
         return row
 
@@ -183,8 +229,8 @@ class Training(Loop[Progress]):
 
     def _keep_better(
         self, best: Best | None, evaluation: Evaluation
-    ) -> tuple[Best | None, float | None]:
-        """Return the better of `best` and the evaluated policy, and the latter's mean return."""
+    ) -> tuple[Best | None, Returns | None]:
+        """Return the better of `best` and the evaluated policy, and the latter's returns."""
         policy, iteration, episodes = evaluation
         self._failures.review_evaluation(iteration, episodes)
         returns = summarise_returns(episodes)
@@ -192,7 +238,7 @@ class Training(Loop[Progress]):
             return best, None
         if best is None or returns.return_mean >= best.return_mean:
             best = Best(policy, iteration, returns.return_mean)
-        return best, returns.return_mean
+        return best, returns
 
     def _measured_again(self, best: Best | None) -> Best | None:
         """Evaluate the best policy again, since the environment has changed."""
@@ -202,7 +248,7 @@ class Training(Loop[Progress]):
         return self._keep_better(None, Evaluation(best.policy, best.iteration, episodes))[0]
 
     def _is_done(self) -> bool:
-        budget, (totals, _, best) = self._config.budget, self._now
+        budget, (totals, _, best, _) = self._config.budget, self._now
         return (
             (budget.steps is not None and totals.steps >= budget.steps)
             or (budget.seconds is not None and totals.seconds >= budget.seconds)
@@ -221,10 +267,11 @@ class Training(Loop[Progress]):
         return SavedPolicy(best.policy, self._algorithm.env_spec, best.iteration, self._fingerprint)
 
     def _write_checkpoint(self) -> None:
-        totals, state, best = self._now
+        totals, state, best, changes = self._now
         policy, learnt = self._latest().to_checkpoint(), self._algorithm.to_checkpoint(state)
         tensors = {**policy.tensors, **learnt.tensors}
         facts = {**policy.facts, **learnt.facts, **msgspec.structs.asdict(totals)}
+        facts |= changes.to_facts()
         if best:
             tensors.update(policy_tensors(best.policy, "best"))
             facts["best"] = {"iteration": best.iteration, "return_mean": best.return_mean}
@@ -239,8 +286,14 @@ class Training(Loop[Progress]):
             own = self._algorithm.architecture.network
             policy = with_network(saved.policy, own and own.source)
             best = Best(policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
-        totals = msgspec.convert(checkpoint.facts, Totals)
-        return Progress(totals, self._algorithm.from_checkpoint(checkpoint), best)
+        totals, changes = msgspec.convert(checkpoint.facts, Totals), Changes.stored_in(checkpoint)
+        for call in changes.calls:
+            self._algorithm.call_environments(call)
+        return Progress(totals, self._algorithm.from_checkpoint(checkpoint), best, changes)
+
+
+def _info_metrics(prefix: str, returns: Returns | None) -> Row:
+    return {f"{prefix}_{key}": mean for key, mean in returns.info.items()} if returns else {}
 
 
 class _FailureMonitor:
@@ -250,6 +303,7 @@ class _FailureMonitor:
         self._name = config.environment.name
         self._folder = folder
         self._warn_of_truncation = config.episode_limit is None
+        self._unseen_keys = set(config.options.info_keys)
         self._failed = 0
         self._next_notice = 1
         self._bad_iterations = 0
@@ -267,6 +321,15 @@ class _FailureMonitor:
             )
         self._bad_iterations = self._bad_iterations + 1 if lost_share > 0.5 else 0
         self._report(f"Iteration {iteration}", episodes, give_up=self._bad_iterations == _PATIENCE)
+
+    def review_info(self, returns: Returns | None) -> None:
+        if returns:
+            for key in sorted(self._unseen_keys - returns.info.keys()):
+                notices.warning(
+                    f"info_keys has {key!r}, but none of the first episodes of {self._name} ended "
+                    "with a number under that key in its info. Check its spelling."
+                )
+            self._unseen_keys.clear()
 
     def review_evaluation(self, iteration: int, episodes: Sequence[Episode]) -> None:
         self._report(f"Evaluation of iteration {iteration}", episodes, give_up=False)

@@ -1,0 +1,167 @@
+"""What a run takes over: its own earlier settings when it resumes, or another's by `resume_from`.
+
+Either way, a setting that the user does not give keeps the value that it had. So a run outlives a
+change of the preset that it began with.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from roving import UsageError
+from roving.rl._collect.evaluation import refuse_other_spaces
+from roving.rl._policy_files import latest_in
+from roving.rl._settings import Budget, Given
+from roving.rl._training.algorithm import RunConfig
+from roving.rl._training.controls import Changes
+from roving.rl._training.functions import is_label
+from roving.runs import (
+    Checkpoint,
+    checkpoint_paths,
+    find_run,
+    newest_checkpoint,
+    notice,
+    read_checkpoint,
+    read_record,
+)
+from roving.settings import SettingError
+
+_KEY = "resume_from"
+_STARTS = "init_from", _KEY
+NO_PRESET = "preset"
+"""Among the names of what a user gave, this stands for `preset=false`."""
+
+
+class Earlier(NamedTuple):
+    """The settings and the budget that a run keeps, unless the user gives others."""
+
+    settings: Given
+    budget: Budget | None = None
+    others: Collection[str] = ()
+    """The settings that do not keep their values, and for which today's preset is asked."""
+    checkpoint: Checkpoint | None = None
+    """Another run's checkpoint, to continue from."""
+
+
+def of_own_folder(path: Path, algorithm: str, has_preset: bool) -> Earlier | None:
+    """What the run in `path` had from its preset and from the defaults of its time."""
+    record = read_record(path) if checkpoint_paths(path) else None
+    if not record or record.algorithm != algorithm:
+        return None
+    typed = record.given or []
+    if has_preset == (NO_PRESET in typed):
+        return None
+    kept = {
+        key: value
+        for key, value in record.settings.items()
+        if key not in (*typed, *_STARTS) and not is_label(value)
+    }
+    has_own_budget = record.given is None or {*typed} & {*Budget.__struct_fields__}
+    budget = None if has_own_budget else msgspec.convert(record.budget, Budget)
+    return Earlier(kept, budget, record.settings.keys() - kept.keys())
+
+
+def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earlier:
+    """The settings of the run that `resume_from` names, and its last checkpoint."""
+    if given.get("init_from"):
+        raise SettingError(_KEY, "init_from and resume_from each say where to start. Drop one.")
+    checkpoint = _last_checkpoint(source, path)
+    theirs = {**checkpoint.facts["run"], **Changes.stored_in(checkpoint).settings}
+    if theirs["algorithm"] != algorithm:
+        raise SettingError(
+            _KEY,
+            f"{source} was trained with {theirs['algorithm']}, whose state {algorithm} cannot "
+            "continue. To start from its policy alone, use init_from.",
+        )
+    for key, value in theirs.items():
+        is_object = key == "network" and value and ":" not in value
+        if key not in given and (is_label(value) or is_object):
+            raise SettingError(
+                _KEY,
+                f"The {key} of {source} was {value.partition('#')[0]}, which a checkpoint cannot "
+                f"hold. Give {key} again, or give it another value.",
+            )
+    others = "algorithm", "environment", "seed", *_STARTS
+    kept = {key: value for key, value in theirs.items() if key not in others and key not in given}
+    return Earlier(kept, checkpoint=checkpoint)
+
+
+def refuse_other_environment(config: RunConfig) -> None:
+    """Raise `SettingError` unless the environment has the spaces of the run that is continued."""
+    assert config.continues
+    try:
+        refuse_other_spaces(config.environment, latest_in(config.continues).policy.architecture)
+    except UsageError as error:
+        evidence = str(error).rpartition(" Restore")[0]
+        raise SettingError(_KEY, f"{evidence} Use an environment with the same spaces.") from None
+
+
+def refuse_other_settings(config: RunConfig) -> None:
+    """Raise `SettingError` for a setting or a budget with which a run cannot be continued."""
+    assert config.continues
+    facts, source = config.continues.facts, config.settings.resume_from
+    kind, ours = config.algorithm_class, config.record().identity()
+    theirs = msgspec.json.decode(msgspec.json.encode(kind.Settings())) | facts["run"]
+    for key in kind.structural:
+        if theirs[key] != ours[key]:
+            raise SettingError(
+                key,
+                f"resume_from cannot change {key}, which what was learnt depends on: it was "
+                f"{_as_text(theirs[key])} in {source}, and is now {_as_text(ours[key])}. Drop it, "
+                "or start from the policy alone with init_from.",
+            )
+    for key in ("steps", "seconds"):
+        if (limit := getattr(config.budget, key)) and limit <= facts[key]:
+            raise SettingError(
+                key,
+                f"{source} has trained for {facts[key]:,.0f} {key}, and they count here too. Give "
+                f"more {key} than that.",
+            )
+
+
+def taken_over(config: RunConfig, is_same: bool) -> Checkpoint:
+    """The part of another run's checkpoint that a new run starts from.
+
+    The best policy stays behind, since it was best under other settings, and so do a callback's
+    calls. Steps to replay come along only if the environment `is_same`.
+    """
+    assert config.continues
+    checkpoint, source = config.continues, config.settings.resume_from
+    if Changes.stored_in(checkpoint).calls:
+        notice(f"What the callback of {source} told its environments is not repeated in this run.")
+    theirs, ours = checkpoint.facts["run"], config.record().identity()
+    is_same &= all(theirs.get(key) == ours[key] for key in ("environment", "env_args", "wrappers"))
+    if checkpoint.segments and not is_same:
+        notice(f"The environment is not that of {source}, so its replay is left behind.")
+    facts = {k: v for k, v in checkpoint.facts.items() if k not in ("best", "changed", "calls")}
+    return dataclasses.replace(
+        checkpoint, facts=facts, segments=checkpoint.segments if is_same else {}
+    )
+
+
+def _last_checkpoint(source: str, own_folder: Path) -> Checkpoint:
+    try:
+        found = find_run(source)
+        if own_folder.resolve() in (found.resolve(), *found.resolve().parents[1:2]):
+            raise UsageError(
+                f"A run cannot continue {source} in the same folder. Give it another --name."
+            )
+        checkpoint = newest_checkpoint(found) if found.is_dir() else read_checkpoint(found)
+    except UsageError as error:
+        raise SettingError(_KEY, str(error)) from None
+    if not (checkpoint and {"run", "policy"} <= checkpoint.facts.keys()):
+        raise SettingError(
+            _KEY,
+            f"{source} does not hold a training's whole state. Give resume_from a run, or a file "
+            "in its checkpoints/. To start from a policy alone, use init_from.",
+        )
+    return checkpoint
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -34,7 +34,9 @@ from typing import Any, Literal, TypedDict
 # From Python these settings also take objects, which are stored by their names.
 ALSO_ACCEPTED = {
     "init_from": "os.PathLike[str]",
+    "resume_from": "os.PathLike[str]",
     "network": "Callable[..., Any]",
+    "extra_loss": "Callable[..., Any]",
     "wrappers": "Sequence[str | type | Mapping[Any, Any]]",
 }
 
@@ -216,6 +218,8 @@ def accepted(setting: Setting) -> Iterator[str]:
     rule = marker_of(setting.declared, Rule)
     if setting.key in ALSO_ACCEPTED:
         yield ALSO_ACCEPTED[setting.key]
+    if any(setting.key in load(name).adjustable for name in ALGORITHMS):
+        yield from ("Callable[[int], float]", "str")
     if rule and rule.accepts:
         yield from re.split(r" \| (?![^\[]*\])", rule.accepts)
     else:

@@ -19,8 +19,8 @@ from typing import Any, get_args
 
 from roving import UsageError
 from roving.rl._algorithms import extras_of
-from roving.rl._extra import is_atari, is_hdf5
-from roving.rl._settings import SinkName
+from roving.rl._extra import is_atari, is_gymnax, is_hdf5
+from roving.rl._settings import STARTS, SinkName
 from roving.runs import notice, read_record, safe_name
 from roving.settings import Document, read_table, unknown
 
@@ -353,6 +353,7 @@ class Experiment:
         needed = {
             **dict.fromkeys(extras_of(self.algorithm), True),
             "atari": is_atari(self.env),
+            "gymnax": is_gymnax(self.env),
             "hdf5": is_hdf5(str(self.settings.get("init_from"))),
             **{name: name in sinks for name in get_args(SinkName)},
         }
@@ -424,12 +425,13 @@ def _read(path: str) -> tuple[Document, Table]:
 
 
 def _find_init_from(table: object, folder: str) -> None:
-    """Point a relative `init_from` at the file beside the experiment's, if there is one."""
-    if isinstance(table, dict) and isinstance(given := table.get("init_from"), str) and given:
-        beside = os.path.abspath(os.path.join(folder, given))
-        if not os.path.isabs(given) and os.path.exists(beside):
-            nearby = os.path.relpath(beside)
-            table["init_from"] = beside if nearby.startswith("..") else nearby
+    """Point a relative `init_from` or `resume_from` at the file beside the experiment's."""
+    for key in STARTS:
+        if isinstance(table, dict) and isinstance(given := table.get(key), str) and given:
+            beside = os.path.abspath(os.path.join(folder, given))
+            if not os.path.isabs(given) and os.path.exists(beside):
+                nearby = os.path.relpath(beside)
+                table[key] = beside if nearby.startswith("..") else nearby
 
 
 def _take_options(table: Table) -> Table:

@@ -11,6 +11,8 @@ from msgspec import Meta, Struct
 
 # The driver holds a record of every episode in a batch.
 LARGEST_BATCH = 1_000_000
+# A deterministic policy can go round in circles for ever where there is no time limit.
+FALLBACK_EPISODE_STEPS = 10_000
 
 Count = Annotated[int, Meta(ge=1)]
 Batch = Annotated[int, Meta(ge=1, le=LARGEST_BATCH)]
@@ -25,6 +27,9 @@ Activation = Literal["tanh", "relu", "lrelu", "elu"]
 SinkName = Literal["tensorboard", "wandb"]
 Wrapper = str | dict[str, dict[str, Any]]
 """A wrapper's name, or {name: arguments}."""
+
+STARTS = "init_from", "resume_from"
+"""The settings that name an earlier run or checkpoint."""
 
 Given = Mapping[str, object]
 """Settings as the user or a preset wrote them, before they are parsed."""

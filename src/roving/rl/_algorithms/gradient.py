@@ -22,12 +22,12 @@ from msgspec import Meta, structs
 
 from roving import RovingError, UsageError
 from roving.rl._algorithms import extra_loss, warm_start
-from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit
+from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, devices, jit
 from roving.rl._collect import actor
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import Setup, start_workers
-from roving.rl._collect.rollout import Collector, Parameters, Rollout, RolloutSpec, side_by_side
+from roving.rl._collect.rollout import Parameters, Rollout, RolloutSource, RolloutSpec, side_by_side
 from roving.rl._collect.workers import Workers, default_count, worker_count
 from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment
@@ -249,18 +249,8 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
     def iterate(
         self, state: LearnerState, iteration: int, evaluation: Sequence[EpisodeSpec]
     ) -> Iteration[LearnerState]:
-        before, episodes, reports = state, list[Episode](), list[Metrics]()
-        # Rows are counted, not valid steps, so that an iteration ends even if every step fails.
-        for _ in range(0, self.iteration_steps, self.batch_steps):
-            self._collector.publish(self._parameters(state))
-            depth = self._collector.queue_depth
-            rollout = side_by_side([self._collector.take() for _ in range(self.rollouts_per_batch)])
-            lag = state.version - rollout.version
-            self.adjust(state.steps)
-            state, metrics = self.learn(_with_returns_of(rollout, state), rollout)
-            state = self._with_steps_of(rollout, state)
-            episodes += rollout.episodes
-            reports.append({"policy_lag": lag, "queue_depth": depth, **metrics})
+        before = state
+        state, episodes, reports = self._learn_batches(state)
         self._collector.publish(self._parameters(state))
 
         finished = [episode for episode in episodes if not episode.failure]
@@ -274,6 +264,23 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             lost_share=(len(episodes) - len(finished)) / (len(episodes) + self.rollouts.envs),
             metrics={"updates": int(state.train_state.adam.count), **_means(reports)},
         )
+
+    def _learn_batches(
+        self, state: LearnerState
+    ) -> tuple[LearnerState, list[Episode], list[Metrics]]:
+        episodes, reports = list[Episode](), list[Metrics]()
+        # Rows are counted, not valid steps, so that an iteration ends even if every step fails.
+        for _ in range(0, self.iteration_steps, self.batch_steps):
+            self._collector.publish(self._parameters(state))
+            depth = self._collector.queue_depth
+            rollout = side_by_side([self._collector.take() for _ in range(self.rollouts_per_batch)])
+            lag = state.version - rollout.version
+            self.adjust(state.steps)
+            state, metrics = self.learn(_with_returns_of(rollout, state), rollout)
+            state = self._with_steps_of(rollout, state)
+            episodes += rollout.episodes
+            reports.append({"policy_lag": lag, "queue_depth": depth, **metrics})
+        return state, episodes, reports
 
     def _with_steps_of(self, rollout: Rollout, state: LearnerState) -> LearnerState:
         """Count a rollout's steps after the update, which must normalise as the actors did."""
@@ -449,14 +456,14 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
             self.attach(collector)
             yield
 
-    def attach(self, collector: Collector) -> None:
+    def attach(self, collector: RolloutSource) -> None:
         """Take rollouts from `collector` from now on. JAX is first imported here."""
         settings = self.settings
         self.jax_model = JaxModel(self.model, settings.max_gradient_norm, settings.adam_epsilon)
         self._collector = collector
         self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
-        if (device := jax.devices()[0]).platform != "cpu":
-            notices.info(f"The learner is on {device.device_kind}.")
+        if (own := devices())[0].platform != "cpu":
+            notices.info(f"The learner is on {len(own)} x {own[0].device_kind}.")
         elif os.path.exists("/dev/nvidiactl") and "JAX_PLATFORMS" not in os.environ:
             notices.info("The learner is on the CPU. To use the GPU, install `jax[cuda12]`.")
 
@@ -465,7 +472,9 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
         return self._collector.workers
 
     def call_environments(self, call: EnvCall) -> None:
-        self._collector.call(call)
+        if not isinstance(self._collector, SyncCollector | AsyncCollector):
+            return super().call_environments(call)
+        return self._collector.call(call)
 
     @property
     def stall_seconds(self) -> float:

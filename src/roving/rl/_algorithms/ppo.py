@@ -37,6 +37,8 @@ _KL_ALLOWANCE = 1.5
 class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
     envs: Batch = 8
     """The environments in all, which are shared out among the workers."""
+    iteration_steps: Count | None = None
+    """The steps between lines of metrics. By default one batch, or ten on a JAX simulator."""
     epochs: Count = 10
     """The passes over each batch."""
     minibatch_size: Count = 64
@@ -87,6 +89,10 @@ class Ppo(PolicyGradient[PpoSettings]):
     def rollout_spec(cls, settings: PpoSettings) -> RolloutSpec:
         steps = settings.batch_steps // settings.envs
         return RolloutSpec(steps, settings.envs, settings.gamma, settings.reward_clip)
+
+    @property
+    def iteration_steps(self) -> int:
+        return self.settings.iteration_steps or self.batch_steps
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         inputs = self.update_inputs(state)

@@ -27,6 +27,7 @@ from roving.rl._policy.spaces import scaled
 from roving.rl._policy_files import latest_in, load_start
 from roving.rl._settings import (
     DEFAULT_PRESET,
+    FALLBACK_EPISODE_STEPS,
     AlgorithmSettings,
     Budget,
     Count,
@@ -39,9 +40,6 @@ from roving.rl._training.functions import Function, scheduled
 from roving.rl._training.loop import record_of
 from roving.runs import Checkpoint, Record, checkpoint_paths, read_checkpoint
 from roving.settings import parse
-
-# A deterministic policy can go round in circles for ever where there is no time limit.
-FALLBACK_EPISODE_STEPS = 10_000
 
 S = TypeVar("S", bound=AlgorithmSettings)
 State = TypeVar("State")
@@ -338,11 +336,12 @@ class RunConfig:
             return self
         environment = replace(self.environment, actions=scaled(self.environment.actions))
         config = replace(self, environment=environment)
-        return config.continuing(policy) if (policy := self._earlier_policy()) else config
+        policy = self._earlier_policy()
+        return config.continuing(policy, resumes=not self.starts_from) if policy else config
 
-    def continuing(self, policy: Policy) -> Self:
+    def continuing(self, policy: Policy, resumes: bool = True) -> Self:
         """Scale the spaces as `policy` has them."""
-        return replace(self, environment=self.environment.as_in(policy))
+        return replace(self, environment=self.environment.as_in(policy, resumes=resumes))
 
     def fitted_to(self, sample: Sample) -> Self:
         """Fit a new run's observation space to a sample of observations."""

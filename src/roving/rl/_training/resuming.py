@@ -14,7 +14,7 @@ import msgspec
 from roving import UsageError
 from roving.rl._collect.evaluation import refuse_other_spaces
 from roving.rl._policy_files import latest_in
-from roving.rl._settings import Budget, Given
+from roving.rl._settings import STARTS, Budget, Given
 from roving.rl._training.algorithm import RunConfig
 from roving.rl._training.controls import Changes
 from roving.rl._training.functions import is_label
@@ -30,7 +30,6 @@ from roving.runs import (
 from roving.settings import SettingError
 
 _KEY = "resume_from"
-_STARTS = "init_from", _KEY
 NO_PRESET = "preset"
 """Among the names of what a user gave, this stands for `preset=false`."""
 
@@ -57,7 +56,7 @@ def of_own_folder(path: Path, algorithm: str, has_preset: bool) -> Earlier | Non
     kept = {
         key: value
         for key, value in record.settings.items()
-        if key not in (*typed, *_STARTS) and not is_label(value)
+        if key not in (*typed, *STARTS) and not is_label(value)
     }
     has_own_budget = record.given is None or {*typed} & {*Budget.__struct_fields__}
     budget = None if has_own_budget else msgspec.convert(record.budget, Budget)
@@ -84,7 +83,7 @@ def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earli
                 f"The {key} of {source} was {value.partition('#')[0]}, which a checkpoint cannot "
                 f"hold. Give {key} again, or give it another value.",
             )
-    others = "algorithm", "environment", "seed", *_STARTS
+    others = "algorithm", "environment", "seed", *STARTS
     kept = {key: value for key, value in theirs.items() if key not in others and key not in given}
     return Earlier(kept, checkpoint=checkpoint)
 

@@ -14,7 +14,8 @@ from roving.rl._envs.fingerprint import Comparison, Fingerprint
 from roving.rl._math.randomness import Stream, seeds
 from roving.rl._policy.policy import Policy, policy_tensors
 from roving.rl._policy_files import SavedPolicy, best_in, with_network
-from roving.rl._training.algorithm import FALLBACK_EPISODE_STEPS, Algorithm, Evaluation, RunConfig
+from roving.rl._settings import FALLBACK_EPISODE_STEPS
+from roving.rl._training.algorithm import Algorithm, Evaluation, RunConfig
 from roving.rl._training.controls import Changes, Controls, TrainingCallback, call_back
 from roving.rl._training.loop import Callback, Loop, Row
 from roving.rl._training.resuming import taken_over

@@ -61,7 +61,7 @@ def test_defaults_give_way_to_what_is_given(algorithm, given, expected):
 )
 def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
     architecture = configure(algorithm, env, settings).build().model.architecture
-    assert (architecture.image_shapes[-1] if architecture.convolutions else None) == seen
+    assert (architecture.images[0].shapes[-1] if architecture.convolutions else None) == seen
 
 
 @pytest.mark.parametrize(

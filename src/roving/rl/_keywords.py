@@ -19,6 +19,8 @@ class TrainSettings(TypedDict, total=False):
     """The activation function of the hidden layers."""
     init_from: os.PathLike[str] | str | None
     """Start from the policy in this run or checkpoint."""
+    resume_from: os.PathLike[str] | str | None
+    """Continue this run or checkpoint, with all that it learnt, and its settings as defaults."""
     normalize: bool
     """Normalise observations by their running mean and standard deviation."""
     observation_clip: float | None
@@ -41,14 +43,14 @@ class TrainSettings(TypedDict, total=False):
     """The episodes in an evaluation."""
     directions: int | float
     """The directions that an iteration draws."""
-    noise_std: float
-    step_size: float
+    noise_std: Callable[[int], float] | str | float
+    step_size: Callable[[int], float] | str | float
     """The optimizer's learning rate."""
     optimizer: Literal["adam", "clipup", "sgd"]
     """The optimizer that follows the estimated gradient."""
     momentum: float
     """The optimizer's momentum, which in Adam is beta 1."""
-    weight_decay: float
+    weight_decay: Callable[[int], float] | str | float
     """This times the parameters is taken off the gradient."""
     adam_beta2: float
     """The decay of Adam's second moment."""
@@ -90,6 +92,8 @@ class TrainSettings(TypedDict, total=False):
     """Resume even though the environment has changed."""
     snapshot_every: int | float | None
     """Keep the policy of every such iteration in snapshots/."""
+    report_episodes: int | float | None
+    """The episodes that the final return is measured on."""
     log_to: Sequence[Literal["tensorboard", "wandb"]]
     """Send the metrics to tensorboard or wandb too."""
     tuned: bool
@@ -100,13 +104,13 @@ class TrainSettings(TypedDict, total=False):
     """Add the table of OpenAI's ES starter to the metrics and to logs/table.log."""
     shaping: Literal["centered_rank", "centered_sign_rank", "sign"]
     """What is compared: the ranks of returns, sums of the rewards' signs, or those sums' ranks."""
-    noise_std_step: float
+    noise_std_step: Callable[[int], float] | str | float
     """The learning rate of the noise."""
     noise_std_max_change: float
     """The most that the noise changes in an iteration, as a share of itself."""
     gamma: float
     """The discount on each later step's reward."""
-    learning_rate: float
+    learning_rate: Callable[[int], float] | str | float
     """Adam's learning rate."""
     anneal_steps: int | float | None
     """The learning rate falls in a line to a tenth at this many steps, and stays there."""
@@ -120,11 +124,11 @@ class TrainSettings(TypedDict, total=False):
     """Your own first layers in place of cnn, as module:name."""
     batch_steps: int | float
     """The steps that the learner takes at once, which must be a whole number of rollouts."""
-    gae_lambda: float
+    gae_lambda: Callable[[int], float] | str | float
     """The decay of the traces in GAE or V-trace."""
-    value_weight: float
+    value_weight: Callable[[int], float] | str | float
     """The weight in the loss of half the values' squared error."""
-    entropy_weight: float
+    entropy_weight: Callable[[int], float] | str | float
     """The weight in the loss of the bonus for the policy's entropy."""
     normalize_rewards: bool
     """Divide rewards by the deviation of discounted returns, and clip them to ±10."""
@@ -136,13 +140,18 @@ class TrainSettings(TypedDict, total=False):
     """The size of an LSTM after the hidden layers."""
     share_layers: bool
     """Whether the value is read from the policy's layers."""
+    extra_loss: Callable[..., Any] | str | None
+    """A JAX function to add to the loss, or its module:name."""
     envs: int | float
     """The environments in all, which are shared out among the workers."""
+    iteration_steps: int | float | None
     epochs: int | float
     """The passes over each batch."""
     minibatch_size: int | float
-    clip: float
+    clip: Callable[[int], float] | str | float
     """How far from 1 the ratio of the new policy to the old may go."""
+    target_kl: Callable[[int], float] | str | float | None
+    """A batch's epochs end early once the KL divergence passes 1.5 times this."""
     stall_seconds: float
     """A worker that takes longer than this over a rollout is replaced."""
     envs_per_worker: int | float
@@ -151,8 +160,6 @@ class TrainSettings(TypedDict, total=False):
     """The steps that each environment takes in a rollout."""
     queue_size: int | float
     """Actors are held back if more rollouts than this stay waiting for the learner."""
-    iteration_steps: int | float
-    """The steps between lines of metrics."""
     max_importance: float
     """V-trace's bound on importance weights."""
     replay_size: int | float
@@ -198,14 +205,14 @@ class MaximizeSettings(TypedDict, total=False):
 
     directions: int | float
     """The directions that an iteration draws."""
-    noise_std: float
-    step_size: float
+    noise_std: Callable[[int], float] | str | float
+    step_size: Callable[[int], float] | str | float
     """The optimizer's learning rate."""
     optimizer: Literal["adam", "clipup", "sgd"]
     """The optimizer that follows the estimated gradient."""
     momentum: float
     """The optimizer's momentum, which in Adam is beta 1."""
-    weight_decay: float
+    weight_decay: Callable[[int], float] | str | float
     """This times the parameters is taken off the gradient."""
     adam_beta2: float
     """The decay of Adam's second moment."""
@@ -215,7 +222,7 @@ class MaximizeSettings(TypedDict, total=False):
     """The length of ClipUp's longest update."""
     best_directions: int | float
     """How many of the directions the step uses."""
-    noise_std_step: float
+    noise_std_step: Callable[[int], float] | str | float
     """The learning rate of the noise."""
     noise_std_max_change: float
     """The most that the noise changes in an iteration, as a share of itself."""

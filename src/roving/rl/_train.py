@@ -165,7 +165,9 @@ def train(
 
 
 def run_training(
-    config: RunConfig, callback: TrainingCallback | None, on_start: Callable[[], object] = lambda: None
+    config: RunConfig,
+    callback: TrainingCallback | None,
+    on_start: Callable[[], object] = lambda: None,
 ) -> Result:
     """Train as configured. `on_start` is called once the folder is locked, before workers start."""
     with ExitStack() as stack:

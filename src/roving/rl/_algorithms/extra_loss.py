@@ -30,6 +30,9 @@ class LossBatch:
         valid: Of shape (B,): false in a row that is no step. `mean` leaves those out.
         steps: The run's steps so far, for a weight that follows a schedule.
 
+    In `sac` the term joins the policy's loss. Its `outputs` are the means and then the
+    log-deviations, and its `actions` are those before the tanh.
+
     Example:
         Stay near a reference policy, and keep the weights small::
 
@@ -101,7 +104,8 @@ class LossBatch:
             model, weights = _fixed(policy)
             inputs = inputs._replace(mean=policy.observation_mean, scale=policy.observation_scale)
         rows = self.observations if observations is None else jnp.asarray(observations)
-        return model, weights, model.heads(weights, inputs, rows.reshape(len(rows), -1))[0]
+        x = model.layers.normalise(rows.reshape(len(rows), -1), inputs.mean, inputs.scale)
+        return model, weights, model.layers.outputs(weights, x, None)[0]
 
 
 class Rows(NamedTuple):

@@ -22,13 +22,20 @@ from msgspec import Meta, structs
 
 from roving import RovingError, UsageError
 from roving.rl._algorithms import extra_loss, warm_start
-from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, devices, jit
+from roving.rl._algorithms.jax_model import (
+    JaxModel,
+    Metrics,
+    TrainState,
+    UpdateInputs,
+    devices,
+    jit,
+)
 from roving.rl._collect import actor
 from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import Setup, start_workers
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSource, RolloutSpec, side_by_side
-from roving.rl._collect.workers import Workers, default_count, worker_count
+from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment
 from roving.rl._extra import is_atari, require_extra
@@ -53,7 +60,7 @@ from roving.rl._settings import (
     Share,
     Word,
 )
-from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
+from roving.rl._training.algorithm import Algorithm, Iteration, MemoryNeed, RunConfig
 from roving.rl._training.functions import EXTRA_LOSS
 from roving.runs import Checkpoint
 from roving.settings import SettingError, parse, refuse_idle

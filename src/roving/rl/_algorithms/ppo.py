@@ -13,7 +13,7 @@ import numpy as np
 
 from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
-from roving.rl._algorithms.jax_model import JaxModel, Metrics, Sequences, TrainState, UpdateInputs
+from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import (
     PolicyGradient,
     PolicyGradientSettings,

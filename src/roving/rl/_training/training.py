@@ -101,7 +101,9 @@ class Training(Loop[Progress]):
             self._save()
             seconds, every = self._now.totals.seconds, self._config.options.checkpoint_seconds
             try:
-                self._run_loop(seconds, every, callback and partial(self._ask, callback), check_stop)
+                self._run_loop(
+                    seconds, every, callback and partial(self._ask, callback), check_stop
+                )
             except Interrupted:
                 iteration = self._now.totals.iteration
                 notices.info(f"Saved iteration {iteration:,} in {self._config.path}.")

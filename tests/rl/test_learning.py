@@ -20,7 +20,7 @@ from examples.toy_tasks import Catch, Recall
 from roving import RovingError, WorkerLost, rl
 from roving._core import control
 from roving._runs import checkpoints
-from roving.rl._collect.evaluation import evaluate
+from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.evaluator import EpisodeSpec
 from roving.rl._configure import configure
 
@@ -228,7 +228,7 @@ def test_evolution_and_ppo_start_from_each_others_policies(tmp_path):
     ppo = rl.train("ppo", "Pendulum-v1", out=tmp_path / "ppo", init_from=es.path, **still)
     assert ppo.policy.parameters == pytest.approx(es.policy.parameters, abs=1e-9)
     # With the deviation that PPO has, sampled actions are all at their bounds.
-    calm, wild = (evaluate(ppo.path, episodes=2, stochastic=flag)[1] for flag in (False, True))
+    calm, wild = (evaluate_run(ppo.path, episodes=2, stochastic=flag)[1] for flag in (False, True))
     assert abs(wild.return_mean - calm.return_mean) > 10
     back = configure("es", "Pendulum-v1", {"hidden": 8, "init_from": ppo.path})
     assert back.warm_start[0].tolist() == ppo.policy.parameters.tolist()

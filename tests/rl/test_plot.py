@@ -10,7 +10,7 @@ import pytest
 
 from roving._errors import UsageError
 from roving._runs.record import Record
-from roving.rl._viz.plot import chart, draw, plot
+from roving.rl._viz.plot import chart, draw, write_plot
 
 
 @pytest.fixture(autouse=True)
@@ -115,14 +115,14 @@ def test_a_mistake_is_explained(names, options, message):
     trained("hopper", {1: 1})
     logged("own", [{"a": 1}, {"b": 2}])
     with pytest.raises(UsageError, match=message):
-        plot(names, **{"out": "plot.png", "metric": None, "x": None, "title": None, **options})
+        write_plot(names, **{"out": "plot.png", "metric": None, "x": None, "title": None, **options})
     assert list(Path().iterdir()) == [Path("runs")]
 
 
 @pytest.mark.parametrize(("out", "start"), [("a.png", b"\x89PNG"), ("new/a.PDF", b"%PDF")])
 def test_the_ending_chooses_the_format(out, start):
     trained("hopper", {1: 1})
-    plot(["hopper"], out, metric=None, x=None, title=None)
+    write_plot(["hopper"], out, metric=None, x=None, title=None)
     assert Path(out).read_bytes().startswith(start)
 
 

@@ -15,7 +15,7 @@ from small_runs import train
 from toy_envs import DrawsGlobally, Follow, IgnoresSeeds, Remembers
 
 from roving._errors import UsageError
-from roving.rl._collect.evaluation import evaluate
+from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.survey import survey
 from roving.rl._envs.environment import resolve
 from roving.rl._envs.fingerprint import compare
@@ -221,9 +221,9 @@ def test_eval_refuses_an_environment_that_has_been_edited(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     install(SOURCE)
     result = train("ars", "mine:Mine-v0", tmp_path / "run", workers=1, steps=1)
-    assert evaluate(result.path, episodes=3)[1].return_mean == result.return_mean
+    assert evaluate_run(result.path, episodes=3)[1].return_mean == result.return_mean
     install(SOURCE.replace("return observation, ", "return observation, -"))
     with pytest.raises(UsageError, match=r"is not the environment that .* other rewards"):
-        evaluate(result.path, episodes=3)
-    assert evaluate(result.path, episodes=3, anyway=True)[1].return_mean == -result.return_mean
+        evaluate_run(result.path, episodes=3)
+    assert evaluate_run(result.path, episodes=3, anyway=True)[1].return_mean == -result.return_mean
     del gymnasium.registry["Mine-v0"], sys.modules["mine"]

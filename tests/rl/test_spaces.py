@@ -13,7 +13,7 @@ from toy_envs import WithSpaces
 
 from roving import rl
 from roving._errors import UsageError
-from roving.rl._collect.evaluation import evaluate
+from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy
 from roving.rl._configure import configure
@@ -115,6 +115,6 @@ def test_arguments_and_wrappers_apply_in_training_and_again_in_evaluation(tmp_pa
     result = train("ars", "Pendulum-v1", tmp_path, steps=1, **changes)
     assert result.policy.architecture.observations.size == 4
     assert result.metrics[0]["return_mean"] == 14
-    assert evaluate(tmp_path, episodes=1)[1].return_mean == 14
+    assert evaluate_run(tmp_path, episodes=1)[1].return_mean == 14
     with pytest.raises(UsageError, match="env_args was"):
         train("ars", "Pendulum-v1", tmp_path, **changes | {"env_args": {"max_episode_steps": 8}})

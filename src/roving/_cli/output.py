@@ -5,11 +5,16 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from roving._errors import RovingError
+from roving._messages import counted
+
+if TYPE_CHECKING:
+    from roving.rl._collect.evaluation import Returns
+    from roving.rl._train import Result
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 RunArgument = Annotated[
@@ -57,6 +62,15 @@ def show_return(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+def show_evaluation(returns: "Result | Returns") -> str:
+    """Format a mean return with its standard error, and below it any means of the info."""
+    error = "" if returns.return_stderr is None else f" ± {show_return(returns.return_stderr)}"
+    spread = f"std {show_return(returns.return_std)}, {counted(returns.episodes, 'episode')}"
+    lines = [f"Evaluation return: {show_return(returns.return_mean)}{error} ({spread})"]
+    lines += (f"Mean {key}: {show_return(mean)}" for key, mean in returns.info.items())
+    return "\n".join(lines)
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

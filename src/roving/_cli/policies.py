@@ -1,10 +1,11 @@
 """The verbs that look at what training has produced: `eval`, `plot` and `export`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
+from roving._cli.launch import key_and_value
+from roving._cli.output import JsonFlag, show_evaluation, show_result, show_return, stray_output_to_stderr
 from roving._errors import UsageError, require_extra
 from roving._messages import counted
 
@@ -19,7 +20,15 @@ PolicyArgument = Annotated[
 
 def evaluate(
     run: PolicyArgument,
-    episodes: Annotated[str, Option(metavar="N", help="How many episodes to play.")] = "10",
+    episodes: Annotated[
+        str | None,
+        Option(metavar="N", help="By default, as many as the run reported on, and at least 10."),
+    ] = None,
+    seed: Annotated[str, Option(metavar="S", help="Decides which episodes are played.")] = "0",
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change the environment, as in env_args.g=3.7."),
+    ] = None,
     stochastic: Annotated[
         bool, Option("--stochastic", help="Sample actions instead of taking the best.")
     ] = False,
@@ -42,29 +51,22 @@ def evaluate(
     for option, value in (("--video-seconds", video_seconds), ("--video-width", video_width)):
         if value is not None and video is None:
             raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
-    from roving.rl._collect import evaluation
+    from roving.rl._evaluate import evaluate_run
 
+    changes = dict(key_and_value("--set", text) for text in assignments or [])
+    how: dict[str, Any] = {"episodes": episodes, "seed": seed, "changes": changes}
+    how |= {"stochastic": stochastic, "anyway": anyway}
     with stray_output_to_stderr():
         if watch or video is not None:
             from roving.rl._viz.showing import Video, evaluate_and_show
 
             film = None if video is None else Video.parse(video, video_width, video_seconds)
-            saved, returns = evaluate_and_show(
-                run,
-                episodes=episodes,
-                stochastic=stochastic,
-                video=film,
-                watch=watch,
-                anyway=anyway,
-            )
+            saved, returns = evaluate_and_show(run, video=film, watch=watch, **how)
         else:
-            saved, returns = evaluation.evaluate(
-                run, episodes=episodes, stochastic=stochastic, anyway=anyway
-            )
+            saved, returns = evaluate_run(run, **how)
     environment = saved.env_spec.environment
     summary = (
-        f"Evaluation return: {show_return(returns.return_mean)} "
-        f"(std {show_return(returns.return_std)}, {counted(returns.episodes, 'episode')})\n"
+        f"{show_evaluation(returns)}\n"
         f"Range: {show_return(returns.return_min)} to {show_return(returns.return_max)}; "
         f"mean length {returns.length_mean:,.0f} steps\n"
         f"Policy: iteration {saved.iteration:,} on {environment}"
@@ -95,9 +97,9 @@ def plot(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw learning curves, with a band over seeds."""
-    from roving.rl._viz.plot import plot as draw
+    from roving.rl._viz.plot import write_plot
 
-    path, chart = draw(runs, out, metric=metric, x=x, title=title)
+    path, chart = write_plot(runs, out, metric=metric, x=x, title=title)
     curves = [
         {"environment": curve.environment or None, "label": curve.label, "runs": len(curve.seeds)}
         for curve in chart.curves

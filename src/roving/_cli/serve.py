@@ -167,7 +167,7 @@ def _serve_here(
     server = Server(address, token.value, server_settings(experiment.settings), announce)
     with stray_output_to_stderr(), progress(config.budget) as show:
         metrics, best = serve_and_learn(config, server, show, lambda: here.register(config))
-    summary = training.summary_of(str(config.path), metrics, best, None)
+    summary = training.summary_of(str(config.path), metrics, {"return_mean": best})
     lines = [f"Learnt from {summary['steps']:,} steps. Best evaluation: {show_return(best)}"]
     if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
         lines.append(f"Serve it frozen: roving serve --policy {shlex.quote(str(config.path))}")

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
-from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
+from roving._cli.output import JsonFlag, show_evaluation, show_result, stray_output_to_stderr
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
 from roving._errors import MissingExtra, RovingError, UsageError, require_extra
@@ -87,6 +87,9 @@ class AlgorithmCommand(TyperCommand):
             formatter.write_dl([("preset=true", PRESET_HELP), *_help_rows(algorithm.Settings)])
         with formatter.section("Settings that may change when a run resumes"):
             formatter.write_dl(_help_rows(algorithm.Options))
+        if algorithm.adjustable:
+            with formatter.section("Settings that may be module:name, a function of the steps"):
+                formatter.write_text(", ".join(algorithm.adjustable))
 
 
 def _help_rows(table: type) -> list[tuple[str, str]]:
@@ -150,11 +153,15 @@ def refuse_before_sending(
 
     The user's own code is not tried, since it may need what only the image has.
     """
+    from roving.rl._settings import STARTS
+
     settings, is_isolated = dict(experiment.settings), submission.backend.isolated
-    named = f"{settings.get('wrappers')} {settings.get('network')}"
+    named = str([value for key, value in settings.items() if key not in ("env_args", *STARTS)])
     if ":" in experiment.algorithm + experiment.env or re.search(r"\w:\w", named):
         return
     if is_isolated and (submission.settings.volume or not submission.settings.ship):
+        if settings.get("resume_from"):  # The other settings depend on it.
+            return
         settings.pop("init_from", None)  # It may be on the volume, or in the image.
     options = {**experiment.options, "trains_here": submission.backend.is_here}
     judged = replace(experiment, settings=settings, options=options)
@@ -174,19 +181,19 @@ def refuse_before_sending(
 def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     """See that the job has the packages and the file that the settings call for."""
     from roving._runs.files import RUNS
+    from roving.rl._settings import STARTS
 
     submission.extras |= experiment.extras()
     if submission.settings.gpu and "learn" in experiment.extras():
         submission.extras.add("cuda")
     elif submission.settings.gpu:
         say(f"{experiment.algorithm} itself uses no GPU. Drop --gpu, unless your own code does.")
-    start = str(experiment.settings.get("init_from") or "")
-    # A path that is not here may well be on the job's volume.
-    path = start if os.path.exists(start) else os.path.join(RUNS, start)
-    if start and os.path.exists(path):
-        sent = send_along(path, "init_from", submission)
-        if sent != path:
-            experiment.settings["init_from"] = sent
+    for key in STARTS:
+        start = str(experiment.settings.get(key) or "")
+        # A path that is not here may well be on the job's volume.
+        path = start if os.path.exists(start) else os.path.join(RUNS, start)
+        if start and os.path.exists(path):
+            send_along(path, key, submission)
 
 
 def refuse_learner_on_cpu(experiment: "Experiment") -> None:
@@ -248,17 +255,15 @@ def run_elsewhere(
     if as_json:
         with run._tracker.reading("run.json") as path:
             result = getattr(read_record(path.parent), "result", None) or {}
-        returns = result.get("return_mean"), result.get("return_std")
-        show_result(
-            summary_of(run._tracker.summary().folder, run.metrics(), *returns), "", as_json=True
-        )
+        summary = summary_of(run._tracker.summary().folder, run.metrics(), result)
+        show_result(summary, "", as_json=True)
 
 
-def summary_of(
-    path: str, metrics: list[dict[str, Any]], mean: object, std: object
-) -> dict[str, Any]:
+def summary_of(path: str, metrics: list[dict[str, Any]], result: dict[str, Any]) -> dict[str, Any]:
     totals = {key: metrics[-1].get(key, 0) if metrics else 0 for key in _TOTALS}
-    return {"path": path, **totals, "return_mean": mean, "return_std": std}
+    returns = {key: result.get(key) for key in ("return_mean", "return_std", "return_stderr")}
+    more = {"return_episodes": result.get("episodes"), "info": result.get("info", {})}
+    return {"path": path, **totals, **returns, **more}
 
 
 @with_launch_options
@@ -326,13 +331,9 @@ def _train_here(config: "RunConfig", as_json: bool, register: Callable[[], objec
 
     with stray_output_to_stderr(), progress(config.budget) as show:
         result = run_training(config, show, on_start=register)
-    summary = summary_of(str(result.path), result.metrics, result.return_mean, result.return_std)
+    summary = summary_of(str(result.path), result.metrics, vars(result))
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
-    episodes = counted(config.settings.eval_episodes, "episode")
-    lines = [
-        f"Evaluation return: {show_return(result.return_mean)} "
-        f"(std {show_return(result.return_std)}, {episodes})",
-    ]
+    lines = [show_evaluation(result)]
     if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
         lines += (
             f"Files: {result.path}",

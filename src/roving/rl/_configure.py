@@ -13,6 +13,7 @@ import msgspec
 
 from roving import UsageError
 from roving.rl import _algorithms
+from roving.rl._algorithms.fused import for_simulator
 from roving.rl._collect.workers import split_range
 from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._extra import require_extra
@@ -53,8 +54,12 @@ def configure(
     out: str | os.PathLike[str] | None = None,
     fresh: bool = False,
     trains_here: bool = True,
+    has_actors: bool = True,
 ) -> RunConfig:
-    """Check and complete the arguments of `rl.train`. Values may be text from a command line."""
+    """Check and complete the arguments of `rl.train`. Values may be text from a command line.
+
+    `has_actors` is False if the steps come from a server's clients.
+    """
     algorithm, algorithm_class = find_algorithm(algorithm)
     _refuse_unknown_settings(algorithm, algorithm_class, settings)
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
@@ -89,6 +94,8 @@ def configure(
         if any(getattr(before, key) != getattr(asked, key) for key in _OF_THE_ENVIRONMENT):
             env = _environment(source, asked)
 
+    if has_actors:
+        algorithm_class = for_simulator(algorithm_class, env, workers)
     preset = algorithm_class.preset_for(env)
     defaults = algorithm_class.adapt_preset(preset.settings, asked, settings) if has_preset else {}
     if earlier:

@@ -58,9 +58,9 @@ def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
     )
 
 
-def report_seeds(count: int) -> list[int]:
+def report_seeds(count: int, seed: int = 0) -> list[int]:
     """The seeds of the reported episodes. Every run has the same, so that it compares fairly."""
-    return seeds(0, Stream.REPORT, 0, count)
+    return seeds(seed, Stream.REPORT, 0, count)
 
 
 def report(environment: str, episodes: Sequence[Episode]) -> Returns:
@@ -76,48 +76,6 @@ def report(environment: str, episodes: Sequence[Episode]) -> Returns:
         notices.warning("%s They are left out of the return.", evidence)
     assert returns is not None
     return returns
-
-
-def evaluate(
-    run: str | os.PathLike[str], *, episodes: object, stochastic: bool = False, anyway: bool = False
-) -> tuple[SavedPolicy, Returns]:
-    """Load a run's best policy and measure it, as `roving eval` does.
-
-    It plays in this process, and reseeds the global random generators. An environment that has
-    changed since the training is refused, unless `anyway`.
-    """
-    count: int = parse("episodes", episodes, Batch)
-    saved = load_saved(run)
-    env_spec, architecture = saved.env_spec, saved.policy.architecture
-    if env_spec.from_function and env_spec.environment.startswith(SPACES_PREFIX):
-        raise UsageError(
-            f"{run} learnt from clients with --spaces, so there is no environment to play it in. "
-            f"Run `roving serve --policy {run}`, and play it from your simulator."
-        )
-    if env_spec.from_function:
-        raise UsageError(
-            f"{run} was trained on {env_spec.environment} from a Python function, which a "
-            "checkpoint cannot hold. Play it from Python, with "
-            "rl.load_policy(...).act(observation)."
-        )
-    if own := architecture.network:
-        own.check()
-    environment = resolve(env_spec.environment, env_spec.env_args, env_spec.wrappers)
-    refuse_other_spaces(environment, architecture)
-    if saved.fingerprint and not anyway:
-        _, changes = compare(saved.fingerprint, lambda n: survey(environment, n).fingerprint)
-        if changes:
-            raise UsageError(
-                f"{environment.name} is not the environment that {run} was trained on: "
-                f"{'; '.join(changes)}. Restore it, or add --anyway to play it as it is now."
-            )
-    with (
-        threadpool_limits(1),
-        closing(Evaluator(environment.make, architecture, env_spec)) as evaluator,
-    ):
-        evaluator.load(saved.policy)
-        played = [evaluator.play(seed, stochastic=stochastic) for seed in report_seeds(count)]
-    return saved, report(environment.name, played)
 
 
 def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:

@@ -12,7 +12,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -30,7 +30,12 @@ from roving.rl._viz import out_path
 from roving.runs import find_runs, read_metrics, read_record, replacing
 from roving.settings import unknown
 
+if TYPE_CHECKING:
+    from roving.rl._train import Result
+
 notices = logging.getLogger("roving.rl")
+
+Run: TypeAlias = "str | os.PathLike[str] | Result"
 
 LINE = "line"
 """The x axis of runs that logged no count of their own: the line's number in `metrics.jsonl`."""
@@ -264,6 +269,48 @@ _STYLE = {
 
 
 def plot(
+    runs: Run | Iterable[Run],
+    to: str | os.PathLike[str] | None = None,
+    *,
+    metric: str | None = None,
+    x: str | None = None,
+    title: str | None = None,
+) -> Figure:
+    """Draw learning curves, with a band over seeds, as `roving plot` does.
+
+    Args:
+        runs: One or several of: a result of `rl.train`, a run's name or folder, a sweep, or a
+            folder of runs.
+        to: A `.png`, `.svg` or `.pdf` file to write. By default, none is written.
+        metric: The key of the metric. By default, the evaluation return.
+        x: The key of the horizontal axis. By default, steps.
+        title: By default, the environment.
+
+    Returns:
+        Matplotlib's figure, which you can change and save.
+
+    Raises:
+        UsageError: There is no such run, or no run has logged `metric` or `x`.
+
+    Example:
+        rl.plot(["ppo-Hopper-v5-seed0", "ppo-Hopper-v5-seed1"], "hopper.png")
+    """
+    is_one = isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable)
+    several: Any = [runs] if is_one else runs
+    names = [
+        os.fspath(run if isinstance(run, str | os.PathLike) else run.path) for run in several
+    ]
+    if not names:
+        raise UsageError("There is nothing to plot. Give at least one run.")
+    if to is None:
+        found = chart(names, metric, x)
+    else:
+        _, found = write_plot(names, os.fspath(to), metric=metric, x=x, title=title)
+    with style.context(["default", _STYLE]):
+        return draw(found, title)
+
+
+def write_plot(
     runs: Sequence[str], out: str, *, metric: str | None, x: str | None, title: str | None
 ) -> tuple[Path, Chart]:
     path = out_path("--to", out, (".png", ".svg", ".pdf"))

@@ -9,7 +9,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -22,12 +22,13 @@ from threadpoolctl import threadpool_limits
 
 from roving import RovingError, UsageError
 from roving._messages import describe_exit
-from roving.rl._collect.evaluation import Returns, evaluate, report_seeds
+from roving.rl._collect.evaluation import Returns, report_seeds
+from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._envs.environment import Env, build, resolve, summarise
 from roving.rl._extra import MissingExtra, require_extra
 from roving.rl._policy_files import SavedPolicy, load_saved
-from roving.rl._settings import Batch, EnvSpec
+from roving.rl._settings import EnvSpec, Seed
 from roving.rl._viz import out_path
 from roving.rl._viz.video import MOST_FPS, open_video
 from roving.runs import notice
@@ -236,9 +237,10 @@ def evaluate_and_show(
     video: Video | None,
     watch: bool,
     anyway: bool = False,
+    seed: object = 0,
+    changes: Mapping[str, str] | None = None,
 ) -> tuple[SavedPolicy, Returns]:
     """Evaluate a run's best policy, then record it or show it in a window."""
-    seeds = report_seeds(parse("episodes", episodes, Batch))
     env_spec = load_saved(run).env_spec
     window = _ready_pygame(env_spec.environment, watch)
     may_be_mujoco = not env_spec.from_function and _may_be_mujoco(env_spec.environment)
@@ -246,7 +248,10 @@ def evaluate_and_show(
     # With any other wrong value, MuJoCo cannot even be imported.
     if no_gl and os.environ.get("MUJOCO_GL", "") not in ("", "disable", "disabled", "off", "0"):
         raise RovingError(no_gl)
-    saved, returns = evaluate(run, episodes=episodes, stochastic=stochastic, anyway=anyway)
+    saved, returns = evaluate_run(
+        run, episodes=episodes, stochastic=stochastic, anyway=anyway, seed=seed, changes=changes
+    )
+    seeds = report_seeds(returns.episodes, parse("seed", seed, Seed))
     camera = Camera(saved)
     if no_gl and camera.is_mujoco:
         raise RovingError(no_gl)

@@ -1,0 +1,223 @@
+"""`rl.evaluate` and `roving eval`: measure a policy in this process, on episodes of a seed."""
+
+import copy
+import os
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import msgspec
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from roving import UsageError
+from roving.rl._collect.evaluation import Returns, refuse_other_spaces, report, report_seeds
+from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.survey import survey
+from roving.rl._envs.environment import Environment, EnvSource, resolve
+from roving.rl._envs.fingerprint import compare
+from roving.rl._experiments import assign
+from roving.rl._policy.policy import Policy
+from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
+from roving.rl._settings import FALLBACK_EPISODE_STEPS, Batch, Count, EnvSpec, Seed, Word, Wrapper
+from roving.runs import find_run, read_record
+from roving.settings import parse, parse_struct
+
+_FEWEST_EPISODES = 10
+
+
+class _Playing(msgspec.Struct, frozen=True):
+    """The settings of a training that an evaluation may change."""
+
+    env_args: dict[str, Any] = {}
+    wrappers: tuple[Wrapper, ...] = ()
+    episode_steps: Count | None = None
+    info_keys: tuple[Word, ...] = ()
+
+
+def evaluate(
+    policy: Policy | str | os.PathLike[str],
+    env: EnvSource | None = None,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    stochastic: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | type | Mapping[Any, Any]] | None = None,
+    episode_steps: int | None = None,
+    info_keys: Sequence[str] | None = None,
+) -> Returns:
+    """Measure a policy's return, in this process.
+
+    Args:
+        policy: A policy; or a run's name, its folder or a checkpoint, for the policy in it.
+        env: An id or a function, as for `rl.train`. A run brings its own, with the `env_args`,
+            `wrappers`, `episode_steps` and `info_keys` that it was trained with.
+        episodes: How many episodes to play.
+        seed: Decides which. Those of 0 are the ones that `rl.train` reports on.
+        stochastic: Sample actions instead of taking the best.
+        env_args: Keyword arguments for `gymnasium.make`, or for your function.
+        wrappers: Wrappers to put on the environment, as for `rl.train`.
+        episode_steps: A limit on the length of episodes, on top of the environment's own.
+        info_keys: Keys of an episode's last info to report the mean of, beside `is_success`.
+
+    Returns:
+        The mean return with its standard error, and more.
+
+    Raises:
+        UsageError: An argument is wrong, or the environment's spaces are not the policy's.
+        RovingError: Every episode failed.
+
+    Example:
+        returns = rl.evaluate(result.policy, "Pendulum-v1", env_args={"g": 3.7}, seed=1)
+        print(f"{returns.return_mean:.0f} ± {returns.return_stderr:.0f}")
+    """
+    asked = dict(
+        env_args=env_args, wrappers=wrappers, episode_steps=episode_steps, info_keys=info_keys
+    )
+    given = {key: value for key, value in asked.items() if value is not None}
+    seeds = report_seeds(parse("episodes", episodes, Batch), parse("seed", seed, Seed))
+    if isinstance(policy, str | os.PathLike):
+        saved = load_saved(policy)
+        if env is None:
+            return _play_saved(policy, saved, given, seeds, stochastic, anyway=False)[1]
+        policy = saved.policy
+    if not (isinstance(policy, Policy) and hasattr(policy, "architecture")):
+        raise UsageError(
+            f"rl.evaluate cannot play a {type(policy).__name__}. Give a policy from rl.train or "
+            "rl.load_policy, or a run's name."
+        )
+    if env is None:
+        raise UsageError("A policy does not know its environment. Give env too.")
+    environment, env_spec = _environment(env, parse_struct(_Playing, given), policy)
+    return _play(policy, environment, env_spec, seeds, stochastic)
+
+
+def evaluate_run(
+    run: str | os.PathLike[str],
+    *,
+    episodes: object = None,
+    stochastic: bool = False,
+    anyway: bool = False,
+    seed: object = 0,
+    changes: Mapping[str, str] | None = None,
+) -> tuple[SavedPolicy, Returns]:
+    """Measure a run's best policy as `roving eval` does. `changes` are those of `--set`.
+
+    The policy comes back with the environment as it was played.
+    """
+    count, first = parse("episodes", episodes, Batch | None), parse("seed", seed, Seed)
+    saved = load_saved(path := find_run(run))
+    if not count:
+        record = read_record(path) if path.is_dir() else None
+        reported = record.result.get("episodes", 0) if record and record.result else 0
+        count = max(reported, _FEWEST_EPISODES)
+    trained = saved.env_spec
+    table = copy.deepcopy({"env_args": trained.env_args, "wrappers": list(trained.wrappers)})
+    changed = {key.partition(".")[0] for key in changes or ()}
+    for key, text in (changes or {}).items():
+        if key.partition(".")[0] not in (known := ("env", *_Playing.__struct_fields__)):
+            raise UsageError(
+                f"--set {key} would not change how a trained policy is played. eval can set "
+                f"{', '.join(known)}, or one argument as in env_args.{key}."
+            )
+        assign(table, key, text)
+    given = {key: table[key] for key in changed}
+    return _play_saved(run, saved, given, report_seeds(count, first), stochastic, anyway)
+
+
+def _play_saved(
+    run: str | os.PathLike[str],
+    saved: SavedPolicy,
+    given: Mapping[str, object],
+    seeds: list[int],
+    stochastic: bool,
+    anyway: bool,
+) -> tuple[SavedPolicy, Returns]:
+    """Play in the run's own environment. One that has changed unasked is refused."""
+    trained = saved.env_spec
+    if trained.from_function and "env" not in given:
+        raise _no_environment(run, trained.environment)
+    own = {key: getattr(trained, key) for key in _Playing.__struct_fields__}
+    if "env" in given:  # Another environment has a time limit of its own.
+        del own["episode_steps"]
+    playing = parse_struct(_Playing, {**own, **given})
+    name = str(given.get("env", trained.environment))
+    is_same = not given.keys() & {"env", "env_args", "wrappers"}
+    if not is_same and "episode_steps" not in given:
+        playing = _without_own_limit(playing, trained)
+    environment, env_spec = _environment(name, playing, saved.policy)
+    env_spec = msgspec.structs.replace(env_spec, rebuild_env=trained.rebuild_env)
+    if saved.fingerprint and is_same and not anyway:
+        as_trained = environment.as_in(saved.policy)
+        with _keeping_random_state():
+            _, changes = compare(saved.fingerprint, lambda n: survey(as_trained, n).fingerprint)
+        if changes:
+            raise UsageError(
+                f"{environment.name} is not the environment that {run} was trained on: "
+                f"{'; '.join(changes)}. Restore it, or add --anyway to play it as it is now."
+            )
+    returns = _play(saved.policy, environment, env_spec, seeds, stochastic)
+    return saved._replace(env_spec=env_spec), returns
+
+
+def _without_own_limit(playing: _Playing, trained: EnvSpec) -> _Playing:
+    """Drop a limit that was only the environment's own, which its arguments may now raise."""
+    if playing.episode_steps is None:
+        return playing
+    before = resolve(trained.environment, trained.env_args, trained.wrappers)
+    is_own = playing.episode_steps == (before.time_limit or FALLBACK_EPISODE_STEPS)
+    return msgspec.structs.replace(playing, episode_steps=None) if is_own else playing
+
+
+def _no_environment(run: object, name: str) -> UsageError:
+    if name.startswith(SPACES_PREFIX):
+        return UsageError(
+            f"{run} learnt from clients with --spaces, so there is no environment to play it in. "
+            f"Run `roving serve --policy {run}`, and play it from your simulator."
+        )
+    return UsageError(
+        f"{run} was trained on {name} from a Python function, which a checkpoint cannot hold. "
+        "Play it from Python, with rl.evaluate(run, function) or rl.load_policy(run)."
+    )
+
+
+def _environment(env: EnvSource, playing: _Playing, policy: Policy) -> tuple[Environment, EnvSpec]:
+    if own := policy.architecture.network:
+        own.check()
+    environment = resolve(env, playing.env_args, playing.wrappers)
+    refuse_other_spaces(environment, policy.architecture)
+    limits = playing.episode_steps, environment.time_limit
+    return environment, EnvSpec(
+        environment=environment.name,
+        from_function=environment.from_function,
+        episode_steps=min(filter(None, limits), default=FALLBACK_EPISODE_STEPS),
+        rebuild_env=False,
+        env_args=playing.env_args,
+        wrappers=playing.wrappers,
+        info_keys=playing.info_keys,
+    )
+
+
+def _play(
+    policy: Policy, environment: Environment, env_spec: EnvSpec, seeds: list[int], stochastic: bool
+) -> Returns:
+    # A copy, since an LSTM's state belongs to whoever else is acting with the policy.
+    policy = copy.copy(policy)
+    evaluator = Evaluator(environment.make, policy.architecture, env_spec)
+    with _keeping_random_state(), threadpool_limits(1), closing(evaluator):
+        evaluator.load(policy)
+        played = [evaluator.play(seed, stochastic=stochastic) for seed in seeds]
+    return report(environment.name, played)
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Episodes seed the global generators, which the caller's own training may be drawing from."""
+    plain, numpys = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(plain)
+        np.random.set_state(numpys)

@@ -20,9 +20,9 @@ from examples.toy_tasks import Catch, Recall
 from roving import RovingError, WorkerLost, rl
 from roving._core import control
 from roving._runs import checkpoints
-from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.evaluator import EpisodeSpec
 from roving.rl._configure import configure
+from roving.rl._evaluate import evaluate_run
 
 # The lab runs them through supervisors, and `test_ppo_repeats...` does here.
 pytestmark = [pytest.mark.usefixtures("direct"), pytest.mark.usefixtures("compilation_cache")]

@@ -115,7 +115,9 @@ def test_a_mistake_is_explained(names, options, message):
     trained("hopper", {1: 1})
     logged("own", [{"a": 1}, {"b": 2}])
     with pytest.raises(UsageError, match=message):
-        write_plot(names, **{"out": "plot.png", "metric": None, "x": None, "title": None, **options})
+        write_plot(
+            names, **{"out": "plot.png", "metric": None, "x": None, "title": None, **options}
+        )
     assert list(Path().iterdir()) == [Path("runs")]
 
 

@@ -15,10 +15,10 @@ from small_runs import train
 from toy_envs import DrawsGlobally, Follow, IgnoresSeeds, Remembers
 
 from roving._errors import UsageError
-from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.survey import survey
 from roving.rl._envs.environment import resolve
 from roving.rl._envs.fingerprint import compare
+from roving.rl._evaluate import evaluate_run
 
 SOURCE = """
 import gymnasium, toy_envs

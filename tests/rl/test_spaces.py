@@ -13,11 +13,11 @@ from toy_envs import WithSpaces
 
 from roving import rl
 from roving._errors import UsageError
-from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy
 from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of, observations_of
+from roving.rl._evaluate import evaluate_run
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import BinnedActions, decoder, encode, sampler
 

@@ -5,9 +5,14 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from roving._cli.launch import key_and_value
-from roving._cli.output import JsonFlag, show_evaluation, show_result, show_return, stray_output_to_stderr
+from roving._cli.output import (
+    JsonFlag,
+    show_evaluation,
+    show_result,
+    show_return,
+    stray_output_to_stderr,
+)
 from roving._errors import UsageError, require_extra
-from roving._messages import counted
 
 PolicyArgument = Annotated[
     str,

@@ -16,7 +16,7 @@ from roving._cli.output import JsonFlag, show_evaluation, show_result, stray_out
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
 from roving._errors import MissingExtra, RovingError, UsageError, require_extra
-from roving._messages import counted, say
+from roving._messages import say
 from roving._variables import BUNDLE, DRIVER_GPUS, POINT, RUN_DIR
 from roving.rl._algorithms import ALGORITHMS, load
 

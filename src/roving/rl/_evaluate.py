@@ -73,10 +73,9 @@ def evaluate(
         returns = rl.evaluate(result.policy, "Pendulum-v1", env_args={"g": 3.7}, seed=1)
         print(f"{returns.return_mean:.0f} ± {returns.return_stderr:.0f}")
     """
-    asked = dict(
-        env_args=env_args, wrappers=wrappers, episode_steps=episode_steps, info_keys=info_keys
-    )
-    given = {key: value for key, value in asked.items() if value is not None}
+    values = env_args, wrappers, episode_steps, info_keys
+    asked = zip(_Playing.__struct_fields__, values, strict=True)
+    given = {key: value for key, value in asked if value is not None}
     seeds = report_seeds(parse("episodes", episodes, Batch), parse("seed", seed, Seed))
     if isinstance(policy, str | os.PathLike):
         saved = load_saved(policy)

@@ -192,12 +192,12 @@ class TrainSettings(TypedDict, total=False):
     """The updates of the critics and the policy for each step that comes in."""
     target_rate: float
     """How far the target critics move towards the critics in each update."""
-    temperature: float
-    """The weight of entropy beside rewards, at the start."""
-    learn_temperature: bool
-    """Move the temperature so as to keep the policy's entropy at target_entropy."""
+    temperature: float | None
+    """The weight of entropy beside rewards."""
+    initial_temperature: float
+    """Where a learnt temperature starts."""
     target_entropy: float | None
-    """For actions scaled to between -1 and 1."""
+    """The entropy that a learnt temperature keeps."""
 
 
 class MaximizeSettings(TypedDict, total=False):

@@ -141,7 +141,7 @@ class GradientAlgorithm(Algorithm[S, LearnerState]):
 
     Settings: ClassVar[type[GradientSettings]] = GradientSettings
     Options = GradientOptions
-    packages = ("jax", "optax")
+    packages: ClassVar[tuple[str, ...]] = ("jax", "optax")
     adjustable: ClassVar[tuple[str, ...]] = ("learning_rate",)
     structural: ClassVar[tuple[str, ...]] = (*Algorithm.structural, "cnn", "network")
 

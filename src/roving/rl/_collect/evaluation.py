@@ -1,25 +1,17 @@
 """Measure a policy on episodes that played no part in training or choosing it."""
 
 import logging
-import os
 from collections.abc import Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from roving import RovingError, UsageError
-from roving.rl._collect.evaluator import Episode, Evaluator
-from roving.rl._collect.survey import survey
-from roving.rl._envs.environment import Environment, resolve
-from roving.rl._envs.fingerprint import compare
+from roving.rl._collect.evaluator import Episode
+from roving.rl._envs.environment import Environment
 from roving.rl._math.randomness import Stream, seeds
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import plain_actions, plain_observations
-from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
-from roving.rl._settings import Batch
-from roving.settings import parse
 
 notices = logging.getLogger("roving.rl")
 

@@ -297,9 +297,7 @@ def plot(
     """
     is_one = isinstance(runs, str | os.PathLike) or not isinstance(runs, Iterable)
     several: Any = [runs] if is_one else runs
-    names = [
-        os.fspath(run if isinstance(run, str | os.PathLike) else run.path) for run in several
-    ]
+    names = [os.fspath(run if isinstance(run, str | os.PathLike) else run.path) for run in several]
     if not names:
         raise UsageError("There is nothing to plot. Give at least one run.")
     if to is None:

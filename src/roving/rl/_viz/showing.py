@@ -23,9 +23,9 @@ from threadpoolctl import threadpool_limits
 from roving import RovingError, UsageError
 from roving._messages import describe_exit
 from roving.rl._collect.evaluation import Returns, report_seeds
-from roving.rl._evaluate import evaluate_run
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._envs.environment import Env, build, resolve, summarise
+from roving.rl._evaluate import evaluate_run
 from roving.rl._extra import MissingExtra, require_extra
 from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._settings import EnvSpec, Seed

@@ -143,7 +143,7 @@ def _weights(
     architecture: Architecture, kernels: list[list[Array]], layers: list[list[Array]]
 ) -> dict[str, Array]:
     """Name the weights as a policy does. PyTorch puts an image's channels first, and it last."""
-    weights = {}
+    weights: dict[str, Array] = {}
     for index, (weight, bias) in enumerate(kernels):
         name = f"convolutions.{index}"
         weights |= {f"{name}.weight": np.moveaxis(weight, 1, 3), f"{name}.bias": bias}

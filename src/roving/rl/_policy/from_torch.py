@@ -8,7 +8,7 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -126,7 +126,7 @@ class TracedModule:
     def _read(self, program: torch.export.ExportedProgram, module: nn.Module) -> None:
         """Turn the graph into steps, leaving out its assertions and all that only they need."""
         sources = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
-        *changed, result = program.graph.output_node().args[0]  # type: ignore[misc, union-attr]
+        *changed, result = program.graph.output_node().args[0]
         needed, waiting = set[Node](), [result, *changed]
         while waiting:
             if (node := waiting.pop()) not in needed:
@@ -176,7 +176,7 @@ class TracedModule:
             if name not in OF_PYTHON:
                 Operations().find(name)
         except UsageError:
-            *_, (path, kind) = ("", ""), *node.meta.get("nn_module_stack", {}).values()
+            path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
             layer = f" in {path.removeprefix(PREFIX)} ({kind.rpartition('.')[2]})"
             hints = [text for words, text in _ADVICE.items() if any(w in name for w in words)]
             raise UsageError(
@@ -212,7 +212,10 @@ class TracedModule:
     def _try_gradients(self, theirs: torch.Tensor) -> None:
         direction = torch.randn(theirs.shape, generator=torch.Generator().manual_seed(1))
         run, x = JaxOperations().program(self.steps), self._example.numpy()
-        loss: Callable[..., Any] = lambda weights: (run(weights, x) * direction.numpy()).sum()  # noqa: E731
+
+        def loss(weights: dict[str, Any]) -> Any:
+            return (run(weights, x) * direction.numpy()).sum()
+
         with (
             self._refusing("cannot be differentiated", _OTHERWISE),
             jax.default_matmul_precision("highest"),
@@ -230,7 +233,7 @@ class TracedModule:
                 )
 
 
-class _OnRows(nn.Module):
+class _OnRows(nn.Module):  # type: ignore[misc]
     """Gives the user's module the parts of flat rows, in a dict or a tuple as in the space."""
 
     def __init__(self, network: nn.Module, space: Observations) -> None:

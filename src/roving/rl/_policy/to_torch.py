@@ -26,7 +26,7 @@ from roving.rl._policy.spaces import (
 )
 
 
-class TorchPolicy(nn.Module):
+class TorchPolicy(nn.Module):  # type: ignore[misc]
     """A copy of a policy, whose weights are parameters under their names in a checkpoint.
 
     Those of your own network are under `network`, as its `state_dict` has them.
@@ -89,7 +89,7 @@ class TorchPolicy(nn.Module):
         layers = Layers(architecture, _TORCH)
         x = layers.normalise(rows, self.observation_mean, self.observation_scale)
         outputs, state = layers.outputs(dict(self.named_parameters()), x, state)
-        return (outputs, state) if architecture.lstm else outputs  # type: ignore[no-any-return]
+        return (outputs, state) if architecture.lstm else outputs
 
     def actions(self, outputs: Tensor) -> Tensor:
         """Return the best action for each row of outputs, as the environment takes it."""
@@ -133,11 +133,11 @@ def _operation(operation: str, device: torch.device) -> Callable[..., Any]:
     if operation == traced.CONSTANT:
         return lambda values, dtype: torch.tensor(values, dtype=dtype, device=device)
     name, _, overload = operation.partition(".")
+    function: Callable[..., Any] = getattr(getattr(torch.ops.aten, name), overload)
     if name == "view":  # The layout in memory may not be what it was in the trace.
-        return torch.reshape
-    function = getattr(getattr(torch.ops.aten, name), overload)
+        function = torch.reshape
     makes_tensor = name in ("full", "arange", "scalar_tensor")
-    return partial(function, device=device) if makes_tensor else function  # type: ignore[no-any-return]
+    return partial(function, device=device) if makes_tensor else function
 
 
 _TORCH = ArrayBackend(

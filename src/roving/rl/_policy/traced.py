@@ -345,7 +345,7 @@ class Operations:
         if any(padding):
             x = np.pad(x, [(0, 0), (0, 0), *zip(padding, padding, strict=True)])
         reach = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilation, strict=True)]
-        windows = sliding_window_view(x, reach, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+        windows: Array = sliding_window_view(x, reach, tuple(range(2, x.ndim)))
         windows = windows[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
         places = windows.shape[2 : 2 + sides]
         patches = windows.transpose(0, 1, *range(2 + sides, windows.ndim), *range(2, 2 + sides))

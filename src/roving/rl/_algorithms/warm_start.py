@@ -1,4 +1,4 @@
-"""`init_from`: a new run's first policy, out of an earlier run or a snapshot of the ES starter.
+"""`init_from`: a new run's first policy, out of an earlier run or another library's file.
 
 Evolution can grow a smaller MLP into a larger one. The gradient algorithms need the same layers.
 """
@@ -16,6 +16,7 @@ from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._policy.layers import Architecture, Layer, Shapes
 from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import seen
 from roving.rl._policy_files import load_start
 from roving.runs import notice
 
@@ -86,7 +87,7 @@ class _SavedMlp(NamedTuple):
 def read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
     """Read the MLP in `path`, and refuse it unless it fits inside `architecture`."""
     saved = _from_snapshot(path) if is_hdf5(path) else _from_run(path, architecture)
-    saved = _for_v5(saved, architecture.observations.size)
+    saved = _for_v5(saved, seen(architecture.observations).size)
     _check_fit(path, saved, architecture)
     arrays = saved.mean, saved.std, *(part for layer in saved.layers for part in layer)
     if not all(np.isfinite(numbers).all() for numbers in arrays if numbers is not None):
@@ -129,10 +130,11 @@ def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
             f"Set action_bins={','.join(map(str, bins)) or 'none'}."
         )
     warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
+    inputs = seen(theirs.observations).size  # The normaliser has places for a mask too.
     return _SavedMlp(
         theirs.layers(policy.parameters),
-        policy.observation_mean,
-        np.reciprocal(policy.observation_scale),
+        policy.observation_mean[:inputs],
+        np.reciprocal(policy.observation_scale[:inputs]),
     )
 
 

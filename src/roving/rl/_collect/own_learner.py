@@ -30,13 +30,12 @@ from roving.rl._envs.environment import Environment, EnvSource, build, resolve
 from roving.rl._math.arrays import Array
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.model import Model
-from roving.rl._settings import Count, EnvSpec, Positive, Seed, Wrapper
+from roving.rl._settings import FALLBACK_EPISODE_STEPS, Count, EnvSpec, Positive, Seed, Wrapper
 from roving.settings import parse, parse_struct
 
 notices = logging.getLogger("roving.rl")
 
 _PATIENCE = 3
-FALLBACK_EPISODE_STEPS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -374,14 +373,14 @@ class Collector:
 
     def _collected(self, rollout: Rollout, version: int) -> CollectedRollout:
         steps, extras = rollout.steps, dict(rollout.extras)
-        grids = self._layout.observations(steps.observations, np.asarray)
-        masks, states = self._layout.masks(steps.observations), None
+        layout, parts = self._layout, self._layout.parts(steps.observations)
+        masks, states = layout.masks(parts), None
         if self._state_size:
             goes_on = (steps.valid & ~steps.terminated)[..., None]
             states = np.concatenate([steps.lstm_state, np.where(goes_on, extras[STATE], 0)[:-1]])
         return CollectedRollout(
-            observations=_rows(grids, slice(-1)),
-            next_observations=_rows(grids, slice(1, None)),
+            observations=layout.observations(part[:-1] for part in parts),
+            next_observations=layout.observations(part[1:] for part in parts),
             actions=steps.actions.copy(),  # The log of actions keeps the original.
             log_probs=extras.get("log_probs"),
             rewards=steps.rewards,
@@ -457,12 +456,6 @@ class _Monitor:
                 f"{evidence} Steps that fail are not valid ({self._failed} so far); see "
                 "rollout.failures."
             )
-
-
-def _rows(grids: Any, rows: slice) -> Any:
-    if isinstance(grids, dict):
-        return {key: _rows(part, rows) for key, part in grids.items()}
-    return tuple(_rows(part, rows) for part in grids) if isinstance(grids, tuple) else grids[rows]
 
 
 def _go_on() -> None:

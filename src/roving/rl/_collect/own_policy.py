@@ -10,12 +10,13 @@ part of a batch fills up the rest.
 
 import inspect
 import io
+import math
 import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -48,43 +49,50 @@ class Layout:
         self._whole = self.flat = _as_numbers(space)
         if isinstance(masked := environment.observations, Masked):
             self.flat = Masked(self._whole, masked.source, masked.actions, is_input=True)
-        fields = [(f"{n}", part.dtype, part.shape) for n, part in enumerate(_parts(space))]
-        self._spans = [span for _, span in leaves(self._whole)]
+        forms = [(part.dtype, part.shape) for part in _parts(space)]
+        spans = [span for _, span in leaves(self._whole)]
         if isinstance(self.flat, Masked):
-            fields.append((_MASK, np.dtype(bool), (self.flat.mask_size,)))
-            self._spans.append(slice(self._whole.size, None))
-        self._record = np.dtype(fields)
-        self._names = [name for name, _, _ in fields]
-        self.is_wide = not all(np.can_cast(dtype, np.float32) for _, dtype, _ in fields)
+            forms.append((np.dtype(bool), (self.flat.mask_size,)))
+            spans.append(slice(self._whole.size, None))
+        self._places = [(span, *form) for span, form in zip(spans, forms, strict=True)]
+        self._record = np.dtype([("", *form) for form in forms])
+        self.is_wide = not all(np.can_cast(dtype, np.float32) for dtype, _ in forms)
+
+    def cut(self, rows: Array) -> list[Array]:
+        """Cut flat rows into a new array for each part, with the mask last if there is one."""
+        return [
+            rows[:, span].astype(dtype).reshape(len(rows), *shape)
+            for span, dtype, shape in self._places
+        ]
 
     def records(self, rows: Array) -> Array:
-        """Turn flat rows into a new array with a record for each, and a field for each part."""
+        """Turn flat rows into one array, with a record for each and a field for each part."""
         records = np.empty(len(rows), self._record)
-        for name, span in zip(self._names, self._spans, strict=True):
-            field = records[name]
-            field[...] = rows[:, span].reshape(field.shape)
+        for name, part in zip(self._record.names or (), self.cut(rows), strict=True):
+            records[name] = part
         return records
 
-    def observations(self, records: Array, convert: Callable[[Array], Any]) -> Any:
-        """The observations in `records`, with `convert` applied to each array of them."""
-        names = iter(self._names)
+    def parts(self, records: Array) -> list[Array]:
+        """The parts in an array of `records`, as `cut` gives them."""
+        return [np.ascontiguousarray(records[name]) for name in self._record.names or ()]
 
-        def assemble(space: Observations) -> Any:
-            if not isinstance(space, Composite):
-                return convert(np.ascontiguousarray(records[next(names)]))
-            parts = tuple(map(assemble, space.parts))
-            is_tuple = space.keys == tuple(range(len(parts)))
-            return parts if is_tuple else dict(zip(space.keys, parts, strict=True))
+    def observations(self, parts: Iterable[Any]) -> Any:
+        """Put parts together in the form of the environment's space."""
+        return _assemble(self._whole, iter(parts))
 
-        return assemble(self._whole)
-
-    def masks(self, records: Array) -> Array | None:
+    def masks(self, parts: list[Array]) -> Array | None:
         if not isinstance(self.flat, Masked):
             return None
-        allowed = records[_MASK].copy()
         # The last observation of a truncated episode may allow nothing, and that would give NaN.
-        allowed[masks.allow_nothing(self.flat.actions, allowed)] = True
-        return allowed
+        return parts[-1] | masks.allow_nothing(self.flat.actions, parts[-1])[..., None]
+
+
+def _assemble(space: Observations, parts: Iterator[Any]) -> Any:
+    if not isinstance(space, Composite):
+        return next(parts)
+    members = tuple([_assemble(part, parts) for part in space.parts])
+    is_tuple = space.keys == tuple(range(len(members)))
+    return members if is_tuple else dict(zip(space.keys, members, strict=True))
 
 
 def _as_numbers(space: Any) -> Observations:
@@ -256,7 +264,7 @@ class OwnActing:
     def __init__(
         self,
         layout: Layout,
-        actions: spaces.Space[Any],
+        actions: Any,
         batch_size: int,
         model: Model,
         spec: RolloutSpec,
@@ -268,11 +276,13 @@ class OwnActing:
             batch_size,
             spec.envs,
         )
+        self._is_box = isinstance(actions, spaces.Box)
         self._policy, self.version = sent
         self._name = f"{type(self._policy).__name__}.act_batch"
         self.state_size = state_size_of(self._policy)
         self._keywords = _keywords_of(self._policy)
         self._torch: Any = sys.modules.get("torch")
+        self._without_gradients = self._torch.inference_mode() if self._torch else nullcontext()
         self._convert: Callable[[Array], Any] = np.asarray
         if self._torch and isinstance(self._policy, self._torch.nn.Module):
             dtypes = (p.dtype for p in self._policy.parameters() if p.is_floating_point())
@@ -295,14 +305,23 @@ class OwnActing:
         self._actions, self._extras = list[Array](), list[dict[str, Array]]()
 
     def act(self, observations: Array, state: Array) -> tuple[Array, Array]:
-        with self._in_inference():
-            answers = [self._call(b, observations[b.rows], state[b.rows]) for b in self._batches]
-        actions = self._checked(np.concatenate([each for each, _ in answers]))
-        names = self._extras[0] if self._extras else answers[0][1]
+        environments = _GLOBAL.get_bit_generator()
+        try:
+            with self._without_gradients:
+                answers = [self._call(batch, observations, state) for batch in self._batches]
+        finally:
+            _GLOBAL.set_bit_generator(environments)
+        if self._torch:  # Or the environments of actors that share a batch would draw alike.
+            self._torch.default_generator.manual_seed(self._env_seed + len(self._actions))
+        actions, extras = answers[0]
+        names = self._extras[0] if self._extras else extras
         for _, given in answers:
             if given.keys() != names.keys():
                 raise self._unfit(f"the extras {[*names]} and then {[*given]}", "the same ones")
-        extras = {name: np.concatenate([each[name] for _, each in answers]) for name in names}
+        if len(answers) > 1:
+            actions = np.concatenate([each for each, _ in answers])
+            extras = {name: np.concatenate([each[name] for _, each in answers]) for name in names}
+        actions = self._checked(actions)
         self._actions.append(actions)
         self._extras.append(extras)
         if self.state_size:
@@ -322,36 +341,25 @@ class OwnActing:
         return actions, np.empty((*actions.shape[:2], 0), np.float32), extras
 
     def decode(self, actions: Array) -> Array:
-        if isinstance(space := self._space, spaces.Box):
-            return np.minimum(np.maximum(actions, space.low), space.high)
+        if self._is_box:
+            return np.minimum(np.maximum(actions, self._space.low), self._space.high)
         return actions.copy()  # An environment may write on its action.
 
     def errors(self, steps: RolloutArrays) -> None:
         return None
 
-    @contextmanager
-    def _in_inference(self) -> Iterator[None]:
-        """Turn gradients off, and afterwards give the global generators back to environments."""
-        torch, theirs = self._torch, _GLOBAL.get_bit_generator()
-        try:
-            with torch.inference_mode() if torch else nullcontext():
-                yield
-        finally:
-            _GLOBAL.set_bit_generator(theirs)
-            if torch:  # Actors that share a batch would otherwise be left with the same numbers.
-                torch.default_generator.manual_seed(self._env_seed + len(self._actions))
-
     def _call(self, batch: _Batch, rows: Array, state: Array) -> tuple[Array, dict[str, Array]]:
         """Call the policy, and return the actions and extras of the rows that count."""
-        policy, records, convert = self._policy, self._layout.records(rows), self._convert
+        policy, convert, state = self._policy, self._convert, state[batch.rows]
+        parts = self._layout.cut(rows[batch.rows])
         offered = {"deterministic": False, "return_extras": True, "rng": batch.rng}
         if _MASK in self._keywords:
-            allowed = self._layout.masks(records)
+            allowed = self._layout.masks(parts)
             offered[_MASK] = None if allowed is None else convert(allowed)
         if STATE in self._keywords:
             offered[STATE] = convert(state.copy())
         keywords = {name: offered[name] for name in self._keywords}
-        observations = self._layout.observations(records, convert)
+        observations = self._layout.observations(map(convert, parts))
         _GLOBAL.set_bit_generator(batch.rng.bit_generator)
         if self._torch:
             self._torch.default_generator.manual_seed(batch.torch_seed + len(self._actions))
@@ -382,8 +390,8 @@ class OwnActing:
 
     def _checked(self, given: Array) -> Array:
         """The actions in the shape and type of their space."""
-        space: Any = self._space
-        if given[0].size != np.prod(space.shape, dtype=int):
+        space = self._space
+        if given.size != len(given) * math.prod(space.shape):
             raise self._unfit(f"actions of shape {given.shape[1:]}", f"members of {space}")
         actions = given.reshape(len(given), *space.shape).astype(space.dtype, copy=False)
         if actions.dtype.kind == "f":
@@ -397,8 +405,12 @@ class OwnActing:
         return actions
 
     def _to_tensor(self, array: Array) -> Any:
-        tensor = self._torch.from_numpy(array)
-        return tensor.to(self._float) if array.dtype.kind == "f" else tensor
+        torch = self._torch
+        if array.dtype.kind != "f":
+            return torch.from_numpy(array)
+        if self._float is torch.float32:  # NumPy converts a few numbers more quickly.
+            return torch.from_numpy(array.astype(np.float32, copy=False))
+        return torch.from_numpy(array).to(self._float)
 
     def _unfit(self, gave: str, wanted: str) -> UsageError:
         return UsageError(f"{self._name} gave {gave}. Return {wanted}.")

@@ -26,9 +26,11 @@ MODULES = {
     "process": "BaseProcess Process active_children current_process parent_process",
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
     "ring": "Ring RingMember",
-    "rl": "Algorithm BatchEnv Batched CollectedRollout Collector EpisodeLost EpsilonGreedy "
-    "EvolutionAlgorithm Exploration GradientAlgorithm Iteration Maximum Policy PolicyClient Preset "
-    "Result RolloutSpec VectorEnv load_policy maximize train",
+    "rl": "Algorithm AlgorithmSettings BatchEnv Batched CollectedRollout Collector Controls "
+    "Episode EpisodeLost EpisodeSpec EpsilonGreedy EvolutionAlgorithm EvolutionSettings "
+    "Exploration GradientAlgorithm GradientSettings Iteration LearnerState LossBatch "
+    "Maximum Policy PolicyClient Preset Result Returns Rollout RolloutArrays RolloutSpec "
+    "RunConfig TrainState UpdateInputs VectorEnv evaluate load_policy maximize plot train",
     "runs": "Checkpoint DeferredSignals Interrupted Record RunFolder as_path best_checkpoint "
     "checkpoint_paths find_run find_runs folder_for newest_checkpoint notice read_checkpoint "
     "read_metrics read_record replacing safe_name",

@@ -270,12 +270,8 @@ class OwnActing:
         spec: RolloutSpec,
         sent: Versioned,
     ) -> None:
-        self._layout, self._space, self._batch_size, self._envs = (
-            layout,
-            actions,
-            batch_size,
-            spec.envs,
-        )
+        self._layout, self._space = layout, actions
+        self._batch_size, self._envs = batch_size, spec.envs
         self._is_box = isinstance(actions, spaces.Box)
         self._policy, self.version = sent
         self._name = f"{type(self._policy).__name__}.act_batch"
@@ -405,12 +401,8 @@ class OwnActing:
         return actions
 
     def _to_tensor(self, array: Array) -> Any:
-        torch = self._torch
-        if array.dtype.kind != "f":
-            return torch.from_numpy(array)
-        if self._float is torch.float32:  # NumPy converts a few numbers more quickly.
-            return torch.from_numpy(array.astype(np.float32, copy=False))
-        return torch.from_numpy(array).to(self._float)
+        # It is copied, since PyTorch aligns its own memory, and rounding may depend on that.
+        return self._torch.tensor(array, dtype=self._float if array.dtype.kind == "f" else None)
 
     def _unfit(self, gave: str, wanted: str) -> UsageError:
         return UsageError(f"{self._name} gave {gave}. Return {wanted}.")

@@ -15,6 +15,7 @@ from roving import RovingError
 from roving._variables import DRIVER_GPUS
 from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array, jax, jnp, optax
+from roving.rl._math.convolution import convolve
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
@@ -190,10 +191,7 @@ def jit(update: Callable[..., Any]) -> Any:
 
 
 def _convolve(images: Array, weight: Array, stride: int) -> Any:
-    layout = "NHWC", "OHWI", "NHWC"
-    strides = stride, stride
-    images = split(images)
-    return jax.lax.conv_general_dilated(images, weight, strides, "VALID", dimension_numbers=layout)
+    return convolve(split(images), weight.transpose(1, 2, 3, 0), (stride, stride))
 
 
 def _apply(network: OwnNetwork, weights: Weights, x: Array) -> Array:

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from roving import UsageError
 from roving.rl._math.arrays import Array, jax, jnp
+from roving.rl._math.convolution import convolve
 
 INPUT, WEIGHT, FROZEN, CONSTANT = "input", "weight", "frozen", "constant"
 """The steps that compute nothing. A frozen weight is stored with the others, and is not learnt."""
@@ -444,6 +445,9 @@ class JaxOperations(Operations):
         dilation: list[int],
         groups: int,
     ) -> Array:
+        if x.ndim == 4 and groups == 1:
+            images, kernel = x.transpose(0, 2, 3, 1), weight.transpose(2, 3, 1, 0)
+            return convolve(images, kernel, stride, padding, dilation).transpose(0, 3, 1, 2)
         sides = list(zip(padding, padding, strict=True))
         return jax.lax.conv_general_dilated(
             x, weight, stride, sides, rhs_dilation=dilation, feature_group_count=groups

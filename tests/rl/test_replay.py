@@ -1,4 +1,4 @@
-"""Saving the replay buffer: the learner and a real run folder, with rollouts made by hand."""
+"""The learners that replay, with rollouts made by hand, and their buffer in a real run folder."""
 
 import logging
 
@@ -7,11 +7,11 @@ import pytest
 
 from roving import runs
 from roving.rl._algorithms import off_policy
-from roving.rl._collect.rollout import RolloutArrays
+from roving.rl._collect.rollout import Rollout, RolloutArrays
 from roving.rl._configure import configure
 from roving.rl._policy_files import SavedPolicy
 
-pytestmark = pytest.mark.pure
+pytestmark = [pytest.mark.pure, pytest.mark.usefixtures("compilation_cache")]
 
 RECORD = runs.Record(name="a", algorithm="apex", command=[], code_hash="", packages={})
 
@@ -143,3 +143,32 @@ def test_without_save_replay_a_run_gathers_anew(tmp_path, caplog):
     assert not segments(tmp_path)
     assert not again.algorithm.is_warm(again.algorithm._replay)
     assert "Gathering 10 steps" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dqn", "apex", "sac"])
+def test_an_extra_loss_is_followed_and_a_schedule_reaches_the_update(name):
+    def raise_the_first_output(batch):
+        assert batch.outputs.shape == (4, 2)
+        return -1e3 * batch.outputs_for(batch.observations)[:, 0].mean(), {"seen": batch.steps}
+
+    settings = {"hidden": (), "rollout_steps": 2, "minibatch_size": 4, "warmup_steps": 1}
+    settings |= {"envs_per_worker" if name == "apex" else "envs": 1, "learning_rate": 0.25}
+    if name == "sac":
+        settings |= {"updates_per_step": 0.5, "temperature": lambda steps: steps / 14}
+    else:
+        settings |= {"replay_ratio": 2}
+    env = "Pendulum-v1" if name == "sac" else "CartPole-v1"
+    algorithm = configure(name, env, settings | {"extra_loss": raise_the_first_output}).build()
+    algorithm.attach(None)
+    ones, size = np.ones((2, 1), np.float32), algorithm.environment.observations.size
+    actions = np.ones((2, 1, algorithm.architecture.actions.size), np.float32)
+    seen = np.zeros((3, 1, size), np.float32)
+    steps = RolloutArrays(seen, actions, None, -ones, ones < 0, ones > 0, None)
+    state = algorithm.initial_state()._replace(steps=7)
+    state, metrics = algorithm.learn(state, Rollout(steps, None, 0, [], ones))
+    # Adam's first step is the learning rate. The rewards alone would lower that output.
+    weights = algorithm.model.weights(np.asarray(state.train_state.parameters))
+    assert weights["layers.0.bias"][0] == pytest.approx(0.25, abs=1e-3)
+    assert metrics["extra_seen"] == 7
+    assert name != "sac" or metrics["temperature"] == 0.5

@@ -174,7 +174,7 @@ class TrainSettings(TypedDict, total=False):
     """The gradient steps between copies to the target network."""
     priority_exponent: float
     """How strongly steps with large errors are preferred."""
-    importance_exponent: float
+    importance_exponent: Callable[[int], float] | str | float
     """How much of the bias of that preference is corrected."""
     epsilon: float
     """The first actor's chance of a random action."""
@@ -190,13 +190,13 @@ class TrainSettings(TypedDict, total=False):
     """The steps over which that chance moves in a line from the first value to the second."""
     updates_per_step: float
     """The updates of the critics and the policy for each step that comes in."""
-    target_rate: float
+    target_rate: Callable[[int], float] | str | float
     """How far the target critics move towards the critics in each update."""
-    temperature: float | None
+    temperature: Callable[[int], float] | str | float | None
     """The weight of entropy beside rewards."""
     initial_temperature: float
     """Where a learnt temperature starts."""
-    target_entropy: float | None
+    target_entropy: Callable[[int], float] | str | float | None
     """The entropy that a learnt temperature keeps."""
 
 

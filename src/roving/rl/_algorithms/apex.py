@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings, targets_of
@@ -106,6 +107,7 @@ class Apex(OffPolicy[ApexSettings]):
 
     Settings = ApexSettings
     presets = PRESETS
+    adjustable = (*OffPolicy.adjustable, "importance_exponent")
 
     @classmethod
     def rollout_spec(cls, settings: ApexSettings) -> RolloutSpec:
@@ -176,7 +178,10 @@ class Apex(OffPolicy[ApexSettings]):
             target_q=q_of(target, transitions.later_observations),
         )
         loss = (transitions.weights * optax.huber_loss(errors)).mean()
-        return loss, {"q_loss": loss, "q_mean": q.max(axis=-1).mean(), "errors": errors}
+        metrics = {"q_loss": loss, "q_mean": q.max(axis=-1).mean(), "errors": errors}
+        chosen = jax.nn.one_hot(transitions.actions, q.shape[-1])
+        rows = Rows(transitions.observations, chosen, q, q.max(axis=-1))
+        return self.with_extra_loss(loss, metrics, weights, inputs, rows)
 
     def resolve_settings(self, given: Given) -> ApexSettings:
         if not isinstance(self.environment.actions, Discrete):

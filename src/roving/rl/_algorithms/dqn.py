@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
@@ -155,7 +156,10 @@ class Dqn(OffPolicy[DqnSettings]):
             target_q=q_of(target, transitions.later_observations),
         )
         loss = optax.huber_loss(errors).mean()
-        return loss, {"q_loss": loss, "q_mean": q.max(axis=-1).mean()}
+        metrics = {"q_loss": loss, "q_mean": q.max(axis=-1).mean()}
+        chosen = jax.nn.one_hot(transitions.actions, q.shape[-1])
+        rows = Rows(transitions.observations, chosen, q, q.max(axis=-1))
+        return self.with_extra_loss(loss, metrics, weights, inputs, rows)
 
     def resolve_settings(self, given: Given) -> DqnSettings:
         if not isinstance(self.environment.actions, Discrete):

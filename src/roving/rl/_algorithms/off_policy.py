@@ -51,6 +51,8 @@ class OffPolicySettings(GradientSettings, frozen=True, kw_only=True):
     """The steps in the replay buffer before learning begins."""
     n_step: Count = 3
     """The rewards in each target before it bootstraps. It is at most rollout_steps."""
+    extra_loss: str | None = None
+    """A JAX function to add to the loss, or its module:name."""
 
 
 class OffPolicyOptions(GradientOptions, frozen=True, kw_only=True):

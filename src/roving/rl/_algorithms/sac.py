@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from roving.rl._algorithms.extra_loss import Rows
 from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import JAX, JaxModel, Metrics, TrainState, UpdateInputs
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
@@ -203,6 +204,8 @@ class Sac(OffPolicy[SacSettings]):
 
     Settings = SacSettings
     presets = PRESETS
+    adjustable = (*OffPolicy.adjustable, "temperature", "target_entropy", "target_rate")
+    structural = (*OffPolicy.structural, "initial_temperature")
 
     @classmethod
     def rollout_spec(cls, settings: SacSettings) -> RolloutSpec:
@@ -297,7 +300,7 @@ class Sac(OffPolicy[SacSettings]):
         weights: Weights,
     ) -> tuple[Array, Metrics]:
         x = self.jax_model.layers.normalise(transitions.observations, inputs.mean, inputs.scale)
-        _, actions, log_probs = self._draw(weights, x, noise)
+        outputs, actions, log_probs = self._draw(weights, x, noise)
         temperature = self._temperature(weights)
         values = soft_values(self.critics.values(critics, x, actions), log_probs, temperature)
         loss = -values.mean()
@@ -305,7 +308,8 @@ class Sac(OffPolicy[SacSettings]):
         if self.settings.temperature is None:
             target = self.settings.target_entropy
             loss += temperature_losses(weights[_LOG_TEMPERATURE], log_probs, target).mean()
-        return loss, metrics
+        rows = Rows(transitions.observations, transitions.actions, outputs)
+        return self.with_extra_loss(loss, metrics, weights, inputs, rows)
 
     def _draw(self, weights: Weights, x: Array, noise: Array) -> tuple[Array, Array, Array]:
         """The outputs, actions from -1 to 1 that gradients go through, and their log-densities."""

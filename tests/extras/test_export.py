@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from roving import RovingError, rl
 from roving.rl._envs.environment import actions_of, observations_of
+from roving.rl._policy import masks
 from roving.rl._policy.layers import Architecture, Convolution
-from roving.rl._policy.spaces import BinnedActions, scaled, shifted
+from roving.rl._policy.spaces import BinnedActions, SquashedActions, scaled, shifted
 from roving.rl._viz import export
 from roving.rl._viz.export import to_onnx
 
@@ -24,11 +25,12 @@ NESTED = spaces.Dict(
 )
 
 
-def random_policy(observations, actions, bins=None, **settings):
+def random_policy(observations, actions, bins=None, squashed=False, mask=None, **settings):
     actions = scaled(actions_of("test", actions))
+    actions = SquashedActions(actions) if squashed else actions
     usual = {"hidden": (8, 8), "activation": "tanh", "bias": True, "observation_clip": 1.5}
     architecture = Architecture(
-        observations=observations_of("test", observations),
+        observations=masks.masked(observations_of("test", observations), actions, mask),
         actions=BinnedActions(actions, bins) if bins else actions,
         **usual | settings,
     )
@@ -57,6 +59,7 @@ def inputs(observation):
         (BOX, spaces.Box(np.float32([15, -1, 0]), np.float32([30, 1, np.inf])), {}),
         (CHOICES, spaces.MultiBinary([2, 3]), {}),
         (NESTED, CHOICES, {}),
+        (BOX, spaces.Box(np.float32([15, -1]), np.float32([30, 1])), {"squashed": True}),
     ],
 )
 def test_the_model_acts_as_the_policy_does(observations, actions, settings):
@@ -75,6 +78,32 @@ def test_the_model_acts_as_the_policy_does(observations, actions, settings):
     expected = np.array([policy.act(each) for each in batch])
     assert len(np.unique(expected, axis=0)) > 1
     np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("actions", "mask", "only"),
+    [
+        (spaces.Discrete(3, start=7), [0, 1, 0], 8),
+        (spaces.MultiDiscrete([2, 3]), [0, 1, 1, 0, 0], [1, 0]),
+        (spaces.MultiBinary(2), [0, 1, 1, 0], [1, 0]),
+    ],
+)
+@pytest.mark.parametrize("source", ["observation", "info"])
+def test_the_model_takes_a_mask(actions, mask, only, source):
+    part = {"action_mask": spaces.MultiBinary(len(mask))} if source == "observation" else {}
+    policy = random_policy(spaces.Dict(x=BOX, **part), actions, mask=source)
+    export.check(model := to_onnx(policy, {}), policy)
+    batch = np.random.default_rng(0).normal(size=(50, 2, 3)).astype(np.float32)
+    feed = {"observation.x": batch, "action_mask": np.bool_([mask] * 50)}
+    assert onnxruntime.InferenceSession(model).run(None, feed)[0].tolist() == [only] * 50
+
+
+def test_each_image_in_a_dict_goes_through_its_convolutions():
+    first, last = (spaces.Box(0, 255, shape, np.uint8) for shape in [(2, 9, 9), (4, 4, 3)])
+    observations = spaces.Dict(a=first, b=spaces.Discrete(3), c=last, d=BOX)
+    policy = random_policy(observations, BOX, convolutions=(Convolution(2, 5, 2),), lstm=3)
+    assert len(policy.architecture.images) == 2
+    export.check(to_onnx(policy, {}), policy)
 
 
 @pytest.mark.parametrize("actions", [BOX, spaces.Discrete(4)])

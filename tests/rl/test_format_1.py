@@ -2,6 +2,7 @@
 
 There is one for each layout of a checkpoint: `pgpe` has binned actions, and `appo` has convolutions
 and an LSTM. `unscaled`, which test_scaling.py opens, has spaces that a new run would scale.
+`taxi` was trained without the action mask that a new run would use.
 Never regenerate them. For a new layout, add a run.
 """
 
@@ -18,12 +19,13 @@ from safetensors.numpy import load_file
 from roving import rl
 from roving._errors import UsageError
 from roving.rl._collect.evaluation import evaluate
+from roving.rl._configure import configure
 
 pytestmark = pytest.mark.usefixtures("compilation_cache")
 
 KEPT = Path(__file__).parent / "format-1"
 RUN = KEPT / "es"
-TRAINED = "es", "pgpe", "ppo", "appo", "apex"
+TRAINED = "es", "pgpe", "ppo", "appo", "apex", "taxi"
 
 
 def record_of(name):
@@ -72,6 +74,23 @@ def test_it_resumes(name, tmp_path):
     assert result.metrics[-1]["iteration"] == len(before) + 1
     if "updates" in before[-1]:  # The optimizer goes on too.
         assert result.metrics[-1]["updates"] > before[-1]["updates"] > 0
+
+
+def test_a_policy_that_was_trained_without_its_environments_mask_needs_none():
+    assert rl.load_policy(KEPT / "taxi").act(7) in range(6)
+
+
+@pytest.mark.parametrize("algorithm", ["ars", "ppo"])
+def test_a_new_run_from_such_a_policy_has_its_weights_and_the_mask(algorithm, tmp_path):
+    old, same = rl.load_policy(KEPT / "taxi"), {"hidden": (), "observation_clip": None}
+    settings = {"init_from": str(KEPT / "taxi"), **same}
+    built = configure(algorithm, "Taxi-v4", settings, out=tmp_path).build()
+    parameters, moments = built.starting_point() if algorithm == "ppo" else built.config.warm_start
+    new = rl.Policy(built.architecture, parameters, *moments.normaliser(0.01))
+    mask = [1, 0, 1, 0, 1, 0]
+    assert [new.act(n, mask) for n in range(500)] == [old.act(n, mask) for n in range(500)]
+    with pytest.raises(UsageError, match="trained with an action mask"):
+        new.act(7)
 
 
 def test_a_search_resumes(tmp_path):

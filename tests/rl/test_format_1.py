@@ -86,7 +86,8 @@ def test_a_new_run_from_such_a_policy_has_its_weights_and_the_mask(algorithm, tm
     settings = {"init_from": str(KEPT / "taxi"), **same}
     built = configure(algorithm, "Taxi-v4", settings, out=tmp_path).build()
     parameters, moments = built.starting_point() if algorithm == "ppo" else built.config.warm_start
-    new = rl.Policy(built.architecture, parameters, *moments.normaliser(0.01))
+    own = parameters[: built.architecture.parameter_count]
+    new = rl.Policy(built.architecture, own, *moments.normaliser(0.01))
     mask = [1, 0, 1, 0, 1, 0]
     assert [new.act(n, mask) for n in range(500)] == [old.act(n, mask) for n in range(500)]
     with pytest.raises(UsageError, match="trained with an action mask"):

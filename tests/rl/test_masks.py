@@ -168,8 +168,23 @@ def test_a_policy_refuses_a_mask_that_it_cannot_keep_to(actions, mask, message):
     policy = policy_with([0, 0, 0], actions)
     with pytest.raises(UsageError, match=message):
         policy.act([0], mask)
-    with pytest.raises(UsageError, match=message):
-        policy.act_batch([[0]], mask=mask and [mask])
+    if message != "allows no action":
+        with pytest.raises(UsageError, match=message):
+            policy.act_batch([[0]], mask=mask and [mask])
+
+
+@pure
+@pytest.mark.parametrize(("source", "choices"), [("observation", 1), ("info", 1), ("info", 2)])
+def test_a_policy_plays_a_vector_environment_past_the_ends_of_episodes(source, choices):
+    environment = resolve(make := partial(Shop, source, choices))
+    policy = policy_with([0], environment.actions, source, environment.observations.whole)
+    envs = gymnasium.vector.SyncVectorEnv([make] * 2)
+    (observations, info), ends = envs.reset(seed=0), 0
+    for _ in range(20):
+        actions = policy.act_batch(observations, mask=info.get("action_mask"))
+        observations, _, terminated, _, info = envs.step(actions)
+        ends += terminated.sum()
+    assert ends == 4
 
 
 @pure

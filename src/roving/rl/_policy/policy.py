@@ -64,8 +64,8 @@ class Policy:
     row of a batch. Call `reset` when an episode begins.
 
     For a policy of your own, which `rl.Collector` can act with, subclass this with your own
-    `__init__` and define `act_batch`, and `reset` if it has a memory. It has none of the attributes
-    below.
+    `__init__` and define `act_batch`. docs/own-learner.md says what that is given, and how it keeps
+    a recurrent state. Such a policy has none of the attributes below.
 
     Attributes:
         architecture: Its spaces and layers, as the checkpoint describes them.
@@ -122,7 +122,8 @@ class Policy:
         """
         if not self._has_network:
             masked = {} if mask is None else {"mask": _batch_of_one(mask)}
-            return self.act_batch(_batch_of_one(observation), **masked)[0]
+            returned: Any = self.act_batch(_batch_of_one(observation), **masked)
+            return (returned[0] if isinstance(returned, tuple) else returned)[0]
         whole, mlp = self.architecture.observations, self._fast_mlp()
         rows = mlp.observations if mlp else np.empty((1, whole.size), np.float32)
         space = seen(whole)
@@ -190,11 +191,13 @@ class Policy:
             return_extras: Return `(actions, extras)`. `extras["outputs"]` has the network's logits
                 or means, and `extras["log_probs"]` the log-probability of each action. That of a
                 `Box` action is the density of the noisy outputs, before scaling and clipping.
-            mask: A mask for each observation, as in `act`: a list of them, or a batch.
+            mask: A mask for each observation, as in `act`: a list of them, or a batch. One that
+                allows nothing gets any action, since a vector environment shows an episode's last
+                observation too, and ignores the action for it.
 
         Raises:
-            UsageError: An observation or a mask would be refused by `act`, or the policy has an
-                LSTM and the size of the batch has changed since `reset()`.
+            UsageError: An observation or a mask does not fit, a mask is missing, or the policy has
+                an LSTM and the size of the batch has changed since `reset()`.
         """
         if not self._has_network:
             raise UsageError(f"{type(self).__name__} is an rl.Policy, and must define act_batch.")
@@ -325,7 +328,7 @@ class Policy:
             if count is not None and any(one.shape[:-1] != (count,) for one in each):
                 raise masks.BadMask(f"masks that are not one for each of {count} observations")
             allowed = each[0] & each[-1]
-            if masks.allow_nothing(actions, allowed).any():
+            if count is None and masks.allow_nothing(actions, allowed):
                 raise masks.BadMask.empty()
         except ValueError as error:
             raise UsageError(

@@ -18,8 +18,8 @@ from safetensors.numpy import load_file
 
 from roving import rl
 from roving._errors import UsageError
-from roving.rl._collect.evaluation import evaluate
 from roving.rl._configure import configure
+from roving.rl._evaluate import evaluate_run
 
 pytestmark = pytest.mark.usefixtures("compilation_cache")
 
@@ -58,7 +58,7 @@ def test_a_policy_runs_without_gymnasium():
 @pytest.mark.parametrize("name", TRAINED)
 def test_its_policy_earns_what_it_did(name):
     result = record_of(name)["result"]
-    saved, returns = evaluate(KEPT / name, episodes=result["episodes"])
+    saved, returns = evaluate_run(KEPT / name, episodes=result["episodes"])
     assert saved.iteration == result["iteration"]
     assert returns.return_mean == pytest.approx(result["return_mean"], rel=1e-2)
 

@@ -22,7 +22,7 @@ from roving._cli.serve import _provide_for, serve
 from roving._errors import UsageError
 from roving._runs.submission import Submission
 from roving._web.listener import Address
-from roving.rl._collect.evaluation import evaluate
+from roving.rl._evaluate import evaluate_run
 from roving.rl._experiments import from_words
 from roving.rl._policy.spaces import BoxActions, BoxObservations, Composite, Discrete
 from roving.rl._serving.configure import read_spaces
@@ -122,7 +122,7 @@ def test_it_learns_across_a_restart_and_is_then_served_frozen(start, tmp_path):
     assert {"dropped_steps", "abandoned_episodes", "open_episodes"} <= metrics()[-1].keys()
     assert not any(token.encode() in path.read_bytes() for path in RUN.rglob("*") if path.is_file())
     with pytest.raises(UsageError, match="no environment to play"):
-        evaluate(RUN, episodes=1)
+        evaluate_run(RUN, episodes=1)
 
     _, url, _ = start("--policy", RUN.name, "--port=0")
     with rl.PolicyClient(url, token) as client:

@@ -36,7 +36,7 @@ def test_episodes_are_packed_down_the_columns(desk):
     assert desk.play("ends", 10, 2) == {"return": 21, "steps": 2}
     desk.play("spills", 20, 3, truncated=True)
     desk.play("follows", 30, 3)
-    steps, discounted, _, episodes, _ = desk.clients.take()
+    steps, discounted, _, episodes, *_ = desk.clients.take()
     assert steps.observations[..., 0].T.tolist() == [[10, 11, 20, 21, 22], [22, 23, 30, 31, 32]]
     assert steps.valid.T.tolist() == [[1, 1, 1, 1], [1, 0, 1, 1]]
     assert steps.terminated.T.tolist() == [[0, 1, 0, 0], [0, 0, 0, 0]]

@@ -165,10 +165,6 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         return [image if image.fits else image._replace(convolutions=small) for image in images]
 
     @property
-    def image_shapes(self) -> list[tuple[int, ...]]:
-        return self.images[0].shapes
-
-    @property
     def output_size(self) -> int:
         return self.actions.size * (2 if isinstance(self.actions, SquashedActions) else 1)
 

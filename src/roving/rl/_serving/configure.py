@@ -36,6 +36,8 @@ _IDLE = {
     "workers": "a server has no workers",
     "episode_steps": "clients end their own episodes",
     "stall_seconds": "a server waits for clients, and abandon_seconds closes silent episodes",
+    "info_keys": "clients send no info",
+    "report_episodes": "a server plays no episodes of its own",
     "tuned": "clients run their own simulators",
     "resume_anyway": "a server cannot tell what its clients play, and always resumes",
 }
@@ -64,7 +66,8 @@ def configure_serving(
     # An evaluation costs nothing here, since it only looks at episodes that have been played.
     own = {"eval_every": 1} | {k: v for k, v in settings.items() if k not in _OF_THE_SERVER}
     options = {"workers": 1, **options}  # It starts none, so no backend need say how many fit.
-    config = configure(algorithm, read_spaces(spaces) if spaces else env, own, **options)
+    source = read_spaces(spaces) if spaces else env
+    config = configure(algorithm, source, own, has_actors=False, **options)
     if config.build().architecture.lstm:
         raise UsageError(
             "An LSTM cannot be trained from clients, whose episodes share the columns of a batch. "

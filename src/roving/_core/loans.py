@@ -40,6 +40,8 @@ _LEAST_GAIN = 1.5
 _MEMORY = 0.99
 """How much of a borrower's past pace still counts after each use."""
 _SECONDS_FOR_ANSWER = 0.002
+# A refused send is how a loan's end is found, and must not kill a program that heeds SIGPIPE.
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 Request = tuple[bytes, float, float]
 """The ticket of a stream for receipts, the borrower's seconds a use, and its round trip."""
@@ -84,7 +86,7 @@ class Loan:
 
     def _start_term(self) -> None:
         with contextlib.suppress(OSError):  # It has ended already.
-            self._stream.send(b"!")
+            self._stream.send(b"!", _NO_SIGNAL)
 
     def _read(self) -> None:
         missing = _TICKET_BYTES - len(self._ticket)
@@ -132,7 +134,7 @@ class Receipts:
         self.end = weakref.finalize(self, _end, self.sock)
         self.end.atexit = False
         Endpoint(job_of(here.address) or maker.partition("/j")[0], _EXPIRY).open(self.sock.dup())
-        self.sock.sendall(self.ticket)
+        self.sock.sendall(self.ticket, _NO_SIGNAL)
 
 
 class Borrower(Generic[_T]):
@@ -162,7 +164,8 @@ class Borrower(Generic[_T]):
         """Move the next thing to `taken`, if the loan lasts. Ctrl-C loses none."""
         with self.lock:
             if self._things and self.receipts:
-                things, sending = self._things, starmap(self.receipts.sock.send, ((b".",),))
+                things = self._things
+                sending = starmap(self.receipts.sock.send, ((b".", _NO_SIGNAL),))
                 try:
                     (_,) = sending
                 except OSError:
@@ -174,7 +177,8 @@ class Borrower(Generic[_T]):
     def has_any(self) -> bool:
         """Whether `take` would find something just now."""
         with self.lock, contextlib.suppress(OSError):
-            return bool(self._things and self.receipts and not self.receipts.sock.send(b""))
+            if self._things and self.receipts:
+                return not self.receipts.sock.send(b"", _NO_SIGNAL)
         return False
 
     def give_back(self) -> None:

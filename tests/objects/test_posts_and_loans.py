@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import queue
+import signal
 import threading
 import time
 
@@ -267,6 +268,16 @@ def test_a_reader_keeps_no_item_that_it_has_not_got(generous, tmp_path, ending):
     assert [items.get_nowait() for _ in range(got, COUNT)] == list(range(got + 1, COUNT + 1))
     assert items.empty()
     process.kill()
+
+
+def test_the_end_of_a_loan_does_not_kill_a_reader_that_heeds_sigpipe(generous):
+    def read(items):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        got = get_until_lent(items)
+        wait_until(lambda: not (items._remote and items._remote.items.has_any()))
+        assert items.get() == len(got)
+
+    finish(start(read, filled(roving.Queue())))
 
 
 @pytest.mark.one_pass

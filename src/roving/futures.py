@@ -12,7 +12,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import PENDING, RUNNING
 from typing import Any, TypeVar
 
@@ -194,18 +194,19 @@ class _FutureCall(PoolCall):
         self._future.cancel()
 
     def _begin(self) -> bool:
-        if self._unwanted and self._future.running():  # It went in a batch, and came back unrun.
-            self._future.set_exception(CancelledError())
-            return False
+        if self._unwanted:  # Its worker may have died, which leaves it running.
+            self._put_off()
         return self._future.running() or self._future.set_running_or_notify_cancel()
 
     def _is_cancelled(self) -> bool:
-        return self._future.cancelled()
+        return self._future.cancelled() or self._unwanted
 
     def _put_off(self) -> None:
         with self._future._condition:  # A future has no public way back to where `cancel` works.
-            if self._future._state == RUNNING and not self._unwanted:
+            if self._future._state == RUNNING:
                 self._future._state = PENDING
+        if self._unwanted:
+            self._future.cancel()
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
         self._future.set_result(values[0])

@@ -151,3 +151,15 @@ def test_a_future_that_comes_back_from_behind_a_long_task_can_be_cancelled(tmp_p
         assert behind.cancel()
         (tmp_path / "go").touch()
     assert not (tmp_path / "ran").exists()
+
+
+def test_futures_that_come_back_after_shutdown_count_as_cancelled(tmp_path):
+    with roving.Executor(1) as executor:
+        warm_up(executor._pool)
+        executor.submit(run, wait_for_file, tmp_path / "go")
+        behind = executor.submit(run, identity, 1)
+        wait_until(lambda: behind.running() or not executor._pool._scheduler.worker_set.roomy)
+        executor.shutdown(wait=False, cancel_futures=True)
+        wait_until(lambda: not behind.running())
+        (tmp_path / "go").touch()
+    assert behind.cancelled()

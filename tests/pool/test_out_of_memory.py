@@ -10,6 +10,7 @@ from support import PATIENCE, block, wait_for_file
 import roving
 from roving._core import worker_group
 from roving.backends._local import LocalWorkers
+from roving.pool import _rescue
 
 pytestmark = pytest.mark.one_pass
 
@@ -74,3 +75,44 @@ def test_the_tasks_of_its_jobs_other_workers_succeed(tmp_path):
         assert log.read_text() == "xxx"  # once among others, and twice alone
         barrier = roving.Barrier(2)
         pool.map(barrier.wait, [PATIENCE] * 2)  # Both workers are back at work.
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Two workers share a job, and tasks are kept apart only for a moment."""
+    deadline = property(lambda isolation: isolation._last_progress + 0.2)
+    monkeypatch.setattr(_rescue.Isolation, "deadline", deadline)
+    roving.init(workers_per_job=2)
+
+
+def meet(folder, name):
+    """Wait for the other task to be running in this job."""
+    (folder / f"{os.getppid()}-{name}").touch()
+    for other in "ab":
+        wait_for_file(folder / f"{os.getppid()}-{other}")
+
+
+@pytest.mark.slow
+def test_tasks_that_wait_for_each_other_run_together_again(impatient, tmp_path):
+    def task(name):
+        meet(tmp_path, name)
+        if os.getppid() == first_job:
+            fill_memory(tmp_path / "log")
+        return name
+
+    with roving.Pool(2) as pool:
+        first_job = pool.apply(os.getppid)
+        results = [pool.apply_async(task, name) for name in "ab"]
+        assert [result.get(PATIENCE) for result in results] == ["a", "b"]
+
+
+@pytest.mark.slow
+def test_tasks_that_fill_a_job_only_together_fail(impatient, tmp_path):
+    def task(name):
+        meet(tmp_path, name)
+        fill_memory(tmp_path / "log")
+
+    with roving.Pool(2, retries=1) as pool:
+        for result in [pool.apply_async(task, name) for name in "ab"]:
+            with pytest.raises(roving.WorkerLost, match="one of several on 3 jobs that ran out of"):
+                result.get(PATIENCE)

@@ -12,8 +12,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from operator import attrgetter
 
-from roving.pool._rescue import MOST_HOSTS_LOST as MOST_HOSTS_LOST
 from roving.pool._tasks import Batch, Chunk, kind_of
 from roving.pool._worker_main import TOGETHER, WATCH_SECONDS, Times
 from roving.pool._workers import WorkerState
@@ -122,6 +122,14 @@ class Backlog:
     def put_back(self, chunks: Iterable[Chunk]) -> None:
         """Return chunks to the front of the backlog, in their order."""
         self.chunks.extendleft(reversed(list(chunks)))
+
+    def sort_suspects(self) -> None:
+        """Order the tasks that wait for a job of their own. The last to start is most suspect."""
+        suspects = []
+        with suppress(IndexError):
+            while self.chunks[0].jobs_filled:
+                suspects.append(self.chunks.popleft())
+        self.put_back(sorted(suspects, key=attrgetter("seconds_run")))
 
     def count(self) -> tuple[int, int]:
         """Estimate how many tasks wait, and into how many parts they can be cut."""

@@ -56,6 +56,7 @@ class Dispatcher:
         """
         if self.isolation.batches:
             self.isolation.advance()
+            self.isolation.give_up_if_stuck(self.count_waiting()[0] > 0)
         idle, roomy, waiting = self._idle, self._roomy, self.backlog.chunks
         if not (idle or roomy) or self._result_handler.is_full:
             return
@@ -95,7 +96,7 @@ class Dispatcher:
             else:
                 self._idle.remove(worker)
         worker.batches.append(batch)
-        if batch.chunks[0].needs_job:
+        if batch.chunks[0].jobs_filled and not self.isolation.is_suspended:
             self.isolation.add(worker, batch)
             return True
         return self._transmit(worker, batch, watch)
@@ -155,6 +156,10 @@ class Dispatcher:
 
     def _on_finished(self, worker: WorkerState, batch: Batch, seconds: float) -> None:
         worker.finish_batch(seconds)
+        if seconds > self.isolation.longest:
+            self.isolation.longest = seconds
+        if self.isolation.batches:
+            self.isolation.on_finished()
         if isinstance(batch, SpeculativeBatch):
             self.stragglers.on_reply(batch.attempt, len(self._worker_set.workers))
         if worker.timed_out:
@@ -211,11 +216,15 @@ class Dispatcher:
     def _rescue(self, batch: Batch, dead: WorkerState) -> None:
         dead.blameless |= batch.is_stale or batch.is_held
         group = dead.external_group or self._worker_set.worker_group
-        again, failed = rescue(batch.chunks, dead, self._retries, group.workers_per_job > 1)
+        again, failed = rescue(batch, dead, self._retries, group.workers_per_job > 1)
         if isinstance(batch, SpeculativeBatch):
             self.stragglers.put_back(batch.attempt, again)
         else:
             self._put_back(again, have_run=True)
+        if not dead.blameless and any(chunk.jobs_filled for chunk in again):
+            self.isolation.is_suspended = False
+            self.isolation.longest = max(self.isolation.longest, again[0].seconds_run)
+            self.backlog.sort_suspects()
         for chunk, error in failed:
             self._result_handler.submit(_results.fail, chunk, error)
 

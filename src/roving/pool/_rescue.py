@@ -2,15 +2,17 @@
 
 A death is charged only to a task that was the sole suspect. The others run again apart: each in a
 batch of its own or, if a job that several workers shared ran out of memory, in a job of its own.
+Tasks may be waiting for each other, so they are kept apart only while that gets somewhere.
 """
 
 from __future__ import annotations
 
-from collections import deque
+import time
 from collections.abc import Callable
 
 from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError, WorkerLost
+from roving._messages import notice
 from roving.pool._results import TaskTimeout
 from roving.pool._tasks import Batch, Chunk
 from roving.pool._worker_main import TOGETHER
@@ -20,13 +22,14 @@ from roving.pool._workers import WorkerState
 MOST_HOSTS_LOST = 10
 """How often a task is run again after losing its whole job, which does not count against `retries`.
 """
+_LEAST_PATIENCE_SECONDS = 30.0
 
 
 def rescue(
-    chunks: deque[Chunk], worker: WorkerState, retries: int, job_is_shared: bool
+    batch: Batch, worker: WorkerState, retries: int, job_is_shared: bool
 ) -> tuple[list[Chunk], list[tuple[Chunk, RovingError]]]:
     """Sort a dead worker's tasks into those to run again, and those that end here."""
-    handle = worker.handle
+    chunks, handle = batch.chunks, worker.handle
     if worker.blameless and (retries or not worker.leaving):
         return list(chunks), []
     if not retries and not worker.timed_out:
@@ -46,9 +49,8 @@ def rescue(
         if worker.timed_out:
             chunk.alone = True  # Of several, each has another turn, to show which is to blame.
             error = _time_out(chunk, handle) if is_one_task or not retries else None
-        elif has_filled_job and not chunk.needs_job:
-            chunk.alone = chunk.needs_job = True  # Another of the job's workers may be to blame.
-            error = None
+        elif has_filled_job and not (batch.has_job and chunk.jobs_filled):
+            error = _suspect(chunk, handle, retries)
         else:
             error = _charge(chunk, handle, retries, only_suspect=is_one_task)
         if error:
@@ -71,6 +73,19 @@ def _not_run_again(chunk: Chunk, handle: WorkerHandle) -> WorkerLost:
 def _time_out(chunk: Chunk, handle: WorkerHandle) -> TaskTimeout:
     limit = f"{chunk.call._timeout:g} s"
     return TaskTimeout(f"Task {chunk} ran past its timeout of {limit}, so {handle} was killed.")
+
+
+def _suspect(chunk: Chunk, handle: WorkerHandle, retries: int) -> WorkerLost | None:
+    """Record that a task's job ran out of memory, for which another task may be to blame."""
+    chunk.alone, chunk.seconds_run = True, time.perf_counter() - handle.busy_since
+    chunk.jobs_filled += 1
+    if chunk.jobs_filled <= retries + 1:
+        return None
+    return WorkerLost(
+        f"Task {chunk} was one of several on {chunk.jobs_filled} jobs that ran out of memory, and "
+        f"will not be run again (retries={retries}). The last time, {handle.exit_message()}\n"
+        "Give the workers more memory."
+    )
 
 
 def _charge(
@@ -105,10 +120,47 @@ class Isolation:
         self.batches: dict[Batch, WorkerState] = {}
         self._worker_set, self._send = worker_set, send
         self._set_aside: list[WorkerState] = []
+        self.is_suspended = False
+        """Whether it has been given up, until another job runs out of memory."""
+        self.longest = 0.0
+        """The most seconds that any batch of the pool has run."""
+        self._last_progress = 0.0
+
+    @property
+    def deadline(self) -> float:
+        """When to call `give_up_if_stuck`, by `time.monotonic`, if it has any `batches`."""
+        return self._last_progress + max(2 * self.longest, _LEAST_PATIENCE_SECONDS)
+
+    def on_finished(self) -> None:
+        """Note that the pool gets on with its tasks, which is no help to a batch that is held."""
+        if not any(batch.is_held for batch in self.batches):
+            self._last_progress = time.monotonic()
+
+    def give_up_if_stuck(self, has_backlog: bool) -> None:
+        """Let tasks share jobs again if some are kept from running, and others may await them."""
+        now = time.monotonic()
+        if not self.batches or now < self.deadline:
+            return
+        waited, self._last_progress = now - self._last_progress, now
+        if not ((has_backlog and self._set_aside) or any(batch.is_held for batch in self.batches)):
+            return
+        notice(
+            "Tasks were run apart to find which of them used up a job's memory, but they have got "
+            f"no further in {waited:.0f} s. They may be waiting for each other, so they share jobs "
+            "again."
+        )
+        batches, self.batches, self.is_suspended = self.batches, {}, True
+        self.advance()
+        for batch, worker in batches.items():
+            batch.has_job = False
+            if batch.is_held and worker.stream:
+                batch.is_held = False
+                self._send(worker, batch)
 
     def add(self, worker: WorkerState, batch: Batch) -> None:
         """Hold the last of a worker's batches, and send it once nothing else runs in the job."""
         batch.is_held, self.batches[batch] = True, worker
+        self._last_progress = time.monotonic()
         self.advance()
 
     def advance(self) -> None:
@@ -131,5 +183,5 @@ class Isolation:
                 len(mate.batches) for mate in mates if mate.handle.job is worker.handle.job
             )
             if batch.is_held and in_job == 1 and worker.stream:
-                batch.is_held = False
+                batch.is_held, batch.has_job, self._last_progress = False, True, time.monotonic()
                 self._send(worker, batch)

@@ -283,6 +283,8 @@ class Scheduler:
 
     def _seconds_to_wait(self) -> float | None:
         wake = min(self._deadlines.earliest, self._autoscaler.next_check)
+        if self._dispatcher.isolation.batches:
+            wake = min(wake, self._dispatcher.isolation.deadline)
         if self._speculations and self._idle and not self.result_handler.is_full:
             wake = min(wake, self._stragglers.next_check)
         return None if wake == math.inf else min(wake - time.monotonic(), _LONGEST_WAIT_SECONDS)

@@ -96,8 +96,8 @@ class Chunk:
     """Consecutive tasks of one call, from index `start` on, whose items are pickled together."""
 
     __slots__ = (
-        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "needs_job", "packed",
-        "references", "start",
+        "affinity", "alone", "call", "deaths", "hosts_lost", "items", "jobs_filled", "packed",
+        "references", "seconds_run", "start",
     )  # fmt: skip
 
     def __init__(self, call: PoolCall, start: int, items: list[Any]) -> None:
@@ -109,8 +109,10 @@ class Chunk:
         self.affinity: int | None = None
         self.alone = False
         """Whether it needs a batch to itself, because it may be what killed a worker."""
-        self.needs_job = False
-        """Whether it needs a job to itself, because it may be what used up a job's memory."""
+        self.jobs_filled = 0
+        """How many shared jobs ran out of memory as it ran. After one, it needs a job to itself."""
+        self.seconds_run = 0.0
+        """How long it had run in the last of those."""
         self.deaths = self.hosts_lost = 0
 
     def __str__(self) -> str:
@@ -170,6 +172,8 @@ class Batch:
     """Whether it went to a worker that was busy."""
     is_held = False
     """Whether it has a worker, but is not sent until that has its job to itself."""
+    has_job = False
+    """Whether its job's other workers are being kept from work."""
     tasks_done = 0
 
     def __init__(self) -> None:

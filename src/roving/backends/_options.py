@@ -147,8 +147,8 @@ class KubernetesOptions(NamedTuple):
     claim_size: Size = 10_240
     """The size of a run's own claim."""
     queue: Annotated[_Name, Flag("NAME")] = ""
-    """The Kueue `LocalQueue` in which jobs wait to be admitted. With one, `start_timeout` is a week
-    by default."""
+    """The Kueue `LocalQueue` in which jobs wait to be admitted. Time in it counts towards
+    `start_timeout` only if that is set."""
     cpu_limit: Annotated[_CpuLimit, Flag("N"), _PER_ROLE] = 0
     """The CPU limit of each pod. By default there is none, unless the namespace demands one."""
     secret_from: Annotated[_SecretNames, Flag("NAME[:KEY]"), _PER_ROLE] = ()

@@ -104,15 +104,15 @@ def test_tasks_behind_a_long_one_go_to_another_worker_and_run_once(tmp_path):
     "hang", [block, lambda: ctypes.PyDLL(None).sleep(600)], ids=["in Python", "in C"]
 )
 def test_only_the_task_that_overran_fails_and_each_has_its_whole_timeout(hang):
-    quick, slow = (identity, None), (time.sleep, 0.55)
+    quick, slow = (identity, None), (time.sleep, 0.25)
     with roving.Pool(1, run, (identity, 1)) as pool:
         warm_up(pool)
         pool.starmap(run, [quick] * 2000)  # Batches are now large.
-        tasks = [quick, slow, slow, slow, quick, (hang,), quick]
-        results = [pool.apply_async(run, task, timeout=1.5) for task in tasks]
+        tasks = [quick, *[slow] * 8, quick, (hang,), quick]
+        results = [pool.apply_async(run, task, timeout=1.9) for task in tasks]
         with pytest.raises(TaskTimeout):
-            results.pop(5).get(PATIENCE)
-        assert [result.get(PATIENCE) for result in results] == [None] * 6
+            results.pop(-2).get(PATIENCE)
+        assert [result.get(PATIENCE) for result in results] == [None] * 11
 
 
 def test_a_death_is_charged_to_no_task_that_waited_behind_it(tmp_path):
@@ -148,7 +148,7 @@ def test_a_future_that_comes_back_from_behind_a_long_task_can_be_cancelled(tmp_p
         behind = submit((tmp_path / "ran").touch)
         scheduler = executor._pool._scheduler
         wait_until(lambda: not scheduler.worker_set.roomy and scheduler.waiting)
-        assert behind.cancel()
+        wait_until(behind.cancel)  # It may only now be going to the worker.
         (tmp_path / "go").touch()
     assert not (tmp_path / "ran").exists()
 

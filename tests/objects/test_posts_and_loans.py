@@ -128,7 +128,7 @@ def test_a_quick_reader_and_writer_make_few_calls(monkeypatch):
             sink.put(item)
 
     def slowly(self, *args):
-        calls.append(time.sleep(0.02))
+        calls.append(time.sleep(0.06))  # One queue's call must not keep the other from lending.
         answer(self, *args)
 
     calls, answer = [], server._CallStream._answer
@@ -146,7 +146,7 @@ def test_a_loan_is_made_only_where_it_beats_a_round_trip_for_each_user():
         return loans.size_for((b"", pace, round_trip), 1000, users)
 
     assert size(1e-5, 0.02, users=8) == 1000
-    assert size(0.001, 0.02, users=4) == 50
+    assert size(0.001, 0.02, users=4) == 60
     assert size(0.001, 0.02, users=100) == size(0.001, 0.0002, users=1) == 0
     assert size(0.1, 0.02, users=1) == 0
 

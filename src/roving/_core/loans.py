@@ -8,7 +8,7 @@ opened for this loan, before it uses each. The maker takes back the rest when th
   receipt, and an accepted receipt reaches the maker even if the borrower is killed. A link sends
   receipts before anything that was written after them. So if a whole job is lost, the items that
   go back are those of which no other process has heard a word through Roving.
-- **A loan ends by itself, within `TERM_SECONDS`.** The borrower may be busy, stopped or holding the
+- **A loan ends by itself, within its *term*.** The borrower may be busy, stopped or holding the
   GIL, so it hands a copy of its socket to the process that holds its link, usually its supervisor.
   That shuts the socket down, after which the kernel accepts no receipt.
 - **A loan is made only where it pays.** Others may have to wait for its end, so it goes only to a
@@ -32,7 +32,10 @@ from typing import Generic, TypeVar
 from roving._core import flush, loop
 from roving._core.routing import Endpoint, here, job_of
 
-TERM_SECONDS = 0.05
+_SHORTEST_TERM, _LONGEST_TERM = 0.05, 1.0
+# A loan must outlast a call to another queue, or a process that uses two could never use it.
+_ROUND_TRIPS_A_TERM = 3
+_TICKS_A_SECOND = 200  # A term travels as one byte.
 _EXPIRY = "loan expiry"
 _TICKET_BYTES = 8
 _MOST_LENT = 4096
@@ -48,11 +51,26 @@ Request = tuple[bytes, float, float]
 
 _T = TypeVar("_T")
 
+_seconds_in_calls = _seconds_borrowing = 0.0
+
+
+def term_for(round_trip: float) -> float:
+    """Return the seconds that a loan lasts."""
+    return min(max(_ROUND_TRIPS_A_TERM * round_trip, _SHORTEST_TERM), _LONGEST_TERM)
+
+
+def note_call(began: float, lent: int) -> None:
+    """Record a call to a queue, so that waiting for it does not make this process seem slow."""
+    global _seconds_in_calls, _seconds_borrowing
+    seconds = time.monotonic() - began
+    _seconds_in_calls += seconds
+    _seconds_borrowing += seconds * lent / (lent + 1)
+
 
 def size_for(request: Request, available: int, users: int) -> int:
     """Return how many things to lend, out of those `available`, or 0 if a loan would not pay."""
     _, pace, round_trip = request
-    size = min(available, int(TERM_SECONDS / pace), _MOST_LENT)
+    size = min(available, int(term_for(round_trip) / pace), _MOST_LENT)
     with_loans, without = (size + 1) / (size * pace + round_trip), users / (pace + round_trip)
     return size if size > 0 and with_loans > _LEAST_GAIN * without else 0
 
@@ -72,11 +90,12 @@ class Loan:
     def is_open(self) -> bool:
         return self._stream.fileno() >= 0
 
-    def begin(self, size: int, on_change: Callable[[int], object]) -> None:
+    def begin(self, request: Request, size: int, on_change: Callable[[int], object]) -> None:
         """Lend `size` things. `on_change` is given the number of new receipts, and 0 at the end."""
         del self._unused[self._ticket]
         self.size, self._on_change = size, on_change
-        loop.get().call_later(_SECONDS_FOR_ANSWER, self._start_term)  # The things go first.
+        term = term_for(request[2])
+        loop.get().call_later(_SECONDS_FOR_ANSWER, self._start_term, term)  # The things go first.
 
     def close(self) -> None:
         if self.is_open:
@@ -84,9 +103,9 @@ class Loan:
             loop.get().remove_reader(self._stream)
             self._stream.close()
 
-    def _start_term(self) -> None:
+    def _start_term(self, term: float) -> None:
         with contextlib.suppress(OSError):  # It has ended already.
-            self._stream.send(b"!", _NO_SIGNAL)
+            self._stream.send(bytes([round(term * _TICKS_A_SECOND)]), _NO_SIGNAL)
 
     def _read(self) -> None:
         missing = _TICKET_BYTES - len(self._ticket)
@@ -114,7 +133,11 @@ def serve_expiry() -> None:
 
     def start_term(stream: socket.socket) -> None:
         loop.get().remove_reader(stream)
-        loop.get().call_later(TERM_SECONDS, _end, stream)
+        try:
+            ticks = sum(stream.recv(1))
+        except OSError:  # The maker has gone.
+            ticks = 0
+        loop.get().call_later(ticks / _TICKS_A_SECOND, _end, stream)
 
     here.serve(watch, _EXPIRY)
 
@@ -140,25 +163,26 @@ class Receipts:
 class Borrower(Generic[_T]):
     """What one process has on loan from one queue, and how quickly it has been using that queue."""
 
-    def __init__(self, maker: str) -> None:
+    def __init__(self, maker: str, *, holds_others_up: bool) -> None:
+        self._holds_others_up = holds_others_up
         self.lock = threading.RLock()
         self.receipts: Receipts | None = None
         self._maker = maker
         self._things: deque[_T] = deque()
         self._spare: Receipts | None = None
-        self._seconds, self._uses = TERM_SECONDS / 8, 1.0  # One quick use proves little.
+        self._seconds, self._uses = _SHORTEST_TERM / 8, 1.0  # One quick use proves little.
         self._last_use = -math.inf
 
-    def begin_use(self) -> None:
+    def begin_use(self, round_trip: float) -> None:
         """Note the time that the user's code has taken since `end_use`."""
         if self._last_use > -math.inf:
             # One long pause must not put an end to loans for long.
-            seconds = min(time.monotonic() - self._last_use, 2 * TERM_SECONDS)
+            seconds = min(max(self._clock() - self._last_use, 0), 2 * term_for(round_trip))
             self._seconds = self._seconds * _MEMORY + seconds
             self._uses = self._uses * _MEMORY + 1
 
     def end_use(self) -> None:
-        self._last_use = time.monotonic()
+        self._last_use = self._clock()
 
     def take(self, taken: list[_T]) -> None:
         """Move the next thing to `taken`, if the loan lasts. Ctrl-C loses none."""
@@ -205,6 +229,15 @@ class Borrower(Generic[_T]):
         with self.lock:
             self._things, self.receipts = lent, receipts
         self._spare = self._open()  # The maker must have it by the next call.
+
+    def _clock(self) -> float:
+        """Return the time, less the waits for other queues that loans can be expected to spare.
+
+        Two queues would otherwise keep each other slow. A loan that holds no one up takes the first
+        step, by assuming that the other queue will lend too.
+        """
+        spared = _seconds_borrowing if self._holds_others_up else _seconds_in_calls
+        return time.monotonic() - spared
 
     def _open(self) -> Receipts | None:
         try:

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from roving._core.loans import Borrower
+from roving._core.loans import Borrower, note_call
 from roving._core.shared import primitives, queue
 from roving._core.shared.client import Reference
 from roving._core.shared.queue import (
@@ -123,24 +123,26 @@ class RemoteAccess:
     """This process's access to a queue on another host: what it has on loan, and what it owes."""
 
     def __init__(self, maker: str) -> None:
-        self.items: Borrower[Parts] = Borrower(maker)
-        self.room: Borrower[None] = Borrower(maker)
+        self.items: Borrower[Parts] = Borrower(maker, holds_others_up=True)
+        self.room: Borrower[None] = Borrower(maker, holds_others_up=False)
         self.unfinished = 0
         """The items that it has got, less its calls of `task_done`."""
 
     def take(self, hold: Reference, taken: list[Parts], timeout: float | None) -> None:
         """Add the next item to `taken`, if one comes in time. Ctrl-C loses none."""
         items = self.items
-        items.begin_use()
+        items.begin_use(hold._client.round_trip)
         items.take(taken)
         if not taken:
             request, receipts = items.ask(hold._client.round_trip)
+            began = time.monotonic()
             lengths, parts, _ = hold._exchange("get", request, timeout=timeout)
             if lengths:
                 taken += (parts[: lengths[0]],)
             if receipts:
                 ends = itertools.pairwise(itertools.accumulate(lengths or ()))
                 items.accept(receipts, (parts[start:end] for start, end in ends))
+            note_call(began, len(lengths) - 1 if lengths else 0)
         items.end_use()
 
     def put(self, hold: Reference, parts: Parts, limit: int, timeout: float | None) -> bool:
@@ -152,13 +154,15 @@ class RemoteAccess:
         if not limit:
             hold._post("add", parts=parts)
             return True
-        room.begin_use()
+        room.begin_use(hold._client.round_trip)
         if not (is_accepted := self._post_in_lent_room(hold, parts)):
             request, receipts = room.ask(hold._client.round_trip)
+            began = time.monotonic()
             lent = hold._exchange("put", limit, request, timeout=timeout, parts=parts)[0]
             is_accepted = lent is not None
             if receipts:
                 room.accept(receipts, [None] * (lent or 0))
+            note_call(began, lent or 0)
         room.end_use()
         return is_accepted
 

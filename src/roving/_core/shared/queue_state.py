@@ -278,7 +278,7 @@ class QueueState(SharedBytes):
                 lent.append(item)
         if lent:
             self._header[HAS_LENT], self._loan, self._borrower = 1, loan, holder
-            loan.begin(len(lent), partial(self._on_items_used, loan, holder))
+            loan.begin(request, len(lent), partial(self._on_items_used, loan, holder))
         return lent
 
     def _was_read_here(self) -> bool:
@@ -325,7 +325,7 @@ class QueueState(SharedBytes):
                 self._change_room(holder, loan.used - size)
                 self.retry()
 
-        loan.begin(size, on_change)
+        loan.begin(request, size, on_change)
         return size
 
     def _change_room(self, holder: Holder, places: int) -> None:

@@ -1,17 +1,20 @@
 """Jobs behind a supervisor: the path that every remote backend takes."""
 
 import os
+import queue
 import signal
 import sys
 import threading
+import time
 
 import psutil
 import pytest
 from support import announce_and_block, announced_pid, block, die, first_time, is_gone, wait_until
 
 import roving
+from roving._core import loop
 from roving.backends import JobStatus
-from roving.backends._local import LocalWorkers
+from roving.backends._local import LocalBackend, LocalWorkers
 from roving.pool._rescue import MOST_HOSTS_LOST
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
@@ -51,6 +54,28 @@ def test_a_lost_job_is_not_blamed_on_its_tasks(how, tmp_path):
         os.kill(psutil.Process(worker).ppid(), how)
         assert result.get() == "third try"
         wait_until(lambda: is_gone(worker))
+
+
+@pytest.mark.slow
+def test_a_jobs_end_is_not_blamed_on_a_task_though_its_worker_is_signalled_first(tmp_path):
+    with roving.Pool(1, retries=1) as pool:
+        result = pool.apply_async(block_twice, (tmp_path,))
+        os.kill(announced_pid(tmp_path / "first.pid"), signal.SIGKILL)  # Its one retry is spent.
+        worker = psutil.Process(announced_pid(tmp_path / "second.pid"))
+        supervisor = worker.parent()
+        worker.terminate()  # As `scancel` does to each process in turn.
+        while worker.is_running():
+            time.sleep(0.01)
+        supervisor.terminate()
+        assert result.get() == "third try"
+
+
+@pytest.mark.slow
+def test_a_sigterm_for_a_worker_alone_is_its_own_end():
+    process = roving.Process(target=signal.raise_signal, args=(signal.SIGTERM,))
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGTERM
 
 
 @pytest.mark.slow
@@ -119,6 +144,38 @@ def test_a_job_that_never_starts_ends_with_the_engines_reason(queue_that_never_m
     with roving.Pool(1) as pool, pytest.raises(roving.RovingError) as caught:
         pool.apply(abs, (1,))
     assert "in 1 s (`start_timeout`), and was pending: insufficient cpu" in str(caught.value)
+
+
+def test_the_default_timeout_does_not_count_a_wait_for_ones_turn(
+    queue_that_never_moves, monkeypatch
+):
+    status = JobStatus("pending", "others are ahead", queued=True)
+    monkeypatch.setattr(LocalWorkers, "status", lambda self, ids: dict.fromkeys(ids, status))
+    monkeypatch.setattr(LocalBackend, "start_timeout", 3600)
+    roving.init(env="TEST=queued")  # It needs a backend of its own.
+    (process := roving.Process(target=block)).start()
+    job = wait_until(lambda: process._worker.job)
+
+    def outlives(seconds):
+        def check():
+            job._requested -= seconds
+            job._left_queue_at -= seconds
+            job._timer.cancel()
+            job._give_up()
+            answers.put(job.is_awaited)
+
+        answers = queue.SimpleQueue()
+        loop.call(check)
+        return answers.get()
+
+    wait_until(lambda: job.status.queued)
+    assert outlives(86400)
+    status = JobStatus("pending", "pulling its image")
+    wait_until(lambda: not job.status.queued)
+    assert outlives(1800)
+    assert not outlives(1800)
+    process.join()
+    assert "in 3600 s (`start_timeout`), and was pending: pulling" in process._worker.exit_message()
 
 
 def test_closing_a_pool_withdraws_its_queued_workers(queue_that_never_moves):

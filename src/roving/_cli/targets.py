@@ -34,6 +34,9 @@ def doctor(
     ] = None,
     gpu: Annotated[str | None, Option(metavar="N", help="Ask for GPUs, to see them.")] = None,
     image: Annotated[str | None, Option(metavar="I", help="Try this image.")] = None,
+    queue: Annotated[
+        str | None, Option(metavar="Q", help="Try this queue of Kueue's, or partition of Slurm's.")
+    ] = None,
     env: Annotated[
         list[str] | None, Option("--env", "-e", metavar="KEY[=VALUE]", help="Set it in the job.")
     ] = None,
@@ -43,7 +46,7 @@ def doctor(
     """Try a target with a small job, and say what would go wrong there."""
     from roving._runs.doctor import examine
 
-    given = {"volume": volume, "worker_gpu": gpu, "image": image, "env": env}
+    given = {"volume": volume, "worker_gpu": gpu, "image": image, "queue": queue, "env": env}
     given = {key: value for key, value in given.items() if value}
     findings = examine(on, {**registry_for_all, **settings_in(options), **given})
     lines = []

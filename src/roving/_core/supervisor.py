@@ -30,6 +30,8 @@ from roving._variables import BUNDLE, HOST, RUN_DIR
 
 _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 _SECONDS_TO_SAVE = 20.0
+_SECONDS_FOR_OWN_SIGTERM = 2.0
+_TERMINATED = -signal.SIGTERM, 128 + signal.SIGTERM
 
 
 class _LinkWithFiles(Link):
@@ -75,6 +77,8 @@ class _Supervisor:
         self._children: dict[str, Child] = {}
         self._outputs: dict[str, list[_Output]] = {}
         self._slots: dict[str, int] = {}
+        self._signalled: set[str] = set()
+        self._is_evicted = False
         self._oom_kills = sysinfo.oom_kills()
         self.finished = threading.Event()
         self.failure: str | None = None
@@ -114,6 +118,7 @@ class _Supervisor:
         try:
             self.finished.wait()
         except SystemExit:
+            self._is_evicted = True
             if files and here.uplink:
                 files.send_changes(self.finished.set, is_last=True)
                 self.finished.wait(_SECONDS_TO_SAVE)
@@ -129,6 +134,7 @@ class _Supervisor:
             case {"kind": "start", "worker": name, "launch": launch}:
                 self._start(link, name, Launch(**launch))
             case {"kind": "signal", "worker": name, "number": number} if name in self._children:
+                self._signalled.add(name)
                 self._children[name].send_signal(number)
             case {"kind": "dismissed", "reason": reason}:
                 self.failure = reason
@@ -146,7 +152,18 @@ class _Supervisor:
             for output in self._outputs.pop(name):
                 output.close()
             link.flush_closed_streams()
-            ending = self._blame_memory(ending)
+            if ending.exitcode in _TERMINATED and name not in self._signalled:
+                # Slurm ends a job by signalling each of its processes, and this one may be last.
+                loop.get().call_later(_SECONDS_FOR_OWN_SIGTERM, report_unless_evicted, ending)
+            else:
+                report(self._blame_memory(ending))
+            self._signalled.discard(name)
+
+        def report_unless_evicted(ending: WorkerExit) -> None:
+            if not self._is_evicted:  # Otherwise the job is lost, for which no task is to blame.
+                report(ending)
+
+        def report(ending: WorkerExit) -> None:
             tell = functools.partial(link.send, "ended", worker=name, ending=ending)
             if isinstance(link, _LinkWithFiles):
                 link.after_files(tell, is_last=not self._children)

@@ -36,7 +36,7 @@ from roving._errors import RovingError
 from roving._groups.replica import SECONDS_OF_DYING, Replica, ReplicaExit, write_metrics
 from roving._groups.spec import FILE, SERVERS, GroupPlan
 from roving._messages import inform, notice, record_event, say, show_notices
-from roving._runner.job_runner import GRACE_SECONDS, REASON
+from roving._runner.job_runner import GRACE, GRACE_SECONDS, REASON
 from roving._runner.sysinfo import visible_gpus
 from roving._variables import WORK_DIR
 
@@ -45,7 +45,6 @@ _SECONDS_FOR_SUSPECTS = 10.0
 _SECONDS_TO_FOLLOW_THE_CHIEF = 15.0
 _SECONDS_TO_STOP = 15.0
 _SECONDS_FOR_JOBS_TO_END = 5.0
-_SECONDS_TO_SAVE = GRACE_SECONDS - _SECONDS_FOR_JOBS_TO_END
 # A killed process's peers know of it a little before its agent does.
 _SECONDS_OF_HEAD_START = 0.5
 _KILLED = 128 + signal.SIGKILL
@@ -57,6 +56,15 @@ _FEWEST_CROWDED = 4
 
 class _StopRequested(Exception):
     """The run has been asked to stop."""
+
+
+def _seconds_to_save() -> float:
+    """Return how long replicas may take to stop, within the time that the job runner allows."""
+    try:
+        grace = float(Path(os.environ[WORK_DIR], GRACE).read_text())
+    except OSError:
+        grace = GRACE_SECONDS
+    return max(grace - _SECONDS_FOR_JOBS_TO_END, grace / 2)
 
 
 class GroupController:
@@ -88,7 +96,7 @@ class GroupController:
                 self._restarts += 1
             return failed[0].exit.status if failed and failed[0].exit else 0
         except _StopRequested:
-            self._halt(self._replicas, _SECONDS_TO_SAVE, politely=True)
+            self._halt(self._replicas, _seconds_to_save(), politely=True)
             return 0 if self._has_succeeded() else 128 + signal.SIGTERM
         except KeyboardInterrupt:
             self._pass_on_ctrl_c()
@@ -136,7 +144,7 @@ class GroupController:
         try:
             if self._running():
                 inform("Stopping the replicas. Ctrl-C again kills them.")
-            self._halt(self._replicas, _SECONDS_TO_SAVE, signal.SIGINT)
+            self._halt(self._replicas, _seconds_to_save(), signal.SIGINT)
         except KeyboardInterrupt:
             self._halt(self._replicas, 0)
 

@@ -88,12 +88,14 @@ class GroupSubmission(Submission):
 
     def _prepare_roles(self) -> None:
         prepared: dict[str, Backend] = {}
+        self._refuse_before_up()
         if self.settings.up and not self.settings.dry_run:
-            self.targets.workers.drivers.up()
+            self.targets.up(self.targets.workers)
         for role in self._group.roles:
             backend = self._role_backends[role.name]
             if (key := repr(backend.settings)) not in prepared:
-                prepared[key] = backend.prepare(())
+                with self.targets.down_on_error():
+                    prepared[key] = backend.prepare(())
             self._role_backends[role.name] = backend = prepared[key]
             self._roles[role.name] = backend.settings
 

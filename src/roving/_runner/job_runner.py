@@ -36,6 +36,8 @@ SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
 """How long an engine must give the job runner to stop, before it kills the job."""
 TIMED_OUT = 124
 REASON = "reason"
+GRACE = "grace"
+"""The file that tells the command how long it has to save, if that is not `GRACE_SECONDS`."""
 EARLIER_RUN = "run.tar"
 """The name, in a code bundle, of an archive of the run folder that the job continues."""
 _RESTART_ME = 75  # EX_TEMPFAIL
@@ -146,6 +148,8 @@ class JobRunner:
         with Tee(record.log) as tee:
             start = SharedDiskStart(self._spec, variables, tee.say)
             try:
+                if "grace" in self._spec:
+                    disk.write_whole(self._path(GRACE), str(self._spec["grace"]).encode())
                 start.prepare()
                 child = subprocess.Popen(
                     [for_exec(word) for word in start.command],

@@ -221,22 +221,35 @@ class Submission:
     @contextlib.contextmanager
     def _reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
         """Give the driver's spec. Within the block, the run's name and folder stay free."""
-        validation.refuse_odd_text(*command, *self.variables.values())
-        earlier_folder = self._take_over() if command and not self.settings.dry_run else {}
-        self.prepare(command, {**files, **earlier_folder})
-        with contextlib.nullcontext() if self.settings.dry_run else index.reserving(self.entry):
-            if not (self.entry.has_folder_here or self._goes_on):
-                placed = replace(self.entry, settings=self._settings_to_record())
-                self.entry = with_folder_here(placed)
-            spec = self.spec(command)
-            if not self.settings.dry_run:
-                validation.refuse_folder_of_training(self.entry)
-                validation.refuse_if_running(self.entry)
-                if not self.entry.is_on_remote_volume:
-                    validation.refuse_unwritable(Path(self.entry.local))
-                if self.entry.has_folder_here:
-                    validation.refuse_folder_of_another(Path(self.entry.local))
+        with contextlib.ExitStack() as reservation:
+            self._refuse_before_up()
+            with self.targets.down_on_error():
+                validation.refuse_odd_text(*command, *self.variables.values())
+                earlier_folder = self._take_over() if command and not self.settings.dry_run else {}
+                self.prepare(command, {**files, **earlier_folder})
+                if not self.settings.dry_run:
+                    reservation.enter_context(index.reserving(self.entry))
+                spec = self._checked_spec(command)
             yield spec
+
+    def _refuse_before_up(self) -> None:
+        """Refuse a live run's name now, since the `down` after a refusal would take its hosts."""
+        if self.settings.up and self.settings.down and not self.settings.dry_run:
+            validation.refuse_if_running(self.entry)
+
+    def _checked_spec(self, command: list[str]) -> DriverSpec:
+        if not (self.entry.has_folder_here or self._goes_on):
+            placed = replace(self.entry, settings=self._settings_to_record())
+            self.entry = with_folder_here(placed)
+        spec = self.spec(command)
+        if not self.settings.dry_run:
+            validation.refuse_folder_of_training(self.entry)
+            validation.refuse_if_running(self.entry)
+            if not self.entry.is_on_remote_volume:
+                validation.refuse_unwritable(Path(self.entry.local))
+            if self.entry.has_folder_here:
+                validation.refuse_folder_of_another(Path(self.entry.local))
+        return spec
 
     def _take_over(self) -> dict[str, bytes]:
         """Fetch what earlier runs have left. Returns the run folder for the bundle, if any."""

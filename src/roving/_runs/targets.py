@@ -1,11 +1,14 @@
 """A run's two backends, its driver's and its workers', and what the one is told of the other."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from roving import _init, backends
 from roving._config.fields import fields_of, values_of
 from roving._config.schema import DRIVER_KEYS
+from roving._errors import RovingError
+from roving._messages import notice
 from roving.backends import Backend, Settings
 
 
@@ -25,6 +28,7 @@ class Targets:
             return backends.create(settings._replace(**fixed), targets)
 
         self._given = given
+        self._provisioned: list[Backend] = []
         self.driver = create(given)
         workers_on = self.driver.settings.workers_on
         self._other = create({**given, "backend": workers_on}) if workers_on else None
@@ -40,13 +44,32 @@ class Targets:
         """The driver's backend, and the workers' if that is another."""
         return [self.driver, self._other] if self._other else [self.driver]
 
+    def up(self, backend: Backend) -> None:
+        """Provision one of the targets."""
+        backend.drivers.up()
+        if backend.drivers.installs and self.driver.settings.down:
+            self._provisioned.append(backend)
+
+    @contextlib.contextmanager
+    def down_on_error(self) -> Iterator[None]:
+        """Undo `up` if `down` is set and the block fails, since no run will start and see to it."""
+        try:
+            yield
+        except BaseException:
+            while self._provisioned:
+                try:
+                    self._provisioned.pop().drivers.down()
+                except RovingError as error:
+                    notice(f"--down is not complete. {error}")
+            raise
+
     def prepare(self, extras: Collection[str]) -> None:
         """Provision the targets if `up` is set, and replace each backend by its prepared one."""
         settings = self.driver.settings
         if settings.up and not settings.dry_run:
             self.driver.drivers.capacity(settings.driver_resources)  # A refusal should come first.
             for backend in self.distinct:
-                backend.drivers.up()
+                self.up(backend)
         self.driver = driver = self.driver.prepare(extras)
         if not (workers := self._other) or workers.is_here:
             return

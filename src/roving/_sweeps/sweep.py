@@ -215,7 +215,9 @@ class Sweep:
         if not (fresh := [member for member in waiting if member.folder not in unsent]):
             return
         fetch_ended_runs(self.submission.entry, os.getcwd())
-        self.submission.prepare(self._command)
+        # The runs that are going may need the hosts.
+        with contextlib.nullcontext() if going else self.submission.targets.down_on_error():
+            self.submission.prepare(self._command)
         settings = self.submission.settings
         self._at_once = parallel or self._drivers.capacity(settings.driver_resources)
         if self._drivers.queues:

@@ -77,8 +77,7 @@ def test_workers_on_whole_nodes_have_a_gpu_each(use, tasks):
 
 def test_the_doctor_tells_of_whole_nodes(user):
     assert (
-        "8 workers fit in one. A pool fills"
-        in user("doctor", "--on=slurm", "--option=queue=whole").stdout
+        "8 workers fit in one. A pool fills" in user("doctor", "--on=slurm", "--queue=whole").stdout
     )
     options = "--option=partition=whole", "--option=workers_per_job=2"
     assert "paid for and idle" in user("doctor", "--on=slurm", *options).stdout
@@ -187,6 +186,21 @@ def test_a_script_saves_on_sbatchs_signal_and_may_requeue_itself(user):
     job = saving_run(user, "--option=sbatch=--signal=USR2@90", "--requeue=1", script="requeue")
     command("scancel", "--batch", "--signal=USR1", job)  # As before a limit.
     assert resumed_after(user, "SIGUSR2")
+
+
+def test_replicas_have_the_seconds_that_sbatchs_signal_gives_also_when_stopped(user):
+    user.write("saves.py", SAVES.replace("sleep(0.5)", "sleep(65)"))
+    options = "--on=slurm", "--option=sbatch=--signal=USR2@120", "--replicas=1", "--name=slow"
+    user("run", *options, "--detach", "python", "saves.py")
+    eventually((user.folder / "ready").exists)
+    user("stop", "slow")
+    assert (user.folder / "saved").read_text() == "SIGUSR2"
+
+
+def test_a_run_says_that_it_does_not_use_the_allocation_that_it_is_typed_in(user):
+    run = "roving run --on=slurm true 2>&1"
+    said = command("salloc", "--nodes=2", "sh", "-c", run, cwd=user.folder)
+    assert "does not use the allocation that you are in" in said
 
 
 def test_a_script_that_requeues_itself_does_not_undo_scancel(user):

@@ -101,6 +101,8 @@ class BatchDriverJobs(DriverJobs):
     Without one, each job looks once a second for a file that asks it to stop.
     """
 
+    _seconds_to_stop: float = job_runner.SECONDS_TO_STOP
+
     def __init__(self, scheduler: BatchScheduler) -> None:
         super().__init__(scheduler.settings)
         self.scheduler, self.python = scheduler, scheduler.python
@@ -232,7 +234,7 @@ class BatchDriverJobs(DriverJobs):
                     self.scheduler.run([*self.stop_command, job_id])
                 else:
                     Path(folder, "stop").touch()
-            deadline = time.monotonic() + job_runner.SECONDS_TO_STOP
+            deadline = time.monotonic() + self._seconds_to_stop
             while time.monotonic() < deadline and not os.path.exists(f"{folder}/status"):
                 if not (status := self.status(job)) or status.state != "running":
                     break

@@ -8,19 +8,25 @@ links it at the same path, since a program's `__file__` travels with its functio
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import glob
 import importlib
 import json
 import os
 import shutil
 import socket
+import stat
 import sys
 import tempfile
+import threading
+import time
 from typing import Any
 
+from roving._runner.changes import walk
 from roving._runner.common import SPEC_FILE, unpack
 
 _PATHS = "PYTHONPATH", "PATH"
+_LEAST_PAUSE = 1.0
 
 
 def main(package: str, variable: str) -> None:
@@ -54,7 +60,7 @@ def _enter(package: str, job: str) -> None:
     with contextlib.suppress(FileNotFoundError):  # No code was shipped.
         os.chdir(os.path.join(job, "work", "code"))
         if is_copy:
-            _warn_of_writing(os.getcwd())
+            _warn_of_writing(os.getcwd(), os.path.realpath(job))
 
 
 def _unpack_once(package: str) -> str:
@@ -63,6 +69,7 @@ def _unpack_once(package: str) -> str:
         partial = tempfile.mkdtemp(dir=package)
         with open(os.path.join(package, "bundle"), "rb") as bundle:
             unpack(bundle, os.path.join(partial, "work"))
+        os.utime(partial)  # Any file that is newer was written by a task.
         try:
             os.rename(partial, copy)
         except OSError:  # Another worker was first.
@@ -81,22 +88,42 @@ def _link(copy: str, job: str) -> str:
     return job if os.path.isdir(job) else copy
 
 
-def _warn_of_writing(folder: str) -> None:
-    """Say so, once, if a task writes a file that will not come home."""
-    has_said = False
+def _warn_of_writing(folder: str, copy: str) -> None:
+    """Say so, once, if a task writes a file that will not come home.
+
+    Python's own writes are seen at once. For those of compiled code, such as `torch.save`, and of
+    subprocesses, one worker on each node keeps looking through the folder.
+    """
+    has_said = threading.Event()
+
+    def say(name: str) -> None:
+        has_said.set()
+        print(
+            f"Warning: {name} is written on {socket.gethostname()}, which is not the driver's "
+            "node, and will not be kept. Return its content, or write it on a disk that the nodes "
+            "share.",
+            file=sys.stderr,
+        )
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        nonlocal has_said
-        if event != "open" or has_said or isinstance(arguments[0], int):
+        if event != "open" or has_said.is_set() or isinstance(arguments[0], int):
             return
         if arguments[2] & (os.O_WRONLY | os.O_RDWR):
             path = os.path.realpath(os.fsdecode(arguments[0]))
-            if has_said := path.startswith(folder + os.sep) and "__pycache__" not in path:
-                print(
-                    f"Warning: {os.path.relpath(path, folder)} is written on "
-                    f"{socket.gethostname()}, which is not the driver's node, and will not be "
-                    "kept. Return its content, or write it on a disk that the nodes share.",
-                    file=sys.stderr,
-                )
+            if path.startswith(folder + os.sep) and "__pycache__" not in path:
+                say(os.path.relpath(path, folder))
+
+    def keep_looking() -> None:
+        with contextlib.suppress(OSError):  # Ray has deleted the package, or the disk has no locks.
+            fcntl.flock(fd := os.open(copy, os.O_RDONLY), fcntl.LOCK_EX)
+            unpacked, pause = os.fstat(fd).st_mtime_ns, 0.0
+            while not has_said.wait(pause):
+                began = time.monotonic()
+                for name, facts in walk(folder):
+                    if facts.st_ctime_ns > unpacked and stat.S_ISREG(facts.st_mode):
+                        return say(name)
+                pause = max(_LEAST_PAUSE, 100 * (time.monotonic() - began))
+        return None
 
     sys.addaudithook(on_event)
+    threading.Thread(target=keep_looking, name="roving-files", daemon=True).start()

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from roving._errors import RovingError
 from roving._messages import notice
+from roving._runner.job_runner import GRACE_SECONDS
 from roving._variables import RUN_ID
 from roving.backends import (
     BatchDriverJobs,
@@ -55,6 +56,7 @@ class SlurmDrivers(BatchDriverJobs):
     def __init__(self, scheduler: SlurmScheduler) -> None:
         super().__init__(scheduler)
         self.stop_command = tuple(scheduler.command("scancel", "--batch", "--signal=TERM"))
+        self._seconds_to_stop += max(scheduler.users_options.warning[1] - GRACE_SECONDS, 0)
 
     def requeue_command(self) -> list[str] | None:
         return requeue_command(self.settings.requeue) if self.settings.requeue > 0 else None

@@ -218,14 +218,15 @@ class HostHelper:
     def queue(self, job: str) -> None:
         """Keep a driver's job, and give it to the first host that has GPUs for it.
 
-        A line of standard input has its annotation, and each host's command for a `start` that
-        waits. The rest is that command's input, which stays in memory since it holds secrets.
+        A line of standard input has its annotation, its placement, and each host's command for a
+        `start` that waits. The rest is that command's input, which holds secrets, and so stays in
+        memory.
         """
         request, given = json.loads(sys.stdin.buffer.readline()), sys.stdin.buffer.read()
         self._make_folder(folder := self._job(job))
         with open(f"{folder}/note", "w", encoding="utf-8") as file:
             file.write(request["note"])
-        _write_placement(folder, hosts=list(request["commands"]), gpus=request["gpus"])
+        _write_placement(folder, **request["placement"])
         alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if pid := os.fork():

@@ -134,7 +134,7 @@ class SshDrivers(HostDrivers):
         return credentials.hidden(json.dumps(sent, indent=2, ensure_ascii=False))
 
     def submit(self, spec: DriverSpec) -> str:
-        with self._undone_on_error():
+        with self._undone_on_error() if _releases(spec) else contextlib.nullcontext():
             return self._submit(spec, self._hosts_for(spec))
 
     def _submit(self, spec: DriverSpec, names: list[str]) -> str:
@@ -173,7 +173,8 @@ class SshDrivers(HostDrivers):
             commands[host] = (
                 ["python3", "-Ic", code] if is_own else from_there.through_ssh(host, code)
             )
-        request = {"note": spec.annotation, "commands": commands, "gpus": shares[first]["gpus"]}
+        facts = {"hosts": list(shares), "gpus": shares[first]["gpus"], "releases": _releases(spec)}
+        request = {"note": spec.annotation, "commands": commands, "placement": facts}
         name = spec.job_name + QUEUED
         self._hosts.ask(first, "queue", name, given=json.dumps(request).encode() + b"\n" + given)
         if self.settings.detach:
@@ -259,8 +260,10 @@ class SshDrivers(HostDrivers):
         self._tell(found := self._locate(job), "stop", SECONDS_TO_STOP)
         if (started := self._locate(job)) != found:  # It has only just left the queue.
             self._tell(started, "stop", SECONDS_TO_STOP)
-        elif name_of(found).endswith(QUEUED) and self.settings.down:
-            self._release(self._options.hosts)
+        elif name_of(found).endswith(QUEUED):
+            facts = self._survey(self._host_of(found)).get(name_of(found))
+            if facts and facts["placement"].get("releases"):
+                self._release(self._options.hosts)
 
     def remove(self, job: str) -> None:
         self._tell(self._locate(job), "remove")
@@ -278,6 +281,11 @@ class SshDrivers(HostDrivers):
             job = found[host][name]
             notes[f"{name}@{','.join(job['placement'].get('hosts', [host]))}"] = job["note"]
         return notes
+
+
+def _releases(spec: DriverSpec) -> bool:
+    """Whether a run is to take the hosts down. One of a sweep leaves them to the others."""
+    return bool(spec.runner["afterwards"])
 
 
 def _hosts_of_jobs(surveys: dict[str, dict[str, Any]]) -> dict[str, str]:

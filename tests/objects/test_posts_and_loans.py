@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import queue
+import signal
 import threading
 import time
 
@@ -127,7 +128,7 @@ def test_a_quick_reader_and_writer_make_few_calls(monkeypatch):
             sink.put(item)
 
     def slowly(self, *args):
-        calls.append(time.sleep(0.02))
+        calls.append(time.sleep(0.06))  # One queue's call must not keep the other from lending.
         answer(self, *args)
 
     calls, answer = [], server._CallStream._answer
@@ -145,7 +146,7 @@ def test_a_loan_is_made_only_where_it_beats_a_round_trip_for_each_user():
         return loans.size_for((b"", pace, round_trip), 1000, users)
 
     assert size(1e-5, 0.02, users=8) == 1000
-    assert size(0.001, 0.02, users=4) == 50
+    assert size(0.001, 0.02, users=4) == 60
     assert size(0.001, 0.02, users=100) == size(0.001, 0.0002, users=1) == 0
     assert size(0.1, 0.02, users=1) == 0
 
@@ -267,6 +268,16 @@ def test_a_reader_keeps_no_item_that_it_has_not_got(generous, tmp_path, ending):
     assert [items.get_nowait() for _ in range(got, COUNT)] == list(range(got + 1, COUNT + 1))
     assert items.empty()
     process.kill()
+
+
+def test_the_end_of_a_loan_does_not_kill_a_reader_that_heeds_sigpipe(generous):
+    def read(items):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        got = get_until_lent(items)
+        wait_until(lambda: not (items._remote and items._remote.items.has_any()))
+        assert items.get() == len(got)
+
+    finish(start(read, filled(roving.Queue())))
 
 
 @pytest.mark.one_pass

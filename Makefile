@@ -78,7 +78,7 @@ stress: $(VENV)/.dev compiled
 
 ## Stable-Baselines3, Gymnasium, PyTorch and scikit-learn on Roving, and the examples of roles.
 test-libraries: $(FRAMEWORKS) compiled
-	ROVING_SUPERVISED=0 $(PYTEST) tests/libraries/*.py
+	ROVING_SUPERVISED=0 $(PYTEST) -m "$(CASES)" tests/libraries/*.py
 
 ## Videos, windows, ONNX, dashboards and S3. .ci/install-programs gets the programs that it needs.
 test-extras: $(VENV)/.extras compiled
@@ -107,7 +107,7 @@ test-site: $(VENV)/.dev compiled
 ## The slowest cases, here and in both labs, which CI leaves out.
 test-long: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m long
-	$(MAKE) --keep-going test-oldest test-clusters test-site CASES=long
+	$(MAKE) --keep-going test-libraries test-simulators test-oldest test-clusters test-site CASES=long
 
 ## Each dependency at the lowest version that pyproject.toml allows.
 test-oldest: $(VENV)/.dev compiled

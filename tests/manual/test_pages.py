@@ -77,6 +77,17 @@ def test_learning(reader):
     assert len(files(reader, "runs/*/best.safetensors")) == 5
 
 
+def test_own_learner(reader):
+    check = "assert collector.version == 20 and agent.weights.any()"
+    reader.python(then=f'if __name__ == "__main__": {check}')
+    reader.follow()
+
+
+def test_pytorch(reader):
+    reader.instead |= {"50_000": "2048"}
+    reader.python(then="assert (mine[0].weight == module.get_parameter('network.0.weight')).all()")
+
+
 def test_algorithms(reader):
     reader.instead |= {" --steps 1e5 --until 200": ""}
     reader.save("my_module.py")

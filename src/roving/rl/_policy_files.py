@@ -1,6 +1,7 @@
 """Policies in checkpoints. docs/run-folder.md lists the tensors and facts."""
 
 import os
+import zipfile
 from typing import NamedTuple
 
 import msgspec
@@ -74,6 +75,17 @@ def with_network(policy: Policy, network: object) -> Policy:
 def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
     """Read the best policy of a run, or the policy in one checkpoint file."""
     path = find_run(run)
+    if path.suffix != ".safetensors" and zipfile.is_zipfile(path):
+        raise UsageError(
+            f"{path} is a zip file, as Stable-Baselines3 and PyTorch save, and not a checkpoint of "
+            "Roving's. To go on from a Stable-Baselines3 policy, run `roving train ppo ENV --set "
+            f"init_from={path}`. See docs/moving.md."
+        )
+    if (path / "rllib_checkpoint.json").exists():
+        raise UsageError(
+            f"{path} is a checkpoint of RLlib's, which Roving cannot read. To train it again "
+            "here, see docs/moving.md."
+        )
     if not path.is_dir():
         return latest_in(read_checkpoint(path))
     if checkpoint := best_checkpoint(path):

@@ -82,6 +82,9 @@ class AlgorithmCommand(TyperCommand):
         name = ctx.meta.get("algorithm")
         if not isinstance(name, str) or os.path.isfile(name) or name.endswith(_FILES):
             return
+        from roving.rl._elsewhere import refuse_algorithm
+
+        refuse_algorithm(name)
         algorithm = load(name)
         with formatter.section(f"Settings of {name}, for --set. A preset may change a default"):
             formatter.write_dl([("preset=true", PRESET_HELP), *_help_rows(algorithm.Settings)])

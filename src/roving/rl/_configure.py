@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from roving import UsageError
-from roving.rl import _algorithms
+from roving.rl import _algorithms, _elsewhere
 from roving.rl._algorithms.fused import for_simulator
 from roving.rl._collect.workers import split_range
 from roving.rl._envs.environment import Environment, EnvSource, resolve
@@ -28,16 +28,6 @@ from roving.settings import SettingError, parse, parse_struct, unknown
 
 _OPTIONS = ("workers", "seed", "steps", "seconds", "until", "name", "out", "fresh")
 _OF_THE_ENVIRONMENT = "env_args", "wrappers", "action_masks"
-
-# What users of RLlib, Stable-Baselines3 and CleanRL type, where it is too unlike ours to guess.
-_NAMES_ELSEWHERE = {
-    "lr": ("learning_rate", "step_size"),
-    **dict.fromkeys(("ent_coef", "entropy_coeff"), ("entropy_weight",)),
-    **dict.fromkeys(("vf_coef", "vf_loss_coeff"), ("value_weight",)),
-    **dict.fromkeys(("clip_coef", "clip_param", "clip_range"), ("clip",)),
-    **dict.fromkeys(("fcnet_hiddens", "net_arch"), ("hidden",)),
-    **dict.fromkeys(("grad_clip", "max_grad_norm"), ("max_gradient_norm",)),
-}
 
 
 def configure(
@@ -61,6 +51,7 @@ def configure(
     `has_actors` is False if the steps come from a server's clients.
     """
     algorithm, algorithm_class = find_algorithm(algorithm)
+    _elsewhere.refuse_policy_as_environment(env)
     _refuse_unknown_settings(algorithm, algorithm_class, settings)
     budget = parse_struct(Budget, {"steps": steps, "seconds": seconds, "until": until})
     run_seed: int = parse("seed", seed, Seed)
@@ -162,6 +153,7 @@ def find_algorithm(given: object) -> tuple[str, type[Algorithm[Any, Any]]]:
         name, found = f"{given.__module__}:{given.__qualname__}", given
     else:
         try:
+            _elsewhere.refuse_algorithm(given)
             name, found = str(given), _algorithms.load(str(given))
         except UsageError as error:
             raise SettingError("algorithm", str(error)) from error.__cause__
@@ -181,7 +173,7 @@ def _refuse_unknown_settings(
             raise SettingError(key, f"{key} is an option, not a setting. Use --{key}.")
         if key not in known:
             kind = f"{algorithm} setting"
-            if ours := [name for name in _NAMES_ELSEWHERE.get(key, ()) if name in known]:
-                raise SettingError(key, f"Unknown {kind} {key!r}. Did you mean {ours[0]!r}?")
+            if advice := _elsewhere.advice_on_setting(key, known):
+                raise SettingError(key, f"Unknown {kind} {key!r}. {advice}")
             choices = *known, *get_close_matches(key, _OPTIONS)
             raise SettingError(key, str(unknown(kind, key, choices)))

@@ -19,6 +19,7 @@ from typing import Any, get_args
 
 from roving import UsageError
 from roving.rl._algorithms import extras_of
+from roving.rl._elsewhere import refuse_file
 from roving.rl._extra import is_atari, is_gymnax, is_hdf5
 from roving.rl._settings import STARTS, SinkName
 from roving.runs import notice, read_record, safe_name
@@ -371,6 +372,7 @@ def from_words(
 ) -> Experiment:
     """Make an experiment from ALGO, ENV, flags such as `--seed`, and `--set`."""
     if "." in algorithm and os.path.isfile(algorithm):
+        refuse_file(algorithm, _read(algorithm)[1], env)
         raise UsageError(
             f"{algorithm} names its own environment. For another, use --set env={env}."
         )
@@ -385,6 +387,7 @@ def from_words(
 def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experiment:
     """Read an experiment file. Flags such as `--seed` beat `--set`, which beats the file."""
     document, table = _read(path)
+    refuse_file(path, table, assignments.get("env"))
     is_starters = is_starter_file(table)
     origins = Origins(document, STARTER_KEYS if is_starters else list(leaves(table)), {*flags})
     if is_starters and (strays := [key for key in _OPTIONS if key in table]):

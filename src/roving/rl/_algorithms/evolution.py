@@ -373,7 +373,6 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
 
     # Workers.
 
-    _calls: tuple[EnvCall, ...] = ()
     _probed_env_spec: EnvSpec | None = None
 
     @classmethod
@@ -448,11 +447,6 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         actions = self.architecture.actions
         is_rounded = isinstance(actions, ScaledActions) and np.dtype(actions.dtype).kind != "f"
         return max(self.settings.action_noise_std, _DITHER_STD if is_rounded else 0.0)
-
-    def initial_parameters(self) -> Vector:
-        """Draw the parameters of a new run from its seed."""
-        rng = generator(self.config.seed, Stream.INITIAL_PARAMETERS)
-        return self.architecture.initial_parameters(rng)
 
     def _refuse_misfit_actions(self) -> None:
         settings, name, actions = self.settings, self.environment.name, self.environment.actions

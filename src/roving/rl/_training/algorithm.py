@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
+import numpy as np
 import psutil
 
 from roving import RovingError, UsageError
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
+from roving.rl._collect.own_learner import Collector
 from roving.rl._collect.survey import Sample
 from roving.rl._collect.workers import Workers, default_count
 from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._extra import is_hdf5
+from roving.rl._math.arrays import Vector
+from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
@@ -39,7 +43,7 @@ from roving.rl._settings import (
 from roving.rl._training.functions import Function, scheduled
 from roving.rl._training.loop import record_of
 from roving.runs import Checkpoint, Record, checkpoint_paths, read_checkpoint
-from roving.settings import parse
+from roving.settings import SettingError, parse
 
 S = TypeVar("S", bound=AlgorithmSettings)
 State = TypeVar("State")
@@ -144,9 +148,14 @@ class Algorithm(ABC, Generic[S, State]):
         """The settings that a callback has changed."""
         self.varying: Mapping[str, Any] = {}
         """The present values of those, and of the schedules."""
+        self._steps: int | None = None
+        self._calls: tuple[EnvCall, ...] = ()
+        self._own_collector: Collector | None = None
+        self._collector_shape: Mapping[str, object] = {}
 
     def adjust(self, steps: int) -> None:
         """Bring `settings` up to date after so many steps. Roving does, before each iteration."""
+        self._steps = steps
         schedules = {k: v for k, v in self.config.functions.items() if k not in self.changed}
         self.varying = {**scheduled(self.Settings, schedules, steps), **self.changed}
         if self.varying:
@@ -181,8 +190,9 @@ class Algorithm(ABC, Generic[S, State]):
             UsageError: If the settings conflict, or do not suit the environment.
         """
         self.refuse_oversized()
-        if self.settings.init_from:
-            raise UsageError(f"{self.config.algorithm} does not read init_from. Drop it.")
+        for key in ("init_from", "normalize", "observation_clip", "observation_min_std"):
+            if key in given:  # An algorithm that honours these has a `resolve` of its own.
+                raise SettingError(key, f"{self.config.algorithm} does not read {key}. Drop it.")
         return self.config
 
     @cached_property
@@ -193,7 +203,29 @@ class Algorithm(ABC, Generic[S, State]):
             actions=self.environment.actions,
             hidden=self.settings.hidden,
             activation=self.settings.activation,
-            observation_clip=self.settings.observation_clip if self.settings.normalize else None,
+            observation_clip=None,
+        )
+
+    def initial_parameters(self) -> Vector:
+        """Draw the flat parameters of a new policy from the run's seed."""
+        rng = generator(self.config.seed, Stream.INITIAL_PARAMETERS)
+        return self.architecture.initial_parameters(rng)
+
+    def policy_with(
+        self,
+        parameters: Vector,
+        mean: Vector | None = None,
+        scale: Vector | None = None,
+        action_std: Vector | None = None,
+    ) -> Policy:
+        """Make the policy that has `parameters`, and takes `(observation - mean) * scale`."""
+        size = self.architecture.observations.size
+        return Policy(
+            self.architecture,
+            np.asarray(parameters, np.float32),
+            np.zeros(size, np.float32) if mean is None else np.asarray(mean, np.float32),
+            np.ones(size, np.float32) if scale is None else np.asarray(scale, np.float32),
+            action_std,
         )
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
@@ -224,9 +256,48 @@ class Algorithm(ABC, Generic[S, State]):
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
         """Use `workers` for as long as the returned context lasts."""
         tuned = self.config.options.tuned
-        self._workers = workers
+        self._workers, self._check_stop = workers, check_stop
         self._evaluators = EvaluatorPool(workers, self.env_spec, None, tuned=tuned)
-        yield
+        try:
+            yield
+        finally:
+            if self._own_collector:
+                self._own_collector.close()
+
+    def collector(
+        self, policy: object, *, envs: int = 16, steps: int = 128, asynchronous: bool = False
+    ) -> Collector:
+        """Return an `rl.Collector` on the run's workers and environment, which acts with `policy`.
+
+        Call it in each iteration. The first call makes it, and later ones update its policy. It
+        has the run's seed, and gets the calls that a callback makes.
+        """
+        shape = {"envs": envs, "steps": steps, "asynchronous": asynchronous}
+        if self._own_collector:
+            if shape != self._collector_shape:
+                raise UsageError(
+                    f"The run's collector has {self._collector_shape}, and cannot change to "
+                    f"{shape}. Give the same each time."
+                )
+            self._own_collector.update(policy)
+            return self._own_collector
+        self._collector_shape = shape
+        self._own_collector = Collector._on(
+            self._workers,
+            self.environment,
+            self.env_spec,
+            policy,
+            seed=self.config.seed,
+            envs=envs,
+            steps=steps,
+            asynchronous=asynchronous,
+            check_stop=self._check_stop,
+            tuned=self.config.options.tuned,
+            version=self._steps or 0,  # So that a run that resumes plays new episodes.
+        )
+        for call in self._calls:
+            self._own_collector._source.call(call)
+        return self._own_collector
 
     @property
     def worker_count(self) -> int:
@@ -235,7 +306,12 @@ class Algorithm(ABC, Generic[S, State]):
 
     def call_environments(self, call: EnvCall) -> None:
         """Make a callback's call in every training environment, now and whenever one is built."""
-        raise UsageError(f"{self.config.algorithm} cannot call into its environments.")
+        if self._own_collector:
+            self._own_collector._source.call(call)
+        elif self._steps is None:  # The run is resuming, and has yet to make its collector.
+            self._calls += (call,)
+        else:
+            raise UsageError(f"{self.config.algorithm} cannot call into its environments.")
 
     @property
     def stall_seconds(self) -> float | None:

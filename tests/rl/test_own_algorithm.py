@@ -29,7 +29,10 @@ def example(name):
     """The source of the manual's example that defines the class `name`."""
     manual = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
     (source,) = (text for _, text in BLOCK.findall(manual) if f"class {name}(" in text)
-    assert re.findall(r".*\broving\b.*", source) == ["from roving import rl"]
+    assert re.findall(r".*\broving\b.*", source) in (
+        ["from roving import rl"],
+        ["from roving import rl, runs"],
+    )
     assert not re.search(r"(rl|self|model)\._", source)
     return source
 
@@ -52,7 +55,7 @@ def test_the_manuals_algorithm_is_the_same_by_class_or_name_and_resumes(greedy, 
     assert rl.load_policy(whole.path).act(observation) == whole.policy.act(observation)
 
 
-@pytest.mark.parametrize("name", ["Greedy", "ActorCritic"])
+@pytest.mark.parametrize("name", ["Greedy", "ActorCritic", "Reinforce"])
 def test_the_manuals_algorithms_learn_with_public_names_alone(name, tmp_path, monkeypatch):
     (tmp_path / f"own_{name}.py").write_text(example(name))
     monkeypatch.syspath_prepend(tmp_path)

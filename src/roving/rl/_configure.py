@@ -5,6 +5,7 @@ A setting comes from the user, or else from the task's preset, or else from the 
 
 import inspect
 import os
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
@@ -22,7 +23,7 @@ from roving.rl._policy.spaces import unmasked
 from roving.rl._settings import AlgorithmSettings, Budget, Given, Seed
 from roving.rl._training import resuming
 from roving.rl._training.algorithm import Algorithm, RunConfig
-from roving.rl._training.functions import EXTRA_LOSS, scheduled, take_functions
+from roving.rl._training.functions import EXTRA_LOSS, Function, scheduled, take_functions
 from roving.runs import as_path, checkpoint_paths, folder_for, safe_name
 from roving.settings import SettingError, parse, parse_struct, unknown
 
@@ -61,52 +62,35 @@ def configure(
 
     has_preset = parse("preset", settings.get("preset", True), bool)
     is_fresh: bool = parse("fresh", fresh, bool)
-    struct, adjustable = algorithm_class.Settings, algorithm_class.adjustable
-    plain, functions = take_functions(
-        struct,
-        adjustable,
-        algorithm_class.with_environment_defaults(env, settings) if has_preset else settings,
-    )
-    if plain.get("network") is not None:
-        plain["network"] = name_of(plain["network"])
-    asked = parse_struct(struct, plain)
-    source, env = env, _environment(env, asked)
+    struct, source = algorithm_class.Settings, env
+    own = algorithm_class.with_environment_defaults(env, settings) if has_preset else settings
+    asked, _ = _parse(algorithm_class, own)
+    env = _environment(source, asked)
     if name is None:
         usual = f"{algorithm.rpartition(':')[2]}-{env.name}-seed{run_seed}"
         name = safe_name(usual if out is None else as_path("out", out).absolute().name)
     path = folder_for(name, out)
+    if has_actors:
+        algorithm_class = for_simulator(algorithm_class, env, workers)
 
+    preset = algorithm_class.preset_for(env)
     earlier = None if is_fresh else resuming.of_own_folder(path, algorithm, has_preset)
     if asked.resume_from and (is_fresh or not checkpoint_paths(path)):
         earlier = resuming.of_other_run(asked.resume_from, path, algorithm, settings)
-    if earlier:
-        plain |= {key: value for key, value in earlier.settings.items() if key not in settings}
-        before, asked = asked, parse_struct(struct, plain)
-        if any(getattr(before, key) != getattr(asked, key) for key in _OF_THE_ENVIRONMENT):
-            env = _environment(source, asked)
-
-    if has_actors:
-        algorithm_class = for_simulator(algorithm_class, env, workers)
-    preset = algorithm_class.preset_for(env)
-    defaults = algorithm_class.adapt_preset(preset.settings, asked, settings) if has_preset else {}
-    if earlier:
-        defaults = {key: defaults[key] for key in defaults.keys() & earlier.others}
-        defaults |= earlier.settings
-    defaults, theirs = take_functions(
-        struct, adjustable, {key: value for key, value in defaults.items() if key not in functions}
-    )
-    functions |= {key: function for key, function in theirs.items() if key not in plain}
-    parsed = msgspec.structs.replace(
-        parse_struct(struct, {**defaults, **plain}),
-        **{key: function.label for key, function in functions.items() if key == EXTRA_LOSS},
-        **scheduled(struct, functions, steps=0),
-    )
+    continues = earlier.checkpoint if earlier else None
+    todays: Given = {}
+    if has_preset and not continues:
+        todays = algorithm_class.adapt_preset(preset.settings, asked, settings)
+    defaults = earlier.in_place_of(todays) if earlier else todays
+    typed = {key: value for key, value in own.items() if key in settings or key not in defaults}
+    parsed, functions = _parse(algorithm_class, {**defaults, **(typed if earlier else own)})
+    if earlier and any(getattr(asked, key) != getattr(parsed, key) for key in _OF_THE_ENVIRONMENT):
+        env = _environment(source, parsed)
     if budget.until is not None and parsed.eval_every is None:
         raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
 
     given = [key for key in settings if key in struct.__struct_fields__]
     given += [key for key in Budget.__struct_fields__ if getattr(budget, key) is not None]
-    continues = earlier.checkpoint if earlier else None
     if budget == Budget():
         so_far = continues.facts["steps"] if continues else 0
         budget = (earlier and earlier.budget) or Budget(steps=so_far + preset.steps)
@@ -133,10 +117,29 @@ def configure(
     )
     if continues:
         resuming.refuse_other_environment(config)
-    config = config.with_scaled_actions().build().resolve(settings, defaults)
+    config = config.with_scaled_actions()
+    resolved = config.build().resolve(settings, defaults)
     if continues:
-        resuming.refuse_other_settings(config)
-    return config
+        resuming.refuse_other_settings(resolved)
+    elif earlier and not asked.resume_from:
+        with suppress(UsageError):
+            anew = replace(config, settings=_parse(algorithm_class, {**todays, **own})[0])
+            resuming.tell_of_kept(earlier, resolved, anew.build().resolve(settings, todays))
+    return resolved
+
+
+def _parse(
+    algorithm_class: type[Algorithm[Any, Any]], given: Given
+) -> tuple[AlgorithmSettings, dict[str, Function]]:
+    """Read an algorithm's settings. Those that are functions come back beside them."""
+    struct = algorithm_class.Settings
+    plain, functions = take_functions(struct, algorithm_class.adjustable, given)
+    if plain.get("network") is not None:
+        plain["network"] = name_of(plain["network"])
+    if loss := functions.get(EXTRA_LOSS):
+        plain[EXTRA_LOSS] = loss.label
+    first_values = scheduled(struct, functions, steps=0)
+    return msgspec.structs.replace(parse_struct(struct, plain), **first_values), functions
 
 
 def _environment(source: EnvSource | Environment, settings: AlgorithmSettings) -> Environment:

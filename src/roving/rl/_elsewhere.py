@@ -18,7 +18,7 @@ _SEE = "See docs/moving.md."
 
 # Ours, then their names for it. Where algorithms differ, the first that this one has is meant.
 _SAME = {
-    "learning_rate step_size": "lr lr_schedule stepsize",
+    "learning_rate step_size": "learning_rate lr lr_schedule stepsize",
     "entropy_weight temperature": "ent_coef entropy_coeff",
     "value_weight": "vf_coef vf_loss_coeff",
     "clip": "clip_coef clip_param clip_range",

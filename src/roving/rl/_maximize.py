@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_limits
 
 from roving import RovingError, UsageError
 from roving.rl._algorithms import ALGORITHMS, load
-from roving.rl._algorithms.evolution import (
-    EvolutionAlgorithm,
+from roving.rl._algorithms.evolution import EvolutionAlgorithm
+from roving.rl._algorithms.evolution_search import (
     EvolutionSettings,
     perturbation_scale,
     restore_search,

@@ -11,13 +11,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
-from msgspec import Meta, structs
+from msgspec import structs
 
 from roving import RovingError, UsageError
 from roving.rl._algorithms import starter_table, warm_start
+from roving.rl._algorithms.evolution_search import (
+    SEARCH_SETTINGS,
+    EvolutionSettings,
+    Optimizer,
+    optimizer_step,
+    perturbation_scale,
+    restore_search,
+    save_search,
+    search_metrics,
+)
 from roving.rl._collect.collectors import without_overridden
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool
@@ -25,30 +35,24 @@ from roving.rl._collect.workers import Workers, worker_count
 from roving.rl._envs.batch import EnvCall
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
-from roving.rl._math.randomness import NoiseTable, Stream, generator, seeds
-from roving.rl._math.search import Scalars, SearchState, adam, clipup, norm, sgd
+from roving.rl._math.randomness import NoiseTable, Stream, seeds
+from roving.rl._math.search import Scalars, SearchState, norm
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, ScaledActions
 from roving.rl._policy_files import latest_in
 from roving.rl._settings import (
     LARGEST_BATCH,
-    AlgorithmSettings,
-    Batch,
-    Count,
     EnvSpec,
-    Fraction,
     Given,
-    NotNegative,
-    Positive,
     RunOptions,
-    Share,
 )
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
 from roving.runs import Checkpoint, notice
 from roving.settings import SettingError, refuse_idle
 
-Optimizer = Literal["adam", "sgd", "clipup"]
+# An algorithm's file takes all that it builds on from here.
+__all__ = ["EvolutionAlgorithm", "EvolutionSettings", "Optimizer"]
 
 # Rounding to whole numbers would hide a small perturbation. With this noise, which both sides of a
 # direction share, it changes how often an action is rounded up.
@@ -56,67 +60,6 @@ _DITHER_STD = 0.3
 
 # The noise table, the optimizer and a checkpoint, in the driver or a worker.
 _BYTES_A_PARAMETER = 40
-
-
-class EvolutionSettings(AlgorithmSettings, frozen=True, kw_only=True):
-    directions: Batch = 32
-    """The directions that an iteration draws. It tries both sides of each."""
-    noise_std: Positive = 0.02
-    """The standard deviation of the perturbations."""
-    step_size: Positive = 0.01
-    """The optimizer's learning rate."""
-    optimizer: Optimizer = "adam"
-    """The optimizer that follows the estimated gradient."""
-    momentum: Fraction = 0.9
-    """The optimizer's momentum, which in Adam is beta 1."""
-    weight_decay: NotNegative = 0.005
-    """This times the parameters is taken off the gradient."""
-    adam_beta2: Fraction = 0.999
-    """The decay of Adam's second moment."""
-    adam_epsilon: Positive = 1e-8
-    """What Adam adds to its denominator."""
-    max_speed: Positive | None = None
-    """The length of ClipUp's longest update. By default, it is twice step_size."""
-
-    min_steps: Count | None = None
-    """An iteration draws more directions until it has taken this many steps."""
-    max_directions: Batch | None = None
-    """The most directions that min_steps may lead to."""
-
-    bias: bool = True
-    """Whether the layers have biases."""
-    action_bins: tuple[Annotated[float, Meta(ge=-1, le=1)], ...] = ()
-    """Choose each Box action among these values, where -1 and 1 are its bounds."""
-    action_noise_std: NotNegative = 0.0
-    """Gaussian noise on Box actions in training, in their own units."""
-    normalize_episodes: Count = 64
-    """How many episodes of each iteration feed the statistics of observations."""
-
-    survival_bonus: float = 0.0
-    """This is taken off each step's reward when directions are compared."""
-    cutoff_steps: Count | None = None
-    """A first limit on the length of training episodes, which then grows."""
-    cutoff_share: Share = 0.5
-    """The limit grows when this share of an iteration's episodes reach it."""
-    cutoff_growth: Annotated[float, Meta(ge=1)] = 2.0
-    """The limit grows by this factor."""
-    rebuild_env: bool = False
-    """Build the environment anew for each episode."""
-    eval_alongside: bool = False
-    """Evaluate the policy that an iteration starts with, among its other episodes."""
-
-    observation_clip: Positive | None = 5.0
-    eval_every: Count | None = 5
-
-    @property
-    def longest_step(self) -> float:
-        return self.max_speed or 2 * self.step_size
-
-
-_SEARCH_SETTINGS = {
-    *("directions", "noise_std", "step_size", "optimizer", "momentum", "weight_decay"),
-    *("adam_beta2", "adam_epsilon", "max_speed"),
-}
 
 
 class EvolutionOptions(RunOptions, frozen=True, kw_only=True):
@@ -138,7 +81,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
     """The base of algorithms that learn from returns alone. A subclass defines `estimate_gradient`.
 
     Both `rl.train` and `rl.maximize` take such a class. `Algorithm` has an example. For further
-    settings, set `Settings` to a subclass of `EvolutionAlgorithm.Settings`.
+    settings, set `Settings` to a subclass of `rl.EvolutionSettings`.
     """
 
     Settings: ClassVar[type[EvolutionSettings]] = EvolutionSettings
@@ -174,7 +117,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         """Take one step of the optimizer. Returns the next state and the gradient."""
         with np.errstate(over="ignore", invalid="ignore"):
             gradient = cls.estimate_gradient(settings, search, directions, fitness)
-            moved = _optimizer_step(settings, search, gradient)
+            moved = optimizer_step(settings, search, gradient)
         if not np.isfinite(moved.parameters).all():
             raise RovingError(
                 f"Update {moved.updates} overflowed and was discarded "
@@ -191,7 +134,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
     @classmethod
     def search_settings(cls) -> set[str]:
         """The names of the settings that apply without an environment, as in `rl.maximize`."""
-        of_episodes = set(EvolutionSettings.__struct_fields__) - _SEARCH_SETTINGS
+        of_episodes = set(EvolutionSettings.__struct_fields__) - SEARCH_SETTINGS
         return set(cls.Settings.__struct_fields__) - of_episodes
 
     @classmethod
@@ -381,13 +324,13 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        self._workers = workers
-        self._noise = NoiseTable(self.config.seed, self.architecture.parameter_count)
-        tuned = self.config.options.tuned
-        self._evaluators = EvaluatorPool(workers, self.env_spec, self._noise, tuned=tuned)
-        self._evaluators.probe()
-        self._probed_env_spec = self._evaluators.env_spec
-        yield
+        with super().connect(workers, check_stop):
+            self._noise = NoiseTable(self.config.seed, self.architecture.parameter_count)
+            tuned = self.config.options.tuned
+            self._evaluators = EvaluatorPool(workers, self.env_spec, self._noise, tuned=tuned)
+            self._evaluators.probe()
+            self._probed_env_spec = self._evaluators.env_spec
+            yield
 
     def call_environments(self, call: EnvCall) -> None:
         self._calls = without_overridden((*self._calls, call), up_to=math.inf)
@@ -475,52 +418,3 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
             raise SettingError("init_from", str(error)) from None
         warm_start.warn_of_min_std(path, moments, self.settings.observation_min_std)
         return parameters, moments
-
-
-def _optimizer_step(
-    settings: EvolutionSettings, search: SearchState, gradient: Vector
-) -> SearchState:
-    decayed = gradient - np.float32(settings.weight_decay) * search.parameters
-    optimizers: dict[Optimizer, Callable[..., SearchState]] = {
-        "sgd": sgd,
-        "adam": partial(adam, beta2=settings.adam_beta2, epsilon=settings.adam_epsilon),
-        "clipup": partial(clipup, max_speed=settings.longest_step),
-    }
-    step = optimizers[settings.optimizer]
-    return step(search, decayed, step_size=settings.step_size, momentum=settings.momentum)
-
-
-def perturbation_scale(settings: EvolutionSettings, search: SearchState) -> float:
-    """The factor on a direction. A learnt `sigma` is applied apart, in the workers."""
-    return settings.noise_std if search.sigma is None else 1.0
-
-
-def search_metrics(search: SearchState, earlier: SearchState) -> dict[str, float]:
-    """The metrics of the update from `earlier` to `search`."""
-    parameters = search.parameters.astype(np.float64)
-    metrics = {
-        "parameter_norm": norm(parameters),
-        "update_norm": norm(parameters - earlier.parameters),
-    }
-    if search.sigma is not None:
-        metrics["noise_std_mean"] = float(search.sigma.mean(dtype=np.float64))
-    return metrics
-
-
-def save_search(search: SearchState) -> Checkpoint:
-    """Name all of a search's state but its parameters, which are saved as the policy."""
-    tensors = {f"optimizer.{name}": vector for name, vector in search.optimizer.items()}
-    if search.sigma is not None:
-        tensors["noise_std"] = search.sigma
-    return Checkpoint(tensors, {"updates": search.updates})
-
-
-def restore_search(checkpoint: Checkpoint, parameters: Vector) -> SearchState:
-    """Undo `save_search`."""
-    optimizer = {
-        name.removeprefix("optimizer."): vector
-        for name, vector in checkpoint.tensors.items()
-        if name.startswith("optimizer.")
-    }
-    sigma = checkpoint.tensors.get("noise_std")
-    return SearchState(parameters, optimizer, checkpoint.facts["updates"], sigma)

@@ -44,6 +44,10 @@ class Earlier(NamedTuple):
     checkpoint: Checkpoint | None = None
     """Another run's checkpoint, to continue from."""
 
+    def in_place_of(self, preset: Given) -> Given:
+        """The defaults that the run has, where a new one would have `preset`."""
+        return {**{key: preset[key] for key in preset if key in self.others}, **self.settings}
+
 
 def of_own_folder(path: Path, algorithm: str, has_preset: bool) -> Earlier | None:
     """What the run in `path` had from its preset and from the defaults of its time."""
@@ -61,6 +65,18 @@ def of_own_folder(path: Path, algorithm: str, has_preset: bool) -> Earlier | Non
     has_own_budget = record.given is None or {*typed} & {*Budget.__struct_fields__}
     budget = None if has_own_budget else msgspec.convert(record.budget, Budget)
     return Earlier(kept, budget, record.settings.keys() - kept.keys())
+
+
+def tell_of_kept(earlier: Earlier, resumed: RunConfig, new: RunConfig) -> None:
+    """Name the settings that a run keeps, and that the same command would not give a new one."""
+    ours, theirs = (msgspec.to_builtins(config.settings) for config in (resumed, new))
+    kept = [key for key in ours if key in earlier.settings and ours[key] != theirs[key]]
+    if kept:
+        notice(
+            f"{resumed.path} keeps the settings that it began with: "
+            f"{', '.join(f'{key}={_as_text(ours[key])}' for key in kept)}. For those of a new run, "
+            "add --fresh, or choose another --name."
+        )
 
 
 def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earlier:
@@ -161,6 +177,6 @@ def _last_checkpoint(source: str, own_folder: Path) -> Checkpoint:
 
 
 def _as_text(value: object) -> str:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "none"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,0 +1,61 @@
+"""`rl.evaluate`, `rl.plot`, and the seed and settings of `roving eval`."""
+
+import random
+
+import pytest
+from small_runs import train
+
+from roving import UsageError, rl
+from roving.rl._collect.evaluation import summarise_returns
+from roving.rl._collect.evaluator import Episode
+from roving.rl._evaluate import evaluate_run
+
+pytestmark = pytest.mark.usefixtures("direct")
+
+
+@pytest.mark.pure
+def test_the_standard_error_is_the_samples_and_info_is_over_episodes_that_have_it():
+    episodes = [Episode(1, 5, info={"won": 1}), Episode(3, 5, info={"won": 0}), Episode(8, 5)]
+    returns = summarise_returns(episodes)
+    assert returns.return_stderr == pytest.approx((13 / 3) ** 0.5)
+    assert returns.info == {"won": 0.5}
+    assert summarise_returns(episodes[:1]).return_stderr is None
+
+
+@pytest.mark.slow
+def test_a_run_is_measured_on_its_own_episodes_or_on_others(tmp_path):
+    options = {"workers": 1, "steps": 1, "directions": 2, "report_episodes": 11}
+    result = train("es", "Pendulum-v1", tmp_path, env_args={"g": 9}, **options)
+    reported = result.episodes, result.return_mean, result.return_stderr
+
+    def brief(returns):
+        return returns.episodes, returns.return_mean, returns.return_stderr
+
+    random.seed(5)
+    state = random.getstate()
+    assert brief(evaluate_run(tmp_path)[1]) == reported
+    assert brief(rl.evaluate(tmp_path, episodes=11)) == reported
+    assert random.getstate() == state
+
+    def mean(**more):
+        return rl.evaluate(result.policy, "Pendulum-v1", episodes=2, **more).return_mean
+
+    def by_command(seed=0, **changes):
+        changes = {key.replace("__", "."): text for key, text in changes.items()}
+        return evaluate_run(tmp_path, episodes=2, seed=seed, changes=changes)[1]
+
+    assert by_command(seed="1").return_mean == mean(env_args={"g": 9}, seed=1)
+    assert by_command(seed="1").return_mean != by_command().return_mean
+    assert by_command(env_args__g="2").return_mean == mean(env_args={"g": 2}) != mean()
+    assert by_command(episode_steps="7").length_mean == 7
+    assert by_command(env_args__max_episode_steps="210").length_mean == 210
+    with pytest.raises(UsageError, match=r"eval can set env, env_args.* env_args\.g\."):
+        by_command(g="2")
+    with pytest.raises(UsageError, match="observations of CartPole-v1"):
+        rl.evaluate(result.policy, "CartPole-v1")
+    with pytest.raises(UsageError, match="Give env too"):
+        rl.evaluate(result.policy)
+
+    figure = rl.plot(result, tmp_path / "curve.svg", metric="return_mean")
+    assert figure.axes[0].lines[0].get_ydata().tolist() == [result.metrics[0]["return_mean"]]
+    assert (tmp_path / "curve.svg").exists()

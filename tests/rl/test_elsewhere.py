@@ -105,7 +105,7 @@ def test_a_zoo_file_gets_the_nearest_command_for_a_task(tmp_path):
     assert options == {"--steps": "100000"}
     assert (ours.envs, ours.batch_steps, ours.minibatch_size) == (4, 128, 64)
     assert (ours.hidden, ours.activation, ours.entropy_weight) == ((8, 8), "relu", 1e-3)
-    assert not (ours.normalize or ours.normalize_rewards)
+    assert (ours.normalize, ours.normalize_rewards) == (False, False)
     assert "It leaves out learning_rate, policy_kwargs." in rest
 
 

@@ -88,7 +88,7 @@ _ADVICE_FOR = {theirs: advice for names, advice in _ADVICE.items() for theirs in
 _ALGORITHM_ADVICE = {
     "a2c": (
         "Use ppo with epochs=1, minibatch_size equal to batch_steps, gae_lambda=1 and "
-        "normalize_advantages=false, which is the same update."
+        "normalize_advantages=false, which is its loss, with Adam."
     ),
     "a3c": "Use impala, whose actors do not wait either.",
     "pg": "Use ppo.",

@@ -124,7 +124,7 @@ class Algorithm(ABC, Generic[S, State]):
     """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
-    """A `msgspec.Struct` of the settings. The docstring under each field is its help."""
+    """A subclass of `rl.AlgorithmSettings`. The docstring under each field is its help."""
     Options: ClassVar[type[RunOptions]] = RunOptions
     """The same for the settings that may change when a run resumes."""
     presets: ClassVar[Mapping[str, Preset]] = {}

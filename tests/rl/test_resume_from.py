@@ -77,7 +77,7 @@ def test_a_run_resumes_with_the_preset_that_it_began_with(tmp_path, monkeypatch,
     def run(**more):
         return rl.train("ars", "CartPole-v1", out=tmp_path, workers=1, eval_episodes=2, **more)
 
-    ships(400, directions=4, best_directions=2, step_size=0.05)
+    ships(2000, directions=4, best_directions=2, step_size=0.05)
     first = run(noise_std=0.1, callback=lambda row: True)
     began = read_record(tmp_path)
     ships(10**9, directions=6, hidden=(8,), noise_std=0.5, min_steps=100)

@@ -12,7 +12,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from roving.rl._train import Result
 
 notices = logging.getLogger("roving.rl")
-
-Run: TypeAlias = "str | os.PathLike[str] | Result"
 
 LINE = "line"
 """The x axis of runs that logged no count of their own: the line's number in `metrics.jsonl`."""
@@ -269,7 +267,7 @@ _STYLE = {
 
 
 def plot(
-    runs: Run | Iterable[Run],
+    runs: "str | os.PathLike[str] | Result | Iterable[str | os.PathLike[str] | Result]",
     to: str | os.PathLike[str] | None = None,
     *,
     metric: str | None = None,

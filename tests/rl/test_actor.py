@@ -207,6 +207,13 @@ def test_a_call_reaches_through_wrappers_and_into_environments_that_are_built_ag
         worker.rollout(2, calls=(*calls, EnvCall(2, "gian", (7,), sets=True)))
 
 
+def test_an_actor_of_sac_takes_the_fast_path():
+    sac = configure("sac", "Hopper-v5", {"hidden": [8]}).build()
+    make = sac.environment.make
+    factory = BatchEnvFactory(make, sac.architecture, sac.env_spec, pixels=False, tuned=True)
+    assert isinstance(factory(1), MujocoBatchEnv)
+
+
 def test_a_call_takes_an_actor_off_the_fast_path():
     worker = Worker("Hopper-v5", rows=3)
     worker.rollout(0)

@@ -29,6 +29,7 @@ from roving.rl._policy.mlp import StackedMlps
 from roving.rl._policy.spaces import (
     BinnedActions,
     BoxActions,
+    SquashedActions,
     bin_chooser,
     decoder,
     is_plain_box,
@@ -121,7 +122,7 @@ class MujocoEvaluator:
         actions, self._choose_bins = architecture.actions, None
         if isinstance(actions, BinnedActions):
             self._choose_bins, actions = bin_chooser(actions), actions.box
-        assert isinstance(actions, BoxActions)
+        assert isinstance(actions, BoxActions | SquashedActions)
         self._to_actions = decoder(actions)
         self._noise = np.zeros((BLOCK_STEPS, self.width, actions.size))
 

@@ -10,6 +10,8 @@ from.
     observation   a0   a1   b0   b1   b2   c0
     terminated    .    yes  .    .    .          a ends at its second step
     valid         yes  yes  yes  yes  .          b is truncated after its second step
+
+A batched simulator may also spend rows between two episodes, and those are not valid either.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -148,9 +150,6 @@ class RolloutSource(Protocol):
 
     def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Return episodes to evaluate `policy` by."""
-
-
-Collector = RolloutSource
 
 
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:

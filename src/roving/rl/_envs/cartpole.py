@@ -7,7 +7,7 @@ last bit.
 
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +54,7 @@ class CartPoleBatchEnv(BatchEnv):
 
         self.observations = observations
         self._single: Any = without_bookkeeping(env)
-        self._batch: Any = CartPoleVectorEnv(len(observations))
+        self._batch = cast(Any, CartPoleVectorEnv(len(observations)))
         for name, value in vars(self._single).items():
             if name in vars(self._batch) and isinstance(value, float | int | str):
                 setattr(self._batch, name, value)

@@ -202,6 +202,10 @@ def _refuse_empty(name: str, kind: str, space: object, converted: _Space) -> _Sp
 EnvSource = str | Callable[..., Env] | Batched
 
 _RESETS_TRIED = 3
+_SEVERAL_AGENTS = (
+    "a PettingZoo game, and games of several agents are not supported yet. To train one agent, "
+    "wrap the game in a gymnasium.Env that plays the others."
+)
 _BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 # How environments and wrappers turn down an argument.
 _REFUSALS = (TypeError, ValueError, KeyError, AssertionError)
@@ -299,6 +303,8 @@ def resolve(
 def _maker(source: object, args: Mapping[str, Any]) -> tuple[str, Callable[[], Env]]:
     """A name for an environment that is not built yet, and the function that builds it."""
     if isinstance(source, str):
+        if source.startswith("pettingzoo:"):
+            raise SettingError("env", f"{source} is {_SEVERAL_AGENTS}")
         if is_gymnax(source):
             return source, partial(make_gymnax, source, args)
         if source.startswith(ENVPOOL_PREFIX):
@@ -358,6 +364,8 @@ def build(name: str, make: Callable[[], Env]) -> Env:
             f"Environment {name} could not be built: {summarise(error)}. "
             "Check that it can be built outside Roving."
         ) from error
+    if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
+        raise UsageError(f"{name} gave {_SEVERAL_AGENTS}")
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise UsageError(
             f"{name} gave a {type(env).__name__}. Return one gymnasium.Env, not a vector of them, "

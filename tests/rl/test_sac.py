@@ -1,6 +1,7 @@
 """Soft actor-critic: its mathematics on worked numbers, its update, and whole runs."""
 
 import math
+import shutil
 from functools import partial
 
 import jax
@@ -11,7 +12,7 @@ from small_runs import bits
 from toy_envs import Follow, WithSpaces
 
 from roving import UsageError, rl
-from roving.rl._algorithms.sac import critic_losses, soft_values, temperature_losses
+from roving.rl._algorithms.sac import Sac, critic_losses, soft_values, temperature_losses
 from roving.rl._collect.rollout import Rollout, RolloutArrays
 from roving.rl._configure import configure
 from roving.runs import checkpoint_paths, read_checkpoint
@@ -74,10 +75,11 @@ def test_what_it_cannot_do_is_refused(actions, settings, message):
 
 @pytest.mark.pure
 @pytest.mark.slow
-def test_a_truncated_step_is_bootstrapped_and_a_terminated_one_is_not():
+def test_a_truncated_step_is_bootstrapped_and_a_terminated_one_is_not(monkeypatch):
     """From 0, a step pays 1 and is truncated at 1. From 1, a step pays 4 and terminates."""
+    monkeypatch.setattr(Sac, "_updates_a_call", 200)
     settings = {"envs": 1, "rollout_steps": 3, "hidden": 16, "minibatch_size": 16, "gamma": 0.5}
-    settings |= {"warmup_steps": 1, "updates_per_step": 400, "learning_rate": 0.01}
+    settings |= {"warmup_steps": 1, "updates_per_step": 200, "learning_rate": 0.01}
     settings |= {"target_rate": 0.1, "temperature": 1e-6}
     sac = configure("sac", partial(WithSpaces, LINE, LINE), settings).build()
     sac.attach(None)
@@ -97,7 +99,7 @@ def test_a_truncated_step_is_bootstrapped_and_a_terminated_one_is_not():
     weights = sac.critics.weights(np.asarray(state.extra["critics"].parameters))
     q = jax.jit(sac.critics.values)(weights, np.float32([[0], [1]]), np.zeros((2, 1), np.float32))
     assert np.asarray(q) == approx(np.float32([[1 + 0.5 * 4, 4]] * 2), abs=0.2)
-    assert metrics["temperature"] == approx(1e-6)
+    assert (metrics["temperature"], state.train_state.adam.count) == (approx(1e-6, 1e-4), 3 * 600)
 
 
 @pytest.mark.slow
@@ -150,3 +152,21 @@ def test_the_critics_learn_first_layers_of_their_own(part, tmp_path):
     first, last = (read_checkpoint(path).tensors for path in checkpoint_paths(tmp_path))
     name = "learner.critics.parameters"
     assert (first[name][:3] != last[name][:3]).all()
+
+
+@pytest.mark.long
+def test_another_run_can_start_from_its_policy_or_go_on_with_all_of_it(tmp_path):
+    settings = {"hidden": 8, "warmup_steps": 200, "iteration_steps": 64, "workers": 1}
+    old = rl.train("sac", "Pendulum-v1", steps=256, out=tmp_path / "old", **settings)
+    train = partial(rl.train, "sac", "Pendulum-v1", **settings)
+
+    new = train(steps=1, init_from=str(old.path), out=tmp_path / "new")
+    assert (new.metrics[-1]["replay_size"], new.metrics[-1]["updates"]) == (64, 0)
+    assert np.array_equal(new.policy.parameters, old.policy.parameters)
+
+    more = train(steps=257, resume_from=str(old.path), temperature=0.5, out=tmp_path / "more")
+    assert [more.metrics[-1][key] for key in ("replay_size", "updates")] == [320, 128]
+    assert more.metrics[-1]["temperature"] == 0.5
+    shutil.rmtree(old.path)
+    again = train(steps=321, resume_from=str(old.path), temperature=0.5, out=more.path)
+    assert again.metrics[-1]["replay_size"] == 384

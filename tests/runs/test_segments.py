@@ -98,6 +98,7 @@ def test_a_mirror_brings_them_back_and_copies_each_once(tmp_path, monkeypatch):
     with RunFolder(run, record()) as folder:
         for iteration in range(1, 5):
             save(folder, iteration, iteration, iteration + 1)
+            state = MirrorState() if iteration == 3 else state  # As after a requeue.
             Mirror(run, str(store)).update(state)
     assert sum("segments" in name for name in copied) == 5
     # With no checkpoint left here, what the store has is the only copy.

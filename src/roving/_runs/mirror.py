@@ -101,7 +101,7 @@ class Mirror:
     def update(self, state: MirrorState) -> None:
         """Copy what has changed since the last pass, and record that in `state`."""
         if state.copied is None:
-            state.copied = {name: [] for name in self._take_over(state)}
+            state.copied = self._take_over(state)
         copied = state.copied
         self._copy_attempt(copied)
         # Segments come last, since a run can resume without some of them.
@@ -128,8 +128,8 @@ class Mirror:
                 self._copy(copied, segments=False)
                 since = time.monotonic()
 
-    def _take_over(self, state: MirrorState) -> list[str]:
-        """Return the checkpoints that earlier starts of this run left in the store.
+    def _take_over(self, state: MirrorState) -> dict[str, list[int]]:
+        """Return the checkpoints that earlier starts of this run left in the store, as `copied`.
 
         If the store holds another run, or a longer one, that is moved aside.
         """
@@ -140,19 +140,22 @@ class Mirror:
         except msgspec.ValidationError:
             raise UsageError(f"{self._root} holds another program's run.json") from None
         except (FileNotFoundError, msgspec.DecodeError):
-            return []
+            return {}
         names = [path[len(self._root) + 1 :] for path in self._store.find(self._root)]
         ours = read_record(self._folder)
         if ours is None:
             raise UsageError(f"{self._folder} has no run.json to compare with the store's")
-        is_ahead = _last_iteration(names) > _last_iteration([name for name, _ in self._files()])
+        here = dict(self._files())
+        is_ahead = _last_iteration(names) > _last_iteration(list(here))
         is_another = theirs.created != ours.created or differences(
             theirs.identity(), ours.identity()
         )
         if not (is_another or is_ahead):
-            return [name for name in names if name.startswith("checkpoints/")]
+            # A training never changes a segment, so only the other files are copied again.
+            whole = {name: here[name] for name in here if ours.algorithm and is_segment(name)}
+            return {name: whole.get(name, []) for name in names if name.startswith("checkpoints/")}
         state.set_aside = self._set_aside(names, theirs)
-        return []
+        return {}
 
     def _set_aside(self, names: list[str], theirs: Record) -> str:
         aside = f"{self._root}.{re.sub('[^0-9T]', '', theirs.updated[:19])}"

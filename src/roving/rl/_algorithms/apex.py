@@ -129,10 +129,9 @@ class Apex(OffPolicy[ApexSettings]):
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         settings, steps = self.settings, rollout.steps
+        choices = steps.actions.argmax(axis=-1).astype(np.int32)
         priorities = priorities_of(rollout.errors, settings.priority_exponent)
-        replay = self.store(
-            state, steps, steps.actions.argmax(axis=-1).astype(np.int32), priorities
-        )
+        replay = self.store(state, steps, choices, priorities)
         if not self.is_warm(replay):
             return state, {"replay_size": replay.size}
 

@@ -87,9 +87,10 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
         return max(round(self.updates_per_step * self.rollout_steps * self.envs), 1)
 
 
-_LOCOMOTION = Preset.of(1e6, warmup_steps=5_000, eval_every=10)
+# These tasks need no normaliser, whose changes would shift what the critics have learnt.
+_LOCOMOTION = Preset.of(1e6, normalize=False, warmup_steps=5_000, eval_every=10)
 PRESETS = {
-    "Pendulum": Preset.of(15_000, learning_rate=1e-3, eval_every=1),
+    "Pendulum": Preset.of(15_000, normalize=False, learning_rate=1e-3, eval_every=1),
     **dict.fromkeys(("Ant", "HalfCheetah", "Hopper", "Walker2d"), _LOCOMOTION),
     **dict.fromkeys(("Humanoid", "HumanoidStandup"), _LOCOMOTION._replace(steps=2_000_000)),
     # A stroke pays only after hundreds of steps.
@@ -169,7 +170,8 @@ class Critics(Model):
 
     @cached_property
     def shapes(self) -> Shapes:
-        shapes = {k: v for k, v in self.encoder.shapes.items() if not k.startswith("layers.")}
+        head = f"{self.encoder.head}."
+        shapes = {k: v for k, v in self.encoder.shapes.items() if not k.startswith(head)}
         return shapes | {name + k: v for name in _TWINS for k, v in self.twin.shapes.items()}
 
     def initial_parameters(self, rng: np.random.Generator, action_std: float | None) -> Vector:
@@ -242,15 +244,15 @@ class Sac(OffPolicy[SacSettings]):
 
         rng = generator(self.config.seed, Stream.MINIBATCHES, state.version)
         inputs, networks = self.update_inputs(state), Networks(state.train_state, **state.extra)
+        metrics: Metrics = {"replay_size": replay.size, "learning_rate": inputs.learning_rate}
         for done in range(0, settings.minibatches, self._updates_a_call):
             shape = min(settings.minibatches - done, self._updates_a_call), settings.minibatch_size
             _, minibatches = replay.draw(rng, shape)
             noise = rng.standard_normal((*shape, 2, self.architecture.actions.size), np.float32)
-            # Wait for the last call, so that drawn minibatches do not pile up in memory.
-            np.asarray(networks.policy.adam.count)
-            networks, metrics = self.jitted_update(networks, inputs, (minibatches, noise))
+            networks, means = self.jitted_update(networks, inputs, (minibatches, noise))
+            for name, mean in means.items():
+                metrics[name] = metrics.get(name, 0) + float(mean) * shape[0] / settings.minibatches
         extra = {"critics": networks.critics, "target": networks.target}
-        metrics = {"replay_size": replay.size, **metrics, "learning_rate": inputs.learning_rate}
         return state._replace(train_state=networks.policy, extra=extra), metrics
 
     def update(
@@ -276,9 +278,8 @@ class Sac(OffPolicy[SacSettings]):
     ) -> Array:
         """What the target critics expect of the policy, from where the transitions lead."""
         weights = self.model.weights(networks.policy.parameters)
-        x = self.jax_model.layers.normalise(
-            transitions.later_observations, inputs.mean, inputs.scale
-        )
+        later = transitions.later_observations
+        x = self.jax_model.layers.normalise(later, inputs.mean, inputs.scale)
         _, actions, log_probs = self._draw(weights, x, noise)
         q = self.critics.values(self.critics.weights(networks.target), x, actions)
         return soft_values(q, log_probs, self._temperature(weights))
@@ -313,10 +314,8 @@ class Sac(OffPolicy[SacSettings]):
 
     def _draw(self, weights: Weights, x: Array, noise: Array) -> tuple[Array, Array, Array]:
         """The outputs, actions from -1 to 1 that gradients go through, and their log-densities."""
-        space, (outputs, _) = (
-            self.architecture.actions,
-            self.jax_model.layers.outputs(weights, x, None),
-        )
+        space = self.architecture.actions
+        outputs, _ = self.jax_model.layers.outputs(weights, x, None)
         drawn = distributions.noisy(space, outputs, noise)
         return outputs, jnp.tanh(drawn), distributions.log_probs(space, outputs, None, drawn)
 
@@ -324,6 +323,10 @@ class Sac(OffPolicy[SacSettings]):
         if self.settings.temperature is not None:
             return jnp.asarray(self.settings.temperature)
         return jnp.exp(jax.lax.stop_gradient(weights[_LOG_TEMPERATURE]))
+
+    @property
+    def step_bytes(self) -> int:
+        return super().step_bytes + 4 * self.environment.actions.size
 
     @property
     def _updates_a_call(self) -> int:

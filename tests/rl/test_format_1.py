@@ -3,6 +3,7 @@
 There is one for each layout of a checkpoint: `pgpe` has binned actions, and `appo` has convolutions
 and an LSTM. `unscaled`, which test_scaling.py opens, has spaces that a new run would scale.
 `taxi` was trained without the action mask that a new run would use.
+`sac` came after that release, and has squashed actions and a replay buffer in segments.
 Never regenerate them. For a new layout, add a run.
 """
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("compilation_cache")
 
 KEPT = Path(__file__).parent / "format-1"
 RUN = KEPT / "es"
-TRAINED = "es", "pgpe", "ppo", "appo", "apex", "taxi"
+TRAINED = "es", "pgpe", "ppo", "appo", "apex", "sac", "taxi"
 
 
 def record_of(name):
@@ -74,6 +75,8 @@ def test_it_resumes(name, tmp_path):
     assert result.metrics[-1]["iteration"] == len(before) + 1
     if "updates" in before[-1]:  # The optimizer goes on too.
         assert result.metrics[-1]["updates"] > before[-1]["updates"] > 0
+    if name == "sac":
+        assert result.metrics[-1]["replay_size"] == result.metrics[-1]["steps"]
 
 
 def test_a_policy_that_was_trained_without_its_environments_mask_needs_none():

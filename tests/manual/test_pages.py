@@ -93,8 +93,18 @@ def test_algorithms(reader):
     reader.save("my_module.py")
     reader.follow("import jax")
     reader.save("my_critic.py")
+    reader.follow("from collections.abc")
+    reader.save("my_reinforce.py")
     reader.follow()
-    assert len(files(reader, "runs/*/best.safetensors")) == 2
+    assert len(files(reader, "runs/*/best.safetensors")) == 3
+
+
+def test_changing(reader):
+    # The run that is continued has taken one batch, and that counts.
+    reader.instead |= {r"(extra_loss=none).*": r"\1 --steps 3000"}
+    reader.save("my_changes.py")
+    reader.follow()
+    assert len(files(reader, "runs/*/best.safetensors")) == 4
 
 
 def test_serving(reader):

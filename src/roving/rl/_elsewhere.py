@@ -141,12 +141,12 @@ def refuse_file(path: str, table: Mapping[str, Any], env: str | None = None) -> 
     if "algorithm" in table:
         return
     for trial in (table, *entries.values()):
-        config = trial.get("config") if isinstance(trial.get("config"), dict) else {}
-        if "run" in trial and ("env" in trial or "env" in config):
+        config = trial["config"] if isinstance(trial.get("config"), dict) else {}
+        if ("run" in trial or (config and trial is not table)) and ("env" in trial or "env" in config):
             keys = dict(_flat({"stop": trial.get("stop"), **config}))
             named = keys.pop("env", None)
-            env = env or trial.get("env") or named
-            raise _refusal(f"{path} is an experiment of RLlib's", str(trial["run"]), env, keys)
+            env, theirs = env or trial.get("env") or named, str(trial.get("run") or "not named")
+            raise _refusal(f"{path} is an experiment of RLlib's", theirs, env, keys)
     tasks = [key for key, value in entries.items() if value.keys() & {"n_timesteps", "policy"}]
     if tasks and len(entries) == len(table) and "config" not in table:
         what = f"{path} holds hyperparameters of RL Baselines3 Zoo"
@@ -172,7 +172,7 @@ def _flat(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if key in ("stop", "model", "replay_buffer_config"):
             yield from _flat(value) if isinstance(value, dict) else ()
         else:
-            yield key.rpartition("/")[2], value
+            yield str(key).rpartition("/")[2], value
 
 
 def _from_zoo(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -227,7 +227,7 @@ def _translated(algorithm: str, keys: dict[str, Any]) -> tuple[list[str], list[s
     for key, value in keys.items():
         ours, text = _equivalent(key, known), _as_text(value)
         if ours == "value_weight" and algorithm == "ppo" and text:
-            text = _as_text(2 * float(text))
+            text = _as_text(2 * float(text)) if text[-1].isdigit() else None
         if not ours or not text or (ours in ("--workers", "--gpu") and text == "0"):
             left.append(key)
         else:

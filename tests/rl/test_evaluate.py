@@ -2,11 +2,12 @@
 
 import random
 
+import gymnasium
 import pytest
 from small_runs import train
 
 from roving import UsageError, rl
-from roving.rl._collect.evaluation import summarise_returns
+from roving.rl._collect.evaluation import report_seeds, summarise_returns
 from roving.rl._collect.evaluator import Episode
 from roving.rl._evaluate import evaluate_run
 
@@ -20,6 +21,25 @@ def test_the_standard_error_is_the_samples_and_info_is_over_episodes_that_have_i
     assert returns.return_stderr == pytest.approx((13 / 3) ** 0.5)
     assert returns.info == {"won": 0.5}
     assert summarise_returns(episodes[:1]).return_stderr is None
+
+
+@pytest.mark.pure
+def test_a_policy_of_the_users_own_is_played_and_its_errors_are_its_own():
+    class Leaning(rl.Policy):
+        def __init__(self, index):
+            self.index = index
+
+        def act_batch(self, observations, **options):
+            return (observations[:, self.index] > 0).astype(int)
+
+    env, steps, fell = gymnasium.make("CartPole-v1"), 0, False
+    observation, _ = env.reset(seed=report_seeds(1, 3)[0])
+    while not fell:
+        observation, _, fell, _, _ = env.step(int(observation[2] > 0))
+        steps += 1
+    assert rl.evaluate(Leaning(2), "CartPole-v1", episodes=1, seed=3).return_mean == steps
+    with pytest.raises(IndexError):
+        rl.evaluate(Leaning(9), "CartPole-v1")
 
 
 @pytest.mark.slow

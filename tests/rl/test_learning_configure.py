@@ -60,6 +60,8 @@ def test_defaults_give_way_to_what_is_given(algorithm, given, expected):
     ],
 )
 def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
+    if algorithm == "sac":
+        env = partial(WithSpaces, env.args[0], spaces.Box(-1, 1, (1,)))
     architecture = configure(algorithm, env, settings).build().model.architecture
     assert (architecture.images[0].shapes[-1] if architecture.convolutions else None) == seen
 
@@ -91,7 +93,7 @@ def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
         ("ppo", pictures(8, 8, 3), {"observation_clip": 1}, "observations that are not pixels"),
         ("ppo", pictures(8, 8, 3), {"cnn": "8x3x1", "network": FLAT}, "only one of them"),
         ("ppo", Follow, {"network": "absent:net"}, "Could not import the network absent:net"),
-        ("ppo", Follow, {"network": print}, "init(key, x) and apply(parameters, x)"),
+        ("ppo", Follow, {"network": print}, "Return a torch.nn.Module"),
         ("ppo", Follow, {"network": SimpleNamespace(init=min, apply=min)}, "failed on a batch"),
         ("impala", Follow, {"batch_steps": 100}, "rollout_steps times envs_per_worker, 512"),
         ("impala", Follow, {"init_from": "nowhere"}, "nowhere"),
@@ -104,7 +106,7 @@ def test_what_cannot_work_is_refused_by_name(algorithm, env, settings, message):
 
 @pytest.mark.parametrize("algorithm", LEARNERS)
 def test_presets_are_valid_as_they_stand(algorithm):
-    env = Follow if "action_std" in load(algorithm).Settings.__struct_fields__ else "CartPole-v1"
+    env = "CartPole-v1" if algorithm in ("apex", "dqn") else Follow
     for preset in load(algorithm).presets.values():
         settings = configure(algorithm, env, preset.settings).settings
         assert {key: getattr(settings, key) for key in preset.settings} == preset.settings

@@ -97,5 +97,5 @@ def test_a_run_resumes_with_the_preset_that_it_began_with(tmp_path, monkeypatch,
     record = json.loads((tmp_path / "run.json").read_text())
     del record["given"]
     (tmp_path / "run.json").write_text(json.dumps(record))
-    assert configure("ars", "CartPole-v1", {}, out=tmp_path).record().settings == began.settings
+    assert configure("ars", "CartPole-v1", {}, out=tmp_path).record().identity() == began.identity()
     assert configure("ars", "CartPole-v1", {}, out=tmp_path, fresh=True).settings.hidden == (8,)

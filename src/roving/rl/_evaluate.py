@@ -13,12 +13,16 @@ from threadpoolctl import threadpool_limits
 
 from roving import UsageError
 from roving.rl._collect.evaluation import Returns, refuse_other_spaces, report, report_seeds
-from roving.rl._collect.evaluator import Evaluator
+from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator
 from roving.rl._collect.survey import survey
 from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._envs.fingerprint import compare
 from roving.rl._experiments import assign
+from roving.rl._math.arrays import Vector
+from roving.rl._policy.layers import Architecture
+from roving.rl._policy.mlp import Act
 from roving.rl._policy.policy import Policy
+from roving.rl._policy.spaces import Masked, encode
 from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._settings import FALLBACK_EPISODE_STEPS, Batch, Count, EnvSpec, Seed, Word, Wrapper
 from roving.runs import find_run, read_record
@@ -51,7 +55,8 @@ def evaluate(
     """Measure a policy's return, in this process.
 
     Args:
-        policy: A policy; or a run's name, its folder or a checkpoint, for the policy in it.
+        policy: A policy, which may be of your own subclass of `Policy`; or a run's name, its
+            folder or a checkpoint, for the policy in it.
         env: An id or a function, as for `rl.train`. A run brings its own, with the `env_args`,
             `wrappers`, `episode_steps` and `info_keys` that it was trained with.
         episodes: How many episodes to play.
@@ -82,11 +87,13 @@ def evaluate(
         if env is None:
             return _play_saved(policy, saved, given, seeds, stochastic, anyway=False)[1]
         policy = saved.policy
-    if not (isinstance(policy, Policy) and hasattr(policy, "architecture")):
+    if not isinstance(policy, Policy):
         raise UsageError(
             f"rl.evaluate cannot play a {type(policy).__name__}. Give a policy from rl.train or "
-            "rl.load_policy, or a run's name."
+            "rl.load_policy, a run's name, or an instance of your own subclass of rl.Policy."
         )
+    if stochastic and not policy._has_network:
+        raise UsageError("A policy of your own is played by its act, so drop stochastic.")
     if env is None:
         raise UsageError("A policy does not know its environment. Give env too.")
     environment, env_spec = _environment(env, parse_struct(_Playing, given), policy)
@@ -183,10 +190,11 @@ def _no_environment(run: object, name: str) -> UsageError:
 
 
 def _environment(env: EnvSource, playing: _Playing, policy: Policy) -> tuple[Environment, EnvSpec]:
-    if own := policy.architecture.network:
-        own.check()
     environment = resolve(env, playing.env_args, playing.wrappers)
-    refuse_other_spaces(environment, policy.architecture)
+    if policy._has_network:
+        if own := policy.architecture.network:
+            own.check()
+        refuse_other_spaces(environment, policy.architecture)
     limits = playing.episode_steps, environment.time_limit
     return environment, EnvSpec(
         environment=environment.name,
@@ -202,13 +210,56 @@ def _environment(env: EnvSource, playing: _Playing, policy: Policy) -> tuple[Env
 def _play(
     policy: Policy, environment: Environment, env_spec: EnvSpec, seeds: list[int], stochastic: bool
 ) -> Returns:
-    # A copy, since an LSTM's state belongs to whoever else is acting with the policy.
-    policy = copy.copy(policy)
-    evaluator = Evaluator(environment.make, policy.architecture, env_spec)
+    if policy._has_network:
+        evaluator = Evaluator(environment.make, policy.architecture, env_spec)
+    else:
+        no_layers = Architecture(
+            observations=environment.observations,
+            actions=environment.actions,
+            hidden=(),
+            activation="tanh",
+            observation_clip=None,
+        )
+        evaluator = _OwnPolicyEvaluator(environment.make, no_layers, env_spec)
     with _keeping_random_state(), threadpool_limits(1), closing(evaluator):
         evaluator.load(policy)
         played = [evaluator.play(seed, stochastic=stochastic) for seed in seeds]
     return report(environment.name, played)
+
+
+class _OwnPolicyEvaluator(Evaluator):
+    """Plays a user's subclass of `Policy` by its `act`. It reads only its architecture's spaces."""
+
+    def load(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def _acting(self, spec: EpisodeSpec, std: float | Vector) -> Act:
+        space, policy = self.architecture.observations, self._policy
+        policy.reset()
+
+        def act(observation: Any, row: int) -> Any:
+            encode(space, observation, self._observations[row])  # For the check that it is finite.
+            try:
+                return (
+                    policy.act(*observation)
+                    if isinstance(space, Masked)
+                    else policy.act(observation)
+                )
+            except Exception as error:
+                raise _PolicyFailed from error
+
+        return act
+
+    def play(self, seed: int, **options: Any) -> Episode:
+        try:
+            return super().play(seed, **options)
+        except _PolicyFailed as failed:
+            assert failed.__cause__
+            raise failed.__cause__ from None
+
+
+class _PolicyFailed(BaseException):
+    """Carries the policy's error out of an episode, which would blame the environment for it."""
 
 
 @contextmanager

@@ -119,6 +119,7 @@ def here(monkeypatch):
                 callback(result)
 
     monkeypatch.setattr(own_learner, "Workers", Here)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # A worker would set it, for good.
 
 
 def numbers(rollout):

@@ -203,14 +203,14 @@ class Collector:
         with ExitStack() as stack:
             pool = Workers(
                 worker_count(most, shape.envs, "environments", "envs"),
-                own_policy.keep_jax_on_cpu,
+                _prepare,
                 _go_on,
                 subject=f"Environment {environment.name} or the policy",
                 sent=f"The function that makes {environment.name}",
                 min_workers=least,
             )
             stack.enter_context(pool)
-            self._start(pool, environment, env_spec, shape, seed, _go_on, True, seconds)
+            self._start(pool, environment, env_spec, shape, seed, _go_on, seconds)
             self._publish(policy, version=0)
             self._owned = stack.pop_all()
         self._monitor: _Monitor | None = _Monitor(environment.name, has_limit=any(limits))
@@ -235,7 +235,7 @@ class Collector:
         """Make a collector on a run's pool. The run closes the pool, and reports failures."""
         self = cls.__new__(cls)
         shape = _Shape.of(envs=envs, steps=steps, asynchronous=asynchronous)
-        self._start(workers, environment, env_spec, shape, seed, check_stop, tuned, stall_seconds)
+        self._start(workers, environment, env_spec, shape, seed, check_stop, stall_seconds, tuned)
         self._publish(policy, version)
         self._owned, self._monitor = ExitStack(), None
         return self
@@ -248,8 +248,8 @@ class Collector:
         shape: "_Shape",
         seed: int,
         check_stop: Callable[[], None],
-        tuned: bool,
         stall_seconds: float,
+        tuned: bool = True,
     ) -> None:
         self._workers, self._environment, self._is_closed = workers, environment, False
         with closing(build(environment.name, environment.make)) as env:
@@ -456,6 +456,10 @@ class _Monitor:
                 f"{evidence} Steps that fail are not valid ({self._failed} so far); see "
                 "rollout.failures."
             )
+
+
+def _prepare() -> None:
+    """Have a worker import this module as it starts, so that no rollout is timed with that."""
 
 
 def _go_on() -> None:

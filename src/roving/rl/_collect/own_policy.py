@@ -17,6 +17,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -161,7 +162,7 @@ def refuse_unfit(policy: Any, environment: Environment) -> None:
 
 
 class ForWorkers:
-    """A copy of a policy as it is now, which is unpickled with its PyTorch tensors on the CPU."""
+    """A policy as it is sent, which comes out with its PyTorch tensors on the CPU."""
 
     def __init__(self, policy: object) -> None:
         file = io.BytesIO()
@@ -169,8 +170,10 @@ class ForWorkers:
         pickler.dump(policy)
         self._arguments = file.getvalue(), pickler.left_out
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load, self._arguments
+    @cached_property
+    def policy(self) -> Any:
+        """A worker's copy. It is loaded in a rollout, or its time would pass for a slow link's."""
+        return _load(*self._arguments)
 
 
 class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -223,6 +226,7 @@ def _load(pickled: bytes, left_out: dict[int, object]) -> Any:
         def persistent_load(self, key: int) -> object:
             return left_out[key]
 
+    _keep_jax_on_cpu()
     policy = Unpickler(io.BytesIO(pickled)).load()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # The other CPUs are other workers', and sums depend on threads.
@@ -231,7 +235,7 @@ def _load(pickled: bytes, left_out: dict[int, object]) -> Any:
     return policy
 
 
-def keep_jax_on_cpu() -> None:
+def _keep_jax_on_cpu() -> None:
     """Keep a worker's JAX off the learner's GPU, most of which each process would claim."""
     if "JAX_PLATFORMS" not in os.environ:
         os.environ["JAX_PLATFORMS"] = "cpu"
@@ -242,7 +246,7 @@ def keep_jax_on_cpu() -> None:
 class Versioned(NamedTuple):
     """A policy as the driver sends it with a request."""
 
-    policy: Any
+    shared: ForWorkers
     version: int
 
 
@@ -273,7 +277,7 @@ class OwnActing:
         self._layout, self._space = layout, actions
         self._batch_size, self._envs = batch_size, spec.envs
         self._is_box = isinstance(actions, spaces.Box)
-        self._policy, self.version = sent
+        self._policy, self.version = sent.shared.policy, sent.version
         self._name = f"{type(self._policy).__name__}.act_batch"
         self.state_size = state_size_of(self._policy)
         self._keywords = _keywords_of(self._policy)

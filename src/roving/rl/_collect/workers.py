@@ -1,6 +1,7 @@
 """A pool for a training loop: it can be stopped while it waits, and it closes politely."""
 
 import logging
+import os
 import pickle
 import re
 import threading
@@ -139,4 +140,6 @@ def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
 def _start(prepare: Callable[[], None]) -> None:
     # A worker's share of the CPUs depends on how many there are, and sums depend on threads.
     threadpool_limits(1)
+    # A simulator in JAX would have each worker claim most of the learner's GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     prepare()

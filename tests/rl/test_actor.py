@@ -13,7 +13,7 @@ from roving.rl._collect import actor
 from roving.rl._collect.action_log import ActionLog
 from roving.rl._collect.actor import RolloutRequest
 from roving.rl._collect.batch_envs import BatchEnvFactory
-from roving.rl._collect.behaviour import Draws
+from roving.rl._collect.behaviour import Behaviour, Draws
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.rollout import Parameters, side_by_side
 from roving.rl._collect.survey import random_policy
@@ -207,6 +207,20 @@ def test_a_call_reaches_through_wrappers_and_into_environments_that_are_built_ag
         worker.rollout(2, calls=(*calls, EnvCall(2, "gian", (7,), sets=True)))
 
 
+@pytest.mark.parametrize("envs", [2, 40])
+@pytest.mark.parametrize("settings", [{"observation_clip": 0.5}, {"activation": "relu"}])
+def test_an_actors_quicker_forward_pass_is_the_policys(envs, settings):
+    worker = Worker(Follow, rows=3, envs=envs, **settings)
+    worker.parameters = worker.parameters._replace(
+        mean=np.float32([1, 0]), scale=np.float32([2, 3])
+    )
+    steps = worker.rollout().steps
+    behaviour = Behaviour(worker.config.model, worker.config.spec, worker.parameters)
+    outputs, _ = behaviour.outputs(steps.observations[-2], None)
+    expected = behaviour.log_probs(outputs, steps.actions[-1])
+    np.testing.assert_allclose(steps.log_probs[-1], expected, rtol=0 if envs == 2 else 1e-5)
+
+
 def test_an_actor_of_sac_takes_the_fast_path():
     sac = configure("sac", "Hopper-v5", {"hidden": [8]}).build()
     make = sac.environment.make
@@ -272,7 +286,7 @@ def test_an_actor_can_step_any_batch_env(ending):
     worker = Worker(partial(Stops, ending == "terminated", True), rows=5, envs=3)
     _, model, spec, env_spec, *_ = worker.config
     own = actor.Actor(BatchedStops(3, ending), 0, spec, env_spec)
-    behaviour = actor.Behaviour(model, spec, worker.parameters)
+    behaviour = Behaviour(model, spec, worker.parameters)
     for number in range(2):
         rollout = own.roll_out(behaviour, Draws(0, (0,), spec, range(3), is_exact=False), 0)
         assert rows_of(rollout) == rows_of(worker.rollout(number))

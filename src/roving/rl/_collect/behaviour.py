@@ -15,9 +15,9 @@ from roving.rl._collect.rollout import Parameters, RolloutArrays, RolloutSpec
 from roving.rl._math.arrays import Array
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import distributions
-from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
+from roving.rl._policy.layers import BY_ROWS, NUMPY, Architecture, ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.spaces import batch_decoder, images_in, packed
+from roving.rl._policy.spaces import batch_decoder, images_in, is_plain_box, packed
 
 _BLOCK = 16
 # Up to this many environments, each is a block of its own, since an actor has only a few.
@@ -116,24 +116,22 @@ class Behaviour:
 
     def begin(self, draws: Draws, epsilon: float) -> None:
         count, is_by_rows = len(draws.indices), self._spec.is_synchronous and draws.block == 1
-        layers = self._layers
+        backend = BY_ROWS if is_by_rows else NUMPY
         if self._spec.is_synchronous and not is_by_rows:
-            dot = partial(_dot_in_blocks, draws.block, draws.offset)
-            layers = Layers(self._architecture, NUMPY._replace(dot=dot))
+            backend = NUMPY._replace(dot=partial(_dot_in_blocks, draws.block, draws.offset))
         weights = dict(self._weights)
         for name in [name for name in self._architecture.shapes if name.startswith("layers.")]:
             if weights[name].ndim == 1:
                 weights[name] = _tiled(weights[name], count)
             elif weights[name].size <= _MOST_COPIED and not is_by_rows:
                 weights[name] = np.asfortranarray(weights[name])  # Products with it are quicker.
-        self._forward = partial(layers.outputs, weights)
-        self._tiled_normaliser = [_tiled(each, count) for each in self._normaliser]
+        mean, scale = (_tiled(each, count) for each in self._normaliser)
+        self._forward = _forward_pass(self._architecture, backend, weights, mean, scale)
         self._noise = iter(draws.grid(partial(self.noise, epsilon=epsilon), draws.rows))
         self._outputs, self._noisy = list[Array](), list[Array]()
 
     def act(self, observations: Array, state: Array) -> tuple[Array, Array]:
-        x = self._layers.normalise(observations, *self._tiled_normaliser)
-        outputs, state = self._forward(x, state)
+        outputs, state = self._forward(observations, state)
         noisy = distributions.noisy(self._space, outputs, next(self._noise))
         self._outputs.append(outputs)
         self._noisy.append(noisy)
@@ -154,6 +152,39 @@ class Behaviour:
         x = layers.normalise(observations, *self._normaliser)
         features = layers.features(weights, x)
         return layers.head(weights, features, x), layers.dense(weights, VALUE, features)
+
+
+def _forward_pass(
+    architecture: Architecture, backend: ArrayBackend, weights: Weights, mean: Array, scale: Array
+) -> Callable[[Array, Array], tuple[Array, Array]]:
+    """A function from observations and the recurrent state to the outputs and the next state.
+
+    For the usual MLP it gives the numbers of `Layers` with less Python, and works in place.
+    """
+    is_usual = architecture.is_mlp and architecture.bias and architecture.activation == "tanh"
+    if not (is_usual and is_plain_box(architecture.observations) and architecture.observation_clip):
+        layers = Layers(architecture, backend)
+        return lambda rows, state: layers.outputs(
+            weights, layers.normalise(rows, mean, scale), state
+        )
+    high = np.full_like(mean, architecture.observation_clip)
+    low, dot = -high, backend.dot
+    *hidden, (last_weight, last_bias) = (
+        (weights[f"layers.{index}.weight"], weights[f"layers.{index}.bias"])
+        for index in range(len(architecture.hidden) + 1)
+    )
+
+    def forward(rows: Array, state: Array) -> tuple[Array, Array]:
+        x = rows - mean
+        x *= scale
+        np.minimum(np.maximum(x, low, out=x), high, out=x)
+        for weight, bias in hidden:
+            x = dot(x, weight)
+            x += bias
+            np.tanh(x, x)
+        return dot(x, last_weight) + last_bias, state
+
+    return forward
 
 
 def _tiled(vector: Array, rows: int) -> Array:

@@ -1,7 +1,6 @@
 """When, on what and against which versions a suite was measured."""
 
 import datetime
-import importlib.metadata
 import json
 import os
 import platform
@@ -9,6 +8,8 @@ import re
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+
+from benchmarks.harness import python_of
 
 _SIMULATION = "numpy", "gymnasium", "mujoco"
 PACKAGES = {
@@ -19,7 +20,18 @@ PACKAGES = {
     "learning": _SIMULATION,
     "paper": _SIMULATION,
     "vector": _SIMULATION,
-    "gradients": (*_SIMULATION, "jax", "torch", "stable-baselines3", "sbx-rl", "ray"),
+    "gradients": (
+        *_SIMULATION,
+        "ale-py",
+        "jax",
+        "torch",
+        "stable-baselines3",
+        "sbx-rl",
+        "ray",
+        "rltools",
+        "gymnax",
+        "sample-factory",
+    ),
     "serving": ("gymnasium", "jax", "fastapi", "uvicorn"),
     "returns": (*_SIMULATION, "jax"),
     "humanoid": (*_SIMULATION, "jax"),
@@ -27,16 +39,26 @@ PACKAGES = {
     "distance": ("gymnasium", "jax"),
     "hosts": ("ray",),
 }
+VENVS = {"gymnax": "simulators", "sample-factory": "sample-factory"}
 
 
 def describe(suite: str) -> str:
     versions = [f"Python {platform.python_version()}"]
     for name in PACKAGES.get(suite, ()):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{name} {importlib.metadata.version(name)}")
+        if version := version_of(name):
+            versions.append(f"{name} {version}")
     with suppress(OSError):  # The suite says what is missing.
         versions += programs(suite)
     return f"*{datetime.date.today()}; {hardware()}; {', '.join(versions)}.*"
+
+
+def version_of(package: str) -> str:
+    """A package's version in the venv that has it, or nothing if it is not installed."""
+    code = f"import importlib.metadata as m; print(m.version({package!r}))"
+    with suppress(OSError):
+        command = python_of(VENVS.get(package)), "-c", code
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return ""
 
 
 def programs(suite: str) -> list[str]:

@@ -17,7 +17,7 @@ from roving.rl._policy.layers import Layers
 
 PPO = {"envs": 6, "batch_steps": 30, "minibatch_size": 15, "epochs": 2}  # Four divides none.
 ASYNCHRONOUS = {"envs_per_worker": 4, "rollout_steps": 8, "batch_steps": 32, "iteration_steps": 64}
-REPLAY = {"learning_starts": 16, "minibatch_size": 8, "iteration_steps": 96}
+REPLAY = {"warmup_steps": 16, "minibatch_size": 8, "iteration_steps": 96}
 CASES = {
     "ppo": ("ppo", "CartPole-v1", PPO),
     "fused": ("ppo", counter, PPO | {"iteration_steps": 60}),

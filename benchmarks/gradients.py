@@ -67,6 +67,8 @@ RLLIB_APPO = Peer(
     "rllib_peer",
     (("{}", 2, 0), ("{}", 2, 1), ("{}", 1, 1), ("{}", 1, 0), ("{}", 0, 0)),
 )
+# The steps between its calls to update: Roving's, and its own default.
+SBX_SAC = Peer("SBX", "sbx", "sbx_peer", ((64,), (1,)))
 TARGETS = {
     "ppo-gymnax": {ONE_FUNCTION: 0.9},
     "ppo-cartpole": {ONE_FUNCTION: 0.5},
@@ -74,21 +76,30 @@ TARGETS = {
     "appo": {RLLIB_APPO: 15},
     "impala": {SAMPLE_FACTORY: 20, RLLIB_APPO: 15},
     "impala-pong": {SAMPLE_FACTORY: 1},
+    "sac": {SBX_SAC: 1.5},
 }
 
 
 def figures() -> Iterator[Figure]:
     for work in os.environ.get("BENCHMARKS_WORKS", "").split() or TARGETS:
-        algorithm, task, _ = WORKS[work]
         peers = list(filter(is_installed, TARGETS[work]))
         if not peers:
             continue
-        python = python_of("simulators" if task.startswith("gymnax:") else None)
-        contenders = {OURS: apart("benchmarks.gradients_probe", work, python=python)}
+        name, unit, ours = our_probe(work)
+        contenders = {OURS: ours}
         contenders |= {peer.name: probe(peer, work, choose_setup(peer, work)) for peer in peers}
         targets = {peer.name: target for peer, target in TARGETS[work].items()}
-        name = f"{algorithm} steps learnt from a second, {task}"
-        yield from compare(name, "steps/s", contenders, at_least=targets, rounds=3)
+        yield from compare(name, unit, contenders, at_least=targets, rounds=3)
+
+
+def our_probe(work: str) -> tuple[str, str, Callable[[], float]]:
+    """The name of a figure, its unit, and Roving's measurement."""
+    if work == "sac":
+        return "sac updates a second, HalfCheetah-v5", "updates/s", apart("benchmarks.sac_probe")
+    algorithm, task, _ = WORKS[work]
+    python = python_of("simulators" if task.startswith("gymnax:") else None)
+    ours = apart("benchmarks.gradients_probe", work, python=python)
+    return f"{algorithm} steps learnt from a second, {task}", "steps/s", ours
 
 
 def is_installed(peer: Peer) -> bool:

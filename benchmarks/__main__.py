@@ -12,7 +12,7 @@ from typing import TextIO
 from benchmarks import conditions, page
 from benchmarks.harness import Figure
 
-SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector")
+SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector", "collector")
 SUITES += ("gradients", "serving", "returns", "humanoid", "dashboard", "startup", "distance")
 IN_A_LAB = {"clusters", "hosts"}
 ISOLATED = "BENCHMARKS_ISOLATED"

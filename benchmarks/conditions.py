@@ -20,6 +20,7 @@ PACKAGES = {
     "learning": _SIMULATION,
     "paper": _SIMULATION,
     "vector": _SIMULATION,
+    "collector": (*_SIMULATION, "torch"),
     "gradients": (
         *_SIMULATION,
         "ale-py",

@@ -7,6 +7,7 @@ import os
 import sys
 from contextlib import ExitStack
 
+import gymnasium
 import jax
 import numpy as np
 from toy_simulator import counter
@@ -14,6 +15,11 @@ from toy_simulator import counter
 from roving.rl._collect.rollout import Rollout, RolloutArrays
 from roving.rl._configure import configure
 from roving.rl._policy.layers import Layers
+
+
+def grid():
+    return gymnasium.wrappers.ReshapeObservation(gymnasium.make("CartPole-v1"), (2, 2))
+
 
 PPO = {"envs": 6, "batch_steps": 30, "minibatch_size": 15, "epochs": 2}  # Four divides none.
 ASYNCHRONOUS = {"envs_per_worker": 4, "rollout_steps": 8, "batch_steps": 32, "iteration_steps": 64}
@@ -26,6 +32,7 @@ CASES = {
         "Pendulum-v1",
         PPO | {"envs": 8, "batch_steps": 32, "minibatch_size": 16, "lstm": 4},
     ),
+    "cnn": ("ppo", grid, PPO | {"cnn": ("3x1x1", "2x2x1")}),
     "impala": ("impala", "CartPole-v1", ASYNCHRONOUS),
     "appo": ("appo", "CartPole-v1", ASYNCHRONOUS | {"minibatch_size": 16}),
     "dqn": ("dqn", "CartPole-v1", REPLAY),

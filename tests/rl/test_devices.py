@@ -17,7 +17,7 @@ pytestmark = pytest.mark.pure
     [
         pytest.param(["ppo"], marks=pytest.mark.slow),
         pytest.param(
-            ["fused", "lstm", "impala", "appo", "dqn", "apex", "sac"], marks=pytest.mark.long
+            ["fused", "lstm", "cnn", "impala", "appo", "dqn", "apex", "sac"], marks=pytest.mark.long
         ),
     ],
 )

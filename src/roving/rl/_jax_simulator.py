@@ -14,7 +14,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-import roving
 from roving import UsageError
 from roving.rl._extra import GYMNAX, require_extra
 from roving.rl._math.arrays import Array, jax
@@ -57,7 +56,7 @@ class JaxEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._seed = np.uint32(self.np_random.integers(2**31) if seed is None else seed)
+        self._seed = np.uint32(self.np_random.integers(2**31) if seed is None else seed % 2**32)
         self._steps = 0
         observation, self._state = _compiled(begin)(self.simulator, self.params, self._seed)
         return jax.tree.map(np.array, observation), {}
@@ -103,8 +102,6 @@ def adapted(made: Any) -> Any:
 def make_gymnax(name: str, args: Mapping[str, Any]) -> JaxEnv:
     """Make one of gymnax's own. `args` are its parameters, or else its constructor's arguments."""
     require_extra("gymnax", "gymnax")
-    if roving.parent_process():  # Each worker would claim most of the learner's GPU.
-        jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
     gymnax = importlib.import_module("gymnax")
     env_id = name.removeprefix(GYMNAX)
     if env_id not in gymnax.registered_envs:
@@ -141,14 +138,19 @@ def _fields(params: Any) -> list[str]:
 
 def _space(space: Any) -> Any:
     """Gymnasium's form of one of gymnax's spaces."""
-    if isinstance(space, gymnasium.Space):
+    if isinstance(space, spaces.Box | spaces.Discrete):
         return space
     if isinstance(parts := getattr(space, "spaces", None), Mapping):
         return spaces.Dict({key: _space(part) for key, part in parts.items()})
     if parts is not None:
         return spaces.Tuple(map(_space, parts))
-    if hasattr(space, "n"):
+    if hasattr(space, "n") and not getattr(space, "shape", ()):
         return spaces.Discrete(int(space.n))
+    if not hasattr(space, "low"):
+        raise UsageError(
+            f"The JAX simulator has the space {space}. Give it a Box or a Discrete, or for "
+            "observations a Dict or a Tuple of those."
+        )
     shape, dtype = tuple(map(int, np.ravel(space.shape))), np.dtype(space.dtype)
     dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
     low, high = (np.broadcast_to(bound, shape).astype(dtype) for bound in (space.low, space.high))

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from roving import UsageError
 from roving.rl._algorithms.gradient import LearnerState
-from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs, jit, split
+from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs, gathered, jit, split
 from roving.rl._algorithms.ppo import Ppo, PpoSettings, shuffle
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.jax_actor import Acting, Columns, Endings, JaxActor
@@ -209,6 +209,7 @@ class FusedPpo(Ppo):
         columns, steps, discounted, endings = self._actor.roll_out(
             Acting(weights, inputs.mean, inputs.scale, params), split(columns), jax.random.key(seed)
         )
+        steps, discounted = gathered((steps, discounted))  # A minibatch draws from every column.
         new_returns = _Statistics.of(discounted, steps.valid)
         returns = returns.merge(new_returns)
         std = jnp.sqrt(returns.variance[0])

@@ -163,8 +163,17 @@ def split(arrays: Any) -> Any:
 
     What is computed from the arrays is divided too. The shares need not be equal.
     """
-    sharding = _sharding(_BATCH)
-    return jax.lax.with_sharding_constraint(arrays, sharding) if sharding else arrays  # type: ignore[no-untyped-call]
+    return _laid_out(arrays, _sharding(_BATCH))
+
+
+def gathered(arrays: Any) -> Any:
+    """Undo `split`: give each device the whole of each array."""
+    return _laid_out(arrays, _sharding())
+
+
+def _laid_out(arrays: Any, sharding: Any) -> Any:
+    constrain: Any = jax.lax.with_sharding_constraint
+    return constrain(arrays, sharding) if sharding else arrays
 
 
 def _sharding(*axes: str | None) -> Any:
@@ -182,7 +191,14 @@ def jit(update: Callable[..., Any]) -> Any:
     option against that has had two names, and may lose both.
     """
     if whole := _sharding():
-        return jax.jit(update, out_shardings=whole)
+        compiled = jax.jit(update, out_shardings=whole)
+
+        def on_all_devices(*arguments: Any, **keywords: Any) -> Any:
+            # A first state that lay on one device would have it compiled twice.
+            arguments, keywords = jax.device_put((arguments, keywords), whole)
+            return compiled(*arguments, **keywords)
+
+        return on_all_devices
     for options in _SERIAL_SCHEDULER_OPTIONS if jax.default_backend() == "cpu" else ():
         with suppress(jax.errors.JaxRuntimeError):
             jax.jit(lambda: 0, compiler_options=options).lower().compile()

@@ -45,6 +45,7 @@ def roll_out(env, **settings):
     ],
     ids=["truncated", "terminated at the limit", "episode_steps", "NaN"],
 )
+@pytest.mark.slow
 def test_the_grid_is_an_actors(settings, shown, marks, lengths):
     steps, discounted, endings = roll_out(counter, gamma=0.5, **settings)
     assert (list(map(int, shown)) == steps.observations[..., 0].T).all()

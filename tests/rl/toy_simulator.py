@@ -57,7 +57,7 @@ class MaskedCounter(Counter):
         return SimpleNamespace(spaces={"action_mask": mask, "step": SimpleNamespace(n=4)})
 
     def show(self, state):
-        mask = jax.nn.one_hot(state[1], 2, dtype=jnp.int8)
+        mask = jax.nn.one_hot(state[1].astype(int), 2, dtype=jnp.int8)
         return {"action_mask": mask, "step": state[0].astype(jnp.int32)}
 
 

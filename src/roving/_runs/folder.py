@@ -66,8 +66,8 @@ class RunFolder:
     """One attempt at a run. Opening it takes the lease and rewinds to the last good checkpoint.
 
     `resumed` is that checkpoint, or None for a new run. If the run is older than a setting, it is
-    taken to have been made with the value in `defaults`. Leaving the `with` block records how the
-    attempt ended.
+    taken to have been made with the value in `defaults`. `advice` is a further sentence for the
+    refusal of other settings. Leaving the `with` block records how the attempt ended.
     """
 
     def __init__(
@@ -77,7 +77,9 @@ class RunFolder:
         *,
         fresh: bool = False,
         defaults: Mapping[str, Any] | None = None,
+        advice: str = "",
     ) -> None:
+        self._advice = advice
         self._defaults = replace(record, settings=dict(defaults or {})).identity()
         # The driver's own code may change directory while the run goes on.
         self.path = path.absolute()
@@ -334,7 +336,7 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. Use its "
                 "settings to resume it, another folder (--out or --name) to keep it, or --fresh "
-                "to replace it."
+                f"to replace it. {self._advice}".strip()
             )
 
 

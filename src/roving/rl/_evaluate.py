@@ -246,7 +246,7 @@ class _OwnPolicyEvaluator(Evaluator):
                     else policy.act(observation)
                 )
             except Exception as error:
-                raise _PolicyFailed from error
+                raise _PolicyFailed(error) from None
 
         return act
 
@@ -254,8 +254,7 @@ class _OwnPolicyEvaluator(Evaluator):
         try:
             return super().play(seed, **options)
         except _PolicyFailed as failed:
-            assert failed.__cause__
-            raise failed.__cause__ from None
+            raise failed.args[0] from None
 
 
 class _PolicyFailed(BaseException):

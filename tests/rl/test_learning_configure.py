@@ -62,6 +62,7 @@ def test_defaults_give_way_to_what_is_given(algorithm, given, expected):
 def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
     if algorithm == "sac":
         env = partial(WithSpaces, env.args[0], spaces.Box(-1, 1, (1,)))
+        settings = {**settings, "replay_size": 10_000}
     architecture = configure(algorithm, env, settings).build().model.architecture
     assert (architecture.images[0].shapes[-1] if architecture.convolutions else None) == seen
 

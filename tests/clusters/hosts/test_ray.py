@@ -182,7 +182,7 @@ def test_a_run_with_a_fraction_of_a_gpu_names_its_actors_and_a_missing_resource(
 
 
 RAY_PROGRAM = """
-    import os, pathlib, ray, beside
+    import os, pathlib, socket, ray, beside
     from study import model
 
     DATA = pathlib.Path(__file__).parent.parent / "data.txt"
@@ -195,7 +195,8 @@ RAY_PROGRAM = """
         def write(self):
             pathlib.Path("out.txt").write_text(model.NAME)
 
-    ray.init({})
+    # The lab's hosts share one table of processes, in which Ray would take the head for its own.
+    ray.init(_node_ip_address=socket.gethostbyname(socket.gethostname()), {})
     for node in ("node1", "node2"):
         print("saw", *ray.get(ray.remote(look).options(resources={{node: 1}}).remote()))
         ray.get(Writer.options(resources={{node: 1}}).remote().write.remote())

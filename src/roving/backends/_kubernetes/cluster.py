@@ -67,6 +67,10 @@ class Cluster:
         ]
         return manifests.Rules(limits.bounds_of(ranges, quotas), disks)
 
+    def forget_rules(self) -> None:
+        """Have `rules` looked up again, since a driver may outlive them."""
+        vars(self).pop("rules", None)
+
     @functools.cached_property
     def queue_policy(self) -> kueue.Policy:
         return kueue.Policy() if self.is_checked else kueue.policy(self.api)

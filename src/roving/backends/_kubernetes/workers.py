@@ -95,6 +95,8 @@ class KubernetesWorkers(WorkerJobs):
     ) -> list[Object]:
         """Create the Jobs of a request, or as many of them as a quota has room for."""
         cluster, jobs = self._cluster, list[Object]()
+        if not self._job_of:
+            cluster.forget_rules()
         is_divided = kueue.queue_of(self.settings) and not spec.role
         for number, held in enumerate([[job] for job in ids] if is_divided else [ids]):
             manifest = manifests.workers(

@@ -5,8 +5,9 @@ one, such as a scan over minibatches, the gradient's convolutions take thirty ti
 are written out here in that layout, between barriers that keep XLA from changing it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from roving.rl._math.arrays import Array, jax
 
@@ -21,7 +22,7 @@ def convolve(
     plain = partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
     if jax.default_backend() != "cpu":
         return plain(images, kernel, stride, sides, rhs_dilation=dilation)
-    barrier = jax.lax.optimization_barrier
+    barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
 
     def pinned(x: Array, weight: Array, *geometry: object) -> Array:
         return barrier(plain(*barrier((x, weight)), *geometry))

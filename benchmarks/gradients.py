@@ -37,7 +37,9 @@ class Peer(NamedTuple):
     venv: str | None = None
 
 
-ONE_FUNCTION = Peer("one-function PPO", "gymnax", "jax_peer", venv="simulators")
+ONE_FUNCTION = Peer(
+    "one-function PPO", "gymnax", "jax_peer", (("everything",), ("products",)), "simulators"
+)
 # The activation, and BLAS's threads.
 RLTOOLS = Peer(
     "RLtools", "rltools", "rltools_peer", (("FAST_TANH", 1), ("TANH", 1), ("FAST_TANH", 2))

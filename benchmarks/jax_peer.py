@@ -4,7 +4,9 @@ It is the fastest form that we know of, and does nothing that it could leave out
 normaliser, keeps no metrics and treats a time limit as an end. It draws each rollout's noise at
 once, keeps the parameters in one vector, and is compiled with the option that speeds Roving up.
 
-python -m benchmarks.jax_peer
+python -m benchmarks.jax_peer everything|products
+
+The argument says what XLA gives to its library of kernels.
 """
 
 import sys
@@ -24,6 +26,7 @@ ROWS, MINIBATCH = BATCH // ENVS, SETTINGS["minibatch_size"]
 UPDATES_A_CALL = 10
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
 SERIAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 env, env_params = gymnax.make("CartPole-v1")
 optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-4, eps=1e-5))
@@ -54,7 +57,7 @@ def loss(networks, observations, actions, old_log_probs, advantages, targets):
 
 
 def shuffled(key):
-    """A permutation by multiplying, since sorting random keys would take a sixth of the time."""
+    """A permutation by multiplying, since sorting random keys is slow on a CPU."""
     factor, offset = jax.random.randint(key, (2,), 0, BATCH)
     return (jnp.arange(BATCH) * (factor | 1) + offset) % BATCH  # BATCH is a power of 2.
 
@@ -99,7 +102,7 @@ def update(unravel, carried, key):
     return (*learnt, observations, states), ended.sum()
 
 
-def rate() -> float:
+def rate(library: str) -> float:
     actor_key, critic_key, reset_key = jax.random.split(jax.random.key(0), 3)
     parameters, unravel = ravel_pytree(
         (new_network(actor_key, 2, 0.01), new_network(critic_key, 1, 1.0))
@@ -107,7 +110,9 @@ def rate() -> float:
     begun = jax.vmap(env.reset, (0, None))(jax.random.split(reset_key, ENVS), env_params)
     carried = parameters, optimizer.init(parameters), *begun
 
-    @partial(jax.jit, compiler_options=SERIAL if jax.default_backend() == "cpu" else None)
+    options = SERIAL | PRODUCTS if library == "products" else SERIAL
+
+    @partial(jax.jit, compiler_options=options if jax.default_backend() == "cpu" else None)
     def train(carried, seed):
         keys = jax.random.split(jax.random.key(seed), UPDATES_A_CALL)
         return jax.lax.scan(partial(update, unravel), carried, keys)
@@ -124,4 +129,4 @@ def rate() -> float:
 
 
 if __name__ == "__main__":
-    print(rate())
+    print(rate(sys.argv[1]))

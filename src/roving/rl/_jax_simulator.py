@@ -94,7 +94,9 @@ def checked(returned: Any) -> Any:
 def adapted(made: Any) -> Any:
     """A `JaxEnv` for a simulator, or a pair of one and its parameters. Others stay as they are."""
     simulator, *params = made if isinstance(made, tuple) and len(made) == 2 else (made,)
-    if not all(callable(getattr(simulator, method, None)) for method in _METHODS):
+    has_methods = all(callable(getattr(simulator, method, None)) for method in _METHODS)
+    # A PettingZoo game has the same methods, but no parameters.
+    if not (has_methods and (params or hasattr(simulator, "default_params"))):
         return made
     return JaxEnv(simulator, params[0] if params else simulator.default_params)
 

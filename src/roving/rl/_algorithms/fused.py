@@ -39,6 +39,7 @@ from roving.settings import SettingError
 notices = logging.getLogger("roving.rl")
 
 _BATCHES_AN_ITERATION = 10
+_MANY_ROWS = 1024
 
 
 def for_simulator(
@@ -151,11 +152,9 @@ class FusedPpo(Ppo):
     ) -> tuple[LearnerState, list[Episode], list[Metrics]]:
         seed, spec = self.config.seed, self.rollouts
         ahead = range(-(-self.iteration_steps // self.batch_steps))
-        start_seed, *batch_seeds = np.uint32(
-            seeds(seed, Stream.ROLLOUTS, state.version, 1 + len(ahead))
-        )
+        drawn = np.array(seeds(seed, Stream.ROLLOUTS, state.version, 1 + len(ahead)), np.uint32)
         if self._columns is None:
-            self._columns = self._start(self._env.params, start_seed)
+            self._columns = self._start(self._env.params, drawn[0])
         # How many rows will be valid is not known yet, so schedules count them all for now.
         inputs = [
             self.update_inputs(state._replace(steps=state.steps + n * self.batch_steps))
@@ -169,12 +168,10 @@ class FusedPpo(Ppo):
             self._env.params,
             jax.tree.map(lambda *each: np.stack(each), *inputs),
             np.stack(minibatches),
-            np.stack(batch_seeds),
+            drawn[1:],
         )
-        self._columns, (metrics, endings, steps, observations, returns) = (
-            carried.columns,
-            jax.device_get(reports),
-        )
+        self._columns = carried.columns
+        metrics, endings, steps, observations, returns = jax.device_get(reports)
         state = state._replace(
             train_state=carried.train_state,
             observations=(
@@ -189,9 +186,10 @@ class FusedPpo(Ppo):
 
     @cached_property
     def _iteration(self) -> Any:
-        return jit(
-            lambda carried, params, *each: jax.lax.scan(partial(self._batch, params), carried, each)
-        )
+        def iteration(carried: _Carried, params: Any, *each: Any) -> tuple[_Carried, _Report]:
+            return jax.lax.scan(partial(self._batch, params), carried, each)
+
+        return jit(iteration, has_many_rows=self.settings.minibatch_size >= _MANY_ROWS)
 
     def _batch(
         self, params: Any, carried: _Carried, each: tuple[UpdateInputs, Array, Array]

@@ -29,6 +29,11 @@ _SERIAL_SCHEDULER_OPTIONS: list[dict[str, Any]] = [
     {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     {"xla_cpu_enable_concurrency_optimized_scheduler": False},
 ]
+_LIBRARY_FOR_PRODUCTS_ONLY = {
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    )
+}
 
 
 class TrainState(NamedTuple):
@@ -184,11 +189,12 @@ def _sharding(*axes: str | None) -> Any:
     return layouts.NamedSharding(layouts.Mesh(own, (_BATCH,)), layouts.PartitionSpec(*axes))
 
 
-def jit(update: Callable[..., Any]) -> Any:
+def jit(update: Callable[..., Any], *, has_many_rows: bool = False) -> Any:
     """Compile an update, to run its operations one after another if it is on a CPU.
 
     XLA would hand the small operations from thread to thread, which takes half as long again. The
-    option against that has had two names, and may lose both.
+    option against that has had two names, and may lose both. With `has_many_rows`, sums over a
+    few actions are kept from XLA's library of kernels, which is slow at them.
     """
     if whole := _sharding():
         compiled = jax.jit(update, out_shardings=whole)
@@ -199,7 +205,10 @@ def jit(update: Callable[..., Any]) -> Any:
             return compiled(*arguments, **keywords)
 
         return on_all_devices
-    for options in _SERIAL_SCHEDULER_OPTIONS if jax.default_backend() == "cpu" else ():
+    choices = _SERIAL_SCHEDULER_OPTIONS
+    if has_many_rows:
+        choices = [choices[0] | _LIBRARY_FOR_PRODUCTS_ONLY, *choices]
+    for options in choices if jax.default_backend() == "cpu" else ():
         with suppress(jax.errors.JaxRuntimeError):
             jax.jit(lambda: 0, compiler_options=options).lower().compile()
             return jax.jit(update, compiler_options=options)

@@ -79,7 +79,7 @@ class Endings(NamedTuple):
                 if np.isfinite(value):
                     info = {**episodes[index].info, key: value}
                     episodes[index] = episodes[index]._replace(info=info)
-        for index in np.flatnonzero(kinds == _FAILED):
+        for index in np.flatnonzero(kinds == _FAILED).tolist():
             episodes[index] = Episode(np.nan, episodes[index].steps, failure=_FAILURE)
         return episodes
 
@@ -103,7 +103,7 @@ class JaxActor:
         """Begin an episode in every environment."""
         count = self._spec.envs
         keys = jax.random.split(key, count)
-        return self._begun(*jax.vmap(self._simulator.reset, (0, None))(keys, params), state_size)
+        return self._begun(jax.vmap(self._simulator.reset, (0, None))(keys, params), state_size)
 
     def roll_out(
         self, acting: Acting, columns: Columns, key: Array
@@ -185,15 +185,16 @@ class JaxActor:
             return later, jax.tree.map(lambda a, b: _where(kept.kind == _GOES_ON, a, b), new, kept)
 
         begun = jax.vmap(lambda seed: begin(simulator, params, seed))(seeds)
-        first = self._begun(*begun, state_size)
+        first = self._begun(begun, state_size)
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, first)[1])
         _, endings = jax.lax.while_loop(
             lambda carried: (carried[1].kind == _GOES_ON).any(), go_on, (first, nothing)
         )
-        return endings
+        return Endings(*endings)
 
-    def _begun(self, observations: Any, simulator: Any, state_size: int) -> Columns:
-        rows = self._encode(observations)
+    def _begun(self, returned: tuple[Any, Any], state_size: int) -> Columns:
+        """The columns for what the simulator's `reset` returned."""
+        rows, simulator = self._encode(returned[0]), returned[1]
         count = len(rows)
         return Columns(
             # A Python number in a state has a weak type, which a step would change.

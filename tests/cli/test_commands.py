@@ -124,6 +124,9 @@ def test_eval_takes_a_name_or_a_checkpoint_and_honours_its_flags(trained):
     noisy = result(trained, "eval", RUN, "--episodes", "3", "--stochastic")
     assert (best["episodes"], best["length_mean"]) == (3, 40)
     assert best["return_mean"] != noisy["return_mean"]
+    assert best["return_stderr"] == pytest.approx(best["return_std"] / 2**0.5)
+    other = result(trained, "eval", RUN, "--episodes=3", "--seed=1", "--set=episode_steps=5")
+    assert other["length_mean"] == 5
     assert (
         "iteration 0 on swing:Swing-v0" in roving(trained, "eval", checkpoints(trained)[0]).stdout
     )

@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium
 import numpy as np
 import pytest
 from small_runs import bits, newest_checkpoint, train
@@ -14,9 +15,14 @@ from roving.runs import read_checkpoint, read_record
 pytestmark = [pytest.mark.usefixtures("direct"), pytest.mark.usefixtures("compilation_cache")]
 
 
+def pendulum(g):
+    return gymnasium.make("Pendulum-v1", g=g)
+
+
 @pytest.mark.slow
 def test_ppo_keeps_its_critic_optimizer_normalisers_counts_and_other_settings(tmp_path):
     tiny = {"envs": 2, "batch_steps": 16, "minibatch_size": 16, "epochs": 1, "hidden": (4,)}
+    tiny |= {"env_args": {"g": 9}, "eval_episodes": 1}
     old = rl.train("ppo", "Pendulum-v1", workers=1, steps=32, out=tmp_path / "old", **tiny)
     changes = {"resume_from": old.path, "learning_rate": 1e-4, "env_args": {"g": 3}}
     options = {"workers": 1, "out": tmp_path / "new", "report_episodes": 1}
@@ -30,6 +36,12 @@ def test_ppo_keeps_its_critic_optimizer_normalisers_counts_and_other_settings(tm
     (row,) = new.metrics
     assert (row["iteration"], row["steps"], row["updates"]) == (3, 48, 3)
     assert row["learning_rate"] == pytest.approx(1e-4)
+
+    # The environment is never built without the arguments that it inherits.
+    inherited = configure("ppo", pendulum, {"resume_from": old.path}, out=tmp_path / "x")
+    assert inherited.settings.env_args == {"g": 9}
+    with pytest.raises(UsageError, match=r"other settings.* resume_from"):
+        rl.train("ppo", "Pendulum-v1", out=old.path, learning_rate=1e-4, **tiny)
 
     # It resumes by its own checkpoints, and no longer needs the other run.
     old.path.rename(tmp_path / "gone")

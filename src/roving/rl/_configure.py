@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -28,7 +29,6 @@ from roving.runs import as_path, checkpoint_paths, folder_for, safe_name
 from roving.settings import SettingError, parse, parse_struct, unknown
 
 _OPTIONS = ("workers", "seed", "steps", "seconds", "until", "name", "out", "fresh")
-_OF_THE_ENVIRONMENT = "env_args", "wrappers", "action_masks"
 
 
 def configure(
@@ -62,34 +62,35 @@ def configure(
 
     has_preset = parse("preset", settings.get("preset", True), bool)
     is_fresh: bool = parse("fresh", fresh, bool)
-    struct, source = algorithm_class.Settings, env
     own = algorithm_class.with_environment_defaults(env, settings) if has_preset else settings
     asked, _ = _parse(algorithm_class, own)
-    env = _environment(source, asked)
-    if name is None:
-        usual = f"{algorithm.rpartition(':')[2]}-{env.name}-seed{run_seed}"
-        name = safe_name(usual if out is None else as_path("out", out).absolute().name)
+    build = partial(_environment, env, built={})
+    if name is None and out is not None:
+        name = safe_name(as_path("out", out).absolute().name)
+    elif name is None:
+        name = safe_name(f"{algorithm.rpartition(':')[2]}-{build(asked).name}-seed{run_seed}")
     path = folder_for(name, out)
-    if has_actors:
-        algorithm_class = for_simulator(algorithm_class, env, workers)
 
-    preset = algorithm_class.preset_for(env)
     earlier = None if is_fresh else resuming.of_own_folder(path, algorithm, has_preset)
     if asked.resume_from and (is_fresh or not checkpoint_paths(path)):
         earlier = resuming.of_other_run(asked.resume_from, path, algorithm, settings)
     continues = earlier.checkpoint if earlier else None
+    # What an earlier run kept beats what the environment is usually built with today.
+    chosen = {**own, **earlier.settings, **{key: own[key] for key in settings}} if earlier else own
+    env = build(_parse(algorithm_class, chosen)[0] if earlier else asked)
+    if has_actors:
+        algorithm_class = for_simulator(algorithm_class, env, workers)
+
+    preset = algorithm_class.preset_for(env)
     todays: Given = {}
     if has_preset and not continues:
         todays = algorithm_class.adapt_preset(preset.settings, asked, settings)
     defaults = earlier.in_place_of(todays) if earlier else todays
-    typed = {key: value for key, value in own.items() if key in settings or key not in defaults}
-    parsed, functions = _parse(algorithm_class, {**defaults, **(typed if earlier else own)})
-    if earlier and any(getattr(asked, key) != getattr(parsed, key) for key in _OF_THE_ENVIRONMENT):
-        env = _environment(source, parsed)
+    parsed, functions = _parse(algorithm_class, {**defaults, **chosen})
     if budget.until is not None and parsed.eval_every is None:
         raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
 
-    given = [key for key in settings if key in struct.__struct_fields__]
+    given = [key for key in settings if key in algorithm_class.Settings.__struct_fields__]
     given += [key for key in Budget.__struct_fields__ if getattr(budget, key) is not None]
     if budget == Budget():
         so_far = continues.facts["steps"] if continues else 0
@@ -142,9 +143,14 @@ def _parse(
     return msgspec.structs.replace(parse_struct(struct, plain), **first_values), functions
 
 
-def _environment(source: EnvSource | Environment, settings: AlgorithmSettings) -> Environment:
+def _environment(
+    source: EnvSource | Environment, settings: AlgorithmSettings, built: dict[str, Environment]
+) -> Environment:
+    """Describe the environment. `built` keeps those that have been, since building may be slow."""
     if not isinstance(source, Environment):
-        source = resolve(source, settings.env_args, settings.wrappers)
+        if (key := repr((settings.env_args, settings.wrappers))) not in built:
+            built[key] = resolve(source, settings.env_args, settings.wrappers)
+        source = built[key]
     if settings.action_masks:
         return source
     return replace(source, observations=unmasked(source.observations))

@@ -142,7 +142,9 @@ def refuse_file(path: str, table: Mapping[str, Any], env: str | None = None) -> 
         return
     for trial in (table, *entries.values()):
         config = trial["config"] if isinstance(trial.get("config"), dict) else {}
-        if ("run" in trial or (config and trial is not table)) and ("env" in trial or "env" in config):
+        if ("run" in trial or (config and trial is not table)) and (
+            "env" in trial or "env" in config
+        ):
             keys = dict(_flat({"stop": trial.get("stop"), **config}))
             named = keys.pop("env", None)
             env, theirs = env or trial.get("env") or named, str(trial.get("run") or "not named")

@@ -191,7 +191,10 @@ def run_training(
 def open_folder(config: RunConfig) -> RunFolder:
     """Open the run folder, which refuses to resume with other settings."""
     defaults = msgspec.to_builtins(type(config.settings)())
-    return RunFolder(config.path, config.record(), fresh=config.fresh, defaults=defaults)
+    advice = "To go on with other settings, give a new run resume_from with this folder."
+    return RunFolder(
+        config.path, config.record(), fresh=config.fresh, defaults=defaults, advice=advice
+    )
 
 
 def for_folder(config: RunConfig, folder: RunFolder) -> RunConfig:

@@ -13,7 +13,7 @@ replay.py             the replay buffer
 evaluator.py          whole episodes through Gymnasium, one at a time
 mujoco_evaluator.py   the same episodes on the MuJoCo fast path, many at a time
 evaluator_pool.py     an evaluator in each worker
-evaluation.py         the returns that are reported, and `roving eval`
+evaluation.py         the returns that are reported
 survey.py             trying an environment before it is trained on
 objective.py          a worker's side of `rl.maximize`
 workers.py            the pool that all of this runs on

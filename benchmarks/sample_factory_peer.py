@@ -1,6 +1,7 @@
-"""Sample Factory's asynchronous learner with V-trace, set up like `impala`. Prints steps a second.
+"""Sample Factory's asynchronous learner, set up like `impala`. Prints steps a second.
 
-It needs NumPy 1 and Gymnasium 0.29, and so a venv of its own.
+It needs NumPy 1 and Gymnasium 0.29, and so a venv of its own. It estimates advantages with GAE,
+as it does by default: its V-trace fails in 2.1.1.
 
 python -m benchmarks.sample_factory_peer impala|impala-pong SPLITS|serial
 """
@@ -69,12 +70,9 @@ def rate(work: str, setup: str) -> float:
             "num_envs_per_worker": settings["envs_per_worker"] * WORKERS // workers,
             "worker_num_splits": 1 if is_serial else setup,
             "rollout": settings["rollout_steps"],
-            "recurrence": settings["rollout_steps"],
             "batch_size": settings["batch_steps"],
             "num_batches_per_epoch": 1,
             "num_epochs": 1,
-            "with_vtrace": True,
-            "normalize_returns": False,
             "use_rnn": False,
             "decorrelate_experience_max_seconds": 0,
             "decorrelate_envs_on_one_worker": False,

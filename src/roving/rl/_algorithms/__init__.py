@@ -3,7 +3,11 @@
 The other files are what several of them share:
 
     evolution.py          the base of those that learn from returns alone
+    evolution_search.py   the search that those share with `rl.maximize`
     gradient.py           the base of those that learn from rollouts by gradient descent
+    gradient_setup.py     its settings, and what it checks before a run starts
+    extra_loss.py         the user's own term in a loss
+    fused.py              acting and learning as one function, on a JAX simulator
     policy_gradient.py    the base of the actor-critic ones among those
     off_policy.py         the base of those that learn from a replay buffer, and its saving
     jax_model.py          the model and its optimizer in JAX

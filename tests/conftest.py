@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import wait_until
+from support import wait_until, without_lost_jobs
 
 import roving
 
@@ -123,7 +123,7 @@ class Scripts:
 
     def output(self, source, **options):
         done = self.run(source, **options)
-        assert done.stderr == ""
+        assert without_lost_jobs(done.stderr) == ""
         return done.stdout.strip()
 
 

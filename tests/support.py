@@ -1,6 +1,7 @@
 """Waits and small tasks that many tests use. Workers import this, so it stays light."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -14,6 +15,11 @@ def wait_until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
     return value
+
+
+def without_lost_jobs(said):
+    """Whether a job's loss is told before its driver ends depends on the clock."""
+    return re.sub(r"(?m)^The workers' job .*\n?", "", said)
 
 
 def is_gone(pid):

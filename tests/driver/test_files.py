@@ -8,7 +8,7 @@ import textwrap
 import time
 
 import pytest
-from support import wait_until
+from support import wait_until, without_lost_jobs
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
@@ -43,7 +43,8 @@ def run(scripts, monkeypatch, tmp_path_factory):
     def run(source, **shipped):
         for name, text in shipped.items():
             (scripts.folder / name).write_text(text)
-        lines = scripts.run(START + textwrap.dedent(source)).stderr.splitlines()
+        said = scripts.run(START + textwrap.dedent(source)).stderr
+        lines = without_lost_jobs(said).splitlines()
         assert not list(scripts.folder.rglob("*.roving-partial"))
         return "\n".join(line for line in lines if not line.startswith("Shipping"))
 

@@ -114,6 +114,11 @@ def test_what_cannot_be_carried_is_refused_by_name(function, message):
         OwnNetwork.of(Applied(function), BoxObservations((4,)))
 
 
+def test_a_function_must_return_a_module():
+    with pytest.raises(UsageError, match=r"gave a NoneType\. Return a torch\.nn\.Module"):
+        OwnNetwork.of(lambda space: None, BoxObservations((4,)))
+
+
 def test_an_extractor_of_stable_baselines_takes_a_dict():
     space = spaces.Dict(at=spaces.Box(-1, 1, (2, 2)), kind=spaces.Discrete(3, start=1))
     own = OwnNetwork.of(CombinedExtractor, observations_of("", space))

@@ -94,7 +94,7 @@ def test_pixels_get_convolutions_that_fit(algorithm, env, settings, seen):
         ("ppo", pictures(8, 8, 3), {"observation_clip": 1}, "observations that are not pixels"),
         ("ppo", pictures(8, 8, 3), {"cnn": "8x3x1", "network": FLAT}, "only one of them"),
         ("ppo", Follow, {"network": "absent:net"}, "Could not import the network absent:net"),
-        ("ppo", Follow, {"network": print}, "Return a torch.nn.Module"),
+        ("ppo", Follow, {"network": SimpleNamespace()}, "Give a PyTorch module, or an object"),
         ("ppo", Follow, {"network": SimpleNamespace(init=min, apply=min)}, "failed on a batch"),
         ("impala", Follow, {"batch_steps": 100}, "rollout_steps times envs_per_worker, 512"),
         ("impala", Follow, {"init_from": "nowhere"}, "nowhere"),

@@ -24,6 +24,8 @@ Optimizer = Literal["adam", "sgd", "clipup"]
 
 
 class EvolutionSettings(AlgorithmSettings, frozen=True, kw_only=True):
+    """The settings that every evolution algorithm has. Subclass it to add your own."""
+
     directions: Batch = 32
     """The directions that an iteration draws. It tries both sides of each."""
     noise_std: Positive = 0.02
@@ -75,6 +77,7 @@ class EvolutionSettings(AlgorithmSettings, frozen=True, kw_only=True):
 
     @property
     def longest_step(self) -> float:
+        """ClipUp's bound on a step."""
         return self.max_speed or 2 * self.step_size
 
 

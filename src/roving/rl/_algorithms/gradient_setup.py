@@ -48,6 +48,8 @@ _BYTES_A_PARAMETER = 48
 
 
 class GradientSettings(AlgorithmSettings, frozen=True, kw_only=True):
+    """The settings that every gradient algorithm has. Subclass it to add your own."""
+
     gamma: Share = 0.99
     """The discount on each later step's reward."""
     learning_rate: Positive = 3e-4

@@ -133,6 +133,7 @@ def test_ppo_trains_a_module_whose_weights_return_to_it_and_play_without_pytorch
 
     start = make(spaces.Box(0, 1, (4,)))
     settings = {"batch_steps": 256, "epochs": 2, "eval_episodes": 1, "workers": 1}
+    settings["extra_loss"] = lambda batch: 1e-4 * sum((w**2).sum() for w in batch.weights.values())
     result = rl.train("ppo", "CartPole-v1", network=start, steps=512, out=tmp_path, **settings)
     trained = make(spaces.Box(0, 1, (4,)))
     trained.load_state_dict(rl.load_policy(tmp_path).to_torch().network.state_dict())
@@ -200,6 +201,8 @@ class Screen(gymnasium.Env):
 def test_a_model_of_stable_baselines_acts_as_it_did(algorithm, kind, env, tmp_path):
     env = gymnasium.make(env) if isinstance(env, str) else env()
     model = algorithm(kind, env, seed=0)
+    if hasattr(model, "replay_buffer"):  # Steps leave a mark that in PPO means VecNormalize.
+        model.learn(4)
     for parameter in model.policy.parameters():
         nn.init.normal_(parameter, 0, 0.1)
     model.save(path := tmp_path / "model.zip")

@@ -142,7 +142,10 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
         """Add the user's `extra_loss`, if there is one, to a loss and its metrics."""
         if not (function := self.config.functions.get(EXTRA_LOSS)):
             return loss, metrics
-        has_lstm = bool(self.architecture.lstm)
+        has_lstm, own = bool(self.architecture.lstm), self.architecture.network
+        if own:  # A penalty on all weights must not move the frozen ones.
+            frozen = {key: jax.lax.stop_gradient(weights[key]) for key in own.frozen}
+            weights = {**weights, **frozen}
         batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, has_lstm)
         return extra_loss.added(function.call, batch, loss, metrics)
 

@@ -44,7 +44,7 @@ def read_sb3_policy(path: str, observations: Observations, actions: Actions) -> 
     try:
         with zipfile.ZipFile(file) as archive:
             facts, tensors = json.loads(archive.read("data")), _state(archive.read("policy.pth"))
-        statistics = _statistics(file) if facts.get("_last_original_obs") else None
+        statistics = _statistics(file, facts) if facts.get("_last_original_obs") else None
         return _policy(facts, tensors, statistics, observations, plain_actions(actions))
     except _Unsuited as problem:
         raise UsageError(f"The Stable-Baselines3 model {path} {problem}") from None
@@ -159,10 +159,13 @@ def _weights(
     return weights
 
 
-def _statistics(model: Path) -> tuple[Array, Array, float] | None:
+def _statistics(model: Path, facts: dict[str, Any]) -> tuple[Array, Array, float] | None:
     """The mean, scale and bound of the `VecNormalize` that is saved beside a model."""
     near = [*model.parent.glob("*.pkl"), *model.with_suffix("").glob("*.pkl")]
     found = [path for path in near if "vecnormalize" in re.sub(r"[\W_]", "", path.name.lower())]
+    # SAC and DQN keep their last original observation with or without VecNormalize.
+    if not found and "buffer_size" in facts:
+        return None
     # A callback's checkpoints share a folder, and are told apart by their number of steps.
     numbers = re.findall(r"\d+_steps", model.name)
     found = [path for path in found if re.findall(r"\d+_steps", path.name) == numbers]

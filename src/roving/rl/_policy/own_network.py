@@ -14,7 +14,7 @@ import msgspec
 from roving import UsageError
 from roving.rl._extra import require_extra
 from roving.rl._policy.spaces import BoxObservations, Observations, seen
-from roving.rl._policy.traced import JaxOperations, Operations, Program, Step
+from roving.rl._policy.traced import FROZEN, JaxOperations, Operations, Program, Step
 
 if TYPE_CHECKING:
     from roving.rl._policy.own_layers import OwnLayers
@@ -53,6 +53,11 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     def needs_jax(self) -> bool:
         """Whether even acting with it imports JAX."""
         return not self.steps
+
+    @property
+    def frozen(self) -> set[str]:
+        """The names of the weights that are not to be learnt."""
+        return {step.arguments[0] for step in self.steps if step.operation == FROZEN}
 
     @property
     def layers(self) -> "OwnLayers":

@@ -43,8 +43,7 @@ class TorchPolicy(nn.Module):  # type: ignore[misc]
         if own and not own.steps:
             raise UsageError(f"The network {own.name} is written in JAX, which PyTorch cannot run.")
         self.architecture = architecture.with_network(None)
-        steps = own.steps if own else ()
-        frozen = {step.arguments[0] for step in steps if step.operation == traced.FROZEN}
+        frozen = own.frozen if own else ()
         for name, values in weights.items():
             self._add(name, nn.Parameter(torch.tensor(values), requires_grad=name not in frozen))
         self.register_buffer("observation_mean", torch.tensor(mean))

@@ -7,9 +7,12 @@ import pytest
 from small_runs import train
 
 from roving import UsageError, rl
+from roving._runs.checkpoints import encode
 from roving.rl._collect.evaluation import report_seeds, summarise_returns
 from roving.rl._collect.evaluator import Episode
+from roving.rl._configure import configure
 from roving.rl._evaluate import evaluate_run
+from roving.rl._policy_files import SavedPolicy
 
 pytestmark = pytest.mark.usefixtures("direct")
 
@@ -40,6 +43,21 @@ def test_a_policy_of_the_users_own_is_played_and_its_errors_are_its_own():
     assert rl.evaluate(Leaning(2), "CartPole-v1", episodes=1, seed=3).return_mean == steps
     with pytest.raises(IndexError):
         rl.evaluate(Leaning(9), "CartPole-v1")
+
+
+@pytest.mark.pure
+def test_a_run_on_a_function_is_played_with_its_own_settings(tmp_path):
+    def make(g=10):
+        return gymnasium.make("Pendulum-v1", g=g)
+
+    settings = {"env_args": {"g": 2}, "episode_steps": 7}
+    es = configure("es", make, settings).build()
+    policy = es.policy_with(es.initial_parameters())
+    saved = SavedPolicy(policy, es.env_spec, 0).to_checkpoint()
+    (path := tmp_path / "a.safetensors").write_bytes(encode(saved))
+    played = rl.evaluate(path, make, episodes=1)
+    assert played == rl.evaluate(policy, make, episodes=1, **settings)
+    assert played != rl.evaluate(path, make, episodes=1, env_args={})
 
 
 @pytest.mark.slow

@@ -58,7 +58,8 @@ def evaluate(
         policy: A policy, which may be of your own subclass of `Policy`; or a run's name, its
             folder or a checkpoint, for the policy in it.
         env: An id or a function, as for `rl.train`. A run brings its own, with the `env_args`,
-            `wrappers`, `episode_steps` and `info_keys` that it was trained with.
+            `wrappers`, `episode_steps` and `info_keys` that it was trained with. If it was trained
+            on a function, give that again, and those four are applied to it.
         episodes: How many episodes to play.
         seed: Decides which. Those of 0 are the ones that `rl.train` reports on.
         stochastic: Sample actions instead of taking the best.
@@ -86,6 +87,9 @@ def evaluate(
         saved = load_saved(policy)
         if env is None:
             return _play_saved(policy, saved, given, seeds, stochastic, anyway=False)[1]
+        if saved.env_spec.from_function and not isinstance(env, str):
+            own = {key: getattr(saved.env_spec, key) for key in _Playing.__struct_fields__}
+            given = own | given
         policy = saved.policy
     if not isinstance(policy, Policy):
         raise UsageError(

@@ -294,6 +294,17 @@ def test_a_job_gets_the_extras_and_the_snapshot_that_it_needs(tmp_path, monkeypa
         provide_for(from_words("es", "", {}, {"init_from": "../old.h5"}), submission)
 
 
+def test_a_replay_buffer_goes_to_the_job_only_for_resume_from():
+    Path("runs/old/checkpoints/segments").mkdir(parents=True)
+    policy = "runs/old/best.safetensors", "runs/old/run.json"
+    for name in policy:
+        Path(name).touch()
+    for key, sent in {"init_from": policy, "resume_from": ("runs/old",)}.items():
+        submission = Submission("docker", {}, "a")
+        provide_for(from_words("dqn", "", {}, {key: "old"}), submission)
+        assert submission.settings.include == sent
+
+
 def test_only_a_volume_excuses_an_init_from_that_is_not_here():
     experiment = load("a.json", STARTER, "init_from=/data/old.h5")
     refuse_before_sending(experiment, False, Submission("docker", {"volume": ["v:/data"]}, "a"))

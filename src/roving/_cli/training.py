@@ -183,7 +183,9 @@ def refuse_before_sending(
 
 def provide_for(experiment: "Experiment", submission: "Submission") -> None:
     """See that the job has the packages and the file that the settings call for."""
+    from roving._runs.checkpoints import SEGMENTS
     from roving._runs.files import RUNS
+    from roving._runs.folder import BEST
     from roving.rl._settings import STARTS
 
     submission.extras |= experiment.extras()
@@ -195,8 +197,13 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
         start = str(experiment.settings.get(key) or "")
         # A path that is not here may well be on the job's volume.
         path = start if os.path.exists(start) else os.path.join(RUNS, start)
-        if start and os.path.exists(path):
-            send_along(path, key, submission)
+        if not (start and os.path.exists(path)):
+            continue
+        # A replay buffer may be gigabytes, and is of no use to init_from.
+        segments, *policy = (os.path.join(path, name) for name in (SEGMENTS, BEST, "run.json"))
+        is_enough = key == "init_from" and all(map(os.path.exists, (segments, *policy)))
+        for part in policy if is_enough else [path]:
+            send_along(part, key, submission)
 
 
 def refuse_learner_on_cpu(experiment: "Experiment") -> None:

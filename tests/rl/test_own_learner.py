@@ -19,6 +19,7 @@ from toy_envs import Faulty, Follow, HoldsALicence, KillsItsWorker, Stalls
 from roving import RovingError, UsageError, rl
 from roving.rl._collect import own_learner
 from roving.rl._collect.collectors import without_overridden
+from roving.rl._collect.workers import Workers
 from roving.rl._envs.batch import EnvCall
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import BoxObservations, Discrete
@@ -360,3 +361,20 @@ def test_leaving_the_block_closes_the_environments_and_ends_the_workers(tmp_path
     assert not psutil.wait_procs([worker], timeout=30)[1]
     with pytest.raises(UsageError, match="closed"):
         next(collector)
+
+
+def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_any_of_the_program(monkeypatch):
+    monkeypatch.delenv(name := "XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+
+    class AsLoaded:
+        """Stands in for an array of JAX's, whose loading would claim the memory."""
+
+        def __reduce__(self):
+            return os.getenv, (name, "unset")
+
+    def remember(seen):
+        os.environ["SEEN"] = seen
+
+    with Workers(1, partial(remember, AsLoaded()), lambda: None, subject="", sent="") as workers:
+        assert workers.map(lambda batch: [os.environ["SEEN"]], [0]) == ["false"]
+    assert name not in os.environ

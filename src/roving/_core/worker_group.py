@@ -127,6 +127,8 @@ class WorkerGroup:
     """Workers that are alike: they may share a job, and one may take a dead one's place."""
 
     _code: FrozenCode | None = None
+    variables: Mapping[str, str] = {}
+    """Environment variables that each worker starts with, unless the settings give others."""
 
     def __init__(
         self, resources: Resources, most: int = 1, role: str = "", settings: Settings | None = None
@@ -181,7 +183,7 @@ class WorkerGroup:
     ) -> WorkerHandle:
         """Start a worker that calls `module.main`. Does not wait for its job."""
         settings = self.backend.settings
-        variables = {**settings.variables(), **settings.secrets(), **variables}
+        variables = {**self.variables, **settings.variables(), **settings.secrets(), **variables}
         if self._code:
             variables[SNAPSHOT] = self._code.folder
         environment, give_back = (
@@ -255,6 +257,7 @@ class _ExternalGroup(WorkerGroup):
         self.backend, self.resources = model.backend, model.resources._replace(gpu=None)
         self.bundle, self.workers_per_job = bundle, hello["places"]
         self.role, self._jobs, self._share_of_cpus = "", None, None
+        self.variables = model.variables
         self._job = Job(hello["job"], self)
         self._job.connect(link, hello["host"])
 

@@ -117,6 +117,7 @@ class Pool:
         whole("retries", retries, least=0)
         self._timeout = parse_timeout(timeout)
         self._worker_group = WorkerGroup(resources, self._size)
+        self._worker_group.variables = self._first_variables()
         preparation = initializer, tuple(initargs)
         if inherits(method):
             inheritance = spawn_data.inheritance(preparation, self._worker_group, True)
@@ -134,6 +135,10 @@ class Pool:
         if not self._worker_group.is_remote or any(resources):
             self._start_workers()
         control.pools.add(self)
+
+    def _first_variables(self) -> Mapping[str, str]:
+        """Environment variables that a worker must have before it loads any of the program."""
+        return {}
 
     def apply(
         self,

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 import roving
 from roving import UsageError
+from roving.pool import Pool
 from roving.rl._settings import Count
 from roving.settings import SettingError, parse
 
@@ -22,6 +23,15 @@ notices = logging.getLogger("roving.rl")
 
 POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+class _Pool(Pool):
+    """A pool whose workers do not each claim most of the learner's GPU when they use JAX."""
+
+    def _first_variables(self) -> dict[str, str]:
+        # An initializer is too late: importing a simulator may already make an array.
+        return {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
 
 
 class Workers:
@@ -46,7 +56,7 @@ class Workers:
         self._check_stop = check_stop
         self.subject, self._sent = subject, sent
         with self._sending():
-            self._pool = roving.Pool(count, _start, (prepare,), min_workers=min_workers)
+            self._pool = _Pool(count, _start, (prepare,), min_workers=min_workers)
 
     @property
     def count(self) -> int:
@@ -140,6 +150,4 @@ def worker_count(asked: object, tasks: int, unit: str, setting: str) -> int:
 def _start(prepare: Callable[[], None]) -> None:
     # A worker's share of the CPUs depends on how many there are, and sums depend on threads.
     threadpool_limits(1)
-    # A simulator in JAX would have each worker claim most of the learner's GPU.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     prepare()

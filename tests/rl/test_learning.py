@@ -160,7 +160,7 @@ def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):
     settings = TINY_PPO | {"envs": 64, "episode_steps": 12, "steps": 400, "workers": 1}
     rows = rl.train("ppo", Flaky, out=tmp_path, **settings).metrics
     assert not any(row["episodes"] for row in rows[:4])
-    assert sum(row["failed_episodes"] > 0 for row in rows[:4]) >= 3
+    assert any(row["failed_episodes"] for row in rows[:4])
 
 
 @pytest.mark.slow

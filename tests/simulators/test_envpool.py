@@ -6,7 +6,6 @@ import pytest
 
 from roving import UsageError, rl
 from roving.rl._collect import actor
-from roving.rl._collect.evaluation import evaluate
 from roving.rl._collect.rollout import Parameters
 from roving.rl._configure import configure
 from roving.rl._envs.environment import resolve
@@ -71,7 +70,7 @@ def test_an_id_has_its_tasks_preset_and_time_limit():
         rollout_of("envpool:CartPole-v1", env_args={"batch_size": 1})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("algorithm", ["ppo", "ars"])
 def test_a_run_resumes_and_is_evaluated(algorithm, tmp_path):
     settings = {"workers": 1, "out": tmp_path, "eval_episodes": 2}
@@ -79,4 +78,4 @@ def test_a_run_resumes_and_is_evaluated(algorithm, tmp_path):
     more = first.metrics[-1]["steps"] + 1
     second = rl.train(algorithm, "envpool:CartPole-v1", steps=more, **settings)
     assert [row["iteration"] for row in second.metrics] == [1, 2]
-    assert evaluate(tmp_path, episodes=2)[1].return_mean == second.return_mean
+    assert rl.evaluate(tmp_path, episodes=second.episodes).return_mean == second.return_mean

@@ -26,6 +26,7 @@ def test_ppo_learns_cartpole_and_roving_eval_plays_the_same_episodes(tmp_path):
     assert json.loads(done.stdout)["return_mean"] == pytest.approx(result.return_mean, rel=0.01)
 
 
+@pytest.mark.long
 def test_box_actions_an_lstm_and_gymnaxs_wrappers(tmp_path):
     def make(steps):
         env, params = gymnax.make("Pendulum-v1")
@@ -36,6 +37,7 @@ def test_box_actions_an_lstm_and_gymnaxs_wrappers(tmp_path):
     assert (row["length_mean"], row["steps"]) == (7, 20480 * 7 // 8)
 
 
+@pytest.mark.long
 def test_an_algorithm_with_workers_steps_it_there(tmp_path):
     result = rl.train("ars", "gymnax:CartPole-v1", out=tmp_path, steps=200, workers=1)
     assert result.metrics[-1]["failed_episodes"] == 0

@@ -13,6 +13,7 @@ import pytest
 pytestmark = pytest.mark.timeout(600)
 PROJECT = Path(__file__).parents[2]
 MOST_MEGABYTES = 60
+NEED_EXTRAS = {"rl": "train ars Hopper-v5", "web": "dashboard", "mirror": "run --mirror copy true"}
 # What pip may need to reach its index.
 FOR_PIP = re.compile(r"PIP_\w+|SSL_CERT_\w+|\w+_CA_BUNDLE|\w+_proxy", re.I)
 
@@ -87,7 +88,7 @@ def test_the_readme_works_with_the_base_install(source, newcomer):
     assert "998001]" in run("roving", "run", "--name", "first", "--", "python", "script.py")
     assert "998001]" in run("roving", "logs", "first")
     assert "[worker-1] 1" in run("roving", "run", "--replicas", "2", "printenv", "RANK")
-    for extra, words in {"rl": "train ars Hopper-v5", "web": "dashboard"}.items():
+    for extra, words in NEED_EXTRAS.items():
         said = run("roving", *words.split(), status=1)
         assert f"[{extra}]" in said
         assert "Traceback" not in said

@@ -105,7 +105,7 @@ def test_an_iteration_learns_what_ppo_learns_from_the_same_rollouts():
         np.testing.assert_allclose(mine, other, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_learns_is_bent_and_resumes(tmp_path):
     def callback(metrics, controls):
         if metrics["iteration"] == 4:

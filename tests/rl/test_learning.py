@@ -128,7 +128,7 @@ def test_impala_goes_on_through_failures_a_death_a_hang_and_a_resume(tmp_path, c
     assert resumed[-1]["updates"] == last["updates"] + 4
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_environment_that_always_kills_its_worker_is_named(tmp_path):
     class Deadly(Follow):
         def step(self, action):

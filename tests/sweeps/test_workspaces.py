@@ -112,7 +112,7 @@ def test_what_a_run_writes_is_in_its_own_folder_and_never_in_the_project():
     assert not [*Path("runs").rglob(".env"), *Path("runs").rglob("set.csv")]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_what_is_too_large_to_copy_is_linked_and_is_not_written_through():
     write(
         {

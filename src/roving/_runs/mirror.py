@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from roving._errors import MissingExtra, UsageError
+from roving._errors import MissingExtra, UsageError, require_extra
 from roving._messages import say
 from roving._runner import disk
 from roving._runs import checkpoints
@@ -53,6 +53,7 @@ class MirrorState(msgspec.Struct):
 
 def check(url: str) -> str | None:
     """Check that fsspec knows the URL's protocol. Returns its path if it is a plain folder."""
+    require_extra("mirror", "fsspec")
     import fsspec
 
     protocol = _protocol(url)
@@ -63,7 +64,7 @@ def check(url: str) -> str | None:
 
 def extras(url: str) -> set[str]:
     """Return the extras of Roving that an image needs in order to reach the store."""
-    return {extra} if (extra := _EXTRAS.get(_protocol(url) or "")) else set()
+    return {_EXTRAS.get(_protocol(url) or "", "mirror")}
 
 
 def refuse_missing_package(url: str) -> None:

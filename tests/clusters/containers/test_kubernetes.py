@@ -89,6 +89,7 @@ def test_a_program_that_fails_by_itself_is_not_started_again(user):
     assert (len(objects("pods")), user.status("once")["exit_status"]) == (1, 9)
 
 
+@pytest.mark.long
 def test_a_run_whose_pod_went_with_its_node_is_still_known(user, tmp_path):
     options = "--on", "kubernetes", "--image", BASE_IMAGE, "-v", CLAIM, "--detach", "--discard"
     for name, code in (("good", 0), ("bad", 3)):
@@ -103,6 +104,7 @@ def test_a_run_whose_pod_went_with_its_node_is_still_known(user, tmp_path):
     assert user("logs", "-f", "good").stdout == "good\n"
 
 
+@pytest.mark.long
 def test_watching_a_queued_run_does_not_withdraw_it(user):
     options = "--image", BASE_IMAGE, "--cpu", "9999", "--option", "start_timeout=1", "--detach"
     user("run", "--on", "kubernetes", "--name", "queued", *options, "true")
@@ -134,6 +136,7 @@ def test_a_driver_can_still_log_in_as_it_exits(user):
     assert objects("jobs") == []
 
 
+@pytest.mark.long
 def test_cp_goes_both_ways_and_an_interrupted_one_leaves_no_half_file(user):
     for name in ("tree/a b/$(X).txt", "tree/日本語", "tree/empty"):
         user.write(name, name * (name != "tree/empty"))

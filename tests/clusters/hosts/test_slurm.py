@@ -255,6 +255,7 @@ def test_runs_and_workers_outlive_their_limits_a_requeue_and_a_preemption(user):
     assert len(list(user.folder.glob("runs/count/logs/output-*"))) == 4
 
 
+@pytest.mark.long
 def test_twelve_runs_of_a_sweep_that_began_in_an_array_do_not_touch_each_other(user):
     user.write(
         "trial.py",
@@ -383,6 +384,7 @@ def test_a_sweep_goes_in_parts_where_the_queue_is_limited(user, tmp_path):
     assert said.stdout.count("finished") == 4
 
 
+@pytest.mark.long
 def test_a_policy_server_in_a_job_learns_from_a_client_on_the_login_host(user):
     words = "serve", "ppo", "CartPole-v1", "--set=batch_steps=16", "--steps=1", "--name=served"
     token = os.urandom(16).hex()

@@ -61,6 +61,7 @@ def test_up_and_down_around_a_run_that_outlives_its_terminal(user, tmp_path):
     assert (user.folder / "runs/far/metrics.jsonl").exists()
 
 
+@pytest.mark.long
 def test_a_requirement_that_cannot_be_met_is_shown_and_leaves_nothing(user):
     user.write("requirements.txt", "no-such-package\n")
     said = user("up", "ssh", "--option", "hosts=node2", status=1).stderr
@@ -68,6 +69,7 @@ def test_a_requirement_that_cannot_be_met_is_shown_and_leaves_nothing(user):
     assert on("node2", "find", FOLDER, "-name", "pyvenv.cfg") == ""
 
 
+@pytest.mark.long
 def test_a_setup_py_and_a_private_index_whose_password_stays_off_the_host(user, tmp_path):
     password, lines = made_up.password(), []
     made_up.make_wheel(tmp_path / "index", "inhouse", "1")
@@ -277,6 +279,7 @@ def test_roles_whose_settings_differ_do_not_share_a_gpu(user, path):
     assert sorted(done.stdout.split()) == ["[a-0]", "[b-0]", "node1/5", "node2/5"]
 
 
+@pytest.mark.long
 def test_a_relative_job_folder_is_in_the_hosts_home(user):
     folder = os.path.relpath(FOLDER, os.path.expanduser("~"))
     options = "--on", "ssh", "--option", f"job_folder={folder}", "--name", "near"

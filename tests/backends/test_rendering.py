@@ -22,6 +22,7 @@ def dry_run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_fibers_flags_and_a_drivers_least_rights(dry_run):
     flags = "-a", "--gpu", "2", "--cpu", "4", "--memory", "1000", "-v", "results"
     text = dry_run("--on", "kubernetes", *flags, before=["-d", "example.org/team"])
@@ -196,6 +197,7 @@ def install_plug_in(folder, source):
     (folder / "extra.py").write_text(source)
 
 
+@pytest.mark.slow
 def test_a_role_can_give_those_options_of_a_plug_in_that_are_per_role(tmp_path, dry_run):
     install_plug_in(tmp_path, BATCH_PLUG_IN)
     (tmp_path / "job.yaml").write_text("{on: greeter, roles: {a: {queue: long}, b: {}}}")

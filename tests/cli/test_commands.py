@@ -119,6 +119,7 @@ def test_training_prints_plain_lines_then_the_return_that_eval_confirms(trained)
     assert f"Evaluation return: {measured['return_mean']:,.1f} " in output
 
 
+@pytest.mark.slow
 def test_eval_takes_a_name_or_a_checkpoint_and_honours_its_flags(trained):
     best = result(trained, "eval", Path(RUN).name, "--episodes", "3")
     noisy = result(trained, "eval", RUN, "--episodes", "3", "--stochastic")
@@ -272,6 +273,7 @@ class Own(Es):
     assert "gamma=" not in text
 
 
+@pytest.mark.slow
 def test_without_the_extra_help_works_and_each_verb_says_what_to_install(project):
     script = "import sys; sys.modules['numpy'] = None; import roving._cli; roving._cli.main()"
     bare = [sys.executable, "-c", script]

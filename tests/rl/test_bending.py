@@ -70,6 +70,7 @@ def test_an_extra_loss_is_followed_and_reported(name):
 
 
 @pytest.mark.pure
+@pytest.mark.slow
 def test_a_reference_policy_is_computed_with_its_own_layers_and_normaliser():
     other, _ = learner(hidden=(5,))
     parameters = np.random.default_rng(1).normal(size=other.architecture.parameter_count)
@@ -118,6 +119,7 @@ def test_schedules_reach_the_update_which_is_compiled_once():
 
 
 @pytest.mark.pure
+@pytest.mark.slow
 def test_target_kl_ends_the_epochs_before_the_step_that_is_too_far():
     settings = {"epochs": 20, "learning_rate": 0.01}
     algorithm, state = learner(**settings, target_kl=lambda steps: [1e-3, 10][steps > 0])

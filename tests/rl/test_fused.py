@@ -65,6 +65,7 @@ def test_the_grid_is_an_actors(settings, shown, marks, lengths):
     assert {episode.hit_limit for episode in episodes} == {"episode_steps" in settings}
 
 
+@pytest.mark.slow
 def test_a_mask_in_the_observation_is_kept_to():
     steps, _, _ = roll_out(MaskedCounter)
     assert (steps.rewards == steps.valid).all()

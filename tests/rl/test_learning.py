@@ -77,6 +77,7 @@ def test_dqn_follows_its_schedule_and_repeats_on_any_number_of_workers(tmp_path)
     assert ["q_loss" in row for row in one.metrics] == [False] + [True] * 5
 
 
+@pytest.mark.slow
 def test_ppo_repeats_whatever_befalls_its_workers(tmp_path, monkeypatch):
     (orders := tmp_path / "orders").mkdir()
 

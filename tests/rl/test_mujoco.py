@@ -140,6 +140,7 @@ def test_a_run_is_the_same_on_either_path_and_may_change_on_resume(tmp_path, cap
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_other_numbers_than_gymnasiums_mean_a_notice_and_the_general_path(tmp_path, caplog):
     result = train("ars", changed_hopper, tmp_path, steps=1)
     assert (

@@ -209,6 +209,7 @@ def test_a_run_of_the_first_release_keeps_its_unscaled_spaces():
         assert_allclose(policy.act(sign), weights[:9] @ sign.ravel() / 255 + weights[9], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_resumes_unscaled(tmp_path):
     shutil.copytree(KEPT / "unscaled", tmp_path, dirs_exist_ok=True)
     before = rl.load_policy(tmp_path)

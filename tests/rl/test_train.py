@@ -89,6 +89,7 @@ def test_mujoco_repeats_whatever_the_number_of_workers(algorithm, env, settings,
     assert not load_saved(one.path).env_spec.rebuild_env
 
 
+@pytest.mark.slow
 def test_workers_killed_in_mid_episode_change_nothing(unbroken, tmp_path):
     orders = tmp_path / "orders"
     orders.mkdir()
@@ -109,6 +110,7 @@ def test_an_environment_that_always_kills_its_worker_is_named(tmp_path):
         train("es", partial(KillsItsWorker, tmp_path), tmp_path.with_suffix(".run"))
 
 
+@pytest.mark.slow
 def test_a_run_resumed_with_larger_budgets_equals_an_unbroken_one(unbroken, tmp_path):
     # Iteration 3 is between evaluations, so ending there adds one that must leave no trace.
     first = train("es", Follow, tmp_path, callback=lambda row: row["iteration"] == 3)
@@ -173,11 +175,13 @@ def test_an_untidy_environment_repeats_too(env, rebuilt, tmp_path, caplog):
     assert ("built anew" in caplog.text) == rebuilt
 
 
+@pytest.mark.slow
 def test_an_environment_that_cannot_repeat_is_named(tmp_path, caplog):
     train("ars", IgnoresSeeds, tmp_path)
     assert "IgnoresSeeds gave different episodes for the same seed" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_id_registered_only_in_the_driver_and_without_a_time_limit(tmp_path, caplog):
     gymnasium.register("toys/Endless-v0", lambda: Endless())
     try:

@@ -141,6 +141,7 @@ def test_neither_roving_nor_the_project_is_asked_of_an_index(project):
     assert project.install() == {"base": "1", "plots": "1", "plugin": "1"}
 
 
+@pytest.mark.slow
 def test_an_index_that_has_only_the_projects_packages(project):
     make_wheel(project.top / "private", "arrays", "2.1")
     project.write({"requirements.txt": f"--index-url {project.private}\nsim\nroving[rl]"})

@@ -180,6 +180,7 @@ def test_a_walk_finds_all_of_a_data_set_that_is_linked():
     assert len(glob.glob("data/*/*/*")) == 22110
 
 
+@pytest.mark.slow
 def test_the_settings_that_past_experiments_recorded_are_not_code():
     names = "outputs/1/.hydra/config.yaml", "mlruns/0/meta.yaml", "loggers/wandb/__init__.py"
     write(dict.fromkeys(names, ""))
@@ -188,6 +189,7 @@ def test_the_settings_that_past_experiments_recorded_are_not_code():
     assert list(texts(snapshot)) == ["loggers/wandb/__init__.py"]
 
 
+@pytest.mark.slow
 def test_a_credential_is_read_in_place():
     secrets = "private/id_rsa", "private/.aws/config", "account.json", "private/account"
     write(dict.fromkeys(secrets, json.dumps({"client_secret": "a" * 30})))

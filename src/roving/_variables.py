@@ -4,6 +4,8 @@ This file is shipped with the in-job programs, so it must run on Python 3.8 with
 library alone.
 """
 
+from __future__ import annotations
+
 import os
 
 RUN_DIR = "ROVING_RUN_DIR"
@@ -20,8 +22,6 @@ SWAP = "ROVING_SWAP"
 """Set when `import multiprocessing` is to give Roving."""
 POINT = "ROVING_POINT"
 """The parameters of this run of a sweep, as JSON."""
-DRIVER_GPUS = "ROVING_DRIVERS_GPUS"
-"""How many GPUs were asked for the driver, if any."""
 
 # The in-job programs set these.
 BUNDLE = "ROVING_PARCEL"
@@ -42,3 +42,12 @@ IS_LEADER = "ROVING_IS_LEADER"
 def home() -> str:
     """Return the folder in which Roving keeps what belongs to no one project."""
     return os.path.expanduser(os.environ.get("ROVING_HOME") or "~/.roving")
+
+
+def parse_size(text: str) -> tuple[float, float]:
+    """Read a job's CPUs and GPUs, as `DRIVER_SIZE` has them. Anything else is none of either."""
+    try:
+        cpus, gpus = map(float, text.split())
+    except ValueError:
+        return 0, 0
+    return cpus, gpus

@@ -324,7 +324,7 @@ def test_a_run_in_place_of_a_file_gives_the_command_that_resumes_it(project):
 
 @pytest.mark.slow
 def test_a_learner_that_was_given_a_gpu_does_not_train_on_the_cpu(tmp_path):
-    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "0", "JAX_PLATFORMS": "cpu"}
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": "99", "JAX_PLATFORMS": ""}
     words = "train", "ppo", "CartPole-v1", "--steps", "1", "--gpu", "1"
     done = subprocess.run(
         [*ROVING, *words], cwd=tmp_path, env=variables, capture_output=True, text=True

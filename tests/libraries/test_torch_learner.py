@@ -62,8 +62,7 @@ def test_a_module_acts_with_its_newest_weights_and_the_same_on_any_workers():
 
 
 @pytest.mark.pure
-def test_workers_get_a_copy_for_the_cpu_with_shared_weights_and_no_gradients(monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # A worker would set it, for good.
+def test_workers_get_a_copy_for_the_cpu_with_shared_weights_and_no_gradients():
     policy = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LSTM(2, 2))
     policy[1].weight, policy.device = policy[0].weight, torch.device("cuda")
     policy.half_sized = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))

@@ -69,7 +69,7 @@ class RandomRollouts:
 
 def learn(case, gpus):
     """The parameters before and after, and how the compiler laid out each layer's output."""
-    os.environ["ROVING_DRIVERS_GPUS"] = str(gpus)
+    os.environ.update(ROVING_DRIVER_SIZE=f"0 {gpus}", JAX_PLATFORMS="cpu")
     name, env, settings = CASES[case]
     algorithm, layouts = configure(name, env, settings | {"hidden": (8,)}).build(), []
 

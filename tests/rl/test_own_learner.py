@@ -120,7 +120,6 @@ def here(monkeypatch):
                 callback(result)
 
     monkeypatch.setattr(own_learner, "Workers", Here)
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # A worker would set it, for good.
 
 
 def numbers(rollout):
@@ -363,8 +362,11 @@ def test_leaving_the_block_closes_the_environments_and_ends_the_workers(tmp_path
         next(collector)
 
 
-def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_any_of_the_program(monkeypatch):
-    monkeypatch.delenv(name := "XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+@pytest.mark.parametrize(
+    ("name", "value"), [("XLA_PYTHON_CLIENT_PREALLOCATE", "false"), ("JAX_PLATFORMS", "cpu")]
+)
+def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_the_program(monkeypatch, name, value):
+    monkeypatch.delenv(name, raising=False)
 
     class AsLoaded:
         """Stands in for an array of JAX's, whose loading would claim the memory."""
@@ -376,5 +378,5 @@ def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_any_of_the_program(m
         os.environ["SEEN"] = seen
 
     with Workers(1, partial(remember, AsLoaded()), lambda: None, subject="", sent="") as workers:
-        assert workers.map(lambda batch: [os.environ["SEEN"]], [0]) == ["false"]
+        assert workers.map(lambda batch: [os.environ["SEEN"]], [0]) == [value]
     assert name not in os.environ

@@ -150,7 +150,10 @@ def test_without_save_replay_a_run_gathers_anew(tmp_path, caplog):
 def test_an_extra_loss_is_followed_and_a_schedule_reaches_the_update(name):
     def raise_the_first_output(batch):
         assert batch.outputs.shape == (4, 2)
-        return -1e3 * batch.outputs_for(batch.observations)[:, 0].mean(), {"seen": batch.steps}
+        assert "log_temperature" not in batch.weights
+        outputs = batch.outputs_for(batch.observations)
+        facts = {"seen": batch.steps, "apart": abs(outputs - batch.outputs).max()}
+        return -1e3 * outputs[:, 0].mean(), facts
 
     settings = {"hidden": (), "rollout_steps": 2, "minibatch_size": 4, "warmup_steps": 1}
     settings |= {"envs_per_worker" if name == "apex" else "envs": 1, "learning_rate": 0.25}
@@ -163,7 +166,7 @@ def test_an_extra_loss_is_followed_and_a_schedule_reaches_the_update(name):
     algorithm.attach(None)
     ones, size = np.ones((2, 1), np.float32), algorithm.environment.observations.size
     actions = np.ones((2, 1, algorithm.architecture.actions.size), np.float32)
-    seen = np.zeros((3, 1, size), np.float32)
+    seen = np.ones((3, 1, size), np.float32)
     steps = RolloutArrays(seen, actions, None, -ones, ones < 0, ones > 0, None)
     state = algorithm.initial_state()._replace(steps=7)
     state, metrics = algorithm.learn(state, Rollout(steps, None, 0, [], ones))
@@ -171,4 +174,5 @@ def test_an_extra_loss_is_followed_and_a_schedule_reaches_the_update(name):
     weights = algorithm.model.weights(np.asarray(state.train_state.parameters))
     assert weights["layers.0.bias"][0] == pytest.approx(0.25, abs=1e-3)
     assert metrics["extra_seen"] == 7
+    assert metrics["extra_apart"] < 1e-6
     assert name != "sac" or metrics["temperature"] == 0.5

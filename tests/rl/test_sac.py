@@ -74,6 +74,15 @@ def test_what_it_cannot_do_is_refused(actions, settings, message):
 
 
 @pytest.mark.pure
+def test_a_target_entropy_of_none_is_the_default_again():
+    sac = configure("sac", partial(WithSpaces, LINE, LINE), {"target_entropy": 3}).build()
+    assert sac._target_entropy == 3
+    sac.changed = {"target_entropy": None}
+    sac.adjust(0)
+    assert sac._target_entropy == -1
+
+
+@pytest.mark.pure
 @pytest.mark.slow
 def test_a_truncated_step_is_bootstrapped_and_a_terminated_one_is_not(monkeypatch):
     """From 0, a step pays 1 and is truncated at 1. From 1, a step pays 4 and terminates."""

@@ -98,7 +98,6 @@ def serve(
     configurer, where = partial(_configure, spaces, stem), training.place(launch, stem)
     if isinstance(where, training.Here):
         config = configurer(experiment, fresh, where.name, where.out)
-        training.refuse_learner_on_cpu(experiment)
         return _serve_here(config, where, address, experiment, as_json)
     training.refuse_before_sending(experiment, fresh, where, configurer)
     words = _provide_for(experiment, spaces, address, where)

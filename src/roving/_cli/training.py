@@ -15,9 +15,9 @@ from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_laun
 from roving._cli.output import JsonFlag, show_evaluation, show_result, stray_output_to_stderr
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
-from roving._errors import MissingExtra, RovingError, UsageError, require_extra
+from roving._errors import MissingExtra, RovingError, UsageError
 from roving._messages import say
-from roving._variables import BUNDLE, DRIVER_GPUS, POINT, RUN_DIR
+from roving._variables import BUNDLE, POINT, RUN_DIR
 from roving.rl._algorithms import ALGORITHMS, load
 
 if TYPE_CHECKING:
@@ -206,25 +206,6 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
             send_along(part, key, submission)
 
 
-def refuse_learner_on_cpu(experiment: "Experiment") -> None:
-    """In a job that was given a GPU, raise unless JAX can use it."""
-    if not (os.environ.get(DRIVER_GPUS) and "learn" in experiment.extras()):
-        return
-    require_extra("learn", "jax")
-    import jax
-
-    try:
-        if jax.default_backend() != "cpu":
-            return
-        evidence = f"JAX {jax.__version__} finds only the CPU"
-    except RuntimeError as error:
-        evidence = f"JAX cannot start: {error}"
-    raise RovingError(
-        f"This run was given a GPU, but {evidence.rstrip('.')}. Add `jax[cuda12]` to the job's "
-        "packages, and check that its machine has NVIDIA's driver; or drop --gpu."
-    )
-
-
 def send_along(path: str, named_by: str, submission: "Submission") -> str:
     """See that the job has a file that is here, and return its path as the job knows it."""
     settings = submission.settings
@@ -328,7 +309,6 @@ def train(
     where = place(launch, stem)
     if isinstance(where, Here):
         config = config_of(experiment, fresh, where.name, where.out)
-        refuse_learner_on_cpu(experiment)
         return _train_here(config, as_json, lambda: where.register(config))
     refuse_before_sending(experiment, fresh, where)
     provide_for(experiment, where)

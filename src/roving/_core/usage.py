@@ -14,7 +14,7 @@ import time
 from roving import _stdlib
 from roving._core.routing import here, job_of
 from roving._runner import usage
-from roving._variables import DRIVER_SIZE, IS_LEADER, RUN_DIR, RUN_ID, START
+from roving._variables import DRIVER_SIZE, IS_LEADER, RUN_DIR, RUN_ID, START, parse_size
 
 _AFTER_JOBS_ARE_STOPPED = -20
 _SECONDS_BETWEEN_WRITES = 0.2
@@ -37,7 +37,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def _own_size() -> tuple[float, float]:
-    return usage.parse_size(os.environ.get(DRIVER_SIZE, ""))
+    return parse_size(os.environ.get(DRIVER_SIZE, ""))
 
 
 def is_counted_as_a_whole() -> bool:

@@ -21,7 +21,7 @@ from typing import Any
 
 from roving._runner import disk, usage
 from roving._runner.common import RunnerSpec
-from roving._variables import DRIVER_SIZE
+from roving._variables import DRIVER_SIZE, parse_size
 
 LOG_NAME = "output-{:06d}.log"
 EARLIER = "earlier"
@@ -181,10 +181,8 @@ def _size_of_job(spec: RunnerSpec) -> tuple[float, float]:
     cpus = gpus = 0.0
     if command := spec.get("granted"):
         with contextlib.suppress(OSError):
-            cpus, gpus = usage.parse_size(
-                subprocess.run(command, capture_output=True, text=True).stdout
-            )
-    asked = usage.parse_size({**os.environ, **spec.get("variables", {})}.get(DRIVER_SIZE, ""))
+            cpus, gpus = parse_size(subprocess.run(command, capture_output=True, text=True).stdout)
+    asked = parse_size({**os.environ, **spec.get("variables", {})}.get(DRIVER_SIZE, ""))
     return cpus or asked[0] or 1, gpus or asked[1]
 
 

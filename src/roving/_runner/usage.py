@@ -66,14 +66,6 @@ def start_afresh(folder: str, submission: str) -> None:
             os.truncate(path, 0)
 
 
-def parse_size(text: str) -> tuple[float, float]:
-    """Read a job's CPUs and GPUs, as `DRIVER_SIZE` has them. Anything else is none of either."""
-    with contextlib.suppress(ValueError):
-        cpus, gpus = map(float, text.split())
-        return cpus, gpus
-    return 0, 0
-
-
 def _accounts(folder: str, submission: str) -> list[str]:
     place = glob.escape(os.path.join(os.path.expanduser(folder), FOLDER))
     return glob.glob(os.path.join(place, f"{submission}-*.json" if submission else "*.json"))

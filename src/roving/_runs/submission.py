@@ -345,8 +345,6 @@ class Submission:
     def _for_driver(self) -> dict[str, str]:
         """Return the variables that tell a driver what it is, and where its workers go."""
         variables = as_variables(self.targets.settings_for_driver())
-        if self.settings.gpu or _variables.DRIVER_GPUS in os.environ:  # Another run's is replaced.
-            variables[_variables.DRIVER_GPUS] = str(self.settings.gpu or "")
         size = self.settings.driver_resources
         cpus = size.cpu or (0 if self.backend.is_here else 1)
         return variables | {

@@ -10,7 +10,7 @@ from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.impala import ImpalaSettings, VTraceAlgorithm
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import in_whole_minibatches, locomotion_presets
-from roving.rl._algorithms.ppo import Samples, clipped_epochs, shuffle, shuffling_need
+from roving.rl._algorithms.ppo import Samples, clipped_epochs, learn_in_epochs, shuffling_need
 from roving.rl._collect.rollout import Rollout, RolloutArrays
 from roving.rl._math.arrays import Array
 from roving.rl._settings import Count, Given, Positive
@@ -53,13 +53,7 @@ class Appo(VTraceAlgorithm[AppoSettings]):
     adjustable = (*VTraceAlgorithm.adjustable, "clip", "target_kl")
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
-        inputs = self.update_inputs(state)
-        minibatches = shuffle(self.settings, self.config.seed, state.version, rollout.steps)
-        train_state, metrics = self.jitted_update(
-            state.train_state, inputs, rollout.steps, minibatches
-        )
-        metrics["learning_rate"] = inputs.learning_rate
-        return state._replace(train_state=train_state), metrics
+        return learn_in_epochs(self, state, rollout)
 
     def update(
         self,

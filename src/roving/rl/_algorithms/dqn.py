@@ -9,6 +9,7 @@ Values are the sum of the model's two heads, as in the duelling network of Wang 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
 from roving.rl._collect.replay import Transitions
-from roving.rl._collect.rollout import EpsilonGreedy, Rollout, RolloutSpec
+from roving.rl._collect.rollout import EpsilonGreedy, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._math.randomness import Stream, generator
@@ -29,30 +30,27 @@ from roving.rl._training.algorithm import MemoryNeed
 from roving.settings import SettingError
 
 
-class DqnSettings(OffPolicySettings, frozen=True, kw_only=True):
-    envs: Batch = 8
-    """The environments in all, which are shared out among the workers."""
+class QSettings(OffPolicySettings, frozen=True, kw_only=True):
     replay_ratio: Positive = 16.0
     """The samples drawn for each step that comes in."""
     target_every: Count = 200
     """The gradient steps between copies to the target network."""
-    initial_epsilon: Share = 1.0
-    """The chance of a random action at the start."""
-    final_epsilon: Share = 0.05
-    """The chance of a random action after epsilon_steps."""
-    epsilon_steps: Count = 100_000
-    """The steps over which that chance moves in a line from the first value to the second."""
 
     learning_rate: Positive = 5e-4
     max_gradient_norm: Positive = 10.0
     activation: Activation = "relu"
     eval_every: Count | None = 2
 
-    @property
-    def minibatches(self) -> int:
-        """The gradient steps for each rollout."""
-        samples = self.replay_ratio * self.rollout_steps * self.envs
-        return max(round(samples / self.minibatch_size), 1)
+
+class DqnSettings(QSettings, frozen=True, kw_only=True):
+    envs: Batch = 8
+    """The environments in all, which are shared out among the workers."""
+    initial_epsilon: Share = 1.0
+    """The chance of a random action at the start."""
+    final_epsilon: Share = 0.05
+    """The chance of a random action after epsilon_steps."""
+    epsilon_steps: Count = 100_000
+    """The steps over which that chance moves in a line from the first value to the second."""
 
 
 PRESETS = {
@@ -96,34 +94,42 @@ Networks = tuple[TrainState, Array]
 """The online network with its optimizer, and the target network's parameters."""
 
 
-class Dqn(OffPolicy[DqnSettings]):
-    """Double DQN: action values, learnt from a replay buffer against a target network."""
+S = TypeVar("S", bound=QSettings)
 
-    Settings = DqnSettings
-    presets = PRESETS
 
-    @classmethod
-    def rollout_spec(cls, settings: DqnSettings) -> RolloutSpec:
-        shape, exploration = (settings.rollout_steps, settings.envs), EpsilonSchedule(settings)
-        return RolloutSpec(*shape, settings.gamma, settings.reward_clip, exploration=exploration)
+class QLearning(OffPolicy[S]):
+    """Double, duelling Q-learning from a replay buffer. Ape-X shares this."""
+
+    @property
+    def minibatches(self) -> int:
+        """The gradient steps for each rollout."""
+        samples = self.settings.replay_ratio * self.batch_steps
+        return max(round(samples / self.settings.minibatch_size), 1)
 
     def initial_extra(self, train_state: TrainState) -> Mapping[str, Array]:
         return {"target": train_state.parameters}
 
-    def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
-        settings, steps = self.settings, rollout.steps
-        replay = self.store(state, steps, steps.actions.argmax(axis=-1).astype(np.int32))
-        epsilon = self.rollouts.exploration.epsilon(0, 1, state.version)
-        progress = {"replay_size": replay.size, "epsilon": epsilon}
+    def store_and_learn(
+        self,
+        state: LearnerState,
+        steps: RolloutArrays,
+        priorities: Array = 1.0,
+        importance_exponent: float = 0,
+    ) -> tuple[LearnerState, Metrics]:
+        """Add a rollout to the buffer and, once that is warm, learn from what is drawn."""
+        replay = self.store(state, steps, steps.actions.argmax(-1).astype(np.int32), priorities)
         if not self.is_warm(replay):
-            return state, progress
+            return state, {"replay_size": replay.size}
 
         rng = generator(self.config.seed, Stream.MINIBATCHES, state.version)
-        shape = settings.minibatches, settings.minibatch_size
-        _, minibatches = replay.draw(rng, shape)
+        shape = self.minibatches, self.settings.minibatch_size
+        slots, minibatches = replay.draw(rng, shape, importance_exponent)
         inputs, networks = self.update_inputs(state), (state.train_state, state.extra["target"])
         (train_state, target), metrics = self.jitted_update(networks, inputs, minibatches)
-        metrics = {**progress, **metrics, "learning_rate": inputs.learning_rate}
+        errors = metrics.pop("errors")
+        if self.priority_exponent:
+            replay.reprioritise(slots, np.asarray(errors))
+        metrics = {"replay_size": replay.size, **metrics, "learning_rate": inputs.learning_rate}
         return state._replace(train_state=train_state, extra={"target": target}), metrics
 
     def update(
@@ -137,41 +143,60 @@ class Dqn(OffPolicy[DqnSettings]):
             return (train_state, jnp.where(is_due, train_state.parameters, target)), metrics
 
         networks, metrics = jax.lax.scan(step, networks, minibatches)
-        return networks, {name: values.mean() for name, values in metrics.items()}
+        means = {name: values.mean() for name, values in metrics.items()}
+        return networks, means | {"errors": metrics["errors"]}
+
+    def outputs_of(self, weights: Weights, inputs: UpdateInputs, observations: Array) -> Array:
+        advantages, values = self.jax_model.heads(weights, inputs, observations)
+        return duelling(values, advantages)
 
     def _loss(
         self, inputs: UpdateInputs, transitions: Transitions, target: Weights, weights: Weights
     ) -> tuple[Array, Metrics]:
-        def q_of(weights: Weights, observations: Array) -> Array:
-            advantages, values = self.jax_model.heads(weights, inputs, observations)
-            return duelling(values, advantages)
-
-        q = q_of(weights, transitions.observations)
+        q = self.outputs_of(weights, inputs, transitions.observations)
+        later = transitions.later_observations
         errors = losses.double_q_errors(
             q,
             transitions.actions,
             transitions.rewards,
             transitions.discounts,
-            later_q=q_of(jax.lax.stop_gradient(weights), transitions.later_observations),
-            target_q=q_of(target, transitions.later_observations),
+            later_q=self.outputs_of(jax.lax.stop_gradient(weights), inputs, later),
+            target_q=self.outputs_of(target, inputs, later),
         )
-        loss = optax.huber_loss(errors).mean()
-        metrics = {"q_loss": loss, "q_mean": q.max(axis=-1).mean()}
+        loss = (transitions.weights * optax.huber_loss(errors)).mean()
+        metrics = {"q_loss": loss, "q_mean": q.max(axis=-1).mean(), "errors": errors}
         chosen = jax.nn.one_hot(transitions.actions, q.shape[-1])
         rows = Rows(transitions.observations, chosen, q, q.max(axis=-1))
         return self.with_extra_loss(loss, metrics, weights, inputs, rows)
 
-    def resolve_settings(self, given: Given) -> DqnSettings:
+    def resolve_settings(self, given: Given) -> S:
         if not isinstance(self.environment.actions, Discrete):
             raise SettingError(
                 "algorithm",
-                f"dqn needs Discrete actions, which {self.environment.name} does not have. Use "
-                "ppo, or a wrapper such as Gymnasium's DiscretizeAction.",
+                f"{self.config.algorithm} needs Discrete actions, which {self.environment.name} "
+                "does not have. Use ppo, or a wrapper such as Gymnasium's DiscretizeAction.",
             )
         return super().resolve_settings(given)
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()
         settings, size = self.settings, self.step_bytes
-        drawn = settings.minibatches * settings.minibatch_size
+        drawn = self.minibatches * settings.minibatch_size
         yield MemoryNeed("An update", 4 * size * drawn, "Lower minibatch_size or replay_ratio.")
+
+
+class Dqn(QLearning[DqnSettings]):
+    """Double DQN: action values, learnt from a replay buffer against a target network."""
+
+    Settings = DqnSettings
+    presets = PRESETS
+
+    @classmethod
+    def rollout_spec(cls, settings: DqnSettings) -> RolloutSpec:
+        shape, exploration = (settings.rollout_steps, settings.envs), EpsilonSchedule(settings)
+        return RolloutSpec(*shape, settings.gamma, settings.reward_clip, exploration=exploration)
+
+    def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
+        epsilon = self.rollouts.exploration.epsilon(0, 1, state.version)
+        state, metrics = self.store_and_learn(state, rollout.steps)
+        return state, {"epsilon": epsilon, **metrics}

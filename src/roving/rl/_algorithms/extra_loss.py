@@ -44,9 +44,14 @@ class LossBatch:
     """
 
     def __init__(
-        self, model: JaxModel, weights: Weights, inputs: UpdateInputs, rows: "Rows", lstm: bool
+        self,
+        model: JaxModel,
+        weights: Weights,
+        inputs: UpdateInputs,
+        rows: "Rows",
+        outputs_of: Callable[[Weights, UpdateInputs, Array], Array],
     ) -> None:
-        self._model, self._inputs, self._has_lstm = model, inputs, lstm
+        self._model, self._inputs, self._outputs_of = model, inputs, outputs_of
         self.weights: Mapping[str, Array] = weights
         self.observations: Array = rows.observations
         self.actions: Array = rows.actions
@@ -63,6 +68,9 @@ class LossBatch:
         self, observations: Array | None = None, *, policy: Policy | None = None
     ) -> Array:
         """The outputs for rows of other observations, or those of a fixed `policy`, or both.
+
+        In `dqn` and `apex` they are the values of the actions, as `outputs` are. A saved policy
+        has no value head, so its outputs differ from those by one number in each row.
 
         Raises:
             UsageError: The model that is asked has an LSTM, which needs whole episodes.
@@ -95,17 +103,24 @@ class LossBatch:
         model, weights, inputs = self._model, self.weights, self._inputs
         if observations is None and policy is None:
             return model, weights, self.outputs
-        if policy.architecture.lstm if policy else self._has_lstm:
-            raise UsageError(
-                "extra_loss cannot run an LSTM on single observations. Use batch.outputs and "
-                "batch.log_probs(), or a policy with no lstm."
-            )
-        if policy:
-            model, weights = _fixed(policy)
-            inputs = inputs._replace(mean=policy.observation_mean, scale=policy.observation_scale)
         rows = self.observations if observations is None else jnp.asarray(observations)
-        x = model.layers.normalise(rows.reshape(len(rows), -1), inputs.mean, inputs.scale)
-        return model, weights, model.layers.outputs(weights, x, None)[0]
+        rows = rows.reshape(len(rows), -1)
+        if not policy:
+            return model, weights, self._outputs_of(weights, inputs, rows)
+        model, weights = _fixed(policy)
+        inputs = inputs._replace(mean=policy.observation_mean, scale=policy.observation_scale)
+        return model, weights, outputs_of(model, weights, inputs, rows)
+
+
+def outputs_of(model: JaxModel, weights: Weights, inputs: UpdateInputs, rows: Array) -> Array:
+    """What the policy's head gives for rows of raw observations."""
+    if model.architecture.lstm:
+        raise UsageError(
+            "extra_loss cannot run an LSTM on single observations. Use batch.outputs and "
+            "batch.log_probs(), or a policy with no lstm."
+        )
+    x = model.layers.normalise(rows, inputs.mean, inputs.scale)
+    return model.layers.outputs(weights, x, None)[0]
 
 
 class Rows(NamedTuple):

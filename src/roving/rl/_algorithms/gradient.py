@@ -33,6 +33,7 @@ from roving.rl._algorithms.jax_model import (
     TrainState,
     UpdateInputs,
     devices,
+    given_gpus,
     jit,
 )
 from roving.rl._collect import actor
@@ -142,12 +143,16 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
         """Add the user's `extra_loss`, if there is one, to a loss and its metrics."""
         if not (function := self.config.functions.get(EXTRA_LOSS)):
             return loss, metrics
-        has_lstm, own = bool(self.architecture.lstm), self.architecture.network
-        if own:  # A penalty on all weights must not move the frozen ones.
+        if own := self.architecture.network:
+            # A penalty on all weights must not move the frozen ones.
             frozen = {key: jax.lax.stop_gradient(weights[key]) for key in own.frozen}
             weights = {**weights, **frozen}
-        batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, has_lstm)
+        batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, self.outputs_of)
         return extra_loss.added(function.call, batch, loss, metrics)
+
+    def outputs_of(self, weights: Weights, inputs: UpdateInputs, observations: Array) -> Array:
+        """The outputs for rows of raw observations, in the form that `extra_loss` is given."""
+        return extra_loss.outputs_of(self.jax_model, weights, inputs, observations)
 
     def update_inputs(self, state: LearnerState) -> UpdateInputs:
         """The normaliser, the learning rate and the settings that vary, for the next update."""
@@ -284,6 +289,8 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     # Workers.
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
+        if given_gpus():
+            devices()  # It may refuse, and workers may be long in coming.
         env, config = self.environment, self.config
         actor_config = actor.ActorConfig(
             env.make,
@@ -319,6 +326,8 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
         self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
         if (own := devices())[0].platform != "cpu":
             notices.info(f"The learner is on {len(own)} x {own[0].device_kind}.")
+        elif given_gpus():
+            notices.info("The learner is on the CPU, since JAX_PLATFORMS says so.")
         elif os.path.exists("/dev/nvidiactl") and "JAX_PLATFORMS" not in os.environ:
             notices.info("The learner is on the CPU. To use the GPU, install `jax[cuda12]`.")
 

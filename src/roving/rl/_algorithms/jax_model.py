@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import roving
 from roving import RovingError
-from roving._variables import DRIVER_GPUS
+from roving._variables import DRIVER_SIZE, parse_size
 from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array, jax, jnp, optax
 from roving.rl._math.convolution import convolve
@@ -80,7 +80,7 @@ class JaxModel:
     """The forward pass and the optimizer of a `Model`, as pure functions for JAX to trace."""
 
     def __init__(self, model: Model, max_gradient_norm: float, adam_epsilon: float) -> None:
-        self._model, self._architecture = model, model.architecture
+        self._model, self.architecture = model, model.architecture
         self.layers = Layers(model.architecture, JAX)
         self._clip = optax.clip_by_global_norm(max_gradient_norm)
         self._adam = optax.scale_by_adam(eps=adam_epsilon)
@@ -106,7 +106,7 @@ class JaxModel:
             sequences.observations.reshape(-1, size), inputs.mean, inputs.scale
         )
         features = self.layers.features(weights, x)
-        if self._architecture.lstm:
+        if self.architecture.lstm:
 
             def step(lstm_state: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
                 output, lstm_state = self.layers.lstm_step(
@@ -120,11 +120,11 @@ class JaxModel:
         return outputs.reshape(*grid, -1), values.reshape(grid)
 
     def log_probs(self, weights: Weights, outputs: Array, actions: Array) -> Array:
-        space = self._architecture.actions
+        space = self.architecture.actions
         return distributions.log_probs(space, outputs, weights.get(LOG_STD), actions)
 
     def entropies(self, weights: Weights, outputs: Array) -> Array:
-        return distributions.entropies(self._architecture.actions, outputs, weights.get(LOG_STD))
+        return distributions.entropies(self.architecture.actions, outputs, weights.get(LOG_STD))
 
     def gradient_step(
         self,
@@ -149,18 +149,35 @@ class JaxModel:
         return outputs, self.layers.dense(weights, VALUE, features)
 
 
-def devices() -> list[Any]:
-    """The learner's devices: one for each GPU that the driver was given, and at least one."""
+def given_gpus() -> int:
+    """How many GPUs this process was given, as a run's driver. Part of one counts as one."""
     # A worker inherits its driver's variables, but not its GPUs.
-    asked = None if roving.parent_process() else os.environ.get(DRIVER_GPUS)
-    count, found = max(math.ceil(float(asked or 1)), 1), jax.local_devices()
+    size = "" if roving.parent_process() else os.environ.get(DRIVER_SIZE, "")
+    return math.ceil(parse_size(size)[1])
+
+
+def devices() -> list[Any]:
+    """The learner's devices: one for each GPU that the driver was given, and at least one.
+
+    Raises:
+        RovingError: JAX cannot use those GPUs, and `JAX_PLATFORMS` does not keep it on the CPU.
+    """
+    count = given_gpus()
+    if not count or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return list(jax.local_devices()[: count or 1])
+    try:
+        found = [device for device in jax.local_devices() if device.platform != "cpu"]
+        evidence = f"finds only {len(found) or 'the CPU'}"
+    except RuntimeError as error:
+        found, evidence = [], f"cannot start: {str(error).rstrip('.')}"
     if len(found) < count:
         raise RovingError(
-            f"This run was given {count} GPUs, but JAX finds only {len(found)}: "
-            f"{', '.join(device.device_kind for device in found)}. Check that the job has "
-            "`jax[cuda12]` and that CUDA_VISIBLE_DEVICES hides none of them; or lower --gpu."
+            f"This run was given {'a GPU' if count == 1 else f'{count} GPUs'}, but JAX {evidence}. "
+            "Check that the job has `jax[cuda12]` and NVIDIA's driver, and that "
+            "CUDA_VISIBLE_DEVICES hides no GPU; or lower --gpu. If the GPU is only for your own "
+            "code, set JAX_PLATFORMS=cpu."
         )
-    return list(found[:count])
+    return found[:count]
 
 
 def split(arrays: Any) -> Any:

@@ -95,13 +95,7 @@ class Ppo(PolicyGradient[PpoSettings]):
         return self.settings.iteration_steps or self.batch_steps
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
-        inputs = self.update_inputs(state)
-        minibatches = shuffle(self.settings, self.config.seed, state.version, rollout.steps)
-        train_state, metrics = self.jitted_update(
-            state.train_state, inputs, rollout.steps, minibatches
-        )
-        metrics["learning_rate"] = inputs.learning_rate
-        return state._replace(train_state=train_state), metrics
+        return learn_in_epochs(self, state, rollout)
 
     def update(
         self,
@@ -153,6 +147,17 @@ class Samples(NamedTuple):
     advantages: Array
     targets: Array
     valid: Array
+
+
+def learn_in_epochs(
+    algorithm: PolicyGradient[Any], state: LearnerState, rollout: Rollout
+) -> tuple[LearnerState, Metrics]:
+    """Give a batch to the algorithm's update, with the minibatches of all its epochs."""
+    inputs, steps = algorithm.update_inputs(state), rollout.steps
+    minibatches = shuffle(algorithm.settings, algorithm.config.seed, state.version, steps)
+    train_state, metrics = algorithm.jitted_update(state.train_state, inputs, steps, minibatches)
+    metrics["learning_rate"] = inputs.learning_rate
+    return state._replace(train_state=train_state), metrics
 
 
 def shuffle(settings: EpochSettings, seed: int, version: int, steps: RolloutArrays) -> Array:

@@ -307,10 +307,12 @@ class Sac(OffPolicy[SacSettings]):
         loss = -values.mean()
         metrics = {"policy_loss": loss, "entropy": -log_probs.mean(), "temperature": temperature}
         if self.settings.temperature is None:
-            target = self.settings.target_entropy
+            target = self._target_entropy
             loss += temperature_losses(weights[_LOG_TEMPERATURE], log_probs, target).mean()
         rows = Rows(transitions.observations, transitions.actions, outputs)
-        return self.with_extra_loss(loss, metrics, weights, inputs, rows)
+        # A penalty on all weights must not move the temperature.
+        of_policy = {name: each for name, each in weights.items() if name != _LOG_TEMPERATURE}
+        return self.with_extra_loss(loss, metrics, of_policy, inputs, rows)
 
     def _draw(self, weights: Weights, x: Array, noise: Array) -> tuple[Array, Array, Array]:
         """The outputs, actions from -1 to 1 that gradients go through, and their log-densities."""
@@ -323,6 +325,11 @@ class Sac(OffPolicy[SacSettings]):
         if self.settings.temperature is not None:
             return jnp.asarray(self.settings.temperature)
         return jnp.exp(jax.lax.stop_gradient(weights[_LOG_TEMPERATURE]))
+
+    @property
+    def _target_entropy(self) -> float:
+        target = self.settings.target_entropy  # A callback may set it to None.
+        return -float(self.environment.actions.size) if target is None else target
 
     @property
     def step_bytes(self) -> int:
@@ -346,9 +353,7 @@ class Sac(OffPolicy[SacSettings]):
         settings = super().resolve_settings(given)
         need = "a learnt temperature", settings.temperature is None
         refuse_idle(settings, given, {"initial_temperature": need, "target_entropy": need})
-        if settings.target_entropy is None:
-            settings = replace(settings, target_entropy=-float(actions.size))
-        return settings
+        return replace(settings, target_entropy=self._target_entropy)
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()

@@ -11,7 +11,6 @@ part of a batch fills up the rest.
 import inspect
 import io
 import math
-import os
 import pickle
 import sys
 import types
@@ -226,21 +225,12 @@ def _load(pickled: bytes, left_out: dict[int, object]) -> Any:
         def persistent_load(self, key: int) -> object:
             return left_out[key]
 
-    _keep_jax_on_cpu()
     policy = Unpickler(io.BytesIO(pickled)).load()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # The other CPUs are other workers', and sums depend on threads.
         if isinstance(policy, torch.nn.Module):
             policy.eval()
     return policy
-
-
-def _keep_jax_on_cpu() -> None:
-    """Keep a worker's JAX off the learner's GPU, most of which each process would claim."""
-    if "JAX_PLATFORMS" not in os.environ:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        if jax := sys.modules.get("jax"):
-            jax.config.update("jax_platforms", "cpu")
 
 
 class Versioned(NamedTuple):

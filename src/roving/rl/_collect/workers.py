@@ -23,15 +23,17 @@ notices = logging.getLogger("roving.rl")
 
 POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 class _Pool(Pool):
-    """A pool whose workers do not each claim most of the learner's GPU when they use JAX."""
+    """A pool whose workers leave the learner's GPU alone when they use JAX."""
 
     def _first_variables(self) -> dict[str, str]:
         # An initializer is too late: importing a simulator may already make an array.
-        return {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
+        usual = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        if not self._worker_group.resources.gpu:
+            usual["JAX_PLATFORMS"] = "cpu"
+        return {name: os.environ.get(name, value) for name, value in usual.items()}
 
 
 class Workers:

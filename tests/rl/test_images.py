@@ -13,6 +13,7 @@ from roving.rl._algorithms.jax_model import JaxModel, Sequences, UpdateInputs
 from roving.rl._configure import configure
 from roving.rl._envs.environment import resolve
 from roving.rl._math.moments import Moments
+from roving.rl._policy.flat import encode_batch, packed, unpacked
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.normalising import moments_of, normaliser
 from roving.rl._policy.spaces import (
@@ -20,11 +21,8 @@ from roving.rl._policy.spaces import (
     BoxObservations,
     Composite,
     Image,
-    encode_batch,
     images_in,
-    packed,
     plain_observations,
-    unpacked,
 )
 from roving.settings import SettingError
 

@@ -18,7 +18,8 @@ from roving import rl
 from roving.rl._collect.survey import first_observations, survey
 from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of
-from roving.rl._policy.spaces import BinnedActions, decoder, origin_of, scaled
+from roving.rl._policy.flat import decoder
+from roving.rl._policy.spaces import BinnedActions, origin_of, scaled
 from roving.rl._serving.client import _array_maker
 from roving.rl._serving.episodes import ActionRequest
 from roving.rl._serving.schemas import Schemas

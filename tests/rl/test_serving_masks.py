@@ -8,7 +8,7 @@ import pytest
 from served import LINE, TOKEN, Desk, listening
 
 from roving import UsageError, rl
-from roving.rl._policy.spaces import unpacked
+from roving.rl._policy.flat import unpacked
 from roving.rl._serving.requests import RequestError
 
 pytestmark = pytest.mark.pure

@@ -18,8 +18,9 @@ from roving.rl._collect.survey import random_policy
 from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._evaluate import evaluate_run
+from roving.rl._policy.flat import decoder, encode, sampler
 from roving.rl._policy.layers import Architecture
-from roving.rl._policy.spaces import BinnedActions, decoder, encode, sampler
+from roving.rl._policy.spaces import BinnedActions
 
 BOX = spaces.Box(-1, 1, (1,))
 NESTED = spaces.Dict(

@@ -8,8 +8,9 @@ import pytest
 
 from roving import rl
 from roving.rl._policy import distributions
+from roving.rl._policy.flat import sampler
 from roving.rl._policy.layers import Architecture
-from roving.rl._policy.spaces import BoxActions, BoxObservations, SquashedActions, sampler
+from roving.rl._policy.spaces import BoxActions, BoxObservations, SquashedActions
 from roving.rl._serving.schemas import Schemas
 
 pytestmark = pytest.mark.pure

@@ -19,10 +19,11 @@ from roving.rl._envs.environment import Environment, EnvSource, resolve
 from roving.rl._envs.fingerprint import compare
 from roving.rl._experiments import assign
 from roving.rl._math.arrays import Vector
+from roving.rl._policy.flat import encode
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import Act
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import Masked, encode
+from roving.rl._policy.spaces import Masked
 from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._settings import FALLBACK_EPISODE_STEPS, Batch, Count, EnvSpec, Seed, Word, Wrapper
 from roving.runs import find_run, read_record
@@ -217,13 +218,7 @@ def _play(
     if policy._has_network:
         evaluator = Evaluator(environment.make, policy.architecture, env_spec)
     else:
-        no_layers = Architecture(
-            observations=environment.observations,
-            actions=environment.actions,
-            hidden=(),
-            activation="tanh",
-            observation_clip=None,
-        )
+        no_layers = Architecture.linear(environment.observations, environment.actions)
         evaluator = _OwnPolicyEvaluator(environment.make, no_layers, env_spec)
     with _keeping_random_state(), threadpool_limits(1), closing(evaluator):
         evaluator.load(policy)

@@ -23,11 +23,12 @@ from roving.rl._extra import is_atari, require_extra
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.flat import packed
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import images_in, packed, seen
+from roving.rl._policy.spaces import images_in, seen
 from roving.rl._policy_files import load_start
 from roving.rl._settings import (
     DEFAULT_PRESET,

@@ -60,14 +60,8 @@ class BatchEnvFactory:
     @cached_property
     def _task(self) -> Task | None:
         """The MuJoCo task, if it is one. One environment is built, to check both fast paths."""
-        linear = Architecture(
-            observations=self._architecture.observations,
-            actions=self._architecture.actions,
-            hidden=(),
-            activation="tanh",
-            bias=False,
-            observation_clip=None,
-        )
+        spaces = self._architecture.observations, self._architecture.actions
+        linear = Architecture.linear(*spaces, bias=False)
         with closing(Evaluator(self._make, linear, self._env_spec)) as general:
             self._is_cartpole = has_batched_form(general.env)
             try:

@@ -15,9 +15,10 @@ from roving.rl._collect.rollout import Parameters, RolloutArrays, RolloutSpec
 from roving.rl._math.arrays import Array
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import distributions
+from roving.rl._policy.flat import batch_decoder, packed
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Architecture, ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.spaces import batch_decoder, images_in, is_plain_box, packed
+from roving.rl._policy.spaces import images_in, is_plain_box
 
 _BLOCK = 16
 # Up to this many environments, each is a block of its own, since an actor has only a few.

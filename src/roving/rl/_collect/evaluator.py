@@ -18,11 +18,11 @@ from roving.rl._envs.environment import Env, build, summarise, without_bookkeepi
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seed_globals
+from roving.rl._policy.flat import decoder, encode, output_std, sampler
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.masks import BadMask, with_masks
 from roving.rl._policy.mlp import Act, FastMlp
 from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
-from roving.rl._policy.spaces import decoder, encode, output_std, sampler
 from roving.rl._settings import EnvSpec
 
 

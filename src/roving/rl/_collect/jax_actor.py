@@ -233,7 +233,7 @@ class JaxActor:
 
 
 def _encode(space: Observations, batch: Any) -> Array:
-    """Flat rows for a batch of observations, as `spaces.encode` writes them."""
+    """Flat rows for a batch of observations, as `flat.encode` writes them."""
     match space:
         case Masked():
             mask = batch[MASK_KEY].reshape(-1, space.mask_size) != 0
@@ -250,7 +250,7 @@ def _encode(space: Observations, batch: Any) -> Array:
 
 
 def _decode(space: Actions, outputs: Array) -> Array:
-    """The best action for each row of outputs, as `spaces.batch_decoder` gives them."""
+    """The best action for each row of outputs, as `flat.batch_decoder` gives them."""
     if isinstance(space, Discrete):
         return outputs.argmax(axis=1) + space.start
     assert isinstance(space, BoxActions)

@@ -25,16 +25,9 @@ from roving.rl._envs.environment import summarise, without_bookkeeping
 from roving.rl._envs.mujoco import Simulations, Task, task_of
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.flat import bin_chooser, decoder, output_std
 from roving.rl._policy.mlp import StackedMlps
-from roving.rl._policy.spaces import (
-    BinnedActions,
-    BoxActions,
-    SquashedActions,
-    bin_chooser,
-    decoder,
-    is_plain_box,
-    output_std,
-)
+from roving.rl._policy.spaces import BinnedActions, BoxActions, SquashedActions, is_plain_box
 
 notices = logging.getLogger("roving.rl")
 

@@ -265,13 +265,7 @@ class Collector:
             queue_size=self._pieces if shape.asynchronous else None,
         )
         # An actor reads only the spaces of its model, since the user's policy is what acts.
-        spaces = Architecture(
-            observations=layout.flat,
-            actions=environment.actions,
-            hidden=(),
-            activation="tanh",
-            observation_clip=None,
-        )
+        spaces = Architecture.linear(layout.flat, environment.actions)
         batch_size = shape.batch_size or own_policy.default_batch_size(layout)
         actors = ActorConfig(
             environment.make,

@@ -26,6 +26,7 @@ from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, check
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy import masks
+from roving.rl._policy.flat import decoder, encode
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
@@ -33,8 +34,6 @@ from roving.rl._policy.spaces import (
     Composite,
     Masked,
     Observations,
-    decoder,
-    encode,
     plain_actions,
     plain_observations,
     scaled,

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from roving import RovingError, UsageError
 from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._policy.flat import encode
 from roving.rl._policy.masks import with_masks
 from roving.rl._policy.spaces import (
     Actions,
@@ -18,7 +19,6 @@ from roving.rl._policy.spaces import (
     Discrete,
     Masked,
     Observations,
-    encode,
     is_plain_box,
 )
 

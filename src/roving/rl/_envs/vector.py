@@ -30,13 +30,12 @@ from roving.rl._envs.batch import (
 )
 from roving.rl._envs.batched import Simulator, UnfitSimulator, holds_copies, masks_from_method
 from roving.rl._policy import masks
+from roving.rl._policy.flat import encode, encode_batch
 from roving.rl._policy.spaces import (
     MASK_KEY,
     Composite,
     Masked,
     Observations,
-    encode,
-    encode_batch,
     is_plain_box,
     seen,
     spans,

@@ -1,6 +1,7 @@
 """Policies: their networks and their spaces. `rl/_policy_files.py` keeps them in checkpoints.
 
-spaces.py          observation and action spaces, and their form as flat vectors
+spaces.py          observation and action spaces
+flat.py            observations into flat inputs, and flat outputs into actions
 masks.py           action masks, from the environment to the outputs
 normalising.py     the normaliser for observations of which some parts are images
 distributions.py   sampling actions, and their log-probabilities and entropies

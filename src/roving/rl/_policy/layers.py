@@ -23,6 +23,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from roving import UsageError
 from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy import masks
+from roving.rl._policy.flat import unpacked
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.spaces import (
     Actions,
@@ -34,7 +35,6 @@ from roving.rl._policy.spaces import (
     images_in,
     leaves,
     seen,
-    unpacked,
 )
 from roving.rl._settings import Activation
 
@@ -132,6 +132,20 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         kind = "mlp" if self.is_mlp else "deep"
         fields = msgspec.to_builtins(self.with_network(None))
         return {"type": kind} | {k: v for k, v in fields.items() if k not in _IMPLIED_FIELDS[kind]}
+
+    @classmethod
+    def linear(
+        cls, observations: Observations, actions: Actions, bias: bool = True
+    ) -> "Architecture":
+        """The architecture with no hidden layer, for code that needs little but the spaces."""
+        return cls(
+            observations=observations,
+            actions=actions,
+            hidden=(),
+            activation="tanh",
+            observation_clip=None,
+            bias=bias,
+        )
 
     def with_network(self, source: object) -> "Architecture":
         """A copy in which the user's own network, if there is one, is the object `source`."""

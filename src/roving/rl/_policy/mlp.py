@@ -14,8 +14,9 @@ import numpy as np
 
 from roving.rl._math.arrays import Vector
 from roving.rl._policy import masks
+from roving.rl._policy.flat import Decoder, encode
 from roving.rl._policy.layers import LRELU_SLOPE, Architecture
-from roving.rl._policy.spaces import Decoder, Masked, encode, is_plain_box, seen
+from roving.rl._policy.spaces import Masked, is_plain_box, seen
 from roving.rl._settings import Activation
 
 # With a mean this many deviations from zero, subtracting it late would lose float32's digits.

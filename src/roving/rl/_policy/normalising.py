@@ -4,7 +4,8 @@ import numpy as np
 
 from roving.rl._math.arrays import Array, Vector
 from roving.rl._math.moments import Moments
-from roving.rl._policy.spaces import Observations, images_in, unpacked
+from roving.rl._policy.flat import unpacked
+from roving.rl._policy.spaces import Observations, images_in
 
 PIXEL_SCALE = np.float32(1) / np.float32(255)
 

@@ -14,6 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from roving import UsageError
 from roving.rl._math.arrays import Vector
 from roving.rl._policy import distributions, masks
+from roving.rl._policy.flat import (
+    Decoder,
+    batch_decoder,
+    bin_chooser,
+    decoder,
+    encode,
+    encode_batch,
+)
 from roving.rl._policy.layers import BY_ROWS, Architecture, Layers, Weights
 from roving.rl._policy.mlp import FastMlp
 from roving.rl._policy.normalising import PIXEL_SCALE
@@ -23,15 +31,9 @@ from roving.rl._policy.spaces import (
     BoxActions,
     Choices,
     Composite,
-    Decoder,
     Image,
     Masked,
     Observations,
-    batch_decoder,
-    bin_chooser,
-    decoder,
-    encode,
-    encode_batch,
     origin_of,
     seen,
     shifted,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from roving import UsageError
 from roving.rl._policy import traced
+from roving.rl._policy.flat import batch_decoder
 from roving.rl._policy.layers import Architecture, ArrayBackend, Layers, Weights
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.spaces import (
@@ -21,7 +22,6 @@ from roving.rl._policy.spaces import (
     MultiDiscrete,
     Observations,
     ShiftedObservations,
-    batch_decoder,
     seen,
 )
 

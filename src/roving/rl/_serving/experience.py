@@ -14,8 +14,8 @@ from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import distributions
+from roving.rl._policy.flat import batch_decoder
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import batch_decoder
 from roving.rl._serving.episodes import (
     ActionRequest,
     ActionResponse,

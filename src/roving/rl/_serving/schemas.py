@@ -9,6 +9,7 @@ import numpy as np
 
 from roving.rl._math.arrays import Array
 from roving.rl._policy import masks
+from roving.rl._policy.flat import encode, packed, unpacked
 from roving.rl._policy.spaces import (
     MASK_KEY,
     Actions,
@@ -23,10 +24,7 @@ from roving.rl._policy.spaces import (
     Observations,
     ShiftedObservations,
     SquashedActions,
-    encode,
-    packed,
     unmasked,
-    unpacked,
 )
 from roving.rl._serving.requests import LARGEST, Json, RequestError
 

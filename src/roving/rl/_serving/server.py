@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 from roving._web.listener import Address, HttpListener
 from roving.rl._collect.rollout import ReturnAccumulator
 from roving.rl._collect.survey import first_observations
+from roving.rl._policy.flat import decoder
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import decoder
 from roving.rl._serving.app import App
 from roving.rl._serving.episodes import (
     ActionRequest,

@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 import roving
 from roving import RovingError, UsageError
 from roving.rl._math.arrays import FORBIDDEN, Vector
+from roving.rl._policy.flat import decoder, encode
 from roving.rl._policy.layers import LRELU_SLOPE, Architecture, ImageLayers, Weights
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
@@ -37,8 +38,6 @@ from roving.rl._policy.spaces import (
     ShiftedObservations,
     SquashedActions,
     choice_spans,
-    decoder,
-    encode,
     origin_of,
     seen,
     spans,
@@ -291,7 +290,7 @@ def _forbid(graph: Graph, x: str, space: Masked) -> str:
 
 
 def _decode(graph: Graph, x: str, space: Actions) -> str:
-    """Add what `spaces.decoder` does, with a row for each member of the batch."""
+    """Add what `flat.decoder` does, with a row for each member of the batch."""
     match space:
         case Discrete():
             return graph.add("Add", graph.add("ArgMax", x, axis=1), integers(space.start))

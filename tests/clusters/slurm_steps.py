@@ -62,6 +62,7 @@ def test_a_pool_with_no_size_has_a_worker_on_every_thread_of_every_node(user):
     assert seen["steps"] == ["wide.workers"] * 4
 
 
+@pytest.mark.long
 def test_in_a_batch_script_workers_take_no_more_gpus_than_there_are(user):
     user.write("places.py", PLACES)
     script = shlex.join([*PYTHON, "import places; places.report(4, 6, gpu=1)"])

@@ -13,8 +13,10 @@ def held():
     return squeue() if IS_HOSTS_LAB else objects("pods")
 
 
-def test_a_bursty_load_takes_the_most_workers_and_then_none(use, tasks):
-    use(BACKEND)
+@pytest.mark.parametrize("backend", [BACKEND])
+@pytest.mark.long_on("kubernetes")
+def test_a_bursty_load_takes_the_most_workers_and_then_none(backend, use, tasks):
+    use(backend)
     with roving.Pool(3, min_workers=0, idle_timeout="3s") as pool:
         pool.wait_until_workers_up()
         assert not held()

@@ -12,7 +12,6 @@ pytestmark = pytest.mark.lab
 
 PLACES = ["ssh"] if IS_HOSTS_LAB else CONTAINERS
 FORMS = "poetry.lock", "pylock.toml", "uv.lock", "setup.py", "setup.cfg", "environment.yml"
-QUICK = {("kubernetes", "poetry.lock")}
 SHOW = """
 import importlib, importlib.util, msgspec
 names = "arrays", "plots", "sibling", "solver", "study"
@@ -50,14 +49,9 @@ def run(backend, user, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    ("backend", "form"),
-    [
-        pytest.param(backend, form, marks=() if (backend, form) in QUICK else pytest.mark.long)
-        for backend in PLACES
-        for form in FORMS
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("backend", PLACES)
 def test_a_job_has_the_projects_own_packages(form, run, user, address, tmp_path):
     if form == "environment.yml":
         projects.stock_channel(tmp_path / "index")

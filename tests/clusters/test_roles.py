@@ -74,7 +74,7 @@ def test_a_group_meets_restarts_and_leaves_its_work(backend, user, tmp_path):
 
 
 @pytest.mark.parametrize("backend", REMOTE)
-@pytest.mark.long_on("ssh", "ray")
+@pytest.mark.long_on("kubernetes", "ssh", "ray")
 def test_a_rings_members_reach_each_other(backend, user):
     source = """
         import os, socket, time, roving
@@ -118,6 +118,7 @@ if IS_HOSTS_LAB:
         seen = {line.split()[1] for line in done.stdout.splitlines() if line.startswith("[")}
         assert seen == {f"node{node}/{gpu}/" for node in (1, 2) for gpu in (0, 1)}
 
+    @pytest.mark.long
     def test_unlike_roles_all_find_room_in_their_allocation(user):
         user.write("job.yaml", "roles: {chief: {cpu: 7}, worker: {replicas: 3, cpu: 1, gpu: 1}}")
         done = user("run", "--on", "slurm", "--nodes", "2", "-f", "job.yaml", "--", "true")

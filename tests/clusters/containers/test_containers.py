@@ -145,6 +145,7 @@ def test_pods_install_a_locked_project_with_no_registry_and_no_docker(
     assert "Roving needs msgspec>=" in done.stderr
 
 
+@pytest.mark.long
 def test_a_dockerfiles_pin_binds_rovings_needs(user, nearly_ready):
     made_up.make_wheel(user.folder / "wheels", "msgspec", "0.1")
     steps = f"FROM {nearly_ready}", "COPY wheels /wheels", "RUN pip install -f /wheels msgspec==0.1"
@@ -155,9 +156,12 @@ def test_a_dockerfiles_pin_binds_rovings_needs(user, nearly_ready):
 @pytest.mark.lab
 @pytest.mark.parametrize(
     ("backend", "named_in"),
-    [("docker", "requirements"), ("docker", "a variable"), ("kubernetes", "a copied file")],
+    [
+        ("docker", "requirements"),
+        pytest.param("docker", "a variable", marks=pytest.mark.long),
+        pytest.param("kubernetes", "a copied file", marks=pytest.mark.long),
+    ],
 )
-@pytest.mark.long_on("kubernetes")
 def test_a_build_uses_a_password_and_no_credential_is_in_its_image(
     backend, named_in, user, nearly_ready, private_index, tmp_path
 ):
@@ -199,6 +203,7 @@ def test_a_build_uses_a_password_and_no_credential_is_in_its_image(
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)
+@pytest.mark.long_on("kubernetes")
 def test_an_image_with_no_python_and_an_images_own_command(backend, user):
     image = f"{engines.REGISTRY}/roving-test-plain:{os.urandom(4).hex()}"
     recipe = (

@@ -38,6 +38,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setenv("ROVING_IMAGE", BASE_IMAGE)
 
 
+@pytest.mark.long
 def test_workers_and_runs_take_turns_at_the_gpus(user, monkeypatch):
     monkeypatch.chdir(user.folder)
     monkeypatch.setenv("WORD", "secret")

@@ -27,6 +27,7 @@ class TestOnBoth:
             assert NO_IMAGE in message
             assert "not found" in message
 
+    @pytest.mark.long_on("kubernetes")
     def test_out_of_memory(self, backend, use, tasks, user):
         use(backend)
         assert "OOMKilled" in failure_of(tasks.hoard, memory=200)
@@ -39,7 +40,7 @@ class TestOnBoth:
         use(backend)
         assert "this CPU lacks a feature" in failure_of(tasks.illegal_instruction)
 
-    @pytest.mark.long_on("kubernetes")
+    @pytest.mark.long
     def test_a_missing_module(self, backend, use, tasks, user):
         use(backend)
         lack = f"has pytest {pytest.__version__}; the image {BASE_IMAGE} has none"
@@ -70,6 +71,7 @@ def test_a_full_cluster_is_said_and_the_pool_goes_on(use, tasks, caplog):
         eventually(lambda: expected in caplog.text, expected)
 
 
+@pytest.mark.long
 def test_a_request_that_cannot_be_met_ends_at_the_start_timeout(use, user):
     use("kubernetes", start_timeout=5)
     assert "insufficient nvidia.com/gpu" in failure_of(abs, 1, gpu=64)
@@ -107,6 +109,7 @@ def test_a_wrong_call_is_refused_before_anything_is_sent(user, options, message)
     assert engines.roving_objects() == []
 
 
+@pytest.mark.long
 def test_a_forbidden_verb(user):
     kubectl("create", "serviceaccount", "powerless")
     options = "--on", "kubernetes", "--option", "service_account=powerless"

@@ -113,6 +113,7 @@ def test_watching_a_queued_run_does_not_withdraw_it(user):
     assert "insufficient cpu" in user.status("queued")["reason"]
 
 
+@pytest.mark.long
 def test_a_pod_does_not_wait_for_a_terminal_that_has_gone(user):
     script = "echo begun; until [ -e /tmp/go ]; do sleep 1; done"
     options = "--on", "kubernetes", "--image", BASE_IMAGE, "--name", "left"
@@ -188,6 +189,7 @@ def test_requests_placement_and_the_overlay_reach_the_pods(use, tasks, tmp_path)
     ]
 
 
+@pytest.mark.long
 def test_pods_meet_the_restricted_security_standard(user):
     label = "pod-security.kubernetes.io/enforce"
     kubectl("label", "namespace", engines.NAMESPACE, f"{label}=restricted")
@@ -201,6 +203,7 @@ def test_pods_meet_the_restricted_security_standard(user):
 
 
 @pytest.mark.lab
+@pytest.mark.long
 def test_a_pool_rides_out_an_api_server_that_is_away(use, tasks, caplog):
     (server,) = [
         process

@@ -29,6 +29,7 @@ def kueue(installed):
     assert installed.escaped == []
 
 
+@pytest.mark.long
 def test_a_run_waits_is_preempted_starts_again_and_is_stopped(kueue, user):
     script = "trap 'echo saved >> log; exit' TERM; echo start >> log; echo up; sleep 600 & wait"
     terminal = user.start(*RUN, "--queue", "team", "--name", "walk", "sh", "-c", script)

@@ -170,6 +170,7 @@ def test_a_user_with_only_edit_gets_a_manifest_and_then_pools(user, tmp_path):
             kubectl("delete", "--filename=-", input=manifest)
 
 
+@pytest.mark.long
 def test_a_detached_run_with_a_bad_image_is_withdrawn_at_once(user):
     words = *RUN, "--detach", "--image", f"{REGISTRY}/no-such-image:1"
     assert "has no image" in user(*words, "true", status=1).stderr

@@ -102,7 +102,9 @@ BAD_REQUESTS = [
     ("ssh", {"python": "/no/python"}, "has no /no/python"),
     ("ray", {"token_file": "/etc/hostname"}, "uthentication token"),
     ("ray", {"address": "login:1", "dashboard": "login:1"}, "Cannot reach Ray"),
-    ("ray", {"gpu": 9}, "No node of Ray's is large enough for "),
+    pytest.param(
+        "ray", {"gpu": 9}, "No node of Ray's is large enough for ", marks=pytest.mark.long
+    ),
 ]
 
 

@@ -131,6 +131,7 @@ def wrapped(program, lines, folder):
     return f"{wrapper.parent}:{os.environ['PATH']}"
 
 
+@pytest.mark.long
 def test_a_full_cluster_is_said_and_the_controller_is_left_in_peace(user, tmp_path):
     calls = tmp_path / "calls"
     path = wrapped("squeue", f"date +%s.%N >>{calls}", tmp_path)
@@ -158,6 +159,7 @@ def test_the_local_backend_keeps_to_its_job_and_opens_no_port(user):
     assert ([place[3] for place in seen["places"]], seen["ports"]) == (["1"], 0)
 
 
+@pytest.mark.long
 def test_jobs_that_wait_have_frozen_code_and_work_in_the_users_folder(user):
     for name, text in FROZEN.items():
         user.write(name, text)

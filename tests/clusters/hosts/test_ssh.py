@@ -115,6 +115,7 @@ def test_cp_to_and_from_a_host(user):
     assert (user.folder / "back/a b").read_text() == "there and back"
 
 
+@pytest.mark.long
 def test_the_doctor_and_the_handshake_name_what_differs(user, tmp_path):
     for name in ("numpy-1.0", "protobuf-3.0"):
         (tmp_path / f"site/{name}.dist-info").mkdir(parents=True)
@@ -139,6 +140,7 @@ def test_the_doctor_and_the_handshake_name_what_differs(user, tmp_path):
     assert (said.count("have numpy 1.0 (the driver has 2."), "protobuf" in said) == (1, False)
 
 
+@pytest.mark.long
 def test_a_driver_on_a_host_is_not_given_the_laptops_own_options(user):
     with open(config := f"/run/scratch/{os.urandom(4).hex()}", "w") as file:
         file.write(Path(os.environ["LAB_SSH_CONFIG"]).read_text())
@@ -173,6 +175,7 @@ def test_runs_get_gpus_of_their_own_and_go_back_to_the_host_that_has_their_folde
 HOLD = "sh", "-c", "echo $(hostname)/$CUDA_VISIBLE_DEVICES $WORD; exec sleep 600"
 
 
+@pytest.mark.long
 def test_a_full_rack_makes_a_run_wait_for_whichever_host_is_freed(user, path, monkeypatch):
     """The hosts share their job folder, as with a home folder on NFS."""
     monkeypatch.setenv("PATH", path["PATH"])
@@ -272,6 +275,7 @@ def test_up_and_down_go_on_without_a_host_that_is_down(user):
     assert on("node1", "find", f"{FOLDER}/environments", "-mindepth", "1") == ""
 
 
+@pytest.mark.long
 def test_roles_whose_settings_differ_do_not_share_a_gpu(user, path):
     user.write("job.yaml", "gpu: 1\nroles: {a: {}, b: {hosts: [node1, node2], python: python3}}")
     options = "--on", "local", "--workers-on", "ssh", "-f", "job.yaml"

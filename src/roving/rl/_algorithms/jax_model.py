@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import roving
@@ -15,7 +16,7 @@ from roving import RovingError
 from roving._variables import DRIVER_SIZE, parse_size
 from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array, jax, jnp, optax
-from roving.rl._math.convolution import convolve
+from roving.rl._math.convolution import convolve, multiply
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
@@ -25,15 +26,6 @@ Metrics = dict[str, Array]
 """Numbers to log, by name."""
 
 _BATCH = "batch"
-_SERIAL_SCHEDULER_OPTIONS: list[dict[str, Any]] = [
-    {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
-    {"xla_cpu_enable_concurrency_optimized_scheduler": False},
-]
-_LIBRARY_FOR_PRODUCTS_ONLY = {
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-    )
-}
 
 
 class TrainState(NamedTuple):
@@ -207,12 +199,7 @@ def _sharding(*axes: str | None) -> Any:
 
 
 def jit(update: Callable[..., Any], *, has_many_rows: bool = False) -> Any:
-    """Compile an update, to run its operations one after another if it is on a CPU.
-
-    XLA would hand the small operations from thread to thread, which takes half as long again. The
-    option against that has had two names, and may lose both. With `has_many_rows`, sums over a
-    few actions are kept from XLA's library of kernels, which is slow at them.
-    """
+    """Compile an update. On a CPU, `has_many_rows` chooses the options for a wide batch."""
     if whole := _sharding():
         compiled = jax.jit(update, out_shardings=whole)
 
@@ -222,14 +209,36 @@ def jit(update: Callable[..., Any], *, has_many_rows: bool = False) -> Any:
             return compiled(*arguments, **keywords)
 
         return on_all_devices
-    choices = _SERIAL_SCHEDULER_OPTIONS
-    if has_many_rows:
-        choices = [choices[0] | _LIBRARY_FOR_PRODUCTS_ONLY, *choices]
-    for options in choices if jax.default_backend() == "cpu" else ():
+    if jax.default_backend() != "cpu":
+        return jax.jit(update)
+    # XLA's library of kernels is slow at convolutions, and at many sums over a few actions.
+    for_library = ["INDIVIDUAL_DOT"] if has_many_rows else ["INDIVIDUAL_DOT", "REDUCE"]
+    library = _first_known(
+        xla_cpu_experimental_ynn_fusion_type=",".join(
+            f"LIBRARY_FUSION_TYPE_{each}" for each in for_library
+        )
+    )
+    # Handing small operations from thread to thread takes half as long again as running them.
+    serial = _first_known(
+        xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        xla_cpu_enable_concurrency_optimized_scheduler=False,
+    )
+    wide = _first_known(xla_cpu_prefer_vector_width=512)
+    return jax.jit(update, compiler_options=library | serial | wide)
+
+
+@cache
+def _first_known(**options: object) -> dict[str, object]:
+    """The first of these options that this release of XLA has, since they come and go."""
+    for name, value in options.items():
         with suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: 0, compiler_options=options).lower().compile()
-            return jax.jit(update, compiler_options=options)
-    return jax.jit(update)
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+            return {name: value}
+    return {}
+
+
+def _dot(x: Array, weight: Array) -> Array:
+    return multiply(split(x), weight)
 
 
 def _convolve(images: Array, weight: Array, stride: int) -> Any:
@@ -240,4 +249,4 @@ def _apply(network: OwnNetwork, weights: Weights, x: Array) -> Array:
     return network.apply(weights, split(x))
 
 
-JAX = ArrayBackend(jnp, lambda x, weight: split(x) @ weight.T, _convolve, _apply)
+JAX = ArrayBackend(jnp, _dot, _convolve, _apply)

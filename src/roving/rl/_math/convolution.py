@@ -1,8 +1,9 @@
-"""A two-dimensional convolution in JAX that is quick on a CPU inside a loop too.
+"""Convolutions and dense products in JAX, with gradients that are quick on a CPU.
 
-XLA has a fast kernel for one layout. Outside loops it converts any convolution to that, but inside
-one, such as a scan over minibatches, the gradient's convolutions take thirty times as long. So they
-are written out here in that layout, between barriers that keep XLA from changing it.
+XLA has a fast kernel for one layout of each, and a gradient has another. Outside loops it converts
+any convolution, but inside one, such as a scan over minibatches, the gradient's take thirty times
+as long. So the gradients are written out here in the fast layouts, between barriers that keep XLA
+from changing them.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,22 @@ from typing import Any
 from roving.rl._math.arrays import Array, jax
 
 Sizes = Sequence[int]
+
+
+def multiply(rows: Array, weight: Array) -> Array:
+    """Multiply rows of shape (N, inputs) by a weight of shape (outputs, inputs)."""
+    if jax.default_backend() != "cpu":
+        return rows @ weight.T
+    barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
+
+    def derivative(given: Sequence[Array], changes: Sequence[Array]) -> tuple[Array, Array]:
+        (x, w), (of_x, of_w) = given, changes
+        # Run backwards, this transposes the outputs' gradient first.
+        return x @ w.T, of_x @ w.T + barrier(of_w @ x.T).T
+
+    function = jax.custom_jvp(lambda x, w: x @ w.T)
+    function.defjvp(derivative)
+    return function(rows, weight)
 
 
 def convolve(
@@ -40,7 +57,9 @@ def convolve(
             of_images.append((reach - 1 - pad, reach - 1 - pad + unused))
             of_kernel.append((pad, pad - unused))
         flipped = weight[::-1, ::-1].swapaxes(2, 3)
-        by_channel, as_kernel = x.transpose(3, 1, 2, 0), gradient.transpose(1, 2, 0, 3)
+        # In one move, nearly every number would miss the cache.
+        by_channel = barrier(x.transpose(1, 2, 0, 3)).transpose(3, 0, 1, 2)
+        as_kernel = gradient.transpose(1, 2, 0, 3)
         return (
             pinned(gradient, flipped, (1, 1), of_images, stride, dilation),
             pinned(by_channel, as_kernel, dilation, of_kernel, (1, 1), stride).transpose(

@@ -12,8 +12,8 @@ import pytest
 from support import square
 
 import roving
+from roving import _tls
 from roving._core import listener, worker_group
-from roving._core.wire import tls
 from roving._runner import packets
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
@@ -65,7 +65,7 @@ def test_tls_without_the_runs_key_is_never_heard(jobs, monkeypatch):
     heard = []
     monkeypatch.setattr(jobs, "on_message", lambda link, hello: (heard.append(hello), link.abort()))
     anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    another_runs = tls.issue()[1].context(server=False)
+    another_runs = _tls.issue()[1].context(server=False)
     genuine = jobs._job_credentials.context(server=False)
     for name, context in {"anonymous": anonymous, "other": another_runs, "own": genuine}.items():
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -78,7 +78,7 @@ def test_tls_without_the_runs_key_is_never_heard(jobs, monkeypatch):
 
 def test_a_job_does_not_trust_another_runs_driver(jobs):
     with pytest.raises(ssl.SSLCertVerificationError):
-        handshake(jobs, tls.issue()[1].context(server=False))
+        handshake(jobs, _tls.issue()[1].context(server=False))
 
 
 def test_a_crowd_of_silent_callers_neither_stalls_the_listener_nor_grows_it(jobs):

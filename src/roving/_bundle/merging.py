@@ -232,6 +232,19 @@ class LiveMerge(Merge):
         self._removed: dict[str, tuple[str, list[int]]] = {}
         """The shipped digest and the signature of each file that the job deleted, but is here."""
 
+    def apply(self, operation: str, source: str, name: str, shipped: str) -> None:
+        """Carry out one operation of a transfer. `source` is a file, or a link's target."""
+        if operation == "file":
+            self.add(source, name, shipped)
+        elif operation == "append":
+            self.append(source, name, shipped)
+        elif operation == "link":
+            self.add_link(source, name, shipped)
+        elif operation == "folder":
+            self.add_folder(name)
+        elif operation == "remove":
+            self.remove(name, shipped)
+
     def add_link(self, target: str, name: str, shipped: str = "") -> None:
         """Make a link, unless it would lead out of the folder."""
         parent = os.path.realpath(os.path.dirname(self._path(name)))

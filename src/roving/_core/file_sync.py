@@ -16,7 +16,6 @@ import os
 import queue
 import stat
 import sys
-import tarfile
 import threading
 import time
 import weakref
@@ -31,7 +30,7 @@ from roving._errors import UsageError
 from roving._messages import notice
 from roving._runner import changes, transfer
 from roving._runner.packets import Kind
-from roving._runner.transfer import CODE, RUN, packet
+from roving._runner.transfer import CODE, RUN, Given, packet
 from roving._variables import RUN_DIR
 
 if TYPE_CHECKING:
@@ -44,13 +43,6 @@ _MOST_WARNINGS = 10
 _TRIES_TO_LIST = 3
 _MOST_ENTRIES_LEFT_OUT = 1000
 _MAY_HOLD_OUTPUTS = "ignore", "exclude", "run folder", "run folders"
-
-
-class _Given(NamedTuple):
-    """A file or link that a job was given. A folder has no digest."""
-
-    size: int
-    digest: str
 
 
 class _Plan(NamedTuple):
@@ -120,7 +112,7 @@ class _Project:
 
     def __init__(self, worker_group: GroupOfWorker, bundle: Bundle, root: str) -> None:
         self.root = root
-        self.packed: dict[str, _Given | None] = dict(_contents(bundle.data))
+        self.packed: dict[str, Given | None] = dict(transfer.contents(io.BytesIO(bundle.data)))
         self._include, self._volumes = (
             worker_group.backend.settings.include,
             worker_group.backend.host_folders(),
@@ -180,19 +172,6 @@ def _folders_in(root: str, top: str) -> tuple[list[str], bool]:
     return folders, count < min(len(folders), _MOST_ENTRIES_LEFT_OUT)
 
 
-def _contents(bundle: bytes) -> Iterator[tuple[str, _Given]]:
-    with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:
-        for member in archive:
-            if not member.name.startswith(f"{CODE}/"):
-                continue
-            if member.issym():
-                yield member.name, _Given(0, changes.digest_of_link(member.linkname))
-            elif file := archive.extractfile(member):
-                yield member.name, _Given(member.size, hashlib.sha256(file.read()).hexdigest())
-            else:
-                yield member.name, _Given(0, "")
-
-
 class JobFiles(transfer.Peer):
     """One job's files. Its public methods are for the I/O thread."""
 
@@ -200,7 +179,7 @@ class JobFiles(transfer.Peer):
         super().__init__(lambda payload: loop.call(link.write, Kind.FILES, 0, payload))
         self._worker_group, self._job, self._transfers = worker_group, job, _transfers()
         self._project: _Project | None = None
-        self._given: ChainMap[str, _Given | None] = ChainMap()
+        self._given: ChainMap[str, Given | None] = ChainMap()
         self._merges: dict[str, LiveMerge] = {}
         self._written: set[str] = set()
 
@@ -234,16 +213,8 @@ class JobFiles(transfer.Peer):
         folder, base = os.path.split(os.path.realpath(os.path.join(merge.folder, path)))
         if base in _THE_RUNS_OWN and folder == os.path.realpath(os.environ.get(RUN_DIR, "/")):
             path = os.path.join(os.path.dirname(path), f"{self._job}-{base}")
-        if operation == "file":
-            merge.add(source, path, given.digest if given else "")
-        elif operation == "append":
-            merge.append(source, path, given.digest if given else "")
-        elif operation == "link":
-            merge.add_link(source, path, given.digest if given else "")
-        elif operation == "folder":
-            merge.add_folder(path)
-        elif operation == "remove":
-            merge.remove(path, given.digest if given else "")
+        merge.apply(operation, source, path, given.digest if given else "")
+        if operation == "remove":
             self._given[name] = None
         self._written.add(name)
 
@@ -400,10 +371,10 @@ class JobFiles(transfer.Peer):
         path, merge = self._path(name), self._merge(name.partition("/")[0])
         if os.path.islink(path) and (target := merge.target_of(path)):
             yield packet("link", name, target)
-            given = _Given(0, changes.digest_of_link(target))
+            given = Given(0, changes.digest_of_link(target))
         elif os.path.isdir(path):
             yield packet("folder", name)
-            given = _Given(0, "")
+            given = Given(0, "")
         else:
             hashed = hashlib.sha256()
 
@@ -415,7 +386,7 @@ class JobFiles(transfer.Peer):
             with transfer.open_to_read(os.path.realpath(path)) as file:
                 facts = os.fstat(file.fileno())
                 yield from transfer.file_packets("file", name, facts.st_mode, pieces())
-            given = _Given(facts.st_size, hashed.hexdigest())
+            given = Given(facts.st_size, hashed.hexdigest())
         self._given[name] = given
         self._written.discard(name)
         merge.note_as_given(name.partition("/")[2])

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roving import _stdlib
+from roving import _stdlib, _tls
 from roving._core import file_sync, join_script, loop, reporting, versions
 from roving._core.job import GroupOfJob, Job
 from roving._core.job_notices import LostJobs, PendingJobs
@@ -27,7 +27,6 @@ from roving._core.link import Link, Message
 from roving._core.listener import JobListener
 from roving._core.poller import Poller
 from roving._core.routing import here
-from roving._core.wire import tls
 from roving._core.worker_handle import WorkerHandle
 from roving._variables import RUN_NAME
 from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Resources
@@ -157,7 +156,7 @@ class Jobs:
         """What the last job of each size was given. A short one may end between two polls."""
         self._pending, self._lost = PendingJobs(self._by_group), LostJobs()
         self._queue = _SubmitQueue(self._submit, self._pending.explain_soon)
-        own, self._job_credentials = tls.issue()
+        own, self._job_credentials = _tls.issue()
         self._listener = JobListener(backend.workers.listen_address(), own, self, backend.settings)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
         if backend.isolated:
@@ -269,7 +268,7 @@ class ExternalJobs:
         self, backend: Backend, bundle: Bundle, on_join: Callable[[Link, Message], None]
     ) -> None:
         self._on_join = on_join
-        own, theirs = tls.issue()
+        own, theirs = _tls.issue()
         listener = JobListener(EVERY_ADDRESS, own, self, backend.settings)
         listener.bundles[bundle.digest] = bundle
         lost_after = backend.settings.lost_after

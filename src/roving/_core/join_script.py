@@ -8,8 +8,8 @@ from roving._bundle import programs
 from roving._bundle.bundle import Bundle
 from roving._bundle.credentials import JOIN_SCRIPT
 from roving._core.routing import here
-from roving._core.wire.tls import Credentials
 from roving._interpreter import HOME
+from roving._tls import Credentials
 
 
 def program(

@@ -15,11 +15,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from roving import _tls
 from roving._bundle.bundle import Bundle
 from roving._config import Settings
 from roving._core import loop, routing
 from roving._core.link import Link, Owner
-from roving._core.wire import tls
 from roving._errors import RovingError, unknown
 from roving._runner.bootstrap import SIZE_BYTES, tune
 from roving.backends import EVERY_ADDRESS
@@ -110,7 +110,7 @@ class JobListener:
     """Accepts connections, and gives `owner` a `Link` for each caller that is one of its jobs."""
 
     def __init__(
-        self, host: str | None, credentials: tls.Credentials, owner: Owner, settings: Settings
+        self, host: str | None, credentials: _tls.Credentials, owner: Owner, settings: Settings
     ) -> None:
         self._owner = owner
         self._preamble = credentials.preamble
@@ -150,7 +150,7 @@ class JobListener:
 
     def _read_preamble(self, caller: socket.socket) -> None:
         try:
-            data = caller.recv(tls.PREAMBLE_BYTES - len(self._pending[caller]))
+            data = caller.recv(_tls.PREAMBLE_BYTES - len(self._pending[caller]))
         except BlockingIOError:
             return
         except OSError:
@@ -162,7 +162,7 @@ class JobListener:
         elif hmac.compare_digest(preamble, self._preamble[::-1]):
             self._forget(caller)
             loop.spawn(self._upload(caller))
-        elif not data or len(preamble) == tls.PREAMBLE_BYTES:
+        elif not data or len(preamble) == _tls.PREAMBLE_BYTES:
             self._reject(caller)
 
     async def _upload(self, caller: socket.socket) -> None:

@@ -23,7 +23,8 @@ from roving._core.routing import here
 from roving._core.spawn import Child, Launch, WorkerExit
 from roving._messages import describe_container_exit
 from roving._runner import bootstrap, sysinfo
-from roving._runner.file_sync import HOOK, FileSync
+from roving._runner.common import HOOK
+from roving._runner.file_sync import FileSync
 from roving._runner.packets import Kind
 from roving._runner.transfer import RUN
 from roving._variables import BUNDLE, HOST, RUN_DIR

@@ -17,6 +17,9 @@ Unlike `python -`, it keeps the working folder off the path in every version of 
 RUNNER_FILE, SPEC_FILE = "job_runner.py", "orders.json"
 """Among a driver's job's files: the job runner's script, and its `RunnerSpec`."""
 
+HOOK = "lib/roving/_runner/open_hook"
+"""A folder in the code bundle. A Python that has it on its path notes which files it appends to."""
+
 STREAM_VARIABLE = "ROVING_STREAM_FD"
 """A descriptor on which the driver calls a workers' job, on a plain host."""
 IN_USE_VARIABLE = "ROVING_TENANCY_FD"
@@ -93,6 +96,12 @@ class RunnerSpec(_FromSubmission, total=False):
     """Python's arguments for a program that stops the engine from restarting a failed command."""
     backup: str
     """The name of a script, beside the work folder, that saves the ended job's files."""
+    gatherer: str
+    """The name of a script there that brings in what the command writes on other machines.
+
+    It is given the run folder, and prints the command's extra variables as a line of JSON. To each
+    line of input it answers, once all has come, with `[warnings, why some files could not]`.
+    """
     seconds_used: int
     """How much of the time limit the job's set-up took. The job runner fills it in."""
 

@@ -25,9 +25,6 @@ from roving._runner import changes, transfer
 from roving._runner.changes import signature
 from roving._runner.transfer import CODE, RUN, packet
 
-HOOK = "lib/roving/_runner/open_hook"
-"""A folder in the code bundle. A Python that has it on its path notes which files it appends to."""
-
 _NOTES, _LEFT_OUT = "opened", "left-out"
 _PAUSE = 1.0
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 20

@@ -56,6 +56,7 @@ class JobRunner:
         self._signalled = self._time_is_up = False
         self._record: RunRecord | None = None
         self._stash: Stash | None = None
+        self._gatherer: subprocess.Popen[bytes] | None = None
         self._mirroring: subprocess.Popen[bytes] | None = None
         self._environment = {
             **os.environ,
@@ -131,6 +132,15 @@ class JobRunner:
         is_own = os.getcwd() not in ("/", "/tmp", os.path.realpath(os.path.expanduser("~")))
         if is_own and (place := self._spec.get("stash")):
             self._stash = Stash(os.getcwd(), os.path.expanduser(place), skipped=[folder])
+        if gatherer := self._spec.get("gatherer"):
+            program = os.path.join(os.path.dirname(self._work), gatherer)
+            self._gatherer = subprocess.Popen(
+                [sys.executable, "-I", program, folder],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            self._environment.update(_next_answer(self._gatherer) or {})
 
     def _on_signal(self, number: int, frame: object) -> None:
         if number == signal.SIGTERM:
@@ -173,7 +183,8 @@ class JobRunner:
                 tee.say(reason)
             is_last = not record.has_successor()
             problem = start.finish(owns_folder=is_last and not record.is_taken())
-            if is_last and (problem := problem or self._stash_changes(tee)) and not code:
+            missing = self._gather(tee)
+            if is_last and (problem := problem or self._stash_changes(tee) or missing) and not code:
                 code, reason = 1, problem
         with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
             reason = reason or file.read()
@@ -253,6 +264,19 @@ class JobRunner:
             self._mirroring = subprocess.Popen(self._spec["mirror"], env=self._environment)
         if last:
             _finish(self._mirroring)
+
+    def _gather(self, tee: Tee) -> str:
+        """Wait for the files of other machines. If some cannot come, say why and return that."""
+        if not self._gatherer:
+            return ""
+        assert self._gatherer.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._gatherer.stdin.write(b"\n")
+        ended = "The program that brings files from other nodes has ended, so some may be missing."
+        warnings, problem = _next_answer(self._gatherer) or ([], ended)
+        for line in filter(None, [*warnings, problem]):
+            tee.say(line)
+        return str(problem)
 
     def _stash_changes(self, tee: Tee) -> str:
         """Update the stash for the last time. If that fails, say why and return that."""
@@ -345,6 +369,11 @@ def list_edits(path: str, find: Callable[[], object]) -> str:
     if not os.path.exists(path):
         disk.write_whole(path, json.dumps(find()).encode())
     return path
+
+
+def _next_answer(gatherer: subprocess.Popen[bytes]) -> Any:
+    assert gatherer.stdout
+    return json.loads(gatherer.stdout.readline() or "null")
 
 
 def _finish(mirroring: subprocess.Popen[bytes]) -> None:

@@ -26,7 +26,8 @@ from typing import Any
 
 from roving import _variables
 from roving._runner import bootstrap, frozen, job_runner, packets, sysinfo
-from roving._runner.file_sync import HOOK, FileSync
+from roving._runner.common import HOOK
+from roving._runner.file_sync import FileSync
 from roving._runner.ports import PortReservation, calls_of, reach
 from roving._runner.processes import ProcessTree, Watchdog, reap_orphans
 from roving._runner.transfer import PIECE_BYTES, RUN

@@ -9,18 +9,44 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import hashlib
 import itertools
 import json
 import os
 import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+
+from roving._runner.changes import digest_of_link
 
 CODE, RUN = "code", "run"
 PARTIAL = ".roving-partial"
 PIECE_BYTES = 256 << 10
 _WINDOW = 2 << 20
+
+
+class Given(NamedTuple):
+    """A file or link that a job was given. A folder has no digest."""
+
+    size: int
+    digest: str
+
+
+def contents(bundle: IO[bytes]) -> Iterator[tuple[str, Given]]:
+    """Yield each name in a code bundle's copy of the working folder, and what it has there."""
+    import tarfile  # Workers' jobs import this module too, and should start quickly.
+
+    with tarfile.open(fileobj=bundle) as archive:
+        for member in archive:
+            if not member.name.startswith(f"{CODE}/"):
+                continue
+            if member.issym():
+                yield member.name, Given(0, digest_of_link(member.linkname))
+            elif file := archive.extractfile(member):
+                yield member.name, Given(member.size, hashlib.sha256(file.read()).hexdigest())
+            else:
+                yield member.name, Given(0, "")
 
 
 def packet(operation: str, *arguments: object, data: bytes = b"") -> bytes:

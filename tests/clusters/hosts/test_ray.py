@@ -1,11 +1,12 @@
 """Jobs that are Ray's own."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
-from engines import eventually, ray_actors, ray_api
+from engines import command, eventually, ray_actors, ray_api
 
 import roving
 from roving.backends._ray.drivers import RayDrivers
@@ -181,37 +182,97 @@ def test_a_run_with_a_fraction_of_a_gpu_names_its_actors_and_a_missing_resource(
     assert "is large enough for cpu=1, gpu=0.5, TPU=4" in said
 
 
-RAY_PROGRAM = """
-    import os, pathlib, socket, ray, beside
+# The lab's hosts share one table of processes, in which Ray would take the head for its own.
+JOIN = "ray.init(_node_ip_address=socket.gethostbyname(socket.gethostname()), {})"
+RAY_PROGRAM = f"""
+    import os, pathlib, socket, subprocess, ray, beside
     from study import model
 
-    DATA = pathlib.Path(__file__).parent.parent / "data.txt"
+    PROJECT = pathlib.Path(__file__).parent.parent
+    DATA, RUN = PROJECT / "data.txt", pathlib.Path(os.environ["ROVING_RUN_DIR"])
 
     def look():
         return model.NAME, beside.NAME, open("data.txt").read(), DATA.read_text(), os.environ["A"]
 
     @ray.remote
     class Writer:
-        def write(self):
-            pathlib.Path("out.txt").write_text(model.NAME)
+        def write(self, node, role):
+            (PROJECT / "out" / node).write_bytes(node.encode() * 600_000)
+            (RUN / node).write_text(role)
+            (PROJECT / "both.txt").write_text(role)
+            with open(PROJECT / "log.txt", "a") as log:
+                print(node, file=log)
+            if role == "far":
+                subprocess.run("echo far >shell.txt", shell=True, cwd=PROJECT)
+                (PROJECT / "shipped.txt").write_text(role)
+                self.unclosed = open(PROJECT / "unclosed.bin", "wb", 0)
+                self.unclosed.write(bytes(2_000_000))
 
-    # The lab's hosts share one table of processes, in which Ray would take the head for its own.
-    ray.init(_node_ip_address=socket.gethostbyname(socket.gethostname()), {})
-    for node in ("node1", "node2"):
-        print("saw", *ray.get(ray.remote(look).options(resources={{node: 1}}).remote()))
-        ray.get(Writer.options(resources={{node: 1}}).remote().write.remote())
+    (PROJECT / "out").mkdir()
+    {JOIN}
+    writers = []
+    for node in sorted(["node1", "node2"], key=socket.gethostname().__ne__):
+        print("saw", *ray.get(ray.remote(look).options(resources={{{{node: 1}}}}).remote()))
+        writers.append(Writer.options(resources={{{{node: 1}}}}).remote())
+        ray.get(writers[-1].write.remote(node, "far" if writers[1:] else "near"))
+        assert (PROJECT / "out" / node).read_bytes() == node.encode() * 600_000
 """
 
 
 @pytest.mark.parametrize(
     "arguments", ["", pytest.param("runtime_env={'working_dir': '.'}", marks=pytest.mark.long)]
 )
-def test_a_ray_programs_tasks_have_the_project_on_every_node(user, arguments):
-    user.write("data.txt", "data")
+def test_a_ray_programs_tasks_have_the_project_on_every_node_and_their_files_come_home(
+    user, arguments
+):
+    for name in ("data", "shipped"):
+        user.write(f"{name}.txt", name)
     user.write("study/model.py", "NAME = 'model'")
     user.write("beside.py" if arguments else "scripts/beside.py", "NAME = 'beside'")
     user.write("scripts/main.py", RAY_PROGRAM.format(arguments))
-    options = "--on", "ray", "-e", "A=given", "-e", "PYTHONPATH=."
+    options = "--on", "ray", "--name", "own", "-e", "A=given", "-e", "PYTHONPATH=."
     said = user("run", *options, "python", "scripts/main.py").stdout
     assert said.count("saw model beside data data given\n") == 2
-    assert arguments or (user.folder / "out.txt").read_text() == "model"
+
+    def read(name):
+        return (user.folder / name).read_text()
+
+    assert all(read(f"out/{node}") == node * 600_000 for node in ("node1", "node2"))
+    assert {read("runs/own/node1"), read("runs/own/node2")} == {"near", "far"}
+    assert sorted(read("log.txt").split()) == ["node1", "node2"]
+    assert (read("shipped.txt"), read("shell.txt")) == ("far", "far\n")
+    assert read("unclosed.bin") == "\0" * 2_000_000
+    assert (read("both.txt"), read("runs/own/conflicts/both.txt")) == ("near", "far")
+    assert "both.txt has changed here" in said
+
+
+FAR_TASK = f"""
+    import json, os, pathlib, socket, sys, ray
+
+    def write():
+        pathlib.Path("model.pt").write_text("weights")
+
+    if sys.argv[1] == "no way back":
+        config = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])
+        config["runtime_env"]["env_vars"]["ROVING_TASKS_RECEIVER"] = '["login", 1]'
+        os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps(config)
+    else:
+        os.chmod(".", 0o500)
+    {JOIN.format("")}
+    (far,) = {{"node1", "node2"}} - {{socket.gethostname()}}
+    print(far, "says", ray.get(ray.remote(lambda: 7).options(resources={{far: 1}}).remote()))
+    ray.get(ray.remote(write).options(resources={{far: 1}}).remote())
+"""
+
+
+@pytest.mark.parametrize("fault", ["no way back", "no room"])
+@pytest.mark.long
+def test_a_tasks_file_that_cannot_come_home_fails_the_run_and_stays_where_it_says(user, fault):
+    user.write("main.py", FAR_TASK)
+    said = user("run", "--on", "ray", "python", "main.py", fault, status=1).stdout
+    (node,) = re.findall(r"(node\d) says 7", said)
+    error = next(line for line in said.splitlines() if f"be brought from {node}" in line)
+    assert "model.pt" in error
+    (folder,) = re.findall(r"under (\S+) there", error)
+    ssh = "ssh", "-F", os.environ["LAB_SSH_CONFIG"], node
+    assert command(*ssh, f"cat {folder}/code/model.pt") == "weights"

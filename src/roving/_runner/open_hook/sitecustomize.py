@@ -17,7 +17,9 @@ TYPE_CHECKING = False  # Importing `typing` would slow every Python that the job
 if TYPE_CHECKING:
     from typing import Any
 
-_BUNDLE = os.path.realpath(os.environ.get("ROVING_PARCEL") or os.devnull) + os.sep
+# The tasks of a Ray program have a bundle, though they are not Roving's and lack its variables.
+_FOLDER = os.environ.get("ROVING_PARCEL") or __file__.rpartition("/lib/roving/")[0]
+_BUNDLE = os.path.realpath(_FOLDER or os.devnull) + os.sep
 _NOTES, _LEFT_OUT = _BUNDLE + "opened", _BUNDLE + "left-out/"
 _appending: set[str] = set()
 

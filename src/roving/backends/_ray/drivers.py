@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from roving import _tls
 from roving._bundle import credentials, programs
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
@@ -33,6 +35,7 @@ from roving.backends import _hosts as hosts
 from roving.backends._hosts import HostDrivers, OnHost, name_of
 from roving.backends._ray import cluster, entry
 from roving.backends._ray.backup import HEAD
+from roving.backends._ray.task_setup import TASK_FILES_FILE
 
 _ANNOTATION, _HAS_SECRETS = "roving.note", "roving.secrets"
 _CHATTY_LOGGERS = (
@@ -153,7 +156,7 @@ class RayDrivers(HostDrivers):
         secrets = f"secrets-{name}" if spec.secrets else ""
         start = programs.script(entry.__name__, self._place, name, secrets, _FIRST_LINE)
         setup = programs.definition("roving.backends._ray.task_setup")
-        setup += f"import os\nmain(os.path.dirname(__file__), {entry.JOB_FOLDER!r})\n"
+        setup += "import os\nmain(os.path.dirname(__file__))\n"
         files = self._inbox(spec) | {"start.py": start.encode(), "sitecustomize.py": setup.encode()}
         if spec.secrets:
             self._tell("deposit", secrets, spec.secrets)
@@ -169,12 +172,16 @@ class RayDrivers(HostDrivers):
 
     def _inbox(self, spec: DriverSpec) -> dict[str, bytes]:
         """Return the job's files, with a backup program unless its output is safe or not wanted."""
+        keys = map(dataclasses.asdict, _tls.issue())
+        gatherer = programs.script("roving.backends._ray.task_files", *keys)
+        files = {TASK_FILES_FILE: gatherer.encode()}
+        inbox = functools.partial(hosts.inbox, spec, gatherer=TASK_FILES_FILE)
         if self.settings.volumes or self.settings.discard:
-            return hosts.inbox(spec)
+            return inbox() | files
         place = _backup_folder(self._options.job_folder, spec.job_name)
         receiver = programs.script("roving._runner.exec_helper", "receive", place, "exactly")
         backup = programs.script("roving.backends._ray.backup", receiver)
-        return hosts.inbox(spec, backup=entry.BACKUP_FILE) | {entry.BACKUP_FILE: backup.encode()}
+        return inbox(backup=entry.BACKUP_FILE) | files | {entry.BACKUP_FILE: backup.encode()}
 
     @property
     def _place(self) -> list[Any]:

@@ -9,12 +9,11 @@ import sys
 from typing import Any
 
 from roving._runner import host_helper
+from roving.backends._ray.task_setup import JOB_FOLDER, RECEIVER
 
 BACKUP_FILE = "backup.py"
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 """The variable from which `ray.init` takes its job's runtime environment."""
-JOB_FOLDER = "ROVING_TASKS_JOB"
-"""Set in the Ray workers of the user's own program: the folder of its job, on the driver's node."""
 
 # In a process of its own, since the job runner must not be connected to Ray.
 _TAKE_SECRETS = """
@@ -58,6 +57,7 @@ def leave_out_the_project() -> None:
     config = json.loads(os.environ.get(JOB_CONFIG, "{}"))
     given = config.get("runtime_env", {})
     if given.get("env_vars", {}).pop(JOB_FOLDER, None):
+        given["env_vars"].pop(RECEIVER, None)
         given["working_dir"], *others = given.pop("py_modules")
         if others:  # Ray fails on an empty list.
             given["py_modules"] = others

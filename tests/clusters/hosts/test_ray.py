@@ -77,6 +77,7 @@ def test_a_pending_job_is_withdrawn_with_its_secrets(user):
     assert "PENDING" not in {job["status"] for job in ray_api("jobs/")}
 
 
+@pytest.mark.long
 def test_a_setting_wins_over_rays_variables_which_other_threads_never_miss(user, monkeypatch):
     dashboard = os.environ["RAY_API_SERVER_ADDRESS"]
     user.write("roving.toml", f'[targets.ray]\ndashboard = "{dashboard}"\n')
@@ -153,6 +154,7 @@ def test_a_node_whose_files_could_not_be_copied_is_not_idle_until_they_are_fetch
     assert (user.folder / "model.pt").exists()
 
 
+@pytest.mark.long
 def test_workers_share_a_gpu_on_the_node_that_has_a_custom_resource(use, tasks):
     use("ray", resources={"node2": 30})
     with roving.Pool(2, gpu=0.5) as pool:

@@ -3,6 +3,8 @@
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -105,6 +107,7 @@ def test_a_traced_module_computes_what_it_did_in_actors_checkpoints_and_pytorch(
         (lambda x: x - x.mean(0), "depend on the rest of its batch"),
         (lambda x: x * x.detach(), "gradient for first.weight that tracing loses"),
         (lambda x: x if x.sum() > 0 else -x, "must not branch"),
+        (nn.Sequential(nn.Unflatten(1, (2, 2)), nn.ConvTranspose1d(2, 1, 2)), "transposed conv"),
         (lambda x: (x, x), "gave tuple.*Roving adds"),
         (nn.Linear(3, 3), r"failed on a batch of shape \(5, 4\).*cannot be multiplied"),
     ],
@@ -112,6 +115,15 @@ def test_a_traced_module_computes_what_it_did_in_actors_checkpoints_and_pytorch(
 def test_what_cannot_be_carried_is_refused_by_name(function, message):
     with pytest.raises(UsageError, match=message):
         OwnNetwork.of(Applied(function), BoxObservations((4,)))
+
+
+def test_an_edited_module_is_told_from_one_with_other_weights():
+    def described(activation):
+        return OwnNetwork.of(Applied(activation), BoxObservations((4,)))
+
+    first = described(torch.tanh)
+    assert not first.differs_from(described(nn.Tanh()))
+    assert first.differs_from(described(torch.relu))
 
 
 def test_a_function_must_return_a_module():
@@ -146,6 +158,57 @@ def test_ppo_trains_a_module_whose_weights_return_to_it_and_play_without_pytorch
     """
     played = subprocess.check_output([sys.executable, "-c", source], text=True)
     assert played == f"{result.policy.act([0.1] * 4)} set()\n"
+
+
+class Sides(gymnasium.Env):
+    """Pays for naming the side of an image that is lit."""
+
+    observation_space = spaces.Box(0, 255, (1, 6, 6), np.uint8)
+
+    def __init__(self, is_box):
+        self.action_space = spaces.Box(-1, 1, (1,)) if is_box else spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, image = self.np_random.integers(2), np.zeros((1, 6, 6), np.uint8)
+        image[..., 3 * self.side : 3 * self.side + 3] = 255
+        return image, {}
+
+    def step(self, action):
+        reward = float((np.sum(action) > 0) == self.side)
+        return self.reset()[0], reward, True, False, {}
+
+
+FROM_REPLAY = {"rollout_steps": 8, "iteration_steps": 256, "warmup_steps": 64, "minibatch_size": 32}
+ASYNCHRONOUS = {"rollout_steps": 8, "iteration_steps": 256, "envs_per_worker": 4, "batch_steps": 32}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("impala", ASYNCHRONOUS),
+        ("appo", ASYNCHRONOUS),
+        ("dqn", FROM_REPLAY),
+        ("apex", FROM_REPLAY),
+        ("sac", FROM_REPLAY | {"updates_per_step": 0.25, "temperature": 0.05}),
+    ],
+)
+def test_each_learner_trains_and_resumes_a_convolutional_module(name, settings, tmp_path):
+    def train(steps, activation=nn.ReLU):
+        def make(space):
+            return nn.Sequential(nn.Conv2d(1, 4, 3, 3), activation(), nn.Flatten())
+
+        options = {"hidden": (16,), "learning_rate": 5e-3, "workers": 1, "out": tmp_path}
+        env = partial(Sides, name == "sac")
+        return rl.train(name, env, network=make, steps=steps, **options, **settings)
+
+    first, second = train(512), train(2048)
+    assert second.metrics[: len(first.metrics)] == first.metrics
+    assert second.metrics[len(first.metrics)]["updates"] > first.metrics[-1]["updates"]
+    assert second.return_mean == 1
+    with pytest.raises(UsageError, match="another network"):
+        train(4096, nn.Tanh)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +279,37 @@ def test_a_model_of_stable_baselines_acts_as_it_did(algorithm, kind, env, tmp_pa
         logits = model.policy.get_distribution(model.policy.obs_to_tensor(batch)[0]).distribution
         odds = torch.tensor(outputs_of(policy, batch)).softmax(1)
         assert np.allclose(odds, logits.probs.detach(), atol=1e-3)
+
+
+class Far(gymnasium.Env):
+    """Its observations are far from 0, as no normalised one is."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, low, dtype):
+        self.observation_space = spaces.Box(low, 30, (2,), dtype)
+
+    def reset(self, *, seed=None, options=None):
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return RNG.uniform(20, 30, 2).astype(self.observation_space.dtype), 0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("low", "dtype", "shows"), [(20, "f4", True), (-30, "f8", True), (-30, "f4", False)]
+)
+def test_a_dqn_whose_normaliser_is_lost_is_refused_if_it_shows(low, dtype, shows, tmp_path, caplog):
+    def loaded(envs):
+        sb3.DQN("MlpPolicy", envs, buffer_size=9).learn(4).save(path := tmp_path / "model.zip")
+        ours = observations_of("", envs.observation_space), actions_of("", envs.action_space)
+        return load_start(str(path), *ours)
+
+    envs = make_vec_env(lambda: Far(low, dtype))
+    with pytest.raises(UsageError, match="under VecNormalize") if shows else nullcontext():
+        loaded(VecNormalize(envs))
+    assert ("does not show whether" in caplog.text) != shows
+    assert not loaded(envs).observation_mean.any()
 
 
 class Planted:

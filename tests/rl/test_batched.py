@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from masked_envs import Shop
 from test_actor import Worker, bits
 
 from roving import RovingError, UsageError, rl
@@ -115,6 +116,29 @@ def test_a_limit_of_rovings_resets_one_environment_alone(mode):
     rollout = Worker(simulator(mode, *columns), rows=7, envs=2, episode_steps=3).rollout()
     assert column(rollout, 1) == "0+10 1+20 2+30 3- 0+10 1+20 2+30 3"
     assert {episode[:3] for episode in rollout.episodes} == {(30, 2, False), (60, 3, True)}
+
+
+@pure
+@pytest.mark.parametrize("mode", [NEXT, SAME, DISABLED])
+def test_an_episode_that_roving_ends_has_its_info_when_the_simulator_ends_another(mode):
+    columns = (3, "terminated"), (9, "terminated")
+    rollout = Worker(simulator(mode, *columns), rows=3, envs=2, episode_steps=3).rollout()
+    assert [episode.info for episode in rollout.episodes] == [{"is_success": 1}, {"is_success": 0}]
+
+
+@pure
+@pytest.mark.parametrize("mode", [None, NEXT, SAME, DISABLED])
+@pytest.mark.parametrize("limit", [3, 4])
+def test_a_mask_may_allow_nothing_at_the_time_limit_and_not_before(mode, limit):
+    make = partial(Shop, empty_at=3)
+    batched = Batched(lambda count: SyncVectorEnv([make] * count, autoreset_mode=mode))
+    worker = Worker(batched if mode else make, rows=12, episode_steps=limit)
+    config = worker.config
+    evaluator = Evaluator(config.make, config.model.architecture, config.env_spec)
+    evaluator.load(config.model.policy(*worker.parameters[:3]))
+    episodes = [*worker.rollout().episodes, evaluator.play(0)]
+    assert len(episodes) > 2
+    assert {(each.hit_limit, not each.failure) for each in episodes} == {(limit == 3,) * 2}
 
 
 @pure

@@ -149,6 +149,13 @@ def test_the_record_tells_functions_apart_by_their_numbers():
     assert label("extra_loss", l2(0.1)) != label("extra_loss", l2(0.2))
     assert label("extra_loss", partial(max, 1)) != label("extra_loss", partial(max, 2))
 
+    def in_script(**variables):
+        source = "lambda batch: batch.steps * sum(weight * x for x in batch.values)"
+        return label("extra_loss", eval(source, variables))
+
+    assert in_script(steps=1e5, weight=1) == in_script(steps=2e5, weight=1)
+    assert in_script(steps=1e5, weight=1) != in_script(steps=1e5, weight=2)
+
 
 @pytest.mark.pure
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 from toy_envs import Faulty, Follow, HoldsALicence, KillsItsWorker, Stalls
+from toy_simulator import MaskedCounter
 
 from roving import RovingError, UsageError, rl
 from roving.rl._collect import own_learner
@@ -380,3 +382,31 @@ def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_the_program(monkeypa
     with Workers(1, partial(remember, AsLoaded()), lambda: None, subject="", sent="") as workers:
         assert workers.map(lambda batch: [os.environ["SEEN"]], [0]) == [value]
     assert name not in os.environ
+
+
+@pytest.mark.pure
+def test_masks_and_the_fast_path_can_be_switched_off(here, monkeypatch):
+    first = Acts(lambda seen: seen["step"] % 3)
+    with pytest.raises(UsageError, match="action_masks=False"):
+        rl.Collector(Counts, first)
+    with rl.Collector(Counts, first, envs=1, steps=2, workers=1, action_masks=False) as collector:
+        rollout = next(collector)
+    assert (rollout.masks, rollout.valid.all()) == (None, True)
+
+    stepped, step = [], CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", lambda *given: stepped.append(1) or step(*given))
+    left = Acts(lambda seen: np.zeros(len(seen), int))
+    with rl.Collector("CartPole-v1", left, envs=64, steps=2, workers=1, tuned=False) as collector:
+        next(collector)
+        stepped.clear()
+        next(collector)
+    assert len(stepped) == 128
+
+
+@pytest.mark.pure
+@pytest.mark.slow
+def test_a_jax_simulator_is_stepped_with_a_word_on_its_speed(here, caplog):
+    left = Acts(lambda seen: np.zeros(len(seen), int))
+    with rl.Collector(MaskedCounter, left, envs=1, steps=2, workers=1) as collector:
+        assert next(collector).valid[0, 0]
+    assert "one copy at a time" in caplog.text

@@ -176,3 +176,9 @@ def test_an_extra_loss_is_followed_and_a_schedule_reaches_the_update(name):
     assert metrics["extra_seen"] == 7
     assert metrics["extra_apart"] < 1e-6
     assert name != "sac" or metrics["temperature"] == 0.5
+
+
+def test_a_run_that_stops_saving_its_buffer_says_that_it_will_go(tmp_path, caplog):
+    saved(tmp_path, [1, 2])
+    assert resumed(tmp_path, save_replay=False).labels() == {1, 2}
+    assert "the saved replay buffer of 4 steps is deleted" in caplog.text

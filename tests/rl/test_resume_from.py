@@ -3,14 +3,21 @@
 import json
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
 from small_runs import bits, newest_checkpoint, train
 
 from roving import UsageError, rl
+from roving._cli.training import provide_for
+from roving._runs.submission import Submission
 from roving.rl._algorithms.ars import Ars
 from roving.rl._configure import configure
-from roving.runs import read_checkpoint, read_record
+from roving.rl._experiments import from_words
+from roving.rl._policy_files import SavedPolicy
+from roving.rl._train import for_folder, open_folder
+from roving.rl._training.resuming import taken_over
+from roving.runs import Checkpoint, read_checkpoint, read_record
 
 pytestmark = [pytest.mark.usefixtures("direct"), pytest.mark.usefixtures("compilation_cache")]
 
@@ -111,3 +118,102 @@ def test_a_run_resumes_with_the_preset_that_it_began_with(tmp_path, monkeypatch,
     (tmp_path / "run.json").write_text(json.dumps(record))
     assert configure("ars", "CartPole-v1", {}, out=tmp_path).record().identity() == began.identity()
     assert configure("ars", "CartPole-v1", {}, out=tmp_path, fresh=True).settings.hidden == (8,)
+
+
+TINY_DQN = {"envs": 1, "rollout_steps": 4, "hidden": (), "anneal_steps": 100}
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    """Makes a run of dqn that has 200,000 steps and a replay buffer, with no training."""
+    monkeypatch.chdir(tmp_path)
+
+    def make(name="old", changes=None, **settings):
+        config = configure("dqn", "CartPole-v1", settings or TINY_DQN, name=name, steps=250_000)
+        algorithm = config.build()
+        algorithm.attach(None)
+        policy = SavedPolicy(algorithm.policy(algorithm.initial_state()), algorithm.env_spec, 1)
+        saved = policy.to_checkpoint()
+        facts = {**saved.facts, "steps": 200_000, "seconds": 1, **(changes or {})}
+        with open_folder(config) as folder:
+            segments = {"replay": lambda: Checkpoint({}, {})}
+            folder.save_checkpoint(1, Checkpoint(saved.tensors, facts, segments), keep=1)
+
+    return make
+
+
+def continued(**changes):
+    return configure("dqn", "CartPole-v1", {"resume_from": "old", **changes}, name="new")
+
+
+@pytest.mark.pure
+def test_a_new_learning_rate_is_not_annealed_by_the_old_runs_steps(stopped, caplog):
+    stopped()
+    assert continued(learning_rate=1e-4).settings.anneal_steps is None
+    assert continued(learning_rate=1e-4, anneal_steps=7).settings.anneal_steps == 7
+    taken_over(continued(), is_same=True)
+    assert "keeps anneal_steps=100 of old" in caplog.text
+    stopped("set", {"changed": {"learning_rate": 0.5}})
+    assert continued(resume_from="set").settings.anneal_steps is None
+
+
+@pytest.mark.pure
+def test_a_replay_buffer_is_sent_and_kept_only_if_its_steps_suit_the_new_run(stopped, caplog):
+    def sent(config):
+        words = {"resume_from": config.settings.resume_from}
+        provide_for(from_words("dqn", "", {}, words), job := Submission("docker", {}, "a"), config)
+        return job.settings.include
+
+    stopped()
+    last = "runs/old/checkpoints/000001-000000001.safetensors"
+    assert taken_over(same := continued(gamma=0.5), is_same=True).segments
+    assert sent(same) == ("runs/old",)
+    assert sent(continued(resume_from=last)) == (last, "runs/old/checkpoints/segments")
+    for key, value in {"reward_clip": 0.5, "envs": 2, "wrappers": ["OrderEnforcing"]}.items():
+        assert not taken_over(other := continued(**{key: value}), is_same=True).segments
+        assert f"left behind, since this run has another {key}." in caplog.text
+        assert sent(other) == (last, "runs/old/run.json")
+
+
+@pytest.mark.pure
+def test_a_continued_run_that_resumes_with_no_limit_has_the_budget_of_a_new_one(stopped):
+    stopped()
+    assert continued().budget.steps == 300_000
+    stopped("new", resume_from="old")
+    assert continued().budget.steps == 300_000
+
+
+class Layer:
+    def __init__(self, activation):
+        self.activation = activation
+
+    def init(self, key, x):
+        return {"weight": jax.numpy.ones((x.shape[1], 3))}
+
+    def apply(self, parameters, x):
+        return self.activation(x @ parameters["weight"])
+
+
+@pytest.mark.pure
+@pytest.mark.slow
+def test_a_network_that_computes_something_else_is_not_taken_for_the_old_one(stopped, caplog):
+    def resume(network, **more):
+        config = configure("dqn", "CartPole-v1", {"network": network, **more}, name="old")
+        with open_folder(config) as folder:
+            for_folder(config, folder)
+
+    stopped(network=Layer(jax.nn.tanh))
+    same, edited = Layer(lambda x: 2 * jax.nn.sigmoid(2 * x) - 1), Layer(jax.nn.relu)
+    resume(same)
+    continued(network=same)
+    rl.load_policy("old", network=same)
+    assert "something else" not in caplog.text
+    with pytest.raises(UsageError, match="another network: Layer computes something else"):
+        resume(edited)
+    with pytest.raises(UsageError, match="computes something else than it did in old"):
+        continued(network=edited)
+    resume(edited, resume_anyway=True)
+    rl.load_policy("old", network=edited)
+    assert "computes something else than when" in caplog.text
+    configure("dqn", "CartPole-v1", {"network": edited, "init_from": "old"}, name="new")
+    assert "The policy in old will act differently" in caplog.text

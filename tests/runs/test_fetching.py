@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 import time
 from pathlib import Path
@@ -295,6 +296,40 @@ def test_fetched_segments_go_with_the_last_checkpoint_that_needs_them(submit):
     checkpoints.segment_path(job.folder, "b").unlink()
     job.fetch_folder()
     assert sorted(path.stem for path in Path("runs").rglob("segments/*")) == ["b", "c"]
+
+
+def test_a_segment_that_is_here_is_not_sent_again(submit, monkeypatch):
+    class Here:
+        python = sys.executable
+
+        def execute(self, job, command, streams):
+            stdin, stdout, stderr = streams[:3]
+            return subprocess.call(command, stdin=stdin, stdout=stdout, stderr=stderr)
+
+    def fetched():
+        arrived.clear()
+        job.fetch_folder()
+        return [Path(name).stem for name in arrived if checkpoints.SEGMENTS in name]
+
+    def write(source, member, path, write=exec_helper._write):
+        arrived.append(member.name)
+        write(source, member, path)
+
+    arrived, job = [], submit("a")
+    monkeypatch.setattr(exec_helper, "_write", write)
+    monkeypatch.setattr(Nearby, "open", lambda *_: contextlib.nullcontext(Files(Here(), "job")))
+    job.start()
+    with_segments(job, 1, "a", "b", "c")
+    assert fetched() == ["a", "b", "c"]
+    with_segments(job, 2, "b", "c", "d")
+    checkpoints.segment_path(Path(job.entry.local), "c").unlink()
+    assert fetched() == ["c", "d"]
+    assert sorted(path.stem for path in Path("runs").rglob("segments/*")) == ["b", "c", "d"]
+
+    shutil.rmtree(job.folder / "logs")
+    submit("b").start()  # Another run has the folder now, and has taken the segments over.
+    fetched()
+    assert len(os.listdir(Path(job.entry.local, checkpoints.SEGMENTS))) == 3
 
 
 @pytest.mark.parametrize(("megabytes", "is_sent"), [(1, False), (2, True)])

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
@@ -151,25 +152,26 @@ def refuse_before_sending(
     fresh: bool,
     submission: "Submission",
     configure: Configurer = config_of,
-) -> None:
+) -> "RunConfig | None":
     """Raise for any mistake that can be found before the job is submitted.
 
-    The user's own code is not tried, since it may need what only the image has.
+    The user's own code is not tried, since it may need what only the image has. Returns the run's
+    configuration, if it could be made here.
     """
     from roving.rl._settings import STARTS
 
     settings, is_isolated = dict(experiment.settings), submission.backend.isolated
     named = str([value for key, value in settings.items() if key not in ("env_args", *STARTS)])
     if ":" in experiment.algorithm + experiment.env or re.search(r"\w:\w", named):
-        return
+        return None
     if is_isolated and (submission.settings.volume or not submission.settings.ship):
         if settings.get("resume_from"):  # The other settings depend on it.
-            return
+            return None
         settings.pop("init_from", None)  # It may be on the volume, or in the image.
     options = {**experiment.options, "trains_here": submission.backend.is_here}
     judged = replace(experiment, settings=settings, options=options)
     try:
-        configure(judged, fresh, submission.name, submission.entry.folder)
+        return configure(judged, fresh, submission.name, submission.entry.folder)
     except MissingExtra:
         if not is_isolated:
             raise
@@ -179,13 +181,14 @@ def refuse_before_sending(
         # The environment could not be built, which may take a package or a device of the job's.
         if submission.backend.is_here:
             raise
+    return None
 
 
-def provide_for(experiment: "Experiment", submission: "Submission") -> None:
+def provide_for(
+    experiment: "Experiment", submission: "Submission", config: "RunConfig | None" = None
+) -> None:
     """See that the job has the packages and the file that the settings call for."""
-    from roving._runs.checkpoints import SEGMENTS
     from roving._runs.files import RUNS
-    from roving._runs.folder import BEST
     from roving.rl._settings import STARTS
 
     submission.extras |= experiment.extras()
@@ -197,13 +200,34 @@ def provide_for(experiment: "Experiment", submission: "Submission") -> None:
         start = str(experiment.settings.get(key) or "")
         # A path that is not here may well be on the job's volume.
         path = start if os.path.exists(start) else os.path.join(RUNS, start)
-        if not (start and os.path.exists(path)):
-            continue
-        # A replay buffer may be gigabytes, and is of no use to init_from.
-        segments, *policy = (os.path.join(path, name) for name in (SEGMENTS, BEST, "run.json"))
-        is_enough = key == "init_from" and all(map(os.path.exists, (segments, *policy)))
-        for part in policy if is_enough else [path]:
-            send_along(part, key, submission)
+        if start and os.path.exists(path):
+            for part in _needed_of(path, key, config):
+                send_along(part, key, submission)
+
+
+def _needed_of(path: str, key: str, config: "RunConfig | None") -> list[str]:
+    """The parts of an earlier run that a job reads. Its replay buffer may be gigabytes."""
+    from roving._runs import checkpoints
+    from roving._runs.folder import BEST
+
+    is_folder = os.path.isdir(path)
+    folder = path if is_folder else os.path.dirname(os.path.dirname(path))
+    segments, record, best = (
+        os.path.join(folder, name) for name in (checkpoints.SEGMENTS, "run.json", BEST)
+    )
+    if not (os.path.exists(segments) and os.path.exists(record)):
+        return [path]
+    if key == "init_from":
+        return [best, record] if is_folder and os.path.exists(best) else [path]
+    if not config or _takes_replay(config):
+        return [path] if is_folder else [path, segments]
+    return [*map(str, checkpoints.paths(Path(path))), record] if is_folder else [path]
+
+
+def _takes_replay(config: "RunConfig") -> bool:
+    from roving.rl._training.resuming import why_replay_stays
+
+    return bool(config.continues) and not why_replay_stays(config)
 
 
 def send_along(path: str, named_by: str, submission: "Submission") -> str:
@@ -310,8 +334,7 @@ def train(
     if isinstance(where, Here):
         config = config_of(experiment, fresh, where.name, where.out)
         return _train_here(config, as_json, lambda: where.register(config))
-    refuse_before_sending(experiment, fresh, where)
-    provide_for(experiment, where)
+    provide_for(experiment, where, refuse_before_sending(experiment, fresh, where))
     return run_elsewhere(where, "train", experiment.words(), fresh, as_json)
 
 

@@ -17,6 +17,7 @@ from roving._dashboard import reader
 from roving._errors import RovingError, Unreachable
 from roving._runner.run_record import LOG_NAME
 from roving._runs import outputs
+from roving._runs.checkpoints import SEGMENTS
 from roving._runs.index import Entry
 from roving._runs.record import Record, as_record
 from roving._runs.tracker import Tracker
@@ -178,7 +179,7 @@ class _Copy:
     def _download(self, run: Tracker, destination: Path) -> None:
         try:
             # A single file would be sent even if it were a link out of the folder.
-            outputs.download(run.entry, run.backend.storage, "", str(destination))
+            outputs.download(run.entry, run.backend.storage, "", str(destination), [SEGMENTS])
             self._is_whole = True
         except Unreachable:
             raise

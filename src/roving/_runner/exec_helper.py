@@ -18,6 +18,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterable
 from typing import IO, Any
 
 from roving._runner import disk, usage
@@ -152,11 +153,15 @@ def delete(folder: str) -> None:
     shutil.rmtree(os.path.expanduser(folder), ignore_errors=True)
 
 
-def send(path: str) -> None:
-    """Write a file or a folder to standard output, as an archive."""
+def send(path: str, leaves_out: str = "") -> None:
+    """Write a file or a folder to standard output, as an archive.
+
+    With `leaves_out`, standard input has a line of JSON that lists the paths in it not to send.
+    """
+    without = json.loads(sys.stdin.buffer.readline()) if leaves_out else ()
     if not os.path.exists(path := os.path.expanduser(path)):
         sys.exit(NOT_THERE)
-    pack(path, sys.stdout.buffer)
+    pack(path, sys.stdout.buffer, without=without)
 
 
 def receive(destination: str, exactly: str) -> None:
@@ -165,18 +170,22 @@ def receive(destination: str, exactly: str) -> None:
         print(skipped)
 
 
-def pack(path: str, stream: Any, only: list[str] | None = None) -> None:
+def pack(
+    path: str, stream: Any, only: list[str] | None = None, without: Iterable[str] = ()
+) -> None:
     """Write a file or a folder as an archive, in which it has its own name.
 
-    `only` chooses among what a folder holds.
+    `only` chooses among what a folder holds, and `without` has relative paths to leave out.
     """
     name = os.path.basename(os.path.abspath(path)) or "root"
     with tarfile.open(fileobj=stream, mode="w|", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
-        _add(archive, os.path.realpath(path), name, only)
+        _add(archive, os.path.realpath(path), name, {f"{name}/{each}" for each in without}, only)
     stream.flush()
 
 
-def _add(archive: tarfile.TarFile, path: str, name: str, only: list[str] | None = None) -> None:
+def _add(
+    archive: tarfile.TarFile, path: str, name: str, without: set[str], only: list[str] | None = None
+) -> None:
     """Add a file or a tree. A live run replaces its files, so each is measured once it is open."""
     with contextlib.suppress(FileNotFoundError):
         if os.path.isfile(path) and not os.path.islink(path):
@@ -186,8 +195,8 @@ def _add(archive: tarfile.TarFile, path: str, name: str, only: list[str] | None 
         elif os.path.islink(path) or os.path.isdir(path):
             archive.add(path, name, recursive=False)
             for entry in () if os.path.islink(path) else only or sorted(os.listdir(path)):
-                if not _STASH.fullmatch(entry):
-                    _add(archive, os.path.join(path, entry), f"{name}/{entry}")
+                if not (_STASH.fullmatch(entry) or f"{name}/{entry}" in without):
+                    _add(archive, os.path.join(path, entry), f"{name}/{entry}", without)
 
 
 def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[str]:

@@ -8,7 +8,8 @@ import posixpath
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from copy import copy as copy_of
 from pathlib import Path
 
 from roving._bundle import credentials, merging
@@ -39,9 +40,16 @@ def reading(entry: Entry, storage: Storage, name: str) -> Iterator[Path]:
         yield Path(scratch, name)
 
 
-def download(entry: Entry, storage: Storage, name: str, destination: str) -> None:
-    """Copy one file or folder of a run folder that is not here; with no name, all of it."""
-    with opened(entry, storage) as files:
+def download(
+    entry: Entry, storage: Storage, name: str, destination: str, unwanted: Sequence[str] = ()
+) -> None:
+    """Copy one file or folder of a run folder that is not here; with no name, all of it.
+
+    The `unwanted` paths in it are left out, if the storage can do that.
+    """
+    with opened(entry, storage) as shared:
+        files = copy_of(shared)  # A storage may give the same one again.
+        files.unwanted = unwanted
         files.download(posixpath.join(entry.folder, name).rstrip("/"), destination)
 
 
@@ -61,8 +69,13 @@ def opened(entry: Entry, storage: Storage) -> Iterator[Files]:
 def fetch_folder(entry: Entry, storage: Storage, destination: str) -> None:
     """Make `destination` a copy of the run folder, or bring an earlier copy up to date."""
     with _scratch_in(destination) as copy, _delivering_folder(entry, destination) as known:
-        download(entry, storage, "", copy)
+        # A segment never changes, so one that is here need not come again.
+        earlier = Merge(destination, math.inf, lambda: destination, known["files"])
+        held = [name for name in known["files"] if is_segment(name) and earlier.is_unchanged(name)]
+        download(entry, storage, "", copy, held)
         if _holds_another_run(destination, copy):
+            if held:  # It may have taken them over from the run that is here.
+                download(entry, storage, "", copy)
             _set_aside_all(entry, destination, but=Path(copy).parent.name)
             known["files"].clear()
         # With no receipts, nothing says that a file here is newer than the run's own.

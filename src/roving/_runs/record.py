@@ -35,6 +35,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     budget: dict[str, Any] = {}
     given: list[str] | None = None
     """The settings and limits that the user gave. The others keep their values on a resume."""
+    first_steps: int = 0
+    """The steps that a training took over from another run, by `resume_from`."""
     code_hash: str
     packages: dict[str, str]
     result: dict[str, Any] | None = None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import json
 import os
 import posixpath
 import tarfile
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 from roving._config import Settings, Volume
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
-from roving._runner import exec_helper
+from roving._runner import disk, exec_helper
 from roving.backends import _remote_commands as remote_commands
 from roving.backends._base import DriverJobs
 
@@ -83,6 +84,9 @@ class Files:
         job: A job that is running, and has Python.
     """
 
+    unwanted: Sequence[str] = ()
+    """Paths in a folder, relative to it, that `download` may leave out to save time."""
+
     def __init__(self, drivers: DriverJobs, job: str) -> None:
         self.drivers, self.job = drivers, job
 
@@ -108,7 +112,13 @@ class Files:
         remote_commands.answer(self.drivers, self.job, "delete", path)
 
     def _send(self, path: str, stream: int) -> None:
-        remote_commands.run(self.drivers, self.job, "send", path, stdout=stream)
+        send = functools.partial(remote_commands.run, self.drivers, self.job, "send", path)
+        if not self.unwanted:
+            return send(stdout=stream)
+        # There may be too many for a command line.
+        line = f"{json.dumps(list(self.unwanted))}\n".encode()
+        with remote_commands.piped(lambda fd: disk.write_all(fd, line)) as names:
+            return send("some", stdin=names.fileno(), stdout=stream)
 
 
 def _receive(send: Callable[[int], object], destination: str, exactly: bool) -> None:

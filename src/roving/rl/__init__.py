@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         RolloutArrays,
         RolloutSpec,
     )
-    from roving.rl._envs.batch import BatchEnv
+    from roving.rl._envs.batch import BatchEnv, EnvCall
     from roving.rl._envs.batched import Batched
     from roving.rl._evaluate import evaluate
     from roving.rl._maximize import Maximum, maximize
@@ -47,6 +47,7 @@ __all__ = [
     "CollectedRollout",
     "Collector",
     "Controls",
+    "EnvCall",
     "Episode",
     "EpisodeLost",
     "EpisodeSpec",
@@ -91,7 +92,7 @@ _get, __dir__ = _lazy.attributes(
         "roving.rl._collect.evaluator": "Episode EpisodeSpec",
         "roving.rl._collect.own_learner": "CollectedRollout Collector",
         "roving.rl._collect.rollout": "EpsilonGreedy Exploration Rollout RolloutArrays RolloutSpec",
-        "roving.rl._envs.batch": "BatchEnv",
+        "roving.rl._envs.batch": "BatchEnv EnvCall",
         "roving.rl._envs.batched": "Batched",
         "roving.rl._evaluate": "evaluate",
         "roving.rl._maximize": "Maximum maximize",

@@ -92,9 +92,9 @@ def configure(
 
     given = [key for key in settings if key in algorithm_class.Settings.__struct_fields__]
     given += [key for key in Budget.__struct_fields__ if getattr(budget, key) is not None]
+    first_steps = earlier.first_steps if earlier else 0
     if budget == Budget():
-        so_far = continues.facts["steps"] if continues else 0
-        budget = (earlier and earlier.budget) or Budget(steps=so_far + preset.steps)
+        budget = (earlier and earlier.budget) or Budget(steps=first_steps + preset.steps)
     min_workers, workers = split_range(workers)
     if workers is None and not trains_here:
         workers = 1  # The default depends on the machines that train, so they decide it.
@@ -115,6 +115,7 @@ def configure(
         functions=functions,
         given=given if has_preset else [*given, resuming.NO_PRESET],
         continues=continues,
+        first_steps=first_steps,
     )
     if continues:
         resuming.refuse_other_environment(config)

@@ -89,7 +89,7 @@ class TrainSettings(TypedDict, total=False):
     keep_checkpoints: int | float
     """How many checkpoints to keep."""
     resume_anyway: bool
-    """Resume even though the environment has changed."""
+    """Resume even though the environment or the network has changed."""
     snapshot_every: int | float | None
     """Keep the policy of every such iteration in snapshots/."""
     report_episodes: int | float | None
@@ -231,4 +231,4 @@ class MaximizeSettings(TypedDict, total=False):
     keep_checkpoints: int | float
     """How many checkpoints to keep."""
     resume_anyway: bool
-    """Resume even though the environment has changed."""
+    """Resume even though the environment or the network has changed."""

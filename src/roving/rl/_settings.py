@@ -51,7 +51,7 @@ class Saving(Struct, frozen=True, kw_only=True):
     keep_checkpoints: Annotated[int, Meta(ge=2)] = 3
     """How many checkpoints to keep. A damaged one needs another to fall back to."""
     resume_anyway: bool = False
-    """Resume even though the environment has changed."""
+    """Resume even though the environment or the network has changed."""
 
 
 class RunOptions(Saving, frozen=True, kw_only=True):

@@ -136,7 +136,7 @@ def train(
 
     Raises:
         UsageError: If an argument or a setting is wrong, an extra is missing, or the folder holds
-            a run with other settings or another environment.
+            a run with other settings, another environment or another network.
         WorkerLost: If the environment keeps killing its worker.
         RovingError: If most episodes fail, or training diverges. The last good iteration is saved.
 
@@ -207,6 +207,10 @@ def for_folder(config: RunConfig, folder: RunFolder) -> RunConfig:
     except UsageError:
         folder.withdraw()
         raise
+    is_edited = config.network and config.network.differs_from(policy.architecture.network)
+    if is_edited and not config.options.resume_anyway:
+        change = f"{config.settings.network} computes something else with the same weights"
+        raise refuse_to_resume(folder, "network", [change])
     return config.continuing(policy)
 
 

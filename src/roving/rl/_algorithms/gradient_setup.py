@@ -281,6 +281,8 @@ class GradientSetup(Algorithm[S, State]):
             warm_start.refuse_other_layers(policy, self.architecture, f"The policy in {path}")
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None
+        if (own := self.config.network) and own.differs_from(policy.architecture.network):
+            warm_start.warn_of_change(path, "network to the one that it had, as it was then")
         activation = policy.architecture.activation
         if activation != self.settings.activation and (self.settings.hidden or self.settings.cnn):
             message = f"The policy in {path} was trained with {activation}. Set that activation."

@@ -168,6 +168,12 @@ class OffPolicy(GradientAlgorithm[S]):
                 stop = max(each.stop for each in saved.values())
                 self._restore(rollouts, numbers, stop, checkpoint.tensors.get("replay.priorities"))
                 self._segments[name] = numbers
+        if self._replay and not (self.config.options.save_replay or self.config.continues):
+            notices.warning(
+                f"With save_replay=false, the saved replay buffer of {self._replay.size:,} steps "
+                "is deleted as new checkpoints replace the old. This start still learns from it. "
+                "To keep it, stop the run now, and resume with save_replay=true."
+            )
         if problems:
             notices.warning(
                 "The replay buffer lacks %d of its %d segments, and the run goes on with the "

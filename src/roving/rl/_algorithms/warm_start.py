@@ -40,16 +40,17 @@ def warn_of_min_std(path: str, moments: Moments, min_std: float) -> None:
     """Warn if this run's `observation_min_std` would change the saved normaliser."""
     std = np.sqrt(moments.squared_deviations / moments.samples)
     if (least := std[std > 0].min(initial=np.inf)) < 0.999 * min_std:
-        _warn_of_change(path, f"observation_min_std={least:.3g}")
+        warn_of_change(path, f"observation_min_std={least:.3g}")
 
 
 def warn_of_clip(path: str, theirs: float | None, ours: float | None) -> None:
     """Warn if this run clips observations otherwise than the saved policy did."""
     if theirs != ours:
-        _warn_of_change(path, f"observation_clip={str(theirs).lower()}")
+        warn_of_change(path, f"observation_clip={str(theirs).lower()}")
 
 
-def _warn_of_change(path: str, remedy: str) -> None:
+def warn_of_change(path: str, remedy: str) -> None:
+    """Warn that the saved policy will not act as it did, and say what to set."""
     notice(
         f"The policy in {path} will act differently here. To keep it as it was trained, set "
         f"{remedy}."

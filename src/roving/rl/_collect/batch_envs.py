@@ -43,14 +43,15 @@ class BatchEnvFactory:
     def __call__(self, count: int, *, takes_calls: bool = False) -> BatchEnv:
         name, space = self._env_spec.environment, self._architecture.observations
         observations = np.zeros((count, space.size), self._dtype)
+        actions, limit = self._architecture.actions, self._env_spec.episode_steps
         if isinstance(self._make, MakeOne):
-            return VectorBatchEnv(self._make.simulator, space, observations)
+            return VectorBatchEnv(self._make.simulator, space, observations, limit)
         if self._may_be_fast and not takes_calls and is_plain_box(space):
             if self._task:
                 return MujocoBatchEnv(build(name, self._make), self._task, observations)
             if self._is_cartpole and count >= FEWEST_ENVS:
                 return CartPoleBatchEnv(build(name, self._make), observations)
-        return GymnasiumBatchEnv(self._make, name, space, self._architecture.actions, observations)
+        return GymnasiumBatchEnv(self._make, name, space, actions, observations, limit)
 
     @staticmethod
     def is_tuned(envs: BatchEnv) -> bool:

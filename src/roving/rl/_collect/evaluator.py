@@ -192,7 +192,7 @@ class Evaluator:
     def _play(self, env: Env, spec: EpisodeSpec, std: float | Vector) -> Episode:
         act, rows = self._acting(spec, std), self._observations
         space, limit = self.architecture.observations, self.limit(spec.cutoff)
-        step = with_masks(space, without_bookkeeping(env)).step
+        step = with_masks(space, without_bookkeeping(env), limit).step
         moments = Moments.empty(rows.shape[1]) if spec.observe else None
         total, signs, ended, self._steps = 0.0, 0, False, 0
         observation = first_observation(space, with_masks(space, env).reset(seed=spec.seed))

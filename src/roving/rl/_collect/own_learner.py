@@ -9,7 +9,7 @@ import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ from roving.rl._envs.environment import Environment, EnvSource, build, resolve
 from roving.rl._math.arrays import Array
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.model import Model
+from roving.rl._policy.spaces import unmasked
 from roving.rl._settings import FALLBACK_EPISODE_STEPS, Count, EnvSpec, Positive, Seed, Wrapper
 from roving.settings import parse, parse_struct
 
@@ -149,6 +150,9 @@ class Collector:
         batch_size: The observations in a call of `act_batch` in a synchronous rollout. By default
             it is up to 64, and fewer the larger they are.
         stall_seconds: A worker that takes longer than this over a rollout is replaced.
+        action_masks: With False, the environment's action mask is not read, and rollouts have none.
+        tuned: With False, CartPole and MuJoCo's tasks are stepped through Gymnasium, and not in
+            batches. The numbers are the same.
 
     Attributes:
         observation_space: The space of one environment's observations.
@@ -185,10 +189,20 @@ class Collector:
         info_keys: Sequence[str] = (),
         batch_size: int | None = None,
         stall_seconds: float = 600.0,
+        action_masks: bool = True,
+        tuned: bool = True,
     ) -> None:
         wrappers = parse("wrappers", wrappers, tuple[Wrapper, ...])
         environment = resolve(env, env_args, wrappers)
+        if not parse("action_masks", action_masks, bool):
+            environment = replace(environment, observations=unmasked(environment.observations))
         own_policy.refuse_unfit(policy, environment)
+        if environment.is_jax:
+            notices.warning(
+                f"Workers will step the JAX simulator {environment.name} from Python, one copy at "
+                "a time, which is slow. Only rl.train's ppo compiles it; in a loop of your own, "
+                "step it with jax.vmap."
+            )
         limits = parse("episode_steps", episode_steps, Count | None), environment.time_limit
         env_spec = EnvSpec(
             environment=environment.name,
@@ -199,6 +213,7 @@ class Collector:
         )
         shape = _Shape.of(envs=envs, steps=steps, asynchronous=asynchronous, batch_size=batch_size)
         seed, seconds = parse("seed", seed, Seed), parse("stall_seconds", stall_seconds, Positive)
+        tuned = parse("tuned", tuned, bool)
         least, most = split_range(workers)
         with ExitStack() as stack:
             pool = Workers(
@@ -210,7 +225,7 @@ class Collector:
                 min_workers=least,
             )
             stack.enter_context(pool)
-            self._start(pool, environment, env_spec, shape, seed, _go_on, seconds)
+            self._start(pool, environment, env_spec, shape, seed, _go_on, seconds, tuned)
             self._publish(policy, version=0)
             self._owned = stack.pop_all()
         self._monitor: _Monitor | None = _Monitor(environment.name, has_limit=any(limits))
@@ -249,7 +264,7 @@ class Collector:
         seed: int,
         check_stop: Callable[[], None],
         stall_seconds: float,
-        tuned: bool = True,
+        tuned: bool,
     ) -> None:
         self._workers, self._environment, self._is_closed = workers, environment, False
         with closing(build(environment.name, environment.make)) as env:

@@ -146,7 +146,8 @@ def refuse_unfit(policy: Any, environment: Environment) -> None:
     if isinstance(space, Masked) and space.source != "observation" and _MASK not in keywords:
         raise UsageError(
             f"Environment {environment.name} has an action mask in {masks.PLACES[space.source]}, "
-            f"which {name} cannot see. Define `def act_batch(self, observations, mask)`."
+            f"which {name} cannot see. Define `def act_batch(self, observations, mask)`, or "
+            "give rl.Collector action_masks=False to ignore it."
         )
     if _is_ours(policy):
         return

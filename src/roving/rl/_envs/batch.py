@@ -30,7 +30,11 @@ NotBegun = Literal["later"] | BaseException
 
 
 class EnvCall(NamedTuple):
-    """A call of a method of every environment, or an assignment to an attribute of each."""
+    """A call of a method of every environment, or an assignment to an attribute of each.
+
+    `Controls.call` and `Controls.set_attr` make one, and `Algorithm.call_environments` and
+    `BatchEnv.call` are given it. `make_in` carries it out.
+    """
 
     number: int
     """Its place among the calls of a run, from 1."""
@@ -172,8 +176,10 @@ class GymnasiumBatchEnv(BatchEnv):
         space: Observations,
         actions: Actions,
         observations: NDArray[Any],
+        limit: float = math.inf,
     ) -> None:
-        self._split = splitter(actions)
+        """`limit` is the caller's time limit, at which an action mask may allow nothing."""
+        self._split, self._limit = splitter(actions), limit
         self.observations, count = observations, len(observations)
         self._make, self._name, self._space = make, name, space
         self._envs: list[Env | None] = [None] * count
@@ -190,11 +196,14 @@ class GymnasiumBatchEnv(BatchEnv):
 
     def _reset(self, index: int, seed: int) -> None:
         env = self._envs[index]
-        if env is None:
+        if is_new := env is None:
             env = self._envs[index] = build(self._name, self._make)
-            self._steppers[index] = with_masks(self._space, without_bookkeeping(env)).step
             for call in self._calls:
                 call.make_in(env)
+        assert env is not None
+        if is_new or isinstance(self._space, Masked):  # That one counts an episode's steps.
+            inner = without_bookkeeping(env)
+            self._steppers[index] = with_masks(self._space, inner, self._limit).step
         observation = first_observation(self._space, with_masks(self._space, env).reset(seed=seed))
         encode(self._space, observation, self.observations[index])
 

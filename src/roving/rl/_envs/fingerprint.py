@@ -201,7 +201,7 @@ class Values:
         )
 
     def _note_names(self, code: CodeType) -> None:
-        self._read |= _names_read(code, "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
+        self._read |= names_read(code, "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
         for each in _nested(code):
             for before, step in pairwise(dis.get_instructions(each)):
                 is_of_other = step.opname == "LOAD_ATTR" and "self" not in before.argrepr
@@ -225,7 +225,7 @@ class Values:
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
                 self.add(f"{name}.{key}", cell.cell_contents, depth)
-        for key in sorted(_names_read(code, "LOAD_GLOBAL") & function.__globals__.keys()):
+        for key in sorted(names_read(code, "LOAD_GLOBAL") & function.__globals__.keys()):
             self.add(key, function.__globals__[key], depth)
 
 
@@ -301,7 +301,8 @@ def _numbers_in(constants: tuple[Any, ...]) -> Iterator[float]:
             yield constant
 
 
-def _names_read(code: CodeType, *operations: str) -> set[str]:
+def names_read(code: CodeType, *operations: str) -> set[str]:
+    """The names that these operations take in some code, or in the code nested in it."""
     return {
         instruction.argval
         for each in _nested(code)

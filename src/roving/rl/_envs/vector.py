@@ -12,6 +12,7 @@ not finite. If the simulator cannot reset that environment alone, it is idle unt
 ends the episode too. Once most are idle so, the rest are dropped and all begin anew.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -28,7 +29,13 @@ from roving.rl._envs.batch import (
     EnvCall,
     NotBegun,
 )
-from roving.rl._envs.batched import Simulator, UnfitSimulator, holds_copies, masks_from_method
+from roving.rl._envs.batched import (
+    Simulator,
+    UnfitSimulator,
+    holds_copies,
+    info_of,
+    masks_from_method,
+)
 from roving.rl._policy import masks
 from roving.rl._policy.flat import encode, encode_batch
 from roving.rl._policy.spaces import (
@@ -51,8 +58,14 @@ class VectorBatchEnv(BatchEnv):
     is_independent = False
 
     def __init__(
-        self, make: Callable[[int], Any], space: Observations, observations: NDArray[Any]
+        self,
+        make: Callable[[int], Any],
+        space: Observations,
+        observations: NDArray[Any],
+        limit: float = math.inf,
     ) -> None:
+        """`limit` is the caller's time limit, at which an action mask may allow nothing."""
+        self._limit, self._last_steps, self._clock = limit, np.zeros(len(observations)), 0
         self.observations, self._count = observations, len(observations)
         self._make, self._space, self._seen = make, space, seen(space)
         self._simulator: Simulator
@@ -77,6 +90,8 @@ class VectorBatchEnv(BatchEnv):
         if not self._is_running and len(seeds) == self._count and (error := self._restart(seeds)):
             return dict.fromkeys(seeds, error)
         not_begun: dict[int, NotBegun] = {}
+        if isinstance(self._space, Masked):
+            self._last_steps[list(seeds)] = self._clock + self._limit
         for index in seeds:
             if not (self._is_running and self._is_fresh[index]):
                 not_begun[index] = "later"
@@ -105,7 +120,11 @@ class VectorBatchEnv(BatchEnv):
         return np.array(taken).reshape(-1, self._count)
 
     def last_info(self, index: int) -> Mapping[str, Any]:
-        return self._simulator.last_info(self._infos, index) if self._infos else {}
+        if not self._infos:
+            return {}
+        if self._simulator.mode is AutoresetMode.SAME_STEP and not self._is_fresh[index]:
+            return info_of(self._infos, index)  # Roving has ended it, so it has no final_info.
+        return self._simulator.last_info(self._infos, index)
 
     def call(self, call: EnvCall) -> None:
         self._calls.append(call)
@@ -171,7 +190,9 @@ class VectorBatchEnv(BatchEnv):
             if resets_at_once and not terminated[index] and index not in idle:
                 self._show_last_observation(index)
         if isinstance(self._space, Masked):
-            stranded = np.flatnonzero(self._allows_nothing & ~has_ended).tolist()
+            self._clock += 1
+            goes_on = ~has_ended & (self._clock < self._last_steps)
+            stranded = np.flatnonzero(self._allows_nothing & goes_on).tolist()
             endings |= dict.fromkeys(stranded, masks.BadMask.empty())
         if not np.abs(rewards).max() < LARGEST_REWARD:
             for index in np.flatnonzero(~(np.abs(rewards) < LARGEST_REWARD)).tolist():

@@ -4,6 +4,7 @@ Its files hold pickles. They are read with no PyTorch, by an unpickler that make
 data, and puts an inert stand-in for every other class or function. So nothing in them runs.
 """
 
+import base64
 import io
 import json
 import pickle
@@ -29,6 +30,7 @@ from roving.rl._policy.spaces import (
     unmasked,
 )
 from roving.rl._settings import Activation
+from roving.runs import notice
 
 _ACTIVATIONS: dict[str, Activation] = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
 _NATURE_STRIDES = 4, 2, 1
@@ -164,7 +166,12 @@ def _statistics(model: Path, facts: dict[str, Any]) -> tuple[Array, Array, float
     near = [*model.parent.glob("*.pkl"), *model.with_suffix("").glob("*.pkl")]
     found = [path for path in near if "vecnormalize" in re.sub(r"[\W_]", "", path.name.lower())]
     # SAC and DQN keep their last original observation with or without VecNormalize.
-    if not found and "buffer_size" in facts:
+    if not found and "buffer_size" in facts and not (verdict := _was_normalised(facts)):
+        if verdict is None:
+            notice(
+                f"{model} does not show whether it was trained under VecNormalize, and is read as "
+                "if it was not. If it was, put the statistics beside it as vecnormalize.pkl."
+            )
         return None
     # A callback's checkpoints share a folder, and are told apart by their number of steps.
     numbers = re.findall(r"\d+_steps", model.name)
@@ -183,10 +190,38 @@ def _statistics(model: Path, facts: dict[str, Any]) -> tuple[Array, Array, float
     return mean, 1 / np.sqrt(variance + saved["epsilon"]), float(saved["clip_obs"])
 
 
+def _was_normalised(facts: dict[str, Any]) -> bool | None:
+    """Whether SAC or DQN saw normalised observations, or None if the model does not show it.
+
+    The last observation is as the policy saw it. The original one is the same before it was
+    normalised, or with no `VecNormalize` the one before it.
+    """
+    try:
+        seen, original, space = (
+            _InertUnpickler(io.BytesIO(base64.b64decode(facts[key][":serialized:"]))).load()
+            for key in ("_last_obs", "_last_original_obs", "observation_space")
+        )
+        if _dtype(seen) != _dtype(original):  # It gives float32, whatever it is given.
+            return True
+        seen, original = _array(seen), _array(original)
+        low, high = _array(space.state["low"]), _array(space.state["high"])
+        seen, original = seen.reshape(-1, low.size), original.reshape(-1, low.size)
+    except (AttributeError, LookupError, TypeError, ValueError):  # They are not a Box of floats.
+        return None
+    if np.array_equal(seen, original):
+        return False
+    inside = [((low <= each) & (each <= high)).all() for each in (seen, original)]
+    return True if inside == [False, True] else None
+
+
+def _dtype(pickled: "_Inert") -> str:
+    return str((pickled.state[-3] if pickled.state else pickled.arguments[1]).arguments[0])
+
+
 def _array(pickled: "_Inert") -> Array:
     """Rebuild an array of floats from what either of NumPy's two ways of pickling gives."""
-    data, dtype = pickled.state[-1:-4:-2] if pickled.state else pickled.arguments[:2]
-    return np.frombuffer(data, {"f4": "<f4", "f8": "<f8"}[dtype.arguments[0]])
+    data = pickled.state[-1] if pickled.state else pickled.arguments[0]
+    return np.frombuffer(data, {"f4": "<f4", "f8": "<f8"}[_dtype(pickled)])
 
 
 def _state(data: bytes) -> dict[str, Array]:

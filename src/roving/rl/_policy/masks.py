@@ -8,6 +8,7 @@ The forward pass gives each forbidden action the output `FORBIDDEN`. It is then 
 or without noise, and has no probability and no gradient (Huang and Ontañón, arXiv:2006.14171).
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,16 +79,19 @@ def method_of(env: Any) -> Any:
     return method if callable(method) else None
 
 
-def with_masks(space: Observations, env: Any) -> Any:
-    """An object whose `reset` and `step` are those of `env`, with observations in `space`."""
-    return _WithMasks(space, env) if isinstance(space, Masked) else env
+def with_masks(space: Observations, env: Any, limit: float = math.inf) -> Any:
+    """An object whose `reset` and `step` are those of `env`, with observations in `space`.
+
+    If the caller truncates the episode after `limit` steps, the last of them needs no mask.
+    """
+    return _WithMasks(space, env, limit) if isinstance(space, Masked) else env
 
 
 class _WithMasks:
     """Pairs each observation of an environment with its mask."""
 
-    def __init__(self, space: Masked, env: Any) -> None:
-        self._space, self._env = space, env
+    def __init__(self, space: Masked, env: Any, limit: float) -> None:
+        self._space, self._env, self._steps_left = space, env, limit
         self._method = method_of(env) if space.source == "method" else None
 
     def reset(self, **arguments: Any) -> Any:
@@ -99,10 +103,11 @@ class _WithMasks:
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self._env.step(action)
+        self._steps_left -= 1
         if terminated:  # Nothing follows, and many games have no mask once they are over.
             mask = np.ones(self._space.mask_size, bool)
         else:
-            mask = self._mask(observation, info, is_last=truncated)
+            mask = self._mask(observation, info, is_last=truncated or not self._steps_left)
         return (observation, mask), reward, terminated, truncated, info
 
     def _mask(self, observation: Any, info: Any, is_last: bool = False) -> Allowed:

@@ -5,19 +5,30 @@ A PyTorch module is traced by from_torch.py into steps, which are all that is ke
 """
 
 import importlib.util
+import logging
+import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
 from roving import UsageError
 from roving.rl._extra import require_extra
+from roving.rl._math.arrays import jax
 from roving.rl._policy.spaces import BoxObservations, Observations, seen
 from roving.rl._policy.traced import FROZEN, JaxOperations, Operations, Program, Step
 
 if TYPE_CHECKING:
     from roving.rl._policy.own_layers import OwnLayers
+
+notices = logging.getLogger("roving.rl")
+
+_PROBED_ROWS = 4
+# Another processor, or another release of a library, rounds otherwise.
+_TOLERANCE = 1e-3
 
 
 class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
@@ -32,6 +43,8 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     """The object, if it was given as one. A checkpoint cannot hold it."""
     steps: tuple[Step, ...] = ()
     """The computation, if it is a PyTorch module's."""
+    probe: tuple[float, ...] = ()
+    """What it makes of fixed weights and inputs, by which an edited network is told from it."""
 
     @classmethod
     def of(cls, given: object, observations: Observations, is_image: bool = False) -> "OwnNetwork":
@@ -47,7 +60,32 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
         else:
             layers, source = _layers(given, takes), None if isinstance(given, str) else given
             facts = {"source": source, "features": layers.features, "shapes": layers.shapes}
-        return cls(name=name, takes=takes, **facts)
+        own = cls(name=name, takes=takes, **facts)
+        return msgspec.structs.replace(own, probe=own._probed())
+
+    def differs_from(self, other: "OwnNetwork | None") -> bool:
+        """Whether it computes something else than `other` does, with weights of the same shapes."""
+        return other is not None and other.shapes == self.shapes and other._denies(self.probe)
+
+    def _denies(self, probe: tuple[float, ...]) -> bool:
+        if not (self.probe and probe):  # A checkpoint may be older than probes.
+            return False
+        return not np.allclose(probe, self.probe, rtol=0, atol=_TOLERANCE * self.probe[0])
+
+    @np.errstate(all="ignore")
+    def _probed(self) -> tuple[float, ...]:
+        """The length of the features of some rows, and a sum of each row's with random weights."""
+        # NumPy promises this generator's numbers for every version.
+        draw, weights, frozen = np.random.RandomState(0).standard_normal, {}, self.frozen
+        for name, shape in self.shapes.items():
+            inputs = math.prod(shape) / max((1, *shape[:1], *shape[-1:]))
+            values = np.asarray(draw(shape) / math.sqrt(inputs or 1), np.float32)
+            weights[name] = np.abs(values) if name in frozen else values  # It may be a variance.
+        x = draw((_PROBED_ROWS, *self.takes)).astype(np.float32)
+        with jax.default_matmul_precision("highest") if self.needs_jax else nullcontext():
+            features = self.apply_by_rows(weights, x).reshape(_PROBED_ROWS, -1)
+        features = np.nan_to_num(features.astype(np.float64), nan=0, posinf=0, neginf=0)
+        return float(np.linalg.norm(features)), *(features @ draw(features.shape[1])).tolist()
 
     @property
     def needs_jax(self) -> bool:
@@ -89,7 +127,10 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
         return JaxOperations().program(self.steps)
 
     def check(self) -> None:
-        """Raise `UsageError` unless the object is there, and still fits the weights."""
+        """Raise `UsageError` unless the object is there, and still fits the weights.
+
+        One that fits them, but has been edited, gets a warning.
+        """
         if self.steps:
             if self.source is not None:
                 raise UsageError(f"The checkpoint holds all of {self.name}. Drop network.")
@@ -97,6 +138,11 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
             raise UsageError(
                 f"The policy was trained with a network whose parameters were {self.shapes}, and "
                 f"now they are {now}. Restore the network, or train again."
+            )
+        elif self.probe and self._denies(self._probed()):
+            notices.warning(
+                f"The network {self.name} computes something else than when the policy was "
+                "trained, so the policy will act differently. Restore the network."
             )
 
 

@@ -401,6 +401,8 @@ class RunConfig:
     """The names of the settings and limits that the user gave."""
     continues: Checkpoint | None = None
     """The checkpoint that `resume_from` names, unless the run has one of its own."""
+    first_steps: int = 0
+    """The steps that the run took over by `resume_from`."""
 
     def build(self) -> Algorithm[Any, Any]:
         """Make the algorithm for this configuration. That starts nothing."""
@@ -450,6 +452,7 @@ class RunConfig:
             settings=msgspec.to_builtins(self.settings) | {key: f.label for key, f in functions},
             budget=msgspec.to_builtins(self.budget),
             given=list(self.given),
+            first_steps=self.first_steps,
         )
 
     def _earlier_policy(self) -> Policy | None:

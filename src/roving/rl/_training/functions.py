@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from roving.rl._envs.fingerprint import names_read
 from roving.rl._settings import Given
 from roving.settings import SettingError, parse
 
@@ -136,9 +137,13 @@ def _numbers_in(call: Any) -> Iterator[float]:
         call = call.func
     call = inspect.unwrap(call)
     if inspect.isfunction(call):
-        reads = inspect.getclosurevars(call)
         held += *(call.__defaults__ or ()), *(call.__kwdefaults__ or {}).values()
-        held += *reads.nonlocals.values(), *reads.globals.values(), *_constants(call.__code__)
+        for cell in call.__closure__ or ():
+            with suppress(ValueError):  # It is empty.
+                held.append(cell.cell_contents)
+        # `inspect.getclosurevars` would take `batch.steps` for a global `steps`.
+        held += map(call.__globals__.get, sorted(names_read(call.__code__, "LOAD_GLOBAL")))
+        held += _constants(call.__code__)
     else:
         held += getattr(getattr(call, "__self__", call), "__dict__", {}).values()
     return (float(each) for each in held if isinstance(each, numbers.Real))

@@ -33,6 +33,12 @@ _KEY = "resume_from"
 NO_PRESET = "preset"
 """Among the names of what a user gave, this stands for `preset=false`."""
 
+# The settings that made the steps in a replay buffer what they are, and gave them their shape.
+_OF_STORED_STEPS = (
+    *("environment", "env_args", "wrappers", "reward_clip"),
+    *("rollout_steps", "envs", "envs_per_worker"),
+)
+
 
 class Earlier(NamedTuple):
     """The settings and the budget that a run keeps, unless the user gives others."""
@@ -43,6 +49,8 @@ class Earlier(NamedTuple):
     """The settings that do not keep their values, and for which today's preset is asked."""
     checkpoint: Checkpoint | None = None
     """Another run's checkpoint, to continue from."""
+    first_steps: int = 0
+    """The steps that the run has taken over from another. A preset's budget begins after them."""
 
     def in_place_of(self, preset: Given) -> Given:
         """The defaults that the run has, where a new one would have `preset`."""
@@ -64,7 +72,7 @@ def of_own_folder(path: Path, algorithm: str, has_preset: bool) -> Earlier | Non
     }
     has_own_budget = record.given is None or {*typed} & {*Budget.__struct_fields__}
     budget = None if has_own_budget else msgspec.convert(record.budget, Budget)
-    return Earlier(kept, budget, record.settings.keys() - kept.keys())
+    return Earlier(kept, budget, record.settings.keys() - kept.keys(), None, record.first_steps)
 
 
 def tell_of_kept(earlier: Earlier, resumed: RunConfig, new: RunConfig) -> None:
@@ -84,7 +92,8 @@ def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earli
     if given.get("init_from"):
         raise SettingError(_KEY, "init_from and resume_from each say where to start. Drop one.")
     checkpoint = _last_checkpoint(source, path)
-    theirs = {**checkpoint.facts["run"], **Changes.stored_in(checkpoint).settings}
+    changed = Changes.stored_in(checkpoint).settings
+    theirs = {**checkpoint.facts["run"], **changed}
     if theirs["algorithm"] != algorithm:
         raise SettingError(
             _KEY,
@@ -101,7 +110,10 @@ def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earli
             )
     others = "algorithm", "environment", "seed", *STARTS
     kept = {key: value for key, value in theirs.items() if key not in others and key not in given}
-    return Earlier(kept, checkpoint=checkpoint)
+    # Their rate has been annealed by now, which would make a new one less than it says.
+    if kept.get("anneal_steps") and "learning_rate" in {*given, *changed}:
+        kept["anneal_steps"] = None
+    return Earlier(kept, checkpoint=checkpoint, first_steps=checkpoint.facts["steps"])
 
 
 def refuse_other_environment(config: RunConfig) -> None:
@@ -128,6 +140,13 @@ def refuse_other_settings(config: RunConfig) -> None:
                 f"{_as_text(theirs[key])} in {source}, and is now {_as_text(ours[key])}. Drop it, "
                 "or start from the policy alone with init_from.",
             )
+    trained = latest_in(config.continues).policy.architecture.network
+    if config.network and config.network.differs_from(trained) and not config.options.resume_anyway:
+        raise SettingError(
+            "network",
+            f"The network {config.settings.network} computes something else than it did in "
+            f"{source}. Restore it, or if the change does not matter, set resume_anyway=true.",
+        )
     for key in ("steps", "seconds"):
         if (limit := getattr(config.budget, key)) and limit <= facts[key]:
             raise SettingError(
@@ -137,23 +156,40 @@ def refuse_other_settings(config: RunConfig) -> None:
             )
 
 
+def why_replay_stays(config: RunConfig) -> str:
+    """Say why the steps that the other run has stored do not suit this one, if they do not."""
+    assert config.continues
+    theirs, ours = config.continues.facts["run"], config.record().identity()
+    if Changes.stored_in(config.continues).calls:
+        return "its callback changed its environments"
+    changed = [key for key in _OF_STORED_STEPS if theirs.get(key) != ours.get(key)]
+    return f"this run has another {changed[0]}" if changed else ""
+
+
 def taken_over(config: RunConfig, is_same: bool) -> Checkpoint:
     """The part of another run's checkpoint that a new run starts from.
 
     The best policy stays behind, since it was best under other settings, and so do a callback's
-    calls. Steps to replay come along only if the environment `is_same`.
+    calls. Steps to replay come along only if the environment `is_same`, and they suit this run.
     """
     assert config.continues
     checkpoint, source = config.continues, config.settings.resume_from
     if Changes.stored_in(checkpoint).calls:
         notice(f"What the callback of {source} told its environments is not repeated in this run.")
-    theirs, ours = checkpoint.facts["run"], config.record().identity()
-    is_same &= all(theirs.get(key) == ours[key] for key in ("environment", "env_args", "wrappers"))
-    if checkpoint.segments and not is_same:
-        notice(f"The environment is not that of {source}, so its replay is left behind.")
+    if (
+        steps := getattr(config.settings, "anneal_steps", None)
+    ) and "anneal_steps" not in config.given:
+        notice(
+            f"This run keeps anneal_steps={steps} of {source}, whose "
+            f"{checkpoint.facts['steps']:,} steps count towards them. For a constant "
+            "learning_rate, set anneal_steps=none."
+        )
+    reason = why_replay_stays(config) or ("" if is_same else "the environment has changed")
+    if checkpoint.segments and reason:
+        notice(f"The replay buffer of {source} is left behind, since {reason}.")
     facts = {k: v for k, v in checkpoint.facts.items() if k not in ("best", "changed", "calls")}
     return dataclasses.replace(
-        checkpoint, facts=facts, segments=checkpoint.segments if is_same else {}
+        checkpoint, facts=facts, segments={} if reason else checkpoint.segments
     )
 
 

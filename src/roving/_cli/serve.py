@@ -99,8 +99,8 @@ def serve(
     if isinstance(where, training.Here):
         config = configurer(experiment, fresh, where.name, where.out)
         return _serve_here(config, where, address, experiment, as_json)
-    training.refuse_before_sending(experiment, fresh, where, configurer)
-    words = _provide_for(experiment, spaces, address, where)
+    judged = training.refuse_before_sending(experiment, fresh, where, configurer)
+    words = _provide_for(experiment, spaces, address, where, judged)
     return training.run_elsewhere(where, "serve", words, fresh, as_json)
 
 
@@ -198,12 +198,16 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
 
 
 def _provide_for(
-    experiment: "Experiment", spaces: str | None, address: "Address", submission: "Submission"
+    experiment: "Experiment",
+    spaces: str | None,
+    address: "Address",
+    submission: "Submission",
+    config: "RunConfig | None" = None,
 ) -> list[str]:
     """See that the job has its packages, files and token, and return its arguments."""
     from roving._web.tokens import VARIABLE, token_for
 
-    training.provide_for(experiment, submission)
+    training.provide_for(experiment, submission, config)
     submission.extras.add("web")
     words = [f"--host={address.host}", f"--port={address.port}"]
     if spaces:

@@ -196,12 +196,13 @@ class GymnasiumBatchEnv(BatchEnv):
 
     def _reset(self, index: int, seed: int) -> None:
         env = self._envs[index]
-        if is_new := env is None:
+        # A stepper with masks counts the steps of one episode.
+        needs_stepper = env is None or isinstance(self._space, Masked)
+        if env is None:
             env = self._envs[index] = build(self._name, self._make)
             for call in self._calls:
                 call.make_in(env)
-        assert env is not None
-        if is_new or isinstance(self._space, Masked):  # That one counts an episode's steps.
+        if needs_stepper:
             inner = without_bookkeeping(env)
             self._steppers[index] = with_masks(self._space, inner, self._limit).step
         observation = first_observation(self._space, with_masks(self._space, env).reset(seed=seed))

@@ -110,7 +110,7 @@ def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earli
             )
     others = "algorithm", "environment", "seed", *STARTS
     kept = {key: value for key, value in theirs.items() if key not in others and key not in given}
-    # Their rate has been annealed by now, which would make a new one less than it says.
+    # The other run's steps count towards anneal_steps, so a new rate would start far below itself.
     if kept.get("anneal_steps") and "learning_rate" in {*given, *changed}:
         kept["anneal_steps"] = None
     return Earlier(kept, checkpoint=checkpoint, first_steps=checkpoint.facts["steps"])
@@ -176,9 +176,8 @@ def taken_over(config: RunConfig, is_same: bool) -> Checkpoint:
     checkpoint, source = config.continues, config.settings.resume_from
     if Changes.stored_in(checkpoint).calls:
         notice(f"What the callback of {source} told its environments is not repeated in this run.")
-    if (
-        steps := getattr(config.settings, "anneal_steps", None)
-    ) and "anneal_steps" not in config.given:
+    steps = getattr(config.settings, "anneal_steps", None)
+    if steps and "anneal_steps" not in config.given:
         notice(
             f"This run keeps anneal_steps={steps} of {source}, whose "
             f"{checkpoint.facts['steps']:,} steps count towards them. For a constant "

@@ -1,12 +1,14 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
-from support import wait_until, without_lost_jobs
+from support import LazyModule, wait_until, without_lost_jobs
 
 import roving
 
@@ -24,18 +26,48 @@ OTHER_TARGETS = {
     "stress": "stress",
 }
 collect_ignore = list(OTHER_TARGETS)
+TESTS = Path(__file__).parent
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if any(Path(__file__).parent.is_relative_to(Path(path).resolve()) for path in config.args):
+    if any(TESTS.is_relative_to(Path(path).resolve()) for path in config.args):
         for folder, target in OTHER_TARGETS.items():
             terminalreporter.write_line(f"NOT RUN tests/{folder}: use `make {target}`")
 
 
-def pytest_collection_finish():
-    """Hide the test modules, since each worker would inherit the variables of all of them."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the bytecode of the tests and their imports, which takes half of this step to make."""
+    setting, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    try:
+        return (yield)
+    finally:
+        sys.dont_write_bytecode = setting
+
+
+def pytest_collection_finish(session):
+    # Each worker would inherit the variables of all the test modules.
     for name in [name for name in sys.modules if name.startswith("test_")]:
         del sys.modules[name]
+    # Workers on an engine have the packages of their own machine.
+    if not any(item.path.is_relative_to(TESTS / "clusters") for item in session.items):
+        sys.path.insert(1, str(TESTS / "for_workers"))
+        for module in {item.module for item in session.items}:
+            drop_pytests_objects(module)
+    gc.freeze()  # What exists now lasts, so collections need not go through it.
+
+
+def drop_pytests_objects(module):
+    """Remove the collected marks and fixtures. A worker would import pytest to inherit them."""
+    variables = vars(module)
+    variables.pop("pytestmark", None)
+    for name, value in [*variables.items()]:
+        if type(value).__module__ == "_pytest.fixtures":
+            del variables[name]
+        elif isinstance(value, types.FunctionType):
+            vars(value).pop("pytestmark", None)
+    if "@pytest_ar" in variables:  # What rewritten assertions call when they fail.
+        variables["@pytest_ar"] = LazyModule(variables["@pytest_ar"].__name__)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """Waits and small tasks that many tests use. Workers import this, so it stays light."""
 
+import importlib
 import os
 import re
 import signal
@@ -70,6 +71,17 @@ def announce_and_block(path):
 def announced_pid(path):
     wait_for_file(path)
     return int(Path(path).read_text())
+
+
+class LazyModule:
+    def __init__(self, name):
+        self.name = name
+
+    def __reduce__(self):
+        return LazyModule, (self.name,)
+
+    def __getattr__(self, name):
+        return getattr(importlib.import_module(self.name), name)
 
 
 class Unpicklable:

@@ -1,7 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# uv is many times as fast, but only pip reads pip's settings, which may name a mirror.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python $(1) || $(PIP) $(1)
+# Where Python may not write bytecode, each process would compile its imports anew. Compiling takes
+# longer than installing, so it leaves out large parts that little or nothing imports.
+UNUSED := /tests/|/mypyc?/|/kubernetes/aio/|/ray/(llm|rllib|tune)/|/torch/testing/_internal/
+UNUSED := $(UNUSED)|/onnxruntime/transformers/|/sympy/physics/
+# Some packages hold files for a later Python, which fail.
+compile = $(BIN)/python -m compileall -qq -x '$(UNUSED)' $(1) || true
 # Tests spend much of their time waiting for processes, so more of them run than there are cores.
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 3
 # Root is exempt from a limit on descriptors that users meet.
@@ -40,13 +48,13 @@ test: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m "not slow and not long"
 
 ## Those that take several seconds each: whole trainings, sweeps and installs.
-test-slow: $(VENV)/.learn compiled
+test-slow: $(VENV)/.lint compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m "slow and not long"
 
 ## The tests of the transport again, through supervisors and TLS.
 test-supervised: $(VENV)/.learn compiled
-	ROVING_SUPERVISED=1 $(PYTEST_AS_USER) -m "not no_workers and not one_pass" $(OF_TRANSPORT) \
-		tests/rl/test_iterations.py tests/rl/test_vector_env.py
+	ROVING_SUPERVISED=1 $(PYTEST_AS_USER) -m "not long and not no_workers and not one_pass" \
+		$(OF_TRANSPORT) tests/rl/test_iterations.py tests/rl/test_vector_env.py
 
 ## The core again, under an imitation of macOS's sockets. XNU= names another.
 XNU ?= tests/wire/xnu.c
@@ -66,7 +74,7 @@ test-conformance: $(VENV)/.dev compiled
 
 ## The README's example, from the wheel and from a git URL, in clean venvs.
 test-install: $(VENV)/.dev
-	$(PYTEST) tests/install/test_*.py
+	$(PYTEST) -m "$(CASES)" tests/install/test_*.py
 
 ## The manual's commands and programs. It needs the programs that test-extras does.
 test-manual: $(VENV)/.libraries $(VENV)/.extras compiled
@@ -107,7 +115,8 @@ test-site: $(VENV)/.dev compiled
 ## The slowest cases, here and in both labs, which CI leaves out.
 test-long: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m long
-	$(MAKE) --keep-going test-libraries test-simulators test-oldest test-clusters test-site CASES=long
+	$(MAKE) --keep-going test-conformance test-install test-libraries test-simulators test-oldest \
+		test-clusters test-site CASES=long
 
 ## Each dependency at the lowest version that pyproject.toml allows.
 test-oldest: $(VENV)/.dev compiled
@@ -148,6 +157,8 @@ bench-clusters: $(VENV)/.dev compiled
 bench-hosts: $(VENV)/.libraries compiled
 	lab/run-hosts $(BIN)/python python -m benchmarks hosts
 
+# For test-core, test-conformance and test-install, on another Python.
+install-tests: UNUSED := $(UNUSED)|/(fontTools|kubernetes|matplotlib|OpenGL|pygments/lexers)/
 install-tests: $(VENV)/.dev compiled
 
 # As an installed copy is: where Python may not write bytecode, each worker would compile anew.
@@ -157,37 +168,46 @@ compiled: $(VENV)/.rl
 $(VENV)/.rl: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Roving needs Python 3.11 or later: run make with PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable ".[rl]"
+	test -x $(BIN)/uv || $(PIP) uv
+	$(call install,--editable ".[rl]")
+	$(call compile,$(VENV)/lib)
 	touch $@
 
 $(VENV)/.dev: requirements/dev.txt $(VENV)/.rl
-	$(INSTALL) --requirement $<
+	$(call install,--requirement $<)
+	$(call compile,$(VENV)/lib)
 	touch $@
 
 $(VENV)/.learn: requirements/learn.txt $(VENV)/.dev
-	$(INSTALL) --requirement $<
+	$(call install,--requirement $<)
+	$(call compile,$(VENV)/lib)
 	touch $@
 
 $(VENV)/.lint: requirements/lint.txt $(VENV)/.learn
-	$(INSTALL) --requirement $<
+	$(call install,--requirement $<)
+	$(call compile,$(VENV)/lib)
 	touch $@
 
+# With pip, whose settings may offer PyTorch's small build for the CPU.
 $(VENV)/.libraries: requirements/libraries.txt $(VENV)/.learn
-	$(INSTALL) --requirement $<
+	$(PIP) --requirement $<
+	$(call compile,$(VENV)/lib)
 	touch $@
 
 # In a folder of its own, which tests put on their jobs' PYTHONPATH, since it holds h5py back.
 $(VENV)/.tensorflow: requirements/tensorflow.txt | $(VENV)/.rl
 	rm -rf $(VENV)/tensorflow
-	$(INSTALL) --no-warn-conflicts --target $(VENV)/tensorflow --requirement $<
+	$(call install,--target $(VENV)/tensorflow --requirement $<)
+	$(call compile,$(VENV)/tensorflow)
 	touch $@
 
 $(VENV)/.extras: requirements/extras.txt $(VENV)/.learn
-	$(INSTALL) --requirement $<
+	$(call install,--requirement $<)
+	$(call compile,$(VENV)/lib)
 	touch $@
 
 $(VENV)/.peers: requirements/peers.txt $(VENV)/.rl
-	$(INSTALL) --requirement $<
+	$(PIP) --compile --requirement $<
 	touch $@
 
 $(VENV)-simulators/.simulators: requirements/simulators.txt $(VENV)/.dev

@@ -81,7 +81,7 @@ def free_port():
 
 
 class Reader:
-    def __init__(self, page, folder):
+    def __init__(self, page, folder, compiled):
         self.steps = steps(page)
         self.folder = folder
         port = free_port()
@@ -97,6 +97,10 @@ class Reader:
             # So that no mistake can reach a real engine.
             "KUBECONFIG": str(folder.parent / "no-cluster"),
             "DOCKER_HOST": f"unix://{folder.parent}/no-engine",
+            # These trainings take one step, so nearly all of their time goes to compiling.
+            "XLA_FLAGS": "--xla_backend_optimization_level=0",
+            "JAX_COMPILATION_CACHE_DIR": str(compiled),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         self.write("roving.toml", TARGETS)
 

@@ -30,7 +30,7 @@ def reader(request, tmp_path, monkeypatch):
     shutil.copytree(PROJECT / "examples", (folder := tmp_path / "project") / "examples")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
-    reader = Reader(PAGE_OF[request.node.name], folder)
+    reader = Reader(PAGE_OF[request.node.name], folder, request.config.cache.mkdir("jax"))
     script = next(text for kind, text in steps(PAGES[0]) if kind == "python")
     reader.write("script.py", script.replace("Pool(64)", "Pool(2)"))
     reader.write("train.py", SAYS_ITS_RANK)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROJECT = Path(__file__).parents[1]
 
 PROGRAM = """\
@@ -37,6 +39,7 @@ def test_no_generated_file_is_stale():
     assert not stale, "Run `python tools/generate.py`."
 
 
+@pytest.mark.slow
 def test_a_type_checker_finds_misspelt_names_and_settings(tmp_path):
     (path := tmp_path / "program.py").write_text(PROGRAM)
     # In the project's folder, so that it shares the cache of `make lint`.

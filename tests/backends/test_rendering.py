@@ -37,7 +37,7 @@ def test_fibers_flags_and_a_drivers_least_rights(dry_run):
     assert kinds == {"Job", "Secret", "PersistentVolumeClaim"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_large_code_goes_on_a_claim_that_is_named_by_its_content(dry_run, tmp_path):
     def code_claim():
         job, *_, own, code = yaml.safe_load_all(dry_run("--on", "kubernetes", "--image", "i"))

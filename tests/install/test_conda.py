@@ -20,6 +20,7 @@ def installer_for(text, folder):
     return [sys.executable, "-I", folder / "sent/installer.py", folder / "made"]
 
 
+@pytest.mark.long
 def test_a_machine_with_no_micromamba_gets_condas_packages_pips_and_rovings(tmp_path):
     text = "dependencies:\n- six\n- pip:\n  - attrs==23.2.0\nvariables:\n  LEVEL: 3\n"
     subprocess.run(["env", "PATH=/usr/bin:/bin", *installer_for(text, tmp_path)], check=True)

@@ -164,7 +164,7 @@ def test_a_few_failures_among_long_episodes_do_not_end_the_run(tmp_path):
     assert any(row["failed_episodes"] for row in rows[:4])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_lstm_solves_what_an_mlp_cannot(tmp_path):
     settings = {"workers": 2, "eval_every": 2, "eval_episodes": 20, "hidden": 32, "until": 1}
     env = partial(Recall, delay=4)

@@ -56,6 +56,7 @@ def test_the_manuals_algorithm_is_the_same_by_class_or_name_and_resumes(greedy, 
 
 
 @pytest.mark.parametrize("name", ["Greedy", "ActorCritic", "Reinforce"])
+@pytest.mark.slow
 def test_the_manuals_algorithms_learn_with_public_names_alone(name, tmp_path, monkeypatch):
     (tmp_path / f"own_{name}.py").write_text(example(name))
     monkeypatch.syspath_prepend(tmp_path)

@@ -151,7 +151,7 @@ def test_distant_actions_are_learnt_from_distant_observations(
         assert config.build().architecture == policy.architecture
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_board_of_bytes_is_learnt(tmp_path):
     settings = {"batch_steps": 256, "steps": 1500, "workers": 1}
     assert rl.train("ppo", board, out=tmp_path, **settings).return_mean == 0

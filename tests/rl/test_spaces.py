@@ -101,6 +101,7 @@ def test_a_wrong_part_is_named_by_a_policy_and_by_an_evaluator(change, message):
 @pytest.mark.parametrize(
     ("actions", "best"), [(spaces.MultiDiscrete([3, 2]), [2, 1]), (spaces.MultiBinary(2), [1, 1])]
 )
+@pytest.mark.slow
 def test_it_learns_with_nested_observations(actions, best, tmp_path):
     env = partial(WithSpaces, NESTED, actions)
     result = train("pgpe", env, tmp_path, episode_steps=2, steps=1200, workers=1)

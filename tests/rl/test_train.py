@@ -36,6 +36,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("algorithm", ["es", "ars", "pgpe"])
+@pytest.mark.slow
 def test_it_learns_to_balance_a_pole(algorithm, tmp_path):
     result = rl.train(algorithm, "CartPole-v1", workers=2, until=475, steps=300_000, out=tmp_path)
     *earlier, last = [
@@ -82,7 +83,7 @@ def test_the_number_of_workers_changes_nothing_and_the_seed_does(unbroken, tmp_p
     ("algorithm", "env", "settings"),
     [("ars", "Hopper-v5", {}), ("es", "Humanoid-v5", {"hidden": (256, 256)})],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_mujoco_repeats_whatever_the_number_of_workers(algorithm, env, settings, tmp_path):
     one, two = (train(algorithm, env, tmp_path / str(n), workers=n, **settings) for n in (1, 2))
     assert bits(one) == bits(two)
@@ -103,6 +104,7 @@ def test_workers_killed_in_mid_episode_change_nothing(unbroken, tmp_path):
     assert bits(result) == bits(unbroken)
 
 
+@pytest.mark.slow
 def test_an_environment_that_always_kills_its_worker_is_named(tmp_path):
     for number in range(50):
         (tmp_path / f"order{number}").touch()

@@ -114,7 +114,7 @@ def test_a_pin_binds_rovings_needs_and_a_conflict_is_named(project):
         assert "Roving needs arrays>=2" in project.write({"requirements.txt": text}).install()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_cuda_goes_into_an_image_unless_the_project_has_its_own_kind(project, monkeypatch):
     plugins = [f'jax_cuda{n}_plugin; extra == "cuda{n}"' for n in (12, 13)]
     make_wheel(project.top / "public", "jax", "1", plugins)
@@ -193,7 +193,7 @@ def test_a_source_in_git(project):
 
 
 @pytest.mark.parametrize("is_locked", [False, pytest.param(True, marks=pytest.mark.long)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_member_of_a_workspace(project, is_locked):
     project.root = project.top / "all/study"
     workspace = '[tool.uv.workspace]\nmembers = ["study", "libs/*"]\n'
@@ -339,7 +339,7 @@ def test_poetrys_lock_says_where_the_dependencies_of_an_extra_are(project):
     assert project.install() == marks
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pylock_with_extras_and_groups(project):
     def entry(pattern, marker):
         wheel = next(project.top.glob(f"public/{pattern}*"))
@@ -365,7 +365,7 @@ def test_a_pylock_with_extras_and_groups(project):
         project.write({"requirements.txt": ".[old]"}).plan()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_lock_as_pip_writes_it_has_files_of_this_machine_and_of_two_indexes(project):
     def entry(wheel, folder, table="[packages.wheels]"):
         name, version = wheel.name.split("-")[:2]
@@ -440,7 +440,7 @@ def test_ray_is_sent_only_a_list_that_says_everything(tmp_path, files, listed):
             Requirements(str(tmp_path)).as_list()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_dependencies_that_only_the_build_tool_knows(project):
     project.write({**source_tree(".", "study", "legacy roving"), "main.py": "", ".env": PASSWORD})
     project.write({"setup.py": "import setuptools; open('needs.txt')"})
@@ -532,7 +532,7 @@ def test_an_index_that_is_given_to_uv_comes_before_the_public_one(project, setti
     assert project.write({"pyproject.toml": table}).install()["sim"] == "private"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_lines_that_pip_reads_and_uv_does_not(project):
     wheel = make_wheel(project.top / "private", "plots", "2")
     lines = [
@@ -547,7 +547,7 @@ def test_lines_that_pip_reads_and_uv_does_not(project):
     assert b"--allow-insecure-host=127.0.0.1" in project.plan().files["plan.json"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_lock_of_a_workspace_that_is_no_project(project):
     project.write(source_tree("libs/sim", "sim", "arrays"))
     project.write({"pyproject.toml": '[tool.uv.workspace]\nmembers = ["libs/*"]'})
@@ -569,6 +569,7 @@ def test_a_lock_that_spells_or_overrides_a_pin_is_not_out_of_date(project):
         {"setup.cfg": "[tool]\nname = plugin\n[metadata]\nversion = 1\nname = study"},
     ],
 )
+@pytest.mark.slow
 def test_a_project_that_setuptools_names_is_not_asked_of_an_index(project, files):
     make_wheel(project.root / "wheels", "plugin", "1", ["study"])
     project.write({**files, "requirements.txt": "-f wheels\nplugin"})

@@ -88,6 +88,7 @@ def test_runs_that_go_together_have_cpus_and_gpus_of_their_own(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_same_command_takes_over_from_one_that_was_cut_off(number, tmp_path):
     (tmp_path / "hold").touch()
     words = "sweep", "--grid", "word=a,b", "--parallel", "1", *COMMAND
@@ -137,7 +138,7 @@ if __name__ == "__main__":
     "command",
     ["python train.py {size}", "roving train ars CartPole-v1 --steps 1000 --set step_size={size}"],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_trainings_have_a_folder_each_and_the_table_has_their_results(tmp_path, command):
     (tmp_path / "train.py").write_text(SCRIPT)
     words = command.replace("roving", "python -m roving").split()

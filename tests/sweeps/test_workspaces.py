@@ -156,7 +156,7 @@ def test_what_is_too_large_to_copy_is_linked_and_is_not_written_through():
     assert os.listdir("runs/s/n=1/outputs/more") == ["model.safetensors"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_walk_finds_all_of_a_data_set_that_is_linked():
     program = """
         import glob, os, pathlib, pickle, shutil

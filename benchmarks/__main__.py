@@ -13,7 +13,8 @@ from benchmarks import conditions, page
 from benchmarks.harness import Figure
 
 SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector", "collector")
-SUITES += ("gradients", "serving", "returns", "humanoid", "dashboard", "startup", "distance")
+SUITES += ("gradients", "serving", "returns", "locomotion", "humanoid", "dashboard", "startup")
+SUITES += ("distance",)
 IN_A_LAB = {"clusters", "hosts"}
 ISOLATED = "BENCHMARKS_ISOLATED"
 

@@ -35,6 +35,7 @@ PACKAGES = {
     ),
     "serving": ("gymnasium", "jax", "fastapi", "uvicorn"),
     "returns": (*_SIMULATION, "jax"),
+    "locomotion": (*_SIMULATION, "jax", "torch"),
     "humanoid": (*_SIMULATION, "jax"),
     "dashboard": ("fastapi", "uvicorn"),
     "distance": ("gymnasium", "jax"),

@@ -28,16 +28,16 @@ class Args:
     workers: int = 0  # One for each CPU.
     envs: int = 16
     steps: int = 128
-    learning_rate: float = 3e-4
-    gamma: float = 0.99
-    gae_lambda: float = 0.95
+    learning_rate: float = 4e-4
+    gamma: float = 0.98
+    gae_lambda: float = 0.9
     epochs: int = 10
-    minibatches: int = 32
+    minibatches: int = 8
     clip: float = 0.2
     value_weight: float = 0.5
     entropy_weight: float = 0.0
     max_gradient_norm: float = 0.5
-    log_std: float = 0.0
+    log_std: float = -0.9
 
 
 class RunningMoments(nn.Module):

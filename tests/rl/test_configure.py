@@ -188,6 +188,9 @@ def test_a_presets_survival_bonus_follows_the_environments(caplog):
         configure("ars", "Hopper-v5", {"env_args": {"healthy_reward": 0}}).settings.survival_bonus
         == 0
     )
+    for task, bonus in ("Humanoid-v5", 2), ("Walker2d-v5", 1.4):
+        settings = configure("ars", task, {"env_args": {"healthy_reward": 2}}).settings
+        assert settings.survival_bonus == bonus
     configure("ars", "Hopper-v5", {"wrappers": {"ClipReward": {"max_reward": 0.1}}})
     assert "The preset takes 1 off each step's reward" in caplog.text
 

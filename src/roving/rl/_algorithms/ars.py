@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings, Optimizer
+from roving.rl._algorithms.evolution import ANT, EvolutionAlgorithm, EvolutionSettings, Optimizer
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, ars_weights, weighted_sum
 from roving.rl._settings import Batch, Count, Fraction, Given, NotNegative, Positive, Preset
@@ -45,7 +45,7 @@ PRESETS = {
     "MountainCar": _preset(5e5, 0.5, 0.5, 16, 16, bias=True),
     "MountainCarContinuous": _preset(1e6, 0.2, 1.0, 16, 4, eval_every=5),
     "Pendulum": _preset(3e6, 0.5, 0.3, 16, 16, hidden=(16,), bias=True),
-    "Ant": _preset(75e6, 0.015, 0.025, 60, 20, survival_bonus=1),
+    "Ant": _preset(20e6, 0.005, 0.02, 24, 12, **ANT),
     "HalfCheetah": _preset(6e6, 0.02, 0.03, 16, 4, eval_every=20),
     "Hopper": _preset(5e6, 0.01, 0.025, 8, 4, survival_bonus=1),
     "Humanoid": _preset(250e6, 0.02, 0.0075, 230, 230, survival_bonus=5),
@@ -55,7 +55,7 @@ PRESETS = {
     "Pusher": _preset(5e6, 0.01, 0.02, 16, 8, bias=True),
     "Reacher": _preset(3e6, 0.005, 0.01, 32, 16, bias=True),
     "Swimmer": _preset(1e6, 0.1, 0.2, 4, 4, normalize=False),
-    "Walker2d": _preset(75e6, 0.03, 0.025, 40, 30, survival_bonus=1),
+    "Walker2d": _preset(20e6, 0.03, 0.04, 32, 12, survival_bonus=0.7),
 }
 
 

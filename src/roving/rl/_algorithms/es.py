@@ -7,7 +7,7 @@ follows their sum. `evolution.py` plays the episodes.
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings
+from roving.rl._algorithms.evolution import ANT, EvolutionAlgorithm, EvolutionSettings
 from roving.rl._collect.evaluator import Episode
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, es_weights, weighted_sum
@@ -34,7 +34,7 @@ PRESETS = {
     "Pendulum": _preset(
         3e6, 5, 0.3, 16, hidden=(16,), optimizer="sgd", momentum=0.5, weight_decay=0
     ),
-    "Ant": _preset(75e6, 0.01, 0.02, 64, survival_bonus=1),
+    "Ant": _preset(20e6, 0.003, 0.02, 24, hidden=(), **ANT),
     "HalfCheetah": _preset(10e6, 0.01, 0.05, 16, hidden=(32,)),
     "Hopper": _preset(10e6, 0.02, 0.05, 16, hidden=(32,), survival_bonus=1, eval_every=10),
     "Humanoid": _preset(500e6, 0.01, 0.02, 256, hidden=(256, 256)),
@@ -44,7 +44,7 @@ PRESETS = {
     "Pusher": _preset(5e6, 0.005, 0.02, 32, hidden=(32,)),
     "Reacher": _preset(5e6, 0.005, 0.02, 64, hidden=(32,)),
     "Swimmer": _preset(2e6, 0.1, 0.2, 8, hidden=(), bias=False, normalize=False),
-    "Walker2d": _preset(50e6, 0.02, 0.05, 32, hidden=(32,), survival_bonus=1),
+    "Walker2d": _preset(20e6, 0.02, 0.04, 24, hidden=(), survival_bonus=0.7, eval_every=10),
 }
 
 

@@ -49,10 +49,20 @@ from roving.rl._settings import (
 )
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
 from roving.runs import Checkpoint, notice
-from roving.settings import SettingError, refuse_idle
+from roving.settings import SettingError, parse, refuse_idle
 
 # An algorithm's file takes all that it builds on from here.
-__all__ = ["EvolutionAlgorithm", "EvolutionSettings", "Optimizer"]
+__all__ = ["ANT", "EvolutionAlgorithm", "EvolutionSettings", "Optimizer"]
+
+# What the presets for Ant share. With all of its bonus taken off, it learns to turn over at once.
+# Short episodes show a gait as well as long ones, and its contact forces are nearly always 0.
+ANT = {
+    "survival_bonus": 0.3,
+    "cutoff_steps": 80,
+    "cutoff_growth": 1.002,
+    "observation_min_std": 0.5,
+    "eval_every": 20,
+}
 
 # Rounding to whole numbers would hide a small perturbation. With this noise, which both sides of a
 # direction share, it changes how often an action is rounded up.
@@ -347,7 +357,9 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         if "survival_bonus" in given or not (bonus := preset.get("survival_bonus")):
             return preset
         # Taking off more than the environment pays would teach the policy to end its episodes.
-        bonus = asked.env_args.get("healthy_reward", bonus)
+        if "healthy_reward" in asked.env_args:
+            # A preset's bonus is all of the usual one, or else a share of 1.
+            bonus = min(bonus, 1) * parse("env_args", asked.env_args["healthy_reward"], float)
         if asked.wrappers and bonus:
             notice(
                 f"The preset takes {bonus} off each step's reward when it compares directions. If "

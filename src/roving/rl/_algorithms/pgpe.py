@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings, Optimizer
+from roving.rl._algorithms.evolution import ANT, EvolutionAlgorithm, EvolutionSettings, Optimizer
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, pgpe_mean_gradient, pgpe_sigma_gradient
 from roving.rl._settings import Count, Fraction, Given, NotNegative, Positive, Preset
@@ -45,7 +45,7 @@ PRESETS = {
     "MountainCar": _preset(1e6, 0.15, 16),
     "MountainCarContinuous": _preset(1e6, 0.15, 16),
     "Pendulum": _preset(3e6, 0.5, 16, hidden=(16,), noise_std=0.3),
-    "Ant": _preset(75e6, 0.0075, 50, survival_bonus=1, observation_min_std=0.1),
+    "Ant": _preset(20e6, 0.02, 24, noise_std=0.02, **ANT),
     "HalfCheetah": _preset(6e6, 0.03, 8, noise_std=0.05, eval_every=20),
     "Hopper": _preset(10e6, 0.0075, 16, survival_bonus=1, eval_every=10),
     "Humanoid": _preset(
@@ -66,7 +66,7 @@ PRESETS = {
     "Pusher": _preset(5e6, 0.015, 32),
     "Reacher": _preset(3e6, 0.003, 32),
     "Swimmer": _preset(2e6, 0.15, 8, bias=False, normalize=False),
-    "Walker2d": _preset(50e6, 0.0075, 50, survival_bonus=1),
+    "Walker2d": _preset(20e6, 0.03, 24, survival_bonus=0.7, eval_every=10),
 }
 
 

@@ -24,7 +24,18 @@ from roving.rl._settings import Count, Given, NotNegative, Positive, Preset, Sha
 from roving.settings import SettingError, refuse_idle
 
 _LARGEST_SCALED_REWARD = 10.0
-_LOCOMOTION = "Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "Swimmer", "Walker2d"
+# Noise as wide as the actions teaches a cheetah to slide on its back, and an ant to stand still.
+_LOCOMOTION: dict[str, Given] = {
+    "Ant": {"action_std": 0.25, "gamma": 0.98, "gae_lambda": 0.8, "observation_min_std": 0.5},
+    "HalfCheetah": {"action_std": 0.4, "gamma": 0.98, "gae_lambda": 0.9},
+    "Hopper": {"action_std": 0.5},
+    # Their actions lie within 0.4 of 0.
+    "Humanoid": {"action_std": 0.4, "gamma": 0.98, "gae_lambda": 0.9},
+    "HumanoidStandup": {"action_std": 0.4, "gamma": 0.98, "gae_lambda": 0.9},
+    # A stroke pays only after hundreds of steps.
+    "Swimmer": {"gamma": 0.9999, "gae_lambda": 0.98},
+    "Walker2d": {"action_std": 0.5},
+}
 
 
 class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
@@ -51,9 +62,9 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
 
 
 def locomotion_presets(steps: float, **settings: Any) -> dict[str, Preset]:
-    """One preset for all of MuJoCo's locomotion tasks."""
-    preset = Preset.of(steps, anneal_steps=int(steps), entropy_weight=0, **settings)
-    return dict.fromkeys(_LOCOMOTION, preset)
+    """The presets for MuJoCo's locomotion tasks: an algorithm's settings, and each task's own."""
+    shared = {"anneal_steps": int(steps), "entropy_weight": 0, **settings}
+    return {task: Preset.of(steps, **shared, **own) for task, own in _LOCOMOTION.items()}
 
 
 S = TypeVar("S", bound=PolicyGradientSettings)

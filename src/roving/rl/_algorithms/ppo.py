@@ -50,8 +50,7 @@ class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
 
 
 PRESETS = {
-    **locomotion_presets(1e6, eval_every=50),
-    # Its actions lie within 0.4 of 0, so the usual noise would be clipped most of the time.
+    **locomotion_presets(1e6, envs=16, minibatch_size=256, learning_rate=4e-4, eval_every=50),
     "Humanoid": Preset.of(
         3e6,
         envs=32,

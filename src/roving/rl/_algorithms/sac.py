@@ -88,7 +88,16 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
 
 
 # These tasks need no normaliser, whose changes would shift what the critics have learnt.
-_LOCOMOTION = Preset.of(1e6, normalize=False, warmup_steps=5_000, eval_every=10)
+_LOCOMOTION = Preset.of(
+    1e6,
+    normalize=False,
+    hidden=(128, 128),
+    minibatch_size=128,
+    learning_rate=1e-3,
+    initial_temperature=0.2,
+    warmup_steps=3_000,
+    eval_every=10,
+)
 PRESETS = {
     "Pendulum": Preset.of(15_000, normalize=False, learning_rate=1e-3, eval_every=1),
     **dict.fromkeys(("Ant", "HalfCheetah", "Hopper", "Walker2d"), _LOCOMOTION),

@@ -27,8 +27,8 @@ def pictures(*shape, dtype=np.uint8):
     return partial(WithSpaces, spaces.Box(0, 255, shape, dtype), spaces.Discrete(2))
 
 
-def test_ppo_on_half_cheetah_has_the_papers_sizes():
-    settings = configure("ppo", "HalfCheetah-v5", {}).settings
+def test_ppo_without_a_preset_has_the_papers_sizes():
+    settings = configure("ppo", "HalfCheetah-v5", {"preset": False}).settings
     assert (settings.batch_steps, settings.minibatch_size, settings.epochs) == (2048, 64, 10)
     assert settings.hidden == (64, 64)
 

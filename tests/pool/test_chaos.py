@@ -18,7 +18,7 @@ def work(index):
     return index, bytes(200_000 if index % 500 == 0 else 10)
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_every_result_comes_exactly_once(seed):
     generator, delivered, blows = random.Random(seed), [], []

@@ -53,6 +53,7 @@ def half(steps):
 
 @pytest.mark.pure
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_an_extra_loss_is_followed_and_reported(name):
     def imitate_first_action(batch):
         shown = batch.log_probs(np.zeros((3, 4)), np.eye(2)[[0, 0, 0]])

@@ -109,6 +109,7 @@ def run(folder, sources, library):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.one_pass
 def test_a_generated_program_prints_the_same_as_under_fork(seed, tmp_path):
     sources = generate(seed)
     expected = run(tmp_path, sources, "multiprocessing")

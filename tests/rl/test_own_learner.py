@@ -16,7 +16,6 @@ import pytest
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 from toy_envs import Faulty, Follow, HoldsALicence, KillsItsWorker, Stalls
-from toy_simulator import counter
 
 from roving import RovingError, UsageError, rl
 from roving.rl._collect import own_learner
@@ -406,6 +405,8 @@ def test_masks_and_the_fast_path_can_be_switched_off(here, monkeypatch):
 @pytest.mark.pure
 @pytest.mark.slow
 def test_a_jax_simulator_is_stepped_with_a_word_on_its_speed(here, caplog):
+    from toy_simulator import counter  # Workers import this module, and must not import JAX.
+
     left = Acts(lambda seen: np.zeros(len(seen), int))
     with rl.Collector(counter, left, envs=1, steps=2, workers=1) as collector:
         assert next(collector).valid[0, 0]

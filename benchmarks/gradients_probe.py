@@ -20,12 +20,12 @@ WORKS = {
     "ppo": Work(
         "ppo",
         "HalfCheetah-v5",
-        {"envs": 8, "batch_steps": 2048, "minibatch_size": 64, "epochs": 10},
+        {"preset": False, "envs": 8, "batch_steps": 2048, "minibatch_size": 64, "epochs": 10},
     ),
     "ppo-gymnax": Work("ppo", "gymnax:CartPole-v1", _WIDE),
     "ppo-cartpole": Work("ppo", "CartPole-v1", _WIDE),
     "appo": Work("appo", "CartPole-v1", {**_ACTORS, "minibatch_size": 256, "epochs": 2}),
-    "impala": Work("impala", "CartPole-v1", _ACTORS),
+    "impala": Work("impala", "CartPole-v1", {**_ACTORS, "envs_per_worker": 32, "rollout_steps": 16}),
     "impala-pong": Work(
         "impala",
         "ALE/Pong-v5",
@@ -33,7 +33,7 @@ WORKS = {
     ),
 }
 WARM_UP_ITERATIONS = 2
-LEAST_SECONDS = 4.0
+LEAST_SECONDS = 3.0
 
 
 class Stopwatch:
@@ -67,6 +67,8 @@ def rate(work: str) -> float:
             out=out,
             callback=lambda row: stopwatch.mark(row["steps"]),
             eval_every=None,
+            eval_episodes=1,
+            report_episodes=1,
             **{"hidden": HIDDEN, **settings},
         )
     return stopwatch.rate

@@ -8,7 +8,7 @@ TASK = "HalfCheetah-v5"
 HIDDEN = (256, 256)
 MINIBATCH_SIZE = 256
 WARMUP_STEPS = 128
-ITERATION_STEPS = 256
+ITERATION_STEPS = 192
 
 
 def rate() -> float:
@@ -20,10 +20,14 @@ def rate() -> float:
             "sac",
             TASK,
             workers=WORKERS,
+            seconds=600,
             out=out,
             callback=lambda row: stopwatch.mark(row["updates"]),
             eval_every=None,
             eval_episodes=1,
+            report_episodes=1,
+            preset=False,
+            normalize=False,
             hidden=HIDDEN,
             minibatch_size=MINIBATCH_SIZE,
             warmup_steps=WARMUP_STEPS,

@@ -3,13 +3,15 @@
 It needs NumPy 1 and Gymnasium 0.29, and so a venv of its own. It estimates advantages with GAE,
 as it does by default: its V-trace fails in 2.1.1.
 
-python -m benchmarks.sample_factory_peer impala|impala-pong SPLITS|serial
+python -m benchmarks.sample_factory_peer impala|impala-pong SPLITS|serial batched|single THREADS
 """
 
+import os
 import sys
 import tempfile
 
 import gymnasium
+import torch
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
@@ -56,7 +58,9 @@ class Timing(AlgoObserver):
                 self.rate, runner.cfg.train_for_env_steps = self.stopwatch.rate, 0
 
 
-def rate(work: str, setup: str) -> float:
+def rate(work: str, setup: str, sampling: str, threads: str) -> float:
+    torch.set_num_threads(int(threads))
+    os.environ["OMP_NUM_THREADS"] = threads
     settings, is_serial = WORKS[work].settings, setup == "serial"
     workers = 1 if is_serial else WORKERS
     register_env(work, make)
@@ -66,6 +70,7 @@ def rate(work: str, setup: str) -> float:
             "train_dir": out,
             "device": "cpu",
             "serial_mode": is_serial,
+            "batched_sampling": sampling == "batched",
             "num_workers": workers,
             "num_envs_per_worker": settings["envs_per_worker"] * WORKERS // workers,
             "worker_num_splits": 1 if is_serial else setup,

@@ -25,7 +25,10 @@ ENVS, BATCH = SETTINGS["envs"], SETTINGS["batch_steps"]
 ROWS, MINIBATCH = BATCH // ENVS, SETTINGS["minibatch_size"]
 UPDATES_A_CALL = 10
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
-SERIAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+SERIAL = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_prefer_vector_width": 512,
+}
 PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 env, env_params = gymnax.make("CartPole-v1")

@@ -6,7 +6,8 @@ from roving.rl._math.convolution import convolve, multiply
 
 
 @pytest.mark.parametrize(
-    ("stride", "padding", "dilation"), [((4, 4), (0, 0), (1, 1)), ((2, 3), (1, 3), (2, 1))]
+    ("stride", "padding", "dilation"),
+    [((4, 4), (0, 0), (1, 1)), ((2, 3), (1, 3), (2, 1)), ((2, 1), (0, 2), (1, 3))],
 )
 def test_its_gradients_are_those_that_jax_derives(stride, padding, dilation):
     rng = np.random.default_rng(0)

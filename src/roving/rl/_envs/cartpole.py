@@ -1,12 +1,11 @@
-"""CartPole's fast path: Gymnasium's own batched form of it, with each episode seeded apart.
+"""CartPole's fast path: Gymnasium's task restated over arrays, with each episode seeded apart.
 
-Left to itself, that form draws all first states from one generator, and takes a step to reset. Here
-each first state is drawn from its own seed, so that episodes are the ordinary environment's, to the
-last bit.
+Gymnasium's own batched form draws all first states from one generator, takes a step to reset, and
+spends most of a step on that. Here every constant is read from the environment, and the arithmetic
+keeps its order, so that episodes are the ordinary environment's, to the last bit.
 """
 
 from collections.abc import Collection, Mapping
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +17,7 @@ from roving.rl._envs.environment import Env, without_bookkeeping
 FEWEST_ENVS = 6
 """Fewer are stepped faster one by one."""
 _CHECKED_STEPS = 60
+_FIRST_STATES = -0.05, 0.05
 
 
 def has_batched_form(env: Env) -> bool:
@@ -50,42 +50,51 @@ class CartPoleBatchEnv(BatchEnv):
     """Many copies of the CartPole `env`, with its constants."""
 
     def __init__(self, env: Env, observations: NDArray[Any]) -> None:
-        from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
-
-        self.observations = observations
-        self._single: Any = without_bookkeeping(env)
-        self._batch = cast(Any, CartPoleVectorEnv(len(observations)))
-        for name, value in vars(self._single).items():
-            if name in vars(self._batch) and isinstance(value, float | int | str):
-                setattr(self._batch, name, value)
-        self._batch.max_episode_steps = np.iinfo(np.int32).max
-        self._batch.reset(seed=0)
-        # Checking the actions, which are always valid, would take much of a step.
-        self._batch.action_space = SimpleNamespace(contains=lambda actions: True)
-        self._rewards: list[NDArray[Any]] = []
-
-    @property
-    def states(self) -> Any:
-        return self._batch.state
+        self.observations, count = observations, len(observations)
+        self._single = single = cast(Any, without_bookkeeping(env))
+        self.states = np.zeros((4, count))
+        """Each cart's place and speed, and its pole's angle and speed."""
+        self._rows, self._rates = tuple(self.states), np.zeros((4, count))
+        self._forces = np.array([-single.force_mag, single.force_mag], np.float64)
+        self._limits = np.array([[single.x_threshold], [single.theta_threshold_radians]])
+        masses = single.masspole, single.total_mass, single.polemass_length
+        # NumPy would convert a plain number anew in each operation.
+        self._constants = [
+            np.array(each, np.float64)
+            for each in (*masses, single.length, single.gravity, single.tau, 4 / 3)
+        ]
+        self._is_euler = single.kinematics_integrator == "euler"
+        self._reward, self._last_reward = (0.0, -1.0) if single._sutton_barto_reward else (1.0, 1.0)
+        self._are_outside: list[NDArray[np.bool_]] = []
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, BaseException]:
-        batch = self._batch
         for index, seed in seeds.items():
-            first = np.random.default_rng(seed).uniform(batch.low, batch.high, 4)
-            self.observations[index], batch.state[:, index] = first.astype(np.float32), first
+            first = np.random.default_rng(seed).uniform(*_FIRST_STATES, 4)
+            self.observations[index], self.states[:, index] = first.astype(np.float32), first
         return {}
 
     def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:
-        self._batch.prev_done.fill(False)
-        self.observations[...], rewards, terminated, _, _ = self._batch.step(actions)
-        self._rewards.append(rewards)
-        fallen = terminated.nonzero()[0].tolist()
+        pole_mass, mass, moment, length, gravity, tau, four_thirds = self._constants
+        states, rates, (_, speed, angle, spin) = self.states, self._rates, self._rows
+        cos, sin = np.cos(angle), np.sin(angle)
+        push = (self._forces[actions] + moment * (spin * spin) * sin) / mass
+        inertia = length * (four_thirds - pole_mass * (cos * cos) / mass)
+        rates[3] = turning = (gravity * sin - cos * push) / inertia
+        rates[1] = push - moment * turning * cos / mass
+        if self._is_euler:
+            rates[0], rates[2] = speed, spin
+        else:
+            rates[::2] = states[1::2] + tau * rates[1::2]
+        states += tau * rates
+        self.observations[...] = states.T
+        self._are_outside.append(is_outside := np.abs(states[::2]) > self._limits)
+        fallen = sorted(is_outside.nonzero()[1].tolist())
         return {index: "terminated" for index in fallen if index not in idle}
 
     def take_rewards(self) -> NDArray[np.float64]:
-        taken, self._rewards = self._rewards, []
-        # Adding zero turns the batched form's -0.0 into the other's 0.0.
-        return np.array(taken, np.float64).reshape(-1, len(self.observations)) + 0.0
+        taken, self._are_outside = self._are_outside, []
+        fell = np.array(taken, bool).reshape(-1, 2, len(self.observations)).any(axis=1)
+        return np.where(fell, self._last_reward, self._reward)
 
     def close(self) -> None:
         self._single.close()

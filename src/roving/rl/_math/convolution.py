@@ -17,7 +17,7 @@ Sizes = Sequence[int]
 
 def multiply(rows: Array, weight: Array) -> Array:
     """Multiply rows of shape (N, inputs) by a weight of shape (outputs, inputs)."""
-    if jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or len(weight) == 1:
         return rows @ weight.T
     barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
 
@@ -47,26 +47,44 @@ def convolve(
     def forward(x: Array, weight: Array) -> Array:
         return pinned(x, weight, stride, sides, (1, 1), dilation)
 
-    def backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-        x, weight = saved
-        of_images, of_kernel = [], []
+    def of_images(x: Array, weight: Array, gradient: Array) -> Array:
+        # Each place within a stride has taps of its own, and becomes a block of channels.
+        # Spreading the gradient out instead would multiply mostly zeros.
+        gaps = [apart if step > 1 else 1 for step, apart in zip(stride, dilation, strict=True)]
+        rest = [apart // gap for apart, gap in zip(dilation, gaps, strict=True)]
+        spread = _padded(weight, 0, [(0, 0, gap - 1) for gap in gaps])
+        whole = _padded(spread, 0, [(0, -spread.shape[n] % stride[n], 0) for n in (0, 1)])
+        taps = [whole.shape[n] // stride[n] for n in (0, 1)]
+        phases = whole.reshape(taps[0], stride[0], taps[1], stride[1], *whole.shape[2:])
+        flipped = phases[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4)
+        full = [((taps[n] - 1) * rest[n],) * 2 for n in (0, 1)]
+        blocks = pinned(gradient, flipped.reshape(*flipped.shape[:3], -1), (1, 1), full, None, rest)
+        count, height, width, _ = blocks.shape
+        woven = blocks.reshape(count, height, width, *stride, -1).swapaxes(2, 3)
+        woven = woven.reshape(count, height * stride[0], width * stride[1], -1)
+        lacking = [x.shape[n] - woven.shape[n] for n in (1, 2)]
+        return _padded(woven, 1, [(-padding[n], lacking[n] + padding[n], 0) for n in (0, 1)])
+
+    def of_kernel(x: Array, weight: Array, gradient: Array) -> Array:
+        ends = []
         for axis, pad in enumerate(padding):
-            size, reach = x.shape[axis + 1], (weight.shape[axis] - 1) * dilation[axis] + 1
+            reach = (weight.shape[axis] - 1) * dilation[axis] + 1
             # With a stride, the last window may stop short of the edge.
-            unused = (size + 2 * pad - reach) % stride[axis]
-            of_images.append((reach - 1 - pad, reach - 1 - pad + unused))
-            of_kernel.append((pad, pad - unused))
-        flipped = weight[::-1, ::-1].swapaxes(2, 3)
+            ends.append((pad, pad - (x.shape[axis + 1] + 2 * pad - reach) % stride[axis]))
         # In one move, nearly every number would miss the cache.
         by_channel = barrier(x.transpose(1, 2, 0, 3)).transpose(3, 0, 1, 2)
         as_kernel = gradient.transpose(1, 2, 0, 3)
-        return (
-            pinned(gradient, flipped, (1, 1), of_images, stride, dilation),
-            pinned(by_channel, as_kernel, dilation, of_kernel, (1, 1), stride).transpose(
-                1, 2, 0, 3
-            ),
-        )
+        return pinned(by_channel, as_kernel, dilation, ends, None, stride).transpose(1, 2, 0, 3)
+
+    def backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+        return of_images(*saved, gradient), of_kernel(*saved, gradient)
 
     function = jax.custom_vjp(forward)
     function.defvjp(lambda x, weight: (forward(x, weight), (x, weight)), backward)
     return function(images, kernel)
+
+
+def _padded(array: Array, first: int, amounts: Sequence[tuple[int, int, int]]) -> Array:
+    """Put zeros before, after and between the items of two axes. A negative amount cuts."""
+    none = [(0, 0, 0)]
+    return jax.lax.pad(array, array.dtype.type(0), [*none * first, *amounts, *none * (2 - first)])

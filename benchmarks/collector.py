@@ -19,13 +19,13 @@ from benchmarks.vector import ASYNC, ENV_ID, WORKERS, make
 from examples.torch_ppo import Agent, Args
 from roving import rl
 
-SECONDS = 8.0
+SECONDS = 3.0
 
 
 def figures() -> Iterator[Figure]:
     contenders = {name: apart("benchmarks.collector", name) for name in (ASYNC, OURS)}
     name = f"steps a second for a PyTorch PPO, {Args.envs} x {ENV_ID}"
-    yield from compare(name, "steps/s", contenders, at_least={ASYNC: 3})
+    yield from compare(name, "steps/s", contenders, at_least={ASYNC: 3}, rounds=3)
 
 
 def on_roving(agent: Agent) -> Iterator[int]:

@@ -21,11 +21,15 @@ BENCHMARKS_WORKS="ppo impala" chooses among the `TARGETS`.
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from unittest.mock import patch
 
 from benchmarks.gradients_probe import WORKS
 from benchmarks.harness import OURS, Figure, apart, compare, number, python_of
+
+JAX_CACHE = "JAX_COMPILATION_CACHE_DIR"
 
 
 class Peer(NamedTuple):
@@ -44,12 +48,19 @@ ONE_FUNCTION = Peer(
 RLTOOLS = Peer(
     "RLtools", "rltools", "rltools_peer", (("FAST_TANH", 1), ("TANH", 1), ("FAST_TANH", 2))
 )
-# The halves that a worker's environments take turns in, or everything in one process.
+# The halves that a worker's environments take turns in, or everything in one process; whether they
+# are sampled as a batch; and PyTorch's threads.
 SAMPLE_FACTORY = Peer(
     "Sample Factory",
     "sample_factory",
     "sample_factory_peer",
-    (("{}", "serial"), ("{}", 1), ("{}", 2)),
+    (
+        ("{}", 1, "batched", 1),
+        ("{}", 1, "batched", 2),
+        ("{}", 2, "batched", 1),
+        ("{}", 1, "single", 1),
+        ("{}", "serial", "batched", 1),
+    ),
     "sample-factory",
 )
 # The vector environment, and PyTorch's threads.
@@ -69,8 +80,9 @@ RLLIB_APPO = Peer(
     "rllib_peer",
     (("{}", 2, 0), ("{}", 2, 1), ("{}", 1, 1), ("{}", 1, 0), ("{}", 0, 0)),
 )
-# The steps between its calls to update: Roving's, and its own default.
-SBX_SAC = Peer("SBX", "sbx", "sbx_peer", ((64,), (1,)))
+# The steps between its calls to update: its own default, and Roving's, which is faster.
+SBX_SAC = Peer("SBX at its defaults", "sbx", "sbx_peer", ((1,),))
+SBX_SAC_AS_OURS = Peer("SBX, 64 updates a call", "sbx", "sbx_peer", ((64,),))
 TARGETS = {
     "ppo-gymnax": {ONE_FUNCTION: 0.9},
     "ppo-cartpole": {ONE_FUNCTION: 0.5},
@@ -78,15 +90,19 @@ TARGETS = {
     "appo": {RLLIB_APPO: 15},
     "impala": {SAMPLE_FACTORY: 20, RLLIB_APPO: 15},
     "impala-pong": {SAMPLE_FACTORY: 1},
-    "sac": {SBX_SAC: 1.5},
+    "sac": {SBX_SAC_AS_OURS: 1.5, SBX_SAC: 1.5},
 }
 
 
 def figures() -> Iterator[Figure]:
-    for work in os.environ.get("BENCHMARKS_WORKS", "").split() or TARGETS:
-        peers = list(filter(is_installed, TARGETS[work]))
-        if not peers:
-            continue
+    # Compiling is not timed, so later rounds need not wait for it.
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, {JAX_CACHE: cache}):
+        for work in os.environ.get("BENCHMARKS_WORKS", "").split() or TARGETS:
+            yield from figures_of(work)
+
+
+def figures_of(work: str) -> Iterator[Figure]:
+    if peers := list(filter(is_installed, TARGETS[work])):
         name, unit, ours = our_probe(work)
         contenders = {OURS: ours}
         contenders |= {peer.name: probe(peer, work, choose_setup(peer, work)) for peer in peers}

@@ -25,7 +25,9 @@ WORKS = {
     "ppo-gymnax": Work("ppo", "gymnax:CartPole-v1", _WIDE),
     "ppo-cartpole": Work("ppo", "CartPole-v1", _WIDE),
     "appo": Work("appo", "CartPole-v1", {**_ACTORS, "minibatch_size": 256, "epochs": 2}),
-    "impala": Work("impala", "CartPole-v1", {**_ACTORS, "envs_per_worker": 32, "rollout_steps": 16}),
+    "impala": Work(
+        "impala", "CartPole-v1", {**_ACTORS, "envs_per_worker": 32, "rollout_steps": 16}
+    ),
     "impala-pong": Work(
         "impala",
         "ALE/Pong-v5",

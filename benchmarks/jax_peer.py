@@ -1,8 +1,9 @@
 """PPO as one compiled JAX function, with gymnax's CartPole inside it. Prints steps a second.
 
-It is the fastest form that we know of, and does nothing that it could leave out: it has no
-normaliser, keeps no metrics and treats a time limit as an end. It draws each rollout's noise at
-once, keeps the parameters in one vector, and is compiled with the option that speeds Roving up.
+It does nothing that it could leave out: it has no normaliser, keeps no metrics and treats a time
+limit as an end. It draws each rollout's noise at once, keeps the parameters in one vector, and is
+compiled with the options that speed Roving up. Its layers are the usual `x @ weight`, with the
+gradients that JAX derives, where Roving lays out its own for the CPU.
 
 python -m benchmarks.jax_peer everything|products
 

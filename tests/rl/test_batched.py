@@ -302,6 +302,8 @@ def test_a_changed_simulator_is_noticed():
 def heavy_cartpole():
     env = gymnasium.make("CartPole-v1", sutton_barto_reward=True)
     env.unwrapped.gravity = 20
+    env.unwrapped.x_threshold = 0.06
+    env.unwrapped.kinematics_integrator = "semi-implicit euler"
     return env
 
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from roving.rl._math.convolution import convolve, multiply
+from roving.rl._math.convolution import convolve, multiply, multiply_columns
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,8 @@ def test_its_gradients_are_those_that_jax_derives(stride, padding, dilation):
         assert np.allclose(ours, theirs, atol=1e-3)
 
 
-def test_a_product_has_the_plain_ones_derivatives_forwards_and_backwards():
+@pytest.mark.parametrize("ours", [multiply, lambda x, weight: multiply_columns(weight, x.T).T])
+def test_a_product_has_the_plain_ones_derivatives_forwards_and_backwards(ours):
     rng = np.random.default_rng(0)
     given = rng.standard_normal((5, 3), np.float32), rng.standard_normal((2, 3), np.float32)
 
@@ -35,6 +36,7 @@ def test_a_product_has_the_plain_ones_derivatives_forwards_and_backwards():
         gradient = jax.grad(lambda *each: jax.numpy.sin(product(*each)).sum(), (0, 1))
         return jax.tree.leaves(jax.jit(lambda: jax.jvp(gradient, given, given))())
 
-    ours = derivatives(multiply)
-    for own, plain in zip(ours, derivatives(lambda x, weight: x @ weight.T), strict=True):
+    for own, plain in zip(
+        derivatives(ours), derivatives(lambda x, weight: x @ weight.T), strict=True
+    ):
         np.testing.assert_allclose(own, plain, rtol=1e-4, atol=1e-5)

@@ -9,7 +9,7 @@ import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -39,7 +39,6 @@ from roving.settings import SettingError
 notices = logging.getLogger("roving.rl")
 
 _BATCHES_AN_ITERATION = 10
-_MANY_ROWS = 1024
 
 
 def for_simulator(
@@ -142,7 +141,7 @@ class FusedPpo(Ppo):
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()
-        size = (8 * self.settings.epochs + 32) * self.iteration_steps
+        size = (12 * self.settings.epochs + 32) * self.iteration_steps
         yield MemoryNeed("An iteration", size, "Lower iteration_steps.")
 
     # The compiled iteration.
@@ -150,8 +149,7 @@ class FusedPpo(Ppo):
     def _learn_batches(
         self, state: LearnerState
     ) -> tuple[LearnerState, list[Episode], list[Metrics]]:
-        seed, spec = self.config.seed, self.rollouts
-        ahead = range(-(-self.iteration_steps // self.batch_steps))
+        seed, ahead = self.config.seed, range(-(-self.iteration_steps // self.batch_steps))
         drawn = np.array(seeds(seed, Stream.ROLLOUTS, state.version, 1 + len(ahead)), np.uint32)
         if self._columns is None:
             self._columns = self._start(self._env.params, drawn[0])
@@ -160,17 +158,17 @@ class FusedPpo(Ppo):
             self.update_inputs(state._replace(steps=state.steps + n * self.batch_steps))
             for n in ahead
         ]
-        shape = RolloutArrays(*[np.empty((spec.steps, spec.envs), bool)] * 7)
-        minibatches = [shuffle(self.settings, seed, state.version + n, shape) for n in ahead]
         statistics = map(_Statistics.from_moments, (state.observations, state.returns))
         carried, reports = self._iteration(
             _Carried(state.train_state, self._columns, *statistics),
             self._env.params,
             jax.tree.map(lambda *each: np.stack(each), *inputs),
-            np.stack(minibatches),
+            self._minibatches(state.version, len(ahead)),
             drawn[1:],
         )
         self._columns = carried.columns
+        # The next iteration's are drawn while the device is at work.
+        self._minibatches(state.version + len(ahead), len(ahead))
         metrics, endings, steps, observations, returns = jax.device_get(reports)
         state = state._replace(
             train_state=carried.train_state,
@@ -185,11 +183,18 @@ class FusedPpo(Ppo):
         return state, endings.episodes(), [{"policy_lag": 0, "queue_depth": 0, **means}]
 
     @cached_property
+    def _minibatches(self) -> Callable[[int, int], Array]:
+        """A function that stacks the minibatches of so many batches, from a version on."""
+        shape = RolloutArrays(*[np.empty((self.rollouts.steps, self.rollouts.envs), bool)] * 7)
+        draw = partial(shuffle, self.settings, self.config.seed, steps=shape)
+        return lru_cache(1)(lambda first, count: np.stack([draw(first + n) for n in range(count)]))
+
+    @cached_property
     def _iteration(self) -> Any:
         def iteration(carried: _Carried, params: Any, *each: Any) -> tuple[_Carried, _Report]:
             return jax.lax.scan(partial(self._batch, params), carried, each)
 
-        return jit(iteration, has_many_rows=self.settings.minibatch_size >= _MANY_ROWS)
+        return jit(iteration, rows=self._dense_rows)
 
     def _batch(
         self, params: Any, carried: _Carried, each: tuple[UpdateInputs, Array, Array]

@@ -119,7 +119,13 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     @cached_property
     def jitted_update(self) -> Any:
         """`update`, compiled."""
-        return jit(self.pure_update)
+        return jit(self.pure_update, rows=self._dense_rows, parameters=self.model.size)
+
+    @property
+    def _dense_rows(self) -> int:
+        """The rows in a gradient step, or 0 unless the model is an MLP."""
+        rows = getattr(self.settings, "minibatch_size", None) or self.batch_steps
+        return rows if self.architecture.is_mlp else 0
 
     def pure_update(self, *arguments: Any, **keywords: Any) -> tuple[Any, Metrics]:
         """`update`, with the settings that vary taken from the `UpdateInputs` that it is given.

@@ -16,7 +16,7 @@ from roving import RovingError
 from roving._variables import DRIVER_SIZE, parse_size
 from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math.arrays import Array, jax, jnp, optax
-from roving.rl._math.convolution import convolve, multiply
+from roving.rl._math.convolution import convolve, multiply, multiply_columns
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
@@ -26,6 +26,9 @@ Metrics = dict[str, Array]
 """Numbers to log, by name."""
 
 _BATCH = "batch"
+_MANY_ROWS = 512
+_WIDEST_IN_COLUMNS = 128
+_LARGE_STEP = 1 << 24
 
 
 class TrainState(NamedTuple):
@@ -68,12 +71,48 @@ class Sequences(NamedTuple):
         return Sequences(self.observations[:-1], self.begins[:-1], self.lstm_state)
 
 
+class _JaxLayers(Layers):
+    """`Layers` that take a batch through a narrow MLP as columns, if they are on a CPU.
+
+    A gradient then transposes the weights and not the batch, and the few inputs and outputs do not
+    leave most of a vector register empty. XLA cancels the transposes between the methods.
+    """
+
+    def dense(self, weights: Weights, name: str, x: Array) -> Array:
+        if not self._goes_in_columns(x):
+            return super().dense(weights, name, x)
+        return _pinned(self._dense_of_columns(weights, name, split(x).T)).T
+
+    def _through_hidden(self, weights: Weights, x: Array) -> Array:
+        if not self._goes_in_columns(x):
+            return super()._through_hidden(weights, x)
+        columns = _pinned(split(x).T)
+        for name in self._hidden:
+            columns = self._activate(self._dense_of_columns(weights, name, columns))
+        return columns.T
+
+    def _dense_of_columns(self, weights: Weights, name: str, columns: Array) -> Array:
+        columns = multiply_columns(weights[f"{name}.weight"], columns)
+        return columns + weights[f"{name}.bias"][:, None] if self._architecture.bias else columns
+
+    def _goes_in_columns(self, x: Array) -> bool:
+        if not (self._architecture.is_mlp and self._hidden) or jax.default_backend() != "cpu":
+            return False
+        return x.ndim == 2 and max(self._architecture.hidden) <= min(len(x), _WIDEST_IN_COLUMNS)
+
+
+def _pinned(array: Array) -> Array:
+    """Keep XLA from folding a transpose into a product, which would then take a slow kernel."""
+    barrier: Callable[[Array], Array] = jax.lax.optimization_barrier
+    return barrier(array)
+
+
 class JaxModel:
     """The forward pass and the optimizer of a `Model`, as pure functions for JAX to trace."""
 
     def __init__(self, model: Model, max_gradient_norm: float, adam_epsilon: float) -> None:
         self._model, self.architecture = model, model.architecture
-        self.layers = Layers(model.architecture, JAX)
+        self.layers: Layers = _JaxLayers(model.architecture, JAX)
         self._clip = optax.clip_by_global_norm(max_gradient_norm)
         self._adam = optax.scale_by_adam(eps=adam_epsilon)
         self.weights = model.weights
@@ -198,8 +237,12 @@ def _sharding(*axes: str | None) -> Any:
     return layouts.NamedSharding(layouts.Mesh(own, (_BATCH,)), layouts.PartitionSpec(*axes))
 
 
-def jit(update: Callable[..., Any], *, has_many_rows: bool = False) -> Any:
-    """Compile an update. On a CPU, `has_many_rows` chooses the options for a wide batch."""
+def jit(update: Callable[..., Any], *, rows: int = 0, parameters: int = 0) -> Any:
+    """Compile an update, with the options that suit it if it is on a CPU.
+
+    For an MLP, give the `rows` in a gradient step. Give its `parameters` too if the update is
+    little but such steps.
+    """
     if whole := _sharding():
         compiled = jax.jit(update, out_shardings=whole)
 
@@ -212,7 +255,7 @@ def jit(update: Callable[..., Any], *, has_many_rows: bool = False) -> Any:
     if jax.default_backend() != "cpu":
         return jax.jit(update)
     # XLA's library of kernels is slow at convolutions, and at many sums over a few actions.
-    for_library = ["INDIVIDUAL_DOT"] if has_many_rows else ["INDIVIDUAL_DOT", "REDUCE"]
+    for_library = ["INDIVIDUAL_DOT"] if rows >= _MANY_ROWS else ["INDIVIDUAL_DOT", "REDUCE"]
     library = _first_known(
         xla_cpu_experimental_ynn_fusion_type=",".join(
             f"LIBRARY_FUSION_TYPE_{each}" for each in for_library
@@ -224,7 +267,8 @@ def jit(update: Callable[..., Any], *, has_many_rows: bool = False) -> Any:
         xla_cpu_enable_concurrency_optimized_scheduler=False,
     )
     wide = _first_known(xla_cpu_prefer_vector_width=512)
-    return jax.jit(update, compiler_options=library | serial | wide)
+    is_large = rows * parameters >= _LARGE_STEP
+    return jax.jit(update, compiler_options=library | wide | ({} if is_large else serial))
 
 
 @cache

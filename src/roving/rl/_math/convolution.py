@@ -31,6 +31,20 @@ def multiply(rows: Array, weight: Array) -> Array:
     return function(rows, weight)
 
 
+def multiply_columns(weight: Array, columns: Array) -> Array:
+    """Multiply a weight of shape (outputs, inputs) by columns of shape (inputs, N), on a CPU."""
+    barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
+
+    def derivative(given: Sequence[Array], changes: Sequence[Array]) -> tuple[Array, Array]:
+        (w, x), (of_w, of_x) = given, changes
+        # Run backwards, this transposes the weight first.
+        return w @ x, of_w @ x + barrier(w.T).T @ of_x
+
+    function = jax.custom_jvp(lambda w, x: w @ x)
+    function.defjvp(derivative)
+    return function(weight, columns)
+
+
 def convolve(
     images: Array, kernel: Array, stride: Sizes, padding: Sizes = (0, 0), dilation: Sizes = (1, 1)
 ) -> Array:

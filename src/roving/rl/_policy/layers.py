@@ -323,9 +323,7 @@ class Layers:
             x = self._apply(architecture.network, weights, x).reshape(len(x), -1)
         if self._images:
             x = self._with_image_features(weights, x)
-        for name in self._hidden:
-            x = self._activate(self.dense(weights, name, x))
-        return x
+        return self._through_hidden(weights, x)
 
     def lstm_step(self, weights: Weights, x: Array, state: Array) -> tuple[Array, Array]:
         """Run the LSTM for one step, and return its output and its next state."""
@@ -341,6 +339,11 @@ class Layers:
     def dense(self, weights: Weights, name: str, x: Array) -> Array:
         x = self._dot(x, weights[f"{name}.weight"])
         return x + weights[f"{name}.bias"] if self._architecture.bias else x
+
+    def _through_hidden(self, weights: Weights, x: Array) -> Array:
+        for name in self._hidden:
+            x = self._activate(self.dense(weights, name, x))
+        return x
 
     def _with_image_features(self, weights: Weights, x: Array) -> Array:
         parts, start = [], 0

@@ -72,7 +72,7 @@ class Sequences(NamedTuple):
 
 
 class _JaxLayers(Layers):
-    """`Layers` that take a batch through a narrow MLP as columns, if they are on a CPU.
+    """`Layers` that take a batch through a narrow MLP as columns, if they are on one CPU device.
 
     A gradient then transposes the weights and not the batch, and the few inputs and outputs do not
     leave most of a vector register empty. XLA cancels the transposes between the methods.
@@ -81,12 +81,12 @@ class _JaxLayers(Layers):
     def dense(self, weights: Weights, name: str, x: Array) -> Array:
         if not self._goes_in_columns(x):
             return super().dense(weights, name, x)
-        return _pinned(self._dense_of_columns(weights, name, split(x).T)).T
+        return _pinned(self._dense_of_columns(weights, name, x.T)).T
 
     def _through_hidden(self, weights: Weights, x: Array) -> Array:
         if not self._goes_in_columns(x):
             return super()._through_hidden(weights, x)
-        columns = _pinned(split(x).T)
+        columns = _pinned(x.T)
         for name in self._hidden:
             columns = self._activate(self._dense_of_columns(weights, name, columns))
         return columns.T
@@ -96,7 +96,8 @@ class _JaxLayers(Layers):
         return columns + weights[f"{name}.bias"][:, None] if self._architecture.bias else columns
 
     def _goes_in_columns(self, x: Array) -> bool:
-        if not (self._architecture.is_mlp and self._hidden) or jax.default_backend() != "cpu":
+        is_on_cpu = jax.default_backend() == "cpu" and not _sharding()
+        if not (is_on_cpu and self._architecture.is_mlp and self._hidden):
             return False
         return x.ndim == 2 and max(self._architecture.hidden) <= min(len(x), _WIDEST_IN_COLUMNS)
 

@@ -12,8 +12,12 @@ for a batch, for the other. It keeps a target network, which Roving does not. It
 run about 2% over 512 steps and count as 512, and the rows that it adds at the ends of episodes make
 a fifth minibatch where `appo` has four.
 
-Each peer runs in the first of its `setups`: Stable-Baselines3 and SBX with DummyVecEnv and one
-PyTorch thread, RLlib's PPO with no env runner, and its APPO with two and the learner in the driver.
+`impala` on CartPole has two workers of 32 environments, and batches of 512 steps. Sample Factory
+steps Gymnasium's single environments, and Roving its own batched form of them.
+
+Each peer runs in the first of its `setups`: RLtools with its approximate tanh, Sample Factory with
+batched sampling and one PyTorch thread, Stable-Baselines3 and SBX with DummyVecEnv and one such
+thread, RLlib's PPO with no env runner, and its APPO with two and the learner in the driver.
 With BENCHMARKS_TRY_SETUPS=1, each set-up is timed once first, and the fastest is used.
 BENCHMARKS_WORKS="ppo impala" chooses among the `TARGETS`.
 """

@@ -27,10 +27,13 @@ def test_its_gradients_are_those_that_jax_derives(stride, padding, dilation):
         assert np.allclose(ours, theirs, atol=1e-3)
 
 
-@pytest.mark.parametrize("ours", [multiply, lambda x, weight: multiply_columns(weight, x.T).T])
-def test_a_product_has_the_plain_ones_derivatives_forwards_and_backwards(ours):
+@pytest.mark.parametrize(
+    ("ours", "shape"),
+    [(multiply, (3, 3, 3)), (lambda x, weight: multiply_columns(weight, x.T).T, (5, 3))],
+)
+def test_a_product_has_the_plain_ones_derivatives_forwards_and_backwards(ours, shape):
     rng = np.random.default_rng(0)
-    given = rng.standard_normal((5, 3), np.float32), rng.standard_normal((2, 3), np.float32)
+    given = rng.standard_normal(shape, np.float32), rng.standard_normal((2, 3), np.float32)
 
     def derivatives(product):
         gradient = jax.grad(lambda *each: jax.numpy.sin(product(*each)).sum(), (0, 1))

@@ -16,7 +16,7 @@ Sizes = Sequence[int]
 
 
 def multiply(rows: Array, weight: Array) -> Array:
-    """Multiply rows of shape (N, inputs) by a weight of shape (outputs, inputs)."""
+    """Multiply rows of shape (..., inputs) by a weight of shape (outputs, inputs)."""
     if jax.default_backend() != "cpu" or len(weight) == 1:
         return rows @ weight.T
     barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
@@ -24,7 +24,8 @@ def multiply(rows: Array, weight: Array) -> Array:
     def derivative(given: Sequence[Array], changes: Sequence[Array]) -> tuple[Array, Array]:
         (x, w), (of_x, of_w) = given, changes
         # Run backwards, this transposes the outputs' gradient first.
-        return x @ w.T, of_x @ w.T + barrier(of_w @ x.T).T
+        turned = barrier(of_w @ x.reshape(-1, x.shape[-1]).T)
+        return (outputs := x @ w.T), of_x @ w.T + turned.T.reshape(outputs.shape)
 
     function = jax.custom_jvp(lambda x, w: x @ w.T)
     function.defjvp(derivative)

@@ -36,6 +36,7 @@ ALSO_ACCEPTED = {
     "init_from": "os.PathLike[str]",
     "resume_from": "os.PathLike[str]",
     "network": "Callable[..., Any]",
+    "policies": "Mapping[str, Any]",
     "extra_loss": "Callable[..., Any]",
     "wrappers": "Sequence[str | type | Mapping[Any, Any]]",
 }

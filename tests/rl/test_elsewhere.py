@@ -47,13 +47,6 @@ class PPO:
     """As if imported from another library."""
 
 
-class Game:
-    """The methods of a PettingZoo game, which a JAX simulator has too."""
-
-    __module__ = "pettingzoo.utils.env"
-    reset = step = observation_space = action_space = print
-
-
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings", "message"),
     [
@@ -69,8 +62,6 @@ class Game:
         ("sac", "Pendulum-v1", {"ent_coef": 0}, "Did you mean 'temperature'"),
         ("dqn", "CartPole-v1", {"buffer-size": 9}, "Did you mean 'replay_size'"),
         ("ars", "CartPole-v1", {"learning_rate": 1}, "Did you mean 'step_size'"),
-        ("ppo", Game, {}, "PettingZoo.* not supported yet"),
-        ("ppo", "pettingzoo:classic/connect_four-v3", {}, "PettingZoo.* not supported yet"),
     ],
 )
 def test_a_name_gets_its_equivalent(algorithm, env, settings, message):

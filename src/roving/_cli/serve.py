@@ -176,15 +176,15 @@ def _serve_here(
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
     from roving._runs.files import find
     from roving._web.tokens import token_for
-    from roving.rl._policy_files import load_policy
+    from roving.rl._policy_files import load_policy, policy_for, split_name
     from roving.rl._serving.configure import inference_only_settings
     from roving.rl._serving.server import Server, serve_inference_only
 
     require_extra("web", "uvicorn", "httptools")
     settings = inference_only_settings(changes)
     with stray_output_to_stderr():
-        policy = load_policy(run)
-    token = token_for(find(run))
+        policy = policy_for(load_policy(run), agent=None)
+    token = token_for(find(split_name(run)[0]))
 
     def announce(url: str) -> None:
         _announce(_about(token), url)

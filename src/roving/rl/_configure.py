@@ -15,12 +15,13 @@ import msgspec
 
 from roving import UsageError
 from roving.rl import _algorithms, _elsewhere
+from roving.rl._algorithms import policy_map
 from roving.rl._algorithms.fused import for_simulator
 from roving.rl._collect.workers import split_range
-from roving.rl._envs.environment import Environment, EnvSource, resolve
+from roving.rl._envs.environment import Environment, EnvSource
+from roving.rl._envs.pettingzoo_rules import resolve_any
 from roving.rl._extra import require_extra
 from roving.rl._policy.own_network import name_of
-from roving.rl._policy.spaces import unmasked
 from roving.rl._settings import AlgorithmSettings, Budget, Given, Seed
 from roving.rl._training import resuming
 from roving.rl._training.algorithm import Algorithm, RunConfig
@@ -80,6 +81,10 @@ def configure(
     env = build(_parse(algorithm_class, chosen)[0] if earlier else asked)
     if has_actors:
         algorithm_class = for_simulator(algorithm_class, env, workers)
+    elif env.agents:
+        raise SettingError(
+            "env", f"{env.name} has several agents, and a server's clients are each one agent."
+        )
 
     preset = algorithm_class.preset_for(env)
     todays: Given = {}
@@ -89,6 +94,10 @@ def configure(
     parsed, functions = _parse(algorithm_class, {**defaults, **chosen})
     if budget.until is not None and parsed.eval_every is None:
         raise SettingError("until", "until looks at evaluations, so eval_every cannot be none.")
+
+    if env.agents and (policies := getattr(parsed, policy_map.KEY, None)):
+        found = policy_map.read_map(policies, env.agents, env.name)
+        env = env.seen_by(found.first_agent(found.learnt[0]))  # A checkpoint has that policy first.
 
     given = [key for key in settings if key in algorithm_class.Settings.__struct_fields__]
     given += [key for key in Budget.__struct_fields__ if getattr(budget, key) is not None]
@@ -138,6 +147,8 @@ def _parse(
     plain, functions = take_functions(struct, algorithm_class.adjustable, given)
     if plain.get("network") is not None:
         plain["network"] = name_of(plain["network"])
+    if policy_map.KEY in plain:
+        plain[policy_map.KEY] = policy_map.as_labels(plain[policy_map.KEY])
     if loss := functions.get(EXTRA_LOSS):
         plain[EXTRA_LOSS] = loss.label
     first_values = scheduled(struct, functions, steps=0)
@@ -150,11 +161,9 @@ def _environment(
     """Describe the environment. `built` keeps those that have been, since building may be slow."""
     if not isinstance(source, Environment):
         if (key := repr((settings.env_args, settings.wrappers))) not in built:
-            built[key] = resolve(source, settings.env_args, settings.wrappers)
+            built[key] = resolve_any(source, settings.env_args, settings.wrappers)
         source = built[key]
-    if settings.action_masks:
-        return source
-    return replace(source, observations=unmasked(source.observations))
+    return source if settings.action_masks else source.without_masks()
 
 
 def find_algorithm(given: object) -> tuple[str, type[Algorithm[Any, Any]]]:

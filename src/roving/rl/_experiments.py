@@ -20,7 +20,7 @@ from typing import Any, get_args
 from roving import UsageError
 from roving.rl._algorithms import extras_of
 from roving.rl._elsewhere import refuse_file
-from roving.rl._extra import is_atari, is_gymnax, is_hdf5
+from roving.rl._extra import is_atari, is_gymnax, is_hdf5, is_pettingzoo
 from roving.rl._settings import STARTS, SinkName
 from roving.runs import notice, read_record, safe_name
 from roving.settings import Document, read_table, unknown
@@ -355,6 +355,7 @@ class Experiment:
             **dict.fromkeys(extras_of(self.algorithm), True),
             "atari": is_atari(self.env),
             "gymnax": is_gymnax(self.env),
+            "pettingzoo": is_pettingzoo(self.env),
             "hdf5": is_hdf5(str(self.settings.get("init_from"))),
             **{name: name in sinks for name in get_args(SinkName)},
         }

@@ -7,15 +7,18 @@ from roving._errors import MissingExtra, require_extra
 
 __all__ = [
     "GYMNAX",
+    "PETTINGZOO",
     "MissingExtra",
     "is_atari",
     "is_gymnax",
     "is_hdf5",
+    "is_pettingzoo",
     "needs_rl_extra",
     "require_extra",
 ]
 
 GYMNAX = "gymnax:"
+PETTINGZOO = "pettingzoo:"
 
 _PACKAGES = {
     "PIL",
@@ -51,6 +54,10 @@ def is_atari(source: object) -> bool:
 
 def is_gymnax(source: object) -> bool:
     return isinstance(source, str) and source.startswith(GYMNAX)
+
+
+def is_pettingzoo(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(PETTINGZOO)
 
 
 def is_hdf5(path: str) -> bool:

@@ -142,6 +142,10 @@ class TrainSettings(TypedDict, total=False):
     """Whether the value is read from the policy's layers."""
     extra_loss: Callable[..., Any] | str | None
     """A JAX function to add to the loss, or its module:name."""
+    policies: Mapping[str, Any] | Mapping[str, str]
+    """For agents' names or patterns: a name to learn, run:RUN, module:function or random."""
+    state_critic: bool
+    """With several agents, let each policy's critic see the environment's state() too."""
     envs: int | float
     """The environments in all, which are shared out among the workers."""
     iteration_steps: int | float | None

@@ -13,6 +13,7 @@ from roving.rl._policy.from_sb3 import read_sb3_policy
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy, policy_from, policy_tensors
 from roving.rl._policy.spaces import Actions, Observations
+from roving.rl._policy.team import Team
 from roving.rl._settings import EnvSpec
 from roving.runs import Checkpoint, best_checkpoint, find_run, read_checkpoint
 
@@ -36,10 +37,14 @@ class SavedPolicy(NamedTuple):
             "rules": self.env_spec,
             "fingerprint": self.fingerprint,
         }
+        if isinstance(self.policy, Team):
+            facts["team"] = self.policy.to_facts()
         return Checkpoint(policy_tensors(self.policy), msgspec.to_builtins(facts))
 
 
-def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Policy:
+def load_policy(
+    run: str | os.PathLike[str], *, name: str | None = None, network: object = None
+) -> Policy:
     """Load the best policy of a run, or the policy in one checkpoint file.
 
     This needs NumPy and safetensors, and not Gymnasium. A checkpoint holds no pickle, but one that
@@ -47,6 +52,8 @@ def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Polic
 
     Args:
         run: A run's name, its folder, or a `.safetensors` file in it.
+        name: Which of the run's `policies` to load. Without it, a run that has several gives them
+            all as one object, which `rl.evaluate` takes, and in which `[name]` finds each.
         network: Your own network, if it is in JAX and the run was given it as an object, which a
             checkpoint cannot hold.
 
@@ -58,7 +65,7 @@ def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Polic
         policy = rl.load_policy("runs/cheetah")
         action = policy.act(observation)
     """
-    policy = with_network(load_saved(run).policy, network)
+    policy = with_network(load_saved(run, name).policy, network)
     if own := policy.architecture.network:
         own.check()
     elif network is not None:
@@ -68,12 +75,40 @@ def load_policy(run: str | os.PathLike[str], *, network: object = None) -> Polic
 
 def with_network(policy: Policy, network: object) -> Policy:
     """A copy of `policy` whose own network, if it has one, is the object `network`."""
+    if isinstance(policy, Team):
+        return policy.with_members({k: with_network(policy[k], network) for k in policy.learnt})
     numbers = policy.parameters, policy.observation_mean, policy.observation_scale
     return Policy(policy.architecture.with_network(network), *numbers, policy.action_std)
 
 
-def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
-    """Read the best policy of a run, or the policy in one checkpoint file."""
+def split_name(run: str) -> tuple[str, str | None]:
+    """The run and the policy's name in `RUN#NAME`, unless that is the path of something."""
+    before, _, name = run.rpartition("#")
+    return (before, name) if before and "/" not in name and not os.path.exists(run) else (run, None)
+
+
+def load_saved(run: str | os.PathLike[str], name: str | None = None) -> SavedPolicy:
+    """Read the best policy of a run, or the policy in one checkpoint file.
+
+    Of a run that has several, `name` or `RUN#NAME` chooses one.
+    """
+    if isinstance(run, str) and name is None:
+        run, name = split_name(run)
+    saved = _read_saved(run)
+    if name is None:
+        return saved
+    if not isinstance(saved.policy, Team):
+        raise UsageError(f"{run} has one policy, and none that is named {name!r}. Drop the name.")
+    return saved._replace(policy=saved.policy[name])
+
+
+def load_one(run: str | os.PathLike[str]) -> SavedPolicy:
+    """`load_saved`, for a caller that takes a single policy."""
+    saved = load_saved(run)
+    return saved._replace(policy=saved.policy.only()) if isinstance(saved.policy, Team) else saved
+
+
+def _read_saved(run: str | os.PathLike[str]) -> SavedPolicy:
     path = find_run(run)
     if path.suffix != ".safetensors" and zipfile.is_zipfile(path):
         raise UsageError(
@@ -95,11 +130,20 @@ def load_saved(run: str | os.PathLike[str]) -> SavedPolicy:
     )
 
 
-def load_start(path: str, observations: Observations, actions: Actions) -> Policy:
-    """Read the policy that `init_from` names, for an environment that has these spaces."""
+def load_start(
+    path: str, observations: Observations, actions: Actions, agent: str | None = None
+) -> Policy:
+    """Read the policy that `init_from` names, for an environment or an agent with these spaces."""
     if path.lower().endswith(".zip"):
         return read_sb3_policy(path, observations, actions).for_observations(observations)
-    return load_saved(path).policy.for_observations(observations)
+    return policy_for(load_saved(path).policy, agent).for_observations(observations)
+
+
+def policy_for(policy: Policy, agent: str | None) -> Policy:
+    """The single policy that plays `agent`, or an environment that has only one."""
+    if not isinstance(policy, Team):
+        return policy
+    return policy[policy.agents[agent]] if agent in policy.agents else policy.only()
 
 
 def latest_in(checkpoint: Checkpoint) -> SavedPolicy:
@@ -119,7 +163,11 @@ def _saved(checkpoint: Checkpoint, prefix: str, iteration: int) -> SavedPolicy:
             "This run was made by rl.maximize, and holds a vector in place of a policy. "
             "Make the same call again to get its result."
         )
-    architecture = Architecture.from_facts(checkpoint.facts["policy"])
-    policy = policy_from(architecture, checkpoint.tensors, prefix)
+    policy: Policy
+    if team := checkpoint.facts.get("team"):
+        policy = Team.from_checkpoint(team, checkpoint.tensors, prefix)
+    else:
+        architecture = Architecture.from_facts(checkpoint.facts["policy"])
+        policy = policy_from(architecture, checkpoint.tensors, prefix)
     env_spec = msgspec.convert(checkpoint.facts["rules"], EnvSpec)
     return SavedPolicy(policy, env_spec, iteration, Fingerprint.stored_in(checkpoint.facts))

@@ -31,6 +31,9 @@ Wrapper = str | dict[str, dict[str, Any]]
 STARTS = "init_from", "resume_from"
 """The settings that name an earlier run or checkpoint."""
 
+FROZEN = "run:"
+"""In `policies`, this comes before the run that a frozen policy is from."""
+
 Given = Mapping[str, object]
 """Settings as the user or a preset wrote them, before they are parsed."""
 

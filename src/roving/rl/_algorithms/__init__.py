@@ -9,6 +9,9 @@ The other files are what several of them share:
     extra_loss.py         the user's own term in a loss
     fused.py              acting and learning as one function, on a JAX simulator
     policy_gradient.py    the base of the actor-critic ones among those
+    many_agents.py        one of those for each policy of several agents
+    policy_map.py         the setting that says which policy plays each agent
+    state_critic.py       a critic on the state of such an environment
     off_policy.py         the base of those that learn from a replay buffer, and its saving
     jax_model.py          the model and its optimizer in JAX
     warm_start.py         starting from another run's policy

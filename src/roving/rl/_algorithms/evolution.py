@@ -28,6 +28,7 @@ from roving.rl._algorithms.evolution_search import (
     save_search,
     search_metrics,
 )
+from roving.rl._algorithms.policy_map import read_map
 from roving.rl._collect.collectors import without_overridden
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool
@@ -367,6 +368,20 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
                 "surviving."
             )
         return {**preset, "survival_bonus": bonus}
+
+    @classmethod
+    def for_agents(cls, config: RunConfig) -> Algorithm[Any, Any]:
+        """One policy plays every agent, and an episode's fitness is their mean return."""
+        agents, name = config.environment.agents, config.environment.name
+        assert agents
+        read_map({}, agents, name)
+        if not agents.share_rewards:
+            raise SettingError(
+                "algorithm",
+                f"{config.algorithm} needs agents that share a reward, and in random play those of "
+                f"{name} did not gain and lose together. Use ppo, appo or impala.",
+            )
+        return cls(config)
 
     def resolve(self, given: Given, preset: Given) -> RunConfig:
         self.refuse_oversized()

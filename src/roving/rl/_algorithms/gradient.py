@@ -189,7 +189,7 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
             recent=max(finished, list(self._recent), key=len),
             # Unfinished episodes count too, or failures would be all that a short iteration had.
             lost_share=(len(episodes) - len(finished)) / (len(episodes) + self.rollouts.envs),
-            metrics={"updates": int(state.train_state.adam.count), **_means(reports)},
+            metrics={"updates": int(state.train_state.adam.count), **mean_metrics(reports)},
         )
 
     def _learn_batches(
@@ -202,12 +202,16 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
             depth = self._collector.queue_depth
             rollout = side_by_side([self._collector.take() for _ in range(self.rollouts_per_batch)])
             lag = state.version - rollout.version
-            self.adjust(state.steps)
-            state, metrics = self.learn(_with_returns_of(rollout, state), rollout)
-            state = self._with_steps_of(rollout, state)
+            state, metrics = self.learn_batch(state, rollout)
             episodes += rollout.episodes
             reports.append({"policy_lag": lag, "queue_depth": depth, **metrics})
         return state, episodes, reports
+
+    def learn_batch(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
+        """Call `learn`, and keep the schedules, the statistics and the counts up to date."""
+        self.adjust(state.steps)
+        state, metrics = self.learn(_with_returns_of(rollout, state), rollout)
+        return self._with_steps_of(rollout, state), metrics
 
     def _with_steps_of(self, rollout: Rollout, state: LearnerState) -> LearnerState:
         """Count a rollout's steps after the update, which must normalise as the actors did."""
@@ -318,12 +322,14 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
             self.attach(collector)
             yield
 
-    def attach(self, collector: RolloutSource) -> None:
+    def attach(self, collector: RolloutSource, *, quietly: bool = False) -> None:
         """Take rollouts from `collector` from now on. JAX is first imported here."""
         settings = self.settings
         self.jax_model = JaxModel(self.model, settings.max_gradient_norm, settings.adam_epsilon)
         self._collector = collector
         self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
+        if quietly:
+            return
         if (own := devices())[0].platform != "cpu":
             notices.info(f"The learner is on {len(own)} x {own[0].device_kind}.")
         elif given_gpus():
@@ -356,7 +362,7 @@ def _tensor_name(path: Any) -> str:
     return f"learner.{jax.tree_util.keystr(path, simple=True, separator='.')}"
 
 
-def _means(reports: list[Metrics]) -> dict[str, Any]:
+def mean_metrics(reports: list[Metrics]) -> dict[str, Any]:
     values: dict[str, list[float]] = {}
     for metrics in reports:
         for name, value in metrics.items():

@@ -277,7 +277,8 @@ class GradientSetup(Algorithm[S, State]):
         if (path := self.config.starts_from) is None:
             return None
         try:
-            policy = load_start(path, self.environment.observations, self.environment.actions)
+            env = self.environment
+            policy = load_start(path, env.observations, env.actions, env.agent)
             warm_start.refuse_other_layers(policy, self.architecture, f"The policy in {path}")
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None

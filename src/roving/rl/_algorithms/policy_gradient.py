@@ -1,6 +1,7 @@
 """What `ppo`, `impala` and `appo` share: a stochastic policy, a value function, and settings."""
 
 import math
+import pkgutil
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -21,8 +22,10 @@ from roving.rl._policy.layers import Weights
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import BoxActions, ScaledActions
 from roving.rl._settings import Count, Given, NotNegative, Positive, Preset, Share
+from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.settings import SettingError, refuse_idle
 
+_FOR_AGENTS = "roving.rl._algorithms.many_agents:ManyAgents"
 _LARGEST_SCALED_REWARD = 10.0
 # Noise as wide as the actions teaches a cheetah to slide on its back, and an ant to stand still.
 _LOCOMOTION: dict[str, Given] = {
@@ -59,6 +62,10 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     """Whether the value is read from the policy's layers. With an LSTM it always is."""
     extra_loss: str | None = None
     """A JAX function to add to the loss, or its module:name."""
+    policies: dict[str, str] = {}  # noqa: RUF012
+    """For agents' names or patterns: a name to learn, run:RUN, module:function or random."""
+    state_critic: bool = False
+    """With several agents, let each policy's critic see the environment's state() too."""
 
 
 def locomotion_presets(steps: float, **settings: Any) -> dict[str, Preset]:
@@ -79,8 +86,14 @@ class PolicyGradient(GradientAlgorithm[S]):
     )
     structural: ClassVar[tuple[str, ...]] = (
         *GradientAlgorithm.structural,
-        *("lstm", "share_layers", "action_std", "normalize_rewards"),
+        *("lstm", "share_layers", "action_std", "normalize_rewards", "policies", "state_critic"),
     )
+
+    @classmethod
+    def for_agents(cls, config: RunConfig) -> Algorithm[Any, Any]:
+        # By name, as the registry does, since that class is made of instances of this one.
+        made: Algorithm[Any, Any] = pkgutil.resolve_name(_FOR_AGENTS)(config)
+        return made
 
     @cached_property
     def model(self) -> Model:
@@ -115,6 +128,10 @@ class PolicyGradient(GradientAlgorithm[S]):
         settings, actions = super().resolve_settings(given), self.environment.actions
         applies = isinstance(actions, BoxActions) or settings.action_std == 1
         refuse_idle(settings, given, {"action_std": ("actions in a Box", applies)})
+        for key in "policies", "state_critic":
+            if getattr(settings, key) and self.environment.agent is None:
+                message = f"{key} needs an environment of several agents, from PettingZoo. Drop it."
+                raise SettingError(key, message)
         if settings.action_std is None and not isinstance(actions, ScaledActions):
             settings = replace(settings, action_std=1.0)
         if settings.lstm:

@@ -5,6 +5,9 @@ actor.py              a worker's side of collecting rollouts
 behaviour.py          Roving's own policy as it acts in training
 batch_envs.py         choosing an actor's `BatchEnv`
 jax_actor.py          acting in a JAX simulator, as one compiled function
+games_actor.py        the actor for games of several agents
+players.py            such games in play, and what chooses their agents' actions
+whole_games.py        whole episodes of them
 collectors.py         the driver's side, synchronous or asynchronous
 action_log.py         the driver's log of actions, from which a lost actor is rebuilt
 own_learner.py        `rl.Collector`, which is all of this for the user's own learner

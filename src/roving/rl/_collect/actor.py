@@ -360,9 +360,12 @@ class ActorHost:
             self._kept.pop(envs).actor.close()
 
     def _is_outdated(self, kept: _Kept, request: RolloutRequest) -> bool:
-        if request.calls and self._make_envs.is_tuned(kept.actor.envs):
+        if request.calls and self._is_tuned(kept.actor.envs):
             return True
         return bool(request.retry) or request.follows not in (None, kept.number)
+
+    def _is_tuned(self, envs: BatchEnv) -> bool:
+        return self._make_envs.is_tuned(envs)
 
     def _new_actor(self, request: RolloutRequest, acting: Acting) -> Actor:
         config = self._config
@@ -376,10 +379,10 @@ class ActorHost:
 _host: ActorHost
 
 
-def prepare(config: ActorConfig) -> None:
+def prepare(config: ActorConfig, host: Callable[[ActorConfig], ActorHost] = ActorHost) -> None:
     """Make this worker ready to host actors."""
     global _host
-    _host = ActorHost(config)
+    _host = host(config)
     atexit.register(_host.close)
     if (own := config.model.architecture.network) and own.needs_jax:
         import jax

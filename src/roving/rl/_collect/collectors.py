@@ -15,7 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import roving
 from roving import RovingError
@@ -57,6 +57,8 @@ class CollectorConfig(NamedTuple):
     stall_seconds: float
     collect: Callable[[RolloutRequest, Any], RolloutResult | None] = actor.collect
     """The task that a worker runs for each request."""
+    log: Callable[[], Any] = ActionLog
+    """Makes what keeps the cursors of a synchronous collector's actors."""
 
 
 class Published(Protocol):
@@ -64,6 +66,15 @@ class Published(Protocol):
 
     @property
     def version(self) -> int: ...
+
+
+P = TypeVar("P", bound=Published)
+
+
+def as_sent(workers: Workers, parameters: P) -> P:
+    """The parameters as a request carries them, which is as a shared value if they are large."""
+    size = parameters.vector.nbytes if isinstance(parameters, Parameters) else 0
+    return workers.share(parameters) if size >= _SHARED_FROM_BYTES else parameters
 
 
 class _PoolCollector(ABC):
@@ -93,8 +104,7 @@ class _PoolCollector(ABC):
         if self._published is None:
             self._first_version = parameters.version
         if parameters is not self._published:
-            size = parameters.vector.nbytes if isinstance(parameters, Parameters) else 0
-            sent = self._workers.share(parameters) if size >= _SHARED_FROM_BYTES else parameters
+            sent = as_sent(self._workers, parameters)
             with self._changed:
                 self._published, self._parameters = parameters, sent
 
@@ -211,7 +221,7 @@ class SyncCollector(_PoolCollector):
     ) -> None:
         super().__init__(config, workers, check_stop)
         self._last: tuple[int, int] | None = None
-        self._log = ActionLog()
+        self._log: ActionLog = config.log()
         self._asked_with: Published
         self._requests: list[RolloutRequest] = []
         self._results: dict[int, RolloutResult] = {}

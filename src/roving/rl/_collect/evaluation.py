@@ -1,7 +1,7 @@
 """Measure a policy on episodes that played no part in training or choosing it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ class Returns(NamedTuple):
     """The standard error of `return_mean`. One episode has none."""
     info: dict[str, float]
     """The mean of `is_success` and of each of `info_keys`, over the episodes that ended with it."""
+    policies: dict[str, float] = {}  # noqa: RUF012
+    """With several policies, the mean return of each one's agents, by its name."""
 
 
 def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
@@ -37,7 +39,6 @@ def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
     if not played:
         return None
     returns = np.array([episode.reward for episode in played])
-    keys = sorted({key for episode in played for key in episode.info})
     return Returns(
         episodes=len(played),
         return_mean=float(returns.mean()),
@@ -46,8 +47,14 @@ def summarise_returns(episodes: Sequence[Episode]) -> Returns | None:
         return_max=float(returns.max()),
         length_mean=sum(episode.steps for episode in played) / len(played),
         return_stderr=float(returns.std(ddof=1) / len(played) ** 0.5) if played[1:] else None,
-        info={k: float(np.mean([e.info[k] for e in played if k in e.info])) for k in keys},
+        info=_means([episode.info for episode in played]),
+        policies=_means([episode.policies for episode in played]),
     )
+
+
+def _means(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    keys = sorted({key for table in tables for key in table})
+    return {key: float(np.mean([table[key] for table in tables if key in table])) for key in keys}
 
 
 def report_seeds(count: int, seed: int = 0) -> list[int]:

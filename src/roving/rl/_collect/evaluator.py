@@ -47,6 +47,11 @@ class Episode(NamedTuple):
     worker: int = 0
     info: Mapping[str, float] = {}
     """The numbers under `info_keys` and `is_success` in the info of its last step."""
+    returns: tuple[float, ...] = ()
+    """With several agents, the return of each, or NaN if it took no part. `reward` is then the mean
+    of those that a learnt policy played."""
+    policies: Mapping[str, float] = {}
+    """With several policies, the mean return of each one's agents."""
 
 
 def failed_episode(error: BaseException, steps: int, seed: int | None) -> Episode:

@@ -10,7 +10,7 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,13 +22,16 @@ from roving.rl._collect.mujoco_evaluator import (
     report_mismatch,
 )
 from roving.rl._collect.survey import Repeats, Survey, repeats, survey
+from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._collect.workers import Workers
+from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Env, Environment
 from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import NoiseTable
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
+from roving.rl._policy.team import Team
 from roving.rl._settings import EnvSpec
 
 notices = logging.getLogger("roving.rl")
@@ -39,6 +42,7 @@ _LARGEST_BATCH = 64
 # A policy's parameters, mean and scale, and the scale of the noise. They are shared as plain
 # arrays, since an unpickled `Policy` would have a copy of its parameters in each worker.
 _Numbers = tuple[Vector, Vector, Vector, Vector | None]
+_AnyEvaluator = Evaluator | MujocoEvaluator | GamesEvaluator
 
 
 class Setup(NamedTuple):
@@ -46,6 +50,7 @@ class Setup(NamedTuple):
 
     make: Callable[[], Env]
     architecture: Architecture
+    agents: Agents | None = None
 
 
 class Findings(NamedTuple):
@@ -82,7 +87,7 @@ class EvaluatorPool:
         self._even_batch = 0
         self._noise = noise and workers.share(noise)
         self._source: tuple[Policy, Vector | None] | None = None
-        self._shared: _Numbers
+        self._shared: _Numbers | Team
 
     def probe(self) -> None:
         """Try the environment in a worker, and decide how its episodes are to be played."""
@@ -121,12 +126,24 @@ class EvaluatorPool:
         if not (self._source and self._source[0] is policy and self._source[1] is noise_scale):
             self._source = policy, noise_scale
             normaliser = policy.observation_mean, policy.observation_scale
-            self._shared = self._workers.share((policy.parameters, *normaliser, noise_scale))
+            numbers = policy.parameters, *normaliser, noise_scale
+            self._shared = self._workers.share(policy if isinstance(policy, Team) else numbers)
         play = partial(_play, self._shared, self._noise, self.env_spec, self._tuned, tuple(calls))
         evenly = not calls and len(specs) <= self._workers.count * self._even_batch
         return self._workers.map(
             play, specs, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
         )
+
+    def match(
+        self,
+        members: Sequence[Any],
+        seeds: Sequence[int],
+        timeout: float | None = None,
+        **options: Any,
+    ) -> list[Episode]:
+        """Return an episode of several agents for each seed, as `GamesEvaluator.match` does."""
+        match = partial(_match, self._workers.share(members), self.env_spec, self._tuned, options)
+        return self._workers.map(match, seeds, evenly=True, timeout=timeout)
 
 
 class _Worker:
@@ -136,13 +153,13 @@ class _Worker:
         self.setup = setup
         self.token = secrets.randbits(62)
         self.mismatch: str | None = None
-        self._kept: dict[bool, tuple[object, Evaluator | MujocoEvaluator]] = {}
+        self._kept: dict[bool, tuple[object, _AnyEvaluator]] = {}
         """An evaluator for episodes with calls and one for those without, each after its key."""
         atexit.register(self._close)
 
     def evaluator(
         self, env_spec: EnvSpec, tuned: bool, calls: Sequence[EnvCall] = ()
-    ) -> Evaluator | MujocoEvaluator:
+    ) -> _AnyEvaluator:
         """Return the evaluator. Each worker checks the fast path itself, since hosts may differ."""
         key = env_spec, tuned, calls[-1].number if calls else 0
         if kept := self._kept.get(bool(calls)):
@@ -150,6 +167,10 @@ class _Worker:
                 return kept[1]
             self._kept.pop(bool(calls))[1].close()
         make = partial(_make_and_call, self.setup.make, calls) if calls else self.setup.make
+        if agents := self.setup.agents:
+            games = GamesEvaluator(make, agents, env_spec, tuned=tuned and not calls)
+            self._kept[bool(calls)] = key, games
+            return games
         general = Evaluator(make, self.setup.architecture, env_spec)
         fast = None
         try:
@@ -183,18 +204,33 @@ def _prepare(setup: Setup, further: Callable[[], None] | None) -> None:
 
 
 def _play(
-    numbers: _Numbers,
+    numbers: _Numbers | Team,
     noise: NoiseTable | None,
     env_spec: EnvSpec,
     tuned: bool,
     calls: Sequence[EnvCall],
     specs: list[EpisodeSpec],
 ) -> list[Episode]:
-    parameters, mean, scale, noise_scale = numbers
-    policy = Policy(_worker.setup.architecture, parameters, mean, scale)
-    population = Population(policy, noise_scale, noise)
+    if isinstance(numbers, Team):
+        population = Population(numbers)
+    else:
+        parameters, mean, scale, noise_scale = numbers
+        policy = Policy(_worker.setup.architecture, parameters, mean, scale)
+        population = Population(policy, noise_scale, noise)
     episodes = _worker.evaluator(env_spec, tuned, calls).play_all(population, specs)
     return [episode._replace(worker=_worker.token) for episode in episodes]
+
+
+def _match(
+    members: Sequence[Any],
+    env_spec: EnvSpec,
+    tuned: bool,
+    options: dict[str, Any],
+    seeds: list[int],
+) -> list[Episode]:
+    evaluator = _worker.evaluator(env_spec, tuned)
+    assert isinstance(evaluator, GamesEvaluator)
+    return evaluator.match(members, seeds, **options)
 
 
 def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:
@@ -204,8 +240,8 @@ def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:
 
 def _probe(batch: list[tuple[EnvSpec, bool]]) -> list[Findings]:
     ((env_spec, tuned),) = batch
-    make, architecture = _worker.setup
-    found = repeats(make, architecture, env_spec)
+    make, architecture, agents = _worker.setup
+    found = repeats(make, architecture, env_spec, agents)
     evaluator = _worker.evaluator(env_spec, tuned and found is Repeats.ALWAYS)
     even_batch = evaluator.even_batch if isinstance(evaluator, MujocoEvaluator) else 0
     return [Findings(found, _worker.mismatch, even_batch)]

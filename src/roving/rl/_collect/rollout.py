@@ -58,6 +58,12 @@ class Rollout(NamedTuple):
     """(T, N): whether the step was the last of a truncated episode. Actors always give it."""
     extras: Mapping[str, Array] = {}
     """(T, N, ...): whatever else a policy of the user's own said of each step."""
+    by_policy: Mapping[str, "Rollout"] = {}
+    """With several agents, each learnt policy's rollout. The grid here is then the first one's."""
+
+    @classmethod
+    def of_policies(cls, rollouts: Mapping[str, "Rollout"], episodes: list[Episode]) -> "Rollout":
+        return next(iter(rollouts.values()))._replace(episodes=episodes, by_policy=rollouts)
 
 
 class Parameters(NamedTuple):
@@ -156,7 +162,12 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     """Join rollouts of one length into one with all their columns."""
     if len(rollouts) == 1:
         return rollouts[0]
-    steps, discounted, versions, episodes, errors, truncated, extras = zip(*rollouts, strict=True)
+    if names := rollouts[0].by_policy:
+        joined = {name: side_by_side([each.by_policy[name] for each in rollouts]) for name in names}
+        return Rollout.of_policies(joined, [one for each in rollouts for one in each.episodes])
+    steps, discounted, versions, episodes, errors, truncated, extras, _ = zip(
+        *rollouts, strict=True
+    )
     return Rollout(
         RolloutArrays(*(np.concatenate(parts, axis=1) for parts in zip(*steps, strict=True))),
         np.concatenate(discounted, axis=1),

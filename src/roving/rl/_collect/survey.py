@@ -19,10 +19,15 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from roving.rl._collect.evaluator import Episode, Evaluator
+from roving.rl._collect.evaluator import Episode
+from roving.rl._collect.whole_games import evaluator_for
+from roving.rl._envs.agents import Agents
 from roving.rl._envs.batched import OPEN_TYPES
 from roving.rl._envs.environment import Env, Environment, build
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
+from roving.rl._envs.games import TURN
+from roving.rl._envs.pettingzoo import make_games
+from roving.rl._envs.pettingzoo_rules import random_play
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy import masks
@@ -103,12 +108,39 @@ def survey(environment: Environment, rounds: int) -> Survey:
     sample, taken = Sample(plain_observations(environment.observations).size), list[Fingerprint]()
     seeds = list(range(len(_EPISODE_STEPS)))
     for _ in range(rounds):
-        with _built(environment) as env:
-            values, versions = _values_of(env, environment), _stock_versions(env, environment)
-            outputs = {} if versions else _play(env, environment, seeds, sample)
-        taken.append(Fingerprint(values.found, outputs, versions))
+        if environment.agents:
+            taken.append(_fingerprint_of_games(environment, environment.agents, seeds))
+        else:
+            with _built(environment) as env:
+                values, versions = _values_of(env, environment), _stock_versions(env, environment)
+                outputs = {} if versions else _play(env, environment, seeds, sample)
+            taken.append(Fingerprint(values.found, outputs, versions))
         seeds.reverse()  # An episode that depends on those before it proves nothing.
     return Survey(Fingerprint.of_rounds(taken), sample)
+
+
+def _fingerprint_of_games(
+    environment: Environment, agents: Agents, seeds: list[int]
+) -> Fingerprint:
+    values, outputs = Values(), dict[str, list[float]]()
+    values.add("the list of its agents", " ".join(agents.names))
+    values.add("env", environment.make)
+    deadline = time.monotonic() + PLAY_SECONDS
+    agents = replace(agents, observations=agents.described)
+    games = make_games(environment.make, environment.name, agents, 1, may_be_fast=False)
+    with closing(games), suppress(Exception, SystemExit), np.errstate(all="ignore"):
+        for seed in seeds:
+            for rewards in random_play(games, seed, _EPISODE_STEPS[seed]):
+                numbers = {"rewards": rewards, "turns and ends": games.status[0]}
+                if not any(agents.pixels):  # Renderers differ.
+                    numbers["observations"] = games.observations[0, games.status[0] == TURN]
+                for name, array in numbers.items():
+                    if math.isfinite(number := checksum(array.astype(np.float64).ravel())):
+                        series = outputs.setdefault(f"{name} for seed {seed}", [])
+                        series.append(float(f"{number:.7g}"))
+            if time.monotonic() > deadline:
+                break
+    return Fingerprint(values.found, outputs)
 
 
 def first_observations(environment: Environment) -> Sample:
@@ -238,9 +270,14 @@ class Repeats(Enum):
     NEVER = auto()
 
 
-def repeats(make: Callable[[], Env], architecture: Architecture, env_spec: EnvSpec) -> Repeats:
+def repeats(
+    make: Callable[[], Env],
+    architecture: Architecture,
+    env_spec: EnvSpec,
+    agents: Agents | None = None,
+) -> Repeats:
     """Play one seed in a new environment, in a used one, and in another new one."""
-    with closing(Evaluator(make, architecture, env_spec)) as evaluator:
+    with closing(evaluator_for(make, architecture, env_spec, agents)) as evaluator:
         evaluator.load(random_policy(architecture))
 
         def play(seed: int) -> object:

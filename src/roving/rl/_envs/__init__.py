@@ -6,5 +6,8 @@ mujoco.py        its implementation on the MuJoCo fast path
 cartpole.py      its implementation on CartPole's fast path
 batched.py       `rl.Batched`: a simulator that steps many environments itself
 vector.py        such a simulator as a `BatchEnv`
+agents.py        what is known of an environment's several agents
+games.py         the `BatchEnv` of several agents
+pettingzoo.py    its implementation for PettingZoo, whose ids and rules have files of their own
 fingerprint.py   whether an environment is still the one that a run was made with
 """

@@ -46,8 +46,8 @@ class EnvCall(NamedTuple):
 
     def make_in(self, env: Any) -> None:
         """Make the call in the outermost wrapper of `env` that has the name, or in `env` itself."""
-        while self.name not in dir(env) and hasattr(env, "env"):
-            env = env.env
+        while self.name not in dir(env) and (inner := wrapped_by(env)) is not None:
+            env = inner
         with self.explained():
             found = getattr(env, self.name)  # Setting a misspelt name would do nothing.
             if self.sets:
@@ -65,6 +65,11 @@ class EnvCall(NamedTuple):
                 f"{'Setting' if self.sets else 'Calling'} {self.name} in an environment raised "
                 f"{summarise(error)}. It must work in an environment that has just been built."
             ) from error
+
+
+def wrapped_by(env: Any) -> Any:
+    """What a wrapper of Gymnasium's or PettingZoo's is around, or None if it is no wrapper."""
+    return getattr(env, "env", getattr(env, "aec_env", None))
 
 
 class BatchEnv(ABC):

@@ -5,12 +5,13 @@ Roving's own, and those that a policy cannot have are refused.
 """
 
 import importlib
+import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import gymnasium
 import numpy as np
@@ -19,6 +20,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving import RovingError, UsageError
+from roving.rl._envs.agents import Agents
 from roving.rl._envs.batched import (
     ENVPOOL_PREFIX,
     Batched,
@@ -28,7 +30,15 @@ from roving.rl._envs.batched import (
     envpool_named,
 )
 from roving.rl._envs.fingerprint import source_code
-from roving.rl._extra import MissingExtra, is_atari, is_gymnax, needs_rl_extra, require_extra
+from roving.rl._envs.pettingzoo_ids import pettingzoo_maker
+from roving.rl._extra import (
+    MissingExtra,
+    is_atari,
+    is_gymnax,
+    is_pettingzoo,
+    needs_rl_extra,
+    require_extra,
+)
 from roving.rl._jax_simulator import JaxEnv, adapted, make_gymnax
 from roving.rl._policy import masks
 from roving.rl._policy.policy import Policy, observations_like
@@ -45,10 +55,26 @@ from roving.rl._policy.spaces import (
     MultiDiscrete,
     Observations,
     scaled_like,
+    unmasked,
 )
 from roving.settings import SettingError, unknown
 
 Env = gymnasium.Env[Any, Any]
+
+_CONVERSIONS = (
+    ("AECEnv", "ParallelEnv", "parallel_to_aec"),
+    ("ParallelEnv", "AECEnv", "aec_to_parallel"),
+)
+
+
+def is_a(value: object, *names: str) -> bool:
+    """Whether an object or a class descends from one of these classes of PettingZoo's."""
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    return any(k.__module__.startswith("pettingzoo.") and k.__name__ in names for k in kinds)
+
+
+def has_agents(env: object) -> bool:
+    return is_a(env, "AECEnv", "ParallelEnv")
 
 
 def wrapping(
@@ -86,6 +112,10 @@ def _wrap(make: Callable[[], Env], wrapper: Callable[..., Env], arguments: dict[
 
 def _put_on(env: Env, wrapper: Callable[..., Env], arguments: dict[str, Any]) -> Env:
     try:
+        # An id does not say which of PettingZoo's two forms it means, so the wrapper does.
+        for wanted, given, convert in _CONVERSIONS:
+            if is_a(wrapper, wanted) and is_a(env, given):
+                env = getattr(importlib.import_module("pettingzoo.utils"), convert)(env)
         return wrapper(env, **arguments)
     except BaseException:
         env.close()
@@ -107,13 +137,19 @@ def _find(name: str) -> Any:
     if not _is_wrapper(found):
         choices = [key for key, value in vars(module).items() if _is_wrapper(value)]
         if not choices:
-            raise _refusal(f"{module_name} has no gymnasium.Wrapper {class_name} at its top level.")
+            raise _refusal(
+                f"{module_name} has no gymnasium.Wrapper {class_name} at its top level, and no "
+                "such wrapper of PettingZoo's kind."
+            )
         raise _refusal(str(unknown("wrapper", class_name, choices)))
     return found
 
 
 def _is_wrapper(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, gymnasium.Wrapper)
+    if isinstance(value, type):
+        return issubclass(value, gymnasium.Wrapper) or has_agents(value)
+    # SuperSuit's are functions.
+    return callable(value) and str(getattr(value, "__module__", "")).startswith("supersuit.")
 
 
 def _refusal(message: str) -> SettingError:
@@ -203,8 +239,8 @@ EnvSource = str | Callable[..., Env] | Batched
 
 _RESETS_TRIED = 3
 _SEVERAL_AGENTS = (
-    "a PettingZoo game, and games of several agents are not supported yet. To train one agent, "
-    "wrap the game in a gymnasium.Env that plays the others."
+    "a PettingZoo environment, and this takes environments of one agent. Give it to rl.train, or "
+    "wrap it in a gymnasium.Env that plays the other agents."
 )
 _BOOKKEEPING = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 # How environments and wrappers turn down an argument.
@@ -229,6 +265,29 @@ class Environment:
     """Whether they are also images, which a gradient learner only divides by 255."""
     is_jax: bool = False
     """Whether it is a JAX simulator. It may be inside wrappers of Gymnasium's."""
+    agents: Agents | None = None
+    """Its agents, if it is PettingZoo's."""
+    agent: str | None = None
+    """The one of them whose spaces those above are."""
+
+    def seen_by(self, index: int) -> "Environment":
+        """A copy with the spaces of one of its agents."""
+        assert self.agents
+        return replace(
+            self,
+            agent=self.agents.names[index],
+            observations=self.agents.observations[index],
+            actions=self.agents.actions[index],
+            pixels=self.agents.pixels[index],
+            is_image=self.agents.is_image[index],
+        )
+
+    def without_masks(self) -> "Environment":
+        agents = self.agents
+        if agents:
+            spaces = tuple(map(unmasked, agents.observations))
+            agents = replace(agents, observations=spaces, fast=None)
+        return replace(self, observations=unmasked(self.observations), agents=agents)
 
     def as_in(self, policy: Policy, *, resumes: bool = True) -> "Environment":
         """A copy with its spaces scaled as `policy` has them, so that the policy acts as it did.
@@ -251,8 +310,12 @@ def resolve(
     source: EnvSource,
     args: Mapping[str, Any] | None = None,
     wrappers: Sequence[str | Mapping[str, Any]] = (),
+    describe_agents: Callable[[str, Callable[[], Any], Any], Environment] | None = None,
 ) -> Environment:
-    """Describe an environment. It is built once, so a wrong one is refused before workers start."""
+    """Describe an environment. It is built once, so a wrong one is refused before workers start.
+
+    One of several agents is refused too, unless there is a function to describe it.
+    """
     name, make = _maker(source, args or {})
     if wrappers and isinstance(make, MakeOne):
         raise _refusal(
@@ -261,7 +324,7 @@ def resolve(
         )
     make = wrapping(make, wrappers)
     try:
-        env = build(name, make)
+        env = build(name, make, agents=bool(describe_agents))
     except RovingError as error:
         if (args or wrappers) and isinstance(cause := error.__cause__, _REFUSALS):
             key = "wrappers" if raised_in_wrapper(cause) or not args else "env_args"
@@ -270,6 +333,8 @@ def resolve(
             ) from cause
         raise
     try:
+        if describe_agents and has_agents(env):
+            return describe_agents(name, make, env)
         made, inner = env.unwrapped.spec, _simulator_in(env)
         task = made.name if made and made.namespace is None else None
         if not isinstance(source, str):
@@ -303,8 +368,8 @@ def resolve(
 def _maker(source: object, args: Mapping[str, Any]) -> tuple[str, Callable[[], Env]]:
     """A name for an environment that is not built yet, and the function that builds it."""
     if isinstance(source, str):
-        if source.startswith("pettingzoo:"):
-            raise SettingError("env", f"{source} is {_SEVERAL_AGENTS}")
+        if is_pettingzoo(source):
+            return pettingzoo_maker(source, args)
         if is_gymnax(source):
             return source, partial(make_gymnax, source, args)
         if source.startswith(ENVPOOL_PREFIX):
@@ -344,8 +409,11 @@ def _mask_source(env: Env, observations: Observations, actions: Actions) -> Mask
     return source
 
 
-def build(name: str, make: Callable[[], Env]) -> Env:
-    """Call `make`, and turn its failure into an error that says what to do."""
+def build(name: str, make: Callable[[], Env], *, agents: bool = False) -> Env:
+    """Call `make`, and turn its failure into an error that says what to do.
+
+    With `agents`, it may give an environment of PettingZoo's.
+    """
     try:
         with needs_rl_extra():
             env = adapted(make())
@@ -364,7 +432,9 @@ def build(name: str, make: Callable[[], Env]) -> Env:
             f"Environment {name} could not be built: {summarise(error)}. "
             "Check that it can be built outside Roving."
         ) from error
-    if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
+    if has_agents(env):
+        if agents:
+            return cast(Env, env)
         raise UsageError(f"{name} gave {_SEVERAL_AGENTS}")
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise UsageError(
@@ -374,6 +444,17 @@ def build(name: str, make: Callable[[], Env]) -> Env:
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"{name} gave a {type(env).__name__}. Return one gymnasium.Env.")
     return env
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Episodes seed the global generators, which the caller's own training may be drawing from."""
+    plain, numpys = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(plain)
+        np.random.set_state(numpys)
 
 
 def without_bookkeeping(env: Env) -> Env:

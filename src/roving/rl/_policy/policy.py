@@ -306,6 +306,10 @@ class Policy:
         architecture = replace(self.architecture, observations=space)
         return Policy(architecture, self._parameters, mean, scale, self.action_std)
 
+    def _further_tensors(self) -> Tensors:
+        """What else a checkpoint stores of it."""
+        return {}
+
     def _allowed(self, observed: Any, mask: Any, count: int | None) -> masks.Allowed | None:
         """The flat mask for one observation, or for `count` of them, if there is any."""
         space, actions = self.architecture.observations, self.architecture.actions
@@ -441,6 +445,7 @@ def policy_tensors(policy: Policy, prefix: str = "policy") -> Tensors:
         "observation_scale": policy.observation_scale,
         "action_std": policy.action_std,
         **policy.architecture.tensors(policy.parameters),
+        **policy._further_tensors(),
     }
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
 

@@ -28,7 +28,7 @@ from roving.rl._policy.layers import Architecture
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import scaled
-from roving.rl._policy_files import latest_in, load_start
+from roving.rl._policy_files import latest_in, load_start, policy_for, with_network
 from roving.rl._settings import (
     DEFAULT_PRESET,
     FALLBACK_EPISODE_STEPS,
@@ -183,6 +183,15 @@ class Algorithm(ABC, Generic[S, State]):
         """Decide how many workers to start. `asked` is what the user gave, or None."""
         return int(parse("workers", asked, Count | None) or default_count())
 
+    @classmethod
+    def for_agents(cls, config: "RunConfig") -> "Algorithm[Any, Any]":
+        """Make the algorithm for an environment of several agents. By default, that is refused."""
+        raise SettingError(
+            "algorithm",
+            f"{config.algorithm} trains one agent, and {config.environment.name} is PettingZoo's. "
+            "Use ppo, appo or impala; or es, ars or pgpe if its agents share a reward.",
+        )
+
     def resolve(self, given: Given, preset: Given) -> "RunConfig":
         """Return the configuration with the defaults that follow from other settings filled in.
 
@@ -248,9 +257,9 @@ class Algorithm(ABC, Generic[S, State]):
 
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         """Start the pool. Call `check_stop` during any wait: it raises if the run must stop."""
-        setup, config = Setup(self.environment.make, self.architecture), self.config
-        name = self.environment.name
-        return start_workers(config.workers, config.min_workers, setup, name, check_stop)
+        env, config = self.environment, self.config
+        setup = Setup(env.make, self.architecture, env.agents)
+        return start_workers(config.workers, config.min_workers, setup, env.name, check_stop)
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
@@ -352,6 +361,20 @@ class Algorithm(ABC, Generic[S, State]):
     def policy(self, state: State) -> Policy:
         """Take the policy out of a state."""
 
+    def rating(self, state: State, policy: Policy, iteration: int) -> float | None:
+        """The rating that the best policy is chosen by, in place of its mean return, if any."""
+        return None
+
+    @property
+    def keeps_latest(self) -> bool:
+        """Whether no return says which policy is best, so that the latest counts as the best."""
+        return False
+
+    def restored(self, policy: Policy) -> Policy:
+        """Give a policy from a checkpoint the user's objects, which a checkpoint cannot hold."""
+        own = self.architecture.network
+        return with_network(policy, own and own.source)
+
     def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode of `policy` for each of `specs`, without exploring."""
         return self._evaluators.play(policy, specs)
@@ -403,10 +426,13 @@ class RunConfig:
     """The checkpoint that `resume_from` names, unless the run has one of its own."""
     first_steps: int = 0
     """The steps that the run took over by `resume_from`."""
+    policies: Any = None
+    """With several agents, what the algorithm's `resolve` found for each of their policies."""
 
     def build(self) -> Algorithm[Any, Any]:
         """Make the algorithm for this configuration. That starts nothing."""
-        return self.algorithm_class(self)
+        kind = self.algorithm_class
+        return kind.for_agents(self) if self.environment.agents else kind(self)
 
     def with_scaled_actions(self) -> Self:
         """Scale the actions as in the policy that the run continues, or else by their bounds."""
@@ -414,8 +440,12 @@ class RunConfig:
             return self
         environment = replace(self.environment, actions=scaled(self.environment.actions))
         config = replace(self, environment=environment)
-        policy = self._earlier_policy()
-        return config.continuing(policy, resumes=not self.starts_from) if policy else config
+        if not (policy := self.earlier_policy()):
+            return config
+        with suppress(UsageError):  # A run that had other policies is refused later.
+            own = policy_for(policy, environment.agent)
+            config = config.continuing(own, resumes=not self.starts_from)
+        return config
 
     def continuing(self, policy: Policy, resumes: bool = True) -> Self:
         """Scale the spaces as `policy` has them."""
@@ -455,14 +485,15 @@ class RunConfig:
             first_steps=self.first_steps,
         )
 
-    def _earlier_policy(self) -> Policy | None:
+    def earlier_policy(self) -> Policy | None:
+        """The policy that the run resumes, continues or starts from, if there is one."""
         # A policy that cannot be read is reported when the run comes to need it.
         if self.continues:
             return latest_in(self.continues).policy
         if self.starts_from:
             with suppress(RovingError):
                 spaces = self.environment.observations, self.environment.actions
-                return load_start(self.starts_from, *spaces)
+                return load_start(self.starts_from, *spaces, self.environment.agent)
         for path in [] if self.fresh else sorted(checkpoint_paths(self.path), reverse=True):
             with suppress(RovingError):
                 return latest_in(read_checkpoint(path)).policy

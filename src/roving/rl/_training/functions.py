@@ -54,7 +54,7 @@ def take_functions(
         is_named = isinstance(value, str) and _IMPORT_PATH.fullmatch(value.strip())
         if key == EXTRA_LOSS and str(value).strip().lower() not in ("none", "null", ""):
             call = _load(key, plain.pop(key))
-            functions[key] = Function(call, _label(call, _numbers_in(call)))
+            functions[key] = Function(call, label_of(call))
         elif (callable(value) or is_named) and key in adjustable:
             call = _load(key, plain.pop(key))
             functions[key] = Function(call, _label(call, _probed(call)))
@@ -112,6 +112,11 @@ def _load(key: str, given: Any) -> Callable[..., Any]:
         raise SettingError(key, f"{key} cannot be {given!r}. Give a function, or its module:name.")
     function: Callable[..., Any] = given
     return function
+
+
+def label_of(call: Callable[..., Any]) -> str:
+    """The label of a function that is no schedule."""
+    return _label(call, _numbers_in(call))
 
 
 def _label(call: Callable[..., Any], evidence: Iterator[object]) -> str:

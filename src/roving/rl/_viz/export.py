@@ -42,7 +42,7 @@ from roving.rl._policy.spaces import (
     seen,
     spans,
 )
-from roving.rl._policy_files import SavedPolicy, load_saved
+from roving.rl._policy_files import SavedPolicy, load_one
 from roving.rl._viz import out_path
 from roving.runs import replacing
 
@@ -343,7 +343,7 @@ class Export(NamedTuple):
 def write_model(run: str, out: str) -> Export:
     """Export a run's best policy to the file `out`."""
     path = out_path("--to", out, (".onnx",))
-    saved = load_saved(run)
+    saved = load_one(run)
     facts = {"environment": saved.env_spec.environment, "iteration": str(saved.iteration)}
     model = to_onnx(saved.policy, facts)
     check(model, saved.policy)

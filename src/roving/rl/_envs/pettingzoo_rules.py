@@ -1,0 +1,222 @@
+"""Describe a PettingZoo environment, and refuse one that breaks PettingZoo's rules.
+
+Both come from a few short episodes of seeded random play, so they are the same each time.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from roving import UsageError
+from roving.rl._envs.agents import Agents
+from roving.rl._envs.environment import (
+    Environment,
+    EnvSource,
+    actions_of,
+    build,
+    has_pixels,
+    is_a,
+    is_image,
+    keeping_random_state,
+    observations_of,
+    resolve,
+)
+from roving.rl._envs.fingerprint import source_code
+from roving.rl._envs.games import IDLE, TURN, Games
+from roving.rl._envs.pettingzoo import BrokenRule, make_games
+from roving.rl._extra import is_pettingzoo
+from roving.rl._math.randomness import seed_globals
+from roving.rl._policy import masks
+from roving.rl._policy.flat import decoder
+from roving.rl._policy.spaces import MASK_KEY, scaled
+
+_EPISODES, _MOST_STEPS = 8, 600
+# A team's agents may each have a small reward of their own too, as for not colliding.
+_LEAST_SHARED_CORRELATION = 0.5
+_ADVICE = "Mend it. The api_test and parallel_api_test of pettingzoo.test check such rules."
+
+
+def resolve_any(
+    source: EnvSource,
+    args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | Mapping[str, Any]] = (),
+) -> Environment:
+    """`resolve`, for a caller that also takes environments of several agents."""
+    with keeping_random_state():
+        environment = resolve(source, args, wrappers, partial(_describe, source))
+        if not (environment.agents and wrappers):
+            return environment
+        # Shaped rewards no longer add up to 0, and the game is still one that is won or lost.
+        bare = resolve(source, args, (), partial(_describe, source)).agents
+    assert bare
+    agents = replace(environment.agents, is_zero_sum=bare.is_zero_sum, fast=None)
+    return replace(environment, agents=agents)
+
+
+def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -> Environment:
+    inner = env.unwrapped
+    if is_pettingzoo(source):
+        task = name.rpartition(":")[2].rpartition("/")[2].rpartition("-v")[0] or None
+    else:
+        name, task = getattr(env, "metadata", {}).get("name") or type(inner).__name__, None
+    agents = _agents_of(name, env)
+    returns = _returns_of_random_play(name, make, agents)
+    is_zero_sum = bool(returns.any() and np.allclose(returns.sum(axis=1), 0, atol=1e-6))
+    agents = replace(agents, is_zero_sum=is_zero_sum, share_rewards=_are_shared(returns))
+    described = Environment(
+        name=name,
+        make=make,
+        from_function=not isinstance(source, str),
+        task=task,
+        time_limit=None,
+        observations=agents.observations[0],
+        actions=agents.actions[0],
+        source_code=source_code(type(inner)) + source_code(source),
+        agents=agents,
+    )
+    return described.seen_by(0)
+
+
+def _agents_of(name: str, env: Any) -> Agents:
+    possible = list(getattr(env, "possible_agents", None) or ())
+    names = tuple(map(str, possible))
+    if not names or len(set(names)) < len(names):
+        raise UsageError(
+            f"Environment {name} has {'an agent twice in its' if names else 'no'} possible_agents. "
+            "List there, once, every agent that may ever take part."
+        )
+    given, observations, actions = [], [], []
+    for agent in possible:
+        try:
+            spaces = env.observation_space(agent), env.action_space(agent)
+        except Exception as error:
+            raise UsageError(
+                f"Environment {name} has no spaces for {agent!r} ({type(error).__name__}: {error})."
+                " Its observation_space(agent) and action_space(agent) must give them."
+            ) from error
+        given.append(spaces[0])
+        observations.append(observations_of(f"{name}, for {agent!r},", spaces[0]))
+        actions.append(actions_of(f"{name}, for {agent!r},", spaces[1]))
+    is_turn_based, infos, state_size = is_a(env, "AECEnv"), dict[Any, Any](), 0
+    with suppress(Exception, SystemExit):  # Random play reports a reset that fails.
+        seed_globals(0)
+        returned = env.reset(seed=0)
+        infos = dict(env.infos if is_turn_based else returned[1])
+        state = np.asarray(env.state())
+        state_size = state.size if state.dtype.kind in "biuf" else 0
+    # An agent that waits, or has yet to join, may have no mask in its info so far.
+    with_masks = {
+        space: info
+        for space, info in zip(actions, map(infos.get, possible), strict=True)
+        if isinstance(info, Mapping) and info.get(MASK_KEY) is not None
+    }
+    described = tuple(
+        masks.masked(seen, space, masks.source_of(seen, space, with_masks.get(space)))
+        for seen, space in zip(observations, actions, strict=True)
+    )
+    return Agents(
+        names=names,
+        observations=described,
+        described=described,
+        actions=tuple(actions),
+        pixels=tuple(map(has_pixels, given)),
+        is_image=tuple(map(is_image, given)),
+        is_turn_based=is_turn_based,
+        state_size=state_size,
+    )
+
+
+def _returns_of_random_play(name: str, make: Callable[[], Any], agents: Agents) -> Any:
+    """An array with each agent's return in each of a few episodes, as far as they were played."""
+    returns, steps_left = np.zeros((_EPISODES, len(agents.names))), _MOST_STEPS
+    audited = partial(_audited, name, make) if agents.is_turn_based else make
+    with closing(make_games(audited, name, agents, 1, may_be_fast=False)) as games:
+        for seed in range(_EPISODES):
+            played = 0
+            try:
+                for rewards in random_play(games, seed, steps_left // 2 + 1):
+                    returns[seed], played = returns[seed] + rewards, played + 1
+            except BrokenRule as error:
+                raise UsageError(
+                    f"Environment {name} breaks PettingZoo's rules. It gave {error} at step "
+                    f"{played} of the episode with seed {seed}. {_ADVICE}"
+                ) from None
+            except (Exception, SystemExit):  # Training reports it, and goes on if it is rare.
+                returns[seed] = 0
+                games.discard(0)
+            steps_left = max(steps_left - played, 0)
+    return returns
+
+
+def random_play(games: Games, seed: int, steps: int) -> Iterator[Any]:
+    """Play the first game at random. Yields the agents' rewards after its reset and each step."""
+    known, status = games.agents, games.status[0]
+    # Python promises these numbers for every version, and NumPy does not.
+    draw, spaces = random.Random(seed).random, [scaled(space) for space in known.actions]
+    decoders, actions = list(map(decoder, spaces)), np.zeros((1, len(spaces), known.action_width))
+    seed_globals(seed)
+    status[:], games.rewards[:] = IDLE, 0
+    ending: object = games.reset({0: seed}).get(0)
+    for left in range(steps, -1, -1):
+        if not (ending or left):
+            games.truncate(0)  # So that the agents that wait get their rewards.
+        if isinstance(ending, BaseException):
+            raise ending
+        yield games.take_rewards()[0]
+        if ending or not left:
+            return
+        for agent in np.flatnonzero(status == TURN).tolist():
+            outputs = np.array([2 * draw() - 1 for _ in range(spaces[agent].size)], np.float32)
+            seen = known.observations[agent]
+            outputs = masks.apply(seen, games.observations[0, agent, : seen.size], outputs)
+            action = np.ravel(decoders[agent](outputs))
+            actions[0, agent, : action.size] = action
+        status[:] = IDLE
+        ending = games.step(actions, ()).get(0)
+
+
+def _are_shared(returns: Any) -> bool:
+    varies = returns.std(axis=0) > 1e-9
+    if varies.all():
+        return bool(np.min(np.corrcoef(returns.T)) > _LEAST_SHARED_CORRELATION)
+    return not varies.any() and bool(returns[0].min() >= 0 or returns[0].max() <= 0)
+
+
+def _audited(name: str, make: Callable[[], Any]) -> Any:
+    """Build a turn-based environment that checks what `last` gives against `rewards`.
+
+    One that forgets to clear or to add them up would otherwise be learnt from without a sign. One
+    that has a `last` of its own, as to shape rewards, is taken at its word.
+    """
+    from pettingzoo.utils.env import AECEnv
+    from pettingzoo.utils.wrappers import BaseWrapper
+
+    class Audited(BaseWrapper):  # type: ignore[misc]
+        def reset(self, seed: int | None = None, options: Any = None) -> None:
+            self.env.reset(seed=seed)
+            self.owed = dict(self.env._cumulative_rewards)
+
+        def step(self, action: Any) -> None:
+            self.owed[self.env.agent_selection] = 0
+            self.env.step(action)
+            for agent, reward in self.env.rewards.items():
+                self.owed[agent] = self.owed.get(agent, 0) + reward
+
+        def last(self) -> Any:
+            agent, returned = self.env.agent_selection, self.env.last()
+            given, owed = (np.asarray(x).item() for x in (returned[1], self.owed.get(agent, 0)))
+            if math.isfinite(given) and not math.isclose(given, owed, rel_tol=1e-4, abs_tol=1e-6):
+                raise BrokenRule(
+                    f"{agent!r} a reward of {given:g} from last(), where its rewards since it last "
+                    f"acted add up to {owed:g},"
+                )
+            return returned
+
+    env: Any = build(name, make, agents=True)
+    return Audited(env) if type(env).last is AECEnv.last else env

@@ -176,9 +176,10 @@ def _serve_here(
 def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json: bool) -> None:
     from roving._runs.files import find
     from roving._web.tokens import token_for
-    from roving.rl._policy_files import load_policy, policy_for, split_name
+    from roving.rl._policy_files import load_policy, policy_for
     from roving.rl._serving.configure import inference_only_settings
     from roving.rl._serving.server import Server, serve_inference_only
+    from roving.rl._settings import split_name
 
     require_extra("web", "uvicorn", "httptools")
     settings = inference_only_settings(changes)

@@ -21,9 +21,9 @@ from roving import UsageError
 from roving.rl._algorithms import extras_of
 from roving.rl._elsewhere import refuse_file
 from roving.rl._extra import is_atari, is_gymnax, is_hdf5, is_pettingzoo
-from roving.rl._settings import STARTS, SinkName
+from roving.rl._settings import FROZEN, STARTS, SinkName, split_name
 from roving.runs import notice, read_record, safe_name
-from roving.settings import Document, read_table, unknown
+from roving.settings import Document, parse, read_table, unknown
 
 Table = dict[str, Any]
 
@@ -361,6 +361,15 @@ class Experiment:
         }
         return {extra for extra, is_needed in needed.items() if is_needed}
 
+    def earlier_runs(self) -> list[tuple[str, str]]:
+        """List the runs and checkpoints that a job reads, each after the setting that names it."""
+        found = [(key, str(self.settings.get(key) or "")) for key in STARTS]
+        with suppress(UsageError):  # The job says what is wrong with it.
+            for value in parse("policies", self.settings.get("policies"), dict[str, str]).values():
+                if value.startswith(FROZEN):
+                    found.append(("policies", value.removeprefix(FROZEN)))
+        return [(key, split_name(run)[0]) for key, run in found if run]
+
     def words(self) -> list[str]:
         """Return arguments that make `roving train` do the same where there is no file."""
         options = [f"--{key}={_as_text(value)}" for key, value in self.options.items()]
@@ -429,13 +438,24 @@ def _read(path: str) -> tuple[Document, Table]:
 
 
 def _find_init_from(table: object, folder: str) -> None:
-    """Point a relative `init_from` or `resume_from` at the file beside the experiment's."""
+    """Point each relative path of an earlier run at the file beside the experiment's."""
+    if not isinstance(table, dict):
+        return
     for key in STARTS:
-        if isinstance(table, dict) and isinstance(given := table.get(key), str) and given:
-            beside = os.path.abspath(os.path.join(folder, given))
-            if not os.path.isabs(given) and os.path.exists(beside):
-                nearby = os.path.relpath(beside)
-                table[key] = beside if nearby.startswith("..") else nearby
+        if isinstance(given := table.get(key), str) and given:
+            table[key] = _beside(given, folder)
+    if isinstance(policies := table.get("policies"), dict):
+        for key, given in policies.items():
+            if isinstance(given, str) and given.startswith(FROZEN):
+                policies[key] = FROZEN + _beside(given.removeprefix(FROZEN), folder)
+
+
+def _beside(given: str, folder: str) -> str:
+    beside = os.path.abspath(os.path.join(folder, given))
+    if os.path.isabs(given) or not os.path.exists(split_name(beside)[0]):
+        return given
+    nearby = os.path.relpath(beside)
+    return beside if nearby.startswith("..") else nearby
 
 
 def _take_options(table: Table) -> Table:

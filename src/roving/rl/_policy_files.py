@@ -14,7 +14,7 @@ from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy, policy_from, policy_tensors
 from roving.rl._policy.spaces import Actions, Observations
 from roving.rl._policy.team import Team
-from roving.rl._settings import EnvSpec
+from roving.rl._settings import EnvSpec, split_name
 from roving.runs import Checkpoint, best_checkpoint, find_run, read_checkpoint
 
 SPACES_PREFIX = "spaces:"
@@ -79,12 +79,6 @@ def with_network(policy: Policy, network: object) -> Policy:
         return policy.with_members({k: with_network(policy[k], network) for k in policy.learnt})
     numbers = policy.parameters, policy.observation_mean, policy.observation_scale
     return Policy(policy.architecture.with_network(network), *numbers, policy.action_std)
-
-
-def split_name(run: str) -> tuple[str, str | None]:
-    """The run and the policy's name in `RUN#NAME`, unless that is the path of something."""
-    before, _, name = run.rpartition("#")
-    return (before, name) if before and "/" not in name and not os.path.exists(run) else (run, None)
 
 
 def load_saved(run: str | os.PathLike[str], name: str | None = None) -> SavedPolicy:

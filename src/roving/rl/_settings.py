@@ -4,6 +4,7 @@ The docstring under a field is its help. This module needs no extra, since a mac
 submits a run reads it too.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -36,6 +37,12 @@ FROZEN = "run:"
 
 Given = Mapping[str, object]
 """Settings as the user or a preset wrote them, before they are parsed."""
+
+
+def split_name(run: str) -> tuple[str, str | None]:
+    """The run and the policy's name in `RUN#NAME`, unless that is the path of something."""
+    before, _, name = run.rpartition("#")
+    return (before, name) if before and "/" not in name and not os.path.exists(run) else (run, None)
 
 
 class Budget(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -134,17 +134,6 @@ class EvaluatorPool:
             play, specs, batch_size=_LARGEST_BATCH, evenly=evenly, timeout=timeout
         )
 
-    def match(
-        self,
-        members: Sequence[Any],
-        seeds: Sequence[int],
-        timeout: float | None = None,
-        **options: Any,
-    ) -> list[Episode]:
-        """Return an episode of several agents for each seed, as `GamesEvaluator.match` does."""
-        match = partial(_match, self._workers.share(members), self.env_spec, self._tuned, options)
-        return self._workers.map(match, seeds, evenly=True, timeout=timeout)
-
 
 class _Worker:
     """A worker's side, which keeps its evaluator from one task to the next."""
@@ -219,18 +208,6 @@ def _play(
         population = Population(policy, noise_scale, noise)
     episodes = _worker.evaluator(env_spec, tuned, calls).play_all(population, specs)
     return [episode._replace(worker=_worker.token) for episode in episodes]
-
-
-def _match(
-    members: Sequence[Any],
-    env_spec: EnvSpec,
-    tuned: bool,
-    options: dict[str, Any],
-    seeds: list[int],
-) -> list[Episode]:
-    evaluator = _worker.evaluator(env_spec, tuned)
-    assert isinstance(evaluator, GamesEvaluator)
-    return evaluator.match(members, seeds, **options)
 
 
 def survey_in_worker(batch: list[tuple[Environment, int]]) -> list[Survey]:

@@ -1,0 +1,139 @@
+"""What is settled, or refused, about an environment of several agents before training starts."""
+
+import numpy as np
+import pytest
+
+from roving import UsageError, rl
+from roving.rl._configure import configure
+from roving.rl._envs.pettingzoo_rules import resolve_any
+from roving.rl._experiments import from_words
+
+pytest.importorskip("pettingzoo")
+pytest.importorskip("jax")
+from tests.rl.toy_games import Relay, Shifts, Signals, echo
+
+pytestmark = pytest.mark.pure
+TOYS = "tests.rl.toy_games"
+
+
+@pytest.mark.parametrize(
+    ("policies", "names", "learnt"),
+    [
+        ({}, "shared shared shared", "shared"),
+        ("red_*=a,*=b", "a a b", "a b"),
+        ({"*": "random", "red_*": "a", "red_0": "b"}, "b a others", "b a"),
+        ({"red_*": echo, "blue_0": "red"}, "red_ red_ red", "red"),
+    ],
+)
+def test_a_name_beats_a_pattern_which_beats_the_star(policies, names, learnt):
+    found = configure("ppo", Signals, {"policies": policies}).build().map
+    assert (found.policies, found.learnt) == (tuple(names.split()), tuple(learnt.split()))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings", "message"),
+    [
+        ("ppo", Signals, {"policies": {"red_*": "a"}}, "gives blue_0 no policy"),
+        ("ppo", Signals, {"policies": {"*": "a", "blue0": "b"}}, "no agent.*mean 'blue_0'"),
+        ("ppo", Signals, {"policies": {"red_*": "a", "*_0": "b"}}, "red_0 matches 'red_.' and"),
+        ("ppo", Signals, {"policies": {"*": "random"}}, "nothing to learn"),
+        ("ppo", Signals, {"policies": {"*": "runs/old"}}, "run:RUN for a frozen one"),
+        ("ppo", Signals, {"policies": {"*": "a", "red_0": "run:gone"}}, "give 'red_0' run:gone"),
+        ("ppo", Signals, {"policies": {"*": "a", "red_0": "no:such"}}, "Could not import"),
+        ("ppo", Signals, {"policies": {"*": "a", "red_0": lambda x, y: 0}}, "cannot be called"),
+        ("ppo", Signals, {"policies": echo}, "a table, and not a function"),
+        ("ppo", Shifts, {}, "early and late of Shifts cannot share.*{'early': 'early', 'late'"),
+        ("ppo", Relay, {"state_critic": True}, r"needs a state\(\)"),
+        ("ppo", "CartPole-v1", {"policies": {"*": "a"}}, "needs an environment of several"),
+        ("ppo", "pettingzoo:classic/conect_four-v3", {}, "mean 'classic/connect_four-v3'"),
+        ("ppo", Relay, {"wrappers": [f"{TOYS}:Tripled"]}, "not be built with these wrappers"),
+        ("dqn", Signals, {}, "dqn trains one agent"),
+        ("ars", Shifts, {}, "cannot share a policy"),
+        ("ars", "pettingzoo:tictactoe", {}, "ars needs agents that share a reward"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(algorithm, env, settings, message):
+    with pytest.raises(UsageError, match=message):
+        configure(algorithm, env, settings)
+
+
+def test_what_takes_one_agent_or_one_return_says_so():
+    with pytest.raises(UsageError, match="takes environments of one agent"):
+        rl.Collector(Signals, echo)
+    with pytest.raises(UsageError, match="clients are each one agent"):
+        configure("ppo", Signals, {}, has_actors=False)
+    with pytest.raises(UsageError, match="do not share their rewards"):
+        configure("ppo", Shifts, {"policies": "early=a,late=b"}, until=1)
+
+
+def broken(kind, **members):
+    return type("Broken", (kind,), members)
+
+
+def changing(place, change):
+    """`Signals`, with a change to one of the five things that its step returns."""
+
+    def step(self, actions):
+        returned = list(Signals.step(self, actions))
+        returned[place] = change(returned[place])
+        return returned
+
+    return broken(Signals, step=step)
+
+
+def never_cleared(self, action):
+    kept = dict(self._cumulative_rewards)
+    Relay.step(self, action)
+    for agent in self.agents:
+        self._cumulative_rewards[agent] = kept[agent] + self.rewards[agent]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (broken(Signals, possible_agents=()), "has no possible_agents"),
+        (broken(Signals, reset=lambda self: None), "unexpected keyword argument 'seed'"),
+        (broken(Signals, reset=lambda self, seed: {}), r"a dict from reset\(\)"),
+        (changing(slice(4, 5), lambda infos: []), r"4 values from step\(\)"),
+        (changing(0, lambda seen: {}), "no observation to 'red_0'"),
+        (changing(0, lambda seen: dict.fromkeys(seen, 2)), "'red_0' an observation that does not"),
+        (changing(1, lambda rewards: {}), "'red_0' no reward"),
+        (changing(2, lambda ends: dict.fromkeys(ends, True)), "end to 'red_0' without removing"),
+        (changing(2, lambda ends: dict.fromkeys(ends, False)), "'red_0' no termination"),
+        (broken(Shifts, possible_agents=["early"]), "'late', which is not among its possible"),
+        (broken(Relay, _was_dead_step=lambda self, action: None), "'second' another turn"),
+        (broken(Relay, step=never_cleared), "'second' a reward of 402 from last.*add up to 302"),
+        (
+            broken(Relay, observe=lambda *_: {"observation": [0, 0], "action_mask": np.zeros(3)}),
+            "'first' an action mask that allows no action",
+        ),
+    ],
+)
+def test_an_environment_that_breaks_the_rules_is_refused(env, message):
+    with pytest.raises(UsageError, match=f"Environment .*{message}"):
+        resolve_any(env)
+
+
+def test_a_game_with_shaped_rewards_is_still_known_to_be_zero_sum():
+    env = resolve_any("pettingzoo:tictactoe_v3", {}, [f"{TOYS}:PaidToMove"])
+
+    assert (env.name, env.task) == ("pettingzoo:classic/tictactoe-v3", "tictactoe")
+    assert env.agents.is_zero_sum
+    assert env.agents.is_turn_based
+    assert env.observations.source == "observation"
+
+
+def test_a_particle_task_is_parallel_unless_a_wrapper_takes_turns():
+    env = resolve_any("pettingzoo:simple_spread", {"max_cycles": 4})
+    assert (env.agents.is_turn_based, env.agents.share_rewards) == (False, True)
+    assert env.agents.state_size == 3 * 18
+    wrapped = resolve_any(env.name, {"max_cycles": 2}, [f"{TOYS}:PaidToMove"])
+    assert wrapped.agents.is_turn_based
+
+
+def test_a_job_gets_the_extra_and_the_runs_of_its_frozen_policies():
+    settings = {"policies": "a*=new,b*=run:runs/old#prey", "init_from": "start"}
+    experiment = from_words("ppo", "pettingzoo:simple_tag", {}, settings)
+
+    assert "pettingzoo" in experiment.extras()
+    assert experiment.earlier_runs() == [("init_from", "start"), ("policies", "runs/old")]

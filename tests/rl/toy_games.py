@@ -1,0 +1,136 @@
+"""Small environments of several agents, whose every number can be worked out by hand."""
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
+
+
+def box(size):
+    return spaces.Box(-np.inf, np.inf, (size,))
+
+
+class Relay(AECEnv):
+    """Two players take turns. Move m pays its mover m, and the other player 100 m.
+
+    A player sees the moves so far and the sum of their actions. Action 0 is forbidden on odd moves.
+    """
+
+    possible_agents = ("first", "second")
+    bonus = 0
+
+    def __init__(self, moves=5, ending="terminations", varies=False):
+        self.metadata, self.moves, self.ending, self.varies = {}, moves, ending, varies
+
+    def observation_space(self, agent):
+        return spaces.Dict(observation=box(2), action_mask=spaces.MultiBinary(3))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection = list(self.possible_agents), "first"
+        self.made = self.total = 0
+        self.last_move = self.moves + self.varies * (seed % 5)
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, 0) for _ in range(4)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def observe(self, agent):
+        return {"observation": [self.made, self.total], "action_mask": [self.made % 2, 1, 1]}
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover] or self.truncations[mover]:
+            return self._was_dead_step(action)
+        assert self.observe(mover)["action_mask"][action]
+        self.made, self.total = self.made + 1, self.total + action + self.bonus
+        self.agent_selection = self.possible_agents[self.made % 2]
+        self._cumulative_rewards[mover] = 0
+        self.rewards = {mover: self.made, self.agent_selection: 100 * self.made}
+        self._accumulate_rewards()
+        if self.made == self.last_move:
+            setattr(self, self.ending, dict.fromkeys(self.agents, True))
+        return None
+
+
+class Shifts(ParallelEnv):
+    """Agents that come and go. `early` acts at times 0 to 2, and is truncated. `late` has other
+    spaces, acts at times 2 to 4, and terminates. The step to time t pays them t and -t.
+    """
+
+    possible_agents = ("early", "late")
+
+    def __init__(self):
+        self.metadata = {}
+
+    def observation_space(self, agent):
+        return box(1 if agent == "early" else 2)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2, start=5) if agent == "early" else spaces.Box(0, 10, (2, 1))
+
+    def state(self):
+        return np.array([10.0 * self.time])
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, ["early"]
+        return {"early": [0]}, {"early": {}}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        assert all(self.action_space(agent).contains(actions[agent]) for agent in actions)
+        time = self.time = self.time + 1
+        self.agents = ["early"] * (time < 3) + ["late"] * (2 <= time < 5)
+        seen, rewards = {"early": [time], "late": [time, time]}, {"early": time, "late": -time}
+        ends = {"early": False, "late": time == 5}, {"early": time == 3, "late": False}
+        return seen, rewards, *ends, {"late": {"is_success": 1}}
+
+
+class Signals(ParallelEnv):
+    """Each agent sees a bit. All are paid the share of them that name their own, for 3 steps."""
+
+    possible_agents = ("red_0", "red_1", "blue_0")
+
+    def __init__(self):
+        self.metadata = {"name": "signals"}
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def state(self):
+        return np.array(list(self.bits.values()))
+
+    def reset(self, seed=None, options=None):
+        self.rng, self.time, self.agents = np.random.default_rng(seed), 0, [*self.possible_agents]
+        return self._draw(), {}
+
+    def step(self, actions):
+        share = np.mean([actions[agent] == bit for agent, bit in self.bits.items()])
+        self.time += 1
+        self.agents = self.agents if self.time < 3 else []
+        each = (dict.fromkeys(actions, x) for x in (share, not self.agents, False))
+        return self._draw(), *each, {}
+
+    def _draw(self):
+        self.bits = dict(zip(self.possible_agents, self.rng.integers(2, size=3), strict=True))
+        return self.bits
+
+
+def echo(observation):
+    return observation
+
+
+class Tripled(BaseParallelWrapper):
+    def step(self, actions):
+        observations, rewards, *rest = self.env.step(actions)
+        return observations, {agent: 3 * reward for agent, reward in rewards.items()}, *rest
+
+
+class PaidToMove(BaseWrapper):
+    def last(self, observe=True):
+        observation, reward, *rest = self.env.last(observe)
+        return observation, reward + 0.5, *rest

@@ -39,6 +39,7 @@ PACKAGES = {
     "humanoid": (*_SIMULATION, "jax"),
     "dashboard": ("fastapi", "uvicorn"),
     "distance": ("gymnasium", "jax"),
+    "games": ("pettingzoo", "mpe2", "jax", "ray", "torch"),
     "hosts": ("ray",),
 }
 VENVS = {"gymnax": "simulators", "sample-factory": "sample-factory"}

@@ -77,6 +77,15 @@ def test_learning(reader):
     assert len(files(reader, "runs/*/best.safetensors")) == 5
 
 
+def test_self_play(reader):
+    small = "envs=4", "batch_steps=16", "eval_episodes=2", "hidden=8", "cnn=none"
+    reader.instead |= {r"--name \w+": r"\g<0>" + "".join(f" --set {each}" for each in small)}
+    reader.instead |= {"--video": "--video-width 64 --video"}
+    said = reader.follow()
+    assert ("against random: " in said, "Your move (0 1 2 3 4 5 6):" in said) == (True, True)
+    assert files(reader, "*.gif") == ["match.gif"]
+
+
 def test_own_learner(reader):
     check = "assert collector.version == 20 and agent.weights.any()"
     reader.python(then=f'if __name__ == "__main__": {check}')

@@ -14,6 +14,7 @@ from roving._messages import counted
 
 if TYPE_CHECKING:
     from roving.rl._collect.evaluation import Returns
+    from roving.rl._league.matches import Match
     from roving.rl._train import Result
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -70,7 +71,23 @@ def show_evaluation(returns: "Result | Returns") -> str:
     spread = f"std {show_return(returns.return_std)}, {counted(returns.episodes, 'episode')}"
     lines = [f"Evaluation return: {show_return(returns.return_mean)}{error} ({spread})"]
     lines += (f"Mean {key}: {show_return(mean)}" for key, mean in returns.info.items())
+    lines += (f"Return of {name}: {show_return(mean)}" for name, mean in returns.policies.items())
     return "\n".join(lines)
+
+
+def show_match(match: "Match", opponent: str) -> str:
+    """Format a policy's points with their standard error, and below them its results by side."""
+    if not match.games:
+        return "No game was finished."
+    error = "" if match.points_stderr is None else f" ± {match.points_stderr:.3f}"
+    rows = [
+        [name, *(f"{count:,}" for count in each[:4]), f"{each.points:.3f}"]
+        for name, each in {**match.sides, "both": match}.items()
+    ]
+    return (
+        f"The policy's points against {opponent}: {match.points:.3f}{error}\n"
+        f"{table(['As', 'Games', 'Wins', 'Draws', 'Losses', 'Points'], rows)}"
+    )
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -8,6 +8,7 @@ from roving._cli.launch import key_and_value
 from roving._cli.output import (
     JsonFlag,
     show_evaluation,
+    show_match,
     show_result,
     show_return,
     stray_output_to_stderr,
@@ -25,9 +26,22 @@ PolicyArgument = Annotated[
 
 def evaluate(
     run: PolicyArgument,
+    against: Annotated[
+        str | None,
+        Option(metavar="random|RUN|human", help="Play a match, from each side of a game in turn."),
+    ] = None,
+    opening_moves: Annotated[
+        str | None,
+        Option(
+            metavar="N", help="Random moves that open a game. By default 2 against a run, or 0."
+        ),
+    ] = None,
     episodes: Annotated[
         str | None,
-        Option(metavar="N", help="By default, as many as the run reported on, and at least 10."),
+        Option(
+            metavar="N",
+            help="By default, as many as the run reported on, and at least 10; or 100 games.",
+        ),
     ] = None,
     seed: Annotated[str, Option(metavar="S", help="Decides which episodes are played.")] = "0",
     assignments: Annotated[
@@ -52,16 +66,18 @@ def evaluate(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure the return of a trained policy, and watch or film it."""
+    """Measure the return of a trained policy or play a match, and watch or film it."""
     for option, value in (("--video-seconds", video_seconds), ("--video-width", video_width)):
         if value is not None and video is None:
             raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
-    from roving.rl._evaluate import evaluate_run
+    from roving.rl._evaluate import evaluate_run, rival_for
+    from roving.rl._league.matches import Match
 
     changes = dict(key_and_value("--set", text) for text in assignments or [])
     how: dict[str, Any] = {"episodes": episodes, "seed": seed, "changes": changes}
     how |= {"stochastic": stochastic, "anyway": anyway}
     with stray_output_to_stderr():
+        rival = how["rival"] = rival_for(run, against, opening_moves)
         if watch or video is not None:
             from roving.rl._viz.showing import Video, evaluate_and_show
 
@@ -70,13 +86,22 @@ def evaluate(
         else:
             saved, returns = evaluate_run(run, **how)
     environment = saved.env_spec.environment
-    summary = (
-        f"{show_evaluation(returns)}\n"
-        f"Range: {show_return(returns.return_min)} to {show_return(returns.return_max)}; "
-        f"mean length {returns.length_mean:,.0f} steps\n"
-        f"Policy: iteration {saved.iteration:,} on {environment}"
-    )
-    facts = {"environment": environment, "iteration": saved.iteration, **returns._asdict()}
+    facts: dict[str, Any] = {"environment": environment, "iteration": saved.iteration}
+    if isinstance(returns, Match):
+        assert rival
+        summary = show_match(returns, rival.name)
+        facts |= {"against": against or rival.name, **returns._asdict()}
+        facts["sides"] = {name: each._asdict() for name, each in returns.sides.items()}
+        if not returns.games:  # JSON has no NaN.
+            facts |= {"points": None, "length_mean": None}
+    else:
+        summary = (
+            f"{show_evaluation(returns)}\n"
+            f"Range: {show_return(returns.return_min)} to {show_return(returns.return_max)}; "
+            f"mean length {returns.length_mean:,.0f} steps"
+        )
+        facts |= returns._asdict()
+    summary += f"\nPolicy: iteration {saved.iteration:,} on {environment}"
     if video is not None:
         summary, facts["video"] = f"{summary}\nVideo: {video}", video
     show_result(facts, summary, as_json=as_json)
@@ -88,7 +113,7 @@ def plot(
         Argument(metavar="RUN...", help="Runs, sweeps or folders of runs.", show_default=False),
     ],
     metric: Annotated[
-        str | None, Option(metavar="KEY", help="By default, the evaluation return.")
+        str | None, Option(metavar="KEY", help="By default, the evaluation return or the rating.")
     ] = None,
     x: Annotated[
         str | None, Option("--x", metavar="KEY", help="By default, steps. Try seconds.")

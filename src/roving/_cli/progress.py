@@ -44,41 +44,39 @@ def progress(budget: "Budget") -> Iterator[Callable[[Row], None]]:
 class _Lines:
     def __init__(self) -> None:
         self._last_line = -math.inf
-        self._evaluation: float | None = None
+        self._row: Row = {}
 
     def show(self, row: Row) -> None:
-        self._evaluation = row.get("eval_return_mean", self._evaluation)
+        self._row = {**self._row, **row}
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            say("  ".join(f"{name} {value}" for name, value in _figures(row, self._evaluation)))
+            say("  ".join(f"{name} {value}" for name, value in _figures(self._row)))
 
 
 class _Display:
     def __init__(self, budget: "Budget", *, draw_curve: bool) -> None:
         self._budget = budget
         self._draw_curve = draw_curve
-        self._row: Row | None = None
-        self._returns: list[float] = []
-        self._evaluation: float | None = None
+        self._row: Row = {}
+        self._curve: list[float] = []
 
     def show(self, row: Row) -> None:
-        self._evaluation = row.get("eval_return_mean", self._evaluation)
-        if row["return_mean"] is not None:
-            self._returns.append(row["return_mean"])
-        self._row = row
+        if (point := row.get("rating" if _is_self_play(row) else "return_mean")) is not None:
+            self._curve.append(point)
+        self._row = {**self._row, **row}
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        if (row := self._row) is None:
+        if not (row := self._row):
             return
         figures = [
-            Text.assemble((name, "dim"), "\n", (value, "bold"))
-            for name, value in _figures(row, self._evaluation)
+            Text.assemble((name, "dim"), "\n", (value, "bold")) for name, value in _figures(row)
         ]
         yield Columns(figures, padding=(0, 2))
         width = max(1, min(_WIDTH, options.max_width - _MARGIN))
         charts = Table.grid(padding=(0, 2))
-        if self._draw_curve and self._returns:
-            charts.add_row("return", Text(sparkline(self._returns, width), style="cyan"))
+        if self._draw_curve and self._curve:
+            name = "rating" if _is_self_play(row) else "return"
+            charts.add_row(name, Text(sparkline(self._curve, width), style="cyan"))
         limits = {"steps": self._budget.steps, "seconds": self._budget.seconds}
         if shares := [row[key] / limit for key, limit in limits.items() if limit]:
             done = min(1.0, max(shares))
@@ -97,12 +95,26 @@ def sparkline(values: Sequence[float], width: int) -> str:
     return "".join(_BARS[round(top * (mean - low) / (high - low or 1))] for mean in means)
 
 
-def _figures(row: Row, evaluation: float | None) -> list[tuple[str, str]]:
+def _is_self_play(row: Row) -> bool:
+    return "opponents" in row
+
+
+def _figures(row: Row) -> list[tuple[str, str]]:
+    """The figures to show. `row` has the latest value of each key, from whichever line had it."""
+    scores = [
+        ("return", show_return(row["return_mean"])),
+        ("evaluation", show_return(row.get("eval_return_mean"))),
+    ]
+    if _is_self_play(row):
+        is_rated = "rating" in row
+        scores = [
+            ("rating", f"{row['rating']:,.0f}" if is_rated else "-"),
+            ("beats random", f"{row['win_rate']:.0%}" if is_rated else "-"),
+        ]
     return [
         ("iteration", f"{row['iteration']:,}"),
         ("steps", f"{row['steps']:,}"),
         ("seconds", f"{row['seconds']:,.0f}"),
         ("steps/s", f"{row['steps'] / row['seconds']:,.0f}"),
-        ("return", show_return(row["return_mean"])),
-        ("evaluation", show_return(evaluation)),
+        *scores,
     ]

@@ -17,7 +17,7 @@ from roving._cli.output import JsonFlag, show_evaluation, show_result, stray_out
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
 from roving._errors import MissingExtra, RovingError, UsageError
-from roving._messages import say
+from roving._messages import counted, say
 from roving._variables import BUNDLE, POINT, RUN_DIR
 from roving.rl._algorithms import ALGORITHMS, load
 
@@ -31,7 +31,11 @@ Seed = Annotated[str | None, Option(metavar="S", help="Decides the whole run. By
 Steps = Annotated[str | None, Option(metavar="N", help="End after this many environment steps.")]
 Seconds = Annotated[str | None, Option(metavar="S", help="End after this much training time.")]
 Until = Annotated[
-    str | None, Option(metavar="RETURN", help="End when an evaluation reaches this return.")
+    str | None,
+    Option(
+        metavar="RETURN",
+        help="End when an evaluation reaches this return. In self-play, a rating or a win rate.",
+    ),
 ]
 Assignments = Annotated[
     list[str] | None,
@@ -189,15 +193,13 @@ def provide_for(
 ) -> None:
     """See that the job has the packages and the file that the settings call for."""
     from roving._runs.files import RUNS
-    from roving.rl._settings import STARTS
 
     submission.extras |= experiment.extras()
     if submission.settings.gpu and "learn" in experiment.extras():
         submission.extras.add("cuda")
     elif submission.settings.gpu:
         say(f"{experiment.algorithm} itself uses no GPU. Drop --gpu, unless your own code does.")
-    for key in STARTS:
-        start = str(experiment.settings.get(key) or "")
+    for key, start in experiment.earlier_runs():
         # A path that is not here may well be on the job's volume.
         path = start if os.path.exists(start) else os.path.join(RUNS, start)
         if start and os.path.exists(path):
@@ -217,7 +219,7 @@ def _needed_of(path: str, key: str, config: "RunConfig | None") -> list[str]:
     )
     if not (os.path.exists(segments) and os.path.exists(record)):
         return [path]
-    if key == "init_from":
+    if key != "resume_from":
         return [best, record] if is_folder and os.path.exists(best) else [path]
     if not config or _takes_replay(config):
         return [path] if is_folder else [path, segments]
@@ -278,7 +280,10 @@ def summary_of(path: str, metrics: list[dict[str, Any]], result: dict[str, Any])
     totals = {key: metrics[-1].get(key, 0) if metrics else 0 for key in _TOTALS}
     returns = {key: result.get(key) for key in ("return_mean", "return_std", "return_stderr")}
     more = {"return_episodes": result.get("episodes"), "info": result.get("info", {})}
-    return {"path": path, **totals, **returns, **more}
+    if result.get("policies"):
+        more["policies"] = result["policies"]
+    rated = {key: result[key] for key in ("rating", "win_rate") if result.get(key) is not None}
+    return {"path": path, **totals, **returns, **more, **rated}
 
 
 @with_launch_options
@@ -346,10 +351,14 @@ def _train_here(config: "RunConfig", as_json: bool, register: Callable[[], objec
         result = run_training(config, show, on_start=register)
     summary = summary_of(str(result.path), result.metrics, vars(result))
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")
-    lines = [show_evaluation(result)]
+    lines, again = [show_evaluation(result)], f"roving eval {shlex.quote(summary['path'])}"
+    if result.rating is not None:
+        lines = [
+            f"Rating: {result.rating:,.0f}, where random play has 0",
+            f"Against random play: won {result.win_rate:.1%} of {counted(result.episodes, 'game')}",
+        ]
     if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.
-        lines += (
-            f"Files: {result.path}",
-            f"Evaluate again: roving eval {shlex.quote(summary['path'])}",
-        )
+        lines += f"Files: {result.path}", f"Evaluate again: {again}"
+        if result.rating is not None:
+            lines.append(f"Play it: {again} --against human")
     show_result(summary, "\n".join(lines), as_json=as_json)

@@ -437,7 +437,8 @@ def _key_metric_at(path: str) -> KeyMetric | None:
     latest: dict[str, object] = {}
     for line in reversed(tail.split(b"\n")[:-1]):
         latest = (as_object(line) or {}) | latest
-        if curves.KEY_METRICS[0] in latest:
+        # A run of self-play has opponents in every line, and a rating only in some.
+        if ("rating" if "opponents" in latest else "return_mean") in latest:
             break
     numbers = {k: v for k, v in latest.items() if v is None or isinstance(v, int | float)}
     metrics = curves.by_interest(numbers.keys() - curves.AXES, list(numbers))

@@ -30,7 +30,7 @@ FILE = "metrics.jsonl"
 _LOGGED_AXES = "steps", "step", "iteration", "epoch", "seconds"
 AXES = *_LOGGED_AXES, "line"
 """The axes that a chart can have, in order of preference."""
-KEY_METRICS = "return_mean", "fitness", "eval_return_mean", "loss"
+KEY_METRICS = "rating", "return_mean", "fitness", "eval_return_mean", "loss"
 _COARSE_AXES = "epoch", "seconds"
 _LARGEST = 1e150
 _BYTES_A_READ = 4 << 20

@@ -14,6 +14,7 @@ from roving._runs.files import write_whole
 from roving._runs.record import read_metrics, read_record
 
 FILE = "results.csv"
+_OF_THE_BEST_POLICY = "return_", "length_", "rating", "win_rate"
 _OWN_COLUMNS = "run", "state", "folder"
 
 
@@ -52,7 +53,7 @@ def _last_in(folder: Path) -> dict[str, Any]:
     last = {key: value for line in lines for key, value in line.items()}
     # What a training came to is its best policy's return, and not its last iteration's.
     result = getattr(read_record(folder), "result", None) or {}
-    return last | {key: result[key] for key in result if key.startswith(("return_", "length_"))}
+    return last | {key: result[key] for key in result if key.startswith(_OF_THE_BEST_POLICY)}
 
 
 def metric_names(rows: Sequence[SweepResult]) -> list[str]:

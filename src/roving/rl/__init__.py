@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from roving.rl._envs.batch import BatchEnv, EnvCall
     from roving.rl._envs.batched import Batched
     from roving.rl._evaluate import evaluate
+    from roving.rl._league.matches import Match
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy.policy import Policy
     from roving.rl._policy_files import load_policy
@@ -60,6 +61,7 @@ __all__ = [
     "Iteration",
     "LearnerState",
     "LossBatch",
+    "Match",
     "Maximum",
     "Policy",
     "PolicyClient",
@@ -95,6 +97,7 @@ _get, __dir__ = _lazy.attributes(
         "roving.rl._envs.batch": "BatchEnv EnvCall",
         "roving.rl._envs.batched": "Batched",
         "roving.rl._evaluate": "evaluate",
+        "roving.rl._league.matches": "Match",
         "roving.rl._maximize": "Maximum maximize",
         "roving.rl._policy.policy": "Policy _restore_policy",
         "roving.rl._policy_files": "load_policy",

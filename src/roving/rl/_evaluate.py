@@ -2,34 +2,47 @@
 
 import copy
 import os
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any, overload
 
 import msgspec
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from roving import UsageError
+from roving.rl._algorithms.policy_map import refuse_other_agents
 from roving.rl._collect.evaluation import Returns, refuse_other_spaces, report, report_seeds
 from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator
 from roving.rl._collect.survey import survey
-from roving.rl._envs.environment import Environment, EnvSource, resolve
+from roving.rl._collect.whole_games import evaluator_for
+from roving.rl._envs.environment import Environment, EnvSource, keeping_random_state
 from roving.rl._envs.fingerprint import compare
+from roving.rl._envs.pettingzoo_rules import resolve_any
 from roving.rl._experiments import assign
+from roving.rl._league.against import Against, Rival
+from roving.rl._league.matches import Match
 from roving.rl._math.arrays import Vector
 from roving.rl._policy.flat import encode
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import Act
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Masked
+from roving.rl._policy.team import Team
 from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
-from roving.rl._settings import FALLBACK_EPISODE_STEPS, Batch, Count, EnvSpec, Seed, Word, Wrapper
-from roving.runs import find_run, read_record
+from roving.rl._settings import (
+    FALLBACK_EPISODE_STEPS,
+    Batch,
+    Count,
+    EnvSpec,
+    Seed,
+    Word,
+    Wrapper,
+    split_name,
+)
+from roving.runs import Record, find_run, read_record
 from roving.settings import parse, parse_struct
 
-_FEWEST_EPISODES = 10
+_FEWEST_EPISODES, _USUAL_GAMES = 10, 100
 
 
 class _Playing(msgspec.Struct, frozen=True):
@@ -41,10 +54,12 @@ class _Playing(msgspec.Struct, frozen=True):
     info_keys: tuple[Word, ...] = ()
 
 
+@overload
 def evaluate(
     policy: Policy | str | os.PathLike[str],
     env: EnvSource | None = None,
     *,
+    against: None = None,
     episodes: int = 100,
     seed: int = 0,
     stochastic: bool = False,
@@ -52,8 +67,37 @@ def evaluate(
     wrappers: Sequence[str | type | Mapping[Any, Any]] | None = None,
     episode_steps: int | None = None,
     info_keys: Sequence[str] | None = None,
-) -> Returns:
-    """Measure a policy's return, in this process.
+) -> Returns: ...
+@overload
+def evaluate(
+    policy: Policy | str | os.PathLike[str],
+    env: EnvSource | None = None,
+    *,
+    against: Against,
+    opening_moves: int | None = None,
+    episodes: int = 100,
+    seed: int = 0,
+    stochastic: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | type | Mapping[Any, Any]] | None = None,
+    episode_steps: int | None = None,
+    info_keys: Sequence[str] | None = None,
+) -> Match: ...
+def evaluate(
+    policy: Policy | str | os.PathLike[str],
+    env: EnvSource | None = None,
+    *,
+    against: Against | None = None,
+    opening_moves: int | None = None,
+    episodes: int = 100,
+    seed: int = 0,
+    stochastic: bool = False,
+    env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | type | Mapping[Any, Any]] | None = None,
+    episode_steps: int | None = None,
+    info_keys: Sequence[str] | None = None,
+) -> Returns | Match:
+    """Measure a policy's return, or play a match, in this process.
 
     Args:
         policy: A policy, which may be of your own subclass of `Policy`; or a run's name, its
@@ -61,6 +105,10 @@ def evaluate(
         env: An id or a function, as for `rl.train`. A run brings its own, with the `env_args`,
             `wrappers`, `episode_steps` and `info_keys` that it was trained with. If it was trained
             on a function, give that again, and those four are applied to it.
+        against: In a game of two agents, who takes the other side: "random", "human", a run, a
+            policy, or a function from an observation to an action. The sides change each game.
+        opening_moves: How many of a game's first moves are random. By default that is 2 against a
+            run or a policy, since every game would otherwise be the same, and otherwise 0.
         episodes: How many episodes to play.
         seed: Decides which. Those of 0 are the ones that `rl.train` reports on.
         stochastic: Sample actions instead of taking the best.
@@ -70,7 +118,9 @@ def evaluate(
         info_keys: Keys of an episode's last info to report the mean of, beside `is_success`.
 
     Returns:
-        The mean return with its standard error, and more.
+        The mean return with its standard error, and more. With several agents, that is the mean
+        of those that were learnt, and `policies` has the return of each of the run's policies.
+        With `against`, it is a `Match`: the wins, draws, losses and points, in all and by side.
 
     Raises:
         UsageError: An argument is wrong, or the environment's spaces are not the policy's.
@@ -84,10 +134,11 @@ def evaluate(
     asked = zip(_Playing.__struct_fields__, values, strict=True)
     given = {key: value for key, value in asked if value is not None}
     seeds = report_seeds(parse("episodes", episodes, Batch), parse("seed", seed, Seed))
+    rival = Rival.parse(against, opening_moves)
     if isinstance(policy, str | os.PathLike):
         saved = load_saved(policy)
         if env is None:
-            return _play_saved(policy, saved, given, seeds, stochastic, anyway=False)[1]
+            return _play_saved(policy, saved, given, seeds, stochastic, rival, anyway=False)[1]
         if saved.env_spec.from_function and not isinstance(env, str):
             own = {key: getattr(saved.env_spec, key) for key in _Playing.__struct_fields__}
             given = own | given
@@ -102,7 +153,7 @@ def evaluate(
     if env is None:
         raise UsageError("A policy does not know its environment. Give env too.")
     environment, env_spec = _environment(env, parse_struct(_Playing, given), policy)
-    return _play(policy, environment, env_spec, seeds, stochastic)
+    return _play(policy, environment, env_spec, seeds, stochastic, rival)
 
 
 def evaluate_run(
@@ -113,15 +164,18 @@ def evaluate_run(
     anyway: bool = False,
     seed: object = 0,
     changes: Mapping[str, str] | None = None,
-) -> tuple[SavedPolicy, Returns]:
+    rival: Rival | None = None,
+) -> tuple[SavedPolicy, Returns | Match]:
     """Measure a run's best policy as `roving eval` does. `changes` are those of `--set`.
 
     The policy comes back with the environment as it was played.
     """
     count, first = parse("episodes", episodes, Batch | None), parse("seed", seed, Seed)
-    saved = load_saved(path := find_run(run))
-    if not count:
-        record = read_record(path) if path.is_dir() else None
+    saved = load_saved(run)
+    if rival:
+        count = count or _USUAL_GAMES
+    elif not count:
+        record = _record_of(run)
         reported = record.result.get("episodes", 0) if record and record.result else 0
         count = max(reported, _FEWEST_EPISODES)
     trained = saved.env_spec
@@ -135,7 +189,19 @@ def evaluate_run(
             )
         assign(table, key, text)
     given = {key: table[key] for key in changed}
-    return _play_saved(run, saved, given, report_seeds(count, first), stochastic, anyway)
+    return _play_saved(run, saved, given, report_seeds(count, first), stochastic, rival, anyway)
+
+
+def rival_for(run: str, against: str | None, opening_moves: object) -> Rival | None:
+    """Read `--against`. A run of self-play is measured against random play by default."""
+    if against is None and (record := _record_of(run)) and record.settings.get("self_play"):
+        against = "random"
+    return Rival.parse(against, opening_moves)
+
+
+def _record_of(run: str | os.PathLike[str]) -> Record | None:
+    path = find_run(split_name(run)[0] if isinstance(run, str) else run)
+    return read_record(path) if path.is_dir() else None
 
 
 def _play_saved(
@@ -144,8 +210,9 @@ def _play_saved(
     given: Mapping[str, object],
     seeds: list[int],
     stochastic: bool,
+    rival: Rival | None,
     anyway: bool,
-) -> tuple[SavedPolicy, Returns]:
+) -> tuple[SavedPolicy, Returns | Match]:
     """Play in the run's own environment. One that has changed unasked is refused."""
     trained = saved.env_spec
     if trained.from_function and "env" not in given:
@@ -161,23 +228,31 @@ def _play_saved(
     environment, env_spec = _environment(name, playing, saved.policy)
     env_spec = msgspec.structs.replace(env_spec, rebuild_env=trained.rebuild_env)
     if saved.fingerprint and is_same and not anyway:
-        as_trained = environment.as_in(saved.policy)
-        with _keeping_random_state():
+        as_trained = _as_trained(environment, saved.policy)
+        with keeping_random_state():
             _, changes = compare(saved.fingerprint, lambda n: survey(as_trained, n).fingerprint)
         if changes:
             raise UsageError(
                 f"{environment.name} is not the environment that {run} was trained on: "
                 f"{'; '.join(changes)}. Restore it, or add --anyway to play it as it is now."
             )
-    returns = _play(saved.policy, environment, env_spec, seeds, stochastic)
+    returns = _play(saved.policy, environment, env_spec, seeds, stochastic, rival)
     return saved._replace(env_spec=env_spec), returns
+
+
+def _as_trained(environment: Environment, policy: Policy) -> Environment:
+    if not environment.agents:
+        return environment.as_in(policy)
+    learnt = [policy[name] for name in policy.learnt] if isinstance(policy, Team) else [policy]
+    has_masks = any(isinstance(each.architecture.observations, Masked) for each in learnt)
+    return environment if has_masks else environment.without_masks()
 
 
 def _without_own_limit(playing: _Playing, trained: EnvSpec) -> _Playing:
     """Drop a limit that was only the environment's own, which its arguments may now raise."""
     if playing.episode_steps is None:
         return playing
-    before = resolve(trained.environment, trained.env_args, trained.wrappers)
+    before = resolve_any(trained.environment, trained.env_args, trained.wrappers)
     is_own = playing.episode_steps == (before.time_limit or FALLBACK_EPISODE_STEPS)
     return msgspec.structs.replace(playing, episode_steps=None) if is_own else playing
 
@@ -195,8 +270,10 @@ def _no_environment(run: object, name: str) -> UsageError:
 
 
 def _environment(env: EnvSource, playing: _Playing, policy: Policy) -> tuple[Environment, EnvSpec]:
-    environment = resolve(env, playing.env_args, playing.wrappers)
-    if policy._has_network:
+    environment = resolve_any(env, playing.env_args, playing.wrappers)
+    if environment.agents:
+        refuse_other_agents(policy, environment.agents)
+    elif policy._has_network:
         if own := policy.architecture.network:
             own.check()
         refuse_other_spaces(environment, policy.architecture)
@@ -213,14 +290,23 @@ def _environment(env: EnvSource, playing: _Playing, policy: Policy) -> tuple[Env
 
 
 def _play(
-    policy: Policy, environment: Environment, env_spec: EnvSpec, seeds: list[int], stochastic: bool
-) -> Returns:
+    policy: Policy,
+    environment: Environment,
+    env_spec: EnvSpec,
+    seeds: list[int],
+    stochastic: bool,
+    rival: Rival | None,
+) -> Returns | Match:
+    if rival:
+        with keeping_random_state(), threadpool_limits(1):
+            return rival.play(policy, environment, env_spec, seeds, stochastic)
     if policy._has_network:
-        evaluator = Evaluator(environment.make, policy.architecture, env_spec)
+        architecture = policy.architecture
+        evaluator = evaluator_for(environment.make, architecture, env_spec, environment.agents)
     else:
         no_layers = Architecture.linear(environment.observations, environment.actions)
         evaluator = _OwnPolicyEvaluator(environment.make, no_layers, env_spec)
-    with _keeping_random_state(), threadpool_limits(1), closing(evaluator):
+    with keeping_random_state(), threadpool_limits(1), closing(evaluator):
         evaluator.load(policy)
         played = [evaluator.play(seed, stochastic=stochastic) for seed in seeds]
     return report(environment.name, played)
@@ -258,14 +344,3 @@ class _OwnPolicyEvaluator(Evaluator):
 
 class _PolicyFailed(BaseException):
     """Carries the policy's error out of an episode, which would blame the environment for it."""
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """Episodes seed the global generators, which the caller's own training may be drawing from."""
-    plain, numpys = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(plain)
-        np.random.set_state(numpys)

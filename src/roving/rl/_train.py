@@ -57,6 +57,13 @@ class Result:
     """How many such episodes there were."""
     info: dict[str, float] = field(default_factory=dict)
     """Their mean of `is_success` and of each of `info_keys`."""
+    policies: dict[str, float] = field(default_factory=dict)
+    """With several policies, the mean return of each one's agents in those episodes."""
+    rating: float | None = None
+    """After self-play, the policy's rating. Random play has 0."""
+    win_rate: float | None = None
+    """After self-play, the share of those episodes that it won. They are against random play, and
+    their return is 1 for a win, 0 for a draw and -1 for a loss."""
 
 
 @overload
@@ -114,14 +121,16 @@ def train(
     Args:
         algorithm: A name such as "ars", "es" or "ppo", which `roving train --help` lists; or a
             subclass of `Algorithm`, as itself or as "module:Class".
-        env: A Gymnasium id (`module:Id` imports first), or a function that returns an environment.
+        env: A Gymnasium id (`module:Id` imports first), `pettingzoo:` and an id of PettingZoo's,
+            or a function that returns an environment of either.
         workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
             default, there is one for each CPU. The result of evolution or PPO does not depend
             on it.
         seed: Decides every random number of the run.
         steps: The environment steps to train for.
         seconds: The time to train for.
-        until: The mean return of an evaluation at which to end.
+        until: The mean return of an evaluation at which to end. In self-play it is a rating, or
+            up to 1 the win rate against random play.
         name: The run's name. By default, it is `ALGORITHM-ENV-seedS`.
         out: The run folder. By default, it is `runs/NAME`.
         fresh: Replace the run in the folder, and do not resume it.
@@ -181,11 +190,10 @@ def run_training(
         stack.enter_context(threadpool_limits(1))
         training = Training(algorithm.config, folder, algorithm, comparison=comparison)
         training.run(callback, signals.check)
-        policy, returns = training.conclude()
-        spread = returns.return_std, returns.return_stderr, returns.episodes
-        return Result(
-            policy, folder.metrics(), config.path, returns.return_mean, *spread, returns.info
-        )
+        policy, returns, rated = training.conclude()
+        measured = returns.return_mean, returns.return_std, returns.return_stderr, returns.episodes
+        means = returns.info, returns.policies
+        return Result(policy, folder.metrics(), config.path, *measured, *means, **rated)
 
 
 def open_folder(config: RunConfig) -> RunFolder:

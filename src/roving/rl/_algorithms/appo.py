@@ -6,6 +6,7 @@ acted, so that lag does not use up the clip (Hilton et al., 2022, arXiv:2110.006
 
 from collections.abc import Iterator
 
+from roving.rl._algorithms.game_presets import game_presets
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.impala import ImpalaSettings, VTraceAlgorithm
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
@@ -40,6 +41,10 @@ PRESETS = {
         minibatch_size=256,
         learning_rate=4e-4,
         eval_every=20,
+    ),
+    **game_presets(
+        boards={"envs_per_worker": 128, "rollout_steps": 16, "batch_steps": 2048, "eval_every": 10},
+        particles={"eval_every": 10},
     ),
     "ALE": atari_preset(envs_per_worker=8, clip=0.1, learning_rate=2.5e-4),
 }

@@ -7,6 +7,7 @@ corrects for that. The learner takes one step along the policy gradient for each
 from typing import TypeVar
 
 from roving.rl._algorithms.extra_loss import Rows
+from roving.rl._algorithms.game_presets import game_presets
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import (
@@ -44,6 +45,15 @@ class ImpalaSettings(PolicyGradientSettings, frozen=True, kw_only=True):
 
 PRESETS = {
     **locomotion_presets(5e6, normalize_advantages=True, eval_every=20),
+    **game_presets(
+        boards={
+            "envs_per_worker": 64,
+            "rollout_steps": 8,
+            "normalize_advantages": True,
+            "eval_every": 10,
+        },
+        particles={"eval_every": 10},
+    ),
     "ALE": atari_preset(envs_per_worker=8, learning_rate=6e-4, anneal_steps=10_000_000),
 }
 

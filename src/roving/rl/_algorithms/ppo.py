@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from roving.rl._algorithms.extra_loss import Rows
+from roving.rl._algorithms.game_presets import game_presets
 from roving.rl._algorithms.gradient import LearnerState, atari_preset
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import (
@@ -65,6 +66,24 @@ PRESETS = {
         entropy_weight=0,
         anneal_steps=8_000_000,
         eval_every=20,
+    ),
+    **game_presets(
+        boards={
+            "envs": 256,
+            "batch_steps": 4096,
+            "minibatch_size": 512,
+            "epochs": 2,
+            "learning_rate": 1e-3,
+            "eval_every": 25,
+        },
+        particles={
+            "envs": 32,
+            "batch_steps": 1600,
+            "minibatch_size": 400,
+            "epochs": 4,
+            "learning_rate": 1e-3,
+            "eval_every": 50,
+        },
     ),
     "ALE": atari_preset(
         batch_steps=1024,

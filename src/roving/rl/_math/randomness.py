@@ -25,6 +25,7 @@ class Stream(IntEnum):
     ACTIONS = 7
     ROLLOUTS = 8
     MINIBATCHES = 9
+    OPPONENTS = 10
 
 
 def generator(seed: int, stream: Stream, iteration: int = 0, *more: int) -> np.random.Generator:

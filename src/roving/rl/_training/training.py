@@ -13,7 +13,7 @@ from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._envs.fingerprint import Comparison, Fingerprint
 from roving.rl._math.randomness import Stream, seeds
 from roving.rl._policy.policy import Policy, policy_tensors
-from roving.rl._policy_files import SavedPolicy, best_in, with_network
+from roving.rl._policy_files import SavedPolicy, best_in
 from roving.rl._settings import FALLBACK_EPISODE_STEPS
 from roving.rl._training.algorithm import Algorithm, Evaluation, RunConfig
 from roving.rl._training.controls import Changes, Controls, TrainingCallback, call_back
@@ -25,6 +25,7 @@ from roving.runs import Checkpoint, Interrupted, RunFolder
 notices = logging.getLogger("roving.rl")
 
 _RETURN_METRICS = ("return_mean", "return_std", "return_min", "return_max", "length_mean")
+_SCORES = ("iteration", "return_mean", "rating", "win_rate")
 
 # One bad iteration can be chance, when it has few directions.
 _PATIENCE = 3
@@ -44,11 +45,24 @@ class Totals(msgspec.Struct, frozen=True):
 
 
 class Best(NamedTuple):
-    """The policy with the highest evaluation so far."""
+    """The policy with the highest evaluation so far: by its rating if it has one."""
 
     policy: Policy
     iteration: int
     return_mean: float
+    rating: float | None = None
+    win_rate: float | None = None
+    """The share of games that it won against random play, if it has a rating."""
+
+    @property
+    def score(self) -> float:
+        return self.return_mean if self.rating is None else self.rating
+
+    def has_reached(self, until: float) -> bool:
+        """In self-play, a goal of up to 1 is a win rate, since any policy has such a rating."""
+        if self.win_rate is not None and until <= 1:
+            return self.win_rate >= until
+        return self.score >= until
 
 
 class Progress(NamedTuple):
@@ -109,8 +123,8 @@ class Training(Loop[Progress]):
                 notices.info(f"Saved iteration {iteration:,} in {self._config.path}.")
                 raise
 
-    def conclude(self) -> tuple[Policy, Returns]:
-        """Keep the best policy, and measure it on new episodes.
+    def conclude(self) -> tuple[Policy, Returns, Row]:
+        """Keep the best policy, and measure it on new episodes. Any rating comes back in a row.
 
         The last policy gets its chance even between scheduled evaluations. That stays out of
         the checkpoint, where it would make a longer run depend on where it had paused.
@@ -119,12 +133,16 @@ class Training(Loop[Progress]):
         if self._algorithm.evaluates_alongside or not self._is_evaluated(totals.iteration):
             policy = self._algorithm.policy(state)
             episodes = self._algorithm.evaluate(policy, self._evaluation(totals.iteration))
-            best, _ = self._keep_better(best, Evaluation(policy, totals.iteration, episodes))
+            evaluation = Evaluation(policy, totals.iteration, episodes)
+            best = self._better(best, self._judged(state, evaluation))
         saved = self._best_or_latest(best)
         self._folder.save_best(saved.to_checkpoint())
-        returns = report(self._config.environment.name, self._reported_episodes(saved.policy))
-        self._folder.update(result={"iteration": saved.iteration, **returns._asdict()})
-        return saved.policy, returns
+        episodes = self._reported_episodes(saved.policy)
+        returns, rated = report(self._config.environment.name, episodes), {}
+        if best and best.rating is not None:
+            rated = {"rating": best.rating, "win_rate": _win_rate(episodes)}
+        self._folder.update(result={"iteration": saved.iteration, **returns._asdict(), **rated})
+        return saved.policy, returns, rated
 
     def _reported_episodes(self, policy: Policy) -> list[Episode]:
         def play(first: int, end: int) -> list[Episode]:
@@ -197,7 +215,10 @@ class Training(Loop[Progress]):
             **self._further_metrics(),
         }
         if evaluation:
-            best, returns = self._keep_better(best, evaluation)
+            judged = self._judged(done.state, evaluation)
+            best, returns = self._better(best, judged), summarise_returns(evaluation.episodes)
+            if judged and judged.rating is not None:
+                row |= {"rating": judged.rating, "win_rate": judged.win_rate}
             row["eval_return_mean"] = returns and returns.return_mean
             row["eval_return_stderr"] = returns and returns.return_stderr
             row |= _info_metrics("eval_info", returns)
@@ -230,32 +251,35 @@ class Training(Loop[Progress]):
             for seed in seeds(self._config.seed, Stream.EVALUATION, iteration, count)
         ]
 
-    def _keep_better(
-        self, best: Best | None, evaluation: Evaluation
-    ) -> tuple[Best | None, Returns | None]:
-        """Return the better of `best` and the evaluated policy, and the latter's returns."""
+    def _judged(self, state: Any, evaluation: Evaluation) -> Best | None:
+        """Score an evaluated policy, unless all its episodes failed."""
         policy, iteration, episodes = evaluation
         self._failures.review_evaluation(iteration, episodes)
         returns = summarise_returns(episodes)
         if returns is None:
-            return best, None
-        if best is None or returns.return_mean >= best.return_mean:
-            best = Best(policy, iteration, returns.return_mean)
-        return best, returns
+            return None
+        if (rating := self._algorithm.rating(state, policy, iteration)) is None:
+            return Best(policy, iteration, returns.return_mean)
+        return Best(policy, iteration, returns.return_mean, rating, _win_rate(episodes))
+
+    def _better(self, best: Best | None, new: Best | None) -> Best | None:
+        if best and new and new.score < best.score and not self._algorithm.keeps_latest:
+            return best
+        return new or best
 
     def _measured_again(self, best: Best | None) -> Best | None:
         """Evaluate the best policy again, since the environment has changed."""
         if best is None:
             return None
         episodes = self._algorithm.evaluate(best.policy, self._evaluation(best.iteration))
-        return self._keep_better(None, Evaluation(best.policy, best.iteration, episodes))[0]
+        return self._judged(self._now.state, Evaluation(best.policy, best.iteration, episodes))
 
     def _is_done(self) -> bool:
         budget, (totals, _, best, _) = self._config.budget, self._now
         return (
             (budget.steps is not None and totals.steps >= budget.steps)
             or (budget.seconds is not None and totals.seconds >= budget.seconds)
-            or (budget.until is not None and best is not None and best.return_mean >= budget.until)
+            or (budget.until is not None and best is not None and best.has_reached(budget.until))
         )
 
     def _latest(self) -> SavedPolicy:
@@ -277,7 +301,8 @@ class Training(Loop[Progress]):
         facts |= changes.to_facts()
         if best:
             tensors.update(policy_tensors(best.policy, "best"))
-            facts["best"] = {"iteration": best.iteration, "return_mean": best.return_mean}
+            scores = {key: getattr(best, key) for key in _SCORES}
+            facts["best"] = {key: score for key, score in scores.items() if score is not None}
         keep = self._config.options.keep_checkpoints
         checkpoint = Checkpoint(tensors, facts, learnt.segments)
         self._folder.save_checkpoint(totals.iteration, checkpoint, keep=keep)
@@ -286,13 +311,17 @@ class Training(Loop[Progress]):
     def _restore(self, checkpoint: Checkpoint) -> Progress:
         best = None
         if saved := best_in(checkpoint):
-            own = self._algorithm.architecture.network
-            policy = with_network(saved.policy, own and own.source)
-            best = Best(policy, saved.iteration, checkpoint.facts["best"]["return_mean"])
+            policy = self._algorithm.restored(saved.policy)
+            best = Best(policy, *map(checkpoint.facts["best"].get, _SCORES))
         totals, changes = msgspec.convert(checkpoint.facts, Totals), Changes.stored_in(checkpoint)
         for call in changes.calls:
             self._algorithm.call_environments(call)
         return Progress(totals, self._algorithm.from_checkpoint(checkpoint), best, changes)
+
+
+def _win_rate(episodes: Sequence[Episode]) -> float:
+    wins = [episode.reward > 0 for episode in episodes if not episode.failure]
+    return sum(wins) / len(wins)
 
 
 def _info_metrics(prefix: str, returns: Returns | None) -> Row:

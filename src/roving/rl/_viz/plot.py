@@ -156,6 +156,8 @@ def _keep(runs: list[_Run], keys: Sequence[str], lack: str) -> list[_Run]:
 
 def _usual_metric(runs: list[_Run], x: str, logged: list[str]) -> str:
     choices = [key for key in logged if key not in (x, *_USUAL_X)]
+    if all(_has(run, "rating") for run in runs):  # A return says nothing of self-play.
+        return "rating"
     usual = [key for key in _USUAL_METRICS if key in choices]
     # A short run may not have had two evaluations yet.
     ample = [key for key in usual if all(len(run.series(x, key).x) > 1 for run in runs)]
@@ -240,6 +242,8 @@ _AXIS_NAMES = {
     "seconds": "Seconds of training",
     "iteration": "Iteration",
     "episodes": "Episodes",
+    "rating": "Rating (random play is 0)",
+    "win_rate": "Win rate against random play",
     "eval_return_mean": "Evaluation return",
     "return_mean": "Mean training return",
 }

@@ -9,7 +9,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -23,10 +23,15 @@ from threadpoolctl import threadpool_limits
 from roving import RovingError, UsageError
 from roving._messages import describe_exit
 from roving.rl._collect.evaluation import Returns, report_seeds
-from roving.rl._collect.evaluator import Evaluator
-from roving.rl._envs.environment import Env, build, resolve, summarise
+from roving.rl._collect.evaluator import Episode, Evaluator
+from roving.rl._collect.whole_games import GamesEvaluator
+from roving.rl._envs.environment import Env, Environment, build, summarise
+from roving.rl._envs.pettingzoo_rules import resolve_any
 from roving.rl._evaluate import evaluate_run
 from roving.rl._extra import MissingExtra, require_extra
+from roving.rl._league.against import Rival
+from roving.rl._league.matches import Match, Rules
+from roving.rl._policy.team import member_for
 from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._settings import EnvSpec, Seed
 from roving.rl._viz import out_path
@@ -100,10 +105,12 @@ def _gl_failure(name: str) -> str | None:
 
 
 _USUAL_FPS = 30
+_WITH_PYGAME = "pettingzoo:classic/", "pettingzoo:mpe2/"
 
 Draw = Callable[[], Image.Image]
 Viewer = Callable[[int, Draw], bool]
 """Gets the number of each step, and a function that draws it. Returns whether to go on."""
+OnStep = Callable[[Env], None]
 
 
 class _EndEpisode(BaseException):
@@ -113,11 +120,11 @@ class _EndEpisode(BaseException):
 class Camera:
     """Plays a saved policy in an environment that can be drawn."""
 
-    def __init__(self, saved: SavedPolicy) -> None:
-        self._saved = saved
+    def __init__(self, saved: SavedPolicy, rival: Rival | None = None) -> None:
+        self._saved, self._rival = saved, rival
         env_spec = saved.env_spec
-        plain = resolve(env_spec.environment, env_spec.env_args, env_spec.wrappers)
-        env = build(plain.name, plain.make)
+        plain = resolve_any(env_spec.environment, env_spec.env_args, env_spec.wrappers)
+        env = build(plain.name, plain.make, agents=True)
         metadata = env.metadata
         self.is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
         with suppress(Exception):
@@ -132,9 +139,9 @@ class Camera:
 
     def play(self, seeds: Sequence[int], stochastic: bool, viewer: Viewer) -> None:
         """Play an episode for each seed, and call `viewer` after each reset and step."""
-        policy, env_spec = self._saved.policy, self._saved.env_spec
+        env_spec = self._saved.env_spec
         arguments = {**env_spec.env_args, "render_mode": "rgb_array"}
-        drawable = resolve(env_spec.environment, arguments, env_spec.wrappers)
+        drawable = resolve_any(env_spec.environment, arguments, env_spec.wrappers)
         steps = itertools.count()
 
         def on_step(env: Env) -> None:
@@ -145,14 +152,11 @@ class Camera:
             if not go_on:
                 raise _EndEpisode(None)
 
-        evaluator = Evaluator(
-            lambda: _Watched(drawable.make(), on_step), policy.architecture, env_spec
-        )
-        with threadpool_limits(1), closing(evaluator):
-            evaluator.load(policy)
+        play = self._games if drawable.agents else self._episodes
+        with threadpool_limits(1), closing(play(drawable, seeds, stochastic, on_step)) as episodes:
             try:
-                for seed in seeds:
-                    if failure := evaluator.play(seed, stochastic=stochastic).failure:
+                for episode in episodes:
+                    if failure := episode.failure:
                         raise RovingError(
                             f"Environment {env_spec.environment} failed while it was being drawn. "
                             f"It {failure.summary}. Mend it, then run this again."
@@ -161,9 +165,47 @@ class Camera:
                 if error := end.args[0]:
                     raise error from error.__cause__
 
+    def _episodes(
+        self, drawable: Environment, seeds: Sequence[int], stochastic: bool, on_step: OnStep
+    ) -> Generator[Episode, None, None]:
+        policy, env_spec = self._saved.policy, self._saved.env_spec
+        evaluator = Evaluator(
+            lambda: _Watched(drawable.make(), on_step), policy.architecture, env_spec
+        )
+        with closing(evaluator):
+            evaluator.load(policy)
+            for seed in seeds:
+                yield evaluator.play(seed, stochastic=stochastic)
+
+    def _games(
+        self, drawable: Environment, seeds: Sequence[int], stochastic: bool, on_step: OnStep
+    ) -> Generator[Episode, None, None]:
+        """Play episodes of several agents, or the games of the match, one at a time."""
+        policy, env_spec, rival = self._saved.policy, self._saved.env_spec, self._rival
+        built: list[Env] = []
+        assert drawable.agents
+
+        def make() -> Env:
+            built[:] = [drawable.make()]
+            built[0].reset()  # Its outer checks are never stepped, and would refuse to draw.
+            return built[0]
+
+        options: dict[str, Any] = {"stochastic": stochastic, "watch": lambda *_: on_step(built[0])}
+        if rival and rival.member:
+            rules = Rules(make, drawable.agents, env_spec, tuned=False)
+            for game in rival.games(policy, drawable, seeds):
+                yield from rules.play(
+                    policy, rival.member, [game], opening=rival.opening, **options
+                )
+            return
+        members = [member_for(policy, name) for name in drawable.agents.names]
+        with closing(GamesEvaluator(make, drawable.agents, env_spec, tuned=False)) as evaluator:
+            for seed in seeds:
+                yield from evaluator.match(members, [seed], **options)
+
 
 class _Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, on_step: Callable[[Env], None]) -> None:
+    def __init__(self, env: Env, on_step: OnStep) -> None:
         super().__init__(env)
         self._on_step = on_step
         _follow_the_robot(env)
@@ -239,8 +281,13 @@ def evaluate_and_show(
     anyway: bool = False,
     seed: object = 0,
     changes: Mapping[str, str] | None = None,
-) -> tuple[SavedPolicy, Returns]:
+    rival: Rival | None = None,
+) -> tuple[SavedPolicy, Returns | Match]:
     """Evaluate a run's best policy, then record it or show it in a window."""
+    if rival and rival.member is None:
+        raise UsageError(
+            "A game against a person is shown at the terminal. Drop --video and --watch."
+        )
     env_spec = load_saved(run).env_spec
     window = _ready_pygame(env_spec.environment, watch)
     may_be_mujoco = not env_spec.from_function and _may_be_mujoco(env_spec.environment)
@@ -249,10 +296,16 @@ def evaluate_and_show(
     if no_gl and os.environ.get("MUJOCO_GL", "") not in ("", "disable", "disabled", "off", "0"):
         raise RovingError(no_gl)
     saved, returns = evaluate_run(
-        run, episodes=episodes, stochastic=stochastic, anyway=anyway, seed=seed, changes=changes
+        run,
+        episodes=episodes,
+        stochastic=stochastic,
+        anyway=anyway,
+        seed=seed,
+        changes=changes,
+        rival=rival,
     )
-    seeds = report_seeds(returns.episodes, parse("seed", seed, Seed))
-    camera = Camera(saved)
+    count = returns.games if isinstance(returns, Match) else returns.episodes
+    seeds, camera = report_seeds(count, parse("seed", seed, Seed)), Camera(saved, rival)
     if no_gl and camera.is_mujoco:
         raise RovingError(no_gl)
     if video:
@@ -279,7 +332,8 @@ def _ready_pygame(title: str, watch: bool) -> "Window | None":
 def _may_be_mujoco(environment: str) -> bool:
     """Guess from the registry alone, since importing a user's module may import MuJoCo."""
     entry_point = str(getattr(gymnasium.registry.get(environment), "entry_point", ""))
-    return "mujoco" in entry_point or not entry_point.startswith("gymnasium.envs.")
+    is_known = entry_point.startswith("gymnasium.envs.") or environment.startswith(_WITH_PYGAME)
+    return "mujoco" in entry_point or not is_known
 
 
 def _record(camera: Camera, seeds: list[int], stochastic: bool, video: Video) -> None:

@@ -146,6 +146,14 @@ class TrainSettings(TypedDict, total=False):
     """For agents' names or patterns: a name to learn, run:RUN, module:function or random."""
     state_critic: bool
     """With several agents, let each policy's critic see the environment's state() too."""
+    self_play: bool | None
+    """Play against past selves too, and rate by matches."""
+    opponents: int | float
+    """In self-play, the most past policies to keep."""
+    past_share: float
+    """In self-play, the share of games against a past policy."""
+    opening_moves: int | float
+    """In self-play, a training game opens with up to this many random moves."""
     envs: int | float
     """The environments in all, which are shared out among the workers."""
     iteration_steps: int | float | None

@@ -63,6 +63,8 @@ class ManyAgents(Algorithm[Any, AgentsState]):
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
+        for name in "Settings", "Options", "adjustable":  # Schedules and callbacks look here.
+            setattr(self, name, getattr(config.algorithm_class, name))
         assert config.environment.agents
         self._known = config.environment.agents
         self.map = policy_map.read_map(self.settings.policies, self._known, self.environment.name)

@@ -3,9 +3,10 @@
 import math
 import pkgutil
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
+from msgspec import Meta
 from msgspec.structs import replace
 
 from roving.rl._algorithms.extra_loss import Rows
@@ -26,6 +27,7 @@ from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.settings import SettingError, refuse_idle
 
 _FOR_AGENTS = "roving.rl._algorithms.many_agents:ManyAgents"
+_FOR_SELF_PLAY = "roving.rl._league.self_play:SelfPlay"
 _LARGEST_SCALED_REWARD = 10.0
 # Noise as wide as the actions teaches a cheetah to slide on its back, and an ant to stand still.
 _LOCOMOTION: dict[str, Given] = {
@@ -66,6 +68,14 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     """For agents' names or patterns: a name to learn, run:RUN, module:function or random."""
     state_critic: bool = False
     """With several agents, let each policy's critic see the environment's state() too."""
+    self_play: bool | None = None
+    """Play against past selves too, and rate by matches. By default, in a zero-sum game of two."""
+    opponents: Count = 16
+    """In self-play, the most past policies to keep."""
+    past_share: Share = 0.2
+    """In self-play, the share of games against a past policy. The rest are against itself."""
+    opening_moves: Annotated[int, Meta(ge=0, le=1000)] = 0
+    """In self-play, a training game opens with up to this many random moves."""
 
 
 def locomotion_presets(steps: float, **settings: Any) -> dict[str, Preset]:
@@ -92,7 +102,8 @@ class PolicyGradient(GradientAlgorithm[S]):
     @classmethod
     def for_agents(cls, config: RunConfig) -> Algorithm[Any, Any]:
         # By name, as the registry does, since that class is made of instances of this one.
-        made: Algorithm[Any, Any] = pkgutil.resolve_name(_FOR_AGENTS)(config)
+        name = _FOR_SELF_PLAY if _plays_itself(config) else _FOR_AGENTS
+        made: Algorithm[Any, Any] = pkgutil.resolve_name(name)(config)
         return made
 
     @cached_property
@@ -128,10 +139,14 @@ class PolicyGradient(GradientAlgorithm[S]):
         settings, actions = super().resolve_settings(given), self.environment.actions
         applies = isinstance(actions, BoxActions) or settings.action_std == 1
         refuse_idle(settings, given, {"action_std": ("actions in a Box", applies)})
-        for key in "policies", "state_critic":
+        for key in "policies", "state_critic", "self_play":
             if getattr(settings, key) and self.environment.agent is None:
                 message = f"{key} needs an environment of several agents, from PettingZoo. Drop it."
                 raise SettingError(key, message)
+        need = "self_play", settings.self_play
+        refuse_idle(
+            settings, given, dict.fromkeys(("opponents", "past_share", "opening_moves"), need)
+        )
         if settings.action_std is None and not isinstance(actions, ScaledActions):
             settings = replace(settings, action_std=1.0)
         if settings.lstm:
@@ -139,6 +154,13 @@ class PolicyGradient(GradientAlgorithm[S]):
                 raise SettingError("share_layers", "An LSTM is always shared. Drop share_layers.")
             settings = replace(settings, share_layers=True)
         return settings
+
+
+def _plays_itself(config: RunConfig) -> bool:
+    settings, agents = config.settings, config.environment.agents
+    if settings.self_play is not None or not agents:
+        return bool(settings.self_play)
+    return len(agents.names) == 2 and agents.is_zero_sum and not settings.policies
 
 
 def in_whole_rollouts(settings: S, given: Given, unit: int, unit_name: str) -> S:

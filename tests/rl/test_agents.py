@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 
 import roving
 from roving import UsageError, rl
+from roving.rl._configure import configure
+from roving.rl._policy_files import load_saved
 from tests.rl.small_runs import bits, newest_checkpoint
 
 pytest.importorskip("pettingzoo")
@@ -54,6 +56,11 @@ def test_each_policy_is_learnt_reported_and_loaded_by_its_name(teams):
         rl.load_policy(teams.path).act(0)
     with pytest.raises(UsageError, match="Did you mean 'blue'"):
         rl.load_policy(teams.path, name="blu")
+
+
+def test_a_run_of_one_agent_cannot_continue_it(teams):
+    with pytest.raises(UsageError, match="only one has several agents"):
+        configure("ppo", "CartPole-v1", {"resume_from": teams.path, "policies": {}})
 
 
 def test_the_critic_reads_the_state_and_its_statistics_are_saved(teams):
@@ -140,6 +147,7 @@ def test_rivals_keep_their_last_policies_and_another_run_starts_from_them(tmp_pa
         **small,
     )
 
+    assert load_saved(first.path).iteration == len(first.metrics)
     for name in "ab":
         assert np.allclose(second.policy[name].parameters, first.policy[name].parameters, atol=1e-6)
     assert first.policy["b"].act([2, 2]).shape == (2, 1)

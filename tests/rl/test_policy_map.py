@@ -102,6 +102,7 @@ def never_cleared(self, action):
         (changing(2, lambda ends: dict.fromkeys(ends, False)), "'red_0' no termination"),
         (broken(Shifts, possible_agents=["early"]), "'late', which is not among its possible"),
         (broken(Relay, _was_dead_step=lambda self, action: None), "'second' another turn"),
+        (broken(Relay, _was_dead_step=lambda self, _: self.agents.clear()), "'first' no last turn"),
         (broken(Relay, step=never_cleared), "'second' a reward of 402 from last.*add up to 302"),
         (
             broken(Relay, observe=lambda *_: {"observation": [0, 0], "action_mask": np.zeros(3)}),

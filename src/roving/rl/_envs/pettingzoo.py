@@ -162,9 +162,12 @@ class TurnBasedGames(PettingZooGames):
     def __init__(self, make: Callable[[], Any], name: str, agents: Agents, count: int) -> None:
         super().__init__(make, name, agents, count)
         self._movers = [0] * count
+        self._unended = [set[Any]() for _ in range(count)]
+        """The agents that have acted, and have yet to be told of their end."""
 
     def _begin(self, game: int, env: Any, seed: int) -> None:
         env.reset(seed=seed)
+        self._unended[game].clear()
         self._go_to_next_turn(game, env)
 
     def _move(self, game: int, env: Any, actions: list[list[float]]) -> None:
@@ -174,7 +177,7 @@ class TurnBasedGames(PettingZooGames):
 
     def _go_to_next_turn(self, game: int, env: Any) -> None:
         """Give each agent that has ended its last step, until one is selected that can act."""
-        ended = []
+        ended, unended = [], self._unended[game]
         while env.agents:
             if (agent := env.agent_selection) in ended:
                 raise BrokenRule(
@@ -188,9 +191,16 @@ class TurnBasedGames(PettingZooGames):
                 self._show_state(game, (index,))
             if status == TURN:
                 self._movers[game] = index
+                unended.add(agent)
                 return
             ended.append(agent)
+            unended.discard(agent)
             env.step(None)
+        if unended:  # Its last reward, such as that for losing, would be lost.
+            raise BrokenRule(
+                f"{min(unended, key=str)!r} no last turn, with its termination or truncation, "
+                "before it left agents"
+            )
 
     def truncate(self, game: int) -> None:
         env, status = self._envs[game], self.status[game]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from roving import RovingError
+from gymnasium.error import DependencyNotInstalled
+
 from roving.rl._extra import PETTINGZOO, require_extra
 from roving.settings import SettingError, unknown
 
@@ -58,6 +59,6 @@ def _make(spec: Any, args: Mapping[str, Any]) -> Any:
     try:
         return spec.make(**args)
     except ModuleNotFoundError as error:
-        raise RovingError(
-            f"It needs {error.name}, which `pip install 'pettingzoo[{spec.namespace}]'` may bring"
+        raise DependencyNotInstalled(
+            f"{error}. If it is PettingZoo's, run `pip install 'pettingzoo[{spec.namespace}]'`."
         ) from error

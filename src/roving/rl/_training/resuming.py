@@ -119,6 +119,14 @@ def of_other_run(source: str, path: Path, algorithm: str, given: Given) -> Earli
 def refuse_other_environment(config: RunConfig) -> None:
     """Raise `SettingError` unless the environment has the spaces of the run that is continued."""
     assert config.continues
+    facts = config.continues.facts
+    # A gradient learner's state is kept apart by policy only if there are several agents.
+    if ("version" if config.environment.agents else "learners") in facts:
+        raise SettingError(
+            _KEY,
+            f"Of {config.environment.name} and {facts['run']['environment']}, only one has several "
+            "agents. To start from the policy alone, use init_from.",
+        )
     try:
         refuse_other_spaces(config.environment, latest_in(config.continues).policy.architecture)
     except UsageError as error:

@@ -11,10 +11,14 @@ from gymnasium import spaces
 from msgspec.structs import replace
 
 from roving import RovingError, rl
+from roving._runs import checkpoints
 from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._policy import masks
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.spaces import BinnedActions, SquashedActions, scaled, shifted
+from roving.rl._policy.team import Team
+from roving.rl._policy_files import SavedPolicy
+from roving.rl._settings import EnvSpec
 from roving.rl._viz import export
 from roving.rl._viz.export import to_onnx
 
@@ -171,3 +175,19 @@ def test_convolutions_and_memory_act_as_the_policy_does_over_an_episode(shape):
     for seen in rng.random((5, 1, *shape), np.float32):
         action, memory = session.run(None, {"observation": seen, "memory": memory})
         assert action[0] == pytest.approx(policy.act(seen[0]), abs=1e-5)
+
+
+def test_one_of_several_policies_is_exported_by_its_name(tmp_path):
+    members = {
+        "hunter": random_policy(spaces.Box(-1, 1, (3,)), spaces.Discrete(2)),
+        "prey": random_policy(spaces.Box(-1, 1, (5,)), spaces.Discrete(4)),
+    }
+    team = Team(members, {"adversary_0": "hunter", "agent_0": "prey"}, list(members))
+    rules = EnvSpec(environment="tag", from_function=True, episode_steps=9, rebuild_env=False)
+    path = tmp_path / "best.safetensors"
+    path.write_bytes(checkpoints.encode(SavedPolicy(team, rules, 1).to_checkpoint()))
+
+    with pytest.raises(RovingError, match="several policies: hunter, prey"):
+        export.write_model(str(path), str(tmp_path / "both.onnx"))
+    written = export.write_model(f"{path}#prey", str(tmp_path / "prey.onnx"))
+    assert [port.shape for port in written.inputs] == [(5,)]

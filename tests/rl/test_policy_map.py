@@ -42,7 +42,7 @@ def test_a_name_beats_a_pattern_which_beats_the_star(policies, names, learnt):
         ("ppo", Signals, {"policies": {"*": "a", "red_0": "no:such"}}, "Could not import"),
         ("ppo", Signals, {"policies": {"*": "a", "red_0": lambda x, y: 0}}, "cannot be called"),
         ("ppo", Signals, {"policies": echo}, "a table, and not a function"),
-        ("ppo", Shifts, {}, "early and late of Shifts cannot share.*{'early': 'early', 'late'"),
+        ("ppo", Shifts, {}, "early and late of Shifts cannot share.*'early=early,late=late'"),
         ("ppo", Relay, {"state_critic": True}, r"needs a state\(\)"),
         ("ppo", "CartPole-v1", {"policies": {"*": "a"}}, "needs an environment of several"),
         ("ppo", "pettingzoo:classic/conect_four-v3", {}, "mean 'classic/connect_four-v3'"),

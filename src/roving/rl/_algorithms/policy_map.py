@@ -125,11 +125,11 @@ def _refuse_unlike(name: str, found: PolicyMap, agents: Agents, environment: str
                     f"{agents.names[first]} and {agents.names[index]} of {environment} cannot "
                     f"share a policy, since their {kind} differ: {spaces[first]} and "
                     f"{spaces[index]}. With ppo, appo or impala, give them different ones, as in "
-                    f"policies={_suggestion(agents)}. Or pad their spaces with a wrapper."
+                    f"policies={_suggestion(agents)!r}. Or pad their spaces with a wrapper."
                 )
 
 
-def _suggestion(agents: Agents) -> dict[str, str]:
+def _suggestion(agents: Agents) -> str:
     """A setting that gives agents one policy if their spaces and their names are alike."""
     stems = [re.sub(r"\d+$", "", name) for name in agents.names]
     kinds = list(zip(agents.observations, agents.actions, strict=True))
@@ -141,7 +141,7 @@ def _suggestion(agents: Agents) -> dict[str, str]:
         key = f"{stem}*" if stem not in ("", name) and len(alike) == 1 else name
         word = re.sub(r"[^A-Za-z0-9]+", "_", key).strip("_")
         setting[key] = word if _NAME.fullmatch(word) else f"agent_{word}"
-    return setting
+    return ",".join(map("=".join, setting.items()))  # Both Python and --set take this form.
 
 
 def fixed_members(

@@ -360,7 +360,8 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         # Taking off more than the environment pays would teach the policy to end its episodes.
         if "healthy_reward" in asked.env_args:
             # A preset's bonus is all of the usual one, or else a share of 1.
-            bonus = min(bonus, 1) * parse("env_args", asked.env_args["healthy_reward"], float)
+            share = min(parse("survival_bonus", bonus, float), 1)
+            bonus = share * parse("env_args", asked.env_args["healthy_reward"], float)
         if asked.wrappers and bonus:
             notice(
                 f"The preset takes {bonus} off each step's reward when it compares directions. If "

@@ -63,6 +63,7 @@ class Rollout(NamedTuple):
 
     @classmethod
     def of_policies(cls, rollouts: Mapping[str, "Rollout"], episodes: list[Episode]) -> "Rollout":
+        """Make the rollout of several agents from each learnt policy's."""
         return next(iter(rollouts.values()))._replace(episodes=episodes, by_policy=rollouts)
 
 

@@ -1,6 +1,7 @@
 """Environments: building them from what a user names, and stepping many at once.
 
 environment.py   from an id or a function to an environment and its spaces
+wrappers.py      wrappers by name
 batch.py         `rl.BatchEnv`, and its implementation for Gymnasium
 mujoco.py        its implementation on the MuJoCo fast path
 cartpole.py      its implementation on CartPole's fast path

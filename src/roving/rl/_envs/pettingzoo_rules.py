@@ -22,7 +22,6 @@ from roving.rl._envs.environment import (
     actions_of,
     build,
     has_pixels,
-    is_a,
     is_image,
     keeping_random_state,
     observations_of,
@@ -31,6 +30,7 @@ from roving.rl._envs.environment import (
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._envs.games import IDLE, TURN, Games
 from roving.rl._envs.pettingzoo import BrokenRule, make_games
+from roving.rl._envs.wrappers import is_a
 from roving.rl._extra import is_pettingzoo
 from roving.rl._math.randomness import seed_globals
 from roving.rl._policy import masks

@@ -16,7 +16,7 @@ from tests.rl.small_runs import bits, newest_checkpoint
 
 pytest.importorskip("pettingzoo")
 pytest.importorskip("jax")
-from tests.rl.toy_games import Relay, Shifts, Signals, echo
+from tests.rl.toy_games import Relay, Senses, Shifts, Signals, echo
 
 pytestmark = pytest.mark.slow
 TOYS = "tests.rl.toy_games"
@@ -161,3 +161,14 @@ def test_evolution_learns_one_policy_for_a_team_on_any_workers(tmp_path):
 
     assert one.return_mean == 3
     assert bits(one) == bits(two)
+
+
+def test_pixels_images_in_a_dict_and_masks_in_an_info_reach_their_own_learners(tmp_path):
+    settings = {"policies": "eye=eye,mixed=mixed", "envs": 1, "batch_steps": 4, "epochs": 1}
+    result = rl.train("ppo", Senses, out=tmp_path, workers=1, steps=1, hidden=(4,), **settings)
+
+    (row,) = result.metrics
+    assert (row["steps"], row["failed_episodes"], row["eye/entropy"]) == (4, 0, 0)
+    assert result.policy["eye"].observation_scale[0] == pytest.approx(1 / 255)
+    assert result.policy["mixed"].observation_mean[-1] == 0.25
+    assert result.policy["mixed"].architecture.convolutions

@@ -134,3 +134,30 @@ class PaidToMove(BaseWrapper):
     def last(self, observe=True):
         observation, reward, *rest = self.env.last(observe)
         return observation, reward + 0.5, *rest
+
+
+class Senses(ParallelEnv):
+    """An agent with pixels and a mask in its info, and one with an image among other parts."""
+
+    possible_agents = ("eye", "mixed")
+    image = spaces.Box(0, 255, (8, 8, 1), np.uint8)
+
+    def __init__(self):
+        self.metadata = {}
+
+    def observation_space(self, agent):
+        return self.image if agent == "eye" else spaces.Dict(image=self.image, speed=box(1))
+
+    def action_space(self, agent):
+        return spaces.MultiDiscrete([2, 3]) if agent == "eye" else spaces.MultiBinary(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, image = list(self.possible_agents), np.full((8, 8, 1), 200, np.uint8)
+        self.seen = {"eye": image, "mixed": {"image": image, "speed": [0.25]}}
+        return self.seen, {"eye": {"action_mask": ([0, 1], [0, 0, 1])}, "mixed": {}}
+
+    def step(self, actions):
+        assert actions["eye"].tolist() == [1, 2]
+        assert self.action_space("mixed").contains(actions["mixed"])
+        self.agents = []
+        return self.seen, *(dict.fromkeys(actions, x) for x in (1, False, True)), {}

@@ -48,6 +48,14 @@ def test_past_policies_take_either_side_of_their_share_of_the_games():
     assert (drawn._replace(past_share=1).seat(seeds).max(axis=1) >= 0).all()
 
 
+def test_the_best_is_the_latest_whose_rating_is_near_the_highest():
+    best, kept = Best(None, 0, 0, 100, 0, 100), []
+    for iteration, rating in enumerate([500, 480, 460, 470, 520, 489], 1):
+        best = best.or_newer(Best(None, iteration, -iteration, rating, 0, rating))
+        kept.append(best.iteration)
+    assert kept == [1, 2, 2, 4, 5, 5]
+
+
 def test_until_is_a_win_rate_up_to_1_and_otherwise_a_rating():
     best = Best(None, 1, return_mean=0.95, rating=300, win_rate=0.9)
     assert [best.has_reached(x) for x in (0.9, 0.92, 300, 301)] == [True, False, True, False]

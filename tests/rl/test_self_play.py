@@ -66,9 +66,8 @@ def test_a_run_is_judged_by_ratings_and_resumes_with_its_opponents(tmp_path, dir
     assert [row["opponents"] for row in rows] == [1, 2, 3, 3, 3, 3]
     ratings = {row["iteration"]: row["rating"] for row in rows}
     assert len({*ratings.values()}) > 3
-    assert (
-        first.rating == ratings[read_record(tmp_path).result["iteration"]] == max(ratings.values())
-    )
+    best = max(n for n, rating in ratings.items() if rating >= max(ratings.values()) - 30)
+    assert (read_record(tmp_path).result["iteration"], first.rating) == (best, ratings[best])
     match = rl.evaluate(tmp_path, against="random", episodes=8)
     assert (first.win_rate, first.return_mean) == (match.wins / 8, (match.wins - match.losses) / 8)
     assert chart([str(tmp_path)]).metric == "rating"

@@ -9,7 +9,13 @@ _BOARD = {"activation": "relu", "normalize": False, "normalize_rewards": False, 
 _PARTICLES = {"hidden": (128, 128), "gamma": 0.95, "entropy_weight": 0.01, "eval_episodes": 50}
 _GAMES = {
     "tictactoe": Preset.of(
-        3e6, **_BOARD, hidden=(128, 128), share_layers=True, entropy_weight=0.1, opening_moves=2
+        3e6,
+        **_BOARD,
+        hidden=(128, 128),
+        share_layers=True,
+        entropy_weight=0.1,
+        normalize_advantages=False,
+        opening_moves=5,
     ),
     "connect_four": Preset.of(
         2e7,
@@ -32,7 +38,7 @@ def game_presets(boards: dict[str, Any], particles: dict[str, Any]) -> dict[str,
     """Each task's own settings, with an algorithm's for that kind of task."""
     return {
         task: Preset.of(
-            steps, anneal_steps=steps, **own, **(boards if "opening_moves" in own else particles)
+            steps, anneal_steps=steps, **(boards if "opening_moves" in own else particles) | own
         )
         for task, (steps, own) in _GAMES.items()
     }

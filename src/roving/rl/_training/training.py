@@ -25,10 +25,13 @@ from roving.runs import Checkpoint, Interrupted, RunFolder
 notices = logging.getLogger("roving.rl")
 
 _RETURN_METRICS = ("return_mean", "return_std", "return_min", "return_max", "length_mean")
-_SCORES = ("iteration", "return_mean", "rating", "win_rate")
+_SCORES = ("iteration", "return_mean", "rating", "win_rate", "highest_rating")
 
 # One bad iteration can be chance, when it has few directions.
 _PATIENCE = 3
+
+# The highest of many ratings is about this much too high by luck, and a later policy knows more.
+_RATING_NOISE = 30
 
 # The final return is measured on up to this many episodes, within this share of the run's steps.
 _MOST_REPORTED_EPISODES = 100
@@ -45,7 +48,7 @@ class Totals(msgspec.Struct, frozen=True):
 
 
 class Best(NamedTuple):
-    """The policy with the highest evaluation so far: by its rating if it has one."""
+    """The policy with the highest evaluation, or the latest whose rating is about the highest."""
 
     policy: Policy
     iteration: int
@@ -53,16 +56,21 @@ class Best(NamedTuple):
     rating: float | None = None
     win_rate: float | None = None
     """The share of games that it won against random play, if it has a rating."""
+    highest_rating: float | None = None
+    """The highest of any policy so far."""
 
-    @property
-    def score(self) -> float:
-        return self.return_mean if self.rating is None else self.rating
+    def or_newer(self, new: "Best") -> "Best":
+        if new.rating is None or self.highest_rating is None:
+            return new if new.return_mean >= self.return_mean else self
+        if new.rating < self.highest_rating - _RATING_NOISE:
+            return self
+        return new._replace(highest_rating=max(new.rating, self.highest_rating))
 
     def has_reached(self, until: float) -> bool:
         """In self-play, a goal of up to 1 is a win rate, since any policy has such a rating."""
         if self.win_rate is not None and until <= 1:
             return self.win_rate >= until
-        return self.score >= until
+        return (self.return_mean if self.rating is None else self.rating) >= until
 
 
 class Progress(NamedTuple):
@@ -260,11 +268,11 @@ class Training(Loop[Progress]):
             return None
         if (rating := self._algorithm.rating(state, policy, iteration)) is None:
             return Best(policy, iteration, returns.return_mean)
-        return Best(policy, iteration, returns.return_mean, rating, _win_rate(episodes))
+        return Best(policy, iteration, returns.return_mean, rating, _win_rate(episodes), rating)
 
     def _better(self, best: Best | None, new: Best | None) -> Best | None:
-        if best and new and new.score < best.score and not self._algorithm.keeps_latest:
-            return best
+        if best and new and not self._algorithm.keeps_latest:
+            return best.or_newer(new)
         return new or best
 
     def _measured_again(self, best: Best | None) -> Best | None:

@@ -27,9 +27,9 @@ MODULES = {
     "queues": "Empty Full JoinableQueue Queue SimpleQueue",
     "ring": "Ring RingMember",
     "rl": "Algorithm AlgorithmSettings BatchEnv Batched CollectedRollout Collector Controls "
-    "Episode EpisodeLost EpisodeSpec EpsilonGreedy EvolutionAlgorithm EvolutionSettings "
+    "EnvCall Episode EpisodeLost EpisodeSpec EpsilonGreedy EvolutionAlgorithm EvolutionSettings "
     "Exploration GradientAlgorithm GradientSettings Iteration LearnerState LossBatch "
-    "Maximum Policy PolicyClient Preset Result Returns Rollout RolloutArrays RolloutSpec "
+    "Match Maximum Policy PolicyClient Preset Result Returns Rollout RolloutArrays RolloutSpec "
     "RunConfig TrainState UpdateInputs VectorEnv evaluate load_policy maximize plot train",
     "runs": "Checkpoint DeferredSignals Interrupted Record RunFolder as_path best_checkpoint "
     "checkpoint_paths find_run find_runs folder_for newest_checkpoint notice read_checkpoint "

@@ -76,6 +76,14 @@ def test_the_games_own_rewards_decide_it_from_both_sides(wrappers):
     assert (match.points, match.points_stderr, match.length_mean) == (0.5, 0, 5)
 
 
+def test_an_illegal_move_loses_a_game_that_has_no_masks():
+    game = resolve_any(GAME).without_masks()
+    layers = Architecture.linear(game.observations, game.actions)
+    zeros = np.zeros(game.observations.size, np.float32)
+    always_0 = rl.Policy(layers, np.zeros(layers.parameter_count, np.float32), zeros, zeros)
+    assert rl.evaluate(always_0, GAME, against=highest_first, episodes=2)[:4] == (2, 0, 0, 2)
+
+
 class LowerWins(ParallelEnv):
     """Each round, the lower number takes the difference. The last round is always even."""
 

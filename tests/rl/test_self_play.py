@@ -58,12 +58,18 @@ def test_what_self_play_cannot_do_is_refused(env, settings, message):
         configure("ppo", env, settings)
 
 
-@pytest.mark.one_pass
-def test_a_run_is_judged_by_ratings_and_resumes_with_its_opponents(tmp_path, direct):
-    settings = {"out": tmp_path, "workers": 1, **TINY}
-    first = rl.train("ppo", GAME, callback=lambda row: row["iteration"] == 6, **settings)
+@pytest.mark.slow
+def test_a_run_is_judged_by_ratings_and_resumes_with_its_opponents(tmp_path, direct, monkeypatch):
+    sent, reduce = [], rl.Policy.__reduce_ex__
+    monkeypatch.setattr(rl.Policy, "__reduce_ex__", lambda *a: sent.append(a[0]) or reduce(*a))
+    settings = TINY | {"eval_episodes": 60}
+    first = rl.train(
+        "ppo", GAME, callback=lambda row: row["iteration"] == 6, out=tmp_path, workers=1, **settings
+    )
     rows, saved = first.metrics, newest_checkpoint(tmp_path)
     assert [row["opponents"] for row in rows] == [1, 2, 3, 3, 3, 3]
+    # Each is sent once, and the best again if it has left the pool.
+    assert len({*sent[:6]}) == 6 >= len(sent) - 1
     ratings = {row["iteration"]: row["rating"] for row in rows}
     assert len({*ratings.values()}) > 3
     best = max(n for n, rating in ratings.items() if rating >= max(ratings.values()) - 30)
@@ -76,7 +82,7 @@ def test_a_run_is_judged_by_ratings_and_resumes_with_its_opponents(tmp_path, dir
     kept = saved.facts["opponents"]
     assert [each["rating"] for each in kept] == [ratings[each["iteration"]] for each in kept]
     assert {each["points"] for each in kept} != {0.5}
-    algorithm = configure("ppo", GAME, TINY, out=tmp_path).build()
+    algorithm = configure("ppo", GAME, settings, out=tmp_path).build()
     with algorithm.start_workers(lambda: None) as pool, algorithm.connect(pool, lambda: None):
         again = algorithm.to_checkpoint(algorithm.from_checkpoint(saved))
     assert again.facts["opponents"] == kept

@@ -106,7 +106,7 @@ def _figures(row: Row) -> list[tuple[str, str]]:
         ("evaluation", show_return(row.get("eval_return_mean"))),
     ]
     if _is_self_play(row):
-        is_rated = "rating" in row
+        is_rated = "rating" in row and "win_rate" in row
         scores = [
             ("rating", f"{row['rating']:,.0f}" if is_rated else "-"),
             ("beats random", f"{row['win_rate']:.0%}" if is_rated else "-"),

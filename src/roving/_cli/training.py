@@ -162,11 +162,13 @@ def refuse_before_sending(
     The user's own code is not tried, since it may need what only the image has. Returns the run's
     configuration, if it could be made here.
     """
+    from roving.rl._extra import PETTINGZOO
     from roving.rl._settings import STARTS
 
     settings, is_isolated = dict(experiment.settings), submission.backend.isolated
     named = str([value for key, value in settings.items() if key not in ("env_args", *STARTS)])
-    if ":" in experiment.algorithm + experiment.env or re.search(r"\w:\w", named):
+    names = experiment.algorithm + experiment.env.removeprefix(PETTINGZOO)
+    if ":" in names or re.search(r"\w:\w", named):
         return None
     if is_isolated and (submission.settings.volume or not submission.settings.ship):
         if settings.get("resume_from"):  # The other settings depend on it.

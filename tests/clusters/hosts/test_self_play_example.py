@@ -16,7 +16,7 @@ HOLDING = """
     import os, time, my_game
     class Held(my_game.RewardThrees):
         def reset(self, **options):
-            time.sleep(0.2 * os.path.exists(os.environ["HOLD"]))
+            time.sleep(0.3 * os.path.exists(os.environ["HOLD"]))
             super().reset(**options)
 """
 STEPS = 2000

@@ -7,7 +7,7 @@ higher return. That is counted beneath all wrappers, so shaped rewards do not de
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,38 +99,39 @@ class Rules(NamedTuple):
 def _with_lead(make: Callable[[], Any]) -> Any:
     """Build an environment whose innermost layer puts the first agent's lead into the infos."""
     env = make()
-    inner, lead = env.unwrapped, 0.0
-    own_reset, own_step = inner.reset, inner.step
-
-    def reset(*arguments: Any, **keywords: Any) -> Any:
-        nonlocal lead
-        lead = 0.0
-        return own_reset(*arguments, **keywords)
-
-    def note(rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
-        nonlocal lead
-        first, second = (np.sum(rewards.get(agent, 0)) for agent in inner.possible_agents)
-        lead += float(first) - float(second)
-        is_over = any(terminations.values()) or any(truncations.values())
-        for agent in infos:
-            infos[agent] = {**infos[agent], _LEAD: lead, _IS_OVER: is_over}
-
-    def step_in_turn(action: Any) -> None:
-        if action is None:
-            return own_step(action)  # type: ignore[no-any-return]
-        # Some games never clear them, and so would keep what a wrapper had added.
-        inner.rewards = dict.fromkeys(inner.rewards, 0)
-        own_step(action)
-        return note(inner.rewards, inner.terminations, inner.truncations, inner.infos)
-
-    def step_at_once(actions: Any) -> Any:
-        returned = own_step(actions)
-        note(*returned[1:])
-        return returned
-
-    if len(getattr(inner, "possible_agents", ())) == 2:
-        inner.reset, inner.step = reset, step_in_turn if hasattr(inner, "last") else step_at_once
+    inner = env.unwrapped
+    inner.__class__ = _counting(type(inner))  # Its wrappers are on it already.
     return env
+
+
+@cache
+def _counting(kind: Any) -> Any:
+    class Counting(kind):  # type: ignore[misc]
+        def reset(self, *arguments: Any, **keywords: Any) -> Any:
+            self.__lead = 0.0
+            return super().reset(*arguments, **keywords)
+
+        def step(self, action: Any) -> Any:
+            is_move_in_turn = hasattr(kind, "last") and action is not None
+            if is_move_in_turn:
+                # Some games never clear them, and so would keep what a wrapper had added.
+                self.rewards: Any = dict.fromkeys(self.rewards, 0)
+            returned = super().step(action)
+            if is_move_in_turn:
+                self.__note(self.rewards, self.terminations, self.truncations, self.infos)
+            elif action is not None:
+                self.__note(*returned[1:])
+            return returned
+
+        def __note(self, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:
+            own = [float(np.sum(rewards.get(agent, 0))) for agent in self.possible_agents]
+            if len(own) == 2:  # A wrapper may hide further agents.
+                self.__lead += own[0] - own[1]
+                is_over = any(terminations.values()) or any(truncations.values())
+                for agent in infos:
+                    infos[agent] = {**infos[agent], _LEAD: self.__lead, _IS_OVER: is_over}
+
+    return Counting
 
 
 def _judged(episode: Episode, side: int) -> Episode:

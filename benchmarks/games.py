@@ -60,7 +60,7 @@ def connect_four() -> Iterator[Figure]:
 
 
 def particles(task: str) -> Iterator[Figure]:
-    runs = train(f"mpe2/{task}-v3", steps=MPE_STEPS)
+    runs = train(f"mpe/{task}-v4", steps=MPE_STEPS)
     theirs = [rllib(task, seed) for seed in SEEDS]
     for policy in games_mpe.POLICIES[task].values():
         name = None if policy == games_mpe.SHARED else policy

@@ -17,7 +17,7 @@ EPISODES = 200
 
 
 def make(task: str):
-    return importlib.import_module(f"mpe2.{task}_v3").parallel_env()
+    return importlib.import_module(f"mpe2.{task}_v4").parallel_env()
 
 
 def policy_of(task: str, agent: str) -> str:

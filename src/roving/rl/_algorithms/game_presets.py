@@ -4,10 +4,10 @@ from typing import Any
 
 from roving.rl._settings import Preset
 
-# Rewards are 1 or -1, and a statistic for each square would keep a convolution from moving along.
-_BOARD = {"activation": "relu", "normalize": False, "normalize_rewards": False, "gamma": 0.98}
+# Stones and rewards are 0 or 1 in size, and a convolution needs every square scaled alike.
+_BOARD = {"activation": "relu", "normalize": False, "normalize_rewards": False, "gamma": 0.95}
 _PARTICLES = {"hidden": (128, 128), "gamma": 0.95, "entropy_weight": 0.01, "eval_episodes": 50}
-_GAMES = {
+_BOARD_GAMES = {
     "tictactoe": Preset.of(
         3e6,
         **_BOARD,
@@ -24,9 +24,11 @@ _GAMES = {
         hidden=(128, 128),
         share_layers=True,
         gae_lambda=0.8,
-        entropy_weight=0.03,
-        opening_moves=6,
+        entropy_weight=0.08,
+        opening_moves=16,
     ),
+}
+_PARTICLE_GAMES = {
     "simple_spread": Preset.of(2e6, **_PARTICLES),
     "simple_tag": Preset.of(
         2e6, **_PARTICLES, policies={"adversary_*": "hunter", "agent_*": "prey"}
@@ -37,8 +39,7 @@ _GAMES = {
 def game_presets(boards: dict[str, Any], particles: dict[str, Any]) -> dict[str, Preset]:
     """Each task's own settings, with an algorithm's for that kind of task."""
     return {
-        task: Preset.of(
-            steps, anneal_steps=steps, **(boards if "opening_moves" in own else particles) | own
-        )
-        for task, (steps, own) in _GAMES.items()
+        task: Preset(steps, {"anneal_steps": steps, **shared, **own})
+        for games, shared in ((_BOARD_GAMES, boards), (_PARTICLE_GAMES, particles))
+        for task, (steps, own) in games.items()
     }

@@ -105,7 +105,7 @@ def _gl_failure(name: str) -> str | None:
 
 
 _USUAL_FPS = 30
-_WITH_PYGAME = "pettingzoo:classic/", "pettingzoo:mpe2/"
+_WITH_PYGAME = "pettingzoo:classic/", "pettingzoo:mpe/"
 
 Draw = Callable[[], Image.Image]
 Viewer = Callable[[int, Draw], bool]

@@ -1,7 +1,7 @@
 """What `ppo` reaches with its presets for games of many agents, as medians of three seeds.
 
 The board games are trained for a time, and then played on PettingZoo's own environments against
-the searches of games_search.py. It all takes about two and a half hours. For a part, a shorter
+the searches of games_search.py. It all takes about two hours. For a part, a shorter
 trial or other seeds, set BENCHMARKS_GAMES="tictactoe simple_tag", BENCHMARKS_SHARE=0.01 or
 BENCHMARKS_SEEDS="0 1".
 """

@@ -11,7 +11,7 @@ from roving.runs import newest_checkpoint, read_metrics
 EXAMPLE = Path(__file__).parents[3] / "examples/connect_four"
 SMALL = "envs=8", "batch_steps=64", "minibatch_size=64", "epochs=1", "eval_episodes=2"
 SMALL += "eval_every=1", "report_episodes=4"
-# A sweep's runs work in a copy of the folder, so the file that holds one back is named in full.
+# A run is slow while the file that HOLD names is there, so that it lasts until it is preempted.
 HOLDING = """
     import os, time, my_game
     class Held(my_game.RewardThrees):

@@ -100,7 +100,7 @@ def _with_lead(make: Callable[[], Any]) -> Any:
     """Build an environment whose innermost layer puts the first agent's lead into the infos."""
     env = make()
     inner = env.unwrapped
-    inner.__class__ = _counting(type(inner))  # Its wrappers are on it already.
+    inner.__class__ = _counting(inner.__class__)  # Its wrappers are on it already.
     return env
 
 

@@ -28,6 +28,7 @@ from roving.rl._algorithms.evolution_search import (
     save_search,
     search_metrics,
 )
+from roving.rl._algorithms.policy_map import read_map
 from roving.rl._collect.collectors import without_overridden
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool
@@ -359,7 +360,8 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         # Taking off more than the environment pays would teach the policy to end its episodes.
         if "healthy_reward" in asked.env_args:
             # A preset's bonus is all of the usual one, or else a share of 1.
-            bonus = min(bonus, 1) * parse("env_args", asked.env_args["healthy_reward"], float)
+            share = min(parse("survival_bonus", bonus, float), 1)
+            bonus = share * parse("env_args", asked.env_args["healthy_reward"], float)
         if asked.wrappers and bonus:
             notice(
                 f"The preset takes {bonus} off each step's reward when it compares directions. If "
@@ -367,6 +369,20 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
                 "surviving."
             )
         return {**preset, "survival_bonus": bonus}
+
+    @classmethod
+    def for_agents(cls, config: RunConfig) -> Algorithm[Any, Any]:
+        """One policy plays every agent, and an episode's fitness is their mean return."""
+        agents, name = config.environment.agents, config.environment.name
+        assert agents
+        read_map({}, agents, name)
+        if not agents.share_rewards:
+            raise SettingError(
+                "algorithm",
+                f"{config.algorithm} needs agents that share a reward, and in random play those of "
+                f"{name} did not gain and lose together. Use ppo, appo or impala.",
+            )
+        return cls(config)
 
     def resolve(self, given: Given, preset: Given) -> RunConfig:
         self.refuse_oversized()

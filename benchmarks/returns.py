@@ -23,7 +23,6 @@ def figures() -> Iterator[Figure]:
     for env, target in CLASSIC.items():
         for algorithm in ("impala", "appo", "apex"):
             yield reach(algorithm, env, target, 1_000_000)
-    yield reach("appo", "HalfCheetah-v5", 1500, 2_000_000)
     yield reach("ppo", RECALL, 0.95, 200_000, label="with an LSTM", lstm=32)
     yield reach("ppo", RECALL, None, 200_000, label="with an MLP")
     yield reach("appo", CATCH, 0.9, 500_000, label="with a CNN")

@@ -52,6 +52,8 @@ class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
 
 PRESETS = {
     **locomotion_presets(1e6, envs=16, minibatch_size=256, learning_rate=4e-4, eval_every=50),
+    # With less noise and larger minibatches, it is slow to get beyond falling forwards.
+    "Hopper": Preset.of(1e6, anneal_steps=1_000_000, eval_every=50),
     "Humanoid": Preset.of(
         3e6,
         envs=32,

@@ -10,5 +10,6 @@ vector.py        such a simulator as a `BatchEnv`
 agents.py        what is known of an environment's several agents
 games.py         the `BatchEnv` of several agents
 pettingzoo.py    its implementation for PettingZoo, whose ids and rules have files of their own
+boards.py        the fast path of its tic-tac-toe and Connect Four
 fingerprint.py   whether an environment is still the one that a run was made with
 """

@@ -50,8 +50,10 @@ class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
     """A batch's epochs end early once the KL divergence passes 1.5 times this."""
 
 
+_locomotion = partial(locomotion_presets, 1e6, envs=16, minibatch_size=256, eval_every=50)
 PRESETS = {
-    **locomotion_presets(1e6, envs=16, minibatch_size=256, learning_rate=4e-4, eval_every=50),
+    **_locomotion(learning_rate=4e-4),
+    "Walker2d": _locomotion(hidden=(128, 128))["Walker2d"],
     # With less noise and larger minibatches, it is slow to get beyond falling forwards.
     "Hopper": Preset.of(1e6, anneal_steps=1_000_000, eval_every=50),
     "Humanoid": Preset.of(

@@ -25,6 +25,7 @@ from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.spaces import BoxObservations
 from roving.rl._policy_files import load_start
+from roving.runs import checkpoint_paths, read_checkpoint
 
 RNG = np.random.default_rng(0)
 
@@ -151,6 +152,9 @@ def test_ppo_trains_a_module_whose_weights_return_to_it_and_play_without_pytorch
     trained.load_state_dict(rl.load_policy(tmp_path).to_torch().network.state_dict())
     assert torch.equal(trained[0].weight, start[0].weight)
     assert not torch.equal(trained[2].weight, start[2].weight)
+    critic = read_checkpoint(max(checkpoint_paths(tmp_path))).tensors["learner.parameters"]
+    assert np.isin(start[0].weight.numpy(), critic).all()
+    assert rl.evaluate(result.policy, "CartPole-v1", episodes=1).return_mean > 0
     source = f"""if True:
         import sys; from roving import rl
         action = rl.load_policy({str(tmp_path)!r}).act([0.1] * 4)

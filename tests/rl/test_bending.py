@@ -164,6 +164,8 @@ def test_the_record_tells_functions_apart_by_their_numbers():
     [
         ({"gamma": half}, "gamma cannot follow a schedule.* Only learning_rate, "),
         ({"clip": "nowhere:half"}, "Could not import nowhere:half for clip"),
+        ({"clip": lambda progress_remaining: 0.2 * progress_remaining}, "as in Stable-Baselines3"),
+        ({"learning_rate": lambda f: 3e-4 * f}, "as in Stable-Baselines3"),
         ({"clip": lambda: 0.1}, "The schedule of clip.* must take the steps"),
         ({"gae_lambda": lambda steps: 2}, "went wrong at 0 steps: gae_lambda cannot be 2"),
         ({"extra_loss": "l2"}, "Give a function, or its module:name"),

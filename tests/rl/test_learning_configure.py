@@ -109,7 +109,8 @@ def test_what_cannot_work_is_refused_by_name(algorithm, env, settings, message):
 def test_presets_are_valid_as_they_stand(algorithm):
     env = "CartPole-v1" if algorithm in ("apex", "dqn") else Follow
     for preset in load(algorithm).presets.values():
-        settings = configure(algorithm, env, preset.settings).settings
+        task = "pettingzoo:classic/connect_four-v3" if "opening_moves" in preset.settings else env
+        settings = configure(algorithm, task, preset.settings).settings
         assert {key: getattr(settings, key) for key in preset.settings} == preset.settings
 
 

@@ -257,6 +257,14 @@ def test_a_policy_that_goes_wrong_is_named(here, function, message):
 
 
 @pytest.mark.pure
+@pytest.mark.parametrize("action", [-1, 2])
+def test_an_action_outside_a_discrete_space_is_refused(here, action):
+    collector = rl.Collector("CartPole-v1", Acts(lambda x: np.full(len(x), action)), workers=1)
+    with collector, pytest.raises(RovingError, match="an action outside its space"):
+        next(collector)
+
+
+@pytest.mark.pure
 @pytest.mark.parametrize(
     ("env", "policy", "options", "message"),
     [

@@ -217,3 +217,14 @@ def test_a_network_that_computes_something_else_is_not_taken_for_the_old_one(sto
     assert "computes something else than when" in caplog.text
     configure("dqn", "CartPole-v1", {"network": edited, "init_from": "old"}, name="new")
     assert "The policy in old will act differently" in caplog.text
+
+
+@pytest.mark.slow
+def test_dqn_explores_by_its_steps_when_its_rollouts_change_size(tmp_path):
+    tiny = {"workers": 1, "eval_episodes": 1, "report_episodes": 1, "iteration_steps": 64}
+    first = {"hidden": (4,), "envs": 8, "rollout_steps": 16, "epsilon_steps": 1024}
+    first |= {"final_epsilon": 0.01, "warmup_steps": 5000}
+    rl.train("dqn", "CartPole-v1", steps=480, out=tmp_path / "old", **first, **tiny)
+    changes = {"resume_from": tmp_path / "old", "envs": 4, "steps": 520}
+    new = rl.train("dqn", "CartPole-v1", out=tmp_path / "new", **changes, **tiny)
+    assert new.metrics[0]["epsilon"] == pytest.approx(0.5, abs=0.05)

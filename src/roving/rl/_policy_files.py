@@ -67,6 +67,8 @@ def load_policy(
     """
     policy = with_network(load_saved(run, name).policy, network)
     if own := policy.architecture.network:
+        if own.steps and network is not None:
+            raise UsageError(f"The checkpoint holds all of {own.name}. Drop network.")
         own.check()
     elif network is not None:
         raise UsageError(f"{run} was not trained with a network of your own. Drop network.")

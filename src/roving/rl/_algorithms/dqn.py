@@ -27,6 +27,7 @@ from roving.rl._policy.layers import Weights
 from roving.rl._policy.spaces import Discrete
 from roving.rl._settings import Activation, Batch, Count, Given, Positive, Preset, Share
 from roving.rl._training.algorithm import MemoryNeed
+from roving.runs import Checkpoint
 from roving.settings import SettingError
 
 
@@ -200,3 +201,12 @@ class Dqn(QLearning[DqnSettings]):
         epsilon = self.rollouts.exploration.epsilon(0, 1, state.version)
         state, metrics = self.store_and_learn(state, rollout.steps)
         return state, {"epsilon": epsilon, **metrics}
+
+    def from_checkpoint(self, checkpoint: Checkpoint) -> LearnerState:
+        state = super().from_checkpoint(checkpoint)
+        if not self.config.continues:
+            return state
+        # Epsilon counts steps by versions, and the other run's rollouts may have had another size.
+        was = checkpoint.facts["run"]
+        steps = state.version * was["rollout_steps"] * was["envs"]
+        return state._replace(version=steps // self.batch_steps)

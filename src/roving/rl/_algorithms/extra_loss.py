@@ -9,6 +9,7 @@ from roving import UsageError
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, UpdateInputs
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jnp
+from roving.rl._policy.flat import unpacked
 from roving.rl._policy.layers import Weights
 from roving.rl._policy.model import LOG_STD, Model
 from roving.rl._policy.policy import Policy
@@ -53,7 +54,8 @@ class LossBatch:
     ) -> None:
         self._model, self._inputs, self._outputs_of = model, inputs, outputs_of
         self.weights: Mapping[str, Array] = weights
-        self.observations: Array = rows.observations
+        flat = unpacked(model.architecture.observations, rows.observations)
+        self.observations: Array = flat.astype(jnp.float32)
         self.actions: Array = rows.actions
         self.outputs: Array = rows.outputs
         self.values: Array | None = rows.values

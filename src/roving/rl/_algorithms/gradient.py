@@ -46,6 +46,7 @@ from roving.rl._envs.batch import EnvCall
 from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._math.moments import Moments
 from roving.rl._policy.layers import Weights
+from roving.rl._policy.model import VALUE
 from roving.rl._policy.normalising import moments_of, normaliser
 from roving.rl._policy.policy import Policy
 from roving.rl._policy_files import latest_in
@@ -151,8 +152,8 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
             return loss, metrics
         if own := self.architecture.network:
             # A penalty on all weights must not move the frozen ones.
-            frozen = {key: jax.lax.stop_gradient(weights[key]) for key in own.frozen}
-            weights = {**weights, **frozen}
+            names = [key for key in weights if key.removeprefix(f"{VALUE}.") in own.frozen]
+            weights = {**weights, **{key: jax.lax.stop_gradient(weights[key]) for key in names}}
         batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, self.outputs_of)
         return extra_loss.added(function.call, batch, loss, metrics)
 

@@ -393,6 +393,10 @@ class OwnActing:
                 )
         elif given.dtype != actions.dtype and (actions.ravel() != given.ravel()).any():
             raise self._unfit("actions that are not whole numbers", f"members of {space}")
+        elif isinstance(space, spaces.Discrete) and (
+            actions.min() < space.start or actions.max() >= space.start + space.n
+        ):
+            raise self._unfit("an action outside its space", f"members of {space}")
         return actions
 
     def _to_tensor(self, array: Array) -> Any:

@@ -132,14 +132,13 @@ class OwnNetwork(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
         One that fits them, but has been edited, gets a warning.
         """
         if self.steps:
-            if self.source is not None:
-                raise UsageError(f"The checkpoint holds all of {self.name}. Drop network.")
-        elif (now := self.layers.shapes) != self.shapes:
+            return
+        if (now := self.layers.shapes) != self.shapes:
             raise UsageError(
                 f"The policy was trained with a network whose parameters were {self.shapes}, and "
                 f"now they are {now}. Restore the network, or train again."
             )
-        elif self.probe and self._denies(self._probed()):
+        if self.probe and self._denies(self._probed()):
             notices.warning(
                 f"The network {self.name} computes something else than when the policy was "
                 "trained, so the policy will act differently. Restore the network."

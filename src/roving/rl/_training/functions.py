@@ -57,6 +57,7 @@ def take_functions(
             functions[key] = Function(call, label_of(call))
         elif (callable(value) or is_named) and key in adjustable:
             call = _load(key, plain.pop(key))
+            _refuse_progress(key, call)
             functions[key] = Function(call, _label(call, _probed(call)))
         elif (callable(value) or is_named) and type(field.default) in (int, float):
             others = f"Only {', '.join(adjustable)} can." if adjustable else ""
@@ -96,6 +97,20 @@ def _value(struct: type[msgspec.Struct], key: str, function: Function, steps: in
         if value <= 0:  # A line that ends at 0 with the budget goes below it in the last iteration.
             return 0.0
         raise SettingError(key, f"{where} went wrong at {steps:,} steps: {error}") from None
+
+
+def _refuse_progress(key: str, schedule: Callable[..., Any]) -> None:
+    """Refuse a schedule of Stable-Baselines3, which takes the share of the run that is left."""
+    takes_progress = False
+    with suppress(Exception):  # A schedule's own faults are reported when it is used.
+        takes_progress = next(iter(inspect.signature(schedule).parameters)).startswith("progress")
+        takes_progress |= key == "learning_rate" and schedule(0) < 1 < schedule(1_000_000)
+    if takes_progress:
+        raise SettingError(
+            key,
+            f"The schedule of {key} seems to take the progress remaining, as in Stable-Baselines3. "
+            "Here it is given the steps so far. Give `lambda steps: schedule(1 - steps / TOTAL)`.",
+        )
 
 
 def _load(key: str, given: Any) -> Callable[..., Any]:

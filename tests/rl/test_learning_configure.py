@@ -108,9 +108,13 @@ def test_what_cannot_work_is_refused_by_name(algorithm, env, settings, message):
 @pytest.mark.parametrize("algorithm", LEARNERS)
 def test_presets_are_valid_as_they_stand(algorithm):
     env = "CartPole-v1" if algorithm in ("apex", "dqn") else Follow
-    for preset in load(algorithm).presets.values():
-        task = "pettingzoo:classic/connect_four-v3" if "opening_moves" in preset.settings else env
-        settings = configure(algorithm, task, preset.settings).settings
+    games = {
+        "tictactoe": "pettingzoo:classic/tictactoe-v3",
+        "connect_four": "pettingzoo:classic/connect_four-v3",
+        "simple_tag": "pettingzoo:mpe/simple_tag-v4",
+    }
+    for task, preset in load(algorithm).presets.items():
+        settings = configure(algorithm, games.get(task, env), preset.settings).settings
         assert {key: getattr(settings, key) for key in preset.settings} == preset.settings
 
 

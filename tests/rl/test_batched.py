@@ -1,5 +1,6 @@
 """Batched simulators in an actor, on worked numbers, and then in whole trainings."""
 
+import time
 from contextlib import closing
 from functools import partial
 
@@ -14,6 +15,7 @@ from test_actor import Worker, bits
 from roving import RovingError, UsageError, rl
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy, survey
+from roving.rl._collect.workers import Workers
 from roving.rl._envs.batch import EnvCall, GymnasiumBatchEnv
 from roving.rl._envs.batched import Batched, info_of
 from roving.rl._envs.cartpole import CartPoleBatchEnv
@@ -357,3 +359,17 @@ def test_a_batched_cartpole_is_learnt_and_resumed(algorithm, steps, tmp_path):
     train(algorithm, source, steps=1000, out=tmp_path, workers=2)
     result = train(algorithm, source, steps=steps, until=400, out=tmp_path, workers=2)
     assert result.return_mean > 300
+
+
+def start_in_turn(folder):
+    try:
+        (folder / "first").touch(exist_ok=False)
+    except FileExistsError:
+        time.sleep(0.5)
+        (folder / "second").touch()
+
+
+def test_a_late_worker_is_waited_for(tmp_path):
+    with Workers(2, partial(start_in_turn, tmp_path), lambda: None, subject="", sent="") as workers:
+        workers.wait_until_up()
+        assert (tmp_path / "second").exists()

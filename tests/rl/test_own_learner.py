@@ -109,6 +109,9 @@ def here(monkeypatch):
         def __exit__(self, *details):
             pass
 
+        def wait_until_up(self):
+            pass
+
         def share(self, value):
             return pickle.loads(cloudpickle.dumps(value))
 

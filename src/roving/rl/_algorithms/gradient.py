@@ -321,6 +321,7 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
         options = self.config.options
         config = CollectorConfig(self.rollouts, self.env_spec, options.tuned, options.stall_seconds)
+        config = config._replace(is_batched=self.environment.is_batched)
         kind = SyncCollector if self.rollouts.is_synchronous else AsyncCollector
         with (
             super().connect(workers, check_stop),

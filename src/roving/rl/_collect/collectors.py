@@ -59,6 +59,8 @@ class CollectorConfig(NamedTuple):
     """The task that a worker runs for each request."""
     log: Callable[[], Any] = ActionLog
     """Makes what keeps the cursors of a synchronous collector's actors."""
+    is_batched: bool = False
+    """Whether the actors have batched simulators, whose episodes cannot be played again."""
 
 
 class Published(Protocol):
@@ -227,6 +229,9 @@ class SyncCollector(_PoolCollector):
         self._results: dict[int, RolloutResult] = {}
 
     def take(self) -> Rollout:
+        if self._config.is_batched and not self._last and not self._requests:
+            # An actor that moved to a late worker would lose its episodes.
+            self._workers.wait_until_up()
         with self._changed:
             if not self._requests:  # Otherwise a wait for these was interrupted.
                 self._request()

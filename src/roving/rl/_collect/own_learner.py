@@ -294,7 +294,9 @@ class Collector:
             layout.is_wide,
         )
         collect = partial(_collect, workers.share(_Actors(actors)))
-        config = CollectorConfig(spec, env_spec, tuned, stall_seconds, collect)
+        config = CollectorConfig(
+            spec, env_spec, tuned, stall_seconds, collect, is_batched=environment.is_batched
+        )
         kind = AsyncCollector if shape.asynchronous else SyncCollector
         self._source = kind(config, workers, check_stop)
 

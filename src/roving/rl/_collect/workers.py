@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self, TypeVar
@@ -23,6 +24,8 @@ notices = logging.getLogger("roving.rl")
 
 POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
+# A full cluster may never start the last workers.
+_STRAGGLER_SECONDS = 120
 
 
 class _Pool(Pool):
@@ -34,6 +37,14 @@ class _Pool(Pool):
         if not self._worker_group.resources.gpu:
             usual["JAX_PLATFORMS"] = "cpu"
         return {name: os.environ.get(name, value) for name, value in usual.items()}
+
+    def count_up(self) -> tuple[int, bool]:
+        """How many workers are ready, and whether more are expected. Starts them if need be."""
+        if not self._started:
+            self._start_workers()
+        workers = self._scheduler.worker_set
+        has_given_up = self._scheduler.error or workers.shortfall
+        return workers.connected, workers.connected < workers.bounds.clamp(0) and not has_given_up
 
 
 class Workers:
@@ -78,6 +89,25 @@ class Workers:
                 leaving.join(_CLOSING_SECONDS)
         finally:
             self._pool.terminate()
+
+    def wait_until_up(self) -> None:
+        """Wait for all the workers, but not for long once the first has come."""
+        first_came = time.monotonic()
+        while True:
+            self._check_stop()
+            with self._sending():
+                ready, expects_more = self._pool.count_up()
+            if not expects_more:
+                return
+            if not ready:
+                first_came = time.monotonic()
+            elif time.monotonic() - first_came > _STRAGGLER_SECONDS:
+                notices.warning(
+                    f"Only {ready} of {self.count} workers have started, and the run goes on with "
+                    "them. Its batched simulators will move to the others, so it will not repeat."
+                )
+                return
+            time.sleep(POLL_SECONDS)
 
     def share(self, value: T) -> T:
         with self._sending():

@@ -175,6 +175,11 @@ class Environment:
     agent: str | None = None
     """The one of them whose spaces those above are."""
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is a simulator that steps many environments itself."""
+        return isinstance(self.make, MakeOne)
+
     def seen_by(self, index: int) -> "Environment":
         """A copy with the spaces of one of its agents."""
         assert self.agents

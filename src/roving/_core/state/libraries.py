@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -90,6 +91,8 @@ def _get_environments(gymnasium: Any) -> dict[str, Any]:
 
 def _set_environments(gymnasium: Any, specs: dict[str, Any]) -> None:
     gymnasium.registry.update(specs)
+    # A package that this worker has yet to import, such as ale_py, will register its own again.
+    warnings.filterwarnings("ignore", ".*Overriding environment", module="gymnasium")
 
 
 def _get_jax_options(jax: Any) -> dict[str, Any]:

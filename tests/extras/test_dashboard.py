@@ -7,16 +7,13 @@ import time
 from pathlib import Path
 
 import imageio_ffmpeg
-import pytest
-from commands import program
-from dashboard.serving import POOL, TOKEN, append_metrics, empty_project, serving, write_run
-from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE, wait_until
+from dashboard.browsing import *  # noqa: F403
+from dashboard.serving import POOL, TOKEN, append_metrics, serving, write_run
+from playwright.sync_api import expect
+from support import wait_until
 
 import roving
 from roving._runs import index
-
-expect.set_options(timeout=PATIENCE * 1000)
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
 TALKER = """
@@ -26,53 +23,6 @@ for word in sys.argv[1:]:
         time.sleep(0.02)
     print(*(f"{word} {n}" for n in range(100)), sep="\\n", flush=True)
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=flags)
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    with empty_project(tmp_path, monkeypatch) as folder:
-        yield folder
-
-
-@pytest.fixture
-def client(project):
-    with serving() as client:
-        yield client
-
-
-@pytest.fixture
-def page(browser):
-    """No test may see a script fail, the policy refuse anything, or a request go elsewhere."""
-    faults = []
-    page = browser.new_page(viewport={"width": 1200, "height": 800}, color_scheme="light")
-    page.set_default_timeout(PATIENCE * 1000)
-    page.on("pageerror", faults.append)
-    page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
-    is_ours = re.compile(r"http://127\.0\.0\.1:|data:").match  # A video's controls are `data:`.
-    page.on("request", lambda request: is_ours(request.url) or faults.append(request.url))
-    yield page
-    page.close()
-    assert not faults
-
-
-@pytest.fixture
-def visit(client, page):
-    def visit(run=None, tab=""):
-        page.goto(f"{client.url}/#token={TOKEN}")
-        expect(page.get_by_role("heading", name="Runs", exact=True)).to_be_visible()
-        if run:
-            page.get_by_role("link", name=run, exact=True).click()
-        if tab:
-            page.get_by_role("link", name=tab, exact=True).click()
-
-    return visit
 
 
 def test_the_token_is_asked_for_and_then_kept_out_of_the_address(client, page):

@@ -41,7 +41,7 @@ def sweep(command, **options):
     with found.taken():
         found.start(None)
         found.see_through()
-        (row,) = found.tabulate(None, False)
+        (row,) = found.tabulate().rows
     return row
 
 

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from roving._cli.launch import Launch, with_launch_options
-from roving._cli.output import JsonFlag, show_result, table
+from roving._cli.output import JsonFlag, show_result
+from roving._cli.sweep_table import show_table
 from roving._errors import RovingError, Stopped, UsageError
 from roving._messages import counted, say
 
 if TYPE_CHECKING:
-    from roving._sweeps.results import SweepResult
     from roving._sweeps.sweep import Sweep
 
-_METRICS_SHOWN = 6
 _DETACHED = "_ROVING_IS_THE_DETACHED_SWEEP"
 
 
@@ -42,6 +41,10 @@ def sweep(
         str | None, Option(metavar="KEY", help="Rank by it, the highest first.")
     ] = None,
     lowest: Annotated[bool, Option("--lowest", help="Rank the lowest first.")] = False,
+    over: Annotated[
+        list[str] | None,
+        Option(metavar="KEY", help="Rank by the mean over it, as over seeds. Repeatable."),
+    ] = None,
     as_json: JsonFlag = False,
     *,
     launch: Launch,
@@ -52,10 +55,13 @@ def sweep(
 
     if lowest and not metric:
         raise UsageError("--lowest needs a --metric to rank by.")
-    chosen = points.gather(grid or [], file, samples)
+    ranking = results.Ranking(
+        metric, lowest, [key for text in over or [] for key in text.split(",")]
+    )
+    chosen = points.gather(grid or [], file, samples, ranking.over)
     if is_detached_one := os.environ.pop(_DETACHED, ""):
         launch["detach"] = False
-    found = Sweep(command or [], chosen, launch.pop("on", None), launch)
+    found = Sweep(command or [], chosen, launch.pop("on", None), launch, ranking)
     settings = found.submission.settings
     if settings.dry_run:
         return print(found.render(parallel))
@@ -65,13 +71,12 @@ def sweep(
         found.submission.pack(command or [])
     with found.taken():
         _see_through(found, parallel)
-        rows = found.tabulate(metric, lowest)
+        ranked = found.tabulate()
     found.submission.release()
-    summary = {"name": found.name, "csv": str(found.folder / results.FILE)}
-    text = _table(rows, metric, results.metric_names(rows))
-    show_result({**summary, "runs": [row._asdict() for row in rows]}, text, as_json=as_json)
-    say(f"All of its metrics are in {summary['csv']}.")
-    if unfinished := [row.run for row in rows if row.state != "finished"]:
+    show_table(ranked, {"name": found.name, "csv": str(found.folder / results.FILE)}, as_json)
+    say(f"All of its metrics are in {found.folder / results.FILE}.")
+    rows = ranked.rows
+    if unfinished := [r.run for r in rows if r.state not in ("finished", "pruned", "replaced")]:
         raise RovingError(
             f"{len(unfinished)} of {counted(len(rows), 'run')} did not finish, and the same "
             f"command redoes only those. See `roving logs {unfinished[0]}`."
@@ -104,17 +109,3 @@ def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
         log = found.leave_to([sys.executable, "-m", "roving", *sys.argv[1:]], {_DETACHED: "1"})
         say(f"A process on this machine starts its runs. Its progress goes to {log}.")
     show_result({"name": found.name, "folder": str(found.folder)}, found.name, as_json=as_json)
-
-
-def _table(rows: "list[SweepResult]", metric: str | None, names: list[str]) -> str:
-    names = sorted(names, key=lambda name: name != metric)[:_METRICS_SHOWN]
-    lines = [
-        [row.run, row.state, *map(_brief, [*row.parameters.values(), *map(row.metrics.get, names)])]
-        for row in rows
-    ]
-    return table(["RUN", "STATE", *rows[0].parameters, *map(_brief, names)], lines)
-
-
-def _brief(value: object) -> str:
-    text = f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
-    return "".join(c if c.isprintable() else " " for c in text)[:40]

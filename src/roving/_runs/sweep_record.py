@@ -1,4 +1,4 @@
-"""`sweep.json`: a sweep's command, and the folders of its runs.
+"""`sweep.json`: a sweep's command, the folders and parameters of its runs, and how it is ranked.
 
 A run's number is its place among them, so the list only ever grows.
 """
@@ -49,9 +49,16 @@ def passed_values(env: Iterable[str], variables: Mapping[str, str]) -> dict[str,
 
 
 def extended(
-    folder: Path, command: list[str], env: object, passed: dict[str, str], runs: Iterable[str]
+    folder: Path,
+    command: list[str],
+    env: object,
+    passed: dict[str, str],
+    runs: Mapping[str, Mapping[str, str]],
 ) -> dict[str, Any]:
-    """Return the folder's record with these runs added. Raises if it is another sweep's."""
+    """Return the folder's record with `runs`, the parameters of each run's folder, added.
+
+    Raises `UsageError` if the folder is another sweep's.
+    """
     path, earlier = folder / FILE, read(folder)
     if not earlier and _json_in(folder) is not None:
         raise UsageError(f"{path} is another program's. Choose another --name or --out.")
@@ -70,7 +77,8 @@ def extended(
             f"{path} is of a release that did not record {' and '.join(passed)}, so the present "
             "value is taken for the sweep's. If it had another, choose another --name."
         )
-    return {**identity, "runs": list(dict.fromkeys([*earlier.get("runs", ()), *runs]))}
+    folders = list(dict.fromkeys([*earlier.get("runs", ()), *runs]))
+    return {**earlier, **identity, "runs": folders, "points": {**earlier.get("points", {}), **runs}}
 
 
 def write(folder: Path, record: dict[str, Any]) -> None:

@@ -14,10 +14,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from roving._config.files import read_text
-from roving._errors import UsageError
+from roving._errors import UsageError, unknown
 
 MOST_RUNS = 10_000
 
@@ -25,6 +25,7 @@ Point = dict[str, str]
 Sampler = Callable[[random.Random], str]
 SearchSpace = dict[str, Sequence[object] | Sampler]
 
+_T = TypeVar("_T")
 _KEY = r"[^\W\d][\w.-]*"
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_KEY})\}}")
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?)\.\.(-?\d+(?:\.\d+)?)")
@@ -32,16 +33,35 @@ _DISTRIBUTION = re.compile(r"(uniform|loguniform|randint) *\((.*)\)")
 _LONGEST_FOLDER_NAME = 100
 
 
-def gather(grid: Sequence[str], file: str | None, samples: int | None) -> list[Point]:
-    """Return the points that `--grid` or `--from` gives, or `samples` of them."""
+def read(grid: Sequence[str], file: str | None) -> SearchSpace | list[Point]:
+    """Return what `--grid` or `--from` gives: each parameter's values, or else a list of points."""
     if bool(grid) == bool(file):
         raise UsageError("Give either --grid KEY=A,B,C or --from FILE.")
-    source = _read(file) if file else _grid(grid)
-    if isinstance(source, dict):
-        points = _draw(source, samples) if samples else _product(source)
+    return _read(file) if file else _grid(grid)
+
+
+def gather(
+    grid: Sequence[str], file: str | None, samples: int | None, over: Sequence[str] = ()
+) -> list[Point]:
+    """Return the points that `--grid` or `--from` gives, or `samples` of them."""
+    return choose(read(grid, file), samples, over)
+
+
+def choose(
+    source: SearchSpace | list[Point], samples: int | None, over: Sequence[str] = ()
+) -> list[Point]:
+    """Return all points, or `samples` of them. A sample has every value of the keys in `over`."""
+    keys = list(source if isinstance(source, dict) else source[0])
+    if strange := [key for key in over if key not in keys]:
+        raise UsageError(f"--over names a parameter. {unknown('parameter', strange[0], keys)}")
+    if isinstance(source, dict) and samples:
+        drawn = _draw(without(source, over), samples)
+        points = [point for each in drawn for point in repeated(each, source)]
+    elif isinstance(source, dict):
+        points = _product(source)
     else:
-        points = random.Random(0).sample(source, len(source))[:samples] if samples else source
-        _refuse_too_many(len(points))
+        points = _sample(source, samples, over) if samples else source
+    _refuse_too_many(len(points))
     for key in points[0]:
         if not re.fullmatch(_KEY, key):
             raise UsageError(
@@ -52,6 +72,17 @@ def gather(grid: Sequence[str], file: str | None, samples: int | None) -> list[P
         if unique.setdefault(folder_of(point), point) is not point:
             raise UsageError(f"{describe(point)} is given twice. To repeat a run, add a seed.")
     return points
+
+
+def without(point: Mapping[str, _T], keys: Sequence[str]) -> dict[str, _T]:
+    return {key: value for key, value in point.items() if key not in keys}
+
+
+def repeated(part: Point, space: SearchSpace) -> list[Point]:
+    """Complete a point with every combination of the parameters that it lacks."""
+    if drawn := [key for key in space if key not in part and callable(space[key])]:
+        raise UsageError(f"--over {drawn[0]} needs a list of values, as in {drawn[0]}=0..4.")
+    return _product({key: [part[key]] if key in part else space[key] for key in space})
 
 
 def describe(point: Point) -> str:
@@ -68,6 +99,11 @@ def folder_of(point: Point) -> str:
         return name
     digest = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:8]
     return re.sub(r"[^A-Za-z0-9_.+=,-]+", "_", name)[:_LONGEST_FOLDER_NAME] + f"-{digest}"
+
+
+def named_by(folder: str) -> Point:
+    """Read a point from its folder's name, for a sweep whose record does not have its points."""
+    return dict(re.findall(rf"(?:^|,)({_KEY})=([^,]*)", folder))
 
 
 def fill(text: str, point: Point) -> str:
@@ -167,6 +203,14 @@ def _draw(space: SearchSpace, samples: int) -> list[Point]:
         if len(drawn) == samples:
             return list(drawn.values())
     raise UsageError(f"--samples is {samples}, but there are only {len(drawn)} different points.")
+
+
+def _sample(listed: list[Point], samples: int, over: Sequence[str]) -> list[Point]:
+    groups: dict[object, list[Point]] = {}
+    for number, point in enumerate(listed):
+        groups.setdefault(folder_of(without(point, over)) if over else number, []).append(point)
+    shuffled = random.Random(0).sample(list(groups.values()), len(groups))
+    return [point for group in shuffled[:samples] for point in group]
 
 
 def _refuse_too_many(count: int) -> None:

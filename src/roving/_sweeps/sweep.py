@@ -71,6 +71,11 @@ class _Member:
             if names := [name for name in os.listdir(self.folder) if name != run_record.EARLIER]:
                 run_record.set_aside(self.folder, names)
 
+    def outcome(self) -> results.Outcome:
+        ending = self.ending or Ending("running" if self.run else "waiting")
+        name = self.run.name if self.run else self.name
+        return results.Outcome(ending.state, ending.reason, self.metrics(), name)
+
     def metrics(self) -> dict[str, Any]:
         is_finished = self.ending and self.ending.state == "finished"
         if is_finished or (self.run and self.run.owns_metrics(read_record(Path(self.folder)))):
@@ -87,6 +92,7 @@ class Sweep:
         chosen: Sequence[Point],
         on: str | None,
         options: Mapping[str, Any],
+        ranking: results.Ranking | None = None,
     ) -> None:
         if not command:
             raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
@@ -105,7 +111,7 @@ class Sweep:
         if self.submission.settings.discard and self.submission.entry.is_only_in_job:
             raise UsageError("discard would lose the sweep's results, which are its runs' files.")
         points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
-        self._points = chosen
+        self._points, self._ranking = chosen, ranking or results.Ranking()
         self._members: list[_Member] = []
         self._at_once = 0
         self._backlog = Backlog(self.folder)
@@ -148,9 +154,10 @@ class Sweep:
         retire(earlier)  # Or their results would be fetched as this sweep's.
 
     def _record(self) -> dict[str, Any]:
-        runs = map(points.folder_of, self._points)
+        runs = {points.folder_of(point): point for point in self._points}
         env = self.submission.settings.env
-        return sweep_record.extended(self.folder, self._command, env, self._passed, runs)
+        record = sweep_record.extended(self.folder, self._command, env, self._passed, runs)
+        return record | {"name": self.name, "ranking": self._ranking._asdict()}
 
     def _check_folder(self) -> None:
         assert self._lease
@@ -269,22 +276,13 @@ class Sweep:
     def stop(self) -> None:
         stop_all([member.run for member in self._going() if member.run])
 
-    def tabulate(self, metric: str | None, lowest_first: bool) -> list[results.SweepResult]:
-        """Rank the runs, write the table of results, and return its rows."""
+    def tabulate(self) -> results.Table:
+        """Rank the runs, write the table of results, and return it."""
         self._check_folder()
-        rows = []
-        for member in self._members:
-            state, reason = (
-                (member.ending.state, member.ending.reason) if member.ending else ("", "")
-            )
-            name = member.run.name if member.run else member.name
-            metrics = member.metrics()
-            rows.append(
-                results.SweepResult(name, state, reason, member.folder, member.point, metrics)
-            )
-        rows = results.ranked(rows, metric, lowest_first)
-        results.write_csv(rows, self.folder / results.FILE)
-        return rows
+        members = {Path(member.folder).name: member for member in self._members}
+        ranked = results.table(self.folder, lambda path: members[path.name].outcome(), members)
+        results.write(ranked, self.folder)
+        return ranked
 
     def _survey(self, folders: list[str]) -> None:
         """Learn which points are finished, which are going, and which are left to start."""

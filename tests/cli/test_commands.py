@@ -36,6 +36,8 @@ class Swing(PendulumEnv):
         if seed == seeds(0, Stream.TRAINING, 4, 4)[-1] and os.path.exists("hang"):
             pathlib.Path("hanging").touch()
             time.sleep(600)
+        if os.path.exists("talk"):
+            print("A word from a worker")
         if os.path.exists("break"):
             raise RuntimeError("the rope broke")
         return super().reset(seed=seed)
@@ -142,6 +144,7 @@ def test_eval_falls_back_from_a_damaged_best_but_refuses_a_damaged_file(copy):
 
 
 def test_a_terminal_gets_a_live_display(project):
+    (project / "talk").touch()
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "PYTHONUTF8": "1"}
     command = [*ROVING, *TRAIN, "--name", "live", "--json"]
@@ -154,8 +157,12 @@ def test_a_terminal_gets_a_live_display(project):
                 screen += chunk
         os.close(ours)
         summary = json.loads(driver.stdout.read())
-    assert all(part in screen.decode() for part in ("\x1b[", "steps/s", "█", "100%"))
+    assert all(part in screen.decode() for part in ("\x1b[", "steps/s", "█", "100%", "a worker"))
     assert (summary["path"], summary["steps"]) == ("runs/live", 2240)
+    log = (project / "runs/live/logs/output-000001.log").read_text()
+    for line in ("folder runs/live", "from a worker", "iteration 1  steps 320", "Trained for"):
+        assert line in log
+    assert ("\x1b" in log, log.count("folder runs/live")) == (False, 1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -169,8 +176,12 @@ def test_a_signal_saves_without_waiting_for_the_iteration(number, project, train
     assert f"Stopped by {number.name}" in said
     assert "Traceback" not in said
     assert json.loads((project / RUN / "run.json").read_text())["state"] == "stopped"
+    assert f"Stopped by {number.name}" in roving(project, "logs", RUN).stdout
     assert "Resuming from iteration 3" in roving(project, *TRAIN).stderr
     assert outcome(project) == outcome(trained)
+    log = roving(project, "logs", RUN).stdout
+    assert ("Resuming from" in log, "Evaluation return" in log) == (True, True)
+    assert "Stopped by" not in log
 
 
 def test_sigterm_still_ends_a_script_once_the_checkpoint_is_written(project):

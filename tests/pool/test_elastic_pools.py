@@ -1,6 +1,7 @@
 """Pools that grow with their backlog, give machines back, pause, or get only part of their size."""
 
 import os
+import re
 import weakref
 
 import psutil
@@ -9,6 +10,7 @@ from support import PATIENCE, identity, is_gone, square, wait_for_file, wait_unt
 
 import roving
 from roving._core import control, worker_group
+from roving._messages import event_listeners
 from roving.backends import JobStatus
 from roving.backends._local import LocalWorkers
 from roving.pool._scaling import Load, first_workers, more_workers
@@ -27,8 +29,16 @@ def has_no_workers():
     return not roving.active_children()
 
 
+@pytest.fixture
+def events():
+    texts = []
+    event_listeners.append(listener := lambda level, text: texts.append(text))
+    yield texts
+    event_listeners.remove(listener)
+
+
 @pytest.mark.slow
-def test_it_grows_to_its_size_shrinks_to_nothing_and_works_again():
+def test_it_grows_to_its_size_shrinks_to_nothing_and_works_again(events):
     with roving.Pool(3, state.update, ({"key": 1},), min_workers=0, idle_timeout="0.2s") as pool:
         pool.wait_until_workers_up()
         assert has_no_workers()
@@ -41,6 +51,9 @@ def test_it_grows_to_its_size_shrinks_to_nothing_and_works_again():
         pool.close()
         pool.join()
         assert results.get(0) == list(range(50))
+    changes = re.findall(r"The pool (grew|shrank) from (\d) to (\d) worker", " ".join(events))
+    assert [before for _, before, _ in changes] == ["0", *(after for *_, after in changes[:-1])]
+    assert {("grew", "3"), ("shrank", "0")} <= {(verb, after) for verb, _, after in changes}
 
 
 @pytest.mark.slow
@@ -94,7 +107,7 @@ def test_a_pool_with_no_worker_asks_for_one_unless_it_knows_better():
     assert first_workers(load, seconds_a_task=0, seconds_to_start=0, waited=35) == 8
 
 
-def test_a_paused_pool_keeps_its_tasks_until_it_is_resized_or_closed(tmp_path):
+def test_a_paused_pool_keeps_its_tasks_until_it_is_resized_or_closed(tmp_path, events):
     go = tmp_path / "go"
     with roving.Pool(1) as pool:
         running = pool.apply_async(lambda: ((tmp_path / "began").touch(), wait_for_file(go)))
@@ -106,6 +119,10 @@ def test_a_paused_pool_keeps_its_tasks_until_it_is_resized_or_closed(tmp_path):
         waiting = pool.map_async(square, range(3))
         pool.resize(1)
         assert waiting.get(PATIENCE) == [0, 1, 4]
+        assert [text for text in events if "scaled" in text] == [
+            "The pool was scaled from 1 worker to 0 workers (paused).",
+            "The pool was scaled from 0 workers (paused) to 1 worker.",
+        ]
         pool.resize(0)
         wait_until(has_no_workers)
         waiting = pool.apply_async(square, (3,), affinity=4)

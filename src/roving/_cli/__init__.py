@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from roving import __version__
 from roving._errors import RovingError, Stopped, UsageError
 from roving._messages import say, show_notices
+from roving._variables import START
 
 if TYPE_CHECKING:
     from typer import Typer
@@ -57,7 +58,8 @@ def main() -> None:
         resumes = {"train", "serve"} & set(sys.argv[1:4]) and not is_frozen
         advice = " Run the same command to resume." if resumes else ""
         say(f"Stopped by {stopped}.{advice}")
-        sys.exit(1)
+        # To a job runner, a status of 1 would mean that it failed to save its work.
+        sys.exit(128 + signal.Signals[str(stopped)] if START in os.environ else 1)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)  # There is no one left to catch it.

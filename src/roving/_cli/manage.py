@@ -130,8 +130,6 @@ def logs(
             whose = f"a job {job} of {found.name}" if job else found.name
             others = ", ".join(jobs_with_output(found._tracker)) if job else ""
             advice = f"These have some: {others}." if others else found._tracker.summary().reason
-            if not advice and found._tracker.entry.is_training:
-                advice = "A training in the foreground prints only to its terminal."
             say(f"There is no output of {whose}. {advice}".strip())
         if follow:
             found._tracker.conclude()
@@ -218,10 +216,10 @@ def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
         return show_result({"name": run, "state": "stopped"}, text, as_json=as_json)
     found = Run(run, on)
     found.stop()
-    state = found._tracker.summary().state
-    return show_result(
-        {"name": found.name, "state": state}, f"{found.name} has {state}.", as_json=as_json
-    )
+    ended = found._tracker.summary()
+    code = f" with status {ended.exit_status}" if ended.exit_status else ""
+    facts = {key: getattr(ended, key) for key in ("name", "state", "reason", "exit_status")}
+    return show_result(facts, f"{found.name} has {ended.state}{code}.", as_json=as_json)
 
 
 def fetch(

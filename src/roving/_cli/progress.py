@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import TYPE_CHECKING, Any
 
 from rich.columns import Columns
@@ -18,6 +18,7 @@ from roving._cli.output import show_return
 from roving._messages import say
 
 if TYPE_CHECKING:
+    from roving._cli.terminal_log import TerminalLog
     from roving.rl._settings import Budget
 
 Row = Mapping[str, Any]
@@ -30,19 +31,31 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 @contextmanager
-def progress(budget: "Budget") -> Iterator[Callable[[Row], None]]:
-    console = Console(stderr=True)
+def progress(budget: "Budget", log: "TerminalLog | None") -> Iterator[Callable[[Row], None]]:
+    """Give a function that shows a row of metrics. A `log` gets lines in place of the display."""
+    console = Console(file=log.terminal) if log else Console(stderr=True)
     if not sys.stderr.isatty() or console.is_dumb_terminal:
-        yield _Lines().show
+        yield _Lines(say).show
         return
     display = _Display(budget, draw_curve=console.encoding.startswith("utf"))
     # Drawing takes CPU time from the workers, so it is done seldom.
     with Live(display, console=console, refresh_per_second=2, redirect_stdout=False):
-        yield display.show
+        if not log:
+            yield display.show
+            return
+        lines = _Lines(lambda line: log.write(f"{line}\n"))
+
+        def show(row: Row) -> None:
+            display.show(row)
+            lines.show(row)
+
+        with redirect_stderr(log.copying(sys.stderr)):  # The display has put its own there.
+            yield show
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
         self._last_line = -math.inf
         self._row: Row = {}
 
@@ -50,7 +63,7 @@ class _Lines:
         self._row = {**self._row, **row}
         if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            say("  ".join(f"{name} {value}" for name, value in _figures(self._row)))
+            self._write("  ".join(f"{name} {value}" for name, value in _figures(self._row)))
 
 
 class _Display:

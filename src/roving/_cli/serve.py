@@ -156,7 +156,6 @@ def _serve_here(
     experiment: "Experiment",
     as_json: bool,
 ) -> None:
-    from roving._cli.progress import progress
     from roving._web.tokens import token_for
     from roving.rl._serving.configure import server_settings
     from roving.rl._serving.server import Server, serve_and_learn
@@ -164,8 +163,8 @@ def _serve_here(
     token = token_for(config.path)
     announce = partial(_announce, _about(token))
     server = Server(address, token.value, server_settings(experiment.settings), announce)
-    with stray_output_to_stderr(), progress(config.budget) as show:
-        metrics, best = serve_and_learn(config, server, show, lambda: here.register(config))
+    with here.showing(config, secret=token.value) as (show, register):
+        metrics, best = serve_and_learn(config, server, show, register)
     summary = training.summary_of(str(config.path), metrics, {"return_mean": best})
     lines = [f"Learnt from {summary['steps']:,} steps. Best evaluation: {show_return(best)}"]
     if BUNDLE not in os.environ:  # A job's paths mean nothing to the reader.

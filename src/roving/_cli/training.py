@@ -4,7 +4,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -68,10 +69,27 @@ class Here(NamedTuple):
     out: str | None
     submission: "Submission | None" = None
 
-    def register(self, config: "RunConfig") -> None:
-        """Put the run in the index, unless whatever started this process has."""
-        if self.submission:
-            self.submission.adopt(config.name, config.path)
+    @contextmanager
+    def showing(
+        self, config: "RunConfig", secret: str = ""
+    ) -> Iterator[tuple[Callable[[Mapping[str, Any]], None], Callable[[], None]]]:
+        """Give a function that shows metrics, and one to call once the folder is the run's.
+
+        The second puts the run in the index and begins its log, which will not have `secret`.
+        If this process is a launched run's command, its job runner has done both.
+        """
+        from roving._cli.progress import progress
+        from roving._cli.terminal_log import TerminalLog
+
+        submission, log = self.submission, TerminalLog(secret) if self.submission else None
+        with stray_output_to_stderr(), progress(config.budget, log) as show, ExitStack() as stack:
+
+            def register() -> None:
+                if submission and log:
+                    submission.adopt(config.name, config.path)
+                    stack.enter_context(log.in_folder(config.path, submission.entry.id))
+
+            yield show, register
 
 
 class AlgorithmCommand(TyperCommand):
@@ -340,16 +358,15 @@ def train(
     where = place(launch, stem)
     if isinstance(where, Here):
         config = config_of(experiment, fresh, where.name, where.out)
-        return _train_here(config, as_json, lambda: where.register(config))
+        return _train_here(config, where, as_json)
     provide_for(experiment, where, refuse_before_sending(experiment, fresh, where))
     return run_elsewhere(where, "train", experiment.words(), fresh, as_json)
 
 
-def _train_here(config: "RunConfig", as_json: bool, register: Callable[[], object]) -> None:
-    from roving._cli.progress import progress
+def _train_here(config: "RunConfig", here: Here, as_json: bool) -> None:
     from roving.rl._train import run_training
 
-    with stray_output_to_stderr(), progress(config.budget) as show:
+    with here.showing(config) as (show, register):
         result = run_training(config, show, on_start=register)
     summary = summary_of(str(result.path), result.metrics, vars(result))
     say(f"Trained for {summary['steps']:,} steps in {summary['seconds']:,.1f} s.")

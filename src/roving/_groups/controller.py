@@ -36,7 +36,8 @@ from roving._errors import RovingError
 from roving._groups.replica import SECONDS_OF_DYING, Replica, ReplicaExit, write_metrics
 from roving._groups.spec import FILE, SERVERS, GroupPlan
 from roving._messages import inform, notice, record_event, say, show_notices
-from roving._runner.job_runner import GRACE, GRACE_SECONDS, REASON
+from roving._runner.job_runner import GRACE, GRACE_SECONDS, REASON, TOO_SLOW, is_clean_stop
+from roving._runner.run_record import AFTER_STOP
 from roving._runner.sysinfo import visible_gpus
 from roving._variables import WORK_DIR
 
@@ -97,7 +98,7 @@ class GroupController:
             return failed[0].exit.status if failed and failed[0].exit else 0
         except _StopRequested:
             self._halt(self._replicas, _seconds_to_save(), politely=True)
-            return 0 if self._has_succeeded() else 128 + signal.SIGTERM
+            return 0 if self._has_succeeded() else self._report_stop()
         except KeyboardInterrupt:
             self._pass_on_ctrl_c()
             raise
@@ -139,6 +140,20 @@ class GroupController:
         return self._has_succeeded() and all(
             r.ended_at < first_failure for r in self._deciding_replicas()
         )
+
+    def _report_stop(self) -> int:
+        """Say whether a replica failed as it was saving its work, and return the run's status."""
+        for replica in self._replicas:
+            if not (ending := replica.exit) or not ending.was_halted:
+                continue
+            if ending.status == _KILLED and "OOMKilled" not in ending.cause:
+                _write_reason(TOO_SLOW)
+            elif not is_clean_stop(ending.status, self._signal):
+                say(text := f"{replica.name} failed {AFTER_STOP}: it {ending.cause}.")
+                record_event("error", text)
+                _write_reason(text)
+                return ending.status
+        return 128 + signal.SIGTERM
 
     def _pass_on_ctrl_c(self) -> None:
         try:

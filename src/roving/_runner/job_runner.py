@@ -28,13 +28,14 @@ from roving._runner import disk, exec_helper
 from roving._runner.changes import Stash
 from roving._runner.common import IN_USE_VARIABLE, RunnerSpec, enter_bundle, for_exec
 from roving._runner.processes import ProcessTree, Tee, Watchdog, reap_orphans
-from roving._runner.run_record import TAKEN, RunRecord
+from roving._runner.run_record import AFTER_STOP, TAKEN, RunRecord
 
 GRACE_SECONDS = 45.0
 """How long a command has to save its work, once it is asked to stop."""
 SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
 """How long an engine must give the job runner to stop, before it kills the job."""
 TIMED_OUT = 124
+TOO_SLOW = "It did not end in time and was killed, so it may not have saved its work."
 REASON = "reason"
 GRACE = "grace"
 """The file that tells the command how long it has to save, if that is not `GRACE_SECONDS`."""
@@ -53,7 +54,7 @@ class JobRunner:
 
     def __init__(self, spec: RunnerSpec, work: str) -> None:
         self._spec, self._work = spec, work
-        self._signalled = self._time_is_up = False
+        self._signalled = self._time_is_up = self._had_to_kill = False
         self._record: RunRecord | None = None
         self._stash: Stash | None = None
         self._gatherer: subprocess.Popen[bytes] | None = None
@@ -150,7 +151,7 @@ class JobRunner:
 
     def _attempt(self, record: RunRecord) -> int:
         """Start the command once, record how it ended, and return its exit status."""
-        self._time_is_up = False
+        self._time_is_up = self._had_to_kill = False
         for message in ("listening", "stop", REASON):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path(message))
@@ -175,10 +176,7 @@ class JobRunner:
             else:
                 with self._stash.updating() if self._stash else contextlib.nullcontext():
                     code, timed_out = self._watch(child, tee, record)
-            span = f" of {self._spec['time']:g} s" if self._spec["time"] else ""
-            reason = f"The time limit{span} was reached." if timed_out else ""
-            if code < 0 and not (timed_out or self._signalled):
-                reason = f"The command {self._spec['signals'].get(str(-code), 'was killed')}."
+            reason = self._explain(code, timed_out)
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
                 tee.say(reason)
             is_last = not record.has_successor()
@@ -187,12 +185,31 @@ class JobRunner:
             if is_last and (problem := problem or self._stash_changes(tee) or missing) and not code:
                 code, reason = 1, problem
         with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
-            reason = reason or file.read()
+            own = file.read()
+            reason = own if own and (self._signalled or not reason) else reason
         status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
-        stopped = self._signalled or code == -signal.SIGINT
+        stopped = self._has_obeyed(code) if self._signalled else code == -signal.SIGINT
         record.end("stopped" if stopped else "failed" if status else "finished", status, reason)
         self._time_is_up = timed_out
         return status
+
+    def _has_obeyed(self, code: int) -> bool:
+        """Whether a command that was asked to stop has done so, and not failed on its way."""
+        status = 128 - code if code < 0 else code
+        was_too_slow = self._had_to_kill and status == 128 + signal.SIGKILL
+        return was_too_slow or is_clean_stop(status, self._spec.get("signal") or "")
+
+    def _explain(self, code: int, timed_out: bool) -> str:
+        """Say how the command ended, if its exit status alone would not."""
+        if timed_out:
+            span = f" of {self._spec['time']:g} s" if self._spec["time"] else ""
+            return f"The time limit{span} was reached."
+        killed = self._spec["signals"].get(str(-code), "was killed") if code < 0 else ""
+        if not self._signalled:
+            return killed and f"The command {killed}."
+        if not self._has_obeyed(code):
+            return f"The command {killed or f'exited with status {code}'} {AFTER_STOP}."
+        return TOO_SLOW if self._had_to_kill else ""
 
     def _watch(
         self, child: subprocess.Popen[bytes], tee: Tee, record: RunRecord
@@ -227,6 +244,7 @@ class JobRunner:
                 if record.is_taken():  # With no grace, or it would save over the other's work.
                     asked, kill_at, mirror_at = True, now, float("inf")
             if now >= kill_at:
+                self._had_to_kill = True
                 tree.send_signal(signal.SIGKILL)
             if now >= mirror_at:
                 mirror_at = now + _MIRROR_SECONDS
@@ -389,6 +407,12 @@ def _succeeds(command: list[str]) -> bool:
     with contextlib.suppress(subprocess.TimeoutExpired):
         return not subprocess.run(command, timeout=_SECONDS_TO_ANSWER).returncode
     return False
+
+
+def is_clean_stop(status: int, warning: str) -> bool:
+    """Whether an exit status is 0, or that of a signal that asks to stop, such as `warning`."""
+    asking = {"INT", "TERM", warning or "TERM"}
+    return status in (0, *(128 + signal.Signals[f"SIG{name}"] for name in asking))
 
 
 def problem_with(program: str, search_path: str | None) -> str:

@@ -167,6 +167,16 @@ def reap_orphans(own: list[subprocess.Popen[bytes]]) -> None:
             os.waitpid(ended.si_pid, 0)
 
 
+def stand_in_for(fd: int) -> tuple[int, int]:
+    """Return the ends of a pipe, or of a terminal if `fd` is one, so that progress bars work."""
+    if not os.isatty(fd):
+        return os.pipe()
+    reader, writer = os.openpty()
+    tty.setraw(writer)
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)))
+    return reader, writer
+
+
 class Tee:
     """Copies a command's output to this process's own, and to the descriptor `log`.
 
@@ -179,11 +189,7 @@ class Tee:
         self.inputs = [self._stand_in_for(1), self._stand_in_for(2)]
 
     def _stand_in_for(self, fd: int) -> int:
-        """Return a pipe for `fd`, or a terminal if it is one, so that progress bars work."""
-        reader, writer = os.openpty() if os.isatty(fd) else os.pipe()
-        if os.isatty(fd):
-            tty.setraw(writer)
-            fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)))
+        reader, writer = stand_in_for(fd)
         self._outputs[reader] = fd
         return writer
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import itertools
 import json
 import os
 import platform
@@ -28,6 +27,8 @@ EARLIER = "earlier"
 MARK_SECONDS = 10.0
 """How often a job runner touches its mark, to show that it lives."""
 TAKEN = "{} was deleted, and now holds another run. This one has stopped."
+AFTER_STOP = "after it was asked to stop"
+"""What the reason for a failure says, if the command failed as it was saving its work."""
 
 _RECORD, _METRICS = "run.json", "metrics.jsonl"
 _KEYS_OF_A_RECORD = {"format", "name", "command", "code_hash", "packages"}
@@ -66,14 +67,7 @@ class RunRecord:
             if os.path.exists(os.path.join(self._folder, _METRICS)):
                 set_aside(self._folder, [_METRICS])
             earlier = {}
-        open(self._mark, "a").close()
-        for self.start in itertools.count(1):
-            with contextlib.suppress(FileExistsError):
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                self.log = os.open(self._log_path(self.start), flags, 0o666)
-                break
-        with open(self._mark, "a") as mark:
-            mark.write(f"{self.start}\n")
+        self.start, self.log = open_log(self._folder, self._submission)
         self._began = time.monotonic() - (0 if is_requeued else spec.get("seconds_used", 0))
         self._size, self._account = (
             _size_of_job(spec),
@@ -90,7 +84,7 @@ class RunRecord:
 
     def has_successor(self) -> bool:
         """Whether a later start has the folder, because this job was given up as lost."""
-        return os.path.exists(self._log_path(self.start + 1))
+        return os.path.exists(_log_path(self._folder, self.start + 1))
 
     def is_taken(self) -> bool:
         return is_taken(self._folder, self._submission)
@@ -148,12 +142,25 @@ class RunRecord:
                 with open(path, "ab") as end:
                     end.write(b"\n")
 
-    def _log_path(self, start: int) -> str:
-        return os.path.join(self._folder, "logs", LOG_NAME.format(start))
-
     def _write(self, record: dict[str, Any]) -> None:
         self._written = _brought_up_to_date(self._folder, record)
         disk.write_whole(self._path, _encode(self._written))
+
+
+def open_log(folder: str, submission: str) -> tuple[int, int]:
+    """Make the next start's log, and list it in the mark. Returns its number and descriptor."""
+    flags, start = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0
+    with open(mark_of(folder, submission), "a") as mark:
+        while True:
+            start += 1
+            with contextlib.suppress(FileExistsError):
+                log = os.open(_log_path(folder, start), flags, 0o666)
+                mark.write(f"{start}\n")
+                return start, log
+
+
+def _log_path(folder: str, start: int) -> str:
+    return os.path.join(folder, "logs", LOG_NAME.format(start))
 
 
 def record_killed(folder: str, submission: str, status: int, reason: str) -> bool:
@@ -231,8 +238,7 @@ def holds_foreign_record(folder: str) -> bool:
     """Whether it has a `run.json` that is not Roving's, and no run has ever started there."""
     if not os.path.lexists(os.path.join(folder, _RECORD)) or _record_in(folder):
         return False
-    first_log = os.path.join(folder, "logs", LOG_NAME.format(1))
-    return not (os.path.exists(first_log) or _has_lease(folder))
+    return not (os.path.exists(_log_path(folder, 1)) or _has_lease(folder))
 
 
 def is_other_json(folder: str) -> bool:

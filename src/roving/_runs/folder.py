@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from roving._core.reporting import logging_to
 from roving._core.usage import Meter
 from roving._errors import RovingError, UsageError
-from roving._runner import disk, run_record, usage
+from roving._runner import disk, run_record, trainings, usage
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import PARTIAL, matching, notices, write_whole, writing
@@ -327,6 +327,7 @@ class RunFolder:
             run_record.keep_damaged_record(str(self.path))
         self._meter = Meter.of_training(str(self.path))
         self.update(attempt=self._lease.attempt, created=earlier.created if earlier else _now())
+        trainings.add(str(self.path))
 
     def _refuse_other_run(self, identity: Mapping[str, Any]) -> None:
         if changes := differences({**self._defaults, **identity}, self._record.identity()):

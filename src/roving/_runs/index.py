@@ -65,6 +65,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """Where the job keeps its changes to that copy, until all of them have come home."""
     is_lost: bool = False
     """Whether the engine was last found not to have its files."""
+    has_no_files: bool = False
+    """Whether its job was withdrawn before it had started."""
     is_foreign: bool = False
     """Whether it was found on an engine. Only `stop` may then remove its job."""
     was_asked_to_stop: bool = False
@@ -193,7 +195,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
     def without_files_away(self) -> Self:
         """Return the entry once it is known that its job holds nothing to fetch."""
-        return replace(self, stash="", is_local=self.has_folder_here or self.is_only_in_job)
+        is_local = self.has_folder_here or self.is_only_in_job
+        return replace(self, stash="", is_local=is_local, has_no_files=True)
 
     @property
     def control(self) -> str:

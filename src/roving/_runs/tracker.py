@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from roving._config import Settings
 from roving._errors import RovingError, Unreachable
 from roving._messages import inform, notice
-from roving._runner import collecting, run_record
+from roving._runner import collecting, job_runner, run_record
 from roving._runs import index, lookup, outputs
 from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
@@ -59,7 +59,18 @@ def _is_of_the_last_start(record: Record, status: JobStatus | None) -> bool:
     if not status or status.exit_status is not None:
         return not status or status.exit_status == record.exit_status
     # To its job runner an eviction looks like `roving stop`, and there the engine knows better.
-    return record.state != "stopped" and not status.permanent
+    was_signalled = record.state == "stopped" or run_record.AFTER_STOP in (record.error or "")
+    return not (was_signalled or status.permanent)
+
+
+def judge_stop(record: Record | None) -> Ending:
+    """Decide how a run that was asked to stop has ended, from its own record if it has one."""
+    # A run that has reached its time limit and waits to start again says `failed` too.
+    if record and record.state == "failed" and record.exit_status != job_runner.TIMED_OUT:
+        return Ending("failed", record.error or "", record.exit_status)
+    if record and record.state == "stopped" and record.error:
+        return Ending("stopped", record.error, record.exit_status)
+    return Ending("stopped", job_runner.TOO_SLOW if record and record.state == "running" else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +178,7 @@ class Tracker:
         if entry.has_folder_here and entry.job and not entry.sweep:
             self._collect_workspace()
         if entry.was_asked_to_stop:
-            return Ending("stopped")
+            return self._ending_after_stop(thorough and entry.is_on_volume)
         needs_record = not status or (status.exit_status is None and not status.never_ran)
         if entry.has_folder_here or (thorough and entry.is_on_volume and needs_record):
             with self.reading("run.json") as path:
@@ -180,6 +191,19 @@ class Tracker:
         if ending != UNKNOWN and (record or not (entry.is_on_volume and needs_record)):
             self.update(ending=ending)
         return ending
+
+    def _ending_after_stop(self, thorough: bool) -> Ending:
+        """Learn whether it saved its work. Only if `thorough` is a record read from far away."""
+        entry, record = self.entry, None
+        if not entry.has_no_files and (entry.has_folder_here or (thorough and entry.folder)):
+            try:
+                with self.reading("run.json") as path:
+                    record = read_record(path.parent)
+            except Gone:
+                pass
+            except RovingError as error:
+                return Ending("stopped", f"Whether it saved its work is unknown. {error}")
+        return judge_stop(record if record and record.submission == entry.id else None)
 
     def _collect_workspace(self) -> None:
         """Bring home what it wrote in a copy of the user's folder, if its job runner was killed."""
@@ -292,10 +316,15 @@ class Tracker:
         status = self.job_status()
         self.update(was_asked_to_stop=True)
         self.drivers.stop(self.entry.job)
-        self.update(ending=Ending("stopped"))
-        if status and status.state == "pending":
-            self.expect_no_files(status)
-        self.conclude()
+        with storage_session():
+            if status and status.state == "pending":
+                self.update(ending=Ending("stopped"))
+                self.expect_no_files(status)
+            else:
+                self.update(ending=self._ending_after_stop(thorough=True))
+            ending = self.conclude()
+        if ending.reason:
+            notice(f"{self.name}: {ending.reason}")
 
     def expect_no_files(self, status: JobStatus) -> None:
         """Note that a job that is withdrawn has written nothing, unless it had started before."""

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from roving._core import loop
-from roving._messages import inform, notice
+from roving._messages import counted, inform, notice, record_event
 from roving._variables import RUN_ID
 from roving.pool._backlog import AffinitySlots, Pace
-from roving.pool._worker_set import WorkerSet
+from roving.pool._worker_set import Bounds, WorkerSet
 from roving.pool._workers import WorkerState
 
 _CHECK_SECONDS = 0.25
@@ -77,6 +77,7 @@ class Autoscaler:
         self.is_active = False
         """Whether the pool is elastic or paused, so that `check` has something to do."""
         self.next_check = math.inf
+        self._bounds = worker_set.bounds
         self._before: Load | None = None
         self._last_backlog = 0.0
         self._has_told_of_pause = False
@@ -85,6 +86,11 @@ class Autoscaler:
         """Bring the size within the bounds, which have changed."""
         worker_set = self._worker_set
         least, most, is_paused = bounds = worker_set.bounds
+        if bounds != self._bounds:
+            record_event(
+                "info", f"The pool was scaled from {_size(self._bounds)} to {_size(bounds)}."
+            )
+            self._bounds = bounds
         worker_set.resize(bounds.clamp(worker_set.size))
         self.is_active = is_paused or least < most
         self.next_check = 0.0 if self.is_active else math.inf
@@ -114,7 +120,10 @@ class Autoscaler:
         fewest = worker_set.bounds.clamp(slots - joined)
         if (wanted := max(self._wanted_for(load), fewest)) > worker_set.size:
             per_job = worker_set.worker_group.workers_per_job
-            worker_set.resize(worker_set.bounds.clamp(math.ceil(wanted / per_job) * per_job))
+            size = worker_set.bounds.clamp(math.ceil(wanted / per_job) * per_job)
+            if size > worker_set.size:
+                self._record(size, "grew", f"with {counted(load.waiting, 'task')} waiting")
+            worker_set.resize(size)
         else:
             self._shrink(fewest, load.time)
 
@@ -150,13 +159,25 @@ class Autoscaler:
                 size -= len(job)
                 leaving += job
         if leaving:
+            self._record(size, "shrank", "since it had no work for the rest")
             self._worker_set.resize(size, leaving)
+
+    def _record(self, size: int, verb: str, why: str) -> None:
+        change = f"from {self._worker_set.size:,} to {counted(size, 'worker')}"
+        record_event("info", f"The pool {verb} {change}, {why}.")
 
     def _tell_of_pause(self, load: Load) -> None:
         if load.waiting and not (load.workers or self._has_told_of_pause):
             self._has_told_of_pause = True
             remedy = "roving scale RUN N" if RUN_ID in os.environ else "pool.resize(n)"
             inform(f"The pool is paused, and its tasks wait. Resume it with `{remedy}`.")
+
+
+def _size(bounds: Bounds) -> str:
+    if bounds.is_paused:
+        return "0 workers (paused)"
+    most = counted(bounds.most, "worker")
+    return most if bounds.least == bounds.most else f"between {bounds.least:,} and {most}"
 
 
 _SAMPLES = 4

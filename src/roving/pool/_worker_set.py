@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from roving._core.routing import here
 from roving._errors import RovingError
-from roving._messages import notice, record_event
+from roving._messages import counted, notice, record_event
 from roving.pool._worker_main import PoolWorker, WorkerSetup
 from roving.pool._workers import SECONDS_TO_OBEY, Wakeup, WorkerState
 
@@ -97,6 +97,7 @@ class WorkerSet:
 
     def add_external_group(self, worker_group: WorkerGroup, count: int) -> None:
         """Take on `count` workers of a machine that has joined the run."""
+        record_event("info", f"A machine joined the pool with {counted(count, 'worker')}.")
         self.external_groups[worker_group] = count
         self.may_be_short = True
 

@@ -36,10 +36,10 @@ class Swing(PendulumEnv):
         if seed == seeds(0, Stream.TRAINING, 4, 4)[-1] and os.path.exists("hang"):
             pathlib.Path("hanging").touch()
             time.sleep(600)
-        if os.path.exists("talk"):
-            print("A word from a worker")
         if os.path.exists("break"):
             raise RuntimeError("the rope broke")
+        if os.path.exists("talk"):
+            print("A word from a worker")
         return super().reset(seed=seed)
 
 gymnasium.register("Swing-v0", Swing, max_episode_steps=40)

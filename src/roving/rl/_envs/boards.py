@@ -12,12 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roving.rl._envs.agents import Agents
-from roving.rl._envs.batch import Ending, wrapped_by
-from roving.rl._envs.games import IDLE, TERMINATED, TRUNCATED, TURN, Games
-from roving.rl._envs.pettingzoo import TurnBasedGames
+from roving.rl._envs.batch import Ending
+from roving.rl._envs.games import TERMINATED, TRUNCATED, TURN, Games
 from roving.rl._policy.spaces import Masked
-
-_CHECKED_GAMES = 4
 
 
 class Board(NamedTuple):
@@ -45,56 +42,13 @@ _BOARDS = {
     "pettingzoo.classic.tictactoe.tictactoe.raw_env": Board(3, 3, 3, stones_fall=False),
     "pettingzoo.classic.connect_four.connect_four.raw_env": Board(6, 7, 4, stones_fall=True),
 }
-_USUAL_WRAPPERS = (
-    "pettingzoo.utils.wrappers.order_enforcing.OrderEnforcingWrapper",
-    "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
-    "pettingzoo.utils.wrappers.terminate_illegal.TerminateIllegalWrapper",
-)
 
 
-def fast_form(env: Any, agents: Agents) -> Callable[[int], Games] | None:
-    """What makes `Boards` for `env`, if they give its games. This plays it.
-
-    It goes by the exact classes, since a subclass or another wrapper may change anything.
-    """
-    inner = env
-    while (game := f"{type(inner).__module__}.{type(inner).__qualname__}") in _USUAL_WRAPPERS:
-        inner = wrapped_by(inner)
-    if game not in _BOARDS or inner.render_mode:
-        return None
-    if not all(isinstance(space, Masked) for space in agents.observations):
-        return None
-    make = partial(Boards, _BOARDS[game], agents)
-    try:
-        is_same = go_alike(make(1), TurnBasedGames(lambda: env, game, agents, 1), _CHECKED_GAMES)
-    except Exception:  # Another version of PettingZoo may have other spaces.
-        return None
-    return make if is_same else None
-
-
-def go_alike(fast: Games, usual: Games, rounds: int) -> bool:
-    """Play the same random moves in both, to the end of so many games in each place."""
-    rng, count, pair = np.random.default_rng(0), len(fast.status), (fast, usual)
-    moves, over = fast.agents.actions[0].size, list(range(count))
-    for _ in range(rounds):
-        for games in pair:
-            games.status[:] = IDLE
-            games.reset(dict.fromkeys(over, 0))
-        over = []
-        while len(over) < count:
-            has_turn = usual.status == TURN
-            if not np.array_equal(*(games.observations[has_turn] for games in pair)):
-                return False
-            allowed = usual.observations[..., -moves:]
-            actions = (allowed * (1 + rng.random(allowed.shape))).argmax(axis=2)[..., None]
-            fast.status[:] = usual.status[:] = IDLE
-            ours, theirs = (games.step(actions.astype(np.float64), over) for games in pair)
-            if ours != theirs or not np.array_equal(fast.status, usual.status):
-                return False
-            if not np.array_equal(fast.take_rewards(), usual.take_rewards()):
-                return False
-            over += theirs
-    return True
+def boards_for(kind: str, agents: Agents) -> Callable[[int], Games] | None:
+    """What makes `Boards` for an environment whose class is named `kind`, if it has such a form."""
+    if kind in _BOARDS and all(isinstance(space, Masked) for space in agents.observations):
+        return partial(Boards, _BOARDS[kind], agents)
+    return None
 
 
 class Boards(Games):

@@ -15,7 +15,6 @@ import numpy as np
 
 from roving import UsageError
 from roving.rl._envs.agents import Agents
-from roving.rl._envs.boards import fast_form
 from roving.rl._envs.environment import (
     Environment,
     EnvSource,
@@ -27,6 +26,7 @@ from roving.rl._envs.environment import (
     observations_of,
     resolve,
 )
+from roving.rl._envs.fast_games import fast_form
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._envs.games import IDLE, TURN, Games
 from roving.rl._envs.pettingzoo import BrokenRule, make_games
@@ -70,7 +70,7 @@ def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -
     returns = _returns_of_random_play(name, make, agents)
     is_zero_sum = bool(returns.any() and np.allclose(returns.sum(axis=1), 0, atol=1e-6))
     agents = replace(agents, is_zero_sum=is_zero_sum, share_rewards=_are_shared(returns))
-    agents = replace(agents, fast=fast_form(env, agents))
+    agents = replace(agents, fast=fast_form(env, make, agents))
     described = Environment(
         name=name,
         make=make,

@@ -41,7 +41,7 @@ def make_network(space):
 class RewardThrees(BaseWrapper):
     """Pays a player for each line that lacks one stone, and charges the other player as much.
 
-    It is all paid back when the game ends, so the best way to play stays the same.
+    It is all paid back when the game ends, so it adds nothing to the return of a game.
     """
 
     def __init__(self, env, bonus=0.05):

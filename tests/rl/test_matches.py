@@ -14,15 +14,18 @@ from pettingzoo.utils.wrappers import BaseWrapper
 from benchmarks.games_search import connect_four_search, perfect_tic_tac_toe
 from roving import UsageError, rl
 from roving._cli import policies
+from roving._cli.output import show_match
 from roving._runs.checkpoints import encode
 from roving.rl._collect.evaluator import Episode, Failure
 from roving.rl._envs.pettingzoo_rules import resolve_any
-from roving.rl._league.matches import games_for, summarise_match
+from roving.rl._league.matches import Rules, games_for, share_of_stakes, summarise_match
 from roving.rl._league.terminal import picture
 from roving.rl._policy import spaces
 from roving.rl._policy.layers import Architecture
+from roving.rl._policy.team import RANDOM
 from roving.rl._policy_files import SavedPolicy
 from roving.rl._settings import EnvSpec
+from tests.rl.toy_games import Duel
 
 pytestmark = pytest.mark.pure
 GAME = "pettingzoo:classic/tictactoe-v3"
@@ -55,6 +58,31 @@ def test_a_summary_counts_each_side_and_its_error_is_that_of_pairs():
     assert match[:5] == (6, 3, 1, 2, pytest.approx(3.5 / 6))
     assert match.points_stderr == pytest.approx(np.std([0.5, 1, 0.25], ddof=1) / 3**0.5)
     assert [side[:4] for side in match.sides.values()] == [(3, 2, 1, 0), (3, 1, 0, 2)]
+
+
+def test_a_rating_counts_each_game_by_its_stakes():
+    # Three small pots are won, and a large one is lost.
+    episodes = [Episode(chips, 6) for chips in (1, 1, 1, -9)]
+    match = summarise_match(games_for(range(4)), episodes)
+    assert (match.points, match.return_mean, share_of_stakes(episodes)) == (0.75, -1.5, 0.25)
+    assert "; mean return -1.5" in show_match(match, "random")
+    assert share_of_stakes([Episode(chips, 6) for chips in (5, 5, 0, -5)]) == 0.625
+    assert share_of_stakes([Episode(np.nan, 1, failure=Failure(""))]) == 0.5
+
+
+def test_a_games_reward_is_what_was_won_in_it():
+    def high_stakes():
+        return Duel((7, -7), length=0)
+
+    match = rl.evaluate(lowest_first(high_stakes), high_stakes, against=lambda seen: 1, episodes=2)
+    assert (match.losses, match.return_mean) == (2, -7)
+
+
+def test_random_play_keeps_to_the_mask_though_the_policy_has_none():
+    game = resolve_any(GAME).without_masks()
+    spec = EnvSpec(environment=GAME, from_function=False, episode_steps=99, rebuild_env=False)
+    episodes = Rules(game.make, game.agents, spec).play(RANDOM, RANDOM, games_for(range(20)))
+    assert min(episode.steps for episode in episodes) >= 5
 
 
 class PaysTheSecond(BaseWrapper):

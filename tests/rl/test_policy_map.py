@@ -1,7 +1,10 @@
 """What is settled, or refused, about an environment of several agents before training starts."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from roving import UsageError, rl
 from roving.rl._configure import configure
@@ -10,7 +13,9 @@ from roving.rl._experiments import from_words
 
 pytest.importorskip("pettingzoo")
 pytest.importorskip("jax")
-from tests.rl.toy_games import Relay, Shifts, Signals, echo
+from pettingzoo.utils import BaseWrapper
+
+from tests.rl.toy_games import Duel, PaidToMove, Relay, Senses, Shifts, Signals, echo
 
 pytestmark = pytest.mark.pure
 TOYS = "tests.rl.toy_games"
@@ -124,9 +129,99 @@ def test_a_game_with_shaped_rewards_is_still_known_to_be_zero_sum():
     assert env.observations.source == "observation"
 
 
+class Wordy(Duel):
+    def observation_space(self, agent):
+        return spaces.Text(3)
+
+
+class InNumbers(BaseWrapper):
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "wrappers", "is_zero_sum"),
+    [
+        pytest.param(lambda: PaidToMove(Duel()), [], True, id="shaped in its function"),
+        pytest.param(partial(Duel, length=400), [], True, id="long, as chess is"),
+        pytest.param(partial(Duel, (1, 0)), [], True, id="1 for a win and 0 for a loss"),
+        pytest.param(Wordy, [f"{__name__}:InNumbers"], True, id="unfit without its wrapper"),
+        pytest.param(partial(Duel, (1, 1)), [], False, id="both gain"),
+        pytest.param(partial(Duel, (1, 1), 400), [], False, id="both gain at last"),
+        pytest.param(partial(Duel, (0, 0)), [], False, id="never rewarded"),
+    ],
+)
+def test_rivals_are_told_from_partners(make, wrappers, is_zero_sum):
+    assert resolve_any(make, {}, wrappers).agents.is_zero_sum == is_zero_sum
+
+
+def test_rewards_that_an_outer_wrapper_would_drop_are_refused():
+    with pytest.raises(UsageError, match=r"PaidToMove changes what last\(\) gives, and InNumbers"):
+        resolve_any(Duel, {}, [f"{TOYS}:PaidToMove", f"{__name__}:InNumbers"])
+    assert resolve_any(Duel, {}, [f"{__name__}:InNumbers", f"{TOYS}:PaidToMove"]).agents
+
+
+def test_a_mask_is_found_that_an_agent_gets_only_with_its_turn():
+    first, second = resolve_any(partial(Duel, second_has=9)).agents.observations
+    assert (getattr(first, "source", None), second.source) == (None, "info")
+
+
+class Spoiled(Signals):
+    """The blue agent loses all that the others gain."""
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, {**rewards, "blue_0": -2 * rewards["blue_0"]}, *rest
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "keeps_latest"),
+    [
+        (Spoiled, {}, True),
+        (Spoiled, {"policies": "red_*=red,*=random"}, False),
+        (Spoiled, {"policies": "red_0=a,red_1=b,*=random"}, False),
+        (Spoiled, {"policies": "red_0=a,blue_0=b,*=random"}, True),
+        (Duel, {"self_play": False}, True),
+        (Duel, {}, False),
+        (Signals, {}, False),
+    ],
+)
+def test_the_latest_is_kept_where_the_learners_mean_return_says_nothing(
+    env, settings, keeps_latest
+):
+    assert configure("ppo", env, settings).build().keeps_latest == keeps_latest
+
+
+@pytest.mark.parametrize("has_pixels", Senses.possible_agents)
+def test_each_policy_takes_the_settings_that_suit_its_spaces(has_pixels):
+    class Unlike(Senses):
+        def observation_space(self, agent):
+            return self.image if agent == has_pixels else spaces.Box(0, 1, (1,))
+
+        def action_space(self, agent):
+            return spaces.Discrete(2) if agent == has_pixels else spaces.Box(0, 1, (1,))
+
+        def reset(self, seed=None, options=None):
+            super().reset()
+            self.seen = {agent: self.observation_space(agent).low for agent in self.agents}
+            return self.seen, {}
+
+        def step(self, actions):
+            self.agents = []
+            return self.seen, *(dict.fromkeys(actions, x) for x in (1, True, False)), {}
+
+    config = configure("ppo", Unlike, {"policies": "eye=eye,mixed=mixed", "action_std": 0.2})
+    for name, learner in config.build().learners.items():
+        own = bool(learner.architecture.convolutions), learner.settings.action_std
+        assert own == ((True, 1) if name == has_pixels else (False, 0.2))
+    assert (config.settings.cnn, config.settings.action_std) == (("16x3x1",), 0.2)
+    with pytest.raises(UsageError, match="cnn needs observations"):
+        configure("ppo", Signals, {"cnn": "4x1x1"})
+
+
 def test_a_particle_task_is_parallel_unless_a_wrapper_takes_turns():
     env = resolve_any("pettingzoo:simple_spread", {"max_cycles": 4})
-    assert (env.agents.is_turn_based, env.agents.share_rewards) == (False, True)
+    assert (env.agents.is_turn_based, env.agents.share_a_reward()) == (False, True)
     assert env.agents.state_size == 3 * 18
     wrapped = resolve_any(env.name, {"max_cycles": 2}, [f"{TOYS}:PaidToMove"])
     assert wrapped.agents.is_turn_based

@@ -76,6 +76,7 @@ def test_a_run_is_judged_by_ratings_and_resumes_with_its_opponents(tmp_path, dir
     assert (read_record(tmp_path).result["iteration"], first.rating) == (best, ratings[best])
     match = rl.evaluate(tmp_path, against="random", episodes=8)
     assert (first.win_rate, first.return_mean) == (match.wins / 8, (match.wins - match.losses) / 8)
+    assert rl.evaluate(tmp_path, episodes=8).return_mean == first.return_mean != 0
     assert chart([str(tmp_path)]).metric == "rating"
     assert dict(_figures(rows[-1]))["beats random"] == f"{rows[-1]['win_rate']:.0%}"
 

@@ -136,6 +136,50 @@ class PaidToMove(BaseWrapper):
         return observation, reward + 0.5, *rest
 
 
+class Duel(AECEnv):
+    """Two players take turns at 0 or 1, and the last move says who gets the first of `prizes`.
+
+    Only a move of 1 after the first `length` ends it. The second player's mask comes with its turn.
+    """
+
+    possible_agents = ("first", "second")
+
+    def __init__(self, prizes=(1, -1), length=1, second_has=2):
+        self.metadata, self.prizes, self.length = {}, prizes, length
+        self.choices = {"first": 2, "second": second_has}
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.choices[agent])
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.made = list(self.possible_agents), "first", 0
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, 0) for _ in range(4)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def observe(self, agent):
+        return 0
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        assert action < 2
+        self.made += 1
+        self.agent_selection = self.possible_agents[self.made % 2]
+        if self.choices["second"] > 2:
+            self.infos["second"] = {"action_mask": np.arange(self.choices["second"]) < 2}
+        if action and self.made > self.length:
+            self.rewards = dict(zip((mover, self.agent_selection), self.prizes, strict=True))
+            self._cumulative_rewards = dict(self.rewards)
+            self.terminations = dict.fromkeys(self.agents, True)
+        return None
+
+
 class Senses(ParallelEnv):
     """An agent with pixels and a mask in its info, and one with an image among other parts."""
 

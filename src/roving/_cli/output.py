@@ -84,8 +84,11 @@ def show_match(match: "Match", opponent: str) -> str:
         [name, *(f"{count:,}" for count in each[:4]), f"{each.points:.3f}"]
         for name, each in {**match.sides, "both": match}.items()
     ]
+    # Where each game is worth the same, the return says no more than the points.
+    has_stakes = abs(match.return_mean - (2 * match.points - 1)) > 1e-9
+    stakes = f"; mean return {show_return(match.return_mean)}" if has_stakes else ""
     return (
-        f"The policy's points against {opponent}: {match.points:.3f}{error}\n"
+        f"The policy's points against {opponent}: {match.points:.3f}{error}{stakes}\n"
         f"{table(['As', 'Games', 'Wins', 'Draws', 'Losses', 'Points'], rows)}"
     )
 

@@ -93,7 +93,7 @@ def evaluate(
         facts |= {"against": against or rival.name, **returns._asdict()}
         facts["sides"] = {name: each._asdict() for name, each in returns.sides.items()}
         if not returns.games:  # JSON has no NaN.
-            facts |= {"points": None, "length_mean": None}
+            facts |= {"points": None, "length_mean": None, "return_mean": None}
     else:
         summary = (
             f"{show_evaluation(returns)}\n"

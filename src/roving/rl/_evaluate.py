@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import msgspec
 from threadpoolctl import threadpool_limits
@@ -14,7 +14,7 @@ from roving.rl._algorithms.policy_map import refuse_other_agents
 from roving.rl._collect.evaluation import Returns, refuse_other_spaces, report, report_seeds
 from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator
 from roving.rl._collect.survey import survey
-from roving.rl._collect.whole_games import evaluator_for
+from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.environment import Environment, EnvSource, keeping_random_state
 from roving.rl._envs.fingerprint import compare
 from roving.rl._envs.pettingzoo_rules import resolve_any
@@ -27,7 +27,7 @@ from roving.rl._policy.layers import Architecture
 from roving.rl._policy.mlp import Act
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Masked
-from roving.rl._policy.team import Team
+from roving.rl._policy.team import RANDOM, Team
 from roving.rl._policy_files import SPACES_PREFIX, SavedPolicy, load_saved
 from roving.rl._settings import (
     FALLBACK_EPISODE_STEPS,
@@ -54,19 +54,25 @@ class _Playing(msgspec.Struct, frozen=True):
     info_keys: tuple[Word, ...] = ()
 
 
+class _Options(TypedDict, total=False):
+    """The keywords that `evaluate` takes both with an opponent and without."""
+
+    episodes: int
+    seed: int
+    stochastic: bool
+    env_args: Mapping[str, Any] | None
+    wrappers: Sequence[str | type | Mapping[Any, Any]] | None
+    episode_steps: int | None
+    info_keys: Sequence[str] | None
+
+
 @overload
 def evaluate(
     policy: Policy | str | os.PathLike[str],
     env: EnvSource | None = None,
     *,
     against: None = None,
-    episodes: int = 100,
-    seed: int = 0,
-    stochastic: bool = False,
-    env_args: Mapping[str, Any] | None = None,
-    wrappers: Sequence[str | type | Mapping[Any, Any]] | None = None,
-    episode_steps: int | None = None,
-    info_keys: Sequence[str] | None = None,
+    **options: Unpack[_Options],
 ) -> Returns: ...
 @overload
 def evaluate(
@@ -75,13 +81,7 @@ def evaluate(
     *,
     against: Against,
     opening_moves: int | None = None,
-    episodes: int = 100,
-    seed: int = 0,
-    stochastic: bool = False,
-    env_args: Mapping[str, Any] | None = None,
-    wrappers: Sequence[str | type | Mapping[Any, Any]] | None = None,
-    episode_steps: int | None = None,
-    info_keys: Sequence[str] | None = None,
+    **options: Unpack[_Options],
 ) -> Match: ...
 def evaluate(
     policy: Policy | str | os.PathLike[str],
@@ -120,6 +120,7 @@ def evaluate(
     Returns:
         The mean return with its standard error, and more. With several agents, that is the mean
         of those that were learnt, and `policies` has the return of each of the run's policies.
+        A run of self-play is measured against random play, as `rl.train` measured it.
         With `against`, it is a `Match`: the wins, draws, losses and points, in all and by side.
 
     Raises:
@@ -137,6 +138,8 @@ def evaluate(
     rival = Rival.parse(against, opening_moves)
     if isinstance(policy, str | os.PathLike):
         saved = load_saved(policy)
+        if not rival and _is_self_play(policy):
+            rival = Rival(RANDOM.label, RANDOM, opening=0, is_match=False)
         if env is None:
             return _play_saved(policy, saved, given, seeds, stochastic, rival, anyway=False)[1]
         if saved.env_spec.from_function and not isinstance(env, str):
@@ -194,9 +197,13 @@ def evaluate_run(
 
 def rival_for(run: str, against: str | None, opening_moves: object) -> Rival | None:
     """Read `--against`. A run of self-play is measured against random play by default."""
-    if against is None and (record := _record_of(run)) and record.settings.get("self_play"):
-        against = "random"
+    if against is None and _is_self_play(run):
+        against = RANDOM.label
     return Rival.parse(against, opening_moves)
+
+
+def _is_self_play(run: str | os.PathLike[str]) -> bool:
+    return bool((record := _record_of(run)) and record.settings.get("self_play"))
 
 
 def _record_of(run: str | os.PathLike[str]) -> Record | None:
@@ -297,19 +304,25 @@ def _play(
     stochastic: bool,
     rival: Rival | None,
 ) -> Returns | Match:
-    if rival:
-        with keeping_random_state(), threadpool_limits(1):
+    make, agents = environment.make, environment.agents
+    with keeping_random_state(), threadpool_limits(1):
+        if rival:
             return rival.play(policy, environment, env_spec, seeds, stochastic)
-    if policy._has_network:
-        architecture = policy.architecture
-        evaluator = evaluator_for(environment.make, architecture, env_spec, environment.agents)
-    else:
-        no_layers = Architecture.linear(environment.observations, environment.actions)
-        evaluator = _OwnPolicyEvaluator(environment.make, no_layers, env_spec)
-    with keeping_random_state(), threadpool_limits(1), closing(evaluator):
-        evaluator.load(policy)
-        played = [evaluator.play(seed, stochastic=stochastic) for seed in seeds]
+        if agents:
+            with closing(GamesEvaluator(make, agents, env_spec)) as games:
+                played = games.play_together(policy, seeds, stochastic=stochastic)
+        else:
+            with closing(_evaluator(policy, environment, env_spec)) as evaluator:
+                evaluator.load(policy)
+                played = [evaluator.play(seed, stochastic=stochastic) for seed in seeds]
     return report(environment.name, played)
+
+
+def _evaluator(policy: Policy, environment: Environment, env_spec: EnvSpec) -> Evaluator:
+    if policy._has_network:
+        return Evaluator(environment.make, policy.architecture, env_spec)
+    no_layers = Architecture.linear(environment.observations, environment.actions)
+    return _OwnPolicyEvaluator(environment.make, no_layers, env_spec)
 
 
 class _OwnPolicyEvaluator(Evaluator):

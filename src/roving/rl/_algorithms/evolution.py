@@ -376,7 +376,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         agents, name = config.environment.agents, config.environment.name
         assert agents
         read_map({}, agents, name)
-        if not agents.share_rewards:
+        if not agents.share_a_reward():
             raise SettingError(
                 "algorithm",
                 f"{config.algorithm} needs agents that share a reward, and in random play those of "

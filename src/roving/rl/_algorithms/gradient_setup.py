@@ -228,12 +228,10 @@ class GradientSetup(Algorithm[S, State]):
         """The task's own preset, on top of the layers that suit its observations."""
         task = "ALE" if is_atari(environment.name) else environment.task
         steps, settings = cls.presets.get(task or "", DEFAULT_PRESET)
-        space = environment.observations
-        shapes = [image.shape for image, _ in images_in(space)]
-        if environment.pixels and not shapes:
-            shapes = [getattr(seen(space), "shape", ())]
-        side = max((sorted(shape)[-2] for shape in shapes if len(shape) in (2, 3)), default=0)
-        if side >= 3:
+        agents = environment.agents
+        views = map(environment.seen_by, range(len(agents.names))) if agents else [environment]
+        # Several agents' policies have the same layers, which must fit the smallest images.
+        if side := min((side for side in map(_image_side, views) if side >= 3), default=0):
             layers = _LARGE_IMAGES if side >= _LEAST_LARGE_SIDE else _SMALL_IMAGES
             settings = layers | settings
         return Preset(steps, settings)
@@ -316,6 +314,15 @@ def constrain(settings: S, given: Given, key: str, nearest: int, rule: str) -> S
         message = f"{key} cannot be {getattr(settings, key)}: it must be {rule}. Try {nearest}."
         raise SettingError(key, message)
     return structs.replace(settings, **{key: nearest})
+
+
+def _image_side(environment: Environment) -> int:
+    """The shorter side of the largest image in the observations, or 0 if they have none."""
+    space = environment.observations
+    shapes = [image.shape for image, _ in images_in(space)]
+    if environment.pixels and not shapes:
+        shapes = [getattr(seen(space), "shape", ())]
+    return max((sorted(shape)[-2] for shape in shapes if len(shape) in (2, 3)), default=0)
 
 
 def _convolution(text: str) -> Convolution:

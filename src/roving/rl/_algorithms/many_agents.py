@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from roving.rl._algorithms import policy_map
 from roving.rl._algorithms.gradient import LearnerState, mean_metrics
 from roving.rl._algorithms.jax_model import Metrics, devices, given_gpus
@@ -30,7 +32,7 @@ from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import EnvCall
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import images_in
+from roving.rl._policy.spaces import BoxActions, images_in
 from roving.rl._policy.team import Member, Team
 from roving.rl._policy_files import SavedPolicy, latest_in
 from roving.rl._settings import FROZEN, Given
@@ -114,7 +116,11 @@ class ManyAgents(Algorithm[Any, AgentsState]):
 
     @property
     def keeps_latest(self) -> bool:
-        return len(self.learners) > 1 and not self._known.share_rewards
+        known, policies = self._known, self.map.policies
+        learnt = [agent for agent, name in enumerate(policies) if name in self.map.learnt]
+        if known.is_zero_sum and len(learnt) == len(policies):  # Their mean return never moves.
+            return not self.settings.self_play
+        return len(self.map.learnt) > 1 and not known.share_a_reward(learnt)
 
     def adjust(self, steps: int) -> None:
         super().adjust(steps)
@@ -125,7 +131,15 @@ class ManyAgents(Algorithm[Any, AgentsState]):
 
     def resolve(self, given: Given, preset: Given) -> RunConfig:
         self._refuse_misfit(given)
-        resolved = {name: each.resolve(given, preset) for name, each in self.learners.items()}
+        idle = {name: _idle_settings(each) for name, each in self.learners.items()}
+        # What the user gave must suit some policy, and the others go without it.
+        refused = given.keys() & set.intersection(*map(set, idle.values()))
+        resolved = {}
+        for name, learner in self.learners.items():
+            dropped = {key: value for key, value in idle[name].items() if key not in refused}
+            own = replace(learner.config, settings=structs.replace(learner.settings, **dropped))
+            taken = {key: value for key, value in given.items() if key not in dropped}
+            resolved[name] = own.build().resolve(taken, preset)
         fields = "environment", "settings", "network", "warm_start"
         learners = {
             k: {field: getattr(each, field) for field in fields} for k, each in resolved.items()
@@ -133,10 +147,16 @@ class ManyAgents(Algorithm[Any, AgentsState]):
         earlier = None if self.config.starts_from else self.config.earlier_policy()
         fixed = policy_map.fixed_members(self.map, given.get(policy_map.KEY), self._known, earlier)
         first = resolved[self.map.learnt[0]]
+        of_others = {
+            key: getattr(resolved[name].settings, key)
+            for key in idle[self.map.learnt[0]]
+            for name in resolved
+            if key not in idle[name]
+        }
         config = replace(
             self.config,
             environment=replace(first.environment, agents=self._known),
-            settings=first.settings,
+            settings=structs.replace(first.settings, **of_others),
             network=first.network,
             policies=Resolved(learners, fixed),
         )
@@ -148,8 +168,8 @@ class ManyAgents(Algorithm[Any, AgentsState]):
         if self.keeps_latest and self.config.budget.until is not None:
             raise SettingError(
                 "until",
-                f"The agents of {name} do not share their rewards, so no one return says how good "
-                "several policies are. Give steps or seconds, or end the run from a callback.",
+                f"The agents of {name} do not share their rewards, so their mean return does not "
+                "say how well they play. Give steps or seconds, or end the run from a callback.",
             )
         if not self.settings.state_critic:
             return
@@ -335,6 +355,16 @@ class ManyAgents(Algorithm[Any, AgentsState]):
     @property
     def stall_seconds(self) -> float:
         return float(self.config.options.stall_seconds)
+
+
+def _idle_settings(learner: PolicyGradient[Any]) -> dict[str, Any]:
+    """The settings that have no place in a policy's spaces, each with its value for none."""
+    idle: dict[str, Any] = {}
+    if learner.settings.cnn and not learner.architecture.images:
+        idle["cnn"] = ()
+    if not isinstance(learner.environment.actions, BoxActions):
+        idle["action_std"] = None
+    return idle
 
 
 def _steps(state: AgentsState) -> int:

@@ -9,7 +9,7 @@ import atexit
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,7 +26,9 @@ from roving.rl._math.randomness import seed_globals
 from roving.rl._policy.model import Model
 from roving.rl._settings import EnvSpec
 
-_MOST_FAILED_RESETS = 10
+MOST_FAILED_RESETS = 10
+
+Envs = TypeVar("Envs", bound=BatchEnv)
 
 
 class _End(NamedTuple):
@@ -40,18 +42,43 @@ class _End(NamedTuple):
     info: Mapping[str, float] = {}
 
 
-class Actor:
+class BaseActor(Generic[Envs]):
+    """What an actor does with its environments, whether they have one agent or several."""
+
+    def __init__(self, envs: Envs, spec: RolloutSpec, env_spec: EnvSpec) -> None:
+        self.envs, self._spec, self._env_spec = envs, spec, env_spec
+        self.last_call = 0
+        """The number of the last call that was made in the environments."""
+        self._unbegun = list(range(len(envs.observations)))
+        """The environments to reset before the next rollout."""
+
+    def call(self, calls: Sequence[EnvCall], up_to: float = np.inf) -> None:
+        """Make those of `calls` that have not been made yet."""
+        for call in calls:
+            if self.last_call < call.number <= up_to:
+                self.envs.call(call)
+                self.last_call = call.number
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _never_began(self, last: Episode) -> RovingError:
+        assert last.failure
+        return RovingError(
+            f"Environment {self._env_spec.environment} {last.failure.summary}. It failed to begin "
+            f"{MOST_FAILED_RESETS} episodes in a row. Mend it, then run the same command to "
+            f"resume.\n{last.failure.traceback}".strip()
+        )
+
+
+class Actor(BaseActor[BatchEnv]):
     """Fills rollouts from some environments. rollout.py explains the grid."""
 
     def __init__(
         self, envs: BatchEnv, state_size: int, spec: RolloutSpec, env_spec: EnvSpec
     ) -> None:
-        self.envs, self._spec, self._env_spec = envs, spec, env_spec
+        super().__init__(envs, spec, env_spec)
         count = len(envs.observations)
-        self.last_call = 0
-        """The number of the last call that was made in the environments."""
-        self._unbegun = list(range(count))
-        """The environments to reset before the next rollout."""
         self._idle: list[int] = []
         """Those to reset after the next step, as one that shows a truncated episode's end."""
         self._returns = RunningReturns(count, spec.gamma, spec.reward_clip)
@@ -65,7 +92,7 @@ class Actor:
         """Collect one rollout."""
         envs, rows, count = self.envs, self._spec.steps, len(self._state)
         acting.begin(draws, epsilon)
-        self._spare_seeds, self._seeds_used = draws.seeds(rows + _MOST_FAILED_RESETS), [0] * count
+        self._spare_seeds, self._seeds_used = draws.seeds(rows + MOST_FAILED_RESETS), [0] * count
         self._ends = list[_End]()
         self._last_observations = list[tuple[int, int, Array]]()
         valid = np.ones((rows, count), bool)
@@ -85,13 +112,6 @@ class Actor:
                 self._go_on(row, endings, idle)
             observations[row + 1] = acting.stored(envs.observations)
         return self._rollout(acting, observations, valid, first_state)
-
-    def call(self, calls: Sequence[EnvCall], up_to: float = np.inf) -> None:
-        """Make those of `calls` that have not been made yet."""
-        for call in calls:
-            if self.last_call < call.number <= up_to:
-                self.envs.call(call)
-                self.last_call = call.number
 
     def cursors(self) -> Cursors:
         return Cursors(self._seeds.copy(), self._lengths, self._state.copy())
@@ -117,9 +137,6 @@ class Actor:
                 idle -= {*due} - self._reset({index: int(seeds[index]) for index in due}).keys()
         self._returns.add(np.where(goes_on, self.envs.take_rewards(), 0), goes_on)
         self._unbegun, self._state = sorted(idle - {*self._idle}), states.copy()
-
-    def close(self) -> None:
-        self.envs.close()
 
     def _step(self, actions: Array, idle: Collection[int]) -> dict[int, Ending]:
         """Step the environments, then apply the time limit and check the observations."""
@@ -171,7 +188,7 @@ class Actor:
     def _begin(self, indices: list[int]) -> None:
         """Begin an episode in each of these environments, with a new seed after each failure."""
         spare, used = self._spare_seeds, self._seeds_used
-        for _ in range(_MOST_FAILED_RESETS):
+        for _ in range(MOST_FAILED_RESETS):
             seeds = {index: spare.item(used[index] % len(spare), index) for index in indices}
             for index in indices:
                 used[index] += 1
@@ -184,13 +201,7 @@ class Actor:
                     self._idle.append(index)
             if not indices:
                 return
-        failure = self._failed(error, 0, seed).failure
-        assert failure
-        raise RovingError(
-            f"Environment {self._env_spec.environment} {failure.summary}. It failed to begin "
-            f"{_MOST_FAILED_RESETS} episodes in a row. Mend it, then run the same command to "
-            f"resume.\n{failure.traceback}".strip()
-        )
+        raise self._never_began(self._failed(error, 0, seed))
 
     def _reset(self, seeds: dict[int, int]) -> dict[int, NotBegun]:
         """Reset some environments, and return those that have not begun."""

@@ -21,8 +21,13 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from roving import RovingError
-from roving.rl._collect.actor import ActorConfig, ActorHost, RolloutRequest
+from roving.rl._collect.actor import (
+    MOST_FAILED_RESETS,
+    ActorConfig,
+    ActorHost,
+    BaseActor,
+    RolloutRequest,
+)
 from roving.rl._collect.behaviour import Draws
 from roving.rl._collect.evaluator import Episode
 from roving.rl._collect.players import (
@@ -49,7 +54,6 @@ from roving.rl._settings import EnvSpec
 OWN = -1
 """In place of an opponent's id, this says that an agent is played by its usual policy."""
 
-_MOST_FAILED_RESETS = 10
 _NOISE_ROWS = 32
 # A game whose learners seldom act is paused after this many steps for each row and agent.
 _MOST_STEPS_A_ROW = 4
@@ -193,11 +197,12 @@ class _Grid:
         return Rollout(arrays, self._discounted, version, [], None, truncated)
 
 
-class GamesActor:
+class GamesActor(BaseActor[Games]):
     """Fills a rollout for each learnt policy from some games."""
 
     def __init__(self, games: Games, seating: Seating, spec: RolloutSpec, env_spec: EnvSpec):
-        self.envs, self._seating, self._spec, self._env_spec = games, seating, spec, env_spec
+        super().__init__(games, spec, env_spec)
+        self._seating = seating
         self._play, shape = InPlay(games, env_spec.episode_steps), games.status.shape
         self._grids = {name: _Grid(name, seating, spec, shape[0]) for name in seating.models}
         self._seats = {name: np.array(seating.policies) == name for name in seating.policies}
@@ -207,10 +212,8 @@ class GamesActor:
         self._places = np.zeros(shape, np.int64)
         """Which of its policy's columns in the game each agent has."""
         self._widths = np.array([self._seats[name].sum() for name in seating.policies])
-        self._unbegun = list(range(shape[0]))
         self._histories: list[list[tuple[int, Array]]] = [[] for _ in range(shape[0])]
         """Each episode's actions, in parts, each with the number of the last call before it."""
-        self.last_call = 0
 
     @np.errstate(all="ignore")  # A number that is not finite is reported as the environment's.
     def roll_out(self, lineup: Lineup, draws: Draws, epsilon: float = 0) -> Rollout:
@@ -335,18 +338,12 @@ class GamesActor:
         if not games:
             return None
         failed: Mapping[int, Any] = dict.fromkeys(games)
-        for attempt in range(_MOST_FAILED_RESETS):
+        for attempt in range(MOST_FAILED_RESETS):
             failed = self._play.reset({game: seeds.item(game) ^ attempt for game in failed})
             self._note(failed)
             if not failed:
                 return self._seat(np.array(games))
-        failure = self._episodes[-1][1].failure
-        assert failure
-        raise RovingError(
-            f"Environment {self._env_spec.environment} {failure.summary}. It failed to begin "
-            f"{_MOST_FAILED_RESETS} episodes in a row. Mend it, then run the same command to "
-            f"resume.\n{failure.traceback}".strip()
-        )
+        raise self._never_began(self._episodes[-1][1])
 
     def _seat(self, games: Array) -> None:
         """Choose the opponents of new episodes, and give their learners the emptiest columns."""
@@ -361,13 +358,6 @@ class GamesActor:
             order = grid.agents[is_other.argsort(axis=1, kind="stable")]
             rows = grid.rows.reshape(-1, len(grid.agents))[games]
             self._places[games[:, None], order] = rows.argsort(axis=1, kind="stable")
-
-    def call(self, calls: Sequence[EnvCall], up_to: float = np.inf) -> None:
-        """Make those of `calls` that have not been made yet."""
-        for call in calls:
-            if self.last_call < call.number <= up_to:
-                self.envs.call(call)
-                self.last_call = call.number
 
     def _kept(self) -> Cursors:
         """The arrays that playing the episodes again does not bring back."""
@@ -407,9 +397,6 @@ class GamesActor:
             array[...] = cursors[name]
         play.states, self._histories = cursors["states"].copy(), list(map(list, histories))
         self._unbegun = sorted(lost)
-
-    def close(self) -> None:
-        self.envs.close()
 
 
 class CursorLog:

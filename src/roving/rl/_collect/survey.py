@@ -19,8 +19,8 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from roving.rl._collect.evaluator import Episode
-from roving.rl._collect.whole_games import evaluator_for
+from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Population
+from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batched import OPEN_TYPES
 from roving.rl._envs.environment import Env, Environment, build
@@ -277,11 +277,16 @@ def repeats(
     agents: Agents | None = None,
 ) -> Repeats:
     """Play one seed in a new environment, in a used one, and in another new one."""
-    with closing(evaluator_for(make, architecture, env_spec, agents)) as evaluator:
-        evaluator.load(random_policy(architecture))
+    population = Population(random_policy(architecture))
+    with closing(
+        GamesEvaluator(make, agents, env_spec)
+        if agents
+        else Evaluator(make, architecture, env_spec)
+    ) as evaluator:
 
         def play(seed: int) -> object:
-            return fingerprint(evaluator.play(seed, observe=True, cutoff=_STEPS))
+            spec = EpisodeSpec(seed, observe=True, cutoff=_STEPS)
+            return fingerprint(evaluator.play_all(population, [spec])[0])
 
         new, _, used = play(0), play(1), play(0)
         evaluator.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Population
+from roving.rl._collect.evaluator import Episode, EpisodeSpec, Population
 from roving.rl._collect.players import (
     InPlay,
     NetworkPlayer,
@@ -26,7 +26,6 @@ from roving.rl._math.arrays import Array
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy.flat import output_std
-from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.team import RANDOM, Member, Script, Team, member_for
 from roving.rl._settings import EnvSpec
@@ -95,7 +94,7 @@ def noise_for(spaces: Sequence[Any], rows: int, count: int) -> Array:
 
 
 class GamesEvaluator:
-    """Plays whole episodes of several agents. It has the methods of `Evaluator`, and `match`."""
+    """Plays whole episodes of several agents. Evolution uses it as it does an `Evaluator`."""
 
     def __init__(
         self, make: Callable[[], Any], agents: Agents, env_spec: EnvSpec, *, tuned: bool = True
@@ -103,7 +102,6 @@ class GamesEvaluator:
         self._make, self._agents, self.env_spec, self._tuned = make, agents, env_spec, tuned
         self._games: Games | None = None
         self._key: object = None
-        self._policy: Policy
 
     def match(
         self,
@@ -120,34 +118,19 @@ class GamesEvaluator:
         players = {id(each): player_of(each, stochastic=stochastic) for each in members}
         return self._play(members, [players[id(each)] for each in members], seeds, **options)
 
-    def load(self, policy: Policy) -> None:
-        self._policy = policy
-
-    def play(
-        self,
-        seed: int,
-        *,
-        observe: bool = False,
-        stochastic: bool = False,
-        cutoff: int | None = None,
-    ) -> Episode:
-        """Play one episode. The environment's exceptions and NaNs come back as its `failure`."""
-        if observe:
-            return self._vary(Population(self._policy), EpisodeSpec(seed, 0, 0, True, cutoff))
-        return self._play_together(self._policy, [seed], stochastic=stochastic, cutoff=cutoff)[0]
-
     def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode for each spec, with the variation of the policy that it names."""
-        if population.noise:
+        if population.noise or any(spec.observe for spec in specs):
             return [self._vary(population, spec) for spec in specs]
-        return self._play_together(population.policy, [spec.seed for spec in specs])
+        return self.play_together(population.policy, [spec.seed for spec in specs])
 
     def close(self) -> None:
         games, self._games = self._games, None
         if games:
             games.close()
 
-    def _play_together(self, policy: Policy, seeds: list[int], **options: Any) -> list[Episode]:
+    def play_together(self, policy: Policy, seeds: Sequence[int], **options: Any) -> list[Episode]:
+        """Play an episode for each seed with a run's policies. `options` are those of `match`."""
         names = self._agents.names
         members = [member_for(policy, name) for name in names]
         if not isinstance(policy, Team):
@@ -205,15 +188,6 @@ class GamesEvaluator:
             if self.env_spec.rebuild_env:
                 self.close()
         return episodes
-
-
-def evaluator_for(
-    make: Callable[[], Any], architecture: Architecture, env_spec: EnvSpec, agents: Agents | None
-) -> Evaluator | GamesEvaluator:
-    """An evaluator that suits the environment, whether or not it has several agents."""
-    if agents:
-        return GamesEvaluator(make, agents, env_spec)
-    return Evaluator(make, architecture, env_spec)
 
 
 def needs_copies(member: object) -> bool:

@@ -5,8 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import Actions, Observations, plain_actions
+
+# A team's agents may each have a small reward of their own too, as for not colliding.
+_LEAST_SHARED_CORRELATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,10 @@ class Agents:
     """The numbers in the environment's `state()`, or 0 if it has none."""
     shows_state: bool = False
     """Whether that state follows each observation, for a critic."""
+    random_returns: tuple[tuple[float, ...], ...] = ()
+    """Each agent's return in each of a few episodes of random play."""
     is_zero_sum: bool = False
-    """Whether returns added up to 0 in random play, without the run's `wrappers`."""
-    share_rewards: bool = False
-    """Whether the agents' returns rose and fell together in that play."""
+    """Whether what one agent gained in such play the others lost, with wrappers or without."""
     fast: Callable[[int], Any] | None = None
     """Makes so many `Games` on a fast path, if there is one for these spaces."""
 
@@ -41,9 +46,20 @@ class Agents:
         """The numbers in the longest flat action."""
         return max(math.prod(getattr(plain_actions(each), "shape", ())) for each in self.actions)
 
+    def share_a_reward(self, among: Sequence[int] | slice = slice(None)) -> bool:
+        """Whether these agents' returns rose and fell together in random play."""
+        returns = np.array(self.random_returns)[:, among]
+        varies = returns.std(axis=0) > 1e-9
+        if varies.all():
+            return bool(np.min(np.corrcoef(returns.T)) > _LEAST_SHARED_CORRELATION)
+        return not varies.any() and bool(returns[0].min() >= 0 or returns[0].max() <= 0)
+
     def as_seen_by(self, architectures: Sequence[Architecture | None]) -> "Agents":
-        """A copy in which each agent's observations are read as its policy reads them."""
-        pairs = zip(architectures, self.observations, strict=True)
+        """A copy in which each agent's observations are read as its policy reads them.
+
+        A player that is no network has its mask, even where the networks are trained without.
+        """
+        pairs = zip(architectures, self.described, strict=True)
         observations = tuple(own.observations if own else usual for own, usual in pairs)
         if observations == self.observations:
             return self

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -171,8 +172,40 @@ def reset_each(
     return failures
 
 
-class GymnasiumBatchEnv(BatchEnv):
-    """Copies of a Gymnasium environment, stepped in turn. Each is built at its first reset."""
+class Copies(BatchEnv):
+    """Copies of an environment, stepped in turn. Each is built at its first reset."""
+
+    def __init__(self, count: int, build_one: Callable[[], Any]) -> None:
+        self._envs: list[Any] = [None] * count
+        self._build_one, self._calls = build_one, list[EnvCall]()
+
+    def _built(self, index: int) -> Any:
+        """One of the copies. If it is new, it has had all the calls so far."""
+        if self._envs[index] is None:
+            env = self._envs[index] = self._build_one()
+            for call in self._calls:
+                call.make_in(env)
+        return self._envs[index]
+
+    def call(self, call: EnvCall) -> None:
+        self._calls.append(call)
+        for env in self._envs:
+            if env is not None:
+                call.make_in(env)
+
+    def discard(self, index: int) -> None:
+        env, self._envs[index] = self._envs[index], None
+        if env is not None:
+            with suppress(Exception):
+                env.close()
+
+    def close(self) -> None:
+        for index in range(len(self._envs)):
+            self.discard(index)
+
+
+class GymnasiumBatchEnv(Copies):
+    """Copies of a Gymnasium environment."""
 
     def __init__(
         self,
@@ -186,12 +219,11 @@ class GymnasiumBatchEnv(BatchEnv):
         """`limit` is the caller's time limit, at which an action mask may allow nothing."""
         self._split, self._limit = splitter(actions), limit
         self.observations, count = observations, len(observations)
-        self._make, self._name, self._space = make, name, space
-        self._envs: list[Env | None] = [None] * count
+        super().__init__(count, partial(build, name, make))
+        self._space = space
         self._steppers: list[Any] = [None] * count
         self._infos: list[Any] = [None] * count
         self._rewards: list[float] = []
-        self._calls: list[EnvCall] = []
         self._boxes = []
         if is_plain_box(space):
             self._boxes = list(observations.reshape(count, 1, *space.shape))
@@ -200,13 +232,9 @@ class GymnasiumBatchEnv(BatchEnv):
         return reset_each(self._reset, seeds)
 
     def _reset(self, index: int, seed: int) -> None:
-        env = self._envs[index]
         # A stepper with masks counts the steps of one episode.
-        needs_stepper = env is None or isinstance(self._space, Masked)
-        if env is None:
-            env = self._envs[index] = build(self._name, self._make)
-            for call in self._calls:
-                call.make_in(env)
+        needs_stepper = self._envs[index] is None or isinstance(self._space, Masked)
+        env = self._built(index)
         if needs_stepper:
             inner = without_bookkeeping(env)
             self._steppers[index] = with_masks(self._space, inner, self._limit).step
@@ -244,22 +272,6 @@ class GymnasiumBatchEnv(BatchEnv):
     def last_info(self, index: int) -> Mapping[str, Any]:
         info: Mapping[str, Any] = self._infos[index]
         return info
-
-    def call(self, call: EnvCall) -> None:
-        self._calls.append(call)
-        for env in self._envs:
-            if env is not None:
-                call.make_in(env)
-
-    def discard(self, index: int) -> None:
-        env, self._envs[index] = self._envs[index], None
-        if env is not None:
-            with suppress(Exception):
-                env.close()
-
-    def close(self) -> None:
-        for index in range(len(self._envs)):
-            self.discard(index)
 
 
 def splitter(space: Actions) -> Callable[[NDArray[Any]], Iterable[Any]]:

@@ -4,7 +4,6 @@ import math
 import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,8 @@ from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import (
     LARGEST_REWARD,
     BadEnvOutput,
+    Copies,
     Ending,
-    EnvCall,
     reset_each,
     wrapped_by,
 )
@@ -44,14 +43,12 @@ def make_games(
     return (TurnBasedGames if agents.is_turn_based else ParallelGames)(make, name, agents, count)
 
 
-class PettingZooGames(Games):
-    """What both kinds share. Games are stepped in turn, and each is built at its first reset."""
+class PettingZooGames(Games, Copies):
+    """What both kinds share."""
 
     def __init__(self, make: Callable[[], Any], name: str, agents: Agents, count: int) -> None:
-        super().__init__(count, agents)
-        self._make, self._name = make, name
-        self._envs: list[Any] = [None] * count
-        self._calls: list[EnvCall] = []
+        Games.__init__(self, count, agents)
+        Copies.__init__(self, count, lambda: _without_checks(build(name, make, agents=True)))
         self._indices: dict[Any, int] = {}
         self._converters = [_converter(space) for space in agents.actions]
         self._rows = [
@@ -71,13 +68,10 @@ class PettingZooGames(Games):
         return {game: _explained(e) for game, e in reset_each(self._reset, seeds).items()}
 
     def _reset(self, game: int, seed: int) -> None:
-        if self._envs[game] is None:
-            env = self._envs[game] = _without_checks(build(self._name, self._make, agents=True))
-            self._indices = {agent: index for index, agent in enumerate(env.possible_agents)}
-            for call in self._calls:
-                call.make_in(env)
+        env = self._built(game)
+        self._indices = self._indices or {agent: n for n, agent in enumerate(env.possible_agents)}
         self._infos[game] = {}
-        self._begin(game, self._envs[game], seed)
+        self._begin(game, env, seed)
         if TURN not in self.status[game]:
             raise BrokenRule("no agent to act after reset()")
 
@@ -101,21 +95,6 @@ class PettingZooGames(Games):
         """The last infos of all the game's agents. Of those that share a key, the last counts."""
         return self._infos[index]
 
-    def call(self, call: EnvCall) -> None:
-        self._calls.append(call)
-        for env in self._envs:
-            if env is not None:
-                call.make_in(env)
-
-    def discard(self, index: int) -> None:
-        env, self._envs[index] = self._envs[index], None
-        with suppress(Exception):
-            env.close()
-
-    def close(self) -> None:
-        for game in range(len(self._envs)):
-            self.discard(game)
-
     def _report(
         self, game: int, agent: Any, status: int, observation: Any, reward: Any, info: Any
     ) -> int:
@@ -128,8 +107,8 @@ class PettingZooGames(Games):
         if gain:
             self.rewards[game, index] += gain
         self.status[game, index] = status
-        if status != TURN and isinstance(info, Mapping):
-            self._infos[game].update(info)
+        if status != TURN:
+            self._infos[game].update(_as_table(info))
         if status == TERMINATED:  # Nothing follows, and many games show nothing once they are over.
             return index
         space = self.agents.observations[index]
@@ -202,6 +181,10 @@ class TurnBasedGames(PettingZooGames):
                 "before it left agents"
             )
 
+    def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
+        env = self._envs[game]
+        return _as_table(env.infos[env.agent_selection])
+
     def truncate(self, game: int) -> None:
         env, status = self._envs[game], self.status[game]
         for agent in env.agents:
@@ -264,10 +247,17 @@ class ParallelGames(PettingZooGames):
         self._latest_infos[game] = infos
         self._show_state(game, [*movers.values(), *truncated])
 
+    def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
+        return _as_table(self._latest_infos[game].get(list(self._indices)[agent]))
+
     def truncate(self, game: int) -> None:
-        for agent, index in self._movers[game].items():
+        for index in self._movers[game].values():
             self.status[game, index] = TRUNCATED
-            self._infos[game].update(self._latest_infos[game].get(agent) or {})
+            self._infos[game].update(self.info_of(game, index))
+
+
+def _as_table(info: object) -> Mapping[str, Any]:
+    return info if isinstance(info, Mapping) else {}
 
 
 def _mask(space: Masked, agent: Any, observation: Any, info: Any, status: int) -> masks.Allowed:

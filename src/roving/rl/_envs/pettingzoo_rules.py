@@ -3,6 +3,7 @@
 Both come from a few short episodes of seeded random play, so they are the same each time.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 
 from roving import UsageError
 from roving.rl._envs.agents import Agents
+from roving.rl._envs.batch import wrapped_by
 from roving.rl._envs.environment import (
     Environment,
     EnvSource,
@@ -35,11 +37,11 @@ from roving.rl._extra import is_pettingzoo
 from roving.rl._math.randomness import seed_globals
 from roving.rl._policy import masks
 from roving.rl._policy.flat import decoder
-from roving.rl._policy.spaces import MASK_KEY, scaled
+from roving.rl._policy.spaces import MASK_KEY, Masked, scaled
 
 _EPISODES, _MOST_STEPS = 8, 600
-# A team's agents may each have a small reward of their own too, as for not colliding.
-_LEAST_SHARED_CORRELATION = 0.5
+# Chess pays only at its end, and random play wins one game in several.
+_MOST_UNREWARDED_STEPS = 5000
 _ADVICE = "Mend it. The api_test and parallel_api_test of pettingzoo.test check such rules."
 
 
@@ -50,14 +52,7 @@ def resolve_any(
 ) -> Environment:
     """`resolve`, for a caller that also takes environments of several agents."""
     with keeping_random_state():
-        environment = resolve(source, args, wrappers, partial(_describe, source))
-        if not (environment.agents and wrappers):
-            return environment
-        # Shaped rewards no longer add up to 0, and the game is still one that is won or lost.
-        bare = resolve(source, args, (), partial(_describe, source)).agents
-    assert bare
-    agents = replace(environment.agents, is_zero_sum=bare.is_zero_sum, fast=None)
-    return replace(environment, agents=agents)
+        return resolve(source, args, wrappers, partial(_describe, source))
 
 
 def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -> Environment:
@@ -66,10 +61,14 @@ def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -
         task = name.rpartition(":")[2].rpartition("/")[2].rpartition("-v")[0] or None
     else:
         name, task = getattr(env, "metadata", {}).get("name") or type(inner).__name__, None
-    agents = _agents_of(name, env)
-    returns = _returns_of_random_play(name, make, agents)
-    is_zero_sum = bool(returns.any() and np.allclose(returns.sum(axis=1), 0, atol=1e-6))
-    agents = replace(agents, is_zero_sum=is_zero_sum, share_rewards=_are_shared(returns))
+    wrappers = _wrappers_of(env)
+    _refuse_hidden_last(name, wrappers)
+    agents = _tried(name, make, env)
+    if not agents.is_zero_sum and not all(map(_is_pettingzoos, wrappers)):
+        # Shaped rewards no longer add up to 0, and the game is still one that is won or lost.
+        with suppress(UsageError):  # It may need its wrappers, as for a space that they replace.
+            bare = _tried(name, lambda: make().unwrapped, inner)
+            agents = replace(agents, is_zero_sum=bare.is_zero_sum)
     agents = replace(agents, fast=fast_form(env, make, agents))
     described = Environment(
         name=name,
@@ -83,6 +82,58 @@ def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -
         agents=agents,
     )
     return described.seen_by(0)
+
+
+def _wrappers_of(env: Any) -> list[type]:
+    """The classes of an environment's wrappers, from the outermost in."""
+    inner = None if env is env.unwrapped else wrapped_by(env)
+    return [] if inner is None else [type(env), *_wrappers_of(inner)]
+
+
+def _is_pettingzoos(value: object) -> bool:
+    return value.__module__.startswith("pettingzoo.")
+
+
+def _refuse_hidden_last(name: str, wrappers: Sequence[type]) -> None:
+    """Refuse a wrapper whose `last` nothing would call, since its rewards would be lost unseen."""
+    for outer, inner in itertools.pairwise(wrappers):
+        if _has_own_last(inner) and not _has_own_last(outer):
+            raise UsageError(
+                f"In environment {name}, {inner.__name__} changes what last() gives, and "
+                f"{outer.__name__} around it does not pass that on. Make {inner.__name__} the "
+                "outermost wrapper, or have its step() change rewards and _cumulative_rewards."
+            )
+
+
+def _has_own_last(wrapper: Any) -> bool:
+    return hasattr(wrapper, "last") and not _is_pettingzoos(wrapper.last)
+
+
+def _tried(name: str, make: Callable[[], Any], env: Any) -> Agents:
+    """Describe the agents of `env`, with what random play in new copies shows of them."""
+    agents = _agents_of(name, env)
+    returns, begins_with_mask = _play_at_random(name, make, agents)
+    # An agent that waits, or has yet to join, may have had no mask in its info after a reset.
+    described = tuple(
+        masks.masked(seen, agents.actions[index], "info")
+        if begins_with_mask.get(index) and not isinstance(seen, Masked)
+        else seen
+        for index, seen in enumerate(agents.described)
+    )
+    if described != agents.described:
+        agents = replace(agents, observations=described, described=described)
+        returns, _ = _play_at_random(name, make, agents)
+    rows = tuple(map(tuple, returns.tolist()))
+    return replace(agents, random_returns=rows, is_zero_sum=_is_zero_sum(returns))
+
+
+def _is_zero_sum(returns: Any) -> bool:
+    """Whether returns add up to 0, or the agents divide a fixed prize, as of 1 for a win."""
+    rewarded = returns[returns.any(axis=1)]
+    totals = rewarded.sum(axis=1)
+    if len(rewarded) >= _EPISODES // 2 and np.ptp(totals) < 1e-6 < np.ptp(rewarded, axis=0).max():
+        return True
+    return bool(len(rewarded) and np.allclose(totals, 0, atol=1e-6))
 
 
 def _agents_of(name: str, env: Any) -> Agents:
@@ -112,7 +163,7 @@ def _agents_of(name: str, env: Any) -> Agents:
         infos = dict(env.infos if is_turn_based else returned[1])
         state = np.asarray(env.state())
         state_size = state.size if state.dtype.kind in "biuf" else 0
-    # An agent that waits, or has yet to join, may have no mask in its info so far.
+    # Agents with the same actions are taken to be alike, though one may never play at random.
     with_masks = {
         space: info
         for space, info in zip(actions, map(infos.get, possible), strict=True)
@@ -134,26 +185,41 @@ def _agents_of(name: str, env: Any) -> Agents:
     )
 
 
-def _returns_of_random_play(name: str, make: Callable[[], Any], agents: Agents) -> Any:
-    """An array with each agent's return in each of a few episodes, as far as they were played."""
-    returns, steps_left = np.zeros((_EPISODES, len(agents.names))), _MOST_STEPS
+def _play_at_random(
+    name: str, make: Callable[[], Any], agents: Agents
+) -> tuple[Any, dict[int, bool]]:
+    """Play a few episodes, or their beginnings.
+
+    Returns each agent's return in each, and whether its info had a mask at its first turn.
+    """
+    returns, begins_with_mask, spent = list[Any](), dict[int, bool](), 0
+    # Only a reward shows whether two who take turns are rivals.
+    plays_on = agents.is_turn_based and len(agents.names) == 2
     audited = partial(_audited, name, make) if agents.is_turn_based else make
     with closing(make_games(audited, name, agents, 1, may_be_fast=False)) as games:
-        for seed in range(_EPISODES):
-            played = 0
+        while (seed := len(returns)) < _EPISODES or (plays_on and spent < _MOST_UNREWARDED_STEPS):
+            steps = max(_MOST_STEPS - spent, 0) // 2 + 1
+            if seed >= _EPISODES:
+                steps = _MOST_UNREWARDED_STEPS - spent
+            total, played = np.zeros(len(agents.names)), 0
             try:
-                for rewards in random_play(games, seed, steps_left // 2 + 1):
-                    returns[seed], played = returns[seed] + rewards, played + 1
+                for rewards in random_play(games, seed, steps):
+                    total, played = total + rewards, played + 1
+                    plays_on = plays_on and not rewards.any()
+                    for agent in np.flatnonzero(games.status[0] == TURN).tolist():
+                        has_mask = games.info_of(0, agent).get(MASK_KEY) is not None
+                        begins_with_mask.setdefault(agent, has_mask)
             except BrokenRule as error:
                 raise UsageError(
                     f"Environment {name} breaks PettingZoo's rules. It gave {error} at step "
                     f"{played} of the episode with seed {seed}. {_ADVICE}"
                 ) from None
             except (Exception, SystemExit):  # Training reports it, and goes on if it is rare.
-                returns[seed] = 0
+                total[:], plays_on = 0, False
                 games.discard(0)
-            steps_left = max(steps_left - played, 0)
-    return returns
+            returns.append(total)
+            spent += played
+    return np.array(returns), begins_with_mask
 
 
 def random_play(games: Games, seed: int, steps: int) -> Iterator[Any]:
@@ -181,13 +247,6 @@ def random_play(games: Games, seed: int, steps: int) -> Iterator[Any]:
             actions[0, agent, : action.size] = action
         status[:] = IDLE
         ending = games.step(actions, ()).get(0)
-
-
-def _are_shared(returns: Any) -> bool:
-    varies = returns.std(axis=0) > 1e-9
-    if varies.all():
-        return bool(np.min(np.corrcoef(returns.T)) > _LEAST_SHARED_CORRELATION)
-    return not varies.any() and bool(returns[0].min() >= 0 or returns[0].max() <= 0)
 
 
 def _audited(name: str, make: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from roving import UsageError
 from roving.rl._algorithms.policy_map import refuse_misfit
-from roving.rl._collect.evaluation import report
+from roving.rl._collect.evaluation import Returns, report
 from roving.rl._envs.environment import Environment
 from roving.rl._league.matches import (
     OPENING_MOVES,
@@ -39,6 +39,8 @@ class Rival(NamedTuple):
     member: Member | None
     """None stands for a person at the terminal."""
     opening: int
+    is_match: bool = True
+    """Whether the result is a `Match`, and not the policy's `Returns`."""
 
     @classmethod
     def parse(cls, against: Against | None, opening_moves: object) -> "Rival | None":
@@ -78,7 +80,7 @@ class Rival(NamedTuple):
         env_spec: EnvSpec,
         seeds: Sequence[int],
         stochastic: bool,
-    ) -> Match:
+    ) -> Match | Returns:
         games = self.games(policy, environment, seeds)
         assert environment.agents
         rules = Rules(environment.make, environment.agents, env_spec)
@@ -87,6 +89,8 @@ class Rival(NamedTuple):
             episodes = play_with_person(rules, policy, games, **options)
         else:
             episodes = rules.play(policy, self.member, games, **options)
+        if not self.is_match:
+            return report(environment.name, episodes)
         if episodes:
             report(environment.name, episodes)
         return summarise_match(games[: len(episodes)], episodes, environment.agents.names)

@@ -43,6 +43,8 @@ class Match(NamedTuple):
     """The mean number of moves in a game, of both sides."""
     sides: dict[str, "Match"]
     """The same for the games that the policy played as each agent."""
+    return_mean: float
+    """Half its mean lead in the game's own rewards, which in a zero-sum game is its mean return."""
 
 
 class Game(NamedTuple):
@@ -77,7 +79,7 @@ class Rules(NamedTuple):
     def play(
         self, policy: Policy, opponent: Member | Player, games: Sequence[Game], **options: Any
     ) -> list[Episode]:
-        """Play `games`. An episode's reward is 1 if the policy won, 0 if it drew, and otherwise -1.
+        """Play `games`. An episode's reward is half the policy's lead, and so above 0 if it won.
 
         `options` are those of `GamesEvaluator.match`.
         """
@@ -143,8 +145,19 @@ def _judged(episode: Episode, side: int) -> Episode:
     if lead is None or not (is_over or episode.hit_limit):
         first, second = np.nan_to_num(episode.returns)
         lead = first - second
-    outcome = float(np.sign(lead if side == 0 else -lead)) + 0.0
-    return episode._replace(reward=outcome, info=info)
+    return episode._replace(reward=float(lead if side == 0 else -lead) / 2 + 0.0, info=info)
+
+
+def share_of_stakes(episodes: Sequence[Episode]) -> float:
+    """A policy's share of the points, where each game counts by its margin.
+
+    In poker, the policy that wins the most hands is not the one that wins the most. A draw counts
+    as the mean game that was decided. Games that all failed say nothing, and so count as a draw.
+    """
+    leads = np.array([episode.reward for episode in episodes if not episode.failure])
+    if not leads.any():
+        return 0.5
+    return float(((leads / np.abs(leads[leads != 0]).mean() + 1) / 2).mean())
 
 
 def summarise_match(
@@ -158,8 +171,9 @@ def summarise_match(
         if (own := [pair for pair in played if pair[0].side == side])
     }
     if not played:
-        return Match(0, 0, 0, 0, math.nan, None, math.nan, sides)
-    points = np.array([(episode.reward + 1) / 2 for _, episode in played])
+        return Match(0, 0, 0, 0, math.nan, None, math.nan, sides, math.nan)
+    leads = np.array([episode.reward for _, episode in played])
+    points = (np.sign(leads) + 1) / 2
     wins, draws, losses = (int((points == each).sum()) for each in (1, 0.5, 0))
     # Games that share a seed are not independent, so their deviations are added up first.
     _, pairs = np.unique([game.seed for game, _ in played], return_inverse=True)
@@ -168,4 +182,5 @@ def summarise_match(
     if count > 1:
         stderr = math.sqrt(deviations @ deviations * count / (count - 1)) / len(points)
     length = sum(episode.steps for _, episode in played) / len(played)
-    return Match(len(played), wins, draws, losses, float(points.mean()), stderr, length, sides)
+    share, lead = float(points.mean()), float(leads.mean())
+    return Match(len(played), wins, draws, losses, share, stderr, length, sides, lead)

@@ -19,7 +19,7 @@ from roving.rl._algorithms.many_agents import AgentsState, ManyAgents
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.games_actor import OWN
 from roving.rl._league import opponents as pool
-from roving.rl._league.matches import OPENING_MOVES, Game, Rules, games_for, summarise_match
+from roving.rl._league.matches import OPENING_MOVES, Game, Rules, games_for, share_of_stakes
 from roving.rl._league.opponents import Opponent, Opponents
 from roving.rl._math.arrays import Array
 from roving.rl._math.randomness import Stream, generator, seeds
@@ -167,11 +167,9 @@ class SelfPlay(ManyAgents):
             games = games_for(drawn[start : start + count])
             pairings.append(_Pairing(self._handle(each.policy), games, OPENING_MOVES))
         played = self._play(policy, pairings)
-        matches = list(map(summarise_match, [each.games for each in pairings], played))
-        # A match whose games all failed says nothing, and the evaluation reports such failures.
-        points = [match.points if match.games else 0.5 for match in matches]
-        ratings = [0, *(each.rating for each in past)]
-        rating = pool.rating_from(ratings, points, [match.games for match in matches])
+        points, ratings = list(map(share_of_stakes, played)), [0, *(each.rating for each in past)]
+        counts = [sum(not episode.failure for episode in match) for match in played]
+        rating = pool.rating_from(ratings, points, counts)
         past = tuple(each._replace(points=x) for each, x in zip(past, points[1:], strict=True))
         return _Rated(rating, past, played[0])
 

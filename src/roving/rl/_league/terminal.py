@@ -44,7 +44,7 @@ def play_with_person(
             episodes += own.play(policy, person, [game], watch=person.watch, **options)
             if episodes[-1].failure:
                 break
-            _say(_ENDINGS[int(episodes[-1].reward)])
+            _say(_ENDINGS[int(np.sign(episodes[-1].reward))])
     return episodes
 
 

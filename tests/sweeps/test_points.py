@@ -7,6 +7,11 @@ from roving._sweeps import points
 
 pytestmark = pytest.mark.pure
 
+
+def gather(grid, file, samples, over=()):
+    return points.choose(points.read(grid, file), samples, over)
+
+
 RUNS = [{"lr": "1e-3", "name": "café"}, {"lr": "0.10", "name": "no"}]
 FILES = {
     "runs.csv": "lr,name\n1e-3,café\n0.10,no\n",
@@ -29,27 +34,27 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_gives_the_text_that_was_written(name, how, tmp_path):
     (tmp_path / name).write_bytes(SAVED_AS[how](FILES[name]))
-    assert points.gather([], str(tmp_path / name), None) == RUNS
+    assert gather([], str(tmp_path / name), None) == RUNS
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_in_a_legacy_code_page_is_refused_and_not_misread(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name].encode("cp1252"))
     with pytest.raises(UsageError, match=r"line \d has the byte 0xe9. Save it as UTF-8"):
-        points.gather([], str(tmp_path / name), None)
+        gather([], str(tmp_path / name), None)
 
 
 def test_a_grid_is_every_combination(tmp_path):
     expected = [{"h": h, "seed": seed} for h in ("64,64", "32") for seed in ("-1", "0", "007")]
-    assert points.gather(['h="64,64", 32', "seed=-1..0,007"], None, None) == expected
+    assert gather(['h="64,64", 32', "seed=-1..0,007"], None, None) == expected
     (tmp_path / "grid.yaml").write_text("h: [[64, 64], 32]\nseed: [-1..0, 007..007]")
-    assert points.gather([], str(tmp_path / "grid.yaml"), None) == expected
+    assert gather([], str(tmp_path / "grid.yaml"), None) == expected
 
 
 def test_draws_repeat_and_more_of_them_begin_with_the_same():
     grid = ["lr=loguniform(1e-5,1e-1)", "depth=randint(1,3)", "p=uniform(-1,1)", "kind=a,b"]
-    many = points.gather(grid, None, 400)
-    assert points.gather(grid, None, 5) == many[:5]
+    many = gather(grid, None, 400)
+    assert gather(grid, None, 5) == many[:5]
     assert 160 < sum(float(point["lr"]) < 1e-3 for point in many) < 240
     assert all(1e-5 <= float(p["lr"]) <= 1e-1 and -1 <= float(p["p"]) <= 1 for p in many)
     assert len({(point["depth"], point["kind"]) for point in many}) == 6
@@ -75,7 +80,7 @@ def test_draws_repeat_and_more_of_them_begin_with_the_same():
 )
 def test_a_wrong_grid_is_refused(grid, samples, message):
     with pytest.raises(UsageError, match=message):
-        points.gather(grid, None, samples)
+        gather(grid, None, samples)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +101,7 @@ def test_a_wrong_grid_is_refused(grid, samples, message):
 def test_a_wrong_file_is_refused(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(UsageError, match=message):
-        points.gather([], str(tmp_path / name), None)
+        gather([], str(tmp_path / name), None)
 
 
 def test_no_value_leads_out_of_the_sweep_or_into_anothers_folder():

@@ -12,6 +12,10 @@ from roving._sweeps import history, points, results
 pytestmark = pytest.mark.pure
 
 
+def gather(grid, file, samples, over=()):
+    return points.choose(points.read(grid, file), samples, over)
+
+
 def write_run(folder, lines, **facts):
     folder.mkdir(parents=True, exist_ok=True)
     facts = {"state": "finished", **facts}
@@ -28,7 +32,7 @@ def write_sweep(folder, chosen, **ranking):
 
 
 def test_groups_are_ranked_by_their_mean_and_not_by_their_luckiest_seed(tmp_path, capsys):
-    chosen = points.gather(["lr=lucky,steady,crashes", "seed=0..2"], None, None)
+    chosen = gather(["lr=lucky,steady,crashes", "seed=0..2"], None, None)
     folders = write_sweep(tmp_path, chosen, metric="score", over=["seed"])
     for folder, score in zip(folders, [1, 2, 12, 5, 6, 7, 50, 60, 70], strict=True):
         write_run(folder, [{"score": score}], state="failed" if score > 50 else "finished")
@@ -50,7 +54,7 @@ def test_groups_are_ranked_by_their_mean_and_not_by_their_luckiest_seed(tmp_path
 
 
 def test_a_pruned_run_never_wins_and_one_that_has_not_started_is_shown(tmp_path):
-    chosen = points.gather(["n=0..3"], None, None)
+    chosen = gather(["n=0..3"], None, None)
     folders = write_sweep(tmp_path, chosen, metric="loss", lowest=True)
     write_run(folders[1], [{"loss": 0.1}], state="stopped")
     write_run(folders[2], [{"loss": 0.9}])
@@ -66,7 +70,7 @@ def test_a_pruned_run_never_wins_and_one_that_has_not_started_is_shown(tmp_path)
 
 
 def test_trainings_are_ranked_by_evaluations_and_never_by_their_training_returns(tmp_path):
-    folders = write_sweep(tmp_path, points.gather(["n=0..2"], None, None))
+    folders = write_sweep(tmp_path, gather(["n=0..2"], None, None))
     last = {"return_mean": 400, "return_std": 9}
     write_run(folders[0], [last], algorithm="ppo", state="running")
     write_run(folders[1], [{"eval_return_mean": 30}, last], algorithm="ppo", state="running")
@@ -87,13 +91,13 @@ def test_a_sweep_of_an_earlier_release_has_its_parameters(tmp_path):
 
 
 def test_each_sample_is_run_with_every_seed(tmp_path):
-    chosen = points.gather(["seed=0..2", "lr=uniform(0,1)"], None, 4, ["seed"])
+    chosen = gather(["seed=0..2", "lr=uniform(0,1)"], None, 4, ["seed"])
     assert [point["seed"] for point in chosen] == ["0", "1", "2"] * 4
     assert len({point["lr"] for point in chosen}) == 4
     (tmp_path / "runs.csv").write_text("lr,seed\n1,0\n2,0\n3,0\n1,1\n2,1\n3,1\n")
-    chosen = points.gather([], str(tmp_path / "runs.csv"), 2, ["seed"])
+    chosen = gather([], str(tmp_path / "runs.csv"), 2, ["seed"])
     assert (len(chosen), len({point["lr"] for point in chosen})) == (4, 2)
     with pytest.raises(UsageError, match="Did you mean 'seed'"):
-        points.gather(["seed=0..2"], None, None, ["seeds"])
+        gather(["seed=0..2"], None, None, ["seeds"])
     with pytest.raises(UsageError, match="--over seed needs a list"):
-        points.gather(["seed=randint(0,9)", "lr=1,2"], None, 2, ["seed"])
+        gather(["seed=randint(0,9)", "lr=1,2"], None, 2, ["seed"])

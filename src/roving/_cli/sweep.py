@@ -9,7 +9,7 @@ from typer import Argument, Option
 from roving._cli.launch import Launch, with_launch_options
 from roving._cli.output import JsonFlag, show_result
 from roving._cli.sweep_table import show_table
-from roving._errors import RovingError, Stopped, UsageError
+from roving._errors import RovingError, Stopped
 from roving._messages import counted, say
 
 if TYPE_CHECKING:
@@ -45,23 +45,48 @@ def sweep(
         list[str] | None,
         Option(metavar="KEY", help="Rank by the mean over it, as over seeds. Repeatable."),
     ] = None,
+    search: Annotated[
+        str | None, Option(metavar="tpe", help="Choose each point by the results so far.")
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        Option(
+            metavar="asha|pbt", help="Prune poor runs, or replace them with copies of good ones."
+        ),
+    ] = None,
+    grace: Annotated[
+        float | None,
+        Option(
+            metavar="STEPS", help="When asha first judges a run. By default, a ninth of the way."
+        ),
+    ] = None,
+    step_key: Annotated[
+        str | None,
+        Option(
+            metavar="KEY", help="What asha counts. By default: steps, step, epoch or iteration."
+        ),
+    ] = None,
+    interval: Annotated[
+        float | None,
+        Option(metavar="STEPS", help="A round of pbt. By default, a fifth of the training."),
+    ] = None,
     as_json: JsonFlag = False,
     *,
     launch: Launch,
 ) -> None:
     """Run a command once for each set of parameters, as {KEY}. The same command resumes."""
-    from roving._sweeps import points, results
-    from roving._sweeps.sweep import Sweep
+    from roving._sweeps import methods, points, results
+    from roving._sweeps.search import Method
 
-    if lowest and not metric:
-        raise UsageError("--lowest needs a --metric to rank by.")
     ranking = results.Ranking(
         metric, lowest, [key for text in over or [] for key in text.split(",")]
     )
-    chosen = points.gather(grid or [], file, samples, ranking.over)
+    method = Method(search, scheduler, grace, step_key, interval)
+    source = points.read(grid or [], file)
     if is_detached_one := os.environ.pop(_DETACHED, ""):
         launch["detach"] = False
-    found = Sweep(command or [], chosen, launch.pop("on", None), launch, ranking)
+    on = launch.pop("on", None)
+    found = methods.sweep_of(command or [], source, samples, on, launch, ranking, method)
     settings = found.submission.settings
     if settings.dry_run:
         return print(found.render(parallel))
@@ -100,7 +125,7 @@ def _see_through(found: "Sweep", parallel: int | None) -> None:
 
 def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
     """Leave a sweep running. If the cluster cannot hold its runs, a copy of this command does."""
-    if is_handed_over := found.submission.drivers.queues:
+    if is_handed_over := found.submission.drivers.queues and not found.is_adaptive:
         with found.taken():
             is_handed_over = found.hand_to_engine(parallel)
     if is_handed_over:

@@ -37,6 +37,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """The settings and limits that the user gave. The others keep their values on a resume."""
     first_steps: int = 0
     """The steps that a training took over from another run, by `resume_from`."""
+    structural: list[str] = []
+    """The settings that a run which continues this one by `resume_from` cannot change."""
     code_hash: str
     packages: dict[str, str]
     result: dict[str, Any] | None = None

@@ -54,6 +54,7 @@ def extended(
     env: object,
     passed: dict[str, str],
     runs: Mapping[str, Mapping[str, str]],
+    search: Mapping[str, object] = {},
 ) -> dict[str, Any]:
     """Return the folder's record with `runs`, the parameters of each run's folder, added.
 
@@ -62,7 +63,14 @@ def extended(
     path, earlier = folder / FILE, read(folder)
     if not earlier and _json_in(folder) is not None:
         raise UsageError(f"{path} is another program's. Choose another --name or --out.")
-    identity = {"command": command, "env": digest(env), "passed": passed}
+    identity = {"command": command, "env": digest(env), "passed": passed, "search": search}
+    if earlier and (before := earlier.get("search", {})) != search:
+        key = next(key for key in (*search, *before) if before.get(key) != search.get(key))
+        what = "population" if key == "population" else f"--{key.replace('_', '-')}"
+        raise UsageError(
+            f"{folder} holds a sweep with another {what}, on which its choice of runs depends. "
+            "Give the options that it began with, or choose another --name."
+        )
     if differing := [key for key in identity if earlier.get(key, identity[key]) != identity[key]]:
         what = "another command or other -e"
         if differing == ["passed"]:

@@ -27,6 +27,8 @@ class Trial(msgspec.Struct, omit_defaults=True):
     """In PBT, the folder of the run that it began as a copy of."""
     first_steps: int = 0
     """How many steps that run had taken."""
+    inherited: dict[str, str] = {}
+    """Settings of that run which the copy must be given again."""
 
 
 class History(msgspec.Struct):

@@ -4,14 +4,16 @@ One run's parameters are a *point*. Their values stay text, as they were written
 and `no` reach the command unchanged.
 """
 
+import contextlib
 import csv
+import dataclasses
 import hashlib
 import io
 import json
 import math
 import random
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,8 +24,6 @@ from roving._errors import UsageError, unknown
 MOST_RUNS = 10_000
 
 Point = dict[str, str]
-Sampler = Callable[[random.Random], str]
-SearchSpace = dict[str, Sequence[object] | Sampler]
 
 _T = TypeVar("_T")
 _KEY = r"[^\W\d][\w.-]*"
@@ -33,18 +33,50 @@ _DISTRIBUTION = re.compile(r"(uniform|loguniform|randint) *\((.*)\)")
 _LONGEST_FOLDER_NAME = 100
 
 
+@dataclasses.dataclass(frozen=True)
+class Distribution:
+    """A parameter's `uniform`, `loguniform` or `randint`. Both ends are included."""
+
+    kind: str
+    low: float
+    high: float
+
+    def draw(self, source: random.Random) -> str:
+        if self.kind == "randint":
+            return str(source.randint(int(self.low), int(self.high)))
+        if self.kind == "uniform":
+            return self.text(source.uniform(self.low, self.high))
+        return self.text(math.exp(source.uniform(math.log(self.low), math.log(self.high))))
+
+    def moved(self, text: str, share: float) -> str:
+        """Move a value by a share of the range. A whole number moves by at least 1."""
+        value, step = float(text), share * (self.high - self.low)
+        if self.kind == "loguniform":
+            return self.text(value * (self.high / self.low) ** share)
+        return self.text(
+            value + (math.copysign(max(1, abs(step)), step) if self.kind == "randint" else step)
+        )
+
+    def text(self, value: float) -> str:
+        value = min(max(value, self.low), self.high)
+        return str(round(value)) if self.kind == "randint" else f"{value:.6g}"
+
+    def number(self, text: str) -> float | None:
+        """Read a value, or return None if it is not one of this distribution's."""
+        with contextlib.suppress(ValueError):
+            value = int(text) if self.kind == "randint" else float(text)
+            return value if self.low <= value <= self.high else None
+        return None
+
+
+SearchSpace = dict[str, Sequence[object] | Distribution]
+
+
 def read(grid: Sequence[str], file: str | None) -> SearchSpace | list[Point]:
     """Return what `--grid` or `--from` gives: each parameter's values, or else a list of points."""
     if bool(grid) == bool(file):
         raise UsageError("Give either --grid KEY=A,B,C or --from FILE.")
     return _read(file) if file else _grid(grid)
-
-
-def gather(
-    grid: Sequence[str], file: str | None, samples: int | None, over: Sequence[str] = ()
-) -> list[Point]:
-    """Return the points that `--grid` or `--from` gives, or `samples` of them."""
-    return choose(read(grid, file), samples, over)
 
 
 def choose(
@@ -80,7 +112,7 @@ def without(point: Mapping[str, _T], keys: Sequence[str]) -> dict[str, _T]:
 
 def repeated(part: Point, space: SearchSpace) -> list[Point]:
     """Complete a point with every combination of the parameters that it lacks."""
-    if drawn := [key for key in space if key not in part and callable(space[key])]:
+    if drawn := [key for key in space if key not in part and isinstance(space[key], Distribution)]:
         raise UsageError(f"--over {drawn[0]} needs a list of values, as in {drawn[0]}=0..4.")
     return _product({key: [part[key]] if key in part else space[key] for key in space})
 
@@ -160,7 +192,7 @@ def _expand(key: str, values: Iterable[str]) -> list[str]:
     return [each for value in values for each in _range(key, value) or [value]]
 
 
-def _range_or_sampler(key: str, text: str) -> list[str] | Sampler | None:
+def _range_or_sampler(key: str, text: str) -> list[str] | Distribution | None:
     if not (found := _DISTRIBUTION.fullmatch(text)):
         return _range(key, text)
     kind = found[1]
@@ -172,17 +204,13 @@ def _range_or_sampler(key: str, text: str) -> list[str] | Sampler | None:
     if not is_sound:
         rule = {"randint": "whole numbers", "loguniform": "numbers above 0"}.get(kind, "numbers")
         raise UsageError(f"{key} is {text}, but {kind} takes two {rule}, the lower first.")
-    if kind == "randint":
-        return lambda source: str(source.randint(int(low), int(high)))
-    if kind == "uniform":
-        return lambda source: f"{source.uniform(low, high):.6g}"
-    return lambda source: f"{math.exp(source.uniform(math.log(low), math.log(high))):.6g}"
+    return Distribution(kind, low, high)
 
 
 def _product(space: SearchSpace) -> list[Point]:
     points: list[Point] = [{}]
     for key, values in space.items():
-        if callable(values):
+        if isinstance(values, Distribution):
             raise UsageError(f"{key} is drawn at random. Say how often with --samples N.")
         _refuse_too_many(len(points) * len(values))
         points = [{**point, key: str(value)} for point in points for value in values]
@@ -196,7 +224,9 @@ def _draw(space: SearchSpace, samples: int) -> list[Point]:
     drawn: dict[str, Point] = {}
     for _ in range(30 * samples + 1000):
         point = {
-            key: values(sources[key]) if callable(values) else str(sources[key].choice(values))
+            key: values.draw(sources[key])
+            if isinstance(values, Distribution)
+            else str(sources[key].choice(values))
             for key, values in space.items()
         }
         drawn.setdefault(folder_of(point), point)
@@ -238,7 +268,7 @@ def _read(path: str) -> SearchSpace | list[Point]:
     return [{key: _text(row[key]) for key in content[0]} for row in content]
 
 
-def _values(path: str, key: str, given: object) -> Sequence[object] | Sampler:
+def _values(path: str, key: str, given: object) -> Sequence[object] | Distribution:
     if not isinstance(given, list):
         return _range_or_sampler(key, _text(given)) or [_text(given)]
     if not given:

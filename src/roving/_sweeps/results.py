@@ -97,6 +97,7 @@ def table(
     folder: Path,
     outcome_of: Callable[[Path], Outcome] = read_outcome,
     only: Iterable[str] | None = None,
+    ranking: Ranking | None = None,
 ) -> Table:
     """Rank the sweep in `folder`, as its last command asked.
 
@@ -106,22 +107,25 @@ def table(
         folder: The sweep's folder.
         outcome_of: Says how the run in a folder stands, for a caller that knows more or caches.
         only: The names of the runs' folders to rank. By default, all that the sweep has had.
+        ranking: How to rank them, in place of what that command asked.
     """
-    record, trials = sweep_record.read(folder), history.read(folder).trials
+    record, past = sweep_record.read(folder), history.read(folder)
     known, stem = record.get("points", {}), record.get("name", folder.name)
     names = {run: f"{stem}-{number}" for number, run in enumerate(record.get("runs", ()))}
     outcomes = {run: outcome_of(folder / run) for run in (names if only is None else only)}
     names |= {run: outcome.run for run, outcome in outcomes.items() if outcome.run}
-    ranking = Ranking(**record.get("ranking", {}))
+    ranking = ranking or Ranking(**record.get("ranking", {}))
     if not ranking.metric:
         logged = {key for outcome in outcomes.values() for key in outcome.metrics}
         ranking = ranking._replace(metric=next((k for k in _USUAL_METRICS if k in logged), None))
     rows = []
     for run, (state, reason, metrics, _) in outcomes.items():
-        trial = trials.get(run) or history.Trial(known.get(run) or points.named_by(run))
+        trial = past.trials.get(run) or history.Trial(known.get(run) or points.named_by(run))
         # A run may finish before word that it is pruned reaches it.
         if trial.state and (trial.state, state) != ("pruned", "finished"):
             state, reason = trial.state, trial.reason
+        elif past.round_end and state == "finished" and metrics.get("steps", 0) < past.length:
+            state = "waiting"  # For the next round of PBT.
         facts = names[run], state, reason, str(folder / run), trial.point, metrics
         result = as_number(metrics.get(ranking.metric or ""))
         rows.append(SweepResult(*facts, result, names.get(trial.parent, ""), trial.first_steps))
@@ -197,7 +201,7 @@ def _last_in(folder: Path) -> dict[str, Any]:
 def write(ranked: Table, folder: Path) -> None:
     """Write `results.csv`, and with `--over` also `groups.csv`."""
     rows, names = ranked.rows, ranked.metric_names
-    keys = list(rows[0].parameters)
+    keys = list(dict.fromkeys(key for row in rows for key in row.parameters))
     lineage = ["parent", "first_steps"] if any(row.parent for row in rows) else []
     own = "run", "state", "folder", *lineage
     heads = [f"metric.{name}" if name in (*keys, *own) else name for name in names]

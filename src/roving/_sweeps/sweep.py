@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 import math
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -26,11 +25,11 @@ from roving._runs import index, sweep_record, validation
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts, live_holder
-from roving._runs.record import read_record
+from roving._runs.record import Record, read_record
 from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission, fetch_ended_runs, in_words, retire, stem_of
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
-from roving._sweeps import backlog, points, results
+from roving._sweeps import backlog, curves, points, results
 from roving._sweeps.backlog import Backlog, UnsentRun
 from roving._sweeps.points import Point
 from roving._sweeps.submission import SweepSubmission
@@ -40,10 +39,11 @@ _STOPPING_AT_ONCE = 16
 _LONGEST_PAUSE = 3.0
 _CONCLUDING_AT_ONCE = 4
 _SECONDS_AFTER_REFUSAL = 20.0
+_MOST_WATCHED_IN_A_QUEUE = 32
 
 
 @dataclasses.dataclass(eq=False)
-class _Member:
+class Member:
     """One point of a sweep, and its run once it has one."""
 
     name: str
@@ -55,6 +55,24 @@ class _Member:
     run: Tracker | None = None
     ending: Ending | None = None
     last_seen: float = dataclasses.field(default_factory=time.monotonic)
+    is_running: bool = False
+    verdict: Ending | None = None
+    """How it is to end, once a search has pruned or replaced it."""
+    goes_on: bool = False
+    """Whether its job continues the files in its folder, and does not replace them."""
+
+    @property
+    def key(self) -> str:
+        """The name of its folder, by which the sweep's files know it."""
+        return os.path.basename(self.folder)
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.ending and self.ending.state == "finished")
+
+    def start_again(self) -> None:
+        self.earlier = [self.run.entry] if self.run else self.earlier
+        self.run = self.ending = None
 
     def register(self, job: str) -> None:
         assert self.submission
@@ -62,7 +80,7 @@ class _Member:
 
     def follow(self, run: Tracker) -> None:
         self.run, self.last_seen = run, time.monotonic()
-        if not run.entry.has_folder_here:
+        if not (run.entry.has_folder_here or self.goes_on):
             self._make_room_for_fetch()
 
     def _make_room_for_fetch(self) -> None:
@@ -77,14 +95,22 @@ class _Member:
         return results.Outcome(ending.state, ending.reason, self.metrics(), name)
 
     def metrics(self) -> dict[str, Any]:
-        is_finished = self.ending and self.ending.state == "finished"
-        if is_finished or (self.run and self.run.owns_metrics(read_record(Path(self.folder)))):
+        is_own = self.is_finished or (self.verdict and not self.run)
+        if is_own or (self.run and self.run.owns_metrics(read_record(Path(self.folder)))):
             return results.last_metrics(self.folder)
         return {}
 
 
 class Sweep:
-    """One command, run once for each of the `chosen` points."""
+    """One command, run once for each of the `chosen` points.
+
+    `search` has the options of a subclass that chooses or stops runs. Others make another sweep.
+    """
+
+    is_adaptive = False
+    """Whether it acts on its runs' results, so that an engine's queue cannot see it through."""
+    extras: frozenset[str] = frozenset()
+    """The extras that whatever sees it through must have."""
 
     def __init__(
         self,
@@ -93,11 +119,13 @@ class Sweep:
         on: str | None,
         options: Mapping[str, Any],
         ranking: results.Ranking | None = None,
+        search: Mapping[str, object] = {},
     ) -> None:
         if not command:
             raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
-        stem = f"sweep-{stem_of(command)}-{sweep_record.digest([command, options.get('env')])[:4]}"
-        self._command = command
+        identity = [command, options.get("env"), *([search] if search else [])]
+        stem = f"sweep-{stem_of(command)}-{sweep_record.digest(identity)[:4]}"
+        self._command, self._search = command, search
         self.submission = SweepSubmission(on, options, stem)
         self._passed = sweep_record.passed_values(
             self.submission.settings.env, self.submission.variables
@@ -111,8 +139,9 @@ class Sweep:
         if self.submission.settings.discard and self.submission.entry.is_only_in_job:
             raise UsageError("discard would lose the sweep's results, which are its runs' files.")
         points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
-        self._points, self._ranking = chosen, ranking or results.Ranking()
-        self._members: list[_Member] = []
+        self._points = {points.folder_of(point): point for point in chosen}
+        self._ranking = ranking or results.Ranking()
+        self._members: list[Member] = []
         self._at_once = 0
         self._backlog = Backlog(self.folder)
         self._refused_at, self._going_at_refusal = -math.inf, 0
@@ -121,6 +150,38 @@ class Sweep:
     @property
     def _drivers(self) -> DriverJobs:
         return self.submission.drivers
+
+    @property
+    def planned(self) -> int:
+        """How many runs it is to have, as far as that is known."""
+        return len(self._points)
+
+    # What an adaptive sweep does otherwise.
+
+    def _recall(self) -> None:
+        """Read what has been chosen and decided so far."""
+
+    def _verdict_on(self, folder: str) -> Ending | None:
+        """Return how the run in a folder of this name is to end, if that has been decided."""
+        return None
+
+    def _steer(self, running: Sequence[Member]) -> None:
+        """Take a turn at adding members, giving verdicts, or having members start again."""
+
+    def _has_more_to_start(self) -> bool:
+        """Whether `_steer` is yet to give it runs to start."""
+        return False
+
+    def _is_finished(self, record: Record) -> bool:
+        return record.state == "finished" and not record.exit_status
+
+    def _command_of(self, member: Member) -> list[str]:
+        return [points.fill(word, member.point) for word in self._command]
+
+    def _capacity(self) -> int:
+        room = self._drivers.capacity(self.submission.settings.driver_resources)
+        is_watched = self.is_adaptive and self._drivers.queues
+        return min(room, _MOST_WATCHED_IN_A_QUEUE) if is_watched else room
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
@@ -134,8 +195,9 @@ class Sweep:
         backlog.let_job_finish(self.folder)
         lease = self._lease = Lease(self.folder)
         try:
+            self._recall()
             sweep_record.write(self.folder, latest := self._record())
-            self._survey(latest["runs"])
+            self._survey(latest["runs"], self._points)
             self._backlog = Backlog.of(self.folder)
             yield
         finally:
@@ -154,9 +216,8 @@ class Sweep:
         retire(earlier)  # Or their results would be fetched as this sweep's.
 
     def _record(self) -> dict[str, Any]:
-        runs = {points.folder_of(point): point for point in self._points}
-        env = self.submission.settings.env
-        record = sweep_record.extended(self.folder, self._command, env, self._passed, runs)
+        identity = self._command, self.submission.settings.env, self._passed
+        record = sweep_record.extended(self.folder, *identity, self._points, self._search)
         return record | {"name": self.name, "ranking": self._ranking._asdict()}
 
     def _check_folder(self) -> None:
@@ -185,11 +246,14 @@ class Sweep:
 
     def render(self, parallel: int | None) -> str:
         """Return what would be submitted for the runs that are left to start."""
-        self._survey(self._record()["runs"])
+        self._recall()
+        self._survey(self._record()["runs"], self._points)
         if not (waiting := self._waiting()):
             return "Every run has finished, or is going."
         self.submission.prepare(self._command)
         specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
+        if self.is_adaptive:
+            return "\n\n".join(map(self._drivers.render, specs))
         return self._drivers.render_all(specs, parallel or len(specs))
 
     def start(self, parallel: int | None) -> None:
@@ -215,23 +279,25 @@ class Sweep:
     def _prepare(self, parallel: int | None) -> None:
         waiting, going = self._waiting(), self._going()
         done = len(self._members) - len(waiting) - len(going)
-        to_start, limit = counted(len(waiting), "run"), self.submission.settings.time
+        to_start = counted(len(waiting) + self.planned - len(self._members), "run")
+        limit = self.submission.settings.time
         each = f" Each has a time limit of {in_words(limit)}." if limit and waiting else ""
         inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.{each}")
         unsent = self._backlog.folders
-        if not (fresh := [member for member in waiting if member.folder not in unsent]):
+        fresh = [member for member in waiting if member.folder not in unsent]
+        if not (fresh or self._has_more_to_start()):
             return
         fetch_ended_runs(self.submission.entry, os.getcwd())
         # The runs that are going may need the hosts.
         with contextlib.nullcontext() if going else self.submission.targets.down_on_error():
             self.submission.prepare(self._command)
         settings = self.submission.settings
-        self._at_once = parallel or self._drivers.capacity(settings.driver_resources)
-        if self._drivers.queues:
+        self._at_once = parallel or self._capacity()
+        if self._drivers.queues and not self.is_adaptive:
             runs = [self._unsent(member, slot) for slot, member in enumerate(fresh)]
             self._backlog.add(settings, self._at_once, runs)
 
-    def _unsent(self, member: _Member, slot: int) -> UnsentRun:
+    def _unsent(self, member: Member, slot: int) -> UnsentRun:
         spec = self._spec(member, slot)
         assert member.submission
         return UnsentRun(spec, member.submission.entry, member.earlier)
@@ -254,21 +320,28 @@ class Sweep:
     def see_through(self) -> None:
         """Start runs as there is room, and conclude each, until all have ended."""
         news, said = time.monotonic(), ""
-        concluding: dict[_Member, Future[Ending]] = {}
+        concluding: dict[Member, Future[Ending]] = {}
         with ThreadPoolExecutor(_CONCLUDING_AT_ONCE) as threads:
-            while (going := self._going()) or self._waiting():
+            while self._going() or self._waiting() or self._has_more_to_start():
                 self._check_folder()
                 reasons: Counter[str] = Counter()
-                for member in going:
+                for member in self._going():
                     if member in concluding:
                         if concluding[member].done():
                             self._end(member, concluding.pop(member).result())
-                    elif (why := self._poll(member)) is None:
+                    elif member.verdict or (why := self._poll(member)) is None:
                         concluding[member] = threads.submit(self._conclude, member)
                         news = time.monotonic()
                     elif why:
                         reasons[why] += 1
-                self._start_more([m for m in self._going() if m not in concluding])
+                self._steer([m for m in self._going() if m.is_running and m not in concluding])
+                for member in self._waiting():
+                    if member.verdict:
+                        self._end(member, member.verdict)
+                if not (self._going() or self._waiting() or len(self._members) < self.planned):
+                    break
+                # A run that is being stopped still has its share of the machines.
+                self._start_more([m for m in self._going() if m.verdict or m not in concluding])
                 if reasons and (reason := reasons.most_common(1)[0][0]) != said:
                     inform(f"{counted(reasons.total(), 'run')} pending: {(said := reason)}")
                 time.sleep(min(0.02 + (time.monotonic() - news) / 20, _LONGEST_PAUSE))
@@ -279,23 +352,30 @@ class Sweep:
     def tabulate(self) -> results.Table:
         """Rank the runs, write the table of results, and return it."""
         self._check_folder()
-        members = {Path(member.folder).name: member for member in self._members}
+        members = {member.key: member for member in self._members}
         ranked = results.table(self.folder, lambda path: members[path.name].outcome(), members)
         results.write(ranked, self.folder)
         return ranked
 
-    def _survey(self, folders: list[str]) -> None:
+    def _add(self, runs: Mapping[str, Point]) -> list[Member]:
+        """Give the sweep more points, by the names of their folders, and return their members."""
+        self._points |= runs
+        sweep_record.write(self.folder, latest := self._record())
+        self._survey(latest["runs"], runs)
+        return self._members[len(self._members) - len(runs) :]
+
+    def _survey(self, folders: list[str], runs: Mapping[str, Point]) -> None:
         """Learn which points are finished, which are going, and which are left to start."""
         numbers = {folder: number for number, folder in enumerate(folders)}
         known: dict[str, list[index.Entry]] = {}
         for entry in index.entries():
             known.setdefault(entry.local, []).append(entry)
-        for point in self._points:
-            folder = points.folder_of(point)
+        for folder, point in runs.items():
             name = self._drivers.valid_name(f"{self.name}-{numbers[folder]}")
             path = os.path.join(self.submission.entry.local, folder)
             earlier = known.get(path, [])
-            self._members.append(member := _Member(name, point, path, earlier))
+            self._members.append(member := Member(name, point, path, earlier))
+            member.verdict = self._verdict_on(folder)
             run = Tracker(earlier[-1]) if earlier else None
             if run and (not run.entry.ending or not run.entry.has_everything_here):
                 status = run.job_status()
@@ -307,21 +387,22 @@ class Sweep:
                 ) and not self.submission.settings.dry_run:
                     self._conclude(dataclasses.replace(member, run=run))  # No one was there.
             left = read_record(Path(member.folder))
-            if left and left.state == "finished" and not left.exit_status:
+            if left and self._is_finished(left):
                 member.run, member.ending = run, Ending("finished", "", 0)
+            elif member.verdict:
+                member.run, member.ending = run, member.verdict
 
-    def _waiting(self) -> list[_Member]:
+    def _waiting(self) -> list[Member]:
         return [member for member in self._members if not (member.run or member.ending)]
 
-    def _going(self) -> list[_Member]:
+    def _going(self) -> list[Member]:
         return [member for member in self._members if member.run and not member.ending]
 
-    def _spec(self, member: _Member, slot: int) -> DriverSpec:
+    def _spec(self, member: Member, slot: int) -> DriverSpec:
         member.submission = self.submission.member(member.name, member.point)
-        command = [points.fill(word, member.point) for word in self._command]
-        return member.submission.spec(command, slot)
+        return member.submission.spec(self._command_of(member), slot)
 
-    def _start_more(self, going: list[_Member]) -> None:
+    def _start_more(self, going: list[Member]) -> None:
         """Start what there is room for. After a refusal, wait for a run's end or for a while."""
         is_soon = time.monotonic() - self._refused_at < _SECONDS_AFTER_REFUSAL
         if not self._waiting() or (is_soon and len(self._going()) >= self._going_at_refusal):
@@ -358,7 +439,7 @@ class Sweep:
                 "(`start_timeout`). The same command takes the sweep up again."
             )
 
-    def _poll(self, member: _Member) -> str | None:
+    def _poll(self, member: Member) -> str | None:
         """Return why a run is pending, "" if it is running, or None once it has ended."""
         assert member.run
         try:
@@ -367,12 +448,15 @@ class Sweep:
             notice(str(error))
             return "" if time.monotonic() - member.last_seen < SECONDS_OF_OUTAGE else None
         member.last_seen = time.monotonic()
+        member.is_running = bool(status and status.state == "running")
         return None if not status or status.state == "ended" else status.reason
 
-    def _conclude(self, member: _Member) -> Ending:
+    def _conclude(self, member: Member) -> Ending:
         run = member.run
         assert run
         try:
+            if member.verdict:
+                run.stop()
             with writing(Path(member.folder)):
                 for text in collecting.collect(
                     member.folder
@@ -382,27 +466,21 @@ class Sweep:
                     notice(text)
             with storage_session():
                 if run.entry.is_on_remote_volume:
-                    _copy_results(run, Path(member.folder))
+                    curves.copy_results(run, Path(member.folder))
                 return run.conclude()
         except RovingError as error:
             return Ending("failed", str(error))
 
-    def _end(self, member: _Member, ending: Ending) -> None:
-        member.ending = ending
-        count = f"[{sum(bool(m.ending) for m in self._members)}/{len(self._members)}]"
+    def _end(self, member: Member, ending: Ending) -> None:
+        if member.verdict:  # It may have finished before it could be stopped.
+            left = read_record(Path(member.folder))
+            ending = Ending("finished") if left and self._is_finished(left) else member.verdict
+        member.ending, member.is_running = ending, False
+        count = f"[{sum(bool(m.ending) for m in self._members)}/{self.planned}]"
         status = f" with status {ending.exit_status}" if ending.exit_status else ""
         name = member.run.name if member.run else member.name
         which = f"{count} {name} ({points.describe(member.point)})"
         inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
-
-
-def _copy_results(run: Tracker, folder: Path) -> None:
-    """Copy what the sweep's table needs from a run folder that stays on its volume."""
-    for name in ("metrics.jsonl", "run.json"):
-        with run.reading(name) as path, writing(path):
-            if path.exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, folder / name)
 
 
 def stop_by_name(name: str, on: str | None) -> int | None:

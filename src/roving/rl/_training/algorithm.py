@@ -483,6 +483,7 @@ class RunConfig:
             budget=msgspec.to_builtins(self.budget),
             given=list(self.given),
             first_steps=self.first_steps,
+            structural=list(self.algorithm_class.structural),
         )
 
     def earlier_policy(self) -> Policy | None:

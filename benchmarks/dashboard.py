@@ -1,4 +1,4 @@
-"""`roving dashboard` opens 1,000 runs, a run of a million metric lines, and a 1 GB log.
+"""`roving dashboard` opens 1,000 runs, a sweep of as many, a million metric lines, and a 1 GB log.
 
 Each round has a new server, which has read nothing, and a new Chromium, which has shown only the
 logo. The time runs from asking for the page until what was wanted is drawn in it. The memory is the
@@ -9,6 +9,7 @@ It needs Chromium on PATH, Playwright, and 1 GB in the temporary folder.
 """
 
 import json
+import math
 import os
 import random
 import shutil
@@ -21,18 +22,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import msgspec
 import psutil
 from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.harness import Figure, number
+from roving._runs import sweep_record
 from roving._runs.index import Ending, Entry
 from roving._runs.record import Record
+from roving._sweeps.points import folder_of
 
 RUNS, LINES, LOG_BYTES = 1000, 1_000_000, 10**9
 MOST_SECONDS, MOST_MB = 2, 300
 ROUNDS = 5
+SWEEP, SEEDS = "search", 5
 TOKEN = "benchmark"
 FIRST_LINE, LAST_LINE = "the first line", "the last line"
 METRICS = "return_mean", "return_std", "return_min", "return_max", "length_mean"
@@ -47,12 +52,21 @@ APPEARS = """([selector, text]) => new Promise(function look(resolve) {
 
 def figures() -> Iterator[Figure]:
     yield from measure(f"{RUNS:,} runs", many_runs, "", see_list)
-    yield from measure(f"{LINES:,} metric lines", long_run, "curves", see_curves, see_every_line)
-    yield from measure("a 1 GB log", loud_run, "logs", see_end_of_log, search_whole_log)
+    yield from measure(f"a sweep of {RUNS:,} runs", large_sweep, "sweep/{}", see_sweep)
+    yield from measure(
+        f"{LINES:,} metric lines", long_run, "run/{}/curves", see_curves, see_every_line
+    )
+    yield from measure("a 1 GB log", loud_run, "run/{}/logs", see_end_of_log, search_whole_log)
 
 
 def see_list(page: Page) -> None:
     page.evaluate(APPEARS, [".list-foot", f"of {RUNS:,} runs"])
+
+
+def see_sweep(page: Page) -> None:
+    """The winner is named only once every run has been read."""
+    for selector in (".winner b", ".ranked tr.run", ".scatter canvas", ".bands .legend li"):
+        page.evaluate(APPEARS, [selector, ""])
 
 
 def see_curves(page: Page) -> None:
@@ -78,7 +92,7 @@ def search_whole_log(page: Page) -> str:
 def measure(
     name: str,
     write: Callable[[Path], None],
-    tab: str,
+    route: str,
     see: Callable[[Page], None],
     go_on: Callable[[Page], str] | None = None,
 ) -> Iterator[Figure]:
@@ -86,10 +100,9 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="roving-benchmark-") as folder:
         write(Path(folder))
         os.sync()
-        route = ""
-        if tab:
+        if route:
             with served(folder) as (_, url):
-                route = f"run/{only_key(url)}/{tab}"
+                route = route.format(only_key(url))
         for _ in range(ROUNDS):
             with served(folder) as (server, url), browser() as page:
                 page.goto(f"{url}logo.svg")  # A user's browser has finished starting.
@@ -142,7 +155,8 @@ def browser() -> Iterator[Page]:
 def only_key(url: str) -> str:
     request = urllib.request.Request(f"{url}api/runs", headers={"authorization": f"Bearer {TOKEN}"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-        return json.load(reply)["runs"][0]["key"]
+        listing = json.load(reply)
+    return (listing["runs"] or listing["sweeps"])[0]["key"]
 
 
 def peak_mb(pid: int) -> float:
@@ -165,6 +179,23 @@ def many_runs(project: Path) -> None:
         write_metrics(finished_run(project, index), 50)
 
 
+def large_sweep(project: Path) -> None:
+    """200 drawn settings, with 5 seeds each."""
+    draws, points = random.Random(0), {}
+    for _ in range(RUNS // SEEDS):
+        rate, hidden = 10 ** draws.uniform(-5, -1), draws.choice(["32", "64", "128", "256"])
+        setting = {"lr": f"{rate:.4g}", "gamma": f"{draws.uniform(0.9, 1):.4g}", "hidden": hidden}
+        for point in ({**setting, "seed": str(seed)} for seed in range(SEEDS)):
+            gain = 60 / (1 + (math.log10(rate) + 3) ** 2)
+            facts = {"algorithm": "ars", "result": {"return_mean": 7 * gain + 50 * draws.random()}}
+            folder = finished_run(project, len(points), f"{SWEEP}/{folder_of(point)}", **facts)
+            write_metrics(folder, 50, gain)
+            points[folder.name] = point
+    record = sweep_record.extended(project / "runs" / SWEEP, ["python", "train.py"], [], {}, points)
+    ranking = {"metric": "return_mean", "over": ["seed"]}
+    sweep_record.write(project / "runs" / SWEEP, record | {"ranking": ranking})
+
+
 def long_run(project: Path) -> None:
     write_metrics(finished_run(project, 0), LINES)
 
@@ -180,12 +211,14 @@ def loud_run(project: Path) -> None:
         log.write(f"{LAST_LINE}\n".encode())
 
 
-def finished_run(project: Path, index: int) -> Path:
+def finished_run(project: Path, index: int, in_sweep: str = "", **facts: Any) -> Path:
     name, command = f"train-{index}", ["python", "train.py", "--seed", str(index)]
-    folder, entries = project / "runs" / name, project / "home" / "runs"
+    folder, entries = project / "runs" / (in_sweep or name), project / "home" / "runs"
     folder.mkdir(parents=True)
     entries.mkdir(parents=True, exist_ok=True)
-    record = Record(name=name, state="finished", command=command, code_hash="", packages={})
+    record = Record(
+        name=name, state="finished", command=command, code_hash="", packages={}, **facts
+    )
     (folder / "run.json").write_bytes(record.encode())
     entry = Entry(
         name=name,
@@ -195,15 +228,16 @@ def finished_run(project: Path, index: int) -> Path:
         local=str(folder),
         is_local=True,
         ending=Ending("finished", "", 0),
+        sweep=SWEEP if in_sweep else "",
     )
     (entries / f"{entry.id}.json").write_bytes(msgspec.json.encode(entry))
     return folder
 
 
-def write_metrics(folder: Path, count: int) -> None:
+def write_metrics(folder: Path, count: int, gain: float = 1) -> None:
     """With the keys that `roving train ars` logs."""
     with open(folder / "metrics.jsonl", "wb") as file:
         for n in range(1, count + 1):
             line = {"iteration": n, "steps": 16_000 * n, "episodes": 16 * n, "seconds": n / 7}
-            line |= {key: n**0.5 + 50 * random.random() for key in METRICS}
+            line |= {key: gain * n**0.5 + 50 * random.random() for key in METRICS}
             file.write(msgspec.json.encode(line | {"workers": 8, "failed_episodes": 0}) + b"\n")

@@ -10,9 +10,10 @@ from urllib.parse import urlencode
 from support import wait_until
 
 from roving._dashboard import app
-from roving._runs import index
+from roving._runs import index, sweep_record
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
+from roving._sweeps.points import folder_of
 from roving._web.listener import Address, HttpListener
 
 TOKEN = "the-token"
@@ -102,3 +103,23 @@ def write_run(name, metrics=(), log=None, **facts):
 def append_metrics(folder, metrics):
     with open(folder / "metrics.jsonl", "a") as file:
         file.writelines(f"{json.dumps(line)}\n" for line in metrics)
+
+
+def write_training(name, training_return, result=None, **facts):
+    """A training's folder, with a `result` if it has finished."""
+    line = {"iteration": 1, "steps": 100, "return_mean": training_return, "failed_episodes": 0}
+    usual = {"algorithm": "ppo", "environment": "CartPole-v1", "seed": 0, "result": result}
+    return write_run(name, [line], **usual | facts)
+
+
+def write_sweep(name, runs, **ranking):
+    """A sweep's folder. `runs` has each run's parameters, and its metrics or None if it waits."""
+    folder = Path("runs", name).absolute()
+    folder.mkdir(parents=True)
+    points = {folder_of(point): point for point, _ in runs}
+    for run, (_, metrics) in zip(points, runs, strict=True):
+        if metrics is not None:
+            write_run(f"{name}/{run}", metrics)
+    record = sweep_record.extended(folder, ["python", "train.py"], [], {}, points)
+    sweep_record.write(folder, record | {"ranking": ranking})
+    return folder

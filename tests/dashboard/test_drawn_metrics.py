@@ -67,4 +67,4 @@ def test_a_curve_says_when_its_steps_repeat_or_go_back(steps):
 
 def test_the_list_finds_the_latest_loss_behind_other_lines(client):
     write_run("run", [{"loss": 2}, {"loss": 1}, *[{"heat": 60}] * 20])
-    assert client.runs()["run"]["key_metric"] == ["loss", 1]
+    assert client.runs()["run"]["result"]["value"] == 1

@@ -94,7 +94,7 @@ def test_nothing_outside_a_runs_folder_is_read(client, project):
     assert names == ["latest.log", "logs/output-000001.log", "run.json"]
     assert client.call(f"{run}/log", name="latest.log")["lines"] == [[0, "inside"]]
     assert client.call(f"{run}/curves")["curves"] == []
-    assert row["key_metric"] is None
+    assert row["result"] is None
 
 
 def test_a_link_opens_one_file_and_only_a_picture_or_video_is_shown(client):

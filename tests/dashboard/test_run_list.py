@@ -61,7 +61,7 @@ def test_folders_are_listed_as_they_stand_and_a_damaged_one_hides_no_other(clien
         "broken": "failed",
         **dict.fromkeys(("killed", "newer", "damaged"), "unknown"),
     }
-    assert runs["sweep/lr=1"]["key_metric"] == ["loss", 0.5]
+    assert runs["sweep/lr=1"]["result"].items() >= {"label": "Latest loss", "value": 0.5}.items()
     assert "no lease" in runs["killed"]["reason"]
     ending = client.call(f"{client.path_of('broken')}/events")["events"][0]
     assert (ending["level"], ending["text"]) == ("error", "Failed with status 2. No such file.")
@@ -85,7 +85,7 @@ def test_a_pending_run_does_not_show_its_predecessors_metrics(client, engine, pr
     reused = {"local": str(project / "in-job"), "is_local": True, "earlier_logs": 1}
     index.save(replace(index.load("1"), **reused))
     far = client.when("far", "pending")
-    assert (far["key_metric"], client.call(f"runs/{far['key']}/curves")["curves"]) == (None, [])
+    assert (far["result"], client.call(f"runs/{far['key']}/curves")["curves"]) == (None, [])
 
 
 def test_events_are_in_order_in_a_folder_that_was_used_before(client, engine, project):

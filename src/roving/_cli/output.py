@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from roving._errors import RovingError
-from roving._messages import counted
+from roving._messages import counted, show_return
 
 if TYPE_CHECKING:
     from roving.rl._collect.evaluation import Returns
@@ -56,13 +56,6 @@ def show_result(for_programs: object, for_people: str, *, as_json: bool) -> None
         raise RovingError(
             f"Could not print the result: {error.strerror}. Send standard output elsewhere."
         ) from error
-
-
-def show_return(value: float | None) -> str:
-    """Format an episode's return."""
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 def show_evaluation(returns: "Result | Returns") -> str:

@@ -10,10 +10,10 @@ from roving._cli.output import (
     show_evaluation,
     show_match,
     show_result,
-    show_return,
     stray_output_to_stderr,
 )
 from roving._errors import UsageError, require_extra
+from roving._messages import show_return
 
 PolicyArgument = Annotated[
     str,

@@ -14,8 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from roving._cli.output import show_return
-from roving._messages import say
+from roving._messages import say, show_return
 
 if TYPE_CHECKING:
     from roving._cli.terminal_log import TerminalLog

@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from roving._cli import training
 from roving._cli.launch import Launch, flag_of, is_inside_a_run, with_launch_options
-from roving._cli.output import JsonFlag, show_result, show_return, stray_output_to_stderr
+from roving._cli.output import JsonFlag, show_result, stray_output_to_stderr
 from roving._errors import UsageError, require_extra
-from roving._messages import say
+from roving._messages import say, show_return
 from roving._variables import BUNDLE
 from roving.rl._algorithms import ALGORITHMS
 

@@ -24,8 +24,10 @@ from roving._dashboard.catalog import DISK
 from roving._dashboard.curves import AXES, MOST_KEYS
 from roving._dashboard.files import file_response, page_after, page_before, search_log
 from roving._dashboard.guard import Guard, is_same, signature
+from roving._dashboard.results import facts_in
 from roving._dashboard.service import DashboardService
 from roving._dashboard.storage import FilePiece, Missing
+from roving._dashboard.sweeps import Sweeps
 from roving._errors import RovingError, Unreachable, UsageError, unknown
 from roving._web.admission import trust
 
@@ -38,6 +40,7 @@ _ASSET_TYPES = {
 _STATUSES = (Missing, 404), (UsageError, 400), (Unreachable, 503), (RovingError, 409)
 
 _Offset = Annotated[int | None, Query(ge=0, lt=1 << 62)]
+_Names = Annotated[list[str] | None, Query()]
 
 SECONDS_TO_WAIT = 1.5
 MOST_CALLS_PER_TARGET = 24
@@ -127,6 +130,8 @@ def dashboard(token: str, host: str, ip: str) -> Iterator[Guard]:
 
 
 def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) -> None:
+    sweeps = Sweeps(service.catalog)
+
     async def respond(call: BackgroundCall) -> Response:
         if not await calls.is_ready(call):
             return _json({"call": call.id, "waiting_for": call.target}, 202)
@@ -158,8 +163,32 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
         return await with_disk(form.targets)
 
     @app.get("/api/runs")
-    async def runs() -> Response:
-        return await with_disk(service.catalog.listing)
+    async def runs(columns: _Names = None) -> Response:
+        def listing() -> dict[str, Any]:
+            return service.catalog.listing(columns or ()) | {"sweeps": sweeps.rows()}
+
+        return await with_disk(listing)
+
+    @app.get("/api/overviews")
+    async def overviews(runs: _Names = None) -> Response:
+        return await with_disk(service.catalog.overviews, runs or ())
+
+    @app.get("/api/sweeps/{key}")
+    async def sweep(
+        key: str,
+        metric: str | None = None,
+        lowest: bool | None = None,
+        over: _Names = None,
+        columns: _Names = None,
+        known: str = "",
+    ) -> Response:
+        asked = {"metric": metric, "lowest": lowest, "over": over and list(filter(None, over))}
+        changes = {name: value for name, value in asked.items() if value is not None}
+        return await with_disk(sweeps.page, key, changes, columns or (), known)
+
+    @app.get("/api/sweeps/{key}/bands")
+    async def bands(key: str, metric: str, over: _Names = None, of: _Names = None) -> Response:
+        return await with_disk(sweeps.bands, key, metric, over or (), of or ())
 
     @app.post("/api/runs")
     async def submit(request: Request) -> Response:
@@ -180,6 +209,11 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
         if axis and axis not in AXES:
             raise unknown("axis", axis, AXES)
         return await with_files(key, service.curves, axis, known)
+
+    @app.get("/api/runs/{key}/facts")
+    async def facts(key: str) -> Response:
+        entry_of = service.catalog.find
+        return await with_files(key, lambda key: facts_in(service.folder(key), entry_of(key).entry))
 
     @app.get("/api/runs/{key}/workers")
     async def workers(key: str) -> Response:

@@ -1,7 +1,7 @@
 """The list of runs, each with its status.
 
-`Discovery` finds runs in the index and under ./runs. `Catalog` gives each a key, and a
-`StatusPoller` for its target if it has not ended.
+`Catalog` gives a key to each run and sweep that `Discovery` finds, and a `StatusPoller` to each
+target that has runs which have not ended.
 """
 
 import contextlib
@@ -12,19 +12,18 @@ import shlex
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from roving._dashboard import curves
-from roving._dashboard.storage import Folder, Missing, as_object
+from roving._dashboard.discovery import Discovery
+from roving._dashboard.results import Facts, without_path
+from roving._dashboard.storage import Missing
 from roving._errors import RovingError, Unreachable
-from roving._runs import index, tracker
+from roving._runs import tracker
 from roving._runs.files import RUNS
 from roving._runs.index import Entry
 from roving._runs.lease import attempts, live_holder
-from roving._runs.record import Record
 from roving._runs.tracker import Tracker
 
 LIVE = "pending", "running"
@@ -38,14 +37,11 @@ DISK = "the disk"
 """What stands for a target when a call waits only on this machine's files."""
 _SECONDS_FOR_FIRST_ANSWERS = 0.3
 _SECONDS_BETWEEN_SCANS = 1.0
-_COMMAND_IN_A_LIST = 200
-
-
-_DEEPEST = 3
-_TAIL_BYTES = 8192
-_SIGNS_OF_A_RUN = "run.json", curves.FILE
-
-_T = TypeVar("_T")
+COMMAND_IN_A_LIST = 200
+_NO_LEASE = (
+    "Its run.json says running, but it has no lease, and no job that is known here. "
+    "It was killed, or was started from elsewhere."
+)
 
 
 class PolledStatus(NamedTuple):
@@ -174,38 +170,71 @@ class FoundRun(NamedTuple):
     status: PolledStatus
 
 
+class FoundSweep(NamedTuple):
+    """A sweep's folder, and those of its points that have a run, by their keys."""
+
+    name: str
+    folder: str
+    runs: dict[str, FoundRun]
+
+
 class Catalog:
     """Every run by its key. It is safe to call from any thread."""
 
     def __init__(self) -> None:
         self._discovery = Discovery()
         self._entries: dict[str, Entry] = {}
+        self._sweeps: dict[str, str] = {}
         self._pollers: dict[str, StatusPoller] = {}
         self._lock = threading.Lock()
         self._next_scan = 0.0
 
-    def listing(self) -> dict[str, Any]:
-        """Return a row for each run, newest first, and the trouble with any target."""
+    def listing(self, columns: Sequence[str] = ()) -> dict[str, Any]:
+        """Return a row for each run outside a sweep, newest first, and any target's trouble.
+
+        A column is `setting:KEY` or `metric:LABEL`. A row has values only for those asked for.
+        """
         with self._lock:
             self._scan()
             entries, pollers = self._entries, self._pollers
         deadline = time.monotonic() + _SECONDS_FOR_FIRST_ANSWERS
         for poller in pollers.values():
             poller.wait(deadline)
+        rows, offered = [], dict[str, Any]()
         with self._lock:
-            rows = [self._row(key, entry) for key, entry in reversed(entries.items())]
-        for row in rows:
-            row["command"] = row["command"][:_COMMAND_IN_A_LIST]
+            for key, entry in reversed(entries.items()):
+                if not entry.sweep:
+                    row, facts = self._row(key, entry)
+                    offered |= (values := facts.columns())
+                    row["values"] = {name: values[name] for name in columns if name in values}
+                    rows.append(row | {"command": row["command"][:COMMAND_IN_A_LIST]})
         troubles = {target: each.trouble for target, each in pollers.items() if each.trouble}
-        return {"runs": rows, "troubles": troubles}
+        return {"runs": rows, "columns": list(offered), "troubles": troubles}
+
+    def sweeps(self) -> dict[str, FoundSweep]:
+        """Return every sweep by its key."""
+        with self._lock:
+            if time.monotonic() > self._next_scan:
+                self._scan()
+            runs: dict[str, dict[str, FoundRun]] = defaultdict(dict)
+            for key, entry in self._entries.items():
+                if entry.sweep:
+                    runs[os.path.dirname(entry.local)][key] = FoundRun(entry, self._status(entry))
+            return {
+                _key_for(folder): FoundSweep(name, folder, runs[folder])
+                for folder, name in self._sweeps.items()
+            }
 
     def overview(self, key: str) -> dict[str, Any]:
         """Return one run's row, with the details that its own page shows."""
         entry, status = self.find(key)
         with self._lock:
-            row = self._row(key, entry)
+            row, facts = self._row(key, entry)
         is_kept = not entry.is_only_in_job
+        sweep = {"key": _key_for(os.path.dirname(entry.local)), "name": entry.sweep}
         return row | {
+            "settings": facts.settings,
+            "sweep": sweep if entry.sweep else None,
             "host": status.host,
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
@@ -213,6 +242,14 @@ class Catalog:
             "has_job": bool(entry.job),
             "is_stopping": entry.was_asked_to_stop and status.state in LIVE,
         }
+
+    def overviews(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Return the overview of each of these runs that is still there, by its key."""
+        found = {}
+        for key in keys:
+            with contextlib.suppress(Missing):
+                found[key] = self.overview(key)
+        return found
 
     def find(self, key: str) -> FoundRun:
         with self._lock:
@@ -258,9 +295,9 @@ class Catalog:
     def _scan(self) -> None:
         entries: dict[str, Entry] = {}
         unended = defaultdict(list)
-        for entry in self._discovery.entries():
-            # The key comes from the folder, so a link outlives resuming and `clean --forget`.
-            key = hashlib.sha256(os.fsencode(entry.local)).hexdigest()[:12]
+        found, self._sweeps = self._discovery.scan()
+        for entry in found:
+            key = _key_for(entry.local)
             entries[entry.id if key in entries else key] = entry
             if entry.id and not entry.ending:
                 unended[entry.target].append(entry)
@@ -274,97 +311,18 @@ class Catalog:
         if ending := entry.ending:
             return PolledStatus(ending.state, ending.reason, ending.exit_status)
         if not entry.id:
-            return self._discovery.status_of_folder(entry)
+            return self._status_of_folder(entry)
         if poller := self._pollers.get(entry.target):
             return poller.status(entry)
         latest = next((e for e in self._entries.values() if e.id == entry.id), None)
         return self._status(latest) if latest and latest.ending else PolledStatus("checking")
 
-    def _row(self, key: str, entry: Entry) -> dict[str, Any]:
-        status = self._status(entry)._asdict()
-        del status["host"]
-        return {
-            "key": key,
-            "name": entry.name,
-            "target": entry.target,
-            "parameters": os.path.basename(entry.local) if entry.sweep else "",
-            "created": entry.created,
-            "command": _as_typed(entry.command),
-            "key_metric": self._discovery.key_metric(entry),
-            **status,
-        }
-
-
-def _as_typed(command: list[str]) -> str:
-    """The path that a shell found for the program would crowd out its arguments."""
-    if command and os.path.isabs(command[0]):
-        command = [os.path.basename(command[0]), *command[1:]]
-    return shlex.join(command)
-
-
-# Finding runs on the disk.
-
-
-class KeyMetric(NamedTuple):
-    """The latest value of the metric that most likely matters."""
-
-    metric: str
-    value: float | None
-
-
-class _FileCache(Generic[_T]):
-    """Caches what `read` makes of each file, while the file is unchanged and still asked about."""
-
-    def __init__(self, read: Callable[[str], _T]) -> None:
-        self._read = read
-        self._known: dict[str, tuple[object, _T]] = {}
-        self._earlier: dict[str, tuple[object, _T]] = {}
-
-    def __call__(self, path: str) -> _T | None:
-        try:
-            facts = os.stat(path)
-        except OSError:
-            return None
-        signature = facts.st_ino, facts.st_size, facts.st_mtime_ns
-        known = self._known.get(path) or self._earlier.get(path)
-        self._known[path] = (
-            known if known and known[0] == signature else (signature, self._read(path))
-        )
-        return self._known[path][1]
-
-    def age(self) -> None:
-        self._earlier, self._known = self._known, {}
-
-
-class Discovery:
-    """Finds runs, and reads again only the files that have changed."""
-
-    def __init__(self) -> None:
-        self._runs = os.path.abspath(RUNS)
-        self._entry = _FileCache(lambda path: index.load(Path(path).stem))
-        self._record = _FileCache(_record_at)
-        self._key_metric = _FileCache(_key_metric_at)
-
-    def entries(self) -> list[Entry]:
-        """Return every run, oldest first. A folder that is not in the index has no `id`."""
-        for cache in (self._entry, self._record, self._key_metric):
-            cache.age()
-        paths = (item.path for item in _inside(index._folder()) if item.name.endswith(".json"))
-        indexed = list(filter(None, map(self._entry, paths)))
-        taken = {entry.local for entry in indexed}
-        others = map(self._entry_for, _run_folders(self._runs, taken, _DEEPEST))
-        return sorted([*indexed, *others], key=lambda entry: entry.created)
-
-    def key_metric(self, entry: Entry) -> KeyMetric | None:
-        is_its_own = entry.has_folder_here and Tracker(entry).owns_metrics(None)
-        return self._key_metric(f"{entry.local}/{curves.FILE}") if is_its_own else None
-
-    def status_of_folder(self, entry: Entry) -> PolledStatus:
+    def _status_of_folder(self, entry: Entry) -> PolledStatus:
         """Return the status of a run that is not in the index.
 
         A killed driver leaves `running` in its record, so only its lease is believed.
         """
-        record, folder = self._record(f"{entry.local}/run.json"), Path(entry.local)
+        record, folder = self._discovery.record(entry.local), Path(entry.local)
         if isinstance(record, str):
             return PolledStatus("unknown", record)
         if not record:
@@ -372,77 +330,34 @@ class Discovery:
                 "unknown", "It has no readable run.json to say whether it is running."
             )
         if record.state == "running":
+            has_had_lease = False
             with contextlib.suppress(RovingError):
                 if holder := live_holder(folder):
                     return PolledStatus("running", host=holder.host)
-                if attempts(folder):
-                    return PolledStatus(*_facts(record))
-            doubt = "Its run.json says running, but it has no lease, and no job that is known here."
-            return PolledStatus("unknown", f"{doubt} It was killed, or was started from elsewhere.")
-        return PolledStatus(*_facts(record))
+                has_had_lease = bool(attempts(folder))
+            if not has_had_lease:
+                return PolledStatus("unknown", _NO_LEASE)
+        ending = tracker.judge(None, record)
+        return PolledStatus(ending.state, ending.reason, ending.exit_status)
 
-    def _entry_for(self, folder: str) -> Entry:
-        found = self._record(f"{folder}/run.json")
-        record, created = found if isinstance(found, Record) else None, 0.0
-        with contextlib.suppress(OSError, ValueError):
-            said = record and record.created
-            created = datetime.fromisoformat(said).timestamp() if said else os.path.getmtime(folder)
-        return Entry(
-            name=folder[len(self._runs) + 1 :].encode(errors="replace").decode(),
-            id="",
-            created=created,
-            command=record.command if record else [],
-            target="",
-            local=folder,
-            is_local=True,
-        )
-
-
-def _facts(record: Record) -> tuple[str, str, int | None]:
-    ending = tracker.judge(None, record)
-    return ending.state, ending.reason, ending.exit_status
+    def _row(self, key: str, entry: Entry) -> tuple[dict[str, Any], Facts]:
+        status = self._status(entry)._asdict()
+        del status["host"]
+        # Until it starts, its folder has what an earlier attempt came to.
+        facts = Facts() if status["state"] == "pending" else self._discovery.facts(entry)
+        row = {
+            "key": key,
+            "name": entry.name,
+            "target": entry.target,
+            "parameters": os.path.basename(entry.local) if entry.sweep else "",
+            "created": entry.created,
+            "command": shlex.join(without_path(entry.command)),
+            "result": facts.result,
+            **status,
+        }
+        return row, facts
 
 
-def _inside(folder: str | Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as items:
-            return [item for item in items if not item.name.startswith(".")]
-    except OSError:
-        return []
-
-
-def _run_folders(parent: str, taken: set[str], depth: int) -> Iterator[str]:
-    for item in _inside(parent):
-        if item.path in taken:
-            continue
-        if any(os.path.exists(f"{item.path}/{name}") for name in _SIGNS_OF_A_RUN):
-            yield item.path
-        elif depth > 1 and item.is_dir(follow_symlinks=False):
-            yield from _run_folders(item.path, taken, depth - 1)
-
-
-def _record_at(path: str) -> Record | str | None:
-    """Read a run's record, or return the reason why it cannot be read."""
-    try:
-        return Folder(os.path.dirname(path)).record()
-    except RovingError as error:
-        return str(error)
-
-
-def _key_metric_at(path: str) -> KeyMetric | None:
-    try:
-        tail = Folder(os.path.dirname(path)).read(curves.FILE, -_TAIL_BYTES, _TAIL_BYTES).data
-    except RovingError:
-        return None
-    latest: dict[str, object] = {}
-    for line in reversed(tail.split(b"\n")[:-1]):
-        latest = (as_object(line) or {}) | latest
-        # A run of self-play has opponents in every line, and a rating only in some.
-        if ("rating" if "opponents" in latest else "return_mean") in latest:
-            break
-    numbers = {k: v for k, v in latest.items() if v is None or isinstance(v, int | float)}
-    metrics = curves.by_interest(numbers.keys() - curves.AXES, list(numbers))
-    if not metrics:
-        return None
-    value = numbers[metrics[0]]
-    return KeyMetric(metrics[0], value if curves.is_drawable(value) else None)
+def _key_for(folder: str) -> str:
+    """Make a key from a folder, so that a link outlives resuming and `clean --forget`."""
+    return hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]

@@ -30,7 +30,18 @@ FILE = "metrics.jsonl"
 _LOGGED_AXES = "steps", "step", "iteration", "epoch", "seconds"
 AXES = *_LOGGED_AXES, "line"
 """The axes that a chart can have, in order of preference."""
-KEY_METRICS = "rating", "return_mean", "fitness", "eval_return_mean", "loss"
+KEY_METRICS = "rating", "eval_return_mean", "return_mean", "fitness", "loss"
+_TRAINING_LABELS = {
+    "rating": "Rating",
+    "win_rate": "Win rate against random play",
+    "eval_return_mean": "Evaluation return",
+    "eval_return_stderr": "Evaluation return, standard error",
+    "return_mean": "Training return",
+    "return_std": "Training return, standard deviation",
+    "return_min": "Training return, lowest",
+    "return_max": "Training return, highest",
+    "length_mean": "Training episode length",
+}
 _COARSE_AXES = "epoch", "seconds"
 _LARGEST = 1e150
 _BYTES_A_READ = 4 << 20
@@ -147,6 +158,19 @@ def by_interest(metrics: Collection[str], logged: Sequence[str]) -> list[str]:
     return [key for key in dict.fromkeys([*KEY_METRICS, *logged]) if key in metrics]
 
 
+def is_training(logged: Collection[str]) -> bool:
+    """Whether these are a training's metrics. A script may mean anything by `return_mean`."""
+    return all(key in logged for key in ("iteration", "return_mean", "failed_episodes"))
+
+
+def label_of(metric: str, of_training: bool) -> str:
+    """Name a metric for the page. With several policies, a key begins with its policy's name."""
+    policy, _, key = metric.rpartition("/")
+    if not (of_training and key in _TRAINING_LABELS):
+        return metric
+    return f"{_TRAINING_LABELS[key]} of {policy}" if policy else _TRAINING_LABELS[key]
+
+
 def is_drawable(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
@@ -205,6 +229,7 @@ class Curves:
             drawn.append(
                 {
                     "metric": key,
+                    "label": label_of(key, is_training(self._curves)),
                     "x": [point[place] for point in placed],
                     "y": [point[0] for point in placed],
                     "count": curve.count,

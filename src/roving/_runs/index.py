@@ -74,6 +74,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     ending: Ending | None = None
     hours: dict[str, float] | None = None
     """An ended run's `core_hours` and `gpu_hours`, once they have been read from far away."""
+    facts: dict[str, Any] | None = None
+    """An ended run's result and settings, once the dashboard has read them from far away."""
     earlier_logs: int = 0
     """How many starts its folder had seen before it was submitted."""
     is_training: bool = False

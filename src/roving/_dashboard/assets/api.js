@@ -23,7 +23,9 @@ export const keepToken = (token) => localStorage.setItem(TOKEN, token.replace(/[
 /** `onWait` hears of a call that is slow, with words for the user. With a `body` it is a POST. */
 export async function call(path, { query = {}, body, signal, onWait } = {}) {
   const began = Date.now();
-  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const given = Object.entries(query)
+    .filter(([, value]) => value != null && value !== "")
+    .flatMap(([name, value]) => [value].flat().map((each) => [name, each]));
   let [status, content] = await send(`api/${path}?${new URLSearchParams(given)}`, body, signal);
   while (status === 202) {
     const seconds = Math.round((Date.now() - began) / 1000);

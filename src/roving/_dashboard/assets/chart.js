@@ -6,7 +6,7 @@ import { iconButton } from "./parts.js";
 import { colourOf } from "./theme.js";
 
 const FEW_POINTS = 25;
-const [RIGHT_PADDING, DIGIT_WIDTH] = [14, 6.5];
+export const [RIGHT_PADDING, DIGIT_WIDTH] = [14, 6.5];
 
 export class Chart {
   #area;
@@ -20,12 +20,13 @@ export class Chart {
   #isInView = false;
   #isZoomed = false;
 
-  constructor(metric, signal) {
+  /** `key` is the metric's name in the file, if it is shown under another. */
+  constructor(metric, signal, key = metric) {
     const onkeydown = (event) => this.#onKey(event);
     const onblur = () => this.#plot?.setCursor({ left: -10, top: -10 });
     this.#area = h("div.plot", { tabindex: 0, role: "group", "aria-label": `Chart of ${metric}`, onkeydown, onblur }, this.#tip);
     const widen = iconButton("expand", `Enlarge or shrink ${metric}`, () => this.element.classList.toggle("wide"));
-    this.element = h("figure.card.chart", h("header", h("h2", { title: metric }, metric), this.#latest, widen), this.#area, this.#caveats);
+    this.element = h("figure.card.chart", h("header", h("h2", { title: key }, metric), this.#latest, widen), this.#area, this.#caveats);
 
     // A run may have a hundred metrics, and only those in view are worth a canvas.
     const view = new IntersectionObserver((changes) => {
@@ -43,6 +44,7 @@ export class Chart {
     });
   }
 
+  /** A series with `low` and `high` has a band between them. */
   show(content) {
     this.#content = content;
     this.#isStale = true;
@@ -74,10 +76,7 @@ export class Chart {
 
   #options() {
     const { series, isLog } = this.#content;
-    const [text, rule] = [colourOf("--muted"), colourOf("--rule")];
-    const font = `11px ${getComputedStyle(document.body).fontFamily}`;
-    const axis = { stroke: text, font, ticks: { show: false } };
-    const widest = (_, labels) => 14 + DIGIT_WIDTH * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0));
+    const [across, up] = plainAxes(isLog);
     const noteZoom = (plot) => {
       const [xs, { min, max }] = [plot.data[0], plot.scales.x];
       this.#isZoomed = min > xs[0] || max < xs.at(-1);
@@ -88,22 +87,44 @@ export class Chart {
       legend: { show: false },
       scales: {
         x: { time: false, range: (_, min, max) => (min === max ? [min - 1, max + 1] : [min, max]) },
+        y: { range: (_, min, max) => this.#rangeWithBands(min, max) },
       },
-      axes: [
-        { ...axis, values: labelsThatFit, size: 26, space: 80, grid: { show: false } },
-        { ...axis, values: (_, ys) => ticks(ys.map((y) => unscaled(y, isLog))), size: widest, space: 32, grid: { stroke: rule, width: 1 } },
-      ],
+      axes: [{ ...across, values: labelsThatFit }, up],
       series: [
         {},
         ...series.map(({ colour }, index) => {
           const stroke = colourOf(colour);
-          const show = () => this.#content.series[index]?.x.length <= FEW_POINTS;
+          const show = () => this.#content.series[index]?.x.length <= (this.#content.series[index]?.low ? 1 : FEW_POINTS);
           return { stroke, width: 1.5, spanGaps: true, points: { show, size: 5, fill: stroke } };
         }),
       ],
       cursor: { y: false, dataIdx: nearestWithValue, points: { size: 7 } },
-      hooks: { setCursor: [(plot) => this.#showTip(plot)], setScale: [noteZoom] },
+      hooks: { drawAxes: [(plot) => this.#drawBands(plot)], setCursor: [(plot) => this.#showTip(plot)], setScale: [noteZoom] },
     };
+  }
+
+  #rangeWithBands(min, max) {
+    const { series, isLog } = this.#content;
+    const edges = series.flatMap(({ low = [], high = [] }) => [...low, ...high].map((y) => scaled(y, isLog) ?? min));
+    return min == null ? [null, null] : uPlot.rangeNum(Math.min(min, ...edges), Math.max(max, ...edges), 0.1, true);
+  }
+
+  #drawBands(plot) {
+    const { ctx, bbox, scales } = plot;
+    const { series, isLog } = this.#content;
+    ctx.save();
+    ctx.beginPath();
+    ctx.rect(bbox.left, bbox.top, bbox.width, bbox.height);
+    ctx.clip();
+    ctx.globalAlpha = 0.14;
+    for (const { x, low, high, colour } of series.filter((each) => each.low)) {
+      const edge = (ys) => ys.map((y, at) => [plot.valToPos(x[at], "x", true), plot.valToPos(scaled(y, isLog) ?? scales.y.min, "y", true)]);
+      ctx.beginPath();
+      for (const corner of [...edge(low), ...edge(high).reverse()]) ctx.lineTo(...corner);
+      ctx.fillStyle = colourOf(colour);
+      ctx.fill();
+    }
+    ctx.restore();
   }
 
   #showTip(plot) {
@@ -113,9 +134,11 @@ export class Chart {
     const { series, axis, isComparison, isLog } = this.#content;
     const rows = series.map((each, index) => {
       const at = nearestWithValue(plot, index + 1, idx);
-      const label = isComparison ? each.run : each.metric;
+      const label = isComparison ? each.run : each.label;
       const swatch = h("i", { style: { background: `var(${each.colour})` } });
-      return at != null && h("div", swatch, h("span", label), h("b", number(unscaled(plot.data[index + 1][at], isLog))));
+      const own = each.low ? each.x.indexOf(plot.data[0][at]) : -1;
+      const range = own >= 0 && h("em.muted", `${number(each.low[own])} to ${number(each.high[own])}`);
+      return at != null && h("div", swatch, h("span", label), h("b", number(unscaled(plot.data[index + 1][at], isLog))), range);
     });
     fill(this.#tip, h("div.muted", `${axis} ${number(plot.data[0][idx])}`), rows);
     this.#tip.dataset.side = left > plot.over.clientWidth / 2 ? "left" : "right";
@@ -134,8 +157,19 @@ export class Chart {
   }
 }
 
+/** The look of the horizontal and the vertical axis. */
+export function plainAxes(isLog) {
+  const font = `11px ${getComputedStyle(document.body).fontFamily}`;
+  const axis = { stroke: colourOf("--muted"), font, ticks: { show: false } };
+  const widest = (_, labels) => 14 + DIGIT_WIDTH * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0));
+  return [
+    { ...axis, size: 26, space: 80, grid: { show: false } },
+    { ...axis, values: (_, ys) => ticks(ys.map((y) => unscaled(y, isLog))), size: widest, space: 32, grid: { stroke: colourOf("--rule"), width: 1 } },
+  ];
+}
+
 // uPlot's own log scale never finishes making its ticks for values under about 1e-22.
-const scaled = (y, isLog) => (!isLog ? y : y > 0 ? Math.log10(y) : null);
+export const scaled = (y, isLog) => (!isLog ? y : y > 0 ? Math.log10(y) : null);
 const unscaled = (y, isLog) => (isLog ? Number((10 ** y).toPrecision(12)) : y);
 
 /** A label that the edge cut short would read as another number. */
@@ -171,12 +205,13 @@ function nearestWithValue(plot, series, index) {
   return xs[index] - xs[before] <= xs[after] - xs[index] ? before : after;
 }
 
-function caveatsOf({ series, axis, isLog }) {
+function caveatsOf({ series, axis, isLog, note }) {
   const total = (of) => series.reduce((sum, each) => sum + of(each), 0);
   const [gaps, logged] = [total((each) => each.gaps), total((each) => each.count)];
   const isPartial = series.some((each) => each.isPartial);
   const isDownsampled = series.some((each) => each.is_downsampled);
   return [
+    note,
     isPartial && "Partly a sample",
     isDownsampled && !isPartial && `Thinned from ${count(logged)} points, highs and lows kept`,
     gaps && `${plural(gaps, "line")} with no value (None, NaN or infinite)`,

@@ -51,22 +51,23 @@ export function curvesPanel({ signal, query, runs, notices }) {
 
   function draw() {
     settleAxis();
-    const metrics = new Map();
+    const [metrics, keys] = [new Map(), new Map()];
     runs.forEach((run, index) => {
       const reply = replies.get(run);
       for (const curve of reply?.curves ?? []) {
         if (curve.metric === axis) continue;
-        if (!metrics.has(curve.metric)) metrics.set(curve.metric, []);
+        if (!metrics.has(curve.label)) metrics.set(curve.label, []);
+        keys.set(curve.label, curve.metric);
         if (run.isHidden || reply.axis !== axis) continue;
-        metrics.get(curve.metric).push({ ...curve, run: run.name, colour: `--series-${index}`, isPartial: reply.share_read < 1 });
+        metrics.get(curve.label).push({ ...curve, run: run.name, colour: `--series-${index}`, isPartial: reply.share_read < 1 });
       }
     });
     const words = view.metrics.toLowerCase().split(/\s+/).filter(Boolean);
     // Counters are of less interest than what they count.
     const wanted = [...metrics.keys()]
-      .filter((metric) => !words.length || words.some((word) => metric.toLowerCase().includes(word)))
+      .filter((metric) => !words.length || words.some((word) => `${metric} ${keys.get(metric)}`.toLowerCase().includes(word)))
       .sort((a, b) => COUNTERS.includes(a) - COUNTERS.includes(b));
-    for (const metric of wanted) if (!charts.has(metric)) charts.set(metric, new Chart(metric, signal));
+    for (const metric of wanted) if (!charts.has(metric)) charts.set(metric, new Chart(metric, signal, keys.get(metric)));
     keyed(grid, wanted, String, (metric) => charts.get(metric).element);
     for (const metric of wanted) {
       charts.get(metric).show({ series: metrics.get(metric), axis, isLog: view.scale === "log", isComparison: runs.length > 1 });

@@ -51,6 +51,7 @@ const ICONS = {
   keys: "M3 6h18v12H3zM7 10h.01M11 10h.01M15 10h.01M8 14h8",
   download: "M12 4v11M7 11l5 5 5-5M5 20h14",
   expand: "M14 4h6v6M10 20H4v-6M20 4l-6 6M4 20l6-6",
+  columns: "M4 5h16v14H4zM9.5 5v14M14.5 5v14",
   stop: "M7 7h10v10H7z",
   curves: "M4 4v16h16M8 15l4-6 3 3 5-6",
 };

@@ -43,3 +43,14 @@ export function ago(time) {
 const calendar = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 export const moment = (time) => (Math.abs(time) < 1e12 ? calendar.format(time * 1000) : String(time));
+
+const sixDigits = formatter({ maximumSignificantDigits: 6 });
+
+/** A setting or a metric, in as many digits as a sweep's table has in the terminal, or else `whole`. */
+export function valueText(value, whole = false) {
+  if (Array.isArray(value)) return value.map((each) => valueText(each, whole)).join(",") || "none";
+  if (typeof value !== "number") return typeof value === "string" ? value : value == null ? "none" : JSON.stringify(value);
+  if (whole) return String(value);
+  if (Number.isSafeInteger(value)) return count(value);
+  return Math.abs(value) < 1e-4 || Math.abs(value) >= 1e12 ? Number(value.toPrecision(6)).toExponential().replace("+", "") : sixDigits(value);
+}

@@ -9,9 +9,10 @@ import { empty, iconButton, prose } from "./parts.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
 import { submitPage } from "./submit.js";
+import { sweepPage } from "./sweep.js";
 import { switchTheme } from "./theme.js";
 
-const PAGES = new Map([["runs", runsPage], ["run", runPage], ["compare", comparePage], ["new", submitPage]]);
+const PAGES = new Map([["runs", runsPage], ["run", runPage], ["sweep", sweepPage], ["compare", comparePage], ["new", submitPage]]);
 const main = document.querySelector("main");
 let shown = null;
 

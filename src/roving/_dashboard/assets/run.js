@@ -27,7 +27,7 @@ const TABS = new Map([
 const pauseFor = (run) => (!mayChange(run) ? 5 : run.is_local ? 1 : 3);
 
 /** Why it failed is in its logs, and so is all there is to see of a run with no metrics. */
-const firstTab = (run) => (run.has_job && (run.state === "failed" || (run.is_local && !run.key_metric)) ? "logs" : "curves");
+const firstTab = (run) => (run.has_job && (run.state === "failed" || (run.is_local && !run.result)) ? "logs" : "curves");
 
 export function runPage({ signal, steps, query }) {
   // The tabs hold this same object, and so see its changes.

@@ -1,0 +1,294 @@
+"""A sweep's row in the list, and its page.
+
+Ranking is left to `results.table`, which the terminal uses too. This gives it each run's state from
+the catalog, and each run's metrics from a cache that is filled over several requests.
+"""
+
+import contextlib
+import math
+import os
+import shlex
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from roving._dashboard import bands, curves
+from roving._dashboard.catalog import COMMAND_IN_A_LIST, LIVE, Catalog, FoundRun, FoundSweep
+from roving._dashboard.discovery import signature_of
+from roving._dashboard.results import Result, latest_in, without_path
+from roving._dashboard.storage import Folder, Missing
+from roving._errors import RovingError
+from roving._messages import counted
+from roving._runs import sweep_record
+from roving._runs.record import read_record
+from roving._runs.tracker import Tracker
+from roving._sweeps import points, results
+from roving._sweeps.results import Outcome, Ranking, Table
+
+_SECONDS_FOR_THE_LIST, _SECONDS_FOR_A_PAGE = 0.2, 0.8
+# A script's training writes in a folder of its own, so a live run may change with no sign of it.
+_SECONDS_BETWEEN_READS = 5.0
+_FILES = "run.json", curves.FILE
+
+# A sweep is in the first of these states that any of its runs is in.
+_STATES = "running", "pending", "checking", "unknown", "failed", "stopped", "cancelled", "ended"
+
+# In the table these are a training's evaluations, and in its metrics they are not.
+_LABELS = {
+    "return_mean": "Evaluation return",
+    "return_std": "Evaluation return, standard deviation",
+    "return_stderr": "Evaluation return, standard error",
+    "return_min": "Evaluation return, lowest",
+    "return_max": "Evaluation return, highest",
+    "length_mean": "Evaluation episode length",
+    "eval_return_mean": "Latest evaluation return",
+    "eval_return_stderr": "Latest evaluation return, standard error",
+}
+
+
+class _Reading(NamedTuple):
+    """What a run's folder held when it was last read."""
+
+    signature: object = None
+    time: float = -math.inf
+    metrics: dict[str, Any] = {}  # noqa: RUF012
+    is_training: bool = False
+    curves_folder: Path | None = None
+
+
+class SweepReader:
+    """Ranks one sweep, and reads again only the runs that have changed."""
+
+    def __init__(self, sweep: FoundSweep) -> None:
+        self.folder = Path(sweep.folder)
+        self.lock = threading.Lock()
+        self.record: dict[str, Any] = {}
+        self.keys: dict[str, str] = {}
+        """The key of each run that has begun, by the name of its folder."""
+        self.readings: dict[str, _Reading] = {}
+        self._runs: dict[str, FoundRun] = {}
+
+    def advance(self, sweep: FoundSweep, deadline: float) -> None:
+        """Read what has changed until `deadline`, beginning with what was read longest ago."""
+        self.record = sweep_record.read(self.folder)
+        self.keys = {os.path.basename(run.entry.local): key for key, run in sweep.runs.items()}
+        self._runs = {name: sweep.runs[key] for name, key in self.keys.items()}
+        self.readings = {name: self.readings.get(name, _Reading()) for name in self._runs}
+        for name in sorted(self.readings, key=lambda name: self.readings[name].time):
+            (entry, status), known = self._runs[name], self.readings[name]
+            paths = (os.path.join(entry.local, file) for file in (*_FILES, ""))
+            signature = entry.id, status.state, *map(signature_of, paths)
+            is_old = status.state in LIVE and time.monotonic() > known.time + _SECONDS_BETWEEN_READS
+            if signature != known.signature or is_old:
+                self.readings[name] = _read(self._runs[name])._replace(
+                    signature=signature, time=time.monotonic()
+                )
+                if time.monotonic() > deadline:
+                    return
+
+    @property
+    def share_read(self) -> float:
+        unread = sum(reading.signature is None for reading in self.readings.values())
+        return 1 - unread / max(1, len(self.readings))
+
+    def table(self, changes: Mapping[str, Any]) -> Table:
+        """Rank the runs as the sweep's command asked, but for `changes` to its `Ranking`."""
+        ranking = Ranking(**{**self.record.get("ranking", {}), **changes})
+        return results.table(self.folder, self._outcome_of, ranking=ranking)
+
+    def _outcome_of(self, folder: Path) -> Outcome:
+        if not (run := self._runs.get(folder.name)):
+            return Outcome("waiting", "", {})
+        name = run.entry.name if run.entry.id else ""
+        return Outcome(
+            run.status.state, run.status.reason, self.readings[folder.name].metrics, name
+        )
+
+    def label_of(self, metric: str) -> str:
+        kinds = {each.is_training for each in self.readings.values() if metric in each.metrics}
+        return _LABELS.get(metric) or curves.label_of(metric, True) if kinds == {True} else metric
+
+    def keys_of(self, rows: Sequence[results.SweepResult]) -> list[str]:
+        return [key for row in rows if (key := self.keys.get(os.path.basename(row.folder)))]
+
+
+def _read(run: FoundRun) -> _Reading:
+    folder = Path(run.entry.local)
+    with contextlib.suppress(RovingError):
+        _refuse_links_out(folder, folder)
+        if run.status.state == "finished" or Tracker(run.entry).owns_metrics(read_record(folder)):
+            if training := results.training_within(folder):
+                _refuse_links_out(folder, training)
+            metrics = results.last_metrics(str(folder))
+            record = read_record(training or folder)
+            is_scripts = training and "return_mean" in latest_in(Folder(str(folder)))
+            is_training = bool(record and record.algorithm) and not is_scripts
+            with_curves = training if training and is_training else folder
+            return _Reading(metrics=metrics, is_training=is_training, curves_folder=with_curves)
+    return _Reading()
+
+
+def _refuse_links_out(root: Path, folder: Path) -> None:
+    """Raise unless the files that the table reads in `folder` are absent, or inside `root`."""
+    for path in (folder / name for name in _FILES):
+        if os.path.lexists(path):
+            Folder(str(root)).read(str(path.relative_to(root)), 0, 0)
+
+
+class Sweeps:
+    """What the page can ask about sweeps. It is safe to call from any thread."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._readers: dict[str, SweepReader] = {}
+        self._rows: dict[str, tuple[float, dict[str, Any]]] = {}
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return each sweep's row in the list."""
+        sweeps, deadline = self._catalog.sweeps(), time.monotonic() + _SECONDS_FOR_THE_LIST
+        self._readers = {k: self._readers.get(k) or SweepReader(v) for k, v in sweeps.items()}
+        rows = {}
+        for key, sweep in sweeps.items():
+            rows[key] = self._rows.get(key, (-math.inf, {}))
+            if (began := time.monotonic()) > rows[key][0]:
+                row = self._row(key, sweep, deadline)
+                # Many large sweeps must not keep the server busy.
+                pause = 10 * (time.monotonic() - began) if row["share_read"] == 1 else 0
+                rows[key] = began + pause * len(sweeps), row
+        self._rows = rows
+        return [row for _, row in rows.values()]
+
+    def page(
+        self, key: str, changes: Mapping[str, Any], columns: Sequence[str], known: str
+    ) -> dict[str, Any]:
+        """Return a sweep's table, or only its version if that is `known`."""
+        sweep, reader = self._find(key)
+        with reader.lock:
+            reader.advance(sweep, time.monotonic() + _SECONDS_FOR_A_PAGE)
+            table = reader.table(changes)
+            metrics = (k for row in table.rows for k, v in row.metrics.items() if _is_number(v))
+            names = list(dict.fromkeys(metrics))[: curves.MOST_KEYS]
+            content = _summary(key, sweep, reader, table) | {
+                "ranking": table.ranking._asdict(),
+                "metrics": [(k, reader.label_of(k)) for k in curves.by_interest(names, names)],
+                "curve": _curve_behind(table.ranking.metric, reader),
+                "runs": [_line(row, reader, columns) for row in table.rows],
+                "groups": [group._asdict() for group in table.groups],
+            }
+        version = str(zlib.crc32(repr(content).encode(errors="replace")))
+        return {"version": version} | ({} if version == known else content)
+
+    def bands(
+        self, key: str, metric: str, over: Sequence[str], wanted: Sequence[str]
+    ) -> dict[str, Any]:
+        """Return a band for each of the `wanted` runs, with those that differ only in `over`."""
+        _, reader = self._find(key)
+        with reader.lock:
+            rows, readings = reader.table({}).rows, reader.readings
+        settings = {row.run: points.without(row.parameters, over) for row in rows}
+        folders = {
+            row.run: reading.curves_folder
+            for row in rows
+            if (reading := readings.get(os.path.basename(row.folder))) and reading.curves_folder
+        }
+        groups = {
+            name: [folder for run, folder in folders.items() if settings[run] == settings.get(name)]
+            for name in wanted
+        }
+        return bands.bands(groups, metric)
+
+    def _find(self, key: str) -> tuple[FoundSweep, SweepReader]:
+        if not (sweep := self._catalog.sweeps().get(key)):
+            raise Missing("This sweep is neither in the index nor under ./runs any more.")
+        return sweep, self._readers.setdefault(key, SweepReader(sweep))
+
+    def _row(self, key: str, sweep: FoundSweep, deadline: float) -> dict[str, Any]:
+        with (reader := self._readers.setdefault(key, SweepReader(sweep))).lock:
+            try:
+                reader.advance(sweep, deadline)
+                row = _summary(key, sweep, reader, reader.table({}))
+            except RovingError as error:  # One damaged sweep must not hide the list.
+                row = _summary(key, sweep, reader, Table(Ranking(), [], []))
+                row |= {"state": "unknown", "reason": str(error)}
+        return row | {"command": row["command"][:COMMAND_IN_A_LIST]}
+
+
+def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> dict[str, Any]:
+    entries = [run.entry for run in sweep.runs.values()]
+    counts = Counter(row.state for row in table.rows)
+    created = min((entry.created for entry in entries), default=0.0)
+    state = next((state for state in _STATES if counts[state]), "finished")
+    if counts["waiting"] and state == "finished":
+        state = "waiting"
+    reason = ""
+    if not reader.record:
+        state, reason = "unknown", f"{reader.folder / sweep_record.FILE} is missing or damaged."
+    result, best = _best(reader, table) if reader.share_read == 1 else (None, [])
+    return {
+        "key": key,
+        "name": sweep.name,
+        "target": next((entry.target for entry in reversed(entries) if entry.target), ""),
+        "created": created or (signature_of(sweep.folder) or (0, 0, 0))[2] / 1e9,
+        "command": shlex.join(without_path(reader.record.get("command", []))),
+        "state": state,
+        "reason": reason,
+        "size": len(table.rows),
+        "counts": counts,
+        "share_read": reader.share_read,
+        "result": result,
+        "best": reader.keys_of(best),
+    }
+
+
+def _best(reader: SweepReader, table: Table) -> tuple[Result | None, list[results.SweepResult]]:
+    """Return the result of the table's first line, and the runs that it is of."""
+    if not (table.ranking.metric and table.rows):
+        return None, []
+    run, group = table.rows[0], table.groups[0] if table.groups else None
+    if group and group.mean is not None:
+        value, spread, is_final = group.mean, group.std, True
+        best = [row for row in table.rows if row.run in group.runs]
+        parameters, rivals = group.parameters, [other.mean for other in table.groups[1:]]
+        remarks = [f"mean and std of {group.results:,} runs" if group.results > 1 else "1 run"]
+    elif run.result is not None:
+        value, spread, is_final = run.result, None, run.state == "finished"
+        best, parameters, remarks = [run], run.parameters, []
+        rivals = [other.result for other in table.rows[1:] if other.state == run.state]
+    else:
+        return None, []
+    if ties := rivals.count(value):
+        remarks.append(f"tied with {counted(ties, 'other')}")
+    detail = points.describe(parameters) + (f" ({', '.join(remarks)})" if remarks else "")
+    label = reader.label_of(table.ranking.metric) + ("" if is_final else " so far")
+    error = "" if spread is None else f"{spread:.4g}" if spread < 1000 else f"{spread:,.0f}"
+    facts = label, value, f"{value:,.6g}", error, detail.strip(), is_final, table.ranking.lowest
+    return Result(*facts), best
+
+
+def _line(row: results.SweepResult, reader: SweepReader, columns: Sequence[str]) -> dict[str, Any]:
+    return {
+        "name": row.run,
+        "keys": reader.keys_of([row]),
+        "state": row.state,
+        "reason": row.reason,
+        "parameters": row.parameters,
+        "value": row.result,
+        "values": {key: row.metrics[key] for key in columns if _is_number(row.metrics.get(key))},
+        "parent": row.parent and (row.parent, row.first_steps),
+    }
+
+
+def _curve_behind(metric: str | None, reader: SweepReader) -> str | None:
+    """Name the logged metric that leads up to the table's `metric`."""
+    if metric == "return_mean" and reader.label_of(metric) != metric:
+        has_evaluations = any("eval_return_mean" in r.metrics for r in reader.readings.values())
+        return "eval_return_mean" if has_evaluations else metric
+    return metric
+
+
+def _is_number(value: object) -> bool:
+    return results.as_number(value) is not None

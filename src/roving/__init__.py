@@ -64,7 +64,7 @@ if TYPE_CHECKING:
     from roving._init import config, init, reset
     from roving._runs.run import Run
     from roving._runs.tracker import RunStatus
-    from roving._submit import submit
+    from roving._submit import submit, submit_all
     from roving.connection import Pipe
     from roving.futures import Executor
     from roving.managers import Manager
@@ -92,7 +92,7 @@ __all__ = [
     "allow_connection_pickling", "config", "cpu_count", "current_process", "freeze_support",
     "get_all_start_methods", "get_context", "get_logger", "get_start_method", "init", "log",
     "log_to_stderr", "meta", "parent_process", "reducer", "reset", "run_dir", "set_executable",
-    "set_forkserver_preload", "set_start_method", "should_stop", "submit",
+    "set_forkserver_preload", "set_start_method", "should_stop", "submit", "submit_all",
 ]  # fmt: skip
 
 # The standard library's submodules: those that have a twin here, and those used as they are.
@@ -112,7 +112,7 @@ _getattr, __dir__ = _lazy.attributes(
         "roving._config.resources": "meta",
         "roving._runs.run": "Run",
         "roving._runs.tracker": "RunStatus",
-        "roving._submit": "submit",
+        "roving._submit": "submit submit_all",
         "roving.connection": "Pipe",
         "roving.futures": "Executor",
         "roving.managers": "Manager",

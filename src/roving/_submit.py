@@ -1,19 +1,23 @@
-"""`submit`, and the choice between a command's submission and a group's."""
+"""`submit` and `submit_all`, and the choice between a command's submission and a group's."""
 
 import contextlib
 import os
 import shlex
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
 
 from roving._config.keywords import LaunchOptions
+from roving._config.parsing import parse
+from roving._config.schema import Count
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runs import call
+from roving._runs.arrays import ArraySubmission
 from roving._runs.run import Run
 from roving._runs.submission import Submission, stem_of
 
+_Item = TypeVar("_Item")
 _Roles = str | os.PathLike[str] | Mapping[str, Any]
 _OF_GROUPS = {"replicas", "roles", "restarts"}
 _FILES_OF_ROLES = ".yaml", ".yml", ".toml", ".json"
@@ -33,6 +37,7 @@ def submit(
             or as text; or a group, as the path or the table of a roles file or Kubeflow manifest.
         on: The backend or target. By default, the one that the settings choose.
         **options: The launch options of `roving run`. `replicas` or `roles` makes a group.
+            `after` is a run, the name of a run or a sweep, or a list of those.
 
     Returns:
         The run. Its `result` waits for the end.
@@ -54,18 +59,66 @@ def submit(
                 f"{min(keys)} needs a command. For a function, submit `Ring(...).run`."
             )
         submission = Submission(on, given, getattr(what, "__name__", "function"))
-        if submission.settings.discard and submission.entry.is_only_in_job:
-            raise UsageError("discard would lose the function's value, which is one of its files.")
+        _refuse_discard(submission)
         command, files = submission.python(call.__name__), {call.FILE: call.pack(what)}
     else:
         given |= {"on": on} if on else {}
         words, source = ([], what) if _describes_roles(what) else (_command(what), None)
         submission, command, files = arrange(words, source, given)
     run = submission.launch(command, files)
-    entry = run._tracker.entry
-    if entry.job and entry.needs_fetch and not options.get("detach"):
-        threading.Thread(target=_attend, args=(run,), name="roving-run", daemon=True).start()
+    _attend([run], options)
     return run
+
+
+def submit_all(
+    function: Callable[[_Item], object],
+    items: Iterable[_Item],
+    /,
+    *,
+    on: str | None = None,
+    parallel: int | None = None,
+    **options: Unpack[LaunchOptions],
+) -> list[Run]:
+    """Start a run of `function(item)` for each item, and return at once.
+
+    The runs share one snapshot of the code, and on a batch scheduler they are one job array.
+
+    Args:
+        function: A function of one argument.
+        items: Its arguments.
+        on: The backend or target. By default, the one that the settings choose.
+        parallel: The most runs at once. By default, as many as the target has room for.
+        **options: The launch options of `roving run`, which apply to each run.
+
+    Returns:
+        The runs, in the order of the items.
+
+    Raises:
+        UsageError: An option is wrong, or cannot be honoured on that target.
+        RovingError: The engine refused the jobs, or could not be reached.
+
+    Example:
+        runs = roving.submit_all(train, range(100), on="slurm", gpu=1, parallel=20)
+        scores = [run.result() for run in runs]
+    """
+    if not callable(function):
+        raise UsageError(f"{function!r} is not a function. For a command, use `roving sweep`.")
+    if parallel is not None:
+        parallel = parse("parallel", parallel, Count)
+    given: dict[str, Any] = dict(options)
+    for key in _OF_GROUPS:
+        if given.pop(key, None) is not None:
+            raise UsageError(f"{key} needs a command. For a function, submit `Ring(...).run`.")
+    submission = ArraySubmission(on, given, getattr(function, "__name__", "function"))
+    _refuse_discard(submission)
+    runs = submission.launch_all(function, items, parallel)
+    _attend(runs, options)
+    return runs
+
+
+def _refuse_discard(submission: Submission) -> None:
+    if submission.settings.discard and submission.entry.is_only_in_job:
+        raise UsageError("discard would lose the function's value, which is one of its files.")
 
 
 def arrange(
@@ -112,7 +165,14 @@ def _command(what: Any) -> list[str]:
         raise UsageError(f"{what!r} is neither a function nor a command: {error}.") from None
 
 
-def _attend(run: Run) -> None:
-    """Bring a run's files home as it ends, even if no one asks for its result."""
-    with contextlib.suppress(RovingError):
-        run._tracker.wait()
+def _attend(runs: Sequence[Run], options: Mapping[str, Any]) -> None:
+    """Bring runs' files home as they end, even if no one asks for their results."""
+
+    def wait() -> None:
+        for run in away:
+            with contextlib.suppress(RovingError):
+                run._tracker.wait()
+
+    away = [run for run in runs if run._tracker.entry.needs_fetch]
+    if away and not options.get("detach"):
+        threading.Thread(target=wait, name="roving-run", daemon=True).start()

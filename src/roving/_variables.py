@@ -22,6 +22,8 @@ SWAP = "ROVING_SWAP"
 """Set when `import multiprocessing` is to give Roving."""
 POINT = "ROVING_POINT"
 """The parameters of this run of a sweep, as JSON."""
+ITEM = "ROVING_ITEM"
+"""The number of the item that this run of `submit_all` is for."""
 
 # The in-job programs set these.
 BUNDLE = "ROVING_PARCEL"

@@ -12,7 +12,7 @@ import hashlib
 import io
 import os
 import tarfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from roving._bundle.snapshot import Snapshot
 from roving._config import Settings
 from roving._errors import UsageError
 from roving._messages import inform
-from roving._runner.frozen import FrozenCode, below
+from roving._runner.frozen import FrozenCode, below, is_code
 from roving._variables import BUNDLE
 
 _COMMAND = b'#!/bin/sh\nexec python3 -m roving "$@"\n'
@@ -186,6 +186,35 @@ class LibraryBundle(Bundle):
         return super().locate(path) or (path if is_users and not is_installed else None)
 
 
+def with_data(
+    bundle: bytes, snapshot: Snapshot, results: Collection[str], more: Mapping[str, str]
+) -> bytes:
+    """Return a bundle that has the code of `bundle`, and the data of a later `snapshot`.
+
+    Files that are `results` of runs are data, whatever their kind. `more` maps the names of further
+    files to their paths.
+    """
+
+    def is_data(name: str) -> bool:
+        with contextlib.suppress(OSError):
+            return name in written or not is_code(os.path.join(snapshot.root, name))
+        return False  # It is code that has been deleted since.
+
+    written, data = set(results), io.BytesIO()
+    with tarfile.open(fileobj=io.BytesIO(bundle)) as earlier, _packing(data) as archive:
+        kept = set()
+        for member in earlier:
+            top, _, name = member.name.partition("/")
+            if top != "code" or not name or not is_data(name):
+                archive.addfile(member, earlier.extractfile(member) if member.isfile() else None)
+                kept.add(member.name)
+        _add_snapshot(archive, "code", snapshot, without=kept)
+        for name, path in more.items():
+            if name not in snapshot.paths:
+                _add(archive, f"code/{name}", path)
+    return data.getvalue()
+
+
 def _console_scripts(packages: Packages) -> dict[str, bytes]:
     scripts = {}
     for name, target in packages.commands().items():
@@ -201,23 +230,36 @@ def _archive(
 ) -> bytes:
     """Pack the parts. The same files give the same bytes, whenever they were written."""
     data = io.BytesIO()
-    with (
-        gzip.GzipFile(fileobj=data, mode="wb", compresslevel=1, mtime=0) as packed,
-        tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive,
-    ):
+    with _packing(data) as archive:
         for name, content in {"bin/roving": _COMMAND, **files}.items():
             _add_bytes(archive, name, content, 0o755 if name.startswith("bin/") else 0o644)
         for folder, snapshot in parts.items():
             _add(archive, folder, snapshot.root)
-            ranks = _ranks_by_age(snapshot)
-            for name, path in _sources(snapshot).items():
-                text = snapshot.rewritten.get(name)
-                _add(archive, f"{folder}/{name}", path, text, ranks.get(name, 0))
-            for name, target in snapshot.links.items():
-                _add_link(archive, f"{folder}/{name}", target)
+            _add_snapshot(archive, folder, snapshot)
         for name, target in links.items():
             _add_link(archive, name, os.path.relpath(f"/{target}", os.path.dirname(f"/{name}")))
     return data.getvalue()
+
+
+@contextlib.contextmanager
+def _packing(data: io.BytesIO) -> Iterator[tarfile.TarFile]:
+    with (
+        gzip.GzipFile(fileobj=data, mode="wb", compresslevel=1, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive,
+    ):
+        yield archive
+
+
+def _add_snapshot(
+    archive: tarfile.TarFile, folder: str, snapshot: Snapshot, without: Collection[str] = ()
+) -> None:
+    ranks = _ranks_by_age(snapshot)
+    for name, path in _sources(snapshot).items():
+        if (whole := f"{folder}/{name}") not in without:
+            _add(archive, whole, path, snapshot.rewritten.get(name), ranks.get(name, 0))
+    for name, target in snapshot.links.items():
+        if (whole := f"{folder}/{name}") not in without:
+            _add_link(archive, whole, target)
 
 
 def _sources(snapshot: Snapshot) -> dict[str, str]:

@@ -20,7 +20,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypedDict
 
 from roving._messages import counted
@@ -510,9 +510,10 @@ def delivering(folder: str, sender: str) -> Iterator[Delivery]:
                 disk.write_whole(path, json.dumps({**kept, sender: own}).encode())
 
 
-def delivered(folder: str) -> list[str]:
+def delivered(folder: str, senders: Collection[str] | None = None) -> list[str]:
     """Return the files that runs have brought to a folder and that are unchanged, latest first."""
-    latest_first = reversed(_read(_path(folder)).values())
+    deliveries = reversed(_read(_path(folder)).items())
+    latest_first = (each for key, each in deliveries if senders is None or key in senders)
     return [*dict.fromkeys(name for each in latest_first for name in _standing(folder, each))]
 
 

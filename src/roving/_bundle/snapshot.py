@@ -16,6 +16,7 @@ from roving._errors import UsageError
 from roving._messages import counted, describe_size
 
 RUN_FOLDER, RUN_FOLDERS = "a run folder", "run folders"
+PAST_THE_LIMIT = "a result that is past `ship_limit`"
 _CLUTTER = {
     ".git", ".hg", ".svn", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox",
     ".nox", ".hypothesis", ".ipynb_checkpoints", ".DS_Store", "node_modules",
@@ -285,7 +286,7 @@ class Snapshot:
             if own_rules.ignores(path) or credentials.holds(path, parts):
                 continue
             if (size := os.path.getsize(path)) > room or self._files >= MOST_FILES:
-                self.skipped[name] = "a result that is past `ship_limit`"
+                self.skipped[name] = PAST_THE_LIMIT
                 continue
             room -= size
             self.skipped.pop(name, None)

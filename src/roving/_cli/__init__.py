@@ -28,6 +28,7 @@ _VERBS = {
     "sweep": "sweep.sweep",
     "ls": "manage.ls",
     "status": "manage.status",
+    "wait": "manage.wait",
     "logs": "manage.logs",
     "exec": "manage.execute",
     "scale": "manage.scale",

@@ -1,5 +1,5 @@
-"""The verbs that look after runs: `ls`, `status`, `logs`, `exec`, `scale`, `stop`, `fetch`,
-`clean`, `cp`, `invite`, `worker` and `dashboard`.
+"""The verbs that look after runs: `ls`, `status`, `wait`, `logs`, `exec`, `scale`, `stop`,
+`fetch`, `clean`, `cp`, `invite`, `worker` and `dashboard`.
 """
 
 import contextlib
@@ -37,17 +37,20 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
     unreachable: set[str] = set()
     runs = []
     for entry in sorted(entries.values(), key=lambda entry: entry.created):
-        state = entry.ending.state if entry.ending else "unknown"
+        state, reason = "unknown", ""
+        if entry.ending:
+            state, reason = entry.ending.state, entry.ending.reason
         try:
             if entry.target not in unreachable:
-                state = (tracker := Tracker(entry)).summary().state
-                entry = tracker.entry
+                found = (tracker := Tracker(entry)).summary()
+                entry, state, reason = tracker.entry, found.state, found.reason
         except RovingError as error:
             unreachable.add(entry.target)
             notice(str(error))
         facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
         has_ended = state not in ("pending", "running", "unknown")
-        runs.append({**facts, "state": state, "needs_fetch": has_ended and entry.needs_fetch})
+        facts |= {"state": state, "reason": reason, "after": [*entry.after.values()]}
+        runs.append({**facts, "needs_fetch": has_ended and entry.needs_fetch})
     rows = [
         (run["name"], run["target"], _state(run), _age(run["created"]), _brief(run["command"]))
         for run in runs
@@ -57,6 +60,9 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
 
 
 def _state(run: dict[str, Any]) -> str:
+    if run["state"] == "cancelled" or (run["state"] == "pending" and run["after"]):
+        reason = run["reason"].rstrip(".")
+        return f"{run['state']} ({reason[0].lower()}{reason[1:]})" if reason else str(run["state"])
     return f"{run['state']}, to fetch" if run["needs_fetch"] else str(run["state"])
 
 
@@ -110,6 +116,22 @@ def _row(worker: dict[str, Any]) -> list[str]:
     in_pool = worker["tasks_done"] is not None
     figures = [f"{worker['tasks_done']:,}", f"{worker['busy_share']:.0%}"] if in_pool else ["", ""]
     return [*(worker[key] for key in ("name", "job", "host", "state")), *figures]
+
+
+def wait(
+    names: Annotated[list[str], Argument(metavar="RUN_OR_SWEEP...", show_default=False)],
+    on: On = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Wait until these have ended and their files are here. Fail unless all have finished."""
+    from roving._runs import chains
+
+    found = [chains.find(name, on=on) for name in names]
+    endings = [(each.name, each.wait()) for each in found]
+    rows = [{"name": name, "state": end.state, "reason": end.reason} for name, end in endings]
+    text = "\n".join("{name}: {state}. {reason}".format(**row).strip() for row in rows)
+    show_result(rows, text, as_json=as_json)
+    sys.exit(int(any(end.state != "finished" for _, end in endings)))
 
 
 def logs(

@@ -112,7 +112,7 @@ def run(
     if swap or swap_in:
         submission.variables |= _swap.variables(swap_in or [])
         submission.search_path.append(_swap.HOOK_FOLDER)
-    if submission.backend.is_here and not (settings.detach or settings.dry_run):
+    if not (settings.detach or settings.dry_run) and submission.can_run_here():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(submission.run_here(command, files))
     started = submission.launch(command, files)

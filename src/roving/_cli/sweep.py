@@ -125,7 +125,7 @@ def _see_through(found: "Sweep", parallel: int | None) -> None:
 
 def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
     """Leave a sweep running. If the cluster cannot hold its runs, a copy of this command does."""
-    if is_handed_over := found.submission.drivers.queues and not found.is_adaptive:
+    if is_handed_over := not found.is_adaptive and found.submission.can_be_queued():
         with found.taken():
             is_handed_over = found.hand_to_engine(parallel)
     if is_handed_over:

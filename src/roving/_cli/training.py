@@ -58,7 +58,7 @@ _TOTALS = "iteration", "steps", "episodes", "seconds"
 # What a driver cannot do for itself, so that it must be started as a job.
 _NEED_A_JOB_RUNNER = {
     *("cpu", "gpu", "memory", "time"),
-    *("requeue", "mirror", "detach", "dry_run", "up", "down"),
+    *("requeue", "mirror", "detach", "dry_run", "up", "down", "after"),
 }
 
 
@@ -188,10 +188,11 @@ def refuse_before_sending(
     names = experiment.algorithm + experiment.env.removeprefix(PETTINGZOO)
     if ":" in names or re.search(r"\w:\w", named):
         return None
-    if is_isolated and (submission.settings.volume or not submission.settings.ship):
+    may_lack_start = is_isolated and (submission.settings.volume or not submission.settings.ship)
+    if may_lack_start or submission.predecessors:
         if settings.get("resume_from"):  # The other settings depend on it.
             return None
-        settings.pop("init_from", None)  # It may be on the volume, or in the image.
+        settings.pop("init_from", None)  # It may be on the volume, in the image, or yet to come.
     options = {**experiment.options, "trains_here": submission.backend.is_here}
     judged = replace(experiment, settings=settings, options=options)
     try:
@@ -222,7 +223,7 @@ def provide_for(
     for key, start in experiment.earlier_runs():
         # A path that is not here may well be on the job's volume.
         path = start if os.path.exists(start) else os.path.join(RUNS, start)
-        if start and os.path.exists(path):
+        if start and os.path.exists(path) and not submission.is_given(path):
             for part in _needed_of(path, key, config):
                 send_along(part, key, submission)
 

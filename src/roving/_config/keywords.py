@@ -68,6 +68,8 @@ class _Settings(TypedDict, total=False):
     """The run's name."""
     out: str | os.PathLike[str]
     """The run folder."""
+    after: Any
+    """Start when this has finished well."""
     mirror: str
     """Copy checkpoints and metrics to this fsspec store."""
     requeue: int

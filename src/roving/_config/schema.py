@@ -114,6 +114,15 @@ def _paths(given: Iterable[str]) -> list[str]:
     return list(map(os.fspath, given))
 
 
+def _runs(given: Any) -> list[str]:
+    listed = given if isinstance(given, Iterable) else [given]
+    # A `Run` stands for one submission, and its name may pass to a later one.
+    names = [getattr(each, "_reference", None) or os.fspath(each) for each in listed]
+    if not all(names):
+        raise ValueError(given)
+    return names
+
+
 _PATH = "str | os.PathLike[str]"
 _SPAN = "float | str"
 
@@ -141,6 +150,7 @@ _Variables = Annotated[
     _Texts, Rule("KEY or KEY=VALUE", None, _assignments, "Sequence[str] | Mapping[str, object]")
 ]
 _Names = Annotated[_Texts, Rule("names of variables", read=_names)]
+_Runs = Annotated[_Texts, Rule("runs, or names of runs or sweeps", None, _runs, "Any")]
 _DRIVER = DriverOnly()
 
 
@@ -214,6 +224,8 @@ class Settings(NamedTuple):
     """The run's name."""
     out: Annotated[FilePath, _DRIVER, Flag("DIR")] = ""
     """The run folder. By default it is `runs/NAME`, on the volume if there is one."""
+    after: Annotated[_Runs, _DRIVER, Flag("RUN_OR_SWEEP")] = ()
+    """Start when this has finished well. If it does not, the run is cancelled."""
     mirror: Annotated[Text, _DRIVER, Flag("URL")] = ""
     """Copy checkpoints and metrics to this fsspec store."""
     requeue: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = -1

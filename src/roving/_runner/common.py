@@ -102,6 +102,10 @@ class RunnerSpec(_FromSubmission, total=False):
     It is given the run folder, and prints the command's extra variables as a line of JSON. To each
     line of input it answers, once all has come, with `[warnings, why some files could not]`.
     """
+    after: list[tuple[str, str, str]]
+    """The name, id and folder of each run that the engine was to wait for, on a shared disk."""
+    follows_success: bool
+    """Whether the engine starts the job only if those have exited with status 0."""
     seconds_used: int
     """How much of the time limit the job's set-up took. The job runner fills it in."""
 

@@ -27,6 +27,7 @@ from roving import _variables
 from roving._runner import disk, exec_helper
 from roving._runner.changes import Stash
 from roving._runner.common import IN_USE_VARIABLE, RunnerSpec, enter_bundle, for_exec
+from roving._runner.predecessors import why_not_to_start
 from roving._runner.processes import ProcessTree, Tee, Watchdog, reap_orphans
 from roving._runner.run_record import AFTER_STOP, TAKEN, RunRecord
 
@@ -92,6 +93,8 @@ class JobRunner:
         return status
 
     def _run_command(self) -> int:
+        if problem := why_not_to_start(self._spec):
+            return _refuse(problem)
         if problem := problem_with(self._spec["command"][0], self._environment.get("PATH")):
             return _refuse(problem)
         for number in (signal.SIGTERM, signal.SIGUSR1):

@@ -47,7 +47,7 @@ class RunRecord:
         self._mark, self._touched = mark_of(self._folder, self._submission), time.monotonic()
         if holds_foreign_record(self._folder):
             raise OSError(0, "it holds another program's run.json")
-        earlier = _record_in(self._folder)
+        earlier = record_in(self._folder)
         if earlier and earlier["format"] != spec["record"].get("format"):
             raise OSError(0, "it holds a run of a newer release of Roving")
         # Whoever submitted this run could not look at the folder, and knows only of its own runs.
@@ -105,7 +105,7 @@ class RunRecord:
         if self.has_successor() or self.is_taken():
             return
         with contextlib.suppress(OSError):
-            if not (record := _record_in(self._folder)):
+            if not (record := record_in(self._folder)):
                 return
             if not record.get("algorithm") or record["state"] == "running":
                 record.update(state=state, error=reason or None)
@@ -165,7 +165,7 @@ def _log_path(folder: str, start: int) -> str:
 
 def record_killed(folder: str, submission: str, status: int, reason: str) -> bool:
     """Record the end of a run whose job runner was killed with it. False if there is no need."""
-    record = _record_in(folder)
+    record = record_in(folder)
     if record.get("state") != "running" or record.get("submission") != submission:
         return False
     record.update(state="failed", error=reason, exit_status=status)
@@ -213,7 +213,7 @@ def is_taken(folder: str, submission: str) -> bool:
     if os.path.exists(mark_of(folder, submission)):
         return False
     try:
-        record = _record_in(folder)
+        record = record_in(folder)
     except OSError:
         return False
     return bool(record) and record.get("submission") != submission
@@ -221,7 +221,7 @@ def is_taken(folder: str, submission: str) -> bool:
 
 def set_aside(folder: str, names: list[str]) -> None:
     """Move these files of the folder's last run to `earlier/`, beside a copy of its record."""
-    record = _record_in(folder)
+    record = record_in(folder)
     began = re.sub("[^0-9T]", "", (record.get("created") or _now())[:19])
     parts = began, record.get("submission")
     aside = os.path.join(folder, EARLIER, "-".join(filter(None, parts)))
@@ -236,14 +236,14 @@ def set_aside(folder: str, names: list[str]) -> None:
 
 def holds_foreign_record(folder: str) -> bool:
     """Whether it has a `run.json` that is not Roving's, and no run has ever started there."""
-    if not os.path.lexists(os.path.join(folder, _RECORD)) or _record_in(folder):
+    if not os.path.lexists(os.path.join(folder, _RECORD)) or record_in(folder):
         return False
     return not (os.path.exists(_log_path(folder, 1)) or _has_lease(folder))
 
 
 def is_other_json(folder: str) -> bool:
     """Whether `run.json` is whole, and not Roving's."""
-    return _json_in(folder) is not None and not _record_in(folder)
+    return _json_in(folder) is not None and not record_in(folder)
 
 
 def keep_damaged_record(folder: str) -> None:
@@ -261,7 +261,8 @@ def _json_in(folder: str) -> Any:
         return None
 
 
-def _record_in(folder: str) -> dict[str, Any]:
+def record_in(folder: str) -> dict[str, Any]:
+    """Read a folder's `run.json`, or return {} if it is missing, damaged or not Roving's."""
     content = _json_in(folder)
     is_record = isinstance(content, dict) and content.keys() >= _KEYS_OF_A_RECORD
     return content if is_record and isinstance(content["format"], int) else {}

@@ -16,22 +16,24 @@ from roving._core.wire.pickling import pack_error, unpack_error
 from roving._errors import RovingError, UsageError
 from roving._runner.frozen import FrozenCode
 from roving._runs.files import write_whole
-from roving._variables import BUNDLE, RUN_ID
+from roving._variables import BUNDLE, ITEM, RUN_ID
 
 FILE = "call.pickle"
+ITEM_FILE = "item-{}.pickle"
 RESULT = "result-{}.pickle"
 
 
-def pack(function: Callable[[], object]) -> bytes:
+def pack(function: Callable[..., object]) -> bytes:
     """Pickle a function, with what its job needs in order to import its modules."""
+    return pickle.dumps((sys.version_info[:2], os.getcwd(), sys.path, pack_value(function)))
+
+
+def pack_value(value: object) -> bytes:
+    """Pickle a function, or its argument."""
     try:
-        return pickle.dumps(
-            (sys.version_info[:2], os.getcwd(), sys.path, cloudpickle.dumps(function))
-        )
+        return bytes(cloudpickle.dumps(value))
     except Exception as error:
-        raise UsageError(
-            f"{function!r} cannot be pickled, and so not submitted: {error}"
-        ) from error
+        raise UsageError(f"{value!r} cannot be pickled, and so not submitted: {error}") from error
 
 
 def load_result(path: Path, name: str) -> Any:
@@ -58,7 +60,10 @@ def main() -> None:
         if version != sys.version_info[:2]:
             ours, theirs = ("{}.{}".format(*v) for v in (sys.version_info, version))
             raise RovingError(f"This job has Python {ours}, but its submitter has {theirs}.")
-        outcome, status = cloudpickle.dumps((None, pickle.loads(packed)())), 0
+        function, arguments = pickle.loads(packed), []
+        if number := os.environ.pop(ITEM, ""):  # A run that this one submits has none.
+            arguments.append(pickle.loads(submitted_file(ITEM_FILE.format(number)).read_bytes()))
+        outcome, status = cloudpickle.dumps((None, function(*arguments))), 0
     except Exception as error:
         traceback.print_exc()
         outcome, status = pickle.dumps((pack_error(error), None), 5), 1

@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,6 +84,17 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     slot: int | None = None
     images_of_roles: list[str] = []
     """The images in which a group's replicas run."""
+    after: dict[str, str] = {}
+    """The names of those that it was left to wait for, by a run's id or a sweep's folder."""
+    waiter: str = ""
+    """The process that is to submit its job, if it has none yet."""
+    waiting: str = ""
+    """Why that has not."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it is with a waiter, and not yet with its engine."""
+        return bool(self.waiter) and not self.ending
 
     @property
     def backend_class(self) -> type[backends.Backend]:
@@ -231,12 +242,62 @@ def save(entry: Entry) -> None:
 
 def forget(entry: Entry) -> None:
     _path(entry).unlink(missing_ok=True)
-    _path(entry).with_suffix(".lock").unlink(missing_ok=True)
+    for suffix in (".lock", ".followers"):
+        _path(entry).with_suffix(suffix).unlink(missing_ok=True)
+
+
+def add_follower(run_id: str, follower: str) -> None:
+    """Note that a run waits for another, in a file apart, so that no writer of entries loses it."""
+    if load(run_id):
+        with contextlib.suppress(OSError), (_folder() / f"{run_id}.followers").open("a") as file:
+            file.write(f"{follower}\n")
+
+
+def followers(entry: Entry) -> list[Entry]:
+    """List the runs that were left to wait for this one."""
+    try:
+        return [
+            *filter(None, map(load, _path(entry).with_suffix(".followers").read_text().split()))
+        ]
+    except OSError:
+        return []
+
+
+@contextlib.contextmanager
+def holding_waiter(name: str) -> Iterator[int]:
+    """Give a descriptor for a waiter's errors. The waiter lives for as long as that is open."""
+    path = _folder() / f"{name}.waiter"
+    with contextlib.ExitStack() as held:
+        try:
+            _folder().mkdir(0o700, parents=True, exist_ok=True)
+            fcntl.flock(file := held.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        except OSError as error:
+            raise RovingError(
+                f"A run can wait for its turn only if it is recorded, and {path} cannot be written "
+                f"and locked: {error.strerror}. Set ROVING_HOME."
+            ) from None
+        yield file.fileno()
+
+
+def last_words_of_waiter(name: str) -> str | None:
+    """Return the last line that a waiter printed, or None if it lives."""
+    try:
+        with (_folder() / f"{name}.waiter").open(errors="replace") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return file.read().strip().rpartition("\n")[2]
+    except BlockingIOError:
+        return None
+    except OSError:
+        return ""
+
+
+def forget_waiter(name: str) -> None:
+    (_folder() / f"{name}.waiter").unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def fetching(entry: Entry) -> Iterator[None]:
-    """Hold back other terminals from fetching this run's files, or removing its job."""
+    """Hold back other terminals from fetching this run's files, or making or removing its job."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # Without a home, no other terminal knows of it.
             file = held.enter_context(_path(entry).with_suffix(".lock").open("a"))
@@ -258,6 +319,12 @@ def reserving(entry: Entry) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may have it open too.
         yield
+
+
+def cluster_of(settings: Mapping[str, Any]) -> list[object]:
+    """Return what tells one cluster from another, given the settings that are not at defaults."""
+    name = settings.get("backend", Settings().backend)
+    return [name, *map(settings.get, backends.find(name).cluster_options)]
 
 
 def sharing_folder_with(new: Entry) -> list[Entry]:

@@ -18,8 +18,11 @@ from roving._runs.index import Entry
 from roving.backends import Backend
 
 
-def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
-    """Find a run by its name, id or folder: in the index, then on disk, then on the engine."""
+def find(run: str | os.PathLike[str], on: str | None = None, fallback: str | None = None) -> Entry:
+    """Find a run by its name, id or folder: in the index, then on disk, then on the engine.
+
+    With no target `on`, the engine is that of `fallback`.
+    """
     given = as_path("run", run)
     known = [entry for entry in index.entries() if on in (None, entry.target)]
     folders = [os.path.abspath(path) for path in (given, RUNS / given)]
@@ -35,15 +38,20 @@ def find(run: str | os.PathLike[str], on: str | None = None) -> Entry:
     for folder in folders:
         files = f"{folder}/run.json", f"{folder}/metrics.jsonl"
         if not on and any(map(os.path.exists, files)):
-            name = os.path.basename(folder)
-            return Entry(name=name, id="", created=0, command=[], local=folder, is_local=True)
-    elsewhere = on_engine(on)
+            return of_folder(folder)
+    elsewhere = on_engine(on or fallback)
     if found := [entry for entry in elsewhere if str(run) in (entry.name, entry.id)]:
         index.save(found[-1])
         return found[-1]
     if names := {entry.name for entry in (*known, *elsewhere)}:
         raise UsageError(f"{unknown('run', str(run), names)} If it began elsewhere, add --on.")
     raise UsageError(f"There is no run {run}. If it began on another machine, add --on TARGET.")
+
+
+def of_folder(folder: str) -> Entry:
+    """Return the entry of a run that is known only by its folder."""
+    name = os.path.basename(folder)
+    return Entry(name=name, id="", created=0, command=[], local=folder, is_local=True)
 
 
 def launched_elsewhere(run: str | os.PathLike[str]) -> Entry | None:

@@ -193,7 +193,7 @@ def keep_engines_log(entry: Entry, drivers: DriverJobs) -> None:
 def pack_folder(entry: Entry, megabytes: int) -> bytes:
     """Archive the run folder that is here, for a job that is to go on in it."""
     folder = entry.local
-    names = [name for name in _everything_in(folder) if _is_sent_back(folder, name)]
+    names = names_to_send(folder)
     files = {n: signature(f"{folder}/{n}") for n in names if not os.path.isdir(f"{folder}/{n}")}
     segments = sum(size for name, (size, _) in files.items() if is_segment(name))
     if (size := sum(size for size, _ in files.values()) - segments) > megabytes << 20:
@@ -216,6 +216,11 @@ def pack_folder(entry: Entry, megabytes: int) -> bytes:
         for name in names:
             archive.add(os.path.join(folder, name), f"run/{name}", recursive=False)
     return data.getvalue()
+
+
+def names_to_send(folder: str) -> list[str]:
+    """List the parts of a run folder that a job may be given."""
+    return [name for name in _everything_in(folder) if _is_sent_back(folder, name)]
 
 
 def _is_sent_back(folder: str, name: str) -> bool:

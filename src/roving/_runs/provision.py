@@ -55,12 +55,13 @@ def clean(
                     continue
                 run.drivers.erase(entry.job)
                 yield f"Removed the job of {entry.name}."
-            if entry.works_in_copy and not (run.entry.is_foreign or run.entry.has_files_away):
+            is_free = not (run.entry.is_foreign or run.entry.has_files_away)
+            if entry.job and entry.works_in_copy and is_free:
                 run.backend.storage.release(entry.job)  # It may have outlasted its job.
         except RovingError as error:
             notice(f"{entry.name} was left as it is. {error}")
             continue
-        if forget:
+        if forget and not run.is_awaited():
             index.forget(entry)
             yield f"Forgot {entry.name}."
     if runs:

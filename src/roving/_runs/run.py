@@ -32,10 +32,10 @@ def output(run: Tracker, follow: bool, job: str | None = None) -> Iterator[tuple
     cursor: dict[str, Any] = {}
     from_engine = not job and (run.drivers.keeps_output or not entry.keeps_folder)
     for status in run.watch() if follow else filter(None, [run.job_status()]):
-        is_live = follow and status.state == "running"
-        if from_engine:
+        entry, is_live = run.entry, follow and status.state == "running"
+        if from_engine and entry.job:
             yield from run.drivers.output(entry.job, is_live, cursor)
-        elif is_live:
+        elif is_live and not from_engine:
             is_remote = not (job or entry.has_folder_here)
             yield from _from_job(run, cursor) if is_remote else _from_folder(run, job, cursor)
     if status and not status.restarts and (status.state == "pending" or status.never_ran):
@@ -149,6 +149,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
 
+    @property
+    def _reference(self) -> str:
+        """What the setting `after` knows it by."""
+        return self._tracker.entry.id or self._tracker.entry.local
+
     def status(self) -> RunStatus:
         """Return the run's state, its core-hours so far, and what each of its workers is doing.
 
@@ -187,7 +192,7 @@ class Run:
 
         Raises:
             TimeoutError: The run is still going. It is not stopped.
-            RovingError: It failed or was stopped. A function's own exception is raised as it is.
+            RovingError: It did not finish. A function's own exception is raised as it is.
         """
         with storage_session():
             return self._result(self._tracker.wait(timeout))

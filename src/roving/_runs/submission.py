@@ -21,13 +21,14 @@ from roving import _variables
 from roving._bundle import credentials
 from roving._bundle.bundle import Bundle
 from roving._bundle.library import as_zip
+from roving._bundle.merging import first_few
 from roving._config import Settings, Volume
 from roving._config.sources import as_variables
 from roving._cpus import arithmetic_variables
 from roving._errors import RovingError, UsageError
 from roving._messages import counted, describe_exit, inform, notice
 from roving._runner.job_runner import EARLIER_RUN
-from roving._runs import index, lookup, mirror, outputs, provision, validation
+from roving._runs import chains, index, lookup, mirror, outputs, provision, validation, waiter
 from roving._runs.files import RUNS, refuse_as_name, safe_name
 from roving._runs.index import Entry
 from roving._runs.record import Record, read_record
@@ -122,6 +123,8 @@ class Submission:
         self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
         validation.refuse_odd_path(self.entry.local, self.entry.folder)
         self._refuse_taken_name()
+        self.predecessors = [chains.find(each, fallback=settings.target) for each in settings.after]
+        """The runs and sweeps that it is to follow."""
         self.variables = {} if self.backend.is_here else arithmetic_variables()
         self.variables |= settings.variables()
         self.secrets = settings.secrets()
@@ -185,20 +188,46 @@ class Submission:
         """Submit the job, or with `dry_run` print it, and return the run."""
         with self._reserved(command, files) as spec:
             if self.settings.dry_run:
-                print(self.drivers.render(spec))
-                empty = self.entry.with_place(Place(self.entry.folder, here=self.entry.local), "")
-                return Run._of(Tracker(empty, self.backend))
+                print(waiter.render([spec], self.backend, self.predecessors))
+                return self._never_sent(self.entry)
             with DeferredSignals():  # A job that the engine has taken must get into the index.
-                run = self.register(self.drivers.submit(spec))
-                survives = what_survives(self.entry, self.storage, self.settings)
-                limit = self.settings.time
-                limited = f", with a time limit of {in_words(limit)}" if limit else ""
-                inform(f"Submitted {self.name} to {self.entry.target}{limited}. {survives}")
+                replaced = index.sharing_folder_with(self.entry)
+                unsent = [(self.entry, spec)]
+                (self.entry,) = waiter.send(unsent, self.backend, self.extras, self.predecessors)
+                retire(replaced)
+                self._announce(self.name, self.entry)
+        run = Tracker(self.entry, self.backend)
         run.gives_up = not self.settings.detach
         return Run._of(run)
 
+    def _never_sent(self, entry: Entry) -> Run:
+        empty = entry.with_place(Place(entry.folder, here=entry.local), "")
+        return Run._of(Tracker(empty, self.backend))
+
+    def _announce(self, what: str, last: Entry) -> None:
+        if last.ending:
+            notice(f"{what} will not start. {last.ending.reason}")
+            return
+        limit = self.settings.time
+        limited = f", with a time limit of {in_words(limit)}" if limit else ""
+        after = f", to start after {first_few([*last.after.values()])}" if last.after else ""
+        survives = what_survives(last, self.storage, self.settings)
+        inform(f"Submitted {what} to {last.target}{after}{limited}. {survives}")
+        if last.is_waiting and not self.backend.is_here:
+            inform(f"A process on this machine hands {last.name} over in its turn, so leave it on.")
+
+    def is_given(self, path: str) -> bool:
+        """Whether a path is in a predecessor's run folder, which the job gets in any case."""
+        folders = (run.entry.local for each in self.predecessors for run in each.runs())
+        return any(map(Path(os.path.abspath(path)).is_relative_to, folders))
+
+    def can_run_here(self) -> bool:
+        """Whether it is for this machine, and has nothing to wait for."""
+        return self.backend.is_here and not any(chains.survey(self.predecessors))
+
     def run_here(self, command: list[str], files: Mapping[str, bytes] = {}) -> int:
         """Run the job in this process, on the local backend, and return its exit status."""
+        chains.bring_home(self.predecessors, self.backend)
         with contextlib.ExitStack() as reservation:
 
             def register(job: str) -> None:
@@ -272,16 +301,27 @@ class Submission:
         else:
             self.storage.check(self.settings)
         self.entry = replace(self.entry, packed=time.time())
+        words = [*command, *self._shown_command]
         if self.backend.is_here:
             self._files = dict(files)
+            if self._may_wait and self.settings.ship:  # Edits must not reach it meanwhile.
+                folders = (volume.local_path for volume in self.settings.volumes)
+                self._bundle = Bundle.of_code(self.settings, folders, command=words)
         elif command:
-            volumes, words = self.backend.host_folders(), [*command, *self._shown_command]
+            volumes, settings = self.backend.host_folders(), self.settings
+            if self.predecessors:  # They may be the ones to write it.
+                settings = settings._replace(include=(*filter(os.path.exists, settings.include),))
             if self.storage.is_shared:
                 files = {"lib": as_zip(), **files}
-                self._bundle = Bundle.of_code(self.settings, volumes, files, words)
+                self._bundle = Bundle.of_code(settings, volumes, files, words)
                 self._bundle.announce_freezing()
             else:
-                self._bundle = Bundle.make(self.settings, as_zip(), volumes, files, words)
+                self._bundle = Bundle.make(settings, as_zip(), volumes, files, words)
+
+    @property
+    def _may_wait(self) -> bool:
+        """Whether it may start much later than it is submitted, even on this machine."""
+        return bool(self.predecessors)
 
     def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
         """Describe the driver's job, and complete the run's entry to match."""
@@ -322,7 +362,9 @@ class Submission:
         )
 
     def _settings_to_record(self) -> dict[str, Any]:
-        unneeded = {"env", "secret", "include", "mirror", *(() if self._bundle else ("volume",))}
+        unneeded = {"env", "secret", "include", "mirror", "after"}
+        if not self._bundle:
+            unneeded.add("volume")
         return {key: value for key, value in self.settings.changed().items() if key not in unneeded}
 
     def register(self, job: str, predecessors: Sequence[Entry] | None = None) -> Tracker:

@@ -10,18 +10,21 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from roving._bundle.merging import first_few
 from roving._config import Settings
 from roving._errors import RovingError, Unreachable
 from roving._messages import inform, notice
 from roving._runner import collecting, job_runner, run_record
+from roving._runner.predecessors import why_cancelled
 from roving._runs import index, lookup, outputs
 from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
@@ -34,6 +37,7 @@ SECONDS_OF_OUTAGE = 120
 _SECONDS_QUEUED = 7 * 86400.0
 _LONGEST_PAUSE = 5.0
 _OUT_OF_MEMORY = "Its job was OOMKilled"
+_WAITS = "it waits for"
 UNKNOWN = Ending("ended", "Its job is gone.")
 
 
@@ -53,6 +57,15 @@ def judge(status: JobStatus | None, record: Record | None) -> Ending:
     if record:
         return Ending("failed", "Its driver was killed, or lost with its machine.")
     return UNKNOWN
+
+
+def waits_for(names: Sequence[str]) -> str:
+    """Say why a run is pending that is to follow these, or with none is one of many."""
+    return f"{_WAITS} {first_few(list(names)) or 'its turn'}"
+
+
+def _has_started(entry: Entry) -> bool:
+    return os.path.exists(run_record.mark_of(entry.local, entry.id))
 
 
 def _is_of_the_last_start(record: Record, status: JobStatus | None) -> bool:
@@ -90,9 +103,10 @@ class RunStatus:
     target: str
     """The backend or target that it was submitted to."""
     state: str
-    """`pending`, `running`, `finished`, `failed` or `stopped`; `ended` if it left no word how."""
+    """`pending`, `running`, `finished`, `failed` or `stopped`; `cancelled` if a run that it was to
+    follow did not finish; `ended` if it left no word how."""
     reason: str
-    """Why it is pending, or why it failed."""
+    """Why it is pending, or why it failed or was cancelled."""
     exit_status: int | None
     """Its command's exit status, once that is known."""
     host: str
@@ -148,13 +162,55 @@ class Tracker:
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """Give a path on this machine for a file or folder of the run. It may not exist."""
-        if self.entry.has_folder_here:
+        if self.entry.has_folder_here or self._is_waiting():
             return contextlib.nullcontext(Path(self.entry.local, name))
         return outputs.reading(self.entry, self.backend.storage, name)
 
     def job_status(self) -> JobStatus | None:
-        """Ask the engine about the run's job."""
+        """Ask the engine about the run's job. One that follows others may not have a job yet."""
+        status = self._own_status()
+        if not (self.entry.after and status and status.state == "pending" and not status.restarts):
+            return status
+        going, why = self._survey_predecessors()
+        if why:
+            return JobStatus("ended", "can never start", permanent=True)
+        return status._replace(reason=waits_for(going)) if going and self.entry.job else status
+
+    def _own_status(self) -> JobStatus | None:
+        if self._is_waiting():
+            said = index.last_words_of_waiter(self.entry.waiter)
+            if self._is_waiting():  # Or the waiter's work was done, and it has gone for that.
+                if said is None:
+                    return JobStatus("pending", self.entry.waiting, queued=True)
+                reason = f"was never submitted: the process that waited to do so has gone. {said}"
+                return JobStatus("ended", reason.strip(), permanent=True)
         return self.drivers.status(self.entry.job) if self.entry.job else None
+
+    def _is_waiting(self) -> bool:
+        if self.entry.is_waiting:
+            self._refresh()
+        return self.entry.is_waiting
+
+    @functools.cached_property
+    def _predecessors(self) -> list["Tracker"]:
+        return [Tracker(entry) for entry in map(index.load, self.entry.after) if entry]
+
+    def _survey_predecessors(self) -> tuple[list[str], str]:
+        """Name the runs that it still waits for, and say why it is cancelled, if it is."""
+        going = []
+        for run in self._predecessors:
+            run._refresh()
+            # Not its summary, which would ask in turn about all of a long chain.
+            if not run.entry.ending and (status := run._own_status()) and status.state != "ended":
+                going.append(run.name)
+            elif (state := run.summary().state) in ("failed", "stopped", "cancelled"):
+                return [], why_cancelled(run.name, state)
+        return going, ""
+
+    def is_awaited(self) -> bool:
+        """Whether a run that is to follow it has yet to start."""
+        followers = (Tracker(entry) for entry in index.followers(self.entry) if not entry.ending)
+        return any(run.summary().state == "pending" for run in followers)
 
     def is_live(self) -> bool:
         return self.summary().state in ("pending", "running")
@@ -179,6 +235,11 @@ class Tracker:
             self._collect_workspace()
         if entry.was_asked_to_stop:
             return self._ending_after_stop(thorough and entry.is_on_volume)
+        if entry.after and not (entry.job and _has_started(entry)):
+            if why := self._survey_predecessors()[1]:
+                return self._cancel(Ending("cancelled", why))
+        if entry.is_waiting and status:
+            return self._cancel(judge(status, None))
         needs_record = not status or (status.exit_status is None and not status.never_ran)
         if entry.has_folder_here or (thorough and entry.is_on_volume and needs_record):
             with self.reading("run.json") as path:
@@ -204,6 +265,12 @@ class Tracker:
             except RovingError as error:
                 return Ending("stopped", f"Whether it saved its work is unknown. {error}")
         return judge_stop(record if record and record.submission == entry.id else None)
+
+    def _cancel(self, ending: Ending) -> Ending:
+        """End a run that has not started, and never will."""
+        self._change(lambda entry: replace(entry.without_files_away(), ending=ending))
+        self._remove()
+        return ending
 
     def _collect_workspace(self) -> None:
         """Bring home what it wrote in a copy of the user's folder, if its job runner was killed."""
@@ -249,13 +316,16 @@ class Tracker:
 
     def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """Yield its job's status while it runs and as it ends, and explain each wait."""
-        began = last_news = time.monotonic()
+        began = began_to_start = last_news = time.monotonic()
         said, patience = "", self.entry.settings.get("start_timeout", 600)
         give_up_at = began + patience
         while status := self._poll_through_outages():
             self.gives_up &= status.state == "pending" and not status.restarts
-            if status.queued and patience == self.backend.start_timeout:  # The user has set none.
-                give_up_at = min(time.monotonic() + patience, began + _SECONDS_QUEUED)
+            if self.entry.is_waiting or status.reason.startswith(_WAITS):  # Its turn is to come.
+                began_to_start = time.monotonic()
+                give_up_at = began_to_start + patience
+            elif status.queued and patience == self.backend.start_timeout:  # The user has set none.
+                give_up_at = min(time.monotonic() + patience, began_to_start + _SECONDS_QUEUED)
             if status.state != "pending":
                 before = time.monotonic()
                 yield status
@@ -264,7 +334,7 @@ class Tracker:
                 if time.monotonic() - before > 1 or said:
                     last_news, said = time.monotonic(), ""
             elif self.gives_up and time.monotonic() > give_up_at:
-                seconds = round(give_up_at - began, 3)
+                seconds = round(give_up_at - began_to_start, 3)
                 reason = f"It did not start in {seconds:g} s (`start_timeout`): {status.reason}"
                 self.update(ending=Ending("failed", reason))
                 self._withdraw(status)
@@ -309,7 +379,7 @@ class Tracker:
 
     def stop(self) -> None:
         """Stop the run if it is live, and conclude it."""
-        if not self.is_live():
+        if not self.is_live() or self._call_off():
             return
         if not self.entry.job:
             raise RovingError(f"{self.name} was not started by Roving here. End its process.")
@@ -325,6 +395,13 @@ class Tracker:
             ending = self.conclude()
         if ending.reason:
             notice(f"{self.name}: {ending.reason}")
+
+    def _call_off(self) -> bool:
+        """Stop a run that its waiter has not submitted. False if it has."""
+        if not self.entry.is_waiting:
+            return False
+        with index.fetching(self.entry):
+            return self._is_waiting() and bool(self._cancel(Ending("stopped")))
 
     def expect_no_files(self, status: JobStatus) -> None:
         """Note that a job that is withdrawn has written nothing, unless it had started before."""
@@ -351,6 +428,8 @@ class Tracker:
 
     def fetch(self, destination: str) -> None:
         """Bring all of its files, as they stand. If it has ended, remove its job too."""
+        if self._is_waiting():
+            raise RovingError(f"{self.name} has not started, and so has no files.")
         with self._alone():
             is_final = not self.is_live()
             try:

@@ -141,15 +141,20 @@ def refuse_if_running(new: index.Entry) -> None:
     place = new.name, new.target, Path(new.local).parent
     namesakes = [e for e in index.entries() if (e.name, e.target, Path(e.local).parent) == place]
     for earlier in (*sharing, *namesakes):
+        run = Tracker(earlier)
+        if earlier in sharing and run.is_awaited() and not run.is_live():
+            raise UsageError(
+                f"A run that follows {earlier.name} has yet to start, and to read its files. Wait "
+                "for that or stop it, or choose another --name or --out."
+            )
         if earlier.ending:
             continue
-        run = Tracker(earlier)
         if (status := run.job_status()) and status.state != "ended":
             raise UsageError(
                 f"{earlier.name} is still {status.state} in {earlier.folder}. End it with "
                 f"`roving stop {earlier.name}`, or choose another --name or --out."
             )
-        if status and earlier in sharing and not earlier.has_files_away:
+        if status and earlier.job and earlier in sharing and not earlier.has_files_away:
             run.drivers.remove(earlier.job)
 
 

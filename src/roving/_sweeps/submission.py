@@ -4,23 +4,26 @@ import copy
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from roving._bundle.bundle import Bundle
-from roving._runs import targets
+from roving._runs import chains, targets
+from roving._runs.index import Entry
 from roving._runs.submission import Submission
 from roving._sweeps import points
 from roving._variables import POINT
+from roving.backends import DriverSpec
 
 
 class SweepSubmission(Submission):
     """The template of a sweep's runs. Each `member` is a copy, and shares its code and image."""
 
     _own_options = "ship", "include"
+    _may_wait = True
     _is_packed = False
+    _awaited: Sequence[Entry] = ()
 
     def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
         """Keep each run to one CPU and to local workers, unless the options say otherwise."""
@@ -40,16 +43,38 @@ class SweepSubmission(Submission):
         self._pack(command, {})
 
     def _pack(self, command: list[str], files: Mapping[str, bytes]) -> None:
-        """Pack the code once. Runs wait their turn on this machine too, so it is frozen here as
-        well.
-        """
-        if self._is_packed:
-            return
-        super()._pack(command, files)
-        if self.backend.is_here and self.settings.ship:
-            volumes = (volume.local_path for volume in self.settings.volumes)
-            self._bundle = Bundle.of_code(self.settings, volumes, command=command)
+        """Pack the code once."""
+        if not self._is_packed:
+            super()._pack(command, files)
         self._is_packed = True
+
+    def can_be_queued(self) -> bool:
+        """Whether the engine can take all of its runs now, and wait for its predecessors."""
+        going = chains.survey(self.predecessors)[0]
+        return self.drivers.queues and chains.for_engine(going, self.backend) is not None
+
+    def prepare(self, command: list[str], files: Mapping[str, bytes] = {}) -> None:
+        """Prepare as any run does, and then wait for the predecessors that the engine cannot."""
+        super().prepare(command, files)
+        going, why = chains.survey(self.predecessors)
+        awaited = None if why else chains.for_engine(going, self.backend)
+        self._awaited = awaited or ()
+        if self.settings.dry_run:
+            return
+        if awaited is None:
+            chains.wait_for(self.predecessors)
+            going = []
+        finished = [each for each in self.predecessors if each not in going]
+        code = chains.with_results(
+            self._bundle.data if self._bundle else b"", finished, self.backend
+        )
+        if self._bundle:
+            self._bundle.data = code
+
+    def spec(self, command: list[str], slot: int | None = None) -> DriverSpec:
+        spec = super().spec(command, slot)
+        self.entry, spec = chains.following(self._awaited, self.entry, spec)
+        return spec
 
     def member(self, name: str, point: points.Point) -> Self:
         """Return the submission of the run for one point."""

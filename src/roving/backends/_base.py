@@ -251,6 +251,8 @@ class DriverSpec(NamedTuple):
     """In a sweep, a number that no other live run has. It stands for a share of the machines."""
     roles: Mapping[str, Settings] = {}
     """In a group, the settings of each role's jobs."""
+    after: Sequence[str] = ()
+    """The drivers' jobs that must end first. It is given only if `DriverJobs.queues` is true."""
 
     @property
     def job_name(self) -> str:
@@ -301,7 +303,8 @@ class DriverJobs(abc.ABC):
     """Whether `output` has all that a job has printed. If not, the run folder is read for it."""
 
     queues = False
-    """Whether `submit_all` is implemented, so that a sweep need not stay to start its runs."""
+    """Whether `submit_all` is implemented and a spec's `after` is honoured, on a shared disk. Then
+    no process need stay to start the runs of a sweep or a chain."""
 
     has_terminals = True
     """Whether `execute` can give a command a terminal."""

@@ -157,6 +157,7 @@ class BatchDriverJobs(DriverJobs):
         self, specs: Sequence[DriverSpec], at_once: int, going: Sequence[str] = ()
     ) -> list[str]:
         """Submit those that fit, as arrays. To keep to `at_once`, each waits for the one before."""
+        specs = self._without_forgotten(specs)
         scheduler, submission, ids = self.scheduler, _Submission(self, specs[0]), list[str]()
         before = [job.partition(" ")[0] for job in going]
         is_capped = at_once < len(specs) + len(going)
@@ -183,6 +184,14 @@ class BatchDriverJobs(DriverJobs):
         return [
             f"{job} {submission.folder_of(spec)}" for spec, job in zip(specs, ids, strict=False)
         ]
+
+    def _without_forgotten(self, specs: Sequence[DriverSpec]) -> Sequence[DriverSpec]:
+        """Drop predecessors that have left the queue, since a request cannot name them."""
+        if not specs[0].after:
+            return specs
+        listed = self.scheduler.query()
+        after = [job for job in specs[0].after if job.partition(" ")[0] in listed]
+        return [spec._replace(after=after) for spec in specs]
 
     def status(self, job: str) -> JobStatus | None:
         """Ask the queue, then the job's own files, and then the site's accounts."""
@@ -319,14 +328,16 @@ class _Submission:
 
     def command(self, specs: Sequence[DriverSpec], at_once: int, after: Sequence[str]) -> list[str]:
         settings = self._scheduler.settings
+        predecessors = [job.partition(" ")[0] for job in specs[0].after]
         request = BatchRequest(
             self._name,
             settings.driver_resources,
             settings.time,
             tasks=len(specs),
             at_once=at_once if at_once < len(specs) else 0,
-            after=after,
+            after=[*after, *predecessors],
             is_driver=True,
+            after_success=predecessors,
         )
         return self._scheduler.submit_command(request)
 
@@ -424,6 +435,8 @@ class _Submission:
             "work": work,
         }
         self._drivers.adapt_runner(runner)
+        if len(spec.after) < len(runner.get("after", ())):
+            runner["follows_success"] = False
         return runner
 
     def _exec_script(self, spec: DriverSpec) -> str:

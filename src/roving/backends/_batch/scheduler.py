@@ -56,6 +56,9 @@ class BatchRequest(NamedTuple):
     """Hosts that fell silent lately. If the request is refused, it is made again without them."""
     is_driver: bool = False
     """Whether the tasks are runs. Otherwise they hold workers."""
+    after_success: Sequence[str] = ()
+    """Those of `after` that must also succeed. A scheduler may cancel the request if one fails. If
+    it does not, each task starts, finds that out, and ends at once."""
 
 
 class BatchScheduler(Backend):

@@ -147,11 +147,13 @@ class LocalDrivers(DriverJobs):
 
 
 def _snapshot_for(spec: DriverSpec) -> str | None:
-    """Return the frozen code of a sweep's run. The first run with that code lays it out."""
+    """Return the frozen code of a run that has waited. The first run with that code lays it out."""
     if not (manifest := spec.runner["manifest"]):
         return None
     digest = hashlib.sha256(spec.bundle + json.dumps(manifest).encode()).hexdigest()
     folder = os.path.join(os.path.dirname(spec.runner["folder"]), f"code-{digest[:8]}")
+    if spec.slot is None:
+        folder = os.path.join(spec.runner["folder"], f"code-{spec.id}")
     if not os.path.isdir(folder):
         try:
             freezing.lay_out(spec.bundle, manifest, folder)

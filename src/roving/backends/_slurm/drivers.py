@@ -63,6 +63,7 @@ class SlurmDrivers(BatchDriverJobs):
 
     def adapt_runner(self, runner: RunnerSpec) -> None:
         runner["granted"] = ["sh", "-c", _PRINT_GRANTED]
+        runner["follows_success"] = True
         runner["is_cancelled"] = ["sh", "-c", _IS_CANCELLED]
         if seconds := self.scheduler.users_options.warning[1]:
             runner["grace"] = seconds

@@ -115,7 +115,6 @@ def options_for(request: BatchRequest, settings: Settings, folder: str) -> list[
     seconds = request.seconds if users.seconds is None else users.seconds
     cap = f"%{request.at_once}" if request.at_once else ""
     gpus = ":".join(filter(None, ["gpu", options.gpu_type, str(needs.gpu)]))
-    arrays = ":".join(sorted({job.partition("_")[0] for job in request.after}))
     own: dict[str, object] = {
         "array": request.tasks > 1 and f"0-{request.tasks - 1}{cap}",
         "job-name": request.name,
@@ -130,7 +129,9 @@ def options_for(request: BatchRequest, settings: Settings, folder: str) -> list[
         "time": math.ceil(seconds / 60),
         "nodes": nodes,
         "exclude": ",".join(request.avoid),
-        "dependency": arrays and f"afterany:{arrays}",
+        "dependency": _dependency(request),
+        # Otherwise it would stay in the queue for ever, and so would those that follow it.
+        "kill-on-invalid-dep": request.after_success and "yes",
     }
     own = {name: value for name, value in own.items() if not users.replaces(name)}
     if {"gpus-per-task", "tres-per-task"} & users.values.keys() and "ntasks-per-node" in own:
@@ -144,6 +145,16 @@ def options_for(request: BatchRequest, settings: Settings, folder: str) -> list[
         warning = math.ceil(min(_WORKERS_WARNING, (seconds or math.inf) / 4))
         words += "--no-requeue", f"--signal=B:USR1@{warning}"
     return words + users.words(without=(*_LISTS, "signal", "clusters"))
+
+
+def _dependency(request: BatchRequest) -> str:
+    """Return what a request waits for. A job that Slurm requeues has not ended."""
+    others = set(request.after).difference(request.after_success)
+    kinds = {
+        "afterany": sorted({job.partition("_")[0] for job in others}),
+        "afterok": request.after_success,
+    }
+    return ",".join(":".join([kind, *jobs]) for kind, jobs in kinds.items() if jobs)
 
 
 def _driver_options(settings: Settings, seconds: float, users: UsersOptions) -> list[str]:

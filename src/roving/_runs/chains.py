@@ -1,0 +1,257 @@
+"""The runs and sweeps that a run is to follow: how they stand, and the files that it gets of them.
+
+On one machine a follower finds whatever its predecessors wrote. A job that works in a copy is given
+the same: its code is frozen when it is submitted, and its data is packed when its turn comes.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from roving._bundle import bundle, merging
+from roving._bundle.snapshot import PAST_THE_LIMIT, Snapshot
+from roving._errors import RovingError, UsageError
+from roving._messages import counted, describe_size, inform, notice
+from roving._runner.predecessors import why_cancelled
+from roving._runs import index, lookup, outputs, sweep_record
+from roving._runs.checkpoints import is_segment
+from roving._runs.files import RUNS
+from roving._runs.index import Ending, Entry
+from roving._runs.lease import live_holder
+from roving._runs.record import read_record
+from roving._runs.tracker import Tracker
+from roving.backends import Backend, DriverSpec
+
+LONGEST_PAUSE = 5.0
+
+
+class Predecessor:
+    """A run that another is to follow."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.name, self.key = entry.name, entry.id or entry.local
+        self.reference: Entry | str = entry
+        self._run = Tracker(entry)
+
+    def runs(self) -> list[Tracker]:
+        return [self._run]
+
+    def state(self) -> str:
+        return self._run.summary(thorough=True).state
+
+    def is_queued(self) -> bool:
+        """Whether each run that it is to have is with an engine."""
+        return bool(self._run.entry.job)
+
+    def wait(self) -> Ending:
+        """Wait for its end, and fetch its files."""
+        if not self._run.entry.id:  # It has no job to watch.
+            _until_ended([self])
+        return self._run.wait()
+
+
+class SweepPredecessor:
+    """A sweep that a run is to follow. It has finished when each of its points has."""
+
+    def __init__(self, folder: Path) -> None:
+        self.name, self.key, self._folder = folder.name, str(folder), folder
+        self.reference: Entry | str = self.key
+
+    def _points(self) -> dict[Path, Entry | None]:
+        known = {entry.local: entry for entry in index.entries()}
+        folders = (self._folder / name for name in sweep_record.read(self._folder).get("runs", ()))
+        return {folder: known.get(str(folder)) for folder in folders}
+
+    def runs(self) -> list[Tracker]:
+        return [
+            Tracker(entry or lookup.of_folder(str(folder)))
+            for folder, entry in self._points().items()
+            if entry or read_record(folder)
+        ]
+
+    def state(self) -> str:
+        if live_holder(self._folder):
+            return "running"
+        runs = self.runs()
+        states = {run.summary().state for run in runs}
+        if states & {"pending", "running"}:
+            return "running"
+        if "failed" in states:
+            return "failed"
+        return "finished" if states == {"finished"} and self.is_queued() else "stopped"
+
+    def is_queued(self) -> bool:
+        points = self._points().items()
+        return not live_holder(self._folder) and all(e or read_record(at) for at, e in points)
+
+    def wait(self) -> Ending:
+        """Wait for its end, and fetch its runs' files."""
+        _until_ended([self])
+        unfinished = [run.name for run in self.runs() if run.conclude().state != "finished"]
+        reason = f"These did not finish: {merging.first_few(unfinished)}" if unfinished else ""
+        return Ending(self.state(), reason)
+
+
+AnyPredecessor = Predecessor | SweepPredecessor
+
+
+def find(name: str, on: str | None = None, fallback: str | None = None) -> AnyPredecessor:
+    """Find a sweep by its name or folder, or else a run as `lookup.find` does."""
+    members = [Path(entry.local).parent for entry in index.entries() if entry.sweep == name]
+    folders = [Path(name), RUNS / name]
+    try:
+        if folder := next((at for at in folders if _is_sweep(at)), None):
+            return SweepPredecessor(Path(os.path.abspath(folder)))
+        return Predecessor(lookup.find(name, on, fallback))
+    except UsageError:
+        if members:
+            return SweepPredecessor(members[-1])
+        raise
+
+
+def restore(reference: Entry | str) -> AnyPredecessor:
+    """Return the predecessor that has this `reference`, in another process."""
+    return (
+        SweepPredecessor(Path(reference)) if isinstance(reference, str) else Predecessor(reference)
+    )
+
+
+def _is_sweep(folder: Path) -> bool:
+    return bool(sweep_record.read(folder)) and not read_record(folder)
+
+
+def survey(predecessors: Iterable[AnyPredecessor]) -> tuple[list[AnyPredecessor], str]:
+    """Return those that are still going, and why their followers are cancelled, if they are."""
+    going = []
+    for predecessor in predecessors:
+        if (state := predecessor.state()) in ("pending", "running"):
+            going.append(predecessor)
+        elif state != "finished":
+            return [], why_cancelled(predecessor.name, state)
+    return going, ""
+
+
+def _until_ended(predecessors: Sequence[AnyPredecessor]) -> str:
+    began = time.monotonic()
+    while (outcome := survey(predecessors))[0]:
+        pause(since=began)
+    return outcome[1]
+
+
+def wait_for(predecessors: Sequence[AnyPredecessor]) -> None:
+    """Wait in this process until these have finished. Raises if one does not."""
+    if going := survey(predecessors)[0]:
+        inform(f"Waiting for {merging.first_few([each.name for each in going])}.")
+    if why := _until_ended(predecessors):
+        raise RovingError(why)
+
+
+def pause(since: float) -> None:
+    """Sleep between two looks: the longer, the longer there has been no news."""
+    time.sleep(min(0.05 + (time.monotonic() - since) / 20, LONGEST_PAUSE))
+
+
+def for_engine(going: Sequence[AnyPredecessor], backend: Backend) -> list[Entry] | None:
+    """List the runs that the engine is to wait for, or return None if it cannot."""
+    if going and not (backend.drivers.queues and all(each.is_queued() for each in going)):
+        return None
+    runs = [run for each in going for run in each.runs()]
+    # One that has failed just now is listed too, or nothing would hold its follower back.
+    entries = [run.entry for run in runs if run.summary().state != "finished"]
+    cluster = index.cluster_of(backend.settings.changed())
+    is_near = all(e.job and index.cluster_of(e.settings) == cluster for e in entries)
+    return entries if is_near else None
+
+
+def following(awaited: Sequence[Entry], entry: Entry, spec: DriverSpec) -> tuple[Entry, DriverSpec]:
+    """Return a run's entry and spec, for an engine that is to wait for these runs."""
+    runner = spec.runner.copy()
+    runner["after"] = [(each.name, each.id, each.folder) for each in awaited]
+    spec = spec._replace(after=[each.job for each in awaited], runner=runner)
+    return replace(entry, after={each.id: each.name for each in awaited}), spec
+
+
+def bring_home(predecessors: Iterable[AnyPredecessor], backend: Backend) -> list[Entry]:
+    """Fetch the files of runs that have finished. Returns those whose folder a follower needs."""
+    needed = []
+    for run in (run for each in predecessors for run in each.runs()):
+        if run.entry.has_files_away:
+            run.bring_home()
+        if run.entry.has_files_away:
+            raise RovingError(
+                f"The files of {run.name} could not be brought to its follower. "
+                f"See `roving fetch {run.entry.id}`."
+            )
+        if run.entry.is_on_volume and _mounts_volume_of(run.entry, backend):
+            continue
+        if run.entry.folder and run.entry.is_copy_behind:
+            run.fetch(run.entry.local)
+        needed.append(run.entry)
+    return needed
+
+
+def _mounts_volume_of(entry: Entry, backend: Backend) -> bool:
+    is_near = index.cluster_of(entry.settings) == index.cluster_of(backend.settings.changed())
+    return is_near and entry.volume_source in {each.source for each in backend.settings.volumes}
+
+
+def with_results(code: bytes, finished: Sequence[AnyPredecessor], backend: Backend) -> bytes:
+    """Fetch these predecessors' files, and return the code bundle that a follower needs.
+
+    It has the working folder's data as that is now, and their run folders.
+    """
+    settings, root = backend.settings, os.path.realpath(".")
+    predecessors = bring_home(finished, backend)
+    if backend.storage.is_shared or not (finished and settings.ship and code):
+        return code
+    results, volumes = merging.delivered(root), backend.host_folders()
+    snapshot = Snapshot(root, settings.include, settings.ship_limit, volumes, results)
+    written = merging.delivered(root, {run.entry.id for each in finished for run in each.runs()})
+    if left := [name for name in written if snapshot.skipped.get(name) == PAST_THE_LIMIT]:
+        raise _too_large(merging.first_few(left), settings.ship_limit)
+    folders = _files_of_folders(predecessors, (settings.ship_limit << 20) - snapshot.size, backend)
+    return bundle.with_data(code, snapshot, results, folders)
+
+
+def _files_of_folders(entries: Sequence[Entry], room: int, backend: Backend) -> dict[str, str]:
+    """Map each file of these run folders from its name in a job's working folder to its path."""
+    files, segments = {}, {}
+    for entry in entries:
+        folder, place = entry.local, os.path.relpath(entry.local)
+        if place.partition("/")[0] == "..":
+            place = str(RUNS / entry.name)
+        for name in outputs.names_to_send(folder):
+            if os.path.isfile(path := os.path.join(folder, name)):
+                (segments if is_segment(name) else files)[os.path.join(place, name)] = path
+        if entry.sweep:
+            for path in filter(os.path.isfile, map(str, Path(folder).parent.glob("*.*"))):
+                files[os.path.join(os.path.dirname(place), os.path.basename(path))] = path
+    limit, room = backend.settings.ship_limit, room - _size_of(files.values())
+    if room < 0:
+        raise _too_large(counted(len(entries), "run folder"), limit)
+    if (size := _size_of(segments.values())) <= room:
+        return files | segments
+    notice(
+        f"The replay buffer of {describe_size(size)} is not sent to the follower, since "
+        f"`ship_limit` is {limit:,} MB. To send it, raise that, or keep runs on a volume."
+    )
+    return files
+
+
+def _size_of(paths: Iterable[str]) -> int:
+    size = 0
+    for path in paths:
+        with contextlib.suppress(OSError):
+            size += os.path.getsize(path)
+    return size
+
+
+def _too_large(what: str, megabytes: int) -> UsageError:
+    return UsageError(
+        f"Its predecessors' files ({what}) are past `ship_limit`, which is {megabytes:,} MB. "
+        "Raise that, or have the runs keep their files on a volume."
+    )

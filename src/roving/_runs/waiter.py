@@ -1,0 +1,270 @@
+"""Handing runs to an engine in their turn: after their predecessors, and only so many at once.
+
+An engine that queues does the waiting itself. What it cannot take is left with the *waiter*, a
+process that outlives its submitter and holds nothing of the cluster's. Such a run is in the index
+with no job. Whoever submits or stops it holds its lock, so one that is stopped never starts.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from roving import backends
+from roving._errors import QueueFull, RovingError, Unreachable
+from roving._interpreter import python_command
+from roving._runs import chains, index
+from roving._runs.index import Ending, Entry
+from roving._runs.tracker import Tracker, waits_for
+from roving.backends import Backend, DriverSpec, Settings
+
+_SECONDS_AFTER_REFUSAL = 20.0
+_MOST_IN_ARRAY = 200  # Each takes a descriptor for its lock.
+
+_T = TypeVar("_T")
+Unsent = tuple[Entry, DriverSpec]
+
+
+@dataclasses.dataclass
+class _Orders:
+    """All that a waiter is given. It holds secrets, and so stays in memory."""
+
+    settings: Settings
+    extras: Collection[str]
+    after: list[Entry | str]
+    """Each predecessor's `reference`."""
+    runs: list[Unsent]
+    at_once: int
+    going: list[Entry]
+
+
+def send(
+    runs: Sequence[Unsent],
+    backend: Backend,
+    extras: Collection[str],
+    predecessors: Sequence[chains.AnyPredecessor] = (),
+    at_once: int = 1,
+) -> list[Entry]:
+    """Submit these runs, or leave them with a waiter, and record them in the index."""
+    going, why = chains.survey(predecessors)
+    if why:
+        return [_save(_never_started(entry, Ending("cancelled", why))) for entry, _ in runs]
+    sent: list[Entry] = []
+    if (awaited := chains.for_engine(going, backend)) is not None:
+        finished = [each for each in predecessors if each not in going]
+        runs = _for_their_turn(runs, finished, awaited, backend)
+        try:
+            _submit(runs, backend, at_once, [], sent.append)
+        except QueueFull:
+            if len(runs) == 1:
+                raise
+    if not (rest := runs[len(sent) :]):
+        return sent
+    after = [each.reference for each in predecessors] if going else []
+    orders = _Orders(backend.settings, extras, after, [*rest], at_once, sent)
+    return [*sent, *_leave(orders, going)]
+
+
+def _for_their_turn(
+    runs: Sequence[Unsent],
+    finished: Sequence[chains.AnyPredecessor],
+    awaited: Sequence[Entry],
+    backend: Backend,
+) -> list[Unsent]:
+    """Give runs the files of the predecessors that have finished, and name the others' jobs."""
+    code = chains.with_results(runs[0][1].bundle, finished, backend)
+    return [chains.following(awaited, entry, spec._replace(bundle=code)) for entry, spec in runs]
+
+
+def render(
+    specs: Sequence[DriverSpec],
+    backend: Backend,
+    predecessors: Sequence[chains.AnyPredecessor] = (),
+    at_once: int = 1,
+) -> str:
+    """Return what the engine would be sent for these runs."""
+    awaited = chains.for_engine(chains.survey(predecessors)[0], backend) or ()
+    specs = [spec._replace(after=[entry.job for entry in awaited]) for spec in specs]
+    if len(specs) == 1:
+        return backend.drivers.render(specs[0])
+    return backend.drivers.render_all(specs, at_once)
+
+
+def _submit(
+    runs: Sequence[Unsent],
+    backend: Backend,
+    at_once: int,
+    going: Sequence[Entry],
+    on_sent: Callable[[Entry], object],
+) -> None:
+    """Submit the first of these runs, as many as there is room for."""
+    drivers = backend.drivers
+    if drivers.queues and runs[0][1].slot is not None:
+        jobs = drivers.submit_all([spec for _, spec in runs], at_once, [e.job for e in going])
+        for (entry, _), job in zip(runs, jobs, strict=False):
+            on_sent(_save(replace(entry, job=job)))
+        return
+    taken = {entry.slot for entry in going}
+    free = (slot for slot in itertools.count() if slot not in taken)
+    for entry, spec in runs[: at_once - len(going)]:
+        slot = None if spec.slot is None else next(free)
+        on_sent(_save(replace(entry, job=drivers.submit(spec._replace(slot=slot)), slot=slot)))
+
+
+def _save(entry: Entry) -> Entry:
+    index.save(entry)
+    for predecessor in entry.after:
+        index.add_follower(predecessor, entry.id)
+    return entry
+
+
+def _never_started(entry: Entry, ending: Ending) -> Entry:
+    return replace(entry.without_files_away(), ending=ending, waiter="")
+
+
+def _leave(orders: _Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entry]:
+    """Start a waiter for these runs."""
+    name = os.urandom(4).hex()
+    with index.holding_waiter(name) as lock:
+        process = subprocess.Popen(
+            [*python_command(sys.executable, [], __name__), name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=lock,
+            start_new_session=True,
+        )
+    threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+    after = {each.key: each.name for each in going}
+    waiting = waits_for([*after.values()])
+    entries = [
+        _save(replace(entry, after=after, waiter=name, waiting=waiting)) for entry, _ in orders.runs
+    ]
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError), process.stdin:  # The runs will say why it died.
+        pickle.dump(orders, process.stdin)
+    return entries
+
+
+class _Waiter:
+    """Starts the runs that it was left, each in its turn."""
+
+    def __init__(self, orders: _Orders) -> None:
+        self._orders, self._runs = orders, orders.runs
+        self._going = list(map(Tracker, orders.going))
+        self._news = self._last_room = time.monotonic()
+        self._refused_at = -math.inf
+        self._said = ""
+
+    def see_through(self) -> None:
+        predecessors = [chains.restore(each) for each in self._orders.after]
+        waited_for = predecessors
+        while self._is_wanted() and waited_for:
+            waited_for, why = self._patiently(lambda: chains.survey(predecessors))
+            if why:
+                return self.end_all(Ending("cancelled", why))
+            if waited_for:
+                self._say(waits_for([each.name for each in waited_for]))
+                chains.pause(self._news)
+        if not self._runs:
+            return None
+        self._say("")
+        backend = self._patiently(self._prepare)
+        self._runs = self._patiently(lambda: _for_their_turn(self._runs, predecessors, [], backend))
+        self._last_room = time.monotonic()
+        while self._is_wanted():
+            self._patiently(lambda: self._top_up(backend))
+        return None
+
+    def _prepare(self) -> Backend:
+        # A group's controller has an image of its own.
+        is_group = bool(self._runs[0][1].roles)
+        return backends.create(self._orders.settings).prepare(self._orders.extras, not is_group)
+
+    def _is_wanted(self) -> bool:
+        """Drop the first runs if they have been stopped, and say whether any are left."""
+        while self._runs and not _is_waiting(self._runs[0][0]):
+            del self._runs[0]
+        return bool(self._runs)
+
+    def _top_up(self, backend: Backend) -> None:
+        for run in [run for run in self._going if not run.is_live()]:
+            self._going.remove(run)
+            self._news, self._refused_at = time.monotonic(), -math.inf
+            run.conclude()  # Its job may be what fills a quota.
+        is_full = len(self._going) >= self._orders.at_once and not backend.drivers.queues
+        if is_full or time.monotonic() - self._refused_at < _SECONDS_AFTER_REFUSAL:
+            self._say(waits_for([]))
+            return chains.pause(self._news)
+        try:
+            self._start(self._runs[: _MOST_IN_ARRAY if backend.drivers.queues else 1], backend)
+        except QueueFull as error:
+            self._refused_at, patience = time.monotonic(), backend.settings.start_timeout
+            if not self._going and self._refused_at - self._last_room > patience:
+                reason = f"It did not start in {patience:g} s (`start_timeout`). {error}"
+                raise RovingError(reason) from None
+        return None
+
+    def _start(self, runs: Sequence[Unsent], backend: Backend) -> None:
+        def follow(sent: Entry) -> None:
+            self._going.append(Tracker(sent, backend))
+
+        with contextlib.ExitStack() as locks:
+            wanted = []
+            for entry, spec in runs:
+                locks.enter_context(index.fetching(entry))
+                if (latest := index.load(entry.id)) and latest.is_waiting:
+                    wanted.append((replace(latest, after={}, waiter="", waiting=""), spec))
+            if wanted:
+                going = [run.entry for run in self._going]
+                _submit(wanted, backend, self._orders.at_once, going, follow)
+        self._last_room = time.monotonic()
+
+    def _say(self, reason: str) -> None:
+        if reason != self._said:
+            self._said, self._news = reason, time.monotonic()
+            self._change_all(lambda entry: replace(entry, waiting=reason))
+
+    def end_all(self, ending: Ending) -> None:
+        self._change_all(lambda entry: _never_started(entry, ending))
+
+    def _change_all(self, change: Callable[[Entry], Entry]) -> None:
+        for entry, _ in self._runs:
+            with index.fetching(entry):
+                if (latest := index.load(entry.id)) and latest.is_waiting:
+                    index.save(change(latest))
+
+    def _patiently(self, step: Callable[[], _T]) -> _T:
+        """Repeat a step until its engine answers. A laptop may be off the network for days."""
+        while True:
+            try:
+                return step()
+            except Unreachable as error:
+                self._say(f"its engine does not answer. {error}")
+                time.sleep(chains.LONGEST_PAUSE)
+                if not self._is_wanted():
+                    sys.exit()
+
+
+def _is_waiting(entry: Entry) -> bool:
+    latest = index.load(entry.id)
+    return bool(latest and latest.is_waiting)
+
+
+def main(name: str) -> None:
+    """Be the waiter `name`, for the orders on standard input."""
+    waiter = _Waiter(pickle.load(sys.stdin.buffer))
+    try:
+        waiter.see_through()
+    except RovingError as error:
+        waiter.end_all(Ending("failed", f"It could not be started. {error}"))
+    index.forget_waiter(name)

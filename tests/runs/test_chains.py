@@ -1,0 +1,252 @@
+"""Runs that follow others, and `submit_all`, on this machine. tests/clusters has the engines."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import psutil
+import pytest
+from support import wait_until
+
+import roving
+from roving._bundle import bundle
+from roving._bundle.snapshot import Snapshot
+from roving._runner.predecessors import why_not_to_start
+from roving._runs.lookup import settings_of
+from roving.backends import BatchRequest, Resources
+from roving.backends._slurm.sbatch import options_for
+
+GATE = "until [ -e go ]; do sleep 0.02; done"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROVING_HOME", str(tmp_path / ".home"))
+    yield
+    Path("go").touch()
+    wait_until(lambda: not waiters(), "the waiters to end")
+
+
+def cli(*words, status=0):
+    command = [sys.executable, "-m", "roving", *words]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def shell(script, **options):
+    return roving.submit(["sh", "-c", script], **options)
+
+
+def waiters():
+    everyone = (each.info for each in psutil.process_iter(["cmdline", "cwd", "pid"]))
+    ours = (each for each in everyone if each["cwd"] == os.getcwd())
+    return [each["pid"] for each in ours if "_runs.waiter" in " ".join(each["cmdline"] or ())]
+
+
+def standing(run):
+    status = run.status()
+    return status.state, status.reason
+
+
+def test_a_follower_waits_reads_its_predecessors_files_and_has_the_code_that_it_was_given():
+    Path("follow.py").write_text("print('as submitted', open('made').read())")
+    first = shell(f"{GATE}; echo hello > made", name="first")
+    second = roving.submit("python follow.py", after=first)
+    Path("follow.py").write_text("print('edited')")
+    assert standing(second) == ("pending", "it waits for first")
+    assert (second.logs(), second.metrics()) == ("", [])
+    with pytest.raises(roving.RovingError, match="has not started"):
+        second.fetch()
+    Path("go").touch()
+    assert second.result() == 0
+    assert second.logs().strip() == "as submitted hello"
+
+
+@pytest.mark.slow
+def test_a_failure_cancels_the_rest_of_a_chain_whose_submitters_have_gone():
+    for name, after, script in ("a", [], f"{GATE}; exit 3"), ("b", ["a"], ">b"), ("c", ["b"], ">c"):
+        flags = [f"--after={each}" for each in after]
+        cli("run", "--detach", "--name", name, *flags, "--", "sh", "-c", script)
+    assert "pending (it waits for b)" in cli("ls")
+    Path("go").touch()
+    assert cli("wait", "b", "c", status=1).splitlines()[:2] == [
+        "b: cancelled. It was to follow a, which failed.",
+        "c: cancelled. It was to follow b, which was cancelled.",
+    ]
+    assert "cancelled (it was to follow a, which failed)" in cli("ls")
+    assert "cancelled. It was to follow a, which failed." in cli("status", "b")
+    assert "a, which failed" in cli("run", "--after=a", "--", "touch", "d", status=1)
+    assert not any(map(os.path.exists, "bcd"))
+
+
+@pytest.mark.slow
+def test_a_predecessor_that_is_stopped_cancels_its_follower_though_it_exits_with_0():
+    first = shell(f"trap 'exit 0' TERM; >began; {GATE}", name="first")
+    second = shell(">second", after=first)
+    wait_until(Path("began").exists)
+    first.stop()
+    with pytest.raises(roving.RovingError, match=r"cancelled\. .* first, which was stopped"):
+        second.result()
+    wait_until(lambda: not waiters())
+    assert not Path("second").exists()
+
+
+@pytest.mark.slow
+def test_a_follower_that_is_stopped_or_whose_waiter_is_killed_never_starts():
+    first = shell(GATE)
+    stopped = shell(">stopped", after=first)
+    stopped.stop()
+    wait_until(lambda: not waiters())
+    orphan = shell(">orphan", after=first)
+    psutil.Process(*waiters()).kill()
+    with pytest.raises(roving.RovingError, match="the process that waited to do so has gone"):
+        orphan.result()
+    Path("go").touch()
+    first.result()
+    assert (stopped.status().state, orphan.status().state) == ("stopped", "failed")
+    assert not any(map(os.path.exists, ("stopped", "orphan")))
+
+
+@pytest.mark.slow
+def test_a_predecessors_folder_is_kept_until_its_follower_has_started():
+    done, slow = shell("true", name="done"), shell(GATE)
+    done.result()
+    follower = shell("true", after=[done, slow])
+    with pytest.raises(roving.UsageError, match="has yet to start, and to read its files"):
+        shell("false", name="done")
+    Path("go").touch()
+    assert follower.result() == 0
+
+
+@pytest.mark.slow
+def test_a_sweep_follows_a_run_and_is_followed():
+    shell(f"{GATE}; echo 7 > data", name="first")
+    point = 'echo {n}$(cat data) > "$ROVING_RUN_DIR/out"'
+    cli("sweep", "--detach", "--name=s", "--after=first", "--grid=n=1,2", "--", "sh", "-c", point)
+    last = shell("cat runs/s/*/out", after="s")
+    assert standing(last) == ("pending", "it waits for s")
+    Path("go").touch()
+    assert cli("wait", "s").strip() == "s: finished."
+    last.result()
+    assert last.logs().split() == ["17", "27"]
+
+
+@pytest.mark.long
+def test_a_training_goes_on_from_one_that_had_not_begun_when_it_was_submitted():
+    shell(GATE, name="gate")
+    train = "train", "es", "CartPole-v1", "--workers=1", "--steps=300", "--detach"
+    cli(*train, "--name=one", "--after=gate")
+    cli(*train, "--name=two", "--after=one", "--set=init_from=one")
+    Path("go").touch()
+    cli("wait", "two")
+    assert json.loads(Path("runs/two/run.json").read_text())["settings"]["init_from"].endswith(
+        "one"
+    )
+
+
+def test_submit_all_keeps_to_parallel_and_gives_each_items_value_or_error():
+    def invert(number):
+        os.mkdir("alone")  # Two at once would fail here.
+        subprocess.run(["sh", "-c", GATE])
+        os.rmdir("alone")
+        return 1 / number
+
+    runs = roving.submit_all(invert, iter([2, 0, 5, 4]), parallel=1, name="many")
+    assert [run.name for run in runs] == [f"many-{n}" for n in range(4)]
+    assert standing(runs[1]) == ("pending", "it waits for its turn")
+    runs[2].stop()
+    Path("go").touch()
+    assert (runs[0].result(), runs[3].result()) == (0.5, 0.25)
+    with pytest.raises(ZeroDivisionError):
+        runs[1].result()
+    assert runs[2].status().state == "stopped"
+    folders = sorted(name.partition("-")[0] for name in os.listdir("runs/many"))
+    assert folders == ["0", "1", "3", "code"]
+    with pytest.raises(roving.UsageError, match="taken by earlier runs"):
+        roving.submit_all(invert, [1], name="many")
+
+
+@pytest.mark.pure
+@pytest.mark.parametrize(
+    ("submit", "complaint"),
+    [
+        (lambda: shell("true", after="nothing"), "no run nothing"),
+        (lambda: shell("true", after=3), "after is 3"),
+        (lambda: shell("true", after=[""]), "names of runs or sweeps"),
+        (lambda: roving.submit_all("true", [1]), "not a function"),
+        (lambda: roving.submit_all(abs, [1], parallel=0), "parallel cannot be 0"),
+        (lambda: roving.submit_all(abs, [1], replicas=2), "needs a command"),
+        (lambda: roving.submit_all(abs, [1, (n for n in ())]), "cannot be pickled"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_starts(submit, complaint):
+    with pytest.raises(roving.UsageError, match=complaint):
+        submit()
+    assert not os.path.exists("runs")
+
+
+@pytest.mark.pure
+def test_submit_all_is_one_array_on_slurm(capsys):
+    assert roving.submit_all(abs, [], on="slurm", dry_run=True) == []
+    roving.submit_all(abs, range(50), on="slurm", parallel=20, dry_run=True)
+    shown = capsys.readouterr().out
+    assert shown.count("sbatch ") == 1
+    assert "--array=0-49%20" in shown
+
+
+@pytest.mark.pure
+def test_slurm_waits_for_the_very_tasks_that_are_followed():
+    request = BatchRequest("x", Resources(), after=["5_1", "7_2", "8"], after_success=["7_2", "8"])
+    words = options_for(request, settings_of("slurm")[0], "/jobs")
+    assert {"--dependency=afterany:5,afterok:7_2:8", "--kill-on-invalid-dep=yes"} <= set(words)
+
+
+@pytest.mark.pure
+@pytest.mark.parametrize(
+    ("state", "follows_success", "said"),
+    [
+        ("finished", False, ""),
+        ("stopped", True, "was stopped"),
+        ("failed", False, "failed"),
+        ("running", False, "failed"),
+        ("running", True, ""),  # A shared disk may show an old record for a while.
+        (None, False, "was cancelled"),
+    ],
+)
+def test_a_job_checks_what_its_scheduler_cannot(state, follows_success, said):
+    Path("a/logs").mkdir(parents=True)
+    record = {"format": 1, "name": "a", "command": [], "code_hash": "", "packages": {}}
+    Path("a/run.json").write_text(json.dumps({**record, "state": state or "finished"}))
+    if state:
+        Path("a/logs/.submission-1").touch()
+    why = why_not_to_start({"after": [("a", "1", "a")], "follows_success": follows_success})
+    assert why == (said and f"It was to follow a, which {said}.")
+
+
+@pytest.mark.pure
+def test_a_followers_bundle_has_its_old_code_and_the_new_data():
+    names = "main.py", "generated.py", "data.csv", "gone.csv", "gone.py"
+    for name in names:
+        Path(name).write_text("old")
+    packed = bundle._archive({"code": Snapshot(".", (), 1)}, {"lib": b"library"})
+    for name in (*names, "new.csv"):
+        Path(name).unlink() if name.startswith("gone") else Path(name).write_text("new")
+    snapshot = Snapshot(".", (), 1)
+    repacked = bundle.with_data(packed, snapshot, ["generated.py"], {"runs/a/out": "new.csv"})
+    with tarfile.open(fileobj=io.BytesIO(repacked)) as archive:
+        files = [(m.name, archive.extractfile(m).read()) for m in archive if m.isfile()]
+    assert sorted(each for each in files if each[0] != "bin/roving") == [
+        ("code/data.csv", b"new"),
+        ("code/generated.py", b"new"),
+        ("code/gone.py", b"old"),
+        ("code/main.py", b"old"),
+        ("code/new.csv", b"new"),
+        ("code/runs/a/out", b"new"),
+        ("lib", b"library"),
+    ]

@@ -80,7 +80,7 @@ def test_a_failure_cancels_the_rest_of_a_chain_whose_submitters_have_gone():
         "c: cancelled. It was to follow b, which was cancelled.",
     ]
     assert "cancelled (it was to follow a, which failed)" in cli("ls")
-    assert "cancelled. It was to follow a, which failed." in cli("status", "b")
+    assert standing(roving.Run("b")) == ("cancelled", "It was to follow a, which failed.")
     assert "a, which failed" in cli("run", "--after=a", "--", "touch", "d", status=1)
     assert not any(map(os.path.exists, "bcd"))
 

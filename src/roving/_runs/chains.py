@@ -172,7 +172,7 @@ def following(awaited: Sequence[Entry], entry: Entry, spec: DriverSpec) -> tuple
     runner = spec.runner.copy()
     runner["after"] = [(each.name, each.id, each.folder) for each in awaited]
     spec = spec._replace(after=[each.job for each in awaited], runner=runner)
-    return replace(entry, after={each.id: each.name for each in awaited}), spec
+    return replace(entry, after=entry.after | {each.id: each.name for each in awaited}), spec
 
 
 def bring_home(predecessors: Iterable[AnyPredecessor], backend: Backend) -> list[Entry]:

@@ -85,7 +85,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     images_of_roles: list[str] = []
     """The images in which a group's replicas run."""
     after: dict[str, str] = {}
-    """The names of those that it was left to wait for, by a run's id or a sweep's folder."""
+    """The names of those that it follows, by a run's id or a sweep's folder."""
     waiter: str = ""
     """The process that is to submit its job, if it has none yet."""
     waiting: str = ""

@@ -250,6 +250,8 @@ class Run:
             RovingError: The files are gone, or cannot be written here.
         """
         tracker = self._tracker
+        if tracker.is_waiting():
+            raise RovingError(f"{self.name} has not started, and so has no files.")
         if not folder and not tracker.entry.has_folder_here and lookup.is_used_here(tracker.entry):
             tracker.update(local=f"{tracker.entry.local}-{tracker.entry.id}")
         if tracker.entry.needs_fetch and tracker.entry.has_lost_its_home:

@@ -162,7 +162,7 @@ class Tracker:
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """Give a path on this machine for a file or folder of the run. It may not exist."""
-        if self.entry.has_folder_here or self._is_waiting():
+        if self.entry.has_folder_here or self.is_waiting():
             return contextlib.nullcontext(Path(self.entry.local, name))
         return outputs.reading(self.entry, self.backend.storage, name)
 
@@ -177,16 +177,17 @@ class Tracker:
         return status._replace(reason=waits_for(going)) if going and self.entry.job else status
 
     def _own_status(self) -> JobStatus | None:
-        if self._is_waiting():
+        if self.is_waiting():
             said = index.last_words_of_waiter(self.entry.waiter)
-            if self._is_waiting():  # Or the waiter's work was done, and it has gone for that.
+            if self.is_waiting():  # Or the waiter's work was done, and it has gone for that.
                 if said is None:
                     return JobStatus("pending", self.entry.waiting, queued=True)
                 reason = f"was never submitted: the process that waited to do so has gone. {said}"
                 return JobStatus("ended", reason.strip(), permanent=True)
         return self.drivers.status(self.entry.job) if self.entry.job else None
 
-    def _is_waiting(self) -> bool:
+    def is_waiting(self) -> bool:
+        """Whether it is still with its waiter, and so has no job."""
         if self.entry.is_waiting:
             self._refresh()
         return self.entry.is_waiting
@@ -235,9 +236,9 @@ class Tracker:
             self._collect_workspace()
         if entry.was_asked_to_stop:
             return self._ending_after_stop(thorough and entry.is_on_volume)
-        if entry.after and not (entry.job and _has_started(entry)):
-            if why := self._survey_predecessors()[1]:
-                return self._cancel(Ending("cancelled", why))
+        has_waited = entry.after and not (entry.job and _has_started(entry))
+        if has_waited and (why := self._survey_predecessors()[1]):
+            return self._cancel(Ending("cancelled", why))
         if entry.is_waiting and status:
             return self._cancel(judge(status, None))
         needs_record = not status or (status.exit_status is None and not status.never_ran)
@@ -401,7 +402,7 @@ class Tracker:
         if not self.entry.is_waiting:
             return False
         with index.fetching(self.entry):
-            return self._is_waiting() and bool(self._cancel(Ending("stopped")))
+            return self.is_waiting() and bool(self._cancel(Ending("stopped")))
 
     def expect_no_files(self, status: JobStatus) -> None:
         """Note that a job that is withdrawn has written nothing, unless it had started before."""
@@ -428,8 +429,6 @@ class Tracker:
 
     def fetch(self, destination: str) -> None:
         """Bring all of its files, as they stand. If it has ended, remove its job too."""
-        if self._is_waiting():
-            raise RovingError(f"{self.name} has not started, and so has no files.")
         with self._alone():
             is_final = not self.is_live()
             try:

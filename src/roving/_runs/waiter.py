@@ -56,6 +56,8 @@ def send(
     at_once: int = 1,
 ) -> list[Entry]:
     """Submit these runs, or leave them with a waiter, and record them in the index."""
+    names = {each.key: each.name for each in predecessors}
+    runs = [(replace(entry, after=names), spec) for entry, spec in runs]
     going, why = chains.survey(predecessors)
     if why:
         return [_save(_never_started(entry, Ending("cancelled", why))) for entry, _ in runs]
@@ -144,11 +146,8 @@ def _leave(orders: _Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entr
             start_new_session=True,
         )
     threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
-    after = {each.key: each.name for each in going}
-    waiting = waits_for([*after.values()])
-    entries = [
-        _save(replace(entry, after=after, waiter=name, waiting=waiting)) for entry, _ in orders.runs
-    ]
+    waiting = waits_for([each.name for each in going])
+    entries = [_save(replace(entry, waiter=name, waiting=waiting)) for entry, _ in orders.runs]
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:  # The runs will say why it died.
         pickle.dump(orders, process.stdin)
@@ -223,7 +222,7 @@ class _Waiter:
             for entry, spec in runs:
                 locks.enter_context(index.fetching(entry))
                 if (latest := index.load(entry.id)) and latest.is_waiting:
-                    wanted.append((replace(latest, after={}, waiter="", waiting=""), spec))
+                    wanted.append((replace(latest, waiter="", waiting=""), spec))
             if wanted:
                 going = [run.entry for run in self._going]
                 _submit(wanted, backend, self._orders.at_once, going, follow)

@@ -42,7 +42,7 @@ MODULES = {
 }
 BEYOND_THE_STANDARD = {
     "Executor", "Ring", "RovingError", "Run", "RunStatus", "UsageError", "WorkerLost", "config",
-    "init", "log", "meta", "reset", "run_dir", "should_stop", "submit",
+    "init", "log", "meta", "reset", "run_dir", "should_stop", "submit", "submit_all",
 }  # fmt: skip
 
 

@@ -298,6 +298,19 @@ def test_runs(reader, stopping):
     reader.follow()
 
 
+def test_chains(reader):
+    reader.instead |= {"--name policy": "--name policy --steps 1 --set episode_steps=20"}
+    reader.write("prepare.py", "open('data', 'w').write('7')")
+    reader.write("report.py", "print(open('data').read())")
+    assert "report: finished." in reader.follow("first =")
+    given = """
+        import roving
+        prepare = lambda: open("data", "w").write("10")
+        train = lambda seed: seed + int(open("data").read())
+    """
+    reader.python(given, then="assert (scores, last.logs()) == ([10, 11, 12], '10\\n')")
+
+
 def test_aks(reader, stopping):
     reader.instead |= {"cheetah 14": "cheetah 1", "--name": "--set episode_steps=20 --name"}
     reader.save("roving.toml")

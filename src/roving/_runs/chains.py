@@ -159,9 +159,8 @@ def for_engine(going: Sequence[AnyPredecessor], backend: Backend) -> list[Entry]
     """List the runs that the engine is to wait for, or return None if it cannot."""
     if going and not (backend.drivers.queues and all(each.is_queued() for each in going)):
         return None
-    runs = [run for each in going for run in each.runs()]
     # One that has failed just now is listed too, or nothing would hold its follower back.
-    entries = [run.entry for run in runs if run.summary().state != "finished"]
+    entries = [run.entry for run in runs_of(going) if run.summary().state != "finished"]
     cluster = index.cluster_of(backend.settings.changed())
     is_near = all(e.job and index.cluster_of(e.settings) == cluster for e in entries)
     return entries if is_near else None
@@ -175,12 +174,30 @@ def following(awaited: Sequence[Entry], entry: Entry, spec: DriverSpec) -> tuple
     return replace(entry, after=entry.after | {each.id: each.name for each in awaited}), spec
 
 
-def bring_home(predecessors: Iterable[AnyPredecessor], backend: Backend) -> list[Entry]:
-    """Fetch the files of runs that have finished. Returns those whose folder a follower needs."""
-    needed = []
-    for run in (run for each in predecessors for run in each.runs()):
+def runs_of(predecessors: Iterable[AnyPredecessor]) -> list[Tracker]:
+    return [run for each in predecessors for run in each.runs()]
+
+
+def runs_before(runs: Sequence[Tracker]) -> list[Tracker]:
+    """List the runs that these have followed, and so on to their chains' starts, nearest first."""
+    found, seen = [*runs], {run.entry.id for run in runs}
+    for run in found:
+        for key in run.entry.after:
+            if os.path.isabs(key):
+                earlier = SweepPredecessor(Path(key)).runs()
+            else:
+                earlier = [Tracker(entry)] if (entry := index.load(key)) else []
+            found += (each for each in earlier if each.entry.id not in seen)
+            seen.update(each.entry.id for each in earlier)
+    return found[len(runs) :]
+
+
+def bring_home(runs: Sequence[Tracker], backend: Backend) -> list[Entry]:
+    """Fetch the files of runs that have finished. Returns those whose folder a follower lacks."""
+    lacked = []
+    for run in runs:
         if run.entry.has_files_away:
-            run.bring_home()
+            run.conclude()
         if run.entry.has_files_away:
             raise RovingError(
                 f"The files of {run.name} could not be brought to its follower. "
@@ -190,8 +207,8 @@ def bring_home(predecessors: Iterable[AnyPredecessor], backend: Backend) -> list
             continue
         if run.entry.folder and run.entry.is_copy_behind:
             run.fetch(run.entry.local)
-        needed.append(run.entry)
-    return needed
+        lacked.append(run.entry)
+    return lacked
 
 
 def _mounts_volume_of(entry: Entry, backend: Backend) -> bool:
@@ -204,42 +221,54 @@ def with_results(code: bytes, finished: Sequence[AnyPredecessor], backend: Backe
 
     It has the working folder's data as that is now, and their run folders.
     """
-    settings, root = backend.settings, os.path.realpath(".")
-    predecessors = bring_home(finished, backend)
+    settings, root, runs = backend.settings, os.path.realpath("."), runs_of(finished)
+    before = runs_before(runs)
+    earlier = bring_home(before[::-1], backend)[::-1]  # A later run may change their files.
+    nearest = bring_home(runs, backend)
     if backend.storage.is_shared or not (finished and settings.ship and code):
         return code
     results, volumes = merging.delivered(root), backend.host_folders()
     snapshot = Snapshot(root, settings.include, settings.ship_limit, volumes, results)
-    written = merging.delivered(root, {run.entry.id for each in finished for run in each.runs()})
+    written = merging.delivered(root, {run.entry.id for run in (*runs, *before)})
     if left := [name for name in written if snapshot.skipped.get(name) == PAST_THE_LIMIT]:
         raise _too_large(merging.first_few(left), settings.ship_limit)
-    folders = _files_of_folders(predecessors, (settings.ship_limit << 20) - snapshot.size, backend)
+    room = (settings.ship_limit << 20) - snapshot.size
+    folders = _folders_that_fit(nearest, earlier, room, settings.ship_limit)
     return bundle.with_data(code, snapshot, results, folders)
 
 
-def _files_of_folders(entries: Sequence[Entry], room: int, backend: Backend) -> dict[str, str]:
-    """Map each file of these run folders from its name in a job's working folder to its path."""
-    files, segments = {}, {}
-    for entry in entries:
-        folder, place = entry.local, os.path.relpath(entry.local)
-        if place.partition("/")[0] == "..":
-            place = str(RUNS / entry.name)
-        for name in outputs.names_to_send(folder):
-            if os.path.isfile(path := os.path.join(folder, name)):
-                (segments if is_segment(name) else files)[os.path.join(place, name)] = path
-        if entry.sweep:
-            for path in filter(os.path.isfile, map(str, Path(folder).parent.glob("*.*"))):
-                files[os.path.join(os.path.dirname(place), os.path.basename(path))] = path
-    limit, room = backend.settings.ship_limit, room - _size_of(files.values())
-    if room < 0:
-        raise _too_large(counted(len(entries), "run folder"), limit)
-    if (size := _size_of(segments.values())) <= room:
-        return files | segments
-    notice(
-        f"The replay buffer of {describe_size(size)} is not sent to the follower, since "
-        f"`ship_limit` is {limit:,} MB. To send it, raise that, or keep runs on a volume."
-    )
+def _folders_that_fit(
+    nearest: Sequence[Entry], earlier: Sequence[Entry], room: int, megabytes: int
+) -> dict[str, str]:
+    """Map the files of run folders from their names in a job's working folder to their paths.
+
+    A chain may be long and a replay buffer large, so those go only as far as there is room.
+    """
+    files = {name: path for each in nearest for name, path in _files_of(each, False).items()}
+    if (room := room - _size_of(files.values())) < 0:
+        raise _too_large(counted(len(nearest), "run folder"), megabytes)
+    wishes = {f"the replay buffer of {each.name}": _files_of(each, True) for each in nearest}
+    wishes |= {f"the run folder of {each.name}": _files_of(each, False) for each in earlier}
+    for what, wish in wishes.items():
+        if (size := _size_of(wish.values())) <= room:
+            files, room = wish | files, room - size
+        else:
+            notice(
+                f"The follower is not sent {what}, which has {describe_size(size)}, since "
+                f"`ship_limit` is {megabytes:,} MB. Raise that, or keep runs on a volume."
+            )
     return files
+
+
+def _files_of(entry: Entry, of_replay: bool) -> dict[str, str]:
+    folder, place = entry.local, os.path.relpath(entry.local)
+    if place.partition("/")[0] == "..":
+        place = str(RUNS / entry.name)
+    names = [name for name in outputs.names_to_send(folder) if is_segment(name) == of_replay]
+    if entry.sweep and not of_replay:  # Its sweep's record and table.
+        names += (f"../{path.name}" for path in Path(folder).parent.glob("*.*"))
+    paths = {os.path.normpath(f"{place}/{name}"): f"{folder}/{name}" for name in names}
+    return {name: path for name, path in paths.items() if os.path.isfile(path)}
 
 
 def _size_of(paths: Iterable[str]) -> int:

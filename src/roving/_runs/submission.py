@@ -218,7 +218,7 @@ class Submission:
 
     def is_given(self, path: str) -> bool:
         """Whether a path is in a predecessor's run folder, which the job gets in any case."""
-        folders = (run.entry.local for each in self.predecessors for run in each.runs())
+        folders = (run.entry.local for run in chains.runs_of(self.predecessors))
         return any(map(Path(os.path.abspath(path)).is_relative_to, folders))
 
     def can_run_here(self) -> bool:
@@ -227,7 +227,7 @@ class Submission:
 
     def run_here(self, command: list[str], files: Mapping[str, bytes] = {}) -> int:
         """Run the job in this process, on the local backend, and return its exit status."""
-        chains.bring_home(self.predecessors, self.backend)
+        chains.with_results(b"", self.predecessors, self.backend)
         with contextlib.ExitStack() as reservation:
 
             def register(job: str) -> None:

@@ -80,20 +80,24 @@ class SweepPredecessor:
         states = {run.summary().state for run in runs}
         if states & {"pending", "running"}:
             return "running"
+        if state := sweep_record.read(self._folder).get("state"):
+            return str(state)
         if "failed" in states:
             return "failed"
         return "finished" if states == {"finished"} and self.is_queued() else "stopped"
 
     def is_queued(self) -> bool:
-        points = self._points().items()
-        return not live_holder(self._folder) and all(e or read_record(at) for at, e in points)
+        if live_holder(self._folder) or sweep_record.read(self._folder).get("search"):
+            return False
+        return all(entry or read_record(folder) for folder, entry in self._points().items())
 
     def wait(self) -> Ending:
         """Wait for its end, and fetch its runs' files."""
         _until_ended([self])
         unfinished = [run.name for run in self.runs() if run.conclude().state != "finished"]
-        reason = f"These did not finish: {merging.first_few(unfinished)}" if unfinished else ""
-        return Ending(self.state(), reason)
+        if (state := self.state()) == "finished" or not unfinished:
+            return Ending(state)
+        return Ending(state, f"These did not finish: {merging.first_few(unfinished)}")
 
 
 AnyPredecessor = Predecessor | SweepPredecessor

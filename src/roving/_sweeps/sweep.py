@@ -355,6 +355,7 @@ class Sweep:
         members = {member.key: member for member in self._members}
         ranked = results.table(self.folder, lambda path: members[path.name].outcome(), members)
         results.write(ranked, self.folder)
+        sweep_record.conclude(self.folder, (row.state for row in ranked.rows))
         return ranked
 
     def _add(self, runs: Mapping[str, Point]) -> list[Member]:

@@ -97,8 +97,8 @@ class TrainSettings(TypedDict, total=False):
     log_to: Sequence[Literal["tensorboard", "wandb"]]
     """Send the metrics to tensorboard or wandb too."""
     tuned: bool
-    """Step CartPole, MuJoCo's locomotion tasks and two board games in batches: the same numbers,
-    but faster."""
+    """Step CartPole, MuJoCo's locomotion tasks and four of PettingZoo's games in batches: the same
+    numbers, but faster."""
     info_keys: Sequence[str]
     """Report the mean of these keys of an episode's last info, beside is_success."""
     starter_table: bool

@@ -75,8 +75,8 @@ class RunOptions(Saving, frozen=True, kw_only=True):
     log_to: tuple[SinkName, ...] = ()
     """Send the metrics to tensorboard or wandb too."""
     tuned: bool = True
-    """Step CartPole, MuJoCo's locomotion tasks and two board games in batches: the same numbers,
-    but faster."""
+    """Step CartPole, MuJoCo's locomotion tasks and four of PettingZoo's games in batches: the same
+    numbers, but faster."""
     info_keys: tuple[Word, ...] = ()
     """Report the mean of these keys of an episode's last info, beside is_success."""
 

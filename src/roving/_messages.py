@@ -100,6 +100,11 @@ def describe_exit(exitcode: int) -> str:
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}{hints.get(-exitcode, '')}"
 
 
+def describe_hours(hours: float) -> str:
+    """Format core-hours or GPU-hours."""
+    return f"{hours:,.{1 if hours >= 10 else 2 if hours >= 0.1 else 4}f}"
+
+
 def describe_container_exit(status: int, out_of_memory: bool) -> str:
     """Say how a container ended. Its status gives a signal as 128 plus the signal's number."""
     if out_of_memory and status:

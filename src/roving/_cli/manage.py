@@ -21,7 +21,7 @@ from roving._cli.launch import On, is_inside_a_run
 from roving._cli.output import JobOption, JsonFlag, RunArgument, show_result, table
 from roving._cli.run import show_output
 from roving._errors import RovingError, Stopped, UsageError, require_extra, unknown
-from roving._messages import counted, notice, say
+from roving._messages import counted, describe_hours, notice, say
 from roving._variables import home
 
 _COMMAND_WIDTH = 48
@@ -91,8 +91,8 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     if found.folder:
         lines.append(f"Folder: {found.folder}")
     if found.core_hours is not None:
-        gpus = f" and {_hours(found.gpu_hours)} GPU-hours" if found.gpu_hours else ""
-        lines.append(f"Used: {_hours(found.core_hours)} core-hours{gpus}")
+        gpus = f" and {describe_hours(found.gpu_hours)} GPU-hours" if found.gpu_hours else ""
+        lines.append(f"Used: {describe_hours(found.core_hours)} core-hours{gpus}")
     if (pool := found.pool) and pool["paused"]:
         lines.append(f"Its pool is paused. {_how_to_resume(found.name)}")
     elif pool and pool["min_workers"] < pool["max_workers"]:
@@ -106,10 +106,6 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
         heads = "WORKER", "JOB", "HOST", "STATE", "TASKS", "BUSY"
         lines += "", table(heads, list(map(_row, workers)))
     show_result(dataclasses.asdict(found), "\n".join(lines), as_json=as_json)
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:,.{1 if hours >= 10 else 2 if hours >= 0.1 else 4}f}"
 
 
 def _row(worker: dict[str, Any]) -> list[str]:

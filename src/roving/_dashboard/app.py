@@ -22,7 +22,7 @@ from starlette.requests import ClientDisconnect
 from roving._dashboard import form
 from roving._dashboard.catalog import DISK
 from roving._dashboard.curves import AXES, MOST_KEYS
-from roving._dashboard.files import file_response, page_after, page_before, search_log
+from roving._dashboard.files import file_response, page_after, page_before, search_after, search_log
 from roving._dashboard.guard import Guard, is_same, signature
 from roving._dashboard.results import facts_in
 from roving._dashboard.service import DashboardService
@@ -144,7 +144,7 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
             return _json({"error": f"{type(error).__name__}: {error}"}, 500)
 
     async def with_files(key: str, function: Callable[..., Any], *arguments: object) -> Response:
-        target = service.catalog.target_of_files(key)
+        target = service.target_of_files(key)
         return await respond(calls.start(target, partial(function, key, *arguments)))
 
     async def with_job(key: str, function: Callable[..., Any], *arguments: object) -> Response:
@@ -215,6 +215,10 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
         entry_of = service.catalog.find
         return await with_files(key, lambda key: facts_in(service.folder(key), entry_of(key).entry))
 
+    @app.get("/api/runs/{key}/summary")
+    async def summary(key: str, training: _Offset = None) -> Response:
+        return await with_files(key, service.summary, training)
+
     @app.get("/api/runs/{key}/workers")
     async def workers(key: str) -> Response:
         return await with_job(key, service.workers)
@@ -245,9 +249,16 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
         name: str,
         text: Annotated[str, Query(min_length=1, max_length=200)],
         before: _Offset = None,
+        after: _Offset = None,
     ) -> Response:
+        if after is None:
+            return await with_files(
+                key, lambda key: search_log(service.folder(key), name, text, before)
+            )
+        if before is not None:
+            raise UsageError("Give before or after, and not both.")
         return await with_files(
-            key, lambda key: search_log(service.folder(key), name, text, before)
+            key, lambda key: search_after(service.folder(key), name, text, after)
         )
 
     @app.post("/api/runs/{key}/stop")
@@ -270,7 +281,7 @@ def _add_downloads(
 
         async def read(offset: int, length: int) -> FilePiece:
             call = calls.start(
-                service.catalog.target_of_files(key),
+                service.target_of_files(key),
                 lambda: service.folder(key).read(name, offset, length),
             )
             piece: FilePiece = await calls.collect(call)

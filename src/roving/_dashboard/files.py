@@ -51,7 +51,10 @@ def page_after(folder: Folder, name: str, start: int) -> dict[str, Any]:
 
 
 def search_log(folder: Folder, name: str, text: str, end: int | None) -> dict[str, Any]:
-    """Search one step back from `end`. Returns the matches, newest first, and where it stopped."""
+    """Search one step back from `end`. Returns the matches, newest first, and where it stopped.
+
+    After the first step, `search_after` can go on from `next`.
+    """
     size, start, data = _read_before(folder, name, end, SEARCH_BYTES)
     wanted, lowered = text.encode().lower(), data.lower()
     # The first line is the next step's. If it is very long, the steps overlap instead.
@@ -64,7 +67,29 @@ def search_log(folder: Folder, name: str, text: str, end: int | None) -> dict[st
         matches.append((start + found, _excerpt(data, found, found + len(wanted))))
         limit = line
     is_cut_short = len(matches) == MOST_MATCHES and limit > floor
-    return {"size": size, "start": start + (limit if is_cut_short else floor), "matches": matches}
+    reached = start + (limit if is_cut_short else floor)
+    return {"size": size, "start": reached, "next": start + _settled(data), "matches": matches}
+
+
+def search_after(folder: Folder, name: str, text: str, start: int) -> dict[str, Any]:
+    """Search what a log has gained. Returns the count of matching lines, and the newest of them."""
+    size, data = folder.read(name, start, SEARCH_BYTES)
+    if start + len(data) < size:
+        data = data[: _settled(data)]
+    wanted, lowered = text.encode().lower(), data.lower()
+    matches, count, limit = list[tuple[int, str]](), 0, len(data)
+    while (found := lowered.rfind(wanted, 0, limit)) >= 0:
+        if (count := count + 1) <= MOST_MATCHES:
+            matches.append((start + found, _excerpt(data, found, found + len(wanted))))
+        limit = data.rfind(b"\n", 0, found) + 1
+    places = {"size": size, "end": start + len(data), "next": start + _settled(data)}
+    return places | {"count": count, "matches": matches}
+
+
+def _settled(data: bytes) -> int:
+    """Return where an unfinished last line begins. One that is longer than a page is cut there."""
+    start = data.rfind(b"\n") + 1
+    return start if len(data) - start < PAGE_BYTES else len(data)
 
 
 def _read_before(folder: Folder, name: str, end: int | None, most: int) -> tuple[int, int, bytes]:

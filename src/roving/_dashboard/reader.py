@@ -17,6 +17,8 @@ import stat
 import sys
 from collections.abc import Iterator
 
+from roving._runner import trainings, usage
+
 _MOST_FILES = 5000
 _SAMPLE_BYTES = 16384
 
@@ -66,6 +68,13 @@ def listing(root: str, below: str) -> tuple[int, bytes]:
                     elif stat.S_ISREG(facts.st_mode):
                         files.append((path, facts.st_size, facts.st_mtime))
     return seen > _MOST_FILES, json.dumps(sorted(files)).encode()
+
+
+def survey(root: str, submission: str, whose_hours: str, home: str) -> tuple[int, bytes]:
+    """Return 0, and as JSON a run's hours so far and the trainings that it has started."""
+    found = trainings.find(root, submission, home)
+    names = [[path, str(record.get("name"))] for path, record in found.items()]
+    return 0, json.dumps({"trainings": names, **usage.hours_in(root, whose_hours)}).encode()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,15 @@
-"""What the page can ask about runs, and do to them. Any of it may wait for a cluster."""
+"""What the page can ask about runs, and do to them. Any of it may wait for a cluster.
+
+A script's training has a folder of its own. Where a route reads files, `KEY~N` is the Nth training
+that the run `KEY` has started, and `KEY~0` is strictly that run's own folder.
+"""
 
 import contextlib
 import functools
 import math
 import os
 import threading
+import time
 from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -13,12 +18,13 @@ import msgspec
 
 from roving._dashboard import form
 from roving._dashboard.catalog import LIVE, Catalog, PolledStatus
-from roving._dashboard.curves import Curves
+from roving._dashboard.curves import FILE, Curves, is_drawable
 from roving._dashboard.files import kind_of
 from roving._dashboard.guard import signature
-from roving._dashboard.storage import Folder, FolderLocator
+from roving._dashboard.results import Latest, facts_of, latest_in
+from roving._dashboard.storage import Folder, FolderInJob, FolderLocator, Missing, Survey
 from roving._errors import RovingError
-from roving._messages import event_listeners, notice
+from roving._messages import describe_hours, event_listeners, notice
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.run import Run
@@ -26,8 +32,7 @@ from roving._runs.tracker import Tracker
 
 _TAIL_BYTES = 256 << 10
 _LEVELS = {"failed": "error", "finished": "info", "stopped": "info", "running": "info"}
-
-
+_SECONDS_BETWEEN_SURVEYS = 5.0
 _RUNS_WITH_CURVES = 12
 _SECONDS_FOR_FIRST_CURVES, _SECONDS_FOR_LATER_CURVES = 0.2, 1.0
 
@@ -40,6 +45,7 @@ class DashboardService:
         self._token = token
         self._folders = FolderLocator()
         self._curves_of = functools.lru_cache(_RUNS_WITH_CURVES)(lambda key: Curves())
+        self._surveys: dict[str, tuple[float, Survey]] = {}
         self._submission = threading.local()
         event_listeners.append(self._collect_warning)
 
@@ -47,15 +53,65 @@ class DashboardService:
         event_listeners.remove(self._collect_warning)
         self._folders.close()
 
+    def target_of_files(self, key: str) -> str:
+        return self.catalog.target_of_files(key.partition("~")[0])
+
     def folder(self, key: str) -> Folder:
+        """Return a run's folder, or that of one of its trainings."""
+        run, _, number = key.partition("~")
+        entry, status = self.catalog.find(run)
+        folder = self._folders.folder(entry, status.state)
+        if number in ("", "0"):
+            return folder
+        for index, (path, _) in enumerate(self._survey(entry, folder).trainings, 1):
+            if number == str(index):
+                return folder.beside(path)
+        raise Missing("That training's folder has been deleted, or a later run has taken it over.")
+
+    def subject(self, key: str) -> Folder:
+        """Return the folder that has a run's metrics: its one training's, or else its own."""
+        folder = self.folder(key)
+        entry = self.catalog.find(key.partition("~")[0]).entry
+        if not Tracker(entry).owns_metrics(None):
+            return Folder(os.devnull)
+        trainings = [] if "~" in key else self._survey(entry, folder).trainings
+        return folder.beside(trainings[0][0]) if len(trainings) == 1 else folder
+
+    def _survey(self, entry: Entry, folder: Folder) -> Survey:
+        """Survey a run's folder. In a job that takes an `exec`, so its answer is kept a while."""
+        if not isinstance(folder, FolderInJob):
+            self._surveys.pop(entry.id, None)
+            return folder.survey(entry)
+        if time.monotonic() > self._surveys.get(entry.id, (-math.inf,))[0]:
+            survey = folder.survey(entry)
+            self._surveys[entry.id] = time.monotonic() + _SECONDS_BETWEEN_SURVEYS, survey
+        return self._surveys[entry.id][1]
+
+    def summary(self, key: str, training: int | None) -> dict[str, Any]:
+        """Return a run's hours and trainings, and the result of one: by default, the latest."""
         entry, status = self.catalog.find(key)
-        return self._folders.folder(entry, status.state)
+        own = self._folders.folder(entry, status.state)
+        survey = self._survey(entry, own)
+        if training is None or training > len(survey.trainings):
+            training = len(survey.trainings)
+        folder = own.beside(survey.trainings[training - 1][0]) if training else own
+        if status.state == "pending" or not Tracker(entry).owns_metrics(None):
+            folder = Folder(os.devnull)  # It has only what an earlier attempt came to.
+        record, latest = folder.record(), latest_in(folder)
+        return {
+            "result": facts_of(record, latest).result,
+            "figures": _figures(record, latest, survey),
+            "training": training,
+            "trainings": [
+                {"name": name, "is_inside": path.startswith(os.path.join(own.root, ""))}
+                for path, name in survey.trainings
+            ],
+            "has_own_metrics": bool(survey.trainings and own.read_or_nothing(FILE, 0, 0).size),
+        }
 
     def curves(self, key: str, axis: str, known: str) -> dict[str, Any]:
         """Return a run's curves, without their points if `known` is their present version."""
-        folder, curves = self.folder(key), self._curves_of(key)
-        if not Tracker(self.catalog.find(key)[0]).owns_metrics(None):
-            folder = Folder(os.devnull, "It has not started, and has no metrics yet.")
+        folder, curves = self.subject(key), self._curves_of(key)
         with curves.lock:
             curves.advance(
                 folder, _SECONDS_FOR_LATER_CURVES if known else _SECONDS_FOR_FIRST_CURVES
@@ -73,7 +129,7 @@ class DashboardService:
         if not entry.job:
             return {"workers": [], "note": "It is not in the index, so its driver cannot be asked."}
         try:  # `status` would show a driver that cannot be reached as one with no workers.
-            return {"workers": Tracker(entry).ask("status")["workers"], "note": ""}
+            return Tracker(entry).ask("status") | {"note": ""}
         except RovingError as error:
             return {"workers": [], "note": str(error)}
 
@@ -133,6 +189,22 @@ class DashboardService:
     def _link(self, key: str, name: str) -> str:
         query = urlencode({"name": name, "signature": signature(self._token, key, name)})
         return f"files/{key}?{query}"
+
+
+def _figures(record: Record | None, latest: Latest, survey: Survey) -> list[tuple[str, str]]:
+    """Return the label and the text of each figure that stands beside a run's result."""
+    figures = []
+    if record and record.algorithm:
+        won = (record.result or latest).get("win_rate")
+        if is_drawable(won):
+            figures.append(("Won against random play", f"{won:.1%}"))
+        if steps := latest.get("steps"):
+            figures.append(("Steps", f"{steps:,.0f}"))
+    if survey.core_hours is not None:
+        figures.append(("Core-hours", describe_hours(survey.core_hours)))
+    if survey.gpu_hours:
+        figures.append(("GPU-hours", describe_hours(survey.gpu_hours)))
+    return figures
 
 
 # A run's events.

@@ -1,5 +1,6 @@
 """Reading a run's folder a piece at a time: here, in its job, or in a copy made once it ended."""
 
+import copy
 import errno
 import json
 import math
@@ -47,6 +48,14 @@ class File(msgspec.Struct, array_like=True):
     modified: float
 
 
+class Survey(msgspec.Struct):
+    """A run's hours so far, and the path and name of each training that it has started."""
+
+    trainings: list[tuple[str, str]] = []
+    core_hours: float | None = None
+    gpu_hours: float | None = None
+
+
 class Folder:
     """A run folder on this machine."""
 
@@ -79,7 +88,20 @@ class Folder:
             return None
         return as_record(content, Path("run.json"))
 
-    def _call(self, function: str, name: str, *arguments: int) -> FilePiece:
+    def survey(self, entry: Entry) -> Survey:
+        submission, is_training = entry.id, entry.is_training
+        if not submission and (record := self.record()):
+            submission, is_training = record.submission, bool(record.algorithm)
+        answer = self._call("survey", submission, "" if is_training else submission, entry.home)
+        return msgspec.convert(json.loads(answer.data), Survey)
+
+    def beside(self, root: str) -> "Folder":
+        """Return another folder on the same disk."""
+        other = copy.copy(self)
+        other.root = root
+        return other
+
+    def _call(self, function: str, name: str, *arguments: object) -> FilePiece:
         try:
             return FilePiece(*self._have_reader_do(function, self.root, name, *arguments))
         except OSError as error:
@@ -138,11 +160,11 @@ class FolderLocator:
 
     def _copy_of(self, entry: Entry) -> "_Copy":
         with self._lock:
-            copy = self._copies.pop(entry.id, None) or _Copy()
-            self._copies[entry.id] = copy  # The last is the latest used.
+            found = self._copies.pop(entry.id, None) or _Copy()
+            self._copies[entry.id] = found  # The last is the latest used.
             if len(self._copies) > _MOST_COPIES:
                 self._copies.pop(next(iter(self._copies))).delete()
-            return copy
+            return found
 
 
 class _Copy:
@@ -158,8 +180,8 @@ class _Copy:
 
     def folder(self, run: Tracker, state: str) -> Folder:
         entry, whole, output = run.entry, self._scratch / "whole", self._scratch / "output"
-        if state == "pending":
-            return Folder(str(output), "It has no files here while it is pending.")
+        if state == "pending" or entry.has_no_files:
+            return Folder(str(output))
         with self._lock:
             if not self._is_whole and time.monotonic() > self._next_copy:
                 self._download(run, whole)

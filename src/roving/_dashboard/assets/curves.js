@@ -5,7 +5,7 @@ import { Chart } from "./chart.js";
 import { AXES, MOST_KEYS } from "./constants.js"; // The server writes it.
 import { fill, h, keyed, redraw } from "./dom.js";
 import { percent, plural } from "./format.js";
-import { empty, mayChange, prose, searchBox } from "./parts.js";
+import { empty, mayChange, nothingOf, prose, searchBox } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
 
 export const MOST_COMPARED = 10;
@@ -78,8 +78,9 @@ export function curvesPanel({ signal, query, runs, notices }) {
 
   function whyNothing(hasMetrics) {
     if (hasMetrics) return empty("No metric matches");
-    const title = runs.some(mayChange) ? "No metrics yet" : "No metrics";
-    return empty(title, prose("Training logs its own. In your own script, call `roving.log(loss=0.3, steps=10)`."));
+    const advice = prose("Training logs its own. In your own script, call `roving.log(loss=0.3, steps=10)`.");
+    if (runs.length === 1) return nothingOf("metrics", runs[0], replies.get(runs[0]).note, advice);
+    return empty(runs.some(mayChange) ? "No metrics yet" : "No metrics", advice);
   }
 
   const refreshers = runs.map((run) => {
@@ -91,7 +92,7 @@ export function curvesPanel({ signal, query, runs, notices }) {
       replies.set(run, { ...reply, curves: reply.curves ?? known.curves });
       const caveats = caveatsOf(reply).join(" ");
       notices.set(`caveats ${run.key}`, caveats && about + caveats, "info");
-      if (reply.curves) draw();
+      if (reply.curves || !known.curves.length) draw(); // Why there are none may have changed.
       return reply.share_read < 1 ? 0.05 : run.pause;
     });
   });

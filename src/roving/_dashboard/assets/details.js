@@ -6,20 +6,21 @@ import { keepFresh } from "./refreshing.js";
 
 const SECONDS_BETWEEN_ASKS = 5;
 
-export function detailsTab({ signal, ask, notices, path, run }) {
+export function detailsTab({ signal, ask, notices, path, run, training }) {
   const cards = h("div.details");
-  const draw = (record) => {
+  const draw = (record, own = record) => {
     const overview = {
       command: run.whole_command,
       target: run.target,
-      folder: run.folder || "Only in its job, since it has no volume",
-      started: moment(run.created),
+      folder: run.never_started ? "" : run.folder || "Only in its job, since it has no volume",
+      [run.state === "pending" || run.never_started ? "submitted" : "started"]: moment(run.created),
       "exit status": run.exit_status,
+      training: training?.name,
       algorithm: record?.algorithm,
       environment: record?.environment,
       seed: record?.seed,
-      attempt: record?.attempt,
-      "code hash": record?.code_hash,
+      attempt: own?.attempt,
+      "code hash": own?.code_hash,
     };
     const sections = { Run: overview, Settings: record?.settings, Result: record?.result, Budget: record?.budget, Packages: record?.packages };
     redraw(cards, sections, () => Object.entries(sections).map(card));
@@ -28,7 +29,7 @@ export function detailsTab({ signal, ask, notices, path, run }) {
   keepFresh(signal, async () => {
     const { record, note } = await ask(`${path}/record`);
     notices.set("note", note, "info");
-    draw(record);
+    draw(training ? (await ask(`${training.path}/record`)).record : record, record);
     return SECONDS_BETWEEN_ASKS;
   });
   return cards;

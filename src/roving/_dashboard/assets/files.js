@@ -3,16 +3,20 @@
 import { link } from "./address.js";
 import { fill, h, icon, keyed, redraw } from "./dom.js";
 import { bytes, count, moment } from "./format.js";
-import { empty, prose, table } from "./parts.js";
+import { nothingOf, prose, table } from "./parts.js";
 import { keepFresh } from "./refreshing.js";
 
 const MOST_SHOWN = 12;
 const SECONDS_BETWEEN_ASKS = 4;
 
-export function filesTab({ signal, ask, notices, path, run }) {
+export function filesTab({ signal, ask, notices, path, run, training }) {
   const [gallery, hint, tables] = [h("div.gallery"), h("p.muted"), h("div.panel")];
   keepFresh(signal, async () => {
     const { files, note } = await ask(`${path}/files`);
+    if (training && !training.is_inside) {
+      const theirs = (await ask(`${training.path}/files`)).files;
+      files.push(...theirs.map((file) => ({ ...file, name: `${training.name}: ${file.name}` })));
+    }
     notices.set("note", note, "info");
     const newestFirst = (...kinds) => files.filter((file) => kinds.includes(file.kind)).sort((a, b) => b.modified - a.modified);
     const shown = newestFirst("video", "image").slice(0, MOST_SHOWN);
@@ -21,8 +25,8 @@ export function filesTab({ signal, ask, notices, path, run }) {
     const film = `roving eval ${run.folder} --video ${run.folder}/best.mp4`;
     fill(hint, hasPolicy && run.is_local && !shown.length && prose(`Videos in its folder play here. To film its best policy: \`${film}\``));
     const others = files.filter((file) => file.kind !== "checkpoint");
-    redraw(tables, files, () => [
-      !files.length && empty("No files"),
+    redraw(tables, [files, run.state, note], () => [
+      !files.length && nothingOf("files", run, note),
       section(run, "Checkpoints", newestFirst("checkpoint")),
       section(run, "Other files", others),
     ]);

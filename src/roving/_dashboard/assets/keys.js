@@ -6,6 +6,7 @@ import { switchTheme } from "./theme.js";
 
 const HELP = [
   [["/"], "Search this page"],
+  [["Esc"], "Clear the search, and leave it"],
   [["j", "k"], "Next and previous run"],
   [["Enter"], "Open the run"],
   [["x"], "Select it"],
@@ -30,6 +31,15 @@ function move(by) {
   rows[Math.max(0, rows.indexOf(focusedRow()) + by)]?.querySelector("a").focus();
 }
 
+/** The browser empties a search box on Escape, but tells no one if the box has lost the focus. */
+function leave(field) {
+  if (field.type === "search" && field.value) {
+    field.value = "";
+    field.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  field.blur();
+}
+
 const ACTIONS = {
   "/": () => document.querySelector("input[type=search]")?.focus(),
   j: () => move(1),
@@ -45,7 +55,7 @@ const ACTIONS = {
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
   if (event.target.matches("input:not([type=checkbox], [type=range]), textarea, select")) {
-    if (event.key === "Escape") event.target.blur();
+    if (event.key === "Escape") leave(event.target);
     return;
   }
   const tab = document.querySelectorAll(".tabs a")[event.key - 1];

@@ -1,4 +1,4 @@
-// Searching a log from its end, a step at a time, and saying how much has been searched.
+// Searching a log from its end, a step at a time, and then whatever is added to it.
 
 import { fill, h, redraw } from "./dom.js";
 import { bytes, plural } from "./format.js";
@@ -6,11 +6,16 @@ import { marked } from "./log-view.js";
 import { unlessReported } from "./refreshing.js";
 
 const MATCHES_A_GO = 200;
+const MOST_NEW_MATCHES = 1000;
 
 export class LogSearch {
   #status = h("p", { role: "status" });
   #action = h("span");
-  #matches = h("ol");
+  /** The matches that came after the search began, a count of those left out, and the others. */
+  #newer = h("ol");
+  #gap = h("p.gap.muted");
+  #older = h("ol");
+  #matches = h("div.found-lines", this.#newer, this.#gap, this.#older);
   #search = null;
   #ask;
   #goTo;
@@ -21,10 +26,47 @@ export class LogSearch {
   }
 
   start(text) {
-    this.#search = text ? { text, before: null, size: 0, found: 0 } : null;
+    this.#search = text ? { text, before: null, next: null, size: 0, found: 0, unlisted: 0 } : null;
     this.element.hidden = !text;
-    fill(this.#matches);
+    for (const part of this.#matches.children) fill(part);
     if (text) this.#goOn(this.#search);
+  }
+
+  /** Searches what the log has gained, now that it has this size. */
+  async catchUp(size) {
+    const search = this.#search;
+    if (search?.next == null || search.isCatchingUp || size === search.size) return;
+    search.isCatchingUp = true;
+    try {
+      let step;
+      do {
+        step = await this.#ask({ text: search.text, after: search.next });
+        if (search !== this.#search) return;
+        if (step.size < search.size) return this.start(search.text); // It was written anew.
+        this.#addNewer(search, step);
+        this.#show(search);
+      } while (step.end < step.size);
+    } catch (error) {
+      unlessReported(error);
+    }
+    search.isCatchingUp = false;
+  }
+
+  #addNewer(search, step) {
+    // A line that was unfinished has now been searched again.
+    const newest = this.#newer.firstChild ?? this.#older.firstChild;
+    if (newest?.offset >= search.next) {
+      newest.remove();
+      search.found -= 1;
+    }
+    // The list is to have one gap at most.
+    const room = step.count > step.matches.length ? step.matches.length : MOST_NEW_MATCHES;
+    this.#newer.prepend(...step.matches.map((match) => this.#item(match, search.text)));
+    const spare = [...this.#newer.children].slice(room);
+    for (const item of spare) item.remove();
+    search.unlisted += step.count - step.matches.length + spare.length;
+    fill(this.#gap, search.unlisted > 0 && `${plural(search.unlisted, "more line")} here. Search again to list them.`);
+    Object.assign(search, { next: step.next, size: step.end, found: search.found + step.count });
   }
 
   async #goOn(search) {
@@ -35,8 +77,9 @@ export class LogSearch {
         this.#show(search);
         const step = await this.#ask({ text: search.text, before: search.before });
         if (search !== this.#search) return;
-        Object.assign(search, { before: step.start, size: search.size || step.size, found: search.found + step.matches.length });
-        this.#matches.append(...step.matches.map((match) => this.#item(match, search.text)));
+        if (search.next == null) Object.assign(search, { next: step.next, size: step.size });
+        Object.assign(search, { before: step.start, found: search.found + step.matches.length });
+        this.#older.append(...step.matches.map((match) => this.#item(match, search.text)));
       }
     } catch (error) {
       unlessReported(error);
@@ -51,7 +94,7 @@ export class LogSearch {
       event.currentTarget.ariaCurrent = "true";
       this.#goTo(offset);
     };
-    return h("li", h("button", { onclick }, marked(line, text)));
+    return Object.assign(h("li", h("button", { onclick }, marked(line, text))), { offset });
   }
 
   #show(search) {

@@ -33,9 +33,11 @@ export class LogView {
   #ask;
   #run;
   #refresh;
+  #onSize;
 
-  constructor(ask, signal, run) {
-    [this.#ask, this.#run] = [ask, run];
+  /** `onSize` hears the log's size after each look at it. */
+  constructor(ask, signal, run, onSize) {
+    [this.#ask, this.#run, this.#onSize] = [ask, run, onSize];
     this.element = h("div.card.flush.log", this.#lines, this.#status);
     this.controls = [h("button", { onclick: () => this.goTo(null) }, "Top"), h("label.inline", this.#follow, "Follow")];
     const size = new ResizeObserver(() => this.#follow.checked && this.#scrollTo(this.#lines.scrollHeight));
@@ -80,6 +82,7 @@ export class LogView {
     } else {
       this.#size = page.size;
     }
+    this.#onSize(this.#size);
     if (this.#follow.checked) this.#scrollTo(this.#lines.scrollHeight);
     // A page of few lines, as under a progress bar, cannot be scrolled to bring the one before.
     const isUnfilled = this.#start > 0 && this.#lines.scrollHeight <= this.#lines.clientHeight;

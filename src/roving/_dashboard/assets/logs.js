@@ -4,11 +4,12 @@ import { remember } from "./address.js";
 import { fill, h, icon, redraw } from "./dom.js";
 import { LogSearch } from "./log-search.js";
 import { LogView } from "./log-view.js";
-import { empty, mayChange, searchBox } from "./parts.js";
+import { mayChange, nothingOf, prose, searchBox } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
 
 const OUTPUT = /^logs\/output-(\d+)\.log$/;
 const SECONDS_BETWEEN_LISTINGS = 5;
+const IN_A_TERMINAL = "A script that is started without `roving run` prints only to its terminal.";
 
 export function logsTab({ signal, ask, notices, path, query, run }) {
   let chosen = query.get("file");
@@ -33,12 +34,18 @@ export function logsTab({ signal, ask, notices, path, query, run }) {
     open?.search.start(text.value);
   }
 
-  function show(name) {
+  function close() {
     open?.lifetime.abort();
+    open = null;
+    for (const topic of ["log", "search"]) notices.set(topic, "");
+  }
+
+  function show(name) {
+    close();
     const lifetime = new AbortController();
     const own = { signal: AbortSignal.any([signal, lifetime.signal]), notices };
     const askFor = (what) => (query) => asker({ ...own, topic: what })(`${path}/${what}`, { name, ...query });
-    const view = new LogView(askFor("log"), own.signal, run);
+    const view = new LogView(askFor("log"), own.signal, run, (size) => search.catchUp(size));
     const search = new LogSearch(askFor("search"), (offset) => view.goTo(offset));
     open = { name, lifetime, view, search };
     fill(controls, view.controls);
@@ -56,9 +63,8 @@ export function logsTab({ signal, ask, notices, path, query, run }) {
     notices.set("chosen", isElsewhere && `${lack}, so this is ${file.name}.`, "info");
     toolbar.hidden = !file;
     if (!file) {
-      open?.lifetime.abort();
-      open = null;
-      fill(body, whyNone(run));
+      close();
+      fill(body, nothingOf("logs", run, note, !run.has_job && prose(IN_A_TERMINAL)));
       return run.pause;
     }
     redraw(choice, files.map((each) => each.name), (names) => names.map((name) => h("option", { value: name }, label(name, names))));
@@ -74,10 +80,4 @@ function label(name, names) {
   const start = name.match(OUTPUT);
   if (start) return names.filter((each) => OUTPUT.test(each)).length > 1 ? `Output of start ${Number(start[1])}` : "Output";
   return name.replace(/^logs\/job-(.*)\.log$/, "Job $1").replace(/^logs\//, "");
-}
-
-function whyNone(run) {
-  if (run.state === "pending") return empty("No logs yet", "It has not started.");
-  const why = run.is_local ? ["Its folder has none. A run that is started without ", h("code", "roving run"), " or ", h("code", "--detach"), " prints only to its terminal."] : [];
-  return empty("No logs", ...why);
 }

@@ -14,7 +14,7 @@ export function stateBadge(state) {
 export function explanation(run) {
   const failure = run.state === "failed" && run.exit_status ? `It exited with status ${run.exit_status}.` : "";
   const seen = run.last_state ? `It was ${run.last_state} when last seen,` : "As of";
-  return [run.reason || failure, run.as_of && `${seen} ${ago(run.as_of)}.`].filter(Boolean).join(" ");
+  return [run.reason || failure, run.missing_folder, run.as_of && `${seen} ${ago(run.as_of)}.`].filter(Boolean).join(" ");
 }
 
 /** Roving's messages put commands in backquotes. */
@@ -24,6 +24,16 @@ export function prose(text) {
 
 export function empty(title, ...words) {
   return h("div.empty", h("h2", title), words.length > 0 && h("p", words));
+}
+
+/** Says why a run has none of these `things`. A `note` has said that its folder cannot be read. */
+export function nothingOf(things, run, note, advice) {
+  if (run.missing_folder) return empty(`No ${things}`, "They were in its folder, which is not there.");
+  if (run.state === "pending") return empty(`No ${things} yet`, "It is waiting to start.");
+  if (run.never_started) return empty(`No ${things}`, "It never started.");
+  if (note) return empty(`No ${things} can be shown`);
+  if (mayChange(run)) return empty(`No ${things} yet`, ...(advice || []));
+  return empty(`No ${things}`, "It ended with none. ", ...(advice || []));
 }
 
 export function iconButton(name, label, onclick) {

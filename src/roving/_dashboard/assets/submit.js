@@ -2,10 +2,12 @@
 
 import { link } from "./address.js";
 import { call, Lost } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, redraw } from "./dom.js";
 import { plural } from "./format.js";
 import { Notices, prose } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
+
+const HAS_GONE = "is no longer a target. Choose another, or put it back in `roving.toml`.";
 
 // These outlive the form: the next run is often much like the last, and an answer can take minutes.
 const typed = {};
@@ -73,6 +75,7 @@ export function submitPage({ signal }) {
   function onsubmit(event) {
     event.preventDefault();
     if (isSending) return;
+    typed.target = targets.value; // The next run goes there too, even if the default changes.
     send(Object.fromEntries([...fields].map(([name, { input }]) => [name, input.value])));
     showErrors();
   }
@@ -117,12 +120,24 @@ export function submitPage({ signal }) {
 
   const ask = asker({ signal, notices });
   const targets = fields.get("target").input;
+
+  /** A target that has gone stays chosen, since its run must not start somewhere else unasked. */
+  function offer(names, chosen) {
+    const gone = names.includes(chosen) ? [] : [chosen];
+    redraw(targets, [gone, names], () => [
+      gone.map((name) => h("option", { value: name }, `${name} (gone)`)),
+      names.map((name) => h("option", { value: name }, name)),
+    ]);
+    if (targets.value !== chosen) targets.value = chosen;
+    if (gone.length) errors.target = `${chosen} ${HAS_GONE}`;
+    else if (errors.target?.endsWith(HAS_GONE)) delete errors.target;
+    showError("target");
+  }
+
+  if (typed.target) offer([typed.target], typed.target);
   keepFresh(signal, async () => {
     const offered = await ask("targets");
-    if (offered.targets.join() !== [...targets.options].map((option) => option.value).join()) {
-      fill(targets, offered.targets.map((name) => h("option", { value: name }, name)));
-      targets.value = offered.targets.includes(typed.target) ? typed.target : offered.default;
-    }
+    offer(offered.targets, targets.value || offered.default);
     return 5;
   });
   document.title = "New run · Roving";

@@ -39,30 +39,38 @@ export function workersTab({ signal, ask, path, run }) {
   }
 
   const refresh = keepFresh(signal, async () => {
-    const { workers, note } = await ask(`${path}/workers`);
+    const { workers, pool, note } = await ask(`${path}/workers`);
     const byHost = [...Map.groupBy(workers, (worker) => worker.host)].sort(([a], [b]) => a.localeCompare(b, "en", { numeric: true }));
     keyed(hosts, byHost, ([host]) => host, () => h("section.card.flush.host")).forEach((card, index) => {
       redraw(card, byHost[index], ([host, workers]) => hostCard(run, host, workers));
     });
     const pending = workers.filter((worker) => worker.state === "pending").length;
     const places = byHost.filter(([host]) => host).length;
-    fill(summary, h("b", `${count(workers.length - pending)} of ${counted(workers)} running`), places > 0 && ` on ${plural(places, "host")}`);
+    fill(summary, h("b", `${count(workers.length - pending)} of ${counted(workers)} running`), places > 0 && ` on ${plural(places, "host")}`, h("span.muted", aboutPool(pool)));
     // A pool that is paused or idle has no workers, and can still be scaled.
     toolbar.hidden = !workers.length && (Boolean(note) || run.state !== "running");
     scale.hidden = areReplicas(workers);
     size.placeholder = workers.length;
-    redraw(nothing, [workers.length, note, run.state], () => !workers.length && whyNone(run, note));
+    redraw(nothing, [workers.length, note, run.state, run.missing_folder], () => !workers.length && whyNone(run, note));
     return Math.max(run.pause, SECONDS_BETWEEN_ASKS);
   });
   return h("div.panel", toolbar, hosts, nothing);
 }
 
+function aboutPool(pool) {
+  if (pool?.paused) return " · The pool is paused, and its tasks wait.";
+  const isElastic = pool?.min_workers < pool?.max_workers;
+  return isElastic && ` · The pool has between ${count(pool.min_workers)} and ${count(pool.max_workers)}, as needed.`;
+}
+
 function whyNone(run, note) {
   if (note) return empty("Its driver reports no workers", prose(note));
   if (run.state === "running") return empty("It has no workers just now");
-  if (run.state === "pending") return empty("No workers yet", "Its driver has not started.");
+  if (run.state === "pending") return empty("No workers yet", "It is waiting to start.");
   if (mayChange(run)) return empty("Its workers are unknown", "Its driver cannot be asked just now.");
-  return empty("No workers", "The run has ended. What they printed is in ", h("a", { href: link(["run", run.key, "logs"]) }, "its logs"), ".");
+  if (run.never_started) return empty("No workers", "It never started.");
+  if (run.missing_folder) return empty("No workers", "The run has ended.");
+  return empty("No workers", "The run has ended. Whatever its workers printed is in ", h("a", { href: link(["run", run.key, "logs"]) }, "its logs"), ".");
 }
 
 function hostCard(run, host, workers) {

@@ -100,12 +100,12 @@ test-simulators: $(VENV)-simulators/.simulators compiled
 test-clusters: test-hosts test-containers
 
 ## Slurm, Grid Engine, SSH and Ray.
-test-hosts: $(FRAMEWORKS) compiled
+test-hosts: $(FRAMEWORKS) $(VENV)/.extras compiled
 	lab/run-hosts $(BIN)/python python -m pytest --quiet -p no:cacheprovider -m "$(CASES)" \
 		tests/clusters/test_*.py tests/clusters/hosts/test_*.py examples/gridengine/tests
 
 ## Docker and Kubernetes.
-test-containers: $(FRAMEWORKS) compiled
+test-containers: $(FRAMEWORKS) $(VENV)/.extras compiled
 	lab/run-containers $(BIN)/python $(BIN)/python -m pytest --quiet -m "$(CASES)" $(OF_CONTAINERS)
 
 ## Today's Slurm, with accounting, limits and two clusters. CI leaves it out.
@@ -127,7 +127,7 @@ test-oldest: $(VENV)/.dev compiled
 	$(VENV)-oldest/bin/python -m pytest --quiet --numprocesses 3 -m "not long" $(OF_DEPENDENCIES)
 
 ## The same on your own engines: see docs/contributing.md.
-test-own-cluster: $(VENV)/.libraries compiled
+test-own-cluster: $(VENV)/.libraries $(VENV)/.extras compiled
 	$(BIN)/python -m pytest --quiet -m "not lab" $(OF_CONTAINERS)
 
 lint: $(VENV)/.lint

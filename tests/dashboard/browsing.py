@@ -1,5 +1,6 @@
 """Fixtures that open the dashboard in real Chromium. A test module imports them all."""
 
+import os
 import re
 import shutil
 
@@ -60,3 +61,9 @@ def visit(client, page):
             page.get_by_role("link", name=tab, exact=True).click()
 
     return visit
+
+
+def photograph(page, name):
+    """Save a screenshot for a person to look at, if DASHBOARD_SCREENSHOTS names a folder."""
+    if folder := os.environ.get("DASHBOARD_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png")

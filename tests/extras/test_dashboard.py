@@ -8,6 +8,7 @@ from pathlib import Path
 
 import imageio_ffmpeg
 from dashboard.browsing import *  # noqa: F403
+from dashboard.browsing import photograph
 from dashboard.serving import POOL, TOKEN, append_metrics, serving, write_run
 from playwright.sync_api import expect
 from support import wait_until
@@ -169,6 +170,11 @@ def test_a_pool_is_scaled_and_stopped(page, visit, project):
     page.get_by_role("button", name="Stop").click()
     page.get_by_role("button", name="Stop run").click()
     expect(page.locator(".title .state")).to_have_text("stopped")
+    page.get_by_role("link", name="events").click()
+    expect(page.locator(".events p", has_text="The pool was scaled")).to_contain_text(
+        ["from 0 workers (paused) to 2 workers", "from 1 worker to 0 workers (paused)"]
+    )
+    photograph(page, "scaling-events")
 
 
 def test_each_replica_links_to_its_own_log(page, visit):

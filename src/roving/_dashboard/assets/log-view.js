@@ -43,6 +43,8 @@ export class LogView {
     const size = new ResizeObserver(() => this.#follow.checked && this.#scrollTo(this.#lines.scrollHeight));
     size.observe(this.#lines);
     signal.addEventListener("abort", () => size.disconnect());
+    // A question to a silent target may not end for minutes.
+    keepFresh(signal, async () => (this.#next == null || this.#showStatus(), 1));
     this.#refresh = keepFresh(signal, () => this.#inTurn(() => this.#catchUp()));
   }
 
@@ -162,7 +164,9 @@ export class LogView {
   #showStatus() {
     const [above, below] = [this.#start, this.#size - this.#end];
     const extent = [this.#size ? bytes(this.#size) : "Empty", above > 0 && `${bytes(above)} more above`, below > 0 && `${bytes(below)} more below`];
-    const activity = !mayChange(this.#run) ? "The run has ended" : this.#follow.checked ? "Following" : "Not following";
+    const isCutOff = this.#run.state === "unknown" && !this.#run.is_local;
+    const following = isCutOff ? "Its target does not answer" : this.#follow.checked ? "Following" : "Not following";
+    const activity = mayChange(this.#run) ? following : "The run has ended";
     fill(this.#status, h("span", extent.filter(Boolean).join(" · ")), h("span", activity));
   }
 }

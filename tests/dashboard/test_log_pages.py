@@ -63,6 +63,20 @@ def test_a_search_finds_each_line_once_and_the_newest_first(folder, lines):
     assert [text for _, text in found(folder, "aB")] == wanted
 
 
+@quickly
+@given(LINES, st.integers(0, 500))
+def test_a_search_goes_on_through_what_is_added_wherever_the_log_had_ended(folder, lines, cut):
+    text = "".join(f"{line}\n" for line in lines)
+    write(text[:cut])
+    step = files.search_log(folder, "log", "ab", None) | {"end": -1}
+    count = sum(offset < step["next"] for offset, _ in found(folder, "ab"))
+    write(text)
+    while step["end"] < step["size"]:
+        step = files.search_after(folder, "log", "ab", step["next"])
+        count += step["count"]
+    assert count == sum("ab" in line.lower() for line in lines)
+
+
 def test_a_search_finds_a_word_anywhere_in_an_endless_line(folder):
     for place in range(200):
         write("." * place + "a.*b" + "." * (200 - place))

@@ -175,7 +175,7 @@ def test_a_deleted_folder_says_so(page, visit, project):
 
 @pytest.mark.parametrize("is_default", [False, True])
 def test_a_target_that_has_gone_stays_chosen_and_is_refused(page, visit, project, is_default):
-    default = 'default_target = "mine"\n' if is_default else ""
+    default = 'backend = "mine"\n' if is_default else ""
     (project / "roving.toml").write_text(f'{default}[targets.mine]\nbackend = "local"\n')
     visit()
     page.keyboard.press("n")

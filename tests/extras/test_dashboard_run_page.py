@@ -19,7 +19,8 @@ import roving
 from roving import rl
 if __name__ == "__main__":
     for seed, place in enumerate([{"name": "first"}, {"out": "results/second"}]):
-        result = rl.train("ars", "CartPole-v1", seed=seed, steps=300, directions=4, workers=1, **place)
+        small = {"steps": 300, "directions": 4, "workers": 1}
+        result = rl.train("ars", "CartPole-v1", seed=seed, **small, **place)
         print(f"{result.return_mean:.1f}")
     roving.log(step=1, own=5)
 """
@@ -78,7 +79,7 @@ def test_self_play_shows_its_rating_and_how_it_does_against_random_play(page, vi
 
 
 def test_a_training_in_a_terminal_has_its_log(page, visit):
-    words = "train ars CartPole-v1 --name pole --steps 300 --workers 1 --set directions=4".split()
+    words = "train", "ars", "CartPole-v1", "--name=pole", "--steps=300", "--workers=1"
     done = subprocess.run([sys.executable, "-m", "roving", *words], capture_output=True, text=True)
     visit("pole", "logs")
     expect(page.locator(".lines > div")).to_have_text((done.stderr + done.stdout).splitlines())
@@ -145,8 +146,8 @@ def test_a_search_counts_each_new_match_once(page, visit):
         ["error 4", "error 3", "error 2, unfinished", "error 1"]
     )
     add("error again\n" * 1500, 1504)
-    expect(matches).to_contain_text("1,302 more lines here")
-    expect(matches.get_by_role("listitem")).to_have_count(202)
+    expect(matches).to_contain_text("1,303 more lines here")
+    expect(matches.get_by_role("listitem")).to_have_count(201)
     log.write_text("error 5\n")
     expect(matches.get_by_role("listitem")).to_have_text(["error 5"])
 

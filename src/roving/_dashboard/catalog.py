@@ -185,6 +185,7 @@ class Catalog:
         self._discovery = Discovery()
         self._entries: dict[str, Entry] = {}
         self._sweeps: dict[str, str] = {}
+        self._had_folders: set[str] = set()
         self._pollers: dict[str, StatusPoller] = {}
         self._lock = threading.Lock()
         self._next_scan = 0.0
@@ -239,6 +240,7 @@ class Catalog:
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
             "is_local": entry.has_folder_here,
+            "never_started": _never_started(entry, status.state),
             "has_job": bool(entry.job),
             "is_stopping": entry.was_asked_to_stop and status.state in LIVE,
         }
@@ -256,7 +258,10 @@ class Catalog:
             if key not in self._entries or time.monotonic() > self._next_scan:
                 self._scan()
             if not (entry := self._entries.get(key)):
-                raise Missing("This run is neither in the index nor under ./runs any more.")
+                raise Missing(
+                    "Its folder has been deleted or moved, or `roving clean --forget` has dropped "
+                    "it from the index."
+                )
             poller = self._pollers.get(entry.target) if entry.id and not entry.ending else None
         if poller:
             poller.prioritise(entry)
@@ -353,9 +358,31 @@ class Catalog:
             "created": entry.created,
             "command": shlex.join(without_path(entry.command)),
             "result": facts.result,
+            "missing_folder": self._why_no_folder(entry, status["state"]),
             **status,
         }
         return row, facts
+
+    def _why_no_folder(self, entry: Entry, state: str) -> str:
+        """Say so if a run's folder should be here, and is not."""
+        if not (entry.has_folder_here and entry.folder) or _never_started(entry, state):
+            return ""
+        # A script that is still running makes the bare folder again.
+        if any(os.path.exists(f"{entry.local}/{name}") for name in ("run.json", "logs")):
+            self._had_folders.add(entry.id)
+            return ""
+        if state == "finished" or entry.id in self._had_folders:
+            return "Its folder has been deleted or moved."
+        if state in ("pending", "checking", "unknown"):
+            return ""
+        if state == "running":
+            is_new = time.time() - entry.created < _STALE_SECONDS
+            return "" if is_new else "Its folder has been deleted, or has not been made yet."
+        return "Its folder has been deleted, or was never made."
+
+
+def _never_started(entry: Entry, state: str) -> bool:
+    return entry.has_no_files or state == "cancelled"
 
 
 def _key_for(folder: str) -> str:

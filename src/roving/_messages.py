@@ -100,9 +100,13 @@ def describe_exit(exitcode: int) -> str:
     return f"was killed by {names.get(-exitcode, f'signal {-exitcode}')}{hints.get(-exitcode, '')}"
 
 
-def describe_hours(hours: float) -> str:
-    """Format core-hours or GPU-hours."""
-    return f"{hours:,.{1 if hours >= 10 else 2 if hours >= 0.1 else 4}f}"
+def describe_hours(core_hours: float, gpu_hours: float | None) -> str:
+    """Say how many core-hours a run has used, and how many GPU-hours if any."""
+    cores, gpus = (
+        f"{hours:,.{1 if hours >= 10 else 2 if hours >= 0.1 else 4}f}"
+        for hours in (core_hours, gpu_hours or 0)
+    )
+    return f"{cores} core-hours and {gpus} GPU-hours" if gpu_hours else f"{cores} core-hours"
 
 
 def describe_container_exit(status: int, out_of_memory: bool) -> str:

@@ -144,7 +144,7 @@ def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
     open_tab(page, "curves")
     summary = page.get_by_label("Summary")
     expect(summary).to_contain_text(result)
-    expect(summary).to_contain_text(re.compile(r"Core-hours0\.\d*[1-9]"))
+    expect(page.locator(".facts")).to_contain_text(re.compile(r"0\.0*[1-9]\d* core-hours"))
     expect(page.locator(".chart", has_text="Training return").first).to_be_visible()
     photograph(page, f"in-job-curves-{backend}")
 

@@ -39,7 +39,7 @@ def test_a_script_shows_each_of_its_trainings_wherever_they_are(page, visit, pro
     visit("script", "curves")
     summary = page.get_by_label("Summary")
     expect(summary).to_contain_text(f"Evaluation return{second} ± ")
-    expect(summary).to_contain_text(f"Core-hours{run.status().core_hours:.4f}")
+    expect(page.locator(".facts")).to_contain_text(f"{run.status().core_hours:.4f} core-hours")
     expect(page.locator(".chart", has_text="Training return").first).to_be_visible()
     photograph(page, "script-curves")
 
@@ -61,10 +61,15 @@ def test_a_script_shows_each_of_its_trainings_wherever_they_are(page, visit, pro
     page.reload()
     expect(page.locator(".chart h2")).to_have_text(["own"])
 
+    for link in ("Runs", "first", "logs"):
+        open_tab(page, link)
+    page.locator(".empty").get_by_role("link", name="script").click()
+    expect(page.get_by_role("log")).to_contain_text(second)
+
 
 def test_self_play_shows_its_rating_and_how_it_does_against_random_play(page, visit):
     lines = [
-        {"iteration": n, "steps": 64 * n, "episodes": n, "return_mean": 0, "opponents": n}
+        {"iteration": n, "steps": 64 * n, "failed_episodes": 0, "return_mean": 0, "opponents": n}
         | {"rating": 100 * n, "win_rate": 0.6 + n / 10, "eval_return_mean": 0.5}
         for n in (1, 2, 3)
     ]
@@ -158,7 +163,7 @@ def test_a_deleted_folder_says_so(page, visit, project):
     visit("listed", "logs")
     expect(page.get_by_role("log")).to_have_text("hello")
     shutil.rmtree(project / "runs/listed")
-    expect(page.locator(".empty")).to_contain_text("its folder, which is not there")
+    expect(page.locator(".empty")).to_contain_text("where they would be, is not there")
     expect(page.locator(".notice")).to_have_text([re.compile("Its folder has been deleted")])
     photograph(page, "deleted")
     open_tab(page, "Runs")

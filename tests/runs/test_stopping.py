@@ -63,6 +63,21 @@ def test_a_replica_that_fails_as_it_saves_fails_its_group():
     assert ending_of(run) == ("failed", 4, f"worker-1 failed {AFTER}: it exited with status 4.")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("can_save", [True, False])
+def test_a_training_has_failed_only_if_it_cannot_save(can_save):
+    words = "train", "ars", "CartPole-v1", "--steps=1e9", "--workers=1", "--name=job", "--detach"
+    subprocess.run([sys.executable, "-m", "roving", *words, "--set=checkpoint_seconds=1e4"])
+    wait_until((run := roving.Run("job")).metrics)
+    if not can_save:
+        Path("runs/job/checkpoints").rename("aside")
+        Path("runs/job/checkpoints").touch()
+    run.stop()
+    state, status, reason = ending_of(run)
+    expected = ("stopped", None, False) if can_save else ("failed", 1, True)
+    assert (state, status, "checkpoints" in reason) == expected
+
+
 def record(**facts):
     return Record(name="job", command=[], code_hash="", packages={}, **facts)
 

@@ -91,8 +91,7 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     if found.folder:
         lines.append(f"Folder: {found.folder}")
     if found.core_hours is not None:
-        gpus = f" and {describe_hours(found.gpu_hours)} GPU-hours" if found.gpu_hours else ""
-        lines.append(f"Used: {describe_hours(found.core_hours)} core-hours{gpus}")
+        lines.append(f"Used: {describe_hours(found.core_hours, found.gpu_hours)}")
     if (pool := found.pool) and pool["paused"]:
         lines.append(f"Its pool is paused. {_how_to_resume(found.name)}")
     elif pool and pool["min_workers"] < pool["max_workers"]:

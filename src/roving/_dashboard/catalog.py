@@ -231,6 +231,7 @@ class Catalog:
         entry, status = self.find(key)
         with self._lock:
             row, facts = self._row(key, entry)
+            script = self._script_of(entry)
         is_kept = not entry.is_only_in_job
         sweep = {"key": _key_for(os.path.dirname(entry.local)), "name": entry.sweep}
         return row | {
@@ -240,6 +241,7 @@ class Catalog:
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
             "is_local": entry.has_folder_here,
+            "script": script,
             "never_started": _never_started(entry, status.state),
             "has_job": bool(entry.job),
             "is_stopping": entry.was_asked_to_stop and status.state in LIVE,
@@ -362,6 +364,15 @@ class Catalog:
             **status,
         }
         return row, facts
+
+    def _script_of(self, entry: Entry) -> dict[str, str] | None:
+        """Name the launched script whose training has this folder, if there is one."""
+        record = None if entry.id else self._discovery.record(entry.local)
+        if submission := getattr(record, "submission", ""):
+            for key, other in self._entries.items():
+                if other.id == submission and not other.is_training:
+                    return {"key": key, "name": other.name}
+        return None
 
     def _why_no_folder(self, entry: Entry, state: str) -> str:
         """Say so if a run's folder should be here, and is not."""

@@ -100,7 +100,8 @@ class DashboardService:
         record, latest = folder.record(), latest_in(folder)
         return {
             "result": facts_of(record, latest).result,
-            "figures": _figures(record, latest, survey),
+            "figures": _figures(record, latest),
+            "hours": _hours(survey),
             "training": training,
             "trainings": [
                 {"name": name, "is_inside": path.startswith(os.path.join(own.root, ""))}
@@ -191,7 +192,7 @@ class DashboardService:
         return f"files/{key}?{query}"
 
 
-def _figures(record: Record | None, latest: Latest, survey: Survey) -> list[tuple[str, str]]:
+def _figures(record: Record | None, latest: Latest) -> list[tuple[str, str]]:
     """Return the label and the text of each figure that stands beside a run's result."""
     figures = []
     if record and record.algorithm:
@@ -200,11 +201,11 @@ def _figures(record: Record | None, latest: Latest, survey: Survey) -> list[tupl
             figures.append(("Won against random play", f"{won:.1%}"))
         if steps := latest.get("steps"):
             figures.append(("Steps", f"{steps:,.0f}"))
-    if survey.core_hours is not None:
-        figures.append(("Core-hours", describe_hours(survey.core_hours)))
-    if survey.gpu_hours:
-        figures.append(("GPU-hours", describe_hours(survey.gpu_hours)))
     return figures
+
+
+def _hours(survey: Survey) -> str:
+    return "" if survey.core_hours is None else describe_hours(survey.core_hours, survey.gpu_hours)
 
 
 # A run's events.

@@ -240,7 +240,8 @@ class Submission:
     def adopt(self, name: str, folder: Path) -> None:
         """Make this very process the run's driver, with no job runner."""
         place = os.path.abspath(folder)
-        self.entry = replace(self.entry, name=name, folder=place, local=place, command=sys.argv)
+        command = ["roving", *sys.argv[1:]]
+        self.entry = replace(self.entry, name=name, folder=place, local=place, command=command)
         os.environ.pop(
             _variables.START, None
         )  # Any job runner above this process is another run's.

@@ -78,7 +78,7 @@ export function curvesPanel({ signal, query, runs, notices }) {
 
   function whyNothing(hasMetrics) {
     if (hasMetrics) return empty("No metric matches");
-    const advice = prose("Training logs its own. In your own script, call `roving.log(loss=0.3, steps=10)`.");
+    const advice = prose("To chart a script's own numbers, call `roving.log(loss=0.3, steps=10)`.");
     if (runs.length === 1) return nothingOf("metrics", runs[0], replies.get(runs[0]).note, advice);
     return empty(runs.some(mayChange) ? "No metrics yet" : "No metrics", advice);
   }

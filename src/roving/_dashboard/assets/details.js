@@ -22,7 +22,7 @@ export function detailsTab({ signal, ask, notices, path, run, training }) {
       attempt: own?.attempt,
       "code hash": own?.code_hash,
     };
-    const sections = { Run: overview, Settings: record?.settings, Result: record?.result, Budget: record?.budget, Packages: record?.packages };
+    const sections = { Run: overview, Settings: record?.settings, "Evaluation of the best policy": record?.result, Budget: record?.budget, Packages: record?.packages };
     redraw(cards, sections, () => Object.entries(sections).map(card));
   };
   draw(null);
@@ -36,7 +36,7 @@ export function detailsTab({ signal, ask, notices, path, run, training }) {
 }
 
 function card([title, values]) {
-  const given = Object.entries(values ?? {}).filter(([, value]) => value != null && value !== "");
+  const given = Object.entries(values ?? {}).filter(([, value]) => value != null && value !== "" && JSON.stringify(value) !== "{}");
   const pair = ([key, value]) => [h("dt", key), h("dd.code", typeof value === "string" ? value : JSON.stringify(value))];
   return given.length > 0 && h("section.card", h("h2", title), h("dl", given.map(pair)));
 }

@@ -1,12 +1,13 @@
-// The figures under a run's name: its result and its hours, and which of its trainings is shown.
+// The figures under a run's name: its result, and which of its trainings is shown.
 
-import { h, redraw } from "./dom.js";
+import { fill, h, redraw } from "./dom.js";
 
 /** `onChoose` gets the number of a training, or 0 for the script's own metrics. */
 export function drawFigures(element, { result, figures, training, trainings, has_own_metrics }, onChoose) {
-  const [numbers, choice] = element.children;
+  const [numbers, detail, choice] = element.children;
+  fill(detail, result?.detail);
   redraw(numbers, [result, figures], () => [
-    result && figure(result.label, [result.text, result.error && h("span.muted", ` ± ${result.error}`)], result.detail),
+    result && figure(result.label, [result.text, result.error && h("span.muted", ` ± ${result.error}`)]),
     figures.map(([label, text]) => figure(label, text)),
   ]);
   const names = trainings.map(({ name }, index) => [index + 1, name]);
@@ -20,8 +21,8 @@ export function drawFigures(element, { result, figures, training, trainings, has
   element.hidden = !numbers.childElementCount && !names.length;
 }
 
-export const figuresCard = () => h("section.card.figures", { hidden: true, "aria-label": "Summary" }, h("dl"), h("div"));
+export const figuresCard = () => h("section.card.figures", { hidden: true, "aria-label": "Summary" }, h("dl"), h("p.hint"), h("div"));
 
-function figure(label, value, detail) {
-  return h("div", h("dt", label), h("dd.value", value), detail && h("dd.hint", detail));
+function figure(label, value) {
+  return h("div", h("dt", label), h("dd.value", value));
 }

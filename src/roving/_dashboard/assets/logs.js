@@ -1,15 +1,14 @@
 // A run's logs: choosing one, reading it and searching it.
 
-import { remember } from "./address.js";
+import { link, remember } from "./address.js";
 import { fill, h, icon, redraw } from "./dom.js";
 import { LogSearch } from "./log-search.js";
 import { LogView } from "./log-view.js";
-import { mayChange, nothingOf, prose, searchBox } from "./parts.js";
+import { empty, mayChange, nothingOf, prose, searchBox } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
 
 const OUTPUT = /^logs\/output-(\d+)\.log$/;
 const SECONDS_BETWEEN_LISTINGS = 5;
-const IN_A_TERMINAL = "A script that is started without `roving run` prints only to its terminal.";
 
 export function logsTab({ signal, ask, notices, path, query, run }) {
   let chosen = query.get("file");
@@ -64,7 +63,7 @@ export function logsTab({ signal, ask, notices, path, query, run }) {
     toolbar.hidden = !file;
     if (!file) {
       close();
-      fill(body, nothingOf("logs", run, note, !run.has_job && prose(IN_A_TERMINAL)));
+      fill(body, whyNone(run, note));
       return run.pause;
     }
     redraw(choice, files.map((each) => each.name), (names) => names.map((name) => h("option", { value: name }, label(name, names))));
@@ -80,4 +79,12 @@ function label(name, names) {
   const start = name.match(OUTPUT);
   if (start) return names.filter((each) => OUTPUT.test(each)).length > 1 ? `Output of start ${Number(start[1])}` : "Output";
   return name.replace(/^logs\/job-(.*)\.log$/, "Job $1").replace(/^logs\//, "");
+}
+
+function whyNone(run, note) {
+  if (run.script) {
+    return empty("No logs of its own", "Its output is in the log of ", h("a", { href: link(["run", run.script.key, "logs"]) }, run.script.name), ".");
+  }
+  if (run.target) return nothingOf("logs", run, note);
+  return empty("No logs", prose("A script that is started without `roving run` prints only to its terminal."));
 }

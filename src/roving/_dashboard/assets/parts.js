@@ -28,7 +28,7 @@ export function empty(title, ...words) {
 
 /** Says why a run has none of these `things`. A `note` has said that its folder cannot be read. */
 export function nothingOf(things, run, note, advice) {
-  if (run.missing_folder) return empty(`No ${things}`, "They were in its folder, which is not there.");
+  if (run.missing_folder) return empty(`No ${things}`, "Its folder, where they would be, is not there.");
   if (run.state === "pending") return empty(`No ${things} yet`, "It is waiting to start.");
   if (run.never_started) return empty(`No ${things}`, "It never started.");
   if (note) return empty(`No ${things} can be shown`);

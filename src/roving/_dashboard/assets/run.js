@@ -88,16 +88,18 @@ export function runPage({ signal, steps, query }) {
   function draw() {
     const isStopping = isBeingStopped && mayChange(run);
     const canStop = run.has_job && (isLive(run) || run.state === "unknown");
-    redraw(heading, [run.name, run.state, run.exit_status, run.host, isStopping, canStop, ago(run.created)], () => [
+    redraw(heading, [run.name, run.state, run.exit_status, run.hours, run.host, isStopping, canStop, ago(run.created)], () => [
       h(
         "div.titles",
         h("div.title", h("h1", run.name), stateBadge(run.state)),
         h(
           "p.facts",
           run.sweep && h("span", "in ", h("a", { href: link(["sweep", run.sweep.key]), "data-focus": "sweep" }, run.sweep.name)),
+          run.script && h("span", "a training of ", h("a", { href: link(["run", run.script.key]), "data-focus": "script" }, run.script.name)),
           run.target && h("span", run.target),
           run.host && h("span", run.host),
           h("span", { title: moment(run.created) }, `${run.target ? "submitted" : "started"} ${ago(run.created)}`),
+          run.hours && h("span", run.hours),
           run.exit_status > 0 && h("span", `exit status ${run.exit_status}`),
           run.command && h("span.code", { title: run.command }, run.command),
         ),
@@ -120,6 +122,8 @@ export function runPage({ signal, steps, query }) {
 
   async function showFigures() {
     const summary = await askQuietly(`${path}/summary`, { training: chosen });
+    run.hours = summary.hours;
+    draw();
     drawFigures(figures, summary, (number) => {
       remember({ training: (chosen = number) });
       refreshFigures();

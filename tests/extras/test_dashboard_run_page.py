@@ -123,7 +123,12 @@ def test_escape_clears_each_search_with_its_filter(page, visit):
         assert text not in page.url
 
     visit()
+    expect(page.locator("tr.run")).to_have_count(2)
+    page.keyboard.press("a")
     filters("two", "tr.run", 1, 2)
+    expect(page.locator("tr.run :checked")).to_have_count(2)
+    page.keyboard.press("Escape")
+    expect(page.locator("tr.run :checked")).to_have_count(0)
     open_tab(page, "one")
     filters("loss", ".chart", 1, 2)
     open_tab(page, "logs")

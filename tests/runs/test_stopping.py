@@ -74,7 +74,7 @@ def test_a_training_has_failed_only_if_it_cannot_save(can_save):
         Path("runs/job/checkpoints").touch()
     run.stop()
     state, status, reason = ending_of(run)
-    expected = ("stopped", None, False) if can_save else ("failed", 1, True)
+    expected = ("stopped", None, False) if can_save else ("failed", 2, True)
     assert (state, status, "checkpoints" in reason) == expected
 
 

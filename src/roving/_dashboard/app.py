@@ -85,6 +85,8 @@ class BackgroundCalls:
         # An executor's threads would hold up the exit for as long as a cluster hangs.
         threading.Thread(target=carry_out, name="roving-dashboard", daemon=True).start()
         call = BackgroundCall(secrets.token_hex(8), target, asyncio.wrap_future(future))
+        # Asyncio would log an error that no page was left to collect.
+        call.outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._calls[call.id], self._asked[call.id] = call, time.monotonic()
         return call
 
@@ -107,7 +109,6 @@ class BackgroundCalls:
         for call in list(self._calls.values()):
             is_old = time.monotonic() - self._asked[call.id] > _SECONDS_TO_COLLECT
             if is_old and call.outcome.done():
-                call.outcome.exception()  # Otherwise asyncio would log it.
                 self._drop(call)
 
     def _drop(self, call: BackgroundCall) -> None:
@@ -213,7 +214,9 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
     @app.get("/api/runs/{key}/facts")
     async def facts(key: str) -> Response:
         entry_of = service.catalog.find
-        return await with_files(key, lambda key: facts_in(service.folder(key), entry_of(key).entry))
+        return await with_files(
+            key, lambda key: facts_in(service.subject(key), entry_of(key).entry)
+        )
 
     @app.get("/api/runs/{key}/summary")
     async def summary(key: str, training: _Offset = None) -> Response:

@@ -1,5 +1,6 @@
 """Reading a run's folder a piece at a time: here, in its job, or in a copy made once it ended."""
 
+import contextlib
 import copy
 import errno
 import json
@@ -90,8 +91,9 @@ class Folder:
 
     def survey(self, entry: Entry) -> Survey:
         submission, is_training = entry.id, entry.is_training
-        if not submission and (record := self.record()):
-            submission, is_training = record.submission, bool(record.algorithm)
+        with contextlib.suppress(RovingError):  # Its metrics may be readable all the same.
+            if not submission and (record := self.record()):
+                submission, is_training = record.submission, bool(record.algorithm)
         answer = self._call("survey", submission, "" if is_training else submission, entry.home)
         return msgspec.convert(json.loads(answer.data), Survey)
 

@@ -22,7 +22,7 @@ export function detailsTab({ signal, ask, notices, path, run, training }) {
       attempt: own?.attempt,
       "code hash": own?.code_hash,
     };
-    const sections = { Run: overview, Settings: record?.settings, "Evaluation of the best policy": record?.result, Budget: record?.budget, Packages: record?.packages };
+    const sections = { Run: overview, Settings: record?.settings, Result: labelled(record?.result), Budget: record?.budget, Packages: record?.packages };
     redraw(cards, sections, () => Object.entries(sections).map(card));
   };
   draw(null);
@@ -33,6 +33,11 @@ export function detailsTab({ signal, ask, notices, path, run, training }) {
     return SECONDS_BETWEEN_ASKS;
   });
   return cards;
+}
+
+/** In the metrics, these same keys are of training returns. */
+function labelled(result) {
+  return Object.fromEntries(Object.entries(result ?? {}).map(([key, value]) => [key.replace(/^return_/, "evaluation return, "), value]));
 }
 
 function card([title, values]) {

@@ -6,10 +6,11 @@ import { switchTheme } from "./theme.js";
 
 const HELP = [
   [["/"], "Search this page"],
-  [["Esc"], "Clear the search, and leave it"],
+  [["Esc"], "Clear the search, or else the selection"],
   [["j", "k"], "Next and previous run"],
   [["Enter"], "Open the run"],
   [["x"], "Select it"],
+  [["a"], "Select the first runs"],
   [["c"], "Compare the selected runs"],
   [["1", "…", "6"], "A run's tabs"],
   [["←", "→"], "Read the points of a chart"],
@@ -28,7 +29,8 @@ const focusedRow = () => document.activeElement.closest("tr.run");
 
 function move(by) {
   const rows = [...document.querySelectorAll("tr.run")];
-  rows[Math.max(0, rows.indexOf(focusedRow()) + by)]?.querySelector("a").focus();
+  const row = rows[Math.max(0, rows.indexOf(focusedRow()) + by)];
+  (row?.querySelector("a") ?? row?.querySelector("input"))?.focus(); // A sweep's group has no link.
 }
 
 /** The browser empties a search box on Escape, but tells no one if the box has lost the focus. */
@@ -45,6 +47,7 @@ const ACTIONS = {
   j: () => move(1),
   k: () => move(-1),
   x: () => focusedRow()?.querySelector("input").click(),
+  a: () => document.querySelector("input.all")?.click(),
   c: () => document.querySelector("button.compare")?.click(),
   r: () => (location.hash = "#/"),
   n: () => (location.hash = "#/new"),
@@ -58,6 +61,8 @@ document.addEventListener("keydown", (event) => {
     if (event.key === "Escape") leave(event.target);
     return;
   }
+  // If a menu is open, Escape is to close that.
+  if (event.key === "Escape" && !document.querySelector(":popover-open, details[open]")) document.querySelector("button.clear")?.click();
   const tab = document.querySelectorAll(".tabs a")[event.key - 1];
   const arrow = focusedRow() && { ArrowDown: ACTIONS.j, ArrowUp: ACTIONS.k }[event.key];
   const action = tab ? () => tab.click() : (ACTIONS[event.key] ?? arrow);

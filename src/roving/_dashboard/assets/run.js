@@ -106,7 +106,8 @@ export function runPage({ signal, steps, query }) {
       ),
       canStop && h("button", { onclick: stop, disabled: isStopping, "data-focus": "stop" }, icon("stop"), isStopping ? "Stopping…" : "Stop"),
     ]);
-    notices.set("state", explanation(run), run.state === "failed" ? "error" : "warning");
+    const why = explanation(run);
+    notices.set("state", why && (run.state === "pending" ? `Pending: ${why}` : why), run.state === "failed" ? "error" : "warning");
     notices.set("stopping", run.is_stopping && "It has been asked to stop.", "info");
     document.title = `${run.name} · Roving`;
   }

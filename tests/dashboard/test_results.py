@@ -143,3 +143,15 @@ def test_a_sweeps_table_follows_no_link_out_of_a_run(client, project):
     metrics.unlink()
     metrics.symlink_to(project / "private")
     assert sweep_page(client)["runs"][0]["value"] is None
+
+
+def test_a_sweep_says_which_results_are_not_here(client):
+    folder = write_sweep("s", [({"n": "1"}, [{"score": 1}]), ({"n": "2"}, None)], metric="score")
+    register("s-1", folder / "n=2", sweep="s", is_local=False, folder="/far")
+    assert "without 1 finished run" in sweep_page(client)["reason"]
+
+
+def test_the_runs_of_a_sweep_with_no_record_are_listed_by_themselves(client):
+    register("s-0", write_run("s/n=1"), sweep="s")
+    listing = client.call("runs")
+    assert ([run["name"] for run in listing["runs"]], listing["sweeps"]) == (["s-0"], [])

@@ -204,7 +204,7 @@ class Catalog:
         rows, offered = [], dict[str, Any]()
         with self._lock:
             for key, entry in reversed(entries.items()):
-                if not entry.sweep:
+                if not self._sweep_of(entry):
                     row, facts = self._row(key, entry)
                     offered |= (values := facts.columns())
                     row["values"] = {name: values[name] for name in columns if name in values}
@@ -219,8 +219,8 @@ class Catalog:
                 self._scan()
             runs: dict[str, dict[str, FoundRun]] = defaultdict(dict)
             for key, entry in self._entries.items():
-                if entry.sweep:
-                    runs[os.path.dirname(entry.local)][key] = FoundRun(entry, self._status(entry))
+                if folder := self._sweep_of(entry):
+                    runs[folder][key] = FoundRun(entry, self._status(entry))
             return {
                 _key_for(folder): FoundSweep(name, folder, runs[folder])
                 for folder, name in self._sweeps.items()
@@ -233,10 +233,10 @@ class Catalog:
             row, facts = self._row(key, entry)
             script = self._script_of(entry)
         is_kept = not entry.is_only_in_job
-        sweep = {"key": _key_for(os.path.dirname(entry.local)), "name": entry.sweep}
+        sweep = self._sweep_of(entry)
         return row | {
             "settings": facts.settings,
-            "sweep": sweep if entry.sweep else None,
+            "sweep": {"key": _key_for(sweep), "name": entry.sweep} if sweep else None,
             "host": status.host,
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
@@ -314,6 +314,11 @@ class Catalog:
             poller.watch(unended[target])
         self._next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS
 
+    def _sweep_of(self, entry: Entry) -> str:
+        """Return the folder of the listed sweep that a run belongs to, if there is one."""
+        folder = os.path.dirname(entry.local) if entry.sweep else ""
+        return folder if folder in self._sweeps else ""
+
     def _status(self, entry: Entry) -> PolledStatus:
         if ending := entry.ending:
             return PolledStatus(ending.state, ending.reason, ending.exit_status)
@@ -350,8 +355,9 @@ class Catalog:
     def _row(self, key: str, entry: Entry) -> tuple[dict[str, Any], Facts]:
         status = self._status(entry)._asdict()
         del status["host"]
+        has_ended = status["state"] not in (*LIVE, "checking", "unknown")
         # Until it starts, its folder has what an earlier attempt came to.
-        facts = Facts() if status["state"] == "pending" else self._discovery.facts(entry)
+        facts = Facts() if status["state"] == "pending" else self._discovery.facts(entry, has_ended)
         row = {
             "key": key,
             "name": entry.name,

@@ -80,6 +80,8 @@ class Discovery:
         paths = (item.path for item in _inside(index._folder()) if item.name.endswith(".json"))
         indexed = list(filter(None, map(self._entry, paths)))
         sweeps = {os.path.dirname(entry.local): entry.sweep for entry in indexed if entry.sweep}
+        # Without its record a sweep has no table, so its runs are listed by themselves.
+        sweeps = {k: name for k, name in sweeps.items() if self._sweep(f"{k}/{sweep_record.FILE}")}
         folders = list(self._run_folders(self._runs, {e.local for e in indexed}, sweeps, _DEEPEST))
         others = (self._entry_for(path, sweeps.get(os.path.dirname(path), "")) for path in folders)
         return sorted([*indexed, *others], key=lambda entry: entry.created), sweeps
@@ -88,10 +90,10 @@ class Discovery:
         """Return a folder's record, or the reason why it cannot be read."""
         return self._record(f"{folder}/run.json")
 
-    def facts(self, entry: Entry) -> Facts:
+    def facts(self, entry: Entry, has_ended: bool) -> Facts:
         """Return a run's facts, as far as they are known without waiting for a cluster."""
         if not (entry.has_folder_here or entry.is_fetched):
-            return self._remote.setdefault(entry.target, RemoteFacts()).of(entry)
+            return self._remote.setdefault(entry.target, RemoteFacts()).of(entry, has_ended)
         if not Tracker(entry).owns_metrics(None):
             return facts_of(None, {}, entry.command)
         folder, record = entry.local, self._readable_record(entry.local)
@@ -149,11 +151,11 @@ class RemoteFacts:
         self._wanted: dict[str, Entry] = {}
         self._not_before: dict[str, float] = {}
 
-    def of(self, entry: Entry) -> Facts:
+    def of(self, entry: Entry, has_ended: bool) -> Facts:
         with contextlib.suppress(msgspec.ValidationError):
             return msgspec.convert(entry.facts, Facts)
         is_due = time.monotonic() > self._not_before.get(entry.id, -math.inf)
-        if is_due and entry.ending and entry.keeps_folder and not entry.is_lost:
+        if is_due and has_ended and entry.keeps_folder and not entry.is_lost:
             with self._lock:
                 if not self._wanted:
                     threading.Thread(

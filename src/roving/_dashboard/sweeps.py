@@ -225,8 +225,11 @@ def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> 
     if counts["waiting"] and state == "finished":
         state = "waiting"
     reason = ""
-    if not reader.record:
-        state, reason = "unknown", f"{reader.folder / sweep_record.FILE} is missing or damaged."
+    if away := sum(map(_is_away, sweep.runs.values())):
+        reason = (
+            f"It is ranked without {counted(away, 'finished run')}, whose files are not on this "
+            "machine. The same `roving sweep` command fetches them."
+        )
     result, best = _best(reader, table) if reader.share_read == 1 else (None, [])
     return {
         "key": key,
@@ -242,6 +245,11 @@ def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> 
         "result": result,
         "best": reader.keys_of(best),
     }
+
+
+def _is_away(run: FoundRun) -> bool:
+    is_far = run.status.state == "finished" and not run.entry.has_folder_here
+    return is_far and not os.path.exists(os.path.join(run.entry.local, "run.json"))
 
 
 def _best(reader: SweepReader, table: Table) -> tuple[Result | None, list[results.SweepResult]]:

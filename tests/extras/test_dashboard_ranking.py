@@ -92,9 +92,9 @@ def test_a_sweep_is_one_row_and_is_ranked_as_the_terminal_has_it(page, visit, pr
     expect(column(page, "seeds").last).to_contain_text("1 of 2 runs")
 
     curves = page.get_by_label("Chart of loss")
-    tip_at(curves, "End", ["3", "2 to 4", "5", "1 to 9", "7.5", "7 to 8"])
+    tip_at(curves, "End", ["3", "2 to 4", "5", "1 to 9", "7"])
     page.get_by_role("button", name="Curve of size=10").click()
-    tip_at(curves, "End", ["3", "2 to 4", "7.5", "7 to 8"])
+    tip_at(curves, "End", ["3", "2 to 4", "7"])
 
     page.get_by_label("Mean over").select_option("nothing")
     expect(names(page)).to_have_text([run["run"] for run in runs])

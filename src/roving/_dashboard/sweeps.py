@@ -190,15 +190,13 @@ class Sweeps:
         with reader.lock:
             rows, readings = reader.table({}).rows, reader.readings
         settings = {row.run: points.without(row.parameters, over) for row in rows}
-        folders = {
-            row.run: reading.curves_folder
-            for row in rows
-            if (reading := readings.get(os.path.basename(row.folder))) and reading.curves_folder
-        }
-        groups = {
-            name: [folder for run, folder in folders.items() if settings[run] == settings.get(name)]
-            for name in wanted
-        }
+        groups = {}
+        for name in wanted:
+            alike = [row for row in rows if settings[row.run] == settings.get(name)]
+            # As in the table's mean. A seed that was cut short would also cut the band short.
+            alike = [row for row in alike if row.state == "finished"] or alike
+            found = (readings.get(os.path.basename(row.folder), _Reading()) for row in alike)
+            groups[name] = [each.curves_folder for each in found if each.curves_folder]
         return bands.bands(groups, metric)
 
     def _find(self, key: str) -> tuple[FoundSweep, SweepReader]:

@@ -102,7 +102,7 @@ export class Bands {
     const entry = ({ run, colour, seeds }) => h("li", h("i", { style: { background: `var(${colour})` } }), h("span.code", run), seeds > 1 && h("span.muted", plural(seeds, "run")));
     fill(this.#legend, series.map(entry));
     const hasBands = series.some((each) => each.low);
-    const words = hasBands ? `Mean and range over ${over.join(" and ")}, against ${axis}. A band ends where its shortest run does.` : `Against ${axis}`;
+    const words = hasBands ? `Mean and range over ${over.join(" and ")}, against ${axis}. Where some have finished, only those count.` : `Against ${axis}`;
     this.#chart.show({ series, axis, isLog, isComparison: true, note: series.length ? words : "None of the chosen runs has logged this" });
   }
 }

@@ -119,3 +119,44 @@ def test_only_a_parameters_name_is_filled_in_and_only_once():
         points.refuse_unused({"seed": "1"}, ["--seed={sed}"])
     with pytest.raises(UsageError, match=r"has \{lr\}, and the parameters are seed"):
         points.refuse_unused({"seed": "1"}, ["{seed}", "--lr={lr}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name,lr,steps\na,0.1,100\nb,0.2,200\nTotal,0.3,300\n", "line 4 is a row of totals"),
+        ("lr,steps\n0.1,100\n0.2,200\n\nTOTAL:,300\n", "line 5 is a row of totals"),
+        ("name;lr\na;0,1\nb;0,2\nSumme;0,3\n", "line 4 is a row of totals"),
+        ("name,lr,steps\na,0.1,100\nb,0.2,200\n,,300\n", "line 4 is a row of totals"),
+        ("name,lr\na,0.1\nb,0.2\nc,0.7\nAverage,0.333\n", "line 5 is a row of totals"),
+        ("name,n\na,1\nb,2\nSubtotal,3\nc,4\nd,5\nTotal,12\n", "line 4 is a row of totals"),
+        ("name,n\nTotal,3\na,1\nb,2\n", "line 2 is a row of totals"),
+        ("name,n\na,1\nb,2\nall,=SUM(B2:B3)\n", "line 4 is a row of totals"),
+        ("name,lr,time\n,-,s\na,0.1,100\nb,0.2,200\n", "line 2 is a row of units"),
+        ("mass\n[kg]\n1\n2\n", "line 2 is a row of units"),
+        ("force,angle\nnewton,radian\n1,2\n", "line 2 is a row of units"),
+    ],
+)
+def test_a_row_of_totals_or_units_is_refused(text, message, tmp_path):
+    (tmp_path / "runs.csv").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        gather([], str(tmp_path / "runs.csv"), None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "reduction,seed\nmean,0\nmean,1\nsum,0\nsum,1\n",
+        "reduction,lr\nnone,0.1\nmax,0.1\nmean,0.1\n",
+        "reduction,lr\nmean,0.1\nsum,0.1\n",
+        "loss,lr\npolicy,0.1\nvalue,0.1\ntotal,0.1\n",
+        "loss,seed\npolicy,0\npolicy,1\ntotal,0\ntotal,1\n",
+        "seed\n1\n2\n3\n",
+        "target_kl,lstm\nnone,none\n0.01,64\n0.02,128\n",
+        "batch,lr\nwhole,0.1\n32,0.1\n",
+        "name,limit\na,\nb,5\nc,\n",
+    ],
+)
+def test_a_run_that_only_resembles_such_a_row_is_kept(text, tmp_path):
+    (tmp_path / "runs.csv").write_text(text)
+    assert len(gather([], str(tmp_path / "runs.csv"), None)) == text.count("\n") - 1

@@ -8,7 +8,6 @@ import contextlib
 import csv
 import dataclasses
 import hashlib
-import io
 import json
 import math
 import random
@@ -20,6 +19,7 @@ from typing import Any, TypeVar
 
 from roving._config.files import read_text
 from roving._errors import UsageError, unknown
+from roving._sweeps import spreadsheet
 
 MOST_RUNS = 10_000
 
@@ -295,26 +295,6 @@ def _parse(path: str, text: str) -> Any:
             f"Cannot tell what {path} is. End its name in .csv, .json, .jsonl, .toml or .yaml."
         )
     try:
-        return _table(path, text)
+        return spreadsheet.read(path, text)
     except csv.Error as error:
         raise UsageError(f"{path} is not valid {suffix[1:].upper()}: {error}") from None
-
-
-def _table(path: str, text: str) -> list[Mapping[str, str]]:
-    text = re.sub(r"\A\s*(sep=.\n)?", "", text)
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    rows = {number: cells for number, cells in lines if any(cells)}
-    heads = rows.pop(min(rows)) if rows else []
-    while heads and not heads[-1]:  # A spreadsheet keeps columns that were once used.
-        heads.pop()
-    if len(set(heads)) < len(heads):
-        raise UsageError(f"In {path}, two columns have one name: {', '.join(heads)}.")
-    for line, cells in rows.items():
-        if len(cells) < len(heads) or any(cells[len(heads) :]):
-            raise UsageError(
-                f"In {path}, line {line} has {len(cells)} values for {len(heads)} columns."
-            )
-    start = int(heads[:1] == [""])  # pandas writes its index in a column with no name.
-    return [dict(zip(heads[start:], cells[start:], strict=False)) for cells in rows.values()]

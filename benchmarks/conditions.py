@@ -40,6 +40,7 @@ PACKAGES = {
     "dashboard": ("fastapi", "uvicorn"),
     "distance": ("gymnasium", "jax"),
     "games": ("pettingzoo", "mpe2", "jax", "ray", "torch"),
+    "search": (*_SIMULATION, "jax", "optuna"),
     "hosts": ("ray",),
 }
 VENVS = {"gymnax": "simulators", "sample-factory": "sample-factory"}

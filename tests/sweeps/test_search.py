@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import random
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 from support import wait_until
 
 from roving import UsageError
+from roving._cli.training import extras_for
 from roving._sweeps import curves, history, methods, points, population, results, study
 from roving._sweeps.results import Ranking
 from roving._sweeps.search import Method
@@ -144,7 +144,7 @@ def test_pbt_continues_the_best_training_in_place_of_the_worst_and_resumes_after
     assert min(row["metrics"]["steps"] for row in rows[:4]) >= 9000
     copy = next(row for row in rows if row["run"] == "s-4")
     parent = next(row for row in rows if row["run"] == copy["parent"])
-    assert parent["parameters"]["size"] == "0.05"
+    assert any(f"that of {parent['run']} was" in row["reason"] for row in rows[4:])
     record = json.loads(Path(copy["folder"], "run.json").read_text())
     assert record["settings"]["step_size"] == float(copy["parameters"]["size"])
     assert record["first_steps"] == copy["first_steps"] >= 3000
@@ -252,3 +252,12 @@ def test_options_that_do_not_combine_are_refused_by_name(given, command, message
     space = points.read(["size=1,2,3"], None), given.pop("samples")
     with pytest.raises(UsageError, match=message):
         methods.sweep_of([*command], *space, None, {}, ranking, Method(**given))
+
+
+@pytest.mark.pure
+def test_a_sweep_of_trainings_gives_its_jobs_the_extras_that_they_need():
+    Path("a.toml").write_text('algorithm = "ppo"\nenv = "ALE/Pong-v5"')
+    assert extras_for([[*TRAIN], ["python", "train.py"]], has_gpu=True) == {"rl"}
+    of_file = ["python", "-m", "roving", "train", "--steps", "9", "a.toml", "--log-to", "wandb"]
+    assert extras_for([of_file], has_gpu=True) == {"rl", "learn", "atari", "wandb", "cuda"}
+    assert extras_for([["roving", "train", "missing.toml"], ["roving", "train"]], False) == set()

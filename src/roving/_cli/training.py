@@ -1,17 +1,19 @@
 """`roving train`, and what `serve` shares with it: the options, and running here or as a job."""
 
+import itertools
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 from typer.core import TyperCommand
+from typer.main import get_command
 
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
 from roving._cli.output import JsonFlag, show_evaluation, show_result, stray_output_to_stderr
@@ -226,6 +228,28 @@ def provide_for(
         if start and os.path.exists(path) and not submission.is_given(path):
             for part in _needed_of(path, key, config):
                 send_along(part, key, submission)
+
+
+def extras_for(commands: Iterable[list[str]], has_gpu: bool) -> set[str]:
+    """Name the extras that a sweep's jobs need, if its commands are `roving train`."""
+    from roving.rl._experiments import from_file, from_words
+
+    (app := Typer(add_completion=False)).command()(train)
+    verb: Any = get_command(app)
+    parser, extras = verb.make_parser(verb.context_class(verb, resilient_parsing=True)), set()
+    for command in commands:
+        pairs = [*itertools.pairwise(map(os.path.basename, command))]
+        if ("roving", "train") not in pairs:
+            continue
+        given = parser.parse_args(command[pairs.index(("roving", "train")) + 2 :])[0]
+        first, env = given.get("algorithm_or_file"), given.get("env")
+        with suppress(UsageError):  # The job says what is wrong with it.
+            rest = flags_given(given.get("log_to")), changes_in(given.get("assignments"))
+            if isinstance(first, str) and isinstance(env, str):
+                extras |= from_words(first, env, *rest).extras()
+            elif isinstance(first, str):
+                extras |= from_file(first, *rest).extras()
+    return extras | {"cuda"} if has_gpu and "learn" in extras else extras
 
 
 def _needed_of(path: str, key: str, config: "RunConfig | None") -> list[str]:

@@ -157,10 +157,19 @@ def test_seeing(reader):
     assert files(reader, "bucket/runs/walker/best.safetensors")
 
 
+def test_search(reader):
+    reader.save("fit.py")
+    reader.instead |= {r"--samples \d+": "--samples 2"}
+    reader.instead |= {"--steps 1 ": "--steps 2 ", "pbt": "pbt --interval 1"}
+    reader.follow()
+    assert files(reader, "runs/*/search.json") == ["search.json"] * 3
+
+
 def test_sweeps(reader):
     reader.instead |= {"train.py": "train.py --steps 1024", "--cpu 2": "--cpu 1"}
-    reader.follow()
-    (table,) = reader.folder.glob("examples/sb3_sweep/runs/*/results.csv")
+    reader.instead |= {r"size=0.01,0.03 --grid seed=0..4": "size=0.01 --grid seed=0..1"}
+    assert "MEAN return_mean" in reader.follow()
+    (table,) = reader.folder.glob("examples/sb3_sweep/runs/sweep-train-*/results.csv")
     header, *rows = table.read_text().splitlines()
     assert ("return_mean" in header, len(rows)) == (True, 2)
 

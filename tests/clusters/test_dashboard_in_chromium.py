@@ -2,12 +2,13 @@
 
 import contextlib
 import re
+import sys
 
 import psutil
 import pytest
 from dashboard.browsing import *  # noqa: F403
 from dashboard.browsing import photograph
-from engines import BASE_IMAGE, CONTAINERS, IS_HOSTS_LAB, REMOTE, command, hub_pid, lab, to_lend
+from engines import BASE_IMAGE, CONTAINERS, IS_HOSTS_LAB, REMOTE, hub_pid, lab, to_lend
 from playwright.sync_api import expect
 
 import roving
@@ -29,7 +30,7 @@ WAITS = {
     "docker": ({"gpu": 1}, "Docker does not have 1 GPU free"),
     "kubernetes": ({"cpu": 9999}, "insufficient cpu"),
     "slurm": ({"sbatch": "--hold"}, "JobHeldUser"),
-    "ray": ({"cpu": 50, "autoscale": True}, "Ray"),
+    "ray": ({"cpu": 50, "autoscale": True}, "waiting for"),
 }
 # An engine can take a while to start a job, and longer to give up on a silent host.
 SLOWLY = {"timeout": 180_000}
@@ -44,6 +45,11 @@ def project(user, monkeypatch):
 def submit(words, backend, name, **options):
     image = {"image": BASE_IMAGE} if backend in CONTAINERS else {}
     return roving.submit(words, on=backend, name=name, **image | options)
+
+
+def notices(page):
+    """Those about the run or the list, and not about one tab."""
+    return page.locator(".page > .notices")
 
 
 def open_tab(page, name):
@@ -63,10 +69,11 @@ def test_a_pending_run_says_why_and_then_that_it_never_started(backend, page, vi
     expect(row.locator(".state")).to_have_text("pending", **SLOWLY)
     expect(row).to_contain_text(reason, **SLOWLY)
     open_tab(page, "waiting")
-    expect(page.locator(".notice")).to_contain_text(reason)
+    expect(notices(page)).to_contain_text(reason)
     for tab in ("workers", "logs", "files", "curves"):
         open_tab(page, tab)
-        expect(page.locator(".empty")).to_contain_text("yet" + "It is waiting to start.")
+        title = f"No {tab.replace('curves', 'metrics')} yet"
+        expect(page.locator(".empty")).to_have_text(title + "It is waiting to start.")
     photograph(page, f"pending-{backend}")
 
     page.get_by_role("button", name="Stop").click()
@@ -107,11 +114,11 @@ def test_a_target_that_does_not_answer_is_named_and_holds_up_no_other(page, visi
     expect(page.get_by_role("log")).to_have_text("from afar", **SLOWLY)
     with silence():
         expect(page.locator(".title .state")).to_have_text("unknown", **SLOWLY)
-        expect(page.locator(".notice").first).to_contain_text("It was running when last seen")
+        expect(notices(page)).to_contain_text("It was running when last seen")
         expect(page.locator(".log-status")).not_to_contain_text("Following")
         photograph(page, f"silent-run-{backend}")
         open_tab(page, "Runs")
-        expect(page.locator(".notice")).to_contain_text(f"Runs on {backend} cannot be checked")
+        expect(notices(page)).to_contain_text(f"Runs on {backend} cannot be checked")
         photograph(page, f"silent-list-{backend}")
         open_tab(page, "near")
         expect(page.get_by_role("log")).to_have_text("from here")
@@ -122,13 +129,14 @@ def test_a_target_that_does_not_answer_is_named_and_holds_up_no_other(page, visi
     expect(page.locator(".notice")).to_have_count(0)
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize("backend", REMOTE)
 @pytest.mark.long_on("docker", "slurm", "ray")
 def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
     backend, user, page, visit, project
 ):
     user.write("main.py", TRAINS_AND_CANNOT_SAVE)
-    python = "python" if backend in CONTAINERS else command("which", "python").strip()
+    python = "python" if backend in CONTAINERS else sys.executable
     run = submit([python, "main.py"], backend, "script", workers_on="local", **to_lend(backend))
     visit("script", "logs")
     came_to = page.get_by_role("log").get_by_text("It came to")
@@ -151,7 +159,7 @@ def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
     page.get_by_role("button", name="Stop").click()
     page.get_by_role("button", name="Stop run").click()
     expect(page.locator(".title .state")).to_have_text("failed", **SLOWLY)
-    expect(page.locator(".notice")).to_contain_text("status 3 after it was asked to stop")
+    expect(notices(page)).to_contain_text("status 3 after it was asked to stop")
     assert (run.status().state, run.status().exit_status) == ("failed", 3)
     page.reload()
     expect(summary).to_contain_text(result, **SLOWLY)

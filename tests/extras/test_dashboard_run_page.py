@@ -108,6 +108,23 @@ def test_a_failure_to_save_is_no_clean_stop_and_empty_tabs_say_that_it_has_ended
     expect(page.locator(".events li").first).to_contain_text("Failed with status 3.")
 
 
+def test_a_run_that_follows_another_can_be_stopped_and_its_follower_says_why(page, visit):
+    first = roving.submit("sleep 600", name="first")
+    second = roving.submit("true", name="second", after=first)
+    roving.submit("true", name="third", after=second)
+    visit("second")
+    expect(page.locator(".notice")).to_have_text("Pending: it waits for first")
+    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Stop run").click()
+    expect(page.locator(".empty p")).to_have_text("It never started.")
+    open_tab(page, "Runs")
+    open_tab(page, "third")
+    expect(page.locator(".title .state")).to_have_text("cancelled")
+    expect(page.locator(".notice")).to_have_text(re.compile(r"^It was to follow second[^.]*\.$"))
+    expect(page.locator(".empty p")).to_have_text("It never started.")
+    photograph(page, "cancelled")
+
+
 def test_escape_clears_each_search_with_its_filter(page, visit):
     write_run("one", [{"step": 1, "loss": 5, "accuracy": 1}], log="a needle\nhay\n")
     write_run("two")

@@ -243,7 +243,7 @@ class Catalog:
             "is_local": entry.has_folder_here,
             "script": script,
             "never_started": _never_started(entry, status.state),
-            "has_job": bool(entry.job),
+            "has_job": bool(entry.job) or entry.is_waiting,
             "is_stopping": entry.was_asked_to_stop and status.state in LIVE,
         }
 

@@ -155,3 +155,13 @@ def test_the_runs_of_a_sweep_with_no_record_are_listed_by_themselves(client):
     register("s-0", write_run("s/n=1"), sweep="s")
     listing = client.call("runs")
     assert ([run["name"] for run in listing["runs"]], listing["sweeps"]) == (["s-0"], [])
+
+
+def test_a_sweeps_script_is_judged_by_its_metric_and_has_its_parameters(client):
+    runs = [({"n": "1"}, [{"loss": 1, "delay": 30}])]
+    folder = write_sweep("s", runs, metric="delay", lowest=True)
+    register("s-0", folder / "n=1", sweep="s")
+    overview = client.call(f"runs/{sweep_page(client)['best'][0]}")
+    wanted = {"label": "Latest delay", "value": 30, "text": "30", "lowest_first": True}
+    assert overview["result"] == wanted
+    assert overview["settings"] == {"n": "1", "program": "python fit.py"}

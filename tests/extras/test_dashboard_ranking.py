@@ -166,6 +166,21 @@ def test_a_selection_is_extended_or_cleared_in_one_step(page, visit):
     expect(compare).to_have_text("Compare3")
 
 
+def test_escape_clears_a_sweeps_filter_and_the_lists(page, visit):
+    write_run("other")
+    write_sweep("s", [({"n": n}, [{"loss": 1}]) for n in ("1", "10")], metric="loss")
+    visit()
+    for text in ("oth", "n=1"):
+        expect(names(page)).to_have_count(2)
+        page.get_by_role("searchbox").fill(text)
+        expect(names(page)).to_have_count(1)
+        page.keyboard.press("Escape")
+        expect(names(page)).to_have_count(2)
+        assert "text=" not in page.url
+        page.get_by_role("link", name=re.compile("^s(-0)?$")).click()
+        expect(page.locator("h1")).not_to_have_text("Runs")
+
+
 def test_a_narrow_window_keeps_the_result_and_markup_is_text(page, visit):
     write_training("n" * 80, 20, {"return_mean": 237.4}, settings={MARKUP: MARKUP})
     runs = [({"word": MARKUP + letter, "seed": "0"}, [{"step": 1, MARKUP: 61}]) for letter in "ab"]

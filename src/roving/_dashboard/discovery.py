@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from roving._dashboard import curves
-from roving._dashboard.results import Facts, Latest, facts_in, facts_of, latest_in
+from roving._dashboard.results import Facts, Latest, as_part_of, facts_in, facts_of, latest_in
 from roving._dashboard.storage import Folder
 from roving._errors import RovingError
 from roving._runner import trainings
@@ -69,7 +69,7 @@ class Discovery:
         self._entry = FileCache(lambda path: index.load(Path(path).stem))
         self._record = FileCache(_record_at)
         self._latest = FileCache(_latest_at)
-        self._sweep = FileCache(_is_a_sweeps)
+        self._sweep = FileCache(_sweep_at)
         self._remote: dict[str, RemoteFacts] = {}
 
     def scan(self) -> tuple[list[Entry], dict[str, str]]:
@@ -92,6 +92,11 @@ class Discovery:
 
     def facts(self, entry: Entry, has_ended: bool) -> Facts:
         """Return a run's facts, as far as they are known without waiting for a cluster."""
+        path = os.path.join(os.path.dirname(entry.local), sweep_record.FILE)
+        facts, sweep = self._own_facts(entry, has_ended), entry.sweep and self._sweep(path)
+        return as_part_of(sweep, entry, facts) if sweep else facts
+
+    def _own_facts(self, entry: Entry, has_ended: bool) -> Facts:
         if not (entry.has_folder_here or entry.is_fetched):
             return self._remote.setdefault(entry.target, RemoteFacts()).of(entry, has_ended)
         if not Tracker(entry).owns_metrics(None):
@@ -210,8 +215,8 @@ def _latest_at(path: str) -> Latest:
         return {}
 
 
-def _is_a_sweeps(path: str) -> bool:
+def _sweep_at(path: str) -> dict[str, Any]:
     try:
-        return bool(sweep_record.read(Path(path).parent))
+        return sweep_record.read(Path(path).parent)
     except RovingError:
-        return False
+        return {}

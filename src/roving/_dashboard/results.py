@@ -7,7 +7,7 @@ one thing in `run.json` and another in `metrics.jsonl`, so the page is given lab
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -18,6 +18,7 @@ from roving._messages import show_return
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
+from roving._sweeps.results import Ranking
 
 _TAIL_BYTES, _LONG_TAIL_BYTES = 8 << 10, 256 << 10
 _OPTION = re.compile(r"--?[^\W\d][\w.-]*")
@@ -72,6 +73,17 @@ def facts_in(folder: Folder, entry: Entry) -> Facts:
     return facts_of(record, latest_in(folder), [] if record and record.algorithm else entry.command)
 
 
+def as_part_of(sweep: Mapping[str, Any], entry: Entry, facts: Facts) -> Facts:
+    """Judge a sweep's script by the sweep's metric, and add the parameters that went by `-e`."""
+    point = sweep.get("points", {}).get(os.path.basename(entry.local), {})
+    command = " ".join(sweep["command"])
+    variables = {key: value for key, value in point.items() if f"{{{key}}}" not in command}
+    result, ranking = facts.result, Ranking(**sweep.get("ranking", {}))
+    if ranking.metric in facts.metrics and "algorithm" not in facts.settings:
+        result = _latest_result(facts.metrics, ranking)
+    return Facts(result, variables | facts.settings, facts.metrics)
+
+
 def latest_in(folder: Folder) -> Latest:
     """Read the latest values from the end of a run's metrics."""
     size, tail = folder.read_or_nothing(curves.FILE, -_TAIL_BYTES, _TAIL_BYTES)
@@ -108,10 +120,11 @@ def _final_result(record: Record | None) -> Result | None:
     return None
 
 
-def _latest_result(latest: Latest) -> Result | None:
-    if not (keys := curves.by_interest(latest.keys() - curves.AXES, list(latest))):
+def _latest_result(latest: Latest, ranking: Ranking | None = None) -> Result | None:
+    keys = curves.by_interest(latest.keys() - curves.AXES, list(latest))
+    if not (key := ranking.metric if ranking else next(iter(keys), None)):
         return None
-    key, is_training = keys[0], curves.is_training(latest)
+    is_training = curves.is_training(latest)
     label, value = curves.label_of(key, is_training), latest[key]
     if value is None:
         text = "no value"
@@ -120,10 +133,10 @@ def _latest_result(latest: Latest) -> Result | None:
     else:
         text = f"{value:.6g}"
     label = f"Latest {label.lower() if is_training else label}"
-    return Result(label, value, text, lowest_first=is_better_lower(key))
+    return Result(label, value, text, lowest_first=ranking.lowest if ranking else _is_a_loss(key))
 
 
-def is_better_lower(metric: str) -> bool:
+def _is_a_loss(metric: str) -> bool:
     return not {"loss", "error"}.isdisjoint(re.split(r"[\W_]", metric.lower()))
 
 

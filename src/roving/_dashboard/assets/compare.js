@@ -51,7 +51,7 @@ export function comparePage({ signal, query }) {
       ...differing.map((key) => settingColumn(key, known)),
     ];
     table.show({ rows, columns });
-    const words = differing.length ? `They differ in ${plural(differing.length, "setting")}.` : "Their settings are the same.";
+    const words = differing.length ? `They differ in ${plural(differing.length, "setting")}.` : "No setting that they have recorded differs.";
     fill(verdict, known.length > 1 && words);
     if (known.length > 1 && known.length < runs.length) verdict.append(` Those of ${plural(runs.length - known.length, "run")} are not known.`);
   }
@@ -60,7 +60,7 @@ export function comparePage({ signal, query }) {
     const found = new Map(Object.entries(await ask("overviews", { runs: runs.map((run) => run.key) })));
     for (const run of runs) {
       const { result, settings, ...overview } = found.get(run.key) ?? { state: "missing" };
-      Object.assign(run, overview, !isInJob(overview) && { result, settings });
+      Object.assign(run, overview, isInJob(overview) ? { launched: settings } : { result, settings });
       run.pause = mayChange(run) ? 2 : 10;
     }
     draw();
@@ -71,7 +71,8 @@ export function comparePage({ signal, query }) {
     keepFresh(signal, async () => {
       if (!isInJob(run)) return 1;
       // Its curves meet any trouble that this does, and say so.
-      Object.assign(run, await call(`runs/${encodeURIComponent(run.key)}/facts`, { signal }).catch(() => ({})));
+      const { result, settings } = await call(`runs/${encodeURIComponent(run.key)}/facts`, { signal }).catch(() => run);
+      Object.assign(run, { result, settings: { ...run.launched, ...settings } });
       draw();
       return 10;
     });
@@ -99,9 +100,9 @@ function differingSettings(all) {
   return keys.filter((key) => valuesOf(key, counted(key)).size > 1);
 }
 
-/** The first of the ranked runs, if it beats a like result, and no other task's is among them. */
+/** The first of the ranked runs, if it beats other trainings, and all are of one task. */
 function winner([first, ...others]) {
-  const rivals = others.filter((run) => run.result?.value != null && (run.result.is_final || !first.result.is_final));
+  const rivals = others.filter((run) => run.result?.is_final);
   const isAlike = (run) => run.result.label === first.result.label && run.settings?.environment === first.settings?.environment;
   return rivals.length > 0 && rivals.every(isAlike) && rivals[0].result.value !== first.result.value ? first : null;
 }

@@ -14,7 +14,7 @@ from benchmarks.harness import Figure
 
 SUITES = ("pool", "messages", "training", "scale", "learning", "paper", "vector", "collector")
 SUITES += ("gradients", "serving", "returns", "locomotion", "humanoid", "dashboard", "startup")
-SUITES += ("distance", "games", "search")
+SUITES += ("distance", "games", "particles", "particles_speed", "search")
 IN_A_LAB = {"clusters", "hosts"}
 ISOLATED = "BENCHMARKS_ISOLATED"
 

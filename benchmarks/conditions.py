@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.harness import python_of
 
 _SIMULATION = "numpy", "gymnasium", "mujoco"
+_PARTICLES = "numpy", "pettingzoo", "mpe2", "jax", "ray", "torch"
 PACKAGES = {
     "pool": ("numpy", "ray"),
     "messages": ("numpy",),
@@ -39,8 +40,10 @@ PACKAGES = {
     "humanoid": (*_SIMULATION, "jax"),
     "dashboard": ("fastapi", "uvicorn"),
     "distance": ("gymnasium", "jax"),
-    "games": ("pettingzoo", "mpe2", "jax", "ray", "torch"),
     "search": (*_SIMULATION, "jax", "optuna"),
+    "games": ("pettingzoo", "jax"),
+    "particles": _PARTICLES,
+    "particles_speed": _PARTICLES,
     "hosts": ("ray",),
 }
 VENVS = {"gymnax": "simulators", "sample-factory": "sample-factory"}

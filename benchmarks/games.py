@@ -1,21 +1,16 @@
-"""What `ppo` reaches with its presets for games of many agents, as medians of three seeds.
+"""What `ppo` reaches with its presets for two board games, as medians of three seeds.
 
-The board games are trained for a time, and then played on PettingZoo's own environments against
-the searches of games_search.py. It all takes about two hours. For a part, a shorter
-trial or other seeds, set BENCHMARKS_GAMES="tictactoe simple_tag", BENCHMARKS_SHARE=0.01 or
-BENCHMARKS_SEEDS="0 1".
+They are trained for a time, and then played on PettingZoo's own environments against the searches
+of games_search.py. It all takes over an hour. For a part, a shorter trial or other seeds, set
+BENCHMARKS_GAMES=tictactoe, BENCHMARKS_SHARE=0.01 or BENCHMARKS_SEEDS="0 1".
 """
 
-import json
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from statistics import median
 
-from benchmarks import curves, games_mpe
+from benchmarks import curves
 from benchmarks.games_search import connect_four_search, perfect_tic_tac_toe
-from benchmarks.harness import Figure, by_seed, medians
+from benchmarks.harness import Figure, by_seed
 from roving import rl
 
 SEEDS = tuple(map(int, os.environ.get("BENCHMARKS_SEEDS", "0 1 2").split()))
@@ -26,14 +21,12 @@ CONNECT_FOUR = {
     "a search of two plies": (connect_four_search(2), 0.6),
     "a search of four plies": (connect_four_search(4), None),
 }
-MPE_STEPS = round(600_000 * SHARE)
-PEER = "RLlib's PPO"
 
 
 def figures() -> Iterator[Figure]:
     boards = {"tictactoe": tic_tac_toe, "connect_four": connect_four}
-    for task in os.environ.get("BENCHMARKS_GAMES", "").split() or (*boards, *games_mpe.POLICIES):
-        yield from boards[task]() if task in boards else particles(task)
+    for task in os.environ.get("BENCHMARKS_GAMES", "").split() or boards:
+        yield from boards[task]()
 
 
 def tic_tac_toe() -> Iterator[Figure]:
@@ -59,43 +52,9 @@ def connect_four() -> Iterator[Figure]:
     curves.draw("connect_four")
 
 
-def particles(task: str) -> Iterator[Figure]:
-    runs = train(f"mpe/{task}-v4", steps=MPE_STEPS)
-    theirs = [rllib(task, seed) for seed in SEEDS]
-    for policy in games_mpe.POLICIES[task].values():
-        name = None if policy == games_mpe.SHARED else policy
-        returns = [
-            games_mpe.mean_return(task, policy, rl.load_policy(run.path, name=name).act)
-            for run in runs
-        ]
-        peers = [each["returns"][policy] for each in theirs]
-        whose = f"the {policy}'s return against random play" if name else "an agent's return"
-        yield Figure(
-            f"{task} after {MPE_STEPS:,} agents' steps: {whose}",
-            returns,
-            at_least=round(median(peers), 1),
-            detail=f"{by_seed(SEEDS, returns)}. {PEER}: {by_seed(SEEDS, peers)}",
-        )
-    rates = [run.metrics[-1]["steps"] / run.metrics[-1]["seconds"] for run in runs]
-    peers = [each["rate"] for each in theirs]
-    yield Figure(
-        f"{task}: agents' steps a second",
-        [ours / peer for ours, peer in zip(rates, peers, strict=True)],
-        f"x {PEER}",
-        at_least=5,
-        detail=medians({"roving": rates, PEER: peers}, "steps/s"),
-    )
-
-
-def train(game: str, **budget: float) -> list[rl.Result]:
+def train(game: str, **settings: float | None) -> list[rl.Result]:
     folder = curves.emptied(game.partition("/")[2].partition("-")[0])
     return [
-        rl.train("ppo", f"pettingzoo:{game}", seed=seed, out=folder / str(seed), **budget)
+        rl.train("ppo", f"pettingzoo:{game}", seed=seed, out=folder / str(seed), **settings)
         for seed in SEEDS
     ]
-
-
-def rllib(task: str, seed: int) -> dict:
-    command = sys.executable, "-m", "benchmarks.rllib_games_peer", task, str(seed), str(MPE_STEPS)
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return json.loads(output.splitlines()[-1])

@@ -6,7 +6,14 @@ from roving.rl._settings import Preset
 
 # Stones and rewards are 0 or 1 in size, and a convolution needs every square scaled alike.
 _BOARD = {"activation": "relu", "normalize": False, "normalize_rewards": False, "gamma": 0.95}
-_PARTICLES = {"hidden": (128, 128), "gamma": 0.95, "entropy_weight": 0.01, "eval_episodes": 50}
+_PARTICLES = {
+    "hidden": (64, 64),
+    "activation": "relu",
+    "gamma": 0.9,
+    "gae_lambda": 0.8,
+    "entropy_weight": 0.01,
+    "eval_episodes": 50,
+}
 _BOARD_GAMES = {
     "tictactoe": Preset.of(
         3e6,

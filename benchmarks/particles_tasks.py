@@ -13,7 +13,8 @@ POLICIES = {
     "simple_spread": {"agent": SHARED},
     "simple_tag": {"adversary": "hunter", "agent": "prey"},
 }
-EPISODES = 200
+EPISODES = 300
+PEER = "RLlib's PPO"
 
 
 def make(task: str):
@@ -24,8 +25,8 @@ def policy_of(task: str, agent: str) -> str:
     return POLICIES[task][agent.rpartition("_")[0]]
 
 
-def mean_return(task: str, policy: str, act: Callable[[object], int]) -> float:
-    """The mean return of an agent of that policy, while any other agents act at random."""
+def mean_return(task: str, policy: str, act: Callable[[object], int] | None) -> float:
+    """The mean return of that policy's agents. Others act at random, and all do without `act`."""
     env, returns = make(task), []
     ours = [agent for agent in env.possible_agents if policy_of(task, agent) == policy]
     for number, agent in enumerate(env.possible_agents):
@@ -35,7 +36,7 @@ def mean_return(task: str, policy: str, act: Callable[[object], int]) -> float:
         while env.agents:
             actions = {
                 agent: act(observations[agent])
-                if agent in ours
+                if act and agent in ours
                 else env.action_space(agent).sample()
                 for agent in env.agents
             }

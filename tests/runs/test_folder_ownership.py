@@ -19,7 +19,8 @@ from roving._runs.record import Record
 from roving._runs.submission import Submission
 from roving._runs.tracker import Tracker
 from roving._sweeps import results
-from roving._sweeps.sweep import Sweep, stop_by_name
+from roving._sweeps.manage import stop_by_name
+from roving._sweeps.sweep import Sweep
 from roving.backends._storage import Place
 
 TRAINING = Record(name="a", command=[], code_hash="", packages={}, algorithm="es")

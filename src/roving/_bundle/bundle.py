@@ -56,6 +56,10 @@ class Bundle:
         """If it is `of_code`: what a job must know to use it in place."""
         self._parts: list[Snapshot] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the lists of files, which mean something only on this machine."""
+        return {**vars(self), "_parts": []}
+
     @classmethod
     def make(
         cls,

@@ -28,15 +28,18 @@ _COMMAND_WIDTH = 48
 
 
 def ls(on: On = None, as_json: JsonFlag = False) -> None:
-    """List the runs that began here. With --on, all that the target knows."""
+    """List the runs that began here, and all points of sweeps. With --on, all the target knows."""
+    from roving._cli.sweep_status import rows_of_points
     from roving._runs import index, lookup
     from roving._runs.tracker import Tracker
 
     entries = {entry.id: entry for entry in (lookup.on_engine(on) if on else ())}
     entries |= {entry.id: entry for entry in index.entries() if on in (None, entry.target)}
     unreachable: set[str] = set()
-    runs = []
-    for entry in sorted(entries.values(), key=lambda entry: entry.created):
+    in_order = sorted(entries.values(), key=lambda entry: entry.created)
+    of_points, runs = rows_of_points(in_order), []
+    with_controllers = {point["id"] for point in of_points}
+    for entry in (entry for entry in in_order if entry.id not in with_controllers):
         state, reason = "unknown", ""
         if entry.ending:
             state, reason = entry.ending.state, entry.ending.reason
@@ -51,6 +54,7 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
         has_ended = state not in ("pending", "running", "unknown")
         facts |= {"state": state, "reason": reason, "after": [*entry.after.values()]}
         runs.append({**facts, "needs_fetch": has_ended and entry.needs_fetch})
+    runs = sorted(runs + of_points, key=lambda run: run["created"])
     rows = [
         (run["name"], run["target"], _state(run), _age(run["created"]), _brief(run["command"]))
         for run in runs
@@ -81,10 +85,13 @@ def _brief(command: list[str]) -> str:
 
 
 def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
-    """Show how a run stands, and what each worker is doing."""
-    from roving._runs.run import Run
+    """Show how a run stands and what each worker is doing, or how each point of a sweep stands."""
+    from roving._cli.sweep_status import show_sweep
+    from roving._sweeps.manage import find_run
 
-    found = Run(run, on).status()
+    if folder := _sweep_named(run, on):
+        return show_sweep(folder, as_json)
+    found = find_run(run, on).status()
     where = f"{found.target}, on {found.host}" if found.host else found.target
     code = "" if found.exit_status is None else f" with status {found.exit_status}"
     lines = [f"{found.name} ({where}): {found.state}{code}. {found.reason}".strip()]
@@ -104,7 +111,15 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
         lines.append(summary + "".join(f", {n} pending: {why}" for why, n in pending.items()))
         heads = "WORKER", "JOB", "HOST", "STATE", "TASKS", "BUSY"
         lines += "", table(heads, list(map(_row, workers)))
-    show_result(dataclasses.asdict(found), "\n".join(lines), as_json=as_json)
+    return show_result(dataclasses.asdict(found), "\n".join(lines), as_json=as_json)
+
+
+def _sweep_named(name: str, on: str | None) -> Path | None:
+    from roving._runs.record import read_record
+    from roving._sweeps.manage import find
+
+    # The first release let a run into a sweep's folder.
+    return next((folder for folder in reversed(find(name, on)) if not read_record(folder)), None)
 
 
 def _row(worker: dict[str, Any]) -> list[str]:
@@ -136,10 +151,11 @@ def logs(
     on: On = None,
 ) -> None:
     """Print a run's output, or that of one job's workers or one replica."""
-    from roving._runs.run import Run, jobs_with_output
+    from roving._runs.run import jobs_with_output
+    from roving._sweeps.manage import find_run
     from roving.backends import storage_session
 
-    found = Run(run, on)
+    found = find_run(run, on)
     if job and follow and job not in {worker["job"] for worker in found.status().workers}:
         follow = False  # It has ended, or never was.
     with contextlib.suppress(Stopped), storage_session():
@@ -159,10 +175,10 @@ def execute(
     on: On = None,
 ) -> None:
     """Run a command in a live run's job, and end with its status."""
-    from roving._runs.run import Run
+    from roving._sweeps.manage import find_run
     from roving.backends import Streams, WorkersJob
 
-    found = Run(run, on)
+    found = find_run(run, on)
     status = found.status() if job else found._tracker.summary()
     if status.state != "running":
         raise RovingError(f"{found.name} is {status.state}, so it has no job to enter.")
@@ -203,12 +219,12 @@ def scale(
     as_json: JsonFlag = False,
 ) -> None:
     """Change the number of workers in a live run's pool. With 0 it is paused."""
-    from roving._runs.run import Run
+    from roving._sweeps.manage import find_run
 
     if not (match := re.fullmatch(r"(?:(\d+):)?(\d+)", workers)):
         raise UsageError(f"Give a number such as 8, or a range such as 0:64, not {workers!r}.")
     least, most = None if match[1] is None else int(match[1]), int(match[2])
-    found = Run(run, on)
+    found = find_run(run, on)
     found.scale(most, min_workers=least)
     if not most:
         text = f"{found.name} is pausing. {_how_to_resume(found.name)}"
@@ -225,13 +241,12 @@ def _how_to_resume(name: str) -> str:
 
 def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     """Ask a run, or all of a sweep's, to save its work and end, and wait until it has."""
-    from roving._runs.run import Run
-    from roving._sweeps.sweep import stop_by_name
+    from roving._sweeps.manage import find_run, stop_by_name
 
     if (count := stop_by_name(run, on)) is not None:
         text = f"{run} has stopped. {count} of its runs had not ended."
         return show_result({"name": run, "state": "stopped"}, text, as_json=as_json)
-    found = Run(run, on)
+    found = find_run(run, on)
     found.stop()
     ended = found._tracker.summary()
     code = f" with status {ended.exit_status}" if ended.exit_status else ""
@@ -245,10 +260,14 @@ def fetch(
     on: On = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Bring a run's folder, and the files that it has written, to this machine."""
-    from roving._runs.run import Run
+    """Bring a run's folder and the files that it has written here, or a sweep's ended runs."""
+    from roving._sweeps import manage
 
-    path = str(Run(run, on).fetch(folder))
+    if sweep := _sweep_named(run, on):
+        if folder:
+            raise UsageError(f"{run} is a sweep, which is fetched to {sweep}. Leave DIR out.")
+        manage.fetch(sweep)
+    path = str(sweep or manage.find_run(run, on, to_fetch=True).fetch(folder))
     show_result({"path": path}, path, as_json=as_json)
 
 
@@ -263,7 +282,10 @@ def clean(
 ) -> None:
     """Fetch ended runs' files, and remove what they have left on their engines."""
     from roving._runs import provision
+    from roving._sweeps.manage import take_back_ended
 
+    if not discard:
+        take_back_ended(on, runs or ())
     done = list(provision.clean(on, forget, discard, runs or ()))
     show_result({"done": done}, "\n".join(done) or "There was nothing to remove.", as_json=as_json)
 

@@ -10,9 +10,10 @@ from roving._cli.launch import Launch, with_launch_options
 from roving._cli.output import JsonFlag, show_result
 from roving._cli.sweep_table import show_table
 from roving._errors import RovingError, Stopped
-from roving._messages import counted, say
+from roving._messages import counted, notice, say
 
 if TYPE_CHECKING:
+    from roving._sweeps.results import Table
     from roving._sweeps.sweep import Sweep
 
 _DETACHED = "_ROVING_IS_THE_DETACHED_SWEEP"
@@ -90,18 +91,19 @@ def sweep(
     settings = found.submission.settings
     if settings.dry_run:
         return print(found.render(parallel))
-    if settings.detach and not is_detached_one:
-        return _detach(found, parallel, as_json)
     if is_detached_one:  # The command that started it returns once the folder is taken.
         found.submission.pack(command or [])
-    with found.taken():
-        _see_through(found, parallel)
-        ranked = found.tabulate()
-    found.submission.release()
+    elif settings.detach:
+        return _detach(found, parallel, as_json)
+    if is_detached_one or not (ranked := _follow_controller(found, parallel)):
+        with found.taken():
+            _see_through(found, parallel)
+            ranked = found.tabulate()
+        found.submission.release()
     show_table(ranked, {"name": found.name, "csv": str(found.folder / results.FILE)}, as_json)
     say(f"All of its metrics are in {found.folder / results.FILE}.")
     rows = ranked.rows
-    if unfinished := [r.run for r in rows if r.state not in ("finished", "pruned", "replaced")]:
+    if unfinished := [r.run for r in rows if r.state not in results.ENDED_WELL]:
         raise RovingError(
             f"{len(unfinished)} of {counted(len(rows), 'run')} did not finish, and the same "
             f"command redoes only those. See `roving logs {unfinished[0]}`."
@@ -119,18 +121,71 @@ def _see_through(found: "Sweep", parallel: int | None) -> None:
             found.stop()
             raise RovingError(f"The runs of {found.name} have stopped. {advice}") from None
         raise RovingError(
-            f"The runs that were submitted go on, until `roving stop {found.name}`. {advice}"
+            f"The runs that were submitted go on, until `roving stop {found.name}`. {advice} "
+            "With --detach, it goes on without this terminal."
         ) from None
 
 
+def _follow_controller(found: "Sweep", parallel: int | None) -> "Table | None":
+    """If a controller has the sweep, wait for its end and return the table."""
+    from roving._runs.controller import CannotControl
+    from roving._sweeps import handover, progress, results
+
+    request = handover.request_of(found, parallel)
+    if not (live := handover.take_up(found, request)):
+        return None
+    assert live.entry.request
+    try:
+        if live.entry.request.points != request.points:
+            handover.hand_over(found, parallel, request)
+        elif live.entry.request.options != request.options:
+            notice(
+                f"{live.name} keeps the options that it began with. Add --detach to change them."
+            )
+        # Another terminal may give it a new controller meanwhile.
+        while live := handover.take_up(found, request):
+            say(f"Following {live.name} on {live.entry.target}.")
+            handover.follow(live)
+    except CannotControl as error:
+        notice(f"{found.name} cannot have a new controller, so this command takes over. {error}")
+        return None
+    except Stopped:
+        raise RovingError(f"{found.name} goes on, until `roving stop {found.name}`.") from None
+    with found.held():
+        ranked = progress.table(found.folder, None if found.is_adaptive else found.folders)
+        results.write(ranked, found.folder)
+    return ranked
+
+
 def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
-    """Leave a sweep running. If the cluster cannot hold its runs, a copy of this command does."""
-    if is_handed_over := not found.is_adaptive and found.submission.can_be_queued():
+    """Leave a sweep to its cluster. If that cannot see it through, a copy of this command does."""
+    from roving._runs.controller import CannotControl
+
+    runs, is_handed_over = found.submission, False
+    if not found.is_adaptive and runs.can_be_queued():
         with found.taken():
             is_handed_over = found.hand_to_engine(parallel)
+    elif not runs.backend.is_here:
+        try:
+            _leave_to_controller(found, parallel)
+            is_handed_over = True
+        except CannotControl as error:
+            notice(
+                f"{runs.settings.target} cannot see {found.name} through by itself, so this "
+                f"machine must stay on. {error}"
+            )
     if is_handed_over:
         say("The same command without --detach waits for them, and makes the table.")
     else:
         log = found.leave_to([sys.executable, "-m", "roving", *sys.argv[1:]], {_DETACHED: "1"})
         say(f"A process on this machine starts its runs. Its progress goes to {log}.")
     show_result({"name": found.name, "folder": str(found.folder)}, found.name, as_json=as_json)
+
+
+def _leave_to_controller(found: "Sweep", parallel: int | None) -> None:
+    from roving._sweeps import handover
+
+    request = handover.request_of(found, parallel)
+    if not ((live := handover.take_up(found, request)) and live.entry.request == request):
+        live = handover.hand_over(found, parallel, request)
+    say(f"{live.name} on {live.entry.target} starts its runs, so this machine may be turned off.")

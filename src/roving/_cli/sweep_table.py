@@ -38,10 +38,10 @@ def _of_runs(ranked: "Table") -> str:
     lines = []
     for row in rows:
         values = [*map(row.parameters.get, keys), *map(row.metrics.get, names)]
-        lines.append([row.run, row.state, *map(_brief, values)])
+        lines.append([row.run, row.state, *map(brief, values)])
         if lineage:
             lines[-1].append(row.parent and f"{row.parent} at {row.first_steps:,} steps")
-    return table(["RUN", "STATE", *keys, *map(_brief, names), *lineage], lines)
+    return table(["RUN", "STATE", *keys, *map(brief, names), *lineage], lines)
 
 
 def _of_groups(ranked: "Table") -> str:
@@ -50,12 +50,12 @@ def _of_groups(ranked: "Table") -> str:
         count, total = group.results, len(group.runs)
         values = [*map(group.parameters.get, keys), group.mean, group.std]
         counted = str(count) if count == total else f"{count} of {total}"
-        lines.append([*map(_brief, values), counted, group.state, ",".join(group.runs)])
+        lines.append([*map(brief, values), counted, group.state, ",".join(group.runs)])
     return table(
-        [*keys, f"MEAN {_brief(ranked.ranking.metric)}", "STD", "COUNT", "STATE", "RUNS"], lines
+        [*keys, f"MEAN {brief(ranked.ranking.metric)}", "STD", "COUNT", "STATE", "RUNS"], lines
     )
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
     return "".join(c if c.isprintable() else " " for c in text)[:40]

@@ -14,7 +14,7 @@ from roving._messages import counted
 from roving._runs import call, index, targets, validation, waiter
 from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
-from roving._runs.submission import Submission, fetch_ended_runs, retire
+from roving._runs.submission import Submission, fetch_ended_runs
 from roving._runs.tracker import Tracker
 from roving._variables import ITEM
 
@@ -48,7 +48,7 @@ class ArraySubmission(Submission):
             print(waiter.render(specs, self.backend, self.predecessors, at_once))
             return [self._never_sent(entry) for entry, _ in runs]
         with index.reserving(self.entry), DeferredSignals():
-            retire(self._replaced())
+            index.retire(self._replaced())
             entries = waiter.send(runs, self.backend, self.extras, self.predecessors, at_once)
             self._announce(f"{counted(len(runs), 'run')} of {self.name}", entries[-1])
         return [Run._of(Tracker(entry, self.backend)) for entry in entries]

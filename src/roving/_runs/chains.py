@@ -17,7 +17,7 @@ from roving._bundle.snapshot import PAST_THE_LIMIT, Snapshot
 from roving._errors import RovingError, UsageError
 from roving._messages import counted, describe_size, inform, notice
 from roving._runner.predecessors import why_cancelled
-from roving._runs import index, lookup, outputs, sweep_record
+from roving._runs import index, lookup, outputs, sweep_controllers, sweep_record
 from roving._runs.checkpoints import is_segment
 from roving._runs.files import RUNS
 from roving._runs.index import Ending, Entry
@@ -74,7 +74,7 @@ class SweepPredecessor:
         ]
 
     def state(self) -> str:
-        if live_holder(self._folder):
+        if live_holder(self._folder) or sweep_controllers.settle(self._folder):
             return "running"
         runs = self.runs()
         states = {run.summary().state for run in runs}
@@ -88,6 +88,8 @@ class SweepPredecessor:
 
     def is_queued(self) -> bool:
         if live_holder(self._folder) or sweep_record.read(self._folder).get("search"):
+            return False
+        if sweep_controllers.controllers_of(self._folder):
             return False
         return all(entry or read_record(folder) for folder, entry in self._points().items())
 

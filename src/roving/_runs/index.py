@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +29,17 @@ class Ending(msgspec.Struct, frozen=True):
     state: str
     reason: str = ""
     exit_status: int | None = None
+
+
+class SweepRequest(msgspec.Struct, frozen=True):
+    """Digests of a `roving sweep` command, by which a later one knows its controller."""
+
+    key: str
+    """Of the user, the project, the sweep's name and its runs' command."""
+    points: str
+    options: str
+    is_static: bool = True
+    """Whether a run that has finished is never started again, as it is in PBT."""
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -81,6 +92,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     is_training: bool = False
     """Whether `train` or `serve` began it."""
     sweep: str = ""
+    is_controller: bool = False
+    """Whether it submits other runs. That of a sweep is not one of its points."""
+    request: SweepRequest | None = None
+    """What a sweep's controller was asked for."""
     slot: int | None = None
     images_of_roles: list[str] = []
     """The images in which a group's replicas run."""
@@ -223,6 +238,11 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: entry.created)
 
 
+def of_sweep(folder: Path) -> list[Entry]:
+    """List the runs and controllers of the sweep in `folder`, oldest first."""
+    return [e for e in entries() if e.sweep and Path(e.local).parent == folder]
+
+
 def load(run_id: str) -> Entry | None:
     """Read a run's entry, or return None if it is missing or damaged."""
     try:
@@ -244,6 +264,17 @@ def forget(entry: Entry) -> None:
     _path(entry).unlink(missing_ok=True)
     for suffix in (".lock", ".followers"):
         _path(entry).with_suffix(suffix).unlink(missing_ok=True)
+
+
+def retire(predecessors: Sequence[Entry]) -> None:
+    """Drop runs from the index, but for those that have files to be fetched."""
+    for earlier in filter(None, (load(entry.id) for entry in predecessors)):
+        if not earlier.needs_fetch:
+            forget(earlier)
+        elif earlier.is_only_in_job or earlier.sweep:  # Its folder here is now another's.
+            aside = f"{earlier.local}-{earlier.id}"
+            home = aside if earlier.home == earlier.local else earlier.home
+            save(replace(earlier, local=aside, home=home))
 
 
 def add_follower(run_id: str, follower: str) -> None:

@@ -75,23 +75,31 @@ def is_used_here(entry: Entry) -> bool:
 
 def on_engine(on: str | None) -> list[Entry]:
     """List the runs that a target's engine knows, whoever submitted them, oldest first."""
+    return known_to(backends.create(*settings_of(on)), on)
+
+
+def known_to(backend: Backend, target: str | None) -> list[Entry]:
+    """List the runs that a backend's engine knows, as those of `target` if one is named."""
     found = []
-    backend = backends.create(*settings_of(on))
-    # The submitter's way to the cluster may mean nothing on this machine.
-    of_client = backend.client_options
-    reach = {key: value for key, value in backend.settings.changed().items() if key in of_client}
     for job, annotation in backend.drivers.annotations().items():
         try:
             entry = msgspec.json.decode(annotation, type=Entry)
         except msgspec.DecodeError:
             continue
-        theirs = {key: value for key, value in entry.settings.items() if key not in of_client}
+        settings = reached_through(backend, entry.settings)
         local = entry.local if entry.has_folder_here else free_folder(RUNS / entry.name, entry.id)
-        changes = {"job": job, "is_foreign": True, "local": local, "settings": theirs | reach}
+        changes = {"job": job, "is_foreign": True, "local": local, "settings": settings}
         if entry.has_changes_away:  # Its submitter's working folder is not ours to write in.
             changes |= {"home": os.path.join(local, "files"), "packed": time.time()}
-        found.append(msgspec.structs.replace(entry, **changes, target=on or entry.target))
+        found.append(msgspec.structs.replace(entry, **changes, target=target or entry.target))
     return sorted(found, key=lambda entry: entry.created)
+
+
+def reached_through(backend: Backend, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a run's settings this backend's way to the cluster, for its submitter's may not work."""
+    of_client = backend.client_options
+    reach = {key: value for key, value in backend.settings.changed().items() if key in of_client}
+    return {key: value for key, value in settings.items() if key not in of_client} | reach
 
 
 def arguments(on: str | None, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -194,7 +194,7 @@ class Submission:
                 replaced = index.sharing_folder_with(self.entry)
                 unsent = [(self.entry, spec)]
                 (self.entry,) = waiter.send(unsent, self.backend, self.extras, self.predecessors)
-                retire(replaced)
+                index.retire(replaced)
                 self._announce(self.name, self.entry)
         run = Tracker(self.entry, self.backend)
         run.gives_up = not self.settings.detach
@@ -373,7 +373,7 @@ class Submission:
         self.entry = replace(self.entry, job=job)
         if predecessors is None:
             predecessors = index.sharing_folder_with(self.entry)
-        retire(predecessors)
+        index.retire(predecessors)
         index.save(self.entry)
         return Tracker(self.entry, self.backend)
 
@@ -493,14 +493,3 @@ def known_submissions(new: Entry) -> list[str]:
     if new.sweep or not new.is_on_remote_volume:
         return []
     return [new.id, *(entry.id for entry in index.sharing_folder_with(new))]
-
-
-def retire(predecessors: Sequence[Entry]) -> None:
-    """Drop runs from the index, but for those that have files to be fetched."""
-    for earlier in filter(None, (index.load(entry.id) for entry in predecessors)):
-        if not earlier.needs_fetch:
-            index.forget(earlier)
-        elif earlier.is_only_in_job or earlier.sweep:  # Its folder here is now another's.
-            aside = f"{earlier.local}-{earlier.id}"
-            home = aside if earlier.home == earlier.local else earlier.home
-            index.save(replace(earlier, local=aside, home=home))

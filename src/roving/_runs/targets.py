@@ -1,8 +1,9 @@
 """A run's two backends, its driver's and its workers', and what the one is told of the other."""
 
 import contextlib
+import copy
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from roving import _init, backends
 from roving._config.fields import fields_of, values_of
@@ -43,6 +44,12 @@ class Targets:
     def distinct(self) -> list[Backend]:
         """The driver's backend, and the workers' if that is another."""
         return [self.driver, self._other] if self._other else [self.driver]
+
+    def with_only(self, backend: Backend) -> Self:
+        """Return targets like these, but with one backend for the driver and its workers."""
+        targets = copy.copy(self)
+        targets.driver, targets._other, targets._provisioned = backend, None, []
+        return targets
 
     def up(self, backend: Backend) -> None:
         """Provision one of the targets."""

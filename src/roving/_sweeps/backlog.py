@@ -25,7 +25,6 @@ from roving._runs import index, sweep_record
 from roving._runs.files import write_whole, writing
 from roving._runs.lease import Lease, live_holder
 from roving._runs.signals import DeferredSignals
-from roving._runs.submission import retire
 from roving._runs.tracker import Tracker
 from roving._variables import home
 from roving.backends import DriverSpec, Settings
@@ -133,7 +132,7 @@ class Backlog:
             sent = []
             for job in backend.drivers.submit_all(specs, batch.at_once, beside):
                 run = batch.runs.pop(0)
-                retire(run.predecessors)
+                index.retire(run.predecessors)
                 index.save(entry := replace(run.entry, job=job))
                 sent.append(Tracker(entry, backend))
         return sent

@@ -118,6 +118,11 @@ class Population(AdaptiveSweep):
         member.ending = ending
         return inform(f"{member.name} has reached {self._history.round_end:,} steps.")
 
+    def folders_to_resume(self) -> list[str]:
+        living = [name for name in self._points if not self._verdict_on(name)]
+        is_on_volume = self.submission.entry.is_on_volume
+        return [n for n in living if not is_on_volume or (self.folder / n / PARENT).exists()]
+
     def _steer(self, running: Sequence[Member]) -> None:
         """Once all have ended a round, replace the worst, and begin the next."""
         if not (self.folder / history.FILE).exists():

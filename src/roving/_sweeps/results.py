@@ -18,6 +18,7 @@ from roving._sweeps.points import Point
 
 FILE = "results.csv"
 GROUPS_FILE = "groups.csv"
+ENDED_WELL = "finished", "pruned", "replaced"
 _OF_EPISODES = "return_", "length_"
 _OF_THE_RESULT = *_OF_EPISODES, "rating", "win_rate", "fitness"
 _USUAL_METRICS = "rating", "return_mean", "fitness"

@@ -5,13 +5,14 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from roving._runs import chains, targets
 from roving._runs.index import Entry
-from roving._runs.submission import Submission
+from roving._runs.submission import Submission, fetch_ended_runs
 from roving._sweeps import points
 from roving._variables import POINT
 from roving.backends import DriverSpec
@@ -24,6 +25,7 @@ class SweepSubmission(Submission):
     _may_wait = True
     _is_packed = False
     _awaited: Sequence[Entry] = ()
+    _settled_paths: dict[str, list[str]] | None = None
 
     def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
         """Keep each run to one CPU and to local workers, unless the options say otherwise."""
@@ -86,6 +88,21 @@ class SweepSubmission(Submission):
         member.variables = {key: points.fill(text, point) for key, text in self.variables.items()}
         member.variables[POINT] = json.dumps(point)
         return member
+
+    @property
+    def out(self) -> Path:
+        """The sweep's folder, as the setting `out` would name it."""
+        return self._wanted
+
+    def prepare_for_controller(self, command: list[str]) -> None:
+        """Prepare, and settle what a controller could not, as it lacks the working folder."""
+        fetch_ended_runs(self.entry, os.getcwd())
+        self.prepare(command)
+        self.drivers.capacity(self.settings.driver_resources)  # It may refuse the runs' size.
+        self._settled_paths, self.predecessors = self._search_paths(), []
+
+    def _search_paths(self) -> dict[str, list[str]]:
+        return self._settled_paths or super()._search_paths()
 
     def release(self) -> None:
         """Take the targets down if `down` is set. The runs leave that to the sweep's end."""

@@ -9,25 +9,26 @@ import dataclasses
 import itertools
 import math
 import os
-import signal
 import subprocess
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving._messages import counted, inform, notice
 from roving._runner import collecting, run_record
 from roving._runs import index, sweep_record, validation
-from roving._runs.files import RUNS, writing
+from roving._runs.files import writing
 from roving._runs.index import Ending
-from roving._runs.lease import Lease, attempts, live_holder
+from roving._runs.lease import Lease, attempts
 from roving._runs.record import Record, read_record
 from roving._runs.signals import DeferredSignals
-from roving._runs.submission import Submission, fetch_ended_runs, in_words, retire, stem_of
+from roving._runs.submission import Submission, fetch_ended_runs, in_words, stem_of
 from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
 from roving._sweeps import backlog, curves, points, results
 from roving._sweeps.backlog import Backlog, UnsentRun
@@ -125,7 +126,7 @@ class Sweep:
             raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
         identity = [command, options.get("env"), *([search] if search else [])]
         stem = f"sweep-{stem_of(command)}-{sweep_record.digest(identity)[:4]}"
-        self._command, self._search = command, search
+        self.command, self._search = command, search
         self.submission = SweepSubmission(on, options, stem)
         self._passed = sweep_record.passed_values(
             self.submission.settings.env, self.submission.variables
@@ -156,7 +157,31 @@ class Sweep:
         """How many runs it is to have, as far as that is known."""
         return len(self._points)
 
+    @property
+    def folders(self) -> list[str]:
+        """The names of the folders of the points that it has chosen so far."""
+        return list(self._points)
+
+    def describe(self) -> tuple[object, object, object]:
+        """Return as JSON what makes it this sweep, what it is to run, and how it is ranked."""
+        identity = self.name, self.command, self.submission.settings.env, self._passed
+        return [*identity, self._search], [self._points, self.planned], self._ranking
+
+    def include(self, runs: Mapping[str, Point]) -> None:
+        """Add points that an earlier command has left undone. A search recalls its own."""
+        if not self.is_adaptive:
+            self._points = {**runs, **self._points}
+
+    def move_to(self, folder: Path) -> None:
+        """Work in another folder, as a controller does. The runs keep their own places."""
+        self.folder = folder
+        self.submission.entry = replace(self.submission.entry, local=str(folder))
+
     # What an adaptive sweep does otherwise.
+
+    def folders_to_resume(self) -> Collection[str]:
+        """Name the folders whose files its runs are yet to be sent."""
+        return ()
 
     def _recall(self) -> None:
         """Read what has been chosen and decided so far."""
@@ -176,20 +201,24 @@ class Sweep:
         return record.state == "finished" and not record.exit_status
 
     def _command_of(self, member: Member) -> list[str]:
-        return [points.fill(word, member.point) for word in self._command]
+        return [points.fill(word, member.point) for word in self.command]
 
     def _capacity(self) -> int:
         room = self._drivers.capacity(self.submission.settings.driver_resources)
         is_watched = self.is_adaptive and self._drivers.queues
         return min(room, _MOST_WATCHED_IN_A_QUEUE) if is_watched else room
 
-    @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Hold the folder, and learn what is left to do."""
+    def refuse_folder(self) -> None:
+        """Raise if its folder is not one that it may have. That leaves the folder untouched."""
         validation.refuse_unwritable(self.folder)
         if read_record(self.folder):
             raise UsageError(f"{self.folder} holds a run, not a sweep. Choose another --name.")
-        self._record()  # So that another sweep's folder is refused untouched.
+        self._record()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[list[str]]:
+        """Hold the folder and record the points. Gives the folders of all that it has had."""
+        self.refuse_folder()
         if not attempts(self.folder):
             self._disown_earlier_runs()
         backlog.let_job_finish(self.folder)
@@ -197,15 +226,23 @@ class Sweep:
         try:
             self._recall()
             sweep_record.write(self.folder, latest := self._record())
-            self._survey(latest["runs"], self._points)
+            yield latest["runs"]
+        finally:
+            self._lease = None
+            lease.release()
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """Hold the folder, and learn what is left to do."""
+        with self.held() as folders:
+            self._members = []
+            self._survey(folders, self._points)
             self._backlog = Backlog.of(self.folder)
             yield
-        finally:
-            lease.release()
 
     def _disown_earlier_runs(self) -> None:
         """Forget the runs that the index has for this new folder: they are a deleted sweep's."""
-        earlier = [e for e in index.entries() if e.sweep and Path(e.local).parent == self.folder]
+        earlier = index.of_sweep(self.folder)
         for run in map(Tracker, earlier):
             if run.is_live():
                 raise UsageError(
@@ -213,10 +250,10 @@ class Sweep:
                     f"`roving stop {run.entry.sweep}`, or choose another --name."
                 )
         backlog.discard(self.folder)
-        retire(earlier)  # Or their results would be fetched as this sweep's.
+        index.retire(earlier)  # Or their results would be fetched as this sweep's.
 
     def _record(self) -> dict[str, Any]:
-        identity = self._command, self.submission.settings.env, self._passed
+        identity = self.command, self.submission.settings.env, self._passed
         record = sweep_record.extended(self.folder, *identity, self._points, self._search)
         return record | {"name": self.name, "ranking": self._ranking._asdict()}
 
@@ -250,7 +287,7 @@ class Sweep:
         self._survey(self._record()["runs"], self._points)
         if not (waiting := self._waiting()):
             return "Every run has finished, or is going."
-        self.submission.prepare(self._command)
+        self.submission.prepare(self.command)
         specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
         if self.is_adaptive:
             return "\n\n".join(map(self._drivers.render, specs))
@@ -290,7 +327,7 @@ class Sweep:
         fetch_ended_runs(self.submission.entry, os.getcwd())
         # The runs that are going may need the hosts.
         with contextlib.nullcontext() if going else self.submission.targets.down_on_error():
-            self.submission.prepare(self._command)
+            self.submission.prepare(self.command)
         settings = self.submission.settings
         self._at_once = parallel or self._capacity()
         if self._drivers.queues and not self.is_adaptive:
@@ -482,41 +519,6 @@ class Sweep:
         name = member.run.name if member.run else member.name
         which = f"{count} {name} ({points.describe(member.point)})"
         inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
-
-
-def stop_by_name(name: str, on: str | None) -> int | None:
-    """Stop a sweep. Returns how many runs were live, or None if there is no such sweep."""
-
-    def members() -> list[index.Entry]:
-        known = [e for e in index.entries() if on in (None, e.target)]
-        found = [e for e in known if e.sweep == name]
-        # A name is often used in several projects, and this one's is meant.
-        here = [e for e in found if Path(e.local).parents[1] == RUNS.absolute()]
-        is_a_run = any(e.name == name and Path(e.local).parent == RUNS.absolute() for e in known)
-        return here if here or is_a_run else found
-
-    folders = {Path(entry.local).parent for entry in members()}
-    if (RUNS / name / sweep_record.FILE).exists():
-        folders.add(RUNS / name)
-    if not folders:
-        return None
-    unsent = sum(map(backlog.discard, folders))
-    for folder in folders:
-        _stop_starting(folder)
-    return unsent + stop_all([Tracker(entry) for entry in members() if not entry.ending])
-
-
-def _stop_starting(folder: Path) -> None:
-    if holder := live_holder(folder):
-        if not holder.is_here():
-            raise RovingError(
-                f"Process {holder.pid} on {holder.host} has the sweep. Stop it there."
-            )
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(holder.pid, signal.SIGTERM)
-        while live_holder(folder):
-            time.sleep(0.05)
-        backlog.discard(folder)  # That process may have stored it again.
 
 
 def stop_all(runs: Sequence[Tracker]) -> int:

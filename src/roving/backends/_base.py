@@ -253,6 +253,8 @@ class DriverSpec(NamedTuple):
     """In a group, the settings of each role's jobs."""
     after: Sequence[str] = ()
     """The drivers' jobs that must end first. It is given only if `DriverJobs.queues` is true."""
+    is_controller: bool = False
+    """Whether it is to submit other drivers' jobs and fetch their files, and needs those rights."""
 
     @property
     def job_name(self) -> str:
@@ -406,6 +408,17 @@ class DriverJobs(abc.ABC):
         """
         return ""
 
+    def check_controller(self) -> None:
+        """Raise the reason if a job here could not submit drivers and fetch their files.
+
+        A detached sweep leaves such a job, its controller. This is called before that is submitted,
+        and again inside it. If it raises, a process on this machine takes the controller's place.
+        By default, only jobs that share this machine's disk can be controllers.
+        """
+        if not self.queues:
+            raise RovingError(f"A job on {self.settings.target} cannot submit other jobs.")
+        self.check()
+
     def cancel_pending(self, jobs: Sequence[str]) -> None:
         """Stop these jobs, none of which has started."""
         for job in jobs:
@@ -424,6 +437,10 @@ class DriverJobs(abc.ABC):
     def settings_in_job(self, workers: Settings) -> Settings:
         """Adapt the settings of workers on this engine for a driver in one of its jobs."""
         return workers
+
+    def settings_in_controller(self) -> Settings:
+        """Return the settings by which a controller reaches this engine, from one of its jobs."""
+        return self.settings
 
     # The target as a whole.
 

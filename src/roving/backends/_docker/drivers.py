@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from roving._bundle import credentials
-from roving._errors import UsageError
+from roving._errors import RovingError, UsageError
 from roving._messages import inform
 from roving._runner import exec_helper
 from roving._runner.disk import write_all
@@ -78,6 +78,12 @@ class DockerDrivers(DriverJobs):
         with contextlib.suppress(EngineError), self._client.asking("find the image"):
             return bool(self.settings.image and self._client.api.inspect_image(self.settings.image))
         return False
+
+    def check_controller(self) -> None:
+        raise RovingError(
+            "A container could start others only with the engine's socket, which gives all rights "
+            "on its host."
+        )
 
     def up(self) -> None:
         if image := self.settings.image:

@@ -5,6 +5,7 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Collection
+from pathlib import Path
 from typing import Self
 
 from roving._bundle import environment, images, recipe
@@ -115,8 +116,9 @@ class KubernetesBackend(Backend):
 
     def _packages(self, settings: Settings, extras: Collection[str]) -> dict[str, bytes]:
         """Pack what each pod installs as it starts. A driver's pod has been sent it already."""
-        if manifests.POD_PACKAGES in os.environ:
-            return {}
+        if manifests.POD_PACKAGES in os.environ:  # Only a controller has them mounted.
+            mounted = Path(containers.PACKAGES).glob("[!.]*")
+            return {path.name: path.read_bytes() for path in sorted(mounted)}
         wanted = environment.for_project(os.getcwd(), settings, {*extras, "kubernetes"})
         if len(archive := wanted.archive()) > _MOST_BYTES_TO_INSTALL:
             raise UsageError(

@@ -12,7 +12,7 @@ from roving._messages import notice
 from roving.backends import DriverSpec, EngineError
 from roving.backends._kubernetes.api import Object, is_over_quota
 from roving.backends._kubernetes.cluster import Cluster
-from roving.backends._kubernetes.manifests import head
+from roving.backends._kubernetes.manifests import POD_UID, head
 
 SHARED_ACCOUNT = "roving-driver"
 _RBAC = "rbac.authorization.k8s.io"
@@ -30,6 +30,20 @@ _RULES_FOR_WORKERS = [
     {"apiGroups": [""], "resources": ["events"], "verbs": ["list"]},
     {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create"]},
 ]
+_RULES_FOR_CONTROLLER = [
+    *_RULES_FOR_WORKERS,
+    {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["list"]},
+    {"apiGroups": [""], "resources": ["pods/exec"], "verbs": ["get", "create"]},
+]
+# Its submitter can do without these, and so can a controller.
+_OPTIONAL_FOR_CONTROLLER = (
+    ("", "persistentvolumeclaims", ["create", "get", "list", "patch", "delete"]),
+    ("", "secrets", ["patch"]),
+    ("", "resourcequotas", ["list"]),
+    ("", "serviceaccounts", ["create"]),
+    (_RBAC, "roles", ["create"]),
+    (_RBAC, "rolebindings", ["create"]),
+)
 
 
 class Access:
@@ -49,23 +63,39 @@ class Access:
 
     def check(self) -> None:
         """Raise the reason if this user could launch no driver, or none that has workers."""
+        self._check_launching()
+        is_named = self._settings.options.service_account
+        if not (is_named or self._can_grant(has_workers=True) or self._has_shared_account()):
+            raise RovingError(self._request_to_administrator(has_workers=True))
+
+    def check_controller(self) -> None:
+        """Raise the reason if a controller could get no account, or if its own lacks a right."""
+        self._check_launching()
+        has_account = self._settings.options.service_account or POD_UID in os.environ
+        if not (has_account or self._can_give(_RULES_FOR_CONTROLLER)):
+            raise RovingError(
+                f"In {self._cluster.api.namespace} you may not give a pod the role that it needs "
+                "to start runs, and your own login is never lent to one. Set `service_account` to "
+                "an account that may launch runs, such as one with the `edit` role."
+            )
+
+    def _check_launching(self) -> None:
         denied = [f"{need[0]} {need[2]}" for need in _NEEDED_TO_LAUNCH if not self.may(*need)]
         if denied:
             raise RovingError(
                 f"In {self._cluster.api.namespace} you may not {', '.join(denied)}. "
                 "Ask for the role that Roving's manual lists for Kubernetes."
             )
-        is_named = self._settings.options.service_account
-        if not (is_named or self._can_grant(has_workers=True) or self._has_shared_account()):
-            raise RovingError(self._request_to_administrator(has_workers=True))
 
     def account_for(self, spec: DriverSpec) -> tuple[str, list[Object]]:
         """Return the account whose token a driver gets, if any, and what must be made for it."""
         has_workers = bool(spec.workers)
-        if not (has_workers or (spec.command and self._settings.requeue > 0)):
+        if not (has_workers or spec.is_controller or (spec.command and self._settings.requeue > 0)):
             return "", []
         if named := self._settings.options.service_account:
             return named, []
+        if spec.is_controller:
+            return spec.job_name, _account(spec.job_name, self._rules_for_controller())
         if self._can_grant(has_workers):
             return spec.job_name, _account(spec.job_name, _rules(spec.job_name, has_workers))
         if self._has_shared_account():
@@ -73,19 +103,28 @@ class Access:
         notice(self._request_to_administrator(has_workers))
         return "", []
 
+    def _rules_for_controller(self) -> list[Object]:
+        rules = list(_RULES_FOR_CONTROLLER)
+        for group, resource, wanted in _OPTIONAL_FOR_CONTROLLER:
+            if verbs := [verb for verb in wanted if self.may(verb, group, resource)]:
+                rules.append({"apiGroups": [group], "resources": [resource], "verbs": verbs})
+        return rules
+
     def _can_grant(self, has_workers: bool) -> bool:
         if has_workers not in self._grants:
-            self._grants[has_workers] = self._settings.dry_run or (
-                self.may("create", "", "serviceaccounts")
-                and self.may("create", _RBAC, "rolebindings")
-                and self._can_make_role(has_workers)
-            )
+            self._grants[has_workers] = self._can_give(_rules("roving-trial", has_workers))
         return self._grants[has_workers]
 
-    def _can_make_role(self, has_workers: bool) -> bool:
+    def _can_give(self, rules: list[Object]) -> bool:
+        return self._settings.dry_run or (
+            self.may("create", "", "serviceaccounts")
+            and self.may("create", _RBAC, "rolebindings")
+            and self._can_make_role(rules)
+        )
+
+    def _can_make_role(self, rules: list[Object]) -> bool:
         """Make a role on trial, since no one may grant a right that they lack."""
-        name = f"roving-trial-{os.urandom(4).hex()}"
-        _, role, _ = _account(name, _rules(name, has_workers))
+        _, role, _ = _account(f"roving-trial-{os.urandom(4).hex()}", rules)
         try:
             self._cluster.api.call("POST", "roles", role, dryRun="All")
         except EngineError as refusal:

@@ -77,7 +77,8 @@ class Cluster:
 
     def helper(self, settings: Settings, name: str, volume: Volume | None) -> Object:
         """Describe a helper's Job. It joins a queue only if it must, since someone is waiting."""
-        must_queue = self.queue_policy.holds or self.queue_policy.refuses
+        is_unknown = manifests.POD_UID in os.environ  # A controller may not look.
+        must_queue = is_unknown or self.queue_policy.holds or self.queue_policy.refuses
         queue = kueue.queue_of(settings) if must_queue else ""
         return manifests.helper(settings, name, volume, queue, self.rules)
 

@@ -78,6 +78,9 @@ class KubernetesDrivers(DriverJobs):
     def check(self) -> None:
         self._access.check()
 
+    def check_controller(self) -> None:
+        self._access.check_controller()
+
     def up(self) -> None:
         api = self._cluster.api
         try:

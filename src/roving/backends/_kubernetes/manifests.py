@@ -50,6 +50,7 @@ _HOLDER_NEEDS = Resources(cpu=0.01, memory=128)
 _MEGABYTES_TO_INSTALL = 512
 _HELPER_SECONDS = 12 * 3600
 _TRIAL_SECONDS = 60
+_PACKAGES_MOUNT = {"name": "roving-packages", "mountPath": containers.PACKAGES, "readOnly": True}
 # An autoscaler judges a node by its pods' requests, so it would take a busy one for idle.
 _NOT_TO_BE_MOVED = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -179,6 +180,8 @@ def driver(
     template = _template(settings, labels, spec.resources, container, pod, rules, inbox, packages)
     if spec.runner["folder"].startswith(f"{OWN_FILES}/") and not has_claim:
         _keep_files_in_pod(template["spec"], settings)
+    if spec.is_controller and packages:  # It gives them to each run, which may outlast it.
+        _main(template["spec"])["volumeMounts"].append(dict(_PACKAGES_MOUNT))
     _fit(template, rules, limits.usual(spec.resources))
     for variable in _main(template["spec"]).get("env", ()):
         if variable["name"] == DRIVER_SIZE:
@@ -383,7 +386,6 @@ def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Ob
         {"name": "roving-packages", "projected": {"sources": sources}},
     ]
     installed = {"name": "roving-installed", "mountPath": containers.INSTALLED}
-    given = {"name": "roving-packages", "mountPath": containers.PACKAGES, "readOnly": True}
     main = _main(pod)
     main["volumeMounts"] = [*main.get("volumeMounts", ()), installed]
     inherited = "image", "imagePullPolicy", "env", "envFrom", "resources", "securityContext"
@@ -391,7 +393,7 @@ def _with_installer(pod: Object, secrets: Iterable[str], needs: Resources) -> Ob
         "name": INSTALLER,
         **{key: main[key] for key in inherited if key in main},
         "command": list(map(_literal, containers.install())),
-        "volumeMounts": [*main["volumeMounts"], given],
+        "volumeMounts": [*main["volumeMounts"], _PACKAGES_MOUNT],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     if needs.memory and needs.memory < _MEGABYTES_TO_INSTALL:

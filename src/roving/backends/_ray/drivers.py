@@ -70,7 +70,13 @@ class RayDrivers(HostDrivers):
 
     @functools.cached_property
     def _dashboard(self) -> str:
-        return cluster.dashboard_of(self._options)
+        options = self._options
+        if entry.JOB_CONFIG in os.environ and not (options.address or options.dashboard):
+            from ray.dashboard.utils import ray_address_to_api_server_url
+
+            # In a job, Ray knows the address that its dashboard listens on.
+            return str(ray_address_to_api_server_url(os.environ.get("RAY_ADDRESS")))
+        return cluster.dashboard_of(options)
 
     @contextlib.contextmanager
     def _asking(self) -> Iterator[Any]:
@@ -92,6 +98,15 @@ class RayDrivers(HostDrivers):
         """Drop what Ray gives a job anyway: its address, its token and its runtime environment."""
         unneeded = {"address": "", "dashboard": "", "token_file": "", "runtime_env": {}}
         return workers._replace(options=workers.options._replace(**unneeded))
+
+    def settings_in_controller(self) -> Settings:
+        """Drop the way to the cluster, but keep the runtime environment for the runs."""
+        options = self._options._replace(address="", dashboard="", token_file="")
+        return self.settings._replace(options=options)
+
+    def check_controller(self) -> None:
+        """Raise unless the Jobs API answers. Ray itself gives a job the cluster's token."""
+        self._room_for(Resources())
 
     def capacity(self, needs: Resources) -> int:
         """Count what the nodes can hold, since Ray fails a job that has waited a quarter of an
@@ -134,8 +149,8 @@ class RayDrivers(HostDrivers):
                 _ANNOTATION: spec.annotation,
                 **({_HAS_SECRETS: "yes"} if spec.secrets else {}),
             },
-            # With no request at all, Ray would put it on the head node.
-            "entrypoint_num_cpus": needs["CPU"],
+            # With no request at all, Ray puts it on the head node, which no autoscaler removes.
+            "entrypoint_num_cpus": None if spec.is_controller else needs["CPU"],
             "entrypoint_num_gpus": needs.get("GPU"),
             "entrypoint_memory": needs.get("memory"),
         }

@@ -46,6 +46,23 @@ class SshDrivers(HostDrivers):
         """Drop `ssh_options`, which are for this machine's `ssh` and name its files."""
         return workers._replace(options=workers.options._replace(ssh_options=()))
 
+    def settings_in_controller(self) -> Settings:
+        """Use only the host's own keys. A forwarded agent would end with the connection."""
+        options = self._options._replace(ssh_options=("-oIdentityAgent=none",))
+        return self.settings._replace(options=options)
+
+    def check_controller(self) -> None:
+        """On a host, raise unless its `ssh` is let in by the others."""
+        if not (own := os.environ.get(HOST)):
+            return
+        try:
+            self.capacity(Resources())
+        except RovingError as error:
+            raise RovingError(
+                f"{own} cannot start runs on the other hosts. {error} Roving copies no key: give "
+                f"{own} one of its own, or name a single host."
+            ) from None
+
     def capacity(self, needs: Resources) -> int:
         return sum(needs.fits_in(host.size) for host in self._hosts.large_enough(needs).values())
 

@@ -1,0 +1,92 @@
+"""What `roving status` and `roving ls` show of a sweep: every point, those that wait too."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from roving._cli.output import show_result, table
+from roving._cli.sweep_table import brief
+from roving._errors import RovingError
+from roving._messages import counted, notice
+from roving._runs import sweep_controllers, sweep_record
+from roving._runs.index import Entry
+from roving._runs.tracker import Tracker
+from roving._sweeps import manage, points, progress
+from roving._sweeps.progress import NOT_STARTED, WAITING, PointStatus
+
+
+def show_sweep(folder: Path, as_json: bool) -> None:
+    """Print how each of a sweep's points stands."""
+    listed, controllers = manage.points_of(folder), sweep_controllers.controllers_of(folder)
+    name = sweep_record.read(folder).get("name", folder.name)
+    counts = Counter(point.state for point in listed)
+    summary = ", ".join(f"{count:,} {state}" for state, count in counts.items())
+    lines = [f"{name} has {counted(len(listed), 'point')}{summary and ': '}{summary}."]
+    lines.append(f"Folder: {folder}")
+    controller = None
+    if controllers:
+        status = controllers[-1].summary()
+        controller = {key: getattr(status, key) for key in ("name", "target", "state", "reason")}
+        lines.append(f"Controller: {status.name} ({status.target}), {status.state}.")
+        if status.state == "pending" or (status.state == "failed" and counts[NOT_STARTED]):
+            lines[-1] += f" {status.reason or f'See `roving logs {status.name}`.'}"
+        if status.state not in ("pending", "running") and not controllers[-1].entry.has_folder_here:
+            lines.append(f"Get its results with `roving fetch {shlex.quote(name)}`.")
+    if counts[NOT_STARTED]:
+        lines.append("Nothing is starting its other runs. The same command takes it up again.")
+    keys = list(dict.fromkeys(key for point in listed for key in point.parameters))
+    rows = [
+        [p.name, p.state, *map(brief, map(p.parameters.get, keys)), " ".join(p.reason.split())]
+        for p in listed
+    ]
+    lines += "", table(["RUN", "STATE", *keys, "REASON"], rows)
+    content = [{**_facts(point), "folder": str(folder / point.folder)} for point in listed]
+    facts = {"name": name, "folder": str(folder), "controller": controller, "points": content}
+    show_result(facts, "\n".join(lines), as_json=as_json)
+
+
+def _facts(point: PointStatus) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.to_builtins(point).items() if key != "job"}
+
+
+def rows_of_points(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """Return the rows of `ls` for points that wait, and for those that a controller has.
+
+    Each has the time of its sweep's latest entry. One with an id stands for any entry of that id.
+    """
+    sweeps: dict[object, list[Entry]] = {}
+    for entry in entries:
+        if entry.sweep:
+            sweeps.setdefault((entry.sweep, Path(entry.local).parent), []).append(entry)
+    rows = []
+    for own in sweeps.values():
+        try:
+            listed, command = _unlisted_points(own)
+        except RovingError as error:
+            notice(str(error))
+            continue
+        shared = {"target": own[-1].target, "created": own[-1].created, "needs_fetch": False}
+        for point in listed:
+            filled = [points.fill(word, point.parameters) for word in command]
+            own_facts = {"name": point.name, "id": point.id, "state": point.state}
+            rows.append(
+                {**shared, **own_facts, "reason": point.reason, "after": [], "command": filled}
+            )
+    return rows
+
+
+def _unlisted_points(entries: Sequence[Entry]) -> tuple[list[PointStatus], list[str]]:
+    folder = Path(entries[0].local).parent
+    controllers = [Tracker(entry) for entry in entries if sweep_controllers.has_sweep(entry)]
+    if controllers and (listed := manage.points_under(controllers[-1])) is not None:
+        return listed, controllers[-1].entry.command
+    record, runs = sweep_record.read(folder), {Path(entry.local).name for entry in entries}
+    if runs.issuperset(record.get("runs", ())):
+        return [], []
+    listed = progress.read(folder, None if manage.is_being_started(folder) else ())
+    unstarted = [p for p in listed if not p.id and p.state in (WAITING, NOT_STARTED)]
+    return unstarted, record["command"]

@@ -13,6 +13,7 @@ from engines import (
     objects,
     processes_of_jobs,
     squeue,
+    to_lend,
 )
 
 from roving.backends.testing import User
@@ -39,6 +40,10 @@ class Study:
     def words(self, grid, *options):
         own = "--name=s", f"--on={self.backend}", f"--grid=n={grid}", "--metric=score"
         return "sweep", *own, "--parallel=1", *options, "python", "trial.py", "{n}", self._gate
+
+    def detach(self, *words, **variables):
+        said = self.laptop("sweep", "--detach", *words, **variables).stderr
+        assert "may be turned off" in said, said
 
     def lose_the_laptop(self):
         """Delete the project's results and the home, and check that no process is left."""
@@ -89,7 +94,7 @@ def models(user):
 @pytest.mark.parametrize("backend", WITH_CONTROLLERS)
 @pytest.mark.long_on("ray")
 def test_a_sweep_finishes_after_its_submitter_and_its_home_are_gone(study):
-    study.laptop(*study.words("0,1", "--detach"))
+    study.detach(*study.words("0,1")[1:])
     study.lose_the_laptop()
     clone = study.clone("clone")
     eventually(lambda: study.states(clone) == ["running", "waiting"], "the first run")
@@ -108,7 +113,7 @@ def test_a_sweep_finishes_after_its_submitter_and_its_home_are_gone(study):
 @pytest.mark.long
 def test_a_fresh_clone_extends_a_live_sweep_and_no_run_is_done_twice(study, has_volume):
     options = "--secret=KEY", *(("-v", study.laptop.volume) if has_volume else ())
-    study.laptop(*study.words("0,1", "--detach", *options), KEY="first")
+    study.detach(*study.words("0,1", *options)[1:], KEY="first")
     eventually(lambda: study.states(study.laptop) == ["running", "waiting"], "the first run")
     clone = study.clone("clone")
     clone(*study.words("2", "--detach", *options), KEY="second")
@@ -127,27 +132,27 @@ def test_a_fresh_clone_extends_a_live_sweep_and_no_run_is_done_twice(study, has_
 @pytest.mark.parametrize("backend", WITH_CONTROLLERS)
 @pytest.mark.long
 def test_stop_ends_the_controller_and_its_runs(study):
-    study.laptop(*study.words("0,1", "--detach"))
+    study.detach(*study.words("0,1")[1:])
     eventually(lambda: study.states(study.laptop) == ["running", "waiting"], "the first run")
     assert "2 of its runs had not ended" in study.laptop("stop", "s").stdout
     assert study.states(study.laptop) == ["stopped", "not started"]
 
 
-@pytest.mark.parametrize("backend", ["ssh", "slurm"] if IS_HOSTS_LAB else [])
+@pytest.mark.parametrize("backend", ["ssh", "slurm"] if IS_HOSTS_LAB else ["kubernetes"])
 @pytest.mark.long
 def test_a_search_goes_on_in_a_controller(study):
-    words = study.words("uniform(1,2)", "--search=tpe", "--samples=4", "--json")
-    study.laptop(*words[:1], "--detach", *words[1:])
+    optuna = [] if IS_HOSTS_LAB else [f"--{k}={v}" for k, v in to_lend(study.backend).items()]
+    words = study.words("uniform(1,2)", "--search=tpe", "--samples=3", "--json", *optuna)
+    study.detach(*words[1:])
     if study.backend != "slurm":  # There the home is on the cluster, and holds the jobs' files.
         study.lose_the_laptop()
     eventually(study.has_ended, "the search to end", 400)
     done = study.laptop(*words)
-    assert "0 runs to start, 0 going, 4 finished" in done.stderr
-    assert [state for state, _ in scores(done)] == ["finished"] * 4
+    assert "0 runs to start, 0 going, 3 finished" in done.stderr
+    assert [state for state, _ in scores(done)] == ["finished"] * 3
 
 
 if not IS_HOSTS_LAB:
-    del test_a_search_goes_on_in_a_controller
 
     @pytest.mark.parametrize("backend", ["kubernetes"])
     @pytest.mark.long

@@ -16,6 +16,7 @@ import tarfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from importlib import util
 from pathlib import Path
 
 import msgspec
@@ -200,6 +201,8 @@ def _control(
 ) -> int:
     """See the sweep through, and return 0 if all of its runs have ended well."""
     own, runs = Path(os.environ[RUN_DIR]), sweep.submission
+    if missing := [extra for extra in sweep.extras if not util.find_spec(extra)]:
+        raise RovingError(f"It needs {missing[0]}. {runs.backend.remedy_for_packages()}")
     runs.drivers.check_controller()
     if not runs.storage.is_shared:
         os.environ["ROVING_HOME"] = str(own / HOME)

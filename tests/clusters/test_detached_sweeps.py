@@ -75,7 +75,7 @@ class Study:
         """Ask the engine, and not Roving, which might help the sweep along."""
         if IS_HOSTS_LAB:
             return not (processes_of_jobs() or squeue())
-        return all(job["status"].get("conditions") for job in objects("jobs"))
+        return all(job["status"].get("succeeded") for job in objects("jobs"))
 
 
 @pytest.fixture

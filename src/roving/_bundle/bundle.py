@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from roving._bundle import credentials, merging
-from roving._bundle.library import ROVING
+from roving._bundle.library import ROVING, as_zip
 from roving._bundle.packages import Packages, Selection
 from roving._bundle.snapshot import Snapshot
 from roving._config import Settings
@@ -57,8 +57,11 @@ class Bundle:
         self._parts: list[Snapshot] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the lists of files, which mean something only on this machine."""
-        return {**vars(self), "_parts": []}
+        """Leave out this machine's lists of files, and Roving, which a reader of pickles has."""
+        return {**vars(self), "_parts": [], "data": _with_library(self.data, b"")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, data=_with_library(state["data"], as_zip()))
 
     @classmethod
     def make(
@@ -216,6 +219,17 @@ def with_data(
         for name, path in more.items():
             if name not in snapshot.paths:
                 _add(archive, f"code/{name}", path)
+    return data.getvalue()
+
+
+def _with_library(bundle: bytes, library: bytes) -> bytes:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=io.BytesIO(bundle)) as earlier, _packing(data) as archive:
+        for member in earlier:
+            if member.name == "lib":
+                _add_bytes(archive, member.name, library)
+            else:
+                archive.addfile(member, earlier.extractfile(member) if member.isfile() else None)
     return data.getvalue()
 
 

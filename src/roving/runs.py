@@ -96,7 +96,7 @@ def find_runs(name: str) -> list[Path]:
     named = named or [entry for entry in entries if entry.sweep == name]
     if found := [folder for entry in named for folder in _runs_in(Path(entry.local))]:
         return found
-    if elsewhere := [entry.name for entry in named if not entry.has_folder_here]:
+    if elsewhere := [e.sweep if e.request else e.name for e in named if not e.has_folder_here]:
         raise UsageError(f"{name} has no metrics here. Run `roving fetch {elsewhere[0]}` first.")
     if named or os.path.exists(given) or os.path.exists(RUNS / given):
         raise UsageError(

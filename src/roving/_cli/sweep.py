@@ -160,9 +160,11 @@ def _follow_controller(found: "Sweep", parallel: int | None) -> "Table | None":
 def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
     """Leave a sweep to its cluster. If that cannot see it through, a copy of this command does."""
     from roving._runs.controller import CannotControl
+    from roving._sweeps import handover
 
     runs, is_handed_over = found.submission, False
     if not found.is_adaptive and runs.can_be_queued():
+        handover.take_up(found, handover.request_of(found, parallel))
         with found.taken():
             is_handed_over = found.hand_to_engine(parallel)
     elif not runs.backend.is_here:

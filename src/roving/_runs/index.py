@@ -95,7 +95,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     is_controller: bool = False
     """Whether it submits other runs. That of a sweep is not one of its points."""
     request: SweepRequest | None = None
-    """What a sweep's controller was asked for."""
+    """What a sweep's controller was asked for, until the sweep is taken back from it."""
     slot: int | None = None
     images_of_roles: list[str] = []
     """The images in which a group's replicas run."""

@@ -62,11 +62,16 @@ def set_mark(entry: Entry, fact: str) -> None:
 
 def adopt(found: Sequence[Entry], folder: Path) -> None:
     """Add to the index controllers that an engine has listed, as those of the sweep in `folder`."""
-    for entry in found:
-        entry = entry if entry.has_folder_here else replace(entry, local=str(folder / FOLDER))
-        is_ours = Path(entry.local).parent == folder
-        if is_ours and not (index.load(entry.id) or _mark(entry, "fetched").exists()):
-            index.save(replace(entry, is_foreign=not _mark(entry, "submitted").exists()))
+    for listed in found:
+        known = index.load(listed.id)
+        if known and (not has_sweep(known) or Path(known.local).parent.exists()):
+            continue  # It is this folder's already, or that of another copy of the project.
+        entry = known or listed
+        if not entry.has_folder_here:
+            entry = replace(entry, local=str(folder / FOLDER))
+        if Path(entry.local).parent == folder and has_sweep(entry):
+            is_ours = not entry.is_foreign or _mark(entry, "submitted").exists()
+            index.save(replace(entry, is_foreign=not is_ours))
 
 
 def settle(folder: Path) -> Tracker | None:
@@ -110,7 +115,8 @@ def take_back(run: Tracker, is_superseded: bool = False) -> None:
         return
     set_mark(run.entry, "fetched")
     disown(index.of_sweep(Path(run.entry.local).parent), is_foreign=False)
-    run.update(is_local=run.entry.has_folder_here or run.entry.is_only_in_job, is_fetched=True)
+    is_local = run.entry.has_folder_here or run.entry.is_only_in_job
+    run.update(is_local=is_local, is_fetched=True, request=None)
     run.conclude()
     if run.entry.is_foreign and not run.backend.storage.is_shared:
         inform(

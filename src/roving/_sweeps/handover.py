@@ -77,12 +77,16 @@ def take_up(sweep: Sweep, request: SweepRequest) -> Tracker | None:
     """Take the sweep back from the controllers that have ended, and return one that has not."""
     backend = sweep.submission.backend
     sweep.refuse_folder()
-    if not backend.is_here:
-        with contextlib.suppress(RovingError):  # What is wrong with the target is said later.
-            listed = lookup.known_to(backend, backend.settings.target)
-            sweep_controllers.adopt(
-                [e for e in listed if e.request and e.request.key == request.key], sweep.folder
-            )
+    listed = []
+    with contextlib.suppress(RovingError):  # What is wrong with the target is said later.
+        listed = [] if backend.is_here else lookup.known_to(backend, backend.settings.target)
+    controllers = [entry for entry in listed if entry.request and entry.request.key == request.key]
+    sweep_controllers.adopt(controllers, sweep.folder)
+    # On a shared disk, another home may have started runs in this very folder.
+    known = {entry.local for entry in index.of_sweep(sweep.folder)}
+    for local, entry in {e.local: e for e in listed if e.sweep and not e.is_controller}.items():
+        if backend.storage.is_shared and Path(local).parent == sweep.folder and local not in known:
+            index.save(entry)
     return sweep_controllers.settle(sweep.folder)
 
 

@@ -71,7 +71,8 @@ def test_it_redoes_what_failed_and_what_is_new_and_ends_in_a_table(tmp_path):
     assert rows == [("bad", "bad", "3"), ("'=1+1", "'=1+1", "4"), ("longest", "longest", "7")]
     assert "another command" in roving(*options, "word=a", "echo", "{word}", status=2)
     assert "other -e" in roving(*options, "word=a", "-e", "DATA=new", *COMMAND, status=2)
-    assert "s is a sweep" in roving("status", "s", status=2)
+    assert "s has 3 points: 3 finished." in roving("status", "s")
+    assert "s is a sweep" in roving("logs", "s", status=2)
 
 
 def test_runs_that_go_together_have_cpus_and_gpus_of_their_own(tmp_path, monkeypatch):

@@ -39,11 +39,12 @@ def show_sweep(folder: Path, as_json: bool) -> None:
     if counts[NOT_STARTED]:
         lines.append("Nothing is starting its other runs. The same command takes it up again.")
     keys = list(dict.fromkeys(key for point in listed for key in point.parameters))
+    heads = ["RUN", "STATE", *keys, *(["REASON"] if any(p.reason for p in listed) else [])]
     rows = [
         [p.name, p.state, *map(brief, map(p.parameters.get, keys)), " ".join(p.reason.split())]
         for p in listed
     ]
-    lines += "", table(["RUN", "STATE", *keys, "REASON"], rows)
+    lines += "", table(heads, [row[: len(heads)] for row in rows])
     content = [{**_facts(point), "folder": str(folder / point.folder)} for point in listed]
     facts = {"name": name, "folder": str(folder), "controller": controller, "points": content}
     show_result(facts, "\n".join(lines), as_json=as_json)

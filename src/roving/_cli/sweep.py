@@ -9,6 +9,7 @@ from typer import Argument, Option
 from roving._cli.launch import Launch, with_launch_options
 from roving._cli.output import JsonFlag, show_result
 from roving._cli.sweep_table import show_table
+from roving._cli.training import extras_for
 from roving._errors import RovingError, Stopped
 from roving._messages import counted, notice, say
 
@@ -89,6 +90,10 @@ def sweep(
     on = launch.pop("on", None)
     found = methods.sweep_of(command or [], source, samples, on, launch, ranking, method)
     settings = found.submission.settings
+    if not found.submission.backend.is_here:
+        chosen = points.choose(source, samples, ranking.over)
+        commands = ([points.fill(word, point) for word in command or []] for point in chosen)
+        found.submission.extras |= extras_for(commands, bool(settings.gpu))
     if settings.dry_run:
         return print(found.render(parallel))
     if is_detached_one:  # The command that started it returns once the folder is taken.

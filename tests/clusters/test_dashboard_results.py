@@ -8,7 +8,7 @@ from engines import REMOTE, eventually
 
 
 @pytest.mark.parametrize("backend", REMOTE)
-@pytest.mark.long_on("docker", "slurm", "ray")
+@pytest.mark.long_on("kubernetes", "slurm", "ray")
 def test_detached_runs_have_their_results_in_the_list(backend, user, monkeypatch):
     monkeypatch.chdir(user.folder)
     user.write("fit.py", "import sys, roving; roving.log(loss=float(sys.argv[1]))")

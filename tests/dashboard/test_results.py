@@ -98,7 +98,7 @@ def test_a_sweep_of_trainings_ranks_evaluations_and_says_so(client):
     assert [(run["name"], run["state"], run["value"]) for run in page["runs"]] == [
         ("s-1", "finished", 500),
         ("s-0", "finished", 237),
-        ("s-2", "waiting", None),
+        ("s-2", "not started", None),
     ]
     assert dict(page["metrics"])["return_mean"] == page["result"]["label"] == "Evaluation return"
     drawn = client.call(f"sweeps/{page['key']}/bands", metric="return_mean", of="s-1")

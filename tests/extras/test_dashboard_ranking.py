@@ -1,14 +1,17 @@
 """Which run won, and why: the list, a sweep's page and a comparison, in real Chromium."""
 
 import json
+import os
 import re
 from pathlib import Path
 
+import pytest
 from commands import roving
 from dashboard.browsing import *  # noqa: F403
 from dashboard.serving import write_run, write_sweep, write_training
 from playwright.sync_api import expect
 from support import wait_until
+from sweeps.test_controllers import SSH
 
 from roving._runs.record import read_metrics
 
@@ -23,6 +26,12 @@ with open(os.environ["ROVING_RUN_DIR"] + "/metrics.jsonl", "a") as file:
     print(json.dumps({"step": 1, "loss": 20, "speed": size}), file=file)
     print(json.dumps({"step": 2, "loss": loss, "speed": size}), file=file)
 sys.exit(loss == 8)
+"""
+HELD = """
+import os, sys, time, roving
+while os.path.exists(sys.argv[2]):
+    time.sleep(0.05)
+roving.log(score=10 * int(sys.argv[1]))
 """
 
 
@@ -109,6 +118,31 @@ def test_a_sweep_is_one_row_and_is_ranked_as_the_terminal_has_it(page, visit, pr
     page.get_by_label("Lowest first").uncheck()
     expect(column(page, "result")).to_have_text(["10", "10", "3", "2", "2", "3"])
     expect(column(page, "rank")).to_have_text(["1", "1", "3", "4", "4", "6"])
+
+
+@pytest.mark.long
+def test_a_detached_sweep_is_followed_and_fetched(
+    page, visit, monkeypatch, request, tmp_path_factory
+):
+    """The SSH host is this very machine."""
+    outside = tmp_path_factory.mktemp("outside")
+    (outside / "ssh").write_text(SSH)
+    (outside / "ssh").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{outside}:{os.environ['PATH']}")
+    Path("roving.toml").write_text(f'[targets.ssh]\nhosts = ["near"]\njob_folder = "{outside}"\n')
+    Path("trial.py").write_text(HELD)
+    (hold := outside / "hold").touch()
+    request.addfinalizer(lambda: hold.unlink(missing_ok=True))
+    words = "--on=ssh", "--name=s", "--parallel=1", "--grid=n=1,2", "--metric=score", "--detach"
+    roving("sweep", *words, "python", "trial.py", "{n}", hold)
+    visit("s")
+    expect(column(page, "state")).to_have_text(["running", "waiting"])
+    hold.unlink()
+    expect(page.locator(".title .state")).to_have_text("finished")
+    expect(page.get_by_text("without 2 finished runs")).to_be_visible()
+    page.get_by_role("button", name="Fetch results").click()
+    expect(column(page, "result")).to_have_text(["20", "10"])
+    expect(page.get_by_role("button", name="Fetch results")).to_be_hidden()
 
 
 def test_games_are_ranked_by_rating_and_unfinished_runs_come_last(page, visit):

@@ -191,6 +191,10 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
     async def bands(key: str, metric: str, over: _Names = None, of: _Names = None) -> Response:
         return await with_disk(sweeps.bands, key, metric, over or (), of or ())
 
+    @app.post("/api/sweeps/{key}/fetch")
+    async def fetch(key: str) -> Response:
+        return await respond(calls.start(sweeps.target_of(key), partial(sweeps.fetch, key)))
+
     @app.post("/api/runs")
     async def submit(request: Request) -> Response:
         try:

@@ -24,9 +24,12 @@ from roving._dashboard.storage import Folder, Missing
 from roving._errors import RovingError
 from roving._messages import counted
 from roving._runs import sweep_record
+from roving._runs.lease import live_holder
 from roving._runs.record import read_record
+from roving._runs.sweep_controllers import has_sweep
 from roving._runs.tracker import Tracker
-from roving._sweeps import points, results
+from roving._sweeps import manage, points, results
+from roving._sweeps.progress import NOT_STARTED, WAITING, PointStatus
 from roving._sweeps.results import Outcome, Ranking, Table
 
 _SECONDS_FOR_THE_LIST, _SECONDS_FOR_A_PAGE = 0.2, 0.8
@@ -35,7 +38,8 @@ _SECONDS_BETWEEN_READS = 5.0
 _FILES = "run.json", curves.FILE
 
 # A sweep is in the first of these states that any of its runs is in.
-_STATES = "running", "pending", "checking", "unknown", "failed", "stopped", "cancelled", "ended"
+_STATES: tuple[str, ...] = "running", "pending", "checking", "unknown", WAITING
+_STATES += "failed", "stopped", "cancelled", "ended", NOT_STARTED
 
 # In the table these are a training's evaluations, and in its metrics they are not.
 _LABELS = {
@@ -60,6 +64,35 @@ class _Reading(NamedTuple):
     curves_folder: Path | None = None
 
 
+class _Controller:
+    """The job that runs a detached sweep. How its points stand is asked in the background."""
+
+    def __init__(self, key: str, run: FoundRun) -> None:
+        self.key, self.run = key, run
+        self.points: dict[str, PointStatus] = {}
+        self.problem = ""
+        self._due = -math.inf
+
+    def refresh(self, run: FoundRun) -> None:
+        self.run = run
+        if time.monotonic() > self._due and run.status.state not in ("checking", "pending"):
+            self._due = math.inf
+            threading.Thread(target=self._ask, name="roving-sweep", daemon=True).start()
+
+    def _ask(self) -> None:
+        began, (entry, status) = time.monotonic(), self.run
+        try:
+            listed = manage.points_under(Tracker(entry)) or ()
+        except Exception as error:  # Engines' own clients raise what they like.
+            self.problem = f"Its controller cannot be asked about its runs. {error}"
+        else:
+            self.points, self.problem = {point.folder: point for point in listed}, ""
+            if status.state not in (*LIVE, "unknown"):
+                return
+        # The whole site shares this engine.
+        self._due = time.monotonic() + max(_SECONDS_BETWEEN_READS, 5 * (time.monotonic() - began))
+
+
 class SweepReader:
     """Ranks one sweep, and reads again only the runs that have changed."""
 
@@ -70,12 +103,22 @@ class SweepReader:
         self.keys: dict[str, str] = {}
         """The key of each run that has begun, by the name of its folder."""
         self.readings: dict[str, _Reading] = {}
+        self.controller: _Controller | None = None
         self._runs: dict[str, FoundRun] = {}
+        self._is_being_started = False
 
     def advance(self, sweep: FoundSweep, deadline: float) -> None:
         """Read what has changed until `deadline`, beginning with what was read longest ago."""
         self.record = sweep_record.read(self.folder)
-        self.keys = {os.path.basename(run.entry.local): key for key, run in sweep.runs.items()}
+        self._follow_controller(sweep)
+        self._is_being_started = bool(live_holder(self.folder)) or any(
+            run.status.state in (*LIVE, "checking", "unknown") for run in sweep.runs.values()
+        )
+        self.keys = {
+            os.path.basename(run.entry.local): key
+            for key, run in sweep.runs.items()
+            if not run.entry.is_controller
+        }
         self._runs = {name: sweep.runs[key] for name, key in self.keys.items()}
         self.readings = {name: self.readings.get(name, _Reading()) for name in self._runs}
         for name in sorted(self.readings, key=lambda name: self.readings[name].time):
@@ -90,6 +133,25 @@ class SweepReader:
                 if time.monotonic() > deadline:
                     return
 
+    def _follow_controller(self, sweep: FoundSweep) -> None:
+        found = [(key, run) for key, run in sweep.runs.items() if has_sweep(run.entry)]
+        if not found:
+            self.controller = None
+            return
+        key, run = found[-1]
+        if not self.controller or self.controller.run.entry.id != run.entry.id:
+            self.controller = _Controller(key, run)
+        self.controller.refresh(run)
+
+    def is_away(self, row: results.SweepResult) -> bool:
+        """Whether a run has finished, and its files are yet to be fetched."""
+        if row.state != "finished" or row.metrics:
+            return False
+        run = self._own_run(os.path.basename(row.folder))
+        if not run:
+            return True
+        return not (run.entry.has_folder_here or os.path.exists(f"{row.folder}/run.json"))
+
     @property
     def share_read(self) -> float:
         unread = sum(reading.signature is None for reading in self.readings.values())
@@ -101,12 +163,22 @@ class SweepReader:
         return results.table(self.folder, self._outcome_of, ranking=ranking)
 
     def _outcome_of(self, folder: Path) -> Outcome:
-        if not (run := self._runs.get(folder.name)):
-            return Outcome("waiting", "", {})
-        name = run.entry.name if run.entry.id else ""
-        return Outcome(
-            run.status.state, run.status.reason, self.readings[folder.name].metrics, name
-        )
+        if run := self._own_run(folder.name):
+            name, metrics = (
+                run.entry.name if run.entry.id else "",
+                self.readings[folder.name].metrics,
+            )
+            return Outcome(run.status.state, run.status.reason, metrics, name)
+        if point := self.controller and self.controller.points.get(folder.name):
+            return Outcome(point.state, point.reason, {}, point.name)
+        return Outcome(WAITING if self._is_being_started else NOT_STARTED, "", {})
+
+    def _own_run(self, name: str) -> FoundRun | None:
+        """Return the run that is known here for a point, unless the controller has redone it."""
+        run = self._runs.get(name)
+        point = self.controller.points.get(name) if self.controller else None
+        is_redone = run and point and point.id not in ("", run.entry.id)
+        return None if is_redone and run and run.status.state not in LIVE else run
 
     def label_of(self, metric: str) -> str:
         kinds = {each.is_training for each in self.readings.values() if metric in each.metrics}
@@ -199,6 +271,16 @@ class Sweeps:
             groups[name] = [each.curves_folder for each in found if each.curves_folder]
         return bands.bands(groups, metric)
 
+    def fetch(self, key: str) -> dict[str, Any]:
+        """Bring home the runs that have ended, as `roving fetch` does."""
+        manage.fetch(self._find(key)[1].folder)
+        self._catalog.expire()
+        return {}
+
+    def target_of(self, key: str) -> str:
+        """Return the target that a fetch would wait for. This never waits itself."""
+        return self._rows[key][1]["target"] if key in self._rows else ""
+
     def _find(self, key: str) -> tuple[FoundSweep, SweepReader]:
         if not (sweep := self._catalog.sweeps().get(key)):
             raise Missing("This sweep is neither in the index nor under ./runs any more.")
@@ -219,14 +301,10 @@ def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> 
     entries = [run.entry for run in sweep.runs.values()]
     counts = Counter(row.state for row in table.rows)
     created = min((entry.created for entry in entries), default=0.0)
-    state = next((state for state in _STATES if counts[state]), "finished")
-    if counts["waiting"] and state == "finished":
-        state = "waiting"
-    reason = ""
-    if away := sum(map(_is_away, sweep.runs.values())):
+    state, reason = _standing(reader, counts)
+    if away := sum(map(reader.is_away, table.rows)):
         reason = (
-            f"It is ranked without {counted(away, 'finished run')}, whose files are not on this "
-            "machine. The same `roving sweep` command fetches them."
+            reason or f"It is ranked without {counted(away, 'finished run')} yet to be fetched."
         )
     result, best = _best(reader, table) if reader.share_read == 1 else (None, [])
     return {
@@ -239,15 +317,22 @@ def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> 
         "reason": reason,
         "size": len(table.rows),
         "counts": counts,
+        "is_fetchable": bool(away),
+        "controller": reader.controller and reader.controller.key,
         "share_read": reader.share_read,
         "result": result,
         "best": reader.keys_of(best),
     }
 
 
-def _is_away(run: FoundRun) -> bool:
-    is_far = run.status.state == "finished" and not run.entry.has_folder_here
-    return is_far and not os.path.exists(os.path.join(run.entry.local, "run.json"))
+def _standing(reader: SweepReader, counts: Counter[str]) -> tuple[str, str]:
+    """Return a sweep's state, and the reason for it if that is its controller's."""
+    state = next((state for state in _STATES if counts[state]), "finished")
+    if controller := reader.controller:
+        status = controller.run.status
+        if status.state in (*LIVE, "checking", "unknown") or not controller.points:
+            return status.state, status.reason or controller.problem
+    return {WAITING: "running", NOT_STARTED: "stopped"}.get(state, state), ""
 
 
 def _best(reader: SweepReader, table: Table) -> tuple[Result | None, list[results.SweepResult]]:

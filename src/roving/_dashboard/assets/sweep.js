@@ -1,8 +1,9 @@
 // One sweep: its ranked table, the curves of its best settings, and each parameter against the result.
 
 import { link, remember } from "./address.js";
+import { call } from "./api.js";
 import { Bands } from "./bands.js";
-import { h, keyed, redraw } from "./dom.js";
+import { h, icon, keyed, redraw } from "./dom.js";
 import { ago, count, moment, number, percent, plural, valueText } from "./format.js";
 import { empty, mayChange, Notices, prose, searchBox, stateBadge } from "./parts.js";
 import { asker, keepFresh } from "./refreshing.js";
@@ -29,6 +30,7 @@ export function sweepPage({ signal, steps, query }) {
   const notices = new Notices();
   const ask = asker({ signal, notices });
   const heading = h("div.titles");
+  const fetcher = h("button", { hidden: true, onclick: fetchResults }, icon("download"), "Fetch results");
   const winner = h("div.winner");
   const [search] = searchBox("Filter by name or parameter", { value: view.text, oninput: (event) => choose({ text: event.target.value }) });
   const metrics = h("select", { onchange: () => rank({ metric: metrics.value }) });
@@ -65,6 +67,15 @@ export function sweepPage({ signal, steps, query }) {
     refresh();
   }
 
+  async function fetchResults() {
+    fetcher.disabled = true;
+    const onWait = (words) => notices.set("fetch", words, "info");
+    const failure = await call(`${path}/fetch`, { body: {}, onWait }).then(() => "", (error) => `Its results could not be fetched. ${error.message}`);
+    notices.set("fetch", failure, "error");
+    fetcher.disabled = false;
+    refresh();
+  }
+
   /** Whole `key=value` words must match whole, or `seed=1` would find `seed=10`. */
   function matches(row) {
     const own = `${row.name} ${describe(row.parameters)} ${row.state} `.toLowerCase();
@@ -91,20 +102,21 @@ export function sweepPage({ signal, steps, query }) {
   }
 
   function drawHeading() {
-    const { name, state, target, created, command, counts, result, ranking } = sweep;
-    redraw(heading, [name, state, target, command, counts, ago(created)], () => [
+    const { name, state, target, created, command, counts, result, ranking, controller } = sweep;
+    redraw(heading, [name, state, target, command, counts, controller, ago(created)], () => [
       h("div.title", h("h1", name), stateBadge(state)),
       h(
         "p.facts",
         h("span", countsInWords(counts) || "no runs"),
         target && h("span", target),
+        controller && h("span", h("a", { href: link(["run", controller, "logs"]) }, "its controller")),
         h("span", { title: moment(created) }, `started ${ago(created)}`),
         h("span.code", { title: command }, command),
       ),
     ]);
-    redraw(winner, [result, state], () =>
+    redraw(winner, [result, state, sweep.is_fetchable], () =>
       result && [
-        h("span.tag.best", mayChange(sweep) ? "Best so far" : "Best"),
+        h("span.tag.best", mayChange(sweep) || sweep.is_fetchable ? "Best so far" : "Best"),
         h("span.code", result.detail),
         h("span", h("span.muted", `${result.label} `), h("b", result.text), result.error && h("span.muted", ` ± ${result.error}`)),
       ],
@@ -115,6 +127,7 @@ export function sweepPage({ signal, steps, query }) {
     notices.set("unranked", isUnranked && `${why} Choose a metric to rank by.`, "info");
     notices.set("reading", !isRead && `Reading its runs: ${percent(sweep.share_read)} so far. The order may yet change.`, "info");
     notices.set("reason", sweep.reason);
+    fetcher.hidden = !sweep.is_fetchable;
     document.title = `${name} · Roving`;
   }
 
@@ -163,9 +176,9 @@ export function sweepPage({ signal, steps, query }) {
       sweep = arranged(reply);
       draw();
     }
-    return sweep.share_read < 1 ? 0.05 : mayChange(sweep) || sweep.state === "waiting" ? 2 : 5;
+    return sweep.share_read < 1 ? 0.05 : mayChange(sweep) ? 2 : 5;
   });
-  const top = h("div.heading", heading, selection.element);
+  const top = h("div.heading", heading, h("div.buttons", fetcher, selection.element));
   return { element: h("div.page", top, notices.element, winner, toolbar, table.element, bands.element, grid) };
 }
 

@@ -5,7 +5,7 @@ import { count, valueText } from "./format.js";
 import { explanation, stateBadge } from "./parts.js";
 
 const ROWS_A_PAGE = 100;
-export const STATES = ["running", "pending", "waiting", "checking", "unknown", "failed", "stopped", "cancelled", "pruned", "replaced", "finished", "ended"];
+export const STATES = ["running", "pending", "waiting", "checking", "unknown", "failed", "stopped", "cancelled", "not started", "pruned", "replaced", "finished", "ended"];
 export const byText = new Intl.Collator(undefined, { numeric: true }).compare;
 
 /**

@@ -16,18 +16,18 @@ from statistics import mean, median, stdev
 
 from benchmarks.harness import Figure, number
 
-ENV = "Hopper-v5"
+ENV = "Reacher-v5"
 SPACE = {
     "learning_rate": "loguniform(1e-5,1e-2)",
     "gamma": "uniform(0.9,0.999)",
     "gae_lambda": "uniform(0.7,1)",
     "entropy_weight": "loguniform(1e-4,1e-1)",
 }
-FIXED = "envs=16", "minibatch_size=256", "anneal_steps=none"
+FIXED = "envs=16", "minibatch_size=256"
 SHARE = 0.4
 
 
-def figures(points: int = 24, steps: int = 200_000, seeds: int = 5) -> Iterator[Figure]:
+def figures(points: int = 32, steps: int = 120_000, seeds: int = 5) -> Iterator[Figure]:
     space = [f"--grid={key}={values}" for key, values in SPACE.items()]
     full = sweep(steps, *space, "--grid=seed=0", f"--samples={points}")
     best, scores = full[0], [run["result"] for run in full if run["state"] == "finished"]

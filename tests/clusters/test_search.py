@@ -21,6 +21,12 @@ PLACES = [*((backend, False) for backend in REMOTE), (ON_A_VOLUME, True)]
 SOON = "slurm", "docker"
 
 
+@pytest.fixture(scope="module")
+def locally():
+    """The runs of the local sweep that the others are compared with, once there has been one."""
+    return []
+
+
 def sweep(user, backend, has_volume, *words):
     place = "--on", backend, *(("-v", user.volume) if has_volume else ())
     return json.loads(user("sweep", *place, "--json", *words).stdout)["runs"]
@@ -41,19 +47,20 @@ def test_a_poor_run_is_pruned_as_it_goes_and_stays_pruned(backend, has_volume, u
 
 @pytest.mark.parametrize(("backend", "has_volume"), PLACES)
 @pytest.mark.long
-def test_pbt_makes_the_copies_and_the_policies_that_it_makes_locally(backend, has_volume, user):
+def test_pbt_comes_to_what_it_does_locally(backend, has_volume, user, locally):
     words = "--scheduler=pbt", "--metric=return_mean", "--interval=800", "--samples=2"
     words += "--grid=size=loguniform(0.01,1)", "--", "roving", "train", "es", "Pendulum-v1"
     words += "--steps=1600", "--workers=1", "--set=directions=2", "--set=step_size={size}"
     name = f"p-{os.urandom(2).hex()}"
     there = sweep(user, backend, has_volume, "--name", name, *words)
-    here = sweep(user, "local", False, "--name", "here", *words)
+    if not locally:
+        locally += sweep(user, "local", False, "--name", "here", *words)
 
     def outcome(runs):
         return [
             (run["parameters"], run["state"], run["first_steps"], run["result"]) for run in runs
         ]
 
-    assert outcome(there) == outcome(here)
+    assert outcome(there) == outcome(locally)
     assert sorted(run["first_steps"] for run in there) == [0, 0, 800]
     assert not list(user.folder.glob(f"runs/{name}/*/conflicts"))

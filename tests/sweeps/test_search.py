@@ -1,5 +1,6 @@
 """TPE, ASHA and PBT. A run that is to be pruned waits for ever, so no test depends on timing."""
 
+import contextlib
 import json
 import math
 import random
@@ -8,10 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from support import wait_until
 
 from roving import UsageError
 from roving._cli.training import extras_for
+from roving._runs.index import Entry
+from roving._runs.record import Record
+from roving._runs.tracker import Tracker
 from roving._sweeps import curves, history, methods, points, population, results, study
 from roving._sweeps.results import Ranking
 from roving._sweeps.search import Method
@@ -196,6 +201,26 @@ def test_asha_promotes_the_best_third_and_takes_a_nan_for_the_worst(sign):
 def test_a_curve_counts_the_steps_that_a_run_logs(lines, step_key, reports, tmp_path):
     Path("metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert curves.read(tmp_path, "loss", step_key).reports == reports
+
+
+@pytest.mark.pure
+def test_a_script_on_another_machine_is_judged_by_its_training(tmp_path):
+    class FarRun(Tracker):
+        def reading(self, name):
+            return contextlib.nullcontext(tmp_path / "far" / name)
+
+    record = Record(name="x", submission="1a", command=[], code_hash="", packages={})
+    of_training = replace(record, algorithm="ppo", budget={"steps": 900})
+    for name, content in {
+        "run.json": record.encode(),
+        "logs/.trainings-1a": b'{"path": "ppo-seed0"}\n{"path": "/elsewhere"}\n',
+        "ppo-seed0/run.json": of_training.encode(),
+        "ppo-seed0/metrics.jsonl": b'{"steps": 100, "return_mean": 7}\n',
+    }.items():
+        Path("far", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("far", name).write_bytes(content)
+    run = FarRun(Entry(name="x", id="1a", created=0, command=[], folder="/far"))
+    assert curves.of_live_run(run, "return_mean", None) == ([(100, 7)], 900)
 
 
 @pytest.mark.pure

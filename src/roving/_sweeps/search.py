@@ -257,7 +257,8 @@ class Search(AdaptiveSweep):
                 trial.rungs = [*earlier, value]
             losers = [] if is_promoted else [m for m in group if self._can_be_pruned(m)]
             shown = "nan" if value is None else f"{value:.6g}"
-            why = f"At step {step:,.10g} it logged {self._metric}={shown}"
+            when = f"{step:,.0f}" if step >= 100 else f"{step:.3g}"
+            why = f"At step {when} it logged {self._metric}={shown}"
             for trial in self._trials(losers):
                 trial.state, trial.reason = "pruned", f"{why}, which was not in the best third."
             self._save()

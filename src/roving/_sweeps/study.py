@@ -5,7 +5,7 @@ Optuna stores nothing here. Each study is rebuilt in memory from the sweep's his
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import optuna
 from optuna.distributions import (
@@ -37,7 +37,7 @@ def _study(
     pruner: optuna.pruners.BasePruner | None = None,
 ) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    direction = "minimize" if lowest else "maximize"
+    direction: Literal["minimize", "maximize"] = "minimize" if lowest else "maximize"
     return optuna.create_study(direction=direction, sampler=sampler, pruner=pruner)
 
 

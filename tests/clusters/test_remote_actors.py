@@ -1,4 +1,4 @@
-"""Collectors, batched simulators and PyTorch's modules give on every backend what they do here."""
+"""Collectors, simulators, games and PyTorch's modules give on every backend what they do here."""
 
 import json
 
@@ -91,6 +91,50 @@ TRAIN = """
         roving.init(sys.argv[1], **json.loads(sys.argv[2]))
         print(train("there") == here)
 """
+GAMES = """
+    import os, signal, socket, sys
+    import roving
+    from mpe2 import simple_adversary_v3
+    from roving import rl
+    from roving._core import control
+
+    SMALL = {"envs": 4, "batch_steps": 32, "epochs": 1, "hidden": 8, "learning_rate": 0.05}
+    SMALL |= {"eval_every": 1, "eval_episodes": 2, "report_episodes": 2}
+
+    def die_if(doomed):
+        if (worker := (socket.gethostname(), os.getpid())) == doomed:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return worker
+
+    def disturb(row):
+        (pool,) = (pool for pool in control.pools if pool._running)
+        if row["iteration"] == 2:
+            doomed = pool.apply_async(die_if, (None,), affinity=0).get()
+            assert pool.apply_async(die_if, (doomed,), affinity=0).get() != doomed
+        if row["iteration"] == 4:
+            pool.resize(1)
+
+    def make():
+        return simple_adversary_v3.parallel_env(max_cycles=5)
+
+    def outcome(result):
+        rows = [{**row, "seconds": 0, "workers": 0} for row in result.metrics]
+        return result.policy.parameters.tolist(), rows
+
+    def train(name, **options):
+        game = "pettingzoo:tictactoe"
+        board = rl.train("ppo", game, name=name, steps=300, past_share=0.5, **SMALL, **options)
+        assert board.metrics[-1]["opponents"] > 4
+        policies = {"adversary_0": "new", "agent_0": "random", "agent_1": lambda seen: 1}
+        settings = {"steps": 64, "policies": policies, "state_critic": True, "workers": 1}
+        team = rl.train("ppo", make, name=f"{name}-team", **settings, **SMALL)
+        return outcome(board), outcome(team)
+
+    if __name__ == "__main__":
+        here = train("here", workers=1)
+        roving.init(sys.argv[1])
+        print(train("there", workers=2, callback=disturb) == here)
+"""
 
 
 @pytest.mark.parametrize("backend", REMOTE)
@@ -112,3 +156,11 @@ def test_a_pytorch_network_learns_from_a_masked_batched_simulator_on_workers_wit
     user.write("main.py", TRAIN)
     said = user(backend, json.dumps(settings), python=["main.py"]).stdout
     assert said == "here {1.0} {0.0}\nthere {0.0} {0.0}\nTrue\n"
+
+
+@pytest.mark.parametrize("backend", REMOTE)
+@pytest.mark.long
+def test_self_play_and_a_team_give_local_numbers_though_workers_are_lost(backend, user):
+    """The image that is built for containers must get PettingZoo unasked, and has no JAX."""
+    user.write("main.py", GAMES)
+    assert user(backend, python=["main.py"]).stdout == "True\n"

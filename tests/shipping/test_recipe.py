@@ -56,6 +56,8 @@ def test_the_project_itself_stands_for_its_dependencies(recipe):
 
 def test_training_with_no_requirements_gets_this_machines_versions(recipe):
     assert f"numpy=={metadata.version('numpy')}" in needs(recipe({}, extras=["rl"]))
+    assert "pettingzoo" not in needs(recipe({}, extras=["rl"]))
+    assert f"mpe2=={metadata.version('mpe2')}" in needs(recipe({}, extras=["rl", "pettingzoo"]))
     assert "numpy==" not in needs(recipe({"requirements.txt": "numpy<3"}, extras=["rl"]))
 
 

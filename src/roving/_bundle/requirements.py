@@ -39,7 +39,7 @@ _HASH = re.compile(r"\s+--hash[ =]\S+")
 _NAMED = re.compile(r"(\w[\w.-]*)\s*(\[.*?\])?\s*(?:==\s*([\d.]+)(?!\S)|[<>=!~@(;]|$)")
 _PINNED = re.compile(r"(\w[\w.-]*)(?:\[[^]]*\])?\s*(?:[>!]=?\s*[\w.*]+\s*,\s*)*(?:==?|<=?|~=)\s*\d")
 # A run repeats exactly only with the same versions of these.
-_DECIDE_RESULTS = ("numpy", "gymnasium", "mujoco")
+_DECIDE_RESULTS = {"rl": ("numpy", "gymnasium", "mujoco"), "pettingzoo": ("pettingzoo", "mpe2")}
 
 
 class Requirements:
@@ -387,7 +387,7 @@ def _extras_of_roving(text: str | None, source: str) -> list[str]:
 
 def of_roving(extras: Collection[str], pinned: bool) -> list[str]:
     """Return Roving's own dependencies. If `pinned`, results will match those of this machine."""
-    return sorted({*_dependencies(extras), *(_pins() if pinned and "rl" in extras else ())})
+    return sorted({*_dependencies(extras), *(_pins(extras) if pinned else ())})
 
 
 def _dependencies(extras: Collection[str]) -> Iterator[str]:
@@ -397,8 +397,8 @@ def _dependencies(extras: Collection[str]) -> Iterator[str]:
             yield requirement.strip()
 
 
-def _pins() -> Iterator[str]:
-    for name in _DECIDE_RESULTS:
+def _pins(extras: Collection[str]) -> Iterator[str]:
+    for name in (name for extra in extras for name in _DECIDE_RESULTS.get(extra, ())):
         try:
             yield f"{name}=={metadata.version(name)}"
         except metadata.PackageNotFoundError:

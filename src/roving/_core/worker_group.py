@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _EXTRAS = {
     "roving.rl._collect.workers": "rl",
     "roving.rl._policy.own_layers": "learn",
+    "roving.rl._envs.pettingzoo_wrappers": "pettingzoo",
     "ale_py": "atari",
 }
 _connected: dict[str, tuple[Backend, Jobs | None]] = {}

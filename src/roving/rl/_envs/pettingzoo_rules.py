@@ -3,8 +3,6 @@
 Both come from a few short episodes of seeded random play, so they are the same each time.
 """
 
-import itertools
-import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -16,12 +14,10 @@ import numpy as np
 
 from roving import UsageError
 from roving.rl._envs.agents import Agents
-from roving.rl._envs.batch import wrapped_by
 from roving.rl._envs.environment import (
     Environment,
     EnvSource,
     actions_of,
-    build,
     has_pixels,
     is_image,
     keeping_random_state,
@@ -56,15 +52,16 @@ def resolve_any(
 
 
 def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -> Environment:
+    from roving.rl._envs.pettingzoo_wrappers import may_be_shaped, refuse_hidden_last
+
     inner = env.unwrapped
     if is_pettingzoo(source):
         task = name.rpartition(":")[2].rpartition("/")[2].rpartition("-v")[0] or None
     else:
         name, task = getattr(env, "metadata", {}).get("name") or type(inner).__name__, None
-    wrappers = _wrappers_of(env)
-    _refuse_hidden_last(name, wrappers)
+    refuse_hidden_last(name, env)
     agents = _tried(name, make, env)
-    if not agents.is_zero_sum and not all(map(_is_pettingzoos, wrappers)):
+    if not agents.is_zero_sum and may_be_shaped(env):
         # Shaped rewards no longer add up to 0, and the game is still one that is won or lost.
         with suppress(UsageError):  # It may need its wrappers, as for a space that they replace.
             bare = _tried(name, lambda: make().unwrapped, inner)
@@ -82,31 +79,6 @@ def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -
         agents=agents,
     )
     return described.seen_by(0)
-
-
-def _wrappers_of(env: Any) -> list[type]:
-    """The classes of an environment's wrappers, from the outermost in."""
-    inner = None if env is env.unwrapped else wrapped_by(env)
-    return [] if inner is None else [type(env), *_wrappers_of(inner)]
-
-
-def _is_pettingzoos(value: object) -> bool:
-    return value.__module__.startswith("pettingzoo.")
-
-
-def _refuse_hidden_last(name: str, wrappers: Sequence[type]) -> None:
-    """Refuse a wrapper whose `last` nothing would call, since its rewards would be lost unseen."""
-    for outer, inner in itertools.pairwise(wrappers):
-        if _has_own_last(inner) and not _has_own_last(outer):
-            raise UsageError(
-                f"In environment {name}, {inner.__name__} changes what last() gives, and "
-                f"{outer.__name__} around it does not pass that on. Make {inner.__name__} the "
-                "outermost wrapper, or have its step() change rewards and _cumulative_rewards."
-            )
-
-
-def _has_own_last(wrapper: Any) -> bool:
-    return hasattr(wrapper, "last") and not _is_pettingzoos(wrapper.last)
 
 
 def _tried(name: str, make: Callable[[], Any], env: Any) -> Agents:
@@ -192,11 +164,13 @@ def _play_at_random(
 
     Returns each agent's return in each, and whether its info had a mask at its first turn.
     """
+    from roving.rl._envs.pettingzoo_wrappers import audited
+
     returns, begins_with_mask, spent = list[Any](), dict[int, bool](), 0
     # Only a reward shows whether two who take turns are rivals.
     plays_on = agents.is_turn_based and len(agents.names) == 2
-    audited = partial(_audited, name, make) if agents.is_turn_based else make
-    with closing(make_games(audited, name, agents, 1, may_be_fast=False)) as games:
+    checked = partial(audited, name, make) if agents.is_turn_based else make
+    with closing(make_games(checked, name, agents, 1, may_be_fast=False)) as games:
         while (seed := len(returns)) < _EPISODES or (plays_on and spent < _MOST_UNREWARDED_STEPS):
             steps = max(_MOST_STEPS - spent, 0) // 2 + 1
             if seed >= _EPISODES:
@@ -247,37 +221,3 @@ def random_play(games: Games, seed: int, steps: int) -> Iterator[Any]:
             actions[0, agent, : action.size] = action
         status[:] = IDLE
         ending = games.step(actions, ()).get(0)
-
-
-def _audited(name: str, make: Callable[[], Any]) -> Any:
-    """Build a turn-based environment that checks what `last` gives against `rewards`.
-
-    One that forgets to clear or to add them up would otherwise be learnt from without a sign. One
-    that has a `last` of its own, as to shape rewards, is taken at its word.
-    """
-    from pettingzoo.utils.env import AECEnv
-    from pettingzoo.utils.wrappers import BaseWrapper
-
-    class Audited(BaseWrapper):  # type: ignore[misc]
-        def reset(self, seed: int | None = None, options: Any = None) -> None:
-            self.env.reset(seed=seed)
-            self.owed = dict(self.env._cumulative_rewards)
-
-        def step(self, action: Any) -> None:
-            self.owed[self.env.agent_selection] = 0
-            self.env.step(action)
-            for agent, reward in self.env.rewards.items():
-                self.owed[agent] = self.owed.get(agent, 0) + reward
-
-        def last(self) -> Any:
-            agent, returned = self.env.agent_selection, self.env.last()
-            given, owed = (np.asarray(x).item() for x in (returned[1], self.owed.get(agent, 0)))
-            if math.isfinite(given) and not math.isclose(given, owed, rel_tol=1e-4, abs_tol=1e-6):
-                raise BrokenRule(
-                    f"{agent!r} a reward of {given:g} from last(), where its rewards since it last "
-                    f"acted add up to {owed:g},"
-                )
-            return returned
-
-    env: Any = build(name, make, agents=True)
-    return Audited(env) if type(env).last is AECEnv.last else env

@@ -90,7 +90,7 @@ test-libraries: $(FRAMEWORKS) compiled
 
 ## Videos, windows, ONNX, dashboards and S3. .ci/install-programs gets the programs that it needs.
 test-extras: $(VENV)/.extras compiled
-	PATH="$$PATH:$(abspath $(VENV))/seaweedfs/bin" $(PYTEST) tests/extras/test_*.py
+	PATH="$$PATH:$(abspath $(VENV))/seaweedfs/bin" $(PYTEST) -m "$(CASES)" tests/extras/test_*.py
 
 ## gymnax and EnvPool. They have a venv of their own, since gymnax holds Gymnasium back.
 test-simulators: $(VENV)-simulators/.simulators compiled
@@ -115,7 +115,7 @@ test-site: $(VENV)/.dev compiled
 ## The slowest cases, here and in both labs, which CI leaves out.
 test-long: $(VENV)/.learn compiled
 	ROVING_SUPERVISED=0 $(PYTEST_AS_USER) -m long
-	$(MAKE) --keep-going test-conformance test-install test-libraries test-simulators test-oldest \
+	$(MAKE) --keep-going test-conformance test-install test-libraries test-extras test-simulators test-oldest \
 		test-clusters test-site CASES=long
 
 ## Each dependency at the lowest version that pyproject.toml allows.

@@ -163,6 +163,30 @@ def test_evolution_learns_one_policy_for_a_team_on_any_workers(tmp_path):
     assert bits(one) == bits(two)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("algorithm", ["es", "pgpe"])
+def test_the_other_kinds_of_evolution_learn_for_a_team_and_resume(tmp_path, algorithm):
+    settings = {"directions": 16, "hidden": (), "noise_std": 0.5, "step_size": 0.3, "workers": 1}
+    first = rl.train(algorithm, Signals, out=tmp_path, steps=200, **settings)
+    second = rl.train(algorithm, Signals, out=tmp_path, steps=1500, **settings)
+
+    assert second.metrics[: len(first.metrics)] == first.metrics
+    assert first.metrics[0]["return_mean"] < 2
+    assert second.return_mean == rl.evaluate(tmp_path, Signals, episodes=5).return_mean == 3
+
+
+@pytest.mark.long
+def test_a_loaded_policy_plays_frozen_and_outlasts_a_resume(teams, tmp_path):
+    red = rl.load_policy(teams.path, name="red")
+    settings = TEAMS | {"policies": {"red_*": red, "blue_0": "new"}, "workers": 1}
+    rl.train("ppo", Signals, out=tmp_path, steps=64, **settings)
+    result = rl.train("ppo", Signals, out=tmp_path, steps=128, **settings)
+
+    assert [row["steps"] for row in result.metrics] == [64, 128]
+    assert min(row["return_min"] for row in result.metrics) >= 2
+    assert (rl.load_policy(tmp_path, name="red").parameters == red.parameters).all()
+
+
 def test_pixels_images_in_a_dict_and_masks_in_an_info_reach_their_own_learners(tmp_path):
     settings = {"policies": "eye=eye,mixed=mixed", "envs": 1, "batch_steps": 4, "epochs": 1}
     result = rl.train("ppo", Senses, out=tmp_path, workers=1, steps=1, hidden=(4,), **settings)

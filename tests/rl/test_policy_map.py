@@ -166,6 +166,18 @@ def test_a_mask_is_found_that_an_agent_gets_only_with_its_turn():
     assert (getattr(first, "source", None), second.source) == (None, "info")
 
 
+@pytest.mark.parametrize(("brightest", "is_image"), [(5, False), (200, True)])
+def test_a_grid_of_labels_is_not_divided_by_255(brightest, is_image):
+    class Grids(Senses):
+        def reset(self, seed=None, options=None):
+            returned = super().reset()
+            self.seen["eye"][:] = brightest
+            return returned
+
+    agents = resolve_any(Grids).agents
+    assert agents.is_image[0] == agents.observations[1].parts[0].is_rescaled == is_image
+
+
 class Spoiled(Signals):
     """The blue agent loses all that the others gain."""
 

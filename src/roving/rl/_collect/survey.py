@@ -23,7 +23,7 @@ from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Popula
 from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batched import OPEN_TYPES
-from roving.rl._envs.environment import Env, Environment, build
+from roving.rl._envs.environment import Env, Environment, build, without_dark_images
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._envs.games import TURN
 from roving.rl._envs.pettingzoo import make_games
@@ -43,7 +43,6 @@ from roving.rl._policy.spaces import (
     plain_observations,
     scaled,
     shifted,
-    with_images,
 )
 from roving.rl._settings import EnvSpec
 
@@ -53,8 +52,6 @@ _STOCK_PACKAGES = "gymnasium", "ale_py"
 _ONLY_WATCHING = "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics", "RecordVideo"
 # This many deviations from 0, float32 has only some 40 values to a deviation.
 _FAR = 2**18
-# Bytes that all stay below this are labels or counts, and would be next to nothing over 255.
-_DARKEST_IMAGE = 32
 
 
 class Sample:
@@ -83,16 +80,8 @@ class Sample:
         std = np.sqrt(self.moments.squared_deviations / max(self.moments.samples, 1))
         is_far = self.is_wide & (np.abs(self.first) > _FAR * np.maximum(std, min_std))
         space = shifted(environment.observations, np.where(is_far, self.first, 0))
-        return replace(
-            environment,
-            observations=with_images(
-                space, lambda image, span: image.is_rescaled and not self._is_dark(span)
-            ),
-            is_image=environment.is_image and not self._is_dark(slice(None)),
-        )
-
-    def _is_dark(self, span: slice) -> bool:
-        return bool(0 < self.largest[span].max() < _DARKEST_IMAGE)
+        space, is_image = without_dark_images(space, environment.is_image, self.largest)
+        return replace(environment, observations=space, is_image=is_image)
 
 
 class Survey(NamedTuple):

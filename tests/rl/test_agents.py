@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from safetensors.numpy import load_file
 
 import roving
@@ -185,6 +186,31 @@ def test_a_loaded_policy_plays_frozen_and_outlasts_a_resume(teams, tmp_path):
     assert [row["steps"] for row in result.metrics] == [64, 128]
     assert min(row["return_min"] for row in result.metrics) >= 2
     assert (rl.load_policy(tmp_path, name="red").parameters == red.parameters).all()
+
+
+class Clocks(Signals):
+    """Each agent's bit is the last digit of a Unix time, which float32 would lose."""
+
+    def observation_space(self, agent):
+        return spaces.Box(0, np.inf, (1,), np.float64)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def _draw(self):
+        return {agent: np.array([1.7e9 + bit]) for agent, bit in super()._draw().items()}
+
+
+@pytest.mark.long
+def test_observations_far_from_zero_keep_their_digits_across_a_resume(tmp_path):
+    settings = TEAMS | {"state_critic": False, "workers": 1}
+    rl.train("ppo", Clocks, out=tmp_path, steps=1, **settings)
+    result = rl.train("ppo", Clocks, out=tmp_path, steps=STEPS, **settings)
+
+    assert result.return_mean == rl.evaluate(tmp_path, Clocks, episodes=3).return_mean == 3
+    assert [result.policy["blue"].act([1.7e9 + bit]) for bit in (0, 1)] == [0, 1]
+    evolving = {"directions": 8, "steps": 1000, "noise_std": 0.5, "step_size": 0.5, "workers": 1}
+    assert rl.train("ars", Clocks, out=tmp_path / "ars", **evolving).return_mean == 3
 
 
 def test_pixels_images_in_a_dict_and_masks_in_an_info_reach_their_own_learners(tmp_path):

@@ -174,7 +174,7 @@ def test_a_grid_of_labels_is_not_divided_by_255(brightest, is_image):
             self.seen["eye"][:] = brightest
             return returned
 
-    agents = resolve_any(Grids).agents
+    agents = configure("ppo", Grids, {"policies": "eye=eye,mixed=mixed"}).build().agents
     assert agents.is_image[0] == agents.observations[1].parts[0].is_rescaled == is_image
 
 

@@ -163,6 +163,9 @@ def _environment(
         if (key := repr((settings.env_args, settings.wrappers))) not in built:
             built[key] = resolve_any(source, settings.env_args, settings.wrappers)
         source = built[key]
+    if source.agents:  # Those of one agent are fitted later, since a worker takes their sample.
+        agents = source.agents.fitted(settings.observation_min_std if settings.normalize else None)
+        source = replace(source, agents=agents).seen_by(0)
     return source if settings.action_masks else source.without_masks()
 
 

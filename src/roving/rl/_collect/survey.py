@@ -17,32 +17,28 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from numpy.typing import NDArray
 
 from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Population
 from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batched import OPEN_TYPES
-from roving.rl._envs.environment import Env, Environment, build, without_dark_images
+from roving.rl._envs.environment import Env, Environment, build
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._envs.games import TURN
 from roving.rl._envs.pettingzoo import make_games
 from roving.rl._envs.pettingzoo_rules import random_play
+from roving.rl._envs.sample import Sample
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
 from roving.rl._policy import masks
-from roving.rl._policy.flat import decoder, encode
+from roving.rl._policy.flat import decoder
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import (
-    BoxObservations,
-    Composite,
     Masked,
-    Observations,
     plain_actions,
     plain_observations,
     scaled,
-    shifted,
 )
 from roving.rl._settings import EnvSpec
 
@@ -50,38 +46,6 @@ from roving.rl._settings import EnvSpec
 _EPISODE_STEPS = (100, 10, 10, 10, 100, 10, 10, 10)
 _STOCK_PACKAGES = "gymnasium", "ale_py"
 _ONLY_WATCHING = "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics", "RecordVideo"
-# This many deviations from 0, float32 has only some 40 values to a deviation.
-_FAR = 2**18
-
-
-class Sample:
-    """The statistics of the observations so far, as flat rows."""
-
-    def __init__(self, size: int) -> None:
-        self.moments = Moments.empty(size)
-        self.first = np.zeros(size)
-        self.is_wide = np.zeros(size, bool)
-        """Whether each number came in a type with more digits than float32."""
-        self.largest = np.zeros(size)
-
-    def add(self, space: Observations, observation: Any) -> NDArray[np.float64]:
-        row: Any = np.empty(space.size)
-        encode(space, observation, row)
-        if np.isfinite(row).all():
-            if not self.moments.samples:
-                self.first = row
-            self.is_wide |= _is_wide(space, observation)
-            self.moments = self.moments.merge(Moments.of(row[None]))
-            self.largest = np.maximum(self.largest, row)
-        return np.asarray(row)
-
-    def fit(self, environment: Environment, min_std: float) -> Environment:
-        """A copy of `environment` with the normalisation that suits observations like these."""
-        std = np.sqrt(self.moments.squared_deviations / max(self.moments.samples, 1))
-        is_far = self.is_wide & (np.abs(self.first) > _FAR * np.maximum(std, min_std))
-        space = shifted(environment.observations, np.where(is_far, self.first, 0))
-        space, is_image = without_dark_images(space, environment.is_image, self.largest)
-        return replace(environment, observations=space, is_image=is_image)
 
 
 class Survey(NamedTuple):
@@ -236,16 +200,6 @@ def _has_wide_box(space: Any) -> bool:
         parts = space.spaces
         return any(map(_has_wide_box, parts.values() if isinstance(parts, dict) else parts))
     return isinstance(space, gymnasium.spaces.Box) and not np.can_cast(space.dtype, np.float32)
-
-
-def _is_wide(space: Observations, observation: Any) -> NDArray[np.bool_]:
-    if isinstance(space, Composite):
-        parts = zip(space.parts, space.keys, strict=True)
-        return np.concatenate([np.zeros(0, bool), *(_is_wide(p, observation[k]) for p, k in parts)])
-    is_box = isinstance(space, BoxObservations)
-    return np.full(
-        space.size, is_box and not np.can_cast(np.asarray(observation).dtype, np.float32)
-    )
 
 
 _STEPS = 1000

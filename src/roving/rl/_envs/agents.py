@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from roving.rl._envs.sample import Sample
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.spaces import Actions, Observations, plain_actions
 
@@ -32,6 +33,8 @@ class Agents:
     """Whether that state follows each observation, for a critic."""
     random_returns: tuple[tuple[float, ...], ...] = ()
     """Each agent's return in each of a few episodes of random play."""
+    samples: tuple[Sample, ...] = field(default=(), compare=False)
+    """Each agent's first observations in that play. Agents with the same space have one sample."""
     is_zero_sum: bool = False
     """Whether what one agent gained in such play the others lost, with wrappers or without."""
     fast: Callable[[int], Any] | None = None
@@ -53,6 +56,15 @@ class Agents:
         if varies.all():
             return bool(np.min(np.corrcoef(returns.T)) > _LEAST_SHARED_CORRELATION)
         return not varies.any() and bool(returns[0].min() >= 0 or returns[0].max() <= 0)
+
+    def fitted(self, min_std: float | None) -> "Agents":
+        """A copy with the spaces that suit its samples, which it drops. None keeps the spaces."""
+        if min_std is None or not self.samples:
+            return replace(self, samples=())
+        each = zip(self.samples, self.observations, self.is_image, strict=True)
+        fits = [sample.fit(space, is_image, min_std) for sample, space, is_image in each]
+        spaces, is_image = zip(*fits, strict=True)
+        return replace(self, observations=spaces, is_image=is_image, samples=())
 
     def as_seen_by(self, architectures: Sequence[Architecture | None]) -> "Agents":
         """A copy in which each agent's observations are read as its policy reads them.

@@ -17,7 +17,6 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
-from numpy.typing import NDArray
 
 from roving import RovingError, UsageError
 from roving.rl._envs.agents import Agents
@@ -31,6 +30,7 @@ from roving.rl._envs.batched import (
 )
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._envs.pettingzoo_ids import pettingzoo_maker
+from roving.rl._envs.sample import Sample
 from roving.rl._envs.wrappers import has_agents, raised_in_wrapper, wrapper_refusal, wrapping
 from roving.rl._extra import (
     MissingExtra,
@@ -57,7 +57,6 @@ from roving.rl._policy.spaces import (
     Observations,
     scaled_like,
     unmasked,
-    with_images,
 )
 from roving.settings import SettingError, unknown
 
@@ -66,8 +65,6 @@ Env = gymnasium.Env[Any, Any]
 _Space = TypeVar("_Space", bound=Observations | Actions)
 
 _SMALLEST_IMAGE_SIDE = 8
-# Bytes that all stay below this are labels or counts, and would be next to nothing over 255.
-_DARKEST_IMAGE = 32
 
 
 def observations_of(name: str, space: object) -> Observations:
@@ -87,21 +84,6 @@ def is_image(space: Any) -> bool:
     if not has_pixels(space) or len(space.shape) < 2:
         return False
     return bool((space.high == 255).all()) and sorted(space.shape)[-2] >= _SMALLEST_IMAGE_SIDE
-
-
-def without_dark_images(
-    space: Observations, is_an_image: bool, largest: NDArray[Any]
-) -> tuple[Observations, bool]:
-    """A space and whether it is an image, once grids of labels no longer count as images.
-
-    `largest` has the largest number that was seen in each place of a flat row without a mask.
-    """
-
-    def is_dark(span: slice) -> bool:
-        return bool(0 < largest[span].max() < _DARKEST_IMAGE)
-
-    space = with_images(space, lambda image, span: image.is_rescaled and not is_dark(span))
-    return space, is_an_image and not is_dark(slice(None))
 
 
 def _observations(name: str, space: object) -> Observations:
@@ -210,6 +192,11 @@ class Environment:
             pixels=self.agents.pixels[index],
             is_image=self.agents.is_image[index],
         )
+
+    def fitted_to(self, sample: Sample, min_std: float) -> "Environment":
+        """A copy with the normalisation that suits observations like those of `sample`."""
+        space, is_image = sample.fit(self.observations, self.is_image, min_std)
+        return replace(self, observations=space, is_image=is_image)
 
     def without_masks(self) -> "Environment":
         agents = self.agents

@@ -23,20 +23,20 @@ from roving.rl._envs.environment import (
     keeping_random_state,
     observations_of,
     resolve,
-    without_dark_images,
 )
 from roving.rl._envs.fast_games import fast_form
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._envs.games import IDLE, TURN, Games
 from roving.rl._envs.pettingzoo import BrokenRule, make_games
+from roving.rl._envs.sample import Sample
 from roving.rl._envs.wrappers import is_a
 from roving.rl._extra import is_pettingzoo
 from roving.rl._math.randomness import seed_globals
 from roving.rl._policy import masks
-from roving.rl._policy.flat import decoder, encode
+from roving.rl._policy.flat import decoder
 from roving.rl._policy.spaces import MASK_KEY, Masked, scaled, unmasked
 
-_EPISODES, _MOST_STEPS, _LOOKED_AT_STEPS = 8, 600, 4
+_EPISODES, _MOST_STEPS, _SAMPLED_STEPS = 8, 600, 4
 # Chess pays only at its end, and random play wins one game in several.
 _MOST_UNREWARDED_STEPS = 5000
 _ADVICE = "Mend it. The api_test and parallel_api_test of pettingzoo.test check such rules."
@@ -86,22 +86,19 @@ def _tried(name: str, make: Callable[[], Any], env: Any) -> Agents:
     """Describe the agents of `env`, with what random play in new copies shows of them."""
     agents = _agents_of(name, env)
     seen = _play_at_random(name, make, agents)
-    spaces, are_images = list(agents.described), list(agents.is_image)
-    for index, space in enumerate(agents.described):
-        # Those with one space must keep one, or they could no longer share a policy.
-        alike = [row for agent, row in seen.largest.items() if agents.described[agent] == space]
-        if alike:
-            fitted = without_dark_images(space, are_images[index], np.max(alike, axis=0))
-            spaces[index], are_images[index] = fitted
     # An agent that waits, or has yet to join, may have had no mask in its info after a reset.
-    late = [n for n, has in seen.has_mask.items() if has and not isinstance(spaces[n], Masked)]
-    for index in late:
-        spaces[index] = masks.masked(spaces[index], agents.actions[index], "info")
-    described = tuple(spaces)
-    agents = replace(agents, observations=described, described=described, is_image=(*are_images,))
-    returns = np.array((_play_at_random(name, make, agents) if late else seen).returns)
-    rows = tuple(map(tuple, returns.tolist()))
-    return replace(agents, random_returns=rows, is_zero_sum=_is_zero_sum(returns))
+    described = tuple(
+        masks.masked(space, agents.actions[index], "info")
+        if seen.has_mask.get(index) and not isinstance(space, Masked)
+        else space
+        for index, space in enumerate(agents.described)
+    )
+    if described != agents.described:
+        agents = replace(agents, observations=described, described=described)
+        seen = _play_at_random(name, make, agents)
+    returns = np.array(seen.returns)
+    rows, samples = tuple(map(tuple, returns.tolist())), tuple(seen.samples)
+    return replace(agents, random_returns=rows, samples=samples, is_zero_sum=_is_zero_sum(returns))
 
 
 def _is_zero_sum(returns: Any) -> bool:
@@ -163,30 +160,30 @@ def _agents_of(name: str, env: Any) -> Agents:
 
 
 class _Seen:
-    """What random play has shown. The keys are the indices of agents that have had a turn."""
+    """What random play has shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, agents: Agents) -> None:
         self.returns: list[Any] = []
         """Each agent's return in each episode, as far as that was played."""
         self.has_mask: dict[int, bool] = {}
-        """Whether an agent's info had a mask at its first turn."""
-        self.largest: dict[int, Any] = {}
-        """The largest number in each place of an agent's first observations."""
+        """For each agent that has had a turn, whether its info had a mask at the first."""
+        # Those with one space must keep one, or they could no longer share a policy.
+        by_space = {space: Sample(unmasked(space).size) for space in agents.described}
+        self.samples = [by_space[space] for space in agents.described]
 
     def add_turns(self, games: Games, step: int) -> None:
         for agent in np.flatnonzero(games.status[0] == TURN).tolist():
-            self.has_mask.setdefault(agent, games.info_of(0, agent).get(MASK_KEY) is not None)
-            if step < _LOOKED_AT_STEPS or agent not in self.largest:
+            if step < _SAMPLED_STEPS or agent not in self.has_mask:
                 space = unmasked(games.agents.described[agent])
-                encode(space, games.shown(0, agent)[0], row := np.empty(space.size, np.float32))
-                self.largest[agent] = np.maximum(self.largest.get(agent, 0), row)
+                self.samples[agent].add(space, games.shown(0, agent)[0])
+            self.has_mask.setdefault(agent, games.info_of(0, agent).get(MASK_KEY) is not None)
 
 
 def _play_at_random(name: str, make: Callable[[], Any], agents: Agents) -> _Seen:
     """Play a few episodes, or their beginnings."""
     from roving.rl._envs.pettingzoo_wrappers import audited
 
-    seen, spent = _Seen(), 0
+    seen, spent = _Seen(agents), 0
     returns = seen.returns
     # Only a reward shows whether two who take turns are rivals.
     plays_on = agents.is_turn_based and len(agents.names) == 2

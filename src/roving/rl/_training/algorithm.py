@@ -16,11 +16,11 @@ from roving import RovingError, UsageError
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
 from roving.rl._collect.own_learner import Collector
-from roving.rl._collect.survey import Sample
 from roving.rl._collect.workers import Workers, default_count
 from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.environment import Environment
 from roving.rl._envs.fingerprint import source_code
+from roving.rl._envs.sample import Sample
 from roving.rl._extra import is_hdf5
 from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import Stream, generator
@@ -452,11 +452,12 @@ class RunConfig:
         return replace(self, environment=self.environment.as_in(policy, resumes=resumes))
 
     def fitted_to(self, sample: Sample) -> Self:
-        """Fit a new run's observation space to a sample of observations."""
-        if self.settings.init_from or self.continues or not self.settings.normalize:
+        """Fit a new run's observation space to a sample of observations. Games have had theirs."""
+        before, settings = self.environment, self.settings
+        if settings.init_from or self.continues or not settings.normalize or before.agents:
             return self
-        environment = sample.fit(self.environment, self.settings.observation_min_std)
-        return self if environment == self.environment else replace(self, environment=environment)
+        environment = before.fitted_to(sample, settings.observation_min_std)
+        return self if environment == before else replace(self, environment=environment)
 
     @property
     def episode_limit(self) -> int | None:
@@ -475,6 +476,7 @@ class RunConfig:
         return record_of(
             self.environment.source_code + "".join(source_code(f.call) for _, f in functions),
             *self.algorithm_class.packages,
+            *(("pettingzoo", "mpe2") if self.environment.agents else ()),
             name=self.name,
             algorithm=self.algorithm,
             environment=self.environment.name,

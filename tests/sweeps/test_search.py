@@ -84,6 +84,8 @@ def test_asha_prunes_poor_runs_and_they_stay_pruned_after_a_kill():
     assert (states(table), starts()) == (expected, ["5", "1", "9", "6"])
     assert "At step 1 it logged score=6" in table["runs"][2]["reason"]
     assert [row.state for row in results.table(Path("runs/s")).rows] == [s for _, s in expected]
+    listed = json.loads(subprocess.check_output([sys.executable, "-m", "roving", "ls", "--json"]))
+    assert [run["state"] for run in listed] == ["finished", "pruned", "finished", "pruned"]
     assert (states(sweep(*words)), len(starts())) == (expected, 4)
     assert "another --scheduler" in sweep(*words[1:], status=2)
 
@@ -122,6 +124,35 @@ def test_tpe_takes_up_its_points_again_and_adds_to_them():
         (x, 2) for x in (3, 2, 1, 0)
     ]
     assert sorted(starts()) == [f"{x} {seed}" for x in range(4) for seed in range(2)]
+
+
+def logging(**lines):
+    """Return a command whose run for x=NAME logs these lines."""
+    for name, own in lines.items():
+        Path(name).write_text("".join(json.dumps(line) + "\n" for line in own))
+    return "--", "sh", "-c", "cp $PROJECT/$0 $ROVING_RUN_DIR/metrics.jsonl", "{x}"
+
+
+@pytest.mark.slow
+def test_tpe_goes_on_after_its_first_runs_have_all_diverged():
+    command = logging(**{name: [{"score": None}] for name in "abcd"})
+    words = "--search=tpe", "--metric=score", "--grid=x=a,b,c,d", "--samples=4", "--parallel=1"
+    assert [run["state"] for run in sweep(*words, *command)["runs"]] == ["finished"] * 4
+
+
+@pytest.mark.slow
+def test_asha_takes_its_length_in_epochs_from_a_run_that_did_not_give_up():
+    whole = [{"epoch": e, "step": s, "score": e} for e in range(1, 10) for s in (0, 500)]
+    command = logging(a=[{"epoch": 1, "step": 7, "score": None}], b=whole)
+    sweep("--scheduler=asha", "--metric=score", "--grid=x=a,b", "--parallel=1", *command)
+    assert (history.read(Path("runs/s")).length, trials()["x=b"].rungs) == (9, [1, 3])
+
+
+@pytest.mark.slow
+def test_asha_with_a_grace_ends_though_no_run_gives_a_length():
+    command = logging(a=[{"epoch": 0, "score": 1}])
+    table = sweep("--scheduler=asha", "--metric=score", "--grace=1", "--grid=x=a", *command)
+    assert states(table) == [("a", "finished")]
 
 
 @pytest.mark.long
@@ -220,7 +251,7 @@ def test_a_script_on_another_machine_is_judged_by_its_training(tmp_path):
         Path("far", name).parent.mkdir(parents=True, exist_ok=True)
         Path("far", name).write_bytes(content)
     run = FarRun(Entry(name="x", id="1a", created=0, command=[], folder="/far"))
-    assert curves.of_live_run(run, "return_mean", None) == ([(100, 7)], 900)
+    assert curves.of_live_run(run, "return_mean", None) == curves.Curve([(100, 7)], 900)
 
 
 @pytest.mark.pure

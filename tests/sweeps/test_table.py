@@ -7,7 +7,7 @@ from roving import UsageError
 from roving._cli.sweep_table import show_table
 from roving._runs import sweep_record
 from roving._runs.record import Record
-from roving._sweeps import history, points, results
+from roving._sweeps import history, points, progress, results
 
 pytestmark = pytest.mark.pure
 
@@ -53,6 +53,25 @@ def test_groups_are_ranked_by_their_mean_and_not_by_their_luckiest_seed(tmp_path
     assert (best["lr"], best["mean"], best["std"], best["count"]) == ("steady", "6.0", "1.0", "3")
 
 
+@pytest.mark.parametrize("lost", [{"loss": None}, {"other": 1}])
+def test_a_group_does_not_win_by_the_one_seed_that_did_not_diverge(lost, tmp_path):
+    chosen = gather(["lr=wild,steady", "seed=0,1"], None, None)
+    folders = write_sweep(tmp_path, chosen, metric="loss", lowest=True, over=["seed"])
+    for folder, line in zip(folders, [{"loss": 1}, lost, {"loss": 5}, {"loss": 7}], strict=True):
+        write_run(folder, [line])
+    groups = results.table(tmp_path).groups
+    assert [(g.parameters["lr"], g.mean) for g in groups] == [("steady", 6), ("wild", 1)]
+
+
+@pytest.mark.parametrize(("to_start", "state"), [(None, "waiting"), ((), "not started")])
+def test_the_status_of_pbt_tells_a_last_round_from_an_earlier_one(to_start, state, tmp_path):
+    folders = write_sweep(tmp_path, gather(["n=0,1"], None, None))
+    history.History(length=900, round_end=900).write(tmp_path)
+    for folder, steps in zip(folders, [900, 600], strict=True):
+        write_run(folder, [{"steps": steps}], budget={"steps": steps})
+    assert [point.state for point in progress.read(tmp_path, to_start)] == ["finished", state]
+
+
 def test_a_pruned_run_never_wins_and_one_that_has_not_started_is_shown(tmp_path):
     chosen = gather(["n=0..3"], None, None)
     folders = write_sweep(tmp_path, chosen, metric="loss", lowest=True)
@@ -84,10 +103,19 @@ def test_trainings_are_ranked_by_evaluations_and_never_by_their_training_returns
     ]
 
 
-def test_a_sweep_of_an_earlier_release_has_its_parameters(tmp_path):
-    sweep_record.write(tmp_path, {"command": [], "env": "", "runs": ["lr=1e-3,seed=0"]})
+@pytest.mark.parametrize(
+    "point",
+    [
+        {"lr": "1e-3", "seed": "0"},
+        {"env": "Hopper-v5", "seed": "0"},
+        {"hidden": "64,64", "seed": "0"},
+        {"data": "crawl-20240101"},
+    ],
+)
+def test_a_sweep_of_an_earlier_release_has_its_parameters(point, tmp_path):
+    sweep_record.write(tmp_path, {"command": [], "env": "", "runs": [points.folder_of(point)]})
     (row,) = results.table(tmp_path).rows
-    assert (row.run, row.parameters) == (f"{tmp_path.name}-0", {"lr": "1e-3", "seed": "0"})
+    assert (row.run, row.parameters) == (f"{tmp_path.name}-0", point)
 
 
 def test_each_sample_is_run_with_every_seed(tmp_path):

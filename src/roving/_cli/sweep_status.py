@@ -55,9 +55,9 @@ def _facts(point: PointStatus) -> dict[str, Any]:
 
 
 def rows_of_points(entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    """Return the rows of `ls` for points that wait, and for those that a controller has.
+    """Return the rows of `ls` for points that wait, are pruned or replaced, or have a controller.
 
-    Each has the time of its sweep's latest entry. One with an id stands for any entry of that id.
+    One with an id stands for any entry of that id. The others have their sweep's latest time.
     """
     sweeps: dict[object, list[Entry]] = {}
     for entry in entries:
@@ -70,10 +70,17 @@ def rows_of_points(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         except RovingError as error:
             notice(str(error))
             continue
-        shared = {"target": own[-1].target, "created": own[-1].created, "needs_fetch": False}
+        shared = {"target": own[-1].target, "needs_fetch": False}
+        times = {entry.id: entry.created for entry in own}
         for point in listed:
             filled = [points.fill(word, point.parameters) for word in command]
-            own_facts = {"name": point.name, "id": point.id, "state": point.state}
+            created = times.get(point.id, own[-1].created)
+            own_facts = {
+                "name": point.name,
+                "id": point.id,
+                "state": point.state,
+                "created": created,
+            }
             rows.append(
                 {**shared, **own_facts, "reason": point.reason, "after": [], "command": filled}
             )
@@ -86,8 +93,10 @@ def _unlisted_points(entries: Sequence[Entry]) -> tuple[list[PointStatus], list[
     if controllers and (listed := manage.points_under(controllers[-1])) is not None:
         return listed, controllers[-1].entry.command
     record, runs = sweep_record.read(folder), {Path(entry.local).name for entry in entries}
-    if runs.issuperset(record.get("runs", ())):
+    if runs.issuperset(record.get("runs", ())) and not record.get("search"):
         return [], []
     listed = progress.read(folder, None if manage.is_being_started(folder) else ())
-    unstarted = [p for p in listed if not p.id and p.state in (WAITING, NOT_STARTED)]
-    return unstarted, record["command"]
+    # A run's own entry knows only that it was stopped, or that it has ended a round.
+    ids = {"", *(entry.id for entry in entries if sweep_controllers.is_concluded(entry))}
+    states = WAITING, NOT_STARTED, "pruned", "replaced"
+    return [p for p in listed if p.id in ids and p.state in states], record["command"]

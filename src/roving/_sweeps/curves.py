@@ -22,6 +22,8 @@ class Curve(NamedTuple):
     """Each step at which it was logged, with its value. That is None if it was not a number."""
     length: float = 0
     """The step at which the run is to end, if it is a training that says so."""
+    outer_key: str = ""
+    """A key that has risen as its steps fell, as `epoch` does where `step` counts within one."""
 
     @property
     def reached(self) -> float:
@@ -52,6 +54,7 @@ def of_live_run(run: Tracker, metric: str, step_key: str | None) -> Curve:
 
 def _in(folder: Path, metric: str, step_key: str | None) -> Curve:
     key, steps, reports = step_key, dict[str, float](), list[tuple[float, float | None]]()
+    outer_key, before = "", dict[str, float]()
     for line in read_metrics(folder / "metrics.jsonl"):
         for name in (step_key,) if step_key else STEP_KEYS:
             if (step := results.as_number(line.get(name))) is not None:
@@ -60,9 +63,12 @@ def _in(folder: Path, metric: str, step_key: str | None) -> Curve:
             continue
         if not reports:
             key = step_key or next((name for name in STEP_KEYS if name in steps), None)
+        elif key and steps[key] < before[key] and not outer_key:
+            outer_key = next((k for k in STEP_KEYS if k in before and steps[k] > before[k]), "")
+        before = dict(steps)
         reports.append((steps[key] if key else len(reports) + 1, results.as_number(line[metric])))
     record = read_record(folder)
-    return Curve(reports, (record and key and record.budget.get(key)) or 0)
+    return Curve(reports, (record and key and record.budget.get(key)) or 0, outer_key)
 
 
 def copy_results(run: Tracker, folder: Path) -> None:

@@ -38,6 +38,8 @@ class History(msgspec.Struct):
     """The runs, by the names of their folders."""
     length: float = 0
     """How many steps a whole run takes, once that is known."""
+    step_key: str = ""
+    """What counts those steps, if the usual key has turned out to start again in each epoch."""
     round_end: int = 0
     """In PBT, the steps at which the present round ends."""
 

@@ -135,7 +135,10 @@ def folder_of(point: Point) -> str:
 
 def named_by(folder: str) -> Point:
     """Read a point from its folder's name, for a sweep whose record does not have its points."""
-    return dict(re.findall(rf"(?:^|,)({_KEY})=([^,]*)", folder))
+    pair = re.compile(rf"(?:^|,)({_KEY})=(.*?)(?=,{_KEY}=|$)")
+    if folder_of(point := dict(pair.findall(folder))) == folder:
+        return point
+    return dict(pair.findall(re.sub(r"-[0-9a-f]{8}$", "", folder)))
 
 
 def fill(text: str, point: Point) -> str:

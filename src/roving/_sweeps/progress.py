@@ -49,14 +49,16 @@ def read(
             has_failed = record.state == "finished" and record.exit_status
             ending = Ending("failed" if has_failed else record.state, record.error or "")
         else:
-            ending = Ending(WAITING if to_start is None or path.name in to_start else NOT_STARTED)
+            ending = Ending(WAITING)
         return results.Outcome(ending.state, ending.reason, {}, entry.name if entry else "")
 
     found = {}
     for row in results.table(folder, outcome_of).rows:
         entry, name = latest.get(row.folder), Path(row.folder).name
         run = (entry.id, entry.job) if entry else ()
-        found[name] = PointStatus(row.run, row.state, row.reason, row.parameters, name, *run)
+        is_left = row.state == WAITING and to_start is not None and name not in to_start
+        state = NOT_STARTED if is_left else row.state
+        found[name] = PointStatus(row.run, state, row.reason, row.parameters, name, *run)
     return [found[name] for name in sweep_record.read(folder).get("runs", ()) if name in found]
 
 

@@ -73,6 +73,11 @@ class Group(NamedTuple):
     """How many finished runs the mean is of."""
     runs: list[str]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every run has a result. A mean without the seeds that diverged is too good."""
+        return self.results == len(self.runs)
+
 
 class Table(NamedTuple):
     """A sweep's runs and, with `--over`, its groups. The best of each comes first."""
@@ -125,16 +130,22 @@ def table(
         # A run may finish before word that it is pruned reaches it.
         if trial.state and (trial.state, state) != ("pruned", "finished"):
             state, reason = trial.state, trial.reason
-        elif past.round_end and state == "finished" and metrics.get("steps", 0) < past.length:
-            state = "waiting"  # For the next round of PBT.
+        elif past.round_end and state == "finished" and _has_rounds_left(folder / run, past):
+            state = "waiting"
         facts = names[run], state, reason, str(folder / run), trial.point, metrics
         result = as_number(metrics.get(ranking.metric or ""))
         rows.append(SweepResult(*facts, result, names.get(trial.parent, ""), trial.first_steps))
     groups = _groups(rows, ranking.over) if ranking.over else []
     if ranking.metric:
-        rows.sort(key=lambda row: _rank(row.state, row.result, ranking.lowest))
-        groups.sort(key=lambda group: _rank(group.state, group.mean, ranking.lowest))
+        rows.sort(key=lambda row: _rank(row.state == "finished", row.result, ranking.lowest))
+        groups.sort(key=lambda group: _rank(group.is_whole, group.mean, ranking.lowest))
     return Table(ranking, rows, groups)
+
+
+def _has_rounds_left(folder: Path, past: history.History) -> bool:
+    """Whether a training of PBT that has finished has only ended one of its rounds."""
+    record = read_record(folder)
+    return ((record and record.budget.get("steps")) or past.round_end) < past.length
 
 
 def as_number(value: object) -> float | None:
@@ -142,9 +153,9 @@ def as_number(value: object) -> float | None:
     return value if isinstance(value, int | float) and -math.inf < value < math.inf else None
 
 
-def _rank(state: str, value: float | None, lowest: bool) -> tuple[bool, bool, float]:
+def _rank(is_whole: bool, value: float | None, lowest: bool) -> tuple[bool, bool, float]:
     signed = 0 if value is None else value if lowest else -value
-    return value is None, state != "finished", signed
+    return value is None, not is_whole, signed
 
 
 def _groups(rows: Sequence[SweepResult], over: Sequence[str]) -> list[Group]:

@@ -184,15 +184,32 @@ class Search(AdaptiveSweep):
         self._curves.pop(member, None)
         if not member.is_finished:
             return
-        result = results.last_metrics(member.folder).get(self._metric)
-        self._results[member] = results.as_number(result)
+        logged = results.last_metrics(member.folder)
+        result = self._results[member] = results.as_number(logged.get(self._metric))
         if self._method.scheduler:
-            curve = curves.read(Path(member.folder), self._metric, self._method.step_key)
-            self._keep(member, curve, curve.length or curve.reached)
-        elif self._results[member] is not None:
+            curve = self._whole_curve(member)
+            # A script that diverges often gives up, long before the others' end.
+            self._keep(member, curve, curve.length or (0 if result is None else curve.reached))
+        elif result is not None or logged.get(self._metric, "") is None:  # NaN is logged as null.
             self._has_seen_metric = True
 
     # ASHA.
+
+    @property
+    def _step_key(self) -> str | None:
+        return self._method.step_key or self._history.step_key or None
+
+    def _whole_curve(self, member: Member) -> Curve:
+        """Read a finished run's curve. If its steps start again in each epoch, count epochs."""
+        curve = curves.read(Path(member.folder), self._metric, self._step_key)
+        if not curve.outer_key:
+            return curve
+        if self._method.grace or self._history.length:  # Runs have been judged by those steps.
+            notice(f"The steps start again in each {curve.outer_key}. Give a --step-key.")
+            return curve
+        self._history.step_key = curve.outer_key
+        self._curves.clear()
+        return curves.read(Path(member.folder), self._metric, self._step_key)
 
     def _keep(self, member: Member, curve: Curve, length: float) -> None:
         if curve.reports:
@@ -225,7 +242,7 @@ class Search(AdaptiveSweep):
         def read(member: Member) -> Curve:
             assert member.run
             try:
-                return curves.of_live_run(member.run, self._metric, self._method.step_key)
+                return curves.of_live_run(member.run, self._metric, self._step_key)
             except RovingError as error:
                 if member.run.is_live():
                     notice(f"{member.name} cannot be judged until its metrics can be read. {error}")
@@ -249,6 +266,8 @@ class Search(AdaptiveSweep):
         while (step := self._next_rung(group)) is not None:
             if not all(m.is_finished or curve.reached >= step for m, curve in begun.items()):
                 return
+            if not self._history.length and all(curve.reached < step for curve in begun.values()):
+                return  # With no length, the rungs have no end.
             numbers = [value for curve in begun.values() if (value := curve.at(step)) is not None]
             value = statistics.fmean(numbers) if len(numbers) == len(begun) else None
             earlier = self._rungs_of(group)

@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 
 from roving._errors import UsageError
 
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
-_TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|summe|gesamt|average|avg|mean|Σ):?", re.I)
+_TOTAL = re.compile(r"((grand |sub-? ?)?totals?( .+)?|sum|summe|gesamt|average|avg|mean|Σ):?", re.I)
 _FORMULA = re.compile(r"=(sum|subtotal|average)\(.*", re.I)
 _UNIT = re.compile(
     r"[(\[].*[)\]]|\W+|\w*/\w+|°.|n/?a|[kmµun]?[gmsb]|[kmg](i?b|hz)|hz|h|int(eger)?|float|"
-    r"(unit|sec|second|min|minute|hour|day|step|epoch|episode|sample|count|number|byte)s?",
+    r"per .+|percent|(\w+[- ])?(thousand|million|unit|sec|second|min|minute|hour|day|step|epoch|"
+    r"episode|sample|count|number|byte)s?",
     re.I,
 )
 # A column of numbers may well have one of these too.
@@ -43,13 +45,19 @@ def read(path: str, text: str) -> list[dict[str, str]]:
             )
     start = int(heads[:1] == [""])  # pandas writes its index in a column with no name.
     rows = {line: cells[start : len(heads)] for line, cells in rows.items()}
-    if odd := _odd_row(rows):
+    # Where commas part the cells, a comma in a number is not its decimal point.
+    plain = {line: [*map(_without_commas, cells)] for line, cells in rows.items()}
+    if odd := _odd_row(plain if delimiter == "," else rows):
         line, kind = odd
         raise UsageError(
             f"In {path}, line {line} is a row of {kind}, not a run: {delimiter.join(rows[line])}. "
             "Delete it. If it is a run after all, list the runs in JSON, TOML or YAML."
         )
     return [dict(zip(heads[start:], cells, strict=True)) for cells in rows.values()]
+
+
+def _without_commas(cell: str) -> str:
+    return cell.replace(",", "") if _THOUSANDS.fullmatch(cell) else cell
 
 
 def _odd_row(rows: Mapping[int, Row]) -> tuple[int, str] | None:
@@ -63,6 +71,11 @@ def _odd_row(rows: Mapping[int, Row]) -> tuple[int, str] | None:
     # A word that several rows have is a value, as in `reduction=mean`.
     counts = Counter(labels.values())
     suspects = [n for n, label in labels.items() if counts[label] == 1 or label.startswith("sub")]
+    # But no parameter is a number in some runs and "Total" in others.
+    numeric = _numbers([row for line, row in rows.items() if line not in labels])
+    for line in labels:
+        if any("total" in rows[line][place].lower() for place in numeric):
+            return line, "totals"
     plain = {line: row for line, row in rows.items() if line not in suspects}
     for line in suspects if last in labels else [*suspects, last]:
         others = [row for n, row in plain.items() if n < line] or [*plain.values()]

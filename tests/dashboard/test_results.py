@@ -119,6 +119,12 @@ def test_no_winner_is_named_until_every_run_has_been_read(client, monkeypatch):
     assert sweep_page(client)["result"]["value"] == 2
 
 
+def test_a_mean_that_lacks_a_seed_is_not_shown_as_final(client):
+    runs = [({"seed": "0"}, [{"score": 1}]), ({"seed": "1"}, None)]
+    write_sweep("s", runs, metric="score", over=["seed"])
+    assert sweep_page(client)["result"]["label"] == "score so far"
+
+
 def test_a_sweep_of_the_first_release_is_ranked_by_a_chosen_metric(client):
     for rate, loss in {"0.1": 2, "0.2": 1}.items():
         folder = write_run(f"old/lr={rate}", [{"loss": loss}]).parent

@@ -341,9 +341,10 @@ def _best(reader: SweepReader, table: Table) -> tuple[Result | None, list[result
         return None, []
     run, group = table.rows[0], table.groups[0] if table.groups else None
     if group and group.mean is not None:
-        value, spread, is_final = group.mean, group.std, True
+        value, spread, is_final = group.mean, group.std, group.state == "finished"
         best = [row for row in table.rows if row.run in group.runs]
-        parameters, rivals = group.parameters, [other.mean for other in table.groups[1:]]
+        parameters = group.parameters
+        rivals = [other.mean for other in table.groups[1:] if other.is_whole == group.is_whole]
         remarks = [f"mean and std of {group.results:,} runs" if group.results > 1 else "1 run"]
     elif run.result is not None:
         value, spread, is_final = run.result, None, run.state == "finished"

@@ -166,10 +166,11 @@ def _groups(rows: Sequence[SweepResult], over: Sequence[str]) -> list[Group]:
     for members in alike.values():
         values = [r.result for r in members if r.state == "finished" and r.result is not None]
         states = {row.state for row in members}
+        other = min(states - {"finished"}, default="finished")  # Such as `cancelled`.
         groups.append(
             Group(
                 points.without(members[0].parameters, over),
-                next((state for state in _STATES if state in states), "finished"),
+                next((state for state in _STATES if state in states), other),
                 statistics.fmean(values) if values else None,
                 statistics.stdev(values) if len(values) > 1 else None,
                 len(values),

@@ -166,3 +166,15 @@ def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
     open_tab(page, "logs")
     expect(page.get_by_role("log")).to_contain_text("No room for the checkpoint", **SLOWLY)
     photograph(page, f"failed-to-save-{backend}")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", REMOTE)
+def test_a_run_that_obeys_stop_is_stopped_and_no_more(backend, page, visit):
+    submit("sh -c 'echo ready; sleep 600'", backend, "obeys")
+    visit("obeys", "logs")
+    expect(page.get_by_role("log")).to_have_text("ready", **SLOWLY)
+    page.get_by_role("button", name="Stop").click()
+    page.get_by_role("button", name="Stop run").click()
+    expect(page.locator(".title .state")).to_have_text("stopped", **SLOWLY)
+    expect(notices(page)).to_be_empty()

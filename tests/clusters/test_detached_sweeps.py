@@ -50,7 +50,7 @@ class Study:
         shutil.rmtree(self.laptop.folder / "runs")
         shutil.rmtree(os.environ["ROVING_HOME"])
         left = [each.info for each in psutil.process_iter(["cmdline"])]
-        assert not [each for each in left if {"sweep", self._gate} <= {*each["cmdline"]}]
+        assert not [each for each in left if {"sweep", self._gate} <= {*(each["cmdline"] or ())}]
 
     def clone(self, name):
         """Return a function that runs commands in a copy of the project, with a new home."""

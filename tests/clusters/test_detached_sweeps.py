@@ -12,6 +12,7 @@ from engines import (
     eventually,
     objects,
     processes_of_jobs,
+    ray_api,
     squeue,
     to_lend,
 )
@@ -73,6 +74,8 @@ class Study:
 
     def has_ended(self):
         """Ask the engine, and not Roving, which might help the sweep along."""
+        if self.backend == "ray":  # Importing Ray hides a process's variables.
+            return all(job["end_time"] for job in ray_api("jobs/") if job["submission_id"])
         if IS_HOSTS_LAB:
             return not (processes_of_jobs() or squeue())
         return all(job["status"].get("succeeded") for job in objects("jobs"))

@@ -137,6 +137,16 @@ def test_a_sweep_follows_a_run_and_is_followed():
     assert last.logs().split() == ["17", "27"]
 
 
+@pytest.mark.slow
+def test_a_sweep_whose_predecessor_has_failed_is_cancelled():
+    shell("false", name="first")
+    sweep = "sweep", "--name=s", "--after=first", "--grid=n=1", "--", "touch", "{n}"
+    why = "cancelled. It was to follow first, which failed."
+    assert why in cli(*sweep, status=1)
+    assert why in cli("status", "s")
+    assert why in cli("wait", "s", status=1)
+
+
 @pytest.mark.long
 def test_a_training_goes_on_from_one_that_had_not_begun_when_it_was_submitted():
     shell(GATE, name="gate")

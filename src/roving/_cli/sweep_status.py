@@ -36,7 +36,9 @@ def show_sweep(folder: Path, as_json: bool) -> None:
             lines[-1] += f" {status.reason or f'See `roving logs {status.name}`.'}"
         if status.state not in ("pending", "running") and not controllers[-1].entry.has_folder_here:
             lines.append(f"Get its results with `roving fetch {shlex.quote(name)}`.")
-    if counts[NOT_STARTED]:
+    if why := sweep_record.read(folder).get("reason"):
+        lines.append(f"It is cancelled. {why}")
+    elif counts[NOT_STARTED]:
         lines.append("Nothing is starting its other runs. The same command takes it up again.")
     keys = list(dict.fromkeys(key for point in listed for key in point.parameters))
     heads = ["RUN", "STATE", *keys, *(["REASON"] if any(p.reason for p in listed) else [])]

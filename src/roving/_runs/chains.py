@@ -82,8 +82,8 @@ class SweepPredecessor:
             return "running"
         if state := sweep_record.read(self._folder).get("state"):
             return str(state)
-        if "failed" in states:
-            return "failed"
+        if unwell := states & {"failed", "cancelled"}:
+            return max(unwell)
         return "finished" if states == {"finished"} and self.is_queued() else "stopped"
 
     def is_queued(self) -> bool:
@@ -98,7 +98,7 @@ class SweepPredecessor:
         _until_ended([self])
         unfinished = [run.name for run in self.runs() if run.conclude().state != "finished"]
         if (state := self.state()) == "finished" or not unfinished:
-            return Ending(state)
+            return Ending(state, sweep_record.read(self._folder).get("reason", ""))
         return Ending(state, f"These did not finish: {merging.first_few(unfinished)}")
 
 
@@ -148,12 +148,11 @@ def _until_ended(predecessors: Sequence[AnyPredecessor]) -> str:
     return outcome[1]
 
 
-def wait_for(predecessors: Sequence[AnyPredecessor]) -> None:
-    """Wait in this process until these have finished. Raises if one does not."""
+def wait_for(predecessors: Sequence[AnyPredecessor]) -> str:
+    """Wait in this process for their end. Returns why their follower is cancelled, if it is."""
     if going := survey(predecessors)[0]:
         inform(f"Waiting for {merging.first_few([each.name for each in going])}.")
-    if why := _until_ended(predecessors):
-        raise RovingError(why)
+    return _until_ended(predecessors)
 
 
 def pause(since: float) -> None:

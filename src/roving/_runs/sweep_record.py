@@ -85,7 +85,7 @@ def extended(
             f"{path} is of a release that did not record {' and '.join(passed)}, so the present "
             "value is taken for the sweep's. If it had another, choose another --name."
         )
-    earlier.pop("state", None)  # It goes on.
+    earlier = {k: v for k, v in earlier.items() if k not in ("state", "reason")}  # It goes on.
     folders = list(dict.fromkeys([*earlier.get("runs", ()), *runs]))
     return {**earlier, **identity, "runs": folders, "points": {**earlier.get("points", {}), **runs}}
 
@@ -94,6 +94,12 @@ def conclude(folder: Path, states: Iterable[str]) -> None:
     """Record, for the runs that follow a sweep, that it was seen through with these states."""
     has_finished = set(states) <= {"finished", "pruned", "replaced"}
     write(folder, {**read(folder), "state": "finished" if has_finished else "failed"})
+
+
+def cancel(folder: Path, reason: str) -> None:
+    """Record that a sweep's predecessor did not finish."""
+    if record := read(folder):
+        write(folder, {**record, "state": "cancelled", "reason": reason})
 
 
 def write(folder: Path, record: dict[str, Any]) -> None:

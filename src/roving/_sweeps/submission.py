@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from roving._runs import chains, targets
+from roving._errors import RovingError
+from roving._runs import chains, sweep_record, targets
 from roving._runs.index import Entry
 from roving._runs.submission import Submission, fetch_ended_runs
 from roving._sweeps import points
@@ -64,7 +65,9 @@ class SweepSubmission(Submission):
         if self.settings.dry_run:
             return
         if awaited is None:
-            chains.wait_for(self.predecessors)
+            if why := chains.wait_for(self.predecessors):
+                sweep_record.cancel(Path(self.entry.local), why)
+                raise RovingError(f"{self.name} is cancelled. {why}")
             going = []
         finished = [each for each in self.predecessors if each not in going]
         code = chains.with_results(

@@ -16,8 +16,11 @@ import roving
 from roving._bundle import bundle
 from roving._bundle.snapshot import Snapshot
 from roving._runner.predecessors import why_not_to_start
+from roving._runs import chains, sweep_record
 from roving._runs.lookup import settings_of
-from roving.backends import BatchRequest, Resources
+from roving._sweeps.backlog import Backlog
+from roving.backends import BatchRequest, JobStatus, Resources
+from roving.backends._slurm.drivers import SlurmDrivers
 from roving.backends._slurm.sbatch import options_for
 
 GATE = "until [ -e go ]; do sleep 0.02; done"
@@ -208,6 +211,18 @@ def test_submit_all_is_one_array_on_slurm(capsys):
     shown = capsys.readouterr().out
     assert shown.count("sbatch ") == 1
     assert "--array=0-49%20" in shown
+
+
+@pytest.mark.pure
+def test_a_sweep_goes_on_while_only_its_recurring_job_is_in_the_queue(monkeypatch, tmp_path):
+    (folder := tmp_path / "s").mkdir()
+    sweep_record.write(folder, {"command": [], "env": "", "runs": ["n=1"]})
+    queue = {"7 folder": JobStatus("pending")}
+    monkeypatch.setattr(SlurmDrivers, "status", lambda self, job: queue.get(job))
+    Backlog(folder, _job=(settings_of("slurm")[0], "7 folder")).save()
+    assert chains.find("s").state() == "running"
+    queue.clear()
+    assert chains.find("s").state() == "stopped"
 
 
 @pytest.mark.pure

@@ -74,6 +74,8 @@ class SweepPredecessor:
         ]
 
     def state(self) -> str:
+        if sweep_controllers.has_recurring_job(self._folder):
+            return "running"
         if live_holder(self._folder) or sweep_controllers.settle(self._folder):
             return "running"
         runs = self.runs()
@@ -90,6 +92,8 @@ class SweepPredecessor:
         if live_holder(self._folder) or sweep_record.read(self._folder).get("search"):
             return False
         if sweep_controllers.controllers_of(self._folder):
+            return False
+        if sweep_controllers.has_recurring_job(self._folder):
             return False
         return all(entry or read_record(folder) for folder, entry in self._points().items())
 

@@ -212,6 +212,8 @@ class Submission:
         limited = f", with a time limit of {in_words(limit)}" if limit else ""
         after = f", to start after {first_few([*last.after.values()])}" if last.after else ""
         survives = what_survives(last, self.storage, self.settings)
+        if last.slot is not None:
+            survives = f"Their run folders will be in {os.path.dirname(last.local)}."
         inform(f"Submitted {what} to {last.target}{after}{limited}. {survives}")
         if last.is_waiting and not self.backend.is_here:
             inform(f"A process on this machine hands {last.name} over in its turn, so leave it on.")

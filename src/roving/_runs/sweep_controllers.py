@@ -32,7 +32,8 @@ from roving._runs.index import Entry
 from roving._runs.lease import Lease
 from roving._runs.record import Record, read_record
 from roving._runs.tracker import Tracker
-from roving.backends import Backend, Gone, NotThere, storage_session
+from roving._variables import home
+from roving.backends import Backend, Gone, NotThere, Settings, storage_session
 
 FOLDER = "controller"
 """Within a sweep's folder, that of its controller's logs."""
@@ -235,3 +236,33 @@ def _register(entries: Sequence[Entry], folder: Path, target: str) -> None:
         if not (ours and is_concluded(ours) and ours.local == entry.local):
             index.retire([each for each in known.get(entry.local, ()) if each.id != entry.id])
             index.save(replace(entry, target=ours.target if ours else target))
+
+
+# Under a limit on queued jobs, a recurring job takes a controller's place, and submits a backlog.
+
+
+def backlog_file(folder: Path) -> Path:
+    """Return where a backlog is stored. Others may be able to write in the sweep's own folder."""
+    return Path(home(), "sweeps", f"{sweep_record.digest(str(folder.absolute()))}.pickle")
+
+
+def note_recurring_job(folder: Path, settings: Settings, job: str) -> None:
+    """Record the job that has a sweep's backlog, for the runs that follow the sweep."""
+    entry = Entry(name=folder.name, id="", created=0, command=[], settings=settings.changed())
+    content = msgspec.json.encode(replace(entry, job=job))
+    write_whole(backlog_file(folder).with_suffix(".json"), content)
+
+
+def has_recurring_job(folder: Path) -> bool:
+    """Whether a job is still to submit some of a sweep's runs."""
+    try:
+        content = backlog_file(folder).with_suffix(".json").read_bytes()
+    except FileNotFoundError:
+        return False
+    status = Tracker(msgspec.json.decode(content, type=Entry)).job_status()
+    return bool(status and status.state != "ended")
+
+
+def forget_backlog(folder: Path) -> None:
+    for suffix in (".pickle", ".json"):
+        backlog_file(folder).with_suffix(suffix).unlink(missing_ok=True)

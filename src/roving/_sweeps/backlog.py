@@ -25,8 +25,8 @@ from roving._runs import index, sweep_record
 from roving._runs.files import write_whole, writing
 from roving._runs.lease import Lease, live_holder
 from roving._runs.signals import DeferredSignals
+from roving._runs.sweep_controllers import backlog_file, forget_backlog, note_recurring_job
 from roving._runs.tracker import Tracker
-from roving._variables import home
 from roving.backends import DriverSpec, Settings
 
 LOG = "sweep.log"
@@ -77,7 +77,7 @@ class Backlog:
     @classmethod
     def _stored(cls, folder: Path) -> Self:
         try:
-            backlog: Self = pickle.loads(_file_of(folder).read_bytes())
+            backlog: Self = pickle.loads(backlog_file(folder).read_bytes())
         except Exception:  # It is missing, or another release wrote it.
             return cls(folder)
         for batch in backlog._batches:  # Its last reader may have been killed before it could save.
@@ -150,21 +150,17 @@ class Backlog:
 
     def save(self) -> None:
         if self._job:
-            with writing(path := _file_of(self.folder)):
+            with writing(path := backlog_file(self.folder)):
                 path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            note_recurring_job(self.folder, *self._job)
             write_whole(path, pickle.dumps(self))
 
     def dismiss_job(self) -> None:
         """Cancel the recurring job, if there is one, and forget what was stored for it."""
         if self._job:
-            _file_of(self.folder).unlink(missing_ok=True)
+            forget_backlog(self.folder)
             backends.create(self._job[0]).drivers.remove(self._job[1])
             self._job = None
-
-
-def _file_of(folder: Path) -> Path:
-    """Return where a backlog is stored. Others may be able to write in the sweep's own folder."""
-    return Path(home(), "sweeps", f"{sweep_record.digest(str(folder.absolute()))}.pickle")
 
 
 def _cluster_of(entry: index.Entry) -> list[object]:
@@ -173,7 +169,7 @@ def _cluster_of(entry: index.Entry) -> list[object]:
 
 def let_job_finish(folder: Path) -> None:
     """Wait while the recurring job has the sweep's folder, which is only for moments."""
-    if _file_of(folder).exists():
+    if backlog_file(folder).exists():
         _wait_for_other_host(folder)
 
 
@@ -188,7 +184,7 @@ def discard(folder: Path) -> int:
     if (backlog := Backlog._stored(folder)).has_job:
         backlog.dismiss_job()
         _wait_for_other_host(folder)
-        _file_of(folder).unlink(missing_ok=True)  # A turn that had begun has stored it again.
+        forget_backlog(folder)  # A turn that had begun has stored it again.
     return len(backlog.folders)
 
 
@@ -196,7 +192,7 @@ def main(path: str) -> None:
     """Take one turn as the recurring job, in the way that `DriverJobs.submit_recurring` asks."""
     show_notices()
     if not sweep_record.read(folder := Path(path)):
-        return _file_of(folder).unlink(missing_ok=True)
+        return forget_backlog(folder)
     going: list[Tracker] = []
     try:
         with DeferredSignals(), contextlib.ExitStack() as stack:
@@ -219,9 +215,11 @@ def _take_turn(folder: Path, going: list[Tracker]) -> bool:
     """Add to the runs that are going, and say whether any are left to submit."""
     backlog = Backlog._stored(folder)
     if not backlog.has_job:
-        raise RovingError(f"This job cannot read {_file_of(folder)}, which has the unsent runs.")
+        raise RovingError(
+            f"This job cannot read {backlog_file(folder)}, which has the unsent runs."
+        )
     going += (sent := backlog.top_up(going))
     inform(f"Submitted {counted(len(sent), 'run')}, with {len(backlog.folders):,} to come.")
     if not backlog.folders:
-        _file_of(folder).unlink()
+        forget_backlog(folder)
     return bool(backlog.folders)

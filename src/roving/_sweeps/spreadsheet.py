@@ -6,14 +6,16 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from roving._errors import UsageError
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
-_TOTAL = re.compile(r"((grand |sub-? ?)?totals?( .+)?|sum|summe|gesamt|average|avg|mean|Σ):?", re.I)
-_FORMULA = re.compile(r"=(sum|subtotal|average)\(.*", re.I)
+_TOTAL = re.compile(
+    r"((grand |sub-? ?)?totals?( .+)?|sum|summe|gesamt|average|avg|mean|median|Σ):?", re.I
+)
+_FORMULA = re.compile(r"=(sum|subtotal|average|median|counta?)\(.*", re.I)
 _UNIT = re.compile(
     r"[(\[].*[)\]]|\W+|\w*/\w+|°.|n/?a|[kmµun]?[gmsb]|[kmg](i?b|hz)|hz|h|int(eger)?|float|"
     r"per .+|percent|(\w+[- ])?(thousand|million|unit|sec|second|min|minute|hour|day|step|epoch|"
@@ -113,14 +115,18 @@ def _is_of_totals(row: Row, others: Sequence[Row]) -> bool:
         return True
     has_gaps = any(not cell and all(r[place] for r in others) for place, cell in enumerate(row))
     given = {place: _value(row[place]) for place in numbers if _NUMBER.fullmatch(row[place])}
+
+    def agree(summary: Callable[[list[float]], float]) -> list[bool]:
+        return [_is_near(value, summary(numbers[place])) for place, value in given.items()]
+
     sums = [_is_near(value, sum(numbers[place])) for place, value in given.items() if value]
-    means = [_is_near(value, statistics.fmean(numbers[place])) for place, value in given.items()]
-    adds_up = bool(sums) and (all(sums) or (all(means) and bool(labels)))
+    is_average = all(agree(statistics.fmean)) or all(agree(statistics.median))
+    adds_up = bool(sums) and (all(sums) or (is_average and bool(labels)))
     if not labels:
         return adds_up and has_gaps and len(others) > 1
     is_plain = any("total" in row[place].lower() for place in labels)
     varies = any(len(set(numbers[place])) > 1 for place in given)
-    return has_gaps or (is_plain and any(sums)) or (adds_up and varies)
+    return has_gaps or (is_plain and any(sums + agree(len))) or (adds_up and varies)
 
 
 def _is_near(shown: float, exact: float) -> bool:

@@ -1,7 +1,7 @@
 """What `ppo` reaches with its presets for two board games, as medians of three seeds.
 
 They are trained for a time, and then played on PettingZoo's own environments against the searches
-of games_search.py. It all takes over an hour. For a part, a shorter trial or other seeds, set
+of games_search.py. It all takes 25 minutes. For a part, a shorter trial or other seeds, set
 BENCHMARKS_GAMES=tictactoe, BENCHMARKS_SHARE=0.01 or BENCHMARKS_SEEDS="0 1".
 """
 
@@ -16,6 +16,8 @@ from roving import rl
 SEEDS = tuple(map(int, os.environ.get("BENCHMARKS_SEEDS", "0 1 2").split()))
 SHARE = float(os.environ.get("BENCHMARKS_SHARE", "1"))
 GAMES = max(round(1000 * SHARE), 10)
+MINUTES = 5 * SHARE
+"""For Connect Four, whose targets allow 20."""
 CONNECT_FOUR = {
     "random play": ("random", 0.97),
     "a search of two plies": (connect_four_search(2), 0.6),
@@ -39,16 +41,16 @@ def tic_tac_toe() -> Iterator[Figure]:
 
 
 def connect_four() -> Iterator[Figure]:
-    runs = train("classic/connect_four-v3", seconds=1200 * SHARE)
+    runs = train("classic/connect_four-v3", seconds=60 * MINUTES)
     for name, (opponent, target) in CONNECT_FOUR.items():
         points = [
             rl.evaluate(run.path, against=opponent, episodes=GAMES, opening_moves=2).points
             for run in runs
         ]
-        name = f"Connect Four after 20 minutes: points against {name}"
+        name = f"Connect Four after {MINUTES:g} minutes: points against {name}"
         yield Figure(name, points, at_least=target, detail=by_seed(SEEDS, points))
     steps = [run.metrics[-1]["steps"] for run in runs]
-    yield Figure("Connect Four: steps in 20 minutes", steps, detail=by_seed(SEEDS, steps))
+    yield Figure(f"Connect Four: steps in {MINUTES:g} minutes", steps, detail=by_seed(SEEDS, steps))
     curves.draw("connect_four")
 
 

@@ -58,8 +58,9 @@ export class Notices {
   set(topic, text, level = "warning") {
     if (text) this.#said.set(topic, [level, text]);
     else this.#said.delete(topic);
-    const distinct = new Map([...this.#said.values()].map(([level, text]) => [text, level]));
-    redraw(this.element, [...distinct], (all) =>
+    // Several calls may be waiting for one target, each with its own count of seconds.
+    const distinct = new Map([...this.#said.values()].map(([level, text]) => [text.replace(/ \(\d+ s\)/, ""), [text, level]]));
+    redraw(this.element, [...distinct.values()], (all) =>
       all.map(([text, level]) => h("p.notice", { "data-level": level }, prose(text))),
     );
   }

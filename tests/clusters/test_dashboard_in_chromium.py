@@ -42,6 +42,12 @@ def project(user, monkeypatch):
     return user.folder
 
 
+@pytest.fixture(autouse=True)
+def list_of_runs(visit):
+    """Load the page first: Chromium drops its requests when Docker adds a network interface."""
+    visit()
+
+
 def submit(words, backend, name, **options):
     image = {"image": BASE_IMAGE} if backend in CONTAINERS else {}
     return roving.submit(words, on=backend, name=name, **image | options)
@@ -52,19 +58,19 @@ def notices(page):
     return page.locator(".page > .notices")
 
 
-def open_tab(page, name):
-    page.get_by_role("link", name=name, exact=True).click()
+def open_tab(page, *names):
+    for name in names:
+        page.get_by_role("link", name=name, exact=True).click()
 
 
 @pytest.mark.parametrize("backend", [each for each in REMOTE if each in WAITS])
 @pytest.mark.long_on("docker", "ray")
-def test_a_pending_run_says_why_and_then_that_it_never_started(backend, page, visit, monkeypatch):
+def test_a_pending_run_says_why_and_then_that_it_never_started(backend, page, monkeypatch):
     options, reason = WAITS[backend]
     if backend == "docker":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
         submit("sleep 600", backend, "first", **options)
     submit("true", backend, "waiting", **options)
-    visit()
     row = page.locator("tr.run", has_text="waiting")
     expect(row.locator(".state")).to_have_text("pending", **SLOWLY)
     expect(row).to_contain_text(reason, **SLOWLY)
@@ -106,11 +112,11 @@ def silence():
 
 
 @pytest.mark.lab
-def test_a_target_that_does_not_answer_is_named_and_holds_up_no_other(page, visit):
+def test_a_target_that_does_not_answer_is_named_and_holds_up_no_other(page):
     backend, options = ("ssh", {"hosts": "node2"}) if IS_HOSTS_LAB else ("kubernetes", {})
     submit("sh -c 'echo from afar; exec sleep 600'", backend, "far", **options)
     submit("echo from here", "local", "near")
-    visit("far", "logs")
+    open_tab(page, "far", "logs")
     expect(page.get_by_role("log")).to_have_text("from afar", **SLOWLY)
     with silence():
         expect(page.locator(".title .state")).to_have_text("unknown", **SLOWLY)
@@ -133,12 +139,12 @@ def test_a_target_that_does_not_answer_is_named_and_holds_up_no_other(page, visi
 @pytest.mark.parametrize("backend", REMOTE)
 @pytest.mark.long_on("docker", "slurm", "ray")
 def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
-    backend, user, page, visit, project
+    backend, user, page, project
 ):
     user.write("main.py", TRAINS_AND_CANNOT_SAVE)
     python = "python" if backend in CONTAINERS else sys.executable
     run = submit([python, "main.py"], backend, "script", workers_on="local", **to_lend(backend))
-    visit("script", "logs")
+    open_tab(page, "script", "logs")
     came_to = page.get_by_role("log").get_by_text("It came to")
     expect(came_to).to_be_attached(**SLOWLY)
     result = f"Evaluation return{came_to.text_content().split()[-1]} ± "
@@ -161,7 +167,7 @@ def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
     expect(page.locator(".title .state")).to_have_text("failed", **SLOWLY)
     expect(notices(page)).to_contain_text("status 3 after it was asked to stop")
     assert (run.status().state, run.status().exit_status) == ("failed", 3)
-    page.reload()
+    open_tab(page, "Runs", "script")
     expect(summary).to_contain_text(result, **SLOWLY)
     open_tab(page, "logs")
     expect(page.get_by_role("log")).to_contain_text("No room for the checkpoint", **SLOWLY)
@@ -170,9 +176,9 @@ def test_a_scripts_training_is_read_in_its_job_and_a_failure_to_save_is_shown(
 
 @pytest.mark.long
 @pytest.mark.parametrize("backend", REMOTE)
-def test_a_run_that_obeys_stop_is_stopped_and_no_more(backend, page, visit):
+def test_a_run_that_obeys_stop_is_stopped_and_no_more(backend, page):
     submit("sh -c 'echo ready; sleep 600'", backend, "obeys")
-    visit("obeys", "logs")
+    open_tab(page, "obeys", "logs")
     expect(page.get_by_role("log")).to_have_text("ready", **SLOWLY)
     page.get_by_role("button", name="Stop").click()
     page.get_by_role("button", name="Stop run").click()

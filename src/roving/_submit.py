@@ -14,6 +14,7 @@ from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runs import call
 from roving._runs.arrays import ArraySubmission
+from roving._runs.launching import launch
 from roving._runs.run import Run
 from roving._runs.submission import Submission, stem_of
 
@@ -65,7 +66,7 @@ def submit(
         given |= {"on": on} if on else {}
         words, source = ([], what) if _describes_roles(what) else (_command(what), None)
         submission, command, files = arrange(words, source, given)
-    run = submission.launch(command, files)
+    run = launch(submission, command, files)
     _attend([run], options)
     return run
 

@@ -1,6 +1,8 @@
 """Chains of runs, and `submit_all`, on the real engines."""
 
 import json
+import shutil
+import time
 
 import pytest
 from engines import IS_HOSTS_LAB, REMOTE, command, eventually, evict, objects, squeue
@@ -52,6 +54,19 @@ def test_a_chain_of_three_passes_files_along(backend, user):
     folder = user.status("a")["folder"].replace("~", "$HOME")
     release = 'until touch "$0/go" 2>/dev/null; do sleep 0.1; done'
     user("exec", "a", "--", "sh", "-c", release, folder)
+    if backend in ("kubernetes", "ssh", "ray"):  # The chain needs nothing of this machine.
+        home = user.folder.with_name("home")
+        away = home.rename(home.with_name("away"))
+
+        def has_finished():
+            listed = json.loads(user("ls", "--on", backend, "--json").stdout)
+            return ("c", "finished") in [(run["name"], run["state"]) for run in listed]
+
+        try:
+            eventually(lambda: time.sleep(2) or has_finished(), "c to finish", 400)
+        finally:
+            shutil.rmtree(home, ignore_errors=True)
+            away.rename(home)
     assert user("wait", "c").stdout == "c: finished.\n"
     trail = "a saw []\nb saw ['A']\nc saw ['A', 'B']\n"
     assert (user.folder / "ignored/trail").read_text() == trail

@@ -150,6 +150,72 @@ def test_a_sweep_whose_predecessor_has_failed_is_cancelled():
     assert why in cli("wait", "s", status=1)
 
 
+@pytest.fixture
+def host(tmp_path_factory, monkeypatch):
+    """The options for an SSH host that is this machine."""
+    folder = tmp_path_factory.mktemp("host")
+    (folder / "ssh").write_text('#!/bin/sh\nfor last; do :; done\nexec sh -c "$last"\n')
+    (folder / "ssh").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setenv("ROVING_HOME", str(folder / "home"))
+    Path("roving.toml").write_text(
+        f"backend = 'ssh'\nhosts = ['here']\njob_folder = '{folder}'\npython = '{sys.executable}'"
+    )
+    yield folder
+    assert not waiters()
+    assert os.listdir(folder / "jobs") == []
+
+
+def gate_here():
+    return GATE.replace("go", os.path.abspath("go"), 1)
+
+
+@pytest.mark.long
+def test_a_controller_reads_the_files_of_a_run_that_have_come_home_meanwhile(host):
+    Path("doomed").touch()
+    first = shell(f"rm doomed; echo 1 > log; {gate_here()}; echo 2 >> log", detach=True, name="a")
+    wait_until(lambda: list(host.glob("jobs/a-*/stash/changes.json")))
+    wait_until(lambda: first.fetch() and Path("log").exists(), "a part of the log")
+    slow = shell(f"until [ -e {host}/go ]; do sleep 0.02; done", detach=True)
+    last = shell("echo 3 >> log; ls . runs/a", after=[first, slow], detach=True)
+    assert not waiters()
+    Path("go").touch()
+    first.result()
+    assert Path("log").read_text().split() == ["1", "2"]
+    cli("clean")
+    (host / "go").touch()
+    last.result()
+    assert Path("log").read_text().split() == ["1", "2", "3"]
+    assert {"doomed", "run.json"} & set(last.logs().split()) == {"run.json"}
+
+
+@pytest.mark.long
+def test_a_follower_with_a_controller_is_stopped_or_cancelled(host):
+    first = shell(f"{gate_here()}; exit 3", detach=True, name="a")
+    stopped = shell(">stopped", after=first, detach=True, name="b")
+    cancelled = shell(">cancelled", after=stopped, detach=True)
+    assert standing(cancelled) == ("pending", "it waits for b")
+    stopped.stop()
+    assert standing(cancelled) == ("cancelled", "It was to follow b, which was stopped.")
+    last = shell(">last", after=first, detach=True)
+    Path("go").touch()
+    wait_until(lambda: list(host.glob("jobs/*-waiter-*/status")), "the controller to end")
+    assert standing(last) == ("cancelled", "It was to follow a, which failed.")
+    cli("wait", "a", status=1)
+
+
+@pytest.mark.long
+def test_a_controller_follows_a_sweeps_controller(host):
+    point = gate_here() + '; echo {n} > "$ROVING_RUN_DIR/out"'
+    cli("sweep", "--detach", "--name=s", "--grid=n=1,2", "--", "sh", "-c", point)
+    last = shell("cat runs/s/*/out", after="s", detach=True)
+    assert not waiters()
+    Path("go").touch()
+    cli("wait", "s")
+    last.result()
+    assert last.logs().split() == ["1", "2"]
+
+
 @pytest.mark.long
 def test_a_training_goes_on_from_one_that_had_not_begun_when_it_was_submitted():
     shell(GATE, name="gate")

@@ -3,6 +3,7 @@
 import pytest
 
 import roving
+from roving._runs.launching import launch
 from roving._runs.submission import Submission
 from roving.backends._local.drivers import LocalDrivers
 
@@ -34,7 +35,7 @@ def test_the_same_command_again_leaves_a_live_run_its_hosts(calls):
     run = roving.submit("sleep 600", name="first")
     try:
         with pytest.raises(roving.UsageError, match="first is still"):
-            Submission(None, {"name": "first", "up": True, "down": True}, "first").launch(["true"])
+            launch(Submission(None, {"name": "first", "up": True, "down": True}, "first"), ["true"])
     finally:
         run.stop()
     assert not calls

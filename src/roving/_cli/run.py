@@ -101,6 +101,7 @@ def run(
 ) -> None:
     """Run a command or a group of roles, here or on a cluster, and end with its status."""
     from roving import _swap
+    from roving._runs import launching
     from roving._submit import arrange
 
     of_group = {"replicas": replicas, "restarts": restarts}
@@ -115,7 +116,7 @@ def run(
     if not (settings.detach or settings.dry_run) and submission.can_run_here():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sys.exit(submission.run_here(command, files))
-    started = submission.launch(command, files)
+    started = launching.launch(submission, command, files)
     if settings.dry_run:
         return
     if not settings.detach:

@@ -297,12 +297,13 @@ def run_elsewhere(
     submission: "Submission", verb: str, words: list[str], fresh: bool, as_json: bool
 ) -> None:
     """Submit the same verb as a job and, unless it is detached, stay until it ends."""
+    from roving._runs.launching import launch
     from roving._runs.record import read_record
 
     own = [f"--name={submission.name}", f"--out={submission.entry.folder}"]
     if fresh:
         own.append("--fresh")
-    run = submission.launch(submission.python("roving", verb, *own, *words))
+    run = launch(submission, submission.python("roving", verb, *own, *words))
     if submission.settings.dry_run:
         return
     if submission.settings.detach:

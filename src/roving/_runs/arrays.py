@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from roving._errors import UsageError
 from roving._messages import counted
-from roving._runs import call, index, targets, validation, waiter
+from roving._runs import call, index, launching, targets, validation, waiter
 from roving._runs.run import Run
-from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission, fetch_ended_runs
 from roving._runs.tracker import Tracker
 from roving._variables import ITEM
@@ -43,15 +42,12 @@ class ArraySubmission(Submission):
         self.prepare(command, files | pickled)
         at_once = parallel or self.drivers.capacity(self.settings.driver_resources)
         runs = [self._member(command, number) for number in range(len(pickled))]
+        what = f"{counted(len(runs), 'run')} of {self.name}"
         if self.settings.dry_run:
-            specs = [spec for _, spec in runs]
-            print(waiter.render(specs, self.backend, self.predecessors, at_once))
-            return [self._never_sent(entry) for entry, _ in runs]
-        with index.reserving(self.entry), DeferredSignals():
+            return launching.launch_all(self, runs, at_once, what)
+        with index.reserving(self.entry):
             index.retire(self._replaced())
-            entries = waiter.send(runs, self.backend, self.extras, self.predecessors, at_once)
-            self._announce(f"{counted(len(runs), 'run')} of {self.name}", entries[-1])
-        return [Run._of(Tracker(entry, self.backend)) for entry in entries]
+            return launching.launch_all(self, runs, at_once, what)
 
     def _replaced(self) -> list[index.Entry]:
         """Refuse a folder that is in use, and list the runs that had it before it was deleted."""

@@ -7,7 +7,7 @@ the same: its code is frozen when it is submitted, and its data is packed when i
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -46,6 +46,11 @@ class Predecessor:
     def is_queued(self) -> bool:
         """Whether each run that it is to have is with an engine."""
         return bool(self._run.entry.job)
+
+    def on_engine(self) -> Entry | None:
+        """Return the entry by which a job on its cluster could follow it, if there is one."""
+        entry = index.load(self.key) or self._run.entry
+        return entry if entry.job or entry.controller else None
 
     def wait(self) -> Ending:
         """Wait for its end, and fetch its files."""
@@ -96,6 +101,10 @@ class SweepPredecessor:
         if sweep_controllers.has_recurring_job(self._folder):
             return False
         return all(entry or read_record(folder) for folder, entry in self._points().items())
+
+    def on_engine(self) -> Entry | None:
+        controllers = sweep_controllers.controllers_of(self._folder)
+        return controllers[-1].entry if controllers else None
 
     def wait(self) -> Ending:
         """Wait for its end, and fetch its runs' files."""
@@ -187,26 +196,25 @@ def runs_of(predecessors: Iterable[AnyPredecessor]) -> list[Tracker]:
     return [run for each in predecessors for run in each.runs()]
 
 
-def runs_before(runs: Sequence[Tracker]) -> list[Tracker]:
-    """List the runs that these have followed, and so on to their chains' starts, nearest first."""
-    found, seen = [*runs], {run.entry.id for run in runs}
-    for run in found:
-        for key in run.entry.after:
-            if os.path.isabs(key):
-                earlier = SweepPredecessor(Path(key)).runs()
-            else:
-                earlier = [Tracker(entry)] if (entry := index.load(key)) else []
-            found += (each for each in earlier if each.entry.id not in seen)
-            seen.update(each.entry.id for each in earlier)
-    return found[len(runs) :]
+def before(predecessors: Sequence[AnyPredecessor]) -> list[AnyPredecessor]:
+    """List those that these have followed, and so on to their chains' starts, nearest first."""
+    found, seen = [*predecessors], {each.key for each in predecessors}
+    for each in found:
+        for key in (key for run in each.runs() for key in run.entry.after if key not in seen):
+            seen.add(key)
+            if reference := key if os.path.isabs(key) else index.load(key):
+                found.append(restore(reference))
+    return found[len(predecessors) :]
 
 
 def bring_home(runs: Sequence[Tracker], backend: Backend) -> list[Entry]:
     """Fetch the files of runs that have finished. Returns those whose folder a follower lacks."""
+    # In order, since a later run may have changed an earlier one's files.
+    for run in sorted(runs, key=lambda run: run.entry.created):
+        if run.entry.has_files_away or run.entry.is_held:
+            run.conclude()
     lacked = []
     for run in runs:
-        if run.entry.has_files_away:
-            run.conclude()
         if run.entry.has_files_away:
             raise RovingError(
                 f"The files of {run.name} could not be brought to its follower. "
@@ -225,20 +233,34 @@ def _mounts_volume_of(entry: Entry, backend: Backend) -> bool:
     return is_near and entry.volume_source in {each.source for each in backend.settings.volumes}
 
 
-def with_results(code: bytes, finished: Sequence[AnyPredecessor], backend: Backend) -> bytes:
-    """Fetch these predecessors' files, and return the code bundle that a follower needs.
+def with_results(
+    code: bytes,
+    predecessors: Sequence[AnyPredecessor],
+    backend: Backend,
+    shipped: Sequence[str] = (),
+    without: Collection[str] = (),
+) -> bytes:
+    """Fetch the files of a chain's runs, and return the code bundle that its follower needs.
 
-    It has the working folder's data as that is now, and their run folders.
+    That has the working folder's data as it is now, and their run folders. The files that were
+    `shipped` stay in it even if they are ignored. Runs whose ids are in `without` are left out.
     """
-    settings, root, runs = backend.settings, os.path.realpath("."), runs_of(finished)
-    before = runs_before(runs)
-    earlier = bring_home(before[::-1], backend)[::-1]  # A later run may change their files.
+
+    def ended(found: Sequence[AnyPredecessor]) -> list[Tracker]:
+        return [run for run in runs_of(found) if not (run.entry.id in without or run.is_live())]
+
+    settings, root = backend.settings, os.path.realpath(".")
+    runs, further = ended(predecessors), ended(before(predecessors))
+    earlier = bring_home(further, backend)
     nearest = bring_home(runs, backend)
-    if backend.storage.is_shared or not (finished and settings.ship and code):
+    if backend.storage.is_shared or not ((runs or further) and settings.ship and code):
         return code
     results, volumes = merging.delivered(root), backend.host_folders()
-    snapshot = Snapshot(root, settings.include, settings.ship_limit, volumes, results)
-    written = merging.delivered(root, {run.entry.id for run in (*runs, *before)})
+    include = [*filter(os.path.exists, shipped), *settings.include]
+    if without:  # They may be the ones to write it.
+        include = [*filter(os.path.exists, include)]
+    snapshot = Snapshot(root, include, settings.ship_limit, volumes, results)
+    written = merging.delivered(root, {run.entry.id for run in (*runs, *further)})
     if left := [name for name in written if snapshot.skipped.get(name) == PAST_THE_LIMIT]:
         raise _too_large(merging.first_few(left), settings.ship_limit)
     room = (settings.ship_limit << 20) - snapshot.size
@@ -269,10 +291,14 @@ def _folders_that_fit(
     return files
 
 
+def place_in_copy(folder: str, name: str) -> str:
+    """Return where a job's copy of the working folder has a run folder of this machine."""
+    place = os.path.relpath(folder)
+    return str(RUNS / name) if place.partition("/")[0] == ".." else os.path.join(".", place)
+
+
 def _files_of(entry: Entry, of_replay: bool) -> dict[str, str]:
-    folder, place = entry.local, os.path.relpath(entry.local)
-    if place.partition("/")[0] == "..":
-        place = str(RUNS / entry.name)
+    folder, place = entry.local, place_in_copy(entry.local, entry.name)
     names = [name for name in outputs.names_to_send(folder) if is_segment(name) == of_replay]
     if entry.sweep and not of_replay:  # Its sweep's record and table.
         names += (f"../{path.name}" for path in Path(folder).parent.glob("*.*"))

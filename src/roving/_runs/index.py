@@ -105,6 +105,14 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     """The process that is to submit its job, if it has none yet."""
     waiting: str = ""
     """Why that has not."""
+    controller: str = ""
+    """The job that does the waiter's work, if that is done on the cluster."""
+    holds: list[str] = []
+    """The runs whose files that job is to read, oldest first."""
+    is_held: bool = False
+    """Whether its job was kept when its files came home, since such a job is to read them."""
+    held_stash: str = ""
+    """The stash that was left on its volume for the same reason."""
 
     @property
     def is_waiting(self) -> bool:
@@ -352,10 +360,10 @@ def reserving(entry: Entry) -> Iterator[None]:
         yield
 
 
-def cluster_of(settings: Mapping[str, Any]) -> list[object]:
+def cluster_of(settings: Mapping[str, Any]) -> str:
     """Return what tells one cluster from another, given the settings that are not at defaults."""
     name = settings.get("backend", Settings().backend)
-    return [name, *map(settings.get, backends.find(name).cluster_options)]
+    return json.dumps([name, *map(settings.get, backends.find(name).cluster_options)])
 
 
 def sharing_folder_with(new: Entry) -> list[Entry]:

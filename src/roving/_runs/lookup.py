@@ -95,6 +95,11 @@ def known_to(backend: Backend, target: str | None) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.created)
 
 
+def job_of(entry: Entry, backend: Backend) -> str:
+    """Find the job that a controller has submitted for a run, or return ""."""
+    return next((each.job for each in known_to(backend, None) if each.id == entry.id), "")
+
+
 def reached_through(backend: Backend, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Give a run's settings this backend's way to the cluster, for its submitter's may not work."""
     of_client = backend.client_options

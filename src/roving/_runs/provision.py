@@ -45,7 +45,7 @@ def clean(
     for entry in [lookup.find(run, on) for run in runs] or index.entries():
         run = Tracker(entry)
         try:
-            if on not in (None, entry.target) or run.is_live():
+            if on not in (None, entry.target) or run.is_live() or run.is_held():
                 continue
             if discard and (runs or (entry.has_files_away and not entry.is_foreign)):
                 run.discard()  # Another machine's run must be named.

@@ -1,7 +1,7 @@
 """Turning launch options into a driver's job: its name, its folder, its code and its spec.
 
 `Submission` checks the options, `prepare` packs the code and prepares the backends, `spec`
-describes the job, and `launch` submits it and records it in the index.
+describes the job, and `launching` submits it and records it in the index.
 """
 
 import contextlib
@@ -21,19 +21,16 @@ from roving import _variables
 from roving._bundle import credentials
 from roving._bundle.bundle import Bundle
 from roving._bundle.library import as_zip
-from roving._bundle.merging import first_few
 from roving._config import Settings, Volume
 from roving._config.sources import as_variables
 from roving._cpus import arithmetic_variables
 from roving._errors import RovingError, UsageError
-from roving._messages import counted, describe_exit, inform, notice
+from roving._messages import counted, describe_exit, notice
 from roving._runner.job_runner import EARLIER_RUN
-from roving._runs import chains, index, lookup, mirror, outputs, provision, validation, waiter
+from roving._runs import chains, index, lookup, mirror, outputs, provision, validation
 from roving._runs.files import RUNS, refuse_as_name, safe_name
 from roving._runs.index import Entry
 from roving._runs.record import Record, read_record
-from roving._runs.run import Run
-from roving._runs.signals import DeferredSignals
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
 from roving._version import __version__
@@ -62,19 +59,6 @@ def place(entry: Entry, storage: Storage, wanted: Path, volumes: Sequence[Volume
     """Return the entry with the place of its files, and the folder that a fetch would use."""
     chosen = storage.place(entry.name, entry.id, wanted, volumes)
     return entry.with_place(chosen, os.path.abspath(RUNS / entry.name if chosen.volume else wanted))
-
-
-def what_survives(entry: Entry, storage: Storage, settings: Settings) -> str:
-    """Tell the user where a new run's files will be."""
-    if not entry.folder:
-        return "It runs its image's own command, and has no run folder."
-    when = f"with `roving fetch {entry.name}`" if settings.detach else "when it ends"
-    if entry.is_only_in_job and settings.discard:
-        return "Its files will not be kept."
-    if entry.is_only_in_job:
-        return f"Its files are kept {storage.waits_for_fetch()}, and come here {when}."
-    others = f" Other files that it writes come here {when}." if entry.has_changes_away else ""
-    return f"Its run folder is {entry.shown_folder}.{others}"
 
 
 def in_words(seconds: float) -> str:
@@ -180,43 +164,14 @@ class Submission:
     def name(self) -> str:
         return self.entry.name
 
+    @property
+    def out(self) -> Path:
+        """Its folder, as the setting `out` would name it."""
+        return self._wanted
+
     def python(self, module: str, *arguments: str) -> list[str]:
         """Return the command that runs a module in the job."""
         return [self.drivers.python, "-m", module, *arguments]
-
-    def launch(self, command: list[str], files: Mapping[str, bytes] = {}) -> Run:
-        """Submit the job, or with `dry_run` print it, and return the run."""
-        with self._reserved(command, files) as spec:
-            if self.settings.dry_run:
-                print(waiter.render([spec], self.backend, self.predecessors))
-                return self._never_sent(self.entry)
-            with DeferredSignals():  # A job that the engine has taken must get into the index.
-                replaced = index.sharing_folder_with(self.entry)
-                unsent = [(self.entry, spec)]
-                (self.entry,) = waiter.send(unsent, self.backend, self.extras, self.predecessors)
-                index.retire(replaced)
-                self._announce(self.name, self.entry)
-        run = Tracker(self.entry, self.backend)
-        run.gives_up = not self.settings.detach
-        return Run._of(run)
-
-    def _never_sent(self, entry: Entry) -> Run:
-        empty = entry.with_place(Place(entry.folder, here=entry.local), "")
-        return Run._of(Tracker(empty, self.backend))
-
-    def _announce(self, what: str, last: Entry) -> None:
-        if last.ending:
-            notice(f"{what} will not start. {last.ending.reason}")
-            return
-        limit = self.settings.time
-        limited = f", with a time limit of {in_words(limit)}" if limit else ""
-        after = f", to start after {first_few([*last.after.values()])}" if last.after else ""
-        survives = what_survives(last, self.storage, self.settings)
-        if last.slot is not None:
-            survives = f"Their run folders will be in {os.path.dirname(last.local)}."
-        inform(f"Submitted {what} to {last.target}{after}{limited}. {survives}")
-        if last.is_waiting and not self.backend.is_here:
-            inform(f"A process on this machine hands {last.name} over in its turn, so leave it on.")
 
     def is_given(self, path: str) -> bool:
         """Whether a path is in a predecessor's run folder, which the job gets in any case."""
@@ -236,7 +191,7 @@ class Submission:
                 self.register(job)
                 reservation.close()
 
-            spec = reservation.enter_context(self._reserved(command, files))
+            spec = reservation.enter_context(self.reserved(command, files))
             return self._local_drivers.run_here(spec, on_start=register)
 
     def adopt(self, name: str, folder: Path) -> None:
@@ -251,7 +206,7 @@ class Submission:
         self.register(self._local_drivers.this_process())
 
     @contextlib.contextmanager
-    def _reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
+    def reserved(self, command: list[str], files: Mapping[str, bytes]) -> Iterator[DriverSpec]:
         """Give the driver's spec. Within the block, the run's name and folder stay free."""
         with contextlib.ExitStack() as reservation:
             self._refuse_before_up()

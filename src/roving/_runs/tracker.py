@@ -38,6 +38,8 @@ _SECONDS_QUEUED = 7 * 86400.0
 _LONGEST_PAUSE = 5.0
 _OUT_OF_MEMORY = "Its job was OOMKilled"
 _WAITS = "it waits for"
+CANCELLED = 3
+"""The exit status of a follower's controller that has found a predecessor not to finish."""
 UNKNOWN = Ending("ended", "Its job is gone.")
 
 
@@ -62,6 +64,10 @@ def judge(status: JobStatus | None, record: Record | None) -> Ending:
 def waits_for(names: Sequence[str]) -> str:
     """Say why a run is pending that is to follow these, or with none is one of many."""
     return f"{_WAITS} {first_few(list(names)) or 'its turn'}"
+
+
+def _is_pending(status: JobStatus | None) -> bool:
+    return bool(status and status.state == "pending")
 
 
 def _has_started(entry: Entry) -> bool:
@@ -174,17 +180,53 @@ class Tracker:
         going, why = self._survey_predecessors()
         if why:
             return JobStatus("ended", "can never start", permanent=True)
-        return status._replace(reason=waits_for(going)) if going and self.entry.job else status
+        has_no_news = self.entry.job or self.entry.controller  # A waiter here keeps it up to date.
+        return status._replace(reason=waits_for(going)) if going and has_no_news else status
 
     def _own_status(self) -> JobStatus | None:
-        if self.is_waiting():
-            said = index.last_words_of_waiter(self.entry.waiter)
-            if self.is_waiting():  # Or the waiter's work was done, and it has gone for that.
-                if said is None:
-                    return JobStatus("pending", self.entry.waiting, queued=True)
-                reason = f"was never submitted: the process that waited to do so has gone. {said}"
-                return JobStatus("ended", reason.strip(), permanent=True)
+        if self.is_waiting() and (status := self._status_of_wait()):
+            return status
         return self.drivers.status(self.entry.job) if self.entry.job else None
+
+    def _status_of_wait(self) -> JobStatus | None:
+        """Ask whatever is to submit the run. Returns None if that has been done."""
+        said = index.last_words_of_waiter(self.entry.waiter)
+        if not self.is_waiting():  # The waiter's work is done, and it has gone for that.
+            return None
+        waiting = JobStatus("pending", self.entry.waiting, queued=True)
+        if said is None:
+            return waiting
+        if not (job := self.entry.controller):
+            reason = f"was never submitted: the process that waited to do so has gone. {said}"
+            return JobStatus("ended", reason.strip(), permanent=True)
+        status = self.drivers.status(job) or JobStatus("ended", "has gone")
+        if status.state != "ended":
+            return waiting
+        if self._take_over_from_controller(has_submitted=status.exit_status == 0):
+            return None
+        output = b"".join(data for _, data in self.drivers.output(job, False, {}))
+        said = output.decode(errors="replace").strip().rpartition("\n")[2]
+        if status.exit_status == CANCELLED:
+            self._cancel(Ending("cancelled", self._survey_predecessors()[1] or said))
+            return None
+        reason = f"was never submitted: the job that waited to do so {status.reason}. {said}"
+        return JobStatus("ended", reason.strip(), permanent=True)
+
+    def _take_over_from_controller(self, has_submitted: bool = False) -> bool:
+        """Learn the job that its ended controller has submitted. False if there is none."""
+        if not ((job := lookup.job_of(self.entry, self.backend)) or has_submitted):
+            return not self.is_waiting()  # Another terminal may have seen it to its end.
+        self._change(lambda e: replace(e, job=job, waiter="", waiting="") if e.is_waiting else e)
+        self._remove_controller()
+        return True
+
+    def _remove_controller(self) -> None:
+        if (job := self.entry.controller) and not self.entry.is_foreign:
+            if (status := self.drivers.status(job)) and status.state != "ended":
+                self.drivers.stop(job)
+            self.drivers.remove(job)
+            self.backend.storage.release(job)
+            self.update(controller="")
 
     def is_waiting(self) -> bool:
         """Whether it is still with its waiter, and so has no job."""
@@ -216,10 +258,22 @@ class Tracker:
     def is_live(self) -> bool:
         return self.summary().state in ("pending", "running")
 
+    def is_held(self) -> bool:
+        """Whether the controller of a follower has yet to read its files from the engine."""
+        followers = (Tracker(e) for e in index.followers(self.entry) if self.entry.id in e.holds)
+        return any(run.is_waiting() and _is_pending(run._status_of_wait()) for run in followers)
+
+    def _conclude_held(self) -> None:
+        """Conclude the runs that its controller read. Their files must come home before its own."""
+        for entry in filter(None, map(index.load, self.entry.holds)):
+            if entry.is_held or (entry.needs_fetch and not entry.is_controller):
+                Tracker(entry).conclude()
+
     def summary(self, thorough: bool = False) -> RunStatus:
         """Say how the run stands. Only if `thorough` may it start a job to read its record."""
         self._refresh()
-        entry, status = self.entry, None if self.entry.ending else self.job_status()
+        status = None if self.entry.ending else self.job_status()
+        entry = self.entry
         if status and status.state != "ended":
             ending = Ending(status.state, status.reason)
         elif not entry.job and live_holder(Path(entry.local)):
@@ -270,6 +324,7 @@ class Tracker:
     def _cancel(self, ending: Ending) -> Ending:
         """End a run that has not started, and never will."""
         self._change(lambda entry: replace(entry.without_files_away(), ending=ending))
+        self._remove_controller()
         self._remove()
         return ending
 
@@ -402,7 +457,14 @@ class Tracker:
         if not self.entry.is_waiting:
             return False
         with index.fetching(self.entry):
-            return self.is_waiting() and bool(self._cancel(Ending("stopped")))
+            if self.is_waiting() and (job := self.entry.controller):
+                self.drivers.stop(job)
+                self._take_over_from_controller()
+            if not self.is_waiting():
+                return False
+            self._cancel(Ending("stopped"))
+        self._conclude_held()
+        return True
 
     def expect_no_files(self, status: JobStatus) -> None:
         """Note that a job that is withdrawn has written nothing, unless it had started before."""
@@ -417,6 +479,7 @@ class Tracker:
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
         """Within this block, no other thread or terminal fetches or removes this run."""
+        self._conclude_held()
         with (
             self._concluding,
             contextlib.nullcontext()
@@ -455,8 +518,17 @@ class Tracker:
         if is_final:  # First, so that no one fetches what is half deleted.
             self._change(Entry.without_changes_away)
         if is_final and entry.is_on_volume and not entry.is_foreign:
-            with contextlib.suppress(NotThere), outputs.opened(entry, storage) as files:
-                files.delete(entry.place.stash)
+            if self.is_held():
+                self.update(is_held=True, held_stash=entry.place.stash)
+            else:
+                self._delete(entry.place.stash)
+
+    def _delete(self, stash: str) -> None:
+        with (
+            contextlib.suppress(NotThere),
+            outputs.opened(self.entry, self.backend.storage) as files,
+        ):
+            files.delete(stash)
 
     def conclude(self) -> Ending:
         """Fetch what an ended run would lose, and then remove its job."""
@@ -531,6 +603,13 @@ class Tracker:
     def _remove(self) -> None:
         entry = self.entry
         if entry.job and not entry.is_foreign:
+            if entry.ending and entry.ending.state == "finished" and self.is_held():
+                self.update(is_held=True)
+                return
+            if entry.held_stash:
+                self._delete(entry.held_stash)
+            if entry.is_held:
+                self.update(is_held=False, held_stash="")
             remove = self.drivers.erase if entry.settings.get("down") else self.drivers.remove
             remove(entry.job)
             self.backend.storage.release(entry.job)

@@ -1,8 +1,8 @@
-"""Handing runs to an engine in their turn: after their predecessors, and only so many at once.
+"""The waiter, which submits runs in their turn: after their predecessors, and so many at once.
 
-An engine that queues does the waiting itself. What it cannot take is left with the *waiter*, a
-process that outlives its submitter and holds nothing of the cluster's. Such a run is in the index
-with no job. Whoever submits or stops it holds its lock, so one that is stopped never starts.
+It is a process that outlives its submitter, and holds nothing of the cluster's. A run that is left
+with it is in the index with no job. Whoever submits or stops such a run holds its lock, so one that
+is stopped never starts.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ Unsent = tuple[Entry, DriverSpec]
 
 
 @dataclasses.dataclass
-class _Orders:
+class Orders:
     """All that a waiter is given. It holds secrets, and so stays in memory."""
 
     settings: Settings
@@ -46,63 +46,23 @@ class _Orders:
     runs: list[Unsent]
     at_once: int
     going: list[Entry]
+    shipped: Sequence[str] = ()
+    """Files of the working folder that the runs are to have, even if they are ignored."""
 
 
-def send(
-    runs: Sequence[Unsent],
-    backend: Backend,
-    extras: Collection[str],
-    predecessors: Sequence[chains.AnyPredecessor] = (),
-    at_once: int = 1,
-) -> list[Entry]:
-    """Submit these runs, or leave them with a waiter, and record them in the index."""
-    names = {each.key: each.name for each in predecessors}
-    runs = [(replace(entry, after=names), spec) for entry, spec in runs]
-    going, why = chains.survey(predecessors)
-    if why:
-        return [_save(_never_started(entry, Ending("cancelled", why))) for entry, _ in runs]
-    sent: list[Entry] = []
-    if (awaited := chains.for_engine(going, backend)) is not None:
-        finished = [each for each in predecessors if each not in going]
-        runs = _for_their_turn(runs, finished, awaited, backend)
-        try:
-            _submit(runs, backend, at_once, [], sent.append)
-        except QueueFull:
-            if len(runs) == 1:
-                raise
-    if not (rest := runs[len(sent) :]):
-        return sent
-    after = [each.reference for each in predecessors] if going else []
-    orders = _Orders(backend.settings, extras, after, [*rest], at_once, sent)
-    return [*sent, *_leave(orders, going)]
-
-
-def _for_their_turn(
+def for_their_turn(
     runs: Sequence[Unsent],
     finished: Sequence[chains.AnyPredecessor],
     awaited: Sequence[Entry],
     backend: Backend,
+    shipped: Sequence[str] = (),
 ) -> list[Unsent]:
     """Give runs the files of the predecessors that have finished, and name the others' jobs."""
-    code = chains.with_results(runs[0][1].bundle, finished, backend)
+    code = chains.with_results(runs[0][1].bundle, finished, backend, shipped)
     return [chains.following(awaited, entry, spec._replace(bundle=code)) for entry, spec in runs]
 
 
-def render(
-    specs: Sequence[DriverSpec],
-    backend: Backend,
-    predecessors: Sequence[chains.AnyPredecessor] = (),
-    at_once: int = 1,
-) -> str:
-    """Return what the engine would be sent for these runs."""
-    awaited = chains.for_engine(chains.survey(predecessors)[0], backend) or ()
-    specs = [spec._replace(after=[entry.job for entry in awaited]) for spec in specs]
-    if len(specs) == 1:
-        return backend.drivers.render(specs[0])
-    return backend.drivers.render_all(specs, at_once)
-
-
-def _submit(
+def submit(
     runs: Sequence[Unsent],
     backend: Backend,
     at_once: int,
@@ -114,27 +74,27 @@ def _submit(
     if drivers.queues and runs[0][1].slot is not None:
         jobs = drivers.submit_all([spec for _, spec in runs], at_once, [e.job for e in going])
         for (entry, _), job in zip(runs, jobs, strict=False):
-            on_sent(_save(replace(entry, job=job)))
+            on_sent(save(replace(entry, job=job)))
         return
     taken = {entry.slot for entry in going}
     free = (slot for slot in itertools.count() if slot not in taken)
     for entry, spec in runs[: at_once - len(going)]:
         slot = None if spec.slot is None else next(free)
-        on_sent(_save(replace(entry, job=drivers.submit(spec._replace(slot=slot)), slot=slot)))
+        on_sent(save(replace(entry, job=drivers.submit(spec._replace(slot=slot)), slot=slot)))
 
 
-def _save(entry: Entry) -> Entry:
+def save(entry: Entry) -> Entry:
     index.save(entry)
-    for predecessor in entry.after:
+    for predecessor in {*entry.after, *entry.holds}:
         index.add_follower(predecessor, entry.id)
     return entry
 
 
-def _never_started(entry: Entry, ending: Ending) -> Entry:
+def never_started(entry: Entry, ending: Ending) -> Entry:
     return replace(entry.without_files_away(), ending=ending, waiter="")
 
 
-def _leave(orders: _Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entry]:
+def leave(orders: Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entry]:
     """Start a waiter for these runs."""
     name = os.urandom(4).hex()
     with index.holding_waiter(name) as lock:
@@ -147,17 +107,17 @@ def _leave(orders: _Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entr
         )
     threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
     waiting = waits_for([each.name for each in going])
-    entries = [_save(replace(entry, waiter=name, waiting=waiting)) for entry, _ in orders.runs]
+    entries = [save(replace(entry, waiter=name, waiting=waiting)) for entry, _ in orders.runs]
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:  # The runs will say why it died.
         pickle.dump(orders, process.stdin)
     return entries
 
 
-class _Waiter:
+class Waiter:
     """Starts the runs that it was left, each in its turn."""
 
-    def __init__(self, orders: _Orders) -> None:
+    def __init__(self, orders: Orders) -> None:
         self._orders, self._runs = orders, orders.runs
         self._going = list(map(Tracker, orders.going))
         self._news = self._last_room = time.monotonic()
@@ -165,12 +125,19 @@ class _Waiter:
         self._said = ""
 
     def see_through(self) -> None:
+        """Return once each run has a job or an ending."""
+        try:
+            self._see_through()
+        except RovingError as error:
+            self._end_all(Ending("failed", f"It could not be started. {error}"))
+
+    def _see_through(self) -> None:
         predecessors = [chains.restore(each) for each in self._orders.after]
         waited_for = predecessors
         while self._is_wanted() and waited_for:
             waited_for, why = self._patiently(lambda: chains.survey(predecessors))
             if why:
-                return self.end_all(Ending("cancelled", why))
+                return self._end_all(Ending("cancelled", why))
             if waited_for:
                 self._say(waits_for([each.name for each in waited_for]))
                 chains.pause(self._news)
@@ -178,7 +145,10 @@ class _Waiter:
             return None
         self._say("")
         backend = self._patiently(self._prepare)
-        self._runs = self._patiently(lambda: _for_their_turn(self._runs, predecessors, [], backend))
+        shipped = self._orders.shipped
+        self._runs = self._patiently(
+            lambda: for_their_turn(self._runs, predecessors, [], backend, shipped)
+        )
         self._last_room = time.monotonic()
         while self._is_wanted():
             self._patiently(lambda: self._top_up(backend))
@@ -225,7 +195,7 @@ class _Waiter:
                     wanted.append((replace(latest, waiter="", waiting=""), spec))
             if wanted:
                 going = [run.entry for run in self._going]
-                _submit(wanted, backend, self._orders.at_once, going, follow)
+                submit(wanted, backend, self._orders.at_once, going, follow)
         self._last_room = time.monotonic()
 
     def _say(self, reason: str) -> None:
@@ -233,8 +203,8 @@ class _Waiter:
             self._said, self._news = reason, time.monotonic()
             self._change_all(lambda entry: replace(entry, waiting=reason))
 
-    def end_all(self, ending: Ending) -> None:
-        self._change_all(lambda entry: _never_started(entry, ending))
+    def _end_all(self, ending: Ending) -> None:
+        self._change_all(lambda entry: never_started(entry, ending))
 
     def _change_all(self, change: Callable[[Entry], Entry]) -> None:
         for entry, _ in self._runs:
@@ -261,9 +231,5 @@ def _is_waiting(entry: Entry) -> bool:
 
 def main(name: str) -> None:
     """Be the waiter `name`, for the orders on standard input."""
-    waiter = _Waiter(pickle.load(sys.stdin.buffer))
-    try:
-        waiter.see_through()
-    except RovingError as error:
-        waiter.end_all(Ending("failed", f"It could not be started. {error}"))
+    Waiter(pickle.load(sys.stdin.buffer)).see_through()
     index.forget_waiter(name)

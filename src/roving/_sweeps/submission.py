@@ -5,7 +5,6 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -91,11 +90,6 @@ class SweepSubmission(Submission):
         member.variables = {key: points.fill(text, point) for key, text in self.variables.items()}
         member.variables[POINT] = json.dumps(point)
         return member
-
-    @property
-    def out(self) -> Path:
-        """The sweep's folder, as the setting `out` would name it."""
-        return self._wanted
 
     def prepare_for_controller(self, command: list[str]) -> None:
         """Prepare, and settle what a controller could not, as it lacks the working folder."""

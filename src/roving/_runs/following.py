@@ -1,0 +1,160 @@
+"""Leaving a follower with a controller on its predecessors' cluster, so no laptop need stay on.
+
+The controller is a waiter like any other, in a world of its own: a copy of the follower's working
+folder, and an index of the runs before it that were still going. Their jobs stay on the engine
+until it has read their files, even if those have come home meanwhile.
+"""
+
+import contextlib
+import functools
+import io
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from roving._bundle import merging
+from roving._errors import RovingError
+from roving._messages import say
+from roving._runner.common import unpack
+from roving._runs import chains, controller, index, lookup, waiter
+from roving._runs.files import RUNS
+from roving._runs.index import Entry
+from roving._runs.signals import DeferredSignals
+from roving._runs.submission import Submission
+from roving._runs.tracker import CANCELLED, waits_for
+from roving.backends import Backend, DriverSpec
+
+
+def is_on_cluster_of(going: Sequence[chains.AnyPredecessor], backend: Backend) -> bool:
+    """Whether all that these are waiting for is in the hands of this backend's engine."""
+    cluster, entries = index.cluster_of(backend.settings.changed()), [e.on_engine() for e in going]
+    return not backend.storage.is_shared and all(
+        entry and index.cluster_of(entry.settings) == cluster for entry in entries
+    )
+
+
+def leave(submission: Submission, entry: Entry, spec: DriverSpec) -> Entry:
+    """Submit a controller that will submit this run, and record the run in the index.
+
+    Raises:
+        CannotControl: The target cannot have one.
+    """
+    controller.check(submission)
+    name, predecessors = os.urandom(4).hex(), submission.predecessors
+    chain = [*predecessors, *chains.before(predecessors)]
+    held = sorted(filter(None, (each.on_engine() for each in chain)), key=lambda e: e.created)
+    waiting = waits_for([each.name for each in chains.survey(predecessors)[0]])
+    entry = replace(entry, waiter=name, waiting=waiting, holds=[e.id for e in held if not e.ending])
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(index.holding_waiter(name))  # Until the controller has taken over.
+        stack.callback(index.forget_waiter, name)
+        with contextlib.ExitStack() as undo:
+            waiter.save(entry)
+            undo.callback(index.forget, entry)
+            work = _work(submission, entry, spec, chain)
+            with DeferredSignals():
+                out, shown = (
+                    submission.out / "logs" / "waiter",
+                    ["waits", "to", "submit", entry.name],
+                )
+                job = controller.submit(submission, f"{entry.name}-waiter", out, work, {}, shown)
+                index.forget(job.entry)  # It is a part of the run.
+                index.save(entry := replace(entry, controller=job.entry.job))
+                undo.pop_all()
+        controller.await_start(job)
+    return entry
+
+
+def _work(
+    submission: Submission, entry: Entry, spec: DriverSpec, chain: Sequence[chains.AnyPredecessor]
+) -> controller.Work:
+    """Pack the files of the runs that have ended, and return the work that sees to the others."""
+    for held in filter(None, map(index.load, entry.holds)):
+        with index.fetching(held):  # Whoever began to remove its job has then finished.
+            pass
+    going = [each for each in chain if chains.survey([each])[0]]
+    entries = [_portable(held) for each in going if (held := each.on_engine())]
+    if len(entries) < len(going):
+        raise controller.CannotControl("A run before it is in the hands of this machine.")
+    ids, direct = {each.id for each in entries}, submission.predecessors
+    if why := chains.survey([each for each in direct if each not in going])[1]:
+        raise controller.CannotControl(why)
+    code = chains.with_results(spec.bundle, direct, submission.backend, without=ids)
+    # A fetch has brought these from a run that is not done with them.
+    stale = merging.delivered(os.path.realpath("."), ids)
+    after = [_place_of(each.key, each.name) for each in going if each in direct]
+    spec = spec._replace(bundle=code)
+    return functools.partial(_control, submission.backend, entry, spec, entries, after, stale)
+
+
+def _place_of(key: str, name: str) -> str:
+    """Return a run's id, or a folder's path in a copy of the working folder."""
+    return chains.place_in_copy(key, name) if os.path.isabs(key) else key
+
+
+def _portable(entry: Entry) -> Entry:
+    """Return an entry whose paths are relative to a copy of the working folder."""
+    if entry.sweep:
+        folder = Path(entry.local)
+        local = os.path.join(chains.place_in_copy(str(folder.parent), entry.sweep), folder.name)
+    else:
+        local = chains.place_in_copy(entry.local, entry.name)
+    if entry.home != os.getcwd():  # What it changes belongs in another working folder.
+        entry = entry.without_changes_away()
+    after = {_place_of(key, name): name for key, name in entry.after.items()}
+    return replace(entry, local=local, after=after, is_foreign=True, holds=[])
+
+
+def _control(
+    backend: Backend,
+    entry: Entry,
+    spec: DriverSpec,
+    entries: Sequence[Entry],
+    after: Sequence[str],
+    stale: Sequence[str],
+    report_ready: Callable[[], None],
+) -> int:
+    """Wait for the predecessors and submit the run, inside the controller."""
+    backend.drivers.check_controller()
+    is_restarted = controller.has_started_before()
+    report_ready()
+    if is_restarted and lookup.job_of(entry, backend):
+        return 0
+    with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
+        os.environ["ROVING_HOME"] = os.path.join(scratch, "home")
+        shipped = _enter_copy(spec.bundle, Path(scratch), stale)
+        for each in entries:
+            index.save(_settled(each, backend))
+        references = [index.load(key) or os.path.abspath(key) for key in after]
+        entry = replace(entry, after={}, holds=[], local=os.path.abspath(RUNS / entry.name))
+        index.save(entry)
+        orders = waiter.Orders(backend.settings, (), references, [(entry, spec)], 1, [], shipped)
+        waiter.Waiter(orders).see_through()
+        if not (outcome := index.load(entry.id)):
+            raise RovingError("The controller has lost its own files.")
+    if not outcome.ending:
+        return 0
+    say(" ".join(outcome.ending.reason.split()))
+    return CANCELLED if outcome.ending.state == "cancelled" else 1
+
+
+def _enter_copy(bundle: bytes, scratch: Path, stale: Sequence[str]) -> list[str]:
+    """Move into a copy of the working folder, and list its files."""
+    if bundle:
+        unpack(io.BytesIO(bundle), str(scratch))
+    (folder := scratch / "code").mkdir(exist_ok=True)
+    os.chdir(folder)
+    for name in stale:
+        Path(name).unlink(missing_ok=True)
+    return [str(path) for path in Path().rglob("*") if path.is_file() and not path.is_symlink()]
+
+
+def _settled(entry: Entry, backend: Backend) -> Entry:
+    """Return a portable entry for this process, whose working folder is the copy."""
+    local, settings = os.path.abspath(entry.local), lookup.reached_through(backend, entry.settings)
+    home = entry.home and (local if entry.sweep else os.getcwd())
+    after = {os.path.abspath(key) if "/" in key else key: n for key, n in entry.after.items()}
+    return replace(entry, local=local, home=home, settings=settings, after=after)

@@ -1,0 +1,113 @@
+"""Handing runs to their engine, or to whatever will do so in their turn.
+
+An engine that queues does the waiting itself. Failing that, a follower is left with a controller on
+its predecessors' cluster, and failing that with a waiter on this machine.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from roving._bundle.merging import first_few
+from roving._errors import QueueFull
+from roving._messages import inform, notice
+from roving._runs import chains, following, index, waiter
+from roving._runs.controller import CannotControl
+from roving._runs.index import Ending, Entry
+from roving._runs.run import Run
+from roving._runs.signals import DeferredSignals
+from roving._runs.submission import Submission, in_words
+from roving._runs.tracker import Tracker
+from roving._runs.waiter import Unsent
+from roving.backends import Place
+
+
+def launch(submission: Submission, command: list[str], files: Mapping[str, bytes] = {}) -> Run:
+    """Submit a run, or with `dry_run` print it, and return it."""
+    with submission.reserved(command, files) as spec:
+        replaced = index.sharing_folder_with(submission.entry)
+        (run,) = launch_all(submission, [(submission.entry, spec)], 1, submission.name)
+        if not submission.settings.dry_run:
+            index.retire(replaced)
+    run._tracker.gives_up = not submission.settings.detach
+    return run
+
+
+def launch_all(
+    submission: Submission, runs: Sequence[Unsent], at_once: int, what: str
+) -> list[Run]:
+    """Do the same for the runs of a prepared submission, which are known to the user as `what`."""
+    if submission.settings.dry_run:
+        print(_render(submission, runs, at_once))
+        entries = [each.with_place(Place(each.folder, here=each.local), "") for each, _ in runs]
+    else:
+        entries = _send(submission, runs, at_once)
+        _announce(submission, what, entries[-1])
+    return [Run._of(Tracker(entry, submission.backend)) for entry in entries]
+
+
+def _render(submission: Submission, runs: Sequence[Unsent], at_once: int) -> str:
+    going, drivers = chains.survey(submission.predecessors)[0], submission.drivers
+    awaited = chains.for_engine(going, submission.backend) or ()
+    specs = [chains.following(awaited, *run)[1] for run in runs]
+    return drivers.render_all(specs, at_once) if len(specs) > 1 else drivers.render(specs[0])
+
+
+def _send(submission: Submission, runs: Sequence[Unsent], at_once: int) -> list[Entry]:
+    """Submit these runs or leave them to wait, and record them in the index."""
+    backend, predecessors = submission.backend, submission.predecessors
+    names = {each.key: each.name for each in predecessors}
+    runs = [(replace(entry, after=names), spec) for entry, spec in runs]
+    going, why = chains.survey(predecessors)
+    if why:
+        return [waiter.save(waiter.never_started(e, Ending("cancelled", why))) for e, _ in runs]
+    if (awaited := chains.for_engine(going, backend)) is not None:
+        finished = [each for each in predecessors if each not in going]
+        runs = waiter.for_their_turn(runs, finished, awaited, backend)
+    elif len(runs) == 1 and following.is_on_cluster_of(going, backend):
+        try:
+            return [following.leave(submission, *runs[0])]
+        except CannotControl as error:
+            if (latest := index.load(runs[0][0].id)) and latest.ending:  # As by `roving stop`.
+                return [latest]
+            inform(f"{backend.settings.target} cannot start this run by itself. {error}")
+    sent: list[Entry] = []
+    with DeferredSignals():  # A job that the engine has taken must get into the index.
+        try:
+            if awaited is not None:
+                waiter.submit(runs, backend, at_once, [], sent.append)
+        except QueueFull:
+            if len(runs) == 1:
+                raise
+        if rest := [*runs[len(sent) :]]:
+            after = [each.reference for each in predecessors] if going else []
+            orders = waiter.Orders(backend.settings, submission.extras, after, rest, at_once, sent)
+            return [*sent, *waiter.leave(orders, going)]
+    return sent
+
+
+def _announce(submission: Submission, what: str, last: Entry) -> None:
+    if last.ending:
+        notice(f"{what} will not start. {last.ending.reason}".strip())
+        return
+    limit = submission.settings.time
+    limited = f", with a time limit of {in_words(limit)}" if limit else ""
+    after = f", to start after {first_few([*last.after.values()])}" if last.after else ""
+    inform(f"Submitted {what} to {last.target}{after}{limited}. {_what_survives(submission, last)}")
+    if last.is_waiting and not (last.controller or submission.backend.is_here):
+        inform(f"A process on this machine submits {last.name} in its turn, so leave it on.")
+
+
+def _what_survives(submission: Submission, entry: Entry) -> str:
+    """Tell the user where a new run's files will be."""
+    if entry.slot is not None:
+        return f"Their run folders will be in {submission.entry.local}."
+    if not entry.folder:
+        return "It runs its image's own command, and has no run folder."
+    when = f"with `roving fetch {entry.name}`" if submission.settings.detach else "when it ends"
+    if entry.is_only_in_job and submission.settings.discard:
+        return "Its files will not be kept."
+    if entry.is_only_in_job:
+        return f"Its files are kept {submission.storage.waits_for_fetch()}, and come here {when}."
+    others = f" Other files that it writes come here {when}." if entry.has_changes_away else ""
+    return f"Its run folder is {entry.shown_folder}.{others}"

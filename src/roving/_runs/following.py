@@ -72,8 +72,8 @@ def _work(
     submission: Submission, entry: Entry, spec: DriverSpec, chain: Sequence[chains.AnyPredecessor]
 ) -> controller.Work:
     """Pack the files of the runs that have ended, and return the work that sees to the others."""
-    for held in filter(None, map(index.load, entry.holds)):
-        with index.fetching(held):  # Whoever began to remove its job has then finished.
+    for earlier in filter(None, map(index.load, entry.holds)):
+        with index.fetching(earlier):  # Whoever began to remove its job has then finished.
             pass
     going = [each for each in chain if chains.survey([each])[0]]
     entries = [_portable(held) for each in going if (held := each.on_engine())]

@@ -63,7 +63,7 @@ if TYPE_CHECKING:
     from roving._cpus import cpu_count
     from roving._init import config, init, reset
     from roving._runs.run import Run
-    from roving._runs.tracker import RunStatus
+    from roving._runs.status import RunStatus
     from roving._submit import submit, submit_all
     from roving.connection import Pipe
     from roving.futures import Executor
@@ -111,7 +111,7 @@ _getattr, __dir__ = _lazy.attributes(
         "roving._init": "config init reset",
         "roving._config.resources": "meta",
         "roving._runs.run": "Run",
-        "roving._runs.tracker": "RunStatus",
+        "roving._runs.status": "RunStatus",
         "roving._submit": "submit submit_all",
         "roving.connection": "Pipe",
         "roving.futures": "Executor",

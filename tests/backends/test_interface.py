@@ -5,7 +5,7 @@ import pytest
 from roving import backends
 from roving._runs import lookup
 from roving._runs.record import Record
-from roving._runs.tracker import judge
+from roving._runs.status import judge
 from roving.backends import JobStatus
 
 pytestmark = pytest.mark.pure

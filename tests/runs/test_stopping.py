@@ -11,7 +11,7 @@ from support import wait_until
 import roving
 from roving._runs.index import Ending
 from roving._runs.record import Record
-from roving._runs.tracker import judge, judge_stop
+from roving._runs.status import judge, judge_stop
 from roving.backends import JobStatus
 
 AFTER = "after it was asked to stop"

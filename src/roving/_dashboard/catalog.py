@@ -20,10 +20,10 @@ from roving._dashboard.discovery import Discovery
 from roving._dashboard.results import Facts, without_path
 from roving._dashboard.storage import Missing
 from roving._errors import RovingError, Unreachable
-from roving._runs import tracker
 from roving._runs.files import RUNS
 from roving._runs.index import Entry
 from roving._runs.lease import attempts, live_holder
+from roving._runs.status import judge
 from roving._runs.tracker import Tracker
 
 LIVE = "pending", "running"
@@ -349,7 +349,7 @@ class Catalog:
                 has_had_lease = bool(attempts(folder))
             if not has_had_lease:
                 return PolledStatus("unknown", _NO_LEASE)
-        ending = tracker.judge(None, record)
+        ending = judge(None, record)
         return PolledStatus(ending.state, ending.reason, ending.exit_status)
 
     def _row(self, key: str, entry: Entry) -> tuple[dict[str, Any], Facts]:

@@ -19,7 +19,8 @@ from roving._runner import exec_helper, run_record, usage
 from roving._runs import call, lookup, outputs
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending, Entry
-from roving._runs.tracker import RunStatus, Tracker
+from roving._runs.status import RunStatus
+from roving._runs.tracker import Tracker
 from roving.backends import _remote_commands as remote_commands
 from roving.backends import storage_session
 

@@ -16,7 +16,8 @@ from roving._runs.files import RUNS
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.run import Run
-from roving._runs.tracker import Tracker, judge
+from roving._runs.status import judge
+from roving._runs.tracker import Tracker
 from roving._sweeps import backlog, handover, progress
 from roving._sweeps.progress import PointStatus
 from roving._sweeps.sweep import stop_all

@@ -148,7 +148,8 @@ def test_the_first_answer_stands_while_the_call_goes_on(tmp_path):
         elif items == [1] and first_time(tmp_path / "held"):
             wait_for_file(tmp_path / "end")
         elif items == [1]:
-            (tmp_path / "reissued").touch()
+            if not first_time(tmp_path / "reissued"):
+                (tmp_path / "reissued again").touch()
             wait_for_file(tmp_path / "end")
         return ["late"]
 
@@ -157,7 +158,9 @@ def test_the_first_answer_stands_while_the_call_goes_on(tmp_path):
         wait_for_file(tmp_path / "reissued")
         wait_until(lambda: result._answered[0])
         (tmp_path / "go").touch()
-        pool.apply(os.getpid)  # Only the straggler can run this, and only after its answer.
+        # Only the straggler can take either of these, and only after its answer.
+        task = pool.apply_async(os.getpid)
+        wait_until(lambda: task.ready() or (tmp_path / "reissued again").exists())
         assert not result.ready()
         (tmp_path / "end").touch()
         assert result.get(PATIENCE) == ["early", "late", "late"]

@@ -68,7 +68,7 @@ def test_a_follower_waits_reads_its_predecessors_files_and_has_the_code_that_it_
         second.fetch()
     Path("go").touch()
     assert second.result() == 0
-    assert second.logs().splitlines()[-1] == "as submitted hello"
+    assert second.logs().strip().endswith("as submitted hello")
 
 
 @pytest.mark.slow

@@ -153,6 +153,8 @@ def test_a_search_goes_on_in_a_controller(study):
     done = study.laptop(*words)
     assert "0 runs to start, 0 going, 3 finished" in done.stderr
     assert [state for state, _ in scores(done)] == ["finished"] * 3
+    if study.backend != "slurm":  # A new home's fetch leaves the cluster's copy.
+        study.laptop("clean", "--discard", "s-controller")
 
 
 if not IS_HOSTS_LAB:

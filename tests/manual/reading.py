@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 from support import wait_until
 
+import roving
+
 PROJECT = Path(__file__).parents[2]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
+PAGE_OF = {f"test_{page.stem.lower().replace('-', '_')}": page for page in PAGES}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^.*<<END\n(?s:.*?)^END$|^(?:.*\\\n)*.+", re.M)
 
@@ -56,6 +59,16 @@ TARGETS = """
     targets.aks.backend = "kubernetes"
 """
 
+SQUARES = ", 998001]"
+SAYS_ITS_RANK = "import os; print('rank', os.environ.get('RANK'))"
+KEEPS_A_POOL = """
+    import os, time, roving
+    with roving.Pool(1) as pool:
+        while not os.path.exists("enough"):
+            pool.map(time.sleep, [0.05] * 4)
+    print("Had enough.")
+"""
+
 
 class Step(NamedTuple):
     language: str
@@ -78,6 +91,14 @@ def steps(page):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def wait_for_workers(run, count):
+    wait_until(lambda: len(roving.Run(run).status().workers) == count, f"{count} workers")
+
+
+def files(reader, pattern):
+    return [path.name for path in sorted(reader.folder.glob(pattern)) if path.stat().st_size]
 
 
 class Reader:

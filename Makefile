@@ -31,7 +31,7 @@ FRAMEWORKS := $(VENV)/.libraries $(VENV)/.tensorflow
 .PHONY: demo check test test-slow test-supervised test-macos test-core test-conformance test-libraries
 .PHONY: test-install test-manual test-extras test-simulators stress
 .PHONY: test-clusters test-hosts test-containers test-site test-long test-oldest test-own-cluster
-.PHONY: lint figures bench bench-clusters bench-hosts install-tests compiled
+.PHONY: lint docs generate figures bench bench-clusters bench-hosts install-tests compiled
 # The targets share a venv, ports and cores.
 .NOTPARALLEL:
 
@@ -126,7 +126,7 @@ test-oldest: $(VENV)/.dev compiled
 	$(BIN)/uv pip install --quiet --python $(VENV)-oldest hypothesis pytest-timeout pytest-xdist
 	$(VENV)-oldest/bin/python -m pytest --quiet --numprocesses 3 -m "not long" $(OF_DEPENDENCIES)
 
-## The same on your own engines: see docs/contributing.md.
+## The same on your own engines: see docs/project/contributing.md.
 test-own-cluster: $(VENV)/.libraries $(VENV)/.extras compiled
 	$(BIN)/python -m pytest --quiet -m "not lab" $(OF_CONTAINERS)
 
@@ -136,12 +136,20 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-## Run every benchmark, and rebuild docs/benchmarks.md. Choose with BENCH=bench SUITES=pool.
+## Build the manual into site/. A broken link is an error.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+## Rewrite the manual's reference, and the keywords that editors complete, from the source.
+generate: $(VENV)/.lint
+	$(BIN)/python tools/generate.py
+
+## Run every benchmark, and rebuild docs/results.md. Choose with BENCH=bench SUITES=pool.
 BENCH ?= bench bench-clusters bench-hosts
 figures:
 	rm -f runs/benchmarks/*.png
 	$(MAKE) --keep-going $(BENCH) | $(PYTHON) -m benchmarks.page
-	for curve in runs/benchmarks/*.png; do test ! -e "$$curve" || cp "$$curve" docs; done
+	for curve in runs/benchmarks/*.png; do test ! -e "$$curve" || cp "$$curve" docs/images; done
 
 ## Roving against its peers. Choose with SUITES="pool messages".
 ## They have a venv of their own, since RLlib holds Gymnasium back.
@@ -186,6 +194,10 @@ $(VENV)/.learn: requirements/learn.txt $(VENV)/.dev
 $(VENV)/.lint: requirements/lint.txt $(VENV)/.learn
 	$(call install,--requirement $<)
 	$(call compile,$(VENV)/lib)
+	touch $@
+
+$(VENV)/.docs: requirements/docs.txt $(VENV)/.rl
+	$(call install,--requirement $<)
 	touch $@
 
 # With pip, whose settings may offer PyTorch's small build for the CPU.

@@ -1,7 +1,7 @@
-"""The files that are made from the settings are current, and tell a type checker the truth."""
+"""The files that are made from the source are current, and tell a type checker the truth."""
 
+import importlib
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,10 +33,11 @@ roving.init(connect="phone")  # wrong
 """
 
 
-def test_no_generated_file_is_stale():
-    files = runpy.run_path(str(PROJECT / "tools/generate.py"))["FILES"]
+def test_no_generated_file_is_stale(monkeypatch):
+    monkeypatch.syspath_prepend(PROJECT / "tools")
+    files = importlib.import_module("generate").FILES
     stale = [path for path, write in files.items() if (PROJECT / path).read_text() != write()]
-    assert not stale, "Run `python tools/generate.py`."
+    assert not stale, "Run `make generate`."
 
 
 @pytest.mark.slow

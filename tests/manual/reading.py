@@ -15,7 +15,9 @@ from support import wait_until
 import roving
 
 PROJECT = Path(__file__).parents[2]
+# The examples in docstrings are fragments, so the pages that are made of them are left out.
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
+PAGES = [page for page in PAGES if not page.name.endswith("api.md")]
 PAGE_OF = {f"test_{page.stem.lower().replace('-', '_')}": page for page in PAGES}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 COMMAND = re.compile(r"^.*<<END\n(?s:.*?)^END$|^(?:.*\\\n)*.+", re.M)

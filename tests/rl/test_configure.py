@@ -219,7 +219,7 @@ def test_every_mujoco_and_classic_control_task_has_a_valid_preset(algorithm):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/algorithms.md").read_text()
     keys = {
         key
         for algorithm in map(load, EVOLUTION)

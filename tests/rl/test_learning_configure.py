@@ -119,7 +119,7 @@ def test_presets_are_valid_as_they_stand(algorithm):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/algorithms.md").read_text()
     structs = [struct for each in map(load, LEARNERS) for struct in (each.Settings, each.Options)]
     keys = {key for struct in structs for key in struct.__struct_fields__}
     assert {key for key in keys if f"`{key}`" not in manual} == set()

@@ -1,6 +1,6 @@
 """The keywords of `rl.train` and `rl.maximize`, for editors and type checkers.
 
-Made by tools/generate.py from the classes of settings. Change those, and run it again.
+Made by tools/generate.py from the source. Change that, and run it again.
 """
 
 import os

@@ -1,0 +1,165 @@
+"""The reference pages of the Python API, made from the docstrings of the public names."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+import griffe
+from markdown_parts import code, one_line, page
+
+SOURCE = Path(__file__).parents[1] / "src"
+ABOUT = """
+This page describes the public names of {}. A name that the reference lacks is private, and may
+change. `help()` shows the same text.
+"""
+# These have pages of their own.
+APART = ("roving.rl", "roving.backends")
+LABELS = {"parameters": "Arguments", "other parameters": "Keywords"}
+WIDTH = 88
+
+
+def api_page() -> str:
+    modules = [each for each in public_modules(package()) if not each.path.startswith(APART)]
+    subject = "`roving` and its modules, apart from [`roving.rl`](rl-api.md) and\n"
+    return modules_page("Python API", subject + "[`roving.backends`](backend-api.md)", modules)
+
+
+def rl_page() -> str:
+    return modules_page("Reinforcement learning API", "`roving.rl`", [package()["rl"]])
+
+
+def backends_page() -> str:
+    return modules_page("Backend API", "`roving.backends`", public_modules(package()["backends"]))
+
+
+@cache
+def package() -> griffe.Module:
+    return griffe.load("roving", search_paths=[SOURCE], docstring_parser="google")
+
+
+def modules_page(title: str, subject: str, modules: Iterable[griffe.Module]) -> str:
+    described: dict[str, str] = {}
+    parts = [ABOUT.format(subject)]
+    for module in sorted(modules, key=lambda module: module.path):
+        parts += module_parts(module, described)
+    return page(title, *parts)
+
+
+def public_modules(module: griffe.Module) -> Iterator[griffe.Module]:
+    yield module
+    for name, member in module.members.items():
+        if not member.is_alias and member.is_module and not name.startswith("_"):
+            yield from public_modules(member)
+
+
+def module_parts(module: griffe.Module, described: dict[str, str]) -> Iterator[str]:
+    """Describe a module's names. `described` has the heading of each object that has one."""
+    yield f"## Module {module.path}"
+    yield from docstring_parts(module)
+    standard, elsewhere, own = [], [], []
+    for name in sorted(map(str, module.exports or ()), key=str.casefold):
+        member = resolved(module.members.get(name))
+        if member is None:
+            standard.append(f"`{name}`")
+        elif heading := described.get(member.path):
+            elsewhere.append(f"[`{name}`](#{heading.replace('.', '').lower()})")
+        elif not member.is_module:
+            described[member.path] = f"{module.path}.{name}"
+            own.append(member)
+    if standard:
+        yield f"These are the standard library's own: {', '.join(standard)}."
+    if elsewhere:
+        yield f"These are described above: {', '.join(elsewhere)}."
+    for member in own:
+        yield f"### {described[member.path]}"
+        yield from object_parts(member)
+
+
+def resolved(member: griffe.Object | griffe.Alias | None) -> griffe.Object | None:
+    """Follow imports to where Roving defines a name. Return None if another package does."""
+    try:
+        return member.final_target if isinstance(member, griffe.Alias) else member
+    except griffe.AliasResolutionError:
+        return None
+
+
+def object_parts(member: griffe.Object) -> Iterator[str]:
+    if member.is_function:
+        yield code(signature(member.name, member.parameters, member.returns), "text")
+    elif member.is_class and (parameters := list(member.parameters)[1:]):
+        yield code(signature(member.name, parameters), "text")
+    if member.is_class and (bases := [base for base in member.mro() if is_exported(base)]):
+        yield f"It extends `{bases[0].name}`."
+    yield from docstring_parts(member)
+    if member.is_class:
+        yield from member_parts(member)
+
+
+def is_exported(kind: griffe.Class) -> bool:
+    modules = public_modules(package())
+    return any(kind.name in map(str, module.exports or ()) for module in modules)
+
+
+def member_parts(kind: griffe.Class) -> Iterator[str]:
+    """Describe a class's attributes and methods, with those that it has from private bases."""
+    members = {}
+    for owner in [kind, *kind.mro()]:
+        if owner is not kind and is_exported(owner):
+            break
+        for name, member in owner.members.items():
+            if not name.startswith("_") and not member.is_alias and member.docstring:
+                members.setdefault(name, member)
+    if attributes := [member for member in members.values() if member.is_attribute]:
+        yield "Attributes:"
+        yield "\n".join(f"- `{each.name}`: {one_line(each.docstring.value)}" for each in attributes)
+    for method in (member for member in members.values() if member.is_function):
+        parameters = list(method.parameters)[0 if "staticmethod" in method.labels else 1 :]
+        yield f"#### {kind.name}.{method.name}"
+        yield code(signature(method.name, parameters, method.returns), "text")
+        yield from docstring_parts(method)
+
+
+def signature(name: str, parameters: griffe.Parameters, returns: object = None) -> str:
+    kinds = griffe.ParameterKind
+    words = []
+    for each in parameters:
+        if each.kind is kinds.keyword_only and not any(word[0] == "*" for word in words):
+            words.append("*")
+        stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(each.kind, "")
+        default = "" if stars or each.default is None else f" = {each.default}"
+        annotation = f": {each.annotation}" if each.annotation else ""
+        words.append(f"{stars}{each.name}{annotation}{default}")
+    result = f" -> {returns}" if returns else ""
+    if len(line := f"{name}({', '.join(words)}){result}") <= WIDTH:
+        return line
+    return "".join([f"{name}(\n", *(f"    {word},\n" for word in words), f"){result}"])
+
+
+def docstring_parts(member: griffe.Object) -> Iterator[str]:
+    if not member.docstring:
+        return
+    for section in member.docstring.parse(warnings=False, returns_multiple_items=False):
+        kind = section.kind.value
+        if kind == "text":
+            yield section.value
+        elif kind == "admonition":
+            yield f"{section.title}:"
+            yield example(section.value.description)
+        elif kind == "examples":
+            yield "Examples:"
+            yield example("\n\n".join(text for _, text in section.value))
+        elif kind in ("returns", "yields"):
+            yield f"{kind.title()}: {one_line(section.value[0].description)}"
+        else:
+            yield f"{LABELS.get(kind, kind.title())}:"
+            yield "\n".join(map(item, section.value))
+
+
+def example(text: str) -> str:
+    return text if "```" in text else code(textwrap.dedent(text), "python")
+
+
+def item(entry: griffe.DocstringElement) -> str:
+    name = getattr(entry, "name", None) or entry.annotation
+    return f"- `{name}`: {one_line(entry.description)}"

@@ -126,7 +126,7 @@ test-oldest: $(VENV)/.dev compiled
 	$(BIN)/uv pip install --quiet --python $(VENV)-oldest hypothesis pytest-timeout pytest-xdist
 	$(VENV)-oldest/bin/python -m pytest --quiet --numprocesses 3 -m "not long" $(OF_DEPENDENCIES)
 
-## The same on your own engines: see docs/project/contributing.md.
+## The same on your own engines: see CONTRIBUTING.md.
 test-own-cluster: $(VENV)/.libraries $(VENV)/.extras compiled
 	$(BIN)/python -m pytest --quiet -m "not lab" $(OF_CONTAINERS)
 

@@ -29,7 +29,7 @@ def samples(probe: str) -> list[float]:
 
 def figures() -> Iterator[Figure]:
     for name, probe in SHARES.items():
-        yield Figure(name, samples(probe), "x ideal", at_least=0.85)
+        yield Figure(name, samples(probe), "x the ideal speed", at_least=0.85)
     for name, probe in RATES.items():
         yield Figure(name, samples(probe), "a second", at_least=5000)
     yield from compare(

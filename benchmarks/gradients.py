@@ -3,9 +3,11 @@
 Everyone has the same environments, batch, minibatch and epochs, separate 64x64 networks for the
 policy and the value, and normalised observations. On Pong, the two share the usual convolutions.
 Nobody evaluates. A step counts once, however often it is gone over, and the clock starts after two
-iterations, which start up and compile.
+iterations, which start up and compile. HalfCheetah has Roving's defaults, and not its preset.
 
 The one-function PPO is jax_peer.py, and always steps gymnax's CartPole. It normalises nothing.
+Against it there are 256 environments of 32 steps, minibatches of 2,048 and one epoch.
+RLtools needs a C++ compiler and `libopenblas-dev`.
 
 RLlib's APPO is set up like `appo` for one figure, and like `impala`, with one gradient step
 for a batch, for the other. It keeps a target network, which Roving does not. Its batches

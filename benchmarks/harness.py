@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from statistics import median
 
 OURS = "roving"
+TIMES = ("s", "ms", "µs", "ns")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def compare(
             yield Figure(
                 name,
                 [ours / their for ours, their in zip(samples[OURS], theirs, strict=True)],
-                f"x {peer}",
+                f"x the {'time' if unit in TIMES else 'speed'} of {peer}",
                 at_least=(at_least or {}).get(peer),
                 at_most=(at_most or {}).get(peer),
                 detail=medians({OURS: samples[OURS], peer: theirs}, unit),

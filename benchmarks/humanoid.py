@@ -24,7 +24,7 @@ def figures() -> Iterator[Figure]:
     curves.draw("humanoid", "--x=seconds")
     name = f"ppo on Humanoid-v5, until an evaluation reaches {AIM:,}"
     yield Figure(name, minutes, "minutes", at_most=MOST_MINUTES, detail=by_seed(SEEDS, minutes))
-    yield Figure("the same", steps, "steps", detail=by_seed(SEEDS, steps))
+    yield Figure("its steps until then", steps, "steps", detail=by_seed(SEEDS, steps))
     yield Figure(
         f"its return over {EPISODES} new episodes", returns, detail=by_seed(SEEDS, returns)
     )

@@ -1,5 +1,5 @@
-"""The figures page. `python -m benchmarks` prints a section for each suite, and this module, with
-that output piped into it, puts each in its place in docs/benchmarks.md.
+"""The results page. `python -m benchmarks` prints a section for each suite, and this module, with
+that output piped into it, puts each in its place in docs/results.md.
 
 A pipe joins them because a lab's view of the project is read-only.
 """
@@ -11,29 +11,36 @@ from pathlib import Path
 
 from benchmarks.harness import Figure, number
 
-PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+PAGE = Path(__file__).parents[1] / "docs/results.md"
 OPENING = re.compile(r"<!-- suite: (\w+) -->")
 CLOSING = "<!-- end -->"
 
 
 def section(suite: str, figures: Iterable[Figure], conditions: str) -> Iterator[str]:
-    """Lines of Markdown, each as soon as it has been measured."""
-    yield f"<!-- suite: {suite} -->"
-    yield "| | Median (range) | Target | Details |"
-    yield "| --- | --- | --- | --- |"
-    yield from map(row, figures)
-    yield from ("", conditions, CLOSING)
+    """Lines of Markdown, each as soon as it has been measured, and then the missed targets."""
+    yield from (f"<!-- suite: {suite} -->", "")
+    yield "| Measure | Median (range) | Details |"
+    yield "| --- | --- | --- |"
+    missed = []
+    for figure in figures:
+        yield row(figure)
+        if not figure.met:
+            missed.append(miss(figure))
+    yield from ("", conditions, "", CLOSING, *missed)
 
 
 def row(figure: Figure) -> str:
     value = f"{number(figure.value)} {figure.unit}".rstrip()
     if len(figure.samples) > 1:
         value += f" ({number(min(figure.samples))} to {number(max(figure.samples))})"
+    return f"| {figure.name} | {value} | {figure.detail} |"
+
+
+def miss(figure: Figure) -> str:
     bounds = ("at least", figure.at_least), ("at most", figure.at_most)
     target = ", ".join(f"{words} {bound:,g}" for words, bound in bounds if bound is not None)
-    if not figure.met:
-        target += ": **missed**"
-    return f"| {figure.name} | {value} | {target} | {figure.detail} |"
+    value = f"{number(figure.value)} {figure.unit}".rstrip()
+    return f"Missed: {figure.name} is {value}, and should be {target}."
 
 
 def rebuild(page: Path, output: Iterable[str]) -> list[str]:

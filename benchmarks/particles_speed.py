@@ -30,7 +30,7 @@ def figures() -> Iterator[Figure]:
                 yield Figure(
                     f"ppo steps a second, {task} {form}",
                     [ours / theirs for ours, theirs in zip(rates[form], rates[PEER], strict=True)],
-                    f"x {PEER}",
+                    f"x the speed of {PEER}",
                     at_least=target,
                     detail=medians({OURS: rates[form], PEER: rates[PEER]}, "steps/s"),
                 )

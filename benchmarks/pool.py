@@ -38,4 +38,4 @@ def figures() -> Iterator[Figure]:
         at_most={STANDARD: 2.5},
         rounds=9,
     )
-    yield absolute("idle worker", "MB", "idle_memory", at_most=30)
+    yield absolute("memory of an idle worker", "MB", "idle_memory", at_most=30)

@@ -60,7 +60,7 @@ def crowd(kind: str) -> Iterator[Figure]:
     yield Figure(
         f"es throughput, {WORKERS:,} workers ({kind}) in {JOBS} jobs",
         [ideal / row["seconds"] for row in rows],
-        "x ideal",
+        "x the ideal speed",
         at_least=0.75,
         detail=f"an iteration: {typical('seconds', 'between rounds of episodes', 'reissued')}; "
         f"its CPU seconds: {typical('driver', 'supervisors', 'workers', 'all else')}",
@@ -87,12 +87,12 @@ def one_slow_worker() -> Iterator[Figure]:
     yield Figure(
         f"an iteration with one worker of {FEW_WORKERS} made {SLOWNESS} times slower",
         [slow / usual for slow, usual in zip(*samples.values(), strict=True)],
-        "x none slow",
+        "x the time with none slow",
         at_most=1.3,
         detail=medians(samples, "s"),
     )
     yield Figure(
-        f"different parameters, bit for bit, after those {len(digests)} runs",
+        f"distinct sets of parameters, bit for bit, from those {len(digests)} runs",
         [len(set(digests))],
         at_most=1,
     )

@@ -1,4 +1,4 @@
-"""The files, classes and functions that docs/architecture.md names exist."""
+"""The files, classes and functions that ARCHITECTURE.md names exist."""
 
 import ast
 import re
@@ -9,9 +9,9 @@ import pytest
 
 pytestmark = pytest.mark.pure
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGE = (DOCS / "architecture.md").read_text(encoding="utf-8")
-SOURCE_LINK = re.compile(r"\[([^\]]+)\]\((\.\./[^)#]+)\)")
+PROJECT = Path(__file__).parents[1]
+PAGE = (PROJECT / "ARCHITECTURE.md").read_text(encoding="utf-8")
+SOURCE_LINK = re.compile(r"\[([^\]]+)\]\(([^)#]+)\)")
 NAME = re.compile(r"`([A-Za-z_]\w*(?:\.\w+)?)`")
 FILE_SUFFIXES = ".py", ".json", ".jsonl", ".toml"
 WALK_THROUGHS = "A task, from", "A run, from", "One PPO iteration"
@@ -40,14 +40,14 @@ def definitions(body):
 
 @cache
 def defined_in(link):
-    path = DOCS / link
+    path = PROJECT / link
     return set(definitions(ast.parse(path.read_bytes()).body)) if path.is_file() else set()
 
 
 def test_every_linked_file_exists():
     links = {link for _, link in SOURCE_LINK.findall(PAGE)}
     assert links
-    assert not {link for link in links if not (DOCS / link).exists()}
+    assert not {link for link in links if not (PROJECT / link).exists()}
 
 
 def test_a_linked_name_is_defined_in_the_file_that_it_links_to():

@@ -11,7 +11,8 @@ from manual.reading import BLOCK
 from roving._cli import _application
 
 pytestmark = pytest.mark.pure
-PAGES = [*reading.PAGES, reading.PROJECT / "lab/README.md"]
+OTHERS = "ARCHITECTURE.md", "CHANGELOG.md", "CONTRIBUTING.md", "lab/README.md"
+PAGES = [*reading.PAGES, *(reading.PROJECT / name for name in OTHERS)]
 
 
 def blocks(language):
@@ -33,6 +34,11 @@ def test_every_link_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 dead.append(f"{page.name}: {link}")
     assert not dead
+
+
+def test_the_source_points_to_no_page_since_an_installed_copy_has_none():
+    sources = (reading.PROJECT / "src").rglob("*.py")
+    assert not [path for path in sources if re.search(r"\bdocs/[\w/-]+\.md", path.read_text())]
 
 
 def test_every_python_example_compiles():

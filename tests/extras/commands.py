@@ -33,5 +33,5 @@ def result(*arguments, **options):
 
 def program(name):
     path = shutil.which(name)
-    assert path, f"{name} is not on PATH. See test-extras in docs/contributing.md."
+    assert path, f"{name} is not on PATH. See test-extras in CONTRIBUTING.md."
     return path

@@ -20,14 +20,14 @@ def test_readme(reader):
     reader.instead |= {"roving dashboard": "roving dashboard --port 0"}
     reader.write("ddp.py", SAYS_ITS_RANK)
     said = reader.follow("roving dashboard")
-    assert said.count(SQUARES) == 4
+    assert said.count(SQUARES) == 3
     assert "[worker-1] rank 1" in said
-    assert files(reader, "*.mp4") == ["cartpole.mp4", "humanoid.mp4"]
+    assert files(reader, "*.mp4") == ["humanoid.mp4"]
     reader.start("roving dashboard", says="http://127.0.0.1:")
     assert "ok      Workers" in reader.follow()
 
 
-def test_benchmarks(reader):
+def test_results(reader):
     reader.instead |= {"--watch": "--episodes 1", "--until 5000": "--set batch_steps=512"}
     assert "mean length 1,000 steps" in reader.follow()
 

@@ -79,6 +79,12 @@ def test_a_dockerfile_depends_on_code_only_if_that_is_not_shipped(recipe):
     assert recipe({"setup.sh": "edited"}).digest != first
 
 
+def test_a_dockerfile_depends_on_the_data_in_a_folder_that_it_copies(recipe):
+    first = recipe({"Dockerfile": "FROM x\nCOPY maps/ /opt/maps", "maps/a.json": "1"}).digest
+    assert recipe({"maps/load.py": "new", "notes.md": "new"}).digest == first
+    assert recipe({"maps/a.json": "2"}).digest != first
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [

@@ -22,6 +22,7 @@ from roving._bundle.environment import INSTALLER, InstallPlan
 from roving._bundle.requirements import names_pinned, of_roving, without_roving
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._config import Settings, read_text
+from roving._runner.collecting import folders_above
 from roving._runner.installer import JAX_FOR_CUDA, JAX_PLUGIN
 
 _REQUIREMENTS = re.compile(r"(.*/)?(.*requirements.*\.txt|requirements/.*\.txt|pyproject\.toml)")
@@ -165,7 +166,7 @@ def _for_dockerfile(
     given = of_project(root, settings, volumes, logins)
     names = {*given.names}
     own = of_roving({*extras, *_extras_copied(root, names)}, pinned=False)
-    inputs = names & {*_inputs(root, text)} if settings.ship else names - {"Dockerfile"}
+    inputs = _inputs(root, text, names) if settings.ship else names - {"Dockerfile"}
     paths = {name: os.path.join(root, name) for name in inputs - given.rewritten.keys()}
     files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
     files |= {name: rest.encode() for name, rest in given.rewritten.items() if name != "Dockerfile"}
@@ -218,11 +219,15 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _inputs(root: str, text: str) -> Iterator[str]:
-    """The files whose change calls for a new image, where code is shipped."""
-    copied = dockerfile.copied(root, text)
-    yield from (name for name in copied if not name.endswith((".py", ".ipynb", "Dockerfile")))
-    yield from _matches(root, (*_DEPENDENCY_FILES, *_IGNORE_FILES))
+def _inputs(root: str, text: str, names: set[str]) -> set[str]:
+    """Return those of the context's files whose change calls for a new image, if code is shipped.
+
+    They are the lists of packages, the ignore files, and the data in all that a `COPY` names.
+    """
+    copied = set(dockerfile.copied(root, text))
+    data = (name for name in names if not name.endswith((".py", ".ipynb", "Dockerfile")))
+    named = {name for name in data if not copied.isdisjoint([name, *folders_above(name)])}
+    return named | (names & {*_matches(root, (*_DEPENDENCY_FILES, *_IGNORE_FILES))})
 
 
 def _matches(root: str, patterns: Collection[str]) -> Iterator[str]:

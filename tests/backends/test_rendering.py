@@ -229,7 +229,7 @@ def test_another_package_can_add_a_backend_with_plain_options(tmp_path, scripts,
 
 
 def test_the_manuals_backend_runs_a_pool(tmp_path, scripts):
-    page = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/add-a-backend.md").read_text()
     (example,) = (b for b in re.findall(r"(?s)```python\n(.*?)```", page) if "(Backend)" in b)
     install_plug_in(tmp_path, f"{example}\nGreeter = ProcessBackend")
     source = """

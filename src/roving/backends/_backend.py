@@ -41,7 +41,10 @@ class Backend(abc.ABC):
     Options: Any = NoOptions
     """The class of `settings.options`: a `NamedTuple` or a frozen `msgspec.Struct`.
 
-    Each field is a setting that users can give. `Seconds` and `Size` also accept "90m" and "4G".
+    Each field is a setting, which users give in `roving.toml`, with `--option` or as a `ROVING_*`
+    variable. A field with no default is required, and the docstring under a field is its help.
+    The types `Seconds` and `Size` also accept "90m" and "4G". A field that is
+    `Annotated[str, PerRole()]` can differ between the roles of a group.
     """
 
     cluster_options: ClassVar[tuple[str, ...]] = ()
@@ -114,7 +117,8 @@ class Backend(abc.ABC):
         """Check the settings, build what jobs need, and return the backend that is to run them.
 
         The result's settings are resolved: they name the image, for example, and mean the same
-        on any machine. With `settings.dry_run`, nothing may be built or sent.
+        on any machine. Make it with `replace`. With `settings.dry_run`, nothing may be built or
+        sent.
 
         Args:
             extras: The extras of Roving's that jobs need, such as "rl".

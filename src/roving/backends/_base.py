@@ -3,6 +3,9 @@
 Workers' jobs end with the driver that submitted them, and are known only to it. A driver's job
 outlives its submitter, and must be found again from any machine. Both are opaque to a backend:
 it moves bytes and commands, and never unpickles anything.
+
+A driver's job cannot fetch its code from a laptop that may be closed. So the engine holds its
+bundle, which also lets an evicted driver start again.
 """
 
 from __future__ import annotations
@@ -85,7 +88,8 @@ class JobSpec(NamedTuple):
     """A request for identical workers' jobs.
 
     Each job must run `program` with Python, and with its own number, counted from 0, in the
-    environment variable that `INDEX_VARIABLE` names.
+    environment variable that `INDEX_VARIABLE` names. The program calls the driver, and fetches all
+    else by itself.
     """
 
     name: str
@@ -139,7 +143,7 @@ class WorkerJobs(abc.ABC):
         """Hand `count` jobs to the engine, and return their ids in the order of their numbers.
 
         If the site's limit on jobs leaves room for only some, submit the first of them and return
-        their ids. The driver asks for the others again later.
+        their ids. The driver asks for the others again later, in a new `JobSpec`.
 
         Raises:
             QueueFull: That limit leaves room for none at present.
@@ -290,6 +294,11 @@ class DriverJobs(abc.ABC):
 
     `job` is always the text that `submit` returned. It is stored, and may be passed to another
     instance in another process. A method raises `RovingError` if the engine refuses it.
+
+    `submit` puts the `job_runner_files` in a folder of the job, and runs the job runner there, with
+    the spec's `variables` and `secrets` in its environment. The job runner unpacks the code, runs
+    the user's command, and keeps its log and its changes to files. `stop` sends it SIGTERM. Unless
+    jobs share this machine's disk, the backend also needs a `RemoteStorage`.
 
     Args:
         settings: The backend's settings.

@@ -1,4 +1,8 @@
-"""What SSH and Ray have in common: plain hosts, where the host helper is the engine."""
+"""What SSH and Ray have in common: plain hosts, where the host helper is the engine.
+
+Neither has anything that keeps a job's files or enters it. So the host helper does that. It is sent
+with each request, and installed nowhere.
+"""
 
 import abc
 import contextlib

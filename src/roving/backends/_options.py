@@ -107,7 +107,9 @@ class DockerOptions(NamedTuple):
     network: Text = "bridge"
     """The network that containers join."""
     docker_host: Text = ""
-    """The engine's address. By default it is `DOCKER_HOST`, or the current context's."""
+    """The engine's address. By default it is `DOCKER_HOST`, or the current context's. With
+    `ssh://me@host`, Roving runs your own `ssh`, which must need no prompt, and each worker takes
+    two connections. A volume is then a folder that both machines must have."""
 
 
 class KubernetesOptions(NamedTuple):
@@ -135,9 +137,13 @@ class KubernetesOptions(NamedTuple):
     pod_template: Annotated[
         str | dict[str, Any], Rule("a YAML file's path, or a table"), _PER_ROLE
     ] = ""
-    """A YAML file or a table that is laid over every pod."""
+    """A YAML file or a table that is laid over every pod. Tables merge, and so do lists of named
+    tables. Tolerations are added, `null` removes, and anything else replaces. Set
+    `spec.securityContext.fsGroup` there to have one on a shared claim."""
     platform: Text = ""
-    """What images are built for, such as `linux/amd64`. By default it is the nodes' platform."""
+    """What images are built for, such as `linux/arm64`. Their pods get only such nodes. By default
+    it is the platform of most of the nodes that `node_selector` allows, or `linux/amd64` if you
+    may not list nodes."""
     ttl: Seconds = 0
     """How long an ended driver's Job is kept if no one removes it. Its files and its log stay on
     their claim. By default there is no limit, or one of an hour with `--discard`."""
@@ -147,25 +153,28 @@ class KubernetesOptions(NamedTuple):
     claim_size: Size = 10_240
     """The size of a run's own claim."""
     queue: Annotated[_Name, Flag("NAME")] = ""
-    """The Kueue `LocalQueue` in which jobs wait to be admitted. Time in it counts towards
-    `start_timeout` only if that is set."""
+    """The Kueue `LocalQueue` in which jobs wait to be admitted. By default it is the label
+    `kueue.x-k8s.io/queue-name` in `pod_template`, or the namespace's default queue. Time in it
+    counts towards `start_timeout` only if that is set."""
     cpu_limit: Annotated[_CpuLimit, Flag("N"), _PER_ROLE] = 0
     """The CPU limit of each pod. By default there is none, unless the namespace demands one."""
     secret_from: Annotated[_SecretNames, Flag("NAME[:KEY]"), _PER_ROLE] = ()
-    """A Secret of the namespace, as `NAME` or `NAME:KEY`, whose keys become variables."""
+    """A Secret of the namespace, as `NAME` or `NAME:KEY`, whose keys become variables of the
+    driver, its workers and its replicas."""
 
 
 class SlurmOptions(NamedTuple):
     """The settings of the `slurm` backend."""
 
     partition: Annotated[_Word, _PER_ROLE] = ""
-    """The partition of the driver and its arrays. To give workers another, make a second target
-    and use `--workers-on`."""
+    """The partition of the driver and its arrays. With several, as in `main,short`, a job waits for
+    any of them. To give workers another, make a second target and use `--workers-on`."""
     queue: Annotated[_Word, _PER_ROLE] = ""
     """Another name for `partition`. It wins if both are set."""
     clusters: _Word = ""
-    """The cluster that takes the jobs, as in `sbatch --clusters`. Of several, a run takes the one
-    where it would start first. By default it is `SLURM_CLUSTERS` or `SBATCH_CLUSTERS`."""
+    """The cluster that takes the jobs, as in `sbatch --clusters`. It must share your disk. Of
+    several, or `all`, a run and its workers take the one where the run would start first. By
+    default it is `SLURM_CLUSTERS` or `SBATCH_CLUSTERS`."""
     account: Annotated[_Word, _PER_ROLE] = ""
     """The account that is charged, as in `sbatch --account`."""
     qos: Annotated[_Word, _PER_ROLE] = ""
@@ -180,7 +189,8 @@ class SlurmOptions(NamedTuple):
     """Bash lines that run first in every job. One that fails ends the job, and is shown."""
     sbatch: Annotated[_Flags, _PER_ROLE] = ()
     """Any other options for batch jobs. They win over Roving's own. It refuses those that it must
-    decide itself, such as `--array` and `--output`."""
+    decide itself: `--array`, `--wrap`, `--wait`, `--test-only`, `--export`, `--output`, `--error`,
+    `--requeue` and `--no-requeue`."""
     srun: Annotated[_Flags, _PER_ROLE] = ()
     """Any other options for job steps. They come last, and so win."""
     apptainer: Annotated[_Flags, _PER_ROLE] = ()
@@ -188,7 +198,8 @@ class SlurmOptions(NamedTuple):
     workers_as: _WorkersAs = "auto"
     """Whether workers are a job `array` or `steps` of the driver's allocation."""
     python: Annotated[FilePath, _PER_ROLE] = ""
-    """The jobs' interpreter. By default it is the one that is running, or an image's `python3`."""
+    """The jobs' interpreter. By default it is the one that is running, or an image's `python3`,
+    which for workers must be of the driver's minor version."""
     job_folder: FilePath = ""
     """The folder for scripts' logs and keys, which only you can read. All nodes must share it. By
     default it is `slurm` in `ROVING_HOME`."""
@@ -198,11 +209,13 @@ class SshOptions(NamedTuple):
     """The settings of the `ssh` backend."""
 
     hosts: Annotated[tuple[str, ...], Rule("a list of hosts", read=_hosts), _PER_ROLE] = ()
-    """The hosts, by their names as `ssh` takes them."""
+    """The hosts, by their names as `ssh` takes them. Your `~/.ssh/config`, agent and `known_hosts`
+    apply. They may share a home folder."""
     ssh_options: _Flags = ()
     """Options for this machine's `ssh`, such as `"-F other-config"`."""
     python: Annotated[FilePath, _PER_ROLE] = ""
-    """The interpreter to use on the hosts, or to make the venv from."""
+    """The interpreter to use on the hosts, or to make the venv from. By default it is the path of
+    the one that is running, or else `python3.X` of its version, or else `python3`."""
     environment: _Name = ""
     """The venv's name, to use one that was made for other requirements. By default the name is a
     hash of the requirements."""
@@ -216,16 +229,19 @@ class RayOptions(NamedTuple):
 
     address: Text = ""
     """The cluster, as `HOST:6379` or `ray://HOST:10001`. If the first cannot be joined, as by
-    another user than Ray's, the second is tried. By default it is `RAY_ADDRESS`, or else `auto`."""
+    another user than Ray's, the second is tried. By default it is `RAY_ADDRESS`, or else `auto`.
+    `status`, `scale`, `exec`, `fetch` and `cp` need it as well as `dashboard`."""
     dashboard: Text = ""
     """The address of the Jobs API. By default it is `RAY_API_SERVER_ADDRESS`, or else port 8265 of
     the cluster's host."""
     token_file: FilePath = ""
     """A file that holds the cluster's token. By default Ray's own variables are used."""
     autoscale: Switch = False
-    """Wait for a node that does not exist yet."""
+    """Wait for a node that does not exist yet. Otherwise a request that no node is large enough for
+    is refused."""
     resources: Annotated[_Amounts, _PER_ROLE] = {}  # noqa: RUF012
-    """The custom resources that each worker needs, such as `{ TPU = 4 }`."""
+    """The custom resources that each worker or replica needs, such as `{ TPU = 4 }`. The driver
+    does not ask for them."""
     pip: Switch = False
     """Have Ray install the project's requirements and Roving's. It takes only a plain list, so
     export a lock as `requirements.txt`. Write an index's password as `${NAME}`, which the nodes

@@ -1,6 +1,7 @@
 """The caller's side of the exec helper: running one of its functions inside a job.
 
-A *request* is the name of a function of `_runner.exec_helper`, and then its arguments.
+A *request* is the name of a function of `_runner.exec_helper`, and then its arguments. It goes
+through the engine's own `exec`, so no port is opened, and the engine decides who may make one.
 """
 
 import contextlib

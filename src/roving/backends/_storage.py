@@ -2,7 +2,8 @@
 
 A run has two sets of files: its run folder, and what it changes under its working folder. On a
 shared disk both are in place. Any other job works in a copy of the user's folder, and keeps its
-changes in a stash beside its run folder, until both are fetched.
+changes in a stash beside its run folder, until both are fetched. Nothing above a backend knows
+which kind of storage it has.
 """
 
 from __future__ import annotations
@@ -208,7 +209,11 @@ class InPlace(Storage):
 
 
 class RemoteStorage(Storage):
-    """The storage of jobs that work in a copy: on a volume if they have one, or else their own."""
+    """The storage of jobs that work in a copy: on a volume if they have one, or else their own.
+
+    A subclass gives `own_place` and `open`. That can yield `Files(drivers, job)`, which fetches
+    through `DriverJobs.execute`.
+    """
 
     @abc.abstractmethod
     def own_place(self, name: str, run_id: str) -> Place:

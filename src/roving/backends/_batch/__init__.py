@@ -17,7 +17,14 @@ class BatchBackend(BatchScheduler):
 
     A subclass gives `submit_command`, `job_id`, `query`, `cancel_command` and `index_variable`.
     Roving writes the scripts, and uses the shared disk for the rest: the code's snapshot, the
-    environment, logs, exit statuses and the request to stop.
+    environment, logs, exit statuses and the request to stop. So the backend has pools, runs,
+    chains, sweeps as arrays, frozen code and Apptainer images, and a driver's workers are
+    cancelled even if it is killed.
+
+    The defaults ask as little of the scheduler as they can. Where yours can do better, override
+    `task_id`, `largest_array` or `environment`, or set `passes_environment`, `reports_exits`,
+    `unreachable_pattern` or `queue_full_pattern`. To signal, requeue or enter a job in the
+    scheduler's own way, have `drivers` return a subclass of `BatchDriverJobs`.
 
     These fields of a subclass's `Options` are honoured if it has them:
 

@@ -3,6 +3,9 @@
 A job is known as "ID FOLDER": the scheduler's id, and the job's folder on the shared disk, which
 holds the job runner's configuration, its log and its exit status. The runs of one submission share
 a snapshot of the code, so that later edits do not reach them. They work in the user's own folder.
+
+There is no connection between a driver's job and its submitter, which it must outlive. They
+communicate only through the scheduler's commands and the shared disk.
 """
 
 import contextlib
@@ -81,6 +84,7 @@ class BatchDriverJobs(DriverJobs):
     """The drivers' jobs of a `BatchBackend`.
 
     Subclass it to use what only some schedulers can do: signal a job, requeue it or enter it.
+    By default, `--requeue` and `--nodes` are refused.
 
     Args:
         scheduler: The backend, whose commands it runs.
@@ -136,7 +140,7 @@ class BatchDriverJobs(DriverJobs):
         return ["ssh", *options, "--", host, shlex.join(command)]
 
     def job_folders(self) -> Collection[str]:
-        """List the folders in which the user's jobs may have theirs."""
+        """List the folders in which to look for runs. By default it is only `job_folder`."""
         return [self.scheduler.folder]
 
     # The life of a job.

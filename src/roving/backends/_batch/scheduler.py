@@ -129,11 +129,11 @@ class BatchScheduler(Backend):
     # What a subclass may change.
 
     def task_id(self, job: str, index: int) -> str:
-        """Return the id of an array's task, as `query` and `cancel_command` spell it."""
+        """Return a task's id as `query` and `cancel_command` spell it. By default, JOB.INDEX."""
         return f"{job}.{index}"
 
     def largest_array(self) -> int:
-        """Return the most tasks that the site allows in one array."""
+        """Return the most tasks that the site allows in one array. By default it is 1000."""
         return 1000
 
     def environment(self) -> dict[str, str]:

@@ -84,7 +84,7 @@ class Access:
         if denied:
             raise RovingError(
                 f"In {self._cluster.api.namespace} you may not {', '.join(denied)}. "
-                "Ask for the role that Roving's manual lists for Kubernetes."
+                "Ask the cluster's administrator for the `edit` role there."
             )
 
     def account_for(self, spec: DriverSpec) -> tuple[str, list[Object]]:

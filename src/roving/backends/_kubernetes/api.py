@@ -43,7 +43,7 @@ _GROUPS = {
 }
 _ADVICE = {
     401: " Log in to the cluster again.",
-    403: " Ask the cluster's administrator for the rights that Roving's manual lists.",
+    403: " Ask the cluster's administrator for that right.",
 }
 
 

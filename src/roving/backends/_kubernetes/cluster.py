@@ -95,7 +95,7 @@ class Cluster:
         claims = [each["metadata"]["name"] for each in found]
         missing = f'persistentvolumeclaim "{volume.source}" not found in {self.api.namespace}.'
         if not claims:
-            raise UsageError(f"{missing} Create it, as Roving's manual shows for Kubernetes.")
+            raise UsageError(f"{missing} Create it, with the access mode ReadWriteMany.")
         if volume.source not in claims:
             raise UsageError(f"{missing} {unknown('claim', volume.source, claims)}")
 

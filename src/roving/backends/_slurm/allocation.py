@@ -3,6 +3,7 @@
 Slurm could divide them, but it gives each step whole cores, and hides from it the GPUs of its
 neighbours, which NCCL must open. So steps overlap, and their claims are kept in a ledger on the
 shared disk. Every driver in the allocation uses that ledger, so no two give away the same GPU.
+A CPU is a thread, as in Slurm's own counts, and workers are not pinned to theirs.
 """
 
 from __future__ import annotations

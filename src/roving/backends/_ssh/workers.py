@@ -1,4 +1,8 @@
-"""Workers over SSH. A job is one connection, which is its link too, so no port is opened."""
+"""Workers over SSH. A job is one connection, which is its link too, so no port is opened.
+
+That holds even where a host could call the driver. It costs a second encryption, but leaves one
+path to test.
+"""
 
 from __future__ import annotations
 

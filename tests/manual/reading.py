@@ -29,16 +29,13 @@ NOT_RUN = {
     "az ": "it needs an Azure account",
     "aws ": "it needs an AWS account",
     "kubectl apply": "the claim's storage class is Azure's",
-    "apiVersion: v1": "the claim's storage class is Azure's",
     "ssh -L": "it needs a login node",
     "roving cp data results:": "it needs a claim, as tests/clusters/containers has",
     "roving up ": "it needs hosts, as tests/clusters/hosts/test_ssh.py has",
     "roving down ": "it needs hosts, as tests/clusters/hosts/test_ssh.py has",
     "tensorboard --logdir": "tests/extras/test_sinks.py reads the same files",
     "[project.entry-points.": "examples/gridengine is installed so, in the lab",
-    "from typing import Annotated, NamedTuple": "tests/backends has plug-ins with such options",
     "import functools\nimport os": "tests/backends/test_rendering.py runs this backend",
-    "files = job_runner_files": "tests/backends/test_rendering.py has a plug-in that does this",
     "import subprocess\n\nimport pytest": "it needs PBS; examples/gridengine/tests is the same",
 }
 

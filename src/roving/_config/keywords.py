@@ -109,7 +109,7 @@ class _Settings(TypedDict, total=False):
     pod_template: str | Mapping[str, Any]
     """A YAML file or a table that is laid over every pod."""
     platform: str
-    """What images are built for, such as `linux/amd64`."""
+    """What images are built for, such as `linux/arm64`."""
     ttl: float | str
     """How long an ended driver's Job is kept if no one removes it."""
     storage_class: str
@@ -120,7 +120,8 @@ class _Settings(TypedDict, total=False):
     cpu_limit: float
     """The CPU limit of each pod."""
     secret_from: Sequence[str]
-    """A Secret of the namespace, as `NAME` or `NAME:KEY`, whose keys become variables."""
+    """A Secret of the namespace, as `NAME` or `NAME:KEY`, whose keys become variables of the
+    driver, its workers and its replicas."""
     partition: str | int
     """The partition of the driver and its arrays."""
     clusters: str | int
@@ -162,7 +163,7 @@ class _Settings(TypedDict, total=False):
     autoscale: bool
     """Wait for a node that does not exist yet."""
     resources: Mapping[str, float]
-    """The custom resources that each worker needs, such as `{ TPU = 4 }`."""
+    """The custom resources that each worker or replica needs, such as `{ TPU = 4 }`."""
     pip: bool
     """Have Ray install the project's requirements and Roving's."""
     runtime_env: Mapping[str, Any]

@@ -16,9 +16,7 @@ def test_self_play(reader):
 
 
 def test_own_learner(reader):
-    check = "assert collector.version == 20 and agent.weights.any()"
-    reader.python(then=f'if __name__ == "__main__": {check}')
-    reader.follow()
+    reader.python(then="assert collector.version == 20 and agent.weights.any()")
 
 
 def test_pytorch(reader):
@@ -28,7 +26,7 @@ def test_pytorch(reader):
 
 def test_vector_env(reader):
     reader.instead |= {"100_000": "1", '"MlpPolicy", (.*)\\)\\.': r'"MlpPolicy", \1, n_steps=32).'}
-    reader.python(then='if __name__ == "__main__": assert observations.shape == (16, 4)')
+    reader.python(then="assert observations.shape == (16, 4)")
     reader.python(
         given="""
         import gymnasium
@@ -37,3 +35,38 @@ def test_vector_env(reader):
         """
     )
     reader.follow()
+
+
+def test_from_sb3(reader):
+    reader.instead |= {"4 \\* 256": "4 * 16", "--name": "--set batch_steps=64 --name"}
+    reader.python(then="assert policy.act(observation).shape == (1,)")
+    save = "import stable_baselines3 as s; s.PPO('MlpPolicy', 'Pendulum-v1').save('pendulum')"
+    reader.shell(f'python -c "{save}"')
+    reader.follow()
+    assert files(reader, "runs/continued/best.safetensors")
+
+
+def test_from_rllib(reader):
+    reader.instead |= {"hidden=": "batch_steps=64, hidden="}
+    reader.python(then="assert policy.architecture.hidden == (256, 256)")
+
+
+def test_environments(reader):
+    reader.instead |= {'"ppo", (.+?),': r'"ppo", \1, batch_steps=256, epochs=1,'}
+    windy = """
+        import gymnasium
+        class Windy(gymnasium.ActionWrapper):
+            def __init__(self, env, force):
+                super().__init__(env)
+                self.action = lambda action: action + force
+    """
+    reader.write("mine.py", windy)
+    reader.follow("import gymnasium")
+    reader.python(then='assert info["action_mask"][policy.act(observation, info["action_mask"])]')
+    reader.follow()
+    assert files(reader, "runs/batched/best.safetensors")
+
+
+def test_several_agents(reader):
+    reader.instead |= {r"mpe/\S+": r"\g<0> --set envs=2 --set batch_steps=32 --set hidden=8"}
+    assert "hunter" in reader.follow()

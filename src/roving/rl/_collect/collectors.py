@@ -2,6 +2,9 @@
 
 In `SyncCollector`, all act once with the same parameters, and wait. In `AsyncCollector`, each goes
 on with the newest, as far as the learner keeps up.
+
+Actors are tasks, and not processes of their own, so that they are placed, scaled and replaced as
+any pool's workers are.
 """
 
 import itertools

@@ -3,6 +3,9 @@
 `roll_out` fills the same grid as an `Actor` does, which rollout.py explains. The simulator begins a
 new episode in the step that ends one. After a truncation that is too early, so the last observation
 is shown for a row, and the environment is then reset again.
+
+A simulator has the interface of gymnax 1.1, whose `step` gives `terminated` and `truncated` apart,
+and `info["final_observation"]`.
 """
 
 from collections.abc import Mapping

@@ -75,7 +75,11 @@ class CollectedRollout:
     next_masks: Array | None = field(repr=False)
     """Those that are allowed in `next_observations`."""
     states: Array | None = field(repr=False)
-    """The state that a recurrent policy acted with. `extras["state"]` has the next."""
+    """The state that a recurrent policy acted with. `extras["state"]` has the next.
+
+    To train one, start from `states[0]`, and clear the state after each row that is `terminated` or
+    not `valid`.
+    """
     episodes: list[Episode] = field(repr=False)
     """The episodes that ended in it, each with its `reward`, `steps` and `info`."""
     failures: list[Episode] = field(repr=False)
@@ -89,7 +93,8 @@ class CollectedRollout:
         """Estimate advantages and returns by GAE (Schulman et al., 2016, arXiv:1506.02438).
 
         It bootstraps at a truncation and at the rollout's end, and not at a termination. A step
-        that is not valid has no advantage.
+        that is not valid has no advantage. To learn from other rewards, such as scaled ones, call
+        it on `dataclasses.replace(rollout, rewards=scaled)`.
 
         Args:
             values: The values of `observations`, of shape (steps, envs) or (steps, envs, 1), as an
@@ -126,21 +131,46 @@ class Collector:
     """Collects rollouts on Roving's workers, for a learner of your own in any framework.
 
     Iterate over it for one `CollectedRollout` after another, without end, and call `update` when
-    the policy has learnt. Close it, or use it in a `with` block. Lost workers and hung environments
-    are replaced. docs/own-learner.md says what repeats exactly.
+    the policy has learnt. Close it, or use it in a `with` block. It saves nothing.
+
+    `act_batch` gets a batch in the shapes and types of the observation space, so a `Dict` arrives
+    as a dict of arrays. It is also given each of these arguments that it names:
+
+    - `rng`: a NumPy generator to draw with. A policy in JAX should make its keys from it.
+    - `mask`: a row of booleans for each observation, or None if the environment has no mask.
+    - `state`: a row of float32 for each observation, which is zero when an episode begins. A
+      recurrent policy has an attribute `state_size`, and returns the next state as the extra
+      `"state"`. It must keep nothing else between calls.
+    - `deterministic`, which is False, and `return_extras`, which is True. So a policy from
+      `rl.load_policy` samples its actions. Its `log_probs` are of a `Box`'s before clipping.
+
+    Synchronous rollouts repeat for a seed on any number of workers, since a new worker plays the
+    unfinished episodes' actions again. That needs workers with the same processors and libraries,
+    and episodes that never hang and depend only on their seed and actions, unlike a batched
+    simulator's. The policy's rows must not depend on each other, so sampling by rejection, as from
+    a Beta distribution, needs `batch_size=1`.
+
+    An environment that raises or gives NaN is built again, and its episode is listed in `failures`.
+    A worker that is lost or hangs is replaced. Where its episodes cannot be played again, the next
+    rollout begins new ones with no flag to say so, which `gae` allows for. Iterating raises
+    `WorkerLost` if one rollout keeps killing its worker. It raises `RovingError` if the policy
+    raises or gives NaN, after three hangs in a row, and when failures spoil three rollouts in a
+    row.
 
     Args:
         env: A Gymnasium id, a function that returns an environment, or an `rl.Batched`.
         policy: An object whose `act_batch(observations)` returns actions, or them and a dict of
-            extras such as `log_probs`. It is also given `mask`, `state` and `rng` if it names them.
-            Workers act with a copy. A `torch.nn.Module` is given tensors, and acts on the CPU, in
-            evaluation mode and without gradients.
+            extras such as `log_probs`. Workers act with a copy. A `torch.nn.Module` is given
+            tensors, and acts on one CPU thread, in evaluation mode and without gradients.
         workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
             default, there is one for each CPU.
         envs: The columns of a rollout, which the workers share.
         steps: The rows of a rollout.
         asynchronous: Let workers go on while you learn. A rollout may then be of an older policy,
-            and a column does not go on from the same column of the rollout before.
+            and a column does not go on from the same column of the rollout before. Each worker
+            then has `envs` divided by `workers` environments, or the next smaller divisor of
+            `envs`. One with a slow link is asked for several rollouts at a time, which adds lag
+            unless you raise `steps`.
         seed: Decides the episodes, and the policy's random numbers.
         env_args: Keyword arguments for `gymnasium.make`, or for your function.
         wrappers: Wrappers to put on the environment, by name, as `rl.train` takes them.
@@ -148,7 +178,9 @@ class Collector:
             there is neither, it is 10,000.
         info_keys: Numbers to copy from the info of an episode's last step, beside `is_success`.
         batch_size: The observations in a call of `act_batch` in a synchronous rollout. By default
-            it is up to 64, and fewer the larger they are.
+            it is up to 64, and fewer the larger they are. A worker with only part of a batch fills
+            it up with copies, so for a large network set it to `envs` divided by `workers`.
+            Another size gives other random numbers.
         stall_seconds: A worker that takes longer than this over a rollout is replaced.
         action_masks: With False, the environment's action mask is not read, and rollouts have none.
         tuned: With False, CartPole and MuJoCo's tasks are stepped through Gymnasium, and not in

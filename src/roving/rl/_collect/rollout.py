@@ -4,7 +4,7 @@ A rollout is a grid of T steps by N environments, whose episodes follow one anot
 column. The value of a step's outcome is always that of the next row's observation, or nothing if it
 `terminated`. To keep that so, an episode that is truncated (by a time limit, say) leaves its true
 last observation in a row of its own, which is not `valid`: it gives a value, and is never learnt
-from.
+from. A rollout's shape thus stays fixed, and bootstrapping is exact for an LSTM too.
 
     row           0    1    2    3    4    5
     observation   a0   a1   b0   b1   b2   c0

@@ -30,12 +30,30 @@ class Batched:
     """A simulator that is batched already, to give `rl.train` in place of an environment.
 
     Each actor builds one for all of its environments, and steps them with one call. Evaluation and
-    evolution build one of a single environment. docs/batched.md says what repeats exactly.
+    evolution build one of a single environment. Masks and `info_keys` work as for single
+    environments. A call reaches each environment inside a `SyncVectorEnv`, an `AsyncVectorEnv` or
+    an `rl.VectorEnv`, and otherwise the simulator itself.
+
+    In every autoreset mode, returns and lengths are exact, and a truncated episode is bootstrapped
+    from its true last observation. With `NEXT_STEP`, the end of an episode costs one row of the
+    batch. Otherwise a truncation costs that environment's last step in the rollout, with its flags.
+
+    Roving may end an episode before the simulator does: at `episode_steps`, or for a NaN or an
+    empty mask. It then resets that environment alone if the mode is `DISABLED`, or if the simulator
+    is one of those three, ALE's or an EnvPool, with no vector wrapper. In any other, the steps are
+    left out until the simulator ends the episode too. Once more than half wait so, all begin anew,
+    and their episodes are not reported. If the simulator raises, all its episodes fail, and it is
+    built again.
+
+    A simulator must draw its random numbers from the seed that `reset` is given. Since it is seeded
+    as a whole, a lost or moved worker costs its unfinished episodes, and a pool that is resized
+    does not repeat. So the first rollout waits up to two minutes for all the workers.
 
     Args:
         make: A function from a number of environments to a Gymnasium vector environment with that
             many, in any autoreset mode. An EnvPool, ALE's vector environment and `rl.VectorEnv` are
-            all such. It is called in the workers, with `env_args` as further keywords.
+            all such. It must take and give NumPy arrays, and step all its environments at each
+            call. It is called in the workers, with `env_args` as further keywords.
 
     Raises:
         UsageError: `make` is not a function.

@@ -38,7 +38,7 @@ class Match(NamedTuple):
     points: float
     """The share of the points, where a win is 1 and a draw is a half. With no game, it is NaN."""
     points_stderr: float | None
-    """The standard error of `points`. Games that share one seed have none."""
+    """The standard error of `points`. Games that all share one seed have none."""
     length_mean: float
     """The mean number of moves in a game, of both sides."""
     sides: dict[str, "Match"]

@@ -2,7 +2,11 @@
 
 At each evaluation the policy plays a match against random play and one against each opponent. They
 give it a rating, and say how hard each opponent now is. Then it becomes an opponent itself. All of
-that follows from the run's seed, so it does not depend on the workers.
+that follows from the run's seed, so it does not depend on the workers. Training games say nothing
+of ratings, since their policies explore and change.
+
+Workers keep nothing. A game's seed says which side, if any, a past policy takes. Each of those is a
+shared value, so it crosses to a job once, and is freed when it leaves the pool.
 """
 
 import dataclasses

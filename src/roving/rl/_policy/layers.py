@@ -6,8 +6,9 @@ Each image in a Dict has its own convolutions, whose features take its place in 
 mask goes past all the layers, and is applied to the outputs.
 
 The parameters are one flat vector, and *weights* are views into it by name. The layers are written
-by hand because a library of them would put JAX into every worker. mlp.py has a faster forward pass
-for the plainest architectures, and tests hold it equal to this one.
+by hand because a library of them would put JAX into every worker, which would then start a second
+later and take several times the memory. mlp.py has a faster forward pass for the plainest
+architectures, and tests hold it equal to this one.
 """
 
 import math

@@ -66,8 +66,8 @@ class Policy:
     row of a batch. Call `reset` when an episode begins.
 
     For a policy of your own, which `rl.Collector` can act with, subclass this with your own
-    `__init__` and define `act_batch`. docs/own-learner.md says what that is given, and how it keeps
-    a recurrent state. Such a policy has none of the attributes below.
+    `__init__` and define `act_batch`. `rl.Collector` says what that is given, and how it keeps a
+    recurrent state. Such a policy has none of the attributes below.
 
     Attributes:
         architecture: Its spaces and layers, as the checkpoint describes them.
@@ -116,7 +116,8 @@ class Policy:
             observation: As the environment gives it. If the policy was trained with a mask under
                 its key `action_mask`, that is honoured.
             mask: The actions that are allowed, as `info["action_mask"]` or `action_masks()` gives
-                them. A policy that was trained with one of those needs it.
+                them. A policy that was trained with one of those needs it, and any other keeps to
+                it too.
 
         Raises:
             UsageError: The observation does not fit the space or is not finite, or the mask is
@@ -279,7 +280,8 @@ class Policy:
 
         The module takes a batch of raw observations as tensors, and returns the logits or means.
         Its method `actions` turns those into the best actions. With an LSTM, it takes `state=`
-        and returns the next state too. The weights of your own network are under its `network`.
+        and returns the next state too. It takes `mask=` if the policy was trained with masks that
+        are not among its observations. The weights of your own network are under its `network`.
 
         Raises:
             UsageError: PyTorch is not installed, or the policy has a network that is in JAX.

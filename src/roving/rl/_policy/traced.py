@@ -2,7 +2,8 @@
 
 from_torch.py traces a module into *steps*, each of which is one of PyTorch's core operations. A
 checkpoint stores them. So actors and loaded policies need neither PyTorch nor the user's code, and
-the learner compiles the module into its update with all the rest.
+the learner compiles the module into its update with all the rest. Calling back into PyTorch would
+carry any module, but makes a small MLP's gradient step about ninety times slower.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""A Gymnasium vector environment whose environments run in workers. See docs/vector-env.md.
+"""A Gymnasium vector environment whose environments run in workers.
 
 A call goes down through these modules: `vector_env` (or `sb3`) batches, `episodes` tracks episodes
 and failures, `workers` exchanges messages with the workers, and `worker_main` runs the

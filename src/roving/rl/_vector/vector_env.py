@@ -30,6 +30,26 @@ class VectorEnv(_Base):
     """A Gymnasium vector environment whose environments run in workers, on any backend.
 
     Its output is that of `gymnasium.vector.SyncVectorEnv`. Close it, or use it in a `with` block.
+    Environments then have ten seconds to close. If the program ends first, none is closed.
+
+    It differs from `SyncVectorEnv` in three ways. What crosses to or from a worker is a copy, so
+    workers share no globals, and `numpy.random.seed` does not reach them. `reset` leaves
+    `reset_mask` in the caller's options, where `RecordEpisodeStatistics` sees it. `final_obs` and
+    `final_info` are right even if an environment's `reset` writes over them.
+
+    After a `step` or `reset` that failed or was interrupted, some environments have moved and
+    others have not, so `step` refuses until you reset them all. That also replaces any worker that
+    ended.
+
+    With `rebuild`, a failure in `step` or `reset` is only a warning, and the environment is built
+    again, as are all those of a worker that died. Its step has reward 0 and `truncated`, ends on
+    its last good observation, and is marked in `infos["rebuilt"]`. The new environment gets a
+    derived seed and the values of `set_attr`, but not the effects of `call`. Its fourth failure
+    with no good step between raises, as does a failed first build or an observation that cannot be
+    batched.
+
+    While steps follow each other within a millisecond, a worker stays awake between them, and gives
+    its core to any process that wants it.
 
     Args:
         env_fns: A function for each environment, which its worker calls to build it. All the
@@ -209,7 +229,8 @@ class VectorEnv(_Base):
     def as_sb3(self) -> "VecEnv":
         """Return the same environments as a Stable-Baselines3 `VecEnv`.
 
-        Step through only one of the two. Closing either closes both.
+        Step through only one of the two. Closing either closes both. Workers need that library only
+        if they are sent one of its classes, such as `Monitor`.
         """
         from roving.rl._vector.sb3 import StableBaselinesEnv
 

@@ -11,6 +11,7 @@ import gzip
 import hashlib
 import io
 import os
+import sys
 import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -76,8 +77,8 @@ class Bundle:
         files = {"lib": library, **files}
         if not settings.ship:
             return cls(_archive({}, files))
-        results = merging.delivered(os.getcwd())
-        snapshot = Snapshot(os.getcwd(), settings.include, settings.ship_limit, volumes, results)
+        results = merging.delivered(root := project_folder())
+        snapshot = Snapshot(root, settings.include, settings.ship_limit, volumes, results)
         packages = Packages(snapshot, command, shares_disk=False)
         inform(" ".join(map(str, [snapshot, *packages.parts.values()])))
         return cls._of(snapshot, packages, files | _console_scripts(packages))
@@ -93,7 +94,7 @@ class Bundle:
         """Pack only the code, for a job on a shared disk, which finds the rest in place."""
         if not settings.ship:
             return cls(_archive({}, files))
-        snapshot = Selection(os.getcwd(), True, include=settings.include, volumes=volumes)
+        snapshot = Selection(project_folder(), True, include=settings.include, volumes=volumes)
         packages = Packages(snapshot, command, shares_disk=True)
         # An image has none of this environment's commands.
         scripts = _console_scripts(packages) if settings.image else {}
@@ -155,7 +156,7 @@ class Bundle:
 
     def is_current(self) -> bool:
         """Whether packing again would give the same files."""
-        is_here = not self._parts or os.path.realpath(".") == self.root
+        is_here = not self._parts or os.path.realpath(project_folder()) == self.root
         return is_here and all(part.is_current() for part in self._parts)
 
     def locate(self, path: str) -> str | None:
@@ -191,6 +192,16 @@ class LibraryBundle(Bundle):
         )
         is_installed = "site-packages" in path.split("/")
         return super().locate(path) or (path if is_users and not is_installed else None)
+
+
+def project_folder() -> str:
+    """Return the working folder, or the one above it that Hydra has left for its output folder."""
+    hydra = sys.modules.get("hydra.core.hydra_config")
+    if hydra and hydra.HydraConfig.initialized():
+        original = hydra.HydraConfig.get().runtime.cwd
+        if below(original, os.getcwd()) is not None:
+            return str(original)
+    return os.getcwd()
 
 
 def with_data(

@@ -63,6 +63,13 @@ def known_run_dir() -> str:
     return os.environ.get(RUN_DIR) or str(_default or "")
 
 
+def adopt_run_dir(folder: str) -> None:
+    """In a worker: use the parent's run folder, which may date from another working folder."""
+    global _default
+    if os.path.isdir(folder):
+        _default = Path(folder)
+
+
 def log(**metrics: object) -> None:
     """Add a line to the run's `metrics.jsonl`, from the driver or any worker.
 

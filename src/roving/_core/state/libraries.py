@@ -132,6 +132,20 @@ def _set_determinism(torch: Any, is_wanted: bool) -> None:
         torch.use_deterministic_algorithms(True)
 
 
+def _get_resolvers(omegaconf: Any) -> dict[str, Any]:
+    """Return the functions behind interpolations such as `${hydra:...}`, less OmegaConf's own."""
+    resolvers = omegaconf.BaseContainer._resolvers
+    return {name: each for name, each in resolvers.items() if not name.startswith("oc.")}
+
+
+def _of_singleton(name: str) -> LibrarySetting:
+    """The attributes of one of Hydra's singletons."""
+    return LibrarySetting(
+        lambda m: vars(getattr(m, name).instance()).copy(),
+        lambda m, attributes: vars(getattr(m, name).instance()).update(attributes),
+    )
+
+
 def _get_logging(logging: Any) -> Any:
     from roving._core.state import logs
 
@@ -175,8 +189,19 @@ _SETTINGS: dict[str, dict[str, LibrarySetting]] = {
     "sklearn": {"configuration": _through_keywords("get_config", "set_config")},
     "matplotlib": {"style": LibrarySetting(_get_plot_style, lambda m, own: m.rcParams.update(own))},
     "gymnasium": {"environments": LibrarySetting(_get_environments, _set_environments)},
+    "hydra.core.hydra_config": {"configuration": _of_singleton("HydraConfig")},
+    "hydra.version": {"base": _of_singleton("VersionBase")},
+    "omegaconf.omegaconf": {
+        "resolvers": LibrarySetting(
+            _get_resolvers, lambda m, own: m.BaseContainer._resolvers.update(own)
+        )
+    },
+    "roving._core.reporting": {"run folder": _through("known_run_dir", "adopt_run_dir")},
 }
-HOLD_USERS_CODE = {"sys", "logging", "signal", "copyreg", "gymnasium"}
+HOLD_USERS_CODE = {
+    "sys", "logging", "signal", "copyreg", "gymnasium", "hydra.core.hydra_config",
+    "omegaconf.omegaconf",
+}  # fmt: skip
 """Libraries whose settings can be loaded only once the project's modules are whole."""
 
 

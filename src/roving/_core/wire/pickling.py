@@ -8,7 +8,9 @@ import contextlib
 import copyreg
 import functools
 import io
+import linecache
 import pickle
+import re
 import sys
 import traceback
 import types
@@ -165,6 +167,8 @@ def unpack(parts: Parts) -> Any:
 
 PackedError = tuple[Parts | None, str, str]  # the exception, its summary, its traceback
 
+_FRAME_WITHOUT_SOURCE = r'(?m)^  File "(.+)", line (\d+), in .+\n(?!    )'
+
 
 def summarise(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
@@ -196,8 +200,15 @@ def unpack_error(packed: PackedError, where: str) -> BaseException:
         error = unpack(parts) if parts else RovingError(f"{summary} (which cannot be pickled)")
     except Exception as failure:
         error = RovingError(f"{summary} (which cannot be unpickled here: {summarise(failure)})")
+    trace = re.sub(_FRAME_WITHOUT_SOURCE, _with_source, trace)
     error.__cause__ = RemoteTraceback(f'in {where}\n"""\n{trace}"""')
     return error
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    """Add a frame's line of source, if it is in a notebook's cell, which only this process has."""
+    line = linecache.getline(frame[1], int(frame[2])).strip() if frame[1] in linecache.cache else ""
+    return f"{frame[0]}    {line}\n" if line else frame[0]
 
 
 class _ErrorWithoutInit:

@@ -38,10 +38,11 @@ def submit(
             or as text; or a group, as the path or the table of a roles file or Kubeflow manifest.
         on: The backend or target. By default, the one that the settings choose.
         **options: The launch options of `roving run`. `replicas` or `roles` makes a group.
-            `after` is a run, the name of a run or a sweep, or a list of those.
+            `after` is a run, the name of a run, array or sweep, or a list of those.
 
     Returns:
-        The run. Its `result` waits for the end.
+        The run. Its `result` waits for the end. A function's value comes back as a pickle in the
+        run folder.
 
     Raises:
         UsageError: An option is wrong, or cannot be honoured on that target.
@@ -82,20 +83,23 @@ def submit_all(
 ) -> list[Run]:
     """Start a run of `function(item)` for each item, and return at once.
 
-    The runs share one snapshot of the code, and on a batch scheduler they are one job array.
+    The runs share one snapshot of the code. On a batch scheduler they are one job array, or several
+    if the site limits its size. The run for item N is `NAME-N`, in the folder `runs/NAME/N`.
 
     Args:
         function: A function of one argument.
         items: Its arguments.
         on: The backend or target. By default, the one that the settings choose.
-        parallel: The most runs at once. By default, as many as the target has room for.
-        **options: The launch options of `roving run`, which apply to each run.
+        parallel: The most runs at once. By default, as many as fit, and 32 on Kubernetes.
+        **options: The launch options of `roving run`, which apply to each run. Each has one CPU
+            unless you give `cpu`.
 
     Returns:
         The runs, in the order of the items.
 
     Raises:
-        UsageError: An option is wrong, or cannot be honoured on that target.
+        UsageError: An option is wrong or cannot be honoured on that target, or the folder
+            `runs/NAME` is not empty.
         RovingError: The engine refused the jobs, or could not be reached.
 
     Example:

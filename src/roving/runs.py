@@ -1,8 +1,8 @@
 """Run folders, for a training library that writes them, and for any program that reads them.
 
 `roving.rl` keeps its runs through these names alone. A library that does the same gets resuming,
-and its runs are understood by `roving plot` and the dashboard. docs/run-folder.md describes the
-files. To launch a run or to follow one, use `roving.submit` and `roving.Run` instead.
+and its runs are understood by `roving plot` and the dashboard. To launch a run or to follow one,
+use `roving.submit` and `roving.Run` instead.
 
 The interface is provisional: a minor release may change it, and the changelog will say how.
 

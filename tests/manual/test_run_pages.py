@@ -3,6 +3,8 @@
 import pytest
 from reading import KEEPS_A_POOL, wait_for_workers
 
+import roving
+
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -15,10 +17,10 @@ def test_runs(reader, stopping):
     reader.follow("roving logs")
     wait_for_workers("walk", 2)
     reader.write("enough", "")
-    assert "Had enough." in reader.follow("roving invite")
+    assert "Had enough." in reader.follow("roving run")
 
     (reader.folder / "enough").unlink()
-    reader.shell("roving run --name walk --detach -- python train.py")
+    reader.follow("roving invite")
     wait_for_workers("walk", 1)
     reader.follow("roving worker")
     reader.start("roving worker")
@@ -42,9 +44,20 @@ def test_chains(reader):
         train = lambda seed: seed + int(open("data").read())
     """
     reader.python(given, then="assert (scores, last.logs()) == ([10, 11, 12], '10\\n')")
+    assert "seeds has 3 runs: 3 finished." in reader.follow()
 
 
-def test_settings(reader):
+def test_configure(reader):
     reader.save("roving.toml")
     assert "--partition=gpu" in reader.shell("roving run --dry-run --on hpc true")
+    assert "--partition=debug" in reader.shell(reader.steps.popleft().text)
+    assert "ok      Workers" in reader.follow()
+
+
+def test_checkpoints(reader):
+    script = reader.steps.popleft().text.replace("1000", "4").replace("sleep(10)", "sleep(0)")
+    reader.write("count.py", script)
+    (reader.folder / "runs/count").mkdir(parents=True)
+    reader.write("runs/count/step.txt", "2")
     reader.follow()
+    assert [row["step"] for row in roving.Run("count").metrics()] == [2, 3]

@@ -108,7 +108,9 @@ def _application() -> "Typer":
     def _(
         registry: Annotated[
             str | None,
-            typer.Option("--docker-registry", "-d", metavar="R", help="Where images are pushed."),
+            typer.Option(
+                "--docker-registry", "-d", metavar="REGISTRY", help="Push built images here."
+            ),
         ] = None,
         version: Annotated[
             bool, typer.Option("--version", callback=_show_version, help="Print the version.")

@@ -17,11 +17,20 @@ from roving.backends._options import KubernetesOptions
 Launch = dict[str, Any]
 """The options that were given, by their settings' keys. They stay text for the parser to read."""
 
-On = Annotated[str | None, Option(metavar="TARGET", help="A backend, or a target of roving.toml.")]
-Target = Annotated[str, Argument(metavar="TARGET", show_default=False)]
+On = Annotated[
+    str | None,
+    Option(
+        metavar="TARGET", help="Look on this backend or target, where other machines' runs are too."
+    ),
+]
+Target = Annotated[str, Argument(metavar="TARGET", help="A backend, or a target in roving.toml.")]
 Options = Annotated[
     list[str] | None,
-    Option("--option", metavar="KEY=VALUE", help="Any other setting, as hosts=a,b. Repeatable."),
+    Option(
+        "--option",
+        metavar="KEY=VALUE",
+        help="Any other setting, such as namespace=team-a. Repeatable.",
+    ),
 ]
 registry_for_all: dict[str, str] = {}
 """Holds the setting `registry` if Fiber's `roving -d REGISTRY` came before the verb."""
@@ -57,7 +66,7 @@ def with_launch_options(verb: Callable[..., None]) -> Callable[..., None]:
 def _annotations() -> dict[str, Any]:
     """Describe to Typer each setting that has a `Flag`, and `--option` for all the others."""
     meanings, found = help_of(KubernetesOptions) | help_of(Settings), {}
-    meanings["queue"] = "The queue in which jobs wait: Kueue's, or on Slurm the partition."
+    meanings["queue"] = "The partition on Slurm, or the Kueue queue on Kubernetes."
     for key, field in (SHARED | dict(fields_of(KubernetesOptions))).items():
         if not (flag := marker_of(field.type, Flag)):
             continue

@@ -28,7 +28,12 @@ _COMMAND_WIDTH = 48
 
 
 def ls(on: On = None, as_json: JsonFlag = False) -> None:
-    """List the runs that began here, and all points of sweeps. With --on, all the target knows."""
+    """List the runs that were started from this machine, and the points of sweeps.
+
+    A run is pending, running, finished, failed, stopped or cancelled. It is "ended" if its engine
+    has forgotten it, and only its files know more. "To fetch" means that some of its files are not
+    here yet. --json also gives each run's id.
+    """
     from roving._cli.sweep_status import rows_of_points
     from roving._runs import index, lookup
     from roving._runs.tracker import Tracker
@@ -85,7 +90,11 @@ def _brief(command: list[str]) -> str:
 
 
 def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
-    """Show how a run stands and what each worker is doing, or how each point of a sweep stands."""
+    """Show a run's state and workers, or the runs of an array or a sweep.
+
+    It gives the reason for a wait or a failure, and the core-hours used. BUSY is the part of a
+    worker's life in which it had a task.
+    """
     from roving._cli.sweep_status import show_sweep
     from roving._sweeps.manage import find_run
 
@@ -129,11 +138,14 @@ def _row(worker: dict[str, Any]) -> list[str]:
 
 
 def wait(
-    names: Annotated[list[str], Argument(metavar="RUN_OR_SWEEP...", show_default=False)],
+    names: Annotated[list[str], Argument(metavar="RUN...", help="Runs, arrays or sweeps.")],
     on: On = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Wait until these have ended and their files are here. Fail unless all have finished."""
+    """Wait until runs have ended, and fetch their files.
+
+    The exit status is 0 if all have finished, and otherwise 1.
+    """
     from roving._runs import chains
 
     found = [chains.find(name, on=on) for name in names]
@@ -150,7 +162,10 @@ def logs(
     job: JobOption = None,
     on: On = None,
 ) -> None:
-    """Print a run's output, or that of one job's workers or one replica."""
+    """Print a run's output, or that of one job's workers or one replica.
+
+    Only Docker keeps standard error apart, and only until the job is removed.
+    """
     from roving._runs.run import jobs_with_output
     from roving._sweeps.manage import find_run
     from roving.backends import storage_session
@@ -170,11 +185,15 @@ def logs(
 
 def execute(
     run: RunArgument,
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The program to run.")],
     job: JobOption = None,
     on: On = None,
 ) -> None:
-    """Run a command in a live run's job, and end with its status."""
+    """Run a command inside a live run's job.
+
+    It runs in the driver's job unless you give --job, and has a terminal if you have one. Roving
+    exits with its status.
+    """
     from roving._sweeps.manage import find_run
     from roving.backends import Streams, WorkersJob
 
@@ -214,11 +233,15 @@ def _raw_keys() -> Iterator[None]:
 
 def scale(
     run: RunArgument,
-    workers: Annotated[str, Argument(metavar="N|MIN:MAX", show_default=False)],
+    workers: Annotated[str, Argument(metavar="N|MIN:MAX", help="A size, or an elastic range.")],
     on: On = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Change the number of workers in a live run's pool. With 0 it is paused."""
+    """Change the number of workers in a live run's pool.
+
+    If the run has several pools, this changes the largest. With 0 the pool is paused: it holds no
+    job, and its tasks wait for the next `scale`. A driver that restarts has its first size again.
+    """
     from roving._sweeps.manage import find_run
 
     if not (match := re.fullmatch(r"(?:(\d+):)?(\d+)", workers)):
@@ -240,7 +263,12 @@ def _how_to_resume(name: str) -> str:
 
 
 def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
-    """Ask a run, or all of a sweep's, to save its work and end, and wait until it has."""
+    """Stop a run, an array or a sweep.
+
+    Each run is asked to save its work, and is killed if it has not ended after 45 seconds. Its
+    files are then fetched and its job is removed. Its followers are cancelled, and its
+    predecessors go on.
+    """
     from roving._sweeps.manage import find_run, stop_by_name
 
     if (count := stop_by_name(run, on)) is not None:
@@ -256,11 +284,19 @@ def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
 
 def fetch(
     run: RunArgument,
-    folder: Annotated[str | None, Argument(metavar="[DIR]", help="By default, runs/NAME.")] = None,
+    folder: Annotated[
+        str | None,
+        Argument(metavar="[DIR]", help="Where the run folder goes. By default, runs/NAME."),
+    ] = None,
     on: On = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Bring a run's folder and the files that it has written here, or a sweep's ended runs."""
+    """Bring a run's files to this machine, while it runs or afterwards.
+
+    An ended run's job is then removed. For a sweep, this brings the runs that have ended. If
+    another machine submitted the run, its job stays, and what it wrote in its working folder goes
+    to files/ in the run folder.
+    """
     from roving._sweeps import manage
 
     if sweep := _sweep_named(run, on):
@@ -272,15 +308,20 @@ def fetch(
 
 
 def clean(
-    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="By default, all.")] = None,
+    runs: Annotated[
+        list[str] | None, Argument(metavar="[RUN]...", help="Runs or arrays. By default, all.")
+    ] = None,
     on: On = None,
     forget: Annotated[bool, Option("--forget", help="Drop ended runs from `ls` too.")] = False,
     discard: Annotated[
-        bool, Option("--discard", help="Delete files that have not been fetched.")
+        bool, Option("--discard", help="Give up files that have not been fetched.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Fetch ended runs' files, and remove what they have left on their engines."""
+    """Fetch ended runs' files, and remove their jobs.
+
+    A run that another machine submitted is removed only if you name it and give --discard.
+    """
     from roving._runs import provision
     from roving._sweeps.manage import take_back_ended
 
@@ -291,14 +332,26 @@ def clean(
 
 
 def cp(
-    source: Annotated[str, Argument(metavar="SRC", show_default=False)],
-    destination: Annotated[str, Argument(metavar="DST", show_default=False)],
-    on: On = None,
+    source: Annotated[str, Argument(metavar="SRC", help="The file or folder to copy.")],
+    destination: Annotated[str, Argument(metavar="DST", help="Where it goes.")],
+    on: Annotated[
+        str | None, Option(metavar="TARGET", help="The target that has the claim or the host.")
+    ] = None,
     image: Annotated[
-        str | None, Option(metavar="I", help="For the pod that mounts the claim. It needs Python.")
+        str | None,
+        Option(
+            "--image",
+            metavar="IMAGE",
+            help="An image with Python, for the pod that mounts the claim.",
+        ),
     ] = None,
 ) -> None:
-    """Copy a file or a folder. One side is CLAIM:/persistent/path, or HOST:PATH."""
+    """Copy files to or from a claim or a host, as `cp -r` does.
+
+    One side is CLAIM:/persistent/path, or on SSH and Ray, HOST:PATH. Nothing is written outside the
+    destination, and links that lead out of it are left out. A file keeps its time, and gets its
+    name only when it is whole.
+    """
     from roving._runs.provision import copy
 
     copy(source, destination, on, image)
@@ -306,10 +359,14 @@ def cp(
 
 def invite(
     run: RunArgument,
-    to: Annotated[str, Option(metavar="FILE", help="Only you will be able to read it.")],
+    to: Annotated[str, Option(metavar="FILE", help="The file to write. Only you can read it.")],
     on: On = None,
 ) -> None:
-    """Write a file with which any machine or pod can join a live run's pool."""
+    """Write a file with which any machine or pod can join a live run's pool.
+
+    For a Kubernetes Deployment, put the file in a Secret, and run `python3 FILE N` in each pod. A
+    machine that leaves is dropped from the pool.
+    """
     import tempfile
 
     from roving._runs.run import Run
@@ -332,8 +389,8 @@ def invite(
 
 
 def worker(
-    join: Annotated[str, Option(metavar="FILE", help="From `roving invite`.")],
-    workers: Annotated[int, Option(metavar="N", min=1, help="How many to add.")] = 1,
+    join: Annotated[str, Option(metavar="FILE", help="The file that `roving invite` wrote.")],
+    workers: Annotated[int, Option(metavar="N", min=1, help="How many workers to add.")] = 1,
 ) -> None:
     """Add workers on this machine to a live run, until it ends."""
     from roving._bundle.credentials import JOIN_SCRIPT

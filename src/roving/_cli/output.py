@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from roving.rl._train import Result
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's name or folder.", show_default=False)
-]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, folder or id.")]
 JobOption = Annotated[
     str | None,
-    typer.Option(metavar="J", help="A workers' job or a replica, as `roving status` names it."),
+    typer.Option(
+        "--job", metavar="JOB", help="A workers' job or a replica, as `roving status` names it."
+    ),
 ]
 
 

@@ -75,18 +75,27 @@ def _explain_missing(module: str, run: "Run") -> str:
 @with_launch_options
 def run(
     command: Annotated[
-        list[str] | None, Argument(metavar="[--] [COMMAND...]", show_default=False)
+        list[str] | None,
+        Argument(metavar="[--] [COMMAND...]", help="The program and its arguments."),
     ] = None,
     file: Annotated[
         str | None,
-        Option("--file", "-f", metavar="FILE", help="Roles, or a TFJob or PyTorchJob manifest."),
+        Option(
+            "--file",
+            "-f",
+            metavar="FILE",
+            help="Run the roles in this file, or a Kubeflow manifest.",
+        ),
     ] = None,
     replicas: Annotated[
         str | None,
-        Option(metavar="N", help="Run N together. --cpu, --gpu and --memory are then each one's."),
+        Option(
+            metavar="N",
+            help="Run N copies as a group. --cpu, --gpu, --memory and --image are then each one's.",
+        ),
     ] = None,
     restarts: Annotated[
-        str | None, Option(metavar="N", help="How often a failure starts the replicas again.")
+        str | None, Option(metavar="N", help="Start the group again up to N times after a failure.")
     ] = None,
     swap: Annotated[
         bool, Option("--swap", help="Make `import multiprocessing` give Roving in your code.")
@@ -99,7 +108,12 @@ def run(
     *,
     launch: Launch,
 ) -> None:
-    """Run a command or a group of roles, here or on a cluster, and end with its status."""
+    """Run a command or a group of roles, here or on a cluster.
+
+    Roving shows the output and exits with the command's status. Options after the command's first
+    word are the command's own. With no command, the image's own runs as it is: nothing is shipped,
+    and there is no run folder. --json needs --detach, and prints the run's name and folder.
+    """
     from roving import _swap
     from roving._runs import launching
     from roving._submit import arrange

@@ -6,12 +6,15 @@ from typing import Annotated
 
 from typer import Option
 
-from roving._cli.launch import On, Options, Target, registry_for_all, settings_in
+from roving._cli.launch import Options, Target, registry_for_all, settings_in
 from roving._cli.output import JsonFlag, show_result
 
 
 def up(target: Target, options: Options = None, as_json: JsonFlag = False) -> None:
-    """Provision a target for this project: a venv on each host, or an image."""
+    """Prepare a target for this project, without starting a run.
+
+    This does what `run --up` does, and also builds the project's image where jobs need one.
+    """
     from roving._runs import provision
 
     provision.up(target, registry_for_all | settings_in(options))
@@ -28,22 +31,34 @@ def down(target: Target, options: Options = None, as_json: JsonFlag = False) -> 
 
 
 def doctor(
-    on: On = None,
-    volume: Annotated[
-        list[str] | None, Option("--volume", "-v", metavar="SRC[:DEST][:ro]", help="Try it too.")
+    on: Annotated[
+        str | None, Option(metavar="TARGET", help="The backend or target to try.")
     ] = None,
-    gpu: Annotated[str | None, Option(metavar="N", help="Ask for GPUs, to see them.")] = None,
-    image: Annotated[str | None, Option(metavar="I", help="Try this image.")] = None,
+    volume: Annotated[
+        list[str] | None,
+        Option("--volume", "-v", metavar="SRC[:DEST][:ro]", help="Try writing to it."),
+    ] = None,
+    gpu: Annotated[str | None, Option(metavar="N", help="Ask for N GPUs, and list them.")] = None,
+    image: Annotated[str | None, Option("--image", metavar="IMAGE", help="Try this image.")] = None,
     queue: Annotated[
-        str | None, Option(metavar="Q", help="Try this queue of Kueue's, or partition of Slurm's.")
+        str | None, Option(metavar="NAME", help="Try this Slurm partition or Kueue queue.")
     ] = None,
     env: Annotated[
-        list[str] | None, Option("--env", "-e", metavar="KEY[=VALUE]", help="Set it in the job.")
+        list[str] | None,
+        Option("--env", "-e", metavar="KEY[=VALUE]", help="Set a variable in the job."),
     ] = None,
     options: Options = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Try a target with a small job, and say what would go wrong there."""
+    """Try a target with a small job, and say how to fix what would go wrong there.
+
+    The doctor checks your access, starts a worker as a run would (on SSH, one on each host), and
+    waits up to five minutes for it. It compares that worker's Python, packages and CPU features
+    with this machine's. It also reports GPUs, folders that cannot be written, packages that hide
+    other versions, and how many workers fill a machine where jobs get whole ones.
+
+    The exit status is 1 if there is a problem, and 0 if there are only warnings.
+    """
     from roving._runs.doctor import examine
 
     given = {"volume": volume, "worker_gpu": gpu, "image": image, "queue": queue, "env": env}

@@ -159,17 +159,18 @@ class Settings(NamedTuple):
 
     backend: Annotated[_Target, Flag("TARGET", ("--on",))] = "local"
     """Where the program runs: `local`, `docker`, `kubernetes`, `slurm`, `ssh`, `ray`, a plug-in's
-    name or a target's."""
+    name, or a target in `roving.toml`."""
     supervised: Switch = False
-    """Run local workers as a cluster's would be run, as a rehearsal."""
+    """Rehearse for a cluster: run local workers through supervisors and TLS, as it would."""
     workers_per_job: Count = 0
     """How many of a pool's workers share one job. By default the backend chooses."""
     worker_cpu: Annotated[_Cpus, Flag("N")] = 0
-    """Each worker's CPUs, where `meta` or the pool does not say."""
+    """Each worker's CPUs, unless `roving.meta` or the pool gives them."""
     worker_gpu: Annotated[_Gpus, Flag("N")] = 0
-    """Each worker's GPUs, where `meta` or the pool does not say. Ray takes a fraction of one."""
+    """Each worker's GPUs, unless `roving.meta` or the pool gives them. On Ray it may be a fraction
+    of one."""
     worker_memory: Annotated[Size, Flag("SIZE")] = 0
-    """Each worker's memory, where `meta` or the pool does not say."""
+    """Each worker's memory, such as `4G`, unless `roving.meta` or the pool gives it."""
     lost_after: Seconds = 15.0
     """How long a worker may be stopped, or a job silent, before it counts as lost."""
     start_timeout: Seconds = 0
@@ -187,64 +188,77 @@ class Settings(NamedTuple):
     """How long machines may stand idle before Roving warns of the waste; 0 for never."""
 
     # What a job is given.
-    image: Annotated[Text, Flag("I")] = ""
-    """Use this image, and build none."""
+    image: Annotated[Text, Flag("IMAGE")] = ""
+    """Run jobs in this image. By default Roving builds one for the project."""
     base_image: Text = ""
     """The image on which the project's packages are installed. By default it is
     `python:X.Y-slim` for your Python."""
     registry: Text = ""
     """Where built images are pushed."""
     ship: Annotated[Switch, Flag(spellings=("--ship/--no-ship",))] = True
-    """Ship the working folder. Otherwise jobs run the image's own code."""
+    """Send the working folder to jobs, which is the default. Otherwise they run the image's own
+    code."""
     ship_limit: Size = 200
-    """The largest working folder that is shipped."""
+    """The size of the largest working folder that is sent to jobs."""
     include: Annotated[_Paths, Flag("PATH")] = ()
-    """Ship this path, though it is ignored."""
+    """Send this file or folder to jobs, even though Git or `.rovingignore` ignores it."""
     volume: Annotated[_Volumes, Flag("SRC[:DEST][:ro]", ("--volume", "-v")), PerRole()] = ()
-    """A claim or a folder that jobs mount, at `/persistent` by default. It keeps the run folder."""
+    """Mount a claim (Kubernetes) or a folder (Docker, Apptainer) in the driver and its workers, at
+    `/persistent` by default, and keep the run folder on it. Other backends mount nothing, but keep
+    the run folder in SRC, which on SSH and Ray is an absolute path on the hosts."""
     env: Annotated[_Variables, Flag("KEY[=VALUE]", ("--env", "-e"))] = ()
-    """Set a variable in the driver and its workers, or pass on this shell's."""
+    """Set a variable in the driver and its workers. With no value, pass on this shell's. An
+    address with a password in it is sent as a secret."""
     secret: Annotated[_Names, Flag("KEY")] = ()
-    """Pass a variable on, and never print or store its value."""
+    """Pass on this shell's variable, and never print its value or write it to a record."""
 
     # How a driver is launched.
     workers_on: Annotated[_Target, _DRIVER, Flag("TARGET")] = ""
-    """Where the workers run. By default they run where the driver does."""
+    """Where the workers run. By default they run where the driver does. A driver that is neither
+    local nor on Slurm can use only its own cluster, or `local`."""
     cpu: Annotated[_Cpus, _DRIVER, Flag("N")] = 0
-    """The driver's CPUs."""
+    """The CPUs of the driver, which is the command itself. No amount is enforced locally."""
     gpu: Annotated[_Gpus, _DRIVER, Flag("N")] = 0
-    """The driver's GPUs. Ray takes a fraction of one."""
+    """The driver's GPUs. On Ray it may be a fraction of one."""
     memory: Annotated[Size, _DRIVER, Flag("SIZE")] = 0
-    """The driver's memory, as `4G`. A bare number is MB."""
+    """The driver's memory, such as `4G`. A bare number is MB."""
     time: Annotated[Seconds, _DRIVER, Flag("SPAN")] = 0
-    """The driver's time limit, as `90m` or `1:30:00`. A bare number is seconds."""
+    """The driver's time limit, such as `90m` or `1:30:00`. A bare number is seconds. The command is
+    asked to stop 45 s before, or at three quarters of a short limit, and the status is then 124."""
     nodes: Annotated[Count, _DRIVER, Flag("N")] = 1
-    """The machines of the driver's allocation, where the cluster has allocations."""
-    name: Annotated[Text, _DRIVER, Flag("N")] = ""
-    """The run's name."""
+    """On Slurm, the nodes of the driver's allocation, over which its workers are spread."""
+    name: Annotated[Text, _DRIVER, Flag("NAME")] = ""
+    """The run's name. By default it is made from the command."""
     out: Annotated[FilePath, _DRIVER, Flag("DIR")] = ""
-    """The run folder. By default it is `runs/NAME`, on the volume if there is one."""
+    """The run folder, which is `runs/NAME` by default. With a volume, a relative path is on it."""
     after: Annotated[_Runs, _DRIVER, Flag("RUN_OR_SWEEP")] = ()
-    """Start when this has finished well. If it does not, the run is cancelled."""
+    """Start when this run, array or sweep has finished with status 0. If it ends in any other way,
+    the new run is cancelled."""
     mirror: Annotated[Text, _DRIVER, Flag("URL")] = ""
-    """Copy checkpoints and metrics to this fsspec store."""
+    """Copy checkpoints, the best policy, snapshots, metrics and `run.json` to `URL/NAME` in an
+    fsspec store, every 30 s and at the end."""
     requeue: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = -1
-    """Start again up to this many times after a time limit, an eviction or a lost node."""
+    """Start the command again up to this many times after its time limit, and on Kubernetes and
+    Slurm as often after its job is lost. Training on a claim has 10 by default."""
     signal: Annotated[_Signal, _DRIVER, Flag("NAME")] = ""
-    """The signal, such as `USR1`, that warns the command of a time limit or a preemption. By
-    default it is `TERM`."""
+    """The signal, such as `USR1`, that warns the command of a time limit, a preemption or
+    `roving stop`. By default it is `TERM`."""
     fetch_limit: Annotated[Size, _DRIVER] = 2048
-    """How much of a job's working folder comes home unasked."""
+    """If a job has written more than this in its working folder, those files wait for
+    `roving fetch`."""
     discard: Annotated[Switch, _DRIVER, Flag()] = False
-    """The run's files need not be kept, so fetch none."""
+    """Fetch none of the run's files, and let its job be removed without them. A sweep and a
+    function refuse this, unless their run folders are on a volume or on this machine's disk."""
     detach: Annotated[Switch, _DRIVER, Flag(spellings=("--detach/--attach", " /-a"))] = False
-    """Return at once. Otherwise stay, and show the output."""
+    """Print the run's name and return. By default the command stays and shows the output."""
     dry_run: Annotated[Switch, _DRIVER, Flag()] = False
-    """Print what would be sent, and send nothing."""
+    """Print what would be sent to the engine. Nothing is built or sent."""
     up: Annotated[Switch, _DRIVER, Flag()] = False
-    """Ready the target first."""
+    """Prepare the target first: create the namespace (Kubernetes), pull the image afresh (Docker)
+    or make the virtual environments (SSH)."""
     down: Annotated[Switch, _DRIVER, Flag()] = False
-    """Release the target afterwards."""
+    """Have the engine forget the job as soon as its files are safe. On SSH, also remove the virtual
+    environments."""
 
     # These two are results of reading the others, and cannot be set.
     target: str = "local"

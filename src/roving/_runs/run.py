@@ -158,6 +158,9 @@ class Run:
     def status(self) -> RunStatus:
         """Return the run's state, its core-hours so far, and what each of its workers is doing.
 
+        This is what `roving status --json` prints. The hours of an ended run whose folder is on a
+        cluster are read there once, which on Kubernetes takes a short-lived pod.
+
         Raises:
             RovingError: Its engine cannot be reached.
         """
@@ -193,7 +196,8 @@ class Run:
 
         Raises:
             TimeoutError: The run is still going. It is not stopped.
-            RovingError: It did not finish. A function's own exception is raised as it is.
+            RovingError: It failed, was stopped or was cancelled. The message has the end of its
+                log. A function's own exception is raised as it is.
         """
         with storage_session():
             return self._result(self._tracker.wait(timeout))

@@ -1,8 +1,9 @@
 """The waiter, which submits runs in their turn: after their predecessors, and so many at once.
 
-It is a process that outlives its submitter, and holds nothing of the cluster's. A run that is left
-with it is in the index with no job. Whoever submits or stops such a run holds its lock, so one that
-is stopped never starts.
+Only batch schedulers have dependencies, and a job that waited by itself would hold its GPUs. So the
+waiter is a process that outlives its submitter, and holds nothing of the cluster's. A run that is
+left with it is in the index with no job. Whoever submits or stops such a run holds its lock, so one
+that is stopped never starts.
 """
 
 import contextlib

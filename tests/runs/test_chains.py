@@ -251,6 +251,32 @@ def test_submit_all_keeps_to_parallel_and_gives_each_items_value_or_error():
         roving.submit_all(invert, [1], name="many")
 
 
+@pytest.mark.slow
+def test_an_arrays_name_stands_for_all_of_its_runs():
+    def work(number):
+        subprocess.run(["sh", "-c", GATE])
+        Path(f"made-{number}").touch()
+
+    roving.submit_all(work, range(2), parallel=1, name="pair")
+    last = shell("ls made-*", after="pair")
+    assert standing(last) == ("pending", "it waits for pair-0, pair-1")
+    assert "pair has 2 runs: 1 running, 1 pending." in cli("status", "runs/pair")
+    with pytest.raises(roving.UsageError, match="is an array"):
+        roving.Run("pair")
+    with pytest.raises(roving.UsageError, match="pair-0 is still running"):
+        shell("true", name="pair")
+
+    doomed = roving.submit_all(os.system, [GATE] * 3, parallel=1, name="doomed")
+    assert "3 of its runs had not ended" in cli("stop", "doomed")
+    assert [run.status().state for run in doomed[1:]] == ["stopped"] * 2
+    Path("go").touch()
+    assert cli("wait", "pair").splitlines() == ["pair-0: finished.", "pair-1: finished."]
+    last.result()
+    assert last.logs().split() == ["made-0", "made-1"]
+    assert cli("fetch", "pair").strip() == os.path.abspath("runs/pair")
+    assert cli("clean", "--forget", "pair").count("Forgot") == 2
+
+
 @pytest.mark.pure
 @pytest.mark.parametrize(
     ("submit", "complaint"),
@@ -286,9 +312,9 @@ def test_a_sweep_goes_on_while_only_its_recurring_job_is_in_the_queue(monkeypatc
     queue = {"7 folder": JobStatus("pending")}
     monkeypatch.setattr(SlurmDrivers, "status", lambda self, job: queue.get(job))
     Backlog(folder, _job=(settings_of("slurm")[0], "7 folder")).save()
-    assert chains.find("s").state() == "running"
+    assert chains.find("s")[0].state() == "running"
     queue.clear()
-    assert chains.find("s").state() == "stopped"
+    assert chains.find("s")[0].state() == "stopped"
 
 
 @pytest.mark.pure

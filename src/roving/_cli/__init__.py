@@ -1,12 +1,14 @@
 """The command line: parse, call the Python layer, print. Verbs share a file by subject.
 
-A verb imports what it needs when it runs, so that `--help` is quick and needs no extra.
+Only the file of the verb that was given is imported. A verb imports an extra when it runs, so that
+`--help` needs none.
 """
 
 import importlib
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from roving import __version__
@@ -69,7 +71,7 @@ def main() -> None:
 def _dispatch() -> None:
     from roving.rl._extra import needs_rl_extra
 
-    app = _application()
+    app = _application(sys.argv[1:2])
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
     try:
         sys.path.append(os.getcwd())
@@ -80,11 +82,12 @@ def _dispatch() -> None:
         app(prog_name="roving")
 
 
-def _application() -> "Typer":
+def _application(wanted: Sequence[str] = ()) -> "Typer":
+    """Make the command with the `wanted` verbs, or with all if none of those is a verb."""
     # Imported here, since every worker imports the `roving` script and so this module.
     import typer
 
-    from roving._cli import launch, training
+    from roving._cli import launch
 
     app = typer.Typer(
         help="Write it for your laptop, run it on any cluster.",
@@ -94,15 +97,16 @@ def _application() -> "Typer":
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for verb, path in _VERBS.items():
-        module, function = path.split(".")
+    for verb in _VERBS.keys() & wanted or _VERBS:
+        file, function = _VERBS[verb].split(".")
+        module = importlib.import_module(f"{__name__}.{file}")
         app.command(
             verb,
-            cls=training.AlgorithmCommand if verb == "train" else None,
+            cls=module.AlgorithmCommand if verb == "train" else None,
             no_args_is_help=verb in ("train", "serve", "eval", "plot", "export"),
             # Options after a command's first word are that command's own.
             context_settings={"allow_interspersed_args": verb not in ("run", "sweep")},
-        )(getattr(importlib.import_module(f"{__name__}.{module}"), function))
+        )(getattr(module, function))
 
     @app.callback()
     def _(

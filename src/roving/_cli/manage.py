@@ -8,7 +8,10 @@ import os
 import re
 import shlex
 import sys
+import tempfile
+import termios
 import time
+import tty
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +20,25 @@ from urllib.parse import quote
 
 from typer import Argument, Option
 
+from roving._bundle.credentials import JOIN_SCRIPT
 from roving._cli.launch import On, is_inside_a_run
 from roving._cli.output import JobOption, JsonFlag, RunArgument, show_result, table
 from roving._cli.run import show_output
+from roving._cli.sweep_status import rows_of_points, show_sweep
+from roving._config import read_text
+from roving._core.wire.frames import new_file
 from roving._errors import RovingError, Stopped, UsageError, require_extra, unknown
 from roving._messages import counted, describe_hours, notice, say
+from roving._runs import chains, index, lookup, provision
+from roving._runs.index import Ending, Entry
+from roving._runs.record import read_record
+from roving._runs.run import Run, jobs_with_output
+from roving._runs.status import RunStatus
+from roving._runs.tracker import Tracker, stop_all
+from roving._sweeps import manage as sweeps
+from roving._sweeps.manage import find_run
 from roving._variables import home
+from roving.backends import Streams, WorkersJob, storage_session
 
 _COMMAND_WIDTH = 48
 
@@ -34,38 +50,38 @@ def ls(on: On = None, as_json: JsonFlag = False) -> None:
     has forgotten it, and only its files know more. "To fetch" means that some of its files are not
     here yet. --json also gives each run's id.
     """
-    from roving._cli.sweep_status import rows_of_points
-    from roving._runs import index, lookup
-    from roving._runs.tracker import Tracker
 
     entries = {entry.id: entry for entry in (lookup.on_engine(on) if on else ())}
     entries |= {entry.id: entry for entry in index.entries() if on in (None, entry.target)}
-    unreachable: set[str] = set()
     in_order = sorted(entries.values(), key=lambda entry: entry.created)
-    of_points, runs = rows_of_points(in_order), []
-    with_controllers = {point["id"] for point in of_points}
-    for entry in (entry for entry in in_order if entry.id not in with_controllers):
-        state, reason = "unknown", ""
-        if entry.ending:
-            state, reason = entry.ending.state, entry.ending.reason
-        try:
-            if entry.target not in unreachable:
-                found = (tracker := Tracker(entry)).summary()
-                entry, state, reason = tracker.entry, found.state, found.reason
-        except RovingError as error:
-            unreachable.add(entry.target)
-            notice(str(error))
-        facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
-        has_ended = state not in ("pending", "running", "unknown")
-        facts |= {"state": state, "reason": reason, "after": [*entry.after.values()]}
-        runs.append({**facts, "needs_fetch": has_ended and entry.needs_fetch})
-    runs = sorted(runs + of_points, key=lambda run: run["created"])
+    points = rows_of_points(in_order)
+    listed = {point["id"] for point in points}
+    runs = _rows_of_runs([entry for entry in in_order if entry.id not in listed]) + points
+    runs.sort(key=lambda run: run["created"])
     rows = [
         (run["name"], run["target"], _state(run), _age(run["created"]), _brief(run["command"]))
         for run in runs
     ]
     text = table(("NAME", "TARGET", "STATE", "AGE", "COMMAND"), rows) if rows else "No runs."
     show_result(runs, text, as_json=as_json)
+
+
+def _rows_of_runs(entries: list[Entry]) -> list[dict[str, Any]]:
+    """Say how each run stands. A target that does not answer is asked only once."""
+    rows, unreachable = [], set()
+    for entry in entries:
+        ending: Ending | RunStatus = entry.ending or Ending("unknown")
+        if not entry.ending and entry.target not in unreachable:
+            try:
+                ending, entry = (run := Tracker(entry)).summary(), run.entry
+            except RovingError as error:
+                unreachable.add(entry.target)
+                notice(str(error))
+        facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
+        facts |= {"state": ending.state, "reason": ending.reason, "after": [*entry.after.values()]}
+        has_ended = ending.state not in ("pending", "running", "unknown")
+        rows.append({**facts, "needs_fetch": has_ended and entry.needs_fetch})
+    return rows
 
 
 def _state(run: dict[str, Any]) -> str:
@@ -95,11 +111,11 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     It gives the reason for a wait or a failure, and the core-hours used. BUSY is the part of a
     worker's life in which it had a task.
     """
-    from roving._cli.sweep_status import show_sweep
-    from roving._sweeps.manage import find_run
 
     if folder := _sweep_named(run, on):
         return show_sweep(folder, as_json)
+    if array := lookup.array(run, on):
+        return _show_array(array, as_json)
     found = find_run(run, on).status()
     where = f"{found.target}, on {found.host}" if found.host else found.target
     code = "" if found.exit_status is None else f" with status {found.exit_status}"
@@ -123,12 +139,22 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     return show_result(dataclasses.asdict(found), "\n".join(lines), as_json=as_json)
 
 
+def _show_array(entries: list[Entry], as_json: bool) -> None:
+    runs, name = _rows_of_runs(entries), entries[0].array
+    folder = os.path.dirname(entries[0].local)
+    counts = ", ".join(f"{n:,} {state}" for state, n in Counter(r["state"] for r in runs).items())
+    rows = [(run["name"], run["state"], " ".join(run["reason"].split())) for run in runs]
+    text = f"{name} has {counted(len(runs), 'run')}: {counts}.\nFolder: {folder}\n\n"
+    text += table(("RUN", "STATE", "REASON"), rows)
+    show_result({"name": name, "folder": folder, "runs": runs}, text, as_json=as_json)
+
+
 def _sweep_named(name: str, on: str | None) -> Path | None:
-    from roving._runs.record import read_record
-    from roving._sweeps.manage import find
 
     # The first release let a run into a sweep's folder.
-    return next((folder for folder in reversed(find(name, on)) if not read_record(folder)), None)
+    return next(
+        (folder for folder in reversed(sweeps.find(name, on)) if not read_record(folder)), None
+    )
 
 
 def _row(worker: dict[str, Any]) -> list[str]:
@@ -146,9 +172,8 @@ def wait(
 
     The exit status is 0 if all have finished, and otherwise 1.
     """
-    from roving._runs import chains
 
-    found = [chains.find(name, on=on) for name in names]
+    found = [each for name in names for each in chains.find(name, on)]
     endings = [(each.name, each.wait()) for each in found]
     rows = [{"name": name, "state": end.state, "reason": end.reason} for name, end in endings]
     text = "\n".join("{name}: {state}. {reason}".format(**row).strip() for row in rows)
@@ -166,9 +191,6 @@ def logs(
 
     Only Docker keeps standard error apart, and only until the job is removed.
     """
-    from roving._runs.run import jobs_with_output
-    from roving._sweeps.manage import find_run
-    from roving.backends import storage_session
 
     found = find_run(run, on)
     if job and follow and job not in {worker["job"] for worker in found.status().workers}:
@@ -194,8 +216,6 @@ def execute(
     It runs in the driver's job unless you give --job, and has a terminal if you have one. Roving
     exits with its status.
     """
-    from roving._sweeps.manage import find_run
-    from roving.backends import Streams, WorkersJob
 
     found = find_run(run, on)
     status = found.status() if job else found._tracker.summary()
@@ -220,8 +240,6 @@ def execute(
 @contextlib.contextmanager
 def _raw_keys() -> Iterator[None]:
     """Pass every key through, so that the job's own terminal echoes and acts on Ctrl-C."""
-    import termios
-    import tty
 
     before = termios.tcgetattr(0)
     tty.setraw(0)
@@ -242,7 +260,6 @@ def scale(
     If the run has several pools, this changes the largest. With 0 the pool is paused: it holds no
     job, and its tasks wait for the next `scale`. A driver that restarts has its first size again.
     """
-    from roving._sweeps.manage import find_run
 
     if not (match := re.fullmatch(r"(?:(\d+):)?(\d+)", workers)):
         raise UsageError(f"Give a number such as 8, or a range such as 0:64, not {workers!r}.")
@@ -269,9 +286,11 @@ def stop(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     files are then fetched and its job is removed. Its followers are cancelled, and its
     predecessors go on.
     """
-    from roving._sweeps.manage import find_run, stop_by_name
 
-    if (count := stop_by_name(run, on)) is not None:
+    count = sweeps.stop_by_name(run, on)
+    if count is None and (array := lookup.array(run, on)):
+        count = stop_all([*map(Tracker, array)])
+    if count is not None:
         text = f"{run} has stopped. {count} of its runs had not ended."
         return show_result({"name": run, "state": "stopped"}, text, as_json=as_json)
     found = find_run(run, on)
@@ -293,18 +312,24 @@ def fetch(
 ) -> None:
     """Bring a run's files to this machine, while it runs or afterwards.
 
-    An ended run's job is then removed. For a sweep, this brings the runs that have ended. If
-    another machine submitted the run, its job stays, and what it wrote in its working folder goes
-    to files/ in the run folder.
+    An ended run's job is then removed. For an array or a sweep, this brings the runs that have
+    ended. If another machine submitted the run, its job stays, and what it wrote in its working
+    folder goes to files/ in the run folder.
     """
-    from roving._sweeps import manage
 
-    if sweep := _sweep_named(run, on):
-        if folder:
-            raise UsageError(f"{run} is a sweep, which is fetched to {sweep}. Leave DIR out.")
-        manage.fetch(sweep)
-    path = str(sweep or manage.find_run(run, on, to_fetch=True).fetch(folder))
-    show_result({"path": path}, path, as_json=as_json)
+    sweep, array = _sweep_named(run, on), lookup.array(run, on)
+    if folder and (sweep or array):
+        raise UsageError(f"{run} has many runs, each with a folder of its own. Leave DIR out.")
+    if sweep:
+        sweeps.fetch(path := sweep)
+    elif array:
+        path = Path(array[0].local).parent
+        for each in map(Tracker, array):
+            if not (each.entry.has_everything_here or each.is_live() or each.entry.has_no_files):
+                Run._of(each).fetch()
+    else:
+        path = find_run(run, on, to_fetch=True).fetch(folder)
+    show_result({"path": str(path)}, str(path), as_json=as_json)
 
 
 def clean(
@@ -322,11 +347,9 @@ def clean(
 
     A run that another machine submitted is removed only if you name it and give --discard.
     """
-    from roving._runs import provision
-    from roving._sweeps.manage import take_back_ended
 
     if not discard:
-        take_back_ended(on, runs or ())
+        sweeps.take_back_ended(on, runs or ())
     done = list(provision.clean(on, forget, discard, runs or ()))
     show_result({"done": done}, "\n".join(done) or "There was nothing to remove.", as_json=as_json)
 
@@ -352,9 +375,8 @@ def cp(
     destination, and links that lead out of it are left out. A file keeps its time, and gets its
     name only when it is whole.
     """
-    from roving._runs.provision import copy
 
-    copy(source, destination, on, image)
+    provision.copy(source, destination, on, image)
 
 
 def invite(
@@ -367,9 +389,6 @@ def invite(
     For a Kubernetes Deployment, put the file in a Secret, and run `python3 FILE N` in each pod. A
     machine that leaves is dropped from the pool.
     """
-    import tempfile
-
-    from roving._runs.run import Run
 
     join_script = Run(run, on)._tracker.ask("invite")["invitation"]
     if os.path.isdir(to):
@@ -393,9 +412,6 @@ def worker(
     workers: Annotated[int, Option(metavar="N", min=1, help="How many workers to add.")] = 1,
 ) -> None:
     """Add workers on this machine to a live run, until it ends."""
-    from roving._bundle.credentials import JOIN_SCRIPT
-    from roving._config import read_text
-    from roving._core.wire.frames import new_file
 
     program = read_text(join).strip()
     if not (program.startswith(JOIN_SCRIPT) and program.endswith("main(fields)")):

@@ -4,24 +4,28 @@ import os
 import re
 import signal
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+from roving import _swap
+from roving._bundle.requirements import explain_missing_module
 from roving._cli.launch import Launch, with_launch_options
 from roving._cli.output import JsonFlag, show_result
 from roving._errors import RovingError, Stopped, UsageError
 from roving._messages import say
-
-if TYPE_CHECKING:
-    from roving._runs.run import Run
+from roving._runner.disk import write_all
+from roving._runs import launching
+from roving._runs.lookup import backend_of
+from roving._runs.run import Run, output
+from roving._submit import arrange
+from roving.backends import storage_session
 
 _TAIL_BYTES = 4096
 
 
-def attach(run: "Run", results_to: int = 1) -> int:
+def attach(run: Run, results_to: int = 1) -> int:
     """Show a run's output as it comes, say how it ended, and return its exit status."""
-    from roving.backends import storage_session
 
     try:
         with storage_session():
@@ -43,10 +47,8 @@ def attach(run: "Run", results_to: int = 1) -> int:
     return int(ending.state != "finished") if ending.exit_status is None else ending.exit_status
 
 
-def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) -> bytes:
+def show_output(run: Run, follow: bool, job: str | None, results_to: int = 1) -> bytes:
     """Copy a run's output to this process's, and return the last few thousand bytes."""
-    from roving._runner.disk import write_all
-    from roving._runs.run import output
 
     tail = b""
     for fd, data in output(run._tracker, follow, job):
@@ -59,9 +61,7 @@ def show_output(run: "Run", follow: bool, job: str | None, results_to: int = 1) 
     return tail
 
 
-def _explain_missing(module: str, run: "Run") -> str:
-    from roving._bundle.requirements import explain_missing_module
-    from roving._runs.lookup import backend_of
+def _explain_missing(module: str, run: Run) -> str:
 
     backend = backend_of(run._tracker.entry)
     remedy = backend.remedy_for_packages()
@@ -114,9 +114,6 @@ def run(
     word are the command's own. With no command, the image's own runs as it is: nothing is shipped,
     and there is no run folder. --json needs --detach, and prints the run's name and folder.
     """
-    from roving import _swap
-    from roving._runs import launching
-    from roving._submit import arrange
 
     of_group = {"replicas": replicas, "restarts": restarts}
     launch |= {key: value for key, value in of_group.items() if value is not None}

@@ -8,6 +8,8 @@ from typer import Option
 
 from roving._cli.launch import Options, Target, registry_for_all, settings_in
 from roving._cli.output import JsonFlag, show_result
+from roving._runs import provision
+from roving._runs.doctor import examine
 
 
 def up(target: Target, options: Options = None, as_json: JsonFlag = False) -> None:
@@ -15,7 +17,6 @@ def up(target: Target, options: Options = None, as_json: JsonFlag = False) -> No
 
     This does what `run --up` does, and also builds the project's image where jobs need one.
     """
-    from roving._runs import provision
 
     provision.up(target, registry_for_all | settings_in(options))
     show_result({"target": target}, f"{target} is ready.", as_json=as_json)
@@ -23,7 +24,6 @@ def up(target: Target, options: Options = None, as_json: JsonFlag = False) -> No
 
 def down(target: Target, options: Options = None, as_json: JsonFlag = False) -> None:
     """Remove what `up` put on a target's hosts. Run folders stay."""
-    from roving._runs import provision
 
     removed = provision.down(target, settings_in(options))
     text = "\n".join(f"Removed {name}." for name in removed) or "There was nothing to remove."
@@ -59,7 +59,6 @@ def doctor(
 
     The exit status is 1 if there is a problem, and 0 if there are only warnings.
     """
-    from roving._runs.doctor import examine
 
     given = {"volume": volume, "worker_gpu": gpu, "image": image, "queue": queue, "env": env}
     given = {key: value for key, value in given.items() if value}

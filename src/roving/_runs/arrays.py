@@ -62,7 +62,7 @@ class ArraySubmission(Submission):
         member, name = copy.copy(self), self.drivers.valid_name(f"{self.name}-{number}")
         entry = self._place(name, os.urandom(4).hex(), self._wanted / str(number))
         local = os.path.join(self.entry.local, str(number))
-        member.entry = replace(entry, local=local, packed=time.time())
+        member.entry = replace(entry, local=local, packed=time.time(), array=self.name)
         member.variables = {**self.variables, ITEM: str(number)}
         own = call.FILE, call.ITEM_FILE.format(number)
         member._files = {key: self._files[key] for key in own if key in self._files}

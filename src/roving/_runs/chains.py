@@ -118,17 +118,19 @@ class SweepPredecessor:
 AnyPredecessor = Predecessor | SweepPredecessor
 
 
-def find(name: str, on: str | None = None, fallback: str | None = None) -> AnyPredecessor:
-    """Find a sweep by its name or folder, or else a run as `lookup.find` does."""
-    members = [Path(entry.local).parent for entry in index.entries() if entry.sweep == name]
-    folders = [Path(name), RUNS / name]
+def find(name: str, on: str | None = None, fallback: str | None = None) -> list[AnyPredecessor]:
+    """Find a sweep by its name or folder, or else runs as `lookup.find_all` does."""
+    if name.isalnum() and (
+        entry := index.load(name)
+    ):  # An id, of which `after` may have thousands.
+        return [Predecessor(entry)]
+    if folder := next(filter(_is_sweep, (Path(name), RUNS / name)), None):
+        return [SweepPredecessor(Path(os.path.abspath(folder)))]
     try:
-        if folder := next((at for at in folders if _is_sweep(at)), None):
-            return SweepPredecessor(Path(os.path.abspath(folder)))
-        return Predecessor(lookup.find(name, on, fallback))
+        return [*map(Predecessor, lookup.find_all(name, on, fallback))]
     except UsageError:
-        if members:
-            return SweepPredecessor(members[-1])
+        if members := [entry for entry in index.entries() if entry.sweep == name]:
+            return [SweepPredecessor(Path(members[-1].local).parent)]
         raise
 
 

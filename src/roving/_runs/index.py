@@ -92,6 +92,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     is_training: bool = False
     """Whether `train` or `serve` began it."""
     sweep: str = ""
+    array: str = ""
+    """The name of the array that `submit_all` made it a part of."""
     is_controller: bool = False
     """Whether it submits other runs. That of a sweep is not one of its points."""
     request: SweepRequest | None = None

@@ -18,6 +18,28 @@ from roving._runs.index import Entry
 from roving.backends import Backend
 
 
+def find_all(
+    run: str | os.PathLike[str], on: str | None = None, fallback: str | None = None
+) -> list[Entry]:
+    """Find the runs of the array that has this name or folder, or else one run as `find` does."""
+    return array(run, on) or [find(run, on, fallback)]
+
+
+def array(name: str | os.PathLike[str], on: str | None) -> list[Entry]:
+    """List the runs of the array that has this name or folder, unless a run is meant."""
+    known = [entry for entry in index.entries() if on in (None, entry.target)]
+    folder = os.path.abspath(as_path("run", name))
+
+    def top_folder(entry: Entry) -> str:
+        return os.path.dirname(entry.local) if entry.array else entry.local
+
+    named = [e for e in known if str(name) == (e.array or e.name) or top_folder(e) == folder]
+    here = [entry for entry in named if Path(top_folder(entry)).parent == RUNS.absolute()]
+    if not (found := here or named) or not found[-1].array:
+        return []
+    return [each for each in found if each.array and top_folder(each) == top_folder(found[-1])]
+
+
 def find(run: str | os.PathLike[str], on: str | None = None, fallback: str | None = None) -> Entry:
     """Find a run by its name, id or folder: in the index, then on disk, then on the engine.
 
@@ -31,9 +53,10 @@ def find(run: str | os.PathLike[str], on: str | None = None, fallback: str | Non
     here = [entry for entry in named if Path(entry.local).parent == RUNS.absolute()]
     if found := here or named or [entry for entry in known if entry.local in folders]:
         return found[-1]
-    if members := [entry.name for entry in known if entry.sweep == str(run)]:
+    if member := next((entry for entry in known if str(run) in (entry.sweep, entry.array)), None):
+        kind = "a sweep" if member.sweep else "an array"
         raise UsageError(
-            f"{run} is a sweep. Name one of its runs, such as {members[0]}: see `roving ls`."
+            f"{run} is {kind}. Name one of its runs, such as {member.name}: see `roving ls`."
         )
     for folder in folders:
         files = f"{folder}/run.json", f"{folder}/metrics.jsonl"

@@ -42,7 +42,7 @@ def clean(
     on: str | None, forget: bool, discard: bool = False, runs: Sequence[str] = ()
 ) -> Iterator[str]:
     """Remove ended runs' jobs, once their files are fetched or discarded, and say what was done."""
-    for entry in [lookup.find(run, on) for run in runs] or index.entries():
+    for entry in [each for run in runs for each in lookup.find_all(run, on)] or index.entries():
         run = Tracker(entry)
         try:
             if on not in (None, entry.target) or run.is_live() or run.is_held():

@@ -107,7 +107,9 @@ class Submission:
         self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
         validation.refuse_odd_path(self.entry.local, self.entry.folder)
         self._refuse_taken_name()
-        self.predecessors = [chains.find(each, fallback=settings.target) for each in settings.after]
+        self.predecessors = [
+            each for name in settings.after for each in chains.find(name, fallback=settings.target)
+        ]
         """The runs and sweeps that it is to follow."""
         self.variables = {} if self.backend.is_here else arithmetic_variables()
         self.variables |= settings.variables()

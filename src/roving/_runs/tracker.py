@@ -13,6 +13,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ from roving.backends import _remote_commands as remote_commands
 SECONDS_OF_OUTAGE = 120
 _SECONDS_QUEUED = 7 * 86400.0
 _LONGEST_PAUSE = 5.0
+_STOPPING_AT_ONCE = 16
 _WAITS = "it waits for"
 CANCELLED = 3
 """The exit status of a follower's controller that has found a predecessor not to finish."""
@@ -537,3 +539,22 @@ class Tracker:
             remove = self.drivers.erase if entry.settings.get("down") else self.drivers.remove
             remove(entry.job)
             self.backend.storage.release(entry.job)
+
+
+def stop_all(runs: Sequence[Tracker]) -> int:
+    """Stop these runs, and count the live ones. Pending runs go first, or they would start."""
+    called_off = {run for run in reversed(runs) if run._call_off()}
+    states = {run: run.summary().state for run in runs if run not in called_off}
+    pending = [run for run, state in states.items() if state == "pending"]
+    running = [run for run, state in states.items() if state == "running"]
+    for run in pending:
+        run.update(was_asked_to_stop=True)
+        if run.entry.has_files_away and (status := run.job_status()) and status.state == "pending":
+            run.expect_no_files(status)
+    for target in {run.entry.target for run in pending}:
+        alike = [run for run in pending if run.entry.target == target]
+        alike[0].drivers.cancel_pending([run.entry.job for run in alike])
+    with ThreadPoolExecutor(_STOPPING_AT_ONCE) as threads:
+        list(threads.map(Tracker.stop, running))
+        list(threads.map(Tracker.conclude, pending))
+    return len(called_off) + len(pending) + len(running)

@@ -138,8 +138,13 @@ def refuse_folder_of_training(new: index.Entry) -> None:
 def refuse_if_running(new: index.Entry) -> None:
     """Refuse the name or folder of a live run. An ended run's job is removed to make way."""
     sharing = index.sharing_folder_with(new)
-    place = new.name, new.target, Path(new.local).parent
-    namesakes = [e for e in index.entries() if (e.name, e.target, Path(e.local).parent) == place]
+    place = new.target, Path(new.local).parent
+    namesakes = [
+        e
+        for e in index.entries()
+        if (e.name == new.name and (e.target, Path(e.local).parent) == place)
+        or (e.array and os.path.dirname(e.local) == new.local)
+    ]
     for earlier in (*sharing, *namesakes):
         run = Tracker(earlier)
         if earlier in sharing and run.is_awaited() and not run.is_live():

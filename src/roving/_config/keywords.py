@@ -12,15 +12,15 @@ class _Settings(TypedDict, total=False):
     """The built-in settings."""
 
     supervised: bool
-    """Run local workers as a cluster's would be run, as a rehearsal."""
+    """Rehearse for a cluster: run local workers through supervisors and TLS, as it would."""
     workers_per_job: int
     """How many of a pool's workers share one job."""
     worker_cpu: float
-    """Each worker's CPUs, where `meta` or the pool does not say."""
+    """Each worker's CPUs, unless `roving.meta` or the pool gives them."""
     worker_gpu: float
-    """Each worker's GPUs, where `meta` or the pool does not say."""
+    """Each worker's GPUs, unless `roving.meta` or the pool gives them."""
     worker_memory: float | str
-    """Each worker's memory, where `meta` or the pool does not say."""
+    """Each worker's memory, such as `4G`, unless `roving.meta` or the pool gives it."""
     lost_after: float | str
     """How long a worker may be stopped, or a job silent, before it counts as lost."""
     start_timeout: float | str
@@ -35,59 +35,65 @@ class _Settings(TypedDict, total=False):
     warn_after: float | str
     """How long machines may stand idle before Roving warns of the waste; 0 for never."""
     image: str
-    """Use this image, and build none."""
+    """Run jobs in this image."""
     base_image: str
     """The image on which the project's packages are installed."""
     registry: str
     """Where built images are pushed."""
     ship: bool
-    """Ship the working folder."""
+    """Send the working folder to jobs, which is the default."""
     ship_limit: float | str
-    """The largest working folder that is shipped."""
+    """The size of the largest working folder that is sent to jobs."""
     include: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-    """Ship this path, though it is ignored."""
+    """Send this file or folder to jobs, even though Git or `.rovingignore` ignores it."""
     volume: Sequence[str]
-    """A claim or a folder that jobs mount, at `/persistent` by default."""
+    """Mount a claim (Kubernetes) or a folder (Docker, Apptainer) in the driver and its workers, at
+    `/persistent` by default, and keep the run folder on it."""
     env: Sequence[str] | Mapping[str, object]
-    """Set a variable in the driver and its workers, or pass on this shell's."""
+    """Set a variable in the driver and its workers."""
     secret: Sequence[str]
-    """Pass a variable on, and never print or store its value."""
+    """Pass on this shell's variable, and never print its value or write it to a record."""
     workers_on: str
     """Where the workers run."""
     cpu: float
-    """The driver's CPUs."""
+    """The CPUs of the driver, which is the command itself."""
     gpu: float
     """The driver's GPUs."""
     memory: float | str
-    """The driver's memory, as `4G`."""
+    """The driver's memory, such as `4G`."""
     time: float | str
-    """The driver's time limit, as `90m` or `1:30:00`."""
+    """The driver's time limit, such as `90m` or `1:30:00`."""
     nodes: int
-    """The machines of the driver's allocation, where the cluster has allocations."""
+    """On Slurm, the nodes of the driver's allocation, over which its workers are spread."""
     name: str
     """The run's name."""
     out: str | os.PathLike[str]
-    """The run folder."""
+    """The run folder, which is `runs/NAME` by default."""
     after: Any
-    """Start when this has finished well."""
+    """Start when this run, array or sweep has finished with status 0."""
     mirror: str
-    """Copy checkpoints and metrics to this fsspec store."""
+    """Copy checkpoints, the best policy, snapshots, metrics and `run.json` to `URL/NAME` in an
+    fsspec store, every 30 s and at the end."""
     requeue: int
-    """Start again up to this many times after a time limit, an eviction or a lost node."""
+    """Start the command again up to this many times after its time limit, and on Kubernetes and
+    Slurm as often after its job is lost."""
     signal: str
-    """The signal, such as `USR1`, that warns the command of a time limit or a preemption."""
+    """The signal, such as `USR1`, that warns the command of a time limit, a preemption or `roving
+    stop`."""
     fetch_limit: float | str
-    """How much of a job's working folder comes home unasked."""
+    """If a job has written more than this in its working folder, those files wait for `roving
+    fetch`."""
     discard: bool
-    """The run's files need not be kept, so fetch none."""
+    """Fetch none of the run's files, and let its job be removed without them."""
     detach: bool
-    """Return at once."""
+    """Print the run's name and return."""
     dry_run: bool
-    """Print what would be sent, and send nothing."""
+    """Print what would be sent to the engine."""
     up: bool
-    """Ready the target first."""
+    """Prepare the target first: create the namespace (Kubernetes), pull the image afresh (Docker)
+    or make the virtual environments (SSH)."""
     down: bool
-    """Release the target afterwards."""
+    """Have the engine forget the job as soon as its files are safe."""
     user: str | int
     connect: Literal["auto", "dial", "forward"]
     network: Callable[..., Any] | str

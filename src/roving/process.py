@@ -96,10 +96,16 @@ class Process(_stdlib.ProcessBase):
         worker_group = WorkerGroup(
             _resources.of(_stdlib.target_of(process)) or _resources.Resources()
         )
+        if isinstance(process, Process):
+            worker_group.variables = process._first_variables(worker_group)
         try:
             return _WorkerPopen(process, worker_group)
         finally:
             worker_group.close()
+
+    def _first_variables(self, worker_group: WorkerGroup) -> dict[str, str]:
+        """Environment variables that the process must have before it loads any of the program."""
+        return {}
 
     @property
     def _worker(self) -> WorkerHandle:

@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-from contextlib import nullcontext
 from functools import partial
 
 import gymnasium
@@ -270,6 +269,7 @@ def test_a_model_of_stable_baselines_acts_as_it_did(algorithm, kind, env, tmp_pa
     model = algorithm(kind, env, seed=0)
     if hasattr(model, "replay_buffer"):  # Steps leave a mark that in PPO means VecNormalize.
         model.learn(4)
+        (tmp_path / "vecnormalize.pkl").touch()
     for parameter in model.policy.parameters():
         nn.init.normal_(parameter, 0, 0.1)
     model.save(path := tmp_path / "model.zip")
@@ -303,16 +303,22 @@ class Far(gymnasium.Env):
 @pytest.mark.parametrize(
     ("low", "dtype", "shows"), [(20, "f4", True), (-30, "f8", True), (-30, "f4", False)]
 )
-def test_a_dqn_whose_normaliser_is_lost_is_refused_if_it_shows(low, dtype, shows, tmp_path, caplog):
+def test_a_dqn_whose_normaliser_may_be_lost_is_refused(low, dtype, shows, tmp_path):
     def loaded(envs):
         sb3.DQN("MlpPolicy", envs, buffer_size=9).learn(4).save(path := tmp_path / "model.zip")
         ours = observations_of("", envs.observation_space), actions_of("", envs.action_space)
         return load_start(str(path), *ours)
 
     envs = make_vec_env(lambda: Far(low, dtype))
-    with pytest.raises(UsageError, match="under VecNormalize") if shows else nullcontext():
+    with pytest.raises(UsageError, match="zip was trained under" if shows else "does not show"):
         loaded(VecNormalize(envs))
-    assert ("does not show whether" in caplog.text) != shows
+    if dtype == "f4":  # Any other type shows that there was no normaliser.
+        with pytest.raises(UsageError, match=r"does not show.*touch .*vecnormalize\.pkl"):
+            loaded(envs)
+        (tmp_path / "vecnormalize.pkl").touch()
+    if shows:
+        with pytest.raises(UsageError, match="zip was trained under"):
+            loaded(VecNormalize(envs))
     assert not loaded(envs).observation_mean.any()
 
 

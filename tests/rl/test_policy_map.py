@@ -148,7 +148,7 @@ class InNumbers(BaseWrapper):
         pytest.param(Wordy, [f"{__name__}:InNumbers"], True, id="unfit without its wrapper"),
         pytest.param(partial(Duel, (1, 1)), [], False, id="both gain"),
         pytest.param(partial(Duel, (1, 1), 400), [], False, id="both gain at last"),
-        pytest.param(partial(Duel, (0, 0)), [], False, id="never rewarded"),
+        pytest.param(partial(Duel, (0, 0)), [], None, id="never rewarded"),
     ],
 )
 def test_rivals_are_told_from_partners(make, wrappers, is_zero_sum):

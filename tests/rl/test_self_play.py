@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 from small_runs import bits
@@ -14,6 +15,7 @@ from roving.rl._configure import configure
 from roving.rl._league.self_play import SelfPlay
 from roving.rl._viz.plot import chart
 from roving.runs import newest_checkpoint, read_record
+from tests.rl.toy_games import Duel
 
 GAME = "pettingzoo:classic/tictactoe-v3"
 TINY = {"envs": 4, "batch_steps": 32, "minibatch_size": 32, "epochs": 1, "hidden": 8}
@@ -39,6 +41,23 @@ def test_self_play_is_the_default_only_for_one_policy_in_a_zero_sum_game():
     pair = {"env_args": {"N": 2, "max_cycles": 3}}
     assert not plays_itself("pettingzoo:simple_spread", **pair)
     assert plays_itself("pettingzoo:simple_spread", self_play=True, **pair)
+
+
+class DuelWithTips(Duel):
+    """Its own class pays a little for each move, so its returns never quite cancel."""
+
+    def step(self, action):
+        self.prizes = 1 + self.made / 100, -1
+        super().step(action)
+
+
+@pytest.mark.pure
+@pytest.mark.parametrize("game", [partial(Duel, length=10_000), DuelWithTips])
+def test_a_game_that_random_play_leaves_in_doubt_needs_the_setting(game):
+    with pytest.raises(UsageError, match=r"whether the two agents of Duel.* are rivals"):
+        configure("ppo", game, {})
+    for choice in True, False:
+        assert configure("ppo", game, {"self_play": choice}).settings.self_play is choice
 
 
 @pytest.mark.pure

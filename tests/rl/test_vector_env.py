@@ -374,3 +374,21 @@ def test_an_image_for_its_workers_is_given_the_rl_extra(name, scripts):
         print(*(extra for module, extra in _EXTRAS.items() if module in sys.modules))
     """
     assert scripts.output(source) == "rl"
+
+
+def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_its_environments(monkeypatch):
+    names = "JAX_PLATFORMS", "XLA_PYTHON_CLIENT_PREALLOCATE"
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+
+    class AsLoaded(str):
+        def __reduce__(self):
+            return os.getenv, (str(self),)
+
+    def make(*seen):
+        env = gymnasium.make("CartPole-v1")
+        env.seen = seen
+        return env
+
+    with rl.VectorEnv([partial(make, *map(AsLoaded, names))]) as envs:
+        assert envs.get_attr("seen") == (("cpu", "false"),)

@@ -160,7 +160,16 @@ def _plays_itself(config: RunConfig) -> bool:
     settings, agents = config.settings, config.environment.agents
     if settings.self_play is not None or not agents:
         return bool(settings.self_play)
-    return len(agents.names) == 2 and agents.is_zero_sum and not settings.policies
+    if len(agents.names) != 2 or settings.policies:
+        return False
+    if agents.is_zero_sum is None:
+        raise SettingError(
+            "self_play",
+            f"Random play does not show whether the two agents of {config.environment.name} are "
+            "rivals, since it earned nothing, or returns that only nearly cancel. Set "
+            "self_play=true if one wins when the other loses, and otherwise self_play=false.",
+        )
+    return agents.is_zero_sum
 
 
 def in_whole_rollouts(settings: S, given: Given, unit: int, unit_name: str) -> S:

@@ -28,15 +28,20 @@ _CLOSING_SECONDS = 10
 _STRAGGLER_SECONDS = 120
 
 
-class _Pool(Pool):
-    """A pool whose workers leave the learner's GPU alone when they use JAX."""
+def jax_variables(*, has_gpus: bool) -> dict[str, str]:
+    """The variables by which a worker leaves the learner's GPU alone if it uses JAX.
 
+    Setting them in the worker is too late: importing a simulator may already make an array.
+    """
+    usual = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if not has_gpus:
+        usual["JAX_PLATFORMS"] = "cpu"
+    return {name: os.environ.get(name, value) for name, value in usual.items()}
+
+
+class _Pool(Pool):
     def _first_variables(self) -> dict[str, str]:
-        # An initializer is too late: importing a simulator may already make an array.
-        usual = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        if not self._worker_group.resources.gpu:
-            usual["JAX_PLATFORMS"] = "cpu"
-        return {name: os.environ.get(name, value) for name, value in usual.items()}
+        return jax_variables(has_gpus=bool(self._worker_group.resources.gpu))
 
     def count_up(self) -> tuple[int, bool]:
         """How many workers are ready, and whether more are expected. Starts them if need be."""

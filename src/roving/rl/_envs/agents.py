@@ -35,8 +35,11 @@ class Agents:
     """Each agent's return in each of a few episodes of random play."""
     samples: tuple[Sample, ...] = field(default=(), compare=False)
     """Each agent's first observations in that play. Agents with the same space have one sample."""
-    is_zero_sum: bool = False
-    """Whether what one agent gained in such play the others lost, with wrappers or without."""
+    is_zero_sum: bool | None = False
+    """Whether what one agent gained in such play the others lost, with wrappers or without.
+
+    It is None if that play left it in doubt, as when nobody earned anything.
+    """
     fast: Callable[[int], Any] | None = None
     """Makes so many `Games` on a fast path, if there is one for these spaces."""
 

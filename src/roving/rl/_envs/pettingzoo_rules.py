@@ -39,6 +39,7 @@ from roving.rl._policy.spaces import MASK_KEY, Masked, scaled, unmasked
 _EPISODES, _MOST_STEPS, _SAMPLED_STEPS = 8, 600, 4
 # Chess pays only at its end, and random play wins one game in several.
 _MOST_UNREWARDED_STEPS = 5000
+_RIVALS_CORRELATION = -0.8
 _ADVICE = "Mend it. The api_test and parallel_api_test of pettingzoo.test check such rules."
 
 
@@ -96,18 +97,22 @@ def _tried(name: str, make: Callable[[], Any], env: Any) -> Agents:
     if described != agents.described:
         agents = replace(agents, observations=described, described=described)
         seen = _play_at_random(name, make, agents)
-    returns = np.array(seen.returns)
-    rows, samples = tuple(map(tuple, returns.tolist())), tuple(seen.samples)
-    return replace(agents, random_returns=rows, samples=samples, is_zero_sum=_is_zero_sum(returns))
+    rows, samples = tuple(tuple(each.tolist()) for each in seen.returns), tuple(seen.samples)
+    return replace(agents, random_returns=rows, samples=samples, is_zero_sum=_is_zero_sum(seen))
 
 
-def _is_zero_sum(returns: Any) -> bool:
+def _is_zero_sum(seen: "_Seen") -> bool | None:
     """Whether returns add up to 0, or the agents divide a fixed prize, as of 1 for a win."""
-    rewarded = returns[returns.any(axis=1)]
-    totals = rewarded.sum(axis=1)
-    if len(rewarded) >= _EPISODES // 2 and np.ptp(totals) < 1e-6 < np.ptp(rewarded, axis=0).max():
+    rewarded = np.array([each for each in seen.returns if each.any()])
+    if not len(rewarded):
+        return False if seen.has_failed else None
+    totals, ranges = rewarded.sum(axis=1), np.ptp(rewarded, axis=0)
+    is_enough = len(rewarded) >= _EPISODES // 2
+    if np.allclose(totals, 0, atol=1e-6) or (is_enough and np.ptp(totals) < 1e-6 < ranges.max()):
         return True
-    return bool(len(rewarded) and np.allclose(totals, 0, atol=1e-6))
+    # Rivals whose game shapes its own rewards still gain mostly at each other's cost.
+    can_compare = is_enough and len(ranges) == 2 and ranges.all()
+    return None if can_compare and np.corrcoef(rewarded.T)[0, 1] < _RIVALS_CORRELATION else False
 
 
 def _agents_of(name: str, env: Any) -> Agents:
@@ -165,6 +170,7 @@ class _Seen:
     def __init__(self, agents: Agents) -> None:
         self.returns: list[Any] = []
         """Each agent's return in each episode, as far as that was played."""
+        self.has_failed = False
         self.has_mask: dict[int, bool] = {}
         """For each agent that has had a turn, whether its info had a mask at the first."""
         # Those with one space must keep one, or they could no longer share a policy.
@@ -205,7 +211,7 @@ def _play_at_random(name: str, make: Callable[[], Any], agents: Agents) -> _Seen
                     f"{played} of the episode with seed {seed}. {_ADVICE}"
                 ) from None
             except (Exception, SystemExit):  # Training reports it, and goes on if it is rare.
-                total[:], plays_on = 0, False
+                total[:], plays_on, seen.has_failed = 0, False, True
                 games.discard(0)
             returns.append(total)
             spent += played

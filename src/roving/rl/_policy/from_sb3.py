@@ -9,6 +9,7 @@ import io
 import json
 import pickle
 import re
+import shlex
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -30,7 +31,6 @@ from roving.rl._policy.spaces import (
     unmasked,
 )
 from roving.rl._settings import Activation
-from roving.runs import notice
 
 _ACTIVATIONS: dict[str, Activation] = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu"}
 _NATURE_STRIDES = 4, 2, 1
@@ -166,13 +166,17 @@ def _statistics(model: Path, facts: dict[str, Any]) -> tuple[Array, Array, float
     near = [*model.parent.glob("*.pkl"), *model.with_suffix("").glob("*.pkl")]
     found = [path for path in near if "vecnormalize" in re.sub(r"[\W_]", "", path.name.lower())]
     # SAC and DQN keep their last original observation with or without VecNormalize.
-    if not found and "buffer_size" in facts and not (verdict := _was_normalised(facts)):
-        if verdict is None:
-            notice(
-                f"{model} does not show whether it was trained under VecNormalize, and is read as "
-                "if it was not. If it was, put the statistics beside it as vecnormalize.pkl."
-            )
+    verdict = _was_normalised(facts) if "buffer_size" in facts else True
+    is_denied = any(not path.stat().st_size for path in found)
+    if verdict is False or (verdict is None and is_denied):
         return None
+    if verdict is None and not found:
+        raise _Unsuited(
+            "does not show whether it was trained under VecNormalize. If it was, put its "
+            "statistics beside it as vecnormalize.pkl. If it was not, say so with an empty file: "
+            f"`touch {shlex.quote(str(model.parent / 'vecnormalize.pkl'))}`."
+        )
+    found = [path for path in found if path.stat().st_size]
     # A callback's checkpoints share a folder, and are told apart by their number of steps.
     numbers = re.findall(r"\d+_steps", model.name)
     found = [path for path in found if re.findall(r"\d+_steps", path.name) == numbers]
@@ -201,12 +205,17 @@ def _was_normalised(facts: dict[str, Any]) -> bool | None:
             _InertUnpickler(io.BytesIO(base64.b64decode(facts[key][":serialized:"]))).load()
             for key in ("_last_obs", "_last_original_obs", "observation_space")
         )
-        if _dtype(seen) != _dtype(original):  # It gives float32, whatever it is given.
-            return True
+        if _dtype(seen) != "f4" or _dtype(original) != "f4":
+            return _dtype(seen) == "f4"  # It gives float32, whatever it is given.
         seen, original = _array(seen), _array(original)
         low, high = _array(space.state["low"]), _array(space.state["high"])
         seen, original = seen.reshape(-1, low.size), original.reshape(-1, low.size)
-    except (AttributeError, LookupError, TypeError, ValueError):  # They are not a Box of floats.
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ):  # They are not arrays, but a Dict's parts.
         return None
     if np.array_equal(seen, original):
         return False

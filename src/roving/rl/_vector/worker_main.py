@@ -151,6 +151,15 @@ class _BusyWait:
         self._misses = 0
 
 
+class WorkerProcess(roving.Process):
+    """A worker that stays off the driver's GPU, as those that collect rollouts do."""
+
+    def _first_variables(self, worker_group: Any) -> dict[str, str]:
+        from roving.rl._collect.workers import jax_variables  # Only the driver needs that module.
+
+        return jax_variables(has_gpus=bool(worker_group.resources.gpu))
+
+
 def serve(
     env_fns: Mapping[int, Callable[[], Env]],
     driver: Connection,

@@ -21,7 +21,7 @@ from roving._messages import describe_exit
 from roving.connection import wait
 from roving.rl._vector import encoding
 from roving.rl._vector.encoding import Env, StepTable
-from roving.rl._vector.worker_main import NO_ENVIRONMENT, RaisedError, serve
+from roving.rl._vector.worker_main import NO_ENVIRONMENT, RaisedError, WorkerProcess, serve
 
 # A cluster takes some seconds to say why a job went.
 _SECONDS_TO_END = 10.0
@@ -106,7 +106,7 @@ class EnvWorker:
         # one is left unread until the process has been joined.
         self._exit_pipe, far_exit_pipe = roving.Pipe(duplex=False)
         arguments = (env_fns, far_end, far_exit_pipe, self._running)
-        self._process = roving.Process(target=serve, args=arguments, name=self._name, daemon=True)
+        self._process = WorkerProcess(target=serve, args=arguments, name=self._name, daemon=True)
         with far_end, far_exit_pipe:
             self._process.start()
 

@@ -26,10 +26,13 @@ pytestmark = [pytest.mark.usefixtures("direct"), pytest.mark.usefixtures("compil
 
 
 def example(name):
-    """The source of the manual's example that defines the class `name`."""
-    manual = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
-    (source,) = (text for _, text in BLOCK.findall(manual) if f"class {name}(" in text)
-    assert re.findall(r".*\broving\b.*", source) in (
+    """The source of the example that defines the class `name`."""
+    project = Path(__file__).parents[2]
+    manual = (project / "docs/how-to/add-an-algorithm.md").read_text()
+    texts = [text for _, text in BLOCK.findall(manual)]
+    texts += [path.read_text() for path in project.glob("examples/algorithms/*.py")]
+    (source,) = (text for text in texts if f"class {name}(" in text)
+    assert re.findall(r".*\bimport\b.*\broving\b.*|from roving\b.*", source) in (
         ["from roving import rl"],
         ["from roving import rl, runs"],
     )

@@ -43,7 +43,9 @@ def evaluate(
             help="By default, as many as the run reported on, and at least 10; or 100 games.",
         ),
     ] = None,
-    seed: Annotated[str, Option(metavar="S", help="Decides which episodes are played.")] = "0",
+    seed: Annotated[
+        str, Option(metavar="S", help="Decides the episodes. Training reports on those of 0.")
+    ] = "0",
     assignments: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Change the environment, as in env_args.g=3.7."),
@@ -66,7 +68,15 @@ def evaluate(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure the return of a trained policy or play a match, and watch or film it."""
+    """Measure the return of a trained policy or play a match, and watch or film it.
+
+    --set takes env, env_args, wrappers, episode_steps and info_keys, but the spaces must stay the
+    same. --stochastic gives Box actions the noise that was learnt, or else 0.01 of their scale.
+
+    Returns are measured first, and the same episodes are then drawn in real time, at up to 20
+    frames a second in a GIF and 40 in an MP4. Escape closes the window. MuJoCo draws with the
+    library that MUJOCO_GL names, or else the first of egl, osmesa and glfw that works.
+    """
     for option, value in (("--video-seconds", video_seconds), ("--video-width", video_width)):
         if value is not None and video is None:
             raise UsageError(f"{option} needs a file to write. Add --video policy.mp4.")
@@ -145,7 +155,12 @@ def export(
     ] = "policy.onnx",
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a trained policy as an ONNX model."""
+    """Write a trained policy as an ONNX model of opset 17, once onnxruntime has acted as it does.
+
+    The model maps a batch of `observation` to `action`. A Dict or a Tuple has an input for each
+    leaf, such as `observation.arm.0`. A policy with an action mask also takes `action_mask`. One
+    with an LSTM takes `memory`, which is zeros at an episode's start, and gives `next_memory`.
+    """
     require_extra("onnx", "onnx", "onnxruntime")
     from roving.rl._viz.export import CHECKED_OBSERVATIONS, write_model
 

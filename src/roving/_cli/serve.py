@@ -67,7 +67,12 @@ def serve(
     """Train a policy from simulators that call in, or serve a frozen one.
 
     The same command resumes, and with no budget it serves until it is stopped. The token is
-    ROVING_TOKEN, or else one is made.
+    ROVING_TOKEN, or else one is made. --seconds counts the time spent waiting for clients too.
+
+    --set takes the algorithm's settings, in which envs only shapes a batch, and two that may change
+    on resuming. An episode with no call for abandon_seconds (600) is closed, and no more than
+    max_open_episodes (10000) may be open. An evaluation is the last eval_episodes episodes that had
+    no logged action, less those of apex that explore most.
     """
     from roving._web.listener import Address
     from roving.rl._experiments import from_words

@@ -366,6 +366,10 @@ def train(
 ) -> None:
     """Train a policy. The same command resumes.
 
+    It ends at the first iteration that reaches --steps, --seconds or --until, or with none of them
+    at the preset's steps. --until looks at the scheduled evaluations, and sets no other limit.
+    The exit status is 2 for a wrong call or file, and 1 for a failure or a stop by a signal.
+
     Unless you give a name, it is ALGO-ENV-seedS, or the file's name and -seedS.
     `roving train ALGO --help` lists the settings that --set takes for that algorithm.
     """

@@ -1,4 +1,4 @@
-"""Reinforcement learning on Roving's pool. See docs/training.md.
+"""Reinforcement learning on Roving's pool.
 
 `train` runs an `Algorithm` on an environment and gives a `Policy`, which `load_policy` reads back.
 Workers step their environments as a `BatchEnv`. `maximize` runs evolution on any function,

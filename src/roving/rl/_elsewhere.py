@@ -14,8 +14,6 @@ from typing import Any
 from roving import UsageError
 from roving.rl._algorithms import ALGORITHMS, load
 
-_SEE = "See docs/moving.md."
-
 # Ours, then their names for it. Where algorithms differ, the first that this one has is meant.
 _SAME = {
     "learning_rate step_size": "learning_rate lr lr_schedule stepsize",
@@ -110,7 +108,7 @@ def advice_on_setting(key: str, known: Collection[str]) -> str | None:
             return f"Did you mean {ours[2:]!r}? It is an option, and {ours} on the command line."
         halved = " It weighs half the squared error, so double Stable-Baselines3's or RLlib PPO's."
         return f"Did you mean {ours!r}?{halved if ours == 'value_weight' else ''}"
-    return f"{_ADVICE_FOR[key]} {_SEE}" if key in _ADVICE_FOR else None
+    return _ADVICE_FOR.get(key)
 
 
 def refuse_algorithm(given: object) -> None:
@@ -120,10 +118,10 @@ def refuse_algorithm(given: object) -> None:
         return
     plain = re.sub(r"[^a-z0-9]|config$", "", name.lower())
     if plain in ALGORITHMS:
-        raise UsageError(f"Unknown algorithm {name!r}. Did you mean {plain!r}? {_SEE}")
+        raise UsageError(f"Unknown algorithm {name!r}. Did you mean {plain!r}?")
     for names, advice in _ALGORITHM_ADVICE.items():
         if plain in names.split():
-            raise UsageError(f"Roving has no {name}. {advice} {_SEE}")
+            raise UsageError(f"Roving has no {name}. {advice}")
 
 
 def refuse_policy_as_environment(env: object) -> None:
@@ -131,7 +129,7 @@ def refuse_policy_as_environment(env: object) -> None:
     if isinstance(env, str) and re.fullmatch(r"(Mlp|Cnn|MultiInput|Linear)(Lstm)?Policy", env):
         raise UsageError(
             f"{env} is Stable-Baselines3's name for a policy's layers. Give the environment in "
-            f"its place. {_ADVICE_FOR['policy']} {_SEE}"
+            f"its place. {_ADVICE_FOR['policy']}"
         )
 
 
@@ -157,7 +155,7 @@ def refuse_file(path: str, table: Mapping[str, Any], env: str | None = None) -> 
         if not (fitting or (len(tasks) == 1 and env is None)):
             raise UsageError(
                 f"{what}, for {', '.join(tasks[:5])}{' and more' if tasks[5:] else ''}. To see "
-                f"the nearest command for one, run `roving train {path} {tasks[-1]}`. {_SEE}"
+                f"the nearest command for one, run `roving train {path} {tasks[-1]}`."
             )
         task = env if env in tasks else (fitting or tasks)[0]
         # Zoo names the algorithm only by the file.
@@ -199,7 +197,7 @@ def _refusal(what: str, theirs: str, env: object, keys: dict[str, Any]) -> Usage
         except UsageError as error:
             return UsageError(f"{lines[0]} {error}")
         return UsageError(
-            f"{lines[0]} Its algorithm, {theirs}, is not one of {', '.join(ALGORITHMS)}. {_SEE}"
+            f"{lines[0]} Its algorithm, {theirs}, is not one of {', '.join(ALGORITHMS)}."
         )
     with suppress(ImportError):  # A machine that only submits runs may lack the extra.
         words, left = _translated(algorithm, keys)
@@ -207,7 +205,7 @@ def _refusal(what: str, theirs: str, env: object, keys: dict[str, Any]) -> Usage
         lines += "The nearest command is:", f"  {command}"
         if left:
             lines.append(f"It leaves out {', '.join(left)}.")
-    return UsageError("\n".join([*lines, f"The defaults differ too. {_SEE}"]))
+    return UsageError("\n".join([*lines, "The defaults differ too."]))
 
 
 def _translated(algorithm: str, keys: dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""Policies in checkpoints. docs/run-folder.md lists the tensors and facts."""
+"""Read policies from runs and checkpoints."""
 
 import os
 import zipfile
@@ -110,12 +110,12 @@ def _read_saved(run: str | os.PathLike[str]) -> SavedPolicy:
         raise UsageError(
             f"{path} is a zip file, as Stable-Baselines3 and PyTorch save, and not a checkpoint of "
             "Roving's. To go on from a Stable-Baselines3 policy, run `roving train ppo ENV --set "
-            f"init_from={path}`. See docs/moving.md."
+            f"init_from={path}`."
         )
     if (path / "rllib_checkpoint.json").exists():
         raise UsageError(
             f"{path} is a checkpoint of RLlib's, which Roving cannot read. To train it again "
-            "here, see docs/moving.md."
+            "here, give its experiment file to `roving train`, which prints the nearest command."
         )
     if not path.is_dir():
         return latest_in(read_checkpoint(path))

@@ -87,18 +87,19 @@ class AlgorithmSettings(Struct, frozen=True, kw_only=True):
     hidden: tuple[Count, ...] = (64, 64)
     """The sizes of the hidden layers. With none, the policy is linear."""
     activation: Activation = "tanh"
-    """The activation function of the hidden layers."""
+    """The activation function of the hidden layers. The slope of lrelu is 0.2."""
     init_from: str | None = None
-    """Start from the policy in this run or checkpoint."""
+    """Start from the policy in this run or checkpoint, whichever algorithm trained it. Its
+    statistics of observations count as 100,000 samples."""
     resume_from: str | None = None
     """Continue this run or checkpoint, with all that it learnt, and its settings as defaults."""
 
     normalize: bool = True
     """Normalise observations by their running mean and standard deviation."""
     observation_clip: Positive | None = 10.0
-    """The bound on normalised observations."""
+    """With normalize, the bound on normalised observations."""
     observation_min_std: Annotated[float, Meta(ge=1e-12)] = 0.01
-    """The least standard deviation to divide an observation by."""
+    """With normalize, the least standard deviation to divide an observation by."""
 
     env_args: dict[str, Any] = {}
     """Keyword arguments for gymnasium.make, or for your function."""

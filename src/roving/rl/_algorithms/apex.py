@@ -30,7 +30,7 @@ class ApexSettings(QSettings, frozen=True, kw_only=True):
     epsilon: Share = 0.4
     """The first actor's chance of a random action."""
     epsilon_exponent: NotNegative = 7.0
-    """The last actor's chance is epsilon to the power of 1 plus this. The others lie between."""
+    """Actor i of N has the chance epsilon ** (1 + epsilon_exponent * i / (N - 1))."""
 
     iteration_steps: Count = 10_000
     replay_size: Count = 200_000

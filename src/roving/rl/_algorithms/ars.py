@@ -39,6 +39,7 @@ def _preset(
     return Preset.of(steps, **search, best_directions=best, **more)
 
 
+# Hopper's is RL Baselines3 Zoo's, and Humanoid's the authors'. Walker2d dives without some bonus.
 PRESETS = {
     "Acrobot": _preset(5e5, 0.02, 0.05, 8, 4),
     "CartPole": _preset(3e5, 0.02, 0.03, 8, 4, eval_every=5),

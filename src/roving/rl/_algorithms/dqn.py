@@ -33,7 +33,7 @@ from roving.settings import SettingError
 
 class QSettings(OffPolicySettings, frozen=True, kw_only=True):
     replay_ratio: Positive = 16.0
-    """The samples drawn for each step that comes in."""
+    """The samples drawn for each step that comes in, rounded to whole minibatches a rollout."""
     target_every: Count = 200
     """The gradient steps between copies to the target network."""
 
@@ -187,7 +187,7 @@ class QLearning(OffPolicy[S]):
 
 
 class Dqn(QLearning[DqnSettings]):
-    """Double DQN: action values, learnt from a replay buffer against a target network."""
+    """Double DQN with a duelling network and n-step targets, learnt from a replay buffer."""
 
     Settings = DqnSettings
     presets = PRESETS

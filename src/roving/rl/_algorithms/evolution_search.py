@@ -57,10 +57,11 @@ class EvolutionSettings(AlgorithmSettings, frozen=True, kw_only=True):
     action_noise_std: NotNegative = 0.0
     """Gaussian noise on Box actions in training, in their own units."""
     normalize_episodes: Count = 64
-    """How many episodes of each iteration feed the statistics of observations."""
+    """With normalize, how many episodes of each iteration feed the statistics of observations."""
 
     survival_bonus: float = 0.0
-    """This is taken off each step's reward when directions are compared."""
+    """This is taken off each step's reward when directions are compared, but not in reported
+    returns. A preset's follows healthy_reward in env_args."""
     cutoff_steps: Count | None = None
     """A first limit on the length of training episodes, which then grows."""
     cutoff_share: Share = 0.5

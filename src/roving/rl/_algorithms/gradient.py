@@ -92,7 +92,16 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
 
     A subclass defines `rollout_spec`, `learn` and `update`. For further settings, set `Settings` to
     a subclass of `rl.GradientSettings`. The model has a policy head and a value head.
-    docs/algorithms.md has a whole example, and lists what `learn` is given and can use.
+
+    Actors wait for the learner, so that a seed repeats, unless the `RolloutSpec` has a
+    `queue_size`. Its `exploration` runs in the workers. Inside `update`, use an `adjustable`
+    setting only in arithmetic, since JAX traces it.
+
+    Attributes:
+        jax_model: The model as pure functions. `weights(parameters)` names the arrays,
+            `heads(weights, inputs, observations)` gives the outputs and the values,
+            `log_probs(weights, outputs, actions)` and `entropies(weights, outputs)` describe their
+            distribution, and `gradient_step(train_state, inputs, loss)` takes one step of Adam.
     """
 
     _latest: Parameters | None = None

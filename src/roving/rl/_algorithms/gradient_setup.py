@@ -64,14 +64,18 @@ class GradientSettings(AlgorithmSettings, frozen=True, kw_only=True):
     reward_clip: Positive | None = None
     """The bound on rewards that are learnt from. Reported returns are not clipped."""
     cnn: tuple[Word, ...] = ()
-    """CHANNELSxKERNELxSTRIDE for each convolution, as in 32x8x4,64x4x2."""
+    """CHANNELSxKERNELxSTRIDE for each convolution of each image, whose smaller end is its channels.
+    With the preset, a uint8 Box of 2 or 3 dimensions gets 32x8x4,64x4x2,64x3x1 and hidden=512, or
+    below 36 pixels a side 16x3x1 and hidden=128, with relu, share_layers and entropy_weight=0.01.
+    If there is no uint8 image, this applies to each Box of 2 or 3 dimensions."""
     network: str | None = None
     """Your own first layers in place of cnn, as module:name."""
 
 
 class GradientOptions(RunOptions, frozen=True, kw_only=True):
     stall_seconds: Annotated[float, Meta(gt=0, le=1e8)] = 600.0
-    """A worker that takes longer than this over a rollout is replaced."""
+    """A worker that takes longer than this over a rollout is replaced. An evaluation's episode that
+    takes as long ends the run."""
 
 
 # Machado et al., 2018, with the game's own sticky actions.

@@ -46,18 +46,20 @@ class OffPolicySettings(GradientSettings, frozen=True, kw_only=True):
     minibatch_size: Count = 128
     """The samples in one gradient step."""
     replay_size: Count = 100_000
-    """The steps that the replay buffer holds in the driver's memory."""
+    """The steps that the replay buffer holds in the driver's memory, rounded up to rollouts."""
     warmup_steps: Count = 1_000
     """The steps in the replay buffer before learning begins."""
     n_step: Count = 3
-    """The rewards in each target before it bootstraps. It is at most rollout_steps."""
+    """The rewards in each target before it bootstraps. No target looks past its rollout's end."""
     extra_loss: str | None = None
     """A JAX function to add to the loss, or its module:name."""
 
 
 class OffPolicyOptions(GradientOptions, frozen=True, kw_only=True):
     save_replay: bool = True
-    """Save the replay buffer with checkpoints, so that a run that resumes learns at once."""
+    """Save the replay buffer with checkpoints. Without one, a run that resumes first gathers
+    warmup_steps. resume_from takes the buffer over if the environment, reward_clip and the shape of
+    a rollout are the same, and no callback called into the environments."""
 
 
 S = TypeVar("S", bound=OffPolicySettings)

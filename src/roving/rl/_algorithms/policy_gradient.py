@@ -45,7 +45,8 @@ _LOCOMOTION: dict[str, Given] = {
 
 class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     batch_steps: Count = 2048
-    """The steps that the learner takes at once, which must be a whole number of rollouts."""
+    """The steps that the learner takes at once, which must be a whole number of rollouts. Unless
+    you set it, it moves to the nearest such size."""
     gae_lambda: Share = 0.95
     """The decay of the traces in GAE or V-trace."""
     value_weight: NotNegative = 0.5
@@ -59,7 +60,8 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     action_std: Positive | None = None
     """Where the deviation of Box actions starts, in their own units. By default, their scale."""
     lstm: Count | None = None
-    """The size of an LSTM after the hidden layers."""
+    """The size of an LSTM after the hidden layers. Its gradients go back through one rollout. Call
+    the trained policy's reset() when an episode begins."""
     share_layers: bool = False
     """Whether the value is read from the policy's layers. With an LSTM it always is."""
     extra_loss: str | None = None

@@ -60,7 +60,8 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
     envs: Batch = 8
     """The environments in all, which are shared out among the workers."""
     updates_per_step: Positive = 1.0
-    """The updates of the critics and the policy for each step that comes in."""
+    """The updates of the critics and the policy for each step that comes in. They take most of the
+    time unless steps are slow, so lower this if steps are cheap."""
     target_rate: Share = 0.005
     """How far the target critics move towards the critics in each update."""
     temperature: NotNegative | None = None
@@ -68,7 +69,8 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
     initial_temperature: Positive = 1.0
     """Where a learnt temperature starts."""
     target_entropy: float | None = None
-    """The entropy that a learnt temperature keeps. By default, -1 for each number in an action."""
+    """The entropy that a learnt temperature keeps, with the actions' bounds taken as -1 and 1. By
+    default, it is -1 for each number in an action."""
 
     hidden: tuple[Count, ...] = (256, 256)
     activation: Activation = "relu"
@@ -87,7 +89,8 @@ class SacSettings(OffPolicySettings, frozen=True, kw_only=True):
         return max(round(self.updates_per_step * self.rollout_steps * self.envs), 1)
 
 
-# These tasks need no normaliser, whose changes would shift what the critics have learnt.
+# These tasks need no normaliser, whose changes would shift what the critics have learnt. The small
+# layers and minibatches suit a CPU.
 _LOCOMOTION = Preset.of(
     1e6,
     normalize=False,
@@ -211,7 +214,11 @@ class Networks(NamedTuple):
 
 
 class Sac(OffPolicy[SacSettings]):
-    """Soft actor-critic: a policy for Box actions that stays as random as pays, from replay."""
+    """Soft actor-critic, with two critics and a learnt temperature, for actions in a bounded Box.
+
+    `hidden` gives the layers of the policy and of each critic. `init_from` takes only a policy that
+    `sac` or Stable-Baselines3's SAC trained, and the critics then start anew.
+    """
 
     Settings = SacSettings
     presets = PRESETS

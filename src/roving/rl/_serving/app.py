@@ -33,7 +33,8 @@ _MEANINGS = {
     "training_enabled": "If false, the policy takes its best action and learns nothing.",
     "observation": "What the simulator shows now.",
     "action": "The action for that observation.",
-    "reward": "Added to the reward for the action before this call.",
+    "reward": "Added to the reward for the action before this call. One before the first action "
+    "counts in the return, and is not learnt from.",
     "truncated": "True if the episode was cut short, as by a time limit, and could have gone on.",
     "mask": "A 1 for each action that is allowed, and a 0 for each other.",
     "sequence": "Higher with each call of an episode. Its last call, sent again unchanged, "
@@ -42,7 +43,8 @@ _MEANINGS = {
 _REFUSALS = {
     "400": "not_json: the body is not JSON, which has no NaN or infinity.",
     "401": "unauthorized: the token is missing or wrong.",
-    "404": "unknown_episode: it was never started, or the server has restarted since.",
+    "404": "unknown_episode: it was never started, or the server has restarted; or unknown_path.",
+    "405": "wrong_method: the call takes another method.",
     "408": "incomplete: the body stopped arriving.",
     "409": "episode_open, episode_ended or out_of_sequence.",
     "410": "episode_abandoned: it was silent for too long.",
@@ -86,7 +88,9 @@ def _openapi(schemas: Schemas, title: str) -> Json:
             "description": "Start an episode, ask for an action at each observation, report "
             "rewards, and end it. Send the header `Authorization: Bearer TOKEN` with each call. "
             f"A body may have up to {schemas.body_limit:,} bytes, and a number may be up to "
-            f"{LARGEST:g} either way. A call that is refused changes nothing.",
+            f"{LARGEST:g} either way. A call that is refused changes nothing. The server closes "
+            "connections that are idle, or that it has no room for. Their episodes stay open, so "
+            "connect again, and repeat the call with its sequence.",
         },
         "security": [{"token": []}],
         "paths": paths | {"/status": {"get": status}},

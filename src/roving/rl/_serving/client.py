@@ -163,6 +163,8 @@ class _Episode:
 class PolicyClient:
     """Plays episodes against `roving serve`. Threads may share it.
 
+    A call that is cut off, meets 30 s of silence or finds the server full is sent again, and counts
+    once. A client can be sent to workers, but an episode belongs to the one that started it.
     It also takes the calls of RLlib's `PolicyClient`, for one agent.
 
     Args:
@@ -263,7 +265,8 @@ class PolicyClient:
 
         Returns:
             An int for a `Discrete` space, and otherwise a NumPy array, or without NumPy a list.
-            With a list of ids, a dict of actions by id.
+            With a list of ids, a dict of actions by id. If one of those is refused, the episodes
+            before it in the list are given up.
 
         Raises:
             UsageError: The observation or the mask does not fit the server's spaces, or the policy

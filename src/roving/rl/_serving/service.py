@@ -36,7 +36,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     """The settings of a server, whether it learns or not. They may change on a resume."""
 
     abandon_seconds: Positive = 600.0
+    """An episode with no call for this long is closed as truncated, and its return left out."""
     max_open_episodes: Count = 10_000
+    """While this many episodes are open, a new one is refused."""
 
 
 T = TypeVar("T")

@@ -195,6 +195,8 @@ class Algorithm(ABC, Generic[S, State]):
     def resolve(self, given: Given, preset: Given) -> "RunConfig":
         """Return the configuration with the defaults that follow from other settings filled in.
 
+        By default it refuses `init_from` and the normaliser's settings, which nothing would read.
+
         Raises:
             UsageError: If the settings conflict, or do not suit the environment.
         """
@@ -216,7 +218,7 @@ class Algorithm(ABC, Generic[S, State]):
         )
 
     def initial_parameters(self) -> Vector:
-        """Draw the flat parameters of a new policy from the run's seed."""
+        """Draw a new policy's flat parameters from the run's seed: each layer's weight and bias."""
         rng = generator(self.config.seed, Stream.INITIAL_PARAMETERS)
         return self.architecture.initial_parameters(rng)
 

@@ -36,8 +36,9 @@ class Changes(NamedTuple):
 class Controls:
     """Changes a run from its callback. A callback that has a second parameter is given one.
 
-    A change takes effect with the next iteration. Checkpoints keep it, so a run that resumes has
-    the changed settings, and its environments get the same calls again, in order.
+    A change takes effect with the next iteration, though rollouts that are under way finish without
+    it. Checkpoints keep it, so a run that resumes has the changed settings, and its environments
+    get the same calls again, in order.
 
     Example:
         ::
@@ -94,7 +95,7 @@ class Controls:
         calls so far. Evaluations play the environment as it is built, so they stay comparable.
 
         Raises:
-            UsageError: An argument is more than JSON can hold.
+            UsageError: An argument is more than JSON can hold. An array arrives as a list.
         """
         plain = _plain(method, {"args": args, "kwargs": kwargs})
         self._send(EnvCall(self._next_number, method, tuple(plain["args"]), plain["kwargs"]))

@@ -1,4 +1,4 @@
-"""Plots, videos, a window and ONNX models, which are made from a run. See docs/seeing.md."""
+"""Plots, videos, a window and ONNX models, which are made from a run."""
 
 import os
 from collections.abc import Sequence

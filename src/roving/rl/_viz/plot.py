@@ -280,12 +280,17 @@ def plot(
 ) -> Figure:
     """Draw learning curves, with a band over seeds, as `roving plot` does.
 
+    Each environment gets a panel, and labels name the settings that differ. A band ends with its
+    shortest run, and longer ones go on as thin lines. In a sweep, the parameter `seed` makes it.
+
     Args:
         runs: One or several of: a result of `rl.train`, a run's name or folder, a sweep, or a
             folder of runs.
         to: A `.png`, `.svg` or `.pdf` file to write. By default, none is written.
-        metric: The key of the metric. By default, the evaluation return.
-        x: The key of the horizontal axis. By default, steps.
+        metric: The key of the metric. By default, the rating or the evaluation return, or the
+            training return if a run has fewer than two evaluations.
+        x: The key of the horizontal axis. By default, the first that every run has of `steps`,
+            `step`, `iteration`, `epoch` and `line`, which is the line's number.
         title: By default, the environment.
 
     Returns:
